@@ -1,0 +1,241 @@
+//! `doctor`: each problem with its cure.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
+
+use super::mount::{PATIENCE, clear_up_after_daemon};
+use super::observer::{DaemonState, Observer, Reach, names};
+use super::screen::{self, GOOD, WARNING};
+use crate::daemon::control::{self, Request};
+use crate::daemon::{guardian, handoffd, instance};
+use crate::fuse;
+use crate::handoff::RoleName;
+use crate::handoff::text::printable;
+use crate::project::{Checkout, Project};
+use crate::queue::audit::Flaw;
+use crate::queue::{Mailbox, Queue};
+use crate::store::Folder;
+use crate::wake::tmux::Tmux;
+
+const REPAIR: &str = "run `handoff-fs doctor --repair`";
+const MOST_SHOWN: usize = 50;
+
+#[derive(PartialEq, Eq)]
+struct Finding {
+    problem: String,
+    cure: String,
+}
+
+fn finding(problem: impl Into<String>, cure: impl Into<String>) -> Finding {
+    Finding { problem: problem.into(), cure: cure.into() }
+}
+
+pub fn run(checkout: &Checkout, repair: bool) -> Result<ExitCode> {
+    let mut findings = examine(checkout)?;
+    let mut text = String::new();
+    if repair {
+        apply_safe_cures(checkout)?;
+        let before = std::mem::replace(&mut findings, examine(checkout)?);
+        let cured = before.iter().filter(|earlier| !findings.contains(earlier)).take(MOST_SHOWN);
+        text.extend(cured.map(|cured| screen::paragraph("Cleared up: ", &printable(&cured.problem))));
+    }
+    for Finding { problem, cure } in findings.iter().take(MOST_SHOWN) {
+        text += &format!(
+            "{WARNING}{}{WARNING:#}{}",
+            screen::paragraph("! ", &printable(problem)),
+            screen::paragraph("  Cure: ", &printable(cure))
+        );
+    }
+    text += &match findings.len() {
+        0 => format!("{GOOD}No problems found.{GOOD:#}\n"),
+        1 => "1 problem.\n".to_owned(),
+        count @ ..=MOST_SHOWN => format!("{count} problems.\n"),
+        count => format!("{count} problems, of which the first {MOST_SHOWN} are shown.\n"),
+    };
+    screen::print(&text)?;
+    Ok(if findings.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Stale mounts, and recovery as at a start, except that unfinished drafts stay.
+fn apply_safe_cures(checkout: &Checkout) -> Result<()> {
+    if let Some(daemon) = instance::running(checkout)? {
+        let response =
+            control::ask(checkout, daemon.pid, &Request::Repair, PATIENCE).context("the daemon does not answer")?;
+        return response.map(drop).map_err(|error| anyhow!(error));
+    }
+    clear_up_after_daemon(checkout)?;
+    // SwarmForge's daemon takes no lock, and could deliver an outbox at the same time as we do.
+    match Project::load(checkout.clone()) {
+        Ok(project) if handoffd::running(checkout).is_none() => {
+            Ok(Queue::on_disk(project, Arc::default()).swarm().repair()?)
+        }
+        _ => Ok(()),
+    }
+}
+
+fn examine(checkout: &Checkout) -> Result<Vec<Finding>> {
+    let stale = guardian::mounts_of(checkout)?;
+    let project = match Project::load(checkout.clone()) {
+        Ok(project) => project,
+        Err(error) => {
+            return Ok(vec![finding(
+                error.to_string(),
+                "put that file right; a running daemon keeps its last good copy",
+            )]);
+        }
+    };
+    let observer = Observer::new(project)?;
+    let mut findings = daemon_findings(&observer);
+    if matches!(observer.daemon, DaemonState::Dead | DaemonState::Stopped | DaemonState::Handoffd) {
+        let dead = stale.iter().filter(|mounted| fuse::is_dead(&mounted.point));
+        findings.extend(dead.map(|mounted| finding(format!("{} is a stale mount", mounted.point.display()), REPAIR)));
+    }
+    for (mailbox, reach) in &observer.mailboxes {
+        findings.extend(mailbox_findings(&observer, mailbox, reach));
+    }
+    findings.extend(wake_findings(&observer));
+    let readable: Vec<&Mailbox> = observer.readable().collect();
+    findings.extend(observer.swarm.audit(&readable).into_iter().map(|(mailbox, flaw)| explain(mailbox, flaw)));
+    Ok(findings)
+}
+
+fn daemon_findings(observer: &Observer) -> Vec<Finding> {
+    let project = &observer.swarm.project;
+    let is_running = matches!(observer.daemon, DaemonState::Running | DaemonState::Stuck);
+    let mut findings: Vec<Finding> =
+        observer.daemon_problem().map(|(problem, cure)| finding(problem, cure)).into_iter().collect();
+    // A running daemon has mounted, has been told not to, or reports its refusal itself.
+    if !is_running && let Err(obstacle) = fuse::check_access() {
+        findings.push(finding(obstacle.problem, obstacle.cure));
+    }
+    findings.extend(
+        observer
+            .report
+            .warnings
+            .iter()
+            .map(|warning| finding(warning, "remove that cause, then run `handoff-fs mount`")),
+    );
+
+    let others = handoffd::all_running(&project.checkout);
+    let allowed = usize::from(!(is_running && project.settings.delivers_itself()));
+    for pid in others.iter().skip(allowed) {
+        findings.push(finding(
+            format!("a second daemon, SwarmForge's handoffd, is delivering too (pid {pid})"),
+            format!("end it with `kill {pid}`"),
+        ));
+    }
+    if !project.settings.delivers_itself() && others.is_empty() && is_running {
+        let cure = "start the swarm, or set `delivery = \"own\"` and mount again";
+        findings.push(finding("delivery is left to SwarmForge's handoffd, which is not running", cure));
+    }
+    findings
+}
+
+fn mailbox_findings(observer: &Observer, mailbox: &Mailbox, reach: &Reach) -> Vec<Finding> {
+    let who = names(mailbox);
+    match reach {
+        Reach::MissingWorktree => {
+            let problem = format!("{who}: the worktree {} is missing", mailbox.worktree.display());
+            vec![finding(problem, "restore it with `git worktree add`, or remove the role from .swarmforge/roles.tsv")]
+        }
+        Reach::Failed(error) => vec![unreadable(mailbox, error)],
+        Reach::StaleMount | Reach::NotMadeYet => Vec::new(),
+        Reach::Plain | Reach::Mounted => match observer.swarm.unsent(mailbox) {
+            Err(error) => vec![unreadable(mailbox, &error)],
+            Ok(unsent) => {
+                // The audit tells more about a sealed handoff that somebody lacks.
+                let drafts = unsent.iter().filter(|entry| !entry.is_undelivered);
+                let cure = "finish or correct it and put it in outbox/, or delete it";
+                drafts
+                    .map(|entry| {
+                        finding(
+                            format!(
+                                "{who}: {} was not sent: {}",
+                                mailbox.path().join(&entry.path).display(),
+                                entry.reason
+                            ),
+                            cure,
+                        )
+                    })
+                    .collect()
+            }
+        },
+    }
+}
+
+fn unreadable(mailbox: &Mailbox, error: &std::io::Error) -> Finding {
+    let problem = format!("{}: {} cannot be read: {error}", names(mailbox), mailbox.path().display());
+    finding(problem, "see that it and its folders are real directories, not links, and that you own them")
+}
+
+fn wake_findings(observer: &Observer) -> Vec<Finding> {
+    let project = &observer.swarm.project;
+    let cure = "look at the agent's pane, or at `command` under [wake]; its mail is safe in inbox/new/";
+    let mut findings: Vec<Finding> = observer
+        .report
+        .wake_troubles
+        .iter()
+        .map(|(role, trouble)| finding(format!("{role}: {trouble}"), cure))
+        .collect();
+    let Some(tmux) = Tmux::of(&project.checkout).filter(|_| project.settings.wake.command.is_none()) else {
+        return findings;
+    };
+    match tmux.panes() {
+        Err(problem) => findings.push(finding(
+            format!("nobody can be woken: {problem}"),
+            "start the swarm, or remove .swarmforge/tmux-socket",
+        )),
+        Ok(panes) => {
+            for role in project.roles.iter().filter(|role| !observer.report.wake_troubles.contains_key(&role.name)) {
+                let cure = "start the agent in that session, or correct column 4 of .swarmforge/roles.tsv";
+                findings.extend(
+                    Tmux::find(&panes, &role.tmux_session)
+                        .err()
+                        .map(|problem| finding(format!("{}: {problem}", role.name), cure)),
+                );
+            }
+        }
+    }
+    findings
+}
+
+fn explain(mailbox: &Mailbox, flaw: Flaw) -> Finding {
+    let who = names(mailbox);
+    let absolute = |path: &Path| mailbox.path().join(path).display().to_string();
+    match flaw {
+        Flaw::Ambiguous { reader, paths } => {
+            let worker = reader.worker.map(|worker| format!(" for worker {worker}")).unwrap_or_default();
+            let paths: Vec<String> = paths.iter().map(|path| absolute(path)).collect();
+            let problem = format!(
+                "{}: the queue is ambiguous, with {} in process{worker}: {}",
+                reader.role,
+                paths.len(),
+                paths.join(" ")
+            );
+            finding(problem, "move all but one to inbox/new/, or to inbox/completed/ if it is finished")
+        }
+        Flaw::Damaged { path, reason } => finding(
+            format!("{who}: {} is damaged: {reason}", absolute(&path)),
+            format!("{REPAIR}, which moves it to failed/"),
+        ),
+        Flaw::Repeated { path, other } => finding(
+            format!("{who}: {} repeats {}", absolute(&path), other.display()),
+            format!("{REPAIR}, which keeps the furthest"),
+        ),
+        Flaw::Leftover { path } => {
+            finding(format!("{who}: {} was left by an interrupted operation", absolute(&path)), REPAIR)
+        }
+        Flaw::Gap { path, lacking } => {
+            let verb = if path.starts_with(Folder::Sent.path()) { "copy" } else { "move" };
+            let problem = format!("{who}: {} is not held by {}", absolute(&path), RoleName::join(&lacking, ", "));
+            finding(
+                problem,
+                format!("{verb} it into {}, which delivers it to those who lack it", absolute(Folder::Outbox.path())),
+            )
+        }
+        Flaw::Unreadable(error) => unreadable(mailbox, &error),
+    }
+}

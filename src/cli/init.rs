@@ -1,0 +1,138 @@
+//! `init`: roles and worktrees for a repository that has no SwarmForge.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::screen;
+use crate::handoff::RoleName;
+use crate::handoff::text::printable_path;
+use crate::project::child::output_within;
+use crate::project::{Checkout, Project, ReceiveMode, git};
+use crate::queue::Queue;
+use crate::store::{if_present, is_covered};
+
+const EXCLUDED: [&str; 2] = [".swarmforge/", ".worktrees/"];
+/// Enough to check out a very large repository.
+const GIT_TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
+
+#[derive(Clone, Debug)]
+pub struct NewRole {
+    name: RoleName,
+    mode: ReceiveMode,
+}
+
+impl FromStr for NewRole {
+    type Err = String;
+
+    fn from_str(word: &str) -> Result<Self, String> {
+        let (name, mode) = word.split_once(':').unwrap_or((word, ""));
+        Ok(Self { name: name.parse()?, mode: mode.parse()? })
+    }
+}
+
+pub fn run(checkout: &Checkout, roles: &[NewRole]) -> Result<()> {
+    let root = &checkout.root;
+    let worktree = |index: usize, role: &NewRole| {
+        if index == 0 { root.clone() } else { root.join(".worktrees").join(role.name.as_str()) }
+    };
+    let planned: Vec<(&NewRole, PathBuf)> =
+        roles.iter().enumerate().map(|(index, role)| (role, worktree(index, role))).collect();
+    let table = roles_table(root, &planned)?;
+    check(checkout, &planned, &table)?;
+
+    exclude(&checkout.git_dir.join("info"))?;
+    for (role, worktree) in planned.iter().filter(|(_, worktree)| !worktree.exists()) {
+        add_worktree(root, &role.name, worktree)?;
+    }
+    fs::create_dir_all(root.join(".swarmforge"))?;
+    fs::write(checkout.roles_file(), table)?;
+    for mailbox in Queue::on_disk(Project::load(checkout.clone())?, Arc::default()).swarm().mailboxes() {
+        if let Err(error) = mailbox.lock()
+            && !is_covered(&error)
+        {
+            return Err(error).with_context(|| format!("cannot make {}", mailbox.path().display()));
+        }
+    }
+    let width = roles.iter().map(|role| role.name.as_str().len()).max().unwrap_or(0);
+    let lines: String = planned
+        .iter()
+        .map(|(role, worktree)| format!("{:width$}  {}\n", role.name, printable_path(worktree)))
+        .collect();
+    screen::print(&format!("{lines}Next: handoff-fs mount\n"))
+}
+
+fn roles_table(root: &Path, planned: &[(&NewRole, PathBuf)]) -> Result<String> {
+    let row = |(NewRole { name, mode }, worktree): &(&NewRole, PathBuf)| {
+        let path = worktree.to_str().filter(|path| !path.contains(['\t', '\n', '\r']) && path.trim() == *path);
+        let path =
+            path.context("the project's path has a tab, a line break or bytes that are not UTF-8; move the project")?;
+        let worktree_name = if worktree == root { "master" } else { name.as_str() };
+        Ok(format!("{name}\t{worktree_name}\t{path}\tswarmforge-{name}\t{name}\tnone\t{}\n", mode.as_str()))
+    };
+    planned.iter().map(row).collect()
+}
+
+/// Everything that could fail, before anything is changed.
+fn check(checkout: &Checkout, planned: &[(&NewRole, PathBuf)], table: &str) -> Result<()> {
+    if if_present(fs::read(checkout.roles_file()))?.is_some_and(|existing| existing != table.as_bytes()) {
+        bail!("{} has other roles already; edit it, or remove it first", checkout.roles_file().display());
+    }
+    for (index, (role, worktree)) in planned.iter().enumerate() {
+        ensure!(
+            planned.iter().take(index).all(|(earlier, _)| earlier.name != role.name),
+            "the role {} is given twice",
+            role.name
+        );
+        if worktree.exists() {
+            let is_worktree = Checkout::of_worktree(worktree).as_ref() == Some(checkout);
+            ensure!(
+                is_worktree,
+                "{} is in the way, and is no worktree of this repository; move it",
+                worktree.display()
+            );
+        } else {
+            run_git(&checkout.root, &["rev-parse", "--verify", "HEAD"])
+                .context("a worktree needs a commit to start from; commit first")?;
+            run_git(&checkout.root, &["check-ref-format", "--branch", &branch(&role.name)]).with_context(|| {
+                format!("git cannot name a branch after the role {}; choose another name", role.name)
+            })?;
+        }
+    }
+    Ok(())
+}
+
+fn branch(role: &RoleName) -> String {
+    format!("swarmforge-{role}")
+}
+
+fn run_git(root: &Path, arguments: &[&str]) -> Result<String> {
+    output_within(git(root).args(arguments), GIT_TIME_LIMIT).map_err(|problem| anyhow!(problem))
+}
+
+fn add_worktree(root: &Path, role: &RoleName, worktree: &Path) -> Result<()> {
+    let (branch, path) = (branch(role), worktree.to_string_lossy());
+    // An earlier swarm's branch may have work on it, so it is taken as it is.
+    let arguments: &[&str] = match run_git(root, &["rev-parse", "--verify", &format!("refs/heads/{branch}")]) {
+        Ok(_) => &["worktree", "add", "--quiet", "--", &path, &branch],
+        Err(_) => &["worktree", "add", "--quiet", "-b", &branch, "--", &path],
+    };
+    run_git(root, arguments).map(drop).with_context(|| format!("cannot make the worktree of {role}"))
+}
+
+fn exclude(info_dir: &Path) -> Result<()> {
+    let file = info_dir.join("exclude");
+    let mut patterns = if_present(fs::read(&file))?.unwrap_or_default();
+    for pattern in EXCLUDED {
+        if !String::from_utf8_lossy(&patterns).lines().any(|line| line == pattern) {
+            let line_break = if patterns.last().is_none_or(|&byte| byte == b'\n') { "" } else { "\n" };
+            patterns.extend(format!("{line_break}{pattern}\n").bytes());
+        }
+    }
+    fs::create_dir_all(info_dir)?;
+    fs::write(&file, patterns).with_context(|| format!("cannot write {}", file.display()))
+}

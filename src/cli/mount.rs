@@ -1,0 +1,89 @@
+//! `mount` and `unmount`.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use super::arguments::MountOptions;
+use super::screen;
+use crate::daemon::control::{self, Report, Request};
+use crate::daemon::instance::{self, Instance, Process};
+use crate::daemon::{Daemon, Selection, guardian, handoffd, launch};
+use crate::fuse;
+use crate::handoff::RoleName;
+use crate::handoff::text::printable;
+use crate::project::{Checkout, Project};
+
+/// Longer than any one operation, including one that waits for git.
+pub(super) const PATIENCE: Duration = Duration::from_secs(15);
+
+pub fn mount(project: &Project, options: &MountOptions) -> Result<()> {
+    options.roles.iter().try_for_each(|role| project.role(role).map(drop))?;
+    let selection = match options {
+        MountOptions { no_fuse: true, .. } => Selection::Nothing,
+        MountOptions { fuse_optional: true, .. } => Selection::AllIfPossible,
+        MountOptions { roles, .. } if roles.is_empty() => Selection::All,
+        MountOptions { roles, .. } => Selection::Roles(roles.clone()),
+    };
+    if matches!(selection, Selection::All | Selection::Roles(_)) {
+        fuse::check_access()?;
+    }
+    let (daemon, report) = match options.foreground {
+        true => launch::here(project, &selection)?,
+        false => (None, launch::in_background(project, &selection)?),
+    };
+    let described = describe(project, &report);
+    daemon.map_or(described, Daemon::serve)
+}
+
+fn describe(project: &Project, report: &Report) -> Result<()> {
+    let (present, missing): (Vec<_>, Vec<_>) = project.roles.iter().partition(|role| role.worktree.exists());
+    let missing =
+        missing.iter().map(|role| format!("the worktree of {} is missing: {}", role.name, role.worktree.display()));
+    for warning in missing.chain(report.warnings.iter().cloned()) {
+        screen::print_error(&format!("handoff-fs: warning: {}\n", printable(&warning)))?;
+    }
+    let (mounted, plain): (Vec<_>, Vec<_>) =
+        present.into_iter().partition(|role| report.mounts.contains_key(&role.worktree));
+    for (roles, how) in [(mounted, "Mounted"), (plain, "Served as plain directories")] {
+        if !roles.is_empty() {
+            screen::print(&format!("{how}: {}\n", RoleName::join(roles.iter().map(|role| &role.name), ", ")))?;
+        }
+    }
+    if !project.settings.delivers_itself() {
+        screen::print("SwarmForge's handoffd does the delivering and waking.\n")?;
+    }
+    Ok(())
+}
+
+/// This needs no `roles.tsv`, which `git clean` may have taken.
+pub fn unmount(checkout: &Checkout, roles: Vec<RoleName>) -> Result<()> {
+    match instance::running(checkout)? {
+        Some(daemon) if !roles.is_empty() => {
+            let response = control::ask(checkout, daemon.pid, &Request::Unmount(roles), PATIENCE);
+            let response = response.context("the daemon does not answer; end it with `handoff-fs unmount`")?;
+            return response.map(drop).map_err(|error| anyhow!(error));
+        }
+        Some(daemon) => {
+            let pid = daemon.pid.context("the daemon runs outside this container or sandbox; unmount from there")?;
+            if let Some(process) = Process::open(pid)? {
+                process.stop(PATIENCE).with_context(|| format!("cannot stop the daemon, pid {pid}"))?;
+            }
+        }
+        None if roles.is_empty() => {}
+        None => {
+            let project = Project::load(checkout.clone())?;
+            roles.iter().try_for_each(|role| project.role(role).map(drop))?;
+        }
+    }
+    clear_up_after_daemon(checkout)
+}
+
+/// Removes the mounts and the pid file that a killed daemon left.
+pub(super) fn clear_up_after_daemon(checkout: &Checkout) -> Result<()> {
+    let Some(_instance) = Instance::acquire(checkout)? else {
+        bail!("another daemon has just started; if a service restarts it, stop that service");
+    };
+    guardian::clear_mounts(checkout)?;
+    Ok(handoffd::remove_pid(checkout)?)
+}

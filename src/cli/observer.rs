@@ -1,0 +1,126 @@
+//! A read-only look at a whole swarm, for `status`, `trace` and `doctor`.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use crate::daemon::control::{self, Report, Request};
+use crate::daemon::{handoffd, instance};
+use crate::fuse;
+use crate::handoff::RoleName;
+use crate::project::Project;
+use crate::queue::{Mailbox, Queue, Swarm};
+use crate::store::{Directories, is_covered};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DaemonState {
+    Running,
+    /// It runs, but did not answer in time.
+    Stuck,
+    /// It left its pid file or its mounts behind.
+    Dead,
+    /// Only SwarmForge's is running.
+    Handoffd,
+    Stopped,
+}
+
+/// How a mailbox was reached, or why not.
+pub enum Reach {
+    Plain,
+    Mounted,
+    StaleMount,
+    MissingWorktree,
+    /// It is made at the first use.
+    NotMadeYet,
+    Failed(io::Error),
+}
+
+impl Reach {
+    pub fn is_readable(&self) -> bool {
+        matches!(self, Self::Plain | Self::Mounted)
+    }
+
+    pub fn hides_mail(&self) -> bool {
+        !self.is_readable() && !matches!(self, Self::NotMadeYet)
+    }
+}
+
+pub struct Observer {
+    pub swarm: Arc<Swarm>,
+    pub daemon: DaemonState,
+    pub pid: Option<i32>,
+    pub report: Report,
+    pub mailboxes: Vec<(Arc<Mailbox>, Reach)>,
+}
+
+impl Observer {
+    pub fn new(project: Project) -> Result<Self> {
+        /// The daemon may be waiting for git.
+        const PATIENCE: Duration = Duration::from_secs(5);
+        let checkout = project.checkout.clone();
+        let running = instance::running(&checkout)?;
+        let pid = running.and_then(|daemon| daemon.pid);
+        let answer = running.map(|_| control::ask(&checkout, pid, &Request::Report, PATIENCE));
+        let is_stuck = matches!(&answer, Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock);
+        let report = answer.and_then(Result::ok).and_then(Result::ok).unwrap_or_default();
+
+        let directories = Arc::new(Directories::default());
+        let swarm = Queue::on_disk(project, directories.clone()).swarm();
+        let reach = |mailbox: &Mailbox| match mailbox.reach() {
+            Ok(()) => Reach::Plain,
+            Err(error) if is_covered(&error) && is_stuck => {
+                Reach::Failed(io::Error::other("its daemon does not answer"))
+            }
+            Err(error) if is_covered(&error) && fuse::is_dead(&mailbox.path()) => Reach::StaleMount,
+            Err(error) if is_covered(&error) => {
+                // Beneath the mount is thirty times faster. From a sandbox, the mount itself has to do.
+                let beneath = pid
+                    .zip(report.mounts.get(&mailbox.worktree))
+                    .map(|(pid, fd)| PathBuf::from(format!("/proc/{pid}/fd/{fd}")));
+                let attach = |path: &Path| directories.of(&mailbox.worktree).attach_at(path);
+                let attached = beneath.and_then(|path| attach(&path).ok()).map_or_else(|| attach(&mailbox.path()), Ok);
+                attached.map_or_else(Reach::Failed, |()| Reach::Mounted)
+            }
+            Err(_) if !mailbox.worktree.exists() => Reach::MissingWorktree,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Reach::NotMadeYet,
+            Err(error) => Reach::Failed(error),
+        };
+        let mailboxes: Vec<_> = swarm.mailboxes().map(|mailbox| (mailbox.clone(), reach(mailbox))).collect();
+
+        let has_stale_mount = mailboxes.iter().any(|(_, reach)| matches!(reach, Reach::StaleMount));
+        let daemon = match running {
+            Some(_) if is_stuck => DaemonState::Stuck,
+            Some(_) => DaemonState::Running,
+            None if has_stale_mount => DaemonState::Dead,
+            None if handoffd::running(&checkout).is_some() => DaemonState::Handoffd,
+            None if checkout.pid_file().exists() => DaemonState::Dead,
+            None => DaemonState::Stopped,
+        };
+        Ok(Self { swarm, daemon, pid: pid.map(|pid| pid.as_raw_nonzero().get()), report, mailboxes })
+    }
+
+    pub fn readable(&self) -> impl Iterator<Item = &Mailbox> {
+        self.mailboxes.iter().filter(|(_, reach)| reach.is_readable()).map(|(mailbox, _)| mailbox.as_ref())
+    }
+
+    /// What is wrong with the daemon, and the cure.
+    pub fn daemon_problem(&self) -> Option<(&'static str, &'static str)> {
+        match self.daemon {
+            DaemonState::Dead => Some(("the daemon has died, so nobody is woken", "run `handoff-fs mount`")),
+            DaemonState::Stuck => {
+                Some(("the daemon does not answer", "run `handoff-fs unmount`, then `handoff-fs mount`"))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Who a mailbox belongs to, for a message.
+pub fn names(mailbox: &Mailbox) -> String {
+    RoleName::join(&mailbox.residents().names, ", ")
+}

@@ -1,0 +1,99 @@
+//! Writing for people: colour only on a terminal, lines that fit it, and no fuss about a closed pipe.
+
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+use anyhow::Result;
+use comfy_table::{CellAlignment, ColumnConstraint, Row, Table, Width, presets};
+
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dimmed();
+pub const GOOD: Style = AnsiColor::Green.on_default();
+pub const WARNING: Style = AnsiColor::Yellow.on_default();
+
+/// Returns whether anyone is still reading.
+fn deliver(mut out: impl Write, bytes: &[u8]) -> Result<bool> {
+    match out.write_all(bytes).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        written => Ok(written.map(|()| true)?),
+    }
+}
+
+/// Prints text whose styles are dropped off a terminal and under NO_COLOR. Returns whether anyone is still reading.
+pub fn show(text: &str) -> Result<bool> {
+    deliver(anstream::stdout(), text.as_bytes())
+}
+
+pub fn print(text: &str) -> Result<()> {
+    show(text).map(drop)
+}
+
+pub fn print_raw(bytes: &[u8]) -> Result<()> {
+    deliver(io::stdout(), bytes).map(drop)
+}
+
+pub fn print_error(text: &str) -> Result<()> {
+    deliver(io::stderr(), text.as_bytes()).map(drop)
+}
+
+/// The terminal's width. Off a terminal, nothing needs to be cut or wrapped.
+pub fn width() -> Option<usize> {
+    rustix::termios::tcgetwinsize(io::stdout()).ok().map(|size| usize::from(size.ws_col)).filter(|&columns| columns > 0)
+}
+
+/// `text` after `lead`, wrapped at spaces and indented to line up. Long words, such as paths, stay whole.
+pub fn paragraph(lead: &str, text: &str) -> String {
+    let (indent, width) = (lead.chars().count(), width().unwrap_or(usize::MAX));
+    let (mut wrapped, mut column) = (lead.to_owned(), indent);
+    for word in text.split(' ') {
+        let len = word.chars().count();
+        if column > indent && column + 1 + len > width {
+            wrapped += &format!("\n{:indent$}", "");
+            column = indent;
+        } else if column > indent {
+            wrapped.push(' ');
+            column += 1;
+        }
+        wrapped += word;
+        column += len;
+    }
+    wrapped + "\n"
+}
+
+/// The lines of a table, the heading first. Columns in `numeric` align right, and `elastic` is cut to fit.
+pub fn table(
+    heading: &[&str],
+    rows: &[Vec<String>],
+    numeric: &[usize],
+    elastic: usize,
+    reserved: usize,
+) -> Vec<String> {
+    const GAP: u16 = 2;
+    const LEAST_ELASTIC: u16 = 10;
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_truncation_indicator("…").set_header(heading);
+    for cells in rows {
+        let mut row = Row::from(cells);
+        row.max_height(1);
+        table.add_row(row);
+    }
+    let widths = table.column_max_content_widths();
+    let others: usize = widths
+        .iter()
+        .enumerate()
+        .filter(|&(index, _)| index != elastic)
+        .map(|(_, &width)| usize::from(width + GAP))
+        .sum();
+    let room = width().and_then(|width| u16::try_from(width.saturating_sub(others + reserved)).ok());
+    for (index, column) in table.column_iter_mut().enumerate() {
+        // Only a NUL would be a place to wrap, so a long cell is cut at the edge rather than at a word.
+        column.set_padding((0, GAP)).set_delimiter('\0');
+        if numeric.contains(&index) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+        if let Some(room) = room.filter(|_| index == elastic) {
+            column.set_constraint(ColumnConstraint::UpperBoundary(Width::Fixed(room.max(LEAST_ELASTIC + GAP))));
+        }
+    }
+    table.lines().collect()
+}

@@ -1,0 +1,90 @@
+//! How `mount`, `unmount --role`, `status` and `doctor` talk to the daemon: one line of JSON each way.
+//!
+//! The socket is abstract, so there is no file to delete. Each side checks who the other is.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::net::sockopt::socket_peercred;
+use rustix::process::{Pid, geteuid, getpid};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Selection;
+use crate::handoff::RoleName;
+use crate::project::Checkout;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    Mount(Selection),
+    Unmount(Vec<RoleName>),
+    Repair,
+    Report,
+}
+
+/// The daemon's state after a request.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    /// By worktree, the daemon's descriptor for the directory beneath each mount.
+    pub mounts: BTreeMap<PathBuf, i32>,
+    /// What is wrong, though the daemon carries on.
+    pub warnings: Vec<String>,
+    pub wake_troubles: BTreeMap<RoleName, String>,
+}
+
+pub type Response = Result<Report, String>;
+
+/// With the pid, since a killed daemon's socket can outlast its lock by a moment.
+fn address(checkout: &Checkout, daemon: Pid) -> io::Result<SocketAddr> {
+    let git_dir = checkout.git_dir.metadata()?;
+    SocketAddr::from_abstract_name(format!("handoff-fs/{}/{}/{daemon}", git_dir.dev(), git_dir.ino()))
+}
+
+pub(super) fn listen(checkout: &Checkout) -> io::Result<UnixListener> {
+    let listener = UnixListener::bind_addr(&address(checkout, getpid())?)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+/// Answers one caller, who must be the daemon's own user or root.
+pub(super) fn answer(stream: &UnixStream, act: impl FnOnce(Request) -> Response) -> io::Result<()> {
+    const PATIENCE: Duration = Duration::from_secs(1);
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_write_timeout(Some(PATIENCE))?;
+    let caller = socket_peercred(stream)?.uid;
+    if caller != geteuid() && !caller.is_root() {
+        return send(stream, &Response::Err("the daemon belongs to another user".to_owned()));
+    }
+    send(stream, &act(receive(stream)?))
+}
+
+pub fn ask(checkout: &Checkout, daemon: Option<Pid>, request: &Request, patience: Duration) -> io::Result<Response> {
+    let daemon = daemon.ok_or_else(|| io::Error::other("it runs outside this container or sandbox"))?;
+    let stream = UnixStream::connect_addr(&address(checkout, daemon)?)?;
+    if socket_peercred(&stream)?.pid != daemon {
+        return Err(io::Error::other("another process has its socket"));
+    }
+    stream.set_read_timeout(Some(patience))?;
+    send(&stream, request)?;
+    receive(&stream)
+}
+
+pub(super) fn send(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    stream.write_all(&line)?;
+    stream.flush()
+}
+
+pub(super) fn receive<T: DeserializeOwned>(stream: impl Read) -> io::Result<T> {
+    const MAX_LINE_BYTES: u64 = 1 << 20;
+    let mut line = String::new();
+    BufReader::new(stream.take(MAX_LINE_BYTES)).read_line(&mut line)?;
+    Ok(serde_json::from_str(&line)?)
+}

@@ -1,0 +1,88 @@
+//! Standing in for SwarmForge's daemon: its pid file, its `stop` file, and stopping it.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::process::Pid;
+
+use super::instance::Process;
+use crate::project::Checkout;
+use crate::store::if_present;
+
+/// As long as SwarmForge's own stop script gives it.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// The pid in `handoffd.pid`, whoever wrote it.
+pub fn recorded_pid(checkout: &Checkout) -> Option<Pid> {
+    let number: i32 = fs::read_to_string(checkout.pid_file()).ok()?.trim().parse().ok()?;
+    Pid::from_raw(number.max(0))
+}
+
+/// SwarmForge's daemon for this project, if the pid file names one.
+pub fn running(checkout: &Checkout) -> Option<Pid> {
+    recorded_pid(checkout)
+        .filter(|&pid| arguments_of(pid).is_some_and(|dirs| dirs.iter().all(|dir| *dir == checkout.root)))
+}
+
+/// Every process that is SwarmForge's daemon for this project, whatever the pid file says.
+pub fn all_running(checkout: &Checkout) -> Vec<Pid> {
+    let pids = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+    let recorded = running(checkout);
+    pids.filter(|&pid| Some(pid) == recorded || arguments_of(pid).is_some_and(|dirs| dirs.contains(&checkout.root)))
+        .collect()
+}
+
+/// The directories that `pid` was given, if it is running `handoffd`. An editor that has the script open is not.
+fn arguments_of(pid: Pid) -> Option<Vec<PathBuf>> {
+    let process = PathBuf::from(format!("/proc/{pid}"));
+    let line = fs::read(process.join("cmdline")).ok()?;
+    let words: Vec<&Path> = line
+        .split(|&byte| byte == 0)
+        .filter(|word| !word.is_empty())
+        .map(|word| Path::new(OsStr::from_bytes(word)))
+        .collect();
+    let is_named =
+        |word: &Path, names: &[&str]| word.file_name().is_some_and(|name| names.iter().any(|wanted| name == *wanted));
+    let script = words.iter().take(3).position(|word| is_named(word, &["handoffd.bb", "handoffd"]))?;
+    let by_shebang = fs::read(process.join("comm")).is_ok_and(|name| name.starts_with(b"handoffd"));
+    let is_run = script == 0 || by_shebang || is_named(words.first()?, &["bb", "sh", "bash", "dash", "zsh", "python3"]);
+    let dirs = words.iter().skip(script + 1).filter_map(|word| process.join("cwd").join(word).canonicalize().ok());
+    is_run.then(|| dirs.filter(|path| path.is_dir()).collect())
+}
+
+/// Stops SwarmForge's daemon, if it is running, and takes over its pid file.
+pub(super) fn take_over(checkout: &Checkout) -> io::Result<()> {
+    // Opened before the check, so that the pid cannot pass to another process after it.
+    if let Some(pid) = recorded_pid(checkout)
+        && let Some(process) = Process::open(pid)?
+        && running(checkout) == Some(pid)
+    {
+        log::info!("stopping SwarmForge's handoffd, pid {pid}");
+        process.stop(GRACE)?;
+    }
+    if_present(fs::remove_file(checkout.stop_file()))?;
+    write_pid(checkout)
+}
+
+pub(super) fn write_pid(checkout: &Checkout) -> io::Result<()> {
+    let temporary = checkout.pid_file().with_extension("tmp");
+    fs::create_dir_all(checkout.daemon_dir())?;
+    fs::write(&temporary, format!("{}\n", std::process::id()))?;
+    fs::rename(temporary, checkout.pid_file())
+}
+
+/// Removes the pid file, unless it is that of SwarmForge's daemon.
+pub fn remove_pid(checkout: &Checkout) -> io::Result<()> {
+    if running(checkout).is_none() {
+        if_present(fs::remove_file(checkout.pid_file()))?;
+    }
+    Ok(())
+}

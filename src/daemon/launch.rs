@@ -1,0 +1,82 @@
+//! Getting a daemon to serve: asking the one that runs, or starting one here or in the background.
+
+use std::env;
+use std::fs::File;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+
+use super::control::{self, Report, Request, Response};
+use super::instance::{self, Instance};
+use super::{Daemon, Selection};
+use crate::project::Project;
+
+pub const COMMAND: &str = "serve";
+/// Enough for a first start to recover a very large store.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// This program again, even if its file has been replaced since it started.
+pub(super) fn myself() -> Command {
+    let mut command =
+        Command::new(env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into()));
+    command.arg0("handoff-fs").current_dir("/");
+    command
+}
+
+/// Starts a daemon in this process, or else has the running one mount `selection`.
+pub fn here(project: &Project, selection: &Selection) -> Result<(Option<Daemon>, Report)> {
+    const ATTEMPTS: usize = 100;
+    let checkout = &project.checkout;
+    let mut cause = io::Error::from(io::ErrorKind::TimedOut);
+    for _ in 0..ATTEMPTS {
+        if let Some(instance) = Instance::acquire(checkout)? {
+            let daemon = Daemon::start(project.clone(), instance, selection)?;
+            let report = daemon.report();
+            return Ok((Some(daemon), report));
+        }
+        let pid = instance::running(checkout)?.and_then(|running| running.pid);
+        match control::ask(checkout, pid, &Request::Mount(selection.clone()), PATIENCE) {
+            Ok(response) => return Ok((None, response.map_err(|error| anyhow!(error))?)),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+            // It is stopping, or has just been killed.
+            Err(error) => cause = error,
+        }
+        sleep(Duration::from_millis(50));
+    }
+    Err(cause).context("the running daemon does not answer; end it with `handoff-fs unmount`")
+}
+
+/// As `here`, in a process of its own that outlives this one.
+pub fn in_background(project: &Project, selection: &Selection) -> Result<Report> {
+    let mut command = myself();
+    command.arg("-C").arg(&project.checkout.root).arg(COMMAND).arg(serde_json::to_string(selection)?);
+    let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    let response: Response = control::receive(child.stdout.take().context("the daemon has no output")?)
+        .with_context(|| format!("the daemon died while starting; see {}", project.checkout.log_file().display()))?;
+    if response.is_err() {
+        child.wait()?;
+    }
+    response.map_err(|error| anyhow!(error))
+}
+
+/// The process that `in_background` starts.
+pub fn serve(project: Result<Project>, selection: &str) -> Result<()> {
+    let started = project.and_then(|project| {
+        rustix::process::setsid()?;
+        // SAFETY: nothing in this process has opened a descriptor yet. What is closed here was inherited,
+        // and holding it would keep the caller's pipes open, or its mounts busy, for as long as we run.
+        unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0) };
+        here(&project, &serde_json::from_str(selection)?)
+    });
+    let (daemon, response) = match started {
+        Ok((daemon, report)) => (daemon, Ok(report)),
+        Err(error) => (None, Err(format!("{error:#}"))),
+    };
+    let _caller_is_gone = control::send(io::stdout(), &response);
+    rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+    daemon.map_or(Ok(()), Daemon::serve)
+}

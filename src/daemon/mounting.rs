@@ -1,0 +1,149 @@
+//! Which worktrees should be mounted, and making it so.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
+
+use crate::fuse::{self, Mount};
+use crate::handoff::RoleName;
+use crate::project::Project;
+use crate::queue::{Mailbox, Queue};
+use crate::store::{Directories, mounts};
+use crate::view::View;
+use crate::wake::Troubles;
+
+/// What a `mount` command asks for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Selection {
+    /// Roles that are added later too.
+    All,
+    /// As `All`, but a refusal is only a warning.
+    AllIfPossible,
+    Roles(Vec<RoleName>),
+    Nothing,
+}
+
+pub(super) struct Mounts {
+    queue: Arc<Queue>,
+    directories: Arc<Directories>,
+    wake_troubles: Arc<Troubles>,
+    /// Written to when the kernel ends a mount.
+    on_end: Arc<UnixStream>,
+    wants_all: bool,
+    /// Worktrees that were asked for, or asked to be left out, by role.
+    choices: BTreeMap<PathBuf, bool>,
+    live: BTreeMap<PathBuf, (Mount, Arc<Mailbox>)>,
+}
+
+impl Mounts {
+    pub fn new(
+        queue: Arc<Queue>,
+        directories: Arc<Directories>,
+        wake_troubles: Arc<Troubles>,
+        on_end: UnixStream,
+    ) -> Self {
+        Self {
+            queue,
+            directories,
+            wake_troubles,
+            on_end: Arc::new(on_end),
+            wants_all: false,
+            choices: BTreeMap::new(),
+            live: BTreeMap::new(),
+        }
+    }
+
+    pub fn want(&mut self, selection: &Selection, project: &Project) -> Result<()> {
+        match selection {
+            Selection::All | Selection::AllIfPossible => (self.wants_all, self.choices) = (true, BTreeMap::new()),
+            Selection::Roles(roles) => {
+                let worktrees = worktrees_of(roles, project)?;
+                if let Some(missing) = worktrees.iter().find(|worktree| !worktree.is_dir()) {
+                    bail!("the worktree {} is missing; restore it with `git worktree add`", missing.display());
+                }
+                self.choices.extend(worktrees.into_iter().map(|worktree| (worktree, true)));
+            }
+            Selection::Nothing => {}
+        }
+        Ok(())
+    }
+
+    pub fn leave_out(&mut self, roles: &[RoleName], project: &Project) -> Result<()> {
+        self.choices.extend(worktrees_of(roles, project)?.into_iter().map(|worktree| (worktree, false)));
+        Ok(())
+    }
+
+    fn wants(&self, worktree: &Path) -> bool {
+        self.choices.get(worktree).copied().unwrap_or(self.wants_all)
+    }
+
+    /// Lets go of mounts that have been unmounted by hand, and leaves those worktrees unmounted.
+    pub fn drop_ended(&mut self) -> Result<()> {
+        let table = mounts::list()?;
+        for (worktree, (mount, mailbox)) in &self.live {
+            if !mount.is_live_at(&mailbox.path(), &table) && worktree.exists() {
+                self.choices.insert(worktree.clone(), false);
+            }
+        }
+        let swarm = self.queue.swarm();
+        let is_obsolete = |worktree: &Path| !self.wants(worktree) || swarm.mailbox(worktree).is_none();
+        let obsolete: Vec<PathBuf> = self.live.keys().filter(|worktree| is_obsolete(worktree)).cloned().collect();
+        obsolete.iter().map(|worktree| self.unmount(worktree)).collect::<Vec<_>>().into_iter().collect()
+    }
+
+    /// Mounts what is wanted and is there. Returns what went wrong.
+    pub fn add_wanted(&mut self) -> Vec<anyhow::Error> {
+        let swarm = self.queue.swarm();
+        let is_due = |mailbox: &&Arc<Mailbox>| {
+            self.wants(&mailbox.worktree) && !self.live.contains_key(&mailbox.worktree) && mailbox.reach().is_ok()
+        };
+        let due: Vec<_> = swarm.mailboxes().filter(is_due).collect();
+        let mount = |mailbox: &Arc<Mailbox>| {
+            self.mount(mailbox, &swarm.project).with_context(|| format!("cannot mount {}", mailbox.path().display()))
+        };
+        due.into_iter().map(mount).filter_map(Result::err).collect()
+    }
+
+    fn mount(&mut self, mailbox: &Arc<Mailbox>, project: &Project) -> Result<()> {
+        fuse::check_access()?;
+        let directory = self.directories.of(&mailbox.worktree);
+        let view = View::new(self.queue.clone(), mailbox.clone(), directory, self.wake_troubles.clone());
+        let on_end = self.on_end.clone();
+        let mount = Mount::new(view, &mailbox.path(), &project.checkout.root, move || drop((&*on_end).write(&[0])))
+            .map_err(|error| fuse::explain_refusal(&error))?;
+        mailbox.set_mounted(true);
+        log::info!("mounted {}", mailbox.path().display());
+        self.live.insert(mailbox.worktree.clone(), (mount, mailbox.clone()));
+        Ok(())
+    }
+
+    fn unmount(&mut self, worktree: &Path) -> Result<()> {
+        let Some((mount, mailbox)) = self.live.remove(worktree) else { return Ok(()) };
+        mailbox.set_mounted(false);
+        mount.unmount().with_context(|| format!("cannot unmount {}", mailbox.path().display()))?;
+        log::info!("unmounted {}", mailbox.path().display());
+        Ok(())
+    }
+
+    pub fn unmount_all(&mut self) -> Result<()> {
+        (self.wants_all, self.choices) = (false, BTreeMap::new());
+        self.drop_ended()
+    }
+
+    /// By worktree, the descriptor of the directory beneath each mount.
+    pub fn descriptors(&self) -> BTreeMap<PathBuf, i32> {
+        self.live
+            .keys()
+            .filter_map(|worktree| Some((worktree.clone(), self.directories.of(worktree).descriptor()?)))
+            .collect()
+    }
+}
+
+fn worktrees_of(roles: &[RoleName], project: &Project) -> Result<Vec<PathBuf>> {
+    roles.iter().map(|role| Ok(project.role(role)?.worktree.clone())).collect()
+}

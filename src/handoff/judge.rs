@@ -1,0 +1,104 @@
+//! What a text put in the outbox amounts to.
+
+use super::draft::Checked;
+use super::lines::Lines;
+use super::text::BYTE_ORDER_MARK;
+use super::{Draft, Failure, Handoff, Kind, MAX_DRAFT_BYTES, Report, RoleName, Rules, Sealed, header, is_finished};
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Draft(Draft),
+    Finished(Sealed),
+    /// A finished handoff that is another daemon's to check.
+    Foreign,
+    /// Nothing but white space.
+    Empty(Report),
+    /// Right so far, but a required header is missing.
+    Unfinished(Report),
+    Invalid(Report),
+    TooLarge(Report),
+}
+
+/// Judges a whole text, of which `limit` bytes are allowed.
+pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
+    let mut lines = Lines::default();
+    let report = |lines: &Lines, problems: Vec<String>| {
+        Report::new(Failure::Invalid, problems).with_example(likely_kind(lines, rules).map(|kind| rules.example(kind)))
+    };
+    if text.len() > limit {
+        lines.read(&text[..limit.min(4096)], rules);
+        let most = MAX_DRAFT_BYTES >> 20;
+        let problem =
+            format!("the text is over {most} MiB and was cut there; commit large content and send the commit");
+        return Verdict::TooLarge(report(&lines, vec![problem]));
+    }
+    if is_finished(text) && rules.pass_finished {
+        return Verdict::Foreign;
+    }
+    lines.read(text, rules);
+    if is_finished(text) {
+        return Sealed::check(text, rules)
+            .map_or_else(|problems| Verdict::Invalid(report(&lines, problems)), Verdict::Finished);
+    }
+    if text.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(text).trim_ascii().is_empty() {
+        return Verdict::Empty(report(&lines, vec!["the draft is empty".to_owned()]));
+    }
+    let checked = Checked::new(&lines, rules);
+    let body = lines.body_offset.and_then(|offset| text.get(offset..)).unwrap_or_default();
+    if let Some(draft) = lines.kind(rules).and_then(|kind| checked.finish(kind, body)) {
+        return Verdict::Draft(draft);
+    }
+    let verdict = if checked.problems.is_empty() { Verdict::Unfinished } else { Verdict::Invalid };
+    let missing = lines.missing(rules).into_iter().map(|name| match name {
+        header::FROM => {
+            format!("the `from` header is missing; say which of {} sends this", RoleName::join(rules.local_roles, ", "))
+        }
+        name => format!("the `{name}` header is missing"),
+    });
+    verdict(report(&lines, checked.problems.into_iter().chain(missing).collect()))
+}
+
+/// The required headers that a draft lacks. Unlike `judge`, this never asks git.
+pub fn missing_headers<'a>(text: &[u8], rules: &Rules<'a>) -> Vec<&'a str> {
+    let mut lines = Lines::default();
+    lines.read(text, rules);
+    lines.missing(rules)
+}
+
+/// The type that the writer named, or else seems to mean.
+fn likely_kind<'a>(lines: &Lines, rules: &Rules<'a>) -> Option<&'a Kind> {
+    let sendable = |kind: &&Kind| rules.local_roles.iter().any(|role| kind.may_be_sent_by(role));
+    let by_headers = rules.kinds.iter().filter(|kind| kind.headers.iter().any(|name| lines.field(name).is_some()));
+    lines.kind(rules).into_iter().chain(by_headers).chain(rules.kinds.iter()).find(sendable)
+}
+
+/// Finds a bad line while a text is still being written, because shells ignore an error from `close`.
+#[derive(Debug, Default)]
+pub struct EarlyCheck {
+    lines: Lines,
+    finished_head_passed: bool,
+}
+
+impl EarlyCheck {
+    /// Whether nothing that may follow `text` can make it valid. Each call's text extends the last one's.
+    pub fn is_hopeless(&mut self, text: &[u8], rules: &Rules) -> bool {
+        if is_finished(text) {
+            return !rules.pass_finished && self.finished_is_hopeless(text, rules);
+        }
+        let whole_lines = text.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
+        let fields_before = self.lines.fields.len();
+        self.lines.read(&text[..whole_lines], rules);
+        let has_new_header = self.lines.fields.len() > fields_before;
+        !self.lines.problems.is_empty() || has_new_header && !Checked::new(&self.lines, rules).problems.is_empty()
+    }
+
+    fn finished_is_hopeless(&mut self, text: &[u8], rules: &Rules) -> bool {
+        const LONGEST_LIKELY_HEAD: usize = 16 << 10;
+        if self.finished_head_passed {
+            return false;
+        }
+        let head_len = Handoff::head_len(text);
+        self.finished_head_passed = head_len.is_some() || text.len() > LONGEST_LIKELY_HEAD;
+        head_len.is_some_and(|len| Sealed::check(&text[..len], rules).is_err())
+    }
+}

@@ -1,0 +1,205 @@
+//! A stored handoff: headers in any order, a blank line, a body.
+
+use jiff::Timestamp;
+
+use super::text::{BYTE_ORDER_MARK, quoted};
+use super::{MAX_STORED_BYTES, Priority, RoleName, WorkerName};
+
+/// The names of the headers that handoff-fs reads or writes.
+pub mod header {
+    pub const ID: &str = "id";
+    pub const FROM: &str = "from";
+    pub const TO: &str = "to";
+    pub const RECIPIENT: &str = "recipient";
+    pub const PRIORITY: &str = "priority";
+    pub const TYPE: &str = "type";
+    pub const ROLE: &str = "role";
+    pub const TASK: &str = "task";
+    pub const COMMIT: &str = "commit";
+    pub const MESSAGE: &str = "message";
+    pub const WORKER: &str = "worker";
+    pub const ATTEMPTS: &str = "attempts";
+    pub const CREATED_AT: &str = "created_at";
+    pub const ENQUEUED_AT: &str = "enqueued_at";
+    pub const DEQUEUED_AT: &str = "dequeued_at";
+    pub const COMPLETED_AT: &str = "completed_at";
+
+    /// The headers that a draft of any type may have.
+    pub const COMMON: [&str; 4] = [TYPE, TO, PRIORITY, FROM];
+
+    /// Whether only handoff-fs may write this header.
+    pub fn is_reserved(name: &str) -> bool {
+        [ID, ROLE, RECIPIENT, WORKER, ATTEMPTS].contains(&name) || name.ends_with("_at")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Handoff {
+    headers: Vec<(String, String)>,
+    body: String,
+}
+
+impl Handoff {
+    pub(super) fn new(headers: Vec<(String, String)>, body: String) -> Self {
+        Self { headers, body }
+    }
+
+    /// Reads a stored file, or says why it is no handoff.
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        let handoff = Self::parse_loosely(bytes)?;
+        match [header::ID, header::FROM, header::TYPE].iter().find(|name| handoff.get(name).is_none()) {
+            Some(name) => Err(format!("the `{name}` header is missing")),
+            None => Ok(handoff),
+        }
+    }
+
+    /// Reads headers and a body, whichever headers they are.
+    pub(super) fn parse_loosely(bytes: &[u8]) -> Result<Self, String> {
+        if bytes.is_empty() {
+            return Err("the file is empty".to_owned());
+        }
+        if bytes.len() > MAX_STORED_BYTES {
+            return Err(format!("the file is over {} MiB", MAX_STORED_BYTES >> 20));
+        }
+        let text = str::from_utf8(bytes).map_err(|error| format!("the text is not UTF-8: {error}"))?;
+        let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text);
+        let (head, body) = text.split_at(Self::head_len(text.as_bytes()).unwrap_or(text.len()));
+        let lines = head.lines().take_while(|line| !line.is_empty());
+        let headers = lines.zip(1..).map(|(line, number): (&str, usize)| match line.split_once(':') {
+            Some((name, value)) if !name.is_empty() => {
+                Ok((name.to_owned(), value.strip_prefix(' ').unwrap_or(value).to_owned()))
+            }
+            _ => Err(format!("line {number}: {} is not `name: value`", quoted(line))),
+        });
+        Ok(Self { headers: headers.collect::<Result<_, _>>()?, body: body.to_owned() })
+    }
+
+    /// The length of the headers and the blank line after them, if `bytes` reaches that far.
+    pub fn head_len(bytes: &[u8]) -> Option<usize> {
+        let mut len = 0;
+        bytes.split_inclusive(|&byte| byte == b'\n').find_map(|line| {
+            len += line.len();
+            matches!(line, b"\n" | b"\r\n").then_some(len)
+        })
+    }
+
+    pub fn render(&self) -> Vec<u8> {
+        let mut text = String::with_capacity(self.body.len() + 512);
+        for (name, value) in &self.headers {
+            text.extend([name, ": ", value, "\n"]);
+        }
+        text.extend(["\n", &self.body]);
+        text.into_bytes()
+    }
+
+    pub fn headers(&self) -> &[(String, String)] {
+        &self.headers
+    }
+
+    /// A header's value. An empty one counts as absent.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        let (_, value) = self.headers.iter().find(|(found, _)| found == name)?;
+        Some(value.trim_matches([' ', '\t'])).filter(|value| !value.is_empty())
+    }
+
+    pub fn id(&self) -> &str {
+        self.get(header::ID).unwrap_or_default()
+    }
+
+    pub fn sender(&self) -> &str {
+        self.get(header::FROM).unwrap_or_default()
+    }
+
+    pub fn kind(&self) -> &str {
+        self.get(header::TYPE).unwrap_or_default()
+    }
+
+    pub fn recipients(&self) -> impl Iterator<Item = &str> {
+        self.get(header::TO).unwrap_or_default().split(',').map(str::trim).filter(|name| !name.is_empty())
+    }
+
+    pub fn priority(&self) -> Priority {
+        self.parsed(header::PRIORITY).unwrap_or_default()
+    }
+
+    pub fn worker(&self) -> Option<WorkerName> {
+        self.parsed(header::WORKER)
+    }
+
+    pub fn attempts(&self) -> u32 {
+        self.parsed(header::ATTEMPTS).unwrap_or(0)
+    }
+
+    pub fn time(&self, name: &str) -> Option<Timestamp> {
+        self.parsed(name)
+    }
+
+    /// A few words that tell this handoff from others.
+    pub fn subject(&self) -> &str {
+        self.get(header::TASK).or(self.get(header::MESSAGE)).unwrap_or(self.kind())
+    }
+
+    pub fn body(&self) -> &str {
+        &self.body
+    }
+
+    /// The copy that `recipient` gets.
+    pub fn copy_for(&self, recipient: &RoleName, now: Timestamp) -> Self {
+        let mut copy = self.clone();
+        copy.remove(header::RECIPIENT);
+        let after_to = copy.headers.iter().position(|(name, _)| name == header::TO).map_or(0, |at| at + 1);
+        copy.headers.insert(after_to, (header::RECIPIENT.to_owned(), recipient.to_string()));
+        copy.set(header::ENQUEUED_AT, stamp(now));
+        copy
+    }
+
+    /// Also overwrites whatever an interrupted move left.
+    pub fn mark_claimed(&mut self, worker: Option<&WorkerName>, now: Timestamp) {
+        self.clear_claim();
+        self.set(header::DEQUEUED_AT, stamp(now));
+        if let Some(worker) = worker {
+            self.set(header::WORKER, worker.to_string());
+        }
+    }
+
+    pub fn mark_completed(&mut self, now: Timestamp) {
+        if self.get(header::COMPLETED_AT).is_none() {
+            self.set(header::COMPLETED_AT, stamp(now));
+        }
+    }
+
+    pub fn mark_put_back(&mut self) {
+        self.clear_claim();
+        self.set(header::ATTEMPTS, self.attempts().saturating_add(1).to_string());
+    }
+
+    /// Counts the attempt only if a claim is still stamped, so that it is safe to repeat.
+    pub fn mark_put_back_once(&mut self) {
+        if self.get(header::DEQUEUED_AT).is_some() {
+            self.mark_put_back();
+        }
+    }
+
+    fn clear_claim(&mut self) {
+        for name in [header::DEQUEUED_AT, header::WORKER, header::COMPLETED_AT] {
+            self.remove(name);
+        }
+    }
+
+    fn parsed<T: std::str::FromStr>(&self, name: &str) -> Option<T> {
+        self.get(name)?.parse().ok()
+    }
+
+    fn set(&mut self, name: &str, value: String) {
+        self.remove(name);
+        self.headers.push((name.to_owned(), value));
+    }
+
+    fn remove(&mut self, name: &str) {
+        self.headers.retain(|(found, _)| found != name);
+    }
+}
+
+pub(super) fn stamp(time: Timestamp) -> String {
+    format!("{time:.6}")
+}

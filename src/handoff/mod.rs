@@ -1,0 +1,31 @@
+//! The formats: drafts, stored handoffs, their names and error reports. Nothing here does I/O.
+
+mod draft;
+mod finished;
+mod judge;
+mod kind;
+mod lines;
+mod message;
+pub mod name;
+mod report;
+mod rules;
+pub mod text;
+mod values;
+
+#[cfg(test)]
+mod tests;
+
+pub use draft::Draft;
+pub use finished::{Sealed, is_finished};
+pub use judge::{EarlyCheck, Verdict, judge, missing_headers};
+pub use kind::{Kind, Kinds};
+pub use message::{Handoff, header};
+pub use report::{Failure, Report};
+pub use rules::{CommitRef, Rules};
+pub use values::{Priority, RoleName, WorkerName};
+
+/// The most that one send may hold.
+pub const MAX_DRAFT_BYTES: usize = 1 << 20;
+
+/// The most that a stored handoff may hold: a draft, with room for what sealing adds.
+pub const MAX_STORED_BYTES: usize = 2 * MAX_DRAFT_BYTES;

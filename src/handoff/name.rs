@@ -1,0 +1,126 @@
+//! Ids and file names. Within one priority, sorting names gives sending order.
+
+use std::ffi::OsStr;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Handoff, RoleName, header};
+
+pub const SUFFIX: &str = ".handoff";
+const MAX_NAME_BYTES: usize = 200;
+const BATCH_PREFIX: &str = "batch_";
+const TIME_FORMAT: &str = "%Y%m%dT%H%M%SZ";
+const SHORTENED: &str = "_etc";
+
+/// Past this, a sequence number is taken for garbage rather than continued.
+pub const MAX_SEQUENCE: u64 = 999_999_999_999;
+
+/// The time and sequence number in an id.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ticket {
+    pub time: Timestamp,
+    pub sequence: u64,
+}
+
+impl Ticket {
+    /// The later time and the higher number.
+    pub fn highest(self, other: Self) -> Self {
+        Self { time: self.time.max(other.time), sequence: self.sequence.max(other.sequence) }
+    }
+
+    /// The ticket `step` numbers on. It sorts after this one even if the clock has stepped back.
+    pub fn advance(self, step: u64, now: Timestamp) -> Self {
+        let sequence = self.sequence + step;
+        let digits = |number: u64| number.max(100_000).ilog10();
+        // "1000000" sorts before "999999", so a longer number needs a later second.
+        let gap = SignedDuration::from_secs(i64::from(digits(sequence) > digits(self.sequence)));
+        Self { time: now.max(self.time.checked_add(gap).unwrap_or(self.time)), sequence }
+    }
+
+    pub fn id(self, sender: &RoleName) -> String {
+        format!("{}_{:06}_from_{sender}", self.time.strftime(TIME_FORMAT), self.sequence)
+    }
+
+    /// The ticket and the sender in a standard id.
+    pub fn from_id(id: &str) -> Option<(Self, &str)> {
+        let (time, rest) = id.split_once('_')?;
+        let (sequence, sender) = rest.split_once("_from_")?;
+        let digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
+        let (date, clock) = time.strip_suffix('Z')?.split_once('T')?;
+        let well_formed = (date.len(), clock.len()) == (8, 6) && (6..=12).contains(&sequence.len());
+        if !(well_formed && digits(date) && digits(clock) && digits(sequence)) {
+            return None;
+        }
+        Some((Self { time: time.parse().ok()?, sequence: sequence.parse().ok()? }, sender))
+    }
+}
+
+/// What a standard file name tells, so that the file need not be opened.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Standard<'a> {
+    pub id: &'a str,
+    pub ticket: Ticket,
+    pub sender: &'a str,
+    recipients: &'a str,
+    /// Whose copy this is, in a worktree that several roles share.
+    pub owner: Option<&'a str>,
+}
+
+impl<'a> Standard<'a> {
+    pub fn parse(name: &'a OsStr) -> Option<Self> {
+        let stem = name.to_str()?.strip_suffix(SUFFIX)?;
+        let (_priority, rest) = stem.split_once('_').filter(|(priority, _)| priority.len() == 2)?;
+        // The id has three underscores, and a role name has none.
+        let (id, tail) = rest.split_at(rest.match_indices('_').nth(3)?.0);
+        let (ticket, sender) = Ticket::from_id(id)?;
+        let tail = tail.strip_prefix("_to_")?;
+        let (recipients, owner) = tail.split_once('@').map_or((tail, None), |(to, owner)| (to, Some(owner)));
+        Some(Self { id, ticket, sender, recipients, owner })
+    }
+
+    /// Every recipient, unless the name may have been shortened.
+    pub fn recipients(&self) -> Option<impl Iterator<Item = &'a str> + use<'a>> {
+        (!self.recipients.ends_with(SHORTENED)).then(|| self.recipients.split('_'))
+    }
+}
+
+/// The file name of `handoff`. `owner` keeps apart the copies for roles that share a worktree.
+pub fn file_name(handoff: &Handoff, sender: &RoleName, to: &[RoleName], owner: Option<&RoleName>) -> String {
+    let start = format!("{}_{}_to_", handoff.priority(), sortable_id(handoff, sender));
+    let end = owner.map_or(SUFFIX.to_owned(), |owner| format!("@{owner}{SUFFIX}"));
+    let room = MAX_NAME_BYTES.saturating_sub(start.len() + end.len());
+    let mut recipients = RoleName::join(to, "_");
+    if recipients.len() > room {
+        while recipients.len() + SHORTENED.len() > room && recipients.pop().is_some() {}
+        recipients.push_str(SHORTENED);
+    }
+    format!("{start}{recipients}{end}")
+}
+
+/// Another tool's id can be any text. Its stand-in sorts by age and never passes for a standard id.
+fn sortable_id(handoff: &Handoff, sender: &RoleName) -> String {
+    let id = handoff.id();
+    if Ticket::from_id(id).is_some_and(|(_, named)| named == sender.as_str()) {
+        return id.to_owned();
+    }
+    let created = handoff.time(header::CREATED_AT).unwrap_or_default();
+    let (second, fraction) = (created.strftime(TIME_FORMAT), created.subsec_microsecond().abs());
+    format!("{second}_{fraction:06}-{:016x}_from_{sender}", fingerprint(id))
+}
+
+/// FNV-1a, because names on disk need a hash that no release changes.
+pub fn fingerprint(id: &str) -> u64 {
+    id.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
+}
+
+pub fn is_handoff(name: &OsStr) -> bool {
+    name.as_encoded_bytes().ends_with(SUFFIX.as_bytes())
+}
+
+pub fn batch(now: Timestamp, number: u32) -> String {
+    format!("{BATCH_PREFIX}{}_{number:06}", now.strftime(TIME_FORMAT))
+}
+
+pub fn is_batch(name: &OsStr) -> bool {
+    name.as_encoded_bytes().starts_with(BATCH_PREFIX.as_bytes())
+}

@@ -1,0 +1,143 @@
+//! What a send is checked against, and the checks that drafts and finished handoffs share.
+
+use super::text::quoted;
+use super::{Kind, Kinds, RoleName, header};
+
+/// A commit as a draft may name it. Nothing else is ever passed to git.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CommitRef {
+    Head,
+    /// 7 to 64 lower-case hex digits.
+    Digits(String),
+}
+
+impl CommitRef {
+    fn parse(value: &str) -> Option<Self> {
+        if value.eq_ignore_ascii_case("HEAD") {
+            return Some(Self::Head);
+        }
+        let is_digits = (7..=64).contains(&value.len()) && value.bytes().all(|byte| byte.is_ascii_hexdigit());
+        is_digits.then(|| Self::Digits(value.to_ascii_lowercase()))
+    }
+}
+
+pub struct Rules<'a> {
+    pub roles: &'a [RoleName],
+    /// The roles of the sender's worktree.
+    pub local_roles: &'a [RoleName],
+    /// The role that is known to be sending, if any.
+    pub caller: Option<&'a RoleName>,
+    pub kinds: &'a Kinds,
+    /// Whether finished handoffs are another daemon's to check.
+    pub pass_finished: bool,
+    /// Gives a commit's abbreviation, or the end of a sentence that says what is wrong with it.
+    pub resolve_commit: &'a dyn Fn(&CommitRef) -> Result<String, String>,
+}
+
+impl Rules<'_> {
+    /// Who sends a draft that has no `from`.
+    pub(super) fn implied_sender(&self) -> Option<&RoleName> {
+        match self.local_roles {
+            [only] => Some(only),
+            _ => self.caller,
+        }
+    }
+
+    pub(super) fn sender(&self, value: &str) -> Result<RoleName, String> {
+        find_role(self.local_roles, value).cloned().ok_or_else(|| {
+            let local = RoleName::join(self.local_roles, ", ");
+            format!("from {} is not a role of this worktree, which sends as: {local}", quoted(value))
+        })
+    }
+
+    pub(super) fn recipients(&self, value: &str, sender: Option<&RoleName>) -> Result<Vec<RoleName>, String> {
+        let (mut recipients, mut unknown) = (Vec::new(), Vec::new());
+        for name in value.split(',').map(|name| name.trim_matches([' ', '\t'])).filter(|name| !name.is_empty()) {
+            let named = match find_role(self.roles, name) {
+                Some(role) => vec![role],
+                None if name.eq_ignore_ascii_case("all") => {
+                    self.roles.iter().filter(|&role| Some(role) != sender).collect()
+                }
+                None => {
+                    unknown.push(name);
+                    continue;
+                }
+            };
+            for role in named {
+                if !recipients.contains(role) {
+                    recipients.push(role.clone());
+                }
+            }
+        }
+        let known = RoleName::join(self.roles, ", ");
+        if !unknown.is_empty() {
+            let unknown: Vec<String> = unknown.into_iter().take(5).map(quoted).collect();
+            return Err(format!("to: no role is named {}; separate these with commas: {known}", unknown.join(" or ")));
+        }
+        if recipients.is_empty() {
+            return Err(format!("to {} names nobody; the roles are: {known}", quoted(value)));
+        }
+        Ok(recipients)
+    }
+
+    pub(super) fn kind(&self, value: &str) -> Result<&Kind, String> {
+        let known = || self.kinds.iter().map(|kind| kind.name.as_str()).collect::<Vec<_>>().join(", ");
+        self.kinds.find(value).ok_or_else(|| format!("type {} is unknown; the types are: {}", quoted(value), known()))
+    }
+
+    pub(super) fn permit(kind: &Kind, sender: &RoleName) -> Result<(), String> {
+        if kind.may_be_sent_by(sender) {
+            return Ok(());
+        }
+        let senders = RoleName::join(kind.senders.iter().flatten(), ", ");
+        let senders = if senders.is_empty() { "nobody" } else { &senders };
+        Err(format!("{sender} may not send type `{}`; it is for: {senders}", kind.name))
+    }
+
+    /// The stored form of a header that belongs to a type.
+    pub(super) fn own_value(&self, name: &str, value: &str) -> Result<String, String> {
+        const MAX_CHARS: usize = 80;
+        if name == header::COMMIT {
+            let commit = CommitRef::parse(value).ok_or("must be HEAD, or 7 or more hex digits".to_owned());
+            let resolved = commit.and_then(|commit| (self.resolve_commit)(&commit));
+            return resolved.map_err(|reason| format!("commit {} {reason}", quoted(value)));
+        }
+        match value.chars().count() {
+            0 => Err(format!("{name} is empty; give it 1 to {MAX_CHARS} characters")),
+            1..=MAX_CHARS => Ok(value.to_owned()),
+            length => Err(format!(
+                "{name} {} has {length} characters and {MAX_CHARS} is the most; put the rest in the body, after a blank line",
+                quoted(value)
+            )),
+        }
+    }
+
+    /// A correct draft of `kind`, from this worktree.
+    pub fn example(&self, kind: &Kind) -> String {
+        let mut text = format!("type: {}\n", kind.name);
+        let permitted = self.local_roles.iter().find(|role| kind.may_be_sent_by(role));
+        if let (None, Some(sender)) = (self.implied_sender(), permitted) {
+            text += &format!("from: {sender}\n");
+        }
+        let other = self.roles.iter().find(|role| !self.local_roles.contains(role)).or(self.roles.first());
+        text += &format!("to: {}\npriority: 50\n", other.map_or("all", RoleName::as_str));
+        for name in &kind.headers {
+            let value = match name.as_str() {
+                header::COMMIT => "HEAD",
+                header::TASK => "short-task-name",
+                _ => "one line of up to 80 characters",
+            };
+            text += &format!("{name}: {value}\n");
+        }
+        text
+    }
+}
+
+/// An exact match, or else the only one that differs in letter case.
+fn find_role<'a>(roles: &'a [RoleName], name: &str) -> Option<&'a RoleName> {
+    roles.iter().find(|role| role.as_str() == name).or_else(|| {
+        let name = name.to_lowercase();
+        let mut alike = roles.iter().filter(|role| role.as_str().to_lowercase() == name);
+        alike.next().filter(|_| alike.next().is_none())
+    })
+}

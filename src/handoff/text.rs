@@ -1,0 +1,47 @@
+//! Putting other people's text, and spans of time, on a screen.
+
+use std::path::Path;
+use std::time::Duration;
+
+pub const BYTE_ORDER_MARK: &str = "\u{feff}";
+
+/// `text` as one line that a terminal shows rather than obeys.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        let breaks_or_reorders = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || breaks_or_reorders {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+pub fn printable_path(path: impl AsRef<Path>) -> String {
+    printable(&path.as_ref().to_string_lossy())
+}
+
+/// A value for an error message: cut short, with invisible characters spelled out.
+pub fn quoted(value: &str) -> String {
+    format!("{:?}", shortened(value, 60))
+}
+
+pub fn shortened(text: &str, most_chars: usize) -> String {
+    if text.chars().nth(most_chars).is_none() {
+        return text.to_owned();
+    }
+    text.chars().take(most_chars.saturating_sub(1)).chain(['…']).collect()
+}
+
+/// A span in its two largest units, as in `4m07s`.
+pub fn span(duration: Duration) -> String {
+    match duration.as_secs() {
+        0 => format!("{}ms", duration.as_millis()),
+        s @ ..60 => format!("{s}s"),
+        s @ ..3600 => format!("{}m{:02}s", s / 60, s % 60),
+        s @ ..86_400 => format!("{}h{:02}m", s / 3600, s % 3600 / 60),
+        s => format!("{}d{:02}h", s / 86_400, s % 86_400 / 3600),
+    }
+}

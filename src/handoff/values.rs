@@ -1,0 +1,123 @@
+//! Small checked values. Holding one proves that it is safe in a file name and in a header.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::text::quoted;
+
+/// Short enough that a sender and a recipient always fit in one file name.
+const MAX_NAME_BYTES: usize = 64;
+
+fn checked_name(what: &str, name: &str, punctuation: &[char]) -> Result<String, String> {
+    let allowed = |c: char| c.is_alphanumeric() || punctuation.contains(&c);
+    if name.len() <= MAX_NAME_BYTES && name.starts_with(char::is_alphanumeric) && name.chars().all(allowed) {
+        return Ok(name.to_owned());
+    }
+    Err(format!(
+        "{} is no {what} name: use up to {MAX_NAME_BYTES} letters, digits and {punctuation:?}, starting with a letter or digit",
+        quoted(name)
+    ))
+}
+
+/// The name of a role. It has no `_`, which separates roles in file names.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct RoleName(String);
+
+impl RoleName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The names, with `separator` between them.
+    pub fn join<'a>(roles: impl IntoIterator<Item = &'a Self>, separator: &str) -> String {
+        roles.into_iter().map(Self::as_str).collect::<Vec<_>>().join(separator)
+    }
+}
+
+impl FromStr for RoleName {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        checked_name("role", name, &['-', '.']).map(Self)
+    }
+}
+
+impl TryFrom<String> for RoleName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        name.parse()
+    }
+}
+
+impl fmt::Display for RoleName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+/// One of several instances that share a role's inbox.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct WorkerName(String);
+
+impl WorkerName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for WorkerName {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        checked_name("worker", name, &['-', '.', '_']).map(Self)
+    }
+}
+
+impl TryFrom<String> for WorkerName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        name.parse()
+    }
+}
+
+impl fmt::Display for WorkerName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+/// 0 to 99. The lowest is served first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Priority(u8);
+
+impl Default for Priority {
+    fn default() -> Self {
+        Self(50)
+    }
+}
+
+impl FromStr for Priority {
+    type Err = String;
+
+    fn from_str(value: &str) -> Result<Self, String> {
+        match value.parse() {
+            Ok(number @ 0..=99) if !value.starts_with('+') => Ok(Self(number)),
+            _ => Err(format!(
+                "priority {} must be a whole number from 0 to 99 (lowest first; 50 is usual)",
+                quoted(value)
+            )),
+        }
+    }
+}
+
+impl fmt::Display for Priority {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:02}", self.0)
+    }
+}

@@ -1,0 +1,223 @@
+//! `swarmforge/handoff-fs.toml`.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{BadLine, Checkout, Error, read_text};
+use crate::handoff::{Kind, Kinds, RoleName};
+
+/// Who moves mail from outboxes to inboxes, and wakes its readers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Delivery {
+    Own,
+    /// SwarmForge's daemon, whose task board and approvals must not be bypassed.
+    Handoffd,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WakeSettings {
+    pub message: Option<String>,
+    pub keys: Vec<String>,
+    /// A program and its arguments, to run instead of tmux.
+    pub command: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub protect_mail: bool,
+    pub batch_limit: usize,
+    pub delivery: Delivery,
+    pub wake: WakeSettings,
+    pub kinds: Kinds,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            protect_mail: true,
+            batch_limit: 100,
+            delivery: Delivery::Own,
+            wake: WakeSettings { message: None, keys: vec!["C-m".to_owned(), "C-j".to_owned()], command: None },
+            kinds: Kinds::default(),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    protect_mail: Option<bool>,
+    batch_limit: Option<Spanned<i64>>,
+    delivery: Option<Delivery>,
+    #[serde(default)]
+    wake: WakeTable,
+    #[serde(default)]
+    types: BTreeMap<Spanned<String>, TypeTable>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WakeTable {
+    message: Option<Spanned<String>>,
+    keys: Option<Vec<Spanned<String>>>,
+    command: Option<Spanned<Vec<String>>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct TypeTable {
+    #[serde(default)]
+    headers: Vec<Spanned<String>>,
+    body: Option<Spanned<String>>,
+    senders: Option<Vec<Spanned<RoleName>>>,
+}
+
+impl Settings {
+    /// Senders are checked against `roles`, if those are known yet.
+    pub fn load(checkout: &Checkout, roles: Option<&[RoleName]>) -> Result<Self, Error> {
+        let file = checkout.settings_file();
+        let text = read_text(&file)?.unwrap_or_default();
+        let delivery = if checkout.board_dir().is_dir() { Delivery::Handoffd } else { Delivery::Own };
+        Parser { text: &text, roles }.parse(Self { delivery, ..Self::default() }).map_err(|bad| bad.in_file(file))
+    }
+
+    pub fn delivers_itself(&self) -> bool {
+        self.delivery == Delivery::Own
+    }
+}
+
+struct Parser<'a> {
+    text: &'a str,
+    roles: Option<&'a [RoleName]>,
+}
+
+impl Parser<'_> {
+    fn parse(&self, mut settings: Settings) -> Result<Settings, BadLine> {
+        let file: File = toml::from_str(self.text)
+            .map_err(|error| self.bad_line(error.span().map_or(0, |span| span.start), error.message().to_owned()))?;
+        settings.protect_mail = file.protect_mail.unwrap_or(settings.protect_mail);
+        settings.delivery = file.delivery.unwrap_or(settings.delivery);
+        if let Some(limit) = &file.batch_limit {
+            settings.batch_limit = self.check(limit, |&limit| {
+                usize::try_from(limit).ok().filter(|&limit| limit > 0).ok_or("batch_limit must be 1 or more".to_owned())
+            })?;
+        }
+        self.read_wake(&file.wake, &mut settings.wake)?;
+        for (name, table) in &file.types {
+            settings.kinds.insert(self.read_type(name, table, &settings.kinds)?);
+        }
+        Ok(settings)
+    }
+
+    fn read_wake(&self, table: &WakeTable, wake: &mut WakeSettings) -> Result<(), BadLine> {
+        if let Some(message) = &table.message {
+            let is_one_line = |text: &String| !text.trim().is_empty() && !text.contains(char::is_control);
+            wake.message = Some(self.require(message, is_one_line, "message must be one line of text")?);
+        }
+        if let Some(keys) = &table.keys {
+            let is_key = |key: &String| !key.is_empty() && !key.contains(|c: char| c.is_whitespace() || c.is_control());
+            let problem = "each of keys must be one tmux key name, such as \"C-m\" or \"Enter\"";
+            wake.keys = keys.iter().map(|key| self.require(key, is_key, problem)).collect::<Result<_, _>>()?;
+        }
+        if let Some(command) = &table.command {
+            let names_a_program = |words: &Vec<String>| words.first().is_some_and(|program| !program.is_empty());
+            let problem = "command must start with a program, as in [\"notify-send\", \"mail\"]";
+            wake.command = Some(self.require(command, names_a_program, problem)?);
+        }
+        Ok(())
+    }
+
+    fn read_type(&self, name: &Spanned<String>, table: &TypeTable, known: &Kinds) -> Result<Kind, BadLine> {
+        let mut kind = self.check(name, |name| match known.find(name) {
+            Some(kind) if kind.is_built_in() => Ok(kind.clone()),
+            Some(kind) => {
+                Err(format!("the type `{}` is defined twice; letter case does not tell types apart", kind.name))
+            }
+            None => Kind::new(name),
+        })?;
+        for header in &table.headers {
+            self.check(header, |header| kind.require(header))?;
+        }
+        if let Some(body) = &table.body {
+            self.check(body, |body| kind.set_body(body))?;
+        }
+        if let Some(senders) = &table.senders {
+            let problem = |role: &RoleName| {
+                format!("the sender {role} is no role; use: {}", RoleName::join(self.roles.unwrap_or_default(), ", "))
+            };
+            let known = |sender: &Spanned<RoleName>| {
+                self.require(
+                    sender,
+                    |role| self.roles.is_none_or(|roles| roles.contains(role)),
+                    &problem(sender.get_ref()),
+                )
+            };
+            kind.senders = Some(senders.iter().map(known).collect::<Result<_, _>>()?);
+        }
+        Ok(kind)
+    }
+
+    fn require<T: Clone>(&self, value: &Spanned<T>, is_good: impl Fn(&T) -> bool, problem: &str) -> Result<T, BadLine> {
+        self.check(value, |value| if is_good(value) { Ok(value.clone()) } else { Err(problem.to_owned()) })
+    }
+
+    fn check<T, U>(&self, value: &Spanned<T>, read: impl FnOnce(&T) -> Result<U, String>) -> Result<U, BadLine> {
+        read(value.get_ref()).map_err(|problem| self.bad_line(value.span().start, problem))
+    }
+
+    fn bad_line(&self, offset: usize, problem: String) -> BadLine {
+        BadLine { line: self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1, problem }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Settings, BadLine> {
+        Parser { text, roles: Some(&["architect".parse().unwrap()]) }.parse(Settings::default())
+    }
+
+    #[test]
+    fn every_setting_is_read() {
+        let settings = parse(
+            "\u{feff}protect_mail = false\r\nbatch_limit = 7\ndelivery = 'handoffd'\n\
+             [wake]\nmessage = 'mail'\nkeys = ['Enter']\ncommand = ['true']\n\
+             [types.Review]\nheaders = ['PR']\nbody = 'See {pr}.'\n[types.note]\nsenders = ['architect']\n",
+        )
+        .unwrap();
+        assert_eq!((settings.protect_mail, settings.batch_limit, settings.delivery), (false, 7, Delivery::Handoffd));
+        let wake = WakeSettings {
+            message: Some("mail".into()),
+            keys: vec!["Enter".into()],
+            command: Some(vec!["true".into()]),
+        };
+        assert_eq!(settings.wake, wake);
+        assert_eq!(settings.kinds.find("review").unwrap().headers, ["pr"]);
+        assert!(!settings.kinds.find("note").unwrap().may_be_sent_by(&"coder".parse().unwrap()));
+    }
+
+    #[test]
+    fn a_bad_setting_is_named_with_its_line_and_cure() {
+        for (text, line, cure) in [
+            ("\nprotect_male = true", 2, "protect_mail"),
+            ("batch_limit = 0", 1, "1 or more"),
+            ("delivery = 'pigeon'", 1, "handoffd"),
+            ("[wake]\ncommand = []", 2, "program"),
+            ("[wake]\nmessage = \"a\\nb\"", 2, "one line"),
+            ("[wake]\nkeys = ['C-m C-j']", 2, "one tmux key"),
+            ("[types.'a b']", 1, "no type name"),
+            ("[types.a]\nheaders = ['to']", 2, "taken"),
+            ("[types.a]\nheaders = ['sent_at']", 2, "taken"),
+            ("[types.a]\nheaders = ['pr']\nbody = '{rp}'", 3, "{pr}"),
+            ("[types.note]\nheaders = ['pr']", 2, "fixed"),
+            ("[types.note]\nsenders = ['nobody']", 2, "architect"),
+        ] {
+            let bad = parse(text).unwrap_err();
+            assert!(bad.line == line && bad.problem.contains(cure), "{text}: {bad:?}");
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! Mail that another tool puts straight into `inbox/new/`.
+
+use std::io;
+use std::path::Path;
+
+use rustix::io::Errno;
+
+use super::mailbox::Locked;
+use crate::handoff::Handoff;
+use crate::store::{Folder, Overwrite, layout};
+
+impl Locked<'_> {
+    /// Stores `text` at `path`, whole and durably. What is no handoff is dealt with by the next claim.
+    pub fn receive(&mut self, path: &Path, text: &[u8]) -> io::Result<()> {
+        if let Ok(handoff) = Handoff::parse(text)
+            && let Some(role) = self.residents.owner(&handoff)
+            && let Some(held) = self.held(handoff.id(), role, layout::file_name(path), None)?
+        {
+            return if held.handoff.body() == handoff.body() { Ok(()) } else { Err(Errno::EXIST.into()) };
+        }
+        // Some tools create a file, close it, and only then write it.
+        let is_placeholder = self.store.stat(path)?.is_some_and(|stat| stat.len == 0);
+        self.store.stage_durably(text)?.place(path, if is_placeholder { Overwrite::Yes } else { Overwrite::No })?;
+        self.notice(path)?;
+        self.store.sync(Folder::New.path())
+    }
+
+    pub(super) fn receive_file(&mut self, from: &Path, to: &Path) -> io::Result<()> {
+        let text = self.store.read(from)?.ok_or(Errno::NOENT)?;
+        if text.len() > crate::handoff::MAX_STORED_BYTES {
+            return Err(Errno::FBIG.into());
+        }
+        self.receive(to, &text)?;
+        self.store.remove_file(from)
+    }
+}

@@ -1,0 +1,128 @@
+//! The queue's rules for ids, sequence numbers and refusals.
+
+use std::path::Path;
+
+use rustix::io::Errno;
+
+use super::rig::{Rig, draft, sealed, snapshot, worktree};
+use crate::queue::Work;
+use crate::store::Folder;
+use crate::store::memory::{Faults, Machine};
+
+fn started() -> Rig {
+    Rig::started(Machine::default())
+}
+
+fn errno<T: std::fmt::Debug>(result: std::io::Result<T>) -> Errno {
+    Errno::from_io_error(&result.unwrap_err()).unwrap()
+}
+
+#[test]
+fn names_keep_their_order_when_the_clock_has_stepped_back() {
+    let rig = started();
+    let future = "sent/50_20990101T000000Z_000041_from_coder_to_QA.handoff";
+    rig.put("coder", future, "");
+    for rig in [Rig::started(rig.machine.after_kill()), Rig::on(rig.machine.after_kill())] {
+        assert_eq!(rig.send("coder", &draft("QA", 50, "a")).unwrap().path, Path::new(&future.replace("41", "42")));
+    }
+}
+
+#[test]
+fn a_lost_sequence_is_raised_to_the_highest_number_that_any_inbox_holds() {
+    let rig = started();
+    let (name, text) = sealed(41, "QA", "a", "recipient: QA\n");
+    rig.put("QA", Folder::Completed.join(name), &text);
+    rig.put("coder", "sequence", "garbage, and longer than a number");
+    assert_eq!(Rig::started(rig.machine.after_kill()).text("coder", Path::new("sequence")), "000041\n");
+}
+
+#[test]
+fn the_same_id_with_another_body_is_refused_whoever_has_the_first() {
+    let rig = started();
+    rig.send("coder", &sealed(1, "QA", "a", "").1).unwrap();
+    assert_eq!(errno(rig.send("coder", &sealed(1, "cleaner", "b", "").1)), Errno::BADMSG);
+    rig.machine.disk(worktree("coder")).remove_file(&rig.only("coder", Folder::Sent)).unwrap();
+    assert_eq!(errno(rig.send("coder", &sealed(1, "QA", "c", "").1)), Errno::BADMSG);
+    assert_eq!(snapshot(&rig.machine), ["QA inbox/new a", "coder failed b", "coder failed c"]);
+}
+
+#[test]
+fn an_id_of_any_shape_is_delivered_once_and_stays_out_of_names() {
+    let text = sealed(1, "QA", "a", "").1.replace("20260615T140531Z_000001_from_coder", "../../x y");
+    let first = started();
+    let name = first.send("coder", &text).unwrap().path;
+    assert!(name.to_str().unwrap().starts_with("sent/50_20260615T140531Z_000000-"), "{name:?}");
+    first.claim("QA", None).unwrap();
+    let second = Rig::started(first.machine.after_kill());
+    second.send("coder", &text.replace("priority: 50", "priority: 10")).unwrap();
+    assert_eq!(
+        snapshot(&second.machine).iter().filter(|line| line.starts_with("QA")).collect::<Vec<_>>(),
+        ["QA inbox/in_process a"]
+    );
+}
+
+#[test]
+fn a_send_that_reaches_nobody_is_an_error_and_can_be_retried() {
+    let rig = started();
+    rig.machine.set_missing(worktree("QA"), true);
+    assert_eq!(errno(rig.send("coder", &draft("QA", 50, "a"))), Errno::HOSTUNREACH);
+    let failed = rig.only("coder", Folder::Failed);
+    assert_eq!(errno(rig.send_file("coder", &failed)), Errno::HOSTUNREACH);
+    rig.machine.set_missing(worktree("QA"), false);
+    rig.send_file("coder", &failed).unwrap();
+    assert_eq!(snapshot(&rig.machine), ["QA inbox/new a", "coder sent a"]);
+    assert!(rig.machine.files(worktree("coder")).iter().all(|(path, _)| !path.starts_with("failed")));
+}
+
+#[test]
+fn a_writer_that_is_told_of_a_disk_error_has_sent_nothing_even_if_the_power_then_goes() {
+    let mut refusals = 0;
+    for call in 0..100 {
+        let rig = started();
+        rig.machine.inject(Faults { fail_at: Some((call, Errno::NOSPC)), ..Faults::default() });
+        if rig
+            .send("coder", &draft("QA,cleaner", 50, "a"))
+            .is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::NOSPC))
+        {
+            refusals += 1;
+            rig.machine.inject(Faults::default());
+            assert!(rig.swarm.unsent(rig.mailbox("coder")).unwrap()[0].reason.contains("No space left"));
+            for change in 0..=rig.machine.unsynced_changes() {
+                let restarted = Rig::started(rig.machine.after_power_cut(|other| other == change, |len| len));
+                assert_eq!(snapshot(&restarted.machine), [""; 0], "call {call}");
+            }
+        }
+    }
+    assert!(refusals > 10);
+}
+
+#[test]
+fn a_store_that_cannot_be_read_is_an_error_and_never_no_task() {
+    for call in 0..40 {
+        let rig = started();
+        rig.send("coder", &draft("QA", 50, "a")).unwrap();
+        let command = Rig::on(rig.machine.after_kill());
+        command.machine.inject(Faults { fail_at: Some((call, Errno::IO)), ..Faults::default() });
+        assert!(!matches!(command.claim("QA", None), Ok(Work::None)), "call {call}");
+    }
+}
+
+#[test]
+fn no_operation_costs_more_calls_as_history_grows() {
+    let calls_with = |history: u32| {
+        let rig = started();
+        for number in 0..history {
+            let (name, text) = sealed(number, "QA", "old", "recipient: QA\n");
+            rig.put("QA", [Folder::New, Folder::Completed][number as usize % 2].join(name), &text);
+        }
+        let rig = Rig::started(rig.machine.after_kill());
+        rig.machine.inject(Faults::default());
+        rig.send("coder", &draft("QA", 10, "a")).unwrap();
+        rig.send("coder", &sealed(9999, "QA", "b", "").1).unwrap();
+        rig.claim("QA", None).unwrap();
+        rig.move_only("QA", Folder::InProcess, Folder::Completed).unwrap();
+        let counts = rig.machine.counts();
+        (counts.calls, counts.listed)
+    };
+    assert_eq!(calls_with(2), calls_with(500));
+}

@@ -1,0 +1,233 @@
+//! One worktree's `.swarmforge/handoffs` as plain files, and the durable steps that change it.
+
+mod directory;
+mod disk;
+pub mod layout;
+#[cfg(test)]
+pub mod memory;
+pub mod mounts;
+mod syncers;
+
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::SystemTime;
+
+pub use directory::{Directories, Directory, is_covered, proc_path};
+pub use disk::{Attachment, Disk, Entry, FileKind, IfMissing, Overwrite, Stat};
+pub use layout::Folder;
+
+use crate::handoff::{Handoff, MAX_STORED_BYTES, name};
+
+/// A stored file as a handoff, or the reason that it is none.
+pub type Parsed = Result<Handoff, String>;
+
+pub struct Store {
+    disk: Arc<dyn Disk>,
+    staged: AtomicU64,
+    changes: AtomicU64,
+    troubled: AtomicBool,
+}
+
+impl Store {
+    pub fn new(disk: Arc<dyn Disk>) -> Self {
+        Self { disk, staged: AtomicU64::new(0), changes: AtomicU64::new(0), troubled: AtomicBool::new(false) }
+    }
+
+    pub fn disk(&self) -> &dyn Disk {
+        &*self.disk
+    }
+
+    /// How many changes have been tried through this store.
+    pub fn changes(&self) -> u64 {
+        self.changes.load(Relaxed)
+    }
+
+    /// Whether a change has failed since the last call, and so may have been left half done.
+    pub fn take_trouble(&self) -> bool {
+        self.troubled.swap(false, Relaxed)
+    }
+
+    fn changed(&self, result: io::Result<()>) -> io::Result<()> {
+        use io::ErrorKind::{AlreadyExists, DirectoryNotEmpty, NotFound};
+        self.changes.fetch_add(1, Relaxed);
+        if result.as_ref().is_err_and(|error| !matches!(error.kind(), AlreadyExists | DirectoryNotEmpty | NotFound)) {
+            self.troubled.store(true, Relaxed);
+        }
+        result
+    }
+
+    pub fn stat(&self, path: &Path) -> io::Result<Option<Stat>> {
+        if_present(self.disk.stat(path))
+    }
+
+    pub fn exists(&self, path: &Path) -> io::Result<bool> {
+        Ok(self.stat(path)?.is_some())
+    }
+
+    /// In no order. A directory that is not there is empty.
+    pub fn list(&self, dir: &Path) -> io::Result<Vec<Entry>> {
+        Ok(if_present(self.disk.list(dir))?.unwrap_or_default())
+    }
+
+    /// The names of the handoffs directly in `dir`, sorted.
+    pub fn handoff_names(&self, dir: &Path) -> io::Result<Vec<OsString>> {
+        let mut names: Vec<_> =
+            self.list(dir)?.into_iter().map(|entry| entry.name).filter(|name| name::is_handoff(name)).collect();
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// Visits every entry of `folder`, and of the batches in it, with the directory that it is in.
+    pub fn walk(&self, folder: Folder, mut visit: impl FnMut(&Path, &Entry) -> io::Result<()>) -> io::Result<()> {
+        for entry in self.list(folder.path())? {
+            visit(folder.path(), &entry)?;
+            if entry.is_batch() {
+                let batch = folder.path().join(&entry.name);
+                self.list(&batch)?.iter().try_for_each(|entry| visit(&batch, entry))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A file's bytes, cut just past the size of the largest handoff.
+    pub fn read(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
+        if_present(self.disk.read(path, MAX_STORED_BYTES + 1))
+    }
+
+    pub fn load(&self, path: &Path) -> io::Result<Option<Parsed>> {
+        self.parse(path, self.read(path))
+    }
+
+    /// As `load`, but the body may be left out.
+    pub fn load_head(&self, path: &Path) -> io::Result<Option<Parsed>> {
+        const LIKELY_ENOUGH: usize = 4096;
+        let mut start = if_present(self.disk.read(path, LIKELY_ENOUGH));
+        if let Ok(Some(bytes)) = &mut start
+            && bytes.len() == LIKELY_ENOUGH
+        {
+            let Some(len) = Handoff::head_len(bytes) else { return self.load(path) };
+            bytes.truncate(len);
+        }
+        self.parse(path, start)
+    }
+
+    fn parse(&self, path: &Path, read: io::Result<Option<Vec<u8>>>) -> io::Result<Option<Parsed>> {
+        match read {
+            Ok(bytes) => Ok(bytes.map(|bytes| Handoff::parse(&bytes))),
+            Err(error) => match self.stat(path)? {
+                Some(stat) if stat.kind != FileKind::File => Ok(Some(Err("it is not a plain file".to_owned()))),
+                _ => Err(error),
+            },
+        }
+    }
+
+    /// Writes `bytes` under a private name, unsynced.
+    pub fn stage(&self, bytes: &[u8]) -> io::Result<Staged<'_>> {
+        let staged =
+            Staged { store: self, path: layout::staging_path(self.staged.fetch_add(1, Relaxed)), placed: false };
+        self.write(&staged.path, bytes)?;
+        Ok(staged)
+    }
+
+    /// Stages `bytes` and syncs them, so that the file is whole under any name that it gets.
+    pub fn stage_durably(&self, bytes: &[u8]) -> io::Result<Staged<'_>> {
+        let staged = self.stage(bytes)?;
+        self.sync(&staged.path)?;
+        Ok(staged)
+    }
+
+    pub fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        self.changed(self.disk.write(path, bytes))
+    }
+
+    /// Sets the time of `path` to now, more finely than the kernel does by itself.
+    pub fn touch(&self, path: &Path) -> io::Result<()> {
+        self.changed(self.disk.set_modified(path, SystemTime::now()))
+    }
+
+    pub fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
+        self.changed(self.disk.rename(from, to, overwrite))
+    }
+
+    /// Succeeds if the file is already gone.
+    pub fn remove_file(&self, path: &Path) -> io::Result<()> {
+        self.changed(if_present(self.disk.remove_file(path)).map(drop))
+    }
+
+    pub fn make_dir(&self, path: &Path) -> io::Result<()> {
+        self.changed(self.disk.make_dir(path))
+    }
+
+    /// Makes a directory that is safe to move mail into: were it lost in a crash, so would the mail be.
+    pub fn make_dir_durably(&self, path: &Path) -> io::Result<()> {
+        self.make_dir(path)?;
+        self.sync(layout::parent(path))
+    }
+
+    pub fn remove_dir(&self, path: &Path) -> io::Result<()> {
+        self.changed(self.disk.remove_dir(path))
+    }
+
+    pub fn sync(&self, path: &Path) -> io::Result<()> {
+        self.changed(self.disk.sync(path))
+    }
+
+    /// Makes the standard directories that are missing, and removes what a crash left staged.
+    pub fn prepare(&self) -> io::Result<()> {
+        for dir in layout::STANDARD_DIRS.map(Path::new) {
+            if !self.exists(dir)? {
+                self.make_dir_durably(dir)?;
+            }
+        }
+        let staging = Path::new(layout::OUTBOX_TMP);
+        let left = self.list(staging)?.into_iter().filter(|entry| layout::is_private(&entry.name));
+        left.into_iter().try_for_each(|entry| self.remove_file(&staging.join(entry.name)))
+    }
+}
+
+/// Syncs paths that need no order among them, all at once. The results are in the order given.
+pub fn sync_together(targets: &[(&Store, &Path)]) -> Vec<io::Result<()>> {
+    let Some(((first_store, first_path), rest)) = targets.split_first() else { return Vec::new() };
+    let started: Vec<_> = rest.iter().map(|(store, path)| (store, store.disk.start_sync(path))).collect();
+    let first = first_store.sync(first_path);
+    std::iter::once(first).chain(started.into_iter().map(|(store, finish)| store.changed(finish()))).collect()
+}
+
+/// A written file that has no public name yet. Dropping it removes it.
+pub struct Staged<'a> {
+    store: &'a Store,
+    path: PathBuf,
+    placed: bool,
+}
+
+impl Staged<'_> {
+    pub fn sync_target(&self) -> (&Store, &Path) {
+        (self.store, &self.path)
+    }
+
+    pub fn place(mut self, path: &Path, overwrite: Overwrite) -> io::Result<()> {
+        self.store.rename(&self.path, path, overwrite)?;
+        self.placed = true;
+        Ok(())
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        if !self.placed {
+            // A failure marks the store as troubled, and `prepare` then tries again.
+            let _ = self.store.remove_file(&self.path);
+        }
+    }
+}
+
+/// Turns "no such file" into `None`.
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -1,0 +1,54 @@
+//! The kernel's table of handoff-fs mounts. Reading it never touches a mount, which may be dead or hung.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+pub const SUBTYPE: &str = "handoff-fs";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mounted {
+    pub point: PathBuf,
+    /// The main checkout of the project that it serves.
+    pub project: PathBuf,
+    pub device: u64,
+}
+
+pub fn list() -> io::Result<Vec<Mounted>> {
+    let table = std::fs::read("/proc/self/mountinfo")?;
+    Ok(String::from_utf8_lossy(&table).lines().filter_map(parse_line).collect())
+}
+
+/// A line as in proc_pid_mountinfo(5).
+fn parse_line(line: &str) -> Option<Mounted> {
+    let (place, filesystem) = line.split_once(" - ")?;
+    let project = filesystem.strip_prefix("fuse.")?.strip_prefix(SUBTYPE)?.strip_prefix(' ')?.split(' ').next()?;
+    let mut fields = place.split(' ');
+    let (major, minor) = fields.nth(2)?.split_once(':')?;
+    let device = rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?);
+    Some(Mounted { point: unescape(fields.nth(1)?), project: unescape(project), device })
+}
+
+/// Undoes the table's octal escapes, such as `\040` for a space.
+fn unescape(field: &str) -> PathBuf {
+    let mut parts = field.split('\\');
+    let mut bytes = Vec::from(parts.next().unwrap_or_default());
+    for (code, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
+        bytes.extend(u8::from_str_radix(code, 8));
+        bytes.extend(rest.bytes());
+    }
+    OsString::from_vec(bytes).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_mounts_are_read_and_their_paths_are_unescaped() {
+        let ours = parse_line(r"61 24 0:52 / /a\040b/h rw shared:1 - fuse.handoff-fs /a\040b rw,user_id=0").unwrap();
+        assert_eq!(ours, Mounted { point: "/a b/h".into(), project: "/a b".into(), device: 52 });
+        assert_eq!(parse_line("61 24 0:52 / /h rw - fuse.sshfs host: rw"), None);
+    }
+}

@@ -1,0 +1,92 @@
+//! The texts of `README` and `status`.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use jiff::Timestamp;
+
+use super::print;
+use crate::handoff::text::{printable, printable_path, span};
+use crate::handoff::{Kind, RoleName};
+use crate::queue::{Assignment, Mailbox, Swarm};
+
+pub(super) fn readme(swarm: &Swarm, mailbox: &Mailbox) -> String {
+    const MOST_TYPE_LINES: usize = 8;
+    let residents = mailbox.residents();
+    let (me, at) = (RoleName::join(&residents.names, " and "), if residents.is_shared() { "@ROLE" } else { "" });
+    let roles = RoleName::join(swarm.project.roles.iter().map(|role| &role.name), ", ");
+    let kinds = &swarm.project.settings.kinds;
+    let sendable = kinds.iter().find(|kind| residents.names.iter().any(|role| kind.may_be_sent_by(role)));
+    let example = sendable.map(|kind| swarm.with_rules(mailbox, None, |rules| rules.example(kind))).unwrap_or_default();
+    let types: Vec<String> = kinds.iter().map(describe).collect();
+    let types: String = types
+        .chunks(types.len().div_ceil(MOST_TYPE_LINES).max(1))
+        .map(|line| format!("  {}\n", line.join("; ")))
+        .collect();
+    let readers = match residents.is_shared() {
+        true => "Put your own role for ROLE, and in the `from` of each draft. Finish only your own task.",
+        false => "Several workers can share this inbox: each reads inbox/next@NAME and moves its own task.",
+    };
+    format!(
+        "\
+This is the mailbox of {me}. Run these commands in this directory.
+
+SEND by writing a draft into outbox/. It is delivered before the command returns:
+cat > outbox/draft <<'END'
+{example}END
+`to` is one or more of these, with commas between, or `all`: {roles}
+`priority` is 0 to 99, lowest first. After a blank line you may add a body of any text.
+The types, and the headers that each needs (`commit` is HEAD or a commit's id):
+{types}\
+\"Bad message\" means that nothing was sent: `cat status` says why, and failed/ has your text.
+
+RECEIVE by reading. You get the same task again until you finish it:
+  cat inbox/next{at}    (inbox/wait{at} blocks until there is one; inbox/peek{at} only looks)
+
+FINISH by moving the task, whose path is on the first line that you read:
+  mv inbox/in_process/* inbox/completed/
+Move it to inbox/new/ to put it back, or to failed/ to give up.
+{readers}
+"
+    )
+}
+
+fn describe(kind: &Kind) -> String {
+    let senders = kind.senders.as_ref().map(|senders| format!(" (only from {})", RoleName::join(senders, ", ")));
+    let headers = if kind.headers.is_empty() { "none".to_owned() } else { kind.headers.join(", ") };
+    format!("{}: {headers}{}", kind.name, senders.unwrap_or_default())
+}
+
+pub(super) fn status(
+    swarm: &Swarm,
+    mailbox: &Mailbox,
+    wake_troubles: &BTreeMap<RoleName, String>,
+) -> io::Result<String> {
+    const MOST_LISTED: usize = 5;
+    let mut text = String::new();
+    let mut locked = mailbox.inspect()?;
+    let assignments = locked.assignments()?;
+    for role in &mailbox.residents().names {
+        text += &format!("ROLE: {role}\n");
+        let own: String = assignments.iter().filter(|work| work.reader.role == *role).map(in_process).collect();
+        text += if own.is_empty() { "IN_PROCESS: nothing\n" } else { &own };
+        text += &format!("WAITING: {}\n", locked.waiting_count(role)?);
+        let mut last = None;
+        for _ in 0..MOST_LISTED {
+            let Some(name) = locked.next_waiting(role, last.as_deref())? else { break };
+            text += &format!("- {}\n", printable_path(&name));
+            last = Some(name);
+        }
+        text.extend(wake_troubles.get(role).map(|trouble| format!("WAKE: {trouble}\n")));
+    }
+    drop(locked);
+    text += &print::unsent(mailbox, &swarm.unsent(mailbox)?);
+    text += &format!("LAST_SEND: {}\n", mailbox.last_send().as_deref().unwrap_or("none since the mount"));
+    Ok(text)
+}
+
+fn in_process(work: &Assignment) -> String {
+    let age = work.age(Timestamp::now()).map(|age| format!(" for {}", span(age))).unwrap_or_default();
+    let worker = work.reader.worker.as_ref().map(|worker| format!(" by {worker}")).unwrap_or_default();
+    format!("IN_PROCESS: {}{worker}{age}: {}\n", printable(&work.summary()), printable_path(&work.path))
+}
