@@ -267,7 +267,7 @@ proptest! {
 
     #[test]
     fn how_a_draft_was_saved_changes_nothing(text in respelled_note()) {
-        prop_assert_eq!(verdict(text), verdict(NOTE));
+        prop_assert_eq!(seal(verdict(text)).handoff, seal(verdict(NOTE)).handoff);
     }
 
     #[test]

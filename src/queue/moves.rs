@@ -88,7 +88,7 @@ impl Locked<'_> {
     }
 
     /// SwarmForge's tools never sync, so we do on their behalf.
-    fn rename_durably(&mut self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
+    pub(super) fn rename_durably(&mut self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
         if self.store.disk().stat(from)?.kind == FileKind::File {
             self.store.sync(from)?;
         }
@@ -173,11 +173,12 @@ impl Locked<'_> {
             }
         }
         self.store.rename(from, to, Overwrite::Yes)?;
-        self.store.sync(Folder::New.path())?;
         self.dissolve(to)
     }
 
     pub(super) fn dissolve(&mut self, batch: &Path) -> io::Result<()> {
+        // The batch must be in `new/` for good before its files lose their claim.
+        self.store.sync(Folder::New.path())?;
         let files = self.files_in(batch)?;
         self.stamp(&files, Handoff::mark_put_back_once)?;
         for file in files {
@@ -189,6 +190,8 @@ impl Locked<'_> {
                 self.notice(&target)?;
             }
         }
+        // SwarmForge's scripts would not look for mail in a batch there.
+        self.store.sync(Folder::New.path())?;
         self.remove_batch(batch)
     }
 

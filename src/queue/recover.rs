@@ -112,10 +112,8 @@ impl Locked<'_> {
             return Ok(false);
         }
         let path = layout::parent(restamp).join(name);
-        self.store.sync(restamp)?;
         self.clear_way_for(&path)?;
-        self.store.rename(restamp, &path, Overwrite::No)?;
-        self.notice(&path)?;
+        self.rename_durably(restamp, &path, Overwrite::No)?;
         Ok(true)
     }
 

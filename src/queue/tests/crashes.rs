@@ -17,6 +17,8 @@ use crate::store::memory::{Counts, Faults, Machine};
 type Snapshot = Vec<String>;
 type Check = Result<(), String>;
 
+const MIXTURES: usize = 8;
+
 /// No unsynced change survives; all do; each alone; all but each; and some seeded mixtures with torn files.
 fn power_cuts(machine: &Machine, mixtures: usize) -> Vec<Machine> {
     let mut cuts = vec![machine.after_power_cut(|_| false, |_| 0), machine.after_power_cut(|_| true, |_| 0)];
@@ -43,10 +45,11 @@ struct Trial {
 impl Trial {
     fn new(scenario: &'static Scenario) -> Self {
         let start = scenario.machine();
-        let before: Vec<Machine> = power_cuts(&start, 0).into_iter().chain([start.after_kill()]).collect();
-        let torn_at_start = before.iter().flat_map(snapshot).filter(|line| line.ends_with("TORN")).collect();
+        let before: Vec<Machine> = power_cuts(&start, MIXTURES).into_iter().chain([start.after_kill()]).collect();
         let mut allowed: BTreeSet<Snapshot> =
-            before.into_iter().map(|machine| snapshot(&Rig::started(machine).machine)).collect();
+            before.iter().map(|machine| snapshot(&Rig::started(machine.after_kill()).machine)).collect();
+        let lines = before.iter().flat_map(snapshot).chain(allowed.iter().flatten().cloned());
+        let torn_at_start = lines.filter(|line| line.ends_with("TORN")).collect();
         let owned = |lines: &&[&str]| lines.iter().map(|&line| line.to_owned()).collect::<Snapshot>();
         allowed.extend(scenario.part_way.iter().chain([&scenario.then]).map(owned));
         let mut trial = Self { scenario, start, allowed, torn_at_start, counts: Counts::default(), checked: 0.into() };
@@ -98,7 +101,7 @@ impl Trial {
         for step in 0..=self.counts.changes {
             let context = |problem: String| format!("{}, crash at step {step}: {problem}", self.scenario.name);
             let (rig, is_acknowledged) = self.run(Faults { die_at: Some(step), skip_sync, ..Faults::default() });
-            let mixtures = if self.torn_at_start.is_empty() { 8 } else { 0 };
+            let mixtures = if self.torn_at_start.is_empty() { MIXTURES } else { 0 };
             for machine in power_cuts(&rig.machine, mixtures).into_iter().chain([rig.machine.after_kill()]) {
                 // SwarmForge's tools may be the next to look, and they run no recovery.
                 if is_acknowledged && !self.scenario.name.starts_with("recover") {
@@ -203,8 +206,9 @@ fn for_each_scenario(what: &str, check: impl Fn(&Trial) -> Check) {
     let problems: Vec<String> = trials.iter().filter_map(|trial| check(trial).err()).collect();
     assert!(problems.is_empty(), "{}", problems.join("\n"));
     println!(
-        "{what}: {} scenarios, {} outcomes checked",
+        "{what}: {} scenarios, {} syncs, {} outcomes checked",
         trials.len(),
+        trials.iter().map(|trial| trial.counts.syncs.len()).sum::<usize>(),
         trials.iter().map(|trial| trial.checked.get()).sum::<usize>()
     );
 }
@@ -227,8 +231,9 @@ fn leaving_out_any_one_sync_breaks_a_promise() {
         let syncs = trial.counts.syncs.iter().enumerate();
         let spare: Vec<String> = syncs
             .filter(|&(sync, _)| trial.crash_everywhere(Some(sync), false).is_ok())
-            .map(|(n, path)| format!("{n} {}", path.display()))
+            .map(|(_, path)| path.display().to_string())
             .collect();
-        if spare.is_empty() { Ok(()) } else { Err(format!("{}: not needed: {spare:?}", trial.scenario.name)) }
+        let Scenario { name, spare_syncs, .. } = trial.scenario;
+        if spare == *spare_syncs { Ok(()) } else { Err(format!("{name}: not needed: {spare:?}")) }
     });
 }

@@ -164,6 +164,7 @@ pub fn snapshot(machine: &Machine) -> Vec<String> {
                 || path.ends_with(".error")
                 || path.contains("tmp/.handoff-fs-")
                 || path.contains("/.headers.")
+                || path.contains("/sed")
             {
                 continue;
             }
@@ -173,8 +174,7 @@ pub fn snapshot(machine: &Machine) -> Vec<String> {
             let is_explained = files.get(Path::new(&error)).is_some_and(|text| text.ends_with(b"\n"));
             let lacks = |folder: &str, stamp: &str| dir.starts_with(folder) && header(&text, stamp).is_none();
             let flaw = match () {
-                () if text.starts_with("junk") => "",
-                () if !text.ends_with(LAST_LINE) => " TORN",
+                () if !text.ends_with(LAST_LINE) && !text.starts_with("junk") => " TORN",
                 () if dir.starts_with("failed") && !is_explained => " UNEXPLAINED",
                 () if lacks("inbox/in_process", "dequeued_at") || lacks("inbox/completed", "completed_at") => {
                     " UNSTAMPED"

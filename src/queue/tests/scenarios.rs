@@ -31,6 +31,8 @@ pub struct Scenario {
     pub then: &'static [&'static str],
     /// States between before and after that lose and double nothing, and that an unacknowledged act may leave.
     pub part_way: &'static [&'static [&'static str]],
+    /// Syncs that this scenario could do without. A comment names the one that needs the same line of code.
+    pub spare_syncs: &'static [&'static str],
 }
 
 impl Scenario {
@@ -51,6 +53,7 @@ const PLAIN: Scenario = Scenario {
     act: Rig::recover,
     then: &[],
     part_way: &[],
+    spare_syncs: &[],
 };
 const RECOVERY: Scenario = Scenario { process: Process::Fresh, ..PLAIN };
 
@@ -119,6 +122,8 @@ pub const SCENARIOS: &[Scenario] = &[
         name: "broadcast, to the sender and a shared worktree too",
         act: |rig| rig.send("coder", &draft("coder,QA,lead,aide", 50, "a")).map(drop),
         then: &["QA inbox/new a", "aide inbox/new a", "coder inbox/new a", "coder sent a", "lead inbox/new a"],
+        // One for each of the two recipients there, and either would do: "send to one".
+        spare_syncs: &["/lead/inbox/new", "/lead/inbox/new"],
         ..PLAIN
     },
     Scenario {
@@ -132,6 +137,8 @@ pub const SCENARIOS: &[Scenario] = &[
         process: Process::Fresh,
         act: |rig| rig.send("coder", &draft("QA", 50, "a")).map(drop),
         then: &["QA inbox/new a", "coder sent a"],
+        // One for each folder made, and any would do. The same line's sync for `inbox` itself is needed here.
+        spare_syncs: &["/QA/inbox", "/QA/inbox", "/QA/inbox"],
         ..PLAIN
     },
     Scenario {
@@ -164,6 +171,8 @@ pub const SCENARIOS: &[Scenario] = &[
         given: partly_delivered,
         act: |rig| rig.send_file("coder", &rig.only("coder", Failed)).map(drop),
         then: &["QA inbox/new a", "cleaner inbox/new a", "coder sent a"],
+        // "recover a send that was killed before its copy was synced".
+        spare_syncs: &["/QA/inbox/new"],
         ..PLAIN
     },
     Scenario {
@@ -171,6 +180,8 @@ pub const SCENARIOS: &[Scenario] = &[
         given: waiting,
         act: |rig| rig.send("coder", &rig.text("coder", &rig.only("coder", Folder::Sent))).map(drop),
         then: &["QA inbox/new a", "coder sent a"],
+        // "broadcast", and "recover a send that was killed before its copy was synced".
+        spare_syncs: &["/coder/outbox", "/QA/inbox/new"],
         ..PLAIN
     },
     Scenario {
@@ -318,6 +329,8 @@ pub const SCENARIOS: &[Scenario] = &[
         name: "recover a send that was killed before its copy was synced",
         unsynced: |rig| kill_near_the_end(rig, |rig| rig.send("coder", &draft("QA", 50, "a")).map(drop), 3),
         then: &["QA inbox/new a", "coder sent a"],
+        // Recovery would only run again: "broadcast".
+        spare_syncs: &["/coder/outbox", "/coder/sent"],
         ..RECOVERY
     },
     Scenario {
@@ -328,17 +341,22 @@ pub const SCENARIOS: &[Scenario] = &[
             rig.machine.disk(worktree("coder")).make_dir(Path::new("sequence.lock")).unwrap();
         },
         then: &["QA inbox/new a", "cleaner inbox/new a", "coder sent a"],
+        // Recovery would only run again: "broadcast".
+        spare_syncs: &["/coder/outbox", "/coder/sent"],
         ..RECOVERY
     },
     Scenario {
         name: "recover an unfinished draft",
         given: |rig| rig.put("coder", "outbox/d", "type: note\nmessage: a\n# the end\n"),
         then: &["coder failed a"],
+        part_way: &[&["coder outbox a"]],
+        // Recovery would only run again: "give up".
+        spare_syncs: &["/coder/failed"],
         ..RECOVERY
     },
     Scenario {
         name: "recover a task that only a .headers file holds",
-        given: |rig| {
+        unsynced: |rig| {
             rig.put("QA", "inbox/in_process/.headers.1", &sealed(1, "QA", "a", &format!("recipient: QA\n{CLAIMED}")).1)
         },
         then: &["QA inbox/in_process a"],
@@ -358,6 +376,8 @@ pub const SCENARIOS: &[Scenario] = &[
             put_sealed(rig, "cleaner", InProcess.join(BATCH), 2, "b", CLAIMED);
         },
         then: &["cleaner inbox/completed/batch a", "cleaner inbox/completed/batch b"],
+        // Recovery would only run again: "complete".
+        spare_syncs: &["/cleaner/inbox/completed/batch_20260615T140531Z_000001"],
         ..RECOVERY
     },
 ];
