@@ -61,6 +61,8 @@ impl Daemon {
         let (stop_signal, signalled) = UnixStream::pair()?;
         signal_hook::low_level::pipe::register(libc::SIGTERM, signalled.try_clone()?)?;
         signal_hook::low_level::pipe::register(libc::SIGINT, signalled)?;
+        // Past `ulimit -f`, a write should fail rather than kill us.
+        signal_hook::flag::register(libc::SIGXFSZ, Arc::default())?;
         let listener = control::listen(&checkout).context("cannot open the daemon's socket")?;
         let watcher = Watcher::new().context(INOTIFY_CURE)?;
         guardian::clear_mounts(&checkout)?;

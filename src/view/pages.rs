@@ -29,7 +29,7 @@ pub(super) fn readme(swarm: &Swarm, mailbox: &Mailbox) -> String {
     };
     format!(
         "\
-This is the mailbox of {me}. Run these commands in this directory.
+This is the mailbox of {me}. Run these commands in this directory, and git outside it.
 
 SEND by writing a draft into outbox/. It is delivered before the command returns:
 cat > outbox/draft <<'END'

@@ -1,0 +1,94 @@
+# shellcheck shell=bash
+# Functions for every shell that a test runs.
+
+# shellcheck source=tests/support/swarmforge.sh
+. "$REPOSITORY/tests/support/swarmforge.sh"
+
+# mailbox ROLE
+mailbox() {
+    echo "$(awk -F '\t' -v role="$1" '$1 == role { print $3 }' "$PROJECT/.swarmforge/roles.tsv")/.swarmforge/handoffs"
+}
+
+# note TO MESSAGE [PRIORITY]: prints a draft.
+note() {
+    printf 'type: note\nto: %s\npriority: %s\nmessage: %s\n' "$1" "${3:-50}" "$2"
+}
+
+# post TO MESSAGE [PRIORITY]: sends a note from coder.
+post() {
+    note "$@" | cat >"$PROJECT/.swarmforge/handoffs/outbox/draft"
+}
+
+# finished NUMBER TO MESSAGE: prints a handoff from coder as another tool would seal it.
+finished() {
+    printf 'id: 20260615T140531Z_%06d_from_coder\nfrom: coder\nto: %s\npriority: 50\ntype: note\n' "$1" "$2"
+    printf 'message: %s\ncreated_at: 2026-06-15T14:05:31Z\n\n%s\n' "$3" "$3"
+}
+
+# held ROLE: prints the folder and the subject of each handoff that the role has, in order.
+held() (
+    cd "$(mailbox "$1")" || exit
+    find inbox failed -name '*.handoff' | sort | while read -r file; do
+        echo "$(dirname "$file" | sed 's/batch_.*/batch/') $(sed -n '/^$/q; s/^\(message\|task\): //p' "$file")"
+    done
+)
+
+# holds ROLE TEXT: whether a line of `held` has the text.
+holds() {
+    held "$1" | grep -qF -- "$2"
+}
+
+# eventually COMMAND...: runs it until it succeeds. The test's own limit ends a wait in vain.
+eventually() {
+    until "$@" >/dev/null 2>&1; do sleep 0.02; done
+}
+
+not() {
+    ! "$@"
+}
+
+is_mounted() {
+    grep -qF " $(mailbox "$1") " /proc/self/mountinfo
+}
+
+daemon_pid() {
+    cat "$PROJECT/.swarmforge/daemon/handoffd.pid"
+}
+
+# is_blocked PID: whether the process sleeps in a call to a FUSE daemon.
+is_blocked() {
+    grep -q 'request_wait_answer\|fuse' "/proc/$1/wchan"
+}
+
+# settings: writes standard input to the settings file, and has the daemon read it.
+settings() {
+    mkdir -p "$PROJECT/swarmforge" && cat >"$PROJECT/swarmforge/handoff-fs.toml" && handoff-fs mount >/dev/null
+}
+
+# add_role ROLE WORKTREE
+add_role() {
+    printf '%s\t%s\t%s\tswarmforge-%s\t%s\tnone\n' "$1" "$1" "$2" "$1" "$1" >>"$PROJECT/.swarmforge/roles.tsv"
+}
+
+# The test's own server, never the tester's.
+tmux() {
+    command tmux -u -f /dev/null -S "$HOME/tmux" "$@"
+}
+
+# pane SESSION: starts a session that records what is typed into it in ~/SESSION.
+pane() {
+    touch "$HOME/$1"
+    tmux new-session -d -s "$1" "cat >>'$HOME/$1'"
+    echo "$HOME/tmux" >"$PROJECT/.swarmforge/tmux-socket"
+}
+
+# typed SESSION [COUNT]: waits for that many wake-ups, and prints all that were typed.
+typed() {
+    until [ "$(grep -c . "$HOME/$1")" -ge "${2:-1}" ]; do sleep 0.02; done
+    grep . "$HOME/$1"
+}
+
+clean_up() {
+    [ ! -S "$HOME/tmux" ] || tmux kill-server
+    handoff-fs unmount
+}
