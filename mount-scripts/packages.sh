@@ -3,9 +3,14 @@
 # Each argument is PACKAGE, or PACKAGE:PROGRAM where the program has another name.
 set -eu
 
+is_installed() {
+    PATH="$PATH:/usr/sbin:/sbin" command -v "${1#*:}" >/dev/null ||
+        dpkg-query --show --showformat '${Status}' "${1%:*}" 2>/dev/null | grep -q 'ok installed'
+}
+
 missing=
 for need in "$@"; do
-    PATH="$PATH:/usr/sbin:/sbin" command -v "${need#*:}" >/dev/null || missing="$missing ${need%:*}"
+    is_installed "$need" || missing="$missing ${need%:*}"
 done
 [ -n "$missing" ] || exit 0
 

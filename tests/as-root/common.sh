@@ -1,0 +1,66 @@
+# shellcheck shell=bash
+# Sourced by each check here. It builds handoff-fs, and gives the check a scratch directory and a
+# mount namespace of its own, so that nothing that it mounts is seen outside or outlives it.
+set -euo pipefail
+
+fail() {
+    echo "FAILED: $*" >&2
+    exit 1
+}
+
+[ "$(id -u)" -eq 0 ] || fail "this check needs root"
+repository=$(cd "$(dirname "$0")/../.." && pwd)
+if [ -z "${IN_OWN_NAMESPACE:-}" ]; then
+    "$repository/mount-scripts/packages.sh" build-essential:cc git fuse3:fusermount3
+    cargo build --quiet --release --locked --manifest-path "$repository/Cargo.toml"
+    IN_OWN_NAMESPACE=1 exec timeout --kill-after 30 3600 unshare --mount --propagation private bash "$0" "$@"
+fi
+
+scratch=$(mktemp -d -t handoff-check-XXXXXX)
+disk=$scratch/disk
+project=$disk/project
+chmod 755 "$scratch"
+install -D "${CARGO_TARGET_DIR:-$repository/target}/release/handoff-fs" "$scratch/bin/handoff-fs"
+mkdir "$disk"
+PATH=$scratch/bin:$PATH:/usr/sbin:/sbin
+unset SWARMFORGE_ROLE
+export LC_ALL=C GIT_CONFIG_GLOBAL=/dev/null
+export GIT_{AUTHOR,COMMITTER}_NAME=check GIT_{AUTHOR,COMMITTER}_EMAIL=check@example.invalid
+
+clean_up() {
+    cd /
+    jobs -p | xargs --no-run-if-empty kill 2>/dev/null || true
+    handoff-fs -C "$project" unmount 2>/dev/null || true
+    umount --recursive --lazy "$disk" 2>/dev/null || true
+    rm -rf --one-file-system "$scratch"
+}
+trap clean_up EXIT
+
+# make_disk FILESYSTEM SIZE: a loop-mounted image at $disk.
+make_disk() {
+    case $1 in
+    ext4) "$repository/mount-scripts/packages.sh" e2fsprogs:mkfs.ext4 ;;
+    xfs) "$repository/mount-scripts/packages.sh" xfsprogs:mkfs.xfs ;;
+    btrfs) "$repository/mount-scripts/packages.sh" btrfs-progs:mkfs.btrfs ;;
+    *) fail "the filesystem must be ext4, xfs or btrfs" ;;
+    esac
+    truncate --size "$2" "$scratch/image"
+    "mkfs.$1" -q "$scratch/image" >/dev/null
+    mount -o loop "$scratch/image" "$disk"
+}
+
+make_project() {
+    git init -q -b main "$project"
+    git -C "$project" commit -q --allow-empty -m first
+    handoff-fs -C "$project" init coder QA cleaner >/dev/null
+}
+
+# mailbox ROLE
+mailbox() {
+    if [ "$1" = coder ]; then echo "$project/.swarmforge/handoffs"; else echo "$project/.worktrees/$1/.swarmforge/handoffs"; fi
+}
+
+# note TO MESSAGE: prints a draft.
+note() {
+    printf 'type: note\nto: %s\npriority: 50\nmessage: %s\n\nthe end\n' "$1" "$2"
+}

@@ -1,0 +1,26 @@
+#!/bin/bash
+# Fills a small ext4 image under a mounted swarm: writers get ENOSPC, nothing is lost, and service resumes.
+# shellcheck source=tests/as-root/common.sh
+. "$(dirname "$0")/common.sh"
+
+make_disk ext4 32M
+make_project
+handoff-fs -C "$project" mount >/dev/null
+cd "$(mailbox coder)"
+note QA before | cat >outbox/draft
+
+for block in 1M 1K; do
+    dd if=/dev/zero of="$disk/filler-$block" bs=$block conv=fsync 2>/dev/null || sync --file-system "$disk"
+done
+{ note QA refused | cat >outbox/draft; } 2>"$scratch/error" && fail "a send succeeded on a full disk"
+grep -q 'No space left' "$scratch/error" || fail "the writer was told: $(cat "$scratch/error")"
+grep -q '^UNSENT: .*No space left' inbox/next || fail "next does not report the send"
+cat "$(mailbox QA)/inbox/next" 2>"$scratch/error" && fail "a claim succeeded on a full disk"
+grep -q 'No space left' "$scratch/error" || fail "the reader was told: $(cat "$scratch/error")"
+
+rm "$disk"/filler-*
+note QA after | cat >outbox/draft
+[ "$(sed -n 's/^message: //p' "$(mailbox QA)"/inbox/new/* | xargs)" = "before after" ] || fail "the wrong mail arrived"
+grep -qx before "$(mailbox QA)/inbox/next" || fail "the first handoff cannot be claimed"
+handoff-fs -C "$project" doctor
+echo "full disk: refused with ENOSPC, lost nothing, resumed"

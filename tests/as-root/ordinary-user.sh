@@ -1,0 +1,43 @@
+#!/bin/bash
+# Mounts, sends and unmounts as `nobody`, with a /dev/fuse that exists only in this check's namespace.
+# shellcheck source=tests/as-root/common.sh
+. "$(dirname "$0")/common.sh"
+
+as_nobody() {
+    setpriv --reuid nobody --regid nogroup --clear-groups env HOME="$disk" bash -euc "$1"
+}
+
+# refused_with WORDS SCRIPT
+refused_with() {
+    as_nobody "$2" 2>"$scratch/error" && fail "this succeeded: $2"
+    grep -qF "$1" "$scratch/error" || fail "the refusal lacks '$1': $(cat "$scratch/error")"
+}
+
+mount -t tmpfs -o mode=777 none "$disk"
+mknod -m 600 "$disk/fuse" c 10 229
+mount --bind "$disk/fuse" /dev/fuse
+cd "$disk"
+export project
+export -f make_project mailbox note
+as_nobody make_project
+cd "$project"
+
+refused_with 'cannot open /dev/fuse' 'handoff-fs mount'
+chmod 666 "$disk/fuse"
+refused_with 'fuse3' "PATH=$scratch/bin handoff-fs mount"
+[ ! -e .swarmforge/daemon ] || fail "a refused mount changed something"
+
+# shellcheck disable=SC2016 # For the other shell.
+as_nobody '
+    handoff-fs mount
+    note QA hello | cat > .swarmforge/handoffs/outbox/draft
+    grep -qx hello "$(mailbox QA)/inbox/next"
+    handoff-fs status'
+ls .swarmforge/handoffs/ >/dev/null 2>&1 && fail "another user got into the mount"
+
+kill -9 "$(cat .swarmforge/daemon/handoffd.pid)"
+timeout 10 sh -c "while grep -q ' $project/' /proc/self/mountinfo; do sleep 0.01; done" || fail "kill -9 left mounts"
+as_nobody 'handoff-fs mount && cd .swarmforge/handoffs && handoff-fs unmount'
+grep -q " $project/" /proc/self/mountinfo && fail "unmount left mounts"
+grep -qx hello "$(mailbox QA)"/inbox/in_process/* || fail "the mail is not there as a plain file"
+echo "ordinary user: mounted, sent, claimed and unmounted"
