@@ -1,5 +1,5 @@
 #!/bin/bash
-# Runs fsx and pjdfstest in outbox/tmp/, where files pass through. `pjdfstest.toml` lists what fails on purpose.
+# Runs fsx and pjdfstest in outbox/tmp/, where files pass through.
 # shellcheck source=tests/as-root/common.sh
 . "$(dirname "$0")/common.sh"
 suites=${CARGO_TARGET_DIR:-$repository/target}/suites
@@ -13,7 +13,15 @@ plain=$(mailbox coder)/outbox/tmp
 
 printf '[weights]\n' >"$scratch/fsx.toml"
 printf '%s = 1\n' close_open posix_fallocate punch_hole sendfile posix_fadvise copy_file_range >>"$scratch/fsx.toml"
-for seed in 1 2 3; do
-    "$suites/bin/fsx" -f "$scratch/fsx.toml" -N 100000 -S $seed -P "$scratch" "$plain/fsx"
+# Several short runs, since fsx slows down as its own mappings pile up.
+for seed in {1..10}; do
+    "$suites/bin/fsx" -f "$scratch/fsx.toml" -N 10000 -S $seed -P "$scratch" "$plain/fsx"
 done
-"$suites/bin/pjdfstest" -c "$repository/tests/as-root/pjdfstest.toml" -p "$plain"
+
+here=$repository/tests/as-root
+"$suites/bin/pjdfstest" -c "$here/pjdfstest.toml" -p "$plain" >"$scratch/results" 2>&1 || true
+grep '^Summary' "$scratch/results" || fail "pjdfstest did not finish: $(tail "$scratch/results")"
+if awk '$2 == "FAILED" { print $1 }' "$scratch/results" | grep -vEf "$here/pjdfstest-on-purpose.txt"; then
+    fail "those cases should pass"
+fi
+echo "pjdfstest: every failure is on purpose"

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use tempfile::TempDir;
 
-const BINARY: &str = env!("CARGO_BIN_EXE_handoff-fs");
+pub const BINARY: &str = env!("CARGO_BIN_EXE_handoff-fs");
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 /// Generous, since these limits end hangs and measure nothing.
 const STEP_LIMIT: Duration = Duration::from_secs(60);
@@ -34,7 +34,6 @@ pub struct Outcome {
     pub text: String,
 }
 
-/// The roles are `coder` in the main checkout, `QA`, and `cleaner`, which takes batches.
 pub struct Swarm {
     pub root: PathBuf,
     /// The shells that have been run. They stay unreaped, so that their groups' ids remain ours to kill.
@@ -44,8 +43,14 @@ pub struct Swarm {
 }
 
 impl Swarm {
+    /// The roles are `coder` in the main checkout, `QA`, and `cleaner`, which takes batches.
     pub fn mounted() -> Self {
-        let scratch = tempfile::Builder::new().prefix("handoff-test-").tempdir().unwrap();
+        Self::mounted_in(&std::env::temp_dir(), &["QA", "cleaner:batch"])
+    }
+
+    /// A swarm of `coder` and `others`.
+    pub fn mounted_in(dir: &Path, others: &[&str]) -> Self {
+        let scratch = tempfile::Builder::new().prefix("handoff-test-").tempdir_in(dir).unwrap();
         let root = scratch.path().canonicalize().unwrap().join("project");
         fs::create_dir(&root).unwrap();
         let mut swarm = Self { root, shells: Mutex::default(), watchdog: None, scratch };
@@ -55,7 +60,7 @@ impl Swarm {
         let bark = move || ended.recv_timeout(TEST_LIMIT) == Err(RecvTimeoutError::Timeout) && unmount.status().is_ok();
         swarm.watchdog = Some((alive, thread::spawn(bark)));
         swarm.sh("git init -q -b main && git commit -q --allow-empty -m first");
-        swarm.sh("handoff-fs init coder QA cleaner:batch && handoff-fs mount");
+        swarm.sh(&format!("handoff-fs init coder {} && handoff-fs mount", others.join(" ")));
         swarm
     }
 

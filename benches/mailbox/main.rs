@@ -1,0 +1,223 @@
+//! The figures of `docs/performance.md`, through real mounts.
+//!
+//! Arguments pick sections by name. `BENCH_DIR` picks the disk, and is `target/tmp` by default.
+
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+mod operations;
+mod timing;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use operations::{Maildir, claim_and_complete, fill, note, send};
+use support::{BINARY, Swarm};
+use timing::{Samples, print_table, timed};
+
+const OTHERS: [&str; 5] = ["a", "b", "c", "d", "e"];
+const SAMPLES: usize = 1000;
+
+fn main() {
+    let sections: [(&str, fn()); 7] = [
+        ("latency", latency),
+        ("shell", shell),
+        ("senders", senders),
+        ("waiting", waiting),
+        ("commands", commands),
+        ("idle", idle),
+        ("history", || history(1)),
+    ];
+    let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let is_named = |name: &str| wanted.iter().any(|word| word == name);
+    sections.iter().filter(|(name, _)| wanted.is_empty() || is_named(name)).for_each(|(_, run)| run());
+    if is_named("ten-times") {
+        history(10);
+    }
+}
+
+fn swarm_with(others: &[&str]) -> Swarm {
+    Swarm::mounted_in(&std::env::var_os("BENCH_DIR").map_or(env!("CARGO_TARGET_TMPDIR").into(), PathBuf::from), others)
+}
+
+/// `fs::write` ignores an error from `close`, so what was timed is counted afterwards.
+fn check_sent(mailbox: &Path, count: usize) {
+    assert_eq!(fs::read_dir(mailbox.join("sent")).unwrap().count(), count);
+}
+
+fn cycle(swarm: &Swarm, to: &str) -> Duration {
+    let (from, draft, to) = (swarm.mailbox("coder"), note(to), swarm.mailbox(to));
+    timed(|| {
+        send(&from, &draft);
+        claim_and_complete(&to);
+    })
+}
+
+fn latency() {
+    let swarm = swarm_with(&OTHERS);
+    let (coder, maildir) = (swarm.mailbox("coder"), Maildir::new(swarm.root.join("maildir")));
+    let review = "type: git_handoff\nto: a,b,c,d\npriority: 50\ntask: cave-setup\ncommit: HEAD\n";
+    let rows = Samples::interleaved(
+        SAMPLES,
+        [
+            &|| timed(|| maildir.deliver()),
+            &|| timed(|| send(&coder, &note("a"))),
+            &|| timed(|| send(&coder, review)),
+            &|| cycle(&swarm, "e"),
+            &|| timed(|| maildir.cycle()),
+        ],
+    );
+    check_sent(&coder, 3 * SAMPLES);
+    let names = [
+        "A plain durable write",
+        "Send a note",
+        "Send a git_handoff to four",
+        "Send, claim and complete",
+        "A bare maildir cycle",
+    ];
+    print_table(names, &rows);
+}
+
+fn shell() {
+    const LOOPS: usize = 20;
+    let swarm = swarm_with(&OTHERS);
+    swarm.sh("\"$REPOSITORY/mount-scripts/packages.sh\" safecat; mkdir tmp new; note a hello > draft");
+    let in_a_loop = |command: &str| {
+        let script = format!("for ((n = 0; n < {LOOPS}; n++)); do {command}; done > /dev/null");
+        let micros = swarm.sh(&format!("set -e; t=${{EPOCHREALTIME/.}}; {script}; echo $((${{EPOCHREALTIME/.}} - t))"));
+        Duration::from_micros(micros.trim().parse().unwrap()) / LOOPS as u32
+    };
+    let rows = Samples::interleaved(
+        100,
+        [&|| in_a_loop("safecat tmp new < draft"), &|| in_a_loop("cat draft > .swarmforge/handoffs/outbox/d")],
+    );
+    print_table(["`safecat` in a shell loop", "`cat draft > outbox/d` in a shell loop"], &rows);
+}
+
+fn senders() {
+    const EACH: usize = 50;
+    let swarm = swarm_with(&[&OTHERS[..], &["u", "v", "w", "x", "y", "z"]].concat());
+    let per_send = |pairs: &[(&str, &str)]| {
+        let run = |&(from, to): &(&str, &str)| (0..EACH).for_each(|_| send(&swarm.mailbox(from), &note(to)));
+        let all = timed(|| thread::scope(|scope| pairs.iter().for_each(|pair| _ = scope.spawn(|| run(pair)))));
+        all / (pairs.len() * EACH) as u32
+    };
+    let six = ["coder", "a", "b", "c", "d", "e"];
+    let apart: Vec<_> = six.into_iter().zip(["u", "v", "w", "x", "y", "z"]).collect();
+    let ring: Vec<_> = six.into_iter().zip(six.into_iter().cycle().skip(1)).collect();
+    let one = || per_send(&apart[..1]);
+    let rows = Samples::interleaved(
+        20,
+        [&one, &|| per_send(&apart), &|| per_send(&ring), &|| per_send(&six.map(|from| (from, "z")))],
+    );
+    check_sent(&swarm.mailbox("a"), 3 * 20 * EACH);
+    print_table(
+        ["Time for each send: one sender", "Six, each to its own recipient", "Six in a ring", "Six to one recipient"],
+        &rows,
+    );
+}
+
+fn waiting() {
+    let swarm = swarm_with(&OTHERS);
+    swarm.sh("cd \"$(mailbox b)\"; for n in {1..100}; do cat inbox/wait@w$n & eventually is_blocked $!; done");
+    let (coder, a) = (swarm.mailbox("coder"), swarm.mailbox("a"));
+    let until_read = |from: &Path| {
+        let wait = a.join("inbox/wait");
+        let reader = thread::spawn(move || fs::read(wait).map(|_| Instant::now()).unwrap());
+        thread::sleep(Duration::from_millis(2));
+        let start = Instant::now();
+        send(from, &note("a"));
+        let latency = reader.join().unwrap() - start;
+        claim_and_complete(&a);
+        latency
+    };
+    let quiet = swarm_with(&OTHERS);
+    swarm.sh("handoff-fs unmount --role c");
+    let rows = Samples::interleaved(
+        400,
+        [&|| cycle(&quiet, "e"), &|| cycle(&swarm, "e"), &|| until_read(&coder), &|| until_read(&swarm.mailbox("c"))],
+    );
+    let names = [
+        "Send, claim and complete",
+        "The same, with 100 readers blocked on another role",
+        "From the start of a send until a blocked reader has the text",
+        "The same, from an outbox that is not mounted",
+    ];
+    print_table(names, &rows);
+}
+
+fn run(swarm: &Swarm, arguments: &[&str]) -> Duration {
+    let mut command = Command::new(BINARY);
+    command.args(arguments).current_dir(&swarm.root).env_remove("SWARMFORGE_ROLE").stdout(Stdio::null());
+    timed(|| assert!(command.status().unwrap().success(), "{arguments:?}"))
+}
+
+fn commands() {
+    let swarms = ["mount", "mount --no-fuse", "unmount"].map(|mode| {
+        let swarm = swarm_with(&OTHERS);
+        swarm.sh(&format!("handoff-fs unmount; handoff-fs {mode}"));
+        swarm
+    });
+    let three = |swarm: &Swarm| {
+        fs::write(swarm.root.join("draft"), note("a")).unwrap();
+        let calls: [&[&str]; 3] =
+            [&["send", "draft"], &["-C", ".worktrees/a", "next"], &["-C", ".worktrees/a", "done"]];
+        calls.iter().map(|arguments| run(swarm, arguments)).sum()
+    };
+    let [mounted, plain, alone] = &swarms;
+    let rows =
+        Samples::interleaved(300, [&|| cycle(mounted, "a"), &|| three(mounted), &|| three(plain), &|| three(alone)]);
+    let names = [
+        "Send, claim and complete",
+        "The same by three commands, mounted",
+        "Not mounted, with a daemon",
+        "With no daemon",
+    ];
+    print_table(names, &rows);
+}
+
+/// The sum of a field of `/proc/…/status` over `files`, where `$pid` is the daemon.
+fn status_field(swarm: &Swarm, field: &str, files: &str) -> f64 {
+    let script = format!("pid=$(daemon_pid); awk '/{field}:/ {{ sum += $2 }} END {{ print sum }}' {files}");
+    swarm.sh(&script).trim().parse().unwrap()
+}
+
+fn megabytes(swarm: &Swarm) -> f64 {
+    status_field(swarm, "VmRSS", "/proc/$pid/status") / 1024.0
+}
+
+fn idle() {
+    let swarm = swarm_with(&OTHERS);
+    let switches = || status_field(&swarm, "ctxt_switches", "/proc/$pid/task/*/status");
+    thread::sleep(Duration::from_secs(1));
+    let before = switches();
+    thread::sleep(Duration::from_secs(10));
+    println!("\nSix idle mounts: {} wake-ups in 10 s, {:.1} MB resident", switches() - before, megabytes(&swarm));
+}
+
+fn history(scale: usize) {
+    let (empty, full) = (swarm_with(&OTHERS), swarm_with(&OTHERS));
+    let (waiting, completed) = (10_000 * scale, 50_000 * scale);
+    full.sh("handoff-fs unmount");
+    fill(&full.mailbox("a"), waiting, completed);
+    let mount = || {
+        full.sh("handoff-fs unmount");
+        run(&full, &["mount"])
+    };
+    let [mounting] = Samples::interleaved(5, [&mount]);
+    let memory = megabytes(&full);
+    let rows = Samples::interleaved(SAMPLES, [&|| cycle(&empty, "a"), &|| cycle(&full, "a")]);
+    print_table(
+        ["Send, claim and complete", &format!("The same, with {waiting} waiting and {completed} completed")],
+        &rows,
+    );
+    println!("\nWith that history: mount {:.0} ms, {memory:.1} MB resident", mounting.median());
+    for arguments in [&["status"][..], &["doctor"], &["trace"], &["trace", "task-7"]] {
+        let [samples] = Samples::interleaved(3, [&|| run(&full, arguments)]);
+        println!("- `{}`: {:.0} ms", arguments.join(" "), samples.median());
+    }
+}

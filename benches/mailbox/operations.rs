@@ -1,0 +1,73 @@
+//! What is timed: handoff-fs's operations, and the plain ones that they are compared with.
+
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+pub fn note(to: &str) -> String {
+    format!("type: note\nto: {to}\npriority: 10\nmessage: hello\n")
+}
+
+pub fn send(mailbox: &Path, draft: &str) {
+    fs::write(mailbox.join("outbox/draft"), draft).unwrap();
+}
+
+pub fn claim_and_complete(mailbox: &Path) {
+    let text = fs::read_to_string(mailbox.join("inbox/next")).unwrap();
+    let task = Path::new(text.lines().next().and_then(|line| line.strip_prefix("TASK: ")).expect(&text));
+    fs::rename(task, mailbox.join("inbox/completed").join(task.file_name().unwrap())).unwrap();
+}
+
+/// Writes plain files into a mailbox that is not mounted.
+pub fn fill(mailbox: &Path, waiting: usize, completed: usize) {
+    for number in 0..waiting + completed {
+        let id = format!("20260615T140531Z_{number:06}_from_coder");
+        let (folder, stamps) = match number < completed {
+            true => ("completed", "dequeued_at: 2026-06-15T14:05:32Z\ncompleted_at: 2026-06-15T14:05:33Z\n"),
+            false => ("new", ""),
+        };
+        let text = format!(
+            "id: {id}\nfrom: coder\nto: a\nrecipient: a\npriority: 50\ntype: git_handoff\ntask: task-{number}\n\
+             commit: 0a1b2c3d4e\ncreated_at: 2026-06-15T14:05:31Z\n{stamps}\nold\n"
+        );
+        fs::write(mailbox.join(format!("inbox/{folder}/50_{id}_to_a.handoff")), text).unwrap();
+    }
+    rustix::fs::syncfs(File::open(mailbox).unwrap()).unwrap();
+}
+
+pub struct Maildir {
+    dir: PathBuf,
+    count: Cell<usize>,
+}
+
+impl Maildir {
+    pub fn new(dir: PathBuf) -> Self {
+        ["tmp", "new", "cur", "done"].iter().for_each(|folder| fs::create_dir_all(dir.join(folder)).unwrap());
+        Self { dir, count: Cell::new(0) }
+    }
+
+    fn path(&self, folder: &str) -> PathBuf {
+        self.dir.join(folder).join(self.count.get().to_string())
+    }
+
+    fn move_durably(&self, from: &str, to: &str) {
+        fs::rename(self.path(from), self.path(to)).unwrap();
+        File::open(self.dir.join(to)).unwrap().sync_all().unwrap();
+    }
+
+    /// The unit: write, fsync, rename, fsync the directory.
+    pub fn deliver(&self) {
+        self.count.set(self.count.get() + 1);
+        let mut file = File::create(self.path("tmp")).unwrap();
+        file.write_all(note("a").as_bytes()).and_then(|()| file.sync_all()).unwrap();
+        self.move_durably("tmp", "new");
+    }
+
+    pub fn cycle(&self) {
+        self.deliver();
+        self.move_durably("new", "cur");
+        fs::read(self.path("cur")).unwrap();
+        self.move_durably("cur", "done");
+    }
+}
