@@ -58,7 +58,8 @@ fn cycle(swarm: &Swarm, to: &str) -> Duration {
 }
 
 fn latency() {
-    let swarm = swarm_with(&OTHERS);
+    // Two, because without a journal ext4 makes new files slowly near those that stamps have just replaced.
+    let (swarm, cycling) = (swarm_with(&OTHERS), swarm_with(&OTHERS));
     let (coder, maildir) = (swarm.mailbox("coder"), Maildir::new(swarm.root.join("maildir")));
     let review = "type: git_handoff\nto: a,b,c,d\npriority: 50\ntask: cave-setup\ncommit: HEAD\n";
     let rows = Samples::interleaved(
@@ -67,11 +68,11 @@ fn latency() {
             &|| timed(|| maildir.deliver()),
             &|| timed(|| send(&coder, &note("a"))),
             &|| timed(|| send(&coder, review)),
-            &|| cycle(&swarm, "e"),
+            &|| cycle(&cycling, "e"),
             &|| timed(|| maildir.cycle()),
         ],
     );
-    check_sent(&coder, 3 * SAMPLES);
+    check_sent(&coder, 2 * SAMPLES);
     let names = [
         "A plain durable write",
         "Send a note",

@@ -127,6 +127,8 @@ impl Swarm {
             return Ok(Receipt { path: pending, lacking: None });
         }
         send.place_copies();
+        // The recipients can get on with it, and with other senders' mail, during the last sync.
+        send.locks.others.clear();
         Ok(send.file_own_copy(&pending).unwrap_or_else(|error| {
             log::warn!("{} stays in the outbox for now: {error}", printable_path(&name));
             Receipt { path: pending, lacking: send.lacking(Failure::PartlyDelivered) }
