@@ -1,4 +1,4 @@
-//! The command line: parse, run, exit code. One file for each command.
+//! The command line: parse, run, exit code.
 
 mod agent;
 mod arguments;

@@ -121,11 +121,13 @@ fn find_hops(observer: &Observer, subject: Option<&str>) -> Result<Vec<Hop>> {
             files.extend(paths.into_iter().map(|path| (mailbox, folder, path)));
         }
     }
-    let ticket = |path: &Path| Standard::parse(layout::file_name(path)).map(|name| name.ticket.time);
     if subject.is_none() {
-        let times: BTreeSet<Timestamp> = files.iter().filter_map(|(_, _, path)| ticket(path)).collect();
-        let cutoff = times.into_iter().nth_back(RECENT);
-        files.retain(|(_, _, path)| ticket(path).is_none_or(|time| Some(time) > cutoff));
+        // Names tell which are recent, so the rest need not be opened.
+        let age =
+            |path: &Path| Standard::parse(layout::file_name(path)).map(|name| (name.ticket.time, name.ticket.sequence));
+        let ages: BTreeSet<_> = files.iter().filter_map(|(_, _, path)| age(path)).collect();
+        let cutoff = ages.into_iter().nth_back(RECENT * observer.mailboxes.len());
+        files.retain(|(_, _, path)| age(path).is_none_or(|age| Some(age) > cutoff));
     }
 
     let now = Timestamp::now();

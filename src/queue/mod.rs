@@ -34,6 +34,7 @@ pub use mailbox::{Listener, Mailbox, Residents};
 pub use outbox::Sweep;
 pub use recover::Occasion;
 pub use send::{Receipt, SendError, Submission};
+pub use sequence::ABANDONED_AFTER;
 pub use unsent::Unsent;
 pub use work::{Assignment, Item, Reader, Work};
 

@@ -255,12 +255,6 @@ impl Locked<'_> {
             && self.store.read(path)?.is_some_and(|text| is_finished(&text)))
     }
 
-    /// Whether a script seems to be between the steps of a restamp in the directory of `path`.
-    pub fn is_being_restamped(&self, path: &Path) -> io::Result<bool> {
-        Ok(layout::is_mail(path)
-            && self.store.list(layout::parent(path))?.iter().any(|entry| layout::is_restamp(&entry.name)))
-    }
-
     /// Lets `make` make a directory at `path`, if one may be there.
     pub fn make_dir(&mut self, path: &Path, make: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         if layout::is_mail(path) || is_batch_path(path) && path.starts_with(Folder::New.path()) {

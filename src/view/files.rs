@@ -75,7 +75,7 @@ impl View {
         thread: Thread,
     ) -> io::Result<(Found, Opened)> {
         let path = self.changeable_path(parent, name)?;
-        if is_drafted(&path) && !self.is_hidden(&path) {
+        if is_drafted(&path) && !self.restamps.is_hidden(&path) {
             let node = self.nodes.add_fresh(path, Body::Draft(std::sync::Weak::new()));
             let handle = self
                 .open_to_write(node, flags, permissions & 0o7777, thread)
@@ -88,6 +88,7 @@ impl View {
         }
         let file =
             self.directory.open_file(&path, passed_on(flags) | OFlags::CREATE, Mode::from_raw_mode(permissions))?;
+        self.restamps.note_arrival(&path, &*self.directory);
         let found = self.find_stored(path)?;
         let opened = self.add_file(found.node, file).inspect_err(|_| self.nodes.forget(found.node, 1))?;
         Ok((found, opened))

@@ -14,15 +14,14 @@ mod nodes;
 mod pages;
 mod print;
 mod renames;
+mod restamps;
 mod virtual_file;
 mod waiters;
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -39,6 +38,7 @@ use self::control::Control;
 use self::draft::Drafts;
 use self::drafting::DraftHandle;
 use self::nodes::Nodes;
+use self::restamps::Restamps;
 use self::virtual_file::Page;
 use self::waiters::Waiters;
 use crate::queue::{Mailbox, Queue};
@@ -68,8 +68,7 @@ pub struct View {
     handles: HashMap<HandleId, Handle>,
     last_handle: u64,
     drafts: Drafts,
-    /// Mail that a script has unlinked in the middle of a restamp, and when.
-    hidden: HashMap<PathBuf, Instant>,
+    restamps: Restamps,
     waiters: Waiters,
     is_closed: bool,
     /// For the thread that releases waiters.
@@ -93,7 +92,7 @@ impl View {
                 handles: HashMap::new(),
                 last_handle: 0,
                 drafts: Drafts::default(),
-                hidden: HashMap::new(),
+                restamps: Restamps::default(),
                 waiters: Waiters::default(),
                 is_closed: false,
                 myself: myself.clone(),

@@ -4,7 +4,6 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use rustix::fs::Mode;
 use rustix::io::Errno;
@@ -14,9 +13,6 @@ use super::virtual_file::{Virtual, unmeasured_len};
 use super::{Attributes, Handle, HandleId, View};
 use crate::handoff::name;
 use crate::store::{Disk, Entry, FileKind, Folder, if_present, layout};
-
-/// How long unlinked mail waits for the rename that completes a restamp.
-const HIDDEN_FOR: Duration = Duration::from_secs(5);
 
 /// A name that has been looked up. The kernel must later forget its node.
 pub struct Found {
@@ -47,11 +43,6 @@ impl View {
         }
     }
 
-    pub(super) fn is_hidden(&mut self, path: &Path) -> bool {
-        self.hidden.retain(|_, since| since.elapsed() < HIDDEN_FOR);
-        self.hidden.contains_key(path)
-    }
-
     pub fn lookup(&mut self, parent: NodeId, name: &OsStr) -> io::Result<Found> {
         let path = self.child_path(parent, name)?;
         if let Some(file) = Virtual::at(&path) {
@@ -66,7 +57,7 @@ impl View {
             let node = self.nodes.add_fresh(path, Body::Draft(Arc::downgrade(&draft)));
             return Ok(Found { node, attributes: Attributes::of_draft(&draft.lock()), is_fixed: false });
         }
-        if layout::is_private(name) || self.is_hidden(&path) {
+        if layout::is_private(name) || self.restamps.is_hidden(&path) {
             return Err(Errno::NOENT.into());
         }
         if path == Path::new(layout::SEQUENCE_LOCK) {
@@ -102,10 +93,7 @@ impl View {
     fn list(&mut self, node: NodeId) -> io::Result<Vec<Entry>> {
         let dir = self.nodes.get(node)?.path.clone();
         let mut entries = self.directory.list(&dir)?;
-        entries.retain(|entry| !layout::is_private(&entry.name));
-        if !self.hidden.is_empty() {
-            entries.retain(|entry| !self.is_hidden(&dir.join(&entry.name)));
-        }
+        entries.retain(|entry| !layout::is_private(&entry.name) && !self.restamps.is_hidden(&dir.join(&entry.name)));
         if dir == Folder::Outbox.path() {
             self.show_drafts(&mut entries);
         }
@@ -156,12 +144,10 @@ impl View {
         if self.drafts.unlink(&path).is_some() {
             return self.remove_unfinished(&path);
         }
-        let mut locked = self.mailbox.lock()?;
-        if locked.is_being_restamped(&path)? {
-            self.hidden.insert(path, Instant::now());
+        if self.restamps.hide(&path, &*self.directory)? {
             return Ok(());
         }
-        let removed = locked.unlink(&self.stored_path(&path));
+        let removed = self.mailbox.lock()?.unlink(&self.stored_path(&path));
         // Another writer's name may have come and gone since the kernel looked it up.
         if layout::is_send(&path) { if_present(removed).map(drop) } else { removed }?;
         self.nodes.detach(&path, Fate::Unlinked);

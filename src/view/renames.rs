@@ -31,9 +31,9 @@ impl View {
             return self.send_file(&from, &stored, &to);
         }
         // To the kernel, hidden mail is absent, so it lets a no-replace rename through.
-        let overwrite = if self.is_hidden(&to) { Overwrite::Yes } else { overwrite };
+        let overwrite = if self.restamps.is_hidden(&to) { Overwrite::Yes } else { overwrite };
         self.mailbox.lock()?.rename(&stored, &to, overwrite)?;
-        self.hidden.remove(&to);
+        self.restamps.note_arrival(&to, &*self.directory);
         self.drafts.unlink(&to);
         self.nodes.rename(&from, &to);
         Ok(())

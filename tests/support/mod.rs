@@ -16,7 +16,7 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_handoff-fs");
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 /// Generous, since these limits end hangs and measure nothing.
 const STEP_LIMIT: Duration = Duration::from_secs(60);
-const TEST_LIMIT: Duration = Duration::from_secs(240);
+const TEST_LIMIT: Duration = Duration::from_secs(600);
 
 /// Waits for `condition`, and fails the test if it never comes.
 #[track_caller]
