@@ -93,8 +93,8 @@ impl Rig {
     }
 
     pub fn send(&self, from: &str, text: &str) -> io::Result<Receipt> {
-        let submission =
-            Submission { caller: Some(&role(from)), ..Submission::new(OsStr::new("draft"), text.as_bytes()) };
+        let caller = role(from);
+        let submission = Submission { caller: Some(&caller), ..Submission::new(OsStr::new("draft"), text.as_bytes()) };
         Ok(self.swarm.send(self.mailbox(from), submission)?)
     }
 
