@@ -22,8 +22,8 @@ use crate::daemon::instance::{self, Instance};
 use crate::daemon::{guardian, handoffd};
 use crate::handoff::text::printable;
 use crate::handoff::{Failure, MAX_STORED_BYTES, RoleName, WorkerName};
-use crate::project::Project;
 use crate::project::child::is_readable_within;
+use crate::project::{Checkout, Project};
 use crate::queue::{Mailbox, Queue, Receipt, SendError, Submission, Swarm, Sweep};
 use crate::store::{Directories, Folder, if_present, is_covered, layout};
 use crate::view::CONTROL_FILE;
@@ -49,7 +49,21 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn new(project: Project, dir: &Path) -> Result<Self> {
+    pub fn new(checkout: Checkout, dir: &Path) -> Result<Self> {
+        let error = match Project::load(checkout.clone()) {
+            Ok(project) => return Self::of(project, dir),
+            Err(error) => error,
+        };
+        // A mount has its last good settings, so a slip in editing them need not stop the swarm.
+        let agent = Self::of(Project::without_settings(checkout)?, dir)?;
+        if agent.way != Way::Mount {
+            return Err(error.into());
+        }
+        screen::print_error(&format!("handoff-fs: warning: {error}\n"))?;
+        Ok(agent)
+    }
+
+    fn of(project: Project, dir: &Path) -> Result<Self> {
         let named = std::env::var(ROLE_VARIABLE).ok().filter(|name| !name.is_empty());
         let caller = named
             .map(|name| name.parse::<RoleName>().map_err(|problem| anyhow!(problem)))
@@ -175,7 +189,10 @@ impl Agent {
             sleep((start.elapsed() / 4).clamp(Duration::from_micros(200), Duration::from_millis(20)));
         }
         let (failed, sent) = (Folder::Failed.join(name), Folder::Sent.join(name));
-        match self.mailbox.report_on(&failed)?.filter(|report| report.failure.is_of_a_send()) {
+        // An earlier try may have left its failure behind.
+        let is_outdated =
+            self.mailbox.has(&sent)? && self.swarm.unsent(&self.mailbox)?.iter().all(|entry| entry.path != failed);
+        match self.mailbox.report_on(&failed)?.filter(|report| report.failure.is_of_a_send() && !is_outdated) {
             Some(report) if report.failure == Failure::PartlyDelivered => {
                 Ok(Receipt { path: failed, lacking: Some(report) })
             }

@@ -1,6 +1,5 @@
 //! The commands and their flags. The help, the man page and the completions all come from here.
 
-use std::io;
 use std::path::PathBuf;
 
 use clap::{Args, CommandFactory, Parser, Subcommand};
@@ -9,7 +8,7 @@ use super::init::NewRole;
 use crate::daemon::{guardian, launch};
 use crate::handoff::{RoleName, WorkerName};
 
-const EXAMPLES: &str = "\
+pub const EXAMPLES: &str = "\
 Examples:
   handoff-fs init coder QA && handoff-fs mount
   cd .swarmforge/handoffs
@@ -17,7 +16,7 @@ Examples:
   cat inbox/next
   mv inbox/in_process/* inbox/completed/
 
-Exit codes: 0 success, 1 misuse or a failure, 2 an invalid draft or an ambiguous queue.";
+Exit codes: 0 success, 1 misuse or failure, 2 invalid draft or ambiguous queue.";
 
 /// Durable mailboxes for coding agents: send by writing, claim by reading, finish by moving
 #[derive(Parser)]
@@ -110,15 +109,14 @@ pub enum Command {
         repair: bool,
     },
     /// Make SwarmForge's daemon and helper scripts run handoff-fs
+    #[command(after_help = "Example:\n  handoff-fs install && ./swarm")]
     Install,
     /// Put SwarmForge's own scripts back
     Uninstall,
     /// Pass work round a throwaway swarm, showing each command
     Demo,
     /// Print a shell's completion script
-    #[command(
-        after_help = "Example:\n  handoff-fs completions bash > ~/.local/share/bash-completion/completions/handoff-fs"
-    )]
+    #[command(after_help = "Example:\n  source <(handoff-fs completions bash)")]
     Completions {
         /// The shell
         shell: clap_complete::Shell,
@@ -156,31 +154,4 @@ pub fn public_command() -> clap::Command {
         .version(env!("CARGO_PKG_VERSION"))
         .args(whole.get_arguments().cloned())
         .subcommands(public)
-}
-
-/// One page with every command, where clap_mangen by itself would refer to a page for each.
-pub fn man_page() -> io::Result<Vec<u8>> {
-    let mut command = Arguments::command().disable_help_subcommand(true);
-    command.build();
-    let mut page = Vec::new();
-    let man = clap_mangen::Man::new(command.clone());
-    man.render_title(&mut page)?;
-    man.render_name_section(&mut page)?;
-    man.render_synopsis_section(&mut page)?;
-    man.render_options_section(&mut page)?;
-    let mut roff = clap_mangen::roff::Roff::new();
-    let mut section = |kind: &str, title: &str, text: &str| {
-        roff.control(kind, [title])
-            .control("nf", [])
-            .text([clap_mangen::roff::roman(text.trim_end())])
-            .control("fi", []);
-    };
-    section("SH", "COMMANDS", "The caller's role is SWARMFORGE_ROLE, or else that of its worktree.");
-    for subcommand in command.get_subcommands_mut().filter(|command| !command.is_hide_set()) {
-        let help = subcommand.render_help().to_string();
-        section("SS", subcommand.get_name(), &help);
-    }
-    section("SH", "EXAMPLES", EXAMPLES.trim_start_matches("Examples:\n"));
-    roff.to_writer(&mut page)?;
-    Ok(page)
 }

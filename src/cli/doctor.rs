@@ -16,7 +16,7 @@ use crate::handoff::RoleName;
 use crate::handoff::text::printable;
 use crate::project::{Checkout, Project};
 use crate::queue::audit::Flaw;
-use crate::queue::{Mailbox, Queue};
+use crate::queue::{Mailbox, Queue, Unsent};
 use crate::store::Folder;
 use crate::wake::tmux::Tmux;
 
@@ -34,12 +34,16 @@ fn finding(problem: impl Into<String>, cure: impl Into<String>) -> Finding {
 }
 
 pub fn run(checkout: &Checkout, repair: bool) -> Result<ExitCode> {
-    let mut findings = examine(checkout)?;
+    let (mut findings, mut notice) = examine(checkout)?;
     let mut text = String::new();
     if repair {
         apply_safe_cures(checkout)?;
-        let before = std::mem::replace(&mut findings, examine(checkout)?);
-        let cured = before.iter().filter(|earlier| !findings.contains(earlier)).take(MOST_SHOWN);
+        let before = findings;
+        (findings, notice) = examine(checkout)?;
+        let cured = before
+            .iter()
+            .filter(|earlier| earlier.cure.starts_with(REPAIR) && !findings.contains(earlier))
+            .take(MOST_SHOWN);
         text.extend(cured.map(|cured| screen::paragraph("Cleared up: ", &printable(&cured.problem))));
     }
     for Finding { problem, cure } in findings.iter().take(MOST_SHOWN) {
@@ -49,6 +53,7 @@ pub fn run(checkout: &Checkout, repair: bool) -> Result<ExitCode> {
             screen::paragraph("  Cure: ", &printable(cure))
         );
     }
+    text.extend(notice.map(|notice| screen::paragraph("", notice)));
     text += &match findings.len() {
         0 => format!("{GOOD}No problems found.{GOOD:#}\n"),
         1 => "1 problem.\n".to_owned(),
@@ -76,15 +81,14 @@ fn apply_safe_cures(checkout: &Checkout) -> Result<()> {
     }
 }
 
-fn examine(checkout: &Checkout) -> Result<Vec<Finding>> {
+/// The problems, and what else the user should know.
+fn examine(checkout: &Checkout) -> Result<(Vec<Finding>, Option<&'static str>)> {
     let stale = guardian::mounts_of(checkout)?;
     let project = match Project::load(checkout.clone()) {
         Ok(project) => project,
         Err(error) => {
-            return Ok(vec![finding(
-                error.to_string(),
-                "put that file right; a running daemon keeps its last good copy",
-            )]);
+            let cure = "put that file right; a running daemon keeps its last good copy";
+            return Ok((vec![finding(error.to_string(), cure)], None));
         }
     };
     let observer = Observer::new(project)?;
@@ -99,7 +103,7 @@ fn examine(checkout: &Checkout) -> Result<Vec<Finding>> {
     findings.extend(wake_findings(&observer));
     let readable: Vec<&Mailbox> = observer.readable().collect();
     findings.extend(observer.swarm.audit(&readable).into_iter().map(|(mailbox, flaw)| explain(mailbox, flaw)));
-    Ok(findings)
+    Ok((findings, observer.wake_notice()))
 }
 
 fn daemon_findings(observer: &Observer) -> Vec<Finding> {
@@ -127,10 +131,6 @@ fn daemon_findings(observer: &Observer) -> Vec<Finding> {
             format!("end it with `kill {pid}`"),
         ));
     }
-    if !project.settings.delivers_itself() && others.is_empty() && is_running {
-        let cure = "start the swarm, or set `delivery = \"own\"` and mount again";
-        findings.push(finding("delivery is left to SwarmForge's handoffd, which is not running", cure));
-    }
     findings
 }
 
@@ -148,7 +148,10 @@ fn mailbox_findings(observer: &Observer, mailbox: &Mailbox, reach: &Reach) -> Ve
             Ok(unsent) => {
                 // The audit tells more about a sealed handoff that somebody lacks.
                 let drafts = unsent.iter().filter(|entry| !entry.is_undelivered);
-                let cure = "finish or correct it and put it in outbox/, or delete it";
+                let cure = |entry: &Unsent| match entry.is_ready {
+                    true => "run `handoff-fs mount`, which sends it",
+                    false => "finish or correct it and put it in outbox/, or delete it",
+                };
                 drafts
                     .map(|entry| {
                         finding(
@@ -157,7 +160,7 @@ fn mailbox_findings(observer: &Observer, mailbox: &Mailbox, reach: &Reach) -> Ve
                                 mailbox.path().join(&entry.path).display(),
                                 entry.reason
                             ),
-                            cure,
+                            cure(entry),
                         )
                     })
                     .collect()
@@ -184,13 +187,15 @@ fn wake_findings(observer: &Observer) -> Vec<Finding> {
         return findings;
     };
     match tmux.panes() {
-        Err(problem) => findings.push(finding(
-            format!("nobody can be woken: {problem}"),
-            "start the swarm, or remove .swarmforge/tmux-socket",
-        )),
+        // The one cause of every role's trouble.
+        Err(problem) => {
+            let cure = "start the swarm, or correct or remove .swarmforge/tmux-socket";
+            return vec![finding(format!("nobody can be woken: {problem}"), cure)];
+        }
         Ok(panes) => {
             for role in project.roles.iter().filter(|role| !observer.report.wake_troubles.contains_key(&role.name)) {
-                let cure = "start the agent in that session, or correct column 4 of .swarmforge/roles.tsv";
+                let cure = "start the agent in that session and have it read inbox/next, which resumes any task that it had; \
+                            or correct column 4 of .swarmforge/roles.tsv";
                 findings.extend(
                     Tmux::find(&panes, &role.tmux_session)
                         .err()
@@ -224,6 +229,10 @@ fn explain(mailbox: &Mailbox, flaw: Flaw) -> Finding {
         Flaw::Repeated { path, other } => finding(
             format!("{who}: {} repeats {}", absolute(&path), other.display()),
             format!("{REPAIR}, which keeps the furthest"),
+        ),
+        Flaw::Stray { path } => finding(
+            format!("{who}: nobody will read {}, since it is no *.handoff", absolute(&path)),
+            "if it is a draft, move it into its sender's own outbox/; otherwise delete it",
         ),
         Flaw::Leftover { path } => {
             finding(format!("{who}: {} was left by an interrupted operation", absolute(&path)), REPAIR)

@@ -6,6 +6,7 @@ mod demo;
 mod doctor;
 mod init;
 mod install;
+mod man;
 mod mount;
 mod observer;
 mod screen;
@@ -49,12 +50,13 @@ fn dispatch(Arguments { directory, command }: Arguments) -> Result<ExitCode> {
     };
     let checkout = || Ok::<_, anyhow::Error>(Checkout::find(&here()?)?);
     let project = || Ok(Project::load(checkout()?)?);
+    let agent = || agent::Agent::new(checkout()?, &here()?);
     match command {
-        Command::Send { file } => return agent::Agent::new(project()?, &here()?)?.send(file.as_deref()),
+        Command::Send { file } => return agent()?.send(file.as_deref()),
         Command::Next { wait, worker, json } => {
-            return agent::Agent::new(project()?, &here()?)?.next(worker, wait, json);
+            return agent()?.next(worker, wait, json);
         }
-        Command::Done { id, worker, next } => return agent::Agent::new(project()?, &here()?)?.done(worker, id, next),
+        Command::Done { id, worker, next } => return agent()?.done(worker, id, next),
         Command::Doctor { repair } => return doctor::run(&checkout()?, repair),
         Command::Init { roles } => init::run(&Checkout::nearest(&here()?)?, &roles),
         Command::Mount(options) => mount::mount(&project()?, &options),
@@ -69,7 +71,7 @@ fn dispatch(Arguments { directory, command }: Arguments) -> Result<ExitCode> {
             clap_complete::generate(shell, &mut arguments::public_command(), "handoff-fs", &mut script);
             screen::print_raw(&script)
         }
-        Command::Man => screen::print_raw(&arguments::man_page()?),
+        Command::Man => screen::print_raw(&man::page()?),
         Command::Serve { selection } => launch::serve(project(), &selection),
         Command::Guard { root, git_dir } => guardian::run(&Checkout { root, git_dir }),
     }?;

@@ -1,5 +1,6 @@
 //! `mount` and `unmount`.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -13,6 +14,7 @@ use crate::fuse;
 use crate::handoff::RoleName;
 use crate::handoff::text::printable;
 use crate::project::{Checkout, Project};
+use crate::store::layout::STORE_DIR;
 
 /// Longer than any one operation, including one that waits for git.
 pub(super) const PATIENCE: Duration = Duration::from_secs(15);
@@ -27,6 +29,13 @@ pub fn mount(project: &Project, options: &MountOptions) -> Result<()> {
     };
     if matches!(selection, Selection::All | Selection::Roles(_)) {
         fuse::check_access()?;
+    }
+    // Asked first, since a daemon in the foreground leaves its directory.
+    let is_inside = |here: PathBuf| project.roles.iter().any(|role| here.starts_with(role.worktree.join(STORE_DIR)));
+    if selection != Selection::Nothing && std::env::current_dir().is_ok_and(is_inside) {
+        screen::print_error(
+            "handoff-fs: note: a shell that is in a mailbox sees a new mount only after `cd \"$PWD\"`\n",
+        )?;
     }
     let (daemon, report) = match options.foreground {
         true => launch::here(project, &selection)?,

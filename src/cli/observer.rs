@@ -12,9 +12,10 @@ use crate::daemon::control::{self, Report, Request};
 use crate::daemon::{handoffd, instance};
 use crate::fuse;
 use crate::handoff::RoleName;
-use crate::project::Project;
+use crate::project::{Delivery, Project};
 use crate::queue::{Mailbox, Queue, Swarm};
 use crate::store::{Directories, is_covered};
+use crate::wake::tmux::Tmux;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -59,7 +60,7 @@ pub struct Observer {
 }
 
 impl Observer {
-    pub fn new(project: Project) -> Result<Self> {
+    pub fn new(mut project: Project) -> Result<Self> {
         /// The daemon may be waiting for git.
         const PATIENCE: Duration = Duration::from_secs(5);
         let checkout = project.checkout.clone();
@@ -68,6 +69,9 @@ impl Observer {
         let answer = running.map(|_| control::ask(&checkout, pid, &Request::Report, PATIENCE));
         let is_stuck = matches!(&answer, Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock);
         let report = answer.and_then(Result::ok).and_then(Result::ok).unwrap_or_default();
+        if report.leaves_delivery {
+            project.settings.delivery = Delivery::Handoffd;
+        }
 
         let directories = Arc::new(Directories::default());
         let swarm = Queue::on_disk(project, directories.clone()).swarm();
@@ -115,6 +119,26 @@ impl Observer {
             DaemonState::Stuck => {
                 Some(("the daemon does not answer", "run `handoff-fs unmount`, then `handoff-fs mount`"))
             }
+            DaemonState::Running
+                if self.report.leaves_delivery && handoffd::all_running(&self.swarm.project.checkout).is_empty() =>
+            {
+                Some((
+                    "delivery is left to SwarmForge's handoffd, which is not running",
+                    "start the swarm again, or set `delivery = \"own\"` and run `handoff-fs mount`",
+                ))
+            }
+            _ => None,
+        }
+    }
+
+    /// Why nobody is woken, where that may be meant.
+    pub fn wake_notice(&self) -> Option<&'static str> {
+        let Project { checkout, settings, .. } = &self.swarm.project;
+        let has_no_means =
+            settings.delivers_itself() && settings.wake.command.is_none() && Tmux::of(checkout).is_none();
+        match self.daemon {
+            DaemonState::Stopped => Some("Nobody is woken until you run `handoff-fs mount`."),
+            DaemonState::Running if has_no_means => Some("Wake-ups are off: there is no .swarmforge/tmux-socket."),
             _ => None,
         }
     }

@@ -12,7 +12,7 @@ use super::observer::{DaemonState, Observer, Reach};
 use super::screen::{self, BOLD, DIM, GOOD, WARNING};
 use crate::handoff::text::{printable, span};
 use crate::handoff::{RoleName, WorkerName, header};
-use crate::project::{Checkout, Project, ReceiveMode, Role};
+use crate::project::{Checkout, Delivery, Project, ReceiveMode, Role};
 use crate::queue::survey::Tally;
 use crate::queue::{Assignment, Mailbox, Unsent};
 use crate::store::Folder;
@@ -26,6 +26,9 @@ struct Status {
     project: String,
     daemon: DaemonState,
     pid: Option<i32>,
+    delivery: Delivery,
+    #[serde(skip)]
+    wake_notice: Option<&'static str>,
     attention: Vec<String>,
     roles: Vec<RoleStatus>,
 }
@@ -131,6 +134,8 @@ fn gather(observer: &Observer) -> Status {
         project: project.checkout.root.to_string_lossy().into_owned(),
         daemon: observer.daemon,
         pid: observer.pid,
+        delivery: project.settings.delivery,
+        wake_notice: observer.wake_notice(),
         attention,
         roles,
     }
@@ -192,7 +197,7 @@ fn role_status(
         attention,
         mailbox_state: match reach {
             Reach::Mounted => "mounted",
-            Reach::Plain | Reach::NotMadeYet => "plain",
+            Reach::Plain | Reach::NotMadeYet => "not mounted",
             Reach::StaleMount | Reach::MissingWorktree | Reach::Failed(_) => "out of reach",
         },
     }
@@ -209,9 +214,9 @@ fn work_problems(work: &[&Assignment], waiting: usize, now: Timestamp) -> Vec<St
             (Some(worker), Some(age)) => {
                 Some(format!("worker {worker} has had {path} for {age}; if it is dead, move that to inbox/new/"))
             }
-            (None, Some(age)) if waiting > 0 => {
-                Some(format!("{waiting} blocked behind work claimed {age} ago; if that is finished, it needs `done`"))
-            }
+            (None, Some(age)) if waiting > 0 => Some(format!(
+                "mail is blocked behind work claimed {age} ago; if that is finished, move it to inbox/completed/"
+            )),
             _ => None,
         }
     };
@@ -282,14 +287,15 @@ fn summary(status: &Status) -> String {
         DaemonState::Handoffd => "Daemon: SwarmForge's handoffd.".to_owned(),
         DaemonState::Stopped => "Daemon: not running.".to_owned(),
     };
-    for state in ["mounted", "plain", "out of reach"] {
+    for state in ["mounted", "not mounted", "out of reach"] {
         let roles: Vec<&RoleName> =
             status.roles.iter().filter(|role| role.mailbox_state == state).map(|role| &role.role).collect();
         if roles.len() == status.roles.len() {
-            text += &format!(" All mailboxes are {state}.");
+            text += &format!(" Mailboxes: {state}.");
         } else if !roles.is_empty() {
             text += &format!(" Mailboxes {state}: {}.", RoleName::join(roles, ", "));
         }
     }
+    text.extend(status.wake_notice.map(|notice| format!(" {notice}")));
     text
 }

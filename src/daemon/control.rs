@@ -36,6 +36,8 @@ pub struct Report {
     /// What is wrong, though the daemon carries on.
     pub warnings: Vec<String>,
     pub wake_troubles: BTreeMap<RoleName, String>,
+    /// To SwarmForge's daemon, whatever the settings have come to say since.
+    pub leaves_delivery: bool,
 }
 
 pub type Response = Result<Report, String>;

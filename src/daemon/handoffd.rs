@@ -51,7 +51,10 @@ fn arguments_of(pid: Pid) -> Option<Vec<PathBuf>> {
         .collect();
     let is_named =
         |word: &Path, names: &[&str]| word.file_name().is_some_and(|name| names.iter().any(|wanted| name == *wanted));
-    let script = words.iter().take(3).position(|word| is_named(word, &["handoffd.bb", "handoffd"]))?;
+    let script = words
+        .iter()
+        .take(3)
+        .position(|word| is_named(word, &["handoffd.bb", "handoffd.bb.before-handoff-fs", "handoffd"]))?;
     let by_shebang = fs::read(process.join("comm")).is_ok_and(|name| name.starts_with(b"handoffd"));
     let is_run = script == 0 || by_shebang || is_named(words.first()?, &["bb", "sh", "bash", "dash", "zsh", "python3"]);
     let dirs = words.iter().skip(script + 1).filter_map(|word| process.join("cwd").join(word).canonicalize().ok());

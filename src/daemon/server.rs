@@ -195,7 +195,7 @@ impl Daemon {
         match request {
             Request::Report => Ok(()),
             Request::Mount(selection) => {
-                self.reload()?;
+                self.reload(Project::load(self.checkout.clone())?)?;
                 if self.queue.swarm().project.settings.delivers_itself() {
                     handoffd::take_over(&self.checkout)?;
                 }
@@ -214,6 +214,7 @@ impl Daemon {
             mounts: self.mounts.descriptors(),
             warnings: self.warnings.iter().chain(self.outboxes.errors()).cloned().collect(),
             wake_troubles: self.wake_troubles.all(),
+            leaves_delivery: !self.queue.swarm().project.settings.delivers_itself(),
         }
     }
 
@@ -231,7 +232,7 @@ impl Daemon {
     }
 
     fn follow_setup(&mut self) {
-        let reloaded = self.reload().context("the last good roles and settings stay in force");
+        let reloaded = self.follow_project().context("the last good roles and settings stay in force");
         // A worktree that is being removed must not get its mailbox back. One that is being added has its `.git`.
         let known = self.recovered.clone();
         let is_new = |mailbox: &Mailbox| !known.contains(&mailbox.worktree) && mailbox.worktree.join(".git").exists();
@@ -240,14 +241,22 @@ impl Daemon {
         self.warn(reloaded.err().into_iter().chain(refusals).map(|error| format!("{error:#}")));
     }
 
-    fn reload(&mut self) -> Result<()> {
-        let before = self.queue.swarm();
+    fn follow_project(&mut self) -> Result<()> {
         let mut project = Project::load(self.checkout.clone())?;
+        // Cleaning `.swarmforge/board/` away must not start us delivering past its approvals. Only `mount` does.
+        if !self.queue.swarm().project.settings.delivers_itself() {
+            project.settings.delivery = Delivery::Handoffd;
+        }
+        self.reload(project)
+    }
+
+    fn reload(&mut self, project: Project) -> Result<()> {
+        let before = self.queue.swarm();
         match (before.project.settings.delivery, project.settings.delivery) {
-            // Cleaning `.swarmforge/board/` away must not start us delivering past its approvals.
-            (Delivery::Handoffd, _) => project.settings.delivery = Delivery::Handoffd,
             (Delivery::Own, Delivery::Handoffd) => handoffd::remove_pid(&self.checkout)?,
-            (Delivery::Own, Delivery::Own) => {}
+            // What was left for the other daemon is now ours to send.
+            (Delivery::Handoffd, Delivery::Own) => self.recovered.clear(),
+            _ => {}
         }
         if project != before.project {
             log::info!("the roles or settings have changed");

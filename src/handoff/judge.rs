@@ -23,7 +23,9 @@ pub enum Verdict {
 pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
     let mut lines = Lines::default();
     let report = |lines: &Lines, problems: Vec<String>| {
-        Report::new(Failure::Invalid, problems).with_example(likely_kind(lines, rules).map(|kind| rules.example(kind)))
+        let to = lines.field(header::TO).map(|field| field.value.as_str());
+        Report::new(Failure::Invalid, problems)
+            .with_example(likely_kind(lines, rules).map(|kind| rules.example(kind, to)))
     };
     if text.len() > limit {
         lines.read(&text[..limit.min(4096)], rules);

@@ -1,6 +1,6 @@
 //! What a send is checked against, and the checks that drafts and finished handoffs share.
 
-use super::text::quoted;
+use super::text::{quoted, shortened};
 use super::{Kind, Kinds, RoleName, header};
 
 /// A commit as a draft may name it. Nothing else is ever passed to git.
@@ -71,8 +71,12 @@ impl Rules<'_> {
         }
         let known = RoleName::join(self.roles, ", ");
         if !unknown.is_empty() {
+            let hint = if unknown.iter().any(|name| name.contains([' ', ';'])) { ", with commas between" } else { "" };
             let unknown: Vec<String> = unknown.into_iter().take(5).map(quoted).collect();
-            return Err(format!("to: no role is named {}; separate these with commas: {known}", unknown.join(" or ")));
+            return Err(format!(
+                "to: no role is named {}; use one or more of these{hint}: {known}",
+                unknown.join(" or ")
+            ));
         }
         if recipients.is_empty() {
             return Err(format!("to {} names nobody; the roles are: {known}", quoted(value)));
@@ -112,15 +116,26 @@ impl Rules<'_> {
         }
     }
 
-    /// A correct draft of `kind`, from this worktree.
-    pub fn example(&self, kind: &Kind) -> String {
+    /// The recipients that a writer meant: those that it named, or else the role that is spelled most like `to`.
+    fn likely_recipients(&self, to: &str) -> Option<String> {
+        let start = shortened(to, 100).to_lowercase();
+        let likeness = |role: &&RoleName| strsim::jaro_winkler(&start, &role.as_str().to_lowercase());
+        let nearest =
+            || self.roles.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|role| likeness(role) > 0.8);
+        let named = self.recipients(to, self.implied_sender()).ok().map(|roles| RoleName::join(&roles, ", "));
+        named.or_else(|| nearest().map(RoleName::to_string))
+    }
+
+    /// A correct draft of `kind`, from this worktree. `to` is what the writer put there, if anything.
+    pub fn example(&self, kind: &Kind, to: Option<&str>) -> String {
         let mut text = format!("type: {}\n", kind.name);
         let permitted = self.local_roles.iter().find(|role| kind.may_be_sent_by(role));
         if let (None, Some(sender)) = (self.implied_sender(), permitted) {
             text += &format!("from: {sender}\n");
         }
         let other = self.roles.iter().find(|role| !self.local_roles.contains(role)).or(self.roles.first());
-        text += &format!("to: {}\npriority: 50\n", other.map_or("all", RoleName::as_str));
+        let to = to.and_then(|to| self.likely_recipients(to));
+        text += &format!("to: {}\npriority: 50\n", to.as_deref().unwrap_or(other.map_or("all", RoleName::as_str)));
         for name in &kind.headers {
             let value = match name.as_str() {
                 header::COMMIT => "HEAD",

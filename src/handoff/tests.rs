@@ -89,7 +89,7 @@ fn each_mistake_is_named_with_its_line_its_value_and_what_is_right() {
         (
             "to: QA cleaner",
             "to: QA",
-            "line 2: to: no role is named \"QA cleaner\"; separate these with commas: coder, QA, cleaner",
+            "line 2: to: no role is named \"QA cleaner\"; use one or more of these, with commas between: coder, QA, cleaner",
         ),
         ("to:\u{a0}QA", "to: QA", "\\u{a0}QA"),
         ("to: ,", "to: QA", "line 2: to \",\" names nobody"),

@@ -56,6 +56,13 @@ pub struct Project {
 
 impl Project {
     pub fn load(checkout: Checkout) -> Result<Self, Error> {
+        let project = Self::without_settings(checkout)?;
+        let names: Vec<RoleName> = project.roles.iter().map(|role| role.name.clone()).collect();
+        Ok(Self { settings: Settings::load(&project.checkout, Some(&names))?, ..project })
+    }
+
+    /// With the default settings, whatever their file says.
+    pub fn without_settings(checkout: Checkout) -> Result<Self, Error> {
         let file = checkout.roles_file();
         let text = read_text(&file)?.ok_or_else(|| Error::NoRoles(file.clone()))?;
         let mut roles = roles::parse(&text).map_err(|bad| bad.in_file(file))?;
@@ -65,9 +72,7 @@ impl Project {
                 role.worktree = real;
             }
         }
-        let names: Vec<RoleName> = roles.iter().map(|role| role.name.clone()).collect();
-        let settings = Settings::load(&checkout, Some(&names))?;
-        Ok(Self { checkout, roles, settings })
+        Ok(Self { checkout, roles, settings: Settings::default() })
     }
 
     pub fn role(&self, name: &RoleName) -> Result<&Role, Error> {

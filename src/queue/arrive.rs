@@ -12,12 +12,19 @@ use crate::store::{Folder, Overwrite, layout};
 impl Locked<'_> {
     /// Stores `text` at `path`, whole and durably. What is no handoff is dealt with by the next claim.
     pub fn receive(&mut self, path: &Path, text: &[u8]) -> io::Result<()> {
+        let (name, mut path) = (layout::file_name(path), path.to_owned());
         if let Ok(handoff) = Handoff::parse(text)
             && let Some(role) = self.residents.owner(&handoff)
-            && let Some(held) = self.held(handoff.id(), role, layout::file_name(path), None)?
         {
-            return if held.handoff.body() == handoff.body() { Ok(()) } else { Err(Errno::EXIST.into()) };
+            if let Some(held) = self.held(handoff.id(), role, name, None)? {
+                return if held.handoff.body() == handoff.body() { Ok(()) } else { Err(Errno::EXIST.into()) };
+            }
+            // Under the name of earlier mail, it could never be claimed or completed.
+            if self.store.exists(&Folder::InProcess.join(name))? || self.store.exists(&Folder::Completed.join(name))? {
+                path = Folder::New.join(self.standard_name(&handoff, role));
+            }
         }
+        let path = path.as_path();
         // Some tools create a file, close it, and only then write it.
         let is_placeholder = self.store.stat(path)?.is_some_and(|stat| stat.len == 0);
         self.store.stage_durably(text)?.place(path, if is_placeholder { Overwrite::Yes } else { Overwrite::No })?;

@@ -33,6 +33,10 @@ pub enum Flaw {
     Leftover {
         path: PathBuf,
     },
+    /// A file in `inbox/new/` that no claim looks at.
+    Stray {
+        path: PathBuf,
+    },
     /// A handoff in `sent/` or `failed/` that some of its recipients do not hold.
     Gap {
         path: PathBuf,
@@ -78,6 +82,11 @@ impl Mailbox {
                 let is_leftover = layout::is_restamp(&entry.name) || folder == Folder::New && entry.is_batch();
                 if is_leftover && self.is_old(&path)? {
                     flaws.push(Flaw::Leftover { path });
+                    return Ok(());
+                }
+                let is_stray = !name::is_handoff(&entry.name) && !layout::is_temporary(&entry.name);
+                if folder == Folder::New && entry.kind == FileKind::File && is_stray {
+                    flaws.push(Flaw::Stray { path });
                     return Ok(());
                 }
                 if folder == Folder::New

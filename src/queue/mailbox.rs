@@ -159,8 +159,7 @@ impl Mailbox {
     pub fn lock(&self) -> io::Result<Locked<'_>> {
         let mut locked = self.lock_as_it_is(IfMissing::Create)?;
         // A directory that is not mounted can lose parts at any time.
-        let is_whole = self.is_mounted() || self.store.exists(Path::new(layout::OUTBOX_TMP))?;
-        if !(locked.state.prepared && is_whole) {
+        if !(locked.state.prepared && (self.is_mounted() || self.store.is_whole()?)) {
             self.store.prepare()?;
             locked.state.prepared = true;
         }

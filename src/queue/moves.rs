@@ -72,7 +72,11 @@ impl Locked<'_> {
             None if !is_dir && !layout::is_mail(from) && layout::is_mail(to) && self.store.exists(to)? => {
                 self.replace(from, to, overwrite)
             }
-            None if !self.residents.settings.delivers_itself() => self.rename_durably(from, to, overwrite),
+            // SwarmForge's daemon files a send long after its success, which is what the time of `sent/` stands for.
+            None if !self.residents.settings.delivers_itself() => {
+                let store = self.store;
+                store.keeping_time_of(Folder::Sent.path(), || self.rename_durably(from, to, overwrite))
+            }
             None if !is_dir && !layout::is_mail(from) && layout::is_arrival(to) => self.receive_file(from, to),
             None => Err(Errno::PERM.into()),
         }

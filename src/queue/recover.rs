@@ -117,7 +117,7 @@ impl Locked<'_> {
         Ok(true)
     }
 
-    fn standard_name(&self, handoff: &Handoff, owner: &RoleName) -> String {
+    pub(super) fn standard_name(&self, handoff: &Handoff, owner: &RoleName) -> String {
         let sender = handoff.sender().parse().unwrap_or_else(|_| owner.clone());
         let to: Vec<RoleName> = handoff.recipients().filter_map(|name| name.parse().ok()).collect();
         name::file_name(handoff, &sender, &to, self.residents.is_shared().then_some(owner))

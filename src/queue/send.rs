@@ -10,7 +10,9 @@ use super::deliver::{Letter, Route};
 use super::failed::Evidence;
 use super::{Mailbox, Swarm, Unsent};
 use crate::handoff::text::printable_path;
-use crate::handoff::{self, Failure, MAX_DRAFT_BYTES, MAX_STORED_BYTES, Report, RoleName, Rules, Verdict, name};
+use crate::handoff::{
+    self, Failure, Handoff, MAX_DRAFT_BYTES, MAX_STORED_BYTES, Report, RoleName, Rules, Verdict, name,
+};
 use crate::store::layout::{self, Slot};
 use crate::store::{Folder, Overwrite};
 
@@ -133,7 +135,11 @@ impl Mailbox {
         let path = Folder::Outbox.join(layout::joined(submission.name, suffix));
         let mut locked = self.lock()?;
         locked.check_source(submission)?;
-        if self.store.read(&path)?.is_some_and(|earlier| earlier != submission.text) {
+        let id = |text: &[u8]| Handoff::parse(text).ok().map(|handoff| handoff.id().to_owned());
+        let is_other_mail = |earlier: Vec<u8>| {
+            earlier != submission.text && (id(&earlier).is_none() || id(&earlier) != id(submission.text))
+        };
+        if self.store.read(&path)?.is_some_and(is_other_mail) {
             return Err(Errno::EXIST.into());
         }
         locked.commit(self.store.stage_durably(submission.text)?, submission.source, &path)?;

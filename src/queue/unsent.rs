@@ -1,8 +1,8 @@
 //! Mail that its sender may wrongly believe to be sent. It is read from the disk, so every mode agrees.
 
 use std::io;
-use std::path::PathBuf;
-use std::time::SystemTime;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use super::sequence::ABANDONED_AFTER;
 use super::{Mailbox, Swarm, outbox};
@@ -17,11 +17,13 @@ pub struct Unsent {
     pub since: SystemTime,
     /// It was valid, but did not reach every recipient.
     pub is_undelivered: bool,
+    /// It lacks only a daemon to send it.
+    pub is_ready: bool,
 }
 
 impl Unsent {
     pub(super) fn now(path: PathBuf, reason: String) -> Self {
-        Self { path, reason, since: SystemTime::now(), is_undelivered: false }
+        Self { path, reason, since: SystemTime::now(), is_undelivered: false, is_ready: false }
     }
 }
 
@@ -44,10 +46,11 @@ impl Swarm {
                 continue;
             }
             let missing = self.with_rules(home, None, |rules| missing_headers(&text, rules).join("`, `"));
+            let is_ready = is_under_way || missing.is_empty();
             let reason = if text.trim_ascii().is_empty() {
                 "the draft is empty".to_owned()
-            } else if is_under_way || missing.is_empty() {
-                "it is waiting to be delivered; see `handoff-fs doctor`".to_owned()
+            } else if is_ready {
+                "no daemon has taken it from the outbox; do not write it again, but see `handoff-fs status`".to_owned()
             } else {
                 format!("the draft is unfinished: it lacks `{missing}`")
             };
@@ -56,6 +59,7 @@ impl Swarm {
                 reason,
                 since: stat.modified,
                 is_undelivered: false,
+                is_ready,
             });
         }
         Ok(unsent)
@@ -64,43 +68,40 @@ impl Swarm {
 
 fn failed_since_last_success(store: &Store) -> io::Result<Vec<Unsent>> {
     /// More than the kernel's own file times can lag behind the clock.
-    const SLACK: std::time::Duration = std::time::Duration::from_millis(50);
-    let modified = |folder: Folder| {
-        Ok::<_, io::Error>(store.stat(folder.path())?.map_or(SystemTime::UNIX_EPOCH, |stat| stat.modified))
-    };
-    let last_success = modified(Folder::Sent)?;
-    if last_success.duration_since(modified(Folder::Failed)?).is_ok_and(|gap| gap > SLACK) {
+    const SLACK: Duration = Duration::from_millis(50);
+    let modified =
+        |path: &Path| Ok::<_, io::Error>(store.stat(path)?.map_or(SystemTime::UNIX_EPOCH, |stat| stat.modified));
+    let last_success = modified(Folder::Sent.path())?;
+    if last_success.duration_since(modified(Folder::Failed.path())?).is_ok_and(|gap| gap > SLACK) {
         return Ok(Vec::new());
     }
     let mut unsent = Vec::new();
-    for entry in store.list(Folder::Failed.path())?.iter().filter(|entry| entry.kind == FileKind::File) {
-        let Some(path) = layout::subject_of_error(&entry.name).map(|name| Folder::Failed.join(name)) else { continue };
-        let Some(stat) = store.stat(&Folder::Failed.join(&entry.name))?.filter(|stat| stat.modified > last_success)
-        else {
-            continue;
-        };
-        if let Some(report) = report_on(store, &path)?.filter(|report| report.failure.is_of_a_send())
-            && store.exists(&path)?
-        {
-            unsent.push(Unsent {
-                path,
-                reason: report.summary(),
-                since: stat.modified,
-                is_undelivered: report.failure != Failure::Invalid,
-            });
+    // SwarmForge's daemon leaves its `.error` in the outbox.
+    for folder in [Folder::Failed, Folder::Outbox] {
+        for entry in store.list(folder.path())?.iter().filter(|entry| entry.kind == FileKind::File) {
+            let Some(name) = layout::subject_of_error(&entry.name) else { continue };
+            let (path, since) = (Folder::Failed.join(name), modified(&folder.join(&entry.name))?);
+            if since > last_success
+                && let Some(report) =
+                    report_on(store, &folder.join(name))?.filter(|report| report.failure.is_of_a_send())
+                && store.exists(&path)?
+            {
+                let is_undelivered = report.failure != Failure::Invalid;
+                unsent.push(Unsent { path, reason: report.summary(), since, is_undelivered, is_ready: false });
+            }
         }
     }
     Ok(unsent)
 }
 
 /// The `.error` beside `path`.
-pub(super) fn report_on(store: &Store, path: &std::path::Path) -> io::Result<Option<Report>> {
+fn report_on(store: &Store, path: &Path) -> io::Result<Option<Report>> {
     Ok(store.read(&layout::error_path(path))?.map(|text| Report::parse(&String::from_utf8_lossy(&text))))
 }
 
 impl Mailbox {
     /// Why `path` is in `failed/`.
-    pub fn report_on(&self, path: &std::path::Path) -> io::Result<Option<Report>> {
+    pub fn report_on(&self, path: &Path) -> io::Result<Option<Report>> {
         report_on(&self.store, path)
     }
 }

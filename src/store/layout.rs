@@ -103,13 +103,17 @@ pub fn is_arrival(path: &Path) -> bool {
     parent(path) == Folder::New.path() && name::is_handoff(file_name(path))
 }
 
+/// The names that editors and agent tools write under before they rename.
+pub fn is_temporary(name: &OsStr) -> bool {
+    let name = name.as_bytes();
+    name.starts_with(b".")
+        || [b"~".as_slice(), b".tmp", b".swp", ERROR_SUFFIX.as_bytes()].iter().any(|end| name.ends_with(end))
+        || name.windows(5).any(|part| part == b".tmp.")
+}
+
 /// Whether a file put at `path` is a send.
 pub fn is_send(path: &Path) -> bool {
-    let name = file_name(path).as_bytes();
-    let is_temporary = name.starts_with(b".")
-        || [b"~".as_slice(), b".tmp", b".swp", ERROR_SUFFIX.as_bytes()].iter().any(|end| name.ends_with(end))
-        || name.windows(5).any(|part| part == b".tmp.");
-    parent(path) == Folder::Outbox.path() && !is_temporary && !is_standard_dir(path)
+    parent(path) == Folder::Outbox.path() && !is_temporary(file_name(path)) && !is_standard_dir(path)
 }
 
 /// Whether `send` may take the file at `path` as its source, and so remove it.

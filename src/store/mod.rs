@@ -143,6 +143,13 @@ impl Store {
         self.changed(self.disk.write(path, bytes))
     }
 
+    /// Runs `change`, and leaves the time of `dir` as it was.
+    pub fn keeping_time_of(&self, dir: &Path, change: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let time = self.disk.stat(dir)?.modified;
+        change()?;
+        self.changed(self.disk.set_modified(dir, time))
+    }
+
     /// Sets the time of `path` to now, more finely than the kernel does by itself.
     pub fn touch(&self, path: &Path) -> io::Result<()> {
         self.changed(self.disk.set_modified(path, SystemTime::now()))
@@ -173,6 +180,11 @@ impl Store {
 
     pub fn sync(&self, path: &Path) -> io::Result<()> {
         self.changed(self.disk.sync(path))
+    }
+
+    /// Whether every standard directory is there.
+    pub fn is_whole(&self) -> io::Result<bool> {
+        layout::STANDARD_DIRS.iter().try_fold(true, |whole, dir| Ok(whole && self.exists(Path::new(dir))?))
     }
 
     /// Makes the standard directories that are missing, and removes what a crash left staged.

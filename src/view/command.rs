@@ -179,7 +179,9 @@ fn done(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, only: Option<&str>, t
                 (quoted(only.unwrap_or_default()), printable_path(mailbox.path().join(current.path)));
             return Ok(Reply::err(
                 Outcome::Failure,
-                format!("{no_current}: {named} is not in process, so nothing was completed\nCURRENT: {current}\n"),
+                format!(
+                    "{no_current}: {named} is not the id of work in process, so nothing was completed\nCURRENT: {current}\n"
+                ),
             ));
         }
     };

@@ -17,34 +17,37 @@ pub(super) fn readme(swarm: &Swarm, mailbox: &Mailbox) -> String {
     let roles = RoleName::join(swarm.project.roles.iter().map(|role| &role.name), ", ");
     let kinds = &swarm.project.settings.kinds;
     let sendable = kinds.iter().find(|kind| residents.names.iter().any(|role| kind.may_be_sent_by(role)));
-    let example = sendable.map(|kind| swarm.with_rules(mailbox, None, |rules| rules.example(kind))).unwrap_or_default();
+    let example =
+        sendable.map(|kind| swarm.with_rules(mailbox, None, |rules| rules.example(kind, None))).unwrap_or_default();
     let types: Vec<String> = kinds.iter().map(describe).collect();
     let types: String = types
         .chunks(types.len().div_ceil(MOST_TYPE_LINES).max(1))
         .map(|line| format!("  {}\n", line.join("; ")))
         .collect();
     let readers = match residents.is_shared() {
-        true => "Put your own role for ROLE, and in the `from` of each draft. Finish only your own task.",
-        false => "Several workers can share this inbox: each reads inbox/next@NAME and moves its own task.",
+        true => "Put your own role for ROLE, and in the `from` of each draft.",
+        false => "Workers that share this inbox each read inbox/next@NAME.",
     };
     format!(
         "\
-This is the mailbox of {me}. Run these commands in this directory, and git outside it.
+The mailbox of {me}. Run these commands in this directory, and git outside it.
 
-SEND by writing a draft into outbox/. It is delivered before the command returns:
-cat > outbox/draft <<'END'
+SEND by writing a draft into outbox/, in one go and under a new name each time.
+Every save there is a send, so do any editing in outbox/tmp/ and then mv it.
+cat > outbox/draft-1 <<'END'
 {example}END
-`to` is one or more of these, with commas between, or `all`: {roles}
-`priority` is 0 to 99, lowest first. After a blank line you may add a body of any text.
+`to` is `all`, or roles with commas between: {roles}
+`priority` is 0 to 99, lowest first. After a blank line you may add any text.
 The types, and the headers that each needs (`commit` is HEAD or a commit's id):
 {types}\
-\"Bad message\" means that nothing was sent: `cat status` says why, and failed/ has your text.
+\"Bad message\" or UNSENT means that nobody got it: `cat status` says why.
 
-RECEIVE by reading. You get the same task again until you finish it:
-  cat inbox/next{at}    (inbox/wait{at} blocks until there is one; inbox/peek{at} only looks)
+RECEIVE by reading. You get the same work until you finish it, or NO_TASK:
+cat inbox/next{at}      # inbox/wait{at} blocks for work; inbox/peek{at} only looks
+`merge_and_process.sh ROLE COMMIT` in a task asks you to merge that commit.
 
-FINISH by moving the task, whose path is on the first line that you read:
-  mv inbox/in_process/* inbox/completed/
+FINISH by moving the task or batch, whose path is on the first line you read:
+mv inbox/in_process/* inbox/completed/      # with others here, only your own
 Move it to inbox/new/ to put it back, or to failed/ to give up.
 {readers}
 "

@@ -35,10 +35,14 @@ impl Troubles {
 /// Wakes the roles of `queue` for as long as the process lives.
 pub fn run(queue: &Arc<Queue>, troubles: &Troubles) -> ! {
     let mut sleepers: HashMap<RoleName, Sleeper> = HashMap::new();
+    let mut last_channel = None;
     loop {
         let heard = queue.bell().rings();
         let swarm = queue.swarm();
-        let channel = Channel::of(&swarm.project);
+        // `git clean` takes `tmux-socket` together with `roles.tsv`, and the last of each stays in force.
+        let was_cleaned = || swarm.project.settings.delivers_itself() && !swarm.project.checkout.roles_file().exists();
+        let channel = Channel::of(&swarm.project).or_else(|| last_channel.clone().filter(|_| was_cleaned()));
+        last_channel = channel.clone().or(last_channel);
         sleepers.retain(|role, _| channel.is_some() && swarm.mailbox_of(role).is_some());
         if let Some(channel) = &channel {
             for (role, mailbox) in swarm.roles() {

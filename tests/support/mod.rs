@@ -75,7 +75,11 @@ impl Swarm {
         let dirs = Path::new(BINARY).parent().map(Path::to_owned).into_iter().chain(std::env::split_paths(&path));
         let mut command = Command::new("bash");
         command.arg("-c").arg(script).current_dir(dir).stdin(Stdio::null()).process_group(0).env_clear();
-        command.env("PATH", std::env::join_paths(dirs).unwrap()).env("LC_ALL", "C").env("GIT_CONFIG_NOSYSTEM", "1");
+        command
+            .env("PATH", std::env::join_paths(dirs).unwrap())
+            .env("LC_ALL", "C")
+            .env("SHELL", "/bin/sh")
+            .env("GIT_CONFIG_NOSYSTEM", "1");
         command.env("HOME", self.scratch.path()).env("PROJECT", &self.root).env("REPOSITORY", REPOSITORY);
         command.env("BASH_ENV", Path::new(REPOSITORY).join("tests/support/helpers.sh"));
         for person in ["AUTHOR", "COMMITTER"] {
