@@ -12,11 +12,12 @@ pub const EXAMPLES: &str = "\
 Examples:
   handoff-fs init coder QA && handoff-fs mount
   cd .swarmforge/handoffs
-  printf 'type: note\\nto: QA\\npriority: 50\\nmessage: hello\\n' > outbox/draft
+  printf 'type: note\\nto: QA\\npriority: 50\\nmessage: hi\\n' > outbox/hi
   cat inbox/next
   mv inbox/in_process/* inbox/completed/
 
-Exit codes: 0 success, 1 misuse or failure, 2 invalid draft or ambiguous queue.";
+Exit codes:
+  0 success, 1 misuse or failure, 2 invalid draft or ambiguous queue";
 
 /// Durable mailboxes for coding agents: send by writing, claim by reading, finish by moving
 #[derive(Parser)]

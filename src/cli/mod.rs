@@ -4,6 +4,7 @@ mod agent;
 mod arguments;
 mod demo;
 mod doctor;
+mod hops;
 mod init;
 mod install;
 mod man;
