@@ -15,7 +15,7 @@ printf '[weights]\n' >"$scratch/fsx.toml"
 printf '%s = 1\n' close_open posix_fallocate punch_hole sendfile posix_fadvise copy_file_range >>"$scratch/fsx.toml"
 # Several short runs, since fsx slows down as its own mappings pile up.
 for seed in {1..10}; do
-    "$suites/bin/fsx" -f "$scratch/fsx.toml" -N 10000 -S $seed -P "$scratch" "$plain/fsx"
+    "$suites/bin/fsx" -f "$scratch/fsx.toml" -N 10000 -S "$seed" -P "$scratch" "$plain/fsx"
 done
 
 here=$repository/tests/as-root
