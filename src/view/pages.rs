@@ -40,7 +40,7 @@ cat > outbox/draft-1 <<'END'
 `priority` is 0 to 99, lowest first. After a blank line you may add any text.
 The types, and the headers that each needs (`commit` is HEAD or a commit's id):
 {types}\
-\"Bad message\" or UNSENT means that nobody got it: `cat status` says why.
+\"Bad message\" or UNSENT means that a send failed: `cat status` says why.
 
 RECEIVE by reading. You get the same work until you finish it, or NO_TASK:
 cat inbox/next{at}      # inbox/wait{at} blocks for work; inbox/peek{at} only looks
