@@ -104,8 +104,25 @@ impl View {
         }
     }
 
+    /// Who reads a given file depends on the roles, which may change during a wait.
+    fn follow_role_changes(&mut self) {
+        for mut waiter in std::mem::take(&mut self.waiters.parked) {
+            let Some(reader) = self.blocked_reader(waiter.node, OFlags::RDONLY) else {
+                // Its read will say why it is nobody's.
+                (waiter.answer)(self.open(waiter.node, OFlags::RDONLY, Thread(0)));
+                continue;
+            };
+            if reader != waiter.reader {
+                waiter.listener = self.mailbox.listen(&reader.role);
+                waiter.reader = reader;
+            }
+            self.waiters.parked.push(waiter);
+        }
+    }
+
     fn release_waiters(&mut self) {
         self.waiters.turns.retain(|_, turn| turn.ends > Instant::now());
+        self.follow_role_changes();
         let ready = match self.ready_readers() {
             Ok(ready) => ready,
             Err(error) => return self.turn_away(Errno::from_io_error(&error).unwrap_or(Errno::IO)),
