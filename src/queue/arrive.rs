@@ -20,7 +20,13 @@ impl Locked<'_> {
                 return if held.handoff.body() == handoff.body() { Ok(()) } else { Err(Errno::EXIST.into()) };
             }
             // Under the name of earlier mail, it could never be claimed or completed.
-            if self.store.exists(&Folder::InProcess.join(name))? || self.store.exists(&Folder::Completed.join(name))? {
+            let is_reused = self.store.exists(&Folder::InProcess.join(name))?
+                || self.store.exists(&Folder::Completed.join(name))?;
+            // handoffd gives every copy one name, even for roles that share this inbox.
+            let is_neighbours = self.residents.is_shared()
+                && self.store.stat(&path)?.is_some_and(|stat| stat.len > 0)
+                && self.residents.owner_at(self.store, &path)? != Some(role);
+            if is_reused || is_neighbours {
                 path = Folder::New.join(self.standard_name(&handoff, role));
             }
         }
