@@ -90,7 +90,7 @@ impl Agent {
             file.map_or(Ok(Box::new(io::stdin())), |file| Ok(Box::new(File::open(file)?)));
         input
             .and_then(|input| input.take(MAX_STORED_BYTES as u64 + 1).read_to_end(&mut text))
-            .with_context(|| format!("cannot read {}", file.unwrap_or(Path::new("standard input")).display()))?;
+            .with_context(|| self.explain_unreadable(file))?;
 
         // A pipe, such as /dev/stdin, is only read.
         let file =
@@ -127,6 +127,20 @@ impl Agent {
 
     pub fn done(&self, worker: Option<WorkerName>, only: Option<String>, then_next: bool) -> Result<ExitCode> {
         finish(&self.ask(Action::Done { worker, only, then_next })?)
+    }
+
+    /// An agent that hears only "cannot read" of a draft that has been sent would send it again.
+    fn explain_unreadable(&self, file: Option<&Path>) -> String {
+        let Some(file) = file else { return "cannot read standard input".to_owned() };
+        let in_mailbox = || {
+            let dir = std::path::absolute(file).ok()?.parent()?.canonicalize().ok()?;
+            Some(dir.strip_prefix(self.mailbox.path()).ok()?.join(file.file_name()?))
+        };
+        let hint = match in_mailbox() {
+            Some(path) if layout::is_send(&path) => " (writing to outbox/ is a send: look in sent/ and failed/)",
+            _ => "",
+        };
+        format!("cannot read {}{hint}", file.display())
     }
 
     fn ask(&self, action: Action) -> Result<Reply> {

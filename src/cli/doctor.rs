@@ -98,6 +98,7 @@ fn examine(checkout: &Checkout) -> Result<(Vec<Finding>, Option<&'static str>)> 
         findings.extend(dead.map(|mounted| finding(format!("{} is a stale mount", mounted.point.display()), REPAIR)));
     }
     for (mailbox, reach) in &observer.mailboxes {
+        findings.extend(worktree_finding(mailbox));
         findings.extend(mailbox_findings(&observer, mailbox, reach));
     }
     findings.extend(wake_findings(&observer));
@@ -132,6 +133,18 @@ fn daemon_findings(observer: &Observer) -> Vec<Finding> {
         ));
     }
     findings
+}
+
+/// A mount stops `git worktree remove` half way, and what is left goes on taking mail.
+fn worktree_finding(mailbox: &Mailbox) -> Option<Finding> {
+    let worktree = &mailbox.worktree;
+    (worktree.exists() && Checkout::own_git_dir(worktree).is_none()).then(|| {
+        finding(
+            format!("{}: {} is not a git worktree, but still takes mail", names(mailbox), worktree.display()),
+            "remove the role from .swarmforge/roles.tsv; or run `handoff-fs unmount --role ROLE`, move the \
+             directory aside, and restore it with `git worktree add`",
+        )
+    })
 }
 
 fn mailbox_findings(observer: &Observer, mailbox: &Mailbox, reach: &Reach) -> Vec<Finding> {

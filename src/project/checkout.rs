@@ -28,19 +28,24 @@ impl Checkout {
 
     /// The main checkout that `top` is a worktree of.
     pub fn of_worktree(top: &Path) -> Option<Self> {
-        let dot_git = top.join(".git");
-        let own_git_dir = match fs::read_to_string(&dot_git) {
-            Ok(link) => top.join(link.strip_prefix("gitdir:")?.trim()),
-            Err(_) => dot_git,
-        };
+        let own_git_dir = Self::own_git_dir(top)?;
         let Ok(common) = fs::read_to_string(own_git_dir.join("commondir")) else {
-            let git_dir = own_git_dir.canonicalize().ok().filter(|dir| dir.join("HEAD").exists())?;
-            return Some(Self { root: top.to_owned(), git_dir });
+            return Some(Self { root: top.to_owned(), git_dir: own_git_dir.canonicalize().ok()? });
         };
         let git_dir = own_git_dir.join(common.trim()).canonicalize().ok()?;
         // Otherwise the main checkout is a submodule, which the search meets further up.
         let root = git_dir.parent().filter(|_| git_dir.ends_with(".git"))?.to_owned();
         Some(Self { root, git_dir })
+    }
+
+    /// Where git keeps the state of the worktree at `top`, if it is one.
+    pub fn own_git_dir(top: &Path) -> Option<PathBuf> {
+        let dot_git = top.join(".git");
+        let dir = match fs::read_to_string(&dot_git) {
+            Ok(link) => top.join(link.strip_prefix("gitdir:")?.trim()),
+            Err(_) => dot_git,
+        };
+        dir.join("HEAD").exists().then_some(dir)
     }
 
     pub fn roles_file(&self) -> PathBuf {
