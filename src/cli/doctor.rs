@@ -6,18 +6,22 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::mount::{PATIENCE, clear_up_after_daemon};
-use super::observer::{DaemonState, Observer, Reach, names};
+use super::mount::{PATIENCE, clear_up_after_daemon, unmount};
+use super::observer::{DaemonState, Observer, Reach, names, worktree_problem};
+use super::orphans;
 use super::screen::{self, GOOD, WARNING};
 use crate::daemon::control::{self, Request};
-use crate::daemon::{guardian, handoffd, instance};
 use crate::fuse;
 use crate::handoff::RoleName;
 use crate::handoff::text::printable;
-use crate::project::{Checkout, Project};
-use crate::queue::audit::Flaw;
-use crate::queue::{Mailbox, Queue, Unsent};
+use crate::instance;
+use crate::legacy::handoffd;
+use crate::project::{self, Checkout, Project};
+use crate::queue::audit::{Flaw, audit};
+use crate::queue::unsent::UnsentState;
+use crate::queue::{Mailbox, Swarm, Unsent, recover};
 use crate::store::Folder;
+use crate::sys::mounts;
 use crate::wake::tmux::Tmux;
 
 const REPAIR: &str = "run `handoff-fs doctor --repair`";
@@ -66,6 +70,13 @@ pub fn run(checkout: &Checkout, repair: bool) -> Result<ExitCode> {
 
 /// Stale mounts, and recovery as at a start, except that unfinished drafts stay.
 fn apply_safe_cures(checkout: &Checkout) -> Result<()> {
+    checkout.check_owner()?;
+    if let Err(project::Error::Relocated(relocation)) = Project::without_settings(checkout.clone()) {
+        // A daemon that was moved with its project knows only the old paths.
+        unmount(checkout, Vec::new())?;
+        relocation.mend(checkout)?;
+    }
+    checkout.put_back_setup()?;
     if let Some(daemon) = instance::running(checkout)? {
         let response =
             control::ask(checkout, daemon.pid, &Request::Repair, PATIENCE).context("the daemon does not answer")?;
@@ -75,7 +86,7 @@ fn apply_safe_cures(checkout: &Checkout) -> Result<()> {
     // SwarmForge's daemon takes no lock, and could deliver an outbox at the same time as we do.
     match Project::load(checkout.clone()) {
         Ok(project) if handoffd::running(checkout).is_none() => {
-            Ok(Queue::on_disk(project, Arc::default()).swarm().repair()?)
+            Ok(recover::repair(&Swarm::for_command(project, Arc::default()))?)
         }
         _ => Ok(()),
     }
@@ -83,9 +94,11 @@ fn apply_safe_cures(checkout: &Checkout) -> Result<()> {
 
 /// The problems, and what else the user should know.
 fn examine(checkout: &Checkout) -> Result<(Vec<Finding>, Option<&'static str>)> {
-    let stale = guardian::mounts_of(checkout)?;
+    let stale = instance::mounts_of(checkout)?;
     let project = match Project::load(checkout.clone()) {
         Ok(project) => project,
+        Err(project::Error::Relocated(relocation)) => return Ok((vec![finding(relocation.to_string(), REPAIR)], None)),
+        Err(error @ project::Error::OtherOwner { .. }) => return Err(error.into()),
         Err(error) => {
             let cure = "put that file right; a running daemon keeps its last good copy";
             return Ok((vec![finding(error.to_string(), cure)], None));
@@ -94,16 +107,17 @@ fn examine(checkout: &Checkout) -> Result<(Vec<Finding>, Option<&'static str>)> 
     let observer = Observer::new(project)?;
     let mut findings = daemon_findings(&observer);
     if matches!(observer.daemon, DaemonState::Dead | DaemonState::Stopped | DaemonState::Handoffd) {
-        let dead = stale.iter().filter(|mounted| fuse::is_dead(&mounted.point));
+        let dead = stale.iter().filter(|mounted| mounts::is_dead(&mounted.point));
         findings.extend(dead.map(|mounted| finding(format!("{} is a stale mount", mounted.point.display()), REPAIR)));
     }
     for (mailbox, reach) in &observer.mailboxes {
         findings.extend(worktree_finding(mailbox));
         findings.extend(mailbox_findings(&observer, mailbox, reach));
     }
+    findings.extend(orphans::find(&observer).into_iter().map(|(problem, cure)| finding(problem, cure)));
     findings.extend(wake_findings(&observer));
     let readable: Vec<&Mailbox> = observer.readable().collect();
-    findings.extend(observer.swarm.audit(&readable).into_iter().map(|(mailbox, flaw)| explain(mailbox, flaw)));
+    findings.extend(audit(&readable).into_iter().map(|(mailbox, flaw)| explain(mailbox, flaw)));
     Ok((findings, observer.wake_notice()))
 }
 
@@ -125,7 +139,7 @@ fn daemon_findings(observer: &Observer) -> Vec<Finding> {
     );
 
     let others = handoffd::all_running(&project.checkout);
-    let allowed = usize::from(!(is_running && project.settings.delivers_itself()));
+    let allowed = usize::from(!(is_running && observer.swarm.policy.delivers));
     for pid in others.iter().skip(allowed) {
         findings.push(finding(
             format!("a second daemon, SwarmForge's handoffd, is delivering too (pid {pid})"),
@@ -135,16 +149,8 @@ fn daemon_findings(observer: &Observer) -> Vec<Finding> {
     findings
 }
 
-/// A mount stops `git worktree remove` half way, and what is left goes on taking mail.
 fn worktree_finding(mailbox: &Mailbox) -> Option<Finding> {
-    let worktree = &mailbox.worktree;
-    (worktree.exists() && Checkout::own_git_dir(worktree).is_none()).then(|| {
-        finding(
-            format!("{}: {} is not a git worktree, but still takes mail", names(mailbox), worktree.display()),
-            "remove the role from .swarmforge/roles.tsv; or run `handoff-fs unmount --role ROLE`, move the \
-             directory aside, and restore it with `git worktree add`",
-        )
-    })
+    worktree_problem(&mailbox.worktree).map(|(problem, cure)| finding(format!("{}: {problem}", names(mailbox)), cure))
 }
 
 fn mailbox_findings(observer: &Observer, mailbox: &Mailbox, reach: &Reach) -> Vec<Finding> {
@@ -156,30 +162,23 @@ fn mailbox_findings(observer: &Observer, mailbox: &Mailbox, reach: &Reach) -> Ve
         }
         Reach::Failed(error) => vec![unreadable(mailbox, error)],
         Reach::StaleMount | Reach::NotMadeYet => Vec::new(),
-        Reach::Plain | Reach::Mounted => match observer.swarm.unsent(mailbox) {
+        Reach::Plain | Reach::Mounted => match observer.unsent(mailbox) {
             Err(error) => vec![unreadable(mailbox, &error)],
-            Ok(unsent) => {
-                // The audit tells more about a sealed handoff that somebody lacks.
-                let drafts = unsent.iter().filter(|entry| !entry.is_undelivered);
-                let cure = |entry: &Unsent| match entry.is_ready {
-                    true => "run `handoff-fs mount`, which sends it",
-                    false => "finish or correct it and put it in outbox/, or delete it",
-                };
-                drafts
-                    .map(|entry| {
-                        finding(
-                            format!(
-                                "{who}: {} was not sent: {}",
-                                mailbox.path().join(&entry.path).display(),
-                                entry.reason
-                            ),
-                            cure(entry),
-                        )
-                    })
-                    .collect()
-            }
+            Ok(unsent) => unsent.iter().map(|entry| unsent_finding(mailbox, entry)).collect(),
         },
     }
+}
+
+fn unsent_finding(mailbox: &Mailbox, Unsent { path, reason, state, .. }: &Unsent) -> Finding {
+    let problem = format!("{}: {} was not sent: {reason}", names(mailbox), mailbox.path().join(path).display());
+    let cure = match state {
+        UnsentState::NeedsWriter => "finish or correct it and put it in outbox/, or delete it",
+        UnsentState::NeedsDaemon => "run `handoff-fs mount`, which sends it",
+        UnsentState::Undelivered => {
+            "remove that cause and move it into outbox/, which delivers it to those who lack it; or delete it"
+        }
+    };
+    finding(problem, cure)
 }
 
 fn unreadable(mailbox: &Mailbox, error: &std::io::Error) -> Finding {
@@ -210,7 +209,7 @@ fn wake_findings(observer: &Observer) -> Vec<Finding> {
                 let cure = "start the agent in that session and have it read inbox/next, which resumes any task that it had; \
                             or correct column 4 of .swarmforge/roles.tsv";
                 findings.extend(
-                    Tmux::find(&panes, &role.tmux_session)
+                    tmux.find(&panes, &role.tmux_session)
                         .err()
                         .map(|problem| finding(format!("{}: {problem}", role.name), cure)),
                 );
@@ -253,10 +252,12 @@ fn explain(mailbox: &Mailbox, flaw: Flaw) -> Finding {
         Flaw::Gap { path, lacking } => {
             let verb = if path.starts_with(Folder::Sent.path()) { "copy" } else { "move" };
             let problem = format!("{who}: {} is not held by {}", absolute(&path), RoleName::join(&lacking, ", "));
-            finding(
-                problem,
-                format!("{verb} it into {}, which delivers it to those who lack it", absolute(Folder::Outbox.path())),
-            )
+            let cure = format!(
+                "they may have finished it before their copy was removed; if they have not, {verb} it into {}, which \
+                 delivers it to them again and so redoes the work",
+                absolute(Folder::Outbox.path())
+            );
+            finding(problem, cure)
         }
         Flaw::Unreadable(error) => unreadable(mailbox, &error),
     }

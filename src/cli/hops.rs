@@ -167,13 +167,13 @@ fn read_labels(files: &[&Stored]) -> Result<Vec<Label>> {
 
 /// Oldest first.
 fn hops_in(files: &[Stored]) -> io::Result<Vec<Hop>> {
-    let now = Timestamp::now();
     let (mut hops, mut unheld) = (Vec::new(), Vec::new());
     for Stored { mailbox, folder, path } in files {
         let Some(head) = mailbox.head(path)? else { continue };
-        let hop = |to: &str, state: State| Hop::new(&head, to, state, &mailbox.path().join(path), now);
-        let residents = mailbox.residents();
-        let owner = residents.owner(&head).map_or("", |role| role.as_str());
+        let hop =
+            |to: &str, state: State| Hop::new(&head, to, state, &mailbox.path().join(path), mailbox.clock().now());
+        let roles = mailbox.roles();
+        let owner = roles.owner(&head).map_or("", |role| role.as_str());
         match folder {
             Folder::New => hops.push(hop(owner, State::New)),
             Folder::InProcess => hops.push(hop(owner, State::InProcess)),

@@ -6,15 +6,15 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::screen;
 use crate::handoff::RoleName;
 use crate::handoff::text::printable_path;
-use crate::project::child::output_within;
-use crate::project::{Checkout, Project, ReceiveMode, git};
-use crate::queue::Queue;
+use crate::project::{self, Checkout, Project, ReceiveMode, git};
+use crate::queue::{self, Patience, Swarm};
 use crate::store::{if_present, is_covered};
+use crate::sys::child::output_within;
 
 const EXCLUDED: [&str; 2] = [".swarmforge/", ".worktrees/"];
 /// Enough to check out a very large repository.
@@ -51,8 +51,9 @@ pub fn run(checkout: &Checkout, roles: &[NewRole]) -> Result<()> {
     }
     fs::create_dir_all(root.join(".swarmforge"))?;
     fs::write(checkout.roles_file(), table)?;
-    for mailbox in Queue::on_disk(Project::load(checkout.clone())?, Arc::default()).swarm().mailboxes() {
-        if let Err(error) = mailbox.lock()
+    for mailbox in Swarm::for_command(Project::load(checkout.clone())?, Arc::default()).mailboxes() {
+        // Locking a store makes its directories. One that is locked already has them.
+        if let Err(queue::Error::Disk(error)) = mailbox.lock(Patience::Brief)
             && !is_covered(&error)
         {
             return Err(error).with_context(|| format!("cannot make {}", mailbox.path().display()));
@@ -79,6 +80,11 @@ fn roles_table(root: &Path, planned: &[(&NewRole, PathBuf)]) -> Result<String> {
 
 /// Everything that could fail, before anything is changed.
 fn check(checkout: &Checkout, planned: &[(&NewRole, PathBuf)], table: &str) -> Result<()> {
+    if let Err(error @ (project::Error::Relocated(_) | project::Error::OtherOwner { .. })) =
+        Project::without_settings(checkout.clone())
+    {
+        return Err(error.into());
+    }
     if if_present(fs::read(checkout.roles_file()))?.is_some_and(|existing| existing != table.as_bytes()) {
         bail!("{} has other roles already; edit it, or remove it first", checkout.roles_file().display());
     }
@@ -89,7 +95,7 @@ fn check(checkout: &Checkout, planned: &[(&NewRole, PathBuf)], table: &str) -> R
             role.name
         );
         if worktree.exists() {
-            let is_worktree = Checkout::of_worktree(worktree).as_ref() == Some(checkout);
+            let is_worktree = Checkout::of_worktree(worktree).is_some_and(|found| found.git_dir == checkout.git_dir);
             ensure!(
                 is_worktree,
                 "{} is in the way, and is no worktree of this repository; move it",
@@ -111,7 +117,7 @@ fn branch(role: &RoleName) -> String {
 }
 
 fn run_git(root: &Path, arguments: &[&str]) -> Result<String> {
-    output_within(git(root).args(arguments), GIT_TIME_LIMIT).map_err(|problem| anyhow!(problem))
+    output_within(git(root).args(arguments), GIT_TIME_LIMIT).map_err(Into::into)
 }
 
 fn add_worktree(root: &Path, role: &RoleName, worktree: &Path) -> Result<()> {

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::screen;
 use crate::handoff::text::printable_path;
+use crate::legacy::Policy;
 use crate::project::{Checkout, Project, Settings};
 use crate::store::{if_present, layout};
 
@@ -47,12 +48,12 @@ fn is_ours(text: &str) -> bool {
 
 pub fn install(checkout: &Checkout) -> Result<()> {
     let dir = checkout.scripts_dir();
-    let settings = match checkout.roles_file().exists() {
+    let settings = match checkout.has_roles() {
         true => Project::load(checkout.clone())?.settings,
         false => Settings::load(checkout, None)?,
     };
     ensure!(
-        settings.delivers_itself(),
+        Policy::of(&settings).delivers,
         "delivery is \"handoffd\": this SwarmForge's daemon keeps a task board and approvals, and must stay. \
          Run `handoff-fs mount` beside the swarm instead"
     );
@@ -105,6 +106,7 @@ fn write_script(script: &Path, text: &str) -> Result<()> {
 }
 
 pub fn uninstall(checkout: &Checkout) -> Result<()> {
+    checkout.check_owner()?;
     let dir = checkout.scripts_dir();
     let mut changed = 0;
     for script in WRAPPERS.iter().map(|&(name, _)| name).chain([MERGE_NAME]).map(|name| dir.join(name)) {

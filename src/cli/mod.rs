@@ -10,6 +10,7 @@ mod install;
 mod man;
 mod mount;
 mod observer;
+mod orphans;
 mod screen;
 mod status;
 mod trace;
@@ -25,6 +26,7 @@ use self::arguments::{Arguments, Command};
 use crate::daemon::{guardian, launch};
 use crate::handoff::text::printable;
 use crate::project::{Checkout, Project};
+use crate::sys::wait::within;
 
 pub fn run() -> ExitCode {
     let arguments = match Arguments::try_parse() {
@@ -44,20 +46,22 @@ pub fn run() -> ExitCode {
 fn dispatch(Arguments { directory, command }: Arguments) -> Result<ExitCode> {
     let here = || -> Result<PathBuf> {
         match &directory {
-            Some(dir) => dir.canonicalize().with_context(|| format!("cannot use -C {}", dir.display())),
+            // It may be in a mount whose daemon is suspended.
+            Some(dir) => {
+                let given = dir.clone();
+                within(mount::PATIENCE, move || given.canonicalize())
+                    .with_context(|| format!("cannot use -C {}", dir.display()))
+            }
             None => std::env::current_dir()
                 .context("cannot find the current directory; if it was in a mount that has ended, `cd` into it again"),
         }
     };
     let checkout = || Ok::<_, anyhow::Error>(Checkout::find(&here()?)?);
     let project = || Ok(Project::load(checkout()?)?);
-    let agent = || agent::Agent::new(checkout()?, &here()?);
     match command {
-        Command::Send { file } => return agent()?.send(file.as_deref()),
-        Command::Next { wait, worker, json } => {
-            return agent()?.next(worker, wait, json);
-        }
-        Command::Done { id, worker, next } => return agent()?.done(worker, id, next),
+        Command::Send { file } => return agent::send(&here()?, file.as_deref()),
+        Command::Next { wait, worker, json } => return agent::next(&here()?, worker, wait, json),
+        Command::Done { id, worker, next } => return agent::done(&here()?, worker, id, next),
         Command::Doctor { repair } => return doctor::run(&checkout()?, repair),
         Command::Init { roles } => init::run(&Checkout::nearest(&here()?)?, &roles),
         Command::Mount(options) => mount::mount(&project()?, &options),

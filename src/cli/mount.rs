@@ -8,13 +8,15 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::arguments::MountOptions;
 use super::screen;
 use crate::daemon::control::{self, Report, Request};
-use crate::daemon::instance::{self, Instance, Process};
-use crate::daemon::{Daemon, Selection, guardian, handoffd, launch};
+use crate::daemon::{Daemon, Selection, launch};
 use crate::fuse;
 use crate::handoff::RoleName;
-use crate::handoff::text::printable;
+use crate::instance::{self, Instance};
+use crate::legacy::handoffd;
 use crate::project::{Checkout, Project};
 use crate::store::layout::STORE_DIR;
+use crate::sys::Clock;
+use crate::sys::process::Process;
 
 /// Longer than any one operation, including one that waits for git.
 pub(super) const PATIENCE: Duration = Duration::from_secs(15);
@@ -27,6 +29,12 @@ pub fn mount(project: &Project, options: &MountOptions) -> Result<()> {
         MountOptions { roles, .. } if roles.is_empty() => Selection::All,
         MountOptions { roles, .. } => Selection::Roles(roles.clone()),
     };
+    if !project.roles.iter().any(|role| role.worktree.is_dir()) {
+        bail!(
+            "no role's worktree exists; correct column 3 of {}, or restore them with `git worktree add`",
+            project.checkout.roles_file().display()
+        );
+    }
     if matches!(selection, Selection::All | Selection::Roles(_)) {
         fuse::check_access()?;
     }
@@ -37,10 +45,21 @@ pub fn mount(project: &Project, options: &MountOptions) -> Result<()> {
             "handoff-fs: note: a shell that is in a mailbox sees a new mount only after `cd \"$PWD\"`\n",
         )?;
     }
+    project.checkout.put_back_setup()?;
+    let was_running = instance::running(&project.checkout)?.is_some();
     let (daemon, report) = match options.foreground {
         true => launch::here(project, &selection)?,
         false => (None, launch::in_background(project, &selection)?),
     };
+    if selection == Selection::All && report.mounts.is_empty() {
+        match daemon {
+            // Its guardian ends with this process, and nothing is mounted.
+            Some(_) => handoffd::remove_pid(&project.checkout)?,
+            None if was_running => {}
+            None => unmount(&project.checkout, Vec::new())?,
+        }
+        bail!("no mailbox could be mounted: {}; `handoff-fs doctor` has the cure", report.warnings.join("; "));
+    }
     let described = describe(project, &report);
     daemon.map_or(described, Daemon::serve)
 }
@@ -50,7 +69,7 @@ fn describe(project: &Project, report: &Report) -> Result<()> {
     let missing =
         missing.iter().map(|role| format!("the worktree of {} is missing: {}", role.name, role.worktree.display()));
     for warning in missing.chain(report.warnings.iter().cloned()) {
-        screen::print_error(&format!("handoff-fs: warning: {}\n", printable(&warning)))?;
+        screen::warn(&warning)?;
     }
     let (mounted, plain): (Vec<_>, Vec<_>) =
         present.into_iter().partition(|role| report.mounts.contains_key(&role.worktree));
@@ -59,7 +78,7 @@ fn describe(project: &Project, report: &Report) -> Result<()> {
             screen::print(&format!("{how}: {}\n", RoleName::join(roles.iter().map(|role| &role.name), ", ")))?;
         }
     }
-    if !project.settings.delivers_itself() {
+    if report.leaves_delivery {
         screen::print("SwarmForge's handoffd does the delivering and waking.\n")?;
     }
     Ok(())
@@ -90,9 +109,9 @@ pub fn unmount(checkout: &Checkout, roles: Vec<RoleName>) -> Result<()> {
 
 /// Removes the mounts and the pid file that a killed daemon left.
 pub(super) fn clear_up_after_daemon(checkout: &Checkout) -> Result<()> {
-    let Some(_instance) = Instance::acquire(checkout)? else {
+    let Some(_instance) = Instance::acquire(checkout, &Clock::system())? else {
         bail!("another daemon has just started; if a service restarts it, stop that service");
     };
-    guardian::clear_mounts(checkout)?;
+    instance::clear_mounts(checkout)?;
     Ok(handoffd::remove_pid(checkout)?)
 }

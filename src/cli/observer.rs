@@ -1,7 +1,7 @@
 //! A read-only look at a whole swarm, for `status`, `trace` and `doctor`.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,12 +9,13 @@ use anyhow::Result;
 use serde::Serialize;
 
 use crate::daemon::control::{self, Report, Request};
-use crate::daemon::{handoffd, instance};
-use crate::fuse;
 use crate::handoff::RoleName;
-use crate::project::{Delivery, Project};
-use crate::queue::{Mailbox, Queue, Swarm};
+use crate::instance;
+use crate::legacy::handoffd;
+use crate::project::{Checkout, Deliverer, Project};
+use crate::queue::{Mailbox, Swarm, Unsent, unsent};
 use crate::store::{Directories, is_covered};
+use crate::sys::{files, mounts};
 use crate::wake::tmux::Tmux;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -70,22 +71,22 @@ impl Observer {
         let is_stuck = matches!(&answer, Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock);
         let report = answer.and_then(Result::ok).and_then(Result::ok).unwrap_or_default();
         if report.leaves_delivery {
-            project.settings.delivery = Delivery::Handoffd;
+            project.settings.delivery = Deliverer::Handoffd;
         }
 
         let directories = Arc::new(Directories::default());
-        let swarm = Queue::on_disk(project, directories.clone()).swarm();
+        let swarm = Swarm::for_command(project, directories.clone());
         let reach = |mailbox: &Mailbox| match mailbox.reach() {
             Ok(()) => Reach::Plain,
             Err(error) if is_covered(&error) && is_stuck => {
                 Reach::Failed(io::Error::other("its daemon does not answer"))
             }
-            Err(error) if is_covered(&error) && fuse::is_dead(&mailbox.path()) => Reach::StaleMount,
+            Err(error) if is_covered(&error) && mounts::is_dead(&mailbox.path()) => Reach::StaleMount,
             Err(error) if is_covered(&error) => {
                 // Beneath the mount is thirty times faster. From a sandbox, the mount itself has to do.
                 let beneath = pid
                     .zip(report.mounts.get(&mailbox.worktree))
-                    .map(|(pid, fd)| PathBuf::from(format!("/proc/{pid}/fd/{fd}")));
+                    .map(|(pid, &fd)| files::path_through(pid.as_raw_pid(), fd));
                 let attach = |path: &Path| directories.of(&mailbox.worktree).attach_at(path);
                 let attached = beneath.and_then(|path| attach(&path).ok()).map_or_else(|| attach(&mailbox.path()), Ok);
                 attached.map_or_else(Reach::Failed, |()| Reach::Mounted)
@@ -112,6 +113,13 @@ impl Observer {
         self.mailboxes.iter().filter(|(_, reach)| reach.is_readable()).map(|(mailbox, _)| mailbox.as_ref())
     }
 
+    /// The unfinished drafts and failed sends of a mailbox, with those that only the daemon knows of.
+    pub fn unsent(&self, mailbox: &Mailbox) -> io::Result<Vec<Unsent>> {
+        let mut entries = unsent::list(&self.swarm, mailbox)?;
+        entries.extend(self.report.unsent.get(&mailbox.worktree).into_iter().flatten().cloned());
+        Ok(entries)
+    }
+
     /// What is wrong with the daemon, and the cure.
     pub fn daemon_problem(&self) -> Option<(&'static str, &'static str)> {
         match self.daemon {
@@ -134,8 +142,7 @@ impl Observer {
     /// Why nobody is woken, where that may be meant.
     pub fn wake_notice(&self) -> Option<&'static str> {
         let Project { checkout, settings, .. } = &self.swarm.project;
-        let has_no_means =
-            settings.delivers_itself() && settings.wake.command.is_none() && Tmux::of(checkout).is_none();
+        let has_no_means = self.swarm.policy.wakes && settings.wake.command.is_none() && Tmux::of(checkout).is_none();
         match self.daemon {
             DaemonState::Stopped => Some("Nobody is woken until you run `handoff-fs mount`."),
             DaemonState::Running if has_no_means => Some("Wake-ups are off: there is no .swarmforge/tmux-socket."),
@@ -144,7 +151,15 @@ impl Observer {
     }
 }
 
+/// A mount stops `git worktree remove` half way, and what is left goes on taking mail. This gives the cure too.
+pub fn worktree_problem(worktree: &Path) -> Option<(String, &'static str)> {
+    let cure = "remove the role from .swarmforge/roles.tsv; or run `handoff-fs unmount --role ROLE`, move the \
+                directory aside, and restore it with `git worktree add`";
+    (worktree.exists() && !Checkout::is_worktree(worktree))
+        .then(|| (format!("{} is not a git worktree, but still takes mail", worktree.display()), cure))
+}
+
 /// Who a mailbox belongs to, for a message.
 pub fn names(mailbox: &Mailbox) -> String {
-    RoleName::join(&mailbox.residents().names, ", ")
+    RoleName::join(&mailbox.roles().names, ", ")
 }

@@ -6,6 +6,8 @@ use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use comfy_table::{CellAlignment, ColumnConstraint, Row, Table, Width, presets};
 
+use crate::handoff::text::printable;
+
 pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();
 pub const GOOD: Style = AnsiColor::Green.on_default();
@@ -34,6 +36,10 @@ pub fn print_raw(bytes: &[u8]) -> Result<()> {
 
 pub fn print_error(text: &str) -> Result<()> {
     deliver(io::stderr(), text.as_bytes()).map(drop)
+}
+
+pub fn warn(warning: &str) -> Result<()> {
+    print_error(&format!("handoff-fs: warning: {}\n", printable(warning)))
 }
 
 /// The terminal's width. Off a terminal, nothing needs to be cut or wrapped.

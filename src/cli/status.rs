@@ -8,11 +8,12 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::observer::{DaemonState, Observer, Reach};
+use super::observer::{DaemonState, Observer, Reach, worktree_problem};
+use super::orphans;
 use super::screen::{self, BOLD, DIM, GOOD, WARNING};
 use crate::handoff::text::{printable, span};
 use crate::handoff::{RoleName, WorkerName, header};
-use crate::project::{Checkout, Delivery, Project, ReceiveMode, Role};
+use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role};
 use crate::queue::survey::Tally;
 use crate::queue::{Assignment, Mailbox, Unsent};
 use crate::store::Folder;
@@ -26,7 +27,7 @@ struct Status {
     project: String,
     daemon: DaemonState,
     pid: Option<i32>,
-    delivery: Delivery,
+    delivery: Deliverer,
     #[serde(skip)]
     wake_notice: Option<&'static str>,
     attention: Vec<String>,
@@ -107,7 +108,7 @@ fn gather(observer: &Observer) -> Status {
             Ok::<_, io::Error>(Contents {
                 tallies: mailbox.tally()?,
                 work: mailbox.work_in_process()?,
-                unsent: observer.swarm.unsent(mailbox)?,
+                unsent: observer.unsent(mailbox)?,
             })
         };
         let (contents, problem) = match (reach.is_readable().then(read), reach) {
@@ -124,12 +125,16 @@ fn gather(observer: &Observer) -> Status {
             let mut status =
                 role_status(role, mailbox, reach, &contents, observer.report.wake_troubles.get(&role.name));
             status.attention.extend(problem.clone());
+            status
+                .attention
+                .extend(worktree_problem(&role.worktree).map(|(problem, cure)| format!("{problem}; {cure}")));
             roles.push(status);
         }
     }
     roles.sort_by_key(|status| project.roles.iter().position(|role| role.name == status.role));
     let daemon_problem = observer.daemon_problem().map(|(problem, cure)| format!("{problem}; {cure}"));
-    let attention = daemon_problem.into_iter().chain(observer.report.warnings.iter().cloned()).collect();
+    let orphans = orphans::find(observer).into_iter().map(|(problem, cure)| format!("{problem}; {cure}"));
+    let attention = daemon_problem.into_iter().chain(observer.report.warnings.iter().cloned()).chain(orphans).collect();
     Status {
         project: project.checkout.root.to_string_lossy().into_owned(),
         daemon: observer.daemon,
@@ -148,7 +153,7 @@ fn role_status(
     contents: &Contents,
     wake_trouble: Option<&String>,
 ) -> RoleStatus {
-    let now = Timestamp::now();
+    let now = mailbox.clock().now();
     let absolute = |path: &Path| mailbox.path().join(path).to_string_lossy().into_owned();
     let tally = contents.tallies.get(&role.name);
     let count = |folder: Folder| tally.map_or(0, |tally| tally.of(folder));
@@ -156,7 +161,7 @@ fn role_status(
     let waiting_since = oldest.and_then(|head| head.time(header::ENQUEUED_AT).or(head.time(header::CREATED_AT)));
     let work: Vec<&Assignment> = contents.work.iter().filter(|work| work.reader.role == role.name).collect();
     // A draft does not always say which role of a worktree wrote it.
-    let unsent = if mailbox.residents().names.first() == Some(&role.name) { contents.unsent.as_slice() } else { &[] };
+    let unsent = if mailbox.roles().names.first() == Some(&role.name) { contents.unsent.as_slice() } else { &[] };
 
     let mut attention = work_problems(&work, count(Folder::New), now);
     attention.extend(

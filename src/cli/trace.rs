@@ -18,16 +18,13 @@ const WORKING: char = '█';
 pub fn run(project: Project, subject: Option<&str>, json: bool) -> Result<()> {
     let observer = Observer::new(project)?;
     for (mailbox, _) in observer.mailboxes.iter().filter(|(_, reach)| reach.hides_mail()) {
-        screen::print_error(&format!(
-            "handoff-fs: warning: {} is left out; run `handoff-fs doctor`\n",
-            mailbox.path().display()
-        ))?;
+        screen::warn(&format!("{} is left out; run `handoff-fs doctor`", mailbox.path().display()))?;
     }
     let hops = subject.map_or_else(|| hops::recent(&observer), |subject| hops::about(&observer, subject))?;
     screen::print(&match (json, subject) {
         (true, _) => serde_json::json!({ "hops": hops }).to_string() + "\n",
         (false, None) if hops.is_empty() => "No handoffs yet.\n".to_owned(),
-        (false, None) => recent(&hops),
+        (false, None) => recent(&hops, observer.swarm.clock.now()),
         (false, Some(subject)) => timeline(subject, &hops),
     })
 }
@@ -54,8 +51,7 @@ fn columns(hop: &Hop) -> [String; 4] {
     ]
 }
 
-fn recent(hops: &[Hop]) -> String {
-    let now = Timestamp::now();
+fn recent(hops: &[Hop], now: Timestamp) -> String {
     let row = |hop: &Hop| {
         let [route, waited, worked, state] = columns(hop);
         vec![

@@ -1,23 +1,23 @@
 //! How `mount`, `unmount --role`, `status` and `doctor` talk to the daemon: one line of JSON each way.
 //!
-//! The socket is abstract, so there is no file to delete. Each side checks who the other is.
+//! Each side checks who the other is.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rustix::net::sockopt::socket_peercred;
 use rustix::process::{Pid, geteuid, getpid};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Selection;
 use crate::handoff::RoleName;
+use crate::instance::socket_name;
 use crate::project::Checkout;
+use crate::queue::Unsent;
+use crate::sys::socket;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -36,20 +36,16 @@ pub struct Report {
     /// What is wrong, though the daemon carries on.
     pub warnings: Vec<String>,
     pub wake_troubles: BTreeMap<RoleName, String>,
-    /// To SwarmForge's daemon, whatever the settings have come to say since.
+    /// By worktree, the failed sends that the disk has had no room to record.
+    pub unsent: BTreeMap<PathBuf, Vec<Unsent>>,
+    /// Delivery is left to SwarmForge's daemon, whatever the settings have come to say since.
     pub leaves_delivery: bool,
 }
 
 pub type Response = Result<Report, String>;
 
-/// With the pid, since a killed daemon's socket can outlast its lock by a moment.
-fn address(checkout: &Checkout, daemon: Pid) -> io::Result<SocketAddr> {
-    let git_dir = checkout.git_dir.metadata()?;
-    SocketAddr::from_abstract_name(format!("handoff-fs/{}/{}/{daemon}", git_dir.dev(), git_dir.ino()))
-}
-
 pub(super) fn listen(checkout: &Checkout) -> io::Result<UnixListener> {
-    let listener = UnixListener::bind_addr(&address(checkout, getpid())?)?;
+    let listener = socket::listen(&socket_name(checkout, getpid())?)?;
     listener.set_nonblocking(true)?;
     Ok(listener)
 }
@@ -59,7 +55,7 @@ pub(super) fn answer(stream: &UnixStream, act: impl FnOnce(Request) -> Response)
     const PATIENCE: Duration = Duration::from_secs(1);
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
-    let caller = socket_peercred(stream)?.uid;
+    let caller = socket::peer_user(stream)?;
     if caller != geteuid() && !caller.is_root() {
         return send(stream, &Response::Err("the daemon belongs to another user".to_owned()));
     }
@@ -68,8 +64,8 @@ pub(super) fn answer(stream: &UnixStream, act: impl FnOnce(Request) -> Response)
 
 pub fn ask(checkout: &Checkout, daemon: Option<Pid>, request: &Request, patience: Duration) -> io::Result<Response> {
     let daemon = daemon.ok_or_else(|| io::Error::other("it runs outside this container or sandbox"))?;
-    let stream = UnixStream::connect_addr(&address(checkout, daemon)?)?;
-    if socket_peercred(&stream)?.pid != daemon {
+    let stream = socket::connect(&socket_name(checkout, daemon)?)?;
+    if socket::peer_process(&stream)? != daemon {
         return Err(io::Error::other("another process has its socket"));
     }
     stream.set_read_timeout(Some(patience))?;

@@ -8,13 +8,11 @@ use std::process::{Child, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::instance::Instance;
-use super::launch::myself;
-use crate::fuse;
+use crate::instance::{self, Instance};
 use crate::project::Checkout;
-use crate::store::mounts::{self, Mounted};
+use crate::sys::process::myself;
 
 pub const COMMAND: &str = "guard";
 
@@ -32,24 +30,5 @@ pub fn run(checkout: &Checkout) -> Result<()> {
         signal_hook::flag::register(signal, Arc::new(AtomicBool::new(false)))?;
     }
     io::copy(&mut io::stdin(), &mut io::sink())?;
-    clear_mounts(checkout).map(drop)
-}
-
-/// The mounts of a project, including dead ones from before it was moved.
-pub fn mounts_of(checkout: &Checkout) -> io::Result<Vec<Mounted>> {
-    let is_ours = |mounted: &Mounted| {
-        mounted.project == checkout.root || mounted.point.starts_with(&checkout.root) && fuse::is_dead(&mounted.point)
-    };
-    Ok(mounts::list()?.into_iter().filter(is_ours).collect())
-}
-
-/// Unmounts all that a dead daemon left, and says how many. The caller holds the instance lock.
-pub fn clear_mounts(checkout: &Checkout) -> Result<usize> {
-    let stale = mounts_of(checkout)?;
-    let detach = |Mounted { point, .. }: &Mounted| {
-        fuse::detach(point).with_context(|| format!("cannot unmount {}", point.display()))
-    };
-    // Try them all before giving up on any.
-    stale.iter().rev().map(detach).collect::<Vec<_>>().into_iter().collect::<Result<()>>()?;
-    Ok(stale.len())
+    Ok(instance::clear_mounts(checkout)?)
 }

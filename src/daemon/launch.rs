@@ -1,40 +1,31 @@
 //! Getting a daemon to serve: asking the one that runs, or starting one here or in the background.
 
-use std::env;
 use std::fs::File;
 use std::io;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
-use std::thread::sleep;
+use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
 use super::control::{self, Report, Request, Response};
-use super::instance::{self, Instance};
 use super::{Daemon, Selection};
+use crate::instance::{self, Instance};
 use crate::project::Project;
+use crate::sys::Clock;
+use crate::sys::process::{close_inherited_descriptors, myself};
 
 pub const COMMAND: &str = "serve";
 /// Enough for a first start to recover a very large store.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// This program again, even if its file has been replaced since it started.
-pub(super) fn myself() -> Command {
-    let mut command =
-        Command::new(env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into()));
-    command.arg0("handoff-fs").current_dir("/");
-    command
-}
-
 /// Starts a daemon in this process, or else has the running one mount `selection`.
 pub fn here(project: &Project, selection: &Selection) -> Result<(Option<Daemon>, Report)> {
     const ATTEMPTS: usize = 100;
-    let checkout = &project.checkout;
+    let (checkout, clock) = (&project.checkout, Clock::system());
     let mut cause = io::Error::from(io::ErrorKind::TimedOut);
     for _ in 0..ATTEMPTS {
-        if let Some(instance) = Instance::acquire(checkout)? {
-            let daemon = Daemon::start(project.clone(), instance, selection)?;
+        if let Some(instance) = Instance::acquire(checkout, &clock)? {
+            let daemon = Daemon::start(project.clone(), instance, selection, clock)?;
             let report = daemon.report();
             return Ok((Some(daemon), report));
         }
@@ -45,7 +36,7 @@ pub fn here(project: &Project, selection: &Selection) -> Result<(Option<Daemon>,
             // It is stopping, or has just been killed.
             Err(error) => cause = error,
         }
-        sleep(Duration::from_millis(50));
+        clock.sleep(Duration::from_millis(50));
     }
     Err(cause).context("the running daemon does not answer; end it with `handoff-fs unmount`")
 }
@@ -69,7 +60,7 @@ pub fn serve(project: Result<Project>, selection: &str) -> Result<()> {
         rustix::process::setsid()?;
         // SAFETY: nothing in this process has opened a descriptor yet. What is closed here was inherited,
         // and holding it would keep the caller's pipes open, or its mounts busy, for as long as we run.
-        unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0) };
+        unsafe { close_inherited_descriptors() };
         here(&project, &serde_json::from_str(selection)?)
     });
     let (daemon, response) = match started {

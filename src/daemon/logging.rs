@@ -8,13 +8,27 @@ use log::LevelFilter;
 
 use crate::handoff::text::printable;
 
-/// Opened for each line, so that it comes back after a `git clean` and can be rotated with `mv`.
+/// A log of this size becomes `handoffd.log.1`, in place of the one before.
+const MAX_BYTES: u64 = 8 << 20;
+
+/// It is opened for each line, so that it comes back after a `git clean` and can be rotated with `mv`.
 struct LogFile(PathBuf);
+
+impl LogFile {
+    fn open(&self) -> io::Result<File> {
+        let open = || File::options().append(true).create(true).open(&self.0);
+        open().or_else(|error| fs::create_dir(self.0.parent().ok_or(error)?).and_then(|()| open()))
+    }
+}
 
 impl Write for LogFile {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let open = || File::options().append(true).create(true).open(&self.0);
-        open().or_else(|error| fs::create_dir(self.0.parent().ok_or(error)?).and_then(|()| open()))?.write(line)
+        let mut file = self.open()?;
+        if file.metadata()?.len() >= MAX_BYTES {
+            fs::rename(&self.0, self.0.with_extension("log.1"))?;
+            file = self.open()?;
+        }
+        file.write(line)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -1,14 +1,14 @@
 //! The one process that serves a project: its mounts, its plain outboxes and its wake-ups.
 
+mod alarm;
 pub mod control;
 pub mod guardian;
-pub mod handoffd;
-pub mod instance;
 pub mod launch;
 mod logging;
 mod mounting;
 mod outboxes;
 mod server;
+mod stores;
 mod watch;
 
 pub use mounting::Selection;

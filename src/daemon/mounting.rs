@@ -1,20 +1,19 @@
 //! Which worktrees should be mounted, and making it so.
 
 use std::collections::BTreeMap;
-use std::io::Write;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
-use crate::fuse::{self, Mount};
+use super::alarm::Alarm;
+use crate::fuse::Mount;
 use crate::handoff::RoleName;
 use crate::project::Project;
 use crate::queue::{Mailbox, Queue};
-use crate::store::{Directories, mounts};
-use crate::view::View;
+use crate::store::Directories;
+use crate::sys::mounts;
 use crate::wake::Troubles;
 
 /// What a `mount` command asks for.
@@ -32,8 +31,8 @@ pub(super) struct Mounts {
     queue: Arc<Queue>,
     directories: Arc<Directories>,
     wake_troubles: Arc<Troubles>,
-    /// Written to when the kernel ends a mount.
-    on_end: Arc<UnixStream>,
+    /// Raised when the kernel ends a mount.
+    on_end: Alarm,
     wants_all: bool,
     /// Worktrees that were asked for, or asked to be left out, by role.
     choices: BTreeMap<PathBuf, bool>,
@@ -41,17 +40,12 @@ pub(super) struct Mounts {
 }
 
 impl Mounts {
-    pub fn new(
-        queue: Arc<Queue>,
-        directories: Arc<Directories>,
-        wake_troubles: Arc<Troubles>,
-        on_end: UnixStream,
-    ) -> Self {
+    pub fn new(queue: Arc<Queue>, directories: Arc<Directories>, wake_troubles: Arc<Troubles>, on_end: Alarm) -> Self {
         Self {
             queue,
             directories,
             wake_troubles,
-            on_end: Arc::new(on_end),
+            on_end,
             wants_all: false,
             choices: BTreeMap::new(),
             live: BTreeMap::new(),
@@ -104,18 +98,15 @@ impl Mounts {
         };
         let due: Vec<_> = swarm.mailboxes().filter(is_due).collect();
         let mount = |mailbox: &Arc<Mailbox>| {
-            self.mount(mailbox, &swarm.project).with_context(|| format!("cannot mount {}", mailbox.path().display()))
+            self.mount(mailbox).with_context(|| format!("cannot mount {}", mailbox.path().display()))
         };
         due.into_iter().map(mount).filter_map(Result::err).collect()
     }
 
-    fn mount(&mut self, mailbox: &Arc<Mailbox>, project: &Project) -> Result<()> {
-        fuse::check_access()?;
+    fn mount(&mut self, mailbox: &Arc<Mailbox>) -> Result<()> {
         let directory = self.directories.of(&mailbox.worktree);
-        let view = View::new(self.queue.clone(), mailbox.clone(), directory, self.wake_troubles.clone());
-        let on_end = self.on_end.clone();
-        let mount = Mount::new(view, &mailbox.path(), &project.checkout.root, move || drop((&*on_end).write(&[0])))
-            .map_err(|error| fuse::explain_refusal(&error))?;
+        let (queue, troubles, on_end) = (self.queue.clone(), self.wake_troubles.clone(), self.on_end.clone());
+        let mount = Mount::new(queue, mailbox.clone(), directory, troubles, move || on_end.raise())?;
         mailbox.set_mounted(true);
         log::info!("mounted {}", mailbox.path().display());
         self.live.insert(mailbox.worktree.clone(), (mount, mailbox.clone()));

@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::queue::{Swarm, Sweep};
+use crate::queue::Swarm;
+use crate::queue::outbox::{self, Progress, Sweep};
 
-const FIRST_RETRY: Duration = Duration::from_millis(20);
-const LONGEST_RETRY: Duration = Duration::from_secs(5);
+const FIRST_GAP: Duration = Duration::from_millis(20);
+/// No event tells us when a mailbox is unlocked.
+const LONGEST_GAP: Duration = Duration::from_millis(500);
+const LONGEST_GAP_AFTER_ERROR: Duration = Duration::from_secs(5);
 
 struct Retry {
     due: Instant,
@@ -15,16 +18,16 @@ struct Retry {
     error: Option<String>,
 }
 
-/// The outboxes with a file that is still being written, or that the disk refuses.
+/// The outboxes with a file that is still being written, needs a locked mailbox, or is refused by the disk.
 #[derive(Default)]
 pub(super) struct Outboxes(BTreeMap<PathBuf, Retry>);
 
 impl Outboxes {
     pub fn serve(&mut self, swarm: &Swarm, worktree: &Path) {
         let earlier = self.0.remove(worktree);
-        let error = match swarm.mailbox(worktree).map(|mailbox| swarm.sweep_outbox(mailbox, Sweep::Ready)) {
-            None | Some(Ok(true)) => return,
-            Some(Ok(false)) => None,
+        let error = match swarm.mailbox(worktree).map(|mailbox| outbox::sweep(swarm, mailbox, Sweep::Ready)) {
+            None | Some(Ok(Progress::Done)) => return,
+            Some(Ok(Progress::TryAgain)) => None,
             Some(Err(error)) => Some(format!("cannot send from the outbox of {}: {error}", worktree.display())),
         };
         if let Some(error) =
@@ -32,8 +35,9 @@ impl Outboxes {
         {
             log::warn!("{error}");
         }
-        let gap = earlier.map_or(FIRST_RETRY, |retry| (retry.gap * 2).min(LONGEST_RETRY));
-        self.0.insert(worktree.to_owned(), Retry { due: Instant::now() + gap, gap, error });
+        let longest = if error.is_some() { LONGEST_GAP_AFTER_ERROR } else { LONGEST_GAP };
+        let gap = earlier.map_or(FIRST_GAP, |retry| (retry.gap * 2).min(longest));
+        self.0.insert(worktree.to_owned(), Retry { due: swarm.clock.instant() + gap, gap, error });
     }
 
     /// As `serve`, for an event. A failing send makes events of its own, which must not set off the next try.
@@ -47,7 +51,7 @@ impl Outboxes {
         let due: Vec<PathBuf> = self
             .0
             .iter()
-            .filter(|(_, retry)| retry.due <= Instant::now())
+            .filter(|(_, retry)| retry.due <= swarm.clock.instant())
             .map(|(worktree, _)| worktree.clone())
             .collect();
         for worktree in due {

@@ -1,10 +1,7 @@
 //! The daemon's main thread. It sleeps until a file changes, a command calls or a signal comes.
 
-use std::collections::HashSet;
-use std::io::{self, Read};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 use std::process::Child;
 use std::sync::Arc;
 use std::thread;
@@ -12,51 +9,49 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::alarm::Alarm;
 use super::control::{self, Report, Request};
-use super::instance::Instance;
 use super::mounting::{Mounts, Selection};
-use super::outboxes::Outboxes;
-use super::watch::{Changes, Watcher};
-use super::{guardian, handoffd, logging};
-use crate::project::child::poll_within;
-use crate::project::{Checkout, Delivery, Project};
-use crate::queue::{Mailbox, Occasion, Queue, Sweep};
-use crate::store::{Directories, Folder, if_present};
+use super::stores::{Create, Stores};
+use super::{guardian, logging};
+use crate::instance::{self, Instance};
+use crate::legacy::{Policy, handoffd};
+use crate::project::{Checkout, Deliverer, Project};
+use crate::queue::{Queue, Runner, recover, unsent};
+use crate::store::{Directories, if_present};
+use crate::sys::wait::poll_within;
+use crate::sys::{Clock, process};
 use crate::wake::{self, Troubles};
 
 /// For a program to finish rewriting `roles.tsv`, or making a worktree.
 const SETUP_SETTLE: Duration = Duration::from_millis(50);
-/// Beneath a mount nearly every event is our own doing, so they are gathered and looked at together.
-const GATHER: Duration = Duration::from_millis(10);
-const INOTIFY_CURE: &str =
-    "cannot watch the project; raise fs.inotify.max_user_instances and max_user_watches with sysctl";
+/// No event tells us when a mailbox is unlocked.
+const LOCK_RETRY: Duration = Duration::from_millis(500);
 
 pub struct Daemon {
     checkout: Checkout,
     queue: Arc<Queue>,
-    directories: Arc<Directories>,
     mounts: Mounts,
-    watcher: Watcher,
-    outboxes: Outboxes,
+    stores: Stores,
     wake_troubles: Arc<Troubles>,
-    /// The worktrees whose stores this daemon has recovered.
-    recovered: HashSet<PathBuf>,
     warnings: Vec<String>,
+    /// When to look at the roles, the settings and the worktrees again.
+    setup_due: Option<Instant>,
     listener: UnixListener,
     stop_signal: UnixStream,
-    mount_ended: UnixStream,
+    /// Raised when a mount ends, or a mailbox needs care.
+    alarm: Alarm,
     guardian: Child,
     _instance: Instance,
 }
 
 impl Daemon {
     /// Recovers and mounts. When this returns, the mounts are being served.
-    pub(super) fn start(project: Project, instance: Instance, selection: &Selection) -> Result<Self> {
+    pub(super) fn start(project: Project, instance: Instance, selection: &Selection, clock: Clock) -> Result<Self> {
         let checkout = project.checkout.clone();
         std::env::set_current_dir("/")?;
-        tune_process();
+        process::tune_for_daemon();
         logging::start(checkout.log_file());
         let (stop_signal, signalled) = UnixStream::pair()?;
         signal_hook::low_level::pipe::register(libc::SIGTERM, signalled.try_clone()?)?;
@@ -64,31 +59,30 @@ impl Daemon {
         // Past `ulimit -f`, a write should fail rather than kill us.
         signal_hook::flag::register(libc::SIGXFSZ, Arc::default())?;
         let listener = control::listen(&checkout).context("cannot open the daemon's socket")?;
-        let watcher = Watcher::new().context(INOTIFY_CURE)?;
-        guardian::clear_mounts(&checkout)?;
+        let directories = Arc::new(Directories::default());
+        let stores = Stores::new(directories.clone())?;
+        instance::clear_mounts(&checkout)?;
         let guardian = guardian::spawn(&checkout, &instance).context("cannot start the guardian process")?;
         instance.announce()?;
-        if project.settings.delivers_itself() {
+        if Policy::of(&project.settings).owns_daemon_files {
             handoffd::take_over(&checkout).context("cannot take over .swarmforge/daemon/handoffd.pid")?;
         }
 
-        let directories = Arc::new(Directories::default());
-        let queue = Arc::new(Queue::on_disk(project, directories.clone()));
-        let wake_troubles = Arc::new(Troubles::default());
-        let (mount_ended, on_end) = UnixStream::pair()?;
+        let queue = Arc::new(Queue::on_disk(project, Runner::Daemon, clock, directories.clone()));
+        let (wake_troubles, alarm) = (Arc::new(Troubles::default()), Alarm::new()?);
+        let for_care = alarm.clone();
+        queue.on_need_of_care(move || for_care.raise());
         let mut daemon = Self {
-            mounts: Mounts::new(queue.clone(), directories.clone(), wake_troubles.clone(), on_end),
+            mounts: Mounts::new(queue.clone(), directories, wake_troubles.clone(), alarm.clone()),
             checkout,
             queue,
-            directories,
-            watcher,
-            outboxes: Outboxes::default(),
+            stores,
             wake_troubles,
-            recovered: HashSet::new(),
             warnings: Vec::new(),
+            setup_due: None,
             listener,
             stop_signal,
-            mount_ended,
+            alarm,
             guardian,
             _instance: instance,
         };
@@ -116,68 +110,44 @@ impl Daemon {
     }
 
     fn event_loop(&mut self) -> Result<()> {
-        let mut setup_due: Option<Instant> = None;
+        let clock = self.queue.clock().clone();
         while !self.is_told_to_stop() {
-            let (stop, ended) = (&self.stop_signal, &self.mount_ended);
             let mut sources = [
-                PollFd::new(stop, PollFlags::IN),
-                PollFd::new(ended, PollFlags::IN),
+                PollFd::new(&self.stop_signal, PollFlags::IN),
+                PollFd::new(&self.alarm, PollFlags::IN),
                 PollFd::new(&self.listener, PollFlags::IN),
-                PollFd::new(&self.watcher, PollFlags::IN),
+                PollFd::new(&self.stores, PollFlags::IN),
             ];
-            let deadline = setup_due.into_iter().chain(self.outboxes.next_due()).min();
-            poll_within(&mut sources, deadline.map(|due| due.saturating_duration_since(Instant::now())))?;
-            let [is_stopping, has_mount_ended, has_caller, has_events] =
-                sources.map(|source| !source.revents().is_empty());
+            let deadline = self.setup_due.into_iter().chain(self.stores.next_due()).min();
+            poll_within(&mut sources, deadline.map(|due| due.saturating_duration_since(clock.instant())))?;
+            let [is_stopping, is_alarmed, has_caller, has_events] = sources.map(|source| !source.revents().is_empty());
             if is_stopping {
                 break;
             }
-            let is_setup_changed =
-                has_events && self.take_events()? || has_mount_ended && self.mount_ended.read(&mut [0; 64])? > 0;
-            if is_setup_changed {
-                setup_due.get_or_insert_with(|| Instant::now() + SETUP_SETTLE);
+            let is_setup_changed = has_events && self.stores.take_events(&self.queue.swarm())?;
+            // No event tells of a filesystem that covers a worktree, so each caller is a reason to look.
+            if is_setup_changed || is_alarmed || has_caller {
+                self.alarm.reset();
+                self.follow_setup_after(SETUP_SETTLE);
             }
             if has_caller {
                 self.answer_caller();
             }
-            if setup_due.take_if(|due| *due <= Instant::now()).is_some() {
+            if self.setup_due.take_if(|due| *due <= clock.instant()).is_some() {
                 self.follow_setup();
             }
-            self.outboxes.serve_due(&self.queue.swarm());
+            self.stores.serve_due(&self.queue.swarm());
         }
         Ok(())
     }
 
-    /// Under `delivery = "handoffd"` the `stop` file is meant for that daemon.
     fn is_told_to_stop(&self) -> bool {
-        self.queue.swarm().project.settings.delivers_itself() && self.checkout.stop_file().exists()
+        self.queue.swarm().policy.owns_daemon_files && self.checkout.stop_file().exists()
     }
 
-    /// Returns whether the project's setup may have changed.
-    fn take_events(&mut self) -> io::Result<bool> {
-        let swarm = self.queue.swarm();
-        let mut changes = Changes::default();
-        self.watcher.read(&mut changes)?;
-        if !changes.mail.is_empty() && swarm.mailboxes().all(|mailbox| mailbox.is_mounted()) {
-            thread::sleep(GATHER);
-            self.watcher.read(&mut changes)?;
-        }
-        if changes.overflow {
-            self.recovered.clear();
-        }
-        for (worktree, paths) in &changes.mail {
-            let Some(mailbox) = swarm.mailbox(worktree) else { continue };
-            let noticed = mailbox.inspect().and_then(|mut locked| {
-                paths.iter().try_for_each(|path| locked.notice(path).inspect_err(|_| locked.forget()))
-            });
-            if let Err(error) = if_present(noticed) {
-                log::warn!("cannot follow the changes in {}: {error}", mailbox.path().display());
-            }
-            if paths.iter().any(|path| path.starts_with(Folder::Outbox.path())) {
-                self.outboxes.serve_unless_failing(&swarm, worktree);
-            }
-        }
-        Ok(changes.setup || changes.overflow)
+    fn follow_setup_after(&mut self, delay: Duration) {
+        let due = self.queue.clock().instant() + delay;
+        self.setup_due = Some(self.setup_due.map_or(due, |earlier| earlier.min(due)));
     }
 
     fn answer_caller(&mut self) {
@@ -196,7 +166,7 @@ impl Daemon {
             Request::Report => Ok(()),
             Request::Mount(selection) => {
                 self.reload(Project::load(self.checkout.clone())?)?;
-                if self.queue.swarm().project.settings.delivers_itself() {
+                if self.queue.swarm().policy.owns_daemon_files {
                     handoffd::take_over(&self.checkout)?;
                 }
                 self.mount(&selection)
@@ -205,47 +175,59 @@ impl Daemon {
                 self.mounts.leave_out(&roles, &self.queue.swarm().project)?;
                 self.mounts.drop_ended()
             }
-            Request::Repair => Ok(self.queue.swarm().repair()?),
+            Request::Repair => Ok(recover::repair(&self.queue.swarm())?),
         }
     }
 
     pub(super) fn report(&self) -> Report {
+        let swarm = self.queue.swarm();
+        let unsent = swarm.mailboxes().map(|mailbox| (mailbox.worktree.clone(), unsent::only_in_memory(mailbox)));
         Report {
             mounts: self.mounts.descriptors(),
-            warnings: self.warnings.iter().chain(self.outboxes.errors()).cloned().collect(),
+            warnings: [self.warnings.clone(), self.stores.troubles(&swarm)].concat(),
             wake_troubles: self.wake_troubles.all(),
-            leaves_delivery: !self.queue.swarm().project.settings.delivers_itself(),
+            unsent: unsent.filter(|(_, entries)| !entries.is_empty()).collect(),
+            leaves_delivery: !swarm.policy.delivers,
         }
     }
 
     fn mount(&mut self, selection: &Selection) -> Result<()> {
         self.mounts.drop_ended()?;
         self.mounts.want(selection, &self.queue.swarm().project)?;
-        let mut refusals = self.reconcile(|_| true)?.into_iter();
-        match refusals.next() {
+        let problems = self.take_on_stores(Create::Any)?;
+        match self.mounts.add_wanted().into_iter().next() {
             Some(refusal) if *selection != Selection::AllIfPossible => Err(refusal),
             refusal => {
-                self.warn(refusal.map(|refusal| format!("{refusal:#}")));
+                self.set_warnings(problems, refusal);
                 Ok(())
             }
         }
     }
 
+    /// Brings the stores and the mounts in line with the project as it is now.
     fn follow_setup(&mut self) {
         let reloaded = self.follow_project().context("the last good roles and settings stay in force");
-        // A worktree that is being removed must not get its mailbox back. One that is being added has its `.git`.
-        let known = self.recovered.clone();
-        let is_new = |mailbox: &Mailbox| !known.contains(&mailbox.worktree) && mailbox.worktree.join(".git").exists();
-        let refusals =
-            self.mounts.drop_ended().and_then(|()| self.reconcile(is_new)).unwrap_or_else(|error| vec![error]);
-        self.warn(reloaded.err().into_iter().chain(refusals).map(|error| format!("{error:#}")));
+        let (problems, errors) =
+            match self.mounts.drop_ended().and_then(|()| self.take_on_stores(Create::InNewWorktrees)) {
+                Ok(problems) => (problems, self.mounts.add_wanted()),
+                Err(error) => (Vec::new(), vec![error]),
+            };
+        self.set_warnings(problems, reloaded.err().into_iter().chain(errors));
+    }
+
+    fn take_on_stores(&mut self, create: Create) -> Result<Vec<String>> {
+        let problems = self.stores.take_on(&self.queue.swarm(), create)?;
+        if self.stores.awaits_a_lock() {
+            self.follow_setup_after(LOCK_RETRY);
+        }
+        Ok(problems)
     }
 
     fn follow_project(&mut self) -> Result<()> {
         let mut project = Project::load(self.checkout.clone())?;
         // Cleaning `.swarmforge/board/` away must not start us delivering past its approvals. Only `mount` does.
-        if !self.queue.swarm().project.settings.delivers_itself() {
-            project.settings.delivery = Delivery::Handoffd;
+        if !self.queue.swarm().policy.delivers {
+            project.settings.delivery = Deliverer::Handoffd;
         }
         self.reload(project)
     }
@@ -253,75 +235,30 @@ impl Daemon {
     fn reload(&mut self, project: Project) -> Result<()> {
         let before = self.queue.swarm();
         match (before.project.settings.delivery, project.settings.delivery) {
-            (Delivery::Own, Delivery::Handoffd) => handoffd::remove_pid(&self.checkout)?,
+            (Deliverer::Own, Deliverer::Handoffd) => handoffd::remove_pid(&self.checkout)?,
             // What was left for the other daemon is now ours to send.
-            (Delivery::Handoffd, Delivery::Own) => self.recovered.clear(),
+            (Deliverer::Handoffd, Deliverer::Own) => self.stores.distrust_all(),
             _ => {}
         }
         if project != before.project {
             log::info!("the roles or settings have changed");
+            self.queue.reconfigure(project);
         }
-        self.queue.reconfigure(project);
         Ok(())
     }
 
-    /// Brings stores, watches and mounts in line with the project. Returns the mounts that were refused.
-    fn reconcile(&mut self, may_create: impl Fn(&Mailbox) -> bool) -> Result<Vec<anyhow::Error>> {
-        let swarm = self.queue.swarm();
-        self.recovered.retain(|worktree| swarm.mailbox(worktree).is_some() && worktree.exists());
-        self.directories.retain(|worktree| swarm.mailbox(worktree).is_some());
-        let mut problems = Vec::new();
-        for mailbox in swarm.mailboxes() {
-            match may_create(mailbox).then(|| mailbox.lock().map(drop)) {
-                Some(Err(error)) if mailbox.worktree.exists() => {
-                    problems.push(format!("cannot use {}: {error}", mailbox.path().display()))
-                }
-                _ => {}
-            }
-        }
-        // Watch first, then look, so that nothing comes in between.
-        let freshly_watched = self.watcher.cover(&swarm, &self.directories).context(INOTIFY_CURE)?;
-        let is_unknown = |mailbox: &&Mailbox| {
-            !self.recovered.contains(&mailbox.worktree) && may_create(mailbox) && mailbox.reach().is_ok()
-        };
-        let (in_use, untouched): (Vec<&Mailbox>, Vec<&Mailbox>) =
-            swarm.mailboxes().map(Arc::as_ref).filter(is_unknown).partition(|mailbox| mailbox.is_mounted());
-        for (mailboxes, occasion) in [(&in_use, Occasion::Repair), (&untouched, Occasion::Start)] {
-            let failures = swarm.recover(mailboxes, occasion);
-            problems.extend(
-                failures.iter().map(|(mailbox, error)| format!("cannot recover {}: {error}", mailbox.path().display())),
-            );
-        }
-        for mailbox in freshly_watched
-            .iter()
-            .filter(|&worktree| self.recovered.contains(worktree))
-            .filter_map(|worktree| swarm.mailbox(worktree))
-        {
-            if_present(mailbox.inspect().map(|mut locked| locked.forget()))?;
-        }
-        self.recovered.extend(in_use.iter().chain(&untouched).map(|mailbox| mailbox.worktree.clone()));
-        for worktree in &freshly_watched {
-            self.outboxes.serve(&swarm, worktree);
-        }
-        let earlier = std::mem::take(&mut self.warnings);
-        problems.iter().filter(|problem| !earlier.contains(problem)).for_each(|problem| log::warn!("{problem}"));
-        self.warnings = problems;
-        Ok(self.mounts.add_wanted())
-    }
-
-    fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
-        self.warnings.extend(warnings.into_iter().inspect(|warning| log::warn!("{warning}")));
+    /// Each warning is logged once, however long it stands.
+    fn set_warnings(&mut self, mut warnings: Vec<String>, errors: impl IntoIterator<Item = anyhow::Error>) {
+        warnings.extend(errors.into_iter().map(|error| format!("{error:#}")));
+        warnings.iter().filter(|warning| !self.warnings.contains(warning)).for_each(|warning| log::warn!("{warning}"));
+        self.warnings = warnings;
     }
 
     /// Unmounts and clears up, whatever `result` is.
     fn stop<T>(mut self, result: Result<T>) -> Result<T> {
         let unmounted = self.mounts.unmount_all();
         let swarm = self.queue.swarm();
-        for mailbox in swarm.mailboxes().filter(|mailbox| self.recovered.contains(&mailbox.worktree)) {
-            if let Err(error) = swarm.sweep_outbox(mailbox, Sweep::Everything) {
-                log::warn!("cannot empty the outbox of {}: {error}", mailbox.worktree.display());
-            }
-        }
+        self.stores.empty_outboxes(&swarm);
         let result = result.and_then(|value| unmounted.map(|()| value));
         match &result {
             Ok(_) => log::info!("stopped"),
@@ -329,22 +266,10 @@ impl Daemon {
         }
         // This closes its input first, which is its cue.
         self.guardian.wait()?;
-        if swarm.project.settings.delivers_itself() {
+        if swarm.policy.owns_daemon_files {
             if_present(std::fs::remove_file(self.checkout.stop_file()))?;
             handoffd::remove_pid(&self.checkout)?;
         }
         result
-    }
-}
-
-fn tune_process() {
-    let files = getrlimit(Resource::Nofile);
-    let _the_default_serves_most =
-        setrlimit(Resource::Nofile, Rlimit { current: files.maximum.map(|most| most.min(1 << 16)), ..files });
-    // fuser takes a 16 MB buffer for each mount. Left to adapt, glibc would zero them by hand and make them resident.
-    #[cfg(target_env = "gnu")]
-    // SAFETY: mallopt takes two integers, and no other thread is running yet.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
     }
 }

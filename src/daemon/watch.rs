@@ -4,18 +4,14 @@
 //! it was covered still works there.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
-
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
-use rustix::io::Errno;
 
 use crate::queue::Swarm;
 use crate::store::{Directories, Folder};
+use crate::sys::watch::{Event, Interest, WatchId, Watches};
 
 enum Watched {
     Folder {
@@ -28,8 +24,8 @@ enum Watched {
 
 #[derive(Default)]
 pub(super) struct Changes {
-    /// By worktree, paths in its store.
-    pub mail: BTreeMap<PathBuf, BTreeSet<PathBuf>>,
+    /// By worktree, paths in its store, and whether the last that was heard of each is that its writer finished.
+    pub mail: BTreeMap<PathBuf, BTreeMap<PathBuf, bool>>,
     /// Roles, settings, worktrees or the `stop` file may have changed.
     pub setup: bool,
     /// Events were lost.
@@ -37,24 +33,24 @@ pub(super) struct Changes {
 }
 
 pub(super) struct Watcher {
-    inotify: OwnedFd,
-    watches: HashMap<i32, Watched>,
+    watches: Watches,
+    watched: HashMap<WatchId, Watched>,
 }
 
 impl AsFd for Watcher {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.inotify.as_fd()
+        self.watches.as_fd()
     }
 }
 
 impl Watcher {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?, watches: HashMap::new() })
+        Ok(Self { watches: Watches::new()?, watched: HashMap::new() })
     }
 
     /// Watches all that there is of `swarm` now. Returns the worktrees with a folder that was not watched before.
     pub fn cover(&mut self, swarm: &Swarm, directories: &Directories) -> io::Result<BTreeSet<PathBuf>> {
-        let before = std::mem::take(&mut self.watches);
+        let before = std::mem::take(&mut self.watched);
         let checkout = &swarm.project.checkout;
         let files = [
             checkout.roles_file(),
@@ -82,43 +78,36 @@ impl Watcher {
             }
             let directory = directories.of(worktree);
             for folder in Folder::ALL {
-                let created = if folder == Folder::Outbox { WatchFlags::CREATE } else { WatchFlags::empty() };
-                let gone = WatchFlags::DELETE | WatchFlags::DELETE_SELF | WatchFlags::MOVE_SELF;
-                match directory.watch(
-                    &self.inotify,
-                    folder.path(),
-                    WatchFlags::CLOSE_WRITE | WatchFlags::MOVE | gone | created,
-                ) {
+                let interest = if folder == Folder::Outbox { Interest::MadeAndFinished } else { Interest::Finished };
+                match directory.watch(&self.watches, folder.path(), interest) {
                     Ok(watch) => {
                         fresh.extend((!before.contains_key(&watch)).then(|| worktree.clone()));
-                        self.watches.insert(watch, Watched::Folder { worktree: worktree.clone(), folder });
+                        self.watched.insert(watch, Watched::Folder { worktree: worktree.clone(), folder });
                     }
-                    Err(error) if Errno::from_io_error(&error) == Some(Errno::NOSPC) => return Err(error),
+                    Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
                     Err(_) if mailbox.is_mounted() => {}
                     Err(_) => self.watch_way_to(&mailbox.path().join(folder.path()), top)?,
                 }
             }
         }
-        for &unwanted in before.keys().filter(|watch| !self.watches.contains_key(watch)) {
-            let _gone_with_its_directory = inotify::remove_watch(&self.inotify, unwanted);
+        for &unwanted in before.keys().filter(|watch| !self.watched.contains_key(watch)) {
+            self.watches.remove(unwanted);
         }
         Ok(fresh)
     }
 
     /// Watches each directory from `top` down to `target` for the next name on the way.
     fn watch_way_to(&mut self, target: &Path, top: &Path) -> io::Result<()> {
-        let events =
-            WatchFlags::CREATE | WatchFlags::MOVE | WatchFlags::CLOSE_WRITE | WatchFlags::DELETE | WatchFlags::ONLYDIR;
         let mut dir = top.to_owned();
         for name in target.strip_prefix(top).unwrap_or(Path::new("")) {
             // The log is in the `stop` file's directory, and each of its lines ends with a close.
-            let events = if name == "stop" { events - WatchFlags::CLOSE_WRITE } else { events };
-            let watch = match inotify::add_watch(&self.inotify, &dir, events) {
-                Err(Errno::NOSPC) => return Err(Errno::NOSPC.into()),
+            let interest = if name == "stop" { Interest::Made } else { Interest::MadeAndFinished };
+            let watch = match self.watches.add(&dir, interest) {
+                Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
                 Err(_) => break,
                 Ok(watch) => watch,
             };
-            if let Watched::Way(names) = self.watches.entry(watch).or_insert_with(|| Watched::Way(HashSet::new())) {
+            if let Watched::Way(names) = self.watched.entry(watch).or_insert_with(|| Watched::Way(HashSet::new())) {
                 names.insert(name.to_owned());
             }
             dir.push(name);
@@ -128,22 +117,16 @@ impl Watcher {
 
     /// Adds all the events that have come to `changes`.
     pub fn read(&self, changes: &mut Changes) -> io::Result<()> {
-        let mut buffer = [MaybeUninit::uninit(); 16 << 10];
-        let mut reader = inotify::Reader::new(&self.inotify, &mut buffer);
-        loop {
-            let event = match reader.next() {
-                Err(Errno::AGAIN) => return Ok(()),
-                event => event?,
-            };
-            changes.overflow |= event.events().contains(ReadFlags::QUEUE_OVERFLOW);
-            match (self.watches.get(&event.wd()), event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()))) {
-                (Some(Watched::Folder { worktree, folder }), Some(name)) => {
-                    changes.mail.entry(worktree.clone()).or_default().insert(folder.join(name));
+        self.watches.read(|event| match event {
+            Event::Overflow => changes.overflow = true,
+            Event::Gone(watch) => changes.setup |= self.watched.contains_key(&watch),
+            Event::Name { watch, name, is_finished } => match self.watched.get(&watch) {
+                Some(Watched::Folder { worktree, folder }) => {
+                    changes.mail.entry(worktree.clone()).or_default().insert(folder.join(name), is_finished);
                 }
-                (Some(Watched::Way(names)), Some(name)) => changes.setup |= names.contains(name),
-                (Some(_), None) => changes.setup = true,
-                (None, _) => {}
-            }
-        }
+                Some(Watched::Way(names)) => changes.setup |= names.contains(name),
+                None => {}
+            },
+        })
     }
 }

@@ -4,28 +4,17 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-pub(super) const HELPER: &str = "fusermount3";
+use super::obstacle::Obstacle;
+use crate::sys::mounts::HELPER;
+use crate::sys::process::may_administer;
+
 const DEVICE: &str = "/dev/fuse";
-const WITHOUT_FUSE: &str = "Or do without: `handoff-fs mount --no-fuse`, with the commands `send`, `next` and `done`.";
 const CONTAINER_CURE: &str =
     "start the container with `--device /dev/fuse --cap-add SYS_ADMIN --security-opt apparmor=unconfined`";
 
 fn is_in_container() -> bool {
     ["/.dockerenv", "/run/.containerenv"].iter().any(|marker| Path::new(marker).exists())
         || ["container", "KUBERNETES_SERVICE_HOST"].iter().any(|variable| std::env::var_os(variable).is_some())
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("{problem}; {cure}")]
-pub struct Obstacle {
-    pub problem: String,
-    pub cure: String,
-}
-
-impl Obstacle {
-    fn new(problem: String, cure: &str) -> Self {
-        Self { problem, cure: format!("{cure}. {WITHOUT_FUSE}") }
-    }
 }
 
 /// Checks what can be known without mounting.
@@ -52,13 +41,8 @@ pub fn check_access() -> Result<(), Obstacle> {
     Ok(())
 }
 
-fn may_administer() -> bool {
-    use rustix::thread::{CapabilitySet, capabilities};
-    capabilities(None).map_or(true, |sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
-}
-
 /// The likely reason that the kernel or the helper refused a mount.
-pub fn explain_refusal(error: &io::Error) -> Obstacle {
+pub(super) fn explain_refusal(error: &io::Error) -> Obstacle {
     let has_apparmor =
         fs::read_to_string("/sys/module/apparmor/parameters/enabled").is_ok_and(|enabled| enabled.starts_with('Y'));
     let cure = match () {

@@ -1,34 +1,31 @@
-//! Translates the kernel's calls for the view, and its errors into errnos.
+//! Passes the kernel's calls on to the view.
 
 use std::ffi::OsStr;
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use fuser::{
-    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
-    KernelConfig, LockOwner, Notifier, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
-    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
+    BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, KernelConfig, LockOwner, Notifier,
+    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry,
+    ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
 };
-use parking_lot::Mutex;
-use rustix::fs::{FallocateFlags, OFlags};
+use rustix::fs::OFlags;
 
-use crate::store::{FileKind, Overwrite};
-use crate::view::{Attributes, Change, Found, HandleId, NodeId, Opened, RequestId, Span, Thread, View};
-
-/// Mail moves beneath the mount, so the kernel may remember nothing but the standard directories' names.
-const UNCACHED: Duration = Duration::ZERO;
-const FIXED: Duration = Duration::from_secs(24 * 60 * 60);
+use super::replies::{self, errno, file_type};
+use crate::queue::Patience;
+use crate::store::Overwrite;
+use crate::sys::Thread;
+use crate::view::{self, Attempt, Change, Dispatcher, HandleId, NodeId, NotAllowed, RequestId, Span, View};
 
 pub(super) struct Adapter {
-    view: Arc<Mutex<View>>,
+    view: Dispatcher,
     notifier: Arc<OnceLock<Notifier>>,
 }
 
 impl Adapter {
-    pub fn new(view: Arc<Mutex<View>>) -> Self {
+    pub fn new(view: Dispatcher) -> Self {
         Self { view, notifier: Arc::default() }
     }
 
@@ -37,108 +34,24 @@ impl Adapter {
         self.notifier.clone()
     }
 
-    /// Makes one call on the view. A panic fails that call alone.
-    fn call<T>(&self, name: &str, call: impl FnOnce(&mut View) -> io::Result<T>) -> Result<T, Errno> {
-        let mut view = self.view.lock();
-        if view.is_closed() {
-            return Err(Errno::from_i32(libc::ENOTCONN));
-        }
-        catch_unwind(AssertUnwindSafe(|| call(&mut view)))
-            .map_err(|_logged| Errno::EIO)?
-            .map_err(|error| errno(name, &error))
+    fn time(&self, time: Option<TimeOrNow>) -> Option<SystemTime> {
+        time.map(|time| match time {
+            TimeOrNow::SpecificTime(time) => time,
+            TimeOrNow::Now => self.view.backing().clock().file_time(),
+        })
     }
 
-    fn entry(&self, name: &str, reply: ReplyEntry, call: impl FnOnce(&mut View) -> io::Result<Found>) {
-        match self.call(name, call) {
-            Ok(found) => reply.entry_with_ttls(
-                &UNCACHED,
-                if found.is_fixed { &FIXED } else { &UNCACHED },
-                &entry_attr(&found),
-                Generation(0),
-            ),
-            Err(errno) => reply.error(errno),
-        }
-    }
-
-    fn attr(&self, name: &str, reply: ReplyAttr, call: impl FnOnce(&mut View) -> io::Result<Attributes>) {
-        match self.call(name, call) {
-            Ok(attributes) => reply.attr(&UNCACHED, &file_attr(&attributes)),
-            Err(errno) => reply.error(errno),
-        }
-    }
-
-    fn empty(&self, name: &str, reply: ReplyEmpty, call: impl FnOnce(&mut View) -> io::Result<()>) {
-        match self.call(name, call) {
-            Ok(()) => reply.ok(),
-            Err(errno) => reply.error(errno),
-        }
+    fn refuse_special_file(&self, reply: ReplyEntry) {
+        self.view.at_once(|_| Err(NotAllowed::SpecialFile.into()), replies::entry(reply));
     }
 }
 
-/// Logs what is the disk's fault or ours, rather than the caller's.
-fn errno(call: &str, error: &io::Error) -> Errno {
-    let code = error.raw_os_error().unwrap_or(libc::EIO);
-    if [libc::EIO, libc::ENOSPC, libc::EDQUOT, libc::EROFS, libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::EBUSY]
-        .contains(&code)
-    {
-        log::warn!("{call}: {error}");
-    }
-    Errno::from_i32(code)
-}
-
-fn file_type(kind: FileKind) -> FileType {
-    // Shown as a link or a pipe, the kernel would follow or open it without asking us.
-    if kind == FileKind::Directory { FileType::Directory } else { FileType::RegularFile }
-}
-
-fn file_attr(attributes: &Attributes) -> FileAttr {
-    FileAttr {
-        ino: INodeNo(attributes.inode),
-        size: attributes.len,
-        blocks: attributes.blocks,
-        atime: attributes.accessed,
-        mtime: attributes.modified,
-        ctime: attributes.changed,
-        crtime: attributes.changed,
-        kind: file_type(attributes.kind),
-        perm: (attributes.permissions & 0o7777) as u16,
-        nlink: u32::try_from(attributes.links).unwrap_or(u32::MAX),
-        uid: attributes.owner.0,
-        gid: attributes.owner.1,
-        rdev: 0,
-        blksize: 4096,
-        flags: 0,
-    }
-}
-
-/// fuser takes an entry's node from `ino`. `stat` still sees the lasting inode number, as it always asks again.
-fn entry_attr(found: &Found) -> FileAttr {
-    FileAttr { ino: INodeNo(found.node.0), ..file_attr(&found.attributes) }
-}
-
-fn open_flags(opened: Opened) -> FopenFlags {
-    let mut flags = FopenFlags::empty();
-    flags.set(FopenFlags::FOPEN_DIRECT_IO, opened.is_direct);
-    flags.set(FopenFlags::FOPEN_NOFLUSH, !opened.wants_flush);
-    flags
-}
-
-fn answer_open(reply: ReplyOpen, opened: Result<Opened, Errno>) {
-    match opened {
-        Ok(opened) => reply.opened(FileHandle(opened.handle.0), open_flags(opened)),
-        Err(errno) => reply.error(errno),
-    }
+fn caller(request: &Request) -> (RequestId, Thread) {
+    (RequestId(request.request_id().0), Thread(request.pid()))
 }
 
 fn oflags(flags: i32) -> OFlags {
     OFlags::from_bits_retain(flags.cast_unsigned())
-}
-
-fn time(time: TimeOrNow) -> SystemTime {
-    match time {
-        TimeOrNow::SpecificTime(time) => time,
-        TimeOrNow::Now => SystemTime::now(),
-    }
 }
 
 impl Filesystem for Adapter {
@@ -149,24 +62,34 @@ impl Filesystem for Adapter {
             .map_err(|_| io::Error::other("the kernel's FUSE is too old"))?;
         // Keeps small the part of fuser's buffer that is ever touched. The default works too.
         let _ = config.set_max_write(128 << 10);
+        // The kernel holds back cached reads and releases past this many, and any of them may be parked.
+        let _ = config.set_max_background(u16::MAX);
         Ok(())
     }
 
     fn interrupt(&self, _: &Request, request: fuser::RequestId) -> Result<(), Errno> {
-        self.view.lock().interrupt(RequestId(request.0));
+        self.view.interrupt(RequestId(request.0));
         Ok(())
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.entry("lookup", reply, |view| view.lookup(NodeId(parent.0), name));
+        self.view.at_once(|view| view.tree.lookup(NodeId(parent.0), name), replies::entry(reply));
     }
 
     fn forget(&self, _: &Request, node: INodeNo, lookups: u64) {
-        self.view.lock().forget(NodeId(node.0), lookups);
+        let forget = |view: &mut View| {
+            view.tree.forget(NodeId(node.0), lookups);
+            Ok(())
+        };
+        self.view.at_once(forget, drop);
     }
 
-    fn getattr(&self, _: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.attr("getattr", reply, |view| view.attributes(NodeId(node.0)));
+    fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.view.serve(
+            caller(request),
+            move |view, _| view.tree.attributes(NodeId(node.0)),
+            replies::attributes(reply),
+        );
     }
 
     fn setattr(
@@ -189,10 +112,9 @@ impl Filesystem for Adapter {
         reply: ReplyAttr,
     ) {
         let change =
-            Change { permissions, user, group, len, accessed: accessed.map(time), modified: modified.map(time) };
-        self.attr("setattr", reply, |view| {
-            view.change(NodeId(node.0), handle.map(|handle| HandleId(handle.0)), change)
-        });
+            Change { permissions, user, group, len, accessed: self.time(accessed), modified: self.time(modified) };
+        let (node, handle) = (NodeId(node.0), handle.map(|handle| HandleId(handle.0)));
+        self.view.at_once(|view| view.files.change(&mut view.tree, node, handle, change), replies::attributes(reply));
     }
 
     fn mknod(
@@ -207,38 +129,48 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         if mode & libc::S_IFMT != libc::S_IFREG {
-            return reply.error(Errno::EPERM);
+            return self.refuse_special_file(reply);
         }
-        self.entry("mknod", reply, |view| {
+        // This is two calls in one, so it cannot be made again.
+        let (request, thread) = caller(request);
+        let attempt = Attempt { request, thread, patience: Patience::LastTry, is_interrupted: false };
+        let make = |View { tree, files }: &mut View| {
             let (found, opened) =
-                view.create(NodeId(parent.0), name, OFlags::WRONLY | OFlags::EXCL, mode, Thread(request.pid()))?;
-            view.release(opened.handle).map(|()| found)
-        });
+                files.create(tree, (NodeId(parent.0), name), OFlags::WRONLY | OFlags::EXCL, mode, attempt)?;
+            files.release(tree, opened.handle, attempt.patience).map(|()| found)
+        };
+        self.view.at_once(make, replies::entry(reply));
     }
 
     fn symlink(&self, _: &Request, _: INodeNo, _: &OsStr, _: &Path, _: Owner, reply: ReplyEntry) {
-        reply.error(Errno::EPERM);
+        self.refuse_special_file(reply);
     }
 
     fn link(&self, _: &Request, _: INodeNo, _: INodeNo, _: &OsStr, reply: ReplyEntry) {
-        reply.error(Errno::EPERM);
+        self.refuse_special_file(reply);
     }
 
-    fn mkdir(&self, _: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
-        self.entry("mkdir", reply, |view| view.make_dir(NodeId(parent.0), name, mode));
+    fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
+        let (parent, name) = (NodeId(parent.0), name.to_owned());
+        let make = move |view: &mut View, attempt: Attempt| view.tree.make_dir(parent, &name, mode, attempt.patience);
+        self.view.serve(caller(request), make, replies::entry(reply));
     }
 
-    fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.empty("unlink", reply, |view| view.unlink(NodeId(parent.0), name));
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let (parent, name) = (NodeId(parent.0), name.to_owned());
+        let unlink = move |view: &mut View, attempt: Attempt| view.tree.unlink(parent, &name, attempt.patience);
+        self.view.serve(caller(request), unlink, replies::empty(reply));
     }
 
-    fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        self.empty("rmdir", reply, |view| view.remove_dir(NodeId(parent.0), name));
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let (parent, name) = (NodeId(parent.0), name.to_owned());
+        let remove = move |view: &mut View, attempt: Attempt| view.tree.remove_dir(parent, &name, attempt.patience);
+        self.view.serve(caller(request), remove, replies::empty(reply));
     }
 
     fn rename(
         &self,
-        _: &Request,
+        request: &Request,
         parent: INodeNo,
         name: &OsStr,
         new_parent: INodeNo,
@@ -251,28 +183,23 @@ impl Filesystem for Adapter {
             return reply.error(Errno::EINVAL);
         }
         let overwrite = if flags.is_empty() { Overwrite::Yes } else { Overwrite::No };
-        self.empty("rename", reply, |view| {
-            view.rename((NodeId(parent.0), name), (NodeId(new_parent.0), new_name), overwrite)
-        });
+        let (name, new_name) = (name.to_owned(), new_name.to_owned());
+        let rename = move |view: &mut View, attempt: Attempt| {
+            view::rename(
+                &mut view.tree,
+                (NodeId(parent.0), &name),
+                (NodeId(new_parent.0), &new_name),
+                overwrite,
+                attempt,
+            )
+        };
+        self.view.serve(caller(request), rename, replies::empty(reply));
     }
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _kill_suid_gid: bool, reply: ReplyOpen) {
         let (node, flags) = (NodeId(node.0), oflags(flags.0));
-        let mut reply = Some(reply);
-        let opened = self.call("open", |view| {
-            match view.blocked_reader(node, flags).and_then(|reader| Some((reader, reply.take()?))) {
-                Some((reader, reply)) => {
-                    let answer =
-                        |opened: io::Result<Opened>| answer_open(reply, opened.map_err(|error| errno("open", &error)));
-                    view.park(RequestId(request.request_id().0), node, reader, answer);
-                    Ok(None)
-                }
-                None => view.open(node, flags, Thread(request.pid())).map(Some),
-            }
-        });
-        if let Some((reply, opened)) = reply.zip(opened.transpose()) {
-            answer_open(reply, opened);
-        }
+        let open = move |view: &mut View, attempt: Attempt| view.files.open(&mut view.tree, node, flags, attempt);
+        self.view.serve(caller(request), open, replies::opened(reply));
     }
 
     fn create(
@@ -287,23 +214,16 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        match self
-            .call("create", |view| view.create(NodeId(parent.0), name, oflags(flags), mode, Thread(request.pid())))
-        {
-            Ok((found, opened)) => reply.created(
-                &UNCACHED,
-                &entry_attr(&found),
-                Generation(0),
-                FileHandle(opened.handle.0),
-                open_flags(opened),
-            ),
-            Err(errno) => reply.error(errno),
-        }
+        let name = name.to_owned();
+        let create = move |view: &mut View, attempt: Attempt| {
+            view.files.create(&mut view.tree, (NodeId(parent.0), &name), oflags(flags), mode, attempt)
+        };
+        self.view.serve(caller(request), create, replies::created(reply));
     }
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         node: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -313,18 +233,20 @@ impl Filesystem for Adapter {
         reply: ReplyData,
     ) {
         // Only a direct read has an owner.
-        let span = Span { offset, len: len as usize, is_cached: owner.is_none() };
-        match self.call("read", |view| view.read(HandleId(handle.0), span)) {
+        let (span, notifier) = (Span { offset, len: len as usize, is_cached: owner.is_none() }, self.notifier.clone());
+        let read =
+            move |view: &mut View, attempt: Attempt| view.files.read(&mut view.tree, HandleId(handle.0), span, attempt);
+        self.view.serve(caller(request), read, move |result| match result {
             Ok(read) => {
-                if let Some((notifier, (offset, byte))) = self.notifier.get().zip(read.last_byte)
+                if let Some((notifier, (offset, byte))) = notifier.get().zip(read.last_byte)
                     && let Err(error) = notifier.store(node, offset, &[byte])
                 {
                     log::warn!("cannot tell the kernel a file's size: {error}");
                 }
                 reply.data(&read.bytes);
             }
-            Err(errno) => reply.error(errno),
-        }
+            Err(error) => reply.error(errno(&error)),
+        });
     }
 
     fn write(
@@ -339,10 +261,11 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        match self.call("write", |view| view.write(HandleId(handle.0), offset, data)) {
+        let write = |view: &mut View| view.files.write(&mut view.tree, HandleId(handle.0), offset, data);
+        self.view.at_once(write, |result| match result {
             Ok(()) => reply.written(data.len() as u32),
-            Err(errno) => reply.error(errno),
-        }
+            Err(error) => reply.error(errno(&error)),
+        });
     }
 
     fn fallocate(
@@ -355,17 +278,19 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let mode = FallocateFlags::from_bits_retain(mode.cast_unsigned());
-        self.empty("fallocate", reply, |view| view.allocate(HandleId(handle.0), mode, offset, len));
+        let allocate = |view: &mut View| view.files.allocate(HandleId(handle.0), mode.cast_unsigned(), offset, len);
+        self.view.at_once(allocate, replies::empty(reply));
     }
 
     fn flush(&self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
-        self.empty("close", reply, |view| view.flush(HandleId(handle.0), Thread(request.pid())));
+        let flush =
+            move |view: &mut View, attempt: Attempt| view.files.flush(&mut view.tree, HandleId(handle.0), attempt);
+        self.view.serve(caller(request), flush, replies::empty(reply));
     }
 
     fn release(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         _: OpenFlags,
@@ -373,37 +298,45 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.empty("release", reply, |view| view.release(HandleId(handle.0)));
+        let release = move |view: &mut View, attempt: Attempt| {
+            view.files.release(&mut view.tree, HandleId(handle.0), attempt.patience)
+        };
+        self.view.serve(caller(request), release, replies::empty(reply));
     }
 
     fn fsync(&self, _: &Request, node: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.empty("fsync", reply, |view| view.sync(NodeId(node.0), HandleId(handle.0)));
+        self.view
+            .at_once(|view| view.files.sync(&view.tree, NodeId(node.0), HandleId(handle.0)), replies::empty(reply));
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        match self.call("opendir", View::open_dir) {
+        let answer = |result: view::Result<HandleId>| match result {
             Ok(handle) => reply.opened(FileHandle(handle.0), FopenFlags::empty()),
-            Err(errno) => reply.error(errno),
-        }
+            Err(error) => reply.error(errno(&error)),
+        };
+        self.view.at_once(|view| view.files.open_dir(), answer);
     }
 
     fn readdir(&self, _: &Request, node: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
-        let listed = self.call("readdir", |view| {
-            for (entry, next) in view.read_dir(NodeId(node.0), HandleId(handle.0), offset)?.iter().zip(offset + 1..) {
+        let list = |view: &mut View| {
+            let entries = view.files.read_dir(&view.tree, NodeId(node.0), HandleId(handle.0), offset)?;
+            for (entry, next) in entries.iter().zip(offset + 1..) {
                 if reply.add(INodeNo(entry.inode), next, file_type(entry.kind), &entry.name) {
                     break;
                 }
             }
             Ok(())
-        });
+        };
+        let mut listed = Ok(());
+        self.view.at_once(list, |result| listed = result);
         match listed {
             Ok(()) => reply.ok(),
-            Err(errno) => reply.error(errno),
+            Err(error) => reply.error(errno(&error)),
         }
     }
 
-    fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
-        self.empty("releasedir", reply, |view| view.release(HandleId(handle.0)));
+    fn releasedir(&self, request: &Request, node: INodeNo, handle: FileHandle, flags: OpenFlags, reply: ReplyEmpty) {
+        self.release(request, node, handle, flags, None, false, reply);
     }
 
     fn fsyncdir(&self, request: &Request, node: INodeNo, handle: FileHandle, datasync: bool, reply: ReplyEmpty) {
@@ -411,21 +344,6 @@ impl Filesystem for Adapter {
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        match self.call("statfs", |view| view.space()) {
-            Ok(space) => {
-                let (block, name_len, fragment) = (space.f_bsize as u32, space.f_namemax as u32, space.f_frsize as u32);
-                reply.statfs(
-                    space.f_blocks,
-                    space.f_bfree,
-                    space.f_bavail,
-                    space.f_files,
-                    space.f_ffree,
-                    block,
-                    name_len,
-                    fragment,
-                );
-            }
-            Err(errno) => reply.error(errno),
-        }
+        self.view.at_once(|view| view.tree.space(), replies::space(reply));
     }
 }

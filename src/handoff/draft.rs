@@ -26,6 +26,10 @@ impl Draft {
         &self.to
     }
 
+    pub(super) fn own_header(&self, name: &str) -> Option<&str> {
+        self.own_headers.iter().find(|(found, _)| found == name).map(|(_, value)| value.as_str())
+    }
+
     pub fn seal(self, ticket: Ticket, now: Timestamp) -> Sealed {
         let mut headers = vec![
             (header::ID.to_owned(), ticket.id(&self.from)),

@@ -25,6 +25,13 @@ impl Sealed {
         name::file_name(&self.handoff, &self.from, &self.to, owner)
     }
 
+    /// Reads a handoff that has passed the rules before, whatever they say now.
+    pub fn unchecked(text: &[u8]) -> Option<Self> {
+        let handoff = Handoff::parse(text).ok()?;
+        let to = handoff.recipients().map(|name| name.parse().ok()).collect::<Option<_>>()?;
+        Some(Self { from: handoff.sender().parse().ok()?, to, handoff })
+    }
+
     pub(super) fn check(text: &[u8], rules: &Rules) -> Result<Self, Vec<String>> {
         let handoff = Handoff::parse_loosely(text).map_err(|problem| vec![problem])?;
         let from = handoff.get(header::FROM).and_then(|value| rules.sender(value).ok());

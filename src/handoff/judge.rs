@@ -19,6 +19,17 @@ pub enum Verdict {
     TooLarge(Report),
 }
 
+impl Verdict {
+    /// The commit that a valid text names.
+    pub fn commit(&self) -> Option<&str> {
+        match self {
+            Self::Draft(draft) => draft.own_header(header::COMMIT),
+            Self::Finished(sealed) => sealed.handoff.get(header::COMMIT),
+            _ => None,
+        }
+    }
+}
+
 /// Judges a whole text, of which `limit` bytes are allowed.
 pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
     let mut lines = Lines::default();

@@ -1,6 +1,7 @@
 //! A stored handoff: headers in any order, a blank line, a body.
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::text::{BYTE_ORDER_MARK, quoted};
 use super::{MAX_STORED_BYTES, Priority, RoleName, WorkerName};
@@ -33,7 +34,7 @@ pub mod header {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Handoff {
     headers: Vec<(String, String)>,
     body: String,
@@ -132,6 +133,22 @@ impl Handoff {
 
     pub fn time(&self, name: &str) -> Option<Timestamp> {
         self.parsed(name)
+    }
+
+    /// Whether the header `name` is the stamp that `time` gives.
+    pub fn has_stamp(&self, name: &str, time: Timestamp) -> bool {
+        self.get(name) == Some(&stamp(time))
+    }
+
+    /// Whether this says nothing that `earlier`, which has the same id, does not. Stamps do not count, nor do
+    /// headers that a tool has since added to `earlier`, nor `to`, since a retry may name other recipients.
+    pub fn is_repeat_of(&self, earlier: &Self) -> bool {
+        let is_same = |name: &str| match name {
+            header::TO | header::RECIPIENT | header::WORKER | header::ATTEMPTS => true,
+            header::ENQUEUED_AT | header::DEQUEUED_AT | header::COMPLETED_AT => true,
+            _ => self.get(name) == earlier.get(name),
+        };
+        self.body == earlier.body && self.headers.iter().all(|(name, _)| is_same(name))
     }
 
     /// A few words that tell this handoff from others.

@@ -12,8 +12,10 @@ const BATCH_PREFIX: &str = "batch_";
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%SZ";
 const SHORTENED: &str = "_etc";
 
-/// Past this, a sequence number is taken for garbage rather than continued.
+/// Past this, a number in the `sequence` file is taken for garbage.
 pub const MAX_SEQUENCE: u64 = 999_999_999_999;
+/// Past this, the number in an id is not counted on from. That leaves room below `MAX_SEQUENCE` for any later send.
+const MAX_FOLLOWED_SEQUENCE: u64 = MAX_SEQUENCE / 10;
 
 /// The time and sequence number in an id.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,6 +28,11 @@ impl Ticket {
     /// The later time and the higher number.
     pub fn highest(self, other: Self) -> Self {
         Self { time: self.time.max(other.time), sequence: self.sequence.max(other.sequence) }
+    }
+
+    /// Whether later sends should be numbered on from this ticket.
+    pub fn is_to_be_followed(self) -> bool {
+        self.sequence <= MAX_FOLLOWED_SEQUENCE
     }
 
     /// The ticket `step` numbers on. It sorts after this one even if the clock has stepped back.
@@ -109,12 +116,20 @@ fn sortable_id(handoff: &Handoff, sender: &RoleName) -> String {
 }
 
 /// FNV-1a, because names on disk need a hash that no release changes.
-pub fn fingerprint(id: &str) -> u64 {
-    id.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
+pub fn fingerprint(text: impl AsRef<[u8]>) -> u64 {
+    text.as_ref()
+        .iter()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
 }
 
 pub fn is_handoff(name: &OsStr) -> bool {
     name.as_encoded_bytes().ends_with(SUFFIX.as_bytes())
+}
+
+/// Whether a name has the form that `file_name` gives, whatever kind of id is in it.
+pub fn is_sealed(name: &OsStr) -> bool {
+    let has_priority = matches!(name.as_encoded_bytes(), [b'0'..=b'9', b'0'..=b'9', b'_', ..]);
+    has_priority && is_handoff(name) && name.to_str().is_some_and(|name| name.contains("_from_"))
 }
 
 pub fn batch(now: Timestamp, number: u32) -> String {

@@ -2,14 +2,16 @@
 
 use std::ffi::OsStr;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::text::{printable, printable_path};
 
 /// Why a file is in `failed/`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Failure {
     Invalid,
+    /// The text may be right, but the disk or the mount failed its writer.
+    NotStored,
     Undelivered,
     PartlyDelivered,
     GivenUp,
@@ -17,11 +19,13 @@ pub enum Failure {
 }
 
 impl Failure {
-    const ALL: [Self; 5] = [Self::Invalid, Self::Undelivered, Self::PartlyDelivered, Self::GivenUp, Self::Damaged];
+    const ALL: [Self; 6] =
+        [Self::Invalid, Self::NotStored, Self::Undelivered, Self::PartlyDelivered, Self::GivenUp, Self::Damaged];
 
     fn heading(self) -> &'static str {
         match self {
             Self::Invalid => "HANDOFF INVALID: ",
+            Self::NotStored => "HANDOFF NOT STORED: ",
             Self::Undelivered => "HANDOFF UNDELIVERED: ",
             Self::PartlyDelivered => "HANDOFF PARTLY DELIVERED: ",
             Self::GivenUp => "HANDOFF GIVEN UP: ",
@@ -35,7 +39,7 @@ impl Failure {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
     pub failure: Failure,
     pub problems: Vec<String>,
@@ -47,6 +51,7 @@ impl Report {
     pub fn new(failure: Failure, problems: Vec<String>) -> Self {
         let advice = match failure {
             Failure::Invalid => None,
+            Failure::NotStored => Some("If the text here is whole, move it into outbox/. Otherwise delete it.\n"),
             Failure::Undelivered | Failure::PartlyDelivered => {
                 Some("Once that is cured, move the handoff into outbox/. Only those who lack it will get it.\n")
             }
@@ -71,11 +76,16 @@ impl Report {
     }
 
     /// Reads a report back. SwarmForge's daemon writes one bare line, about a handoff that it could not deliver.
+    /// An empty report is all that a full disk would take.
     pub fn parse(text: &str) -> Self {
         match Failure::ALL.into_iter().find(|failure| text.starts_with(failure.heading())) {
             Some(failure) => {
                 let problems = text.lines().filter_map(|line| line.strip_prefix("- "));
                 Self::new(failure, problems.map(str::to_owned).collect())
+            }
+            None if text.is_empty() => {
+                let problem = "it could not be stored (No space left on device, or a failing disk); write it again";
+                Self::new(Failure::NotStored, vec![problem.to_owned()])
             }
             None => Self::new(Failure::Undelivered, text.lines().take(1).map(str::to_owned).collect()),
         }

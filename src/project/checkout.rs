@@ -1,9 +1,10 @@
 //! Finding the main checkout from anywhere in any worktree, and where things are in it.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::Error;
+use super::files::{carried_along, outside_mailbox, same_file};
+use super::worktree::{self, Worktree};
+use super::{Error, saved};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Checkout {
@@ -15,37 +16,67 @@ pub struct Checkout {
 
 impl Checkout {
     /// The project around `dir`: the nearest checkout that has a swarm, or else the nearest one.
-    ///
-    /// This reads git's link files itself, as starting git would double the time of `next`.
     pub fn find(dir: &Path) -> Result<Self, Error> {
-        let has_swarm = |checkout: &Self| checkout.root.join(".swarmforge").exists();
-        dir.ancestors().filter_map(Self::of_worktree).find(has_swarm).map_or_else(|| Self::nearest(dir), Ok)
+        let has_swarm = |checkout: &Self| checkout.root.join(".swarmforge").exists() || checkout.has_roles();
+        match Worktree::around(dir).filter_map(|worktree| Self::holding(&worktree)).find(has_swarm) {
+            Some(checkout) => checkout.unless_sharing(),
+            None => Self::nearest(dir),
+        }
     }
 
+    /// The checkout around `dir` in which a swarm could be set up.
     pub fn nearest(dir: &Path) -> Result<Self, Error> {
-        dir.ancestors().find_map(Self::of_worktree).ok_or_else(|| Error::NoCheckout(dir.to_owned()))
+        let worktree = Worktree::around(dir).next().ok_or_else(|| why_no_checkout(dir))?;
+        if worktree::is_bare(&worktree.common_dir) {
+            return Err(Error::Bare(worktree.common_dir));
+        }
+        Self::holding(&worktree).ok_or(Error::NoMainCheckout(worktree.common_dir))?.unless_sharing()
     }
 
-    /// The main checkout that `top` is a worktree of.
+    /// The main checkout that `top` is a worktree of, going by its `.git`.
     pub fn of_worktree(top: &Path) -> Option<Self> {
-        let own_git_dir = Self::own_git_dir(top)?;
-        let Ok(common) = fs::read_to_string(own_git_dir.join("commondir")) else {
-            return Some(Self { root: top.to_owned(), git_dir: own_git_dir.canonicalize().ok()? });
-        };
-        let git_dir = own_git_dir.join(common.trim()).canonicalize().ok()?;
-        // Otherwise the main checkout is a submodule, which the search meets further up.
-        let root = git_dir.parent().filter(|_| git_dir.ends_with(".git"))?.to_owned();
-        Some(Self { root, git_dir })
+        Self::linked_from(&Worktree::at(top)?)
     }
 
-    /// Where git keeps the state of the worktree at `top`, if it is one.
-    pub fn own_git_dir(top: &Path) -> Option<PathBuf> {
-        let dot_git = top.join(".git");
-        let dir = match fs::read_to_string(&dot_git) {
-            Ok(link) => top.join(link.strip_prefix("gitdir:")?.trim()),
-            Err(_) => dot_git,
-        };
-        dir.join("HEAD").exists().then_some(dir)
+    /// Whether `top` has a `.git` that works, and that no other worktree has a better claim to.
+    pub fn is_worktree(top: &Path) -> bool {
+        Worktree::at(top).is_some_and(|worktree| worktree.true_owner().is_none())
+    }
+
+    /// As `linked_from`, except that a worktree which was copied with its project belongs to the copy.
+    fn holding(worktree: &Worktree) -> Option<Self> {
+        let linked = Self::linked_from(worktree)?;
+        let Some((name, original)) = worktree.name().zip(worktree.expected_at()) else { return Some(linked) };
+        let is_copy =
+            |copy: &Worktree| !same_file(&copy.top, &linked.root) && copy.git_dir.join("worktrees").join(name).exists();
+        let places = carried_along(&linked.root, &original, &worktree.top);
+        let copy = places.iter().filter_map(|place| Worktree::at(place)).find(is_copy);
+        Some(copy.map_or(linked, |copy| Self { root: copy.top, git_dir: copy.common_dir }))
+    }
+
+    fn linked_from(worktree: &Worktree) -> Option<Self> {
+        let git_dir = worktree.common_dir.clone();
+        if worktree.name().is_none() {
+            return Some(Self { root: worktree.top.clone(), git_dir });
+        }
+        // Git does not record the checkout of a separate git directory, so our own record comes first.
+        let is_main = |top: &PathBuf| Worktree::at(top).is_some_and(|main| main.git_dir == git_dir);
+        let above = || worktree.top.ancestors().skip(1).map(Path::to_owned).find(is_main);
+        let root = saved::last_root(&git_dir)
+            .filter(is_main)
+            .or_else(|| worktree::configured_top(&git_dir).filter(is_main))
+            .or_else(above)
+            .or_else(|| git_dir.parent().map(Path::to_owned).filter(is_main))?;
+        Some(Self { root: root.canonicalize().ok()?, git_dir })
+    }
+
+    /// A copy of a submodule, or of a checkout with a separate git directory, has no repository of its own.
+    fn unless_sharing(self) -> Result<Self, Error> {
+        let main = Worktree { top: self.root.clone(), git_dir: self.git_dir.clone(), common_dir: self.git_dir.clone() };
+        match main.true_owner() {
+            Some(original) => Err(Error::SharedRepository { root: self.root, original }),
+            None => Ok(self),
+        }
     }
 
     pub fn roles_file(&self) -> PathBuf {
@@ -83,4 +114,16 @@ impl Checkout {
     pub fn stop_file(&self) -> PathBuf {
         self.daemon_dir().join("stop")
     }
+}
+
+fn why_no_checkout(dir: &Path) -> Error {
+    for top in outside_mailbox(dir).ancestors() {
+        if let Some(target) = worktree::link_of(top) {
+            return Error::BrokenLink { top: top.to_owned(), target };
+        }
+        if worktree::is_bare(top) {
+            return Error::Bare(top.to_owned());
+        }
+    }
+    Error::NoCheckout(dir.to_owned())
 }

@@ -1,19 +1,33 @@
 //! What a swarm is made of: its checkout, roles and settings, and the programs that we ask about it.
 
 mod checkout;
-pub mod child;
+mod files;
 mod git;
+mod left_out;
+mod mend;
+mod owner;
+mod relocation;
 mod roles;
+mod saved;
 mod settings;
+mod worktree;
+
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 pub use checkout::Checkout;
+pub use files::{STORE_DIR, split_at_store};
 pub use git::{Commits, git};
+pub use left_out::{LeftOut, left_out_of};
+pub use relocation::Relocation;
 pub use roles::{ReceiveMode, Role};
-pub use settings::{Delivery, Settings, WakeSettings};
+pub use settings::{Deliverer, Settings, WakeSettings};
 
+use self::files::{outside_mailbox, real_path};
+use self::worktree::Worktree;
 use crate::handoff::RoleName;
 use crate::handoff::text::{printable, printable_path};
 
@@ -30,8 +44,55 @@ pub enum Error {
     BadLine { file: PathBuf, line: usize, problem: String },
     #[error("cannot read {}: {cause}", printable_path(file))]
     Unreadable { file: PathBuf, cause: io::Error },
+    #[error("cannot write {}: {cause}", printable_path(file))]
+    Unwritable { file: PathBuf, cause: io::Error },
+    #[error("{} has a tab, a line break or bytes that are not UTF-8; move the project", printable_path(.0))]
+    UnwritablePath(PathBuf),
+    #[error(
+        "{} is a bare repository, which has no main checkout to keep the roles in; work in a `git clone` of it",
+        printable_path(.0)
+    )]
+    Bare(PathBuf),
+    #[error(
+        "{} is a separate git directory, and does not say where its main checkout is; run handoff-fs there once",
+        printable_path(.0)
+    )]
+    NoMainCheckout(PathBuf),
+    #[error(
+        "the .git of {} leads to {}, which is gone; if the project was moved, run `handoff-fs doctor --repair` there",
+        printable_path(top),
+        printable_path(target)
+    )]
+    BrokenLink { top: PathBuf, target: PathBuf },
+    #[error("{0}; run `handoff-fs doctor --repair`")]
+    Relocated(Relocation),
+    #[error(
+        "{} is a copy of {}, and still uses its git directory; make the copy with `git clone` instead",
+        printable_path(root),
+        printable_path(original)
+    )]
+    SharedRepository { root: PathBuf, original: PathBuf },
+    #[error(
+        "{} leads out of this copy through a symbolic link, so the original may use it too; \
+         replace the link with a directory, and repair again",
+        printable_path(.0)
+    )]
+    SharedWithOriginal(PathBuf),
+    #[error(
+        "{} belongs to another user (uid {owner}), who could run commands as you through this project; \
+         if you trust them, run `git config --global --add safe.directory '{}'`",
+        printable_path(path),
+        printable_path(root).replace('\'', r"'\''")
+    )]
+    OtherOwner { path: PathBuf, owner: u32, root: PathBuf },
     #[error("no role is named {name}; the roles are: {known}")]
     UnknownRole { name: RoleName, known: String },
+}
+
+impl Error {
+    fn writing(file: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Unwritable { file: file.to_owned(), cause }
+    }
 }
 
 /// A problem in a file whose name the parser does not know.
@@ -55,24 +116,29 @@ pub struct Project {
 }
 
 impl Project {
+    /// Reads the roles and settings, and saves copies of them that `git clean` leaves alone.
     pub fn load(checkout: Checkout) -> Result<Self, Error> {
-        let project = Self::without_settings(checkout)?;
-        let names: Vec<RoleName> = project.roles.iter().map(|role| role.name.clone()).collect();
-        Ok(Self { settings: Settings::load(&project.checkout, Some(&names))?, ..project })
+        let (table, roles) = Self::load_roles(&checkout)?;
+        let names: Vec<RoleName> = roles.iter().map(|role| role.name.clone()).collect();
+        let text = checkout.read_setup(&checkout.settings_file())?;
+        let settings = Settings::from_text(&checkout, text.as_deref(), Some(&names))?;
+        checkout.save_setup(&table, text.as_deref());
+        Ok(Self { checkout, roles, settings })
     }
 
     /// With the default settings, whatever their file says.
     pub fn without_settings(checkout: Checkout) -> Result<Self, Error> {
-        let file = checkout.roles_file();
-        let text = read_text(&file)?.ok_or_else(|| Error::NoRoles(file.clone()))?;
-        let mut roles = roles::parse(&text).map_err(|bad| bad.in_file(file))?;
-        for role in &mut roles {
-            // Two spellings of one directory must make one mailbox.
-            if let Ok(real) = role.worktree.canonicalize() {
-                role.worktree = real;
-            }
-        }
+        let (_, roles) = Self::load_roles(&checkout)?;
         Ok(Self { checkout, roles, settings: Settings::default() })
+    }
+
+    fn load_roles(checkout: &Checkout) -> Result<(String, Vec<Role>), Error> {
+        checkout.check_owner()?;
+        let (table, roles) = roles::load(checkout)?;
+        match Relocation::detect(checkout, &table, &roles) {
+            Some(relocation) => Err(Error::Relocated(relocation)),
+            None => Ok((table, roles)),
+        }
     }
 
     pub fn role(&self, name: &RoleName) -> Result<&Role, Error> {
@@ -90,17 +156,37 @@ impl Project {
     pub fn worktree_containing(&self, dir: &Path) -> Option<&Path> {
         let of_a_role =
             |dir: &Path| self.roles.iter().map(|role| role.worktree.as_path()).find(|&worktree| worktree == dir);
-        let is_top =
-            |dir: &&Path| of_a_role(dir).is_some() || Checkout::of_worktree(dir).as_ref() == Some(&self.checkout);
-        of_a_role(dir.ancestors().find(is_top)?)
+        let is_worktree = |dir: &Path| match Worktree::at(dir) {
+            Some(found) => found.common_dir == self.checkout.git_dir || found.true_owner().is_some(),
+            None => worktree::linked_name(dir).is_some(),
+        };
+        of_a_role(outside_mailbox(dir).ancestors().find(|dir| of_a_role(dir).is_some() || is_worktree(dir))?)
+    }
+
+    /// The worktrees that belong to no role, but may have done.
+    pub fn worktrees_without_role(&self) -> Vec<PathBuf> {
+        let Checkout { root, git_dir } = &self.checkout;
+        let mut worktrees = self.checkout.past_worktrees();
+        worktrees.push(root.clone());
+        worktrees.extend(worktree::registered(git_dir).into_iter().map(|(_, top)| top));
+        worktrees.extend(root.join(".worktrees").read_dir().into_iter().flatten().flatten().map(|entry| entry.path()));
+        let mut worktrees: Vec<PathBuf> = worktrees.iter().map(|worktree| real_path(worktree)).collect();
+        worktrees.sort();
+        worktrees.dedup();
+        worktrees.retain(|worktree| {
+            self.roles_in(worktree).next().is_none() && self.checkout.other_project_at(worktree).is_none()
+        });
+        worktrees
     }
 }
 
-/// The text of a file that may be absent.
-fn read_text(file: &Path) -> Result<Option<String>, Error> {
-    match std::fs::read_to_string(file) {
-        Ok(text) => Ok(Some(text)),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(cause) => Err(Error::Unreadable { file: file.to_owned(), cause }),
+impl Checkout {
+    /// The main checkout of the project that `dir` is in, unless that is this project.
+    pub fn other_project_at(&self, dir: &Path) -> Option<PathBuf> {
+        let other = Self::find(dir).ok().filter(|other| other.git_dir != self.git_dir && other.has_roles())?;
+        let (_, roles) = roles::load(self).unwrap_or_default();
+        // A role's worktree may be a separate clone, or lie inside another project.
+        let is_ours = |role: &Role| dir.starts_with(&role.worktree) && role.worktree.starts_with(&other.root);
+        (!roles.iter().any(is_ours)).then_some(other.root)
     }
 }

@@ -1,10 +1,11 @@
 //! `.swarmforge/roles.tsv`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::BadLine;
+use super::files::real_path;
+use super::{BadLine, Checkout, Error};
 use crate::handoff::RoleName;
 use crate::handoff::text::{BYTE_ORDER_MARK, quoted};
 
@@ -47,10 +48,49 @@ pub struct Role {
     pub mode: ReceiveMode,
 }
 
+/// The text of the project's table, and the roles in it.
+pub(super) fn load(checkout: &Checkout) -> Result<(String, Vec<Role>), Error> {
+    let file = checkout.roles_file();
+    let text = checkout.read_setup(&file)?.ok_or_else(|| Error::NoRoles(file.clone()))?;
+    let mut roles = parse(&text).map_err(|bad| bad.in_file(file))?;
+    for role in &mut roles {
+        // Two spellings of one directory must make one mailbox.
+        role.worktree = real_path(&role.worktree);
+    }
+    Ok((text, roles))
+}
+
+/// The path of the worktree named `master`, which is what SwarmForge and `init` call the main checkout.
+pub(super) fn main_worktree(text: &str) -> Option<PathBuf> {
+    text.lines().filter(|row| is_role(row)).find_map(|row| {
+        let mut columns = row.split('\t').map(str::trim).skip(1);
+        (columns.next()? == "master").then(|| columns.next().map(PathBuf::from))?
+    })
+}
+
+/// `text` with other worktree paths, and all else as it was. `None` if a path cannot be written in a column.
+pub(super) fn with_worktrees(text: &str, new_place: impl Fn(&Path) -> Option<PathBuf>) -> Option<String> {
+    let rewrite = |row: &str| {
+        let mut columns: Vec<&str> = row.split('\t').collect();
+        let new = columns.get(2).filter(|_| is_role(row)).and_then(|old| new_place(Path::new(old.trim())));
+        if let (Some(column), Some(new)) = (columns.get_mut(2), &new) {
+            *column = new.to_str().filter(|path| !path.contains(['\t', '\n', '\r']) && path.trim() == *path)?;
+        }
+        Some(columns.join("\t"))
+    };
+    text.split_inclusive('\n').map(rewrite).collect()
+}
+
+fn is_role(row: &str) -> bool {
+    let row = row.trim_start_matches(BYTE_ORDER_MARK).trim();
+    // A comment that ends with a lone carriage return would hide the roles after it.
+    !row.is_empty() && (!row.starts_with('#') || row.contains('\r'))
+}
+
 pub(super) fn parse(text: &str) -> Result<Vec<Role>, BadLine> {
     let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text);
     let mut roles: Vec<Role> = Vec::new();
-    for (row, line) in text.lines().zip(1..).filter(|(row, _)| !row.trim().is_empty()) {
+    for (row, line) in text.lines().zip(1..).filter(|(row, _)| is_role(row)) {
         let role = parse_row(row).map_err(|problem| BadLine { line, problem })?;
         if roles.iter().any(|earlier| earlier.name == role.name) {
             return Err(BadLine { line, problem: format!("the role {} is listed twice; remove one line", role.name) });
@@ -97,6 +137,15 @@ mod tests {
         let roles = parse(CLEAN).unwrap();
         assert_eq!(roles.iter().map(|role| role.mode).collect::<Vec<_>>(), [ReceiveMode::Task, ReceiveMode::Batch]);
         assert_eq!(parse(saved).unwrap(), roles);
+    }
+
+    #[test]
+    fn comments_are_ignored_and_survive_a_move() {
+        let text = format!("\u{feff}# Who does what\n  #old\tmaster\t/p\ts\r\n{CLEAN}");
+        assert_eq!(parse(&text), parse(CLEAN));
+        let moved = with_worktrees(&text, |old| (old == Path::new("/p/qa")).then(|| "/q".into()));
+        assert_eq!(moved, Some(text.replace("/p/qa", "/q")));
+        assert_eq!(with_worktrees(CLEAN, |_| Some("/a\tb".into())), None);
     }
 
     #[test]

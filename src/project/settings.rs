@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
-use super::{BadLine, Checkout, Error, read_text};
+use super::{BadLine, Checkout, Error};
 use crate::handoff::{Kind, Kinds, RoleName};
 
 /// Who moves mail from outboxes to inboxes, and wakes its readers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Delivery {
+pub enum Deliverer {
     Own,
     /// SwarmForge's daemon, whose task board and approvals must not be bypassed.
     Handoffd,
@@ -29,7 +29,7 @@ pub struct WakeSettings {
 pub struct Settings {
     pub protect_mail: bool,
     pub batch_limit: usize,
-    pub delivery: Delivery,
+    pub delivery: Deliverer,
     pub wake: WakeSettings,
     pub kinds: Kinds,
 }
@@ -39,7 +39,7 @@ impl Default for Settings {
         Self {
             protect_mail: true,
             batch_limit: 100,
-            delivery: Delivery::Own,
+            delivery: Deliverer::Own,
             wake: WakeSettings { message: None, keys: vec!["C-m".to_owned(), "C-j".to_owned()], command: None },
             kinds: Kinds::default(),
         }
@@ -51,7 +51,7 @@ impl Default for Settings {
 struct File {
     protect_mail: Option<bool>,
     batch_limit: Option<Spanned<i64>>,
-    delivery: Option<Delivery>,
+    delivery: Option<Deliverer>,
     #[serde(default)]
     wake: WakeTable,
     #[serde(default)]
@@ -78,14 +78,18 @@ struct TypeTable {
 impl Settings {
     /// Senders are checked against `roles`, if those are known yet.
     pub fn load(checkout: &Checkout, roles: Option<&[RoleName]>) -> Result<Self, Error> {
-        let file = checkout.settings_file();
-        let text = read_text(&file)?.unwrap_or_default();
-        let delivery = if checkout.board_dir().is_dir() { Delivery::Handoffd } else { Delivery::Own };
-        Parser { text: &text, roles }.parse(Self { delivery, ..Self::default() }).map_err(|bad| bad.in_file(file))
+        checkout.check_owner()?;
+        Self::from_text(checkout, checkout.read_setup(&checkout.settings_file())?.as_deref(), roles)
     }
 
-    pub fn delivers_itself(&self) -> bool {
-        self.delivery == Delivery::Own
+    pub(super) fn from_text(
+        checkout: &Checkout,
+        text: Option<&str>,
+        roles: Option<&[RoleName]>,
+    ) -> Result<Self, Error> {
+        let delivery = if checkout.has_board() { Deliverer::Handoffd } else { Deliverer::Own };
+        let parser = Parser { text: text.unwrap_or_default(), roles };
+        parser.parse(Self { delivery, ..Self::default() }).map_err(|bad| bad.in_file(checkout.settings_file()))
     }
 }
 
@@ -189,7 +193,7 @@ mod tests {
              [types.Review]\nheaders = ['PR']\nbody = 'See {pr}.'\n[types.note]\nsenders = ['architect']\n",
         )
         .unwrap();
-        assert_eq!((settings.protect_mail, settings.batch_limit, settings.delivery), (false, 7, Delivery::Handoffd));
+        assert_eq!((settings.protect_mail, settings.batch_limit, settings.delivery), (false, 7, Deliverer::Handoffd));
         let wake = WakeSettings {
             message: Some("mail".into()),
             keys: vec!["Enter".into()],

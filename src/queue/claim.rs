@@ -1,25 +1,23 @@
-//! `next`, `peek` and `done`.
+//! Taking the next work, looking at it, and completing it.
 
 use std::ffi::OsString;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use super::mailbox::Locked;
-use super::work::InProcess;
-use super::{Assignment, Item, Reader, Work};
-use crate::handoff::text::printable_path;
-use crate::handoff::{RoleName, name};
+use super::error::Result;
+use super::index::Index;
+use super::local_roles::Reader;
+use super::mailbox::{Locked, Mailbox, Patience};
+use super::mend::tidy_in_process;
+use super::transition::{Cause, Mail, quarantine, remove_batch, repeat_of, transition};
+use super::work::{Assignment, Damaged, InProcess, Item, Work};
+use crate::handoff::{RoleName, header, name};
+use crate::legacy::leftovers;
 use crate::project::ReceiveMode;
-use crate::store::{Folder, Overwrite, layout};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Intent {
-    Claim,
-    /// Change nothing.
-    Peek,
-}
+use crate::store::{Folder, Store, layout};
+use crate::sys::files::Writers;
 
 pub enum Completion {
     Done(Finished),
@@ -35,195 +33,201 @@ pub struct Finished {
     pub batch: Option<PathBuf>,
 }
 
-impl Locked<'_> {
-    /// The reader's current work, or else the next, which is durably theirs when this returns.
-    pub fn claim(&mut self, reader: &Reader) -> io::Result<Work> {
-        let in_process = self.tidy_in_process()?;
-        match self.with_bodies(in_process.work_of(reader), Intent::Claim)? {
-            Work::None => {}
-            current => {
-                // An earlier claim may have been cut short just before its sync.
-                if !self.state.claims_synced {
-                    self.sync_claims(&in_process)?;
-                }
-                return Ok(current);
-            }
-        }
-        let Some(mut next) = self.select(reader, Intent::Claim)? else { return Ok(Work::None) };
-        self.remove_empty_batches(&in_process)?;
-        let now = Timestamp::now();
-        let mut stamped = Vec::new();
-        for item in &mut next.items {
-            item.handoff.mark_claimed(reader.worker.as_ref(), now);
-            stamped.push(Item { path: Folder::New.join(layout::file_name(&item.path)), handoff: item.handoff.clone() });
-        }
-        self.rewrite(&stamped)?;
-        if next.is_batch() {
-            self.store.make_dir_durably(&next.path)?;
-        }
-        for (from, to) in stamped.iter().zip(&next.items) {
-            self.store.rename(&from.path, &to.path, Overwrite::No)?;
-            self.forget_waiting(layout::file_name(&from.path));
-        }
-        self.store.sync(if next.is_batch() { &next.path } else { Folder::InProcess.path() })?;
-        Ok(Work::Assigned(next))
+/// The reader's current work, or else the next, which is durably theirs when this returns.
+pub fn claim(mailbox: &Mailbox, reader: &Reader, patience: Patience) -> Result<Work> {
+    let locked = &mut mailbox.lock(patience)?;
+    let in_process = tidy_in_process(locked, Some(reader))?;
+    let current = in_process.work_of(reader);
+    if current != Work::None {
+        sync_claims(locked)?;
+        return Ok(current);
     }
-
-    /// What `claim` would return.
-    pub fn peek(&mut self, reader: &Reader) -> io::Result<Work> {
-        let current = InProcess::read(self.store, &self.residents)?.work_of(reader);
-        Ok(match self.with_bodies(current, Intent::Peek)? {
-            Work::None => self.select(reader, Intent::Peek)?.map_or(Work::None, Work::Assigned),
-            current => current,
-        })
+    let Selection { items, damaged } = select(mailbox, locked.index(), &reader.role, limit(mailbox, &reader.role))?;
+    damaged.iter().try_for_each(|damaged| quarantine(locked, damaged))?;
+    if items.is_empty() {
+        return Ok(Work::None);
     }
+    in_process.empty_batches.iter().try_for_each(|batch| remove_batch(locked, batch))?;
+    let files: Vec<PathBuf> = items.into_iter().map(|item| item.path).collect();
+    let dir = dir_for_claim(mailbox, &reader.role)?;
+    transition(locked, Mail::Files(&files), &dir, &Cause::Claimed { worker: reader.worker.clone() })?;
+    Ok(locked.index().in_process(Some(reader))?.work_of(reader))
+}
 
-    /// Every task and batch in process, perhaps without bodies.
-    pub fn assignments(&self) -> io::Result<Vec<Assignment>> {
-        Ok(InProcess::read(self.store, &self.residents)?.assignments)
+/// What `claim` would return, but for its stamps.
+pub fn peek(mailbox: &Mailbox, reader: &Reader) -> io::Result<Work> {
+    let index = &mut *mailbox.inspect()?;
+    let current = index.in_process(Some(reader))?.work_of(reader);
+    if current != Work::None {
+        return Ok(current);
     }
-
-    /// Whether a claim by a free reader of `role` would get something.
-    pub fn has_claimable(&mut self, role: &RoleName) -> io::Result<bool> {
-        Ok(self.next_sound(role, None, Intent::Peek)?.is_some())
+    let mut items = select(mailbox, index, &reader.role, limit(mailbox, &reader.role))?.items;
+    let Some(first) = items.first().map(|item| layout::file_name(&item.path).to_owned()) else { return Ok(Work::None) };
+    let dir = dir_for_claim(mailbox, &reader.role)?;
+    for item in &mut items {
+        item.path = dir.join(layout::file_name(&item.path));
     }
+    let path = if dir == Folder::InProcess.path() { dir.join(first) } else { dir };
+    Ok(Work::Assigned(Assignment { reader: reader.clone(), path, items }))
+}
 
-    /// Completes the reader's current work, if `only` names it by an id or a file name, or is absent.
-    pub fn complete(&mut self, reader: &Reader, only: Option<&str>) -> io::Result<Completion> {
-        let current = match self.tidy_in_process()?.work_of(reader) {
-            Work::Assigned(current) => current,
-            Work::Ambiguous(paths) => return Ok(Completion::Ambiguous(paths)),
-            Work::None => return Ok(Completion::NothingInProcess),
-        };
-        let names = |wanted: &str| {
-            let is_file = |path: &PathBuf| std::path::Path::new(wanted).file_name() == path.file_name();
-            is_file(&current.path)
-                || current.items.iter().any(|item| item.handoff.id() == wanted || is_file(&item.path))
-        };
-        if only.is_some_and(|wanted| !names(wanted)) {
-            return Ok(Completion::Other(current));
+/// How many free readers of `role` could each claim something.
+pub fn claims_available(mailbox: &Mailbox, role: &RoleName) -> io::Result<usize> {
+    let index = &mut *mailbox.inspect()?;
+    Ok(match mailbox.roles().mode_of(role) {
+        _ if select(mailbox, index, role, 1)?.items.is_empty() => 0,
+        ReceiveMode::Task => index.waiting_count(role)?,
+        ReceiveMode::Batch => 1,
+    })
+}
+
+/// Completes the reader's current work, if `only` names it by an id or a file name, or is absent.
+pub fn complete(
+    mailbox: &Mailbox,
+    reader: &Reader,
+    only: Option<&str>,
+    at: Timestamp,
+    patience: Patience,
+) -> Result<Completion> {
+    let locked = &mut mailbox.lock(patience)?;
+    let current = match tidy_in_process(locked, Some(reader))?.work_of(reader) {
+        Work::Assigned(current) => current,
+        Work::Ambiguous(paths) => return Ok(Completion::Ambiguous(paths)),
+        Work::None => return Ok(Completion::NothingInProcess),
+    };
+    if only.is_some_and(|wanted| !is_named(&current, wanted)) {
+        return Ok(Completion::Other(current));
+    }
+    let mail = if current.is_batch() { Mail::Batch(&current.path) } else { Mail::File(&current.path) };
+    let target = transition(locked, mail, Folder::Completed.path(), &Cause::Completed { at })?;
+    Ok(Completion::Done(match mail {
+        Mail::Batch(_) => {
+            let files = current.items.iter().map(|item| target.join(layout::file_name(&item.path))).collect();
+            Finished { files, batch: Some(target) }
         }
-        let target = Folder::Completed.join(layout::file_name(&current.path));
-        if !current.is_batch() {
-            self.complete_file(&current.path, &target)?;
-            return Ok(Completion::Done(Finished { files: vec![target], batch: None }));
-        }
-        if self.store.exists(&target)? {
-            self.merge_batch(&current.path, &target)?;
-        } else {
-            self.complete_batch(&current.path, &target)?;
-        }
-        let files = current.items.iter().map(|item| target.join(layout::file_name(&item.path))).collect();
-        Ok(Completion::Done(Finished { files, batch: Some(target) }))
-    }
+        _ => Finished { files: vec![target], batch: None },
+    }))
+}
 
-    /// Reads `in_process/`, having finished interrupted moves and taken out what is no handoff.
-    pub(super) fn tidy_in_process(&mut self) -> io::Result<InProcess> {
-        self.mend_inbox()?;
-        let in_process = InProcess::read(self.store, &self.residents)?;
-        for (path, reason) in &in_process.damaged {
-            self.quarantine(path, reason)?;
-        }
-        Ok(in_process)
-    }
-
-    pub(super) fn remove_empty_batches(&self, in_process: &InProcess) -> io::Result<()> {
-        for batch in &in_process.empty_batches {
-            match self.store.remove_dir(batch) {
-                Err(error) if matches!(error.kind(), io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::NotFound) => {}
-                removed => removed?,
-            }
+/// What was completed with the stamp `at`. This searches all of `completed/`, so it is only for a lost answer.
+pub fn completed_at(mailbox: &Mailbox, at: Timestamp, patience: Patience) -> Result<Option<Finished>> {
+    let locked = mailbox.lock(patience)?;
+    let mut files = Vec::new();
+    locked.store.walk(Folder::Completed, |dir, entry| {
+        let path = dir.join(&entry.name);
+        if name::is_handoff(&entry.name)
+            && locked.store.head(&path)?.is_some_and(|head| head.has_stamp(header::COMPLETED_AT, at))
+        {
+            files.push(path);
         }
         Ok(())
-    }
+    })?;
+    files.sort_unstable();
+    let Some(dir) = files.first().map(|file| layout::parent(file).to_owned()) else { return Ok(None) };
+    // The process that completed it may have died before its sync.
+    locked.store.sync(Folder::Completed.path())?;
+    Ok(Some(Finished { files, batch: (dir != Folder::Completed.path()).then_some(dir) }))
+}
 
-    fn sync_claims(&mut self, in_process: &InProcess) -> io::Result<()> {
-        let mut dirs: Vec<_> = in_process
-            .assignments
+fn is_named(work: &Assignment, wanted: &str) -> bool {
+    let is_file = |path: &Path| Path::new(wanted).file_name() == path.file_name();
+    is_file(&work.path) || work.items.iter().any(|item| item.handoff.id() == wanted || is_file(&item.path))
+}
+
+/// An earlier claim may have been cut short just before its sync.
+fn sync_claims(locked: &mut Locked) -> io::Result<()> {
+    if locked.memory.are_claims_synced {
+        return Ok(());
+    }
+    let all = InProcess::read_all(locked.store, &locked.roles)?.assignments;
+    let mut dirs: Vec<&Path> =
+        all.iter().flat_map(|work| work.items.first()).map(|item| layout::parent(&item.path)).collect();
+    dirs.sort_unstable();
+    dirs.dedup();
+    dirs.into_iter().try_for_each(|dir| locked.store.sync(dir))?;
+    locked.memory.are_claims_synced = true;
+    Ok(())
+}
+
+/// The most handoffs that one claim of `role` takes.
+fn limit(mailbox: &Mailbox, role: &RoleName) -> usize {
+    let roles = mailbox.roles();
+    if roles.mode_of(role) == ReceiveMode::Batch { roles.settings.batch_limit } else { 1 }
+}
+
+/// The next handoffs for a role, and the damaged files that were met on the way to them.
+#[derive(Default)]
+struct Selection {
+    items: Vec<Item>,
+    damaged: Vec<Damaged>,
+}
+
+/// Picks the first `most` handoffs of the first priority that waits for `role`.
+fn select(mailbox: &Mailbox, index: &mut Index, role: &RoleName, most: usize) -> io::Result<Selection> {
+    let mut selection = Selection::default();
+    let mut after: Option<OsString> = None;
+    while selection.items.len() < most
+        && let Some(name) = index.next_waiting(role, after.as_deref())?
+    {
+        let path = Folder::New.join(&name);
+        after = Some(name);
+        // SwarmForge's daemon writes in place. In a mount, a file has no name until it is closed.
+        let writers = if mailbox.is_mounted() { Writers::None } else { mailbox.store.disk().writers(&path) };
+        if writers == Writers::Some {
+            continue;
+        }
+        let Some(loaded) = mailbox.store.load(&path)? else {
+            index.notice(&path)?;
+            continue;
+        };
+        match (loaded, further_namesake(&mailbox.store, &path)?) {
+            (_, Some(original)) => selection.damaged.push(repeat_of(&path, &original)),
+            (Ok(handoff), None) => {
+                if selection.items.first().is_some_and(|first| first.handoff.priority() != handoff.priority()) {
+                    break;
+                }
+                selection.items.push(Item { path, handoff });
+            }
+            (Err(reason), None) => {
+                if writers == Writers::None || leftovers::is_abandoned(&mailbox.store, mailbox.clock(), &path)? {
+                    selection.damaged.push(Damaged { path, reason });
+                }
+            }
+        }
+    }
+    Ok(selection)
+}
+
+/// Mail that has the name of the waiting file `path`, and has been claimed or completed already.
+fn further_namesake(store: &Store, path: &Path) -> io::Result<Option<PathBuf>> {
+    for namesake in [Folder::InProcess, Folder::Completed].map(|folder| folder.join(layout::file_name(path))) {
+        if store.exists(&namesake)? {
+            return Ok(Some(namesake));
+        }
+    }
+    Ok(None)
+}
+
+/// `in_process/` itself, or for a role that takes batches, a batch whose name is free.
+fn dir_for_claim(mailbox: &Mailbox, role: &RoleName) -> io::Result<PathBuf> {
+    if mailbox.roles().mode_of(role) == ReceiveMode::Task {
+        return Ok(Folder::InProcess.path().to_owned());
+    }
+    let now = mailbox.clock().now();
+    let is_taken = |number: u32| -> io::Result<bool> {
+        let folders = [Folder::InProcess, Folder::Completed, Folder::Failed, Folder::New];
+        folders
             .iter()
-            .flat_map(|work| work.items.first())
-            .map(|item| layout::parent(&item.path))
-            .collect();
-        dirs.sort_unstable();
-        dirs.dedup();
-        dirs.into_iter().try_for_each(|dir| self.store.sync(dir))?;
-        self.state.claims_synced = true;
-        Ok(())
+            .try_fold(false, |taken, folder| Ok(taken || mailbox.store.exists(&folder.join(name::batch(now, number)))?))
+    };
+    // A busy second has hundreds of batches, so the first free number is found by doubling and then halving.
+    let (mut taken, mut free) = (0, 1);
+    while is_taken(free)? {
+        (taken, free) = (free, free * 2);
     }
-
-    fn with_bodies(&mut self, work: Work, intent: Intent) -> io::Result<Work> {
-        let Work::Assigned(mut assignment) = work else { return Ok(work) };
-        for Item { path, .. } in std::mem::take(&mut assignment.items) {
-            match self.store.load(&path)? {
-                Some(Ok(handoff)) => assignment.items.push(Item { path, handoff }),
-                Some(Err(reason)) if intent == Intent::Claim => self.quarantine(&path, &reason)?,
-                _ => {}
-            }
-        }
-        Ok(if assignment.items.is_empty() { Work::None } else { Work::Assigned(assignment) })
+    while free - taken > 1 {
+        let middle = taken.midpoint(free);
+        if is_taken(middle)? { taken = middle } else { free = middle }
     }
-
-    /// The work that `reader` gets next, under the paths that it will have.
-    fn select(&mut self, reader: &Reader, intent: Intent) -> io::Result<Option<Assignment>> {
-        let Some(first) = self.next_sound(&reader.role, None, intent)? else { return Ok(None) };
-        let mode = self.residents.role(reader.role.as_str()).map(|role| role.mode).unwrap_or_default();
-        let (priority, mut items) = (first.handoff.priority(), vec![first]);
-        while mode == ReceiveMode::Batch && items.len() < self.residents.settings.batch_limit {
-            let last = items.last().map(|item| layout::file_name(&item.path).to_owned());
-            match self.next_sound(&reader.role, last, intent)? {
-                Some(item) if item.handoff.priority() == priority => items.push(item),
-                _ => break,
-            }
-        }
-        let batch = (mode == ReceiveMode::Batch).then(|| self.free_batch_path()).transpose()?;
-        for item in &mut items {
-            item.path = batch.as_deref().unwrap_or(Folder::InProcess.path()).join(layout::file_name(&item.path));
-        }
-        let path = batch.or_else(|| items.first().map(|item| item.path.clone()));
-        Ok(path.map(|path| Assignment { reader: reader.clone(), path, items }))
-    }
-
-    /// The first real handoff that waits for `role`, past `after`.
-    fn next_sound(&mut self, role: &RoleName, mut after: Option<OsString>, intent: Intent) -> io::Result<Option<Item>> {
-        while let Some(name) = self.next_waiting(role, after.as_deref())? {
-            let path = Folder::New.join(&name);
-            // SwarmForge's daemon writes in place. In a mount, a file has no name until it is closed.
-            if self.mailbox.is_mounted() || !self.store.disk().has_writer(&path) {
-                let mut loaded = self.store.load(&path)?;
-                for twin in [Folder::InProcess, Folder::Completed].map(|folder| folder.join(&name)) {
-                    if loaded.is_some() && self.store.exists(&twin)? {
-                        loaded = Some(Err(format!("it repeats {}", printable_path(twin))));
-                    }
-                }
-                match loaded {
-                    Some(Ok(handoff)) => return Ok(Some(Item { path, handoff })),
-                    Some(Err(reason)) if intent == Intent::Claim => self.quarantine(&path, &reason)?,
-                    Some(Err(_)) => {}
-                    None => self.forget_waiting(&name),
-                }
-            }
-            after = Some(name);
-        }
-        Ok(None)
-    }
-
-    fn free_batch_path(&self) -> io::Result<PathBuf> {
-        let now = Timestamp::now();
-        let is_taken = |number: u32| -> io::Result<bool> {
-            let folders = [Folder::InProcess, Folder::Completed, Folder::Failed, Folder::New];
-            folders.iter().try_fold(false, |taken, folder| {
-                Ok(taken || self.store.exists(&folder.join(name::batch(now, number)))?)
-            })
-        };
-        // Doubling, then halving: a busy second has hundreds of batches.
-        let (mut taken, mut free) = (0, 1);
-        while is_taken(free)? {
-            (taken, free) = (free, free * 2);
-        }
-        while free - taken > 1 {
-            let middle = taken.midpoint(free);
-            *if is_taken(middle)? { &mut taken } else { &mut free } = middle;
-        }
-        Ok(Folder::InProcess.join(name::batch(now, free)))
-    }
+    Ok(Folder::InProcess.join(name::batch(now, free)))
 }

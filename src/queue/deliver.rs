@@ -7,338 +7,321 @@
 //!
 //! Recovery sends whatever it finds in `outbox/` the same way, skipping whoever holds the id.
 
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use jiff::Timestamp;
-use rustix::io::Errno;
-
-use super::failed::Evidence;
-use super::mailbox::Locked;
-use super::{Mailbox, Receipt, SendError, Submission, Swarm};
+use super::error::{Error, RefusalCause, Result};
+use super::locks::Locks;
+use super::mailbox::{Locked, Mailbox};
+use super::refuse::{check_unchanged, refuse};
+use super::submission::{Origin, Receipt, Submission};
+use super::swarm::Swarm;
+use super::transition::{Cause, Mail, clear_way_for, transition};
+use super::{failed, receipts, sequence};
 use crate::handoff::name::Ticket;
 use crate::handoff::text::{printable_path, quoted};
 use crate::handoff::{Draft, Failure, Report, RoleName, Sealed};
-use crate::store::{Folder, Overwrite, Staged, Store, layout, sync_together};
+use crate::store::{self, Folder, Overwrite, Staged, Store, layout, sync_together};
 
-pub(super) enum Letter {
+/// A text that has passed the rules.
+pub(super) enum Valid {
     Draft(Draft),
     Sealed(Sealed),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Route {
-    AllTheWay,
-    /// Stop after the commit.
-    OutboxOnly,
-}
-
 /// One recipient's part in a send.
-struct Leg<'a> {
+struct Delivery<'a> {
     role: RoleName,
     mailbox: &'a Mailbox,
     /// Where its copy goes, or already is.
     path: PathBuf,
-    state: LegState<'a>,
-}
-
-enum LegState<'a> {
-    Staged(Staged<'a>),
-    Holds,
-    Unreachable(io::Error),
-}
-
-impl Leg<'_> {
-    fn problem(&self) -> Option<String> {
-        let LegState::Unreachable(error) = &self.state else { return None };
-        Some(format!("{} lacks it: cannot write to {}: {error}", self.role, printable_path(self.mailbox.path())))
-    }
-}
-
-/// The sender's mailbox and the recipients', locked. A recipient's may be out of reach.
-struct Locks<'a> {
-    home: Locked<'a>,
-    others: BTreeMap<&'a Path, io::Result<Locked<'a>>>,
-}
-
-impl<'a> Locks<'a> {
-    fn take(home: &'a Mailbox, recipients: &[(RoleName, &'a Mailbox)]) -> io::Result<Self> {
-        let all = recipients.iter().map(|&(_, mailbox)| mailbox).chain([home]);
-        let in_order: BTreeMap<&Path, &Mailbox> = all.map(|mailbox| (mailbox.worktree.as_path(), mailbox)).collect();
-        let mut others: BTreeMap<_, _> =
-            in_order.into_iter().map(|(worktree, mailbox)| (worktree, mailbox.lock())).collect();
-        Ok(Self { home: others.remove(home.worktree.as_path()).ok_or(Errno::NOENT)??, others })
-    }
-
-    fn of(&mut self, mailbox: &Mailbox) -> io::Result<&mut Locked<'a>> {
-        match self.others.get_mut(mailbox.worktree.as_path()) {
-            None => Ok(&mut self.home),
-            Some(Ok(locked)) => Ok(locked),
-            Some(Err(error)) => Err(error
-                .raw_os_error()
-                .map_or_else(|| io::Error::other(error.to_string()), io::Error::from_raw_os_error)),
-        }
-    }
-}
-
-impl Swarm {
-    pub(super) fn deliver(
-        &self,
-        home: &Mailbox,
-        submission: &Submission,
-        letter: Letter,
-        route: Route,
-    ) -> Result<Receipt, SendError> {
-        let to = match (&letter, route) {
-            (_, Route::OutboxOnly) => &[],
-            (Letter::Draft(draft), _) => draft.recipients(),
-            (Letter::Sealed(sealed), _) => sealed.to.as_slice(),
-        };
-        let recipients: Vec<_> = to.iter().filter_map(|role| Some((role.clone(), &**self.mailbox_of(role)?))).collect();
-        let mut locks = Locks::take(home, &recipients)?;
-        locks.home.check_source(submission)?;
-
-        let now = Timestamp::now();
-        let (sealed, is_fresh) = match letter {
-            Letter::Draft(draft) => (draft.seal(locks.home.issue_ticket(now)?, now), true),
-            Letter::Sealed(sealed) => (sealed, false),
-        };
-        let name = sealed.file_name(None);
-        let mut send = Send { locks, submission, sealed: &sealed, name: OsStr::new(&name), legs: Vec::new() };
-        if !is_fresh {
-            send.admit_foreign_id()?;
-        }
-        let text = sealed.handoff.render();
-        let own_copy = home.store.stage(&text)?;
-        for (role, mailbox) in recipients {
-            send.add_leg(role, mailbox, is_fresh, now)?;
-        }
-        send.sync_staged(&own_copy)?;
-        send.check_worth_committing(&text)?;
-
-        let pending = Folder::Outbox.join(&name);
-        send.locks.home.remember_id(sealed.handoff.id());
-        send.locks.home.commit(own_copy, submission.source, &pending)?;
-        // From here on the writer must not be told to try again.
-        if route == Route::OutboxOnly {
-            send.locks.home.note_success(submission, &pending);
-            return Ok(Receipt { path: pending, lacking: None });
-        }
-        send.place_copies();
-        // The recipients can get on with it, and with other senders' mail, during the last sync.
-        send.locks.others.clear();
-        Ok(send.file_own_copy(&pending).unwrap_or_else(|error| {
-            log::warn!("{} stays in the outbox for now: {error}", printable_path(&name));
-            Receipt { path: pending, lacking: send.lacking(Failure::PartlyDelivered) }
-        }))
-    }
+    /// `None` once the recipient holds the copy.
+    staged: Option<Staged<'a>>,
 }
 
 struct Send<'a> {
-    /// Before `locks`, so that staged copies are removed while the locks are held.
-    legs: Vec<Leg<'a>>,
+    /// This comes before `locks`, so that staged copies are removed while the locks are still held.
+    deliveries: Vec<Delivery<'a>>,
+    /// A sentence for each recipient that cannot be given its copy.
+    lacking: Vec<String>,
     locks: Locks<'a>,
     submission: &'a Submission<'a>,
     sealed: &'a Sealed,
     name: &'a OsStr,
 }
 
+pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, valid: Valid) -> Result<Receipt> {
+    let stops_at_commit = submission.hand_over || !swarm.policy.delivers;
+    let recipients: Vec<RoleName> = match &valid {
+        _ if stops_at_commit => Vec::new(),
+        Valid::Draft(draft) => draft.recipients().to_vec(),
+        Valid::Sealed(sealed) => sealed.to.clone(),
+    };
+    let mailboxes = recipients.iter().filter_map(|role| Some(swarm.mailbox_of(role)?.as_ref()));
+    let mut locks = Locks::take(home, mailboxes, submission.patience)?;
+    check_unchanged(&locks.home, submission)?;
+
+    let (sealed, has_new_id) = match valid {
+        Valid::Draft(draft) => {
+            let ticket = issue_ticket(swarm, &mut locks.home)?;
+            (draft.seal(ticket, submission.created_at.unwrap_or_else(|| swarm.clock.now())), true)
+        }
+        Valid::Sealed(sealed) => (sealed, false),
+    };
+    let (name, text) = (sealed.file_name(None), sealed.handoff.render());
+    let (deliveries, lacking) = (Vec::new(), Vec::new());
+    let mut send = Send { deliveries, lacking, locks, submission, sealed: &sealed, name: OsStr::new(&name) };
+    if !has_new_id {
+        send.admit_given_id()?;
+    }
+    let own_copy = home.store.stage(&text)?;
+    for role in recipients {
+        match swarm.mailbox_of(&role) {
+            Some(mailbox) => send.prepare(role, mailbox, has_new_id)?,
+            None => send.lacking.push(format!("{role} lacks it: there is no such role any more")),
+        }
+    }
+    send.sync_staged(&own_copy)?;
+    send.check_someone_gains(&text)?;
+
+    let pending = Folder::Outbox.join(&name);
+    receipts::note(&send.locks.home, submission, send.name)?;
+    if submission.hand_over && swarm.policy.delivers {
+        home.store.write(&layout::accepted_path(&text), b"")?;
+    }
+    commit(&home.store, own_copy, submission.origin.file(), &pending)?;
+    // From here on the writer must not be told to try again.
+    let receipt = if stops_at_commit { Receipt { path: pending, lacking: None } } else { send.finish(pending) };
+    clear_earlier_failures(&send.locks.home, submission, &receipt);
+    Ok(receipt)
+}
+
+/// If the sender's own count has been cleaned away, the other mailboxes tell which ids it has used.
+fn issue_ticket(swarm: &Swarm, home: &mut Locked) -> io::Result<Ticket> {
+    if home.sequence().is_lost()? {
+        let mut is_any_hidden = false;
+        for mailbox in swarm.mailboxes() {
+            let folders = [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed];
+            match mailbox.reach().and_then(|()| sequence::highest_in(&mailbox.store, &folders, &home.roles)) {
+                Ok(ticket) => home.sequence().raise(ticket)?,
+                Err(error) => is_any_hidden |= store::is_covered(&error),
+            }
+        }
+        // An id has its second in it, so one from a new second cannot repeat any that we could not see.
+        if is_any_hidden {
+            let into_second = Duration::from_nanos(swarm.clock.now().subsec_nanosecond().unsigned_abs().into());
+            swarm.clock.sleep(Duration::from_secs(1).saturating_sub(into_second));
+        }
+    }
+    home.sequence().issue()
+}
+
 impl<'a> Send<'a> {
     /// Checks an id that we did not just issue against the sender's own record, and counts its number as used.
-    fn admit_foreign_id(&mut self) -> Result<(), SendError> {
-        let (id, source) = (self.sealed.handoff.id(), self.submission.source);
-        let earlier =
-            self.locks.home.find(id, &[Folder::Outbox, Folder::Sent], self.name, |path, _| Some(path) != source)?;
-        if let Some(earlier) = earlier.filter(|earlier| earlier.handoff.body() != self.sealed.handoff.body()) {
-            return Err(self.conflict(&self.locks.home.mailbox.path().join(earlier.path)));
+    fn admit_given_id(&mut self) -> Result<()> {
+        let (handoff, own_file) = (&self.sealed.handoff, self.submission.origin.file());
+        let home = &mut self.locks.home;
+        let folders = [Folder::Outbox, Folder::Sent];
+        let earlier = home.index().find(handoff.id(), &folders, self.name, |path, _| Some(path) != own_file)?;
+        if let Some(earlier) = earlier.filter(|earlier| !handoff.is_repeat_of(&earlier.handoff)) {
+            let other = home.mailbox.path().join(earlier.path);
+            return Err(self.conflict(&other));
         }
-        if let Some((ticket, _)) = Ticket::from_id(id).filter(|(_, sender)| *sender == self.sealed.from.as_str()) {
-            self.locks.home.raise_sequence(ticket)?;
+        if let Some((ticket, sender)) = Ticket::from_id(handoff.id())
+            && sender == self.sealed.from.as_str()
+            && ticket.is_to_be_followed()
+        {
+            home.sequence().raise(ticket)?;
         }
         Ok(())
     }
 
-    fn conflict(&mut self, other: &Path) -> SendError {
+    fn conflict(&mut self, other: &Path) -> Error {
         let problem = format!(
-            "line 1: id {} already belongs to {}, whose body differs; send this as a draft, without an id",
+            "line 1: id {} already belongs to {}, whose headers or body differ; send this as a draft, without an id",
             quoted(self.sealed.handoff.id()),
             printable_path(other)
         );
-        self.locks.home.refuse(self.submission, Report::new(Failure::Invalid, vec![problem]), Errno::BADMSG)
+        refuse(
+            &mut self.locks.home,
+            self.submission,
+            Report::new(Failure::Invalid, vec![problem]),
+            RefusalCause::Invalid,
+        )
     }
 
-    fn add_leg(
-        &mut self,
-        role: RoleName,
-        mailbox: &'a Mailbox,
-        is_fresh: bool,
-        now: Timestamp,
-    ) -> Result<(), SendError> {
+    /// Stages a recipient's copy, unless it holds one already.
+    fn prepare(&mut self, role: RoleName, mailbox: &'a Mailbox, has_new_id: bool) -> Result<()> {
         let handoff = &self.sealed.handoff;
-        let name = self.sealed.file_name(mailbox.residents().is_shared().then_some(&role));
-        let source = self.submission.source.filter(|_| mailbox.worktree == self.locks.home.mailbox.worktree);
-        let held = self.locks.of(mailbox).and_then(|locked| {
-            if is_fresh { Ok(None) } else { locked.held(handoff.id(), &role, OsStr::new(&name), source) }
-        });
-        let mut path = Folder::New.join(name);
-        let state = match held {
-            Ok(Some(held)) if held.handoff.body() != handoff.body() => {
+        let name = self.sealed.file_name(mailbox.roles().is_shared().then_some(&role));
+        let own_file = self.submission.origin.file().filter(|_| mailbox.worktree == self.locks.home.mailbox.worktree);
+        let held = match self.locks.of(mailbox) {
+            Ok(_) if has_new_id => Ok(None),
+            Ok(locked) => locked.index().held(handoff.id(), &role, OsStr::new(&name), own_file),
+            Err(error) => {
+                self.lacking.push(cannot_write(&role, mailbox, error));
+                return Ok(());
+            }
+        };
+        let prepared = match held {
+            Ok(Some(held)) if !handoff.is_repeat_of(&held.handoff) => {
                 return Err(self.conflict(&mailbox.path().join(held.path)));
             }
-            Ok(Some(held)) => {
-                path = held.path;
-                LegState::Holds
+            Ok(Some(held)) => Ok((held.path, None)),
+            Ok(None) => {
+                let copy = handoff.copy_for(&role, mailbox.clock().now());
+                mailbox.store.stage(&copy.render()).map(|staged| (Folder::New.join(name), Some(staged)))
             }
-            Ok(None) => mailbox
-                .store
-                .stage(&handoff.copy_for(&role, now).render())
-                .map_or_else(LegState::Unreachable, LegState::Staged),
-            Err(error) => LegState::Unreachable(error),
+            Err(error) => Err(error),
         };
-        self.legs.push(Leg { role, mailbox, path, state });
+        match prepared {
+            Ok((path, staged)) => self.deliveries.push(Delivery { role, mailbox, path, staged }),
+            Err(error) => self.do_without(&role, mailbox, error)?,
+        }
+        Ok(())
+    }
+
+    /// Before the commit, a recipient that fails is left out. If it is the sender's own disk that is full, the
+    /// send stops instead, since there would be no room to record who lacks it.
+    fn do_without(&mut self, role: &RoleName, mailbox: &Mailbox, error: io::Error) -> io::Result<()> {
+        let device = |store: &Store| store.stat(Path::new("")).ok().flatten().map(|stat| stat.device);
+        let is_full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+        if is_full && device(&mailbox.store) == device(self.locks.home.store) {
+            return Err(error);
+        }
+        self.lacking.push(cannot_write(role, mailbox, &error));
         Ok(())
     }
 
     fn sync_staged(&mut self, own_copy: &Staged) -> io::Result<()> {
-        let copies = self.legs.iter().filter_map(|leg| match &leg.state {
-            LegState::Staged(copy) => Some(copy.sync_target()),
-            _ => None,
-        });
-        let targets: Vec<_> = std::iter::once(own_copy.sync_target()).chain(copies).collect();
+        let copies = self.deliveries.iter().flat_map(|delivery| &delivery.staged);
+        let targets: Vec<_> = std::iter::once(own_copy).chain(copies).map(Staged::sync_target).collect();
         let mut results = sync_together(&targets).into_iter();
         results.next().transpose()?;
-        for (leg, result) in self.legs.iter_mut().filter(|leg| matches!(leg.state, LegState::Staged(_))).zip(results) {
-            if let Err(error) = result {
-                leg.state = LegState::Unreachable(error);
+        for delivery in std::mem::take(&mut self.deliveries) {
+            match delivery.staged.as_ref().and_then(|_| results.next()) {
+                Some(Err(error)) => self.do_without(&delivery.role, delivery.mailbox, error)?,
+                _ => self.deliveries.push(delivery),
             }
         }
         Ok(())
     }
 
-    /// Refuses a send that would reach nobody new, or that the sender's own full disk would cut short.
-    fn check_worth_committing(&mut self, text: &[u8]) -> Result<(), SendError> {
-        let device = |store: &Store| store.stat(Path::new("")).ok().flatten().map(|stat| stat.device);
-        for leg in &self.legs {
-            if let LegState::Unreachable(error) = &leg.state
-                && let Some(errno @ (Errno::NOSPC | Errno::DQUOT)) = Errno::from_io_error(error)
-                && device(&leg.mailbox.store) == device(self.locks.home.store)
-            {
-                return Err(io::Error::from(errno).into());
+    /// Refuses a send that some recipients lack and that would reach none of them.
+    fn check_someone_gains(&mut self, text: &[u8]) -> Result<()> {
+        let origin = self.submission.origin;
+        let someone_gains = self.deliveries.iter().any(|delivery| delivery.staged.is_some());
+        let someone_holds = !self.deliveries.is_empty();
+        if self.lacking.is_empty() || someone_gains || someone_holds && !matches!(origin, Origin::Retry(_)) {
+            return Ok(());
+        }
+        let failure = if someone_holds { Failure::PartlyDelivered } else { Failure::Undelivered };
+        let refused = match origin {
+            // It is filed in its sealed form, so that a retry has the same id.
+            Origin::Written | Origin::Renamed(_) => {
+                Submission { name: self.name, text, origin: Origin::Written, ..*self.submission }
             }
-        }
-        let has = |wanted: fn(&LegState) -> bool| self.legs.iter().any(|leg| wanted(&leg.state));
-        let anyone_holds = has(|state| matches!(state, LegState::Holds));
-        let retried = self.submission.source_in(Folder::Failed);
-        if has(|state| matches!(state, LegState::Staged(_))) || anyone_holds && retried.is_none() {
-            return Ok(());
-        }
-        let Some(report) = self.lacking(if anyone_holds { Failure::PartlyDelivered } else { Failure::Undelivered })
-        else {
-            return Ok(());
+            Origin::Retry(_) | Origin::Outbox(_) | Origin::Recovery(_) => *self.submission,
         };
-        // Filed under its sealed name, unless the text is in the store already.
-        let sealed = Submission::new(self.name, text);
-        let refused = if retried.or(self.submission.queued_source()).is_some() { self.submission } else { &sealed };
-        Err(self.locks.home.refuse(refused, report, Errno::HOSTUNREACH))
+        let report = Report::new(failure, std::mem::take(&mut self.lacking));
+        Err(refuse(&mut self.locks.home, &refused, report, RefusalCause::Unreachable))
+    }
+
+    /// Steps 3 and 4. Whatever fails now is the recipients' loss to record, or is left for recovery.
+    fn finish(&mut self, pending: PathBuf) -> Receipt {
+        self.place_copies();
+        // The recipients can get on with it, and with other senders' mail, during the last sync.
+        self.locks.release_others();
+        let lacking = (!self.lacking.is_empty()).then(|| Report::new(Failure::PartlyDelivered, self.lacking.clone()));
+        let (folder, cause) = match &lacking {
+            Some(report) => (Folder::Failed, Cause::Failed(report.clone())),
+            None => (Folder::Sent, Cause::Delivered),
+        };
+        let filed = transition(&mut self.locks.home, Mail::File(&pending), folder.path(), &cause);
+        let path = filed.unwrap_or_else(|error| {
+            log::warn!("{} stays in the outbox for now: {error}", printable_path(self.name));
+            pending
+        });
+        Receipt { path, lacking }
     }
 
     fn place_copies(&mut self) {
-        for leg in &mut self.legs {
-            let state = std::mem::replace(&mut leg.state, LegState::Holds);
-            let LegState::Staged(copy) = state else {
-                leg.state = state;
-                continue;
+        let mut holders = Vec::new();
+        for Delivery { role, mailbox, path, staged } in std::mem::take(&mut self.deliveries) {
+            let placed = match (staged, self.locks.of(mailbox)) {
+                (Some(copy), Ok(locked)) => place(locked, copy, &path),
+                _ => Ok(()),
             };
-            let placed = self.locks.of(leg.mailbox).and_then(|locked| {
-                locked.remember_id(self.sealed.handoff.id());
-                locked.clear_way_for(&leg.path)?;
-                copy.place(&leg.path, Overwrite::No)?;
-                locked.remember_waiting(layout::file_name(&leg.path), &leg.role);
-                Ok(())
-            });
-            if let Err(error) = placed {
-                leg.state = LegState::Unreachable(error);
+            match placed {
+                Ok(()) => holders.push((role, mailbox, path)),
+                Err(error) => self.lacking.push(cannot_write(&role, mailbox, &error)),
             }
         }
-        // Also for those who held it already: a killed sender may have left their copy unsynced.
-        let mut holders: Vec<_> = self.legs.iter_mut().filter(|leg| matches!(leg.state, LegState::Holds)).collect();
-        let dirs: Vec<_> = holders.iter().map(|leg| (&leg.mailbox.store, layout::parent(&leg.path))).collect();
-        let results = sync_together(&dirs);
-        for (leg, result) in holders.iter_mut().zip(results) {
-            if let Err(error) = result {
-                leg.state = LegState::Unreachable(error);
-            }
+        // This includes those who held it already, since a killed sender may have left their copy unsynced.
+        let dirs: Vec<_> = holders.iter().map(|(_, mailbox, path)| (&*mailbox.store, layout::parent(path))).collect();
+        for ((role, mailbox, _), result) in holders.iter().zip(sync_together(&dirs)) {
+            self.lacking.extend(result.err().map(|error| cannot_write(role, mailbox, &error)));
         }
-    }
-
-    fn lacking(&self, failure: Failure) -> Option<Report> {
-        let problems: Vec<String> = self.legs.iter().filter_map(Leg::problem).collect();
-        (!problems.is_empty()).then(|| Report::new(failure, problems))
-    }
-
-    fn file_own_copy(&mut self, pending: &Path) -> io::Result<Receipt> {
-        let lacking = self.lacking(Failure::PartlyDelivered);
-        let home = &mut self.locks.home;
-        if let Some(report) = &lacking {
-            home.drop_stale_error(self.submission, pending);
-            let path = home.file_failure(self.name, Evidence::File(pending), report)?;
-            return Ok(Receipt { path, lacking });
-        }
-        let path = Folder::Sent.join(self.name);
-        let changed = match home.store.rename(pending, &path, Overwrite::No) {
-            // A repeat. The first record stands.
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                home.store.remove_file(pending).map(|()| Folder::Outbox)?
-            }
-            renamed => renamed.map(|()| Folder::Sent)?,
-        };
-        home.note_success(self.submission, &path);
-        home.store.sync(changed.path())?;
-        Ok(Receipt { path, lacking: None })
     }
 }
 
-impl Locked<'_> {
-    /// Puts a synced file at `pending` in the outbox for good, or else leaves no send behind.
-    pub(super) fn commit(&mut self, file: Staged, source: Option<&Path>, pending: &Path) -> io::Result<()> {
-        let was_pending = self.store.exists(pending)?;
-        // By way of the source: no crash leaves both a draft and its handoff, to be sent twice.
-        file.place(source.unwrap_or(pending), Overwrite::Yes)?;
-        if let Some(source) = source.filter(|&source| source != pending) {
-            self.store.rename(source, pending, Overwrite::Yes)?;
-        }
-        let Err(error) = self.store.sync(Folder::Outbox.path()) else { return Ok(()) };
-        if !was_pending {
-            match source {
-                Some(source) => self.store.rename(pending, source, Overwrite::No)?,
-                None => self.store.remove_file(pending)?,
-            }
-            self.store.sync(Folder::Outbox.path())?;
-        }
-        Err(error)
-    }
+fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
+    clear_way_for(locked, path)?;
+    copy.place(path, Overwrite::No)?;
+    // The copy is there whether or not the index can take it in. If not, the index is read afresh.
+    let _dropped = locked.index().notice(path);
+    Ok(())
+}
 
-    /// The time of `sent/` is that of the last successful send: older failures are no longer news.
-    pub(super) fn note_success(&mut self, submission: &Submission, own_copy: &Path) {
-        self.state.unstored.clear();
-        self.drop_stale_error(submission, own_copy);
-        if let Err(error) = self.store.touch(Folder::Sent.path()) {
-            log::warn!("cannot note the time of a send: {error}");
-        }
-    }
+fn cannot_write(role: &RoleName, mailbox: &Mailbox, error: &dyn Display) -> String {
+    format!("{role} lacks it: cannot write to {}: {error}", printable_path(mailbox.path()))
+}
 
-    /// Removes the `.error` of a file that has left `failed/`, by this retry or by a plain `mv`.
-    fn drop_stale_error(&self, submission: &Submission, own_copy: &Path) {
-        let retried = submission.source.map(|source| match submission.source_in(Folder::Failed) {
-            Some(_) => source.to_owned(),
-            None => Folder::Failed.join(submission.name),
-        });
-        for path in retried.into_iter().flat_map(|path| [path, Folder::Failed.join(layout::file_name(own_copy))]) {
-            if let Err(error) = self.drop_error_if_orphaned(&path) {
-                log::warn!("cannot remove the .error of {}: {error}", printable_path(&path));
+/// Puts a synced file at `pending` in the outbox for good, or else leaves no send behind.
+pub(super) fn commit(store: &Store, file: Staged, source: Option<&Path>, pending: &Path) -> io::Result<()> {
+    let was_pending = store.exists(pending)?;
+    // Replace the draft with its sealed form before renaming it. If both existed after a
+    // crash, recovery would send the message twice.
+    file.place(source.unwrap_or(pending), Overwrite::Yes)?;
+    if let Some(source) = source.filter(|&source| source != pending) {
+        store.rename(source, pending, Overwrite::Yes)?;
+    }
+    let Err(error) = store.sync(Folder::Outbox.path()) else { return Ok(()) };
+    if !was_pending {
+        let withdrawn = match source {
+            Some(source) => store.rename(pending, source, Overwrite::No),
+            None => store.remove_file(pending),
+        };
+        // A send that cannot be withdrawn will be delivered, so its writer must not hear that it failed.
+        if withdrawn.is_err() {
+            return Ok(());
+        }
+        store.sync(Folder::Outbox.path())?;
+    }
+    Err(error)
+}
+
+/// Removes from `failed/` what this send has made good: the same text under the same name, and the
+/// `.error` of a file that has been taken out of there.
+pub(super) fn clear_earlier_failures(home: &Locked, submission: &Submission, receipt: &Receipt) {
+    let mut earlier: Vec<PathBuf> =
+        [submission.name, layout::file_name(&receipt.path)].map(|name| Folder::Failed.join(name)).into();
+    if let Origin::Retry(path) = submission.origin {
+        earlier.push(path.to_owned());
+    }
+    for path in earlier.into_iter().filter(|path| *path != receipt.path) {
+        let clear = || -> io::Result<()> {
+            let Some(report) = home.store.report_on(&path)? else { return Ok(()) };
+            if report.failure.is_of_a_send() && home.store.read(&path)?.is_some_and(|text| text == submission.text) {
+                home.store.remove_file(&path)?;
             }
+            failed::drop_error_if_orphaned(home.store, &path)
+        };
+        if let Err(error) = clear() {
+            log::warn!("cannot remove the earlier failure {}: {error}", printable_path(&path));
         }
     }
 }

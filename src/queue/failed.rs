@@ -4,96 +4,99 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use jiff::Timestamp;
-
-use super::Mailbox;
-use super::mailbox::Locked;
-use crate::handoff::text::printable_path;
-use crate::handoff::{Failure, MAX_DRAFT_BYTES, Report};
+use super::error::Result;
+use super::mailbox::{Locked, Mailbox, Patience};
+use super::send_log::Unfiled;
+use crate::handoff::{MAX_DRAFT_BYTES, Report};
 use crate::store::layout::{self, error_path};
-use crate::store::{Folder, Overwrite, if_present};
+use crate::store::{Folder, Overwrite, Store, if_present};
 
-pub(super) enum Evidence<'a> {
-    Text(&'a [u8]),
-    /// A file or a batch in the store, to be moved.
-    File(&'a Path),
+/// Stores a text that was not sent. Returns its path in `failed/`.
+pub(super) fn file_text(locked: &mut Locked, name: &OsStr, text: &[u8], report: &Report) -> io::Result<PathBuf> {
+    let staged = locked.store.stage_durably(text)?;
+    let path = make_room(locked, name)?;
+    explain(locked.store, &path, report)?;
+    staged.place(&path, Overwrite::No)?;
+    locked.store.sync(Folder::Failed.path())?;
+    Ok(path)
 }
 
-impl Locked<'_> {
-    /// Returns the path in `failed/`.
-    pub(super) fn file_failure(&mut self, name: &OsStr, evidence: Evidence, report: &Report) -> io::Result<PathBuf> {
-        let path = Folder::Failed.join(layout::fitted(name));
-        self.set_aside(&path)?;
-        match evidence {
-            Evidence::Text(text) => {
-                let text = self.store.stage_durably(text)?;
-                self.explain_failure(&path, report)?;
-                text.place(&path, Overwrite::No)?;
-            }
-            Evidence::File(source) => {
-                self.explain_failure(&path, report)?;
-                self.store.rename(source, &path, Overwrite::No)?;
-                self.notice(source)?;
-                self.notice(&path)?;
-            }
-        }
-        self.store.sync(Folder::Failed.path())?;
-        Ok(path)
-    }
-
-    /// Writes the `.error` for `path`, durably, so that the file can never be there without it.
-    pub(super) fn explain_failure(&self, path: &Path, report: &Report) -> io::Result<()> {
-        let error = error_path(path);
-        self.store.stage_durably(report.render(layout::file_name(path)).as_bytes())?.place(&error, Overwrite::Yes)?;
-        self.store.touch(&error)?;
-        self.store.sync(Folder::Failed.path())
-    }
-
-    /// Keeps an earlier failure of the same name, under a name with the time in front.
-    fn set_aside(&self, path: &Path) -> io::Result<()> {
-        if !self.store.exists(path)? {
-            return Ok(());
-        }
-        let time = Timestamp::now().strftime("%Y%m%dT%H%M%S%.6fZ_").to_string();
-        let aside = Folder::Failed.join(layout::joined(time, layout::file_name(path)));
-        self.store.rename(path, &aside, Overwrite::No)?;
-        if_present(self.store.rename(&error_path(path), &error_path(&aside), Overwrite::Yes)).map(drop)
-    }
-
-    pub(super) fn drop_error_if_orphaned(&self, path: &Path) -> io::Result<()> {
-        let error = error_path(path);
-        if self.store.exists(&error)? && !self.store.exists(path)? {
-            self.store.remove_file(&error)?;
-        }
-        Ok(())
-    }
-
-    /// Takes a file that is no handoff out of the queue.
-    pub(super) fn quarantine(&mut self, path: &Path, reason: &str) -> io::Result<()> {
-        let problem = format!("{} was taken out of the queue: {reason}", printable_path(path));
-        log::warn!("{}: {problem}", self.mailbox.worktree.display());
-        let report = Report::new(Failure::Damaged, vec![problem]);
-        self.file_failure(layout::file_name(path), Evidence::File(path), &report).map(drop)
-    }
-
-    /// Quarantines a damaged file, such as an interrupted copy, that has the name of mail to be delivered.
-    pub(super) fn clear_way_for(&mut self, path: &Path) -> io::Result<()> {
-        match self.store.load(path)? {
-            Some(Err(reason)) => self.quarantine(path, &reason),
-            _ => Ok(()),
-        }
-    }
+/// Writes the `.error` for `path`, durably, so that the file can never be there without it.
+pub(super) fn explain(store: &Store, path: &Path, report: &Report) -> io::Result<()> {
+    let text = report.render(layout::file_name(path));
+    store.stage_durably(text.as_bytes())?.place(&error_path(path), Overwrite::Yes)?;
+    store.sync(Folder::Failed.path())
 }
 
-impl Mailbox {
-    /// Replaces a refused draft with all that its writer went on to write, unless it has since been changed.
-    pub fn amend_failure(&self, path: &Path, filed: &[u8], whole: &[u8], report: &Report) -> io::Result<()> {
-        let mut locked = self.lock()?;
-        let whole = whole.get(..MAX_DRAFT_BYTES).unwrap_or(whole);
-        if self.store.read(path)?.is_none_or(|text| text != filed) {
-            return locked.file_failure(layout::file_name(path), Evidence::Text(whole), report).map(drop);
-        }
-        self.store.stage_durably(whole)?.place(path, Overwrite::Yes)?;
-        locked.explain_failure(path, report)
+/// Returns the path for `name` in `failed/`. An earlier failure there is kept, with the time in front of its name.
+pub(super) fn make_room(locked: &Locked, name: &OsStr) -> io::Result<PathBuf> {
+    let path = Folder::Failed.join(layout::fitted(name));
+    if locked.store.exists(&path)? {
+        let time = locked.mailbox.clock().now().strftime("%Y%m%dT%H%M%S%.6fZ_").to_string();
+        let aside = Folder::Failed.join(layout::joined(time, layout::file_name(&path)));
+        locked.store.rename(&path, &aside, Overwrite::No)?;
+        if_present(locked.store.rename(&error_path(&path), &error_path(&aside), Overwrite::Yes))?;
     }
+    Ok(path)
+}
+
+pub(super) fn drop_error_if_orphaned(store: &Store, path: &Path) -> io::Result<()> {
+    let error = error_path(path);
+    if store.exists(&error)? && !store.exists(path)? {
+        store.remove_file(&error)?;
+    }
+    Ok(())
+}
+
+/// Replaces a refused draft with all that its writer went on to write, unless it has since been changed.
+pub fn amend(
+    mailbox: &Mailbox,
+    path: &Path,
+    filed: &[u8],
+    whole: &[u8],
+    report: &Report,
+    patience: Patience,
+) -> Result<()> {
+    let mut locked = mailbox.lock(patience)?;
+    let whole = whole.get(..MAX_DRAFT_BYTES).unwrap_or(whole);
+    if locked.store.read(path)?.is_none_or(|text| text != filed) {
+        return Ok(file_text(&mut locked, layout::file_name(path), whole, report).map(drop)?);
+    }
+    locked.store.stage_durably(whole)?.place(path, Overwrite::Yes)?;
+    Ok(explain(locked.store, path, report)?)
+}
+
+/// Leaves a trace of a send that failed for a reason outside its text, since shells ignore an error from `close`.
+/// What the disk will not take now is remembered, and `file_remembered` tries it again.
+pub(super) fn leave_trace(mailbox: &Mailbox, name: &OsStr, text: &[u8], report: Report) {
+    let text = text.get(..MAX_DRAFT_BYTES).unwrap_or(text).to_vec();
+    let since = mailbox.clock().file_time();
+    mailbox.sends.lock().add_unfiled(Unfiled { name: name.to_owned(), text, report, since });
+    if !file_remembered(mailbox) {
+        mailbox.ask_for_care();
+    }
+    mailbox.announce_change();
+}
+
+/// Files the failures that are only in memory. Returns whether none is left there.
+pub fn file_remembered(mailbox: &Mailbox) -> bool {
+    if mailbox.sends.lock().unfiled.is_empty() {
+        return true;
+    }
+    let Ok(mut locked) = mailbox.lock(Patience::Brief) else { return false };
+    let mut sends = mailbox.sends.lock();
+    sends.unfiled.retain(|unfiled| file_as_much_as_fits(&mut locked, unfiled).is_err());
+    sends.unfiled.is_empty()
+}
+
+fn file_as_much_as_fits(locked: &mut Locked, Unfiled { name, text, report, .. }: &Unfiled) -> io::Result<()> {
+    let is_filed = locked.store.read(&Folder::Failed.join(layout::fitted(name)))?.is_some_and(|filed| filed == *text);
+    if is_filed || file_text(locked, name, text, report).is_ok() || file_text(locked, name, b"", report).is_ok() {
+        return Ok(());
+    }
+    // A full disk usually still takes empty files, and an empty `.error` has a meaning of its own.
+    let path = make_room(locked, name)?;
+    locked.store.write(&error_path(&path), b"")?;
+    locked.store.write(&path, b"")?;
+    locked.store.sync(Folder::Failed.path())
 }

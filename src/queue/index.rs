@@ -1,64 +1,157 @@
-//! What keeps the cost of an operation flat: the names that wait, and the ids that may be held.
+//! What is remembered of a mailbox's files, so that the cost of an operation does not grow with their number.
+//!
+//! Each part is read from the disk when it is first needed, and can be dropped at any time.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use super::mailbox::Locked;
-use crate::handoff::name::{self, Standard};
-use crate::handoff::{Handoff, RoleName, header};
-use crate::store::layout::{self, Slot};
-use crate::store::{Entry, Folder, Store};
+use super::local_roles::{LocalRoles, Reader};
+use super::work::{Detail, InProcess, Item};
+use crate::handoff::{Handoff, RoleName, header, name};
+use crate::store::{Entry, FileKind, Folder, Store, layout};
 
-/// The names in `inbox/new/`, by role.
-pub(super) type Waiting = HashMap<RoleName, BTreeSet<OsString>>;
+pub struct Index {
+    pub(super) store: Arc<Store>,
+    pub(super) roles: Arc<LocalRoles>,
+    /// The names in `inbox/new/`, by role.
+    waiting: Option<HashMap<RoleName, BTreeSet<OsString>>>,
+    working: Option<Working>,
+    ids: Option<KnownIds>,
+    /// How many handoffs have left `inbox/new/`, by role.
+    departures: HashMap<RoleName, u64>,
+}
 
-/// Every id that a mailbox has been seen to have, as hashes. A miss is certain; a hit is checked on the disk.
+/// The names in `inbox/in_process/`, by reader.
 #[derive(Default)]
-pub(super) struct KnownIds(HashSet<u64>);
+struct Working {
+    by_reader: HashMap<Reader, BTreeSet<OsString>>,
+    reader_of: HashMap<OsString, Reader>,
+    /// Names with a damaged file, and empty batches.
+    irregular: BTreeSet<OsString>,
+    /// Names that have changed since they were read.
+    changed: HashSet<OsString>,
+}
+
+/// The hashes of every id that a mailbox has been seen to have. A miss is certain; a hit is checked on the disk.
+#[derive(Default)]
+pub(super) struct KnownIds {
+    sent: HashSet<u64>,
+    received: HashSet<u64>,
+}
 
 impl KnownIds {
-    pub fn insert(&mut self, id: &str) {
-        self.0.insert(name::fingerprint(id));
+    pub fn insert(&mut self, folder: Folder, id: &str) {
+        match folder {
+            // It is short, and is always searched.
+            Folder::Outbox => {}
+            Folder::Sent => _ = self.sent.insert(name::fingerprint(id)),
+            _ => _ = self.received.insert(name::fingerprint(id)),
+        }
     }
 
-    fn may_contain(&self, id: &str) -> bool {
-        self.0.contains(&name::fingerprint(id))
+    fn may_be_in(&self, folder: Folder, id: &str) -> bool {
+        match folder {
+            Folder::Outbox => true,
+            Folder::Sent => self.sent.contains(&name::fingerprint(id)),
+            _ => self.received.contains(&name::fingerprint(id)),
+        }
     }
 }
 
-/// Mail that was found by its id.
-pub(super) struct Found {
-    pub path: PathBuf,
-    pub handoff: Handoff,
-}
-
-/// The id of the handoff `name` in `dir`, opening it only if the name does not tell.
-pub(super) fn id_at(store: &Store, dir: &Path, name: &OsStr) -> io::Result<Option<String>> {
-    if let Some(standard) = Standard::parse(name) {
-        return Ok(Some(standard.id.to_owned()));
+impl Index {
+    pub(super) fn new(store: Arc<Store>, roles: Arc<LocalRoles>) -> Self {
+        Self { store, roles, waiting: None, working: None, ids: None, departures: HashMap::new() }
     }
-    if !name::is_handoff(name) {
-        return Ok(None);
-    }
-    Ok(store.load_head(&dir.join(name))?.and_then(Result::ok).map(|head| head.id().to_owned()))
-}
 
-impl Locked<'_> {
-    fn waiting(&mut self) -> io::Result<&mut Waiting> {
-        if self.state.waiting.is_none() {
+    pub(super) fn forget(&mut self) {
+        (self.waiting, self.working, self.ids) = (None, None, None);
+    }
+
+    pub(super) fn set_roles(&mut self, roles: Arc<LocalRoles>) {
+        if self.roles.names != roles.names {
+            (self.waiting, self.working) = (None, None);
+        }
+        self.roles = roles;
+    }
+
+    /// Takes the ids from a caller that has just been through all the mail.
+    pub(super) fn set_ids(&mut self, ids: KnownIds) {
+        self.ids = Some(ids);
+    }
+
+    /// Takes in that something has come to `path` or left it.
+    pub(super) fn notice(&mut self, path: &Path) -> io::Result<()> {
+        let noticed = self.update(path);
+        if noticed.is_err() {
+            self.forget();
+        }
+        noticed
+    }
+
+    fn update(&mut self, path: &Path) -> io::Result<()> {
+        let entry = Entry::of(path);
+        let (folder, files) = match entry {
+            Entry::Mail { folder, .. } => (folder, vec![path.to_owned()]),
+            Entry::Batch(folder) if self.store.stat(path)?.is_some_and(|stat| stat.kind == FileKind::Directory) => {
+                (folder, self.store.files_in(path)?)
+            }
+            Entry::Batch(folder) => (folder, Vec::new()),
+            _ => return Ok(()),
+        };
+        if entry.is_arrival() {
+            self.update_waiting(path)?;
+        }
+        if let Ok(inside) = path.strip_prefix(Folder::InProcess.path()) {
+            self.mark_changed(inside.iter().next().unwrap_or_default());
+        }
+        if let Some(ids) = &mut self.ids {
+            for file in files {
+                self.store.id_at(layout::parent(&file), layout::file_name(&file))?.inspect(|id| ids.insert(folder, id));
+            }
+        }
+        Ok(())
+    }
+
+    fn update_waiting(&mut self, path: &Path) -> io::Result<()> {
+        let (Some(waiting), name) = (&mut self.waiting, layout::file_name(path)) else { return Ok(()) };
+        if self.store.exists(path)? {
+            let owner = self.roles.owner_at(&self.store, path)?;
+            owner.map(|owner| waiting.entry(owner.clone()).or_default().insert(name.to_owned()));
+            return Ok(());
+        }
+        for (role, names) in waiting {
+            if names.remove(name) {
+                *self.departures.entry(role.clone()).or_default() += 1;
+            }
+        }
+        Ok(())
+    }
+
+    fn mark_changed(&mut self, name: &OsStr) {
+        /// Past this, nobody is asking, and reading the folder afresh is no dearer.
+        const MOST_CHANGED: usize = 4096;
+        self.working.take_if(|working| working.changed.len() >= MOST_CHANGED);
+        if let Some(working) = &mut self.working {
+            working.changed.insert(name.to_owned());
+        }
+    }
+
+    fn waiting(&mut self) -> io::Result<&HashMap<RoleName, BTreeSet<OsString>>> {
+        if self.waiting.is_none() {
+            let mut waiting: HashMap<RoleName, BTreeSet<OsString>> = HashMap::new();
             let names = self.store.disk().list(Folder::New.path())?.into_iter().map(|entry| entry.name);
-            let mut waiting = Waiting::new();
             for name in names.filter(|name| name::is_handoff(name)) {
-                if let Some(owner) = self.residents.owner_at(self.store, &Folder::New.join(&name))? {
+                if let Some(owner) = self.roles.owner_at(&self.store, &Folder::New.join(&name))? {
                     waiting.entry(owner.clone()).or_default().insert(name);
                 }
             }
-            self.state.waiting = Some(waiting);
+            self.waiting = Some(waiting);
         }
-        Ok(self.state.waiting.get_or_insert_default())
+        Ok(self.waiting.get_or_insert_default())
     }
 
     pub fn waiting_count(&mut self, role: &RoleName) -> io::Result<usize> {
@@ -71,107 +164,127 @@ impl Locked<'_> {
         Ok(self.waiting()?.get(role).and_then(|names| names.range::<OsStr, _>(range).next().cloned()))
     }
 
-    /// A number that grows whenever `role` takes mail from `new/`.
+    /// A number that grows whenever `role` takes mail from `inbox/new/`.
     pub fn departures(&self, role: &RoleName) -> u64 {
-        self.state.departures.get(role).copied().unwrap_or(0)
+        self.departures.get(role).copied().unwrap_or(0)
     }
 
-    pub(super) fn remember_id(&mut self, id: &str) {
-        if let Some(ids) = &mut self.state.ids {
-            ids.insert(id);
-        }
-    }
-
-    pub(super) fn remember_waiting(&mut self, name: &OsStr, owner: &RoleName) {
-        if let Some(waiting) = &mut self.state.waiting {
-            waiting.entry(owner.clone()).or_default().insert(name.to_owned());
-        }
-    }
-
-    pub(super) fn forget_waiting(&mut self, name: &OsStr) {
-        let state = &mut *self.state;
-        for (role, names) in state.waiting.iter_mut().flatten() {
-            if names.remove(name) {
-                *state.departures.entry(role.clone()).or_default() += 1;
+    fn working(&mut self) -> io::Result<&Working> {
+        // It is taken out so that a failed read leaves nothing half updated.
+        let mut working = match self.working.take() {
+            Some(working) => working,
+            None => {
+                let entries = self.store.disk().list(Folder::InProcess.path())?;
+                Working { changed: entries.into_iter().map(|entry| entry.name).collect(), ..Working::default() }
             }
-        }
-    }
-
-    /// Takes in that something has come to `path` or left it.
-    pub fn notice(&mut self, path: &Path) -> io::Result<()> {
-        self.mailbox.announce_change();
-        let Some(Slot { name, .. }) = Slot::of(path) else { return Ok(()) };
-        if layout::is_arrival(path) {
-            let residents = self.residents.clone();
-            match self.store.exists(path)?.then(|| residents.owner_at(self.store, path)).transpose()?.flatten() {
-                Some(owner) => self.remember_waiting(name, owner),
-                None => self.forget_waiting(name),
-            }
-        }
-        let is_batch = self
-            .store
-            .stat(path)?
-            .is_some_and(|stat| Entry { name: name.to_owned(), kind: stat.kind, inode: 0 }.is_batch());
-        let (dir, names) = if is_batch {
-            (path, self.store.handoff_names(path)?)
-        } else {
-            (layout::parent(path), vec![name.to_owned()])
         };
-        for name in names {
-            id_at(self.store, dir, &name)?.inspect(|id| self.remember_id(id));
+        for name in std::mem::take(&mut working.changed) {
+            let found = InProcess::read(&self.store, &self.roles, [name.as_os_str()], Detail::Headers)?;
+            working.replace(name, found);
         }
-        Ok(())
+        Ok(self.working.insert(working))
+    }
+
+    pub fn has_work(&mut self, reader: &Reader) -> io::Result<bool> {
+        Ok(self.working()?.by_reader.contains_key(reader))
+    }
+
+    /// Whether the role, or any worker of it, has work in process.
+    pub fn is_working(&mut self, role: &RoleName) -> io::Result<bool> {
+        Ok(self.working()?.by_reader.keys().any(|reader| reader.role == *role))
+    }
+
+    /// Reads the work of `reader`, if one is given, and whatever in `in_process/` is damaged or empty.
+    pub(super) fn in_process(&mut self, reader: Option<&Reader>) -> io::Result<InProcess> {
+        let working = self.working()?;
+        let own = reader.and_then(|reader| working.by_reader.get(reader)).into_iter().flatten();
+        let names: BTreeSet<OsString> = own.chain(&working.irregular).cloned().collect();
+        InProcess::read(&self.store, &self.roles, names.iter().map(OsString::as_os_str), Detail::Whole)
     }
 
     /// The copy of `id` that `role` holds, in any state. `likely_name` usually saves a search.
     pub(super) fn held(
-        &self,
+        &mut self,
         id: &str,
         role: &RoleName,
         likely_name: &OsStr,
         except: Option<&Path>,
-    ) -> io::Result<Option<Found>> {
-        let folders = [Folder::New, Folder::InProcess, Folder::Failed, Folder::Completed];
+    ) -> io::Result<Option<Item>> {
+        let (folders, roles) =
+            ([Folder::New, Folder::InProcess, Folder::Failed, Folder::Completed], self.roles.clone());
         self.find(id, &folders, likely_name, |path, handoff| {
             // In `failed/`, only a recipient's copy is mail that was given up. The rest are sends.
             let is_received = !path.starts_with(Folder::Failed.path()) || handoff.get(header::RECIPIENT).is_some();
-            is_received && Some(path) != except && self.residents.owner(handoff) == Some(role)
+            is_received && Some(path) != except && roles.owner(handoff) == Some(role)
         })
     }
 
     pub(super) fn find(
-        &self,
+        &mut self,
         id: &str,
         folders: &[Folder],
         likely_name: &OsStr,
         is_wanted: impl Fn(&Path, &Handoff) -> bool,
-    ) -> io::Result<Option<Found>> {
-        if self.state.ids.as_ref().is_some_and(|ids| !ids.may_contain(id)) {
-            return Ok(None);
-        }
-        let examine = |path: PathBuf| -> io::Result<Option<Found>> {
-            let handoff = self.store.load(&path)?.and_then(Result::ok);
-            Ok(handoff
-                .filter(|handoff| handoff.id() == id && is_wanted(&path, handoff))
-                .map(|handoff| Found { path, handoff }))
+    ) -> io::Result<Option<Item>> {
+        let store = self.store.clone();
+        let examine = |path: PathBuf| -> io::Result<Option<Item>> {
+            let handoff = store.load(&path)?.and_then(Result::ok);
+            let wanted = handoff.filter(|handoff| handoff.id() == id && is_wanted(&path, handoff));
+            Ok(wanted.map(|handoff| Item { path, handoff }))
         };
-        for folder in folders {
-            if let Some(found) = examine(folder.join(likely_name))? {
+        for &folder in folders {
+            if self.ids.as_ref().is_none_or(|ids| ids.may_be_in(folder, id))
+                && let Some(found) = examine(folder.join(likely_name))?
+            {
                 return Ok(Some(found));
             }
         }
         let mut found = None;
         for &folder in folders {
-            self.store.walk(folder, |dir, entry| {
-                if found.is_none() && id_at(self.store, dir, &entry.name)?.is_some_and(|other| other == id) {
-                    found = examine(dir.join(&entry.name))?;
-                }
-                Ok(())
-            })?;
-            if found.is_some() {
-                break;
+            if found.is_none() && self.ids()?.may_be_in(folder, id) {
+                store.walk(folder, |dir, entry| {
+                    if found.is_none() && store.id_at(dir, &entry.name)?.is_some_and(|other| other == id) {
+                        found = examine(dir.join(&entry.name))?;
+                    }
+                    Ok(())
+                })?;
             }
         }
         Ok(found)
+    }
+
+    fn ids(&mut self) -> io::Result<&KnownIds> {
+        if self.ids.is_none() {
+            let mut ids = KnownIds::default();
+            for folder in Folder::ALL {
+                self.store.walk(folder, |dir, entry| {
+                    self.store.id_at(dir, &entry.name)?.inspect(|id| ids.insert(folder, id));
+                    Ok(())
+                })?;
+            }
+            self.ids = Some(ids);
+        }
+        Ok(self.ids.get_or_insert_default())
+    }
+}
+
+impl Working {
+    /// Takes what has been `found` under `name` in place of what was known of it.
+    fn replace(&mut self, name: OsString, found: InProcess) {
+        self.irregular.remove(&name);
+        if let Some(reader) = self.reader_of.remove(&name)
+            && let Some(names) = self.by_reader.get_mut(&reader)
+            && names.remove(&name)
+            && names.is_empty()
+        {
+            self.by_reader.remove(&reader);
+        }
+        if !(found.damaged.is_empty() && found.empty_batches.is_empty()) {
+            self.irregular.insert(name.clone());
+        }
+        if let Some(assignment) = found.assignments.into_iter().next() {
+            self.by_reader.entry(assignment.reader.clone()).or_default().insert(name.clone());
+            self.reader_of.insert(name, assignment.reader);
+        }
     }
 }

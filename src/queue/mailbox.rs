@@ -1,129 +1,154 @@
-//! One worktree's mailbox, its lock, and what we remember of it.
+//! One worktree's mailbox, and its lock.
+//!
+//! A mutex guards what this process remembers, and an `flock` keeps other processes out. Nobody holds
+//! either while waiting for an `flock`, so a process that is stuck delays only those who need its mailbox.
 
 use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard, RwLock};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
 
-use super::index::{KnownIds, Waiting};
-use super::{Bell, Unsent};
-use crate::handoff::name::{Standard, Ticket};
-use crate::handoff::{Handoff, RoleName, header};
-use crate::project::{Commits, Role, Settings};
-use crate::store::{Attachment, Disk, IfMissing, Store, layout};
+use super::commit_check::CommitCheck;
+use super::error::{Error, Result};
+use super::index::Index;
+use super::local_roles::LocalRoles;
+use super::send_log::SendLog;
+use super::sequence::Sequence;
+use super::signal::ChangeSignal;
+use crate::handoff::RoleName;
+use crate::handoff::name::Ticket;
+use crate::project::Commits;
+use crate::store::{Attach, Attachment, Disk, Store, layout};
+use crate::sys::Clock;
+
+/// A command that is suspended while it holds a lock must not hang agents for good.
+pub const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+
+/// How long to wait for a mailbox that another process has locked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Patience {
+    /// For an instant. The caller gets `Error::Locked` with nothing done, and tries again later.
+    Brief,
+    /// For a moment, after `LOCK_PATIENCE` of brief tries. A send then goes on without those still locked.
+    LastTry,
+}
+
+impl Patience {
+    /// For a caller that has been making brief tries for so long.
+    pub fn after(waited: Duration) -> Self {
+        if waited < LOCK_PATIENCE { Self::Brief } else { Self::LastTry }
+    }
+
+    pub(super) fn limit(self) -> Duration {
+        match self {
+            Self::Brief => Duration::from_millis(5),
+            Self::LastTry => Duration::from_millis(250),
+        }
+    }
+}
+
+/// The kind of process that has the queue open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runner {
+    /// It hears of every change, so it can remember the files from one operation to the next.
+    Daemon,
+    /// It reads the disk afresh for each operation.
+    Command,
+}
+
+/// What all the mailboxes of a queue have in common.
+pub(super) struct Shared {
+    pub runner: Runner,
+    pub clock: Clock,
+    pub changes: ChangeSignal,
+    pub on_need_of_care: Mutex<Option<Box<dyn Fn() + Send>>>,
+}
 
 pub struct Mailbox {
     pub worktree: PathBuf,
-    pub(super) store: Store,
+    pub commit_check: Arc<CommitCheck>,
+    pub(super) store: Arc<Store>,
     pub(super) commits: Commits,
-    residents: RwLock<Arc<Residents>>,
-    state: Mutex<State>,
+    pub(super) sends: Mutex<SendLog>,
+    roles: RwLock<Arc<LocalRoles>>,
+    memory: Mutex<Memory>,
     mounted: AtomicBool,
     listeners: Mutex<HashMap<RoleName, usize>>,
     version: AtomicU64,
-    bell: Arc<Bell>,
+    shared: Arc<Shared>,
 }
 
-/// The roles of a worktree, and the settings that they live under.
-#[derive(Default, PartialEq, Eq)]
-pub struct Residents {
-    pub roles: Vec<Role>,
-    pub names: Vec<RoleName>,
-    pub settings: Settings,
-}
-
-impl Residents {
-    pub fn is_shared(&self) -> bool {
-        self.roles.len() > 1
-    }
-
-    pub fn role(&self, name: &str) -> Option<&Role> {
-        self.roles.iter().find(|role| role.name.as_str() == name)
-    }
-
-    /// The role that a handoff is addressed to, if it is one of these.
-    pub fn addressee(&self, handoff: &Handoff) -> Option<&RoleName> {
-        let named = handoff.get(header::RECIPIENT).into_iter().chain(handoff.recipients());
-        named.into_iter().find_map(|name| self.role(name)).map(|role| &role.name)
-    }
-
-    /// Whose mail a handoff here is. What is addressed to none of them goes to the first, so that it is seen.
-    pub fn owner(&self, handoff: &Handoff) -> Option<&RoleName> {
-        self.addressee(handoff).or(self.names.first())
-    }
-
-    /// As `owner`, opening the file only if its name does not tell.
-    pub(super) fn owner_at(&self, store: &Store, path: &Path) -> io::Result<Option<&RoleName>> {
-        if !self.is_shared() {
-            return Ok(self.names.first());
-        }
-        if let Some(role) = Standard::parse(layout::file_name(path)).and_then(|name| self.role(name.owner?)) {
-            return Ok(Some(&role.name));
-        }
-        Ok(store.load_head(path)?.and_then(Result::ok).and_then(|head| self.addressee(&head)).or(self.names.first()))
-    }
-}
-
-/// All but the last two can be read from the disk again.
-#[derive(Default)]
-pub(super) struct State {
-    prepared: bool,
+/// All of this can be read from the disk again.
+pub(super) struct Memory {
+    pub index: Index,
     /// Whether interrupted moves have been finished.
-    pub inbox_mended: bool,
+    pub is_mended: bool,
     /// Whether the claims in `in_process/` are known to be on the disk.
-    pub claims_synced: bool,
-    pub waiting: Option<Waiting>,
-    pub ids: Option<KnownIds>,
-    /// The highest ticket in use.
-    pub floor: Option<Ticket>,
-    /// How many handoffs have left `new/`, by role.
-    pub departures: HashMap<RoleName, u64>,
-    pub last_send: Option<String>,
-    /// Sends that could not even be put in `failed/`.
-    pub unstored: Vec<Unsent>,
+    pub are_claims_synced: bool,
+    is_prepared: bool,
+    highest_ticket: Option<Ticket>,
 }
 
-impl State {
-    fn distrust(&mut self) {
-        (self.prepared, self.inbox_mended, self.claims_synced, self.waiting) = (false, false, false, None);
+impl Memory {
+    pub fn forget(&mut self) {
+        self.index.forget();
+        (self.is_mended, self.are_claims_synced, self.is_prepared) = (false, false, false);
     }
 }
 
 impl Mailbox {
-    pub(super) fn new(worktree: &Path, disk: Arc<dyn Disk>, bell: Arc<Bell>) -> Self {
+    pub(super) fn new(worktree: &Path, disk: Arc<dyn Disk>, roles: LocalRoles, shared: Arc<Shared>) -> Self {
+        let (store, roles) = (Arc::new(Store::new(disk)), Arc::new(roles));
+        let index = Index::new(store.clone(), roles.clone());
+        let memory =
+            Memory { index, is_mended: false, are_claims_synced: false, is_prepared: false, highest_ticket: None };
         Self {
             worktree: worktree.to_owned(),
-            store: Store::new(disk),
-            commits: Commits::new(worktree),
-            residents: RwLock::default(),
-            state: Mutex::default(),
+            commit_check: CommitCheck::new(worktree, shared.clock.clone()),
+            store,
+            commits: Commits::new(worktree, shared.clock.clone()),
+            sends: Mutex::default(),
+            roles: RwLock::new(roles),
+            memory: Mutex::new(memory),
             mounted: AtomicBool::new(false),
             listeners: Mutex::default(),
             version: AtomicU64::new(0),
-            bell,
+            shared,
         }
     }
 
-    pub(super) fn configure(&self, roles: Vec<Role>, settings: Settings) {
-        let residents = Residents { names: roles.iter().map(|role| role.name.clone()).collect(), roles, settings };
-        let mut state = self.state.lock();
-        if self.residents().names != residents.names {
-            state.waiting = None;
-        }
-        *self.residents.write() = Arc::new(residents);
+    pub(super) fn set_roles(&self, roles: LocalRoles) {
+        let roles = Arc::new(roles);
+        let mut memory = self.memory.lock();
+        memory.index.set_roles(roles.clone());
+        *self.roles.write() = roles;
         self.version.fetch_add(1, Relaxed);
     }
 
-    pub fn residents(&self) -> Arc<Residents> {
-        self.residents.read().clone()
+    pub fn roles(&self) -> Arc<LocalRoles> {
+        self.roles.read().clone()
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.shared.clock
+    }
+
+    fn runner(&self) -> Runner {
+        self.shared.runner
     }
 
     /// The store's directory, which is also the mount point.
     pub fn path(&self) -> PathBuf {
         self.worktree.join(layout::STORE_DIR)
+    }
+
+    /// A path in the store, as text for others to read. Bytes that are not UTF-8 are replaced.
+    pub fn absolute(&self, path: &Path) -> PathBuf {
+        self.path().join(path).to_string_lossy().into_owned().into()
     }
 
     /// Whether every other program's changes pass through this process.
@@ -142,7 +167,7 @@ impl Mailbox {
 
     pub(super) fn announce_change(&self) {
         self.version.fetch_add(1, Relaxed);
-        self.bell.ring();
+        self.shared.changes.raise();
     }
 
     /// Notes that `role` is blocked until mail comes, for as long as the result lives.
@@ -155,50 +180,97 @@ impl Mailbox {
         self.listeners.lock().get(role).is_some_and(|&count| count > 0)
     }
 
+    /// What became of the last send that this process saw.
+    pub fn last_send(&self) -> Option<String> {
+        self.sends.lock().last.clone()
+    }
+
+    /// Finds the store's directory. It makes nothing, so it never fights a `git worktree remove`.
+    pub fn reach(&self) -> io::Result<()> {
+        self.attach(Attach::Find)
+    }
+
+    fn attach(&self, how: Attach) -> io::Result<()> {
+        if self.store.attach(if self.is_mounted() { Attach::Keep } else { how })? == Attachment::New {
+            self.ask_for_care();
+        }
+        Ok(())
+    }
+
+    /// Has the daemon look at this mailbox soon.
+    pub(super) fn ask_for_care(&self) {
+        self.shared.on_need_of_care.lock().iter().for_each(|tell| tell());
+    }
+
+    /// Lends the index for a look. Other processes are not kept out, so one that is stuck does not delay this.
+    pub fn inspect(&self) -> io::Result<MappedMutexGuard<'_, Index>> {
+        if !self.is_mounted() {
+            self.reach()?;
+        }
+        Ok(MutexGuard::map(self.trusted(self.memory.lock()), |memory| &mut memory.index))
+    }
+
+    /// Takes in that another program has changed these paths.
+    pub fn notice<'a>(&self, paths: impl IntoIterator<Item = &'a Path>) -> io::Result<()> {
+        let noticed = self.inspect().and_then(|mut index| paths.into_iter().try_for_each(|path| index.notice(path)));
+        self.announce_change();
+        noticed
+    }
+
+    /// Drops all that is remembered of the files, after changes that nobody saw.
+    pub fn forget(&self) {
+        self.memory.lock().forget();
+        self.announce_change();
+    }
+
+    fn trusted<'a>(&self, mut memory: MutexGuard<'a, Memory>) -> MutexGuard<'a, Memory> {
+        if self.runner() == Runner::Command {
+            memory.highest_ticket = None;
+        }
+        if self.store.take_trouble() || self.runner() == Runner::Command {
+            memory.forget();
+        }
+        memory
+    }
+
     /// Locks the mailbox for a change, first making its directories and clearing up after any failure.
-    pub fn lock(&self) -> io::Result<Locked<'_>> {
-        let mut locked = self.lock_as_it_is(IfMissing::Create)?;
+    pub fn lock(&self, patience: Patience) -> Result<Locked<'_>> {
+        let start = self.clock().instant();
+        loop {
+            match self.try_lock() {
+                Err(Error::Locked(_)) if self.clock().since(start) < patience.limit() => self.pause(start),
+                locked => return locked,
+            }
+        }
+    }
+
+    /// Pauses between tries for a lock that has been wanted since `start`.
+    pub(super) fn pause(&self, start: Instant) {
+        self.clock().back_off(start, Duration::from_millis(2));
+    }
+
+    pub(super) fn try_lock(&self) -> Result<Locked<'_>> {
+        /// Another thread has the mutex only while it works on the disk. That takes longer if the disk is stuck.
+        const LONGEST_WORK: Duration = Duration::from_secs(1);
+        let memory = self.memory.try_lock_for(LONGEST_WORK).ok_or_else(|| Error::Locked(self.path()))?;
+        self.attach(Attach::Create)?;
+        if !self.store.disk().try_lock()? {
+            return Err(Error::Locked(self.path()));
+        }
+        let (memory, changes_before) = (self.trusted(memory), self.store.changes());
+        let mut locked = Locked { mailbox: self, store: &self.store, roles: self.roles(), memory, changes_before };
         // A directory that is not mounted can lose parts at any time.
-        if !(locked.state.prepared && (self.is_mounted() || self.store.is_whole()?)) {
+        if !(locked.memory.is_prepared && (self.is_mounted() || self.store.is_whole()?)) {
             self.store.prepare()?;
-            locked.state.prepared = true;
+            locked.memory.is_prepared = true;
         }
         Ok(locked)
-    }
-
-    /// Locks the mailbox to look at it. This makes nothing, so it never fights a `git worktree remove`.
-    pub fn inspect(&self) -> io::Result<Locked<'_>> {
-        self.lock_as_it_is(IfMissing::Fail)
-    }
-
-    fn lock_as_it_is(&self, if_missing: IfMissing) -> io::Result<Locked<'_>> {
-        let mut state = self.state.lock();
-        let is_new = self.store.disk().attach(if_missing)? == Attachment::New;
-        if is_new {
-            state.ids = None;
-        }
-        if self.store.take_trouble() || is_new {
-            state.distrust();
-        }
-        self.store.disk().lock()?;
-        Ok(Locked {
-            mailbox: self,
-            store: &self.store,
-            residents: self.residents(),
-            changes_before: self.store.changes(),
-            state,
-        })
-    }
-
-    /// For what is kept only in memory, which must work when the disk does not.
-    pub(super) fn memory(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
     }
 }
 
 pub struct Listener {
     mailbox: Arc<Mailbox>,
-    role: RoleName,
+    pub role: RoleName,
 }
 
 impl Drop for Listener {
@@ -212,24 +284,32 @@ impl Drop for Listener {
 pub struct Locked<'a> {
     pub(super) mailbox: &'a Mailbox,
     pub(super) store: &'a Store,
-    pub(super) residents: Arc<Residents>,
-    pub(super) state: MutexGuard<'a, State>,
+    pub(super) roles: Arc<LocalRoles>,
+    pub(super) memory: MutexGuard<'a, Memory>,
     changes_before: u64,
 }
 
 impl Locked<'_> {
-    /// Drops all that is remembered of the files, after changes that nobody saw.
-    pub fn forget(&mut self) {
-        self.state.distrust();
-        self.state.ids = None;
-        self.mailbox.announce_change();
+    pub(super) fn index(&mut self) -> &mut Index {
+        &mut self.memory.index
+    }
+
+    pub(super) fn sequence(&mut self) -> Sequence<'_> {
+        Sequence {
+            store: self.store,
+            roles: &self.roles,
+            clock: self.mailbox.clock(),
+            highest: &mut self.memory.highest_ticket,
+            saves_highest: self.mailbox.runner() == Runner::Command,
+            is_mounted: self.mailbox.is_mounted(),
+        }
     }
 }
 
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.state.distrust();
+            self.memory.forget();
         }
         self.store.disk().unlock();
         if self.store.changes() != self.changes_before {

@@ -3,88 +3,155 @@
 use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use super::mailbox::Locked;
-use super::{Mailbox, SendError, Submission, Swarm};
-use crate::handoff::{Verdict, is_finished, name};
-use crate::store::layout::{self, draft_name};
-use crate::store::{FileKind, Folder, Overwrite, Store, if_present};
+use super::error::{Error, Result};
+use super::mailbox::{Mailbox, Patience};
+use super::submission::{Origin, Submission};
+use super::swarm::Swarm;
+use super::{failed, send};
+use crate::handoff::{Sealed, Verdict, header, is_finished};
+use crate::store::{Entry, FileKind, Folder, Overwrite, Stat, Store, if_present, layout};
+use crate::sys::files::Writers;
+
+/// Where nobody can tell whether a file is still being written, it counts as finished after so long without a change.
+const QUIET: Duration = Duration::from_secs(30);
 
 /// Which of an outbox's files to deal with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sweep {
-    /// Only sends that were committed and then interrupted.
-    Committed,
+    /// Only finished handoffs, such as sends that were committed and then interrupted.
+    Finished,
     /// Drafts too. Unfinished ones stay for their writers.
     Ready,
     /// All: unfinished drafts go to `failed/`.
     Everything,
 }
 
-/// Whether a file is waiting to be sent.
-pub(super) fn is_queued(path: &Path) -> bool {
-    layout::is_send(path)
-        || layout::parent(path) == Folder::Outbox.path() && layout::is_private(layout::file_name(path))
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Done,
+    /// A file is still being written, or needs a mailbox that is locked.
+    TryAgain,
 }
 
 /// The files that wait in an outbox, in the order that they were written.
-pub(super) fn queued(store: &Store) -> io::Result<Vec<PathBuf>> {
+pub(super) fn queued(store: &Store) -> io::Result<Vec<(PathBuf, Stat)>> {
     let files = store.list(Folder::Outbox.path())?.into_iter().filter(|entry| entry.kind == FileKind::File);
     let mut queued = Vec::new();
-    for path in files.map(|entry| Folder::Outbox.join(entry.name)).filter(|path| is_queued(path)) {
-        queued.extend(store.stat(&path)?.map(|stat| (stat.modified, path)));
+    for path in files.map(|entry| Folder::Outbox.join(entry.name)) {
+        if matches!(Entry::of(&path), Entry::Draft | Entry::Outgoing | Entry::Taken) {
+            queued.extend(store.stat(&path)?.map(|stat| (path, stat)));
+        }
     }
-    queued.sort_unstable();
-    Ok(queued.into_iter().map(|(_, path)| path).collect())
+    queued.sort_unstable_by(|(a, a_stat), (b, b_stat)| (a_stat.modified, a).cmp(&(b_stat.modified, b)));
+    Ok(queued)
 }
 
-impl Swarm {
-    /// Returns whether all is done. If not, a later sweep should try again.
-    pub fn sweep_outbox(&self, home: &Mailbox, sweep: Sweep) -> io::Result<bool> {
-        let Some(paths) = if_present(home.inspect().and_then(|locked| queued(locked.store)))? else { return Ok(true) };
-        // One file's trouble must not hold up the others.
-        let results: Vec<_> = paths.iter().map(|path| if_present(self.serve(home, path, sweep))).collect();
-        results.into_iter().try_fold(true, |all_done, done| Ok(done?.unwrap_or(true) && all_done))
-    }
+/// Takes in that a writer has closed the file at `path`, or renamed it there.
+pub fn note_closed(home: &Mailbox, path: &Path) -> io::Result<()> {
+    let stat = home.store.stat(path)?;
+    let closed = &mut home.sends.lock().closed;
+    match stat {
+        Some(stat) => closed.insert(path.to_owned(), (stat.modified, stat.len)),
+        None => closed.remove(path),
+    };
+    Ok(())
+}
 
-    fn serve(&self, home: &Mailbox, path: &Path, sweep: Sweep) -> io::Result<bool> {
-        let name = draft_name(layout::file_name(path));
-        let Some(text) = home.inspect()?.store.read(path)? else { return Ok(true) };
-        let is_committed = is_finished(&text) && name::is_handoff(layout::file_name(path));
-        let is_others_work = is_committed && !self.project.settings.delivers_itself();
-        if is_others_work || sweep == Sweep::Committed && !is_committed || sweep == Sweep::Ready && text.is_empty() {
-            return Ok(true);
+pub fn sweep(swarm: &Swarm, home: &Mailbox, sweep: Sweep) -> Result<Progress> {
+    let Some(queued) = if_present(home.reach().and_then(|()| queued(&home.store)))? else { return Ok(Progress::Done) };
+    let mut progress = if failed::file_remembered(home) { Progress::Done } else { Progress::TryAgain };
+    let mut first_error = None;
+    // One file's trouble must not hold up the others.
+    for (path, stat) in &queued {
+        match serve(swarm, home, path, stat, sweep) {
+            Ok(Progress::Done) | Err(Error::Refused(_)) => {}
+            Ok(Progress::TryAgain) | Err(Error::Locked(_)) => progress = Progress::TryAgain,
+            // Someone else has sent it, or its writer has changed it since we read it.
+            Err(error) if error.is_absence() && !home.store.exists(path)? => {}
+            Err(Error::Vanished(_)) => progress = Progress::TryAgain,
+            Err(error) => first_error = first_error.or(Some(error)),
         }
-        if home.store.disk().has_writer(path) {
-            return Ok(false);
+    }
+    home.sends.lock().closed.retain(|closed, _| queued.iter().any(|(path, _)| path == closed));
+    first_error.map_or(Ok(progress), Err)
+}
+
+fn serve(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Sweep) -> Result<Progress> {
+    let (entry, name) = (Entry::of(path), layout::draft_name(layout::file_name(path)));
+    let Some(text) = home.store.read(path)? else { return Ok(Progress::Done) };
+    let is_handoff = entry == Entry::Outgoing && is_finished(&text);
+    let is_to_be_left = match is_handoff {
+        true => !swarm.policy.delivers,
+        false => sweep == Sweep::Finished || sweep == Sweep::Ready && text.is_empty(),
+    };
+    if is_to_be_left {
+        return Ok(Progress::Done);
+    }
+    let is_committed = is_handoff && was_committed(swarm, home, &name, &text)?;
+    if !is_committed && may_be_open(home, path, stat) {
+        return Ok(Progress::TryAgain);
+    }
+    let origin = if is_committed { Origin::Recovery(path) } else { Origin::Outbox(path) };
+    let submission = Submission::new(&name, &text, origin, Patience::after(swarm.clock.age_of(stat.modified)));
+    let verdict = send::judge(swarm, home, &submission);
+    let is_unfinished = matches!(verdict, Verdict::Empty(_) | Verdict::Unfinished(_));
+    if entry != Entry::Taken && is_unfinished && sweep != Sweep::Everything {
+        return Ok(Progress::Done);
+    }
+    if entry != Entry::Taken && !is_handoff {
+        // The draft is renamed away first, so that a second write to its name starts a new file and is not lost.
+        let taken = layout::taken_path(&name);
+        let locked = home.lock(submission.patience)?;
+        match home.store.rename(path, &taken, Overwrite::No) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(Progress::TryAgain),
+            renamed => renamed?,
         }
-        let submission = Submission::new(&name, &text).using_up(path);
-        let verdict = self.judge(home, &submission);
-        let is_taken = layout::is_private(layout::file_name(path));
-        if matches!(verdict, Verdict::Empty(_) | Verdict::Unfinished(_)) && sweep != Sweep::Everything && !is_taken {
-            return Ok(true);
+        drop(locked);
+        return serve(swarm, home, &taken, stat, sweep);
+    }
+    let result = send::act_on(verdict, swarm, home, &submission);
+    if is_committed && !home.store.exists(path)? {
+        home.store.remove_file(&layout::accepted_path(&text))?;
+    }
+    Ok(if result?.is_in_outbox() && swarm.policy.delivers { Progress::TryAgain } else { Progress::Done })
+}
+
+/// Whether a handoff in the outbox has passed its commit, rather than been put there by another tool.
+/// Either its sender was told so, or a recipient has it.
+fn was_committed(swarm: &Swarm, home: &Mailbox, name: &OsStr, text: &[u8]) -> io::Result<bool> {
+    if home.store.exists(&layout::accepted_path(text))? {
+        return Ok(true);
+    }
+    let Some(Sealed { handoff, to, .. }) = Sealed::unchecked(text) else { return Ok(false) };
+    for role in &to {
+        let Some(Ok(mut index)) = swarm.mailbox_of(role).map(|mailbox| mailbox.inspect()) else { continue };
+        if let Some(held) = index.held(handoff.id(), role, name, None)? {
+            return Ok(handoff.is_repeat_of(&held.handoff) && handoff.get(header::TO) == held.handoff.get(header::TO));
         }
-        if !is_committed && !is_taken {
-            let taken = home.lock()?.take_draft(path, &name)?;
-            return self.serve(home, &taken, sweep);
-        }
-        match self.act_on(verdict, home, submission) {
-            Ok(receipt) => {
-                Ok(!self.project.settings.delivers_itself() || !receipt.path.starts_with(Folder::Outbox.path()))
-            }
-            Err(SendError::Refused { .. }) => Ok(true),
-            // Its writer finished it between our reading it and looking for a writer.
-            Err(SendError::Io(error)) if error.kind() == io::ErrorKind::NotFound => Ok(!home.store.exists(path)?),
-            Err(SendError::Io(error)) => Err(error),
+    }
+    Ok(false)
+}
+
+fn may_be_open(home: &Mailbox, path: &Path, stat: &Stat) -> bool {
+    match home.store.disk().writers(path) {
+        Writers::Some => true,
+        Writers::None => false,
+        Writers::Unknown => {
+            let was_seen_closed = home.sends.lock().closed.get(path) == Some(&(stat.modified, stat.len));
+            !(was_seen_closed || Entry::of(path) == Entry::Taken || home.clock().age_of(stat.modified) >= QUIET)
         }
     }
 }
 
-impl Locked<'_> {
-    /// Renames a draft away, so that a second write to its name starts a new file instead of being lost.
-    fn take_draft(&self, path: &Path, name: &OsStr) -> io::Result<PathBuf> {
-        let taken = layout::taken_path(name);
-        self.store.rename(path, &taken, Overwrite::No)?;
-        Ok(taken)
+/// Removes the marks of accepted sends that have left the outbox. The caller holds the lock.
+pub(super) fn drop_spent_marks(store: &Store) -> io::Result<()> {
+    let mut in_use = Vec::new();
+    for (path, _) in queued(store)? {
+        in_use.extend(store.read(&path)?.map(|text| layout::accepted_path(&text)));
     }
+    let marks = store.list(Folder::Outbox.path())?.into_iter().filter(|entry| layout::is_accepted_mark(&entry.name));
+    let paths = marks.map(|entry| Folder::Outbox.join(entry.name));
+    paths.filter(|path| !in_use.contains(path)).try_for_each(|path| store.remove_file(&path))
 }

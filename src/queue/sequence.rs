@@ -1,85 +1,83 @@
-//! The `sequence` file, which `swarm_handoff.sh` counts on too, under `sequence.lock`.
+//! Numbering sends. `swarm_handoff.sh` counts on the same `sequence` file.
 //!
-//! It is never synced: after a crash it is raised to the highest number in any name.
+//! That file is never synced. Whenever it may be behind, it is raised to the highest number in any name.
 
 use std::io;
 use std::path::Path;
-use std::thread::sleep;
-use std::time::Duration;
 
-use jiff::Timestamp;
-
-use super::mailbox::Locked;
+use super::local_roles::LocalRoles;
 use crate::handoff::name::{MAX_SEQUENCE, Standard, Ticket};
-use crate::store::layout::{SEQUENCE, SEQUENCE_LOCK};
-use crate::store::{FileKind, Folder, if_present};
+use crate::legacy::{leftovers, sequence_lock};
+use crate::store::layout::{LAST_TICKET, SEQUENCE};
+use crate::store::{FileKind, Folder, Store, if_present};
+use crate::sys::Clock;
 
-/// A script holds the lock, or has a `.headers.*` file, for milliseconds. After this long it has died.
-pub const ABANDONED_AFTER: Duration = Duration::from_secs(5);
+/// The sequence of a mailbox that is locked.
+pub(super) struct Sequence<'a> {
+    pub store: &'a Store,
+    pub roles: &'a LocalRoles,
+    pub clock: &'a Clock,
+    /// The highest ticket in use, once it is known.
+    pub highest: &'a mut Option<Ticket>,
+    /// Whether to leave the highest ticket in a file, because this process will not remember it.
+    pub saves_highest: bool,
+    pub is_mounted: bool,
+}
 
-impl Locked<'_> {
-    /// The next ticket. It never waits for the lock in a mount, where the holder needs us to release it.
-    pub(super) fn issue_ticket(&mut self, now: Timestamp) -> io::Result<Ticket> {
-        let lock = Path::new(SEQUENCE_LOCK);
-        self.floor()?;
+impl Sequence<'_> {
+    /// Whether the count has never begun, or has been cleaned away.
+    pub fn is_lost(&self) -> io::Result<bool> {
+        Ok(self.highest.is_none() && self.written()?.sequence == 0)
+    }
+
+    /// The next ticket. In a mount this never waits for `sequence.lock`, whose holder needs us to release it.
+    pub fn issue(&mut self) -> io::Result<Ticket> {
+        self.remembered()?;
         self.break_abandoned_lock()?;
-        let took_lock = !self.mailbox.is_mounted() && self.take_lock()?;
-        let issued = (|| {
-            // The holder is about to take the next number, whatever we write meanwhile.
-            let step = if !took_lock && self.store.exists(lock)? { 2 } else { 1 };
-            let ticket = self.highest_in_use()?.advance(step, now);
-            self.raise_sequence(ticket)?;
-            Ok(ticket)
-        })();
-        if took_lock {
-            self.store.remove_dir(lock)?;
+        if self.is_mounted || !sequence_lock::take(self.store, self.clock)? {
+            // A script that holds the lock is about to take the next number, whatever we write meanwhile.
+            return self.advance(if self.store.exists(sequence_lock::path())? { 2 } else { 1 });
         }
+        let issued = self.advance(1);
+        self.store.remove_dir(sequence_lock::path())?;
         issued
     }
 
-    fn take_lock(&self) -> io::Result<bool> {
-        for millis in [0, 1, 2, 4, 8, 16] {
-            sleep(Duration::from_millis(millis));
-            match self.store.make_dir(Path::new(SEQUENCE_LOCK)) {
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                made => return made.map(|()| true),
-            }
-        }
-        Ok(false)
+    fn advance(&mut self, step: u64) -> io::Result<Ticket> {
+        let ticket = self.remembered()?.highest(self.written()?).advance(step, self.clock.now());
+        self.raise(ticket)?;
+        Ok(ticket)
     }
 
     /// Frees scripts that would spin for ever on a lock whose holder was killed.
     pub fn break_abandoned_lock(&mut self) -> io::Result<()> {
-        match self.store.stat(Path::new(SEQUENCE_LOCK))? {
-            Some(lock) if lock.kind == FileKind::Directory && lock.age() >= ABANDONED_AFTER => {
-                if_present(self.release_lock()).map(drop)
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Removes the lock, first undoing its holder's write if that lowered the sequence.
-    pub(super) fn release_lock(&mut self) -> io::Result<()> {
-        self.raise_sequence(Ticket::default())?;
-        self.store.remove_dir(Path::new(SEQUENCE_LOCK))
-    }
-
-    /// Makes sure that neither we nor a script issue `ticket`, or one that sorts before it.
-    pub(super) fn raise_sequence(&mut self, ticket: Ticket) -> io::Result<()> {
-        let written = self.written_sequence()?;
-        let highest = self.floor()?.highest(ticket).highest(written);
-        self.state.floor = Some(highest);
-        if written.sequence < highest.sequence {
-            self.store.write(Path::new(SEQUENCE), format!("{:06}\n", highest.sequence).as_bytes())?;
+        if leftovers::is_abandoned(self.store, self.clock, sequence_lock::path())? {
+            if_present(self.release_lock())?;
         }
         Ok(())
     }
 
-    fn highest_in_use(&mut self) -> io::Result<Ticket> {
-        Ok(self.floor()?.highest(self.written_sequence()?))
+    /// Removes the lock, first undoing its holder's write if that lowered the sequence.
+    pub fn release_lock(&mut self) -> io::Result<()> {
+        self.raise(Ticket::default())?;
+        self.store.remove_dir(sequence_lock::path())
     }
 
-    fn written_sequence(&self) -> io::Result<Ticket> {
+    /// Makes sure that neither we nor a script issue `ticket`, or one that sorts before it.
+    pub fn raise(&mut self, ticket: Ticket) -> io::Result<()> {
+        let (written, before) = (self.written()?, self.remembered()?);
+        let highest = *self.highest.insert(before.highest(ticket).highest(written));
+        if written.sequence < highest.sequence {
+            self.store.write(Path::new(SEQUENCE), format!("{:06}\n", highest.sequence).as_bytes())?;
+        }
+        if self.saves_highest && highest != before {
+            let line = format!("{} {} {}\n", self.store.disk().boot_id()?, highest.time, highest.sequence);
+            self.store.write(Path::new(LAST_TICKET), line.as_bytes())?;
+        }
+        Ok(())
+    }
+
+    fn written(&self) -> io::Result<Ticket> {
         let path = Path::new(SEQUENCE);
         if self.store.stat(path)?.is_some_and(|stat| stat.kind == FileKind::Other) {
             self.store.remove_file(path)?;
@@ -89,18 +87,39 @@ impl Locked<'_> {
         Ok(Ticket { sequence: number.filter(|&number| number < MAX_SEQUENCE).unwrap_or(0), ..Ticket::default() })
     }
 
-    /// The highest ticket in the names of this worktree's own sends.
-    fn floor(&mut self) -> io::Result<Ticket> {
-        if let Some(floor) = self.state.floor {
-            return Ok(floor);
+    fn remembered(&mut self) -> io::Result<Ticket> {
+        if let Some(known) = self.highest.map(Ok).or_else(|| self.saved().transpose()).transpose()? {
+            return Ok(*self.highest.insert(known));
         }
-        let mut floor = Ticket::default();
-        for folder in [Folder::Outbox, Folder::Failed, Folder::Sent] {
-            let entries = self.store.list(folder.path())?;
-            let names = entries.iter().filter_map(|entry| Standard::parse(&entry.name));
-            let own = names.filter(|name| self.residents.role(name.sender).is_some());
-            floor = own.fold(floor, |floor, name| floor.highest(name.ticket));
-        }
-        Ok(*self.state.floor.insert(floor))
+        let listed = highest_in(self.store, &[Folder::Outbox, Folder::Failed, Folder::Sent], self.roles)?;
+        Ok(*self.highest.insert(listed))
     }
+
+    /// The ticket that the last command left. It holds if nobody has sent since, and no write can have been lost.
+    fn saved(&self) -> io::Result<Option<Ticket>> {
+        let Some(line) = self.store.read(Path::new(LAST_TICKET))? else { return Ok(None) };
+        let (boot_id, written) = (self.store.disk().boot_id()?, self.written()?);
+        let parse = || {
+            let (time, sequence) = str::from_utf8(&line).ok()?.strip_prefix(&boot_id)?.trim().split_once(' ')?;
+            Some(Ticket { time: time.parse().ok()?, sequence: sequence.parse().ok()? })
+        };
+        Ok(parse().filter(|saved| saved.sequence == written.sequence))
+    }
+}
+
+/// The highest ticket that one of `senders` has in the names in `folders`.
+pub(super) fn highest_in(store: &Store, folders: &[Folder], senders: &LocalRoles) -> io::Result<Ticket> {
+    let mut highest = Ticket::default();
+    for &folder in folders {
+        store.walk(folder, |_, entry| {
+            if let Some(name) = Standard::parse(&entry.name)
+                && senders.role(name.sender).is_some()
+                && name.ticket.is_to_be_followed()
+            {
+                highest = highest.highest(name.ticket);
+            }
+            Ok(())
+        })?;
+    }
+    Ok(highest)
 }

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::work::InProcess;
-use super::{Assignment, Mailbox};
+use super::mailbox::Mailbox;
+use super::work::{Assignment, InProcess};
 use crate::handoff::name::{self, Standard};
-use crate::handoff::{Handoff, RoleName, header};
-use crate::store::{Folder, IfMissing, if_present, layout};
+use crate::handoff::{Handoff, Report, RoleName, header};
+use crate::store::{Folder, layout};
 
 /// How many handoffs a role has in each folder.
 #[derive(Debug, Default)]
@@ -24,19 +24,12 @@ impl Tally {
     }
 }
 
+/// Call `reach` before any of these.
 impl Mailbox {
-    /// Fails if the store cannot be found. Call it before the other methods here.
-    pub fn reach(&self) -> io::Result<()> {
-        if self.store.disk().attach(IfMissing::Fail)? == crate::store::Attachment::New {
-            self.inspect()?.forget();
-        }
-        Ok(())
-    }
-
     pub fn tally(&self) -> io::Result<HashMap<RoleName, Tally>> {
-        let residents = self.residents();
+        let roles = self.roles();
         let mut tallies: HashMap<RoleName, Tally> =
-            residents.names.iter().map(|role| (role.clone(), Tally::default())).collect();
+            roles.names.iter().map(|role| (role.clone(), Tally::default())).collect();
         for folder in [Folder::New, Folder::InProcess, Folder::Completed, Folder::Sent, Folder::Failed] {
             self.store.walk(folder, |dir, entry| {
                 let is_failed_draft =
@@ -44,12 +37,11 @@ impl Mailbox {
                 if !(name::is_handoff(&entry.name) || is_failed_draft) {
                     return Ok(());
                 }
-                let role = match residents.is_shared() {
+                let role = match roles.is_shared() {
                     true => self.role_counting(folder, &dir.join(&entry.name))?,
                     false => None,
                 };
-                let Some(tally) = role.as_ref().or(residents.names.first()).and_then(|role| tallies.get_mut(role))
-                else {
+                let Some(tally) = role.as_ref().or(roles.names.first()).and_then(|role| tallies.get_mut(role)) else {
                     return Ok(());
                 };
                 *tally.counts.entry(folder).or_default() += 1;
@@ -67,28 +59,34 @@ impl Mailbox {
 
     /// Which of the roles that share this worktree a file belongs to: its sender, unless it was received.
     fn role_counting(&self, folder: Folder, path: &Path) -> io::Result<Option<RoleName>> {
-        let residents = self.residents();
-        let resident = |name: &str| residents.role(name).map(|role| role.name.clone());
+        let roles = self.roles();
+        let local = |name: &str| roles.role(name).map(|role| role.name.clone());
         Ok(match (folder, Standard::parse(layout::file_name(path))) {
-            (Folder::Sent, Some(name)) => resident(name.sender),
+            (Folder::Sent, Some(name)) => local(name.sender),
             (Folder::Sent | Folder::Failed, _) => {
-                self.head(path)?.and_then(|head| resident(head.get(header::RECIPIENT).unwrap_or(head.sender())))
+                self.head(path)?.and_then(|head| local(head.get(header::RECIPIENT).unwrap_or(head.sender())))
             }
-            _ => residents.owner_at(&self.store, path)?.cloned(),
+            _ => roles.owner_at(&self.store, path)?.cloned(),
         })
     }
 
     pub fn work_in_process(&self) -> io::Result<Vec<Assignment>> {
-        Ok(if_present(InProcess::read(&self.store, &self.residents()))?.unwrap_or_default().assignments)
+        Ok(InProcess::read_all(&self.store, &self.roles())?.assignments)
     }
 
     /// The headers of the handoff at `path`, if it is one.
     pub fn head(&self, path: &Path) -> io::Result<Option<Handoff>> {
-        Ok(self.store.load_head(path)?.and_then(Result::ok))
+        self.store.head(path)
     }
 
-    pub fn has(&self, path: &Path) -> io::Result<bool> {
-        self.store.exists(path)
+    /// The bytes of a file, cut just past the size of the largest handoff.
+    pub fn read(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
+        self.store.read(path)
+    }
+
+    /// Why `path` is in `failed/`.
+    pub fn report_on(&self, path: &Path) -> io::Result<Option<Report>> {
+        self.store.report_on(path)
     }
 
     /// The paths of the handoffs in `folder`, batches included.

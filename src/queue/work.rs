@@ -1,33 +1,17 @@
 //! What is in process, and for whom.
 
+use std::ffi::OsStr;
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::mailbox::Residents;
-use crate::handoff::{Handoff, RoleName, WorkerName, header, name};
-use crate::store::{Folder, Store};
+use super::local_roles::{LocalRoles, Reader};
+use crate::handoff::{Handoff, header};
+use crate::store::{Entry, FileKind, Folder, Store};
 
-/// Whoever has one current task: a role, or one named worker of a role.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Reader {
-    pub role: RoleName,
-    pub worker: Option<WorkerName>,
-}
-
-impl Residents {
-    /// Who reads as `name`. Where roles share the worktree, `name` or `caller` has to be one of them.
-    pub fn reader(&self, caller: Option<&RoleName>, name: Option<&WorkerName>) -> Option<Reader> {
-        if let Some(role) = name.and_then(|name| self.role(name.as_str())).filter(|_| self.is_shared()) {
-            return Some(Reader { role: role.name.clone(), worker: None });
-        }
-        let role = if self.is_shared() { &self.role(caller?.as_str())?.name } else { self.names.first()? };
-        Some(Reader { role: role.clone(), worker: name.cloned() })
-    }
-}
-
+/// A handoff, and where it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Item {
     pub path: PathBuf,
@@ -63,7 +47,7 @@ impl Assignment {
     }
 }
 
-/// What `next` has to say.
+/// What one reader has in process.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Work {
     Assigned(Assignment),
@@ -71,48 +55,72 @@ pub enum Work {
     None,
 }
 
-/// All of `in_process/`. The handoffs may lack their bodies.
+/// A file in a queue that is no handoff.
+pub(super) struct Damaged {
+    pub path: PathBuf,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Detail {
+    Headers,
+    Whole,
+}
+
+/// Some or all of what is in `in_process/`.
 #[derive(Default)]
 pub(super) struct InProcess {
     pub assignments: Vec<Assignment>,
-    /// With the reasons.
-    pub damaged: Vec<(PathBuf, String)>,
+    pub damaged: Vec<Damaged>,
     pub empty_batches: Vec<PathBuf>,
 }
 
 impl InProcess {
-    pub fn read(store: &Store, residents: &Residents) -> io::Result<Self> {
-        let mut all = Self::default();
-        let mut entries = store.disk().list(Folder::InProcess.path())?;
+    /// The handoffs may lack their bodies.
+    pub fn read_all(store: &Store, roles: &LocalRoles) -> io::Result<Self> {
+        let mut entries = store.list(Folder::InProcess.path())?;
         entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        for entry in entries.into_iter().filter(|entry| entry.is_batch() || name::is_handoff(&entry.name)) {
-            let path = Folder::InProcess.join(&entry.name);
-            let files = match entry.is_batch() {
-                true => store.handoff_names(&path)?.into_iter().map(|name| path.join(name)).collect(),
-                false => vec![path.clone()],
+        Self::read(store, roles, entries.iter().map(|entry| entry.name.as_os_str()), Detail::Headers)
+    }
+
+    /// Reads the tasks and batches that have these names. Other names, and those that are gone, are passed over.
+    pub fn read<'a>(
+        store: &Store,
+        roles: &LocalRoles,
+        names: impl IntoIterator<Item = &'a OsStr>,
+        detail: Detail,
+    ) -> io::Result<Self> {
+        let mut found = Self::default();
+        for path in names.into_iter().map(|name| Folder::InProcess.join(name)) {
+            let (files, is_batch) = match Entry::of(&path) {
+                Entry::Mail { .. } => (vec![path.clone()], false),
+                Entry::Batch(_) if store.stat(&path)?.is_some_and(|stat| stat.kind == FileKind::Directory) => {
+                    (store.files_in(&path)?, true)
+                }
+                _ => continue,
             };
             let mut items = Vec::new();
-            for file in files {
-                match store.load_head(&file)? {
-                    Some(Ok(handoff)) => items.push(Item { path: file, handoff }),
-                    Some(Err(reason)) => all.damaged.push((file, reason)),
+            for path in files {
+                match if detail == Detail::Whole { store.load(&path)? } else { store.load_head(&path)? } {
+                    Some(Ok(handoff)) => items.push(Item { path, handoff }),
+                    Some(Err(reason)) => found.damaged.push(Damaged { path, reason }),
                     None => {}
                 }
             }
-            let reader = |item: &Item| {
-                Some(Reader { role: residents.owner(&item.handoff)?.clone(), worker: item.handoff.worker() })
-            };
+            let reader =
+                |item: &Item| Some(Reader { role: roles.owner(&item.handoff)?.clone(), worker: item.handoff.worker() });
             match items.first().and_then(reader) {
-                Some(reader) => all.assignments.push(Assignment { reader, path, items }),
-                None if entry.is_batch() => all.empty_batches.push(path),
+                Some(reader) => found.assignments.push(Assignment { reader, path, items }),
+                None if is_batch => found.empty_batches.push(path),
                 None => {}
             }
         }
-        Ok(all)
+        Ok(found)
     }
 
     pub fn work_of(&self, reader: &Reader) -> Work {
-        match self.assignments.iter().filter(|assignment| assignment.reader == *reader).collect::<Vec<_>>().as_slice() {
+        let own: Vec<&Assignment> = self.assignments.iter().filter(|assignment| assignment.reader == *reader).collect();
+        match own.as_slice() {
             [] => Work::None,
             [only] => Work::Assigned((*only).clone()),
             several => Work::Ambiguous(several.iter().map(|assignment| assignment.path.clone()).collect()),

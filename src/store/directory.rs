@@ -5,29 +5,27 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
-use std::thread::sleep;
-use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::{Mutex, RwLock};
-use rustix::fs::{self as sys, AtFlags, FileType, FlockOperation, Mode, OFlags, RenameFlags, StatxFlags};
-use rustix::io::Errno;
+use rustix::fs::{self as posix, AtFlags, FileType, FlockOperation, Mode, OFlags};
 
-use super::disk::{Attachment, Disk, Entry, FileKind, FinishSync, IfMissing, Overwrite, Stat};
-use super::{layout, mounts, syncers};
+use super::disk::{Attach, Attachment, DirEntry, Disk, FileKind, FinishSync, Overwrite, Stat};
+use super::{if_present, layout, syncers};
+use crate::sys::files::{self, Identity, Writers};
+use crate::sys::mounts;
+use crate::sys::watch::{Interest, WatchId, Watches};
 
 const NO_LINKS: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
-const STEP_INTO: OFlags = NO_LINKS.union(OFlags::PATH).union(OFlags::DIRECTORY);
+const STEP_INTO: OFlags = NO_LINKS.union(files::POINT_AT).union(OFlags::DIRECTORY);
 const DIR_MODE: Mode = Mode::from_raw_mode(0o777);
 const FILE_MODE: Mode = Mode::from_raw_mode(0o666);
-/// A command that is suspended while it holds the lock must not hang agents for good.
-const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 #[error("another handoff-fs is mounted over it; run `handoff-fs doctor`")]
@@ -60,19 +58,39 @@ pub struct Directory {
 
 struct Root {
     fd: Arc<OwnedFd>,
+    identity: Identity,
     /// Where the kernel said that it was when it was opened.
     location: PathBuf,
+    /// The device of the handoff-fs mount that was last seen over it.
+    cover: Option<u64>,
 }
 
 impl Directory {
     /// Takes `path` for the store: a way beneath a mount, or the mount itself.
     pub fn attach_at(&self, path: &Path) -> io::Result<()> {
-        self.set_root(sys::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+        self.set_root(posix::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
     }
 
     fn set_root(&self, fd: OwnedFd) -> io::Result<()> {
-        *self.root.write() = Some(Root { location: fs::read_link(proc_path(&fd))?, fd: Arc::new(fd) });
+        let (identity, location) = (Identity::of(&fd)?, files::location_of(&fd)?);
+        *self.root.write() = Some(Root { fd: Arc::new(fd), identity, location, cover: None });
         Ok(())
+    }
+
+    /// Whether those who go by the store's path still come to our directory, or to a handoff-fs mount over it.
+    fn is_in_place(&self) -> io::Result<bool> {
+        let Some(seen) = if_present(Identity::at(&self.worktree.join(layout::STORE_DIR)))? else { return Ok(false) };
+        let mut root = self.root.write();
+        let Some(root) = root.as_mut() else { return Ok(false) };
+        if seen == root.identity || Some(seen.device) == root.cover {
+            return Ok(true);
+        }
+        let has_moved = files::location_of(&root.fd)? != root.location;
+        if has_moved || !is_our_mount(seen.device)? {
+            return Ok(false);
+        }
+        root.cover = Some(seen.device);
+        Ok(true)
     }
 
     /// The number of the descriptor that reaches beneath the mount.
@@ -81,24 +99,25 @@ impl Directory {
     }
 
     fn root(&self) -> io::Result<Arc<OwnedFd>> {
-        Ok(self.root.read().as_ref().ok_or(Errno::NOENT)?.fd.clone())
+        Ok(self.root.read().as_ref().ok_or(io::ErrorKind::NotFound)?.fd.clone())
     }
 
-    fn find_root(&self, if_missing: IfMissing) -> io::Result<OwnedFd> {
-        let mut dir = sys::open(&self.worktree, STEP_INTO.difference(OFlags::NOFOLLOW), Mode::empty())?;
-        let worktree_device = device_of(&dir)?;
+    fn find_root(&self, how: Attach) -> io::Result<OwnedFd> {
+        let mut dir = posix::open(&self.worktree, STEP_INTO.difference(OFlags::NOFOLLOW), Mode::empty())?;
+        let worktree_device = Identity::of(&dir)?.device;
         for name in Path::new(layout::STORE_DIR) {
-            let mut inner = sys::openat(&dir, name, STEP_INTO, Mode::empty());
-            if matches!(inner, Err(Errno::NOENT)) && if_missing == IfMissing::Create {
-                sys::mkdirat(&dir, name, DIR_MODE)
-                    .or_else(|error| if error == Errno::EXIST { Ok(()) } else { Err(error) })?;
-                sys::fsync(reopen(&dir)?)?;
-                inner = sys::openat(&dir, name, STEP_INTO, Mode::empty());
+            let step = || Ok(posix::openat(&dir, name, STEP_INTO, Mode::empty())?);
+            if how == Attach::Create && if_present(step())?.is_none() {
+                match posix::mkdirat(&dir, name, DIR_MODE) {
+                    Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                    made => made?,
+                }
+                posix::fsync(reopen(&dir)?)?;
             }
-            dir = inner?;
+            dir = step()?;
         }
-        let device = device_of(&dir)?;
-        if device != worktree_device && mounts::list()?.iter().any(|mounted| mounted.device == device) {
+        let device = Identity::of(&dir)?.device;
+        if device != worktree_device && is_our_mount(device)? {
             return Err(io::Error::other(Covered));
         }
         reopen(&dir)
@@ -109,9 +128,11 @@ impl Directory {
         let mut dir = self.root()?;
         let mut last = None;
         for component in path.components() {
-            let Component::Normal(name) = component else { return Err(Errno::PERM.into()) };
+            let Component::Normal(name) = component else {
+                return Err(not_allowed("the path leads out of the mailbox"));
+            };
             if let Some(step) = last.replace(name) {
-                dir = Arc::new(sys::openat(&dir, step, STEP_INTO, Mode::empty())?);
+                dir = Arc::new(posix::openat(&dir, step, STEP_INTO, Mode::empty())?);
             }
         }
         Ok((dir, last.unwrap_or(OsStr::new("."))))
@@ -120,48 +141,46 @@ impl Directory {
     fn open_any(&self, path: &Path, flags: OFlags, mode: Mode) -> io::Result<File> {
         let (dir, name) = self.walk_to(path)?;
         // Without NONBLOCK, a pipe in the store would block the open.
-        Ok(sys::openat(dir, name, flags | NO_LINKS | OFlags::NONBLOCK | OFlags::NOCTTY, mode)?.into())
+        Ok(posix::openat(dir, name, flags | NO_LINKS | OFlags::NONBLOCK | OFlags::NOCTTY, mode)?.into())
     }
 
     pub fn open_file(&self, path: &Path, flags: OFlags, mode: Mode) -> io::Result<File> {
         let file = self.open_any(path, flags, mode)?;
-        if file.metadata()?.is_file() { Ok(file) } else { Err(Errno::PERM.into()) }
+        if file.metadata()?.is_file() { Ok(file) } else { Err(not_allowed("it is not a plain file")) }
     }
 
-    /// A handle on whatever is at `path`, good for its attributes and for `proc_path`.
+    /// A handle on whatever is at `path`, good for its attributes and for `files::path_to`.
     pub fn pin(&self, path: &Path) -> io::Result<File> {
-        self.open_any(path, OFlags::PATH, Mode::empty())
+        self.open_any(path, files::POINT_AT, Mode::empty())
     }
 
     pub fn make_dir_with_mode(&self, path: &Path, mode: Mode) -> io::Result<()> {
         let (dir, name) = self.walk_to(path)?;
-        Ok(sys::mkdirat(dir, name, mode)?)
+        Ok(posix::mkdirat(dir, name, mode)?)
     }
 
-    /// Watches a directory beneath the mount. Returns inotify's number for the watch.
-    pub fn watch(&self, inotify: impl AsFd, dir: &Path, events: sys::inotify::WatchFlags) -> io::Result<i32> {
+    /// Watches a directory beneath the mount.
+    pub fn watch(&self, watches: &Watches, dir: &Path, interest: Interest) -> io::Result<WatchId> {
         let dir = self.open_any(dir, STEP_INTO, Mode::empty())?;
-        Ok(sys::inotify::add_watch(inotify, proc_path(&dir), events)?)
+        watches.add(&files::path_to(&dir), interest)
     }
 
-    pub fn space(&self) -> io::Result<sys::StatVfs> {
-        Ok(sys::fstatvfs(self.root()?)?)
+    #[cfg(feature = "fuse")]
+    pub fn space(&self) -> io::Result<posix::StatVfs> {
+        Ok(posix::fstatvfs(self.root()?)?)
     }
-}
-
-/// A path that leads to exactly this open file, wherever it is now and whatever is mounted over it.
-pub fn proc_path(fd: impl AsFd) -> PathBuf {
-    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
 fn reopen(dir: &OwnedFd) -> io::Result<OwnedFd> {
-    Ok(sys::openat(dir, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+    Ok(posix::openat(dir, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-/// Asks only the kernel, since the daemon behind a mount may be dead or hung.
-fn device_of(fd: &OwnedFd) -> io::Result<u64> {
-    let stat = sys::statx(fd, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
-    Ok(sys::makedev(stat.stx_dev_major, stat.stx_dev_minor))
+fn is_our_mount(device: u64) -> io::Result<bool> {
+    Ok(mounts::list()?.iter().any(|mounted| mounted.device == device))
+}
+
+fn not_allowed(reason: &'static str) -> io::Error {
+    io::Error::new(io::ErrorKind::PermissionDenied, reason)
 }
 
 impl From<FileType> for FileKind {
@@ -175,31 +194,33 @@ impl From<FileType> for FileKind {
 }
 
 impl Disk for Directory {
-    fn attach(&self, if_missing: IfMissing) -> io::Result<Attachment> {
-        let is_in_place =
-            |root: &Root| fs::read_link(proc_path(&root.fd)).is_ok_and(|location| location == root.location);
-        if self.root.read().as_ref().is_some_and(is_in_place) {
+    fn attach(&self, how: Attach) -> io::Result<Attachment> {
+        if self.is_in_place().unwrap_or(false) {
             return Ok(Attachment::Same);
         }
-        self.set_root(self.find_root(if_missing)?)?;
+        if how == Attach::Keep {
+            return Err(io::Error::new(
+                io::ErrorKind::NotFound,
+                "its mount has been moved, or covered by another filesystem; undo that, or unmount and mount again",
+            ));
+        }
+        self.set_root(self.find_root(how)?)?;
         Ok(Attachment::New)
     }
 
-    fn lock(&self) -> io::Result<()> {
-        let (root, start) = (self.root()?, Instant::now());
-        loop {
-            match sys::flock(&root, FlockOperation::NonBlockingLockExclusive) {
-                Err(Errno::WOULDBLOCK) if start.elapsed() > LOCK_PATIENCE => return Err(Errno::BUSY.into()),
-                Err(Errno::WOULDBLOCK) => {
-                    sleep((start.elapsed() / 4).clamp(Duration::from_micros(100), Duration::from_millis(2)))
-                }
-                locked => return Ok(locked?),
-            }
+    fn try_lock(&self) -> io::Result<bool> {
+        match posix::flock(self.root()?, FlockOperation::NonBlockingLockExclusive) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+            locked => Ok(locked.map(|()| true)?),
         }
     }
 
+    fn boot_id(&self) -> io::Result<String> {
+        files::boot_id()
+    }
+
     fn unlock(&self) {
-        if let Err(error) = self.root().and_then(|root| Ok(sys::flock(root, FlockOperation::Unlock)?)) {
+        if let Err(error) = self.root().and_then(|root| Ok(posix::flock(root, FlockOperation::Unlock)?)) {
             log::error!("cannot unlock the mailbox of {}: {error}", self.worktree.display());
         }
     }
@@ -210,9 +231,9 @@ impl Disk for Directory {
         Ok(Stat { kind, len: metadata.len(), modified: metadata.modified()?, device: metadata.dev() })
     }
 
-    fn list(&self, dir: &Path) -> io::Result<Vec<Entry>> {
+    fn list(&self, dir: &Path) -> io::Result<Vec<DirEntry>> {
         let mut entries = Vec::new();
-        for entry in sys::Dir::new(self.open_any(dir, OFlags::DIRECTORY, Mode::empty())?)? {
+        for entry in posix::Dir::new(self.open_any(dir, OFlags::DIRECTORY, Mode::empty())?)? {
             let entry = entry?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             if name != "." && name != ".." {
@@ -220,7 +241,7 @@ impl Disk for Directory {
                     FileType::Unknown => self.stat(&dir.join(name))?.kind,
                     known => known.into(),
                 };
-                entries.push(Entry { name: name.to_owned(), kind, inode: entry.ino() });
+                entries.push(DirEntry { name: name.to_owned(), kind, inode: entry.ino() });
             }
         }
         Ok(entries)
@@ -232,25 +253,8 @@ impl Disk for Directory {
         Ok(bytes)
     }
 
-    fn has_writer(&self, path: &Path) -> bool {
-        /// Not in the libc crate. The same on every Linux architecture but PA-RISC.
-        const F_SETSIG: libc::c_int = 10;
-        let Ok(file) = self.open_file(path, OFlags::RDONLY, Mode::empty()) else { return false };
-        // The kernel refuses a read lease on a file that is open for writing. Closing ends the lease.
-        let is_refused = || {
-            // SAFETY: both calls take an open descriptor and integers. The first makes the signal
-            // for a broken lease SIGURG, which is ignored, instead of SIGIO, which would kill us.
-            let result = unsafe {
-                libc::fcntl(file.as_raw_fd(), F_SETSIG, libc::SIGURG);
-                libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK)
-            };
-            result == -1 && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock
-        };
-        // inotify tells of a close a moment before the writer's access ends.
-        [0, 1, 3, 10].into_iter().all(|millis| {
-            sleep(Duration::from_millis(millis));
-            is_refused()
-        })
+    fn writers(&self, path: &Path) -> Writers {
+        self.open_file(path, OFlags::RDONLY, Mode::empty()).map_or(Writers::None, files::writers_of)
     }
 
     fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
@@ -263,26 +267,17 @@ impl Disk for Directory {
         Ok(())
     }
 
-    fn set_modified(&self, path: &Path, time: SystemTime) -> io::Result<()> {
-        self.open_any(path, OFlags::RDONLY, Mode::empty())?.set_modified(time)
-    }
-
     fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
         let ((from_dir, from_name), (to_dir, to_name)) = (self.walk_to(from)?, self.walk_to(to)?);
-        if overwrite == Overwrite::No {
-            match sys::renameat_with(&from_dir, from_name, &to_dir, to_name, RenameFlags::NOREPLACE) {
-                // Folders shared into a container often lack the flag. The lock makes up for it.
-                Err(Errno::INVAL) if self.stat(to).is_ok() => return Err(Errno::EXIST.into()),
-                Err(Errno::INVAL) => {}
-                renamed => return Ok(renamed?),
-            }
+        match overwrite {
+            Overwrite::Yes => Ok(posix::renameat(from_dir, from_name, to_dir, to_name)?),
+            Overwrite::No => files::rename_if_free(from_dir, from_name, to_dir, to_name),
         }
-        Ok(sys::renameat(from_dir, from_name, to_dir, to_name)?)
     }
 
     fn remove_file(&self, path: &Path) -> io::Result<()> {
         let (dir, name) = self.walk_to(path)?;
-        Ok(sys::unlinkat(dir, name, AtFlags::empty())?)
+        Ok(posix::unlinkat(dir, name, AtFlags::empty())?)
     }
 
     fn make_dir(&self, path: &Path) -> io::Result<()> {
@@ -291,7 +286,7 @@ impl Disk for Directory {
 
     fn remove_dir(&self, path: &Path) -> io::Result<()> {
         let (dir, name) = self.walk_to(path)?;
-        Ok(sys::unlinkat(dir, name, AtFlags::REMOVEDIR)?)
+        Ok(posix::unlinkat(dir, name, AtFlags::REMOVEDIR)?)
     }
 
     fn sync(&self, path: &Path) -> io::Result<()> {

@@ -3,9 +3,10 @@
 use std::ffi::OsString;
 use std::io;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use crate::handoff::name;
+use crate::sys::files::Writers;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileKind {
@@ -16,13 +17,13 @@ pub enum FileKind {
 }
 
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct DirEntry {
     pub name: OsString,
     pub kind: FileKind,
     pub inode: u64,
 }
 
-impl Entry {
+impl DirEntry {
     pub fn is_batch(&self) -> bool {
         self.kind == FileKind::Directory && name::is_batch(&self.name) && !name::is_handoff(&self.name)
     }
@@ -36,25 +37,21 @@ pub struct Stat {
     pub device: u64,
 }
 
-impl Stat {
-    /// If the clock has stepped back, how far: such a file is not fresh either.
-    pub fn age(&self) -> Duration {
-        self.modified.elapsed().unwrap_or_else(|ahead| ahead.duration())
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overwrite {
     Yes,
-    /// Fail with EEXIST.
+    /// Fail with `AlreadyExists`.
     No,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum IfMissing {
-    /// Make the store's directory, though never its worktree.
+pub enum Attach {
+    /// Use the directory that is at the store's path now. If there is none, make it, though never its worktree.
     Create,
-    Fail,
+    /// Use the directory that is at the store's path now.
+    Find,
+    /// Fail unless the path still leads to the directory of last time. A mount cannot move to another.
+    Keep,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,20 +69,20 @@ pub type FinishSync = Box<dyn FnOnce() -> io::Result<()>>;
 /// keeps the changes to its entries, and a rename is kept or lost as a whole.
 pub trait Disk: Send + Sync {
     /// Finds the store's directory, which may have been removed or replaced since the last call.
-    fn attach(&self, if_missing: IfMissing) -> io::Result<Attachment>;
-    /// Keeps other handoff-fs processes out until `unlock`.
-    fn lock(&self) -> io::Result<()>;
+    fn attach(&self, how: Attach) -> io::Result<Attachment>;
+    /// Keeps other handoff-fs processes out until `unlock`. False means that one of them has the lock.
+    fn try_lock(&self) -> io::Result<bool>;
     fn unlock(&self);
+    /// A word that stays the same only for as long as no unsynced change can have been lost.
+    fn boot_id(&self) -> io::Result<String>;
 
     fn stat(&self, path: &Path) -> io::Result<Stat>;
-    fn list(&self, dir: &Path) -> io::Result<Vec<Entry>>;
+    fn list(&self, dir: &Path) -> io::Result<Vec<DirEntry>>;
     fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>>;
-    /// Whether some process has the file open for writing.
-    fn has_writer(&self, path: &Path) -> bool;
+    fn writers(&self, path: &Path) -> Writers;
 
     /// Creates the file, or overwrites it in place.
     fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()>;
-    fn set_modified(&self, path: &Path, time: SystemTime) -> io::Result<()>;
     fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()>;
     fn remove_file(&self, path: &Path) -> io::Result<()>;
     fn make_dir(&self, path: &Path) -> io::Result<()>;

@@ -1,25 +1,29 @@
-//! What each path in a store means. The layout is SwarmForge's.
+//! Where things are in a store. The layout is SwarmForge's.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::handoff::name;
+pub use crate::project::{STORE_DIR, split_at_store};
 
-/// Where a store is in its worktree.
-pub const STORE_DIR: &str = ".swarmforge/handoffs";
 pub const INBOX: &str = "inbox";
 pub const OUTBOX_TMP: &str = "outbox/tmp";
 pub const SEQUENCE: &str = "sequence";
 pub const SEQUENCE_LOCK: &str = "sequence.lock";
+/// The last ticket that a command issued, which saves the next command from listing `sent/`.
+pub const LAST_TICKET: &str = ".handoff-fs-last-ticket";
+/// What became of the latest drafts that were written into a plain outbox.
+pub const RECEIPTS: &str = ".handoff-fs-receipts";
 
 /// Parents first.
 pub const STANDARD_DIRS: [&str; 8] =
     ["outbox", OUTBOX_TMP, "sent", "failed", INBOX, "inbox/new", "inbox/in_process", "inbox/completed"];
 
-const ERROR_SUFFIX: &str = ".error";
+pub(super) const ERROR_SUFFIX: &str = ".error";
 const PRIVATE_PREFIX: &str = ".handoff-fs-";
-/// As long as `.handoff`, which it stands in for.
+const ACCEPTED_PREFIX: &str = ".accepted-";
+/// This is as long as `.handoff`, which it stands in for, so the name still fits.
 const UNFINISHED_SUFFIX: &str = ".hfs-wip";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
@@ -53,27 +57,8 @@ impl Folder {
         self.path().join(name)
     }
 
-    fn at(dir: &Path) -> Option<Self> {
+    pub(super) fn at(dir: &Path) -> Option<Self> {
         Self::ALL.into_iter().find(|folder| folder.path() == dir)
-    }
-}
-
-/// A name in one of the folders, or in a batch there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slot<'a> {
-    pub folder: Folder,
-    pub in_batch: bool,
-    pub name: &'a OsStr,
-}
-
-impl<'a> Slot<'a> {
-    pub fn of(path: &'a Path) -> Option<Self> {
-        let (dir, name) = (path.parent()?, path.file_name()?);
-        if let Some(folder) = Folder::at(dir) {
-            return Some(Self { folder, in_batch: false, name });
-        }
-        let folder = Folder::at(dir.parent()?).filter(|folder| !matches!(folder, Folder::Outbox | Folder::Sent))?;
-        name::is_batch(dir.file_name()?).then_some(Self { folder, in_batch: true, name })
     }
 }
 
@@ -85,49 +70,7 @@ pub fn file_name(path: &Path) -> &OsStr {
     path.file_name().unwrap_or_default()
 }
 
-pub fn is_standard_dir(path: &Path) -> bool {
-    path.as_os_str().is_empty() || STANDARD_DIRS.iter().any(|dir| path == Path::new(dir))
-}
-
-/// Whether `path` is in `sent/` or `inbox/`, where mail is protected.
-pub fn is_guarded(path: &Path) -> bool {
-    path.starts_with(Folder::Sent.path()) || path.starts_with(INBOX)
-}
-
-pub fn is_mail(path: &Path) -> bool {
-    is_guarded(path) && name::is_handoff(file_name(path))
-}
-
-/// Whether another tool may put a new handoff at `path`.
-pub fn is_arrival(path: &Path) -> bool {
-    parent(path) == Folder::New.path() && name::is_handoff(file_name(path))
-}
-
-/// The names that editors and agent tools write under before they rename.
-pub fn is_temporary(name: &OsStr) -> bool {
-    let name = name.as_bytes();
-    name.starts_with(b".")
-        || [b"~".as_slice(), b".tmp", b".swp", ERROR_SUFFIX.as_bytes()].iter().any(|end| name.ends_with(end))
-        || name.windows(5).any(|part| part == b".tmp.")
-}
-
-/// Whether a file put at `path` is a send.
-pub fn is_send(path: &Path) -> bool {
-    parent(path) == Folder::Outbox.path() && !is_temporary(file_name(path)) && !is_standard_dir(path)
-}
-
-/// Whether `send` may take the file at `path` as its source, and so remove it.
-pub fn may_be_used_up(path: &Path) -> bool {
-    [Folder::Outbox, Folder::Failed].iter().any(|folder| path.starts_with(folder.path()))
-        && !is_private(file_name(path))
-}
-
-/// The temporary file of SwarmForge's header update.
-pub fn is_restamp(name: &OsStr) -> bool {
-    name.as_bytes().starts_with(b".headers.")
-}
-
-/// Whether a name is one of handoff-fs's own, which the mount never shows.
+/// Whether a name is of a file of our own, which the mount does not show.
 pub fn is_private(name: &OsStr) -> bool {
     name.as_bytes().starts_with(PRIVATE_PREFIX.as_bytes())
 }
@@ -147,6 +90,15 @@ pub fn unfinished_path(path: &Path) -> PathBuf {
         Some(stem) => joined(OsStr::from_bytes(stem), UNFINISHED_SUFFIX).into(),
         None => path.to_owned(),
     }
+}
+
+/// The empty file which says that `text`, in the outbox, has been judged and its sender told of success.
+pub fn accepted_path(text: &[u8]) -> PathBuf {
+    Folder::Outbox.join(format!("{ACCEPTED_PREFIX}{:016x}", name::fingerprint(text)))
+}
+
+pub fn is_accepted_mark(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(ACCEPTED_PREFIX.as_bytes())
 }
 
 /// The name that its writer gave a file in the outbox.
@@ -183,16 +135,6 @@ pub fn joined(start: impl AsRef<OsStr>, end: impl AsRef<OsStr>) -> OsString {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_lasting_names_directly_in_the_outbox_are_sends() {
-        for name in ["d", "x.handoff", "a b.txt", "sed3xYz", "tmpfile", "a.tmpl"] {
-            assert!(is_send(&Folder::Outbox.join(name)), "{name}");
-        }
-        for name in [".d", "d~", "d.tmp", "d.swp", "d.error", "d.tmp.12.ab", "tmp", "tmp/d"] {
-            assert!(!is_send(&Folder::Outbox.join(name)), "{name}");
-        }
-    }
 
     #[test]
     fn a_draft_keeps_its_name_wherever_it_is_kept() {

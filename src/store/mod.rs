@@ -2,24 +2,25 @@
 
 mod directory;
 mod disk;
+mod entry;
 pub mod layout;
 #[cfg(test)]
 pub mod memory;
-pub mod mounts;
 mod syncers;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::SystemTime;
 
-pub use directory::{Directories, Directory, is_covered, proc_path};
-pub use disk::{Attachment, Disk, Entry, FileKind, IfMissing, Overwrite, Stat};
+pub use directory::{Directories, Directory, is_covered};
+pub use disk::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat};
+pub use entry::{Entry, is_temporary};
 pub use layout::Folder;
 
-use crate::handoff::{Handoff, MAX_STORED_BYTES, name};
+use crate::handoff::name::{self, Standard};
+use crate::handoff::{Handoff, MAX_STORED_BYTES, Report};
 
 /// A stored file as a handoff, or the reason that it is none.
 pub type Parsed = Result<Handoff, String>;
@@ -45,7 +46,16 @@ impl Store {
         self.changes.load(Relaxed)
     }
 
-    /// Whether a change has failed since the last call, and so may have been left half done.
+    pub fn attach(&self, how: Attach) -> io::Result<Attachment> {
+        let attachment = self.disk.attach(how)?;
+        if attachment == Attachment::New {
+            self.troubled.store(true, Relaxed);
+        }
+        Ok(attachment)
+    }
+
+    /// Whether, since the last call, a change has failed or the directory has become another.
+    /// Nothing that is remembered of the files can be trusted then.
     pub fn take_trouble(&self) -> bool {
         self.troubled.swap(false, Relaxed)
     }
@@ -68,12 +78,12 @@ impl Store {
     }
 
     /// In no order. A directory that is not there is empty.
-    pub fn list(&self, dir: &Path) -> io::Result<Vec<Entry>> {
+    pub fn list(&self, dir: &Path) -> io::Result<Vec<DirEntry>> {
         Ok(if_present(self.disk.list(dir))?.unwrap_or_default())
     }
 
     /// The names of the handoffs directly in `dir`, sorted.
-    pub fn handoff_names(&self, dir: &Path) -> io::Result<Vec<OsString>> {
+    fn handoff_names(&self, dir: &Path) -> io::Result<Vec<OsString>> {
         let mut names: Vec<_> =
             self.list(dir)?.into_iter().map(|entry| entry.name).filter(|name| name::is_handoff(name)).collect();
         names.sort_unstable();
@@ -81,7 +91,7 @@ impl Store {
     }
 
     /// Visits every entry of `folder`, and of the batches in it, with the directory that it is in.
-    pub fn walk(&self, folder: Folder, mut visit: impl FnMut(&Path, &Entry) -> io::Result<()>) -> io::Result<()> {
+    pub fn walk(&self, folder: Folder, mut visit: impl FnMut(&Path, &DirEntry) -> io::Result<()>) -> io::Result<()> {
         for entry in self.list(folder.path())? {
             visit(folder.path(), &entry)?;
             if entry.is_batch() {
@@ -90,6 +100,32 @@ impl Store {
             }
         }
         Ok(())
+    }
+
+    /// The paths of the handoffs in a batch, sorted.
+    pub fn files_in(&self, batch: &Path) -> io::Result<Vec<PathBuf>> {
+        Ok(self.handoff_names(batch)?.into_iter().map(|name| batch.join(name)).collect())
+    }
+
+    /// The id of the handoff `name` in `dir`. The file is opened only if its name does not tell.
+    pub fn id_at(&self, dir: &Path, name: &OsStr) -> io::Result<Option<String>> {
+        if let Some(standard) = Standard::parse(name) {
+            return Ok(Some(standard.id.to_owned()));
+        }
+        if !name::is_handoff(name) {
+            return Ok(None);
+        }
+        Ok(self.head(&dir.join(name))?.map(|head| head.id().to_owned()))
+    }
+
+    /// The handoff at `path`, perhaps without its body, if it is one.
+    pub fn head(&self, path: &Path) -> io::Result<Option<Handoff>> {
+        Ok(self.load_head(path)?.and_then(Result::ok))
+    }
+
+    /// The `.error` beside `path`.
+    pub fn report_on(&self, path: &Path) -> io::Result<Option<Report>> {
+        Ok(self.read(&layout::error_path(path))?.map(|text| Report::parse(&String::from_utf8_lossy(&text))))
     }
 
     /// A file's bytes, cut just past the size of the largest handoff.
@@ -143,18 +179,6 @@ impl Store {
         self.changed(self.disk.write(path, bytes))
     }
 
-    /// Runs `change`, and leaves the time of `dir` as it was.
-    pub fn keeping_time_of(&self, dir: &Path, change: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-        let time = self.disk.stat(dir)?.modified;
-        change()?;
-        self.changed(self.disk.set_modified(dir, time))
-    }
-
-    /// Sets the time of `path` to now, more finely than the kernel does by itself.
-    pub fn touch(&self, path: &Path) -> io::Result<()> {
-        self.changed(self.disk.set_modified(path, SystemTime::now()))
-    }
-
     pub fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
         self.changed(self.disk.rename(from, to, overwrite))
     }
@@ -195,8 +219,8 @@ impl Store {
             }
         }
         let staging = Path::new(layout::OUTBOX_TMP);
-        let left = self.list(staging)?.into_iter().filter(|entry| layout::is_private(&entry.name));
-        left.into_iter().try_for_each(|entry| self.remove_file(&staging.join(entry.name)))
+        let paths = self.list(staging)?.into_iter().map(|entry| staging.join(entry.name));
+        paths.filter(|path| Entry::of(path) == Entry::Private).try_for_each(|path| self.remove_file(&path))
     }
 }
 

@@ -1,25 +1,16 @@
-//! `stat`, `chmod`, `truncate` and their kin.
+//! What `stat` gives, and what `chmod`, `touch` and their kin change.
 
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
-use std::path::Path;
-use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, utimensat};
-use rustix::io::Errno;
+use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, UTIME_OMIT, utimensat};
 use rustix::process::{getgid, getuid};
 
-use super::draft::Draft;
-use super::nodes::{Body, Fate, NodeId};
-use super::virtual_file::Virtual;
-use super::{Handle, HandleId, View};
-use crate::handoff::name;
-use crate::store::{FileKind, layout, proc_path};
-
-/// With a size of 0, readers that use sendfile or splice (busybox `cat`) read nothing and succeed.
-pub(super) const LEAST_VIRTUAL_LEN: u64 = 4096;
+use super::error::{Error, Result};
+use crate::store::FileKind;
+use crate::sys::files;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Attributes {
@@ -55,40 +46,19 @@ impl Attributes {
         })
     }
 
-    fn in_memory(inode: u64, permissions: u32, len: u64, time: SystemTime) -> Self {
-        let (owner, blocks) = ((getuid().as_raw(), getgid().as_raw()), len.div_ceil(512));
+    pub(super) fn in_memory(inode: u64, permissions: u32, len: u64, time: SystemTime) -> Self {
         Self {
             inode,
             kind: FileKind::File,
             permissions,
             links: 1,
-            owner,
+            owner: (getuid().as_raw(), getgid().as_raw()),
             len,
-            blocks,
+            blocks: len.div_ceil(512),
             accessed: time,
             modified: time,
             changed: time,
         }
-    }
-
-    pub(super) fn of_draft(draft: &Draft) -> Self {
-        Self::in_memory(draft.inode, draft.permissions, draft.text.len() as u64, draft.modified)
-    }
-
-    /// Always just modified, since agent tools skip reading a file whose time has not changed.
-    pub(super) fn of_virtual(path: &Path, file: &Virtual, len: Option<u64>) -> Self {
-        let permissions = if *file == Virtual::Control { 0o600 } else { 0o444 };
-        Self::in_memory(
-            Self::virtual_inode(path),
-            permissions,
-            len.unwrap_or(0).max(LEAST_VIRTUAL_LEN),
-            SystemTime::now(),
-        )
-    }
-
-    /// The same at every lookup, or `cp` would say that the file was replaced while being copied.
-    pub(super) fn virtual_inode(path: &Path) -> u64 {
-        (1 << 51) | (name::fingerprint(&path.to_string_lossy()) >> 16)
     }
 }
 
@@ -102,92 +72,29 @@ pub struct Change {
     pub modified: Option<SystemTime>,
 }
 
-impl View {
-    pub fn attributes(&mut self, id: NodeId) -> io::Result<Attributes> {
-        let node = self.nodes.get(id)?;
-        match &node.body {
-            Body::Virtual { file, len } => {
-                let (path, file) = (node.path.clone(), file.clone());
-                // A store that cannot be read fails the read, not the `stat`.
-                let len = len.or_else(|| Some(self.preview(&file).ok()?.len() as u64));
-                self.nodes.get_mut(id)?.body = Body::Virtual { file: file.clone(), len };
-                Ok(Attributes::of_virtual(&path, &file, len))
-            }
-            body => match body.draft() {
-                Some(draft) => Ok(Attributes::of_draft(&draft.lock())),
-                None => Attributes::of_stored(&*self.pin(id)?),
-            },
+impl Change {
+    /// Gives a stored file all but the new length.
+    pub(super) fn apply_to(self, file: &File) -> Result<()> {
+        let path = files::path_to(file);
+        if self.user.or(self.group).is_some() {
+            chown(&path, self.user, self.group)?;
         }
-    }
-
-    /// The stored file of a node: one that is open, or else whatever has its path.
-    fn pin(&self, id: NodeId) -> io::Result<Arc<File>> {
-        let node = self.nodes.get(id)?;
-        if let Body::Stored { open, fate, .. } = &node.body {
-            if let Some(file) = open.iter().find_map(Weak::upgrade) {
-                return Ok(file);
-            }
-            if *fate != Fate::Linked {
-                return Err(Errno::NOENT.into());
-            }
-        }
-        Ok(Arc::new(self.directory.pin(&self.stored_path(&node.path))?))
-    }
-
-    pub fn change(&mut self, id: NodeId, handle: Option<HandleId>, change: Change) -> io::Result<Attributes> {
-        let body = &self.nodes.get(id)?.body;
-        if matches!(body, Body::Virtual { .. }) {
-            return Err(Errno::PERM.into());
-        }
-        if let Some(shared) = body.draft() {
-            let mut draft = shared.lock();
-            draft.permissions = change.permissions.map_or(draft.permissions, |mode| mode & 0o7777);
-            draft.modified = change.modified.unwrap_or(draft.modified);
-            drop(draft);
-            change.len.map(|len| self.resize_draft(id, &shared, len, handle)).transpose()?;
-        } else {
-            self.change_stored(id, handle, change)?;
-        }
-        self.attributes(id)
-    }
-
-    fn change_stored(&self, id: NodeId, handle: Option<HandleId>, change: Change) -> io::Result<()> {
-        let file = self.pin(id)?;
-        if Attributes::of_stored(&file)?.kind == FileKind::Other {
-            return Err(Errno::PERM.into());
-        }
-        if let Some(len) = change.len {
-            let stored = self.stored_path(&self.nodes.get(id)?.path);
-            if layout::is_mail(&stored) || layout::is_send(&stored) && name::is_handoff(stored.as_os_str()) {
-                return Err(Errno::PERM.into());
-            }
-            match handle.and_then(|handle| self.handles.get(&handle)) {
-                Some(Handle::File { file, .. }) => file.set_len(len)?,
-                _ => self.directory.open_file(&stored, OFlags::WRONLY, Mode::empty())?.set_len(len)?,
-            }
-        }
-        let path = proc_path(&file);
-        if change.user.or(change.group).is_some() {
-            chown(&path, change.user, change.group)?;
-        }
-        if let Some(mode) = change.permissions {
+        if let Some(mode) = self.permissions {
             std::fs::set_permissions(&path, Permissions::from_mode(mode))?;
         }
-        if change.accessed.or(change.modified).is_some() {
-            let times =
-                Timestamps { last_access: timespec(change.accessed)?, last_modification: timespec(change.modified)? };
-            utimensat(CWD, &path, &times, AtFlags::empty())?;
+        if self.accessed.or(self.modified).is_some() {
+            let (last_access, last_modification) =
+                timespec(self.accessed).zip(timespec(self.modified)).ok_or(Error::BadTime)?;
+            let times = Timestamps { last_access, last_modification };
+            utimensat(CWD, &path, &times, AtFlags::empty()).map_err(io::Error::from)?;
         }
         Ok(())
     }
 }
 
-fn timespec(time: Option<SystemTime>) -> io::Result<Timespec> {
-    let Some(time) = time else { return Ok(Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }) };
-    let nanos = jiff::Timestamp::try_from(time).map_err(|_| Errno::INVAL)?.as_nanosecond();
+fn timespec(time: Option<SystemTime>) -> Option<Timespec> {
+    let Some(time) = time else { return Some(Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }) };
+    let nanos = jiff::Timestamp::try_from(time).ok()?.as_nanosecond();
     let (seconds, nanos) = (nanos.div_euclid(1_000_000_000), nanos.rem_euclid(1_000_000_000));
-    Ok(Timespec {
-        tv_sec: seconds.try_into().map_err(|_| Errno::INVAL)?,
-        tv_nsec: nanos.try_into().map_err(|_| Errno::INVAL)?,
-    })
+    Some(Timespec { tv_sec: seconds.try_into().ok()?, tv_nsec: nanos.try_into().ok()? })
 }

@@ -6,23 +6,16 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Weak;
 
 use parking_lot::Mutex;
-use rustix::io::Errno;
 
+use super::call::NodeId;
 use super::draft::{Draft, SharedDraft};
-use super::virtual_file::Virtual;
-use crate::store::{FileKind, layout};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct NodeId(pub u64);
-
-impl NodeId {
-    const ROOT: Self = Self(1);
-}
+use super::error::{Error, Result};
+use super::pages::Page;
+use crate::store::{Entry, FileKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fate {
@@ -32,7 +25,6 @@ pub(super) enum Fate {
     Sent,
 }
 
-#[derive(Clone)]
 pub(super) enum Body {
     /// `open` serves `fstat` on a file that has since been moved or unlinked.
     Stored {
@@ -40,10 +32,7 @@ pub(super) enum Body {
         open: Vec<Weak<File>>,
         fate: Fate,
     },
-    Virtual {
-        file: Virtual,
-        len: Option<u64>,
-    },
+    Virtual(Page),
     Draft(Weak<Mutex<Draft>>),
 }
 
@@ -86,12 +75,12 @@ impl Nodes {
         self.last
     }
 
-    pub fn get(&self, id: NodeId) -> io::Result<&Node> {
-        Ok(self.by_id.get(&id).ok_or(Errno::STALE)?)
+    pub fn get(&self, id: NodeId) -> Result<&Node> {
+        self.by_id.get(&id).ok_or(Error::Stale)
     }
 
-    pub fn get_mut(&mut self, id: NodeId) -> io::Result<&mut Node> {
-        Ok(self.by_id.get_mut(&id).ok_or(Errno::STALE)?)
+    pub fn get_mut(&mut self, id: NodeId) -> Result<&mut Node> {
+        self.by_id.get_mut(&id).ok_or(Error::Stale)
     }
 
     pub fn add_fresh(&mut self, path: PathBuf, body: Body) -> NodeId {
@@ -102,7 +91,7 @@ impl Nodes {
 
     /// The node of a stored file. A stamp replaces the file, and so gives it a new node.
     pub fn add_stored(&mut self, path: PathBuf, inode: u64, kind: FileKind) -> NodeId {
-        if layout::is_send(&path) && kind != FileKind::Directory {
+        if Entry::of(&path).is_send() && kind != FileKind::Directory {
             return self.add_fresh(path, Body::stored(inode, kind));
         }
         if let Some(&id) = self.by_path.get(&path)

@@ -1,95 +1,132 @@
-//! The texts of `README` and `status`.
+//! What `stat` and `read` give for a virtual file.
 
-use std::collections::BTreeMap;
-use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
 
-use jiff::Timestamp;
+use super::attributes::Attributes;
+use super::backing::Backing;
+use super::budget::{Budget, Held};
+use super::call::Span;
+use super::error::{Error, Later, Result};
+use super::texts;
+use super::virtual_file::Virtual;
+use crate::print;
+use crate::queue::{self, Patience, Reader};
+use crate::service::request::Caller;
+use crate::service::{Next, Service};
 
-use super::print;
-use crate::handoff::text::{printable, printable_path, span};
-use crate::handoff::{Kind, RoleName};
-use crate::queue::{Assignment, Mailbox, Swarm};
+/// With a size of 0, readers that use sendfile or splice (busybox `cat`) read nothing and succeed.
+const LEAST_LEN: u64 = 4096;
 
-pub(super) fn readme(swarm: &Swarm, mailbox: &Mailbox) -> String {
-    const MOST_TYPE_LINES: usize = 8;
-    let residents = mailbox.residents();
-    let (me, at) = (RoleName::join(&residents.names, " and "), if residents.is_shared() { "@ROLE" } else { "" });
-    let roles = RoleName::join(swarm.project.roles.iter().map(|role| &role.name), ", ");
-    let kinds = &swarm.project.settings.kinds;
-    let sendable = kinds.iter().find(|kind| residents.names.iter().any(|role| kind.may_be_sent_by(role)));
-    let example =
-        sendable.map(|kind| swarm.with_rules(mailbox, None, |rules| rules.example(kind, None))).unwrap_or_default();
-    let types: Vec<String> = kinds.iter().map(describe).collect();
-    let types: String = types
-        .chunks(types.len().div_ceil(MOST_TYPE_LINES).max(1))
-        .map(|line| format!("  {}\n", line.join("; ")))
-        .collect();
-    let readers = match residents.is_shared() {
-        true => "Put your own role for ROLE, and in the `from` of each draft.",
-        false => "Workers that share this inbox each read inbox/next@NAME.",
-    };
-    format!(
-        "\
-The mailbox of {me}. Run these commands in this directory, and git outside it.
+/// A handle keeps the text of its first read, and gives that at any offset.
+pub(super) type Text = Arc<Held<Vec<u8>>>;
 
-SEND by writing a draft into outbox/, in one go and under a new name each time.
-Every save there is a send, so do any editing in outbox/tmp/ and then mv it.
-cat > outbox/draft-1 <<'END'
-{example}END
-`to` is `all`, or roles with commas between: {roles}
-`priority` is 0 to 99, lowest first. After a blank line you may add any text.
-The types, and the headers that each needs (`commit` is HEAD or a commit's id):
-{types}\
-\"Bad message\" or UNSENT means that a send failed: `cat status` says why.
-
-RECEIVE by reading. You get the same work until you finish it, or NO_TASK:
-cat inbox/next{at}      # inbox/wait{at} blocks for work; inbox/peek{at} only looks
-`merge_and_process.sh ROLE COMMIT` in a task asks you to merge that commit.
-
-FINISH by moving the task or batch, whose path is on the first line you read:
-mv inbox/in_process/* inbox/completed/      # with others here, only your own
-Move it to inbox/new/ to put it back, or to failed/ to give up.
-{readers}
-"
-    )
+/// A virtual file, as one lookup found it.
+pub(super) struct Page {
+    pub file: Virtual,
+    /// Agent tools skip reading a file whose time has not changed, and `tar` complains of one whose time has.
+    looked_up: SystemTime,
+    /// The size that the kernel has been told.
+    len: Option<u64>,
+    /// Backup tools read listed files, and need them to be exactly as long as `stat` said.
+    snapshot: Option<Text>,
 }
 
-fn describe(kind: &Kind) -> String {
-    let senders = kind.senders.as_ref().map(|senders| format!(" (only from {})", RoleName::join(senders, ", ")));
-    let headers = if kind.headers.is_empty() { "none".to_owned() } else { kind.headers.join(", ") };
-    format!("{}: {headers}{}", kind.name, senders.unwrap_or_default())
-}
-
-pub(super) fn status(
-    swarm: &Swarm,
-    mailbox: &Mailbox,
-    wake_troubles: &BTreeMap<RoleName, String>,
-) -> io::Result<String> {
-    const MOST_LISTED: usize = 5;
-    let mut text = String::new();
-    let mut locked = mailbox.inspect()?;
-    let assignments = locked.assignments()?;
-    for role in &mailbox.residents().names {
-        text += &format!("ROLE: {role}\n");
-        let own: String = assignments.iter().filter(|work| work.reader.role == *role).map(in_process).collect();
-        text += if own.is_empty() { "IN_PROCESS: nothing\n" } else { &own };
-        text += &format!("WAITING: {}\n", locked.waiting_count(role)?);
-        let mut last = None;
-        for _ in 0..MOST_LISTED {
-            let Some(name) = locked.next_waiting(role, last.as_deref())? else { break };
-            text += &format!("- {}\n", printable_path(&name));
-            last = Some(name);
-        }
-        text.extend(wake_troubles.get(role).map(|trouble| format!("WAKE: {trouble}\n")));
+impl Page {
+    pub fn new(file: Virtual, looked_up: SystemTime) -> Self {
+        Self { file, looked_up, len: None, snapshot: None }
     }
-    drop(locked);
-    text += &print::unsent(mailbox, &swarm.unsent(mailbox)?);
-    text += &format!("LAST_SEND: {}\n", mailbox.last_send().as_deref().unwrap_or("none since the mount"));
-    Ok(text)
+
+    /// What a lookup gives. Only `stat` is worth the work of finding the real size.
+    pub fn attributes(&self, path: &Path) -> Attributes {
+        let permissions = if matches!(self.file, Virtual::Control) { 0o600 } else { 0o444 };
+        Attributes::in_memory(Virtual::inode(path), permissions, self.believed_len(), self.looked_up)
+    }
+
+    fn believed_len(&self) -> u64 {
+        self.len.unwrap_or_else(kernel_page_len)
+    }
+
+    fn note_len(&mut self, text: &[u8]) {
+        self.len = Some((text.len() as u64).max(if self.file.is_listed() { 0 } else { LEAST_LEN }));
+    }
+
+    /// Finds the real size.
+    pub fn measure(&mut self, backing: &Backing, budget: &Budget) -> Result<()> {
+        if self.len.is_none() {
+            match self.preview(backing, budget) {
+                Ok(text) => self.note_len(&text),
+                Err(later @ Error::Later(_)) => return Err(later),
+                // A store that cannot be read fails the read, not the `stat`.
+                Err(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// The text of a first read. For `next` and `wait`, this claims.
+    pub fn read(&mut self, backing: &Backing, budget: &Budget, patience: Patience) -> Result<Text> {
+        let (Virtual::Next(caller) | Virtual::Wait(caller)) = &self.file else {
+            let text = self.preview(backing, budget);
+            // A program that keeps the file open and opens it again through `/proc` gets a new text.
+            self.snapshot = None;
+            return text;
+        };
+        budget.check()?;
+        let text = backing.serve(|service| inbox(service, caller, |reader| service.next(reader, patience)))?;
+        Ok(Arc::new(budget.hold_text(text.into_bytes())))
+    }
+
+    /// What a read would give, changing nothing.
+    fn preview(&mut self, backing: &Backing, budget: &Budget) -> Result<Text> {
+        if let Some(snapshot) = &self.snapshot {
+            return Ok(snapshot.clone());
+        }
+        budget.check()?;
+        let text = backing.serve(|service| match &self.file {
+            Virtual::Readme => Ok(texts::readme(service)),
+            Virtual::Status if service.mailbox.commit_check.is_about_to_answer() => Err(Error::Later(Later::Soon)),
+            Virtual::Status => Ok(texts::status(service, &backing.wake_troubles)?),
+            Virtual::Control => Ok(String::new()),
+            Virtual::Next(caller) | Virtual::Wait(caller) | Virtual::Peek(caller) => {
+                inbox(service, caller, |reader| Ok(service.peek(reader)?))
+            }
+        })?;
+        let text = Arc::new(budget.hold_text(text.into_bytes()));
+        self.snapshot = self.file.is_listed().then(|| text.clone());
+        Ok(text)
+    }
+
+    /// The reader for whom this file blocks, if it is one that does.
+    pub fn waiting_reader(&self, backing: &Backing) -> Option<Reader> {
+        let Virtual::Wait(caller) = &self.file else { return None };
+        backing.serve(|service| service.reader(caller)).ok()
+    }
+
+    /// sendfile and splice read through the kernel's cache, and stop at the size that it believes.
+    /// Storing the last byte there raises that size. Returns that byte and its offset, if it is needed.
+    pub fn byte_to_store(&mut self, text: &[u8], span: Span) -> Result<Option<(u64, u8)>> {
+        let believed = self.believed_len();
+        let to_store = match text.split_last().map(|(&byte, before)| (before.len() as u64, byte)) {
+            Some((offset, _)) if offset < believed || !span.is_cached => None,
+            // This read has that page locked, so a store would deadlock. Failing beats cutting the text short,
+            // and the next open reads it whole. It takes mail that changes between `stat` and `read`.
+            Some((offset, _)) if offset < believed.next_multiple_of(kernel_page_len()) => return Err(Error::Stale),
+            last => last,
+        };
+        self.note_len(text);
+        Ok(to_store)
+    }
 }
 
-fn in_process(work: &Assignment) -> String {
-    let age = work.age(Timestamp::now()).map(|age| format!(" for {}", span(age))).unwrap_or_default();
-    let worker = work.reader.worker.as_ref().map(|worker| format!(" by {worker}")).unwrap_or_default();
-    format!("IN_PROCESS: {}{worker}{age}: {}\n", printable(&work.summary()), printable_path(&work.path))
+fn inbox(service: Service, caller: &Caller, find: impl FnOnce(&Reader) -> queue::Result<Next>) -> Result<String> {
+    Ok(match service.reader(caller) {
+        Ok(reader) => print::next(&find(&reader)?),
+        Err(error) => print::role_required(&error, "read inbox/next@ROLE, with your own role"),
+    })
+}
+
+fn kernel_page_len() -> u64 {
+    rustix::param::page_size() as u64
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use super::schedule::{Outcome, Reason};
 use super::tmux::Tmux;
-use crate::project::child::output_within;
-use crate::project::{Project, Role, WakeSettings};
+use crate::project::{Role, WakeSettings};
+use crate::queue::Swarm;
+use crate::sys::child::output_within;
 
 const COMMAND_TIME_LIMIT: Duration = Duration::from_secs(10);
 
@@ -25,8 +26,9 @@ pub(super) struct Channel {
 
 impl Channel {
     /// `None` if nobody is to be woken, or not by us.
-    pub fn of(project: &Project) -> Option<Self> {
-        let settings = project.settings.delivers_itself().then(|| project.settings.wake.clone())?;
+    pub fn of(swarm: &Swarm) -> Option<Self> {
+        let project = &swarm.project;
+        let settings = swarm.policy.wakes.then(|| project.settings.wake.clone())?;
         let means = match settings.command.as_deref().and_then(<[String]>::split_first) {
             Some((program, arguments)) => Means::Command {
                 program: program.clone(),
@@ -41,7 +43,9 @@ impl Channel {
     pub fn wake(&self, role: &Role, reason: Reason, is_mounted: bool) -> Outcome {
         let message = self.message(role, reason, is_mounted);
         let woken = match &self.means {
-            Means::Tmux(tmux) => tmux.type_into(&role.tmux_session, message, &self.settings.keys),
+            Means::Tmux(tmux) => {
+                tmux.type_into(&role.tmux_session, message, &self.settings.keys).map_err(|error| error.to_string())
+            }
             Means::Command { program, arguments, dir } => {
                 let mut command = Command::new(program);
                 command
@@ -49,7 +53,9 @@ impl Channel {
                     .current_dir(dir)
                     .env("HANDOFF_ROLE", role.name.as_str())
                     .env("HANDOFF_MESSAGE", message);
-                output_within(&mut command, COMMAND_TIME_LIMIT).map(|_| Outcome::Done)
+                output_within(&mut command, COMMAND_TIME_LIMIT)
+                    .map(|_| Outcome::Done)
+                    .map_err(|error| error.to_string())
             }
         };
         woken.unwrap_or_else(Outcome::Failed)

@@ -17,10 +17,12 @@ use self::channel::Channel;
 use self::schedule::{Call, Observation, Outcome, Schedule};
 use crate::handoff::RoleName;
 use crate::project::Role;
-use crate::queue::{Mailbox, Queue, Swarm};
+use crate::queue::{Mailbox, Queue, Swarm, unsent};
+use crate::store::if_present;
 
 /// Long enough for a blocked reader to claim its mail, and for a burst of changes to be looked at once.
 const SETTLE: Duration = Duration::from_millis(30);
+const LOOK_RETRY: Duration = Duration::from_secs(1);
 
 /// What is wrong with waking each role, for `status` and `doctor`.
 #[derive(Default)]
@@ -35,14 +37,10 @@ impl Troubles {
 /// Wakes the roles of `queue` for as long as the process lives.
 pub fn run(queue: &Arc<Queue>, troubles: &Troubles) -> ! {
     let mut sleepers: HashMap<RoleName, Sleeper> = HashMap::new();
-    let mut last_channel = None;
     loop {
-        let heard = queue.bell().rings();
+        let heard = queue.changes().count();
         let swarm = queue.swarm();
-        // `git clean` takes `tmux-socket` together with `roles.tsv`, and the last of each stays in force.
-        let was_cleaned = || swarm.project.settings.delivers_itself() && !swarm.project.checkout.roles_file().exists();
-        let channel = Channel::of(&swarm.project).or_else(|| last_channel.clone().filter(|_| was_cleaned()));
-        last_channel = channel.clone().or(last_channel);
+        let channel = Channel::of(&swarm);
         sleepers.retain(|role, _| channel.is_some() && swarm.mailbox_of(role).is_some());
         if let Some(channel) = &channel {
             for (role, mailbox) in swarm.roles() {
@@ -53,11 +51,10 @@ pub fn run(queue: &Arc<Queue>, troubles: &Troubles) -> ! {
         }
         *troubles.0.lock() =
             sleepers.iter().filter_map(|(role, sleeper)| Some((role.clone(), sleeper.schedule.trouble()?))).collect();
-        let idle = sleepers.values().filter(|sleeper| sleeper.under_way.is_none());
-        let deadline = idle.filter_map(|sleeper| sleeper.schedule.next()).map(|(due, _)| due).min();
+        let deadline = sleepers.values().filter_map(Sleeper::next_due).min();
         drop(swarm);
-        queue.bell().wait(heard, deadline);
-        thread::sleep(SETTLE);
+        queue.changes().wait(heard, deadline.map(|due| due.saturating_duration_since(queue.clock().instant())));
+        queue.clock().sleep(SETTLE);
     }
 }
 
@@ -65,11 +62,19 @@ pub fn run(queue: &Arc<Queue>, troubles: &Troubles) -> ! {
 struct Sleeper {
     schedule: Schedule,
     seen_version: Option<u64>,
+    /// When to look at the mailbox again, after a look that failed.
+    look_again_at: Option<Instant>,
     under_way: Option<(Call, Receiver<Outcome>)>,
 }
 
 impl Sleeper {
+    fn next_due(&self) -> Option<Instant> {
+        let call_due = self.schedule.next().filter(|_| self.under_way.is_none()).map(|(due, _)| due);
+        call_due.into_iter().chain(self.look_again_at).min()
+    }
+
     fn catch_up(&mut self, swarm: &Swarm, role: &Role, mailbox: &Mailbox) {
+        let now = swarm.clock.instant();
         if let Some((call, outcome)) = &self.under_way
             && let Ok(outcome) = outcome.try_recv()
         {
@@ -78,41 +83,46 @@ impl Sleeper {
                 Outcome::Failed(cause) => log::warn!("{}: cannot be woken: {cause}", role.name),
                 Outcome::PaneInUse => {}
             }
-            self.schedule.record(*call, outcome, Instant::now());
+            self.schedule.record(*call, outcome, now);
             self.under_way = None;
         }
-        let is_due = self.schedule.next().is_some_and(|(due, _)| due <= Instant::now());
-        let version = mailbox.version();
-        if self.seen_version.replace(version) != Some(version) || is_due {
-            // A mailbox that cannot be read has nothing that its agent could claim.
-            self.schedule.observe(&observe(swarm, &role.name, mailbox).unwrap_or_default(), Instant::now());
+        let (is_due, version) = (self.next_due().is_some_and(|due| due <= now), mailbox.version());
+        if self.seen_version.replace(version) == Some(version) && !is_due {
+            return;
+        }
+        // A mailbox that is not there has nothing to claim. One that cannot be read may have, so what we knew stands.
+        let looked = if_present(observe(swarm, &role.name, mailbox));
+        self.look_again_at = looked.is_err().then(|| now + LOOK_RETRY);
+        if let Ok(seen) = looked {
+            self.schedule.observe(&seen.unwrap_or_default(), now);
         }
     }
 
     /// Each call gets a thread, so that one hung pane delays no other role.
     fn call_if_due(&mut self, queue: &Arc<Queue>, way: &Channel, role: &Role, is_mounted: bool) {
-        let due = self.schedule.next().filter(|&(due, _)| due <= Instant::now() && self.under_way.is_none());
+        let due = self.schedule.next().filter(|&(due, _)| due <= queue.clock().instant() && self.under_way.is_none());
         let Some((_, call)) = due else { return };
         let (report, outcome) = channel();
+        let now = queue.clock().instant();
         let (queue, way, role) = (queue.clone(), way.clone(), role.clone());
         let spawned = thread::Builder::new().name("wake-call".to_owned()).spawn(move || {
             let _role_is_gone = report.send(way.wake(&role, call.reason, is_mounted));
-            queue.bell().ring();
+            queue.changes().raise();
         });
         match spawned {
             Ok(_) => self.under_way = Some((call, outcome)),
-            Err(error) => self.schedule.record(call, Outcome::Failed(error.to_string()), Instant::now()),
+            Err(error) => self.schedule.record(call, Outcome::Failed(error.to_string()), now),
         }
     }
 }
 
 fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox) -> io::Result<Observation> {
-    let mut locked = mailbox.inspect()?;
-    let has_mail = locked.waiting_count(role)? > 0 && !mailbox.has_listener(role);
-    let is_working = has_mail && locked.assignments()?.iter().any(|work| work.reader.role == *role);
-    let departures = locked.departures(role);
-    drop(locked);
+    let mut index = mailbox.inspect()?;
+    let has_mail = index.waiting_count(role)? > 0 && !mailbox.has_listener(role);
+    let is_working = has_mail && index.is_working(role)?;
+    let departures = index.departures(role);
+    drop(index);
     let unsent =
-        swarm.unsent(mailbox)?.iter().map(|entry| (entry.since, entry.since.elapsed().unwrap_or_default())).collect();
+        unsent::list(swarm, mailbox)?.iter().map(|entry| (entry.since, swarm.clock.age_of(entry.since))).collect();
     Ok(Observation { has_mail, is_working, departures, unsent })
 }

@@ -17,6 +17,7 @@ mount -t tmpfs -o mode=777 none "$disk"
 mknod -m 600 "$disk/fuse" c 10 229
 mount --bind "$disk/fuse" /dev/fuse
 cd "$disk"
+unset SUDO_UID
 export project
 export -f make_project mailbox note
 as_nobody make_project
@@ -40,4 +41,11 @@ timeout 10 sh -c "while grep -q ' $project/' /proc/self/mountinfo; do sleep 0.01
 as_nobody 'handoff-fs mount && cd .swarmforge/handoffs && handoff-fs unmount'
 grep -q " $project/" /proc/self/mountinfo && fail "unmount left mounts"
 grep -qx hello "$(mailbox QA)"/inbox/in_process/* || fail "the mail is not there as a plain file"
+
+handoff-fs mount 2>"$scratch/error" && fail "root served another user's project"
+grep -qF safe.directory "$scratch/error" || fail "the refusal lacks its cure: $(cat "$scratch/error")"
+SUDO_UID=$(id -u nobody) handoff-fs status >/dev/null || fail "the project of the user who ran sudo was refused"
+chown daemon .swarmforge/roles.tsv
+refused_with 'belongs to another user' 'handoff-fs status'
+as_nobody "export GIT_CONFIG_GLOBAL=$disk/gitconfig; git config --global safe.directory $project; handoff-fs status"
 echo "ordinary user: mounted, sent, claimed and unmounted"

@@ -11,6 +11,8 @@ use rustix::io::Errno;
 use super::rig::{Rig, draft, header, snapshot, worktree};
 use super::scenarios::{Process, SCENARIOS, Scenario};
 use crate::handoff::name::Standard;
+use crate::project::Deliverer;
+use crate::queue::{Runner, recover};
 use crate::store::Folder;
 use crate::store::memory::{Counts, Faults, Machine};
 
@@ -51,7 +53,7 @@ impl Trial {
         let lines = before.iter().flat_map(snapshot).chain(allowed.iter().flatten().cloned());
         let torn_at_start = lines.filter(|line| line.ends_with("TORN")).collect();
         let owned = |lines: &&[&str]| lines.iter().map(|&line| line.to_owned()).collect::<Snapshot>();
-        allowed.extend(scenario.part_way.iter().chain([&scenario.then]).map(owned));
+        allowed.extend(scenario.part_way.iter().chain([&scenario.settled()]).map(owned));
         let mut trial = Self { scenario, start, allowed, torn_at_start, counts: Counts::default(), checked: 0.into() };
         let (rig, is_acknowledged) = trial.run(Faults::default());
         assert!(is_acknowledged, "{}", scenario.name);
@@ -62,8 +64,12 @@ impl Trial {
 
     /// Runs the operation, and says whether its caller heard of success.
     fn run(&self, faults: Faults) -> (Rig, bool) {
-        let start = if self.scenario.process == Process::Daemon { Rig::started } else { Rig::on };
-        let rig = start(self.start.after_kill());
+        let machine = self.start.after_kill();
+        let rig = match self.scenario.process {
+            Process::Daemon => Rig::started(machine),
+            Process::Fresh => Rig::on(machine),
+            Process::BesideHandoffd => Rig::new(machine, Runner::Daemon, Deliverer::Handoffd),
+        };
         rig.machine.inject(faults);
         let is_acknowledged = (self.scenario.act)(&rig).is_ok() && !rig.machine.is_dead();
         (rig, is_acknowledged)
@@ -78,6 +84,7 @@ impl Trial {
         self.checked.set(self.checked.get() + 1);
         let found = snapshot(machine);
         let is_good = found == self.scenario.then
+            || found == self.scenario.settled()
             || !is_acknowledged && (self.allowed.contains(&found) || self.has_only_old_tears(&found));
         if is_good { Ok(()) } else { Err(format!("acknowledged: {is_acknowledged}, found: {found:#?}")) }
     }
@@ -145,12 +152,11 @@ impl Trial {
                 self.retry_what_failed_names(&restarted, is_acknowledged).map_err(context)?;
             }
             // With the cause gone, the same process carries on.
-            rig.swarm.repair().or_else(|error| {
-                if error.kind() == std::io::ErrorKind::NotFound { Ok(()) } else { Err(context(error.to_string())) }
-            })?;
+            recover::repair(&rig.swarm).map_err(|error| context(error.to_string()))?;
             self.retry_what_failed_names(&rig, is_acknowledged).map_err(context)?;
             let receipt = rig.send("coder", &draft("QA", 50, "later")).map_err(|error| context(error.to_string()))?;
-            assert!(receipt.path.starts_with(Folder::Sent.path()), "{}", context(format!("{receipt:?}")));
+            let folder = if rig.swarm.policy.delivers { Folder::Sent } else { Folder::Outbox };
+            assert!(receipt.path.starts_with(folder.path()), "{}", context(format!("{receipt:?}")));
         }
         Ok(())
     }

@@ -8,7 +8,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::rig::{BATCH_LIMIT, ROLES, Rig, draft, reader, snapshot, worktree};
-use crate::queue::{Completion, Work};
+use crate::queue::Work;
+use crate::queue::claim::{self, Completion};
 use crate::store::Folder;
 use crate::store::memory::Machine;
 
@@ -132,7 +133,7 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
         Operation::Claim(who @ (role, worker)) => {
             let expected =
                 model.working.get(&who).map(|(_, mails)| mails.clone()).unwrap_or_else(|| model.take_next(role));
-            let peeked = rig.mailbox(role).lock().unwrap().peek(&reader(role, worker)).unwrap();
+            let peeked = claim::peek(rig.mailbox(role), &reader(role, worker)).unwrap();
             let claimed = rig.claim(role, worker).unwrap();
             for work in [&peeked, &claimed] {
                 let items = if let Work::Assigned(assignment) = work { assignment.items.as_slice() } else { &[] };
@@ -146,7 +147,7 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
             }
         }
         Operation::Complete(who @ (role, worker)) => {
-            let completion = rig.mailbox(role).lock().unwrap().complete(&reader(role, worker), None).unwrap();
+            let completion = rig.complete(role, worker).unwrap();
             let mails = model.working.remove(&who).map(|(_, mails)| mails);
             assert_eq!(matches!(completion, Completion::Done(_)), mails.is_some());
             model.completed.extend(mails.into_iter().flatten().map(|mail| (role, mail)));

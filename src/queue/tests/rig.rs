@@ -2,19 +2,24 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::handoff::RoleName;
-use crate::project::{Checkout, Project, ReceiveMode, Role, Settings};
-use crate::queue::{Mailbox, Occasion, Queue, Reader, Receipt, Submission, Swarm, Work};
+use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, Settings};
+use crate::queue::claim::{self, Completion};
+use crate::queue::recover::{Occasion, recover};
+use crate::queue::{
+    Author, Mailbox, Origin, Patience, Queue, Reader, Receipt, Result, Runner, Submission, Swarm, Work, moves, send,
+};
 use crate::store::memory::Machine;
 use crate::store::{Folder, Overwrite};
+use crate::sys::Clock;
 
 /// Each role with its worktree. `lead` and `aide` share one, and `cleaner` takes batches.
 pub const ROLES: [(&str, &str); 5] =
     [("coder", "/coder"), ("QA", "/QA"), ("cleaner", "/cleaner"), ("lead", "/lead"), ("aide", "/lead")];
+pub const PATIENCE: Patience = Patience::LastTry;
 pub const BATCH_LIMIT: usize = 3;
 /// Every test handoff ends with this, so that a torn one shows.
 const LAST_LINE: &str = "the end\n";
@@ -35,6 +40,10 @@ pub fn draft(to: &str, priority: u8, message: &str) -> String {
     format!("type: note\nto: {to}\npriority: {priority}\nmessage: {message}\n\n{LAST_LINE}")
 }
 
+pub fn written(text: &str) -> Submission<'_> {
+    Submission::new(OsStr::new("draft"), text.as_bytes(), Origin::Written, PATIENCE)
+}
+
 /// The name and text of a finished handoff from `coder`, with `extra` headers.
 pub fn sealed(number: u32, to: &str, message: &str, extra: &str) -> (String, String) {
     let id = format!("20260615T140531Z_{number:06}_from_coder");
@@ -50,12 +59,17 @@ pub fn header<'a>(text: &'a str, name: &str) -> Option<&'a str> {
 
 pub struct Rig {
     pub machine: Machine,
+    pub queue: Arc<Queue>,
     pub swarm: Arc<Swarm>,
 }
 
 impl Rig {
-    /// A new process, which has not recovered anything.
+    /// A command, which has not recovered anything.
     pub fn on(machine: Machine) -> Self {
+        Self::new(machine, Runner::Command, Deliverer::Own)
+    }
+
+    pub fn new(machine: Machine, runner: Runner, delivery: Deliverer) -> Self {
         let mode = |name: &str| if name == "cleaner" { ReceiveMode::Batch } else { ReceiveMode::Task };
         let roles = ROLES.map(|(name, path)| Role {
             name: role(name),
@@ -67,55 +81,62 @@ impl Rig {
         let project = Project {
             checkout,
             roles: roles.to_vec(),
-            settings: Settings { batch_limit: BATCH_LIMIT, ..Settings::default() },
+            settings: Settings { batch_limit: BATCH_LIMIT, delivery, ..Settings::default() },
         };
         let disks = machine.clone();
-        Self { swarm: Queue::new(project, move |worktree| disks.disk(worktree)).swarm(), machine }
+        let queue = Queue::new(project, runner, Clock::for_test(), Box::new(move |worktree| disks.disk(worktree)));
+        Self { swarm: queue.swarm(), queue: Arc::new(queue), machine }
     }
 
     /// A daemon that has started on `machine`.
     pub fn started(machine: Machine) -> Self {
-        let rig = Self::on(machine);
+        let rig = Self::new(machine, Runner::Daemon, Deliverer::Own);
         rig.recover().unwrap();
         rig.swarm.mailboxes().for_each(|mailbox| mailbox.set_mounted(true));
         rig
     }
 
     /// Fails on any trouble but a missing worktree.
-    pub fn recover(&self) -> io::Result<()> {
+    pub fn recover(&self) -> Result<()> {
         let mailboxes: Vec<&Mailbox> = self.swarm.mailboxes().map(Arc::as_ref).collect();
-        let mut errors = self.swarm.recover(&mailboxes, Occasion::Start).into_iter().map(|(_, error)| error);
-        errors.find(|error| error.kind() != io::ErrorKind::NotFound).map_or(Ok(()), Err)
+        let mut errors = recover(&self.swarm, &mailboxes, Occasion::Start).into_iter().map(|(_, error)| error);
+        errors.find(|error| !error.is_absence()).map_or(Ok(()), Err)
     }
 
     pub fn mailbox(&self, name: &str) -> &Mailbox {
         self.swarm.mailbox(worktree(name)).unwrap()
     }
 
-    pub fn send(&self, from: &str, text: &str) -> io::Result<Receipt> {
-        let caller = role(from);
-        let submission = Submission { caller: Some(&caller), ..Submission::new(OsStr::new("draft"), text.as_bytes()) };
-        Ok(self.swarm.send(self.mailbox(from), submission)?)
+    pub fn submit(&self, from: &str, submission: Submission) -> Result<Receipt> {
+        let (caller, home) = (role(from), self.mailbox(from));
+        let submission = Submission { author: Author { role: Some(&caller), dir: None }, ..submission };
+        send::act_on(send::judge(&self.swarm, home, &submission), &self.swarm, home, &submission)
+    }
+
+    pub fn send(&self, from: &str, text: &str) -> Result<Receipt> {
+        self.submit(from, written(text))
     }
 
     /// As `mv PATH outbox/` does.
-    pub fn send_file(&self, from: &str, path: &Path) -> io::Result<Receipt> {
-        let text = self.text(from, path);
-        Ok(self
-            .swarm
-            .send(self.mailbox(from), Submission::new(path.file_name().unwrap(), text.as_bytes()).using_up(path))?)
+    pub fn send_file(&self, from: &str, path: &Path) -> Result<Receipt> {
+        let (text, origin) = (self.text(from, path), Origin::of_file(path).unwrap());
+        self.submit(from, Submission::new(path.file_name().unwrap(), text.as_bytes(), origin, PATIENCE))
     }
 
-    pub fn claim(&self, name: &str, worker: Option<&str>) -> io::Result<Work> {
-        self.mailbox(name).lock()?.claim(&reader(name, worker))
+    pub fn claim(&self, name: &str, worker: Option<&str>) -> Result<Work> {
+        claim::claim(self.mailbox(name), &reader(name, worker), PATIENCE)
     }
 
-    pub fn rename(&self, name: &str, from: &Path, to: &Path) -> io::Result<()> {
-        self.mailbox(name).lock()?.rename(from, to, Overwrite::Yes)
+    pub fn complete(&self, name: &str, worker: Option<&str>) -> Result<Completion> {
+        claim::complete(self.mailbox(name), &reader(name, worker), None, self.swarm.clock.now(), PATIENCE)
+    }
+
+    pub fn rename(&self, name: &str, from: &Path, to: &Path) -> Result<()> {
+        moves::rename(self.mailbox(name), from, to, Overwrite::Yes, PATIENCE)
     }
 
     /// Moves the one task or batch in `from`.
-    pub fn move_only(&self, name: &str, from: Folder, to: Folder) -> io::Result<()> {
+    pub fn move_only(&self, name: &str, from: Folder, to: Folder) -> Result<()> {
         let path = self.only(name, from);
         self.rename(name, &path, &to.join(path.file_name().unwrap()))
     }
@@ -163,6 +184,8 @@ pub fn snapshot(machine: &Machine) -> Vec<String> {
             if path == "sequence"
                 || path.ends_with(".error")
                 || path.contains("tmp/.handoff-fs-")
+                || path.starts_with(".handoff-fs-")
+                || path.starts_with("outbox/.accepted-")
                 || path.contains("/.headers.")
                 || path.contains("/sed")
             {

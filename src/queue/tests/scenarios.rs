@@ -3,8 +3,9 @@
 use std::io;
 use std::path::Path;
 
-use super::rig::{Rig, draft, reader, sealed, worktree};
-use crate::queue::Sweep;
+use super::rig::{PATIENCE, Rig, draft, sealed, worktree, written};
+use crate::queue::outbox::{self, Progress, Sweep};
+use crate::queue::{Error, Result, Submission, arrive, moves};
 use crate::store::memory::{Faults, Machine};
 use crate::store::{Folder, Overwrite};
 
@@ -18,6 +19,8 @@ pub enum Process {
     Daemon,
     /// A command, or a daemon that has yet to recover.
     Fresh,
+    /// A daemon that leaves delivery to SwarmForge's.
+    BesideHandoffd,
 }
 
 pub struct Scenario {
@@ -27,8 +30,10 @@ pub struct Scenario {
     /// What it leaves is unsynced, as after `kill -9` or a script.
     pub unsynced: fn(&Rig),
     pub process: Process,
-    pub act: fn(&Rig) -> io::Result<()>,
+    pub act: fn(&Rig) -> Result<()>,
     pub then: &'static [&'static str],
+    /// What the next recovery makes of that, if it is anything else.
+    pub recovered: Option<&'static [&'static str]>,
     /// States between before and after that lose and double nothing, and that an unacknowledged act may leave.
     pub part_way: &'static [&'static [&'static str]],
     /// Syncs that this scenario could do without. A comment names the one that needs the same line of code.
@@ -36,6 +41,10 @@ pub struct Scenario {
 }
 
 impl Scenario {
+    pub fn settled(&self) -> &'static [&'static str] {
+        self.recovered.unwrap_or(self.then)
+    }
+
     pub fn machine(&self) -> Machine {
         let rig = Rig::started(Machine::default());
         (self.given)(&rig);
@@ -52,6 +61,7 @@ const PLAIN: Scenario = Scenario {
     process: Process::Daemon,
     act: Rig::recover,
     then: &[],
+    recovered: None,
     part_way: &[],
     spare_syncs: &[],
 };
@@ -87,7 +97,7 @@ fn partly_delivered(rig: &Rig) {
 }
 
 /// Runs `act`, killing it when it has that many changes left to make.
-fn kill_near_the_end(rig: &Rig, act: fn(&Rig) -> io::Result<()>, changes_left: usize) {
+fn kill_near_the_end(rig: &Rig, act: fn(&Rig) -> Result<()>, changes_left: usize) {
     let trial = Rig::started(rig.machine.after_kill());
     trial.machine.inject(Faults::default());
     act(&trial).unwrap();
@@ -103,10 +113,10 @@ fn put_sealed(rig: &Rig, role: &str, dir: impl AsRef<Path>, number: u32, message
 }
 
 /// Counts a refusal that has been filed as done, since the writer is then told where its text is.
-fn refused(result: io::Result<impl Sized>, errno: rustix::io::Errno) -> io::Result<()> {
+fn refused(result: Result<impl Sized>) -> Result<()> {
     match result {
         Ok(_) => panic!("it was accepted"),
-        Err(error) if error.raw_os_error() == Some(errno.raw_os_error()) => Ok(()),
+        Err(Error::Refused(_)) => Ok(()),
         Err(error) => Err(error),
     }
 }
@@ -152,11 +162,51 @@ pub const SCENARIOS: &[Scenario] = &[
         name: "send from a plain outbox",
         given: |rig| rig.put("coder", "outbox/d", &draft("QA,cleaner", 50, "a")),
         process: Process::Fresh,
-        act: |rig| match rig.swarm.sweep_outbox(rig.mailbox("coder"), Sweep::Ready)? {
-            true => Ok(()),
-            false => Err(io::Error::other("to be tried again")),
+        act: |rig| match outbox::sweep(&rig.swarm, rig.mailbox("coder"), Sweep::Ready)? {
+            Progress::Done => Ok(()),
+            Progress::TryAgain => Err(io::Error::other("to be tried again").into()),
         },
         then: &["QA inbox/new a", "cleaner inbox/new a", "coder sent a"],
+        ..PLAIN
+    },
+    Scenario {
+        name: "hand a send over to the daemon",
+        process: Process::Fresh,
+        act: |rig| rig.submit("coder", Submission { hand_over: true, ..written(&draft("QA", 50, "a")) }).map(drop),
+        then: &["coder outbox a"],
+        recovered: Some(&["QA inbox/new a", "coder sent a"]),
+        ..PLAIN
+    },
+    Scenario {
+        name: "leave a draft's send for SwarmForge's daemon",
+        process: Process::BesideHandoffd,
+        act: |rig| rig.send("coder", &draft("QA", 50, "a")).map(drop),
+        then: &["coder outbox a"],
+        recovered: Some(&["QA inbox/new a", "coder sent a"]),
+        ..PLAIN
+    },
+    Scenario {
+        name: "pass a finished handoff on to SwarmForge's daemon",
+        given: |rig| rig.put("coder", "outbox/tmp/d.handoff", &sealed(1, "QA", "a", "").1),
+        process: Process::BesideHandoffd,
+        act: |rig| rig.send_file("coder", Path::new("outbox/tmp/d.handoff")).map(drop),
+        then: &["coder outbox a"],
+        recovered: Some(&["QA inbox/new a", "coder sent a"]),
+        ..PLAIN
+    },
+    Scenario {
+        name: "refuse a draft in a plain outbox",
+        given: |rig| rig.put("coder", "outbox/d", &draft("nobody", 50, "a")),
+        process: Process::Fresh,
+        act: |rig| outbox::sweep(&rig.swarm, rig.mailbox("coder"), Sweep::Ready).map(drop),
+        then: &["coder failed a"],
+        ..PLAIN
+    },
+    Scenario {
+        name: "refuse a draft whose name has failed before",
+        given: |rig| refused(rig.send("coder", &draft("nobody", 50, "a"))).unwrap(),
+        act: |rig| refused(rig.send("coder", &draft("nobody", 50, "b"))),
+        then: &["coder failed a", "coder failed b"],
         ..PLAIN
     },
     Scenario {
@@ -186,7 +236,7 @@ pub const SCENARIOS: &[Scenario] = &[
     },
     Scenario {
         name: "refuse a draft",
-        act: |rig| refused(rig.send("coder", &draft("nobody", 50, "a")), rustix::io::Errno::BADMSG),
+        act: |rig| refused(rig.send("coder", &draft("nobody", 50, "a"))),
         then: &["coder failed a"],
         ..PLAIN
     },
@@ -229,9 +279,9 @@ pub const SCENARIOS: &[Scenario] = &[
         given: |rig| send(rig, "cleaner", "a"),
         act: |rig| {
             let (batch, task) = (InProcess.join(BATCH), rig.only("cleaner", New));
-            rig.mailbox("cleaner")
-                .lock()?
-                .make_dir(&batch, || rig.machine.disk(worktree("cleaner")).make_dir(&batch))?;
+            moves::make_dir(rig.mailbox("cleaner"), &batch, PATIENCE, || {
+                rig.machine.disk(worktree("cleaner")).make_dir(&batch)
+            })?;
             rig.rename("cleaner", &task, &batch.join(task.file_name().unwrap()))
         },
         then: &["cleaner inbox/in_process/batch a", "coder sent a"],
@@ -240,7 +290,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario {
         name: "complete",
         given: claimed,
-        act: |rig| rig.mailbox("QA").lock()?.complete(&reader("QA", Some("w")), None).map(drop),
+        act: |rig| rig.complete("QA", Some("w")).map(drop),
         then: &["QA inbox/completed a", "coder sent a"],
         ..PLAIN
     },
@@ -313,7 +363,7 @@ pub const SCENARIOS: &[Scenario] = &[
         name: "mail written into inbox/new",
         act: |rig| {
             let (name, text) = sealed(1, "QA", "a", "recipient: QA\n");
-            rig.mailbox("QA").lock()?.receive(&New.join(name), text.as_bytes())
+            arrive::receive(&rig.swarm, rig.mailbox("QA"), &New.join(name), text.as_bytes(), PATIENCE)
         },
         then: &["QA inbox/new a"],
         ..PLAIN

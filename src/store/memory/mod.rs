@@ -4,8 +4,9 @@
 //! to a directory reach the disk in any order unless they touch the same name, a new directory is
 //! lost with all that is in it until its parent is synced, and a failed sync loses a file's bytes for good.
 
+mod volume;
+
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,114 +15,9 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-use super::disk::{Attachment, Disk, Entry, FileKind, FinishSync, IfMissing, Overwrite, Stat};
-
-type InodeId = usize;
-type Entries = BTreeMap<OsString, InodeId>;
-
-#[derive(Clone)]
-enum Inode {
-    File { bytes: Arc<[u8]>, durable: Arc<[u8]>, is_poisoned: bool, modified: SystemTime },
-    Dir { entries: Entries, durable: Entries, modified: SystemTime },
-}
-
-impl Inode {
-    fn dir() -> Self {
-        Self::Dir { entries: Entries::new(), durable: Entries::new(), modified: SystemTime::UNIX_EPOCH }
-    }
-}
-
-/// One atomic change to directories.
-#[derive(Clone)]
-struct Change {
-    /// Each is a directory, a name, and what the name now stands for.
-    edits: Vec<(InodeId, OsString, Option<InodeId>)>,
-    removed_dir: Option<InodeId>,
-}
-
-impl Change {
-    fn touches(&self, dir: InodeId) -> bool {
-        self.edits.iter().any(|edit| edit.0 == dir)
-    }
-
-    fn needs(&self, earlier: &Self) -> bool {
-        let same_name = self.edits.iter().any(|a| earlier.edits.iter().any(|b| (a.0, &a.1) == (b.0, &b.1)));
-        same_name || self.removed_dir.is_some_and(|dir| earlier.touches(dir))
-    }
-}
-
-#[derive(Clone)]
-struct Volume {
-    inodes: Vec<Inode>,
-    unsynced: Vec<Change>,
-    is_missing: bool,
-}
-
-impl Volume {
-    fn entries(&self, dir: InodeId) -> io::Result<&Entries> {
-        match &self.inodes[dir] {
-            Inode::Dir { entries, .. } => Ok(entries),
-            Inode::File { .. } => Err(Errno::NOTDIR.into()),
-        }
-    }
-
-    fn find(&self, path: &Path) -> io::Result<InodeId> {
-        path.iter().try_fold(0, |dir, name| Ok(*self.entries(dir)?.get(name).ok_or(Errno::NOENT)?))
-    }
-
-    fn slot(&self, path: &Path) -> io::Result<(InodeId, OsString, Option<InodeId>)> {
-        let (dir, name) = (self.find(path.parent().unwrap())?, path.file_name().unwrap());
-        Ok((dir, name.to_owned(), self.entries(dir)?.get(name).copied()))
-    }
-
-    fn kind(&self, inode: InodeId) -> FileKind {
-        if self.entries(inode).is_ok() { FileKind::Directory } else { FileKind::File }
-    }
-
-    fn apply(&mut self, change: &Change, durably: bool) {
-        for (dir, name, target) in &change.edits {
-            let Inode::Dir { entries, durable, .. } = &mut self.inodes[*dir] else { unreachable!() };
-            let entries = if durably { durable } else { entries };
-            match target {
-                Some(inode) => entries.insert(name.clone(), *inode),
-                None => entries.remove(name),
-            };
-        }
-    }
-
-    fn change(&mut self, edits: Vec<(InodeId, OsString, Option<InodeId>)>, removed_dir: Option<InodeId>) {
-        let change = Change { edits, removed_dir };
-        self.apply(&change, false);
-        self.unsynced.push(change);
-    }
-
-    fn create(&mut self, dir: InodeId, name: OsString, inode: Inode) -> InodeId {
-        self.inodes.push(inode);
-        self.change(vec![(dir, name, Some(self.inodes.len() - 1))], None);
-        self.inodes.len() - 1
-    }
-
-    /// Makes durable the chosen changes, and those that they need.
-    fn persist(&mut self, mut chosen: Vec<bool>) {
-        let changes = std::mem::take(&mut self.unsynced);
-        for later in (0..changes.len()).rev() {
-            for earlier in 0..later {
-                chosen[earlier] |= chosen[later] && changes[later].needs(&changes[earlier]);
-            }
-        }
-        for (change, is_chosen) in changes.into_iter().zip(chosen) {
-            if is_chosen { self.apply(&change, true) } else { self.unsynced.push(change) }
-        }
-    }
-
-    fn sync(&mut self, id: InodeId) {
-        match &mut self.inodes[id] {
-            Inode::File { is_poisoned: true, .. } => {}
-            Inode::File { bytes, durable, .. } => *durable = bytes.clone(),
-            Inode::Dir { .. } => self.persist(self.unsynced.iter().map(|change| change.touches(id)).collect()),
-        }
-    }
-}
+use self::volume::{Inode, Volume};
+use super::disk::{Attach, Attachment, DirEntry, Disk, FileKind, FinishSync, Overwrite, Stat};
+use crate::sys::files::Writers;
 
 /// What to do to the calls that come.
 #[derive(Clone, Copy, Debug, Default)]
@@ -132,6 +28,8 @@ pub struct Faults {
     pub fail_at: Option<(usize, Errno)>,
     /// This sync does nothing.
     pub skip_sync: Option<usize>,
+    /// Files can be made, but no bytes written.
+    pub is_full: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -156,7 +54,7 @@ pub struct Machine(Arc<Mutex<State>>);
 
 impl Machine {
     pub fn disk(&self, worktree: &Path) -> Arc<dyn Disk> {
-        let empty = || Volume { inodes: vec![Inode::dir()], unsynced: Vec::new(), is_missing: false };
+        let empty = || Volume { inodes: vec![Inode::dir()], ..Volume::default() };
         self.0.lock().volumes.entry(worktree.to_owned()).or_insert_with(empty);
         Arc::new(MemoryDisk { machine: self.clone(), worktree: worktree.to_owned() })
     }
@@ -177,6 +75,10 @@ impl Machine {
 
     pub fn set_missing(&self, worktree: &Path, is_missing: bool) {
         self.0.lock().volumes.get_mut(worktree).unwrap().is_missing = is_missing;
+    }
+
+    pub fn set_locked_by_another(&self, worktree: &Path, is_locked: bool) {
+        self.0.lock().volumes.get_mut(worktree).unwrap().is_locked_by_another = is_locked;
     }
 
     pub fn sync_everything(&self) {
@@ -206,6 +108,7 @@ impl Machine {
         for volume in copy.0.lock().volumes.values_mut() {
             volume.persist(numbers.by_ref().take(volume.unsynced.len()).map(&mut survives).collect());
             volume.unsynced.clear();
+            volume.power_cuts += 1;
             for inode in &mut volume.inodes {
                 match inode {
                     Inode::Dir { entries, durable, .. } => *entries = durable.clone(),
@@ -261,31 +164,35 @@ impl MemoryDisk {
 }
 
 impl Disk for MemoryDisk {
-    fn attach(&self, _: IfMissing) -> io::Result<Attachment> {
+    fn attach(&self, _: Attach) -> io::Result<Attachment> {
         self.call(false, |_| Ok(Attachment::Same))
     }
 
-    fn lock(&self) -> io::Result<()> {
-        self.call(false, |_| Ok(()))
+    fn try_lock(&self) -> io::Result<bool> {
+        self.call(false, |volume| Ok(!volume.is_locked_by_another))
+    }
+
+    fn boot_id(&self) -> io::Result<String> {
+        self.call(false, |volume| Ok(volume.power_cuts.to_string()))
     }
 
     fn unlock(&self) {}
 
     fn stat(&self, path: &Path) -> io::Result<Stat> {
         self.call(false, |volume| {
-            let (kind, len, modified) = match &volume.inodes[volume.find(path)?] {
-                Inode::File { bytes, modified, .. } => (FileKind::File, bytes.len() as u64, *modified),
-                Inode::Dir { modified, .. } => (FileKind::Directory, 0, *modified),
+            let (kind, len) = match &volume.inodes[volume.find(path)?] {
+                Inode::File { bytes, .. } => (FileKind::File, bytes.len() as u64),
+                Inode::Dir { .. } => (FileKind::Directory, 0),
             };
-            Ok(Stat { kind, len, modified, device: 0 })
+            Ok(Stat { kind, len, modified: SystemTime::UNIX_EPOCH, device: 0 })
         })
     }
 
-    fn list(&self, dir: &Path) -> io::Result<Vec<Entry>> {
-        let entries: Vec<Entry> = self.call(false, |volume| {
+    fn list(&self, dir: &Path) -> io::Result<Vec<DirEntry>> {
+        let entries: Vec<DirEntry> = self.call(false, |volume| {
             let entries = volume.entries(volume.find(dir)?)?.iter().rev();
             Ok(entries
-                .map(|(name, &inode)| Entry { name: name.clone(), kind: volume.kind(inode), inode: inode as u64 })
+                .map(|(name, &inode)| DirEntry { name: name.clone(), kind: volume.kind(inode), inode: inode as u64 })
                 .collect())
         })?;
         self.machine.0.lock().counts.listed += entries.len();
@@ -299,31 +206,20 @@ impl Disk for MemoryDisk {
         })
     }
 
-    fn has_writer(&self, _: &Path) -> bool {
-        false
+    fn writers(&self, _: &Path) -> Writers {
+        Writers::None
     }
 
     fn write(&self, path: &Path, new: &[u8]) -> io::Result<()> {
+        if self.machine.0.lock().faults.is_full && !new.is_empty() {
+            return Err(Errno::NOSPC.into());
+        }
         self.call(true, |volume| {
             let (dir, name, existing) = volume.slot(path)?;
-            let empty = Inode::File {
-                bytes: Arc::default(),
-                durable: Arc::default(),
-                is_poisoned: false,
-                modified: SystemTime::UNIX_EPOCH,
-            };
+            let empty = Inode::File { bytes: Arc::default(), durable: Arc::default(), is_poisoned: false };
             let inode = existing.unwrap_or_else(|| volume.create(dir, name, empty));
             let Inode::File { bytes, .. } = &mut volume.inodes[inode] else { return Err(Errno::ISDIR.into()) };
             *bytes = new.into();
-            Ok(())
-        })
-    }
-
-    fn set_modified(&self, path: &Path, time: SystemTime) -> io::Result<()> {
-        self.call(false, |volume| {
-            let inode = volume.find(path)?;
-            let (Inode::File { modified, .. } | Inode::Dir { modified, .. }) = &mut volume.inodes[inode];
-            *modified = time;
             Ok(())
         })
     }

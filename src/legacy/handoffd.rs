@@ -1,23 +1,21 @@
 //! Standing in for SwarmForge's daemon: its pid file, its `stop` file, and stopping it.
 
-use std::ffi::OsStr;
 use std::fs;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::process::Pid;
 
-use super::instance::Process;
 use crate::project::Checkout;
 use crate::store::if_present;
+use crate::sys::process::{self, Invocation, Process};
 
 /// As long as SwarmForge's own stop script gives it.
 const GRACE: Duration = Duration::from_secs(5);
 
 /// The pid in `handoffd.pid`, whoever wrote it.
-pub fn recorded_pid(checkout: &Checkout) -> Option<Pid> {
+fn recorded_pid(checkout: &Checkout) -> Option<Pid> {
     let number: i32 = fs::read_to_string(checkout.pid_file()).ok()?.trim().parse().ok()?;
     Pid::from_raw(number.max(0))
 }
@@ -30,39 +28,26 @@ pub fn running(checkout: &Checkout) -> Option<Pid> {
 
 /// Every process that is SwarmForge's daemon for this project, whatever the pid file says.
 pub fn all_running(checkout: &Checkout) -> Vec<Pid> {
-    let pids = fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
     let recorded = running(checkout);
-    pids.filter(|&pid| Some(pid) == recorded || arguments_of(pid).is_some_and(|dirs| dirs.contains(&checkout.root)))
-        .collect()
+    let serves_this_project = |pid: Pid| arguments_of(pid).is_some_and(|dirs| dirs.contains(&checkout.root));
+    process::all().filter(|&pid| Some(pid) == recorded || serves_this_project(pid)).collect()
 }
 
 /// The directories that `pid` was given, if it is running `handoffd`. An editor that has the script open is not.
 fn arguments_of(pid: Pid) -> Option<Vec<PathBuf>> {
-    let process = PathBuf::from(format!("/proc/{pid}"));
-    let line = fs::read(process.join("cmdline")).ok()?;
-    let words: Vec<&Path> = line
-        .split(|&byte| byte == 0)
-        .filter(|word| !word.is_empty())
-        .map(|word| Path::new(OsStr::from_bytes(word)))
-        .collect();
+    const SCRIPTS: [&str; 3] = ["handoffd.bb", "handoffd.bb.before-handoff-fs", "handoffd"];
+    const INTERPRETERS: [&str; 6] = ["bb", "sh", "bash", "dash", "zsh", "python3"];
+    let Invocation { name, words, dir } = Invocation::of(pid)?;
     let is_named =
         |word: &Path, names: &[&str]| word.file_name().is_some_and(|name| names.iter().any(|wanted| name == *wanted));
-    let script = words
-        .iter()
-        .take(3)
-        .position(|word| is_named(word, &["handoffd.bb", "handoffd.bb.before-handoff-fs", "handoffd"]))?;
-    let by_shebang = fs::read(process.join("comm")).is_ok_and(|name| name.starts_with(b"handoffd"));
-    let is_run = script == 0 || by_shebang || is_named(words.first()?, &["bb", "sh", "bash", "dash", "zsh", "python3"]);
-    let dirs = words.iter().skip(script + 1).filter_map(|word| process.join("cwd").join(word).canonicalize().ok());
+    let script = words.iter().take(3).position(|word| is_named(word, &SCRIPTS))?;
+    let is_run = script == 0 || name.starts_with("handoffd") || is_named(words.first()?, &INTERPRETERS);
+    let dirs = words.iter().skip(script + 1).filter_map(|word| dir.join(word).canonicalize().ok());
     is_run.then(|| dirs.filter(|path| path.is_dir()).collect())
 }
 
 /// Stops SwarmForge's daemon, if it is running, and takes over its pid file.
-pub(super) fn take_over(checkout: &Checkout) -> io::Result<()> {
+pub fn take_over(checkout: &Checkout) -> io::Result<()> {
     // Opened before the check, so that the pid cannot pass to another process after it.
     if let Some(pid) = recorded_pid(checkout)
         && let Some(process) = Process::open(pid)?
@@ -75,7 +60,7 @@ pub(super) fn take_over(checkout: &Checkout) -> io::Result<()> {
     write_pid(checkout)
 }
 
-pub(super) fn write_pid(checkout: &Checkout) -> io::Result<()> {
+fn write_pid(checkout: &Checkout) -> io::Result<()> {
     let temporary = checkout.pid_file().with_extension("tmp");
     fs::create_dir_all(checkout.daemon_dir())?;
     fs::write(&temporary, format!("{}\n", std::process::id()))?;

@@ -1,11 +1,21 @@
-//! The kernel's table of handoff-fs mounts. Reading it never touches a mount, which may be dead or hung.
+//! The mounts of handoff-fs: listing them, and removing them.
 
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::mount::{UnmountFlags, unmount};
+
+use super::child::output_within;
+use super::wait::within;
 
 pub const SUBTYPE: &str = "handoff-fs";
+/// The program that mounts and unmounts for users other than root.
+pub const HELPER: &str = "fusermount3";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mounted {
@@ -15,9 +25,33 @@ pub struct Mounted {
     pub device: u64,
 }
 
+/// Reads the kernel's table. That never touches a mount, which may be dead or suspended.
 pub fn list() -> io::Result<Vec<Mounted>> {
     let table = std::fs::read("/proc/self/mountinfo")?;
     Ok(String::from_utf8_lossy(&table).lines().filter_map(parse_line).collect())
+}
+
+/// Whether the daemon behind a mount is gone. The kernel says so at once, so one that is silent is alive.
+pub fn is_dead(point: &Path) -> bool {
+    let point = point.to_owned();
+    within(Duration::from_secs(1), move || Ok(rustix::fs::statfs(point)?)).is_err_and(|error| is_disconnected(&error))
+}
+
+/// Whether a call failed because the mount that it was made on has ended.
+pub fn is_disconnected(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotConnected | io::ErrorKind::ConnectionAborted)
+}
+
+/// Unmounts at once. Processes that are still inside keep the old mount, not the directory beneath.
+pub fn detach(point: &Path) -> io::Result<()> {
+    match unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
+        Err(Errno::PERM) => {
+            let mut helper = Command::new(HELPER);
+            helper.args(["-u", "-z", "--"]).arg(point);
+            output_within(&mut helper, Duration::from_secs(5)).map(drop).map_err(io::Error::other)
+        }
+        result => Ok(result?),
+    }
 }
 
 /// A line as in proc_pid_mountinfo(5).

@@ -1,0 +1,160 @@
+//! Looking after the plain directories: recovering each once, following its changes, and serving its outbox.
+
+use std::collections::HashSet;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use super::outboxes::Outboxes;
+use super::watch::{Changes, Watcher};
+use crate::queue::outbox::{self, Sweep};
+use crate::queue::recover::{Occasion, recover};
+use crate::queue::{self, Mailbox, Patience, Swarm, unsent};
+use crate::store::{Directories, Folder, if_present};
+
+/// Beneath a mount nearly every event is our own doing, so they are gathered and looked at together.
+const GATHER: Duration = Duration::from_millis(10);
+const INOTIFY_CURE: &str =
+    "cannot watch the project; raise fs.inotify.max_user_instances and max_user_watches with sysctl";
+
+/// It is readable when there are events to take.
+pub(super) struct Stores {
+    directories: Arc<Directories>,
+    watcher: Watcher,
+    outboxes: Outboxes,
+    /// The worktrees whose stores have been recovered.
+    recovered: HashSet<PathBuf>,
+    /// The worktrees whose recovery waits for another process to unlock them.
+    locked: HashSet<PathBuf>,
+}
+
+impl AsFd for Stores {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.watcher.as_fd()
+    }
+}
+
+/// Which of the stores that have not been recovered may be made, if they are not there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Create {
+    Any,
+    /// A worktree that is being removed must not get its mailbox back. One that is being added has its `.git`.
+    InNewWorktrees,
+}
+
+impl Stores {
+    pub fn new(directories: Arc<Directories>) -> Result<Self> {
+        let (watcher, outboxes) = (Watcher::new().context(INOTIFY_CURE)?, Outboxes::default());
+        Ok(Self { directories, watcher, outboxes, recovered: HashSet::new(), locked: HashSet::new() })
+    }
+
+    /// Has the next `take_on` recover every store again.
+    pub fn distrust_all(&mut self) {
+        self.recovered.clear();
+    }
+
+    /// Whether `take_on` should be called again soon.
+    pub fn awaits_a_lock(&self) -> bool {
+        !self.locked.is_empty()
+    }
+
+    /// Makes, watches and recovers the stores of `swarm`. Returns a sentence for each that could not be.
+    pub fn take_on(&mut self, swarm: &Swarm, create: Create) -> Result<Vec<String>> {
+        self.recovered.retain(|worktree| swarm.mailbox(worktree).is_some() && worktree.exists());
+        self.directories.retain(|worktree| swarm.mailbox(worktree).is_some());
+        let locked_before = std::mem::take(&mut self.locked);
+        let (mut to_recover, mut failures) = (Vec::new(), Vec::new());
+        for mailbox in swarm.mailboxes().map(Arc::as_ref) {
+            let is_new = !self.recovered.contains(&mailbox.worktree);
+            if create == Create::InNewWorktrees && !(is_new && mailbox.worktree.join(".git").exists()) {
+                continue;
+            }
+            // Locking a store makes its directories.
+            match mailbox.lock(Patience::Brief).map(drop) {
+                Err(queue::Error::Locked(_)) if !locked_before.contains(&mailbox.worktree) => {}
+                Err(error) => {
+                    failures.extend(mailbox.worktree.exists().then_some((mailbox, error)));
+                    continue;
+                }
+                Ok(()) => {}
+            }
+            to_recover.extend(is_new.then_some(mailbox));
+        }
+        // Watch first, then look, so that nothing comes in between.
+        let freshly_watched = self.watcher.cover(swarm, &self.directories).context(INOTIFY_CURE)?;
+        let is_freshly_watched = |mailbox: &Mailbox| freshly_watched.contains(&mailbox.worktree);
+        swarm.mailboxes().filter(|mailbox| is_freshly_watched(mailbox)).for_each(|mailbox| mailbox.forget());
+
+        let (in_use, untouched): (Vec<&Mailbox>, Vec<&Mailbox>) = to_recover.iter().partition(|one| one.is_mounted());
+        failures.extend(recover(swarm, &in_use, Occasion::Repair));
+        failures.extend(recover(swarm, &untouched, Occasion::Start));
+        let locked = failures.iter().filter(|(_, error)| matches!(error, queue::Error::Locked(_)));
+        self.locked = locked.map(|(mailbox, _)| mailbox.worktree.clone()).collect();
+        let tried = to_recover.iter().map(|mailbox| mailbox.worktree.clone());
+        self.recovered.extend(tried.filter(|worktree| !self.locked.contains(worktree)));
+
+        for mailbox in swarm.mailboxes() {
+            if is_freshly_watched(mailbox) || !unsent::only_in_memory(mailbox).is_empty() {
+                self.outboxes.serve(swarm, &mailbox.worktree);
+            }
+        }
+        let describe = |(mailbox, error): &(&Mailbox, _)| format!("cannot use {}: {error}", mailbox.path().display());
+        Ok(failures.iter().map(describe).collect())
+    }
+
+    /// Takes in what other programs have changed. Returns whether that may include the project's setup.
+    pub fn take_events(&mut self, swarm: &Swarm) -> io::Result<bool> {
+        let mut changes = Changes::default();
+        self.watcher.read(&mut changes)?;
+        if !changes.mail.is_empty() && swarm.mailboxes().all(|mailbox| mailbox.is_mounted()) {
+            swarm.clock.sleep(GATHER);
+            self.watcher.read(&mut changes)?;
+        }
+        if changes.overflow {
+            self.distrust_all();
+        }
+        for (worktree, paths) in &changes.mail {
+            let Some(mailbox) = swarm.mailbox(worktree) else { continue };
+            let in_outbox = || paths.iter().filter(|(path, _)| path.starts_with(Folder::Outbox.path()));
+            let mut finished = in_outbox().filter(|&(_, &is_finished)| is_finished);
+            let noticed = mailbox.notice(paths.keys().map(PathBuf::as_path));
+            let noticed = noticed.and_then(|()| finished.try_for_each(|(path, _)| outbox::note_closed(mailbox, path)));
+            if let Err(error) = if_present(noticed) {
+                log::warn!("cannot follow the changes in {}: {error}", mailbox.path().display());
+            }
+            if in_outbox().next().is_some() {
+                self.outboxes.serve_unless_failing(swarm, worktree);
+            }
+        }
+        Ok(changes.setup || changes.overflow)
+    }
+
+    pub fn next_due(&self) -> Option<Instant> {
+        self.outboxes.next_due()
+    }
+
+    pub fn serve_due(&mut self, swarm: &Swarm) {
+        self.outboxes.serve_due(swarm);
+    }
+
+    /// What keeps mail from moving at this moment.
+    pub fn troubles(&self, swarm: &Swarm) -> Vec<String> {
+        let mounted = swarm.mailboxes().filter(|mailbox| mailbox.is_mounted() && mailbox.worktree.exists());
+        let hidden = mounted
+            .filter_map(|mailbox| Some(format!("cannot use {}: {}", mailbox.path().display(), mailbox.reach().err()?)));
+        self.outboxes.errors().cloned().chain(hidden).collect()
+    }
+
+    /// Leaves no draft in an outbox, where nobody would look after the daemon has gone.
+    pub fn empty_outboxes(&self, swarm: &Swarm) {
+        for mailbox in swarm.mailboxes().filter(|mailbox| self.recovered.contains(&mailbox.worktree)) {
+            if let Err(error) = outbox::sweep(swarm, mailbox, Sweep::Everything) {
+                log::warn!("cannot empty the outbox of {}: {error}", mailbox.worktree.display());
+            }
+        }
+    }
+}

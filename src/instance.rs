@@ -1,0 +1,106 @@
+//! One daemon for each project: finding it, becoming it, and clearing up after one that has died.
+//!
+//! Both locks are on git's common directory itself, so there is no file to clean away or go stale.
+//! An `flock` keeps a second daemon out, until the guardian too has ended. A POSIX read lock, which
+//! can be asked about without being taken, tells everyone else the daemon's pid.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rustix::fs::{FlockOperation, fcntl_lock, flock};
+use rustix::process::{Flock, FlockType, Pid, fcntl_getlk};
+
+use crate::project::Checkout;
+use crate::sys::mounts::{self, Mounted};
+use crate::sys::{Clock, socket};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot lock {}: {cause}; see which process holds it with `lslocks`", git_dir.display())]
+    Lock { git_dir: PathBuf, cause: io::Error },
+    #[error("cannot unmount {}: {cause}", point.display())]
+    Unmount { point: PathBuf, cause: io::Error },
+    #[error("cannot list the mounts: {0}")]
+    MountTable(io::Error),
+}
+
+/// A daemon that is running. Its pid is unknown if it is outside our pid namespace.
+#[derive(Clone, Copy, Debug)]
+pub struct Running {
+    pub pid: Option<Pid>,
+}
+
+/// Never call this in the daemon: closing any descriptor of the directory would drop its POSIX lock.
+pub fn running(checkout: &Checkout) -> io::Result<Option<Running>> {
+    holder(&File::open(&checkout.git_dir)?)
+}
+
+fn holder(git_dir: &File) -> io::Result<Option<Running>> {
+    Ok(fcntl_getlk(git_dir, &Flock::from(FlockType::WriteLock))?.map(|lock| Running { pid: lock.pid }))
+}
+
+/// The name has the pid in it, since a killed daemon's socket can outlast its lock by a moment.
+pub fn socket_name(checkout: &Checkout, daemon: Pid) -> io::Result<String> {
+    let git_dir = checkout.git_dir.metadata()?;
+    Ok(format!("handoff-fs/{}/{}/{daemon}", git_dir.dev(), git_dir.ino()))
+}
+
+/// Has the daemon look at its mailboxes again, if it can be reached. Any call on its socket does that.
+pub fn nudge(checkout: &Checkout) {
+    if let Ok(Some(Running { pid: Some(pid) })) = running(checkout) {
+        let _out_of_reach = socket_name(checkout, pid).and_then(|name| socket::connect(&name));
+    }
+}
+
+/// The right to mount and unmount a project.
+pub struct Instance(File);
+
+impl Instance {
+    /// `None` if a daemon is running. Waits out one that is just starting or being cleared up after.
+    pub fn acquire(checkout: &Checkout, clock: &Clock) -> Result<Option<Self>, Error> {
+        const PATIENCE: Duration = Duration::from_secs(15);
+        let start = clock.instant();
+        let acquire = || -> io::Result<Option<Self>> {
+            let git_dir = File::open(&checkout.git_dir)?;
+            loop {
+                match flock(&git_dir, FlockOperation::NonBlockingLockExclusive) {
+                    Ok(()) => return Ok(Some(Self(git_dir))),
+                    Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error.into()),
+                    Err(_) if holder(&git_dir)?.is_some() => return Ok(None),
+                    Err(error) if clock.since(start) > PATIENCE => return Err(error.into()),
+                    Err(_) => clock.sleep(Duration::from_millis(2)),
+                }
+            }
+        };
+        acquire().map_err(|cause| Error::Lock { git_dir: checkout.git_dir.clone(), cause })
+    }
+
+    /// A descriptor that holds the `flock` for as long as it is open. Close it before `announce`.
+    pub fn share(&self) -> io::Result<File> {
+        self.0.try_clone()
+    }
+
+    pub fn announce(&self) -> io::Result<()> {
+        Ok(fcntl_lock(&self.0, FlockOperation::NonBlockingLockShared)?)
+    }
+}
+
+/// The mounts of a project, including dead ones from before it was moved.
+pub fn mounts_of(checkout: &Checkout) -> Result<Vec<Mounted>, Error> {
+    let is_ours = |mounted: &Mounted| {
+        mounted.project == checkout.root || mounted.point.starts_with(&checkout.root) && mounts::is_dead(&mounted.point)
+    };
+    Ok(mounts::list().map_err(Error::MountTable)?.into_iter().filter(is_ours).collect())
+}
+
+/// Unmounts all that a dead daemon left. The caller holds the instance lock.
+pub fn clear_mounts(checkout: &Checkout) -> Result<(), Error> {
+    let detach =
+        |Mounted { point, .. }: Mounted| mounts::detach(&point).map_err(|cause| Error::Unmount { point, cause });
+    // Try them all before giving up on any.
+    let results: Vec<Result<(), Error>> = mounts_of(checkout)?.into_iter().rev().map(detach).collect();
+    results.into_iter().collect()
+}

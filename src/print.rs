@@ -1,0 +1,139 @@
+//! The service's values as agents read them, from a mount's files or from the commands.
+//!
+//! The tokens are SwarmForge's, which agents' prompts rely on.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use crate::handoff::header;
+use crate::handoff::text::{printable, printable_path};
+use crate::service::format1::{Outcome, Reply};
+use crate::service::{Completed, Error, Message, Next, Refusal, Sent, UnsentDraft, Work};
+use crate::store::layout;
+
+pub fn next(next: &Next) -> String {
+    match next {
+        Next::Work(Work { batch: Some(dir), messages }) => batch(dir, messages),
+        Next::Work(Work { batch: None, messages }) => messages.iter().map(task).collect(),
+        Next::Ambiguous(paths) => ambiguous(paths),
+        Next::Idle(idle) => format!("NO_TASK\n{}", unsent(&idle.unsent)),
+    }
+}
+
+fn task(Message { path, handoff }: &Message) -> String {
+    let (path, from, kind) = (printable_path(path), printable(handoff.sender()), printable(handoff.kind()));
+    let name = handoff.get(header::TASK).map(|task| format!("TASK_NAME: {}\n", printable(task))).unwrap_or_default();
+    let body = handoff.body();
+    let end = if body.is_empty() || body.ends_with('\n') { "" } else { "\n" };
+    format!("TASK: {path}\nFROM: {from}\nTYPE: {kind}\nPRIORITY: {}\n{name}PAYLOAD:\n{body}{end}", handoff.priority())
+}
+
+fn batch(dir: &Path, messages: &[Message]) -> String {
+    let priority = messages.first().map(|message| message.handoff.priority()).unwrap_or_default();
+    let mut text = format!("BATCH: {}\nCOUNT: {}\nPRIORITY: {priority}\n", printable_path(dir), messages.len());
+    for (message, number) in messages.iter().zip(1_usize..) {
+        text += &format!("\nBATCH_ITEM: {number}\n{}", task(message));
+    }
+    text
+}
+
+fn ambiguous(paths: &[PathBuf]) -> String {
+    let lines: String = paths.iter().map(|path| format!("- {}\n", printable_path(path))).collect();
+    format!("AMBIGUOUS_TASK_STATE: several are in process; move all but one to inbox/new/ or inbox/completed/\n{lines}")
+}
+
+pub fn unsent(drafts: &[UnsentDraft]) -> String {
+    let line = |draft: &UnsentDraft| format!("UNSENT: {}: {}\n", printable_path(&draft.path), printable(&draft.reason));
+    drafts.iter().map(line).collect()
+}
+
+pub fn role_required(error: &Error, cure: &str) -> String {
+    format!("ROLE_REQUIRED: {error}; {cure}\n")
+}
+
+fn next_as_json(next: &Next) -> String {
+    let item = |Message { path, handoff }: &Message| {
+        // In reverse, so that the first of a repeated header wins, as it does everywhere.
+        let headers: BTreeMap<_, _> =
+            handoff.headers().iter().rev().map(|(name, value)| (name, value.trim())).collect();
+        json!({"path": path, "headers": headers, "body": handoff.body()})
+    };
+    let (state, paths, messages, unsent): (&str, Vec<&PathBuf>, &[Message], &[UnsentDraft]) = match next {
+        Next::Work(Work { batch: Some(dir), messages }) => ("batch", vec![dir], messages, &[]),
+        Next::Work(Work { messages, .. }) => ("task", messages.iter().map(|task| &task.path).collect(), messages, &[]),
+        Next::Ambiguous(paths) => ("ambiguous", paths.iter().collect(), &[], &[]),
+        Next::Idle(idle) => ("no_task", Vec::new(), &[], &idle.unsent),
+    };
+    let items: Vec<serde_json::Value> = messages.iter().map(item).collect();
+    format!("{}\n", json!({"state": state, "paths": paths, "items": items, "unsent": unsent}))
+}
+
+fn on_stdout(outcome: Outcome, stdout: String) -> Reply {
+    Reply { outcome, stdout, stderr: String::new() }
+}
+
+/// All that the command `send` says.
+pub fn reply_to_send(result: &Result<Sent, Error>) -> Reply {
+    result.as_ref().map_or_else(failure, |Sent { path, lacking, .. }| Reply {
+        outcome: Outcome::Success,
+        stdout: format!("HANDOFF QUEUED: {}\n", printable_path(path)),
+        stderr: lacking.as_ref().map(|report| report.render(layout::file_name(path))).unwrap_or_default(),
+    })
+}
+
+/// All that the command `next` says.
+pub fn reply_to_next(result: &Result<Next, Error>, as_json: bool) -> Reply {
+    result.as_ref().map_or_else(failure, |found| {
+        let outcome = match found {
+            Next::Work(_) => Outcome::Success,
+            Next::Idle(_) => Outcome::NoWork,
+            Next::Ambiguous(_) => Outcome::Invalid,
+        };
+        on_stdout(outcome, if as_json { next_as_json(found) } else { next(found) })
+    })
+}
+
+/// All that the command `done` says. `then` is what `--next` went on to find.
+pub fn reply_to_done(result: &Result<Completed, Error>, then: Option<&Result<Next, Error>>) -> Reply {
+    let Completed { files, batch, has_more } = match result {
+        Ok(completed) => completed,
+        Err(error) => return failure(error),
+    };
+    let mut text: String = files.iter().map(|path| format!("COMPLETED: {}\n", printable_path(path))).collect();
+    text.extend(batch.iter().map(|path| format!("COMPLETED_BATCH: {}\n", printable_path(path))));
+    // The completion stands whatever follows, so the command has succeeded.
+    let cannot_look = |text: String, cause: String| Reply {
+        stderr: format!("handoff-fs: it is completed, but looking for more work failed{cause}\n"),
+        ..on_stdout(Outcome::Success, text)
+    };
+    match (then, has_more) {
+        (Some(Ok(found)), _) => on_stdout(Outcome::Success, text + &next(found)),
+        (Some(Err(error)), _) => cannot_look(text, format!(": {}", printable(&error.to_string()))),
+        (None, Some(true)) => on_stdout(Outcome::Success, text + "MAIL_WAITING\n"),
+        (None, Some(false)) => on_stdout(Outcome::Success, text + "NO_TASK\n"),
+        (None, None) => cannot_look(text, String::new()),
+    }
+}
+
+/// All that a command says when the service fails it.
+pub fn failure(error: &Error) -> Reply {
+    let no_current = |takes_batches: bool| if takes_batches { "NO_CURRENT_BATCH" } else { "NO_CURRENT_TASK" };
+    let stderr = match error {
+        Error::Invalid(Refusal { path, report }) | Error::Unreachable(Refusal { path, report }) => {
+            report.render(layout::file_name(path))
+        }
+        Error::Ambiguous { paths } => ambiguous(paths),
+        Error::RoleRequired { .. } => role_required(error, "set SWARMFORGE_ROLE, or pass --worker ROLE"),
+        Error::NothingInProcess { takes_batches } => format!("{}\n", no_current(*takes_batches)),
+        Error::NotCurrent { current, takes_batches, .. } => format!(
+            "{}: {error}, so nothing was completed\nCURRENT: {}\n",
+            no_current(*takes_batches),
+            printable_path(current)
+        ),
+        _ => format!("handoff-fs: {}\n", printable(&error.to_string())),
+    };
+    let is_invalid = matches!(error, Error::Invalid(_) | Error::Ambiguous { .. });
+    Reply { outcome: if is_invalid { Outcome::Invalid } else { Outcome::Failure }, stdout: String::new(), stderr }
+}

@@ -1,0 +1,130 @@
+//! Commits and uncommitted work, against real git.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use super::git::CommitError;
+use super::{Commits, left_out_of};
+use crate::handoff::CommitRef;
+use crate::sys::Clock;
+
+fn commits_of(worktree: &Path) -> Commits {
+    Commits::new(worktree, Clock::system())
+}
+
+/// A checkout `main` with one commit and the worktree `main/qa`.
+struct Repository(tempfile::TempDir);
+
+impl Repository {
+    fn new() -> Self {
+        let repository = Self(tempfile::tempdir().unwrap());
+        repository.sh("", "git init -q -b main main && cd main && echo qa > .git/info/exclude");
+        repository.commit("main", "first");
+        repository.sh("main", "git worktree add -q qa");
+        repository
+    }
+
+    fn path(&self, dir: &str) -> PathBuf {
+        self.0.path().canonicalize().unwrap().join(dir)
+    }
+
+    fn sh(&self, dir: &str, script: &str) -> String {
+        let mut command = Command::new("sh");
+        command
+            .args(["-c", script])
+            .current_dir(self.path(dir))
+            .env_clear()
+            .env("PATH", std::env::var("PATH").unwrap());
+        for person in ["AUTHOR", "COMMITTER"] {
+            command.env(format!("GIT_{person}_NAME"), "test").env(format!("GIT_{person}_EMAIL"), "t@example.invalid");
+        }
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{script}: {output:?}");
+        String::from_utf8(output.stdout).unwrap().trim().to_owned()
+    }
+
+    fn commit(&self, dir: &str, text: &str) -> String {
+        self.sh(
+            dir,
+            &format!("echo {text} > map && git add map && git commit -qm {text} && git rev-parse --short=10 @"),
+        )
+    }
+}
+
+#[test]
+fn head_is_refused_if_the_writer_is_in_a_worktree_with_another_head() {
+    let repository = Repository::new();
+    let (main, qa) = (repository.path("main"), repository.path("main/qa"));
+    let head = |of: &Path, writer: &Path| commits_of(of).resolve(&CommitRef::Head, Some(writer));
+    let first = head(&main, &qa).unwrap();
+    let work = repository.commit("main/qa", "work");
+    let refusal = CommitError::WrittenElsewhere { ours: first.clone(), theirs: work.clone(), worktree: qa.clone() };
+    assert_eq!(head(&main, &qa.join(".swarmforge/handoffs/outbox")), Err(refusal));
+    assert!(head(&qa, &main).unwrap_err().to_string().contains(&first));
+    assert_eq!(head(&qa, &qa.join("src")), Ok(work.clone()));
+    assert_eq!(head(&qa, Path::new("/")), Ok(work.clone()));
+    assert_eq!(commits_of(&main).resolve(&CommitRef::Digits(work.clone()), Some(&qa)), Ok(work));
+}
+
+#[test]
+fn head_follows_the_worktrees_own_git_directory_or_is_refused() {
+    let repository = Repository::new();
+    let commits = commits_of(&repository.path("main/qa"));
+    let head = || commits.resolve(&CommitRef::Head, None);
+    head().unwrap();
+    repository.sh("main", "git worktree move qa ../old && git worktree add -q -b again qa");
+    let work = repository.commit("main/qa", "work");
+    assert_eq!(head(), Ok(work.clone()));
+    repository.sh("main", "cp ../old/.git qa/.git");
+    assert_eq!(head(), Err(CommitError::LinkedElsewhere(repository.path("old"))));
+    repository.sh("main", "echo 'gitdir: ../.git' > qa/.git");
+    assert_eq!(head(), Err(CommitError::LinkedElsewhere(repository.path("main"))));
+    repository.sh("main", "rm qa/.git");
+    assert_eq!(head(), Err(CommitError::NoWorktree(repository.path("main/qa"))));
+    assert_eq!(commits.resolve(&CommitRef::Digits(work.clone()), None), Ok(work));
+}
+
+#[test]
+fn a_commit_that_gc_has_dropped_is_not_found_any_more() {
+    let repository = Repository::new();
+    let commits = commits_of(&repository.path("main"));
+    let dropped = CommitRef::Digits(repository.commit("main", "dropped"));
+    repository.sh("main", "git gc -q");
+    commits.resolve(&dropped, None).unwrap();
+    repository.sh("main", "git reset -q --hard @~ && git reflog expire --expire=now --all && git gc -q --prune=now");
+    assert_eq!(commits.resolve(&dropped, None), Err(CommitError::Unknown));
+}
+
+#[test]
+fn uncommitted_work_is_named_only_for_head() {
+    let repository = Repository::new();
+    let (older, head) = (repository.commit("main/qa", "older"), repository.commit("main/qa", "head"));
+    let qa = repository.path("main/qa");
+    let said = |commit: &str| left_out_of(&qa, commit).map(|left_out| left_out.to_string());
+    repository.sh("main/qa", "for dir in .swarmforge .worktrees swarmforge; do mkdir $dir; touch $dir/x; done");
+    assert_eq!(said(&head), None);
+    fs::write(qa.join("map"), "changed").unwrap();
+    fs::write(qa.join("a b\n\x1b"), "").unwrap();
+    assert!(
+        said(&head)
+            .unwrap()
+            .starts_with(&format!(r"commit {head} lacks uncommitted changes to map and a b\n\u{{1b}};"))
+    );
+    repository.sh("main/qa", "touch x y z");
+    assert!(said(&head).unwrap().contains(" and 3 more; commit them"));
+    assert_eq!(said(&older), None);
+}
+
+#[test]
+fn an_unfinished_operation_is_named() {
+    let repository = Repository::new();
+    repository.commit("main", "theirs");
+    repository.commit("main/qa", "ours");
+    for operation in ["merge", "rebase", "cherry-pick", "revert"] {
+        let head = repository.sh("main/qa", &format!("! git {operation} main > /dev/null && git rev-parse @"));
+        let said = left_out_of(&repository.path("main/qa"), &head).unwrap().to_string();
+        assert!(said.contains(&format!("unfinished {operation};")), "{said}");
+        repository.sh("main/qa", &format!("git {operation} --abort"));
+    }
+}

@@ -1,0 +1,85 @@
+//! Why an operation on mail did not happen.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::handoff::text::printable_path;
+use crate::handoff::{Report, RoleName};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Paths are relative to the mailbox, unless they name one.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Disk(#[from] io::Error),
+    /// Trying again later may work.
+    #[error(
+        "another process keeps {} locked; find it with `lslocks`, and resume or end it",
+        printable_path(.0)
+    )]
+    Locked(PathBuf),
+    #[error(transparent)]
+    Forbidden(#[from] Forbidden),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("{} was sent, moved or rewritten by someone else meanwhile", printable_path(.0))]
+    Vanished(PathBuf),
+}
+
+impl Error {
+    /// Whether what was to be worked on is not there.
+    pub fn is_absence(&self) -> bool {
+        match self {
+            Self::Disk(error) => error.kind() == io::ErrorKind::NotFound,
+            other => matches!(other, Self::Vanished(_)),
+        }
+    }
+}
+
+/// A send that nobody has got. Its text is at `path`, in `failed/`.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {}", printable_path(path), report.summary())]
+pub struct Refusal {
+    pub path: PathBuf,
+    pub report: Report,
+    pub cause: RefusalCause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RefusalCause {
+    Invalid,
+    TooLarge,
+    /// It is valid, but none of those who lack it could be reached.
+    Unreachable,
+}
+
+/// A change that the rules for mail do not allow. Nothing has been changed.
+#[derive(Debug, thiserror::Error)]
+pub enum Forbidden {
+    #[error("{} is one of the mailbox's own directories, and stays where it is", printable_path(.0))]
+    StandardDir(PathBuf),
+    #[error("{} is mail, which cannot be changed or deleted; to be rid of it, move it to failed/", printable_path(.0))]
+    ProtectedMail(PathBuf),
+    #[error("only a send or a move can put mail at {}; write a draft into outbox/", printable_path(.0))]
+    PlaceOfMail(PathBuf),
+    #[error(
+        "{} cannot become {}; mail keeps its name, and goes from inbox/new/ to inbox/in_process/, \
+         and from there to inbox/completed/, failed/ or back",
+        printable_path(from),
+        printable_path(to)
+    )]
+    NoSuchMove { from: PathBuf, to: PathBuf },
+    #[error("{} is there already, and other mail never replaces it", printable_path(.0))]
+    NameTaken(PathBuf),
+    #[error("{} is no handoff for a role of this worktree; to send it, move it into outbox/", printable_path(.0))]
+    NotReceived(PathBuf),
+    #[error("{} was received, not sent; to take it back, move it into inbox/new/", printable_path(.0))]
+    NotASend(PathBuf),
+    #[error("the priority of {} is part of its name, so editing the header would not reorder it", printable_path(.0))]
+    PriorityEdit(PathBuf),
+    #[error("{0} has this mail and would keep it, so it would be done twice; send a new handoff instead")]
+    HeldElsewhere(RoleName),
+    #[error("{} is too large to be a handoff", printable_path(.0))]
+    TooLarge(PathBuf),
+}

@@ -1,0 +1,53 @@
+//! Finishing interrupted moves that would otherwise hide mail from its reader. It is cheap enough for every command.
+
+use std::ffi::OsStr;
+use std::path::Path;
+
+use super::error::Result;
+use super::local_roles::Reader;
+use super::mailbox::Locked;
+use super::transition::{clear_way_for, dissolve, quarantine, rename_durably};
+use super::work::InProcess;
+use crate::store::{Entry, Folder, Overwrite, layout};
+
+pub(super) fn mend_inbox(locked: &mut Locked) -> Result<()> {
+    if locked.memory.is_mended {
+        return Ok(());
+    }
+    for entry in locked.store.list(Folder::New.path())?.into_iter().filter(|entry| entry.is_batch()) {
+        dissolve(locked, &Folder::New.join(entry.name))?;
+    }
+    let mut restamps = Vec::new();
+    locked.store.walk(Folder::InProcess, |dir, entry| {
+        restamps.extend(Some(dir.join(&entry.name)).filter(|path| Entry::of(path) == Entry::Restamp));
+        Ok(())
+    })?;
+    for restamp in restamps {
+        restore_restamp(locked, &restamp)?;
+    }
+    locked.memory.is_mended = true;
+    Ok(())
+}
+
+/// SwarmForge's scripts unlink a task before they rename its new text in. If one is killed between the two,
+/// that text is the task's only copy, and it gets the task's name. Returns whether that was so.
+pub(super) fn restore_restamp(locked: &mut Locked, restamp: &Path) -> Result<bool> {
+    let Some(Ok(handoff)) = locked.store.load(restamp)? else { return Ok(false) };
+    let Some(role) = locked.roles.owner(&handoff).cloned() else { return Ok(false) };
+    let name = locked.roles.standard_name(&handoff, &role);
+    if locked.index().held(handoff.id(), &role, OsStr::new(&name), None)?.is_some() {
+        return Ok(false);
+    }
+    let path = layout::parent(restamp).join(name);
+    clear_way_for(locked, &path)?;
+    rename_durably(locked, restamp, &path, Overwrite::No)?;
+    Ok(true)
+}
+
+/// Reads the work of `reader`, having mended the inbox and taken out of `in_process/` what is no handoff.
+pub(super) fn tidy_in_process(locked: &mut Locked, reader: Option<&Reader>) -> Result<InProcess> {
+    mend_inbox(locked)?;
+    let in_process = locked.index().in_process(reader)?;
+    in_process.damaged.iter().try_for_each(|damaged| quarantine(locked, damaged))?;
+    Ok(in_process)
+}

@@ -1,0 +1,33 @@
+//! How threads learn of changes without polling.
+
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+#[derive(Default)]
+pub struct ChangeSignal {
+    count: Mutex<u64>,
+    raised: Condvar,
+}
+
+impl ChangeSignal {
+    pub fn raise(&self) {
+        *self.count.lock() += 1;
+        self.raised.notify_all();
+    }
+
+    /// Take this before looking at the queue, and pass it to `wait` afterwards, so that no change is missed.
+    pub fn count(&self) -> u64 {
+        *self.count.lock()
+    }
+
+    /// Returns when the count is no longer `seen`, or after `limit`.
+    pub fn wait(&self, seen: u64, limit: Option<Duration>) {
+        let mut count = self.count.lock();
+        let is_unchanged = |count: &mut u64| *count == seen;
+        match limit {
+            Some(limit) => _ = self.raised.wait_while_for(&mut count, is_unchanged, limit),
+            None => self.raised.wait_while(&mut count, is_unchanged),
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! All the mailboxes of a project.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::{Mutex, RwLock};
+
+use super::local_roles::LocalRoles;
+use super::mailbox::{Mailbox, Runner, Shared};
+use super::signal::ChangeSignal;
+use crate::handoff::{RoleName, Rules};
+use crate::legacy::Policy;
+use crate::project::{Project, Role};
+use crate::store::{Directories, Disk};
+use crate::sys::Clock;
+
+type OpenDisk = Box<dyn Fn(&Path) -> Arc<dyn Disk> + Send + Sync>;
+
+/// A project's mail, through changes to its roles and settings.
+pub struct Queue {
+    current: RwLock<Arc<Swarm>>,
+    open_disk: OpenDisk,
+    shared: Arc<Shared>,
+}
+
+impl Queue {
+    pub(super) fn new(project: Project, runner: Runner, clock: Clock, open_disk: OpenDisk) -> Self {
+        let shared =
+            Arc::new(Shared { runner, clock, changes: ChangeSignal::default(), on_need_of_care: Mutex::default() });
+        let swarm = Swarm::new(project, &BTreeMap::new(), &open_disk, &shared);
+        Self { current: RwLock::new(Arc::new(swarm)), open_disk, shared }
+    }
+
+    /// The queue in the worktrees' real directories.
+    pub fn on_disk(project: Project, runner: Runner, clock: Clock, directories: Arc<Directories>) -> Self {
+        Self::new(project, runner, clock, Box::new(move |worktree| directories.of(worktree)))
+    }
+
+    /// The roles, settings and mailboxes as they are now. One operation works on one of these.
+    pub fn swarm(&self) -> Arc<Swarm> {
+        self.current.read().clone()
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.shared.clock
+    }
+
+    /// Raised after each change to any mailbox.
+    pub fn changes(&self) -> &ChangeSignal {
+        &self.shared.changes
+    }
+
+    /// Has `tell` called when a mailbox turns out to be in another directory, or has failures left to file.
+    pub fn on_need_of_care(&self, tell: impl Fn() + Send + 'static) {
+        *self.shared.on_need_of_care.lock() = Some(Box::new(tell));
+    }
+
+    /// Takes on new roles and settings. A worktree that stays keeps its mailbox.
+    pub fn reconfigure(&self, project: Project) {
+        let swarm = Swarm::new(project, &self.swarm().mailboxes, &self.open_disk, &self.shared);
+        *self.current.write() = Arc::new(swarm);
+        self.changes().raise();
+    }
+}
+
+pub struct Swarm {
+    pub project: Project,
+    pub policy: Policy,
+    pub clock: Clock,
+    role_names: Vec<RoleName>,
+    /// By worktree.
+    mailboxes: BTreeMap<PathBuf, Arc<Mailbox>>,
+}
+
+impl Swarm {
+    fn new(
+        project: Project,
+        earlier: &BTreeMap<PathBuf, Arc<Mailbox>>,
+        open_disk: &OpenDisk,
+        shared: &Arc<Shared>,
+    ) -> Self {
+        let mailbox_of = |worktree: &Path| {
+            let roles = LocalRoles::new(project.roles_in(worktree).cloned().collect(), project.settings.clone());
+            let Some(kept) = earlier.get(worktree) else {
+                return Arc::new(Mailbox::new(worktree, open_disk(worktree), roles, shared.clone()));
+            };
+            kept.set_roles(roles);
+            kept.clone()
+        };
+        let mut mailboxes = BTreeMap::new();
+        for role in &project.roles {
+            mailboxes.entry(role.worktree.clone()).or_insert_with(|| mailbox_of(&role.worktree));
+        }
+        let role_names = project.roles.iter().map(|role| role.name.clone()).collect();
+        Self { policy: Policy::of(&project.settings), clock: shared.clock.clone(), project, role_names, mailboxes }
+    }
+
+    /// The mailboxes of `project` for a command, in the worktrees' real directories.
+    pub fn for_command(project: Project, directories: Arc<Directories>) -> Arc<Self> {
+        Queue::on_disk(project, Runner::Command, Clock::system(), directories).swarm()
+    }
+
+    pub fn mailboxes(&self) -> impl Iterator<Item = &Arc<Mailbox>> {
+        self.mailboxes.values()
+    }
+
+    pub fn mailbox(&self, worktree: &Path) -> Option<&Arc<Mailbox>> {
+        self.mailboxes.get(worktree)
+    }
+
+    pub fn mailbox_of(&self, role: &RoleName) -> Option<&Arc<Mailbox>> {
+        self.mailbox(&self.project.role(role).ok()?.worktree)
+    }
+
+    /// In the order of `roles.tsv`.
+    pub fn roles(&self) -> impl Iterator<Item = (&Role, &Arc<Mailbox>)> {
+        self.project.roles.iter().filter_map(|role| Some((role, self.mailbox(&role.worktree)?)))
+    }
+
+    /// Lends out what a text that `author` sends from `home` is checked against.
+    pub fn with_rules<T>(&self, home: &Mailbox, author: Author, check: impl FnOnce(&Rules) -> T) -> T {
+        check(&Rules {
+            roles: &self.role_names,
+            local_roles: &home.roles().names,
+            caller: author.role,
+            kinds: &self.project.settings.kinds,
+            pass_finished: !self.policy.checks_finished,
+            resolve_commit: &|commit| home.commits.resolve(commit, author.dir).map_err(|error| error.to_string()),
+        })
+    }
+}
+
+/// What is known of who is sending.
+#[derive(Clone, Copy, Default)]
+pub struct Author<'a> {
+    pub role: Option<&'a RoleName>,
+    /// Its working directory, which tells which worktree it means by `HEAD`.
+    pub dir: Option<&'a Path>,
+}

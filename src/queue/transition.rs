@@ -1,0 +1,295 @@
+//! Every move of mail from one folder to another, and the table of those that are allowed.
+//!
+//! The folder is the state. A file is stamped by replacing it where it is, so a crash leaves it
+//! whole in one place. A stamp that a crash leaves in the wrong folder is overwritten later.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+
+use super::error::{Error, Forbidden, Result};
+use super::failed;
+use super::mailbox::Locked;
+use super::work::{Damaged, Item};
+use crate::handoff::text::printable_path;
+use crate::handoff::{Failure, Handoff, Report, WorkerName};
+use crate::store::{Entry, FileKind, Folder, Overwrite, layout, sync_together};
+
+/// What is moved.
+#[derive(Clone, Copy)]
+pub(super) enum Mail<'a> {
+    File(&'a Path),
+    /// Files of one folder, which are claimed together.
+    Files(&'a [PathBuf]),
+    Batch(&'a Path),
+}
+
+/// Why it is moved. That decides how it is stamped.
+pub(super) enum Cause {
+    /// The sender's copy of a send that has reached everyone.
+    Delivered,
+    Claimed {
+        worker: Option<WorkerName>,
+    },
+    Completed {
+        at: Timestamp,
+    },
+    PutBack,
+    TakenBack,
+    /// Refused, undelivered, given up or damaged, as the report says.
+    Failed(Report),
+}
+
+impl Cause {
+    /// The table: the folders that mail may leave for this cause, and the folder that it goes to.
+    fn route(&self) -> (&'static [Folder], Folder) {
+        use Folder::{Completed, Failed, InProcess, New, Outbox, Sent};
+        match self {
+            Self::Delivered => (&[Outbox], Sent),
+            Self::Claimed { .. } => (&[New], InProcess),
+            Self::Completed { .. } => (&[InProcess], Completed),
+            Self::PutBack => (&[InProcess], New),
+            Self::TakenBack => (&[Failed], New),
+            Self::Failed(report) => match report.failure {
+                Failure::GivenUp => (&[New, InProcess], Failed),
+                Failure::Damaged => (&[New, InProcess, Completed], Failed),
+                _ => (&[Outbox], Failed),
+            },
+        }
+    }
+
+    /// Whether the table lets `mail` go into the directory `to`, which is a folder or a batch in one.
+    pub fn allows(&self, mail: Mail, to: &Path) -> bool {
+        let (sources, target) = self.route();
+        let is_batch = matches!(mail, Mail::Batch(_));
+        let may_enter_batch = !is_batch && matches!(self, Self::Claimed { .. } | Self::Completed { .. });
+        let is_right_target = to == target.path() || may_enter_batch && Entry::of(to) == Entry::Batch(target);
+        let is_right_source = |path: &PathBuf| sources.iter().any(|folder| path.starts_with(folder.path()));
+        let is_claim_of_batch = is_batch && matches!(self, Self::Claimed { .. });
+        is_right_target && mail.paths().iter().all(is_right_source) && !is_claim_of_batch
+    }
+}
+
+impl Mail<'_> {
+    fn paths(self) -> Vec<PathBuf> {
+        match self {
+            Self::File(path) | Self::Batch(path) => vec![path.to_owned()],
+            Self::Files(paths) => paths.to_vec(),
+        }
+    }
+}
+
+/// Moves `mail` into the directory `to`, durably. Returns where the first of it now is.
+pub(super) fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cause) -> Result<PathBuf> {
+    let from = mail.paths().into_iter().next().unwrap_or_default();
+    let target = inside(to, &from);
+    if !cause.allows(mail, to) {
+        return Err(Forbidden::NoSuchMove { from, to: target }.into());
+    }
+    let now = locked.mailbox.clock().now();
+    match (cause, mail) {
+        (Cause::Delivered, _) => file_as_sent(locked, &from, &target)?,
+        (Cause::Claimed { worker }, _) => {
+            stamp_then_move(locked, &mail.paths(), to, |handoff| handoff.mark_claimed(worker.as_ref(), now))?
+        }
+        (Cause::Completed { at }, Mail::Batch(_)) => complete_batch(locked, &from, &target, *at)?,
+        (Cause::Completed { at }, _) => {
+            stamp_then_move(locked, &mail.paths(), to, |handoff| handoff.mark_completed(*at))?
+        }
+        (Cause::PutBack, Mail::Batch(_)) => put_back_batch(locked, &from, &target)?,
+        (Cause::PutBack, _) => move_then_stamp(locked, &from, &target, Handoff::mark_put_back)?,
+        (Cause::TakenBack, _) => take_back(locked, mail, &from, &target)?,
+        (Cause::Failed(report), _) => return Ok(explain_then_move(locked, &from, report)?),
+    }
+    Ok(target)
+}
+
+/// Takes a file that is no handoff out of the queue.
+pub(super) fn quarantine(locked: &mut Locked, Damaged { path, reason }: &Damaged) -> Result<()> {
+    let problem = format!("{} was taken out of the queue: {reason}", printable_path(path));
+    log::warn!("{}: {problem}", locked.mailbox.worktree.display());
+    let cause = Cause::Failed(Report::new(Failure::Damaged, vec![problem]));
+    transition(locked, Mail::File(path), Folder::Failed.path(), &cause).map(drop)
+}
+
+/// Quarantines a damaged file, such as an interrupted copy, if one is at `path`.
+pub(super) fn clear_way_for(locked: &mut Locked, path: &Path) -> Result<()> {
+    match locked.store.load(path)? {
+        Some(Err(reason)) => quarantine(locked, &Damaged { path: path.to_owned(), reason }),
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn repeat_of(path: &Path, original: &Path) -> Damaged {
+    Damaged { path: path.to_owned(), reason: format!("it repeats {}", printable_path(original)) }
+}
+
+fn inside(dir: &Path, path: &Path) -> PathBuf {
+    dir.join(layout::file_name(path))
+}
+
+/// Renames, and takes that into the index. It is durable once the new parent is synced.
+pub(super) fn rename(locked: &mut Locked, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
+    locked.store.rename(from, to, overwrite)?;
+    locked.index().notice(from)?;
+    locked.index().notice(to)
+}
+
+/// As `rename`, for a file that another tool wrote. SwarmForge's tools never sync, so we do on their behalf.
+pub(super) fn rename_durably(locked: &mut Locked, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
+    if locked.store.disk().stat(from)?.kind == FileKind::File {
+        locked.store.sync(from)?;
+    }
+    rename(locked, from, to, overwrite)?;
+    locked.store.sync(layout::parent(to))
+}
+
+fn file_as_sent(locked: &mut Locked, from: &Path, to: &Path) -> io::Result<()> {
+    match rename(locked, from, to, Overwrite::No) {
+        // The send was a repeat, and the first record stands.
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            locked.store.remove_file(from)?;
+            locked.store.sync(Folder::Outbox.path())
+        }
+        renamed => renamed.and_then(|()| locked.store.sync(Folder::Sent.path())),
+    }
+}
+
+fn stamp_then_move(locked: &mut Locked, files: &[PathBuf], to: &Path, mark: impl Fn(&mut Handoff)) -> Result<()> {
+    stamp(locked, files, mark)?;
+    if matches!(Entry::of(to), Entry::Batch(_)) && !locked.store.exists(to)? {
+        locked.store.make_dir_durably(to)?;
+    }
+    for file in files {
+        rename(locked, file, &inside(to, file), Overwrite::No)?;
+    }
+    Ok(locked.store.sync(to)?)
+}
+
+/// The move comes first, because a task that stays in process after a crash must keep its worker.
+fn move_then_stamp(locked: &mut Locked, from: &Path, to: &Path, mark: impl Fn(&mut Handoff)) -> Result<()> {
+    let store = locked.store;
+    let stamped = stamped(locked, &[from.to_owned()], mark)?;
+    let staged = stamped.first().map(|item| store.stage_durably(&item.handoff.render())).transpose()?;
+    rename(locked, from, to, Overwrite::No)?;
+    staged.map(|staged| staged.place(to, Overwrite::Yes)).transpose()?;
+    Ok(store.sync(layout::parent(to))?)
+}
+
+fn explain_then_move(locked: &mut Locked, from: &Path, report: &Report) -> io::Result<PathBuf> {
+    let to = failed::make_room(locked, &layout::draft_name(layout::file_name(from)))?;
+    failed::explain(locked.store, &to, report)?;
+    rename(locked, from, &to, Overwrite::No)?;
+    locked.store.sync(Folder::Failed.path())?;
+    Ok(to)
+}
+
+/// One rename completes them all, unless SwarmForge's script has begun to complete the batch file by file.
+fn complete_batch(locked: &mut Locked, from: &Path, to: &Path, at: Timestamp) -> Result<()> {
+    let files = locked.store.files_in(from)?;
+    if locked.store.list(to)?.is_empty() {
+        stamp(locked, &files, |handoff| handoff.mark_completed(at))?;
+        locked.store.sync(from)?;
+        rename(locked, from, to, Overwrite::Yes)?;
+        return Ok(locked.store.sync(Folder::Completed.path())?);
+    }
+    for file in files {
+        match locked.store.exists(&inside(to, &file))? {
+            true => quarantine(locked, &repeat_of(&file, &inside(to, &file)))?,
+            false => stamp_then_move(locked, &[file], to, |handoff| handoff.mark_completed(at))?,
+        }
+    }
+    Ok(remove_batch(locked, from)?)
+}
+
+/// The directory's rename is the commit: whoever finds a batch in `inbox/new/` dissolves it.
+fn put_back_batch(locked: &mut Locked, from: &Path, to: &Path) -> Result<()> {
+    for file in locked.store.files_in(from)? {
+        let target = inside(Folder::New.path(), &file);
+        if locked.store.exists(&target)? {
+            return Err(Forbidden::NameTaken(target).into());
+        }
+    }
+    rename(locked, from, to, Overwrite::Yes)?;
+    dissolve(locked, to)
+}
+
+/// Finishes putting back a batch that is in `inbox/new/`.
+pub(super) fn dissolve(locked: &mut Locked, batch: &Path) -> Result<()> {
+    // The batch must be in `inbox/new/` for good before its files lose their claim.
+    locked.store.sync(Folder::New.path())?;
+    let files = locked.store.files_in(batch)?;
+    stamp(locked, &files, Handoff::mark_put_back_once)?;
+    for file in files {
+        let target = inside(Folder::New.path(), &file);
+        match locked.store.exists(&target)? {
+            true => quarantine(locked, &repeat_of(&file, &target))?,
+            false => rename(locked, &file, &target, Overwrite::No)?,
+        }
+    }
+    // SwarmForge's scripts would not look for mail in a batch there.
+    locked.store.sync(Folder::New.path())?;
+    Ok(remove_batch(locked, batch)?)
+}
+
+/// Removes a batch whose mail has left. If other files keep it there, it is ignored as empty.
+pub(super) fn remove_batch(locked: &mut Locked, batch: &Path) -> io::Result<()> {
+    match locked.store.remove_dir(batch) {
+        Err(error) if matches!(error.kind(), io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::NotFound) => Ok(()),
+        removed => removed.and_then(|()| locked.index().notice(batch)),
+    }
+}
+
+fn take_back(locked: &mut Locked, mail: Mail, from: &Path, to: &Path) -> Result<()> {
+    let is_batch = matches!(mail, Mail::Batch(_));
+    let files = if is_batch { locked.store.files_in(from)? } else { vec![from.to_owned()] };
+    for file in &files {
+        let not_received = || Forbidden::NotReceived(file.clone());
+        let handoff = locked.store.load(file)?.ok_or(Error::Vanished(file.clone()))?.map_err(|_| not_received())?;
+        let role = locked.roles.addressee(&handoff).ok_or_else(not_received)?.clone();
+        if let Some(held) = locked.index().held(handoff.id(), &role, layout::file_name(file), Some(file))? {
+            return Err(Forbidden::NameTaken(held.path).into());
+        }
+    }
+    // Anyone may have edited it in `failed/`, without a sync.
+    files.iter().try_for_each(|file| locked.store.sync(file))?;
+    match is_batch {
+        true => put_back_batch(locked, from, to)?,
+        false => move_then_stamp(locked, from, to, Handoff::mark_put_back_once)?,
+    }
+    Ok(failed::drop_error_if_orphaned(locked.store, from)?)
+}
+
+/// Replaces each file with its stamped text. The renames are durable once their directory is synced.
+fn stamp(locked: &Locked, files: &[PathBuf], mark: impl Fn(&mut Handoff)) -> Result<()> {
+    /// Each sync that is under way holds a descriptor.
+    const SYNCS_AT_ONCE: usize = 64;
+    let items = stamped(locked, files, mark)?;
+    let staged = items.iter().map(|item| locked.store.stage(&item.handoff.render())).collect::<io::Result<Vec<_>>>()?;
+    for group in staged.chunks(SYNCS_AT_ONCE) {
+        let targets: Vec<_> = group.iter().map(|file| file.sync_target()).collect();
+        sync_together(&targets).into_iter().collect::<io::Result<()>>()?;
+    }
+    for (file, item) in staged.into_iter().zip(items) {
+        // In a plain directory, `mv` may have taken the file during the sync. It must not come back.
+        if !locked.store.exists(&item.path)? {
+            return Err(Error::Vanished(item.path));
+        }
+        file.place(&item.path, Overwrite::Yes)?;
+    }
+    Ok(())
+}
+
+/// The files that `mark` changes, as they will be. One that is no handoff moves as it is.
+fn stamped(locked: &Locked, files: &[PathBuf], mark: impl Fn(&mut Handoff)) -> Result<Vec<Item>> {
+    let mut items = Vec::new();
+    for path in files {
+        if let Ok(before) = locked.store.load(path)?.ok_or_else(|| Error::Vanished(path.clone()))? {
+            let mut handoff = before.clone();
+            mark(&mut handoff);
+            items.extend((handoff != before).then(|| Item { path: path.clone(), handoff }));
+        }
+    }
+    Ok(items)
+}

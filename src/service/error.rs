@@ -1,0 +1,110 @@
+//! Why the service did not do what it was asked.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::values::Refusal;
+use crate::handoff::text::{printable_path, quoted};
+use crate::queue::{self, Mailbox, RefusalCause};
+
+/// Why a call failed. Except after [`Error::AnswerLost`], it has had no effect on anybody's mail.
+#[derive(Debug, thiserror::Error, Serialize, Deserialize)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message says what its fields are")]
+pub enum Error {
+    /// The project, its roles or its settings cannot be used.
+    #[error(transparent)]
+    #[serde(skip)]
+    Project(Box<dyn std::error::Error + Send + Sync>),
+    /// The directory is in no role's worktree.
+    #[error("this worktree belongs to no role; set SWARMFORGE_ROLE")]
+    #[non_exhaustive]
+    NoRole { dir: PathBuf },
+    /// Several roles share the worktree, and the caller did not say which it is.
+    #[error("this worktree is shared by {}", roles.join(", "))]
+    #[non_exhaustive]
+    RoleRequired { roles: Vec<String> },
+    /// The draft is wrong.
+    #[error("{}: {}", printable_path(&.0.path), .0.report.summary())]
+    Invalid(Refusal),
+    /// The draft is right, but none of its recipients could be reached.
+    #[error("{}: {}", printable_path(&.0.path), .0.report.summary())]
+    Unreachable(Refusal),
+    /// The reader has no work to end.
+    #[error("nothing is in process")]
+    #[non_exhaustive]
+    NothingInProcess { takes_batches: bool },
+    /// The reader's work is not the one that was named.
+    #[error("{} is not the id of work in process", quoted(named))]
+    #[non_exhaustive]
+    NotCurrent { named: String, current: PathBuf, takes_batches: bool },
+    /// The reader has several tasks in process.
+    #[error("several are in process; move all but one to inbox/new/ or inbox/completed/")]
+    #[non_exhaustive]
+    Ambiguous { paths: Vec<PathBuf> },
+    /// The rules for mail do not allow it.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    NotAllowed { reason: String },
+    /// Another process has held a mailbox's lock for ten seconds.
+    #[error("{}", queue::Error::Locked(mailbox.clone()))]
+    #[non_exhaustive]
+    Locked { mailbox: PathBuf },
+    /// The file that was to be sent cannot be read.
+    #[error("cannot read {}: {cause}", printable_path(file))]
+    #[non_exhaustive]
+    Unreadable { file: PathBuf, cause: String },
+    /// The disk has failed or is full.
+    #[error("{}: {cause}", printable_path(mailbox))]
+    #[non_exhaustive]
+    Disk { mailbox: PathBuf, cause: String },
+    /// The daemon is suspended or stuck, and did not take the call.
+    #[error(
+        "the mount at {} does not answer ({cause}), so nothing was done; run `handoff-fs status`",
+        printable_path(mailbox)
+    )]
+    #[non_exhaustive]
+    NoAnswer { mailbox: PathBuf, cause: String },
+    /// The daemon ended during the call, and the mailbox does not tell whether the call took effect.
+    #[error("the daemon ended before it answered; look in {} to see what was done", printable_path(mailbox))]
+    #[non_exhaustive]
+    AnswerLost { mailbox: PathBuf },
+    /// The running daemon is of an earlier release, and does not know this call.
+    #[error("the running daemon is too old for this; run `handoff-fs unmount`, then `handoff-fs mount`")]
+    OlderDaemon,
+    /// A wait for something to print has ended, because nobody could read it.
+    #[error("nobody reads this command's output any more, so nothing was claimed")]
+    Unheard,
+}
+
+impl Error {
+    pub(crate) fn project(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Project(cause.into())
+    }
+
+    pub(crate) fn disk(mailbox: &Mailbox, cause: impl Display) -> Self {
+        Self::Disk { mailbox: mailbox.path(), cause: cause.to_string() }
+    }
+
+    pub(crate) fn unreadable(file: &Path, cause: impl Display) -> Self {
+        Self::Unreadable { file: file.to_string_lossy().into_owned().into(), cause: cause.to_string() }
+    }
+
+    /// An error of the queue, as the caller of `mailbox` should hear it.
+    pub(crate) fn of_queue(mailbox: &Mailbox, error: queue::Error) -> Self {
+        match error {
+            queue::Error::Disk(cause) => Self::disk(mailbox, cause),
+            queue::Error::Locked(mailbox) => Self::Locked { mailbox },
+            queue::Error::Forbidden(_) | queue::Error::Vanished(_) => Self::NotAllowed { reason: error.to_string() },
+            queue::Error::Refused(queue::Refusal { path, report, cause }) => {
+                let refusal = Refusal { path: mailbox.absolute(&path), report };
+                match cause {
+                    RefusalCause::Invalid | RefusalCause::TooLarge => Self::Invalid(refusal),
+                    RefusalCause::Unreachable => Self::Unreachable(refusal),
+                }
+            }
+        }
+    }
+}

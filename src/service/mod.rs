@@ -1,0 +1,21 @@
+//! What an agent can ask of its mailbox. It returns values and typed errors, and prints nothing.
+//!
+//! `Service` does the work, in the daemon for a mount and in the caller's own process otherwise.
+//! `Agent` finds out which of those applies, and asks.
+
+#![cfg_attr(not(feature = "fuse"), allow(dead_code, reason = "some of this serves only a mount"))]
+
+mod agent;
+mod draft_file;
+mod error;
+pub mod format1;
+mod link;
+mod mailbox_service;
+pub mod request;
+mod values;
+
+pub use agent::Agent;
+pub use draft_file::DraftFile;
+pub use error::Error;
+pub use mailbox_service::Service;
+pub use values::{Completed, Idle, Message, Next, Refusal, Sent, UnsentDraft, Work};

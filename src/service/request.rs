@@ -1,0 +1,101 @@
+//! One call on the service, in a form that can cross into the daemon through a mount's control file.
+//!
+//! The caller writes a line of JSON and then any draft's text. It reads one line of JSON from the same handle.
+
+use std::ffi::OsString;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::values::{Completed, Next, Sent};
+use crate::handoff::{RoleName, WorkerName};
+use crate::queue::Patience;
+
+/// Where commands reach the daemon, even from a sandbox that allows only the worktree's files.
+pub const CONTROL_FILE: &str = ".control";
+
+/// A daemon refuses what it does not know, rather than do part of it. So a field that is added later must
+/// have a default, and be left out when it has that value.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Request {
+    pub caller: Caller,
+    pub call: Call,
+    /// It is stamped on whatever the call changes, so that a repeat can find that again.
+    pub asked_at: Timestamp,
+    /// An earlier try may have taken effect, though its answer never came.
+    pub is_repeat: bool,
+    /// The caller has waited long enough for locks.
+    pub is_last_try: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Caller {
+    pub role: Option<RoleName>,
+    pub worker: Option<WorkerName>,
+    /// The directory that it works in.
+    pub dir: Option<OsString>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum Call {
+    Send {
+        name: OsString,
+        #[serde(skip)]
+        text: Vec<u8>,
+    },
+    /// Send the file that has this path in the caller's mailbox.
+    SendFile {
+        path: OsString,
+    },
+    Next,
+    /// As `Next`, but a mount holds the answer back until there is work.
+    Wait {
+        is_for_stdout: bool,
+    },
+    Done {
+        only: Option<String>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Sent(Sent),
+    Next(Next),
+    Completed(Completed),
+}
+
+impl Request {
+    pub fn new(caller: Caller, call: Call, asked_at: Timestamp) -> Self {
+        Self { caller, call, asked_at, is_repeat: false, is_last_try: false }
+    }
+
+    /// The caller does the waiting for locks. If the daemon did, suspending it then would hang the caller.
+    pub fn patience(&self) -> Patience {
+        if self.is_last_try { Patience::LastTry } else { Patience::Brief }
+    }
+
+    pub fn encode(&self) -> serde_json::Result<Vec<u8>> {
+        join(self, if let Call::Send { text, .. } = &self.call { text } else { &[] })
+    }
+
+    pub fn decode(bytes: &[u8]) -> serde_json::Result<Self> {
+        let (mut request, rest): (Self, &[u8]) = split(bytes)?;
+        if let Call::Send { text, .. } = &mut request.call {
+            *text = rest.to_vec();
+        }
+        Ok(request)
+    }
+}
+
+/// A line of JSON, and then `text` as it is.
+pub fn join(head: &impl Serialize, text: &[u8]) -> serde_json::Result<Vec<u8>> {
+    Ok([&serde_json::to_vec(head)?, b"\n".as_slice(), text].concat())
+}
+
+pub(super) fn split<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<(T, &'a [u8])> {
+    let mut parts = bytes.splitn(2, |&byte| byte == b'\n');
+    Ok((serde_json::from_slice(parts.next().unwrap_or_default())?, parts.next().unwrap_or_default()))
+}

@@ -1,0 +1,174 @@
+//! What a path in a store means. A path is classified here, once, and the rest of the code matches on the result.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use super::layout::{self, Folder};
+use crate::handoff::name;
+
+/// What the name and the place of a path say that it is. The disk is not asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Entry {
+    /// The store itself, or one of the directories that it always has.
+    StandardDir,
+    /// A lasting name directly in `outbox/`. Putting a file there sends it.
+    Draft,
+    /// The same, but named `*.handoff`, as a send is between its commit and its delivery.
+    Outgoing,
+    /// A draft that has been taken from its name in a plain outbox, and is being sent.
+    Taken,
+    /// Any other file of our own. The mount shows neither this nor `Taken`.
+    Private,
+    /// A `*.handoff` in any folder but the outbox.
+    Mail {
+        folder: Folder,
+        in_batch: bool,
+    },
+    /// A `*.handoff` elsewhere under `sent/` or `inbox/`.
+    StrayMail,
+    /// The name of a batch, if a directory has it.
+    Batch(Folder),
+    /// A file in `failed/` that is neither a `*.handoff` nor an `.error`.
+    FailedDraft,
+    /// The temporary file, among mail, with which SwarmForge's scripts change a header.
+    Restamp,
+    SequenceLock,
+    /// Anything else under `sent/` or `inbox/`.
+    AmongMail,
+    /// Anything else.
+    Plain,
+}
+
+impl Entry {
+    pub fn of(path: &Path) -> Self {
+        let (dir, name) = (layout::parent(path), layout::file_name(path));
+        if name.is_empty() || layout::STANDARD_DIRS.iter().any(|standard| path == Path::new(standard)) {
+            return Self::StandardDir;
+        }
+        let is_handoff = name::is_handoff(name);
+        let is_among_mail = path.starts_with(Folder::Sent.path()) || path.starts_with(layout::INBOX);
+        let is_private = layout::is_private(name);
+        match Folder::at(dir) {
+            Some(Folder::Outbox) if is_private => Self::Taken,
+            _ if is_private => Self::Private,
+            Some(Folder::Outbox) if is_temporary(name) => Self::Plain,
+            Some(Folder::Outbox) if is_handoff => Self::Outgoing,
+            Some(Folder::Outbox) => Self::Draft,
+            Some(folder) if is_handoff => Self::Mail { folder, in_batch: false },
+            Some(Folder::Failed) if layout::subject_of_error(name).is_some() => Self::Plain,
+            Some(folder) if folder != Folder::Sent && name::is_batch(name) => Self::Batch(folder),
+            Some(Folder::Failed) => Self::FailedDraft,
+            None if is_handoff => match Self::of(dir) {
+                Self::Batch(folder) => Self::Mail { folder, in_batch: true },
+                _ if is_among_mail => Self::StrayMail,
+                _ => Self::Plain,
+            },
+            _ if is_among_mail && name.as_bytes().starts_with(b".headers.") => Self::Restamp,
+            _ if is_among_mail => Self::AmongMail,
+            _ if path == Path::new(layout::SEQUENCE_LOCK) => Self::SequenceLock,
+            _ => Self::Plain,
+        }
+    }
+
+    /// Whether a file that is put here is a send.
+    pub fn is_send(self) -> bool {
+        matches!(self, Self::Draft | Self::Outgoing)
+    }
+
+    /// Whether another tool may put a new handoff here.
+    pub fn is_arrival(self) -> bool {
+        self == Self::Mail { folder: Folder::New, in_batch: false }
+    }
+
+    /// Whether this is mail that may not be written to or deleted. What is in `failed/` may be.
+    pub fn is_protected(self) -> bool {
+        match self {
+            Self::Mail { folder, .. } => folder != Folder::Failed,
+            other => other == Self::StrayMail,
+        }
+    }
+
+    /// Whether this is under `sent/` or `inbox/`, where any directory may have mail in it.
+    pub fn is_among_mail(self) -> bool {
+        match self {
+            Self::Mail { folder, .. } | Self::Batch(folder) => folder != Folder::Failed,
+            other => matches!(other, Self::StrayMail | Self::Restamp | Self::AmongMail),
+        }
+    }
+}
+
+/// The names under which editors and agent tools keep a text that is unfinished, or an earlier one.
+pub fn is_temporary(name: &OsStr) -> bool {
+    /// Of Emacs, Vim, nano, Kate, Chromium, JetBrains, `sed -i.bak`, `patch` and others.
+    const ENDINGS: [&str; 16] = [
+        "~",
+        ".tmp",
+        ".swp",
+        ".swo",
+        ".swx",
+        ".bak",
+        ".backup",
+        ".orig",
+        ".rej",
+        ".save",
+        ".autosave",
+        ".kate-swp",
+        ".crswap",
+        "___jb_tmp___",
+        "___jb_old___",
+        layout::ERROR_SUFFIX,
+    ];
+    // A role may be called `build.tmp`, and the names of its mail are no less lasting for that.
+    if name::is_sealed(name) {
+        return false;
+    }
+    let name = name.to_string_lossy();
+    let is_emacs_autosave = name.starts_with('#') && name.ends_with('#');
+    let is_nano_rescue = name.trim_end_matches(|c: char| c.is_ascii_digit()).ends_with(".save.");
+    name.starts_with('.')
+        || name.contains(".tmp.")
+        || is_emacs_autosave
+        || is_nano_rescue
+        || ENDINGS.iter().any(|ending| name.ends_with(ending))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_lasting_names_directly_in_the_outbox_are_sends() {
+        let sealed = "50_20260615T140531Z_000001_from_a_to_build.tmp.handoff";
+        for name in ["d", "x.handoff", "a b.txt", "sed3xYz", "tmpfile", "a.tmpl", "#12", "bak", sealed] {
+            assert!(Entry::of(&Folder::Outbox.join(name)).is_send(), "{name}");
+        }
+        let of_tools = [".d", "d.tmp", "d.error", "d.tmp.12.ab", "tmp", "tmp/d", &format!("{sealed}.tmp")];
+        let of_editors = ["d~", "d.~2~", "#d#", ".#d", "d.swp", "d.bak", "d.orig", "d.save", "d.save.3"];
+        for name in of_tools.into_iter().chain(of_editors) {
+            assert!(!Entry::of(&Folder::Outbox.join(name)).is_send(), "{name}");
+        }
+    }
+
+    #[test]
+    fn each_path_has_one_meaning() {
+        for (path, entry) in [
+            ("", Entry::StandardDir),
+            ("inbox/new", Entry::StandardDir),
+            ("outbox/.handoff-fs-d", Entry::Taken),
+            ("outbox/tmp/.handoff-fs-1", Entry::Private),
+            ("outbox/tmp/x.handoff", Entry::Plain),
+            ("sent/x.handoff", Entry::Mail { folder: Folder::Sent, in_batch: false }),
+            ("sent/batch_1/x.handoff", Entry::StrayMail),
+            ("inbox/in_process/batch_1", Entry::Batch(Folder::InProcess)),
+            ("inbox/in_process/batch_1/x.handoff", Entry::Mail { folder: Folder::InProcess, in_batch: true }),
+            ("inbox/in_process/batch_1/.headers.7", Entry::Restamp),
+            ("inbox/new/message.md", Entry::AmongMail),
+            ("failed/d", Entry::FailedDraft),
+            ("failed/batch_1.error", Entry::Plain),
+            ("sequence.lock", Entry::SequenceLock),
+        ] {
+            assert_eq!(Entry::of(Path::new(path)), entry, "{path}");
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The time. It is passed to whatever needs it, so that a test can let an hour go by at once.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+#[derive(Clone, Debug, Default)]
+pub struct Clock {
+    /// How far a test has moved the clock ahead of the real one.
+    skipped: Option<Arc<Mutex<Duration>>>,
+}
+
+impl Clock {
+    pub fn system() -> Self {
+        Self::default()
+    }
+
+    /// A clock on which `sleep` returns at once, having moved the time on.
+    #[cfg(test)]
+    pub fn for_test() -> Self {
+        Self { skipped: Some(Arc::default()) }
+    }
+
+    fn skipped(&self) -> Duration {
+        self.skipped.as_ref().map_or(Duration::ZERO, |skipped| *skipped.lock())
+    }
+
+    /// The time of day, for stamps. It can step back.
+    pub fn now(&self) -> Timestamp {
+        Timestamp::try_from(self.file_time()).unwrap_or_default()
+    }
+
+    /// The time of day, in the form that files have it.
+    pub fn file_time(&self) -> SystemTime {
+        SystemTime::now() + self.skipped()
+    }
+
+    /// A time for measuring spans. It never steps back, and stands still while the machine is asleep.
+    pub fn instant(&self) -> Instant {
+        Instant::now() + self.skipped()
+    }
+
+    pub fn since(&self, start: Instant) -> Duration {
+        self.instant().saturating_duration_since(start)
+    }
+
+    /// How far `time` is from now. If the clock has stepped back, a file from before the step is not fresh either.
+    pub fn age_of(&self, time: SystemTime) -> Duration {
+        self.file_time().duration_since(time).unwrap_or_else(|ahead| ahead.duration())
+    }
+
+    pub fn sleep(&self, span: Duration) {
+        match &self.skipped {
+            Some(skipped) => *skipped.lock() += span,
+            None => std::thread::sleep(span),
+        }
+    }
+
+    /// Pauses between tries of something begun at `start`: briefly at first, and at most for `longest`.
+    pub fn back_off(&self, start: Instant, longest: Duration) {
+        self.sleep((self.since(start) / 4).clamp(Duration::from_micros(100), longest));
+    }
+}

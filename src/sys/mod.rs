@@ -1,0 +1,15 @@
+//! What we ask of the operating system beyond plain POSIX files. Every call that only Linux has is here.
+
+pub mod child;
+mod clock;
+pub mod files;
+pub mod mounts;
+pub mod process;
+pub mod socket;
+mod thread;
+pub mod wait;
+pub mod watch;
+
+pub use clock::Clock;
+#[cfg_attr(not(feature = "fuse"), allow(unused_imports, reason = "only a mount has callers"))]
+pub use thread::{Opener, Thread};

@@ -1,0 +1,130 @@
+//! What `/proc` says of the thread that has made a call on a mount.
+//!
+//! Nothing here may `stat` or open a descriptor of that thread which could be on the mount. The call
+//! would come back to the daemon, which would wait for itself.
+
+#![cfg_attr(not(feature = "fuse"), allow(dead_code, reason = "only a mount has callers"))]
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+use super::wait::has_no_reader;
+
+/// A thread's id. It is 0 for one in a pid namespace that we cannot see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Thread(pub u32);
+
+/// Who opened a draft.
+///
+/// The kernel reports every close of every duplicate descriptor, and marks none as the last. It
+/// reports the final release too late, when the writer has gone on. So we look at what the closer still holds.
+#[derive(Clone, Copy, Debug)]
+pub struct Opener {
+    thread: Thread,
+    process: Option<Pid>,
+}
+
+impl Opener {
+    pub fn new(thread: Thread) -> Self {
+        Self { thread, process: thread.process() }
+    }
+
+    /// Whether `closer` belongs to this process, and that has no descriptor left for writing to any of `inodes`.
+    /// Where `/proc` cannot tell, the answer is no, since a draft that is sent early loses the rest of its text.
+    pub fn has_let_go(self, closer: Thread, inodes: [u64; 2]) -> bool {
+        // Node.js opens, writes and closes one file on three threads.
+        let is_opener = self.process.is_some() && (closer == self.thread || closer.process() == self.process);
+        is_opener && closer.can_write_to(inodes).map_or_else(|_| closer.is_exiting(), |can_write| !can_write)
+    }
+}
+
+impl Thread {
+    fn file(self, name: &str) -> io::Result<PathBuf> {
+        // A `/proc` of another pid namespace would answer for the wrong thread.
+        static IS_OURS: OnceLock<bool> = OnceLock::new();
+        let is_ours = || fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
+        if self.0 == 0 || !IS_OURS.get_or_init(is_ours) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        Ok(format!("/proc/{}/{name}", self.0).into())
+    }
+
+    fn process(self) -> Option<Pid> {
+        let status = read_start(&self.file("status").ok()?).ok()?;
+        Pid::from_raw(field(&status, "Tgid:")?.parse().ok()?)
+    }
+
+    pub fn working_dir(self) -> Option<PathBuf> {
+        fs::read_link(self.file("cwd").ok()?).ok()
+    }
+
+    fn can_write_to(self, inodes: [u64; 2]) -> io::Result<bool> {
+        for descriptor in fs::read_dir(self.file("fdinfo")?)? {
+            let info = match read_start(&descriptor?.path()) {
+                // Another thread has just closed it.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                info => info?,
+            };
+            let inode: Option<u64> = field(&info, "ino:").and_then(|number| number.parse().ok());
+            let flags = field(&info, "flags:").and_then(|flags| i32::from_str_radix(flags, 8).ok());
+            let (inode, flags) = inode.zip(flags).ok_or(io::ErrorKind::Unsupported)?;
+            if inodes.contains(&inode) && flags & libc::O_ACCMODE != libc::O_RDONLY {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Such a thread writes no more, though its descriptors may have become unreadable to us.
+    fn is_exiting(self) -> bool {
+        const PF_EXITING: u32 = 4;
+        let flags = || -> Option<u32> {
+            let stat = fs::read_to_string(self.file("stat").ok()?).ok()?;
+            stat.rsplit_once(") ")?.1.split(' ').nth(6)?.parse().ok()
+        };
+        flags().is_some_and(|flags| flags & PF_EXITING != 0)
+    }
+
+    /// Whether a signal waits for which the program has a handler. Ctrl-Z and the freezer have none.
+    pub fn has_signal_to_handle(self) -> bool {
+        let Ok(status) = self.file("status").and_then(fs::read_to_string) else { return false };
+        let mask = |name: &str| field(&status, name).and_then(|mask| u128::from_str_radix(mask, 16).ok()).unwrap_or(0);
+        (mask("SigPnd:") | mask("ShdPnd:")) & mask("SigCgt:") & !mask("SigBlk:") != 0
+    }
+
+    /// Whether the thread has ended, or nobody can read its standard output. Where we cannot tell, the answer is no.
+    pub fn is_unheard(self) -> bool {
+        let (Ok(output), Ok(status)) = (self.file("fd/1"), self.file("status")) else { return false };
+        let Ok(target) = fs::read_link(&output) else { return !status.exists() };
+        match target.to_string_lossy() {
+            name if name.starts_with("/dev/pts/") => name.ends_with(" (deleted)"),
+            name if name.starts_with("pipe:") => {
+                File::options().write(true).custom_flags(libc::O_NONBLOCK).open(output).is_ok_and(has_no_reader)
+            }
+            // A socket cannot be opened by name. Borrowing it needs the right to trace the process.
+            name if name.starts_with("socket:") => self
+                .process()
+                .and_then(|pid| {
+                    pidfd_getfd(pidfd_open(pid, PidfdFlags::empty()).ok()?, 1, PidfdGetfdFlags::empty()).ok()
+                })
+                .is_some_and(has_no_reader),
+            _ => false,
+        }
+    }
+}
+
+/// The fields that we need are in the first lines, and this is on the path of every send.
+fn read_start(path: &Path) -> io::Result<String> {
+    let mut bytes = [0; 256];
+    let len = File::open(path)?.read(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes[..len]).into_owned())
+}
+
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim)
+}

@@ -1,0 +1,225 @@
+//! Running calls on a view one at a time, without letting one that has to wait hold up the others.
+//!
+//! Such a call changes nothing. It is parked, and made again by a second thread when it may succeed.
+//! An answer is given while the view is still locked, so that an unmount never comes between a change and its answer.
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::backing::Backing;
+use super::call::{Attempt, RequestId};
+use super::error::{Error, Later, Result};
+use super::open_files::OpenFiles;
+use super::tree::Tree;
+use super::waiters::Waiters;
+use super::writing::must_wait;
+use crate::queue::Patience;
+use crate::sys::Thread;
+
+/// How often a call is tried that waits for a lock.
+const SOON: Duration = Duration::from_millis(20);
+
+/// All the state of one mount.
+pub struct View {
+    pub tree: Tree,
+    pub files: OpenFiles,
+}
+
+impl View {
+    fn new(backing: Backing) -> Self {
+        Self { files: OpenFiles::new(Waiters::new(backing.mailbox.clone())), tree: Tree::new(backing) }
+    }
+
+    /// A panic fails that call alone.
+    fn run<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        catch_unwind(AssertUnwindSafe(|| call(self))).unwrap_or(Err(Error::Panicked))
+    }
+}
+
+/// Tries a call, or with no view, turns it away. Returns what it waits for, unless it has been answered.
+type Retry = Box<dyn FnMut(Option<&mut View>, Attempt) -> Option<Later> + Send>;
+
+struct Parked {
+    retry: Retry,
+    thread: Thread,
+    is_interrupted: bool,
+    /// Since when it has been waiting for locks.
+    locked_out_since: Option<Instant>,
+    due: Due,
+}
+
+#[derive(Clone, Copy)]
+enum Due {
+    At(Instant),
+    /// When the mailbox's version is no longer this.
+    AfterVersion(u64),
+}
+
+impl Due {
+    fn time(self) -> Option<Instant> {
+        if let Self::At(time) = self { Some(time) } else { None }
+    }
+}
+
+struct State {
+    /// `None` once the mount has ended.
+    view: Option<View>,
+    /// The longest waiting comes first.
+    parked: BTreeMap<RequestId, Parked>,
+    /// When the second thread next wakes by itself, if there is one.
+    second_thread: Option<Option<Instant>>,
+}
+
+impl State {
+    /// Ends the waiters' turns whose time is up. Returns when the next one ends.
+    fn expire_turns(&mut self) -> Option<Instant> {
+        self.view.as_mut()?.files.waiters.expire_turns()
+    }
+}
+
+#[derive(Clone)]
+pub struct Dispatcher {
+    state: Arc<Mutex<State>>,
+    backing: Backing,
+}
+
+impl Dispatcher {
+    pub fn new(backing: Backing) -> Self {
+        let view = Some(View::new(backing.clone()));
+        let state = State { view, parked: BTreeMap::new(), second_thread: None };
+        Self { state: Arc::new(Mutex::new(state)), backing }
+    }
+
+    pub fn backing(&self) -> &Backing {
+        &self.backing
+    }
+
+    /// Makes a call that never waits.
+    pub fn at_once<T>(&self, call: impl FnOnce(&mut View) -> Result<T>, answer: impl FnOnce(Result<T>)) {
+        let state = &mut *self.state.lock();
+        answer(state.view.as_mut().map_or(Err(Error::Closed), |view| view.run(call)));
+    }
+
+    /// Makes a call as often as it takes. `answer` is called once, perhaps later and by another thread.
+    pub fn serve<T>(
+        &self,
+        (request, thread): (RequestId, Thread),
+        mut call: impl FnMut(&mut View, Attempt) -> Result<T> + Send + 'static,
+        answer: impl FnOnce(Result<T>) + Send + 'static,
+    ) {
+        let mut answer = Some(answer);
+        let retry: Retry = Box::new(move |view, attempt| {
+            match view.map_or(Err(Error::Closed), |view| view.run(|view| call(view, attempt))) {
+                Err(Error::Later(later)) => return Some(later),
+                Err(error) if must_wait(&error, attempt.patience) => return Some(Later::Soon),
+                result => answer.take().map(|answer| answer(result)),
+            };
+            None
+        });
+        let state = &mut *self.state.lock();
+        let parked = Parked { retry, thread, is_interrupted: false, locked_out_since: None, due: Due::AfterVersion(0) };
+        self.attempt(state, request, parked);
+        self.keep_time(state);
+    }
+
+    /// Tells a parked call that its process has been signalled.
+    pub fn interrupt(&self, request: RequestId) {
+        let state = &mut *self.state.lock();
+        if let Some(parked) = state.parked.remove(&request) {
+            self.attempt(state, request, Parked { is_interrupted: true, ..parked });
+            self.keep_time(state);
+        }
+    }
+
+    /// Ends service: parked calls are turned away, and what open drafts hold goes to `failed/`.
+    pub fn close(&self) {
+        let state = &mut *self.state.lock();
+        if let Some(mut view) = state.view.take() {
+            view.files.drafts.abandon_all(&view.tree);
+        }
+        for (request, parked) in std::mem::take(&mut state.parked) {
+            self.attempt(state, request, parked);
+        }
+    }
+
+    fn attempt(&self, state: &mut State, request: RequestId, mut parked: Parked) {
+        let (clock, version) = (self.backing.clock(), self.backing.mailbox.version());
+        let patience = Patience::after(parked.locked_out_since.map_or(Duration::ZERO, |since| clock.since(since)));
+        let attempt = Attempt { request, thread: parked.thread, patience, is_interrupted: parked.is_interrupted };
+        let (now, later) = (clock.instant(), (parked.retry)(state.view.as_mut(), attempt));
+        (parked.due, parked.locked_out_since) = match later {
+            Some(Later::Soon) => (Due::At(clock.instant() + SOON), parked.locked_out_since.or(Some(now))),
+            Some(Later::Mail) => (Due::AfterVersion(version), None),
+            None => return state.view.iter_mut().for_each(|view| view.files.waiters.end_wait(request)),
+        };
+        self.wake_second_thread_by(state, parked.due.time());
+        state.parked.insert(request, parked);
+    }
+
+    /// Makes sure that the second thread wakes for whatever the last call has set a time for.
+    fn keep_time(&self, state: &mut State) {
+        if let Some(due) = state.expire_turns() {
+            self.wake_second_thread_by(state, Some(due));
+        }
+    }
+
+    /// Makes sure that there is a second thread, and that it does not sleep past `time`.
+    fn wake_second_thread_by(&self, state: &mut State, time: Option<Instant>) {
+        if let Some(wakes) = &mut state.second_thread {
+            if time.is_some_and(|time| wakes.is_none_or(|wakes| wakes > time)) {
+                *wakes = time;
+                self.backing.queue.changes().raise();
+            }
+            return;
+        }
+        state.second_thread = Some(time);
+        let dispatcher = self.clone();
+        if let Err(error) = thread::Builder::new().name("parked".to_owned()).spawn(move || dispatcher.serve_parked()) {
+            log::error!("waiting calls stay unanswered until the next one comes: {error}");
+            state.second_thread = None;
+        }
+    }
+
+    /// The second thread. It ends when it has nothing left to wait for.
+    /// A delivery cannot release waiters itself: two mounts that send to each other would deadlock.
+    fn serve_parked(&self) {
+        let (changes, clock) = (self.backing.queue.changes(), self.backing.clock());
+        loop {
+            let seen = changes.count();
+            let (version, now) = (self.backing.mailbox.version(), clock.instant());
+            let is_due = |parked: &Parked| match parked.due {
+                Due::At(time) => time <= now,
+                Due::AfterVersion(seen) => seen != version,
+            };
+            let due: Vec<RequestId> = self
+                .state
+                .lock()
+                .parked
+                .iter()
+                .filter(|(_, parked)| is_due(parked))
+                .map(|(&request, _)| request)
+                .collect();
+            // The lock is taken for each, so that new calls get in between.
+            for request in due {
+                let state = &mut *self.state.lock();
+                if let Some(parked) = state.parked.remove(&request) {
+                    self.attempt(state, request, parked);
+                }
+            }
+            let mut state = self.state.lock();
+            let timer = state.expire_turns();
+            let wakes = state.parked.values().filter_map(|parked| parked.due.time()).chain(timer).min();
+            state.second_thread = (wakes.is_some() || !state.parked.is_empty()).then_some(wakes);
+            if state.second_thread.is_none() {
+                return;
+            }
+            drop(state);
+            changes.wait(seen, wakes.map(|time| time.saturating_duration_since(clock.instant())));
+        }
+    }
+}

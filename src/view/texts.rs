@@ -1,0 +1,95 @@
+//! The texts of `README` and `status`.
+
+use std::io;
+
+use jiff::Timestamp;
+
+use crate::handoff::text::{printable, printable_path, span};
+use crate::handoff::{Kind, RoleName};
+use crate::print;
+use crate::queue::{Assignment, Author};
+use crate::service::Service;
+use crate::wake::Troubles;
+
+pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
+    const MOST_TYPE_LINES: usize = 8;
+    let local = mailbox.roles();
+    let (me, at) = (RoleName::join(&local.names, " and "), if local.is_shared() { "@ROLE" } else { "" });
+    let roles = RoleName::join(swarm.project.roles.iter().map(|role| &role.name), ", ");
+    let kinds = &swarm.project.settings.kinds;
+    let sendable = kinds.iter().find(|kind| local.names.iter().any(|role| kind.may_be_sent_by(role)));
+    let example = sendable
+        .map(|kind| swarm.with_rules(mailbox, Author::default(), |rules| rules.example(kind, None)))
+        .unwrap_or_default();
+    let types: Vec<String> = kinds.iter().map(describe).collect();
+    let types: String = types
+        .chunks(types.len().div_ceil(MOST_TYPE_LINES).max(1))
+        .map(|line| format!("  {}\n", line.join("; ")))
+        .collect();
+    let readers = match local.is_shared() {
+        true => "Put your own role for ROLE, and in the `from` of each draft.",
+        false => "Workers that share this inbox each read inbox/next@NAME.",
+    };
+    format!(
+        "\
+The mailbox of {me}. Run these commands in this directory, and git outside it.
+
+SEND by writing a draft into outbox/, in one go and under a new name each time.
+Every save there is a send, so do any editing in outbox/tmp/ and then mv it.
+cat > outbox/draft-1 <<'END'
+{example}END
+`to` is `all`, or roles with commas between: {roles}
+`priority` is 0 to 99, lowest first. After a blank line you may add any text.
+The types, and the headers that each needs (`commit` is HEAD or a commit's id):
+{types}\
+\"Bad message\" or UNSENT means that a send failed: `cat status` says why.
+
+RECEIVE by reading. You get the same work until you finish it, or NO_TASK:
+cat inbox/next{at}      # inbox/wait{at} blocks for work; inbox/peek{at} only looks
+`merge_and_process.sh ROLE COMMIT` in a task asks you to merge that commit.
+
+FINISH by moving the task or batch, whose path is on the first line you read:
+mv inbox/in_process/* inbox/completed/      # with others here, only your own
+Move it to inbox/new/ to put it back, or to failed/ to give up.
+{readers}
+"
+    )
+}
+
+fn describe(kind: &Kind) -> String {
+    let senders = kind.senders.as_ref().map(|senders| format!(" (only from {})", RoleName::join(senders, ", ")));
+    let headers = if kind.headers.is_empty() { "none".to_owned() } else { kind.headers.join(", ") };
+    format!("{}: {headers}{}", kind.name, senders.unwrap_or_default())
+}
+
+pub(super) fn status(service: Service, wake_troubles: &Troubles) -> io::Result<String> {
+    const MOST_LISTED: usize = 5;
+    let (mailbox, wake_troubles) = (service.mailbox, wake_troubles.all());
+    let (assignments, now) = (mailbox.work_in_process()?, mailbox.clock().now());
+    let mut text = String::new();
+    for role in &mailbox.roles().names {
+        text += &format!("ROLE: {role}\n");
+        let own = assignments.iter().filter(|work| work.reader.role == *role);
+        let own: String = own.map(|work| in_process(work, now)).collect();
+        text += if own.is_empty() { "IN_PROCESS: nothing\n" } else { &own };
+        let mut index = mailbox.inspect()?;
+        text += &format!("WAITING: {}\n", index.waiting_count(role)?);
+        let mut last = None;
+        for _ in 0..MOST_LISTED {
+            let Some(name) = index.next_waiting(role, last.as_deref())? else { break };
+            text += &format!("- {}\n", printable_path(&name));
+            last = Some(name);
+        }
+        text.extend(wake_troubles.get(role).map(|trouble| format!("WAKE: {trouble}\n")));
+    }
+    text += &print::unsent(&service.unsent()?);
+    text += &format!("LAST_SEND: {}\n", mailbox.last_send().as_deref().unwrap_or("none since the mount"));
+    text.extend(mailbox.commit_check.found().map(|left_out| format!("WARNING: {left_out}\n")));
+    Ok(text)
+}
+
+fn in_process(work: &Assignment, now: Timestamp) -> String {
+    let age = work.age(now).map(|age| format!(" for {}", span(age))).unwrap_or_default();
+    let worker = work.reader.worker.as_ref().map(|worker| format!(" by {worker}")).unwrap_or_default();
+    format!("IN_PROCESS: {}{worker}{age}: {}\n", printable(&work.summary()), printable_path(&work.path))
+}
