@@ -61,7 +61,9 @@ impl Worktree {
 
 /// Where the `.git` file in `top` points, whether or not anything is there.
 pub(super) fn link_of(top: &Path) -> Option<PathBuf> {
-    let link = fs::read_to_string(top.join(".git")).ok()?;
+    // A `.git` directory must not even be opened: closing it again would drop the daemon's lock on it.
+    let file = Some(top.join(".git")).filter(|file| file.is_file())?;
+    let link = fs::read_to_string(file).ok()?;
     Some(top.join(link.strip_prefix("gitdir:")?.trim()))
 }
 

@@ -9,7 +9,7 @@ use super::mailbox::{Locked, Mailbox, Patience};
 use super::send_log::Unfiled;
 use crate::handoff::{MAX_DRAFT_BYTES, Report};
 use crate::store::layout::{self, error_path};
-use crate::store::{Folder, Overwrite, Store, if_present};
+use crate::store::{Folder, Overwrite, Store};
 
 /// Stores a text that was not sent. Returns its path in `failed/`.
 pub(super) fn file_text(locked: &mut Locked, name: &OsStr, text: &[u8], report: &Report) -> io::Result<PathBuf> {
@@ -32,12 +32,20 @@ pub(super) fn explain(store: &Store, path: &Path, report: &Report) -> io::Result
 pub(super) fn make_room(locked: &Locked, name: &OsStr) -> io::Result<PathBuf> {
     let path = Folder::Failed.join(layout::fitted(name));
     if locked.store.exists(&path)? {
-        let time = locked.mailbox.clock().now().strftime("%Y%m%dT%H%M%S%.6fZ_").to_string();
-        let aside = Folder::Failed.join(layout::joined(time, layout::file_name(&path)));
+        let aside = with_time_in_front(locked, &path);
+        // Its `.error` is copied first, since a failure that lacked one would no longer be reported.
+        if let Some(error) = locked.store.read(&error_path(&path))? {
+            locked.store.stage_durably(&error)?.place(&error_path(&aside), Overwrite::Yes)?;
+            locked.store.sync(Folder::Failed.path())?;
+        }
         locked.store.rename(&path, &aside, Overwrite::No)?;
-        if_present(locked.store.rename(&error_path(&path), &error_path(&aside), Overwrite::Yes))?;
     }
     Ok(path)
+}
+
+fn with_time_in_front(locked: &Locked, path: &Path) -> PathBuf {
+    let time = locked.mailbox.clock().now().strftime("%Y%m%dT%H%M%S%.6fZ_").to_string();
+    Folder::Failed.join(layout::joined(time, layout::file_name(path)))
 }
 
 pub(super) fn drop_error_if_orphaned(store: &Store, path: &Path) -> io::Result<()> {
@@ -95,7 +103,8 @@ fn file_as_much_as_fits(locked: &mut Locked, Unfiled { name, text, report, .. }:
         return Ok(());
     }
     // A full disk usually still takes empty files, and an empty `.error` has a meaning of its own.
-    let path = make_room(locked, name)?;
+    let usual = Folder::Failed.join(layout::fitted(name));
+    let path = if locked.store.exists(&usual)? { with_time_in_front(locked, &usual) } else { usual };
     locked.store.write(&error_path(&path), b"")?;
     locked.store.write(&path, b"")?;
     locked.store.sync(Folder::Failed.path())

@@ -125,7 +125,7 @@ fn traffic_of_every_kind_leaks_no_descriptor_thread_or_process() {
     let pid = daemon_pid(&swarm);
     let usage = || {
         let count = |dir: &str| fs::read_dir(format!("/proc/{pid}/{dir}")).unwrap().count();
-        (count("fd"), count("task"), swarm.sh(&format!("pgrep -c -P {pid}")))
+        (count("fd"), count("task"), swarm.sh(&format!("pgrep -c -P {pid}")).trim().parse::<usize>().unwrap())
     };
     let round = || {
         let review = "type: git_handoff\nto: all\npriority: 50\ntask: t\ncommit: HEAD\n";
@@ -141,6 +141,6 @@ fn traffic_of_every_kind_leaks_no_descriptor_thread_or_process() {
     (0..20).for_each(|_| round());
     eventually("the daemon is as small as it was", || {
         let now = usage();
-        now.0 <= descriptors && now.1 <= threads && now.2 == children
+        now.0 <= descriptors && now.1 <= threads && now.2 <= children
     });
 }

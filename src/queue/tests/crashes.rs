@@ -161,6 +161,10 @@ impl Trial {
         Ok(())
     }
 
+    fn start_holds_nothing(&self) -> bool {
+        !snapshot(&self.start).iter().any(|line| line.contains(" inbox/"))
+    }
+
     /// A failing recipient may leave the handoff in `failed/`. Its `.error` must name all who lack it, and a retry must cure that.
     fn retry_what_failed_names(&self, rig: &Rig, is_acknowledged: bool) -> Check {
         if self.check_outcome(&rig.machine, is_acknowledged).is_ok() {
@@ -171,6 +175,16 @@ impl Trial {
             if path.starts_with("failed") && path.extension().is_none_or(|end| end != "error") {
                 let (text, error) =
                     (rig.text("coder", &path), rig.text("coder", Path::new(&format!("{}.error", path.display()))));
+                if error.starts_with("HANDOFF NOT STORED") {
+                    // Its writer is told to write it again, which is right only if nobody has it.
+                    rig.machine.disk(worktree("coder")).remove_file(&path).unwrap();
+                    let is_held = held.iter().any(|line| line.contains(" inbox/")) && self.start_holds_nothing();
+                    return if is_held {
+                        Err(format!("{error}, but {held:?}"))
+                    } else {
+                        self.check_outcome(&rig.machine, false)
+                    };
+                }
                 let lacks = |role: &&str| !held.iter().any(|line| line.starts_with(&format!("{role} inbox/")));
                 if let Some(role) = header(&text, "to")
                     .unwrap()

@@ -59,7 +59,6 @@ pub fn header<'a>(text: &'a str, name: &str) -> Option<&'a str> {
 
 pub struct Rig {
     pub machine: Machine,
-    pub queue: Arc<Queue>,
     pub swarm: Arc<Swarm>,
 }
 
@@ -85,7 +84,7 @@ impl Rig {
         };
         let disks = machine.clone();
         let queue = Queue::new(project, runner, Clock::for_test(), Box::new(move |worktree| disks.disk(worktree)));
-        Self { swarm: queue.swarm(), queue: Arc::new(queue), machine }
+        Self { swarm: queue.swarm(), machine }
     }
 
     /// A daemon that has started on `machine`.
