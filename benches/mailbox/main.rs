@@ -15,7 +15,7 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use operations::{Maildir, claim_and_complete, fill, note, send};
+use operations::{Maildir, claim_and_complete, fill, fill_sent, note, send};
 use support::{BINARY, Swarm};
 use timing::{Samples, print_table, timed};
 
@@ -23,13 +23,14 @@ const OTHERS: [&str; 5] = ["a", "b", "c", "d", "e"];
 const SAMPLES: usize = 1000;
 
 fn main() {
-    let sections: [(&str, fn()); 7] = [
+    let sections: [(&str, fn()); 8] = [
         ("latency", latency),
         ("shell", shell),
         ("senders", senders),
         ("waiting", waiting),
         ("commands", commands),
         ("idle", idle),
+        ("growth", growth),
         ("history", || history(1)),
     ];
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
@@ -198,6 +199,32 @@ fn idle() {
     let before = switches();
     thread::sleep(Duration::from_secs(10));
     println!("\nSix idle mounts: {} wake-ups in 10 s, {:.1} MB resident", switches() - before, megabytes(&swarm));
+}
+
+fn growth() {
+    let [few, many] = [20, 400].map(|workers| {
+        let swarm = swarm_with(&OTHERS);
+        for number in 1..workers {
+            send(&swarm.mailbox("coder"), &note("a"));
+            fs::read(swarm.mailbox("a").join(format!("inbox/next@w{number}"))).unwrap();
+        }
+        swarm
+    });
+    let rows = Samples::interleaved(SAMPLES, [&|| cycle(&few, "a"), &|| cycle(&many, "a")]);
+    print_table(["Send, claim and complete among 20 busy workers", "Among 400"], &rows);
+
+    let [new, old] = [0, 50_000].map(|sent| {
+        let swarm = swarm_with(&OTHERS);
+        swarm.sh("handoff-fs unmount");
+        fill_sent(&swarm.mailbox("coder"), sent);
+        swarm
+    });
+    let unmounted = |swarm: &Swarm| {
+        fs::write(swarm.root.join("draft"), note("a")).unwrap();
+        run(swarm, &["send", "draft"])
+    };
+    let rows = Samples::interleaved(300, [&|| unmounted(&new), &|| unmounted(&old)]);
+    print_table(["`send` with no daemon", "The same, after 50,000"], &rows);
 }
 
 fn history(scale: usize) {

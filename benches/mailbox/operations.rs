@@ -22,18 +22,29 @@ pub fn claim_and_complete(mailbox: &Path) {
 /// Writes plain files into a mailbox that is not mounted.
 pub fn fill(mailbox: &Path, waiting: usize, completed: usize) {
     for number in 0..waiting + completed {
-        let id = format!("20260615T140531Z_{number:06}_from_coder");
         let (folder, stamps) = match number < completed {
             true => ("completed", "dequeued_at: 2026-06-15T14:05:32Z\ncompleted_at: 2026-06-15T14:05:33Z\n"),
             false => ("new", ""),
         };
-        let text = format!(
-            "id: {id}\nfrom: coder\nto: a\nrecipient: a\npriority: 50\ntype: git_handoff\ntask: task-{number}\n\
-             commit: 0a1b2c3d4e\ncreated_at: 2026-06-15T14:05:31Z\n{stamps}\nold\n"
-        );
-        fs::write(mailbox.join(format!("inbox/{folder}/50_{id}_to_a.handoff")), text).unwrap();
+        write_old(&mailbox.join("inbox").join(folder), number, &format!("recipient: a\n{stamps}"));
     }
     rustix::fs::syncfs(File::open(mailbox).unwrap()).unwrap();
+}
+
+/// Writes the sender's side of what `fill` writes.
+pub fn fill_sent(mailbox: &Path, count: usize) {
+    (0..count).for_each(|number| write_old(&mailbox.join("sent"), number, ""));
+    fs::write(mailbox.join("sequence"), format!("{count:06}\n")).unwrap();
+    rustix::fs::syncfs(File::open(mailbox).unwrap()).unwrap();
+}
+
+fn write_old(dir: &Path, number: usize, more_headers: &str) {
+    let id = format!("20260615T140531Z_{number:06}_from_coder");
+    let text = format!(
+        "id: {id}\nfrom: coder\nto: a\npriority: 50\ntype: git_handoff\ntask: task-{number}\n\
+         commit: 0a1b2c3d4e\ncreated_at: 2026-06-15T14:05:31Z\n{more_headers}\nold\n"
+    );
+    fs::write(dir.join(format!("50_{id}_to_a.handoff")), text).unwrap();
 }
 
 pub struct Maildir {

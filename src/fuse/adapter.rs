@@ -88,7 +88,7 @@ impl Filesystem for Adapter {
         self.view.serve(
             caller(request),
             move |view, _| view.tree.attributes(NodeId(node.0)),
-            replies::attributes(reply),
+            replies::attributes(NodeId(node.0), reply),
         );
     }
 
@@ -114,7 +114,8 @@ impl Filesystem for Adapter {
         let change =
             Change { permissions, user, group, len, accessed: self.time(accessed), modified: self.time(modified) };
         let (node, handle) = (NodeId(node.0), handle.map(|handle| HandleId(handle.0)));
-        self.view.at_once(|view| view.files.change(&mut view.tree, node, handle, change), replies::attributes(reply));
+        self.view
+            .at_once(|view| view.files.change(&mut view.tree, node, handle, change), replies::attributes(node, reply));
     }
 
     fn mknod(

@@ -11,9 +11,9 @@ use rustix::fs::StatVfs;
 
 use crate::queue::{self, Forbidden, RefusalCause};
 use crate::store::FileKind;
-use crate::view::{Attributes, Error, Found, Limit, Opened, Result};
+use crate::view::{Attributes, Error, Found, Limit, NodeId, Opened, Result};
 
-/// Mail moves beneath the mount, so the kernel may remember nothing but the standard directories' names.
+/// Mail moves beneath the mount, so the kernel may remember nothing but the standard directories.
 const UNCACHED: Duration = Duration::ZERO;
 const FIXED: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -81,9 +81,11 @@ pub(super) fn entry(reply: ReplyEntry) -> impl FnOnce(Result<Found>) {
     }
 }
 
-pub(super) fn attributes(reply: ReplyAttr) -> impl FnOnce(Result<Attributes>) {
+/// The root's attributes may be remembered. bash looks at its directory before it runs any program, so a shell in
+/// a mailbox could otherwise not even run `handoff-fs` while the daemon is suspended.
+pub(super) fn attributes(node: NodeId, reply: ReplyAttr) -> impl FnOnce(Result<Attributes>) {
     move |result| match result {
-        Ok(attributes) => reply.attr(&UNCACHED, &file_attr(&attributes)),
+        Ok(attributes) => reply.attr(if node == NodeId::ROOT { &FIXED } else { &UNCACHED }, &file_attr(&attributes)),
         Err(error) => reply.error(errno(&error)),
     }
 }

@@ -11,7 +11,7 @@ use super::error::{Refusal, RefusalCause, Result};
 use super::mailbox::{Locked, Mailbox, Patience};
 use super::send_log::{Renaming, Renamings};
 use super::submission::{Origin, Receipt, Submission};
-use crate::handoff::name::Standard;
+use crate::handoff::name::{self, Standard};
 use crate::handoff::{Failure, header};
 use crate::store::layout::RECEIPTS;
 use crate::store::{Folder, Store};
@@ -25,7 +25,7 @@ pub(super) fn note(locked: &Locked, submission: &Submission, stored: &OsStr) -> 
     let renaming = Renaming { draft: submission.name.to_owned(), stored: stored.to_owned(), at };
     match submission.origin {
         // A command reads a plain outbox by itself, so it needs this on the disk.
-        Origin::Outbox(_) if submission.name != stored => {
+        Origin::Outbox(_) if !name::is_sealed(submission.name) => {
             let mut renamings = on_disk(locked.store)?;
             renamings.add(renaming);
             locked.store.write(Path::new(RECEIPTS), &serde_json::to_vec(&renamings)?)?;
@@ -45,7 +45,8 @@ pub fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, patience: Patience) -> R
     let locked = mailbox.lock(patience)?;
     let known = [mailbox.sends.lock().renamings.of(draft), on_disk(locked.store)?.of(draft)];
     let latest = known.into_iter().flatten().max_by_key(|renaming| renaming.at);
-    Ok(latest.filter(|renaming| mailbox.clock().age_of(renaming.at) < REMEMBERED_FOR).map(|renaming| renaming.stored))
+    let recent = latest.filter(|renaming| mailbox.clock().age_of(renaming.at) < REMEMBERED_FOR);
+    Ok(recent.map(|renaming| renaming.stored).or_else(|| name::is_sealed(draft).then(|| draft.to_owned())))
 }
 
 /// The name of the send whose `created_at` is `at`. This lists all of `sent/`, so it is only for a lost answer.

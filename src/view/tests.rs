@@ -1,1 +1,295 @@
+//! Random calls on a view, with no kernel, against a model of what its caller should see.
 
+use std::collections::{BTreeMap, VecDeque};
+use std::ffi::OsStr;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::channel;
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
+use rustix::fs::OFlags;
+use tempfile::TempDir;
+
+use super::{Attempt, Backing, Dispatcher, Error, HandleId, NodeId, RequestId, Result, Span, View};
+use crate::project::{Checkout, Project, ReceiveMode, Role, Settings};
+use crate::queue::{Patience, Queue, Runner};
+use crate::store::{Directories, Overwrite};
+use crate::sys::{Clock, Thread};
+
+/// Its thread cannot be inspected, so a draft is judged at its release.
+const ATTEMPT: Attempt =
+    Attempt { request: RequestId(0), thread: Thread(0), patience: Patience::LastTry, is_interrupted: false };
+const WHOLE: Span = Span { offset: 0, len: 1 << 20, is_cached: false };
+
+/// The mailbox of one role, `solo`, which writes to itself.
+struct Mount {
+    dispatcher: Dispatcher,
+    _worktree: TempDir,
+}
+
+impl Mount {
+    fn new() -> Self {
+        let worktree = tempfile::tempdir().unwrap();
+        let root = worktree.path().canonicalize().unwrap();
+        let (name, mode) = ("solo".parse().unwrap(), ReceiveMode::Task);
+        let roles = vec![Role { name, worktree: root.clone(), tmux_session: String::new(), mode }];
+        let checkout = Checkout { root: root.clone(), git_dir: root.join(".git") };
+        let (project, directories) =
+            (Project { checkout, roles, settings: Settings::default() }, Directories::default());
+        let directory = directories.of(&root);
+        let queue = Arc::new(Queue::on_disk(project, Runner::Daemon, Clock::system(), Arc::new(directories)));
+        let mailbox = queue.swarm().mailbox(&root).unwrap().clone();
+        mailbox.lock(Patience::Brief).unwrap();
+        mailbox.set_mounted(true);
+        let backing = Backing { queue, mailbox, directory, wake_troubles: Arc::default() };
+        Self { dispatcher: Dispatcher::new(backing), _worktree: worktree }
+    }
+
+    fn call<T>(&self, call: impl FnOnce(&mut View) -> Result<T>) -> Result<T> {
+        let mut answer = None;
+        self.dispatcher.at_once(call, |result| answer = Some(result));
+        answer.unwrap()
+    }
+
+    fn node(&self, path: impl AsRef<Path>) -> Result<NodeId> {
+        path.as_ref().iter().try_fold(NodeId::ROOT, |dir, name| self.call(|view| Ok(view.tree.lookup(dir, name)?.node)))
+    }
+
+    fn place<'a>(&self, path: &'a str) -> (NodeId, &'a OsStr) {
+        let (dir, name) = path.rsplit_once('/').unwrap();
+        (self.node(dir).unwrap(), OsStr::new(name))
+    }
+
+    /// As a shell's `>` does.
+    fn create(&self, path: &str) -> Result<HandleId> {
+        let (flags, place) = (OFlags::WRONLY | OFlags::TRUNC, self.place(path));
+        let opened = match self.node(path) {
+            Ok(node) => self.call(|view| view.files.open(&mut view.tree, node, flags, ATTEMPT))?,
+            Err(_) => self.call(|view| view.files.create(&mut view.tree, place, flags, 0o644, ATTEMPT))?.1,
+        };
+        Ok(opened.handle)
+    }
+
+    fn write(&self, handle: HandleId, offset: usize, text: &str) -> Result<()> {
+        self.call(|view| view.files.write(&mut view.tree, handle, offset as u64, text.as_bytes()))
+    }
+
+    fn close(&self, handle: HandleId) -> Result<()> {
+        self.call(|view| view.files.release(&mut view.tree, handle, Patience::LastTry))
+    }
+
+    fn put(&self, path: &str, text: &str) -> Result<()> {
+        let handle = self.create(path)?;
+        self.write(handle, 0, text).and(self.close(handle))
+    }
+
+    fn cat(&self, path: &str) -> String {
+        let node = self.node(path).unwrap();
+        let handle = self.call(|view| view.files.open(&mut view.tree, node, OFlags::RDONLY, ATTEMPT)).unwrap().handle;
+        let read = self.call(|view| view.files.read(&mut view.tree, handle, WHOLE, ATTEMPT)).unwrap();
+        self.close(handle).unwrap();
+        String::from_utf8(read.bytes).unwrap()
+    }
+
+    fn rename(&self, from: &str, to: &str) -> Result<()> {
+        let (from, to) = (self.place(from), self.place(to));
+        self.call(|view| super::rename(&mut view.tree, from, to, Overwrite::Yes, ATTEMPT))
+    }
+
+    /// The paths of the handoffs in `dir`, sorted.
+    fn mail_in(&self, dir: &str) -> Vec<String> {
+        let node = self.node(dir).unwrap();
+        let entries = self.call(|view| view.tree.list(node)).unwrap();
+        let mut paths: Vec<String> = entries.iter().map(|entry| format!("{dir}/{}", entry.name.display())).collect();
+        paths.retain(|path| path.ends_with(".handoff"));
+        paths.sort();
+        paths
+    }
+
+    fn messages_in(&self, dir: &str) -> Vec<String> {
+        self.mail_in(dir).iter().map(|path| last_line(&self.cat(path))).collect()
+    }
+}
+
+fn last_line(text: &str) -> String {
+    text.lines().last().unwrap().to_owned()
+}
+
+fn note(message: &str) -> String {
+    format!("type: note\nto: solo\npriority: 50\nmessage: {message}\n")
+}
+
+type Name = &'static str;
+
+#[derive(Clone, Debug)]
+enum Call {
+    /// Opens a draft and writes the first so many bytes of it.
+    Begin(Name, usize),
+    /// Writes the rest of an open draft, and closes it.
+    Finish(Index),
+    Unlink(Name),
+    SendByRename(Name),
+    SendInvalid,
+    Next(Name),
+    /// Everything that must claim nothing.
+    Look(Name),
+    /// Moves a worker's task to this folder.
+    Move(Name, Name),
+    Tamper(Index),
+}
+
+fn call() -> impl Strategy<Value = Call> {
+    let (name, worker) = (|| select(vec!["outbox/a", "outbox/b"]), || select(vec!["w1", "w2"]));
+    prop_oneof![
+        3 => (name(), 0_usize..40).prop_map(|(name, len)| Call::Begin(name, len)),
+        3 => any::<Index>().prop_map(Call::Finish),
+        1 => name().prop_map(Call::Unlink),
+        1 => name().prop_map(Call::SendByRename),
+        1 => Just(Call::SendInvalid),
+        3 => worker().prop_map(Call::Next),
+        1 => worker().prop_map(Call::Look),
+        3 => (worker(), select(vec!["inbox/completed", "inbox/new"])).prop_map(|(worker, to)| Call::Move(worker, to)),
+        1 => any::<Index>().prop_map(Call::Tamper),
+    ]
+}
+
+#[derive(Default)]
+struct Model {
+    begun: usize,
+    /// Each with its message and the number of bytes written.
+    open: Vec<(HandleId, String, usize)>,
+    sent: Vec<String>,
+    refused: usize,
+    waiting: VecDeque<String>,
+    working: BTreeMap<Name, String>,
+    completed: Vec<String>,
+}
+
+impl Model {
+    fn new_message(&mut self) -> String {
+        self.begun += 1;
+        format!("m{}", self.begun)
+    }
+
+    fn send(&mut self, message: String) {
+        self.sent.push(message.clone());
+        self.waiting.push_back(message);
+    }
+
+    fn in_sending_order(&self, messages: impl IntoIterator<Item = String>) -> Vec<String> {
+        let mut messages = Vec::from_iter(messages);
+        messages.sort_by_key(|message| self.sent.iter().position(|sent| sent == message));
+        messages
+    }
+
+    fn apply(&mut self, call: Call, mount: &Mount) {
+        match call {
+            Call::Begin(name, len) => {
+                let (handle, message) = (mount.create(name).unwrap(), self.new_message());
+                mount.write(handle, 0, &note(&message)[..len]).unwrap();
+                self.open.push((handle, message, len));
+            }
+            Call::Finish(index) if !self.open.is_empty() => {
+                let (handle, message, len) = self.open.remove(index.index(self.open.len()));
+                mount.write(handle, len, &note(&message)[len..]).and(mount.close(handle)).unwrap();
+                self.send(message);
+            }
+            Call::Unlink(name) => {
+                let (dir, name) = mount.place(name);
+                mount.call(|view| view.tree.unlink(dir, name, Patience::LastTry)).unwrap();
+            }
+            Call::SendByRename(name) => {
+                let message = self.new_message();
+                mount.put("outbox/tmp/d", &note(&message)).and(mount.rename("outbox/tmp/d", name)).unwrap();
+                self.send(message);
+            }
+            Call::SendInvalid => {
+                assert!(matches!(mount.put("outbox/bad", "type: nonsense\n"), Err(Error::DraftRefused(_))));
+                self.refused += 1;
+            }
+            Call::Next(worker) => {
+                let expected = self.working.get(worker).cloned().or_else(|| self.waiting.pop_front());
+                assert_shows(&mount.cat(&format!("inbox/next@{worker}")), expected.as_ref(), self.refused);
+                self.working.extend(expected.map(|message| (worker, message)));
+            }
+            Call::Look(worker) => {
+                let expected = self.working.get(worker).or(self.waiting.front());
+                assert_shows(&mount.cat(&format!("inbox/peek@{worker}")), expected, self.refused);
+                let next = mount.node(format!("inbox/next@{worker}")).unwrap();
+                assert!(mount.call(|view| view.tree.attributes(next)).unwrap().len >= 4096);
+                assert!(mount.cat("status").contains(&format!("WAITING: {}\n", self.waiting.len())));
+            }
+            Call::Move(worker, folder) => {
+                let Some(message) = self.working.remove(worker) else { return };
+                let is_its = |path: &String| last_line(&mount.cat(path)) == message;
+                let path = mount.mail_in("inbox/in_process").into_iter().find(is_its).unwrap();
+                mount.rename(&path, &path.replace("inbox/in_process", folder)).unwrap();
+                match folder {
+                    "inbox/new" => {
+                        self.waiting = self.in_sending_order(self.waiting.iter().cloned().chain([message])).into()
+                    }
+                    _ => self.completed.push(message),
+                }
+            }
+            Call::Tamper(index) if !self.sent.is_empty() => {
+                let folders = ["sent", "inbox/new", "inbox/in_process", "inbox/completed"];
+                let paths: Vec<String> = folders.iter().flat_map(|folder| mount.mail_in(folder)).collect();
+                let (path, (dir, name)) = (index.get(&paths), mount.place(index.get::<String>(&paths)));
+                assert!(mount.create(path).is_err() && mount.rename(path, "outbox/tmp/stolen").is_err());
+                assert!(mount.call(|view| view.tree.unlink(dir, name, Patience::LastTry)).is_err());
+            }
+            Call::Finish(_) | Call::Tamper(_) => {}
+        }
+    }
+}
+
+#[track_caller]
+fn assert_shows(text: &str, message: Option<&String>, refused: usize) {
+    match message {
+        Some(message) => assert!(text.starts_with("TASK: ") && last_line(text) == *message, "{text}"),
+        None => assert!(text.starts_with("NO_TASK\n") && text.matches("UNSENT: ").count() == refused, "{text}"),
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_view_agrees_with_the_model(calls in prop::collection::vec(call(), 1..60)) {
+        let (mount, mut model) = (Mount::new(), Model::default());
+        for call in calls {
+            model.apply(call, &mount);
+            prop_assert_eq!(mount.messages_in("sent"), model.sent.clone());
+            prop_assert_eq!(mount.messages_in("inbox/new"), Vec::from(model.waiting.clone()));
+            prop_assert_eq!(mount.messages_in("inbox/in_process"), model.in_sending_order(model.working.values().cloned()));
+            prop_assert_eq!(mount.messages_in("inbox/completed"), model.in_sending_order(model.completed.clone()));
+        }
+    }
+}
+
+#[test]
+fn a_parked_open_is_answered_by_mail_or_an_interrupt_or_the_end_of_the_mount() {
+    let mount = Mount::new();
+    let (answer, answers) = channel();
+    for number in 1..=3 {
+        let (node, answer) = (mount.node(format!("inbox/wait@w{number}")).unwrap(), answer.clone());
+        let open = move |view: &mut View, attempt: Attempt| {
+            let handle = view.files.open(&mut view.tree, node, OFlags::RDONLY, attempt)?.handle;
+            view.files.read(&mut view.tree, handle, WHOLE, attempt).map(|read| read.bytes)
+        };
+        mount
+            .dispatcher
+            .serve((RequestId(number), Thread(0)), open, move |result| answer.send((number, result)).unwrap());
+    }
+    let next_answer = || answers.recv_timeout(Duration::from_secs(60)).unwrap();
+    assert!(answers.try_recv().is_err());
+    mount.put("outbox/d", &note("hello")).unwrap();
+    assert!(matches!(next_answer(), (1, Ok(text)) if text.ends_with(b"hello\n")));
+    mount.dispatcher.interrupt(RequestId(3));
+    assert!(matches!(next_answer(), (3, Err(Error::Interrupted))));
+    mount.dispatcher.close();
+    assert!(matches!(next_answer(), (2, Err(Error::Closed))));
+}

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
+use std::time::SystemTime;
 
 use rustix::fs::{Mode, OFlags};
 
@@ -35,6 +36,7 @@ pub struct Tree {
     pub(super) drafts: Drafts,
     pub(super) restamps: Restamps,
     pub(super) budget: Budget,
+    mounted_at: SystemTime,
 }
 
 impl Tree {
@@ -44,6 +46,7 @@ impl Tree {
             drafts: Drafts::new(backing.clock().clone()),
             restamps: Restamps::new(backing.directory.clone(), backing.clock().clone()),
             budget: Budget::default(),
+            mounted_at: backing.clock().file_time(),
             backing,
         }
     }
@@ -100,6 +103,10 @@ impl Tree {
         }
         match node.body.draft() {
             Some(draft) => Ok(draft.lock().attributes()),
+            // The kernel remembers these, and `tar` would complain if they changed when it asked again.
+            None if id == NodeId::ROOT => {
+                Ok(Attributes { len: 0, changed: self.mounted_at, ..Attributes::of_stored(&*self.pin(id)?)? })
+            }
             None => Ok(Attributes::of_stored(&*self.pin(id)?)?),
         }
     }

@@ -22,5 +22,9 @@ rm "$disk"/filler-*
 note QA after | cat >outbox/draft
 [ "$(sed -n 's/^message: //p' "$(mailbox QA)"/inbox/new/* | xargs)" = "before after" ] || fail "the wrong mail arrived"
 grep -qx before "$(mailbox QA)/inbox/next" || fail "the first handoff cannot be claimed"
+handoff-fs -C "$project" unmount && handoff-fs -C "$project" mount >/dev/null
+cd "$(mailbox coder)"
+grep -q '^UNSENT: .*No space left' inbox/next || fail "the failure has vanished"
+rm failed/*
 handoff-fs -C "$project" doctor
 echo "full disk: refused with ENOSPC, lost nothing, resumed"

@@ -1,7 +1,7 @@
-//! The limits on open drafts.
+//! The limits on open drafts and pages.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Read, Write};
 
 use rustix::io::Errno;
 
@@ -39,4 +39,19 @@ fn past_64_mib_of_open_drafts_a_write_is_refused_and_reported() {
     eventually("there is room again", || open("more".to_owned()).is_ok());
     // Emptied, so that the test need not wait for 63 MiB to be delivered.
     files.iter().for_each(|file| file.set_len(0).unwrap());
+}
+
+#[test]
+fn past_64_mib_of_open_pages_a_read_is_refused_until_one_is_closed() {
+    let swarm = Swarm::mounted();
+    let mut text = format!("{}\n", note("QA", "large"));
+    text.extend(std::iter::repeat_n('x', 1_000_000));
+    write_checked(&swarm.mailbox("coder").join("outbox/d"), &text).unwrap();
+    let open =
+        || File::open(swarm.mailbox("QA").join("inbox/next")).and_then(|mut page| page.read(&mut [0]).map(|_| page));
+    let mut pages: Vec<File> = std::iter::from_fn(|| open().ok()).take(100).collect();
+    assert!((30..=68).contains(&pages.len()), "{}", pages.len());
+    assert_eq!(errno(open()), Errno::NOMEM);
+    pages.pop();
+    eventually("there is room again", || open().is_ok());
 }

@@ -92,3 +92,22 @@ clean_up() {
     [ ! -S "$HOME/tmux" ] || tmux kill-server
     handoff-fs unmount
 }
+
+# review TO [TASK]: prints a draft that hands over HEAD.
+review() {
+    printf 'type: git_handoff\nto: %s\npriority: 50\ntask: %s\ncommit: HEAD\n' "$1" "${2:-cave}"
+}
+
+# stick ROLE: holds the lock of a mailbox until `unstick`, as a suspended command would. It mounts the swarm afresh.
+stick() {
+    handoff-fs unmount
+    (
+        exec 9<"$(mailbox "$1")"
+        handoff-fs mount >/dev/null 9<&- && flock 9 && touch "$HOME/stuck" && eventually not test -e "$HOME/stuck"
+    ) &
+    eventually test -e "$HOME/stuck"
+}
+
+unstick() {
+    rm "$HOME/stuck"
+}

@@ -207,6 +207,8 @@ pub const SCENARIOS: &[Scenario] = &[
         given: |rig| refused(rig.send("coder", &draft("nobody", 50, "a"))).unwrap(),
         act: |rig| refused(rig.send("coder", &draft("nobody", 50, "b"))),
         then: &["coder failed a", "coder failed b"],
+        // The earlier `.error` would stand in for the new one: "refuse a draft".
+        spare_syncs: &["/coder/failed"],
         ..PLAIN
     },
     Scenario {
