@@ -27,6 +27,7 @@
 //! `docs/architecture.md` is the map of the rest.
 
 #![warn(missing_docs)]
+#![cfg_attr(not(feature = "fuse"), allow(dead_code, unused_imports, reason = "some of each layer serves only a mount"))]
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod cli;

@@ -2,8 +2,6 @@
 //!
 //! `docs/architecture.md` has the states and transitions. `docs/durability.md` says why each sync is there.
 
-#![cfg_attr(not(feature = "fuse"), allow(dead_code, unused_imports, reason = "some of this serves only a mount"))]
-
 pub mod arrive;
 pub mod audit;
 pub mod claim;

@@ -3,8 +3,6 @@
 //! `Service` does the work, in the daemon for a mount and in the caller's own process otherwise.
 //! `Agent` finds out which of those applies, and asks.
 
-#![cfg_attr(not(feature = "fuse"), allow(dead_code, reason = "some of this serves only a mount"))]
-
 mod agent;
 mod draft_file;
 mod error;

@@ -11,5 +11,4 @@ pub mod wait;
 pub mod watch;
 
 pub use clock::Clock;
-#[cfg_attr(not(feature = "fuse"), allow(unused_imports, reason = "only a mount has callers"))]
 pub use thread::{Opener, Thread};

@@ -3,8 +3,6 @@
 //! Nothing here may `stat` or open a descriptor of that thread which could be on the mount. The call
 //! would come back to the daemon, which would wait for itself.
 
-#![cfg_attr(not(feature = "fuse"), allow(dead_code, reason = "only a mount has callers"))]
-
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
