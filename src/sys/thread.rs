@@ -8,10 +8,11 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use super::wait::has_no_reader;
+use super::wait::{has_no_reader, within};
 
 /// A thread's id. It is 0 for one in a pid namespace that we cannot see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,7 +103,10 @@ impl Thread {
         match target.to_string_lossy() {
             name if name.starts_with("/dev/pts/") => name.ends_with(" (deleted)"),
             name if name.starts_with("pipe:") => {
-                File::options().write(true).custom_flags(libc::O_NONBLOCK).open(output).is_ok_and(has_no_reader)
+                // Opening a pipe takes its lock, which `sendfile` or `splice` may hold while it waits for us.
+                const PATIENCE: Duration = Duration::from_millis(100);
+                let open = move || File::options().write(true).custom_flags(libc::O_NONBLOCK).open(output);
+                within(PATIENCE, || open().map(has_no_reader)).unwrap_or(false)
             }
             // A socket cannot be opened by name. Borrowing it needs the right to trace the process.
             name if name.starts_with("socket:") => self

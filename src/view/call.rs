@@ -1,5 +1,6 @@
 //! What a call on the view is about, and who makes it.
 
+use super::error::{Error, Result};
 use crate::queue::Patience;
 use crate::sys::Thread;
 
@@ -25,6 +26,13 @@ pub struct Attempt {
     pub patience: Patience,
     /// Whether the caller has been signalled since it made the call.
     pub is_interrupted: bool,
+}
+
+impl Attempt {
+    /// A waiter whose output nobody can read must take nothing.
+    pub(super) fn check_heard(self) -> Result<()> {
+        if self.thread.is_unheard() { Err(Error::Unheard) } else { Ok(()) }
+    }
 }
 
 /// The part of a file that a read asks for.

@@ -74,8 +74,8 @@ impl Surroundings<'_> {
                 if let Ok(reader) = service.reader(&request.caller) {
                     self.waiters.await_work(&reader, attempt)?;
                 }
-                if *is_for_stdout && attempt.thread.is_unheard() {
-                    return Err(Error::Unheard);
+                if *is_for_stdout {
+                    attempt.check_heard()?;
                 }
             }
             // An agent that writes its draft into `outbox/` and then runs `send` has sent it already.

@@ -93,7 +93,7 @@ impl OpenFiles {
             (Body::Virtual(page), _) => {
                 let blocks = !flags.contains(OFlags::NONBLOCK);
                 if let Some(reader) = page.waiting_reader(&tree.backing).filter(|_| blocks) {
-                    match self.waiters.await_work(&reader, attempt) {
+                    match self.waiters.await_work(&reader, attempt).and_then(|()| attempt.check_heard()) {
                         Ok(()) => self.waiters.give_turn(id, reader),
                         // After Ctrl-Z, `cat` gives up on an interrupted open but repeats an interrupted read.
                         // So the open succeeds, and the wait goes on in the read.
@@ -161,7 +161,7 @@ impl OpenFiles {
                     Some(text) => text,
                     None => {
                         if let Some(reader) = page.waiting_reader(backing).filter(|_| *blocks) {
-                            self.waiters.await_claim(id, &reader, attempt)?;
+                            self.waiters.await_claim(id, &reader, span, attempt)?;
                         }
                         let first = page.read(backing, budget, attempt.patience)?;
                         self.waiters.end_turn(id);

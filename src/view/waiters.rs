@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::call::{Attempt, HandleId, RequestId};
+use super::call::{Attempt, HandleId, RequestId, Span};
 use super::error::{Error, Later, Limit, Result};
 use crate::queue::{Listener, Mailbox, Reader, claim};
 
@@ -51,10 +51,11 @@ impl Waiters {
         Err(Error::Later(Later::Mail))
     }
 
-    /// As `await_work`, for the read that is about to claim. One whose output nobody can read must claim nothing.
-    pub fn await_claim(&mut self, handle: HandleId, reader: &Reader, attempt: Attempt) -> Result<()> {
-        let result = self.await_work(reader, attempt);
-        let result = result.and_then(|()| if attempt.thread.is_unheard() { Err(Error::Unheard) } else { Ok(()) });
+    /// As `await_work`, for the read that is about to claim.
+    pub fn await_claim(&mut self, handle: HandleId, reader: &Reader, span: Span, attempt: Attempt) -> Result<()> {
+        // `sendfile` keeps its output locked during a read, so for it the look at the open has to do.
+        let check_heard = || if span.is_cached { Ok(()) } else { attempt.check_heard() };
+        let result = self.await_work(reader, attempt).and_then(|()| check_heard());
         result.inspect_err(|_| self.end_turn(handle))
     }
 
