@@ -19,7 +19,9 @@
 //! let qa = Agent::open_as(project, "QA")?;
 //! let Next::Work(work) = qa.next()? else { return Err("no mail".into()) };
 //! assert_eq!(work.messages()[0].header("message"), Some("the cave is ready"));
-//! qa.done()?;
+//! qa.fail("it is full of bats")?;
+//!
+//! assert_eq!(coder.outcomes()?.all()[0].detail(), Some("it is full of bats"));
 //! # Ok(())
 //! # }
 //! ```
@@ -30,6 +32,7 @@
 #![cfg_attr(not(feature = "fuse"), allow(dead_code, unused_imports, reason = "some of each layer serves only a mount"))]
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod attention;
 mod cli;
 mod daemon;
 mod fuse;
@@ -46,7 +49,8 @@ mod sys;
 mod view;
 mod wake;
 
-pub use service::{Agent, Completed, Error, Idle, Message, Next, Refusal, Sent, Work};
+pub use handoff::outcome::{Outcome, State};
+pub use service::{Agent, Completed, Error, Idle, Message, Next, Outcomes, Refusal, Sent, Work};
 
 /// The whole `handoff-fs` program, for its `main`. This is no part of the API.
 #[doc(hidden)]

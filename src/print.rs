@@ -10,24 +10,41 @@ use serde_json::json;
 use crate::handoff::header;
 use crate::handoff::text::{printable, printable_path};
 use crate::service::format1::{Outcome, Reply};
-use crate::service::{Completed, Error, Message, Next, Refusal, Sent, UnsentDraft, Work};
+use crate::service::{Completed, Error, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work};
 use crate::store::layout;
+
+/// How a reader has ended its work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Done,
+    Failed,
+}
 
 pub fn next(next: &Next) -> String {
     match next {
         Next::Work(Work { batch: Some(dir), messages }) => batch(dir, messages),
         Next::Work(Work { batch: None, messages }) => messages.iter().map(task).collect(),
         Next::Ambiguous(paths) => ambiguous(paths),
-        Next::Idle(idle) => format!("NO_TASK\n{}", unsent(&idle.unsent)),
+        Next::Idle(idle) => {
+            format!("NO_TASK\n{}{}", if idle.is_paused { "PAUSED\n" } else { "" }, unsent(&idle.unsent))
+        }
     }
 }
 
-fn task(Message { path, handoff }: &Message) -> String {
+fn task(message: &Message) -> String {
+    in_full("TASK", message)
+}
+
+fn in_full(token: &str, Message { path, handoff, question }: &Message) -> String {
     let (path, from, kind) = (printable_path(path), printable(handoff.sender()), printable(handoff.kind()));
     let name = handoff.get(header::TASK).map(|task| format!("TASK_NAME: {}\n", printable(task))).unwrap_or_default();
+    let re = question.as_deref().map(|id| format!("RE: {}\n", printable(id))).unwrap_or_default();
     let body = handoff.body();
     let end = if body.is_empty() || body.ends_with('\n') { "" } else { "\n" };
-    format!("TASK: {path}\nFROM: {from}\nTYPE: {kind}\nPRIORITY: {}\n{name}PAYLOAD:\n{body}{end}", handoff.priority())
+    format!(
+        "{token}: {path}\nFROM: {from}\nTYPE: {kind}\nPRIORITY: {}\n{name}{re}PAYLOAD:\n{body}{end}",
+        handoff.priority()
+    )
 }
 
 fn batch(dir: &Path, messages: &[Message]) -> String {
@@ -49,25 +66,85 @@ pub fn unsent(drafts: &[UnsentDraft]) -> String {
     drafts.iter().map(line).collect()
 }
 
+pub fn outcomes(all: &Outcomes) -> String {
+    let line = |outcome: &crate::Outcome| {
+        let detail = outcome.detail().map(|detail| format!(": {}", printable(detail))).unwrap_or_default();
+        format!("OUTCOME: {} {} {}{detail}\n", printable(outcome.id()), outcome.recipient(), outcome.state())
+    };
+    let mut text = format!("OPEN: {}\n", all.open());
+    text.extend(all.outcomes.iter().map(line));
+    text += &unsent(&all.unsent);
+    text.extend(all.replies.iter().map(|reply| format!("\n{}", in_full("REPLY", reply))));
+    if !all.urgent.is_empty() {
+        text += &format!("\nMAIL_WAITING\n{}", urgent(&all.urgent));
+    }
+    text
+}
+
+pub fn outcomes_as_json(all: &Outcomes) -> String {
+    let outcome = |outcome: &crate::Outcome| {
+        let (reason, result) =
+            if outcome.state.is_failure() { (outcome.detail(), None) } else { (None, outcome.detail()) };
+        let crate::Outcome { id, recipient, state, task, created_at, .. } = outcome;
+        json!({
+            "id": id, "recipient": recipient, "state": state, "reason": reason, "result": result,
+            "task": task, "created_at": created_at,
+        })
+    };
+    let outcomes: Vec<serde_json::Value> = all.outcomes.iter().map(outcome).collect();
+    let (replies, urgent) = (as_json(&all.replies), as_json(&all.urgent.messages));
+    let page = json!({
+        "open": all.open(), "outcomes": outcomes, "replies": replies, "urgent": urgent,
+        "cancelled": all.urgent.cancelled, "unsent": all.unsent,
+    });
+    format!("{page}\n")
+}
+
+pub fn urgent(urgent: &Urgent) -> String {
+    let cancelled = urgent.cancelled.iter().map(|work| {
+        let worker = work.worker.as_ref().map(|worker| format!("WORKER: {worker}\n")).unwrap_or_default();
+        let (path, subject, reason) = (printable_path(&work.path), printable(&work.subject), printable(&work.reason));
+        format!("CANCELLED: {path}\n{worker}REASON: {reason}\nStop working on \"{subject}\". It needs no `done`.\n")
+    });
+    let token = |message: &Message| if message.question.is_some() { "ANSWER" } else { "URGENT" };
+    let parts: Vec<String> = cancelled.chain(urgent.messages.iter().map(|one| in_full(token(one), one))).collect();
+    if parts.is_empty() { "NOTHING_URGENT\n".to_owned() } else { parts.join("\n") }
+}
+
+pub fn urgent_as_json(urgent: &Urgent) -> String {
+    format!("{}\n", json!({"items": as_json(&urgent.messages), "cancelled": urgent.cancelled}))
+}
+
 pub fn role_required(error: &Error, cure: &str) -> String {
     format!("ROLE_REQUIRED: {error}; {cure}\n")
 }
 
-fn next_as_json(next: &Next) -> String {
-    let item = |Message { path, handoff }: &Message| {
+fn as_json(messages: &[Message]) -> Vec<serde_json::Value> {
+    let item = |Message { path, handoff, .. }: &Message| {
         // In reverse, so that the first of a repeated header wins, as it does everywhere.
         let headers: BTreeMap<_, _> =
             handoff.headers().iter().rev().map(|(name, value)| (name, value.trim())).collect();
         json!({"path": path, "headers": headers, "body": handoff.body()})
     };
+    messages.iter().map(item).collect()
+}
+
+fn next_as_json(next: &Next) -> String {
     let (state, paths, messages, unsent): (&str, Vec<&PathBuf>, &[Message], &[UnsentDraft]) = match next {
         Next::Work(Work { batch: Some(dir), messages }) => ("batch", vec![dir], messages, &[]),
         Next::Work(Work { messages, .. }) => ("task", messages.iter().map(|task| &task.path).collect(), messages, &[]),
         Next::Ambiguous(paths) => ("ambiguous", paths.iter().collect(), &[], &[]),
         Next::Idle(idle) => ("no_task", Vec::new(), &[], &idle.unsent),
     };
-    let items: Vec<serde_json::Value> = messages.iter().map(item).collect();
-    format!("{}\n", json!({"state": state, "paths": paths, "items": items, "unsent": unsent}))
+    let mut page = json!({"state": state, "paths": paths, "items": as_json(messages), "unsent": unsent});
+    if matches!(next, Next::Idle(idle) if idle.is_paused) {
+        page["paused"] = true.into();
+    }
+    format!("{page}\n")
+}
+
+pub fn success(stdout: String) -> Reply {
+    on_stdout(Outcome::Success, stdout)
 }
 
 fn on_stdout(outcome: Outcome, stdout: String) -> Reply {
@@ -84,28 +161,29 @@ pub fn reply_to_send(result: &Result<Sent, Error>) -> Reply {
 }
 
 /// All that the command `next` says.
-pub fn reply_to_next(result: &Result<Next, Error>, as_json: bool) -> Reply {
+pub fn reply_to_next(result: &Result<Next, Error>, wants_json: bool) -> Reply {
     result.as_ref().map_or_else(failure, |found| {
         let outcome = match found {
             Next::Work(_) => Outcome::Success,
             Next::Idle(_) => Outcome::NoWork,
             Next::Ambiguous(_) => Outcome::Invalid,
         };
-        on_stdout(outcome, if as_json { next_as_json(found) } else { next(found) })
+        on_stdout(outcome, if wants_json { next_as_json(found) } else { next(found) })
     })
 }
 
-/// All that the command `done` says. `then` is what `--next` went on to find.
-pub fn reply_to_done(result: &Result<Completed, Error>, then: Option<&Result<Next, Error>>) -> Reply {
+/// All that the command `done` or `fail` says. `then` is what `--next` went on to find.
+pub fn reply_to_finish(end: End, result: &Result<Completed, Error>, then: Option<&Result<Next, Error>>) -> Reply {
     let Completed { files, batch, has_more } = match result {
         Ok(completed) => completed,
         Err(error) => return failure(error),
     };
-    let mut text: String = files.iter().map(|path| format!("COMPLETED: {}\n", printable_path(path))).collect();
-    text.extend(batch.iter().map(|path| format!("COMPLETED_BATCH: {}\n", printable_path(path))));
+    let (token, word) = if end == End::Done { ("COMPLETED", "completed") } else { ("FAILED", "given up") };
+    let mut text: String = files.iter().map(|path| format!("{token}: {}\n", printable_path(path))).collect();
+    text.extend(batch.iter().map(|path| format!("{token}_BATCH: {}\n", printable_path(path))));
     // The completion stands whatever follows, so the command has succeeded.
     let cannot_look = |text: String, cause: String| Reply {
-        stderr: format!("handoff-fs: it is completed, but looking for more work failed{cause}\n"),
+        stderr: format!("handoff-fs: it is {word}, but looking for more work failed{cause}\n"),
         ..on_stdout(Outcome::Success, text)
     };
     match (then, has_more) {

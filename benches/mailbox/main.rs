@@ -23,7 +23,7 @@ const OTHERS: [&str; 5] = ["a", "b", "c", "d", "e"];
 const SAMPLES: usize = 1000;
 
 fn main() {
-    let sections: [(&str, fn()); 8] = [
+    let sections: [(&str, fn()); 9] = [
         ("latency", latency),
         ("shell", shell),
         ("senders", senders),
@@ -31,6 +31,7 @@ fn main() {
         ("commands", commands),
         ("idle", idle),
         ("growth", growth),
+        ("outcomes", outcomes),
         ("history", || history(1)),
     ];
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
@@ -194,11 +195,17 @@ fn megabytes(swarm: &Swarm) -> f64 {
 
 fn idle() {
     let swarm = swarm_with(&OTHERS);
+    let tasks = "[tasks]\nnotify = 'ended'\nstale_after = '1s'\nmax_attempts = 3\nmax_hops = 9\n";
+    swarm.sh(&format!("settings <<'END'\n{tasks}[alert]\ncommand = ['true']\nEND"));
     let switches = || status_field(&swarm, "ctxt_switches", "/proc/$pid/task/*/status");
     thread::sleep(Duration::from_secs(1));
     let before = switches();
     thread::sleep(Duration::from_secs(10));
-    println!("\nSix idle mounts: {} wake-ups in 10 s, {:.1} MB resident", switches() - before, megabytes(&swarm));
+    println!(
+        "\nSix idle mounts, with every limit set: {} wake-ups in 10 s, {:.1} MB resident",
+        switches() - before,
+        megabytes(&swarm)
+    );
 }
 
 fn growth() {
@@ -225,6 +232,36 @@ fn growth() {
     };
     let rows = Samples::interleaved(300, [&|| unmounted(&new), &|| unmounted(&old)]);
     print_table(["`send` with no daemon", "The same, after 50,000"], &rows);
+}
+
+fn outcomes() {
+    let [few, many] = [100, 50_000].map(|count| {
+        let swarm = swarm_with(&OTHERS);
+        swarm.sh("handoff-fs unmount");
+        fill_sent(&swarm.mailbox("coder"), count);
+        fill(&swarm.mailbox("a"), 0, count);
+        swarm.sh("handoff-fs mount");
+        swarm
+    });
+    let status = |swarm: &Swarm| {
+        timed(|| {
+            assert_eq!(fs::read_to_string(swarm.mailbox("coder").join("sent/status")).unwrap().lines().count(), 101)
+        })
+    };
+    let rows = Samples::interleaved(400, [&|| status(&few), &|| status(&many)]);
+    print_table(["`sent/status` after 100 handoffs", "After 50,000"], &rows);
+
+    let until_heard = |name: &str| {
+        send(&many.mailbox("coder"), &note("a"));
+        let wait = many.mailbox("coder").join("sent").join(name);
+        let sender = thread::spawn(move || fs::read(wait).map(|_| Instant::now()).unwrap());
+        thread::sleep(Duration::from_millis(5));
+        claim_and_complete(&many.mailbox("a"));
+        let ended = Instant::now();
+        sender.join().unwrap().saturating_duration_since(ended)
+    };
+    let rows = Samples::interleaved(200, [&|| until_heard("wait@last"), &|| until_heard("wait")]);
+    print_table(["From a completion until `sent/wait@last` has given it", "The same for `sent/wait`"], &rows);
 }
 
 fn history(scale: usize) {

@@ -1,42 +1,56 @@
-//! `send`, `next` and `done`: ask the service, and print what it says.
+//! `send`, `next`, `done` and `fail`: ask the service, and print what it says.
 
 use std::fs;
 use std::io::{self, IsTerminal};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::screen;
+use super::arguments::SendOptions;
+use super::{compose, screen, sent};
 use crate::handoff::text::{printable, printable_path};
 use crate::handoff::{RoleName, WorkerName};
 use crate::service::format1::{Action, Outcome, Reply};
+use crate::service::request::Call;
 use crate::service::{Agent, DraftFile, Error};
 use crate::store::if_present;
 use crate::{print, project};
 
 const ROLE_VARIABLE: &str = "SWARMFORGE_ROLE";
 
-fn open(dir: &Path, worker: Option<WorkerName>) -> Result<Agent> {
-    let named = std::env::var(ROLE_VARIABLE).ok().filter(|name| !name.is_empty());
-    let parse = |name: String| name.parse::<RoleName>().map_err(|problem| anyhow!(problem));
-    let role = named.map(parse).transpose().context(ROLE_VARIABLE)?;
-    Agent::at(dir, role, worker).map_err(|error| match &error {
-        Error::Project(cause) if matches!(cause.downcast_ref(), Some(project::Error::UnknownRole { .. })) => {
-            anyhow!(error).context(ROLE_VARIABLE)
-        }
-        _ => error.into(),
-    })
+/// Who runs the command, and where.
+pub struct Caller {
+    pub dir: PathBuf,
+    /// From `--as`.
+    pub role: Option<RoleName>,
+    pub worker: Option<WorkerName>,
 }
 
-pub fn send(dir: &Path, file: Option<&Path>) -> Result<ExitCode> {
-    let file = file.filter(|&file| file != Path::new("-"));
-    let agent = open(dir, None).map_err(|error| match file.filter(|file| DraftFile::is_in_an_outbox(file)) {
+impl Caller {
+    pub fn open(&self) -> Result<Agent> {
+        let named = std::env::var(ROLE_VARIABLE).ok().filter(|name| !name.is_empty() && self.role.is_none());
+        let source = if self.role.is_some() { "--as" } else { ROLE_VARIABLE };
+        let parse = |name: String| name.parse::<RoleName>().map_err(|problem| anyhow!(problem));
+        let role = named.map(parse).transpose().context(source)?.or(self.role.clone());
+        Agent::at(&self.dir, role, self.worker.clone()).map_err(|error| match &error {
+            Error::Project(cause) if matches!(cause.downcast_ref(), Some(project::Error::UnknownRole { .. })) => {
+                anyhow!(error).context(source)
+            }
+            _ => error.into(),
+        })
+    }
+}
+
+pub fn send(caller: &Caller, options: &SendOptions) -> Result<ExitCode> {
+    let file = options.file.as_deref().filter(|&file| file != Path::new("-"));
+    let agent = caller.open().map_err(|error| match file.filter(|file| DraftFile::is_in_an_outbox(file)) {
         Some(file) => anyhow!("{error:#}; {} is in an outbox, so the daemon sends it anyway", file.display()),
         None => error,
     })?;
     let DraftFile { call, to_remove } = match file {
         Some(file) => DraftFile::at(file, agent.worktree())?,
+        None if compose::is_described(options) => DraftFile::from_stream(compose::draft(options, &agent)?.as_slice())?,
         None => DraftFile::from_stream(io::stdin()).context("cannot read standard input")?,
     };
     let result = agent.send_by(call.clone());
@@ -49,14 +63,27 @@ pub fn send(dir: &Path, file: Option<&Path>) -> Result<ExitCode> {
     {
         reply.stderr += &format!("handoff-fs: it was sent, but {} cannot be removed: {error}\n", printable_path(file));
     }
-    if let Some(left_out) = result.ok().and_then(|sent| project::left_out_of(agent.worktree(), &sent.commit?)) {
+    let sent = result.ok();
+    if let Some(left_out) = sent.as_ref().and_then(|sent| project::left_out_of(agent.worktree(), sent.commit.as_ref()?))
+    {
         reply.stderr += &format!("handoff-fs: warning: it was sent, but {left_out}\n");
     }
-    Ok(report_change(&agent, &reply))
+    let code = report_change(&agent, &reply);
+    Ok(if options.wait && reply.outcome == Outcome::Success {
+        sent::await_send(&agent, sent.and_then(|sent| sent.id))
+    } else {
+        code
+    })
 }
 
-pub fn next(dir: &Path, worker: Option<WorkerName>, wait: bool, json: bool) -> Result<ExitCode> {
-    let agent = open(dir, worker.clone())?;
+pub fn urgent(caller: &Caller, json: bool) -> Result<ExitCode> {
+    let (agent, render) = (caller.open()?, if json { print::urgent_as_json } else { print::urgent });
+    let reply = agent.urgent().map_or_else(|error| print::failure(&error), |urgent| print::success(render(&urgent)));
+    show(&agent, &reply).map(|()| exit_code(reply.outcome))
+}
+
+pub fn next(caller: &Caller, wait: bool, json: bool) -> Result<ExitCode> {
+    let (agent, worker) = (caller.open()?, &caller.worker);
     let mut _turn = None;
     let reply = loop {
         let result = if wait { agent.wait_for(true) } else { agent.next() };
@@ -72,11 +99,17 @@ pub fn next(dir: &Path, worker: Option<WorkerName>, wait: bool, json: bool) -> R
     show(&agent, &reply).map(|()| exit_code(reply.outcome))
 }
 
-pub fn done(dir: &Path, worker: Option<WorkerName>, only: Option<String>, then_next: bool) -> Result<ExitCode> {
-    let agent = open(dir, worker.clone())?;
-    let reply = match agent.done_if(only.clone()) {
-        Err(Error::OlderDaemon) => agent.ask_in_format1(Action::Done { worker, only, then_next })?,
-        result => print::reply_to_done(&result, (then_next && result.is_ok()).then(|| agent.next()).as_ref()),
+/// `call` is one of those that end the current work.
+pub fn finish(caller: &Caller, call: Call, then_next: bool) -> Result<ExitCode> {
+    let (agent, end) =
+        (caller.open()?, if matches!(call, Call::Fail { .. }) { print::End::Failed } else { print::End::Done });
+    let reply = match (agent.finish_by(call.clone()), call) {
+        (Err(Error::OlderDaemon), Call::Done { only }) => {
+            agent.ask_in_format1(Action::Done { worker: caller.worker.clone(), only, then_next })?
+        }
+        (result, _) => {
+            print::reply_to_finish(end, &result, (then_next && result.is_ok()).then(|| agent.next()).as_ref())
+        }
     };
     Ok(report_change(&agent, &reply))
 }
@@ -87,7 +120,7 @@ fn report_change(agent: &Agent, reply: &Reply) -> ExitCode {
     exit_code(reply.outcome)
 }
 
-fn show(agent: &Agent, reply: &Reply) -> Result<()> {
+pub fn show(agent: &Agent, reply: &Reply) -> Result<()> {
     agent.take_warnings().iter().try_for_each(|warning| screen::warn(warning))?;
     screen::print_error(&reply.stderr)?;
     if !io::stdout().is_terminal() {
@@ -97,7 +130,7 @@ fn show(agent: &Agent, reply: &Reply) -> Result<()> {
     screen::print_raw(reply.stdout.lines().map(harmless).collect::<String>().as_bytes())
 }
 
-fn exit_code(outcome: Outcome) -> ExitCode {
+pub fn exit_code(outcome: Outcome) -> ExitCode {
     ExitCode::from(match outcome {
         Outcome::Success | Outcome::NoWork => 0,
         Outcome::Failure => 1,

@@ -1,12 +1,14 @@
 //! The commands and their flags. The help, the man page and the completions all come from here.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::{Args, CommandFactory, Parser, Subcommand};
+use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand};
 
 use super::init::NewRole;
 use crate::daemon::{guardian, launch};
-use crate::handoff::{RoleName, WorkerName};
+use crate::handoff::text::parse_span;
+use crate::handoff::{Priority, Remark, RoleName, WorkerName};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -17,7 +19,8 @@ Examples:
   mv inbox/in_process/* inbox/completed/
 
 Exit codes:
-  0 success, 1 misuse or failure, 2 invalid draft or ambiguous queue";
+  0 success, 1 misuse or failure, 2 invalid draft or ambiguous queue,
+  3 work failed or needs attention";
 
 /// Durable mailboxes for coding agents: send by writing, claim by reading, finish by moving
 #[derive(Parser)]
@@ -26,6 +29,9 @@ pub struct Arguments {
     /// Find the project, and the caller's worktree, from DIR
     #[arg(short = 'C', value_name = "DIR", global = true)]
     pub directory: Option<PathBuf>,
+    /// Send, claim and finish as this role, or as `human`
+    #[arg(long = "as", id = "as_role", value_name = "ROLE", global = true)]
+    pub role: Option<RoleName>,
     #[command(subcommand)]
     pub command: Command,
 }
@@ -49,20 +55,20 @@ pub enum Command {
         #[arg(long = "role", value_name = "ROLE")]
         roles: Vec<RoleName>,
     },
-    /// Send a draft, and remove its file
-    #[command(
-        after_help = "Example:\n  printf 'type: note\\nto: QA\\npriority: 50\\nmessage: hello\\n' | handoff-fs send"
-    )]
-    Send {
-        /// The draft; standard input if absent or `-`
-        file: Option<PathBuf>,
-    },
+    /// Send a draft and remove its file, or send what the flags describe
+    #[command(after_help = "Examples:\n  handoff-fs send --to QA --task cave-setup --commit HEAD\n  \
+        handoff-fs send --to human -m 'may I delete it?' --wait\n  \
+        printf 'type: note\\nto: QA\\npriority: 50\\nmessage: hello\\n' | handoff-fs send")]
+    Send(SendOptions),
     /// Claim the next task, or print the current one again
     #[command(after_help = "Example:\n  handoff-fs next --wait --worker w1")]
     Next {
         /// Block until there is work
         #[arg(long)]
         wait: bool,
+        /// Print waiting answers and urgent mail instead, and claim nothing
+        #[arg(long, conflicts_with = "wait")]
+        urgent: bool,
         /// Read as this worker, which has a current task of its own
         #[arg(long, value_name = "NAME")]
         worker: Option<WorkerName>,
@@ -75,12 +81,46 @@ pub enum Command {
     Done {
         /// Complete it only if it has this id, or this file name
         id: Option<String>,
+        /// One line for its sender
+        #[arg(short, long, value_name = "RESULT", allow_hyphen_values = true)]
+        message: Option<Remark>,
         /// Complete this worker's task
         #[arg(long, value_name = "NAME")]
         worker: Option<WorkerName>,
         /// Then claim and print the next task
         #[arg(long)]
         next: bool,
+    },
+    /// Give up the current task or batch
+    #[command(after_help = "Example:\n  handoff-fs fail -m 'the tests need a database'")]
+    Fail {
+        /// Give it up only if it has this id, or this file name
+        id: Option<String>,
+        /// Why, for its sender
+        #[arg(short, long, value_name = "REASON", allow_hyphen_values = true)]
+        message: Remark,
+        /// Give up this worker's task
+        #[arg(long, value_name = "NAME")]
+        worker: Option<WorkerName>,
+        /// Then claim and print the next task
+        #[arg(long)]
+        next: bool,
+    },
+    /// Show what has become of the mail that you sent
+    #[command(after_help = "Example:\n  handoff-fs sent cave-setup --wait")]
+    Sent {
+        /// Only this mail, with its answers
+        #[arg(value_name = "ID|TASK|last")]
+        subject: Option<String>,
+        /// Block until none of it is open; exit with 3 if any failed
+        #[arg(long)]
+        wait: bool,
+        /// Ask as this worker
+        #[arg(long, value_name = "NAME")]
+        worker: Option<WorkerName>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
     },
     /// Show who is working on what, what waits, and what needs attention
     #[command(after_help = "Example:\n  handoff-fs status --watch")]
@@ -91,16 +131,67 @@ pub enum Command {
         /// Show it again every second
         #[arg(long)]
         watch: bool,
+        /// Exit with 3 if anything needs attention
+        #[arg(long, conflicts_with = "watch")]
+        check: bool,
     },
     /// Show each hop of a task with its waiting and working time
-    #[command(after_help = "Example:\n  handoff-fs trace cave-setup")]
-    Trace {
-        /// A handoff's id or a task's name; recent traffic if absent
-        #[arg(value_name = "ID|TASK")]
+    #[command(after_help = "Examples:\n  handoff-fs trace cave-setup\n  handoff-fs trace --since 8h")]
+    Trace(TraceOptions),
+    /// Have roles claim nothing more; their mail still arrives
+    #[command(after_help = "Example:\n  handoff-fs pause coder QA")]
+    Pause {
+        /// All of them if absent
+        #[arg(value_name = "ROLE")]
+        roles: Vec<RoleName>,
+    },
+    /// End a pause
+    #[command(after_help = "Example:\n  handoff-fs resume")]
+    Resume {
+        /// All of them if absent
+        #[arg(value_name = "ROLE")]
+        roles: Vec<RoleName>,
+    },
+    /// Fail mail that is waiting or in process, or dismiss a failure
+    #[command(after_help = "Example:\n  handoff-fs cancel cave-setup -m 'wrong cave'")]
+    Cancel {
+        /// A handoff's id or a task's name
+        #[arg(value_name = "ID|TASK", required_unless_present = "all")]
         subject: Option<String>,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
+        /// All mail
+        #[arg(long, conflicts_with = "subject")]
+        all: bool,
+        /// Only this role's copy
+        #[arg(long = "role", value_name = "ROLE")]
+        only: Option<RoleName>,
+        /// Why, for its reader and its sender
+        #[arg(short, long, value_name = "REASON", allow_hyphen_values = true)]
+        message: Option<Remark>,
+    },
+    /// Have mail done again, or delivered to whoever lacks it
+    #[command(after_help = "Example:\n  handoff-fs retry cave-setup")]
+    Retry {
+        /// A handoff's id, or a task's name for the step where it stopped
+        #[arg(value_name = "ID|TASK")]
+        subject: String,
+        /// Only this role's copy
+        #[arg(long = "role", value_name = "ROLE")]
+        only: Option<RoleName>,
+    },
+    /// Give waiting mail to another role, or another priority
+    #[command(after_help = "Example:\n  handoff-fs move 000042_from_coder --to QA --priority 10")]
+    Move {
+        /// A handoff's id, or a part of it
+        id: String,
+        /// The role that is to have it
+        #[arg(long, value_name = "ROLE", required_unless_present = "priority")]
+        to: Option<RoleName>,
+        /// 0 to 99, lowest first
+        #[arg(long, value_name = "N")]
+        priority: Option<Priority>,
+        /// Only this role's copy
+        #[arg(long = "role", value_name = "ROLE")]
+        only: Option<RoleName>,
     },
     /// Name each problem and its cure
     #[command(after_help = "Example:\n  handoff-fs doctor --repair")]
@@ -129,6 +220,62 @@ pub enum Command {
     Serve { selection: String },
     #[command(name = guardian::COMMAND, hide = true)]
     Guard { root: PathBuf, git_dir: PathBuf },
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("headers").multiple(true).conflicts_with("file"))]
+pub struct SendOptions {
+    /// The draft; standard input if absent or `-`, unless flags describe it
+    pub file: Option<PathBuf>,
+    /// The recipients, with commas between
+    #[arg(long, value_name = "ROLES", group = "headers")]
+    pub to: Vec<String>,
+    /// What to say
+    #[arg(short, long, group = "headers", allow_hyphen_values = true)]
+    pub message: Option<String>,
+    /// The task that this is part of
+    #[arg(long, value_name = "NAME", group = "headers")]
+    pub task: Option<String>,
+    /// Send this commit, as a git_handoff
+    #[arg(long, value_name = "REV", group = "headers")]
+    pub commit: Option<String>,
+    /// 0 to 99, lowest first [default: 50]
+    #[arg(long, value_name = "N", group = "headers")]
+    pub priority: Option<String>,
+    /// Answer this mail, or `current`
+    #[arg(long, value_name = "ID", group = "headers")]
+    pub re: Option<String>,
+    /// Show it to a recipient that is busy
+    #[arg(long, group = "headers")]
+    pub urgent: bool,
+    /// Get a note when it has `failed`, or has `ended` either way
+    #[arg(long, value_name = "WHEN", group = "headers")]
+    pub notify: Option<String>,
+    /// Add the text of this file, or of standard input
+    #[arg(long, value_name = "FILE|-", group = "headers")]
+    pub body: Option<PathBuf>,
+    /// Then block until it is answered or has ended; exit with 3 if it failed
+    #[arg(long)]
+    pub wait: bool,
+    /// Send as this worker, whose task `--re current` then means
+    #[arg(long, value_name = "NAME")]
+    pub worker: Option<WorkerName>,
+}
+
+#[derive(Args)]
+pub struct TraceOptions {
+    /// A handoff's id or a task's name; recent traffic if absent
+    #[arg(value_name = "ID|TASK")]
+    pub subject: Option<String>,
+    /// All that happened in this time, such as 8h, with a summary
+    #[arg(long, value_name = "DURATION", value_parser = parse_span)]
+    pub since: Option<Duration>,
+    /// Only what has failed, and why
+    #[arg(long)]
+    pub failed: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]

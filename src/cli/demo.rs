@@ -29,13 +29,14 @@ const FIRST_ROLE: &str = "coder";
 /// Marks a command that is meant to fail.
 const FAILS: &str = "! ";
 
-const STEPS: [Step; 7] = [
+const STEPS: [Step; 10] = [
     Step {
-        caption: "A new repository, with three roles",
+        caption: "A new repository, with three roles and very little patience",
         place: Place::Project,
         commands: &[
             "git init -q && git commit -q --allow-empty -m 'Dig the cave'",
             "handoff-fs init coder reviewer QA",
+            "mkdir swarmforge && printf '[tasks]\\nstale_after = \"2s\"\\n' > swarmforge/handoff-fs.toml",
             "handoff-fs mount",
         ],
     },
@@ -53,9 +54,20 @@ const STEPS: [Step; 7] = [
         commands: &["cat inbox/next"],
     },
     Step {
-        caption: "A mistake fails the write, reaches nobody, and is explained",
+        caption: "It asks a question without putting its task down",
+        place: Place::Mailbox("reviewer"),
+        commands: &["handoff-fs send --to coder --urgent -m 'Are the bats on purpose?'"],
+    },
+    Step {
+        caption: "The coder sees that at once, and answers",
+        place: Place::Mailbox("coder"),
+        commands: &["tail -1 inbox/urgent", "handoff-fs send --re from_reviewer -m 'Yes, they move the player.'"],
+    },
+    Step {
+        caption: "The reviewer has its answer. Then a mistake fails the write, reaches nobody, and is explained",
         place: Place::Mailbox("reviewer"),
         commands: &[
+            "cat sent/wait@last",
             "! cat > outbox/test <<END\ntype: git_handoff\nto: tester\npriority: 50\ntask: cave-setup\ncommit: HEAD\nEND",
             "cat failed/test.error",
         ],
@@ -70,9 +82,18 @@ const STEPS: [Step; 7] = [
         ],
     },
     Step {
-        caption: "QA would block here until there was work",
+        caption: "One of QA's workers takes the task, and dies. Another, blocked until there is work, gets it",
         place: Place::Mailbox("QA"),
-        commands: &["cat inbox/wait"],
+        commands: &[
+            "grep TASK_NAME inbox/next@first",
+            "grep TASK_NAME inbox/wait@second",
+            "handoff-fs done --worker second -m 'All twenty rooms pass.'",
+        ],
+    },
+    Step {
+        caption: "Its sender sees how it ended",
+        place: Place::Mailbox("reviewer"),
+        commands: &["cat sent/wait@cave-setup"],
     },
     Step {
         caption: "You see it all, and after unmounting the same mail is there as plain files",
@@ -81,7 +102,7 @@ const STEPS: [Step; 7] = [
             "handoff-fs status",
             "handoff-fs trace cave-setup",
             "handoff-fs unmount",
-            "ls .worktrees/QA/.swarmforge/handoffs/inbox/in_process",
+            "ls .worktrees/QA/.swarmforge/handoffs/inbox/completed",
         ],
     },
 ];

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 
 use super::mount::{PATIENCE, clear_up_after_daemon, unmount};
-use super::observer::{DaemonState, Observer, Reach, names, worktree_problem};
-use super::orphans;
+use super::observer::{DaemonState, Observer, Reach, names};
 use super::screen::{self, GOOD, WARNING};
+use crate::attention::{orphans, worktree_problem};
 use crate::daemon::control::{self, Request};
 use crate::fuse;
 use crate::handoff::RoleName;
@@ -114,9 +114,11 @@ fn examine(checkout: &Checkout) -> Result<(Vec<Finding>, Option<&'static str>)> 
         findings.extend(worktree_finding(mailbox));
         findings.extend(mailbox_findings(&observer, mailbox, reach));
     }
-    findings.extend(orphans::find(&observer).into_iter().map(|(problem, cure)| finding(problem, cure)));
-    findings.extend(wake_findings(&observer));
     let readable: Vec<&Mailbox> = observer.readable().collect();
+    findings.extend(
+        orphans::find(&observer.swarm.project, &readable).into_iter().map(|(problem, cure)| finding(problem, cure)),
+    );
+    findings.extend(wake_findings(&observer));
     findings.extend(audit(&readable).into_iter().map(|(mailbox, flaw)| explain(mailbox, flaw)));
     Ok((findings, observer.wake_notice()))
 }
@@ -150,7 +152,7 @@ fn daemon_findings(observer: &Observer) -> Vec<Finding> {
 }
 
 fn worktree_finding(mailbox: &Mailbox) -> Option<Finding> {
-    worktree_problem(&mailbox.worktree).map(|(problem, cure)| finding(format!("{}: {problem}", names(mailbox)), cure))
+    worktree_problem(mailbox).map(|(problem, cure)| finding(format!("{}: {problem}", names(mailbox)), cure))
 }
 
 fn mailbox_findings(observer: &Observer, mailbox: &Mailbox, reach: &Reach) -> Vec<Finding> {

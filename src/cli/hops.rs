@@ -2,19 +2,18 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::io;
-use std::path::{Path, PathBuf};
-use std::thread;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::observer::Observer;
-use crate::handoff::name::Standard;
-use crate::handoff::text::quoted;
-use crate::handoff::{Handoff, header};
+use crate::handoff::{Failure, Handoff, header};
 use crate::queue::Mailbox;
-use crate::store::{Folder, layout};
+use crate::queue::lookup::{self, Match, Stored};
+use crate::store::Folder;
 
 const RECENT: usize = 20;
 
@@ -27,12 +26,20 @@ pub enum State {
     GivenUp,
     /// Sent, but the recipient does not hold it.
     Undelivered,
+    /// Redirected to another role, which has a hop of its own.
+    Moved,
+}
+
+impl State {
+    pub fn is_open(self) -> bool {
+        matches!(self, Self::New | Self::InProcess)
+    }
 }
 
 /// One handoff on its way to one recipient.
 #[derive(Serialize)]
 pub struct Hop {
-    id: String,
+    pub id: String,
     pub from: String,
     pub to: String,
     #[serde(rename = "type")]
@@ -50,17 +57,41 @@ pub struct Hop {
     pub waiting_seconds: Option<f64>,
     pub working_seconds: Option<f64>,
     path: String,
+    /// Why it has failed, or was not delivered.
+    pub reason: Option<String>,
+    pub result: Option<String>,
+    #[serde(rename = "cancelled")]
+    pub is_cancelled: bool,
+    failed_at: Option<Timestamp>,
+    re: Option<String>,
+    pub retried_at: Option<Timestamp>,
+    moved_at: Option<Timestamp>,
+    pub moved_to: Option<String>,
+    moved_from: Option<String>,
+    /// The priority that it was sent with, and the one that it has, if it has been reordered.
+    #[serde(skip)]
+    pub priorities: Option<(String, String)>,
+    #[serde(skip)]
+    pub lacks_reason: bool,
+    #[serde(skip)]
+    pub is_notice: bool,
+    #[serde(skip)]
+    pub path_in_store: PathBuf,
 }
 
 impl Hop {
-    fn new(head: &Handoff, to: &str, state: State, path: &Path, now: Timestamp) -> Self {
+    fn new(Stored { mailbox, path, .. }: &Stored, head: &Handoff, to: &str, state: State) -> Self {
+        let now = mailbox.clock().now();
         let text = |name: &str| head.get(name).map(str::to_owned);
         let (created_at, enqueued_at) = (head.time(header::CREATED_AT), head.time(header::ENQUEUED_AT));
         // The folder is the state. A stamp that it contradicts was left by a crash.
-        let dequeued_at = head.time(header::DEQUEUED_AT).filter(|_| !matches!(state, State::New | State::Undelivered));
+        let dequeued_at =
+            head.time(header::DEQUEUED_AT).filter(|_| !matches!(state, State::New | State::Undelivered | State::Moved));
         let completed_at = head.time(header::COMPLETED_AT).filter(|_| state == State::Completed);
         let between =
             |start: Option<Timestamp>, end: Option<Timestamp>| Some(end?.duration_since(start?).as_secs_f64().max(0.0));
+        let (retried_at, claimed_or_now) =
+            (head.time(header::RETRIED_AT), dequeued_at.or(completed_at).or((state == State::New).then_some(now)));
         Self {
             id: head.id().to_owned(),
             from: head.sender().to_owned(),
@@ -72,33 +103,86 @@ impl Hop {
             state,
             worker: text(header::WORKER),
             attempts: head.attempts(),
-            waiting_seconds: between(enqueued_at.or(created_at), dequeued_at.or((state == State::New).then_some(now))),
+            waiting_seconds: between(retried_at.or(enqueued_at).or(created_at), claimed_or_now),
             working_seconds: between(dequeued_at, completed_at.or((state == State::InProcess).then_some(now))),
             created_at,
             enqueued_at,
             dequeued_at,
             completed_at,
-            path: path.to_string_lossy().into_owned(),
+            path: mailbox.path().join(path).to_string_lossy().into_owned(),
+            reason: None,
+            result: text(header::RESULT).filter(|_| state == State::Completed),
+            is_cancelled: false,
+            failed_at: None,
+            re: mailbox.roles().settings.kinds.question_of(head).map(str::to_owned),
+            retried_at,
+            moved_at: head.time(header::MOVED_AT),
+            moved_to: text(header::MOVED_TO).filter(|_| state == State::Moved),
+            moved_from: text(header::MOVED_FROM),
+            priorities: text(header::FIRST_PRIORITY).zip(text(header::PRIORITY)),
+            lacks_reason: false,
+            is_notice: head.is_notice(),
+            path_in_store: path.clone(),
         }
+    }
+
+    /// The hops that one file tells of. A sender's copy has one for each recipient, as if none held it.
+    fn all_of(file: &Stored, head: &Handoff) -> io::Result<Vec<Self>> {
+        let (roles, mailbox) = (file.mailbox.roles(), file.mailbox);
+        let held = |state: State| Self::new(file, head, roles.owner(head).map_or("", |role| role.as_str()), state);
+        let failure = if file.folder == Folder::Failed { mailbox.failed_work_at(&file.path)? } else { None };
+        Ok(match (file.folder, failure) {
+            (Folder::New, _) => vec![held(State::New)],
+            (Folder::InProcess, _) => vec![held(State::InProcess)],
+            (Folder::Completed, _) => vec![held(State::Completed)],
+            (Folder::Moved, _) => vec![held(State::Moved)],
+            (_, Some(work)) => vec![Self {
+                reason: Some(work.report.summary()),
+                lacks_reason: work.report.lacks_reason(),
+                is_cancelled: work.report.failure == Failure::Cancelled,
+                failed_at: work.since.try_into().ok(),
+                ..held(State::GivenUp)
+            }],
+            (folder, None) => {
+                let report = if folder == Folder::Failed { mailbox.report_on(&file.path)? } else { None };
+                let reason = |to: &str| report.as_ref()?.about(&to.parse().ok()?);
+                let unheld = |to: &str| Self { reason: reason(to), ..Self::new(file, head, to, State::Undelivered) };
+                head.recipients().map(unheld).collect()
+            }
+        })
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.reason.is_some()
+    }
+
+    pub fn state_word(&self) -> &'static str {
+        match self.state {
+            State::New => "waiting",
+            State::InProcess => "working",
+            State::Completed => "done",
+            State::GivenUp if self.is_cancelled => "cancelled",
+            State::GivenUp => "given up",
+            State::Undelivered => "not held",
+            State::Moved => "moved",
+        }
+    }
+
+    /// When anything last happened to it.
+    pub fn last_change(&self) -> Option<Timestamp> {
+        let times = [self.created_at, self.enqueued_at, self.dequeued_at, self.completed_at, self.failed_at];
+        times.into_iter().chain([self.retried_at, self.moved_at]).flatten().max()
     }
 
     /// When it began to wait, began to be worked on, and ended, in seconds after `origin`.
     pub fn marks(&self, origin: Timestamp) -> [f64; 3] {
-        let start = self.enqueued_at.or(self.created_at).map_or(0.0, |time| time.duration_since(origin).as_secs_f64());
+        let start = self
+            .retried_at
+            .or(self.enqueued_at)
+            .or(self.created_at)
+            .map_or(0.0, |time| time.duration_since(origin).as_secs_f64());
         let claimed = start + self.waiting_seconds.unwrap_or(0.0);
         [start, claimed, claimed + self.working_seconds.unwrap_or(0.0)]
-    }
-}
-
-struct Stored<'a> {
-    mailbox: &'a Mailbox,
-    folder: Folder,
-    path: PathBuf,
-}
-
-impl Stored<'_> {
-    fn name(&self) -> Option<Standard<'_>> {
-        Standard::parse(layout::file_name(&self.path))
     }
 }
 
@@ -113,95 +197,67 @@ pub fn recent(observer: &Observer) -> Result<Vec<Hop>> {
     Ok(hops.split_off(hops.len().saturating_sub(RECENT)))
 }
 
-/// `subject` is an id, a task or a file name.
-pub fn about(observer: &Observer, subject: &str) -> Result<Vec<Hop>> {
-    let mut files = all_files(observer)?;
-    let subject = Standard::parse(subject.as_ref()).map_or(subject, |name| name.id);
-    let mut seen = HashSet::new();
-    let one_of_each: Vec<&Stored> =
-        files.iter().filter(|file| file.name().is_none_or(|name| seen.insert(name.id))).collect();
-    let labels = read_labels(&one_of_each)?;
-    let is_wanted = |Label { id, task }: &&Label| id == subject || task.as_deref() == Some(subject);
-    let ids: HashSet<&str> = labels.iter().filter(is_wanted).map(|label| label.id.as_str()).collect();
-    ensure!(!ids.is_empty(), "no handoff has the id or task {}; {}", quoted(subject), suggestion(subject, &labels));
+/// `subject` is a TASK or an ID.
+pub fn about(observer: &Observer, subject: &str) -> Result<(Vec<Hop>, Match)> {
+    let files = all_files(observer)?;
+    let found = lookup::find_task_or_id(&files, subject)?;
+    Ok((of_match(files, &found)?, found))
+}
 
+pub fn of_match(files: Vec<Stored>, found: &Match) -> Result<Vec<Hop>> {
+    of_ids(files, &found.ids())
+}
+
+fn of_ids(mut files: Vec<Stored>, ids: &BTreeSet<String>) -> Result<Vec<Hop>> {
     files.retain(|file| file.name().is_none_or(|name| ids.contains(name.id)));
-    Ok(hops_in(&files)?.into_iter().filter(|hop| ids.contains(hop.id.as_str())).collect())
+    Ok(hops_in(&files)?.into_iter().filter(|hop| ids.contains(&hop.id)).collect())
 }
 
-fn all_files(observer: &Observer) -> Result<Vec<Stored<'_>>> {
-    let mut files = Vec::new();
-    for folder in [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed, Folder::Sent, Folder::Outbox] {
-        for mailbox in observer.readable() {
-            let paths =
-                mailbox.handoffs_in(folder).with_context(|| format!("cannot read {}", mailbox.path().display()))?;
-            files.extend(paths.into_iter().map(|path| Stored { mailbox, folder, path }));
-        }
-    }
-    Ok(files)
+/// Every hop of the handoffs that have a file in `folders`.
+pub fn in_folders(observer: &Observer, folders: &[Folder]) -> Result<Vec<Hop>> {
+    let files = all_files(observer)?;
+    let there: Vec<&Stored> = files.iter().filter(|file| folders.contains(&file.folder)).collect();
+    let ids = lookup::read_heads(&there, |_, head| Some(head.id().to_owned()))?;
+    of_ids(files, &ids.into_iter().collect())
 }
 
-/// What a handoff can be asked for by.
-struct Label {
-    id: String,
-    task: Option<String>,
-}
-
-/// On many threads, since old mail is seldom cached and each file is then a wait for the disk.
-fn read_labels(files: &[&Stored]) -> Result<Vec<Label>> {
-    const THREADS: usize = 16;
-    let label = |head: Handoff| Label { id: head.id().to_owned(), task: head.get(header::TASK).map(str::to_owned) };
-    let read = |part: &[&Stored]| -> io::Result<Vec<Label>> {
-        part.iter().filter_map(|file| file.mailbox.head(&file.path).map(|head| head.map(label)).transpose()).collect()
+/// Every hop of the handoffs to which something may have happened within `span`.
+pub fn since(observer: &Observer, span: Duration) -> Result<Vec<Hop>> {
+    let (files, start) = (all_files(observer)?, start_of(observer, span));
+    let is_recent = |file: &Stored, head: &Handoff| {
+        let stamps = [header::CREATED_AT, header::ENQUEUED_AT, header::DEQUEUED_AT, header::COMPLETED_AT];
+        let has_recent_stamp = stamps.iter().any(|name| head.time(name) >= Some(start));
+        // Mail in the other folders may have changed without getting one of these stamps.
+        has_recent_stamp || !matches!(file.folder, Folder::Completed | Folder::Sent)
     };
-    thread::scope(|scope| {
-        let parts = files.chunks(files.len().div_ceil(THREADS).max(1));
-        let readers: Vec<_> = parts.map(|part| scope.spawn(move || read(part))).collect();
-        let mut labels = Vec::new();
-        for reader in readers {
-            labels.extend(reader.join().map_err(|_| anyhow!("a reading thread failed"))??);
-        }
-        Ok(labels)
-    })
+    let may_be_recent = |file: &&Stored| {
+        file.folder != Folder::Sent || file.name().is_none_or(|name| name.ticket.time.as_second() >= start.as_second())
+    };
+    let candidates: Vec<&Stored> = files.iter().filter(may_be_recent).collect();
+    let ids = lookup::read_heads(&candidates, |file, head| is_recent(file, &head).then(|| head.id().to_owned()))?;
+    of_ids(files, &ids.into_iter().collect())
+}
+
+pub fn start_of(observer: &Observer, span: Duration) -> Timestamp {
+    observer.swarm.clock.now().checked_sub(span).unwrap_or(Timestamp::MIN)
+}
+
+pub fn all_files(observer: &Observer) -> Result<Vec<Stored<'_>>> {
+    use Folder::{Completed, Failed, InProcess, Moved, New, Outbox, Sent};
+    let mailboxes: Vec<&Mailbox> = observer.readable().collect();
+    let files = lookup::stored_in(&mailboxes, &[New, InProcess, Completed, Failed, Moved, Sent, Outbox]);
+    files.context("a mailbox cannot be read; run `handoff-fs doctor`")
 }
 
 /// Oldest first.
 fn hops_in(files: &[Stored]) -> io::Result<Vec<Hop>> {
-    let (mut hops, mut unheld) = (Vec::new(), Vec::new());
-    for Stored { mailbox, folder, path } in files {
-        let Some(head) = mailbox.head(path)? else { continue };
-        let hop =
-            |to: &str, state: State| Hop::new(&head, to, state, &mailbox.path().join(path), mailbox.clock().now());
-        let roles = mailbox.roles();
-        let owner = roles.owner(&head).map_or("", |role| role.as_str());
-        match folder {
-            Folder::New => hops.push(hop(owner, State::New)),
-            Folder::InProcess => hops.push(hop(owner, State::InProcess)),
-            Folder::Completed => hops.push(hop(owner, State::Completed)),
-            Folder::Failed if head.get(header::RECIPIENT).is_some() => hops.push(hop(owner, State::GivenUp)),
-            _ => unheld.extend(head.recipients().map(|to| hop(to, State::Undelivered))),
-        }
-    }
+    let found = lookup::read_heads(&files.iter().collect::<Vec<_>>(), |file, head| Some(Hop::all_of(file, &head)))?;
+    let mut hops: Vec<Hop> = found.into_iter().collect::<io::Result<Vec<_>>>()?.into_iter().flatten().collect();
     // Senders' copies only add the recipients who have none.
+    hops.sort_by_key(|hop| hop.state == State::Undelivered);
     let mut seen = HashSet::new();
-    hops.extend(unheld);
     hops.retain(|hop| seen.insert((hop.id.clone(), hop.to.to_lowercase())));
-    hops.sort_by(|a, b| (a.created_at, &a.id, &a.to).cmp(&(b.created_at, &b.id, &b.to)));
+    let order = |hop: &Hop| (hop.created_at, hop.id.clone(), hop.moved_from.is_some(), hop.to.clone());
+    hops.sort_by_cached_key(order);
     Ok(hops)
-}
-
-fn suggestion(wanted: &str, labels: &[Label]) -> String {
-    let known: HashSet<&String> = labels.iter().flat_map(|label| label.task.iter().chain([&label.id])).collect();
-    let wanted = wanted.to_lowercase();
-    let likeness = |name: &str| if name.contains(&wanted) { 1.0 } else { strsim::jaro_winkler(&wanted, name) };
-    let mut near: Vec<(f64, &String)> = known
-        .into_iter()
-        .map(|name| (likeness(&name.to_lowercase()), name))
-        .filter(|(score, _)| *score > 0.75)
-        .collect();
-    near.sort_by(|a, b| b.0.total_cmp(&a.0).then_with(|| b.1.cmp(a.1)));
-    match near.iter().take(3).map(|(_, name)| format!("{name:?}")).collect::<Vec<_>>() {
-        names if names.is_empty() => "`handoff-fs trace` alone lists recent ones".to_owned(),
-        names => format!("did you mean {}?", names.join(" or ")),
-    }
 }

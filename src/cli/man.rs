@@ -8,7 +8,7 @@ use clap_mangen::roff::{Roff, roman};
 
 use super::arguments::{Arguments, EXAMPLES};
 
-const SYNOPSIS: &str = "handoff-fs [-C DIR] COMMAND [ARGUMENTS]";
+const SYNOPSIS: &str = "handoff-fs [-C DIR] [--as ROLE] COMMAND [ARGUMENTS]";
 const DESCRIPTION: &str = "\
 handoff-fs is mounted over .swarmforge/handoffs in each role's worktree.
 A draft written into outbox/ is checked and delivered before the write

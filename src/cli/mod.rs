@@ -2,6 +2,8 @@
 
 mod agent;
 mod arguments;
+mod compose;
+mod controls;
 mod demo;
 mod doctor;
 mod hops;
@@ -10,9 +12,11 @@ mod install;
 mod man;
 mod mount;
 mod observer;
-mod orphans;
 mod screen;
+mod sent;
 mod status;
+mod status_table;
+mod summary;
 mod trace;
 
 use std::io::{self, Write};
@@ -22,11 +26,17 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Parser;
 
+use self::agent::Caller;
 use self::arguments::{Arguments, Command};
 use crate::daemon::{guardian, launch};
+use crate::handoff::WorkerName;
 use crate::handoff::text::printable;
 use crate::project::{Checkout, Project};
+use crate::service::request::Call;
 use crate::sys::wait::within;
+
+/// The exit code which says that work has failed, or that something needs attention.
+const NEEDS_ATTENTION: u8 = 3;
 
 pub fn run() -> ExitCode {
     let arguments = match Arguments::try_parse() {
@@ -43,7 +53,7 @@ pub fn run() -> ExitCode {
     })
 }
 
-fn dispatch(Arguments { directory, command }: Arguments) -> Result<ExitCode> {
+fn dispatch(Arguments { directory, role, command }: Arguments) -> Result<ExitCode> {
     let here = || -> Result<PathBuf> {
         match &directory {
             // It may be in a mount whose daemon is suspended.
@@ -58,16 +68,37 @@ fn dispatch(Arguments { directory, command }: Arguments) -> Result<ExitCode> {
     };
     let checkout = || Ok::<_, anyhow::Error>(Checkout::find(&here()?)?);
     let project = || Ok(Project::load(checkout()?)?);
+    let caller =
+        |worker: Option<WorkerName>| Ok::<_, anyhow::Error>(Caller { dir: here()?, role: role.clone(), worker });
     match command {
-        Command::Send { file } => return agent::send(&here()?, file.as_deref()),
-        Command::Next { wait, worker, json } => return agent::next(&here()?, worker, wait, json),
-        Command::Done { id, worker, next } => return agent::done(&here()?, worker, id, next),
+        Command::Send(options) => return agent::send(&caller(options.worker.clone())?, &options),
+        Command::Next { urgent: true, worker, json, .. } => return agent::urgent(&caller(worker)?, json),
+        Command::Next { wait, worker, json, .. } => return agent::next(&caller(worker)?, wait, json),
+        Command::Done { id, message: None, worker, next } => {
+            return agent::finish(&caller(worker)?, Call::Done { only: id }, next);
+        }
+        Command::Done { id, message: Some(result), worker, next } => {
+            return agent::finish(&caller(worker)?, Call::DoneWith { only: id, result }, next);
+        }
+        Command::Fail { id, message, worker, next } => {
+            return agent::finish(&caller(worker)?, Call::Fail { only: id, reason: message }, next);
+        }
+        Command::Sent { subject, wait, worker, json } => {
+            return sent::run(&caller(worker)?, subject.as_deref(), wait, json);
+        }
+        Command::Status { json, watch, check } => return status::run(&checkout()?, json, watch, check),
+        Command::Pause { roles } => controls::pause(&project()?, &roles, true),
+        Command::Resume { roles } => controls::pause(&project()?, &roles, false),
+        Command::Cancel { subject, only, message, .. } => {
+            controls::cancel(project()?, subject.as_deref(), only, message)
+        }
+        Command::Retry { subject, only } => controls::retry(project()?, &subject, only),
+        Command::Move { id, to, priority, only } => controls::move_mail(project()?, &id, only, to, priority),
         Command::Doctor { repair } => return doctor::run(&checkout()?, repair),
         Command::Init { roles } => init::run(&Checkout::nearest(&here()?)?, &roles),
         Command::Mount(options) => mount::mount(&project()?, &options),
         Command::Unmount { roles } => mount::unmount(&checkout()?, roles),
-        Command::Status { json, watch } => status::run(&checkout()?, json, watch),
-        Command::Trace { subject, json } => trace::run(project()?, subject.as_deref(), json),
+        Command::Trace(options) => trace::run(project()?, &options),
         Command::Install => install::install(&checkout()?),
         Command::Uninstall => install::uninstall(&checkout()?),
         Command::Demo => demo::run(),

@@ -8,12 +8,13 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::screen;
 use crate::daemon::control::{self, Report, Request};
 use crate::handoff::RoleName;
 use crate::instance;
 use crate::legacy::handoffd;
-use crate::project::{Checkout, Deliverer, Project};
-use crate::queue::{Mailbox, Swarm, Unsent, unsent};
+use crate::project::{Deliverer, Project};
+use crate::queue::{Mailbox, Swarm, Unsent, pause, unsent};
 use crate::store::{Directories, is_covered};
 use crate::sys::{files, mounts};
 use crate::wake::tmux::Tmux;
@@ -109,6 +110,27 @@ impl Observer {
         Ok(Self { swarm, daemon, pid: pid.map(|pid| pid.as_raw_nonzero().get()), report, mailboxes })
     }
 
+    pub fn warning_of_hidden_mail(project: Project) -> Result<Self> {
+        let observer = Self::new(project)?;
+        for (mailbox, _) in observer.mailboxes.iter().filter(|(_, reach)| reach.hides_mail()) {
+            screen::warn(&format!("{} is left out; run `handoff-fs doctor`", mailbox.path().display()))?;
+        }
+        Ok(observer)
+    }
+
+    /// In the order of `roles.tsv`.
+    pub fn paused_roles(&self) -> Vec<&RoleName> {
+        let is_readable = |mailbox: &Mailbox| self.readable().any(|readable| readable.worktree == mailbox.worktree);
+        let is_paused = |role: &RoleName, mailbox: &Mailbox| {
+            is_readable(mailbox) && pause::is_paused(mailbox, role).unwrap_or(false)
+        };
+        self.swarm
+            .roles()
+            .filter(|(role, mailbox)| is_paused(&role.name, mailbox))
+            .map(|(role, _)| &role.name)
+            .collect()
+    }
+
     pub fn readable(&self) -> impl Iterator<Item = &Mailbox> {
         self.mailboxes.iter().filter(|(_, reach)| reach.is_readable()).map(|(mailbox, _)| mailbox.as_ref())
     }
@@ -149,14 +171,6 @@ impl Observer {
             _ => None,
         }
     }
-}
-
-/// A mount stops `git worktree remove` half way, and what is left goes on taking mail. This gives the cure too.
-pub fn worktree_problem(worktree: &Path) -> Option<(String, &'static str)> {
-    let cure = "remove the role from .swarmforge/roles.tsv; or run `handoff-fs unmount --role ROLE`, move the \
-                directory aside, and restore it with `git worktree add`";
-    (worktree.exists() && !Checkout::is_worktree(worktree))
-        .then(|| (format!("{} is not a git worktree, but still takes mail", worktree.display()), cure))
 }
 
 /// Who a mailbox belongs to, for a message.

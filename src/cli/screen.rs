@@ -1,12 +1,13 @@
 //! Writing for people: colour only on a terminal, lines that fit it, and no fuss about a closed pipe.
 
 use std::io::{self, Write};
+use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use comfy_table::{CellAlignment, ColumnConstraint, Row, Table, Width, presets};
 
-use crate::handoff::text::printable;
+use crate::handoff::text::{printable, span};
 
 pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();
@@ -45,6 +46,11 @@ pub fn warn(warning: &str) -> Result<()> {
 /// The terminal's width. Off a terminal, nothing needs to be cut or wrapped.
 pub fn width() -> Option<usize> {
     rustix::termios::tcgetwinsize(io::stdout()).ok().map(|size| usize::from(size.ws_col)).filter(|&columns| columns > 0)
+}
+
+/// A span for a table, or a dash.
+pub fn seconds(seconds: Option<f64>) -> String {
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map_or("-".to_owned(), span)
 }
 
 /// `text` after `lead`, wrapped at spaces and indented to line up. Long words, such as paths, stay whole.

@@ -1,48 +1,61 @@
 //! `trace`: the hops of a task as a timeline, or recent ones as a table.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use jiff::Timestamp;
 
+use super::arguments::TraceOptions;
 use super::hops::{self, Hop, State};
 use super::observer::Observer;
-use super::screen::{self, BOLD, DIM, GOOD, WARNING};
+use super::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
+use super::summary::{self, Remarks};
+use crate::handoff::RoleName;
 use crate::handoff::text::{printable, span};
 use crate::project::Project;
+use crate::store::Folder;
 
 const BAR_WIDTH: usize = 24;
 const WAITING: char = '░';
 const WORKING: char = '█';
 
-pub fn run(project: Project, subject: Option<&str>, json: bool) -> Result<()> {
-    let observer = Observer::new(project)?;
-    for (mailbox, _) in observer.mailboxes.iter().filter(|(_, reach)| reach.hides_mail()) {
-        screen::warn(&format!("{} is left out; run `handoff-fs doctor`", mailbox.path().display()))?;
+pub fn run(project: Project, TraceOptions { subject, since, failed, json }: &TraceOptions) -> Result<()> {
+    let observer = Observer::warning_of_hidden_mail(project)?;
+    let mut hops = match (subject, since) {
+        (Some(subject), _) => hops::about(&observer, subject)?.0,
+        (None, _) if *failed => hops::in_folders(&observer, &[Folder::Failed])?,
+        (None, Some(span)) => hops::since(&observer, *span)?,
+        (None, None) => hops::recent(&observer)?,
+    };
+    let start = since.map(|span| hops::start_of(&observer, span));
+    hops.retain(|hop| hop.last_change() >= start && (hop.has_failed() || !failed));
+    if *json {
+        return screen::print(&(serde_json::json!({ "hops": hops }).to_string() + "\n"));
     }
-    let hops = subject.map_or_else(|| hops::recent(&observer), |subject| hops::about(&observer, subject))?;
-    screen::print(&match (json, subject) {
-        (true, _) => serde_json::json!({ "hops": hops }).to_string() + "\n",
-        (false, None) if hops.is_empty() => "No handoffs yet.\n".to_owned(),
-        (false, None) => recent(&hops, observer.swarm.clock.now()),
-        (false, Some(subject)) => timeline(subject, &hops),
-    })
-}
-
-fn seconds(seconds: Option<f64>) -> String {
-    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map_or("-".to_owned(), span)
+    // A notice only repeats how another hop has ended.
+    hops.retain(|hop| !hop.is_notice || hop.has_failed() || since.is_none());
+    let within = since.map(|since| format!(" in the last {}", span(since)));
+    let mut text = match subject {
+        _ if hops.is_empty() && *failed => format!("Nothing has failed{}.\n", within.unwrap_or_default()),
+        _ if hops.is_empty() => format!("No handoffs{}.\n", within.as_deref().unwrap_or(" yet")),
+        Some(subject) => timeline(subject, &hops) + &summary::remarks(&hops, Remarks::All),
+        None if *failed => table(&hops, observer.swarm.clock.now()) + &summary::remarks(&hops, Remarks::Failures),
+        None => match since {
+            Some(since) => table(&hops, observer.swarm.clock.now()) + &summary::of_period(&hops, *since),
+            None => table(&hops, observer.swarm.clock.now()) + &summary::remarks(&hops, Remarks::All),
+        },
+    };
+    let paused = observer.paused_roles();
+    text.extend((!paused.is_empty()).then(|| screen::paragraph("Paused: ", &RoleName::join(paused, ", "))));
+    screen::print(&text)
 }
 
 fn columns(hop: &Hop) -> [String; 4] {
-    let state = match hop.state {
-        State::New => "waiting",
-        State::InProcess => "working",
-        State::Completed => "done",
-        State::GivenUp => "given up",
-        State::Undelivered => "not held",
-    };
+    let state = hop.state_word();
     let worker = hop.worker.as_ref().map(|worker| format!("@{worker}")).unwrap_or_default();
-    let tries = if hop.attempts > 0 { format!(", try {}", hop.attempts.saturating_add(1)) } else { String::new() };
+    // The attempt that used up `max_attempts` has been counted, and was followed by no other.
+    let was_the_last =
+        hop.state == State::GivenUp && hop.reason.as_ref().is_some_and(|reason| reason.ends_with("(max_attempts)"));
+    let number = hop.attempts.saturating_add(u32::from(!was_the_last));
+    let tries = if number > 1 { format!(", try {number}") } else { String::new() };
     [
         printable(&format!("{} → {}{worker}", hop.from, hop.to)),
         seconds(hop.waiting_seconds),
@@ -51,7 +64,7 @@ fn columns(hop: &Hop) -> [String; 4] {
     ]
 }
 
-fn recent(hops: &[Hop], now: Timestamp) -> String {
+fn table(hops: &[Hop], now: Timestamp) -> String {
     let row = |hop: &Hop| {
         let [route, waited, worked, state] = columns(hop);
         vec![

@@ -1,8 +1,10 @@
 //! The one process that serves a project: its mounts, its plain outboxes and its wake-ups.
 
 mod alarm;
+mod alerts;
 pub mod control;
 pub mod guardian;
+mod keeper;
 pub mod launch;
 mod logging;
 mod mounting;

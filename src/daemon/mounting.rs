@@ -94,7 +94,10 @@ impl Mounts {
     pub fn add_wanted(&mut self) -> Vec<anyhow::Error> {
         let swarm = self.queue.swarm();
         let is_due = |mailbox: &&Arc<Mailbox>| {
-            self.wants(&mailbox.worktree) && !self.live.contains_key(&mailbox.worktree) && mailbox.reach().is_ok()
+            mailbox.has_agents()
+                && self.wants(&mailbox.worktree)
+                && !self.live.contains_key(&mailbox.worktree)
+                && mailbox.reach().is_ok()
         };
         let due: Vec<_> = swarm.mailboxes().filter(is_due).collect();
         let mount = |mailbox: &Arc<Mailbox>| {

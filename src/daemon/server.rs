@@ -11,14 +11,15 @@ use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
 
 use super::alarm::Alarm;
+use super::alerts::Warnings;
 use super::control::{self, Report, Request};
 use super::mounting::{Mounts, Selection};
 use super::stores::{Create, Stores};
-use super::{guardian, logging};
+use super::{guardian, keeper, logging};
 use crate::instance::{self, Instance};
 use crate::legacy::{Policy, handoffd};
 use crate::project::{Checkout, Deliverer, Project};
-use crate::queue::{Queue, Runner, recover, unsent};
+use crate::queue::{Queue, Runner, Swarm, recover, unsent};
 use crate::store::{Directories, if_present};
 use crate::sys::wait::poll_within;
 use crate::sys::{Clock, process};
@@ -36,6 +37,7 @@ pub struct Daemon {
     stores: Stores,
     wake_troubles: Arc<Troubles>,
     warnings: Vec<String>,
+    for_alerts: Arc<Warnings>,
     /// When to look at the roles, the settings and the worktrees again.
     setup_due: Option<Instant>,
     listener: UnixListener,
@@ -79,6 +81,7 @@ impl Daemon {
             stores,
             wake_troubles,
             warnings: Vec::new(),
+            for_alerts: Arc::default(),
             setup_due: None,
             listener,
             stop_signal,
@@ -87,20 +90,17 @@ impl Daemon {
             _instance: instance,
         };
         log::info!("handoff-fs {} started, pid {}", env!("CARGO_PKG_VERSION"), std::process::id());
-        match daemon.mount(selection).and_then(|()| daemon.start_waking()) {
+        match daemon.mount(selection).and_then(|()| daemon.start_threads()) {
             Ok(()) => Ok(daemon),
             Err(error) => daemon.stop(Err(error)),
         }
     }
 
-    fn start_waking(&self) -> Result<()> {
+    fn start_threads(&self) -> Result<()> {
         let (queue, troubles) = (self.queue.clone(), self.wake_troubles.clone());
-        thread::Builder::new().name("wake".to_owned()).spawn(move || {
-            let _logged = catch_unwind(AssertUnwindSafe(|| wake::run(&queue, &troubles)));
-            // A daemon that wakes nobody would stall the swarm unseen. A dead one is noticed and restarted.
-            std::process::abort();
-        })?;
-        Ok(())
+        spawn_vital("wake", move || wake::run(&queue, &troubles))?;
+        let (queue, troubles, warnings) = (self.queue.clone(), self.wake_troubles.clone(), self.for_alerts.clone());
+        spawn_vital("keeper", move || keeper::run(&queue, &troubles, &warnings))
     }
 
     /// Serves until told to stop.
@@ -112,6 +112,7 @@ impl Daemon {
     fn event_loop(&mut self) -> Result<()> {
         let clock = self.queue.clock().clone();
         while !self.is_told_to_stop() {
+            self.share_warnings();
             let mut sources = [
                 PollFd::new(&self.stop_signal, PollFlags::IN),
                 PollFd::new(&self.alarm, PollFlags::IN),
@@ -139,6 +140,20 @@ impl Daemon {
             self.stores.serve_due(&self.queue.swarm());
         }
         Ok(())
+    }
+
+    fn all_warnings(&self, swarm: &Swarm) -> Vec<String> {
+        [self.warnings.clone(), self.stores.troubles(swarm)].concat()
+    }
+
+    fn share_warnings(&self) {
+        let swarm = self.queue.swarm();
+        let Some(warnings) = swarm.project.settings.alert_command.as_ref().map(|_| self.all_warnings(&swarm)) else {
+            return;
+        };
+        if std::mem::replace(&mut *self.for_alerts.of_daemon.lock(), warnings.clone()) != warnings {
+            self.queue.changes().raise();
+        }
     }
 
     fn is_told_to_stop(&self) -> bool {
@@ -184,7 +199,7 @@ impl Daemon {
         let unsent = swarm.mailboxes().map(|mailbox| (mailbox.worktree.clone(), unsent::only_in_memory(mailbox)));
         Report {
             mounts: self.mounts.descriptors(),
-            warnings: [self.warnings.clone(), self.stores.troubles(&swarm)].concat(),
+            warnings: self.all_warnings(&swarm).into_iter().chain(self.for_alerts.of_alerts.lock().clone()).collect(),
             wake_troubles: self.wake_troubles.all(),
             unsent: unsent.filter(|(_, entries)| !entries.is_empty()).collect(),
             leaves_delivery: !swarm.policy.delivers,
@@ -272,4 +287,13 @@ impl Daemon {
         }
         result
     }
+}
+
+/// A daemon that had lost such a thread would stall the swarm unseen. A dead one is noticed and restarted.
+fn spawn_vital(name: &str, run: impl FnOnce() + Send + 'static) -> Result<()> {
+    thread::Builder::new().name(name.to_owned()).spawn(move || {
+        let _logged = catch_unwind(AssertUnwindSafe(run));
+        std::process::abort();
+    })?;
+    Ok(())
 }

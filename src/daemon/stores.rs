@@ -13,7 +13,7 @@ use super::outboxes::Outboxes;
 use super::watch::{Changes, Watcher};
 use crate::queue::outbox::{self, Sweep};
 use crate::queue::recover::{Occasion, recover};
-use crate::queue::{self, Mailbox, Patience, Swarm, unsent};
+use crate::queue::{self, Mailbox, Patience, Swarm};
 use crate::store::{Directories, Folder, if_present};
 
 /// Beneath a mount nearly every event is our own doing, so they are gathered and looked at together.
@@ -70,7 +70,8 @@ impl Stores {
         let (mut to_recover, mut failures) = (Vec::new(), Vec::new());
         for mailbox in swarm.mailboxes().map(Arc::as_ref) {
             let is_new = !self.recovered.contains(&mailbox.worktree);
-            if create == Create::InNewWorktrees && !(is_new && mailbox.worktree.join(".git").exists()) {
+            let is_there = !mailbox.has_agents() || mailbox.worktree.join(".git").exists();
+            if create == Create::InNewWorktrees && !(is_new && is_there) {
                 continue;
             }
             // Locking a store makes its directories.
@@ -98,7 +99,7 @@ impl Stores {
         self.recovered.extend(tried.filter(|worktree| !self.locked.contains(worktree)));
 
         for mailbox in swarm.mailboxes() {
-            if is_freshly_watched(mailbox) || !unsent::only_in_memory(mailbox).is_empty() {
+            if mailbox.take_need_of_care() || is_freshly_watched(mailbox) {
                 self.outboxes.serve(swarm, &mailbox.worktree);
             }
         }
@@ -110,7 +111,10 @@ impl Stores {
     pub fn take_events(&mut self, swarm: &Swarm) -> io::Result<bool> {
         let mut changes = Changes::default();
         self.watcher.read(&mut changes)?;
-        if !changes.mail.is_empty() && swarm.mailboxes().all(|mailbox| mailbox.is_mounted()) {
+        let is_calm = |mailbox: &Arc<Mailbox>| {
+            mailbox.is_mounted() || !mailbox.has_agents() && !changes.mail.contains_key(&mailbox.worktree)
+        };
+        if !changes.mail.is_empty() && swarm.mailboxes().all(is_calm) {
             swarm.clock.sleep(GATHER);
             self.watcher.read(&mut changes)?;
         }

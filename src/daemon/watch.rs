@@ -10,13 +10,17 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use crate::queue::Swarm;
-use crate::store::{Directories, Folder};
+use crate::store::{Directories, Folder, layout};
 use crate::sys::watch::{Event, Interest, WatchId, Watches};
 
 enum Watched {
     Folder {
         worktree: PathBuf,
         folder: Folder,
+    },
+    /// It has our own files about pauses and waits, and is on the way to three folders.
+    Inbox {
+        worktree: PathBuf,
     },
     /// A directory on the way to something that matters, and the names in it that lead there.
     Way(HashSet<OsString>),
@@ -70,14 +74,18 @@ impl Watcher {
                 .find(|dir| dir.is_dir())
                 .unwrap_or(worktree);
             self.watch_way_to(&mailbox.path(), top)?;
-            if !worktree.join(".git").exists() {
+            if mailbox.has_agents() && !worktree.join(".git").exists() {
                 self.watch_way_to(&worktree.join(".git"), top)?;
             }
             if mailbox.reach().is_err() {
                 continue;
             }
             let directory = directories.of(worktree);
-            for folder in Folder::ALL {
+            if let Ok(watch) = directory.watch(&self.watches, Path::new(layout::INBOX), Interest::MadeAndFinished) {
+                self.watched.insert(watch, Watched::Inbox { worktree: worktree.clone() });
+            }
+            // Only we put mail in `inbox/moved/`, and its leaving `inbox/new/` is seen.
+            for folder in Folder::ALL.into_iter().filter(|&folder| folder != Folder::Moved) {
                 let interest = if folder == Folder::Outbox { Interest::MadeAndFinished } else { Interest::Finished };
                 match directory.watch(&self.watches, folder.path(), interest) {
                     Ok(watch) => {
@@ -124,6 +132,10 @@ impl Watcher {
                 Some(Watched::Folder { worktree, folder }) => {
                     changes.mail.entry(worktree.clone()).or_default().insert(folder.join(name), is_finished);
                 }
+                Some(Watched::Inbox { worktree }) if layout::is_private(name) => {
+                    changes.mail.entry(worktree.clone()).or_default();
+                }
+                Some(Watched::Inbox { .. }) => changes.setup = true,
                 Some(Watched::Way(names)) => changes.setup |= names.contains(name),
                 None => {}
             },

@@ -47,7 +47,7 @@ fn code_of(error: &Error) -> i32 {
         Error::Queue(queue::Error::Forbidden(Forbidden::TooLarge(_))) | Error::Limit(Limit::Size) => libc::EFBIG,
         Error::Queue(queue::Error::Forbidden(_)) | Error::NotAllowed(_) => libc::EPERM,
         Error::Queue(queue::Error::Locked(_)) | Error::Later(_) | Error::BeingWritten(_) => libc::EBUSY,
-        Error::Queue(queue::Error::Vanished(_)) | Error::NotFound => libc::ENOENT,
+        Error::Queue(queue::Error::Vanished(_) | queue::Error::NoMatch(_)) | Error::NotFound => libc::ENOENT,
         Error::Limit(Limit::Drafts) => libc::EMFILE,
         Error::Limit(Limit::Files | Limit::Waiters) => libc::ENFILE,
         Error::Limit(Limit::Memory) => libc::ENOMEM,

@@ -5,8 +5,8 @@ use jiff::Timestamp;
 use super::lines::{Field, Lines};
 use super::message::stamp;
 use super::name::Ticket;
-use super::text::quoted;
-use super::{Handoff, Kind, Priority, RoleName, Rules, Sealed, header};
+use super::text::{printable, quoted};
+use super::{Handoff, Hop, Kind, Notify, Priority, RoleName, Rules, Sealed, header};
 
 const PREAMBLE: &str = "Re-read your role and constitution.\n\n";
 
@@ -17,13 +17,24 @@ pub struct Draft {
     from: RoleName,
     to: Vec<RoleName>,
     priority: Priority,
+    /// Those of its type, and then the optional ones.
     own_headers: Vec<(String, String)>,
+    is_for_human: bool,
     body: String,
 }
 
 impl Draft {
     pub fn recipients(&self) -> &[RoleName] {
         &self.to
+    }
+
+    pub fn sender(&self) -> &RoleName {
+        &self.from
+    }
+
+    /// The id of the mail that it answers.
+    pub fn question(&self) -> Option<&str> {
+        self.own_header(header::RE).filter(|_| !self.kind.has_header(header::RE))
     }
 
     pub(super) fn own_header(&self, name: &str) -> Option<&str> {
@@ -44,7 +55,8 @@ impl Draft {
         headers.extend(self.own_headers);
         headers.push((header::CREATED_AT.to_owned(), stamp(now)));
 
-        let mut body = format!("{PREAMBLE}{}\n", self.kind.fill(&headers));
+        let preamble = if self.is_for_human { "" } else { PREAMBLE };
+        let mut body = format!("{preamble}{}\n", self.kind.fill(&headers));
         if !self.body.trim_ascii().is_empty() {
             body.extend(["\n", &self.body, if self.body.ends_with('\n') { "" } else { "\n" }]);
         }
@@ -61,6 +73,9 @@ pub(super) struct Checked {
     to: Option<Vec<RoleName>>,
     priority: Option<Priority>,
     own_headers: Vec<(String, String)>,
+    /// The mail that `re` names.
+    question: Option<Handoff>,
+    chain_length: Option<u32>,
 }
 
 impl Checked {
@@ -79,7 +94,48 @@ impl Checked {
         }
         problems.sort_by_key(|(line, _)| *line);
         checked.problems = problems.into_iter().map(|(line, problem)| format!("line {line}: {problem}")).collect();
+        checked.fill_in(lines, rules);
+        if checked.problems.is_empty() && checked.missing(lines, rules).is_empty() {
+            checked.check_hop(rules);
+        }
         checked
+    }
+
+    /// Takes what the draft leaves out from the mail that it answers, or from the settings.
+    fn fill_in(&mut self, lines: &Lines, rules: &Rules) {
+        self.priority = self.priority.or(self.question.as_ref().map(Handoff::priority)).or(rules.default_priority);
+        let Some(question) = &self.question else { return };
+        if lines.field(header::TO).is_none() {
+            self.to = rules.recipients(question.sender(), self.from.as_ref()).ok();
+        }
+        if let (None, Some(task)) = (lines.field(header::TASK), question.get(header::TASK)) {
+            self.own_headers.push((header::TASK.to_owned(), printable(task)));
+        }
+    }
+
+    fn check_hop(&mut self, rules: &Rules) {
+        let (Some(from), Some(to)) = (&self.from, &self.to) else { return };
+        let task = self.own_header(header::TASK).map(|(_, task)| task.as_str());
+        match (rules.check_hop)(&Hop { id: None, from, to, task, question: self.question.as_ref() }) {
+            Ok(length) => self.chain_length = length,
+            Err(problem) => self.problems.push(problem),
+        }
+    }
+
+    fn own_header(&self, name: &str) -> Option<&(String, String)> {
+        self.own_headers.iter().find(|(found, _)| found == name)
+    }
+
+    /// The required headers that are neither given nor filled in.
+    pub fn missing<'a>(&self, lines: &Lines, rules: &Rules<'a>) -> Vec<&'a str> {
+        let mut missing = lines.missing(rules);
+        if self.question.is_some() {
+            let needs_task = lines.kind(rules).is_some_and(|kind| kind.has_header(header::TASK));
+            let lacks_task = needs_task && self.own_header(header::TASK).is_none();
+            let lacking = [(header::TO, self.to.is_none()), (header::TASK, lacks_task)].into_iter();
+            missing.extend(lacking.filter(|&(name, lacks)| lacks && lines.field(name).is_none()).map(|(name, _)| name));
+        }
+        missing
     }
 
     fn take(&mut self, field: &Field, lines: &Lines, rules: &Rules) -> Result<(), String> {
@@ -95,6 +151,10 @@ impl Checked {
             header::FROM => self.from = Some(rules.sender(value)?),
             header::TO => self.to = Some(rules.recipients(value, self.from.as_ref())?),
             header::PRIORITY => self.priority = Some(value.parse()?),
+            _ if lines.is_option(name, rules) => {
+                let value = self.option_value(name, value, rules)?;
+                self.own_headers.extend(value.map(|value| (name.clone(), value)));
+            }
             _ => {
                 belongs(name, lines.kind(rules), rules)?;
                 self.own_headers.push((name.clone(), rules.own_value(name, value)?));
@@ -103,16 +163,40 @@ impl Checked {
         Ok(())
     }
 
+    /// The stored form of an optional header, if it is to be stored.
+    fn option_value(&mut self, name: &str, value: &str, rules: &Rules) -> Result<Option<String>, String> {
+        match name {
+            header::RE => {
+                // Whose mail is meant is not known until `from` has come.
+                self.question = self.from.as_ref().map(|from| (rules.find_question)(from, value)).transpose()?;
+                Ok(self.question.as_ref().map(|question| printable(question.id())))
+            }
+            header::URGENT => match value.to_ascii_lowercase().as_str() {
+                "yes" | "true" => Ok(Some("yes".to_owned())),
+                "no" | "false" => Ok(None),
+                _ => Err(format!("urgent {} must be `yes` or `no`", quoted(value))),
+            },
+            header::NOTIFY => Ok(Some(value.parse::<Notify>()?.to_string())),
+            _ => rules.own_value(name, value).map(Some),
+        }
+    }
+
     /// The draft, if nothing is wrong or missing.
-    pub fn finish(&self, kind: &Kind, body: &[u8]) -> Option<Draft> {
-        let own = |name: &String| self.own_headers.iter().find(|(found, _)| found == name).cloned();
+    pub fn finish(&self, kind: &Kind, body: &[u8], rules: &Rules) -> Option<Draft> {
         self.problems.is_empty().then_some(())?;
+        let own = |name: &str| self.own_header(name).cloned();
+        let mut own_headers: Vec<(String, String)> =
+            kind.headers.iter().map(|name| own(name)).collect::<Option<_>>()?;
+        own_headers.extend(header::OPTIONAL.into_iter().filter(|name| !kind.has_header(name)).filter_map(own));
+        let chain_length = self.chain_length.filter(|&length| length != 1);
+        own_headers.extend(chain_length.map(|length| (header::CHAIN_LENGTH.to_owned(), length.to_string())));
         Some(Draft {
             kind: kind.clone(),
             from: self.from.clone()?,
             to: self.to.clone()?,
             priority: self.priority?,
-            own_headers: kind.headers.iter().map(own).collect::<Option<_>>()?,
+            own_headers,
+            is_for_human: self.to.iter().flatten().all(|role| Some(role) == rules.human),
             body: String::from_utf8(body.to_vec()).ok()?,
         })
     }
@@ -123,7 +207,7 @@ fn belongs(name: &str, kind: Option<&Kind>, rules: &Rules) -> Result<(), String>
     if header::is_reserved(name) {
         return Err(format!("the header {} is written by handoff-fs; remove the line", quoted(name)));
     }
-    let has_it = |kind: &&Kind| kind.headers.iter().any(|own| own == name);
+    let has_it = |kind: &&Kind| kind.has_header(name);
     match (kind, rules.kinds.iter().find(has_it)) {
         (Some(kind), _) if has_it(&kind) => Ok(()),
         (None, Some(_)) => Ok(()),

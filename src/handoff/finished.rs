@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::text::{BYTE_ORDER_MARK, quoted};
-use super::{Handoff, Priority, RoleName, Rules, header, name};
+use super::{Handoff, Hop, Priority, RoleName, Rules, header, name};
 
 const REQUIRED: [&str; 6] = [header::ID, header::FROM, header::TO, header::TYPE, header::PRIORITY, header::CREATED_AT];
 
@@ -71,7 +71,12 @@ impl Sealed {
             format!("the `{name}` header is missing; a file that starts with `id:` needs it, so remove that line from a draft")
         }));
         match (from, to) {
-            (Some(from), Some(to)) if problems.is_empty() => Ok(Self { handoff, from, to }),
+            (Some(from), Some(to)) if problems.is_empty() => {
+                let (id, task) = (Some(handoff.id()), handoff.get(header::TASK));
+                (rules.check_hop)(&Hop { id, from: &from, to: &to, task, question: None })
+                    .map_err(|problem| vec![problem])?;
+                Ok(Self { handoff, from, to })
+            }
             _ => Err(problems),
         }
     }

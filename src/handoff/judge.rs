@@ -58,11 +58,11 @@ pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
     }
     let checked = Checked::new(&lines, rules);
     let body = lines.body_offset.and_then(|offset| text.get(offset..)).unwrap_or_default();
-    if let Some(draft) = lines.kind(rules).and_then(|kind| checked.finish(kind, body)) {
+    if let Some(draft) = lines.kind(rules).and_then(|kind| checked.finish(kind, body, rules)) {
         return Verdict::Draft(draft);
     }
     let verdict = if checked.problems.is_empty() { Verdict::Unfinished } else { Verdict::Invalid };
-    let missing = lines.missing(rules).into_iter().map(|name| match name {
+    let missing = checked.missing(&lines, rules).into_iter().map(|name| match name {
         header::FROM => {
             format!("the `from` header is missing; say which of {} sends this", RoleName::join(rules.local_roles, ", "))
         }

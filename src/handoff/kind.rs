@@ -1,10 +1,10 @@
 //! Message types. The built-in ones are data, like those that a project configures.
 
 use super::text::quoted;
-use super::{RoleName, header};
+use super::{Handoff, Notify, RoleName, header};
 
-const GIT_HANDOFF: &str = "git_handoff";
-const NOTE: &str = "note";
+pub const GIT_HANDOFF: &str = "git_handoff";
+pub const NOTE: &str = "note";
 const MAX_HEADERS: usize = 16;
 const MAX_TEMPLATE_BYTES: usize = 2000;
 
@@ -109,6 +109,10 @@ impl Kind {
         text.collect()
     }
 
+    pub(super) fn has_header(&self, name: &str) -> bool {
+        self.headers.iter().any(|own| own == name)
+    }
+
     pub fn may_be_sent_by(&self, role: &RoleName) -> bool {
         self.senders.as_ref().is_none_or(|senders| senders.contains(role))
     }
@@ -144,6 +148,29 @@ impl Default for Kinds {
 impl Kinds {
     pub fn find(&self, name: &str) -> Option<&Kind> {
         self.iter().find(|kind| kind.name.eq_ignore_ascii_case(name))
+    }
+
+    /// Whether `name` means something else in this handoff, because its type has a header of that name.
+    fn has_own_use_for(&self, handoff: &Handoff, name: &str) -> bool {
+        self.find(handoff.kind()).is_some_and(|kind| kind.has_header(name))
+    }
+
+    fn option<'a>(&self, handoff: &'a Handoff, name: &str) -> Option<&'a str> {
+        handoff.get(name).filter(|_| !self.has_own_use_for(handoff, name))
+    }
+
+    /// The id of the mail that `handoff` answers.
+    pub fn question_of<'a>(&self, handoff: &'a Handoff) -> Option<&'a str> {
+        self.option(handoff, header::RE)
+    }
+
+    pub fn is_urgent(&self, handoff: &Handoff) -> bool {
+        self.option(handoff, header::URGENT).is_some_and(|value| value.eq_ignore_ascii_case("yes"))
+    }
+
+    pub fn notify_of(&self, handoff: &Handoff) -> Notify {
+        let asked = self.option(handoff, header::NOTIFY).filter(|_| !handoff.is_notice());
+        asked.and_then(|value| value.parse().ok()).unwrap_or_default()
     }
 
     /// Adds a type, or replaces the one of that name.

@@ -96,11 +96,25 @@ impl Lines {
         rules.kinds.find(&self.field(header::TYPE)?.value)
     }
 
-    /// The required headers that have not come yet.
+    /// Whether `name` is one of the optional headers, and cannot turn out to be one of the type's own.
+    pub fn is_option(&self, name: &str, rules: &Rules) -> bool {
+        let is_own = match self.kind(rules) {
+            Some(kind) => kind.has_header(name),
+            None => rules.kinds.iter().any(|kind| kind.has_header(name)),
+        };
+        header::OPTIONAL.contains(&name) && !is_own
+    }
+
+    /// The required headers that have not come yet, and that nothing may stand in for.
     pub fn missing<'a>(&self, rules: &Rules<'a>) -> Vec<&'a str> {
-        let common =
-            header::COMMON.into_iter().filter(|&name| name != header::FROM || rules.implied_sender().is_none());
+        let is_answer = self.field(header::RE).is_some() && self.is_option(header::RE, rules);
+        let is_implied = |name: &str| match name {
+            header::FROM => rules.implied_sender().is_some(),
+            header::PRIORITY => is_answer || rules.default_priority.is_some(),
+            header::TO | header::TASK => is_answer,
+            _ => false,
+        };
         let own = self.kind(rules).into_iter().flat_map(|kind| kind.headers.iter().map(String::as_str));
-        common.chain(own).filter(|name| self.field(name).is_none()).collect()
+        header::COMMON.into_iter().chain(own).filter(|name| self.field(name).is_none() && !is_implied(name)).collect()
     }
 }

@@ -25,7 +25,27 @@ pub mod header {
     pub const DEQUEUED_AT: &str = "dequeued_at";
     pub const COMPLETED_AT: &str = "completed_at";
 
-    /// The headers that a draft of any type may have.
+    pub const RE: &str = "re";
+    pub const URGENT: &str = "urgent";
+    pub const NOTIFY: &str = "notify";
+
+    // These have a dot, which no header of a project's own type can have.
+    pub const RESULT: &str = "done.result";
+    pub const CHAIN_LENGTH: &str = "chain.length";
+    pub const NOTICE_STATE: &str = "notice.state";
+    pub const ANSWERED_AT: &str = "answered.at";
+    pub const SHOWN_AT: &str = "shown.at";
+    pub const RETRIED_AT: &str = "retried.at";
+    pub const MOVED_AT: &str = "moved.at";
+    pub const MOVED_TO: &str = "moved.to";
+    pub const MOVED_FROM: &str = "moved.from";
+    pub const MOVE_COUNT: &str = "moved.count";
+    pub const FIRST_PRIORITY: &str = "moved.priority";
+
+    /// The headers that a draft may add, unless its type has its own use for the name.
+    pub const OPTIONAL: [&str; 4] = [TASK, RE, URGENT, NOTIFY];
+
+    /// The headers that a draft of any type needs, unless they are implied.
     pub const COMMON: [&str; 4] = [TYPE, TO, PRIORITY, FROM];
 
     /// Whether only handoff-fs may write this header.
@@ -36,7 +56,7 @@ pub mod header {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Handoff {
-    headers: Vec<(String, String)>,
+    pub(super) headers: Vec<(String, String)>,
     body: String,
 }
 
@@ -146,9 +166,41 @@ impl Handoff {
         let is_same = |name: &str| match name {
             header::TO | header::RECIPIENT | header::WORKER | header::ATTEMPTS => true,
             header::ENQUEUED_AT | header::DEQUEUED_AT | header::COMPLETED_AT => true,
-            _ => self.get(name) == earlier.get(name),
+            header::PRIORITY => self.first_priority() == earlier.first_priority(),
+            _ => name.contains('.') || self.get(name) == earlier.get(name),
         };
-        self.body == earlier.body && self.headers.iter().all(|(name, _)| is_same(name))
+        // A notice is written afresh at each try, but its id says all that it is about.
+        let are_notices = self.is_notice() && earlier.is_notice();
+        are_notices || self.body == earlier.body && self.headers.iter().all(|(name, _)| is_same(name))
+    }
+
+    /// The priority that its sender gave it.
+    fn first_priority(&self) -> Option<&str> {
+        self.get(header::FIRST_PRIORITY).or(self.get(header::PRIORITY))
+    }
+
+    pub fn is_notice(&self) -> bool {
+        self.get(header::NOTICE_STATE).is_some()
+    }
+
+    /// How many handoffs led to this one, itself included. It is counted only under `tasks.max_hops`.
+    pub fn chain_length(&self) -> u32 {
+        self.parsed(header::CHAIN_LENGTH).unwrap_or(1)
+    }
+
+    /// The role that this copy, which `holder` has, was first delivered to.
+    pub fn first_holder<'a>(&'a self, holder: &'a RoleName) -> &'a str {
+        self.get(header::MOVED_FROM).unwrap_or(holder.as_str())
+    }
+
+    /// How often it has been redirected to another role.
+    pub fn move_count(&self) -> u32 {
+        self.parsed(header::MOVE_COUNT).unwrap_or(0)
+    }
+
+    /// Whether an answer that was written at `time` still counts. A retry asks for a new one.
+    pub fn is_answered_by_mail_of(&self, time: Option<Timestamp>) -> bool {
+        self.time(header::RETRIED_AT) <= time
     }
 
     /// A few words that tell this handoff from others.
@@ -160,59 +212,16 @@ impl Handoff {
         &self.body
     }
 
-    /// The copy that `recipient` gets.
-    pub fn copy_for(&self, recipient: &RoleName, now: Timestamp) -> Self {
-        let mut copy = self.clone();
-        copy.remove(header::RECIPIENT);
-        let after_to = copy.headers.iter().position(|(name, _)| name == header::TO).map_or(0, |at| at + 1);
-        copy.headers.insert(after_to, (header::RECIPIENT.to_owned(), recipient.to_string()));
-        copy.set(header::ENQUEUED_AT, stamp(now));
-        copy
-    }
-
-    /// Also overwrites whatever an interrupted move left.
-    pub fn mark_claimed(&mut self, worker: Option<&WorkerName>, now: Timestamp) {
-        self.clear_claim();
-        self.set(header::DEQUEUED_AT, stamp(now));
-        if let Some(worker) = worker {
-            self.set(header::WORKER, worker.to_string());
-        }
-    }
-
-    pub fn mark_completed(&mut self, now: Timestamp) {
-        if self.get(header::COMPLETED_AT).is_none() {
-            self.set(header::COMPLETED_AT, stamp(now));
-        }
-    }
-
-    pub fn mark_put_back(&mut self) {
-        self.clear_claim();
-        self.set(header::ATTEMPTS, self.attempts().saturating_add(1).to_string());
-    }
-
-    /// Counts the attempt only if a claim is still stamped, so that it is safe to repeat.
-    pub fn mark_put_back_once(&mut self) {
-        if self.get(header::DEQUEUED_AT).is_some() {
-            self.mark_put_back();
-        }
-    }
-
-    fn clear_claim(&mut self) {
-        for name in [header::DEQUEUED_AT, header::WORKER, header::COMPLETED_AT] {
-            self.remove(name);
-        }
-    }
-
-    fn parsed<T: std::str::FromStr>(&self, name: &str) -> Option<T> {
+    pub(super) fn parsed<T: std::str::FromStr>(&self, name: &str) -> Option<T> {
         self.get(name)?.parse().ok()
     }
 
-    fn set(&mut self, name: &str, value: String) {
+    pub(super) fn set(&mut self, name: &str, value: String) {
         self.remove(name);
         self.headers.push((name.to_owned(), value));
     }
 
-    fn remove(&mut self, name: &str) {
+    pub(super) fn remove(&mut self, name: &str) {
         self.headers.retain(|(found, _)| found != name);
     }
 }

@@ -7,8 +7,11 @@ mod kind;
 mod lines;
 mod message;
 pub mod name;
+mod notice;
+pub mod outcome;
 mod report;
 mod rules;
+mod stamps;
 pub mod text;
 mod values;
 
@@ -18,11 +21,12 @@ mod tests;
 pub use draft::Draft;
 pub use finished::{Sealed, is_finished};
 pub use judge::{EarlyCheck, Verdict, judge, missing_headers};
-pub use kind::{Kind, Kinds};
+pub use kind::{GIT_HANDOFF, Kind, Kinds, NOTE};
 pub use message::{Handoff, header};
+pub use notice::End;
 pub use report::{Failure, Report};
-pub use rules::{CommitRef, Rules};
-pub use values::{Priority, RoleName, WorkerName};
+pub use rules::{CommitRef, Hop, MAX_VALUE_CHARS, Rules};
+pub use values::{Notify, Priority, Remark, RoleName, WorkerName};
 
 /// The most that one send may hold.
 pub const MAX_DRAFT_BYTES: usize = 1 << 20;

@@ -17,6 +17,9 @@ pub const MAX_SEQUENCE: u64 = 999_999_999_999;
 /// Past this, the number in an id is not counted on from. That leaves room below `MAX_SEQUENCE` for any later send.
 const MAX_FOLLOWED_SEQUENCE: u64 = MAX_SEQUENCE / 10;
 
+/// The numbers from here on are those of notices.
+const FIRST_NOTICE: u64 = 900_000_000_000;
+
 /// The time and sequence number in an id.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ticket {
@@ -28,6 +31,11 @@ impl Ticket {
     /// The later time and the higher number.
     pub fn highest(self, other: Self) -> Self {
         Self { time: self.time.max(other.time), sequence: self.sequence.max(other.sequence) }
+    }
+
+    /// A notice's number is not counted, but follows from what it is `about`.
+    pub(super) fn of_notice(time: Timestamp, about: &str) -> Self {
+        Self { time, sequence: FIRST_NOTICE + fingerprint(about) % (MAX_SEQUENCE - FIRST_NOTICE) }
     }
 
     /// Whether later sends should be numbered on from this ticket.
@@ -130,6 +138,20 @@ pub fn is_handoff(name: &OsStr) -> bool {
 pub fn is_sealed(name: &OsStr) -> bool {
     let has_priority = matches!(name.as_encoded_bytes(), [b'0'..=b'9', b'0'..=b'9', b'_', ..]);
     has_priority && is_handoff(name) && name.to_str().is_some_and(|name| name.contains("_from_"))
+}
+
+/// The sender in a name that `file_name` gave, whatever kind of id is in it.
+pub fn sender_in(name: &OsStr) -> Option<&str> {
+    name.to_str().filter(|_| is_sealed(name))?.split_once("_from_")?.1.split('_').next()
+}
+
+/// A part of such a name that sorts in sending order.
+pub fn without_priority(name: &OsStr) -> &[u8] {
+    name.as_encoded_bytes().get(3..).unwrap_or_default()
+}
+
+pub fn is_of_a_notice(id: &str) -> bool {
+    Ticket::from_id(id).is_some_and(|(ticket, _)| (FIRST_NOTICE..MAX_SEQUENCE).contains(&ticket.sequence))
 }
 
 pub fn batch(now: Timestamp, number: u32) -> String {

@@ -1,10 +1,16 @@
 //! The `.error` file that lies beside everything in `failed/`.
 
 use std::ffi::OsStr;
+use std::path::Path;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::text::{printable, printable_path};
+use super::text::{BYTE_ORDER_MARK, printable, printable_path, shortened};
+use super::{Remark, RoleName};
+
+const GIVEN_UP_AT: &str = " was given up at ";
+const TO_TAKE_BACK: &str = "To take it back, move it into inbox/new/.\n";
 
 /// Why a file is in `failed/`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,12 +21,21 @@ pub enum Failure {
     Undelivered,
     PartlyDelivered,
     GivenUp,
+    /// A person has ended it, or has seen its failure.
+    Cancelled,
     Damaged,
 }
 
 impl Failure {
-    const ALL: [Self; 6] =
-        [Self::Invalid, Self::NotStored, Self::Undelivered, Self::PartlyDelivered, Self::GivenUp, Self::Damaged];
+    const ALL: [Self; 7] = [
+        Self::Invalid,
+        Self::NotStored,
+        Self::Undelivered,
+        Self::PartlyDelivered,
+        Self::GivenUp,
+        Self::Cancelled,
+        Self::Damaged,
+    ];
 
     fn heading(self) -> &'static str {
         match self {
@@ -29,13 +44,14 @@ impl Failure {
             Self::Undelivered => "HANDOFF UNDELIVERED: ",
             Self::PartlyDelivered => "HANDOFF PARTLY DELIVERED: ",
             Self::GivenUp => "HANDOFF GIVEN UP: ",
+            Self::Cancelled => "HANDOFF CANCELLED: ",
             Self::Damaged => "HANDOFF DAMAGED: ",
         }
     }
 
     /// Whether the file was on its way out, rather than received.
     pub fn is_of_a_send(self) -> bool {
-        !matches!(self, Self::GivenUp | Self::Damaged)
+        !matches!(self, Self::GivenUp | Self::Cancelled | Self::Damaged)
     }
 }
 
@@ -55,10 +71,20 @@ impl Report {
             Failure::Undelivered | Failure::PartlyDelivered => {
                 Some("Once that is cured, move the handoff into outbox/. Only those who lack it will get it.\n")
             }
-            Failure::GivenUp => Some("To take it back, move it into inbox/new/.\n"),
+            Failure::GivenUp | Failure::Cancelled => Some(TO_TAKE_BACK),
             Failure::Damaged => Some("Repair it and move it into inbox/new/, or ask its sender to send it again.\n"),
         };
         Self { failure, problems, advice: advice.map(str::to_owned) }
+    }
+
+    /// For work that a plain `mv` takes from `path` to `failed/`.
+    pub fn of_plain_move(path: &Path, now: Timestamp) -> Self {
+        Self::new(Failure::GivenUp, vec![format!("{}{GIVEN_UP_AT}{now:.0}", printable_path(path))])
+    }
+
+    /// Whether this says only that the work was given up.
+    pub fn lacks_reason(&self) -> bool {
+        matches!(self.problems.as_slice(), [only] if only.starts_with("inbox/") && only.contains(GIVEN_UP_AT))
     }
 
     pub(super) fn with_example(self, draft: Option<String>) -> Self {
@@ -75,19 +101,40 @@ impl Report {
         text
     }
 
-    /// Reads a report back. SwarmForge's daemon writes one bare line, about a handoff that it could not deliver.
-    /// An empty report is all that a full disk would take.
-    pub fn parse(text: &str) -> Self {
-        match Failure::ALL.into_iter().find(|failure| text.starts_with(failure.heading())) {
-            Some(failure) => {
-                let problems = text.lines().filter_map(|line| line.strip_prefix("- "));
-                Self::new(failure, problems.map(str::to_owned).collect())
-            }
-            None if text.is_empty() => {
-                let problem = "it could not be stored (No space left on device, or a failing disk); write it again";
-                Self::new(Failure::NotStored, vec![problem.to_owned()])
-            }
-            None => Self::new(Failure::Undelivered, text.lines().take(1).map(str::to_owned).collect()),
+    /// Reads back a report of ours. If the reader who gave up has added text at its end, that is the reason.
+    pub fn parse(text: &str) -> Option<Self> {
+        let text = text.trim_start_matches(BYTE_ORDER_MARK);
+        let failure = Failure::ALL.into_iter().find(|failure| text.starts_with(failure.heading()))?;
+        let mut after_advice = text.lines().skip_while(|&line| line != TO_TAKE_BACK.trim_end()).skip(1);
+        let problems = match as_one_line(&mut after_advice).filter(|_| failure == Failure::GivenUp) {
+            Some(reason) => vec![reason],
+            None => text.lines().filter_map(|line| line.strip_prefix("- ")).map(str::to_owned).collect(),
+        };
+        Some(Self::new(failure, problems))
+    }
+
+    /// For a send whose `.error` is no report of ours. SwarmForge's daemon writes one bare line, about a handoff
+    /// that it could not deliver. An empty file is all that a full disk would take.
+    pub fn of_unsent(text: &str) -> Self {
+        if text.is_empty() {
+            let problem = "it could not be stored (No space left on device, or a failing disk); write it again";
+            return Self::new(Failure::NotStored, vec![problem.to_owned()]);
+        }
+        Self::new(Failure::Undelivered, text.lines().take(1).map(str::to_owned).collect())
+    }
+
+    /// For work whose `.error` holds only what its reader wrote there, if anything.
+    pub fn of_given_up(text: &str) -> Self {
+        let reason = as_one_line(&mut text.trim_start_matches(BYTE_ORDER_MARK).lines());
+        Self::new(Failure::GivenUp, vec![reason.unwrap_or("it was given up, with no reason".to_owned())])
+    }
+
+    /// Why `role` lacks a send, unless this names only others who lack it.
+    pub fn about(&self, role: &RoleName) -> Option<String> {
+        let mut lacking = self.problems.iter().filter_map(|problem| problem.split_once(" lacks it: ")).peekable();
+        match lacking.peek() {
+            Some(_) => lacking.find(|(name, _)| *name == role.as_str()).map(|(_, cause)| printable(cause)),
+            None => Some(self.summary()),
         }
     }
 
@@ -95,4 +142,9 @@ impl Report {
     pub fn summary(&self) -> String {
         printable(&self.problems.join("; "))
     }
+}
+
+fn as_one_line(lines: &mut dyn Iterator<Item = &str>) -> Option<String> {
+    let lines: Vec<&str> = lines.map(str::trim).filter(|line| !line.is_empty()).collect();
+    (!lines.is_empty()).then(|| shortened(&lines.join(" "), Remark::MAX_BYTES))
 }

@@ -1,7 +1,10 @@
 //! What a send is checked against, and the checks that drafts and finished handoffs share.
 
 use super::text::{quoted, shortened};
-use super::{Kind, Kinds, RoleName, header};
+use super::{Handoff, Kind, Kinds, Priority, RoleName, header};
+
+/// The most characters in a header that holds text.
+pub const MAX_VALUE_CHARS: usize = 80;
 
 /// A commit as a draft may name it. Nothing else is ever passed to git.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,7 +15,7 @@ pub enum CommitRef {
 }
 
 impl CommitRef {
-    fn parse(value: &str) -> Option<Self> {
+    pub fn parse(value: &str) -> Option<Self> {
         if value.eq_ignore_ascii_case("HEAD") {
             return Some(Self::Head);
         }
@@ -21,8 +24,21 @@ impl CommitRef {
     }
 }
 
+/// What the limit on loops needs to know of a send.
+pub struct Hop<'a> {
+    /// The id, if it came with one.
+    pub id: Option<&'a str>,
+    pub from: &'a RoleName,
+    pub to: &'a [RoleName],
+    pub task: Option<&'a str>,
+    pub question: Option<&'a Handoff>,
+}
+
 pub struct Rules<'a> {
     pub roles: &'a [RoleName],
+    /// The person's address, which is no role.
+    pub human: Option<&'a RoleName>,
+    pub default_priority: Option<Priority>,
     /// The roles of the sender's worktree.
     pub local_roles: &'a [RoleName],
     /// The role that is known to be sending, if any.
@@ -32,6 +48,10 @@ pub struct Rules<'a> {
     pub pass_finished: bool,
     /// Gives a commit's abbreviation, or the end of a sentence that says what is wrong with it.
     pub resolve_commit: &'a dyn Fn(&CommitRef) -> Result<String, String>,
+    /// Gives the mail that a role means by the value of `re`, or a sentence that says why there is none.
+    pub find_question: &'a dyn Fn(&RoleName, &str) -> Result<Handoff, String>,
+    /// Gives the length of the chain that a send would make, if that is counted, or says why it is a loop.
+    pub check_hop: &'a dyn Fn(&Hop) -> Result<Option<u32>, String>,
 }
 
 impl Rules<'_> {
@@ -53,7 +73,8 @@ impl Rules<'_> {
     pub(super) fn recipients(&self, value: &str, sender: Option<&RoleName>) -> Result<Vec<RoleName>, String> {
         let (mut recipients, mut unknown) = (Vec::new(), Vec::new());
         for name in value.split(',').map(|name| name.trim_matches([' ', '\t'])).filter(|name| !name.is_empty()) {
-            let named = match find_role(self.roles, name) {
+            let human = self.human.filter(|human| human.as_str().eq_ignore_ascii_case(name));
+            let named = match find_role(self.roles, name).or(human) {
                 Some(role) => vec![role],
                 None if name.eq_ignore_ascii_case("all") => {
                     self.roles.iter().filter(|&role| Some(role) != sender).collect()
@@ -100,17 +121,16 @@ impl Rules<'_> {
 
     /// The stored form of a header that belongs to a type.
     pub(super) fn own_value(&self, name: &str, value: &str) -> Result<String, String> {
-        const MAX_CHARS: usize = 80;
         if name == header::COMMIT {
             let commit = CommitRef::parse(value).ok_or("must be HEAD, or 7 or more hex digits".to_owned());
             let resolved = commit.and_then(|commit| (self.resolve_commit)(&commit));
             return resolved.map_err(|reason| format!("commit {} {reason}", quoted(value)));
         }
         match value.chars().count() {
-            0 => Err(format!("{name} is empty; give it 1 to {MAX_CHARS} characters")),
-            1..=MAX_CHARS => Ok(value.to_owned()),
+            0 => Err(format!("{name} is empty; give it 1 to {MAX_VALUE_CHARS} characters")),
+            1..=MAX_VALUE_CHARS => Ok(value.to_owned()),
             length => Err(format!(
-                "{name} {} has {length} characters and {MAX_CHARS} is the most; put the rest in the body, after a blank line",
+                "{name} {} has {length} characters and {MAX_VALUE_CHARS} is the most; put the rest in the body, after a blank line",
                 quoted(value)
             )),
         }

@@ -35,6 +35,10 @@ fn with_rules<T>(roles: &[&str], local: &[&str], check: impl FnOnce(&Rules) -> T
         kinds: &kinds,
         pass_finished: false,
         resolve_commit: &resolve_commit,
+        human: None,
+        default_priority: None,
+        find_question: &|_, _| Err("there is no mail".to_owned()),
+        check_hop: &|_| Ok(None),
     })
 }
 
@@ -104,9 +108,9 @@ fn each_mistake_is_named_with_its_line_its_value_and_what_is_right() {
         ("message: hello\nfrom: QA", "message: hello", "line 5: from \"QA\" is not a role of this worktree"),
         ("message: hello\nsent_at: now", "message: hello", "line 5: the header \"sent_at\" is written by handoff-fs"),
         (
-            "message: hello\ntask: t",
+            "message: hello\ncommit: HEAD",
             "message: hello",
-            "line 5: the header `task` belongs to type git_handoff, not note",
+            "line 5: the header `commit` belongs to type git_handoff, not note",
         ),
         (
             "message: hello\nsubject: x",
@@ -146,7 +150,7 @@ fn a_report_lists_every_problem_and_ends_with_a_draft_that_is_valid() {
     let Verdict::Invalid(report) = verdict("type: git_handoff\nto: nobody\npriority: high\n") else { panic!() };
     let text = report.render(OsStr::new("d\n"));
     assert!(text.starts_with("HANDOFF INVALID: d\\n\n\nErrors:\n- line 2: "), "{text}");
-    assert_eq!((report.problems.len(), Report::parse(&text).problems), (4, report.problems));
+    assert_eq!((report.problems.len(), Report::parse(&text).unwrap().problems), (4, report.problems));
     assert_eq!(seal(verdict(text.rsplit("\n\n").next().unwrap())).handoff.kind(), "git_handoff");
 }
 

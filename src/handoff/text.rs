@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
+use jiff::SpanRelativeTo;
+
 pub const BYTE_ORDER_MARK: &str = "\u{feff}";
 
 /// `text` as one line that a terminal shows rather than obeys.
@@ -44,4 +46,12 @@ pub fn span(duration: Duration) -> String {
         s @ ..86_400 => format!("{}h{:02}m", s / 3600, s % 3600 / 60),
         s => format!("{}d{:02}h", s / 86_400, s % 86_400 / 3600),
     }
+}
+
+/// Reads a span such as `90s`, `30m`, `2h` or `7d`.
+pub fn parse_span(text: &str) -> Result<Duration, String> {
+    let parsed =
+        text.trim().parse::<jiff::Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
+    let positive = parsed.ok().and_then(|span| Duration::try_from(span).ok()).filter(|span| !span.is_zero());
+    positive.ok_or_else(|| format!("{} is no length of time; write one such as 90s, 30m, 2h or 7d", quoted(text)))
 }

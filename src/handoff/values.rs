@@ -27,6 +27,11 @@ fn checked_name(what: &str, name: &str, punctuation: &[char]) -> Result<String, 
 pub struct RoleName(String);
 
 impl RoleName {
+    /// The address of the person who runs the swarm.
+    pub fn human() -> Self {
+        Self("human".to_owned())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -60,7 +65,7 @@ impl fmt::Display for RoleName {
 }
 
 /// One of several instances that share a role's inbox.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct WorkerName(String);
 
@@ -93,7 +98,8 @@ impl fmt::Display for WorkerName {
 }
 
 /// 0 to 99. The lowest is served first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "i64")]
 pub struct Priority(u8);
 
 impl Default for Priority {
@@ -116,8 +122,92 @@ impl FromStr for Priority {
     }
 }
 
+impl TryFrom<i64> for Priority {
+    type Error = String;
+
+    fn try_from(number: i64) -> Result<Self, String> {
+        number.to_string().parse()
+    }
+}
+
 impl fmt::Display for Priority {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:02}", self.0)
+    }
+}
+
+/// Which ends of a handoff its sender is sent a note about.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Notify {
+    #[default]
+    None,
+    Failed,
+    Ended,
+}
+
+impl FromStr for Notify {
+    type Err = String;
+
+    fn from_str(value: &str) -> Result<Self, String> {
+        match value.to_ascii_lowercase().as_str() {
+            "none" | "no" => Ok(Self::None),
+            "failed" => Ok(Self::Failed),
+            "ended" => Ok(Self::Ended),
+            _ => Err(format!("notify {} must be `failed`, `ended` or `none`", quoted(value))),
+        }
+    }
+}
+
+impl TryFrom<String> for Notify {
+    type Error = String;
+
+    fn try_from(value: String) -> Result<Self, String> {
+        value.parse()
+    }
+}
+
+impl fmt::Display for Notify {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::None => "none",
+            Self::Failed => "failed",
+            Self::Ended => "ended",
+        })
+    }
+}
+
+/// A reason or a result that someone has typed: not empty, and short enough for one line.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Remark(String);
+
+impl Remark {
+    pub const MAX_BYTES: usize = 8 << 10;
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Remark {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim() {
+            "" => Err("the text is empty".to_owned()),
+            text if text.len() > Self::MAX_BYTES => {
+                Err(format!("the text is over {} KiB; shorten it, and send the rest as a note", Self::MAX_BYTES >> 10))
+            }
+            text => Ok(Self(text.to_owned())),
+        }
+    }
+}
+
+impl TryFrom<String> for Remark {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
     }
 }

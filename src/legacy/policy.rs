@@ -18,6 +18,8 @@ pub struct Policy {
     pub lists_drafts: bool,
     /// Waiting mail may be written again, as its daemon does when it retries a delivery.
     pub allows_redelivery: bool,
+    /// We put back stale work, fail it after too many attempts, and obey the controls.
+    pub supervises: bool,
     /// We wake the agents.
     pub wakes: bool,
     /// `handoffd.pid` and the `stop` file are about our daemon.
@@ -34,6 +36,7 @@ impl Policy {
             restricts_moves: is_alone,
             lists_drafts: is_alone,
             allows_redelivery: !is_alone,
+            supervises: is_alone,
             wakes: is_alone,
             owns_daemon_files: is_alone,
         }

@@ -24,6 +24,8 @@ pub use git::{Commits, git};
 pub use left_out::{LeftOut, left_out_of};
 pub use relocation::Relocation;
 pub use roles::{ReceiveMode, Role};
+#[cfg(test)]
+pub use settings::TaskSettings;
 pub use settings::{Deliverer, Settings, WakeSettings};
 
 use self::files::{outside_mailbox, real_path};
@@ -112,6 +114,8 @@ impl BadLine {
 pub struct Project {
     pub checkout: Checkout,
     pub roles: Vec<Role>,
+    /// The person's address, unless a role has that name. Its "worktree" only holds its mailbox.
+    pub human: Option<Role>,
     pub settings: Settings,
 }
 
@@ -123,13 +127,21 @@ impl Project {
         let text = checkout.read_setup(&checkout.settings_file())?;
         let settings = Settings::from_text(&checkout, text.as_deref(), Some(&names))?;
         checkout.save_setup(&table, text.as_deref());
-        Ok(Self { checkout, roles, settings })
+        Ok(Self::new(checkout, roles, settings))
+    }
+
+    fn new(checkout: Checkout, roles: Vec<Role>, settings: Settings) -> Self {
+        let name = RoleName::human();
+        let is_free = !roles.iter().any(|role| role.name.as_str().eq_ignore_ascii_case(name.as_str()));
+        let home = is_free.then(|| checkout.home_of_human()).flatten();
+        let human = home.map(|worktree| Role { name, worktree, tmux_session: String::new(), mode: ReceiveMode::Task });
+        Self { checkout, roles, human, settings }
     }
 
     /// With the default settings, whatever their file says.
     pub fn without_settings(checkout: Checkout) -> Result<Self, Error> {
         let (_, roles) = Self::load_roles(&checkout)?;
-        Ok(Self { checkout, roles, settings: Settings::default() })
+        Ok(Self::new(checkout, roles, Settings::default()))
     }
 
     fn load_roles(checkout: &Checkout) -> Result<(String, Vec<Role>), Error> {
@@ -148,8 +160,22 @@ impl Project {
         })
     }
 
+    /// The roles, and the addresses that are no roles.
+    pub fn everyone(&self) -> impl Iterator<Item = &Role> {
+        self.roles.iter().chain(&self.human)
+    }
+
+    /// As `role`, but the person counts too.
+    pub fn addressee(&self, name: &RoleName) -> Result<&Role, Error> {
+        self.human.as_ref().filter(|human| human.name == *name).map_or_else(|| self.role(name), Ok)
+    }
+
+    pub fn is_human(&self, name: &RoleName) -> bool {
+        self.human.as_ref().is_some_and(|human| human.name == *name)
+    }
+
     pub fn roles_in<'a>(&'a self, worktree: &'a Path) -> impl Iterator<Item = &'a Role> {
-        self.roles.iter().filter(move |role| role.worktree == worktree)
+        self.everyone().filter(move |role| role.worktree == worktree)
     }
 
     /// The role's worktree that `dir` is in. A worktree of no role is not part of the one around it.

@@ -14,6 +14,7 @@ use super::files::{make_dir, replace};
 use super::{Checkout, Error, roles};
 
 const DIR: &str = "handoff-fs";
+const ALERTS: &str = "alerts";
 const LAST_ROOT: &str = "root";
 const PAST_WORKTREES: &str = "past-worktrees";
 /// `git clean` removes one file at a time, so a file that has only just gone may be followed by `roles.tsv`.
@@ -34,6 +35,21 @@ impl Checkout {
     /// The text of `.swarmforge/tmux-socket`.
     pub fn tmux_socket(&self) -> Option<String> {
         self.read_setup(&self.tmux_socket_file()).ok()?
+    }
+
+    /// The directory that holds the person's mailbox. There is none where git's directory is read-only.
+    pub(super) fn home_of_human(&self) -> Option<PathBuf> {
+        let home = self.saved("human");
+        (home.is_dir() || make_dir(&self.git_dir.join(DIR)).and_then(|()| make_dir(&home)).is_ok()).then_some(home)
+    }
+
+    /// What `alert.command` has been run for.
+    pub fn alerts_given(&self) -> Vec<String> {
+        fs::read(self.saved(ALERTS)).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
+    }
+
+    pub fn save_alerts_given(&self, keys: &[&String]) -> io::Result<()> {
+        replace(&self.saved(ALERTS), &serde_json::to_vec(keys)?)
     }
 
     /// Puts back the set-up files that were cleaned away.

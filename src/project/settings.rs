@@ -1,12 +1,14 @@
 //! `swarmforge/handoff-fs.toml`.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::{BadLine, Checkout, Error};
-use crate::handoff::{Kind, Kinds, RoleName};
+use crate::handoff::text::parse_span;
+use crate::handoff::{Kind, Kinds, Notify, Priority, RoleName};
 
 /// Who moves mail from outboxes to inboxes, and wakes its readers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,11 +27,23 @@ pub struct WakeSettings {
     pub command: Option<Vec<String>>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TaskSettings {
+    pub notify: Notify,
+    pub stale_after: Option<Duration>,
+    pub max_attempts: Option<u32>,
+    pub max_hops: Option<u32>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     pub protect_mail: bool,
     pub batch_limit: usize,
     pub delivery: Deliverer,
+    pub default_priority: Option<Priority>,
+    pub tasks: TaskSettings,
+    /// A program and its arguments.
+    pub alert_command: Option<Vec<String>>,
     pub wake: WakeSettings,
     pub kinds: Kinds,
 }
@@ -40,6 +54,9 @@ impl Default for Settings {
             protect_mail: true,
             batch_limit: 100,
             delivery: Deliverer::Own,
+            default_priority: None,
+            tasks: TaskSettings::default(),
+            alert_command: None,
             wake: WakeSettings { message: None, keys: vec!["C-m".to_owned(), "C-j".to_owned()], command: None },
             kinds: Kinds::default(),
         }
@@ -52,10 +69,31 @@ struct File {
     protect_mail: Option<bool>,
     batch_limit: Option<Spanned<i64>>,
     delivery: Option<Deliverer>,
+    default_priority: Option<Priority>,
+    #[serde(default)]
+    tasks: TasksTable,
+    #[serde(default)]
+    alert: AlertTable,
     #[serde(default)]
     wake: WakeTable,
     #[serde(default)]
     types: BTreeMap<Spanned<String>, TypeTable>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct TasksTable {
+    #[serde(default)]
+    notify: Notify,
+    stale_after: Option<Spanned<String>>,
+    max_attempts: Option<Spanned<i64>>,
+    max_hops: Option<Spanned<i64>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AlertTable {
+    command: Option<Spanned<Vec<String>>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -104,11 +142,15 @@ impl Parser<'_> {
             .map_err(|error| self.bad_line(error.span().map_or(0, |span| span.start), error.message().to_owned()))?;
         settings.protect_mail = file.protect_mail.unwrap_or(settings.protect_mail);
         settings.delivery = file.delivery.unwrap_or(settings.delivery);
-        if let Some(limit) = &file.batch_limit {
-            settings.batch_limit = self.check(limit, |&limit| {
-                usize::try_from(limit).ok().filter(|&limit| limit > 0).ok_or("batch_limit must be 1 or more".to_owned())
-            })?;
-        }
+        settings.batch_limit = self.count("batch_limit", &file.batch_limit)?.unwrap_or(settings.batch_limit);
+        settings.default_priority = file.default_priority;
+        settings.tasks = TaskSettings {
+            notify: file.tasks.notify,
+            stale_after: self.span(&file.tasks.stale_after)?,
+            max_attempts: self.count("max_attempts", &file.tasks.max_attempts)?,
+            max_hops: self.count("max_hops", &file.tasks.max_hops)?,
+        };
+        settings.alert_command = self.command(&file.alert.command)?;
         self.read_wake(&file.wake, &mut settings.wake)?;
         for (name, table) in &file.types {
             settings.kinds.insert(self.read_type(name, table, &settings.kinds)?);
@@ -126,12 +168,25 @@ impl Parser<'_> {
             let problem = "each of keys must be one tmux key name, such as \"C-m\" or \"Enter\"";
             wake.keys = keys.iter().map(|key| self.require(key, is_key, problem)).collect::<Result<_, _>>()?;
         }
-        if let Some(command) = &table.command {
-            let names_a_program = |words: &Vec<String>| words.first().is_some_and(|program| !program.is_empty());
-            let problem = "command must start with a program, as in [\"notify-send\", \"mail\"]";
-            wake.command = Some(self.require(command, names_a_program, problem)?);
-        }
+        wake.command = self.command(&table.command)?;
         Ok(())
+    }
+
+    fn count<T: TryFrom<i64>>(&self, name: &str, value: &Option<Spanned<i64>>) -> Result<Option<T>, BadLine> {
+        let read = |&count: &i64| {
+            T::try_from(count).ok().filter(|_| count > 0).ok_or_else(|| format!("{name} must be 1 or more"))
+        };
+        value.as_ref().map(|value| self.check(value, read)).transpose()
+    }
+
+    fn span(&self, value: &Option<Spanned<String>>) -> Result<Option<Duration>, BadLine> {
+        value.as_ref().map(|value| self.check(value, |text| parse_span(text))).transpose()
+    }
+
+    fn command(&self, value: &Option<Spanned<Vec<String>>>) -> Result<Option<Vec<String>>, BadLine> {
+        let names_a_program = |words: &Vec<String>| words.first().is_some_and(|program| !program.is_empty());
+        let problem = "command must start with a program, as in [\"notify-send\", \"mail\"]";
+        value.as_ref().map(|value| self.require(value, names_a_program, problem)).transpose()
     }
 
     fn read_type(&self, name: &Spanned<String>, table: &TypeTable, known: &Kinds) -> Result<Kind, BadLine> {
@@ -209,6 +264,12 @@ mod tests {
         for (text, line, cure) in [
             ("\nprotect_male = true", 2, "protect_mail"),
             ("batch_limit = 0", 1, "1 or more"),
+            ("default_priority = 100", 1, "0 to 99"),
+            ("[tasks]\nnotify = 'always'", 2, "`ended`"),
+            ("[tasks]\nstale_after = '30'", 2, "30m"),
+            ("[tasks]\nstale_after = '0s'", 2, "30m"),
+            ("[tasks]\nmax_hops = -1", 2, "1 or more"),
+            ("[alert]\ncommand = ['']", 2, "program"),
             ("delivery = 'pigeon'", 1, "handoffd"),
             ("[wake]\ncommand = []", 2, "program"),
             ("[wake]\nmessage = \"a\\nb\"", 2, "one line"),

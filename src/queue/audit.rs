@@ -70,7 +70,7 @@ fn audit_inbox(mailbox: &Mailbox, holdings: &mut Holdings) -> io::Result<Vec<Fla
     let mut flaws = audit_in_process(mailbox)?;
     let mut held: Holdings = roles.names.iter().map(|role| (role.clone(), HashSet::new())).collect();
     let mut unfinished: HashMap<(u64, &RoleName), PathBuf> = HashMap::new();
-    for folder in [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed] {
+    for folder in [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed, Folder::Moved] {
         store.walk(folder, |dir, entry| {
             let path = dir.join(&entry.name);
             if let Some(flaw) = flaw_of_entry(mailbox, &path, entry.kind)? {
@@ -82,7 +82,7 @@ fn audit_inbox(mailbox: &Mailbox, holdings: &mut Holdings) -> io::Result<Vec<Fla
             let Some(id) = store.id_at(dir, &entry.name)?.filter(|_| !is_own_send) else { return Ok(()) };
             let (hash, Some(role)) = (name::fingerprint(&id), roles.owner_at(store, &path)?) else { return Ok(()) };
             held.get_mut(role).map(|ids| ids.insert(hash));
-            if let Some(other) = unfinished.get(&(hash, role)).filter(|_| folder != Folder::Failed)
+            if let Some(other) = unfinished.get(&(hash, role)).filter(|_| Folder::INBOX.contains(&folder))
                 && store.exists(other)?
                 && store.exists(&path)?
             {

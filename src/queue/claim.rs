@@ -1,10 +1,8 @@
-//! Taking the next work, looking at it, and completing it.
+//! Taking the next work, and looking at it.
 
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
-
-use jiff::Timestamp;
 
 use super::error::Result;
 use super::index::Index;
@@ -13,25 +11,12 @@ use super::mailbox::{Locked, Mailbox, Patience};
 use super::mend::tidy_in_process;
 use super::transition::{Cause, Mail, quarantine, remove_batch, repeat_of, transition};
 use super::work::{Assignment, Damaged, InProcess, Item, Work};
-use crate::handoff::{RoleName, header, name};
+use super::{pause, urgent};
+use crate::handoff::{RoleName, name};
 use crate::legacy::leftovers;
 use crate::project::ReceiveMode;
 use crate::store::{Folder, Store, layout};
 use crate::sys::files::Writers;
-
-pub enum Completion {
-    Done(Finished),
-    /// The current work is not the one that was named.
-    Other(Assignment),
-    Ambiguous(Vec<PathBuf>),
-    NothingInProcess,
-}
-
-/// Paths in `completed/`.
-pub struct Finished {
-    pub files: Vec<PathBuf>,
-    pub batch: Option<PathBuf>,
-}
 
 /// The reader's current work, or else the next, which is durably theirs when this returns.
 pub fn claim(mailbox: &Mailbox, reader: &Reader, patience: Patience) -> Result<Work> {
@@ -47,6 +32,7 @@ pub fn claim(mailbox: &Mailbox, reader: &Reader, patience: Patience) -> Result<W
     if items.is_empty() {
         return Ok(Work::None);
     }
+    urgent::stop_telling(locked, reader)?;
     in_process.empty_batches.iter().try_for_each(|batch| remove_batch(locked, batch))?;
     let files: Vec<PathBuf> = items.into_iter().map(|item| item.path).collect();
     let dir = dir_for_claim(mailbox, &reader.role)?;
@@ -81,59 +67,6 @@ pub fn claims_available(mailbox: &Mailbox, role: &RoleName) -> io::Result<usize>
     })
 }
 
-/// Completes the reader's current work, if `only` names it by an id or a file name, or is absent.
-pub fn complete(
-    mailbox: &Mailbox,
-    reader: &Reader,
-    only: Option<&str>,
-    at: Timestamp,
-    patience: Patience,
-) -> Result<Completion> {
-    let locked = &mut mailbox.lock(patience)?;
-    let current = match tidy_in_process(locked, Some(reader))?.work_of(reader) {
-        Work::Assigned(current) => current,
-        Work::Ambiguous(paths) => return Ok(Completion::Ambiguous(paths)),
-        Work::None => return Ok(Completion::NothingInProcess),
-    };
-    if only.is_some_and(|wanted| !is_named(&current, wanted)) {
-        return Ok(Completion::Other(current));
-    }
-    let mail = if current.is_batch() { Mail::Batch(&current.path) } else { Mail::File(&current.path) };
-    let target = transition(locked, mail, Folder::Completed.path(), &Cause::Completed { at })?;
-    Ok(Completion::Done(match mail {
-        Mail::Batch(_) => {
-            let files = current.items.iter().map(|item| target.join(layout::file_name(&item.path))).collect();
-            Finished { files, batch: Some(target) }
-        }
-        _ => Finished { files: vec![target], batch: None },
-    }))
-}
-
-/// What was completed with the stamp `at`. This searches all of `completed/`, so it is only for a lost answer.
-pub fn completed_at(mailbox: &Mailbox, at: Timestamp, patience: Patience) -> Result<Option<Finished>> {
-    let locked = mailbox.lock(patience)?;
-    let mut files = Vec::new();
-    locked.store.walk(Folder::Completed, |dir, entry| {
-        let path = dir.join(&entry.name);
-        if name::is_handoff(&entry.name)
-            && locked.store.head(&path)?.is_some_and(|head| head.has_stamp(header::COMPLETED_AT, at))
-        {
-            files.push(path);
-        }
-        Ok(())
-    })?;
-    files.sort_unstable();
-    let Some(dir) = files.first().map(|file| layout::parent(file).to_owned()) else { return Ok(None) };
-    // The process that completed it may have died before its sync.
-    locked.store.sync(Folder::Completed.path())?;
-    Ok(Some(Finished { files, batch: (dir != Folder::Completed.path()).then_some(dir) }))
-}
-
-fn is_named(work: &Assignment, wanted: &str) -> bool {
-    let is_file = |path: &Path| Path::new(wanted).file_name() == path.file_name();
-    is_file(&work.path) || work.items.iter().any(|item| item.handoff.id() == wanted || is_file(&item.path))
-}
-
 /// An earlier claim may have been cut short just before its sync.
 fn sync_claims(locked: &mut Locked) -> io::Result<()> {
     if locked.memory.are_claims_synced {
@@ -165,6 +98,9 @@ struct Selection {
 /// Picks the first `most` handoffs of the first priority that waits for `role`.
 fn select(mailbox: &Mailbox, index: &mut Index, role: &RoleName, most: usize) -> io::Result<Selection> {
     let mut selection = Selection::default();
+    if index.waiting_count(role)? == 0 || pause::is_paused(mailbox, role)? {
+        return Ok(selection);
+    }
     let mut after: Option<OsString> = None;
     while selection.items.len() < most
         && let Some(name) = index.next_waiting(role, after.as_deref())?

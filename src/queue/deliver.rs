@@ -20,10 +20,10 @@ use super::refuse::{check_unchanged, refuse};
 use super::submission::{Origin, Receipt, Submission};
 use super::swarm::Swarm;
 use super::transition::{Cause, Mail, clear_way_for, transition};
-use super::{failed, receipts, sequence};
+use super::{answers, failed, receipts, sequence};
 use crate::handoff::name::Ticket;
 use crate::handoff::text::{printable_path, quoted};
-use crate::handoff::{Draft, Failure, Report, RoleName, Sealed};
+use crate::handoff::{Draft, Failure, Handoff, Report, RoleName, Sealed};
 use crate::store::{self, Folder, Overwrite, Staged, Store, layout, sync_together};
 
 /// A text that has passed the rules.
@@ -104,8 +104,7 @@ fn issue_ticket(swarm: &Swarm, home: &mut Locked) -> io::Result<Ticket> {
     if home.sequence().is_lost()? {
         let mut is_any_hidden = false;
         for mailbox in swarm.mailboxes() {
-            let folders = [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed];
-            match mailbox.reach().and_then(|()| sequence::highest_in(&mailbox.store, &folders, &home.roles)) {
+            match mailbox.reach().and_then(|()| sequence::highest_in(&mailbox.store, &Folder::RECEIVED, &home.roles)) {
                 Ok(ticket) => home.sequence().raise(ticket)?,
                 Err(error) => is_any_hidden |= store::is_covered(&error),
             }
@@ -172,8 +171,8 @@ impl<'a> Send<'a> {
             }
             Ok(Some(held)) => Ok((held.path, None)),
             Ok(None) => {
-                let copy = handoff.copy_for(&role, mailbox.clock().now());
-                mailbox.store.stage(&copy.render()).map(|staged| (Folder::New.join(name), Some(staged)))
+                let staged = stage_copy(handoff, &role, mailbox);
+                staged.map(|staged| (Folder::New.join(name), Some(staged)))
             }
             Err(error) => Err(error),
         };
@@ -240,7 +239,11 @@ impl<'a> Send<'a> {
             Some(report) => (Folder::Failed, Cause::Failed(report.clone())),
             None => (Folder::Sent, Cause::Delivered),
         };
-        let filed = transition(&mut self.locks.home, Mail::File(&pending), folder.path(), &cause);
+        // While the send is in the outbox, recovery repeats this step too.
+        let answered =
+            if lacking.is_none() { answers::complete_question(&mut self.locks.home, self.sealed) } else { Ok(()) };
+        let filed =
+            answered.and_then(|()| transition(&mut self.locks.home, Mail::File(&pending), folder.path(), &cause));
         let path = filed.unwrap_or_else(|error| {
             log::warn!("{} stays in the outbox for now: {error}", printable_path(self.name));
             pending
@@ -266,6 +269,13 @@ impl<'a> Send<'a> {
             self.lacking.extend(result.err().map(|error| cannot_write(role, mailbox, &error)));
         }
     }
+}
+
+fn stage_copy<'a>(handoff: &Handoff, role: &RoleName, mailbox: &'a Mailbox) -> io::Result<Staged<'a>> {
+    let (mut copy, settings) = (handoff.copy_for(role, mailbox.clock().now()), &mailbox.roles().settings);
+    copy.ask_for_notice(settings.tasks.notify);
+    mailbox.expect_notice_for(&copy)?;
+    mailbox.store.stage(&copy.render())
 }
 
 fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {

@@ -3,7 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::handoff::text::printable_path;
+use super::index::CopyId;
+use crate::handoff::text::{printable, printable_path, quoted};
 use crate::handoff::{Report, RoleName};
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -25,6 +26,8 @@ pub enum Error {
     Refused(#[from] Refusal),
     #[error("{} was sent, moved or rewritten by someone else meanwhile", printable_path(.0))]
     Vanished(PathBuf),
+    #[error(transparent)]
+    NoMatch(#[from] NoMatch),
 }
 
 impl Error {
@@ -76,10 +79,40 @@ pub enum Forbidden {
     NotReceived(PathBuf),
     #[error("{} was received, not sent; to take it back, move it into inbox/new/", printable_path(.0))]
     NotASend(PathBuf),
-    #[error("the priority of {} is part of its name, so editing the header would not reorder it", printable_path(.0))]
+    #[error("the priority of {} is part of its name, so editing the header would not reorder it; use `handoff-fs move`", printable_path(.0))]
     PriorityEdit(PathBuf),
-    #[error("{0} has this mail and would keep it, so it would be done twice; send a new handoff instead")]
+    #[error(
+        "{0} has this mail and would keep it, so it would be done twice; use `handoff-fs move`, or send a new handoff"
+    )]
     HeldElsewhere(RoleName),
+    #[error("{} is done, and mv does not undo that; to have it done again, run `handoff-fs retry` with its name", printable_path(.0))]
+    AlreadyDone(PathBuf),
+    #[error("{0} is paused, so nothing is claimed; `handoff-fs resume` ends that")]
+    Paused(RoleName),
+    #[error("{} is not waiting for {}, so it cannot be moved; `handoff-fs retry` makes it wait again", printable(&.0.id), .0.role)]
+    NotWaiting(CopyId),
+    #[error("{} has had its own copy of {}; `handoff-fs retry` has one done again", .0.role, printable(&.0.id))]
+    AlreadyHeld(CopyId),
+    #[error("SwarmForge's daemon keeps the task board, which this would bypass; use its dashboard")]
+    NotOurs,
     #[error("{} is too large to be a handoff", printable_path(.0))]
     TooLarge(PathBuf),
+}
+
+/// A name that stands for no handoff, or for several.
+#[derive(Debug, thiserror::Error)]
+pub enum NoMatch {
+    #[error("no handoff has the {what} {}; {}", quoted(wanted), did_you_mean(near))]
+    Unknown { what: &'static str, wanted: String, near: Vec<String> },
+    #[error("{} matches {count} handoffs; {}", quoted(wanted), did_you_mean(latest))]
+    Ambiguous { wanted: String, count: usize, latest: Vec<String> },
+    #[error("nothing has been sent from here yet")]
+    NothingSent,
+}
+
+fn did_you_mean(names: &[String]) -> String {
+    match names.iter().map(|name| format!("{name:?}")).collect::<Vec<_>>() {
+        names if names.is_empty() => "`handoff-fs trace` alone lists recent ones".to_owned(),
+        names => format!("did you mean {}?", names.join(" or ")),
+    }
 }

@@ -3,13 +3,36 @@
 use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::error::Result;
 use super::mailbox::{Locked, Mailbox, Patience};
 use super::send_log::Unfiled;
-use crate::handoff::{MAX_DRAFT_BYTES, Report};
+use crate::handoff::{Handoff, MAX_DRAFT_BYTES, Report, header};
 use crate::store::layout::{self, error_path};
 use crate::store::{Folder, Overwrite, Store};
+
+/// Mail that was received, and has failed.
+pub struct FailedWork {
+    pub path: PathBuf,
+    /// `None` if the file is damaged.
+    pub head: Option<Handoff>,
+    pub report: Report,
+    pub since: SystemTime,
+}
+
+/// The file at `path` in `failed/`, unless it is gone or is a send.
+pub fn work_at(store: &Store, path: &Path) -> io::Result<Option<FailedWork>> {
+    let in_batch = layout::parent(path) != Folder::Failed.path();
+    let explained = if in_batch { layout::parent(path) } else { path };
+    let (Some(stat), head) = (store.stat(path)?, store.head(path)?) else { return Ok(None) };
+    let was_received = in_batch || head.as_ref().is_some_and(|head| head.get(header::RECIPIENT).is_some());
+    // In a plain directory, `mv` writes no `.error`.
+    let report = store.report_on(explained)?.or(was_received.then(|| Report::of_given_up("")));
+    let Some(report) = report.filter(|report| !report.failure.is_of_a_send()) else { return Ok(None) };
+    let since = store.stat(&error_path(explained))?.unwrap_or(stat).modified;
+    Ok(Some(FailedWork { path: path.to_owned(), head, report, since }))
+}
 
 /// Stores a text that was not sent. Returns its path in `failed/`.
 pub(super) fn file_text(locked: &mut Locked, name: &OsStr, text: &[u8], report: &Report) -> io::Result<PathBuf> {

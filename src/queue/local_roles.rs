@@ -3,6 +3,8 @@
 use std::io;
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
+
 use crate::handoff::name::{self, Standard};
 use crate::handoff::{Handoff, RoleName, WorkerName, header};
 use crate::legacy::Policy;
@@ -10,7 +12,7 @@ use crate::project::{ReceiveMode, Role, Settings};
 use crate::store::{Store, layout};
 
 /// Whoever has one current task: a role, or one named worker of a role.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Reader {
     pub role: RoleName,
     pub worker: Option<WorkerName>,

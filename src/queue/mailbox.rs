@@ -19,8 +19,8 @@ use super::local_roles::LocalRoles;
 use super::send_log::SendLog;
 use super::sequence::Sequence;
 use super::signal::ChangeSignal;
-use crate::handoff::RoleName;
 use crate::handoff::name::Ticket;
+use crate::handoff::{Handoff, Notify, RoleName};
 use crate::project::Commits;
 use crate::store::{Attach, Attachment, Disk, Store, layout};
 use crate::sys::Clock;
@@ -74,9 +74,11 @@ pub struct Mailbox {
     pub(super) store: Arc<Store>,
     pub(super) commits: Commits,
     pub(super) sends: Mutex<SendLog>,
+    has_agents: bool,
     roles: RwLock<Arc<LocalRoles>>,
     memory: Mutex<Memory>,
     mounted: AtomicBool,
+    needs_care: AtomicBool,
     listeners: Mutex<HashMap<RoleName, usize>>,
     version: AtomicU64,
     shared: Arc<Shared>,
@@ -101,20 +103,29 @@ impl Memory {
 }
 
 impl Mailbox {
-    pub(super) fn new(worktree: &Path, disk: Arc<dyn Disk>, roles: LocalRoles, shared: Arc<Shared>) -> Self {
+    /// `checkout` is where `HEAD` is looked up. It is the worktree, unless no agent works there.
+    pub(super) fn new(
+        worktree: &Path,
+        checkout: &Path,
+        disk: Arc<dyn Disk>,
+        roles: LocalRoles,
+        shared: Arc<Shared>,
+    ) -> Self {
         let (store, roles) = (Arc::new(Store::new(disk)), Arc::new(roles));
         let index = Index::new(store.clone(), roles.clone());
         let memory =
             Memory { index, is_mended: false, are_claims_synced: false, is_prepared: false, highest_ticket: None };
         Self {
             worktree: worktree.to_owned(),
+            has_agents: worktree == checkout,
             commit_check: CommitCheck::new(worktree, shared.clock.clone()),
             store,
-            commits: Commits::new(worktree, shared.clock.clone()),
+            commits: Commits::new(checkout, shared.clock.clone()),
             sends: Mutex::default(),
             roles: RwLock::new(roles),
             memory: Mutex::new(memory),
             mounted: AtomicBool::new(false),
+            needs_care: AtomicBool::new(false),
             listeners: Mutex::default(),
             version: AtomicU64::new(0),
             shared,
@@ -131,6 +142,11 @@ impl Mailbox {
 
     pub fn roles(&self) -> Arc<LocalRoles> {
         self.roles.read().clone()
+    }
+
+    /// The person's mailbox has none. It is never mounted, and its work is never timed.
+    pub fn has_agents(&self) -> bool {
+        self.has_agents
     }
 
     pub fn clock(&self) -> &Clock {
@@ -185,6 +201,16 @@ impl Mailbox {
         self.sends.lock().last.clone()
     }
 
+    /// A caller of the mount gets only an errno, so the reason is kept for `status`.
+    pub fn note_refusal(&self, reason: String) {
+        self.sends.lock().last_refusal = Some((reason, self.clock().instant()));
+    }
+
+    /// With its age.
+    pub fn last_refusal(&self) -> Option<(String, Duration)> {
+        self.sends.lock().last_refusal.clone().map(|(reason, at)| (reason, self.clock().since(at)))
+    }
+
     /// Finds the store's directory. It makes nothing, so it never fights a `git worktree remove`.
     pub fn reach(&self) -> io::Result<()> {
         self.attach(Attach::Find)
@@ -199,7 +225,13 @@ impl Mailbox {
 
     /// Has the daemon look at this mailbox soon.
     pub(super) fn ask_for_care(&self) {
+        self.needs_care.store(true, Relaxed);
         self.shared.on_need_of_care.lock().iter().for_each(|tell| tell());
+    }
+
+    /// Whether it has asked for care since the last call.
+    pub fn take_need_of_care(&self) -> bool {
+        self.needs_care.swap(false, Relaxed)
     }
 
     /// Lends the index for a look. Other processes are not kept out, so one that is stuck does not delay this.
@@ -212,15 +244,34 @@ impl Mailbox {
 
     /// Takes in that another program has changed these paths.
     pub fn notice<'a>(&self, paths: impl IntoIterator<Item = &'a Path>) -> io::Result<()> {
-        let noticed = self.inspect().and_then(|mut index| paths.into_iter().try_for_each(|path| index.notice(path)));
+        let noticed = self.inspect().and_then(|mut index| {
+            if !self.is_mounted() {
+                index.forget_batches();
+            }
+            paths.into_iter().try_for_each(|path| index.notice(path))
+        });
         self.announce_change();
         noticed
     }
 
     /// Drops all that is remembered of the files, after changes that nobody saw.
     pub fn forget(&self) {
-        self.memory.lock().forget();
+        self.forget_quietly();
         self.announce_change();
+    }
+
+    pub(super) fn forget_quietly(&self) {
+        self.memory.lock().forget();
+    }
+
+    /// Call this before `copy` arrives. After a crash, only a mailbox with this mark has all of `completed/` searched.
+    pub(super) fn expect_notice_for(&self, copy: &Handoff) -> io::Result<()> {
+        let mark = Path::new(layout::ASKED_FOR_NOTICES);
+        if self.roles().settings.kinds.notify_of(copy) == Notify::Ended && !self.store.exists(mark)? {
+            self.store.write(mark, b"")?;
+            self.store.sync(layout::parent(mark))?;
+        }
+        Ok(())
     }
 
     fn trusted<'a>(&self, mut memory: MutexGuard<'a, Memory>) -> MutexGuard<'a, Memory> {

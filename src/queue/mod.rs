@@ -2,38 +2,53 @@
 //!
 //! `docs/architecture.md` has the states and transitions. `docs/durability.md` says why each sync is there.
 
+pub mod answers;
 pub mod arrive;
 pub mod audit;
 pub mod claim;
 mod commit_check;
+pub mod controls;
 mod deliver;
 mod error;
 pub mod failed;
+pub mod finish;
+pub mod hops;
 mod index;
+pub mod life;
 mod local_roles;
 mod locks;
+pub mod lookup;
 mod mailbox;
 mod mend;
 pub mod moves;
+pub mod notices;
 pub mod outbox;
+pub mod outcomes;
+pub mod pause;
+mod put_back;
 pub mod receipts;
 pub mod recover;
+pub mod redirect;
 mod refuse;
 pub mod send;
 mod send_log;
 mod sequence;
 mod signal;
+mod stamping;
 mod submission;
 pub mod survey;
 mod swarm;
 mod transition;
 pub mod unsent;
+pub mod urgent;
+pub mod waits;
 mod work;
 
 #[cfg(test)]
 mod tests;
 
 pub use error::{Error, Forbidden, Refusal, RefusalCause, Result};
+pub use index::CopyId;
 pub use local_roles::Reader;
 pub use mailbox::{LOCK_PATIENCE, Listener, Mailbox, Patience, Runner};
 pub use submission::{Origin, Receipt, Submission};

@@ -7,9 +7,10 @@ use super::arrive::receive_file;
 use super::error::{Forbidden, Result};
 use super::mailbox::{Locked, Mailbox, Patience};
 use super::mend::mend_inbox;
+use super::pause;
+use super::put_back::put_back;
 use super::transition::{Cause, Mail, rename_durably, transition};
-use crate::handoff::text::printable_path;
-use crate::handoff::{Failure, Report, is_finished};
+use crate::handoff::{Report, is_finished};
 use crate::store::{Entry, FileKind, Folder, Overwrite, layout};
 
 /// Any rename but one that sends.
@@ -44,7 +45,14 @@ pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, p
         if locked.store.exists(to)? && !is_empty_batch {
             return Err(Forbidden::NameTaken(to.to_owned()).into());
         }
-        return transition(locked, mail, layout::parent(to), &cause).map(drop);
+        return match cause {
+            Cause::PutBack => put_back(locked, mail, None).map(drop),
+            Cause::Claimed { .. } => {
+                check_not_paused(locked, from)?;
+                transition(locked, mail, layout::parent(to), &cause).map(drop)
+            }
+            _ => transition(locked, mail, layout::parent(to), &cause).map(drop),
+        };
     }
     let is_plain_file = !is_dir && !source.is_protected();
     if is_plain_file && target.is_protected() && locked.store.exists(to)? {
@@ -53,21 +61,29 @@ pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, p
         Ok(rename_durably(locked, from, to, overwrite)?)
     } else if is_plain_file && target.is_arrival() {
         receive_file(locked, from, to)
+    } else if mail.is_some() && from.starts_with(Folder::Completed.path()) {
+        Err(Forbidden::AlreadyDone(from.to_owned()).into())
     } else {
         Err(Forbidden::NoSuchMove { from: from.to_owned(), to: to.to_owned() }.into())
+    }
+}
+
+fn check_not_paused(locked: &Locked, path: &Path) -> Result<()> {
+    match locked.roles.owner_at(locked.store, path)? {
+        Some(role) if pause::is_paused(locked.mailbox, role)? => Err(Forbidden::Paused(role.clone()).into()),
+        _ => Ok(()),
     }
 }
 
 /// What a `mv` of the mail at `from` can mean. Its target tells which.
 fn causes(locked: &Locked, from: &Path) -> [Cause; 5] {
     let now = locked.mailbox.clock().now();
-    let given_up = Report::new(Failure::GivenUp, vec![format!("{} was given up at {now:.0}", printable_path(from))]);
     [
         Cause::Claimed { worker: None },
-        Cause::Completed { at: now },
+        Cause::Completed { at: now, result: None },
         Cause::PutBack,
         Cause::TakenBack,
-        Cause::Failed(given_up),
+        Cause::Failed(Report::of_plain_move(from, now)),
     ]
 }
 

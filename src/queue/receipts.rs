@@ -85,6 +85,6 @@ pub fn result_of(mailbox: &Mailbox, name: &OsStr) -> Result<Option<Receipt>> {
         Failure::PartlyDelivered => Ok(Some(Receipt { path, lacking: Some(report) })),
         Failure::Undelivered => Err(Refusal { path, report, cause: RefusalCause::Unreachable }.into()),
         Failure::Invalid | Failure::NotStored => Err(Refusal { path, report, cause: RefusalCause::Invalid }.into()),
-        Failure::GivenUp | Failure::Damaged => Ok(None),
+        Failure::GivenUp | Failure::Cancelled | Failure::Damaged => Ok(None),
     }
 }

@@ -8,6 +8,7 @@ use super::error::{Error, Result};
 use super::index::KnownIds;
 use super::mailbox::{Locked, Mailbox, Patience};
 use super::mend::{mend_inbox, restore_restamp, tidy_in_process};
+use super::notices;
 use super::outbox::{self, Sweep};
 use super::swarm::Swarm;
 use super::transition::{Cause, Mail, clear_way_for, quarantine, remove_batch, transition};
@@ -31,7 +32,8 @@ type Tickets = HashMap<String, Ticket>;
 /// Recovers every mailbox that is there, while it is in use.
 pub fn repair(swarm: &Swarm) -> Result<()> {
     let present: Vec<&Mailbox> = swarm.mailboxes().map(Arc::as_ref).filter(|mailbox| mailbox.reach().is_ok()).collect();
-    recover(swarm, &present, Occasion::Repair).into_iter().next().map_or(Ok(()), |(_, error)| Err(error))
+    recover(swarm, &present, Occasion::Repair).into_iter().next().map_or(Ok(()), |(_, error)| Err(error))?;
+    Ok(present.iter().try_for_each(|mailbox| notices::catch_up(swarm, mailbox))?)
 }
 
 /// Recovers `mailboxes`, and returns those that could not be, with the cause. One that stays locked is passed over.
@@ -139,7 +141,7 @@ fn finish_completing_batches(locked: &mut Locked) -> Result<()> {
         if locked.store.stat(&Folder::Completed.join(&entry.name))?.is_some_and(|stat| stat.kind == FileKind::Directory)
         {
             let (batch, at) = (Folder::InProcess.join(&entry.name), locked.mailbox.clock().now());
-            transition(locked, Mail::Batch(&batch), Folder::Completed.path(), &Cause::Completed { at })?;
+            transition(locked, Mail::Batch(&batch), Folder::Completed.path(), &Cause::Completed { at, result: None })?;
         }
     }
     Ok(())

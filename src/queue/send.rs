@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::deliver::{Valid, clear_earlier_failures, commit, deliver};
 use super::error::{Error, Forbidden, RefusalCause, Result};
+use super::life::{self, Sign};
+use super::local_roles::Reader;
 use super::mailbox::{Mailbox, Patience};
 use super::refuse::{check_unchanged, refuse};
 use super::submission::{Origin, Receipt, Submission};
@@ -35,13 +37,17 @@ pub fn judge(swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Verdict 
 /// The text will get no more lines, so an unfinished one is refused.
 pub fn act_on(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Result<Receipt> {
     if let Origin::Retry(path) = submission.origin
-        && home.store.report_on(path)?.is_some_and(|report| report.failure == Failure::GivenUp)
+        && home
+            .store
+            .report_on(path)?
+            .is_some_and(|report| matches!(report.failure, Failure::GivenUp | Failure::Cancelled))
     {
         return Err(Forbidden::NotASend(path.to_owned()).into());
     }
     let refused = |report: Report, cause: RefusalCause| {
         Err(refuse(&mut home.lock(submission.patience)?, submission, report, cause))
     };
+    give_sign_of_life(home, submission, &verdict);
     let commit = verdict.commit().map(str::to_owned);
     let result = match verdict {
         Verdict::Draft(draft) => deliver(swarm, home, submission, Valid::Draft(draft)),
@@ -57,6 +63,21 @@ pub fn act_on(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Subm
         home.commit_check.start(&commit);
     }
     result
+}
+
+fn give_sign_of_life(home: &Mailbox, submission: &Submission, verdict: &Verdict) {
+    let roles = home.roles();
+    let (role, question) = match verdict {
+        _ if matches!(submission.origin, Origin::Recovery(_)) => return,
+        Verdict::Draft(draft) => (Some(draft.sender()), draft.question()),
+        Verdict::Finished(sealed) => (Some(&sealed.from), None),
+        _ => (submission.author.role.or(roles.names.first().filter(|_| !roles.is_shared())), None),
+    };
+    let Some(role) = role else { return };
+    match submission.author.worker.cloned() {
+        None => life::give(home, Sign::Send { role, question }),
+        worker => life::give(home, Sign::Reader(&Reader { role: role.clone(), worker })),
+    }
 }
 
 /// Leaves a finished handoff in the outbox, byte for byte, for SwarmForge's daemon.

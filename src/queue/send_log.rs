@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -48,6 +48,8 @@ impl Renamings {
 pub(super) struct SendLog {
     /// What became of the last send, as a sentence.
     pub last: Option<String>,
+    /// Why the mount last refused a call, and when.
+    pub last_refusal: Option<(String, Instant)>,
     pub unfiled: Vec<Unfiled>,
     pub renamings: Renamings,
     /// The time and length that files in a plain outbox had when their writers closed them.

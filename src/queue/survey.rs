@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::failed::{self, FailedWork};
 use super::mailbox::Mailbox;
 use super::work::{Assignment, InProcess};
 use crate::handoff::name::{self, Standard};
@@ -45,9 +46,9 @@ impl Mailbox {
                     return Ok(());
                 };
                 *tally.counts.entry(folder).or_default() += 1;
-                let after_priority = |name: &std::ffi::OsStr| name.as_encoded_bytes().get(3..).map(<[u8]>::to_vec);
-                let is_older =
-                    |oldest: &PathBuf| after_priority(&entry.name) < after_priority(layout::file_name(oldest));
+                let is_older = |oldest: &PathBuf| {
+                    name::without_priority(&entry.name) < name::without_priority(layout::file_name(oldest))
+                };
                 if folder == Folder::New && tally.oldest_waiting.as_ref().is_none_or(is_older) {
                     tally.oldest_waiting = Some(dir.join(&entry.name));
                 }
@@ -87,6 +88,10 @@ impl Mailbox {
     /// Why `path` is in `failed/`.
     pub fn report_on(&self, path: &Path) -> io::Result<Option<Report>> {
         self.store.report_on(path)
+    }
+
+    pub fn failed_work_at(&self, path: &Path) -> io::Result<Option<FailedWork>> {
+        failed::work_at(&self.store, path)
     }
 
     /// The paths of the handoffs in `folder`, batches included.

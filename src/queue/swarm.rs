@@ -9,7 +9,8 @@ use parking_lot::{Mutex, RwLock};
 use super::local_roles::LocalRoles;
 use super::mailbox::{Mailbox, Runner, Shared};
 use super::signal::ChangeSignal;
-use crate::handoff::{RoleName, Rules};
+use super::{answers, hops};
+use crate::handoff::{RoleName, Rules, WorkerName};
 use crate::legacy::Policy;
 use crate::project::{Project, Role};
 use crate::store::{Directories, Disk};
@@ -83,13 +84,15 @@ impl Swarm {
         let mailbox_of = |worktree: &Path| {
             let roles = LocalRoles::new(project.roles_in(worktree).cloned().collect(), project.settings.clone());
             let Some(kept) = earlier.get(worktree) else {
-                return Arc::new(Mailbox::new(worktree, open_disk(worktree), roles, shared.clone()));
+                let is_humans = project.human.as_ref().is_some_and(|human| human.worktree == worktree);
+                let checkout = if is_humans { &project.checkout.root } else { worktree };
+                return Arc::new(Mailbox::new(worktree, checkout, open_disk(worktree), roles, shared.clone()));
             };
             kept.set_roles(roles);
             kept.clone()
         };
         let mut mailboxes = BTreeMap::new();
-        for role in &project.roles {
+        for role in project.everyone() {
             mailboxes.entry(role.worktree.clone()).or_insert_with(|| mailbox_of(&role.worktree));
         }
         let role_names = project.roles.iter().map(|role| role.name.clone()).collect();
@@ -110,7 +113,25 @@ impl Swarm {
     }
 
     pub fn mailbox_of(&self, role: &RoleName) -> Option<&Arc<Mailbox>> {
-        self.mailbox(&self.project.role(role).ok()?.worktree)
+        self.mailbox(&self.project.everyone().find(|known| known.name == *role)?.worktree)
+    }
+
+    /// The recipient that a stored `to` means. It may no longer be a role.
+    pub fn role_named(&self, name: &str) -> Option<RoleName> {
+        let names = || self.project.everyone().map(|role| &role.name);
+        let known = names().find(|role| role.as_str() == name);
+        let known = known.or_else(|| names().find(|role| role.as_str().to_lowercase() == name.to_lowercase()));
+        known.cloned().or_else(|| name.parse().ok())
+    }
+
+    /// Differs after each change to any mailbox.
+    pub fn version(&self) -> u64 {
+        self.mailboxes().map(|mailbox| mailbox.version()).sum()
+    }
+
+    /// The roles, and then the person.
+    pub fn everyone(&self) -> impl Iterator<Item = (&Role, &Arc<Mailbox>)> {
+        self.project.everyone().filter_map(|role| Some((role, self.mailbox(&role.worktree)?)))
     }
 
     /// In the order of `roles.tsv`.
@@ -122,6 +143,10 @@ impl Swarm {
     pub fn with_rules<T>(&self, home: &Mailbox, author: Author, check: impl FnOnce(&Rules) -> T) -> T {
         check(&Rules {
             roles: &self.role_names,
+            human: self.project.human.as_ref().map(|human| &human.name).filter(|_| self.policy.delivers),
+            default_priority: self.project.settings.default_priority,
+            find_question: &|role, wanted| answers::find_question(home, role, author.worker, wanted),
+            check_hop: &|hop| hops::check(self, home, author.worker, hop),
             local_roles: &home.roles().names,
             caller: author.role,
             kinds: &self.project.settings.kinds,
@@ -135,6 +160,7 @@ impl Swarm {
 #[derive(Clone, Copy, Default)]
 pub struct Author<'a> {
     pub role: Option<&'a RoleName>,
+    pub worker: Option<&'a WorkerName>,
     /// Its working directory, which tells which worktree it means by `HEAD`.
     pub dir: Option<&'a Path>,
 }

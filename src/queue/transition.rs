@@ -11,10 +11,11 @@ use jiff::Timestamp;
 use super::error::{Error, Forbidden, Result};
 use super::failed;
 use super::mailbox::Locked;
-use super::work::{Damaged, Item};
+use super::stamping::{stamp, stamped};
+use super::work::Damaged;
 use crate::handoff::text::printable_path;
-use crate::handoff::{Failure, Handoff, Report, WorkerName};
-use crate::store::{Entry, FileKind, Folder, Overwrite, layout, sync_together};
+use crate::handoff::{Failure, Handoff, Priority, Remark, Report, RoleName, WorkerName};
+use crate::store::{Entry, FileKind, Folder, Overwrite, Store, layout};
 
 /// What is moved.
 #[derive(Clone, Copy)]
@@ -34,25 +35,41 @@ pub(super) enum Cause {
     },
     Completed {
         at: Timestamp,
+        result: Option<Remark>,
     },
+    /// A waiting note, which its reader has answered.
+    Answered,
+    /// A waiting note that is an answer, and that the sender who asked has been shown.
+    Shown,
     PutBack,
     TakenBack,
-    /// Refused, undelivered, given up or damaged, as the report says.
+    Retried {
+        at: Timestamp,
+    },
+    Moved {
+        to: RoleName,
+        priority: Option<Priority>,
+    },
+    /// Refused, undelivered, given up, cancelled or damaged, as the report says.
     Failed(Report),
 }
 
 impl Cause {
     /// The table: the folders that mail may leave for this cause, and the folder that it goes to.
     fn route(&self) -> (&'static [Folder], Folder) {
-        use Folder::{Completed, Failed, InProcess, New, Outbox, Sent};
+        use Folder::{Completed, Failed, InProcess, Moved, New, Outbox, Sent};
         match self {
             Self::Delivered => (&[Outbox], Sent),
             Self::Claimed { .. } => (&[New], InProcess),
             Self::Completed { .. } => (&[InProcess], Completed),
+            Self::Answered | Self::Shown => (&[New], Completed),
+            Self::Retried { .. } => (&[InProcess, Completed, Failed], New),
+            Self::Moved { .. } => (&[New], Moved),
             Self::PutBack => (&[InProcess], New),
             Self::TakenBack => (&[Failed], New),
             Self::Failed(report) => match report.failure {
                 Failure::GivenUp => (&[New, InProcess], Failed),
+                Failure::Cancelled => (&[New, InProcess, Failed], Failed),
                 Failure::Damaged => (&[New, InProcess, Completed], Failed),
                 _ => (&[Outbox], Failed),
             },
@@ -72,6 +89,10 @@ impl Cause {
 }
 
 impl Mail<'_> {
+    pub fn files(self, store: &Store) -> io::Result<Vec<PathBuf>> {
+        if let Self::Batch(batch) = self { store.files_in(batch) } else { Ok(self.paths()) }
+    }
+
     fn paths(self) -> Vec<PathBuf> {
         match self {
             Self::File(path) | Self::Batch(path) => vec![path.to_owned()],
@@ -93,9 +114,25 @@ pub(super) fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cau
         (Cause::Claimed { worker }, _) => {
             stamp_then_move(locked, &mail.paths(), to, |handoff| handoff.mark_claimed(worker.as_ref(), now))?
         }
-        (Cause::Completed { at }, Mail::Batch(_)) => complete_batch(locked, &from, &target, *at)?,
-        (Cause::Completed { at }, _) => {
-            stamp_then_move(locked, &mail.paths(), to, |handoff| handoff.mark_completed(*at))?
+        (Cause::Completed { at, result }, _) => {
+            let mark = |handoff: &mut Handoff| {
+                handoff.mark_completed(*at);
+                result.iter().for_each(|result| handoff.mark_result(result.as_str()));
+            };
+            match mail {
+                Mail::Batch(_) => complete_batch(locked, &from, &target, mark)?,
+                _ => stamp_then_move(locked, &mail.paths(), to, mark)?,
+            }
+        }
+        (Cause::Answered, _) => stamp_then_move(locked, &mail.paths(), to, |handoff| handoff.mark_answered(now))?,
+        (Cause::Shown, _) => stamp_then_move(locked, &mail.paths(), to, |handoff| handoff.mark_completed(now))?,
+        (Cause::Moved { to: role, priority }, _) => stamp_then_move(locked, &mail.paths(), to, |handoff| {
+            priority.iter().for_each(|&priority| handoff.mark_reordered(priority, now));
+            handoff.mark_moved(role, now);
+        })?,
+        (Cause::Retried { at }, _) => {
+            move_then_stamp(locked, &from, &target, |handoff| handoff.mark_retried(*at))?;
+            failed::drop_error_if_orphaned(locked.store, &from)?;
         }
         (Cause::PutBack, Mail::Batch(_)) => put_back_batch(locked, &from, &target)?,
         (Cause::PutBack, _) => move_then_stamp(locked, &from, &target, Handoff::mark_put_back)?,
@@ -186,10 +223,10 @@ fn explain_then_move(locked: &mut Locked, from: &Path, report: &Report) -> io::R
 }
 
 /// One rename completes them all, unless SwarmForge's script has begun to complete the batch file by file.
-fn complete_batch(locked: &mut Locked, from: &Path, to: &Path, at: Timestamp) -> Result<()> {
+fn complete_batch(locked: &mut Locked, from: &Path, to: &Path, mark: impl Fn(&mut Handoff) + Copy) -> Result<()> {
     let files = locked.store.files_in(from)?;
     if locked.store.list(to)?.is_empty() {
-        stamp(locked, &files, |handoff| handoff.mark_completed(at))?;
+        stamp(locked, &files, mark)?;
         locked.store.sync(from)?;
         rename(locked, from, to, Overwrite::Yes)?;
         return Ok(locked.store.sync(Folder::Completed.path())?);
@@ -197,7 +234,7 @@ fn complete_batch(locked: &mut Locked, from: &Path, to: &Path, at: Timestamp) ->
     for file in files {
         match locked.store.exists(&inside(to, &file))? {
             true => quarantine(locked, &repeat_of(&file, &inside(to, &file)))?,
-            false => stamp_then_move(locked, &[file], to, |handoff| handoff.mark_completed(at))?,
+            false => stamp_then_move(locked, &[file], to, mark)?,
         }
     }
     Ok(remove_batch(locked, from)?)
@@ -241,9 +278,19 @@ pub(super) fn remove_batch(locked: &mut Locked, batch: &Path) -> io::Result<()> 
     }
 }
 
+/// Clears up after `file` has left, if it was the last of a batch.
+pub(super) fn remove_batch_if_empty(locked: &mut Locked, file: &Path) -> io::Result<()> {
+    let batch = layout::parent(file);
+    if matches!(Entry::of(batch), Entry::Batch(_)) {
+        remove_batch(locked, batch)?;
+        failed::drop_error_if_orphaned(locked.store, batch)?;
+    }
+    Ok(())
+}
+
 fn take_back(locked: &mut Locked, mail: Mail, from: &Path, to: &Path) -> Result<()> {
     let is_batch = matches!(mail, Mail::Batch(_));
-    let files = if is_batch { locked.store.files_in(from)? } else { vec![from.to_owned()] };
+    let (files, now) = (mail.files(locked.store)?, locked.mailbox.clock().now());
     for file in &files {
         let not_received = || Forbidden::NotReceived(file.clone());
         let handoff = locked.store.load(file)?.ok_or(Error::Vanished(file.clone()))?.map_err(|_| not_received())?;
@@ -256,40 +303,7 @@ fn take_back(locked: &mut Locked, mail: Mail, from: &Path, to: &Path) -> Result<
     files.iter().try_for_each(|file| locked.store.sync(file))?;
     match is_batch {
         true => put_back_batch(locked, from, to)?,
-        false => move_then_stamp(locked, from, to, Handoff::mark_put_back_once)?,
+        false => move_then_stamp(locked, from, to, |handoff| handoff.mark_taken_back(now))?,
     }
     Ok(failed::drop_error_if_orphaned(locked.store, from)?)
-}
-
-/// Replaces each file with its stamped text. The renames are durable once their directory is synced.
-fn stamp(locked: &Locked, files: &[PathBuf], mark: impl Fn(&mut Handoff)) -> Result<()> {
-    /// Each sync that is under way holds a descriptor.
-    const SYNCS_AT_ONCE: usize = 64;
-    let items = stamped(locked, files, mark)?;
-    let staged = items.iter().map(|item| locked.store.stage(&item.handoff.render())).collect::<io::Result<Vec<_>>>()?;
-    for group in staged.chunks(SYNCS_AT_ONCE) {
-        let targets: Vec<_> = group.iter().map(|file| file.sync_target()).collect();
-        sync_together(&targets).into_iter().collect::<io::Result<()>>()?;
-    }
-    for (file, item) in staged.into_iter().zip(items) {
-        // In a plain directory, `mv` may have taken the file during the sync. It must not come back.
-        if !locked.store.exists(&item.path)? {
-            return Err(Error::Vanished(item.path));
-        }
-        file.place(&item.path, Overwrite::Yes)?;
-    }
-    Ok(())
-}
-
-/// The files that `mark` changes, as they will be. One that is no handoff moves as it is.
-fn stamped(locked: &Locked, files: &[PathBuf], mark: impl Fn(&mut Handoff)) -> Result<Vec<Item>> {
-    let mut items = Vec::new();
-    for path in files {
-        if let Ok(before) = locked.store.load(path)?.ok_or_else(|| Error::Vanished(path.clone()))? {
-            let mut handoff = before.clone();
-            mark(&mut handoff);
-            items.extend((handoff != before).then(|| Item { path: path.clone(), handoff }));
-        }
-    }
-    Ok(items)
 }

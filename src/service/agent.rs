@@ -12,15 +12,15 @@ use super::error::Error;
 use super::format1;
 use super::link::{DAEMON_PATIENCE, Link, Route, Trouble};
 use super::mailbox_service::Service;
-use super::request::{Answer, Call, Caller, Request};
-use super::values::{Completed, Next, Sent};
-use crate::handoff::{RoleName, WorkerName};
-use crate::project::{Checkout, Project};
+use super::request::{Answer, Call, Caller, Control, Request, Selection};
+use super::values::{Completed, Next, Outcomes, Sent, Urgent};
+use super::waiting::Vigil;
+use crate::handoff::{Remark, RoleName, WorkerName};
+use crate::project::{Checkout, Project, Settings};
 use crate::queue::LOCK_PATIENCE;
 use crate::store::layout;
 use crate::sys::Clock;
-use crate::sys::wait::{has_no_reader, is_readable_within};
-use crate::sys::watch::Watches;
+use crate::sys::wait::has_no_reader;
 
 /// One role of a project, or one named worker of that role.
 ///
@@ -93,7 +93,27 @@ impl Agent {
 
     /// Completes the current work.
     pub fn done(&self) -> Result<Completed, Error> {
-        self.done_if(None)
+        self.finish_by(Call::Done { only: None })
+    }
+
+    /// Completes the current work with a line that its sender sees.
+    pub fn done_with(&self, result: &str) -> Result<Completed, Error> {
+        self.finish_by(Call::DoneWith { only: None, result: remark(result)? })
+    }
+
+    /// Gives the current work up.
+    pub fn fail(&self, reason: &str) -> Result<Completed, Error> {
+        self.finish_by(Call::Fail { only: None, reason: remark(reason)? })
+    }
+
+    /// How the latest sends stand, and all that are open.
+    pub fn outcomes(&self) -> Result<Outcomes, Error> {
+        self.outcomes_by(Call::Outcomes(Selection::All))
+    }
+
+    /// Blocks until each recipient of a handoff has answered or ended it, or until urgent mail comes.
+    pub fn wait_for_outcomes(&self, id: &str) -> Result<Outcomes, Error> {
+        self.await_outcomes(Selection::Named(id.to_owned()), false)
     }
 }
 
@@ -103,7 +123,7 @@ impl Agent {
         let checkout = Checkout::find(dir).map_err(Error::project)?;
         let setup = Setup::load(&checkout)?;
         let worktree = match &role {
-            Some(role) => &setup.project.role(role).map_err(Error::project)?.worktree,
+            Some(role) => &setup.project.addressee(role).map_err(Error::project)?.worktree,
             None => setup.project.worktree_containing(dir).ok_or_else(|| Error::NoRole { dir: dir.to_owned() })?,
         };
         Ok(Self {
@@ -118,6 +138,16 @@ impl Agent {
 
     pub(crate) fn worktree(&self) -> &Path {
         &self.worktree
+    }
+
+    /// The settings as `open` found them, until the first call.
+    pub(crate) fn settings(&self) -> Option<Settings> {
+        self.fresh.lock().as_ref().map(|setup| setup.project.settings.clone())
+    }
+
+    /// The checkout in which this agent's commits are looked up.
+    pub(crate) fn checkout_dir(&self) -> &Path {
+        if self.worktree.starts_with(&self.checkout.git_dir) { &self.checkout.root } else { &self.worktree }
     }
 
     /// What went wrong along the way without stopping a call.
@@ -135,50 +165,50 @@ impl Agent {
         Ok(next)
     }
 
-    /// Completes the current work, if `only` is absent or names it.
-    pub(crate) fn done_if(&self, only: Option<String>) -> Result<Completed, Error> {
-        let Answer::Completed(completed) = self.ask(Call::Done { only })? else { return Err(self.answer_lost()) };
+    pub(crate) fn finish_by(&self, call: Call) -> Result<Completed, Error> {
+        let Answer::Completed(completed) = self.ask(call)? else { return Err(self.answer_lost()) };
         Ok(completed)
+    }
+
+    pub(crate) fn control(&self, control: Control) -> Result<Vec<String>, Error> {
+        let Answer::Controlled(ids) = self.ask(Call::Control(control))? else { return Err(self.answer_lost()) };
+        Ok(ids)
+    }
+
+    pub(crate) fn urgent(&self) -> Result<Urgent, Error> {
+        let Answer::Urgent(urgent) = self.ask(Call::Urgent)? else { return Err(self.answer_lost()) };
+        Ok(urgent)
+    }
+
+    pub(crate) fn outcomes_by(&self, call: Call) -> Result<Outcomes, Error> {
+        let Answer::Outcomes(outcomes) = self.ask(call)? else { return Err(self.answer_lost()) };
+        Ok(outcomes)
     }
 
     /// A wait whose result is for standard output claims nothing once nobody can read that.
     pub(crate) fn wait_for(&self, is_for_stdout: bool) -> Result<Next, Error> {
-        let mut watches: Option<Watches> = None;
+        let mut vigil = Vigil::default();
         loop {
-            if is_for_stdout && has_no_reader(io::stdout()) {
-                return Err(Error::Unheard);
-            }
-            match self.next_by(Call::Wait { is_for_stdout }) {
-                Ok(Next::Idle(_)) => self.await_change(&mut watches)?,
+            match check_heard(is_for_stdout).and_then(|()| self.next_by(Call::Wait { is_for_stdout })) {
+                Ok(Next::Idle(_)) => vigil.await_work(&self.link()?, &self.caller)?,
                 Err(Error::Locked { .. } | Error::NoAnswer { .. }) => {}
                 result => return result,
             }
         }
     }
 
-    /// Blocks until a plain inbox may have work. A mount does its own waiting.
-    fn await_change(&self, watches: &mut Option<Watches>) -> Result<(), Error> {
-        let link = self.link()?;
-        if link.route == Route::Mount {
-            return Ok(());
-        }
-        let (service, mailbox) = (Service::new(&link.swarm, &link.mailbox), &link.mailbox);
-        let reader = service.reader(&self.caller)?;
-        let mut wait = || -> io::Result<()> {
-            let watches = match watches {
-                Some(watches) => watches,
-                None => watches.insert(Watches::new()?),
-            };
-            // Watch first, then look, so that nothing comes in between.
-            link.watch_inbox(watches)?;
-            watches.read(|_| {})?;
-            if matches!(service.peek(&reader)?, Next::Idle(_)) {
-                is_readable_within(watches, None)?;
+    /// Blocks until none of the mail is open, or until urgent mail comes.
+    pub(crate) fn await_outcomes(&self, selection: Selection, is_for_stdout: bool) -> Result<Outcomes, Error> {
+        let mut vigil = Vigil::default();
+        loop {
+            let call = Call::AwaitOutcomes { selection: selection.clone(), is_for_stdout };
+            match check_heard(is_for_stdout).and_then(|()| self.ask(call)) {
+                Ok(Answer::Outcomes(outcomes)) => return Ok(outcomes),
+                Ok(_) => vigil.await_outcome(&self.link()?, &self.caller, &selection)?,
+                Err(Error::Locked { .. } | Error::NoAnswer { .. }) => {}
+                Err(error) => return Err(error),
             }
-            Ok(())
-        };
-        let cannot_watch = |error: io::Error| format!("cannot watch the inbox ({error}); see the fs.inotify limits");
-        crate::store::if_present(wait()).map(drop).map_err(|error| Error::disk(mailbox, cannot_watch(error)))
+        }
     }
 
     fn link(&self) -> Result<Link, Error> {
@@ -233,8 +263,7 @@ impl Agent {
     /// If a repeat could not even look at the mail, nobody knows what the first try did.
     fn after_repeat(&self, request: &Request, error: Error) -> Error {
         let could_not_look = matches!(error, Error::Project(_) | Error::Locked { .. } | Error::NoAnswer { .. });
-        let is_safe_to_repeat = matches!(request.call, Call::Next | Call::Wait { .. });
-        if request.is_repeat && could_not_look && !is_safe_to_repeat { self.answer_lost() } else { error }
+        if request.is_repeat && could_not_look && !request.call.is_harmless() { self.answer_lost() } else { error }
     }
 
     fn answer_lost(&self) -> Error {
@@ -242,11 +271,20 @@ impl Agent {
     }
 }
 
+fn remark(text: &str) -> Result<Remark, Error> {
+    text.parse().map_err(|reason| Error::NotAllowed { reason })
+}
+
+fn check_heard(is_for_stdout: bool) -> Result<(), Error> {
+    if is_for_stdout && has_no_reader(io::stdout()) { Err(Error::Unheard) } else { Ok(()) }
+}
+
 /// For a daemon of the first release, after `Error::OlderDaemon`.
 impl Agent {
     pub(crate) fn ask_in_format1(&self, action: format1::Action) -> Result<format1::Reply, Error> {
         let request = format1::Request { caller: self.caller.role.clone(), action };
-        self.link()?.ask_mount(request.encode()).map_err(|trouble| match trouble {
+        let link = self.link()?;
+        link.ask_mount(&link.mailbox, request.encode()).map_err(|trouble| match trouble {
             Trouble::Failed(error) => error,
             Trouble::Disconnected { .. } => self.answer_lost(),
         })

@@ -48,6 +48,10 @@ pub enum Error {
     #[error("{reason}")]
     #[non_exhaustive]
     NotAllowed { reason: String },
+    /// An id or a task's name stands for no handoff, or for several.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    NoMatch { reason: String },
     /// Another process has held a mailbox's lock for ten seconds.
     #[error("{}", queue::Error::Locked(mailbox.clone()))]
     #[non_exhaustive]
@@ -98,6 +102,7 @@ impl Error {
             queue::Error::Disk(cause) => Self::disk(mailbox, cause),
             queue::Error::Locked(mailbox) => Self::Locked { mailbox },
             queue::Error::Forbidden(_) | queue::Error::Vanished(_) => Self::NotAllowed { reason: error.to_string() },
+            queue::Error::NoMatch(_) => Self::NoMatch { reason: error.to_string() },
             queue::Error::Refused(queue::Refusal { path, report, cause }) => {
                 let refusal = Refusal { path: mailbox.absolute(&path), report };
                 match cause {

@@ -13,14 +13,14 @@ use serde::de::DeserializeOwned;
 
 use super::error::Error;
 use super::mailbox_service::Service;
-use super::request::{Answer, CONTROL_FILE, Request};
+use super::request::{Answer, CONTROL_FILE, Call, Request};
 use super::values::Sent;
 use crate::instance::{self, Instance};
 use crate::legacy::handoffd;
 use crate::project::Project;
 use crate::queue::outbox::{self, Sweep};
-use crate::queue::{self, LOCK_PATIENCE, Mailbox, Swarm, receipts};
-use crate::store::{Directories, Folder, is_covered, layout};
+use crate::queue::{self, LOCK_PATIENCE, Mailbox, Swarm, notices, receipts};
+use crate::store::{Directories, Folder, if_present, is_covered, layout};
 use crate::sys::mounts;
 use crate::sys::wait::within;
 use crate::sys::watch::{Interest, Watches};
@@ -97,10 +97,14 @@ impl Link {
     }
 
     pub fn ask(&self, request: &Request) -> Result<Answer, Trouble> {
+        if let Some(other) = self.mount_to_ask(&request.call) {
+            let request = Request { worktree: Some(self.mailbox.worktree.clone().into()), ..request.clone() };
+            return Ok(self.ask_mount::<Result<Answer, Error>>(other, request.encode())??);
+        }
         let service =
             Service { hands_over: self.route == Route::BesideDaemon, ..Service::new(&self.swarm, &self.mailbox) };
         let answer = match self.route {
-            Route::Mount => return Ok(self.ask_mount::<Result<Answer, Error>>(request.encode())??),
+            Route::Mount => return Ok(self.ask_mount::<Result<Answer, Error>>(&self.mailbox, request.encode())??),
             Route::BesideDaemon | Route::Alone => service.answer(request)?,
         };
         Ok(match answer {
@@ -109,9 +113,19 @@ impl Link {
         })
     }
 
+    /// Only the daemon reaches beneath a mount. So a caller that has none of its own may have to use another's.
+    fn mount_to_ask(&self, call: &Call) -> Option<&Mailbox> {
+        let is_needed = self.route == Route::BesideDaemon && call.needs_other_mailboxes(&self.swarm.project.settings);
+        is_needed.then(|| self.swarm.mailboxes().find(|mailbox| is_mounted(mailbox)))?.map(Arc::as_ref)
+    }
+
     /// The daemon acts only when the answer is read. Until then, we can give up on it and know that nothing was done.
-    pub fn ask_mount<T: DeserializeOwned>(&self, request: serde_json::Result<Vec<u8>>) -> Result<T, Trouble> {
-        let file = self.mailbox.path().join(CONTROL_FILE);
+    pub fn ask_mount<T: DeserializeOwned>(
+        &self,
+        mount: &Mailbox,
+        request: serde_json::Result<Vec<u8>>,
+    ) -> Result<T, Trouble> {
+        let file = mount.path().join(CONTROL_FILE);
         let written = within(DAEMON_PATIENCE, move || {
             let mut control = File::options().read(true).write(true).open(file)?;
             control.write_all(&request?)?;
@@ -137,10 +151,11 @@ impl Link {
         }
     }
 
-    /// With no daemon, whoever comes next finishes the send of a command that was killed. Returns what went wrong.
+    /// With no daemon, whoever comes next finishes what a command that was killed has left. Returns what went wrong.
     pub fn finish_interrupted_sends(&self) -> Vec<Error> {
         let finish = |mailbox: &Arc<Mailbox>| {
-            let error = outbox::sweep(&self.swarm, mailbox, Sweep::Finished).err()?;
+            let send_notices = |_| Ok(if_present(notices::catch_up(&self.swarm, mailbox))?);
+            let error = outbox::sweep(&self.swarm, mailbox, Sweep::Finished).and_then(send_notices).err()?;
             Some(Error::disk(mailbox, format_args!("cannot send from its outbox: {error}")))
         };
         self.swarm.mailboxes().filter_map(finish).collect()
@@ -173,11 +188,12 @@ impl Link {
         Ok(committed)
     }
 
-    /// Has `watches` tell of any change that may give this mailbox's readers work.
-    pub fn watch_inbox(&self, watches: &Watches) -> io::Result<()> {
-        let directory = self.directories.of(&self.mailbox.worktree);
-        let watch = |folder: Folder| directory.watch(watches, folder.path(), Interest::Finished).map(drop);
-        [Folder::New, Folder::InProcess].into_iter().try_for_each(watch)
+    /// Has `watches` tell of any change to the mail that `mailbox` has received, and of a pause.
+    pub fn watch(&self, mailbox: &Mailbox, watches: &Watches) -> io::Result<()> {
+        let directory = self.directories.of(&mailbox.worktree);
+        let folders = [Folder::New, Folder::InProcess, Folder::Failed, Folder::Outbox].map(Folder::path);
+        let mut dirs = folders.into_iter().chain([Path::new(layout::INBOX)]);
+        dirs.try_for_each(|dir| directory.watch(watches, dir, Interest::Finished).map(drop))
     }
 }
 

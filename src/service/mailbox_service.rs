@@ -4,17 +4,23 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 
+use super::controls;
 use super::error::Error;
-use super::request::{Answer, Call, Caller, Request};
-use super::values::{Completed, Idle, Message, Next, Sent, UnsentDraft, Work};
+use super::inquiry::Inquiry;
+use super::request::{Answer, Call, Caller, Request, Selection};
+use super::values::{Cancellation, Completed, Idle, Message, Next, Sent, UnsentDraft, Urgent, Work};
 use crate::handoff::name::Standard;
 use crate::handoff::{Verdict, header};
 use crate::project::ReceiveMode;
-use crate::queue::claim::{self, Completion, Finished};
+use crate::queue::finish::{self, Completion, Ending, Finished};
+use crate::queue::life::{self, Sign};
+use crate::queue::unsent::UnsentState;
+use crate::queue::urgent::{self, Which};
 use crate::queue::{
-    self, Author, Item, Mailbox, Origin, Patience, Reader, Receipt, Submission, Swarm, receipts, send, unsent,
+    self, Author, Item, Mailbox, Origin, Patience, Reader, Receipt, Submission, Swarm, Unsent, claim, notices, pause,
+    receipts, send, unsent,
 };
-use crate::store::{Entry, layout};
+use crate::store::{Entry, if_present, layout};
 
 #[derive(Clone, Copy)]
 pub struct Service<'a> {
@@ -41,19 +47,40 @@ impl<'a> Service<'a> {
 
     /// The reader's current work, or else the next, which it claims.
     pub fn next(self, reader: &Reader, patience: Patience) -> queue::Result<Next> {
-        Ok(self.describe(claim::claim(self.mailbox, reader, patience)?)?)
+        life::give(self.mailbox, Sign::Reader(reader));
+        Ok(self.describe(claim::claim(self.mailbox, reader, patience)?, reader)?)
+    }
+
+    /// The answers and urgent mail that wait for the reader, and its cancelled work. This changes nothing.
+    pub fn urgent(self, reader: &Reader) -> io::Result<Urgent> {
+        let found = if_present(urgent::list(self.mailbox, reader, Which::All))?;
+        Ok(self.describe_urgent(found.unwrap_or_default()))
     }
 
     /// What `next` would give. This changes nothing.
     pub fn peek(self, reader: &Reader) -> io::Result<Next> {
-        self.describe(claim::peek(self.mailbox, reader)?)
+        self.describe(claim::peek(self.mailbox, reader)?, reader)
     }
 
     pub fn unsent(self) -> io::Result<Vec<UnsentDraft>> {
-        let entries = unsent::list(self.swarm, self.mailbox)?.into_iter();
+        self.unsent_where(|_| true)
+    }
+
+    /// Those that have no outcome, because they never got as far as an id.
+    pub(super) fn unsent_drafts(self) -> io::Result<Vec<UnsentDraft>> {
+        self.unsent_where(|entry| entry.state == UnsentState::NeedsWriter)
+    }
+
+    fn unsent_where(self, is_wanted: impl Fn(&Unsent) -> bool) -> io::Result<Vec<UnsentDraft>> {
+        let entries = unsent::list(self.swarm, self.mailbox)?.into_iter().filter(is_wanted);
         Ok(entries
             .map(|entry| UnsentDraft { path: self.mailbox.absolute(&entry.path), reason: entry.reason })
             .collect())
+    }
+
+    pub fn inquire(self, caller: &Caller, selection: &Selection, waits: bool) -> Result<Inquiry<'a>, Error> {
+        let roles = Inquiry::senders(self, caller, selection, waits)?;
+        Inquiry::new(self, roles, caller.worker.clone(), selection).map_err(self.failed())
     }
 
     pub fn reader(self, caller: &Caller) -> Result<Reader, Error> {
@@ -84,7 +111,27 @@ impl<'a> Service<'a> {
             Call::Next | Call::Wait { .. } => {
                 self.next(&self.reader(&request.caller)?, request.patience()).map(Answer::Next).map_err(self.failed())
             }
-            Call::Done { only } => self.done(request, only.as_deref()).map(Answer::Completed),
+            Call::Done { only } => self.finish(request, only, Ending::Done { result: None }),
+            Call::DoneWith { only, result } => self.finish(request, only, Ending::Done { result: Some(result) }),
+            Call::Fail { only, reason } => self.finish(request, only, Ending::Failed { reason }),
+            Call::Urgent => self.urgent(&self.reader(&request.caller)?).map(Answer::Urgent).map_err(self.failed()),
+            Call::PeekOutcomes(selection) => self
+                .inquire(&request.caller, selection, false)?
+                .peek(false)
+                .map(Answer::Outcomes)
+                .map_err(self.failed()),
+            Call::Outcomes(selection) => {
+                let shown = self.inquire(&request.caller, selection, false)?.show(request.patience());
+                shown.map(Answer::Outcomes).map_err(self.failed())
+            }
+            Call::AwaitOutcomes { selection, .. } => {
+                let ended = self.inquire(&request.caller, selection, true)?.end_wait(request.patience());
+                Ok(ended.map_err(self.failed())?.map_or(Answer::StillOpen, Answer::Outcomes))
+            }
+            Call::Control(control) => {
+                let obeyed = controls::obey(self, &self.reader(&request.caller)?.role, control, request);
+                obeyed.map(Answer::Controlled).map_err(self.failed())
+            }
         }
     }
 
@@ -93,10 +140,12 @@ impl<'a> Service<'a> {
     }
 
     fn send_text(self, request: &Request, name: &OsStr, text: &[u8], origin: Origin) -> queue::Result<Receipt> {
-        let (Caller { role, dir, .. }, local) = (&request.caller, self.mailbox.roles());
+        let (Caller { role, worker, dir }, local) = (&request.caller, self.mailbox.roles());
+        let reader = local.reader(role.as_ref(), worker.as_ref());
         let submission = Submission {
             author: Author {
-                role: role.as_ref().filter(|role| local.names.contains(role)),
+                role: reader.as_ref().map(|reader| &reader.role),
+                worker: reader.as_ref().and_then(|reader| reader.worker.as_ref()),
                 dir: dir.as_deref().map(Path::new),
             },
             created_at: Some(request.asked_at),
@@ -146,23 +195,26 @@ impl<'a> Service<'a> {
         Sent { path: self.mailbox.absolute(&path), id, commit: value_of(header::COMMIT), lacking }
     }
 
-    fn done(self, request: &Request, only: Option<&str>) -> Result<Completed, Error> {
-        let (mailbox, reader) = (self.mailbox, self.reader(&request.caller)?);
-        let complete = || {
+    fn finish(self, request: &Request, only: &Option<String>, ending: Ending) -> Result<Answer, Error> {
+        let (mailbox, reader, only) = (self.mailbox, self.reader(&request.caller)?, only.as_deref());
+        let finish = || {
             if request.is_repeat
-                && let Some(earlier) = claim::completed_at(mailbox, request.asked_at, request.patience())?
+                && let Some(earlier) = finish::ended_earlier(mailbox, (ending, request.asked_at), request.patience())?
             {
                 return Ok(Completion::Done(earlier));
             }
-            claim::complete(mailbox, &reader, only, request.asked_at, request.patience())
+            finish::finish(mailbox, &reader, only, (ending, request.asked_at), request.patience())
         };
         let takes_batches = mailbox.roles().mode_of(&reader.role) == ReceiveMode::Batch;
-        match complete().map_err(self.failed())? {
-            Completion::Done(Finished { files, batch }) => Ok(Completed {
-                files: files.iter().map(|path| mailbox.absolute(path)).collect(),
-                batch: batch.map(|path| mailbox.absolute(&path)),
-                has_more: claim::claims_available(mailbox, &reader.role).ok().map(|count| count > 0),
-            }),
+        match finish().map_err(self.failed::<queue::Error>())? {
+            Completion::Done(Finished { files, batch }) => {
+                notices::try_to_send(self.swarm, mailbox, &files, self.hands_over);
+                Ok(Answer::Completed(Completed {
+                    files: files.iter().map(|path| mailbox.absolute(path)).collect(),
+                    batch: batch.map(|path| mailbox.absolute(&path)),
+                    has_more: claim::claims_available(mailbox, &reader.role).ok().map(|count| count > 0),
+                }))
+            }
             Completion::NothingInProcess => Err(Error::NothingInProcess { takes_batches }),
             Completion::Ambiguous(paths) => {
                 Err(Error::Ambiguous { paths: paths.iter().map(|path| mailbox.absolute(path)).collect() })
@@ -175,17 +227,36 @@ impl<'a> Service<'a> {
         }
     }
 
-    fn describe(self, work: queue::Work) -> io::Result<Next> {
-        let message = |Item { path, handoff }: Item| Message { path: self.mailbox.absolute(&path), handoff };
+    pub(super) fn message(self, Item { path, handoff }: Item) -> Message {
+        let question = self.swarm.project.settings.kinds.question_of(&handoff).map(str::to_owned);
+        Message { path: self.mailbox.absolute(&path), handoff, question }
+    }
+
+    pub(super) fn describe_urgent(self, found: urgent::Urgent) -> Urgent {
+        let cancellation = |urgent::Cancelled { path, subject, reason, worker }| Cancellation {
+            path: self.mailbox.absolute(&path),
+            subject,
+            reason,
+            worker,
+        };
+        Urgent {
+            cancelled: found.cancelled.into_iter().map(cancellation).collect(),
+            messages: found.mail.into_iter().map(|item| self.message(item)).collect(),
+        }
+    }
+
+    fn describe(self, work: queue::Work, reader: &Reader) -> io::Result<Next> {
         Ok(match work {
             queue::Work::Assigned(work) => Next::Work(Work {
                 batch: work.is_batch().then(|| self.mailbox.absolute(&work.path)),
-                messages: work.items.into_iter().map(message).collect(),
+                messages: work.items.into_iter().map(|item| self.message(item)).collect(),
             }),
             queue::Work::Ambiguous(paths) => {
                 Next::Ambiguous(paths.iter().map(|path| self.mailbox.absolute(path)).collect())
             }
-            queue::Work::None => Next::Idle(Idle { unsent: self.unsent()? }),
+            queue::Work::None => {
+                Next::Idle(Idle { unsent: self.unsent()?, is_paused: pause::is_paused(self.mailbox, &reader.role)? })
+            }
         })
     }
 }

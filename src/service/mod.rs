@@ -4,16 +4,20 @@
 //! `Agent` finds out which of those applies, and asks.
 
 mod agent;
+mod controls;
 mod draft_file;
 mod error;
 pub mod format1;
+mod inquiry;
 mod link;
 mod mailbox_service;
 pub mod request;
 mod values;
+mod waiting;
 
 pub use agent::Agent;
 pub use draft_file::DraftFile;
 pub use error::Error;
+pub use inquiry::Inquiry;
 pub use mailbox_service::Service;
-pub use values::{Completed, Idle, Message, Next, Refusal, Sent, UnsentDraft, Work};
+pub use values::{Completed, Idle, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work};

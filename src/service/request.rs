@@ -7,8 +7,9 @@ use std::ffi::OsString;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::values::{Completed, Next, Sent};
-use crate::handoff::{RoleName, WorkerName};
+use super::values::{Completed, Next, Outcomes, Sent, Urgent};
+use crate::handoff::{Priority, Remark, RoleName, WorkerName};
+use crate::project::Settings;
 use crate::queue::Patience;
 
 /// Where commands reach the daemon, even from a sandbox that allows only the worktree's files.
@@ -27,6 +28,9 @@ pub struct Request {
     pub is_repeat: bool,
     /// The caller has waited long enough for locks.
     pub is_last_try: bool,
+    /// The caller's worktree, if it asks through the mount of another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub worktree: Option<OsString>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +62,75 @@ pub enum Call {
     Done {
         only: Option<String>,
     },
+    DoneWith {
+        only: Option<String>,
+        result: Remark,
+    },
+    Fail {
+        only: Option<String>,
+        reason: Remark,
+    },
+    Urgent,
+    /// How the caller's mail stands. This changes nothing.
+    PeekOutcomes(Selection),
+    /// The same, but the answers count as shown.
+    Outcomes(Selection),
+    /// The same, once nothing is open. A mount holds the answer back until then.
+    AwaitOutcomes {
+        selection: Selection,
+        is_for_stdout: bool,
+    },
+    Control(Control),
+}
+
+/// Which of a sender's mail is meant.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Selection {
+    All,
+    Last,
+    /// A TASK or an ID.
+    Named(String),
+    Ids(Vec<String>),
+}
+
+impl Selection {
+    pub fn of(name: Option<&str>) -> Self {
+        match name {
+            None => Self::All,
+            Some("last") => Self::Last,
+            Some(name) => Self::Named(name.to_owned()),
+        }
+    }
+}
+
+/// What a person does to the mail of the caller's role.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum Control {
+    Pause,
+    Resume,
+    Cancel { ids: Vec<String>, reason: Option<Remark> },
+    Retry { ids: Vec<String> },
+    Reorder { id: String, priority: Priority },
+    Redirect { id: String, to: RoleName, priority: Option<Priority> },
+}
+
+impl Call {
+    /// Whether carrying it out takes a look into mailboxes other than the caller's.
+    pub(super) fn needs_other_mailboxes(&self, settings: &Settings) -> bool {
+        match self {
+            Self::Send { .. } | Self::SendFile { .. } => settings.tasks.max_hops.is_some(),
+            Self::PeekOutcomes(_) | Self::Outcomes(_) | Self::AwaitOutcomes { .. } => true,
+            Self::Control(control) => matches!(control, Control::Redirect { .. }),
+            _ => false,
+        }
+    }
+
+    /// Whether it does no harm to tell the caller that it failed, though it may have taken effect.
+    pub(super) fn is_harmless(&self) -> bool {
+        use Call::{AwaitOutcomes, Next, Outcomes, PeekOutcomes, Urgent, Wait};
+        matches!(self, Next | Wait { .. } | Urgent | PeekOutcomes(_) | Outcomes(_) | AwaitOutcomes { .. })
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -65,11 +138,17 @@ pub enum Answer {
     Sent(Sent),
     Next(Next),
     Completed(Completed),
+    Urgent(Urgent),
+    Outcomes(Outcomes),
+    /// To `AwaitOutcomes`, where there is no mount to do the waiting.
+    StillOpen,
+    /// The ids of the copies that are now as a control asked.
+    Controlled(Vec<String>),
 }
 
 impl Request {
     pub fn new(caller: Caller, call: Call, asked_at: Timestamp) -> Self {
-        Self { caller, call, asked_at, is_repeat: false, is_last_try: false }
+        Self { caller, call, asked_at, is_repeat: false, is_last_try: false, worktree: None }
     }
 
     /// The caller does the waiting for locks. If the daemon did, suspending it then would hang the caller.

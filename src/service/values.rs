@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::handoff::{Handoff, Report};
+use crate::handoff::outcome::Outcome;
+use crate::handoff::{Handoff, Report, WorkerName};
 
 /// A handoff, and where it is stored.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -12,6 +13,9 @@ use crate::handoff::{Handoff, Report};
 pub struct Message {
     pub(crate) path: PathBuf,
     pub(crate) handoff: Handoff,
+    /// The id of the mail that it answers.
+    #[serde(default)]
+    pub(crate) question: Option<String>,
 }
 
 impl Message {
@@ -69,6 +73,8 @@ impl Work {
 #[non_exhaustive]
 pub struct Idle {
     pub(crate) unsent: Vec<UnsentDraft>,
+    #[serde(default)]
+    pub(crate) is_paused: bool,
 }
 
 impl Idle {
@@ -131,7 +137,7 @@ impl Refusal {
     }
 }
 
-/// Work that has been completed.
+/// Work that its reader has ended.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Completed {
@@ -142,8 +148,58 @@ pub struct Completed {
 }
 
 impl Completed {
-    /// The files, in `inbox/completed/`.
+    /// The files, in `inbox/completed/` or in `failed/`.
     pub fn paths(&self) -> &[PathBuf] {
         &self.files
     }
+}
+
+/// What has become of a sender's mail.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcomes {
+    pub(crate) outcomes: Vec<Outcome>,
+    pub(crate) replies: Vec<Message>,
+    /// What has ended a wait early.
+    pub(crate) urgent: Urgent,
+    pub(crate) unsent: Vec<UnsentDraft>,
+}
+
+impl Outcomes {
+    /// One for each handoff and recipient, the oldest first.
+    pub fn all(&self) -> &[Outcome] {
+        &self.outcomes
+    }
+
+    /// The answers, if the mail was asked for by name.
+    pub fn replies(&self) -> &[Message] {
+        &self.replies
+    }
+
+    /// How many are waiting or being worked on.
+    pub fn open(&self) -> usize {
+        self.outcomes.iter().filter(|outcome| outcome.state.is_open()).count()
+    }
+}
+
+/// What a busy reader should see at once.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Urgent {
+    pub cancelled: Vec<Cancellation>,
+    pub messages: Vec<Message>,
+}
+
+impl Urgent {
+    pub fn is_empty(&self) -> bool {
+        self.cancelled.is_empty() && self.messages.is_empty()
+    }
+}
+
+/// Work that was cancelled while its reader had it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Cancellation {
+    pub path: PathBuf,
+    pub subject: String,
+    pub reason: String,
+    pub worker: Option<WorkerName>,
 }

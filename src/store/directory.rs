@@ -12,6 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{self as posix, AtFlags, FileType, FlockOperation, Mode, OFlags};
@@ -287,6 +288,14 @@ impl Disk for Directory {
     fn remove_dir(&self, path: &Path) -> io::Result<()> {
         let (dir, name) = self.walk_to(path)?;
         Ok(posix::unlinkat(dir, name, AtFlags::REMOVEDIR)?)
+    }
+
+    fn touch(&self, path: &Path) -> io::Result<()> {
+        self.open_any(path, OFlags::RDONLY, Mode::empty())?.set_modified(SystemTime::now())
+    }
+
+    fn hold_open(&self, path: &Path) -> io::Result<Box<dyn Send>> {
+        Ok(Box::new(self.open_file(path, OFlags::WRONLY, Mode::empty())?))
     }
 
     fn sync(&self, path: &Path) -> io::Result<()> {

@@ -87,6 +87,10 @@ pub trait Disk: Send + Sync {
     fn remove_file(&self, path: &Path) -> io::Result<()>;
     fn make_dir(&self, path: &Path) -> io::Result<()>;
     fn remove_dir(&self, path: &Path) -> io::Result<()>;
+    /// Sets the time of the last change to now.
+    fn touch(&self, path: &Path) -> io::Result<()>;
+    /// Keeps the file open for writing while the result lives, which `writers` tells any process.
+    fn hold_open(&self, path: &Path) -> io::Result<Box<dyn Send>>;
 
     fn sync(&self, path: &Path) -> io::Result<()>;
     /// Starts a sync, which the returned function waits for.

@@ -50,7 +50,7 @@ impl Entry {
         let is_among_mail = path.starts_with(Folder::Sent.path()) || path.starts_with(layout::INBOX);
         let is_private = layout::is_private(name);
         match Folder::at(dir) {
-            Some(Folder::Outbox) if is_private => Self::Taken,
+            Some(Folder::Outbox) if is_private && layout::subject_of_moving(name).is_none() => Self::Taken,
             _ if is_private => Self::Private,
             Some(Folder::Outbox) if is_temporary(name) => Self::Plain,
             Some(Folder::Outbox) if is_handoff => Self::Outgoing,

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::handoff::name;
+use crate::handoff::{RoleName, name};
 pub use crate::project::{STORE_DIR, split_at_store};
 
 pub const INBOX: &str = "inbox";
@@ -16,12 +16,21 @@ pub const LAST_TICKET: &str = ".handoff-fs-last-ticket";
 /// What became of the latest drafts that were written into a plain outbox.
 pub const RECEIPTS: &str = ".handoff-fs-receipts";
 
+/// It exists once mail has come that asks to hear of its completion.
+pub const ASKED_FOR_NOTICES: &str = ".handoff-fs-notify-ended";
+/// The readers whose work was cancelled, until they have other work.
+pub const CANCELLED: &str = "inbox/.handoff-fs-cancelled";
+
 /// Parents first.
 pub const STANDARD_DIRS: [&str; 8] =
     ["outbox", OUTBOX_TMP, "sent", "failed", INBOX, "inbox/new", "inbox/in_process", "inbox/completed"];
 
 pub(super) const ERROR_SUFFIX: &str = ".error";
 const PRIVATE_PREFIX: &str = ".handoff-fs-";
+/// No draft that is taken starts like this, since a name with a dot in front is never sent.
+const MOVING_PREFIX: &str = ".handoff-fs-.";
+const MOVING_SUFFIX: &str = ".moving";
+const WAIT_PREFIX: &str = ".handoff-fs-wait-";
 const ACCEPTED_PREFIX: &str = ".accepted-";
 /// This is as long as `.handoff`, which it stands in for, so the name still fits.
 const UNFINISHED_SUFFIX: &str = ".hfs-wip";
@@ -35,10 +44,15 @@ pub enum Folder {
     New,
     InProcess,
     Completed,
+    /// Mail that was redirected to another role. It is made when it is first needed.
+    Moved,
 }
 
 impl Folder {
-    pub const ALL: [Self; 6] = [Self::Outbox, Self::Sent, Self::Failed, Self::New, Self::InProcess, Self::Completed];
+    pub const ALL: [Self; 7] =
+        [Self::Outbox, Self::Sent, Self::Failed, Self::New, Self::InProcess, Self::Completed, Self::Moved];
+    /// Where a recipient's copy may be. The folders that stay short come first.
+    pub const RECEIVED: [Self; 5] = [Self::New, Self::InProcess, Self::Failed, Self::Completed, Self::Moved];
     /// In the order that mail passes through them.
     pub const INBOX: [Self; 3] = [Self::New, Self::InProcess, Self::Completed];
 
@@ -50,6 +64,7 @@ impl Folder {
             Self::New => "inbox/new",
             Self::InProcess => "inbox/in_process",
             Self::Completed => "inbox/completed",
+            Self::Moved => "inbox/moved",
         })
     }
 
@@ -99,6 +114,31 @@ pub fn accepted_path(text: &[u8]) -> PathBuf {
 
 pub fn is_accepted_mark(name: &OsStr) -> bool {
     name.as_bytes().starts_with(ACCEPTED_PREFIX.as_bytes())
+}
+
+/// The empty file which says that the mail `name` may be in `inbox/moved/` without having reached its new role.
+pub fn moving_path(name: &OsStr) -> PathBuf {
+    Folder::Outbox.join(joined(joined(MOVING_PREFIX, name), MOVING_SUFFIX))
+}
+
+/// The name of the mail that such a file is about.
+pub fn subject_of_moving(name: &OsStr) -> Option<&OsStr> {
+    let rest = name.as_bytes().strip_prefix(MOVING_PREFIX.as_bytes())?;
+    rest.strip_suffix(MOVING_SUFFIX.as_bytes()).map(OsStr::from_bytes)
+}
+
+/// The empty file that exists while `role` is paused.
+pub fn paused_path(role: &RoleName) -> PathBuf {
+    Path::new(INBOX).join(format!("{PRIVATE_PREFIX}paused-{role}"))
+}
+
+/// A file that says what a blocked sender waits for.
+pub fn wait_path(number: u64) -> PathBuf {
+    Path::new(INBOX).join(format!("{WAIT_PREFIX}{number:016x}"))
+}
+
+pub fn is_of_a_wait(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(WAIT_PREFIX.as_bytes())
 }
 
 /// The name that its writer gave a file in the outbox.

@@ -20,7 +20,7 @@ pub use entry::{Entry, is_temporary};
 pub use layout::Folder;
 
 use crate::handoff::name::{self, Standard};
-use crate::handoff::{Handoff, MAX_STORED_BYTES, Report};
+use crate::handoff::{Handoff, MAX_STORED_BYTES, Report, header};
 
 /// A stored file as a handoff, or the reason that it is none.
 pub type Parsed = Result<Handoff, String>;
@@ -125,7 +125,14 @@ impl Store {
 
     /// The `.error` beside `path`.
     pub fn report_on(&self, path: &Path) -> io::Result<Option<Report>> {
-        Ok(self.read(&layout::error_path(path))?.map(|text| Report::parse(&String::from_utf8_lossy(&text))))
+        let Some(bytes) = self.read(&layout::error_path(path))? else { return Ok(None) };
+        let text = String::from_utf8_lossy(&bytes);
+        if let Some(report) = Report::parse(&text) {
+            return Ok(Some(report));
+        }
+        let was_received = matches!(Entry::of(path), Entry::Batch(_))
+            || self.head(path)?.is_some_and(|head| head.get(header::RECIPIENT).is_some());
+        Ok(Some(if was_received { Report::of_given_up(&text) } else { Report::of_unsent(&text) }))
     }
 
     /// A file's bytes, cut just past the size of the largest handoff.

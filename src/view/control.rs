@@ -68,8 +68,27 @@ type Outcome<T> = std::result::Result<T, service::Error>;
 impl Surroundings<'_> {
     fn answer(&mut self, request: &Request, attempt: Attempt) -> Result<Outcome<Answer>> {
         let swarm = self.backing.queue.swarm();
-        let service = Service::new(&swarm, &self.backing.mailbox);
+        let worktree = request.worktree.as_ref().map_or(self.backing.mailbox.worktree.as_path(), Path::new);
+        let Some(mailbox) = swarm.mailbox(worktree).or(request.worktree.is_none().then_some(&self.backing.mailbox))
+        else {
+            return Ok(Err(service::Error::NoRole { dir: worktree.to_owned() }));
+        };
+        let service = Service::new(&swarm, mailbox);
         match &request.call {
+            Call::AwaitOutcomes { selection, is_for_stdout } => {
+                let inquiry = match service.inquire(&request.caller, selection, true) {
+                    Ok(inquiry) => inquiry,
+                    Err(error) => return Ok(Err(error)),
+                };
+                if !inquiry.must_wait()? {
+                    is_for_stdout.then(|| attempt.check_heard()).transpose()?;
+                    if let Some(outcomes) = inquiry.end_wait(attempt.patience)? {
+                        return Ok(Ok(Answer::Outcomes(outcomes)));
+                    }
+                }
+                return Err(self.waiters.block_sender(&inquiry, attempt));
+            }
+            _ if request.worktree.is_some() => {}
             Call::Wait { is_for_stdout } => {
                 if let Ok(reader) = service.reader(&request.caller) {
                     self.waiters.await_work(&reader, attempt)?;
@@ -115,8 +134,13 @@ impl Surroundings<'_> {
                     let found = service.next(&service.reader(&request.caller)?, Patience::LastTry);
                     found.map_err(|error| service::Error::of_queue(service.mailbox, error))
                 };
-                print::reply_to_done(&Ok(completed), then_next.then(|| self.backing.serve(next)).as_ref())
+                print::reply_to_finish(
+                    print::End::Done,
+                    &Ok(completed),
+                    then_next.then(|| self.backing.serve(next)).as_ref(),
+                )
             }
+            Ok(_) => return Err(Error::BadRequest),
         })
     }
 }

@@ -41,6 +41,16 @@ impl View {
     }
 }
 
+/// Keeps the reason for a refusal, of which the caller gets only an errno.
+fn noting(backing: &Backing) -> impl Fn(&Error) + use<> {
+    let mailbox = backing.mailbox.clone();
+    move |error| {
+        if error.is_refusal() {
+            mailbox.note_refusal(error.to_string());
+        }
+    }
+}
+
 /// Tries a call, or with no view, turns it away. Returns what it waits for, unless it has been answered.
 type Retry = Box<dyn FnMut(Option<&mut View>, Attempt) -> Option<Later> + Send>;
 
@@ -58,11 +68,17 @@ enum Due {
     At(Instant),
     /// When the mailbox's version is no longer this.
     AfterVersion(u64),
+    /// When the swarm's version is no longer this, or else at that time.
+    AfterSwarmVersion(u64, Option<Instant>),
 }
 
 impl Due {
     fn time(self) -> Option<Instant> {
-        if let Self::At(time) = self { Some(time) } else { None }
+        match self {
+            Self::At(time) => Some(time),
+            Self::AfterSwarmVersion(_, time) => time,
+            Self::AfterVersion(_) => None,
+        }
     }
 }
 
@@ -102,7 +118,9 @@ impl Dispatcher {
     /// Makes a call that never waits.
     pub fn at_once<T>(&self, call: impl FnOnce(&mut View) -> Result<T>, answer: impl FnOnce(Result<T>)) {
         let state = &mut *self.state.lock();
-        answer(state.view.as_mut().map_or(Err(Error::Closed), |view| view.run(call)));
+        answer(
+            state.view.as_mut().map_or(Err(Error::Closed), |view| view.run(call)).inspect_err(noting(&self.backing)),
+        );
     }
 
     /// Makes a call as often as it takes. `answer` is called once, perhaps later and by another thread.
@@ -112,12 +130,12 @@ impl Dispatcher {
         mut call: impl FnMut(&mut View, Attempt) -> Result<T> + Send + 'static,
         answer: impl FnOnce(Result<T>) + Send + 'static,
     ) {
-        let mut answer = Some(answer);
+        let (mut answer, note) = (Some(answer), noting(&self.backing));
         let retry: Retry = Box::new(move |view, attempt| {
             match view.map_or(Err(Error::Closed), |view| view.run(|view| call(view, attempt))) {
                 Err(Error::Later(later)) => return Some(later),
                 Err(error) if must_wait(&error, attempt.patience) => return Some(Later::Soon),
-                result => answer.take().map(|answer| answer(result)),
+                result => answer.take().map(|answer| answer(result.inspect_err(&note))),
             };
             None
         });
@@ -149,12 +167,14 @@ impl Dispatcher {
 
     fn attempt(&self, state: &mut State, request: RequestId, mut parked: Parked) {
         let (clock, version) = (self.backing.clock(), self.backing.mailbox.version());
+        let swarm_version = self.backing.queue.swarm().version();
         let patience = Patience::after(parked.locked_out_since.map_or(Duration::ZERO, |since| clock.since(since)));
         let attempt = Attempt { request, thread: parked.thread, patience, is_interrupted: parked.is_interrupted };
         let (now, later) = (clock.instant(), (parked.retry)(state.view.as_mut(), attempt));
         (parked.due, parked.locked_out_since) = match later {
             Some(Later::Soon) => (Due::At(clock.instant() + SOON), parked.locked_out_since.or(Some(now))),
             Some(Later::Mail) => (Due::AfterVersion(version), None),
+            Some(Later::Swarm(most)) => (Due::AfterSwarmVersion(swarm_version, most.map(|most| now + most)), None),
             None => return state.view.iter_mut().for_each(|view| view.files.waiters.end_wait(request)),
         };
         self.wake_second_thread_by(state, parked.due.time());
@@ -192,9 +212,11 @@ impl Dispatcher {
         loop {
             let seen = changes.count();
             let (version, now) = (self.backing.mailbox.version(), clock.instant());
+            let swarm_version = self.backing.queue.swarm().version();
             let is_due = |parked: &Parked| match parked.due {
                 Due::At(time) => time <= now,
                 Due::AfterVersion(seen) => seen != version,
+                Due::AfterSwarmVersion(seen, time) => seen != swarm_version || time.is_some_and(|time| time <= now),
             };
             let due: Vec<RequestId> = self
                 .state

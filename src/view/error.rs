@@ -3,6 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::handoff::text::printable_path;
 use crate::queue;
@@ -25,7 +26,7 @@ pub enum Error {
     NotAllowed(#[from] NotAllowed),
     #[error("{} is still being written; close it first", printable_path(.0))]
     BeingWritten(PathBuf),
-    #[error("a virtual file can only be read")]
+    #[error("a virtual file can only be read; to send, write a draft into outbox/")]
     ReadOnly,
     #[error(transparent)]
     Limit(#[from] Limit),
@@ -51,6 +52,19 @@ pub enum Error {
     Panicked,
 }
 
+impl Error {
+    /// Whether a rule or a limit has refused the call. A refused send is explained in `failed/` instead.
+    pub(super) fn is_refusal(&self) -> bool {
+        match self {
+            Self::Queue(error) => {
+                matches!(error, queue::Error::Forbidden(_) | queue::Error::NoMatch(_) | queue::Error::Locked(_))
+            }
+            Self::DraftRefused(cause) => cause.is_refusal(),
+            other => matches!(other, Self::NotAllowed(_) | Self::BeingWritten(_) | Self::ReadOnly | Self::Limit(_)),
+        }
+    }
+}
+
 /// What a call waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Later {
@@ -58,6 +72,8 @@ pub enum Later {
     Soon,
     /// A change to this mailbox.
     Mail,
+    /// A change to any mailbox, or else the end of this time.
+    Swarm(Option<Duration>),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -66,7 +82,7 @@ pub enum NotAllowed {
     ReservedName(PathBuf),
     #[error("{} has been sent, so it takes no more text; write a new draft", printable_path(.0))]
     AlreadySent(PathBuf),
-    #[error("a mailbox holds only plain files and directories")]
+    #[error("a mailbox holds only plain files and directories; copy the file instead of linking it")]
     SpecialFile,
 }
 

@@ -1,8 +1,8 @@
 //! The tree that agents see: what each path means, the drafts being written, and the virtual files.
 //!
 //! `docs/semantics.md` says what each call does. Each file here uses only those after it in this order:
-//! dispatcher, open_files, open_drafts, renames, tree, control, nodes, pages, texts, waiters, writing, drafts, draft,
-//! backing, attributes, virtual_file, budget, call, error.
+//! dispatcher, open_files, open_drafts, renames, tree, control, nodes, pages, virtual_file, sent_file, texts, waiters, writing, drafts, draft,
+//! backing, attributes, budget, call, error.
 
 mod attributes;
 mod backing;
@@ -18,6 +18,7 @@ mod open_drafts;
 mod open_files;
 mod pages;
 mod renames;
+mod sent_file;
 mod texts;
 mod tree;
 mod virtual_file;

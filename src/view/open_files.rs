@@ -90,19 +90,7 @@ impl OpenFiles {
         let handle = match (body, body.draft()) {
             (Body::Virtual(page), _) if matches!(page.file, Virtual::Control) => Handle::Control(Control::default()),
             (Body::Virtual(_), _) if writes => return Err(Error::ReadOnly),
-            (Body::Virtual(page), _) => {
-                let blocks = !flags.contains(OFlags::NONBLOCK);
-                if let Some(reader) = page.waiting_reader(&tree.backing).filter(|_| blocks) {
-                    match self.waiters.await_work(&reader, attempt).and_then(|()| attempt.check_heard()) {
-                        Ok(()) => self.waiters.give_turn(id, reader),
-                        // After Ctrl-Z, `cat` gives up on an interrupted open but repeats an interrupted read.
-                        // So the open succeeds, and the wait goes on in the read.
-                        Err(Error::Interrupted) if !attempt.thread.has_signal_to_handle() => {}
-                        Err(error) => return Err(error),
-                    }
-                }
-                Handle::Page { node, blocks, text: None }
-            }
+            (Body::Virtual(_), _) => self.open_page(tree, (id, node), !flags.contains(OFlags::NONBLOCK), attempt)?,
             (_, draft) if writes && is_drafted(path) => {
                 let permissions = draft.map_or(DEFAULT_PERMISSIONS, |draft| draft.lock().permissions);
                 self.drafts.open(tree, (id, node), flags, permissions, attempt)?;
@@ -117,6 +105,23 @@ impl OpenFiles {
             }
         };
         Ok(self.add(id, handle))
+    }
+
+    fn open_page(
+        &mut self,
+        tree: &mut Tree,
+        (id, node): (HandleId, NodeId),
+        blocks: bool,
+        attempt: Attempt,
+    ) -> Result<Handle> {
+        let Body::Virtual(page) = &mut tree.nodes.get_mut(node)?.body else { return Err(Error::Stale) };
+        match page.open((&tree.backing, &mut self.waiters), id, blocks, attempt) {
+            // After Ctrl-Z, `cat` gives up on an interrupted open but repeats an interrupted read.
+            // So the open succeeds, and the wait goes on in the read.
+            Err(Error::Interrupted) if !attempt.thread.has_signal_to_handle() => {}
+            opened => opened?,
+        }
+        Ok(Handle::Page { node, blocks, text: None })
     }
 
     pub fn create(
@@ -163,7 +168,7 @@ impl OpenFiles {
                         if let Some(reader) = page.waiting_reader(backing).filter(|_| *blocks) {
                             self.waiters.await_claim(id, &reader, span, attempt)?;
                         }
-                        let first = page.read(backing, budget, attempt.patience)?;
+                        let first = page.read((backing, &mut self.waiters), budget, *blocks, attempt)?;
                         self.waiters.end_turn(id);
                         text.insert(first)
                     }

@@ -7,14 +7,15 @@ use std::time::SystemTime;
 use super::attributes::Attributes;
 use super::backing::Backing;
 use super::budget::{Budget, Held};
-use super::call::Span;
+use super::call::{Attempt, HandleId, Span};
 use super::error::{Error, Later, Result};
 use super::texts;
 use super::virtual_file::Virtual;
+use super::waiters::Waiters;
 use crate::print;
-use crate::queue::{self, Patience, Reader};
+use crate::queue::{self, Reader};
+use crate::service::Service;
 use crate::service::request::Caller;
-use crate::service::{Next, Service};
 
 /// With a size of 0, readers that use sendfile or splice (busybox `cat`) read nothing and succeed.
 const LEAST_LEN: u64 = 4096;
@@ -65,16 +66,47 @@ impl Page {
         Ok(())
     }
 
+    /// Waits, if this is a file that does and `blocks` allows it.
+    pub fn open(
+        &mut self,
+        (backing, waiters): (&Backing, &mut Waiters),
+        handle: HandleId,
+        blocks: bool,
+        attempt: Attempt,
+    ) -> Result<()> {
+        if let Virtual::Sent(file) = &mut self.file {
+            return file.open(backing, waiters, blocks, attempt);
+        }
+        if let Some(reader) = self.waiting_reader(backing).filter(|_| blocks) {
+            waiters.await_work(&reader, attempt).and_then(|()| attempt.check_heard())?;
+            waiters.give_turn(handle, reader);
+        }
+        Ok(())
+    }
+
     /// The text of a first read. For `next` and `wait`, this claims.
-    pub fn read(&mut self, backing: &Backing, budget: &Budget, patience: Patience) -> Result<Text> {
-        let (Virtual::Next(caller) | Virtual::Wait(caller)) = &self.file else {
-            let text = self.preview(backing, budget);
-            // A program that keeps the file open and opens it again through `/proc` gets a new text.
-            self.snapshot = None;
-            return text;
+    pub fn read(
+        &mut self,
+        (backing, waiters): (&Backing, &mut Waiters),
+        budget: &Budget,
+        blocks: bool,
+        attempt: Attempt,
+    ) -> Result<Text> {
+        if self.snapshot.is_none() {
+            budget.check()?;
+        }
+        let text = match &mut self.file {
+            Virtual::Next(caller) | Virtual::Wait(caller) => backing.serve(|service| {
+                inbox(service, caller, |reader| Ok(print::next(&service.next(reader, attempt.patience)?)))
+            })?,
+            Virtual::Sent(file) => file.read(backing, waiters, blocks, attempt)?,
+            _ => {
+                let text = self.preview(backing, budget);
+                // A program that keeps the file open and opens it again through `/proc` gets a new text.
+                self.snapshot = None;
+                return text;
+            }
         };
-        budget.check()?;
-        let text = backing.serve(|service| inbox(service, caller, |reader| service.next(reader, patience)))?;
         Ok(Arc::new(budget.hold_text(text.into_bytes())))
     }
 
@@ -84,14 +116,16 @@ impl Page {
             return Ok(snapshot.clone());
         }
         budget.check()?;
-        let text = backing.serve(|service| match &self.file {
+        let text = backing.serve(|service| match &mut self.file {
             Virtual::Readme => Ok(texts::readme(service)),
             Virtual::Status if service.mailbox.commit_check.is_about_to_answer() => Err(Error::Later(Later::Soon)),
             Virtual::Status => Ok(texts::status(service, &backing.wake_troubles)?),
             Virtual::Control => Ok(String::new()),
             Virtual::Next(caller) | Virtual::Wait(caller) | Virtual::Peek(caller) => {
-                inbox(service, caller, |reader| Ok(service.peek(reader)?))
+                inbox(service, caller, |reader| Ok(print::next(&service.peek(reader)?)))
             }
+            Virtual::Urgent(caller) => inbox(service, caller, |reader| Ok(print::urgent(&service.urgent(reader)?))),
+            Virtual::Sent(file) => file.preview(backing),
         })?;
         let text = Arc::new(budget.hold_text(text.into_bytes()));
         self.snapshot = self.file.is_listed().then(|| text.clone());
@@ -120,9 +154,9 @@ impl Page {
     }
 }
 
-fn inbox(service: Service, caller: &Caller, find: impl FnOnce(&Reader) -> queue::Result<Next>) -> Result<String> {
+fn inbox(service: Service, caller: &Caller, find: impl FnOnce(&Reader) -> queue::Result<String>) -> Result<String> {
     Ok(match service.reader(caller) {
-        Ok(reader) => print::next(&find(&reader)?),
+        Ok(reader) => find(&reader)?,
         Err(error) => print::role_required(&error, "read inbox/next@ROLE, with your own role"),
     })
 }

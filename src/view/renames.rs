@@ -52,7 +52,7 @@ fn send_file(tree: &mut Tree, from: &Path, stored: &Path, to: &Path, attempt: At
         Some(origin) => origin,
     };
     let dir = attempt.thread.working_dir();
-    let author = Author { role: None, dir: dir.as_deref() };
+    let author = Author { dir: dir.as_deref(), ..Author::default() };
     let submission = Submission { author, ..Submission::new(layout::file_name(to), &text, origin, attempt.patience) };
     let verdict = backing.serve(|service| service.judge(&submission));
     if matches!(verdict, Verdict::Empty(_)) {

@@ -38,7 +38,7 @@ impl Mount {
         let roles = vec![Role { name, worktree: root.clone(), tmux_session: String::new(), mode }];
         let checkout = Checkout { root: root.clone(), git_dir: root.join(".git") };
         let (project, directories) =
-            (Project { checkout, roles, settings: Settings::default() }, Directories::default());
+            (Project { checkout, roles, human: None, settings: Settings::default() }, Directories::default());
         let directory = directories.of(&root);
         let queue = Arc::new(Queue::on_disk(project, Runner::Daemon, Clock::system(), Arc::new(directories)));
         let mailbox = queue.swarm().mailbox(&root).unwrap().clone();

@@ -7,12 +7,12 @@ use jiff::Timestamp;
 use crate::handoff::text::{printable, printable_path, span};
 use crate::handoff::{Kind, RoleName};
 use crate::print;
-use crate::queue::{Assignment, Author};
+use crate::queue::{Assignment, Author, Reader, pause};
 use crate::service::Service;
 use crate::wake::Troubles;
 
 pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
-    const MOST_TYPE_LINES: usize = 8;
+    const MOST_TYPE_LINES: usize = 5;
     let local = mailbox.roles();
     let (me, at) = (RoleName::join(&local.names, " and "), if local.is_shared() { "@ROLE" } else { "" });
     let roles = RoleName::join(swarm.project.roles.iter().map(|role| &role.name), ", ");
@@ -33,24 +33,30 @@ pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
     format!(
         "\
 The mailbox of {me}. Run these commands in this directory, and git outside it.
-
 SEND by writing a draft into outbox/, in one go and under a new name each time.
 Every save there is a send, so do any editing in outbox/tmp/ and then mv it.
 cat > outbox/draft-1 <<'END'
 {example}END
-`to` is `all`, or roles with commas between: {roles}
+`to` is `all`, `human` (the person), or roles with commas: {roles}
 `priority` is 0 to 99, lowest first. After a blank line you may add any text.
 The types, and the headers that each needs (`commit` is HEAD or a commit's id):
 {types}\
-\"Bad message\" or UNSENT means that a send failed: `cat status` says why.
+If a send or a mv is refused, or you see UNSENT, `cat status` says why.
 
 RECEIVE by reading. You get the same work until you finish it, or NO_TASK:
-cat inbox/next{at}      # inbox/wait{at} blocks for work; inbox/peek{at} only looks
+  cat inbox/next{at}    # inbox/wait{at} blocks; inbox/peek{at} only looks
 `merge_and_process.sh ROLE COMMIT` in a task asks you to merge that commit.
-
 FINISH by moving the task or batch, whose path is on the first line you read:
-mv inbox/in_process/* inbox/completed/      # with others here, only your own
-Move it to inbox/new/ to put it back, or to failed/ to give up.
+  mv inbox/in_process/* inbox/completed/      # with others here, only your own
+Or move it to inbox/new/ to put it back. To give up, move it to failed/ and add
+your reason to its .error file there, or run `handoff-fs fail -m REASON`.
+
+FOLLOW your mail with `cat sent/status{at}`; sent/wait{at} blocks until it ends.
+Add @ID, @TASK or @last to either, for only that mail and its answers.
+With `notify: failed` or `notify: ended` in a draft, you get a note instead.
+ASK in mid-task with a note that has `urgent: yes`, then `cat sent/wait{at}@last`.
+ANSWER with `re: current` or `re: ID` in place of `to` and `priority`.
+While you work, `cat inbox/urgent{at}` now and then. It claims nothing.
 {readers}
 "
     )
@@ -80,11 +86,22 @@ pub(super) fn status(service: Service, wake_troubles: &Troubles) -> io::Result<S
             text += &format!("- {}\n", printable_path(&name));
             last = Some(name);
         }
+        drop(index);
+        let urgent = service.urgent(&Reader { role: role.clone(), worker: None })?;
+        if !urgent.is_empty() {
+            text += &format!("URGENT: {}; read inbox/urgent\n", urgent.cancelled.len() + urgent.messages.len());
+        }
+        text.extend(
+            pause::is_paused(mailbox, role)?.then_some("PAUSED: nothing is claimed until `handoff-fs resume`\n"),
+        );
         text.extend(wake_troubles.get(role).map(|trouble| format!("WAKE: {trouble}\n")));
     }
     text += &print::unsent(&service.unsent()?);
     text += &format!("LAST_SEND: {}\n", mailbox.last_send().as_deref().unwrap_or("none since the mount"));
     text.extend(mailbox.commit_check.found().map(|left_out| format!("WARNING: {left_out}\n")));
+    text.extend(
+        mailbox.last_refusal().map(|(reason, age)| format!("REFUSED: {} ago: {}\n", span(age), printable(&reason))),
+    );
     Ok(text)
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::sent_file::SentFile;
 use crate::handoff::name;
 use crate::service::request::{CONTROL_FILE, Caller};
 use crate::store::{DirEntry, FileKind, layout};
@@ -17,6 +18,8 @@ pub(super) enum Virtual {
     Next(Caller),
     Wait(Caller),
     Peek(Caller),
+    Urgent(Caller),
+    Sent(SentFile),
 }
 
 impl Virtual {
@@ -30,8 +33,10 @@ impl Virtual {
                 ("next", caller) => Some(Self::Next(caller)),
                 ("wait", caller) => Some(Self::Wait(caller)),
                 ("peek", caller) => Some(Self::Peek(caller)),
+                ("urgent", caller) => Some(Self::Urgent(caller)),
                 _ => None,
             },
+            ("sent", _) => SentFile::named(name).map(Self::Sent),
             _ => None,
         }
     }

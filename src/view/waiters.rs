@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 
 use super::call::{Attempt, HandleId, RequestId, Span};
 use super::error::{Error, Later, Limit, Result};
-use crate::queue::{Listener, Mailbox, Reader, claim};
+use crate::queue::waits::Waiting;
+use crate::queue::{Listener, Mailbox, Reader, claim, life};
+use crate::service::Inquiry;
 
 const MAX_WAITERS: usize = 1024;
 /// A reader that opens and then dawdles must not starve the others.
@@ -27,11 +29,13 @@ pub(super) struct Waiters {
     /// While a role has a listener, nobody types a wake-up to it.
     blocked: HashMap<RequestId, Listener>,
     turns: HashMap<HandleId, Turn>,
+    /// The senders who are blocked until their mail ends.
+    senders: HashMap<RequestId, Option<Waiting>>,
 }
 
 impl Waiters {
     pub fn new(mailbox: Arc<Mailbox>) -> Self {
-        Self { mailbox, blocked: HashMap::new(), turns: HashMap::new() }
+        Self { mailbox, blocked: HashMap::new(), turns: HashMap::new(), senders: HashMap::new() }
     }
 
     /// Succeeds if there is work for `reader`. Otherwise the call has to wait, or has been interrupted.
@@ -76,9 +80,22 @@ impl Waiters {
         Ok(waiting > with_turns.len() && claim::claims_available(&self.mailbox, &reader.role)? > with_turns.len())
     }
 
+    /// What to answer a sender whose mail is still open.
+    pub fn block_sender(&mut self, inquiry: &Inquiry, attempt: Attempt) -> Error {
+        if attempt.is_interrupted {
+            return Error::Interrupted;
+        }
+        if !self.senders.contains_key(&attempt.request) && self.senders.len() >= MAX_WAITERS {
+            return Limit::Waiters.into();
+        }
+        self.senders.entry(attempt.request).or_insert_with(|| inquiry.begin_wait());
+        Error::Later(Later::Swarm(life::heartbeat(inquiry.service.mailbox)))
+    }
+
     /// The call has been answered.
     pub fn end_wait(&mut self, request: RequestId) {
         self.blocked.remove(&request);
+        self.senders.remove(&request);
     }
 
     pub fn give_turn(&mut self, handle: HandleId, reader: Reader) {

@@ -142,7 +142,7 @@ pub(super) fn must_wait(error: &Error, patience: Patience) -> bool {
 }
 
 fn submission(draft: &Draft, patience: Patience) -> Submission<'_> {
-    let author = Author { role: None, dir: draft.writer_dir.as_deref() };
+    let author = Author { dir: draft.writer_dir.as_deref(), ..Author::default() };
     Submission { author, ..Submission::new(layout::file_name(&draft.path), &draft.text, Origin::Written, patience) }
 }
 

@@ -10,7 +10,7 @@ use crate::project::{Role, WakeSettings};
 use crate::queue::Swarm;
 use crate::sys::child::output_within;
 
-const COMMAND_TIME_LIMIT: Duration = Duration::from_secs(10);
+pub const COMMAND_TIME_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 enum Means {
@@ -69,6 +69,10 @@ impl Channel {
                 "You have an UNSENT handoff. To see why, run: cat .swarmforge/handoffs/status"
             }
             (Reason::Unsent, _) => "You have an UNSENT handoff. To see why, run: handoff-fs status",
+            (Reason::Urgent, _) if is_mounted => {
+                "You have urgent handoff mail. Run: cat .swarmforge/handoffs/inbox/urgent"
+            }
+            (Reason::Urgent, _) => "You have urgent handoff mail. Run: handoff-fs next --urgent",
             (Reason::Mail, Some(message)) => message,
             (Reason::Mail, None) if has_script() => "You have new handoff mail. If idle, run ready_for_next.sh.",
             (Reason::Mail, None) if !is_mounted => "You have new handoff mail. If idle, run: handoff-fs next",

@@ -13,11 +13,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+pub use self::channel::COMMAND_TIME_LIMIT;
 use self::channel::Channel;
 use self::schedule::{Call, Observation, Outcome, Schedule};
-use crate::handoff::RoleName;
+use crate::handoff::{RoleName, name};
 use crate::project::Role;
-use crate::queue::{Mailbox, Queue, Swarm, unsent};
+use crate::queue::urgent::{self, Which};
+use crate::queue::{Mailbox, Queue, Reader, Swarm, pause, unsent};
 use crate::store::if_present;
 
 /// Long enough for a blocked reader to claim its mail, and for a burst of changes to be looked at once.
@@ -49,8 +51,11 @@ pub fn run(queue: &Arc<Queue>, troubles: &Troubles) -> ! {
                 sleeper.call_if_due(queue, channel, role, mailbox.is_mounted());
             }
         }
-        *troubles.0.lock() =
+        let now: BTreeMap<RoleName, String> =
             sleepers.iter().filter_map(|(role, sleeper)| Some((role.clone(), sleeper.schedule.trouble()?))).collect();
+        if std::mem::replace(&mut *troubles.0.lock(), now.clone()) != now {
+            queue.changes().raise();
+        }
         let deadline = sleepers.values().filter_map(Sleeper::next_due).min();
         drop(swarm);
         queue.changes().wait(heard, deadline.map(|due| due.saturating_duration_since(queue.clock().instant())));
@@ -118,11 +123,18 @@ impl Sleeper {
 
 fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox) -> io::Result<Observation> {
     let mut index = mailbox.inspect()?;
+    if pause::is_paused(mailbox, role)? {
+        return Ok(Observation::default());
+    }
     let has_mail = index.waiting_count(role)? > 0 && !mailbox.has_listener(role);
     let is_working = has_mail && index.is_working(role)?;
     let departures = index.departures(role);
     drop(index);
     let unsent =
         unsent::list(swarm, mailbox)?.iter().map(|entry| (entry.since, swarm.clock.age_of(entry.since))).collect();
-    Ok(Observation { has_mail, is_working, departures, unsent })
+    // An idle reader is woken for urgent mail as for any other.
+    let reader = Reader { role: role.clone(), worker: None };
+    let urgent = urgent::list(mailbox, &reader, if is_working { Which::Unshown } else { Which::UnshownCancellations })?;
+    let urgent = urgent.paths().map(|path| name::fingerprint(path.as_os_str().as_encoded_bytes())).collect();
+    Ok(Observation { has_mail, is_working, departures, unsent, urgent })
 }

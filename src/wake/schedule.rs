@@ -24,12 +24,15 @@ pub struct Observation {
     pub departures: u64,
     /// The time and age of each unsent entry, oldest first.
     pub unsent: Vec<(SystemTime, Duration)>,
+    /// A number for each urgent handoff or cancellation that a busy reader has not been shown.
+    pub urgent: Vec<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
     Mail,
     Unsent,
+    Urgent,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +41,7 @@ pub struct Call {
     episode: u64,
     /// The newest unsent entry that this call covers.
     unsent_up_to: Option<SystemTime>,
+    urgent_count: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,6 +68,10 @@ pub struct Schedule {
     unsent_due: Option<Instant>,
     newest_unsent: Option<SystemTime>,
     told_up_to: Option<SystemTime>,
+    urgent_due: Option<Instant>,
+    urgent: Vec<u64>,
+    /// How often something urgent has come.
+    urgent_count: u64,
     not_before: Option<Instant>,
     last_outcome: Option<Outcome>,
 }
@@ -79,19 +87,25 @@ impl Schedule {
         let untold = seen.unsent.iter().find(|(since, _)| Some(*since) > self.told_up_to);
         self.unsent_due = untold.map(|&(_, age)| now + UNSENT_GRACE.saturating_sub(age));
         self.newest_unsent = seen.unsent.last().map(|&(since, _)| since);
-        if situation.is_none() && seen.unsent.is_empty() {
+        if seen.urgent.iter().any(|one| !self.urgent.contains(one)) {
+            (self.urgent_due, self.urgent_count) = (Some(now), self.urgent_count + 1);
+        }
+        self.urgent_due.take_if(|_| seen.urgent.is_empty());
+        self.urgent.clone_from(&seen.urgent);
+        if situation.is_none() && seen.unsent.is_empty() && seen.urgent.is_empty() {
             self.last_outcome = None;
         }
     }
 
     /// The next call, and when it is due.
     pub fn next(&self) -> Option<(Instant, Call)> {
-        let calls = [(self.mail_due, Reason::Mail), (self.unsent_due, Reason::Unsent)];
+        let calls =
+            [(self.mail_due, Reason::Mail), (self.unsent_due, Reason::Unsent), (self.urgent_due, Reason::Urgent)];
         let (due, reason) =
             calls.into_iter().filter_map(|(due, reason)| Some((due?, reason))).min_by_key(|&(due, _)| due)?;
         Some((
             self.not_before.map_or(due, |time| due.max(time)),
-            Call { reason, episode: self.episode, unsent_up_to: self.newest_unsent },
+            Call { reason, episode: self.episode, unsent_up_to: self.newest_unsent, urgent_count: self.urgent_count },
         ))
     }
 
@@ -99,6 +113,7 @@ impl Schedule {
         match (call.reason, &outcome) {
             (_, Outcome::PaneInUse) => self.not_before = Some(now + PANE_RETRY),
             (Reason::Unsent, _) => (self.told_up_to, self.unsent_due) = (call.unsent_up_to, None),
+            (Reason::Urgent, _) => _ = self.urgent_due.take_if(|_| call.urgent_count == self.urgent_count),
             // The role moved on while it was being called.
             (Reason::Mail, _) if call.episode != self.episode => return,
             (Reason::Mail, _) if self.situation.is_some_and(|situation| situation.is_working) => {
@@ -169,6 +184,17 @@ mod tests {
         assert!(run.schedule.trouble().unwrap().contains("12 wake-ups"));
         run.see(&Observation::default());
         assert_eq!((run.schedule.next(), run.schedule.trouble()), (None, None));
+    }
+
+    #[test]
+    fn a_busy_role_is_told_once_of_each_urgent_handoff() {
+        let urgent = |numbers: &[u64]| Observation { urgent: numbers.to_vec(), ..Observation::default() };
+        let mut run = Run::seeing(&urgent(&[1]));
+        assert_eq!(run.calls(9, &Outcome::Done), [0]);
+        run.see(&urgent(&[1]));
+        assert_eq!(run.schedule.next(), None);
+        run.see(&urgent(&[1, 2]));
+        assert_eq!(run.calls(9, &Outcome::Done), [0]);
     }
 
     #[test]

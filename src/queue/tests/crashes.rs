@@ -9,7 +9,8 @@ use std::path::Path;
 use rustix::io::Errno;
 
 use super::rig::{Rig, draft, header, snapshot, worktree};
-use super::scenarios::{Process, SCENARIOS, Scenario};
+use super::scenario::{Process, Scenario};
+use super::{endings, transport};
 use crate::handoff::name::Standard;
 use crate::project::Deliverer;
 use crate::queue::{Runner, recover};
@@ -209,6 +210,7 @@ fn check_fit_for_scripts(rig: &Rig) -> Check {
     let highest = files
         .iter()
         .filter_map(|(path, _)| Standard::parse(path.file_name()?).filter(|_| !path.starts_with("outbox/tmp")));
+    let highest = highest.filter(|name| name.sender == "coder" && name.ticket.is_to_be_followed());
     let highest = highest.map(|name| name.ticket.sequence).max().unwrap_or(0);
     let sequence = files
         .iter()
@@ -222,7 +224,7 @@ fn check_fit_for_scripts(rig: &Rig) -> Check {
 }
 
 fn for_each_scenario(what: &str, check: impl Fn(&Trial) -> Check) {
-    let trials: Vec<Trial> = SCENARIOS.iter().map(Trial::new).collect();
+    let trials: Vec<Trial> = transport::SCENARIOS.iter().chain(endings::SCENARIOS).map(Trial::new).collect();
     let problems: Vec<String> = trials.iter().filter_map(|trial| check(trial).err()).collect();
     assert!(problems.is_empty(), "{}", problems.join("\n"));
     println!(

@@ -1,7 +1,9 @@
 //! The queue on disks in memory: no kernel, no mount, and any crash that we like.
 
 mod crashes;
+mod endings;
 mod model;
 mod rig;
 mod rules;
-mod scenarios;
+mod scenario;
+mod transport;

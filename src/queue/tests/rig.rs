@@ -4,14 +4,20 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::handoff::RoleName;
-use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, Settings};
-use crate::queue::claim::{self, Completion};
+use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, Settings, TaskSettings};
+use crate::queue::finish::{self, Completion, Ending};
+use crate::queue::life::{self, Sign, Silences};
+use crate::queue::notices::Owed;
 use crate::queue::recover::{Occasion, recover};
 use crate::queue::{
-    Author, Mailbox, Origin, Patience, Queue, Reader, Receipt, Result, Runner, Submission, Swarm, Work, moves, send,
+    Author, Mailbox, Origin, Patience, Queue, Reader, Receipt, Result, Runner, Submission, Swarm, Work, claim, moves,
+    send,
 };
+use crate::service::Service;
+use crate::service::request::{Answer, Call, Caller, Control, Request};
 use crate::store::memory::Machine;
 use crate::store::{Folder, Overwrite};
 use crate::sys::Clock;
@@ -20,6 +26,9 @@ use crate::sys::Clock;
 pub const ROLES: [(&str, &str); 5] =
     [("coder", "/coder"), ("QA", "/QA"), ("cleaner", "/cleaner"), ("lead", "/lead"), ("aide", "/lead")];
 pub const PATIENCE: Patience = Patience::LastTry;
+pub const HUMAN: &str = "human";
+pub const MAX_ATTEMPTS: u32 = 3;
+const STALE_AFTER: Duration = Duration::from_secs(60);
 pub const BATCH_LIMIT: usize = 3;
 /// Every test handoff ends with this, so that a torn one shows.
 const LAST_LINE: &str = "the end\n";
@@ -29,7 +38,7 @@ pub fn role(name: &str) -> RoleName {
 }
 
 pub fn worktree(name: &str) -> &'static Path {
-    Path::new(ROLES.iter().find(|(role, _)| *role == name).unwrap().1)
+    Path::new(ROLES.iter().chain(&[(HUMAN, "/human")]).find(|(role, _)| *role == name).unwrap().1)
 }
 
 pub fn reader(name: &str, worker: Option<&str>) -> Reader {
@@ -70,17 +79,20 @@ impl Rig {
 
     pub fn new(machine: Machine, runner: Runner, delivery: Deliverer) -> Self {
         let mode = |name: &str| if name == "cleaner" { ReceiveMode::Batch } else { ReceiveMode::Task };
-        let roles = ROLES.map(|(name, path)| Role {
+        let described = |name: &str| Role {
             name: role(name),
-            worktree: path.into(),
+            worktree: worktree(name).into(),
             tmux_session: String::new(),
             mode: mode(name),
-        });
+        };
+        let tasks =
+            TaskSettings { stale_after: Some(STALE_AFTER), max_attempts: Some(MAX_ATTEMPTS), ..Default::default() };
         let checkout = Checkout { root: "/".into(), git_dir: "/.git".into() };
         let project = Project {
             checkout,
-            roles: roles.to_vec(),
-            settings: Settings { batch_limit: BATCH_LIMIT, delivery, ..Settings::default() },
+            roles: ROLES.map(|(name, _)| described(name)).to_vec(),
+            human: Some(described(HUMAN)),
+            settings: Settings { batch_limit: BATCH_LIMIT, delivery, tasks, ..Settings::default() },
         };
         let disks = machine.clone();
         let queue = Queue::new(project, runner, Clock::for_test(), Box::new(move |worktree| disks.disk(worktree)));
@@ -99,7 +111,56 @@ impl Rig {
     pub fn recover(&self) -> Result<()> {
         let mailboxes: Vec<&Mailbox> = self.swarm.mailboxes().map(Arc::as_ref).collect();
         let mut errors = recover(&self.swarm, &mailboxes, Occasion::Start).into_iter().map(|(_, error)| error);
-        errors.find(|error| !error.is_absence()).map_or(Ok(()), Err)
+        errors.find(|error| !error.is_absence()).map_or(Ok(()), Err)?;
+        self.send_notices()
+    }
+
+    /// As the daemon does after each change.
+    pub fn send_notices(&self) -> Result<()> {
+        let mut owed = Owed::default();
+        for _ in 0..3 {
+            let Some(due) = owed.look(&self.swarm) else { return Ok(()) };
+            self.swarm.clock.sleep(due.saturating_duration_since(self.swarm.clock.instant()));
+        }
+        Err(std::io::Error::other("a notice is still owed").into())
+    }
+
+    /// Lets `stale_after` run out for all readers but those who are `alive`.
+    pub fn let_time_pass(&self, alive: &[Reader]) {
+        let (mut silences, start) = (Silences::default(), self.swarm.clock.instant());
+        while let Some(due) = silences.look(&self.swarm).filter(|_| self.swarm.clock.since(start) < STALE_AFTER * 3 / 2)
+        {
+            self.swarm.clock.sleep(due.saturating_duration_since(self.swarm.clock.instant()));
+            alive.iter().for_each(|reader| life::give(self.mailbox(reader.role.as_str()), Sign::Reader(reader)));
+        }
+    }
+
+    pub fn service(&self, name: &str) -> Service<'_> {
+        Service::new(&self.swarm, self.mailbox(name))
+    }
+
+    /// As a command of that role would.
+    pub fn call(&self, (name, worker): (&str, Option<&str>), call: Call) -> Result<Answer> {
+        let Reader { role, worker } = reader(name, worker);
+        let request = Request::new(Caller { role: Some(role), worker, dir: None }, call, self.swarm.clock.now());
+        let answer = self.service(name).answer(&Request { is_last_try: true, ..request });
+        answer.map_err(|error| std::io::Error::other(error.to_string()).into())
+    }
+
+    pub fn control(&self, name: &str, control: Control) -> Result<()> {
+        self.call((name, None), Call::Control(control)).map(drop)
+    }
+
+    /// The id of the handoff that has this message.
+    pub fn id_of(&self, message: &str) -> String {
+        let files = worktrees().into_iter().flat_map(|worktree| self.machine.files(worktree));
+        let texts: Vec<String> = files.map(|(_, bytes)| String::from_utf8_lossy(&bytes).into_owned()).collect();
+        texts
+            .iter()
+            .filter(|text| header(text, "message") == Some(message))
+            .find_map(|text| header(text, "id"))
+            .unwrap()
+            .to_owned()
     }
 
     pub fn mailbox(&self, name: &str) -> &Mailbox {
@@ -108,7 +169,7 @@ impl Rig {
 
     pub fn submit(&self, from: &str, submission: Submission) -> Result<Receipt> {
         let (caller, home) = (role(from), self.mailbox(from));
-        let submission = Submission { author: Author { role: Some(&caller), dir: None }, ..submission };
+        let submission = Submission { author: Author { role: Some(&caller), ..Author::default() }, ..submission };
         send::act_on(send::judge(&self.swarm, home, &submission), &self.swarm, home, &submission)
     }
 
@@ -127,7 +188,13 @@ impl Rig {
     }
 
     pub fn complete(&self, name: &str, worker: Option<&str>) -> Result<Completion> {
-        claim::complete(self.mailbox(name), &reader(name, worker), None, self.swarm.clock.now(), PATIENCE)
+        finish::finish(
+            self.mailbox(name),
+            &reader(name, worker),
+            None,
+            (Ending::Done { result: None }, self.swarm.clock.now()),
+            PATIENCE,
+        )
     }
 
     pub fn rename(&self, name: &str, from: &Path, to: &Path) -> Result<()> {
@@ -169,18 +236,31 @@ impl Rig {
     }
 }
 
+fn worktrees() -> Vec<&'static Path> {
+    let mut worktrees: Vec<&Path> = ROLES.iter().map(|(name, _)| *name).chain([HUMAN]).map(worktree).collect();
+    worktrees.dedup();
+    worktrees
+}
+
+fn is_whole(text: &str) -> bool {
+    let is_whole_notice = text.split_once("has ended.\n").is_some_and(|(_, outcome)| outcome.ends_with('\n'));
+    text.ends_with(LAST_LINE) || text.starts_with("junk") || is_whole_notice
+}
+
 /// Where each message is, as sorted lines such as `QA inbox/in_process/batch a by w1`.
 ///
 /// A file that is torn, or lacks the stamp or the `.error` that its place calls for, says so in its line.
 pub fn snapshot(machine: &Machine) -> Vec<String> {
-    let mut worktrees: Vec<&str> = ROLES.iter().map(|(_, worktree)| *worktree).collect();
-    worktrees.dedup();
     let mut lines = Vec::new();
-    for worktree in worktrees {
-        let files: BTreeMap<PathBuf, _> = machine.files(Path::new(worktree)).into_iter().collect();
+    for worktree in worktrees() {
+        let files: BTreeMap<PathBuf, _> = machine.files(worktree).into_iter().collect();
+        let worktree = worktree.to_str().unwrap();
         for (path, bytes) in &files {
             let (path, text) = (path.to_str().unwrap(), String::from_utf8_lossy(bytes));
+            lines.extend(path.strip_prefix("inbox/.handoff-fs-paused-").map(|role| format!("{role} paused")));
             if path == "sequence"
+                || path.starts_with("inbox/.handoff-fs-")
+                || path.ends_with(".moving")
                 || path.ends_with(".error")
                 || path.contains("tmp/.handoff-fs-")
                 || path.starts_with(".handoff-fs-")
@@ -193,23 +273,31 @@ pub fn snapshot(machine: &Machine) -> Vec<String> {
             let (dir, _) = path.rsplit_once('/').unwrap();
             let place = dir.split_once("batch_").map_or(dir.to_owned(), |(folder, _)| format!("{folder}batch"));
             let error = format!("{}.error", path.splitn(3, '/').take(2).collect::<Vec<_>>().join("/"));
-            let is_explained = files.get(Path::new(&error)).is_some_and(|text| text.ends_with(b"\n"));
+            let report = files.get(Path::new(&error));
+            let is_explained = report.is_some_and(|text| text.ends_with(b"\n"));
+            let is_cancelled = report.is_some_and(|text| text.starts_with(b"HANDOFF CANCELLED"));
             let lacks = |folder: &str, stamp: &str| dir.starts_with(folder) && header(&text, stamp).is_none();
             let flaw = match () {
-                () if !text.ends_with(LAST_LINE) && !text.starts_with("junk") => " TORN",
+                () if !is_whole(&text) => " TORN",
                 () if dir.starts_with("failed") && !is_explained => " UNEXPLAINED",
                 () if lacks("inbox/in_process", "dequeued_at") || lacks("inbox/completed", "completed_at") => {
                     " UNSTAMPED"
                 }
+                () if dir.starts_with("failed") && is_cancelled => " cancelled",
                 () => "",
             };
             let owner = header(&text, "recipient").unwrap_or(&worktree[1..]);
             let worker = header(&text, "worker")
                 .filter(|_| dir.starts_with("inbox/in_process"))
                 .map(|worker| format!(" by {worker}"));
+            // The name gives the order, so the header counts for nothing until the name agrees with it.
+            let priority = header(&text, "moved.priority").and(header(&text, "priority"));
+            let priority = priority.filter(|now| path.contains(&format!("/{now}_"))).map(|now| format!(", at {now}"));
+            let flaw = priority.unwrap_or_default() + flaw;
             lines.push(format!(
                 "{owner} {place} {}{}{flaw}",
-                header(&text, "message").unwrap_or("junk"),
+                header(&text, "notice.state")
+                    .map_or(header(&text, "message").unwrap_or("junk").to_owned(), |state| format!("notice: {state}")),
                 worker.unwrap_or_default()
             ));
         }

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -180,11 +180,14 @@ impl Disk for MemoryDisk {
 
     fn stat(&self, path: &Path) -> io::Result<Stat> {
         self.call(false, |volume| {
-            let (kind, len) = match &volume.inodes[volume.find(path)?] {
+            let inode = volume.find(path)?;
+            // Every file is very old, and its time differs from that of any file that it replaced.
+            let age = Duration::new(volume.touches.get(&inode).copied().unwrap_or(0), inode as u32);
+            let (kind, len) = match &volume.inodes[inode] {
                 Inode::File { bytes, .. } => (FileKind::File, bytes.len() as u64),
                 Inode::Dir { .. } => (FileKind::Directory, 0),
             };
-            Ok(Stat { kind, len, modified: SystemTime::UNIX_EPOCH, device: 0 })
+            Ok(Stat { kind, len, modified: SystemTime::UNIX_EPOCH + age, device: 0 })
         })
     }
 
@@ -265,6 +268,14 @@ impl Disk for MemoryDisk {
             volume.change(vec![(dir, name, None)], inode);
             Ok(())
         })
+    }
+
+    fn touch(&self, path: &Path) -> io::Result<()> {
+        self.call(false, |volume| volume.find(path).map(|inode| *volume.touches.entry(inode).or_default() += 1))
+    }
+
+    fn hold_open(&self, _: &Path) -> io::Result<Box<dyn Send>> {
+        Ok(Box::new(()))
     }
 
     fn sync(&self, path: &Path) -> io::Result<()> {

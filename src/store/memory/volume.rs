@@ -48,6 +48,7 @@ impl Change {
 pub struct Volume {
     pub inodes: Vec<Inode>,
     pub unsynced: Vec<Change>,
+    pub touches: BTreeMap<InodeId, u64>,
     pub is_missing: bool,
     pub is_locked_by_another: bool,
     pub power_cuts: usize,

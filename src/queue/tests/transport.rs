@@ -1,94 +1,19 @@
-//! Every operation that changes mail, and every state that recovery must put in order.
+//! Scenarios of sending, claiming and moving mail, and of every state that recovery must put in order.
 
 use std::io;
 use std::path::Path;
 
 use super::rig::{PATIENCE, Rig, draft, sealed, worktree, written};
+use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, batch_waiting, claimed, send, waiting};
 use crate::queue::outbox::{self, Progress, Sweep};
 use crate::queue::{Error, Result, Submission, arrive, moves};
-use crate::store::memory::{Faults, Machine};
+use crate::store::memory::Faults;
 use crate::store::{Folder, Overwrite};
 
 use Folder::{Completed, Failed, InProcess, New};
 
 const BATCH: &str = "batch_20260615T140531Z_000001";
 const CLAIMED: &str = "dequeued_at: 2026-06-15T14:05:32Z\n";
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Process {
-    Daemon,
-    /// A command, or a daemon that has yet to recover.
-    Fresh,
-    /// A daemon that leaves delivery to SwarmForge's.
-    BesideHandoffd,
-}
-
-pub struct Scenario {
-    pub name: &'static str,
-    /// What it leaves is on the disk for sure.
-    pub given: fn(&Rig),
-    /// What it leaves is unsynced, as after `kill -9` or a script.
-    pub unsynced: fn(&Rig),
-    pub process: Process,
-    pub act: fn(&Rig) -> Result<()>,
-    pub then: &'static [&'static str],
-    /// What the next recovery makes of that, if it is anything else.
-    pub recovered: Option<&'static [&'static str]>,
-    /// States between before and after that lose and double nothing, and that an unacknowledged act may leave.
-    pub part_way: &'static [&'static [&'static str]],
-    /// Syncs that this scenario could do without. A comment names the one that needs the same line of code.
-    pub spare_syncs: &'static [&'static str],
-}
-
-impl Scenario {
-    pub fn settled(&self) -> &'static [&'static str] {
-        self.recovered.unwrap_or(self.then)
-    }
-
-    pub fn machine(&self) -> Machine {
-        let rig = Rig::started(Machine::default());
-        (self.given)(&rig);
-        rig.machine.sync_everything();
-        (self.unsynced)(&rig);
-        rig.machine.after_kill()
-    }
-}
-
-const PLAIN: Scenario = Scenario {
-    name: "",
-    given: |_| {},
-    unsynced: |_| {},
-    process: Process::Daemon,
-    act: Rig::recover,
-    then: &[],
-    recovered: None,
-    part_way: &[],
-    spare_syncs: &[],
-};
-const RECOVERY: Scenario = Scenario { process: Process::Fresh, ..PLAIN };
-
-fn send(rig: &Rig, to: &str, message: &str) {
-    rig.send("coder", &draft(to, 50, message)).unwrap();
-}
-
-fn waiting(rig: &Rig) {
-    send(rig, "QA", "a");
-}
-
-fn claimed(rig: &Rig) {
-    waiting(rig);
-    rig.claim("QA", Some("w")).unwrap();
-}
-
-fn batch_waiting(rig: &Rig) {
-    send(rig, "cleaner", "a");
-    send(rig, "cleaner", "b");
-}
-
-fn batch_claimed(rig: &Rig) {
-    batch_waiting(rig);
-    rig.claim("cleaner", None).unwrap();
-}
 
 fn partly_delivered(rig: &Rig) {
     rig.machine.set_missing(worktree("cleaner"), true);

@@ -2,6 +2,11 @@
 //!
 //! Each part is read from the disk when it is first needed, and can be dropped at any time.
 
+mod answers;
+mod copies;
+mod sends;
+mod working;
+
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -9,9 +14,18 @@ use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use self::answers::Answer;
+use self::answers::Answers;
+use self::copies::Places;
+pub use self::copies::{CopyId, HeldCopy};
+use self::sends::RecentSends;
+pub use self::sends::{MOST_RECENT_SENDS, Sending};
+use self::working::Working;
 use super::local_roles::{LocalRoles, Reader};
 use super::work::{Detail, InProcess, Item};
-use crate::handoff::{Handoff, RoleName, header, name};
+use crate::handoff::name::{self, Standard};
+use crate::handoff::{Handoff, RoleName, header};
+use crate::project::ReceiveMode;
 use crate::store::{Entry, FileKind, Folder, Store, layout};
 
 pub struct Index {
@@ -21,24 +35,20 @@ pub struct Index {
     waiting: Option<HashMap<RoleName, BTreeSet<OsString>>>,
     working: Option<Working>,
     ids: Option<KnownIds>,
+    places: Option<Places>,
+    sends: Option<RecentSends>,
+    answers: Option<Answers>,
+    /// For each name in `inbox/new/` that has been looked at, whether it is urgent or an answer.
+    is_pressing: HashMap<OsString, bool>,
+    /// The paths in `completed/` and `failed/` that have changed since `take_ended`.
+    ended: Option<BTreeSet<PathBuf>>,
     /// How many handoffs have left `inbox/new/`, by role.
     departures: HashMap<RoleName, u64>,
 }
 
-/// The names in `inbox/in_process/`, by reader.
-#[derive(Default)]
-struct Working {
-    by_reader: HashMap<Reader, BTreeSet<OsString>>,
-    reader_of: HashMap<OsString, Reader>,
-    /// Names with a damaged file, and empty batches.
-    irregular: BTreeSet<OsString>,
-    /// Names that have changed since they were read.
-    changed: HashSet<OsString>,
-}
-
 /// The hashes of every id that a mailbox has been seen to have. A miss is certain; a hit is checked on the disk.
 #[derive(Default)]
-pub(super) struct KnownIds {
+pub(in crate::queue) struct KnownIds {
     sent: HashSet<u64>,
     received: HashSet<u64>,
 }
@@ -63,28 +73,48 @@ impl KnownIds {
 }
 
 impl Index {
-    pub(super) fn new(store: Arc<Store>, roles: Arc<LocalRoles>) -> Self {
-        Self { store, roles, waiting: None, working: None, ids: None, departures: HashMap::new() }
-    }
-
-    pub(super) fn forget(&mut self) {
-        (self.waiting, self.working, self.ids) = (None, None, None);
-    }
-
-    pub(super) fn set_roles(&mut self, roles: Arc<LocalRoles>) {
-        if self.roles.names != roles.names {
-            (self.waiting, self.working) = (None, None);
+    pub(in crate::queue) fn new(store: Arc<Store>, roles: Arc<LocalRoles>) -> Self {
+        Self {
+            store,
+            roles,
+            waiting: None,
+            working: None,
+            ids: None,
+            places: None,
+            sends: None,
+            answers: None,
+            is_pressing: HashMap::new(),
+            ended: None,
+            departures: HashMap::new(),
         }
+    }
+
+    pub(in crate::queue) fn forget(&mut self) {
+        let departures = std::mem::take(&mut self.departures);
+        *self = Self { departures, ..Self::new(self.store.clone(), self.roles.clone()) };
+    }
+
+    /// No event tells what another process does inside a batch.
+    pub(in crate::queue) fn forget_batches(&mut self) {
+        if self.roles.roles.iter().any(|role| role.mode == ReceiveMode::Batch) {
+            self.working = None;
+        }
+    }
+
+    pub(in crate::queue) fn set_roles(&mut self, roles: Arc<LocalRoles>) {
+        let ids = self.ids.take();
         self.roles = roles;
+        self.forget();
+        self.ids = ids;
     }
 
     /// Takes the ids from a caller that has just been through all the mail.
-    pub(super) fn set_ids(&mut self, ids: KnownIds) {
+    pub(in crate::queue) fn set_ids(&mut self, ids: KnownIds) {
         self.ids = Some(ids);
     }
 
     /// Takes in that something has come to `path` or left it.
-    pub(super) fn notice(&mut self, path: &Path) -> io::Result<()> {
+    pub(in crate::queue) fn notice(&mut self, path: &Path) -> io::Result<()> {
         let noticed = self.update(path);
         if noticed.is_err() {
             self.forget();
@@ -108,15 +138,35 @@ impl Index {
         if let Ok(inside) = path.strip_prefix(Folder::InProcess.path()) {
             self.mark_changed(inside.iter().next().unwrap_or_default());
         }
-        if let Some(ids) = &mut self.ids {
-            for file in files {
-                self.store.id_at(layout::parent(&file), layout::file_name(&file))?.inspect(|id| ids.insert(folder, id));
-            }
+        files.iter().try_for_each(|file| self.update_file(folder, file))
+    }
+
+    fn update_file(&mut self, folder: Folder, path: &Path) -> io::Result<()> {
+        /// Past this, nobody is taking them, and a search is no dearer.
+        const MOST_ENDED: usize = 50_000;
+        self.ended.take_if(|ended| ended.len() >= MOST_ENDED);
+        if let (Some(ended), Folder::Completed | Folder::Failed) = (&mut self.ended, folder) {
+            ended.insert(path.to_owned());
+        }
+        match folder {
+            Folder::Sent => self.update_sends(path)?,
+            _ => self.update_answers(path)?,
+        }
+        let is_wanted = self.ids.is_some() || self.places.is_some();
+        if is_wanted && let Some(id) = self.store.id_at(layout::parent(path), layout::file_name(path))? {
+            self.ids.iter_mut().for_each(|ids| ids.insert(folder, &id));
+            self.places.iter_mut().filter(|_| folder != Folder::Sent).for_each(|places| places.add(&id, path));
         }
         Ok(())
     }
 
+    /// The mail that may have ended since the last call. `None` means that any may have.
+    pub(in crate::queue) fn take_ended(&mut self) -> Option<BTreeSet<PathBuf>> {
+        self.ended.replace(BTreeSet::new())
+    }
+
     fn update_waiting(&mut self, path: &Path) -> io::Result<()> {
+        self.is_pressing.remove(layout::file_name(path));
         let (Some(waiting), name) = (&mut self.waiting, layout::file_name(path)) else { return Ok(()) };
         if self.store.exists(path)? {
             let owner = self.roles.owner_at(&self.store, path)?;
@@ -164,6 +214,48 @@ impl Index {
         Ok(self.waiting()?.get(role).and_then(|names| names.range::<OsStr, _>(range).next().cloned()))
     }
 
+    /// The paths of the answers and the urgent mail that wait for `role`, in order.
+    pub(in crate::queue) fn pressing(&mut self, role: &RoleName) -> io::Result<Vec<PathBuf>> {
+        self.waiting()?;
+        let (kinds, mut pressing) = (&self.roles.settings.kinds, Vec::new());
+        for name in self.waiting.iter().filter_map(|waiting| waiting.get(role)).flatten() {
+            if !self.is_pressing.contains_key(name) {
+                let head = self.store.head(&Folder::New.join(name))?;
+                let is_pressing = head.is_some_and(|head| kinds.is_urgent(&head) || kinds.question_of(&head).is_some());
+                self.is_pressing.insert(name.clone(), is_pressing);
+            }
+            pressing.extend((self.is_pressing.get(name) == Some(&true)).then(|| Folder::New.join(name)));
+        }
+        Ok(pressing)
+    }
+
+    /// The copies here that are waiting or in process, and that one of `senders` sent.
+    pub(in crate::queue) fn open_from(&mut self, senders: &[RoleName]) -> io::Result<Vec<CopyId>> {
+        let (store, roles) = (self.store.clone(), self.roles.clone());
+        let is_sender = |name: &str| senders.iter().any(|sender| sender.as_str() == name);
+        let id_if_theirs = |dir: &Path, name: &OsStr| -> io::Result<Option<String>> {
+            Ok(match Standard::parse(name) {
+                Some(standard) => is_sender(standard.sender).then(|| standard.id.to_owned()),
+                None if !name::is_handoff(name) => None,
+                None => store.head(&dir.join(name))?.filter(|head| is_sender(head.sender())).map(|it| it.id().into()),
+            })
+        };
+        let mut open = Vec::new();
+        for (role, names) in self.waiting()? {
+            for name in names {
+                open.extend(id_if_theirs(Folder::New.path(), name)?.map(|id| CopyId { id, role: role.clone() }));
+            }
+        }
+        store.walk(Folder::InProcess, |dir, entry| {
+            if let Some(id) = id_if_theirs(dir, &entry.name)? {
+                let owner = roles.owner_at(&store, &dir.join(&entry.name))?;
+                open.extend(owner.map(|role| CopyId { id, role: role.clone() }));
+            }
+            Ok(())
+        })?;
+        Ok(open)
+    }
+
     /// A number that grows whenever `role` takes mail from `inbox/new/`.
     pub fn departures(&self, role: &RoleName) -> u64 {
         self.departures.get(role).copied().unwrap_or(0)
@@ -189,13 +281,21 @@ impl Index {
         Ok(self.working()?.by_reader.contains_key(reader))
     }
 
+    /// Each task or batch in process, with its reader.
+    pub(in crate::queue) fn assignments(&mut self) -> io::Result<Vec<(Reader, PathBuf)>> {
+        let by_reader = self.working()?.by_reader.iter();
+        Ok(by_reader
+            .flat_map(|(reader, names)| names.iter().map(|name| (reader.clone(), Folder::InProcess.join(name))))
+            .collect())
+    }
+
     /// Whether the role, or any worker of it, has work in process.
     pub fn is_working(&mut self, role: &RoleName) -> io::Result<bool> {
         Ok(self.working()?.by_reader.keys().any(|reader| reader.role == *role))
     }
 
     /// Reads the work of `reader`, if one is given, and whatever in `in_process/` is damaged or empty.
-    pub(super) fn in_process(&mut self, reader: Option<&Reader>) -> io::Result<InProcess> {
+    pub(in crate::queue) fn in_process(&mut self, reader: Option<&Reader>) -> io::Result<InProcess> {
         let working = self.working()?;
         let own = reader.and_then(|reader| working.by_reader.get(reader)).into_iter().flatten();
         let names: BTreeSet<OsString> = own.chain(&working.irregular).cloned().collect();
@@ -203,23 +303,22 @@ impl Index {
     }
 
     /// The copy of `id` that `role` holds, in any state. `likely_name` usually saves a search.
-    pub(super) fn held(
+    pub(in crate::queue) fn held(
         &mut self,
         id: &str,
         role: &RoleName,
         likely_name: &OsStr,
         except: Option<&Path>,
     ) -> io::Result<Option<Item>> {
-        let (folders, roles) =
-            ([Folder::New, Folder::InProcess, Folder::Failed, Folder::Completed], self.roles.clone());
-        self.find(id, &folders, likely_name, |path, handoff| {
+        let roles = self.roles.clone();
+        self.find(id, &Folder::RECEIVED, likely_name, |path, handoff| {
             // In `failed/`, only a recipient's copy is mail that was given up. The rest are sends.
             let is_received = !path.starts_with(Folder::Failed.path()) || handoff.get(header::RECIPIENT).is_some();
             is_received && Some(path) != except && roles.owner(handoff) == Some(role)
         })
     }
 
-    pub(super) fn find(
+    pub(in crate::queue) fn find(
         &mut self,
         id: &str,
         folders: &[Folder],
@@ -265,26 +364,5 @@ impl Index {
             self.ids = Some(ids);
         }
         Ok(self.ids.get_or_insert_default())
-    }
-}
-
-impl Working {
-    /// Takes what has been `found` under `name` in place of what was known of it.
-    fn replace(&mut self, name: OsString, found: InProcess) {
-        self.irregular.remove(&name);
-        if let Some(reader) = self.reader_of.remove(&name)
-            && let Some(names) = self.by_reader.get_mut(&reader)
-            && names.remove(&name)
-            && names.is_empty()
-        {
-            self.by_reader.remove(&reader);
-        }
-        if !(found.damaged.is_empty() && found.empty_batches.is_empty()) {
-            self.irregular.insert(name.clone());
-        }
-        if let Some(assignment) = found.assignments.into_iter().next() {
-            self.by_reader.entry(assignment.reader.clone()).or_default().insert(name.clone());
-            self.reader_of.insert(name, assignment.reader);
-        }
     }
 }

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::observer::Observer;
 use crate::handoff::header;
 use crate::project::{Project, Role};
 use crate::queue::{Mailbox, Swarm};
@@ -14,17 +13,17 @@ const CURE: &str = "put the role back in .swarmforge/roles.tsv with that worktre
                     and move these files to inbox/completed/";
 
 /// A problem and its cure for each role that has such mail.
-pub fn find(observer: &Observer) -> Vec<(String, &'static str)> {
-    let project = &observer.swarm.project;
-    let is_role = |name: &str| project.roles.iter().any(|role| role.name.as_str() == name);
+pub fn find(project: &Project, readable: &[&Mailbox]) -> Vec<(String, &'static str)> {
+    let is_role = |name: &str| project.everyone().any(|role| role.name.as_str() == name);
     let mut problems = Vec::new();
-    for mailbox in observer.readable() {
+    for mailbox in readable {
         problems.extend(unfinished_mail(mailbox, &is_role));
     }
     for worktree in project.worktrees_without_role() {
         // Only a role has a mailbox, so one is lent to this worktree. None of its mail has a reader.
         let roles = project.roles.iter().take(1).map(|role| Role { worktree: worktree.clone(), ..role.clone() });
-        let swarm = Swarm::for_command(Project { roles: roles.collect(), ..project.clone() }, Arc::default());
+        let swarm =
+            Swarm::for_command(Project { roles: roles.collect(), human: None, ..project.clone() }, Arc::default());
         for mailbox in swarm.mailboxes().filter(|mailbox| mailbox.reach().is_ok()) {
             problems.extend(unfinished_mail(mailbox, &|_| false));
         }

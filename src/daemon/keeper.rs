@@ -1,0 +1,27 @@
+//! The thread that sees to it that work ends and that someone hears. It has no timer while there is no work.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::alerts::{Alerts, Warnings};
+use crate::queue::Queue;
+use crate::queue::life::Silences;
+use crate::queue::notices::Owed;
+use crate::wake::Troubles;
+
+/// Long enough for a burst of changes to be looked at once.
+const SETTLE: Duration = Duration::from_millis(20);
+
+pub(super) fn run(queue: &Arc<Queue>, wake_troubles: &Troubles, warnings: &Arc<Warnings>) -> ! {
+    let (mut silences, mut owed) = (Silences::default(), Owed::default());
+    let mut alerts = Alerts::new(&queue.swarm().project.checkout, warnings.clone());
+    loop {
+        let heard = queue.changes().count();
+        let swarm = queue.swarm();
+        let due = [silences.look(&swarm), owed.look(&swarm), alerts.look(&swarm, heard, wake_troubles)];
+        drop(swarm);
+        let deadline = due.into_iter().flatten().min();
+        queue.changes().wait(heard, deadline.map(|due| due.saturating_duration_since(queue.clock().instant())));
+        queue.clock().sleep(SETTLE);
+    }
+}

@@ -1,0 +1,87 @@
+//! How a handoff stands with one of its recipients.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// How far one recipient has got with a handoff.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum State {
+    /// Nobody has claimed it.
+    Waiting,
+    /// It is in process.
+    Working,
+    /// The recipient has sent an answer.
+    Answered,
+    /// The recipient has completed it.
+    Done,
+    /// It was given up or cancelled, or has had its last attempt.
+    Failed,
+    /// It could not be put in the recipient's inbox.
+    Undelivered,
+    /// The recipient's copy has been deleted.
+    Unknown,
+}
+
+impl State {
+    /// Whether a sender that waits for it goes on waiting.
+    pub fn is_open(self) -> bool {
+        matches!(self, Self::Waiting | Self::Working)
+    }
+
+    pub(crate) fn is_failure(self) -> bool {
+        matches!(self, Self::Failed | Self::Undelivered)
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Waiting => "waiting",
+            Self::Working => "working",
+            Self::Answered => "answered",
+            Self::Done => "done",
+            Self::Failed => "failed",
+            Self::Undelivered => "undelivered",
+            Self::Unknown => "unknown",
+        })
+    }
+}
+
+/// What has become of one handoff at one recipient.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    pub(crate) id: String,
+    pub(crate) recipient: String,
+    pub(crate) state: State,
+    pub(crate) detail: Option<String>,
+    pub(crate) task: Option<String>,
+    pub(crate) created_at: Option<Timestamp>,
+    pub(crate) failed_at: Option<Timestamp>,
+}
+
+impl Outcome {
+    /// The handoff's id.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The role that has it now, which is another than the sender named if it has been moved.
+    pub fn recipient(&self) -> &str {
+        &self.recipient
+    }
+
+    /// How far that role has got.
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    /// The reason for a failure, or the result of work that is done.
+    pub fn detail(&self) -> Option<&str> {
+        self.detail.as_deref()
+    }
+}

@@ -1,0 +1,118 @@
+//! The headers that are added to a handoff as it moves.
+
+use jiff::Timestamp;
+
+use super::message::stamp;
+use super::text::printable;
+use super::{Handoff, Notify, Priority, RoleName, WorkerName, header};
+
+impl Handoff {
+    /// The copy that `recipient` gets.
+    pub fn copy_for(&self, recipient: &RoleName, now: Timestamp) -> Self {
+        let mut copy = self.clone();
+        copy.remove(header::RECIPIENT);
+        let after_to = copy.headers.iter().position(|(name, _)| name == header::TO).map_or(0, |at| at + 1);
+        copy.headers.insert(after_to, (header::RECIPIENT.to_owned(), recipient.to_string()));
+        copy.set(header::ENQUEUED_AT, stamp(now));
+        copy
+    }
+
+    /// Also overwrites whatever an interrupted move left.
+    pub fn mark_claimed(&mut self, worker: Option<&WorkerName>, now: Timestamp) {
+        self.clear_claim();
+        self.set(header::DEQUEUED_AT, stamp(now));
+        if let Some(worker) = worker {
+            self.set(header::WORKER, worker.to_string());
+        }
+    }
+
+    pub fn mark_completed(&mut self, now: Timestamp) {
+        if self.get(header::COMPLETED_AT).is_none() {
+            self.set(header::COMPLETED_AT, stamp(now));
+        }
+    }
+
+    pub fn mark_result(&mut self, result: &str) {
+        self.set(header::RESULT, printable(result));
+    }
+
+    /// For a note that its reader has answered without claiming it.
+    pub fn mark_answered(&mut self, now: Timestamp) {
+        self.mark_completed(now);
+        self.set(header::ANSWERED_AT, stamp(now));
+    }
+
+    pub fn mark_shown(&mut self, now: Timestamp) {
+        self.set(header::SHOWN_AT, stamp(now));
+    }
+
+    /// Makes it as if it had just arrived.
+    pub fn mark_retried(&mut self, now: Timestamp) {
+        self.clear_claim();
+        self.remove(header::ATTEMPTS);
+        self.remove(header::SHOWN_AT);
+        self.set(header::RETRIED_AT, stamp(now));
+    }
+
+    pub fn mark_taken_back(&mut self, now: Timestamp) {
+        self.mark_put_back_once();
+        // Its sender is to hear of its next end too, which the stamp tells from the last.
+        if self.get(header::NOTIFY).is_some() {
+            self.set(header::RETRIED_AT, stamp(now));
+        }
+    }
+
+    pub fn mark_reordered(&mut self, priority: Priority, now: Timestamp) {
+        if let (None, Some(first)) = (self.get(header::FIRST_PRIORITY), self.get(header::PRIORITY)) {
+            self.set(header::FIRST_PRIORITY, first.to_owned());
+        }
+        self.headers.iter_mut().filter(|(name, _)| name == header::PRIORITY).for_each(|(_, value)| {
+            *value = priority.to_string();
+        });
+        self.set(header::MOVED_AT, stamp(now));
+    }
+
+    pub fn mark_moved(&mut self, to: &RoleName, now: Timestamp) {
+        self.set(header::MOVED_TO, to.to_string());
+        self.set(header::MOVE_COUNT, self.move_count().saturating_add(1).to_string());
+        self.set(header::MOVED_AT, stamp(now));
+    }
+
+    /// The copy that `to` gets, of one that `from` had and that has been marked as moved.
+    pub fn moved_copy(&self, from: &RoleName, to: &RoleName, now: Timestamp) -> Self {
+        let mut copy = self.copy_for(to, now);
+        copy.remove(header::MOVED_TO);
+        copy.remove(header::SHOWN_AT);
+        copy.set(header::MOVED_FROM, self.first_holder(from).to_owned());
+        copy
+    }
+
+    /// Gives it the project's default, unless its sender has chosen.
+    pub fn ask_for_notice(&mut self, default: Notify) {
+        if default != Notify::None && self.get(header::NOTIFY).is_none() && !self.is_notice() {
+            self.set(header::NOTIFY, default.to_string());
+        }
+    }
+
+    pub fn mark_put_back(&mut self) {
+        self.clear_claim();
+        self.count_attempt();
+    }
+
+    pub fn count_attempt(&mut self) {
+        self.set(header::ATTEMPTS, self.attempts().saturating_add(1).to_string());
+    }
+
+    /// Counts the attempt only if a claim is still stamped, so that it is safe to repeat.
+    pub fn mark_put_back_once(&mut self) {
+        if self.get(header::DEQUEUED_AT).is_some() {
+            self.mark_put_back();
+        }
+    }
+
+    fn clear_claim(&mut self) {
+        for name in [header::DEQUEUED_AT, header::WORKER, header::COMPLETED_AT, header::RESULT, header::ANSWERED_AT] {
+            self.remove(name);
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The answers that a mailbox has received. Only mail that is no older than the questions has to be opened.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::path::Path;
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::{CopyId, Index};
+use crate::handoff::header;
+use crate::handoff::name::{self, Standard, Ticket};
+use crate::store::{Folder, layout};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Answer {
+    pub copy: CopyId,
+    pub from: String,
+    pub created_at: Option<Timestamp>,
+    pub is_notice: bool,
+}
+
+pub(super) struct Answers {
+    /// All mail from this time on has been read.
+    since: Timestamp,
+    /// The hashes of the names that have been read.
+    read: HashSet<u64>,
+    by_question: HashMap<String, Vec<Answer>>,
+}
+
+impl Index {
+    /// The answers to each of `questions` that has any, oldest first.
+    pub fn answers_to(&mut self, questions: &[&str]) -> io::Result<HashMap<String, Vec<Answer>>> {
+        /// An answer can seem older than its question, if a clock was set back.
+        const CLOCK_ERROR: SignedDuration = SignedDuration::from_mins(10);
+        let asked_at = |id: &&str| Ticket::from_id(id).map_or(Timestamp::UNIX_EPOCH, |(ticket, _)| ticket.time);
+        let Some(oldest) = questions.iter().map(asked_at).min() else { return Ok(HashMap::new()) };
+        let since = oldest.checked_sub(CLOCK_ERROR).unwrap_or(oldest);
+        if self.answers.as_ref().is_none_or(|answers| answers.since > since) {
+            self.read_answers_since(since).inspect_err(|_| self.answers = None)?;
+        }
+        let answers_to = |&id: &&str| {
+            let mut answers = self.answers.as_ref()?.by_question.get(id)?.clone();
+            answers.sort_by_key(|answer| answer.created_at);
+            Some((id.to_owned(), answers))
+        };
+        Ok(questions.iter().filter_map(answers_to).collect())
+    }
+
+    fn read_answers_since(&mut self, since: Timestamp) -> io::Result<()> {
+        self.answers
+            .get_or_insert_with(|| Answers { since, read: HashSet::new(), by_question: HashMap::new() })
+            .since = since;
+        let store = self.store.clone();
+        Folder::RECEIVED.into_iter().try_for_each(|folder| {
+            store.walk(folder, |dir, entry| {
+                let is_too_old = Standard::parse(&entry.name).is_some_and(|name| name.ticket.time < since);
+                if is_too_old || !name::is_handoff(&entry.name) {
+                    return Ok(());
+                }
+                self.read_answer(&dir.join(&entry.name))
+            })
+        })
+    }
+
+    pub(super) fn update_answers(&mut self, path: &Path) -> io::Result<()> {
+        /// Starting afresh then drops the answers that nobody asks for any more.
+        const MOST_READ: usize = 200_000;
+        self.answers.take_if(|answers| answers.read.len() >= MOST_READ);
+        self.read_answer(path)
+    }
+
+    fn read_answer(&mut self, path: &Path) -> io::Result<()> {
+        let hash = name::fingerprint(layout::file_name(path).as_encoded_bytes());
+        let Some(answers) = self.answers.as_mut().filter(|answers| !answers.read.contains(&hash)) else {
+            return Ok(());
+        };
+        let Some(head) = self.store.head(path)? else { return Ok(()) };
+        if path.starts_with(Folder::Failed.path()) && head.get(header::RECIPIENT).is_none() {
+            return Ok(());
+        }
+        answers.read.insert(hash);
+        let Some((question, role)) = self.roles.settings.kinds.question_of(&head).zip(self.roles.owner(&head)) else {
+            return Ok(());
+        };
+        let answer = Answer {
+            copy: CopyId { id: head.id().to_owned(), role: role.clone() },
+            from: head.sender().to_owned(),
+            created_at: head.time(header::CREATED_AT),
+            is_notice: head.is_notice(),
+        };
+        let known = answers.by_question.entry(question.to_owned()).or_default();
+        if !known.contains(&answer) {
+            known.push(answer);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,40 @@
+//! Carrying out what a person does to one role's mail.
+
+use super::mailbox_service::Service;
+use super::request::{Control, Request};
+use crate::handoff::RoleName;
+use crate::queue::{self, CopyId, Forbidden, controls, notices, pause, redirect};
+
+/// Returns the ids of the copies that are now as was asked. Doing it twice is as doing it once.
+pub(super) fn obey(
+    service: Service,
+    role: &RoleName,
+    control: &Control,
+    request: &Request,
+) -> queue::Result<Vec<String>> {
+    let (Service { swarm, mailbox, hands_over }, patience) = (service, request.patience());
+    let copy = |id: &String| CopyId { id: id.clone(), role: role.clone() };
+    let copies = |ids: &[String]| ids.iter().map(copy).collect::<Vec<_>>();
+    match control {
+        Control::Resume => pause::set(mailbox, role, false, patience).map(|()| Vec::new()),
+        _ if !swarm.policy.supervises => Err(Forbidden::NotOurs.into()),
+        Control::Pause => pause::set(mailbox, role, true, patience).map(|()| Vec::new()),
+        Control::Cancel { ids, reason } => {
+            let (ids, paths): (_, Vec<_>) =
+                controls::cancel(mailbox, &copies(ids), reason.as_ref(), patience)?.into_iter().unzip();
+            notices::try_to_send(swarm, mailbox, &paths, hands_over);
+            Ok(ids)
+        }
+        Control::Retry { ids } => {
+            // The end that is undone here may not have been told yet.
+            notices::try_to_send(swarm, mailbox, &controls::ended(mailbox, &copies(ids))?, hands_over);
+            controls::retry(mailbox, &copies(ids), request.asked_at, patience)
+        }
+        Control::Reorder { id, priority } => {
+            redirect::reorder(mailbox, &copy(id), *priority, patience).map(|()| vec![id.clone()])
+        }
+        Control::Redirect { id, to, priority } => {
+            redirect::redirect(swarm, mailbox, &copy(id), (to, *priority), patience).map(|()| vec![id.clone()])
+        }
+    }
+}

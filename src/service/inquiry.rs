@@ -1,0 +1,140 @@
+//! A sender asking what has become of its mail, at once or by waiting.
+
+use std::io;
+
+use super::error::Error;
+use super::mailbox_service::Service;
+use super::request::{Caller, Selection};
+use super::values::{Outcomes, Urgent};
+use crate::handoff::name::Ticket;
+use crate::handoff::{RoleName, WorkerName};
+use crate::queue::life::{self, Sign};
+use crate::queue::outcomes::Senders;
+use crate::queue::urgent::{self, Which};
+use crate::queue::waits::{self, Wait, Waiting};
+use crate::queue::{self, Item, Patience, Reader, answers};
+
+pub struct Inquiry<'a> {
+    pub service: Service<'a>,
+    roles: Vec<RoleName>,
+    worker: Option<WorkerName>,
+    /// `None` stands for all the mail.
+    pub ids: Option<Vec<String>>,
+}
+
+impl<'a> Inquiry<'a> {
+    /// The roles whose mail `caller` may mean. Where roles share a worktree, some selections need it to be one.
+    pub fn senders(
+        service: Service,
+        caller: &Caller,
+        selection: &Selection,
+        waits: bool,
+    ) -> Result<Vec<RoleName>, Error> {
+        let needs_role = *selection == Selection::Last || waits && *selection == Selection::All;
+        match service.reader(caller) {
+            Ok(reader) => Ok(vec![reader.role]),
+            Err(error) if needs_role => Err(error),
+            Err(_) => Ok(service.mailbox.roles().names.clone()),
+        }
+    }
+
+    pub fn new(
+        service: Service<'a>,
+        mut roles: Vec<RoleName>,
+        worker: Option<WorkerName>,
+        selection: &Selection,
+    ) -> queue::Result<Self> {
+        let senders = Senders { swarm: service.swarm, home: service.mailbox, roles: &roles };
+        let ids = match selection {
+            Selection::All => None,
+            Selection::Last => Some(vec![senders.last()?]),
+            Selection::Named(name) => Some(senders.named(name)?),
+            Selection::Ids(ids) => Some(ids.clone()),
+        };
+        if let Some(ids) = ids.as_ref().filter(|ids| roles.len() > 1 && !ids.is_empty()) {
+            roles.retain(|role| ids.iter().any(|id| Ticket::from_id(id).is_none_or(|(_, from)| from == role.as_str())));
+        }
+        let worker = worker.filter(|worker| service.mailbox.roles().role(worker.as_str()).is_none());
+        Ok(Self { service, roles, worker, ids })
+    }
+
+    fn mail(&self) -> Senders<'_> {
+        Senders { swarm: self.service.swarm, home: self.service.mailbox, roles: &self.roles }
+    }
+
+    fn readers(&self) -> impl Iterator<Item = Reader> {
+        self.roles.iter().map(|role| Reader { role: role.clone(), worker: self.worker.clone() })
+    }
+
+    /// What `show`, or a wait that ended now, would give. This changes nothing.
+    pub fn peek(&self, is_a_wait: bool) -> io::Result<Outcomes> {
+        let (mut outcomes, _) = self.look()?;
+        if is_a_wait && outcomes.open() > 0 {
+            outcomes.urgent = self.service.describe_urgent(self.unshown()?);
+        }
+        Ok(outcomes)
+    }
+
+    /// Completes the answers that are notes, since the caller is about to see them.
+    pub fn show(&self, patience: Patience) -> queue::Result<Outcomes> {
+        let (outcomes, replies) = self.look()?;
+        answers::complete_shown(self.service.mailbox, &replies, patience)?;
+        Ok(outcomes)
+    }
+
+    /// Whether a wait surely has to go on. Asking is a sign of life.
+    pub fn must_wait(&self) -> io::Result<bool> {
+        for reader in self.readers() {
+            life::give(
+                self.service.mailbox,
+                if self.worker.is_some() { Sign::Reader(&reader) } else { Sign::Wait(&reader.role) },
+            );
+        }
+        Ok(!self.mail().surely_open(self.ids.as_deref())?.is_empty() && self.unshown()?.is_empty())
+    }
+
+    /// As `show`, if nothing is open or urgent mail has come.
+    pub fn end_wait(&self, patience: Patience) -> queue::Result<Option<Outcomes>> {
+        if self.must_wait()? {
+            return Ok(None);
+        }
+        let (mut outcomes, replies) = self.look()?;
+        let mut unshown = if outcomes.open() > 0 { self.unshown()? } else { urgent::Urgent::default() };
+        if outcomes.open() > 0 && unshown.is_empty() {
+            return Ok(None);
+        }
+        answers::complete_shown(self.service.mailbox, &replies, patience)?;
+        urgent::mark_shown(self.service.mailbox, &unshown, patience)?;
+        unshown.mail.retain(|item| !replies.contains(item));
+        outcomes.urgent = self.service.describe_urgent(unshown);
+        Ok(Some(outcomes))
+    }
+
+    /// Makes the wait known to `status`. It goes on even where that cannot be done.
+    pub fn begin_wait(&self) -> Option<Waiting> {
+        let wait = Wait { reader: self.readers().next()?, ids: self.ids.clone() };
+        waits::begin(self.service.swarm.mailbox(&self.service.mailbox.worktree)?, &wait).ok()
+    }
+
+    fn unshown(&self) -> io::Result<urgent::Urgent> {
+        let mut all = urgent::Urgent::default();
+        for reader in self.readers() {
+            let own = urgent::list(self.service.mailbox, &reader, Which::Unshown)?;
+            all.cancelled.extend(own.cancelled);
+            all.mail.extend(own.mail);
+        }
+        Ok(all)
+    }
+
+    /// Also gives the answers as they are stored now.
+    fn look(&self) -> io::Result<(Outcomes, Vec<Item>)> {
+        let outcomes = self.mail().outcomes(self.ids.as_deref())?;
+        let replies = self.ids.as_deref().map(|ids| self.mail().replies(ids)).transpose()?.unwrap_or_default();
+        let as_shown =
+            |item: &Item| self.service.message(Item { path: answers::path_once_shown(item), ..item.clone() });
+        // A draft that was refused has no id, but its writer may take it for the last send.
+        let unsent = self.service.unsent_drafts()?;
+        let replies_shown = replies.iter().map(as_shown).collect();
+        Ok((Outcomes { outcomes, replies: replies_shown, urgent: Urgent::default(), unsent }, replies))
+    }
+}
