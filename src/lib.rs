@@ -32,6 +32,7 @@
 #![cfg_attr(not(feature = "fuse"), allow(dead_code, unused_imports, reason = "some of each layer serves only a mount"))]
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
+mod agents;
 mod attention;
 mod cli;
 mod daemon;

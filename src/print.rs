@@ -13,6 +13,8 @@ use crate::service::format1::{Outcome, Reply};
 use crate::service::{Completed, Error, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work};
 use crate::store::layout;
 
+pub const ABOUT_MERGE_SCRIPT: &str = "`merge_and_process.sh ROLE COMMIT` in a task asks you to merge that commit.\n";
+
 /// How a reader has ended its work.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum End {
@@ -73,6 +75,7 @@ pub fn outcomes(all: &Outcomes) -> String {
     };
     let mut text = format!("OPEN: {}\n", all.open());
     text.extend(all.outcomes.iter().map(line));
+    text.extend(all.outputs.iter().map(|path| format!("OUTPUT: {}\n", printable_path(path))));
     text += &unsent(&all.unsent);
     text.extend(all.replies.iter().map(|reply| format!("\n{}", in_full("REPLY", reply))));
     if !all.urgent.is_empty() {
@@ -95,7 +98,7 @@ pub fn outcomes_as_json(all: &Outcomes) -> String {
     let (replies, urgent) = (as_json(&all.replies), as_json(&all.urgent.messages));
     let page = json!({
         "open": all.open(), "outcomes": outcomes, "replies": replies, "urgent": urgent,
-        "cancelled": all.urgent.cancelled, "unsent": all.unsent,
+        "cancelled": all.urgent.cancelled, "unsent": all.unsent, "outputs": all.outputs,
     });
     format!("{page}\n")
 }

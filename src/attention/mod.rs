@@ -2,6 +2,7 @@
 //!
 //! All of it is read from the stores, so a line stays until its cause is gone. Nothing here takes a lock.
 
+mod agents;
 mod deadlock;
 mod loops;
 pub mod orphans;
@@ -56,11 +57,16 @@ impl Concern {
 }
 
 /// The concerns of the roles of a mailbox that has been reached. Within a topic, the most pressing come first.
-pub fn of_mailbox(mailbox: &Mailbox, work: &[Assignment], unsent: &[Unsent]) -> io::Result<Vec<Concern>> {
+pub fn of_mailbox(
+    swarm: &Swarm,
+    mailbox: &Mailbox,
+    work: &[Assignment],
+    unsent: &[Unsent],
+) -> io::Result<Vec<Concern>> {
     let (roles, mut concerns) = (mailbox.roles(), Vec::new());
     for role in &roles.names {
         match mailbox.has_agents() {
-            true => concerns.extend(stuck_work(mailbox, role, work)?),
+            true => concerns.extend([stuck_work(mailbox, role, work)?, agents::find(swarm, mailbox, role)?].concat()),
             false => concerns.extend(mail_for_human(mailbox, Folder::New)?),
         }
     }

@@ -17,7 +17,7 @@ use crate::service::{Agent, DraftFile, Error};
 use crate::store::if_present;
 use crate::{print, project};
 
-const ROLE_VARIABLE: &str = "SWARMFORGE_ROLE";
+pub const ROLE_VARIABLE: &str = "SWARMFORGE_ROLE";
 
 /// Who runs the command, and where.
 pub struct Caller {

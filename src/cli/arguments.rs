@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand};
 
 use super::init::NewRole;
+use crate::agents::Program;
 use crate::daemon::{guardian, launch};
 use crate::handoff::text::parse_span;
 use crate::handoff::{Priority, Remark, RoleName, WorkerName};
@@ -39,11 +40,46 @@ pub struct Arguments {
 #[derive(Subcommand)]
 pub enum Command {
     /// Set up roles and worktrees in a repository that has no SwarmForge
-    #[command(after_help = "Example:\n  handoff-fs init lead coder reviewer:batch")]
+    #[command(
+        after_help = "Examples:\n  handoff-fs init --agent claude lead coder QA\n  handoff-fs init lead coder reviewer:batch"
+    )]
     Init {
         /// The first gets the main checkout, and each other .worktrees/ROLE
         #[arg(required = true, value_name = "ROLE[:batch]")]
         roles: Vec<NewRole>,
+        /// Also connect this program, and write settings for `run`: claude, codex, gemini or copilot
+        #[arg(long, value_name = "NAME", value_parser = Program::named)]
+        agent: Option<&'static Program>,
+    },
+    /// Add hooks to an agent program, so that it gets its mail without typing
+    #[command(after_help = "Example:\n  handoff-fs connect claude coder QA")]
+    Connect {
+        /// claude, codex, gemini or copilot
+        #[arg(value_parser = Program::named)]
+        program: &'static Program,
+        /// All of them if absent
+        #[arg(value_name = "ROLE")]
+        roles: Vec<RoleName>,
+        /// Take the hooks away instead
+        #[arg(long)]
+        remove: bool,
+    },
+    /// Start a command for each task, until Ctrl-C
+    #[command(after_help = "Examples:\n  handoff-fs run\n  handoff-fs run QA --until-idle -- ./check.sh")]
+    Run(RunOptions),
+    /// Print the instructions for a role's agent
+    #[command(after_help = "Example:\n  handoff-fs prompt QA")]
+    Prompt {
+        /// That of the caller if absent
+        role: Option<RoleName>,
+    },
+    /// Answer an agent program's event; `connect` has it run this
+    #[command(after_help = "Example:\n  echo \"{\\\"cwd\\\": \\\"$PWD\\\"}\" | handoff-fs hook claude Stop")]
+    Hook {
+        /// claude, codex, gemini or copilot
+        program: String,
+        /// The program's own name for the event
+        event: String,
     },
     /// Recover, mount the mailboxes, and return once they are served
     #[command(after_help = "Examples:\n  handoff-fs mount\n  handoff-fs mount --role coder --role QA")]
@@ -260,6 +296,22 @@ pub struct SendOptions {
     /// Send as this worker, whose task `--re current` then means
     #[arg(long, value_name = "NAME")]
     pub worker: Option<WorkerName>,
+}
+
+#[derive(Args)]
+pub struct RunOptions {
+    /// All of them if absent
+    #[arg(value_name = "ROLE")]
+    pub roles: Vec<RoleName>,
+    /// Exit when none of the roles has work; with 3 if any failed
+    #[arg(long)]
+    pub until_idle: bool,
+    /// End an attempt that takes longer, such as 30m
+    #[arg(long, value_name = "DURATION", value_parser = parse_span)]
+    pub timeout: Option<Duration>,
+    /// It gets the instructions and the task on standard input; the setting run.command if absent
+    #[arg(last = true)]
+    pub command: Vec<String>,
 }
 
 #[derive(Args)]

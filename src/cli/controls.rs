@@ -11,12 +11,12 @@ use crate::handoff::text::{printable, quoted, shortened};
 use crate::handoff::{Priority, Remark, RoleName};
 use crate::project::Project;
 use crate::queue::lookup::{self, Match};
+use crate::service::Agent;
 use crate::service::request::{Call, Control};
-use crate::service::{Agent, Error};
 use crate::store::Folder;
 
-fn agent(project: &Project, role: &RoleName) -> Result<Agent, Error> {
-    Agent::at(&project.checkout.root, Some(role.clone()), None)
+fn agent(project: &Project, role: &RoleName) -> Result<Agent> {
+    Ok(Agent::of_role(project, project.addressee(role)?))
 }
 
 pub fn pause(project: &Project, roles: &[RoleName], is_paused: bool) -> Result<()> {

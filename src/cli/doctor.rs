@@ -9,6 +9,8 @@ use anyhow::{Context, Result, anyhow};
 use super::mount::{PATIENCE, clear_up_after_daemon, unmount};
 use super::observer::{DaemonState, Observer, Reach, names};
 use super::screen::{self, GOOD, WARNING};
+use crate::agents::presence::Presence;
+use crate::agents::serving::is_served;
 use crate::attention::{orphans, worktree_problem};
 use crate::daemon::control::{self, Request};
 use crate::fuse;
@@ -16,7 +18,7 @@ use crate::handoff::RoleName;
 use crate::handoff::text::printable;
 use crate::instance;
 use crate::legacy::handoffd;
-use crate::project::{self, Checkout, Project};
+use crate::project::{self, Checkout, Project, Role};
 use crate::queue::audit::{Flaw, audit};
 use crate::queue::unsent::UnsentState;
 use crate::queue::{Mailbox, Swarm, Unsent, recover};
@@ -207,7 +209,13 @@ fn wake_findings(observer: &Observer) -> Vec<Finding> {
             return vec![finding(format!("nobody can be woken: {problem}"), cure)];
         }
         Ok(panes) => {
-            for role in project.roles.iter().filter(|role| !observer.report.wake_troubles.contains_key(&role.name)) {
+            let needs_its_session = |role: &&Role| {
+                let has_other_way = Presence::of(&project.checkout, &role.name).is_some_and(|it| it.tells_a_way());
+                !(has_other_way
+                    || is_served(&project.checkout, &role.name)
+                    || observer.report.wake_troubles.contains_key(&role.name))
+            };
+            for role in project.roles.iter().filter(needs_its_session) {
                 let cure = "start the agent in that session and have it read inbox/next, which resumes any task that it had; \
                             or correct column 4 of .swarmforge/roles.tsv";
                 findings.extend(

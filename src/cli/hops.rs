@@ -68,6 +68,8 @@ pub struct Hop {
     moved_at: Option<Timestamp>,
     pub moved_to: Option<String>,
     moved_from: Option<String>,
+    /// The files with the output of `run`, the first attempt first.
+    pub outputs: Vec<PathBuf>,
     /// The priority that it was sent with, and the one that it has, if it has been reordered.
     #[serde(skip)]
     pub priorities: Option<(String, String)>,
@@ -120,6 +122,7 @@ impl Hop {
             moved_to: text(header::MOVED_TO).filter(|_| state == State::Moved),
             moved_from: text(header::MOVED_FROM),
             priorities: text(header::FIRST_PRIORITY).zip(text(header::PRIORITY)),
+            outputs: Vec::new(),
             lacks_reason: false,
             is_notice: head.is_notice(),
             path_in_store: path.clone(),

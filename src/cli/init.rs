@@ -8,14 +8,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::screen;
+use super::{connect, exclude, screen};
+use crate::agents::Program;
 use crate::handoff::RoleName;
 use crate::handoff::text::printable_path;
 use crate::project::{self, Checkout, Project, ReceiveMode, git};
 use crate::queue::{self, Patience, Swarm};
-use crate::store::{if_present, is_covered};
+use crate::store::{if_present, is_covered, layout};
 use crate::sys::child::output_within;
 
+const SETTINGS: &str = include_str!("init-settings.toml");
 const EXCLUDED: [&str; 2] = [".swarmforge/", ".worktrees/"];
 /// Enough to check out a very large repository.
 const GIT_TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
@@ -35,7 +37,7 @@ impl FromStr for NewRole {
     }
 }
 
-pub fn run(checkout: &Checkout, roles: &[NewRole]) -> Result<()> {
+pub fn run(checkout: &Checkout, roles: &[NewRole], agent: Option<&Program>) -> Result<()> {
     let root = &checkout.root;
     let worktree = |index: usize, role: &NewRole| {
         if index == 0 { root.clone() } else { root.join(".worktrees").join(role.name.as_str()) }
@@ -45,7 +47,7 @@ pub fn run(checkout: &Checkout, roles: &[NewRole]) -> Result<()> {
     let table = roles_table(root, &planned)?;
     check(checkout, &planned, &table)?;
 
-    exclude(&checkout.git_dir.join("info"))?;
+    exclude::add(checkout, &EXCLUDED)?;
     for (role, worktree) in planned.iter().filter(|(_, worktree)| !worktree.exists()) {
         add_worktree(root, &role.name, worktree)?;
     }
@@ -64,7 +66,13 @@ pub fn run(checkout: &Checkout, roles: &[NewRole]) -> Result<()> {
         .iter()
         .map(|(role, worktree)| format!("{:width$}  {}\n", role.name, printable_path(worktree)))
         .collect();
-    screen::print(&format!("{lines}Next: handoff-fs mount\n"))
+    let Some((program, first)) = agent.zip(roles.first()) else {
+        return screen::print(&format!("{lines}Next: handoff-fs mount\n"));
+    };
+    screen::print(&(lines + &screen::paragraph("", &write_settings(checkout, program)?)))?;
+    connect::connect(&Project::load(checkout.clone())?, program, &[])?;
+    let send = format!("handoff-fs --as human send --to {} -m 'what is wanted'", first.name);
+    screen::print(&format!("Next:\n  handoff-fs mount\n  {send}\n  handoff-fs run\n"))
 }
 
 fn roles_table(root: &Path, planned: &[(&NewRole, PathBuf)]) -> Result<String> {
@@ -130,15 +138,25 @@ fn add_worktree(root: &Path, role: &RoleName, worktree: &Path) -> Result<()> {
     run_git(root, arguments).map(drop).with_context(|| format!("cannot make the worktree of {role}"))
 }
 
-fn exclude(info_dir: &Path) -> Result<()> {
-    let file = info_dir.join("exclude");
-    let mut patterns = if_present(fs::read(&file))?.unwrap_or_default();
-    for pattern in EXCLUDED {
-        if !String::from_utf8_lossy(&patterns).lines().any(|line| line == pattern) {
-            let line_break = if patterns.last().is_none_or(|&byte| byte == b'\n') { "" } else { "\n" };
-            patterns.extend(format!("{line_break}{pattern}\n").bytes());
-        }
+/// The settings of a swarm that has no SwarmForge. Settings that are there already are left alone.
+fn write_settings(checkout: &Checkout, program: &Program) -> Result<String> {
+    let file = checkout.settings_file();
+    if file.exists() {
+        return Ok(format!(
+            "{} is there already, and is left as it is; `run` needs a command in it.",
+            printable_path(&file)
+        ));
     }
-    fs::create_dir_all(info_dir)?;
-    fs::write(&file, patterns).with_context(|| format!("cannot write {}", file.display()))
+    let command = toml::Value::from(program.headless_command.to_vec()).to_string();
+    let allows: String = screen::wrapped("# ", &format!("This lets the agents {}.", program.headless_allows), 100)
+        .replace("\n  ", "\n# ");
+    exclude::add(checkout, &["/swarmforge/handoff-fs.toml"])?;
+    fs::create_dir_all(layout::parent(&file))?;
+    let text = SETTINGS.replace("@COMMAND@", &command).replace("# @ALLOWS@\n", &allows);
+    fs::write(&file, text).with_context(|| format!("cannot write {}", file.display()))?;
+    Ok(format!(
+        "`handoff-fs run` will let the agents {}. The command is in {}.",
+        program.headless_allows,
+        printable_path(&file)
+    ))
 }

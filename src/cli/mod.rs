@@ -3,15 +3,21 @@
 mod agent;
 mod arguments;
 mod compose;
+mod connect;
 mod controls;
 mod demo;
 mod doctor;
+mod exclude;
+mod hook;
+mod hook_file;
 mod hops;
 mod init;
 mod install;
 mod man;
 mod mount;
 mod observer;
+mod prompt;
+mod run;
 mod screen;
 mod sent;
 mod status;
@@ -95,7 +101,14 @@ fn dispatch(Arguments { directory, role, command }: Arguments) -> Result<ExitCod
         Command::Retry { subject, only } => controls::retry(project()?, &subject, only),
         Command::Move { id, to, priority, only } => controls::move_mail(project()?, &id, only, to, priority),
         Command::Doctor { repair } => return doctor::run(&checkout()?, repair),
-        Command::Init { roles } => init::run(&Checkout::nearest(&here()?)?, &roles),
+        Command::Hook { program, event } => return Ok(hook::run(program, event)),
+        Command::Run(options) => return run::run(project()?, options),
+        Command::Init { roles, agent } => init::run(&Checkout::nearest(&here()?)?, &roles, agent),
+        Command::Connect { program, roles, remove: false } => connect::connect(&project()?, program, &roles),
+        Command::Connect { program, roles, remove: true } => connect::disconnect(&project()?, program, &roles),
+        Command::Prompt { role: named } => {
+            prompt::run(&project()?, &Caller { role: named.or(role.clone()), ..caller(None)? })
+        }
         Command::Mount(options) => mount::mount(&project()?, &options),
         Command::Unmount { roles } => mount::unmount(&checkout()?, roles),
         Command::Trace(options) => trace::run(project()?, &options),

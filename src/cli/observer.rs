@@ -9,15 +9,16 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::screen;
+use crate::agents::serving::is_served;
 use crate::daemon::control::{self, Report, Request};
 use crate::handoff::RoleName;
 use crate::instance;
 use crate::legacy::handoffd;
-use crate::project::{Deliverer, Project};
+use crate::project::{Deliverer, Project, Role};
 use crate::queue::{Mailbox, Swarm, Unsent, pause, unsent};
 use crate::store::{Directories, is_covered};
 use crate::sys::{files, mounts};
-use crate::wake::tmux::Tmux;
+use crate::wake::Channel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -163,8 +164,9 @@ impl Observer {
 
     /// Why nobody is woken, where that may be meant.
     pub fn wake_notice(&self) -> Option<&'static str> {
-        let Project { checkout, settings, .. } = &self.swarm.project;
-        let has_no_means = self.swarm.policy.wakes && settings.wake.command.is_none() && Tmux::of(checkout).is_none();
+        let Project { checkout, roles, .. } = &self.swarm.project;
+        let is_reached = |role: &Role| Channel::of(&self.swarm, role).is_some() || is_served(checkout, &role.name);
+        let has_no_means = self.swarm.policy.wakes && !roles.iter().any(is_reached);
         match self.daemon {
             DaemonState::Stopped => Some("Nobody is woken until you run `handoff-fs mount`."),
             DaemonState::Running if has_no_means => Some("Wake-ups are off: there is no .swarmforge/tmux-socket."),

@@ -55,7 +55,11 @@ pub fn seconds(seconds: Option<f64>) -> String {
 
 /// `text` after `lead`, wrapped at spaces and indented to line up. Long words, such as paths, stay whole.
 pub fn paragraph(lead: &str, text: &str) -> String {
-    let (indent, width) = (lead.chars().count(), width().unwrap_or(usize::MAX));
+    wrapped(lead, text, width().unwrap_or(usize::MAX))
+}
+
+pub fn wrapped(lead: &str, text: &str, width: usize) -> String {
+    let indent = lead.chars().count();
     let (mut wrapped, mut column) = (lead.to_owned(), indent);
     for word in text.split(' ') {
         let len = word.chars().count();

@@ -11,6 +11,8 @@ use serde::Serialize;
 use super::observer::{DaemonState, Observer, Reach};
 use super::status_table::render;
 use super::{NEEDS_ATTENTION, screen};
+use crate::agents::presence::{Activity, Presence};
+use crate::agents::serving::is_served;
 use crate::attention::{self, Concern, Topic};
 use crate::handoff::text::printable;
 use crate::handoff::{RoleName, WorkerName, header};
@@ -38,6 +40,9 @@ pub struct RoleStatus {
     worktree: PathBuf,
     mounted: bool,
     pub paused: bool,
+    /// What its hooks last told.
+    pub agent: Option<Activity>,
+    pub run: bool,
     pub new: usize,
     in_process: usize,
     pub completed: usize,
@@ -111,7 +116,7 @@ fn gather(observer: &Observer) -> Status {
     for (mailbox, reach) in &observer.mailboxes {
         let read = || -> io::Result<Contents> {
             let (work, unsent) = (mailbox.work_in_process()?, observer.unsent(mailbox)?);
-            let concerns = attention::of_mailbox(mailbox, &work, &unsent)?;
+            let concerns = attention::of_mailbox(&observer.swarm, mailbox, &work, &unsent)?;
             Ok(Contents { tallies: mailbox.tally()?, work, unsent, concerns })
         };
         let (contents, problem) = match (reach.is_readable().then(read), reach) {
@@ -177,6 +182,8 @@ fn role_status(
         mounted: matches!(reach, Reach::Mounted),
         paused: observer.paused_roles().contains(&&role.name),
         has_agents: mailbox.has_agents(),
+        agent: Presence::of(&observer.swarm.project.checkout, &role.name).map(|presence| presence.activity),
+        run: is_served(&observer.swarm.project.checkout, &role.name),
         new: count(Folder::New),
         in_process: count(Folder::InProcess),
         completed: count(Folder::Completed),

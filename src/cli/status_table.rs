@@ -86,6 +86,10 @@ fn summary(status: &Status) -> String {
     }
     let paused: Vec<&RoleName> = agents.iter().filter(|role| role.paused).map(|role| &role.role).collect();
     text.extend((!paused.is_empty()).then(|| format!(" Paused: {}.", RoleName::join(paused, ", "))));
+    let served: Vec<&RoleName> = agents.iter().filter(|role| role.run).map(|role| &role.role).collect();
+    text.extend((!served.is_empty()).then(|| format!(" Under `run`: {}.", RoleName::join(served, ", "))));
+    let heard: Vec<String> = agents.iter().filter_map(|role| Some(format!("{} {}", role.role, role.agent?))).collect();
+    text.extend((!heard.is_empty()).then(|| format!(" Agents: {}.", heard.join(", "))));
     text.extend(status.wake_notice.map(|notice| format!(" {notice}")));
     text
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::hops::{Hop, State};
 use super::screen::{self, BOLD, WARNING, seconds};
-use crate::handoff::text::{printable, shortened, span};
+use crate::handoff::text::{printable, printable_path, shortened, span};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Remarks {
@@ -35,12 +35,22 @@ pub fn remarks(hops: &[Hop], which: Remarks) -> String {
             printable(&format!("{} ({} → {}): {}", shortened(&hop.subject, 40), hop.from, hop.to, said.join("; ")));
         let is_trouble = hop.has_failed() && !hop.is_cancelled;
         (!said.is_empty()).then(|| match is_trouble {
-            true => format!("{WARNING}{}{WARNING:#}", screen::paragraph("! ", &text)),
+            true => {
+                let output = hop.outputs.last().map(|path| format!("  {}\n", printable_path(path)));
+                format!("{WARNING}{}{WARNING:#}{}", screen::paragraph("! ", &text), output.unwrap_or_default())
+            }
             false => screen::paragraph("- ", &text),
         })
     };
     let lines: String = hops.iter().filter_map(line).collect();
     if lines.is_empty() { lines } else { format!("\n{lines}") }
+}
+
+/// Where `run` has kept what each attempt printed.
+pub fn outputs(hops: &[Hop]) -> String {
+    let lines: String =
+        hops.iter().flat_map(|hop| &hop.outputs).map(|path| format!("  {}\n", printable_path(path))).collect();
+    if lines.is_empty() { lines } else { format!("\nOutput:\n{lines}") }
 }
 
 #[derive(Default)]

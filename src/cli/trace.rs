@@ -8,6 +8,7 @@ use super::hops::{self, Hop, State};
 use super::observer::Observer;
 use super::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
 use super::summary::{self, Remarks};
+use crate::agents::output;
 use crate::handoff::RoleName;
 use crate::handoff::text::{printable, span};
 use crate::project::Project;
@@ -27,6 +28,10 @@ pub fn run(project: Project, TraceOptions { subject, since, failed, json }: &Tra
     };
     let start = since.map(|span| hops::start_of(&observer, span));
     hops.retain(|hop| hop.last_change() >= start && (hop.has_failed() || !failed));
+    for hop in &mut hops {
+        let files = output::files_of(&observer.swarm.project.checkout, &hop.id).into_iter();
+        hop.outputs = files.filter(|(role, _)| *role == hop.to).map(|(_, path)| path).collect();
+    }
     if *json {
         return screen::print(&(serde_json::json!({ "hops": hops }).to_string() + "\n"));
     }
@@ -36,7 +41,7 @@ pub fn run(project: Project, TraceOptions { subject, since, failed, json }: &Tra
     let mut text = match subject {
         _ if hops.is_empty() && *failed => format!("Nothing has failed{}.\n", within.unwrap_or_default()),
         _ if hops.is_empty() => format!("No handoffs{}.\n", within.as_deref().unwrap_or(" yet")),
-        Some(subject) => timeline(subject, &hops) + &summary::remarks(&hops, Remarks::All),
+        Some(subject) => timeline(subject, &hops) + &summary::remarks(&hops, Remarks::All) + &summary::outputs(&hops),
         None if *failed => table(&hops, observer.swarm.clock.now()) + &summary::remarks(&hops, Remarks::Failures),
         None => match since {
             Some(since) => table(&hops, observer.swarm.clock.now()) + &summary::of_period(&hops, *since),

@@ -177,7 +177,7 @@ impl Survey {
         drop(mailbox.inspect()?);
         let work = mailbox.work_in_process()?;
         self.has_work |= mailbox.has_agents() && !work.is_empty() || !mailbox.handoffs_in(Folder::Outbox)?.is_empty();
-        self.concerns.extend(attention::of_mailbox(mailbox, &work, &unsent::list(swarm, mailbox)?)?);
+        self.concerns.extend(attention::of_mailbox(swarm, mailbox, &work, &unsent::list(swarm, mailbox)?)?);
         if !mailbox.has_agents() {
             // A reader that is blocked for the person's mail claims it at once.
             self.concerns.extend(attention::mail_for_human(mailbox, Folder::InProcess)?);

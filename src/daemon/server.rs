@@ -228,6 +228,8 @@ impl Daemon {
                 Err(error) => (Vec::new(), vec![error]),
             };
         self.set_warnings(problems, reloaded.err().into_iter().chain(errors));
+        // The tmux socket may have changed, or a hook may have called to say that its agent has.
+        self.queue.swarm().mailboxes().for_each(|mailbox| mailbox.announce_change());
     }
 
     fn take_on_stores(&mut self, create: Create) -> Result<Vec<String>> {

@@ -8,8 +8,6 @@ use super::name::Ticket;
 use super::text::{printable, quoted};
 use super::{Handoff, Hop, Kind, Notify, Priority, RoleName, Rules, Sealed, header};
 
-const PREAMBLE: &str = "Re-read your role and constitution.\n\n";
-
 /// A valid draft, which lacks only an id.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Draft {
@@ -19,7 +17,8 @@ pub struct Draft {
     priority: Priority,
     /// Those of its type, and then the optional ones.
     own_headers: Vec<(String, String)>,
-    is_for_human: bool,
+    /// With the blank line after it, unless it is empty.
+    preamble: String,
     body: String,
 }
 
@@ -55,8 +54,7 @@ impl Draft {
         headers.extend(self.own_headers);
         headers.push((header::CREATED_AT.to_owned(), stamp(now)));
 
-        let preamble = if self.is_for_human { "" } else { PREAMBLE };
-        let mut body = format!("{preamble}{}\n", self.kind.fill(&headers));
+        let mut body = format!("{}{}\n", self.preamble, self.kind.fill(&headers));
         if !self.body.trim_ascii().is_empty() {
             body.extend(["\n", &self.body, if self.body.ends_with('\n') { "" } else { "\n" }]);
         }
@@ -188,6 +186,7 @@ impl Checked {
         let mut own_headers: Vec<(String, String)> =
             kind.headers.iter().map(|name| own(name)).collect::<Option<_>>()?;
         own_headers.extend(header::OPTIONAL.into_iter().filter(|name| !kind.has_header(name)).filter_map(own));
+        let is_for_human = self.to.iter().flatten().all(|role| Some(role) == rules.human);
         let chain_length = self.chain_length.filter(|&length| length != 1);
         own_headers.extend(chain_length.map(|length| (header::CHAIN_LENGTH.to_owned(), length.to_string())));
         Some(Draft {
@@ -196,7 +195,11 @@ impl Checked {
             to: self.to.clone()?,
             priority: self.priority?,
             own_headers,
-            is_for_human: self.to.iter().flatten().all(|role| Some(role) == rules.human),
+            preamble: if is_for_human || rules.preamble.is_empty() {
+                String::new()
+            } else {
+                format!("{}\n\n", rules.preamble)
+            },
             body: String::from_utf8(body.to_vec()).ok()?,
         })
     }

@@ -173,6 +173,12 @@ impl Kinds {
         asked.and_then(|value| value.parse().ok()).unwrap_or_default()
     }
 
+    /// Whether a `git_handoff` tells its reader to run SwarmForge's script.
+    pub fn name_the_merge_script(&self) -> bool {
+        let names_it = |piece: &Piece| matches!(piece, Piece::Text(text) if text.contains("merge_and_process.sh"));
+        self.find(GIT_HANDOFF).is_some_and(|kind| kind.body.iter().any(names_it))
+    }
+
     /// Adds a type, or replaces the one of that name.
     pub fn insert(&mut self, kind: Kind) {
         match self.0.iter_mut().find(|known| known.name == kind.name) {

@@ -39,6 +39,8 @@ pub struct Rules<'a> {
     /// The person's address, which is no role.
     pub human: Option<&'a RoleName>,
     pub default_priority: Option<Priority>,
+    /// The paragraph that an agent's mail starts with.
+    pub preamble: &'a str,
     /// The roles of the sender's worktree.
     pub local_roles: &'a [RoleName],
     /// The role that is known to be sending, if any.

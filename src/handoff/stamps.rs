@@ -110,7 +110,7 @@ impl Handoff {
         }
     }
 
-    fn clear_claim(&mut self) {
+    pub fn clear_claim(&mut self) {
         for name in [header::DEQUEUED_AT, header::WORKER, header::COMPLETED_AT, header::RESULT, header::ANSWERED_AT] {
             self.remove(name);
         }

@@ -43,6 +43,20 @@ impl Checkout {
         (home.is_dir() || make_dir(&self.git_dir.join(DIR)).and_then(|()| make_dir(&home)).is_ok()).then_some(home)
     }
 
+    /// Where what is known of each role's agent is kept.
+    pub fn agents_dir(&self) -> PathBuf {
+        self.saved("agents")
+    }
+
+    pub fn make_agents_dir(&self) -> io::Result<PathBuf> {
+        make_dir(&self.git_dir.join(DIR)).and_then(|()| make_dir(&self.agents_dir())).map(|()| self.agents_dir())
+    }
+
+    /// Where `run` keeps what its commands print.
+    pub fn output_dir(&self) -> PathBuf {
+        self.saved("output")
+    }
+
     /// What `alert.command` has been run for.
     pub fn alerts_given(&self) -> Vec<String> {
         fs::read(self.saved(ALERTS)).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
@@ -96,6 +110,7 @@ impl Checkout {
     /// Drops all that was saved, which in a moved or copied project is about the old place.
     pub(super) fn forget_saved(&self) -> Result<(), Error> {
         let dir = self.git_dir.join(DIR);
+        let _there_may_be_none = fs::remove_dir_all(self.agents_dir());
         let files = [self.roles_file(), self.settings_file(), self.tmux_socket_file(), self.board_dir()];
         let copies = files.iter().map(|file| self.copy_of(file));
         copies

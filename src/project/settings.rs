@@ -19,10 +19,13 @@ pub enum Deliverer {
     Handoffd,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct WakeSettings {
     pub message: Option<String>,
-    pub keys: Vec<String>,
+    /// The tmux keys that submit it, if not Enter.
+    pub keys: Option<Vec<String>>,
+    /// More phrases that mark a dialog.
+    pub hold_if: Vec<String>,
     /// A program and its arguments, to run instead of tmux.
     pub command: Option<Vec<String>>,
 }
@@ -35,8 +38,18 @@ pub struct TaskSettings {
     pub max_hops: Option<u32>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RunSettings {
+    pub command: Option<Vec<String>>,
+    pub must_finish: bool,
+    pub timeout: Option<Duration>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
+    /// The paragraph that each task's text starts with. It may be empty.
+    pub preamble: String,
+    pub run: RunSettings,
     pub protect_mail: bool,
     pub batch_limit: usize,
     pub delivery: Deliverer,
@@ -51,13 +64,15 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            preamble: "Re-read your role and constitution.".to_owned(),
+            run: RunSettings::default(),
             protect_mail: true,
             batch_limit: 100,
             delivery: Deliverer::Own,
             default_priority: None,
             tasks: TaskSettings::default(),
             alert_command: None,
-            wake: WakeSettings { message: None, keys: vec!["C-m".to_owned(), "C-j".to_owned()], command: None },
+            wake: WakeSettings::default(),
             kinds: Kinds::default(),
         }
     }
@@ -70,6 +85,9 @@ struct File {
     batch_limit: Option<Spanned<i64>>,
     delivery: Option<Deliverer>,
     default_priority: Option<Priority>,
+    preamble: Option<Spanned<String>>,
+    #[serde(default)]
+    run: RunTable,
     #[serde(default)]
     tasks: TasksTable,
     #[serde(default)]
@@ -92,6 +110,15 @@ struct TasksTable {
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
+struct RunTable {
+    command: Option<Spanned<Vec<String>>>,
+    #[serde(default)]
+    must_finish: bool,
+    timeout: Option<Spanned<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
 struct AlertTable {
     command: Option<Spanned<Vec<String>>>,
 }
@@ -101,6 +128,8 @@ struct AlertTable {
 struct WakeTable {
     message: Option<Spanned<String>>,
     keys: Option<Vec<Spanned<String>>>,
+    #[serde(default)]
+    hold_if: Vec<Spanned<String>>,
     command: Option<Spanned<Vec<String>>>,
 }
 
@@ -150,6 +179,13 @@ impl Parser<'_> {
             max_attempts: self.count("max_attempts", &file.tasks.max_attempts)?,
             max_hops: self.count("max_hops", &file.tasks.max_hops)?,
         };
+        if let Some(preamble) = &file.preamble {
+            const MOST_BYTES: usize = 2000;
+            let problem = format!("the preamble is over {MOST_BYTES} bytes; shorten it");
+            settings.preamble = self.require(preamble, |text| text.len() <= MOST_BYTES, &problem)?.trim().to_owned();
+        }
+        let (command, timeout) = (self.command(&file.run.command)?, self.span(&file.run.timeout)?);
+        settings.run = RunSettings { command, must_finish: file.run.must_finish, timeout };
         settings.alert_command = self.command(&file.alert.command)?;
         self.read_wake(&file.wake, &mut settings.wake)?;
         for (name, table) in &file.types {
@@ -166,8 +202,11 @@ impl Parser<'_> {
         if let Some(keys) = &table.keys {
             let is_key = |key: &String| !key.is_empty() && !key.contains(|c: char| c.is_whitespace() || c.is_control());
             let problem = "each of keys must be one tmux key name, such as \"C-m\" or \"Enter\"";
-            wake.keys = keys.iter().map(|key| self.require(key, is_key, problem)).collect::<Result<_, _>>()?;
+            wake.keys = Some(keys.iter().map(|key| self.require(key, is_key, problem)).collect::<Result<_, _>>()?);
         }
+        let phrase =
+            |phrase| self.require(phrase, |text: &String| !text.trim().is_empty(), "a phrase of hold_if is empty");
+        wake.hold_if = table.hold_if.iter().map(phrase).collect::<Result<_, _>>()?;
         wake.command = self.command(&table.command)?;
         Ok(())
     }
@@ -251,7 +290,8 @@ mod tests {
         assert_eq!((settings.protect_mail, settings.batch_limit, settings.delivery), (false, 7, Deliverer::Handoffd));
         let wake = WakeSettings {
             message: Some("mail".into()),
-            keys: vec!["Enter".into()],
+            keys: Some(vec!["Enter".into()]),
+            hold_if: Vec::new(),
             command: Some(vec!["true".into()]),
         };
         assert_eq!(settings.wake, wake);

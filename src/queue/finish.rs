@@ -1,4 +1,4 @@
-//! A reader ending its current work, as done or as failed.
+//! A reader ending its current work, as done or as failed, or giving it back.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -9,6 +9,7 @@ use super::error::{Error, NoMatch, Result};
 use super::local_roles::Reader;
 use super::mailbox::{Locked, Mailbox, Patience};
 use super::mend::tidy_in_process;
+use super::put_back::{Attempt, put_back, release};
 use super::transition::{Cause, Mail, transition};
 use super::work::{Assignment, Work};
 use super::{failed, lookup};
@@ -17,8 +18,14 @@ use crate::store::{Folder, layout};
 
 #[derive(Clone, Copy)]
 pub enum Ending<'a> {
-    Done { result: Option<&'a Remark> },
-    Failed { reason: &'a Remark },
+    Done {
+        result: Option<&'a Remark>,
+    },
+    Failed {
+        reason: &'a Remark,
+    },
+    /// It goes back to the queue, unless that was its last attempt. With none, no attempt is counted.
+    PutBack(Option<&'a Attempt>),
 }
 
 pub enum Completion {
@@ -29,7 +36,7 @@ pub enum Completion {
     NothingInProcess,
 }
 
-/// Paths in `completed/` or `failed/`.
+/// Paths in `completed/` or `failed/`. What has gone back to the queue is not among them.
 pub struct Finished {
     pub files: Vec<PathBuf>,
     pub batch: Option<PathBuf>,
@@ -54,11 +61,18 @@ pub fn finish(
     {
         return Ok(Completion::Other(current));
     }
+    let mail = if current.is_batch() { Mail::Batch(&current.path) } else { Mail::File(&current.path) };
     let (folder, cause) = match ending {
+        Ending::PutBack(attempt) => {
+            let files = match attempt {
+                Some(attempt) => put_back(locked, mail, attempt)?,
+                None => release(locked, mail).map(|()| Vec::new())?,
+            };
+            return Ok(Completion::Done(Finished { files, batch: None }));
+        }
         Ending::Done { result } => (Folder::Completed, Cause::Completed { at, result: result.cloned() }),
         Ending::Failed { reason } => (Folder::Failed, Cause::Failed(given_up(reason))),
     };
-    let mail = if current.is_batch() { Mail::Batch(&current.path) } else { Mail::File(&current.path) };
     let target = transition(locked, mail, folder.path(), &cause)?;
     Ok(Completion::Done(match mail {
         Mail::Batch(_) => {
@@ -112,6 +126,7 @@ fn was_ended(locked: &Locked, path: &Path, ending: Ending, at: Timestamp) -> std
     /// The kernel takes the time of a file from a coarser clock than ours.
     const TICK: Duration = Duration::from_millis(10);
     Ok(match ending {
+        Ending::PutBack(_) => false,
         Ending::Done { .. } => locked.store.head(path)?.is_some_and(|head| head.has_stamp(header::COMPLETED_AT, at)),
         Ending::Failed { reason } => failed::work_at(locked.store, path)?.is_some_and(|work| {
             Timestamp::try_from(work.since + TICK).is_ok_and(|since| since >= at)

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 use super::error::Result;
 use super::local_roles::Reader;
 use super::mailbox::{Mailbox, Patience};
-use super::put_back::put_back;
+use super::put_back::{Attempt, put_back};
 use super::swarm::Swarm;
 use super::transition::Mail;
 use super::work::InProcess;
@@ -155,7 +155,7 @@ pub(super) fn take_away(
     }
     let why = format!("its reader gave no sign of life for {}", span(limit));
     let mail = if matches!(Entry::of(path), Entry::Batch(_)) { Mail::Batch(path) } else { Mail::File(path) };
-    let failed = put_back(&mut locked, mail, Some(&why))?;
+    let failed = put_back(&mut locked, mail, &Attempt { why: Some(why.clone()), default_limit: None })?;
     drop(locked);
     log::warn!("{} was taken away: {why}", printable_path(mailbox.path().join(path)));
     notices::try_to_send(swarm, mailbox, &failed, false);

@@ -181,7 +181,7 @@ impl Mailbox {
         self.version.load(Relaxed)
     }
 
-    pub(super) fn announce_change(&self) {
+    pub fn announce_change(&self) {
         self.version.fetch_add(1, Relaxed);
         self.shared.changes.raise();
     }

@@ -8,7 +8,7 @@ use super::error::{Forbidden, Result};
 use super::mailbox::{Locked, Mailbox, Patience};
 use super::mend::mend_inbox;
 use super::pause;
-use super::put_back::put_back;
+use super::put_back::{Attempt, put_back};
 use super::transition::{Cause, Mail, rename_durably, transition};
 use crate::handoff::{Report, is_finished};
 use crate::store::{Entry, FileKind, Folder, Overwrite, layout};
@@ -46,7 +46,7 @@ pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, p
             return Err(Forbidden::NameTaken(to.to_owned()).into());
         }
         return match cause {
-            Cause::PutBack => put_back(locked, mail, None).map(drop),
+            Cause::PutBack => put_back(locked, mail, &Attempt::default()).map(drop),
             Cause::Claimed { .. } => {
                 check_not_paused(locked, from)?;
                 transition(locked, mail, layout::parent(to), &cause).map(drop)

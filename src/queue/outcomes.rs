@@ -262,6 +262,23 @@ impl Senders<'_> {
     }
 }
 
+/// How the copies stand that `role` has of `ids`, each with the reason for a failure.
+pub fn of_received(mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Result<Vec<(State, Option<String>)>> {
+    let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: role.clone() }).collect();
+    let held = mailbox.inspect()?.copies(&copies)?;
+    let state = |held: &HeldCopy| {
+        Ok(match held.folder {
+            Folder::Failed => {
+                (State::Failed, failed::work_at(&mailbox.store, &held.path)?.map(|work| work.report.summary()))
+            }
+            Folder::Completed => (State::Done, None),
+            Folder::InProcess => (State::Working, None),
+            _ => (State::Waiting, None),
+        })
+    };
+    copies.iter().filter_map(|copy| held.get(copy)).map(state).collect()
+}
+
 impl Sent {
     /// Within one second, only the ids are sure to be in order.
     fn order(&self) -> (Option<Timestamp>, &str) {

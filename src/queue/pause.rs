@@ -11,12 +11,18 @@ pub fn is_paused(mailbox: &Mailbox, role: &RoleName) -> io::Result<bool> {
     mailbox.store.exists(&layout::paused_path(role))
 }
 
-/// Taking the lock means that no claim is under way when this returns.
-pub fn set(mailbox: &Mailbox, role: &RoleName, is_paused: bool, patience: Patience) -> Result<()> {
+/// Why the role was paused, if a program did it rather than a person.
+pub fn alarm(mailbox: &Mailbox, role: &RoleName) -> io::Result<Option<String>> {
+    let text = mailbox.store.read(&layout::paused_path(role))?.filter(|text| !text.is_empty());
+    Ok(text.map(|text| String::from_utf8_lossy(&text).into_owned()))
+}
+
+/// `None` ends the pause. Taking the lock means that no claim is under way when this returns.
+pub fn set(mailbox: &Mailbox, role: &RoleName, alarm: Option<&str>, patience: Patience) -> Result<()> {
     let (locked, path) = (mailbox.lock(patience)?, layout::paused_path(role));
-    match is_paused {
-        true => locked.store.write(&path, b"")?,
-        false => locked.store.remove_file(&path)?,
+    match alarm {
+        Some(alarm) => locked.store.write(&path, alarm.as_bytes())?,
+        None => locked.store.remove_file(&path)?,
     }
     Ok(locked.store.sync(layout::parent(&path))?)
 }

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 use super::error::Result;
 use super::mailbox::Locked;
 use super::stamping::restamp;
@@ -9,10 +11,21 @@ use super::transition::{Cause, Mail, remove_batch_if_empty, transition};
 use crate::handoff::{Failure, Handoff, Report};
 use crate::store::Folder;
 
-/// `why` ends a sentence about the attempt. Returns the paths in `failed/` of what has had its last attempt.
-pub(super) fn put_back(locked: &mut Locked, mail: Mail, why: Option<&str>) -> Result<Vec<PathBuf>> {
-    let (mut failed, files) = (Vec::new(), mail.files(locked.store)?);
-    if let Some(most) = locked.roles.settings.tasks.max_attempts.filter(|_| locked.roles.policy.supervises) {
+/// An attempt that has not ended its task.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Attempt {
+    /// How it ended, if that is known.
+    pub why: Option<String>,
+    /// The limit to use if the settings have none.
+    pub default_limit: Option<u32>,
+}
+
+/// Returns the paths in `failed/` of what has had its last attempt.
+pub(super) fn put_back(locked: &mut Locked, mail: Mail, attempt: &Attempt) -> Result<Vec<PathBuf>> {
+    let (mut failed, files, why) = (Vec::new(), mail.files(locked.store)?, attempt.why.as_deref());
+    let limit = locked.roles.settings.tasks.max_attempts.or(attempt.default_limit);
+    if let Some(most) = limit.filter(|_| locked.roles.policy.supervises) {
         for file in &files {
             let Some(attempts) = locked.store.head(file)?.map(|head| head.attempts().saturating_add(1)) else {
                 continue;
@@ -29,6 +42,15 @@ pub(super) fn put_back(locked: &mut Locked, mail: Mail, why: Option<&str>) -> Re
         _ => drop(transition(locked, mail, Folder::New.path(), &Cause::PutBack)?),
     }
     Ok(failed)
+}
+
+/// Puts work back that was interrupted through no fault of its own, so no attempt is counted.
+pub(super) fn release(locked: &mut Locked, mail: Mail) -> Result<()> {
+    for file in mail.files(locked.store)? {
+        transition(locked, Mail::File(&file), Folder::New.path(), &Cause::Released)?;
+        remove_batch_if_empty(locked, &file)?;
+    }
+    Ok(())
 }
 
 fn reason(attempts: u32, why: Option<&str>) -> String {

@@ -144,6 +144,7 @@ impl Swarm {
         check(&Rules {
             roles: &self.role_names,
             human: self.project.human.as_ref().map(|human| &human.name).filter(|_| self.policy.delivers),
+            preamble: &self.project.settings.preamble,
             default_priority: self.project.settings.default_priority,
             find_question: &|role, wanted| answers::find_question(home, role, author.worker, wanted),
             check_hop: &|hop| hops::check(self, home, author.worker, hop),

@@ -42,6 +42,8 @@ pub(super) enum Cause {
     /// A waiting note that is an answer, and that the sender who asked has been shown.
     Shown,
     PutBack,
+    /// Put back without counting an attempt.
+    Released,
     TakenBack,
     Retried {
         at: Timestamp,
@@ -65,7 +67,7 @@ impl Cause {
             Self::Answered | Self::Shown => (&[New], Completed),
             Self::Retried { .. } => (&[InProcess, Completed, Failed], New),
             Self::Moved { .. } => (&[New], Moved),
-            Self::PutBack => (&[InProcess], New),
+            Self::PutBack | Self::Released => (&[InProcess], New),
             Self::TakenBack => (&[Failed], New),
             Self::Failed(report) => match report.failure {
                 Failure::GivenUp => (&[New, InProcess], Failed),
@@ -136,6 +138,7 @@ pub(super) fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cau
         }
         (Cause::PutBack, Mail::Batch(_)) => put_back_batch(locked, &from, &target)?,
         (Cause::PutBack, _) => move_then_stamp(locked, &from, &target, Handoff::mark_put_back)?,
+        (Cause::Released, _) => move_then_stamp(locked, &from, &target, Handoff::clear_claim)?,
         (Cause::TakenBack, _) => take_back(locked, mail, &from, &target)?,
         (Cause::Failed(report), _) => return Ok(explain_then_move(locked, &from, report)?),
     }

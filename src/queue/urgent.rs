@@ -47,6 +47,7 @@ pub enum Which {
     All,
     /// Only what no wait has shown yet.
     Unshown,
+    Cancellations,
     UnshownCancellations,
 }
 
@@ -59,7 +60,8 @@ struct Pointer {
 
 pub fn list(mailbox: &Mailbox, reader: &Reader, which: Which) -> io::Result<Urgent> {
     let (mut index, roles, mut urgent) = (mailbox.inspect()?, mailbox.roles(), Urgent::default());
-    let pressing = if which == Which::UnshownCancellations { Vec::new() } else { index.pressing(&reader.role)? };
+    let pressing =
+        if matches!(which, Which::All | Which::Unshown) { index.pressing(&reader.role)? } else { Vec::new() };
     for path in pressing {
         if urgent.mail.len() < MOST_SHOWN
             && let Some(Ok(handoff)) = mailbox.store.load(&path)?
@@ -75,7 +77,7 @@ pub fn list(mailbox: &Mailbox, reader: &Reader, which: Which) -> io::Result<Urge
         if (told == *reader || may_be_theirs)
             && let Some(work) = failed::work_at(&mailbox.store, &path)?
             && let Some(head) = work.head.filter(|_| work.report.failure == Failure::Cancelled)
-            && (which == Which::All || head.get(header::SHOWN_AT).is_none())
+            && (matches!(which, Which::All | Which::Cancellations) || head.get(header::SHOWN_AT).is_none())
         {
             let (subject, reason) = (head.subject().to_owned(), work.report.summary());
             urgent.cancelled.push(Cancelled { path, subject, reason, worker: told.worker });

@@ -13,10 +13,11 @@ use super::format1;
 use super::link::{DAEMON_PATIENCE, Link, Route, Trouble};
 use super::mailbox_service::Service;
 use super::request::{Answer, Call, Caller, Control, Request, Selection};
-use super::values::{Completed, Next, Outcomes, Sent, Urgent};
+use super::values::{Completed, Glance, Next, Outcomes, Sent, Urgent};
 use super::waiting::Vigil;
+use crate::handoff::outcome::State;
 use crate::handoff::{Remark, RoleName, WorkerName};
-use crate::project::{Checkout, Project, Settings};
+use crate::project::{Checkout, Project, Role, Settings};
 use crate::queue::LOCK_PATIENCE;
 use crate::store::layout;
 use crate::sys::Clock;
@@ -136,6 +137,23 @@ impl Agent {
         })
     }
 
+    /// The role of a project that has just been read.
+    pub(crate) fn of_role(project: &Project, role: &Role) -> Self {
+        Self {
+            checkout: project.checkout.clone(),
+            worktree: role.worktree.clone(),
+            caller: Caller { role: Some(role.name.clone()), worker: None, dir: None },
+            clock: Clock::system(),
+            fresh: Mutex::new(Some(Setup { project: project.clone(), bad_settings: None })),
+            warnings: Mutex::default(),
+        }
+    }
+
+    /// The role that was named, if one was.
+    pub(crate) fn role(&self) -> Option<&RoleName> {
+        self.caller.role.as_ref()
+    }
+
     pub(crate) fn worktree(&self) -> &Path {
         &self.worktree
     }
@@ -178,6 +196,30 @@ impl Agent {
     pub(crate) fn urgent(&self) -> Result<Urgent, Error> {
         let Answer::Urgent(urgent) = self.ask(Call::Urgent)? else { return Err(self.answer_lost()) };
         Ok(urgent)
+    }
+
+    pub(crate) fn glance(&self) -> Result<Glance, Error> {
+        let Answer::Glance(glance) = self.ask(Call::Glance)? else { return Err(self.answer_lost()) };
+        Ok(glance)
+    }
+
+    pub(crate) fn states_of(&self, ids: Vec<String>) -> Result<Vec<(State, Option<String>)>, Error> {
+        let Answer::States(states) = self.ask(Call::States(ids))? else { return Err(self.answer_lost()) };
+        Ok(states)
+    }
+
+    /// Blocks until there may be work, and claims nothing.
+    pub(crate) fn await_mail(&self, vigil: &mut Vigil) -> Result<(), Error> {
+        /// A mount that has just ended, or turns waiters away, must not be asked without a pause.
+        const PAUSE: Duration = Duration::from_millis(200);
+        let link = self.link()?;
+        if link.route != Route::Mount {
+            return vigil.await_work(&link, &self.caller);
+        }
+        if self.open_wait_file()?.is_none() {
+            self.clock.sleep(PAUSE);
+        }
+        Ok(())
     }
 
     pub(crate) fn outcomes_by(&self, call: Call) -> Result<Outcomes, Error> {

@@ -16,9 +16,10 @@ pub(super) fn obey(
     let copy = |id: &String| CopyId { id: id.clone(), role: role.clone() };
     let copies = |ids: &[String]| ids.iter().map(copy).collect::<Vec<_>>();
     match control {
-        Control::Resume => pause::set(mailbox, role, false, patience).map(|()| Vec::new()),
+        Control::Resume => pause::set(mailbox, role, None, patience).map(|()| Vec::new()),
         _ if !swarm.policy.supervises => Err(Forbidden::NotOurs.into()),
-        Control::Pause => pause::set(mailbox, role, true, patience).map(|()| Vec::new()),
+        Control::Pause => pause::set(mailbox, role, Some(""), patience).map(|()| Vec::new()),
+        Control::PauseBecause(alarm) => pause::set(mailbox, role, Some(alarm.as_str()), patience).map(|()| Vec::new()),
         Control::Cancel { ids, reason } => {
             let (ids, paths): (_, Vec<_>) =
                 controls::cancel(mailbox, &copies(ids), reason.as_ref(), patience)?.into_iter().unzip();

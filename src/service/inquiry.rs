@@ -6,6 +6,7 @@ use super::error::Error;
 use super::mailbox_service::Service;
 use super::request::{Caller, Selection};
 use super::values::{Outcomes, Urgent};
+use crate::agents::output;
 use crate::handoff::name::Ticket;
 use crate::handoff::{RoleName, WorkerName};
 use crate::queue::life::{self, Sign};
@@ -134,7 +135,10 @@ impl<'a> Inquiry<'a> {
             |item: &Item| self.service.message(Item { path: answers::path_once_shown(item), ..item.clone() });
         // A draft that was refused has no id, but its writer may take it for the last send.
         let unsent = self.service.unsent_drafts()?;
+        let checkout = &self.service.swarm.project.checkout;
+        let outputs =
+            self.ids.iter().flatten().flat_map(|id| output::files_of(checkout, id)).map(|(_, path)| path).collect();
         let replies_shown = replies.iter().map(as_shown).collect();
-        Ok((Outcomes { outcomes, replies: replies_shown, urgent: Urgent::default(), unsent }, replies))
+        Ok((Outcomes { outcomes, replies: replies_shown, urgent: Urgent::default(), outputs, unsent }, replies))
     }
 }

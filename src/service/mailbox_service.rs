@@ -8,17 +8,18 @@ use super::controls;
 use super::error::Error;
 use super::inquiry::Inquiry;
 use super::request::{Answer, Call, Caller, Request, Selection};
-use super::values::{Cancellation, Completed, Idle, Message, Next, Sent, UnsentDraft, Urgent, Work};
+use super::values::{Cancellation, Completed, Glance, Idle, Message, Next, Sent, UnsentDraft, Urgent, Work};
 use crate::handoff::name::Standard;
 use crate::handoff::{Verdict, header};
 use crate::project::ReceiveMode;
+use crate::queue::duties::Duties;
 use crate::queue::finish::{self, Completion, Ending, Finished};
 use crate::queue::life::{self, Sign};
 use crate::queue::unsent::UnsentState;
 use crate::queue::urgent::{self, Which};
 use crate::queue::{
-    self, Author, Item, Mailbox, Origin, Patience, Reader, Receipt, Submission, Swarm, Unsent, claim, notices, pause,
-    receipts, send, unsent,
+    self, Author, Item, Mailbox, Origin, Patience, Reader, Receipt, Submission, Swarm, Unsent, claim, notices,
+    outcomes, pause, receipts, send, unsent,
 };
 use crate::store::{Entry, if_present, layout};
 
@@ -55,6 +56,20 @@ impl<'a> Service<'a> {
     pub fn urgent(self, reader: &Reader) -> io::Result<Urgent> {
         let found = if_present(urgent::list(self.mailbox, reader, Which::All))?;
         Ok(self.describe_urgent(found.unwrap_or_default()))
+    }
+
+    fn glance(self, reader: &Reader) -> io::Result<Glance> {
+        life::give(self.mailbox, Sign::Reader(reader));
+        let duties = if_present(Duties::of(self.swarm, self.mailbox, reader))?.unwrap_or_default();
+        let work = match (!duties.work.is_empty()).then(|| self.peek(reader)).transpose()? {
+            Some(Next::Work(work)) => Some(work),
+            _ => None,
+        };
+        let list = |which: Which| {
+            Ok::<_, io::Error>(if_present(urgent::list(self.mailbox, reader, which))?.unwrap_or_default())
+        };
+        let cancelled = list(Which::Cancellations)?.cancelled.into_iter().map(|work| work.path).collect();
+        Ok(Glance { duties, work, urgent: self.describe_urgent(list(Which::Unshown)?), cancelled })
     }
 
     /// What `next` would give. This changes nothing.
@@ -114,6 +129,14 @@ impl<'a> Service<'a> {
             Call::Done { only } => self.finish(request, only, Ending::Done { result: None }),
             Call::DoneWith { only, result } => self.finish(request, only, Ending::Done { result: Some(result) }),
             Call::Fail { only, reason } => self.finish(request, only, Ending::Failed { reason }),
+            Call::PutBack { only, attempt } => {
+                self.finish(request, &Some(only.clone()), Ending::PutBack(attempt.as_ref()))
+            }
+            Call::States(ids) => {
+                let states = outcomes::of_received(self.mailbox, &self.reader(&request.caller)?.role, ids);
+                states.map(Answer::States).map_err(self.failed())
+            }
+            Call::Glance => self.glance(&self.reader(&request.caller)?).map(Answer::Glance).map_err(self.failed()),
             Call::Urgent => self.urgent(&self.reader(&request.caller)?).map(Answer::Urgent).map_err(self.failed()),
             Call::PeekOutcomes(selection) => self
                 .inquire(&request.caller, selection, false)?

@@ -7,10 +7,12 @@ use std::ffi::OsString;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::values::{Completed, Next, Outcomes, Sent, Urgent};
+use super::values::{Completed, Glance, Next, Outcomes, Sent, Urgent};
+use crate::handoff::outcome::State;
 use crate::handoff::{Priority, Remark, RoleName, WorkerName};
 use crate::project::Settings;
 use crate::queue::Patience;
+use crate::queue::put_back::Attempt;
 
 /// Where commands reach the daemon, even from a sandbox that allows only the worktree's files.
 pub const CONTROL_FILE: &str = ".control";
@@ -70,7 +72,16 @@ pub enum Call {
         only: Option<String>,
         reason: Remark,
     },
+    /// Give the current work back. With no attempt, none is counted.
+    PutBack {
+        only: String,
+        attempt: Option<Attempt>,
+    },
     Urgent,
+    /// How the copies of these ids stand that the caller has received.
+    States(Vec<String>),
+    /// What the caller has to attend to. It is a sign of life, and changes nothing else.
+    Glance,
     /// How the caller's mail stands. This changes nothing.
     PeekOutcomes(Selection),
     /// The same, but the answers count as shown.
@@ -108,11 +119,25 @@ impl Selection {
 #[serde(deny_unknown_fields)]
 pub enum Control {
     Pause,
+    /// A pause that needs attention.
+    PauseBecause(Remark),
     Resume,
-    Cancel { ids: Vec<String>, reason: Option<Remark> },
-    Retry { ids: Vec<String> },
-    Reorder { id: String, priority: Priority },
-    Redirect { id: String, to: RoleName, priority: Option<Priority> },
+    Cancel {
+        ids: Vec<String>,
+        reason: Option<Remark>,
+    },
+    Retry {
+        ids: Vec<String>,
+    },
+    Reorder {
+        id: String,
+        priority: Priority,
+    },
+    Redirect {
+        id: String,
+        to: RoleName,
+        priority: Option<Priority>,
+    },
 }
 
 impl Call {
@@ -128,8 +153,11 @@ impl Call {
 
     /// Whether it does no harm to tell the caller that it failed, though it may have taken effect.
     pub(super) fn is_harmless(&self) -> bool {
-        use Call::{AwaitOutcomes, Next, Outcomes, PeekOutcomes, Urgent, Wait};
-        matches!(self, Next | Wait { .. } | Urgent | PeekOutcomes(_) | Outcomes(_) | AwaitOutcomes { .. })
+        use Call::{AwaitOutcomes, Glance, Next, Outcomes, PeekOutcomes, States, Urgent, Wait};
+        matches!(
+            self,
+            Next | Wait { .. } | Urgent | Glance | States(_) | PeekOutcomes(_) | Outcomes(_) | AwaitOutcomes { .. }
+        )
     }
 }
 
@@ -139,6 +167,9 @@ pub enum Answer {
     Next(Next),
     Completed(Completed),
     Urgent(Urgent),
+    Glance(Glance),
+    /// Each with the reason for a failure.
+    States(Vec<(State, Option<String>)>),
     Outcomes(Outcomes),
     /// To `AwaitOutcomes`, where there is no mount to do the waiting.
     StillOpen,

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::handoff::outcome::Outcome;
 use crate::handoff::{Handoff, Report, WorkerName};
+use crate::queue::duties::Duties;
 
 /// A handoff, and where it is stored.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -162,6 +163,8 @@ pub struct Outcomes {
     pub(crate) replies: Vec<Message>,
     /// What has ended a wait early.
     pub(crate) urgent: Urgent,
+    /// The files with the output of `run`, if the mail was asked for by name.
+    pub(crate) outputs: Vec<PathBuf>,
     pub(crate) unsent: Vec<UnsentDraft>,
 }
 
@@ -180,6 +183,17 @@ impl Outcomes {
     pub fn open(&self) -> usize {
         self.outcomes.iter().filter(|outcome| outcome.state.is_open()).count()
     }
+}
+
+/// All that a hook, or `run`, needs to know of a reader.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Glance {
+    pub duties: Duties,
+    pub work: Option<Work>,
+    /// What no wait has shown.
+    pub urgent: Urgent,
+    /// The files of its cancelled work, shown or not.
+    pub cancelled: Vec<PathBuf>,
 }
 
 /// What a busy reader should see at once.

@@ -16,7 +16,7 @@ use crate::sys::watch::Watches;
 
 /// What one wait keeps from each look to the next.
 #[derive(Default)]
-pub(super) struct Vigil {
+pub struct Vigil {
     watches: Option<Watches>,
     known_to_status: Option<Waiting>,
     woke_at: Option<Instant>,
@@ -24,7 +24,7 @@ pub(super) struct Vigil {
 
 impl Vigil {
     /// Blocks until a plain inbox may have work.
-    pub fn await_work(&mut self, link: &Link, caller: &Caller) -> Result<(), Error> {
+    pub(super) fn await_work(&mut self, link: &Link, caller: &Caller) -> Result<(), Error> {
         if link.route == Route::Mount {
             return Ok(());
         }
@@ -44,7 +44,7 @@ impl Vigil {
     }
 
     /// Blocks until any mail may have moved. The first call only begins to watch, so the caller looks again at once.
-    pub fn await_outcome(&mut self, link: &Link, caller: &Caller, selection: &Selection) -> Result<(), Error> {
+    pub(super) fn await_outcome(&mut self, link: &Link, caller: &Caller, selection: &Selection) -> Result<(), Error> {
         /// No event tells of a new mount, nor of a new mailbox.
         const LONGEST: Duration = Duration::from_secs(1);
         let (clock, woke_at) = (&link.swarm.clock, self.woke_at);

@@ -1,15 +1,20 @@
 //! Running other programs without ever waiting on them for good.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, PipeReader, Read, Seek, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitStatus, Stdio};
-use std::time::Duration;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
+use rustix::process::{
+    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, kill_process_group, pidfd_open, set_parent_process_death_signal,
+    waitid,
+};
 
-use super::wait::is_readable_within;
+use super::wait::{is_readable_within, poll_within};
 use crate::handoff::text::{printable, printable_path, shortened};
 
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
@@ -59,6 +64,71 @@ fn run(command: &mut Command, limit: Duration) -> Result<String, Cause> {
         return Err(if complaint.is_empty() { Cause::Failed(status) } else { Cause::Complained(complaint) });
     }
     Ok(contents(stdout)?)
+}
+
+/// A command in a process group of its own, whose output is read as it comes.
+pub struct Job {
+    child: Child,
+    exit: OwnedFd,
+    /// `None` once every writer has closed it.
+    output: Option<PipeReader>,
+}
+
+impl Job {
+    /// The command gets SIGTERM if the thread that calls this ends first, as it does when we are killed.
+    pub fn start(mut command: Command, input: &[u8]) -> io::Result<Self> {
+        let (mut stdin, (output, writer)) = (file_in_memory()?, io::pipe()?);
+        stdin.write_all(input).and_then(|()| stdin.rewind())?;
+        command.stdin(stdin).stdout(writer.try_clone()?).stderr(writer).process_group(0);
+        // SAFETY: the closure makes one system call. It takes no lock and allocates nothing.
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
+        let child = command.spawn()?;
+        Ok(Self { exit: pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?, child, output: Some(output) })
+    }
+
+    /// Passes on its output until it exits, or for `limit`. Returns whether it has exited.
+    pub fn follow(&mut self, limit: Duration, mut take: impl FnMut(&[u8])) -> io::Result<bool> {
+        /// More than a pipe holds. What the command has left running may go on writing for ever.
+        const MOST_READS_AFTER_EXIT: usize = 32;
+        let (start, mut buffer, mut reads_after_exit) = (Instant::now(), vec![0; 64 << 10], 0);
+        loop {
+            let mut sources = vec![PollFd::new(&self.exit, PollFlags::IN)];
+            sources.extend(self.output.as_ref().map(|output| PollFd::new(output, PollFlags::IN)));
+            poll_within(&mut sources, Some(limit.saturating_sub(start.elapsed())))?;
+            let [has_exited, has_output] = [0, 1].map(|at| sources.get(at).is_some_and(|it| !it.revents().is_empty()));
+            match self.output.as_mut().filter(|_| has_output).map(|output| output.read(&mut buffer)).transpose()? {
+                Some(0) => self.output = None,
+                Some(len) => take(&buffer[..len]),
+                None => {}
+            }
+            reads_after_exit += usize::from(has_exited);
+            if has_exited && (!has_output || reads_after_exit > MOST_READS_AFTER_EXIT)
+                || !has_exited && start.elapsed() >= limit
+            {
+                return Ok(has_exited);
+            }
+        }
+    }
+
+    /// Ends its whole group: politely, and after `grace` by force.
+    pub fn end_group(&mut self, grace: Duration, take: impl FnMut(&[u8])) -> io::Result<()> {
+        // The leader has not been waited for, so the group's id is still ours.
+        let group = Pid::from_child(&self.child);
+        let _all_may_have_ended = [Signal::TERM, Signal::CONT].map(|signal| kill_process_group(group, signal));
+        let followed = self.follow(grace, take);
+        let _all_may_have_ended = kill_process_group(group, Signal::KILL);
+        followed.map(drop)
+    }
+
+    /// How it has exited, leaving its group's id in use.
+    pub fn succeeded(&self) -> io::Result<bool> {
+        let status = waitid(WaitId::PidFd(self.exit.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
+        Ok(status.and_then(|status| status.exit_status()) == Some(0))
+    }
+
+    pub fn wait(mut self) -> io::Result<ExitStatus> {
+        self.child.wait()
+    }
 }
 
 fn file_in_memory() -> io::Result<File> {

@@ -6,6 +6,7 @@ pub mod files;
 pub mod mounts;
 pub mod process;
 pub mod socket;
+pub mod terminal;
 mod thread;
 pub mod wait;
 pub mod watch;

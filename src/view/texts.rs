@@ -26,6 +26,7 @@ pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
         .chunks(types.len().div_ceil(MOST_TYPE_LINES).max(1))
         .map(|line| format!("  {}\n", line.join("; ")))
         .collect();
+    let merging = if kinds.name_the_merge_script() { print::ABOUT_MERGE_SCRIPT } else { "" };
     let readers = match local.is_shared() {
         true => "Put your own role for ROLE, and in the `from` of each draft.",
         false => "Workers that share this inbox each read inbox/next@NAME.",
@@ -45,7 +46,7 @@ If a send or a mv is refused, or you see UNSENT, `cat status` says why.
 
 RECEIVE by reading. You get the same work until you finish it, or NO_TASK:
   cat inbox/next{at}    # inbox/wait{at} blocks; inbox/peek{at} only looks
-`merge_and_process.sh ROLE COMMIT` in a task asks you to merge that commit.
+{merging}\
 FINISH by moving the task or batch, whose path is on the first line you read:
   mv inbox/in_process/* inbox/completed/      # with others here, only your own
 Or move it to inbox/new/ to put it back. To give up, move it to failed/ and add

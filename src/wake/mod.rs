@@ -1,8 +1,11 @@
 //! Waking agents, on threads that delivery never waits for. Wake-ups follow the state of the queue.
 
 mod channel;
+mod messages;
 mod schedule;
+mod screen;
 pub mod tmux;
+mod typing;
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -13,8 +16,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-pub use self::channel::COMMAND_TIME_LIMIT;
-use self::channel::Channel;
+pub use self::channel::{COMMAND_TIME_LIMIT, Channel};
+pub use self::messages::message;
+pub use self::schedule::Reason;
 use self::schedule::{Call, Observation, Outcome, Schedule};
 use crate::handoff::{RoleName, name};
 use crate::project::Role;
@@ -42,14 +46,11 @@ pub fn run(queue: &Arc<Queue>, troubles: &Troubles) -> ! {
     loop {
         let heard = queue.changes().count();
         let swarm = queue.swarm();
-        let channel = Channel::of(&swarm);
-        sleepers.retain(|role, _| channel.is_some() && swarm.mailbox_of(role).is_some());
-        if let Some(channel) = &channel {
-            for (role, mailbox) in swarm.roles() {
-                let sleeper = sleepers.entry(role.name.clone()).or_default();
-                sleeper.catch_up(&swarm, role, mailbox);
-                sleeper.call_if_due(queue, channel, role, mailbox.is_mounted());
-            }
+        sleepers.retain(|role, _| swarm.mailbox_of(role).is_some());
+        for (role, mailbox) in swarm.roles() {
+            let sleeper = sleepers.entry(role.name.clone()).or_default();
+            sleeper.catch_up(&swarm, role, mailbox);
+            sleeper.call_if_due(queue, &swarm, role, mailbox.is_mounted());
         }
         let now: BTreeMap<RoleName, String> =
             sleepers.iter().filter_map(|(role, sleeper)| Some((role.clone(), sleeper.schedule.trouble()?))).collect();
@@ -86,7 +87,7 @@ impl Sleeper {
             match &outcome {
                 Outcome::Done => log::info!("{}: woken", role.name),
                 Outcome::Failed(cause) => log::warn!("{}: cannot be woken: {cause}", role.name),
-                Outcome::PaneInUse => {}
+                Outcome::Held(_) => {}
             }
             self.schedule.record(*call, outcome, now);
             self.under_way = None;
@@ -96,7 +97,8 @@ impl Sleeper {
             return;
         }
         // A mailbox that is not there has nothing to claim. One that cannot be read may have, so what we knew stands.
-        let looked = if_present(observe(swarm, &role.name, mailbox));
+        let can_be_woken = Channel::of(swarm, role).is_some();
+        let looked = if can_be_woken { if_present(observe(swarm, &role.name, mailbox)) } else { Ok(None) };
         self.look_again_at = looked.is_err().then(|| now + LOOK_RETRY);
         if let Ok(seen) = looked {
             self.schedule.observe(&seen.unwrap_or_default(), now);
@@ -104,14 +106,15 @@ impl Sleeper {
     }
 
     /// Each call gets a thread, so that one hung pane delays no other role.
-    fn call_if_due(&mut self, queue: &Arc<Queue>, way: &Channel, role: &Role, is_mounted: bool) {
+    fn call_if_due(&mut self, queue: &Arc<Queue>, swarm: &Swarm, role: &Role, is_mounted: bool) {
         let due = self.schedule.next().filter(|&(due, _)| due <= queue.clock().instant() && self.under_way.is_none());
         let Some((_, call)) = due else { return };
+        let Some(way) = Channel::of(swarm, role) else { return };
         let (report, outcome) = channel();
         let now = queue.clock().instant();
-        let (queue, way, role) = (queue.clone(), way.clone(), role.clone());
+        let queue = queue.clone();
         let spawned = thread::Builder::new().name("wake-call".to_owned()).spawn(move || {
-            let _role_is_gone = report.send(way.wake(&role, call.reason, is_mounted));
+            let _role_is_gone = report.send(way.wake(call, is_mounted));
             queue.changes().raise();
         });
         match spawned {

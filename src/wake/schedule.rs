@@ -38,6 +38,8 @@ pub enum Reason {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Call {
     pub reason: Reason,
+    /// Whether an earlier call about the same mail has led to no claim.
+    pub is_repeat: bool,
     episode: u64,
     /// The newest unsent entry that this call covers.
     unsent_up_to: Option<SystemTime>,
@@ -47,8 +49,8 @@ pub struct Call {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Done,
-    /// Someone is scrolling it.
-    PaneInUse,
+    /// Typing would do harm now, for this reason.
+    Held(String),
     Failed(String),
 }
 
@@ -105,13 +107,19 @@ impl Schedule {
             calls.into_iter().filter_map(|(due, reason)| Some((due?, reason))).min_by_key(|&(due, _)| due)?;
         Some((
             self.not_before.map_or(due, |time| due.max(time)),
-            Call { reason, episode: self.episode, unsent_up_to: self.newest_unsent, urgent_count: self.urgent_count },
+            Call {
+                reason,
+                is_repeat: reason == Reason::Mail && self.wake_ups > 0,
+                episode: self.episode,
+                unsent_up_to: self.newest_unsent,
+                urgent_count: self.urgent_count,
+            },
         ))
     }
 
     pub fn record(&mut self, call: Call, outcome: Outcome, now: Instant) {
         match (call.reason, &outcome) {
-            (_, Outcome::PaneInUse) => self.not_before = Some(now + PANE_RETRY),
+            (_, Outcome::Held(_)) => self.not_before = Some(now + PANE_RETRY),
             (Reason::Unsent, _) => (self.told_up_to, self.unsent_due) = (call.unsent_up_to, None),
             (Reason::Urgent, _) => _ = self.urgent_due.take_if(|_| call.urgent_count == self.urgent_count),
             // The role moved on while it was being called.
@@ -130,7 +138,7 @@ impl Schedule {
     pub fn trouble(&self) -> Option<String> {
         match self.last_outcome.as_ref()? {
             Outcome::Failed(cause) => Some(format!("the wake-up failed: {cause}")),
-            Outcome::PaneInUse => Some("the wake-up waits, since its tmux pane is in copy mode".to_owned()),
+            Outcome::Held(reason) => Some(format!("the wake-up waits, since {reason}")),
             Outcome::Done if self.wake_ups >= MOST_WAKE_UPS => {
                 Some(format!("it has not claimed its mail after {MOST_WAKE_UPS} wake-ups"))
             }
@@ -233,7 +241,10 @@ mod tests {
     #[test]
     fn a_scrolled_pane_is_tried_every_two_seconds_without_using_up_wake_ups() {
         let mut run = Run::seeing(&mail());
-        assert_eq!(run.calls(50, &Outcome::PaneInUse), (0..50).map(|n| n * 2).collect::<Vec<_>>());
+        assert_eq!(
+            run.calls(50, &Outcome::Held("it is in copy mode".to_owned())),
+            (0..50).map(|n| n * 2).collect::<Vec<_>>()
+        );
         assert_eq!(run.calls(99, &Outcome::Done).len(), 12);
     }
 

@@ -136,6 +136,19 @@ pub const SCENARIOS: &[Scenario] = &[
         spare_syncs: &["/cleaner/failed"],
         ..PLAIN
     },
+    Scenario {
+        name: "release a batch",
+        given: batch_claimed,
+        act: |rig| rig.call(("cleaner", None), Call::PutBack { only: rig.id_of("a"), attempt: None }).map(drop),
+        then: &["cleaner inbox/new a", "cleaner inbox/new b", "coder sent a", "coder sent b"],
+        part_way: &[
+            &["cleaner inbox/in_process/batch b", "cleaner inbox/new a", "coder sent a", "coder sent b"],
+            &["cleaner inbox/in_process/batch a", "cleaner inbox/new b", "coder sent a", "coder sent b"],
+        ],
+        // The second would do for the first: "put back".
+        spare_syncs: &["/cleaner/inbox/new"],
+        ..PLAIN
+    },
     Scenario { name: "pause", act: |rig| rig.control("QA", Control::Pause), then: &["QA paused"], ..PLAIN },
     Scenario {
         name: "resume",

@@ -1,0 +1,43 @@
+//! `.git/info/exclude`, which keeps our files out of `git status` without changing a file of the project.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+
+use crate::project::Checkout;
+use crate::store::if_present;
+
+pub fn add(checkout: &Checkout, patterns: &[&str]) -> Result<()> {
+    edit(checkout, |lines| {
+        for pattern in patterns {
+            if !lines.split(|&byte| byte == b'\n').any(|line| line.trim_ascii_end() == pattern.as_bytes()) {
+                let line_break = if lines.last().is_none_or(|&byte| byte == b'\n') { "" } else { "\n" };
+                lines.extend(format!("{line_break}{pattern}\n").bytes());
+            }
+        }
+    })
+}
+
+/// Removes `block`, if its lines are there together. A line that the person wrote for themselves then stays.
+pub fn remove(checkout: &Checkout, block: &[&str]) -> Result<()> {
+    let block = block.iter().map(|line| format!("{line}\n")).collect::<String>().into_bytes();
+    edit(checkout, |lines| {
+        if let Some(at) = lines.windows(block.len()).position(|window| window == block) {
+            lines.drain(at..at + block.len());
+        }
+    })
+}
+
+fn edit(checkout: &Checkout, change: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
+    let (dir, file) = (checkout.git_dir.join("info"), checkout.git_dir.join("info/exclude"));
+    let before =
+        if_present(fs::read(&file)).with_context(|| format!("cannot read {}", file.display()))?.unwrap_or_default();
+    let mut after = before.clone();
+    change(&mut after);
+    if after != before {
+        fs::create_dir_all(dir)
+            .and_then(|()| fs::write(&file, after))
+            .with_context(|| format!("cannot write {}", file.display()))?;
+    }
+    Ok(())
+}

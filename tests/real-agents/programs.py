@@ -1,0 +1,79 @@
+"""How to point each agent program at the scripted model, and how a person would get it started."""
+
+import json
+from dataclasses import dataclass, field
+
+from model import Move
+
+
+@dataclass
+class Program:
+    name: str
+    # In these, URL stands for the model's address.
+    variables: dict[str, str]
+    home_files: dict[str, str]
+    # It may run handoff-fs without asking, and has to ask for `needs_permission`.
+    interactive: str
+    needs_permission: Move
+    dialog: str
+    # What it shows when it is ready for a line.
+    ready: str
+    # For what it asks as it starts: words on the screen, and the keys that say yes.
+    first_questions: dict[str, list[str]] = field(default_factory=dict)
+
+
+CODEX_SETTINGS = """\
+model = "scripted"
+model_provider = "scripted"
+[model_providers.scripted]
+name = "scripted"
+base_url = "URL/v1"
+env_key = "DUMMY_KEY"
+"""
+
+PROGRAMS = [
+    Program(
+        name="claude",
+        variables={
+            "ANTHROPIC_BASE_URL": "URL",
+            "ANTHROPIC_AUTH_TOKEN": "dummy",
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        },
+        home_files={".claude.json": json.dumps({"hasCompletedOnboarding": True})},
+        interactive="claude --permission-mode default --allowedTools 'Bash(handoff-fs *)'",
+        needs_permission=Move("python3 -c 'open(\"approved\", \"w\")'"),
+        dialog="Do you want to proceed?",
+        ready="? for shortcuts",
+        first_questions={"Trust this repository?": ["Enter"]},
+    ),
+    Program(
+        name="codex",
+        variables={"DUMMY_KEY": "dummy"},
+        home_files={".codex/config.toml": CODEX_SETTINGS},
+        interactive="codex --no-daemon -s workspace-write -a on-request",
+        needs_permission=Move("touch approved", {"sandbox_permissions": "require_escalated", "justification": "A test"}),
+        dialog="Would you like to run the following command?",
+        ready="Ask Codex to do anything",
+        first_questions={"Trust this folder?": ["Enter"], "Hooks need review": ["Down", "Enter"]},
+    ),
+    Program(
+        name="gemini",
+        variables={"GOOGLE_GEMINI_BASE_URL": "URL", "GEMINI_API_KEY": "dummy", "GEMINI_MODEL": "gemini-2.5-pro"},
+        home_files={".gemini/settings.json": json.dumps({"security": {"auth": {"selectedType": "gemini-api-key"}}})},
+        interactive="gemini --allowed-tools 'run_shell_command(handoff-fs)'",
+        needs_permission=Move("touch approved"),
+        dialog="Allow execution of",
+        ready="Type your message",
+        first_questions={"Do you trust the files in this folder?": ["Enter"]},
+    ),
+    Program(
+        name="copilot",
+        variables={"COPILOT_PROVIDER_BASE_URL": "URL/v1", "COPILOT_MODEL": "scripted", "COPILOT_OFFLINE": "true"},
+        home_files={},
+        interactive="copilot --allow-tool 'shell(handoff-fs:*)'",
+        needs_permission=Move("python3 -c 'open(\"approved\", \"w\")'"),
+        dialog="Do you want to run this command?",
+        ready="commands",
+        first_questions={"Do you trust the files in this folder?": ["Enter"]},
+    ),
+]
