@@ -23,7 +23,7 @@ const OTHERS: [&str; 5] = ["a", "b", "c", "d", "e"];
 const SAMPLES: usize = 1000;
 
 fn main() {
-    let sections: [(&str, fn()); 9] = [
+    let sections: [(&str, fn()); 10] = [
         ("latency", latency),
         ("shell", shell),
         ("senders", senders),
@@ -32,6 +32,7 @@ fn main() {
         ("idle", idle),
         ("growth", growth),
         ("outcomes", outcomes),
+        ("agents", agents),
         ("history", || history(1)),
     ];
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
@@ -262,6 +263,27 @@ fn outcomes() {
     };
     let rows = Samples::interleaved(200, [&|| until_heard("wait@last"), &|| until_heard("wait")]);
     print_table(["From a completion until `sent/wait@last` has given it", "The same for `sent/wait`"], &rows);
+}
+
+fn agents() {
+    let swarm = swarm_with(&OTHERS);
+    let event = swarm.root.join("event");
+    fs::write(&event, format!(r#"{{"cwd": "{}", "session_id": "s"}}"#, swarm.root.display())).unwrap();
+    let hook = || {
+        let mut command = Command::new(BINARY);
+        command.args(["hook", "claude", "PostToolUse"]).stdin(fs::File::open(&event).unwrap());
+        timed(|| assert!(command.output().unwrap().stdout.is_empty()))
+    };
+    // Opening the pipe returns when the command has opened its other end.
+    swarm.sh("mkfifo started; handoff-fs run a -- cp /dev/null \"$PWD/started\" > /dev/null &");
+    let until_started = || {
+        thread::sleep(Duration::from_millis(20));
+        send(&swarm.mailbox("coder"), &note("a"));
+        timed(|| drop(fs::read(swarm.root.join("started")).unwrap()))
+    };
+    let rows = Samples::interleaved(200, [&hook, &until_started]);
+    assert!(swarm.sh("handoff-fs status").contains("coder working"));
+    print_table(["A hook with nothing to say", "From a delivery until the command of `run` is running"], &rows);
 }
 
 fn history(scale: usize) {

@@ -72,6 +72,8 @@ pub struct Program {
     pub placeholders: &'static [&'static str],
 }
 
+const ANY_COMMAND: &str = "edit files, and run any shell command as you, with no sandbox";
+
 const PROGRAMS: [Program; 4] = [
     Program {
         name: "claude",
@@ -96,7 +98,7 @@ const PROGRAMS: [Program; 4] = [
         own_way: Some(OwnWay::WatchedFile),
         to_approve: "Claude Code asks once whether you trust the repository. Restart sessions that are open.",
         headless_command: &["claude", "-p", "--permission-mode", "acceptEdits", "--allowedTools", "Bash"],
-        headless_allows: "edit files in their worktrees, and run any shell command as you, with no sandbox",
+        headless_allows: ANY_COMMAND,
         questions: &[
             "Do you want to proceed?",
             "Do you want to create",
@@ -168,8 +170,16 @@ const PROGRAMS: [Program; 4] = [
         hooks_know_their_pane: true,
         own_way: None,
         to_approve: "Gemini CLI asks in each worktree whether you trust the folder. Restart sessions that are open.",
-        headless_command: &["env", "GEMINI_CLI_TRUST_WORKSPACE=true", "gemini", "--approval-mode", "yolo"],
-        headless_allows: "use every tool without asking, so also run any shell command as you, with no sandbox",
+        headless_command: &[
+            "env",
+            "GEMINI_CLI_TRUST_WORKSPACE=true",
+            "gemini",
+            "--approval-mode",
+            "auto_edit",
+            "--allowed-tools",
+            "run_shell_command",
+        ],
+        headless_allows: ANY_COMMAND,
         questions: &["Allow execution of", "Apply this change?", "Do you trust the files in this folder?"],
         dialog_marks: &["Allow once"],
         placeholders: &["Type your message"],
@@ -194,8 +204,16 @@ const PROGRAMS: [Program; 4] = [
         hooks_know_their_pane: true,
         own_way: None,
         to_approve: "Copilot CLI asks once whether you trust the repository. Restart sessions that are open.",
-        headless_command: &["copilot", "--allow-all-tools", "--no-ask-user", "--trust-folder"],
-        headless_allows: "use every tool without asking, so also run any shell command as you, with no sandbox",
+        headless_command: &[
+            "copilot",
+            "--allow-tool",
+            "shell",
+            "--allow-tool",
+            "write",
+            "--no-ask-user",
+            "--trust-folder",
+        ],
+        headless_allows: ANY_COMMAND,
         questions: &[
             "Do you want to run this command?",
             "Do you want to create",

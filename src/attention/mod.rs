@@ -8,7 +8,7 @@ mod loops;
 pub mod orphans;
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::handoff::text::{printable, printable_path, quoted, shortened, span};
@@ -29,6 +29,8 @@ pub struct Concern {
     /// The same for as long as the cause is, though `text` may change.
     pub key: String,
     pub text: String,
+    /// The same for concerns that differ only in which handoff they are about.
+    pub gist: String,
 }
 
 /// There can be many concerns of each of these but `Other`.
@@ -47,7 +49,13 @@ impl Concern {
     }
 
     fn keyed(role: Option<&RoleName>, topic: Topic, key: &str, text: String) -> Self {
-        Self { role: role.cloned(), topic, key: format!("{topic:?} {} {key}", role.map_or("", RoleName::as_str)), text }
+        Self {
+            role: role.cloned(),
+            topic,
+            key: format!("{topic:?} {} {key}", role.map_or("", RoleName::as_str)),
+            gist: key.to_owned(),
+            text,
+        }
     }
 
     /// As `status` prints it.
@@ -67,7 +75,7 @@ pub fn of_mailbox(
     for role in &roles.names {
         match mailbox.has_agents() {
             true => concerns.extend([stuck_work(mailbox, role, work)?, agents::find(swarm, mailbox, role)?].concat()),
-            false => concerns.extend(mail_for_human(mailbox, Folder::New)?),
+            false => concerns.extend(mail_for_human(mailbox, mailbox.handoffs_in(Folder::New)?)?),
         }
     }
     // A draft does not always say which role of a worktree wrote it.
@@ -95,8 +103,7 @@ pub fn of_swarm(swarm: &Swarm, readable: &[&Mailbox]) -> Vec<Concern> {
     orphans.chain(loops.unwrap_or_default()).chain(deadlock.unwrap_or_default()).collect()
 }
 
-pub fn mail_for_human(mailbox: &Mailbox, folder: Folder) -> io::Result<Vec<Concern>> {
-    let mut paths = mailbox.handoffs_in(folder)?;
+pub fn mail_for_human(mailbox: &Mailbox, mut paths: Vec<PathBuf>) -> io::Result<Vec<Concern>> {
     paths.sort_unstable();
     let concern = |head: Handoff| {
         let words = head.get(header::MESSAGE).unwrap_or(head.subject());
@@ -134,23 +141,17 @@ fn stuck_work(mailbox: &Mailbox, role: &RoleName, all: &[Assignment]) -> io::Res
 
 fn failed_work(mailbox: &Mailbox, FailedWork { path, head, report, .. }: &FailedWork) -> Concern {
     const MOST_OF_A_REASON: usize = 300;
-    let (roles, reason) = (mailbox.roles(), shortened(&report.summary(), MOST_OF_A_REASON));
+    let (roles, reason) = (mailbox.roles(), shortened(&report.reason(), MOST_OF_A_REASON));
     let Some(head) = head.as_ref().filter(|_| report.failure != Failure::Damaged) else {
         let text = format!("{reason}; repair or delete {}", printable_path(path));
         return Concern::keyed(roles.names.first(), Topic::FailedWork, &printable_path(path), text);
     };
     let role = roles.owner(head);
-    let reason = if report.lacks_reason() { "it was given up, with no reason" } else { &reason };
     let only_this = role.filter(|_| head.recipients().count() > 1).map(|role| format!(" --role {role}"));
-    let text = format!(
-        "{} from {} failed: {reason}; `retry` or `cancel` {}{}",
-        quoted(head.subject()),
-        head.sender(),
-        head.id(),
-        only_this.unwrap_or_default()
-    );
+    let gist = format!("{} from {} failed: {reason}", quoted(head.subject()), head.sender());
+    let text = format!("{gist}; `retry` or `cancel` {}{}", head.id(), only_this.unwrap_or_default());
     let attempt = [header::DEQUEUED_AT, header::RETRIED_AT].map(|name| head.get(name).unwrap_or_default());
-    Concern::keyed(role, Topic::FailedWork, &format!("{} {}", head.id(), attempt.join(" ")), text)
+    Concern { gist, ..Concern::keyed(role, Topic::FailedWork, &format!("{} {}", head.id(), attempt.join(" ")), text) }
 }
 
 /// A mount stops `git worktree remove` half way, and what is left goes on taking mail. This gives the cure too.

@@ -42,6 +42,11 @@ pub fn cancel(project: Project, subject: Option<&str>, only: Option<RoleName>, r
     let is_for_cancelling = |hop: &&Hop| hop.state.is_open() || hop.state == State::GivenUp && !hop.is_cancelled;
     let chosen: Vec<&Hop> = hops.iter().filter(is_for_cancelling).collect();
     match subject {
+        Some(_) if chosen.is_empty() && hops.iter().any(|hop| hop.state == State::Undelivered && hop.has_failed()) => {
+            bail!(
+                "it was not delivered, so there is no copy to cancel; `retry` it, or delete it from its sender's failed/"
+            )
+        }
         Some(subject) if chosen.is_empty() => bail!("there is nothing to cancel: {}", standing(subject, &hops)),
         None if chosen.is_empty() => screen::print("There is nothing to cancel.\n"),
         _ => apply(

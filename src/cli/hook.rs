@@ -225,15 +225,16 @@ impl Hook<'_> {
         };
         let count = presence.stops.filter(|&(before, _)| before == now).map_or(1, |(_, count)| count.saturating_add(1));
         presence.stops = Some((now, count.min(Presence::REMINDERS + 1)));
+        let absolute = |path: &PathBuf| printable_path(self.role.worktree.join(STORE_DIR).join(path));
         let work = duties.work.iter().map(|path| {
             format!(
                 "Your task {} is not ended. Finish it and run `handoff-fs done -m RESULT`, or run `handoff-fs fail -m REASON`. \
                  To wait for an answer first, run `handoff-fs sent last --wait`.",
-                printable_path(path)
+                absolute(path)
             )
         });
         let unsent = duties.unsent.iter().take(5).map(|entry| {
-            let path = printable_path(self.role.worktree.join(STORE_DIR).join(&entry.path));
+            let path = absolute(&entry.path);
             format!(
                 "UNSENT: {path}: {}. Send it correctly if it is still wanted, and delete that file.",
                 printable(&entry.reason)

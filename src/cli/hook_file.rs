@@ -14,7 +14,10 @@ const TIMEOUT_SECONDS: u32 = 10;
 /// `text` with hooks that run `own_path`, or with none of ours.
 pub fn edited(text: &str, program: &Program, own_path: Option<&str>) -> Result<String> {
     let (mark, text) = text.strip_prefix(BYTE_ORDER_MARK).map_or(("", text), |rest| (BYTE_ORDER_MARK, rest));
-    let root = CstRootNode::parse(text, &strictness(program))?;
+    if !program.allows_comments && !text.trim().is_empty() {
+        serde_json::from_str::<serde::de::IgnoredAny>(text)?;
+    }
+    let root = CstRootNode::parse(text, &JSON_WITH_COMMENTS)?;
     let top = root.object_value_or_create().context("it is no JSON object")?;
     for &event in program.events {
         let wanted = own_path.map(|path| command(path, program, event));
@@ -33,20 +36,18 @@ pub fn is_empty(text: &str) -> bool {
     matches!(rest.as_str(), "{}" | r#"{"version":1}"#)
 }
 
-fn strictness(program: &Program) -> ParseOptions {
-    ParseOptions {
-        allow_comments: program.allows_comments,
-        allow_loose_object_property_names: false,
-        allow_trailing_commas: false,
-        allow_missing_commas: false,
-        allow_single_quoted_strings: false,
-        allow_hexadecimal_numbers: false,
-        allow_unary_plus_numbers: false,
-        allow_bare_decimal_point_numbers: false,
-        allow_non_finite_numbers: false,
-        allow_extended_string_escapes: false,
-    }
-}
+const JSON_WITH_COMMENTS: ParseOptions = ParseOptions {
+    allow_comments: true,
+    allow_loose_object_property_names: false,
+    allow_trailing_commas: false,
+    allow_missing_commas: false,
+    allow_single_quoted_strings: false,
+    allow_hexadecimal_numbers: false,
+    allow_unary_plus_numbers: false,
+    allow_bare_decimal_point_numbers: false,
+    allow_non_finite_numbers: false,
+    allow_extended_string_escapes: false,
+};
 
 fn command(own_path: &str, program: &Program, event: Event) -> String {
     let is_plain = own_path.chars().all(|character| character.is_ascii_alphanumeric() || "/._-".contains(character));
@@ -153,7 +154,7 @@ mod tests {
     #[test]
     fn what_the_program_could_not_read_is_refused() {
         let [claude, gemini] = ["claude", "gemini"].map(|name| Program::named(name).unwrap());
-        for text in ["{\"a\": 1,}", "[]", "{\"hooks\": []}", "{\"hooks\": {\"Stop\": {}}}", "{} // note"] {
+        for text in ["{\"a\": 1,}", "[]", "{\"hooks\": []}", "{\"hooks\": {\"Stop\": {}}}", "{\"a\": 1 /* note */}"] {
             assert!(edited(text, claude, Some("/handoff-fs")).is_err(), "{text}");
         }
         assert!(edited("// note\n{}", gemini, Some("/handoff-fs")).unwrap().starts_with("// note\n"));

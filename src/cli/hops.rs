@@ -74,6 +74,11 @@ pub struct Hop {
     #[serde(skip)]
     pub priorities: Option<(String, String)>,
     #[serde(skip)]
+    move_count: u32,
+    /// What a note says, if its subject is a task.
+    #[serde(skip)]
+    pub message: Option<String>,
+    #[serde(skip)]
     pub lacks_reason: bool,
     #[serde(skip)]
     pub is_notice: bool,
@@ -123,6 +128,8 @@ impl Hop {
             moved_from: text(header::MOVED_FROM),
             priorities: text(header::FIRST_PRIORITY).zip(text(header::PRIORITY)),
             outputs: Vec::new(),
+            move_count: head.move_count().saturating_sub(u32::from(state == State::Moved)),
+            message: text(header::MESSAGE).filter(|message| message != head.subject()),
             lacks_reason: false,
             is_notice: head.is_notice(),
             path_in_store: path.clone(),
@@ -140,7 +147,7 @@ impl Hop {
             (Folder::Completed, _) => vec![held(State::Completed)],
             (Folder::Moved, _) => vec![held(State::Moved)],
             (_, Some(work)) => vec![Self {
-                reason: Some(work.report.summary()),
+                reason: Some(work.report.reason()),
                 lacks_reason: work.report.lacks_reason(),
                 is_cancelled: work.report.failure == Failure::Cancelled,
                 failed_at: work.since.try_into().ok(),
@@ -165,7 +172,8 @@ impl Hop {
             State::InProcess => "working",
             State::Completed => "done",
             State::GivenUp if self.is_cancelled => "cancelled",
-            State::GivenUp => "given up",
+            State::GivenUp if self.lacks_reason => "given up",
+            State::GivenUp => "failed",
             State::Undelivered => "not held",
             State::Moved => "moved",
         }
@@ -260,7 +268,7 @@ fn hops_in(files: &[Stored]) -> io::Result<Vec<Hop>> {
     hops.sort_by_key(|hop| hop.state == State::Undelivered);
     let mut seen = HashSet::new();
     hops.retain(|hop| seen.insert((hop.id.clone(), hop.to.to_lowercase())));
-    let order = |hop: &Hop| (hop.created_at, hop.id.clone(), hop.moved_from.is_some(), hop.to.clone());
+    let order = |hop: &Hop| (hop.created_at, hop.id.clone(), hop.move_count, hop.state != State::Moved, hop.to.clone());
     hops.sort_by_cached_key(order);
     Ok(hops)
 }

@@ -1,5 +1,6 @@
 //! Writing for people: colour only on a terminal, lines that fit it, and no fuss about a closed pipe.
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 use std::time::Duration;
 
@@ -46,6 +47,19 @@ pub fn warn(warning: &str) -> Result<()> {
 /// The terminal's width. Off a terminal, nothing needs to be cut or wrapped.
 pub fn width() -> Option<usize> {
     rustix::termios::tcgetwinsize(io::stdout()).ok().map(|size| usize::from(size.ws_col)).filter(|&columns| columns > 0)
+}
+
+/// The first of each group of `items` that have one gist, with the size of the group. The order is kept.
+pub fn grouped<T>(items: impl IntoIterator<Item = T>, gist: impl Fn(&T) -> String) -> Vec<(T, usize)> {
+    let (mut groups, mut places) = (Vec::new(), HashMap::new());
+    for item in items {
+        let place = *places.entry(gist(&item)).or_insert(groups.len());
+        match groups.get_mut(place) {
+            Some((_, count)) => *count += 1,
+            None => groups.push((item, 1)),
+        }
+    }
+    groups
 }
 
 /// A span for a table, or a dash.

@@ -216,8 +216,13 @@ fn lines_of<'a>(concerns: impl Iterator<Item = &'a Concern>) -> Vec<String> {
             Some(Topic::MailForHuman) => (MOST_OF_A_TOPIC, "are waiting"),
             Some(Topic::Other) | None => (usize::MAX, ""),
         };
-        lines.extend(alike.iter().take(most).map(|concern| concern.text.clone()));
-        lines.extend((alike.len() > most).then(|| format!("{} more {rest}", alike.len() - most)));
+        let groups = screen::grouped(alike, |concern| concern.gist.clone());
+        lines.extend(groups.iter().take(most).map(|(concern, count)| match count - 1 {
+            0 => concern.text.clone(),
+            others => format!("{} (and {others} more like it)", concern.text),
+        }));
+        let left_out: usize = groups.iter().skip(most).map(|(_, count)| count).sum();
+        lines.extend((left_out > 0).then(|| format!("{left_out} more {rest}")));
     }
     lines
 }

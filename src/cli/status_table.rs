@@ -50,8 +50,12 @@ pub fn render(status: &Status) -> String {
         lines.iter().zip(styles).map(|(line, style)| format!("{style}{}{style:#}\n", line.trim_end())).collect();
     text += &format!("\n{DIM}{}{DIM:#}", screen::paragraph("", &summary(status)));
 
-    let by_role =
-        status.roles.iter().flat_map(|role| role.attention.iter().map(|problem| format!("{}: {problem}", role.role)));
+    // A question for the person holds an agent up, so it comes first.
+    let (of_agents, of_human): (Vec<_>, Vec<_>) = status.roles.iter().partition(|role| role.has_agents);
+    let by_role = of_human
+        .into_iter()
+        .chain(of_agents)
+        .flat_map(|role| role.attention.iter().map(|problem| format!("{}: {problem}", role.role)));
     let attention: String = status
         .attention
         .iter()

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::hops::{Hop, State};
 use super::screen::{self, BOLD, WARNING, seconds};
 use crate::handoff::text::{printable, printable_path, shortened, span};
+use crate::queue::Unsent;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Remarks {
@@ -15,35 +16,43 @@ pub enum Remarks {
     Failures,
 }
 
-/// A line for each hop of which there is more to say than its row does.
+/// A line for each hop of which there is more to say than its row does. Hops that say the same share one.
 pub fn remarks(hops: &[Hop], which: Remarks) -> String {
-    let line = |hop: &Hop| {
-        let reason = match (hop.lacks_reason, which) {
-            (false, _) => hop.reason.clone(),
-            (true, Remarks::Failures) => Some("it was given up, with no reason".to_owned()),
-            (true, Remarks::All) => None,
-        };
-        let others = [
-            hop.result.as_ref().map(|result| format!("done: {result}")),
-            hop.moved_to.as_ref().map(|role| format!("moved to {role}")),
-            hop.priorities.as_ref().map(|(first, now)| format!("moved from priority {first} to {now}")),
-            hop.retried_at.map(|time| format!("retried at {} UTC", time.strftime("%F %T"))),
-        ];
-        let said: Vec<String> =
-            reason.into_iter().chain(others.into_iter().flatten().filter(|_| which == Remarks::All)).collect();
-        let text =
-            printable(&format!("{} ({} → {}): {}", shortened(&hop.subject, 40), hop.from, hop.to, said.join("; ")));
-        let is_trouble = hop.has_failed() && !hop.is_cancelled;
-        (!said.is_empty()).then(|| match is_trouble {
-            true => {
-                let output = hop.outputs.last().map(|path| format!("  {}\n", printable_path(path)));
-                format!("{WARNING}{}{WARNING:#}{}", screen::paragraph("! ", &text), output.unwrap_or_default())
-            }
-            false => screen::paragraph("- ", &text),
-        })
+    let said = hops.iter().filter_map(|hop| Some((hop, remark(hop, which)?)));
+    let line = |((hop, text), count): ((&Hop, String), usize)| {
+        let text = if count > 1 { format!("{count} times: {text}") } else { text };
+        if !hop.has_failed() || hop.is_cancelled {
+            return screen::paragraph("- ", &text);
+        }
+        let output = hop.outputs.last().map(|path| format!("  {}\n", printable_path(path)));
+        format!("{WARNING}{}{WARNING:#}{}", screen::paragraph("! ", &text), output.unwrap_or_default())
     };
-    let lines: String = hops.iter().filter_map(line).collect();
+    let lines: String = screen::grouped(said, |(_, text)| text.clone()).into_iter().map(line).collect();
     if lines.is_empty() { lines } else { format!("\n{lines}") }
+}
+
+fn remark(hop: &Hop, which: Remarks) -> Option<String> {
+    let reason = hop.reason.clone().filter(|_| which == Remarks::Failures || !hop.lacks_reason);
+    let others = [
+        hop.result.as_ref().map(|result| format!("done: {result}")),
+        hop.moved_to.as_ref().map(|role| format!("moved to {role}")),
+        hop.priorities.as_ref().map(|(first, now)| format!("moved from priority {first} to {now}")),
+        hop.retried_at.map(|time| format!("retried at {} UTC", time.strftime("%F %T"))),
+    ];
+    let others = others.into_iter().flatten().filter(|_| which == Remarks::All);
+    let said: Vec<String> = reason.into_iter().chain(others).collect();
+    let line = || format!("{} ({} → {}): {}", shortened(&hop.subject, 40), hop.from, hop.to, said.join("; "));
+    (!said.is_empty()).then(|| printable(&line()))
+}
+
+/// The drafts that never became handoffs, such as those that ended a loop.
+pub fn refused(drafts: impl Iterator<Item = Unsent>) -> String {
+    let line = |(draft, count): (Unsent, usize)| {
+        let what = if count > 1 { format!("{count} drafts were") } else { "a draft was".to_owned() };
+        let cause = draft.reason.split("; ").next().unwrap_or_default();
+        format!("{WARNING}{}{WARNING:#}", screen::paragraph("! ", &printable(&format!("{what} not sent: {cause}"))))
+    };
+    screen::grouped(drafts, |draft| draft.reason.clone()).into_iter().map(line).collect()
 }
 
 /// Where `run` has kept what each attempt printed.

@@ -12,6 +12,7 @@ use crate::agents::output;
 use crate::handoff::RoleName;
 use crate::handoff::text::{printable, span};
 use crate::project::Project;
+use crate::queue::unsent::UnsentState;
 use crate::store::Folder;
 
 const BAR_WIDTH: usize = 24;
@@ -48,6 +49,11 @@ pub fn run(project: Project, TraceOptions { subject, since, failed, json }: &Tra
             None => table(&hops, observer.swarm.clock.now()) + &summary::remarks(&hops, Remarks::All),
         },
     };
+    if let Some(start) = start.filter(|_| subject.is_none() && !failed) {
+        let unsent = observer.readable().flat_map(|mailbox| observer.unsent(mailbox).unwrap_or_default());
+        let recent = unsent.filter(|draft| Timestamp::try_from(draft.since).is_ok_and(|time| time >= start));
+        text += &summary::refused(recent.filter(|draft| draft.state == UnsentState::NeedsWriter));
+    }
     let paused = observer.paused_roles();
     text.extend((!paused.is_empty()).then(|| screen::paragraph("Paused: ", &RoleName::join(paused, ", "))));
     screen::print(&text)
@@ -75,7 +81,7 @@ fn table(hops: &[Hop], now: Timestamp) -> String {
         vec![
             seconds(hop.created_at.map(|time| now.duration_since(time).as_secs_f64())),
             route,
-            printable(&hop.subject),
+            printable(&hop.message.as_ref().map_or(hop.subject.clone(), |words| format!("{}: {words}", hop.subject))),
             waited,
             worked,
             state,

@@ -8,13 +8,15 @@ use std::sync::mpsc::{Sender, channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 
 use crate::attention::{self, Concern, Topic};
 use crate::handoff::RoleName;
+use crate::handoff::name::Standard;
 use crate::project::Checkout;
 use crate::queue::{Mailbox, Swarm, unsent};
-use crate::store::{Folder, if_present};
+use crate::store::{Folder, if_present, layout};
 use crate::sys::child::output_within;
 use crate::wake::{COMMAND_TIME_LIMIT, Troubles};
 
@@ -60,15 +62,17 @@ pub(super) struct Alerts {
     /// The count of changes at the last look, and its time.
     last_look: Option<(u64, Instant)>,
     due: Option<Instant>,
+    started: Timestamp,
     runner: Option<Sender<Alert>>,
 }
 
 impl Alerts {
-    pub fn new(checkout: &Checkout, warnings: Arc<Warnings>) -> Self {
+    pub fn new(swarm: &Swarm, warnings: Arc<Warnings>) -> Self {
+        let checkout = &swarm.project.checkout;
         let keys: BTreeSet<String> = checkout.alerts_given().into_iter().collect();
         let standing = keys.iter().map(|key| (key.clone(), None)).collect();
         let given = Arc::new(Mutex::new(Given { checkout: checkout.clone(), keys }));
-        Self { warnings, given, standing, last_look: None, due: None, runner: None }
+        Self { warnings, given, standing, last_look: None, due: None, started: swarm.clock.now(), runner: None }
     }
 
     /// Returns when to look again, if nothing changes before then.
@@ -83,7 +87,7 @@ impl Alerts {
             Some((_, at)) if now < at + LEAST_GAP => return Some(at + LEAST_GAP),
             _ => {}
         }
-        let Survey { concerns, is_whole, has_work } = self.survey(swarm, wake_troubles);
+        let Survey { concerns, is_whole, has_work, .. } = self.survey(swarm, wake_troubles);
         if is_whole {
             self.forget_all_but(&concerns);
         }
@@ -113,7 +117,9 @@ impl Alerts {
     }
 
     fn survey(&self, swarm: &Swarm, wake_troubles: &Troubles) -> Survey {
-        let mut survey = Survey { concerns: Vec::new(), is_whole: true, has_work: false };
+        const LATELY: SignedDuration = SignedDuration::from_mins(1);
+        let mail_since = swarm.clock.now().checked_sub(LATELY).unwrap_or(self.started).max(self.started);
+        let mut survey = Survey { concerns: Vec::new(), is_whole: true, has_work: false, mail_since };
         let mut readable = Vec::new();
         for mailbox in swarm.mailboxes() {
             let (roles, problem) =
@@ -170,6 +176,8 @@ struct Survey {
     /// False if a concern may be missing only because something could not be read.
     is_whole: bool,
     has_work: bool,
+    /// The person's mail from this time on counts even if it has been completed.
+    mail_since: Timestamp,
 }
 
 impl Survey {
@@ -179,8 +187,12 @@ impl Survey {
         self.has_work |= mailbox.has_agents() && !work.is_empty() || !mailbox.handoffs_in(Folder::Outbox)?.is_empty();
         self.concerns.extend(attention::of_mailbox(swarm, mailbox, &work, &unsent::list(swarm, mailbox)?)?);
         if !mailbox.has_agents() {
-            // A reader that is blocked for the person's mail claims it at once.
-            self.concerns.extend(attention::mail_for_human(mailbox, Folder::InProcess)?);
+            // A reader that is blocked for the person's mail claims it at once, and may be done with it by now.
+            let mut taken = mailbox.handoffs_in(Folder::Completed)?;
+            let is_new = |name: Standard| name.ticket.time.as_second() >= self.mail_since.as_second();
+            taken.retain(|path| Standard::parse(layout::file_name(path)).is_some_and(is_new));
+            taken.extend(mailbox.handoffs_in(Folder::InProcess)?);
+            self.concerns.extend(attention::mail_for_human(mailbox, taken)?);
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ const SETTLE: Duration = Duration::from_millis(20);
 
 pub(super) fn run(queue: &Arc<Queue>, wake_troubles: &Troubles, warnings: &Arc<Warnings>) -> ! {
     let (mut silences, mut owed) = (Silences::default(), Owed::default());
-    let mut alerts = Alerts::new(&queue.swarm().project.checkout, warnings.clone());
+    let mut alerts = Alerts::new(&queue.swarm(), warnings.clone());
     loop {
         let heard = queue.changes().count();
         let swarm = queue.swarm();

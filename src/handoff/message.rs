@@ -203,6 +203,13 @@ impl Handoff {
         self.time(header::RETRIED_AT) <= time
     }
 
+    /// The same, but what was answered in an attempt that has been put back does not count either.
+    pub fn stands_answered_by_mail_of(&self, time: Option<Timestamp>) -> bool {
+        let is_of_this_attempt =
+            self.attempts() == 0 || self.time(header::DEQUEUED_AT).is_some_and(|claim| Some(claim) <= time);
+        is_of_this_attempt && self.is_answered_by_mail_of(time)
+    }
+
     /// A few words that tell this handoff from others.
     pub fn subject(&self) -> &str {
         self.get(header::TASK).or(self.get(header::MESSAGE)).unwrap_or(self.kind())

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::text::{BYTE_ORDER_MARK, printable, printable_path, shortened};
 use super::{Remark, RoleName};
 
+const NO_REASON: &str = "it was given up, with no reason";
 const GIVEN_UP_AT: &str = " was given up at ";
 const TO_TAKE_BACK: &str = "To take it back, move it into inbox/new/.\n";
 
@@ -84,7 +85,7 @@ impl Report {
 
     /// Whether this says only that the work was given up.
     pub fn lacks_reason(&self) -> bool {
-        matches!(self.problems.as_slice(), [only] if only.starts_with("inbox/") && only.contains(GIVEN_UP_AT))
+        matches!(self.problems.as_slice(), [only] if only == NO_REASON || only.starts_with("inbox/") && only.contains(GIVEN_UP_AT))
     }
 
     pub(super) fn with_example(self, draft: Option<String>) -> Self {
@@ -126,7 +127,7 @@ impl Report {
     /// For work whose `.error` holds only what its reader wrote there, if anything.
     pub fn of_given_up(text: &str) -> Self {
         let reason = as_one_line(&mut text.trim_start_matches(BYTE_ORDER_MARK).lines());
-        Self::new(Failure::GivenUp, vec![reason.unwrap_or("it was given up, with no reason".to_owned())])
+        Self::new(Failure::GivenUp, vec![reason.unwrap_or(NO_REASON.to_owned())])
     }
 
     /// Why `role` lacks a send, unless this names only others who lack it.
@@ -136,6 +137,11 @@ impl Report {
             Some(_) => lacking.find(|(name, _)| *name == role.as_str()).map(|(_, cause)| printable(cause)),
             None => Some(self.summary()),
         }
+    }
+
+    /// Why work has failed, for its sender.
+    pub fn reason(&self) -> String {
+        if self.lacks_reason() { NO_REASON.to_owned() } else { self.summary() }
     }
 
     /// All the problems on one line.

@@ -68,14 +68,20 @@ pub(super) fn complete_question(locked: &mut Locked, answer: &Sealed) -> Result<
     let question = roles.settings.kinds.question_of(&answer.handoff).filter(|_| !answer.handoff.is_notice());
     let Some(id) = question else { return Ok(()) };
     let held = locked.index().copy(&CopyId { id: id.to_owned(), role: answer.from.clone() })?;
-    if let Some(HeldCopy { folder: Folder::New, path, head: Some(head) }) = held
-        && head.kind() == NOTE
+    let Some(HeldCopy { folder, path, head: Some(head) }) = held else { return Ok(()) };
+    let is_settled = head.kind() == NOTE
         && answer.to.iter().any(|role| role.as_str() == head.sender())
-        && head.is_answered_by_mail_of(answer.handoff.time(header::CREATED_AT))
-    {
-        transition(locked, Mail::File(&path), Folder::Completed.path(), &Cause::Answered)?;
+        && head.is_answered_by_mail_of(answer.handoff.time(header::CREATED_AT));
+    match folder {
+        Folder::New if is_settled => {
+            transition(locked, Mail::File(&path), Folder::Completed.path(), &Cause::Answered).map(drop)
+        }
+        // An earlier try of this send may have died before its sync.
+        Folder::Completed if head.get(header::ANSWERED_AT).is_some() => {
+            Ok(locked.store.sync(Folder::Completed.path())?)
+        }
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// Where an answer will be once it has been shown to the sender who asked.

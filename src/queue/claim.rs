@@ -11,7 +11,7 @@ use super::mailbox::{Locked, Mailbox, Patience};
 use super::mend::tidy_in_process;
 use super::transition::{Cause, Mail, quarantine, remove_batch, repeat_of, transition};
 use super::work::{Assignment, Damaged, InProcess, Item, Work};
-use super::{pause, urgent};
+use super::{pause, urgent, waits};
 use crate::handoff::{RoleName, name};
 use crate::legacy::leftovers;
 use crate::project::ReceiveMode;
@@ -118,6 +118,7 @@ fn select(mailbox: &Mailbox, index: &mut Index, role: &RoleName, most: usize) ->
         };
         match (loaded, further_namesake(&mailbox.store, &path)?) {
             (_, Some(original)) => selection.damaged.push(repeat_of(&path, &original)),
+            (Ok(handoff), None) if waits::is_awaited(mailbox, role, &handoff)? => {}
             (Ok(handoff), None) => {
                 if selection.items.first().is_some_and(|first| first.handoff.priority() != handoff.priority()) {
                     break;

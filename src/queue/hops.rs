@@ -7,9 +7,9 @@ use std::sync::Arc;
 use super::index::{MOST_RECENT_SENDS, Sending};
 use super::mailbox::Mailbox;
 use super::swarm::Swarm;
-use super::work::{Assignment, InProcess};
+use super::work::{Assignment, InProcess, Item};
 use crate::handoff::text::quoted;
-use crate::handoff::{Handoff, Hop, WorkerName};
+use crate::handoff::{Handoff, Hop, WorkerName, header};
 use crate::store::{Folder, if_present};
 
 /// The length of the chain that `hop` would make, if chains are counted. An error says why it is refused.
@@ -54,7 +54,7 @@ fn is_repeat(home: &Mailbox, hop: &Hop) -> io::Result<bool> {
     Ok(home.inspect()?.find(id, &[Folder::Sent], id.as_ref(), |_, _| true)?.is_some())
 }
 
-/// The length of the chain that the sender is working on. If that could be any of several, it is the shortest.
+/// The length of the chain that the sender is working on. Of several, it is the likeliest.
 fn length_of_work(home: &Mailbox, worker: Option<&WorkerName>, hop: &Hop) -> io::Result<Option<u32>> {
     let Some(index) = if_present(home.inspect())? else { return Ok(None) };
     let all = InProcess::read_all(&index.store, &index.roles)?.assignments;
@@ -62,7 +62,13 @@ fn length_of_work(home: &Mailbox, worker: Option<&WorkerName>, hop: &Hop) -> io:
         work.reader.role == *hop.from && worker.is_none_or(|worker| work.reader.worker.as_ref() == Some(worker))
     };
     let length = |work: &Assignment| work.items.iter().map(|item| item.handoff.chain_length()).max();
-    Ok(all.iter().filter(may_be_senders).filter_map(length).min())
+    let is_related = |Item { handoff, .. }: &Item| {
+        hop.to.iter().any(|role| role.as_str() == handoff.sender())
+            || hop.task.is_some() && hop.task == handoff.get(header::TASK)
+    };
+    // In doubt it is the shortest, so that nobody is refused for a colleague's loop.
+    let likeliness = |work: &&Assignment| (!work.items.iter().any(is_related), length(work));
+    Ok(all.iter().filter(may_be_senders).min_by_key(likeliness).and_then(length))
 }
 
 /// How often agents have sent each wanted task to agents since the person last sent it.

@@ -33,6 +33,9 @@ pub(super) fn send(swarm: &Swarm, mailbox: &Mailbox, path: &Path, hand_over: boo
             return Err(Error::Vanished(sender.worktree.clone()));
         }
     }
+    // Whoever ended it may have died before its sync, and the notice must not outlast the end that it tells of.
+    let mut dirs = path.ancestors().skip(1).take_while(|&dir| dir != Path::new(layout::INBOX) && dir != Path::new(""));
+    dirs.try_for_each(|dir| mailbox.store.sync(dir))?;
     let undelivered = Folder::Failed.join(&name);
     let (text, origin) = match mailbox.store.read(&undelivered)? {
         Some(text) => (text, Origin::Retry(&undelivered)),
@@ -53,7 +56,7 @@ fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Opt
     let notice = |end: End| Sealed::notice(&copy, holder, &sender, &end, swarm.clock.now());
     if path.starts_with(Folder::Failed.path()) {
         let work = failed::work_at(&mailbox.store, path)?;
-        return Ok(work.map(|work| notice(End::Failed(&work.report.summary()))));
+        return Ok(work.map(|work| notice(End::Failed(&work.report.reason()))));
     }
     let is_owed = notify == Notify::Ended && path.starts_with(Folder::Completed.path());
     Ok(is_owed.then(|| notice(End::Done(copy.get(header::RESULT)))))

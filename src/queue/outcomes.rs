@@ -243,7 +243,7 @@ impl Senders<'_> {
                 let work = self.swarm.mailbox_of(&copy.role).map(|mailbox| failed::work_at(&mailbox.store, path));
                 let work = work.transpose()?.flatten();
                 outcome.failed_at = work.as_ref().and_then(|work| Timestamp::try_from(work.since).ok());
-                (State::Failed, work.map(|work| work.report.summary()))
+                (State::Failed, work.map(|work| work.report.reason()))
             }
             (Some(HeldCopy { folder: Folder::Completed, .. }), _) => match value_of(header::ANSWERED_AT) {
                 Some(_) => (State::Answered, None),
@@ -269,7 +269,7 @@ pub fn of_received(mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Re
     let state = |held: &HeldCopy| {
         Ok(match held.folder {
             Folder::Failed => {
-                (State::Failed, failed::work_at(&mailbox.store, &held.path)?.map(|work| work.report.summary()))
+                (State::Failed, failed::work_at(&mailbox.store, &held.path)?.map(|work| work.report.reason()))
             }
             Folder::Completed => (State::Done, None),
             Folder::InProcess => (State::Working, None),
@@ -289,7 +289,7 @@ impl Sent {
 
 fn is_answered(copy: &CopyId, held: &HeldCopy, answers: &Answers) -> bool {
     let counts = |answer: &Answer| {
-        let is_fresh = held.head.as_ref().is_some_and(|head| head.is_answered_by_mail_of(answer.created_at));
+        let is_fresh = held.head.as_ref().is_some_and(|head| head.stands_answered_by_mail_of(answer.created_at));
         is_fresh && !answer.is_notice && answer.from == copy.role.as_str()
     };
     answers.get(&copy.id).is_some_and(|answers| answers.iter().any(counts))

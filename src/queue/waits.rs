@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::local_roles::Reader;
 use super::mailbox::Mailbox;
+use crate::handoff::{Handoff, NOTE, RoleName};
 use crate::legacy::leftovers;
 use crate::store::layout;
 use crate::sys::files::Writers;
@@ -47,6 +48,17 @@ pub fn begin(mailbox: &Arc<Mailbox>, wait: &Wait) -> io::Result<Waiting> {
     let waiting = Waiting { mailbox: mailbox.clone(), _open: store.disk().hold_open(&path)?, path };
     mailbox.announce_change();
     Ok(waiting)
+}
+
+/// Whether `handoff` is a note that a blocked sender is about to be shown as an answer. No other worker may take it.
+pub(super) fn is_awaited(mailbox: &Mailbox, role: &RoleName, handoff: &Handoff) -> io::Result<bool> {
+    let roles = mailbox.roles();
+    let Some(question) = roles.settings.kinds.question_of(handoff).filter(|_| handoff.kind() == NOTE) else {
+        return Ok(false);
+    };
+    Ok(under_way(mailbox)?
+        .iter()
+        .any(|wait| wait.reader.role == *role && wait.ids.iter().flatten().any(|id| id == question)))
 }
 
 pub fn under_way(mailbox: &Mailbox) -> io::Result<Vec<Wait>> {

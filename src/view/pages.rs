@@ -75,7 +75,9 @@ impl Page {
         attempt: Attempt,
     ) -> Result<()> {
         if let Virtual::Sent(file) = &mut self.file {
-            return file.open(backing, waiters, blocks, attempt);
+            return file
+                .open(backing, waiters, blocks, attempt)
+                .map(|()| waiters.release_sender(attempt.request, handle));
         }
         if let Some(reader) = self.waiting_reader(backing).filter(|_| blocks) {
             waiters.await_work(&reader, attempt).and_then(|()| attempt.check_heard())?;

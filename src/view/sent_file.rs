@@ -4,9 +4,10 @@ use super::backing::Backing;
 use super::call::Attempt;
 use super::error::Result;
 use super::waiters::Waiters;
+use crate::handoff::WorkerName;
 use crate::print;
-use crate::service::Inquiry;
 use crate::service::request::{Caller, Selection};
+use crate::service::{Inquiry, Service};
 
 #[derive(Clone, Debug)]
 pub(super) struct SentFile {
@@ -52,22 +53,30 @@ impl SentFile {
         })
     }
 
+    /// The suffix is a selection. A role may come before it in a shared worktree, and a worker after it.
+    fn meaning(&self, service: Service) -> (Caller, Selection) {
+        let (local, mut parts) =
+            (service.mailbox.roles(), Vec::from_iter(self.suffix.iter().flat_map(|all| all.split('@'))));
+        let role = parts.first().and_then(|&first| local.role(first)).filter(|_| local.is_shared());
+        parts.drain(..usize::from(role.is_some()));
+        let worker: Option<WorkerName> = parts.last().filter(|_| parts.len() > 1).and_then(|last| last.parse().ok());
+        parts.truncate(parts.len() - usize::from(worker.is_some()));
+        let name = parts.join("@");
+        let selection = Selection::of(Some(name.as_str()).filter(|name| !name.is_empty()));
+        (Caller { role: role.map(|role| role.name.clone()), worker, dir: None }, selection)
+    }
+
     fn inquire(&mut self, backing: &Backing, act: impl FnOnce(&Inquiry) -> Result<String>) -> Result<String> {
         backing.serve(|service| {
-            // Where roles share the worktree, one of them may come before the selection.
-            let (local, suffix) = (service.mailbox.roles(), self.suffix.as_deref());
-            let (first, rest) =
-                suffix.map_or(("", None), |all| all.split_once('@').map_or((all, None), |(a, b)| (a, Some(b))));
-            let role = local.role(first).filter(|_| local.is_shared()).map(|role| role.name.clone());
-            let selection = Selection::of(if role.is_some() { rest } else { suffix });
-            let roles =
-                match Inquiry::senders(service, &Caller { role, ..Caller::default() }, &selection, self.is_a_wait) {
-                    Ok(roles) => roles,
-                    Err(error) => {
-                        return Ok(print::role_required(&error, "put your role first, as in sent/wait@ROLE@last"));
-                    }
-                };
-            let inquiry = Inquiry::new(service, roles, None, &self.pinned.clone().map_or(selection, Selection::Ids))?;
+            let (caller, selection) = self.meaning(service);
+            let roles = match Inquiry::senders(service, &caller, &selection, self.is_a_wait) {
+                Ok(roles) => roles,
+                Err(error) => {
+                    return Ok(print::role_required(&error, "put your role first, as in sent/wait@ROLE@last"));
+                }
+            };
+            let inquiry =
+                Inquiry::new(service, roles, caller.worker, &self.pinned.clone().map_or(selection, Selection::Ids))?;
             self.pinned.clone_from(&inquiry.ids);
             act(&inquiry)
         })

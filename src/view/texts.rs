@@ -29,7 +29,7 @@ pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
     let merging = if kinds.name_the_merge_script() { print::ABOUT_MERGE_SCRIPT } else { "" };
     let readers = match local.is_shared() {
         true => "Put your own role for ROLE, and in the `from` of each draft.",
-        false => "Workers that share this inbox each read inbox/next@NAME.",
+        false => "Workers that share this inbox each read inbox/next@NAME and sent/wait@ID@NAME.",
     };
     format!(
         "\

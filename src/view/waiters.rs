@@ -31,11 +31,19 @@ pub(super) struct Waiters {
     turns: HashMap<HandleId, Turn>,
     /// The senders who are blocked until their mail ends.
     senders: HashMap<RequestId, Option<Waiting>>,
+    /// Those whose open has been released, until they read. Their answers are still theirs.
+    released_senders: HashMap<HandleId, Waiting>,
 }
 
 impl Waiters {
     pub fn new(mailbox: Arc<Mailbox>) -> Self {
-        Self { mailbox, blocked: HashMap::new(), turns: HashMap::new(), senders: HashMap::new() }
+        Self {
+            mailbox,
+            blocked: HashMap::new(),
+            turns: HashMap::new(),
+            senders: HashMap::new(),
+            released_senders: HashMap::new(),
+        }
     }
 
     /// Succeeds if there is work for `reader`. Otherwise the call has to wait, or has been interrupted.
@@ -92,6 +100,10 @@ impl Waiters {
         Error::Later(Later::Swarm(life::heartbeat(inquiry.service.mailbox)))
     }
 
+    pub fn release_sender(&mut self, request: RequestId, handle: HandleId) {
+        self.released_senders.extend(self.senders.remove(&request).flatten().map(|waiting| (handle, waiting)));
+    }
+
     /// The call has been answered.
     pub fn end_wait(&mut self, request: RequestId) {
         self.blocked.remove(&request);
@@ -105,6 +117,7 @@ impl Waiters {
 
     pub fn end_turn(&mut self, handle: HandleId) {
         self.turns.remove(&handle);
+        self.released_senders.remove(&handle);
     }
 
     /// Ends the turns whose time is up. Returns when the next one ends.

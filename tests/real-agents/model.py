@@ -56,7 +56,7 @@ def chat(move: Move) -> Iterator[Object]:
         calls = [{"index": 0, "type": "function", "id": f"call_{next(NUMBERS)}", "function": call}]
         said = {"role": "assistant", "content": None, "tool_calls": calls}
     ending = "tool_calls" if move.command else "stop"
-    choices = [{"index": 0, "delta": said, "message": said, "finish_reason": ending}]
+    choices = [{"index": 0, "delta": said, "finish_reason": ending}]
     yield {"id": f"chat_{next(NUMBERS)}", "created": 0, "model": "scripted", "choices": choices}
 
 
@@ -117,6 +117,8 @@ class Model:
             self.heard.append(text)
         events = list(speak(move))
         is_stream = request.get("stream") or "stream" in call.path
+        if speak is chat and not is_stream:
+            events[0]["choices"][0]["message"] = events[0]["choices"][0].pop("delta")
         labels = [f"event: {event['type']}\n" if "type" in event else "" for event in events]
         stream = "".join(f"{label}data: {json.dumps(event)}\n\n" for label, event in zip(labels, events))
         body = (stream + "data: [DONE]\n\n" * (speak is chat) if is_stream else json.dumps(events[0])).encode()

@@ -16,8 +16,6 @@ class Program:
     interactive: str
     needs_permission: Move
     dialog: str
-    # What it shows when it is ready for a line.
-    ready: str
     # For what it asks as it starts: words on the screen, and the keys that say yes.
     first_questions: dict[str, list[str]] = field(default_factory=dict)
 
@@ -29,6 +27,14 @@ model_provider = "scripted"
 name = "scripted"
 base_url = "URL/v1"
 env_key = "DUMMY_KEY"
+"""
+
+GEMINI_POLICY = """\
+[[rule]]
+toolName = "run_shell_command"
+commandPrefix = "handoff-fs"
+decision = "allow"
+priority = 100
 """
 
 PROGRAMS = [
@@ -43,8 +49,7 @@ PROGRAMS = [
         interactive="claude --permission-mode default --allowedTools 'Bash(handoff-fs *)'",
         needs_permission=Move("python3 -c 'open(\"approved\", \"w\")'"),
         dialog="Do you want to proceed?",
-        ready="? for shortcuts",
-        first_questions={"Trust this repository?": ["Enter"]},
+        first_questions={"I trust this repository": ["Down", "Enter"]},
     ),
     Program(
         name="codex",
@@ -53,17 +58,18 @@ PROGRAMS = [
         interactive="codex --no-daemon -s workspace-write -a on-request",
         needs_permission=Move("touch approved", {"sandbox_permissions": "require_escalated", "justification": "A test"}),
         dialog="Would you like to run the following command?",
-        ready="Ask Codex to do anything",
         first_questions={"Trust this folder?": ["Enter"], "Hooks need review": ["Down", "Enter"]},
     ),
     Program(
         name="gemini",
         variables={"GOOGLE_GEMINI_BASE_URL": "URL", "GEMINI_API_KEY": "dummy", "GEMINI_MODEL": "gemini-2.5-pro"},
-        home_files={".gemini/settings.json": json.dumps({"security": {"auth": {"selectedType": "gemini-api-key"}}})},
-        interactive="gemini --allowed-tools 'run_shell_command(handoff-fs)'",
+        home_files={
+            ".gemini/settings.json": json.dumps({"security": {"auth": {"selectedType": "gemini-api-key"}}}),
+            ".gemini/policies/mail.toml": GEMINI_POLICY,
+        },
+        interactive="gemini",
         needs_permission=Move("touch approved"),
         dialog="Allow execution of",
-        ready="Type your message",
         first_questions={"Do you trust the files in this folder?": ["Enter"]},
     ),
     Program(
@@ -73,7 +79,6 @@ PROGRAMS = [
         interactive="copilot --allow-tool 'shell(handoff-fs:*)'",
         needs_permission=Move("python3 -c 'open(\"approved\", \"w\")'"),
         dialog="Do you want to run this command?",
-        ready="commands",
         first_questions={"Do you trust the files in this folder?": ["Enter"]},
     ),
 ]

@@ -118,12 +118,12 @@ def start_session(swarm: Swarm, has_hooks: bool) -> None:
         for words, keys in program.first_questions.items():
             if words in swarm.screen():
                 time.sleep(3)
-                if words in swarm.screen():
-                    swarm.keys(*keys)
-                    time.sleep(1)
+                swarm.require("a wake-up leaves the question alone", words in swarm.screen())
+                swarm.keys(*keys)
+                swarm.until("the question goes", lambda: words not in swarm.screen())
         return swarm.is_all_done()
 
-    swarm.until("it takes the mail that was waiting", answer_questions, 120)
+    swarm.until("it takes the mail that was waiting", answer_questions, 40)
     swarm.settle()
 
 

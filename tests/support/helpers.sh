@@ -111,3 +111,8 @@ stick() {
 unstick() {
     rm "$HOME/stuck"
 }
+
+# fire PROGRAM EVENT ROLE [FIELDS]: calls a hook as the program would, in the role's worktree.
+fire() {
+    printf '{"cwd": "%s", "session_id": "s-1"%s}' "$(mailbox "$3")/../.." "${4:+, $4}" | handoff-fs hook "$1" "$2"
+}
