@@ -9,8 +9,11 @@ use serde_json::json;
 
 use crate::handoff::header;
 use crate::handoff::text::{printable, printable_path};
+use crate::legacy::helpers;
 use crate::service::format1::{Outcome, Reply};
-use crate::service::{Completed, Error, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work};
+use crate::service::{
+    Barrier, Completed, Error, Idle, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work,
+};
 use crate::store::layout;
 
 pub const ABOUT_MERGE_SCRIPT: &str = "`merge_and_process.sh ROLE COMMIT` in a task asks you to merge that commit.\n";
@@ -27,6 +30,12 @@ pub fn next(next: &Next) -> String {
         Next::Work(Work { batch: Some(dir), messages }) => batch(dir, messages),
         Next::Work(Work { batch: None, messages }) => messages.iter().map(task).collect(),
         Next::Ambiguous(paths) => ambiguous(paths),
+        Next::Idle(Idle { barrier: Some(Barrier::Approval(paths)), .. }) => {
+            format!("WAITING_FOR_APPROVAL:\n{}", listed(paths))
+        }
+        Next::Idle(Idle { barrier: Some(Barrier::Helper), .. }) => {
+            format!("MAIL_WAITING: it is about a card of the task board; to claim it, run {}\n", helpers::NEXT)
+        }
         Next::Idle(idle) => {
             format!("NO_TASK\n{}{}", if idle.is_paused { "PAUSED\n" } else { "" }, unsent(&idle.unsent))
         }
@@ -58,8 +67,12 @@ fn batch(dir: &Path, messages: &[Message]) -> String {
     text
 }
 
+fn listed(paths: &[PathBuf]) -> String {
+    paths.iter().map(|path| format!("- {}\n", printable_path(path))).collect()
+}
+
 fn ambiguous(paths: &[PathBuf]) -> String {
-    let lines: String = paths.iter().map(|path| format!("- {}\n", printable_path(path))).collect();
+    let lines = listed(paths);
     format!("AMBIGUOUS_TASK_STATE: several are in process; move all but one to inbox/new/ or inbox/completed/\n{lines}")
 }
 
@@ -167,6 +180,10 @@ pub fn reply_to_send(result: &Result<Sent, Error>) -> Reply {
 pub fn reply_to_next(result: &Result<Next, Error>, wants_json: bool) -> Reply {
     result.as_ref().map_or_else(failure, |found| {
         let outcome = match found {
+            // SwarmForge's helper ends in the same way.
+            Next::Idle(Idle { barrier: Some(_), .. }) => {
+                return Reply { outcome: Outcome::Invalid, stdout: String::new(), stderr: next(found) };
+            }
             Next::Work(_) => Outcome::Success,
             Next::Idle(_) => Outcome::NoWork,
             Next::Ambiguous(_) => Outcome::Invalid,

@@ -2,4 +2,4 @@
 # Installed by handoff-fs. `handoff-fs uninstall` puts the original back.
 # Completes the current task or batch.
 PATH="$PATH":'@BIN_DIR@'
-exec handoff-fs "done"@NEXT@ "$@"
+exec handoff-fs "done"@KIND@@NEXT@ "$@"

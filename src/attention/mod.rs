@@ -3,6 +3,7 @@
 //! All of it is read from the stores, so a line stays until its cause is gone. Nothing here takes a lock.
 
 mod agents;
+pub mod board;
 mod deadlock;
 mod loops;
 pub mod orphans;
@@ -78,6 +79,7 @@ pub fn of_mailbox(
             false => concerns.extend(mail_for_human(mailbox, mailbox.handoffs_in(Folder::New)?)?),
         }
     }
+    concerns.extend(board::approvals(swarm, mailbox)?);
     // A draft does not always say which role of a worktree wrote it.
     concerns.extend(unsent.iter().rev().map(|Unsent { path, reason, .. }| {
         let text = format!("{} was not sent: {reason}", path.display());
@@ -100,7 +102,10 @@ pub fn of_swarm(swarm: &Swarm, readable: &[&Mailbox]) -> Vec<Concern> {
         Concern::keyed(None, Topic::Other, key, format!("{problem}; {cure}"))
     });
     let (loops, deadlock) = (loops::find(swarm, readable), deadlock::find(swarm, readable));
-    orphans.chain(loops.unwrap_or_default()).chain(deadlock.unwrap_or_default()).collect()
+    let of_board = board::faults(swarm, readable)
+        .into_iter()
+        .map(|(problem, cure)| Concern::new(None, format!("{problem}; {cure}")));
+    orphans.chain(of_board).chain(loops.unwrap_or_default()).chain(deadlock.unwrap_or_default()).collect()
 }
 
 pub fn mail_for_human(mailbox: &Mailbox, mut paths: Vec<PathBuf>) -> io::Result<Vec<Concern>> {

@@ -8,12 +8,15 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow};
 
 use super::arguments::SendOptions;
+use super::helpers::{self, Audited};
 use super::{compose, screen, sent};
 use crate::handoff::text::{printable, printable_path};
-use crate::handoff::{RoleName, WorkerName};
+use crate::handoff::{GIT_HANDOFF, RoleName, WorkerName, names_type};
+use crate::legacy::{self, Policy};
+use crate::project::ReceiveMode;
 use crate::service::format1::{Action, Outcome, Reply};
 use crate::service::request::Call;
-use crate::service::{Agent, DraftFile, Error};
+use crate::service::{Agent, Barrier, DraftFile, Error, Next};
 use crate::store::if_present;
 use crate::{print, project};
 
@@ -53,6 +56,13 @@ pub fn send(caller: &Caller, options: &SendOptions) -> Result<ExitCode> {
         None if compose::is_described(options) => DraftFile::from_stream(compose::draft(options, &agent)?.as_slice())?,
         None => DraftFile::from_stream(io::stdin()).context("cannot read standard input")?,
     };
+    let is_audited = agent.settings().is_some_and(|settings| Policy::of(&settings).has_board);
+    if let Call::Send { text, .. } = &call
+        && is_audited
+        && names_type(text, GIT_HANDOFF)
+    {
+        return send_through_audit(&agent, text, to_remove.as_deref(), options.wait);
+    }
     let result = agent.send_by(call.clone());
     let mut reply = match result {
         Err(Error::OlderDaemon) => agent.send_in_format1(call)?,
@@ -76,17 +86,35 @@ pub fn send(caller: &Caller, options: &SendOptions) -> Result<ExitCode> {
     })
 }
 
+fn send_through_audit(agent: &Agent, text: &[u8], file: Option<&Path>, wait: bool) -> Result<ExitCode> {
+    match helpers::send(agent, text)? {
+        Audited::NotQueued(code) => Ok(code),
+        Audited::Queued(id) => {
+            let _it_was_sent_all_the_same = file.map(fs::remove_file);
+            Ok(if wait { sent::await_send(agent, id) } else { ExitCode::SUCCESS })
+        }
+    }
+}
+
 pub fn urgent(caller: &Caller, json: bool) -> Result<ExitCode> {
     let (agent, render) = (caller.open()?, if json { print::urgent_as_json } else { print::urgent });
     let reply = agent.urgent().map_or_else(|error| print::failure(&error), |urgent| print::success(render(&urgent)));
     show(&agent, &reply).map(|()| exit_code(reply.outcome))
 }
 
-pub fn next(caller: &Caller, wait: bool, json: bool) -> Result<ExitCode> {
+pub fn next(caller: &Caller, wait: bool, json: bool, only: Option<ReceiveMode>) -> Result<ExitCode> {
     let (agent, worker) = (caller.open()?, &caller.worker);
+    if let Some(reply) = helpers::refusal_of_kind(&agent, only, false)? {
+        return Ok(report_change(&agent, &reply));
+    }
     let mut _turn = None;
     let reply = loop {
         let result = if wait { agent.wait_for(true) } else { agent.next() };
+        // The helper prints no JSON, and knows of no workers.
+        if matches!(&result, Ok(Next::Idle(idle)) if idle.barrier == Some(Barrier::Helper)) && !json && worker.is_none()
+        {
+            return helpers::run(&agent, legacy::helpers::NEXT);
+        }
         let Err(Error::OlderDaemon) = result else { break print::reply_to_next(&result, json) };
         match agent.ask_in_format1(Action::Next { worker: worker.clone(), json })? {
             Reply { outcome: Outcome::NoWork, .. } if wait => {
@@ -100,10 +128,23 @@ pub fn next(caller: &Caller, wait: bool, json: bool) -> Result<ExitCode> {
 }
 
 /// `call` is one of those that end the current work.
-pub fn finish(caller: &Caller, call: Call, then_next: bool) -> Result<ExitCode> {
+pub fn finish(caller: &Caller, call: Call, then_next: bool, only: Option<ReceiveMode>) -> Result<ExitCode> {
     let (agent, end) =
         (caller.open()?, if matches!(call, Call::Fail { .. }) { print::End::Failed } else { print::End::Done });
+    if let Some(reply) = helpers::refusal_of_kind(&agent, only, true)? {
+        return Ok(report_change(&agent, &reply));
+    }
     let reply = match (agent.finish_by(call.clone()), call) {
+        (Err(Error::NeedsHelper { script }), call) => {
+            if matches!(call, Call::DoneWith { .. }) {
+                screen::warn("SwarmForge's helper completes this, and keeps no result")?;
+            }
+            let code = helpers::run(&agent, &script)?;
+            if then_next && code == ExitCode::SUCCESS {
+                next(caller, false, false, None)?;
+            }
+            return Ok(code);
+        }
         (Err(Error::OlderDaemon), Call::Done { only }) => {
             agent.ask_in_format1(Action::Done { worker: caller.worker.clone(), only, then_next })?
         }

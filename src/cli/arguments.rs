@@ -10,6 +10,7 @@ use crate::agents::Program;
 use crate::daemon::{guardian, launch};
 use crate::handoff::text::parse_span;
 use crate::handoff::{Priority, Remark, RoleName, WorkerName};
+use crate::project::ReceiveMode;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -105,6 +106,9 @@ pub enum Command {
         /// Print waiting answers and urgent mail instead, and claim nothing
         #[arg(long, conflicts_with = "wait")]
         urgent: bool,
+        /// For SwarmForge's helpers: refuse work in process that is not a `task`, or not a `batch`
+        #[arg(long, value_name = "KIND", hide = true)]
+        only: Option<ReceiveMode>,
         /// Read as this worker, which has a current task of its own
         #[arg(long, value_name = "NAME")]
         worker: Option<WorkerName>,
@@ -120,6 +124,9 @@ pub enum Command {
         /// One line for its sender
         #[arg(short, long, value_name = "RESULT", allow_hyphen_values = true)]
         message: Option<Remark>,
+        /// For SwarmForge's helpers: refuse work in process that is not a `task`, or not a `batch`
+        #[arg(long, value_name = "KIND", hide = true)]
+        only: Option<ReceiveMode>,
         /// Complete this worker's task
         #[arg(long, value_name = "NAME")]
         worker: Option<WorkerName>,

@@ -15,6 +15,12 @@ use crate::service::Agent;
 use crate::service::request::{Call, Control};
 use crate::store::Folder;
 
+fn observe(project: Project) -> Result<Observer> {
+    let observer = Observer::warning_of_hidden_mail(project)?;
+    let refusal = observer.swarm.policy.refusal();
+    refusal.map_or(Ok(observer), |refusal| bail!(refusal))
+}
+
 fn agent(project: &Project, role: &RoleName) -> Result<Agent> {
     Ok(Agent::of_role(project, project.addressee(role)?))
 }
@@ -33,7 +39,7 @@ pub fn pause(project: &Project, roles: &[RoleName], is_paused: bool) -> Result<(
 }
 
 pub fn cancel(project: Project, subject: Option<&str>, only: Option<RoleName>, reason: Option<Remark>) -> Result<()> {
-    let observer = Observer::warning_of_hidden_mail(project)?;
+    let observer = observe(project)?;
     let (hops, found) = match subject {
         Some(subject) => hops::about(&observer, subject).map(|(hops, found)| (hops, Some(found)))?,
         None => (hops::in_folders(&observer, &[Folder::New, Folder::InProcess, Folder::Failed])?, None),
@@ -61,7 +67,7 @@ pub fn cancel(project: Project, subject: Option<&str>, only: Option<RoleName>, r
 }
 
 pub fn retry(project: Project, subject: &str, only: Option<RoleName>) -> Result<()> {
-    let observer = Observer::warning_of_hidden_mail(project)?;
+    let observer = observe(project)?;
     let (hops, found) = hops::about(&observer, subject)?;
     let hops = narrow(&observer, hops, Some(&found), only.as_ref())?;
     let ids = where_it_stopped(&hops);
@@ -98,7 +104,7 @@ pub fn move_mail(
     priority: Option<Priority>,
 ) -> Result<()> {
     to.iter().try_for_each(|role| project.addressee(role).map(drop))?;
-    let observer = Observer::warning_of_hidden_mail(project)?;
+    let observer = observe(project)?;
     let files = hops::all_files(&observer)?;
     let found = Match::Id(lookup::find_id(&files, id)?);
     let hops = narrow(&observer, hops::of_match(files, &found)?, Some(&found), only.as_ref())?;

@@ -11,13 +11,13 @@ use super::observer::{DaemonState, Observer, Reach, names};
 use super::screen::{self, GOOD, WARNING};
 use crate::agents::presence::Presence;
 use crate::agents::serving::is_served;
-use crate::attention::{orphans, worktree_problem};
+use crate::attention::{board, orphans, worktree_problem};
 use crate::daemon::control::{self, Request};
 use crate::fuse;
 use crate::handoff::RoleName;
 use crate::handoff::text::printable;
 use crate::instance;
-use crate::legacy::handoffd;
+use crate::legacy::{Version, handoffd};
 use crate::project::{self, Checkout, Project, Role};
 use crate::queue::audit::{Flaw, audit};
 use crate::queue::unsent::UnsentState;
@@ -59,6 +59,7 @@ pub fn run(checkout: &Checkout, repair: bool) -> Result<ExitCode> {
             screen::paragraph("  Cure: ", &printable(cure))
         );
     }
+    text.extend(Version::of(checkout).ok().flatten().map(|version| format!("SwarmForge: {version}.\n")));
     text.extend(notice.map(|notice| screen::paragraph("", notice)));
     text += &match findings.len() {
         0 => format!("{GOOD}No problems found.{GOOD:#}\n"),
@@ -120,6 +121,8 @@ fn examine(checkout: &Checkout) -> Result<(Vec<Finding>, Option<&'static str>)> 
     findings.extend(
         orphans::find(&observer.swarm.project, &readable).into_iter().map(|(problem, cure)| finding(problem, cure)),
     );
+    findings
+        .extend(board::faults(&observer.swarm, &readable).into_iter().map(|(problem, cure)| finding(problem, cure)));
     findings.extend(wake_findings(&observer));
     findings.extend(audit(&readable).into_iter().map(|(mailbox, flaw)| explain(mailbox, flaw)));
     Ok((findings, observer.wake_notice()))
@@ -178,6 +181,9 @@ fn unsent_finding(mailbox: &Mailbox, Unsent { path, reason, state, .. }: &Unsent
     let cure = match state {
         UnsentState::NeedsWriter => "finish or correct it and put it in outbox/, or delete it",
         UnsentState::NeedsDaemon => "run `handoff-fs mount`, which sends it",
+        UnsentState::Undelivered if mailbox.roles().policy.has_board => {
+            "have its sender send it again, and delete this"
+        }
         UnsentState::Undelivered => {
             "remove that cause and move it into outbox/, which delivers it to those who lack it; or delete it"
         }

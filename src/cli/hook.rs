@@ -18,6 +18,7 @@ use crate::agents::serving::is_served;
 use crate::agents::{Event, Moment, OwnWay, Program, Shape};
 use crate::handoff::name;
 use crate::handoff::text::{BYTE_ORDER_MARK, printable, printable_path, shortened};
+use crate::legacy::Policy;
 use crate::project::{Checkout, Project, Role, STORE_DIR};
 use crate::service::{Agent, Glance, Next, Urgent};
 use crate::sys::wait::within;
@@ -226,13 +227,14 @@ impl Hook<'_> {
         let count = presence.stops.filter(|&(before, _)| before == now).map_or(1, |(_, count)| count.saturating_add(1));
         presence.stops = Some((now, count.min(Presence::REMINDERS + 1)));
         let absolute = |path: &PathBuf| printable_path(self.role.worktree.join(STORE_DIR).join(path));
-        let work = duties.work.iter().map(|path| {
-            format!(
-                "Your task {} is not ended. Finish it and run `handoff-fs done -m RESULT`, or run `handoff-fs fail -m REASON`. \
-                 To wait for an answer first, run `handoff-fs sent last --wait`.",
-                absolute(path)
-            )
-        });
+        let how = match Policy::of(&self.project.settings).has_board {
+            true => "Finish it, and run swarm_handoff.sh or done_with_current.sh.",
+            false => {
+                "Finish it and run `handoff-fs done -m RESULT`, or run `handoff-fs fail -m REASON`. \
+                      To wait for an answer first, run `handoff-fs sent last --wait`."
+            }
+        };
+        let work = duties.work.iter().map(|path| format!("Your task {} is not ended. {how}", absolute(path)));
         let unsent = duties.unsent.iter().take(5).map(|entry| {
             let path = absolute(&entry.path);
             format!(

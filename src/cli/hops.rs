@@ -11,8 +11,9 @@ use serde::Serialize;
 
 use super::observer::Observer;
 use crate::handoff::{Failure, Handoff, header};
-use crate::queue::Mailbox;
+use crate::legacy::board;
 use crate::queue::lookup::{self, Match, Stored};
+use crate::queue::{Mailbox, held};
 use crate::store::Folder;
 
 const RECENT: usize = 20;
@@ -28,11 +29,13 @@ pub enum State {
     Undelivered,
     /// Redirected to another role, which has a hop of its own.
     Moved,
+    /// SwarmForge's daemon holds it.
+    AwaitingApproval,
 }
 
 impl State {
     pub fn is_open(self) -> bool {
-        matches!(self, Self::New | Self::InProcess)
+        matches!(self, Self::New | Self::InProcess | Self::AwaitingApproval)
     }
 }
 
@@ -97,8 +100,10 @@ impl Hop {
         let completed_at = head.time(header::COMPLETED_AT).filter(|_| state == State::Completed);
         let between =
             |start: Option<Timestamp>, end: Option<Timestamp>| Some(end?.duration_since(start?).as_secs_f64().max(0.0));
-        let (retried_at, claimed_or_now) =
-            (head.time(header::RETRIED_AT), dequeued_at.or(completed_at).or((state == State::New).then_some(now)));
+        let (retried_at, claimed_or_now) = (
+            head.time(header::RETRIED_AT),
+            dequeued_at.or(completed_at).or(matches!(state, State::New | State::AwaitingApproval).then_some(now)),
+        );
         Self {
             id: head.id().to_owned(),
             from: head.sender().to_owned(),
@@ -153,6 +158,9 @@ impl Hop {
                 failed_at: work.since.try_into().ok(),
                 ..held(State::GivenUp)
             }],
+            _ if file.path.starts_with(board::PENDING_APPROVAL) => {
+                head.recipients().map(|to| Self::new(file, head, to, State::AwaitingApproval)).collect()
+            }
             (folder, None) => {
                 let report = if folder == Folder::Failed { mailbox.report_on(&file.path)? } else { None };
                 let reason = |to: &str| report.as_ref()?.about(&to.parse().ok()?);
@@ -176,6 +184,7 @@ impl Hop {
             State::GivenUp => "failed",
             State::Undelivered => "not held",
             State::Moved => "moved",
+            State::AwaitingApproval => "awaiting approval",
         }
     }
 
@@ -257,7 +266,10 @@ pub fn all_files(observer: &Observer) -> Result<Vec<Stored<'_>>> {
     use Folder::{Completed, Failed, InProcess, Moved, New, Outbox, Sent};
     let mailboxes: Vec<&Mailbox> = observer.readable().collect();
     let files = lookup::stored_in(&mailboxes, &[New, InProcess, Completed, Failed, Moved, Sent, Outbox]);
-    files.context("a mailbox cannot be read; run `handoff-fs doctor`")
+    let mut files = files.context("a mailbox cannot be read; run `handoff-fs doctor`")?;
+    let awaiting = held::all(&observer.swarm).unwrap_or_default().into_iter().filter(|one| one.awaits_approval);
+    files.extend(awaiting.map(|one| Stored { mailbox: one.mailbox, folder: Outbox, path: one.path }));
+    Ok(files)
 }
 
 /// Oldest first.

@@ -3,15 +3,16 @@
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
 use super::screen;
 use crate::handoff::text::printable_path;
-use crate::legacy::Policy;
+use crate::legacy::helpers::{self, ORIGINAL_SUFFIX, is_ours, original_of};
+use crate::legacy::{Policy, Version};
 use crate::project::{Checkout, Project, Settings};
-use crate::store::{if_present, layout};
+use crate::store::layout;
 
 const DAEMON: &str = include_str!("../../mount-scripts/swarmforge/handoffd.sh");
 const SEND: &str = include_str!("../../mount-scripts/swarmforge/swarm_handoff.sh");
@@ -30,20 +31,9 @@ const WRAPPERS: [(&str, &str); 8] = [
     ("done_with_current_batch.sh", DONE),
 ];
 const MERGE_NAME: &str = "merge_and_process.sh";
-const MARK: &str = "# Installed by handoff-fs.";
-const ORIGINAL_SUFFIX: &str = ".before-handoff-fs";
-
-fn original_of(script: &Path) -> PathBuf {
-    layout::joined(script, ORIGINAL_SUFFIX).into()
-}
 
 fn text_of(file: &Path) -> Result<Option<String>> {
-    let bytes = if_present(fs::read(file)).with_context(|| format!("cannot read {}", file.display()))?;
-    Ok(bytes.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
-}
-
-fn is_ours(text: &str) -> bool {
-    text.lines().any(|line| line.starts_with(MARK))
+    helpers::text_of(file).with_context(|| format!("cannot read {}", file.display()))
 }
 
 pub fn install(checkout: &Checkout) -> Result<()> {
@@ -63,7 +53,7 @@ pub fn install(checkout: &Checkout) -> Result<()> {
         dir.display()
     );
 
-    let claims_next = done_claims_next(&dir)?;
+    let claims_next = Version::of(checkout)? == Some(Version::July);
     let program = std::env::current_exe()?;
     let home = program.parent().unwrap_or(&program).to_string_lossy().replace('\'', r"'\''");
     for (name, template) in WRAPPERS {
@@ -71,6 +61,8 @@ pub fn install(checkout: &Checkout) -> Result<()> {
         if text_of(&script)?.is_some_and(|text| !is_ours(&text)) {
             fs::rename(&script, original_of(&script))?;
         }
+        let kind = ["task", "batch"].iter().find(|kind| name.ends_with(&format!("_{kind}.sh")));
+        let template = template.replace("@KIND@", &kind.map(|kind| format!(" --only {kind}")).unwrap_or_default());
         let wrapper = template.replace("@NEXT@", if claims_next { " --next" } else { "" }).replace("@BIN_DIR@", &home);
         write_script(&script, &wrapper)?;
     }
@@ -84,17 +76,6 @@ pub fn install(checkout: &Checkout) -> Result<()> {
         printable_path(&dir),
         if claims_next { "goes on to claim the next task" } else { "only says whether mail is waiting" }
     ))
-}
-
-/// Only the versions of SwarmForge whose `done` stops there have the token that it prints instead.
-fn done_claims_next(dir: &Path) -> Result<bool> {
-    for entry in fs::read_dir(dir)? {
-        let file = entry?.path();
-        if file.is_file() && text_of(&file)?.is_some_and(|text| !is_ours(&text) && text.contains("MAIL_WAITING")) {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }
 
 /// By rename, since a shell may be in the middle of reading the old one.

@@ -8,6 +8,7 @@ mod controls;
 mod demo;
 mod doctor;
 mod exclude;
+mod helpers;
 mod hook;
 mod hook_file;
 mod hops;
@@ -79,15 +80,15 @@ fn dispatch(Arguments { directory, role, command }: Arguments) -> Result<ExitCod
     match command {
         Command::Send(options) => return agent::send(&caller(options.worker.clone())?, &options),
         Command::Next { urgent: true, worker, json, .. } => return agent::urgent(&caller(worker)?, json),
-        Command::Next { wait, worker, json, .. } => return agent::next(&caller(worker)?, wait, json),
-        Command::Done { id, message: None, worker, next } => {
-            return agent::finish(&caller(worker)?, Call::Done { only: id }, next);
+        Command::Next { wait, worker, json, only, .. } => return agent::next(&caller(worker)?, wait, json, only),
+        Command::Done { id, message: None, worker, next, only } => {
+            return agent::finish(&caller(worker)?, Call::Done { only: id }, next, only);
         }
-        Command::Done { id, message: Some(result), worker, next } => {
-            return agent::finish(&caller(worker)?, Call::DoneWith { only: id, result }, next);
+        Command::Done { id, message: Some(result), worker, next, only } => {
+            return agent::finish(&caller(worker)?, Call::DoneWith { only: id, result }, next, only);
         }
         Command::Fail { id, message, worker, next } => {
-            return agent::finish(&caller(worker)?, Call::Fail { only: id, reason: message }, next);
+            return agent::finish(&caller(worker)?, Call::Fail { only: id, reason: message }, next, None);
         }
         Command::Sent { subject, wait, worker, json } => {
             return sent::run(&caller(worker)?, subject.as_deref(), wait, json);

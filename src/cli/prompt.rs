@@ -10,6 +10,7 @@ use super::agent::Caller;
 use super::screen;
 use crate::handoff::RoleName;
 use crate::handoff::text::{BYTE_ORDER_MARK, printable_path};
+use crate::legacy::{Policy, board};
 use crate::print;
 use crate::project::{Project, Role};
 use crate::store::if_present;
@@ -39,6 +40,9 @@ pub fn instructions(project: &Project, role: &Role, audience: Audience) -> Resul
     let is_shared = project.roles_in(&role.worktree).count() > 1;
     let (command, program) =
         (if is_shared { format!("handoff-fs --as {me}") } else { "handoff-fs".to_owned() }, own_path()?);
+    if Policy::of(&project.settings).has_board {
+        return Ok(format!("You are `{me}`.\n{}", board::INSTRUCTIONS));
+    }
     let start = match audience {
         Audience::Session => format!(
             "Get your task with `{command} next`. It shows the same task until you end it.\n\

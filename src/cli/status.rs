@@ -18,7 +18,7 @@ use crate::handoff::text::printable;
 use crate::handoff::{RoleName, WorkerName, header};
 use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role};
 use crate::queue::survey::Tally;
-use crate::queue::{Assignment, Mailbox, Unsent};
+use crate::queue::{Assignment, Mailbox, Unsent, held};
 use crate::store::Folder;
 
 #[derive(Serialize)]
@@ -51,6 +51,7 @@ pub struct RoleStatus {
     pub oldest_waiting_seconds: Option<f64>,
     pub work: Vec<WorkStatus>,
     unsent: Vec<UnsentStatus>,
+    awaiting_approval: Vec<WorkStatus>,
     wake_trouble: Option<String>,
     pub attention: Vec<String>,
     #[serde(skip)]
@@ -195,6 +196,7 @@ fn role_status(
             .iter()
             .map(|entry| UnsentStatus { path: absolute(&entry.path), reason: entry.reason.clone() })
             .collect(),
+        awaiting_approval: awaiting_approval(observer, &role.name),
         wake_trouble: wake_trouble.cloned(),
         attention,
         mailbox_state: match reach {
@@ -203,6 +205,18 @@ fn role_status(
             Reach::StaleMount | Reach::MissingWorktree | Reach::Failed(_) => "out of reach",
         },
     }
+}
+
+fn awaiting_approval(observer: &Observer, sender: &RoleName) -> Vec<WorkStatus> {
+    let all = held::all(&observer.swarm).unwrap_or_default().into_iter();
+    let described = |one: held::Held| WorkStatus {
+        path: one.mailbox.absolute(&one.path).to_string_lossy().into_owned(),
+        ids: vec![one.head.id().to_owned()],
+        summary: one.head.subject().to_owned(),
+        worker: None,
+        age_seconds: one.age().map(|age| age.as_secs_f64()),
+    };
+    all.filter(|one| one.awaits_approval && one.head.sender() == sender.as_str()).map(described).collect()
 }
 
 /// Past a few of one topic, the rest are only counted.

@@ -243,8 +243,10 @@ impl Daemon {
     fn follow_project(&mut self) -> Result<()> {
         let mut project = Project::load(self.checkout.clone())?;
         // Cleaning `.swarmforge/board/` away must not start us delivering past its approvals. Only `mount` does.
-        if !self.queue.swarm().policy.delivers {
+        let policy = self.queue.swarm().policy;
+        if !policy.delivers {
             project.settings.delivery = Deliverer::Handoffd;
+            project.settings.has_board |= policy.has_board;
         }
         self.reload(project)
     }

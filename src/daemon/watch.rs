@@ -4,11 +4,12 @@
 //! it was covered still works there.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
+use crate::legacy::board;
 use crate::queue::Swarm;
 use crate::store::{Directories, Folder, layout};
 use crate::sys::watch::{Event, Interest, WatchId, Watches};
@@ -20,6 +21,10 @@ enum Watched {
     },
     /// It has our own files about pauses and waits, and is on the way to three folders.
     Inbox {
+        worktree: PathBuf,
+    },
+    /// One in which SwarmForge's daemon keeps what needs the person.
+    OfBoard {
         worktree: PathBuf,
     },
     /// A directory on the way to something that matters, and the names in it that lead there.
@@ -63,7 +68,7 @@ impl Watcher {
             checkout.board_dir(),
             checkout.stop_file(),
         ];
-        files.iter().try_for_each(|file| self.watch_way_to(file, &checkout.root))?;
+        files.iter().chain(&checkout.board_scripts()).try_for_each(|file| self.watch_way_to(file, &checkout.root))?;
 
         let mut fresh = BTreeSet::new();
         for mailbox in swarm.mailboxes() {
@@ -83,6 +88,20 @@ impl Watcher {
             let directory = directories.of(worktree);
             if let Ok(watch) = directory.watch(&self.watches, Path::new(layout::INBOX), Interest::MadeAndFinished) {
                 self.watched.insert(watch, Watched::Inbox { worktree: worktree.clone() });
+            }
+            if swarm.policy.has_board && *worktree == checkout.root {
+                for dir in board::DIRS.map(Path::new) {
+                    match directory.watch(&self.watches, dir, Interest::Finished) {
+                        Ok(watch) => _ = self.watched.insert(watch, Watched::OfBoard { worktree: worktree.clone() }),
+                        // The store's own directory tells when it is made.
+                        Err(_) => {
+                            let Ok(watch) = directory.watch(&self.watches, Path::new(""), Interest::Made) else {
+                                continue;
+                            };
+                            self.note_way(watch, dir.as_os_str());
+                        }
+                    }
+                }
             }
             // Only we put mail in `inbox/moved/`, and its leaving `inbox/new/` is seen.
             for folder in Folder::ALL.into_iter().filter(|&folder| folder != Folder::Moved) {
@@ -115,12 +134,16 @@ impl Watcher {
                 Err(_) => break,
                 Ok(watch) => watch,
             };
-            if let Watched::Way(names) = self.watched.entry(watch).or_insert_with(|| Watched::Way(HashSet::new())) {
-                names.insert(name.to_owned());
-            }
+            self.note_way(watch, name);
             dir.push(name);
         }
         Ok(())
+    }
+
+    fn note_way(&mut self, watch: WatchId, name: &OsStr) {
+        if let Watched::Way(names) = self.watched.entry(watch).or_insert_with(|| Watched::Way(HashSet::new())) {
+            names.insert(name.to_owned());
+        }
     }
 
     /// Adds all the events that have come to `changes`.
@@ -135,6 +158,7 @@ impl Watcher {
                 Some(Watched::Inbox { worktree }) if layout::is_private(name) => {
                     changes.mail.entry(worktree.clone()).or_default();
                 }
+                Some(Watched::OfBoard { worktree }) => _ = changes.mail.entry(worktree.clone()).or_default(),
                 Some(Watched::Inbox { .. }) => changes.setup = true,
                 Some(Watched::Way(names)) => changes.setup |= names.contains(name),
                 None => {}

@@ -6,7 +6,7 @@ use super::lines::{Field, Lines};
 use super::message::stamp;
 use super::name::Ticket;
 use super::text::{printable, quoted};
-use super::{Handoff, Hop, Kind, Notify, Priority, RoleName, Rules, Sealed, header};
+use super::{GIT_HANDOFF, Handoff, Hop, Kind, LEFT_TO_THEM, Notify, Priority, RoleName, Rules, Sealed, header};
 
 /// A valid draft, which lacks only an id.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -144,6 +144,13 @@ impl Checked {
         match name.as_str() {
             header::TYPE => {
                 let kind = rules.kind(value)?;
+                if rules.is_audited && kind.name == GIT_HANDOFF {
+                    return Err(
+                        "a git_handoff needs SwarmForge's audit here; write the draft in the worktree's tmp/, \
+                                and run swarm_handoff.sh on it"
+                            .to_owned(),
+                    );
+                }
                 self.from.iter().try_for_each(|sender| Rules::permit(kind, sender))?;
             }
             header::FROM => self.from = Some(rules.sender(value)?),
@@ -174,6 +181,7 @@ impl Checked {
                 "no" | "false" => Ok(None),
                 _ => Err(format!("urgent {} must be `yes` or `no`", quoted(value))),
             },
+            header::NOTIFY if rules.pass_finished => Err(format!("notify: {LEFT_TO_THEM}")),
             header::NOTIFY => Ok(Some(value.parse::<Notify>()?.to_string())),
             _ => rules.own_value(name, value).map(Some),
         }

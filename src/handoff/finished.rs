@@ -11,6 +11,12 @@ pub fn is_finished(text: &[u8]) -> bool {
     text.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(text).starts_with(b"id:")
 }
 
+/// As `is_finished`, for the handoffs of SwarmForge's dashboard too, whose headers may come in any order.
+pub fn is_sealed_by_another(text: &[u8]) -> bool {
+    let mut head = text.split(|&byte| byte == b'\n').take_while(|line| !line.trim_ascii().is_empty());
+    is_finished(text) || head.any(|line| line.starts_with(b"id: ") || line.starts_with(b"from: ("))
+}
+
 /// A handoff that is ready to deliver.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sealed {

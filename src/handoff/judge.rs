@@ -3,7 +3,10 @@
 use super::draft::Checked;
 use super::lines::Lines;
 use super::text::BYTE_ORDER_MARK;
-use super::{Draft, Failure, Handoff, Kind, MAX_DRAFT_BYTES, Report, RoleName, Rules, Sealed, header, is_finished};
+use super::{
+    Draft, Failure, Handoff, Kind, MAX_DRAFT_BYTES, Report, RoleName, Rules, Sealed, header, is_finished,
+    is_sealed_by_another,
+};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -45,7 +48,7 @@ pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
             format!("the text is over {most} MiB and was cut there; commit large content and send the commit");
         return Verdict::TooLarge(report(&lines, vec![problem]));
     }
-    if is_finished(text) && rules.pass_finished {
+    if rules.pass_finished && is_sealed_by_another(text) {
         return Verdict::Foreign;
     }
     lines.read(text, rules);
@@ -78,6 +81,14 @@ pub fn missing_headers<'a>(text: &[u8], rules: &Rules<'a>) -> Vec<&'a str> {
     lines.missing(rules)
 }
 
+/// Whether `text` is a draft whose `type` is `kind`, whatever else may be wrong with it.
+pub fn names_type(text: &[u8], kind: &str) -> bool {
+    let text = String::from_utf8_lossy(text);
+    let mut fields = text.trim_start_matches(BYTE_ORDER_MARK).lines().filter_map(|line| line.split_once(':'));
+    let named = fields.find(|(name, _)| name.trim().eq_ignore_ascii_case(header::TYPE));
+    !is_sealed_by_another(text.as_bytes()) && named.is_some_and(|(_, value)| value.trim().eq_ignore_ascii_case(kind))
+}
+
 /// The type that the writer named, or else seems to mean.
 fn likely_kind<'a>(lines: &Lines, rules: &Rules<'a>) -> Option<&'a Kind> {
     let sendable = |kind: &&Kind| rules.local_roles.iter().any(|role| kind.may_be_sent_by(role));
@@ -95,8 +106,11 @@ pub struct EarlyCheck {
 impl EarlyCheck {
     /// Whether nothing that may follow `text` can make it valid. Each call's text extends the last one's.
     pub fn is_hopeless(&mut self, text: &[u8], rules: &Rules) -> bool {
+        if rules.pass_finished && is_sealed_by_another(text) {
+            return false;
+        }
         if is_finished(text) {
-            return !rules.pass_finished && self.finished_is_hopeless(text, rules);
+            return self.finished_is_hopeless(text, rules);
         }
         let whole_lines = text.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
         let fields_before = self.lines.fields.len();

@@ -68,7 +68,12 @@ impl Handoff {
     /// Reads a stored file, or says why it is no handoff.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let handoff = Self::parse_loosely(bytes)?;
-        match [header::ID, header::FROM, header::TYPE].iter().find(|name| handoff.get(name).is_none()) {
+        // SwarmForge's dashboard writes as a name in brackets, and gives the note of its Retry no id.
+        let may_lack = |name: &str| name == header::ID && handoff.sender().starts_with('(');
+        match [header::ID, header::FROM, header::TYPE]
+            .iter()
+            .find(|name| handoff.get(name).is_none() && !may_lack(name))
+        {
             Some(name) => Err(format!("the `{name}` header is missing")),
             None => Ok(handoff),
         }

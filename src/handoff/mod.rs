@@ -19,13 +19,13 @@ mod values;
 mod tests;
 
 pub use draft::Draft;
-pub use finished::{Sealed, is_finished};
-pub use judge::{EarlyCheck, Verdict, judge, missing_headers};
+pub use finished::{Sealed, is_finished, is_sealed_by_another};
+pub use judge::{EarlyCheck, Verdict, judge, missing_headers, names_type};
 pub use kind::{GIT_HANDOFF, Kind, Kinds, NOTE};
 pub use message::{Handoff, header};
 pub use notice::End;
 pub use report::{Failure, Report};
-pub use rules::{CommitRef, Hop, MAX_VALUE_CHARS, Rules};
+pub use rules::{CommitRef, Hop, LEFT_TO_THEM, MAX_VALUE_CHARS, Rules};
 pub use values::{Notify, Priority, Remark, RoleName, WorkerName};
 
 /// The most that one send may hold.

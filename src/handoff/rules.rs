@@ -3,6 +3,9 @@
 use super::text::{quoted, shortened};
 use super::{Handoff, Kind, Kinds, Priority, RoleName, header};
 
+/// Why much is refused while another daemon does the delivering.
+pub const LEFT_TO_THEM: &str = "SwarmForge's daemon delivers here, and this would go round its board and approvals; use its helpers or its dashboard";
+
 /// The most characters in a header that holds text.
 pub const MAX_VALUE_CHARS: usize = 80;
 
@@ -48,6 +51,8 @@ pub struct Rules<'a> {
     pub kinds: &'a Kinds,
     /// Whether finished handoffs are another daemon's to check.
     pub pass_finished: bool,
+    /// Whether a `git_handoff` has to go through SwarmForge's audit.
+    pub is_audited: bool,
     /// Gives a commit's abbreviation, or the end of a sentence that says what is wrong with it.
     pub resolve_commit: &'a dyn Fn(&CommitRef) -> Result<String, String>,
     /// Gives the mail that a role means by the value of `re`, or a sentence that says why there is none.
@@ -77,6 +82,7 @@ impl Rules<'_> {
         for name in value.split(',').map(|name| name.trim_matches([' ', '\t'])).filter(|name| !name.is_empty()) {
             let human = self.human.filter(|human| human.as_str().eq_ignore_ascii_case(name));
             let named = match find_role(self.roles, name).or(human) {
+                Some(_) if human.is_some() && self.pass_finished => return Err(format!("to human: {LEFT_TO_THEM}")),
                 Some(role) => vec![role],
                 None if name.eq_ignore_ascii_case("all") => {
                     self.roles.iter().filter(|&role| Some(role) != sender).collect()

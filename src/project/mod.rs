@@ -141,7 +141,8 @@ impl Project {
     /// With the default settings, whatever their file says.
     pub fn without_settings(checkout: Checkout) -> Result<Self, Error> {
         let (_, roles) = Self::load_roles(&checkout)?;
-        Ok(Self::new(checkout, roles, Settings::default()))
+        let settings = Settings::from_text(&checkout, None, None)?;
+        Ok(Self::new(checkout, roles, settings))
     }
 
     fn load_roles(checkout: &Checkout) -> Result<(String, Vec<Role>), Error> {

@@ -84,9 +84,16 @@ impl Checkout {
         Ok(())
     }
 
+    /// A version with a board has one of these from the start. The board's directory comes with its first card.
+    pub fn board_scripts(&self) -> [PathBuf; 2] {
+        ["pack_board.sh", "pack_board.bb"].map(|name| self.scripts_dir().join(name))
+    }
+
     /// Cleaning the board away must not let mail go past its approvals.
-    pub(super) fn has_board(&self) -> bool {
-        self.board_dir().is_dir() || self.copy_of(&self.board_dir()).exists() && self.was_cleaned()
+    pub fn has_board(&self) -> bool {
+        self.board_dir().is_dir()
+            || self.board_scripts().iter().any(|script| script.exists())
+            || self.copy_of(&self.board_dir()).exists() && self.was_cleaned()
     }
 
     /// The text of a set-up file that may be absent.

@@ -53,6 +53,8 @@ pub struct Settings {
     pub protect_mail: bool,
     pub batch_limit: usize,
     pub delivery: Deliverer,
+    /// Whether the project's SwarmForge has a task board. This is found, not set.
+    pub has_board: bool,
     pub default_priority: Option<Priority>,
     pub tasks: TaskSettings,
     /// A program and its arguments.
@@ -69,6 +71,7 @@ impl Default for Settings {
             protect_mail: true,
             batch_limit: 100,
             delivery: Deliverer::Own,
+            has_board: false,
             default_priority: None,
             tasks: TaskSettings::default(),
             alert_command: None,
@@ -154,9 +157,12 @@ impl Settings {
         text: Option<&str>,
         roles: Option<&[RoleName]>,
     ) -> Result<Self, Error> {
-        let delivery = if checkout.has_board() { Deliverer::Handoffd } else { Deliverer::Own };
+        let has_board = checkout.has_board();
+        let delivery = if has_board { Deliverer::Handoffd } else { Deliverer::Own };
         let parser = Parser { text: text.unwrap_or_default(), roles };
-        parser.parse(Self { delivery, ..Self::default() }).map_err(|bad| bad.in_file(checkout.settings_file()))
+        parser
+            .parse(Self { delivery, has_board, ..Self::default() })
+            .map_err(|bad| bad.in_file(checkout.settings_file()))
     }
 }
 

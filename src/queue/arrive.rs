@@ -48,10 +48,11 @@ fn holder_elsewhere(swarm: &Swarm, mailbox: &Mailbox, handoff: &Handoff, path: &
 fn store(locked: &mut Locked, path: &Path, text: &[u8]) -> Result<()> {
     let mut path = path.to_owned();
     if let Ok(handoff) = Handoff::parse(text)
+        && !handoff.id().is_empty()
         && let Some(role) = locked.roles.owner(&handoff).cloned()
     {
         match locked.index().held(handoff.id(), &role, layout::file_name(&path), None)? {
-            Some(held) if handoff.is_repeat_of(&held.handoff) => return Ok(()),
+            Some(held) if handoff.is_repeat_of(&held.handoff) || locked.roles.policy.allows_redelivery => return Ok(()),
             Some(held) => return Err(Forbidden::NameTaken(held.path).into()),
             None => path = usable_path(locked, &path, &handoff, &role)?,
         }

@@ -145,6 +145,10 @@ fn find_gaps(mailbox: &Mailbox, sends: Vec<PathBuf>, holdings: &Holdings) -> io:
         known.filter(|(_, ids)| !ids.contains(&hash)).map(|&(role, _)| role.clone()).collect()
     };
     let mut flaws = Vec::new();
+    // The board's Stop takes mail from its recipients on purpose.
+    if mailbox.roles().policy.has_board {
+        return Ok(flaws);
+    }
     // A failed send has its own report, which `unsent` gives.
     let is_reported = |path: &Path| Ok::<_, io::Error>(mailbox.report_on(path)?.is_some());
     for path in sends {

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::error::Result;
+use super::error::{Forbidden, Result};
 use super::index::Index;
 use super::local_roles::Reader;
 use super::mailbox::{Locked, Mailbox, Patience};
@@ -13,7 +13,7 @@ use super::transition::{Cause, Mail, quarantine, remove_batch, repeat_of, transi
 use super::work::{Assignment, Damaged, InProcess, Item, Work};
 use super::{pause, urgent, waits};
 use crate::handoff::{RoleName, name};
-use crate::legacy::leftovers;
+use crate::legacy::{board, helpers, leftovers};
 use crate::project::ReceiveMode;
 use crate::store::{Folder, Store, layout};
 use crate::sys::files::Writers;
@@ -31,6 +31,9 @@ pub fn claim(mailbox: &Mailbox, reader: &Reader, patience: Patience) -> Result<W
     damaged.iter().try_for_each(|damaged| quarantine(locked, damaged))?;
     if items.is_empty() {
         return Ok(Work::None);
+    }
+    if locked.roles.policy.has_board && items.iter().any(|item| board::is_of_a_card(&item.handoff)) {
+        return Err(Forbidden::NeedsHelper(helpers::NEXT).into());
     }
     urgent::stop_telling(locked, reader)?;
     in_process.empty_batches.iter().try_for_each(|batch| remove_batch(locked, batch))?;

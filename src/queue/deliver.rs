@@ -61,12 +61,17 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
         Valid::Sealed(sealed) => sealed.to.clone(),
     };
     let mailboxes = recipients.iter().filter_map(|role| Some(swarm.mailbox_of(role)?.as_ref()));
-    let mut locks = Locks::take(home, mailboxes, submission.patience)?;
+    // The board's helper numbers every role's sends in the main checkout, and ours must not repeat its ids.
+    let counter = swarm.mailbox(&swarm.project.checkout.root).filter(|_| swarm.policy.has_board).map(AsRef::as_ref);
+    let mut locks = Locks::take(home, mailboxes.chain(counter), submission.patience)?;
     check_unchanged(&locks.home, submission)?;
 
     let (sealed, has_new_id) = match valid {
         Valid::Draft(draft) => {
-            let ticket = issue_ticket(swarm, &mut locks.home)?;
+            let ticket = match counter.map(|main| locks.of(main)) {
+                Some(Ok(main)) => issue_ticket(swarm, main)?,
+                _ => issue_ticket(swarm, &mut locks.home)?,
+            };
             (draft.seal(ticket, submission.created_at.unwrap_or_else(|| swarm.clock.now())), true)
         }
         Valid::Sealed(sealed) => (sealed, false),

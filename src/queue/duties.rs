@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::local_roles::Reader;
 use super::mailbox::Mailbox;
-use super::pause;
 use super::swarm::Swarm;
 use super::unsent::{self, Unsent};
+use super::{held, pause};
 use crate::handoff::name;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -23,10 +23,11 @@ pub struct Duties {
 
 impl Duties {
     pub fn of(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader) -> io::Result<Self> {
+        let is_held_up = !held::holding_up(swarm, &reader.role)?.is_empty();
         let mut index = mailbox.inspect()?;
         let work = index.assignments()?.into_iter().filter(|(holder, _)| holder == reader).map(|(_, path)| path);
         let work: Vec<PathBuf> = work.collect();
-        let may_claim = work.is_empty() && !pause::is_paused(mailbox, &reader.role)?;
+        let may_claim = work.is_empty() && !is_held_up && !pause::is_paused(mailbox, &reader.role)?;
         let waiting = if may_claim { index.next_waiting(&reader.role, None)? } else { None };
         drop(index);
         let waiting = waiting.map(|name| name.to_string_lossy().into_owned());

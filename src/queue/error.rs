@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::index::CopyId;
 use crate::handoff::text::{printable, printable_path, quoted};
-use crate::handoff::{Report, RoleName};
+use crate::handoff::{LEFT_TO_THEM, Report, RoleName};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -93,8 +93,10 @@ pub enum Forbidden {
     NotWaiting(CopyId),
     #[error("{} has had its own copy of {}; `handoff-fs retry` has one done again", .0.role, printable(&.0.id))]
     AlreadyHeld(CopyId),
-    #[error("SwarmForge's daemon keeps the task board, which this would bypass; use its dashboard")]
+    #[error("{LEFT_TO_THEM}")]
     NotOurs,
+    #[error("this mail is about a card of SwarmForge's task board; run {0}")]
+    NeedsHelper(&'static str),
     #[error("{} is too large to be a handoff", printable_path(.0))]
     TooLarge(PathBuf),
 }

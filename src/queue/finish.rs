@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::error::{Error, NoMatch, Result};
+use super::error::{Error, Forbidden, NoMatch, Result};
 use super::local_roles::Reader;
 use super::mailbox::{Locked, Mailbox, Patience};
 use super::mend::tidy_in_process;
@@ -14,6 +14,7 @@ use super::transition::{Cause, Mail, transition};
 use super::work::{Assignment, Work};
 use super::{failed, lookup};
 use crate::handoff::{Failure, Remark, Report, header, name};
+use crate::legacy::{board, helpers};
 use crate::store::{Folder, layout};
 
 #[derive(Clone, Copy)]
@@ -60,6 +61,10 @@ pub fn finish(
         && !is_named(mailbox, &current, wanted)?
     {
         return Ok(Completion::Other(current));
+    }
+    if locked.roles.policy.has_board && current.items.iter().any(|item| board::is_of_a_card(&item.handoff)) {
+        let is_done = matches!(ending, Ending::Done { .. });
+        return Err(if is_done { Forbidden::NeedsHelper(helpers::DONE) } else { Forbidden::NotOurs }.into());
     }
     let mail = if current.is_batch() { Mail::Batch(&current.path) } else { Mail::File(&current.path) };
     let (folder, cause) = match ending {

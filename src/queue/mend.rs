@@ -1,6 +1,7 @@
 //! Finishing interrupted moves that would otherwise hide mail from its reader. It is cheap enough for every command.
 
 use std::ffi::OsStr;
+use std::io;
 use std::path::Path;
 
 use super::error::Result;
@@ -9,6 +10,7 @@ use super::mailbox::Locked;
 use super::transition::{clear_way_for, dissolve, quarantine, rename_durably};
 use super::work::InProcess;
 use crate::store::{Entry, Folder, Overwrite, layout};
+use crate::sys::files::Writers;
 
 pub(super) fn mend_inbox(locked: &mut Locked) -> Result<()> {
     if locked.memory.is_mended {
@@ -35,7 +37,11 @@ pub(super) fn restore_restamp(locked: &mut Locked, restamp: &Path) -> Result<boo
     let Some(Ok(handoff)) = locked.store.load(restamp)? else { return Ok(false) };
     let Some(role) = locked.roles.owner(&handoff).cloned() else { return Ok(false) };
     let name = locked.roles.standard_name(&handoff, &role);
-    if locked.index().held(handoff.id(), &role, OsStr::new(&name), None)?.is_some() {
+    let is_there = match handoff.id() {
+        "" => has_mail_without_id(locked, layout::parent(restamp))?,
+        id => locked.index().held(id, &role, OsStr::new(&name), None)?.is_some(),
+    };
+    if is_there {
         return Ok(false);
     }
     let path = layout::parent(restamp).join(name);
@@ -44,10 +50,21 @@ pub(super) fn restore_restamp(locked: &mut Locked, restamp: &Path) -> Result<boo
     Ok(true)
 }
 
+fn has_mail_without_id(locked: &Locked, dir: &Path) -> Result<bool> {
+    let heads = locked.store.files_in(dir)?.into_iter().map(|file| locked.store.head(&file));
+    Ok(heads.collect::<io::Result<Vec<_>>>()?.iter().flatten().any(|head| head.id().is_empty()))
+}
+
 /// Reads the work of `reader`, having mended the inbox and taken out of `in_process/` what is no handoff.
 pub(super) fn tidy_in_process(locked: &mut Locked, reader: Option<&Reader>) -> Result<InProcess> {
     mend_inbox(locked)?;
     let in_process = locked.index().in_process(reader)?;
-    in_process.damaged.iter().try_for_each(|damaged| quarantine(locked, damaged))?;
+    for damaged in &in_process.damaged {
+        let is_being_filed =
+            locked.roles.policy.lets_mail_be_filed && locked.store.disk().writers(&damaged.path) == Writers::Some;
+        if !is_being_filed {
+            quarantine(locked, damaged)?;
+        }
+    }
     Ok(in_process)
 }

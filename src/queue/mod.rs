@@ -13,6 +13,7 @@ pub mod duties;
 mod error;
 pub mod failed;
 pub mod finish;
+pub mod held;
 pub mod hops;
 mod index;
 pub mod life;

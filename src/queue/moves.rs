@@ -57,10 +57,10 @@ pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, p
     let is_plain_file = !is_dir && !source.is_protected();
     if is_plain_file && target.is_protected() && locked.store.exists(to)? {
         replace(locked, from, to, overwrite)
-    } else if !locked.roles.policy.restricts_moves {
-        Ok(rename_durably(locked, from, to, overwrite)?)
     } else if is_plain_file && target.is_arrival() {
         receive_file(locked, from, to)
+    } else if !locked.roles.policy.restricts_moves {
+        Ok(rename_durably(locked, from, to, overwrite)?)
     } else if mail.is_some() && from.starts_with(Folder::Completed.path()) {
         Err(Forbidden::AlreadyDone(from.to_owned()).into())
     } else {
@@ -116,6 +116,19 @@ fn is_committed_send(locked: &Locked, path: &Path, entry: Entry) -> io::Result<b
         && locked.roles.policy.delivers
         && locked.store.disk().stat(path)?.kind == FileKind::File
         && locked.store.read(path)?.is_some_and(|text| is_finished(&text)))
+}
+
+/// Whether another tool may make a new file of mail at `path`, and write it in place.
+pub fn may_be_filed(mailbox: &Mailbox, path: &Path) -> bool {
+    let is_the_place =
+        matches!(Entry::of(path), Entry::Mail { folder: Folder::Sent | Folder::InProcess, in_batch: false });
+    is_the_place && mailbox.roles().policy.lets_mail_be_filed
+}
+
+/// Makes such a file durable. Its writer is about to delete the only other copy.
+pub fn finish_filing(mailbox: &Mailbox, path: &Path) -> Result<()> {
+    [path, layout::parent(path)].into_iter().try_for_each(|path| mailbox.store.sync(path))?;
+    Ok(mailbox.notice([path])?)
 }
 
 /// Lets `make` make a directory at `path`, if one may be there.

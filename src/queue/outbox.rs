@@ -10,7 +10,7 @@ use super::mailbox::{Mailbox, Patience};
 use super::submission::{Origin, Submission};
 use super::swarm::Swarm;
 use super::{failed, redirect, send};
-use crate::handoff::{Sealed, Verdict, header, is_finished};
+use crate::handoff::{Sealed, Verdict, header};
 use crate::store::{Entry, FileKind, Folder, Overwrite, Stat, Store, if_present, layout};
 use crate::sys::files::Writers;
 
@@ -85,7 +85,7 @@ pub fn sweep(swarm: &Swarm, home: &Mailbox, sweep: Sweep) -> Result<Progress> {
 fn serve(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Sweep) -> Result<Progress> {
     let (entry, name) = (Entry::of(path), layout::draft_name(layout::file_name(path)));
     let Some(text) = home.store.read(path)? else { return Ok(Progress::Done) };
-    let is_handoff = entry == Entry::Outgoing && is_finished(&text);
+    let is_handoff = entry == Entry::Outgoing && swarm.policy.is_handoff(&text);
     let is_to_be_left = match is_handoff {
         true => !swarm.policy.delivers,
         false => sweep == Sweep::Finished || sweep == Sweep::Ready && text.is_empty(),

@@ -11,7 +11,7 @@ use super::index::{Answer, CopyId, HeldCopy, MOST_RECENT_SENDS, Sending};
 use super::mailbox::Mailbox;
 use super::swarm::Swarm;
 use super::work::Item;
-use super::{failed, lookup, redirect};
+use super::{failed, held, lookup, redirect};
 use crate::handoff::outcome::{Outcome, State};
 use crate::handoff::{Failure, Report, RoleName, header, name};
 use crate::store::{Folder, if_present, layout};
@@ -147,6 +147,8 @@ impl Senders<'_> {
         if if_present(self.home.inspect())?.is_none() {
             return Ok(sends);
         }
+        let queued = held::all(self.swarm)?.into_iter().filter(|one| self.has(one.head.sender()));
+        sends.extend(queued.map(|one| Sent { sending: Arc::new(Sending::of(&one.head)), stage: Stage::InOutbox }));
         for file in lookup::stored_in(&[self.home], &[Folder::Outbox, Folder::Failed])? {
             if name::sender_in(layout::file_name(&file.path)).is_some_and(|name| self.has(name))
                 && let Some(head) = self.home.head(&file.path)?

@@ -143,7 +143,8 @@ impl Swarm {
     pub fn with_rules<T>(&self, home: &Mailbox, author: Author, check: impl FnOnce(&Rules) -> T) -> T {
         check(&Rules {
             roles: &self.role_names,
-            human: self.project.human.as_ref().map(|human| &human.name).filter(|_| self.policy.delivers),
+            human: self.project.human.as_ref().map(|human| &human.name),
+            is_audited: self.policy.has_board,
             preamble: &self.project.settings.preamble,
             default_priority: self.project.settings.default_priority,
             find_question: &|role, wanted| answers::find_question(home, role, author.worker, wanted),

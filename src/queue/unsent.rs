@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::mailbox::Mailbox;
 use super::outbox;
 use super::swarm::{Author, Swarm};
-use crate::handoff::{Failure, is_finished, missing_headers};
+use crate::handoff::{Failure, missing_headers};
 use crate::legacy::leftovers::ABANDONED_AFTER;
 use crate::store::{Entry, FileKind, Folder, Store, layout};
 
@@ -56,7 +56,7 @@ fn left_in_outbox(swarm: &Swarm, home: &Mailbox) -> io::Result<Vec<Unsent>> {
     let mut unsent = Vec::new();
     for (path, stat) in outbox::queued(&home.store)? {
         let Some(text) = home.store.read(&path)? else { continue };
-        let is_under_way = is_finished(&text) || Entry::of(&path) == Entry::Taken;
+        let is_under_way = swarm.policy.is_handoff(&text) || Entry::of(&path) == Entry::Taken;
         if is_under_way && (swarm.clock.age_of(stat.modified) < ABANDONED_AFTER || !swarm.policy.delivers) {
             continue;
         }

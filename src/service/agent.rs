@@ -232,7 +232,7 @@ impl Agent {
         let mut vigil = Vigil::default();
         loop {
             match check_heard(is_for_stdout).and_then(|()| self.next_by(Call::Wait { is_for_stdout })) {
-                Ok(Next::Idle(_)) => vigil.await_work(&self.link()?, &self.caller)?,
+                Ok(Next::Idle(idle)) if idle.barrier.is_none() => vigil.await_work(&self.link()?, &self.caller)?,
                 Err(Error::Locked { .. } | Error::NoAnswer { .. }) => {}
                 result => return result,
             }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::values::Refusal;
 use crate::handoff::text::{printable_path, quoted};
-use crate::queue::{self, Mailbox, RefusalCause};
+use crate::queue::{self, Forbidden, Mailbox, RefusalCause};
 
 /// Why a call failed. Except after [`Error::AnswerLost`], it has had no effect on anybody's mail.
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
@@ -48,6 +48,10 @@ pub enum Error {
     #[error("{reason}")]
     #[non_exhaustive]
     NotAllowed { reason: String },
+    /// The mail is about a card of SwarmForge's task board, so only its helper script may do this.
+    #[error("this mail is about a card of SwarmForge's task board; run {script}")]
+    #[non_exhaustive]
+    NeedsHelper { script: String },
     /// An id or a task's name stands for no handoff, or for several.
     #[error("{reason}")]
     #[non_exhaustive]
@@ -101,6 +105,7 @@ impl Error {
         match error {
             queue::Error::Disk(cause) => Self::disk(mailbox, cause),
             queue::Error::Locked(mailbox) => Self::Locked { mailbox },
+            queue::Error::Forbidden(Forbidden::NeedsHelper(script)) => Self::NeedsHelper { script: script.to_owned() },
             queue::Error::Forbidden(_) | queue::Error::Vanished(_) => Self::NotAllowed { reason: error.to_string() },
             queue::Error::NoMatch(_) => Self::NoMatch { reason: error.to_string() },
             queue::Error::Refused(queue::Refusal { path, report, cause }) => {

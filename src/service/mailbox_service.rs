@@ -8,7 +8,7 @@ use super::controls;
 use super::error::Error;
 use super::inquiry::Inquiry;
 use super::request::{Answer, Call, Caller, Request, Selection};
-use super::values::{Cancellation, Completed, Glance, Idle, Message, Next, Sent, UnsentDraft, Urgent, Work};
+use super::values::{Barrier, Cancellation, Completed, Glance, Idle, Message, Next, Sent, UnsentDraft, Urgent, Work};
 use crate::handoff::name::Standard;
 use crate::handoff::{Verdict, header};
 use crate::project::ReceiveMode;
@@ -18,8 +18,8 @@ use crate::queue::life::{self, Sign};
 use crate::queue::unsent::UnsentState;
 use crate::queue::urgent::{self, Which};
 use crate::queue::{
-    self, Author, Item, Mailbox, Origin, Patience, Reader, Receipt, Submission, Swarm, Unsent, claim, notices,
-    outcomes, pause, receipts, send, unsent,
+    self, Author, Forbidden, Item, Mailbox, Origin, Patience, Reader, Receipt, Submission, Swarm, Unsent, claim, held,
+    notices, outcomes, pause, receipts, send, unsent,
 };
 use crate::store::{Entry, if_present, layout};
 
@@ -49,7 +49,19 @@ impl<'a> Service<'a> {
     /// The reader's current work, or else the next, which it claims.
     pub fn next(self, reader: &Reader, patience: Patience) -> queue::Result<Next> {
         life::give(self.mailbox, Sign::Reader(reader));
-        Ok(self.describe(claim::claim(self.mailbox, reader, patience)?, reader)?)
+        let barred = |barrier: Barrier| Ok(Next::Idle(Idle { barrier: Some(barrier), ..self.idle(reader)? }));
+        let held_up_by = held::holding_up(self.swarm, &reader.role)?;
+        if !held_up_by.is_empty() && !self.mailbox.inspect()?.has_work(reader)? {
+            return barred(Barrier::Approval(held_up_by));
+        }
+        match claim::claim(self.mailbox, reader, patience) {
+            Err(queue::Error::Forbidden(Forbidden::NeedsHelper(_))) => barred(Barrier::Helper),
+            claimed => Ok(self.describe(claimed?, reader)?),
+        }
+    }
+
+    fn idle(self, reader: &Reader) -> io::Result<Idle> {
+        Ok(Idle { unsent: self.unsent()?, is_paused: pause::is_paused(self.mailbox, &reader.role)?, barrier: None })
     }
 
     /// The answers and urgent mail that wait for the reader, and its cancelled work. This changes nothing.
@@ -277,9 +289,7 @@ impl<'a> Service<'a> {
             queue::Work::Ambiguous(paths) => {
                 Next::Ambiguous(paths.iter().map(|path| self.mailbox.absolute(path)).collect())
             }
-            queue::Work::None => {
-                Next::Idle(Idle { unsent: self.unsent()?, is_paused: pause::is_paused(self.mailbox, &reader.role)? })
-            }
+            queue::Work::None => Next::Idle(self.idle(reader)?),
         })
     }
 }

@@ -20,5 +20,5 @@ pub use draft_file::DraftFile;
 pub use error::Error;
 pub use inquiry::Inquiry;
 pub use mailbox_service::Service;
-pub use values::{Completed, Glance, Idle, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work};
+pub use values::{Barrier, Completed, Glance, Idle, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work};
 pub use waiting::Vigil;

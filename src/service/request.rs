@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::values::{Completed, Glance, Next, Outcomes, Sent, Urgent};
 use crate::handoff::outcome::State;
 use crate::handoff::{Priority, Remark, RoleName, WorkerName};
+use crate::legacy::Policy;
 use crate::project::Settings;
 use crate::queue::Patience;
 use crate::queue::put_back::Attempt;
@@ -144,8 +145,11 @@ impl Call {
     /// Whether carrying it out takes a look into mailboxes other than the caller's.
     pub(super) fn needs_other_mailboxes(&self, settings: &Settings) -> bool {
         match self {
-            Self::Send { .. } | Self::SendFile { .. } => settings.tasks.max_hops.is_some(),
+            Self::Send { .. } | Self::SendFile { .. } => {
+                settings.tasks.max_hops.is_some() || Policy::of(settings).has_board
+            }
             Self::PeekOutcomes(_) | Self::Outcomes(_) | Self::AwaitOutcomes { .. } => true,
+            Self::Next | Self::Wait { .. } | Self::Glance => Policy::of(settings).has_board,
             Self::Control(control) => matches!(control, Control::Redirect { .. }),
             _ => false,
         }

@@ -76,6 +76,17 @@ pub struct Idle {
     pub(crate) unsent: Vec<UnsentDraft>,
     #[serde(default)]
     pub(crate) is_paused: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) barrier: Option<Barrier>,
+}
+
+/// Why SwarmForge's task board lets us claim nothing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Barrier {
+    /// These sends of the reader have yet to be approved or delivered.
+    Approval(Vec<PathBuf>),
+    /// The next mail is for its helper to claim.
+    Helper,
 }
 
 impl Idle {

@@ -101,7 +101,7 @@ impl Entry {
 /// The names under which editors and agent tools keep a text that is unfinished, or an earlier one.
 pub fn is_temporary(name: &OsStr) -> bool {
     /// Of Emacs, Vim, nano, Kate, Chromium, JetBrains, `sed -i.bak`, `patch` and others.
-    const ENDINGS: [&str; 16] = [
+    const ENDINGS: [&str; 17] = [
         "~",
         ".tmp",
         ".swp",
@@ -118,6 +118,8 @@ pub fn is_temporary(name: &OsStr) -> bool {
         "___jb_tmp___",
         "___jb_old___",
         layout::ERROR_SUFFIX,
+        // SwarmForge's daemon notes in such a file when to try a delivery again.
+        ".retry.edn",
     ];
     // A role may be called `build.tmp`, and the names of its mail are no less lasting for that.
     if name::is_sealed(name) {

@@ -115,7 +115,7 @@ impl Store {
         if !name::is_handoff(name) {
             return Ok(None);
         }
-        Ok(self.head(&dir.join(name))?.map(|head| head.id().to_owned()))
+        Ok(self.head(&dir.join(name))?.map(|head| head.id().to_owned()).filter(|id| !id.is_empty()))
     }
 
     /// The handoff at `path`, perhaps without its body, if it is one.

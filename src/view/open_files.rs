@@ -22,7 +22,7 @@ use super::pages::Text;
 use super::tree::{Found, Tree};
 use super::virtual_file::Virtual;
 use super::waiters::Waiters;
-use crate::queue::{Forbidden, Patience};
+use crate::queue::{Forbidden, Patience, moves};
 use crate::store::{DirEntry, Disk, Entry};
 use crate::sys::files;
 
@@ -48,6 +48,8 @@ enum Handle {
     File {
         file: Arc<File>,
         node: NodeId,
+        /// It is new mail that another tool files, and is made durable when it is closed.
+        is_being_filed: bool,
     },
     Listing(Option<Held<Vec<DirEntry>>>),
     /// Its state is in `OpenDrafts`.
@@ -79,7 +81,10 @@ impl OpenFiles {
     }
 
     fn add(&mut self, id: HandleId, handle: Handle) -> Opened {
-        let (is_direct, wants_flush) = (!matches!(handle, Handle::File { .. }), matches!(handle, Handle::DraftWriter));
+        let (is_direct, wants_flush) = (
+            !matches!(handle, Handle::File { .. }),
+            matches!(handle, Handle::DraftWriter | Handle::File { is_being_filed: true, .. }),
+        );
         self.handles.insert(id, handle);
         Opened { handle: id, is_direct, wants_flush }
     }
@@ -101,7 +106,7 @@ impl OpenFiles {
             _ => {
                 let stored = tree.backing.stored_path(path)?;
                 let file = tree.backing.directory.open_file(&stored, passed_on(flags), Mode::empty())?;
-                file_handle(tree, node, file)?
+                file_handle(tree, node, file, false)?
             }
         };
         Ok(self.add(id, handle))
@@ -140,14 +145,15 @@ impl OpenFiles {
             let found = Found { node, attributes: tree.attributes(node)?, is_fixed: false };
             return Ok((found, self.add(id, Handle::DraftWriter)));
         }
-        if Entry::of(&path).is_protected() {
+        let is_being_filed = moves::may_be_filed(&tree.backing.mailbox, &path) && !tree.restamps.is_hidden(&path);
+        if Entry::of(&path).is_protected() && !is_being_filed {
             return Err(Forbidden::PlaceOfMail(path).into());
         }
         let (flags, mode) = (passed_on(flags) | OFlags::CREATE, Mode::from_raw_mode(permissions));
         let file = tree.backing.directory.open_file(&path, flags, mode)?;
         tree.restamps.note_arrival(&path);
         let found = tree.find_stored(path)?;
-        let handle = file_handle(tree, found.node, file)?;
+        let handle = file_handle(tree, found.node, file, is_being_filed)?;
         Ok((found, self.add(id, handle)))
     }
 
@@ -182,12 +188,12 @@ impl OpenFiles {
 
     pub fn write(&mut self, tree: &mut Tree, id: HandleId, offset: u64, data: &[u8]) -> Result<()> {
         match self.handles.get_mut(&id).ok_or(Error::BadHandle)? {
-            Handle::File { file, node } => match tree.nodes.get(*node)? {
+            Handle::File { file, node, is_being_filed } => match tree.nodes.get(*node)? {
                 Node { body: Body::Stored { fate: Fate::Sent, .. }, path, .. } => {
                     Err(NotAllowed::AlreadySent(path.clone()).into())
                 }
                 // It was opened under another name, and has become mail since.
-                Node { path, .. } if Entry::of(path).is_protected() => {
+                Node { path, .. } if Entry::of(path).is_protected() && !*is_being_filed => {
                     Err(Forbidden::ProtectedMail(path.clone()).into())
                 }
                 _ => Ok(file.write_all_at(data, offset)?),
@@ -240,7 +246,12 @@ impl OpenFiles {
     }
 
     pub fn flush(&mut self, tree: &mut Tree, id: HandleId, attempt: Attempt) -> Result<()> {
-        self.drafts.flush(tree, id, attempt)
+        match self.handles.get(&id) {
+            Some(Handle::File { node, is_being_filed: true, .. }) => {
+                Ok(moves::finish_filing(&tree.backing.mailbox, &tree.nodes.get(*node)?.path)?)
+            }
+            _ => self.drafts.flush(tree, id, attempt),
+        }
     }
 
     pub fn release(&mut self, tree: &mut Tree, id: HandleId, patience: Patience) -> Result<()> {
@@ -275,13 +286,13 @@ fn is_drafted(path: &Path) -> bool {
     entry.is_send() || entry.is_arrival()
 }
 
-fn file_handle(tree: &mut Tree, node: NodeId, file: File) -> Result<Handle> {
+fn file_handle(tree: &mut Tree, node: NodeId, file: File, is_being_filed: bool) -> Result<Handle> {
     let file = Arc::new(file);
     if let Body::Stored { open, .. } = &mut tree.nodes.get_mut(node)?.body {
         open.retain(|earlier| earlier.strong_count() > 0);
         open.push(Arc::downgrade(&file));
     }
-    Ok(Handle::File { file, node })
+    Ok(Handle::File { file, node, is_being_filed })
 }
 
 /// The flags that matter beneath. The kernel gives every write its offset, so `O_APPEND` is not one.

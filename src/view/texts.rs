@@ -6,8 +6,9 @@ use jiff::Timestamp;
 
 use crate::handoff::text::{printable, printable_path, span};
 use crate::handoff::{Kind, RoleName};
+use crate::legacy::board;
 use crate::print;
-use crate::queue::{Assignment, Author, Reader, pause};
+use crate::queue::{Assignment, Author, Reader, held, pause};
 use crate::service::Service;
 use crate::wake::Troubles;
 
@@ -16,6 +17,15 @@ pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
     let local = mailbox.roles();
     let (me, at) = (RoleName::join(&local.names, " and "), if local.is_shared() { "@ROLE" } else { "" });
     let roles = RoleName::join(swarm.project.roles.iter().map(|role| &role.name), ", ");
+    if swarm.policy.has_board {
+        return format!(
+            "The mailbox of {me}.\n{}\
+            A note needs no helper: write `type: note`, `to: ROLE`, `priority: 50` and\n\
+            `message: TEXT` on four lines into outbox/. The roles: {roles}\n\
+            To look without claiming, read inbox/peek{at}, status or sent/status{at}.\n",
+            board::INSTRUCTIONS
+        );
+    }
     let kinds = &swarm.project.settings.kinds;
     let sendable = kinds.iter().find(|kind| local.names.iter().any(|role| kind.may_be_sent_by(role)));
     let example = sendable
@@ -94,6 +104,11 @@ pub(super) fn status(service: Service, wake_troubles: &Troubles) -> io::Result<S
         }
         text.extend(
             pause::is_paused(mailbox, role)?.then_some("PAUSED: nothing is claimed until `handoff-fs resume`\n"),
+        );
+        text.extend(
+            held::holding_up(service.swarm, role)?
+                .iter()
+                .map(|path| format!("WAITING_FOR_APPROVAL: {}\n", printable_path(path))),
         );
         text.extend(wake_troubles.get(role).map(|trouble| format!("WAKE: {trouble}\n")));
     }

@@ -26,13 +26,13 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// `None` if the role cannot be woken, needs no waking, or is not ours to wake.
+    /// `None` if the role cannot be woken, or needs no waking.
     pub fn of(swarm: &Swarm, role: &Role) -> Option<Self> {
         let (checkout, settings) = (&swarm.project.checkout, &swarm.project.settings.wake);
         let (presence, tmux) = (Presence::of(checkout, &role.name), Tmux::of(checkout));
         let has_hooks_way = presence.as_ref().is_some_and(Presence::tells_a_way);
         let has_means = settings.command.is_some() || tmux.is_some() || has_hooks_way;
-        (swarm.policy.wakes && has_means && !is_served(checkout, &role.name)).then(|| Self {
+        (has_means && !is_served(checkout, &role.name)).then(|| Self {
             checkout: checkout.clone(),
             role: role.clone(),
             settings: settings.clone(),

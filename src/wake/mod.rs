@@ -23,7 +23,7 @@ use self::schedule::{Call, Observation, Outcome, Schedule};
 use crate::handoff::{RoleName, name};
 use crate::project::Role;
 use crate::queue::urgent::{self, Which};
-use crate::queue::{Mailbox, Queue, Reader, Swarm, pause, unsent};
+use crate::queue::{Mailbox, Queue, Reader, Swarm, held, pause, unsent};
 use crate::store::if_present;
 
 /// Long enough for a blocked reader to claim its mail, and for a burst of changes to be looked at once.
@@ -92,7 +92,7 @@ impl Sleeper {
             self.schedule.record(*call, outcome, now);
             self.under_way = None;
         }
-        let (is_due, version) = (self.next_due().is_some_and(|due| due <= now), mailbox.version());
+        let (is_due, version) = (self.next_due().is_some_and(|due| due <= now), version_for(swarm, mailbox));
         if self.seen_version.replace(version) == Some(version) && !is_due {
             return;
         }
@@ -124,12 +124,18 @@ impl Sleeper {
     }
 }
 
+/// Under a board, an approval in another mailbox can give a role work.
+fn version_for(swarm: &Swarm, mailbox: &Mailbox) -> u64 {
+    if swarm.policy.has_board { swarm.version() } else { mailbox.version() }
+}
+
 fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox) -> io::Result<Observation> {
+    let is_held_up = !held::holding_up(swarm, role)?.is_empty();
     let mut index = mailbox.inspect()?;
     if pause::is_paused(mailbox, role)? {
         return Ok(Observation::default());
     }
-    let has_mail = index.waiting_count(role)? > 0 && !mailbox.has_listener(role);
+    let has_mail = index.waiting_count(role)? > 0 && !mailbox.has_listener(role) && !is_held_up;
     let is_working = has_mail && index.is_working(role)?;
     let departures = index.departures(role);
     drop(index);
@@ -139,5 +145,5 @@ fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox) -> io::Result<Obse
     let reader = Reader { role: role.clone(), worker: None };
     let urgent = urgent::list(mailbox, &reader, if is_working { Which::Unshown } else { Which::UnshownCancellations })?;
     let urgent = urgent.paths().map(|path| name::fingerprint(path.as_os_str().as_encoded_bytes())).collect();
-    Ok(Observation { has_mail, is_working, departures, unsent, urgent })
+    Ok(Observation { has_mail, is_working, is_woken_already: !swarm.policy.wakes_first, departures, unsent, urgent })
 }

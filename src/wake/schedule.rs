@@ -20,6 +20,8 @@ pub struct Observation {
     /// Mail waits, and no reader is blocked for it.
     pub has_mail: bool,
     pub is_working: bool,
+    /// Another daemon gives the first wake-up for new mail.
+    pub is_woken_already: bool,
     /// Grows with each claim, so that one made and finished between two looks still counts.
     pub departures: u64,
     /// The time and age of each unsent entry, oldest first.
@@ -84,7 +86,11 @@ impl Schedule {
         if situation != self.situation {
             (self.situation, self.wake_ups, self.last_outcome) = (situation, 0, None);
             self.episode += 1;
-            self.mail_due = situation.map(|situation| if situation.is_working { now + REMINDER_GAP } else { now });
+            self.mail_due = situation.map(|situation| match (situation.is_working, seen.is_woken_already) {
+                (true, _) => now + REMINDER_GAP,
+                (false, true) => now + gap_after(1),
+                (false, false) => now,
+            });
         }
         let untold = seen.unsent.iter().find(|(since, _)| Some(*since) > self.told_up_to);
         self.unsent_due = untold.map(|&(_, age)| now + UNSENT_GRACE.saturating_sub(age));
@@ -203,6 +209,11 @@ mod tests {
         assert_eq!(run.schedule.next(), None);
         run.see(&urgent(&[1, 2]));
         assert_eq!(run.calls(9, &Outcome::Done), [0]);
+    }
+
+    #[test]
+    fn another_daemons_wake_up_is_only_repeated() {
+        assert_eq!(Run::seeing(&Observation { is_woken_already: true, ..mail() }).calls(2, &Outcome::Done), [15, 30]);
     }
 
     #[test]

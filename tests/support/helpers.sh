@@ -3,6 +3,8 @@
 
 # shellcheck source=tests/support/swarmforge.sh
 . "$REPOSITORY/tests/support/swarmforge.sh"
+# shellcheck source=tests/support/board.sh
+. "$REPOSITORY/tests/support/board.sh"
 
 # mailbox ROLE
 mailbox() {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use signal_hook::iterator::Signals;
 
 use self::crew::Crew;
@@ -22,6 +22,7 @@ use crate::agents::presence::Presence;
 use crate::agents::serving::Serving;
 use crate::handoff::RoleName;
 use crate::instance;
+use crate::legacy::Policy;
 use crate::project::{Project, Role};
 
 /// What is the same for every role.
@@ -33,6 +34,9 @@ struct Plan {
 }
 
 pub fn run(project: Project, options: RunOptions) -> Result<ExitCode> {
+    if let Some(refusal) = Policy::of(&project.settings).refusal() {
+        bail!(refusal);
+    }
     let command = Some(options.command).filter(|words| !words.is_empty()).or(project.settings.run.command.clone());
     let command = command.context(
         "say what to start for each task: `handoff-fs run -- COMMAND`, or `command` under [run] in the settings",

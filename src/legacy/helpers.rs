@@ -1,0 +1,45 @@
+//! SwarmForge's helper scripts: telling them from our wrappers, and running them for a command.
+//!
+//! A mount never runs them. They use the same mount, so they could deadlock it.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::project::{Checkout, Role};
+use crate::store::{if_present, layout};
+
+pub const SEND: &str = "swarm_handoff.sh";
+pub const NEXT: &str = "ready_for_next.sh";
+pub const DONE: &str = "done_with_current.sh";
+pub const ORIGINAL_SUFFIX: &str = ".before-handoff-fs";
+const MARK: &str = "# Installed by handoff-fs.";
+
+pub fn original_of(script: &Path) -> PathBuf {
+    layout::joined(script, ORIGINAL_SUFFIX).into()
+}
+
+pub fn text_of(file: &Path) -> io::Result<Option<String>> {
+    Ok(if_present(fs::read(file))?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+}
+
+pub fn is_ours(text: &str) -> bool {
+    text.lines().any(|line| line.starts_with(MARK))
+}
+
+/// The helper `name` as the role's agent would run it, if it is there. A wrapper of ours would only run us again.
+pub fn command(checkout: &Checkout, role: &Role, name: &str) -> Option<Command> {
+    let dirs = [role.worktree.join("swarmforge/scripts"), checkout.scripts_dir()];
+    let mut scripts = dirs.iter().flat_map(|dir| [dir.join(name), original_of(&dir.join(name))]);
+    let script = scripts.find(|script| text_of(script).ok().flatten().is_some_and(|text| !is_ours(&text)))?;
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let path =
+        std::env::join_paths([layout::parent(&script).to_owned()].into_iter().chain(std::env::split_paths(&path)));
+    let mut command = Command::new(script);
+    command
+        .current_dir(&role.worktree)
+        .env("SWARMFORGE_ROLE", role.name.as_str())
+        .envs(path.map(|path| ("PATH", path)));
+    Some(command)
+}
