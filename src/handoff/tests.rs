@@ -112,7 +112,7 @@ fn each_mistake_is_named_with_its_line_its_value_and_what_is_right() {
         (
             "message: hello\ncommit: HEAD",
             "message: hello",
-            "line 5: the header `commit` belongs to type git_handoff, not note",
+            "line 5: the header `commit` belongs to type git_handoff (task, commit), not note",
         ),
         (
             "message: hello\nsubject: x",
