@@ -6,14 +6,14 @@
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod months;
 mod operations;
 mod timing;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use operations::{Maildir, claim_and_complete, fill, fill_sent, note, send};
 use support::{BINARY, Swarm};
@@ -23,7 +23,7 @@ const OTHERS: [&str; 5] = ["a", "b", "c", "d", "e"];
 const SAMPLES: usize = 1000;
 
 fn main() {
-    let sections: [(&str, fn()); 10] = [
+    let sections: [(&str, fn()); 12] = [
         ("latency", latency),
         ("shell", shell),
         ("senders", senders),
@@ -33,7 +33,7 @@ fn main() {
         ("growth", growth),
         ("outcomes", outcomes),
         ("agents", agents),
-        ("history", || history(1)),
+        ("pools", months::pools), ("history", || history(1)), ("archive", months::archive),
     ];
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let is_named = |name: &str| wanted.iter().any(|word| word == name);
@@ -196,17 +196,17 @@ fn megabytes(swarm: &Swarm) -> f64 {
 
 fn idle() {
     let swarm = swarm_with(&OTHERS);
-    let tasks = "[tasks]\nnotify = 'ended'\nstale_after = '1s'\nmax_attempts = 3\nmax_hops = 9\n";
+    let tasks = "archive_after = '7d'\n[tasks]\nnotify = 'ended'\nstale_after = '1s'\nmax_attempts = 3\nmax_hops = 9\n";
     swarm.sh(&format!("settings <<'END'\n{tasks}[alert]\ncommand = ['true']\nEND"));
-    let switches = || status_field(&swarm, "ctxt_switches", "/proc/$pid/task/*/status");
+    print_idleness(&swarm, "Six idle mounts, with every limit set");
+}
+
+fn print_idleness(swarm: &Swarm, what: &str) {
+    let switches = || status_field(swarm, "ctxt_switches", "/proc/$pid/task/*/status");
     thread::sleep(Duration::from_secs(1));
     let before = switches();
     thread::sleep(Duration::from_secs(10));
-    println!(
-        "\nSix idle mounts, with every limit set: {} wake-ups in 10 s, {:.1} MB resident",
-        switches() - before,
-        megabytes(&swarm)
-    );
+    println!("\n{what}: {} wake-ups in 10 s, {:.1} MB resident", switches() - before, megabytes(swarm));
 }
 
 fn growth() {

@@ -1,10 +1,9 @@
 //! What a role's agent last told us through its hooks.
 
-use std::fmt;
 use std::fs::{self, File};
-use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{fmt, io};
 
 use jiff::Timestamp;
 use rustix::fs::{FlockOperation, flock};

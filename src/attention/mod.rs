@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use crate::handoff::text::{printable, printable_path, quoted, shortened, span};
 use crate::handoff::{Failure, Handoff, RoleName, header};
-use crate::project::Checkout;
+use crate::project::{Checkout, RoleKind};
 use crate::queue::failed::FailedWork;
 use crate::queue::{Assignment, Mailbox, Swarm, Unsent};
 use crate::store::Folder;
@@ -74,9 +74,12 @@ pub fn of_mailbox(
 ) -> io::Result<Vec<Concern>> {
     let (roles, mut concerns) = (mailbox.roles(), Vec::new());
     for role in &roles.names {
-        match mailbox.has_agents() {
-            true => concerns.extend([stuck_work(mailbox, role, work)?, agents::find(swarm, mailbox, role)?].concat()),
-            false => concerns.extend(mail_for_human(mailbox, mailbox.handoffs_in(Folder::New)?)?),
+        match mailbox.kind() {
+            RoleKind::Agent => {
+                concerns.extend([stuck_work(mailbox, role, work)?, agents::find(swarm, mailbox, role)?].concat())
+            }
+            RoleKind::Human => concerns.extend(mail_for_human(mailbox, mailbox.handoffs_in(Folder::New)?)?),
+            RoleKind::Pool | RoleKind::Former => {}
         }
     }
     concerns.extend(board::approvals(swarm, mailbox)?);

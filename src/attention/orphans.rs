@@ -5,30 +5,41 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::handoff::header;
-use crate::project::{Project, Role};
+use crate::project::{Project, Role, RoleKind};
 use crate::queue::{Mailbox, Swarm};
 use crate::store::{Folder, layout};
 
 const CURE: &str = "put the role back in .swarmforge/roles.tsv with that worktree; or send the work to another role, \
                     and move these files to inbox/completed/";
 
+const CURE_FOR_FORMER: &str = "give it to a role with `handoff-fs move ID --to ROLE`, or `cancel` it";
+
 /// A problem and its cure for each role that has such mail.
 pub fn find(project: &Project, readable: &[&Mailbox]) -> Vec<(String, &'static str)> {
     let is_role = |name: &str| project.everyone().any(|role| role.name.as_str() == name);
     let mut problems = Vec::new();
-    for mailbox in readable {
+    let (former, present): (Vec<&Mailbox>, Vec<&Mailbox>) =
+        readable.iter().partition(|one| one.kind() == RoleKind::Former);
+    for mailbox in present {
         problems.extend(unfinished_mail(mailbox, &is_role));
     }
     for worktree in project.worktrees_without_role() {
         // Only a role has a mailbox, so one is lent to this worktree. None of its mail has a reader.
         let roles = project.roles.iter().take(1).map(|role| Role { worktree: worktree.clone(), ..role.clone() });
-        let swarm =
-            Swarm::for_command(Project { roles: roles.collect(), human: None, ..project.clone() }, Arc::default());
+        let swarm = Swarm::for_command(
+            Project { roles: roles.collect(), others: Vec::new(), ..project.clone() },
+            Arc::default(),
+        );
         for mailbox in swarm.mailboxes().filter(|mailbox| mailbox.reach().is_ok()) {
             problems.extend(unfinished_mail(mailbox, &|_| false));
         }
     }
-    problems.into_iter().map(|problem| (problem, CURE)).collect()
+    let of_former = former.into_iter().flat_map(|mailbox| unfinished_mail(mailbox, &|_| false));
+    problems
+        .into_iter()
+        .map(|problem| (problem, CURE))
+        .chain(of_former.map(|problem| (problem, CURE_FOR_FORMER)))
+        .collect()
 }
 
 fn unfinished_mail(mailbox: &Mailbox, has_reader: &dyn Fn(&str) -> bool) -> Vec<String> {

@@ -7,8 +7,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::arguments::SendOptions;
 use super::helpers::{self, Audited};
+use super::options::SendOptions;
 use super::{compose, screen, sent};
 use crate::handoff::text::{printable, printable_path};
 use crate::handoff::{GIT_HANDOFF, RoleName, WorkerName, names_type};
@@ -116,12 +116,14 @@ pub fn next(caller: &Caller, wait: bool, json: bool, only: Option<ReceiveMode>) 
             return helpers::run(&agent, legacy::helpers::NEXT);
         }
         let Err(Error::OlderDaemon) = result else { break print::reply_to_next(&result, json) };
-        match agent.ask_in_format1(Action::Next { worker: worker.clone(), json })? {
-            Reply { outcome: Outcome::NoWork, .. } if wait => {
+        match agent.ask_in_format1(Action::Next { worker: worker.clone(), json }) {
+            // The daemon is being replaced. Asking again does no harm, since `next` repeats the current task.
+            Err(Error::AnswerLost { .. }) => {}
+            Ok(Reply { outcome: Outcome::NoWork, .. }) if wait => {
                 _turn = None;
                 _turn = agent.open_wait_file()?;
             }
-            reply => break reply,
+            reply => break reply?,
         }
     };
     show(&agent, &reply).map(|()| exit_code(reply.outcome))

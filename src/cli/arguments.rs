@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use super::init::NewRole;
+use super::options::{MountOptions, RoleCommand, RunOptions, SendOptions, TraceOptions};
 use crate::agents::Program;
 use crate::daemon::{guardian, launch};
 use crate::handoff::text::parse_span;
@@ -42,11 +43,11 @@ pub struct Arguments {
 pub enum Command {
     /// Set up roles and worktrees in a repository that has no SwarmForge
     #[command(
-        after_help = "Examples:\n  handoff-fs init --agent claude lead coder QA\n  handoff-fs init lead coder reviewer:batch"
+        after_help = "Examples:\n  handoff-fs init --agent claude lead coder QA\n  handoff-fs init lead worker:3 reviewer:batch"
     )]
     Init {
-        /// The first gets the main checkout, and each other .worktrees/ROLE
-        #[arg(required = true, value_name = "ROLE[:batch]")]
+        /// The first gets the main checkout, and each other .worktrees/ROLE; with a count, it is a pool of so many
+        #[arg(required = true, value_name = "ROLE[:COUNT][:batch]")]
         roles: Vec<NewRole>,
         /// Also connect this program, and write settings for `run`: claude, codex, gemini or copilot
         #[arg(long, value_name = "NAME", value_parser = Program::named)]
@@ -236,6 +237,19 @@ pub enum Command {
         #[arg(long = "role", value_name = "ROLE")]
         only: Option<RoleName>,
     },
+    /// Add or remove a role, also while the swarm runs
+    #[command(
+        subcommand,
+        after_help = "Examples:\n  handoff-fs role add worker-4 --pool worker\n  handoff-fs role remove worker-1 --to worker"
+    )]
+    Role(RoleCommand),
+    /// Move old done and sent mail into archive/
+    #[command(after_help = "Example:\n  handoff-fs archive --older-than 7d")]
+    Archive {
+        /// Such as 7d; the setting archive_after if absent
+        #[arg(long, value_name = "DURATION", value_parser = parse_span)]
+        older_than: Option<Duration>,
+    },
     /// Name each problem and its cure
     #[command(after_help = "Example:\n  handoff-fs doctor --repair")]
     Doctor {
@@ -263,94 +277,6 @@ pub enum Command {
     Serve { selection: String },
     #[command(name = guardian::COMMAND, hide = true)]
     Guard { root: PathBuf, git_dir: PathBuf },
-}
-
-#[derive(Args)]
-#[command(group = ArgGroup::new("headers").multiple(true).conflicts_with("file"))]
-pub struct SendOptions {
-    /// The draft; standard input if absent or `-`, unless flags describe it
-    pub file: Option<PathBuf>,
-    /// The recipients, with commas between
-    #[arg(long, value_name = "ROLES", group = "headers")]
-    pub to: Vec<String>,
-    /// What to say
-    #[arg(short, long, group = "headers", allow_hyphen_values = true)]
-    pub message: Option<String>,
-    /// The task that this is part of
-    #[arg(long, value_name = "NAME", group = "headers")]
-    pub task: Option<String>,
-    /// Send this commit, as a git_handoff
-    #[arg(long, value_name = "REV", group = "headers")]
-    pub commit: Option<String>,
-    /// 0 to 99, lowest first [default: 50]
-    #[arg(long, value_name = "N", group = "headers")]
-    pub priority: Option<String>,
-    /// Answer this mail, or `current`
-    #[arg(long, value_name = "ID", group = "headers")]
-    pub re: Option<String>,
-    /// Show it to a recipient that is busy
-    #[arg(long, group = "headers")]
-    pub urgent: bool,
-    /// Get a note when it has `failed`, or has `ended` either way
-    #[arg(long, value_name = "WHEN", group = "headers")]
-    pub notify: Option<String>,
-    /// Add the text of this file, or of standard input
-    #[arg(long, value_name = "FILE|-", group = "headers")]
-    pub body: Option<PathBuf>,
-    /// Then block until it is answered or has ended; exit with 3 if it failed
-    #[arg(long)]
-    pub wait: bool,
-    /// Send as this worker, whose task `--re current` then means
-    #[arg(long, value_name = "NAME")]
-    pub worker: Option<WorkerName>,
-}
-
-#[derive(Args)]
-pub struct RunOptions {
-    /// All of them if absent
-    #[arg(value_name = "ROLE")]
-    pub roles: Vec<RoleName>,
-    /// Exit when none of the roles has work; with 3 if any failed
-    #[arg(long)]
-    pub until_idle: bool,
-    /// End an attempt that takes longer, such as 30m
-    #[arg(long, value_name = "DURATION", value_parser = parse_span)]
-    pub timeout: Option<Duration>,
-    /// It gets the instructions and the task on standard input; the setting run.command if absent
-    #[arg(last = true)]
-    pub command: Vec<String>,
-}
-
-#[derive(Args)]
-pub struct TraceOptions {
-    /// A handoff's id or a task's name; recent traffic if absent
-    #[arg(value_name = "ID|TASK")]
-    pub subject: Option<String>,
-    /// All that happened in this time, such as 8h, with a summary
-    #[arg(long, value_name = "DURATION", value_parser = parse_span)]
-    pub since: Option<Duration>,
-    /// Only what has failed, and why
-    #[arg(long)]
-    pub failed: bool,
-    /// Print JSON
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Args)]
-pub struct MountOptions {
-    /// Be the daemon, until SIGTERM or SIGINT
-    #[arg(long)]
-    pub foreground: bool,
-    /// Mount only this role's worktree; the others are served as plain directories
-    #[arg(long = "role", value_name = "ROLE")]
-    pub roles: Vec<RoleName>,
-    /// Mount nothing; only deliver and wake
-    #[arg(long, conflicts_with = "roles")]
-    pub no_fuse: bool,
-    /// Where FUSE cannot be used, warn and carry on as with --no-fuse
-    #[arg(long, conflicts_with_all = ["roles", "no_fuse"])]
-    pub fuse_optional: bool,
 }
 
 /// The command line without the daemon's own subcommands, which completions would otherwise offer.

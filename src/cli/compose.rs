@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::arguments::SendOptions;
+use super::options::SendOptions;
 use crate::handoff::text::{BYTE_ORDER_MARK, quoted, shortened};
 use crate::handoff::{CommitRef, GIT_HANDOFF, MAX_DRAFT_BYTES, MAX_VALUE_CHARS, NOTE, Priority, header};
 use crate::project::{Checkout, git};

@@ -43,6 +43,22 @@ pub fn connect(project: &Project, program: &Program, names: &[RoleName]) -> Resu
     screen::print(&(text + &screen::paragraph("Still to do: ", program.to_approve)))
 }
 
+/// Connects a role that is being added to the programs that the others are connected to.
+pub fn like_the_others(project: &Project, role: &Role) -> Result<()> {
+    let own_path = prompt::own_path()?;
+    for program in Program::all() {
+        let is_connected = |other: &Role| {
+            Edit::of(home_of(project, program, other), program, None)
+                .is_ok_and(|removal| removal.before != removal.after)
+        };
+        if project.roles.iter().any(is_connected) {
+            fs::create_dir_all(layout::parent(&role.worktree.join(program.settings_file)))?;
+            Edit::of(home_of(project, program, role), program, own_path.to_str())?.apply()?;
+        }
+    }
+    Ok(())
+}
+
 pub fn disconnect(project: &Project, program: &Program, names: &[RoleName]) -> Result<()> {
     let roles = chosen(project, names)?;
     let is_chosen = |role: &Role| roles.iter().any(|chosen| chosen.worktree == role.worktree);
@@ -71,11 +87,12 @@ pub fn disconnect(project: &Project, program: &Program, names: &[RoleName]) -> R
 }
 
 fn chosen<'a>(project: &'a Project, names: &[RoleName]) -> Result<Vec<&'a Role>> {
-    let named = names.iter().map(|name| project.role(name)).collect::<Result<Vec<_>, _>>()?;
-    if let Some(role) = named.iter().find(|role| !role.worktree.is_dir()) {
+    let (present, missing): (Vec<&Role>, Vec<&Role>) =
+        project.roles_named(names)?.into_iter().partition(|role| role.worktree.is_dir());
+    if let Some(role) = missing.first().filter(|_| !names.is_empty()) {
         anyhow::bail!("the worktree of {} is missing; restore it with `git worktree add`", role.name);
     }
-    Ok(if names.is_empty() { project.roles.iter().filter(|role| role.worktree.is_dir()).collect() } else { named })
+    Ok(present)
 }
 
 /// The checkout whose settings file the role's agent reads.

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 
-use super::hops::{self, Hop, State};
+use super::find::{self, Search};
+use super::hops::{Hop, State};
 use super::observer::Observer;
 use super::screen;
 use crate::handoff::text::{printable, quoted, shortened};
@@ -22,27 +23,28 @@ fn observe(project: Project) -> Result<Observer> {
 }
 
 fn agent(project: &Project, role: &RoleName) -> Result<Agent> {
-    Ok(Agent::of_role(project, project.addressee(role)?))
+    Ok(Agent::of_role(project, project.anyone(role)?))
 }
 
 pub fn pause(project: &Project, roles: &[RoleName], is_paused: bool) -> Result<()> {
-    let named = roles.iter().map(|role| project.role(role)).collect::<Result<Vec<_>, _>>()?;
-    let all = project.roles.iter().filter(|role| roles.is_empty() && role.worktree.exists());
+    let named = project.roles_named(roles)?.into_iter().filter(|role| !roles.is_empty() || role.worktree.exists());
     let (control, token) = if is_paused { (Control::Pause, "PAUSED") } else { (Control::Resume, "RESUMED") };
     // One mailbox that is stuck must not keep the others going.
     let obey = |role: &RoleName| {
         agent(project, role)?.control(control.clone())?;
         screen::print(&format!("{token}: {role}\n"))
     };
-    let results: Vec<Result<()>> = named.into_iter().chain(all).map(|role| obey(&role.name)).collect();
+    let results: Vec<Result<()>> = named.map(|role| obey(&role.name)).collect();
     results.into_iter().collect()
 }
 
 pub fn cancel(project: Project, subject: Option<&str>, only: Option<RoleName>, reason: Option<Remark>) -> Result<()> {
     let observer = observe(project)?;
     let (hops, found) = match subject {
-        Some(subject) => hops::about(&observer, subject).map(|(hops, found)| (hops, Some(found)))?,
-        None => (hops::in_folders(&observer, &[Folder::New, Folder::InProcess, Folder::Failed])?, None),
+        Some(subject) => {
+            find::about(&observer, subject, Search::ArchiveLast).map(|(hops, found)| (hops, Some(found)))?
+        }
+        None => (find::in_folders(&observer, &[Folder::New, Folder::InProcess, Folder::Failed])?, None),
     };
     let hops = narrow(&observer, hops, found.as_ref(), only.as_ref())?;
     let is_for_cancelling = |hop: &&Hop| hop.state.is_open() || hop.state == State::GivenUp && !hop.is_cancelled;
@@ -68,7 +70,7 @@ pub fn cancel(project: Project, subject: Option<&str>, only: Option<RoleName>, r
 
 pub fn retry(project: Project, subject: &str, only: Option<RoleName>) -> Result<()> {
     let observer = observe(project)?;
-    let (hops, found) = hops::about(&observer, subject)?;
+    let (hops, found) = find::about(&observer, subject, Search::ArchiveLast)?;
     let hops = narrow(&observer, hops, Some(&found), only.as_ref())?;
     let ids = where_it_stopped(&hops);
     let chosen = hops.iter().filter(|hop| ids.contains(&hop.id) && !matches!(hop.state, State::New | State::Moved));
@@ -105,9 +107,9 @@ pub fn move_mail(
 ) -> Result<()> {
     to.iter().try_for_each(|role| project.addressee(role).map(drop))?;
     let observer = observe(project)?;
-    let files = hops::all_files(&observer)?;
+    let files = find::all_files(&observer)?;
     let found = Match::Id(lookup::find_id(&files, id)?);
-    let hops = narrow(&observer, hops::of_match(files, &found)?, Some(&found), only.as_ref())?;
+    let hops = narrow(&observer, find::of_ids(&observer, files, &found.ids())?, Some(&found), only.as_ref())?;
     let waiting: Vec<&Hop> = hops.iter().filter(|hop| hop.state == State::New).collect();
     ensure!(!waiting.is_empty(), "only waiting mail can be moved, and {}; `retry` makes it wait", standing(id, &hops));
     if to.is_some() && waiting.len() > 1 {
@@ -135,8 +137,9 @@ fn narrow(observer: &Observer, mut hops: Vec<Hop>, found: Option<&Match>, only: 
         !hop.is_notice || matches!(found, Some(Match::Id(_))) || hop.state == State::GivenUp && found.is_none()
     });
     if let Some(role) = only {
-        observer.swarm.project.addressee(role)?;
-        hops.retain(|hop| hop.to == role.as_str());
+        let project = &observer.swarm.project;
+        project.anyone(role)?;
+        hops.retain(|hop| project.members_of(role).iter().chain([role]).any(|name| hop.to == name.as_str()));
         ensure!(found.is_none() || !hops.is_empty(), "{role} has no copy of that; `handoff-fs trace` shows who has");
     }
     Ok(hops)

@@ -13,10 +13,8 @@ use crate::agents::presence::Presence;
 use crate::agents::serving::is_served;
 use crate::attention::{board, orphans, worktree_problem};
 use crate::daemon::control::{self, Request};
-use crate::fuse;
 use crate::handoff::RoleName;
 use crate::handoff::text::printable;
-use crate::instance;
 use crate::legacy::{Version, handoffd};
 use crate::project::{self, Checkout, Project, Role};
 use crate::queue::audit::{Flaw, audit};
@@ -25,6 +23,7 @@ use crate::queue::{Mailbox, Swarm, Unsent, recover};
 use crate::store::Folder;
 use crate::sys::mounts;
 use crate::wake::tmux::Tmux;
+use crate::{fuse, instance};
 
 const REPAIR: &str = "run `handoff-fs doctor --repair`";
 const MOST_SHOWN: usize = 50;

@@ -7,6 +7,8 @@ use anyhow::{Context, Result};
 use crate::project::Checkout;
 use crate::store::if_present;
 
+pub const SWARM: [&str; 2] = [".swarmforge/", ".worktrees/"];
+
 pub fn add(checkout: &Checkout, patterns: &[&str]) -> Result<()> {
     edit(checkout, |lines| {
         for pattern in patterns {

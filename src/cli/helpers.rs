@@ -1,9 +1,8 @@
 //! Where a command has to do as SwarmForge's helpers do, or has to leave the work to them.
 
-use std::fs;
-use std::io;
 use std::path::Path;
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 

@@ -1,9 +1,8 @@
 //! Adding our hooks to the text of a program's settings, and taking them out. All else stays as it was written.
 
 use anyhow::{Context, Result};
-use jsonc_parser::ParseOptions;
 use jsonc_parser::cst::{CstArray, CstInputValue, CstNode, CstObject, CstRootNode};
-use jsonc_parser::json;
+use jsonc_parser::{ParseOptions, json};
 
 use crate::agents::{Event, Moment, Program, Shape};
 use crate::handoff::text::BYTE_ORDER_MARK;

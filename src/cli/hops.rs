@@ -1,22 +1,15 @@
-//! Finding the hops of a task, or the recent ones, from the stored headers alone.
+//! A hop: one handoff at one recipient, as its stored headers tell it.
 
-use std::collections::{BTreeSet, HashSet};
 use std::io;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::observer::Observer;
 use crate::handoff::{Failure, Handoff, header};
 use crate::legacy::board;
-use crate::queue::lookup::{self, Match, Stored};
-use crate::queue::{Mailbox, held};
+use crate::queue::lookup::Stored;
 use crate::store::Folder;
-
-const RECENT: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -77,7 +70,10 @@ pub struct Hop {
     #[serde(skip)]
     pub priorities: Option<(String, String)>,
     #[serde(skip)]
-    move_count: u32,
+    pub move_count: u32,
+    /// It is only a step between a pool and a member, which the next hop tells of.
+    #[serde(skip)]
+    pub is_within_pool: bool,
     /// What a note says, if its subject is a task.
     #[serde(skip)]
     pub message: Option<String>,
@@ -133,6 +129,7 @@ impl Hop {
             moved_from: text(header::MOVED_FROM),
             priorities: text(header::FIRST_PRIORITY).zip(text(header::PRIORITY)),
             outputs: Vec::new(),
+            is_within_pool: state == State::Moved && head.pool().is_some(),
             move_count: head.move_count().saturating_sub(u32::from(state == State::Moved)),
             message: text(header::MESSAGE).filter(|message| message != head.subject()),
             lacks_reason: false,
@@ -142,11 +139,11 @@ impl Hop {
     }
 
     /// The hops that one file tells of. A sender's copy has one for each recipient, as if none held it.
-    fn all_of(file: &Stored, head: &Handoff) -> io::Result<Vec<Self>> {
+    pub fn all_of(file: &Stored, head: &Handoff) -> io::Result<Vec<Self>> {
         let (roles, mailbox) = (file.mailbox.roles(), file.mailbox);
         let held = |state: State| Self::new(file, head, roles.owner(head).map_or("", |role| role.as_str()), state);
         let failure = if file.folder == Folder::Failed { mailbox.failed_work_at(&file.path)? } else { None };
-        Ok(match (file.folder, failure) {
+        Ok(match (roles.folder_of(&file.path, head).unwrap_or(file.folder), failure) {
             (Folder::New, _) => vec![held(State::New)],
             (Folder::InProcess, _) => vec![held(State::InProcess)],
             (Folder::Completed, _) => vec![held(State::Completed)],
@@ -204,83 +201,4 @@ impl Hop {
         let claimed = start + self.waiting_seconds.unwrap_or(0.0);
         [start, claimed, claimed + self.working_seconds.unwrap_or(0.0)]
     }
-}
-
-pub fn recent(observer: &Observer) -> Result<Vec<Hop>> {
-    let mut files = all_files(observer)?;
-    // Names tell which are recent, so the rest need not be opened.
-    let age = |file: &Stored| file.name().map(|name| (name.ticket.time, name.ticket.sequence));
-    let ages: BTreeSet<_> = files.iter().filter_map(age).collect();
-    let cutoff = ages.into_iter().nth_back(RECENT * observer.mailboxes.len());
-    files.retain(|file| age(file).is_none_or(|age| Some(age) > cutoff));
-    let mut hops = hops_in(&files)?;
-    Ok(hops.split_off(hops.len().saturating_sub(RECENT)))
-}
-
-/// `subject` is a TASK or an ID.
-pub fn about(observer: &Observer, subject: &str) -> Result<(Vec<Hop>, Match)> {
-    let files = all_files(observer)?;
-    let found = lookup::find_task_or_id(&files, subject)?;
-    Ok((of_match(files, &found)?, found))
-}
-
-pub fn of_match(files: Vec<Stored>, found: &Match) -> Result<Vec<Hop>> {
-    of_ids(files, &found.ids())
-}
-
-fn of_ids(mut files: Vec<Stored>, ids: &BTreeSet<String>) -> Result<Vec<Hop>> {
-    files.retain(|file| file.name().is_none_or(|name| ids.contains(name.id)));
-    Ok(hops_in(&files)?.into_iter().filter(|hop| ids.contains(&hop.id)).collect())
-}
-
-/// Every hop of the handoffs that have a file in `folders`.
-pub fn in_folders(observer: &Observer, folders: &[Folder]) -> Result<Vec<Hop>> {
-    let files = all_files(observer)?;
-    let there: Vec<&Stored> = files.iter().filter(|file| folders.contains(&file.folder)).collect();
-    let ids = lookup::read_heads(&there, |_, head| Some(head.id().to_owned()))?;
-    of_ids(files, &ids.into_iter().collect())
-}
-
-/// Every hop of the handoffs to which something may have happened within `span`.
-pub fn since(observer: &Observer, span: Duration) -> Result<Vec<Hop>> {
-    let (files, start) = (all_files(observer)?, start_of(observer, span));
-    let is_recent = |file: &Stored, head: &Handoff| {
-        let stamps = [header::CREATED_AT, header::ENQUEUED_AT, header::DEQUEUED_AT, header::COMPLETED_AT];
-        let has_recent_stamp = stamps.iter().any(|name| head.time(name) >= Some(start));
-        // Mail in the other folders may have changed without getting one of these stamps.
-        has_recent_stamp || !matches!(file.folder, Folder::Completed | Folder::Sent)
-    };
-    let may_be_recent = |file: &&Stored| {
-        file.folder != Folder::Sent || file.name().is_none_or(|name| name.ticket.time.as_second() >= start.as_second())
-    };
-    let candidates: Vec<&Stored> = files.iter().filter(may_be_recent).collect();
-    let ids = lookup::read_heads(&candidates, |file, head| is_recent(file, &head).then(|| head.id().to_owned()))?;
-    of_ids(files, &ids.into_iter().collect())
-}
-
-pub fn start_of(observer: &Observer, span: Duration) -> Timestamp {
-    observer.swarm.clock.now().checked_sub(span).unwrap_or(Timestamp::MIN)
-}
-
-pub fn all_files(observer: &Observer) -> Result<Vec<Stored<'_>>> {
-    use Folder::{Completed, Failed, InProcess, Moved, New, Outbox, Sent};
-    let mailboxes: Vec<&Mailbox> = observer.readable().collect();
-    let files = lookup::stored_in(&mailboxes, &[New, InProcess, Completed, Failed, Moved, Sent, Outbox]);
-    let mut files = files.context("a mailbox cannot be read; run `handoff-fs doctor`")?;
-    let awaiting = held::all(&observer.swarm).unwrap_or_default().into_iter().filter(|one| one.awaits_approval);
-    files.extend(awaiting.map(|one| Stored { mailbox: one.mailbox, folder: Outbox, path: one.path }));
-    Ok(files)
-}
-
-/// Oldest first.
-fn hops_in(files: &[Stored]) -> io::Result<Vec<Hop>> {
-    let found = lookup::read_heads(&files.iter().collect::<Vec<_>>(), |file, head| Some(Hop::all_of(file, &head)))?;
-    let mut hops: Vec<Hop> = found.into_iter().collect::<io::Result<Vec<_>>>()?.into_iter().flatten().collect();
-    // Senders' copies only add the recipients who have none.
-    hops.sort_by_key(|hop| hop.state == State::Undelivered);
-    let mut seen = HashSet::new();
-    hops.retain(|hop| seen.insert((hop.id.clone(), hop.to.to_lowercase())));
-    let order = |hop: &Hop| (hop.created_at, hop.id.clone(), hop.move_count, hop.state != State::Moved, hop.to.clone());
-    hops.sort_by_cached_key(order);
-    Ok(hops)
 }

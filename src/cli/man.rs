@@ -43,6 +43,11 @@ pub fn page() -> io::Result<Vec<u8>> {
         let mut alone =
             subcommand.clone().bin_name(format!("handoff-fs {name}")).disable_help_flag(true).term_width(71);
         section("SS", name, &alone.render_help().to_string());
+        for inner in subcommand.get_subcommands() {
+            let name = format!("{name} {}", inner.get_name());
+            let mut alone = inner.clone().bin_name(format!("handoff-fs {name}")).disable_help_flag(true).term_width(71);
+            section("SS", &name, &alone.render_help().to_string());
+        }
     }
     section("SH", "FILES", FILES);
     section("SH", "ENVIRONMENT", ENVIRONMENT);

@@ -1,6 +1,7 @@
 //! The command line: parse, run, exit code.
 
 mod agent;
+mod archive;
 mod arguments;
 mod compose;
 mod connect;
@@ -8,6 +9,7 @@ mod controls;
 mod demo;
 mod doctor;
 mod exclude;
+mod find;
 mod helpers;
 mod hook;
 mod hook_file;
@@ -17,7 +19,9 @@ mod install;
 mod man;
 mod mount;
 mod observer;
+mod options;
 mod prompt;
+mod roles;
 mod run;
 mod screen;
 mod sent;
@@ -25,6 +29,7 @@ mod status;
 mod status_table;
 mod summary;
 mod trace;
+mod worktrees;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -35,6 +40,7 @@ use clap::Parser;
 
 use self::agent::Caller;
 use self::arguments::{Arguments, Command};
+use self::options::RoleCommand;
 use crate::daemon::{guardian, launch};
 use crate::handoff::WorkerName;
 use crate::handoff::text::printable;
@@ -101,6 +107,9 @@ fn dispatch(Arguments { directory, role, command }: Arguments) -> Result<ExitCod
         }
         Command::Retry { subject, only } => controls::retry(project()?, &subject, only),
         Command::Move { id, to, priority, only } => controls::move_mail(project()?, &id, only, to, priority),
+        Command::Role(RoleCommand::Add { role, pool }) => roles::add(&project()?, &role, pool.as_ref()),
+        Command::Role(RoleCommand::Remove { role, to }) => roles::remove(&project()?, &role, to.as_ref()),
+        Command::Archive { older_than } => archive::run(project()?, older_than),
         Command::Doctor { repair } => return doctor::run(&checkout()?, repair),
         Command::Hook { program, event } => return Ok(hook::run(program, event)),
         Command::Run(options) => return run::run(project()?, options),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::arguments::MountOptions;
+use super::options::MountOptions;
 use super::screen;
 use crate::daemon::control::{self, Report, Request};
 use crate::daemon::{Daemon, Selection, launch};
@@ -22,12 +22,12 @@ use crate::sys::process::Process;
 pub(super) const PATIENCE: Duration = Duration::from_secs(15);
 
 pub fn mount(project: &Project, options: &MountOptions) -> Result<()> {
-    options.roles.iter().try_for_each(|role| project.role(role).map(drop))?;
+    let named: Vec<RoleName> = project.roles_named(&options.roles)?.into_iter().map(|role| role.name.clone()).collect();
     let selection = match options {
         MountOptions { no_fuse: true, .. } => Selection::Nothing,
         MountOptions { fuse_optional: true, .. } => Selection::AllIfPossible,
         MountOptions { roles, .. } if roles.is_empty() => Selection::All,
-        MountOptions { roles, .. } => Selection::Roles(roles.clone()),
+        _ => Selection::Roles(named),
     };
     if !project.roles.iter().any(|role| role.worktree.is_dir()) {
         bail!(
@@ -46,6 +46,7 @@ pub fn mount(project: &Project, options: &MountOptions) -> Result<()> {
         )?;
     }
     project.checkout.put_back_setup()?;
+    let selection = stop_older_daemon(project, selection)?;
     let was_running = instance::running(&project.checkout)?.is_some();
     let (daemon, report) = match options.foreground {
         true => launch::here(project, &selection)?,
@@ -62,6 +63,24 @@ pub fn mount(project: &Project, options: &MountOptions) -> Result<()> {
     }
     let described = describe(project, &report);
     daemon.map_or(described, Daemon::serve)
+}
+
+/// Makes way for a daemon of this release. Returns `selection`, with what the old daemon had mounted.
+fn stop_older_daemon(project: &Project, selection: Selection) -> Result<Selection> {
+    let checkout = &project.checkout;
+    let report = instance::running(checkout)?
+        .and_then(|daemon| control::ask(checkout, daemon.pid, &Request::Report, PATIENCE).ok()?.ok());
+    let Some(report) = report.filter(Report::is_from_an_older_daemon) else { return Ok(selection) };
+    unmount(checkout, Vec::new())?;
+    screen::print("The older daemon has been stopped.\n")?;
+    let mounted = project.roles.iter().filter(|role| report.mounts.contains_key(&role.worktree));
+    let mounted: Vec<RoleName> = mounted.map(|role| role.name.clone()).collect();
+    Ok(match selection {
+        Selection::All | Selection::AllIfPossible => selection,
+        _ if mounted.len() == project.roles.len() => Selection::All,
+        Selection::Roles(roles) => Selection::Roles([roles, mounted].concat()),
+        Selection::Nothing => Selection::Roles(mounted),
+    })
 }
 
 fn describe(project: &Project, report: &Report) -> Result<()> {
@@ -101,7 +120,7 @@ pub fn unmount(checkout: &Checkout, roles: Vec<RoleName>) -> Result<()> {
         None if roles.is_empty() => {}
         None => {
             let project = Project::load(checkout.clone())?;
-            roles.iter().try_for_each(|role| project.role(role).map(drop))?;
+            project.roles_named(&roles)?;
         }
     }
     clear_up_after_daemon(checkout)

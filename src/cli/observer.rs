@@ -59,6 +59,7 @@ pub struct Observer {
     pub daemon: DaemonState,
     pub pid: Option<i32>,
     pub report: Report,
+    is_daemon_older: bool,
     pub mailboxes: Vec<(Arc<Mailbox>, Reach)>,
 }
 
@@ -71,7 +72,9 @@ impl Observer {
         let pid = running.and_then(|daemon| daemon.pid);
         let answer = running.map(|_| control::ask(&checkout, pid, &Request::Report, PATIENCE));
         let is_stuck = matches!(&answer, Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock);
-        let report = answer.and_then(Result::ok).and_then(Result::ok).unwrap_or_default();
+        let report = answer.and_then(Result::ok).and_then(Result::ok);
+        let is_daemon_older = report.as_ref().is_some_and(Report::is_from_an_older_daemon);
+        let report = report.unwrap_or_default();
         if report.leaves_delivery {
             project.settings.delivery = Deliverer::Handoffd;
         }
@@ -108,7 +111,7 @@ impl Observer {
             None if checkout.pid_file().exists() => DaemonState::Dead,
             None => DaemonState::Stopped,
         };
-        Ok(Self { swarm, daemon, pid: pid.map(|pid| pid.as_raw_nonzero().get()), report, mailboxes })
+        Ok(Self { swarm, daemon, pid: pid.map(|pid| pid.as_raw_nonzero().get()), report, is_daemon_older, mailboxes })
     }
 
     pub fn warning_of_hidden_mail(project: Project) -> Result<Self> {
@@ -149,6 +152,9 @@ impl Observer {
             DaemonState::Dead => Some(("the daemon has died, so nobody is woken", "run `handoff-fs mount`")),
             DaemonState::Stuck => {
                 Some(("the daemon does not answer", "run `handoff-fs unmount`, then `handoff-fs mount`"))
+            }
+            DaemonState::Running if self.is_daemon_older => {
+                Some(("the daemon is older than this command", "run `handoff-fs mount`, which replaces it"))
             }
             DaemonState::Running
                 if self.report.leaves_delivery && handoffd::all_running(&self.swarm.project.checkout).is_empty() =>

@@ -12,7 +12,7 @@ use crate::handoff::RoleName;
 use crate::handoff::text::{BYTE_ORDER_MARK, printable_path};
 use crate::legacy::{Policy, board};
 use crate::print;
-use crate::project::{Project, Role};
+use crate::project::{Project, Role, RoleKind};
 use crate::store::if_present;
 
 const MOST_BYTES: u64 = 256 << 10;
@@ -35,8 +35,15 @@ pub fn run(project: &Project, caller: &Caller) -> Result<()> {
 }
 
 pub fn instructions(project: &Project, role: &Role, audience: Audience) -> Result<String> {
-    let (me, others) = (&role.name, project.roles.iter().map(|other| &other.name).filter(|&other| *other != role.name));
-    let others = RoleName::join(others.chain(project.human.iter().map(|human| &human.name)), ", ");
+    let (me, pools) = (&role.name, &project.settings.pools);
+    let is_listed = |other: &&Role| {
+        other.name != *me && other.kind != RoleKind::Former && project.pools_of(&other.name).next().is_none()
+    };
+    let others = RoleName::join(project.everyone().filter(is_listed).map(|other| &other.name), ", ");
+    let about_pool = |(pool, members): (&RoleName, &Vec<RoleName>)| {
+        format!("Each mail to `{pool}` goes to whichever of these is free: {}.\n", RoleName::join(members, ", "))
+    };
+    let about_pools: String = pools.iter().map(about_pool).collect();
     let is_shared = project.roles_in(&role.worktree).count() > 1;
     let (command, program) =
         (if is_shared { format!("handoff-fs --as {me}") } else { "handoff-fs".to_owned() }, own_path()?);
@@ -57,7 +64,7 @@ pub fn instructions(project: &Project, role: &Role, audience: Audience) -> Resul
         "\
 You are `{me}`, one of several agents that hand work to each other as mail.
 You can write to: {others}. `human` is the person who runs the swarm.
-{start}
+{about_pools}{start}
 {merging}
 End every task with one of these. Its sender sees your words.
   {command} done -m 'the result, in one line'
@@ -83,8 +90,10 @@ pub fn own_path() -> Result<PathBuf> {
 }
 
 fn own_prompt(project: &Project, role: &Role) -> Result<Option<String>> {
-    for dir in [&project.checkout.root, &role.worktree] {
-        let (file, mut bytes) = (dir.join(format!("swarmforge/roles/{}.prompt", role.name)), Vec::new());
+    // A member that has none of its own has its pool's.
+    let names = std::iter::once(&role.name).chain(project.pools_of(&role.name));
+    for (dir, name) in names.flat_map(|name| [(&project.checkout.root, name), (&role.worktree, name)]) {
+        let (file, mut bytes) = (dir.join(format!("swarmforge/roles/{name}.prompt")), Vec::new());
         let read = File::open(&file).and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes));
         if if_present(read).with_context(|| format!("cannot read {}", file.display()))?.is_some() {
             ensure!(

@@ -16,9 +16,9 @@ use crate::agents::serving::is_served;
 use crate::attention::{self, Concern, Topic};
 use crate::handoff::text::printable;
 use crate::handoff::{RoleName, WorkerName, header};
-use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role};
+use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, RoleKind};
 use crate::queue::survey::Tally;
-use crate::queue::{Assignment, Mailbox, Unsent, held};
+use crate::queue::{Assignment, Mailbox, Unsent, held, pause};
 use crate::store::Folder;
 
 #[derive(Serialize)]
@@ -36,6 +36,11 @@ pub struct Status {
 #[derive(Serialize)]
 pub struct RoleStatus {
     pub role: RoleName,
+    pub kind: RoleKind,
+    /// Those of a pool.
+    pub members: Vec<RoleName>,
+    #[serde(skip)]
+    pub is_a_member: bool,
     mode: ReceiveMode,
     worktree: PathBuf,
     mounted: bool,
@@ -56,8 +61,6 @@ pub struct RoleStatus {
     pub attention: Vec<String>,
     #[serde(skip)]
     pub mailbox_state: &'static str,
-    #[serde(skip)]
-    pub has_agents: bool,
 }
 
 #[derive(Serialize)]
@@ -133,8 +136,9 @@ fn gather(observer: &Observer) -> Status {
             roles.push(status);
         }
     }
-    roles.retain(|status| status.has_agents || !status.attention.is_empty() || !status.work.is_empty());
-    roles.sort_by_key(|status| project.everyone().position(|role| role.name == status.role));
+    let is_always_shown = |status: &RoleStatus| matches!(status.kind, RoleKind::Agent | RoleKind::Pool);
+    roles.retain(|status| is_always_shown(status) || !status.attention.is_empty() || !status.work.is_empty());
+    roles.sort_by_cached_key(|status| place_in_table(project, &status.role));
     let daemon_problem = observer.daemon_problem().map(|(problem, cure)| format!("{problem}; {cure}"));
     let of_swarm = attention::of_swarm(&observer.swarm, &observer.readable().collect::<Vec<_>>());
     let warnings = observer.report.warnings.iter().cloned();
@@ -150,12 +154,21 @@ fn gather(observer: &Observer) -> Status {
     }
 }
 
+/// The order is that of `roles.tsv`, but a pool stands where its first member would, with all its members after it.
+fn place_in_table(project: &Project, name: &RoleName) -> (Option<usize>, Option<usize>, Option<usize>) {
+    let place = |name: &RoleName| project.everyone().position(|role| role.name == *name);
+    let pool = project.pools_of(name).next().unwrap_or(name);
+    let first = project.members_of(pool).iter().filter_map(place).min().or(place(name));
+    (first, place(pool), place(name).filter(|_| name != pool))
+}
+
 fn role_status(
     observer: &Observer,
     role: &Role,
     (mailbox, reach): (&Mailbox, &Reach),
     contents: &Contents,
 ) -> RoleStatus {
+    let project = &observer.swarm.project;
     let wake_trouble = observer.report.wake_troubles.get(&role.name);
     let now = mailbox.clock().now();
     let absolute = |path: &Path| mailbox.path().join(path).to_string_lossy().into_owned();
@@ -181,10 +194,12 @@ fn role_status(
         mode: role.mode,
         worktree: role.worktree.clone(),
         mounted: matches!(reach, Reach::Mounted),
-        paused: observer.paused_roles().contains(&&role.name),
-        has_agents: mailbox.has_agents(),
-        agent: Presence::of(&observer.swarm.project.checkout, &role.name).map(|presence| presence.activity),
-        run: is_served(&observer.swarm.project.checkout, &role.name),
+        paused: reach.is_readable() && pause::is_paused(mailbox, &role.name).unwrap_or(false),
+        kind: role.kind,
+        members: project.members_of(&role.name).to_vec(),
+        is_a_member: project.pools_of(&role.name).next().is_some(),
+        agent: Presence::of(&project.checkout, &role.name).map(|presence| presence.activity),
+        run: is_served(&project.checkout, &role.name),
         new: count(Folder::New),
         in_process: count(Folder::InProcess),
         completed: count(Folder::Completed),

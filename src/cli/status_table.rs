@@ -7,6 +7,7 @@ use super::screen::{self, BOLD, DIM, GOOD, WARNING};
 use super::status::Status;
 use crate::handoff::RoleName;
 use crate::handoff::text::{printable, span};
+use crate::project::RoleKind;
 
 pub fn render(status: &Status) -> String {
     let seconds = |seconds: Option<f64>| {
@@ -21,13 +22,22 @@ pub fn render(status: &Status) -> String {
             format!("{} ({})", role.new, seconds(role.oldest_waiting_seconds)).replace(" ()", "")
         };
         let mut counts = [waiting, role.completed.to_string(), role.sent.to_string(), role.failed.to_string()].to_vec();
-        let mut name = role.role.to_string();
+        let mut name = format!("{}{}", if role.is_a_member { "  " } else { "" }, role.role);
+        let mut when_idle = if role.paused { "(paused)" } else { "-" }.to_owned();
+        if role.kind == RoleKind::Pool {
+            let members = || status.roles.iter().filter(|other| role.members.contains(&other.role));
+            when_idle = format!(
+                "({} of {} busy)",
+                members().filter(|member| !member.work.is_empty()).count(),
+                members().count()
+            );
+            // Its members have the rest of the counts.
+            counts.truncate(1);
+        }
         for work in role.work.iter().map(Some).chain(role.work.is_empty().then_some(None)) {
             let worker =
                 work.and_then(|work| work.worker.as_ref()).map(|worker| format!("[{worker}] ")).unwrap_or_default();
-            let doing = work.map_or(if role.paused { "(paused)" } else { "-" }.to_owned(), |work| {
-                format!("{worker}{}", printable(&work.summary))
-            });
+            let doing = work.map_or(when_idle.clone(), |work| format!("{worker}{}", printable(&work.summary)));
             let row = [std::mem::take(&mut name), doing, seconds(work.and_then(|work| work.age_seconds))];
             rows.push(row.into_iter().chain(std::mem::take(&mut counts)).collect());
             styles.push(if !role.attention.is_empty() {
@@ -51,7 +61,7 @@ pub fn render(status: &Status) -> String {
     text += &format!("\n{DIM}{}{DIM:#}", screen::paragraph("", &summary(status)));
 
     // A question for the person holds an agent up, so it comes first.
-    let (of_agents, of_human): (Vec<_>, Vec<_>) = status.roles.iter().partition(|role| role.has_agents);
+    let (of_agents, of_human): (Vec<_>, Vec<_>) = status.roles.iter().partition(|role| role.kind != RoleKind::Human);
     let by_role = of_human
         .into_iter()
         .chain(of_agents)
@@ -78,7 +88,7 @@ fn summary(status: &Status) -> String {
         DaemonState::Handoffd => "Daemon: SwarmForge's handoffd.".to_owned(),
         DaemonState::Stopped => "Daemon: not running.".to_owned(),
     };
-    let agents: Vec<_> = status.roles.iter().filter(|role| role.has_agents).collect();
+    let agents: Vec<_> = status.roles.iter().filter(|role| role.kind == RoleKind::Agent).collect();
     for state in ["mounted", "not mounted", "out of reach"] {
         let roles: Vec<&RoleName> =
             agents.iter().filter(|role| role.mailbox_state == state).map(|role| &role.role).collect();

@@ -3,9 +3,10 @@
 use anyhow::Result;
 use jiff::Timestamp;
 
-use super::arguments::TraceOptions;
-use super::hops::{self, Hop, State};
+use super::find::{self, Search};
+use super::hops::{Hop, State};
 use super::observer::Observer;
+use super::options::TraceOptions;
 use super::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
 use super::summary::{self, Remarks};
 use crate::agents::output;
@@ -21,13 +22,14 @@ const WORKING: char = '█';
 
 pub fn run(project: Project, TraceOptions { subject, since, failed, json }: &TraceOptions) -> Result<()> {
     let observer = Observer::warning_of_hidden_mail(project)?;
+    let start = since.map(|span| find::start_of(&observer, span));
     let mut hops = match (subject, since) {
-        (Some(subject), _) => hops::about(&observer, subject)?.0,
-        (None, _) if *failed => hops::in_folders(&observer, &[Folder::Failed])?,
-        (None, Some(span)) => hops::since(&observer, *span)?,
-        (None, None) => hops::recent(&observer)?,
+        (Some(subject), _) => find::about(&observer, subject, start.map_or(Search::Everything, Search::Since))?.0,
+        (None, _) if *failed => find::in_folders(&observer, &[Folder::Failed])?,
+        (None, Some(span)) => find::since(&observer, *span)?,
+        (None, None) => find::recent(&observer)?,
     };
-    let start = since.map(|span| hops::start_of(&observer, span));
+
     hops.retain(|hop| hop.last_change() >= start && (hop.has_failed() || !failed));
     for hop in &mut hops {
         let files = output::files_of(&observer.swarm.project.checkout, &hop.id).into_iter();

@@ -1,12 +1,11 @@
 //! Running `alert.command` once for each thing that needs the person. What it says is only in the environment.
 
 use std::collections::{BTreeSet, HashMap};
-use std::io;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
@@ -14,7 +13,7 @@ use parking_lot::Mutex;
 use crate::attention::{self, Concern, Topic};
 use crate::handoff::RoleName;
 use crate::handoff::name::Standard;
-use crate::project::Checkout;
+use crate::project::{Checkout, RoleKind};
 use crate::queue::{Mailbox, Swarm, unsent};
 use crate::store::{Folder, if_present, layout};
 use crate::sys::child::output_within;
@@ -186,7 +185,7 @@ impl Survey {
         let work = mailbox.work_in_process()?;
         self.has_work |= mailbox.has_agents() && !work.is_empty() || !mailbox.handoffs_in(Folder::Outbox)?.is_empty();
         self.concerns.extend(attention::of_mailbox(swarm, mailbox, &work, &unsent::list(swarm, mailbox)?)?);
-        if !mailbox.has_agents() {
+        if mailbox.kind() == RoleKind::Human {
             // A reader that is blocked for the person's mail claims it at once, and may be done with it by now.
             let mut taken = mailbox.handoffs_in(Folder::Completed)?;
             let is_new = |name: Standard| name.ticket.time.as_second() >= self.mail_since.as_second();

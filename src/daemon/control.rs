@@ -40,6 +40,16 @@ pub struct Report {
     pub unsent: BTreeMap<PathBuf, Vec<Unsent>>,
     /// Delivery is left to SwarmForge's daemon, whatever the settings have come to say since.
     pub leaves_delivery: bool,
+    /// The first release gives none.
+    pub version: Option<String>,
+}
+
+impl Report {
+    pub fn is_from_an_older_daemon(&self) -> bool {
+        let numbers =
+            |version: &str| version.split(['.', '-', '+']).map_while(|part| part.parse().ok()).collect::<Vec<u64>>();
+        self.version.as_deref().map(numbers) < Some(numbers(env!("CARGO_PKG_VERSION")))
+    }
 }
 
 pub type Response = Result<Report, String>;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::alerts::{Alerts, Warnings};
 use crate::queue::Queue;
+use crate::queue::archive::Archivist;
 use crate::queue::life::Silences;
 use crate::queue::notices::Owed;
 use crate::wake::Troubles;
@@ -14,11 +15,17 @@ const SETTLE: Duration = Duration::from_millis(20);
 
 pub(super) fn run(queue: &Arc<Queue>, wake_troubles: &Troubles, warnings: &Arc<Warnings>) -> ! {
     let (mut silences, mut owed) = (Silences::default(), Owed::default());
+    let mut archivist = Archivist::default();
     let mut alerts = Alerts::new(&queue.swarm(), warnings.clone());
     loop {
         let heard = queue.changes().count();
         let swarm = queue.swarm();
-        let due = [silences.look(&swarm), owed.look(&swarm), alerts.look(&swarm, heard, wake_troubles)];
+        let due = [
+            silences.look(&swarm),
+            owed.look(&swarm),
+            archivist.look(&swarm),
+            alerts.look(&swarm, heard, wake_troubles),
+        ];
         drop(swarm);
         let deadline = due.into_iter().flatten().min();
         queue.changes().wait(heard, deadline.map(|due| due.saturating_duration_since(queue.clock().instant())));

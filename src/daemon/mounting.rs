@@ -139,5 +139,6 @@ impl Mounts {
 }
 
 fn worktrees_of(roles: &[RoleName], project: &Project) -> Result<Vec<PathBuf>> {
-    roles.iter().map(|role| Ok(project.role(role)?.worktree.clone())).collect()
+    let named = if roles.is_empty() { Vec::new() } else { project.roles_named(roles)? };
+    Ok(named.into_iter().map(|role| role.worktree.clone()).collect())
 }

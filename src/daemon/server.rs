@@ -203,6 +203,7 @@ impl Daemon {
             wake_troubles: self.wake_troubles.all(),
             unsent: unsent.filter(|(_, entries)| !entries.is_empty()).collect(),
             leaves_delivery: !swarm.policy.delivers,
+            version: Some(env!("CARGO_PKG_VERSION").to_owned()),
         }
     }
 

@@ -130,7 +130,11 @@ impl Stores {
             if let Err(error) = if_present(noticed) {
                 log::warn!("cannot follow the changes in {}: {error}", mailbox.path().display());
             }
-            if in_outbox().next().is_some() {
+            // Serving an outbox also gives back the mail of a pool that waits with a member.
+            let is_a_member = mailbox.roles().names.iter().any(|role| swarm.pools_of(role).next().is_some());
+            if in_outbox().next().is_some()
+                || is_a_member && paths.keys().any(|path| path.starts_with(Folder::New.path()))
+            {
                 self.outboxes.serve_unless_failing(swarm, worktree);
             }
         }

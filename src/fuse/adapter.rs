@@ -159,7 +159,7 @@ impl Filesystem for Adapter {
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let (parent, name) = (NodeId(parent.0), name.to_owned());
-        let unlink = move |view: &mut View, attempt: Attempt| view.tree.unlink(parent, &name, attempt.patience);
+        let unlink = move |view: &mut View, attempt: Attempt| view.tree.unlink(parent, &name, attempt);
         self.view.serve(caller(request), unlink, replies::empty(reply));
     }
 

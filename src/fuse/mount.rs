@@ -1,10 +1,10 @@
 //! One mount, from its start to its end.
 
-use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{io, thread};
 
 use fuser::{Config, MountOption, Session};
 

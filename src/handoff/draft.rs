@@ -224,7 +224,9 @@ fn belongs(name: &str, kind: Option<&Kind>, rules: &Rules) -> Result<(), String>
         (None, Some(_)) => Ok(()),
         (Some(kind), Some(other)) => Err(format!(
             "the header `{name}` belongs to type {} ({}), not {}; remove the line or change the type",
-            other.name, other.headers.join(", "), kind.name
+            other.name,
+            other.headers.join(", "),
+            kind.name
         )),
         (_, None) => {
             let own = kind.into_iter().flat_map(|kind| kind.headers.iter().map(String::as_str));

@@ -39,6 +39,7 @@ pub mod header {
     pub const MOVED_AT: &str = "moved.at";
     pub const MOVED_TO: &str = "moved.to";
     pub const MOVED_FROM: &str = "moved.from";
+    pub const POOL: &str = "moved.pool";
     pub const MOVE_COUNT: &str = "moved.count";
     pub const FIRST_PRIORITY: &str = "moved.priority";
 
@@ -196,6 +197,20 @@ impl Handoff {
     /// The role that this copy, which `holder` has, was first delivered to.
     pub fn first_holder<'a>(&'a self, holder: &'a RoleName) -> &'a str {
         self.get(header::MOVED_FROM).unwrap_or(holder.as_str())
+    }
+
+    /// The pool that it was taken from. In `inbox/moved/`, it may also be the pool that it was given back to.
+    pub fn pool(&self) -> Option<RoleName> {
+        self.parsed(header::POOL)
+    }
+
+    /// When it was last stamped on its way.
+    pub fn last_step(&self) -> Option<Timestamp> {
+        use header::{COMPLETED_AT, CREATED_AT, DEQUEUED_AT, ENQUEUED_AT, MOVED_AT, RETRIED_AT};
+        [CREATED_AT, ENQUEUED_AT, DEQUEUED_AT, COMPLETED_AT, MOVED_AT, RETRIED_AT]
+            .iter()
+            .filter_map(|name| self.time(name))
+            .max()
     }
 
     /// How often it has been redirected to another role.

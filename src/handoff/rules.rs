@@ -2,6 +2,7 @@
 
 use super::text::{quoted, shortened};
 use super::{Handoff, Kind, Kinds, Priority, RoleName, header};
+use std::collections::BTreeMap;
 
 /// Why much is refused while another daemon does the delivering.
 pub const LEFT_TO_THEM: &str = "SwarmForge's daemon delivers here, and this would go round its board and approvals; use its helpers or its dashboard";
@@ -41,6 +42,8 @@ pub struct Rules<'a> {
     pub roles: &'a [RoleName],
     /// The person's address, which is no role.
     pub human: Option<&'a RoleName>,
+    /// Each with its members.
+    pub pools: &'a BTreeMap<RoleName, Vec<RoleName>>,
     pub default_priority: Option<Priority>,
     /// The paragraph that an agent's mail starts with.
     pub preamble: &'a str,
@@ -71,7 +74,7 @@ impl Rules<'_> {
     }
 
     pub(super) fn sender(&self, value: &str) -> Result<RoleName, String> {
-        find_role(self.local_roles, value).cloned().ok_or_else(|| {
+        find_role(self.local_roles.iter(), value).cloned().ok_or_else(|| {
             let local = RoleName::join(self.local_roles, ", ");
             format!("from {} is not a role of this worktree, which sends as: {local}", quoted(value))
         })
@@ -81,8 +84,12 @@ impl Rules<'_> {
         let (mut recipients, mut unknown) = (Vec::new(), Vec::new());
         for name in value.split(',').map(|name| name.trim_matches([' ', '\t'])).filter(|name| !name.is_empty()) {
             let human = self.human.filter(|human| human.as_str().eq_ignore_ascii_case(name));
-            let named = match find_role(self.roles, name).or(human) {
+            let pool = || find_role(self.pools.keys(), name);
+            let named = match find_role(self.roles.iter(), name).or(human).or_else(pool) {
                 Some(_) if human.is_some() && self.pass_finished => return Err(format!("to human: {LEFT_TO_THEM}")),
+                Some(pool) if self.pools.contains_key(pool) && self.pass_finished => {
+                    return Err(format!("to the pool {pool}: {LEFT_TO_THEM}"));
+                }
                 Some(role) => vec![role],
                 None if name.eq_ignore_ascii_case("all") => {
                     self.roles.iter().filter(|&role| Some(role) != sender).collect()
@@ -98,7 +105,7 @@ impl Rules<'_> {
                 }
             }
         }
-        let known = RoleName::join(self.roles, ", ");
+        let known = RoleName::join(self.roles.iter().chain(self.pools.keys()), ", ");
         if !unknown.is_empty() {
             let hint = if unknown.iter().any(|name| name.contains([' ', ';'])) { ", with commas between" } else { "" };
             let unknown: Vec<String> = unknown.into_iter().take(5).map(quoted).collect();
@@ -110,7 +117,14 @@ impl Rules<'_> {
         if recipients.is_empty() {
             return Err(format!("to {} names nobody; the roles are: {known}", quoted(value)));
         }
-        Ok(recipients)
+        // No role has two copies of one handoff.
+        let lacks_a_taker = |pool: &&RoleName| {
+            self.pools.get(*pool).is_some_and(|members| members.iter().all(|member| recipients.contains(member)))
+        };
+        match recipients.iter().find(lacks_a_taker) {
+            Some(pool) => Err(format!("to: each member of the pool {pool} gets a copy of its own; leave the pool out")),
+            None => Ok(recipients),
+        }
     }
 
     pub(super) fn kind(&self, value: &str) -> Result<&Kind, String> {
@@ -148,8 +162,13 @@ impl Rules<'_> {
     fn likely_recipients(&self, to: &str) -> Option<String> {
         let start = shortened(to, 100).to_lowercase();
         let likeness = |role: &&RoleName| strsim::jaro_winkler(&start, &role.as_str().to_lowercase());
-        let nearest =
-            || self.roles.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|role| likeness(role) > 0.8);
+        let nearest = || {
+            self.roles
+                .iter()
+                .chain(self.pools.keys())
+                .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+                .filter(|role| likeness(role) > 0.8)
+        };
         let named = self.recipients(to, self.implied_sender()).ok().map(|roles| RoleName::join(&roles, ", "));
         named.or_else(|| nearest().map(RoleName::to_string))
     }
@@ -177,10 +196,10 @@ impl Rules<'_> {
 }
 
 /// An exact match, or else the only one that differs in letter case.
-fn find_role<'a>(roles: &'a [RoleName], name: &str) -> Option<&'a RoleName> {
-    roles.iter().find(|role| role.as_str() == name).or_else(|| {
+fn find_role<'a>(roles: impl Iterator<Item = &'a RoleName> + Clone, name: &str) -> Option<&'a RoleName> {
+    roles.clone().find(|role| role.as_str() == name).or_else(|| {
         let name = name.to_lowercase();
-        let mut alike = roles.iter().filter(|role| role.as_str().to_lowercase() == name);
+        let mut alike = roles.filter(|role| role.as_str().to_lowercase() == name);
         alike.next().filter(|_| alike.next().is_none())
     })
 }

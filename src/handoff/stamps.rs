@@ -72,7 +72,10 @@ impl Handoff {
         self.set(header::MOVED_AT, stamp(now));
     }
 
-    pub fn mark_moved(&mut self, to: &RoleName, now: Timestamp) {
+    /// `pool` is given if the move is between that pool and a member.
+    pub fn mark_moved(&mut self, to: &RoleName, pool: Option<&RoleName>, now: Timestamp) {
+        self.remove(header::POOL);
+        pool.into_iter().for_each(|pool| self.set(header::POOL, pool.to_string()));
         self.set(header::MOVED_TO, to.to_string());
         self.set(header::MOVE_COUNT, self.move_count().saturating_add(1).to_string());
         self.set(header::MOVED_AT, stamp(now));
@@ -80,7 +83,11 @@ impl Handoff {
 
     /// The copy that `to` gets, of one that `from` had and that has been marked as moved.
     pub fn moved_copy(&self, from: &RoleName, to: &RoleName, now: Timestamp) -> Self {
-        let mut copy = self.copy_for(to, now);
+        // Within a pool, the wait goes on.
+        let mut copy = self.copy_for(to, self.pool().and(self.time(header::ENQUEUED_AT)).unwrap_or(now));
+        if self.pool().as_ref() == Some(to) {
+            copy.remove(header::POOL);
+        }
         copy.remove(header::MOVED_TO);
         copy.remove(header::SHOWN_AT);
         copy.set(header::MOVED_FROM, self.first_holder(from).to_owned());

@@ -36,6 +36,7 @@ fn with_rules<T>(roles: &[&str], local: &[&str], check: impl FnOnce(&Rules) -> T
         pass_finished: false,
         resolve_commit: &resolve_commit,
         human: None,
+        pools: &Default::default(),
         is_audited: false,
         preamble: "Re-read your role and constitution.",
         default_priority: None,

@@ -36,6 +36,16 @@ impl RoleName {
         &self.0
     }
 
+    /// Whether a draft's `to` could not tell the two apart.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.0.to_lowercase() == other.0.to_lowercase()
+    }
+
+    /// Whether it has a meaning of its own in a draft's `to`.
+    pub fn is_special(&self) -> bool {
+        ["all", "human"].iter().any(|word| self.0.eq_ignore_ascii_case(word))
+    }
+
     /// The names, with `separator` between them.
     pub fn join<'a>(roles: impl IntoIterator<Item = &'a Self>, separator: &str) -> String {
         roles.into_iter().map(Self::as_str).collect::<Vec<_>>().join(separator)

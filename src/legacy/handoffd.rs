@@ -1,9 +1,8 @@
 //! Standing in for SwarmForge's daemon: its pid file, its `stop` file, and stopping it.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fs, io};
 
 use rustix::process::Pid;
 

@@ -2,10 +2,9 @@
 //!
 //! A mount never runs them. They use the same mount, so they could deadlock it.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{fs, io};
 
 use crate::project::{Checkout, Role};
 use crate::store::{if_present, layout};

@@ -1,8 +1,6 @@
 //! Which SwarmForge a project has, going by its scripts.
 
-use std::fmt;
-use std::fs;
-use std::io;
+use std::{fmt, fs, io};
 
 use super::helpers;
 use crate::project::Checkout;

@@ -1,8 +1,8 @@
 //! What a worktree holds that its `HEAD` does not.
 
-use std::fmt;
 use std::path::Path;
 use std::time::Duration;
+use std::{fmt, io};
 
 use super::git;
 use super::worktree::Worktree;
@@ -55,11 +55,7 @@ impl fmt::Display for LeftOut {
 /// This runs `git status`, so never call it in a FUSE handler.
 pub fn left_out_of(worktree: &Path, commit: &str) -> Option<LeftOut> {
     let git_dir = Worktree::at(worktree).filter(|found| found.true_owner().is_none())?.git_dir;
-    // Git is left to find the repository, so that it refuses one that belongs to another user.
-    let mut command = git(worktree);
-    command.args(["--no-optional-locks", "-c", "core.fsmonitor=false", "status", "--porcelain=v2", "-z", "--branch"]);
-    command.args(["--no-ahead-behind", "--no-renames", "--untracked-files=normal", "--"]).args(PATHSPECS);
-    let listing = output_within(&mut command, TIME_LIMIT).ok()?;
+    let listing = git_status(worktree, TIME_LIMIT).ok()?;
     let head = listing.split('\0').find_map(|entry| entry.strip_prefix("# branch.oid "))?;
     if commit.is_empty() || !head.starts_with(&commit.to_ascii_lowercase()) {
         return None;
@@ -71,6 +67,20 @@ pub fn left_out_of(worktree: &Path, commit: &str) -> Option<LeftOut> {
     let mut files = listing.split('\0').filter_map(changed_file);
     let named: Vec<String> = files.by_ref().take(MOST_NAMED).map(|file| printable(&shortened(file, 80))).collect();
     (!named.is_empty()).then(|| LeftOut::Changes { commit, named, others: files.count() })
+}
+
+/// The files that have uncommitted changes.
+pub fn changed_files(worktree: &Path) -> io::Result<Vec<String>> {
+    const PATIENCE: Duration = Duration::from_secs(120);
+    Ok(git_status(worktree, PATIENCE)?.split('\0').filter_map(changed_file).map(str::to_owned).collect())
+}
+
+fn git_status(worktree: &Path, limit: Duration) -> io::Result<String> {
+    // Git is left to find the repository, so that it refuses one that belongs to another user.
+    let mut command = git(worktree);
+    command.args(["--no-optional-locks", "-c", "core.fsmonitor=false", "status", "--porcelain=v2", "-z", "--branch"]);
+    command.args(["--no-ahead-behind", "--no-renames", "--untracked-files=normal", "--"]).args(PATHSPECS);
+    output_within(&mut command, limit).map_err(io::Error::other)
 }
 
 /// The path in an entry of `git status --porcelain=v2`.

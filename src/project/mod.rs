@@ -1,6 +1,8 @@
 //! What a swarm is made of: its checkout, roles and settings, and the programs that we ask about it.
 
+mod addresses;
 mod checkout;
+mod editing;
 mod files;
 mod git;
 mod left_out;
@@ -19,11 +21,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use checkout::Checkout;
+pub use editing::Setup;
 pub use files::{STORE_DIR, split_at_store};
 pub use git::{Commits, git};
-pub use left_out::{LeftOut, left_out_of};
+pub use left_out::{LeftOut, changed_files, left_out_of};
 pub use relocation::Relocation;
-pub use roles::{ReceiveMode, Role};
+pub use roles::{ReceiveMode, Role, RoleKind};
 #[cfg(test)]
 pub use settings::TaskSettings;
 pub use settings::{Deliverer, Settings, WakeSettings};
@@ -89,6 +92,8 @@ pub enum Error {
     OtherOwner { path: PathBuf, owner: u32, root: PathBuf },
     #[error("no role is named {name}; the roles are: {known}")]
     UnknownRole { name: RoleName, known: String },
+    #[error("{name} is a pool; name one of its members: {members}")]
+    IsPool { name: RoleName, members: String },
 }
 
 impl Error {
@@ -114,8 +119,8 @@ impl BadLine {
 pub struct Project {
     pub checkout: Checkout,
     pub roles: Vec<Role>,
-    /// The person's address, unless a role has that name. Its "worktree" only holds its mailbox.
-    pub human: Option<Role>,
+    /// The mailboxes that no agent reads: the person's, the pools', and those of former roles.
+    pub others: Vec<Role>,
     pub settings: Settings,
 }
 
@@ -131,11 +136,8 @@ impl Project {
     }
 
     fn new(checkout: Checkout, roles: Vec<Role>, settings: Settings) -> Self {
-        let name = RoleName::human();
-        let is_free = !roles.iter().any(|role| role.name.as_str().eq_ignore_ascii_case(name.as_str()));
-        let home = is_free.then(|| checkout.home_of_human()).flatten();
-        let human = home.map(|worktree| Role { name, worktree, tmux_session: String::new(), mode: ReceiveMode::Task });
-        Self { checkout, roles, human, settings }
+        let others = addresses::without_agents(&checkout, &roles, &settings);
+        Self { checkout, roles, others, settings }
     }
 
     /// With the default settings, whatever their file says.
@@ -152,27 +154,6 @@ impl Project {
             Some(relocation) => Err(Error::Relocated(relocation)),
             None => Ok((table, roles)),
         }
-    }
-
-    pub fn role(&self, name: &RoleName) -> Result<&Role, Error> {
-        self.roles.iter().find(|role| role.name == *name).ok_or_else(|| Error::UnknownRole {
-            name: name.clone(),
-            known: RoleName::join(self.roles.iter().map(|role| &role.name), ", "),
-        })
-    }
-
-    /// The roles, and the addresses that are no roles.
-    pub fn everyone(&self) -> impl Iterator<Item = &Role> {
-        self.roles.iter().chain(&self.human)
-    }
-
-    /// As `role`, but the person counts too.
-    pub fn addressee(&self, name: &RoleName) -> Result<&Role, Error> {
-        self.human.as_ref().filter(|human| human.name == *name).map_or_else(|| self.role(name), Ok)
-    }
-
-    pub fn is_human(&self, name: &RoleName) -> bool {
-        self.human.as_ref().is_some_and(|human| human.name == *name)
     }
 
     pub fn roles_in<'a>(&'a self, worktree: &'a Path) -> impl Iterator<Item = &'a Role> {

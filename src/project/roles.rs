@@ -40,9 +40,23 @@ impl std::str::FromStr for ReceiveMode {
     }
 }
 
+/// What is behind an address. Only agents are in `roles.tsv`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum RoleKind {
+    Agent,
+    Human,
+    /// Its mail waits until one of its members takes it.
+    Pool,
+    /// A role or a pool that has been removed. It keeps its history, and gets no more mail.
+    Former,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Role {
     pub name: RoleName,
+    pub kind: RoleKind,
+    /// Where no agent works, this is a directory that only holds the mailbox.
     pub worktree: PathBuf,
     pub tmux_session: String,
     pub mode: ReceiveMode,
@@ -79,6 +93,14 @@ pub(super) fn with_worktrees(text: &str, new_place: impl Fn(&Path) -> Option<Pat
         Some(columns.join("\t"))
     };
     text.split_inclusive('\n').map(rewrite).collect()
+}
+
+/// `text` without the line of the role `name`.
+pub(super) fn without(text: &str, name: &RoleName) -> String {
+    let is_its = |row: &str| {
+        is_role(row) && row.trim_start_matches(BYTE_ORDER_MARK).split('\t').next().map(str::trim) == Some(name.as_str())
+    };
+    text.split_inclusive('\n').filter(|row| !is_its(row)).collect()
 }
 
 fn is_role(row: &str) -> bool {
@@ -119,6 +141,7 @@ fn parse_row(row: &str) -> Result<Role, String> {
     }
     Ok(Role {
         name: name.parse()?,
+        kind: RoleKind::Agent,
         worktree: PathBuf::from(worktree).components().collect(),
         tmux_session: (*tmux_session).to_owned(),
         mode: rest.get(2).unwrap_or(&"").parse()?,

@@ -2,6 +2,7 @@
 //!
 //! A copy stands in for its file only while `roles.tsv` is missing. Otherwise a missing file was removed on purpose.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -12,9 +13,11 @@ use std::time::Duration;
 
 use super::files::{make_dir, replace};
 use super::{Checkout, Error, roles};
+use crate::handoff::RoleName;
 
 const DIR: &str = "handoff-fs";
 const ALERTS: &str = "alerts";
+const HOMES: &str = "mailboxes";
 const LAST_ROOT: &str = "root";
 const PAST_WORKTREES: &str = "past-worktrees";
 /// `git clean` removes one file at a time, so a file that has only just gone may be followed by `roles.tsv`.
@@ -41,6 +44,27 @@ impl Checkout {
     pub(super) fn home_of_human(&self) -> Option<PathBuf> {
         let home = self.saved("human");
         (home.is_dir() || make_dir(&self.git_dir.join(DIR)).and_then(|()| make_dir(&home)).is_ok()).then_some(home)
+    }
+
+    /// The directory that holds the mailbox of a pool, or of a former role.
+    pub fn home_of(&self, name: &RoleName) -> PathBuf {
+        self.saved(HOMES).join(name.as_str())
+    }
+
+    pub fn make_home(&self, name: &RoleName) -> io::Result<PathBuf> {
+        let home = self.home_of(name);
+        if !home.is_dir() {
+            let dirs = [self.git_dir.join(DIR), self.saved(HOMES), home.clone()];
+            dirs.iter().try_for_each(|dir| make_dir(dir))?;
+            // Mail is about to be kept there. Git's directory stays unopened, for the sake of the daemon's lock on it.
+            dirs.iter().try_for_each(|dir| File::open(dir)?.sync_all())?;
+        }
+        Ok(home)
+    }
+
+    pub(super) fn names_with_a_home(&self) -> BTreeSet<RoleName> {
+        let entries = fs::read_dir(self.saved(HOMES)).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
     }
 
     /// Where what is known of each role's agent is kept.

@@ -61,6 +61,9 @@ pub struct Settings {
     pub alert_command: Option<Vec<String>>,
     pub wake: WakeSettings,
     pub kinds: Kinds,
+    /// Each with its members.
+    pub pools: BTreeMap<RoleName, Vec<RoleName>>,
+    pub archive_after: Option<Duration>,
 }
 
 impl Default for Settings {
@@ -77,6 +80,8 @@ impl Default for Settings {
             alert_command: None,
             wake: WakeSettings::default(),
             kinds: Kinds::default(),
+            pools: BTreeMap::new(),
+            archive_after: None,
         }
     }
 }
@@ -89,6 +94,9 @@ struct File {
     delivery: Option<Deliverer>,
     default_priority: Option<Priority>,
     preamble: Option<Spanned<String>>,
+    archive_after: Option<Spanned<String>>,
+    #[serde(default)]
+    pools: BTreeMap<Spanned<RoleName>, Vec<Spanned<RoleName>>>,
     #[serde(default)]
     run: RunTable,
     #[serde(default)]
@@ -146,7 +154,7 @@ struct TypeTable {
 }
 
 impl Settings {
-    /// Senders are checked against `roles`, if those are known yet.
+    /// Senders and members are checked against `roles`, if those are known yet.
     pub fn load(checkout: &Checkout, roles: Option<&[RoleName]>) -> Result<Self, Error> {
         checkout.check_owner()?;
         Self::from_text(checkout, checkout.read_setup(&checkout.settings_file())?.as_deref(), roles)
@@ -194,10 +202,48 @@ impl Parser<'_> {
         settings.run = RunSettings { command, must_finish: file.run.must_finish, timeout };
         settings.alert_command = self.command(&file.alert.command)?;
         self.read_wake(&file.wake, &mut settings.wake)?;
+        settings.archive_after = self.span(&file.archive_after)?;
+        for (name, members) in &file.pools {
+            let members = self.read_pool(name, members, &settings)?;
+            settings.pools.insert(name.get_ref().clone(), members);
+        }
         for (name, table) in &file.types {
             settings.kinds.insert(self.read_type(name, table, &settings.kinds)?);
         }
         Ok(settings)
+    }
+
+    fn read_pool(
+        &self,
+        name: &Spanned<RoleName>,
+        listed: &[Spanned<RoleName>],
+        so_far: &Settings,
+    ) -> Result<Vec<RoleName>, BadLine> {
+        let (pool, mut members) = (name.get_ref(), Vec::new());
+        let mut taken = self.roles.into_iter().flatten().chain(so_far.pools.keys());
+        let is_free = !pool.is_special() && !taken.any(|other| other.is_like(pool));
+        self.require(
+            name,
+            |_| is_free,
+            &format!("the pool {pool} has the name of a role or of another address; rename it"),
+        )?;
+        self.require(
+            name,
+            |_| !listed.is_empty(),
+            &format!("the pool {pool} is empty; give it a member, or remove it"),
+        )?;
+        for member in listed {
+            let member = self.role("member", member)?;
+            members.extend((!members.contains(&member)).then_some(member));
+        }
+        Ok(members)
+    }
+
+    fn role(&self, what: &str, name: &Spanned<RoleName>) -> Result<RoleName, BadLine> {
+        self.check(name, |name| match self.roles.filter(|roles| !roles.contains(name)) {
+            Some(roles) => Err(format!("the {what} {name} is no role; use: {}", RoleName::join(roles, ", "))),
+            None => Ok(name.clone()),
+        })
     }
 
     fn read_wake(&self, table: &WakeTable, wake: &mut WakeSettings) -> Result<(), BadLine> {
@@ -249,17 +295,7 @@ impl Parser<'_> {
             self.check(body, |body| kind.set_body(body))?;
         }
         if let Some(senders) = &table.senders {
-            let problem = |role: &RoleName| {
-                format!("the sender {role} is no role; use: {}", RoleName::join(self.roles.unwrap_or_default(), ", "))
-            };
-            let known = |sender: &Spanned<RoleName>| {
-                self.require(
-                    sender,
-                    |role| self.roles.is_none_or(|roles| roles.contains(role)),
-                    &problem(sender.get_ref()),
-                )
-            };
-            kind.senders = Some(senders.iter().map(known).collect::<Result<_, _>>()?);
+            kind.senders = Some(senders.iter().map(|sender| self.role("sender", sender)).collect::<Result<_, _>>()?);
         }
         Ok(kind)
     }

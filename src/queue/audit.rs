@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::local_roles::Reader;
+use super::lookup::{self, Days};
 use super::mailbox::Mailbox;
 use super::work::{Damaged, InProcess, Work};
 use crate::handoff::name::{self, Standard};
@@ -55,6 +56,15 @@ pub fn audit<'a>(mailboxes: &[&'a Mailbox]) -> Vec<(&'a Mailbox, Flaw)> {
     let sends: Vec<io::Result<Vec<PathBuf>>> = mailboxes.iter().map(sends_of).collect();
     let mut holdings = Holdings::new();
     let inboxes: Vec<_> = mailboxes.iter().map(|mailbox| audit_inbox(mailbox, &mut holdings)).collect();
+    // Only the days that unarchived sends are from can hide one of their copies.
+    let day_of = |path: &PathBuf| layout::day_of(Standard::parse(layout::file_name(path))?.id);
+    let days = Days::Only(sends.iter().flatten().flatten().filter_map(day_of).collect());
+    for file in lookup::archived_in(mailboxes, &days).unwrap_or_default() {
+        let roles = file.mailbox.roles();
+        if let (Some(name), Ok(Some(role))) = (file.name(), roles.owner_at(&file.mailbox.store, &file.path)) {
+            holdings.entry(role.clone()).or_default().insert(name::fingerprint(name.id));
+        }
+    }
     let mut flaws = Vec::new();
     for ((&mailbox, sends), inbox) in mailboxes.iter().zip(sends).zip(inboxes) {
         for found in [inbox, sends.and_then(|sends| find_gaps(mailbox, sends, &holdings))] {

@@ -1,33 +1,38 @@
 //! Taking the next work, and looking at it.
 
-use std::ffi::OsString;
+use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use super::error::{Forbidden, Result};
-use super::index::Index;
 use super::local_roles::Reader;
 use super::mailbox::{Locked, Mailbox, Patience};
 use super::mend::tidy_in_process;
-use super::transition::{Cause, Mail, quarantine, remove_batch, repeat_of, transition};
-use super::work::{Assignment, Damaged, InProcess, Item, Work};
-use super::{pause, urgent, waits};
+use super::selection::{Selection, limit, most_urgent, offers, select};
+use super::transition::{Cause, Mail, quarantine, remove_batch, transition};
+use super::work::{Assignment, InProcess, Item, Work};
+use super::{Swarm, pools, urgent};
 use crate::handoff::{RoleName, name};
-use crate::legacy::{board, helpers, leftovers};
+use crate::legacy::{board, helpers};
 use crate::project::ReceiveMode;
-use crate::store::{Folder, Store, layout};
-use crate::sys::files::Writers;
+use crate::store::{Folder, layout};
 
 /// The reader's current work, or else the next, which is durably theirs when this returns.
-pub fn claim(mailbox: &Mailbox, reader: &Reader, patience: Patience) -> Result<Work> {
-    let locked = &mut mailbox.lock(patience)?;
+pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, patience: Patience) -> Result<Work> {
+    // The lock is kept from the taking to the claim, or the mail would be given back in between.
+    claim_own(&mut pools::take(swarm, mailbox, reader, patience)?, reader)
+}
+
+fn claim_own(locked: &mut Locked, reader: &Reader) -> Result<Work> {
+    let mailbox = locked.mailbox;
     let in_process = tidy_in_process(locked, Some(reader))?;
     let current = in_process.work_of(reader);
     if current != Work::None {
         sync_claims(locked)?;
         return Ok(current);
     }
-    let Selection { items, damaged } = select(mailbox, locked.index(), &reader.role, limit(mailbox, &reader.role))?;
+    let Selection { items, damaged } =
+        select(mailbox, locked.index(), &reader.role, limit(mailbox, &reader.role), &HashSet::new())?;
     damaged.iter().try_for_each(|damaged| quarantine(locked, damaged))?;
     if items.is_empty() {
         return Ok(Work::None);
@@ -44,13 +49,14 @@ pub fn claim(mailbox: &Mailbox, reader: &Reader, patience: Patience) -> Result<W
 }
 
 /// What `claim` would return, but for its stamps.
-pub fn peek(mailbox: &Mailbox, reader: &Reader) -> io::Result<Work> {
-    let index = &mut *mailbox.inspect()?;
-    let current = index.in_process(Some(reader))?.work_of(reader);
+pub fn peek(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader) -> io::Result<Work> {
+    let current = mailbox.inspect()?.in_process(Some(reader))?.work_of(reader);
     if current != Work::None {
         return Ok(current);
     }
-    let mut items = select(mailbox, index, &reader.role, limit(mailbox, &reader.role))?.items;
+    let offers = offers(swarm, mailbox, &reader.role)?;
+    let mut items: Vec<Item> =
+        most_urgent(&offers, limit(mailbox, &reader.role)).into_iter().map(|(_, item)| item.clone()).collect();
     let Some(first) = items.first().map(|item| layout::file_name(&item.path).to_owned()) else { return Ok(Work::None) };
     let dir = dir_for_claim(mailbox, &reader.role)?;
     for item in &mut items {
@@ -61,13 +67,12 @@ pub fn peek(mailbox: &Mailbox, reader: &Reader) -> io::Result<Work> {
 }
 
 /// How many free readers of `role` could each claim something.
-pub fn claims_available(mailbox: &Mailbox, role: &RoleName) -> io::Result<usize> {
-    let index = &mut *mailbox.inspect()?;
-    Ok(match mailbox.roles().mode_of(role) {
-        _ if select(mailbox, index, role, 1)?.items.is_empty() => 0,
-        ReceiveMode::Task => index.waiting_count(role)?,
-        ReceiveMode::Batch => 1,
-    })
+pub fn claims_available(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Result<usize> {
+    let mut count = 0;
+    for offer in offers(swarm, mailbox, role)?.iter().filter(|offer| !offer.selection.items.is_empty()) {
+        count += offer.mailbox.inspect()?.waiting_count(offer.holder)?.max(1);
+    }
+    Ok(if mailbox.roles().mode_of(role) == ReceiveMode::Batch { count.min(1) } else { count })
 }
 
 /// An earlier claim may have been cut short just before its sync.
@@ -83,69 +88,6 @@ fn sync_claims(locked: &mut Locked) -> io::Result<()> {
     dirs.into_iter().try_for_each(|dir| locked.store.sync(dir))?;
     locked.memory.are_claims_synced = true;
     Ok(())
-}
-
-/// The most handoffs that one claim of `role` takes.
-fn limit(mailbox: &Mailbox, role: &RoleName) -> usize {
-    let roles = mailbox.roles();
-    if roles.mode_of(role) == ReceiveMode::Batch { roles.settings.batch_limit } else { 1 }
-}
-
-/// The next handoffs for a role, and the damaged files that were met on the way to them.
-#[derive(Default)]
-struct Selection {
-    items: Vec<Item>,
-    damaged: Vec<Damaged>,
-}
-
-/// Picks the first `most` handoffs of the first priority that waits for `role`.
-fn select(mailbox: &Mailbox, index: &mut Index, role: &RoleName, most: usize) -> io::Result<Selection> {
-    let mut selection = Selection::default();
-    if index.waiting_count(role)? == 0 || pause::is_paused(mailbox, role)? {
-        return Ok(selection);
-    }
-    let mut after: Option<OsString> = None;
-    while selection.items.len() < most
-        && let Some(name) = index.next_waiting(role, after.as_deref())?
-    {
-        let path = Folder::New.join(&name);
-        after = Some(name);
-        // SwarmForge's daemon writes in place. In a mount, a file has no name until it is closed.
-        let writers = if mailbox.is_mounted() { Writers::None } else { mailbox.store.disk().writers(&path) };
-        if writers == Writers::Some {
-            continue;
-        }
-        let Some(loaded) = mailbox.store.load(&path)? else {
-            index.notice(&path)?;
-            continue;
-        };
-        match (loaded, further_namesake(&mailbox.store, &path)?) {
-            (_, Some(original)) => selection.damaged.push(repeat_of(&path, &original)),
-            (Ok(handoff), None) if waits::is_awaited(mailbox, role, &handoff)? => {}
-            (Ok(handoff), None) => {
-                if selection.items.first().is_some_and(|first| first.handoff.priority() != handoff.priority()) {
-                    break;
-                }
-                selection.items.push(Item { path, handoff });
-            }
-            (Err(reason), None) => {
-                if writers == Writers::None || leftovers::is_abandoned(&mailbox.store, mailbox.clock(), &path)? {
-                    selection.damaged.push(Damaged { path, reason });
-                }
-            }
-        }
-    }
-    Ok(selection)
-}
-
-/// Mail that has the name of the waiting file `path`, and has been claimed or completed already.
-fn further_namesake(store: &Store, path: &Path) -> io::Result<Option<PathBuf>> {
-    for namesake in [Folder::InProcess, Folder::Completed].map(|folder| folder.join(layout::file_name(path))) {
-        if store.exists(&namesake)? {
-            return Ok(Some(namesake));
-        }
-    }
-    Ok(None)
 }
 
 /// `in_process/` itself, or for a role that takes batches, a batch whose name is free.

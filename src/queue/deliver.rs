@@ -60,7 +60,7 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
         Valid::Draft(draft) => draft.recipients().to_vec(),
         Valid::Sealed(sealed) => sealed.to.clone(),
     };
-    let mailboxes = recipients.iter().filter_map(|role| Some(swarm.mailbox_of(role)?.as_ref()));
+    let mailboxes = recipients.iter().filter_map(|role| Some(swarm.address_of(role)?.as_ref()));
     // The board's helper numbers every role's sends in the main checkout, and ours must not repeat its ids.
     let counter = swarm.mailbox(&swarm.project.checkout.root).filter(|_| swarm.policy.has_board).map(AsRef::as_ref);
     let mut locks = Locks::take(home, mailboxes.chain(counter), submission.patience)?;
@@ -84,7 +84,7 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
     }
     let own_copy = home.store.stage(&text)?;
     for role in recipients {
-        match swarm.mailbox_of(&role) {
+        match swarm.address_of(&role) {
             Some(mailbox) => send.prepare(role, mailbox, has_new_id)?,
             None => send.lacking.push(format!("{role} lacks it: there is no such role any more")),
         }

@@ -9,7 +9,7 @@ use super::local_roles::Reader;
 use super::mailbox::Mailbox;
 use super::swarm::Swarm;
 use super::unsent::{self, Unsent};
-use super::{held, pause};
+use super::{held, pause, pools};
 use crate::handoff::name;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -30,6 +30,8 @@ impl Duties {
         let may_claim = work.is_empty() && !is_held_up && !pause::is_paused(mailbox, &reader.role)?;
         let waiting = if may_claim { index.next_waiting(&reader.role, None)? } else { None };
         drop(index);
+        let waiting =
+            if may_claim && waiting.is_none() { pools::first_for(swarm, mailbox, &reader.role)? } else { waiting };
         let waiting = waiting.map(|name| name.to_string_lossy().into_owned());
         Ok(Self { work, waiting, unsent: unsent::list(swarm, mailbox)? })
     }

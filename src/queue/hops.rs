@@ -83,7 +83,7 @@ pub fn sends_by_task(swarm: &Swarm, is_wanted: impl Fn(&str) -> bool) -> io::Res
             false => sends.extend(wanted),
         }
     }
-    let is_human = |name: &String| swarm.project.human.as_ref().is_some_and(|human| human.name.as_str() == name);
+    let is_human = |name: &String| swarm.project.human().is_some_and(|human| human.name.as_str() == name);
     let mut counts: HashMap<String, u32> = HashMap::new();
     for send in sends.iter().filter(|send| !send.to.iter().all(is_human)) {
         if restarts.get(&send.task).is_none_or(|&restart| send.created_at > restart) {

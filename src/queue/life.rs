@@ -15,7 +15,7 @@ use super::put_back::{Attempt, put_back};
 use super::swarm::Swarm;
 use super::transition::Mail;
 use super::work::InProcess;
-use super::{notices, pause};
+use super::{notices, pause, pools};
 use crate::handoff::text::{printable_path, span};
 use crate::handoff::{RoleName, WorkerName};
 use crate::store::{Entry, if_present};
@@ -159,5 +159,6 @@ pub(super) fn take_away(
     drop(locked);
     log::warn!("{} was taken away: {why}", printable_path(mailbox.path().join(path)));
     notices::try_to_send(swarm, mailbox, &failed, false);
+    pools::try_to_give_back(swarm, mailbox);
     Ok(())
 }

@@ -9,7 +9,7 @@ use crate::handoff::name::{self, Standard};
 use crate::handoff::{Handoff, RoleName, WorkerName, header};
 use crate::legacy::Policy;
 use crate::project::{ReceiveMode, Role, Settings};
-use crate::store::{Store, layout};
+use crate::store::{Entry, Folder, Store, layout};
 
 /// Whoever has one current task: a role, or one named worker of a role.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -76,6 +76,19 @@ impl LocalRoles {
             return Ok(Some(&role.name));
         }
         Ok(store.head(path)?.and_then(|head| self.addressee(&head)).or(self.names.first()))
+    }
+
+    /// The folder of the mail at `path`. If it is archived, this is the folder that it came from.
+    pub fn folder_of(&self, path: &Path, handoff: &Handoff) -> Option<Folder> {
+        let has = |name: &str| handoff.get(name).is_some();
+        Some(match Entry::of(path) {
+            Entry::Mail { folder, .. } => folder,
+            Entry::Archived if has(header::COMPLETED_AT) => Folder::Completed,
+            Entry::Archived if has(header::MOVED_TO) => Folder::Moved,
+            Entry::Archived if !has(header::RECIPIENT) && self.role(handoff.sender()).is_some() => Folder::Sent,
+            Entry::Archived => Folder::Completed,
+            _ => return None,
+        })
     }
 
     /// The name that `owner`'s copy of a handoff would have, had we delivered it.

@@ -1,9 +1,9 @@
 //! What someone means by an ID or a TASK. It takes no lock.
 
+use jiff::Timestamp;
 use std::collections::{BTreeSet, HashSet};
-use std::io;
 use std::path::{Path, PathBuf};
-use std::thread;
+use std::{io, thread};
 
 use super::error::{NoMatch, Result};
 use super::mailbox::Mailbox;
@@ -33,6 +33,43 @@ pub fn stored_in<'a>(mailboxes: &[&'a Mailbox], folders: &[Folder]) -> io::Resul
     for &folder in folders {
         for &mailbox in mailboxes {
             files.extend(mailbox.handoffs_in(folder)?.into_iter().map(|path| Stored { mailbox, folder, path }));
+        }
+    }
+    Ok(files)
+}
+
+/// A part of the archive.
+pub enum Days {
+    All,
+    Since(Timestamp),
+    /// The directories of these days.
+    Only(BTreeSet<PathBuf>),
+}
+
+impl Days {
+    /// Those that may have the mail of a TASK or an ID. A whole id tells its day.
+    pub fn for_finding(wanted: &str) -> Self {
+        layout::day_of(as_whole_id(wanted)).map_or(Self::All, |day| Self::Only([day].into()))
+    }
+
+    fn include(&self, day: &Path) -> bool {
+        match self {
+            Self::All => true,
+            Self::Since(time) => day >= layout::day_at(*time).as_path(),
+            Self::Only(days) => days.contains(day),
+        }
+    }
+}
+
+pub fn archived_in<'a>(mailboxes: &[&'a Mailbox], days: &Days) -> io::Result<Vec<Stored<'a>>> {
+    let mut files = Vec::new();
+    for &mailbox in mailboxes {
+        for day in mailbox.store.archived_days()?.iter().filter(|day| days.include(day)) {
+            files.extend(mailbox.store.files_in(day)?.into_iter().map(|path| Stored {
+                mailbox,
+                folder: Folder::Archive,
+                path,
+            }));
         }
     }
     Ok(files)

@@ -3,11 +3,11 @@
 //! A mutex guards what this process remembers, and an `flock` keeps other processes out. Nobody holds
 //! either while waiting for an `flock`, so a process that is stuck delays only those who need its mailbox.
 
-use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
@@ -15,13 +15,14 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
 use super::commit_check::CommitCheck;
 use super::error::{Error, Result};
 use super::index::Index;
+use super::listeners::Line;
 use super::local_roles::LocalRoles;
 use super::send_log::SendLog;
 use super::sequence::Sequence;
 use super::signal::ChangeSignal;
 use crate::handoff::name::Ticket;
-use crate::handoff::{Handoff, Notify, RoleName};
-use crate::project::Commits;
+use crate::handoff::{Handoff, Notify};
+use crate::project::{Commits, RoleKind};
 use crate::store::{Attach, Attachment, Disk, Store, layout};
 use crate::sys::Clock;
 
@@ -74,12 +75,14 @@ pub struct Mailbox {
     pub(super) store: Arc<Store>,
     pub(super) commits: Commits,
     pub(super) sends: Mutex<SendLog>,
-    has_agents: bool,
+    pub(super) line: Line,
+    /// Raised after each change to this mailbox.
+    pub changes: Arc<ChangeSignal>,
     roles: RwLock<Arc<LocalRoles>>,
     memory: Mutex<Memory>,
     mounted: AtomicBool,
     needs_care: AtomicBool,
-    listeners: Mutex<HashMap<RoleName, usize>>,
+
     version: AtomicU64,
     shared: Arc<Shared>,
 }
@@ -117,7 +120,8 @@ impl Mailbox {
             Memory { index, is_mended: false, are_claims_synced: false, is_prepared: false, highest_ticket: None };
         Self {
             worktree: worktree.to_owned(),
-            has_agents: worktree == checkout,
+            line: Line::default(),
+            changes: Arc::default(),
             commit_check: CommitCheck::new(worktree, shared.clock.clone()),
             store,
             commits: Commits::new(checkout, shared.clock.clone()),
@@ -126,7 +130,7 @@ impl Mailbox {
             memory: Mutex::new(memory),
             mounted: AtomicBool::new(false),
             needs_care: AtomicBool::new(false),
-            listeners: Mutex::default(),
+
             version: AtomicU64::new(0),
             shared,
         }
@@ -137,16 +141,24 @@ impl Mailbox {
         let mut memory = self.memory.lock();
         memory.index.set_roles(roles.clone());
         *self.roles.write() = roles;
-        self.version.fetch_add(1, Relaxed);
+        self.announce_change();
     }
 
     pub fn roles(&self) -> Arc<LocalRoles> {
         self.roles.read().clone()
     }
 
-    /// The person's mailbox has none. It is never mounted, and its work is never timed.
+    pub fn kind(&self) -> RoleKind {
+        self.roles.read().roles.first().map_or(RoleKind::Former, |role| role.kind)
+    }
+
+    /// Any other mailbox is never mounted, and its work is never timed.
     pub fn has_agents(&self) -> bool {
-        self.has_agents
+        self.kind() == RoleKind::Agent
+    }
+
+    pub fn is_pool(&self) -> bool {
+        self.kind() == RoleKind::Pool
     }
 
     pub fn clock(&self) -> &Clock {
@@ -183,17 +195,11 @@ impl Mailbox {
 
     pub fn announce_change(&self) {
         self.version.fetch_add(1, Relaxed);
+        self.changes.raise();
         self.shared.changes.raise();
-    }
-
-    /// Notes that `role` is blocked until mail comes, for as long as the result lives.
-    pub fn listen(self: &Arc<Self>, role: &RoleName) -> Listener {
-        *self.listeners.lock().entry(role.clone()).or_default() += 1;
-        Listener { mailbox: self.clone(), role: role.clone() }
-    }
-
-    pub fn has_listener(&self, role: &RoleName) -> bool {
-        self.listeners.lock().get(role).is_some_and(|&count| count > 0)
+        if self.is_pool() {
+            self.call_next_in_line();
+        }
     }
 
     /// What became of the last send that this process saw.
@@ -316,18 +322,6 @@ impl Mailbox {
             locked.memory.is_prepared = true;
         }
         Ok(locked)
-    }
-}
-
-pub struct Listener {
-    mailbox: Arc<Mailbox>,
-    pub role: RoleName,
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        self.mailbox.listeners.lock().entry(self.role.clone()).and_modify(|count| *count -= 1);
-        self.mailbox.announce_change();
     }
 }
 

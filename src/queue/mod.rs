@@ -3,6 +3,7 @@
 //! `docs/architecture.md` has the states and transitions. `docs/durability.md` says why each sync is there.
 
 pub mod answers;
+pub mod archive;
 pub mod arrive;
 pub mod audit;
 pub mod claim;
@@ -17,6 +18,7 @@ pub mod held;
 pub mod hops;
 mod index;
 pub mod life;
+mod listeners;
 mod local_roles;
 mod locks;
 pub mod lookup;
@@ -27,11 +29,13 @@ pub mod notices;
 pub mod outbox;
 pub mod outcomes;
 pub mod pause;
+pub mod pools;
 pub mod put_back;
 pub mod receipts;
 pub mod recover;
 pub mod redirect;
 mod refuse;
+mod selection;
 pub mod send;
 mod send_log;
 mod sequence;
@@ -49,10 +53,11 @@ mod work;
 #[cfg(test)]
 mod tests;
 
-pub use error::{Error, Forbidden, Refusal, RefusalCause, Result};
+pub use error::{Error, Forbidden, NoMatch, Refusal, RefusalCause, Result};
 pub use index::CopyId;
+pub use listeners::Listener;
 pub use local_roles::Reader;
-pub use mailbox::{LOCK_PATIENCE, Listener, Mailbox, Patience, Runner};
+pub use mailbox::{LOCK_PATIENCE, Mailbox, Patience, Runner};
 pub use submission::{Origin, Receipt, Submission};
 pub use swarm::{Author, Queue, Swarm};
 pub use unsent::Unsent;

@@ -100,9 +100,11 @@ fn replace(locked: &mut Locked, from: &Path, to: &Path, overwrite: Overwrite) ->
     }
 }
 
-pub fn unlink(mailbox: &Mailbox, path: &Path, patience: Patience) -> Result<()> {
+/// Archived mail may be deleted, but not by git, which would do so only in passing, as `git clean` does.
+pub fn unlink(mailbox: &Mailbox, path: &Path, is_by_git: impl Fn() -> bool, patience: Patience) -> Result<()> {
     let (locked, entry) = (&mut mailbox.lock(patience)?, Entry::of(path));
-    if locked.roles.policy.protects_mail && (entry.is_protected() || is_committed_send(locked, path, entry)?) {
+    let is_protected = if entry == Entry::Archived { is_by_git() } else { entry.is_protected() };
+    if locked.roles.policy.protects_mail && (is_protected || is_committed_send(locked, path, entry)?) {
         return Err(Forbidden::ProtectedMail(path.to_owned()).into());
     }
     locked.store.disk().stat(path)?;

@@ -49,7 +49,7 @@ pub(super) fn send(swarm: &Swarm, mailbox: &Mailbox, path: &Path, hand_over: boo
 fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Option<Sealed>> {
     let Some(copy) = mailbox.head(path)?.filter(|_| swarm.policy.delivers) else { return Ok(None) };
     let (roles, notify) = (mailbox.roles(), swarm.project.settings.kinds.notify_of(&copy));
-    let sender = copy.sender().parse::<RoleName>().ok().filter(|sender| swarm.mailbox_of(sender).is_some());
+    let sender = copy.sender().parse::<RoleName>().ok().filter(|sender| swarm.address_of(sender).is_some());
     let Some((holder, sender)) = roles.owner(&copy).zip(sender).filter(|_| notify != Notify::None) else {
         return Ok(None);
     };

@@ -9,7 +9,7 @@ use super::error::{Error, Result};
 use super::mailbox::{Mailbox, Patience};
 use super::submission::{Origin, Submission};
 use super::swarm::Swarm;
-use super::{failed, redirect, send};
+use super::{failed, pools, redirect, send};
 use crate::handoff::{Sealed, Verdict, header};
 use crate::store::{Entry, FileKind, Folder, Overwrite, Stat, Store, if_present, layout};
 use crate::sys::files::Writers;
@@ -63,7 +63,7 @@ pub fn sweep(swarm: &Swarm, home: &Mailbox, sweep: Sweep) -> Result<Progress> {
     let Some(queued) = if_present(home.reach().and_then(|()| queued(&home.store)))? else { return Ok(Progress::Done) };
     let mut progress = if failed::file_remembered(home) { Progress::Done } else { Progress::TryAgain };
     let mut first_error = None;
-    match redirect::finish_interrupted(swarm, home) {
+    match redirect::finish_interrupted(swarm, home).and_then(|()| pools::give_back(swarm, home, Patience::Brief)) {
         Err(Error::Locked(_)) => progress = Progress::TryAgain,
         finished => first_error = finished.err(),
     }

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 
 use super::error::{NoMatch, Result};
 use super::index::{Answer, CopyId, HeldCopy, MOST_RECENT_SENDS, Sending};
+use super::lookup::Days;
 use super::mailbox::Mailbox;
 use super::swarm::Swarm;
 use super::work::Item;
@@ -64,6 +65,7 @@ impl Senders<'_> {
         }
         if ids.is_empty() {
             let mut files = lookup::stored_in(&[self.home], &[Folder::Outbox, Folder::Failed, Folder::Sent])?;
+            files.extend(lookup::archived_in(&[self.home], &Days::for_finding(wanted))?);
             files.retain(|file| name::sender_in(layout::file_name(&file.path)).is_some_and(|name| self.has(name)));
             ids = lookup::find_task_or_id(&files, wanted)?.ids();
         }
@@ -132,7 +134,12 @@ impl Senders<'_> {
         // The outbox comes first, since a send only ever leaves it.
         let (mut sends, mut seen) = (self.not_in_sent()?, HashSet::new());
         for role in self.roles {
-            let recent = if_present(self.home.inspect().and_then(|mut index| index.recent_sends(role, most)))?;
+            let recent = if_present(self.home.inspect().and_then(|mut index| {
+                let recent = index.recent_sends(role, most)?;
+                let archived =
+                    if recent.len() < most { index.archived_sends(role, most - recent.len())? } else { Vec::new() };
+                Ok([recent, archived].concat())
+            }))?;
             sends.extend(recent.into_iter().flatten().map(|sending| Sent { sending, stage: Stage::Delivered }));
         }
         sends.reverse();

@@ -1,8 +1,8 @@
-//! `move`: giving waiting mail another priority, or another role. The crash protocol of the second is:
+//! Giving waiting mail another priority, or another mailbox. The second serves `move` and the pools, and goes:
 //!
-//! 1. Make an empty `.moving` file in the holder's outbox, and sync it.
-//! 2. Stamp the copy with its new role, and rename it into `inbox/moved/`. **This is the commit.**
-//! 3. Put a copy in the new role's `inbox/new/`, unless it has had one, and sync that.
+//! 1. Stage the new copy, make an empty `.moving` file in the holder's outbox, and sync both.
+//! 2. Stamp the old copy with its new role, and rename it into `inbox/moved/`. **This is the commit.**
+//! 3. Put the new copy in its `inbox/new/`, unless its role has had one, and sync that.
 //! 4. Remove the `.moving` file.
 //!
 //! Whoever finds a `.moving` file does the last two. The copy in `inbox/moved/` stays: it leads the sender's outcome
@@ -13,16 +13,17 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::error::{Error, Forbidden, Result};
-use super::index::{CopyId, HeldCopy};
+use super::index::{CopyId, HeldCopy, Index};
 use super::locks::Locks;
 use super::mailbox::{Locked, Mailbox, Patience};
 use super::mend::mend_inbox;
+use super::put_back::release;
 use super::stamping::restamp;
 use super::swarm::Swarm;
-use super::transition::{Cause, Mail, clear_way_for, rename, transition};
+use super::transition::{Cause, Mail, Move, clear_way_for, rename, transition};
 use crate::handoff::text::printable_path;
 use crate::handoff::{Handoff, Priority, RoleName, header};
-use crate::store::{Folder, Overwrite, layout};
+use crate::store::{Folder, Overwrite, Staged, layout, sync_together};
 
 pub fn reorder(home: &Mailbox, copy: &CopyId, priority: Priority, patience: Patience) -> Result<()> {
     let locked = &mut home.lock(patience)?;
@@ -51,31 +52,109 @@ pub fn redirect(
         return finish(&mut locks, target, layout::file_name(&held.path));
     }
     let (path, head) = waiting(&mut locks.home, copy)?;
-    let theirs = CopyId { id: copy.id.clone(), role: to.clone() };
-    // The trails of two copies of one handoff must not cross, or its sender could not follow both.
+    if has_another_copy(lock_of(&mut locks, target)?.index(), to, &head, &copy.role)? {
+        return Err(Forbidden::AlreadyHeld(CopyId { id: copy.id.clone(), role: to.clone() }).into());
+    }
+    if let Carried::Delayed(error) =
+        carry(&mut locks, (home, target), &path, Move { to: to.clone(), priority, pool: None })?
+    {
+        log::warn!("{} reaches {to} later: {error}", printable_path(&path));
+    }
+    Ok(())
+}
+
+/// Gives `to` all that `role` has waiting or in process, and counts no attempt. Returns the ids.
+pub fn hand_over(
+    swarm: &Swarm,
+    home: &Mailbox,
+    role: &RoleName,
+    to: &RoleName,
+    patience: Patience,
+) -> Result<Vec<String>> {
+    /// Both mailboxes are locked meanwhile, so the caller asks until nothing is left.
+    const MOST_AT_ONCE: usize = 50;
+    let (target, mut ids) = (mailbox_of(swarm, to)?, Vec::new());
+    let mut locks = Locks::take(home, [target], patience)?;
+    mend_inbox(&mut locks.home)?;
+    for work in home.work_in_process()?.iter().filter(|work| work.reader.role == *role) {
+        release(&mut locks.home, if work.is_batch() { Mail::Batch(&work.path) } else { Mail::File(&work.path) })?;
+    }
+    let mut after = None;
+    while let Some(name) = locks.home.index().next_waiting(role, after.as_deref())?.filter(|_| ids.len() < MOST_AT_ONCE)
+    {
+        let path = Folder::New.join(after.insert(name));
+        let Some(head) = home.head(&path)? else { continue };
+        if has_another_copy(lock_of(&mut locks, target)?.index(), to, &head, role)? {
+            return Err(Forbidden::AlreadyHeld(CopyId { id: head.id().to_owned(), role: to.clone() }).into());
+        }
+        carry(&mut locks, (home, target), &path, Move { to: to.clone(), priority: None, pool: None })?.arrival()?;
+        ids.push(head.id().to_owned());
+    }
+    Ok(ids)
+}
+
+/// Whether `role` has had a copy of `mail` other than the one that `holder` has.
+///
+/// The trails of two copies of one handoff must not cross, or its sender could not follow both.
+pub(super) fn has_another_copy(
+    index: &mut Index,
+    role: &RoleName,
+    mail: &Handoff,
+    holder: &RoleName,
+) -> io::Result<bool> {
     let is_own_trail = |held: &HeldCopy| {
         held.folder == Folder::Moved
-            && held.head.as_ref().is_some_and(|it| it.first_holder(to) == head.first_holder(&copy.role))
+            && held.head.as_ref().is_some_and(|it| it.first_holder(role) == mail.first_holder(holder))
     };
-    if lock_of(&mut locks, target)?.index().copy(&theirs)?.is_some_and(|held| !is_own_trail(&held)) {
-        return Err(Forbidden::AlreadyHeld(theirs).into());
-    }
+    Ok(index.copy(&CopyId { id: mail.id().to_owned(), role: role.clone() })?.is_some_and(|held| !is_own_trail(&held)))
+}
 
-    let (store, name) = (&home.store, layout::file_name(&path));
+/// A move that has passed its commit.
+#[must_use]
+pub(super) enum Carried {
+    Arrived,
+    /// It is finished later.
+    Delayed(Error),
+}
+
+impl Carried {
+    pub fn arrival(self) -> Result<()> {
+        match self {
+            Self::Arrived => Ok(()),
+            Self::Delayed(error) => Err(error),
+        }
+    }
+}
+
+/// All four steps, for the mail that waits at `path`. Its new role must have no other copy.
+pub(super) fn carry(
+    locks: &mut Locks,
+    (source, target): (&Mailbox, &Mailbox),
+    path: &Path,
+    step: Move,
+) -> Result<Carried> {
+    let (store, name, vanished) = (&source.store, layout::file_name(path), || Error::Vanished(path.to_owned()));
+    lock_of(locks, target)?;
+    let mut moved = store.load(path)?.and_then(std::result::Result::ok).ok_or_else(vanished)?;
+    step.mark(&mut moved, source.clock().now());
+    // A target that is full or broken shows now, while the mail can still stay where it is.
+    let (copy, new_path) = stage_copy(target, &moved, source.roles().owner(&moved).ok_or_else(vanished)?, &step.to)?;
     if !store.exists(Folder::Moved.path())? {
         store.make_dir_durably(Folder::Moved.path())?;
     }
     // It may have been moved away and back before.
     store.remove_file(&Folder::Moved.join(name))?;
     store.write(&layout::moving_path(name), b"")?;
-    store.sync(Folder::Outbox.path())?;
-    transition(&mut locks.home, Mail::File(&path), Folder::Moved.path(), &Cause::Moved { to: to.clone(), priority })?;
-
-    if let Err(error) = finish(&mut locks, target, name) {
-        log::warn!("{} reaches {to} later: {error}", printable_path(name));
-        home.ask_for_care();
-    }
-    Ok(())
+    sync_together(&[(store, Folder::Outbox.path()), copy.sync_target()]).into_iter().collect::<io::Result<()>>()?;
+    transition(lock_of(locks, source)?, Mail::File(path), Folder::Moved.path(), &Cause::Moved(step))?;
+    let placed = place(lock_of(locks, target)?, copy, &new_path);
+    Ok(match placed.and_then(|()| Ok(store.remove_file(&layout::moving_path(name))?)) {
+        Ok(()) => Carried::Arrived,
+        Err(error) => {
+            source.ask_for_care();
+            Carried::Delayed(error)
+        }
+    })
 }
 
 fn waiting(locked: &mut Locked, copy: &CopyId) -> Result<(PathBuf, Handoff)> {
@@ -94,14 +173,14 @@ fn mailbox_of<'a>(swarm: &'a Swarm, role: &RoleName) -> io::Result<&'a Mailbox> 
     swarm.mailbox_of(role).map(AsRef::as_ref).ok_or_else(|| io::Error::other(format!("there is no role {role}")))
 }
 
-fn lock_of<'a, 'b>(locks: &'b mut Locks<'a>, mailbox: &Mailbox) -> Result<&'b mut Locked<'a>> {
+pub(super) fn lock_of<'a, 'b>(locks: &'b mut Locks<'a>, mailbox: &Mailbox) -> Result<&'b mut Locked<'a>> {
     locks.of(mailbox).map_err(|error| match error {
         Error::Locked(path) => Error::Locked(path.clone()),
         _ => io::Error::other(format!("cannot write to {}: {error}", printable_path(mailbox.path()))).into(),
     })
 }
 
-/// Steps 3 and 4.
+/// Steps 3 and 4, for a move that was interrupted.
 fn finish(locks: &mut Locks, target: &Mailbox, name: &OsStr) -> Result<()> {
     let (store, roles) = (locks.home.store, locks.home.roles.clone());
     if let Some(Ok(moved)) = store.load(&Folder::Moved.join(name))?
@@ -120,14 +199,28 @@ fn give(locked: &mut Locked, moved: &Handoff, from: &RoleName, to: &RoleName) ->
     {
         return Ok(locked.store.sync(layout::parent(&held.path))?);
     }
-    let copy = moved.moved_copy(from, to, locked.mailbox.clock().now());
-    let (store, path) = (locked.store, Folder::New.join(locked.roles.standard_name(&copy, to)));
-    locked.mailbox.expect_notice_for(&copy)?;
-    let staged = store.stage_durably(&copy.render())?;
-    clear_way_for(locked, &path)?;
-    staged.place(&path, Overwrite::No)?;
-    locked.index().notice(&path)?;
-    Ok(store.sync(Folder::New.path())?)
+    let (copy, path) = stage_copy(locked.mailbox, moved, from, to)?;
+    locked.store.sync(copy.sync_target().1)?;
+    place(locked, copy, &path)
+}
+
+/// Also gives the path that the copy is to have.
+fn stage_copy<'a>(
+    target: &'a Mailbox,
+    moved: &Handoff,
+    from: &RoleName,
+    to: &RoleName,
+) -> io::Result<(Staged<'a>, PathBuf)> {
+    let copy = moved.moved_copy(from, to, target.clock().now());
+    target.expect_notice_for(&copy)?;
+    Ok((target.store.stage(&copy.render())?, Folder::New.join(target.roles().standard_name(&copy, to))))
+}
+
+fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
+    clear_way_for(locked, path)?;
+    copy.place(path, Overwrite::No)?;
+    locked.index().notice(path)?;
+    Ok(locked.store.sync(Folder::New.path())?)
 }
 
 /// Whether the mail at `path` in `inbox/moved/` may still be on its way.
@@ -144,8 +237,15 @@ pub(super) fn finish_interrupted(swarm: &Swarm, home: &Mailbox) -> Result<()> {
         let target = role.as_ref().map_or(Ok(home), |role| mailbox_of(swarm, role))?;
         let mut locks = Locks::take(home, [target], Patience::Brief)?;
         // Its mover may have been alive, and have got further while we waited for the lock.
+        if !is_under_way(home, Path::new(name))? {
+            continue;
+        }
         if role_now()? != role {
             return Err(Error::Locked(home.path()));
+        }
+        // It may have been a command, whose changes the daemon has yet to hear of.
+        if !target.is_mounted() {
+            lock_of(&mut locks, target)?.memory.forget();
         }
         // The commit must be on the disk before the new copy is.
         role.map(|_| home.store.sync(Folder::Moved.path())).transpose()?;

@@ -1,6 +1,6 @@
 //! Reading a mailbox for the people who watch. It takes no lock, so a long look holds up no mail.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -69,6 +69,10 @@ impl Mailbox {
             }
             _ => roles.owner_at(&self.store, path)?.cloned(),
         })
+    }
+
+    pub fn archived_days(&self) -> io::Result<BTreeSet<PathBuf>> {
+        self.store.archived_days()
     }
 
     pub fn work_in_process(&self) -> io::Result<Vec<Assignment>> {

@@ -12,7 +12,7 @@ use super::signal::ChangeSignal;
 use super::{answers, hops};
 use crate::handoff::{RoleName, Rules, WorkerName};
 use crate::legacy::Policy;
-use crate::project::{Project, Role};
+use crate::project::{Project, Role, RoleKind};
 use crate::store::{Directories, Disk};
 use crate::sys::Clock;
 
@@ -84,8 +84,8 @@ impl Swarm {
         let mailbox_of = |worktree: &Path| {
             let roles = LocalRoles::new(project.roles_in(worktree).cloned().collect(), project.settings.clone());
             let Some(kept) = earlier.get(worktree) else {
-                let is_humans = project.human.as_ref().is_some_and(|human| human.worktree == worktree);
-                let checkout = if is_humans { &project.checkout.root } else { worktree };
+                let has_agents = project.roles.iter().any(|role| role.worktree == worktree);
+                let checkout = if has_agents { worktree } else { &project.checkout.root };
                 return Arc::new(Mailbox::new(worktree, checkout, open_disk(worktree), roles, shared.clone()));
             };
             kept.set_roles(roles);
@@ -116,6 +116,17 @@ impl Swarm {
         self.mailbox(&self.project.everyone().find(|known| known.name == *role)?.worktree)
     }
 
+    /// As `mailbox_of`, unless the role takes no more mail.
+    pub fn address_of(&self, role: &RoleName) -> Option<&Arc<Mailbox>> {
+        self.mailbox_of(role).filter(|mailbox| mailbox.kind() != RoleKind::Former)
+    }
+
+    /// The pools that `member` takes mail from.
+    pub fn pools_of<'a>(&'a self, member: &'a RoleName) -> impl Iterator<Item = (&'a RoleName, &'a Arc<Mailbox>)> {
+        let pools = self.project.pools_of(member).filter(|_| self.policy.supervises);
+        pools.filter_map(|pool| Some((pool, self.mailbox_of(pool)?)))
+    }
+
     /// The recipient that a stored `to` means. It may no longer be a role.
     pub fn role_named(&self, name: &str) -> Option<RoleName> {
         let names = || self.project.everyone().map(|role| &role.name);
@@ -129,7 +140,7 @@ impl Swarm {
         self.mailboxes().map(|mailbox| mailbox.version()).sum()
     }
 
-    /// The roles, and then the person.
+    /// The roles, and then the mailboxes that no agent reads.
     pub fn everyone(&self) -> impl Iterator<Item = (&Role, &Arc<Mailbox>)> {
         self.project.everyone().filter_map(|role| Some((role, self.mailbox(&role.worktree)?)))
     }
@@ -143,7 +154,8 @@ impl Swarm {
     pub fn with_rules<T>(&self, home: &Mailbox, author: Author, check: impl FnOnce(&Rules) -> T) -> T {
         check(&Rules {
             roles: &self.role_names,
-            human: self.project.human.as_ref().map(|human| &human.name),
+            human: self.project.human().map(|human| &human.name),
+            pools: &self.project.settings.pools,
             is_audited: self.policy.has_board,
             preamble: &self.project.settings.preamble,
             default_priority: self.project.settings.default_priority,

@@ -14,14 +14,14 @@ use super::mailbox::Locked;
 use super::stamping::{stamp, stamped};
 use super::work::Damaged;
 use crate::handoff::text::printable_path;
-use crate::handoff::{Failure, Handoff, Priority, Remark, Report, RoleName, WorkerName};
+use crate::handoff::{Failure, Handoff, Priority, Remark, Report, RoleName, WorkerName, name};
 use crate::store::{Entry, FileKind, Folder, Overwrite, Store, layout};
 
 /// What is moved.
 #[derive(Clone, Copy)]
 pub(super) enum Mail<'a> {
     File(&'a Path),
-    /// Files of one folder, which are claimed together.
+    /// Files that are claimed, or archived, together.
     Files(&'a [PathBuf]),
     Batch(&'a Path),
 }
@@ -48,25 +48,40 @@ pub(super) enum Cause {
     Retried {
         at: Timestamp,
     },
-    Moved {
-        to: RoleName,
-        priority: Option<Priority>,
-    },
+    Moved(Move),
+    Archived,
     /// Refused, undelivered, given up, cancelled or damaged, as the report says.
     Failed(Report),
+}
+
+/// Where waiting mail is sent on to.
+#[derive(Clone)]
+pub(super) struct Move {
+    pub to: RoleName,
+    pub priority: Option<Priority>,
+    /// It is given if the move is between that pool and a member.
+    pub pool: Option<RoleName>,
+}
+
+impl Move {
+    pub fn mark(&self, handoff: &mut Handoff, now: Timestamp) {
+        self.priority.iter().for_each(|&priority| handoff.mark_reordered(priority, now));
+        handoff.mark_moved(&self.to, self.pool.as_ref(), now);
+    }
 }
 
 impl Cause {
     /// The table: the folders that mail may leave for this cause, and the folder that it goes to.
     fn route(&self) -> (&'static [Folder], Folder) {
-        use Folder::{Completed, Failed, InProcess, Moved, New, Outbox, Sent};
+        use Folder::{Archive, Completed, Failed, InProcess, Moved, New, Outbox, Sent};
         match self {
             Self::Delivered => (&[Outbox], Sent),
             Self::Claimed { .. } => (&[New], InProcess),
             Self::Completed { .. } => (&[InProcess], Completed),
             Self::Answered | Self::Shown => (&[New], Completed),
-            Self::Retried { .. } => (&[InProcess, Completed, Failed], New),
-            Self::Moved { .. } => (&[New], Moved),
+            Self::Retried { .. } => (&[InProcess, Completed, Failed, Archive], New),
+            Self::Moved(_) => (&[New], Moved),
+            Self::Archived => (&[Completed, Moved, Sent], Archive),
             Self::PutBack | Self::Released => (&[InProcess], New),
             Self::TakenBack => (&[Failed], New),
             Self::Failed(report) => match report.failure {
@@ -83,7 +98,9 @@ impl Cause {
         let (sources, target) = self.route();
         let is_batch = matches!(mail, Mail::Batch(_));
         let may_enter_batch = !is_batch && matches!(self, Self::Claimed { .. } | Self::Completed { .. });
-        let is_right_target = to == target.path() || may_enter_batch && Entry::of(to) == Entry::Batch(target);
+        let is_a_day = target == Folder::Archive && layout::parent(to) == target.path();
+        let is_right_target =
+            to == target.path() || is_a_day || may_enter_batch && Entry::of(to) == Entry::Batch(target);
         let is_right_source = |path: &PathBuf| sources.iter().any(|folder| path.starts_with(folder.path()));
         let is_claim_of_batch = is_batch && matches!(self, Self::Claimed { .. });
         is_right_target && mail.paths().iter().all(is_right_source) && !is_claim_of_batch
@@ -128,10 +145,8 @@ pub(super) fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cau
         }
         (Cause::Answered, _) => stamp_then_move(locked, &mail.paths(), to, |handoff| handoff.mark_answered(now))?,
         (Cause::Shown, _) => stamp_then_move(locked, &mail.paths(), to, |handoff| handoff.mark_completed(now))?,
-        (Cause::Moved { to: role, priority }, _) => stamp_then_move(locked, &mail.paths(), to, |handoff| {
-            priority.iter().for_each(|&priority| handoff.mark_reordered(priority, now));
-            handoff.mark_moved(role, now);
-        })?,
+        (Cause::Moved(step), _) => stamp_then_move(locked, &mail.paths(), to, |handoff| step.mark(handoff, now))?,
+        (Cause::Archived, _) => file_in_archive(locked, &mail.paths(), to)?,
         (Cause::Retried { at }, _) => {
             move_then_stamp(locked, &from, &target, |handoff| handoff.mark_retried(*at))?;
             failed::drop_error_if_orphaned(locked.store, &from)?;
@@ -194,6 +209,26 @@ fn file_as_sent(locked: &mut Locked, from: &Path, to: &Path) -> io::Result<()> {
         }
         renamed => renamed.and_then(|()| locked.store.sync(Folder::Sent.path())),
     }
+}
+
+/// Copies of one handoff, such as the sender's and its own as a recipient, are told apart by a number.
+fn file_in_archive(locked: &mut Locked, files: &[PathBuf], day: &Path) -> io::Result<()> {
+    for dir in [Folder::Archive.path(), day] {
+        if !locked.store.exists(dir)? {
+            locked.store.make_dir(dir)?;
+        }
+        // Whoever made it may have died before its sync.
+        locked.store.sync(layout::parent(dir))?;
+    }
+    for file in files {
+        let (mut target, mut number) = (inside(day, file), 1);
+        while locked.store.exists(&target)? {
+            number += 1;
+            target = inside(day, file).with_extension(format!("{number}{}", name::SUFFIX));
+        }
+        rename(locked, file, &target, Overwrite::No)?;
+    }
+    locked.store.sync(day)
 }
 
 fn stamp_then_move(locked: &mut Locked, files: &[PathBuf], to: &Path, mark: impl Fn(&mut Handoff)) -> Result<()> {
@@ -298,7 +333,11 @@ fn take_back(locked: &mut Locked, mail: Mail, from: &Path, to: &Path) -> Result<
         let not_received = || Forbidden::NotReceived(file.clone());
         let handoff = locked.store.load(file)?.ok_or(Error::Vanished(file.clone()))?.map_err(|_| not_received())?;
         let role = locked.roles.addressee(&handoff).ok_or_else(not_received)?.clone();
-        if let Some(held) = locked.index().held(handoff.id(), &role, layout::file_name(file), Some(file))? {
+
+        // What it left behind when it was moved away earlier is no second copy.
+        if let Some(held) = locked.index().held(handoff.id(), &role, layout::file_name(file), Some(file))?
+            && locked.roles.folder_of(&held.path, &held.handoff) != Some(Folder::Moved)
+        {
             return Err(Forbidden::NameTaken(held.path).into());
         }
     }

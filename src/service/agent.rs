@@ -124,7 +124,7 @@ impl Agent {
         let checkout = Checkout::find(dir).map_err(Error::project)?;
         let setup = Setup::load(&checkout)?;
         let worktree = match &role {
-            Some(role) => &setup.project.addressee(role).map_err(Error::project)?.worktree,
+            Some(role) => &setup.project.reader(role).map_err(Error::project)?.worktree,
             None => setup.project.worktree_containing(dir).ok_or_else(|| Error::NoRole { dir: dir.to_owned() })?,
         };
         Ok(Self {
@@ -256,6 +256,10 @@ impl Agent {
     fn link(&self) -> Result<Link, Error> {
         let fresh = self.fresh.lock().take();
         let Setup { project, bad_settings } = fresh.map_or_else(|| Setup::load(&self.checkout), Ok)?;
+        // A role that has been removed must not pass for another that shared its worktree.
+        if self.caller.role.as_ref().is_some_and(|role| project.roles_in(&self.worktree).all(|it| it.name != *role)) {
+            return Err(Error::NoRole { dir: self.worktree.clone() });
+        }
         let link = Link::new(project, &self.worktree)?;
         match (bad_settings, link.route) {
             // A mount has its last good settings, so a slip in editing them need not stop the swarm.

@@ -3,7 +3,7 @@
 use super::mailbox_service::Service;
 use super::request::{Control, Request};
 use crate::handoff::RoleName;
-use crate::queue::{self, CopyId, Forbidden, controls, notices, pause, redirect};
+use crate::queue::{self, CopyId, Forbidden, archive, controls, notices, pause, pools, redirect};
 
 /// Returns the ids of the copies that are now as was asked. Doing it twice is as doing it once.
 pub(super) fn obey(
@@ -30,7 +30,10 @@ pub(super) fn obey(
             // The end that is undone here may not have been told yet.
             notices::try_to_send(swarm, mailbox, &controls::ended(mailbox, &copies(ids))?, hands_over);
             controls::retry(mailbox, &copies(ids), request.asked_at, patience)
+                .inspect(|_| pools::try_to_give_back(swarm, mailbox))
         }
+        Control::HandOver { to } => redirect::hand_over(swarm, mailbox, role, to, patience),
+        Control::Archive { paths, before } => archive::archive(swarm, mailbox, (paths, *before), hands_over, patience),
         Control::Reorder { id, priority } => {
             redirect::reorder(mailbox, &copy(id), *priority, patience).map(|()| vec![id.clone()])
         }

@@ -80,7 +80,7 @@ pub enum Error {
     #[non_exhaustive]
     AnswerLost { mailbox: PathBuf },
     /// The running daemon is of an earlier release, and does not know this call.
-    #[error("the running daemon is too old for this; run `handoff-fs unmount`, then `handoff-fs mount`")]
+    #[error("the running daemon is too old for this; run `handoff-fs mount`, which replaces it")]
     OlderDaemon,
     /// A wait for something to print has ended, because nobody could read it.
     #[error("nobody reads this command's output any more, so nothing was claimed")]

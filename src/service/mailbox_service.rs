@@ -19,7 +19,7 @@ use crate::queue::unsent::UnsentState;
 use crate::queue::urgent::{self, Which};
 use crate::queue::{
     self, Author, Forbidden, Item, Mailbox, Origin, Patience, Reader, Receipt, Submission, Swarm, Unsent, claim, held,
-    notices, outcomes, pause, receipts, send, unsent,
+    notices, outcomes, pause, pools, receipts, send, unsent,
 };
 use crate::store::{Entry, if_present, layout};
 
@@ -54,7 +54,7 @@ impl<'a> Service<'a> {
         if !held_up_by.is_empty() && !self.mailbox.inspect()?.has_work(reader)? {
             return barred(Barrier::Approval(held_up_by));
         }
-        match claim::claim(self.mailbox, reader, patience) {
+        match claim::claim(self.swarm, self.mailbox, reader, patience) {
             Err(queue::Error::Forbidden(Forbidden::NeedsHelper(_))) => barred(Barrier::Helper),
             claimed => Ok(self.describe(claimed?, reader)?),
         }
@@ -86,7 +86,7 @@ impl<'a> Service<'a> {
 
     /// What `next` would give. This changes nothing.
     pub fn peek(self, reader: &Reader) -> io::Result<Next> {
-        self.describe(claim::peek(self.mailbox, reader)?, reader)
+        self.describe(claim::peek(self.swarm, self.mailbox, reader)?, reader)
     }
 
     pub fn unsent(self) -> io::Result<Vec<UnsentDraft>> {
@@ -244,10 +244,13 @@ impl<'a> Service<'a> {
         match finish().map_err(self.failed::<queue::Error>())? {
             Completion::Done(Finished { files, batch }) => {
                 notices::try_to_send(self.swarm, mailbox, &files, self.hands_over);
+                if matches!(ending, Ending::PutBack(_)) {
+                    pools::try_to_give_back(self.swarm, mailbox);
+                }
                 Ok(Answer::Completed(Completed {
                     files: files.iter().map(|path| mailbox.absolute(path)).collect(),
                     batch: batch.map(|path| mailbox.absolute(&path)),
-                    has_more: claim::claims_available(mailbox, &reader.role).ok().map(|count| count > 0),
+                    has_more: claim::claims_available(self.swarm, mailbox, &reader.role).ok().map(|count| count > 0),
                 }))
             }
             Completion::NothingInProcess => Err(Error::NothingInProcess { takes_batches }),

@@ -3,6 +3,7 @@
 //! The caller writes a line of JSON and then any draft's text. It reads one line of JSON from the same handle.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -139,6 +140,15 @@ pub enum Control {
         to: RoleName,
         priority: Option<Priority>,
     },
+    /// Give some of the open mail to another role.
+    HandOver {
+        to: RoleName,
+    },
+    /// Archive those of these files to which nothing has happened since `before`.
+    Archive {
+        paths: Vec<PathBuf>,
+        before: Timestamp,
+    },
 }
 
 impl Call {
@@ -150,7 +160,7 @@ impl Call {
             }
             Self::PeekOutcomes(_) | Self::Outcomes(_) | Self::AwaitOutcomes { .. } => true,
             Self::Next | Self::Wait { .. } | Self::Glance => Policy::of(settings).has_board,
-            Self::Control(control) => matches!(control, Control::Redirect { .. }),
+            Self::Control(control) => matches!(control, Control::Redirect { .. } | Control::HandOver { .. }),
             _ => false,
         }
     }

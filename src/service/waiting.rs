@@ -9,10 +9,13 @@ use super::mailbox_service::Service;
 use super::request::{Caller, Selection};
 use super::values::Next;
 use crate::queue::waits::Waiting;
-use crate::queue::{Mailbox, life};
+use crate::queue::{Mailbox, Patience, life};
 use crate::store::{if_present, is_covered};
 use crate::sys::wait::is_readable_within;
 use crate::sys::watch::Watches;
+
+/// No event in a mailbox tells that its role has joined a pool, or has been removed.
+const UNTIL_ROLES_ARE_READ: Duration = Duration::from_secs(2);
 
 /// What one wait keeps from each look to the next.
 #[derive(Default)]
@@ -34,9 +37,14 @@ impl Vigil {
             // Watch first, then look, so that nothing comes in between.
             let watches = self.watches()?;
             link.watch(&link.mailbox, watches)?;
+            for (_, pool) in link.swarm.pools_of(&reader.role) {
+                // Locking a store makes its directories. One that is locked already has them.
+                drop(pool.lock(Patience::Brief));
+                link.watch(pool, watches)?;
+            }
             watches.read(|_| {})?;
             if matches!(service.peek(&reader)?, Next::Idle(_)) {
-                is_readable_within(watches, None)?;
+                is_readable_within(watches, Some(UNTIL_ROLES_ARE_READ))?;
             }
             Ok(())
         };

@@ -27,6 +27,8 @@ pub enum Entry {
     },
     /// A `*.handoff` elsewhere under `sent/` or `inbox/`.
     StrayMail,
+    /// A `*.handoff` in a day of `archive/`.
+    Archived,
     /// The name of a batch, if a directory has it.
     Batch(Folder),
     /// A file in `failed/` that is neither a `*.handoff` nor an `.error`.
@@ -62,6 +64,7 @@ impl Entry {
             None if is_handoff => match Self::of(dir) {
                 Self::Batch(folder) => Self::Mail { folder, in_batch: true },
                 _ if is_among_mail => Self::StrayMail,
+                _ if layout::parent(dir) == Folder::Archive.path() => Self::Archived,
                 _ => Self::Plain,
             },
             _ if is_among_mail && name.as_bytes().starts_with(b".headers.") => Self::Restamp,
@@ -85,7 +88,7 @@ impl Entry {
     pub fn is_protected(self) -> bool {
         match self {
             Self::Mail { folder, .. } => folder != Folder::Failed,
-            other => other == Self::StrayMail,
+            other => matches!(other, Self::StrayMail | Self::Archived),
         }
     }
 

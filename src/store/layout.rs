@@ -1,9 +1,11 @@
 //! Where things are in a store. The layout is SwarmForge's.
 
+use jiff::Timestamp;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::handoff::name::Ticket;
 use crate::handoff::{RoleName, name};
 pub use crate::project::{STORE_DIR, split_at_store};
 
@@ -46,9 +48,12 @@ pub enum Folder {
     Completed,
     /// Mail that was redirected to another role. It is made when it is first needed.
     Moved,
+    /// It has a directory for each day, and only those who need a day look into it.
+    Archive,
 }
 
 impl Folder {
+    /// All that have mail directly in them.
     pub const ALL: [Self; 7] =
         [Self::Outbox, Self::Sent, Self::Failed, Self::New, Self::InProcess, Self::Completed, Self::Moved];
     /// Where a recipient's copy may be. The folders that stay short come first.
@@ -65,6 +70,7 @@ impl Folder {
             Self::InProcess => "inbox/in_process",
             Self::Completed => "inbox/completed",
             Self::Moved => "inbox/moved",
+            Self::Archive => "archive",
         })
     }
 
@@ -75,6 +81,16 @@ impl Folder {
     pub(super) fn at(dir: &Path) -> Option<Self> {
         Self::ALL.into_iter().find(|folder| folder.path() == dir)
     }
+}
+
+/// The archive's directory for the day of `time`, in UTC.
+pub fn day_at(time: Timestamp) -> PathBuf {
+    Folder::Archive.join(time.strftime("%Y-%m-%d").to_string())
+}
+
+/// Where the mail with this id is archived. Another tool's id may tell no day, and its mail stays where it is.
+pub fn day_of(id: &str) -> Option<PathBuf> {
+    Ticket::from_id(id).map(|(ticket, _)| day_at(ticket.time))
 }
 
 pub fn parent(path: &Path) -> &Path {

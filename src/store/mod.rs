@@ -8,11 +8,13 @@ pub mod layout;
 pub mod memory;
 mod syncers;
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub use directory::{Directories, Directory, is_covered};
 pub use disk::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat};
@@ -102,9 +104,15 @@ impl Store {
         Ok(())
     }
 
-    /// The paths of the handoffs in a batch, sorted.
+    /// The paths of the handoffs in a batch, or in a day of the archive, sorted.
     pub fn files_in(&self, batch: &Path) -> io::Result<Vec<PathBuf>> {
         Ok(self.handoff_names(batch)?.into_iter().map(|name| batch.join(name)).collect())
+    }
+
+    /// The directories in `archive/`.
+    pub fn archived_days(&self) -> io::Result<BTreeSet<PathBuf>> {
+        let days = self.list(Folder::Archive.path())?.into_iter().filter(|entry| entry.kind == FileKind::Directory);
+        Ok(days.map(|entry| Folder::Archive.join(entry.name)).collect())
     }
 
     /// The id of the handoff `name` in `dir`. The file is opened only if its name does not tell.

@@ -2,10 +2,9 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io;
 use std::sync::OnceLock;
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::thread;
+use std::{io, thread};
 
 use parking_lot::{Condvar, Mutex};
 

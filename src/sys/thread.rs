@@ -62,6 +62,10 @@ impl Thread {
         fs::read_link(self.file("cwd").ok()?).ok()
     }
 
+    pub fn is_git(self) -> bool {
+        self.file("comm").and_then(fs::read_to_string).is_ok_and(|name| name.trim_end() == "git")
+    }
+
     fn can_write_to(self, inodes: [u64; 2]) -> io::Result<bool> {
         for descriptor in fs::read_dir(self.file("fdinfo")?)? {
             let info = match read_start(&descriptor?.path()) {

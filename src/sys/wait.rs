@@ -1,10 +1,9 @@
 //! Waiting, with a limit.
 
-use std::io;
 use std::os::fd::AsFd;
 use std::sync::mpsc::sync_channel;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;

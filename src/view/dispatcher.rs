@@ -32,7 +32,10 @@ pub struct View {
 
 impl View {
     fn new(backing: Backing) -> Self {
-        Self { files: OpenFiles::new(Waiters::new(backing.mailbox.clone())), tree: Tree::new(backing) }
+        Self {
+            files: OpenFiles::new(Waiters::new(backing.queue.clone(), backing.mailbox.clone())),
+            tree: Tree::new(backing),
+        }
     }
 
     /// A panic fails that call alone.
@@ -177,7 +180,11 @@ impl Dispatcher {
             Some(Later::Swarm(most)) => (Due::AfterSwarmVersion(swarm_version, most.map(|most| now + most)), None),
             None => return state.view.iter_mut().for_each(|view| view.files.waiters.end_wait(request)),
         };
+        if matches!(parked.due, Due::AfterSwarmVersion(..)) {
+            self.backing.queue.changes().add_follower(&self.backing.mailbox.changes);
+        }
         self.wake_second_thread_by(state, parked.due.time());
+
         state.parked.insert(request, parked);
     }
 
@@ -193,7 +200,7 @@ impl Dispatcher {
         if let Some(wakes) = &mut state.second_thread {
             if time.is_some_and(|time| wakes.is_none_or(|wakes| wakes > time)) {
                 *wakes = time;
-                self.backing.queue.changes().raise();
+                self.backing.mailbox.changes.raise();
             }
             return;
         }
@@ -208,7 +215,7 @@ impl Dispatcher {
     /// The second thread. It ends when it has nothing left to wait for.
     /// A delivery cannot release waiters itself: two mounts that send to each other would deadlock.
     fn serve_parked(&self) {
-        let (changes, clock) = (self.backing.queue.changes(), self.backing.clock());
+        let (changes, clock) = (&self.backing.mailbox.changes, self.backing.clock());
         loop {
             let seen = changes.count();
             let (version, now) = (self.backing.mailbox.version(), clock.instant());
@@ -234,6 +241,9 @@ impl Dispatcher {
                 }
             }
             let mut state = self.state.lock();
+            if !state.parked.values().any(|parked| matches!(parked.due, Due::AfterSwarmVersion(..))) {
+                self.backing.queue.changes().remove_follower(changes);
+            }
             let timer = state.expire_turns();
             let wakes = state.parked.values().filter_map(|parked| parked.due.time()).chain(timer).min();
             state.second_thread = (wakes.is_some() || !state.parked.is_empty()).then_some(wakes);

@@ -13,9 +13,9 @@ use super::texts;
 use super::virtual_file::Virtual;
 use super::waiters::Waiters;
 use crate::print;
-use crate::queue::{self, Reader};
-use crate::service::Service;
+use crate::queue::Reader;
 use crate::service::request::Caller;
+use crate::service::{Next, Service};
 
 /// With a size of 0, readers that use sendfile or splice (busybox `cat`) read nothing and succeed.
 const LEAST_LEN: u64 = 4096;
@@ -81,7 +81,7 @@ impl Page {
         }
         if let Some(reader) = self.waiting_reader(backing).filter(|_| blocks) {
             waiters.await_work(&reader, attempt).and_then(|()| attempt.check_heard())?;
-            waiters.give_turn(handle, reader);
+            waiters.give_turn(attempt.request, handle, reader);
         }
         Ok(())
     }
@@ -97,9 +97,14 @@ impl Page {
         if self.snapshot.is_none() {
             budget.check()?;
         }
+        let waits = blocks && matches!(self.file, Virtual::Wait(_));
         let text = match &mut self.file {
             Virtual::Next(caller) | Virtual::Wait(caller) => backing.serve(|service| {
-                inbox(service, caller, |reader| Ok(print::next(&service.next(reader, attempt.patience)?)))
+                inbox(service, caller, |reader| match service.next(reader, attempt.patience)? {
+                    // Another member of its pool has been quicker.
+                    Next::Idle(idle) if waits && idle.barrier.is_none() => Err(Error::Later(Later::Soon)),
+                    next => Ok(print::next(&next)),
+                })
             })?,
             Virtual::Sent(file) => file.read(backing, waiters, blocks, attempt)?,
             _ => {
@@ -156,7 +161,7 @@ impl Page {
     }
 }
 
-fn inbox(service: Service, caller: &Caller, find: impl FnOnce(&Reader) -> queue::Result<String>) -> Result<String> {
+fn inbox(service: Service, caller: &Caller, find: impl FnOnce(&Reader) -> Result<String>) -> Result<String> {
     Ok(match service.reader(caller) {
         Ok(reader) => find(&reader)?,
         Err(error) => print::role_required(&error, "read inbox/next@ROLE, with your own role"),

@@ -9,7 +9,7 @@ use super::error::{Error, NotAllowed, Result};
 use super::nodes::Fate;
 use super::tree::{Tree, is_mail};
 use crate::handoff::Verdict;
-use crate::queue::{Author, Forbidden, Origin, Submission, moves};
+use crate::queue::{Author, Forbidden, Origin, Submission, moves, pools};
 use crate::store::{Disk, Entry, FileKind, Folder, Overwrite, layout};
 
 pub fn rename(
@@ -37,6 +37,9 @@ pub fn rename(
     // To the kernel, hidden mail is absent, so it lets a no-replace rename through.
     let overwrite = if tree.restamps.is_hidden(&to) { Overwrite::Yes } else { overwrite };
     moves::rename(&tree.backing.mailbox, &stored, &to, overwrite, attempt.patience)?;
+    if to.starts_with(Folder::New.path()) {
+        pools::try_to_give_back(&tree.backing.queue.swarm(), &tree.backing.mailbox);
+    }
     tree.restamps.note_arrival(&to);
     tree.drafts.unlink(&to);
     tree.nodes.rename(&from, &to);

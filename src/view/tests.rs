@@ -35,10 +35,16 @@ impl Mount {
         let worktree = tempfile::tempdir().unwrap();
         let root = worktree.path().canonicalize().unwrap();
         let (name, mode) = ("solo".parse().unwrap(), ReceiveMode::Task);
-        let roles = vec![Role { name, worktree: root.clone(), tmux_session: String::new(), mode }];
+        let roles = vec![Role {
+            name,
+            kind: crate::project::RoleKind::Agent,
+            worktree: root.clone(),
+            tmux_session: String::new(),
+            mode,
+        }];
         let checkout = Checkout { root: root.clone(), git_dir: root.join(".git") };
         let (project, directories) =
-            (Project { checkout, roles, human: None, settings: Settings::default() }, Directories::default());
+            (Project { checkout, roles, others: Vec::new(), settings: Settings::default() }, Directories::default());
         let directory = directories.of(&root);
         let queue = Arc::new(Queue::on_disk(project, Runner::Daemon, Clock::system(), Arc::new(directories)));
         let mailbox = queue.swarm().mailbox(&root).unwrap().clone();
@@ -199,7 +205,7 @@ impl Model {
             }
             Call::Unlink(name) => {
                 let (dir, name) = mount.place(name);
-                mount.call(|view| view.tree.unlink(dir, name, Patience::LastTry)).unwrap();
+                mount.call(|view| view.tree.unlink(dir, name, ATTEMPT)).unwrap();
             }
             Call::SendByRename(name) => {
                 let message = self.new_message();
@@ -239,7 +245,7 @@ impl Model {
                 let paths: Vec<String> = folders.iter().flat_map(|folder| mount.mail_in(folder)).collect();
                 let (path, (dir, name)) = (index.get(&paths), mount.place(index.get::<String>(&paths)));
                 assert!(mount.create(path).is_err() && mount.rename(path, "outbox/tmp/stolen").is_err());
-                assert!(mount.call(|view| view.tree.unlink(dir, name, Patience::LastTry)).is_err());
+                assert!(mount.call(|view| view.tree.unlink(dir, name, ATTEMPT)).is_err());
             }
             Call::Finish(_) | Call::Tamper(_) => {}
         }

@@ -8,7 +8,7 @@ use crate::handoff::text::{printable, printable_path, span};
 use crate::handoff::{Kind, RoleName};
 use crate::legacy::board;
 use crate::print;
-use crate::queue::{Assignment, Author, Reader, held, pause};
+use crate::queue::{Assignment, Author, Reader, held, pause, pools};
 use crate::service::Service;
 use crate::wake::Troubles;
 
@@ -16,7 +16,15 @@ pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
     const MOST_TYPE_LINES: usize = 5;
     let local = mailbox.roles();
     let (me, at) = (RoleName::join(&local.names, " and "), if local.is_shared() { "@ROLE" } else { "" });
-    let roles = RoleName::join(swarm.project.roles.iter().map(|role| &role.name), ", ");
+    let names =
+        swarm.project.roles.iter().map(|role| &role.name).filter(|&name| swarm.project.pools_of(name).next().is_none());
+    let pools = swarm
+        .project
+        .settings
+        .pools
+        .iter()
+        .map(|(pool, members)| format!("{pool} (any one of {})", RoleName::join(members, ", ")));
+    let roles = names.map(RoleName::to_string).chain(pools).collect::<Vec<_>>().join(", ");
     if swarm.policy.has_board {
         return format!(
             "The mailbox of {me}.\n{}\
@@ -98,6 +106,9 @@ pub(super) fn status(service: Service, wake_troubles: &Troubles) -> io::Result<S
             last = Some(name);
         }
         drop(index);
+        for (name, pool) in service.swarm.pools_of(role) {
+            text += &format!("POOL: {name}: {} waiting\n", pools::waiting_in(pool, name)?);
+        }
         let urgent = service.urgent(&Reader { role: role.clone(), worker: None })?;
         if !urgent.is_empty() {
             text += &format!("URGENT: {}; read inbox/urgent\n", urgent.cancelled.len() + urgent.messages.len());

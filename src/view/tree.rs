@@ -11,7 +11,7 @@ use rustix::fs::{Mode, OFlags};
 use super::attributes::{Attributes, Change};
 use super::backing::Backing;
 use super::budget::Budget;
-use super::call::NodeId;
+use super::call::{Attempt, NodeId};
 use super::drafts::Drafts;
 use super::error::{Error, NotAllowed, Result};
 use super::nodes::{Body, Fate, Nodes};
@@ -190,7 +190,7 @@ impl Tree {
     }
 
     /// A draft's writer carries on without the name, and its send still counts.
-    pub fn unlink(&mut self, parent: NodeId, name: &OsStr, patience: Patience) -> Result<()> {
+    pub fn unlink(&mut self, parent: NodeId, name: &OsStr, attempt: Attempt) -> Result<()> {
         let path = self.changeable_path(parent, name)?;
         if self.drafts.unlink(&path).is_some() {
             return Ok(self.backing.remove_unfinished(&path)?);
@@ -198,7 +198,12 @@ impl Tree {
         if self.restamps.hide(&path)? {
             return Ok(());
         }
-        match moves::unlink(&self.backing.mailbox, &self.backing.stored_path(&path)?, patience) {
+        match moves::unlink(
+            &self.backing.mailbox,
+            &self.backing.stored_path(&path)?,
+            || attempt.thread.is_git(),
+            attempt.patience,
+        ) {
             // Another writer's name may have come and gone since the kernel looked it up.
             Err(error) if error.is_absence() && Entry::of(&path).is_send() => {}
             removed => removed?,

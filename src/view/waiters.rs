@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::call::{Attempt, HandleId, RequestId, Span};
 use super::error::{Error, Later, Limit, Result};
 use crate::queue::waits::Waiting;
-use crate::queue::{Listener, Mailbox, Reader, claim, life};
+use crate::queue::{Listener, Mailbox, Queue, Reader, Swarm, claim, life, pools};
 use crate::service::Inquiry;
 
 const MAX_WAITERS: usize = 1024;
@@ -25,6 +25,7 @@ struct Turn {
 }
 
 pub(super) struct Waiters {
+    queue: Arc<Queue>,
     mailbox: Arc<Mailbox>,
     /// While a role has a listener, nobody types a wake-up to it.
     blocked: HashMap<RequestId, Listener>,
@@ -36,8 +37,9 @@ pub(super) struct Waiters {
 }
 
 impl Waiters {
-    pub fn new(mailbox: Arc<Mailbox>) -> Self {
+    pub fn new(queue: Arc<Queue>, mailbox: Arc<Mailbox>) -> Self {
         Self {
+            queue,
             mailbox,
             blocked: HashMap::new(),
             turns: HashMap::new(),
@@ -48,17 +50,28 @@ impl Waiters {
 
     /// Succeeds if there is work for `reader`. Otherwise the call has to wait, or has been interrupted.
     pub fn await_work(&mut self, reader: &Reader, attempt: Attempt) -> Result<()> {
-        if self.has_work_for(reader)? {
+        let swarm = self.queue.swarm();
+        let listener =
+            self.blocked.get(&attempt.request).filter(|listener| listener.is_still_for(&swarm, &reader.role));
+        let versions = listener.map(Listener::pool_versions);
+        let in_pools = pools::waiting_for(&swarm, &reader.role)?;
+        if self.has_work_for(&swarm, reader, in_pools)? {
             return Ok(());
         }
         if attempt.is_interrupted {
             return Err(Error::Interrupted);
         }
-        match self.blocked.get(&attempt.request) {
-            // Who reads a given file depends on the roles, which may change during a wait.
-            Some(listener) if listener.role == reader.role => {}
+        match listener.zip(versions) {
+            Some((listener, versions)) if in_pools > 0 => listener.pass(&versions),
+            Some(_) => {}
             None if self.blocked.len() >= MAX_WAITERS => return Err(Limit::Waiters.into()),
-            _ => _ = self.blocked.insert(attempt.request, self.mailbox.listen(&reader.role)),
+            None => {
+                self.blocked.insert(attempt.request, Listener::new(&swarm, &self.mailbox, &reader.role));
+                // Mail that came to a pool before the reader was in its line has called nobody.
+                if swarm.pools_of(&reader.role).next().is_some() {
+                    return self.await_work(reader, attempt);
+                }
+            }
         }
         Err(Error::Later(Later::Mail))
     }
@@ -71,12 +84,12 @@ impl Waiters {
         result.inspect_err(|_| self.end_turn(handle))
     }
 
-    fn has_work_for(&self, reader: &Reader) -> Result<bool> {
+    fn has_work_for(&self, swarm: &Swarm, reader: &Reader, in_pools: usize) -> Result<bool> {
         let mut index = self.mailbox.inspect()?;
         if index.has_work(reader)? {
             return Ok(true);
         }
-        let waiting = index.waiting_count(&reader.role)?;
+        let waiting = index.waiting_count(&reader.role)? + in_pools;
         let mut with_turns: HashSet<&Reader> = HashSet::new();
         for other in self.turns.values().map(|turn| &turn.reader).filter(|_| waiting > 0) {
             if other.role == reader.role && other != reader && !index.has_work(other)? {
@@ -85,7 +98,8 @@ impl Waiters {
         }
         drop(index);
         // The count of names comes first, since it spares each of many waiters from opening a file.
-        Ok(waiting > with_turns.len() && claim::claims_available(&self.mailbox, &reader.role)? > with_turns.len())
+        Ok(waiting > with_turns.len()
+            && claim::claims_available(swarm, &self.mailbox, &reader.role)? > with_turns.len())
     }
 
     /// What to answer a sender whose mail is still open.
@@ -110,8 +124,11 @@ impl Waiters {
         self.senders.remove(&request);
     }
 
-    pub fn give_turn(&mut self, handle: HandleId, reader: Reader) {
-        let (ends, listener) = (self.mailbox.clock().instant() + TURN, self.mailbox.listen(&reader.role));
+    /// The reader keeps its place in the line of a pool, so that no other member is released for the same task.
+    pub fn give_turn(&mut self, request: RequestId, handle: HandleId, reader: Reader) {
+        let new = || Listener::new(&self.queue.swarm(), &self.mailbox, &reader.role);
+        let (ends, listener) =
+            (self.mailbox.clock().instant() + TURN, self.blocked.remove(&request).unwrap_or_else(new));
         self.turns.insert(handle, Turn { reader, ends, _listener: listener });
     }
 

@@ -2,22 +2,23 @@
 
 mod channel;
 mod messages;
+mod pools;
 mod schedule;
 mod screen;
 pub mod tmux;
 mod typing;
 
 use std::collections::{BTreeMap, HashMap};
-use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use parking_lot::Mutex;
 
 pub use self::channel::{COMMAND_TIME_LIMIT, Channel};
 pub use self::messages::message;
+use self::pools::Called;
 pub use self::schedule::Reason;
 use self::schedule::{Call, Observation, Outcome, Schedule};
 use crate::handoff::{RoleName, name};
@@ -42,14 +43,17 @@ impl Troubles {
 
 /// Wakes the roles of `queue` for as long as the process lives.
 pub fn run(queue: &Arc<Queue>, troubles: &Troubles) -> ! {
-    let mut sleepers: HashMap<RoleName, Sleeper> = HashMap::new();
+    let (mut sleepers, mut called) = (HashMap::<RoleName, Sleeper>::new(), Called::default());
     loop {
         let heard = queue.changes().count();
         let swarm = queue.swarm();
         sleepers.retain(|role, _| swarm.mailbox_of(role).is_some());
+        sleepers.iter_mut().for_each(|(role, sleeper)| sleeper.take_outcome(role, swarm.clock.instant()));
+        let for_pools =
+            called.update(&swarm, |role| sleepers.get(role).is_some_and(|sleeper| sleeper.schedule.is_slow()));
         for (role, mailbox) in swarm.roles() {
             let sleeper = sleepers.entry(role.name.clone()).or_default();
-            sleeper.catch_up(&swarm, role, mailbox);
+            sleeper.catch_up(&swarm, role, mailbox, for_pools.contains(&role.name));
             sleeper.call_if_due(queue, &swarm, role, mailbox.is_mounted());
         }
         let now: BTreeMap<RoleName, String> =
@@ -67,7 +71,8 @@ pub fn run(queue: &Arc<Queue>, troubles: &Troubles) -> ! {
 #[derive(Default)]
 struct Sleeper {
     schedule: Schedule,
-    seen_version: Option<u64>,
+    /// The mailbox's version at the last look, and whether the role was wanted by a pool.
+    seen: Option<(u64, bool)>,
     /// When to look at the mailbox again, after a look that failed.
     look_again_at: Option<Instant>,
     under_way: Option<(Call, Receiver<Outcome>)>,
@@ -79,26 +84,29 @@ impl Sleeper {
         call_due.into_iter().chain(self.look_again_at).min()
     }
 
-    fn catch_up(&mut self, swarm: &Swarm, role: &Role, mailbox: &Mailbox) {
-        let now = swarm.clock.instant();
+    fn take_outcome(&mut self, role: &RoleName, now: Instant) {
         if let Some((call, outcome)) = &self.under_way
             && let Ok(outcome) = outcome.try_recv()
         {
             match &outcome {
-                Outcome::Done => log::info!("{}: woken", role.name),
-                Outcome::Failed(cause) => log::warn!("{}: cannot be woken: {cause}", role.name),
+                Outcome::Done => log::info!("{role}: woken"),
+                Outcome::Failed(cause) => log::warn!("{role}: cannot be woken: {cause}"),
                 Outcome::Held(_) => {}
             }
             self.schedule.record(*call, outcome, now);
             self.under_way = None;
         }
-        let (is_due, version) = (self.next_due().is_some_and(|due| due <= now), version_for(swarm, mailbox));
-        if self.seen_version.replace(version) == Some(version) && !is_due {
+    }
+
+    fn catch_up(&mut self, swarm: &Swarm, role: &Role, mailbox: &Mailbox, is_called: bool) {
+        let now = swarm.clock.instant();
+        let (is_due, state) = (self.next_due().is_some_and(|due| due <= now), (version_for(swarm, mailbox), is_called));
+        if self.seen.replace(state) == Some(state) && !is_due {
             return;
         }
         // A mailbox that is not there has nothing to claim. One that cannot be read may have, so what we knew stands.
         let can_be_woken = Channel::of(swarm, role).is_some();
-        let looked = if can_be_woken { if_present(observe(swarm, &role.name, mailbox)) } else { Ok(None) };
+        let looked = if can_be_woken { if_present(observe(swarm, &role.name, mailbox, is_called)) } else { Ok(None) };
         self.look_again_at = looked.is_err().then(|| now + LOOK_RETRY);
         if let Ok(seen) = looked {
             self.schedule.observe(&seen.unwrap_or_default(), now);
@@ -129,13 +137,13 @@ fn version_for(swarm: &Swarm, mailbox: &Mailbox) -> u64 {
     if swarm.policy.has_board { swarm.version() } else { mailbox.version() }
 }
 
-fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox) -> io::Result<Observation> {
+fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox, is_called: bool) -> io::Result<Observation> {
     let is_held_up = !held::holding_up(swarm, role)?.is_empty();
     let mut index = mailbox.inspect()?;
     if pause::is_paused(mailbox, role)? {
         return Ok(Observation::default());
     }
-    let has_mail = index.waiting_count(role)? > 0 && !mailbox.has_listener(role) && !is_held_up;
+    let has_mail = (is_called || index.waiting_count(role)? > 0) && !mailbox.has_listener(role) && !is_held_up;
     let is_working = has_mail && index.is_working(role)?;
     let departures = index.departures(role);
     drop(index);

@@ -141,6 +141,11 @@ impl Schedule {
         self.last_outcome = Some(outcome);
     }
 
+    /// Whether a wake-up for the present mail has been held, has failed, or has had to be repeated.
+    pub fn is_slow(&self) -> bool {
+        self.wake_ups > 1 || matches!(self.last_outcome, Some(Outcome::Held(_) | Outcome::Failed(_)))
+    }
+
     pub fn trouble(&self) -> Option<String> {
         match self.last_outcome.as_ref()? {
             Outcome::Failed(cause) => Some(format!("the wake-up failed: {cause}")),

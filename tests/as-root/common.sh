@@ -31,12 +31,12 @@ clean_up() {
     cd /
     jobs -p | xargs --no-run-if-empty kill 2>/dev/null || true
     handoff-fs -C "$project" unmount 2>/dev/null || true
-    umount --recursive --lazy "$disk" 2>/dev/null || true
+    for image in "$scratch"/*.image; do umount --recursive --lazy "${image%.image}" 2>/dev/null || true; done
     rm -rf --one-file-system "$scratch"
 }
 trap clean_up EXIT
 
-# make_disk FILESYSTEM SIZE: a loop-mounted image at $disk.
+# make_disk FILESYSTEM SIZE [DIR]: the image DIR.image, loop-mounted at DIR, which is $disk by default.
 make_disk() {
     case $1 in
     ext4) "$repository/mount-scripts/packages.sh" e2fsprogs:mkfs.ext4 ;;
@@ -44,9 +44,11 @@ make_disk() {
     btrfs) "$repository/mount-scripts/packages.sh" btrfs-progs:mkfs.btrfs ;;
     *) fail "the filesystem must be ext4, xfs or btrfs" ;;
     esac
-    truncate --size "$2" "$scratch/image"
-    "mkfs.$1" -q "$scratch/image" >/dev/null
-    mount -o loop "$scratch/image" "$disk"
+    local dir=${3:-$disk}
+    mkdir -p "$dir"
+    truncate --size "$2" "$dir.image"
+    "mkfs.$1" -q "$dir.image" >/dev/null
+    mount -o loop "$dir.image" "$dir"
 }
 
 make_project() {
@@ -57,7 +59,7 @@ make_project() {
 
 # mailbox ROLE
 mailbox() {
-    if [ "$1" = coder ]; then echo "$project/.swarmforge/handoffs"; else echo "$project/.worktrees/$1/.swarmforge/handoffs"; fi
+    echo "$(awk -F '\t' -v role="$1" '$1 == role { print $3 }' "$project/.swarmforge/roles.tsv")/.swarmforge/handoffs"
 }
 
 # note TO MESSAGE: prints a draft.

@@ -1,7 +1,7 @@
 #!/bin/bash
 # usage: power-cut.sh [CUTS [ext4|xfs|btrfs]]
 #
-# Cuts the power under running traffic, and checks the four promises after each cut. The cut is the
+# Cuts the power under running traffic, and checks the promises after each cut. The cut is the
 # kernel's shutdown ioctl without a log flush: from that instant, nothing more reaches the image.
 # shellcheck source=tests/as-root/common.sh
 . "$(dirname "$0")/common.sh"
@@ -11,8 +11,17 @@ filesystem=${2:-ext4}
 "$repository/mount-scripts/packages.sh" xfsprogs:xfs_io
 make_disk "$filesystem" 4G
 make_project
-sync --file-system "$disk"
-touch "$scratch"/{sent,claimed,completed}
+# The pool has one member on its own filesystem, and one on another.
+other_disk=$scratch/other
+make_disk "$filesystem" 1G "$other_disk"
+git -C "$project" worktree add -q "$other_disk/far"
+printf 'far\tfar\t%s\tfar\n' "$other_disk/far" >>"$project/.swarmforge/roles.tsv"
+mkdir "$project/swarmforge"
+echo 'pools.crew = ["far"]' >"$project/swarmforge/handoff-fs.toml"
+handoff-fs -C "$project" role add near --pool crew >/dev/null
+pool=$project/.git/handoff-fs/mailboxes/crew
+sync --file-system "$disk" "$other_disk"
+touch "$scratch"/{sent,claimed,completed,pool-sent,pool-completed}
 RANDOM=1
 
 # Each works in the mount that it started in, so it ends with that mount, and records what was acknowledged.
@@ -33,9 +42,40 @@ worker() {
     done
 }
 
-# messages ROLE: one line for each copy that the role holds.
+pool_sender() {
+    cd "$(mailbox coder)"
+    for ((number = 0; ; number++)); do
+        cat >outbox/for-pool <<<"$(note crew "pool-$1-$number")" || return 0
+        echo "pool-$1-$number" >>"$scratch/pool-sent"
+        sleep 0.02
+    done
+}
+
+# It gives back every third task.
+member() {
+    cd "$(mailbox "$1")"
+    while read -r token path <inbox/wait && [ "$token" = TASK: ]; do
+        if ((RANDOM % 3 == 0)); then
+            mv inbox/in_process/* inbox/new/ || return 0
+        else
+            mv inbox/in_process/* inbox/completed/ || return 0
+            echo "${path##*/}" >>"$scratch/pool-completed"
+        fi
+    done
+}
+
+# copies DIR...: the path of each recipient's copy there that has not been moved on.
+copies() {
+    find "$@" -name '*.handoff' -not -path '*/inbox/moved/*' -print0 | xargs -0 --no-run-if-empty awk '
+        function judge() { if (is_received && (is_done || !is_moved || file !~ /archive/)) print file }
+        FNR == 1 { judge(); file = FILENAME; is_received = is_moved = is_done = 0 }
+        /^recipient: / { is_received = 1 } /^moved.to: / { is_moved = 1 } /^completed_at: / { is_done = 1 }
+        END { judge() }'
+}
+
+# messages DIR...: one line for each of those copies.
 messages() {
-    { grep -rh --include '*.handoff' '^message: ' "$(mailbox "$1")/inbox" || true; } | cut -d' ' -f2 | sort
+    copies "$@" | xargs --no-run-if-empty grep -h '^message: ' | cut -d' ' -f2 | sort
 }
 
 # expect_none PROBLEM: fails if there is any input.
@@ -44,18 +84,22 @@ expect_none() {
 }
 
 check_whole() {
-    { grep -rLx --include '*.handoff' 'the end' "$project" || true; } | expect_none "a handoff is partial"
+    { grep -rLx --include '*.handoff' 'the end' "$project" "$other_disk" || true; } | expect_none "a handoff is partial"
 }
 
 check_promises() {
     local inbox
     inbox=$(mailbox QA)/inbox
-    messages QA >"$scratch/held"
+    messages "$(mailbox QA)" >"$scratch/held"
     uniq -d "$scratch/held" | expect_none "a handoff is doubled"
-    messages cleaner | comm -3 - "$scratch/held" | expect_none "a handoff reached only one recipient"
+    messages "$(mailbox cleaner)" | comm -3 - "$scratch/held" | expect_none "a handoff reached only one recipient"
     sort "$scratch/sent" | comm -23 - "$scratch/held" | expect_none "an acknowledged send is lost"
     find "$inbox/new" -type f -printf '%f\n' | sort | comm -12 - <(sort -u "$scratch/claimed") | expect_none "a claim is undone"
-    find "$inbox/completed" -type f -printf '%f\n' | sort | comm -13 - <(sort "$scratch/completed") | expect_none "a completion is undone"
+    copies "$project" "$other_disk" | { grep -E '/(completed|archive)/' || true; } | sed 's|.*/||; s/\.[0-9]*\.handoff/.handoff/' | sort -u |
+        comm -13 - <(sort "$scratch"/{,pool-}completed) | expect_none "a completion is undone"
+    messages "$pool" "$(mailbox near)" "$(mailbox far)" >"$scratch/held"
+    uniq -d "$scratch/held" | expect_none "a task of the pool is in two places"
+    sort "$scratch/pool-sent" | comm -23 - "$scratch/held" | expect_none "a task of the pool is nowhere"
 }
 
 for ((cut = 1; cut <= cuts; cut++)); do
@@ -63,14 +107,19 @@ for ((cut = 1; cut <= cuts; cut++)); do
     daemon=$(cat "$project/.swarmforge/daemon/handoffd.pid")
     before=$(wc -l <"$scratch/sent")
     { sender coder $cut & sender cleaner $cut & worker w1 & worker w2 & } 2>/dev/null
+    { pool_sender $cut & member near & member far & } 2>/dev/null
+    handoff-fs -C "$project" archive --older-than 1s >/dev/null 2>&1 &
+    archiver=$!
     while [ "$(wc -l <"$scratch/sent")" -eq "$before" ]; do sleep 0.005; done
-    sleep "0.0$((RANDOM % 90 + 10))"
+    sleep "0.$((RANDOM % 200 + 100))"
 
-    xfs_io -x -c shutdown "$disk"
-    kill -9 "$daemon"
-    wait
-    until umount "$disk" 2>/dev/null; do sleep 0.01; done
-    mount -o loop "$scratch/image" "$disk"
+    xfs_io -x -c shutdown "$disk" "$other_disk"
+    kill -9 "$daemon" "$archiver" 2>/dev/null || true
+    wait 2>/dev/null
+    for dir in "$disk" "$other_disk"; do
+        until umount "$dir" 2>/dev/null; do sleep 0.01; done
+        mount -o loop "$dir.image" "$dir"
+    done
 
     check_whole
     handoff-fs -C "$project" mount --no-fuse >/dev/null
@@ -78,5 +127,9 @@ for ((cut = 1; cut <= cuts; cut++)); do
     check_whole
     check_promises
 done
-[ -s "$scratch/completed" ] || fail "nothing was completed"
-echo "$filesystem: $cuts power cuts, $(wc -l <"$scratch/sent") acknowledged sends, $(wc -l <"$scratch/completed") completions: none lost, doubled or undone"
+for record in completed pool-completed; do
+    [ -s "$scratch/$record" ] || fail "nothing was $record"
+done
+[ -d "$(mailbox QA)/archive" ] || fail "nothing was archived"
+echo "$filesystem: $cuts power cuts, $(wc -l <"$scratch/sent") acknowledged sends to roles and" \
+    "$(wc -l <"$scratch/pool-sent") to the pool: none lost, doubled or undone"

@@ -15,8 +15,8 @@ use crate::cli::prompt::{self, Audience};
 use crate::cli::screen;
 use crate::handoff::text::{printable, span};
 use crate::print;
-use crate::project::Role;
-use crate::service::{Agent, Message, Next, Work};
+use crate::project::{Project, Role};
+use crate::service::{Agent, Error, Message, Next, Work};
 use crate::sys::child::Job;
 
 /// How soon a cancellation or a signal is acted on.
@@ -48,7 +48,10 @@ pub(super) struct Attempt<'a> {
 impl Attempt<'_> {
     pub fn start(&self) -> Result<Job> {
         let (program, arguments) = self.plan.command.split_first().context("the command is empty")?;
-        let instructions = prompt::instructions(&self.plan.project, self.role, Audience::OneTask)?;
+        // Roles come and go while `run` lasts.
+        let project = Project::load(self.plan.project.checkout.clone());
+        let instructions =
+            prompt::instructions(project.as_ref().unwrap_or(&self.plan.project), self.role, Audience::OneTask)?;
         let input = format!("{instructions}\n{}", print::next(&Next::Work(self.work.clone())));
         // A path is meant from where `run` was started, unless only the worktree has it.
         let from_here = std::path::absolute(program).ok().filter(|path| program.contains('/') && path.exists());
@@ -105,7 +108,10 @@ impl Attempt<'_> {
         }
         let is_ours =
             |path: &Path| self.work.messages().iter().any(|message| message.path().file_name() == path.file_name());
-        self.agent.glance().ok()?.cancelled.iter().any(|path| is_ours(path)).then_some(Stop::Cancelled)
+        match self.agent.glance() {
+            Ok(glance) => glance.cancelled.iter().any(|path| is_ours(path)).then_some(Stop::Cancelled),
+            Err(error) => matches!(error, Error::NoRole { .. }).then_some(Stop::Cancelled),
+        }
     }
 }
 

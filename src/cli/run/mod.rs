@@ -4,6 +4,7 @@ mod attempt;
 mod crew;
 mod role;
 
+use std::collections::HashSet;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::thread;
@@ -14,9 +15,9 @@ use signal_hook::iterator::Signals;
 
 use self::crew::Crew;
 use self::role::Runner;
-use super::NEEDS_ATTENTION;
-use super::arguments::RunOptions;
+use super::options::RunOptions;
 use super::prompt::{self, Audience};
+use super::{NEEDS_ATTENTION, screen};
 use crate::agents::output;
 use crate::agents::presence::Presence;
 use crate::agents::serving::Serving;
@@ -41,32 +42,58 @@ pub fn run(project: Project, options: RunOptions) -> Result<ExitCode> {
     let command = command.context(
         "say what to start for each task: `handoff-fs run -- COMMAND`, or `command` under [run] in the settings",
     )?;
-    let roles = chosen(&project, &options.roles)?;
-    let serving = roles.iter().map(|role| begin(&project, role)).collect::<Result<Vec<_>>>()?;
+    let begun = |role: &Role| Ok((role.clone(), begin(&project, role)?));
+    let first = project.roles_named(&options.roles)?.into_iter().map(begun).collect::<Result<Vec<_>>>()?;
     output::prune(&project.checkout);
     instance::nudge(&project.checkout);
 
-    let crew = Arc::new(Crew::new(roles.len(), options.until_idle));
+    let crew = Arc::new(Crew::new(options.until_idle));
     let (mut signals, to_stop) = (Signals::new([libc::SIGINT, libc::SIGTERM, libc::SIGHUP])?, crew.clone());
     thread::Builder::new()
         .name("signals".to_owned())
         .spawn(move || signals.forever().for_each(|_| to_stop.interrupt()))?;
     let plan = Plan { timeout: options.timeout.or(project.settings.run.timeout), project, command };
-    let results: Vec<Result<()>> = thread::scope(|scope| {
-        let (plan, crew) = (&plan, &crew);
-        let serve = |(seat, role)| scope.spawn(move || Runner::new(plan, role, crew.seat(seat)).serve());
-        let threads: Vec<_> = roles.iter().enumerate().map(serve).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap_or_else(|_| Err(anyhow!("a thread failed")))).collect()
-    });
-    drop(serving);
+    let results = serve_all(&plan, &crew, first, &options.roles);
     instance::nudge(&plan.project.checkout);
     results.into_iter().collect::<Result<()>>()?;
     Ok(if options.until_idle && crew.has_failure() { NEEDS_ATTENTION.into() } else { ExitCode::SUCCESS })
 }
 
-fn chosen(project: &Project, names: &[RoleName]) -> Result<Vec<Role>> {
-    names.iter().try_for_each(|name| project.role(name).map(drop))?;
-    Ok(project.roles.iter().filter(|role| names.is_empty() || names.contains(&role.name)).cloned().collect())
+/// Serves the roles in `first`, and any that `names` comes to stand for.
+fn serve_all(plan: &Plan, crew: &Arc<Crew>, first: Vec<(Role, Serving)>, names: &[RoleName]) -> Vec<Result<()>> {
+    const LOOK_FOR_ROLES: Duration = Duration::from_secs(1);
+    let (mut new, mut refused) = (first, HashSet::new());
+    thread::scope(|scope| {
+        let mut threads = Vec::new();
+        loop {
+            // All have their seats before any starts, or the first could take the whole crew for idle.
+            let seats: Vec<_> = new.iter().map(|_| crew.add_seat()).collect();
+            for ((role, serving), seat) in new.drain(..).zip(seats) {
+                let name = role.name.clone();
+                threads.push((name, scope.spawn(move || Runner::new(plan, &role, seat).serve(serving))));
+            }
+            if crew.ends_within(LOOK_FOR_ROLES) {
+                break;
+            }
+            let Ok(project) = Project::load(plan.project.checkout.clone()) else { continue };
+            let is_named = |role: &&Role| {
+                names.is_empty() || project.pools_of(&role.name).chain([&role.name]).any(|name| names.contains(name))
+            };
+            let is_served =
+                |role: &Role| threads.iter().any(|(name, thread)| *name == role.name && !thread.is_finished());
+            for role in project.roles.iter().filter(is_named).filter(|role| !is_served(role)) {
+                match begin(&project, role) {
+                    Ok(serving) => new.push((role.clone(), serving)),
+                    Err(error) if refused.insert(error.to_string()) => _ = screen::warn(&format!("{error:#}")),
+                    Err(_) => {}
+                }
+            }
+        }
+        threads
+            .into_iter()
+            .map(|(_, thread)| thread.join().unwrap_or_else(|_| Err(anyhow!("a thread failed"))))
+            .collect()
+    })
 }
 
 /// Everything that could be wrong with a role, before any task is claimed.

@@ -12,6 +12,7 @@ use super::Plan;
 use super::attempt::{Attempt, Ended, Stop};
 use super::crew::Seat;
 use crate::agents::output;
+use crate::agents::serving::Serving;
 use crate::cli::screen::{self, DIM, GOOD, WARNING};
 use crate::handoff::header;
 use crate::handoff::text::{printable, printable_path, shortened, span};
@@ -56,8 +57,15 @@ impl<'a> Runner<'a> {
         Self { plan, role, seat, agent, attempts_made: 0, failures_in_a_row: 0, given_back: HashMap::new() }
     }
 
-    pub fn serve(mut self) -> Result<()> {
-        self.claim_and_attempt().inspect_err(|_| self.seat.close())
+    /// The right to serve the role is given up at the end.
+    pub fn serve(mut self, _serving: Serving) -> Result<()> {
+        match self.claim_and_attempt() {
+            Err(error) if matches!(error.downcast_ref(), Some(Error::NoRole { .. })) => {
+                self.seat.leave();
+                screen::print(&format!("{} has been removed.\n", self.role.name))
+            }
+            result => result.inspect_err(|_| self.seat.close()),
+        }
     }
 
     fn claim_and_attempt(&mut self) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -24,6 +24,8 @@ pub(super) struct Answers {
     since: Timestamp,
     /// The hashes of the names that have been read.
     read: HashSet<u64>,
+    /// The days of the archive that have been read.
+    days: HashSet<PathBuf>,
     by_question: HashMap<String, Vec<Answer>>,
 }
 
@@ -38,6 +40,7 @@ impl Index {
         if self.answers.as_ref().is_none_or(|answers| answers.since > since) {
             self.read_answers_since(since).inspect_err(|_| self.answers = None)?;
         }
+        self.read_archived_answers(questions.iter().map(asked_at)).inspect_err(|_| self.answers = None)?;
         let answers_to = |&id: &&str| {
             let mut answers = self.answers.as_ref()?.by_question.get(id)?.clone();
             answers.sort_by_key(|answer| answer.created_at);
@@ -48,7 +51,12 @@ impl Index {
 
     fn read_answers_since(&mut self, since: Timestamp) -> io::Result<()> {
         self.answers
-            .get_or_insert_with(|| Answers { since, read: HashSet::new(), by_question: HashMap::new() })
+            .get_or_insert_with(|| Answers {
+                since,
+                read: HashSet::new(),
+                days: HashSet::new(),
+                by_question: HashMap::new(),
+            })
             .since = since;
         let store = self.store.clone();
         Folder::RECEIVED.into_iter().try_for_each(|folder| {
@@ -60,6 +68,17 @@ impl Index {
                 self.read_answer(&dir.join(&entry.name))
             })
         })
+    }
+
+    /// In the archive, only a question's own day and the next are searched.
+    fn read_archived_answers(&mut self, times: impl Iterator<Item = Timestamp>) -> io::Result<()> {
+        let with_next_day = |time: Timestamp| [time, time.checked_add(SignedDuration::from_hours(24)).unwrap_or(time)];
+        for day in times.flat_map(with_next_day).map(layout::day_at) {
+            if self.answers.as_mut().is_some_and(|answers| answers.days.insert(day.clone())) {
+                self.store.files_in(&day)?.iter().try_for_each(|path| self.read_answer(path))?;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn update_answers(&mut self, path: &Path) -> io::Result<()> {
@@ -75,7 +94,11 @@ impl Index {
             return Ok(());
         };
         let Some(head) = self.store.head(path)? else { return Ok(()) };
-        if path.starts_with(Folder::Failed.path()) && head.get(header::RECIPIENT).is_none() {
+        let is_own_send = match self.roles.folder_of(path, &head) {
+            Some(Folder::Failed) => head.get(header::RECIPIENT).is_none(),
+            folder => folder == Some(Folder::Sent),
+        };
+        if is_own_send {
             return Ok(());
         }
         answers.read.insert(hash);

@@ -17,6 +17,7 @@ pub struct CopyId {
 
 #[derive(Clone, Debug)]
 pub struct HeldCopy {
+    /// If it is archived, this is the folder that it came from.
     pub folder: Folder,
     pub path: PathBuf,
     /// `None` if the file is damaged.
@@ -80,25 +81,28 @@ impl Index {
             for path in paths.iter().rev() {
                 self.examine(&copy.id, path, &mut found)?;
             }
-            let may_be_here = self.ids.as_ref().is_none_or(|ids| ids.may_be_in(Folder::New, &copy.id));
-            missing.extend((may_be_here && !is_lacking && !found.contains_key(copy)).then_some(copy));
+            missing.extend((!is_lacking && !found.contains_key(copy)).then_some(copy));
         }
         // Twice, since another process may move a file into a folder that has been searched already.
         for folder in [Folder::RECEIVED; 2].concat() {
             self.search(folder, &missing, &mut found)?;
             missing.retain(|&copy| !found.contains_key(copy));
         }
-        for copy in missing {
+        for (id, path) in self.in_archive(&missing.iter().map(|copy| copy.id.as_str()).collect())? {
+            self.examine(&id, &path, &mut found)?;
+        }
+        for copy in missing.into_iter().filter(|&copy| !found.contains_key(copy)) {
             self.places.get_or_insert_default().of(&copy.id).lacking.push(copy.role.clone());
         }
         Ok(found)
     }
 
     fn search(&mut self, folder: Folder, missing: &[&CopyId], found: &mut Found) -> io::Result<()> {
-        if missing.is_empty() {
+        let may_be_there = |id: &&str| self.ids.as_ref().is_none_or(|ids| ids.may_be_in(folder, id));
+        let ids: HashSet<&str> = missing.iter().map(|copy| copy.id.as_str()).filter(may_be_there).collect();
+        if ids.is_empty() {
             return Ok(());
         }
-        let ids: HashSet<&str> = missing.iter().map(|copy| copy.id.as_str()).collect();
         let store = self.store.clone();
         store.walk(folder, |dir, entry| match store.id_at(dir, &entry.name)? {
             Some(id) if ids.contains(id.as_str()) => self.examine(&id, &dir.join(&entry.name), found),
@@ -108,10 +112,13 @@ impl Index {
 
     /// Adds the file at `path` to `found`, if it is a recipient's copy of `id`.
     fn examine(&mut self, id: &str, path: &Path, found: &mut Found) -> io::Result<()> {
-        let (Entry::Mail { folder, in_batch }, Some(loaded)) = (Entry::of(path), self.store.load_head(path)?) else {
-            return Ok(());
-        };
-        let head = loaded.ok();
+        let Some(head) = self.store.load_head(path)?.map(Result::ok) else { return Ok(()) };
+        let (folder, in_batch) =
+            match (Entry::of(path), head.as_ref().and_then(|head| self.roles.folder_of(path, head))) {
+                (Entry::Mail { folder, in_batch }, _) => (folder, in_batch),
+                (_, Some(folder)) if folder != Folder::Sent => (folder, false),
+                _ => return Ok(()),
+            };
         let is_for_a_recipient = in_batch || head.as_ref().is_some_and(|head| head.get(header::RECIPIENT).is_some());
         let is_failed_send = folder == Folder::Failed
             && !is_for_a_recipient

@@ -4,10 +4,11 @@
 
 mod answers;
 mod copies;
+mod ids;
 mod sends;
 mod working;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::ops::Bound;
@@ -18,13 +19,14 @@ pub use self::answers::Answer;
 use self::answers::Answers;
 use self::copies::Places;
 pub use self::copies::{CopyId, HeldCopy};
+pub(in crate::queue) use self::ids::KnownIds;
 use self::sends::RecentSends;
 pub use self::sends::{MOST_RECENT_SENDS, Sending};
 use self::working::Working;
 use super::local_roles::{LocalRoles, Reader};
-use super::work::{Detail, InProcess, Item};
+use super::work::{Detail, InProcess};
 use crate::handoff::name::{self, Standard};
-use crate::handoff::{Handoff, RoleName, header};
+use crate::handoff::{Handoff, RoleName};
 use crate::project::ReceiveMode;
 use crate::store::{Entry, FileKind, Folder, Store, layout};
 
@@ -37,39 +39,22 @@ pub struct Index {
     ids: Option<KnownIds>,
     places: Option<Places>,
     sends: Option<RecentSends>,
+    archived_sends: Option<RecentSends>,
     answers: Option<Answers>,
-    /// For each name in `inbox/new/` that has been looked at, whether it is urgent or an answer.
-    is_pressing: HashMap<OsString, bool>,
+    /// For each name in `inbox/new/` that has been looked at.
+    traits: HashMap<OsString, Traits>,
     /// The paths in `completed/` and `failed/` that have changed since `take_ended`.
     ended: Option<BTreeSet<PathBuf>>,
     /// How many handoffs have left `inbox/new/`, by role.
     departures: HashMap<RoleName, u64>,
 }
 
-/// The hashes of every id that a mailbox has been seen to have. A miss is certain; a hit is checked on the disk.
+/// What a waiting handoff's name does not tell.
 #[derive(Default)]
-pub(in crate::queue) struct KnownIds {
-    sent: HashSet<u64>,
-    received: HashSet<u64>,
-}
-
-impl KnownIds {
-    pub fn insert(&mut self, folder: Folder, id: &str) {
-        match folder {
-            // It is short, and is always searched.
-            Folder::Outbox => {}
-            Folder::Sent => _ = self.sent.insert(name::fingerprint(id)),
-            _ => _ = self.received.insert(name::fingerprint(id)),
-        }
-    }
-
-    fn may_be_in(&self, folder: Folder, id: &str) -> bool {
-        match folder {
-            Folder::Outbox => true,
-            Folder::Sent => self.sent.contains(&name::fingerprint(id)),
-            _ => self.received.contains(&name::fingerprint(id)),
-        }
-    }
+struct Traits {
+    /// It is urgent, or an answer.
+    is_pressing: bool,
+    pool: Option<RoleName>,
 }
 
 impl Index {
@@ -82,8 +67,9 @@ impl Index {
             ids: None,
             places: None,
             sends: None,
+            archived_sends: None,
             answers: None,
-            is_pressing: HashMap::new(),
+            traits: HashMap::new(),
             ended: None,
             departures: HashMap::new(),
         }
@@ -130,6 +116,10 @@ impl Index {
                 (folder, self.store.files_in(path)?)
             }
             Entry::Batch(folder) => (folder, Vec::new()),
+            Entry::Archived => {
+                self.archived_sends = None;
+                return Ok(());
+            }
             _ => return Ok(()),
         };
         if entry.is_arrival() {
@@ -166,7 +156,7 @@ impl Index {
     }
 
     fn update_waiting(&mut self, path: &Path) -> io::Result<()> {
-        self.is_pressing.remove(layout::file_name(path));
+        self.traits.remove(layout::file_name(path));
         let (Some(waiting), name) = (&mut self.waiting, layout::file_name(path)) else { return Ok(()) };
         if self.store.exists(path)? {
             let owner = self.roles.owner_at(&self.store, path)?;
@@ -216,17 +206,29 @@ impl Index {
 
     /// The paths of the answers and the urgent mail that wait for `role`, in order.
     pub(in crate::queue) fn pressing(&mut self, role: &RoleName) -> io::Result<Vec<PathBuf>> {
+        self.waiting_where(role, |traits| traits.is_pressing)
+    }
+
+    /// The paths of the mail that waits for `role`, and that it took from `pool`.
+    pub(in crate::queue) fn waiting_from_pool(&mut self, role: &RoleName, pool: &RoleName) -> io::Result<Vec<PathBuf>> {
+        self.waiting_where(role, |traits| traits.pool.as_ref() == Some(pool))
+    }
+
+    fn waiting_where(&mut self, role: &RoleName, is_wanted: impl Fn(&Traits) -> bool) -> io::Result<Vec<PathBuf>> {
         self.waiting()?;
-        let (kinds, mut pressing) = (&self.roles.settings.kinds, Vec::new());
+        let (kinds, mut paths) = (&self.roles.settings.kinds, Vec::new());
+        let traits_of = |head: Handoff| Traits {
+            is_pressing: kinds.is_urgent(&head) || kinds.question_of(&head).is_some(),
+            pool: head.pool(),
+        };
         for name in self.waiting.iter().filter_map(|waiting| waiting.get(role)).flatten() {
-            if !self.is_pressing.contains_key(name) {
-                let head = self.store.head(&Folder::New.join(name))?;
-                let is_pressing = head.is_some_and(|head| kinds.is_urgent(&head) || kinds.question_of(&head).is_some());
-                self.is_pressing.insert(name.clone(), is_pressing);
+            if !self.traits.contains_key(name) {
+                self.traits
+                    .insert(name.clone(), self.store.head(&Folder::New.join(name))?.map(traits_of).unwrap_or_default());
             }
-            pressing.extend((self.is_pressing.get(name) == Some(&true)).then(|| Folder::New.join(name)));
+            paths.extend(self.traits.get(name).is_some_and(&is_wanted).then(|| Folder::New.join(name)));
         }
-        Ok(pressing)
+        Ok(paths)
     }
 
     /// The copies here that are waiting or in process, and that one of `senders` sent.
@@ -300,69 +302,5 @@ impl Index {
         let own = reader.and_then(|reader| working.by_reader.get(reader)).into_iter().flatten();
         let names: BTreeSet<OsString> = own.chain(&working.irregular).cloned().collect();
         InProcess::read(&self.store, &self.roles, names.iter().map(OsString::as_os_str), Detail::Whole)
-    }
-
-    /// The copy of `id` that `role` holds, in any state. `likely_name` usually saves a search.
-    pub(in crate::queue) fn held(
-        &mut self,
-        id: &str,
-        role: &RoleName,
-        likely_name: &OsStr,
-        except: Option<&Path>,
-    ) -> io::Result<Option<Item>> {
-        let roles = self.roles.clone();
-        self.find(id, &Folder::RECEIVED, likely_name, |path, handoff| {
-            // In `failed/`, only a recipient's copy is mail that was given up. The rest are sends.
-            let is_received = !path.starts_with(Folder::Failed.path()) || handoff.get(header::RECIPIENT).is_some();
-            is_received && Some(path) != except && roles.owner(handoff) == Some(role)
-        })
-    }
-
-    pub(in crate::queue) fn find(
-        &mut self,
-        id: &str,
-        folders: &[Folder],
-        likely_name: &OsStr,
-        is_wanted: impl Fn(&Path, &Handoff) -> bool,
-    ) -> io::Result<Option<Item>> {
-        let store = self.store.clone();
-        let examine = |path: PathBuf| -> io::Result<Option<Item>> {
-            let handoff = store.load(&path)?.and_then(Result::ok);
-            let wanted = handoff.filter(|handoff| handoff.id() == id && is_wanted(&path, handoff));
-            Ok(wanted.map(|handoff| Item { path, handoff }))
-        };
-        for &folder in folders {
-            if self.ids.as_ref().is_none_or(|ids| ids.may_be_in(folder, id))
-                && let Some(found) = examine(folder.join(likely_name))?
-            {
-                return Ok(Some(found));
-            }
-        }
-        let mut found = None;
-        for &folder in folders {
-            if found.is_none() && self.ids()?.may_be_in(folder, id) {
-                store.walk(folder, |dir, entry| {
-                    if found.is_none() && store.id_at(dir, &entry.name)?.is_some_and(|other| other == id) {
-                        found = examine(dir.join(&entry.name))?;
-                    }
-                    Ok(())
-                })?;
-            }
-        }
-        Ok(found)
-    }
-
-    fn ids(&mut self) -> io::Result<&KnownIds> {
-        if self.ids.is_none() {
-            let mut ids = KnownIds::default();
-            for folder in Folder::ALL {
-                self.store.walk(folder, |dir, entry| {
-                    self.store.id_at(dir, &entry.name)?.inspect(|id| ids.insert(folder, id));
-                    Ok(())
-                })?;
-            }
-            self.ids = Some(ids);
-        }
-        Ok(self.ids.get_or_insert_default())
     }
 }

@@ -3,6 +3,7 @@
 mod crashes;
 mod endings;
 mod model;
+mod months;
 mod rig;
 mod rules;
 mod scenario;

@@ -227,7 +227,7 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
         Operation::Claim(who @ (role, worker)) => {
             let expected: Vec<String> =
                 model.claim(who).iter().map(|&at| format!("m{}", model.mail[at].send)).collect();
-            let peeked = claim::peek(rig.mailbox(role), &reader(role, worker)).unwrap();
+            let peeked = claim::peek(&rig.swarm, rig.mailbox(role), &reader(role, worker)).unwrap();
             let claimed = rig.claim(role, worker).unwrap();
             for work in [&peeked, &claimed] {
                 let items = if let Work::Assigned(assignment) = work { assignment.items.as_slice() } else { &[] };

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::handoff::RoleName;
-use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, Settings, TaskSettings};
+use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, RoleKind, Settings, TaskSettings};
 use crate::queue::finish::{self, Completion, Ending};
 use crate::queue::life::{self, Sign, Silences};
 use crate::queue::notices::Owed;
 use crate::queue::recover::{Occasion, recover};
 use crate::queue::{
     Author, Mailbox, Origin, Patience, Queue, Reader, Receipt, Result, Runner, Submission, Swarm, Work, claim, moves,
-    send,
+    pools, send,
 };
 use crate::service::Service;
 use crate::service::request::{Answer, Call, Caller, Control, Request};
@@ -25,6 +25,10 @@ use crate::sys::Clock;
 /// Each role with its worktree. `lead` and `aide` share one, and `cleaner` takes batches.
 pub const ROLES: [(&str, &str); 5] =
     [("coder", "/coder"), ("QA", "/QA"), ("cleaner", "/cleaner"), ("lead", "/lead"), ("aide", "/lead")];
+/// The pool, and its members, of which `stacker` takes batches.
+pub const POOL: &str = "crew";
+pub const MEMBERS: [(&str, &str); 3] = [("one", "/one"), ("two", "/two"), ("stacker", "/stacker")];
+const OTHERS: [(&str, &str); 2] = [(HUMAN, "/human"), (POOL, "/crew")];
 pub const PATIENCE: Patience = Patience::LastTry;
 pub const HUMAN: &str = "human";
 pub const MAX_ATTEMPTS: u32 = 3;
@@ -38,7 +42,7 @@ pub fn role(name: &str) -> RoleName {
 }
 
 pub fn worktree(name: &str) -> &'static Path {
-    Path::new(ROLES.iter().chain(&[(HUMAN, "/human")]).find(|(role, _)| *role == name).unwrap().1)
+    Path::new(ROLES.iter().chain(&MEMBERS).chain(&OTHERS).find(|(role, _)| *role == name).unwrap().1)
 }
 
 pub fn reader(name: &str, worker: Option<&str>) -> Reader {
@@ -78,9 +82,23 @@ impl Rig {
     }
 
     pub fn new(machine: Machine, runner: Runner, delivery: Deliverer) -> Self {
-        let mode = |name: &str| if name == "cleaner" { ReceiveMode::Batch } else { ReceiveMode::Task };
+        Self::build(machine, runner, |settings| settings.delivery = delivery)
+    }
+
+    pub fn with_settings(machine: Machine, change: impl FnOnce(&mut Settings)) -> Self {
+        Self::build(machine, Runner::Daemon, change)
+    }
+
+    fn build(machine: Machine, runner: Runner, change: impl FnOnce(&mut Settings)) -> Self {
+        let mode =
+            |name: &str| if matches!(name, "cleaner" | "stacker") { ReceiveMode::Batch } else { ReceiveMode::Task };
         let described = |name: &str| Role {
             name: role(name),
+            kind: match name {
+                HUMAN => RoleKind::Human,
+                POOL => RoleKind::Pool,
+                _ => RoleKind::Agent,
+            },
             worktree: worktree(name).into(),
             tmux_session: String::new(),
             mode: mode(name),
@@ -88,12 +106,18 @@ impl Rig {
         let tasks =
             TaskSettings { stale_after: Some(STALE_AFTER), max_attempts: Some(MAX_ATTEMPTS), ..Default::default() };
         let checkout = Checkout { root: "/".into(), git_dir: "/.git".into() };
-        let project = Project {
+        let mut project = Project {
             checkout,
-            roles: ROLES.map(|(name, _)| described(name)).to_vec(),
-            human: Some(described(HUMAN)),
-            settings: Settings { batch_limit: BATCH_LIMIT, delivery, tasks, ..Settings::default() },
+            roles: ROLES.iter().chain(&MEMBERS).map(|(name, _)| described(name)).collect(),
+            others: OTHERS.map(|(name, _)| described(name)).to_vec(),
+            settings: Settings {
+                batch_limit: BATCH_LIMIT,
+                tasks,
+                pools: [(role(POOL), MEMBERS.map(|(name, _)| role(name)).to_vec())].into(),
+                ..Settings::default()
+            },
         };
+        change(&mut project.settings);
         let disks = machine.clone();
         let queue = Queue::new(project, runner, Clock::for_test(), Box::new(move |worktree| disks.disk(worktree)));
         Self { swarm: queue.swarm(), machine }
@@ -184,7 +208,7 @@ impl Rig {
     }
 
     pub fn claim(&self, name: &str, worker: Option<&str>) -> Result<Work> {
-        claim::claim(self.mailbox(name), &reader(name, worker), PATIENCE)
+        claim::claim(&self.swarm, self.mailbox(name), &reader(name, worker), PATIENCE)
     }
 
     pub fn complete(&self, name: &str, worker: Option<&str>) -> Result<Completion> {
@@ -199,6 +223,7 @@ impl Rig {
 
     pub fn rename(&self, name: &str, from: &Path, to: &Path) -> Result<()> {
         moves::rename(self.mailbox(name), from, to, Overwrite::Yes, PATIENCE)
+            .inspect(|()| pools::try_to_give_back(&self.swarm, self.mailbox(name)))
     }
 
     /// Moves the one task or batch in `from`.
@@ -237,7 +262,8 @@ impl Rig {
 }
 
 fn worktrees() -> Vec<&'static Path> {
-    let mut worktrees: Vec<&Path> = ROLES.iter().map(|(name, _)| *name).chain([HUMAN]).map(worktree).collect();
+    let mut worktrees: Vec<&Path> =
+        ROLES.iter().chain(&MEMBERS).chain(&OTHERS).map(|(name, _)| worktree(name)).collect();
     worktrees.dedup();
     worktrees
 }
@@ -271,6 +297,7 @@ pub fn snapshot(machine: &Machine) -> Vec<String> {
                 continue;
             }
             let (dir, _) = path.rsplit_once('/').unwrap();
+            let dir = if dir.starts_with("archive/") { "archive" } else { dir };
             let place = dir.split_once("batch_").map_or(dir.to_owned(), |(folder, _)| format!("{folder}batch"));
             let error = format!("{}.error", path.splitn(3, '/').take(2).collect::<Vec<_>>().join("/"));
             let report = files.get(Path::new(&error));
