@@ -53,7 +53,11 @@ pub fn archive(
         match folder {
             // Nobody looks in the archive for a notice that is owed.
             Folder::Completed => {
-                old.retain(|(path, _)| notices::send(swarm, mailbox, path, hand_over, patience).is_ok())
+                for (path, head) in std::mem::take(&mut old) {
+                    let is_told = notices::owed_about(swarm, mailbox, path)?.is_none()
+                        || notices::send(swarm, mailbox, path, hand_over, patience).is_ok();
+                    old.extend(is_told.then_some((path, head)));
+                }
             }
             Folder::Sent => keep_needed_notices(mailbox, &mut old)?,
             _ => {}

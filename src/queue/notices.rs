@@ -20,13 +20,8 @@ use crate::store::{Folder, if_present, layout};
 
 /// Sends the notice about the mail at `path`, if it has ended, asks for one, and has had none.
 pub(super) fn send(swarm: &Swarm, mailbox: &Mailbox, path: &Path, hand_over: bool, patience: Patience) -> Result<()> {
-    let Some(notice) = notice_about(swarm, mailbox, path)? else { return Ok(()) };
+    let Some(notice) = owed_about(swarm, mailbox, path)? else { return Ok(()) };
     let name = notice.file_name(None);
-    for folder in [Folder::Outbox, Folder::Sent] {
-        if mailbox.store.exists(&folder.join(&name))? {
-            return Ok(());
-        }
-    }
     // While the sender's worktree is missing, each try would only leave a failure behind.
     for sender in notice.to.iter().filter_map(|role| swarm.mailbox_of(role)) {
         if sender.reach().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) && !sender.worktree.exists() {
@@ -44,6 +39,16 @@ pub(super) fn send(swarm: &Swarm, mailbox: &Mailbox, path: &Path, hand_over: boo
     let submission = Submission { hand_over, ..Submission::new(OsStr::new(&name), &text, origin, patience) };
     let lacking = deliver(swarm, mailbox, &submission, Valid::Sealed(notice))?.lacking;
     lacking.map_or(Ok(()), |report| Err(io::Error::other(report.summary()).into()))
+}
+
+pub(super) fn owed_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Option<Sealed>> {
+    let Some(notice) = notice_about(swarm, mailbox, path)? else { return Ok(None) };
+    for folder in [Folder::Outbox, Folder::Sent] {
+        if mailbox.store.exists(&folder.join(notice.file_name(None)))? {
+            return Ok(None);
+        }
+    }
+    Ok(Some(notice))
 }
 
 fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Option<Sealed>> {

@@ -140,12 +140,14 @@ pub(super) fn carry(
     // A target that is full or broken shows now, while the mail can still stay where it is.
     let (copy, new_path) = stage_copy(target, &moved, source.roles().owner(&moved).ok_or_else(vanished)?, &step.to)?;
     if !store.exists(Folder::Moved.path())? {
-        store.make_dir_durably(Folder::Moved.path())?;
+        store.make_dir(Folder::Moved.path())?;
     }
     // It may have been moved away and back before.
     store.remove_file(&Folder::Moved.join(name))?;
     store.write(&layout::moving_path(name), b"")?;
-    sync_together(&[(store, Folder::Outbox.path()), copy.sync_target()]).into_iter().collect::<io::Result<()>>()?;
+    // The inbox is synced each time, since whoever made `moved/` may have died before its sync.
+    let unsynced = [(&**store, Folder::Outbox.path()), (store, Path::new(layout::INBOX)), copy.sync_target()];
+    sync_together(&unsynced).into_iter().collect::<io::Result<()>>()?;
     transition(lock_of(locks, source)?, Mail::File(path), Folder::Moved.path(), &Cause::Moved(step))?;
     let placed = place(lock_of(locks, target)?, copy, &new_path);
     Ok(match placed.and_then(|()| Ok(store.remove_file(&layout::moving_path(name))?)) {

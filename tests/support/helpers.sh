@@ -37,7 +37,7 @@ held() (
 
 # holds ROLE TEXT: whether a line of `held` has the text.
 holds() {
-    held "$1" | grep -qF -- "$2"
+    held "$1" 2>/dev/null | grep -qF -- "$2"
 }
 
 # eventually COMMAND...: runs it until it succeeds. The test's own limit ends a wait in vain.

@@ -99,8 +99,8 @@ impl Trial {
 
     fn check_recovery(&self, machine: Machine, is_acknowledged: bool) -> Check {
         self.check_whole(&machine)?;
-        let rig = Rig::started(machine);
-        self.check_outcome(&rig.machine, is_acknowledged)?;
+        let rig = Rig::start(machine).map_err(|error| format!("recovery failed: {error}"))?;
+ self.check_outcome(&rig.machine, is_acknowledged)?;
         check_fit_for_scripts(&rig)
     }
 

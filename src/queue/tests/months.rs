@@ -135,7 +135,7 @@ fn outcomes(rig: &Rig, selection: Selection) -> Vec<String> {
 }
 
 fn both_kinds_of_process() -> [Rig; 2] {
-    [Rig::started(Machine::default()), Rig::on(Machine::default())]
+    [Rig::started(Machine::default()), Rig::on(Rig::started(Machine::default()).machine)]
 }
 
 #[test]
@@ -196,7 +196,8 @@ fn archived_mail_keeps_its_outcome_and_its_id_until_its_day_is_deleted() {
             claimed(&rig, role);
             rig.complete(role, None).unwrap();
         }
-        [POOL, "one", "coder"].iter().for_each(|role| archive_all(&rig, role).unwrap());
+        rig.send_notices().unwrap();
+[POOL, "one", "coder"].iter().for_each(|role| archive_all(&rig, role).unwrap());
         let archived = snapshot(&rig.machine);
         assert!(
             archived.iter().all(|line| line.contains(" archive ") || line == "coder inbox/new notice: done"),

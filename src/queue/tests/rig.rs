@@ -125,10 +125,14 @@ impl Rig {
 
     /// A daemon that has started on `machine`.
     pub fn started(machine: Machine) -> Self {
+        Self::start(machine).unwrap()
+    }
+
+    pub fn start(machine: Machine) -> Result<Self> {
         let rig = Self::new(machine, Runner::Daemon, Deliverer::Own);
-        rig.recover().unwrap();
+        rig.recover()?;
         rig.swarm.mailboxes().for_each(|mailbox| mailbox.set_mounted(true));
-        rig
+        Ok(rig)
     }
 
     /// Fails on any trouble but a missing worktree.
