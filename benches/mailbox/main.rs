@@ -33,7 +33,9 @@ fn main() {
         ("growth", growth),
         ("outcomes", outcomes),
         ("agents", agents),
-        ("pools", months::pools), ("history", || history(1)), ("archive", months::archive),
+        ("pools", months::pools),
+        ("history", || history(1)),
+        ("archive", months::archive),
     ];
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let is_named = |name: &str| wanted.iter().any(|word| word == name);

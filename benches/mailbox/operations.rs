@@ -53,7 +53,9 @@ pub fn fill_archive(mailbox: &Path, days: usize, each: usize) {
         let day = time.strftime("%F").to_string();
         let dir = mailbox.join("archive").join(&day);
         fs::create_dir_all(&dir).unwrap();
-        (0..each).for_each(|number| write_old(&dir, &day, age * each + number, &format!("recipient: a\ncompleted_at: {time}\n")));
+        (0..each).for_each(|number| {
+            write_old(&dir, &day, age * each + number, &format!("recipient: a\ncompleted_at: {time}\n"))
+        });
     }
     rustix::fs::syncfs(File::open(mailbox).unwrap()).unwrap();
 }

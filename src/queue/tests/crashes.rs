@@ -100,7 +100,7 @@ impl Trial {
     fn check_recovery(&self, machine: Machine, is_acknowledged: bool) -> Check {
         self.check_whole(&machine)?;
         let rig = Rig::start(machine).map_err(|error| format!("recovery failed: {error}"))?;
- self.check_outcome(&rig.machine, is_acknowledged)?;
+        self.check_outcome(&rig.machine, is_acknowledged)?;
         check_fit_for_scripts(&rig)
     }
 

@@ -234,6 +234,8 @@ pub const SCENARIOS: &[Scenario] = &[
         act: |rig| redirect(rig, "lead", "aide"),
         then: &["aide inbox/moved a", "aide inbox/new a", "coder sent a", "lead inbox/moved a"],
         part_way: &[&["aide inbox/moved a", "coder sent a", "lead inbox/new a"]],
+        // The first redirect needs it.
+        spare_syncs: &["/lead/inbox"],
         ..PLAIN
     },
 ];

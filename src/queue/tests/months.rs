@@ -54,6 +54,8 @@ pub const SCENARIOS: &[Scenario] = &[
             &["coder sent a", "crew inbox/new a", "one inbox/moved a"],
             &["coder sent a", "crew inbox/moved a", "crew inbox/new a", "one inbox/moved a", "two inbox/moved a"],
         ],
+        // The first take from a pool needs it.
+        spare_syncs: &["/crew/inbox"],
         ..PLAIN
     },
     Scenario {
@@ -73,6 +75,8 @@ pub const SCENARIOS: &[Scenario] = &[
         given: taken,
         act: |rig| rig.move_only("one", InProcess, New).and_then(|()| rig.recover()),
         then: GIVEN_BACK,
+        // A put back that goes no further needs it.
+        spare_syncs: &["/one/inbox/new"],
         ..PLAIN
     },
     Scenario {
@@ -84,6 +88,8 @@ pub const SCENARIOS: &[Scenario] = &[
         act: |rig| rig.control("QA", Control::HandOver { to: "two".parse().unwrap() }),
         then: &["QA inbox/moved a", "coder sent a", "two inbox/new a"],
         part_way: &[&["QA inbox/new a", "coder sent a"]],
+        // A put back that goes no further needs it.
+        spare_syncs: &["/QA/inbox/new"],
         ..PLAIN
     },
     Scenario {
@@ -197,7 +203,7 @@ fn archived_mail_keeps_its_outcome_and_its_id_until_its_day_is_deleted() {
             rig.complete(role, None).unwrap();
         }
         rig.send_notices().unwrap();
-[POOL, "one", "coder"].iter().for_each(|role| archive_all(&rig, role).unwrap());
+        [POOL, "one", "coder"].iter().for_each(|role| archive_all(&rig, role).unwrap());
         let archived = snapshot(&rig.machine);
         assert!(
             archived.iter().all(|line| line.contains(" archive ") || line == "coder inbox/new notice: done"),
@@ -226,10 +232,10 @@ fn the_daemon_archives_what_has_grown_old_and_then_has_no_timer() {
     const WEEK: Duration = Duration::from_secs(7 * 24 * 60 * 60);
     let rig = Rig::with_settings(Machine::default(), |settings| settings.archive_after = Some(WEEK));
     let (mut archivist, clock) = (Archivist::default(), &rig.swarm.clock);
+    let start = clock.instant();
     assert_eq!(archivist.look(&rig.swarm), None);
     done(&rig);
     send(&rig, "QA", "b");
-    let start = clock.instant();
     while let Some(due) = archivist.look(&rig.swarm) {
         assert!(clock.since(start) >= WEEK || !snapshot(&rig.machine).iter().any(|line| line.contains("archive")));
         assert!(clock.since(start) < 2 * WEEK);
