@@ -139,12 +139,18 @@ impl Agent {
 
     /// The role of a project that has just been read.
     pub(crate) fn of_role(project: &Project, role: &Role) -> Self {
+        let fresh = Mutex::new(Some(Setup { project: project.clone(), bad_settings: None }));
+        Self { fresh, ..Self::of_role_in(&project.checkout, role) }
+    }
+
+    /// The same, where the project may have changed since it was read.
+    pub(crate) fn of_role_in(checkout: &Checkout, role: &Role) -> Self {
         Self {
-            checkout: project.checkout.clone(),
+            checkout: checkout.clone(),
             worktree: role.worktree.clone(),
             caller: Caller { role: Some(role.name.clone()), worker: None, dir: None },
             clock: Clock::system(),
-            fresh: Mutex::new(Some(Setup { project: project.clone(), bad_settings: None })),
+            fresh: Mutex::default(),
             warnings: Mutex::default(),
         }
     }

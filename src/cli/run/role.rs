@@ -53,7 +53,7 @@ pub(super) struct Runner<'a> {
 
 impl<'a> Runner<'a> {
     pub fn new(plan: &'a Plan, role: &'a Role, seat: Seat) -> Self {
-        let agent = Agent::of_role(&plan.project, role);
+        let agent = Agent::of_role_in(&plan.project.checkout, role);
         Self { plan, role, seat, agent, attempts_made: 0, failures_in_a_row: 0, given_back: HashMap::new() }
     }
 
@@ -92,7 +92,8 @@ impl<'a> Runner<'a> {
 
     /// A thread that, each time it is asked, rings when there may be mail. It claims nothing, so it can be left behind.
     fn start_lookout(&self) -> Result<Sender<()>> {
-        let ((ask, asked), agent, seat) = (channel(), Agent::of_role(&self.plan.project, self.role), self.seat.clone());
+        let ((ask, asked), agent, seat) =
+            (channel(), Agent::of_role_in(&self.plan.project.checkout, self.role), self.seat.clone());
         thread::Builder::new().name("lookout".to_owned()).spawn(move || {
             let mut vigil = Vigil::default();
             for () in asked {
