@@ -31,7 +31,7 @@ clean_up() {
     cd /
     jobs -p | xargs --no-run-if-empty kill 2>/dev/null || true
     handoff-fs -C "$project" unmount 2>/dev/null || true
-    for image in "$scratch"/*.image; do umount --recursive --lazy "${image%.image}" 2>/dev/null || true; done
+    for dir in "$scratch"/*/; do umount --recursive --lazy "$dir" 2>/dev/null || true; done
     rm -rf --one-file-system "$scratch"
 }
 trap clean_up EXIT
