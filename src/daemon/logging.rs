@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use log::LevelFilter;
+use log::{Level, LevelFilter};
+use rustix::io::Errno;
 
 use crate::handoff::text::printable;
 
@@ -36,6 +37,12 @@ impl Write for LogFile {
     }
 }
 
+/// At an unmount the kernel forgets calls that nobody waits for, such as the release of a closed file.
+/// fuser reports our reply to one as an error, though nothing is lost.
+fn is_late_reply(module: &str, text: &str) -> bool {
+    module == "fuser::reply" && text.ends_with(&io::Error::from(Errno::NOENT).to_string())
+}
+
 /// Nothing goes to standard error: a launcher that never reads it would in time block every send.
 pub(super) fn start(file: PathBuf) {
     let _already_started = env_logger::Builder::new()
@@ -43,7 +50,9 @@ pub(super) fn start(file: PathBuf) {
         .filter_module("fuser", LevelFilter::Error)
         .parse_env("HANDOFF_FS_LOG")
         .format(|line, record| {
-            writeln!(line, "{:.3} {} {}", jiff::Timestamp::now(), record.level(), printable(&record.args().to_string()))
+            let text = record.args().to_string();
+            let level = if is_late_reply(record.target(), &text) { Level::Info } else { record.level() };
+            writeln!(line, "{:.3} {level} {}", jiff::Timestamp::now(), printable(&text))
         })
         .target(env_logger::Target::Pipe(Box::new(LogFile(file))))
         .try_init();
