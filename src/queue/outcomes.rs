@@ -107,7 +107,7 @@ impl Senders<'_> {
             let outcome = self.outcome(held.remove(&copy), copy, sent, &answers)?;
             let is_wanted = sent.is_some() || outcome.state.is_open() || ids.is_some();
             if is_wanted && seen.insert((outcome.id.clone(), outcome.recipient.clone())) {
-                outcomes.insert((outcome.created_at, outcome.id.clone(), outcomes.len()), outcome);
+                outcomes.insert((sending_order(&outcome.id, outcome.created_at), outcomes.len()), outcome);
             }
         }
         Ok(outcomes.into_values().collect())
@@ -144,7 +144,7 @@ impl Senders<'_> {
         }
         sends.reverse();
         sends.retain(|sent| seen.insert(sent.sending.id.clone()));
-        sends.sort_by(|a, b| a.order().cmp(&b.order()));
+        sends.sort_by_cached_key(|sent| sending_order(&sent.sending.id, sent.sending.created_at));
         Ok(sends.split_off(sends.len().saturating_sub(most)))
     }
 
@@ -288,12 +288,9 @@ pub fn of_received(mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Re
     copies.iter().filter_map(|copy| held.get(copy)).map(state).collect()
 }
 
-impl Sent {
-    /// Within one second, only the ids are sure to be in order.
-    fn order(&self) -> (Option<Timestamp>, &str) {
-        let ticket = name::Ticket::from_id(&self.sending.id);
-        (ticket.map(|(ticket, _)| ticket.time).or(self.sending.created_at), &self.sending.id)
-    }
+/// Within one second, only the ids are sure to be in order: SwarmForge may write `created_at` without a fraction.
+fn sending_order(id: &str, created_at: Option<Timestamp>) -> (Option<Timestamp>, String) {
+    (name::Ticket::from_id(id).map(|(ticket, _)| ticket.time).or(created_at), id.to_owned())
 }
 
 fn is_answered(copy: &CopyId, held: &HeldCopy, answers: &Answers) -> bool {
