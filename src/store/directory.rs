@@ -18,6 +18,7 @@ use parking_lot::{Mutex, RwLock};
 use rustix::fs::{self as posix, AtFlags, FileType, FlockOperation, Mode, OFlags};
 
 use super::disk::{Attach, Attachment, DirEntry, Disk, FileKind, FinishSync, Overwrite, Stat};
+use super::vacated::Vacated;
 use super::{if_present, layout, syncers};
 use crate::sys::files::{self, Identity, Writers};
 use crate::sys::mounts;
@@ -43,7 +44,9 @@ pub struct Directories(Mutex<HashMap<PathBuf, Arc<Directory>>>);
 
 impl Directories {
     pub fn of(&self, worktree: &Path) -> Arc<Directory> {
-        let new = || Arc::new(Directory { worktree: worktree.to_owned(), root: RwLock::default() });
+        let new = || {
+            Arc::new(Directory { worktree: worktree.to_owned(), root: RwLock::default(), vacated: Vacated::default() })
+        };
         self.0.lock().entry(worktree.to_owned()).or_insert_with(new).clone()
     }
 
@@ -55,6 +58,7 @@ impl Directories {
 pub struct Directory {
     worktree: PathBuf,
     root: RwLock<Option<Root>>,
+    vacated: Vacated,
 }
 
 struct Root {
@@ -64,6 +68,7 @@ struct Root {
     location: PathBuf,
     /// The device of the handoff-fs mount that was last seen over it.
     cover: Option<u64>,
+    is_on_btrfs: bool,
 }
 
 impl Directory {
@@ -74,7 +79,8 @@ impl Directory {
 
     fn set_root(&self, fd: OwnedFd) -> io::Result<()> {
         let (identity, location) = (Identity::of(&fd)?, files::location_of(&fd)?);
-        *self.root.write() = Some(Root { fd: Arc::new(fd), identity, location, cover: None });
+        let is_on_btrfs = files::is_on_btrfs(&fd)?;
+        *self.root.write() = Some(Root { fd: Arc::new(fd), identity, location, cover: None, is_on_btrfs });
         Ok(())
     }
 
@@ -143,6 +149,13 @@ impl Directory {
         let (dir, name) = self.walk_to(path)?;
         // Without NONBLOCK, a pipe in the store would block the open.
         Ok(posix::openat(dir, name, flags | NO_LINKS | OFlags::NONBLOCK | OFlags::NOCTTY, mode)?.into())
+    }
+
+    /// The vacated directories go first, so that no crash finds a file under both of its names.
+    fn open_to_sync(&self, path: &Path) -> io::Result<File> {
+        let open = |path: &Path| self.open_any(path, OFlags::RDONLY, Mode::empty());
+        self.vacated.sync_each(|dir| open(dir)?.sync_all())?;
+        open(path)
     }
 
     pub fn open_file(&self, path: &Path, flags: OFlags, mode: Mode) -> io::Result<File> {
@@ -271,9 +284,13 @@ impl Disk for Directory {
     fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
         let ((from_dir, from_name), (to_dir, to_name)) = (self.walk_to(from)?, self.walk_to(to)?);
         match overwrite {
-            Overwrite::Yes => Ok(posix::renameat(from_dir, from_name, to_dir, to_name)?),
-            Overwrite::No => files::rename_if_free(from_dir, from_name, to_dir, to_name),
+            Overwrite::Yes => posix::renameat(from_dir, from_name, to_dir, to_name)?,
+            Overwrite::No => files::rename_if_free(from_dir, from_name, to_dir, to_name)?,
         }
+        if self.root.read().as_ref().is_some_and(|root| root.is_on_btrfs) {
+            self.vacated.note_rename(from, to);
+        }
+        Ok(())
     }
 
     fn remove_file(&self, path: &Path) -> io::Result<()> {
@@ -299,11 +316,11 @@ impl Disk for Directory {
     }
 
     fn sync(&self, path: &Path) -> io::Result<()> {
-        self.open_any(path, OFlags::RDONLY, Mode::empty())?.sync_all()
+        self.open_to_sync(path)?.sync_all()
     }
 
     fn start_sync(&self, path: &Path) -> FinishSync {
-        match self.open_any(path, OFlags::RDONLY, Mode::empty()) {
+        match self.open_to_sync(path) {
             Ok(file) => syncers::start(file),
             Err(error) => Box::new(|| Err(error)),
         }

@@ -7,6 +7,7 @@ pub mod layout;
 #[cfg(test)]
 pub mod memory;
 mod syncers;
+mod vacated;
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};

@@ -61,6 +61,12 @@ pub fn rename_if_free(from_dir: impl AsFd, from: &OsStr, to_dir: impl AsFd, to: 
     }
 }
 
+pub fn is_on_btrfs(fd: impl AsFd) -> io::Result<bool> {
+    const BTRFS_MAGIC: u32 = 0x9123_683e;
+    // The field's type differs between platforms, and a magic number has 32 bits on all of them.
+    Ok(rustix::fs::fstatfs(fd)?.f_type as u32 == BTRFS_MAGIC)
+}
+
 /// `fallocate`, with the flags that a caller gave it.
 #[cfg(feature = "fuse")]
 pub fn allocate(file: &File, flags: u32, offset: u64, len: u64) -> io::Result<()> {
