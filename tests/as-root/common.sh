@@ -51,6 +51,20 @@ make_disk() {
     mount -o loop "$dir.image" "$dir"
 }
 
+# cut_power DIR...: from this instant, nothing more reaches their images. It needs xfs_io.
+cut_power() {
+    xfs_io -x -c shutdown "$@"
+}
+
+# restore_power DIR...: mounts each again, once its last user has gone.
+restore_power() {
+    local dir
+    for dir; do
+        until umount "$dir" 2>/dev/null; do sleep 0.01; done
+        mount -o loop "$dir.image" "$dir"
+    done
+}
+
 make_project() {
     git init -q -b main "$project"
     git -C "$project" commit -q --allow-empty -m first

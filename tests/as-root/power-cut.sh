@@ -2,7 +2,7 @@
 # usage: power-cut.sh [CUTS [ext4|xfs|btrfs]]
 #
 # Cuts the power under running traffic, and checks the promises after each cut. The cut is the
-# kernel's shutdown ioctl without a log flush: from that instant, nothing more reaches the image.
+# kernel's shutdown ioctl without a log flush.
 # shellcheck source=tests/as-root/common.sh
 . "$(dirname "$0")/common.sh"
 cuts=${1:-200}
@@ -113,13 +113,10 @@ for ((cut = 1; cut <= cuts; cut++)); do
     while [ "$(wc -l <"$scratch/sent")" -eq "$before" ]; do sleep 0.005; done
     sleep "0.$((RANDOM % 200 + 100))"
 
-    xfs_io -x -c shutdown "$disk" "$other_disk"
+    cut_power "$disk" "$other_disk"
     kill -9 "$daemon" "$archiver" 2>/dev/null || true
     wait 2>/dev/null
-    for dir in "$disk" "$other_disk"; do
-        until umount "$dir" 2>/dev/null; do sleep 0.01; done
-        mount -o loop "$dir.image" "$dir"
-    done
+    restore_power "$disk" "$other_disk"
 
     check_whole
     handoff-fs -C "$project" mount --no-fuse >/dev/null

@@ -2,7 +2,7 @@
 # usage: quiet-cut.sh [ext4|xfs|btrfs]
 #
 # Moves one handoff on an idle disk, cuts the power, and checks that the handoff is in its new place alone.
-# Under traffic, the syncs for other mail would hide one that the move lacks.
+# The disk must be idle, because the syncs for other mail can hide a missing one.
 # shellcheck source=tests/as-root/common.sh
 . "$(dirname "$0")/common.sh"
 filesystem=${1:-btrfs}
@@ -10,7 +10,6 @@ filesystem=${1:-btrfs}
 "$repository/mount-scripts/packages.sh" xfsprogs:xfs_io
 make_disk "$filesystem" 300M
 make_project
-cd "$scratch"
 moves=0
 
 as() {
@@ -22,9 +21,8 @@ expect_in() {
     local places
     sync --file-system "$disk"
     "${@:2}"
-    xfs_io -x -c shutdown "$disk"
-    umount "$disk"
-    mount -o loop "$disk.image" "$disk"
+    cut_power "$disk"
+    restore_power "$disk"
     places=$(find "$(mailbox QA)" -name "*${id%_from_*}*.handoff" -printf '%P\n')
     [[ $places == "$1"/* && $places != *$'\n'* ]] || fail "after '${*:2}' it should be in $1 alone: $places"
     places=$(find "$project" -type f -links +1)
