@@ -1,4 +1,4 @@
-//! The directories that files have left since the last sync, on a filesystem that must be told of them.
+//! The directories that files have left since the last sync. Only btrfs needs them.
 //!
 //! The queue syncs only the target of a rename. On btrfs that saves the new name and keeps the old one too, so after
 //! a power cut a cancelled task would be waiting again. A sync of the old directory saves the whole rename.
@@ -21,7 +21,7 @@ impl Vacated {
         }
     }
 
-    /// Syncs each that is still there.
+    /// Syncs and forgets each directory. One that has been removed is passed over.
     pub fn sync_each(&self, sync: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
         // The lock is held throughout, so that no other thread goes on before these syncs have ended.
         let mut dirs = self.0.lock();
