@@ -4,5 +4,6 @@
 set -eu
 cd "$(dirname "$0")/.."
 
-mount-scripts/packages.sh build-essential:cc git fuse3:fusermount3 tmux dash zsh busybox python3 procps:pgrep rsync
-exec cargo test --locked "$@"
+mount-scripts/packages.sh build-essential:cc git fuse3:fusermount3 tmux dash zsh busybox python3 procps:pgrep rsync \
+    nats-server openssl
+exec cargo test --locked --features relay "$@"

@@ -40,9 +40,13 @@ mod fuse;
 mod handoff;
 mod instance;
 mod legacy;
+mod observer;
 mod print;
 mod project;
 mod queue;
+#[cfg(feature = "relay")]
+mod relay;
+mod relay_state;
 mod service;
 mod store;
 mod sys;

@@ -6,6 +6,8 @@
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+#[cfg(feature = "relay")]
+mod machines;
 mod months;
 mod operations;
 mod timing;
@@ -23,7 +25,7 @@ const OTHERS: [&str; 5] = ["a", "b", "c", "d", "e"];
 const SAMPLES: usize = 1000;
 
 fn main() {
-    let sections: [(&str, fn()); 12] = [
+    let sections: &[(&str, fn())] = &[
         ("latency", latency),
         ("shell", shell),
         ("senders", senders),
@@ -36,6 +38,8 @@ fn main() {
         ("pools", months::pools),
         ("history", || history(1)),
         ("archive", months::archive),
+        #[cfg(feature = "relay")]
+        ("relay", machines::relay),
     ];
     let wanted: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let is_named = |name: &str| wanted.iter().any(|word| word == name);
@@ -127,20 +131,23 @@ fn senders() {
     );
 }
 
+/// From the start of a send until a reader that is blocked in the mailbox of `role` has the text.
+fn until_read(from: &Path, role: &str, mailbox: &Path) -> Duration {
+    let wait = mailbox.join("inbox/wait");
+    let reader = thread::spawn(move || fs::read(wait).map(|_| Instant::now()).unwrap());
+    thread::sleep(Duration::from_millis(2));
+    let start = Instant::now();
+    send(from, &note(role));
+    let latency = reader.join().unwrap() - start;
+    claim_and_complete(mailbox);
+    latency
+}
+
 fn waiting() {
     let swarm = swarm_with(&OTHERS);
     swarm.sh("cd \"$(mailbox b)\"; for n in {1..100}; do cat inbox/wait@w$n & eventually is_blocked $!; done");
     let (coder, a) = (swarm.mailbox("coder"), swarm.mailbox("a"));
-    let until_read = |from: &Path| {
-        let wait = a.join("inbox/wait");
-        let reader = thread::spawn(move || fs::read(wait).map(|_| Instant::now()).unwrap());
-        thread::sleep(Duration::from_millis(2));
-        let start = Instant::now();
-        send(from, &note("a"));
-        let latency = reader.join().unwrap() - start;
-        claim_and_complete(&a);
-        latency
-    };
+    let until_read = |from: &Path| until_read(from, "a", &a);
     let quiet = swarm_with(&OTHERS);
     swarm.sh("handoff-fs unmount --role c");
     let rows = Samples::interleaved(

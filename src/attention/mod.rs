@@ -7,6 +7,7 @@ pub mod board;
 mod deadlock;
 mod loops;
 pub mod orphans;
+pub mod relay;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -16,7 +17,7 @@ use crate::handoff::text::{printable, printable_path, quoted, shortened, span};
 use crate::handoff::{Failure, Handoff, RoleName, header};
 use crate::project::{Checkout, RoleKind};
 use crate::queue::failed::FailedWork;
-use crate::queue::{Assignment, Mailbox, Swarm, Unsent};
+use crate::queue::{Assignment, Mailbox, Swarm, Unsent, elsewhere};
 use crate::store::Folder;
 
 /// Work this old, with mail behind it, may be a forgotten `done` or a dead worker.
@@ -79,6 +80,7 @@ pub fn of_mailbox(
                 concerns.extend([stuck_work(mailbox, role, work)?, agents::find(swarm, mailbox, role)?].concat())
             }
             RoleKind::Human => concerns.extend(mail_for_human(mailbox, mailbox.handoffs_in(Folder::New)?)?),
+            RoleKind::Elsewhere => concerns.extend(relay::backlog(&swarm.project, mailbox, role)?),
             RoleKind::Pool | RoleKind::Former => {}
         }
     }
@@ -108,7 +110,13 @@ pub fn of_swarm(swarm: &Swarm, readable: &[&Mailbox]) -> Vec<Concern> {
     let of_board = board::faults(swarm, readable)
         .into_iter()
         .map(|(problem, cure)| Concern::new(None, format!("{problem}; {cure}")));
-    orphans.chain(of_board).chain(loops.unwrap_or_default()).chain(deadlock.unwrap_or_default()).collect()
+    let of_relay = relay::faults(&swarm.project).into_iter().map(|fault| Concern::new(None, fault));
+    of_relay
+        .chain(orphans)
+        .chain(of_board)
+        .chain(loops.unwrap_or_default())
+        .chain(deadlock.unwrap_or_default())
+        .collect()
 }
 
 pub fn mail_for_human(mailbox: &Mailbox, mut paths: Vec<PathBuf>) -> io::Result<Vec<Concern>> {
@@ -157,7 +165,8 @@ fn failed_work(mailbox: &Mailbox, FailedWork { path, head, report, .. }: &Failed
     let role = roles.owner(head);
     let only_this = role.filter(|_| head.recipients().count() > 1).map(|role| format!(" --role {role}"));
     let gist = format!("{} from {} failed: {reason}", quoted(head.subject()), head.sender());
-    let text = format!("{gist}; `retry` or `cancel` {}{}", head.id(), only_this.unwrap_or_default());
+    let retry = if elsewhere::has_left(mailbox, head) { "`retry` on its machine," } else { "`retry`" };
+    let text = format!("{gist}; {retry} or `cancel` {}{}", head.id(), only_this.unwrap_or_default());
     let attempt = [header::DEQUEUED_AT, header::RETRIED_AT].map(|name| head.get(name).unwrap_or_default());
     Concern { gist, ..Concern::keyed(role, Topic::FailedWork, &format!("{} {}", head.id(), attempt.join(" ")), text) }
 }

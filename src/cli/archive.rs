@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::observer::Observer;
 use super::{find, screen};
 use crate::handoff::text::span;
 use crate::project::Project;
@@ -15,7 +14,7 @@ use crate::service::request::Control;
 
 pub fn run(project: Project, older_than: Option<Duration>) -> Result<()> {
     let age = older_than.or(project.settings.archive_after).context("say how old, as in `--older-than 7d`")?;
-    let observer = Observer::warning_of_hidden_mail(project)?;
+    let observer = find::observe(project)?;
     if let Some(refusal) = observer.swarm.policy.refusal() {
         bail!(refusal);
     }

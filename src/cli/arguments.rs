@@ -69,6 +69,13 @@ pub enum Command {
     /// Start a command for each task, until Ctrl-C
     #[command(after_help = "Examples:\n  handoff-fs run\n  handoff-fs run QA --until-idle -- ./check.sh")]
     Run(RunOptions),
+    /// Carry mail to and from the roles on other machines, until Ctrl-C
+    #[command(hide = !cfg!(feature = "relay"), after_help = "Example:\n  NATS_TOKEN=$(cat ~/.nats-token) handoff-fs relay")]
+    Relay {
+        /// Take this machine's roles from any other machine that has claimed them
+        #[arg(long)]
+        take_over: bool,
+    },
     /// Print the instructions for a role's agent
     #[command(after_help = "Example:\n  handoff-fs prompt QA")]
     Prompt {

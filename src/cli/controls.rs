@@ -6,10 +6,10 @@ use anyhow::{Result, bail, ensure};
 
 use super::find::{self, Search};
 use super::hops::{Hop, State};
-use super::observer::Observer;
 use super::screen;
 use crate::handoff::text::{printable, quoted, shortened};
 use crate::handoff::{Priority, Remark, RoleName};
+use crate::observer::Observer;
 use crate::project::Project;
 use crate::queue::lookup::{self, Match};
 use crate::service::Agent;
@@ -17,7 +17,7 @@ use crate::service::request::{Call, Control};
 use crate::store::Folder;
 
 fn observe(project: Project) -> Result<Observer> {
-    let observer = Observer::warning_of_hidden_mail(project)?;
+    let observer = find::observe(project)?;
     let refusal = observer.swarm.policy.refusal();
     refusal.map_or(Ok(observer), |refusal| bail!(refusal))
 }
@@ -139,7 +139,8 @@ fn narrow(observer: &Observer, mut hops: Vec<Hop>, found: Option<&Match>, only: 
     if let Some(role) = only {
         let project = &observer.swarm.project;
         project.anyone(role)?;
-        hops.retain(|hop| project.members_of(role).iter().chain([role]).any(|name| hop.to == name.as_str()));
+        let has = |hop: &Hop, name: &RoleName| hop.to == name.as_str() || hop.holder.as_deref() == Some(name.as_str());
+        hops.retain(|hop| project.members_of(role).iter().chain([role]).any(|name| has(hop, name)));
         ensure!(found.is_none() || !hops.is_empty(), "{role} has no copy of that; `handoff-fs trace` shows who has");
     }
     Ok(hops)
@@ -165,7 +166,9 @@ fn apply(
     let apply_to = |role: &String, hops: &[&Hop]| -> Result<()> {
         let agent = agent(&observer.swarm.project, &role.parse().map_err(anyhow::Error::msg)?)?;
         let mut missed = Vec::new();
-        for some in hops.chunks(MOST_AT_ONCE) {
+        // The mailbox would refuse a whole call for one of these, so each is asked for alone, and last.
+        let (left, here): (Vec<&Hop>, Vec<&Hop>) = hops.iter().partition(|hop| hop.has_left && hop.state.is_open());
+        for some in here.chunks(MOST_AT_ONCE).chain(left.chunks(1)) {
             let done = agent.control(control(some.iter().map(|hop| hop.id.clone()).collect()))?;
             some.iter().filter(|hop| done.contains(&hop.id)).try_for_each(|hop| report(token(hop), hop, ""))?;
             missed.extend(some.iter().filter(|hop| !done.contains(&hop.id)).map(|hop| hop.id.as_str()));

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 
 use super::mount::{PATIENCE, clear_up_after_daemon, unmount};
-use super::observer::{DaemonState, Observer, Reach, names};
 use super::screen::{self, GOOD, WARNING};
 use crate::agents::presence::Presence;
 use crate::agents::serving::is_served;
-use crate::attention::{board, orphans, worktree_problem};
+use crate::attention::{board, orphans, relay, worktree_problem};
 use crate::daemon::control::{self, Request};
 use crate::handoff::RoleName;
 use crate::handoff::text::printable;
 use crate::legacy::{Version, handoffd};
+use crate::observer::{DaemonState, Observer, Reach, names};
 use crate::project::{self, Checkout, Project, Role};
 use crate::queue::audit::{Flaw, audit};
 use crate::queue::unsent::UnsentState;
@@ -123,6 +123,10 @@ fn examine(checkout: &Checkout) -> Result<(Vec<Finding>, Option<&'static str>)> 
     findings
         .extend(board::faults(&observer.swarm, &readable).into_iter().map(|(problem, cure)| finding(problem, cure)));
     findings.extend(wake_findings(&observer));
+    let of_relay = relay::faults(&observer.swarm.project).into_iter();
+    findings.extend(
+        of_relay.map(|fault| finding(fault, "once `handoff-fs relay` runs without that, it catches up by itself")),
+    );
     findings.extend(audit(&readable).into_iter().map(|(mailbox, flaw)| explain(mailbox, flaw)));
     Ok((findings, observer.wake_notice()))
 }
@@ -168,7 +172,7 @@ fn mailbox_findings(observer: &Observer, mailbox: &Mailbox, reach: &Reach) -> Ve
         }
         Reach::Failed(error) => vec![unreadable(mailbox, error)],
         Reach::StaleMount | Reach::NotMadeYet => Vec::new(),
-        Reach::Plain | Reach::Mounted => match observer.unsent(mailbox) {
+        Reach::Plain | Reach::Mounted { .. } => match observer.unsent(mailbox) {
             Err(error) => vec![unreadable(mailbox, &error)],
             Ok(unsent) => unsent.iter().map(|entry| unsent_finding(mailbox, entry)).collect(),
         },

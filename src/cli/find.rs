@@ -8,8 +8,10 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 
 use super::hops::{Hop, State};
-use super::observer::Observer;
+use super::screen;
 use crate::handoff::{Handoff, header};
+use crate::observer::Observer;
+use crate::project::Project;
 use crate::queue::lookup::{self, Days, Match, Stored};
 use crate::queue::{self, Mailbox, NoMatch, held};
 use crate::store::{Folder, layout};
@@ -24,6 +26,15 @@ pub enum Search {
     Since(Timestamp),
     /// Only if nothing else has that name.
     ArchiveLast,
+}
+
+/// Looks at the swarm, and warns of any mail that a search would miss.
+pub fn observe(project: Project) -> Result<Observer> {
+    let observer = Observer::new(project)?;
+    for (mailbox, _) in observer.mailboxes.iter().filter(|(_, reach)| reach.hides_mail()) {
+        screen::warn(&format!("{} is left out; run `handoff-fs doctor`", mailbox.path().display()))?;
+    }
+    Ok(observer)
 }
 
 pub fn recent(observer: &Observer) -> Result<Vec<Hop>> {

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::handoff::{Failure, Handoff, header};
 use crate::legacy::board;
+use crate::queue::elsewhere;
 use crate::queue::lookup::Stored;
 use crate::store::Folder;
 
@@ -45,6 +46,8 @@ pub struct Hop {
     commit: Option<String>,
     pub state: State,
     pub worker: Option<String>,
+    /// Who has it, if `to` is on another machine and has passed it on.
+    pub holder: Option<String>,
     pub attempts: u32,
     pub created_at: Option<Timestamp>,
     pub enqueued_at: Option<Timestamp>,
@@ -81,6 +84,9 @@ pub struct Hop {
     pub lacks_reason: bool,
     #[serde(skip)]
     pub is_notice: bool,
+    /// Only the machine of `to` can change it.
+    #[serde(skip)]
+    pub has_left: bool,
     #[serde(skip)]
     pub path_in_store: PathBuf,
 }
@@ -110,6 +116,8 @@ impl Hop {
             commit: text(header::COMMIT),
             state,
             worker: text(header::WORKER),
+            holder: head.holder_elsewhere().map(str::to_owned),
+            has_left: elsewhere::has_left(mailbox, head),
             attempts: head.attempts(),
             waiting_seconds: between(retried_at.or(enqueued_at).or(created_at), claimed_or_now),
             working_seconds: between(dequeued_at, completed_at.or((state == State::InProcess).then_some(now))),

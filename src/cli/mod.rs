@@ -18,9 +18,9 @@ mod init;
 mod install;
 mod man;
 mod mount;
-mod observer;
 mod options;
 mod prompt;
+mod relay;
 mod roles;
 mod run;
 mod screen;
@@ -113,6 +113,7 @@ fn dispatch(Arguments { directory, role, command }: Arguments) -> Result<ExitCod
         Command::Doctor { repair } => return doctor::run(&checkout()?, repair),
         Command::Hook { program, event } => return Ok(hook::run(program, event)),
         Command::Run(options) => return run::run(project()?, options),
+        Command::Relay { take_over } => relay::run(project()?, take_over),
         Command::Init { roles, agent } => init::run(&Checkout::nearest(&here()?)?, &roles, agent),
         Command::Connect { program, roles, remove: false } => connect::connect(&project()?, program, &roles),
         Command::Connect { program, roles, remove: true } => connect::disconnect(&project()?, program, &roles),

@@ -9,7 +9,6 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::hops::{self, Hop};
 use super::init::{self, NewRole};
-use super::observer::Observer;
 use super::{connect, exclude, find, screen, worktrees};
 use crate::agents::presence::Presence;
 use crate::daemon::Selection;
@@ -18,6 +17,7 @@ use crate::handoff::text::{printable, printable_path};
 use crate::handoff::{RoleName, name};
 use crate::instance;
 use crate::legacy::Policy;
+use crate::observer::Observer;
 use crate::project::{Checkout, Project, Role, RoleKind, STORE_DIR, Setup};
 use crate::service::Agent;
 use crate::service::request::Control;
@@ -28,8 +28,14 @@ pub fn add(project: &Project, NewRole { name, mode, members }: &NewRole, pool: O
     let (checkout, worktree) = (&project.checkout, worktrees::place_of(&project.checkout, name));
     Policy::of(&project.settings).refusal().map_or(Ok(()), |refusal| Err(anyhow!(refusal)))?;
     ensure!(members.is_empty(), "add one role at a time, as in `handoff-fs role add {name}-1 --pool {name}`");
-    let is_taken = |other: &Role| other.name.is_like(name) && other.kind != RoleKind::Former;
+    let is_taken =
+        |other: &Role| other.name.is_like(name) && !matches!(other.kind, RoleKind::Former | RoleKind::Elsewhere);
     ensure!(!name.is_special() && !project.everyone().any(is_taken), "the name {name} is taken; choose another");
+    if project.is_elsewhere(name.as_str()) {
+        let is_open = |hop: &Hop| hop.to == name.as_str() && hop.state.is_open() && hop.has_left;
+        let is_busy = open_mail(&Observer::new(project.clone())?)?.iter().any(is_open);
+        ensure!(!is_busy, "{name} has open mail on another machine, which would be done twice; end that first");
+    }
     let mut setup = Setup::read(checkout)?;
     setup.add_row(&worktrees::row(checkout, name, *mode, &worktree)?);
     if let Some(pool) = pool {

@@ -8,7 +8,6 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::observer::{DaemonState, Observer, Reach};
 use super::status_table::render;
 use super::{NEEDS_ATTENTION, screen};
 use crate::agents::presence::{Activity, Presence};
@@ -16,9 +15,11 @@ use crate::agents::serving::is_served;
 use crate::attention::{self, Concern, Topic};
 use crate::handoff::text::printable;
 use crate::handoff::{RoleName, WorkerName, header};
+use crate::observer::{DaemonState, Observer, Reach};
 use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, RoleKind};
 use crate::queue::survey::Tally;
 use crate::queue::{Assignment, Mailbox, Unsent, held, pause};
+use crate::relay_state::{Connection, RelayState};
 use crate::store::Folder;
 
 #[derive(Serialize)]
@@ -27,6 +28,8 @@ pub struct Status {
     pub daemon: DaemonState,
     pub pid: Option<i32>,
     delivery: Deliverer,
+    /// `None` if every role is on this machine.
+    pub relay: Option<Connection>,
     #[serde(skip)]
     pub wake_notice: Option<&'static str>,
     pub attention: Vec<String>,
@@ -136,7 +139,12 @@ fn gather(observer: &Observer) -> Status {
             roles.push(status);
         }
     }
-    let is_always_shown = |status: &RoleStatus| matches!(status.kind, RoleKind::Agent | RoleKind::Pool);
+    let is_always_shown = |status: &RoleStatus| match status.kind {
+        RoleKind::Agent | RoleKind::Pool => true,
+        // What the members of a pool elsewhere have taken is shown with the pool.
+        RoleKind::Elsewhere => !(project.is_human(&status.role) || status.is_a_member) || status.new > 0,
+        RoleKind::Human | RoleKind::Former => false,
+    };
     roles.retain(|status| is_always_shown(status) || !status.attention.is_empty() || !status.work.is_empty());
     roles.sort_by_cached_key(|status| place_in_table(project, &status.role));
     let daemon_problem = observer.daemon_problem().map(|(problem, cure)| format!("{problem}; {cure}"));
@@ -148,6 +156,7 @@ fn gather(observer: &Observer) -> Status {
         daemon: observer.daemon,
         pid: observer.pid,
         delivery: project.settings.delivery,
+        relay: project.elsewhere().next().map(|_| RelayState::of(&project.checkout).0),
         wake_notice: observer.wake_notice(),
         attention,
         roles,
@@ -193,7 +202,7 @@ fn role_status(
         role: role.name.clone(),
         mode: role.mode,
         worktree: role.worktree.clone(),
-        mounted: matches!(reach, Reach::Mounted),
+        mounted: matches!(reach, Reach::Mounted { .. }),
         paused: reach.is_readable() && pause::is_paused(mailbox, &role.name).unwrap_or(false),
         kind: role.kind,
         members: project.members_of(&role.name).to_vec(),
@@ -215,7 +224,7 @@ fn role_status(
         wake_trouble: wake_trouble.cloned(),
         attention,
         mailbox_state: match reach {
-            Reach::Mounted => "mounted",
+            Reach::Mounted { .. } => "mounted",
             Reach::Plain | Reach::NotMadeYet => "not mounted",
             Reach::StaleMount | Reach::MissingWorktree | Reach::Failed(_) => "out of reach",
         },

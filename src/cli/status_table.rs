@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use super::observer::DaemonState;
 use super::screen::{self, BOLD, DIM, GOOD, WARNING};
 use super::status::Status;
 use crate::handoff::RoleName;
 use crate::handoff::text::{printable, span};
+use crate::observer::DaemonState;
 use crate::project::RoleKind;
+use crate::relay_state::Connection;
 
 pub fn render(status: &Status) -> String {
     let seconds = |seconds: Option<f64>| {
@@ -33,6 +34,10 @@ pub fn render(status: &Status) -> String {
             );
             // Its members have the rest of the counts.
             counts.truncate(1);
+        }
+        if role.kind == RoleKind::Elsewhere {
+            // Only its own machine knows what it has sent.
+            "-".clone_into(&mut counts[2]);
         }
         for work in role.work.iter().map(Some).chain(role.work.is_empty().then_some(None)) {
             let worker =
@@ -104,6 +109,16 @@ fn summary(status: &Status) -> String {
     text.extend((!served.is_empty()).then(|| format!(" Under `run`: {}.", RoleName::join(served, ", "))));
     let heard: Vec<String> = agents.iter().filter_map(|role| Some(format!("{} {}", role.role, role.agent?))).collect();
     text.extend((!heard.is_empty()).then(|| format!(" Agents: {}.", heard.join(", "))));
+    text.extend(status.relay.map(|connection| {
+        let far: Vec<_> =
+            status.roles.iter().filter(|role| role.kind == RoleKind::Elsewhere).map(|role| &role.role).collect();
+        let state = match connection {
+            Connection::Connected => "connected",
+            Connection::Disconnected => "not connected",
+            Connection::Stopped => "not running",
+        };
+        format!(" Elsewhere: {}. Relay: {state}.", RoleName::join(far, ", "))
+    }));
     text.extend(status.wake_notice.map(|notice| format!(" {notice}")));
     text
 }

@@ -5,7 +5,6 @@ use jiff::Timestamp;
 
 use super::find::{self, Search};
 use super::hops::{Hop, State};
-use super::observer::Observer;
 use super::options::TraceOptions;
 use super::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
 use super::summary::{self, Remarks};
@@ -21,7 +20,7 @@ const WAITING: char = '░';
 const WORKING: char = '█';
 
 pub fn run(project: Project, TraceOptions { subject, since, failed, json }: &TraceOptions) -> Result<()> {
-    let observer = Observer::warning_of_hidden_mail(project)?;
+    let observer = find::observe(project)?;
     let start = since.map(|span| find::start_of(&observer, span));
     let mut hops = match (subject, since) {
         (Some(subject), _) => find::about(&observer, subject, start.map_or(Search::Everything, Search::Since))?.0,
@@ -70,7 +69,7 @@ fn columns(hop: &Hop) -> [String; 4] {
     let number = hop.attempts.saturating_add(u32::from(!was_the_last));
     let tries = if number > 1 { format!(", try {number}") } else { String::new() };
     [
-        printable(&format!("{} → {}{worker}", hop.from, hop.to)),
+        printable(&format!("{} → {}{worker}", hop.from, hop.holder.as_ref().unwrap_or(&hop.to))),
         seconds(hop.waiting_seconds),
         seconds(hop.working_seconds),
         format!("{state}{tries}"),

@@ -184,6 +184,8 @@ impl Survey {
         drop(mailbox.inspect()?);
         let work = mailbox.work_in_process()?;
         self.has_work |= mailbox.has_agents() && !work.is_empty() || !mailbox.handoffs_in(Folder::Outbox)?.is_empty();
+        // No change in a mailbox tells that the relay has died.
+        self.has_work |= mailbox.is_elsewhere();
         self.concerns.extend(attention::of_mailbox(swarm, mailbox, &work, &unsent::list(swarm, mailbox)?)?);
         if mailbox.kind() == RoleKind::Human {
             // A reader that is blocked for the person's mail claims it at once, and may be done with it by now.

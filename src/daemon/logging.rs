@@ -43,18 +43,24 @@ fn is_late_reply(module: &str, text: &str) -> bool {
     module == "fuser::reply" && text.ends_with(&io::Error::from(Errno::NOENT).to_string())
 }
 
+fn logger() -> env_logger::Builder {
+    let mut logger = env_logger::Builder::new();
+    logger.filter_level(LevelFilter::Info).filter_module("fuser", LevelFilter::Error);
+    logger.filter_module("async_nats", LevelFilter::Off).parse_env("HANDOFF_FS_LOG").format(|line, record| {
+        let text = record.args().to_string();
+        let level = if is_late_reply(record.target(), &text) { Level::Info } else { record.level() };
+        writeln!(line, "{:.3} {level} {}", jiff::Timestamp::now(), printable(&text))
+    });
+    logger
+}
+
 /// Nothing goes to standard error: a launcher that never reads it would in time block every send.
 pub(super) fn start(file: PathBuf) {
-    let _already_started = env_logger::Builder::new()
-        .filter_level(LevelFilter::Info)
-        .filter_module("fuser", LevelFilter::Error)
-        .parse_env("HANDOFF_FS_LOG")
-        .format(|line, record| {
-            let text = record.args().to_string();
-            let level = if is_late_reply(record.target(), &text) { Level::Info } else { record.level() };
-            writeln!(line, "{:.3} {level} {}", jiff::Timestamp::now(), printable(&text))
-        })
-        .target(env_logger::Target::Pipe(Box::new(LogFile(file))))
-        .try_init();
+    let _already_started = logger().target(env_logger::Target::Pipe(Box::new(LogFile(file)))).try_init();
     std::panic::set_hook(Box::new(|panic| log::error!("{panic}")));
+}
+
+#[cfg(feature = "relay")]
+pub fn start_on_stderr() {
+    let _already_started = logger().try_init();
 }

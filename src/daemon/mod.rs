@@ -6,7 +6,7 @@ pub mod control;
 pub mod guardian;
 mod keeper;
 pub mod launch;
-mod logging;
+pub mod logging;
 mod mounting;
 mod outboxes;
 mod server;

@@ -1,6 +1,6 @@
 //! Handoffs that arrive with an id: sealed by another tool, or retried from `failed/`.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use super::text::{BYTE_ORDER_MARK, quoted};
 use super::{Handoff, Hop, Priority, RoleName, Rules, header, name};
@@ -36,6 +36,19 @@ impl Sealed {
         let handoff = Handoff::parse(text).ok()?;
         let to = handoff.recipients().map(|name| name.parse().ok()).collect::<Option<_>>()?;
         Some(Self { from: handoff.sender().parse().ok()?, to, handoff })
+    }
+
+    /// Judges mail from another machine, where one of `senders` must have sent it.
+    pub fn check_relayed(text: &[u8], senders: &[RoleName], rules: &Rules) -> Result<Self, Vec<String>> {
+        let handoff = Handoff::parse_loosely(text).map_err(|problem| vec![problem])?;
+        if !senders.iter().any(|sender| sender.as_str() == handoff.sender()) {
+            let senders = RoleName::join(senders, ", ");
+            return Err(vec![format!("from {} is not among the roles elsewhere: {senders}", quoted(handoff.sender()))]);
+        }
+        // Its other recipients are the business of its sender's machine, and so is the count of its hops.
+        let named: Vec<RoleName> = handoff.recipients().filter_map(|name| name.parse().ok()).collect();
+        let (pools, check_hop) = (&BTreeMap::new(), &|_: &Hop| Ok(None));
+        Self::check(text, &Rules { roles: &named, local_roles: senders, pools, check_hop, ..*rules })
     }
 
     pub(super) fn check(text: &[u8], rules: &Rules) -> Result<Self, Vec<String>> {

@@ -42,6 +42,10 @@ pub mod header {
     pub const POOL: &str = "moved.pool";
     pub const MOVE_COUNT: &str = "moved.count";
     pub const FIRST_PRIORITY: &str = "moved.priority";
+    pub const LEFT_AT: &str = "relay.left";
+    pub const HEARD_AT: &str = "relay.heard";
+    pub const HOLDER: &str = "relay.holder";
+    pub const RELAYED_TO: &str = "relay.to";
 
     /// The headers that a draft may add, unless its type has its own use for the name.
     pub const OPTIONAL: [&str; 4] = [TASK, RE, URGENT, NOTIFY];

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Checkout, Error, Project, ReceiveMode, Role, RoleKind, Settings};
+use super::{Checkout, Deliverer, Error, Project, ReceiveMode, Role, RoleKind, Settings};
 use crate::handoff::RoleName;
 
 /// The mailboxes that are not in `roles.tsv`. None can be made where git's directory is read-only.
@@ -14,7 +14,20 @@ pub(super) fn without_agents(checkout: &Checkout, roles: &[Role], settings: &Set
             others.push(Role { name, kind, worktree, tmux_session: String::new(), mode: ReceiveMode::Task });
         }
     };
-    add(RoleName::human(), RoleKind::Human, &|_| checkout.home_of_human());
+    // Nothing may be relayed past the board and the approvals of SwarmForge's daemon.
+    let shared = if settings.delivery == Deliverer::Own { settings.shared_addresses() } else { &[] };
+    let is_elsewhere = |name: &RoleName| {
+        let is_here = |name: &RoleName| roles.iter().any(|role| role.name == *name);
+        shared.contains(name)
+            && !is_here(name)
+            && !settings.pools.get(name).is_some_and(|members| members.iter().any(is_here))
+    };
+    // The person is at the machine of the first role.
+    let human = if shared.first().is_some_and(is_elsewhere) { RoleKind::Elsewhere } else { RoleKind::Human };
+    add(RoleName::human(), human, &|_| checkout.home_of_human());
+    for name in shared.iter().filter(|name| is_elsewhere(name)) {
+        add(name.clone(), RoleKind::Elsewhere, &|name| checkout.make_home(name).ok());
+    }
     for pool in settings.pools.keys() {
         add(pool.clone(), RoleKind::Pool, &|name| checkout.make_home(name).ok());
     }
@@ -31,7 +44,25 @@ impl Project {
     }
 
     pub fn human(&self) -> Option<&Role> {
-        self.others.iter().find(|role| role.kind == RoleKind::Human)
+        self.others.iter().find(|role| role.name == RoleName::human())
+    }
+
+    /// The addresses that are on other machines.
+    pub fn elsewhere(&self) -> impl Iterator<Item = &Role> {
+        self.others.iter().filter(|role| role.kind == RoleKind::Elsewhere)
+    }
+
+    pub fn is_elsewhere(&self, name: &str) -> bool {
+        self.elsewhere().any(|role| role.name.as_str() == name)
+    }
+
+    /// The roles of the agents of every machine, which is who `all` stands for.
+    pub fn agents_everywhere(&self) -> impl Iterator<Item = &RoleName> {
+        let far = self
+            .elsewhere()
+            .map(|role| &role.name)
+            .filter(|name| !self.is_human(name) && self.members_of(name).is_empty());
+        self.roles.iter().map(|role| &role.name).chain(far)
     }
 
     pub fn is_human(&self, name: &RoleName) -> bool {
@@ -60,7 +91,8 @@ impl Project {
 
     /// The roles that `names` stand for, where a pool stands for its members, and no names for all.
     pub fn roles_named(&self, names: &[RoleName]) -> Result<Vec<&Role>, Error> {
-        names.iter().filter(|name| self.members_of(name).is_empty()).try_for_each(|name| self.role(name).map(drop))?;
+        let is_a_pool = |name: &RoleName| self.find(name, |kind| kind == RoleKind::Pool).is_ok();
+        names.iter().filter(|name| !is_a_pool(name)).try_for_each(|name| self.role(name).map(drop))?;
         let is_named = |role: &RoleName| names.iter().any(|name| name == role || self.members_of(name).contains(role));
         Ok(self.roles.iter().filter(|role| names.is_empty() || is_named(&role.name)).collect())
     }
@@ -78,6 +110,7 @@ impl Project {
         self.everyone().find(|role| role.name == *name && is_wanted(role.kind)).ok_or_else(|| {
             let (name, known) = (name.clone(), self.roles.iter().map(|role| &role.name));
             match self.members_of(&name) {
+                _ if self.is_elsewhere(name.as_str()) => Error::IsElsewhere(name),
                 [] => Error::UnknownRole { name, known: RoleName::join(known, ", ") },
                 members => Error::IsPool { members: RoleName::join(members, ", "), name },
             }

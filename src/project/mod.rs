@@ -23,10 +23,14 @@ use std::path::{Path, PathBuf};
 pub use checkout::Checkout;
 pub use editing::Setup;
 pub use files::{STORE_DIR, split_at_store};
+#[cfg(feature = "relay")]
+pub use git::CommitError;
 pub use git::{Commits, git};
 pub use left_out::{LeftOut, changed_files, left_out_of};
 pub use relocation::Relocation;
 pub use roles::{ReceiveMode, Role, RoleKind};
+#[cfg(feature = "relay")]
+pub use settings::RelaySettings;
 #[cfg(test)]
 pub use settings::TaskSettings;
 pub use settings::{Deliverer, Settings, WakeSettings};
@@ -94,6 +98,8 @@ pub enum Error {
     UnknownRole { name: RoleName, known: String },
     #[error("{name} is a pool; name one of its members: {members}")]
     IsPool { name: RoleName, members: String },
+    #[error("{0} is on another machine; run this there")]
+    IsElsewhere(RoleName),
 }
 
 impl Error {
@@ -119,7 +125,7 @@ impl BadLine {
 pub struct Project {
     pub checkout: Checkout,
     pub roles: Vec<Role>,
-    /// The mailboxes that no agent reads: the person's, the pools', and those of former roles.
+    /// The mailboxes that no agent reads: the person's, the pools', and those of roles that are elsewhere or gone.
     pub others: Vec<Role>,
     pub settings: Settings,
 }

@@ -48,6 +48,8 @@ pub enum RoleKind {
     Human,
     /// Its mail waits until one of its members takes it.
     Pool,
+    /// It is on another machine. The mailbox here has a copy of all that this machine has sent it.
+    Elsewhere,
     /// A role or a pool that has been removed. It keeps its history, and gets no more mail.
     Former,
 }

@@ -19,6 +19,8 @@ const DIR: &str = "handoff-fs";
 const ALERTS: &str = "alerts";
 const HOMES: &str = "mailboxes";
 const LAST_ROOT: &str = "root";
+const MACHINE: &str = "machine";
+const RELAY_STATE: &str = "relay";
 const PAST_WORKTREES: &str = "past-worktrees";
 /// `git clean` removes one file at a time, so a file that has only just gone may be followed by `roles.tsv`.
 const CLEANING_TIME: Duration = Duration::from_secs(2);
@@ -79,6 +81,28 @@ impl Checkout {
     /// Where `run` keeps what its commands print.
     pub fn output_dir(&self) -> PathBuf {
         self.saved("output")
+    }
+
+    /// The file that a running relay keeps locked.
+    pub fn relay_lock(&self) -> PathBuf {
+        self.saved("relay.lock")
+    }
+
+    /// What the relay last said of itself.
+    pub fn relay_state(&self) -> Option<Vec<u8>> {
+        fs::read(self.saved(RELAY_STATE)).ok()
+    }
+
+    #[cfg(feature = "relay")]
+    pub fn save_relay_state(&self, state: &[u8]) -> io::Result<()> {
+        update(&self.saved(RELAY_STATE), Some(state))
+    }
+
+    /// What tells this checkout from the others of its swarm. The first caller's `new` is kept.
+    #[cfg(feature = "relay")]
+    pub fn machine_id(&self, new: u64) -> io::Result<u64> {
+        let kept = fs::read_to_string(self.saved(MACHINE)).ok().and_then(|text| text.trim().parse().ok());
+        kept.map_or_else(|| replace(&self.saved(MACHINE), format!("{new}\n").as_bytes()).map(|()| new), Ok)
     }
 
     /// What `alert.command` has been run for.
@@ -145,7 +169,7 @@ impl Checkout {
         let files = [self.roles_file(), self.settings_file(), self.tmux_socket_file(), self.board_dir()];
         let copies = files.iter().map(|file| self.copy_of(file));
         copies
-            .chain([self.saved(PAST_WORKTREES), self.saved(LAST_ROOT)])
+            .chain([PAST_WORKTREES, LAST_ROOT, MACHINE, RELAY_STATE].map(|name| self.saved(name)))
             .try_for_each(|copy| update(&copy, None))
             .map_err(Error::writing(&dir))
     }

@@ -131,7 +131,9 @@ fn audit_in_process(mailbox: &Mailbox) -> io::Result<Vec<Flaw>> {
     let mut flaws = Vec::new();
     let mut seen = HashSet::new();
     for reader in in_process.assignments.iter().map(|assignment| &assignment.reader) {
+        // The copies for a role elsewhere are in no batch, and those for a pool do not say whose they are.
         if seen.insert(reader)
+            && !mailbox.is_elsewhere()
             && let Work::Ambiguous(paths) = in_process.work_of(reader)
         {
             flaws.push(Flaw::Ambiguous { reader: reader.clone(), paths });

@@ -10,7 +10,7 @@ use super::local_roles::Reader;
 use super::mailbox::{Locked, Mailbox, Patience};
 use super::mend::mend_inbox;
 use super::transition::{Cause, Mail, remove_batch_if_empty, transition};
-use super::{failed, urgent};
+use super::{elsewhere, failed, urgent};
 use crate::handoff::{Failure, Remark, Report, header};
 use crate::store::{Folder, layout};
 
@@ -36,6 +36,7 @@ pub fn cancel(
 }
 
 fn fail(locked: &mut Locked, copy: &CopyId, held: &HeldCopy, reason: Option<&Remark>) -> Result<PathBuf> {
+    elsewhere::check_has_not_left(locked.mailbox, &copy.role, held.head.as_ref())?;
     if let (Folder::InProcess, Some(head)) = (held.folder, &held.head) {
         let reader = Reader { role: copy.role.clone(), worker: head.worker() };
         urgent::tell_of_cancelling(locked, reader, Folder::Failed.join(layout::fitted(layout::file_name(&held.path))))?;
@@ -77,6 +78,7 @@ pub fn retry(mailbox: &Mailbox, copies: &[CopyId], at: Timestamp, patience: Pati
     let mut retried = Vec::new();
     for (copy, HeldCopy { folder, path, head }) in held(locked, copies)? {
         let Some(head) = head.filter(|_| folder != Folder::Moved) else { continue };
+        elsewhere::check_has_not_left(mailbox, &copy.role, Some(&head))?;
         if folder == Folder::New || head.has_stamp(header::RETRIED_AT, at) {
             locked.store.sync(layout::parent(&path))?;
         } else {

@@ -283,7 +283,7 @@ fn stage_copy<'a>(handoff: &Handoff, role: &RoleName, mailbox: &'a Mailbox) -> i
     mailbox.store.stage(&copy.render())
 }
 
-fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
+pub(super) fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
     clear_way_for(locked, path)?;
     copy.place(path, Overwrite::No)?;
     // The copy is there whether or not the index can take it in. If not, the index is read afresh.

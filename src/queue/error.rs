@@ -93,6 +93,12 @@ pub enum Forbidden {
     NotWaiting(CopyId),
     #[error("{} has had its own copy of {}; `handoff-fs retry` has one done again", .0.role, printable(&.0.id))]
     AlreadyHeld(CopyId),
+    #[error("{} has left for the machine of {}; run this there", printable(&.0.id), .0.role)]
+    HasLeft(CopyId),
+    #[error("{} came from another machine, so it can go only to a role of this one", printable(.0))]
+    RelayedTwice(String),
+    #[error("the daemon's settings do not have {0} where the relay's do; run `handoff-fs mount`")]
+    NotRelayed(RoleName),
     #[error("{LEFT_TO_THEM}")]
     NotOurs,
     #[error("this mail is about a card of SwarmForge's task board; run {0}")]

@@ -161,6 +161,10 @@ impl Mailbox {
         self.kind() == RoleKind::Pool
     }
 
+    pub fn is_elsewhere(&self) -> bool {
+        self.kind() == RoleKind::Elsewhere
+    }
+
     pub fn clock(&self) -> &Clock {
         &self.shared.clock
     }

@@ -54,7 +54,9 @@ pub(super) fn owed_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::R
 fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Option<Sealed>> {
     let Some(copy) = mailbox.head(path)?.filter(|_| swarm.policy.delivers) else { return Ok(None) };
     let (roles, notify) = (mailbox.roles(), swarm.project.settings.kinds.notify_of(&copy));
-    let sender = copy.sender().parse::<RoleName>().ok().filter(|sender| swarm.address_of(sender).is_some());
+    // A sender elsewhere gets its notice from its own machine, when that hears of the end.
+    let is_here = |sender: &RoleName| swarm.address_of(sender).is_some_and(|mailbox| !mailbox.is_elsewhere());
+    let sender = copy.sender().parse::<RoleName>().ok().filter(is_here);
     let Some((holder, sender)) = roles.owner(&copy).zip(sender).filter(|_| notify != Notify::None) else {
         return Ok(None);
     };

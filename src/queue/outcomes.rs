@@ -10,11 +10,12 @@ use super::error::{NoMatch, Result};
 use super::index::{Answer, CopyId, HeldCopy, MOST_RECENT_SENDS, Sending};
 use super::lookup::Days;
 use super::mailbox::Mailbox;
+use super::redirect::Trail;
 use super::swarm::Swarm;
 use super::work::Item;
 use super::{failed, held, lookup, redirect};
 use crate::handoff::outcome::{Outcome, State};
-use crate::handoff::{Failure, Report, RoleName, header, name};
+use crate::handoff::{Failure, Handoff, Report, RoleName, header, name};
 use crate::store::{Folder, if_present, layout};
 
 /// How many of the latest sends are listed, beside all that is open.
@@ -222,23 +223,17 @@ impl Senders<'_> {
 
     fn outcome(
         self,
-        mut held: Option<HeldCopy>,
-        mut copy: CopyId,
+        held: Option<HeldCopy>,
+        copy: CopyId,
         sent: Option<&Sent>,
         answers: &Answers,
     ) -> io::Result<Outcome> {
-        let (mut moves, mut is_on_its_way) = (0, sent.is_some_and(|sent| matches!(sent.stage, Stage::InOutbox)));
-        while let Some(HeldCopy { path, head, .. }) = held.take_if(|held| held.folder == Folder::Moved) {
-            // An older move than the one that led here means that the mail has not come back yet.
-            let Some(head) = head.filter(|head| head.move_count() > moves) else { break };
-            let Some((mailbox, role)) = self.swarm.mailbox_of(&copy.role).zip(redirect::new_role(&head)) else { break };
-            (moves, is_on_its_way, copy.role) = (head.move_count(), redirect::is_under_way(mailbox, &path)?, role);
-            held = self.held([&copy])?.remove(&copy);
-        }
+        let Trail { copy, held, is_under_way } = redirect::follow(self.swarm, copy, held)?;
+        let is_on_its_way = is_under_way || sent.is_some_and(|sent| matches!(sent.stage, Stage::InOutbox));
         let head = held.as_ref().and_then(|held| held.head.as_ref());
         let mut outcome = Outcome {
             id: copy.id.clone(),
-            recipient: copy.role.to_string(),
+            recipient: holder(&copy, head).to_owned(),
             state: State::Unknown,
             detail: None,
             task: sent
@@ -293,10 +288,14 @@ fn sending_order(id: &str, created_at: Option<Timestamp>) -> (Option<Timestamp>,
     (name::Ticket::from_id(id).map(|(ticket, _)| ticket.time).or(created_at), id.to_owned())
 }
 
+fn holder<'a>(copy: &'a CopyId, head: Option<&'a Handoff>) -> &'a str {
+    head.and_then(Handoff::holder_elsewhere).unwrap_or(copy.role.as_str())
+}
+
 fn is_answered(copy: &CopyId, held: &HeldCopy, answers: &Answers) -> bool {
     let counts = |answer: &Answer| {
         let is_fresh = held.head.as_ref().is_some_and(|head| head.stands_answered_by_mail_of(answer.created_at));
-        is_fresh && !answer.is_notice && answer.from == copy.role.as_str()
+        is_fresh && !answer.is_notice && answer.from == holder(copy, held.head.as_ref())
     };
     answers.get(&copy.id).is_some_and(|answers| answers.iter().any(counts))
 }

@@ -20,10 +20,11 @@ use super::mend::mend_inbox;
 use super::put_back::release;
 use super::stamping::restamp;
 use super::swarm::Swarm;
-use super::transition::{Cause, Mail, Move, clear_way_for, rename, transition};
+use super::transition::{Cause, Mail, Move, rename, transition};
+use super::{deliver, elsewhere};
 use crate::handoff::text::printable_path;
 use crate::handoff::{Handoff, Priority, RoleName, header};
-use crate::store::{Folder, Overwrite, Staged, layout, sync_together};
+use crate::store::{Folder, Overwrite, Staged, if_present, layout, sync_together};
 
 pub fn reorder(home: &Mailbox, copy: &CopyId, priority: Priority, patience: Patience) -> Result<()> {
     let locked = &mut home.lock(patience)?;
@@ -136,6 +137,10 @@ pub(super) fn carry(
     let (store, name, vanished) = (&source.store, layout::file_name(path), || Error::Vanished(path.to_owned()));
     lock_of(locks, target)?;
     let mut moved = store.load(path)?.and_then(std::result::Result::ok).ok_or_else(vanished)?;
+    // Its outcome could not find the way back.
+    if target.is_elsewhere() && moved.relayed_to().is_some() {
+        return Err(Forbidden::RelayedTwice(moved.id().to_owned()).into());
+    }
     step.mark(&mut moved, source.clock().now());
     // A target that is full or broken shows now, while the mail can still stay where it is.
     let (copy, new_path) = stage_copy(target, &moved, source.roles().owner(&moved).ok_or_else(vanished)?, &step.to)?;
@@ -162,7 +167,9 @@ pub(super) fn carry(
 fn waiting(locked: &mut Locked, copy: &CopyId) -> Result<(PathBuf, Handoff)> {
     mend_inbox(locked)?;
     match locked.index().copy(copy)? {
-        Some(HeldCopy { folder: Folder::New, path, head: Some(head) }) => Ok((path, head)),
+        Some(HeldCopy { folder: Folder::New, path, head: Some(head) }) => {
+            elsewhere::check_has_not_left(locked.mailbox, &copy.role, Some(&head)).map(|()| (path, head))
+        }
         _ => Err(Forbidden::NotWaiting(copy.clone()).into()),
     }
 }
@@ -219,10 +226,31 @@ fn stage_copy<'a>(
 }
 
 fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
-    clear_way_for(locked, path)?;
-    copy.place(path, Overwrite::No)?;
-    locked.index().notice(path)?;
+    deliver::place(locked, copy, path)?;
     Ok(locked.store.sync(Folder::New.path())?)
+}
+
+/// Where a copy has got to, through any number of moves.
+pub(super) struct Trail {
+    pub copy: CopyId,
+    pub held: Option<HeldCopy>,
+    /// The last move may not have been finished.
+    pub is_under_way: bool,
+}
+
+/// `held` is what the mailbox of `copy` has of it. This takes no lock.
+pub(super) fn follow(swarm: &Swarm, copy: CopyId, held: Option<HeldCopy>) -> io::Result<Trail> {
+    let (mut trail, mut moves) = (Trail { copy, held, is_under_way: false }, 0);
+    while let Some(HeldCopy { path, head, .. }) = trail.held.take_if(|held| held.folder == Folder::Moved) {
+        // An older move than the one that led here means that the mail has not come back yet.
+        let Some(head) = head.filter(|head| head.move_count() > moves) else { break };
+        let Some((mailbox, role)) = swarm.mailbox_of(&trail.copy.role).zip(new_role(&head)) else { break };
+        (moves, trail.is_under_way, trail.copy.role) = (head.move_count(), is_under_way(mailbox, &path)?, role);
+        if let Some(next) = swarm.mailbox_of(&trail.copy.role) {
+            trail.held = if_present(next.inspect().and_then(|mut index| index.copy(&trail.copy)))?.flatten();
+        }
+    }
+    Ok(trail)
 }
 
 /// Whether the mail at `path` in `inbox/moved/` may still be on its way.

@@ -84,6 +84,18 @@ impl Mailbox {
         self.store.head(path)
     }
 
+    /// Which copy is at `path`. A standard name tells even if the file has moved on.
+    #[cfg(feature = "relay")]
+    pub fn copy_at(&self, path: &Path) -> io::Result<Option<super::CopyId>> {
+        let id = self.store.id_at(layout::parent(path), layout::file_name(path))?;
+        Ok(id.zip(self.roles().owner_at(&self.store, path)?.cloned()).map(|(id, role)| super::CopyId { id, role }))
+    }
+
+    #[cfg(feature = "relay")]
+    pub fn files_in(&self, batch: &Path) -> io::Result<Vec<PathBuf>> {
+        self.store.files_in(batch)
+    }
+
     /// The bytes of a file, cut just past the size of the largest handoff.
     pub fn read(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
         self.store.read(path)

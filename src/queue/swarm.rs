@@ -95,7 +95,7 @@ impl Swarm {
         for role in project.everyone() {
             mailboxes.entry(role.worktree.clone()).or_insert_with(|| mailbox_of(&role.worktree));
         }
-        let role_names = project.roles.iter().map(|role| role.name.clone()).collect();
+        let role_names = project.agents_everywhere().cloned().collect();
         Self { policy: Policy::of(&project.settings), clock: shared.clock.clone(), project, role_names, mailboxes }
     }
 

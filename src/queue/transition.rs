@@ -11,10 +11,10 @@ use jiff::Timestamp;
 use super::error::{Error, Forbidden, Result};
 use super::failed;
 use super::mailbox::Locked;
-use super::stamping::{stamp, stamped};
+use super::stamping::{restamp, stamp, stamped};
 use super::work::Damaged;
 use crate::handoff::text::printable_path;
-use crate::handoff::{Failure, Handoff, Priority, Remark, Report, RoleName, WorkerName, name};
+use crate::handoff::{Failure, Handoff, Priority, Progress, Remark, Report, RoleName, Standing, WorkerName, name};
 use crate::store::{Entry, FileKind, Folder, Overwrite, Store, layout};
 
 /// What is moved.
@@ -52,6 +52,10 @@ pub(super) enum Cause {
     Archived,
     /// Refused, undelivered, given up, cancelled or damaged, as the report says.
     Failed(Report),
+    /// The copy for a role elsewhere follows the one on that role's machine.
+    Heard(Box<Standing>),
+    /// Such a copy has failed, and that machine is known not to have it.
+    Returned(Report),
 }
 
 /// Where waiting mail is sent on to.
@@ -84,6 +88,8 @@ impl Cause {
             Self::Archived => (&[Completed, Moved, Sent], Archive),
             Self::PutBack | Self::Released => (&[InProcess], New),
             Self::TakenBack => (&[Failed], New),
+            Self::Heard(standing) => (&[New, InProcess, Completed, Failed, Archive], folder_for(&standing.progress)),
+            Self::Returned(_) => (&[New, InProcess, Failed], Failed),
             Self::Failed(report) => match report.failure {
                 Failure::GivenUp => (&[New, InProcess], Failed),
                 Failure::Cancelled => (&[New, InProcess, Failed], Failed),
@@ -104,6 +110,15 @@ impl Cause {
         let is_right_source = |path: &PathBuf| sources.iter().any(|folder| path.starts_with(folder.path()));
         let is_claim_of_batch = is_batch && matches!(self, Self::Claimed { .. });
         is_right_target && mail.paths().iter().all(is_right_source) && !is_claim_of_batch
+    }
+}
+
+pub(super) fn folder_for(progress: &Progress) -> Folder {
+    match progress {
+        Progress::Waiting => Folder::New,
+        Progress::Working => Folder::InProcess,
+        Progress::Done => Folder::Completed,
+        Progress::Failed { .. } | Progress::Gone => Folder::Failed,
     }
 }
 
@@ -156,6 +171,14 @@ pub(super) fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cau
         (Cause::Released, _) => move_then_stamp(locked, &from, &target, Handoff::clear_claim)?,
         (Cause::TakenBack, _) => take_back(locked, mail, &from, &target)?,
         (Cause::Failed(report), _) => return Ok(explain_then_move(locked, &from, report)?),
+        (Cause::Heard(standing), _) => {
+            return mirror(locked, &from, to, standing.progress.report(), |handoff| handoff.mark_heard(standing));
+        }
+        (Cause::Returned(report), _) => {
+            let failed = if from == target { from } else { explain_then_move(locked, &from, report)? };
+            // The stamps go last, since mail that waits without them would be offered as new.
+            return mirror(locked, &failed, to, None, Handoff::mark_returned);
+        }
     }
     Ok(target)
 }
@@ -258,6 +281,29 @@ fn explain_then_move(locked: &mut Locked, from: &Path, report: &Report) -> io::R
     rename(locked, from, &to, Overwrite::No)?;
     locked.store.sync(Folder::Failed.path())?;
     Ok(to)
+}
+
+/// Stamps a file and takes it into `to`, unless it is there already. Returns where it is.
+fn mirror(
+    locked: &mut Locked,
+    from: &Path,
+    to: &Path,
+    report: Option<Report>,
+    mark: impl Fn(&mut Handoff),
+) -> Result<PathBuf> {
+    restamp(locked, from, mark)?;
+    let target = inside(to, from);
+    match report {
+        Some(report) if target == from => failed::explain(locked.store, from, &report)?,
+        Some(report) => return Ok(explain_then_move(locked, from, &report)?),
+        None if target == from => locked.store.sync(to)?,
+        None => {
+            rename(locked, from, &target, Overwrite::No)?;
+            locked.store.sync(to)?;
+            failed::drop_error_if_orphaned(locked.store, from)?;
+        }
+    }
+    Ok(target)
 }
 
 /// One rename completes them all, unless SwarmForge's script has begun to complete the batch file by file.

@@ -199,6 +199,12 @@ impl Agent {
         Ok(ids)
     }
 
+    #[cfg(feature = "relay")]
+    pub(crate) fn relay(&self, call: super::relaying::RelayCall) -> Result<super::relaying::RelayAnswer, Error> {
+        let Answer::Relay(answer) = self.ask(Call::Relay(call))? else { return Err(self.answer_lost()) };
+        Ok(answer)
+    }
+
     pub(crate) fn urgent(&self) -> Result<Urgent, Error> {
         let Answer::Urgent(urgent) = self.ask(Call::Urgent)? else { return Err(self.answer_lost()) };
         Ok(urgent)

@@ -4,11 +4,11 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 
-use super::controls;
 use super::error::Error;
 use super::inquiry::Inquiry;
 use super::request::{Answer, Call, Caller, Request, Selection};
 use super::values::{Barrier, Cancellation, Completed, Glance, Idle, Message, Next, Sent, UnsentDraft, Urgent, Work};
+use super::{controls, relaying};
 use crate::handoff::name::Standard;
 use crate::handoff::{Verdict, header};
 use crate::project::ReceiveMode;
@@ -166,6 +166,10 @@ impl<'a> Service<'a> {
             Call::Control(control) => {
                 let obeyed = controls::obey(self, &self.reader(&request.caller)?.role, control, request);
                 obeyed.map(Answer::Controlled).map_err(self.failed())
+            }
+            Call::Relay(call) => {
+                let answered = relaying::answer(self, &self.reader(&request.caller)?.role, call, request.patience());
+                answered.map(Answer::Relay).map_err(self.failed())
             }
         }
     }

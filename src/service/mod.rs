@@ -11,6 +11,7 @@ pub mod format1;
 mod inquiry;
 mod link;
 mod mailbox_service;
+pub mod relaying;
 pub mod request;
 mod values;
 mod waiting;

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::relaying::{RelayAnswer, RelayCall};
 use super::values::{Completed, Glance, Next, Outcomes, Sent, Urgent};
 use crate::handoff::outcome::State;
 use crate::handoff::{Priority, Remark, RoleName, WorkerName};
@@ -94,6 +95,7 @@ pub enum Call {
         is_for_stdout: bool,
     },
     Control(Control),
+    Relay(RelayCall),
 }
 
 /// Which of a sender's mail is meant.
@@ -161,6 +163,8 @@ impl Call {
             Self::PeekOutcomes(_) | Self::Outcomes(_) | Self::AwaitOutcomes { .. } => true,
             Self::Next | Self::Wait { .. } | Self::Glance => Policy::of(settings).has_board,
             Self::Control(control) => matches!(control, Control::Redirect { .. } | Control::HandOver { .. }),
+            // Few of these do, but the daemon remembers where mail is, and a command would have to search.
+            Self::Relay(_) => true,
             _ => false,
         }
     }
@@ -189,6 +193,7 @@ pub enum Answer {
     StillOpen,
     /// The ids of the copies that are now as a control asked.
     Controlled(Vec<String>),
+    Relay(RelayAnswer),
 }
 
 impl Request {
@@ -202,12 +207,15 @@ impl Request {
     }
 
     pub fn encode(&self) -> serde_json::Result<Vec<u8>> {
-        join(self, if let Call::Send { text, .. } = &self.call { text } else { &[] })
+        match &self.call {
+            Call::Send { text, .. } | Call::Relay(RelayCall::Receive { text, .. }) => join(self, text),
+            _ => join(self, &[]),
+        }
     }
 
     pub fn decode(bytes: &[u8]) -> serde_json::Result<Self> {
         let (mut request, rest): (Self, &[u8]) = split(bytes)?;
-        if let Call::Send { text, .. } = &mut request.call {
+        if let Call::Send { text, .. } | Call::Relay(RelayCall::Receive { text, .. }) = &mut request.call {
             *text = rest.to_vec();
         }
         Ok(request)
@@ -219,7 +227,7 @@ pub fn join(head: &impl Serialize, text: &[u8]) -> serde_json::Result<Vec<u8>> {
     Ok([&serde_json::to_vec(head)?, b"\n".as_slice(), text].concat())
 }
 
-pub(super) fn split<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<(T, &'a [u8])> {
+pub fn split<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<(T, &'a [u8])> {
     let mut parts = bytes.splitn(2, |&byte| byte == b'\n');
     Ok((serde_json::from_slice(parts.next().unwrap_or_default())?, parts.next().unwrap_or_default()))
 }

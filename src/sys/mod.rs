@@ -3,6 +3,7 @@
 pub mod child;
 mod clock;
 pub mod files;
+mod lock;
 pub mod mounts;
 pub mod process;
 pub mod socket;
@@ -12,4 +13,5 @@ pub mod wait;
 pub mod watch;
 
 pub use clock::Clock;
+pub use lock::ProcessLock;
 pub use thread::{Opener, Thread};

@@ -12,7 +12,7 @@ fail() {
 repository=$(cd "$(dirname "$0")/../.." && pwd)
 if [ -z "${IN_OWN_NAMESPACE:-}" ]; then
     "$repository/mount-scripts/packages.sh" build-essential:cc git fuse3:fusermount3
-    cargo build --quiet --release --locked --manifest-path "$repository/Cargo.toml"
+    cargo build --quiet --release --locked --features relay --manifest-path "$repository/Cargo.toml"
     IN_OWN_NAMESPACE=1 exec timeout --kill-after 30 3600 unshare --mount --propagation private bash "$0" "$@"
 fi
 

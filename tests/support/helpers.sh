@@ -5,10 +5,14 @@
 . "$REPOSITORY/tests/support/swarmforge.sh"
 # shellcheck source=tests/support/board.sh
 . "$REPOSITORY/tests/support/board.sh"
+# shellcheck source=tests/support/machines.sh
+. "$REPOSITORY/tests/support/machines.sh"
 
 # mailbox ROLE
 mailbox() {
-    echo "$(awk -F '\t' -v role="$1" '$1 == role { print $3 }' "$PROJECT/.swarmforge/roles.tsv")/.swarmforge/handoffs"
+    local tables=("$PROJECT/.swarmforge/roles.tsv")
+    [ ! -e "$FAR/.swarmforge/roles.tsv" ] || tables+=("$FAR/.swarmforge/roles.tsv")
+    echo "$(awk -F '\t' -v role="$1" '$1 == role { print $3; exit }' "${tables[@]}")/.swarmforge/handoffs"
 }
 
 # note TO MESSAGE [PRIORITY]: prints a draft.
@@ -92,6 +96,7 @@ typed() {
 
 clean_up() {
     [ ! -S "$HOME/tmux" ] || tmux kill-server
+    [ ! -d "$FAR/.swarmforge" ] || far unmount
     handoff-fs unmount
 }
 

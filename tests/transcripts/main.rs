@@ -13,7 +13,12 @@ use std::path::Path;
 use libtest_mimic::{Arguments, Failed, Trial};
 use support::{Outcome, Swarm};
 
-const PAGE_DIRS: [&str; 2] = ["docs", "tests/transcripts"];
+const PAGE_DIRS: &[&str] = &[
+    "docs",
+    "tests/transcripts",
+    #[cfg(feature = "relay")]
+    "tests/transcripts/relay",
+];
 const ANYTHING: &str = "…";
 
 struct Step {
@@ -25,7 +30,7 @@ struct Step {
 
 fn main() {
     let mut trials = Vec::new();
-    for dir in PAGE_DIRS.map(|dir| Path::new(env!("CARGO_MANIFEST_DIR")).join(dir)) {
+    for dir in PAGE_DIRS.iter().map(|dir| Path::new(env!("CARGO_MANIFEST_DIR")).join(dir)) {
         let files = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
         for page in files.filter(|file| file.extension().is_some_and(|end| end == "md")) {
             for (title, steps) in sections(&fs::read_to_string(&page).unwrap()) {

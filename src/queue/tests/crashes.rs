@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use super::rig::{Rig, draft, header, snapshot, worktree};
 use super::scenario::{Process, Scenario};
-use super::{endings, months, transport};
+use super::{endings, machines, months, transport};
 use crate::handoff::name::Standard;
 use crate::project::Deliverer;
 use crate::queue::{Runner, recover};
@@ -224,8 +224,8 @@ fn check_fit_for_scripts(rig: &Rig) -> Check {
 }
 
 fn for_each_scenario(what: &str, check: impl Fn(&Trial) -> Check) {
-    let trials: Vec<Trial> =
-        transport::SCENARIOS.iter().chain(endings::SCENARIOS).chain(months::SCENARIOS).map(Trial::new).collect();
+    let scenarios = [transport::SCENARIOS, endings::SCENARIOS, months::SCENARIOS, machines::SCENARIOS];
+    let trials: Vec<Trial> = scenarios.into_iter().flatten().map(Trial::new).collect();
     let problems: Vec<String> = trials.iter().filter_map(|trial| check(trial).err()).collect();
     assert!(problems.is_empty(), "{}", problems.join("\n"));
     println!(

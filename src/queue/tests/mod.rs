@@ -2,6 +2,7 @@
 
 mod crashes;
 mod endings;
+mod machines;
 mod model;
 mod months;
 mod rig;

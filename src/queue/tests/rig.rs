@@ -28,7 +28,9 @@ pub const ROLES: [(&str, &str); 5] =
 /// The pool, and its members, of which `stacker` takes batches.
 pub const POOL: &str = "crew";
 pub const MEMBERS: [(&str, &str); 3] = [("one", "/one"), ("two", "/two"), ("stacker", "/stacker")];
-const OTHERS: [(&str, &str); 2] = [(HUMAN, "/human"), (POOL, "/crew")];
+/// A role on another machine.
+pub const FAR: &str = "builder";
+const OTHERS: [(&str, &str); 3] = [(HUMAN, "/human"), (POOL, "/crew"), (FAR, "/builder")];
 pub const PATIENCE: Patience = Patience::LastTry;
 pub const HUMAN: &str = "human";
 pub const MAX_ATTEMPTS: u32 = 3;
@@ -97,6 +99,7 @@ impl Rig {
             kind: match name {
                 HUMAN => RoleKind::Human,
                 POOL => RoleKind::Pool,
+                FAR => RoleKind::Elsewhere,
                 _ => RoleKind::Agent,
             },
             worktree: worktree(name).into(),
@@ -311,6 +314,8 @@ pub fn snapshot(machine: &Machine) -> Vec<String> {
             let flaw = match () {
                 () if !is_whole(&text) => " TORN",
                 () if dir.starts_with("failed") && !is_explained => " UNEXPLAINED",
+                // Such a copy is stamped before it moves, and is put right by the next report.
+                () if header(&text, "relay.heard").is_some() => "",
                 () if lacks("inbox/in_process", "dequeued_at") || lacks("inbox/completed", "completed_at") => {
                     " UNSTAMPED"
                 }
@@ -324,7 +329,7 @@ pub fn snapshot(machine: &Machine) -> Vec<String> {
             // The name gives the order, so the header counts for nothing until the name agrees with it.
             let priority = header(&text, "moved.priority").and(header(&text, "priority"));
             let priority = priority.filter(|now| path.contains(&format!("/{now}_"))).map(|now| format!(", at {now}"));
-            let flaw = priority.unwrap_or_default() + flaw;
+            let flaw = priority.unwrap_or_default() + header(&text, "relay.left").map_or("", |_| ", left") + flaw;
             lines.push(format!(
                 "{owner} {place} {}{}{flaw}",
                 header(&text, "notice.state")

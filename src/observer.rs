@@ -1,4 +1,4 @@
-//! A read-only look at a whole swarm, for `status`, `trace` and `doctor`.
+//! A read-only look at a whole swarm, for `status`, `trace`, `doctor` and the relay.
 
 use std::io;
 use std::path::Path;
@@ -8,7 +8,6 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::screen;
 use crate::agents::serving::is_served;
 use crate::daemon::control::{self, Report, Request};
 use crate::handoff::RoleName;
@@ -36,7 +35,10 @@ pub enum DaemonState {
 /// How a mailbox was reached, or why not.
 pub enum Reach {
     Plain,
-    Mounted,
+    /// Where it cannot be reached beneath its mount, reading is slower and a watch sees nothing.
+    Mounted {
+        is_beneath: bool,
+    },
     StaleMount,
     MissingWorktree,
     /// It is made at the first use.
@@ -46,7 +48,7 @@ pub enum Reach {
 
 impl Reach {
     pub fn is_readable(&self) -> bool {
-        matches!(self, Self::Plain | Self::Mounted)
+        matches!(self, Self::Plain | Self::Mounted { .. })
     }
 
     pub fn hides_mail(&self) -> bool {
@@ -64,7 +66,12 @@ pub struct Observer {
 }
 
 impl Observer {
-    pub fn new(mut project: Project) -> Result<Self> {
+    pub fn new(project: Project) -> Result<Self> {
+        Self::attaching(project, &Arc::default())
+    }
+
+    /// Leaves `directories` leading to the stores that can be read.
+    pub fn attaching(mut project: Project, directories: &Arc<Directories>) -> Result<Self> {
         /// The daemon may be waiting for git.
         const PATIENCE: Duration = Duration::from_secs(5);
         let checkout = project.checkout.clone();
@@ -79,7 +86,6 @@ impl Observer {
             project.settings.delivery = Deliverer::Handoffd;
         }
 
-        let directories = Arc::new(Directories::default());
         let swarm = Swarm::for_command(project, directories.clone());
         let reach = |mailbox: &Mailbox| match mailbox.reach() {
             Ok(()) => Reach::Plain,
@@ -93,8 +99,9 @@ impl Observer {
                     .zip(report.mounts.get(&mailbox.worktree))
                     .map(|(pid, &fd)| files::path_through(pid.as_raw_pid(), fd));
                 let attach = |path: &Path| directories.of(&mailbox.worktree).attach_at(path);
-                let attached = beneath.and_then(|path| attach(&path).ok()).map_or_else(|| attach(&mailbox.path()), Ok);
-                attached.map_or_else(Reach::Failed, |()| Reach::Mounted)
+                let is_beneath = beneath.is_some_and(|path| attach(&path).is_ok());
+                let attached = if is_beneath { Ok(()) } else { attach(&mailbox.path()) };
+                attached.map_or_else(Reach::Failed, |()| Reach::Mounted { is_beneath })
             }
             Err(_) if !mailbox.worktree.exists() => Reach::MissingWorktree,
             Err(error) if error.kind() == io::ErrorKind::NotFound => Reach::NotMadeYet,
@@ -112,14 +119,6 @@ impl Observer {
             None => DaemonState::Stopped,
         };
         Ok(Self { swarm, daemon, pid: pid.map(|pid| pid.as_raw_nonzero().get()), report, is_daemon_older, mailboxes })
-    }
-
-    pub fn warning_of_hidden_mail(project: Project) -> Result<Self> {
-        let observer = Self::new(project)?;
-        for (mailbox, _) in observer.mailboxes.iter().filter(|(_, reach)| reach.hides_mail()) {
-            screen::warn(&format!("{} is left out; run `handoff-fs doctor`", mailbox.path().display()))?;
-        }
-        Ok(observer)
     }
 
     /// In the order of `roles.tsv`.

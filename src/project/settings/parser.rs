@@ -1,90 +1,16 @@
-//! `swarmforge/handoff-fs.toml`.
+//! Reading the settings, with the line and the cure for each mistake.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use toml::Spanned;
 
-use super::{BadLine, Checkout, Error};
+use super::relay::RelayTable;
+use super::{Deliverer, RunSettings, Settings, TaskSettings, WakeSettings};
 use crate::handoff::text::parse_span;
-use crate::handoff::{Kind, Kinds, Notify, Priority, RoleName};
-
-/// Who moves mail from outboxes to inboxes, and wakes its readers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Deliverer {
-    Own,
-    /// SwarmForge's daemon, whose task board and approvals must not be bypassed.
-    Handoffd,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct WakeSettings {
-    pub message: Option<String>,
-    /// The tmux keys that submit it, if not Enter.
-    pub keys: Option<Vec<String>>,
-    /// More phrases that mark a dialog.
-    pub hold_if: Vec<String>,
-    /// A program and its arguments, to run instead of tmux.
-    pub command: Option<Vec<String>>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct TaskSettings {
-    pub notify: Notify,
-    pub stale_after: Option<Duration>,
-    pub max_attempts: Option<u32>,
-    pub max_hops: Option<u32>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct RunSettings {
-    pub command: Option<Vec<String>>,
-    pub must_finish: bool,
-    pub timeout: Option<Duration>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Settings {
-    /// The paragraph that each task's text starts with. It may be empty.
-    pub preamble: String,
-    pub run: RunSettings,
-    pub protect_mail: bool,
-    pub batch_limit: usize,
-    pub delivery: Deliverer,
-    /// Whether the project's SwarmForge has a task board. This is found, not set.
-    pub has_board: bool,
-    pub default_priority: Option<Priority>,
-    pub tasks: TaskSettings,
-    /// A program and its arguments.
-    pub alert_command: Option<Vec<String>>,
-    pub wake: WakeSettings,
-    pub kinds: Kinds,
-    /// Each with its members.
-    pub pools: BTreeMap<RoleName, Vec<RoleName>>,
-    pub archive_after: Option<Duration>,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            preamble: "Re-read your role and constitution.".to_owned(),
-            run: RunSettings::default(),
-            protect_mail: true,
-            batch_limit: 100,
-            delivery: Deliverer::Own,
-            has_board: false,
-            default_priority: None,
-            tasks: TaskSettings::default(),
-            alert_command: None,
-            wake: WakeSettings::default(),
-            kinds: Kinds::default(),
-            pools: BTreeMap::new(),
-            archive_after: None,
-        }
-    }
-}
+use crate::handoff::{Kind, Notify, Priority, RoleName};
+use crate::project::BadLine;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -96,7 +22,7 @@ struct File {
     preamble: Option<Spanned<String>>,
     archive_after: Option<Spanned<String>>,
     #[serde(default)]
-    pools: BTreeMap<Spanned<RoleName>, Vec<Spanned<RoleName>>>,
+    pools: PoolsTable,
     #[serde(default)]
     run: RunTable,
     #[serde(default)]
@@ -107,6 +33,7 @@ struct File {
     wake: WakeTable,
     #[serde(default)]
     types: BTreeMap<Spanned<String>, TypeTable>,
+    relay: Option<RelayTable>,
 }
 
 #[derive(Default, Deserialize)]
@@ -153,34 +80,16 @@ struct TypeTable {
     senders: Option<Vec<Spanned<RoleName>>>,
 }
 
-impl Settings {
-    /// Senders and members are checked against `roles`, if those are known yet.
-    pub fn load(checkout: &Checkout, roles: Option<&[RoleName]>) -> Result<Self, Error> {
-        checkout.check_owner()?;
-        Self::from_text(checkout, checkout.read_setup(&checkout.settings_file())?.as_deref(), roles)
-    }
+pub(super) type PoolsTable = BTreeMap<Spanned<RoleName>, Vec<Spanned<RoleName>>>;
 
-    pub(super) fn from_text(
-        checkout: &Checkout,
-        text: Option<&str>,
-        roles: Option<&[RoleName]>,
-    ) -> Result<Self, Error> {
-        let has_board = checkout.has_board();
-        let delivery = if has_board { Deliverer::Handoffd } else { Deliverer::Own };
-        let parser = Parser { text: text.unwrap_or_default(), roles };
-        parser
-            .parse(Self { delivery, has_board, ..Self::default() })
-            .map_err(|bad| bad.in_file(checkout.settings_file()))
-    }
-}
-
-struct Parser<'a> {
-    text: &'a str,
-    roles: Option<&'a [RoleName]>,
+pub(super) struct Parser<'a> {
+    pub text: &'a str,
+    /// Those of this machine.
+    pub roles: Option<&'a [RoleName]>,
 }
 
 impl Parser<'_> {
-    fn parse(&self, mut settings: Settings) -> Result<Settings, BadLine> {
+    pub fn parse(&self, mut settings: Settings) -> Result<Settings, BadLine> {
         let file: File = toml::from_str(self.text)
             .map_err(|error| self.bad_line(error.span().map_or(0, |span| span.start), error.message().to_owned()))?;
         settings.protect_mail = file.protect_mail.unwrap_or(settings.protect_mail);
@@ -203,12 +112,14 @@ impl Parser<'_> {
         settings.alert_command = self.command(&file.alert.command)?;
         self.read_wake(&file.wake, &mut settings.wake)?;
         settings.archive_after = self.span(&file.archive_after)?;
+        settings.relay = file.relay.as_ref().map(|table| table.read(self, &file.pools)).transpose()?;
         for (name, members) in &file.pools {
             let members = self.read_pool(name, members, &settings)?;
             settings.pools.insert(name.get_ref().clone(), members);
         }
         for (name, table) in &file.types {
-            settings.kinds.insert(self.read_type(name, table, &settings.kinds)?);
+            let kind = self.read_type(name, table, &settings)?;
+            settings.kinds.insert(kind);
         }
         Ok(settings)
     }
@@ -233,14 +144,20 @@ impl Parser<'_> {
             &format!("the pool {pool} is empty; give it a member, or remove it"),
         )?;
         for member in listed {
-            let member = self.role("member", member)?;
+            let member = self.role("member", member, so_far)?;
             members.extend((!members.contains(&member)).then_some(member));
+        }
+        let is_here = |member: &RoleName| self.roles.is_none_or(|roles| roles.contains(member));
+        if let (true, Some(stranger)) = (members.iter().any(is_here), members.iter().find(|member| !is_here(member))) {
+            let problem = format!("{stranger} is no role of this machine, and all of the pool {pool} must be on one");
+            return Err(self.bad_line(name.span().start, problem));
         }
         Ok(members)
     }
 
-    fn role(&self, what: &str, name: &Spanned<RoleName>) -> Result<RoleName, BadLine> {
-        self.check(name, |name| match self.roles.filter(|roles| !roles.contains(name)) {
+    fn role(&self, what: &str, name: &Spanned<RoleName>, so_far: &Settings) -> Result<RoleName, BadLine> {
+        let is_shared = so_far.shared_addresses().contains(name.get_ref());
+        self.check(name, |name| match self.roles.filter(|roles| !roles.contains(name) && !is_shared) {
             Some(roles) => Err(format!("the {what} {name} is no role; use: {}", RoleName::join(roles, ", "))),
             None => Ok(name.clone()),
         })
@@ -280,8 +197,8 @@ impl Parser<'_> {
         value.as_ref().map(|value| self.require(value, names_a_program, problem)).transpose()
     }
 
-    fn read_type(&self, name: &Spanned<String>, table: &TypeTable, known: &Kinds) -> Result<Kind, BadLine> {
-        let mut kind = self.check(name, |name| match known.find(name) {
+    fn read_type(&self, name: &Spanned<String>, table: &TypeTable, so_far: &Settings) -> Result<Kind, BadLine> {
+        let mut kind = self.check(name, |name| match so_far.kinds.find(name) {
             Some(kind) if kind.is_built_in() => Ok(kind.clone()),
             Some(kind) => {
                 Err(format!("the type `{}` is defined twice; letter case does not tell types apart", kind.name))
@@ -295,16 +212,22 @@ impl Parser<'_> {
             self.check(body, |body| kind.set_body(body))?;
         }
         if let Some(senders) = &table.senders {
-            kind.senders = Some(senders.iter().map(|sender| self.role("sender", sender)).collect::<Result<_, _>>()?);
+            kind.senders =
+                Some(senders.iter().map(|sender| self.role("sender", sender, so_far)).collect::<Result<_, _>>()?);
         }
         Ok(kind)
     }
 
-    fn require<T: Clone>(&self, value: &Spanned<T>, is_good: impl Fn(&T) -> bool, problem: &str) -> Result<T, BadLine> {
+    pub fn require<T: Clone>(
+        &self,
+        value: &Spanned<T>,
+        is_good: impl Fn(&T) -> bool,
+        problem: &str,
+    ) -> Result<T, BadLine> {
         self.check(value, |value| if is_good(value) { Ok(value.clone()) } else { Err(problem.to_owned()) })
     }
 
-    fn check<T, U>(&self, value: &Spanned<T>, read: impl FnOnce(&T) -> Result<U, String>) -> Result<U, BadLine> {
+    pub fn check<T, U>(&self, value: &Spanned<T>, read: impl FnOnce(&T) -> Result<U, String>) -> Result<U, BadLine> {
         read(value.get_ref()).map_err(|problem| self.bad_line(value.span().start, problem))
     }
 
@@ -362,6 +285,14 @@ mod tests {
             ("[types.a]\nheaders = ['pr']\nbody = '{rp}'", 3, "{pr}"),
             ("[types.note]\nheaders = ['pr']", 2, "fixed"),
             ("[types.note]\nsenders = ['nobody']", 2, "architect"),
+            ("[relay]\nurl = 'http://h'\nswarm = 's'\nroles = ['a']", 2, "nats://"),
+            ("[relay]\nurl = 'nats://u:p@h'\nswarm = 's'\nroles = ['a']", 2, "NATS_TOKEN"),
+            ("[relay]\nurl = 'nats://h'\nswarm = 'a.>'\nroles = ['a']", 3, "letters"),
+            ("[relay]\nurl = 'nats://h'\nswarm = 's'\nroles = []", 4, "every machine"),
+            ("[relay]\nurl = 'nats://h'\nswarm = 's'\nroles = ['all']", 4, "leave it out"),
+            ("[relay]\nurl = 'nats://h'\nswarm = 's'\nroles = ['Architect']", 4, "letter case"),
+            ("[relay]\nurl = 'nats://h'\nswarm = 's'\nroles = ['a']\ngit_remote = '--exec=x'", 5, "origin"),
+            ("[pools]\np = ['architect', 'a']\n[relay]\nurl = 'nats://h'\nswarm = 's'\nroles = ['a']", 2, "on one"),
         ] {
             let bad = parse(text).unwrap_err();
             assert!(bad.line == line && bad.problem.contains(cure), "{text}: {bad:?}");

@@ -1,0 +1,118 @@
+//! `swarmforge/handoff-fs.toml`.
+
+mod parser;
+mod relay;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::parser::Parser;
+pub use self::relay::RelaySettings;
+use super::{Checkout, Error};
+use crate::handoff::{Kinds, Notify, Priority, RoleName};
+
+/// Who moves mail from outboxes to inboxes, and wakes its readers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Deliverer {
+    Own,
+    /// SwarmForge's daemon, whose task board and approvals must not be bypassed.
+    Handoffd,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct WakeSettings {
+    pub message: Option<String>,
+    /// The tmux keys that submit it, if not Enter.
+    pub keys: Option<Vec<String>>,
+    /// More phrases that mark a dialog.
+    pub hold_if: Vec<String>,
+    /// A program and its arguments, to run instead of tmux.
+    pub command: Option<Vec<String>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TaskSettings {
+    pub notify: Notify,
+    pub stale_after: Option<Duration>,
+    pub max_attempts: Option<u32>,
+    pub max_hops: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RunSettings {
+    pub command: Option<Vec<String>>,
+    pub must_finish: bool,
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// The paragraph that each task's text starts with. It may be empty.
+    pub preamble: String,
+    pub run: RunSettings,
+    pub protect_mail: bool,
+    pub batch_limit: usize,
+    pub delivery: Deliverer,
+    /// Whether the project's SwarmForge has a task board. This is found, not set.
+    pub has_board: bool,
+    pub default_priority: Option<Priority>,
+    pub tasks: TaskSettings,
+    /// A program and its arguments.
+    pub alert_command: Option<Vec<String>>,
+    pub wake: WakeSettings,
+    pub kinds: Kinds,
+    /// Each with its members.
+    pub pools: BTreeMap<RoleName, Vec<RoleName>>,
+    pub archive_after: Option<Duration>,
+    pub relay: Option<RelaySettings>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            preamble: "Re-read your role and constitution.".to_owned(),
+            run: RunSettings::default(),
+            protect_mail: true,
+            batch_limit: 100,
+            delivery: Deliverer::Own,
+            has_board: false,
+            default_priority: None,
+            tasks: TaskSettings::default(),
+            alert_command: None,
+            wake: WakeSettings::default(),
+            kinds: Kinds::default(),
+            pools: BTreeMap::new(),
+            archive_after: None,
+            relay: None,
+        }
+    }
+}
+
+impl Settings {
+    /// The addresses that other machines know too, wherever they are.
+    pub fn shared_addresses(&self) -> &[RoleName] {
+        self.relay.as_ref().map_or(&[], |relay| &relay.addresses)
+    }
+
+    /// Senders and members are checked against `roles`, if those are known yet.
+    pub fn load(checkout: &Checkout, roles: Option<&[RoleName]>) -> Result<Self, Error> {
+        checkout.check_owner()?;
+        Self::from_text(checkout, checkout.read_setup(&checkout.settings_file())?.as_deref(), roles)
+    }
+
+    pub(super) fn from_text(
+        checkout: &Checkout,
+        text: Option<&str>,
+        roles: Option<&[RoleName]>,
+    ) -> Result<Self, Error> {
+        let has_board = checkout.has_board();
+        let delivery = if has_board { Deliverer::Handoffd } else { Deliverer::Own };
+        let parser = Parser { text: text.unwrap_or_default(), roles };
+        parser
+            .parse(Self { delivery, has_board, ..Self::default() })
+            .map_err(|bad| bad.in_file(checkout.settings_file()))
+    }
+}

@@ -1,0 +1,55 @@
+//! What relays say to each other: a line of JSON, and after it the text of any handoff.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::handoff::{MAX_STORED_BYTES, RoleName, Standing};
+use crate::service::request::{join, split};
+
+/// The largest handoff, with room for the line before it.
+pub(super) const MAX_BYTES: usize = MAX_STORED_BYTES + 1024;
+/// One envelope, and one call on a mailbox, is about at most this many handoffs.
+pub(super) const MOST_AT_ONCE: usize = 50;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Envelope {
+    Mail {
+        #[serde(skip)]
+        text: Vec<u8>,
+    },
+    /// To the sender of mail that was not taken.
+    Refused { id: String, address: RoleName, left_at: Option<Timestamp>, reason: String },
+    /// To the sender of mail that was.
+    Standings(Vec<Standing>),
+    /// From a sender, who wants the standings of these.
+    Ask { sender: RoleName, ids: Vec<String> },
+    /// From a relay that has just connected, and may have missed some changes meanwhile.
+    Hello { addresses: Vec<RoleName> },
+    /// It stands for one that is too large for a message, and is in the object store under this key.
+    Stored { key: u64 },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Malformed {
+    #[error("it has {0} bytes, which is more than any handoff")]
+    TooLarge(usize),
+    #[error("it is nothing that a relay sends ({0})")]
+    Unknown(#[from] serde_json::Error),
+}
+
+impl Envelope {
+    pub fn encode(&self) -> serde_json::Result<Vec<u8>> {
+        join(self, if let Self::Mail { text } = self { text } else { &[] })
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+        if bytes.len() > MAX_BYTES {
+            return Err(Malformed::TooLarge(bytes.len()));
+        }
+        Ok(match split(bytes)? {
+            (Self::Mail { .. }, text) => Self::Mail { text: text.to_vec() },
+            (other, _) => other,
+        })
+    }
+}

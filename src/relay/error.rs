@@ -1,0 +1,58 @@
+//! Why a session has ended.
+
+use std::fmt::Display;
+use std::io;
+
+use super::server::OLDEST_SERVER;
+use crate::handoff::{LEFT_TO_THEM, RoleName};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// After the first three, a new session begins.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot reach {url}: {cause}")]
+    Unreachable { url: String, cause: String },
+    #[error("the roles or settings have changed")]
+    ProjectChanged,
+    #[error("more has changed than the kernel could tell of, so everything is read again")]
+    EventsLost,
+    #[error("swarmforge/handoff-fs.toml has no [relay] table; add one with url, swarm and roles")]
+    NoSettings,
+    #[error("{LEFT_TO_THEM}")]
+    BesideHandoffd,
+    #[error("a relay is already running for this checkout")]
+    AlreadyRunning,
+    #[error("`roles` under [relay] has no role of this machine; list those of every machine")]
+    NothingToRelay,
+    #[error("the url {url} cannot be used: {cause}")]
+    BadUrl { url: String, cause: String },
+    #[error("{variable} cannot be used: {cause}")]
+    BadVariable { variable: &'static str, cause: String },
+    #[error(
+        "{url} has refused the password or token (authorization violation); \
+         check NATS_TOKEN, NATS_USER and NATS_PASSWORD, NATS_NKEY or NATS_CREDS"
+    )]
+    NotAuthorized { url: String },
+    #[error("TLS with {url} has failed: {cause}; check NATS_CA, NATS_CERT and NATS_KEY, and the name in the url")]
+    Tls { url: String, cause: String },
+    #[error("{url} has no JetStream; start nats-server with -js")]
+    NoJetStream { url: String },
+    #[error("{url} is nats-server {version}, and the relay needs {OLDEST_SERVER} or later")]
+    OldServer { url: String, version: String },
+    #[error("the stream {0} was not made by a relay; delete it, or choose another `swarm`")]
+    ForeignStream(String),
+    #[error(
+        "{role} is already claimed by another machine ({holder}); a role lives on one machine, so remove it here, \
+         or run `handoff-fs relay --take-over` if it has moved"
+    )]
+    Claimed { role: RoleName, holder: String },
+    #[error("the relay cannot go on: {0}")]
+    Local(#[from] io::Error),
+}
+
+impl Error {
+    pub(super) fn unreachable(url: &str, cause: impl Display) -> Self {
+        Self::Unreachable { url: url.to_owned(), cause: cause.to_string() }
+    }
+}

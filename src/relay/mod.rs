@@ -1,0 +1,70 @@
+//! Carrying mail between machines, over NATS JetStream. `docs/machines.md` is its manual.
+//!
+//! The server may lose what it has acknowledged, so the sender's machine keeps the truth: it offers mail until the
+//! other machine confirms it, and asks about it until it has ended. Everything here can be repeated without harm. So
+//! there is one way to recover from anything, which is to begin a new session.
+
+mod commits;
+mod credentials;
+mod envelope;
+mod error;
+mod incoming;
+mod lookout;
+mod outgoing;
+mod server;
+mod session;
+mod troubles;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::task::JoinSet;
+
+pub use self::error::Error;
+use self::troubles::Troubles;
+use crate::legacy::Policy;
+use crate::project::Project;
+use crate::sys::ProcessLock;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+/// Runs until there is an error that waiting will not cure.
+pub fn run(project: Project, take_over: bool) -> Error {
+    let _lock = match ProcessLock::take(&project.checkout.relay_lock()) {
+        Ok(Some(lock)) => lock,
+        Ok(None) => return Error::AlreadyRunning,
+        Err(error) => return error.into(),
+    };
+    let troubles = Arc::new(Troubles::new(&project.checkout));
+    let Err(error) = run_sessions(project, take_over, &troubles);
+    troubles.stop(&error);
+    error
+}
+
+fn run_sessions(mut project: Project, mut take_over: bool, troubles: &Arc<Troubles>) -> Result<Infallible, Error> {
+    let mut pause = SHORTEST_PAUSE;
+    loop {
+        Policy::of(&project.settings).refusal().map_or(Ok(()), |_| Err(Error::BesideHandoffd))?;
+        let (runtime, start) =
+            (tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?, Instant::now());
+        let mut tasks = JoinSet::new();
+        let Err(end) = runtime.block_on(session::run(&project, &mut take_over, troubles, &mut tasks));
+        if let Error::Unreachable { .. } = end {
+            troubles.disconnect(&end);
+        }
+        // This waits for any call on git or on a mailbox, so two sessions never overlap.
+        runtime.block_on(tasks.shutdown());
+        runtime.shutdown_background();
+        match end {
+            Error::ProjectChanged | Error::EventsLost => log::info!("{end}"),
+            Error::Unreachable { .. } => {}
+            _ => return Err(end),
+        }
+        pause = if start.elapsed() > LONGEST_PAUSE * 5 { SHORTEST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
+        std::thread::sleep(pause);
+        // A slip in editing the settings must not stop the mail. `status` tells of it.
+        project = Project::load(project.checkout.clone()).unwrap_or(project);
+    }
+}

@@ -1,0 +1,254 @@
+//! The swarm's stream, on one connection to the server.
+//!
+//! It is a work queue with a consumer for each address. The server allows no second consumer of the same subjects,
+//! which keeps a role on one machine. A message's subject ends in a hash of its bytes, and a subject holds only one
+//! message. So offering mail again never fills the stream, however long ago the first offer was.
+
+use std::error::Error as _;
+use std::fmt::Display;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use async_nats::jetstream::consumer::{AckPolicy, PullConsumer, pull};
+use async_nats::jetstream::object_store::{self, ObjectStore};
+use async_nats::jetstream::stream::{self, ConsumerErrorKind, DiscardPolicy, RetentionPolicy, Stream};
+use async_nats::jetstream::{self, ErrorCode, Message};
+use async_nats::{ConnectError, ConnectErrorKind, Event};
+use futures_util::{StreamExt, TryStreamExt};
+use tokio::io::AsyncReadExt;
+use tokio::sync::Notify;
+use tokio::time::timeout;
+
+use super::credentials;
+use super::envelope::{Envelope, MAX_BYTES, Malformed};
+use super::error::{Error, Result};
+use crate::handoff::{RoleName, name};
+use crate::project::RelaySettings;
+
+/// The first that can refuse a second message on one subject.
+pub(super) const OLDEST_SERVER: &str = "2.9.2";
+/// Three pings without an answer end a connection.
+const PING_GAP: Duration = Duration::from_secs(3);
+/// For the server to take or give the largest handoff, over a slow line.
+const TIME_LIMIT: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Published {
+    New,
+    AlreadyThere,
+}
+
+/// Who is claiming addresses.
+pub(super) struct Machine {
+    pub id: u64,
+    /// For the person at another machine.
+    pub description: String,
+}
+
+pub(super) struct Server {
+    settings: RelaySettings,
+    jetstream: jetstream::Context,
+    stream: Stream,
+    objects: ObjectStore,
+    max_payload: usize,
+    disconnected: Arc<Notify>,
+}
+
+impl Server {
+    /// Makes the stream and the object store, if they are not there.
+    pub async fn connect(settings: &RelaySettings) -> Result<Self> {
+        let (url, disconnected, has_tried) = (&settings.url, Arc::new(Notify::new()), AtomicBool::new(false));
+        let to_tell = disconnected.clone();
+        let options = credentials::from_environment()?
+            .name("handoff-fs")
+            .ping_interval(PING_GAP)
+            // After a reconnection, new mail could overtake what the server had lost meanwhile.
+            .reconnect_delay_callback(move |_| {
+                if has_tried.swap(true, Ordering::Relaxed) { Duration::MAX } else { Duration::ZERO }
+            })
+            .event_callback(move |event| {
+                matches!(event, Event::Disconnected).then(|| to_tell.notify_one());
+                std::future::ready(())
+            });
+        let client = options.connect(url).await.map_err(|error| why_not_connected(url, &error))?;
+        let info = client.server_info();
+        if numbers_of(&info.version) < numbers_of(OLDEST_SERVER) {
+            return Err(Error::OldServer { url: url.clone(), version: info.version });
+        }
+        if !info.jetstream {
+            return Err(Error::NoJetStream { url: url.clone() });
+        }
+        let jetstream = jetstream::new(client);
+        let name = format!("handoff-fs-{}", settings.swarm);
+        let config = stream::Config {
+            name: name.clone(),
+            subjects: vec![format!("handoff-fs.{}.>", settings.swarm)],
+            retention: RetentionPolicy::WorkQueue,
+            max_messages_per_subject: 1,
+            discard: DiscardPolicy::New,
+            discard_new_per_subject: true,
+            ..stream::Config::default()
+        };
+        let stream = jetstream.get_or_create_stream(config).await.map_err(|error| Error::unreachable(url, error))?;
+        if stream.cached_info().config.retention != RetentionPolicy::WorkQueue {
+            return Err(Error::ForeignStream(name));
+        }
+        let objects = match jetstream.get_object_store(&name).await {
+            Ok(objects) => objects,
+            Err(_) => {
+                let made = jetstream.create_object_store(object_store::Config { bucket: name, ..Default::default() });
+                made.await.map_err(|error| Error::unreachable(url, error))?
+            }
+        };
+        let mut jetstream = jetstream;
+        jetstream.set_timeout(TIME_LIMIT);
+        Ok(Self { settings: settings.clone(), jetstream, stream, objects, max_payload: info.max_payload, disconnected })
+    }
+
+    pub async fn lose_connection(&self) -> Error {
+        self.disconnected.notified().await;
+        self.lost("the connection was lost")
+    }
+
+    fn lost(&self, cause: impl Display) -> Error {
+        Error::unreachable(&self.settings.url, cause)
+    }
+
+    /// A role's name may have a dot, so it is spelled in hex.
+    fn subject(&self, address: &RoleName, last: impl Display) -> String {
+        format!("handoff-fs.{}.{}.{last}", self.settings.swarm, hex(address))
+    }
+
+    /// Gives a consumer for each address, in order, and gives up any other that this machine had.
+    pub async fn claim(&self, addresses: &[RoleName], machine: &Machine, take_over: bool) -> Result<Vec<PullConsumer>> {
+        let own_ending = format!("-{:016x}", machine.id);
+        let mut earlier: Vec<_> = self.stream.consumers().try_collect().await.map_err(|error| self.lost(error))?;
+        for role in addresses.iter().filter(|_| !take_over) {
+            let claim = earlier.iter().find(|consumer| consumer.config.filter_subject == self.subject(role, '*'));
+            if let Some(other) = claim.filter(|consumer| !consumer.name.ends_with(&own_ending)) {
+                let holder = other.config.description.clone().unwrap_or_else(|| other.name.clone());
+                return Err(Error::Claimed { role: role.clone(), holder });
+            }
+        }
+        // A new consumer starts at once with the first message that is left, whatever a crash did to the old one.
+        earlier.retain(|consumer| {
+            consumer.name.ends_with(&own_ending)
+                || addresses.iter().any(|role| consumer.config.filter_subject == self.subject(role, '*'))
+        });
+        for consumer in earlier {
+            self.stream.delete_consumer(&consumer.name).await.map_err(|error| self.lost(error))?;
+        }
+        let mut consumers = Vec::new();
+        for role in addresses {
+            let config = pull::Config {
+                durable_name: Some(hex(role) + &own_ending),
+                description: Some(machine.description.clone()),
+                filter_subject: self.subject(role, '*'),
+                ack_policy: AckPolicy::Explicit,
+                max_ack_pending: 1,
+                ..pull::Config::default()
+            };
+            consumers.push(self.stream.create_consumer(config).await.map_err(|error| match error.kind() {
+                ConsumerErrorKind::JetStream(refusal)
+                    if refusal.error_code() == ErrorCode::CONSUMER_WQ_CONSUMER_NOT_UNIQUE =>
+                {
+                    self.lost(format_args!("another consumer has the subjects of {role}"))
+                }
+                _ => self.lost(error),
+            })?);
+        }
+        Ok(consumers)
+    }
+
+    pub async fn publish(&self, address: &RoleName, envelope: &Envelope) -> Result<Published> {
+        let mut payload = envelope.encode().map_err(io::Error::from)?;
+        let key = name::fingerprint([address.as_str().as_bytes(), &payload].concat());
+        if payload.len() > self.max_payload {
+            let name = key.to_string();
+            if !self.objects.info(&name).await.is_ok_and(|stored| !stored.deleted) {
+                self.objects.put(name.as_str(), &mut payload.as_slice()).await.map_err(|error| self.lost(error))?;
+            }
+            payload = Envelope::Stored { key }.encode().map_err(io::Error::from)?;
+        }
+        let sent = self.jetstream.publish(self.subject(address, key), payload.into()).await;
+        match sent.map_err(|error| self.lost(error))?.await {
+            Ok(_) => Ok(Published::New),
+            Err(error) if error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_subject_taken) => {
+                Ok(Published::AlreadyThere)
+            }
+            Err(error) => Err(self.lost(error)),
+        }
+    }
+
+    /// Waits for the consumer's next message. It comes again unless it is given to `finish`.
+    pub async fn next(&self, consumer: &PullConsumer) -> Result<Message> {
+        const ONE_WAIT: Duration = Duration::from_secs(20);
+        loop {
+            let mut batch = consumer
+                .batch()
+                .max_messages(1)
+                .expires(ONE_WAIT)
+                .messages()
+                .await
+                .map_err(|error| self.lost(error))?;
+            if let Some(message) = batch.next().await {
+                return message.map_err(|error| self.lost(error));
+            }
+        }
+    }
+
+    /// `None` if its object is gone or damaged. Its sender then stores it afresh, unless it has been delivered.
+    pub async fn open(&self, message: &Message) -> Option<std::result::Result<Envelope, Malformed>> {
+        let key = match Envelope::decode(&message.payload) {
+            Ok(Envelope::Stored { key }) => key,
+            whole => return Some(whole),
+        };
+        let read = async {
+            let (object, mut bytes) = (self.objects.get(key.to_string()).await.ok()?, Vec::new());
+            if object.info.size > MAX_BYTES {
+                return Some(Err(Malformed::TooLarge(object.info.size)));
+            }
+            object.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).await.ok()?;
+            Some(Envelope::decode(&bytes))
+        };
+        timeout(TIME_LIMIT, read).await.ok()?
+    }
+
+    /// Takes a message off the stream, and its object with it.
+    pub async fn finish(&self, message: &Message) -> Result<()> {
+        if let Ok(Envelope::Stored { key }) = Envelope::decode(&message.payload) {
+            let _may_be_gone = self.objects.delete(key.to_string()).await;
+        }
+        let acknowledged = timeout(TIME_LIMIT, message.double_ack()).await;
+        acknowledged.map_err(|error| self.lost(error))?.map_err(|error| self.lost(error))
+    }
+}
+
+/// The server has one code for everything that a stream will not store.
+fn is_subject_taken(refusal: &jetstream::Error) -> bool {
+    refusal.error_code() == ErrorCode::STREAM_STORE_FAILED && refusal.to_string().contains("per subject")
+}
+
+fn why_not_connected(url: &str, error: &ConnectError) -> Error {
+    let (url, cause) = (url.to_owned(), error.to_string());
+    let is_of_tls = error
+        .source()
+        .and_then(|cause| cause.downcast_ref::<io::Error>())
+        .is_some_and(|cause| cause.kind() == io::ErrorKind::InvalidData);
+    match error.kind() {
+        ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => Error::NotAuthorized { url },
+        ConnectErrorKind::ServerParse => Error::BadUrl { url, cause },
+        kind if kind == ConnectErrorKind::Tls || is_of_tls => Error::Tls { url, cause },
+        _ => Error::Unreachable { url, cause },
+    }
+}
+
+fn numbers_of(version: &str) -> Vec<u32> {
+    version.split(['.', '-']).map_while(|part| part.parse().ok()).collect()
+}
+
+fn hex(address: &RoleName) -> String {
+    address.as_str().bytes().map(|byte| format!("{byte:02x}")).collect()
+}

@@ -1,0 +1,107 @@
+//! All that runs while one connection lasts, for one version of the roles and settings.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::sync::Arc;
+
+use tokio::task::{JoinSet, block_in_place};
+
+use super::commits::Commits;
+use super::error::{Error, Result};
+use super::lookout::Lookout;
+use super::outgoing::{Chores, Lane, Todo};
+use super::server::{Machine, Server};
+use super::{Troubles, incoming};
+use crate::handoff::RoleName;
+use crate::handoff::text::printable_path;
+use crate::project::{Project, Role, RoleKind};
+use crate::service::Agent;
+use crate::service::relaying::{RelayAnswer, RelayCall};
+
+pub(super) struct Session {
+    pub project: Project,
+    /// The addresses of this machine that the others know.
+    pub addresses: Vec<RoleName>,
+    pub server: Server,
+    pub commits: Commits,
+    pub lookout: Lookout,
+    pub troubles: Arc<Troubles>,
+    /// For each address elsewhere.
+    pub chores: BTreeMap<RoleName, Chores>,
+}
+
+/// Ends when any of its tasks does. `take_over` is cleared once it has been done, so that two relays never take turns.
+pub(super) async fn run(
+    project: &Project,
+    take_over: &mut bool,
+    troubles: &Arc<Troubles>,
+    tasks: &mut JoinSet<Result<Infallible>>,
+) -> Result<Infallible> {
+    let settings = project.settings.relay.as_ref().ok_or(Error::NoSettings)?;
+    let is_shared = |role: &&Role| match role.kind {
+        RoleKind::Agent | RoleKind::Pool => settings.addresses.contains(&role.name),
+        kind => kind == RoleKind::Human,
+    };
+    let addresses: Vec<RoleName> = project.everyone().filter(is_shared).map(|role| role.name.clone()).collect();
+    if addresses.is_empty() {
+        return Err(Error::NothingToRelay);
+    }
+    let server = Server::connect(settings).await?;
+    let consumers = server.claim(&addresses, &this_machine(project)?, *take_over).await?;
+    *take_over = false;
+    troubles.connect();
+    log::info!("connected to {} for {}", settings.url, RoleName::join(&addresses, ", "));
+
+    let session = Arc::new(Session {
+        project: project.clone(),
+        addresses: addresses.clone(),
+        server,
+        commits: Commits::new(project.checkout.root.clone(), settings),
+        lookout: Lookout::new()?,
+        troubles: troubles.clone(),
+        chores: project.elsewhere().map(|role| (role.name.clone(), Chores::default())).collect(),
+    });
+    session.lookout.cover(&session)?;
+    for (address, consumer) in addresses.into_iter().zip(consumers) {
+        tasks.spawn(incoming::run(session.clone(), address, consumer));
+    }
+    for address in session.chores.keys() {
+        tasks.spawn(Lane::new(session.clone(), address.clone())?.run());
+    }
+    tokio::select! {
+        lost = session.server.lose_connection() => Err(lost),
+        ended = session.lookout.run(&session) => ended,
+        Some(ended) = tasks.join_next() => ended.map_err(io::Error::other)?,
+    }
+}
+
+fn this_machine(project: &Project) -> io::Result<Machine> {
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    Ok(Machine {
+        id: project.checkout.machine_id(RandomState::new().hash_one(&host))?,
+        description: format!("{host}:{}", printable_path(&project.checkout.root)),
+    })
+}
+
+impl Session {
+    /// An address that is not elsewhere has no lane, and needs nothing.
+    pub fn add_chore<T>(&self, address: &RoleName, add: impl FnOnce(&mut Todo) -> T) {
+        if let Some(chores) = self.chores.get(address) {
+            chores.add(add);
+        }
+    }
+
+    /// Asks the mailbox of `role`. If that fails, `status` says why until a later call succeeds.
+    pub fn call(&self, role: &RoleName, call: RelayCall) -> Option<RelayAnswer> {
+        let (agent, subject) =
+            (Agent::of_role(&self.project, self.project.anyone(role).ok()?), format!("the mailbox of {role}"));
+        let answer = block_in_place(|| agent.relay(call));
+        match &answer {
+            Ok(_) => self.troubles.clear(&subject),
+            Err(error) => self.troubles.set(&subject, format!("cannot use {subject}: {error}")),
+        }
+        answer.ok()
+    }
+}

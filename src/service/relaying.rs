@@ -1,0 +1,77 @@
+//! What a relay asks of a mailbox. Every build answers, so the daemon need not have the feature.
+
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::mailbox_service::Service;
+use crate::handoff::{RoleName, Standing};
+use crate::queue::relayed::{self, Reception};
+use crate::queue::{self, CopyId, Forbidden, Patience, elsewhere, notices};
+use crate::store::Entry;
+
+/// Doing any of these twice is as doing it once.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub enum RelayCall {
+    /// The mail that waits at this path for a role elsewhere is about to be offered.
+    Depart(PathBuf),
+    /// Such mail cannot go, or was refused when it went at `left_at`.
+    GiveUp { id: String, left_at: Option<Timestamp>, reason: String },
+    /// This is how such mail stands on the other machine.
+    Hear(Box<Standing>),
+    /// Mail has come for a role of this machine.
+    Receive {
+        has_commit: bool,
+        #[serde(skip)]
+        text: Vec<u8>,
+    },
+    /// How the mail with these ids stands that came for such a role.
+    Standings(Vec<String>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum RelayAnswer {
+    Noted,
+    /// False if it had been cancelled or moved.
+    Departed(bool),
+    Received(Reception),
+    Standings(Vec<Standing>),
+}
+
+pub(super) fn answer(
+    service: Service,
+    role: &RoleName,
+    call: &RelayCall,
+    patience: Patience,
+) -> queue::Result<RelayAnswer> {
+    let Service { swarm, mailbox, hands_over } = service;
+    let is_about_mail_that_came = matches!(call, RelayCall::Receive { .. } | RelayCall::Standings(_));
+    // The relay may have read the settings a moment before the daemon does.
+    if is_about_mail_that_came == mailbox.is_elsewhere() || swarm.project.elsewhere().next().is_none() {
+        return Err(Forbidden::NotRelayed(role.clone()).into());
+    }
+    let tell_of_end = |changed: Option<PathBuf>| {
+        notices::try_to_send(swarm, mailbox, changed.as_slice(), hands_over);
+        RelayAnswer::Noted
+    };
+    Ok(match call {
+        RelayCall::Depart(path) => {
+            RelayAnswer::Departed(Entry::of(path).is_arrival() && elsewhere::depart(mailbox, path, patience)?)
+        }
+        RelayCall::GiveUp { id, left_at, reason } => {
+            let copy = CopyId { id: id.clone(), role: role.clone() };
+            tell_of_end(elsewhere::give_up(mailbox, &copy, *left_at, reason, patience)?)
+        }
+        RelayCall::Hear(standing) => {
+            // After `mv` to `failed/`, the reader may yet add its reason. The daemon waits for that.
+            let may_get_a_reason = standing.progress.report().is_some_and(|report| report.lacks_reason());
+            tell_of_end(elsewhere::hear(mailbox, standing, patience)?.filter(|_| !may_get_a_reason))
+        }
+        RelayCall::Receive { has_commit, text } => {
+            RelayAnswer::Received(relayed::receive(swarm, mailbox, role, text, *has_commit, patience)?)
+        }
+        RelayCall::Standings(ids) => RelayAnswer::Standings(relayed::standings(swarm, mailbox, role, ids)?),
+    })
+}
