@@ -87,6 +87,9 @@ pub struct Hop {
     /// Only the machine of `to` can change it.
     #[serde(skip)]
     pub has_left: bool,
+    /// That machine has confirmed that it has it.
+    #[serde(skip)]
+    pub has_arrived: bool,
     #[serde(skip)]
     pub path_in_store: PathBuf,
 }
@@ -118,6 +121,7 @@ impl Hop {
             worker: text(header::WORKER),
             holder: head.holder_elsewhere().map(str::to_owned),
             has_left: elsewhere::has_left(mailbox, head),
+            has_arrived: head.heard_at().is_some(),
             attempts: head.attempts(),
             waiting_seconds: between(retried_at.or(enqueued_at).or(created_at), claimed_or_now),
             working_seconds: between(dequeued_at, completed_at.or((state == State::InProcess).then_some(now))),

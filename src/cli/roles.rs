@@ -32,7 +32,7 @@ pub fn add(project: &Project, NewRole { name, mode, members }: &NewRole, pool: O
         |other: &Role| other.name.is_like(name) && !matches!(other.kind, RoleKind::Former | RoleKind::Elsewhere);
     ensure!(!name.is_special() && !project.everyone().any(is_taken), "the name {name} is taken; choose another");
     if project.is_elsewhere(name.as_str()) {
-        let is_open = |hop: &Hop| hop.to == name.as_str() && hop.state.is_open() && hop.has_left;
+        let is_open = |hop: &Hop| hop.to == name.as_str() && hop.state.is_open() && hop.has_arrived;
         let is_busy = open_mail(&Observer::new(project.clone())?)?.iter().any(is_open);
         ensure!(!is_busy, "{name} has open mail on another machine, which would be done twice; end that first");
     }

@@ -203,7 +203,7 @@ fn role_status(
         mode: role.mode,
         worktree: role.worktree.clone(),
         mounted: matches!(reach, Reach::Mounted { .. }),
-        paused: reach.is_readable() && pause::is_paused(mailbox, &role.name).unwrap_or(false),
+        paused: mailbox.has_agents() && reach.is_readable() && pause::is_paused(mailbox, &role.name).unwrap_or(false),
         kind: role.kind,
         members: project.members_of(&role.name).to_vec(),
         is_a_member: project.pools_of(&role.name).next().is_some(),

@@ -47,6 +47,8 @@ pub enum Error {
          or run `handoff-fs relay --take-over` if it has moved"
     )]
     Claimed { role: RoleName, holder: String },
+    #[error("the person is at another machine ({holder}); list the same role first in `roles` on every machine")]
+    PersonClaimed { holder: String },
     #[error("the relay cannot go on: {0}")]
     Local(#[from] io::Error),
 }

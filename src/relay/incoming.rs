@@ -2,27 +2,24 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_nats::jetstream::consumer::PullConsumer;
 use tokio::task::block_in_place;
 
 use super::commits::Failure;
-use super::envelope::Envelope;
+use super::envelope::{Envelope, MOST_AT_ONCE};
 use super::error::Result;
-use super::session::Session;
+use super::session::{RETRY_GAP, Session};
 use crate::handoff::text::quoted;
 use crate::handoff::{Handoff, RoleName, header};
 use crate::queue::CopyId;
 use crate::queue::relayed::Reception;
 use crate::service::relaying::{RelayAnswer, RelayCall};
 
-pub(super) const RETRY_GAP: Duration = Duration::from_secs(2);
-
 pub(super) async fn run(session: Arc<Session>, address: RoleName, consumer: PullConsumer) -> Result<Infallible> {
     loop {
         let message = session.server.next(&consumer).await?;
-        match session.server.open(&message).await {
+        match session.server.open(&message).await? {
             Some(Ok(envelope)) => act_on(&session, &address, envelope).await?,
             Some(Err(malformed)) => log::warn!("a message for {address} was refused: {malformed}"),
             None => log::info!("a large message for {address} is no longer on the server"),
@@ -41,8 +38,13 @@ async fn act_on(session: &Session, address: &RoleName, envelope: Envelope) -> Re
             session.call(&address, RelayCall::GiveUp { id, left_at, reason });
         }
         Envelope::Standings(standings) => {
-            for standing in standings.into_iter().filter(|standing| is_elsewhere(&standing.address)) {
-                session.call(&standing.address.clone(), RelayCall::Hear(Box::new(standing)));
+            for alike in
+                standings.chunk_by(|one, next| one.address == next.address).flat_map(|all| all.chunks(MOST_AT_ONCE))
+            {
+                if let Some(address) = alike.first().map(|first| &first.address).filter(|address| is_elsewhere(address))
+                {
+                    session.call(address, RelayCall::Hear(alike.to_vec()));
+                }
             }
         }
         Envelope::Ask { sender, ids } => {

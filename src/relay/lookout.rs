@@ -15,10 +15,10 @@ use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until};
 
 use super::error::{Error, Result};
-use super::session::Session;
+use super::session::{self, Session};
 use crate::handoff::name;
 use crate::observer::{Observer, Reach};
-use crate::project::Project;
+use crate::project::RoleKind;
 use crate::queue::{Mailbox, Patience};
 use crate::store::{Directories, Entry, Folder, layout};
 use crate::sys::watch::{Event, Interest, WatchId, Watches};
@@ -79,7 +79,7 @@ impl Lookout {
         for file in [checkout.roles_file(), checkout.settings_file()] {
             let _may_be_cleaned_away = self.watches.add(layout::parent(&file), Interest::Finished);
         }
-        if Project::load(checkout.clone()).is_ok_and(|project| project != session.project) {
+        if session::changed(&session.project).is_some() {
             return Err(Error::ProjectChanged);
         }
         let directories = Arc::new(Directories::default());
@@ -89,6 +89,14 @@ impl Lookout {
             if matches!(reach, Reach::Plain | Reach::NotMadeYet) {
                 // Locking a store makes its directories. One that is locked already has them.
                 drop(mailbox.lock(Patience::Brief));
+            }
+            // Nobody answers questions to a role that has been removed, so what it has passed on is told unasked.
+            if matches!(mailbox.kind(), RoleKind::Elsewhere | RoleKind::Former) {
+                mailbox
+                    .handoffs_in(Folder::Moved)
+                    .iter()
+                    .flatten()
+                    .for_each(|path| note_change(session, mailbox, path));
             }
             let can_be_seen = matches!(reach, Reach::Plain | Reach::NotMadeYet | Reach::Mounted { is_beneath: true });
             let watch = |folder: Folder| {
@@ -147,7 +155,7 @@ fn note_change(session: &Session, mailbox: &Mailbox, path: &Path) {
         (Entry::Batch(_), None) => {
             mailbox.files_in(path).iter().flatten().for_each(|file| note_change(session, mailbox, file))
         }
-        (Entry::Mail { .. }, None) => {
+        (Entry::Mail { .. }, _) => {
             let name = layout::file_name(path);
             let Some(chores) = name::sender_in(name).and_then(|sender| session.chores.get(&sender.parse().ok()?))
             else {

@@ -4,6 +4,7 @@
 //! other machine confirms it, and asks about it until it has ended. Everything here can be repeated without harm. So
 //! there is one way to recover from anything, which is to begin a new session.
 
+mod claims;
 mod commits;
 mod credentials;
 mod envelope;
@@ -11,6 +12,7 @@ mod error;
 mod incoming;
 mod lookout;
 mod outgoing;
+mod pushes;
 mod server;
 mod session;
 mod troubles;
@@ -21,11 +23,12 @@ use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
 
+use self::claims::Claimant;
 pub use self::error::Error;
 use self::troubles::Troubles;
 use crate::legacy::Policy;
 use crate::project::Project;
-use crate::sys::ProcessLock;
+use crate::sys::{ProcessLock, process};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -37,24 +40,25 @@ pub fn run(project: Project, take_over: bool) -> Error {
         Ok(None) => return Error::AlreadyRunning,
         Err(error) => return error.into(),
     };
+    process::share_one_heap();
     let troubles = Arc::new(Troubles::new(&project.checkout));
     let Err(error) = run_sessions(project, take_over, &troubles);
     troubles.stop(&error);
     error
 }
 
-fn run_sessions(mut project: Project, mut take_over: bool, troubles: &Arc<Troubles>) -> Result<Infallible, Error> {
-    let mut pause = SHORTEST_PAUSE;
+fn run_sessions(mut project: Project, take_over: bool, troubles: &Arc<Troubles>) -> Result<Infallible, Error> {
+    let (mut claimant, mut pause) = (Claimant::new(&project.checkout, take_over)?, SHORTEST_PAUSE);
     loop {
         Policy::of(&project.settings).refusal().map_or(Ok(()), |_| Err(Error::BesideHandoffd))?;
         let (runtime, start) =
             (tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?, Instant::now());
         let mut tasks = JoinSet::new();
-        let Err(end) = runtime.block_on(session::run(&project, &mut take_over, troubles, &mut tasks));
+        let Err(end) = runtime.block_on(session::run(&project, &mut claimant, troubles, &mut tasks));
         if let Error::Unreachable { .. } = end {
             troubles.disconnect(&end);
         }
-        // This waits for any call on git or on a mailbox, so two sessions never overlap.
+        // This waits for any call on a mailbox, so mail is never taken in by two sessions at once.
         runtime.block_on(tasks.shutdown());
         runtime.shutdown_background();
         match end {
@@ -64,7 +68,6 @@ fn run_sessions(mut project: Project, mut take_over: bool, troubles: &Arc<Troubl
         }
         pause = if start.elapsed() > LONGEST_PAUSE * 5 { SHORTEST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
         std::thread::sleep(pause);
-        // A slip in editing the settings must not stop the mail. `status` tells of it.
-        project = Project::load(project.checkout.clone()).unwrap_or(project);
+        project = session::changed(&project).unwrap_or(project);
     }
 }

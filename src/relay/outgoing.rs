@@ -2,6 +2,7 @@
 //!
 //! One task sends them all, so that the end of a task never overtakes an answer that was sent before it.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::io;
@@ -15,19 +16,21 @@ use tokio::sync::Notify;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout_at};
 
-use super::commits::{Failure, Ref};
+use super::claims;
 use super::envelope::{Envelope, MOST_AT_ONCE};
 use super::error::Result;
-use super::incoming::RETRY_GAP;
+use super::pushes::{Pushed, Pushes};
 use super::server::Published;
-use super::session::Session;
-use crate::handoff::{self, Handoff, Progress, RoleName, Standing, header, name};
+use super::session::{RETRY_GAP, Session};
+use crate::handoff::{Failure, Handoff, Progress, RoleName, Standing, header, name};
 use crate::queue::{CopyId, Mailbox, Swarm};
 use crate::service::relaying::{RelayAnswer, RelayCall};
 use crate::store::{Folder, layout};
 
 /// What no event has told of is found after so long.
 const REVIEW_GAP: Duration = Duration::from_secs(30);
+/// With thousands of handoffs open, reviews must not take much of the time.
+const GAP_FOR_EACH: Duration = Duration::from_millis(20);
 
 /// What the other tasks have found for a lane to do.
 #[derive(Default)]
@@ -54,12 +57,19 @@ impl Chores {
 }
 
 /// A path that sorts in sending order.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct InOrder(Vec<u8>, PathBuf);
+#[derive(PartialEq, Eq)]
+struct InOrder(PathBuf);
 
-impl From<PathBuf> for InOrder {
-    fn from(path: PathBuf) -> Self {
-        Self(name::without_priority(layout::file_name(&path)).to_vec(), path)
+impl Ord for InOrder {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let [own, others] = [self, other].map(|Self(path)| (name::without_priority(layout::file_name(path)), path));
+        own.cmp(&others)
+    }
+}
+
+impl PartialOrd for InOrder {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 
@@ -68,12 +78,11 @@ pub(super) struct Lane {
     address: RoleName,
     mailbox: Arc<Mailbox>,
     to_offer: BTreeSet<InOrder>,
-    /// The senders whose mail cannot go for now, each with the time of its next try.
-    held_up: BTreeMap<String, Instant>,
+    /// The senders whose mail cannot go for now.
+    held_up: BTreeSet<String>,
     /// The ends that wait for that mail.
     untold: Vec<Standing>,
-    /// A remote that is down is not asked to delete refs again before then.
-    next_withdrawal: Instant,
+    pushes: Pushes,
 }
 
 impl Lane {
@@ -81,14 +90,15 @@ impl Lane {
         let swarm = Swarm::for_command(session.project.clone(), Arc::default());
         let mailbox = swarm.mailbox_of(&address).ok_or(io::ErrorKind::NotFound)?.clone();
         let (to_offer, held_up, untold) = Default::default();
-        Ok(Self { session, address, mailbox, to_offer, held_up, untold, next_withdrawal: Instant::now() })
+        let pushes = Pushes::new(session.clone(), address.clone(), mailbox.clone());
+        Ok(Self { session, address, mailbox, to_offer, held_up, untold, pushes })
     }
 
     pub async fn run(mut self) -> Result<Infallible> {
         let session = self.session.clone();
         let chores = session.chores.get(&self.address).ok_or(io::Error::from(io::ErrorKind::NotFound))?;
         // The server may have lost any of what was offered before.
-        self.to_offer = self.list(Folder::New).into_iter().map(InOrder::from).collect();
+        self.to_offer = self.list(Folder::New).into_iter().map(InOrder).collect();
         self.publish(&Envelope::Hello { addresses: session.addresses.clone() }).await?;
         let mut next_review = Instant::now();
         loop {
@@ -101,17 +111,17 @@ impl Lane {
             };
             let new =
                 block_in_place(|| arrivals.into_iter().filter(|path| self.has_yet_to_leave(path)).collect::<Vec<_>>());
-            self.to_offer.extend(new.into_iter().map(InOrder::from));
+            self.to_offer.extend(new.into_iter().map(InOrder));
             self.offer_all().await?;
             self.tell_standings().await?;
             if is_review_due || next_review <= Instant::now() {
-                self.review(chores).await?;
-                (next_review, has_mail_ended) = (Instant::now() + REVIEW_GAP, true);
+                let asked_about = self.review(chores).await?;
+                (next_review, has_mail_ended) = (Instant::now() + REVIEW_GAP.max(GAP_FOR_EACH * asked_about), true);
             }
             if has_mail_ended {
-                block_in_place(|| self.withdraw_commits());
+                self.pushes.withdraw_ended();
             }
-            let next_try = self.held_up.values().copied().fold(next_review, Instant::min);
+            let next_try = if self.held_up.is_empty() { next_review } else { Instant::now() + RETRY_GAP };
             let _is_time = timeout_at(next_try, chores.added.notified()).await;
         }
     }
@@ -138,48 +148,35 @@ impl Lane {
     }
 
     async fn offer_all(&mut self) -> Result<()> {
-        let (now, were_held_up) = (Instant::now(), !self.held_up.is_empty());
-        self.held_up.retain(|_, next_try| *next_try > now);
+        self.held_up.clear();
         for mail in take(&mut self.to_offer) {
-            let sender = name::sender_in(layout::file_name(&mail.1)).unwrap_or_default().to_owned();
-            if self.held_up.contains_key(&sender) || !self.offer(&mail.1).await? {
-                self.held_up.entry(sender).or_insert_with(|| Instant::now() + RETRY_GAP);
+            let sender = name::sender_in(layout::file_name(&mail.0)).unwrap_or_default().to_owned();
+            if self.held_up.contains(&sender) || !self.offer(&mail.0).await? {
+                self.held_up.insert(sender);
                 self.to_offer.insert(mail);
             }
         }
-        if were_held_up && self.held_up.is_empty() {
-            self.session.troubles.clear(&self.pushing());
+        if self.held_up.is_empty() {
+            self.pushes.forget();
         }
         Ok(())
     }
 
-    fn pushing(&self) -> String {
-        format!("pushing for {}", self.address)
-    }
-
     /// Returns false if it has to be tried again.
-    async fn offer(&self, path: &Path) -> Result<bool> {
+    async fn offer(&mut self, path: &Path) -> Result<bool> {
         let Ok(head) = self.mailbox.head(path) else { return Ok(false) };
         let Some(head) = head.filter(|head| head.heard_at().is_none()) else { return Ok(true) };
-        let Session { addresses, commits, troubles, .. } = &*self.session;
+        let (sender, is_first_offer) = (head.sender(), head.left_at().is_none());
         let give_up = |left_at, reason: String| {
             self.session.call(&self.address, RelayCall::GiveUp { id: head.id().to_owned(), left_at, reason }).is_some()
         };
-        if head.left_at().is_none() && !addresses.iter().any(|address| address.as_str() == head.sender()) {
-            return Ok(give_up(
-                None,
-                format!("other machines do not know {}; add it to `roles` under [relay]", head.sender()),
-            ));
+        if is_first_offer && !self.session.addresses.iter().any(|address| address.as_str() == sender) {
+            return Ok(give_up(None, format!("other machines do not know {sender}; add it to `roles` under [relay]")));
         }
-        if let Some(commit) = head.get(header::COMMIT).filter(|_| head.left_at().is_none()) {
-            match block_in_place(|| commits.push(commit, &commits.ref_of(&self.address, head.id()))) {
-                Ok(()) => {}
-                Err(failure @ Failure::NoSuchCommit { .. }) => return Ok(give_up(None, failure.to_string())),
-                Err(Failure::Git(error)) => {
-                    troubles.set(&self.pushing(), format!("cannot push a commit for {}: {error}", self.address));
-                    return Ok(false);
-                }
-            }
+        match head.get(header::COMMIT).filter(|_| is_first_offer).map(|commit| self.pushes.push(&head, commit)) {
+            Some(Pushed::NotYet) => return Ok(false),
+            Some(Pushed::Never(reason)) => return Ok(give_up(None, reason)),
+            Some(Pushed::Yes) | None => {}
         }
         match self.session.call(&self.address, RelayCall::Depart(path.to_owned())) {
             Some(RelayAnswer::Departed(true)) => {}
@@ -214,8 +211,7 @@ impl Lane {
 
     async fn tell_standings(&mut self) -> Result<()> {
         let has_ended = |standing: &Standing| !matches!(standing.progress, Progress::Waiting | Progress::Working);
-        let has_to_wait =
-            |standing: &Standing| has_ended(standing) && self.held_up.contains_key(standing.holder.as_str());
+        let has_to_wait = |standing: &Standing| has_ended(standing) && self.held_up.contains(standing.holder.as_str());
         let (untold, ready): (Vec<_>, Vec<_>) = take(&mut self.untold).into_iter().partition(has_to_wait);
         self.untold = untold;
         let commits = &self.session.commits;
@@ -228,8 +224,8 @@ impl Lane {
         Ok(())
     }
 
-    /// Makes up for whatever has been lost on the way, in either direction.
-    async fn review(&self, chores: &Chores) -> Result<()> {
+    /// Makes up for whatever has been lost on the way, in either direction. Returns how many it asked about.
+    async fn review(&self, chores: &Chores) -> Result<u32> {
         let (mut unconfirmed, mut open) = (BTreeSet::new(), BTreeMap::<RoleName, Vec<String>>::new());
         for folder in [Folder::New, Folder::InProcess, Folder::Failed] {
             let paths = self.list(folder);
@@ -239,21 +235,30 @@ impl Lane {
                         (_, Some(_), Ok(sender)) if !self.is_cancelled(folder, &path) => {
                             open.entry(sender).or_default().push(head.id().to_owned())
                         }
-                        (Some(_), None, _) if folder == Folder::New => _ = unconfirmed.insert(InOrder::from(path)),
+                        (Some(_), None, _) if folder == Folder::New => _ = unconfirmed.insert(InOrder(path)),
                         (None, ..) if folder == Folder::New => chores.add(|todo| todo.arrivals.insert(path)),
                         _ => {}
                     }
                 }
             });
         }
+        let (address, subject) = (&self.address, format!("the claim to {}", self.address));
+        match unconfirmed.is_empty() || claims::is_claimed(&self.session.server, address).await? {
+            true => self.session.troubles.clear(&subject),
+            false => self.session.troubles.set(
+                &subject,
+                format!("finds no machine that has {address}; start its relay, or take it out of `roles`"),
+            ),
+        }
         // The stream gives out its messages in order. If it still has one, it has all that came after it.
-        for InOrder(_, path) in unconfirmed {
+        for InOrder(path) in unconfirmed {
             if let Some(text) = self.or_trouble(self.mailbox.read(&path))
                 && self.publish(&Envelope::Mail { text }).await? == Published::AlreadyThere
             {
                 break;
             }
         }
+        let count = open.values().map(Vec::len).sum::<usize>();
         for (sender, mut ids) in open {
             // The same question has the same subject, so a machine that is away does not find them piled up.
             ids.sort_unstable();
@@ -261,36 +266,11 @@ impl Lane {
                 self.publish(&Envelope::Ask { sender: sender.clone(), ids: some.to_vec() }).await?;
             }
         }
-        Ok(())
+        Ok(u32::try_from(count).unwrap_or(u32::MAX))
     }
 
     fn is_cancelled(&self, folder: Folder, path: &Path) -> bool {
         let report = || self.or_trouble(self.mailbox.report_on(path));
-        folder == Folder::Failed && report().is_some_and(|report| report.failure == handoff::Failure::Cancelled)
-    }
-
-    /// Deletes the refs of mail that is no longer open.
-    fn withdraw_commits(&mut self) {
-        let commits = &self.session.commits;
-        let mut refs = commits.refs_of(&self.address);
-        if refs.is_empty() || Instant::now() < self.next_withdrawal {
-            return;
-        }
-        let withdraw = || -> std::result::Result<(), Box<dyn std::error::Error>> {
-            for folder in [Folder::New, Folder::InProcess] {
-                for path in self.mailbox.handoffs_in(folder)? {
-                    self.mailbox.copy_at(&path)?.map(|copy| refs.remove(&commits.ref_of(&self.address, &copy.id)));
-                }
-            }
-            Ok(refs
-                .into_iter()
-                .collect::<Vec<Ref>>()
-                .chunks(MOST_AT_ONCE)
-                .try_for_each(|some| commits.withdraw(some))?)
-        };
-        if let Err(error) = withdraw() {
-            log::warn!("the refs of ended work for {} are deleted later: {error}", self.address);
-            self.next_withdrawal = Instant::now() + REVIEW_GAP / 2;
-        }
+        folder == Folder::Failed && report().is_some_and(|report| report.failure == Failure::Cancelled)
     }
 }

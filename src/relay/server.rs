@@ -1,8 +1,7 @@
 //! The swarm's stream, on one connection to the server.
 //!
-//! It is a work queue with a consumer for each address. The server allows no second consumer of the same subjects,
-//! which keeps a role on one machine. A message's subject ends in a hash of its bytes, and a subject holds only one
-//! message. So offering mail again never fills the stream, however long ago the first offer was.
+//! It is a work queue with a consumer for each address. A message's subject ends in a hash of its bytes, and a subject
+//! holds only one message. So offering mail again never fills the stream, however long ago the first offer was.
 
 use std::error::Error as _;
 use std::fmt::Display;
@@ -11,12 +10,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use async_nats::jetstream::consumer::{AckPolicy, PullConsumer, pull};
-use async_nats::jetstream::object_store::{self, ObjectStore};
-use async_nats::jetstream::stream::{self, ConsumerErrorKind, DiscardPolicy, RetentionPolicy, Stream};
+use async_nats::jetstream::consumer::PullConsumer;
+use async_nats::jetstream::object_store::{self, GetErrorKind, ObjectStore};
+use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy, Stream};
 use async_nats::jetstream::{self, ErrorCode, Message};
 use async_nats::{ConnectError, ConnectErrorKind, Event};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::StreamExt;
 use tokio::io::AsyncReadExt;
 use tokio::sync::Notify;
 use tokio::time::timeout;
@@ -31,7 +30,9 @@ use crate::project::RelaySettings;
 pub(super) const OLDEST_SERVER: &str = "2.9.2";
 /// Three pings without an answer end a connection.
 const PING_GAP: Duration = Duration::from_secs(3);
-/// For the server to take or give the largest handoff, over a slow line.
+/// For how long one request for a message stands.
+pub(super) const ONE_WAIT: Duration = Duration::from_secs(20);
+/// For the server to take or give one message, over a slow line.
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,17 +41,10 @@ pub(super) enum Published {
     AlreadyThere,
 }
 
-/// Who is claiming addresses.
-pub(super) struct Machine {
-    pub id: u64,
-    /// For the person at another machine.
-    pub description: String,
-}
-
 pub(super) struct Server {
     settings: RelaySettings,
     jetstream: jetstream::Context,
-    stream: Stream,
+    pub stream: Stream,
     objects: ObjectStore,
     max_payload: usize,
     disconnected: Arc<Notify>,
@@ -112,54 +106,13 @@ impl Server {
         self.lost("the connection was lost")
     }
 
-    fn lost(&self, cause: impl Display) -> Error {
+    pub fn lost(&self, cause: impl Display) -> Error {
         Error::unreachable(&self.settings.url, cause)
     }
 
     /// A role's name may have a dot, so it is spelled in hex.
-    fn subject(&self, address: &RoleName, last: impl Display) -> String {
+    pub fn subject(&self, address: &RoleName, last: impl Display) -> String {
         format!("handoff-fs.{}.{}.{last}", self.settings.swarm, hex(address))
-    }
-
-    /// Gives a consumer for each address, in order, and gives up any other that this machine had.
-    pub async fn claim(&self, addresses: &[RoleName], machine: &Machine, take_over: bool) -> Result<Vec<PullConsumer>> {
-        let own_ending = format!("-{:016x}", machine.id);
-        let mut earlier: Vec<_> = self.stream.consumers().try_collect().await.map_err(|error| self.lost(error))?;
-        for role in addresses.iter().filter(|_| !take_over) {
-            let claim = earlier.iter().find(|consumer| consumer.config.filter_subject == self.subject(role, '*'));
-            if let Some(other) = claim.filter(|consumer| !consumer.name.ends_with(&own_ending)) {
-                let holder = other.config.description.clone().unwrap_or_else(|| other.name.clone());
-                return Err(Error::Claimed { role: role.clone(), holder });
-            }
-        }
-        // A new consumer starts at once with the first message that is left, whatever a crash did to the old one.
-        earlier.retain(|consumer| {
-            consumer.name.ends_with(&own_ending)
-                || addresses.iter().any(|role| consumer.config.filter_subject == self.subject(role, '*'))
-        });
-        for consumer in earlier {
-            self.stream.delete_consumer(&consumer.name).await.map_err(|error| self.lost(error))?;
-        }
-        let mut consumers = Vec::new();
-        for role in addresses {
-            let config = pull::Config {
-                durable_name: Some(hex(role) + &own_ending),
-                description: Some(machine.description.clone()),
-                filter_subject: self.subject(role, '*'),
-                ack_policy: AckPolicy::Explicit,
-                max_ack_pending: 1,
-                ..pull::Config::default()
-            };
-            consumers.push(self.stream.create_consumer(config).await.map_err(|error| match error.kind() {
-                ConsumerErrorKind::JetStream(refusal)
-                    if refusal.error_code() == ErrorCode::CONSUMER_WQ_CONSUMER_NOT_UNIQUE =>
-                {
-                    self.lost(format_args!("another consumer has the subjects of {role}"))
-                }
-                _ => self.lost(error),
-            })?);
-        }
-        Ok(consumers)
     }
 
     pub async fn publish(&self, address: &RoleName, envelope: &Envelope) -> Result<Published> {
@@ -184,7 +137,6 @@ impl Server {
 
     /// Waits for the consumer's next message. It comes again unless it is given to `finish`.
     pub async fn next(&self, consumer: &PullConsumer) -> Result<Message> {
-        const ONE_WAIT: Duration = Duration::from_secs(20);
         loop {
             let mut batch = consumer
                 .batch()
@@ -200,20 +152,27 @@ impl Server {
     }
 
     /// `None` if its object is gone or damaged. Its sender then stores it afresh, unless it has been delivered.
-    pub async fn open(&self, message: &Message) -> Option<std::result::Result<Envelope, Malformed>> {
+    pub async fn open(&self, message: &Message) -> Result<Option<std::result::Result<Envelope, Malformed>>> {
         let key = match Envelope::decode(&message.payload) {
             Ok(Envelope::Stored { key }) => key,
-            whole => return Some(whole),
+            whole => return Ok(Some(whole)),
         };
-        let read = async {
-            let (object, mut bytes) = (self.objects.get(key.to_string()).await.ok()?, Vec::new());
-            if object.info.size > MAX_BYTES {
-                return Some(Err(Malformed::TooLarge(object.info.size)));
+        let (mut object, mut bytes) = match self.objects.get(key.to_string()).await {
+            Ok(object) if object.info.size > MAX_BYTES => return Ok(Some(Err(Malformed::TooLarge(object.info.size)))),
+            Ok(object) => (object.take(MAX_BYTES as u64 + 1), Vec::new()),
+            Err(error) if matches!(error.kind(), GetErrorKind::TimedOut | GetErrorKind::ConsumerCreate) => {
+                return Err(self.lost(error));
             }
-            object.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).await.ok()?;
-            Some(Envelope::decode(&bytes))
+            Err(_) => return Ok(None),
         };
-        timeout(TIME_LIMIT, read).await.ok()?
+        // A lost connection ends the session long before this limit, so a piece that does not come is missing.
+        loop {
+            match timeout(TIME_LIMIT, object.read_buf(&mut bytes)).await {
+                Ok(Ok(0)) => return Ok(Some(Envelope::decode(&bytes))),
+                Ok(Ok(_)) => {}
+                Ok(Err(_)) | Err(_) => return Ok(None),
+            }
+        }
     }
 
     /// Takes a message off the stream, and its object with it.
@@ -249,6 +208,6 @@ fn numbers_of(version: &str) -> Vec<u32> {
     version.split(['.', '-']).map_while(|part| part.parse().ok()).collect()
 }
 
-fn hex(address: &RoleName) -> String {
+pub(super) fn hex(address: &RoleName) -> String {
     address.as_str().bytes().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::task::{JoinSet, block_in_place};
 
+use super::claims::Claimant;
 use super::commits::Commits;
 use super::error::{Error, Result};
 use super::lookout::Lookout;
 use super::outgoing::{Chores, Lane, Todo};
-use super::server::{Machine, Server};
+use super::server::Server;
 use super::{Troubles, incoming};
 use crate::handoff::RoleName;
-use crate::handoff::text::printable_path;
 use crate::project::{Project, Role, RoleKind};
 use crate::service::Agent;
 use crate::service::relaying::{RelayAnswer, RelayCall};
@@ -32,25 +32,36 @@ pub(super) struct Session {
     pub chores: BTreeMap<RoleName, Chores>,
 }
 
-/// Ends when any of its tasks does. `take_over` is cleared once it has been done, so that two relays never take turns.
+/// For what has failed on this machine.
+pub(super) const RETRY_GAP: Duration = Duration::from_secs(2);
+
+/// The addresses of this machine that the others know.
+fn shared_addresses(project: &Project) -> Vec<RoleName> {
+    let is_shared = |role: &&Role| match role.kind {
+        RoleKind::Agent | RoleKind::Pool => project.settings.shared_addresses().contains(&role.name),
+        kind => kind == RoleKind::Human && project.settings.relay.is_some(),
+    };
+    project.everyone().filter(is_shared).map(|role| role.name.clone()).collect()
+}
+
+/// The project as it is now, if that has changed and can be relayed.
+///
+/// A slip in editing the settings must not stop the relay, nor must an agent that checks out an older commit.
+pub(super) fn changed(project: &Project) -> Option<Project> {
+    Project::load(project.checkout.clone()).ok().filter(|new| new != project && !shared_addresses(new).is_empty())
+}
+
+/// Ends when any of its tasks does.
 pub(super) async fn run(
     project: &Project,
-    take_over: &mut bool,
+    claimant: &mut Claimant,
     troubles: &Arc<Troubles>,
     tasks: &mut JoinSet<Result<Infallible>>,
 ) -> Result<Infallible> {
     let settings = project.settings.relay.as_ref().ok_or(Error::NoSettings)?;
-    let is_shared = |role: &&Role| match role.kind {
-        RoleKind::Agent | RoleKind::Pool => settings.addresses.contains(&role.name),
-        kind => kind == RoleKind::Human,
-    };
-    let addresses: Vec<RoleName> = project.everyone().filter(is_shared).map(|role| role.name.clone()).collect();
-    if addresses.is_empty() {
-        return Err(Error::NothingToRelay);
-    }
+    let addresses = Some(shared_addresses(project)).filter(|all| !all.is_empty()).ok_or(Error::NothingToRelay)?;
     let server = Server::connect(settings).await?;
-    let consumers = server.claim(&addresses, &this_machine(project)?, *take_over).await?;
-    *take_over = false;
+    let consumers = claimant.claim(&server, &addresses).await?;
     troubles.connect();
     log::info!("connected to {} for {}", settings.url, RoleName::join(&addresses, ", "));
 
@@ -75,14 +86,6 @@ pub(super) async fn run(
         ended = session.lookout.run(&session) => ended,
         Some(ended) = tasks.join_next() => ended.map_err(io::Error::other)?,
     }
-}
-
-fn this_machine(project: &Project) -> io::Result<Machine> {
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    Ok(Machine {
-        id: project.checkout.machine_id(RandomState::new().hash_one(&host))?,
-        description: format!("{host}:{}", printable_path(&project.checkout.root)),
-    })
 }
 
 impl Session {

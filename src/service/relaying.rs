@@ -20,7 +20,7 @@ pub enum RelayCall {
     /// Such mail cannot go, or was refused when it went at `left_at`.
     GiveUp { id: String, left_at: Option<Timestamp>, reason: String },
     /// This is how such mail stands on the other machine.
-    Hear(Box<Standing>),
+    Hear(Vec<Standing>),
     /// Mail has come for a role of this machine.
     Receive {
         has_commit: bool,
@@ -47,9 +47,15 @@ pub(super) fn answer(
     patience: Patience,
 ) -> queue::Result<RelayAnswer> {
     let Service { swarm, mailbox, hands_over } = service;
-    let is_about_mail_that_came = matches!(call, RelayCall::Receive { .. } | RelayCall::Standings(_));
-    // The relay may have read the settings a moment before the daemon does.
-    if is_about_mail_that_came == mailbox.is_elsewhere() || swarm.project.elsewhere().next().is_none() {
+    let is_in_its_place = match call {
+        RelayCall::Depart(_) | RelayCall::GiveUp { .. } | RelayCall::Hear(_) => mailbox.is_elsewhere(),
+        RelayCall::Receive { .. } => {
+            swarm.address_of(role).is_some_and(|it| !it.is_elsewhere()) && swarm.project.elsewhere().next().is_some()
+        }
+        RelayCall::Standings(_) => true,
+    };
+    // The relay and the daemon do not read the settings at the same moment.
+    if !is_in_its_place {
         return Err(Forbidden::NotRelayed(role.clone()).into());
     }
     let tell_of_end = |changed: Option<PathBuf>| {
@@ -64,10 +70,16 @@ pub(super) fn answer(
             let copy = CopyId { id: id.clone(), role: role.clone() };
             tell_of_end(elsewhere::give_up(mailbox, &copy, *left_at, reason, patience)?)
         }
-        RelayCall::Hear(standing) => {
-            // After `mv` to `failed/`, the reader may yet add its reason. The daemon waits for that.
-            let may_get_a_reason = standing.progress.report().is_some_and(|report| report.lacks_reason());
-            tell_of_end(elsewhere::hear(mailbox, standing, patience)?.filter(|_| !may_get_a_reason))
+        RelayCall::Hear(standings) => {
+            let hear = |standing: &Standing| {
+                // After `mv` to `failed/`, the reader may yet add its reason. The daemon waits for that.
+                let may_get_a_reason = standing.progress.report().is_some_and(|report| report.lacks_reason());
+                tell_of_end(elsewhere::hear(mailbox, standing, patience)?.filter(|_| !may_get_a_reason));
+                Ok(())
+            };
+            // One that fails must not keep the others from being heard.
+            let heard: Vec<queue::Result<()>> = standings.iter().map(hear).collect();
+            heard.into_iter().collect::<queue::Result<()>>().map(|()| RelayAnswer::Noted)?
         }
         RelayCall::Receive { has_commit, text } => {
             RelayAnswer::Received(relayed::receive(swarm, mailbox, role, text, *has_commit, patience)?)

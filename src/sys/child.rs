@@ -60,7 +60,7 @@ fn run(command: &mut Command, limit: Duration) -> Result<String, Cause> {
         return Err(Cause::TimedOut(limit));
     }
     if !status.success() {
-        let complaint = printable(&shortened(contents(stderr)?.trim(), 200));
+        let complaint = printable(&shortened(&contents(stderr)?.split_whitespace().collect::<Vec<_>>().join(" "), 200));
         return Err(if complaint.is_empty() { Cause::Failed(status) } else { Cause::Complained(complaint) });
     }
     Ok(contents(stdout)?)

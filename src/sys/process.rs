@@ -100,6 +100,16 @@ pub fn tune_for_daemon() {
     }
 }
 
+/// glibc would give each thread a heap of its own, and keep what each has freed.
+#[cfg(feature = "relay")]
+pub fn share_one_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: mallopt takes two integers, and glibc guards its own state with a lock.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+    }
+}
+
 /// Whether this process has CAP_SYS_ADMIN, which root needs for mounting.
 #[cfg(feature = "fuse")]
 pub fn may_administer() -> bool {

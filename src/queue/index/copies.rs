@@ -1,6 +1,7 @@
 //! Finding the copy of a handoff that a role holds, wherever it has got to.
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -81,6 +82,11 @@ impl Index {
             for path in paths.iter().rev() {
                 self.examine(&copy.id, path, &mut found)?;
             }
+            if !found.contains_key(copy)
+                && let Some(path) = self.waiting_path(copy)
+            {
+                self.examine(&copy.id, &path, &mut found)?;
+            }
             missing.extend((!is_lacking && !found.contains_key(copy)).then_some(copy));
         }
         // Twice, since another process may move a file into a folder that has been searched already.
@@ -95,6 +101,19 @@ impl Index {
             self.places.get_or_insert_default().of(&copy.id).lacking.push(copy.role.clone());
         }
         Ok(found)
+    }
+
+    /// Where a copy waits, going by the names that are remembered. A long queue outgrows `Places`.
+    fn waiting_path(&self, copy: &CopyId) -> Option<PathBuf> {
+        let names = self.waiting.as_ref()?.get(&copy.role)?;
+        let at_priority = |priority: u8| {
+            let start = OsString::from(format!("{priority:02}_{}_to_", copy.id));
+            names
+                .range(start.clone()..)
+                .next()
+                .filter(|name| name.as_encoded_bytes().starts_with(start.as_encoded_bytes()))
+        };
+        (0..100).find_map(at_priority).map(|name| Folder::New.join(name))
     }
 
     fn search(&mut self, folder: Folder, missing: &[&CopyId], found: &mut Found) -> io::Result<()> {

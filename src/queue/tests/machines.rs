@@ -31,7 +31,7 @@ fn failed() -> Progress {
 fn hear(rig: &Rig, second: i64, progress: Progress) -> Result<()> {
     let (id, seen_at) = (rig.id_of("a"), Timestamp::from_second(second).unwrap());
     let standing = Standing { id, address: role(FAR), holder: role(FAR), seen_at, progress, claim: Default::default() };
-    relay(rig, FAR, RelayCall::Hear(Box::new(standing)))
+    relay(rig, FAR, RelayCall::Hear(vec![standing]))
 }
 
 fn refuse(rig: &Rig, left_at: Option<Timestamp>) -> Result<()> {
