@@ -170,11 +170,13 @@ check() {
 }
 
 end_machines() {
+    # bash would announce each job that is killed here.
+    exec 2>/dev/null
     touch "$scratch/over"
-    for machine in near far; do at $machine unmount 2>/dev/null || true; done
+    for machine in near far; do at $machine unmount || true; done
     # These are all ours, since nothing else is in the namespaces.
-    for machine in near far hub; do ip netns pids $machine | xargs --no-run-if-empty kill -9 2>/dev/null || true; done
-    clean_up 2>/dev/null
+    for machine in near far hub; do ip netns pids $machine | xargs --no-run-if-empty kill -9 || true; done
+    clean_up
 }
 
 make_machines
