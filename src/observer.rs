@@ -37,6 +37,7 @@ pub enum Reach {
     Plain,
     /// Where it cannot be reached beneath its mount, reading is slower and a watch sees nothing.
     Mounted {
+        #[cfg_attr(not(feature = "relay"), expect(dead_code, reason = "only the relay watches"))]
         is_beneath: bool,
     },
     StaleMount,

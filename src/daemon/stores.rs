@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,7 @@ use super::watch::{Changes, Watcher};
 use crate::queue::outbox::{self, Sweep};
 use crate::queue::recover::{Occasion, recover};
 use crate::queue::{self, Mailbox, Patience, Swarm};
-use crate::store::{Directories, Folder, if_present};
+use crate::store::{Directories, Folder, if_present, layout};
 
 /// Beneath a mount nearly every event is our own doing, so they are gathered and looked at together.
 const GATHER: Duration = Duration::from_millis(10);
@@ -132,7 +132,10 @@ impl Stores {
             }
             // Serving an outbox also gives back the mail of a pool that waits with a member.
             let is_a_member = mailbox.roles().names.iter().any(|role| swarm.pools_of(role).next().is_some());
-            if in_outbox().next().is_some()
+            // Beneath a mount, a pledge is of a send of our own, which asks for care if it fails.
+            let is_news =
+                |path: &Path| !(mailbox.is_mounted() && layout::subject_of_pledge(layout::file_name(path)).is_some());
+            if in_outbox().any(|(path, _)| is_news(path))
                 || is_a_member && paths.keys().any(|path| path.starts_with(Folder::New.path()))
             {
                 self.outboxes.serve_unless_failing(swarm, worktree);

@@ -12,7 +12,8 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::worktree::Worktree;
+use super::files::outside_mailbox;
+use super::worktree::{self, Worktree};
 use crate::handoff::CommitRef;
 use crate::handoff::text::printable_path;
 use crate::sys::Clock;
@@ -95,6 +96,7 @@ struct State {
 #[derive(Clone, PartialEq, Eq)]
 struct Source {
     git_dir: PathBuf,
+    common_dir: PathBuf,
     inode: Option<u64>,
     /// A git that has a pack open still finds the commits in it after `git gc` has dropped them.
     packs_changed: Option<SystemTime>,
@@ -104,6 +106,7 @@ impl Source {
     fn new(git_dir: &Path, common_dir: &Path) -> Self {
         Self {
             git_dir: git_dir.to_owned(),
+            common_dir: common_dir.to_owned(),
             inode: git_dir.metadata().ok().map(|dir| dir.ino()),
             packs_changed: common_dir.join("objects/pack").metadata().and_then(|dir| dir.modified()).ok(),
         }
@@ -122,7 +125,7 @@ impl Commits {
             return Err(CommitError::Hung);
         }
         let source = self.source(commit, &mut state)?;
-        let elsewhere = writer_dir.and_then(|dir| {
+        let elsewhere = writer_dir.filter(|dir| outside_mailbox(dir) != self.worktree).and_then(|dir| {
             let is_same_repository = |other: &Worktree| state.common_dir.as_ref() == Some(&other.common_dir);
             Worktree::around(dir).find(is_same_repository).filter(|other| other.git_dir != source.git_dir)
         });
@@ -178,6 +181,8 @@ struct CatFile {
     source: Source,
     /// A socket rather than pipes, for its read timeout.
     stream: BufReader<UnixStream>,
+    /// The id of the last commit that was found, and its abbreviation.
+    last_found: Option<(String, String)>,
 }
 
 impl CatFile {
@@ -188,7 +193,7 @@ impl CatFile {
         let mut command = git_in(&source.git_dir);
         command.args(["cat-file", "--batch-check=%(objectname) %(objecttype)"]).process_group(0);
         let child = command.stdin(theirs.try_clone()?).stdout(theirs).stderr(Stdio::null()).spawn()?;
-        Ok(Self { child, source, stream: BufReader::new(ours) })
+        Ok(Self { child, source, stream: BufReader::new(ours), last_found: None })
     }
 
     fn look_up(&mut self, name: &str) -> io::Result<Option<Object>> {
@@ -204,6 +209,12 @@ impl CatFile {
 
     /// `elsewhere` is the worktree that the draft was written in, if that is another one.
     fn resolve(&mut self, commit: &CommitRef, elsewhere: Option<&Worktree>) -> io::Result<Answer> {
+        // One draft is checked as it is written and again as it is closed, and git need not be asked twice.
+        if let (CommitRef::Head, None, Some((id, short))) = (commit, elsewhere, &self.last_found)
+            && worktree::loose_head(&self.source.git_dir, &self.source.common_dir).as_ref() == Some(id)
+        {
+            return Ok(Ok(short.clone()));
+        }
         let id = match commit {
             CommitRef::Head => self.head(elsewhere)?,
             CommitRef::Digits(digits) => match self.look_up(digits)? {
@@ -212,7 +223,10 @@ impl CatFile {
                 _ => self.only_commit_starting(digits)?,
             },
         };
-        id.map_or_else(|reason| Ok(Err(reason)), |id| self.abbreviate(id).map(Ok))
+        let Ok(id) = id else { return Ok(id) };
+        let short = self.abbreviate(id.clone())?;
+        self.last_found = Some((id, short.clone()));
+        Ok(Ok(short))
     }
 
     fn head(&mut self, elsewhere: Option<&Worktree>) -> io::Result<Answer> {

@@ -90,6 +90,16 @@ pub(super) fn configured_top(common_dir: &Path) -> Option<PathBuf> {
     common_dir.join(setting(common_dir, "[core]", "worktree")?).canonicalize().ok()
 }
 
+/// What `HEAD` stands for, if that is in a file of its own, as it is after each commit.
+pub(super) fn loose_head(git_dir: &Path, common_dir: &Path) -> Option<String> {
+    let head = fs::read_to_string(git_dir.join("HEAD")).ok()?;
+    let id = match head.trim().strip_prefix("ref: refs/heads/") {
+        Some(branch) => fs::read_to_string(common_dir.join("refs/heads").join(branch)).ok()?,
+        None => head,
+    };
+    Some(id.trim().to_owned())
+}
+
 pub(super) fn is_bare(common_dir: &Path) -> bool {
     setting(common_dir, "[core]", "bare").is_some_and(|value| matches!(value.as_str(), "true" | "yes" | "on" | "1"))
 }

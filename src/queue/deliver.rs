@@ -1,11 +1,11 @@
-//! The crash protocol of a send.
+//! The crash protocol of a send, which waits for the disk twice.
 //!
-//! 1. Stage the sender's file and each recipient's copy, and sync them all. Most failures show here.
-//! 2. Rename the sender's file to `outbox/X` and sync `outbox/`. **This is the commit.**
-//! 3. Rename each copy into its `inbox/new/`, and sync those.
-//! 4. Rename X into `sent/`, and sync that.
+//! 1. Stage the sender's file and each recipient's copy, and pledge the first. Sync them all, and `outbox/`, together.
+//!    Most failures show here. **The pledge is the commit.**
+//! 2. Rename each copy into its `inbox/new/` and the sender's file into `sent/`, and sync those together.
 //!
-//! Recovery sends whatever it finds in `outbox/` the same way, skipping whoever holds the id.
+//! A send with no pledge is renamed to `outbox/X` between the two, and leaves for `sent/` only after the second.
+//! Recovery sends whatever it finds in `outbox/` in that way, skipping whoever holds the id.
 
 use std::ffi::OsStr;
 use std::fmt::Display;
@@ -13,6 +13,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::commit::{self, Pledge};
 use super::error::{Error, RefusalCause, Result};
 use super::locks::Locks;
 use super::mailbox::{Locked, Mailbox};
@@ -89,17 +90,30 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
             None => send.lacking.push(format!("{role} lacks it: there is no such role any more")),
         }
     }
-    send.sync_staged(&own_copy)?;
-    send.check_someone_gains(&text)?;
-
     let pending = Folder::Outbox.join(&name);
+    let is_a_repeat = !has_new_id && (home.store.exists(&pending)? || home.store.exists(&Folder::Sent.join(&name))?);
+    let may_pledge = submission.origin == Origin::Written && !stops_at_commit && !is_a_repeat;
+    let pledge = (may_pledge && send.has_a_point()).then(|| Pledge::make(&own_copy, send.name, &text)).flatten();
+    let synced = send.sync_staged(&own_copy, pledge.is_some());
+    if synced.is_err() || !send.has_a_point() {
+        if pledge.map(|pledge| pledge.withdraw(&home.store)).transpose()? == Some(false) {
+            return Ok(send.leave_for_recovery(pending, &"it cannot be withdrawn"));
+        }
+        return Err(synced.map_or_else(Error::from, |()| send.refuse_as_unreachable(&text)));
+    }
+
     receipts::note(&send.locks.home, submission, send.name)?;
     if submission.hand_over && swarm.policy.delivers {
         home.store.write(&layout::accepted_path(&text), b"")?;
     }
-    commit(&home.store, own_copy, submission.origin.file(), &pending)?;
-    // From here on the writer must not be told to try again.
-    let receipt = if stops_at_commit { Receipt { path: pending, lacking: None } } else { send.finish(pending) };
+    // After the commit, the writer must not be told to try again.
+    let receipt = match pledge {
+        Some(pledge) => send.finish_pledged(own_copy, pledge, pending),
+        None => {
+            commit::by_rename(&home.store, own_copy, submission.origin.file(), &pending)?;
+            if stops_at_commit { Receipt { path: pending, lacking: None } } else { send.finish(pending) }
+        }
+    };
     clear_earlier_failures(&send.locks.home, submission, &receipt);
     Ok(receipt)
 }
@@ -200,11 +214,13 @@ impl<'a> Send<'a> {
         Ok(())
     }
 
-    fn sync_staged(&mut self, own_copy: &Staged) -> io::Result<()> {
-        let copies = self.deliveries.iter().flat_map(|delivery| &delivery.staged);
-        let targets: Vec<_> = std::iter::once(own_copy).chain(copies).map(Staged::sync_target).collect();
+    fn sync_staged(&mut self, own_copy: &Staged, is_pledged: bool) -> io::Result<()> {
+        let mut targets = vec![own_copy.sync_target()];
+        targets.extend(is_pledged.then_some((self.locks.home.store, Folder::Outbox.path())));
+        let own = targets.len();
+        targets.extend(self.deliveries.iter().flat_map(|delivery| &delivery.staged).map(Staged::sync_target));
         let mut results = sync_together(&targets).into_iter();
-        results.next().transpose()?;
+        results.by_ref().take(own).collect::<io::Result<()>>()?;
         for delivery in std::mem::take(&mut self.deliveries) {
             match delivery.staged.as_ref().and_then(|_| results.next()) {
                 Some(Err(error)) => self.do_without(&delivery.role, delivery.mailbox, error)?,
@@ -214,15 +230,16 @@ impl<'a> Send<'a> {
         Ok(())
     }
 
-    /// Refuses a send that some recipients lack and that would reach none of them.
-    fn check_someone_gains(&mut self, text: &[u8]) -> Result<()> {
-        let origin = self.submission.origin;
+    /// A send has none if some recipients lack it, and it would reach none of them.
+    fn has_a_point(&self) -> bool {
         let someone_gains = self.deliveries.iter().any(|delivery| delivery.staged.is_some());
         let someone_holds = !self.deliveries.is_empty();
-        if self.lacking.is_empty() || someone_gains || someone_holds && !matches!(origin, Origin::Retry(_)) {
-            return Ok(());
-        }
-        let failure = if someone_holds { Failure::PartlyDelivered } else { Failure::Undelivered };
+        self.lacking.is_empty() || someone_gains || someone_holds && !matches!(self.submission.origin, Origin::Retry(_))
+    }
+
+    fn refuse_as_unreachable(&mut self, text: &[u8]) -> Error {
+        let origin = self.submission.origin;
+        let failure = if self.deliveries.is_empty() { Failure::Undelivered } else { Failure::PartlyDelivered };
         let refused = match origin {
             // It is filed in its sealed form, so that a retry has the same id.
             Origin::Written | Origin::Renamed(_) => {
@@ -231,14 +248,35 @@ impl<'a> Send<'a> {
             Origin::Retry(_) | Origin::Outbox(_) | Origin::Recovery(_) => *self.submission,
         };
         let report = Report::new(failure, std::mem::take(&mut self.lacking));
-        Err(refuse(&mut self.locks.home, &refused, report, RefusalCause::Unreachable))
+        refuse(&mut self.locks.home, &refused, report, RefusalCause::Unreachable)
     }
 
-    /// Steps 3 and 4. Whatever fails now is the recipients' loss to record, or is left for recovery.
+    /// Step 2. Whatever fails now is the recipients' loss to record, or is left for recovery.
+    fn finish_pledged(&mut self, own_copy: Staged, pledge: Pledge, pending: PathBuf) -> Receipt {
+        let (holders, sent) = (self.place_copies(), Folder::Sent.join(self.name));
+        let is_placed = self.lacking.is_empty()
+            && own_copy.place(&sent, Overwrite::No).and_then(|()| self.locks.home.index().notice(&sent)).is_ok();
+        let is_filed = self.sync_copies(&holders, is_placed) && is_placed && self.lacking.is_empty();
+        let home = &mut self.locks.home;
+        if is_filed && answers::complete_question(home, self.sealed).is_ok() {
+            let _or_the_next_lock_does = pledge.discharge(home.store);
+            return Receipt { path: sent, lacking: None };
+        }
+        match pledge.redeem(home) {
+            Ok(()) => self.file(pending),
+            Err(error) => self.leave_for_recovery(pending, &error),
+        }
+    }
+
+    /// The same for a send that is at `pending` in the outbox.
     fn finish(&mut self, pending: PathBuf) -> Receipt {
-        self.place_copies();
-        // The recipients can get on with it, and with other senders' mail, during the last sync.
-        self.locks.release_others();
+        let holders = self.place_copies();
+        self.sync_copies(&holders, false);
+        self.file(pending)
+    }
+
+    /// Takes a send from the outbox to `sent/`, or to `failed/` if someone lacks it.
+    fn file(&mut self, pending: PathBuf) -> Receipt {
         let lacking = (!self.lacking.is_empty()).then(|| Report::new(Failure::PartlyDelivered, self.lacking.clone()));
         let (folder, cause) = match &lacking {
             Some(report) => (Folder::Failed, Cause::Failed(report.clone())),
@@ -249,14 +287,20 @@ impl<'a> Send<'a> {
             if lacking.is_none() { answers::complete_question(&mut self.locks.home, self.sealed) } else { Ok(()) };
         let filed =
             answered.and_then(|()| transition(&mut self.locks.home, Mail::File(&pending), folder.path(), &cause));
-        let path = filed.unwrap_or_else(|error| {
-            log::warn!("{} stays in the outbox for now: {error}", printable_path(self.name));
-            pending
-        });
-        Receipt { path, lacking }
+        match filed {
+            Ok(path) => Receipt { path, lacking },
+            Err(error) => Receipt { lacking, ..self.leave_for_recovery(pending, &error) },
+        }
     }
 
-    fn place_copies(&mut self) {
+    fn leave_for_recovery(&self, pending: PathBuf, error: &dyn Display) -> Receipt {
+        log::warn!("{} stays in the outbox for now: {error}", printable_path(self.name));
+        self.locks.home.mailbox.ask_for_care();
+        Receipt { path: pending, lacking: None }
+    }
+
+    /// Returns the deliveries of those who now hold their copy.
+    fn place_copies(&mut self) -> Vec<Delivery<'a>> {
         let mut holders = Vec::new();
         for Delivery { role, mailbox, path, staged } in std::mem::take(&mut self.deliveries) {
             let placed = match (staged, self.locks.of(mailbox)) {
@@ -264,15 +308,26 @@ impl<'a> Send<'a> {
                 _ => Ok(()),
             };
             match placed {
-                Ok(()) => holders.push((role, mailbox, path)),
+                Ok(()) => holders.push(Delivery { role, mailbox, path, staged: None }),
                 Err(error) => self.lacking.push(cannot_write(&role, mailbox, &error)),
             }
         }
+        holders
+    }
+
+    /// Syncs `sent/` with them if it is asked to. Returns false if that has failed.
+    fn sync_copies(&mut self, holders: &[Delivery], with_sent: bool) -> bool {
         // This includes those who held it already, since a killed sender may have left their copy unsynced.
-        let dirs: Vec<_> = holders.iter().map(|(_, mailbox, path)| (&*mailbox.store, layout::parent(path))).collect();
-        for ((role, mailbox, _), result) in holders.iter().zip(sync_together(&dirs)) {
+        let mut dirs: Vec<_> =
+            holders.iter().map(|holder| (&*holder.mailbox.store, layout::parent(&holder.path))).collect();
+        dirs.extend(with_sent.then_some((self.locks.home.store, Folder::Sent.path())));
+        let mut results = sync_together(&dirs).into_iter();
+        for (Delivery { role, mailbox, .. }, result) in holders.iter().zip(results.by_ref()) {
             self.lacking.extend(result.err().map(|error| cannot_write(role, mailbox, &error)));
         }
+        // The recipients can get on with it, and with other senders' mail.
+        self.locks.release_others();
+        results.all(|of_sent| of_sent.is_ok())
     }
 }
 
@@ -293,30 +348,6 @@ pub(super) fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()
 
 fn cannot_write(role: &RoleName, mailbox: &Mailbox, error: &dyn Display) -> String {
     format!("{role} lacks it: cannot write to {}: {error}", printable_path(mailbox.path()))
-}
-
-/// Puts a synced file at `pending` in the outbox for good, or else leaves no send behind.
-pub(super) fn commit(store: &Store, file: Staged, source: Option<&Path>, pending: &Path) -> io::Result<()> {
-    let was_pending = store.exists(pending)?;
-    // Replace the draft with its sealed form before renaming it. If both existed after a
-    // crash, recovery would send the message twice.
-    file.place(source.unwrap_or(pending), Overwrite::Yes)?;
-    if let Some(source) = source.filter(|&source| source != pending) {
-        store.rename(source, pending, Overwrite::Yes)?;
-    }
-    let Err(error) = store.sync(Folder::Outbox.path()) else { return Ok(()) };
-    if !was_pending {
-        let withdrawn = match source {
-            Some(source) => store.rename(pending, source, Overwrite::No),
-            None => store.remove_file(pending),
-        };
-        // A send that cannot be withdrawn will be delivered, so its writer must not hear that it failed.
-        if withdrawn.is_err() {
-            return Ok(());
-        }
-        store.sync(Folder::Outbox.path())?;
-    }
-    Err(error)
 }
 
 /// Removes from `failed/` what this send has made good: the same text under the same name, and the

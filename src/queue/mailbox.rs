@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
 
+use super::commit;
 use super::commit_check::CommitCheck;
 use super::error::{Error, Result};
 use super::index::Index;
@@ -323,6 +324,8 @@ impl Mailbox {
         // A directory that is not mounted can lose parts at any time.
         if !(locked.memory.is_prepared && (self.is_mounted() || self.store.is_whole()?)) {
             self.store.prepare()?;
+            // Whoever looks for an earlier send, or issues an id, must find the interrupted ones.
+            commit::redeem_pledges(&mut locked)?;
             locked.memory.is_prepared = true;
         }
         Ok(locked)

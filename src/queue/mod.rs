@@ -7,6 +7,7 @@ pub mod archive;
 pub mod arrive;
 pub mod audit;
 pub mod claim;
+mod commit;
 mod commit_check;
 pub mod controls;
 mod deliver;

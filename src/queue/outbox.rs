@@ -9,7 +9,7 @@ use super::error::{Error, Result};
 use super::mailbox::{Mailbox, Patience};
 use super::submission::{Origin, Submission};
 use super::swarm::Swarm;
-use super::{failed, pools, redirect, send};
+use super::{commit, failed, pools, redirect, send};
 use crate::handoff::{Sealed, Verdict, header};
 use crate::store::{Entry, FileKind, Folder, Overwrite, Stat, Store, if_present, layout};
 use crate::sys::files::Writers;
@@ -60,8 +60,17 @@ pub fn note_closed(home: &Mailbox, path: &Path) -> io::Result<()> {
 }
 
 pub fn sweep(swarm: &Swarm, home: &Mailbox, sweep: Sweep) -> Result<Progress> {
-    let Some(queued) = if_present(home.reach().and_then(|()| queued(&home.store)))? else { return Ok(Progress::Done) };
+    let Some(pledges) = if_present(home.reach().and_then(|()| commit::pledges(&home.store)))? else {
+        return Ok(Progress::Done);
+    };
     let mut progress = if failed::file_remembered(home) { Progress::Done } else { Progress::TryAgain };
+    // Only the lock tells a send that is under way from one whose sender was killed.
+    match (!pledges.is_empty()).then(|| home.lock(Patience::Brief)) {
+        Some(Err(Error::Locked(_))) => progress = Progress::TryAgain,
+        Some(locked) => commit::redeem_pledges(&mut locked?)?,
+        None => {}
+    }
+    let queued = queued(&home.store)?;
     let mut first_error = None;
     match redirect::finish_interrupted(swarm, home).and_then(|()| pools::give_back(swarm, home, Patience::Brief)) {
         Err(Error::Locked(_)) => progress = Progress::TryAgain,

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::deliver::{Valid, clear_earlier_failures, commit, deliver};
+use super::deliver::{Valid, clear_earlier_failures, deliver};
 use super::error::{Error, Forbidden, RefusalCause, Result};
 use super::life::{self, Sign};
 use super::local_roles::Reader;
@@ -12,7 +12,7 @@ use super::mailbox::{Mailbox, Patience};
 use super::refuse::{check_unchanged, refuse};
 use super::submission::{Origin, Receipt, Submission};
 use super::swarm::Swarm;
-use super::{failed, receipts};
+use super::{commit, failed, receipts};
 use crate::handoff::text::printable_path;
 use crate::handoff::{
     self, Failure, Handoff, MAX_DRAFT_BYTES, MAX_STORED_BYTES, Report, RoleName, Sealed, Verdict, name,
@@ -98,7 +98,7 @@ fn pass_on(home: &Mailbox, submission: &Submission) -> Result<Receipt> {
         return Err(Forbidden::NameTaken(path).into());
     }
     receipts::note(&locked, submission, layout::file_name(&path))?;
-    commit(&home.store, home.store.stage_durably(submission.text)?, submission.origin.file(), &path)?;
+    commit::by_rename(&home.store, home.store.stage_durably(submission.text)?, submission.origin.file(), &path)?;
     let receipt = Receipt { path, lacking: None };
     clear_earlier_failures(&locked, submission, &receipt);
     Ok(receipt)

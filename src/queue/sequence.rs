@@ -33,7 +33,11 @@ impl Sequence<'_> {
     /// The next ticket. In a mount this never waits for `sequence.lock`, whose holder needs us to release it.
     pub fn issue(&mut self) -> io::Result<Ticket> {
         self.remembered()?;
-        self.break_abandoned_lock()?;
+        if self.store.exists(sequence_lock::path())? {
+            self.break_abandoned_lock()?;
+        } else if self.is_mounted {
+            return self.advance(1);
+        }
         if self.is_mounted || !sequence_lock::take(self.store, self.clock)? {
             // A script that holds the lock is about to take the next number, whatever we write meanwhile.
             return self.advance(if self.store.exists(sequence_lock::path())? { 2 } else { 1 });
@@ -44,8 +48,9 @@ impl Sequence<'_> {
     }
 
     fn advance(&mut self, step: u64) -> io::Result<Ticket> {
-        let ticket = self.remembered()?.highest(self.written()?).advance(step, self.clock.now());
-        self.raise(ticket)?;
+        let written = self.written()?;
+        let ticket = self.remembered()?.highest(written).advance(step, self.clock.now());
+        self.raise_from(written, ticket)?;
         Ok(ticket)
     }
 
@@ -65,7 +70,11 @@ impl Sequence<'_> {
 
     /// Makes sure that neither we nor a script issue `ticket`, or one that sorts before it.
     pub fn raise(&mut self, ticket: Ticket) -> io::Result<()> {
-        let (written, before) = (self.written()?, self.remembered()?);
+        self.raise_from(self.written()?, ticket)
+    }
+
+    fn raise_from(&mut self, written: Ticket, ticket: Ticket) -> io::Result<()> {
+        let before = self.remembered()?;
         let highest = *self.highest.insert(before.highest(ticket).highest(written));
         if written.sequence < highest.sequence {
             self.store.write(Path::new(SEQUENCE), format!("{:06}\n", highest.sequence).as_bytes())?;

@@ -9,15 +9,16 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{self as posix, AtFlags, FileType, FlockOperation, Mode, OFlags};
 
 use super::disk::{Attach, Attachment, DirEntry, Disk, FileKind, FinishSync, Overwrite, Stat};
+use super::kept_open::KeptOpen;
+use super::spares::Spares;
 use super::vacated::Vacated;
 use super::{if_present, layout, syncers};
 use crate::sys::files::{self, Identity, Writers};
@@ -45,7 +46,8 @@ pub struct Directories(Mutex<HashMap<PathBuf, Arc<Directory>>>);
 impl Directories {
     pub fn of(&self, worktree: &Path) -> Arc<Directory> {
         let new = || {
-            Arc::new(Directory { worktree: worktree.to_owned(), root: RwLock::default(), vacated: Vacated::default() })
+            let (root, vacated, kept_open) = Default::default();
+            Arc::new(Directory { worktree: worktree.to_owned(), root, vacated, kept_open })
         };
         self.0.lock().entry(worktree.to_owned()).or_insert_with(new).clone()
     }
@@ -59,16 +61,18 @@ pub struct Directory {
     worktree: PathBuf,
     root: RwLock<Option<Root>>,
     vacated: Vacated,
+    kept_open: KeptOpen,
 }
 
 struct Root {
-    fd: Arc<OwnedFd>,
+    fd: Arc<File>,
     identity: Identity,
     /// Where the kernel said that it was when it was opened.
     location: PathBuf,
     /// The device of the handoff-fs mount that was last seen over it.
     cover: Option<u64>,
     is_on_btrfs: bool,
+    spares: Spares,
 }
 
 impl Directory {
@@ -80,7 +84,14 @@ impl Directory {
     fn set_root(&self, fd: OwnedFd) -> io::Result<()> {
         let (identity, location) = (Identity::of(&fd)?, files::location_of(&fd)?);
         let is_on_btrfs = files::is_on_btrfs(&fd)?;
-        *self.root.write() = Some(Root { fd: Arc::new(fd), identity, location, cover: None, is_on_btrfs });
+        *self.root.write() = Some(Root {
+            fd: Arc::new(fd.into()),
+            identity,
+            location,
+            cover: None,
+            is_on_btrfs,
+            spares: Spares::default(),
+        });
         Ok(())
     }
 
@@ -105,7 +116,7 @@ impl Directory {
         self.root().ok().map(|fd| fd.as_raw_fd())
     }
 
-    fn root(&self) -> io::Result<Arc<OwnedFd>> {
+    fn root(&self) -> io::Result<Arc<File>> {
         Ok(self.root.read().as_ref().ok_or(io::ErrorKind::NotFound)?.fd.clone())
     }
 
@@ -131,18 +142,28 @@ impl Directory {
     }
 
     /// The directory that `path` is in, and the last name of `path`.
-    fn walk_to<'a>(&self, path: &'a Path) -> io::Result<(Arc<OwnedFd>, &'a OsStr)> {
-        let mut dir = self.root()?;
-        let mut last = None;
-        for component in path.components() {
-            let Component::Normal(name) = component else {
-                return Err(not_allowed("the path leads out of the mailbox"));
-            };
-            if let Some(step) = last.replace(name) {
-                dir = Arc::new(posix::openat(&dir, step, STEP_INTO, Mode::empty())?);
-            }
+    fn walk_to<'a>(&self, path: &'a Path) -> io::Result<(Arc<File>, &'a OsStr)> {
+        let mut components = path.components();
+        match components.next_back() {
+            None => Ok((self.root()?, OsStr::new("."))),
+            Some(Component::Normal(name)) => Ok((self.open_dir(components.as_path())?, name)),
+            Some(_) => Err(not_allowed("the path leads out of the mailbox")),
         }
-        Ok((dir, last.unwrap_or(OsStr::new("."))))
+    }
+
+    fn open_dir(&self, path: &Path) -> io::Result<Arc<File>> {
+        if path.as_os_str().is_empty() {
+            return self.root();
+        }
+        if let Some(dir) = self.kept_open.get(path) {
+            return Ok(dir);
+        }
+        if !layout::STANDARD_DIRS.iter().any(|&standard| path.as_os_str() == standard) {
+            return Ok(Arc::new(self.open_any(path, STEP_INTO, Mode::empty())?));
+        }
+        let dir = Arc::new(self.open_any(path, OFlags::DIRECTORY, Mode::empty())?);
+        self.kept_open.keep(path, &dir);
+        Ok(dir)
     }
 
     fn open_any(&self, path: &Path, flags: OFlags, mode: Mode) -> io::Result<File> {
@@ -152,15 +173,20 @@ impl Directory {
     }
 
     /// The vacated directories go first, so that no crash finds a file under both of its names.
-    fn open_to_sync(&self, path: &Path) -> io::Result<File> {
+    fn open_to_sync(&self, path: &Path) -> io::Result<Arc<File>> {
         let open = |path: &Path| self.open_any(path, OFlags::RDONLY, Mode::empty());
         self.vacated.sync_each(|dir| open(dir)?.sync_all())?;
-        open(path)
+        self.kept_open.get(path).map_or_else(|| open(path).map(Arc::new), Ok)
     }
 
     pub fn open_file(&self, path: &Path, flags: OFlags, mode: Mode) -> io::Result<File> {
+        self.open_with_len(path, flags, mode).map(|(file, _)| file)
+    }
+
+    fn open_with_len(&self, path: &Path, flags: OFlags, mode: Mode) -> io::Result<(File, u64)> {
         let file = self.open_any(path, flags, mode)?;
-        if file.metadata()?.is_file() { Ok(file) } else { Err(not_allowed("it is not a plain file")) }
+        let metadata = file.metadata()?;
+        if metadata.is_file() { Ok((file, metadata.len())) } else { Err(not_allowed("it is not a plain file")) }
     }
 
     /// A handle on whatever is at `path`, good for its attributes and for `files::path_to`.
@@ -225,7 +251,11 @@ impl Disk for Directory {
     fn try_lock(&self) -> io::Result<bool> {
         match posix::flock(self.root()?, FlockOperation::NonBlockingLockExclusive) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
-            locked => Ok(locked.map(|()| true)?),
+            locked => {
+                locked?;
+                self.kept_open.begin();
+                Ok(true)
+            }
         }
     }
 
@@ -234,15 +264,19 @@ impl Disk for Directory {
     }
 
     fn unlock(&self) {
+        self.kept_open.end();
         if let Err(error) = self.root().and_then(|root| Ok(posix::flock(root, FlockOperation::Unlock)?)) {
             log::error!("cannot unlock the mailbox of {}: {error}", self.worktree.display());
         }
     }
 
     fn stat(&self, path: &Path) -> io::Result<Stat> {
-        let metadata = self.pin(path)?.metadata()?;
-        let kind = FileType::from_raw_mode(metadata.mode()).into();
-        Ok(Stat { kind, len: metadata.len(), modified: metadata.modified()?, device: metadata.dev() })
+        let (dir, name) = self.walk_to(path)?;
+        let stat = posix::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        // The types of these fields differ between platforms.
+        let since_epoch = Duration::new(stat.st_mtime.max(0) as _, stat.st_mtime_nsec as _);
+        let (kind, modified) = (FileType::from_raw_mode(stat.st_mode).into(), SystemTime::UNIX_EPOCH + since_epoch);
+        Ok(Stat { kind, len: stat.st_size as _, modified, device: stat.st_dev as _ })
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<DirEntry>> {
@@ -262,8 +296,9 @@ impl Disk for Directory {
     }
 
     fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(1024);
-        self.open_file(path, OFlags::RDONLY, Mode::empty())?.take(limit as u64).read_to_end(&mut bytes)?;
+        let (file, len) = self.open_with_len(path, OFlags::RDONLY, Mode::empty())?;
+        let mut bytes = Vec::with_capacity(len.min(limit as u64) as usize);
+        file.take(len.min(limit as u64)).read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 
@@ -273,15 +308,32 @@ impl Disk for Directory {
 
     fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
         // No O_TRUNC: ext4 answers it by flushing the file on close.
-        let mut file = self.open_file(path, OFlags::WRONLY | OFlags::CREATE, FILE_MODE)?;
+        let (mut file, len_before) = self.open_with_len(path, OFlags::WRONLY | OFlags::CREATE, FILE_MODE)?;
         file.write_all(bytes)?;
-        if file.metadata()?.len() > bytes.len() as u64 {
+        if len_before > bytes.len() as u64 {
             file.set_len(bytes.len() as u64)?;
         }
         Ok(())
     }
 
+    fn create(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        let (dir, name) = self.walk_to(path)?;
+        // Only the daemon of a mount lives long enough to gain by spares.
+        let spare =
+            self.root.read().as_ref().filter(|root| root.cover.is_some()).and_then(|root| root.spares.take(&dir));
+        let mut file = match spare.filter(|spare| files::give_name(spare, &dir, name).is_ok()) {
+            Some(spare) => spare,
+            None => self.open_any(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, FILE_MODE)?,
+        };
+        file.write_all(bytes)?;
+        files::start_writing_out(&file);
+        self.kept_open.keep(path, &Arc::new(file));
+        Ok(())
+    }
+
     fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
+        // No reader may find mail that is still open for writing.
+        self.kept_open.forget(from);
         let ((from_dir, from_name), (to_dir, to_name)) = (self.walk_to(from)?, self.walk_to(to)?);
         match overwrite {
             Overwrite::Yes => posix::renameat(from_dir, from_name, to_dir, to_name)?,
@@ -293,7 +345,13 @@ impl Disk for Directory {
         Ok(())
     }
 
+    fn link(&self, file: &Path, second_name: &Path) -> io::Result<()> {
+        let ((from_dir, from_name), (to_dir, to_name)) = (self.walk_to(file)?, self.walk_to(second_name)?);
+        Ok(posix::linkat(from_dir, from_name, to_dir, to_name, AtFlags::empty())?)
+    }
+
     fn remove_file(&self, path: &Path) -> io::Result<()> {
+        self.kept_open.forget(path);
         let (dir, name) = self.walk_to(path)?;
         Ok(posix::unlinkat(dir, name, AtFlags::empty())?)
     }

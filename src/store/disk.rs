@@ -83,7 +83,10 @@ pub trait Disk: Send + Sync {
 
     /// Creates the file, or overwrites it in place.
     fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()>;
+    /// Makes a file that is about to be synced. Fails with `AlreadyExists` if its name is taken.
+    fn create(&self, path: &Path, bytes: &[u8]) -> io::Result<()>;
     fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()>;
+    fn link(&self, file: &Path, second_name: &Path) -> io::Result<()>;
     fn remove_file(&self, path: &Path) -> io::Result<()>;
     fn make_dir(&self, path: &Path) -> io::Result<()>;
     fn remove_dir(&self, path: &Path) -> io::Result<()>;

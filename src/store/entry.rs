@@ -45,14 +45,14 @@ pub enum Entry {
 impl Entry {
     pub fn of(path: &Path) -> Self {
         let (dir, name) = (layout::parent(path), layout::file_name(path));
-        if name.is_empty() || layout::STANDARD_DIRS.iter().any(|standard| path == Path::new(standard)) {
+        let is_handoff = name::is_handoff(name);
+        if name.is_empty() || !is_handoff && layout::STANDARD_DIRS.iter().any(|standard| path == Path::new(standard)) {
             return Self::StandardDir;
         }
-        let is_handoff = name::is_handoff(name);
         let is_among_mail = path.starts_with(Folder::Sent.path()) || path.starts_with(layout::INBOX);
         let is_private = layout::is_private(name);
         match Folder::at(dir) {
-            Some(Folder::Outbox) if is_private && layout::subject_of_moving(name).is_none() => Self::Taken,
+            Some(Folder::Outbox) if is_private && !layout::is_a_mark(name) => Self::Taken,
             _ if is_private => Self::Private,
             Some(Folder::Outbox) if is_temporary(name) => Self::Plain,
             Some(Folder::Outbox) if is_handoff => Self::Outgoing,

@@ -29,8 +29,9 @@ pub const STANDARD_DIRS: [&str; 8] =
 
 pub(super) const ERROR_SUFFIX: &str = ".error";
 const PRIVATE_PREFIX: &str = ".handoff-fs-";
-/// No draft that is taken starts like this, since a name with a dot in front is never sent.
-const MOVING_PREFIX: &str = ".handoff-fs-.";
+/// Of our own marks in the outbox. No draft that is taken starts like this, since a name with a dot in front is never sent.
+const MARK_PREFIX: &str = ".handoff-fs-.";
+const PLEDGE_SUFFIX: &str = ".pledge";
 const MOVING_SUFFIX: &str = ".moving";
 const WAIT_PREFIX: &str = ".handoff-fs-wait-";
 const ACCEPTED_PREFIX: &str = ".accepted-";
@@ -134,13 +135,28 @@ pub fn is_accepted_mark(name: &OsStr) -> bool {
 
 /// The empty file which says that the mail `name` may be in `inbox/moved/` without having reached its new role.
 pub fn moving_path(name: &OsStr) -> PathBuf {
-    Folder::Outbox.join(joined(joined(MOVING_PREFIX, name), MOVING_SUFFIX))
+    Folder::Outbox.join(joined(joined(MARK_PREFIX, name), MOVING_SUFFIX))
 }
 
 /// The name of the mail that such a file is about.
 pub fn subject_of_moving(name: &OsStr) -> Option<&OsStr> {
-    let rest = name.as_bytes().strip_prefix(MOVING_PREFIX.as_bytes())?;
+    let rest = name.as_bytes().strip_prefix(MARK_PREFIX.as_bytes())?;
     rest.strip_suffix(MOVING_SUFFIX.as_bytes()).map(OsStr::from_bytes)
+}
+
+/// A second name for the staged file of the send `name`, which counts only if that file holds exactly `text`.
+pub fn pledge_path(name: &OsStr, text: &[u8]) -> PathBuf {
+    Folder::Outbox.join(joined(joined(MARK_PREFIX, name), format!(".{:016x}{PLEDGE_SUFFIX}", name::fingerprint(text))))
+}
+
+/// The name of the send that such a file is about.
+pub fn subject_of_pledge(name: &OsStr) -> Option<&OsStr> {
+    let rest = name.as_bytes().strip_prefix(MARK_PREFIX.as_bytes())?.strip_suffix(PLEDGE_SUFFIX.as_bytes())?;
+    Path::new(OsStr::from_bytes(rest)).file_stem()
+}
+
+pub(super) fn is_a_mark(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(MARK_PREFIX.as_bytes())
 }
 
 /// The empty file that exists while `role` is paused.

@@ -3,9 +3,11 @@
 mod directory;
 mod disk;
 mod entry;
+mod kept_open;
 pub mod layout;
 #[cfg(test)]
 pub mod memory;
+mod spares;
 mod syncers;
 mod vacated;
 
@@ -178,10 +180,15 @@ impl Store {
 
     /// Writes `bytes` under a private name, unsynced.
     pub fn stage(&self, bytes: &[u8]) -> io::Result<Staged<'_>> {
-        let staged =
-            Staged { store: self, path: layout::staging_path(self.staged.fetch_add(1, Relaxed)), placed: false };
-        self.write(&staged.path, bytes)?;
-        Ok(staged)
+        loop {
+            let staged =
+                Staged { store: self, path: layout::staging_path(self.staged.fetch_add(1, Relaxed)), placed: false };
+            match self.changed(self.disk.create(&staged.path, bytes)) {
+                // A process that was killed has left it. It may be a second name of mail, so it is never written to.
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                created => return created.map(|()| staged),
+            }
+        }
     }
 
     /// Stages `bytes` and syncs them, so that the file is whole under any name that it gets.
@@ -258,6 +265,11 @@ pub struct Staged<'a> {
 impl Staged<'_> {
     pub fn sync_target(&self) -> (&Store, &Path) {
         (self.store, &self.path)
+    }
+
+    /// Gives it a second name.
+    pub fn link(&self, path: &Path) -> io::Result<()> {
+        self.store.disk.link(&self.path, path)
     }
 
     pub fn place(mut self, path: &Path, overwrite: Overwrite) -> io::Result<()> {

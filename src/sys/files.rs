@@ -8,7 +8,10 @@ use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
 
-use rustix::fs::{AtFlags, CWD, OFlags, RenameFlags, StatxFlags, makedev, renameat, renameat_with, statat, statx};
+use rustix::fs::{
+    AtFlags, CWD, Mode, OFlags, RenameFlags, StatxFlags, linkat, makedev, openat, renameat, renameat_with, statat,
+    statx,
+};
 use rustix::io::Errno;
 
 /// Opens a file only to point at it, which needs no permission and asks no FUSE daemon.
@@ -65,6 +68,21 @@ pub fn is_on_btrfs(fd: impl AsFd) -> io::Result<bool> {
     const BTRFS_MAGIC: u32 = 0x9123_683e;
     // The field's type differs between platforms, and a magic number has 32 bits on all of them.
     Ok(rustix::fs::fstatfs(fd)?.f_type as u32 == BTRFS_MAGIC)
+}
+
+/// A file on the filesystem of `dir` that has no name until `give_name`.
+pub fn make_nameless(dir: &File) -> io::Result<File> {
+    Ok(openat(dir, ".", OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC, Mode::from_raw_mode(0o666))?.into())
+}
+
+pub fn give_name(file: &File, dir: &File, name: &OsStr) -> io::Result<()> {
+    Ok(linkat(CWD, path_to(file), dir, name, AtFlags::SYMLINK_FOLLOW)?)
+}
+
+/// Has the disk begin on what was written. Files that are then synced together share one commit of the journal.
+pub fn start_writing_out(file: &File) {
+    // SAFETY: the call takes an open descriptor and integers. Whatever fails here fails the sync too.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
 /// `fallocate`, with the flags that a caller gave it.

@@ -5,11 +5,15 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use rustix::fs::{CWD, FileType, Mode, OFlags, RawDir, openat};
+use rustix::path::Arg;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use super::wait::{has_no_reader, within};
@@ -54,8 +58,11 @@ impl Thread {
     }
 
     fn process(self) -> Option<Pid> {
-        let status = read_start(&self.file("status").ok()?).ok()?;
-        Pid::from_raw(field(&status, "Tgid:")?.parse().ok()?)
+        let status = self.file("status").ok()?;
+        // Only a process's first thread has a pidfd, and asking for one is far cheaper than `status`.
+        let first_thread =
+            Pid::from_raw(self.0.try_into().ok()?).filter(|&id| pidfd_open(id, PidfdFlags::empty()).is_ok());
+        first_thread.or_else(|| Pid::from_raw(field(&read_start(CWD, status).ok()?, "Tgid:")?.parse().ok()?))
     }
 
     pub fn working_dir(self) -> Option<PathBuf> {
@@ -67,8 +74,13 @@ impl Thread {
     }
 
     fn can_write_to(self, inodes: [u64; 2]) -> io::Result<bool> {
-        for descriptor in fs::read_dir(self.file("fdinfo")?)? {
-            let info = match read_start(&descriptor?.path()) {
+        let (dir, mut buffer) = (File::open(self.file("fdinfo")?)?, [MaybeUninit::uninit(); 2048]);
+        let mut descriptors = RawDir::new(&dir, &mut buffer);
+        while let Some(descriptor) = descriptors.next().transpose()? {
+            if descriptor.file_type() == FileType::Directory {
+                continue;
+            }
+            let info = match read_start(&dir, descriptor.file_name()) {
                 // Another thread has just closed it.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 info => info?,
@@ -125,9 +137,9 @@ impl Thread {
 }
 
 /// The fields that we need are in the first lines, and this is on the path of every send.
-fn read_start(path: &Path) -> io::Result<String> {
+fn read_start(dir: impl AsFd, path: impl Arg) -> io::Result<String> {
     let mut bytes = [0; 256];
-    let len = File::open(path)?.read(&mut bytes)?;
+    let len = File::from(openat(dir, path, OFlags::CLOEXEC, Mode::empty())?).read(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes[..len]).into_owned())
 }
 

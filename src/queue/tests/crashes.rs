@@ -252,10 +252,19 @@ fn a_failure_of_any_one_call_loses_nothing_and_service_resumes() {
 fn leaving_out_any_one_sync_breaks_a_promise() {
     for_each_scenario("syncs left out", |trial| {
         let syncs = trial.counts.syncs.iter().enumerate();
-        let spare: Vec<String> = syncs
-            .filter(|&(sync, _)| trial.crash_everywhere(Some(sync), false).is_ok())
-            .map(|(_, path)| path.display().to_string())
-            .collect();
+        let spare: Vec<String> =
+            syncs
+                .filter(|&(sync, _)| trial.crash_everywhere(Some(sync), false).is_ok())
+                // A pledge has the time in its name.
+                .map(|(_, path)| {
+                    if path.extension() == Some("pledge".as_ref()) {
+                        path.with_file_name("pledge")
+                    } else {
+                        path.clone()
+                    }
+                })
+                .map(|path| path.display().to_string())
+                .collect();
         let Scenario { name, spare_syncs, .. } = trial.scenario;
         if spare == *spare_syncs { Ok(()) } else { Err(format!("{name}: not needed: {spare:?}")) }
     });

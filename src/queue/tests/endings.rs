@@ -60,8 +60,8 @@ pub const SCENARIOS: &[Scenario] = &[
         given: |rig| claimed_with(rig, "notify: failed"),
         act: |rig| fail(rig, "QA", None).and_then(|()| rig.send_notices()),
         then: &["QA failed a", "QA sent notice: failed", "coder inbox/new notice: failed", "coder sent a"],
-        // The end is synced by its reader and again for the notice, and either would do. A lost notice is sent again.
-        spare_syncs: &["/QA/failed", "/QA/failed", "/QA/outbox"],
+        // The end is synced by its reader and again for the notice, and either would do.
+        spare_syncs: &["/QA/failed", "/QA/failed"],
         ..PLAIN
     },
     Scenario {
@@ -73,7 +73,7 @@ pub const SCENARIOS: &[Scenario] = &[
         },
         then: &["QA inbox/completed a", "QA sent notice: done", "coder inbox/new notice: done", "coder sent a"],
         // As above.
-        spare_syncs: &["/QA/inbox/completed", "/QA/inbox/completed", "/QA/outbox"],
+        spare_syncs: &["/QA/inbox/completed", "/QA/inbox/completed"],
         ..PLAIN
     },
     Scenario {
@@ -84,7 +84,7 @@ pub const SCENARIOS: &[Scenario] = &[
         },
         then: &["QA inbox/completed a", "QA sent notice: done", "coder inbox/new notice: done", "coder sent a"],
         // The first is for a reader that was killed: "fail, with a notice". Recovery would only run again.
-        spare_syncs: &["/QA/inbox/completed", "/QA/outbox", "/QA/sent"],
+        spare_syncs: &["/QA/inbox/completed", "/QA/sent"],
         ..RECOVERY
     },
     Scenario {

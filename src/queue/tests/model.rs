@@ -13,6 +13,7 @@ use proptest::test_runner::RngSeed;
 use super::rig::{BATCH_LIMIT, HUMAN, MAX_ATTEMPTS, ROLES, Rig, draft, header, reader, snapshot, worktree};
 use crate::State;
 use crate::queue::finish::Completion;
+use crate::queue::outbox::{self, Sweep};
 use crate::queue::{CopyId, Work, claim};
 use crate::service::request::{Answer, Call, Control, Selection};
 use crate::store::Folder::{self, Completed, Failed, InProcess, Moved, New};
@@ -304,6 +305,10 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
             let machine =
                 if power_cut { rig.machine.after_power_cut(|_| false, |_| 0) } else { rig.machine.after_kill() };
             *rig = if as_command { Rig::on(machine) } else { Rig::started(machine) };
+            // With no daemon, each command does this first.
+            for mailbox in rig.swarm.mailboxes().filter(|_| as_command) {
+                outbox::sweep(&rig.swarm, mailbox, Sweep::Finished).unwrap();
+            }
         }
     }
 }

@@ -294,6 +294,7 @@ pub fn snapshot(machine: &Machine) -> Vec<String> {
             if path == "sequence"
                 || path.starts_with("inbox/.handoff-fs-")
                 || path.ends_with(".moving")
+                || path.ends_with(".pledge")
                 || path.ends_with(".error")
                 || path.contains("tmp/.handoff-fs-")
                 || path.starts_with(".handoff-fs-")

@@ -141,6 +141,8 @@ pub const SCENARIOS: &[Scenario] = &[
         given: |rig| rig.machine.set_missing(worktree("cleaner"), true),
         act: |rig| rig.send("coder", &draft("QA,cleaner", 50, "a")).map(drop),
         then: &["QA inbox/new a", "coder failed a"],
+        // "recover a send that was killed before its first round".
+        spare_syncs: &["/coder/outbox/pledge"],
         ..PLAIN
     },
     Scenario {
@@ -157,7 +159,7 @@ pub const SCENARIOS: &[Scenario] = &[
         given: waiting,
         act: |rig| rig.send("coder", &rig.text("coder", &rig.only("coder", Folder::Sent))).map(drop),
         then: &["QA inbox/new a", "coder sent a"],
-        // "broadcast", and "recover a send that was killed before its copy was synced".
+        // "send by rename from outbox/tmp", and "recover a send that was killed before its copy was synced".
         spare_syncs: &["/coder/outbox", "/QA/inbox/new"],
         ..PLAIN
     },
@@ -303,10 +305,39 @@ pub const SCENARIOS: &[Scenario] = &[
         ..PLAIN
     },
     Scenario {
+        name: "recover a send that was killed before its first round",
+        unsynced: |rig| kill_near_the_end(rig, |rig| rig.send("coder", &draft("QA", 50, "a")).map(drop), 8),
+        then: &["QA inbox/new a", "coder sent a"],
+        // Recovery would only run again: "send by rename from outbox/tmp".
+        spare_syncs: &["/coder/sent"],
+        ..RECOVERY
+    },
+    Scenario {
         name: "recover a send that was killed before its copy was synced",
         unsynced: |rig| kill_near_the_end(rig, |rig| rig.send("coder", &draft("QA", 50, "a")).map(drop), 3),
         then: &["QA inbox/new a", "coder sent a"],
-        // Recovery would only run again: "broadcast".
+        // The scenario above, "recover a pledge whose second recipient has gone", and "send by rename from outbox/tmp".
+        spare_syncs: &["/coder/outbox/pledge", "/coder/sent", "/coder/outbox", "/coder/sent"],
+        ..RECOVERY
+    },
+    Scenario {
+        name: "recover a pledge whose second recipient has gone",
+        unsynced: |rig| {
+            kill_near_the_end(rig, |rig| rig.send("coder", &draft("QA,cleaner", 50, "a")).map(drop), 1);
+            rig.machine.inject(Faults::default());
+            rig.machine.disk(worktree("cleaner")).remove_file(&rig.only("cleaner", New)).unwrap();
+            rig.machine.disk(worktree("cleaner")).sync(New.path()).unwrap();
+            rig.machine.set_missing(worktree("cleaner"), true);
+        },
+        then: &["QA inbox/new a", "coder failed a"],
+        ..RECOVERY
+    },
+    Scenario {
+        name: "recover a send that was renamed into the outbox, as earlier releases did with every send",
+        given: |rig| rig.put("coder", "outbox/tmp/d", &draft("QA", 50, "a")),
+        unsynced: |rig| kill_near_the_end(rig, |rig| rig.send_file("coder", Path::new("outbox/tmp/d")).map(drop), 3),
+        then: &["QA inbox/new a", "coder sent a"],
+        // Recovery would only run again: "send by rename from outbox/tmp".
         spare_syncs: &["/coder/outbox", "/coder/sent"],
         ..RECOVERY
     },
@@ -318,7 +349,7 @@ pub const SCENARIOS: &[Scenario] = &[
             rig.machine.disk(worktree("coder")).make_dir(Path::new("sequence.lock")).unwrap();
         },
         then: &["QA inbox/new a", "cleaner inbox/new a", "coder sent a"],
-        // Recovery would only run again: "broadcast".
+        // Recovery would only run again: "send by rename from outbox/tmp".
         spare_syncs: &["/coder/outbox", "/coder/sent"],
         ..RECOVERY
     },

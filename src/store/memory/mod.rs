@@ -227,6 +227,11 @@ impl Disk for MemoryDisk {
         })
     }
 
+    fn create(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
+        let is_taken = self.machine.0.lock().volumes[&self.worktree].find(path).is_ok();
+        if is_taken { Err(Errno::EXIST.into()) } else { self.write(path, bytes) }
+    }
+
     fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
         self.call(true, |volume| {
             let ((from_dir, from_name, moved), (to_dir, to_name, replaced)) = (volume.slot(from)?, volume.slot(to)?);
@@ -238,6 +243,16 @@ impl Disk for MemoryDisk {
                 }
                 _ => volume.change(vec![(from_dir, from_name, None), (to_dir, to_name, moved)], replaced),
             }
+            Ok(())
+        })
+    }
+
+    fn link(&self, file: &Path, second_name: &Path) -> io::Result<()> {
+        self.call(true, |volume| {
+            let (inode, (dir, name, None)) = (volume.find(file)?, volume.slot(second_name)?) else {
+                return Err(Errno::EXIST.into());
+            };
+            volume.change(vec![(dir, name, Some(inode))], None);
             Ok(())
         })
     }
