@@ -1,9 +1,13 @@
 #!/bin/sh
 # Runs every test that needs no root, first installing the packages that they need.
-# Arguments go to `cargo test`.
+# With --portable first, it runs those that need no mount on the code that macOS uses. Other arguments go to `cargo test`.
 set -eu
 cd "$(dirname "$0")/.."
 
 mount-scripts/packages.sh build-essential:cc git fuse3:fusermount3 tmux dash zsh busybox python3 procps:pgrep rsync \
-    nats-server openssl
+    nats-server openssl lsof
+if [ "${1:-}" = --portable ]; then
+    shift
+    exec cargo test --locked --no-default-features --features portable "$@"
+fi
 exec cargo test --locked --features relay "$@"

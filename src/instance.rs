@@ -2,7 +2,8 @@
 //!
 //! Both locks are on git's common directory itself, so there is no file to clean away or go stale.
 //! An `flock` keeps a second daemon out, until the guardian too has ended. A POSIX read lock, which
-//! can be asked about without being taken, tells everyone else the daemon's pid.
+//! can be asked about without being taken, tells everyone else the daemon's pid. Where the two
+//! kinds would get in each other's way, the second is on a file in that directory.
 
 use std::fs::File;
 use std::io;
@@ -14,6 +15,8 @@ use rustix::fs::{FlockOperation, fcntl_lock, flock};
 use rustix::process::{Flock, FlockType, Pid, fcntl_getlk};
 
 use crate::project::Checkout;
+use crate::store::if_present;
+use crate::sys::files::LOCKS_ARE_SEPARATE;
 use crate::sys::mounts::{self, Mounted};
 use crate::sys::{Clock, socket};
 
@@ -35,11 +38,12 @@ pub struct Running {
 
 /// Never call this in the daemon: closing any descriptor of the directory would drop its POSIX lock.
 pub fn running(checkout: &Checkout) -> io::Result<Option<Running>> {
-    holder(&File::open(&checkout.git_dir)?)
+    let Some(announced) = if_present(File::open(place_of_pid(checkout)))? else { return Ok(None) };
+    Ok(fcntl_getlk(announced, &Flock::from(FlockType::WriteLock))?.map(|lock| Running { pid: lock.pid }))
 }
 
-fn holder(git_dir: &File) -> io::Result<Option<Running>> {
-    Ok(fcntl_getlk(git_dir, &Flock::from(FlockType::WriteLock))?.map(|lock| Running { pid: lock.pid }))
+fn place_of_pid(checkout: &Checkout) -> PathBuf {
+    if LOCKS_ARE_SEPARATE { checkout.git_dir.clone() } else { checkout.git_dir.join("handoff-fs.daemon") }
 }
 
 /// The name has the pid in it, since a killed daemon's socket can outlast its lock by a moment.
@@ -51,12 +55,15 @@ pub fn socket_name(checkout: &Checkout, daemon: Pid) -> io::Result<String> {
 /// Has the daemon look at its mailboxes again, if it can be reached. Any call on its socket does that.
 pub fn nudge(checkout: &Checkout) {
     if let Ok(Some(Running { pid: Some(pid) })) = running(checkout) {
-        let _out_of_reach = socket_name(checkout, pid).and_then(|name| socket::connect(&name));
+        let _out_of_reach = socket_name(checkout, pid).and_then(|name| socket::connect(&name, pid));
     }
 }
 
 /// The right to mount and unmount a project.
-pub struct Instance(File);
+pub struct Instance {
+    git_dir: File,
+    for_pid: File,
+}
 
 impl Instance {
     /// `None` if a daemon is running. Waits out one that is just starting or being cleared up after.
@@ -67,9 +74,15 @@ impl Instance {
             let git_dir = File::open(&checkout.git_dir)?;
             loop {
                 match flock(&git_dir, FlockOperation::NonBlockingLockExclusive) {
-                    Ok(()) => return Ok(Some(Self(git_dir))),
+                    Ok(()) => {
+                        let place = place_of_pid(checkout);
+                        if !place.exists() {
+                            File::create(&place)?;
+                        }
+                        return Ok(Some(Self { git_dir, for_pid: File::open(place)? }));
+                    }
                     Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error.into()),
-                    Err(_) if holder(&git_dir)?.is_some() => return Ok(None),
+                    Err(_) if running(checkout)?.is_some() => return Ok(None),
                     Err(error) if clock.since(start) > PATIENCE => return Err(error.into()),
                     Err(_) => clock.sleep(Duration::from_millis(2)),
                 }
@@ -80,11 +93,11 @@ impl Instance {
 
     /// A descriptor that holds the `flock` for as long as it is open. Close it before `announce`.
     pub fn share(&self) -> io::Result<File> {
-        self.0.try_clone()
+        self.git_dir.try_clone()
     }
 
     pub fn announce(&self) -> io::Result<()> {
-        Ok(fcntl_lock(&self.0, FlockOperation::NonBlockingLockShared)?)
+        Ok(fcntl_lock(&self.for_pid, FlockOperation::NonBlockingLockShared)?)
     }
 }
 

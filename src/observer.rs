@@ -98,7 +98,7 @@ impl Observer {
                 // Beneath the mount is thirty times faster. From a sandbox, the mount itself has to do.
                 let beneath = pid
                     .zip(report.mounts.get(&mailbox.worktree))
-                    .map(|(pid, &fd)| files::path_through(pid.as_raw_pid(), fd));
+                    .and_then(|(pid, &fd)| files::path_through(pid.as_raw_pid(), fd));
                 let attach = |path: &Path| directories.of(&mailbox.worktree).attach_at(path);
                 let is_beneath = beneath.is_some_and(|path| attach(&path).is_ok());
                 let attached = if is_beneath { Ok(()) } else { attach(&mailbox.path()) };

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 
 use super::init::NewRole;
 use super::options::{MountOptions, RoleCommand, RunOptions, SendOptions, TraceOptions};
@@ -13,21 +13,9 @@ use crate::handoff::text::parse_span;
 use crate::handoff::{Priority, Remark, RoleName, WorkerName};
 use crate::project::ReceiveMode;
 
-pub const EXAMPLES: &str = "\
-Examples:
-  handoff-fs init coder QA && handoff-fs mount
-  cd .swarmforge/handoffs
-  printf 'type: note\\nto: QA\\npriority: 50\\nmessage: hi\\n' > outbox/hi
-  cat inbox/next
-  mv inbox/in_process/* inbox/completed/
-
-Exit codes:
-  0 success, 1 misuse or failure, 2 invalid draft or ambiguous queue,
-  3 work failed or needs attention";
-
-/// Durable mailboxes for coding agents: send by writing, claim by reading, finish by moving
+/// Durable mailboxes for coding agents, in which every task ends and is heard of
 #[derive(Parser)]
-#[command(name = "handoff-fs", version, after_help = EXAMPLES)]
+#[command(name = "handoff-fs", version)]
 pub struct Arguments {
     /// Find the project, and the caller's worktree, from DIR
     #[arg(short = 'C', value_name = "DIR", global = true)]
@@ -41,7 +29,7 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Set up roles and worktrees in a repository that has no SwarmForge
+    /// Set up roles and worktrees, where there is no SwarmForge
     #[command(
         after_help = "Examples:\n  handoff-fs init --agent claude lead coder QA\n  handoff-fs init lead worker:3 reviewer:batch"
     )]
@@ -53,7 +41,7 @@ pub enum Command {
         #[arg(long, value_name = "NAME", value_parser = Program::named)]
         agent: Option<&'static Program>,
     },
-    /// Add hooks to an agent program, so that it gets its mail without typing
+    /// Add hooks to an agent program, so that it gets its mail
     #[command(after_help = "Example:\n  handoff-fs connect claude coder QA")]
     Connect {
         /// claude, codex, gemini or copilot
@@ -69,7 +57,7 @@ pub enum Command {
     /// Start a command for each task, until Ctrl-C
     #[command(after_help = "Examples:\n  handoff-fs run\n  handoff-fs run QA --until-idle -- ./check.sh")]
     Run(RunOptions),
-    /// Carry mail to and from the roles on other machines, until Ctrl-C
+    /// Carry mail to and from other machines, until Ctrl-C
     #[command(hide = !cfg!(feature = "relay"), after_help = "Example:\n  NATS_TOKEN=$(cat ~/.nats-token) handoff-fs relay")]
     Relay {
         /// Take this machine's roles from any other machine that has claimed them
@@ -90,7 +78,7 @@ pub enum Command {
         /// The program's own name for the event
         event: String,
     },
-    /// Recover, mount the mailboxes, and return once they are served
+    /// Start the daemon, and return once the mailboxes are served
     #[command(after_help = "Examples:\n  handoff-fs mount\n  handoff-fs mount --role coder --role QA")]
     Mount(MountOptions),
     /// Unmount, even when busy or stale, and end the daemon
@@ -173,7 +161,7 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Show who is working on what, what waits, and what needs attention
+    /// Show who works on what, what waits, and what needs attention
     #[command(after_help = "Example:\n  handoff-fs status --watch")]
     Status {
         /// Print JSON
@@ -268,8 +256,10 @@ pub enum Command {
     #[command(after_help = "Example:\n  handoff-fs install && ./swarm")]
     Install,
     /// Put SwarmForge's own scripts back
+    #[command(after_help = "Example:\n  handoff-fs uninstall")]
     Uninstall,
     /// Pass work round a throwaway swarm, showing each command
+    #[command(after_help = "Example:\n  handoff-fs demo | less -R")]
     Demo,
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(handoff-fs completions bash)")]
@@ -284,14 +274,4 @@ pub enum Command {
     Serve { selection: String },
     #[command(name = guardian::COMMAND, hide = true)]
     Guard { root: PathBuf, git_dir: PathBuf },
-}
-
-/// The command line without the daemon's own subcommands, which completions would otherwise offer.
-pub fn public_command() -> clap::Command {
-    let whole = Arguments::command();
-    let public = whole.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
-    clap::Command::new("handoff-fs")
-        .version(env!("CARGO_PKG_VERSION"))
-        .args(whole.get_arguments().cloned())
-        .subcommands(public)
 }

@@ -21,7 +21,7 @@ use crate::queue::audit::{Flaw, audit};
 use crate::queue::unsent::UnsentState;
 use crate::queue::{Mailbox, Swarm, Unsent, recover};
 use crate::store::Folder;
-use crate::sys::mounts;
+use crate::sys::{HAS_MOUNTS, mounts};
 use crate::wake::tmux::Tmux;
 use crate::{fuse, instance};
 
@@ -137,7 +137,10 @@ fn daemon_findings(observer: &Observer) -> Vec<Finding> {
     let mut findings: Vec<Finding> =
         observer.daemon_problem().map(|(problem, cure)| finding(problem, cure)).into_iter().collect();
     // A running daemon has mounted, has been told not to, or reports its refusal itself.
-    if !is_running && let Err(obstacle) = fuse::check_access() {
+    if HAS_MOUNTS
+        && !is_running
+        && let Err(obstacle) = fuse::check_access()
+    {
         findings.push(finding(obstacle.problem, obstacle.cure));
     }
     findings.extend(

@@ -6,7 +6,8 @@ use clap::CommandFactory;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
-use super::arguments::{Arguments, EXAMPLES};
+use super::arguments::Arguments;
+use super::help::{EXIT_CODES, GROUPS};
 
 const SYNOPSIS: &str = "handoff-fs [-C DIR] [--as ROLE] COMMAND [ARGUMENTS]";
 const DESCRIPTION: &str = "\
@@ -24,7 +25,16 @@ swarmforge/handoff-fs.toml       the settings";
 const ENVIRONMENT: &str = "\
 SWARMFORGE_ROLE  the caller's role; by default that of its worktree
 HANDOFF_FS_LOG   how much the daemon logs, such as warn or debug
-NO_COLOR         turns colour off";
+NO_COLOR         turns colour off
+NATS_TOKEN       with NATS_USER, NATS_PASSWORD, NATS_CREDS, NATS_NKEY,
+                 NATS_CA, NATS_CERT and NATS_KEY: the relay's credentials";
+const EXAMPLES: &str = "\
+handoff-fs init coder QA && handoff-fs mount
+cd .swarmforge/handoffs
+printf 'type: note\\nto: QA\\npriority: 50\\nmessage: hi\\n' > outbox/hi
+cd ../../.worktrees/QA/.swarmforge/handoffs
+cat inbox/next
+mv inbox/in_process/* inbox/completed/";
 
 pub fn page() -> io::Result<Vec<u8>> {
     let command = Arguments::command();
@@ -38,7 +48,7 @@ pub fn page() -> io::Result<Vec<u8>> {
     section("SH", "SYNOPSIS", SYNOPSIS);
     section("SH", "DESCRIPTION", DESCRIPTION);
     section("SH", "COMMANDS", "Each finds the project from the current directory, or from -C DIR.");
-    for subcommand in command.get_subcommands().filter(|command| !command.is_hide_set()) {
+    for subcommand in GROUPS.iter().flat_map(|group| group.commands(&command)) {
         let name = subcommand.get_name();
         let mut alone =
             subcommand.clone().bin_name(format!("handoff-fs {name}")).disable_help_flag(true).term_width(71);
@@ -49,9 +59,10 @@ pub fn page() -> io::Result<Vec<u8>> {
             section("SS", &name, &alone.render_help().to_string());
         }
     }
+    section("SH", "EXIT STATUS", EXIT_CODES);
     section("SH", "FILES", FILES);
     section("SH", "ENVIRONMENT", ENVIRONMENT);
-    section("SH", "EXAMPLES", EXAMPLES.trim_start_matches("Examples:\n"));
+    section("SH", "EXAMPLES", EXAMPLES);
     roff.to_writer(&mut page)?;
     Ok(page)
 }

@@ -10,6 +10,7 @@ mod demo;
 mod doctor;
 mod exclude;
 mod find;
+mod help;
 mod helpers;
 mod hook;
 mod hook_file;
@@ -36,7 +37,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{FromArgMatches, Parser};
 
 use self::agent::Caller;
 use self::arguments::{Arguments, Command};
@@ -52,7 +53,7 @@ use crate::sys::wait::within;
 const NEEDS_ATTENTION: u8 = 3;
 
 pub fn run() -> ExitCode {
-    let arguments = match Arguments::try_parse() {
+    let arguments = match parse() {
         Ok(arguments) => arguments,
         Err(error) => {
             let _closed_pipe = error.print();
@@ -64,6 +65,11 @@ pub fn run() -> ExitCode {
         let _closed_pipe = writeln!(io::stderr(), "handoff-fs: {}", printable(&format!("{error:#}")));
         ExitCode::FAILURE
     })
+}
+
+/// Hooks and agents run this all day, so the grouped help is made only once it is known to be needed.
+fn parse() -> Result<Arguments, clap::Error> {
+    Arguments::try_parse().or_else(|_| Arguments::from_arg_matches(&help::command_line().try_get_matches()?))
 }
 
 fn dispatch(Arguments { directory, role, command }: Arguments) -> Result<ExitCode> {
@@ -128,7 +134,7 @@ fn dispatch(Arguments { directory, role, command }: Arguments) -> Result<ExitCod
         Command::Demo => demo::run(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut arguments::public_command(), "handoff-fs", &mut script);
+            clap_complete::generate(shell, &mut help::for_completions(), "handoff-fs", &mut script);
             screen::print_raw(&script)
         }
         Command::Man => screen::print_raw(&man::page()?),

@@ -15,8 +15,8 @@ use crate::instance::{self, Instance};
 use crate::legacy::handoffd;
 use crate::project::{Checkout, Project};
 use crate::store::layout::STORE_DIR;
-use crate::sys::Clock;
 use crate::sys::process::Process;
+use crate::sys::{Clock, HAS_MOUNTS};
 
 /// Longer than any one operation, including one that waits for git.
 pub(super) const PATIENCE: Duration = Duration::from_secs(15);
@@ -24,6 +24,7 @@ pub(super) const PATIENCE: Duration = Duration::from_secs(15);
 pub fn mount(project: &Project, options: &MountOptions) -> Result<()> {
     let named: Vec<RoleName> = project.roles_named(&options.roles)?.into_iter().map(|role| role.name.clone()).collect();
     let selection = match options {
+        _ if !HAS_MOUNTS => Selection::Nothing,
         MountOptions { no_fuse: true, .. } => Selection::Nothing,
         MountOptions { fuse_optional: true, .. } => Selection::AllIfPossible,
         MountOptions { roles, .. } if roles.is_empty() => Selection::All,

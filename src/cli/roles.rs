@@ -193,6 +193,8 @@ fn move_mailbox(from: &Path, to: &Path) -> Result<bool> {
         if is_elsewhere {
             output_within(Command::new("cp").args(["-Rp", "--"]).args([&source, &target]), COPY_TIME_LIMIT)?;
             rustix::fs::sync();
+            // On macOS only this makes the drive empty its cache.
+            fs::File::open(&target)?.sync_all()?;
             fs::remove_dir_all(&source)?;
         }
         Ok([layout::parent(&target), to].iter().try_for_each(|dir| fs::File::open(dir)?.sync_all())?)

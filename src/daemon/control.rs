@@ -4,11 +4,11 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rustix::process::{Pid, geteuid, getpid};
+use rustix::process::{Pid, getpid};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +17,7 @@ use crate::handoff::RoleName;
 use crate::instance::socket_name;
 use crate::project::Checkout;
 use crate::queue::Unsent;
-use crate::sys::socket;
+use crate::sys::socket::{self, Listener};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -54,19 +54,19 @@ impl Report {
 
 pub type Response = Result<Report, String>;
 
-pub(super) fn listen(checkout: &Checkout) -> io::Result<UnixListener> {
-    let listener = socket::listen(&socket_name(checkout, getpid())?)?;
-    listener.set_nonblocking(true)?;
-    Ok(listener)
+pub(super) fn listen(checkout: &Checkout) -> io::Result<Listener> {
+    Listener::new(&socket_name(checkout, getpid())?)
 }
 
 /// Answers one caller, who must be the daemon's own user or root.
-pub(super) fn answer(stream: &UnixStream, act: impl FnOnce(Request) -> Response) -> io::Result<()> {
+pub(super) fn answer(
+    (stream, is_trusted): &(UnixStream, bool),
+    act: impl FnOnce(Request) -> Response,
+) -> io::Result<()> {
     const PATIENCE: Duration = Duration::from_secs(1);
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
-    let caller = socket::peer_user(stream)?;
-    if caller != geteuid() && !caller.is_root() {
+    if !is_trusted {
         return send(stream, &Response::Err("the daemon belongs to another user".to_owned()));
     }
     send(stream, &act(receive(stream)?))
@@ -74,10 +74,7 @@ pub(super) fn answer(stream: &UnixStream, act: impl FnOnce(Request) -> Response)
 
 pub fn ask(checkout: &Checkout, daemon: Option<Pid>, request: &Request, patience: Duration) -> io::Result<Response> {
     let daemon = daemon.ok_or_else(|| io::Error::other("it runs outside this container or sandbox"))?;
-    let stream = socket::connect(&socket_name(checkout, daemon)?)?;
-    if socket::peer_process(&stream)? != daemon {
-        return Err(io::Error::other("another process has its socket"));
-    }
+    let stream = socket::connect(&socket_name(checkout, daemon)?, daemon)?;
     stream.set_read_timeout(Some(patience))?;
     send(&stream, request)?;
     receive(&stream)

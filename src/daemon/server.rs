@@ -1,6 +1,6 @@
 //! The daemon's main thread. It sleeps until a file changes, a command calls or a signal comes.
 
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Child;
 use std::sync::Arc;
@@ -21,6 +21,7 @@ use crate::legacy::{Policy, handoffd};
 use crate::project::{Checkout, Deliverer, Project};
 use crate::queue::{Queue, Runner, Swarm, recover, unsent};
 use crate::store::{Directories, if_present};
+use crate::sys::socket::Listener;
 use crate::sys::wait::poll_within;
 use crate::sys::{Clock, process};
 use crate::wake::{self, Troubles};
@@ -40,7 +41,7 @@ pub struct Daemon {
     for_alerts: Arc<Warnings>,
     /// When to look at the roles, the settings and the worktrees again.
     setup_due: Option<Instant>,
-    listener: UnixListener,
+    listener: Listener,
     stop_signal: UnixStream,
     /// Raised when a mount ends, or a mailbox needs care.
     alarm: Alarm,
@@ -166,8 +167,8 @@ impl Daemon {
     }
 
     fn answer_caller(&mut self) {
-        let answered = self.listener.accept().and_then(|(stream, _)| {
-            control::answer(&stream, |request| {
+        let answered = self.listener.accept().and_then(|caller| {
+            control::answer(&caller, |request| {
                 self.obey(request).map(|()| self.report()).map_err(|error| format!("{error:#}"))
             })
         });

@@ -15,11 +15,14 @@ use crate::queue::outbox::{self, Sweep};
 use crate::queue::recover::{Occasion, recover};
 use crate::queue::{self, Mailbox, Patience, Swarm};
 use crate::store::{Directories, Folder, if_present, layout};
+use crate::sys::watch::WATCH_CURE;
 
 /// Beneath a mount nearly every event is our own doing, so they are gathered and looked at together.
 const GATHER: Duration = Duration::from_millis(10);
-const INOTIFY_CURE: &str =
-    "cannot watch the project; raise fs.inotify.max_user_instances and max_user_watches with sysctl";
+
+fn cannot_watch() -> String {
+    format!("cannot watch the project; {WATCH_CURE}")
+}
 
 /// It is readable when there are events to take.
 pub(super) struct Stores {
@@ -48,7 +51,7 @@ pub(super) enum Create {
 
 impl Stores {
     pub fn new(directories: Arc<Directories>) -> Result<Self> {
-        let (watcher, outboxes) = (Watcher::new().context(INOTIFY_CURE)?, Outboxes::default());
+        let (watcher, outboxes) = (Watcher::new().with_context(cannot_watch)?, Outboxes::default());
         Ok(Self { directories, watcher, outboxes, recovered: HashSet::new(), locked: HashSet::new() })
     }
 
@@ -86,7 +89,7 @@ impl Stores {
             to_recover.extend(is_new.then_some(mailbox));
         }
         // Watch first, then look, so that nothing comes in between.
-        let freshly_watched = self.watcher.cover(swarm, &self.directories).context(INOTIFY_CURE)?;
+        let freshly_watched = self.watcher.cover(swarm, &self.directories).with_context(cannot_watch)?;
         let is_freshly_watched = |mailbox: &Mailbox| freshly_watched.contains(&mailbox.worktree);
         swarm.mailboxes().filter(|mailbox| is_freshly_watched(mailbox)).for_each(|mailbox| mailbox.forget());
 

@@ -1,4 +1,4 @@
-//! Learning through inotify of changes that other programs make, so that nothing has to poll.
+//! Learning of changes that other programs make, so that nothing has to poll.
 //!
 //! Mounted stores are watched too, beneath their mounts: a shell that was in the directory before
 //! it was covered still works there.

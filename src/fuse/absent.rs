@@ -11,7 +11,7 @@ use crate::sys::mounts::Mounted;
 use crate::wake::Troubles;
 
 fn no_fuse() -> Obstacle {
-    Obstacle::new("this handoff-fs was built without FUSE".to_owned(), "install it with its default features")
+    Obstacle::new("this handoff-fs was built without FUSE".to_owned(), "install it with its default features, on Linux")
 }
 
 pub fn check_access() -> Result<(), Obstacle> {

@@ -98,7 +98,8 @@ impl Handoff {
         let lines = head.lines().take_while(|line| !line.is_empty());
         let headers = lines.zip(1..).map(|(line, number): (&str, usize)| match line.split_once(':') {
             Some((name, value)) if !name.is_empty() => {
-                Ok((name.to_owned(), value.strip_prefix(' ').unwrap_or(value).to_owned()))
+                // A carriage return that stayed at its end would be taken for part of the line's end once it was rewritten.
+                Ok((name.to_owned(), value.strip_prefix(' ').unwrap_or(value).trim_end_matches('\r').to_owned()))
             }
             _ => Err(format!("line {number}: {} is not `name: value`", quoted(line))),
         });

@@ -17,6 +17,8 @@ pub mod text;
 mod values;
 
 #[cfg(test)]
+pub mod any_input;
+#[cfg(test)]
 mod tests;
 
 pub use draft::Draft;

@@ -4,50 +4,12 @@ use jiff::Timestamp;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::any_input::{COMMIT, as_coder, names, with_rules};
 use super::name::{Standard, Ticket};
 use super::*;
 
 const NOTE: &str = "type: note\nto: QA\npriority: 50\nmessage: hello\n";
-const COMMIT: &str = "a1b2c3d9e8";
 const FINISHED: &str = "id: 20260615T140531Z_000042_from_coder\nfrom: coder\nto: QA\npriority: 50\ntype: note\ncreated_at: 2026-06-15T14:05:31Z\n\nhi\n";
-
-fn names(names: &[&str]) -> Vec<RoleName> {
-    names.iter().map(|name| name.parse().unwrap()).collect()
-}
-
-fn with_rules<T>(roles: &[&str], local: &[&str], check: impl FnOnce(&Rules) -> T) -> T {
-    let mut kinds = Kinds::default();
-    let mut review = Kind::new("review").unwrap();
-    review.require("pr").unwrap();
-    review.set_body("{{Review}} {pr} for {from}.").unwrap();
-    kinds.insert(review);
-    let mut restricted = Kind::new("verdict").unwrap();
-    restricted.senders = Some(names(&["QA"]));
-    kinds.insert(restricted);
-    let resolve_commit = |commit: &CommitRef| match commit {
-        CommitRef::Digits(digits) if !COMMIT.starts_with(digits) => Err("is not in this repository".to_owned()),
-        _ => Ok(COMMIT.to_owned()),
-    };
-    check(&Rules {
-        roles: &names(roles),
-        local_roles: &names(local),
-        caller: None,
-        kinds: &kinds,
-        pass_finished: false,
-        resolve_commit: &resolve_commit,
-        human: None,
-        pools: &Default::default(),
-        is_audited: false,
-        preamble: "Re-read your role and constitution.",
-        default_priority: None,
-        find_question: &|_, _| Err("there is no mail".to_owned()),
-        check_hop: &|_| Ok(None),
-    })
-}
-
-fn as_coder<T>(check: impl FnOnce(&Rules) -> T) -> T {
-    with_rules(&["coder", "QA", "cleaner"], &["coder"], check)
-}
 
 fn verdict(text: impl AsRef<[u8]>) -> Verdict {
     as_coder(|rules| judge(text.as_ref(), MAX_DRAFT_BYTES, rules))
@@ -335,4 +297,18 @@ proptest! {
             ticket = next;
         }
     }
+}
+
+#[test]
+fn the_parsers_keep_their_promises_for_any_bytes() {
+    let seeds =
+        [NOTE, FINISHED, "type: git_handoff\nto: all\npriority: 5\ntask: t\ncommit: HEAD\nurgent: yes\n\nmore\n"];
+    for check in [any_input::check_draft, any_input::check_stored, any_input::check_relayed] {
+        any_input::mutate(&seeds, check);
+    }
+}
+
+#[test]
+fn an_id_that_ends_in_carriage_returns_stays_the_same_through_stamps() {
+    any_input::check_stored(b"id: 7\r\r\r\r\nfrom: coder\ntype: note\n");
 }

@@ -50,9 +50,10 @@ impl Pledge {
         let sent = Folder::Sent.join(name);
         if store.read(&sent)?.is_some_and(|record| record == text) {
             store.remove_file(&sent)?;
-            store.sync(Folder::Sent.path())?;
             locked.index().notice(&sent)?;
         }
+        // This is done even if it had gone, since whoever removed it may have died before its sync.
+        store.sync(Folder::Sent.path())?;
         store.rename(&path, &Folder::Outbox.join(name), Overwrite::Yes)
     }
 }

@@ -358,7 +358,9 @@ pub(super) fn clear_earlier_failures(home: &Locked, submission: &Submission, rec
     if let Origin::Retry(path) = submission.origin {
         earlier.push(path.to_owned());
     }
-    for path in earlier.into_iter().filter(|path| *path != receipt.path) {
+    // The send's own failure may be there even if the receipt does not say so, after a sync that failed.
+    let own_failure = receipt.lacking.as_ref().map(|_| Folder::Failed.join(layout::file_name(&receipt.path)));
+    for path in earlier.into_iter().filter(|path| Some(path) != own_failure.as_ref()) {
         let clear = || -> io::Result<()> {
             let Some(report) = home.store.report_on(&path)? else { return Ok(()) };
             if report.failure.is_of_a_send() && home.store.read(&path)?.is_some_and(|text| text == submission.text) {

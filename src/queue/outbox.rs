@@ -148,7 +148,7 @@ fn was_committed(swarm: &Swarm, home: &Mailbox, name: &OsStr, text: &[u8]) -> io
 }
 
 fn may_be_open(home: &Mailbox, path: &Path, stat: &Stat) -> bool {
-    match home.store.disk().writers(path) {
+    match home.store.disk().search_for_writers(path) {
         Writers::Some => true,
         Writers::None => false,
         Writers::Unknown => {

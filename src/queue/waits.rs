@@ -39,7 +39,7 @@ impl Drop for Waiting {
 
 pub fn begin(mailbox: &Arc<Mailbox>, wait: &Wait) -> io::Result<Waiting> {
     let (store, path) = (&mailbox.store, layout::wait_path(RandomState::new().hash_one(std::process::id())));
-    for left in files(mailbox)?.iter().filter(|file| store.disk().writers(file) == Writers::None) {
+    for left in files(mailbox)?.iter().filter(|file| store.disk().writers(file) != Writers::Some) {
         if leftovers::is_abandoned(store, mailbox.clock(), left)? {
             store.remove_file(left)?;
         }

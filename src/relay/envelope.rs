@@ -53,3 +53,24 @@ impl Envelope {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::handoff::any_input;
+
+    #[test]
+    fn whatever_is_decoded_can_be_acted_on_and_is_encoded_the_same() {
+        let standing = r#"{"standings":[{"id":"1","address":"QA","holder":"QA-1","seen_at":"2026-06-15T14:05:31Z",
+            "progress":{"Failed":{"reason":"no\n- spade","is_cancelled":false}},"claim":{"attempts":1,"result":"a\nb: c"}}]}"#;
+        let standing = standing.replace('\n', "");
+        assert!(matches!(Envelope::decode(standing.as_bytes()), Ok(Envelope::Standings(_))));
+        any_input::mutate(&[&standing, "{\"mail\":{}}\nid: 1\n", r#"{"ask":{"sender":"QA","ids":["1"]}}"#], |bytes| {
+            let Ok(envelope) = Envelope::decode(bytes) else { return };
+            assert_eq!(Envelope::decode(&envelope.encode().unwrap()).unwrap(), envelope);
+            if let Envelope::Standings(standings) = envelope {
+                standings.iter().for_each(any_input::check_standing);
+            }
+        });
+    }
+}

@@ -12,7 +12,7 @@ use crate::queue::waits::Waiting;
 use crate::queue::{Mailbox, Patience, life};
 use crate::store::{if_present, is_covered};
 use crate::sys::wait::is_readable_within;
-use crate::sys::watch::Watches;
+use crate::sys::watch::{WATCH_CURE, Watches};
 
 /// No event in a mailbox tells that its role has joined a pool, or has been removed.
 const UNTIL_ROLES_ARE_READ: Duration = Duration::from_secs(2);
@@ -86,5 +86,5 @@ impl Vigil {
 }
 
 fn cannot_watch(mailbox: &Mailbox) -> impl Fn(io::Error) -> Error {
-    |error| Error::disk(mailbox, format_args!("cannot watch the inbox ({error}); see the fs.inotify limits"))
+    |error| Error::disk(mailbox, format_args!("cannot watch the inbox ({error}); {WATCH_CURE}"))
 }

@@ -68,7 +68,7 @@ struct Root {
     fd: Arc<File>,
     identity: Identity,
     /// Where the kernel said that it was when it was opened.
-    location: PathBuf,
+    location: Option<PathBuf>,
     /// The device of the handoff-fs mount that was last seen over it.
     cover: Option<u64>,
     is_on_btrfs: bool,
@@ -130,7 +130,7 @@ impl Directory {
                     Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                     made => made?,
                 }
-                posix::fsync(reopen(&dir)?)?;
+                File::from(reopen(&dir)?).sync_all()?;
             }
             dir = step()?;
         }
@@ -190,6 +190,7 @@ impl Directory {
     }
 
     /// A handle on whatever is at `path`, good for its attributes and for `files::path_to`.
+    #[cfg(feature = "fuse")]
     pub fn pin(&self, path: &Path) -> io::Result<File> {
         self.open_any(path, files::POINT_AT, Mode::empty())
     }
@@ -199,10 +200,14 @@ impl Directory {
         Ok(posix::mkdirat(dir, name, mode)?)
     }
 
+    fn usual_path(&self, path: &Path) -> PathBuf {
+        self.worktree.join(layout::STORE_DIR).join(path)
+    }
+
     /// Watches a directory beneath the mount.
     pub fn watch(&self, watches: &Watches, dir: &Path, interest: Interest) -> io::Result<WatchId> {
-        let dir = self.open_any(dir, STEP_INTO, Mode::empty())?;
-        watches.add(&files::path_to(&dir), interest)
+        let opened = self.open_any(dir, STEP_INTO, Mode::empty())?;
+        watches.add(&files::path_to_watch(&opened, self.usual_path(dir)), interest)
     }
 
     #[cfg(feature = "fuse")]
@@ -306,6 +311,13 @@ impl Disk for Directory {
         self.open_file(path, OFlags::RDONLY, Mode::empty()).map_or(Writers::None, files::writers_of)
     }
 
+    fn search_for_writers(&self, path: &Path) -> Writers {
+        match self.writers(path) {
+            Writers::Unknown => files::search_for_writers(&self.usual_path(path)),
+            known => known,
+        }
+    }
+
     fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
         // No O_TRUNC: ext4 answers it by flushing the file on close.
         let (mut file, len_before) = self.open_with_len(path, OFlags::WRONLY | OFlags::CREATE, FILE_MODE)?;
@@ -370,7 +382,9 @@ impl Disk for Directory {
     }
 
     fn hold_open(&self, path: &Path) -> io::Result<Box<dyn Send>> {
-        Ok(Box::new(self.open_file(path, OFlags::WRONLY, Mode::empty())?))
+        let file = self.open_file(path, OFlags::WRONLY, Mode::empty())?;
+        files::mark_as_held(&file)?;
+        Ok(Box::new(file))
     }
 
     fn sync(&self, path: &Path) -> io::Result<()> {

@@ -80,6 +80,10 @@ pub trait Disk: Send + Sync {
     fn list(&self, dir: &Path) -> io::Result<Vec<DirEntry>>;
     fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>>;
     fn writers(&self, path: &Path) -> Writers;
+    /// As `writers`, where a slow answer is better than none.
+    fn search_for_writers(&self, path: &Path) -> Writers {
+        self.writers(path)
+    }
 
     /// Creates the file, or overwrites it in place.
     fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()>;

@@ -13,7 +13,9 @@ use super::disk::FinishSync;
 
 const THREADS: usize = 5;
 
-static JOBS: Mutex<VecDeque<(Arc<File>, SyncSender<io::Result<()>>)>> = Mutex::new(VecDeque::new());
+type Job = (Arc<File>, SyncSender<io::Result<()>>);
+
+static JOBS: Mutex<VecDeque<Job>> = Mutex::new(VecDeque::new());
 static JOB_ADDED: Condvar = Condvar::new();
 
 pub(super) fn start(file: Arc<File>) -> FinishSync {

@@ -2,18 +2,15 @@
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Seek, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::process::{
-    Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, kill_process_group, pidfd_open, set_parent_process_death_signal,
-    waitid,
-};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 
+use super::process::{end_with_us, exit_of, scratch_file};
 use super::wait::{is_readable_within, poll_within};
 use crate::handoff::text::{printable, printable_path, shortened};
 
@@ -38,6 +35,14 @@ enum Cause {
     Failed(ExitStatus),
 }
 
+impl Error {
+    /// Whether it failed without a word, which is how some programs say that they found nothing.
+    #[cfg_attr(target_os = "linux", allow(dead_code, reason = "only `portable/` asks"))]
+    pub fn is_silent_failure(&self) -> bool {
+        matches!(self.cause, Cause::Failed(status) if status.code() == Some(1))
+    }
+}
+
 /// Runs `command` and returns what it printed.
 pub fn output_within(command: &mut Command, limit: Duration) -> Result<String, Error> {
     run(command, limit).map_err(|cause| Error { program: printable_path(command.get_program()), cause })
@@ -45,13 +50,11 @@ pub fn output_within(command: &mut Command, limit: Duration) -> Result<String, E
 
 fn run(command: &mut Command, limit: Duration) -> Result<String, Cause> {
     // These are files because a tmux client passes its output to the server, which may never close a pipe.
-    let (stdout, stderr) = (file_in_memory()?, file_in_memory()?);
+    let (stdout, stderr) = (scratch_file()?, scratch_file()?);
     command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
     let mut child = command.process_group(0).spawn()?;
     let pid = Pid::from_child(&child);
-    let exited = pidfd_open(pid, PidfdFlags::empty())
-        .map_err(io::Error::from)
-        .and_then(|exit| is_readable_within(exit, Some(limit)));
+    let exited = exit_of(&child).and_then(|exit| is_readable_within(exit, Some(limit)));
     if !matches!(exited, Ok(true)) {
         kill_process_group(pid, Signal::KILL).map_err(io::Error::from)?;
     }
@@ -75,15 +78,13 @@ pub struct Job {
 }
 
 impl Job {
-    /// The command gets SIGTERM if the thread that calls this ends first, as it does when we are killed.
     pub fn start(mut command: Command, input: &[u8]) -> io::Result<Self> {
-        let (mut stdin, (output, writer)) = (file_in_memory()?, io::pipe()?);
+        let (mut stdin, (output, writer)) = (scratch_file()?, io::pipe()?);
         stdin.write_all(input).and_then(|()| stdin.rewind())?;
         command.stdin(stdin).stdout(writer.try_clone()?).stderr(writer).process_group(0);
-        // SAFETY: the closure makes one system call. It takes no lock and allocates nothing.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
+        end_with_us(&mut command);
         let child = command.spawn()?;
-        Ok(Self { exit: pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?, child, output: Some(output) })
+        Ok(Self { exit: exit_of(&child)?, child, output: Some(output) })
     }
 
     /// Passes on its output until it exits, or for `limit`. Returns whether it has exited.
@@ -122,17 +123,13 @@ impl Job {
 
     /// How it has exited, leaving its group's id in use.
     pub fn succeeded(&self) -> io::Result<bool> {
-        let status = waitid(WaitId::PidFd(self.exit.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
+        let status = waitid(WaitId::Pid(Pid::from_child(&self.child)), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)?;
         Ok(status.and_then(|status| status.exit_status()) == Some(0))
     }
 
     pub fn wait(mut self) -> io::Result<ExitStatus> {
         self.child.wait()
     }
-}
-
-fn file_in_memory() -> io::Result<File> {
-    Ok(memfd_create("output", MemfdFlags::CLOEXEC)?.into())
 }
 
 fn contents(mut file: File) -> io::Result<String> {

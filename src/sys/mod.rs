@@ -1,4 +1,7 @@
-//! What we ask of the operating system beyond plain POSIX files. Every call that only Linux has is here.
+//! What we ask of the operating system beyond plain files.
+//!
+//! Where systems differ, `linux/` and `portable/` give the same names. The second is for macOS, and cannot mount.
+//! The feature `portable` chooses it on Linux too, so that it can be tested there.
 
 pub mod child;
 mod clock;
@@ -6,12 +9,22 @@ pub mod files;
 mod lock;
 pub mod mounts;
 pub mod process;
-pub mod socket;
 pub mod terminal;
-mod thread;
 pub mod wait;
 pub mod watch;
 
+#[cfg(all(target_os = "linux", any(feature = "fuse", not(feature = "portable"))))]
+#[path = "linux/mod.rs"]
+mod platform;
+#[cfg(not(all(target_os = "linux", any(feature = "fuse", not(feature = "portable")))))]
+#[path = "portable/mod.rs"]
+mod platform;
+
+#[cfg(all(feature = "fuse", not(target_os = "linux")))]
+compile_error!("only Linux can mount; build with --no-default-features");
+
 pub use clock::Clock;
 pub use lock::ProcessLock;
-pub use thread::{Opener, Thread};
+#[cfg(feature = "fuse")]
+pub use platform::thread::{Opener, Thread};
+pub use platform::{HAS_MOUNTS, socket};

@@ -1,19 +1,13 @@
-//! Hearing of changes in directories, through inotify.
+//! Hearing of changes in directories.
 
 use std::ffi::OsStr;
-use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
-use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
-use rustix::io::Errno;
+pub use super::platform::watch::{WATCH_CURE, Watches};
 
 /// What to hear of. Each kind includes names that are moved in or out, or removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interest {
-    /// Files that a writer has closed.
+    /// Files that a writer has closed or, where that cannot be told, has written to.
     Finished,
     /// Names that are made.
     Made,
@@ -21,7 +15,7 @@ pub enum Interest {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct WatchId(i32);
+pub struct WatchId(pub(super) i32);
 
 pub enum Event<'a> {
     /// `is_finished` says that a writer has closed the file, or that it came by a rename.
@@ -30,56 +24,4 @@ pub enum Event<'a> {
     Gone(WatchId),
     /// Events were lost.
     Overflow,
-}
-
-/// It is readable when there are events.
-pub struct Watches(OwnedFd);
-
-impl AsFd for Watches {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-impl Watches {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?))
-    }
-
-    /// Watching a directory again gives the same id. `StorageFull` means that the user may have no more watches.
-    pub fn add(&self, dir: &Path, interest: Interest) -> io::Result<WatchId> {
-        let always = WatchFlags::MOVE | WatchFlags::DELETE | WatchFlags::DELETE_SELF | WatchFlags::MOVE_SELF;
-        let chosen = match interest {
-            Interest::Finished => WatchFlags::CLOSE_WRITE,
-            Interest::Made => WatchFlags::CREATE,
-            Interest::MadeAndFinished => WatchFlags::CREATE | WatchFlags::CLOSE_WRITE,
-        };
-        Ok(WatchId(inotify::add_watch(&self.0, dir, always | chosen | WatchFlags::ONLYDIR)?))
-    }
-
-    pub fn remove(&self, watch: WatchId) {
-        let _gone_with_its_directory = inotify::remove_watch(&self.0, watch.0);
-    }
-
-    /// Visits all the events that have come, without waiting.
-    pub fn read(&self, mut visit: impl FnMut(Event)) -> io::Result<()> {
-        let mut buffer = [MaybeUninit::uninit(); 16 << 10];
-        let mut reader = inotify::Reader::new(&self.0, &mut buffer);
-        loop {
-            let event = match reader.next() {
-                Err(Errno::AGAIN) => return Ok(()),
-                event => event?,
-            };
-            let (watch, flags) = (WatchId(event.wd()), event.events());
-            visit(match event.file_name() {
-                _ if flags.contains(ReadFlags::QUEUE_OVERFLOW) => Event::Overflow,
-                Some(name) => Event::Name {
-                    watch,
-                    name: OsStr::from_bytes(name.to_bytes()),
-                    is_finished: flags.intersects(ReadFlags::CLOSE_WRITE | ReadFlags::MOVED_TO),
-                },
-                None => Event::Gone(watch),
-            });
-        }
-    }
 }

@@ -22,7 +22,11 @@ note() {
 
 # post TO MESSAGE [PRIORITY]: sends a note from coder.
 post() {
-    note "$@" | cat >"$PROJECT/.swarmforge/handoffs/outbox/draft"
+    if [ -n "${NO_MOUNTS:-}" ]; then
+        note "$@" | handoff-fs -C "$PROJECT" send >/dev/null
+    else
+        note "$@" | cat >"$PROJECT/.swarmforge/handoffs/outbox/draft"
+    fi
 }
 
 # finished NUMBER TO MESSAGE: prints a handoff from coder as another tool would seal it.
@@ -51,6 +55,11 @@ eventually() {
 
 not() {
     ! "$@"
+}
+
+# says TEXT COMMAND...: whether the output has the text, however its lines are broken.
+says() {
+    "${@:2}" 2>&1 | tr -s ' \n' ' ' | grep -qF -- "$1"
 }
 
 is_mounted() {

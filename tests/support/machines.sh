@@ -66,11 +66,6 @@ two_machines() {
     eventually is_connected near && eventually is_connected far
 }
 
-# says TEXT COMMAND...: whether the output has the text, however its lines are broken.
-says() {
-    "${@:2}" 2>&1 | tr -s ' \n' ' ' | grep -qF -- "$1"
-}
-
 # publish ROLE: puts standard input on the stream for that role, as any client of the server could.
 publish() {
     python3 "$REPOSITORY/tests/support/nats.py" "$(server_host)" "handoff-fs.cave.$(printf %s "$1" | od -An -tx1 | tr -d ' \n').$RANDOM"

@@ -50,6 +50,14 @@ impl Swarm {
 
     /// A swarm of `coder` and `others`.
     pub fn mounted_in(dir: &Path, others: &[&str]) -> Self {
+        let swarm = Self::empty_in(dir);
+        swarm.sh("git init -q -b main && git commit -q --allow-empty -m first");
+        swarm.sh(&format!("handoff-fs init coder {} && handoff-fs mount", others.join(" ")));
+        swarm
+    }
+
+    /// An empty directory, in which the test is to make its own.
+    pub fn empty_in(dir: &Path) -> Self {
         let scratch = tempfile::Builder::new().prefix("handoff-test-").tempdir_in(dir).unwrap();
         let root = scratch.path().canonicalize().unwrap().join("project");
         fs::create_dir(&root).unwrap();
@@ -59,8 +67,6 @@ impl Swarm {
         let (alive, ended) = channel();
         let bark = move || ended.recv_timeout(TEST_LIMIT) == Err(RecvTimeoutError::Timeout) && unmount.status().is_ok();
         swarm.watchdog = Some((alive, thread::spawn(bark)));
-        swarm.sh("git init -q -b main && git commit -q --allow-empty -m first");
-        swarm.sh(&format!("handoff-fs init coder {} && handoff-fs mount", others.join(" ")));
         swarm
     }
 
@@ -81,6 +87,7 @@ impl Swarm {
             .env("SHELL", "/bin/sh")
             .env("GIT_CONFIG_NOSYSTEM", "1");
         command.env("HOME", self.scratch.path()).env("PROJECT", &self.root).env("REPOSITORY", REPOSITORY);
+        command.envs(cfg!(not(feature = "fuse")).then_some(("NO_MOUNTS", "yes")));
         command.env("BASH_ENV", Path::new(REPOSITORY).join("tests/support/helpers.sh"));
         for person in ["AUTHOR", "COMMITTER"] {
             command

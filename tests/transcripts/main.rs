@@ -7,6 +7,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
@@ -19,6 +20,9 @@ const PAGE_DIRS: &[&str] = &[
     #[cfg(feature = "relay")]
     "tests/transcripts/relay",
 ];
+/// It is one test, which starts in an empty directory.
+const GUIDE: &str = "docs/guide.md";
+const WITHOUT_A_MOUNT: &str = include_str!("without-a-mount.txt");
 const ANYTHING: &str = "…";
 
 struct Step {
@@ -29,16 +33,29 @@ struct Step {
 }
 
 fn main() {
-    let mut trials = Vec::new();
+    let (mut trials, without_a_mount): (_, BTreeSet<&str>) = (Vec::new(), WITHOUT_A_MOUNT.lines().collect());
     for dir in PAGE_DIRS.iter().map(|dir| Path::new(env!("CARGO_MANIFEST_DIR")).join(dir)) {
         let files = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
         for page in files.filter(|file| file.extension().is_some_and(|end| end == "md")) {
-            for (title, steps) in sections(&fs::read_to_string(&page).unwrap()) {
+            let sections = sections(&fs::read_to_string(&page).unwrap());
+            if page.ends_with(GUIDE) {
+                let steps: Vec<Step> = sections.into_iter().flat_map(|(_, steps)| steps).collect();
+                trials.push(Trial::test("guide", move || play(&Swarm::empty_in(&std::env::temp_dir()), &steps)));
+                continue;
+            }
+            for (title, steps) in sections {
                 let name = format!("{}: {title}", page.file_stem().unwrap().display());
-                trials.push(Trial::test(name, move || play(&steps)));
+                trials.push(Trial::test(name, move || play(&Swarm::mounted(), &steps)));
             }
         }
     }
+    let unknown: Vec<_> =
+        without_a_mount.iter().filter(|&&name| trials.iter().all(|trial| trial.name() != name)).collect();
+    assert!(unknown.is_empty(), "without-a-mount.txt names no section: {unknown:?}");
+    // A build that cannot mount reports the others as ignored.
+    let can_run = |trial: &Trial| cfg!(feature = "fuse") || without_a_mount.contains(trial.name());
+    let mut trials: Vec<Trial> =
+        trials.into_iter().map(|trial| if can_run(&trial) { trial } else { trial.with_ignored_flag(true) }).collect();
     trials.sort_by(|a, b| a.name().cmp(b.name()));
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
@@ -68,8 +85,7 @@ fn sections(page: &str) -> Vec<(String, Vec<Step>)> {
     sections
 }
 
-fn play(steps: &[Step]) -> Result<(), Failed> {
-    let swarm = Swarm::mounted();
+fn play(swarm: &Swarm, steps: &[Step]) -> Result<(), Failed> {
     for Step { line, role, script, expected } in steps {
         let dir = if role.is_empty() { swarm.root.clone() } else { swarm.mailbox(role) };
         let Outcome { code, text } = swarm.run(&dir, script);

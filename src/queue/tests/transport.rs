@@ -141,8 +141,8 @@ pub const SCENARIOS: &[Scenario] = &[
         given: |rig| rig.machine.set_missing(worktree("cleaner"), true),
         act: |rig| rig.send("coder", &draft("QA,cleaner", 50, "a")).map(drop),
         then: &["QA inbox/new a", "coder failed a"],
-        // "recover a send that was killed before its first round".
-        spare_syncs: &["/coder/outbox/pledge"],
+        // "recover a send that was killed before its first round", and "recover a pledge whose second recipient has gone".
+        spare_syncs: &["/coder/outbox/pledge", "/coder/sent"],
         ..PLAIN
     },
     Scenario {
@@ -308,8 +308,8 @@ pub const SCENARIOS: &[Scenario] = &[
         name: "recover a send that was killed before its first round",
         unsynced: |rig| kill_near_the_end(rig, |rig| rig.send("coder", &draft("QA", 50, "a")).map(drop), 8),
         then: &["QA inbox/new a", "coder sent a"],
-        // Recovery would only run again: "send by rename from outbox/tmp".
-        spare_syncs: &["/coder/sent"],
+        // "recover a pledge whose second recipient has gone", and "send by rename from outbox/tmp".
+        spare_syncs: &["/coder/sent", "/coder/outbox", "/coder/sent"],
         ..RECOVERY
     },
     Scenario {
@@ -330,6 +330,8 @@ pub const SCENARIOS: &[Scenario] = &[
             rig.machine.set_missing(worktree("cleaner"), true);
         },
         then: &["QA inbox/new a", "coder failed a"],
+        // The two scenarios above, "send by rename from outbox/tmp" and "give up".
+        spare_syncs: &["/coder/outbox/pledge", "/coder/outbox", "/QA/inbox/new", "/coder/failed"],
         ..RECOVERY
     },
     Scenario {

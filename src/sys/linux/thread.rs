@@ -16,7 +16,7 @@ use rustix::fs::{CWD, FileType, Mode, OFlags, RawDir, openat};
 use rustix::path::Arg;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use super::wait::{has_no_reader, within};
+use crate::sys::wait::{has_no_reader, within};
 
 /// A thread's id. It is 0 for one in a pid namespace that we cannot see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

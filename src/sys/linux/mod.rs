@@ -1,0 +1,11 @@
+//! By way of `/proc`, inotify, pidfds, leases and abstract sockets.
+
+pub mod files;
+pub mod mounts;
+pub mod process;
+pub mod socket;
+#[cfg(feature = "fuse")]
+pub mod thread;
+pub mod watch;
+
+pub const HAS_MOUNTS: bool = true;

@@ -1,0 +1,124 @@
+//! Processes, through `/proc` and pidfds.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal, set_parent_process_death_signal};
+
+use crate::sys::process::Invocation;
+use crate::sys::wait::is_readable_within;
+
+/// A process that can be signalled with no fear that its pid has gone to another.
+pub struct Process(OwnedFd);
+
+impl Process {
+    /// `None` if it has ended.
+    pub fn open(pid: Pid) -> io::Result<Option<Self>> {
+        match pidfd_open(pid, PidfdFlags::empty()) {
+            Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => Ok(None),
+            opened => Ok(Some(Self(opened?))),
+        }
+    }
+
+    /// Asks it to end, and kills it if it has not after `grace`.
+    pub fn stop(&self, grace: Duration) -> io::Result<()> {
+        for signals in [[Signal::TERM, Signal::CONT], [Signal::KILL, Signal::KILL]] {
+            match signals.into_iter().try_for_each(|signal| pidfd_send_signal(&self.0, signal)) {
+                Err(Errno::SRCH) => return Ok(()),
+                sent => sent?,
+            }
+            if is_readable_within(&self.0, Some(grace))? {
+                return Ok(());
+            }
+        }
+        Err(io::ErrorKind::TimedOut.into())
+    }
+}
+
+/// Every process that we can see.
+pub fn all() -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
+}
+
+impl Invocation {
+    pub fn of(pid: Pid) -> Option<Self> {
+        let process = PathBuf::from(format!("/proc/{pid}"));
+        let line = fs::read(process.join("cmdline")).ok()?;
+        let words = line.split(|&byte| byte == 0).filter(|word| !word.is_empty());
+        Some(Self {
+            name: String::from_utf8_lossy(&fs::read(process.join("comm")).ok()?).trim_end().to_owned(),
+            words: words.map(|word| OsStr::from_bytes(word).into()).collect(),
+            dir: process.join("cwd"),
+        })
+    }
+}
+
+/// A descriptor that is readable once `child` has exited. The child is left to be waited for.
+pub fn exit_of(child: &Child) -> io::Result<OwnedFd> {
+    Ok(pidfd_open(Pid::from_child(child), PidfdFlags::empty())?)
+}
+
+/// Has the command get SIGTERM if the thread that starts it ends first, as it does when we are killed.
+pub fn end_with_us(command: &mut Command) {
+    // SAFETY: the closure makes one system call. It takes no lock and allocates nothing.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
+}
+
+/// For a command's input or output. It works on a full disk too.
+pub fn scratch_file() -> io::Result<File> {
+    Ok(memfd_create("output", MemfdFlags::CLOEXEC)?.into())
+}
+
+/// The process group that has the keyboard of the terminal that `pid` is in.
+pub fn foreground_group(pid: Pid) -> Option<Pid> {
+    stat_field(pid, FOREGROUND_GROUP)
+}
+
+pub fn parent_of(pid: Pid) -> Option<Pid> {
+    stat_field(pid, PARENT)
+}
+
+/// Whether any process of the group waits for input. Where the kernel will not say, it may.
+pub fn may_be_reading(group: Pid) -> bool {
+    const WAITS: [&str; 6] = ["wait_woken", "tty_read", "poll", "select", "futex", "io_cqring"];
+    let waits_in = |pid: Pid| fs::read_to_string(format!("/proc/{pid}/wchan")).ok().filter(|place| place != "0");
+    let places: Vec<String> = all().filter(|&pid| stat_field(pid, GROUP) == Some(group)).filter_map(waits_in).collect();
+    places.is_empty() || places.iter().any(|place| WAITS.iter().any(|wait| place.contains(wait)))
+}
+
+// The places of these in `/proc/PID/stat`, after the name.
+const PARENT: usize = 1;
+const GROUP: usize = 2;
+const FOREGROUND_GROUP: usize = 5;
+
+fn stat_field(pid: Pid, place: usize) -> Option<Pid> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    Pid::from_raw(stat.rsplit_once(") ")?.1.split(' ').nth(place)?.parse::<i32>().ok()?.max(0))
+}
+
+/// Closes every descriptor but the standard three.
+///
+/// # Safety
+///
+/// Nothing in this process may own such a descriptor.
+pub unsafe fn close_inherited_descriptors() {
+    // SAFETY: the call takes integers, and the caller has promised that no descriptor is in use.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0) };
+}
+
+/// Whether this process has CAP_SYS_ADMIN, which root needs for mounting.
+#[cfg(feature = "fuse")]
+pub fn may_administer() -> bool {
+    use rustix::thread::{CapabilitySet, capabilities};
+    capabilities(None).map_or(true, |sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
+}

@@ -1,0 +1,46 @@
+//! Local sockets that have a name but no file, so that there is nothing to clean away or go stale.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+
+use rustix::net::sockopt::socket_peercred;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
+use rustix::process::{Pid, geteuid};
+
+/// It is readable when there is a caller.
+pub struct Listener(UnixListener);
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Listener {
+    pub fn new(name: &str) -> io::Result<Self> {
+        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+        listener.set_nonblocking(true).map(|()| Self(listener))
+    }
+
+    /// Does not wait. Also says whether the caller is our own user or root.
+    pub fn accept(&self) -> io::Result<(UnixStream, bool)> {
+        let (stream, _) = self.0.accept()?;
+        let caller = socket_peercred(&stream)?.uid;
+        Ok((stream, caller == geteuid() || caller.is_root()))
+    }
+}
+
+/// Fails with `WouldBlock` if the listener has left too many callers waiting.
+pub fn connect(name: &str, listener: Pid) -> io::Result<UnixStream> {
+    let socket =
+        socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    rustix::net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+    let stream = UnixStream::from(socket);
+    stream.set_nonblocking(false)?;
+    if socket_peercred(&stream)?.pid != listener {
+        return Err(io::Error::other("another process has its socket"));
+    }
+    Ok(stream)
+}

@@ -1,0 +1,93 @@
+//! Files, where there is no mount to reach beneath and no lease to ask for.
+
+use std::ffi::OsStr;
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::fd::{AsFd, RawFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use rustix::fs::{FlockOperation, OFlags, flock};
+use rustix::io::Errno;
+
+use crate::sys::child::output_within;
+use crate::sys::files::{Identity, Writers};
+
+pub const POINT_AT: OFlags = OFlags::RDONLY;
+
+/// On macOS an `flock` keeps out a POSIX lock, even that of its own process.
+pub const LOCKS_ARE_SEPARATE: bool = false;
+
+pub fn path_through(_: i32, _: RawFd) -> Option<PathBuf> {
+    None
+}
+
+pub fn path_to_watch(_: &File, usual: PathBuf) -> PathBuf {
+    usual
+}
+
+pub fn location_of(_: impl AsFd) -> io::Result<Option<PathBuf>> {
+    Ok(None)
+}
+
+impl Identity {
+    pub fn of(fd: impl AsFd) -> io::Result<Self> {
+        File::from(fd.as_fd().try_clone_to_owned()?).metadata().map(Self::in_metadata)
+    }
+
+    pub fn at(path: &Path) -> io::Result<Self> {
+        path.symlink_metadata().map(Self::in_metadata)
+    }
+
+    fn in_metadata(metadata: Metadata) -> Self {
+        Self { device: metadata.dev(), inode: metadata.ino() }
+    }
+}
+
+pub fn is_on_btrfs(_: impl AsFd) -> io::Result<bool> {
+    Ok(false)
+}
+
+pub fn make_nameless(_: &File) -> io::Result<File> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn give_name(_: &File, _: &File, _: &OsStr) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// The sync that follows does all of it.
+pub fn start_writing_out(_: &File) {}
+
+/// Has `writers_of` find a writer for as long as `file` is open.
+pub fn mark_as_held(file: &File) -> io::Result<()> {
+    Ok(flock(file, FlockOperation::LockExclusive)?)
+}
+
+/// Only a writer that has called `mark_as_held` can be found quickly.
+pub fn writers_of(file: File) -> Writers {
+    if flock(&file, FlockOperation::NonBlockingLockShared) == Err(Errno::WOULDBLOCK) {
+        Writers::Some
+    } else {
+        Writers::Unknown
+    }
+}
+
+/// Looks through every process's open files, which can take a tenth of a second.
+pub fn search_for_writers(file: &Path) -> Writers {
+    const TIME_LIMIT: Duration = Duration::from_secs(3);
+    // For each descriptor, this prints `a` and then `r`, `w` or, for both, `u`.
+    match output_within(Command::new("lsof").args(["-w", "-F", "a", "--"]).arg(file), TIME_LIMIT) {
+        Ok(listed) if listed.lines().any(|field| matches!(field, "aw" | "au")) => Writers::Some,
+        Ok(_) => Writers::None,
+        Err(error) if error.is_silent_failure() => Writers::None,
+        Err(_) => Writers::Unknown,
+    }
+}
+
+/// A word that differs after each restart of the machine.
+pub fn boot_id() -> io::Result<String> {
+    Ok(format!("booted-{}", sysinfo::System::boot_time()))
+}

@@ -1,0 +1,133 @@
+//! Processes, through `sysinfo` and signals.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
+
+use crate::sys::child::output_within;
+use crate::sys::process::Invocation;
+
+/// What `read` makes of a process that has not ended.
+fn look_at<T>(pid: Pid, wanted: ProcessRefreshKind, read: impl FnOnce(&sysinfo::Process) -> Option<T>) -> Option<T> {
+    let (mut system, pid) = (System::new(), sysinfo::Pid::from_u32(pid.as_raw_nonzero().get().cast_unsigned()));
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, wanted.without_tasks());
+    system.process(pid).filter(|process| process.status() != ProcessStatus::Zombie).and_then(read)
+}
+
+fn start_of(pid: Pid) -> Option<u64> {
+    look_at(pid, ProcessRefreshKind::nothing(), |process| Some(process.start_time()))
+}
+
+fn from_sysinfo(pid: sysinfo::Pid) -> Option<Pid> {
+    Pid::from_raw(pid.as_u32().try_into().ok()?)
+}
+
+/// A process, known by its start too, in case its pid goes to another.
+pub struct Process {
+    pid: Pid,
+    start: u64,
+}
+
+impl Process {
+    /// `None` if it has ended.
+    pub fn open(pid: Pid) -> io::Result<Option<Self>> {
+        Ok(start_of(pid).map(|start| Self { pid, start }))
+    }
+
+    /// Asks it to end, and kills it if it has not after `grace`.
+    pub fn stop(&self, grace: Duration) -> io::Result<()> {
+        let has_ended = || start_of(self.pid) != Some(self.start);
+        for signals in [[Signal::TERM, Signal::CONT], [Signal::KILL, Signal::KILL]] {
+            match signals.into_iter().filter(|_| !has_ended()).try_for_each(|signal| kill_process(self.pid, signal)) {
+                Err(Errno::SRCH) => return Ok(()),
+                sent => sent?,
+            }
+            let asked = Instant::now();
+            while asked.elapsed() < grace {
+                if has_ended() {
+                    return Ok(());
+                }
+                thread::sleep(Duration::from_millis(5));
+            }
+        }
+        Err(io::ErrorKind::TimedOut.into())
+    }
+}
+
+/// Every process that we can see.
+pub fn all() -> impl Iterator<Item = Pid> {
+    let mut system = System::new();
+    system.refresh_processes_specifics(ProcessesToUpdate::All, false, ProcessRefreshKind::nothing().without_tasks());
+    system.processes().keys().copied().filter_map(from_sysinfo).collect::<Vec<_>>().into_iter()
+}
+
+impl Invocation {
+    pub fn of(pid: Pid) -> Option<Self> {
+        let wanted = ProcessRefreshKind::nothing().with_cmd(UpdateKind::Always).with_cwd(UpdateKind::Always);
+        look_at(pid, wanted, |process| {
+            Some(Self {
+                name: process.name().to_string_lossy().into_owned(),
+                words: process.cmd().iter().map(PathBuf::from).collect(),
+                dir: process.cwd().map(PathBuf::from).unwrap_or_default(),
+            })
+        })
+    }
+}
+
+/// A descriptor that is readable once `child` has exited. The child is left to be waited for.
+pub fn exit_of(child: &Child) -> io::Result<OwnedFd> {
+    let (pid, (exit, mut to_tell)) = (Pid::from_child(child), UnixStream::pair()?);
+    thread::Builder::new().name("exit".to_owned()).spawn(move || {
+        let _or_it_has_been_waited_for =
+            retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
+        let _nobody_asks_any_more = to_tell.write_all(&[0]);
+    })?;
+    Ok(exit.into())
+}
+
+/// No call does this here, so a command outlives a `run` that is killed with SIGKILL.
+pub fn end_with_us(_: &mut Command) {}
+
+/// For a command's input or output.
+pub fn scratch_file() -> io::Result<File> {
+    tempfile::tempfile()
+}
+
+/// The process group that has the keyboard of the terminal that `pid` is in.
+pub fn foreground_group(pid: Pid) -> Option<Pid> {
+    let mut ps = Command::new("ps");
+    let group = output_within(ps.args(["-o", "tpgid=", "-p", &pid.to_string()]), Duration::from_secs(3)).ok()?;
+    Pid::from_raw(group.trim().parse::<i32>().ok()?.max(0))
+}
+
+pub fn parent_of(pid: Pid) -> Option<Pid> {
+    look_at(pid, ProcessRefreshKind::nothing(), |process| from_sysinfo(process.parent()?))
+}
+
+/// Nothing here tells what a process waits for.
+pub fn may_be_reading(_: Pid) -> bool {
+    true
+}
+
+/// Closes every descriptor but the standard three.
+///
+/// # Safety
+///
+/// Nothing in this process may own such a descriptor.
+pub unsafe fn close_inherited_descriptors() {
+    let entries = fs::read_dir("/dev/fd").into_iter().flatten().flatten();
+    let open: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for descriptor in open.into_iter().filter(|&descriptor| descriptor > 2) {
+        // SAFETY: the caller has promised that it is not in use. That of the listing is closed already, which is harmless.
+        unsafe { libc::close(descriptor) };
+    }
+}

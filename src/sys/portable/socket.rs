@@ -1,0 +1,60 @@
+//! Local sockets, each in a directory that only its user can enter.
+
+use std::fs::{self, DirBuilder};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+
+use rustix::process::{Pid, geteuid};
+
+const SOCKET: &str = "socket";
+
+/// A socket's path may have only about 100 bytes, so it cannot be in the project. `TMPDIR` differs between callers.
+fn dir_of(name: &str) -> PathBuf {
+    Path::new("/tmp").join(name.replace('/', "-"))
+}
+
+/// It is readable when there is a caller.
+pub struct Listener {
+    socket: UnixListener,
+    dir: PathBuf,
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Listener {
+    pub fn new(name: &str) -> io::Result<Self> {
+        let dir = dir_of(name);
+        let _left_by_a_killed_daemon_of_this_pid = fs::remove_dir_all(&dir);
+        DirBuilder::new().mode(0o700).create(&dir)?;
+        let socket = UnixListener::bind(dir.join(SOCKET))?;
+        socket.set_nonblocking(true).map(|()| Self { socket, dir })
+    }
+
+    /// Does not wait. Also says whether the caller is our own user or root, as any is who got into the directory.
+    pub fn accept(&self) -> io::Result<(UnixStream, bool)> {
+        let (stream, _) = self.socket.accept()?;
+        // On macOS it has the flag of the listener.
+        stream.set_nonblocking(false).map(|()| (stream, true))
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _the_system_clears_tmp = fs::remove_dir_all(&self.dir);
+    }
+}
+
+pub fn connect(name: &str, _listener: Pid) -> io::Result<UnixStream> {
+    let dir = dir_of(name);
+    if dir.symlink_metadata()?.uid() != geteuid().as_raw() && !geteuid().is_root() {
+        return Err(io::Error::other("another user has its socket"));
+    }
+    UnixStream::connect(dir.join(SOCKET))
+}
