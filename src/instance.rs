@@ -16,13 +16,13 @@ use rustix::process::{Flock, FlockType, Pid, fcntl_getlk};
 
 use crate::project::Checkout;
 use crate::store::if_present;
-use crate::sys::files::LOCKS_ARE_SEPARATE;
+use crate::sys::files::{LOCK_FINDER, LOCKS_ARE_SEPARATE};
 use crate::sys::mounts::{self, Mounted};
 use crate::sys::{Clock, socket};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot lock {}: {cause}; see which process holds it with `lslocks`", git_dir.display())]
+    #[error("cannot lock {}: {cause}; see which process holds it with `{LOCK_FINDER}`", git_dir.display())]
     Lock { git_dir: PathBuf, cause: io::Error },
     #[error("cannot unmount {}: {cause}", point.display())]
     Unmount { point: PathBuf, cause: io::Error },

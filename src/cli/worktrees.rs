@@ -1,17 +1,13 @@
 //! Making and removing the git worktrees of roles.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::handoff::RoleName;
 use crate::handoff::text::{printable_path, quoted};
-use crate::project::{Checkout, ReceiveMode, changed_files, git};
+use crate::project::{Checkout, GIT_TIME_LIMIT, ReceiveMode, changed_files, git};
 use crate::sys::child::output_within;
-
-/// Enough to check out a very large repository.
-const GIT_TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 pub fn place_of(checkout: &Checkout, role: &RoleName) -> PathBuf {
     checkout.root.join(".worktrees").join(role.as_str())

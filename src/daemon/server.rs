@@ -239,6 +239,9 @@ impl Daemon {
         if self.stores.awaits_a_lock() {
             self.follow_setup_after(LOCK_RETRY);
         }
+        if self.stores.may_have_missed_setup() {
+            self.follow_setup_after(SETUP_SETTLE);
+        }
         Ok(problems)
     }
 

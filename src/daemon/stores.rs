@@ -31,8 +31,11 @@ pub(super) struct Stores {
     outboxes: Outboxes,
     /// The worktrees whose stores have been recovered.
     recovered: HashSet<PathBuf>,
+    /// Those that were recovered once and are to be again. Their users are at work.
+    distrusted: HashSet<PathBuf>,
     /// The worktrees whose recovery waits for another process to unlock them.
     locked: HashSet<PathBuf>,
+    may_have_missed_setup: bool,
 }
 
 impl AsFd for Stores {
@@ -52,17 +55,24 @@ pub(super) enum Create {
 impl Stores {
     pub fn new(directories: Arc<Directories>) -> Result<Self> {
         let (watcher, outboxes) = (Watcher::new().with_context(cannot_watch)?, Outboxes::default());
-        Ok(Self { directories, watcher, outboxes, recovered: HashSet::new(), locked: HashSet::new() })
+        let (recovered, distrusted, locked) = Default::default();
+        Ok(Self { directories, watcher, outboxes, recovered, distrusted, locked, may_have_missed_setup: false })
     }
 
     /// Has the next `take_on` recover every store again.
     pub fn distrust_all(&mut self) {
-        self.recovered.clear();
+        self.distrusted.extend(self.recovered.drain());
     }
 
     /// Whether `take_on` should be called again soon.
     pub fn awaits_a_lock(&self) -> bool {
         !self.locked.is_empty()
+    }
+
+    /// Whether the last `take_on` began to watch a place where the roles or settings could have changed since they
+    /// were read.
+    pub fn may_have_missed_setup(&self) -> bool {
+        self.may_have_missed_setup
     }
 
     /// Makes, watches and recovers the stores of `swarm`. Returns a sentence for each that could not be.
@@ -89,17 +99,20 @@ impl Stores {
             to_recover.extend(is_new.then_some(mailbox));
         }
         // Watch first, then look, so that nothing comes in between.
-        let freshly_watched = self.watcher.cover(swarm, &self.directories).with_context(cannot_watch)?;
-        let is_freshly_watched = |mailbox: &Mailbox| freshly_watched.contains(&mailbox.worktree);
+        let fresh = self.watcher.cover(swarm, &self.directories).with_context(cannot_watch)?;
+        self.may_have_missed_setup = fresh.setup;
+        let is_freshly_watched = |mailbox: &Mailbox| fresh.worktrees.contains(&mailbox.worktree);
         swarm.mailboxes().filter(|mailbox| is_freshly_watched(mailbox)).for_each(|mailbox| mailbox.forget());
 
-        let (in_use, untouched): (Vec<&Mailbox>, Vec<&Mailbox>) = to_recover.iter().partition(|one| one.is_mounted());
+        let is_in_use = |mailbox: &&Mailbox| mailbox.is_mounted() || self.distrusted.contains(&mailbox.worktree);
+        let (in_use, untouched): (Vec<&Mailbox>, Vec<&Mailbox>) = to_recover.iter().copied().partition(is_in_use);
         failures.extend(recover(swarm, &in_use, Occasion::Repair));
         failures.extend(recover(swarm, &untouched, Occasion::Start));
         let locked = failures.iter().filter(|(_, error)| matches!(error, queue::Error::Locked(_)));
         self.locked = locked.map(|(mailbox, _)| mailbox.worktree.clone()).collect();
         let tried = to_recover.iter().map(|mailbox| mailbox.worktree.clone());
         self.recovered.extend(tried.filter(|worktree| !self.locked.contains(worktree)));
+        self.distrusted.retain(|worktree| self.locked.contains(worktree));
 
         for mailbox in swarm.mailboxes() {
             if mailbox.take_need_of_care() || is_freshly_watched(mailbox) {

@@ -41,6 +41,15 @@ pub(super) struct Changes {
     pub overflow: bool,
 }
 
+/// What was not watched before, and so may have changed unseen.
+#[derive(Default)]
+pub(super) struct Fresh {
+    /// Those with such a folder.
+    pub worktrees: BTreeSet<PathBuf>,
+    /// A directory on the way to the roles, the settings or a worktree.
+    pub setup: bool,
+}
+
 pub(super) struct Watcher {
     watches: Watches,
     watched: HashMap<WatchId, Watched>,
@@ -57,8 +66,8 @@ impl Watcher {
         Ok(Self { watches: Watches::new()?, watched: HashMap::new() })
     }
 
-    /// Watches all that there is of `swarm` now. Returns the worktrees with a folder that was not watched before.
-    pub fn cover(&mut self, swarm: &Swarm, directories: &Directories) -> io::Result<BTreeSet<PathBuf>> {
+    /// Watches all that there is of `swarm` now.
+    pub fn cover(&mut self, swarm: &Swarm, directories: &Directories) -> io::Result<Fresh> {
         let before = std::mem::take(&mut self.watched);
         let checkout = &swarm.project.checkout;
         let files = [
@@ -70,7 +79,7 @@ impl Watcher {
         ];
         files.iter().chain(&checkout.board_scripts()).try_for_each(|file| self.watch_way_to(file, &checkout.root))?;
 
-        let mut fresh = BTreeSet::new();
+        let mut fresh = Fresh::default();
         for mailbox in swarm.mailboxes() {
             let worktree = &mailbox.worktree;
             let top = worktree
@@ -108,7 +117,7 @@ impl Watcher {
                 let interest = if folder == Folder::Outbox { Interest::MadeAndFinished } else { Interest::Finished };
                 match directory.watch(&self.watches, folder.path(), interest) {
                     Ok(watch) => {
-                        fresh.extend((!before.contains_key(&watch)).then(|| worktree.clone()));
+                        fresh.worktrees.extend((!before.contains_key(&watch)).then(|| worktree.clone()));
                         self.watched.insert(watch, Watched::Folder { worktree: worktree.clone(), folder });
                     }
                     Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
@@ -120,6 +129,8 @@ impl Watcher {
         for &unwanted in before.keys().filter(|watch| !self.watched.contains_key(watch)) {
             self.watches.remove(unwanted);
         }
+        fresh.setup =
+            self.watched.iter().any(|(watch, what)| matches!(what, Watched::Way(_)) && !before.contains_key(watch));
         Ok(fresh)
     }
 

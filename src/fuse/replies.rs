@@ -60,7 +60,7 @@ fn code_of(error: &Error) -> i32 {
         Error::Interrupted => libc::EINTR,
         Error::Unheard => libc::EPIPE,
         Error::Closed => libc::ENOTCONN,
-        Error::Panicked => libc::EIO,
+        Error::Queue(queue::Error::InDoubt(_)) | Error::Panicked => libc::EIO,
     }
 }
 

@@ -112,6 +112,7 @@ pub fn check_relayed(text: &[u8]) {
 }
 
 /// Hearing the same again changes nothing, and no text of the other machine's adds a header.
+#[cfg(feature = "relay")]
 pub fn check_standing(standing: &Standing) {
     let mut copy = Handoff::parse(b"id: 1\nfrom: coder\ntype: note\n\nhi\n").unwrap();
     copy.mark_heard(standing);

@@ -209,7 +209,7 @@ impl CatFile {
 
     /// `elsewhere` is the worktree that the draft was written in, if that is another one.
     fn resolve(&mut self, commit: &CommitRef, elsewhere: Option<&Worktree>) -> io::Result<Answer> {
-        // One draft is checked as it is written and again as it is closed, and git need not be asked twice.
+        // While HEAD stays where it is, git need not be asked again.
         if let (CommitRef::Head, None, Some((id, short))) = (commit, elsewhere, &self.last_found)
             && worktree::loose_head(&self.source.git_dir, &self.source.common_dir).as_ref() == Some(id)
         {

@@ -15,7 +15,7 @@ use super::{Checkout, Error, Relocation, Role, git, roles};
 use crate::sys::child::output_within;
 
 /// Enough to check out a very large repository.
-const GIT_TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
+pub const GIT_TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 
 impl Relocation {
     /// Corrects git's links and `roles.tsv`. No daemon may be running. If it is interrupted, it can be run again.

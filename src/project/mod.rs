@@ -27,6 +27,7 @@ pub use files::{STORE_DIR, split_at_store};
 pub use git::CommitError;
 pub use git::{Commits, git};
 pub use left_out::{LeftOut, changed_files, left_out_of};
+pub use mend::GIT_TIME_LIMIT;
 pub use relocation::Relocation;
 pub use roles::{ReceiveMode, Role, RoleKind};
 #[cfg(feature = "relay")]

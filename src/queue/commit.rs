@@ -1,8 +1,8 @@
 //! The two ways in which a send is committed. After either, recovery finds it in the outbox and carries it through.
 //!
-//! A text that is only in memory is committed by a pledge: a second, private name for the sender's staged file, in
-//! the outbox. That name holds a hash of the text, so recovery can tell a whole file from a torn one. The file and the
-//! name therefore need no order, and are synced together.
+//! The usual way is a pledge: a second, private name for the sender's staged file, in the outbox. That name holds a
+//! hash of the text, so recovery can tell a whole file from a torn one. The file and the name therefore need no order,
+//! and are synced together.
 //!
 //! Any other send is renamed into the outbox, which takes a round of syncs before it and one after.
 
@@ -10,24 +10,21 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::error::{Error, Result};
 use super::mailbox::Locked;
-use crate::store::{Folder, Overwrite, Staged, Store, layout};
+use crate::store::{FileKind, Folder, Overwrite, Staged, Store, layout};
 
 pub(super) struct Pledge(PathBuf);
 
 impl Pledge {
-    /// `None` where the filesystem has no hard links.
+    /// `None` if the link cannot be made, as on a filesystem that has none.
     pub fn make(file: &Staged, name: &OsStr, text: &[u8]) -> Option<Self> {
         let path = layout::pledge_path(name, text);
         file.link(&path).ok().map(|()| Self(path))
     }
 
-    /// Returns false if the send stands. It will then be delivered, so its writer must not hear that it failed.
-    pub fn withdraw(self, store: &Store) -> io::Result<bool> {
-        if store.remove_file(&self.0).is_err() {
-            return Ok(false);
-        }
-        store.sync(Folder::Outbox.path()).map(|()| true)
+    pub fn withdraw(self, store: &Store) -> Result<()> {
+        store.remove_file(&self.0).and_then(|()| store.sync(Folder::Outbox.path())).map_err(Error::InDoubt)
     }
 
     /// For a send that has reached everyone. If a crash brings the pledge back, recovery finds nobody who lacks it.
@@ -58,13 +55,11 @@ impl Pledge {
     }
 }
 
-/// Those of interrupted sends, if the mailbox is locked.
+/// The pledges in the outbox. Under the lock, each belongs to a send that was interrupted.
 pub(super) fn pledges(store: &Store) -> io::Result<Vec<Pledge>> {
-    let names = store.list(Folder::Outbox.path())?.into_iter().map(|entry| entry.name);
-    Ok(names
-        .filter(|name| layout::subject_of_pledge(name).is_some())
-        .map(|name| Pledge(Folder::Outbox.join(name)))
-        .collect())
+    let files = store.list(Folder::Outbox.path())?.into_iter().filter(|entry| entry.kind == FileKind::File);
+    let pledges = files.filter(|entry| layout::subject_of_pledge(&entry.name).is_some());
+    Ok(pledges.map(|entry| Pledge(Folder::Outbox.join(entry.name))).collect())
 }
 
 pub(super) fn redeem_pledges(locked: &mut Locked) -> io::Result<()> {
@@ -72,7 +67,7 @@ pub(super) fn redeem_pledges(locked: &mut Locked) -> io::Result<()> {
 }
 
 /// Puts a synced file at `pending` in the outbox for good, or else leaves no send behind.
-pub(super) fn by_rename(store: &Store, file: Staged, source: Option<&Path>, pending: &Path) -> io::Result<()> {
+pub(super) fn by_rename(store: &Store, file: Staged, source: Option<&Path>, pending: &Path) -> Result<()> {
     let was_pending = store.exists(pending)?;
     // Replace the draft with its sealed form before renaming it. If both existed after a
     // crash, recovery would send the message twice.
@@ -86,11 +81,7 @@ pub(super) fn by_rename(store: &Store, file: Staged, source: Option<&Path>, pend
             Some(source) => store.rename(pending, source, Overwrite::No),
             None => store.remove_file(pending),
         };
-        // A send that cannot be withdrawn will be delivered, so its writer must not hear that it failed.
-        if withdrawn.is_err() {
-            return Ok(());
-        }
-        store.sync(Folder::Outbox.path())?;
+        withdrawn.and_then(|()| store.sync(Folder::Outbox.path())).map_err(Error::InDoubt)?;
     }
-    Err(error)
+    Err(error.into())
 }

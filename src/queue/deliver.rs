@@ -93,23 +93,23 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
     let pending = Folder::Outbox.join(&name);
     let is_a_repeat = !has_new_id && (home.store.exists(&pending)? || home.store.exists(&Folder::Sent.join(&name))?);
     let may_pledge = submission.origin == Origin::Written && !stops_at_commit && !is_a_repeat;
-    let pledge = (may_pledge && send.has_a_point()).then(|| Pledge::make(&own_copy, send.name, &text)).flatten();
+    let pledge =
+        (may_pledge && send.is_worth_committing()).then(|| Pledge::make(&own_copy, send.name, &text)).flatten();
     let synced = send.sync_staged(&own_copy, pledge.is_some());
-    if synced.is_err() || !send.has_a_point() {
-        if pledge.map(|pledge| pledge.withdraw(&home.store)).transpose()? == Some(false) {
-            return Ok(send.leave_for_recovery(pending, &"it cannot be withdrawn"));
-        }
+    if synced.is_err() || !send.is_worth_committing() {
+        pledge.map(|pledge| pledge.withdraw(&home.store)).transpose()?;
         return Err(synced.map_or_else(Error::from, |()| send.refuse_as_unreachable(&text)));
     }
 
-    receipts::note(&send.locks.home, submission, send.name)?;
-    if submission.hand_over && swarm.policy.delivers {
-        home.store.write(&layout::accepted_path(&text), b"")?;
-    }
+    let noted = receipts::note(&send.locks.home, submission, send.name);
     // After the commit, the writer must not be told to try again.
     let receipt = match pledge {
         Some(pledge) => send.finish_pledged(own_copy, pledge, pending),
         None => {
+            noted?;
+            if submission.hand_over && swarm.policy.delivers {
+                home.store.write(&layout::accepted_path(&text), b"")?;
+            }
             commit::by_rename(&home.store, own_copy, submission.origin.file(), &pending)?;
             if stops_at_commit { Receipt { path: pending, lacking: None } } else { send.finish(pending) }
         }
@@ -230,8 +230,8 @@ impl<'a> Send<'a> {
         Ok(())
     }
 
-    /// A send has none if some recipients lack it, and it would reach none of them.
-    fn has_a_point(&self) -> bool {
+    /// It is not if some recipients lack it, and it would reach none of them.
+    fn is_worth_committing(&self) -> bool {
         let someone_gains = self.deliveries.iter().any(|delivery| delivery.staged.is_some());
         let someone_holds = !self.deliveries.is_empty();
         self.lacking.is_empty() || someone_gains || someone_holds && !matches!(self.submission.origin, Origin::Retry(_))

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use super::index::CopyId;
 use crate::handoff::text::{printable, printable_path, quoted};
 use crate::handoff::{LEFT_TO_THEM, Report, RoleName};
+use crate::sys::files::LOCK_FINDER;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -14,11 +15,13 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error(transparent)]
     Disk(#[from] io::Error),
-    /// Trying again later may work.
+    /// The disk has failed at a send's commit, and again as that was taken back.
     #[error(
-        "another process keeps {} locked; find it with `lslocks`, and resume or end it",
-        printable_path(.0)
+        "the send could be neither committed nor taken back ({0}), so it may yet arrive; look in sent/ before you repeat it"
     )]
+    InDoubt(io::Error),
+    /// Trying again later may work.
+    #[error("another process keeps {} locked; find it with `{LOCK_FINDER}`, and resume or end it", printable_path(.0))]
     Locked(PathBuf),
     #[error(transparent)]
     Forbidden(#[from] Forbidden),

@@ -113,6 +113,10 @@ fn record(home: &Mailbox, submission: &Submission, result: std::result::Result<&
         }
         Err(Error::Refused(refusal)) => format!("{name} was not sent; see {refusal}"),
         Err(Error::Locked(_)) if submission.patience == Patience::Brief => return,
+        Err(error @ Error::InDoubt(_)) => {
+            home.ask_for_care();
+            format!("{name}: {error}")
+        }
         Err(error) => match submission.origin {
             Origin::Written => return abandon(home, submission, &format_args!("it could not be stored: {error}")),
             Origin::Renamed(_) | Origin::Retry(_) => format!("{name} was not sent: {error}"),

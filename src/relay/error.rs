@@ -8,7 +8,7 @@ use crate::handoff::{LEFT_TO_THEM, RoleName};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// After the first three, a new session begins.
+/// After `Unreachable`, `ProjectChanged` or `EventsLost`, a new session begins.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot reach {url}: {cause}")]

@@ -26,7 +26,7 @@ use super::error::{Error, Result};
 use crate::handoff::{RoleName, name};
 use crate::project::RelaySettings;
 
-/// The first that can refuse a second message on one subject.
+/// The oldest NATS server that can refuse a second message on one subject.
 pub(super) const OLDEST_SERVER: &str = "2.9.2";
 /// Three pings without an answer end a connection.
 const PING_GAP: Duration = Duration::from_secs(3);

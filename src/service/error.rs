@@ -9,7 +9,8 @@ use super::values::Refusal;
 use crate::handoff::text::{printable_path, quoted};
 use crate::queue::{self, Forbidden, Mailbox, RefusalCause};
 
-/// Why a call failed. Except after [`Error::AnswerLost`], it has had no effect on anybody's mail.
+/// Why a call failed. It has had no effect on anybody's mail, except after [`Error::AnswerLost`], or an
+/// [`Error::Disk`] that says otherwise.
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message says what its fields are")]
@@ -104,6 +105,7 @@ impl Error {
     pub(crate) fn of_queue(mailbox: &Mailbox, error: queue::Error) -> Self {
         match error {
             queue::Error::Disk(cause) => Self::disk(mailbox, cause),
+            queue::Error::InDoubt(_) => Self::disk(mailbox, error),
             queue::Error::Locked(mailbox) => Self::Locked { mailbox },
             queue::Error::Forbidden(Forbidden::NeedsHelper(script)) => Self::NeedsHelper { script: script.to_owned() },
             queue::Error::Forbidden(_) | queue::Error::Vanished(_) => Self::NotAllowed { reason: error.to_string() },

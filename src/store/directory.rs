@@ -84,6 +84,7 @@ impl Directory {
     fn set_root(&self, fd: OwnedFd) -> io::Result<()> {
         let (identity, location) = (Identity::of(&fd)?, files::location_of(&fd)?);
         let is_on_btrfs = files::is_on_btrfs(&fd)?;
+        self.kept_open.end();
         *self.root.write() = Some(Root {
             fd: Arc::new(fd.into()),
             identity,
@@ -330,9 +331,9 @@ impl Disk for Directory {
 
     fn create(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
         let (dir, name) = self.walk_to(path)?;
-        // Only the daemon of a mount lives long enough to gain by spares.
-        let spare =
-            self.root.read().as_ref().filter(|root| root.cover.is_some()).and_then(|root| root.spares.take(&dir));
+        // Only the daemon of a mount lives long enough to gain by spares. One keeps its old time until it is written.
+        let may_use_spare = |root: &&Root| root.cover.is_some() && !bytes.is_empty();
+        let spare = self.root.read().as_ref().filter(may_use_spare).and_then(|root| root.spares.take(&dir));
         let mut file = match spare.filter(|spare| files::give_name(spare, &dir, name).is_ok()) {
             Some(spare) => spare,
             None => self.open_any(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, FILE_MODE)?,
@@ -346,6 +347,7 @@ impl Disk for Directory {
     fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
         // No reader may find mail that is still open for writing.
         self.kept_open.forget(from);
+        self.kept_open.forget(to);
         let ((from_dir, from_name), (to_dir, to_name)) = (self.walk_to(from)?, self.walk_to(to)?);
         match overwrite {
             Overwrite::Yes => posix::renameat(from_dir, from_name, to_dir, to_name)?,
@@ -373,6 +375,7 @@ impl Disk for Directory {
     }
 
     fn remove_dir(&self, path: &Path) -> io::Result<()> {
+        self.kept_open.forget(path);
         let (dir, name) = self.walk_to(path)?;
         Ok(posix::unlinkat(dir, name, AtFlags::REMOVEDIR)?)
     }

@@ -1,6 +1,6 @@
 //! Empty files without a name, made ahead of time on another thread, so that staging need not wait for an inode.
 //!
-//! Each stamp frees an inode, and ext4 without a journal steps past every lately freed one when it makes a file.
+//! Making a file can be slow: each stamp frees an inode, and ext4 without a journal steps past every lately freed one.
 
 use std::fs::File;
 use std::sync::mpsc::{Sender, channel};

@@ -27,7 +27,8 @@ pub fn poll_within(fds: &mut [PollFd], limit: Option<Duration>) -> io::Result<bo
 
 /// Whether `output` is a pipe, a socket or a terminal whose other end has gone.
 pub fn has_no_reader(output: impl AsFd) -> bool {
-    let mut fds = [PollFd::new(&output, PollFlags::empty())];
+    // macOS reports nothing unless something is asked for.
+    let mut fds = [PollFd::new(&output, PollFlags::OUT)];
     poll_within(&mut fds, Some(Duration::ZERO)).is_ok() && fds[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
 }
 

@@ -194,7 +194,7 @@ while kill -0 "${senders[0]}" 2>/dev/null || kill -0 "${senders[1]}" 2>/dev/null
     if [ -z "$is_cut" ] && [ "$(wc -l <"$scratch/near.sent")" -ge $((each / 2)) ]; then is_cut=yes && cut_off; fi
 done
 within $((120 + each / 5)) is_settled
-[ -n "$is_cut" ] && [ -s "$scratch/commits" ] || fail "there was no partition, or no commit"
+if [ -z "$is_cut" ] || [ ! -s "$scratch/commits" ]; then fail "there was no partition, or no commit"; fi
 [ ! -e "$scratch/early" ] || fail "these appeared before their commits: $(cat "$scratch/early")"
 check near
 check far

@@ -195,3 +195,28 @@ fn a_committed_send_is_carried_through_though_the_rules_would_now_refuse_it() {
     outbox::sweep(&command.swarm, command.mailbox("coder"), Sweep::Finished).unwrap();
     assert_eq!(snapshot(&command.machine), ["QA inbox/new a", "cleaner inbox/new a", "coder sent a"]);
 }
+
+#[test]
+fn a_disk_that_fails_for_good_never_gets_a_wrong_answer_to_the_writer() {
+    let text = draft("QA", 50, "a");
+    let is_held = |machine: Machine| snapshot(&Rig::started(machine).machine).contains(&"QA inbox/new a".to_owned());
+    let mut doubts = 0;
+    // One way commits by a pledge, and the other by a rename.
+    for hand_over in [false, true] {
+        for change in 0.. {
+            let rig = started();
+            // From that change on, every call fails, as after an error that aborts a journal.
+            rig.machine.inject(Faults { die_at: Some(change), ..Faults::default() });
+            let answer = rig.submit("coder", Submission { hand_over, ..written(&text) });
+            match answer {
+                Ok(_) => assert!(is_held(rig.machine.after_power_cut(|_| false, |_| 0)), "change {change}"),
+                Err(Error::InDoubt(_)) => doubts += 1,
+                Err(_) => assert!(!is_held(rig.machine.after_power_cut(|_| true, |len| len)), "change {change}"),
+            }
+            if !rig.machine.is_dead() {
+                break;
+            }
+        }
+    }
+    assert!(doubts > 0);
+}

@@ -309,7 +309,7 @@ pub const SCENARIOS: &[Scenario] = &[
         unsynced: |rig| kill_near_the_end(rig, |rig| rig.send("coder", &draft("QA", 50, "a")).map(drop), 8),
         then: &["QA inbox/new a", "coder sent a"],
         // "recover a pledge whose second recipient has gone", and "send by rename from outbox/tmp".
-        spare_syncs: &["/coder/sent", "/coder/outbox", "/coder/sent"],
+        spare_syncs: &["/coder/sent", "/coder/sent"],
         ..RECOVERY
     },
     Scenario {

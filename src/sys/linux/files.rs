@@ -33,6 +33,9 @@ pub fn path_to_watch(dir: &File, _usual: PathBuf) -> PathBuf {
 /// A POSIX lock and an `flock` on one directory have nothing to do with each other here.
 pub const LOCKS_ARE_SEPARATE: bool = true;
 
+/// The program that shows who holds a lock.
+pub const LOCK_FINDER: &str = "lslocks";
+
 /// Where an open file is now.
 pub fn location_of(fd: impl AsFd) -> io::Result<Option<PathBuf>> {
     fs::read_link(path_to(fd)).map(Some)

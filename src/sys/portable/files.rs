@@ -20,6 +20,9 @@ pub const POINT_AT: OFlags = OFlags::RDONLY;
 /// On macOS an `flock` keeps out a POSIX lock, even that of its own process.
 pub const LOCKS_ARE_SEPARATE: bool = false;
 
+/// The program that shows who holds a lock.
+pub const LOCK_FINDER: &str = "lsof";
+
 pub fn path_through(_: i32, _: RawFd) -> Option<PathBuf> {
     None
 }

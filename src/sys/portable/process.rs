@@ -87,8 +87,11 @@ impl Invocation {
 pub fn exit_of(child: &Child) -> io::Result<OwnedFd> {
     let (pid, (exit, mut to_tell)) = (Pid::from_child(child), UnixStream::pair()?);
     thread::Builder::new().name("exit".to_owned()).spawn(move || {
-        let _or_it_has_been_waited_for =
-            retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
+        let wait = || retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
+        // macOS also answers for a child that is only stopped. An error means that it has been waited for.
+        while wait().is_ok_and(|status| status.is_some_and(|status| status.stopped())) {
+            thread::sleep(Duration::from_millis(50));
+        }
         let _nobody_asks_any_more = to_tell.write_all(&[0]);
     })?;
     Ok(exit.into())

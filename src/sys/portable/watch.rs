@@ -1,4 +1,4 @@
-//! Watches, through `notify`, which uses FSEvents on macOS. That never tells of a close, so none is used on Linux.
+//! Watches, through `notify`, which uses FSEvents on macOS. That reports no closes, so Linux's are ignored too.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
