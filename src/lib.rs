@@ -33,26 +33,20 @@
 #![cfg_attr(not(test), deny(clippy::unwrap_used, clippy::expect_used, clippy::panic))]
 
 mod agents;
-mod attention;
 mod cli;
 mod daemon;
-mod fuse;
 mod handoff;
-mod instance;
-mod legacy;
-mod observer;
-mod print;
+mod inspect;
+mod mount;
 mod project;
 mod queue;
 #[cfg(feature = "relay")]
 mod relay;
-mod relay_state;
 mod service;
+mod setup;
 mod store;
+mod swarmforge;
 mod sys;
-#[cfg(feature = "fuse")]
-mod view;
-mod wake;
 
 pub use handoff::outcome::{Outcome, State};
 pub use service::{Agent, Completed, Error, Idle, Message, Next, Outcomes, Refusal, Sent, Work};

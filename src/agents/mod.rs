@@ -2,9 +2,12 @@
 //!
 //! That is kept in `handoff-fs/` in git's common directory. Losing it loses no mail.
 
-pub mod output;
+pub mod hooks;
 pub mod presence;
 mod programs;
+pub mod prompt;
+pub mod run;
 pub mod serving;
+pub mod wake;
 
-pub use programs::{Event, Moment, OwnWay, Place, Program, Shape};
+pub use self::programs::{Event, Moment, OwnWay, Place, Program, Shape};

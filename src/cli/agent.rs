@@ -7,18 +7,18 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
 
+use super::commands::sent;
 use super::helpers::{self, Audited};
 use super::options::SendOptions;
-use super::{compose, screen, sent};
-use crate::handoff::text::{printable, printable_path};
+use super::{compose, screen};
 use crate::handoff::{GIT_HANDOFF, RoleName, WorkerName, names_type};
-use crate::legacy::{self, Policy};
-use crate::project::ReceiveMode;
+use crate::project::{self, ReceiveMode};
 use crate::service::format1::{Action, Outcome, Reply};
 use crate::service::request::Call;
-use crate::service::{Agent, Barrier, DraftFile, Error, Next};
+use crate::service::{Agent, Barrier, DraftFile, Error, Next, print};
 use crate::store::if_present;
-use crate::{print, project};
+use crate::swarmforge::{self, Policy};
+use crate::sys::text::{printable, printable_path};
 
 pub const ROLE_VARIABLE: &str = "SWARMFORGE_ROLE";
 
@@ -113,7 +113,7 @@ pub fn next(caller: &Caller, wait: bool, json: bool, only: Option<ReceiveMode>) 
         // The helper prints no JSON, and knows of no workers.
         if matches!(&result, Ok(Next::Idle(idle)) if idle.barrier == Some(Barrier::Helper)) && !json && worker.is_none()
         {
-            return helpers::run(&agent, legacy::helpers::NEXT);
+            return helpers::run(&agent, swarmforge::helpers::NEXT);
         }
         let Err(Error::OlderDaemon) = result else { break print::reply_to_next(&result, json) };
         match agent.ask_in_format1(Action::Next { worker: worker.clone(), json }) {

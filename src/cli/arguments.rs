@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use clap::{Parser, Subcommand};
 
-use super::init::NewRole;
 use super::options::{MountOptions, RoleCommand, RunOptions, SendOptions, TraceOptions};
 use crate::agents::Program;
 use crate::daemon::{guardian, launch};
-use crate::handoff::text::parse_span;
 use crate::handoff::{Priority, Remark, RoleName, WorkerName};
 use crate::project::ReceiveMode;
+use crate::setup::init::NewRole;
+use crate::sys::text::parse_span;
 
 /// Durable mailboxes for coding agents, in which every task ends and is heard of
 #[derive(Parser)]

@@ -8,11 +8,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::options::SendOptions;
-use crate::handoff::text::{BYTE_ORDER_MARK, quoted, shortened};
 use crate::handoff::{CommitRef, GIT_HANDOFF, MAX_DRAFT_BYTES, MAX_VALUE_CHARS, NOTE, Priority, header};
-use crate::project::{Checkout, git};
+use crate::project::Checkout;
+use crate::project::git;
 use crate::service::Agent;
 use crate::sys::child::output_within;
+use crate::sys::text::{BYTE_ORDER_MARK, quoted, shortened};
 
 pub fn is_described(options: &SendOptions) -> bool {
     let SendOptions { to, message, task, commit, priority, re, urgent, notify, body, .. } = options;

@@ -4,17 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail, ensure};
 
-use super::find::{self, Search};
-use super::hops::{Hop, State};
 use super::screen;
-use crate::handoff::text::{printable, quoted, shortened};
 use crate::handoff::{Priority, Remark, RoleName};
-use crate::observer::Observer;
+use crate::inspect::history::find::{self, Search};
+use crate::inspect::history::hops::{Hop, State};
+use crate::inspect::snapshot::Observer;
 use crate::project::Project;
-use crate::queue::lookup::{self, Match};
+use crate::queue::follow::lookup::{self, Match};
 use crate::service::Agent;
 use crate::service::request::{Call, Control};
 use crate::store::Folder;
+use crate::sys::text::{printable, quoted, shortened};
 
 fn observe(project: Project) -> Result<Observer> {
     let observer = find::observe(project)?;

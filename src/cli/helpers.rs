@@ -8,11 +8,11 @@ use anyhow::{Context, Result};
 
 use super::{NEEDS_ATTENTION, screen};
 use crate::handoff::name::{self, Standard};
-use crate::legacy::helpers;
 use crate::project::{Checkout, Project, ReceiveMode};
 use crate::service::format1::{Outcome, Reply};
 use crate::service::{Agent, Error};
 use crate::store::{if_present, layout};
+use crate::swarmforge::helpers;
 
 /// The `_task` and `_batch` helpers refuse the other kind of work, and complain of a lack in their own words.
 pub fn refusal_of_kind(agent: &Agent, only: Option<ReceiveMode>, is_finishing: bool) -> Result<Option<Reply>, Error> {

@@ -1,36 +1,16 @@
 //! The command line: parse, run, exit code.
 
-mod agent;
-mod archive;
+pub mod agent;
 mod arguments;
+pub mod commands;
 mod compose;
-mod connect;
 mod controls;
-mod demo;
-mod doctor;
-mod exclude;
-mod find;
 mod help;
 mod helpers;
-mod hook;
-mod hook_file;
-mod hops;
-mod init;
-mod install;
-mod man;
-mod mount;
-mod options;
-mod prompt;
-mod relay;
-mod roles;
-mod run;
-mod screen;
-mod sent;
-mod status;
+pub mod options;
+pub mod screen;
 mod status_table;
 mod summary;
-mod trace;
-mod worktrees;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -41,16 +21,19 @@ use clap::{FromArgMatches, Parser};
 
 use self::agent::Caller;
 use self::arguments::{Arguments, Command};
+use self::commands::{archive, demo, doctor, man, mount, relay, sent, status, trace};
 use self::options::RoleCommand;
+use crate::agents::{hooks as hook, prompt, run};
 use crate::daemon::{guardian, launch};
 use crate::handoff::WorkerName;
-use crate::handoff::text::printable;
 use crate::project::{Checkout, Project};
 use crate::service::request::Call;
+use crate::setup::{connect, init, install, roles};
+use crate::sys::text::printable;
 use crate::sys::wait::within;
 
 /// The exit code which says that work has failed, or that something needs attention.
-const NEEDS_ATTENTION: u8 = 3;
+pub const NEEDS_ATTENTION: u8 = 3;
 
 pub fn run() -> ExitCode {
     let arguments = match parse() {

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Args, Subcommand};
 
-use super::init::NewRole;
-use crate::handoff::text::parse_span;
 use crate::handoff::{RoleName, WorkerName};
+use crate::setup::init::NewRole;
+use crate::sys::text::parse_span;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("headers").multiple(true).conflicts_with("file"))]

@@ -8,7 +8,7 @@ use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use comfy_table::{CellAlignment, ColumnConstraint, Row, Table, Width, presets};
 
-use crate::handoff::text::{printable, span};
+use crate::sys::text::{printable, span};
 
 pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use super::commands::status::Status;
 use super::screen::{self, BOLD, DIM, GOOD, WARNING};
-use super::status::Status;
 use crate::handoff::RoleName;
-use crate::handoff::text::{printable, span};
-use crate::observer::DaemonState;
+use crate::inspect::relay_state::Connection;
+use crate::inspect::snapshot::DaemonState;
 use crate::project::RoleKind;
-use crate::relay_state::Connection;
+use crate::sys::text::{printable, span};
 
 pub fn render(status: &Status) -> String {
     let seconds = |seconds: Option<f64>| {

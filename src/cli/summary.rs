@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::hops::{Hop, State};
 use super::screen::{self, BOLD, WARNING, seconds};
-use crate::handoff::text::{printable, printable_path, shortened, span};
+use crate::inspect::history::hops::{Hop, State};
 use crate::queue::Unsent;
+use crate::sys::text::{printable, printable_path, shortened, span};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Remarks {

@@ -10,8 +10,8 @@ use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
 
-use crate::instance::{self, Instance};
 use crate::project::Checkout;
+use crate::service::client::instance::{self, Instance};
 use crate::sys::process::myself;
 
 pub const COMMAND: &str = "guard";

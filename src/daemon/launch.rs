@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::control::{self, Report, Request, Response};
 use super::{Daemon, Selection};
-use crate::instance::{self, Instance};
 use crate::project::Project;
+use crate::service::client::daemon::{self, Report, Request, Response};
+use crate::service::client::instance::{self, Instance};
 use crate::sys::Clock;
 use crate::sys::process::{close_inherited_descriptors, myself};
 
@@ -30,7 +30,7 @@ pub fn here(project: &Project, selection: &Selection) -> Result<(Option<Daemon>,
             return Ok((Some(daemon), report));
         }
         let pid = instance::running(checkout)?.and_then(|running| running.pid);
-        match control::ask(checkout, pid, &Request::Mount(selection.clone()), PATIENCE) {
+        match daemon::ask(checkout, pid, &Request::Mount(selection.clone()), PATIENCE) {
             Ok(response) => return Ok((None, response.map_err(|error| anyhow!(error))?)),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
             // It is stopping, or has just been killed.
@@ -46,7 +46,7 @@ pub fn in_background(project: &Project, selection: &Selection) -> Result<Report>
     let mut command = myself();
     command.arg("-C").arg(&project.checkout.root).arg(COMMAND).arg(serde_json::to_string(selection)?);
     let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-    let response: Response = control::receive(child.stdout.take().context("the daemon has no output")?)
+    let response: Response = daemon::receive(child.stdout.take().context("the daemon has no output")?)
         .with_context(|| format!("the daemon died while starting; see {}", project.checkout.log_file().display()))?;
     if response.is_err() {
         child.wait()?;
@@ -67,7 +67,7 @@ pub fn serve(project: Result<Project>, selection: &str) -> Result<()> {
         Ok((daemon, report)) => (daemon, Ok(report)),
         Err(error) => (None, Err(format!("{error:#}"))),
     };
-    let _caller_is_gone = control::send(io::stdout(), &response);
+    let _caller_is_gone = daemon::send(io::stdout(), &response);
     rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
     daemon.map_or(Ok(()), Daemon::serve)
 }

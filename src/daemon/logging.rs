@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use log::{Level, LevelFilter};
 use rustix::io::Errno;
 
-use crate::handoff::text::printable;
+use crate::sys::text::printable;
 
 /// A log of this size becomes `handoffd.log.1`, in place of the one before.
 const MAX_BYTES: u64 = 8 << 20;

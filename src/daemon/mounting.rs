@@ -8,13 +8,13 @@ use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::alarm::Alarm;
-use crate::fuse::Mount;
+use crate::agents::wake::Troubles;
 use crate::handoff::RoleName;
+use crate::mount::fuse::Mount;
 use crate::project::Project;
 use crate::queue::{Mailbox, Queue};
 use crate::store::Directories;
 use crate::sys::mounts;
-use crate::wake::Troubles;
 
 /// What a `mount` command asks for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use crate::queue::Swarm;
-use crate::queue::outbox::{self, Progress, Sweep};
+use crate::queue::send::outbox::{self, Progress, Sweep};
 
 const FIRST_GAP: Duration = Duration::from_millis(20);
 /// No event tells us when a mailbox is unlocked.

@@ -11,20 +11,21 @@ use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
 
 use super::alarm::Alarm;
-use super::alerts::Warnings;
-use super::control::{self, Report, Request};
 use super::mounting::{Mounts, Selection};
 use super::stores::{Create, Stores};
-use super::{guardian, keeper, logging};
-use crate::instance::{self, Instance};
-use crate::legacy::{Policy, handoffd};
+use super::upkeep::alerts::Warnings;
+use super::{guardian, logging, upkeep};
+use crate::agents::wake::{self, Troubles};
 use crate::project::{Checkout, Deliverer, Project};
-use crate::queue::{Queue, Runner, Swarm, recover, unsent};
+use crate::queue::send::unsent;
+use crate::queue::{Queue, Runner, Swarm, recovery};
+use crate::service::client::daemon::{self, Report, Request};
+use crate::service::client::instance::{self, Instance};
 use crate::store::{Directories, if_present};
+use crate::swarmforge::{Policy, handoffd};
 use crate::sys::socket::Listener;
 use crate::sys::wait::poll_within;
 use crate::sys::{Clock, process};
-use crate::wake::{self, Troubles};
 
 /// For a program to finish rewriting `roles.tsv`, or making a worktree.
 const SETUP_SETTLE: Duration = Duration::from_millis(50);
@@ -61,7 +62,7 @@ impl Daemon {
         signal_hook::low_level::pipe::register(libc::SIGINT, signalled)?;
         // Past `ulimit -f`, a write should fail rather than kill us.
         signal_hook::flag::register(libc::SIGXFSZ, Arc::default())?;
-        let listener = control::listen(&checkout).context("cannot open the daemon's socket")?;
+        let listener = daemon::listen(&checkout).context("cannot open the daemon's socket")?;
         let directories = Arc::new(Directories::default());
         let stores = Stores::new(directories.clone())?;
         instance::clear_mounts(&checkout)?;
@@ -101,7 +102,7 @@ impl Daemon {
         let (queue, troubles) = (self.queue.clone(), self.wake_troubles.clone());
         spawn_vital("wake", move || wake::run(&queue, &troubles))?;
         let (queue, troubles, warnings) = (self.queue.clone(), self.wake_troubles.clone(), self.for_alerts.clone());
-        spawn_vital("keeper", move || keeper::run(&queue, &troubles, &warnings))
+        spawn_vital("keeper", move || upkeep::run(&queue, &troubles, &warnings))
     }
 
     /// Serves until told to stop.
@@ -168,7 +169,7 @@ impl Daemon {
 
     fn answer_caller(&mut self) {
         let answered = self.listener.accept().and_then(|caller| {
-            control::answer(&caller, |request| {
+            daemon::answer(&caller, |request| {
                 self.obey(request).map(|()| self.report()).map_err(|error| format!("{error:#}"))
             })
         });
@@ -191,7 +192,7 @@ impl Daemon {
                 self.mounts.leave_out(&roles, &self.queue.swarm().project)?;
                 self.mounts.drop_ended()
             }
-            Request::Repair => Ok(recover::repair(&self.queue.swarm())?),
+            Request::Repair => Ok(recovery::repair(&self.queue.swarm())?),
         }
     }
 

@@ -11,8 +11,8 @@ use anyhow::{Context, Result};
 
 use super::outboxes::Outboxes;
 use super::watch::{Changes, Watcher};
-use crate::queue::outbox::{self, Sweep};
-use crate::queue::recover::{Occasion, recover};
+use crate::queue::recovery::{Occasion, recover};
+use crate::queue::send::outbox::{self, Sweep};
 use crate::queue::{self, Mailbox, Patience, Swarm};
 use crate::store::{Directories, Folder, if_present, layout};
 use crate::sys::watch::WATCH_CURE;

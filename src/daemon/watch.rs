@@ -9,9 +9,9 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
-use crate::legacy::board;
 use crate::queue::Swarm;
 use crate::store::{Directories, Folder, layout};
+use crate::swarmforge::board;
 use crate::sys::watch::{Event, Interest, WatchId, Watches};
 
 enum Watched {

@@ -5,8 +5,8 @@ use jiff::Timestamp;
 use super::lines::{Field, Lines};
 use super::message::stamp;
 use super::name::Ticket;
-use super::text::{printable, quoted};
 use super::{GIT_HANDOFF, Handoff, Hop, Kind, LEFT_TO_THEM, Notify, Priority, RoleName, Rules, Sealed, header};
+use crate::sys::text::{printable, quoted};
 
 /// A valid draft, which lacks only an id.
 #[derive(Clone, Debug, PartialEq, Eq)]

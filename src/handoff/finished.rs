@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::text::{BYTE_ORDER_MARK, quoted};
 use super::{Handoff, Hop, Priority, RoleName, Rules, header, name};
+use crate::sys::text::{BYTE_ORDER_MARK, quoted};
 
 const REQUIRED: [&str; 6] = [header::ID, header::FROM, header::TO, header::TYPE, header::PRIORITY, header::CREATED_AT];
 

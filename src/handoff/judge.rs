@@ -2,11 +2,11 @@
 
 use super::draft::Checked;
 use super::lines::Lines;
-use super::text::BYTE_ORDER_MARK;
 use super::{
     Draft, Failure, Handoff, Kind, MAX_DRAFT_BYTES, Report, RoleName, Rules, Sealed, header, is_finished,
     is_sealed_by_another,
 };
+use crate::sys::text::BYTE_ORDER_MARK;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {

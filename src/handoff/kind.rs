@@ -1,7 +1,7 @@
 //! Message types. The built-in ones are data, like those that a project configures.
 
-use super::text::quoted;
 use super::{Handoff, Notify, RoleName, header};
+use crate::sys::text::quoted;
 
 pub const GIT_HANDOFF: &str = "git_handoff";
 pub const NOTE: &str = "note";

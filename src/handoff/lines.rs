@@ -1,7 +1,7 @@
 //! Splitting a draft into headers and a body, a line at a time, as it is written.
 
-use super::text::{BYTE_ORDER_MARK, quoted};
 use super::{Kind, Rules, header};
+use crate::sys::text::{BYTE_ORDER_MARK, quoted};
 
 /// More than any draft can use. Past this many headers and problems the rest is not read.
 const MAX_FINDINGS: usize = 40;

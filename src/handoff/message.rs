@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::text::{BYTE_ORDER_MARK, quoted};
 use super::{MAX_STORED_BYTES, Priority, RoleName, WorkerName};
+use crate::sys::text::{BYTE_ORDER_MARK, quoted};
 
 /// The names of the headers that handoff-fs reads or writes.
 pub mod header {

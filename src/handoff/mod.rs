@@ -13,7 +13,6 @@ mod relayed;
 mod report;
 mod rules;
 mod stamps;
-pub mod text;
 mod values;
 
 #[cfg(test)]
@@ -21,16 +20,16 @@ pub mod any_input;
 #[cfg(test)]
 mod tests;
 
-pub use draft::Draft;
-pub use finished::{Sealed, is_finished, is_sealed_by_another};
-pub use judge::{EarlyCheck, Verdict, judge, missing_headers, names_type};
-pub use kind::{GIT_HANDOFF, Kind, Kinds, NOTE};
-pub use message::{Handoff, header};
-pub use notice::End;
-pub use relayed::{Progress, Standing};
-pub use report::{Failure, Report};
-pub use rules::{CommitRef, Hop, LEFT_TO_THEM, MAX_VALUE_CHARS, Rules};
-pub use values::{Notify, Priority, Remark, RoleName, WorkerName};
+pub use self::draft::Draft;
+pub use self::finished::{Sealed, is_finished, is_sealed_by_another};
+pub use self::judge::{EarlyCheck, Verdict, judge, missing_headers, names_type};
+pub use self::kind::{GIT_HANDOFF, Kind, Kinds, NOTE};
+pub use self::message::{Handoff, header};
+pub use self::notice::End;
+pub use self::relayed::{Progress, Standing};
+pub use self::report::{Failure, Report};
+pub use self::rules::{CommitRef, Hop, LEFT_TO_THEM, MAX_VALUE_CHARS, Rules};
+pub use self::values::{Notify, Priority, Remark, RoleName, WorkerName};
 
 /// The most that one send may hold.
 pub const MAX_DRAFT_BYTES: usize = 1 << 20;

@@ -4,8 +4,8 @@ use jiff::Timestamp;
 
 use super::message::stamp;
 use super::name::Ticket;
-use super::text::{printable, shortened};
 use super::{Handoff, MAX_VALUE_CHARS, NOTE, RoleName, Sealed, header};
+use crate::sys::text::{printable, shortened};
 
 /// How a handoff has ended, with its result or its reason.
 pub enum End<'a> {

@@ -4,8 +4,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::message::stamp;
-use super::text::{printable, shortened};
 use super::{Failure, Handoff, Remark, Report, RoleName, WorkerName, header};
+use crate::sys::text::{printable, shortened};
 
 /// How a handoff stands on the machine that has received it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,8 +6,8 @@ use std::path::Path;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::text::{BYTE_ORDER_MARK, printable, printable_path, shortened};
 use super::{Remark, RoleName};
+use crate::sys::text::{BYTE_ORDER_MARK, printable, printable_path, shortened};
 
 const NO_REASON: &str = "it was given up, with no reason";
 const GIVEN_UP_AT: &str = " was given up at ";

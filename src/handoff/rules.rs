@@ -1,7 +1,7 @@
 //! What a send is checked against, and the checks that drafts and finished handoffs share.
 
-use super::text::{quoted, shortened};
 use super::{Handoff, Kind, Kinds, Priority, RoleName, header};
+use crate::sys::text::{quoted, shortened};
 use std::collections::BTreeMap;
 
 /// Why much is refused while another daemon does the delivering.

@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 
 use super::message::stamp;
-use super::text::printable;
 use super::{Handoff, Notify, Priority, RoleName, WorkerName, header};
+use crate::sys::text::printable;
 
 impl Handoff {
     /// The copy that `recipient` gets.

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::text::quoted;
+use crate::sys::text::quoted;
 
 /// Short enough that a sender and a recipient always fit in one file name.
 const MAX_NAME_BYTES: usize = 64;

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::files::{carried_along, outside_mailbox, same_file};
-use super::worktree::{self, Worktree};
-use super::{Error, saved};
+use super::git::worktree::{self, Worktree};
+use super::{Error, state};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Checkout {
@@ -62,7 +62,7 @@ impl Checkout {
         // Git does not record the checkout of a separate git directory, so our own record comes first.
         let is_main = |top: &PathBuf| Worktree::at(top).is_some_and(|main| main.git_dir == git_dir);
         let above = || worktree.top.ancestors().skip(1).map(Path::to_owned).find(is_main);
-        let root = saved::last_root(&git_dir)
+        let root = state::last_root(&git_dir)
             .filter(is_main)
             .or_else(|| worktree::configured_top(&git_dir).filter(is_main))
             .or_else(above)

@@ -9,9 +9,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::files::{carried_along, real_path, same_file};
-use super::saved::update;
-use super::worktree::{self, Worktree};
-use super::{Checkout, Error, Relocation, Role, git, roles};
+use super::git;
+use super::git::worktree::{self, Worktree};
+use super::state::update;
+use super::{Checkout, Error, Relocation, Role, roles};
 use crate::sys::child::output_within;
 
 /// Enough to check out a very large repository.

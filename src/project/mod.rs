@@ -1,18 +1,17 @@
 //! What a swarm is made of: its checkout, roles and settings, and the programs that we ask about it.
 
 mod addresses;
+pub mod attempt_logs;
 mod checkout;
 mod editing;
 mod files;
 mod git;
-mod left_out;
 mod mend;
 mod owner;
 mod relocation;
 mod roles;
-mod saved;
 mod settings;
-mod worktree;
+pub mod state;
 
 #[cfg(test)]
 mod tests;
@@ -20,26 +19,28 @@ mod tests;
 use std::io;
 use std::path::{Path, PathBuf};
 
-pub use checkout::Checkout;
-pub use editing::Setup;
-pub use files::{STORE_DIR, split_at_store};
+pub use self::checkout::Checkout;
+pub use self::editing::Setup;
+pub use self::files::{STORE_DIR, split_at_store};
 #[cfg(feature = "relay")]
-pub use git::CommitError;
-pub use git::{Commits, git};
-pub use left_out::{LeftOut, changed_files, left_out_of};
-pub use mend::GIT_TIME_LIMIT;
-pub use relocation::Relocation;
-pub use roles::{ReceiveMode, Role, RoleKind};
+pub use self::git::commits::CommitError;
+pub use self::git::commits::Commits;
+pub use self::git::git;
+pub use self::git::status::{LeftOut, changed_files, left_out_of};
+pub use self::mend::GIT_TIME_LIMIT;
+pub use self::relocation::Relocation;
+pub use self::roles::{ReceiveMode, Role, RoleKind};
 #[cfg(feature = "relay")]
-pub use settings::RelaySettings;
+pub use self::settings::RelaySettings;
 #[cfg(test)]
-pub use settings::TaskSettings;
-pub use settings::{Deliverer, Settings, WakeSettings};
+pub use self::settings::TaskSettings;
+pub use self::settings::{Deliverer, Settings, WakeSettings};
 
 use self::files::{outside_mailbox, real_path};
-use self::worktree::Worktree;
+use self::git::worktree;
+use self::git::worktree::Worktree;
 use crate::handoff::RoleName;
-use crate::handoff::text::{printable, printable_path};
+use crate::sys::text::{printable, printable_path};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

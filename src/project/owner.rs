@@ -7,7 +7,8 @@ use std::time::Duration;
 use rustix::process::geteuid;
 
 use super::files::real_path;
-use super::{Checkout, Error, git};
+use super::git;
+use super::{Checkout, Error};
 use crate::sys::child::output_within;
 
 const TIME_LIMIT: Duration = Duration::from_secs(4);

@@ -5,9 +5,9 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::files::{real_path, same_file};
-use super::worktree::{self, Worktree};
-use super::{Checkout, Role, roles, saved};
-use crate::handoff::text::printable_path;
+use super::git::worktree::{self, Worktree};
+use super::{Checkout, Role, roles, state};
+use crate::sys::text::printable_path;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Relocation {
@@ -20,7 +20,7 @@ pub struct Relocation {
 impl Relocation {
     /// `table` is the text that `roles` were read from.
     pub(super) fn detect(checkout: &Checkout, table: &str, roles: &[Role]) -> Option<Self> {
-        let last_root = saved::last_root(&checkout.git_dir);
+        let last_root = state::last_root(&checkout.git_dir);
         let is_new_here = last_root.as_ref().is_none_or(|last| !same_file(last, &checkout.root));
         let has_role_here = roles.iter().any(|role| role.worktree == checkout.root);
         let mut from = None;

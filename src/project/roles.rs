@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::files::real_path;
 use super::{BadLine, Checkout, Error};
 use crate::handoff::RoleName;
-use crate::handoff::text::{BYTE_ORDER_MARK, quoted};
+use crate::sys::text::{BYTE_ORDER_MARK, quoted};
 
 const COLUMNS: &str = "role, worktree name, absolute worktree path, tmux session, display name, agent, receive mode";
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::git::CommitError;
+use super::git::commits::CommitError;
 use super::{Commits, left_out_of};
 use crate::handoff::CommitRef;
 use crate::sys::Clock;

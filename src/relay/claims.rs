@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep};
 use super::error::{Error, Result};
 use super::server::{ONE_WAIT, Server, hex};
 use crate::handoff::RoleName;
-use crate::handoff::text::printable_path;
 use crate::project::Checkout;
+use crate::sys::text::printable_path;
 
 /// This relay, as other machines know it.
 pub(super) struct Claimant {

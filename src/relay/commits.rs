@@ -10,11 +10,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::credentials::SECRETS;
-use crate::handoff::text::quoted;
 use crate::handoff::{CommitRef, RoleName, name};
 use crate::project::{self, CommitError, RelaySettings};
 use crate::sys::Clock;
 use crate::sys::child::{self, output_within};
+use crate::sys::text::quoted;
 
 const REFS: &str = "refs/handoffs/";
 /// A first push may hold the whole history.

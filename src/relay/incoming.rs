@@ -10,11 +10,11 @@ use super::commits::Failure;
 use super::envelope::{Envelope, MOST_AT_ONCE};
 use super::error::Result;
 use super::session::{RETRY_GAP, Session};
-use crate::handoff::text::quoted;
 use crate::handoff::{Handoff, RoleName, header};
 use crate::queue::CopyId;
-use crate::queue::relayed::Reception;
+use crate::queue::work::relayed::Reception;
 use crate::service::relaying::{RelayAnswer, RelayCall};
+use crate::sys::text::quoted;
 
 pub(super) async fn run(session: Arc<Session>, address: RoleName, consumer: PullConsumer) -> Result<Infallible> {
     loop {

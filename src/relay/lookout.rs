@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep_until};
 use super::error::{Error, Result};
 use super::session::{self, Session};
 use crate::handoff::name;
-use crate::observer::{Observer, Reach};
+use crate::inspect::snapshot::{Observer, Reach};
 use crate::project::RoleKind;
 use crate::queue::{Mailbox, Patience};
 use crate::store::{Directories, Entry, Folder, layout};

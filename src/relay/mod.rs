@@ -26,8 +26,8 @@ use tokio::task::JoinSet;
 use self::claims::Claimant;
 pub use self::error::Error;
 use self::troubles::Troubles;
-use crate::legacy::Policy;
 use crate::project::Project;
+use crate::swarmforge::Policy;
 use crate::sys::{ProcessLock, process};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);

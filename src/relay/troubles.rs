@@ -3,8 +3,8 @@
 use parking_lot::Mutex;
 
 use super::Error;
+use crate::inspect::relay_state::RelayState;
 use crate::project::Checkout;
-use crate::relay_state::RelayState;
 
 const SERVER: &str = "the server";
 

@@ -1,9 +1,12 @@
 //! Carrying out what a person does to one role's mail.
 
-use super::mailbox_service::Service;
+use super::handler::Service;
 use super::request::{Control, Request};
 use crate::handoff::RoleName;
-use crate::queue::{self, CopyId, Forbidden, archive, controls, notices, pause, pools, redirect};
+use crate::queue::mailbox::pause;
+use crate::queue::send::notices;
+use crate::queue::work::{archive, controls, pools, redirect};
+use crate::queue::{self, CopyId, Forbidden};
 
 /// Returns the ids of the copies that are now as was asked. Doing it twice is as doing it once.
 pub(super) fn obey(

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::values::Refusal;
-use crate::handoff::text::{printable_path, quoted};
 use crate::queue::{self, Forbidden, Mailbox, RefusalCause};
+use crate::sys::text::{printable_path, quoted};
 
 /// Why a call failed. It has had no effect on anybody's mail, except after [`Error::AnswerLost`], or an
 /// [`Error::Disk`] that says otherwise.

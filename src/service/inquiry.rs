@@ -3,17 +3,18 @@
 use std::io;
 
 use super::error::Error;
-use super::mailbox_service::Service;
+use super::handler::Service;
 use super::request::{Caller, Selection};
 use super::values::{Outcomes, Urgent};
-use crate::agents::output;
 use crate::handoff::name::Ticket;
 use crate::handoff::{RoleName, WorkerName};
-use crate::queue::life::{self, Sign};
-use crate::queue::outcomes::Senders;
-use crate::queue::urgent::{self, Which};
-use crate::queue::waits::{self, Wait, Waiting};
-use crate::queue::{self, Item, Patience, Reader, answers};
+use crate::project::attempt_logs;
+use crate::queue::follow::answers;
+use crate::queue::follow::outcomes::Senders;
+use crate::queue::follow::urgent::{self, Which};
+use crate::queue::follow::waits::{self, Wait, Waiting};
+use crate::queue::mailbox::life::{self, Sign};
+use crate::queue::{self, Item, Patience, Reader};
 
 pub struct Inquiry<'a> {
     pub service: Service<'a>,
@@ -136,8 +137,13 @@ impl<'a> Inquiry<'a> {
         // A draft that was refused has no id, but its writer may take it for the last send.
         let unsent = self.service.unsent_drafts()?;
         let checkout = &self.service.swarm.project.checkout;
-        let outputs =
-            self.ids.iter().flatten().flat_map(|id| output::files_of(checkout, id)).map(|(_, path)| path).collect();
+        let outputs = self
+            .ids
+            .iter()
+            .flatten()
+            .flat_map(|id| attempt_logs::files_of(checkout, id))
+            .map(|(_, path)| path)
+            .collect();
         let replies_shown = replies.iter().map(as_shown).collect();
         Ok((Outcomes { outcomes, replies: replies_shown, urgent: Urgent::default(), outputs, unsent }, replies))
     }

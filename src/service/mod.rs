@@ -3,23 +3,23 @@
 //! `Service` does the work, in the daemon for a mount and in the caller's own process otherwise.
 //! `Agent` finds out which of those applies, and asks.
 
-mod agent;
+pub mod client;
 mod controls;
-mod draft_file;
 mod error;
 pub mod format1;
+pub mod handler;
 mod inquiry;
-mod link;
-mod mailbox_service;
+pub mod print;
 pub mod relaying;
 pub mod request;
 mod values;
-mod waiting;
 
-pub use agent::Agent;
-pub use draft_file::DraftFile;
-pub use error::Error;
-pub use inquiry::Inquiry;
-pub use mailbox_service::Service;
-pub use values::{Barrier, Completed, Glance, Idle, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work};
-pub use waiting::Vigil;
+pub use self::client::agent::Agent;
+pub use self::client::draft_file::DraftFile;
+pub use self::client::waiting::Vigil;
+pub use self::error::Error;
+pub use self::handler::Service;
+pub use self::inquiry::Inquiry;
+pub use self::values::{
+    Barrier, Completed, Glance, Idle, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work,
+};

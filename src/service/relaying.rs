@@ -5,10 +5,12 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::mailbox_service::Service;
+use super::handler::Service;
 use crate::handoff::{RoleName, Standing};
-use crate::queue::relayed::{self, Reception};
-use crate::queue::{self, CopyId, Forbidden, Patience, elsewhere, notices};
+use crate::queue::send::notices;
+use crate::queue::work::elsewhere;
+use crate::queue::work::relayed::{self, Reception};
+use crate::queue::{self, CopyId, Forbidden, Patience};
 use crate::store::Entry;
 
 /// Doing any of these twice is as doing it once.

@@ -12,10 +12,10 @@ use super::relaying::{RelayAnswer, RelayCall};
 use super::values::{Completed, Glance, Next, Outcomes, Sent, Urgent};
 use crate::handoff::outcome::State;
 use crate::handoff::{Priority, Remark, RoleName, WorkerName};
-use crate::legacy::Policy;
 use crate::project::Settings;
 use crate::queue::Patience;
-use crate::queue::put_back::Attempt;
+use crate::queue::work::put_back::Attempt;
+use crate::swarmforge::Policy;
 
 /// Where commands reach the daemon, even from a sandbox that allows only the worktree's files.
 pub const CONTROL_FILE: &str = ".control";

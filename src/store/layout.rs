@@ -5,8 +5,8 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::handoff::name::Ticket;
-use crate::handoff::{RoleName, name};
+use crate::handoff::RoleName;
+use crate::handoff::name::{self, Ticket};
 pub use crate::project::{STORE_DIR, split_at_store};
 
 pub const INBOX: &str = "inbox";

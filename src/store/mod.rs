@@ -19,10 +19,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-pub use directory::{Directories, Directory, is_covered};
-pub use disk::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat};
-pub use entry::{Entry, is_temporary};
-pub use layout::Folder;
+pub use self::directory::{Directories, Directory, is_covered};
+pub use self::disk::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat};
+pub use self::entry::{Entry, is_temporary};
+pub use self::layout::Folder;
 
 use crate::handoff::name::{self, Standard};
 use crate::handoff::{Handoff, MAX_STORED_BYTES, Report, header};

@@ -11,8 +11,8 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 
 use super::process::{end_with_us, exit_of, scratch_file};
+use super::text::{printable, printable_path, shortened};
 use super::wait::{is_readable_within, poll_within};
-use crate::handoff::text::{printable, printable_path, shortened};
 
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 

@@ -10,6 +10,7 @@ mod lock;
 pub mod mounts;
 pub mod process;
 pub mod terminal;
+pub mod text;
 pub mod wait;
 pub mod watch;
 
@@ -23,8 +24,8 @@ mod platform;
 #[cfg(all(feature = "fuse", not(target_os = "linux")))]
 compile_error!("only Linux can mount; build with --no-default-features");
 
-pub use clock::Clock;
-pub use lock::ProcessLock;
+pub use self::clock::Clock;
+pub use self::lock::ProcessLock;
 #[cfg(feature = "fuse")]
 pub use platform::thread::{Opener, Thread};
 pub use platform::{HAS_MOUNTS, socket};

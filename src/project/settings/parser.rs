@@ -8,9 +8,9 @@ use toml::Spanned;
 
 use super::relay::RelayTable;
 use super::{Deliverer, RunSettings, Settings, TaskSettings, WakeSettings};
-use crate::handoff::text::parse_span;
 use crate::handoff::{Kind, Notify, Priority, RoleName};
 use crate::project::BadLine;
+use crate::sys::text::parse_span;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

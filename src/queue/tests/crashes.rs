@@ -13,7 +13,7 @@ use super::scenario::{Process, Scenario};
 use super::{endings, machines, months, transport};
 use crate::handoff::name::Standard;
 use crate::project::Deliverer;
-use crate::queue::{Runner, recover};
+use crate::queue::{Runner, recovery};
 use crate::store::Folder;
 use crate::store::memory::{Counts, Faults, Machine};
 
@@ -153,7 +153,7 @@ impl Trial {
                 self.retry_what_failed_names(&restarted, is_acknowledged).map_err(context)?;
             }
             // With the cause gone, the same process carries on.
-            recover::repair(&rig.swarm).map_err(|error| context(error.to_string()))?;
+            recovery::repair(&rig.swarm).map_err(|error| context(error.to_string()))?;
             self.retry_what_failed_names(&rig, is_acknowledged).map_err(context)?;
             let receipt = rig.send("coder", &draft("QA", 50, "later")).map_err(|error| context(error.to_string()))?;
             let folder = if rig.swarm.policy.delivers { Folder::Sent } else { Folder::Outbox };

@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::rig::{MAX_ATTEMPTS, Rig, draft};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, claimed, send, waiting};
 use crate::handoff::Remark;
-use crate::queue::{Result, life};
+use crate::queue::Result;
+use crate::queue::mailbox::life;
 use crate::service::request::{Call, Control, Selection};
 use crate::store::Folder::{Completed, Failed, InProcess, New};
 

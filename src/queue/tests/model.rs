@@ -12,9 +12,10 @@ use proptest::test_runner::RngSeed;
 
 use super::rig::{BATCH_LIMIT, HUMAN, MAX_ATTEMPTS, ROLES, Rig, draft, header, reader, snapshot, worktree};
 use crate::State;
-use crate::queue::finish::Completion;
-use crate::queue::outbox::{self, Sweep};
-use crate::queue::{CopyId, Work, claim};
+use crate::queue::send::outbox::{self, Sweep};
+use crate::queue::work::claim;
+use crate::queue::work::finish::Completion;
+use crate::queue::{CopyId, Work};
 use crate::service::request::{Answer, Call, Control, Selection};
 use crate::store::Folder::{self, Completed, Failed, InProcess, Moved, New};
 use crate::store::memory::Machine;

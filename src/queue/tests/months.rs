@@ -7,8 +7,9 @@ use jiff::Timestamp;
 
 use super::rig::{PATIENCE, POOL, Rig, draft, reader, snapshot};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, send, waiting};
-use crate::queue::archive::{self, Archivist};
-use crate::queue::{Result, Work, claim};
+use crate::queue::work::archive::{self, Archivist};
+use crate::queue::work::claim;
+use crate::queue::{Result, Work};
 use crate::service::request::{Answer, Call, Control, Selection};
 use crate::store::Folder::{Failed, InProcess, New};
 use crate::store::memory::Machine;
@@ -218,8 +219,8 @@ fn archived_mail_keeps_its_outcome_and_its_id_until_its_day_is_deleted() {
             for (file, _) in
                 rig.machine.files(Path::new("/crew")).iter().filter(|(file, _)| file.starts_with("archive"))
             {
-                crate::queue::moves::unlink(rig.mailbox(POOL), file, || true, PATIENCE).unwrap_err();
-                crate::queue::moves::unlink(rig.mailbox(POOL), file, || false, PATIENCE).unwrap();
+                crate::queue::work::moves::unlink(rig.mailbox(POOL), file, || true, PATIENCE).unwrap_err();
+                crate::queue::work::moves::unlink(rig.mailbox(POOL), file, || false, PATIENCE).unwrap();
             }
             rig.send("coder", &text).unwrap();
             assert!(snapshot(&rig.machine).contains(&"crew inbox/new a".to_owned()));

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use crate::handoff::RoleName;
 use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, RoleKind, Settings, TaskSettings};
-use crate::queue::finish::{self, Completion, Ending};
-use crate::queue::life::{self, Sign, Silences};
-use crate::queue::notices::Owed;
-use crate::queue::recover::{Occasion, recover};
+use crate::queue::mailbox::life::{self, Sign, Silences};
+use crate::queue::recovery::{Occasion, recover};
+use crate::queue::send::notices::Owed;
+use crate::queue::work::finish::{self, Completion, Ending};
+use crate::queue::work::{claim, moves, pools};
 use crate::queue::{
-    Author, Mailbox, Origin, Patience, Queue, Reader, Receipt, Result, Runner, Submission, Swarm, Work, claim, moves,
-    pools, send,
+    Author, Mailbox, Origin, Patience, Queue, Reader, Receipt, Result, Runner, Submission, Swarm, Work, send,
 };
 use crate::service::Service;
 use crate::service::request::{Answer, Call, Caller, Control, Request};

@@ -5,8 +5,9 @@ use std::path::Path;
 use rustix::io::Errno;
 
 use super::rig::{Rig, draft, sealed, snapshot, worktree, written};
-use crate::queue::outbox::{self, Sweep};
-use crate::queue::{Error, Patience, RefusalCause, Result, Submission, Work, unsent};
+use crate::queue::send::outbox::{self, Sweep};
+use crate::queue::send::unsent;
+use crate::queue::{Error, Patience, RefusalCause, Result, Submission, Work};
 use crate::store::Folder;
 use crate::store::memory::{Faults, Machine};
 

@@ -5,8 +5,10 @@ use std::path::Path;
 
 use super::rig::{PATIENCE, Rig, draft, sealed, worktree, written};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, batch_waiting, claimed, send, waiting};
-use crate::queue::outbox::{self, Progress, Sweep};
-use crate::queue::{Error, Result, Submission, arrive, moves};
+use crate::queue::send::arrive;
+use crate::queue::send::outbox::{self, Progress, Sweep};
+use crate::queue::work::moves;
+use crate::queue::{Error, Result, Submission};
 use crate::store::memory::Faults;
 use crate::store::{Folder, Overwrite};
 

@@ -1,0 +1,44 @@
+//! `archive`: moving old mail out of the way, a little at a time, so that traffic goes on and Ctrl-C loses nothing.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::cli::screen;
+use crate::inspect::history::find;
+use crate::project::Project;
+use crate::queue::work::archive::{MOST_AT_ONCE, candidates};
+use crate::service::Agent;
+use crate::service::request::Control;
+use crate::sys::text::span;
+
+pub fn run(project: Project, older_than: Option<Duration>) -> Result<()> {
+    let age = older_than.or(project.settings.archive_after).context("say how old, as in `--older-than 7d`")?;
+    let observer = find::observe(project)?;
+    if let Some(refusal) = observer.swarm.policy.refusal() {
+        bail!(refusal);
+    }
+    let (before, mut work) = (find::start_of(&observer, age), Vec::new());
+    for mailbox in observer.readable() {
+        let paths = candidates(mailbox, before).with_context(|| format!("cannot read {}", mailbox.path().display()))?;
+        work.extend(mailbox.roles().roles.first().map(|role| (Agent::of_role(&observer.swarm.project, role), paths)));
+    }
+    // It draws only on a terminal.
+    let progress = ProgressBar::new(work.iter().map(|(_, paths)| paths.len() as u64).sum());
+    progress.set_style(ProgressStyle::with_template("Archiving {wide_bar} {pos}/{len}, {eta} left")?);
+    let (mut count, mut first_error) = (0, None);
+    for (agent, paths) in &work {
+        let archived = paths.chunks(MOST_AT_ONCE).try_for_each(|some| {
+            count += agent.control(Control::Archive { paths: some.to_vec(), before })?.len();
+            progress.inc(some.len() as u64);
+            Ok(())
+        });
+        // One mailbox that is stuck must not keep the others.
+        first_error = first_error.or(archived.err());
+    }
+    progress.finish_and_clear();
+    let files = if count == 1 { "file" } else { "files" };
+    screen::print(&format!("ARCHIVED: {count} {files} older than {}\n", span(age)))?;
+    first_error.map_or(Ok(()), Err)
+}

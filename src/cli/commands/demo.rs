@@ -1,0 +1,156 @@
+//! `demo`: a throwaway swarm, with each command shown and really run.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cli::screen::{self, BOLD, DIM, GOOD};
+use crate::mount::fuse;
+use crate::project::Checkout;
+use crate::store::layout::STORE_DIR;
+
+#[derive(Clone, Copy)]
+enum Place {
+    Project,
+    /// A role's mailbox. The first role has the main checkout.
+    Mailbox(&'static str),
+}
+
+struct Step {
+    caption: &'static str,
+    place: Place,
+    commands: &'static [&'static str],
+}
+
+const FIRST_ROLE: &str = "coder";
+/// Marks a command that is meant to fail.
+const FAILS: &str = "! ";
+
+const STEPS: [Step; 10] = [
+    Step {
+        caption: "A new repository, with three roles and very little patience",
+        place: Place::Project,
+        commands: &[
+            "git init -q && git commit -q --allow-empty -m 'Dig the cave'",
+            "handoff-fs init coder reviewer QA",
+            "mkdir swarmforge && printf '[tasks]\\nstale_after = \"2s\"\\n' > swarmforge/handoff-fs.toml",
+            "handoff-fs mount",
+        ],
+    },
+    Step {
+        caption: "The coder sends by writing a file. It has arrived before cat returns",
+        place: Place::Mailbox("coder"),
+        commands: &[
+            "cat > outbox/review <<END\ntype: git_handoff\nto: reviewer\npriority: 50\ntask: cave-setup\ncommit: HEAD\nEND",
+            "ls sent",
+        ],
+    },
+    Step {
+        caption: "The reviewer claims it by reading",
+        place: Place::Mailbox("reviewer"),
+        commands: &["cat inbox/next"],
+    },
+    Step {
+        caption: "It asks a question without putting its task down",
+        place: Place::Mailbox("reviewer"),
+        commands: &["handoff-fs send --to coder --urgent -m 'Are the bats on purpose?'"],
+    },
+    Step {
+        caption: "The coder sees that at once, and answers",
+        place: Place::Mailbox("coder"),
+        commands: &["tail -1 inbox/urgent", "handoff-fs send --re from_reviewer -m 'Yes, they move the player.'"],
+    },
+    Step {
+        caption: "The reviewer has its answer. Then a mistake fails the write, reaches nobody, and is explained",
+        place: Place::Mailbox("reviewer"),
+        commands: &[
+            "cat sent/wait@last",
+            "! cat > outbox/test <<END\ntype: git_handoff\nto: tester\npriority: 50\ntask: cave-setup\ncommit: HEAD\nEND",
+            "cat failed/test.error",
+        ],
+    },
+    Step {
+        caption: "The reviewer repairs it, sends it again, and finishes by moving",
+        place: Place::Mailbox("reviewer"),
+        commands: &[
+            "sed -i s/tester/QA/ failed/test && mv failed/test outbox/",
+            "mv inbox/in_process/* inbox/completed/",
+            "cat inbox/next",
+        ],
+    },
+    Step {
+        caption: "One of QA's workers takes the task, and dies. Another, blocked until there is work, gets it",
+        place: Place::Mailbox("QA"),
+        commands: &[
+            "grep TASK_NAME inbox/next@first",
+            "grep TASK_NAME inbox/wait@second",
+            "handoff-fs done --worker second -m 'All twenty rooms pass.'",
+        ],
+    },
+    Step {
+        caption: "Its sender sees how it ended",
+        place: Place::Mailbox("reviewer"),
+        commands: &["cat sent/wait@cave-setup"],
+    },
+    Step {
+        caption: "You see it all, and after unmounting the same mail is there as plain files",
+        place: Place::Project,
+        commands: &[
+            "handoff-fs status",
+            "handoff-fs trace cave-setup",
+            "handoff-fs unmount",
+            "ls .worktrees/QA/.swarmforge/handoffs/inbox/completed",
+        ],
+    },
+];
+
+pub fn run() -> Result<()> {
+    fuse::check_access()?;
+    // Ctrl-C ends the command being shown. We stay to unmount.
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        signal_hook::flag::register(signal, interrupted.clone())?;
+    }
+    let scratch = tempfile::Builder::new().prefix("handoff-demo-").tempdir()?;
+    let root = scratch.path().canonicalize()?;
+    let shown = STEPS.iter().try_for_each(|step| {
+        ensure!(!interrupted.load(Relaxed), "interrupted");
+        show(step, &root)
+    });
+    Checkout::of_worktree(&root).map(|checkout| super::mount::unmount(&checkout, Vec::new())).transpose()?;
+    scratch.close()?;
+    shown
+}
+
+fn show(step: &Step, root: &Path) -> Result<()> {
+    let (dir, prompt) = match step.place {
+        Place::Project => (root.to_owned(), ""),
+        Place::Mailbox(FIRST_ROLE) => (root.join(STORE_DIR), FIRST_ROLE),
+        Place::Mailbox(role) => (root.join(".worktrees").join(role).join(STORE_DIR), role),
+    };
+    screen::print(&format!("{DIM}# {}{DIM:#}\n", step.caption))?;
+    for marked in step.commands {
+        let script = marked.strip_prefix(FAILS).unwrap_or(marked);
+        screen::print(&format!("{GOOD}{prompt}${GOOD:#} {BOLD}{script}{BOLD:#}\n"))?;
+        let output = shell(script, &dir)?.output().context("cannot run bash")?;
+        screen::print_raw(&output.stdout)?;
+        ensure!(output.status.success() != marked.starts_with(FAILS), "that step did not do what it should");
+    }
+    screen::print("\n")
+}
+
+/// A shell in which `handoff-fs` is this program, and which nothing in the user's setup can steer elsewhere.
+fn shell(script: &str, dir: &Path) -> Result<Command> {
+    let mut command = Command::new("bash");
+    command.arg("-c").arg(format!("exec 2>&1\nhandoff-fs() {{ \"$HANDOFF_FS\" \"$@\"; }}\n{script}"));
+    command.current_dir(dir).stdin(Stdio::null()).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+    command.env("HANDOFF_FS", std::env::current_exe()?).env("GIT_CONFIG_NOSYSTEM", "1");
+    for person in ["AUTHOR", "COMMITTER"] {
+        command.env(format!("GIT_{person}_NAME"), "demo").env(format!("GIT_{person}_EMAIL"), "demo@example.invalid");
+    }
+    Ok(command)
+}

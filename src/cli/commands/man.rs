@@ -1,0 +1,68 @@
+//! One man page with every command, where clap_mangen by itself would refer to a page for each.
+
+use std::io;
+
+use clap::CommandFactory;
+use clap_mangen::Man;
+use clap_mangen::roff::{Roff, roman};
+
+use crate::cli::arguments::Arguments;
+use crate::cli::help::{EXIT_CODES, GROUPS};
+
+const SYNOPSIS: &str = "handoff-fs [-C DIR] [--as ROLE] COMMAND [ARGUMENTS]";
+const DESCRIPTION: &str = "\
+handoff-fs is mounted over .swarmforge/handoffs in each role's worktree.
+A draft written into outbox/ is checked and delivered before the write
+returns. Reading inbox/next claims a task, and moving it from
+inbox/in_process/ to inbox/completed/ finishes it. Each mount's README
+file has the format of a draft.";
+const FILES: &str = "\
+In the main checkout:
+.swarmforge/roles.tsv            the roles and their worktrees
+.swarmforge/tmux-socket          the path of the socket for wake-ups
+.swarmforge/daemon/handoffd.log  the daemon's log
+swarmforge/handoff-fs.toml       the settings";
+const ENVIRONMENT: &str = "\
+SWARMFORGE_ROLE  the caller's role; by default that of its worktree
+HANDOFF_FS_LOG   how much the daemon logs, such as warn or debug
+NO_COLOR         turns colour off
+NATS_TOKEN       with NATS_USER, NATS_PASSWORD, NATS_CREDS, NATS_NKEY,
+                 NATS_CA, NATS_CERT and NATS_KEY: the relay's credentials";
+const EXAMPLES: &str = "\
+handoff-fs init coder QA && handoff-fs mount
+cd .swarmforge/handoffs
+printf 'type: note\\nto: QA\\npriority: 50\\nmessage: hi\\n' > outbox/hi
+cd ../../.worktrees/QA/.swarmforge/handoffs
+cat inbox/next
+mv inbox/in_process/* inbox/completed/";
+
+pub fn page() -> io::Result<Vec<u8>> {
+    let command = Arguments::command();
+    let (man, mut page) = (Man::new(command.clone()), Vec::new());
+    man.render_title(&mut page)?;
+    man.render_name_section(&mut page)?;
+    let mut roff = Roff::new();
+    let mut section = |kind: &str, title: &str, text: &str| {
+        roff.control(kind, [title]).control("nf", []).text([roman(text.trim_end())]).control("fi", []);
+    };
+    section("SH", "SYNOPSIS", SYNOPSIS);
+    section("SH", "DESCRIPTION", DESCRIPTION);
+    section("SH", "COMMANDS", "Each finds the project from the current directory, or from -C DIR.");
+    for subcommand in GROUPS.iter().flat_map(|group| group.commands(&command)) {
+        let name = subcommand.get_name();
+        let mut alone =
+            subcommand.clone().bin_name(format!("handoff-fs {name}")).disable_help_flag(true).term_width(71);
+        section("SS", name, &alone.render_help().to_string());
+        for inner in subcommand.get_subcommands() {
+            let name = format!("{name} {}", inner.get_name());
+            let mut alone = inner.clone().bin_name(format!("handoff-fs {name}")).disable_help_flag(true).term_width(71);
+            section("SS", &name, &alone.render_help().to_string());
+        }
+    }
+    section("SH", "EXIT STATUS", EXIT_CODES);
+    section("SH", "FILES", FILES);
+    section("SH", "ENVIRONMENT", ENVIRONMENT);
+    section("SH", "EXAMPLES", EXAMPLES);
+    roff.to_writer(&mut page)?;
+    Ok(page)
+}

@@ -1,0 +1,137 @@
+//! `mount` and `unmount`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use crate::cli::options::MountOptions;
+use crate::cli::screen;
+use crate::daemon::{Daemon, Selection, launch};
+use crate::handoff::RoleName;
+use crate::mount::fuse;
+use crate::project::{Checkout, Project};
+use crate::service::client::daemon::{self, Report, Request};
+use crate::service::client::instance::{self, Instance};
+use crate::store::layout::STORE_DIR;
+use crate::swarmforge::handoffd;
+use crate::sys::process::Process;
+use crate::sys::{Clock, HAS_MOUNTS};
+
+/// Longer than any one operation, including one that waits for git.
+pub const PATIENCE: Duration = Duration::from_secs(15);
+
+pub fn mount(project: &Project, options: &MountOptions) -> Result<()> {
+    let named: Vec<RoleName> = project.roles_named(&options.roles)?.into_iter().map(|role| role.name.clone()).collect();
+    let selection = match options {
+        _ if !HAS_MOUNTS => Selection::Nothing,
+        MountOptions { no_fuse: true, .. } => Selection::Nothing,
+        MountOptions { fuse_optional: true, .. } => Selection::AllIfPossible,
+        MountOptions { roles, .. } if roles.is_empty() => Selection::All,
+        _ => Selection::Roles(named),
+    };
+    if !project.roles.iter().any(|role| role.worktree.is_dir()) {
+        bail!(
+            "no role's worktree exists; correct column 3 of {}, or restore them with `git worktree add`",
+            project.checkout.roles_file().display()
+        );
+    }
+    if matches!(selection, Selection::All | Selection::Roles(_)) {
+        fuse::check_access()?;
+    }
+    // Asked first, since a daemon in the foreground leaves its directory.
+    let is_inside = |here: PathBuf| project.roles.iter().any(|role| here.starts_with(role.worktree.join(STORE_DIR)));
+    if selection != Selection::Nothing && std::env::current_dir().is_ok_and(is_inside) {
+        screen::print_error(
+            "handoff-fs: note: a shell that is in a mailbox sees a new mount only after `cd \"$PWD\"`\n",
+        )?;
+    }
+    project.checkout.put_back_setup()?;
+    let selection = stop_older_daemon(project, selection)?;
+    let was_running = instance::running(&project.checkout)?.is_some();
+    let (daemon, report) = match options.foreground {
+        true => launch::here(project, &selection)?,
+        false => (None, launch::in_background(project, &selection)?),
+    };
+    if selection == Selection::All && report.mounts.is_empty() {
+        match daemon {
+            // Its guardian ends with this process, and nothing is mounted.
+            Some(_) => handoffd::remove_pid(&project.checkout)?,
+            None if was_running => {}
+            None => unmount(&project.checkout, Vec::new())?,
+        }
+        bail!("no mailbox could be mounted: {}; `handoff-fs doctor` has the cure", report.warnings.join("; "));
+    }
+    let described = describe(project, &report);
+    daemon.map_or(described, Daemon::serve)
+}
+
+/// Makes way for a daemon of this release. Returns `selection`, with what the old daemon had mounted.
+fn stop_older_daemon(project: &Project, selection: Selection) -> Result<Selection> {
+    let checkout = &project.checkout;
+    let report = instance::running(checkout)?
+        .and_then(|daemon| daemon::ask(checkout, daemon.pid, &Request::Report, PATIENCE).ok()?.ok());
+    let Some(report) = report.filter(Report::is_from_an_older_daemon) else { return Ok(selection) };
+    unmount(checkout, Vec::new())?;
+    screen::print("The older daemon has been stopped.\n")?;
+    let mounted = project.roles.iter().filter(|role| report.mounts.contains_key(&role.worktree));
+    let mounted: Vec<RoleName> = mounted.map(|role| role.name.clone()).collect();
+    Ok(match selection {
+        Selection::All | Selection::AllIfPossible => selection,
+        _ if mounted.len() == project.roles.len() => Selection::All,
+        Selection::Roles(roles) => Selection::Roles([roles, mounted].concat()),
+        Selection::Nothing => Selection::Roles(mounted),
+    })
+}
+
+fn describe(project: &Project, report: &Report) -> Result<()> {
+    let (present, missing): (Vec<_>, Vec<_>) = project.roles.iter().partition(|role| role.worktree.exists());
+    let missing =
+        missing.iter().map(|role| format!("the worktree of {} is missing: {}", role.name, role.worktree.display()));
+    for warning in missing.chain(report.warnings.iter().cloned()) {
+        screen::warn(&warning)?;
+    }
+    let (mounted, plain): (Vec<_>, Vec<_>) =
+        present.into_iter().partition(|role| report.mounts.contains_key(&role.worktree));
+    for (roles, how) in [(mounted, "Mounted"), (plain, "Served as plain directories")] {
+        if !roles.is_empty() {
+            screen::print(&format!("{how}: {}\n", RoleName::join(roles.iter().map(|role| &role.name), ", ")))?;
+        }
+    }
+    if report.leaves_delivery {
+        screen::print("SwarmForge's handoffd does the delivering and waking.\n")?;
+    }
+    Ok(())
+}
+
+/// This needs no `roles.tsv`, which `git clean` may have taken.
+pub fn unmount(checkout: &Checkout, roles: Vec<RoleName>) -> Result<()> {
+    match instance::running(checkout)? {
+        Some(daemon) if !roles.is_empty() => {
+            let response = daemon::ask(checkout, daemon.pid, &Request::Unmount(roles), PATIENCE);
+            let response = response.context("the daemon does not answer; end it with `handoff-fs unmount`")?;
+            return response.map(drop).map_err(|error| anyhow!(error));
+        }
+        Some(daemon) => {
+            let pid = daemon.pid.context("the daemon runs outside this container or sandbox; unmount from there")?;
+            if let Some(process) = Process::open(pid)? {
+                process.stop(PATIENCE).with_context(|| format!("cannot stop the daemon, pid {pid}"))?;
+            }
+        }
+        None if roles.is_empty() => {}
+        None => {
+            let project = Project::load(checkout.clone())?;
+            project.roles_named(&roles)?;
+        }
+    }
+    clear_up_after_daemon(checkout)
+}
+
+/// Removes the mounts and the pid file that a killed daemon left.
+pub fn clear_up_after_daemon(checkout: &Checkout) -> Result<()> {
+    let Some(_instance) = Instance::acquire(checkout, &Clock::system())? else {
+        bail!("another daemon has just started; if a service restarts it, stop that service");
+    };
+    instance::clear_mounts(checkout)?;
+    Ok(handoffd::remove_pid(checkout)?)
+}

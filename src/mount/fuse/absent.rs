@@ -1,0 +1,42 @@
+//! What stands in for mounting in a build without the feature `fuse`.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::obstacle::Obstacle;
+use crate::agents::wake::Troubles;
+use crate::queue::{Mailbox, Queue};
+use crate::store::Directory;
+use crate::sys::mounts::Mounted;
+
+fn no_fuse() -> Obstacle {
+    Obstacle::new("this handoff-fs was built without FUSE".to_owned(), "install it with its default features, on Linux")
+}
+
+pub fn check_access() -> Result<(), Obstacle> {
+    Err(no_fuse())
+}
+
+/// There is never one.
+pub enum Mount {}
+
+impl Mount {
+    pub fn new(
+        _: Arc<Queue>,
+        _: Arc<Mailbox>,
+        _: Arc<Directory>,
+        _: Arc<Troubles>,
+        _: impl FnOnce(),
+    ) -> Result<Self, Obstacle> {
+        Err(no_fuse())
+    }
+
+    pub fn is_live_at(&self, _: &Path, _: &[Mounted]) -> bool {
+        match *self {}
+    }
+
+    pub fn unmount(self) -> io::Result<()> {
+        match self {}
+    }
+}

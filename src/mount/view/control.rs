@@ -1,0 +1,145 @@
+//! The control file: a command writes its request, then reads the answer from offset 0 of the same handle.
+
+use std::path::Path;
+
+use super::backing::Backing;
+use super::budget::{Budget, Held};
+use super::call::{Attempt, Span};
+use super::draft::Stage;
+use super::drafts::Drafts;
+use super::error::{Error, Limit, Result};
+use super::waiters::Waiters;
+use crate::handoff::MAX_STORED_BYTES;
+use crate::queue::{self, Patience};
+use crate::service::format1::{self, Action, Reply};
+use crate::service::request::{Answer, Call, Caller, Request, join};
+use crate::service::{self, Service, print};
+
+const MAX_REQUEST_BYTES: usize = MAX_STORED_BYTES + (64 << 10);
+
+#[derive(Default)]
+pub(super) struct Control {
+    /// As it was written, a piece at a time.
+    request: Vec<Held<Vec<u8>>>,
+    answer: Option<Held<Vec<u8>>>,
+}
+
+/// What a request may need of the view.
+pub(super) struct Surroundings<'a> {
+    pub backing: &'a Backing,
+    pub drafts: &'a mut Drafts,
+    pub waiters: &'a mut Waiters,
+    pub budget: &'a Budget,
+}
+
+impl Control {
+    pub fn write(&mut self, budget: &Budget, data: &[u8]) -> Result<()> {
+        const MOST_PIECES: usize = 1024;
+        let len: usize = self.request.iter().map(|piece| piece.len()).sum();
+        if self.answer.is_some() || len + data.len() > MAX_REQUEST_BYTES || self.request.len() >= MOST_PIECES {
+            self.request.clear();
+            return Err(Limit::Size.into());
+        }
+        budget.check()?;
+        self.request.push(budget.hold_text(data.to_vec()));
+        Ok(())
+    }
+
+    pub fn read(&mut self, mut around: Surroundings, span: Span, attempt: Attempt) -> Result<Vec<u8>> {
+        if self.answer.is_none() {
+            let bytes: Vec<u8> = self.request.iter().flat_map(|piece| piece.iter().copied()).collect();
+            let answer = match Request::decode(&bytes) {
+                Ok(request) => join(&around.answer(&request, attempt)?, &[]),
+                Err(_) => {
+                    let request = format1::Request::decode(&bytes).map_err(|_| Error::BadRequest)?;
+                    serde_json::to_vec(&around.reply_in_format1(request, attempt)?)
+                }
+            };
+            self.answer = Some(around.budget.hold_text(answer.map_err(std::io::Error::from)?));
+            self.request.clear();
+        }
+        Ok(self.answer.as_ref().map(|answer| span.of(answer).to_vec()).unwrap_or_default())
+    }
+}
+
+type Outcome<T> = std::result::Result<T, service::Error>;
+
+impl Surroundings<'_> {
+    fn answer(&mut self, request: &Request, attempt: Attempt) -> Result<Outcome<Answer>> {
+        let swarm = self.backing.queue.swarm();
+        let worktree = request.worktree.as_ref().map_or(self.backing.mailbox.worktree.as_path(), Path::new);
+        let Some(mailbox) = swarm.mailbox(worktree).or(request.worktree.is_none().then_some(&self.backing.mailbox))
+        else {
+            return Ok(Err(service::Error::NoRole { dir: worktree.to_owned() }));
+        };
+        let service = Service::new(&swarm, mailbox);
+        match &request.call {
+            Call::AwaitOutcomes { selection, is_for_stdout } => {
+                let inquiry = match service.inquire(&request.caller, selection, true) {
+                    Ok(inquiry) => inquiry,
+                    Err(error) => return Ok(Err(error)),
+                };
+                if !inquiry.must_wait()? {
+                    is_for_stdout.then(|| attempt.check_heard()).transpose()?;
+                    if let Some(outcomes) = inquiry.end_wait(attempt.patience)? {
+                        return Ok(Ok(Answer::Outcomes(outcomes)));
+                    }
+                }
+                return Err(self.waiters.block_sender(&inquiry, attempt));
+            }
+            _ if request.worktree.is_some() => {}
+            Call::Wait { is_for_stdout } => {
+                if let Ok(reader) = service.reader(&request.caller) {
+                    self.waiters.await_work(&reader, attempt)?;
+                }
+                if *is_for_stdout {
+                    attempt.check_heard()?;
+                }
+            }
+            // An agent that writes its draft into `outbox/` and then runs `send` has sent it already.
+            Call::SendFile { path } => {
+                if let Some(draft) = self.drafts.at(Path::new(path)) {
+                    return Ok(match &draft.lock().stage {
+                        Stage::Delivered(Some(receipt)) => Ok(Answer::Sent(service.sent(receipt.clone()))),
+                        _ => Err(service::Error::NotAllowed { reason: Error::BeingWritten(path.into()).to_string() }),
+                    });
+                }
+            }
+            _ => {}
+        }
+        Ok(service.answer(request))
+    }
+
+    /// Such a command does not try again, so its call waits here for a mailbox that is locked.
+    fn reply_in_format1(&mut self, old: format1::Request, attempt: Attempt) -> Result<Reply> {
+        let (worker, call, as_json, then_next) = match old.action {
+            Action::Send { source: Some(path), .. } => (None, Call::SendFile { path }, false, false),
+            Action::Send { name, text, .. } => (None, Call::Send { name, text }, false, false),
+            Action::Next { worker, json } => (worker, Call::Next, json, false),
+            Action::Done { worker, only, then_next } => (worker, Call::Done { only }, false, then_next),
+        };
+        let caller = Caller { role: old.caller, worker, dir: attempt.thread.working_dir().map(Into::into) };
+        let request = Request::new(caller, call, self.backing.clock().now());
+        let request = Request { is_last_try: attempt.patience != Patience::Brief, ..request };
+        Ok(match self.answer(&request, attempt)? {
+            Err(service::Error::Locked { mailbox }) if !request.is_last_try => {
+                return Err(queue::Error::Locked(mailbox).into());
+            }
+            Err(error) => print::failure(&error),
+            Ok(Answer::Sent(sent)) => print::reply_to_send(&Ok(sent)),
+            Ok(Answer::Next(next)) => print::reply_to_next(&Ok(next), as_json),
+            Ok(Answer::Completed(completed)) => {
+                let next = |service: Service| {
+                    let found = service.next(&service.reader(&request.caller)?, Patience::LastTry);
+                    found.map_err(|error| service::Error::of_queue(service.mailbox, error))
+                };
+                print::reply_to_finish(
+                    print::End::Done,
+                    &Ok(completed),
+                    then_next.then(|| self.backing.serve(next)).as_ref(),
+                )
+            }
+            Ok(_) => return Err(Error::BadRequest),
+        })
+    }
+}

@@ -1,0 +1,113 @@
+//! Why a call on the view has no result.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::queue;
+use crate::sys::text::printable_path;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Queue(#[from] queue::Error),
+    /// The call has changed nothing yet, and is to be made again.
+    #[error("it has to wait")]
+    Later(Later),
+    /// The draft has been refused, and every call on it gets the same answer.
+    #[error(transparent)]
+    DraftRefused(Arc<Error>),
+    #[error("the draft lacks a header")]
+    Unfinished,
+    #[error(transparent)]
+    NotAllowed(#[from] NotAllowed),
+    #[error("{} is still being written; close it first", printable_path(.0))]
+    BeingWritten(PathBuf),
+    #[error("a virtual file can only be read; to send, write a draft into outbox/")]
+    ReadOnly,
+    #[error(transparent)]
+    Limit(#[from] Limit),
+    #[error("there is no such file")]
+    NotFound,
+    #[error("the file has changed since it was looked up")]
+    Stale,
+    #[error("the handle is not open for that")]
+    BadHandle,
+    #[error("the control file was given no request that it knows")]
+    BadRequest,
+    #[error("the time is out of range")]
+    BadTime,
+    #[error("only plain files can do that")]
+    Unsupported,
+    #[error("the wait was interrupted")]
+    Interrupted,
+    #[error("nobody reads the waiter's output")]
+    Unheard,
+    #[error("the mailbox was unmounted")]
+    Closed,
+    #[error("a fault in handoff-fs; see the log")]
+    Panicked,
+}
+
+impl Error {
+    /// Whether a rule or a limit has refused the call. A refused send is explained in `failed/` instead.
+    pub(super) fn is_refusal(&self) -> bool {
+        match self {
+            Self::Queue(error) => {
+                matches!(error, queue::Error::Forbidden(_) | queue::Error::NoMatch(_) | queue::Error::Locked(_))
+            }
+            Self::DraftRefused(cause) => cause.is_refusal(),
+            other => matches!(other, Self::NotAllowed(_) | Self::BeingWritten(_) | Self::ReadOnly | Self::Limit(_)),
+        }
+    }
+}
+
+/// What a call waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Later {
+    /// Something that raises no signal, such as another process's lock.
+    Soon,
+    /// A change to this mailbox.
+    Mail,
+    /// A change to any mailbox, or else the end of this time.
+    Swarm(Option<Duration>),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum NotAllowed {
+    #[error("the name {} is handoff-fs's own; choose another", printable_path(.0))]
+    ReservedName(PathBuf),
+    #[error("{} has been sent, so it takes no more text; write a new draft", printable_path(.0))]
+    AlreadySent(PathBuf),
+    #[error("a mailbox holds only plain files and directories; copy the file instead of linking it")]
+    SpecialFile,
+}
+
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub enum Limit {
+    #[error("a write went past the size limit")]
+    Size,
+    #[error("too many drafts are open")]
+    Drafts,
+    #[error("too many files are open")]
+    Files,
+    #[error("too many readers are waiting")]
+    Waiters,
+    #[error("the open files of this mailbox hold too much")]
+    Memory,
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::Queue(error.into())
+    }
+}
+
+impl From<queue::Forbidden> for Error {
+    fn from(forbidden: queue::Forbidden) -> Self {
+        Self::Queue(forbidden.into())
+    }
+}

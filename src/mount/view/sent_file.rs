@@ -1,0 +1,83 @@
+//! `sent/status` and `sent/wait`.
+
+use super::backing::Backing;
+use super::call::Attempt;
+use super::error::Result;
+use super::waiters::Waiters;
+use crate::handoff::WorkerName;
+use crate::service::request::{Caller, Selection};
+use crate::service::{Inquiry, Service, print};
+
+#[derive(Clone, Debug)]
+pub(super) struct SentFile {
+    is_a_wait: bool,
+    /// What follows the first `@` of its name.
+    suffix: Option<String>,
+    /// What that stood for at first. A later send must not change what `last` means to a waiter.
+    pinned: Option<Vec<String>>,
+}
+
+impl SentFile {
+    pub fn named(name: &str) -> Option<Self> {
+        let (verb, suffix) =
+            name.split_once('@').map_or((name, None), |(verb, suffix)| (verb, Some(suffix.to_owned())));
+        matches!(verb, "status" | "wait").then_some(Self { is_a_wait: verb == "wait", suffix, pinned: None })
+    }
+
+    /// Fails if the name stands for no mail, and waits if it is to.
+    pub fn open(&mut self, backing: &Backing, waiters: &mut Waiters, blocks: bool, attempt: Attempt) -> Result<()> {
+        let waits = self.is_a_wait && blocks;
+        let opened = self.inquire(backing, |inquiry| match waits {
+            true if inquiry.must_wait()? => Err(waiters.block_sender(inquiry, attempt)),
+            true => attempt.check_heard().map(|()| String::new()),
+            false => Ok(String::new()),
+        });
+        opened.map(drop)
+    }
+
+    /// What a read would give, changing nothing.
+    pub fn preview(&mut self, backing: &Backing) -> Result<String> {
+        let is_a_wait = self.is_a_wait;
+        self.inquire(backing, |inquiry| Ok(print::outcomes(&inquiry.peek(is_a_wait)?)))
+    }
+
+    pub fn read(&mut self, backing: &Backing, waiters: &mut Waiters, blocks: bool, attempt: Attempt) -> Result<String> {
+        let waits = self.is_a_wait && blocks;
+        self.inquire(backing, |inquiry| {
+            let outcomes = match waits {
+                true => inquiry.end_wait(attempt.patience)?.ok_or_else(|| waiters.block_sender(inquiry, attempt))?,
+                false => inquiry.show(attempt.patience)?,
+            };
+            Ok(print::outcomes(&outcomes))
+        })
+    }
+
+    /// The suffix is a selection. A role may come before it in a shared worktree, and a worker after it.
+    fn meaning(&self, service: Service) -> (Caller, Selection) {
+        let (local, mut parts) =
+            (service.mailbox.roles(), Vec::from_iter(self.suffix.iter().flat_map(|all| all.split('@'))));
+        let role = parts.first().and_then(|&first| local.role(first)).filter(|_| local.is_shared());
+        parts.drain(..usize::from(role.is_some()));
+        let worker: Option<WorkerName> = parts.last().filter(|_| parts.len() > 1).and_then(|last| last.parse().ok());
+        parts.truncate(parts.len() - usize::from(worker.is_some()));
+        let name = parts.join("@");
+        let selection = Selection::of(Some(name.as_str()).filter(|name| !name.is_empty()));
+        (Caller { role: role.map(|role| role.name.clone()), worker, dir: None }, selection)
+    }
+
+    fn inquire(&mut self, backing: &Backing, act: impl FnOnce(&Inquiry) -> Result<String>) -> Result<String> {
+        backing.serve(|service| {
+            let (caller, selection) = self.meaning(service);
+            let roles = match Inquiry::senders(service, &caller, &selection, self.is_a_wait) {
+                Ok(roles) => roles,
+                Err(error) => {
+                    return Ok(print::role_required(&error, "put your role first, as in sent/wait@ROLE@last"));
+                }
+            };
+            let inquiry =
+                Inquiry::new(service, roles, caller.worker, &self.pinned.clone().map_or(selection, Selection::Ids))?;
+            self.pinned.clone_from(&inquiry.ids);
+            act(&inquiry)
+        })
+    }
+}

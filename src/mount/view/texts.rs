@@ -1,0 +1,141 @@
+//! The texts of `README` and `status`.
+
+use std::io;
+
+use jiff::Timestamp;
+
+use crate::agents::wake::Troubles;
+use crate::handoff::{Kind, RoleName};
+use crate::queue::follow::undelivered;
+use crate::queue::mailbox::pause;
+use crate::queue::work::pools;
+use crate::queue::{Assignment, Author, Reader};
+use crate::service::{Service, print};
+use crate::swarmforge::board;
+use crate::sys::text::{printable, printable_path, span};
+
+pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
+    const MOST_TYPE_LINES: usize = 5;
+    let local = mailbox.roles();
+    let (me, at) = (RoleName::join(&local.names, " and "), if local.is_shared() { "@ROLE" } else { "" });
+    let names =
+        swarm.project.roles.iter().map(|role| &role.name).filter(|&name| swarm.project.pools_of(name).next().is_none());
+    let pools = swarm
+        .project
+        .settings
+        .pools
+        .iter()
+        .map(|(pool, members)| format!("{pool} (any one of {})", RoleName::join(members, ", ")));
+    let roles = names.map(RoleName::to_string).chain(pools).collect::<Vec<_>>().join(", ");
+    if swarm.policy.has_board {
+        return format!(
+            "The mailbox of {me}.\n{}\
+            A note needs no helper: write `type: note`, `to: ROLE`, `priority: 50` and\n\
+            `message: TEXT` on four lines into outbox/. The roles: {roles}\n\
+            To look without claiming, read inbox/peek{at}, status or sent/status{at}.\n",
+            board::INSTRUCTIONS
+        );
+    }
+    let kinds = &swarm.project.settings.kinds;
+    let sendable = kinds.iter().find(|kind| local.names.iter().any(|role| kind.may_be_sent_by(role)));
+    let example = sendable
+        .map(|kind| swarm.with_rules(mailbox, Author::default(), |rules| rules.example(kind, None)))
+        .unwrap_or_default();
+    let types: Vec<String> = kinds.iter().map(describe).collect();
+    let types: String = types
+        .chunks(types.len().div_ceil(MOST_TYPE_LINES).max(1))
+        .map(|line| format!("  {}\n", line.join("; ")))
+        .collect();
+    let merging = if kinds.name_the_merge_script() { print::ABOUT_MERGE_SCRIPT } else { "" };
+    let readers = match local.is_shared() {
+        true => "Put your own role for ROLE, and in the `from` of each draft.",
+        false => "Workers that share this inbox each read inbox/next@NAME and sent/wait@ID@NAME.",
+    };
+    format!(
+        "\
+The mailbox of {me}. Run these commands in this directory, and git outside it.
+SEND by writing a draft into outbox/, in one go and under a new name each time.
+Every save there is a send, so do any editing in outbox/tmp/ and then mv it.
+cat > outbox/draft-1 <<'END'
+{example}END
+`to` is `all`, `human` (the person), or roles with commas: {roles}
+`priority` is 0 to 99, lowest first. After a blank line you may add any text.
+The types, and the headers that each needs (`commit` is HEAD or a commit's id):
+{types}\
+If a send or a mv is refused, or you see UNSENT, `cat status` says why.
+
+RECEIVE by reading. You get the same work until you finish it, or NO_TASK:
+  cat inbox/next{at}    # inbox/wait{at} blocks; inbox/peek{at} only looks
+{merging}\
+FINISH by moving the task or batch, whose path is on the first line you read:
+  mv inbox/in_process/* inbox/completed/      # with others here, only your own
+Or move it to inbox/new/ to put it back. To give up, move it to failed/ and add
+your reason to its .error file there, or run `handoff-fs fail -m REASON`.
+
+FOLLOW your mail with `cat sent/status{at}`; sent/wait{at} blocks until it ends.
+Add @ID, @TASK or @last to either, for only that mail and its answers.
+With `notify: failed` or `notify: ended` in a draft, you get a note instead.
+ASK in mid-task with a note that has `urgent: yes`, then `cat sent/wait{at}@last`.
+ANSWER with `re: current` or `re: ID` in place of `to` and `priority`.
+While you work, `cat inbox/urgent{at}` now and then. It claims nothing.
+{readers}
+"
+    )
+}
+
+fn describe(kind: &Kind) -> String {
+    let senders = kind.senders.as_ref().map(|senders| format!(" (only from {})", RoleName::join(senders, ", ")));
+    let headers = if kind.headers.is_empty() { "none".to_owned() } else { kind.headers.join(", ") };
+    format!("{}: {headers}{}", kind.name, senders.unwrap_or_default())
+}
+
+pub(super) fn status(service: Service, wake_troubles: &Troubles) -> io::Result<String> {
+    const MOST_LISTED: usize = 5;
+    let (mailbox, wake_troubles) = (service.mailbox, wake_troubles.all());
+    let (assignments, now) = (mailbox.work_in_process()?, mailbox.clock().now());
+    let mut text = String::new();
+    for role in &mailbox.roles().names {
+        text += &format!("ROLE: {role}\n");
+        let own = assignments.iter().filter(|work| work.reader.role == *role);
+        let own: String = own.map(|work| in_process(work, now)).collect();
+        text += if own.is_empty() { "IN_PROCESS: nothing\n" } else { &own };
+        let mut index = mailbox.inspect()?;
+        text += &format!("WAITING: {}\n", index.waiting_count(role)?);
+        let mut last = None;
+        for _ in 0..MOST_LISTED {
+            let Some(name) = index.next_waiting(role, last.as_deref())? else { break };
+            text += &format!("- {}\n", printable_path(&name));
+            last = Some(name);
+        }
+        drop(index);
+        for (name, pool) in service.swarm.pools_of(role) {
+            text += &format!("POOL: {name}: {} waiting\n", pools::waiting_in(pool, name)?);
+        }
+        let urgent = service.urgent(&Reader { role: role.clone(), worker: None })?;
+        if !urgent.is_empty() {
+            text += &format!("URGENT: {}; read inbox/urgent\n", urgent.cancelled.len() + urgent.messages.len());
+        }
+        text.extend(
+            pause::is_paused(mailbox, role)?.then_some("PAUSED: nothing is claimed until `handoff-fs resume`\n"),
+        );
+        text.extend(
+            undelivered::holding_up(service.swarm, role)?
+                .iter()
+                .map(|path| format!("WAITING_FOR_APPROVAL: {}\n", printable_path(path))),
+        );
+        text.extend(wake_troubles.get(role).map(|trouble| format!("WAKE: {trouble}\n")));
+    }
+    text += &print::unsent(&service.unsent()?);
+    text += &format!("LAST_SEND: {}\n", mailbox.last_send().as_deref().unwrap_or("none since the mount"));
+    text.extend(mailbox.commit_check.found().map(|left_out| format!("WARNING: {left_out}\n")));
+    text.extend(
+        mailbox.last_refusal().map(|(reason, age)| format!("REFUSED: {} ago: {}\n", span(age), printable(&reason))),
+    );
+    Ok(text)
+}
+
+fn in_process(work: &Assignment, now: Timestamp) -> String {
+    let age = work.age(now).map(|age| format!(" for {}", span(age))).unwrap_or_default();
+    let worker = work.reader.worker.as_ref().map(|worker| format!(" by {worker}")).unwrap_or_default();
+    format!("IN_PROCESS: {}{worker}{age}: {}\n", printable(&work.summary()), printable_path(&work.path))
+}

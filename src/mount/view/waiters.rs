@@ -1,0 +1,148 @@
+//! The readers who are blocked until there is work, and which of them may go on.
+//!
+//! An open of `inbox/wait` claims nothing, since its process may be killed before it reads. A released reader
+//! has a turn instead, which holds one task back from the other waiters until it reads or closes.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::call::{Attempt, HandleId, RequestId, Span};
+use super::error::{Error, Later, Limit, Result};
+use crate::queue::follow::waits::Waiting;
+use crate::queue::mailbox::life;
+use crate::queue::work::{claim, pools};
+use crate::queue::{Listener, Mailbox, Queue, Reader, Swarm};
+use crate::service::Inquiry;
+
+const MAX_WAITERS: usize = 1024;
+/// A reader that opens and then dawdles must not starve the others.
+const TURN: Duration = Duration::from_secs(1);
+
+struct Turn {
+    reader: Reader,
+    ends: Instant,
+    /// Dropping it tells the other waiters to look again.
+    _listener: Listener,
+}
+
+pub(super) struct Waiters {
+    queue: Arc<Queue>,
+    mailbox: Arc<Mailbox>,
+    /// While a role has a listener, nobody types a wake-up to it.
+    blocked: HashMap<RequestId, Listener>,
+    turns: HashMap<HandleId, Turn>,
+    /// The senders who are blocked until their mail ends.
+    senders: HashMap<RequestId, Option<Waiting>>,
+    /// Those whose open has been released, until they read. Their answers are still theirs.
+    released_senders: HashMap<HandleId, Waiting>,
+}
+
+impl Waiters {
+    pub fn new(queue: Arc<Queue>, mailbox: Arc<Mailbox>) -> Self {
+        Self {
+            queue,
+            mailbox,
+            blocked: HashMap::new(),
+            turns: HashMap::new(),
+            senders: HashMap::new(),
+            released_senders: HashMap::new(),
+        }
+    }
+
+    /// Succeeds if there is work for `reader`. Otherwise the call has to wait, or has been interrupted.
+    pub fn await_work(&mut self, reader: &Reader, attempt: Attempt) -> Result<()> {
+        let swarm = self.queue.swarm();
+        let listener =
+            self.blocked.get(&attempt.request).filter(|listener| listener.is_still_for(&swarm, &reader.role));
+        let versions = listener.map(Listener::pool_versions);
+        let in_pools = pools::waiting_for(&swarm, &reader.role)?;
+        if self.has_work_for(&swarm, reader, in_pools)? {
+            return Ok(());
+        }
+        if attempt.is_interrupted {
+            return Err(Error::Interrupted);
+        }
+        match listener.zip(versions) {
+            Some((listener, versions)) if in_pools > 0 => listener.pass(&versions),
+            Some(_) => {}
+            None if self.blocked.len() >= MAX_WAITERS => return Err(Limit::Waiters.into()),
+            None => {
+                self.blocked.insert(attempt.request, Listener::new(&swarm, &self.mailbox, &reader.role));
+                // Mail that came to a pool before the reader was in its line has called nobody.
+                if swarm.pools_of(&reader.role).next().is_some() {
+                    return self.await_work(reader, attempt);
+                }
+            }
+        }
+        Err(Error::Later(Later::Mail))
+    }
+
+    /// As `await_work`, for the read that is about to claim.
+    pub fn await_claim(&mut self, handle: HandleId, reader: &Reader, span: Span, attempt: Attempt) -> Result<()> {
+        // `sendfile` keeps its output locked during a read, so for it the look at the open has to do.
+        let check_heard = || if span.is_cached { Ok(()) } else { attempt.check_heard() };
+        let result = self.await_work(reader, attempt).and_then(|()| check_heard());
+        result.inspect_err(|_| self.end_turn(handle))
+    }
+
+    fn has_work_for(&self, swarm: &Swarm, reader: &Reader, in_pools: usize) -> Result<bool> {
+        let mut index = self.mailbox.inspect()?;
+        if index.has_work(reader)? {
+            return Ok(true);
+        }
+        let waiting = index.waiting_count(&reader.role)? + in_pools;
+        let mut with_turns: HashSet<&Reader> = HashSet::new();
+        for other in self.turns.values().map(|turn| &turn.reader).filter(|_| waiting > 0) {
+            if other.role == reader.role && other != reader && !index.has_work(other)? {
+                with_turns.insert(other);
+            }
+        }
+        drop(index);
+        // The count of names comes first, since it spares each of many waiters from opening a file.
+        Ok(waiting > with_turns.len()
+            && claim::claims_available(swarm, &self.mailbox, &reader.role)? > with_turns.len())
+    }
+
+    /// What to answer a sender whose mail is still open.
+    pub fn block_sender(&mut self, inquiry: &Inquiry, attempt: Attempt) -> Error {
+        if attempt.is_interrupted {
+            return Error::Interrupted;
+        }
+        if !self.senders.contains_key(&attempt.request) && self.senders.len() >= MAX_WAITERS {
+            return Limit::Waiters.into();
+        }
+        self.senders.entry(attempt.request).or_insert_with(|| inquiry.begin_wait());
+        Error::Later(Later::Swarm(life::heartbeat(inquiry.service.mailbox)))
+    }
+
+    pub fn release_sender(&mut self, request: RequestId, handle: HandleId) {
+        self.released_senders.extend(self.senders.remove(&request).flatten().map(|waiting| (handle, waiting)));
+    }
+
+    /// The call has been answered.
+    pub fn end_wait(&mut self, request: RequestId) {
+        self.blocked.remove(&request);
+        self.senders.remove(&request);
+    }
+
+    /// The reader keeps its place in the line of a pool, so that no other member is released for the same task.
+    pub fn give_turn(&mut self, request: RequestId, handle: HandleId, reader: Reader) {
+        let new = || Listener::new(&self.queue.swarm(), &self.mailbox, &reader.role);
+        let (ends, listener) =
+            (self.mailbox.clock().instant() + TURN, self.blocked.remove(&request).unwrap_or_else(new));
+        self.turns.insert(handle, Turn { reader, ends, _listener: listener });
+    }
+
+    pub fn end_turn(&mut self, handle: HandleId) {
+        self.turns.remove(&handle);
+        self.released_senders.remove(&handle);
+    }
+
+    /// Ends the turns whose time is up. Returns when the next one ends.
+    pub fn expire_turns(&mut self) -> Option<Instant> {
+        let now = self.mailbox.clock().instant();
+        self.turns.retain(|_, turn| turn.ends > now);
+        self.turns.values().map(|turn| turn.ends).min()
+    }
+}

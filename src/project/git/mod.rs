@@ -1,0 +1,18 @@
+//! Every call of git, and the few of its files that are read directly.
+
+pub mod commits;
+pub mod status;
+pub mod worktree;
+
+use std::path::Path;
+use std::process::Command;
+
+/// A git command about `worktree`, whichever repository our own caller was working in.
+pub fn git(worktree: &Path) -> Command {
+    let mut command = Command::new("git");
+    for variable in ["GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"] {
+        command.env_remove(variable);
+    }
+    command.current_dir(worktree).env("GIT_NO_LAZY_FETCH", "1").env_remove("GIT_LITERAL_PATHSPECS");
+    command
+}

@@ -1,0 +1,187 @@
+//! What someone means by an ID or a TASK. It takes no lock.
+
+use jiff::Timestamp;
+use std::collections::{BTreeSet, HashSet};
+use std::path::{Path, PathBuf};
+use std::{io, thread};
+
+use crate::handoff::name::Standard;
+use crate::handoff::{Handoff, header};
+use crate::queue::mailbox::Mailbox;
+use crate::queue::mailbox::error::{NoMatch, Result};
+use crate::store::{Folder, layout};
+
+const MOST_SUGGESTED: usize = 3;
+const MOST_LISTED: usize = 5;
+
+/// A handoff's file, in a mailbox that has been reached.
+pub struct Stored<'a> {
+    pub mailbox: &'a Mailbox,
+    pub folder: Folder,
+    pub path: PathBuf,
+}
+
+impl Stored<'_> {
+    pub fn name(&self) -> Option<Standard<'_>> {
+        Standard::parse(layout::file_name(&self.path))
+    }
+}
+
+/// Folder by folder, so that mail which moves on meanwhile is still seen.
+pub fn stored_in<'a>(mailboxes: &[&'a Mailbox], folders: &[Folder]) -> io::Result<Vec<Stored<'a>>> {
+    let mut files = Vec::new();
+    for &folder in folders {
+        for &mailbox in mailboxes {
+            files.extend(mailbox.handoffs_in(folder)?.into_iter().map(|path| Stored { mailbox, folder, path }));
+        }
+    }
+    Ok(files)
+}
+
+/// A part of the archive.
+pub enum Days {
+    All,
+    Since(Timestamp),
+    /// The directories of these days.
+    Only(BTreeSet<PathBuf>),
+}
+
+impl Days {
+    /// Those that may have the mail of a TASK or an ID. A whole id tells its day.
+    pub fn for_finding(wanted: &str) -> Self {
+        layout::day_of(as_whole_id(wanted)).map_or(Self::All, |day| Self::Only([day].into()))
+    }
+
+    fn include(&self, day: &Path) -> bool {
+        match self {
+            Self::All => true,
+            Self::Since(time) => day >= layout::day_at(*time).as_path(),
+            Self::Only(days) => days.contains(day),
+        }
+    }
+}
+
+pub fn archived_in<'a>(mailboxes: &[&'a Mailbox], days: &Days) -> io::Result<Vec<Stored<'a>>> {
+    let mut files = Vec::new();
+    for &mailbox in mailboxes {
+        for day in mailbox.store.archived_days()?.iter().filter(|day| days.include(day)) {
+            files.extend(mailbox.store.files_in(day)?.into_iter().map(|path| Stored {
+                mailbox,
+                folder: Folder::Archive,
+                path,
+            }));
+        }
+    }
+    Ok(files)
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Match {
+    /// The ids of the handoffs that have the task's name.
+    Task(BTreeSet<String>),
+    Id(String),
+}
+
+impl Match {
+    pub fn ids(&self) -> BTreeSet<String> {
+        match self {
+            Self::Task(ids) => ids.clone(),
+            Self::Id(id) => [id.clone()].into(),
+        }
+    }
+}
+
+/// The id that `wanted` stands for, if it is a whole id, or a standard file name or path.
+pub fn as_whole_id(wanted: &str) -> &str {
+    Path::new(wanted).file_name().and_then(Standard::parse).map_or(wanted, |name| name.id)
+}
+
+/// The one handoff that has `wanted` as its id, file name or path, or as a part of one of those.
+pub fn find_id(files: &[Stored], wanted: &str) -> Result<String> {
+    Ok(among(&ids_of(files)?, wanted, "id", &[])?)
+}
+
+/// As `find_id`, but a task's name comes first. That means opening a file of each handoff.
+pub fn find_task_or_id(files: &[Stored], wanted: &str) -> Result<Match> {
+    let (ids, whole) = (ids_of(files)?, as_whole_id(wanted));
+    if ids.iter().any(|(id, file)| id == whole && file.name().is_some()) {
+        return Ok(Match::Id(whole.to_owned()));
+    }
+    let mut seen = HashSet::new();
+    let one_of_each: Vec<&Stored> = ids.iter().filter(|(id, _)| seen.insert(id)).map(|&(_, file)| file).collect();
+    let tasks = read_heads(&one_of_each, |_, head| Some((head.id().to_owned(), head.get(header::TASK)?.to_owned())))?;
+    let named: BTreeSet<String> = tasks.iter().filter(|(_, task)| task == wanted).map(|(id, _)| id.clone()).collect();
+    if !named.is_empty() {
+        return Ok(Match::Task(named));
+    }
+    let names: Vec<&str> = tasks.iter().map(|(_, task)| task.as_str()).collect();
+    Ok(Match::Id(among(&ids, wanted, "id or task", &names)?))
+}
+
+fn ids_of<'a, 'b>(files: &'a [Stored<'b>]) -> io::Result<Vec<(String, &'a Stored<'b>)>> {
+    let with_id = |file: &'a Stored<'b>| {
+        let id = file.mailbox.store.id_at(layout::parent(&file.path), layout::file_name(&file.path));
+        id.map(|id| id.map(|id| (id, file))).transpose()
+    };
+    files.iter().filter_map(with_id).collect()
+}
+
+fn among(
+    ids: &[(String, &Stored)],
+    wanted: &str,
+    what: &'static str,
+    tasks: &[&str],
+) -> std::result::Result<String, NoMatch> {
+    let whole = as_whole_id(wanted);
+    if ids.iter().any(|(id, _)| id == whole) {
+        return Ok(whole.to_owned());
+    }
+    // The file may have moved since its path was printed, so only its name counts.
+    let part = wanted.rsplit('/').next().unwrap_or(wanted);
+    let has_part = |(id, file): &&(String, &Stored)| {
+        !part.is_empty() && (id.contains(wanted) || layout::file_name(&file.path).to_string_lossy().contains(part))
+    };
+    let matching: BTreeSet<&String> = ids.iter().filter(has_part).map(|(id, _)| id).collect();
+    let (count, latest) = (matching.len(), matching.into_iter().rev().take(MOST_LISTED).cloned().collect::<Vec<_>>());
+    match latest.as_slice() {
+        [only] => Ok(only.clone()),
+        [] => {
+            let known = ids.iter().map(|(id, _)| id.as_str()).chain(tasks.iter().copied());
+            Err(NoMatch::Unknown { what, wanted: wanted.to_owned(), near: nearest(whole, known.collect()) })
+        }
+        _ => Err(NoMatch::Ambiguous { wanted: wanted.to_owned(), count, latest }),
+    }
+}
+
+fn nearest(wanted: &str, known: HashSet<&str>) -> Vec<String> {
+    const MOST_COMPARED_CHARS: usize = 200;
+    let wanted: String = wanted.chars().take(MOST_COMPARED_CHARS).collect::<String>().to_lowercase();
+    let likeness = |name: &str| if name.contains(&wanted) { 1.0 } else { strsim::jaro_winkler(&wanted, name) };
+    let scored = known.into_iter().map(|name| (likeness(&name.to_lowercase()), name));
+    let mut near: Vec<(f64, &str)> = scored.filter(|(score, _)| *score > 0.75).collect();
+    near.sort_by(|a, b| b.0.total_cmp(&a.0).then_with(|| b.1.cmp(a.1)));
+    near.into_iter().take(MOST_SUGGESTED).map(|(_, name)| name.to_owned()).collect()
+}
+
+/// What `keep` makes of each file's headers, in order. This uses many threads, since old mail is seldom cached and
+/// each file is then a wait for the disk.
+pub fn read_heads<T: Send>(
+    files: &[&Stored],
+    keep: impl Fn(&Stored, Handoff) -> Option<T> + Sync,
+) -> io::Result<Vec<T>> {
+    const THREADS: usize = 16;
+    const LEAST_FOR_A_THREAD: usize = 256;
+    let read = |part: &[&Stored]| -> io::Result<Vec<T>> {
+        let kept = |file: &&Stored| file.mailbox.head(&file.path).map(|head| keep(file, head?)).transpose();
+        part.iter().filter_map(kept).collect()
+    };
+    thread::scope(|scope| {
+        let parts = files.chunks(files.len().div_ceil(THREADS).max(LEAST_FOR_A_THREAD));
+        let readers: Vec<_> = parts.map(|part| scope.spawn(|| read(part))).collect();
+        let mut all = Vec::new();
+        for reader in readers {
+            all.extend(reader.join().map_err(|_| io::Error::other("a reading thread failed"))??);
+        }
+        Ok(all)
+    })
+}

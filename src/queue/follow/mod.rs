@@ -1,0 +1,8 @@
+//! Following mail: how each copy stands, its answers, and finding it by name.
+
+pub mod answers;
+pub mod lookup;
+pub mod outcomes;
+pub mod undelivered;
+pub mod urgent;
+pub mod waits;

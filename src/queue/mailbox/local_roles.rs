@@ -1,0 +1,100 @@
+//! The roles of one mailbox, and which of them a handoff or a reader is.
+
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::handoff::name::{self, Standard};
+use crate::handoff::{Handoff, RoleName, WorkerName, header};
+use crate::project::{ReceiveMode, Role, Settings};
+use crate::store::{Entry, Folder, Store, layout};
+use crate::swarmforge::Policy;
+
+/// Whoever has one current task: a role, or one named worker of a role.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Reader {
+    pub role: RoleName,
+    pub worker: Option<WorkerName>,
+}
+
+/// The roles of a worktree, and the settings that they work under.
+#[derive(PartialEq, Eq)]
+pub struct LocalRoles {
+    pub roles: Vec<Role>,
+    pub names: Vec<RoleName>,
+    pub settings: Settings,
+    pub policy: Policy,
+}
+
+impl LocalRoles {
+    pub(in crate::queue) fn new(roles: Vec<Role>, settings: Settings) -> Self {
+        let names = roles.iter().map(|role| role.name.clone()).collect();
+        Self { roles, names, policy: Policy::of(&settings), settings }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.roles.len() > 1
+    }
+
+    pub fn role(&self, name: &str) -> Option<&Role> {
+        self.roles.iter().find(|role| role.name.as_str() == name)
+    }
+
+    pub fn mode_of(&self, role: &RoleName) -> ReceiveMode {
+        self.role(role.as_str()).map(|role| role.mode).unwrap_or_default()
+    }
+
+    /// Who reads as `name`. Where roles share the worktree, `name` or `caller` has to be one of them.
+    pub fn reader(&self, caller: Option<&RoleName>, name: Option<&WorkerName>) -> Option<Reader> {
+        if !self.is_shared() {
+            return Some(Reader { role: self.names.first()?.clone(), worker: name.cloned() });
+        }
+        match name.and_then(|name| self.role(name.as_str())) {
+            Some(role) => Some(Reader { role: role.name.clone(), worker: None }),
+            None => Some(Reader { role: self.role(caller?.as_str())?.name.clone(), worker: name.cloned() }),
+        }
+    }
+
+    /// The role that a handoff is addressed to, if it is one of these.
+    pub fn addressee(&self, handoff: &Handoff) -> Option<&RoleName> {
+        let mut named = handoff.get(header::RECIPIENT).into_iter().chain(handoff.recipients());
+        named.find_map(|name| self.role(name)).map(|role| &role.name)
+    }
+
+    /// Whose mail a handoff here is. What is addressed to none of them goes to the first, so that it is seen.
+    pub fn owner(&self, handoff: &Handoff) -> Option<&RoleName> {
+        self.addressee(handoff).or(self.names.first())
+    }
+
+    /// As `owner`, opening the file only if its name does not tell.
+    pub fn owner_at(&self, store: &Store, path: &Path) -> io::Result<Option<&RoleName>> {
+        if !self.is_shared() {
+            return Ok(self.names.first());
+        }
+        if let Some(role) = Standard::parse(layout::file_name(path)).and_then(|name| self.role(name.owner?)) {
+            return Ok(Some(&role.name));
+        }
+        Ok(store.head(path)?.and_then(|head| self.addressee(&head)).or(self.names.first()))
+    }
+
+    /// The folder of the mail at `path`. If it is archived, this is the folder that it came from.
+    pub fn folder_of(&self, path: &Path, handoff: &Handoff) -> Option<Folder> {
+        let has = |name: &str| handoff.get(name).is_some();
+        Some(match Entry::of(path) {
+            Entry::Mail { folder, .. } => folder,
+            Entry::Archived if has(header::COMPLETED_AT) => Folder::Completed,
+            Entry::Archived if has(header::MOVED_TO) => Folder::Moved,
+            Entry::Archived if !has(header::RECIPIENT) && self.role(handoff.sender()).is_some() => Folder::Sent,
+            Entry::Archived => Folder::Completed,
+            _ => return None,
+        })
+    }
+
+    /// The name that `owner`'s copy of a handoff would have, had we delivered it.
+    pub(in crate::queue) fn standard_name(&self, handoff: &Handoff, owner: &RoleName) -> String {
+        let sender = handoff.sender().parse().unwrap_or_else(|_| owner.clone());
+        let to: Vec<RoleName> = handoff.recipients().filter_map(|name| name.parse().ok()).collect();
+        name::file_name(handoff, &sender, &to, self.is_shared().then_some(owner))
+    }
+}

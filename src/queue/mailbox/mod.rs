@@ -1,0 +1,390 @@
+//! One worktree's mailbox, and its lock.
+//!
+//! A mutex guards what this process remembers, and an `flock` keeps other processes out. Nobody holds
+//! either while waiting for an `flock`, so a process that is stuck delays only those who need its mailbox.
+
+pub mod commit;
+pub mod commit_check;
+pub mod error;
+pub mod failed;
+pub mod in_process;
+pub mod index;
+pub mod life;
+pub mod listeners;
+pub mod local_roles;
+pub mod locks;
+pub mod mend;
+pub mod pause;
+pub mod send_log;
+pub mod sequence;
+pub mod signal;
+pub mod stamping;
+pub mod survey;
+pub mod swarm;
+pub mod transition;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
+
+use self::commit_check::CommitCheck;
+use self::error::{Error, Result};
+use self::index::Index;
+use self::listeners::Line;
+use self::local_roles::LocalRoles;
+use self::send_log::SendLog;
+use self::sequence::Sequence;
+use self::signal::ChangeSignal;
+use crate::handoff::name::Ticket;
+use crate::handoff::{Handoff, Notify};
+use crate::project::{Commits, RoleKind};
+use crate::store::{Attach, Attachment, Disk, Store, layout};
+use crate::sys::Clock;
+
+/// A command that is suspended while it holds a lock must not hang agents for good.
+pub const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+
+/// How long to wait for a mailbox that another process has locked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Patience {
+    /// For an instant. The caller gets `Error::Locked` with nothing done, and tries again later.
+    Brief,
+    /// For a moment, after `LOCK_PATIENCE` of brief tries. A send then goes on without those still locked.
+    LastTry,
+}
+
+impl Patience {
+    /// For a caller that has been making brief tries for so long.
+    pub fn after(waited: Duration) -> Self {
+        if waited < LOCK_PATIENCE { Self::Brief } else { Self::LastTry }
+    }
+
+    pub(in crate::queue) fn limit(self) -> Duration {
+        match self {
+            Self::Brief => Duration::from_millis(5),
+            Self::LastTry => Duration::from_millis(250),
+        }
+    }
+}
+
+/// The kind of process that has the queue open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runner {
+    /// It hears of every change, so it can remember the files from one operation to the next.
+    Daemon,
+    /// It reads the disk afresh for each operation.
+    Command,
+}
+
+/// What all the mailboxes of a queue have in common.
+pub(in crate::queue) struct Shared {
+    pub runner: Runner,
+    pub clock: Clock,
+    pub changes: ChangeSignal,
+    pub on_need_of_care: Mutex<Option<Box<dyn Fn() + Send>>>,
+}
+
+pub struct Mailbox {
+    pub worktree: PathBuf,
+    pub commit_check: Arc<CommitCheck>,
+    pub store: Arc<Store>,
+    pub(in crate::queue) commits: Commits,
+    pub(in crate::queue) sends: Mutex<SendLog>,
+    pub(in crate::queue) line: Line,
+    /// Raised after each change to this mailbox.
+    pub changes: Arc<ChangeSignal>,
+    roles: RwLock<Arc<LocalRoles>>,
+    memory: Mutex<Memory>,
+    mounted: AtomicBool,
+    needs_care: AtomicBool,
+
+    version: AtomicU64,
+    shared: Arc<Shared>,
+}
+
+/// All of this can be read from the disk again.
+pub(in crate::queue) struct Memory {
+    pub index: Index,
+    /// Whether interrupted moves have been finished.
+    pub is_mended: bool,
+    /// Whether the claims in `in_process/` are known to be on the disk.
+    pub are_claims_synced: bool,
+    is_prepared: bool,
+    highest_ticket: Option<Ticket>,
+}
+
+impl Memory {
+    pub fn forget(&mut self) {
+        self.index.forget();
+        (self.is_mended, self.are_claims_synced, self.is_prepared) = (false, false, false);
+    }
+}
+
+impl Mailbox {
+    /// `checkout` is where `HEAD` is looked up. It is the worktree, unless no agent works there.
+    pub(in crate::queue) fn new(
+        worktree: &Path,
+        checkout: &Path,
+        disk: Arc<dyn Disk>,
+        roles: LocalRoles,
+        shared: Arc<Shared>,
+    ) -> Self {
+        let (store, roles) = (Arc::new(Store::new(disk)), Arc::new(roles));
+        let index = Index::new(store.clone(), roles.clone());
+        let memory =
+            Memory { index, is_mended: false, are_claims_synced: false, is_prepared: false, highest_ticket: None };
+        Self {
+            worktree: worktree.to_owned(),
+            line: Line::default(),
+            changes: Arc::default(),
+            commit_check: CommitCheck::new(worktree, shared.clock.clone()),
+            store,
+            commits: Commits::new(checkout, shared.clock.clone()),
+            sends: Mutex::default(),
+            roles: RwLock::new(roles),
+            memory: Mutex::new(memory),
+            mounted: AtomicBool::new(false),
+            needs_care: AtomicBool::new(false),
+
+            version: AtomicU64::new(0),
+            shared,
+        }
+    }
+
+    pub(in crate::queue) fn set_roles(&self, roles: LocalRoles) {
+        let roles = Arc::new(roles);
+        let mut memory = self.memory.lock();
+        memory.index.set_roles(roles.clone());
+        *self.roles.write() = roles;
+        self.announce_change();
+    }
+
+    pub fn roles(&self) -> Arc<LocalRoles> {
+        self.roles.read().clone()
+    }
+
+    pub fn kind(&self) -> RoleKind {
+        self.roles.read().roles.first().map_or(RoleKind::Former, |role| role.kind)
+    }
+
+    /// Any other mailbox is never mounted, and its work is never timed.
+    pub fn has_agents(&self) -> bool {
+        self.kind() == RoleKind::Agent
+    }
+
+    pub fn is_pool(&self) -> bool {
+        self.kind() == RoleKind::Pool
+    }
+
+    pub fn is_elsewhere(&self) -> bool {
+        self.kind() == RoleKind::Elsewhere
+    }
+
+    pub fn clock(&self) -> &Clock {
+        &self.shared.clock
+    }
+
+    fn runner(&self) -> Runner {
+        self.shared.runner
+    }
+
+    /// The store's directory, which is also the mount point.
+    pub fn path(&self) -> PathBuf {
+        self.worktree.join(layout::STORE_DIR)
+    }
+
+    /// A path in the store, as text for others to read. Bytes that are not UTF-8 are replaced.
+    pub fn absolute(&self, path: &Path) -> PathBuf {
+        self.path().join(path).to_string_lossy().into_owned().into()
+    }
+
+    /// Whether every other program's changes pass through this process.
+    pub fn is_mounted(&self) -> bool {
+        self.mounted.load(Relaxed)
+    }
+
+    pub fn set_mounted(&self, mounted: bool) {
+        self.mounted.store(mounted, Relaxed);
+    }
+
+    /// Differs after each change.
+    pub fn version(&self) -> u64 {
+        self.version.load(Relaxed)
+    }
+
+    pub fn announce_change(&self) {
+        self.version.fetch_add(1, Relaxed);
+        self.changes.raise();
+        self.shared.changes.raise();
+        if self.is_pool() {
+            self.call_next_in_line();
+        }
+    }
+
+    /// What became of the last send that this process saw.
+    pub fn last_send(&self) -> Option<String> {
+        self.sends.lock().last.clone()
+    }
+
+    /// A caller of the mount gets only an errno, so the reason is kept for `status`.
+    pub fn note_refusal(&self, reason: String) {
+        self.sends.lock().last_refusal = Some((reason, self.clock().instant()));
+    }
+
+    /// With its age.
+    pub fn last_refusal(&self) -> Option<(String, Duration)> {
+        self.sends.lock().last_refusal.clone().map(|(reason, at)| (reason, self.clock().since(at)))
+    }
+
+    /// Finds the store's directory. It makes nothing, so it never fights a `git worktree remove`.
+    pub fn reach(&self) -> io::Result<()> {
+        self.attach(Attach::Find)
+    }
+
+    fn attach(&self, how: Attach) -> io::Result<()> {
+        if self.store.attach(if self.is_mounted() { Attach::Keep } else { how })? == Attachment::New {
+            self.ask_for_care();
+        }
+        Ok(())
+    }
+
+    /// Has the daemon look at this mailbox soon.
+    pub(in crate::queue) fn ask_for_care(&self) {
+        self.needs_care.store(true, Relaxed);
+        self.shared.on_need_of_care.lock().iter().for_each(|tell| tell());
+    }
+
+    /// Whether it has asked for care since the last call.
+    pub fn take_need_of_care(&self) -> bool {
+        self.needs_care.swap(false, Relaxed)
+    }
+
+    /// Lends the index for a look. Other processes are not kept out, so one that is stuck does not delay this.
+    pub fn inspect(&self) -> io::Result<MappedMutexGuard<'_, Index>> {
+        if !self.is_mounted() {
+            self.reach()?;
+        }
+        Ok(MutexGuard::map(self.trusted(self.memory.lock()), |memory| &mut memory.index))
+    }
+
+    /// Takes in that another program has changed these paths.
+    pub fn notice<'a>(&self, paths: impl IntoIterator<Item = &'a Path>) -> io::Result<()> {
+        let noticed = self.inspect().and_then(|mut index| {
+            if !self.is_mounted() {
+                index.forget_batches();
+            }
+            paths.into_iter().try_for_each(|path| index.notice(path))
+        });
+        self.announce_change();
+        noticed
+    }
+
+    /// Drops all that is remembered of the files, after changes that nobody saw.
+    pub fn forget(&self) {
+        self.forget_quietly();
+        self.announce_change();
+    }
+
+    pub(in crate::queue) fn forget_quietly(&self) {
+        self.memory.lock().forget();
+    }
+
+    /// Call this before `copy` arrives. After a crash, only a mailbox with this mark has all of `completed/` searched.
+    pub(in crate::queue) fn expect_notice_for(&self, copy: &Handoff) -> io::Result<()> {
+        let mark = Path::new(layout::ASKED_FOR_NOTICES);
+        if self.roles().settings.kinds.notify_of(copy) == Notify::Ended && !self.store.exists(mark)? {
+            self.store.write(mark, b"")?;
+            self.store.sync(layout::parent(mark))?;
+        }
+        Ok(())
+    }
+
+    fn trusted<'a>(&self, mut memory: MutexGuard<'a, Memory>) -> MutexGuard<'a, Memory> {
+        if self.runner() == Runner::Command {
+            memory.highest_ticket = None;
+        }
+        if self.store.take_trouble() || self.runner() == Runner::Command {
+            memory.forget();
+        }
+        memory
+    }
+
+    /// Locks the mailbox for a change, first making its directories and clearing up after any failure.
+    pub fn lock(&self, patience: Patience) -> Result<Locked<'_>> {
+        let start = self.clock().instant();
+        loop {
+            match self.try_lock() {
+                Err(Error::Locked(_)) if self.clock().since(start) < patience.limit() => self.pause(start),
+                locked => return locked,
+            }
+        }
+    }
+
+    /// Pauses between tries for a lock that has been wanted since `start`.
+    pub(in crate::queue) fn pause(&self, start: Instant) {
+        self.clock().back_off(start, Duration::from_millis(2));
+    }
+
+    pub(in crate::queue) fn try_lock(&self) -> Result<Locked<'_>> {
+        /// Another thread has the mutex only while it works on the disk. That takes longer if the disk is stuck.
+        const LONGEST_WORK: Duration = Duration::from_secs(1);
+        let memory = self.memory.try_lock_for(LONGEST_WORK).ok_or_else(|| Error::Locked(self.path()))?;
+        self.attach(Attach::Create)?;
+        if !self.store.disk().try_lock()? {
+            return Err(Error::Locked(self.path()));
+        }
+        let (memory, changes_before) = (self.trusted(memory), self.store.changes());
+        let mut locked = Locked { mailbox: self, store: &self.store, roles: self.roles(), memory, changes_before };
+        // A directory that is not mounted can lose parts at any time.
+        if !(locked.memory.is_prepared && (self.is_mounted() || self.store.is_whole()?)) {
+            self.store.prepare()?;
+            // Whoever looks for an earlier send, or issues an id, must find the interrupted ones.
+            commit::redeem_pledges(&mut locked)?;
+            locked.memory.is_prepared = true;
+        }
+        Ok(locked)
+    }
+}
+
+/// Sole use of a mailbox, among all threads and handoff-fs processes.
+pub struct Locked<'a> {
+    pub(in crate::queue) mailbox: &'a Mailbox,
+    pub(in crate::queue) store: &'a Store,
+    pub(in crate::queue) roles: Arc<LocalRoles>,
+    pub(in crate::queue) memory: MutexGuard<'a, Memory>,
+    changes_before: u64,
+}
+
+impl Locked<'_> {
+    pub(in crate::queue) fn index(&mut self) -> &mut Index {
+        &mut self.memory.index
+    }
+
+    pub(in crate::queue) fn sequence(&mut self) -> Sequence<'_> {
+        Sequence {
+            store: self.store,
+            roles: &self.roles,
+            clock: self.mailbox.clock(),
+            highest: &mut self.memory.highest_ticket,
+            saves_highest: self.mailbox.runner() == Runner::Command,
+            is_mounted: self.mailbox.is_mounted(),
+        }
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.memory.forget();
+        }
+        self.store.disk().unlock();
+        if self.store.changes() != self.changes_before {
+            self.mailbox.announce_change();
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Putting a store in order after a crash, ours or another tool's. Every step is safe to repeat.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::mailbox::error::{Error, Result};
+use super::mailbox::in_process::Damaged;
+use super::mailbox::index::KnownIds;
+use super::mailbox::mend::{mend_inbox, restore_restamp, tidy_in_process};
+use super::mailbox::swarm::Swarm;
+use super::mailbox::transition::{Cause, Mail, clear_way_for, quarantine, remove_batch, transition};
+use super::mailbox::{Locked, Mailbox, Patience};
+use super::send::notices;
+use super::send::outbox::{self, Sweep};
+use crate::handoff::name::Ticket;
+use crate::store::{Entry, FileKind, Folder, if_present, layout};
+use crate::swarmforge::{leftovers, sequence_lock};
+use crate::sys::files::Writers;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occasion {
+    /// The daemon takes the mailbox on. Nothing is mounted yet.
+    Start,
+    /// Scripts and writers may be at work.
+    Repair,
+}
+
+/// The highest ticket of each sender.
+type Tickets = HashMap<String, Ticket>;
+
+/// Recovers every mailbox that is there, while it is in use.
+pub fn repair(swarm: &Swarm) -> Result<()> {
+    let present: Vec<&Mailbox> = swarm.mailboxes().map(Arc::as_ref).filter(|mailbox| mailbox.reach().is_ok()).collect();
+    recover(swarm, &present, Occasion::Repair).into_iter().next().map_or(Ok(()), |(_, error)| Err(error))?;
+    Ok(present.iter().try_for_each(|mailbox| notices::catch_up(swarm, mailbox))?)
+}
+
+/// Recovers `mailboxes`, and returns those that could not be, with the cause. One that stays locked is passed over.
+pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], occasion: Occasion) -> Vec<(&'a Mailbox, Error)> {
+    let mut tickets = Tickets::new();
+    // Every inbox is put in order before any outbox is sent, as sending looks at who holds what.
+    let tidy = |mailbox: &&Mailbox| put_in_order(&mut mailbox.lock(Patience::LastTry)?, occasion, &mut tickets);
+    let tidied: Vec<Result<()>> = mailboxes.iter().map(tidy).collect();
+    let send_outbox = |mailbox: &Mailbox| -> Result<()> {
+        let roles = mailbox.roles();
+        let own = roles.names.iter().filter_map(|role| tickets.get(role.as_str()).copied());
+        mailbox.lock(Patience::LastTry)?.sequence().raise(own.fold(Ticket::default(), Ticket::highest))?;
+        let sweep = if occasion == Occasion::Start { Sweep::Everything } else { Sweep::Ready };
+        outbox::sweep(swarm, mailbox, sweep).map(drop)
+    };
+    let failure = |(&mailbox, tidied): (&&'a Mailbox, Result<()>)| {
+        Some((mailbox, tidied.and_then(|()| send_outbox(mailbox)).err()?))
+    };
+    mailboxes.iter().zip(tidied).filter_map(failure).collect()
+}
+
+fn put_in_order(locked: &mut Locked, occasion: Occasion, tickets: &mut Tickets) -> Result<()> {
+    let (store, clock) = (locked.store, locked.mailbox.clock());
+    let is_abandoned = |path: &Path| match occasion {
+        Occasion::Start => leftovers::stays_for_a_moment(store, clock, path),
+        Occasion::Repair => leftovers::is_abandoned(store, clock, path),
+    };
+    locked.memory.forget();
+    locked.mailbox.announce_change();
+    mend_inbox(locked)?;
+    for restamp in take_stock(locked, tickets)? {
+        if !restore_restamp(locked, &restamp)? && is_abandoned(&restamp)? {
+            store.remove_file(&restamp)?;
+        }
+    }
+    if is_abandoned(sequence_lock::path())? {
+        if_present(locked.sequence().release_lock())?;
+    }
+    finish_completing_batches(locked)?;
+    for batch in tidy_in_process(locked, None)?.empty_batches {
+        remove_batch(locked, &batch)?;
+    }
+    check_waiting(locked, occasion)?;
+    outbox::drop_spent_marks(store)?;
+    Ok(leftovers::move_stray_errors(store)?)
+}
+
+/// The one pass over history. It learns every id and ticket, and leaves each id in its furthest state only.
+/// Returns the `.headers.*` files that it met.
+fn take_stock(locked: &mut Locked, tickets: &mut Tickets) -> Result<Vec<PathBuf>> {
+    let mut ids = KnownIds::default();
+    let mut unfinished: HashMap<String, Vec<PathBuf>> = HashMap::new();
+    let (mut repeats, mut restamps) = (Vec::new(), Vec::new());
+    for folder in Folder::ALL {
+        let is_inbox = Folder::INBOX.contains(&folder);
+        locked.store.walk(folder, |dir, entry| {
+            let path = || dir.join(&entry.name);
+            let Some(id) = locked.store.id_at(dir, &entry.name)? else {
+                let is_restamp = is_inbox && entry.kind == FileKind::File && Entry::of(&path()) == Entry::Restamp;
+                restamps.extend(is_restamp.then(path));
+                return Ok(());
+            };
+            ids.insert(folder, &id);
+            if let Some((ticket, sender)) = Ticket::from_id(&id).filter(|(ticket, _)| ticket.is_to_be_followed()) {
+                match tickets.get_mut(sender) {
+                    Some(highest) => *highest = highest.highest(ticket),
+                    None => _ = tickets.insert(sender.to_owned(), ticket),
+                }
+            }
+            if is_inbox {
+                repeats.extend(unfinished.get(&id).into_iter().flatten().map(|earlier| (earlier.clone(), path())));
+                if folder != Folder::Completed {
+                    unfinished.entry(id).or_insert_with(|| Vec::with_capacity(1)).push(path());
+                }
+            }
+            Ok(())
+        })?;
+    }
+    locked.index().set_ids(ids);
+    repeats.iter().try_for_each(|(earlier, further)| drop_repeat(locked, earlier, further))?;
+    Ok(restamps)
+}
+
+fn drop_repeat(locked: &mut Locked, earlier: &Path, further: &Path) -> Result<()> {
+    let (Some(Ok(first)), Some(Ok(second))) = (locked.store.load(earlier)?, locked.store.load(further)?) else {
+        return Ok(());
+    };
+    if first.id() != second.id() || locked.roles.owner(&first) != locked.roles.owner(&second) {
+        return Ok(());
+    }
+    if !first.is_repeat_of(&second) {
+        let reason = format!("{} has the same id, and other headers or another body", further.display());
+        return quarantine(locked, &Damaged { path: earlier.to_owned(), reason });
+    }
+    // The copy that stays must be on the disk before the other goes.
+    locked.store.sync(further)?;
+    locked.store.sync(layout::parent(further))?;
+    locked.store.remove_file(earlier)?;
+    Ok(locked.index().notice(earlier)?)
+}
+
+/// SwarmForge's script completes a batch file by file, so a kill leaves the batch in both folders.
+fn finish_completing_batches(locked: &mut Locked) -> Result<()> {
+    for entry in locked.store.list(Folder::InProcess.path())?.into_iter().filter(|entry| entry.is_batch()) {
+        if locked.store.stat(&Folder::Completed.join(&entry.name))?.is_some_and(|stat| stat.kind == FileKind::Directory)
+        {
+            let (batch, at) = (Folder::InProcess.join(&entry.name), locked.mailbox.clock().now());
+            transition(locked, Mail::Batch(&batch), Folder::Completed.path(), &Cause::Completed { at, result: None })?;
+        }
+    }
+    Ok(())
+}
+
+/// Takes damaged files out of `inbox/new/`. A start only loads the names, and leaves the files to be opened by claims.
+fn check_waiting(locked: &mut Locked, occasion: Occasion) -> Result<()> {
+    for role in &locked.roles.clone().names {
+        let mut next = locked.index().next_waiting(role, None)?;
+        while let Some(name) = next.filter(|_| occasion == Occasion::Repair) {
+            let path = Folder::New.join(&name);
+            if locked.store.disk().writers(&path) != Writers::Some {
+                clear_way_for(locked, &path)?;
+            }
+            next = locked.index().next_waiting(role, Some(&name))?;
+        }
+    }
+    Ok(())
+}

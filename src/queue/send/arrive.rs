@@ -1,0 +1,82 @@
+//! Mail that another tool puts straight into `inbox/new/`.
+
+use std::path::{Path, PathBuf};
+
+use crate::handoff::{Handoff, MAX_STORED_BYTES, RoleName, header};
+use crate::queue::mailbox::error::{Error, Forbidden, Result};
+use crate::queue::mailbox::swarm::Swarm;
+use crate::queue::mailbox::{Locked, Mailbox, Patience};
+use crate::store::{Folder, Overwrite, layout};
+
+/// Stores `text` at `path`, whole and durably. What is no handoff is dealt with by the next claim.
+pub fn receive(swarm: &Swarm, mailbox: &Mailbox, path: &Path, text: &[u8], patience: Patience) -> Result<()> {
+    if let Ok(handoff) = Handoff::parse(text)
+        && let Some(holder) = holder_elsewhere(swarm, mailbox, &handoff, path)
+    {
+        return Err(Forbidden::HeldElsewhere(holder).into());
+    }
+    store(&mut mailbox.lock(patience)?, path, text)
+}
+
+/// As `receive`, for a file that is in this store already.
+pub(in crate::queue) fn receive_file(locked: &mut Locked, from: &Path, to: &Path) -> Result<()> {
+    let text = locked.store.read(from)?.ok_or_else(|| Error::Vanished(from.to_owned()))?;
+    if text.len() > MAX_STORED_BYTES {
+        return Err(Forbidden::TooLarge(from.to_owned()).into());
+    }
+    store(locked, to, &text)?;
+    Ok(locked.store.remove_file(from)?)
+}
+
+/// The role of another worktree whose copy this is, if its inbox still has it.
+///
+/// `mv` between two mailboxes copies and then deletes. The deletion would be refused, so the copy must be too.
+fn holder_elsewhere(swarm: &Swarm, mailbox: &Mailbox, handoff: &Handoff, path: &Path) -> Option<RoleName> {
+    let local = mailbox.roles();
+    let addressees: Vec<&str> =
+        handoff.get(header::RECIPIENT).map_or_else(|| handoff.recipients().collect(), |one| vec![one]);
+    if !swarm.policy.protects_mail || addressees.iter().any(|name| local.role(name).is_some()) {
+        return None;
+    }
+    addressees.into_iter().filter_map(|name| name.parse::<RoleName>().ok()).find(|role| {
+        let held =
+            || swarm.mailbox_of(role)?.inspect().ok()?.held(handoff.id(), role, layout::file_name(path), None).ok()?;
+        held().is_some_and(|held| held.path.starts_with(layout::INBOX))
+    })
+}
+
+fn store(locked: &mut Locked, path: &Path, text: &[u8]) -> Result<()> {
+    let mut path = path.to_owned();
+    if let Ok(handoff) = Handoff::parse(text)
+        && !handoff.id().is_empty()
+        && let Some(role) = locked.roles.owner(&handoff).cloned()
+    {
+        match locked.index().held(handoff.id(), &role, layout::file_name(&path), None)? {
+            Some(held) if handoff.is_repeat_of(&held.handoff) || locked.roles.policy.allows_redelivery => return Ok(()),
+            Some(held) => return Err(Forbidden::NameTaken(held.path).into()),
+            None => path = usable_path(locked, &path, &handoff, &role)?,
+        }
+    }
+    // Some tools create a file, close it, and only then write it.
+    if locked.store.stat(&path)?.is_some_and(|stat| stat.len > 0) {
+        return Err(Forbidden::NameTaken(path).into());
+    }
+    locked.store.stage_durably(text)?.place(&path, Overwrite::Yes)?;
+    locked.index().notice(&path)?;
+    Ok(locked.store.sync(Folder::New.path())?)
+}
+
+/// `path`, or the handoff's standard name if other mail has a claim to the one given.
+fn usable_path(locked: &Locked, path: &Path, handoff: &Handoff, role: &RoleName) -> Result<PathBuf> {
+    let (store, name) = (locked.store, layout::file_name(path));
+    // Under the name of earlier mail, it could never be claimed or completed.
+    let is_reused = store.exists(&Folder::InProcess.join(name))? || store.exists(&Folder::Completed.join(name))?;
+    // SwarmForge's daemon gives every copy one name, even for roles that share this inbox.
+    let is_neighbours = locked.roles.is_shared()
+        && store.stat(path)?.is_some_and(|stat| stat.len > 0)
+        && locked.roles.owner_at(store, path)? != Some(role);
+    Ok(match is_reused || is_neighbours {
+        true => Folder::New.join(locked.roles.standard_name(handoff, role)),
+        false => path.to_owned(),
+    })
+}

@@ -1,0 +1,94 @@
+//! `tasks.max_hops`: telling when agents pass work round and round.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use crate::handoff::{Handoff, Hop, WorkerName, header};
+use crate::queue::mailbox::Mailbox;
+use crate::queue::mailbox::in_process::{Assignment, InProcess, Item};
+use crate::queue::mailbox::index::{MOST_RECENT_SENDS, Sending};
+use crate::queue::mailbox::swarm::Swarm;
+use crate::store::{Folder, if_present};
+use crate::sys::text::quoted;
+
+/// The length of the chain that `hop` would make, if chains are counted. An error says why it is refused.
+pub(in crate::queue) fn check(
+    swarm: &Swarm,
+    home: &Mailbox,
+    worker: Option<&WorkerName>,
+    hop: &Hop,
+) -> Result<Option<u32>, String> {
+    let Some(most) = limit(swarm) else { return Ok(None) };
+    if swarm.project.is_human(hop.from) {
+        return Ok(Some(0));
+    }
+    if hop.to.iter().all(|role| swarm.project.is_human(role)) {
+        return Ok(None);
+    }
+    let unreadable = |error: io::Error| format!("the hops so far cannot be counted: {error}; send it again");
+    let cure = "which is the limit (tasks.max_hops); this looks like a loop, so stop, and send a note to `human`";
+    if let Some(task) = hop.task
+        && sends_by_task(swarm, |name| name == task).map_err(unreadable)?.values().any(|&count| count >= most)
+        && !is_repeat(home, hop).map_err(unreadable)?
+    {
+        return Err(format!("the task {} has been sent {most} times, {cure}", quoted(task)));
+    }
+    // A handoff that comes with an id cannot be given another header.
+    if hop.id.is_some() {
+        return Ok(None);
+    }
+    let before = length_of_work(home, worker, hop).map_err(unreadable)?.max(hop.question.map(Handoff::chain_length));
+    match before.unwrap_or(0) {
+        length if length >= most => Err(format!("{most} handoffs in a row have each led to the next, {cure}")),
+        length => Ok(Some(length + 1)),
+    }
+}
+
+pub fn limit(swarm: &Swarm) -> Option<u32> {
+    swarm.project.settings.tasks.max_hops.filter(|_| swarm.policy.supervises)
+}
+
+fn is_repeat(home: &Mailbox, hop: &Hop) -> io::Result<bool> {
+    let Some(id) = hop.id else { return Ok(false) };
+    Ok(home.inspect()?.find(id, &[Folder::Sent], id.as_ref(), |_, _| true)?.is_some())
+}
+
+/// The length of the chain that the sender is working on. Of several, it is the likeliest.
+fn length_of_work(home: &Mailbox, worker: Option<&WorkerName>, hop: &Hop) -> io::Result<Option<u32>> {
+    let Some(index) = if_present(home.inspect())? else { return Ok(None) };
+    let all = InProcess::read_all(&index.store, &index.roles)?.assignments;
+    let may_be_senders = |work: &&Assignment| {
+        work.reader.role == *hop.from && worker.is_none_or(|worker| work.reader.worker.as_ref() == Some(worker))
+    };
+    let length = |work: &Assignment| work.items.iter().map(|item| item.handoff.chain_length()).max();
+    let is_related = |Item { handoff, .. }: &Item| {
+        hop.to.iter().any(|role| role.as_str() == handoff.sender())
+            || hop.task.is_some() && hop.task == handoff.get(header::TASK)
+    };
+    // In doubt it is the shortest, so that nobody is refused for a colleague's loop.
+    let likeliness = |work: &&Assignment| (!work.items.iter().any(is_related), length(work));
+    Ok(all.iter().filter(may_be_senders).min_by_key(likeliness).and_then(length))
+}
+
+/// How often agents have sent each wanted task to agents since the person last sent it.
+pub fn sends_by_task(swarm: &Swarm, is_wanted: impl Fn(&str) -> bool) -> io::Result<HashMap<String, u32>> {
+    let (mut restarts, mut sends) = (HashMap::new(), Vec::<Arc<Sending>>::new());
+    for (role, mailbox) in swarm.everyone() {
+        let recent =
+            if_present(mailbox.inspect().and_then(|mut index| index.recent_sends(&role.name, MOST_RECENT_SENDS)))?;
+        let wanted = recent.into_iter().flatten().filter(|send| send.task.as_deref().is_some_and(&is_wanted));
+        match swarm.project.is_human(&role.name) {
+            true => restarts.extend(wanted.rev().map(|send| (send.task.clone(), send.created_at))),
+            false => sends.extend(wanted),
+        }
+    }
+    let is_human = |name: &String| swarm.project.human().is_some_and(|human| human.name.as_str() == name);
+    let mut counts: HashMap<String, u32> = HashMap::new();
+    for send in sends.iter().filter(|send| !send.to.iter().all(is_human)) {
+        if restarts.get(&send.task).is_none_or(|&restart| send.created_at > restart) {
+            *counts.entry(send.task.clone().unwrap_or_default()).or_default() += 1;
+        }
+    }
+    Ok(counts)
+}

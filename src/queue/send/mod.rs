@@ -1,0 +1,177 @@
+//! The way in for every send: judge the text, then deliver it or file it under `failed/`.
+
+pub mod arrive;
+pub mod deliver;
+pub mod hops;
+pub mod notices;
+pub mod outbox;
+pub mod receipts;
+pub mod refuse;
+pub mod submission;
+pub mod unsent;
+
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use self::deliver::{Valid, clear_earlier_failures, deliver};
+use self::refuse::{check_unchanged, refuse};
+use self::submission::{Origin, Receipt, Submission};
+use super::mailbox::error::{Error, Forbidden, RefusalCause, Result};
+use super::mailbox::life::{self, Sign};
+use super::mailbox::local_roles::Reader;
+use super::mailbox::swarm::Swarm;
+use super::mailbox::{Mailbox, Patience, commit, failed};
+use crate::handoff::{
+    self, Failure, Handoff, MAX_DRAFT_BYTES, MAX_STORED_BYTES, Report, RoleName, Sealed, Verdict, name,
+};
+use crate::store::{Entry, Folder, Overwrite, layout};
+use crate::sys::text::printable_path;
+
+/// This takes no lock, since it may wait for git.
+pub fn judge(swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Verdict {
+    let limit = match submission.origin {
+        // The rules may have changed since its commit, but its sender has been told that it was sent.
+        Origin::Recovery(_) => match Sealed::unchecked(submission.text) {
+            Some(sealed) => return Verdict::Finished(sealed),
+            None => MAX_STORED_BYTES,
+        },
+        // Sealing adds to a draft, and what we sealed must pass again.
+        Origin::Outbox(_) | Origin::Retry(_) if handoff::is_finished(submission.text) => MAX_STORED_BYTES,
+        _ => MAX_DRAFT_BYTES,
+    };
+    swarm.with_rules(home, submission.author, |rules| handoff::judge(submission.text, limit, rules))
+}
+
+/// The text will get no more lines, so an unfinished one is refused.
+pub fn act_on(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Result<Receipt> {
+    if let Origin::Retry(path) = submission.origin
+        && home
+            .store
+            .report_on(path)?
+            .is_some_and(|report| matches!(report.failure, Failure::GivenUp | Failure::Cancelled))
+    {
+        return Err(Forbidden::NotASend(path.to_owned()).into());
+    }
+    // No daemon looks in the person's outbox but ours.
+    if !(home.has_agents() || swarm.policy.delivers) {
+        return Err(Forbidden::NotOurs.into());
+    }
+    let refused = |report: Report, cause: RefusalCause| {
+        Err(refuse(&mut home.lock(submission.patience)?, submission, report, cause))
+    };
+    give_sign_of_life(home, submission, &verdict);
+    let commit = verdict.commit().map(str::to_owned);
+    let result = match verdict {
+        Verdict::Draft(draft) => deliver(swarm, home, submission, Valid::Draft(draft)),
+        Verdict::Finished(sealed) => deliver(swarm, home, submission, Valid::Sealed(sealed)),
+        Verdict::Foreign => pass_on(home, submission),
+        Verdict::TooLarge(report) => refused(report, RefusalCause::TooLarge),
+        Verdict::Empty(report) | Verdict::Unfinished(report) | Verdict::Invalid(report) => {
+            refused(report, RefusalCause::Invalid)
+        }
+    };
+    record(home, submission, result.as_ref());
+    if let Some(commit) = commit.filter(|_| result.is_ok() && home.is_mounted()) {
+        home.commit_check.start(&commit);
+    }
+    result
+}
+
+fn give_sign_of_life(home: &Mailbox, submission: &Submission, verdict: &Verdict) {
+    let roles = home.roles();
+    let (role, question) = match verdict {
+        _ if matches!(submission.origin, Origin::Recovery(_)) => return,
+        Verdict::Draft(draft) => (Some(draft.sender()), draft.question()),
+        Verdict::Finished(sealed) => (Some(&sealed.from), None),
+        _ => (submission.author.role.or(roles.names.first().filter(|_| !roles.is_shared())), None),
+    };
+    let Some(role) = role else { return };
+    match submission.author.worker.cloned() {
+        None => life::give(home, Sign::Send { role, question }),
+        worker => life::give(home, Sign::Reader(&Reader { role: role.clone(), worker })),
+    }
+}
+
+/// Leaves a finished handoff in the outbox, byte for byte, for SwarmForge's daemon.
+fn pass_on(home: &Mailbox, submission: &Submission) -> Result<Receipt> {
+    let suffix = if name::is_handoff(submission.name) { "" } else { name::SUFFIX };
+    let path = Folder::Outbox.join(layout::joined(submission.name, suffix));
+    let locked = home.lock(submission.patience)?;
+    check_unchanged(&locked, submission)?;
+    let id = |text: &[u8]| Handoff::parse(text).ok().map(|handoff| handoff.id().to_owned());
+    let is_other_mail = |earlier: Vec<u8>| {
+        earlier != submission.text && (id(&earlier).is_none() || id(&earlier) != id(submission.text))
+    };
+    if home.store.read(&path)?.is_some_and(is_other_mail) {
+        return Err(Forbidden::NameTaken(path).into());
+    }
+    receipts::note(&locked, submission, layout::file_name(&path))?;
+    commit::by_rename(&home.store, home.store.stage_durably(submission.text)?, submission.origin.file(), &path)?;
+    let receipt = Receipt { path, lacking: None };
+    clear_earlier_failures(&locked, submission, &receipt);
+    Ok(receipt)
+}
+
+fn record(home: &Mailbox, submission: &Submission, result: std::result::Result<&Receipt, &Error>) {
+    let name = printable_path(submission.name);
+    let sentence = match result {
+        Ok(Receipt { path, lacking: None }) => format!("{name} is now {}", printable_path(path)),
+        Ok(Receipt { path, lacking: Some(report) }) => {
+            format!("{name} is now {}: {}", printable_path(path), report.summary())
+        }
+        Err(Error::Refused(refusal)) => format!("{name} was not sent; see {refusal}"),
+        Err(Error::Locked(_)) if submission.patience == Patience::Brief => return,
+        Err(error @ Error::InDoubt(_)) => {
+            home.ask_for_care();
+            format!("{name}: {error}")
+        }
+        Err(error) => match submission.origin {
+            Origin::Written => return abandon(home, submission, &format_args!("it could not be stored: {error}")),
+            Origin::Renamed(_) | Origin::Retry(_) => format!("{name} was not sent: {error}"),
+            // It is tried again, and reported for as long as it stays in the outbox.
+            Origin::Outbox(_) | Origin::Recovery(_) => return,
+        },
+    };
+    set_last_send(home, sentence);
+}
+
+fn set_last_send(home: &Mailbox, sentence: String) {
+    log::info!("{}: {sentence}", RoleName::join(&home.roles().names, ","));
+    home.sends.lock().last = Some(sentence);
+}
+
+/// Files a text that was not sent, for a reason that is not in the text.
+pub fn abandon(home: &Mailbox, submission: &Submission, reason: &dyn Display) {
+    let report = Report::new(Failure::NotStored, vec![format!("{reason}; write it again")]);
+    set_last_send(home, format!("{} was not sent: {}", printable_path(submission.name), report.summary()));
+    failed::leave_trace(home, submission.name, submission.text, report);
+}
+
+/// Keeps a draft in the outbox for its writer to finish. Returns where it is stored.
+pub fn keep_unfinished(home: &Mailbox, submission: &Submission, report: &Report) -> Result<PathBuf> {
+    let path = Folder::Outbox.join(submission.name);
+    let stored = layout::unfinished_path(&path);
+    let keep = || -> Result<()> {
+        let _locked = home.lock(submission.patience)?;
+        Ok(home.store.stage(submission.text)?.place(&stored, Overwrite::Yes)?)
+    };
+    keep().inspect_err(|error| record(home, submission, Err(error)))?;
+    home.sends.lock().last = Some(format!("{} is not sent: {}", printable_path(&path), report.summary()));
+    Ok(stored)
+}
+
+/// Removes an unfinished draft, unless another writer's text has replaced `text` there.
+pub fn discard_unfinished(home: &Mailbox, stored: &Path, text: &[u8], patience: Patience) -> Result<()> {
+    let _locked = home.lock(patience)?;
+    if home.store.read(stored)?.is_some_and(|kept| kept == text) {
+        home.store.remove_file(stored)?;
+    }
+    Ok(())
+}
+
+/// Where the file that its writer knows as `path` is in the store. An unfinished `*.handoff` has another name.
+pub fn stored_path(home: &Mailbox, path: &Path) -> io::Result<PathBuf> {
+    let is_disguised = Entry::of(path) == Entry::Outgoing && !home.store.exists(path)?;
+    Ok(if is_disguised { layout::unfinished_path(path) } else { path.to_owned() })
+}

@@ -1,0 +1,79 @@
+//! A text on its way out, and where it came from.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+
+use crate::handoff::Report;
+use crate::queue::mailbox::Patience;
+use crate::queue::mailbox::swarm::Author;
+use crate::store::{Entry, Folder};
+
+/// Where a send's text came from. A file that it came from is used up by a successful send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin<'a> {
+    /// It was written through a mount or given to a command, and is only in memory.
+    Written,
+    /// A plain file in the store, such as one in `outbox/tmp/`. It stays there if it is refused.
+    Renamed(&'a Path),
+    /// A file in `failed/`. If it is refused again, it gets a new `.error`.
+    Retry(&'a Path),
+    /// A file that waits in the outbox. If it is refused, it moves to `failed/`.
+    Outbox(&'a Path),
+    /// A send in the outbox that was committed earlier. It has been judged, and is only carried through.
+    Recovery(&'a Path),
+}
+
+impl<'a> Origin<'a> {
+    /// The origin of a file in the store that someone asks to have sent. Mail and our own files have none.
+    pub fn of_file(path: &'a Path) -> Option<Self> {
+        match Entry::of(path) {
+            Entry::Draft | Entry::Outgoing | Entry::Taken => Some(Self::Outbox(path)),
+            Entry::FailedDraft | Entry::Mail { folder: Folder::Failed, in_batch: false } => Some(Self::Retry(path)),
+            Entry::Plain | Entry::AmongMail | Entry::Batch(_) => Some(Self::Renamed(path)),
+            _ => None,
+        }
+    }
+
+    pub(in crate::queue) fn file(self) -> Option<&'a Path> {
+        match self {
+            Self::Written => None,
+            Self::Renamed(path) | Self::Retry(path) | Self::Outbox(path) | Self::Recovery(path) => Some(path),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Submission<'a> {
+    /// The name that the writer gave it.
+    pub name: &'a OsStr,
+    pub text: &'a [u8],
+    pub origin: Origin<'a>,
+    pub author: Author<'a>,
+    /// The `created_at` to give a draft, if not the present time. A command knows its send again by it.
+    pub created_at: Option<Timestamp>,
+    /// Stop at the commit, and leave the rest to the daemon, which watches the outbox.
+    pub hand_over: bool,
+    pub patience: Patience,
+}
+
+impl<'a> Submission<'a> {
+    pub fn new(name: &'a OsStr, text: &'a [u8], origin: Origin<'a>, patience: Patience) -> Self {
+        Self { name, text, origin, author: Author::default(), created_at: None, hand_over: false, patience }
+    }
+}
+
+/// A send that has been committed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    /// Where the sender's copy is: in `sent/`, in `failed/` if someone lacks it, or still in `outbox/`.
+    pub path: PathBuf,
+    pub lacking: Option<Report>,
+}
+
+impl Receipt {
+    pub fn is_in_outbox(&self) -> bool {
+        self.path.starts_with(Folder::Outbox.path())
+    }
+}

@@ -1,0 +1,97 @@
+//! Mail that its sender may wrongly believe to be sent. It is read from the disk, so every mode agrees.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::outbox;
+use crate::handoff::{Failure, missing_headers};
+use crate::queue::mailbox::Mailbox;
+use crate::queue::mailbox::swarm::{Author, Swarm};
+use crate::store::{Entry, FileKind, Folder, Store, layout};
+use crate::swarmforge::leftovers::ABANDONED_AFTER;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unsent {
+    pub path: PathBuf,
+    pub reason: String,
+    pub since: SystemTime,
+    pub state: UnsentState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum UnsentState {
+    /// Its writer has to finish it, correct it or write it again.
+    NeedsWriter,
+    /// It lacks only a daemon to send it.
+    NeedsDaemon,
+    /// It was valid, but did not reach every recipient.
+    Undelivered,
+}
+
+/// Unfinished drafts and failed sends, oldest first. Each stays until it is sent or removed.
+pub fn list(swarm: &Swarm, home: &Mailbox) -> io::Result<Vec<Unsent>> {
+    let mut unsent = failed_sends(&home.store)?;
+    unsent.extend(left_in_outbox(swarm, home)?);
+    unsent.extend(only_in_memory(home));
+    unsent.sort_by_key(|entry| entry.since);
+    Ok(unsent)
+}
+
+/// The failed sends of which the disk has no trace yet. Only the process that saw them fail knows them.
+pub fn only_in_memory(home: &Mailbox) -> Vec<Unsent> {
+    let sends = home.sends.lock();
+    let entries = sends.unfiled.iter().map(|unfiled| Unsent {
+        path: Folder::Outbox.join(&*unfiled.name.to_string_lossy()),
+        reason: unfiled.report.summary(),
+        since: unfiled.since,
+        state: UnsentState::NeedsWriter,
+    });
+    entries.collect()
+}
+
+fn left_in_outbox(swarm: &Swarm, home: &Mailbox) -> io::Result<Vec<Unsent>> {
+    let mut unsent = Vec::new();
+    for (path, stat) in outbox::queued(&home.store)? {
+        let Some(text) = home.store.read(&path)? else { continue };
+        let is_under_way = swarm.policy.is_handoff(&text) || Entry::of(&path) == Entry::Taken;
+        if is_under_way && (swarm.clock.age_of(stat.modified) < ABANDONED_AFTER || !swarm.policy.delivers) {
+            continue;
+        }
+        let missing = swarm.with_rules(home, Author::default(), |rules| missing_headers(&text, rules).join("`, `"));
+        let (state, reason) = if text.trim_ascii().is_empty() {
+            (UnsentState::NeedsWriter, "the draft is empty".to_owned())
+        } else if is_under_way || missing.is_empty() {
+            let reason = "no daemon has taken it from the outbox; do not write it again, but see `handoff-fs status`";
+            (UnsentState::NeedsDaemon, reason.to_owned())
+        } else {
+            (UnsentState::NeedsWriter, format!("the draft is unfinished: it lacks `{missing}`"))
+        };
+        let path = Folder::Outbox.join(layout::draft_name(layout::file_name(&path)));
+        unsent.push(Unsent { path, reason, since: stat.modified, state });
+    }
+    Ok(unsent)
+}
+
+fn failed_sends(store: &Store) -> io::Result<Vec<Unsent>> {
+    let mut unsent = Vec::new();
+    // SwarmForge's daemon leaves its `.error` in the outbox.
+    for folder in [Folder::Failed, Folder::Outbox] {
+        for entry in store.list(folder.path())?.iter().filter(|entry| entry.kind == FileKind::File) {
+            let Some(name) = layout::subject_of_error(&entry.name) else { continue };
+            let path = Folder::Failed.join(name);
+            if let Some(report) = store.report_on(&folder.join(name))?.filter(|report| report.failure.is_of_a_send())
+                && let Some(error_file) = store.stat(&folder.join(&entry.name))?
+                && store.exists(&path)?
+            {
+                let was_valid = matches!(report.failure, Failure::Undelivered | Failure::PartlyDelivered);
+                let state = if was_valid { UnsentState::Undelivered } else { UnsentState::NeedsWriter };
+                unsent.push(Unsent { path, reason: report.summary(), since: error_file.modified, state });
+            }
+        }
+    }
+    unsent.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+    Ok(unsent)
+}

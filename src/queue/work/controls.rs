@@ -1,0 +1,98 @@
+//! `cancel` and `retry`. Each can be repeated, and returns the ids of the copies that are now as it was asked.
+
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+
+use super::elsewhere;
+use crate::handoff::{Failure, Remark, Report, header};
+use crate::queue::follow::urgent;
+use crate::queue::mailbox::error::Result;
+use crate::queue::mailbox::index::{CopyId, HeldCopy};
+use crate::queue::mailbox::local_roles::Reader;
+use crate::queue::mailbox::mend::mend_inbox;
+use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
+use crate::queue::mailbox::{Locked, Mailbox, Patience, failed};
+use crate::store::{Folder, layout};
+
+/// Fails the copies that are open, and dismisses the failure of those that have failed. Gives their paths too.
+pub fn cancel(
+    mailbox: &Mailbox,
+    copies: &[CopyId],
+    reason: Option<&Remark>,
+    patience: Patience,
+) -> Result<Vec<(String, PathBuf)>> {
+    let locked = &mut mailbox.lock(patience)?;
+    let mut cancelled = Vec::new();
+    for (copy, held) in held(locked, copies)? {
+        let path = match held.folder {
+            Folder::New | Folder::InProcess => fail(locked, copy, &held, reason)?,
+            Folder::Failed => dismiss(locked, &held, reason)?,
+            _ => continue,
+        };
+        remove_batch_if_empty(locked, &held.path)?;
+        cancelled.push((copy.id.clone(), path));
+    }
+    Ok(cancelled)
+}
+
+fn fail(locked: &mut Locked, copy: &CopyId, held: &HeldCopy, reason: Option<&Remark>) -> Result<PathBuf> {
+    elsewhere::check_has_not_left(locked.mailbox, &copy.role, held.head.as_ref())?;
+    if let (Folder::InProcess, Some(head)) = (held.folder, &held.head) {
+        let reader = Reader { role: copy.role.clone(), worker: head.worker() };
+        urgent::tell_of_cancelling(locked, reader, Folder::Failed.join(layout::fitted(layout::file_name(&held.path))))?;
+    }
+    let cause = Cause::Failed(Report::new(Failure::Cancelled, vec![with_reason("cancelled", reason)]));
+    transition(locked, Mail::File(&held.path), Folder::Failed.path(), &cause)
+}
+
+/// The first reason stays, since it is what the sender needs to know.
+fn dismiss(locked: &mut Locked, held: &HeldCopy, reason: Option<&Remark>) -> Result<PathBuf> {
+    let earlier = failed::work_at(locked.store, &held.path)?.map(|work| work.report);
+    let Some(earlier) = earlier.filter(|report| report.failure != Failure::Cancelled) else {
+        // The process that cancelled it may have died before its sync.
+        locked.store.sync(Folder::Failed.path())?;
+        return Ok(held.path.clone());
+    };
+    let report = Report::new(Failure::Cancelled, [earlier.problems, vec![with_reason("dismissed", reason)]].concat());
+    if layout::parent(&held.path) == Folder::Failed.path() {
+        failed::explain(locked.store, &held.path, &report)?;
+        return Ok(held.path.clone());
+    }
+    // The `.error` of its batch is about the others too.
+    transition(locked, Mail::File(&held.path), Folder::Failed.path(), &Cause::Failed(report))
+}
+
+fn with_reason(word: &str, reason: Option<&Remark>) -> String {
+    reason.map_or(word.to_owned(), |reason| format!("{word}: {}", reason.as_str()))
+}
+
+/// The paths of those of `copies` that have ended.
+pub fn ended(mailbox: &Mailbox, copies: &[CopyId]) -> Result<Vec<PathBuf>> {
+    let held = mailbox.inspect()?.copies(copies)?.into_values();
+    Ok(held.filter(|held| matches!(held.folder, Folder::Failed | Folder::Completed)).map(|held| held.path).collect())
+}
+
+/// Puts the copies back in `inbox/new/`, with fresh attempts.
+pub fn retry(mailbox: &Mailbox, copies: &[CopyId], at: Timestamp, patience: Patience) -> Result<Vec<String>> {
+    let locked = &mut mailbox.lock(patience)?;
+    let mut retried = Vec::new();
+    for (copy, HeldCopy { folder, path, head }) in held(locked, copies)? {
+        let Some(head) = head.filter(|_| folder != Folder::Moved) else { continue };
+        elsewhere::check_has_not_left(mailbox, &copy.role, Some(&head))?;
+        if folder == Folder::New || head.has_stamp(header::RETRIED_AT, at) {
+            locked.store.sync(layout::parent(&path))?;
+        } else {
+            transition(locked, Mail::File(&path), Folder::New.path(), &Cause::Retried { at })?;
+            remove_batch_if_empty(locked, &path)?;
+        }
+        retried.push(copy.id.clone());
+    }
+    Ok(retried)
+}
+
+fn held<'a>(locked: &mut Locked, copies: &'a [CopyId]) -> Result<Vec<(&'a CopyId, HeldCopy)>> {
+    mend_inbox(locked)?;
+    let mut found = locked.index().copies(copies)?;
+    Ok(copies.iter().filter_map(|copy| Some((copy, found.remove(copy)?))).collect())
+}

@@ -1,0 +1,14 @@
+//! What readers and the person do with mail that has arrived.
+
+pub mod archive;
+pub mod claim;
+pub mod controls;
+pub mod duties;
+pub mod elsewhere;
+pub mod finish;
+pub mod moves;
+pub mod pools;
+pub mod put_back;
+pub mod redirect;
+pub mod relayed;
+pub mod selection;

@@ -1,0 +1,170 @@
+//! What `mv`, `rm`, `mkdir` and `rmdir` may do in a mounted mailbox.
+
+use std::io;
+use std::path::Path;
+
+use super::put_back::{Attempt, put_back};
+use crate::handoff::{Report, is_finished};
+use crate::queue::mailbox::error::{Forbidden, Result};
+use crate::queue::mailbox::mend::mend_inbox;
+use crate::queue::mailbox::transition::{Cause, Mail, rename_durably, transition};
+use crate::queue::mailbox::{Locked, Mailbox, Patience, pause};
+use crate::queue::send::arrive::receive_file;
+use crate::store::{Entry, FileKind, Folder, Overwrite, layout};
+
+/// Any rename but one that sends.
+pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, patience: Patience) -> Result<()> {
+    let (source, target) = (Entry::of(from), Entry::of(to));
+    if let Some((dir, _)) = [(from, source), (to, target)].into_iter().find(|&(_, entry)| entry == Entry::StandardDir) {
+        return Err(Forbidden::StandardDir(dir.to_owned()).into());
+    }
+    let locked = &mut mailbox.lock(patience)?;
+    let is_dir = locked.store.disk().stat(from)?.kind == FileKind::Directory;
+    let touches_mail = match is_dir {
+        true => source.is_among_mail() || target.is_among_mail(),
+        false => source.is_protected() || target.is_protected() || is_committed_send(locked, from, source)?,
+    };
+    if !touches_mail {
+        let is_handoff = |entry: Entry| matches!(entry, Entry::Outgoing | Entry::Mail { .. });
+        return Ok(match is_handoff(source) || is_handoff(target) {
+            true => rename_durably(locked, from, to, overwrite),
+            false => locked.store.rename(from, to, overwrite),
+        }?);
+    }
+    mend_inbox(locked)?;
+    let mail = match source {
+        Entry::Mail { .. } => Some(Mail::File(from)),
+        Entry::Batch(_) if is_dir => Some(Mail::Batch(from)),
+        _ => None,
+    };
+    if let Some(mail) = mail.filter(|_| from.file_name() == to.file_name())
+        && let Some(cause) = causes(locked, from).into_iter().find(|cause| cause.allows(mail, layout::parent(to)))
+    {
+        let is_empty_batch = is_dir && locked.store.exists(to)? && locked.store.list(to)?.is_empty();
+        if locked.store.exists(to)? && !is_empty_batch {
+            return Err(Forbidden::NameTaken(to.to_owned()).into());
+        }
+        return match cause {
+            Cause::PutBack => put_back(locked, mail, &Attempt::default()).map(drop),
+            Cause::Claimed { .. } => {
+                check_not_paused(locked, from)?;
+                transition(locked, mail, layout::parent(to), &cause).map(drop)
+            }
+            _ => transition(locked, mail, layout::parent(to), &cause).map(drop),
+        };
+    }
+    let is_plain_file = !is_dir && !source.is_protected();
+    if is_plain_file && target.is_protected() && locked.store.exists(to)? {
+        replace(locked, from, to, overwrite)
+    } else if is_plain_file && target.is_arrival() {
+        receive_file(locked, from, to)
+    } else if !locked.roles.policy.restricts_moves {
+        Ok(rename_durably(locked, from, to, overwrite)?)
+    } else if mail.is_some() && from.starts_with(Folder::Completed.path()) {
+        Err(Forbidden::AlreadyDone(from.to_owned()).into())
+    } else {
+        Err(Forbidden::NoSuchMove { from: from.to_owned(), to: to.to_owned() }.into())
+    }
+}
+
+fn check_not_paused(locked: &Locked, path: &Path) -> Result<()> {
+    match locked.roles.owner_at(locked.store, path)? {
+        Some(role) if pause::is_paused(locked.mailbox, role)? => Err(Forbidden::Paused(role.clone()).into()),
+        _ => Ok(()),
+    }
+}
+
+/// What a `mv` of the mail at `from` can mean. Its target tells which.
+fn causes(locked: &Locked, from: &Path) -> [Cause; 5] {
+    let now = locked.mailbox.clock().now();
+    [
+        Cause::Claimed { worker: None },
+        Cause::Completed { at: now, result: None },
+        Cause::PutBack,
+        Cause::TakenBack,
+        Cause::Failed(Report::of_plain_move(from, now)),
+    ]
+}
+
+/// How other tools edit headers: a new file, with the same id, is renamed over the old.
+fn replace(locked: &mut Locked, from: &Path, to: &Path, overwrite: Overwrite) -> Result<()> {
+    let load = |path: &Path| Ok::<_, io::Error>(locked.store.load(path)?.and_then(std::result::Result::ok));
+    match load(from)?.zip(load(to)?).filter(|(new, old)| new.id() == old.id()) {
+        Some((new, old)) if new.priority() != old.priority() && Entry::of(to).is_arrival() => {
+            Err(Forbidden::PriorityEdit(to.to_owned()).into())
+        }
+        Some(_) => Ok(rename_durably(locked, from, to, overwrite)?),
+        None if from.file_name() == to.file_name() => Err(Forbidden::NameTaken(to.to_owned()).into()),
+        None => Err(Forbidden::ProtectedMail(to.to_owned()).into()),
+    }
+}
+
+/// Archived mail may be deleted, but not by git, which would do so only in passing, as `git clean` does.
+pub fn unlink(mailbox: &Mailbox, path: &Path, is_by_git: impl Fn() -> bool, patience: Patience) -> Result<()> {
+    let (locked, entry) = (&mut mailbox.lock(patience)?, Entry::of(path));
+    let is_protected = if entry == Entry::Archived { is_by_git() } else { entry.is_protected() };
+    if locked.roles.policy.protects_mail && (is_protected || is_committed_send(locked, path, entry)?) {
+        return Err(Forbidden::ProtectedMail(path.to_owned()).into());
+    }
+    locked.store.disk().stat(path)?;
+    locked.store.remove_file(path)?;
+    Ok(locked.index().notice(path)?)
+}
+
+/// Whether `path` is an acknowledged send that trouble with the disk has kept in the outbox.
+fn is_committed_send(locked: &Locked, path: &Path, entry: Entry) -> io::Result<bool> {
+    Ok(entry == Entry::Outgoing
+        && locked.roles.policy.delivers
+        && locked.store.disk().stat(path)?.kind == FileKind::File
+        && locked.store.read(path)?.is_some_and(|text| is_finished(&text)))
+}
+
+/// Whether another tool may make a new file of mail at `path`, and write it in place.
+pub fn may_be_filed(mailbox: &Mailbox, path: &Path) -> bool {
+    let is_the_place =
+        matches!(Entry::of(path), Entry::Mail { folder: Folder::Sent | Folder::InProcess, in_batch: false });
+    is_the_place && mailbox.roles().policy.lets_mail_be_filed
+}
+
+/// Makes such a file durable. Its writer is about to delete the only other copy.
+pub fn finish_filing(mailbox: &Mailbox, path: &Path) -> Result<()> {
+    [path, layout::parent(path)].into_iter().try_for_each(|path| mailbox.store.sync(path))?;
+    Ok(mailbox.notice([path])?)
+}
+
+/// Lets `make` make a directory at `path`, if one may be there.
+pub fn make_dir(
+    mailbox: &Mailbox,
+    path: &Path,
+    patience: Patience,
+    make: impl FnOnce() -> io::Result<()>,
+) -> Result<()> {
+    let entry = Entry::of(path);
+    if entry.is_protected() || entry == Entry::Batch(Folder::New) {
+        return Err(Forbidden::PlaceOfMail(path.to_owned()).into());
+    }
+    let mut locked = mailbox.lock(patience)?;
+    make()?;
+    if let Entry::Batch(folder) = entry {
+        locked.index().notice(path)?;
+        locked.store.sync(folder.path())?;
+    }
+    Ok(())
+}
+
+pub fn remove_dir(mailbox: &Mailbox, path: &Path, patience: Patience) -> Result<()> {
+    match Entry::of(path) {
+        Entry::StandardDir => Err(Forbidden::StandardDir(path.to_owned()).into()),
+        Entry::SequenceLock => Ok(mailbox.lock(patience)?.sequence().release_lock()?),
+        _ => {
+            let mut locked = mailbox.lock(patience)?;
+            locked.store.remove_dir(path)?;
+            Ok(locked.index().notice(path)?)
+        }
+    }
+}
+
+/// Removes a `sequence.lock` whose holder has died, for a script that is spinning on it.
+pub fn break_abandoned_lock(mailbox: &Mailbox, patience: Patience) -> Result<()> {
+    Ok(mailbox.lock(patience)?.sequence().break_abandoned_lock()?)
+}

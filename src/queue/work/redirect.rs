@@ -1,0 +1,286 @@
+//! Giving waiting mail another priority, or another mailbox. The second serves `move` and the pools, and goes:
+//!
+//! 1. Stage the new copy, make an empty `.moving` file in the holder's outbox, and sync both.
+//! 2. Stamp the old copy with its new role, and rename it into `inbox/moved/`. **This is the commit.**
+//! 3. Put the new copy in its `inbox/new/`, unless its role has had one, and sync that.
+//! 4. Remove the `.moving` file.
+//!
+//! Whoever finds a `.moving` file does the last two. The copy in `inbox/moved/` stays: it leads the sender's outcome
+//! to the new role, and keeps a repeated send from being delivered again.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::elsewhere;
+use super::put_back::release;
+use crate::handoff::{Handoff, Priority, RoleName, header};
+use crate::queue::mailbox::error::{Error, Forbidden, Result};
+use crate::queue::mailbox::index::{CopyId, HeldCopy, Index};
+use crate::queue::mailbox::locks::Locks;
+use crate::queue::mailbox::mend::mend_inbox;
+use crate::queue::mailbox::stamping::restamp;
+use crate::queue::mailbox::swarm::Swarm;
+use crate::queue::mailbox::transition::{Cause, Mail, Move, rename, transition};
+use crate::queue::mailbox::{Locked, Mailbox, Patience};
+use crate::queue::send::deliver;
+use crate::store::{Folder, Overwrite, Staged, if_present, layout, sync_together};
+use crate::sys::text::printable_path;
+
+pub fn reorder(home: &Mailbox, copy: &CopyId, priority: Priority, patience: Patience) -> Result<()> {
+    let locked = &mut home.lock(patience)?;
+    let (path, mut head) = waiting(locked, copy)?;
+    let mark = |handoff: &mut Handoff| handoff.mark_reordered(priority, home.clock().now());
+    mark(&mut head);
+    let new_path = Folder::New.join(locked.roles.standard_name(&head, &copy.role));
+    restamp(locked, &path, mark)?;
+    if new_path != path {
+        rename(locked, &path, &new_path, Overwrite::No)?;
+    }
+    Ok(locked.store.sync(Folder::New.path())?)
+}
+
+pub fn redirect(
+    swarm: &Swarm,
+    home: &Mailbox,
+    copy: &CopyId,
+    (to, priority): (&RoleName, Option<Priority>),
+    patience: Patience,
+) -> Result<()> {
+    let target = mailbox_of(swarm, to)?;
+    let mut locks = Locks::take(home, [target], patience)?;
+    let earlier = locks.home.index().copy(copy)?.filter(|held| held.folder == Folder::Moved);
+    if let Some(held) = earlier.filter(|held| held.head.as_ref().and_then(new_role).as_ref() == Some(to)) {
+        return finish(&mut locks, target, layout::file_name(&held.path));
+    }
+    let (path, head) = waiting(&mut locks.home, copy)?;
+    if has_another_copy(lock_of(&mut locks, target)?.index(), to, &head, &copy.role)? {
+        return Err(Forbidden::AlreadyHeld(CopyId { id: copy.id.clone(), role: to.clone() }).into());
+    }
+    if let Carried::Delayed(error) =
+        carry(&mut locks, (home, target), &path, Move { to: to.clone(), priority, pool: None })?
+    {
+        log::warn!("{} reaches {to} later: {error}", printable_path(&path));
+    }
+    Ok(())
+}
+
+/// Gives `to` all that `role` has waiting or in process, and counts no attempt. Returns the ids.
+pub fn hand_over(
+    swarm: &Swarm,
+    home: &Mailbox,
+    role: &RoleName,
+    to: &RoleName,
+    patience: Patience,
+) -> Result<Vec<String>> {
+    /// Both mailboxes are locked meanwhile, so the caller asks until nothing is left.
+    const MOST_AT_ONCE: usize = 50;
+    let (target, mut ids) = (mailbox_of(swarm, to)?, Vec::new());
+    let mut locks = Locks::take(home, [target], patience)?;
+    mend_inbox(&mut locks.home)?;
+    for work in home.work_in_process()?.iter().filter(|work| work.reader.role == *role) {
+        release(&mut locks.home, if work.is_batch() { Mail::Batch(&work.path) } else { Mail::File(&work.path) })?;
+    }
+    let mut after = None;
+    while let Some(name) = locks.home.index().next_waiting(role, after.as_deref())?.filter(|_| ids.len() < MOST_AT_ONCE)
+    {
+        let path = Folder::New.join(after.insert(name));
+        let Some(head) = home.head(&path)? else { continue };
+        if has_another_copy(lock_of(&mut locks, target)?.index(), to, &head, role)? {
+            return Err(Forbidden::AlreadyHeld(CopyId { id: head.id().to_owned(), role: to.clone() }).into());
+        }
+        carry(&mut locks, (home, target), &path, Move { to: to.clone(), priority: None, pool: None })?.arrival()?;
+        ids.push(head.id().to_owned());
+    }
+    Ok(ids)
+}
+
+/// Whether `role` has had a copy of `mail` other than the one that `holder` has.
+///
+/// The trails of two copies of one handoff must not cross, or its sender could not follow both.
+pub(in crate::queue) fn has_another_copy(
+    index: &mut Index,
+    role: &RoleName,
+    mail: &Handoff,
+    holder: &RoleName,
+) -> io::Result<bool> {
+    let is_own_trail = |held: &HeldCopy| {
+        held.folder == Folder::Moved
+            && held.head.as_ref().is_some_and(|it| it.first_holder(role) == mail.first_holder(holder))
+    };
+    Ok(index.copy(&CopyId { id: mail.id().to_owned(), role: role.clone() })?.is_some_and(|held| !is_own_trail(&held)))
+}
+
+/// A move that has passed its commit.
+#[must_use]
+pub(in crate::queue) enum Carried {
+    Arrived,
+    /// It is finished later.
+    Delayed(Error),
+}
+
+impl Carried {
+    pub fn arrival(self) -> Result<()> {
+        match self {
+            Self::Arrived => Ok(()),
+            Self::Delayed(error) => Err(error),
+        }
+    }
+}
+
+/// All four steps, for the mail that waits at `path`. Its new role must have no other copy.
+pub(in crate::queue) fn carry(
+    locks: &mut Locks,
+    (source, target): (&Mailbox, &Mailbox),
+    path: &Path,
+    step: Move,
+) -> Result<Carried> {
+    let (store, name, vanished) = (&source.store, layout::file_name(path), || Error::Vanished(path.to_owned()));
+    lock_of(locks, target)?;
+    let mut moved = store.load(path)?.and_then(std::result::Result::ok).ok_or_else(vanished)?;
+    // Its outcome could not find the way back.
+    if target.is_elsewhere() && moved.relayed_to().is_some() {
+        return Err(Forbidden::RelayedTwice(moved.id().to_owned()).into());
+    }
+    step.mark(&mut moved, source.clock().now());
+    // A target that is full or broken shows now, while the mail can still stay where it is.
+    let (copy, new_path) = stage_copy(target, &moved, source.roles().owner(&moved).ok_or_else(vanished)?, &step.to)?;
+    if !store.exists(Folder::Moved.path())? {
+        store.make_dir(Folder::Moved.path())?;
+    }
+    // It may have been moved away and back before.
+    store.remove_file(&Folder::Moved.join(name))?;
+    store.write(&layout::moving_path(name), b"")?;
+    // The inbox is synced each time, since whoever made `moved/` may have died before its sync.
+    let unsynced = [(&**store, Folder::Outbox.path()), (store, Path::new(layout::INBOX)), copy.sync_target()];
+    sync_together(&unsynced).into_iter().collect::<io::Result<()>>()?;
+    transition(lock_of(locks, source)?, Mail::File(path), Folder::Moved.path(), &Cause::Moved(step))?;
+    let placed = place(lock_of(locks, target)?, copy, &new_path);
+    Ok(match placed.and_then(|()| Ok(store.remove_file(&layout::moving_path(name))?)) {
+        Ok(()) => Carried::Arrived,
+        Err(error) => {
+            source.ask_for_care();
+            Carried::Delayed(error)
+        }
+    })
+}
+
+fn waiting(locked: &mut Locked, copy: &CopyId) -> Result<(PathBuf, Handoff)> {
+    mend_inbox(locked)?;
+    match locked.index().copy(copy)? {
+        Some(HeldCopy { folder: Folder::New, path, head: Some(head) }) => {
+            elsewhere::check_has_not_left(locked.mailbox, &copy.role, Some(&head)).map(|()| (path, head))
+        }
+        _ => Err(Forbidden::NotWaiting(copy.clone()).into()),
+    }
+}
+
+pub(in crate::queue) fn new_role(moved: &Handoff) -> Option<RoleName> {
+    moved.get(header::MOVED_TO)?.parse().ok()
+}
+
+fn mailbox_of<'a>(swarm: &'a Swarm, role: &RoleName) -> io::Result<&'a Mailbox> {
+    swarm.mailbox_of(role).map(AsRef::as_ref).ok_or_else(|| io::Error::other(format!("there is no role {role}")))
+}
+
+pub(in crate::queue) fn lock_of<'a, 'b>(locks: &'b mut Locks<'a>, mailbox: &Mailbox) -> Result<&'b mut Locked<'a>> {
+    locks.of(mailbox).map_err(|error| match error {
+        Error::Locked(path) => Error::Locked(path.clone()),
+        _ => io::Error::other(format!("cannot write to {}: {error}", printable_path(mailbox.path()))).into(),
+    })
+}
+
+/// Steps 3 and 4, for a move that was interrupted.
+fn finish(locks: &mut Locks, target: &Mailbox, name: &OsStr) -> Result<()> {
+    let (store, roles) = (locks.home.store, locks.home.roles.clone());
+    if let Some(Ok(moved)) = store.load(&Folder::Moved.join(name))?
+        && let Some((from, to)) = roles.owner(&moved).zip(new_role(&moved))
+    {
+        give(lock_of(locks, target)?, &moved, from, &to)?;
+    }
+    Ok(store.remove_file(&layout::moving_path(name))?)
+}
+
+fn give(locked: &mut Locked, moved: &Handoff, from: &RoleName, to: &RoleName) -> Result<()> {
+    let has_had_it = |held: &HeldCopy| {
+        held.folder != Folder::Moved || held.head.as_ref().is_some_and(|head| head.move_count() > moved.move_count())
+    };
+    if let Some(held) = locked.index().copy(&CopyId { id: moved.id().to_owned(), role: to.clone() })?.filter(has_had_it)
+    {
+        return Ok(locked.store.sync(layout::parent(&held.path))?);
+    }
+    let (copy, path) = stage_copy(locked.mailbox, moved, from, to)?;
+    locked.store.sync(copy.sync_target().1)?;
+    place(locked, copy, &path)
+}
+
+/// Also gives the path that the copy is to have.
+fn stage_copy<'a>(
+    target: &'a Mailbox,
+    moved: &Handoff,
+    from: &RoleName,
+    to: &RoleName,
+) -> io::Result<(Staged<'a>, PathBuf)> {
+    let copy = moved.moved_copy(from, to, target.clock().now());
+    target.expect_notice_for(&copy)?;
+    Ok((target.store.stage(&copy.render())?, Folder::New.join(target.roles().standard_name(&copy, to))))
+}
+
+fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
+    deliver::place(locked, copy, path)?;
+    Ok(locked.store.sync(Folder::New.path())?)
+}
+
+/// Where a copy has got to, through any number of moves.
+pub(in crate::queue) struct Trail {
+    pub copy: CopyId,
+    pub held: Option<HeldCopy>,
+    /// The last move may not have been finished.
+    pub is_under_way: bool,
+}
+
+/// `held` is what the mailbox of `copy` has of it. This takes no lock.
+pub(in crate::queue) fn follow(swarm: &Swarm, copy: CopyId, held: Option<HeldCopy>) -> io::Result<Trail> {
+    let (mut trail, mut moves) = (Trail { copy, held, is_under_way: false }, 0);
+    while let Some(HeldCopy { path, head, .. }) = trail.held.take_if(|held| held.folder == Folder::Moved) {
+        // An older move than the one that led here means that the mail has not come back yet.
+        let Some(head) = head.filter(|head| head.move_count() > moves) else { break };
+        let Some((mailbox, role)) = swarm.mailbox_of(&trail.copy.role).zip(new_role(&head)) else { break };
+        (moves, trail.is_under_way, trail.copy.role) = (head.move_count(), is_under_way(mailbox, &path)?, role);
+        if let Some(next) = swarm.mailbox_of(&trail.copy.role) {
+            trail.held = if_present(next.inspect().and_then(|mut index| index.copy(&trail.copy)))?.flatten();
+        }
+    }
+    Ok(trail)
+}
+
+/// Whether the mail at `path` in `inbox/moved/` may still be on its way.
+pub(in crate::queue) fn is_under_way(home: &Mailbox, path: &Path) -> io::Result<bool> {
+    home.store.exists(&layout::moving_path(layout::file_name(path)))
+}
+
+/// Carries through the moves from `home` that were interrupted.
+pub(in crate::queue) fn finish_interrupted(swarm: &Swarm, home: &Mailbox) -> Result<()> {
+    for entry in home.store.list(Folder::Outbox.path())? {
+        let Some(name) = layout::subject_of_moving(&entry.name) else { continue };
+        let role_now = || Ok::<_, io::Error>(home.head(&Folder::Moved.join(name))?.as_ref().and_then(new_role));
+        let role = role_now()?;
+        let target = role.as_ref().map_or(Ok(home), |role| mailbox_of(swarm, role))?;
+        let mut locks = Locks::take(home, [target], Patience::Brief)?;
+        // Its mover may have been alive, and have got further while we waited for the lock.
+        if !is_under_way(home, Path::new(name))? {
+            continue;
+        }
+        if role_now()? != role {
+            return Err(Error::Locked(home.path()));
+        }
+        // It may have been a command, whose changes the daemon has yet to hear of.
+        if !target.is_mounted() {
+            lock_of(&mut locks, target)?.memory.forget();
+        }
+        // The commit must be on the disk before the new copy is.
+        role.map(|_| home.store.sync(Folder::Moved.path())).transpose()?;
+        finish(&mut locks, target, name)?;
+    }
+    Ok(())
+}

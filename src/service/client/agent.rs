@@ -1,0 +1,377 @@
+//! The caller's side of the service. It tries until it has an answer, through locks, unmounts and restarts.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::draft_file::{DraftFile, read_draft};
+use super::link::{DAEMON_PATIENCE, Link, Route, Trouble};
+use super::waiting::Vigil;
+use crate::handoff::outcome::State;
+use crate::handoff::{Remark, RoleName, WorkerName};
+use crate::project::{Checkout, Project, Role, Settings};
+use crate::queue::LOCK_PATIENCE;
+use crate::service::error::Error;
+use crate::service::format1;
+use crate::service::handler::Service;
+use crate::service::request::{Answer, Call, Caller, Control, Request, Selection};
+use crate::service::values::{Completed, Glance, Next, Outcomes, Sent, Urgent};
+use crate::store::layout;
+use crate::sys::Clock;
+use crate::sys::wait::has_no_reader;
+
+/// One role of a project, or one named worker of that role.
+///
+/// A call that returns `Ok` has taken effect exactly once, and durably.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Agent {
+    checkout: Checkout,
+    worktree: PathBuf,
+    caller: Caller,
+    clock: Clock,
+    /// What `open` has just read. It serves the first call, and each later one reads the project again.
+    fresh: Mutex<Option<Setup>>,
+    warnings: Mutex<Vec<String>>,
+}
+
+#[derive(Debug)]
+struct Setup {
+    project: Project,
+    /// Why the project has the default settings.
+    bad_settings: Option<Error>,
+}
+
+impl Setup {
+    fn load(checkout: &Checkout) -> Result<Self, Error> {
+        match Project::load(checkout.clone()) {
+            Ok(project) => Ok(Self { project, bad_settings: None }),
+            Err(error) => {
+                let project = Project::without_settings(checkout.clone()).map_err(Error::project)?;
+                Ok(Self { project, bad_settings: Some(Error::project(error)) })
+            }
+        }
+    }
+}
+
+impl Agent {
+    /// The role whose worktree `dir` is in.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::at(&dir.as_ref().canonicalize().map_err(Error::project)?, None, None)
+    }
+
+    /// The role named `role`, of the project that `dir` is in.
+    pub fn open_as(dir: impl AsRef<Path>, role: &str) -> Result<Self, Error> {
+        let role = role.parse().map_err(Error::project)?;
+        Self::at(&dir.as_ref().canonicalize().map_err(Error::project)?, Some(role), None)
+    }
+
+    /// The same role as a named worker, which has a current task of its own.
+    pub fn worker(mut self, name: &str) -> Result<Self, Error> {
+        self.caller.worker = Some(name.parse().map_err(Error::project)?);
+        Ok(self)
+    }
+
+    /// Checks a draft and delivers it. `docs/semantics.md` has the format.
+    pub fn send(&self, draft: impl AsRef<[u8]>) -> Result<Sent, Error> {
+        let draft =
+            DraftFile::from_stream(draft.as_ref()).map_err(|error| Error::unreadable("draft".as_ref(), error))?;
+        self.send_by(draft.call)
+    }
+
+    /// The current work. If there is none, this claims the next.
+    pub fn next(&self) -> Result<Next, Error> {
+        self.next_by(Call::Next)
+    }
+
+    /// As [`next`](Self::next), but blocks until there is work, also while the daemon is restarted.
+    pub fn wait(&self) -> Result<Next, Error> {
+        self.wait_for(false)
+    }
+
+    /// Completes the current work.
+    pub fn done(&self) -> Result<Completed, Error> {
+        self.finish_by(Call::Done { only: None })
+    }
+
+    /// Completes the current work with a line that its sender sees.
+    pub fn done_with(&self, result: &str) -> Result<Completed, Error> {
+        self.finish_by(Call::DoneWith { only: None, result: remark(result)? })
+    }
+
+    /// Gives the current work up.
+    pub fn fail(&self, reason: &str) -> Result<Completed, Error> {
+        self.finish_by(Call::Fail { only: None, reason: remark(reason)? })
+    }
+
+    /// How the latest sends stand, and all that are open.
+    pub fn outcomes(&self) -> Result<Outcomes, Error> {
+        self.outcomes_by(Call::Outcomes(Selection::All))
+    }
+
+    /// Blocks until each recipient of a handoff has answered or ended it, or until urgent mail comes.
+    pub fn wait_for_outcomes(&self, id: &str) -> Result<Outcomes, Error> {
+        self.await_outcomes(Selection::Named(id.to_owned()), false)
+    }
+}
+
+impl Agent {
+    /// `dir` is absolute, and has no links in it.
+    pub(crate) fn at(dir: &Path, role: Option<RoleName>, worker: Option<WorkerName>) -> Result<Self, Error> {
+        let checkout = Checkout::find(dir).map_err(Error::project)?;
+        let setup = Setup::load(&checkout)?;
+        let worktree = match &role {
+            Some(role) => &setup.project.reader(role).map_err(Error::project)?.worktree,
+            None => setup.project.worktree_containing(dir).ok_or_else(|| Error::NoRole { dir: dir.to_owned() })?,
+        };
+        Ok(Self {
+            checkout,
+            worktree: worktree.to_owned(),
+            caller: Caller { role, worker, dir: Some(dir.into()) },
+            clock: Clock::system(),
+            fresh: Mutex::new(Some(setup)),
+            warnings: Mutex::default(),
+        })
+    }
+
+    /// The role of a project that has just been read.
+    pub(crate) fn of_role(project: &Project, role: &Role) -> Self {
+        let fresh = Mutex::new(Some(Setup { project: project.clone(), bad_settings: None }));
+        Self { fresh, ..Self::of_role_in(&project.checkout, role) }
+    }
+
+    /// The same, where the project may have changed since it was read.
+    pub(crate) fn of_role_in(checkout: &Checkout, role: &Role) -> Self {
+        Self {
+            checkout: checkout.clone(),
+            worktree: role.worktree.clone(),
+            caller: Caller { role: Some(role.name.clone()), worker: None, dir: None },
+            clock: Clock::system(),
+            fresh: Mutex::default(),
+            warnings: Mutex::default(),
+        }
+    }
+
+    /// The role that was named, if one was.
+    pub(crate) fn role(&self) -> Option<&RoleName> {
+        self.caller.role.as_ref()
+    }
+
+    pub(crate) fn worktree(&self) -> &Path {
+        &self.worktree
+    }
+
+    /// The settings as `open` found them, until the first call.
+    pub(crate) fn settings(&self) -> Option<Settings> {
+        self.fresh.lock().as_ref().map(|setup| setup.project.settings.clone())
+    }
+
+    /// The checkout in which this agent's commits are looked up.
+    pub(crate) fn checkout_dir(&self) -> &Path {
+        if self.worktree.starts_with(&self.checkout.git_dir) { &self.checkout.root } else { &self.worktree }
+    }
+
+    /// What went wrong along the way without stopping a call.
+    pub(crate) fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.warnings.lock())
+    }
+
+    pub(crate) fn send_by(&self, call: Call) -> Result<Sent, Error> {
+        let Answer::Sent(sent) = self.ask(call)? else { return Err(self.answer_lost()) };
+        Ok(sent)
+    }
+
+    fn next_by(&self, call: Call) -> Result<Next, Error> {
+        let Answer::Next(next) = self.ask(call)? else { return Err(self.answer_lost()) };
+        Ok(next)
+    }
+
+    pub(crate) fn finish_by(&self, call: Call) -> Result<Completed, Error> {
+        let Answer::Completed(completed) = self.ask(call)? else { return Err(self.answer_lost()) };
+        Ok(completed)
+    }
+
+    pub(crate) fn control(&self, control: Control) -> Result<Vec<String>, Error> {
+        let Answer::Controlled(ids) = self.ask(Call::Control(control))? else { return Err(self.answer_lost()) };
+        Ok(ids)
+    }
+
+    #[cfg(feature = "relay")]
+    pub(crate) fn relay(
+        &self,
+        call: crate::service::relaying::RelayCall,
+    ) -> Result<crate::service::relaying::RelayAnswer, Error> {
+        let Answer::Relay(answer) = self.ask(Call::Relay(call))? else { return Err(self.answer_lost()) };
+        Ok(answer)
+    }
+
+    pub(crate) fn urgent(&self) -> Result<Urgent, Error> {
+        let Answer::Urgent(urgent) = self.ask(Call::Urgent)? else { return Err(self.answer_lost()) };
+        Ok(urgent)
+    }
+
+    pub(crate) fn glance(&self) -> Result<Glance, Error> {
+        let Answer::Glance(glance) = self.ask(Call::Glance)? else { return Err(self.answer_lost()) };
+        Ok(glance)
+    }
+
+    pub(crate) fn states_of(&self, ids: Vec<String>) -> Result<Vec<(State, Option<String>)>, Error> {
+        let Answer::States(states) = self.ask(Call::States(ids))? else { return Err(self.answer_lost()) };
+        Ok(states)
+    }
+
+    /// Blocks until there may be work, and claims nothing.
+    pub(crate) fn await_mail(&self, vigil: &mut Vigil) -> Result<(), Error> {
+        /// A mount that has just ended, or turns waiters away, must not be asked without a pause.
+        const PAUSE: Duration = Duration::from_millis(200);
+        let link = self.link()?;
+        if link.route != Route::Mount {
+            return vigil.await_work(&link, &self.caller);
+        }
+        if self.open_wait_file()?.is_none() {
+            self.clock.sleep(PAUSE);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn outcomes_by(&self, call: Call) -> Result<Outcomes, Error> {
+        let Answer::Outcomes(outcomes) = self.ask(call)? else { return Err(self.answer_lost()) };
+        Ok(outcomes)
+    }
+
+    /// A wait whose result is for standard output claims nothing once nobody can read that.
+    pub(crate) fn wait_for(&self, is_for_stdout: bool) -> Result<Next, Error> {
+        let mut vigil = Vigil::default();
+        loop {
+            match check_heard(is_for_stdout).and_then(|()| self.next_by(Call::Wait { is_for_stdout })) {
+                Ok(Next::Idle(idle)) if idle.barrier.is_none() => vigil.await_work(&self.link()?, &self.caller)?,
+                Err(Error::Locked { .. } | Error::NoAnswer { .. }) => {}
+                result => return result,
+            }
+        }
+    }
+
+    /// Blocks until none of the mail is open, or until urgent mail comes.
+    pub(crate) fn await_outcomes(&self, selection: Selection, is_for_stdout: bool) -> Result<Outcomes, Error> {
+        let mut vigil = Vigil::default();
+        loop {
+            let call = Call::AwaitOutcomes { selection: selection.clone(), is_for_stdout };
+            match check_heard(is_for_stdout).and_then(|()| self.ask(call)) {
+                Ok(Answer::Outcomes(outcomes)) => return Ok(outcomes),
+                Ok(_) => vigil.await_outcome(&self.link()?, &self.caller, &selection)?,
+                Err(Error::Locked { .. } | Error::NoAnswer { .. }) => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    fn link(&self) -> Result<Link, Error> {
+        let fresh = self.fresh.lock().take();
+        let Setup { project, bad_settings } = fresh.map_or_else(|| Setup::load(&self.checkout), Ok)?;
+        // A role that has been removed must not pass for another that shared its worktree.
+        if self.caller.role.as_ref().is_some_and(|role| project.roles_in(&self.worktree).all(|it| it.name != *role)) {
+            return Err(Error::NoRole { dir: self.worktree.clone() });
+        }
+        let link = Link::new(project, &self.worktree)?;
+        match (bad_settings, link.route) {
+            // A mount has its last good settings, so a slip in editing them need not stop the swarm.
+            (Some(error), Route::Mount) => self.warn(&error),
+            (Some(error), _) => return Err(error),
+            (None, Route::Alone) => link.finish_interrupted_sends().iter().for_each(|error| self.warn(error)),
+            (None, _) => {}
+        }
+        Ok(link)
+    }
+
+    fn warn(&self, error: &Error) {
+        const MOST_KEPT: usize = 100;
+        let (warnings, warning) = (&mut self.warnings.lock(), error.to_string());
+        if warnings.len() < MOST_KEPT && !warnings.contains(&warning) {
+            warnings.push(warning);
+        }
+    }
+
+    fn ask(&self, call: Call) -> Result<Answer, Error> {
+        const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+        let (mut request, start) = (Request::new(self.caller.clone(), call, self.clock.now()), self.clock.instant());
+        let (mut link, mut disconnected_at) = (self.link()?, None);
+        loop {
+            request.is_last_try = self.clock.since(start) >= LOCK_PATIENCE;
+            match link.ask(&request) {
+                Ok(answer) => return Ok(answer),
+                Err(Trouble::Failed(Error::Locked { .. })) if !request.is_last_try => {}
+                Err(Trouble::Failed(error)) => return Err(self.after_repeat(&request, error)),
+                Err(Trouble::Disconnected { was_asked }) => {
+                    request.is_repeat |= was_asked;
+                    if was_asked {
+                        disconnected_at = None;
+                    }
+                    if self.clock.since(*disconnected_at.get_or_insert(self.clock.instant())) > DAEMON_PATIENCE {
+                        let error = Error::NoAnswer { mailbox: link.mailbox.path(), cause: "it has ended".to_owned() };
+                        return Err(self.after_repeat(&request, error));
+                    }
+                    let relinked = link.clear_dead_mounts().and_then(|()| self.link());
+                    link = relinked.map_err(|error| self.after_repeat(&request, error))?;
+                }
+            }
+            self.clock.back_off(start, LONGEST_PAUSE);
+        }
+    }
+
+    /// If a repeat could not even look at the mail, nobody knows what the first try did.
+    fn after_repeat(&self, request: &Request, error: Error) -> Error {
+        let could_not_look = matches!(error, Error::Project(_) | Error::Locked { .. } | Error::NoAnswer { .. });
+        if request.is_repeat && could_not_look && !request.call.is_harmless() { self.answer_lost() } else { error }
+    }
+
+    fn answer_lost(&self) -> Error {
+        Error::AnswerLost { mailbox: self.worktree.join(layout::STORE_DIR) }
+    }
+}
+
+fn remark(text: &str) -> Result<Remark, Error> {
+    text.parse().map_err(|reason| Error::NotAllowed { reason })
+}
+
+fn check_heard(is_for_stdout: bool) -> Result<(), Error> {
+    if is_for_stdout && has_no_reader(io::stdout()) { Err(Error::Unheard) } else { Ok(()) }
+}
+
+/// For a daemon of the first release, after `Error::OlderDaemon`.
+impl Agent {
+    pub(crate) fn ask_in_format1(&self, action: format1::Action) -> Result<format1::Reply, Error> {
+        let request = format1::Request { caller: self.caller.role.clone(), action };
+        let link = self.link()?;
+        link.ask_mount(&link.mailbox, request.encode()).map_err(|trouble| match trouble {
+            Trouble::Failed(error) => error,
+            Trouble::Disconnected { .. } => self.answer_lost(),
+        })
+    }
+
+    pub(crate) fn send_in_format1(&self, call: Call) -> Result<format1::Reply, Error> {
+        self.ask_in_format1(match call {
+            Call::SendFile { path } => {
+                let (file, inside) = (self.worktree.join(layout::STORE_DIR).join(&path), Path::new(&path));
+                let text = File::open(&file).and_then(read_draft).map_err(|error| Error::unreadable(&file, error))?;
+                let source = crate::queue::Origin::of_file(inside).map(|_| path.clone());
+                format1::Action::Send { name: layout::file_name(inside).to_owned(), source, text }
+            }
+            Call::Send { name, text } => format1::Action::Send { name, source: None, text },
+            _ => return Err(Error::OlderDaemon),
+        })
+    }
+
+    /// Blocks on the mount's `wait` file. While the result is open, the task is kept from other waiters.
+    pub(crate) fn open_wait_file(&self) -> Result<Option<File>, Error> {
+        let link = self.link()?;
+        let reader = Service::new(&link.swarm, &link.mailbox).reader(&self.caller)?;
+        let role = link.mailbox.roles().is_shared().then(|| reader.role.as_str());
+        let parts: Vec<&str> =
+            ["wait"].into_iter().chain(role).chain(reader.worker.as_ref().map(WorkerName::as_str)).collect();
+        // If the mount has ended, the caller's next try finds out what has taken its place.
+        Ok(File::open(link.mailbox.path().join(layout::INBOX).join(parts.join("@"))).ok())
+    }
+}

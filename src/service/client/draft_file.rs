@@ -1,0 +1,80 @@
+//! What it means to send a file, going by where the file is.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use super::link::DAEMON_PATIENCE;
+use crate::handoff::MAX_STORED_BYTES;
+use crate::service::error::Error;
+use crate::service::request::Call;
+use crate::store::{Entry, layout};
+use crate::sys::text::printable_path;
+use crate::sys::wait::within;
+
+pub struct DraftFile {
+    pub call: Call,
+    /// The file, if it is for the caller to remove once it has been sent.
+    pub to_remove: Option<PathBuf>,
+}
+
+impl DraftFile {
+    /// A text that has no file.
+    pub fn from_stream(input: impl Read) -> io::Result<Self> {
+        Ok(Self { call: Call::Send { name: "draft".into(), text: read_draft(input)? }, to_remove: None })
+    }
+
+    /// `file`, as the role of `worktree` would send it.
+    pub fn at(file: &Path, worktree: &Path) -> Result<Self, Error> {
+        let unreadable = |error: io::Error| Error::unreadable(file, error);
+        let Some(real) = real_place(file).map_err(unreadable)? else {
+            return File::open(file).and_then(Self::from_stream).map_err(unreadable);
+        };
+        let entry = match layout::split_at_store(&real) {
+            Some((owner, path)) if owner == worktree => {
+                return Ok(Self { call: Call::SendFile { path: path.into() }, to_remove: None });
+            }
+            Some((_, path)) => Entry::of(path),
+            None => Entry::Plain,
+        };
+        if entry.is_send() {
+            let file = printable_path(file);
+            let reason = format!("{file} is in another role's outbox, and is sent from there; it was not sent again");
+            return Err(Error::NotAllowed { reason });
+        }
+        let name: OsString = layout::file_name(file).to_owned();
+        let text = within(DAEMON_PATIENCE, move || read_draft(File::open(real)?)).map_err(unreadable)?;
+        // Another role's mail, and its failed sends, are not ours to remove.
+        Ok(Self { call: Call::Send { name, text }, to_remove: (entry == Entry::Plain).then(|| file.to_owned()) })
+    }
+
+    /// Whether `file` is a draft that will be sent from an outbox, whatever a command does with it.
+    pub fn is_in_an_outbox(file: &Path) -> bool {
+        let real = real_place(file).ok().flatten();
+        real.is_some_and(|real| layout::split_at_store(&real).is_some_and(|(_, path)| Entry::of(path).is_send()))
+    }
+}
+
+/// Where `file` is or was, without links. `None` for a pipe, a device or a descriptor, which is only read.
+fn real_place(file: &Path) -> io::Result<Option<PathBuf>> {
+    let file = std::path::absolute(file)?;
+    if file.starts_with("/dev/fd") || file == Path::new("/dev/stdin") {
+        return Ok(None);
+    }
+    // It may be in a mount whose daemon is suspended.
+    within(DAEMON_PATIENCE, move || match file.metadata() {
+        Ok(found) if !found.is_file() => Ok(None),
+        _ => file
+            .canonicalize()
+            .or_else(|_| Ok(layout::parent(&file).canonicalize()?.join(layout::file_name(&file))))
+            .map(Some),
+    })
+}
+
+/// One byte past the limit is how the judge knows that a text is too large.
+pub fn read_draft(input: impl Read) -> io::Result<Vec<u8>> {
+    let mut text = Vec::new();
+    input.take(MAX_STORED_BYTES as u64 + 1).read_to_end(&mut text)?;
+    Ok(text)
+}

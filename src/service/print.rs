@@ -1,0 +1,235 @@
+//! The service's values as agents read them, from a mount's files or from the commands.
+//!
+//! The tokens are SwarmForge's, which agents' prompts rely on.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::format1::{Outcome, Reply};
+use super::{Barrier, Completed, Error, Idle, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work};
+use crate::handoff::header;
+use crate::store::layout;
+use crate::swarmforge::helpers;
+use crate::sys::text::{printable, printable_path};
+
+pub const ABOUT_MERGE_SCRIPT: &str = "`merge_and_process.sh ROLE COMMIT` in a task asks you to merge that commit.\n";
+
+/// How a reader has ended its work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Done,
+    Failed,
+}
+
+pub fn next(next: &Next) -> String {
+    match next {
+        Next::Work(Work { batch: Some(dir), messages }) => batch(dir, messages),
+        Next::Work(Work { batch: None, messages }) => messages.iter().map(task).collect(),
+        Next::Ambiguous(paths) => ambiguous(paths),
+        Next::Idle(Idle { barrier: Some(Barrier::Approval(paths)), .. }) => {
+            format!("WAITING_FOR_APPROVAL:\n{}", listed(paths))
+        }
+        Next::Idle(Idle { barrier: Some(Barrier::Helper), .. }) => {
+            format!("MAIL_WAITING: it is about a card of the task board; to claim it, run {}\n", helpers::NEXT)
+        }
+        Next::Idle(idle) => {
+            format!("NO_TASK\n{}{}", if idle.is_paused { "PAUSED\n" } else { "" }, unsent(&idle.unsent))
+        }
+    }
+}
+
+fn task(message: &Message) -> String {
+    in_full("TASK", message)
+}
+
+fn in_full(token: &str, Message { path, handoff, question }: &Message) -> String {
+    let (path, from, kind) = (printable_path(path), printable(handoff.sender()), printable(handoff.kind()));
+    let name = handoff.get(header::TASK).map(|task| format!("TASK_NAME: {}\n", printable(task))).unwrap_or_default();
+    let re = question.as_deref().map(|id| format!("RE: {}\n", printable(id))).unwrap_or_default();
+    let body = handoff.body();
+    let end = if body.is_empty() || body.ends_with('\n') { "" } else { "\n" };
+    format!(
+        "{token}: {path}\nFROM: {from}\nTYPE: {kind}\nPRIORITY: {}\n{name}{re}PAYLOAD:\n{body}{end}",
+        handoff.priority()
+    )
+}
+
+fn batch(dir: &Path, messages: &[Message]) -> String {
+    let priority = messages.first().map(|message| message.handoff.priority()).unwrap_or_default();
+    let mut text = format!("BATCH: {}\nCOUNT: {}\nPRIORITY: {priority}\n", printable_path(dir), messages.len());
+    for (message, number) in messages.iter().zip(1_usize..) {
+        text += &format!("\nBATCH_ITEM: {number}\n{}", task(message));
+    }
+    text
+}
+
+fn listed(paths: &[PathBuf]) -> String {
+    paths.iter().map(|path| format!("- {}\n", printable_path(path))).collect()
+}
+
+fn ambiguous(paths: &[PathBuf]) -> String {
+    let lines = listed(paths);
+    format!("AMBIGUOUS_TASK_STATE: several are in process; move all but one to inbox/new/ or inbox/completed/\n{lines}")
+}
+
+pub fn unsent(drafts: &[UnsentDraft]) -> String {
+    let line = |draft: &UnsentDraft| format!("UNSENT: {}: {}\n", printable_path(&draft.path), printable(&draft.reason));
+    drafts.iter().map(line).collect()
+}
+
+pub fn outcomes(all: &Outcomes) -> String {
+    let line = |outcome: &crate::Outcome| {
+        let detail = outcome.detail().map(|detail| format!(": {}", printable(detail))).unwrap_or_default();
+        format!("OUTCOME: {} {} {}{detail}\n", printable(outcome.id()), outcome.recipient(), outcome.state())
+    };
+    let mut text = format!("OPEN: {}\n", all.open());
+    text.extend(all.outcomes.iter().map(line));
+    text.extend(all.outputs.iter().map(|path| format!("OUTPUT: {}\n", printable_path(path))));
+    text += &unsent(&all.unsent);
+    text.extend(all.replies.iter().map(|reply| format!("\n{}", in_full("REPLY", reply))));
+    if !all.urgent.is_empty() {
+        text += &format!("\nMAIL_WAITING\n{}", urgent(&all.urgent));
+    }
+    text
+}
+
+pub fn outcomes_as_json(all: &Outcomes) -> String {
+    let outcome = |outcome: &crate::Outcome| {
+        let (reason, result) =
+            if outcome.state.is_failure() { (outcome.detail(), None) } else { (None, outcome.detail()) };
+        let crate::Outcome { id, recipient, state, task, created_at, .. } = outcome;
+        json!({
+            "id": id, "recipient": recipient, "state": state, "reason": reason, "result": result,
+            "task": task, "created_at": created_at,
+        })
+    };
+    let outcomes: Vec<serde_json::Value> = all.outcomes.iter().map(outcome).collect();
+    let (replies, urgent) = (as_json(&all.replies), as_json(&all.urgent.messages));
+    let page = json!({
+        "open": all.open(), "outcomes": outcomes, "replies": replies, "urgent": urgent,
+        "cancelled": all.urgent.cancelled, "unsent": all.unsent, "outputs": all.outputs,
+    });
+    format!("{page}\n")
+}
+
+pub fn urgent(urgent: &Urgent) -> String {
+    let cancelled = urgent.cancelled.iter().map(|work| {
+        let worker = work.worker.as_ref().map(|worker| format!("WORKER: {worker}\n")).unwrap_or_default();
+        let (path, subject, reason) = (printable_path(&work.path), printable(&work.subject), printable(&work.reason));
+        format!("CANCELLED: {path}\n{worker}REASON: {reason}\nStop working on \"{subject}\". It needs no `done`.\n")
+    });
+    let token = |message: &Message| if message.question.is_some() { "ANSWER" } else { "URGENT" };
+    let parts: Vec<String> = cancelled.chain(urgent.messages.iter().map(|one| in_full(token(one), one))).collect();
+    if parts.is_empty() { "NOTHING_URGENT\n".to_owned() } else { parts.join("\n") }
+}
+
+pub fn urgent_as_json(urgent: &Urgent) -> String {
+    format!("{}\n", json!({"items": as_json(&urgent.messages), "cancelled": urgent.cancelled}))
+}
+
+pub fn role_required(error: &Error, cure: &str) -> String {
+    format!("ROLE_REQUIRED: {error}; {cure}\n")
+}
+
+fn as_json(messages: &[Message]) -> Vec<serde_json::Value> {
+    let item = |Message { path, handoff, .. }: &Message| {
+        // In reverse, so that the first of a repeated header wins, as it does everywhere.
+        let headers: BTreeMap<_, _> =
+            handoff.headers().iter().rev().map(|(name, value)| (name, value.trim())).collect();
+        json!({"path": path, "headers": headers, "body": handoff.body()})
+    };
+    messages.iter().map(item).collect()
+}
+
+fn next_as_json(next: &Next) -> String {
+    let (state, paths, messages, unsent): (&str, Vec<&PathBuf>, &[Message], &[UnsentDraft]) = match next {
+        Next::Work(Work { batch: Some(dir), messages }) => ("batch", vec![dir], messages, &[]),
+        Next::Work(Work { messages, .. }) => ("task", messages.iter().map(|task| &task.path).collect(), messages, &[]),
+        Next::Ambiguous(paths) => ("ambiguous", paths.iter().collect(), &[], &[]),
+        Next::Idle(idle) => ("no_task", Vec::new(), &[], &idle.unsent),
+    };
+    let mut page = json!({"state": state, "paths": paths, "items": as_json(messages), "unsent": unsent});
+    if matches!(next, Next::Idle(idle) if idle.is_paused) {
+        page["paused"] = true.into();
+    }
+    format!("{page}\n")
+}
+
+pub fn success(stdout: String) -> Reply {
+    on_stdout(Outcome::Success, stdout)
+}
+
+fn on_stdout(outcome: Outcome, stdout: String) -> Reply {
+    Reply { outcome, stdout, stderr: String::new() }
+}
+
+/// All that the command `send` says.
+pub fn reply_to_send(result: &Result<Sent, Error>) -> Reply {
+    result.as_ref().map_or_else(failure, |Sent { path, lacking, .. }| Reply {
+        outcome: Outcome::Success,
+        stdout: format!("HANDOFF QUEUED: {}\n", printable_path(path)),
+        stderr: lacking.as_ref().map(|report| report.render(layout::file_name(path))).unwrap_or_default(),
+    })
+}
+
+/// All that the command `next` says.
+pub fn reply_to_next(result: &Result<Next, Error>, wants_json: bool) -> Reply {
+    result.as_ref().map_or_else(failure, |found| {
+        let outcome = match found {
+            // SwarmForge's helper ends in the same way.
+            Next::Idle(Idle { barrier: Some(_), .. }) => {
+                return Reply { outcome: Outcome::Invalid, stdout: String::new(), stderr: next(found) };
+            }
+            Next::Work(_) => Outcome::Success,
+            Next::Idle(_) => Outcome::NoWork,
+            Next::Ambiguous(_) => Outcome::Invalid,
+        };
+        on_stdout(outcome, if wants_json { next_as_json(found) } else { next(found) })
+    })
+}
+
+/// All that the command `done` or `fail` says. `then` is what `--next` went on to find.
+pub fn reply_to_finish(end: End, result: &Result<Completed, Error>, then: Option<&Result<Next, Error>>) -> Reply {
+    let Completed { files, batch, has_more } = match result {
+        Ok(completed) => completed,
+        Err(error) => return failure(error),
+    };
+    let (token, word) = if end == End::Done { ("COMPLETED", "completed") } else { ("FAILED", "given up") };
+    let mut text: String = files.iter().map(|path| format!("{token}: {}\n", printable_path(path))).collect();
+    text.extend(batch.iter().map(|path| format!("{token}_BATCH: {}\n", printable_path(path))));
+    // The completion stands whatever follows, so the command has succeeded.
+    let cannot_look = |text: String, cause: String| Reply {
+        stderr: format!("handoff-fs: it is {word}, but looking for more work failed{cause}\n"),
+        ..on_stdout(Outcome::Success, text)
+    };
+    match (then, has_more) {
+        (Some(Ok(found)), _) => on_stdout(Outcome::Success, text + &next(found)),
+        (Some(Err(error)), _) => cannot_look(text, format!(": {}", printable(&error.to_string()))),
+        (None, Some(true)) => on_stdout(Outcome::Success, text + "MAIL_WAITING\n"),
+        (None, Some(false)) => on_stdout(Outcome::Success, text + "NO_TASK\n"),
+        (None, None) => cannot_look(text, String::new()),
+    }
+}
+
+/// All that a command says when the service fails it.
+pub fn failure(error: &Error) -> Reply {
+    let no_current = |takes_batches: bool| if takes_batches { "NO_CURRENT_BATCH" } else { "NO_CURRENT_TASK" };
+    let stderr = match error {
+        Error::Invalid(Refusal { path, report }) | Error::Unreachable(Refusal { path, report }) => {
+            report.render(layout::file_name(path))
+        }
+        Error::Ambiguous { paths } => ambiguous(paths),
+        Error::RoleRequired { .. } => role_required(error, "set SWARMFORGE_ROLE, or pass --worker ROLE"),
+        Error::NothingInProcess { takes_batches } => format!("{}\n", no_current(*takes_batches)),
+        Error::NotCurrent { current, takes_batches, .. } => format!(
+            "{}: {error}, so nothing was completed\nCURRENT: {}\n",
+            no_current(*takes_batches),
+            printable_path(current)
+        ),
+        _ => format!("handoff-fs: {}\n", printable(&error.to_string())),
+    };
+    let is_invalid = matches!(error, Error::Invalid(_) | Error::Ambiguous { .. });
+    Reply { outcome: if is_invalid { Outcome::Invalid } else { Outcome::Failure }, stdout: String::new(), stderr }
+}
