@@ -48,8 +48,8 @@ mod store;
 mod swarmforge;
 mod sys;
 
-pub use handoff::outcome::{Outcome, State};
-pub use service::{Agent, Completed, Error, Idle, Message, Next, Outcomes, Refusal, Sent, Work};
+pub use crate::handoff::outcome::{Outcome, State};
+pub use crate::service::{Agent, Completed, Error, Idle, Message, Next, Outcomes, Refusal, Sent, Work};
 
 /// The whole `handoff-fs` program, for its `main`. This is no part of the API.
 #[doc(hidden)]

@@ -7,9 +7,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow};
 
+use super::commands::send::SendArgs;
 use super::commands::sent;
 use super::helpers::{self, Audited};
-use super::options::SendOptions;
 use super::{compose, screen};
 use crate::handoff::{GIT_HANDOFF, RoleName, WorkerName, names_type};
 use crate::project::{self, ReceiveMode};
@@ -45,7 +45,7 @@ impl Caller {
     }
 }
 
-pub fn send(caller: &Caller, options: &SendOptions) -> Result<ExitCode> {
+pub fn send(caller: &Caller, options: &SendArgs) -> Result<ExitCode> {
     let file = options.file.as_deref().filter(|&file| file != Path::new("-"));
     let agent = caller.open().map_err(|error| match file.filter(|file| DraftFile::is_in_an_outbox(file)) {
         Some(file) => anyhow!("{error:#}; {} is in an outbox, so the daemon sends it anyway", file.display()),

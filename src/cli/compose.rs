@@ -7,22 +7,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::options::SendOptions;
+use super::commands::send::SendArgs;
 use crate::handoff::{CommitRef, GIT_HANDOFF, MAX_DRAFT_BYTES, MAX_VALUE_CHARS, NOTE, Priority, header};
-use crate::project::Checkout;
-use crate::project::git;
+use crate::project::{Checkout, git};
 use crate::service::Agent;
 use crate::sys::child::output_within;
 use crate::sys::text::{BYTE_ORDER_MARK, quoted, shortened};
 
-pub fn is_described(options: &SendOptions) -> bool {
-    let SendOptions { to, message, task, commit, priority, re, urgent, notify, body, .. } = options;
+pub fn is_described(options: &SendArgs) -> bool {
+    let SendArgs { to, message, task, commit, priority, re, urgent, notify, body, .. } = options;
     let has_value = [message, task, commit, priority, re, notify].iter().any(|value| value.is_some());
     has_value || !to.is_empty() || *urgent || body.is_some()
 }
 
-pub fn draft(options: &SendOptions, agent: &Agent) -> Result<Vec<u8>> {
-    let SendOptions { to, message, task, commit, priority, re, urgent, notify, body, .. } = options;
+pub fn draft(options: &SendArgs, agent: &Agent) -> Result<Vec<u8>> {
+    let SendArgs { to, message, task, commit, priority, re, urgent, notify, body, .. } = options;
     ensure!(!to.is_empty() || re.is_some(), "say who gets it, with --to ROLES or --re ID");
     let body = body.as_deref().map(read_body).transpose()?.unwrap_or_default();
     let (message, from_body) = (message.as_deref().unwrap_or_default().trim(), String::from_utf8_lossy(&body));

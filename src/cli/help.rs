@@ -2,7 +2,7 @@
 
 use clap::{Command, CommandFactory};
 
-use super::arguments::Arguments;
+use super::Arguments;
 
 pub struct Group {
     pub title: &'static str,

@@ -11,10 +11,10 @@ use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
 
 use super::alarm::Alarm;
-use super::mounting::{Mounts, Selection};
+use super::mounting::Mounts;
 use super::stores::{Create, Stores};
 use super::upkeep::alerts::Warnings;
-use super::{guardian, logging, upkeep};
+use super::{Selection, guardian, logging, upkeep};
 use crate::agents::wake::{self, Troubles};
 use crate::project::{Checkout, Deliverer, Project};
 use crate::queue::send::unsent;

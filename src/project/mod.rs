@@ -37,8 +37,7 @@ pub use self::settings::TaskSettings;
 pub use self::settings::{Deliverer, Settings, WakeSettings};
 
 use self::files::{outside_mailbox, real_path};
-use self::git::worktree;
-use self::git::worktree::Worktree;
+use self::git::worktree::{self, Worktree};
 use crate::handoff::RoleName;
 use crate::sys::text::{printable, printable_path};
 

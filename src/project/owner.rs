@@ -7,8 +7,7 @@ use std::time::Duration;
 use rustix::process::geteuid;
 
 use super::files::real_path;
-use super::git;
-use super::{Checkout, Error};
+use super::{Checkout, Error, git};
 use crate::sys::child::output_within;
 
 const TIME_LIMIT: Duration = Duration::from_secs(4);

@@ -4,15 +4,14 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::mailbox::error::{Error, Result};
+use super::mailbox::Locked;
 use super::mailbox::in_process::Damaged;
 use super::mailbox::index::KnownIds;
 use super::mailbox::mend::{mend_inbox, restore_restamp, tidy_in_process};
-use super::mailbox::swarm::Swarm;
 use super::mailbox::transition::{Cause, Mail, clear_way_for, quarantine, remove_batch, transition};
-use super::mailbox::{Locked, Mailbox, Patience};
 use super::send::notices;
 use super::send::outbox::{self, Sweep};
+use super::{Error, Mailbox, Patience, Result, Swarm};
 use crate::handoff::name::Ticket;
 use crate::store::{Entry, FileKind, Folder, if_present, layout};
 use crate::swarmforge::{leftovers, sequence_lock};

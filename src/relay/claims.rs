@@ -8,7 +8,8 @@ use async_nats::jetstream::consumer::{AckPolicy, Info, PullConsumer, pull};
 use futures_util::TryStreamExt;
 use tokio::time::{Instant, sleep};
 
-use super::error::{Error, Result};
+use super::Error;
+use super::error::Result;
 use super::server::{ONE_WAIT, Server, hex};
 use crate::handoff::RoleName;
 use crate::project::Checkout;

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use async_nats::ConnectOptions;
 
-use super::error::{Error, Result};
+use super::Error;
+use super::error::Result;
 
 /// No program that the relay starts needs these.
 pub(super) const SECRETS: [&str; 3] = ["NATS_TOKEN", "NATS_USER", "NATS_PASSWORD"];

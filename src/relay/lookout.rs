@@ -14,7 +14,8 @@ use tokio::sync::Notify;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until};
 
-use super::error::{Error, Result};
+use super::Error;
+use super::error::Result;
 use super::session::{self, Session};
 use crate::handoff::name;
 use crate::inspect::snapshot::{Observer, Reach};

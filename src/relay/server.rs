@@ -20,9 +20,9 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::credentials;
 use super::envelope::{Envelope, MAX_BYTES, Malformed};
-use super::error::{Error, Result};
+use super::error::Result;
+use super::{Error, credentials};
 use crate::handoff::{RoleName, name};
 use crate::project::RelaySettings;
 

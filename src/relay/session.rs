@@ -10,11 +10,11 @@ use tokio::task::{JoinSet, block_in_place};
 
 use super::claims::Claimant;
 use super::commits::Commits;
-use super::error::{Error, Result};
+use super::error::Result;
 use super::lookout::Lookout;
 use super::outgoing::{Chores, Lane, Todo};
 use super::server::Server;
-use super::{Troubles, incoming};
+use super::{Error, Troubles, incoming};
 use crate::handoff::RoleName;
 use crate::project::{Project, Role, RoleKind};
 use crate::service::Agent;

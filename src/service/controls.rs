@@ -1,6 +1,6 @@
 //! Carrying out what a person does to one role's mail.
 
-use super::handler::Service;
+use super::Service;
 use super::request::{Control, Request};
 use crate::handoff::RoleName;
 use crate::queue::mailbox::pause;

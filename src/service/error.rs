@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::values::Refusal;
+use super::Refusal;
 use crate::queue::{self, Forbidden, Mailbox, RefusalCause};
 use crate::sys::text::{printable_path, quoted};
 

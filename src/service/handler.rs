@@ -4,11 +4,12 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 
-use super::error::Error;
-use super::inquiry::Inquiry;
 use super::request::{Answer, Call, Caller, Request, Selection};
-use super::values::{Barrier, Cancellation, Completed, Glance, Idle, Message, Next, Sent, UnsentDraft, Urgent, Work};
-use super::{controls, relaying};
+use super::values::Cancellation;
+use super::{
+    Barrier, Completed, Error, Glance, Idle, Inquiry, Message, Next, Sent, UnsentDraft, Urgent, Work, controls,
+    relaying,
+};
 use crate::handoff::name::Standard;
 use crate::handoff::{Verdict, header};
 use crate::project::ReceiveMode;

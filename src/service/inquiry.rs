@@ -2,10 +2,8 @@
 
 use std::io;
 
-use super::error::Error;
-use super::handler::Service;
 use super::request::{Caller, Selection};
-use super::values::{Outcomes, Urgent};
+use super::{Error, Outcomes, Service, Urgent};
 use crate::handoff::name::Ticket;
 use crate::handoff::{RoleName, WorkerName};
 use crate::project::attempt_logs;

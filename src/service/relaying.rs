@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::handler::Service;
+use super::Service;
 use crate::handoff::{RoleName, Standing};
 use crate::queue::send::notices;
 use crate::queue::work::elsewhere;

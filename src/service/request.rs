@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::relaying::{RelayAnswer, RelayCall};
-use super::values::{Completed, Glance, Next, Outcomes, Sent, Urgent};
+use super::{Completed, Glance, Next, Outcomes, Sent, Urgent};
 use crate::handoff::outcome::State;
 use crate::handoff::{Priority, Remark, RoleName, WorkerName};
 use crate::project::Settings;

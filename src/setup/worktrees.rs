@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::handoff::RoleName;
-use crate::project::git;
-use crate::project::{Checkout, GIT_TIME_LIMIT, ReceiveMode, changed_files};
+use crate::project::{Checkout, GIT_TIME_LIMIT, ReceiveMode, changed_files, git};
 use crate::sys::child::output_within;
 use crate::sys::text::{printable_path, quoted};
 

@@ -16,11 +16,11 @@ use std::time::{Duration, SystemTime};
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{self as posix, AtFlags, FileType, FlockOperation, Mode, OFlags};
 
-use super::disk::{Attach, Attachment, DirEntry, Disk, FileKind, FinishSync, Overwrite, Stat};
+use super::disk::FinishSync;
 use super::kept_open::KeptOpen;
 use super::spares::Spares;
 use super::vacated::Vacated;
-use super::{if_present, layout, syncers};
+use super::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat, if_present, layout, syncers};
 use crate::sys::files::{self, Identity, Writers};
 use crate::sys::mounts;
 use crate::sys::watch::{Interest, WatchId, Watches};

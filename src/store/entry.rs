@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::layout::{self, Folder};
+use super::{Folder, layout};
 use crate::handoff::name;
 
 /// What the name and the place of a path say that it is. The disk is not asked.

@@ -13,10 +13,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::presence::{self, Activity, Presence, ReportedPane};
+use super::programs::{Event, Moment, OwnWay, Program, Shape};
 use super::prompt::{self, Audience};
 use super::serving::is_served;
 use super::wake::{self, Reason};
-use super::{Event, Moment, OwnWay, Program, Shape};
 use crate::cli::agent::ROLE_VARIABLE;
 use crate::cli::screen;
 use crate::handoff::name;

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use jsonc_parser::cst::{CstArray, CstInputValue, CstNode, CstObject, CstRootNode};
 use jsonc_parser::{ParseOptions, json};
 
-use crate::agents::{Event, Moment, Program, Shape};
+use crate::agents::programs::{Event, Moment, Program, Shape};
 use crate::sys::text::BYTE_ORDER_MARK;
 
 const HOOKS: &str = "hooks";

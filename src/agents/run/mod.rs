@@ -18,7 +18,7 @@ use self::role::Runner;
 use super::presence::Presence;
 use super::prompt::{self, Audience};
 use super::serving::Serving;
-use crate::cli::options::RunOptions;
+use crate::cli::commands::run::RunArgs;
 use crate::cli::{NEEDS_ATTENTION, screen};
 use crate::handoff::RoleName;
 use crate::project::{Project, Role, attempt_logs};
@@ -33,7 +33,7 @@ struct Plan {
     timeout: Option<Duration>,
 }
 
-pub fn run(project: Project, options: RunOptions) -> Result<ExitCode> {
+pub fn run(project: Project, options: RunArgs) -> Result<ExitCode> {
     if let Some(refusal) = Policy::of(&project.settings).refusal() {
         bail!(refusal);
     }

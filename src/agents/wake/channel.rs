@@ -4,12 +4,12 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
-use super::messages;
-use super::schedule::{Call, Outcome, Reason};
+use super::schedule::{Call, Outcome};
 use super::tmux::{self, Tmux};
 use super::typing::Typist;
-use crate::agents::OwnWay;
+use super::{Reason, messages};
 use crate::agents::presence::{self, Activity, Presence};
+use crate::agents::programs::OwnWay;
 use crate::agents::serving::is_served;
 use crate::project::{Checkout, Role, WakeSettings};
 use crate::queue::Swarm;

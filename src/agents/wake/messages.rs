@@ -1,6 +1,6 @@
 //! What a wake-up says. No text of a handoff is ever used.
 
-use super::schedule::Reason;
+use super::Reason;
 use crate::project::{Role, WakeSettings};
 
 /// Without a mount there is no `inbox/next` or `status` file to point to.

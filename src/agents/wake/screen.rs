@@ -1,6 +1,6 @@
 //! What a pane's screen says about whether it is safe to type. Nothing here does I/O.
 
-use crate::agents::Program;
+use crate::agents::programs::Program;
 
 /// A dialog that is further above the cursor than this has been answered, and has scrolled on.
 const DIALOG_ROWS: usize = 20;

@@ -5,15 +5,25 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::cli::screen;
+use crate::cli::{Globals, screen};
 use crate::inspect::history::find;
 use crate::project::Project;
 use crate::queue::work::archive::{MOST_AT_ONCE, candidates};
 use crate::service::Agent;
 use crate::service::request::Control;
-use crate::sys::text::span;
+use crate::sys::text::{parse_span, span};
 
-pub fn run(project: Project, older_than: Option<Duration>) -> Result<()> {
+/// Move old done and sent mail into archive/
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  handoff-fs archive --older-than 7d")]
+pub struct ArchiveArgs {
+    /// Such as 7d; the setting archive_after if absent
+    #[arg(long, value_name = "DURATION", value_parser = parse_span)]
+    older_than: Option<Duration>,
+}
+
+pub fn run(globals: &Globals, ArchiveArgs { older_than }: ArchiveArgs) -> Result<()> {
+    let project = globals.project()?;
     let age = older_than.or(project.settings.archive_after).context("say how old, as in `--older-than 7d`")?;
     let observer = find::observe(project)?;
     if let Some(refusal) = observer.swarm.policy.refusal() {

@@ -10,8 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cli::screen::{self, BOLD, DIM, GOOD};
 use crate::mount::fuse;
-use crate::project::Checkout;
-use crate::store::layout::STORE_DIR;
+use crate::project::{Checkout, STORE_DIR};
 
 #[derive(Clone, Copy)]
 enum Place {
@@ -107,6 +106,11 @@ const STEPS: [Step; 10] = [
         ],
     },
 ];
+
+/// Pass work round a throwaway swarm, showing each command
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  handoff-fs demo | less -R")]
+pub struct DemoArgs {}
 
 pub fn run() -> Result<()> {
     fuse::check_access()?;

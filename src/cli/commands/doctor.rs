@@ -10,6 +10,7 @@ use super::mount::{PATIENCE, clear_up_after_daemon, unmount};
 use crate::agents::presence::Presence;
 use crate::agents::serving::is_served;
 use crate::agents::wake::tmux::Tmux;
+use crate::cli::Globals;
 use crate::cli::screen::{self, GOOD, WARNING};
 use crate::handoff::RoleName;
 use crate::inspect::checks::audit::{Flaw, audit};
@@ -39,7 +40,17 @@ fn finding(problem: impl Into<String>, cure: impl Into<String>) -> Finding {
     Finding { problem: problem.into(), cure: cure.into() }
 }
 
-pub fn run(checkout: &Checkout, repair: bool) -> Result<ExitCode> {
+/// Name each problem and its cure
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  handoff-fs doctor --repair")]
+pub struct DoctorArgs {
+    /// First apply the cures that cannot lose mail
+    #[arg(long)]
+    repair: bool,
+}
+
+pub fn run(globals: &Globals, DoctorArgs { repair }: DoctorArgs) -> Result<ExitCode> {
+    let checkout = &globals.checkout()?;
     let (mut findings, mut notice) = examine(checkout)?;
     let mut text = String::new();
     if repair {

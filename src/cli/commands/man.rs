@@ -1,13 +1,14 @@
 //! One man page with every command, where clap_mangen by itself would refer to a page for each.
 
+use anyhow::Result;
 use std::io;
 
 use clap::CommandFactory;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
-use crate::cli::arguments::Arguments;
 use crate::cli::help::{EXIT_CODES, GROUPS};
+use crate::cli::{Arguments, screen};
 
 const SYNOPSIS: &str = "handoff-fs [-C DIR] [--as ROLE] COMMAND [ARGUMENTS]";
 const DESCRIPTION: &str = "\
@@ -36,7 +37,16 @@ cd ../../.worktrees/QA/.swarmforge/handoffs
 cat inbox/next
 mv inbox/in_process/* inbox/completed/";
 
-pub fn page() -> io::Result<Vec<u8>> {
+/// Print the man page
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  handoff-fs man | man -l -")]
+pub struct ManArgs {}
+
+pub fn run() -> Result<()> {
+    screen::print_raw(&page()?)
+}
+
+fn page() -> io::Result<Vec<u8>> {
     let command = Arguments::command();
     let (man, mut page) = (Man::new(command.clone()), Vec::new());
     man.render_title(&mut page)?;

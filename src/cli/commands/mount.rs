@@ -5,15 +5,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use crate::cli::options::MountOptions;
-use crate::cli::screen;
+use crate::cli::{Globals, screen};
 use crate::daemon::{Daemon, Selection, launch};
 use crate::handoff::RoleName;
 use crate::mount::fuse;
-use crate::project::{Checkout, Project};
+use crate::project::{Checkout, Project, STORE_DIR};
 use crate::service::client::daemon::{self, Report, Request};
 use crate::service::client::instance::{self, Instance};
-use crate::store::layout::STORE_DIR;
 use crate::swarmforge::handoffd;
 use crate::sys::process::Process;
 use crate::sys::{Clock, HAS_MOUNTS};
@@ -21,13 +19,32 @@ use crate::sys::{Clock, HAS_MOUNTS};
 /// Longer than any one operation, including one that waits for git.
 pub const PATIENCE: Duration = Duration::from_secs(15);
 
-pub fn mount(project: &Project, options: &MountOptions) -> Result<()> {
+/// Start the daemon, and return once the mailboxes are served
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  handoff-fs mount\n  handoff-fs mount --role coder --role QA")]
+pub struct MountArgs {
+    /// Be the daemon, until SIGTERM or SIGINT
+    #[arg(long)]
+    foreground: bool,
+    /// Mount only this role's worktree; the others are served as plain directories
+    #[arg(long = "role", value_name = "ROLE")]
+    roles: Vec<RoleName>,
+    /// Mount nothing; only deliver and wake
+    #[arg(long, conflicts_with = "roles")]
+    no_fuse: bool,
+    /// Where FUSE cannot be used, warn and carry on as with --no-fuse
+    #[arg(long, conflicts_with_all = ["roles", "no_fuse"])]
+    fuse_optional: bool,
+}
+
+pub fn run(globals: &Globals, options: MountArgs) -> Result<()> {
+    let project = &globals.project()?;
     let named: Vec<RoleName> = project.roles_named(&options.roles)?.into_iter().map(|role| role.name.clone()).collect();
-    let selection = match options {
+    let selection = match &options {
         _ if !HAS_MOUNTS => Selection::Nothing,
-        MountOptions { no_fuse: true, .. } => Selection::Nothing,
-        MountOptions { fuse_optional: true, .. } => Selection::AllIfPossible,
-        MountOptions { roles, .. } if roles.is_empty() => Selection::All,
+        MountArgs { no_fuse: true, .. } => Selection::Nothing,
+        MountArgs { fuse_optional: true, .. } => Selection::AllIfPossible,
+        MountArgs { roles, .. } if roles.is_empty() => Selection::All,
         _ => Selection::Roles(named),
     };
     if !project.roles.iter().any(|role| role.worktree.is_dir()) {

@@ -6,12 +6,32 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::cli::agent::{Caller, exit_code, show};
-use crate::cli::{NEEDS_ATTENTION, screen};
+use crate::cli::{Globals, NEEDS_ATTENTION, screen};
+use crate::handoff::WorkerName;
 use crate::service::request::{Call, Selection};
 use crate::service::{Agent, Error, Outcomes, print};
 
-pub fn run(caller: &Caller, subject: Option<&str>, wait: bool, json: bool) -> Result<ExitCode> {
-    let (agent, selection) = (caller.open()?, Selection::of(subject));
+/// Show what has become of the mail that you sent
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  handoff-fs sent cave-setup --wait")]
+pub struct SentArgs {
+    /// Only this mail, with its answers
+    #[arg(value_name = "ID|TASK|last")]
+    subject: Option<String>,
+    /// Block until none of it is open; exit with 3 if any failed
+    #[arg(long)]
+    wait: bool,
+    /// Ask as this worker
+    #[arg(long, value_name = "NAME")]
+    worker: Option<WorkerName>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(globals: &Globals, SentArgs { subject, wait, worker, json }: SentArgs) -> Result<ExitCode> {
+    let agent = globals.caller(worker)?.open()?;
+    let selection = Selection::of(subject.as_deref());
     let result = match wait {
         true => await_outcomes(&agent, selection),
         false => agent.outcomes_by(Call::Outcomes(selection)).map(|outcomes| (outcomes, false)),

@@ -11,7 +11,7 @@ use serde::Serialize;
 use crate::agents::presence::{Activity, Presence};
 use crate::agents::serving::is_served;
 use crate::cli::status_table::render;
-use crate::cli::{NEEDS_ATTENTION, screen};
+use crate::cli::{Globals, NEEDS_ATTENTION, screen};
 use crate::handoff::{RoleName, WorkerName, header};
 use crate::inspect::checks::{self, Concern, Topic};
 use crate::inspect::relay_state::{Connection, RelayState};
@@ -83,7 +83,23 @@ struct UnsentStatus {
     reason: String,
 }
 
-pub fn run(checkout: &Checkout, json: bool, watch: bool, check: bool) -> Result<ExitCode> {
+/// Show who works on what, what waits, and what needs attention
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  handoff-fs status --watch")]
+pub struct StatusArgs {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Show it again every second
+    #[arg(long)]
+    watch: bool,
+    /// Exit with 3 if anything needs attention
+    #[arg(long, conflicts_with = "watch")]
+    check: bool,
+}
+
+pub fn run(globals: &Globals, StatusArgs { json, watch, check }: StatusArgs) -> Result<ExitCode> {
+    let checkout = globals.checkout()?;
     const HOME_AND_CLEAR: &[u8] = b"\x1b[H\x1b[2J";
     let look = || Ok::<_, anyhow::Error>(gather(&Observer::new(Project::load(checkout.clone())?)?));
     let page = |status: &Status| {

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use jiff::Timestamp;
+use std::time::Duration;
 
-use crate::cli::options::TraceOptions;
+use crate::cli::Globals;
 use crate::cli::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
 use crate::cli::summary::{self, Remarks};
 use crate::handoff::RoleName;
@@ -12,13 +13,33 @@ use crate::inspect::history::hops::{Hop, State};
 use crate::project::{Project, attempt_logs};
 use crate::queue::send::unsent::UnsentState;
 use crate::store::Folder;
-use crate::sys::text::{printable, span};
+use crate::sys::text::{parse_span, printable, span};
 
 const BAR_WIDTH: usize = 24;
 const WAITING: char = '░';
 const WORKING: char = '█';
 
-pub fn run(project: Project, TraceOptions { subject, since, failed, json }: &TraceOptions) -> Result<()> {
+/// Show each hop of a task with its waiting and working time
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  handoff-fs trace cave-setup\n  handoff-fs trace --since 8h")]
+pub struct TraceArgs {
+    /// A handoff's id or a task's name; recent traffic if absent
+    #[arg(value_name = "ID|TASK")]
+    subject: Option<String>,
+    /// All that happened in this time, such as 8h, with a summary
+    #[arg(long, value_name = "DURATION", value_parser = parse_span)]
+    since: Option<Duration>,
+    /// Only what has failed, and why
+    #[arg(long)]
+    failed: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(globals: &Globals, args: TraceArgs) -> Result<()> {
+    let TraceArgs { subject, since, failed, json } = &args;
+    let project = globals.project()?;
     let observer = find::observe(project)?;
     let start = since.map(|span| find::start_of(&observer, span));
     let mut hops = match (subject, since) {

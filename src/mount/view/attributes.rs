@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, UTIME_OMIT, utimensat};
 use rustix::process::{getgid, getuid};
 
-use super::error::{Error, Result};
+use super::{Error, Result};
 use crate::store::FileKind;
 use crate::sys::files;
 

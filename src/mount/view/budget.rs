@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::error::{Limit, Result};
+use super::{Limit, Result};
 
 const MOST_BYTES: usize = 64 << 20;
 

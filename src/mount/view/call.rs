@@ -1,6 +1,6 @@
 //! What a call on the view is about, and who makes it.
 
-use super::error::{Error, Result};
+use super::{Error, Result};
 use crate::queue::Patience;
 use crate::sys::Thread;
 

@@ -2,13 +2,11 @@
 
 use std::path::Path;
 
-use super::backing::Backing;
 use super::budget::{Budget, Held};
-use super::call::{Attempt, Span};
 use super::draft::Stage;
 use super::drafts::Drafts;
-use super::error::{Error, Limit, Result};
 use super::waiters::Waiters;
+use super::{Attempt, Backing, Error, Limit, Result, Span};
 use crate::handoff::MAX_STORED_BYTES;
 use crate::queue::{self, Patience};
 use crate::service::format1::{self, Action, Reply};

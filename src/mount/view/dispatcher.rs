@@ -11,13 +11,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::backing::Backing;
-use super::call::{Attempt, RequestId};
-use super::error::{Error, Later, Result};
+use super::error::Later;
 use super::open_files::OpenFiles;
 use super::tree::Tree;
 use super::waiters::Waiters;
 use super::writing::must_wait;
+use super::{Attempt, Backing, Error, RequestId, Result};
 use crate::queue::Patience;
 use crate::sys::Thread;
 

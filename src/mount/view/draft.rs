@@ -6,8 +6,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
-use super::attributes::Attributes;
-use super::error::{Error, Result};
+use super::{Attributes, Error, Result};
 use crate::handoff::{EarlyCheck, MAX_DRAFT_BYTES, MAX_STORED_BYTES};
 use crate::queue::Receipt;
 use crate::store::Entry;

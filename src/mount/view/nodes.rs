@@ -11,10 +11,9 @@ use std::sync::Weak;
 
 use parking_lot::Mutex;
 
-use super::call::NodeId;
 use super::draft::{Draft, SharedDraft};
-use super::error::{Error, Result};
 use super::pages::Page;
+use super::{Error, NodeId, Result};
 use crate::store::{Entry, FileKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

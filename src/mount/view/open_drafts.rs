@@ -5,12 +5,11 @@ use std::sync::Arc;
 
 use rustix::fs::OFlags;
 
-use super::call::{Attempt, HandleId, NodeId};
 use super::draft::{Draft, SharedDraft, Stage};
-use super::error::{Error, Limit, NotAllowed, Result};
 use super::nodes::Body;
 use super::tree::Tree;
 use super::writing::{self, Write, must_wait};
+use super::{Attempt, Error, HandleId, Limit, NodeId, NotAllowed, Result};
 use crate::queue::Patience;
 use crate::sys::Opener;
 

@@ -10,18 +10,16 @@ use std::sync::{Arc, Weak};
 
 use rustix::fs::{Mode, OFlags};
 
-use super::attributes::{Attributes, Change};
 use super::budget::Held;
-use super::call::{Attempt, HandleId, NodeId, Span};
 use super::control::{Control, Surroundings};
 use super::draft::{DEFAULT_PERMISSIONS, SharedDraft};
-use super::error::{Error, Limit, NotAllowed, Result};
 use super::nodes::{Body, Fate, Node};
 use super::open_drafts::OpenDrafts;
 use super::pages::Text;
-use super::tree::{Found, Tree};
+use super::tree::Tree;
 use super::virtual_file::Virtual;
 use super::waiters::Waiters;
+use super::{Attempt, Attributes, Change, Error, Found, HandleId, Limit, NodeId, NotAllowed, Result, Span};
 use crate::queue::work::moves;
 use crate::queue::{Forbidden, Patience};
 use crate::store::{DirEntry, Disk, Entry};

@@ -4,14 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::attributes::Attributes;
-use super::backing::Backing;
 use super::budget::{Budget, Held};
-use super::call::{Attempt, HandleId, Span};
-use super::error::{Error, Later, Result};
-use super::texts;
+use super::error::Later;
 use super::virtual_file::Virtual;
 use super::waiters::Waiters;
+use super::{Attempt, Attributes, Backing, Error, HandleId, Result, Span, texts};
 use crate::queue::Reader;
 use crate::service::request::Caller;
 use crate::service::{Next, Service, print};

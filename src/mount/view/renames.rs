@@ -3,11 +3,10 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
-use super::call::{Attempt, NodeId};
 use super::draft::{DEFAULT_PERMISSIONS, Draft, SharedDraft, Stage};
-use super::error::{Error, NotAllowed, Result};
 use super::nodes::Fate;
 use super::tree::{Tree, is_mail};
+use super::{Attempt, Error, NodeId, NotAllowed, Result};
 use crate::handoff::Verdict;
 use crate::queue::work::{moves, pools};
 use crate::queue::{Author, Forbidden, Origin, Submission};

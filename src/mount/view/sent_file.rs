@@ -1,9 +1,7 @@
 //! `sent/status` and `sent/wait`.
 
-use super::backing::Backing;
-use super::call::Attempt;
-use super::error::Result;
 use super::waiters::Waiters;
+use super::{Attempt, Backing, Result};
 use crate::handoff::WorkerName;
 use crate::service::request::{Caller, Selection};
 use crate::service::{Inquiry, Service, print};

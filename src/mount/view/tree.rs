@@ -8,15 +8,12 @@ use std::time::SystemTime;
 
 use rustix::fs::{Mode, OFlags};
 
-use super::attributes::{Attributes, Change};
-use super::backing::Backing;
 use super::budget::Budget;
-use super::call::{Attempt, NodeId};
 use super::drafts::Drafts;
-use super::error::{Error, NotAllowed, Result};
 use super::nodes::{Body, Fate, Nodes};
 use super::pages::Page;
 use super::virtual_file::Virtual;
+use super::{Attempt, Attributes, Backing, Change, Error, NodeId, NotAllowed, Result};
 use crate::queue::work::moves;
 use crate::queue::{self, Forbidden, Patience};
 use crate::store::{DirEntry, Disk, Entry, FileKind, Folder, layout};

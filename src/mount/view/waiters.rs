@@ -7,8 +7,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::call::{Attempt, HandleId, RequestId, Span};
-use super::error::{Error, Later, Limit, Result};
+use super::error::Later;
+use super::{Attempt, Error, HandleId, Limit, RequestId, Result, Span};
 use crate::queue::follow::waits::Waiting;
 use crate::queue::mailbox::life;
 use crate::queue::work::{claim, pools};

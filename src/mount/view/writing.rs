@@ -5,10 +5,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::backing::Backing;
 use super::draft::{Draft, Filed, SharedDraft, Stage};
 use super::drafts::Drafts;
-use super::error::{Error, Limit, NotAllowed, Result};
+use super::{Backing, Error, Limit, NotAllowed, Result};
 use crate::handoff::{EarlyCheck, MAX_DRAFT_BYTES, Verdict, is_finished, name};
 use crate::queue::mailbox::failed;
 use crate::queue::send::{self, arrive};

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use self::parser::Parser;
 pub use self::relay::RelaySettings;
-use super::{Checkout, Error};
+use super::Error;
+use super::checkout::Checkout;
 use crate::handoff::{Kinds, Notify, Priority, RoleName};
 
 /// Who moves mail from outboxes to inboxes, and wakes its readers.

@@ -9,8 +9,9 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
+use super::Mailbox;
+use super::swarm::Swarm;
 use crate::handoff::RoleName;
-use crate::queue::{Mailbox, Swarm};
 
 /// Who is blocked for a mailbox's mail, the longest waiting first.
 #[derive(Default)]

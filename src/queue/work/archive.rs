@@ -10,9 +10,12 @@ use jiff::Timestamp;
 use super::redirect;
 use crate::handoff::name::Standard;
 use crate::handoff::{Handoff, header};
+use crate::queue::mailbox::error::Result;
+use crate::queue::mailbox::index::CopyId;
+use crate::queue::mailbox::swarm::Swarm;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
+use crate::queue::mailbox::{Mailbox, Patience};
 use crate::queue::send::notices;
-use crate::queue::{CopyId, Mailbox, Patience, Result, Swarm};
 use crate::store::{Entry, Folder, if_present, layout};
 
 /// The mailbox is locked while so many files are moved.

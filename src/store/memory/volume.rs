@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use crate::store::FileKind;
+use crate::store::disk::FileKind;
 
 pub type InodeId = usize;
 pub type Entries = BTreeMap<OsString, InodeId>;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::Index;
 use crate::handoff::name::{self, Standard};
 use crate::handoff::{Handoff, RoleName, header};
-use crate::queue::Item;
+use crate::queue::mailbox::in_process::Item;
 use crate::store::{Folder, layout};
 
 /// The hashes of every id that a mailbox has been seen to have. A miss is certain; a hit is checked on the disk.
