@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::queue::Swarm;
 use crate::queue::send::outbox::{self, Progress, Sweep};
+use crate::queue::{Swarm, recovery};
 
 const FIRST_GAP: Duration = Duration::from_millis(20);
 /// No event tells us when a mailbox is unlocked.
@@ -25,7 +25,7 @@ pub(super) struct Outboxes(BTreeMap<PathBuf, Retry>);
 impl Outboxes {
     pub fn serve(&mut self, swarm: &Swarm, worktree: &Path) {
         let earlier = self.0.remove(worktree);
-        let error = match swarm.mailbox(worktree).map(|mailbox| outbox::sweep(swarm, mailbox, Sweep::Ready)) {
+        let error = match swarm.mailbox(worktree).map(|mailbox| recovery::sweep(swarm, mailbox, Sweep::Ready)) {
             None | Some(Ok(Progress::Done)) => return,
             Some(Ok(Progress::TryAgain)) => None,
             Some(Err(error)) => Some(format!("cannot send from the outbox of {}: {error}", worktree.display())),

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 
 use super::outboxes::Outboxes;
 use super::watch::{Changes, Watcher};
-use crate::queue::recovery::{Occasion, recover};
+use crate::queue::recovery::{self, Occasion, recover};
 use crate::queue::send::outbox::{self, Sweep};
 use crate::queue::{self, Mailbox, Patience, Swarm};
 use crate::store::{Directories, Folder, if_present, layout};
@@ -179,7 +179,7 @@ impl Stores {
     /// Leaves no draft in an outbox, where nobody would look after the daemon has gone.
     pub fn empty_outboxes(&self, swarm: &Swarm) {
         for mailbox in swarm.mailboxes().filter(|mailbox| self.recovered.contains(&mailbox.worktree)) {
-            if let Err(error) = outbox::sweep(swarm, mailbox, Sweep::Everything) {
+            if let Err(error) = recovery::sweep(swarm, mailbox, Sweep::Everything) {
                 log::warn!("cannot empty the outbox of {}: {error}", mailbox.worktree.display());
             }
         }

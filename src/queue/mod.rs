@@ -11,12 +11,9 @@ pub mod work;
 #[cfg(test)]
 mod tests;
 
-pub use self::mailbox::error::{Error, Forbidden, NoMatch, Refusal, RefusalCause, Result};
-pub use self::mailbox::in_process::{Assignment, Item, Work};
-pub use self::mailbox::index::CopyId;
-pub use self::mailbox::listeners::Listener;
-pub use self::mailbox::local_roles::Reader;
-pub use self::mailbox::swarm::{Author, Queue, Swarm};
-pub use self::mailbox::{LOCK_PATIENCE, Mailbox, Patience, Runner};
-pub use self::send::submission::{Origin, Receipt, Submission};
+pub use self::mailbox::{
+    Assignment, CopyId, Error, Forbidden, Item, LOCK_PATIENCE, Listener, Mailbox, NoMatch, Patience, Queue, Reader,
+    Refusal, RefusalCause, Result, Runner, Swarm, Work,
+};
+pub use self::send::submission::{Author, Origin, Receipt, Submission};
 pub use self::send::unsent::Unsent;

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::mailbox::Locked;
-use super::mailbox::in_process::Damaged;
 use super::mailbox::index::KnownIds;
 use super::mailbox::mend::{mend_inbox, restore_restamp, tidy_in_process};
 use super::mailbox::transition::{Cause, Mail, clear_way_for, quarantine, remove_batch, transition};
+use super::mailbox::{Damaged, Locked};
 use super::send::notices;
-use super::send::outbox::{self, Sweep};
+use super::send::outbox::{self, Progress, Sweep};
+use super::work::{pools, redirect};
 use super::{Error, Mailbox, Patience, Result, Swarm};
 use crate::handoff::name::Ticket;
 use crate::store::{Entry, FileKind, Folder, if_present, layout};
@@ -46,12 +46,27 @@ pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], occasion: Occasion)
         let own = roles.names.iter().filter_map(|role| tickets.get(role.as_str()).copied());
         mailbox.lock(Patience::LastTry)?.sequence().raise(own.fold(Ticket::default(), Ticket::highest))?;
         let sweep = if occasion == Occasion::Start { Sweep::Everything } else { Sweep::Ready };
-        outbox::sweep(swarm, mailbox, sweep).map(drop)
+        self::sweep(swarm, mailbox, sweep).map(drop)
     };
     let failure = |(&mailbox, tidied): (&&'a Mailbox, Result<()>)| {
         Some((mailbox, tidied.and_then(|()| send_outbox(mailbox)).err()?))
     };
     mailboxes.iter().zip(tidied).filter_map(failure).collect()
+}
+
+/// Finishes a mailbox's interrupted moves, returns pool mail to its pools, and sends what lies in its outbox.
+pub fn sweep(swarm: &Swarm, mailbox: &Mailbox, sweep: Sweep) -> Result<Progress> {
+    if if_present(mailbox.reach())?.is_none() {
+        return Ok(Progress::Done);
+    }
+    let moved =
+        redirect::finish_interrupted(swarm, mailbox).and_then(|()| pools::give_back(swarm, mailbox, Patience::Brief));
+    // A move that is stuck must not hold up the outbox.
+    let sent = outbox::send_queued(swarm, mailbox, sweep);
+    match moved {
+        Err(Error::Locked(_)) => sent.map(|_| Progress::TryAgain),
+        moved => moved.and(sent),
+    }
 }
 
 fn put_in_order(locked: &mut Locked, occasion: Occasion, tickets: &mut Tickets) -> Result<()> {

@@ -4,11 +4,11 @@ pub mod board;
 pub mod handoffd;
 pub mod helpers;
 pub mod leftovers;
-pub mod mode;
+pub mod policy;
 #[cfg(feature = "fuse")]
 pub mod restamps;
 pub mod sequence_lock;
 mod version;
 
-pub use self::mode::Policy;
+pub use self::policy::Policy;
 pub use self::version::Version;

@@ -8,9 +8,9 @@ use std::time::Duration;
 use self::alerts::{Alerts, Warnings};
 use crate::agents::wake::Troubles;
 use crate::queue::Queue;
-use crate::queue::mailbox::life::Silences;
 use crate::queue::send::notices::Owed;
 use crate::queue::work::archive::Archivist;
+use crate::queue::work::stale::Silences;
 
 /// Long enough for a burst of changes to be looked at once.
 const SETTLE: Duration = Duration::from_millis(20);

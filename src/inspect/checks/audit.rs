@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use crate::handoff::name::{self, Standard};
 use crate::handoff::{RoleName, header};
 use crate::queue::follow::lookup::{self, Days};
-use crate::queue::mailbox::in_process::{Damaged, InProcess};
+use crate::queue::mailbox::{Damaged, InProcess};
 use crate::queue::{Mailbox, Reader, Work};
 use crate::store::{Entry, FileKind, Folder, is_temporary, layout};
 use crate::swarmforge::{leftovers, sequence_lock};

@@ -4,11 +4,8 @@ use std::path::PathBuf;
 
 use super::lookup;
 use crate::handoff::{Handoff, NOTE, RoleName, Sealed, WorkerName, header};
-use crate::queue::mailbox::error::{Error, Result};
-use crate::queue::mailbox::in_process::{InProcess, Item};
-use crate::queue::mailbox::index::{CopyId, HeldCopy};
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
-use crate::queue::mailbox::{Locked, Mailbox, Patience};
+use crate::queue::mailbox::{CopyId, Error, HeldCopy, InProcess, Item, Locked, Mailbox, Patience, Result};
 use crate::store::{Folder, layout};
 use crate::sys::text::quoted;
 

@@ -7,8 +7,7 @@ use std::{io, thread};
 
 use crate::handoff::name::Standard;
 use crate::handoff::{Handoff, header};
-use crate::queue::mailbox::Mailbox;
-use crate::queue::mailbox::error::{NoMatch, Result};
+use crate::queue::mailbox::{Mailbox, NoMatch, Result};
 use crate::store::{Folder, layout};
 
 const MOST_SUGGESTED: usize = 3;

@@ -3,6 +3,7 @@
 pub mod answers;
 pub mod lookup;
 pub mod outcomes;
+pub mod trail;
 pub mod undelivered;
 pub mod urgent;
 pub mod waits;

@@ -7,15 +7,13 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::lookup::{self, Days};
+use super::trail::{self, Trail};
 use super::undelivered;
 use crate::handoff::outcome::{Outcome, State};
 use crate::handoff::{Failure, Handoff, Report, RoleName, header, name};
-use crate::queue::mailbox::error::{NoMatch, Result};
-use crate::queue::mailbox::in_process::Item;
-use crate::queue::mailbox::index::{Answer, CopyId, HeldCopy, MOST_RECENT_SENDS, Sending};
-use crate::queue::mailbox::swarm::Swarm;
-use crate::queue::mailbox::{Mailbox, failed};
-use crate::queue::work::redirect::{self, Trail};
+use crate::queue::mailbox::index::{Answer, MOST_RECENT_SENDS, Sending};
+use crate::queue::mailbox::{CopyId, HeldCopy, Item, Mailbox, NoMatch, Result, Swarm, failed};
+use crate::queue::work::redirect;
 use crate::store::{Folder, if_present, layout};
 
 /// How many of the latest sends are listed, beside all that is open.
@@ -228,7 +226,7 @@ impl Senders<'_> {
         sent: Option<&Sent>,
         answers: &Answers,
     ) -> io::Result<Outcome> {
-        let Trail { copy, held, is_under_way } = redirect::follow(self.swarm, copy, held)?;
+        let Trail { copy, held, is_under_way } = trail::follow(self.swarm, copy, held)?;
         let is_on_its_way = is_under_way || sent.is_some_and(|sent| matches!(sent.stage, Stage::InOutbox));
         let head = held.as_ref().and_then(|held| held.head.as_ref());
         let mut outcome = Outcome {

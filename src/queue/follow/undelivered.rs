@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::handoff::{GIT_HANDOFF, Handoff, RoleName, header};
-use crate::queue::mailbox::Mailbox;
-use crate::queue::mailbox::swarm::Swarm;
+use crate::queue::mailbox::{Mailbox, Swarm};
 use crate::store::{Folder, if_present, is_covered};
 use crate::swarmforge::board;
 

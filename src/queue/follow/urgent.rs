@@ -6,11 +6,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::{Failure, WorkerName, header};
-use crate::queue::mailbox::error::{Error, Result};
-use crate::queue::mailbox::in_process::Item;
-use crate::queue::mailbox::local_roles::Reader;
 use crate::queue::mailbox::stamping::restamp;
-use crate::queue::mailbox::{Locked, Mailbox, Patience, failed};
+use crate::queue::mailbox::{Error, Item, Locked, Mailbox, Patience, Reader, Result, failed};
 use crate::store::{Overwrite, Store, layout};
 
 const MOST_SHOWN: usize = 100;

@@ -10,8 +10,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::{Handoff, NOTE, RoleName};
-use crate::queue::mailbox::Mailbox;
-use crate::queue::mailbox::local_roles::Reader;
+use crate::queue::mailbox::{Mailbox, Reader};
 use crate::store::layout;
 use crate::swarmforge::leftovers;
 use crate::sys::files::Writers;

@@ -10,8 +10,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::Locked;
-use super::error::{Error, Result};
+use super::{Error, Locked, Result};
 use crate::store::{FileKind, Folder, Overwrite, Staged, Store, layout};
 
 pub(in crate::queue) struct Pledge(PathBuf);

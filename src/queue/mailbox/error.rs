@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use super::index::CopyId;
+use super::CopyId;
 use crate::handoff::{LEFT_TO_THEM, Report, RoleName};
 use crate::sys::files::LOCK_FINDER;
 use crate::sys::text::{printable, printable_path, quoted};

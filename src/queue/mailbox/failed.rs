@@ -5,9 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::error::Result;
 use super::send_log::Unfiled;
-use super::{Locked, Mailbox, Patience};
+use super::{Locked, Mailbox, Patience, Result};
 use crate::handoff::{Handoff, MAX_DRAFT_BYTES, Report, header};
 use crate::store::layout::{self, error_path};
 use crate::store::{Folder, Overwrite, Store};

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::local_roles::{LocalRoles, Reader};
+use super::Reader;
+use super::local_roles::LocalRoles;
 use crate::handoff::{Handoff, header};
 use crate::store::{Entry, FileKind, Folder, Store};
 

@@ -9,8 +9,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::Mailbox;
-use super::swarm::Swarm;
+use super::{Mailbox, Swarm};
 use crate::handoff::RoleName;
 
 /// Who is blocked for a mailbox's mail, the longest waiting first.

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::error::{Error, Result};
-use super::{Locked, Mailbox, Patience};
+use super::{Error, Locked, Mailbox, Patience, Result};
 
 /// The sender's mailbox and the recipients', locked.
 pub(in crate::queue) struct Locks<'a> {

@@ -4,11 +4,8 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 
-use super::Locked;
-use super::error::Result;
-use super::in_process::InProcess;
-use super::local_roles::Reader;
 use super::transition::{clear_way_for, dissolve, quarantine, rename_durably};
+use super::{InProcess, Locked, Reader, Result};
 use crate::store::{Entry, Folder, Overwrite, layout};
 use crate::sys::files::Writers;
 

@@ -23,6 +23,13 @@ pub mod survey;
 pub mod swarm;
 pub mod transition;
 
+pub use self::error::{Error, Forbidden, NoMatch, Refusal, RefusalCause, Result};
+pub use self::in_process::{Assignment, Damaged, InProcess, Item, Work};
+pub use self::index::{CopyId, HeldCopy, Index};
+pub use self::listeners::Listener;
+pub use self::local_roles::Reader;
+pub use self::swarm::{Queue, Swarm};
+
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -33,8 +40,6 @@ use std::time::{Duration, Instant};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
 
 use self::commit_check::CommitCheck;
-use self::error::{Error, Result};
-use self::index::Index;
 use self::listeners::Line;
 use self::local_roles::LocalRoles;
 use self::send_log::SendLog;

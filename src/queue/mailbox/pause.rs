@@ -2,8 +2,7 @@
 
 use std::io;
 
-use super::error::Result;
-use super::{Mailbox, Patience};
+use super::{Mailbox, Patience, Result};
 use crate::handoff::RoleName;
 use crate::store::layout;
 

@@ -3,9 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::Locked;
-use super::error::{Error, Result};
-use super::in_process::Item;
+use super::{Error, Item, Locked, Result};
 use crate::handoff::Handoff;
 use crate::store::{Overwrite, sync_together};
 

@@ -4,9 +4,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::Mailbox;
 use super::failed::{self, FailedWork};
-use super::in_process::{Assignment, InProcess};
+use super::{Assignment, InProcess, Mailbox};
 use crate::handoff::name::{self, Standard};
 use crate::handoff::{Handoff, Report, RoleName, header};
 use crate::store::{Folder, layout};

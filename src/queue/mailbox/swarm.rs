@@ -70,7 +70,6 @@ pub struct Swarm {
     pub project: Project,
     pub policy: Policy,
     pub clock: Clock,
-    role_names: Vec<RoleName>,
     /// By worktree.
     mailboxes: BTreeMap<PathBuf, Arc<Mailbox>>,
 }
@@ -96,8 +95,7 @@ impl Swarm {
         for role in project.everyone() {
             mailboxes.entry(role.worktree.clone()).or_insert_with(|| mailbox_of(&role.worktree));
         }
-        let role_names = project.agents_everywhere().cloned().collect();
-        Self { policy: Policy::of(&project.settings), clock: shared.clock.clone(), project, role_names, mailboxes }
+        Self { policy: Policy::of(&project.settings), clock: shared.clock.clone(), project, mailboxes }
     }
 
     /// The mailboxes of `project` for a command, in the worktrees' real directories.
@@ -150,32 +148,4 @@ impl Swarm {
     pub fn roles(&self) -> impl Iterator<Item = (&Role, &Arc<Mailbox>)> {
         self.project.roles.iter().filter_map(|role| Some((role, self.mailbox(&role.worktree)?)))
     }
-
-    /// Lends out what a text that `author` sends from `home` is checked against.
-    pub fn with_rules<T>(&self, home: &Mailbox, author: Author, check: impl FnOnce(&Rules) -> T) -> T {
-        check(&Rules {
-            roles: &self.role_names,
-            human: self.project.human().map(|human| &human.name),
-            pools: &self.project.settings.pools,
-            is_audited: self.policy.has_board,
-            preamble: &self.project.settings.preamble,
-            default_priority: self.project.settings.default_priority,
-            find_question: &|role, wanted| answers::find_question(home, role, author.worker, wanted),
-            check_hop: &|hop| hops::check(self, home, author.worker, hop),
-            local_roles: &home.roles().names,
-            caller: author.role,
-            kinds: &self.project.settings.kinds,
-            pass_finished: !self.policy.checks_finished,
-            resolve_commit: &|commit| home.commits.resolve(commit, author.dir).map_err(|error| error.to_string()),
-        })
-    }
-}
-
-/// What is known of who is sending.
-#[derive(Clone, Copy, Default)]
-pub struct Author<'a> {
-    pub role: Option<&'a RoleName>,
-    pub worker: Option<&'a WorkerName>,
-    /// Its working directory, which tells which worktree it means by `HEAD`.
-    pub dir: Option<&'a Path>,
 }

@@ -8,10 +8,8 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use super::error::{Error, Forbidden, Result};
-use super::in_process::Damaged;
 use super::stamping::{restamp, stamp, stamped};
-use super::{Locked, failed};
+use super::{Damaged, Error, Forbidden, Locked, Result, failed};
 use crate::handoff::{Failure, Handoff, Priority, Progress, Remark, Report, RoleName, Standing, WorkerName, name};
 use crate::store::{Entry, FileKind, Folder, Overwrite, Store, layout};
 use crate::sys::text::printable_path;

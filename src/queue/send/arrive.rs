@@ -3,9 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::handoff::{Handoff, MAX_STORED_BYTES, RoleName, header};
-use crate::queue::mailbox::error::{Error, Forbidden, Result};
-use crate::queue::mailbox::swarm::Swarm;
-use crate::queue::mailbox::{Locked, Mailbox, Patience};
+use crate::queue::mailbox::{Error, Forbidden, Locked, Mailbox, Patience, Result, Swarm};
 use crate::store::{Folder, Overwrite, layout};
 
 /// Stores `text` at `path`, whole and durably. What is no handoff is dealt with by the next claim.

@@ -20,11 +20,9 @@ use crate::handoff::name::Ticket;
 use crate::handoff::{Draft, Failure, Handoff, Report, RoleName, Sealed};
 use crate::queue::follow::answers;
 use crate::queue::mailbox::commit::{self, Pledge};
-use crate::queue::mailbox::error::{Error, RefusalCause, Result};
 use crate::queue::mailbox::locks::Locks;
-use crate::queue::mailbox::swarm::Swarm;
 use crate::queue::mailbox::transition::{Cause, Mail, clear_way_for, transition};
-use crate::queue::mailbox::{Locked, Mailbox, failed, sequence};
+use crate::queue::mailbox::{Error, Locked, Mailbox, RefusalCause, Result, Swarm, failed, sequence};
 use crate::store::{self, Folder, Overwrite, Staged, Store, layout, sync_together};
 use crate::sys::text::{printable_path, quoted};
 

@@ -5,10 +5,8 @@ use std::io;
 use std::sync::Arc;
 
 use crate::handoff::{Handoff, Hop, WorkerName, header};
-use crate::queue::mailbox::Mailbox;
-use crate::queue::mailbox::in_process::{Assignment, InProcess, Item};
 use crate::queue::mailbox::index::{MOST_RECENT_SENDS, Sending};
-use crate::queue::mailbox::swarm::Swarm;
+use crate::queue::mailbox::{Assignment, InProcess, Item, Mailbox, Swarm};
 use crate::store::{Folder, if_present};
 use crate::sys::text::quoted;
 

@@ -17,11 +17,8 @@ use std::path::{Path, PathBuf};
 use self::deliver::{Valid, clear_earlier_failures, deliver};
 use self::refuse::{check_unchanged, refuse};
 use self::submission::{Origin, Receipt, Submission};
-use super::mailbox::error::{Error, Forbidden, RefusalCause, Result};
 use super::mailbox::life::{self, Sign};
-use super::mailbox::local_roles::Reader;
-use super::mailbox::swarm::Swarm;
-use super::mailbox::{Mailbox, Patience, commit, failed};
+use super::mailbox::{Error, Forbidden, Mailbox, Patience, Reader, RefusalCause, Result, Swarm, commit, failed};
 use crate::handoff::{
     self, Failure, Handoff, MAX_DRAFT_BYTES, MAX_STORED_BYTES, Report, RoleName, Sealed, Verdict, name,
 };

@@ -11,9 +11,7 @@ use std::time::{Duration, Instant};
 use super::deliver::{Valid, deliver};
 use super::submission::{Origin, Submission};
 use crate::handoff::{End, Notify, RoleName, Sealed, header, name};
-use crate::queue::mailbox::error::{Error, Result};
-use crate::queue::mailbox::swarm::Swarm;
-use crate::queue::mailbox::{Mailbox, Patience, failed};
+use crate::queue::mailbox::{Error, Mailbox, Patience, Result, Swarm, failed};
 use crate::store::{Folder, if_present, layout};
 use crate::sys::text::printable_path;
 

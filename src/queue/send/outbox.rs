@@ -7,9 +7,7 @@ use std::time::Duration;
 
 use super::submission::{Origin, Submission};
 use crate::handoff::{Sealed, Verdict, header};
-use crate::queue::mailbox::error::{Error, Result};
-use crate::queue::mailbox::swarm::Swarm;
-use crate::queue::mailbox::{Mailbox, Patience, commit, failed};
+use crate::queue::mailbox::{Error, Mailbox, Patience, Result, Swarm, commit, failed};
 use crate::queue::send;
 use crate::queue::work::{pools, redirect};
 use crate::store::{Entry, FileKind, Folder, Overwrite, Stat, Store, if_present, layout};
@@ -60,7 +58,7 @@ pub fn note_closed(home: &Mailbox, path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-pub fn sweep(swarm: &Swarm, home: &Mailbox, sweep: Sweep) -> Result<Progress> {
+pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep) -> Result<Progress> {
     let Some(pledges) = if_present(home.reach().and_then(|()| commit::pledges(&home.store)))? else {
         return Ok(Progress::Done);
     };
@@ -73,10 +71,7 @@ pub fn sweep(swarm: &Swarm, home: &Mailbox, sweep: Sweep) -> Result<Progress> {
     }
     let queued = queued(&home.store)?;
     let mut first_error = None;
-    match redirect::finish_interrupted(swarm, home).and_then(|()| pools::give_back(swarm, home, Patience::Brief)) {
-        Err(Error::Locked(_)) => progress = Progress::TryAgain,
-        finished => first_error = finished.err(),
-    }
+
     // One file's trouble must not hold up the others.
     for (path, stat) in &queued {
         match serve(swarm, home, path, stat, sweep) {

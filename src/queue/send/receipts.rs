@@ -10,9 +10,8 @@ use jiff::Timestamp;
 use super::submission::{Origin, Receipt, Submission};
 use crate::handoff::name::{self, Standard};
 use crate::handoff::{Failure, header};
-use crate::queue::mailbox::error::{Refusal, RefusalCause, Result};
 use crate::queue::mailbox::send_log::{Renaming, Renamings};
-use crate::queue::mailbox::{Locked, Mailbox, Patience};
+use crate::queue::mailbox::{Locked, Mailbox, Patience, Refusal, RefusalCause, Result};
 use crate::store::layout::RECEIPTS;
 use crate::store::{Folder, Store};
 

@@ -5,9 +5,8 @@ use std::path::PathBuf;
 use super::receipts;
 use super::submission::{Origin, Submission};
 use crate::handoff::{Failure, MAX_DRAFT_BYTES, Report};
-use crate::queue::mailbox::error::{Error, Refusal, RefusalCause, Result};
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
-use crate::queue::mailbox::{Locked, failed};
+use crate::queue::mailbox::{Error, Locked, Refusal, RefusalCause, Result, failed};
 use crate::store::{Folder, layout};
 
 /// Fails if the submission's file has been sent or rewritten since it was read, outside the lock.

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use crate::handoff::Report;
-use crate::queue::mailbox::Patience;
-use crate::queue::mailbox::swarm::Author;
+use super::hops;
+use crate::handoff::{Report, RoleName, Rules, WorkerName};
+use crate::queue::follow::answers;
+use crate::queue::mailbox::{Mailbox, Patience, Swarm};
 use crate::store::{Entry, Folder};
 
 /// Where a send's text came from. A file that it came from is used up by a successful send.
@@ -76,4 +77,34 @@ impl Receipt {
     pub fn is_in_outbox(&self) -> bool {
         self.path.starts_with(Folder::Outbox.path())
     }
+}
+
+impl Swarm {
+    /// Lends out what a text that `author` sends from `home` is checked against.
+    pub fn with_rules<T>(&self, home: &Mailbox, author: Author, check: impl FnOnce(&Rules) -> T) -> T {
+        check(&Rules {
+            roles: &self.project.agents_everywhere().cloned().collect::<Vec<_>>(),
+            human: self.project.human().map(|human| &human.name),
+            pools: &self.project.settings.pools,
+            is_audited: self.policy.has_board,
+            preamble: &self.project.settings.preamble,
+            default_priority: self.project.settings.default_priority,
+            find_question: &|role, wanted| answers::find_question(home, role, author.worker, wanted),
+            check_hop: &|hop| hops::check(self, home, author.worker, hop),
+            local_roles: &home.roles().names,
+            caller: author.role,
+            kinds: &self.project.settings.kinds,
+            pass_finished: !self.policy.checks_finished,
+            resolve_commit: &|commit| home.commits.resolve(commit, author.dir).map_err(|error| error.to_string()),
+        })
+    }
+}
+
+/// What is known of who is sending.
+#[derive(Clone, Copy, Default)]
+pub struct Author<'a> {
+    pub role: Option<&'a RoleName>,
+    pub worker: Option<&'a WorkerName>,
+    /// Its working directory, which tells which worktree it means by `HEAD`.
+    pub dir: Option<&'a Path>,
 }

@@ -7,9 +7,9 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::outbox;
+use super::submission::Author;
 use crate::handoff::{Failure, missing_headers};
-use crate::queue::mailbox::Mailbox;
-use crate::queue::mailbox::swarm::{Author, Swarm};
+use crate::queue::mailbox::{Mailbox, Swarm};
 use crate::store::{Entry, FileKind, Folder, Store, layout};
 use crate::swarmforge::leftovers::ABANDONED_AFTER;
 

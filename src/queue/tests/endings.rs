@@ -40,7 +40,13 @@ fn at_its_last_attempt(rig: &Rig, role: &str) {
 
 fn time_out(rig: &Rig) -> Result<()> {
     let (mailbox, path) = (rig.mailbox("QA"), rig.only("QA", InProcess));
-    life::take_away(&rig.swarm, mailbox, &path, mailbox.store.disk().stat(&path)?.modified, Duration::ZERO)
+    crate::queue::work::stale::take_away(
+        &rig.swarm,
+        mailbox,
+        &path,
+        mailbox.store.disk().stat(&path)?.modified,
+        Duration::ZERO,
+    )
 }
 
 fn cancel(rig: &Rig, role: &str) -> Result<()> {

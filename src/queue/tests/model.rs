@@ -15,7 +15,7 @@ use crate::State;
 use crate::queue::send::outbox::{self, Sweep};
 use crate::queue::work::claim;
 use crate::queue::work::finish::Completion;
-use crate::queue::{CopyId, Work};
+use crate::queue::{CopyId, Work, recovery};
 use crate::service::request::{Answer, Call, Control, Selection};
 use crate::store::Folder::{self, Completed, Failed, InProcess, Moved, New};
 use crate::store::memory::Machine;
@@ -308,7 +308,7 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
             *rig = if as_command { Rig::on(machine) } else { Rig::started(machine) };
             // With no daemon, each command does this first.
             for mailbox in rig.swarm.mailboxes().filter(|_| as_command) {
-                outbox::sweep(&rig.swarm, mailbox, Sweep::Finished).unwrap();
+                recovery::sweep(&rig.swarm, mailbox, Sweep::Finished).unwrap();
             }
         }
     }

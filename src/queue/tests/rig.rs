@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use crate::handoff::RoleName;
 use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, RoleKind, Settings, TaskSettings};
-use crate::queue::mailbox::life::{self, Sign, Silences};
+use crate::queue::mailbox::life::{self, Sign};
 use crate::queue::recovery::{Occasion, recover};
 use crate::queue::send::notices::Owed;
 use crate::queue::work::finish::{self, Completion, Ending};
+use crate::queue::work::stale::Silences;
 use crate::queue::work::{claim, moves, pools};
 use crate::queue::{
     Author, Mailbox, Origin, Patience, Queue, Reader, Receipt, Result, Runner, Submission, Swarm, Work, send,

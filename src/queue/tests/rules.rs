@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use super::rig::{Rig, draft, sealed, snapshot, worktree, written};
 use crate::queue::send::outbox::{self, Sweep};
 use crate::queue::send::unsent;
-use crate::queue::{Error, Patience, RefusalCause, Result, Submission, Work};
+use crate::queue::{Error, Patience, RefusalCause, Result, Submission, Work, recovery};
 use crate::store::Folder;
 use crate::store::memory::{Faults, Machine};
 
@@ -193,7 +193,7 @@ fn a_committed_send_is_carried_through_though_the_rules_would_now_refuse_it() {
     rig.put("coder", Folder::Outbox.join(&name), &text);
     rig.put("QA", Folder::New.join(&name), &text.replace("priority", "recipient: QA\npriority"));
     let command = Rig::on(rig.machine.after_kill());
-    outbox::sweep(&command.swarm, command.mailbox("coder"), Sweep::Finished).unwrap();
+    recovery::sweep(&command.swarm, command.mailbox("coder"), Sweep::Finished).unwrap();
     assert_eq!(snapshot(&command.machine), ["QA inbox/new a", "cleaner inbox/new a", "coder sent a"]);
 }
 

@@ -8,7 +8,7 @@ use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, batch_w
 use crate::queue::send::arrive;
 use crate::queue::send::outbox::{self, Progress, Sweep};
 use crate::queue::work::moves;
-use crate::queue::{Error, Result, Submission};
+use crate::queue::{Error, Result, Submission, recovery};
 use crate::store::memory::Faults;
 use crate::store::{Folder, Overwrite};
 
@@ -89,7 +89,7 @@ pub const SCENARIOS: &[Scenario] = &[
         name: "send from a plain outbox",
         given: |rig| rig.put("coder", "outbox/d", &draft("QA,cleaner", 50, "a")),
         process: Process::Fresh,
-        act: |rig| match outbox::sweep(&rig.swarm, rig.mailbox("coder"), Sweep::Ready)? {
+        act: |rig| match recovery::sweep(&rig.swarm, rig.mailbox("coder"), Sweep::Ready)? {
             Progress::Done => Ok(()),
             Progress::TryAgain => Err(io::Error::other("to be tried again").into()),
         },
@@ -125,7 +125,7 @@ pub const SCENARIOS: &[Scenario] = &[
         name: "refuse a draft in a plain outbox",
         given: |rig| rig.put("coder", "outbox/d", &draft("nobody", 50, "a")),
         process: Process::Fresh,
-        act: |rig| outbox::sweep(&rig.swarm, rig.mailbox("coder"), Sweep::Ready).map(drop),
+        act: |rig| recovery::sweep(&rig.swarm, rig.mailbox("coder"), Sweep::Ready).map(drop),
         then: &["coder failed a"],
         ..PLAIN
     },

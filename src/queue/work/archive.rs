@@ -10,11 +10,9 @@ use jiff::Timestamp;
 use super::redirect;
 use crate::handoff::name::Standard;
 use crate::handoff::{Handoff, header};
-use crate::queue::mailbox::error::Result;
-use crate::queue::mailbox::index::CopyId;
-use crate::queue::mailbox::swarm::Swarm;
+use crate::queue::follow::trail;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
-use crate::queue::mailbox::{Mailbox, Patience};
+use crate::queue::mailbox::{CopyId, Mailbox, Patience, Result, Swarm};
 use crate::queue::send::notices;
 use crate::store::{Entry, Folder, if_present, layout};
 
@@ -95,7 +93,7 @@ fn move_to_days(mailbox: &Mailbox, old: Vec<(&PathBuf, Handoff)>, patience: Pati
     let locked = &mut mailbox.lock(patience)?;
     let (mut by_day, mut ids) = (BTreeMap::<PathBuf, Vec<PathBuf>>::new(), Vec::new());
     for (path, head) in old {
-        let is_under_way = path.starts_with(Folder::Moved.path()) && redirect::is_under_way(mailbox, path)?;
+        let is_under_way = path.starts_with(Folder::Moved.path()) && trail::is_under_way(mailbox, path)?;
         if let Some(day) = layout::day_of(head.id()).filter(|_| !is_under_way)
             && locked.store.exists(path)?
         {

@@ -9,13 +9,11 @@ use super::selection::{Selection, limit, most_urgent, offers, select};
 use crate::handoff::{RoleName, name};
 use crate::project::ReceiveMode;
 use crate::queue::follow::urgent;
-use crate::queue::mailbox::error::{Forbidden, Result};
-use crate::queue::mailbox::in_process::{Assignment, InProcess, Item, Work};
-use crate::queue::mailbox::local_roles::Reader;
 use crate::queue::mailbox::mend::tidy_in_process;
-use crate::queue::mailbox::swarm::Swarm;
 use crate::queue::mailbox::transition::{Cause, Mail, quarantine, remove_batch, transition};
-use crate::queue::mailbox::{Locked, Mailbox, Patience};
+use crate::queue::mailbox::{
+    Assignment, Forbidden, InProcess, Item, Locked, Mailbox, Patience, Reader, Result, Swarm, Work,
+};
 use crate::store::{Folder, layout};
 use crate::swarmforge::{board, helpers};
 

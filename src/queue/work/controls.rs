@@ -7,12 +7,9 @@ use jiff::Timestamp;
 use super::elsewhere;
 use crate::handoff::{Failure, Remark, Report, header};
 use crate::queue::follow::urgent;
-use crate::queue::mailbox::error::Result;
-use crate::queue::mailbox::index::{CopyId, HeldCopy};
-use crate::queue::mailbox::local_roles::Reader;
 use crate::queue::mailbox::mend::mend_inbox;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
-use crate::queue::mailbox::{Locked, Mailbox, Patience, failed};
+use crate::queue::mailbox::{CopyId, HeldCopy, Locked, Mailbox, Patience, Reader, Result, failed};
 use crate::store::{Folder, layout};
 
 /// Fails the copies that are open, and dismisses the failure of those that have failed. Gives their paths too.

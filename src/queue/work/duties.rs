@@ -8,9 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::pools;
 use crate::handoff::name;
 use crate::queue::follow::undelivered;
-use crate::queue::mailbox::local_roles::Reader;
-use crate::queue::mailbox::swarm::Swarm;
-use crate::queue::mailbox::{Mailbox, pause};
+use crate::queue::mailbox::{Mailbox, Reader, Swarm, pause};
 use crate::queue::send::unsent::{self, Unsent};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

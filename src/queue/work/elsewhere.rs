@@ -8,11 +8,9 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 
 use crate::handoff::{Failure, Handoff, Progress, Report, RoleName, Standing};
-use crate::queue::mailbox::error::{Forbidden, Result};
-use crate::queue::mailbox::index::{CopyId, HeldCopy};
 use crate::queue::mailbox::stamping::restamp;
 use crate::queue::mailbox::transition::{Cause, Mail, folder_for, transition};
-use crate::queue::mailbox::{Locked, Mailbox, Patience, failed};
+use crate::queue::mailbox::{CopyId, Forbidden, HeldCopy, Locked, Mailbox, Patience, Result, failed};
 use crate::store::Folder;
 
 /// Stamps the mail that waits at `path` as having left. Returns false if it waits there no more.

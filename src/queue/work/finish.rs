@@ -8,12 +8,11 @@ use jiff::Timestamp;
 use super::put_back::{Attempt, put_back, release};
 use crate::handoff::{Failure, Remark, Report, header, name};
 use crate::queue::follow::lookup;
-use crate::queue::mailbox::error::{Error, Forbidden, NoMatch, Result};
-use crate::queue::mailbox::in_process::{Assignment, Work};
-use crate::queue::mailbox::local_roles::Reader;
 use crate::queue::mailbox::mend::tidy_in_process;
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
-use crate::queue::mailbox::{Locked, Mailbox, Patience, failed};
+use crate::queue::mailbox::{
+    Assignment, Error, Forbidden, Locked, Mailbox, NoMatch, Patience, Reader, Result, Work, failed,
+};
 use crate::store::{Folder, layout};
 use crate::swarmforge::{board, helpers};
 

@@ -12,3 +12,4 @@ pub mod put_back;
 pub mod redirect;
 pub mod relayed;
 pub mod selection;
+pub mod stale;

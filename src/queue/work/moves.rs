@@ -5,10 +5,9 @@ use std::path::Path;
 
 use super::put_back::{Attempt, put_back};
 use crate::handoff::{Report, is_finished};
-use crate::queue::mailbox::error::{Forbidden, Result};
 use crate::queue::mailbox::mend::mend_inbox;
 use crate::queue::mailbox::transition::{Cause, Mail, rename_durably, transition};
-use crate::queue::mailbox::{Locked, Mailbox, Patience, pause};
+use crate::queue::mailbox::{Forbidden, Locked, Mailbox, Patience, Result, pause};
 use crate::queue::send::arrive::receive_file;
 use crate::store::{Entry, FileKind, Folder, Overwrite, layout};
 

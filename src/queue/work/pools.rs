@@ -10,14 +10,10 @@ use std::path::Path;
 use super::redirect::{carry, lock_of};
 use super::selection::{Offer, limit, most_urgent, offers};
 use crate::handoff::RoleName;
-use crate::queue::mailbox::error::Result;
-use crate::queue::mailbox::in_process::Work;
-use crate::queue::mailbox::local_roles::Reader;
 use crate::queue::mailbox::locks::Locks;
 use crate::queue::mailbox::mend::{mend_inbox, tidy_in_process};
-use crate::queue::mailbox::swarm::Swarm;
 use crate::queue::mailbox::transition::{Move, clear_way_for};
-use crate::queue::mailbox::{Locked, Mailbox, Patience};
+use crate::queue::mailbox::{Locked, Mailbox, Patience, Reader, Result, Swarm, Work};
 use crate::store::{Folder, if_present, layout};
 
 /// Locks a reader's mailbox, and brings in whatever of its next claim waits in a pool.

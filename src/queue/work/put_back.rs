@@ -5,10 +5,9 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::{Failure, Handoff, Report};
-use crate::queue::mailbox::Locked;
-use crate::queue::mailbox::error::Result;
 use crate::queue::mailbox::stamping::restamp;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
+use crate::queue::mailbox::{Locked, Result};
 use crate::store::Folder;
 
 /// An attempt that has not ended its task.

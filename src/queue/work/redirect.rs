@@ -15,14 +15,12 @@ use std::path::{Path, PathBuf};
 use super::elsewhere;
 use super::put_back::release;
 use crate::handoff::{Handoff, Priority, RoleName, header};
-use crate::queue::mailbox::error::{Error, Forbidden, Result};
-use crate::queue::mailbox::index::{CopyId, HeldCopy, Index};
+use crate::queue::follow::trail::{is_under_way, new_role};
 use crate::queue::mailbox::locks::Locks;
 use crate::queue::mailbox::mend::mend_inbox;
 use crate::queue::mailbox::stamping::restamp;
-use crate::queue::mailbox::swarm::Swarm;
 use crate::queue::mailbox::transition::{Cause, Mail, Move, rename, transition};
-use crate::queue::mailbox::{Locked, Mailbox, Patience};
+use crate::queue::mailbox::{CopyId, Error, Forbidden, HeldCopy, Index, Locked, Mailbox, Patience, Result, Swarm};
 use crate::queue::send::deliver;
 use crate::store::{Folder, Overwrite, Staged, if_present, layout, sync_together};
 use crate::sys::text::printable_path;
@@ -175,10 +173,6 @@ fn waiting(locked: &mut Locked, copy: &CopyId) -> Result<(PathBuf, Handoff)> {
     }
 }
 
-pub(in crate::queue) fn new_role(moved: &Handoff) -> Option<RoleName> {
-    moved.get(header::MOVED_TO)?.parse().ok()
-}
-
 fn mailbox_of<'a>(swarm: &'a Swarm, role: &RoleName) -> io::Result<&'a Mailbox> {
     swarm.mailbox_of(role).map(AsRef::as_ref).ok_or_else(|| io::Error::other(format!("there is no role {role}")))
 }
@@ -229,34 +223,6 @@ fn stage_copy<'a>(
 fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
     deliver::place(locked, copy, path)?;
     Ok(locked.store.sync(Folder::New.path())?)
-}
-
-/// Where a copy has got to, through any number of moves.
-pub(in crate::queue) struct Trail {
-    pub copy: CopyId,
-    pub held: Option<HeldCopy>,
-    /// The last move may not have been finished.
-    pub is_under_way: bool,
-}
-
-/// `held` is what the mailbox of `copy` has of it. This takes no lock.
-pub(in crate::queue) fn follow(swarm: &Swarm, copy: CopyId, held: Option<HeldCopy>) -> io::Result<Trail> {
-    let (mut trail, mut moves) = (Trail { copy, held, is_under_way: false }, 0);
-    while let Some(HeldCopy { path, head, .. }) = trail.held.take_if(|held| held.folder == Folder::Moved) {
-        // An older move than the one that led here means that the mail has not come back yet.
-        let Some(head) = head.filter(|head| head.move_count() > moves) else { break };
-        let Some((mailbox, role)) = swarm.mailbox_of(&trail.copy.role).zip(new_role(&head)) else { break };
-        (moves, trail.is_under_way, trail.copy.role) = (head.move_count(), is_under_way(mailbox, &path)?, role);
-        if let Some(next) = swarm.mailbox_of(&trail.copy.role) {
-            trail.held = if_present(next.inspect().and_then(|mut index| index.copy(&trail.copy)))?.flatten();
-        }
-    }
-    Ok(trail)
-}
-
-/// Whether the mail at `path` in `inbox/moved/` may still be on its way.
-pub(in crate::queue) fn is_under_way(home: &Mailbox, path: &Path) -> io::Result<bool> {
-    home.store.exists(&layout::moving_path(layout::file_name(path)))
 }
 
 /// Carries through the moves from `home` that were interrupted.

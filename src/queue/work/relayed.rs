@@ -5,13 +5,12 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use super::redirect::{self, Trail};
+use super::redirect;
 use crate::handoff::{Failure, MAX_STORED_BYTES, Progress, RoleName, Sealed, Standing, header};
-use crate::queue::mailbox::error::Result;
-use crate::queue::mailbox::index::{CopyId, HeldCopy};
-use crate::queue::mailbox::swarm::{Author, Swarm};
-use crate::queue::mailbox::{Mailbox, Patience, failed};
+use crate::queue::follow::trail::{self, Trail};
+use crate::queue::mailbox::{CopyId, HeldCopy, Mailbox, Patience, Result, Swarm, failed};
 use crate::queue::send::deliver;
+use crate::queue::send::submission::Author;
 use crate::store::{Folder, layout};
 use crate::sys::text::quoted;
 
@@ -73,11 +72,11 @@ pub fn standings(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName, ids: &[Strin
     let mut found = mailbox.inspect()?.copies(&copies)?;
     let mut standings = Vec::new();
     for copy in copies {
-        let mut trail = redirect::follow(swarm, copy.clone(), found.remove(&copy))?;
+        let mut trail = trail::follow(swarm, copy.clone(), found.remove(&copy))?;
         // No lock is held, so mail that is on the move can slip past one look.
         if trail.held.is_none() {
             let held = mailbox.inspect()?.copy(&copy)?;
-            trail = redirect::follow(swarm, copy, held)?;
+            trail = trail::follow(swarm, copy, held)?;
         }
         let progress = progress_at(swarm, &trail)?;
         let head = trail.held.and_then(|held| held.head);

@@ -15,7 +15,7 @@ use super::instance::{self, Instance};
 use crate::project::Project;
 use crate::queue::send::outbox::{self, Sweep};
 use crate::queue::send::{notices, receipts};
-use crate::queue::{self, LOCK_PATIENCE, Mailbox, Swarm};
+use crate::queue::{self, LOCK_PATIENCE, Mailbox, Swarm, recovery};
 use crate::service::error::Error;
 use crate::service::handler::Service;
 use crate::service::request::{Answer, CONTROL_FILE, Call, Request};
@@ -156,7 +156,7 @@ impl Link {
     pub fn finish_interrupted_sends(&self) -> Vec<Error> {
         let finish = |mailbox: &Arc<Mailbox>| {
             let send_notices = |_| Ok(if_present(notices::catch_up(&self.swarm, mailbox))?);
-            let error = outbox::sweep(&self.swarm, mailbox, Sweep::Finished).and_then(send_notices).err()?;
+            let error = recovery::sweep(&self.swarm, mailbox, Sweep::Finished).and_then(send_notices).err()?;
             Some(Error::disk(mailbox, format_args!("cannot send from its outbox: {error}")))
         };
         self.swarm.mailboxes().filter_map(finish).collect()
@@ -178,7 +178,7 @@ impl Link {
                 Ok(None) | Err(_) => break,
             }
             if matches!(self.has_daemon(), Ok(false)) && !self.swarm.mailboxes().any(|mailbox| is_mounted(mailbox)) {
-                let _stays_committed = outbox::sweep(&self.swarm, &self.mailbox, Sweep::Finished);
+                let _stays_committed = recovery::sweep(&self.swarm, &self.mailbox, Sweep::Finished);
             } else if !has_nudged && clock.since(start) > NUDGE_AFTER {
                 // The daemon may be watching a directory that another filesystem has covered.
                 instance::nudge(checkout);
