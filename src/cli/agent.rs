@@ -13,9 +13,9 @@ use super::helpers::{self, Audited};
 use super::{compose, screen};
 use crate::handoff::{GIT_HANDOFF, RoleName, WorkerName, names_type};
 use crate::project::{self, ReceiveMode};
-use crate::service::format1::{Action, Outcome, Reply};
+use crate::service::print::{self, Exit, Reply};
 use crate::service::request::Call;
-use crate::service::{Agent, Barrier, DraftFile, Error, Next, print};
+use crate::service::{Agent, Barrier, DraftFile, Error, Next};
 use crate::store::if_present;
 use crate::swarmforge::{self, Policy};
 use crate::sys::text::{printable, printable_path};
@@ -63,12 +63,9 @@ pub fn send(caller: &Caller, options: &SendArgs) -> Result<ExitCode> {
     {
         return send_through_audit(&agent, text, to_remove.as_deref(), options.wait);
     }
-    let result = agent.send_by(call.clone());
-    let mut reply = match result {
-        Err(Error::OlderDaemon) => agent.send_in_format1(call)?,
-        _ => print::reply_to_send(&result),
-    };
-    if let Some(file) = to_remove.filter(|_| reply.outcome == Outcome::Success)
+    let result = agent.send_by(call);
+    let mut reply = print::reply_to_send(&result);
+    if let Some(file) = to_remove.filter(|_| reply.exit == Exit::Success)
         && let Err(error) = if_present(fs::remove_file(&file))
     {
         reply.stderr += &format!("handoff-fs: it was sent, but {} cannot be removed: {error}\n", printable_path(file));
@@ -79,7 +76,7 @@ pub fn send(caller: &Caller, options: &SendArgs) -> Result<ExitCode> {
         reply.stderr += &format!("handoff-fs: warning: it was sent, but {left_out}\n");
     }
     let code = report_change(&agent, &reply);
-    Ok(if options.wait && reply.outcome == Outcome::Success {
+    Ok(if options.wait && reply.exit == Exit::Success {
         sent::await_send(&agent, sent.and_then(|sent| sent.id))
     } else {
         code
@@ -99,34 +96,24 @@ fn send_through_audit(agent: &Agent, text: &[u8], file: Option<&Path>, wait: boo
 pub fn urgent(caller: &Caller, json: bool) -> Result<ExitCode> {
     let (agent, render) = (caller.open()?, if json { print::urgent_as_json } else { print::urgent });
     let reply = agent.urgent().map_or_else(|error| print::failure(&error), |urgent| print::success(render(&urgent)));
-    show(&agent, &reply).map(|()| exit_code(reply.outcome))
+    show(&agent, &reply).map(|()| exit_code(reply.exit))
 }
 
 pub fn next(caller: &Caller, wait: bool, json: bool, only: Option<ReceiveMode>) -> Result<ExitCode> {
-    let (agent, worker) = (caller.open()?, &caller.worker);
+    let agent = caller.open()?;
     if let Some(reply) = helpers::refusal_of_kind(&agent, only, false)? {
         return Ok(report_change(&agent, &reply));
     }
-    let mut _turn = None;
-    let reply = loop {
-        let result = if wait { agent.wait_for(true) } else { agent.next() };
-        // The helper prints no JSON, and knows of no workers.
-        if matches!(&result, Ok(Next::Idle(idle)) if idle.barrier == Some(Barrier::Helper)) && !json && worker.is_none()
-        {
-            return helpers::run(&agent, swarmforge::helpers::NEXT);
-        }
-        let Err(Error::OlderDaemon) = result else { break print::reply_to_next(&result, json) };
-        match agent.ask_in_format1(Action::Next { worker: worker.clone(), json }) {
-            // The daemon is being replaced. Asking again does no harm, since `next` repeats the current task.
-            Err(Error::AnswerLost { .. }) => {}
-            Ok(Reply { outcome: Outcome::NoWork, .. }) if wait => {
-                _turn = None;
-                _turn = agent.open_wait_file()?;
-            }
-            reply => break reply?,
-        }
-    };
-    show(&agent, &reply).map(|()| exit_code(reply.outcome))
+    let result = if wait { agent.wait_for(true) } else { agent.next() };
+    // The helper prints no JSON, and knows of no workers.
+    if matches!(&result, Ok(Next::Idle(idle)) if idle.barrier == Some(Barrier::Helper))
+        && !json
+        && caller.worker.is_none()
+    {
+        return helpers::run(&agent, swarmforge::helpers::NEXT);
+    }
+    let reply = print::reply_to_next(&result, json);
+    show(&agent, &reply).map(|()| exit_code(reply.exit))
 }
 
 /// `call` is one of those that end the current work.
@@ -138,7 +125,7 @@ pub fn finish(caller: &Caller, call: Call, then_next: bool, only: Option<Receive
     }
     let reply = match (agent.finish_by(call.clone()), call) {
         (Err(Error::NeedsHelper { script }), call) => {
-            if matches!(call, Call::DoneWith { .. }) {
+            if matches!(call, Call::Done { result: Some(_), .. }) {
                 screen::warn("SwarmForge's helper completes this, and keeps no result")?;
             }
             let code = helpers::run(&agent, &script)?;
@@ -147,9 +134,7 @@ pub fn finish(caller: &Caller, call: Call, then_next: bool, only: Option<Receive
             }
             return Ok(code);
         }
-        (Err(Error::OlderDaemon), Call::Done { only }) => {
-            agent.ask_in_format1(Action::Done { worker: caller.worker.clone(), only, then_next })?
-        }
+
         (result, _) => {
             print::reply_to_finish(end, &result, (then_next && result.is_ok()).then(|| agent.next()).as_ref())
         }
@@ -160,7 +145,7 @@ pub fn finish(caller: &Caller, call: Call, then_next: bool, only: Option<Receive
 /// The exit code says whether the change was made, even if that cannot be printed.
 fn report_change(agent: &Agent, reply: &Reply) -> ExitCode {
     let _output_is_broken = show(agent, reply);
-    exit_code(reply.outcome)
+    exit_code(reply.exit)
 }
 
 pub fn show(agent: &Agent, reply: &Reply) -> Result<()> {
@@ -173,10 +158,10 @@ pub fn show(agent: &Agent, reply: &Reply) -> Result<()> {
     screen::print_raw(reply.stdout.lines().map(harmless).collect::<String>().as_bytes())
 }
 
-pub fn exit_code(outcome: Outcome) -> ExitCode {
-    ExitCode::from(match outcome {
-        Outcome::Success | Outcome::NoWork => 0,
-        Outcome::Failure => 1,
-        Outcome::Invalid => 2,
+pub fn exit_code(exit: Exit) -> ExitCode {
+    ExitCode::from(match exit {
+        Exit::Success => 0,
+        Exit::Failure => 1,
+        Exit::Invalid => 2,
     })
 }

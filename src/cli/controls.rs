@@ -28,7 +28,8 @@ fn agent(project: &Project, role: &RoleName) -> Result<Agent> {
 
 pub fn pause(project: &Project, roles: &[RoleName], is_paused: bool) -> Result<()> {
     let named = project.roles_named(roles)?.into_iter().filter(|role| !roles.is_empty() || role.worktree.exists());
-    let (control, token) = if is_paused { (Control::Pause, "PAUSED") } else { (Control::Resume, "RESUMED") };
+    let (control, token) =
+        if is_paused { (Control::Pause { reason: None }, "PAUSED") } else { (Control::Resume, "RESUMED") };
     // One mailbox that is stuck must not keep the others going.
     let obey = |role: &RoleName| {
         agent(project, role)?.control(control.clone())?;

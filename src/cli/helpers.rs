@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use super::{NEEDS_ATTENTION, screen};
 use crate::handoff::name::{self, Standard};
 use crate::project::{Checkout, Project, ReceiveMode};
-use crate::service::format1::{Outcome, Reply};
+use crate::service::print::{Exit, Reply};
 use crate::service::{Agent, Error};
 use crate::store::{if_present, layout};
 use crate::swarmforge::helpers;
@@ -19,16 +19,16 @@ pub fn refusal_of_kind(agent: &Agent, only: Option<ReceiveMode>, is_finishing: b
     let Some(only) = only else { return Ok(None) };
     let glance = agent.glance()?;
     let is_batch = glance.work.map(|work| work.batch.is_some());
-    let (outcome, token) = match (only, is_batch, is_finishing) {
-        (ReceiveMode::Task, Some(true), false) => (Outcome::Invalid, "TASK_IN_PROCESS_IS_BATCH"),
-        (ReceiveMode::Batch, Some(false), false) => (Outcome::Invalid, "TASK_IN_PROCESS_IS_SINGLE"),
-        (ReceiveMode::Task, Some(true), true) => (Outcome::Invalid, "CURRENT_WORK_IS_BATCH"),
-        (ReceiveMode::Batch, Some(false), true) => (Outcome::Invalid, "CURRENT_WORK_IS_SINGLE_TASK"),
-        (ReceiveMode::Task, None, true) if glance.duties.work.is_empty() => (Outcome::Failure, "NO_CURRENT_TASK"),
-        (ReceiveMode::Batch, None, true) if glance.duties.work.is_empty() => (Outcome::Failure, "NO_CURRENT_BATCH"),
+    let (exit, token) = match (only, is_batch, is_finishing) {
+        (ReceiveMode::Task, Some(true), false) => (Exit::Invalid, "TASK_IN_PROCESS_IS_BATCH"),
+        (ReceiveMode::Batch, Some(false), false) => (Exit::Invalid, "TASK_IN_PROCESS_IS_SINGLE"),
+        (ReceiveMode::Task, Some(true), true) => (Exit::Invalid, "CURRENT_WORK_IS_BATCH"),
+        (ReceiveMode::Batch, Some(false), true) => (Exit::Invalid, "CURRENT_WORK_IS_SINGLE_TASK"),
+        (ReceiveMode::Task, None, true) if glance.duties.work.is_empty() => (Exit::Failure, "NO_CURRENT_TASK"),
+        (ReceiveMode::Batch, None, true) if glance.duties.work.is_empty() => (Exit::Failure, "NO_CURRENT_BATCH"),
         _ => return Ok(None),
     };
-    Ok(Some(Reply { outcome, stdout: String::new(), stderr: format!("{token}\n") }))
+    Ok(Some(Reply { exit, stdout: String::new(), stderr: format!("{token}\n") }))
 }
 
 fn command(agent: &Agent, name: &str) -> Result<Command> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::queue::send::outbox::{self, Progress, Sweep};
+use crate::queue::send::outbox::{Progress, Sweep};
 use crate::queue::{Swarm, recovery};
 
 const FIRST_GAP: Duration = Duration::from_millis(20);

@@ -2,7 +2,7 @@
 
 use super::Service;
 use super::request::{Control, Request};
-use crate::handoff::RoleName;
+use crate::handoff::{Remark, RoleName};
 use crate::queue::mailbox::pause;
 use crate::queue::send::notices;
 use crate::queue::work::{archive, controls, pools, redirect};
@@ -21,8 +21,9 @@ pub(super) fn obey(
     match control {
         Control::Resume => pause::set(mailbox, role, None, patience).map(|()| Vec::new()),
         _ if !swarm.policy.supervises => Err(Forbidden::NotOurs.into()),
-        Control::Pause => pause::set(mailbox, role, Some(""), patience).map(|()| Vec::new()),
-        Control::PauseBecause(alarm) => pause::set(mailbox, role, Some(alarm.as_str()), patience).map(|()| Vec::new()),
+        Control::Pause { reason } => {
+            pause::set(mailbox, role, Some(reason.as_ref().map_or("", Remark::as_str)), patience).map(|()| Vec::new())
+        }
         Control::Cancel { ids, reason } => {
             let (ids, paths): (_, Vec<_>) =
                 controls::cancel(mailbox, &copies(ids), reason.as_ref(), patience)?.into_iter().unzip();

@@ -142,8 +142,7 @@ impl<'a> Service<'a> {
             Call::Next | Call::Wait { .. } => {
                 self.next(&self.reader(&request.caller)?, request.patience()).map(Answer::Next).map_err(self.failed())
             }
-            Call::Done { only } => self.finish(request, only, Ending::Done { result: None }),
-            Call::DoneWith { only, result } => self.finish(request, only, Ending::Done { result: Some(result) }),
+            Call::Done { only, result } => self.finish(request, only, Ending::Done { result: result.as_ref() }),
             Call::Fail { only, reason } => self.finish(request, only, Ending::Failed { reason }),
             Call::PutBack { only, attempt } => {
                 self.finish(request, &Some(only.clone()), Ending::PutBack(attempt.as_ref()))

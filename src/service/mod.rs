@@ -6,7 +6,6 @@
 pub mod client;
 mod controls;
 mod error;
-pub mod format1;
 pub mod handler;
 mod inquiry;
 pub mod print;

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::format1::{Outcome, Reply};
 use super::{Barrier, Completed, Error, Idle, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work};
 use crate::handoff::header;
 use crate::store::layout;
@@ -15,6 +14,22 @@ use crate::swarmforge::helpers;
 use crate::sys::text::{printable, printable_path};
 
 pub const ABOUT_MERGE_SCRIPT: &str = "`merge_and_process.sh ROLE COMMIT` in a task asks you to merge that commit.\n";
+
+/// How a command ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Success,
+    Failure,
+    /// An invalid draft or an ambiguous queue.
+    Invalid,
+}
+
+/// What a command prints, and how it ends.
+pub struct Reply {
+    pub exit: Exit,
+    pub stdout: String,
+    pub stderr: String,
+}
 
 /// How a reader has ended its work.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -158,17 +173,17 @@ fn next_as_json(next: &Next) -> String {
 }
 
 pub fn success(stdout: String) -> Reply {
-    on_stdout(Outcome::Success, stdout)
+    on_stdout(Exit::Success, stdout)
 }
 
-fn on_stdout(outcome: Outcome, stdout: String) -> Reply {
-    Reply { outcome, stdout, stderr: String::new() }
+fn on_stdout(exit: Exit, stdout: String) -> Reply {
+    Reply { exit, stdout, stderr: String::new() }
 }
 
 /// All that the command `send` says.
 pub fn reply_to_send(result: &Result<Sent, Error>) -> Reply {
     result.as_ref().map_or_else(failure, |Sent { path, lacking, .. }| Reply {
-        outcome: Outcome::Success,
+        exit: Exit::Success,
         stdout: format!("HANDOFF QUEUED: {}\n", printable_path(path)),
         stderr: lacking.as_ref().map(|report| report.render(layout::file_name(path))).unwrap_or_default(),
     })
@@ -177,16 +192,15 @@ pub fn reply_to_send(result: &Result<Sent, Error>) -> Reply {
 /// All that the command `next` says.
 pub fn reply_to_next(result: &Result<Next, Error>, wants_json: bool) -> Reply {
     result.as_ref().map_or_else(failure, |found| {
-        let outcome = match found {
+        let exit = match found {
             // SwarmForge's helper ends in the same way.
             Next::Idle(Idle { barrier: Some(_), .. }) => {
-                return Reply { outcome: Outcome::Invalid, stdout: String::new(), stderr: next(found) };
+                return Reply { exit: Exit::Invalid, stdout: String::new(), stderr: next(found) };
             }
-            Next::Work(_) => Outcome::Success,
-            Next::Idle(_) => Outcome::NoWork,
-            Next::Ambiguous(_) => Outcome::Invalid,
+            Next::Work(_) | Next::Idle(_) => Exit::Success,
+            Next::Ambiguous(_) => Exit::Invalid,
         };
-        on_stdout(outcome, if wants_json { next_as_json(found) } else { next(found) })
+        on_stdout(exit, if wants_json { next_as_json(found) } else { next(found) })
     })
 }
 
@@ -202,13 +216,13 @@ pub fn reply_to_finish(end: End, result: &Result<Completed, Error>, then: Option
     // The completion stands whatever follows, so the command has succeeded.
     let cannot_look = |text: String, cause: String| Reply {
         stderr: format!("handoff-fs: it is {word}, but looking for more work failed{cause}\n"),
-        ..on_stdout(Outcome::Success, text)
+        ..on_stdout(Exit::Success, text)
     };
     match (then, has_more) {
-        (Some(Ok(found)), _) => on_stdout(Outcome::Success, text + &next(found)),
+        (Some(Ok(found)), _) => on_stdout(Exit::Success, text + &next(found)),
         (Some(Err(error)), _) => cannot_look(text, format!(": {}", printable(&error.to_string()))),
-        (None, Some(true)) => on_stdout(Outcome::Success, text + "MAIL_WAITING\n"),
-        (None, Some(false)) => on_stdout(Outcome::Success, text + "NO_TASK\n"),
+        (None, Some(true)) => on_stdout(Exit::Success, text + "MAIL_WAITING\n"),
+        (None, Some(false)) => on_stdout(Exit::Success, text + "NO_TASK\n"),
         (None, None) => cannot_look(text, String::new()),
     }
 }
@@ -231,5 +245,5 @@ pub fn failure(error: &Error) -> Reply {
         _ => format!("handoff-fs: {}\n", printable(&error.to_string())),
     };
     let is_invalid = matches!(error, Error::Invalid(_) | Error::Ambiguous { .. });
-    Reply { outcome: if is_invalid { Outcome::Invalid } else { Outcome::Failure }, stdout: String::new(), stderr }
+    Reply { exit: if is_invalid { Exit::Invalid } else { Exit::Failure }, stdout: String::new(), stderr }
 }

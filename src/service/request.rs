@@ -66,10 +66,7 @@ pub enum Call {
     },
     Done {
         only: Option<String>,
-    },
-    DoneWith {
-        only: Option<String>,
-        result: Remark,
+        result: Option<Remark>,
     },
     Fail {
         only: Option<String>,
@@ -122,9 +119,10 @@ impl Selection {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub enum Control {
-    Pause,
-    /// A pause that needs attention.
-    PauseBecause(Remark),
+    /// A pause with a reason needs the person's attention.
+    Pause {
+        reason: Option<Remark>,
+    },
     Resume,
     Cancel {
         ids: Vec<String>,

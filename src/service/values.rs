@@ -15,7 +15,6 @@ pub struct Message {
     pub(crate) path: PathBuf,
     pub(crate) handoff: Handoff,
     /// The id of the mail that it answers.
-    #[serde(default)]
     pub(crate) question: Option<String>,
 }
 
@@ -74,9 +73,7 @@ impl Work {
 #[non_exhaustive]
 pub struct Idle {
     pub(crate) unsent: Vec<UnsentDraft>,
-    #[serde(default)]
     pub(crate) is_paused: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) barrier: Option<Barrier>,
 }
 

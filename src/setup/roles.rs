@@ -75,7 +75,7 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>) -> Re
     let agent = Agent::of_role(project, role);
     if role.worktree.exists() {
         // From here on it takes nothing more, so what it has can be counted.
-        agent.control(Control::Pause)?;
+        agent.control(Control::Pause { reason: None })?;
         let emptied = match heir {
             Some(heir) => hand_over(&agent, name, heir),
             None => check_open_mail(&Observer::new(project.clone())?, name, None),

@@ -146,7 +146,7 @@ impl<'a> Runner<'a> {
                 Some(draft) => format!("it left {} unsent ({})", printable_path(&draft.path), draft.reason),
                 None if self.plan.project.settings.run.must_finish => "it exited without ending its task".to_owned(),
                 None => {
-                    return persist(|| self.agent.finish_by(Call::Done { only: ids(&left).pop() }))
+                    return persist(|| self.agent.finish_by(Call::Done { only: ids(&left).pop(), result: None }))
                         .map_or_else(|error| self.after(error, attempt), |_| Ok(Fate::Done));
                 }
             },
@@ -241,7 +241,7 @@ impl<'a> Runner<'a> {
                 self.failures_in_a_row = 0;
                 let alarm =
                     format!("{FAILURES_BEFORE_PAUSE} tasks in a row have failed, the last with: {why}; put that right");
-                let control = Control::PauseBecause(alarm.parse().map_err(anyhow::Error::msg)?);
+                let control = Control::Pause { reason: Some(alarm.parse().map_err(anyhow::Error::msg)?) };
                 persist(|| self.agent.control(control.clone()))?;
                 screen::warn(&format!("{0} is paused, since {alarm}; then `handoff-fs resume {0}`", self.role.name))?;
             }

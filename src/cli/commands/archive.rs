@@ -7,7 +7,6 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::cli::{Globals, screen};
 use crate::inspect::history::find;
-use crate::project::Project;
 use crate::queue::work::archive::{MOST_AT_ONCE, candidates};
 use crate::service::Agent;
 use crate::service::request::Control;

@@ -28,9 +28,6 @@ pub struct DoneArgs {
 }
 
 pub fn run(globals: &Globals, args: DoneArgs) -> Result<ExitCode> {
-    let call = match args.message {
-        None => Call::Done { only: args.id },
-        Some(result) => Call::DoneWith { only: args.id, result },
-    };
+    let call = Call::Done { only: args.id, result: args.message };
     agent::finish(&globals.caller(args.worker)?, call, args.next, args.only)
 }

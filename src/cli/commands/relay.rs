@@ -3,7 +3,6 @@
 use anyhow::Result;
 
 use crate::cli::Globals;
-use crate::project::Project;
 
 /// Carry mail to and from other machines, until Ctrl-C
 #[derive(clap::Args)]

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::cli::agent::{Caller, exit_code, show};
+use crate::cli::agent::{exit_code, show};
 use crate::cli::{Globals, NEEDS_ATTENTION, screen};
 use crate::handoff::WorkerName;
 use crate::service::request::{Call, Selection};
@@ -39,7 +39,7 @@ pub fn run(globals: &Globals, SentArgs { subject, wait, worker, json }: SentArgs
     let render = if json { print::outcomes_as_json } else { print::outcomes };
     let reply = result.as_ref().map_or_else(print::failure, |(outcomes, _)| print::success(render(outcomes)));
     show(&agent, &reply)?;
-    Ok(if matches!(result, Ok((_, true))) { NEEDS_ATTENTION.into() } else { exit_code(reply.outcome) })
+    Ok(if matches!(result, Ok((_, true))) { NEEDS_ATTENTION.into() } else { exit_code(reply.exit) })
 }
 
 /// The send has been made, so whatever goes wrong now must not look like a reason to make it again.

@@ -16,7 +16,7 @@ use crate::handoff::{RoleName, WorkerName, header};
 use crate::inspect::checks::{self, Concern, Topic};
 use crate::inspect::relay_state::{Connection, RelayState};
 use crate::inspect::snapshot::{DaemonState, Observer, Reach};
-use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, RoleKind};
+use crate::project::{Deliverer, Project, ReceiveMode, Role, RoleKind};
 use crate::queue::follow::undelivered;
 use crate::queue::mailbox::pause;
 use crate::queue::mailbox::survey::Tally;

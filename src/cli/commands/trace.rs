@@ -10,7 +10,7 @@ use crate::cli::summary::{self, Remarks};
 use crate::handoff::RoleName;
 use crate::inspect::history::find::{self, Search};
 use crate::inspect::history::hops::{Hop, State};
-use crate::project::{Project, attempt_logs};
+use crate::project::attempt_logs;
 use crate::queue::send::unsent::UnsentState;
 use crate::store::Folder;
 use crate::sys::text::{parse_span, printable, span};

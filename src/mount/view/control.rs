@@ -8,10 +8,8 @@ use super::drafts::Drafts;
 use super::waiters::Waiters;
 use super::{Attempt, Backing, Error, Limit, Result, Span};
 use crate::handoff::MAX_STORED_BYTES;
-use crate::queue::{self, Patience};
-use crate::service::format1::{self, Action, Reply};
-use crate::service::request::{Answer, Call, Caller, Request, join};
-use crate::service::{self, Service, print};
+use crate::service::request::{Answer, Call, Request, join};
+use crate::service::{self, Service};
 
 const MAX_REQUEST_BYTES: usize = MAX_STORED_BYTES + (64 << 10);
 
@@ -46,13 +44,8 @@ impl Control {
     pub fn read(&mut self, mut around: Surroundings, span: Span, attempt: Attempt) -> Result<Vec<u8>> {
         if self.answer.is_none() {
             let bytes: Vec<u8> = self.request.iter().flat_map(|piece| piece.iter().copied()).collect();
-            let answer = match Request::decode(&bytes) {
-                Ok(request) => join(&around.answer(&request, attempt)?, &[]),
-                Err(_) => {
-                    let request = format1::Request::decode(&bytes).map_err(|_| Error::BadRequest)?;
-                    serde_json::to_vec(&around.reply_in_format1(request, attempt)?)
-                }
-            };
+            let request = Request::decode(&bytes).map_err(|_| Error::BadRequest)?;
+            let answer = join(&around.answer(&request, attempt)?, &[]);
             self.answer = Some(around.budget.hold_text(answer.map_err(std::io::Error::from)?));
             self.request.clear();
         }
@@ -106,38 +99,5 @@ impl Surroundings<'_> {
             _ => {}
         }
         Ok(service.answer(request))
-    }
-
-    /// Such a command does not try again, so its call waits here for a mailbox that is locked.
-    fn reply_in_format1(&mut self, old: format1::Request, attempt: Attempt) -> Result<Reply> {
-        let (worker, call, as_json, then_next) = match old.action {
-            Action::Send { source: Some(path), .. } => (None, Call::SendFile { path }, false, false),
-            Action::Send { name, text, .. } => (None, Call::Send { name, text }, false, false),
-            Action::Next { worker, json } => (worker, Call::Next, json, false),
-            Action::Done { worker, only, then_next } => (worker, Call::Done { only }, false, then_next),
-        };
-        let caller = Caller { role: old.caller, worker, dir: attempt.thread.working_dir().map(Into::into) };
-        let request = Request::new(caller, call, self.backing.clock().now());
-        let request = Request { is_last_try: attempt.patience != Patience::Brief, ..request };
-        Ok(match self.answer(&request, attempt)? {
-            Err(service::Error::Locked { mailbox }) if !request.is_last_try => {
-                return Err(queue::Error::Locked(mailbox).into());
-            }
-            Err(error) => print::failure(&error),
-            Ok(Answer::Sent(sent)) => print::reply_to_send(&Ok(sent)),
-            Ok(Answer::Next(next)) => print::reply_to_next(&Ok(next), as_json),
-            Ok(Answer::Completed(completed)) => {
-                let next = |service: Service| {
-                    let found = service.next(&service.reader(&request.caller)?, Patience::LastTry);
-                    found.map_err(|error| service::Error::of_queue(service.mailbox, error))
-                };
-                print::reply_to_finish(
-                    print::End::Done,
-                    &Ok(completed),
-                    then_next.then(|| self.backing.serve(next)).as_ref(),
-                )
-            }
-            Ok(_) => return Err(Error::BadRequest),
-        })
     }
 }

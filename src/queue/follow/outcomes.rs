@@ -13,7 +13,6 @@ use crate::handoff::outcome::{Outcome, State};
 use crate::handoff::{Failure, Handoff, Report, RoleName, header, name};
 use crate::queue::mailbox::index::{Answer, MOST_RECENT_SENDS, Sending};
 use crate::queue::mailbox::{CopyId, HeldCopy, Item, Mailbox, NoMatch, Result, Swarm, failed};
-use crate::queue::work::redirect;
 use crate::store::{Folder, if_present, layout};
 
 /// How many of the latest sends are listed, beside all that is open.

@@ -3,19 +3,13 @@
 //! A sign sets the time of the task's file, so any process can give one. The daemon looks only at whether that time
 //! has changed, and counts the silence itself. So time asleep, paused or with no daemon does not count.
 
-use std::collections::HashMap;
 use std::io;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::path::PathBuf;
+use std::time::Duration;
 
-use super::transition::Mail;
-use super::{InProcess, Mailbox, Patience, Reader, Result, Swarm, pause};
+use super::{InProcess, Mailbox, Reader};
 use crate::handoff::{RoleName, WorkerName};
-use crate::queue::send::notices;
-use crate::queue::work::pools;
-use crate::queue::work::put_back::{Attempt, put_back};
-use crate::store::{Entry, if_present};
-use crate::sys::text::{printable_path, span};
+use crate::store::if_present;
 
 /// Who has given a sign of life.
 #[derive(Clone, Copy)]

@@ -9,7 +9,6 @@ use super::submission::{Origin, Submission};
 use crate::handoff::{Sealed, Verdict, header};
 use crate::queue::mailbox::{Error, Mailbox, Patience, Result, Swarm, commit, failed};
 use crate::queue::send;
-use crate::queue::work::{pools, redirect};
 use crate::store::{Entry, FileKind, Folder, Overwrite, Stat, Store, if_present, layout};
 use crate::sys::files::Writers;
 

@@ -6,7 +6,6 @@ use super::rig::{MAX_ATTEMPTS, Rig, draft};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, claimed, send, waiting};
 use crate::handoff::Remark;
 use crate::queue::Result;
-use crate::queue::mailbox::life;
 use crate::service::request::{Call, Control, Selection};
 use crate::store::Folder::{Completed, Failed, InProcess, New};
 
@@ -75,7 +74,7 @@ pub const SCENARIOS: &[Scenario] = &[
         name: "complete with a result, with a notice",
         given: |rig| claimed_with(rig, "notify: ended"),
         act: |rig| {
-            rig.call(("QA", None), Call::DoneWith { only: None, result: remark() })?;
+            rig.call(("QA", None), Call::Done { only: None, result: Some(remark()) })?;
             rig.send_notices()
         },
         then: &["QA inbox/completed a", "QA sent notice: done", "coder inbox/new notice: done", "coder sent a"],
@@ -162,10 +161,15 @@ pub const SCENARIOS: &[Scenario] = &[
         spare_syncs: &["/cleaner/inbox/new"],
         ..PLAIN
     },
-    Scenario { name: "pause", act: |rig| rig.control("QA", Control::Pause), then: &["QA paused"], ..PLAIN },
+    Scenario {
+        name: "pause",
+        act: |rig| rig.control("QA", Control::Pause { reason: None }),
+        then: &["QA paused"],
+        ..PLAIN
+    },
     Scenario {
         name: "resume",
-        given: |rig| rig.control("QA", Control::Pause).unwrap(),
+        given: |rig| rig.control("QA", Control::Pause { reason: None }).unwrap(),
         act: |rig| rig.control("QA", Control::Resume),
         ..PLAIN
     },

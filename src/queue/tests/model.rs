@@ -12,7 +12,7 @@ use proptest::test_runner::RngSeed;
 
 use super::rig::{BATCH_LIMIT, HUMAN, MAX_ATTEMPTS, ROLES, Rig, draft, header, reader, snapshot, worktree};
 use crate::State;
-use crate::queue::send::outbox::{self, Sweep};
+use crate::queue::send::outbox::Sweep;
 use crate::queue::work::claim;
 use crate::queue::work::finish::Completion;
 use crate::queue::{CopyId, Work, recovery};
@@ -273,7 +273,7 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
             dead.into_iter().for_each(|who| model.put_back(who));
         }
         Operation::Pause(role, is_paused) => {
-            rig.control(role, if is_paused { Control::Pause } else { Control::Resume }).unwrap();
+            rig.control(role, if is_paused { Control::Pause { reason: None } } else { Control::Resume }).unwrap();
             _ = if is_paused { model.paused.insert(role) } else { model.paused.remove(role) };
         }
         Operation::Cancel(index) => {

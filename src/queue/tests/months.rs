@@ -170,7 +170,7 @@ fn a_member_never_gets_a_second_copy_nor_anything_while_paused() {
         send(&rig, "crew, one", "a");
         assert_eq!(claimed(&rig, "one"), ["a"]);
         rig.complete("one", None).unwrap();
-        rig.control("two", Control::Pause).unwrap();
+        rig.control("two", Control::Pause { reason: None }).unwrap();
         assert_eq!([claimed(&rig, "one"), claimed(&rig, "two")], [[""; 0]; 2]);
         assert_eq!(claimed(&rig, "stacker"), ["a"]);
         assert!(rig.send("coder", &draft("all, crew", 50, "b")).is_err());

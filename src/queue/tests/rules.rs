@@ -5,7 +5,7 @@ use std::path::Path;
 use rustix::io::Errno;
 
 use super::rig::{Rig, draft, sealed, snapshot, worktree, written};
-use crate::queue::send::outbox::{self, Sweep};
+use crate::queue::send::outbox::Sweep;
 use crate::queue::send::unsent;
 use crate::queue::{Error, Patience, RefusalCause, Result, Submission, Work, recovery};
 use crate::store::Folder;

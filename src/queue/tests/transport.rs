@@ -6,7 +6,7 @@ use std::path::Path;
 use super::rig::{PATIENCE, Rig, draft, sealed, worktree, written};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, batch_waiting, claimed, send, waiting};
 use crate::queue::send::arrive;
-use crate::queue::send::outbox::{self, Progress, Sweep};
+use crate::queue::send::outbox::{Progress, Sweep};
 use crate::queue::work::moves;
 use crate::queue::{Error, Result, Submission, recovery};
 use crate::store::memory::Faults;

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::redirect;
 use crate::handoff::name::Standard;
 use crate::handoff::{Handoff, header};
 use crate::queue::follow::trail;

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 use super::elsewhere;
 use super::put_back::release;
-use crate::handoff::{Handoff, Priority, RoleName, header};
+use crate::handoff::{Handoff, Priority, RoleName};
 use crate::queue::follow::trail::{is_under_way, new_role};
 use crate::queue::mailbox::locks::Locks;
 use crate::queue::mailbox::mend::mend_inbox;
@@ -22,7 +22,7 @@ use crate::queue::mailbox::stamping::restamp;
 use crate::queue::mailbox::transition::{Cause, Mail, Move, rename, transition};
 use crate::queue::mailbox::{CopyId, Error, Forbidden, HeldCopy, Index, Locked, Mailbox, Patience, Result, Swarm};
 use crate::queue::send::deliver;
-use crate::store::{Folder, Overwrite, Staged, if_present, layout, sync_together};
+use crate::store::{Folder, Overwrite, Staged, layout, sync_together};
 use crate::sys::text::printable_path;
 
 pub fn reorder(home: &Mailbox, copy: &CopyId, priority: Priority, patience: Patience) -> Result<()> {

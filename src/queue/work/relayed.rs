@@ -5,7 +5,6 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use super::redirect;
 use crate::handoff::{Failure, MAX_STORED_BYTES, Progress, RoleName, Sealed, Standing, header};
 use crate::queue::follow::trail::{self, Trail};
 use crate::queue::mailbox::{CopyId, HeldCopy, Mailbox, Patience, Result, Swarm, failed};

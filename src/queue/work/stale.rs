@@ -1,18 +1,16 @@
 //! `tasks.stale_after`: putting back the work of readers that have gone silent.
 
 use std::collections::HashMap;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::pools;
 use super::put_back::{Attempt, put_back};
-use crate::handoff::{RoleName, WorkerName};
 use crate::queue::mailbox::life::heartbeat;
 use crate::queue::mailbox::transition::Mail;
-use crate::queue::mailbox::{InProcess, Mailbox, Patience, Reader, Result, Swarm, pause};
+use crate::queue::mailbox::{Mailbox, Patience, Result, Swarm, pause};
 use crate::queue::send::notices;
-use crate::store::{Entry, if_present};
+use crate::store::Entry;
 use crate::sys::text::{printable_path, span};
 
 #[derive(Clone, Copy)]

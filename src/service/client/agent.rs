@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::draft_file::{DraftFile, read_draft};
+use super::draft_file::DraftFile;
 use super::link::{DAEMON_PATIENCE, Link, Route, Trouble};
 use super::waiting::Vigil;
 use crate::handoff::outcome::State;
@@ -15,7 +15,6 @@ use crate::handoff::{Remark, RoleName, WorkerName};
 use crate::project::{Checkout, Project, Role, Settings};
 use crate::queue::LOCK_PATIENCE;
 use crate::service::error::Error;
-use crate::service::format1;
 use crate::service::handler::Service;
 use crate::service::request::{Answer, Call, Caller, Control, Request, Selection};
 use crate::service::values::{Completed, Glance, Next, Outcomes, Sent, Urgent};
@@ -94,12 +93,12 @@ impl Agent {
 
     /// Completes the current work.
     pub fn done(&self) -> Result<Completed, Error> {
-        self.finish_by(Call::Done { only: None })
+        self.finish_by(Call::Done { only: None, result: None })
     }
 
     /// Completes the current work with a line that its sender sees.
     pub fn done_with(&self, result: &str) -> Result<Completed, Error> {
-        self.finish_by(Call::DoneWith { only: None, result: remark(result)? })
+        self.finish_by(Call::Done { only: None, result: Some(remark(result)?) })
     }
 
     /// Gives the current work up.
@@ -340,30 +339,7 @@ fn check_heard(is_for_stdout: bool) -> Result<(), Error> {
     if is_for_stdout && has_no_reader(io::stdout()) { Err(Error::Unheard) } else { Ok(()) }
 }
 
-/// For a daemon of the first release, after `Error::OlderDaemon`.
 impl Agent {
-    pub(crate) fn ask_in_format1(&self, action: format1::Action) -> Result<format1::Reply, Error> {
-        let request = format1::Request { caller: self.caller.role.clone(), action };
-        let link = self.link()?;
-        link.ask_mount(&link.mailbox, request.encode()).map_err(|trouble| match trouble {
-            Trouble::Failed(error) => error,
-            Trouble::Disconnected { .. } => self.answer_lost(),
-        })
-    }
-
-    pub(crate) fn send_in_format1(&self, call: Call) -> Result<format1::Reply, Error> {
-        self.ask_in_format1(match call {
-            Call::SendFile { path } => {
-                let (file, inside) = (self.worktree.join(layout::STORE_DIR).join(&path), Path::new(&path));
-                let text = File::open(&file).and_then(read_draft).map_err(|error| Error::unreadable(&file, error))?;
-                let source = crate::queue::Origin::of_file(inside).map(|_| path.clone());
-                format1::Action::Send { name: layout::file_name(inside).to_owned(), source, text }
-            }
-            Call::Send { name, text } => format1::Action::Send { name, source: None, text },
-            _ => return Err(Error::OlderDaemon),
-        })
-    }
-
     /// Blocks on the mount's `wait` file. While the result is open, the task is kept from other waiters.
     pub(crate) fn open_wait_file(&self) -> Result<Option<File>, Error> {
         let link = self.link()?;

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::instance::{self, Instance};
 use crate::project::Project;
-use crate::queue::send::outbox::{self, Sweep};
+use crate::queue::send::outbox::Sweep;
 use crate::queue::send::{notices, receipts};
 use crate::queue::{self, LOCK_PATIENCE, Mailbox, Swarm, recovery};
 use crate::service::error::Error;
