@@ -18,8 +18,8 @@ use crate::sys::text::{printable, quoted, shortened};
 
 fn observe(project: Project) -> Result<Observer> {
     let observer = find::observe(project)?;
-    let refusal = observer.swarm.policy.refusal();
-    refusal.map_or(Ok(observer), |refusal| bail!(refusal))
+    observer.swarm.policy.require_own_delivery()?;
+    Ok(observer)
 }
 
 fn agent(project: &Project, role: &RoleName) -> Result<Agent> {

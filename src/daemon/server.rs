@@ -68,7 +68,7 @@ impl Daemon {
         instance::clear_mounts(&checkout)?;
         let guardian = guardian::spawn(&checkout, &instance).context("cannot start the guardian process")?;
         instance.announce()?;
-        if Policy::of(&project.settings).owns_daemon_files {
+        if Policy::of(&project.settings).we_deliver() {
             handoffd::take_over(&checkout).context("cannot take over .swarmforge/daemon/handoffd.pid")?;
         }
 
@@ -159,7 +159,7 @@ impl Daemon {
     }
 
     fn is_told_to_stop(&self) -> bool {
-        self.queue.swarm().policy.owns_daemon_files && self.checkout.stop_file().exists()
+        self.queue.swarm().policy.we_deliver() && self.checkout.stop_file().exists()
     }
 
     fn follow_setup_after(&mut self, delay: Duration) {
@@ -183,7 +183,7 @@ impl Daemon {
             Request::Report => Ok(()),
             Request::Mount(selection) => {
                 self.reload(Project::load(self.checkout.clone())?)?;
-                if self.queue.swarm().policy.owns_daemon_files {
+                if self.queue.swarm().policy.we_deliver() {
                     handoffd::take_over(&self.checkout)?;
                 }
                 self.mount(&selection)
@@ -204,7 +204,7 @@ impl Daemon {
             warnings: self.all_warnings(&swarm).into_iter().chain(self.for_alerts.of_alerts.lock().clone()).collect(),
             wake_troubles: self.wake_troubles.all(),
             unsent: unsent.filter(|(_, entries)| !entries.is_empty()).collect(),
-            leaves_delivery: !swarm.policy.delivers,
+            leaves_delivery: !swarm.policy.we_deliver(),
             version: Some(env!("CARGO_PKG_VERSION").to_owned()),
         }
     }
@@ -250,7 +250,7 @@ impl Daemon {
         let mut project = Project::load(self.checkout.clone())?;
         // Cleaning `.swarmforge/board/` away must not start us delivering past its approvals. Only `mount` does.
         let policy = self.queue.swarm().policy;
-        if !policy.delivers {
+        if !policy.we_deliver() {
             project.settings.delivery = Deliverer::Handoffd;
             project.settings.has_board |= policy.has_board;
         }
@@ -291,7 +291,7 @@ impl Daemon {
         }
         // This closes its input first, which is its cue.
         self.guardian.wait()?;
-        if swarm.policy.owns_daemon_files {
+        if swarm.policy.we_deliver() {
             if_present(std::fs::remove_file(self.checkout.stop_file()))?;
             handoffd::remove_pid(&self.checkout)?;
         }

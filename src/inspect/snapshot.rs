@@ -174,7 +174,7 @@ impl Observer {
     pub fn wake_notice(&self) -> Option<&'static str> {
         let Project { checkout, roles, .. } = &self.swarm.project;
         let is_reached = |role: &Role| Channel::of(&self.swarm, role).is_some() || is_served(checkout, &role.name);
-        let has_no_means = self.swarm.policy.wakes_first && !roles.iter().any(is_reached);
+        let has_no_means = self.swarm.policy.we_deliver() && !roles.iter().any(is_reached);
         match self.daemon {
             DaemonState::Stopped => Some("Nobody is woken until you run `handoff-fs mount`."),
             DaemonState::Running if has_no_means => Some("Wake-ups are off: there is no .swarmforge/tmux-socket."),

@@ -50,7 +50,7 @@ pub fn run(project: Project, take_over: bool) -> Error {
 fn run_sessions(mut project: Project, take_over: bool, troubles: &Arc<Troubles>) -> Result<Infallible, Error> {
     let (mut claimant, mut pause) = (Claimant::new(&project.checkout, take_over)?, SHORTEST_PAUSE);
     loop {
-        Policy::of(&project.settings).refusal().map_or(Ok(()), |_| Err(Error::BesideHandoffd))?;
+        Policy::of(&project.settings).require_own_delivery().map_err(|_| Error::BesideHandoffd)?;
         let (runtime, start) =
             (tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?, Instant::now());
         let mut tasks = JoinSet::new();

@@ -20,7 +20,7 @@ pub(super) fn obey(
     let copies = |ids: &[String]| ids.iter().map(copy).collect::<Vec<_>>();
     match control {
         Control::Resume => pause::set(mailbox, role, None, patience).map(|()| Vec::new()),
-        _ if !swarm.policy.supervises => Err(Forbidden::NotOurs.into()),
+        _ if !swarm.policy.we_deliver() => Err(Forbidden::NotOurs.into()),
         Control::Pause { reason } => {
             pause::set(mailbox, role, Some(reason.as_ref().map_or("", Remark::as_str)), patience).map(|()| Vec::new())
         }

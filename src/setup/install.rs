@@ -43,7 +43,7 @@ pub fn install(checkout: &Checkout) -> Result<()> {
         false => Settings::load(checkout, None)?,
     };
     ensure!(
-        Policy::of(&settings).delivers,
+        Policy::of(&settings).we_deliver(),
         "delivery is \"handoffd\": this SwarmForge's daemon keeps a task board and approvals, and must stay. \
          Run `handoff-fs mount` beside the swarm instead"
     );

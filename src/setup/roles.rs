@@ -28,7 +28,7 @@ use crate::sys::text::{printable, printable_path};
 
 pub fn add(project: &Project, NewRole { name, mode, members }: &NewRole, pool: Option<&RoleName>) -> Result<()> {
     let (checkout, worktree) = (&project.checkout, worktrees::place_of(&project.checkout, name));
-    Policy::of(&project.settings).refusal().map_or(Ok(()), |refusal| Err(anyhow!(refusal)))?;
+    Policy::of(&project.settings).require_own_delivery()?;
     ensure!(members.is_empty(), "add one role at a time, as in `handoff-fs role add {name}-1 --pool {name}`");
     let is_taken =
         |other: &Role| other.name.is_like(name) && !matches!(other.kind, RoleKind::Former | RoleKind::Elsewhere);
@@ -104,7 +104,7 @@ fn is_its_own(project: &Project, role: &Role) -> bool {
 /// Checks all that could stop a removal, and changes nothing. Also says whether the role is paused.
 fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) -> Result<(Setup<'a>, bool)> {
     let (name, observer) = (&role.name, Observer::new(project.clone())?);
-    observer.swarm.policy.refusal().map_or(Ok(()), |refusal| Err(anyhow!(refusal)))?;
+    observer.swarm.policy.require_own_delivery()?;
     ensure!(project.roles.len() > 1, "{name} is the last role; add another first");
     if let Some(heir) = heir {
         project.addressee(heir)?;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use signal_hook::iterator::Signals;
 
 use self::crew::Crew;
@@ -34,9 +34,7 @@ struct Plan {
 }
 
 pub fn run(project: Project, options: RunArgs) -> Result<ExitCode> {
-    if let Some(refusal) = Policy::of(&project.settings).refusal() {
-        bail!(refusal);
-    }
+    Policy::of(&project.settings).require_own_delivery()?;
     let command = Some(options.command).filter(|words| !words.is_empty()).or(project.settings.run.command.clone());
     let command = command.context(
         "say what to start for each task: `handoff-fs run -- COMMAND`, or `command` under [run] in the settings",

@@ -156,5 +156,5 @@ fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox, is_called: bool) -
     let reader = Reader { role: role.clone(), worker: None };
     let urgent = urgent::list(mailbox, &reader, if is_working { Which::Unshown } else { Which::UnshownCancellations })?;
     let urgent = urgent.paths().map(|path| name::fingerprint(path.as_os_str().as_encoded_bytes())).collect();
-    Ok(Observation { has_mail, is_working, is_woken_already: !swarm.policy.wakes_first, departures, unsent, urgent })
+    Ok(Observation { has_mail, is_working, is_woken_already: !swarm.policy.we_deliver(), departures, unsent, urgent })
 }

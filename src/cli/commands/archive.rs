@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::cli::{Globals, screen};
@@ -25,9 +25,7 @@ pub fn run(globals: &Globals, ArchiveArgs { older_than }: ArchiveArgs) -> Result
     let project = globals.project()?;
     let age = older_than.or(project.settings.archive_after).context("say how old, as in `--older-than 7d`")?;
     let observer = find::observe(project)?;
-    if let Some(refusal) = observer.swarm.policy.refusal() {
-        bail!(refusal);
-    }
+    observer.swarm.policy.require_own_delivery()?;
     let (before, mut work) = (find::start_of(&observer, age), Vec::new());
     for mailbox in observer.readable() {
         let paths = candidates(mailbox, before).with_context(|| format!("cannot read {}", mailbox.path().display()))?;

@@ -164,7 +164,7 @@ fn daemon_findings(observer: &Observer) -> Vec<Finding> {
     );
 
     let others = handoffd::all_running(&project.checkout);
-    let allowed = usize::from(!(is_running && observer.swarm.policy.delivers));
+    let allowed = usize::from(!(is_running && observer.swarm.policy.we_deliver()));
     for pid in others.iter().skip(allowed) {
         findings.push(finding(
             format!("a second daemon, SwarmForge's handoffd, is delivering too (pid {pid})"),

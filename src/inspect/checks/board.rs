@@ -35,7 +35,7 @@ pub fn faults(swarm: &Swarm, readable: &[&Mailbox]) -> Vec<(String, &'static str
     ];
     let set: Vec<String> =
         limits.iter().filter(|(_, is_set)| *is_set).map(|(name, _)| format!("tasks.{name}")).collect();
-    let unused = (!set.is_empty() && !swarm.policy.supervises).then(|| {
+    let unused = (!set.is_empty() && !swarm.policy.we_deliver()).then(|| {
         let why = "SwarmForge's daemon delivers here, and they would go round its board and approvals";
         (format!("these settings are not applied, since {why}: {}", set.join(", ")), "remove them from the settings")
     });

@@ -135,7 +135,7 @@ fn stuck_work(mailbox: &Mailbox, role: &RoleName, all: &[Assignment]) -> io::Res
     let work: Vec<&Assignment> = all.iter().filter(|work| work.reader.role == *role).collect();
     let (now, mut concerns) = (mailbox.clock().now(), Vec::new());
     // With a time limit, old work is that of a reader who is known to be alive.
-    let is_timed = mailbox.roles().settings.tasks.stale_after.is_some() && mailbox.roles().policy.supervises;
+    let is_timed = mailbox.roles().settings.tasks.stale_after.is_some() && mailbox.roles().policy.we_deliver();
     for one in &work {
         let (path, age) = (one.path.display(), one.age(now).filter(|&age| age >= OLD_WORK && !is_timed).map(span));
         let text = match (&one.reader.worker, age) {

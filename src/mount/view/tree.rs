@@ -159,7 +159,7 @@ impl Tree {
     }
 
     fn show_drafts(&self, entries: &mut Vec<DirEntry>) {
-        if !self.backing.mailbox.roles().policy.lists_drafts {
+        if !self.backing.mailbox.roles().policy.we_deliver() {
             let is_draft = |entry: &DirEntry| Entry::of(&Folder::Outbox.join(&entry.name)) == Entry::Draft;
             return entries.retain(|entry| entry.kind != FileKind::File || !is_draft(entry));
         }

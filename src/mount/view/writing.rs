@@ -20,7 +20,7 @@ pub(super) fn start(backing: &Backing, mut draft: Draft, truncates: bool, patien
     let Some(text) = backing.mailbox.read(&stored)? else { return Ok(draft) };
     let is_mail = !text.is_empty() && name::is_handoff(stored.as_os_str()) && (draft.is_arrival || is_finished(&text));
     // A copy that is held already changes nothing.
-    let may_repeat = truncates && (!draft.is_arrival || backing.mailbox.roles().policy.allows_redelivery);
+    let may_repeat = truncates && (!draft.is_arrival || !backing.mailbox.roles().policy.we_deliver());
     match (is_mail, truncates) {
         (true, _) if may_repeat => {}
         (true, _) => return Err(Forbidden::ProtectedMail(draft.path).into()),

@@ -25,7 +25,7 @@ impl Held<'_> {
 /// Oldest first. It is empty where we do the delivering.
 pub fn all(swarm: &Swarm) -> io::Result<Vec<Held<'_>>> {
     let mut held = Vec::new();
-    for mailbox in swarm.mailboxes().filter(|_| !swarm.policy.delivers) {
+    for mailbox in swarm.mailboxes().filter(|_| !swarm.policy.we_deliver()) {
         match if_present(mailbox.inspect().map(drop)) {
             Ok(None) => continue,
             // A command cannot see beneath a mount. Where it matters, it asks through one.

@@ -29,7 +29,7 @@ pub fn heartbeat(mailbox: &Mailbox) -> Option<Duration> {
     const SHORTEST: Duration = Duration::from_millis(10);
     const LONGEST: Duration = Duration::from_secs(30);
     let roles = mailbox.roles();
-    let limit = roles.settings.tasks.stale_after.filter(|_| roles.policy.supervises)?;
+    let limit = roles.settings.tasks.stale_after.filter(|_| roles.policy.we_deliver())?;
     Some((limit / 8).clamp(SHORTEST, LONGEST))
 }
 

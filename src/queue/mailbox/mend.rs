@@ -58,7 +58,7 @@ pub(in crate::queue) fn tidy_in_process(locked: &mut Locked, reader: Option<&Rea
     let in_process = locked.index().in_process(reader)?;
     for damaged in &in_process.damaged {
         let is_being_filed =
-            locked.roles.policy.lets_mail_be_filed && locked.store.disk().writers(&damaged.path) == Writers::Some;
+            !locked.roles.policy.we_deliver() && locked.store.disk().writers(&damaged.path) == Writers::Some;
         if !is_being_filed {
             quarantine(locked, damaged)?;
         }

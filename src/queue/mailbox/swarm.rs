@@ -120,7 +120,7 @@ impl Swarm {
 
     /// The pools that `member` takes mail from.
     pub fn pools_of<'a>(&'a self, member: &'a RoleName) -> impl Iterator<Item = (&'a RoleName, &'a Arc<Mailbox>)> {
-        let pools = self.project.pools_of(member).filter(|_| self.policy.supervises);
+        let pools = self.project.pools_of(member).filter(|_| self.policy.we_deliver());
         pools.filter_map(|pool| Some((pool, self.mailbox_of(pool)?)))
     }
 

@@ -50,7 +50,7 @@ fn store(locked: &mut Locked, path: &Path, text: &[u8]) -> Result<()> {
         && let Some(role) = locked.roles.owner(&handoff).cloned()
     {
         match locked.index().held(handoff.id(), &role, layout::file_name(&path), None)? {
-            Some(held) if handoff.is_repeat_of(&held.handoff) || locked.roles.policy.allows_redelivery => return Ok(()),
+            Some(held) if handoff.is_repeat_of(&held.handoff) || !locked.roles.policy.we_deliver() => return Ok(()),
             Some(held) => return Err(Forbidden::NameTaken(held.path).into()),
             None => path = usable_path(locked, &path, &handoff, &role)?,
         }

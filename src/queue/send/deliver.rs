@@ -59,7 +59,7 @@ pub(in crate::queue) fn deliver(
     submission: &Submission,
     valid: Valid,
 ) -> Result<Receipt> {
-    let stops_at_commit = submission.hand_over || !swarm.policy.delivers;
+    let stops_at_commit = submission.hand_over || !swarm.policy.we_deliver();
     let recipients: Vec<RoleName> = match &valid {
         _ if stops_at_commit => Vec::new(),
         Valid::Draft(draft) => draft.recipients().to_vec(),
@@ -111,7 +111,7 @@ pub(in crate::queue) fn deliver(
         Some(pledge) => send.finish_pledged(own_copy, pledge, pending),
         None => {
             noted?;
-            if submission.hand_over && swarm.policy.delivers {
+            if submission.hand_over && swarm.policy.we_deliver() {
                 home.store.write(&layout::accepted_path(&text), b"")?;
             }
             commit::by_rename(&home.store, own_copy, submission.origin.file(), &pending)?;

@@ -44,7 +44,7 @@ pub(in crate::queue) fn check(
 }
 
 pub fn limit(swarm: &Swarm) -> Option<u32> {
-    swarm.project.settings.tasks.max_hops.filter(|_| swarm.policy.supervises)
+    swarm.project.settings.tasks.max_hops.filter(|_| swarm.policy.we_deliver())
 }
 
 fn is_repeat(home: &Mailbox, hop: &Hop) -> io::Result<bool> {

@@ -51,7 +51,7 @@ pub fn act_on(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Subm
         return Err(Forbidden::NotASend(path.to_owned()).into());
     }
     // No daemon looks in the person's outbox but ours.
-    if !(home.has_agents() || swarm.policy.delivers) {
+    if !(home.has_agents() || swarm.policy.we_deliver()) {
         return Err(Forbidden::NotOurs.into());
     }
     let refused = |report: Report, cause: RefusalCause| {

@@ -55,7 +55,7 @@ pub(in crate::queue) fn owed_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path
 }
 
 fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Option<Sealed>> {
-    let Some(copy) = mailbox.head(path)?.filter(|_| swarm.policy.delivers) else { return Ok(None) };
+    let Some(copy) = mailbox.head(path)?.filter(|_| swarm.policy.we_deliver()) else { return Ok(None) };
     let (roles, notify) = (mailbox.roles(), swarm.project.settings.kinds.notify_of(&copy));
     // A sender elsewhere gets its notice from its own machine, when that hears of the end.
     let is_here = |sender: &RoleName| swarm.address_of(sender).is_some_and(|mailbox| !mailbox.is_elsewhere());
@@ -125,7 +125,7 @@ impl Owed {
     pub fn look(&mut self, swarm: &Swarm) -> Option<Instant> {
         const RETRY: Duration = Duration::from_secs(5);
         let (now, mut look_again) = (swarm.clock.instant(), None);
-        for mailbox in swarm.mailboxes().filter(|_| swarm.policy.delivers) {
+        for mailbox in swarm.mailboxes().filter(|_| swarm.policy.we_deliver()) {
             if if_present(self.gather(swarm, mailbox, now)).is_err() {
                 look_again = Some(now + RETRY);
             }

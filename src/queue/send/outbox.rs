@@ -91,7 +91,7 @@ fn serve(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Sweep) 
     let Some(text) = home.store.read(path)? else { return Ok(Progress::Done) };
     let is_handoff = entry == Entry::Outgoing && swarm.policy.is_handoff(&text);
     let is_to_be_left = match is_handoff {
-        true => !swarm.policy.delivers,
+        true => !swarm.policy.we_deliver(),
         false => sweep == Sweep::Finished || sweep == Sweep::Ready && text.is_empty(),
     };
     if is_to_be_left {
@@ -123,7 +123,7 @@ fn serve(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Sweep) 
     if is_committed && !home.store.exists(path)? {
         home.store.remove_file(&layout::accepted_path(&text))?;
     }
-    Ok(if result?.is_in_outbox() && swarm.policy.delivers { Progress::TryAgain } else { Progress::Done })
+    Ok(if result?.is_in_outbox() && swarm.policy.we_deliver() { Progress::TryAgain } else { Progress::Done })
 }
 
 /// Whether a handoff in the outbox has passed its commit, rather than been put there by another tool.

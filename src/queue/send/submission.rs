@@ -94,7 +94,7 @@ impl Swarm {
             local_roles: &home.roles().names,
             caller: author.role,
             kinds: &self.project.settings.kinds,
-            pass_finished: !self.policy.checks_finished,
+            pass_finished: !self.policy.we_deliver(),
             resolve_commit: &|commit| home.commits.resolve(commit, author.dir).map_err(|error| error.to_string()),
         })
     }

@@ -57,7 +57,7 @@ fn left_in_outbox(swarm: &Swarm, home: &Mailbox) -> io::Result<Vec<Unsent>> {
     for (path, stat) in outbox::queued(&home.store)? {
         let Some(text) = home.store.read(&path)? else { continue };
         let is_under_way = swarm.policy.is_handoff(&text) || Entry::of(&path) == Entry::Taken;
-        if is_under_way && (swarm.clock.age_of(stat.modified) < ABANDONED_AFTER || !swarm.policy.delivers) {
+        if is_under_way && (swarm.clock.age_of(stat.modified) < ABANDONED_AFTER || !swarm.policy.we_deliver()) {
             continue;
         }
         let missing = swarm.with_rules(home, Author::default(), |rules| missing_headers(&text, rules).join("`, `"));

@@ -156,7 +156,7 @@ impl Trial {
             recovery::repair(&rig.swarm).map_err(|error| context(error.to_string()))?;
             self.retry_what_failed_names(&rig, is_acknowledged).map_err(context)?;
             let receipt = rig.send("coder", &draft("QA", 50, "later")).map_err(|error| context(error.to_string()))?;
-            let folder = if rig.swarm.policy.delivers { Folder::Sent } else { Folder::Outbox };
+            let folder = if rig.swarm.policy.we_deliver() { Folder::Sent } else { Folder::Outbox };
             assert!(receipt.path.starts_with(folder.path()), "{}", context(format!("{receipt:?}")));
         }
         Ok(())

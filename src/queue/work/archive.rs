@@ -123,7 +123,7 @@ impl Archivist {
     pub fn look(&mut self, swarm: &Swarm) -> Option<Instant> {
         const SHORTEST_GAP: Duration = Duration::from_millis(500);
         const LONGEST_GAP: Duration = Duration::from_secs(60 * 60);
-        let Some(limit) = swarm.project.settings.archive_after.filter(|_| swarm.policy.supervises) else {
+        let Some(limit) = swarm.project.settings.archive_after.filter(|_| swarm.policy.we_deliver()) else {
             *self = Self::default();
             return None;
         };

@@ -57,7 +57,7 @@ pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, p
         replace(locked, from, to, overwrite)
     } else if is_plain_file && target.is_arrival() {
         receive_file(locked, from, to)
-    } else if !locked.roles.policy.restricts_moves {
+    } else if !locked.roles.policy.we_deliver() {
         Ok(rename_durably(locked, from, to, overwrite)?)
     } else if mail.is_some() && from.starts_with(Folder::Completed.path()) {
         Err(Forbidden::AlreadyDone(from.to_owned()).into())
@@ -113,7 +113,7 @@ pub fn unlink(mailbox: &Mailbox, path: &Path, is_by_git: impl Fn() -> bool, pati
 /// Whether `path` is an acknowledged send that trouble with the disk has kept in the outbox.
 fn is_committed_send(locked: &Locked, path: &Path, entry: Entry) -> io::Result<bool> {
     Ok(entry == Entry::Outgoing
-        && locked.roles.policy.delivers
+        && locked.roles.policy.we_deliver()
         && locked.store.disk().stat(path)?.kind == FileKind::File
         && locked.store.read(path)?.is_some_and(|text| is_finished(&text)))
 }
@@ -122,7 +122,7 @@ fn is_committed_send(locked: &Locked, path: &Path, entry: Entry) -> io::Result<b
 pub fn may_be_filed(mailbox: &Mailbox, path: &Path) -> bool {
     let is_the_place =
         matches!(Entry::of(path), Entry::Mail { folder: Folder::Sent | Folder::InProcess, in_batch: false });
-    is_the_place && mailbox.roles().policy.lets_mail_be_filed
+    is_the_place && !mailbox.roles().policy.we_deliver()
 }
 
 /// Makes such a file durable. Its writer is about to delete the only other copy.

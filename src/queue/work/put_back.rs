@@ -24,7 +24,7 @@ pub struct Attempt {
 pub(in crate::queue) fn put_back(locked: &mut Locked, mail: Mail, attempt: &Attempt) -> Result<Vec<PathBuf>> {
     let (mut failed, files, why) = (Vec::new(), mail.files(locked.store)?, attempt.why.as_deref());
     let limit = locked.roles.settings.tasks.max_attempts.or(attempt.default_limit);
-    if let Some(most) = limit.filter(|_| locked.roles.policy.supervises) {
+    if let Some(most) = limit.filter(|_| locked.roles.policy.we_deliver()) {
         for file in &files {
             let Some(attempts) = locked.store.head(file)?.map(|head| head.attempts().saturating_add(1)) else {
                 continue;

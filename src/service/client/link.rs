@@ -170,7 +170,7 @@ impl Link {
         let (checkout, clock) = (&self.swarm.project.checkout, &self.swarm.clock);
         let (start, mut has_nudged) = (clock.instant(), false);
         // inotify would cost more than the wait: closing a watch takes the kernel 10 ms.
-        while self.swarm.policy.delivers && handoffd::running(checkout).is_none() && clock.since(start) < PATIENCE {
+        while self.swarm.policy.we_deliver() && handoffd::running(checkout).is_none() && clock.since(start) < PATIENCE {
             match receipts::result_of(&self.mailbox, layout::file_name(&committed.path)) {
                 Ok(Some(receipt)) if receipt.is_in_outbox() => {}
                 Ok(Some(receipt)) => return Ok(service.sent(receipt)),
