@@ -13,6 +13,7 @@ use super::{OwnWay, Program};
 use crate::handoff::RoleName;
 use crate::project::Checkout;
 use crate::store::if_present;
+use crate::sys::files::{ReplaceOptions, replace_with};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -100,9 +101,8 @@ impl Presence {
         let mut after = before.clone().unwrap_or_default();
         let result = change(&mut after);
         if before.as_ref() != Some(&after) {
-            let new = file(checkout, role, "new");
-            fs::write(&new, serde_json::to_vec(&after)?)?;
-            fs::rename(new, file(checkout, role, "json"))?;
+            let options = ReplaceOptions { skip_sync: true, ..ReplaceOptions::default() };
+            replace_with(&file(checkout, role, "json"), &serde_json::to_vec(&after)?, options)?;
         }
         Ok(result)
     }

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use toml_edit::{Array, DocumentMut, Item, Table};
 
-use super::files::{real_path, replace};
+use super::files::real_path;
 use super::{Checkout, Error, Settings, roles};
 use crate::handoff::RoleName;
+use crate::sys::files::replace;
 
 const POOLS: &str = "pools";
 

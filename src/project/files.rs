@@ -1,11 +1,7 @@
 //! Small things to do with paths and files, which the rest of this module shares.
 
-use std::fs::{self, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-
-use rustix::process::geteuid;
 
 /// Where a store is in its worktree.
 pub const STORE_DIR: &str = ".swarmforge/handoffs";
@@ -49,34 +45,6 @@ pub(super) fn carried_along(path: &Path, from: &Path, to: &Path) -> Vec<PathBuf>
         }
     }
     places
-}
-
-/// Replaces `file` in one step, so that no reader sees half of it, and a hard link to it keeps the old text.
-pub(super) fn replace(file: &Path, contents: &[u8]) -> io::Result<()> {
-    let dir = file.parent().ok_or(io::ErrorKind::InvalidInput)?;
-    make_dir(dir)?;
-    let mut new = tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(dir)?;
-    new.write_all(contents)?;
-    new.as_file().sync_data()?;
-    give_to_owner_of(dir, new.path());
-    new.persist(file).map(drop).map_err(|failure| failure.error)
-}
-
-/// Makes `dir` if it is missing. Its parent must exist, so that a removed project does not come back.
-pub(super) fn make_dir(dir: &Path) -> io::Result<()> {
-    match fs::create_dir(dir) {
-        Err(_) if dir.is_dir() => Ok(()),
-        made => made.map(|()| give_to_owner_of(dir.parent().unwrap_or(dir), dir)),
-    }
-}
-
-/// What a command under `sudo` makes must stay writable for the project's owner.
-fn give_to_owner_of(dir: &Path, made: &Path) {
-    if geteuid().is_root()
-        && let Ok(dir) = dir.metadata()
-    {
-        let _it_still_serves_root = chown(made, Some(dir.uid()), Some(dir.gid()));
-    }
 }
 
 #[cfg(test)]

@@ -11,9 +11,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::files::{make_dir, replace};
 use super::{Checkout, Error, roles};
 use crate::handoff::RoleName;
+use crate::sys::files::{make_dir, replace};
 
 const DIR: &str = "handoff-fs";
 const ALERTS: &str = "alerts";

@@ -1,9 +1,7 @@
 //! `connect`: putting our hooks where an agent program finds them in each worktree, and taking them away.
 
 use std::collections::BTreeSet;
-use std::fs::{self, Permissions};
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -19,6 +17,7 @@ use crate::project::{Project, Role, git};
 use crate::service::client::instance;
 use crate::store::{if_present, layout};
 use crate::sys::child::output_within;
+use crate::sys::files::replace;
 use crate::sys::text::printable_path;
 
 pub fn connect(project: &Project, program: &Program, names: &[RoleName]) -> Result<()> {
@@ -139,18 +138,11 @@ impl Edit {
     }
 
     fn apply(&self) -> Result<()> {
-        let write = |text: &String| {
-            let (dir, mode) = (layout::parent(&self.file), self.file.metadata().map(|old| old.permissions()));
-            fs::create_dir_all(dir)?;
-            let mut new = tempfile::NamedTempFile::new_in(dir)?;
-            new.write_all(text.as_bytes())?;
-            new.as_file().set_permissions(mode.unwrap_or(Permissions::from_mode(0o644)))?;
-            new.as_file().sync_all()?;
-            new.persist(&self.file).map(drop).map_err(|failure| failure.error)
-        };
         let applied = match &self.after {
             after if *after == self.before => Ok(()),
-            Some(text) => write(text),
+            Some(text) => {
+                fs::create_dir_all(layout::parent(&self.file)).and_then(|()| replace(&self.file, text.as_bytes()))
+            }
             None => fs::remove_file(&self.file),
         };
         applied.with_context(|| format!("cannot write {}", self.file.display()))

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 
 use crate::project::Checkout;
 use crate::store::if_present;
+use crate::sys::files::replace;
 
 pub const SWARM: [&str; 2] = [".swarmforge/", ".worktrees/"];
 
@@ -31,15 +32,15 @@ pub fn remove(checkout: &Checkout, block: &[&str]) -> Result<()> {
 }
 
 fn edit(checkout: &Checkout, change: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
-    let (dir, file) = (checkout.git_dir.join("info"), checkout.git_dir.join("info/exclude"));
+    let file = checkout.git_dir.join("info/exclude");
+    // The person may keep it as a link to a shared file, which must stay a link.
+    let file = file.canonicalize().unwrap_or(file);
     let before =
         if_present(fs::read(&file)).with_context(|| format!("cannot read {}", file.display()))?.unwrap_or_default();
     let mut after = before.clone();
     change(&mut after);
     if after != before {
-        fs::create_dir_all(dir)
-            .and_then(|()| fs::write(&file, after))
-            .with_context(|| format!("cannot write {}", file.display()))?;
+        replace(&file, &after).with_context(|| format!("cannot write {}", file.display()))?;
     }
     Ok(())
 }

@@ -1,17 +1,15 @@
 //! `install` and `uninstall`: putting wrappers in place of SwarmForge's scripts, and taking them away.
 
-use std::fs::{self, Permissions};
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::cli::screen;
 use crate::project::{Checkout, Project, Settings};
-use crate::store::layout;
 use crate::swarmforge::helpers::{self, ORIGINAL_SUFFIX, is_ours, original_of};
 use crate::swarmforge::{Policy, Version};
+use crate::sys::files::{ReplaceOptions, replace_with};
 use crate::sys::text::printable_path;
 
 const DAEMON: &str = include_str!("../../mount-scripts/swarmforge/handoffd.sh");
@@ -80,10 +78,8 @@ pub fn install(checkout: &Checkout) -> Result<()> {
 
 /// By rename, since a shell may be in the middle of reading the old one.
 fn write_script(script: &Path, text: &str) -> Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(layout::parent(script))?;
-    file.write_all(text.as_bytes())?;
-    file.as_file().set_permissions(Permissions::from_mode(0o755))?;
-    file.persist(script).map(drop).with_context(|| format!("cannot write {}", script.display()))
+    replace_with(script, text.as_bytes(), ReplaceOptions { mode: Some(0o755), ..ReplaceOptions::default() })
+        .with_context(|| format!("cannot write {}", script.display()))
 }
 
 pub fn uninstall(checkout: &Checkout) -> Result<()> {

@@ -8,6 +8,7 @@ use rustix::process::Pid;
 
 use crate::project::Checkout;
 use crate::store::if_present;
+use crate::sys::files::replace;
 use crate::sys::process::{self, Invocation, Process};
 
 /// As long as SwarmForge's own stop script gives it.
@@ -60,10 +61,8 @@ pub fn take_over(checkout: &Checkout) -> io::Result<()> {
 }
 
 fn write_pid(checkout: &Checkout) -> io::Result<()> {
-    let temporary = checkout.pid_file().with_extension("tmp");
     fs::create_dir_all(checkout.daemon_dir())?;
-    fs::write(&temporary, format!("{}\n", std::process::id()))?;
-    fs::rename(temporary, checkout.pid_file())
+    replace(&checkout.pid_file(), format!("{}\n", std::process::id()).as_bytes())
 }
 
 /// Removes the pid file, unless it is that of SwarmForge's daemon.
