@@ -26,7 +26,7 @@ pub use self::files::{STORE_DIR, split_at_store};
 pub use self::git::commits::CommitError;
 pub use self::git::commits::Commits;
 pub use self::git::git;
-pub use self::git::status::{LeftOut, changed_files, left_out_of};
+pub use self::git::status::{changed_files, left_out_of};
 pub use self::mend::GIT_TIME_LIMIT;
 pub use self::relocation::Relocation;
 pub use self::roles::{ReceiveMode, Role, RoleKind};

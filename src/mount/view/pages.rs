@@ -121,7 +121,14 @@ impl Page {
         budget.check()?;
         let text = backing.serve(|service| match &mut self.file {
             Virtual::Readme => Ok(texts::readme(service)),
-            Virtual::Status if service.mailbox.commit_check.is_about_to_answer() => Err(Error::Later(Later::Soon)),
+            Virtual::Status
+                if service
+                    .swarm
+                    .commits_of(service.mailbox)
+                    .is_some_and(|commits| commits.check.is_about_to_answer()) =>
+            {
+                Err(Error::Later(Later::Soon))
+            }
             Virtual::Status => Ok(texts::status(service, &backing.wake_troubles)?),
             Virtual::Control => Ok(String::new()),
             Virtual::Next(caller) | Virtual::Wait(caller) | Virtual::Peek(caller) => {

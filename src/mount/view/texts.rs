@@ -127,7 +127,13 @@ pub(super) fn status(service: Service, wake_troubles: &Troubles) -> io::Result<S
     }
     text += &print::unsent(&service.unsent()?);
     text += &format!("LAST_SEND: {}\n", mailbox.last_send().as_deref().unwrap_or("none since the mount"));
-    text.extend(mailbox.commit_check.found().map(|left_out| format!("WARNING: {left_out}\n")));
+    text.extend(
+        service
+            .swarm
+            .commits_of(mailbox)
+            .and_then(|commits| commits.check.found())
+            .map(|left_out| format!("WARNING: {left_out}\n")),
+    );
     text.extend(
         mailbox.last_refusal().map(|(reason, age)| format!("REFUSED: {} ago: {}\n", span(age), printable(&reason))),
     );

@@ -7,11 +7,13 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 
+use super::commit_check::CommitCheck;
 use super::git;
 use super::worktree::{self, Worktree};
 use crate::handoff::CommitRef;
@@ -70,6 +72,7 @@ type Answer = Result<String, CommitError>;
 
 /// The commits of one worktree. It keeps git running, which answers thirty times sooner than a new one.
 pub struct Commits {
+    pub check: Arc<CommitCheck>,
     worktree: PathBuf,
     clock: Clock,
     state: Mutex<State>,
@@ -106,7 +109,12 @@ impl Source {
 
 impl Commits {
     pub fn new(worktree: &Path, clock: Clock) -> Self {
-        Self { worktree: worktree.to_owned(), clock, state: Mutex::default() }
+        Self {
+            check: CommitCheck::new(worktree, clock.clone()),
+            worktree: worktree.to_owned(),
+            clock,
+            state: Mutex::default(),
+        }
     }
 
     /// The commit's abbreviation. `writer_dir` is the working directory of whoever wrote the draft, if it is known.

@@ -1,5 +1,6 @@
 //! Every call of git, and the few of its files that are read directly.
 
+mod commit_check;
 pub mod commits;
 pub mod status;
 pub mod worktree;

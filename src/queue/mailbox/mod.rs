@@ -4,7 +4,6 @@
 //! either while waiting for an `flock`, so a process that is stuck delays only those who need its mailbox.
 
 pub mod commit;
-pub mod commit_check;
 pub mod error;
 pub mod failed;
 pub mod in_process;
@@ -39,7 +38,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
 
-use self::commit_check::CommitCheck;
 use self::listeners::Line;
 use self::local_roles::LocalRoles;
 use self::send_log::SendLog;
@@ -47,7 +45,7 @@ use self::sequence::Sequence;
 use self::signal::ChangeSignal;
 use crate::handoff::name::Ticket;
 use crate::handoff::{Handoff, Notify};
-use crate::project::{Commits, RoleKind};
+use crate::project::RoleKind;
 use crate::store::{Attach, Attachment, Disk, Store, layout};
 use crate::sys::Clock;
 
@@ -96,9 +94,7 @@ pub(in crate::queue) struct Shared {
 
 pub struct Mailbox {
     pub worktree: PathBuf,
-    pub commit_check: Arc<CommitCheck>,
     pub store: Arc<Store>,
-    pub(in crate::queue) commits: Commits,
     pub(in crate::queue) sends: Mutex<SendLog>,
     pub(in crate::queue) line: Line,
     /// Raised after each change to this mailbox.
@@ -131,14 +127,7 @@ impl Memory {
 }
 
 impl Mailbox {
-    /// `checkout` is where `HEAD` is looked up. It is the worktree, unless no agent works there.
-    pub(in crate::queue) fn new(
-        worktree: &Path,
-        checkout: &Path,
-        disk: Arc<dyn Disk>,
-        roles: LocalRoles,
-        shared: Arc<Shared>,
-    ) -> Self {
+    pub(in crate::queue) fn new(worktree: &Path, disk: Arc<dyn Disk>, roles: LocalRoles, shared: Arc<Shared>) -> Self {
         let (store, roles) = (Arc::new(Store::new(disk)), Arc::new(roles));
         let index = Index::new(store.clone(), roles.clone());
         let memory =
@@ -147,9 +136,7 @@ impl Mailbox {
             worktree: worktree.to_owned(),
             line: Line::default(),
             changes: Arc::default(),
-            commit_check: CommitCheck::new(worktree, shared.clock.clone()),
             store,
-            commits: Commits::new(checkout, shared.clock.clone()),
             sends: Mutex::default(),
             roles: RwLock::new(roles),
             memory: Mutex::new(memory),

@@ -10,7 +10,7 @@ use super::local_roles::LocalRoles;
 use super::signal::ChangeSignal;
 use super::{Mailbox, Runner, Shared};
 use crate::handoff::RoleName;
-use crate::project::{Project, Role, RoleKind};
+use crate::project::{Commits, Project, Role, RoleKind};
 use crate::store::{Directories, Disk};
 use crate::swarmforge::Policy;
 use crate::sys::Clock;
@@ -28,7 +28,7 @@ impl Queue {
     pub(in crate::queue) fn new(project: Project, runner: Runner, clock: Clock, open_disk: OpenDisk) -> Self {
         let shared =
             Arc::new(Shared { runner, clock, changes: ChangeSignal::default(), on_need_of_care: Mutex::default() });
-        let swarm = Swarm::new(project, &BTreeMap::new(), &open_disk, &shared);
+        let swarm = Swarm::new(project, None, &open_disk, &shared);
         Self { current: RwLock::new(Arc::new(swarm)), open_disk, shared }
     }
 
@@ -58,7 +58,7 @@ impl Queue {
 
     /// Takes on new roles and settings. A worktree that stays keeps its mailbox.
     pub fn reconfigure(&self, project: Project) {
-        let swarm = Swarm::new(project, &self.swarm().mailboxes, &self.open_disk, &self.shared);
+        let swarm = Swarm::new(project, Some(&self.swarm()), &self.open_disk, &self.shared);
         *self.current.write() = Arc::new(swarm);
         self.changes().raise();
     }
@@ -70,21 +70,16 @@ pub struct Swarm {
     pub clock: Clock,
     /// By worktree.
     mailboxes: BTreeMap<PathBuf, Arc<Mailbox>>,
+    /// By worktree, with the main checkout.
+    commits: BTreeMap<PathBuf, Arc<Commits>>,
 }
 
 impl Swarm {
-    fn new(
-        project: Project,
-        earlier: &BTreeMap<PathBuf, Arc<Mailbox>>,
-        open_disk: &OpenDisk,
-        shared: &Arc<Shared>,
-    ) -> Self {
+    fn new(project: Project, earlier: Option<&Self>, open_disk: &OpenDisk, shared: &Arc<Shared>) -> Self {
         let mailbox_of = |worktree: &Path| {
             let roles = LocalRoles::new(project.roles_in(worktree).cloned().collect(), project.settings.clone());
-            let Some(kept) = earlier.get(worktree) else {
-                let has_agents = project.roles.iter().any(|role| role.worktree == worktree);
-                let checkout = if has_agents { worktree } else { &project.checkout.root };
-                return Arc::new(Mailbox::new(worktree, checkout, open_disk(worktree), roles, shared.clone()));
+            let Some(kept) = earlier.and_then(|earlier| earlier.mailbox(worktree)) else {
+                return Arc::new(Mailbox::new(worktree, open_disk(worktree), roles, shared.clone()));
             };
             kept.set_roles(roles);
             kept.clone()
@@ -93,7 +88,15 @@ impl Swarm {
         for role in project.everyone() {
             mailboxes.entry(role.worktree.clone()).or_insert_with(|| mailbox_of(&role.worktree));
         }
-        Self { policy: Policy::of(&project.settings), clock: shared.clock.clone(), project, mailboxes }
+        let mut commits = BTreeMap::new();
+        for worktree in project.roles.iter().map(|role| &role.worktree).chain([&project.checkout.root]) {
+            let kept = earlier.and_then(|earlier| earlier.commits.get(worktree)).cloned();
+            commits.insert(
+                worktree.clone(),
+                kept.unwrap_or_else(|| Arc::new(Commits::new(worktree, shared.clock.clone()))),
+            );
+        }
+        Self { policy: Policy::of(&project.settings), clock: shared.clock.clone(), project, mailboxes, commits }
     }
 
     /// The mailboxes of `project` for a command, in the worktrees' real directories.
@@ -107,6 +110,11 @@ impl Swarm {
 
     pub fn mailbox(&self, worktree: &Path) -> Option<&Arc<Mailbox>> {
         self.mailboxes.get(worktree)
+    }
+
+    /// Where the senders of `mailbox` have their commits: its worktree, or the main checkout if no agent works there.
+    pub fn commits_of(&self, mailbox: &Mailbox) -> Option<&Arc<Commits>> {
+        self.commits.get(if mailbox.has_agents() { &mailbox.worktree } else { &self.project.checkout.root })
     }
 
     pub fn mailbox_of(&self, role: &RoleName) -> Option<&Arc<Mailbox>> {

@@ -69,8 +69,11 @@ pub fn act_on(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Subm
         }
     };
     record(home, submission, result.as_ref());
-    if let Some(commit) = commit.filter(|_| result.is_ok() && home.is_mounted()) {
-        home.commit_check.start(&commit);
+    if result.is_ok()
+        && home.is_mounted()
+        && let Some((commit, commits)) = commit.zip(swarm.commits_of(home))
+    {
+        commits.check.start(&commit);
     }
     result
 }

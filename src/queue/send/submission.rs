@@ -95,7 +95,11 @@ impl Swarm {
             caller: author.role,
             kinds: &self.project.settings.kinds,
             pass_finished: !self.policy.we_deliver(),
-            resolve_commit: &|commit| home.commits.resolve(commit, author.dir).map_err(|error| error.to_string()),
+            resolve_commit: &|commit| {
+                let commits =
+                    self.commits_of(home).ok_or("cannot be checked: this worktree belongs to no role any more")?;
+                commits.resolve(commit, author.dir).map_err(|error| error.to_string())
+            },
         })
     }
 }

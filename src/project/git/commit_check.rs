@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::project::{self, LeftOut};
+use super::status::{LeftOut, left_out_of};
 use crate::sys::Clock;
 
 /// A burst of sends must not keep git running all the time.
@@ -32,11 +32,11 @@ pub struct CommitCheck {
 }
 
 impl CommitCheck {
-    pub(in crate::queue) fn new(worktree: &Path, clock: Clock) -> Arc<Self> {
+    pub fn new(worktree: &Path, clock: Clock) -> Arc<Self> {
         Arc::new(Self { worktree: worktree.to_owned(), clock, state: Mutex::default() })
     }
 
-    pub(in crate::queue) fn start(self: &Arc<Self>, commit: &str) {
+    pub fn start(self: &Arc<Self>, commit: &str) {
         let mut state = self.state.lock();
         (state.unchecked, state.found) = (Some((commit.to_owned(), self.clock.instant())), None);
         if !state.has_thread {
@@ -50,7 +50,7 @@ impl CommitCheck {
             let mut state = self.state.lock();
             let Some(sent) = state.unchecked.clone() else { return state.has_thread = false };
             drop(state);
-            let found = project::left_out_of(&self.worktree, &sent.0);
+            let found = left_out_of(&self.worktree, &sent.0);
             let mut state = self.state.lock();
             if state.unchecked.take_if(|latest| *latest == sent).is_some() {
                 state.found = found;
