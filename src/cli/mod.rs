@@ -67,7 +67,7 @@ impl Globals {
     }
 
     fn project(&self) -> Result<Project> {
-        Ok(Project::load(self.checkout()?)?)
+        Ok(Project::load_and_prepare(self.checkout()?)?)
     }
 
     fn caller(&self, worker: Option<WorkerName>) -> Result<Caller> {

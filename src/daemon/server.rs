@@ -182,7 +182,7 @@ impl Daemon {
         match request {
             Request::Report => Ok(()),
             Request::Mount(selection) => {
-                self.reload(Project::load(self.checkout.clone())?)?;
+                self.reload(Project::load_and_prepare(self.checkout.clone())?)?;
                 if self.queue.swarm().policy.we_deliver() {
                     handoffd::take_over(&self.checkout)?;
                 }
@@ -247,7 +247,7 @@ impl Daemon {
     }
 
     fn follow_project(&mut self) -> Result<()> {
-        let mut project = Project::load(self.checkout.clone())?;
+        let mut project = Project::load_and_prepare(self.checkout.clone())?;
         // Cleaning `.swarmforge/board/` away must not start us delivering past its approvals. Only `mount` does.
         let policy = self.queue.swarm().policy;
         if !policy.we_deliver() {

@@ -106,7 +106,7 @@ impl Observer {
                 let attached = if is_beneath { Ok(()) } else { attach(&mailbox.path()) };
                 attached.map_or_else(Reach::Failed, |()| Reach::Mounted { is_beneath })
             }
-            Err(_) if !mailbox.worktree.exists() => Reach::MissingWorktree,
+            Err(_) if mailbox.has_agents() && !mailbox.worktree.exists() => Reach::MissingWorktree,
             Err(error) if error.kind() == io::ErrorKind::NotFound => Reach::NotMadeYet,
             Err(error) => Reach::Failed(error),
         };

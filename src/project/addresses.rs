@@ -8,9 +8,9 @@ use crate::handoff::RoleName;
 /// The mailboxes that are not in `roles.tsv`. None can be made where git's directory is read-only.
 pub(super) fn without_agents(checkout: &Checkout, roles: &[Role], settings: &Settings) -> Vec<Role> {
     let mut others: Vec<Role> = Vec::new();
-    let mut add = |name: RoleName, kind: RoleKind, home: &dyn Fn(&RoleName) -> Option<PathBuf>| {
+    let mut add = |name: RoleName, kind: RoleKind, worktree: PathBuf| {
         let is_free = !roles.iter().chain(&others).any(|role| role.name.is_like(&name));
-        if let Some(worktree) = is_free.then(|| home(&name)).flatten() {
+        if is_free && checkout.can_have_state_dir(&worktree) {
             others.push(Role { name, kind, worktree, tmux_session: String::new(), mode: ReceiveMode::Task });
         }
     };
@@ -24,15 +24,15 @@ pub(super) fn without_agents(checkout: &Checkout, roles: &[Role], settings: &Set
     };
     // The person is at the machine of the first role.
     let human = if shared.first().is_some_and(is_elsewhere) { RoleKind::Elsewhere } else { RoleKind::Human };
-    add(RoleName::human(), human, &|_| checkout.home_of_human());
+    add(RoleName::human(), human, checkout.home_of_human());
     for name in shared.iter().filter(|name| is_elsewhere(name)) {
-        add(name.clone(), RoleKind::Elsewhere, &|name| checkout.make_home(name).ok());
+        add(name.clone(), RoleKind::Elsewhere, checkout.home_of(name));
     }
     for pool in settings.pools.keys() {
-        add(pool.clone(), RoleKind::Pool, &|name| checkout.make_home(name).ok());
+        add(pool.clone(), RoleKind::Pool, checkout.home_of(pool));
     }
     for name in checkout.names_with_a_home() {
-        add(name, RoleKind::Former, &|name| Some(checkout.home_of(name)));
+        add(name.clone(), RoleKind::Former, checkout.home_of(&name));
     }
     others
 }

@@ -132,14 +132,31 @@ pub struct Project {
 }
 
 impl Project {
-    /// Reads the roles and settings, and saves copies of them that `git clean` leaves alone.
+    /// Reads the roles and settings. This writes nothing.
     pub fn load(checkout: Checkout) -> Result<Self, Error> {
-        let (table, roles) = Self::load_roles(&checkout)?;
+        Self::load_with_texts(checkout).map(|(project, ..)| project)
+    }
+
+    /// Loads the project for a caller that may change its mail.
+    ///
+    /// This also makes the directories of the mailboxes that have no worktree, and backs up the roles and the settings
+    /// where `git clean` does not reach.
+    pub fn load_and_prepare(checkout: Checkout) -> Result<Self, Error> {
+        let (project, roles_text, settings_text) = Self::load_with_texts(checkout)?;
+        project.checkout.save_setup(&roles_text, settings_text.as_deref());
+        for role in &project.others {
+            // A send to this mailbox reports the failure.
+            let _ = project.checkout.make_state_dir(&role.worktree);
+        }
+        Ok(project)
+    }
+
+    fn load_with_texts(checkout: Checkout) -> Result<(Self, String, Option<String>), Error> {
+        let (roles_text, roles) = Self::load_roles(&checkout)?;
         let names: Vec<RoleName> = roles.iter().map(|role| role.name.clone()).collect();
-        let text = checkout.read_setup(&checkout.settings_file())?;
-        let settings = Settings::from_text(&checkout, text.as_deref(), Some(&names))?;
-        checkout.save_setup(&table, text.as_deref());
-        Ok(Self::new(checkout, roles, settings))
+        let settings_text = checkout.read_setup(&checkout.settings_file())?;
+        let settings = Settings::from_text(&checkout, settings_text.as_deref(), Some(&names))?;
+        Ok((Self::new(checkout, roles, settings), roles_text, settings_text))
     }
 
     fn new(checkout: Checkout, roles: Vec<Role>, settings: Settings) -> Self {

@@ -11,6 +11,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::fs::{Access, access};
+
 use super::{Checkout, Error, roles};
 use crate::handoff::RoleName;
 use crate::sys::files::{make_dir, replace};
@@ -42,10 +44,9 @@ impl Checkout {
         self.read_setup(&self.tmux_socket_file()).ok()?
     }
 
-    /// The directory that holds the person's mailbox. There is none where git's directory is read-only.
-    pub(super) fn home_of_human(&self) -> Option<PathBuf> {
-        let home = self.saved("human");
-        (home.is_dir() || make_dir(&self.git_dir.join(DIR)).and_then(|()| make_dir(&home)).is_ok()).then_some(home)
+    /// The directory that holds the person's mailbox.
+    pub(super) fn home_of_human(&self) -> PathBuf {
+        self.saved("human")
     }
 
     /// The directory that holds the mailbox of a pool, or of a former role.
@@ -55,13 +56,25 @@ impl Checkout {
 
     pub fn make_home(&self, name: &RoleName) -> io::Result<PathBuf> {
         let home = self.home_of(name);
-        if !home.is_dir() {
-            let dirs = [self.git_dir.join(DIR), self.saved(HOMES), home.clone()];
-            dirs.iter().try_for_each(|dir| make_dir(dir))?;
-            // Mail is about to be kept there. Git's directory stays unopened, for the sake of the daemon's lock on it.
-            dirs.iter().try_for_each(|dir| File::open(dir)?.sync_all())?;
+        self.make_state_dir(&home).map(|()| home)
+    }
+
+    /// Durably makes `dir`, which is below git's common directory, and its parents.
+    pub(super) fn make_state_dir(&self, dir: &Path) -> io::Result<()> {
+        if dir.is_dir() {
+            return Ok(());
         }
-        Ok(home)
+        // Git's own directory is never opened, since closing it would drop the daemon's lock on it.
+        let dirs: Vec<&Path> = dir.ancestors().take_while(|&above| above != self.git_dir).collect();
+        dirs.iter().rev().try_for_each(|dir| make_dir(dir))?;
+        dirs.iter().try_for_each(|dir| File::open(dir)?.sync_all())
+    }
+
+    /// Whether `dir` exists, or `make_state_dir` would be allowed to make it.
+    pub(super) fn can_have_state_dir(&self, dir: &Path) -> bool {
+        dir.ancestors()
+            .find(|above| above.is_dir())
+            .is_some_and(|nearest| nearest == dir || access(nearest, Access::WRITE_OK).is_ok())
     }
 
     pub(super) fn names_with_a_home(&self) -> BTreeSet<RoleName> {

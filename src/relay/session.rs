@@ -48,7 +48,9 @@ fn shared_addresses(project: &Project) -> Vec<RoleName> {
 ///
 /// A slip in editing the settings must not stop the relay, nor must an agent that checks out an older commit.
 pub(super) fn changed(project: &Project) -> Option<Project> {
-    Project::load(project.checkout.clone()).ok().filter(|new| new != project && !shared_addresses(new).is_empty())
+    Project::load_and_prepare(project.checkout.clone())
+        .ok()
+        .filter(|new| new != project && !shared_addresses(new).is_empty())
 }
 
 /// Ends when any of its tasks does.

@@ -68,7 +68,7 @@ pub fn run(checkout: &Checkout, wanted: &[NewRole], agent: Option<&Program>) -> 
     exclude::add(checkout, &exclude::SWARM)?;
     planned.iter().try_for_each(|role| worktrees::make(checkout, &role.name, &role.worktree))?;
     write(checkout, &setup)?;
-    let project = Project::load(checkout.clone())?;
+    let project = Project::load_and_prepare(checkout.clone())?;
     make_mailboxes(&project)?;
 
     let width = planned.iter().map(|role| role.name.as_str().len()).max().unwrap_or(0);

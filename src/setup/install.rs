@@ -37,7 +37,7 @@ fn text_of(file: &Path) -> Result<Option<String>> {
 pub fn install(checkout: &Checkout) -> Result<()> {
     let dir = checkout.scripts_dir();
     let settings = match checkout.has_roles() {
-        true => Project::load(checkout.clone())?.settings,
+        true => Project::load_and_prepare(checkout.clone())?.settings,
         false => Settings::load(checkout, None)?,
     };
     ensure!(

@@ -56,7 +56,7 @@ pub fn add(project: &Project, NewRole { name, mode, members }: &NewRole, pool: O
     let role = Role { name: name.clone(), kind: RoleKind::Agent, worktree, tmux_session: String::new(), mode: *mode };
     connect::like_the_others(project, &role)?;
     init::write(checkout, &setup)?;
-    let changed = Project::load(checkout.clone())?;
+    let changed = Project::load_and_prepare(checkout.clone())?;
     init::make_mailboxes(&changed)?;
     tell_daemon(checkout)?;
     // It was paused when it was last removed.
@@ -89,7 +89,7 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>) -> Re
     if is_its_own(project, role) && move_mailbox(&role.worktree, &checkout.make_home(name)?)? {
         tell_daemon(checkout)?;
         // Mail may have come in the last moment.
-        let changed = Project::load(checkout.clone())?;
+        let changed = Project::load_and_prepare(checkout.clone())?;
         let former = Agent::of_role(&changed, changed.anyone(name)?);
         heir.map(|heir| hand_over(&former, name, heir)).transpose()?;
         clear_worktree(checkout, role)?;

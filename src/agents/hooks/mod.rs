@@ -75,7 +75,7 @@ fn answer(program: &str, event: &str) -> Result<Reply> {
     }
     let dir = input.cwd.canonicalize()?;
     let checkout = Checkout::find(&dir)?;
-    let project = Project::load(checkout.clone()).or_else(|_| Project::without_settings(checkout))?;
+    let project = Project::load_and_prepare(checkout.clone()).or_else(|_| Project::without_settings(checkout))?;
     let local: Vec<&Role> =
         project.roles_in(project.worktree_containing(&dir).context("no role works here")?).collect();
     // The variable may be another session's, so it counts only where the directory does not tell.

@@ -98,7 +98,7 @@ fn apply_safe_cures(checkout: &Checkout) -> Result<()> {
     }
     clear_up_after_daemon(checkout)?;
     // SwarmForge's daemon takes no lock, and could deliver an outbox at the same time as we do.
-    match Project::load(checkout.clone()) {
+    match Project::load_and_prepare(checkout.clone()) {
         Ok(project) if handoffd::running(checkout).is_none() => {
             Ok(recovery::repair(&Swarm::for_command(project, Arc::default()))?)
         }

@@ -10,7 +10,7 @@ use crate::cli::summary::{self, Remarks};
 use crate::handoff::RoleName;
 use crate::inspect::history::find::{self, Search};
 use crate::inspect::history::hops::{Hop, State};
-use crate::project::attempt_logs;
+use crate::project::{Project, attempt_logs};
 use crate::queue::send::unsent::UnsentState;
 use crate::store::Folder;
 use crate::sys::text::{parse_span, printable, span};
@@ -39,7 +39,7 @@ pub struct TraceArgs {
 
 pub fn run(globals: &Globals, args: TraceArgs) -> Result<()> {
     let TraceArgs { subject, since, failed, json } = &args;
-    let project = globals.project()?;
+    let project = Project::load(globals.checkout()?)?;
     let observer = find::observe(project)?;
     let start = since.map(|span| find::start_of(&observer, span));
     let mut hops = match (subject, since) {

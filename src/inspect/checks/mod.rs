@@ -184,7 +184,7 @@ pub fn worktree_problem(mailbox: &Mailbox) -> Option<(String, &'static str)> {
 
 /// What is wrong with a mailbox's worktree, and the cure.
 pub fn of_worktree(mailbox: &Mailbox) -> Option<String> {
-    if !mailbox.worktree.exists() {
+    if mailbox.has_agents() && !mailbox.worktree.exists() {
         return Some("its worktree is missing, so it gets no mail".to_owned());
     }
     worktree_problem(mailbox).map(|(problem, cure)| format!("{problem}; {cure}"))

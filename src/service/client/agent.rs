@@ -46,7 +46,7 @@ struct Setup {
 
 impl Setup {
     fn load(checkout: &Checkout) -> Result<Self, Error> {
-        match Project::load(checkout.clone()) {
+        match Project::load_and_prepare(checkout.clone()) {
             Ok(project) => Ok(Self { project, bad_settings: None }),
             Err(error) => {
                 let project = Project::without_settings(checkout.clone()).map_err(Error::project)?;
