@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::{Daemon, Selection};
+use super::Daemon;
 use crate::project::Project;
-use crate::service::client::daemon::{self, Report, Request, Response};
+use crate::service::client::daemon::{self, DaemonCall, DaemonError, DaemonStatus, MountSelection, Response};
 use crate::service::client::instance::{self, Instance};
 use crate::sys::Clock;
 use crate::sys::process::{close_inherited_descriptors, myself};
@@ -19,10 +19,10 @@ pub const COMMAND: &str = "serve";
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Starts a daemon in this process, or else has the running one mount `selection`.
-pub fn here(project: &Project, selection: &Selection) -> Result<(Option<Daemon>, Report)> {
+pub fn here(project: &Project, selection: &MountSelection) -> Result<(Option<Daemon>, DaemonStatus)> {
     const ATTEMPTS: usize = 100;
     let (checkout, clock) = (&project.checkout, Clock::system());
-    let mut cause = io::Error::from(io::ErrorKind::TimedOut);
+    let mut cause = DaemonError::TimedOut;
     for _ in 0..ATTEMPTS {
         if let Some(instance) = Instance::acquire(checkout, &clock)? {
             let daemon = Daemon::start(project.clone(), instance, selection, clock)?;
@@ -30,19 +30,19 @@ pub fn here(project: &Project, selection: &Selection) -> Result<(Option<Daemon>,
             return Ok((Some(daemon), report));
         }
         let pid = instance::running(checkout)?.and_then(|running| running.pid);
-        match daemon::ask(checkout, pid, &Request::Mount(selection.clone()), PATIENCE) {
-            Ok(response) => return Ok((None, response.map_err(|error| anyhow!(error))?)),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+        match daemon::ask(checkout, pid, DaemonCall::Mount(selection.clone()), PATIENCE) {
+            Ok(status) => return Ok((None, status)),
+            Err(error @ (DaemonError::TimedOut | DaemonError::Failed(_))) => return Err(error.into()),
             // It is stopping, or has just been killed.
             Err(error) => cause = error,
         }
         clock.sleep(Duration::from_millis(50));
     }
-    Err(cause).context("the running daemon does not answer; end it with `handoff-fs unmount`")
+    Err(cause.into())
 }
 
 /// As `here`, in a process of its own that outlives this one.
-pub fn in_background(project: &Project, selection: &Selection) -> Result<Report> {
+pub fn in_background(project: &Project, selection: &MountSelection) -> Result<DaemonStatus> {
     let mut command = myself();
     command.arg("-C").arg(&project.checkout.root).arg(COMMAND).arg(serde_json::to_string(selection)?);
     let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;

@@ -11,5 +11,4 @@ mod stores;
 pub mod upkeep;
 mod watch;
 
-pub use self::mounting::Selection;
 pub use self::server::Daemon;

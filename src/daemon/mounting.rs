@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use serde::{Deserialize, Serialize};
 
 use super::alarm::Alarm;
 use crate::agents::wake::Troubles;
@@ -13,19 +12,9 @@ use crate::handoff::RoleName;
 use crate::mount::fuse::Mount;
 use crate::project::Project;
 use crate::queue::{Mailbox, Queue};
+use crate::service::client::daemon::MountSelection;
 use crate::store::Directories;
 use crate::sys::mounts;
-
-/// What a `mount` command asks for.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Selection {
-    /// Roles that are added later too.
-    All,
-    /// As `All`, but a refusal is only a warning.
-    AllIfPossible,
-    Roles(Vec<RoleName>),
-    Nothing,
-}
 
 pub(super) struct Mounts {
     queue: Arc<Queue>,
@@ -52,17 +41,19 @@ impl Mounts {
         }
     }
 
-    pub fn want(&mut self, selection: &Selection, project: &Project) -> Result<()> {
+    pub fn want(&mut self, selection: &MountSelection, project: &Project) -> Result<()> {
         match selection {
-            Selection::All | Selection::AllIfPossible => (self.wants_all, self.choices) = (true, BTreeMap::new()),
-            Selection::Roles(roles) => {
+            MountSelection::All | MountSelection::AllIfPossible => {
+                (self.wants_all, self.choices) = (true, BTreeMap::new())
+            }
+            MountSelection::Roles(roles) => {
                 let worktrees = worktrees_of(roles, project)?;
                 if let Some(missing) = worktrees.iter().find(|worktree| !worktree.is_dir()) {
                     bail!("the worktree {} is missing; restore it with `git worktree add`", missing.display());
                 }
                 self.choices.extend(worktrees.into_iter().map(|worktree| (worktree, true)));
             }
-            Selection::Nothing => {}
+            MountSelection::Nothing => {}
         }
         Ok(())
     }

@@ -14,12 +14,12 @@ use super::alarm::Alarm;
 use super::mounting::Mounts;
 use super::stores::{Create, Stores};
 use super::upkeep::alerts::Warnings;
-use super::{Selection, guardian, logging, upkeep};
+use super::{guardian, logging, upkeep};
 use crate::agents::wake::{self, Troubles};
 use crate::project::{Checkout, Deliverer, Project};
 use crate::queue::send::unsent;
 use crate::queue::{Queue, Runner, Swarm, recovery};
-use crate::service::client::daemon::{self, Report, Request};
+use crate::service::client::daemon::{self, DaemonCall, DaemonStatus, MountSelection};
 use crate::service::client::instance::{self, Instance};
 use crate::store::{Directories, if_present};
 use crate::swarmforge::{Policy, handoffd};
@@ -52,7 +52,12 @@ pub struct Daemon {
 
 impl Daemon {
     /// Recovers and mounts. When this returns, the mounts are being served.
-    pub(super) fn start(project: Project, instance: Instance, selection: &Selection, clock: Clock) -> Result<Self> {
+    pub(super) fn start(
+        project: Project,
+        instance: Instance,
+        selection: &MountSelection,
+        clock: Clock,
+    ) -> Result<Self> {
         let checkout = project.checkout.clone();
         std::env::set_current_dir("/")?;
         process::tune_for_daemon();
@@ -178,43 +183,43 @@ impl Daemon {
         }
     }
 
-    fn obey(&mut self, request: Request) -> Result<()> {
+    fn obey(&mut self, request: DaemonCall) -> Result<()> {
         match request {
-            Request::Report => Ok(()),
-            Request::Mount(selection) => {
+            DaemonCall::Status => Ok(()),
+            DaemonCall::Mount(selection) => {
                 self.reload(Project::load_and_prepare(self.checkout.clone())?)?;
                 if self.queue.swarm().policy.we_deliver() {
                     handoffd::take_over(&self.checkout)?;
                 }
                 self.mount(&selection)
             }
-            Request::Unmount(roles) => {
+            DaemonCall::Unmount(roles) => {
                 self.mounts.leave_out(&roles, &self.queue.swarm().project)?;
                 self.mounts.drop_ended()
             }
-            Request::Repair => Ok(recovery::repair(&self.queue.swarm())?),
+            DaemonCall::Repair => Ok(recovery::repair(&self.queue.swarm())?),
         }
     }
 
-    pub(super) fn report(&self) -> Report {
+    pub(super) fn report(&self) -> DaemonStatus {
         let swarm = self.queue.swarm();
         let unsent = swarm.mailboxes().map(|mailbox| (mailbox.worktree.clone(), unsent::only_in_memory(mailbox)));
-        Report {
+        DaemonStatus {
             mounts: self.mounts.descriptors(),
             warnings: self.all_warnings(&swarm).into_iter().chain(self.for_alerts.of_alerts.lock().clone()).collect(),
             wake_troubles: self.wake_troubles.all(),
             unsent: unsent.filter(|(_, entries)| !entries.is_empty()).collect(),
             leaves_delivery: !swarm.policy.we_deliver(),
-            version: Some(env!("CARGO_PKG_VERSION").to_owned()),
+            build_id: daemon::BUILD_ID.to_owned(),
         }
     }
 
-    fn mount(&mut self, selection: &Selection) -> Result<()> {
+    fn mount(&mut self, selection: &MountSelection) -> Result<()> {
         self.mounts.drop_ended()?;
         self.mounts.want(selection, &self.queue.swarm().project)?;
         let problems = self.take_on_stores(Create::Any)?;
         match self.mounts.add_wanted().into_iter().next() {
-            Some(refusal) if *selection != Selection::AllIfPossible => Err(refusal),
+            Some(refusal) if *selection != MountSelection::AllIfPossible => Err(refusal),
             refusal => {
                 self.set_warnings(problems, refusal);
                 Ok(())

@@ -15,7 +15,7 @@ use crate::project::{Deliverer, Project, Role};
 use crate::queue::mailbox::pause;
 use crate::queue::send::unsent;
 use crate::queue::{Mailbox, Swarm, Unsent};
-use crate::service::client::daemon::{self, Report, Request};
+use crate::service::client::daemon::{self, DaemonCall, DaemonError, DaemonStatus};
 use crate::service::client::instance;
 use crate::store::{Directories, is_covered};
 use crate::swarmforge::handoffd;
@@ -63,8 +63,8 @@ pub struct Observer {
     pub swarm: Arc<Swarm>,
     pub daemon: DaemonState,
     pub pid: Option<i32>,
-    pub report: Report,
-    is_daemon_older: bool,
+    pub report: DaemonStatus,
+    is_other_build: bool,
     pub mailboxes: Vec<(Arc<Mailbox>, Reach)>,
 }
 
@@ -80,11 +80,10 @@ impl Observer {
         let checkout = project.checkout.clone();
         let running = instance::running(&checkout)?;
         let pid = running.and_then(|daemon| daemon.pid);
-        let answer = running.map(|_| daemon::ask(&checkout, pid, &Request::Report, PATIENCE));
-        let is_stuck = matches!(&answer, Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock);
-        let report = answer.and_then(Result::ok).and_then(Result::ok);
-        let is_daemon_older = report.as_ref().is_some_and(Report::is_from_an_older_daemon);
-        let report = report.unwrap_or_default();
+        let answer = running.map(|_| daemon::ask(&checkout, pid, DaemonCall::Status, PATIENCE));
+        let is_stuck = matches!(answer, Some(Err(DaemonError::TimedOut)));
+        let is_other_build = answer.as_ref().is_some_and(daemon::is_other_build);
+        let report = answer.and_then(Result::ok).unwrap_or_default();
         if report.leaves_delivery {
             project.settings.delivery = Deliverer::Handoffd;
         }
@@ -121,7 +120,7 @@ impl Observer {
             None if checkout.pid_file().exists() => DaemonState::Dead,
             None => DaemonState::Stopped,
         };
-        Ok(Self { swarm, daemon, pid: pid.map(|pid| pid.as_raw_nonzero().get()), report, is_daemon_older, mailboxes })
+        Ok(Self { swarm, daemon, pid: pid.map(|pid| pid.as_raw_nonzero().get()), report, is_other_build, mailboxes })
     }
 
     /// In the order of `roles.tsv`.
@@ -155,8 +154,8 @@ impl Observer {
             DaemonState::Stuck => {
                 Some(("the daemon does not answer", "run `handoff-fs unmount`, then `handoff-fs mount`"))
             }
-            DaemonState::Running if self.is_daemon_older => {
-                Some(("the daemon is older than this command", "run `handoff-fs mount`, which replaces it"))
+            DaemonState::Running if self.is_other_build => {
+                Some(("the daemon is another build than this command", "run `handoff-fs mount`, which replaces it"))
             }
             DaemonState::Running
                 if self.report.leaves_delivery && handoffd::all_running(&self.swarm.project.checkout).is_empty() =>

@@ -5,20 +5,19 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::init::{self, NewRole};
 use super::{connect, exclude, worktrees};
 use crate::agents::presence::Presence;
 use crate::cli::screen;
-use crate::daemon::Selection;
 use crate::handoff::{RoleName, name};
 use crate::inspect::history::find;
 use crate::inspect::history::hops::{self, Hop};
 use crate::inspect::snapshot::Observer;
 use crate::project::{Checkout, Project, Role, RoleKind, STORE_DIR, Setup};
 use crate::service::Agent;
-use crate::service::client::daemon::{self, Request};
+use crate::service::client::daemon::{self, DaemonCall, MountSelection};
 use crate::service::client::instance;
 use crate::service::request::Control;
 use crate::store::{Folder, if_present, layout};
@@ -171,8 +170,7 @@ fn hand_over(agent: &Agent, name: &RoleName, heir: &RoleName) -> Result<()> {
 fn tell_daemon(checkout: &Checkout) -> Result<()> {
     const PATIENCE: Duration = Duration::from_secs(60);
     let Some(daemon) = instance::running(checkout)? else { return Ok(()) };
-    let response = daemon::ask(checkout, daemon.pid, &Request::Mount(Selection::Nothing), PATIENCE);
-    let told = response.map_err(anyhow::Error::from).and_then(|response| response.map_err(|error| anyhow!(error)));
+    let told = daemon::ask(checkout, daemon.pid, DaemonCall::Mount(MountSelection::Nothing), PATIENCE);
     told.map(drop).context("the roles have been changed, but the daemon has not followed; run `handoff-fs mount`")
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 
 use super::mount::{PATIENCE, clear_up_after_daemon, unmount};
 use crate::agents::presence::Presence;
@@ -20,7 +20,7 @@ use crate::mount::fuse;
 use crate::project::{self, Checkout, Project, Role};
 use crate::queue::send::unsent::UnsentState;
 use crate::queue::{Mailbox, Swarm, Unsent, recovery};
-use crate::service::client::daemon::{self, Request};
+use crate::service::client::daemon::{self, DaemonCall};
 use crate::service::client::instance;
 use crate::store::Folder;
 use crate::swarmforge::{Version, handoffd};
@@ -92,9 +92,8 @@ fn apply_safe_cures(checkout: &Checkout) -> Result<()> {
     }
     checkout.put_back_setup()?;
     if let Some(daemon) = instance::running(checkout)? {
-        let response =
-            daemon::ask(checkout, daemon.pid, &Request::Repair, PATIENCE).context("the daemon does not answer")?;
-        return response.map(drop).map_err(|error| anyhow!(error));
+        daemon::ask(checkout, daemon.pid, DaemonCall::Repair, PATIENCE)?;
+        return Ok(());
     }
     clear_up_after_daemon(checkout)?;
     // SwarmForge's daemon takes no lock, and could deliver an outbox at the same time as we do.

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 
 use crate::cli::{Globals, screen};
-use crate::daemon::{Daemon, Selection, launch};
+use crate::daemon::{Daemon, launch};
 use crate::handoff::RoleName;
 use crate::mount::fuse;
 use crate::project::{Checkout, Project, STORE_DIR};
-use crate::service::client::daemon::{self, Report, Request};
+use crate::service::client::daemon::{self, DaemonCall, DaemonStatus, MountSelection};
 use crate::service::client::instance::{self, Instance};
 use crate::swarmforge::handoffd;
 use crate::sys::process::Process;
@@ -41,11 +41,11 @@ pub fn run(globals: &Globals, options: MountArgs) -> Result<()> {
     let project = &globals.project()?;
     let named: Vec<RoleName> = project.roles_named(&options.roles)?.into_iter().map(|role| role.name.clone()).collect();
     let selection = match &options {
-        _ if !HAS_MOUNTS => Selection::Nothing,
-        MountArgs { no_fuse: true, .. } => Selection::Nothing,
-        MountArgs { fuse_optional: true, .. } => Selection::AllIfPossible,
-        MountArgs { roles, .. } if roles.is_empty() => Selection::All,
-        _ => Selection::Roles(named),
+        _ if !HAS_MOUNTS => MountSelection::Nothing,
+        MountArgs { no_fuse: true, .. } => MountSelection::Nothing,
+        MountArgs { fuse_optional: true, .. } => MountSelection::AllIfPossible,
+        MountArgs { roles, .. } if roles.is_empty() => MountSelection::All,
+        _ => MountSelection::Roles(named),
     };
     if !project.roles.iter().any(|role| role.worktree.is_dir()) {
         bail!(
@@ -53,24 +53,24 @@ pub fn run(globals: &Globals, options: MountArgs) -> Result<()> {
             project.checkout.roles_file().display()
         );
     }
-    if matches!(selection, Selection::All | Selection::Roles(_)) {
+    if matches!(selection, MountSelection::All | MountSelection::Roles(_)) {
         fuse::check_access()?;
     }
     // Asked first, since a daemon in the foreground leaves its directory.
     let is_inside = |here: PathBuf| project.roles.iter().any(|role| here.starts_with(role.worktree.join(STORE_DIR)));
-    if selection != Selection::Nothing && std::env::current_dir().is_ok_and(is_inside) {
+    if selection != MountSelection::Nothing && std::env::current_dir().is_ok_and(is_inside) {
         screen::print_error(
             "handoff-fs: note: a shell that is in a mailbox sees a new mount only after `cd \"$PWD\"`\n",
         )?;
     }
     project.checkout.put_back_setup()?;
-    let selection = stop_older_daemon(project, selection)?;
+    let selection = stop_other_build(project, selection)?;
     let was_running = instance::running(&project.checkout)?.is_some();
     let (daemon, report) = match options.foreground {
         true => launch::here(project, &selection)?,
         false => (None, launch::in_background(project, &selection)?),
     };
-    if selection == Selection::All && report.mounts.is_empty() {
+    if selection == MountSelection::All && report.mounts.is_empty() {
         match daemon {
             // Its guardian ends with this process, and nothing is mounted.
             Some(_) => handoffd::remove_pid(&project.checkout)?,
@@ -83,25 +83,29 @@ pub fn run(globals: &Globals, options: MountArgs) -> Result<()> {
     daemon.map_or(described, Daemon::serve)
 }
 
-/// Makes way for a daemon of this release. Returns `selection`, with what the old daemon had mounted.
-fn stop_older_daemon(project: &Project, selection: Selection) -> Result<Selection> {
+/// Stops a daemon of another build. Returns `selection`, together with what that daemon had mounted.
+fn stop_other_build(project: &Project, selection: MountSelection) -> Result<MountSelection> {
     let checkout = &project.checkout;
-    let report = instance::running(checkout)?
-        .and_then(|daemon| daemon::ask(checkout, daemon.pid, &Request::Report, PATIENCE).ok()?.ok());
-    let Some(report) = report.filter(Report::is_from_an_older_daemon) else { return Ok(selection) };
+    let answer =
+        instance::running(checkout)?.map(|daemon| daemon::ask(checkout, daemon.pid, DaemonCall::Status, PATIENCE));
+    if !answer.as_ref().is_some_and(daemon::is_other_build) {
+        return Ok(selection);
+    }
+    let mounts = instance::mounts_of(checkout)?;
     unmount(checkout, Vec::new())?;
-    screen::print("The older daemon has been stopped.\n")?;
-    let mounted = project.roles.iter().filter(|role| report.mounts.contains_key(&role.worktree));
+    screen::print("The daemon of another build has been stopped.\n")?;
+    let mounted =
+        project.roles.iter().filter(|role| mounts.iter().any(|mount| mount.point == role.worktree.join(STORE_DIR)));
     let mounted: Vec<RoleName> = mounted.map(|role| role.name.clone()).collect();
     Ok(match selection {
-        Selection::All | Selection::AllIfPossible => selection,
-        _ if mounted.len() == project.roles.len() => Selection::All,
-        Selection::Roles(roles) => Selection::Roles([roles, mounted].concat()),
-        Selection::Nothing => Selection::Roles(mounted),
+        MountSelection::All | MountSelection::AllIfPossible => selection,
+        _ if mounted.len() == project.roles.len() => MountSelection::All,
+        MountSelection::Roles(roles) => MountSelection::Roles([roles, mounted].concat()),
+        MountSelection::Nothing => MountSelection::Roles(mounted),
     })
 }
 
-fn describe(project: &Project, report: &Report) -> Result<()> {
+fn describe(project: &Project, report: &DaemonStatus) -> Result<()> {
     let (present, missing): (Vec<_>, Vec<_>) = project.roles.iter().partition(|role| role.worktree.exists());
     let missing =
         missing.iter().map(|role| format!("the worktree of {} is missing: {}", role.name, role.worktree.display()));
@@ -125,9 +129,8 @@ fn describe(project: &Project, report: &Report) -> Result<()> {
 pub fn unmount(checkout: &Checkout, roles: Vec<RoleName>) -> Result<()> {
     match instance::running(checkout)? {
         Some(daemon) if !roles.is_empty() => {
-            let response = daemon::ask(checkout, daemon.pid, &Request::Unmount(roles), PATIENCE);
-            let response = response.context("the daemon does not answer; end it with `handoff-fs unmount`")?;
-            return response.map(drop).map_err(|error| anyhow!(error));
+            daemon::ask(checkout, daemon.pid, DaemonCall::Unmount(roles), PATIENCE)?;
+            return Ok(());
         }
         Some(daemon) => {
             let pid = daemon.pid.context("the daemon runs outside this container or sandbox; unmount from there")?;

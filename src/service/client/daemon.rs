@@ -13,24 +13,34 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::instance::socket_name;
-use crate::daemon::Selection;
 use crate::handoff::RoleName;
 use crate::project::Checkout;
 use crate::queue::Unsent;
 use crate::sys::socket::{self, Listener};
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
-    Mount(Selection),
+/// What a `mount` command asks for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MountSelection {
+    /// Roles that are added later too.
+    All,
+    /// As `All`, but a refusal is only a warning.
+    AllIfPossible,
+    Roles(Vec<RoleName>),
+    Nothing,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum DaemonCall {
+    Mount(MountSelection),
     Unmount(Vec<RoleName>),
     Repair,
-    Report,
+    Status,
 }
 
 /// The daemon's state after a request.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Report {
+pub struct DaemonStatus {
     /// By worktree, the daemon's descriptor for the directory beneath each mount.
     pub mounts: BTreeMap<PathBuf, i32>,
     /// What is wrong, though the daemon carries on.
@@ -40,26 +50,29 @@ pub struct Report {
     pub unsent: BTreeMap<PathBuf, Vec<Unsent>>,
     /// Delivery is left to SwarmForge's daemon, whatever the settings have come to say since.
     pub leaves_delivery: bool,
-    /// The first release gives none.
-    pub version: Option<String>,
+    /// The daemon's `BUILD_ID`.
+    pub build_id: String,
 }
 
-impl Report {
-    pub fn is_from_an_older_daemon(&self) -> bool {
-        let numbers =
-            |version: &str| version.split(['.', '-', '+']).map_while(|part| part.parse().ok()).collect::<Vec<u64>>();
-        self.version.as_deref().map(numbers) < Some(numbers(env!("CARGO_PKG_VERSION")))
+/// A hash of this program's source and features, from `build.rs`.
+pub const BUILD_ID: &str = env!("BUILD_ID");
+
+/// Whether the answer to `DaemonCall::Status` came from another build, which `mount` then replaces.
+pub fn is_other_build(answer: &Result<DaemonStatus, DaemonError>) -> bool {
+    match answer {
+        Ok(status) => status.build_id != BUILD_ID,
+        Err(error) => matches!(error, DaemonError::OtherBuild),
     }
 }
 
-pub type Response = Result<Report, String>;
+pub type Response = Result<DaemonStatus, String>;
 
 pub fn listen(checkout: &Checkout) -> io::Result<Listener> {
     Listener::new(&socket_name(checkout, getpid())?)
 }
 
 /// Answers one caller, who must be the daemon's own user or root.
-pub fn answer((stream, is_trusted): &(UnixStream, bool), act: impl FnOnce(Request) -> Response) -> io::Result<()> {
+pub fn answer((stream, is_trusted): &(UnixStream, bool), act: impl FnOnce(DaemonCall) -> Response) -> io::Result<()> {
     const PATIENCE: Duration = Duration::from_secs(1);
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
@@ -69,12 +82,38 @@ pub fn answer((stream, is_trusted): &(UnixStream, bool), act: impl FnOnce(Reques
     send(stream, &act(receive(stream)?))
 }
 
-pub fn ask(checkout: &Checkout, daemon: Option<Pid>, request: &Request, patience: Duration) -> io::Result<Response> {
-    let daemon = daemon.ok_or_else(|| io::Error::other("it runs outside this container or sandbox"))?;
-    let stream = socket::connect(&socket_name(checkout, daemon)?, daemon)?;
-    stream.set_read_timeout(Some(patience))?;
-    send(&stream, request)?;
-    receive(&stream)
+#[derive(Debug, thiserror::Error)]
+pub enum DaemonError {
+    #[error("the daemon does not answer; end it with `handoff-fs unmount`")]
+    TimedOut,
+    #[error("the daemon does not answer ({0}); end it with `handoff-fs unmount`")]
+    Unreachable(#[from] io::Error),
+    #[error("the running daemon is another build than this command; run `handoff-fs mount`, which replaces it")]
+    OtherBuild,
+    /// The daemon has tried, and this is its error.
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// `daemon` is its pid, which is unknown if it runs in another pid namespace.
+pub fn ask(
+    checkout: &Checkout,
+    daemon: Option<Pid>,
+    call: DaemonCall,
+    timeout: Duration,
+) -> Result<DaemonStatus, DaemonError> {
+    let exchange = || -> io::Result<Response> {
+        let daemon = daemon.ok_or_else(|| io::Error::other("it runs outside this container or sandbox"))?;
+        let stream = socket::connect(&socket_name(checkout, daemon)?, daemon)?;
+        stream.set_read_timeout(Some(timeout))?;
+        send(&stream, &call)?;
+        receive(&stream)
+    };
+    match exchange() {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(DaemonError::TimedOut),
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(DaemonError::OtherBuild),
+        response => response?.map_err(DaemonError::Failed),
+    }
 }
 
 pub fn send(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
