@@ -10,4 +10,4 @@ pub mod run;
 pub mod serving;
 pub mod wake;
 
-pub use self::programs::{OwnWay, Place, Program};
+pub use self::programs::{NativeWake, Place, Program};

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 
-use super::{OwnWay, Program};
+use super::{NativeWake, Program};
 use crate::handoff::RoleName;
 use crate::project::Checkout;
 use crate::store::if_present;
@@ -75,18 +75,18 @@ impl Presence {
         serde_json::from_slice(&fs::read(file(checkout, role, "json")).ok()?).ok()
     }
 
-    pub fn own_way(&self) -> Option<OwnWay> {
-        Program::named(&self.program).ok()?.own_way.filter(|_| self.activity != Activity::Gone)
+    pub fn native_wake(&self) -> Option<NativeWake> {
+        Program::named(&self.program).ok()?.native_wake.filter(|_| self.activity != Activity::Gone)
     }
 
     /// Whether it can be reached without the session that `roles.tsv` names.
     pub fn tells_a_way(&self) -> bool {
-        self.own_way().is_some() || self.pane.is_some()
+        self.native_wake().is_some() || self.pane.is_some()
     }
 
     /// The hash of the duties that it has stopped with in spite of all reminders.
     pub fn ignored_duties(&self) -> Option<u64> {
-        self.stops.filter(|&(_, count)| count > Self::REMINDERS).map(|(duties, _)| duties)
+        self.stops.filter(|&(_, count)| count > Self::REMINDERS).map(|(pending, _)| pending)
     }
 
     /// Changes the record under a lock, since an agent's tools run side by side and so do their hooks.

@@ -40,7 +40,7 @@ pub enum Place {
 
 /// How an idle session is woken without typing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OwnWay {
+pub enum NativeWake {
     WatchedFile,
     CodexQueue,
 }
@@ -58,7 +58,7 @@ pub struct Program {
     pub is_borrowed_if_set: Option<&'static str>,
     /// Whether a hook has the environment of its own session, and so knows its tmux pane.
     pub hooks_know_their_pane: bool,
-    pub own_way: Option<OwnWay>,
+    pub native_wake: Option<NativeWake>,
     /// What the person has to do before the hooks run.
     pub to_approve: &'static str,
     /// It reads one task on standard input.
@@ -95,7 +95,7 @@ const PROGRAMS: [Program; 4] = [
         ],
         is_borrowed_if_set: Some("COPILOT_CLI"),
         hooks_know_their_pane: true,
-        own_way: Some(OwnWay::WatchedFile),
+        native_wake: Some(NativeWake::WatchedFile),
         to_approve: "Claude Code asks once whether you trust the repository. Restart sessions that are open.",
         headless_command: &["claude", "-p", "--permission-mode", "acceptEdits", "--allowedTools", "Bash"],
         headless_allows: ANY_COMMAND,
@@ -132,7 +132,7 @@ const PROGRAMS: [Program; 4] = [
         is_borrowed_if_set: None,
         // All its sessions share one server, which has the environment of the first.
         hooks_know_their_pane: false,
-        own_way: Some(OwnWay::CodexQueue),
+        native_wake: Some(NativeWake::CodexQueue),
         to_approve: "Start `codex` once, trust the repository and review the hooks; until then it skips them. \
                      Give each session a first prompt, since no hook runs before that.",
         // With only one of the two directories, `git commit` fails in a linked worktree.
@@ -168,7 +168,7 @@ const PROGRAMS: [Program; 4] = [
         ],
         is_borrowed_if_set: None,
         hooks_know_their_pane: true,
-        own_way: None,
+        native_wake: None,
         to_approve: "Gemini CLI asks in each worktree whether you trust the folder. Restart sessions that are open.",
         headless_command: &[
             "env",
@@ -202,7 +202,7 @@ const PROGRAMS: [Program; 4] = [
         ],
         is_borrowed_if_set: None,
         hooks_know_their_pane: true,
-        own_way: None,
+        native_wake: None,
         to_approve: "Copilot CLI asks once whether you trust the repository. Restart sessions that are open.",
         headless_command: &[
             "copilot",

@@ -15,7 +15,7 @@ use crate::store::if_present;
 use crate::swarmforge::{Policy, board};
 use crate::sys::text::{BYTE_ORDER_MARK, printable_path};
 
-const MOST_BYTES: u64 = 256 << 10;
+const MAX_BYTES: u64 = 256 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Audience {
@@ -94,14 +94,9 @@ fn own_prompt(project: &Project, role: &Role) -> Result<Option<String>> {
     let names = std::iter::once(&role.name).chain(project.pools_of(&role.name));
     for (dir, name) in names.flat_map(|name| [(&project.checkout.root, name), (&role.worktree, name)]) {
         let (file, mut bytes) = (dir.join(format!("swarmforge/roles/{name}.prompt")), Vec::new());
-        let read = File::open(&file).and_then(|file| file.take(MOST_BYTES + 1).read_to_end(&mut bytes));
+        let read = File::open(&file).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
         if if_present(read).with_context(|| format!("cannot read {}", file.display()))?.is_some() {
-            ensure!(
-                bytes.len() as u64 <= MOST_BYTES,
-                "{} is over {} KiB; shorten it",
-                file.display(),
-                MOST_BYTES >> 10
-            );
+            ensure!(bytes.len() as u64 <= MAX_BYTES, "{} is over {} KiB; shorten it", file.display(), MAX_BYTES >> 10);
             let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
             let text = text.with_context(|| format!("{} is not UTF-8; save it as UTF-8", file.display()))?;
             return Ok(Some(text.trim_start_matches(BYTE_ORDER_MARK).trim().replace("\r\n", "\n")));

@@ -11,8 +11,8 @@ use super::commands::send::SendArgs;
 use crate::handoff::{CommitRef, GIT_HANDOFF, MAX_DRAFT_BYTES, MAX_VALUE_CHARS, NOTE, Priority, header};
 use crate::project::{Checkout, git};
 use crate::service::Agent;
-use crate::sys::child::output_within;
-use crate::sys::text::{BYTE_ORDER_MARK, quoted, shortened};
+use crate::sys::child::run_with_timeout;
+use crate::sys::text::{BYTE_ORDER_MARK, quoted, truncated};
 
 pub fn is_described(options: &SendArgs) -> bool {
     let SendArgs { to, message, task, commit, priority, re, urgent, notify, body, .. } = options;
@@ -63,7 +63,7 @@ pub fn draft(options: &SendArgs, agent: &Agent) -> Result<Vec<u8>> {
 /// As much of the start of `text` as a header can hold.
 fn one_line(text: &str) -> Option<String> {
     let line = text.lines().map(|line| line.replace(char::is_control, " ")).find(|line| !line.trim().is_empty())?;
-    Some(shortened(line.trim(), MAX_VALUE_CHARS))
+    Some(truncated(line.trim(), MAX_VALUE_CHARS))
 }
 
 /// One byte past the limit is how the judge knows that a text is too large.
@@ -88,6 +88,6 @@ fn commit_of(revision: &str, worktree: &Path) -> Result<String> {
     ensure!(Checkout::is_worktree(worktree), "{} is no git worktree; give the commit's id", worktree.display());
     let mut command = git(worktree);
     command.args(["rev-parse", "--verify", "--end-of-options", &format!("{revision}^{{commit}}")]);
-    let id = output_within(&mut command, TIME_LIMIT);
+    let id = run_with_timeout(&mut command, TIME_LIMIT);
     Ok(id.with_context(|| format!("--commit {} names no commit", quoted(revision)))?.trim().to_owned())
 }

@@ -8,18 +8,18 @@ use super::screen;
 use crate::handoff::{Priority, Remark, RoleName};
 use crate::inspect::history::find::{self, Search};
 use crate::inspect::history::hops::{Hop, State};
-use crate::inspect::snapshot::Observer;
+use crate::inspect::snapshot::Snapshot;
 use crate::project::Project;
 use crate::queue::follow::lookup::{self, Match};
 use crate::service::Agent;
 use crate::service::request::{Call, Control};
 use crate::store::Folder;
-use crate::sys::text::{printable, quoted, shortened};
+use crate::sys::text::{printable, quoted, truncated};
 
-fn observe(project: Project) -> Result<Observer> {
-    let observer = find::observe(project)?;
-    observer.swarm.policy.require_own_delivery()?;
-    Ok(observer)
+fn observe(project: Project) -> Result<Snapshot> {
+    let snapshot = find::observe(project)?;
+    snapshot.swarm.policy.require_own_delivery()?;
+    Ok(snapshot)
 }
 
 fn agent(project: &Project, role: &RoleName) -> Result<Agent> {
@@ -40,14 +40,14 @@ pub fn pause(project: &Project, roles: &[RoleName], is_paused: bool) -> Result<(
 }
 
 pub fn cancel(project: Project, subject: Option<&str>, only: Option<RoleName>, reason: Option<Remark>) -> Result<()> {
-    let observer = observe(project)?;
+    let snapshot = observe(project)?;
     let (hops, found) = match subject {
         Some(subject) => {
-            find::about(&observer, subject, Search::ArchiveLast).map(|(hops, found)| (hops, Some(found)))?
+            find::about(&snapshot, subject, Search::ArchiveLast).map(|(hops, found)| (hops, Some(found)))?
         }
-        None => (find::in_folders(&observer, &[Folder::New, Folder::InProcess, Folder::Failed])?, None),
+        None => (find::in_folders(&snapshot, &[Folder::New, Folder::InProcess, Folder::Failed])?, None),
     };
-    let hops = narrow(&observer, hops, found.as_ref(), only.as_ref())?;
+    let hops = narrow(&snapshot, hops, found.as_ref(), only.as_ref())?;
     let is_for_cancelling = |hop: &&Hop| hop.state.is_open() || hop.state == State::GivenUp && !hop.is_cancelled;
     let chosen: Vec<&Hop> = hops.iter().filter(is_for_cancelling).collect();
     match subject {
@@ -59,7 +59,7 @@ pub fn cancel(project: Project, subject: Option<&str>, only: Option<RoleName>, r
         Some(subject) if chosen.is_empty() => bail!("there is nothing to cancel: {}", standing(subject, &hops)),
         None if chosen.is_empty() => screen::print("There is nothing to cancel.\n"),
         _ => apply(
-            &observer,
+            &snapshot,
             &chosen,
             |ids| Control::Cancel { ids, reason: reason.clone() },
             |hop| {
@@ -70,17 +70,17 @@ pub fn cancel(project: Project, subject: Option<&str>, only: Option<RoleName>, r
 }
 
 pub fn retry(project: Project, subject: &str, only: Option<RoleName>) -> Result<()> {
-    let observer = observe(project)?;
-    let (hops, found) = find::about(&observer, subject, Search::ArchiveLast)?;
-    let hops = narrow(&observer, hops, Some(&found), only.as_ref())?;
+    let snapshot = observe(project)?;
+    let (hops, found) = find::about(&snapshot, subject, Search::ArchiveLast)?;
+    let hops = narrow(&snapshot, hops, Some(&found), only.as_ref())?;
     let ids = where_it_stopped(&hops);
     let chosen = hops.iter().filter(|hop| ids.contains(&hop.id) && !matches!(hop.state, State::New | State::Moved));
     let (lacking, held): (Vec<&Hop>, Vec<&Hop>) = chosen.partition(|hop| hop.state == State::Undelivered);
     ensure!(!(lacking.is_empty() && held.is_empty()), "there is nothing to retry: {}", standing(subject, &hops));
-    apply(&observer, &held, |ids| Control::Retry { ids }, |_| "RETRIED")?;
+    apply(&snapshot, &held, |ids| Control::Retry { ids }, |_| "RETRIED")?;
     let sends: BTreeMap<&String, &Hop> = lacking.iter().map(|&hop| (&hop.id, hop)).collect();
     for hop in sends.into_values() {
-        let sender = agent(&observer.swarm.project, &hop.from.parse().map_err(anyhow::Error::msg)?)?;
+        let sender = agent(&snapshot.swarm.project, &hop.from.parse().map_err(anyhow::Error::msg)?)?;
         let sent = sender.send_by(Call::SendFile { path: hop.path_in_store.clone().into() })?;
         ensure!(sent.problems().is_empty(), "{} is still not with everyone: {}", hop.id, sent.problems().join("; "));
         lacking.iter().filter(|other| other.id == hop.id).try_for_each(|hop| report("DELIVERED", hop, ""))?;
@@ -107,10 +107,10 @@ pub fn move_mail(
     priority: Option<Priority>,
 ) -> Result<()> {
     to.iter().try_for_each(|role| project.addressee(role).map(drop))?;
-    let observer = observe(project)?;
-    let files = find::all_files(&observer)?;
+    let snapshot = observe(project)?;
+    let files = find::all_files(&snapshot)?;
     let found = Match::Id(lookup::find_id(&files, id)?);
-    let hops = narrow(&observer, find::of_ids(&observer, files, &found.ids())?, Some(&found), only.as_ref())?;
+    let hops = narrow(&snapshot, find::of_ids(&snapshot, files, &found.ids())?, Some(&found), only.as_ref())?;
     let waiting: Vec<&Hop> = hops.iter().filter(|hop| hop.state == State::New).collect();
     ensure!(!waiting.is_empty(), "only waiting mail can be moved, and {}; `retry` makes it wait", standing(id, &hops));
     if to.is_some() && waiting.len() > 1 {
@@ -124,7 +124,7 @@ pub fn move_mail(
             (None, Some(priority)) => Control::Reorder { id, priority },
             (None, None) => bail!("it waits for {role} already"),
         };
-        agent(&observer.swarm.project, &role)?.control(control)?;
+        agent(&snapshot.swarm.project, &role)?.control(control)?;
         let changes =
             [to.as_ref().map(|to| format!(" to {to}")), priority.map(|priority| format!(" at priority {priority}"))];
         report("MOVED", hop, &changes.into_iter().flatten().collect::<String>())?;
@@ -133,12 +133,12 @@ pub fn move_mail(
 }
 
 /// Notices are left out unless one is named, since they are how senders hear of what is done here.
-fn narrow(observer: &Observer, mut hops: Vec<Hop>, found: Option<&Match>, only: Option<&RoleName>) -> Result<Vec<Hop>> {
+fn narrow(snapshot: &Snapshot, mut hops: Vec<Hop>, found: Option<&Match>, only: Option<&RoleName>) -> Result<Vec<Hop>> {
     hops.retain(|hop| {
         !hop.is_notice || matches!(found, Some(Match::Id(_))) || hop.state == State::GivenUp && found.is_none()
     });
     if let Some(role) = only {
-        let project = &observer.swarm.project;
+        let project = &snapshot.swarm.project;
         project.anyone(role)?;
         let has = |hop: &Hop, name: &RoleName| hop.to == name.as_str() || hop.holder.as_deref() == Some(name.as_str());
         hops.retain(|hop| project.members_of(role).iter().chain([role]).any(|name| has(hop, name)));
@@ -155,21 +155,21 @@ fn standing(subject: &str, hops: &[Hop]) -> String {
 
 /// Gives a control to each role that has some of `hops`, and prints what it has done.
 fn apply(
-    observer: &Observer,
+    snapshot: &Snapshot,
     hops: &[&Hop],
     control: impl Fn(Vec<String>) -> Control,
     token: impl Fn(&Hop) -> &'static str,
 ) -> Result<()> {
     /// The role's mailbox is locked for each call.
-    const MOST_AT_ONCE: usize = 100;
+    const MAX_AT_ONCE: usize = 100;
     let mut by_role: BTreeMap<&String, Vec<&Hop>> = BTreeMap::new();
     hops.iter().for_each(|&hop| by_role.entry(&hop.to).or_default().push(hop));
     let apply_to = |role: &String, hops: &[&Hop]| -> Result<()> {
-        let agent = agent(&observer.swarm.project, &role.parse().map_err(anyhow::Error::msg)?)?;
+        let agent = agent(&snapshot.swarm.project, &role.parse().map_err(anyhow::Error::msg)?)?;
         let mut missed = Vec::new();
         // The mailbox would refuse a whole call for one of these, so each is asked for alone, and last.
         let (left, here): (Vec<&Hop>, Vec<&Hop>) = hops.iter().partition(|hop| hop.has_left && hop.state.is_open());
-        for some in here.chunks(MOST_AT_ONCE).chain(left.chunks(1)) {
+        for some in here.chunks(MAX_AT_ONCE).chain(left.chunks(1)) {
             let done = agent.control(control(some.iter().map(|hop| hop.id.clone()).collect()))?;
             some.iter().filter(|hop| done.contains(&hop.id)).try_for_each(|hop| report(token(hop), hop, ""))?;
             missed.extend(some.iter().filter(|hop| !done.contains(&hop.id)).map(|hop| hop.id.as_str()));
@@ -187,6 +187,6 @@ fn apply(
 
 fn report(token: &str, hop: &Hop, change: &str) -> Result<()> {
     screen::print(
-        &(printable(&format!("{token}: {} {}{change} ({})", hop.id, hop.to, shortened(&hop.subject, 40))) + "\n"),
+        &(printable(&format!("{token}: {} {}{change} ({})", hop.id, hop.to, truncated(&hop.subject, 40))) + "\n"),
     )
 }

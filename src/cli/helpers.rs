@@ -7,7 +7,7 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 
 use super::{NEEDS_ATTENTION, screen};
-use crate::handoff::name::{self, Standard};
+use crate::handoff::name::{self, StandardName};
 use crate::project::{Checkout, Project, ReceiveMode};
 use crate::service::print::{Exit, Reply};
 use crate::service::{Agent, Error};
@@ -17,15 +17,17 @@ use crate::swarmforge::helpers;
 /// The `_task` and `_batch` helpers refuse the other kind of work, and complain of a lack in their own words.
 pub fn refusal_of_kind(agent: &Agent, only: Option<ReceiveMode>, is_finishing: bool) -> Result<Option<Reply>, Error> {
     let Some(only) = only else { return Ok(None) };
-    let glance = agent.glance()?;
-    let is_batch = glance.work.map(|work| work.batch.is_some());
+    let reader_status = agent.reader_status()?;
+    let is_batch = reader_status.work.map(|work| work.batch.is_some());
     let (exit, token) = match (only, is_batch, is_finishing) {
         (ReceiveMode::Task, Some(true), false) => (Exit::Invalid, "TASK_IN_PROCESS_IS_BATCH"),
         (ReceiveMode::Batch, Some(false), false) => (Exit::Invalid, "TASK_IN_PROCESS_IS_SINGLE"),
         (ReceiveMode::Task, Some(true), true) => (Exit::Invalid, "CURRENT_WORK_IS_BATCH"),
         (ReceiveMode::Batch, Some(false), true) => (Exit::Invalid, "CURRENT_WORK_IS_SINGLE_TASK"),
-        (ReceiveMode::Task, None, true) if glance.duties.work.is_empty() => (Exit::Failure, "NO_CURRENT_TASK"),
-        (ReceiveMode::Batch, None, true) if glance.duties.work.is_empty() => (Exit::Failure, "NO_CURRENT_BATCH"),
+        (ReceiveMode::Task, None, true) if reader_status.pending.work.is_empty() => (Exit::Failure, "NO_CURRENT_TASK"),
+        (ReceiveMode::Batch, None, true) if reader_status.pending.work.is_empty() => {
+            (Exit::Failure, "NO_CURRENT_BATCH")
+        }
         _ => return Ok(None),
     };
     Ok(Some(Reply { exit, stdout: String::new(), stderr: format!("{token}\n") }))
@@ -68,7 +70,7 @@ pub fn send(agent: &Agent, text: &[u8]) -> Result<Audited> {
     let ran = ran.with_context(|| format!("cannot run {}", helpers::SEND))?;
     let _output_is_broken = screen::print_raw(&ran.stdout);
     let printed = String::from_utf8_lossy(&ran.stdout);
-    let id = |path: &str| Some(Standard::parse(Path::new(path.trim()).file_name()?)?.id.to_owned());
+    let id = |path: &str| Some(StandardName::parse(Path::new(path.trim()).file_name()?)?.id.to_owned());
     Ok(match printed.lines().find_map(|line| line.strip_prefix("HANDOFF QUEUED:")) {
         Some(path) => Audited::Queued(id(path)),
         // It exits with 0 when it asks for an audit, but here that would mean that the mail was sent.

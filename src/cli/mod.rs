@@ -22,7 +22,7 @@ use self::commands::Command;
 use crate::handoff::{RoleName, WorkerName};
 use crate::project::{Checkout, Project};
 use crate::sys::text::printable;
-use crate::sys::wait::within;
+use crate::sys::wait::with_timeout;
 
 /// The exit code which says that work has failed, or that something needs attention.
 pub const NEEDS_ATTENTION: u8 = 3;
@@ -58,7 +58,7 @@ impl Globals {
         };
         // The path may lead into a mount whose daemon is suspended.
         let given = dir.clone();
-        within(commands::mount::PATIENCE, move || given.canonicalize())
+        with_timeout(commands::mount::TIMEOUT, move || given.canonicalize())
             .with_context(|| format!("cannot use -C {}", dir.display()))
     }
 

@@ -8,7 +8,7 @@ use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use comfy_table::{CellAlignment, ColumnConstraint, Row, Table, Width, presets};
 
-use crate::sys::text::{printable, span};
+use crate::sys::text::{format_duration, printable};
 
 pub const BOLD: Style = Style::new().bold();
 pub const DIM: Style = Style::new().dimmed();
@@ -64,7 +64,7 @@ pub fn grouped<T>(items: impl IntoIterator<Item = T>, gist: impl Fn(&T) -> Strin
 
 /// A span for a table, or a dash.
 pub fn seconds(seconds: Option<f64>) -> String {
-    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map_or("-".to_owned(), span)
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map_or("-".to_owned(), format_duration)
 }
 
 /// `text` after `lead`, wrapped at spaces and indented to line up. Long words, such as paths, stay whole.
@@ -99,7 +99,7 @@ pub fn table(
     reserved: usize,
 ) -> Vec<String> {
     const GAP: u16 = 2;
-    const LEAST_ELASTIC: u16 = 10;
+    const MIN_ELASTIC: u16 = 10;
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_truncation_indicator("…").set_header(heading);
     for cells in rows {
@@ -122,7 +122,7 @@ pub fn table(
             column.set_cell_alignment(CellAlignment::Right);
         }
         if let Some(room) = room.filter(|_| index == elastic) {
-            column.set_constraint(ColumnConstraint::UpperBoundary(Width::Fixed(room.max(LEAST_ELASTIC + GAP))));
+            column.set_constraint(ColumnConstraint::UpperBoundary(Width::Fixed(room.max(MIN_ELASTIC + GAP))));
         }
     }
     table.lines().collect()

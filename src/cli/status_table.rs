@@ -8,11 +8,11 @@ use crate::handoff::RoleName;
 use crate::inspect::relay_state::Connection;
 use crate::inspect::snapshot::DaemonState;
 use crate::project::RoleKind;
-use crate::sys::text::{printable, span};
+use crate::sys::text::{format_duration, printable};
 
 pub fn render(status: &Status) -> String {
     let seconds = |seconds: Option<f64>| {
-        seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map(span).unwrap_or_default()
+        seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map(format_duration).unwrap_or_default()
     };
     let mut rows = Vec::new();
     let mut styles = vec![BOLD];

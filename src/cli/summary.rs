@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::screen::{self, BOLD, WARNING, seconds};
 use crate::inspect::history::hops::{Hop, State};
 use crate::queue::Unsent;
-use crate::sys::text::{printable, printable_path, shortened, span};
+use crate::sys::text::{format_duration, printable, printable_path, truncated};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Remarks {
@@ -41,7 +41,7 @@ fn remark(hop: &Hop, which: Remarks) -> Option<String> {
     ];
     let others = others.into_iter().flatten().filter(|_| which == Remarks::All);
     let said: Vec<String> = reason.into_iter().chain(others).collect();
-    let line = || format!("{} ({} → {}): {}", shortened(&hop.subject, 40), hop.from, hop.to, said.join("; "));
+    let line = || format!("{} ({} → {}): {}", truncated(&hop.subject, 40), hop.from, hop.to, said.join("; "));
     (!said.is_empty()).then(|| printable(&line()))
 }
 
@@ -105,6 +105,7 @@ pub fn of_period(hops: &[Hop], period: Duration) -> String {
         .collect();
     let cancelled = if all.cancelled > 0 { format!(", {} cancelled", all.cancelled) } else { String::new() };
     let Totals { done, failed, open, .. } = all;
-    let headline = format!("In the last {}: {done} done, {failed} failed{cancelled}, {open} open", span(period));
+    let headline =
+        format!("In the last {}: {done} done, {failed} failed{cancelled}, {open} open", format_duration(period));
     format!("\n{BOLD}{headline}{BOLD:#}\n\n{table}{}", remarks(hops, Remarks::Failures))
 }

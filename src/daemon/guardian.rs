@@ -12,13 +12,13 @@ use anyhow::Result;
 
 use crate::project::Checkout;
 use crate::service::client::instance::{self, Instance};
-use crate::sys::process::myself;
+use crate::sys::process::own_command;
 
 pub const COMMAND: &str = "guard";
 
 /// It holds the instance lock too, so it can never unmount what a newer daemon has mounted.
 pub(super) fn spawn(checkout: &Checkout, instance: &Instance) -> io::Result<Child> {
-    let mut command = myself();
+    let mut command = own_command();
     command.arg(COMMAND).arg(&checkout.root).arg(&checkout.git_dir).process_group(0);
     command.stdin(Stdio::piped()).stdout(instance.share()?).stderr(Stdio::null()).spawn()
 }

@@ -12,11 +12,11 @@ use crate::project::Project;
 use crate::service::client::daemon::{self, DaemonCall, DaemonError, DaemonStatus, MountSelection, Response};
 use crate::service::client::instance::{self, Instance};
 use crate::sys::Clock;
-use crate::sys::process::{close_inherited_descriptors, myself};
+use crate::sys::process::{close_inherited_descriptors, own_command};
 
 pub const COMMAND: &str = "serve";
 /// Enough for a first start to recover a very large store.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Starts a daemon in this process, or else has the running one mount `selection`.
 pub fn here(project: &Project, selection: &MountSelection) -> Result<(Option<Daemon>, DaemonStatus)> {
@@ -30,7 +30,7 @@ pub fn here(project: &Project, selection: &MountSelection) -> Result<(Option<Dae
             return Ok((Some(daemon), report));
         }
         let pid = instance::running(checkout)?.and_then(|running| running.pid);
-        match daemon::ask(checkout, pid, DaemonCall::Mount(selection.clone()), PATIENCE) {
+        match daemon::ask(checkout, pid, DaemonCall::Mount(selection.clone()), TIMEOUT) {
             Ok(status) => return Ok((None, status)),
             Err(error @ (DaemonError::TimedOut | DaemonError::Failed(_))) => return Err(error.into()),
             // It is stopping, or has just been killed.
@@ -43,7 +43,7 @@ pub fn here(project: &Project, selection: &MountSelection) -> Result<(Option<Dae
 
 /// As `here`, in a process of its own that outlives this one.
 pub fn in_background(project: &Project, selection: &MountSelection) -> Result<DaemonStatus> {
-    let mut command = myself();
+    let mut command = own_command();
     command.arg("-C").arg(&project.checkout.root).arg(COMMAND).arg(serde_json::to_string(selection)?);
     let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
     let response: Response = daemon::receive(child.stdout.take().context("the daemon has no output")?)

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 
 use super::alarm::Alarm;
-use crate::agents::wake::Troubles;
+use crate::agents::wake::WakeErrors;
 use crate::handoff::RoleName;
 use crate::mount::fuse::Mount;
 use crate::project::Project;
@@ -19,7 +19,7 @@ use crate::sys::mounts;
 pub(super) struct Mounts {
     queue: Arc<Queue>,
     directories: Arc<Directories>,
-    wake_troubles: Arc<Troubles>,
+    wake_errors: Arc<WakeErrors>,
     /// Raised when the kernel ends a mount.
     on_end: Alarm,
     wants_all: bool,
@@ -29,11 +29,11 @@ pub(super) struct Mounts {
 }
 
 impl Mounts {
-    pub fn new(queue: Arc<Queue>, directories: Arc<Directories>, wake_troubles: Arc<Troubles>, on_end: Alarm) -> Self {
+    pub fn new(queue: Arc<Queue>, directories: Arc<Directories>, wake_errors: Arc<WakeErrors>, on_end: Alarm) -> Self {
         Self {
             queue,
             directories,
-            wake_troubles,
+            wake_errors,
             on_end,
             wants_all: false,
             choices: BTreeMap::new(),
@@ -88,7 +88,7 @@ impl Mounts {
             mailbox.has_agents()
                 && self.wants(&mailbox.worktree)
                 && !self.live.contains_key(&mailbox.worktree)
-                && mailbox.reach().is_ok()
+                && mailbox.locate().is_ok()
         };
         let due: Vec<_> = swarm.mailboxes().filter(is_due).collect();
         let mount = |mailbox: &Arc<Mailbox>| {
@@ -99,7 +99,7 @@ impl Mounts {
 
     fn mount(&mut self, mailbox: &Arc<Mailbox>) -> Result<()> {
         let directory = self.directories.of(&mailbox.worktree);
-        let (queue, troubles, on_end) = (self.queue.clone(), self.wake_troubles.clone(), self.on_end.clone());
+        let (queue, troubles, on_end) = (self.queue.clone(), self.wake_errors.clone(), self.on_end.clone());
         let mount = Mount::new(queue, mailbox.clone(), directory, troubles, move || on_end.raise())?;
         mailbox.set_mounted(true);
         log::info!("mounted {}", mailbox.path().display());

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::queue::send::outbox::{Progress, Sweep};
+use crate::queue::send::outbox::{Sweep, SweepResult};
 use crate::queue::{Swarm, recovery};
 
 const FIRST_GAP: Duration = Duration::from_millis(20);
 /// No event tells us when a mailbox is unlocked.
-const LONGEST_GAP: Duration = Duration::from_millis(500);
-const LONGEST_GAP_AFTER_ERROR: Duration = Duration::from_secs(5);
+const MAX_GAP: Duration = Duration::from_millis(500);
+const MAX_GAP_AFTER_ERROR: Duration = Duration::from_secs(5);
 
 struct Retry {
     due: Instant,
@@ -26,8 +26,8 @@ impl Outboxes {
     pub fn serve(&mut self, swarm: &Swarm, worktree: &Path) {
         let earlier = self.0.remove(worktree);
         let error = match swarm.mailbox(worktree).map(|mailbox| recovery::sweep(swarm, mailbox, Sweep::Ready)) {
-            None | Some(Ok(Progress::Done)) => return,
-            Some(Ok(Progress::TryAgain)) => None,
+            None | Some(Ok(SweepResult::Done)) => return,
+            Some(Ok(SweepResult::TryAgain)) => None,
             Some(Err(error)) => Some(format!("cannot send from the outbox of {}: {error}", worktree.display())),
         };
         if let Some(error) =
@@ -35,7 +35,7 @@ impl Outboxes {
         {
             log::warn!("{error}");
         }
-        let longest = if error.is_some() { LONGEST_GAP_AFTER_ERROR } else { LONGEST_GAP };
+        let longest = if error.is_some() { MAX_GAP_AFTER_ERROR } else { MAX_GAP };
         let gap = earlier.map_or(FIRST_GAP, |retry| (retry.gap * 2).min(longest));
         self.0.insert(worktree.to_owned(), Retry { due: swarm.clock.instant() + gap, gap, error });
     }

@@ -15,10 +15,10 @@ use super::mounting::Mounts;
 use super::stores::{Create, Stores};
 use super::upkeep::alerts::Warnings;
 use super::{guardian, logging, upkeep};
-use crate::agents::wake::{self, Troubles};
+use crate::agents::wake::{self, WakeErrors};
 use crate::project::{Checkout, Deliverer, Project};
 use crate::queue::send::unsent;
-use crate::queue::{Queue, Runner, Swarm, recovery};
+use crate::queue::{ProcessKind, Queue, Swarm, recovery};
 use crate::service::client::daemon::{self, DaemonCall, DaemonStatus, MountSelection};
 use crate::service::client::instance::{self, Instance};
 use crate::store::{Directories, if_present};
@@ -37,7 +37,7 @@ pub struct Daemon {
     queue: Arc<Queue>,
     mounts: Mounts,
     stores: Stores,
-    wake_troubles: Arc<Troubles>,
+    wake_errors: Arc<WakeErrors>,
     warnings: Vec<String>,
     for_alerts: Arc<Warnings>,
     /// When to look at the roles, the settings and the worktrees again.
@@ -77,16 +77,16 @@ impl Daemon {
             handoffd::take_over(&checkout).context("cannot take over .swarmforge/daemon/handoffd.pid")?;
         }
 
-        let queue = Arc::new(Queue::on_disk(project, Runner::Daemon, clock, directories.clone()));
-        let (wake_troubles, alarm) = (Arc::new(Troubles::default()), Alarm::new()?);
+        let queue = Arc::new(Queue::on_disk(project, ProcessKind::Daemon, clock, directories.clone()));
+        let (wake_errors, alarm) = (Arc::new(WakeErrors::default()), Alarm::new()?);
         let for_care = alarm.clone();
-        queue.on_need_of_care(move || for_care.raise());
+        queue.on_recovery_request(move || for_care.raise());
         let mut daemon = Self {
-            mounts: Mounts::new(queue.clone(), directories, wake_troubles.clone(), alarm.clone()),
+            mounts: Mounts::new(queue.clone(), directories, wake_errors.clone(), alarm.clone()),
             checkout,
             queue,
             stores,
-            wake_troubles,
+            wake_errors,
             warnings: Vec::new(),
             for_alerts: Arc::default(),
             setup_due: None,
@@ -104,9 +104,9 @@ impl Daemon {
     }
 
     fn start_threads(&self) -> Result<()> {
-        let (queue, troubles) = (self.queue.clone(), self.wake_troubles.clone());
+        let (queue, troubles) = (self.queue.clone(), self.wake_errors.clone());
         spawn_vital("wake", move || wake::run(&queue, &troubles))?;
-        let (queue, troubles, warnings) = (self.queue.clone(), self.wake_troubles.clone(), self.for_alerts.clone());
+        let (queue, troubles, warnings) = (self.queue.clone(), self.wake_errors.clone(), self.for_alerts.clone());
         spawn_vital("keeper", move || upkeep::run(&queue, &troubles, &warnings))
     }
 
@@ -207,7 +207,7 @@ impl Daemon {
         DaemonStatus {
             mounts: self.mounts.descriptors(),
             warnings: self.all_warnings(&swarm).into_iter().chain(self.for_alerts.of_alerts.lock().clone()).collect(),
-            wake_troubles: self.wake_troubles.all(),
+            wake_errors: self.wake_errors.all(),
             unsent: unsent.filter(|(_, entries)| !entries.is_empty()).collect(),
             leaves_delivery: !swarm.policy.we_deliver(),
             build_id: daemon::BUILD_ID.to_owned(),

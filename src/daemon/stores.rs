@@ -13,7 +13,7 @@ use super::outboxes::Outboxes;
 use super::watch::{Changes, Watcher};
 use crate::queue::recovery::{self, Occasion, recover};
 use crate::queue::send::outbox::{self, Sweep};
-use crate::queue::{self, Mailbox, Patience, Swarm};
+use crate::queue::{self, LockWait, Mailbox, Swarm};
 use crate::store::{Directories, Folder, if_present, layout};
 use crate::sys::watch::WATCH_CURE;
 
@@ -88,7 +88,7 @@ impl Stores {
                 continue;
             }
             // Locking a store makes its directories.
-            match mailbox.lock(Patience::Brief).map(drop) {
+            match mailbox.lock(LockWait::Brief).map(drop) {
                 Err(queue::Error::Locked(_)) if !locked_before.contains(&mailbox.worktree) => {}
                 Err(error) => {
                     failures.extend(mailbox.worktree.exists().then_some((mailbox, error)));
@@ -115,7 +115,7 @@ impl Stores {
         self.distrusted.retain(|worktree| self.locked.contains(worktree));
 
         for mailbox in swarm.mailboxes() {
-            if mailbox.take_need_of_care() || is_freshly_watched(mailbox) {
+            if mailbox.take_recovery_request() || is_freshly_watched(mailbox) {
                 self.outboxes.serve(swarm, &mailbox.worktree);
             }
         }
@@ -141,7 +141,7 @@ impl Stores {
             let Some(mailbox) = swarm.mailbox(worktree) else { continue };
             let in_outbox = || paths.iter().filter(|(path, _)| path.starts_with(Folder::Outbox.path()));
             let mut finished = in_outbox().filter(|&(_, &is_finished)| is_finished);
-            let noticed = mailbox.notice(paths.keys().map(PathBuf::as_path));
+            let noticed = mailbox.refresh(paths.keys().map(PathBuf::as_path));
             let noticed = noticed.and_then(|()| finished.try_for_each(|(path, _)| outbox::note_closed(mailbox, path)));
             if let Err(error) = if_present(noticed) {
                 log::warn!("cannot follow the changes in {}: {error}", mailbox.path().display());
@@ -171,8 +171,9 @@ impl Stores {
     /// What keeps mail from moving at this moment.
     pub fn troubles(&self, swarm: &Swarm) -> Vec<String> {
         let mounted = swarm.mailboxes().filter(|mailbox| mailbox.is_mounted() && mailbox.worktree.exists());
-        let hidden = mounted
-            .filter_map(|mailbox| Some(format!("cannot use {}: {}", mailbox.path().display(), mailbox.reach().err()?)));
+        let hidden = mounted.filter_map(|mailbox| {
+            Some(format!("cannot use {}: {}", mailbox.path().display(), mailbox.locate().err()?))
+        });
         self.outboxes.errors().cloned().chain(hidden).collect()
     }
 

@@ -91,7 +91,7 @@ impl Watcher {
             if mailbox.has_agents() && !worktree.join(".git").exists() {
                 self.watch_way_to(&worktree.join(".git"), top)?;
             }
-            if mailbox.reach().is_err() {
+            if mailbox.locate().is_err() {
                 continue;
             }
             let directory = directories.of(worktree);

@@ -113,7 +113,7 @@ pub fn check_relayed(text: &[u8]) {
 
 /// Hearing the same again changes nothing, and no text of the other machine's adds a header.
 #[cfg(feature = "relay")]
-pub fn check_standing(standing: &Standing) {
+pub fn check_standing(standing: &RemoteStatus) {
     let mut copy = Handoff::parse(b"id: 1\nfrom: coder\ntype: note\n\nhi\n").unwrap();
     copy.mark_heard(standing);
     let stored = read_back(&copy);

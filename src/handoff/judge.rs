@@ -120,12 +120,12 @@ impl EarlyCheck {
     }
 
     fn finished_is_hopeless(&mut self, text: &[u8], rules: &Rules) -> bool {
-        const LONGEST_LIKELY_HEAD: usize = 16 << 10;
+        const MAX_LIKELY_HEAD: usize = 16 << 10;
         if self.finished_head_passed {
             return false;
         }
         let head_len = Handoff::head_len(text);
-        self.finished_head_passed = head_len.is_some() || text.len() > LONGEST_LIKELY_HEAD;
+        self.finished_head_passed = head_len.is_some() || text.len() > MAX_LIKELY_HEAD;
         head_len.is_some_and(|len| Sealed::check(&text[..len], rules).is_err())
     }
 }

@@ -26,7 +26,7 @@ pub use self::judge::{EarlyCheck, Verdict, judge, missing_headers, names_type};
 pub use self::kind::{GIT_HANDOFF, Kind, Kinds, NOTE};
 pub use self::message::{Handoff, header};
 pub use self::notice::End;
-pub use self::relayed::{Progress, Standing};
+pub use self::relayed::{RemoteState, RemoteStatus};
 pub use self::report::{Failure, Report};
 pub use self::rules::{CommitRef, Hop, LEFT_TO_THEM, MAX_VALUE_CHARS, Rules};
 pub use self::values::{Notify, Priority, Remark, RoleName, WorkerName};

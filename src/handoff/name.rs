@@ -72,7 +72,7 @@ impl Ticket {
 
 /// What a standard file name tells, so that the file need not be opened.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Standard<'a> {
+pub struct StandardName<'a> {
     pub id: &'a str,
     pub ticket: Ticket,
     pub sender: &'a str,
@@ -81,7 +81,7 @@ pub struct Standard<'a> {
     pub owner: Option<&'a str>,
 }
 
-impl<'a> Standard<'a> {
+impl<'a> StandardName<'a> {
     pub fn parse(name: &'a OsStr) -> Option<Self> {
         let stem = name.to_str()?.strip_suffix(SUFFIX)?;
         let (_priority, rest) = stem.split_once('_').filter(|(priority, _)| priority.len() == 2)?;

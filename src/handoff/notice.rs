@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::message::stamp;
 use super::name::Ticket;
 use super::{Handoff, MAX_VALUE_CHARS, NOTE, RoleName, Sealed, header};
-use crate::sys::text::{printable, shortened};
+use crate::sys::text::{printable, truncated};
 
 /// How a handoff has ended, with its result or its reason.
 pub enum End<'a> {
@@ -34,7 +34,7 @@ impl Sealed {
             (header::TO, sender.to_string()),
             (header::PRIORITY, copy.priority().to_string()),
             (header::TYPE, NOTE.to_owned()),
-            (header::MESSAGE, shortened(&outcome, MAX_VALUE_CHARS)),
+            (header::MESSAGE, truncated(&outcome, MAX_VALUE_CHARS)),
             (header::RE, printable(copy.id())),
             (header::NOTICE_STATE, state.to_owned()),
             (header::CREATED_AT, stamp(now)),

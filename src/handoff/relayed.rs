@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use super::message::stamp;
 use super::{Failure, Handoff, Remark, Report, RoleName, WorkerName, header};
-use crate::sys::text::{printable, shortened};
+use crate::sys::text::{printable, truncated};
 
 /// How a handoff stands on the machine that has received it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Standing {
+pub struct RemoteStatus {
     pub id: String,
     /// The address that it was relayed to.
     pub address: RoleName,
@@ -17,12 +17,12 @@ pub struct Standing {
     pub holder: RoleName,
     /// When this was seen, by that machine's clock.
     pub seen_at: Timestamp,
-    pub progress: Progress,
+    pub progress: RemoteState,
     pub claim: Claim,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Progress {
+pub enum RemoteState {
     Waiting,
     Working,
     Done,
@@ -34,7 +34,7 @@ pub enum Progress {
     Gone,
 }
 
-impl Progress {
+impl RemoteState {
     /// The `.error` for mail that the other machine does not have.
     pub fn given_up(reason: &str) -> Report {
         Report::new(Failure::GivenUp, vec![as_one_line(reason)])
@@ -62,7 +62,7 @@ pub struct Claim {
 
 /// Another machine's text must not add a header, nor outgrow the room that a stored handoff has.
 fn as_one_line(text: &str) -> String {
-    shortened(&printable(text), Remark::MAX_BYTES)
+    truncated(&printable(text), Remark::MAX_BYTES)
 }
 
 impl Handoff {
@@ -103,17 +103,17 @@ impl Handoff {
     }
 
     /// For mail that is known not to be on the other machine. It can then be retried here.
-    pub fn mark_returned(&mut self) {
+    pub fn mark_bounced(&mut self) {
         [header::LEFT_AT, header::HEARD_AT, header::HOLDER].into_iter().for_each(|name| self.remove(name));
     }
 
     /// Whether `mark_heard` would change nothing but the time of hearing.
-    pub fn agrees_with(&self, standing: &Standing) -> bool {
+    pub fn agrees_with(&self, standing: &RemoteStatus) -> bool {
         let holder = self.holder_elsewhere().unwrap_or(standing.address.as_str());
         self.heard_at().is_some() && self.claim() == standing.claim && holder == standing.holder.as_str()
     }
 
-    pub fn mark_heard(&mut self, Standing { address, holder, seen_at, claim, .. }: &Standing) {
+    pub fn mark_heard(&mut self, RemoteStatus { address, holder, seen_at, claim, .. }: &RemoteStatus) {
         let stamps = [
             (header::LEFT_AT, Some(stamp(self.left_at().unwrap_or(*seen_at)))),
             (header::HEARD_AT, Some(stamp(*seen_at))),
@@ -136,7 +136,7 @@ impl Handoff {
     pub fn relayed_copy(&self, address: &RoleName, now: Timestamp) -> Self {
         let mut copy = self.copy_for(address, now);
         copy.clear_claim();
-        copy.mark_returned();
+        copy.mark_bounced();
         [header::POOL, header::MOVED_TO, header::MOVE_COUNT, header::SHOWN_AT]
             .into_iter()
             .for_each(|name| copy.remove(name));

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Remark, RoleName};
-use crate::sys::text::{BYTE_ORDER_MARK, printable, printable_path, shortened};
+use crate::sys::text::{BYTE_ORDER_MARK, printable, printable_path, truncated};
 
 const NO_REASON: &str = "it was given up, with no reason";
 const GIVEN_UP_AT: &str = " was given up at ";
@@ -152,5 +152,5 @@ impl Report {
 
 fn as_one_line(lines: &mut dyn Iterator<Item = &str>) -> Option<String> {
     let lines: Vec<&str> = lines.map(str::trim).filter(|line| !line.is_empty()).collect();
-    (!lines.is_empty()).then(|| shortened(&lines.join(" "), Remark::MAX_BYTES))
+    (!lines.is_empty()).then(|| truncated(&lines.join(" "), Remark::MAX_BYTES))
 }

@@ -1,7 +1,7 @@
 //! What a send is checked against, and the checks that drafts and finished handoffs share.
 
 use super::{Handoff, Kind, Kinds, Priority, RoleName, header};
-use crate::sys::text::{quoted, shortened};
+use crate::sys::text::{quoted, truncated};
 use std::collections::BTreeMap;
 
 /// Why much is refused while another daemon does the delivering.
@@ -160,7 +160,7 @@ impl Rules<'_> {
 
     /// The recipients that a writer meant: those that it named, or else the role that is spelled most like `to`.
     fn likely_recipients(&self, to: &str) -> Option<String> {
-        let start = shortened(to, 100).to_lowercase();
+        let start = truncated(to, 100).to_lowercase();
         let likeness = |role: &&RoleName| strsim::jaro_winkler(&start, &role.as_str().to_lowercase());
         let nearest = || {
             self.roles

@@ -54,7 +54,7 @@ impl Handoff {
         self.set(header::RETRIED_AT, stamp(now));
     }
 
-    pub fn mark_taken_back(&mut self, now: Timestamp) {
+    pub fn mark_restored(&mut self, now: Timestamp) {
         self.mark_put_back_once();
         // Its sender is to hear of its next end too, which the stamp tells from the last.
         if self.get(header::NOTIFY).is_some() {

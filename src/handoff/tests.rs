@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::any_input::{COMMIT, as_coder, names, with_rules};
-use super::name::{Standard, Ticket};
+use super::name::{StandardName, Ticket};
 use super::*;
 
 const NOTE: &str = "type: note\nto: QA\npriority: 50\nmessage: hello\n";
@@ -282,7 +282,7 @@ proptest! {
         let text = NOTE.replace("QA", &roles.join(","));
         let sealed = seal(with_rules(&roles, &roles[..1], |rules| judge(text.as_bytes(), 9999, rules)));
         let name = sealed.file_name(sealed.to.last().filter(|_| is_shared));
-        let standard = Standard::parse(OsStr::new(&name)).unwrap();
+        let standard = StandardName::parse(OsStr::new(&name)).unwrap();
         prop_assert!(name.len() <= 200);
         prop_assert_eq!((standard.id, standard.sender, standard.owner), (sealed.handoff.id(), roles[0], roles.last().copied().filter(|_| is_shared)));
         prop_assert!(standard.recipients().is_none_or(|names| names.eq(roles.iter().copied())));

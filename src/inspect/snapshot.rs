@@ -59,7 +59,7 @@ impl Reach {
     }
 }
 
-pub struct Observer {
+pub struct Snapshot {
     pub swarm: Arc<Swarm>,
     pub daemon: DaemonState,
     pub pid: Option<i32>,
@@ -68,7 +68,7 @@ pub struct Observer {
     pub mailboxes: Vec<(Arc<Mailbox>, Reach)>,
 }
 
-impl Observer {
+impl Snapshot {
     pub fn new(project: Project) -> Result<Self> {
         Self::attaching(project, &Arc::default())
     }
@@ -76,11 +76,11 @@ impl Observer {
     /// Leaves `directories` leading to the stores that can be read.
     pub fn attaching(mut project: Project, directories: &Arc<Directories>) -> Result<Self> {
         /// The daemon may be waiting for git.
-        const PATIENCE: Duration = Duration::from_secs(5);
+        const TIMEOUT: Duration = Duration::from_secs(5);
         let checkout = project.checkout.clone();
         let running = instance::running(&checkout)?;
         let pid = running.and_then(|daemon| daemon.pid);
-        let answer = running.map(|_| daemon::ask(&checkout, pid, DaemonCall::Status, PATIENCE));
+        let answer = running.map(|_| daemon::ask(&checkout, pid, DaemonCall::Status, TIMEOUT));
         let is_stuck = matches!(answer, Some(Err(DaemonError::TimedOut)));
         let is_other_build = answer.as_ref().is_some_and(daemon::is_other_build);
         let report = answer.and_then(Result::ok).unwrap_or_default();
@@ -89,7 +89,7 @@ impl Observer {
         }
 
         let swarm = Swarm::for_command(project, directories.clone());
-        let reach = |mailbox: &Mailbox| match mailbox.reach() {
+        let reach = |mailbox: &Mailbox| match mailbox.locate() {
             Ok(()) => Reach::Plain,
             Err(error) if is_covered(&error) && is_stuck => {
                 Reach::Failed(io::Error::other("its daemon does not answer"))

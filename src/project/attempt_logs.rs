@@ -11,8 +11,8 @@ use crate::handoff::name::{self, Ticket};
 
 /// So much of the start of an output is kept, and as much of its end.
 const HALF_BYTES: usize = 512 << 10;
-const MOST_TOTAL_BYTES: u64 = 256 << 20;
-const MOST_HANDOFFS: usize = 5000;
+const MAX_TOTAL_BYTES: u64 = 256 << 20;
+const MAX_HANDOFFS: usize = 5000;
 
 /// Another tool's id can be any text, so only a standard one enters a name.
 fn dir_of(checkout: &Checkout, id: &str) -> PathBuf {
@@ -93,7 +93,7 @@ pub fn prune(checkout: &Checkout) {
     let mut total = 0;
     for (newer, (_, dir)) in dirs.iter().rev().enumerate() {
         total += entries(dir).filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum::<u64>();
-        if total > MOST_TOTAL_BYTES || newer >= MOST_HANDOFFS {
+        if total > MAX_TOTAL_BYTES || newer >= MAX_HANDOFFS {
             let _another_run_may_have = fs::remove_dir_all(dir);
         }
     }

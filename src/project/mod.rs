@@ -6,8 +6,8 @@ mod checkout;
 mod editing;
 mod files;
 mod git;
-mod mend;
 mod owner;
+mod relink;
 mod relocation;
 mod roles;
 mod settings;
@@ -27,7 +27,7 @@ pub use self::git::commits::CommitError;
 pub use self::git::commits::Commits;
 pub use self::git::git;
 pub use self::git::status::{changed_files, left_out_of};
-pub use self::mend::GIT_TIME_LIMIT;
+pub use self::relink::GIT_TIME_LIMIT;
 pub use self::relocation::Relocation;
 pub use self::roles::{ReceiveMode, Role, RoleKind};
 #[cfg(feature = "relay")]

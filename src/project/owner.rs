@@ -8,7 +8,7 @@ use rustix::process::geteuid;
 
 use super::files::real_path;
 use super::{Checkout, Error, git};
-use crate::sys::child::output_within;
+use crate::sys::child::run_with_timeout;
 
 const TIME_LIMIT: Duration = Duration::from_secs(4);
 
@@ -39,7 +39,7 @@ fn is_us(owner: u32) -> bool {
 fn is_marked_safe(root: &Path) -> bool {
     let mut command = git(Path::new("/"));
     command.args(["config", "--null", "--show-scope", "--type=path", "--get-all", "safe.directory"]);
-    output_within(&mut command, TIME_LIMIT).is_ok_and(|listing| lists(&listing, root))
+    run_with_timeout(&mut command, TIME_LIMIT).is_ok_and(|listing| lists(&listing, root))
 }
 
 /// Whether git's listing of `safe.directory`, with a scope before each value, covers `root`.

@@ -12,8 +12,8 @@ pub mod work;
 mod tests;
 
 pub use self::mailbox::{
-    Assignment, CopyId, Error, Forbidden, Item, LOCK_PATIENCE, Listener, Mailbox, NoMatch, Patience, Queue, Reader,
-    Refusal, RefusalCause, Result, Runner, Swarm, Work,
+    Assignment, BlockedReader, CopyId, Error, Forbidden, Item, LOCK_TIMEOUT, LockWait, Mailbox, NoMatch, ProcessKind,
+    Queue, Reader, Refusal, RefusalCause, Result, Swarm, Work,
 };
 pub use self::send::submission::{Author, Origin, Receipt, Submission};
 pub use self::send::unsent::Unsent;

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::mailbox::index::KnownIds;
-use super::mailbox::mend::{mend_inbox, restore_restamp, tidy_in_process};
+use super::mailbox::repair::{repair_inbox, restore_restamp, tidy_in_process};
 use super::mailbox::transition::{Cause, Mail, clear_way_for, quarantine, remove_batch, transition};
 use super::mailbox::{Damaged, Locked};
 use super::send::notices;
-use super::send::outbox::{self, Progress, Sweep};
+use super::send::outbox::{self, Sweep, SweepResult};
 use super::work::{pools, redirect};
-use super::{Error, Mailbox, Patience, Result, Swarm};
+use super::{Error, LockWait, Mailbox, Result, Swarm};
 use crate::handoff::name::Ticket;
 use crate::store::{Entry, FileKind, Folder, if_present, layout};
 use crate::swarmforge::{leftovers, sequence_lock};
@@ -30,7 +30,8 @@ type Tickets = HashMap<String, Ticket>;
 
 /// Recovers every mailbox that is there, while it is in use.
 pub fn repair(swarm: &Swarm) -> Result<()> {
-    let present: Vec<&Mailbox> = swarm.mailboxes().map(Arc::as_ref).filter(|mailbox| mailbox.reach().is_ok()).collect();
+    let present: Vec<&Mailbox> =
+        swarm.mailboxes().map(Arc::as_ref).filter(|mailbox| mailbox.locate().is_ok()).collect();
     recover(swarm, &present, Occasion::Repair).into_iter().next().map_or(Ok(()), |(_, error)| Err(error))?;
     Ok(present.iter().try_for_each(|mailbox| notices::catch_up(swarm, mailbox))?)
 }
@@ -39,12 +40,12 @@ pub fn repair(swarm: &Swarm) -> Result<()> {
 pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], occasion: Occasion) -> Vec<(&'a Mailbox, Error)> {
     let mut tickets = Tickets::new();
     // Every inbox is put in order before any outbox is sent, as sending looks at who holds what.
-    let tidy = |mailbox: &&Mailbox| put_in_order(&mut mailbox.lock(Patience::LastTry)?, occasion, &mut tickets);
+    let tidy = |mailbox: &&Mailbox| put_in_order(&mut mailbox.lock(LockWait::LastTry)?, occasion, &mut tickets);
     let tidied: Vec<Result<()>> = mailboxes.iter().map(tidy).collect();
     let send_outbox = |mailbox: &Mailbox| -> Result<()> {
         let roles = mailbox.roles();
         let own = roles.names.iter().filter_map(|role| tickets.get(role.as_str()).copied());
-        mailbox.lock(Patience::LastTry)?.sequence().raise(own.fold(Ticket::default(), Ticket::highest))?;
+        mailbox.lock(LockWait::LastTry)?.sequence().raise(own.fold(Ticket::default(), Ticket::highest))?;
         let sweep = if occasion == Occasion::Start { Sweep::Everything } else { Sweep::Ready };
         self::sweep(swarm, mailbox, sweep).map(drop)
     };
@@ -55,16 +56,16 @@ pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], occasion: Occasion)
 }
 
 /// Finishes a mailbox's interrupted moves, returns pool mail to its pools, and sends what lies in its outbox.
-pub fn sweep(swarm: &Swarm, mailbox: &Mailbox, sweep: Sweep) -> Result<Progress> {
-    if if_present(mailbox.reach())?.is_none() {
-        return Ok(Progress::Done);
+pub fn sweep(swarm: &Swarm, mailbox: &Mailbox, sweep: Sweep) -> Result<SweepResult> {
+    if if_present(mailbox.locate())?.is_none() {
+        return Ok(SweepResult::Done);
     }
-    let moved =
-        redirect::finish_interrupted(swarm, mailbox).and_then(|()| pools::give_back(swarm, mailbox, Patience::Brief));
+    let moved = redirect::finish_interrupted(swarm, mailbox)
+        .and_then(|()| pools::return_to_pool(swarm, mailbox, LockWait::Brief));
     // A move that is stuck must not hold up the outbox.
     let sent = outbox::send_queued(swarm, mailbox, sweep);
     match moved {
-        Err(Error::Locked(_)) => sent.map(|_| Progress::TryAgain),
+        Err(Error::Locked(_)) => sent.map(|_| SweepResult::TryAgain),
         moved => moved.and(sent),
     }
 }
@@ -77,7 +78,7 @@ fn put_in_order(locked: &mut Locked, occasion: Occasion, tickets: &mut Tickets) 
     };
     locked.memory.forget();
     locked.mailbox.announce_change();
-    mend_inbox(locked)?;
+    repair_inbox(locked)?;
     for restamp in take_stock(locked, tickets)? {
         if !restore_restamp(locked, &restamp)? && is_abandoned(&restamp)? {
             store.remove_file(&restamp)?;
@@ -146,7 +147,7 @@ fn drop_repeat(locked: &mut Locked, earlier: &Path, further: &Path) -> Result<()
     locked.store.sync(further)?;
     locked.store.sync(layout::parent(further))?;
     locked.store.remove_file(earlier)?;
-    Ok(locked.index().notice(earlier)?)
+    Ok(locked.index().refresh(earlier)?)
 }
 
 /// SwarmForge's script completes a batch file by file, so a kill leaves the batch in both folders.

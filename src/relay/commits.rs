@@ -13,7 +13,7 @@ use super::credentials::SECRETS;
 use crate::handoff::{CommitRef, RoleName, name};
 use crate::project::{self, CommitError, RelaySettings};
 use crate::sys::Clock;
-use crate::sys::child::{self, output_within};
+use crate::sys::child::{self, run_with_timeout};
 use crate::sys::text::quoted;
 
 const REFS: &str = "refs/handoffs/";
@@ -147,7 +147,7 @@ impl Commits {
         // Nobody is there to type a password.
         git.env("GIT_TERMINAL_PROMPT", "0").env("SSH_ASKPASS_REQUIRE", "force").env("SSH_ASKPASS", "false");
         // By default git syncs neither loose objects nor refs, and mail must not outlast its commit in a power cut.
-        output_within(git.args(["-c", "core.fsync=all"]).args(arguments), limit)
+        run_with_timeout(git.args(["-c", "core.fsync=all"]).args(arguments), limit)
     }
 }
 

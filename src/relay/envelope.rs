@@ -3,13 +3,13 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::handoff::{MAX_STORED_BYTES, RoleName, Standing};
+use crate::handoff::{MAX_STORED_BYTES, RemoteStatus, RoleName};
 use crate::service::request::{join, split};
 
 /// The largest handoff, with room for the line before it.
 pub(super) const MAX_BYTES: usize = MAX_STORED_BYTES + 1024;
 /// One envelope, and one call on a mailbox, is about at most this many handoffs.
-pub(super) const MOST_AT_ONCE: usize = 50;
+pub(super) const MAX_AT_ONCE: usize = 50;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -21,7 +21,7 @@ pub(super) enum Envelope {
     /// To the sender of mail that was not taken.
     Refused { id: String, address: RoleName, left_at: Option<Timestamp>, reason: String },
     /// To the sender of mail that was.
-    Standings(Vec<Standing>),
+    Standings(Vec<RemoteStatus>),
     /// From a sender, who wants the standings of these.
     Ask { sender: RoleName, ids: Vec<String> },
     /// From a relay that has just connected, and may have missed some changes meanwhile.

@@ -7,13 +7,13 @@ use async_nats::jetstream::consumer::PullConsumer;
 use tokio::task::block_in_place;
 
 use super::commits::Failure;
-use super::envelope::{Envelope, MOST_AT_ONCE};
+use super::envelope::{Envelope, MAX_AT_ONCE};
 use super::error::Result;
 use super::session::{RETRY_GAP, Session};
 use crate::handoff::{Handoff, RoleName, header};
 use crate::queue::CopyId;
 use crate::queue::work::relayed::Reception;
-use crate::service::relaying::{RelayAnswer, RelayCall};
+use crate::service::relaying::{RelayCall, RelayResponse};
 use crate::sys::text::quoted;
 
 pub(super) async fn run(session: Arc<Session>, address: RoleName, consumer: PullConsumer) -> Result<Infallible> {
@@ -39,7 +39,7 @@ async fn act_on(session: &Session, address: &RoleName, envelope: Envelope) -> Re
         }
         Envelope::Standings(standings) => {
             for alike in
-                standings.chunk_by(|one, next| one.address == next.address).flat_map(|all| all.chunks(MOST_AT_ONCE))
+                standings.chunk_by(|one, next| one.address == next.address).flat_map(|all| all.chunks(MAX_AT_ONCE))
             {
                 if let Some(address) = alike.first().map(|first| &first.address).filter(|address| is_elsewhere(address))
                 {
@@ -89,9 +89,9 @@ async fn receive(
     let (subject, mut has_commit) = (format!("fetching for {address}"), false);
     loop {
         match session.call(address, RelayCall::Receive { has_commit, text: text.to_vec() }) {
-            Some(RelayAnswer::Received(Reception::Held)) => return Ok(()),
-            Some(RelayAnswer::Received(Reception::Refused(reason))) => return Err(reason),
-            Some(RelayAnswer::Received(Reception::NeedsCommit)) => {
+            Some(RelayResponse::Received(Reception::Held)) => return Ok(()),
+            Some(RelayResponse::Received(Reception::Refused(reason))) => return Err(reason),
+            Some(RelayResponse::Received(Reception::NeedsCommit)) => {
                 let (commit, name) =
                     (mail.get(header::COMMIT).unwrap_or_default(), session.commits.ref_of(address, mail.id()));
                 match block_in_place(|| session.commits.fetch(commit, &name)) {

@@ -18,9 +18,9 @@ use super::Error;
 use super::error::Result;
 use super::session::{self, Session};
 use crate::handoff::name;
-use crate::inspect::snapshot::{Observer, Reach};
+use crate::inspect::snapshot::{Reach, Snapshot};
 use crate::project::RoleKind;
-use crate::queue::{Mailbox, Patience};
+use crate::queue::{LockWait, Mailbox};
 use crate::store::{Directories, Entry, Folder, layout};
 use crate::sys::watch::{Event, Interest, WatchId, Watches};
 
@@ -84,12 +84,12 @@ impl Lookout {
             return Err(Error::ProjectChanged);
         }
         let directories = Arc::new(Directories::default());
-        let observer = Observer::attaching(session.project.clone(), &directories).map_err(io::Error::other)?;
+        let snapshot = Snapshot::attaching(session.project.clone(), &directories).map_err(io::Error::other)?;
         let state = &mut *self.state.lock();
-        for (mailbox, reach) in &observer.mailboxes {
+        for (mailbox, reach) in &snapshot.mailboxes {
             if matches!(reach, Reach::Plain | Reach::NotMadeYet) {
                 // Locking a store makes its directories. One that is locked already has them.
-                drop(mailbox.lock(Patience::Brief));
+                drop(mailbox.lock(LockWait::Brief));
             }
             // Nobody answers questions to a role that has been removed, so what it has passed on is told unasked.
             if matches!(mailbox.kind(), RoleKind::Elsewhere | RoleKind::Former) {

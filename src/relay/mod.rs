@@ -30,8 +30,8 @@ use crate::project::Project;
 use crate::swarmforge::Policy;
 use crate::sys::{ProcessLock, process};
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const MIN_PAUSE: Duration = Duration::from_millis(50);
+const MAX_PAUSE: Duration = Duration::from_secs(2);
 
 /// Runs until there is an error that waiting will not cure.
 pub fn run(project: Project, take_over: bool) -> Error {
@@ -48,7 +48,7 @@ pub fn run(project: Project, take_over: bool) -> Error {
 }
 
 fn run_sessions(mut project: Project, take_over: bool, troubles: &Arc<Troubles>) -> Result<Infallible, Error> {
-    let (mut claimant, mut pause) = (Claimant::new(&project.checkout, take_over)?, SHORTEST_PAUSE);
+    let (mut claimant, mut pause) = (Claimant::new(&project.checkout, take_over)?, MIN_PAUSE);
     loop {
         Policy::of(&project.settings).require_own_delivery().map_err(|_| Error::BesideHandoffd)?;
         let (runtime, start) =
@@ -66,7 +66,7 @@ fn run_sessions(mut project: Project, take_over: bool, troubles: &Arc<Troubles>)
             Error::Unreachable { .. } => {}
             _ => return Err(end),
         }
-        pause = if start.elapsed() > LONGEST_PAUSE * 5 { SHORTEST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
+        pause = if start.elapsed() > MAX_PAUSE * 5 { MIN_PAUSE } else { (pause * 2).min(MAX_PAUSE) };
         std::thread::sleep(pause);
         project = session::changed(&project).unwrap_or(project);
     }

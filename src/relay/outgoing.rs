@@ -17,14 +17,14 @@ use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout_at};
 
 use super::claims;
-use super::envelope::{Envelope, MOST_AT_ONCE};
+use super::envelope::{Envelope, MAX_AT_ONCE};
 use super::error::Result;
 use super::pushes::{Pushed, Pushes};
 use super::server::Published;
 use super::session::{RETRY_GAP, Session};
-use crate::handoff::{Failure, Handoff, Progress, RoleName, Standing, header, name};
+use crate::handoff::{Failure, Handoff, RemoteState, RemoteStatus, RoleName, header, name};
 use crate::queue::{CopyId, Mailbox, Swarm};
-use crate::service::relaying::{RelayAnswer, RelayCall};
+use crate::service::relaying::{RelayCall, RelayResponse};
 use crate::store::{Folder, layout};
 
 /// What no event has told of is found after so long.
@@ -81,7 +81,7 @@ pub(super) struct Lane {
     /// The senders whose mail cannot go for now.
     held_up: BTreeSet<String>,
     /// The ends that wait for that mail.
-    untold: Vec<Standing>,
+    untold: Vec<RemoteStatus>,
     pushes: Pushes,
 }
 
@@ -136,15 +136,15 @@ impl Lane {
     }
 
     fn list(&self, folder: Folder) -> Vec<PathBuf> {
-        self.or_trouble(block_in_place(|| self.mailbox.reach().and_then(|()| self.mailbox.handoffs_in(folder))))
+        self.or_trouble(block_in_place(|| self.mailbox.locate().and_then(|()| self.mailbox.handoffs_in(folder))))
     }
 
-    fn head(&self, path: &Path) -> Option<Handoff> {
-        self.or_trouble(self.mailbox.head(path))
+    fn read_headers(&self, path: &Path) -> Option<Handoff> {
+        self.or_trouble(self.mailbox.read_headers(path))
     }
 
     fn has_yet_to_leave(&self, path: &Path) -> bool {
-        self.head(path).is_some_and(|head| head.left_at().is_none())
+        self.read_headers(path).is_some_and(|head| head.left_at().is_none())
     }
 
     async fn offer_all(&mut self) -> Result<()> {
@@ -164,7 +164,7 @@ impl Lane {
 
     /// Returns false if it has to be tried again.
     async fn offer(&mut self, path: &Path) -> Result<bool> {
-        let Ok(head) = self.mailbox.head(path) else { return Ok(false) };
+        let Ok(head) = self.mailbox.read_headers(path) else { return Ok(false) };
         let Some(head) = head.filter(|head| head.heard_at().is_none()) else { return Ok(true) };
         let (sender, is_first_offer) = (head.sender(), head.left_at().is_none());
         let give_up = |left_at, reason: String| {
@@ -179,13 +179,13 @@ impl Lane {
             Some(Pushed::Yes) | None => {}
         }
         match self.session.call(&self.address, RelayCall::Depart(path.to_owned())) {
-            Some(RelayAnswer::Departed(true)) => {}
+            Some(RelayResponse::Departed(true)) => {}
             answer => return Ok(answer.is_some()),
         }
         let Ok(text) = self.mailbox.read(path) else { return Ok(false) };
         let Some(text) = text else { return Ok(true) };
         if let Err(problem) = Handoff::parse(&text) {
-            return Ok(give_up(self.head(path).and_then(|head| head.left_at()), problem));
+            return Ok(give_up(self.read_headers(path).and_then(|head| head.left_at()), problem));
         }
         self.publish(&Envelope::Mail { text }).await.map(|_| true)
     }
@@ -194,7 +194,7 @@ impl Lane {
     fn look_up_standings(&mut self, chores: &Chores) {
         let mut ids: BTreeMap<RoleName, Vec<String>> = BTreeMap::new();
         let mut todo = chores.todo.lock();
-        for copy in std::iter::from_fn(|| todo.to_report.pop_first()).take(MOST_AT_ONCE) {
+        for copy in std::iter::from_fn(|| todo.to_report.pop_first()).take(MAX_AT_ONCE) {
             ids.entry(copy.role).or_default().push(copy.id);
         }
         if !todo.to_report.is_empty() {
@@ -202,7 +202,7 @@ impl Lane {
         }
         drop(todo);
         for (role, ids) in ids {
-            if let Some(RelayAnswer::Standings(found)) = self.session.call(&role, RelayCall::Standings(ids)) {
+            if let Some(RelayResponse::Standings(found)) = self.session.call(&role, RelayCall::Standings(ids)) {
                 self.untold.retain(|old| !found.iter().any(|new| (&new.id, &new.address) == (&old.id, &old.address)));
                 self.untold.extend(found);
             }
@@ -210,15 +210,17 @@ impl Lane {
     }
 
     async fn tell_standings(&mut self) -> Result<()> {
-        let has_ended = |standing: &Standing| !matches!(standing.progress, Progress::Waiting | Progress::Working);
-        let has_to_wait = |standing: &Standing| has_ended(standing) && self.held_up.contains(standing.holder.as_str());
+        let has_ended =
+            |standing: &RemoteStatus| !matches!(standing.progress, RemoteState::Waiting | RemoteState::Working);
+        let has_to_wait =
+            |standing: &RemoteStatus| has_ended(standing) && self.held_up.contains(standing.holder.as_str());
         let (untold, ready): (Vec<_>, Vec<_>) = take(&mut self.untold).into_iter().partition(has_to_wait);
         self.untold = untold;
         let commits = &self.session.commits;
         for standing in ready.iter().filter(|standing| has_ended(standing)) {
             block_in_place(|| commits.forget(&commits.ref_of(&standing.address, &standing.id)));
         }
-        for some in ready.chunks(MOST_AT_ONCE) {
+        for some in ready.chunks(MAX_AT_ONCE) {
             self.publish(&Envelope::Standings(some.to_vec())).await?;
         }
         Ok(())
@@ -230,7 +232,7 @@ impl Lane {
         for folder in [Folder::New, Folder::InProcess, Folder::Failed] {
             let paths = self.list(folder);
             block_in_place(|| {
-                for (head, path) in paths.into_iter().filter_map(|path| Some((self.head(&path)?, path))) {
+                for (head, path) in paths.into_iter().filter_map(|path| Some((self.read_headers(&path)?, path))) {
                     match (head.left_at(), head.heard_at(), head.sender().parse()) {
                         (_, Some(_), Ok(sender)) if !self.is_cancelled(folder, &path) => {
                             open.entry(sender).or_default().push(head.id().to_owned())
@@ -262,7 +264,7 @@ impl Lane {
         for (sender, mut ids) in open {
             // The same question has the same subject, so a machine that is away does not find them piled up.
             ids.sort_unstable();
-            for some in ids.chunks(MOST_AT_ONCE) {
+            for some in ids.chunks(MAX_AT_ONCE) {
                 self.publish(&Envelope::Ask { sender: sender.clone(), ids: some.to_vec() }).await?;
             }
         }

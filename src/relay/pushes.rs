@@ -12,13 +12,13 @@ use tokio::sync::oneshot::{Receiver, channel};
 use tokio::task::spawn_blocking;
 
 use super::commits::{Failure, Ref};
-use super::envelope::MOST_AT_ONCE;
+use super::envelope::MAX_AT_ONCE;
 use super::session::{RETRY_GAP, Session};
 use crate::handoff::{Handoff, RoleName};
 use crate::queue::Mailbox;
 use crate::store::Folder;
 
-const LONGEST_REST: Duration = Duration::from_secs(60);
+const MAX_REST: Duration = Duration::from_secs(60);
 
 pub(super) enum Pushed {
     Yes,
@@ -64,9 +64,9 @@ impl Pushes {
                 Ok((Err(failure @ Failure::NoSuchCommit { .. }), _)) => return Pushed::Never(failure.to_string()),
                 // A slow `pre-push` hook that fails must not run all the time.
                 Ok((Err(Failure::Git(_)), took)) => {
-                    Push::RestingUntil(Instant::now() + (took * 4).clamp(RETRY_GAP, LONGEST_REST))
+                    Push::RestingUntil(Instant::now() + (took * 4).clamp(RETRY_GAP, MAX_REST))
                 }
-                Err(TryRecvError::Closed) => Push::RestingUntil(Instant::now() + LONGEST_REST),
+                Err(TryRecvError::Closed) => Push::RestingUntil(Instant::now() + MAX_REST),
             },
             Some(Push::RestingUntil(time)) if Instant::now() < time => Push::RestingUntil(time),
             _ => {
@@ -131,6 +131,6 @@ impl Remote {
             }
         }
         let ended: Vec<Ref> = refs.into_iter().collect();
-        Ok(ended.chunks(MOST_AT_ONCE).try_for_each(|some| commits.withdraw(some))?)
+        Ok(ended.chunks(MAX_AT_ONCE).try_for_each(|some| commits.withdraw(some))?)
     }
 }

@@ -18,7 +18,7 @@ use super::{Error, Troubles, incoming};
 use crate::handoff::RoleName;
 use crate::project::{Project, Role, RoleKind};
 use crate::service::Agent;
-use crate::service::relaying::{RelayAnswer, RelayCall};
+use crate::service::relaying::{RelayCall, RelayResponse};
 
 pub(super) struct Session {
     pub project: Project,
@@ -99,7 +99,7 @@ impl Session {
     }
 
     /// Asks the mailbox of `role`. If that fails, `status` says why until a later call succeeds.
-    pub fn call(&self, role: &RoleName, call: RelayCall) -> Option<RelayAnswer> {
+    pub fn call(&self, role: &RoleName, call: RelayCall) -> Option<RelayResponse> {
         let (agent, subject) =
             (Agent::of_role(&self.project, self.project.anyone(role).ok()?), format!("the mailbox of {role}"));
         let answer = block_in_place(|| agent.relay(call));

@@ -15,34 +15,36 @@ pub(super) fn obey(
     control: &Control,
     request: &Request,
 ) -> queue::Result<Vec<String>> {
-    let (Service { swarm, mailbox, hands_over }, patience) = (service, request.patience());
+    let (Service { swarm, mailbox, leave_to_daemon }, lock_wait) = (service, request.lock_wait());
     let copy = |id: &String| CopyId { id: id.clone(), role: role.clone() };
     let copies = |ids: &[String]| ids.iter().map(copy).collect::<Vec<_>>();
     match control {
-        Control::Resume => pause::set(mailbox, role, None, patience).map(|()| Vec::new()),
+        Control::Resume => pause::set(mailbox, role, None, lock_wait).map(|()| Vec::new()),
         _ if !swarm.policy.we_deliver() => Err(Forbidden::NotOurs.into()),
         Control::Pause { reason } => {
-            pause::set(mailbox, role, Some(reason.as_ref().map_or("", Remark::as_str)), patience).map(|()| Vec::new())
+            pause::set(mailbox, role, Some(reason.as_ref().map_or("", Remark::as_str)), lock_wait).map(|()| Vec::new())
         }
         Control::Cancel { ids, reason } => {
             let (ids, paths): (_, Vec<_>) =
-                controls::cancel(mailbox, &copies(ids), reason.as_ref(), patience)?.into_iter().unzip();
-            notices::try_to_send(swarm, mailbox, &paths, hands_over);
+                controls::cancel(mailbox, &copies(ids), reason.as_ref(), lock_wait)?.into_iter().unzip();
+            notices::try_to_send(swarm, mailbox, &paths, leave_to_daemon);
             Ok(ids)
         }
         Control::Retry { ids } => {
             // The end that is undone here may not have been told yet.
-            notices::try_to_send(swarm, mailbox, &controls::ended(mailbox, &copies(ids))?, hands_over);
-            controls::retry(mailbox, &copies(ids), request.asked_at, patience)
-                .inspect(|_| pools::try_to_give_back(swarm, mailbox))
+            notices::try_to_send(swarm, mailbox, &controls::ended(mailbox, &copies(ids))?, leave_to_daemon);
+            controls::retry(mailbox, &copies(ids), request.asked_at, lock_wait)
+                .inspect(|_| pools::try_return_to_pool(swarm, mailbox))
         }
-        Control::HandOver { to } => redirect::hand_over(swarm, mailbox, role, to, patience),
-        Control::Archive { paths, before } => archive::archive(swarm, mailbox, (paths, *before), hands_over, patience),
+        Control::Reassign { to } => redirect::reassign(swarm, mailbox, role, to, lock_wait),
+        Control::Archive { paths, before } => {
+            archive::archive(swarm, mailbox, (paths, *before), leave_to_daemon, lock_wait)
+        }
         Control::Reorder { id, priority } => {
-            redirect::reorder(mailbox, &copy(id), *priority, patience).map(|()| vec![id.clone()])
+            redirect::reorder(mailbox, &copy(id), *priority, lock_wait).map(|()| vec![id.clone()])
         }
         Control::Redirect { id, to, priority } => {
-            redirect::redirect(swarm, mailbox, &copy(id), (to, *priority), patience).map(|()| vec![id.clone()])
+            redirect::redirect(swarm, mailbox, &copy(id), (to, *priority), lock_wait).map(|()| vec![id.clone()])
         }
     }
 }

@@ -4,26 +4,26 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 
-use super::request::{Answer, Call, Caller, Request, Selection};
+use super::request::{Call, Caller, MailFilter, Request, Response};
 use super::values::Cancellation;
 use super::{
-    Barrier, Completed, Error, Glance, Idle, Inquiry, Message, Next, Sent, UnsentDraft, Urgent, Work, controls,
+    Barrier, Completed, Error, Idle, Inquiry, Message, Next, ReaderStatus, Sent, UnsentDraft, Urgent, Work, controls,
     relaying,
 };
-use crate::handoff::name::Standard;
+use crate::handoff::name::StandardName;
 use crate::handoff::{Verdict, header};
 use crate::project::ReceiveMode;
 use crate::queue::follow::urgent::{self, Which};
-use crate::queue::follow::{outcomes, undelivered};
-use crate::queue::mailbox::life::{self, Sign};
+use crate::queue::follow::{handoffd_queue, outcomes};
+use crate::queue::mailbox::heartbeat::{self, Heartbeat};
 use crate::queue::mailbox::pause;
 use crate::queue::send::unsent::{self, UnsentState};
 use crate::queue::send::{self, notices, receipts};
-use crate::queue::work::duties::Duties;
 use crate::queue::work::finish::{self, Completion, Ending, Finished};
+use crate::queue::work::pending::PendingWork;
 use crate::queue::work::{claim, pools};
 use crate::queue::{
-    self, Author, Forbidden, Item, Mailbox, Origin, Patience, Reader, Receipt, Submission, Swarm, Unsent,
+    self, Author, Forbidden, Item, LockWait, Mailbox, Origin, Reader, Receipt, Submission, Swarm, Unsent,
 };
 use crate::store::{Entry, if_present, layout};
 
@@ -32,12 +32,12 @@ pub struct Service<'a> {
     pub swarm: &'a Swarm,
     pub mailbox: &'a Mailbox,
     /// A daemon watches the outbox, so a send stops at its commit.
-    pub hands_over: bool,
+    pub leave_to_daemon: bool,
 }
 
 impl<'a> Service<'a> {
     pub fn new(swarm: &'a Swarm, mailbox: &'a Mailbox) -> Self {
-        Self { swarm, mailbox, hands_over: false }
+        Self { swarm, mailbox, leave_to_daemon: false }
     }
 
     /// What a text amounts to. This changes nothing.
@@ -51,14 +51,14 @@ impl<'a> Service<'a> {
     }
 
     /// The reader's current work, or else the next, which it claims.
-    pub fn next(self, reader: &Reader, patience: Patience) -> queue::Result<Next> {
-        life::give(self.mailbox, Sign::Reader(reader));
+    pub fn next(self, reader: &Reader, lock_wait: LockWait) -> queue::Result<Next> {
+        heartbeat::record(self.mailbox, Heartbeat::Reader(reader));
         let barred = |barrier: Barrier| Ok(Next::Idle(Idle { barrier: Some(barrier), ..self.idle(reader)? }));
-        let held_up_by = undelivered::holding_up(self.swarm, &reader.role)?;
-        if !held_up_by.is_empty() && !self.mailbox.inspect()?.has_work(reader)? {
+        let held_up_by = handoffd_queue::blocking_claims_of(self.swarm, &reader.role)?;
+        if !held_up_by.is_empty() && !self.mailbox.index()?.has_work(reader)? {
             return barred(Barrier::Approval(held_up_by));
         }
-        match claim::claim(self.swarm, self.mailbox, reader, patience) {
+        match claim::claim(self.swarm, self.mailbox, reader, lock_wait) {
             Err(queue::Error::Forbidden(Forbidden::NeedsHelper(_))) => barred(Barrier::Helper),
             claimed => Ok(self.describe(claimed?, reader)?),
         }
@@ -74,10 +74,10 @@ impl<'a> Service<'a> {
         Ok(self.describe_urgent(found.unwrap_or_default()))
     }
 
-    fn glance(self, reader: &Reader) -> io::Result<Glance> {
-        life::give(self.mailbox, Sign::Reader(reader));
-        let duties = if_present(Duties::of(self.swarm, self.mailbox, reader))?.unwrap_or_default();
-        let work = match (!duties.work.is_empty()).then(|| self.peek(reader)).transpose()? {
+    fn reader_status(self, reader: &Reader) -> io::Result<ReaderStatus> {
+        heartbeat::record(self.mailbox, Heartbeat::Reader(reader));
+        let pending = if_present(PendingWork::of(self.swarm, self.mailbox, reader))?.unwrap_or_default();
+        let work = match (!pending.work.is_empty()).then(|| self.peek(reader)).transpose()? {
             Some(Next::Work(work)) => Some(work),
             _ => None,
         };
@@ -85,7 +85,7 @@ impl<'a> Service<'a> {
             Ok::<_, io::Error>(if_present(urgent::list(self.mailbox, reader, which))?.unwrap_or_default())
         };
         let cancelled = list(Which::Cancellations)?.cancelled.into_iter().map(|work| work.path).collect();
-        Ok(Glance { duties, work, urgent: self.describe_urgent(list(Which::Unshown)?), cancelled })
+        Ok(ReaderStatus { pending, work, urgent: self.describe_urgent(list(Which::Unshown)?), cancelled })
     }
 
     /// What `next` would give. This changes nothing.
@@ -109,9 +109,9 @@ impl<'a> Service<'a> {
             .collect())
     }
 
-    pub fn inquire(self, caller: &Caller, selection: &Selection, waits: bool) -> Result<Inquiry<'a>, Error> {
-        let roles = Inquiry::senders(self, caller, selection, waits)?;
-        Inquiry::new(self, roles, caller.worker.clone(), selection).map_err(self.failed())
+    pub fn inquire(self, caller: &Caller, filter: &MailFilter, waits: bool) -> Result<Inquiry<'a>, Error> {
+        let roles = Inquiry::senders(self, caller, filter, waits)?;
+        Inquiry::new(self, roles, caller.worker.clone(), filter).map_err(self.failed())
     }
 
     pub fn reader(self, caller: &Caller) -> Result<Reader, Error> {
@@ -121,10 +121,10 @@ impl<'a> Service<'a> {
     }
 
     /// Carries out one try of a command's request.
-    pub fn answer(self, request: &Request) -> Result<Answer, Error> {
+    pub fn answer(self, request: &Request) -> Result<Response, Error> {
         match &request.call {
             Call::Send { .. } | Call::SendFile { .. } if request.is_repeat => match self.earlier_send(request)? {
-                Some(receipt) => Ok(Answer::Sent(self.sent(receipt))),
+                Some(receipt) => Ok(Response::Sent(self.sent(receipt))),
                 None => self.answer(&Request { is_repeat: false, ..request.clone() }).map_err(|error| match error {
                     // The earlier try may have used the file up. A finished handoff bears no stamp of that try.
                     Error::Unreadable { .. } => Error::AnswerLost { mailbox: self.mailbox.path() },
@@ -136,12 +136,13 @@ impl<'a> Service<'a> {
                     return Err(Error::NotAllowed { reason: "a draft's name is one file name".to_owned() });
                 }
                 let receipt = self.send_text(request, name, text, Origin::Written);
-                Ok(Answer::Sent(self.sent(receipt.map_err(self.failed())?)))
+                Ok(Response::Sent(self.sent(receipt.map_err(self.failed())?)))
             }
-            Call::SendFile { path } => Ok(Answer::Sent(self.sent(self.send_file(request, Path::new(path))?))),
-            Call::Next | Call::Wait { .. } => {
-                self.next(&self.reader(&request.caller)?, request.patience()).map(Answer::Next).map_err(self.failed())
-            }
+            Call::SendFile { path } => Ok(Response::Sent(self.sent(self.send_file(request, Path::new(path))?))),
+            Call::Next | Call::Wait { .. } => self
+                .next(&self.reader(&request.caller)?, request.lock_wait())
+                .map(Response::Next)
+                .map_err(self.failed()),
             Call::Done { only, result } => self.finish(request, only, Ending::Done { result: result.as_ref() }),
             Call::Fail { only, reason } => self.finish(request, only, Ending::Failed { reason }),
             Call::PutBack { only, attempt } => {
@@ -149,30 +150,30 @@ impl<'a> Service<'a> {
             }
             Call::States(ids) => {
                 let states = outcomes::of_received(self.mailbox, &self.reader(&request.caller)?.role, ids);
-                states.map(Answer::States).map_err(self.failed())
+                states.map(Response::States).map_err(self.failed())
             }
-            Call::Glance => self.glance(&self.reader(&request.caller)?).map(Answer::Glance).map_err(self.failed()),
-            Call::Urgent => self.urgent(&self.reader(&request.caller)?).map(Answer::Urgent).map_err(self.failed()),
-            Call::PeekOutcomes(selection) => self
-                .inquire(&request.caller, selection, false)?
-                .peek(false)
-                .map(Answer::Outcomes)
-                .map_err(self.failed()),
-            Call::Outcomes(selection) => {
-                let shown = self.inquire(&request.caller, selection, false)?.show(request.patience());
-                shown.map(Answer::Outcomes).map_err(self.failed())
+            Call::ReaderStatus => {
+                self.reader_status(&self.reader(&request.caller)?).map(Response::ReaderStatus).map_err(self.failed())
             }
-            Call::AwaitOutcomes { selection, .. } => {
-                let ended = self.inquire(&request.caller, selection, true)?.end_wait(request.patience());
-                Ok(ended.map_err(self.failed())?.map_or(Answer::StillOpen, Answer::Outcomes))
+            Call::Urgent => self.urgent(&self.reader(&request.caller)?).map(Response::Urgent).map_err(self.failed()),
+            Call::PeekOutcomes(filter) => {
+                self.inquire(&request.caller, filter, false)?.peek(false).map(Response::Outcomes).map_err(self.failed())
+            }
+            Call::Outcomes(filter) => {
+                let shown = self.inquire(&request.caller, filter, false)?.show(request.lock_wait());
+                shown.map(Response::Outcomes).map_err(self.failed())
+            }
+            Call::AwaitOutcomes { filter, .. } => {
+                let ended = self.inquire(&request.caller, filter, true)?.end_wait(request.lock_wait());
+                Ok(ended.map_err(self.failed())?.map_or(Response::StillOpen, Response::Outcomes))
             }
             Call::Control(control) => {
                 let obeyed = controls::obey(self, &self.reader(&request.caller)?.role, control, request);
-                obeyed.map(Answer::Controlled).map_err(self.failed())
+                obeyed.map(Response::Controlled).map_err(self.failed())
             }
             Call::Relay(call) => {
-                let answered = relaying::answer(self, &self.reader(&request.caller)?.role, call, request.patience());
-                answered.map(Answer::Relay).map_err(self.failed())
+                let answered = relaying::answer(self, &self.reader(&request.caller)?.role, call, request.lock_wait());
+                answered.map(Response::Relay).map_err(self.failed())
             }
         }
     }
@@ -191,8 +192,8 @@ impl<'a> Service<'a> {
                 dir: dir.as_deref().map(Path::new),
             },
             created_at: Some(request.asked_at),
-            hand_over: self.hands_over,
-            ..Submission::new(name, text, origin, request.patience())
+            leave_to_daemon: self.leave_to_daemon,
+            ..Submission::new(name, text, origin, request.lock_wait())
         };
         self.send(self.judge(&submission), &submission)
     }
@@ -201,7 +202,7 @@ impl<'a> Service<'a> {
     fn send_file(self, request: &Request, path: &Path) -> Result<Receipt, Error> {
         let (name, is_in_outbox) = (layout::file_name(path), Entry::of(path).is_send());
         let unreadable = |cause: &dyn std::fmt::Display| Error::unreadable(&self.mailbox.absolute(path), cause);
-        self.mailbox.reach().map_err(self.failed())?;
+        self.mailbox.locate().map_err(self.failed())?;
         let stored = send::stored_path(self.mailbox, path).map_err(self.failed())?;
         for place in [Some(stored), is_in_outbox.then(|| layout::taken_path(name))].into_iter().flatten() {
             let Some(text) = self.mailbox.read(&place).map_err(|error| unreadable(&error))? else { continue };
@@ -213,7 +214,7 @@ impl<'a> Service<'a> {
         if !is_in_outbox {
             return Err(unreadable(&"there is no such file"));
         }
-        let stored_name = receipts::stored_name_of(self.mailbox, name, request.patience()).map_err(self.failed())?;
+        let stored_name = receipts::stored_name_of(self.mailbox, name, request.lock_wait()).map_err(self.failed())?;
         // An agent that hears only "cannot read" of a draft that has been sent would send it again.
         self.result_of(stored_name.as_deref())?.ok_or_else(|| {
             unreadable(&"there is no such file (writing to outbox/ is a send: look in sent/ and failed/)")
@@ -221,7 +222,7 @@ impl<'a> Service<'a> {
     }
 
     fn earlier_send(self, request: &Request) -> Result<Option<Receipt>, Error> {
-        let name = receipts::name_created_at(self.mailbox, request.asked_at, request.patience());
+        let name = receipts::name_created_at(self.mailbox, request.asked_at, request.lock_wait());
         self.result_of(name.map_err(self.failed())?.as_deref())
     }
 
@@ -231,30 +232,30 @@ impl<'a> Service<'a> {
 
     pub fn sent(self, Receipt { path, lacking }: Receipt) -> Sent {
         // The send stands even if its file cannot be read back.
-        let head = self.mailbox.head(&path).ok().flatten();
-        let value_of = |name: &str| Some(head.as_ref()?.get(name)?.to_owned());
-        let id = value_of(header::ID).or_else(|| Some(Standard::parse(layout::file_name(&path))?.id.to_owned()));
+        let headers = self.mailbox.read_headers(&path).ok().flatten();
+        let value_of = |name: &str| Some(headers.as_ref()?.get(name)?.to_owned());
+        let id = value_of(header::ID).or_else(|| Some(StandardName::parse(layout::file_name(&path))?.id.to_owned()));
         Sent { path: self.mailbox.absolute(&path), id, commit: value_of(header::COMMIT), lacking }
     }
 
-    fn finish(self, request: &Request, only: &Option<String>, ending: Ending) -> Result<Answer, Error> {
+    fn finish(self, request: &Request, only: &Option<String>, ending: Ending) -> Result<Response, Error> {
         let (mailbox, reader, only) = (self.mailbox, self.reader(&request.caller)?, only.as_deref());
         let finish = || {
             if request.is_repeat
-                && let Some(earlier) = finish::ended_earlier(mailbox, (ending, request.asked_at), request.patience())?
+                && let Some(earlier) = finish::ended_earlier(mailbox, (ending, request.asked_at), request.lock_wait())?
             {
                 return Ok(Completion::Done(earlier));
             }
-            finish::finish(mailbox, &reader, only, (ending, request.asked_at), request.patience())
+            finish::finish(mailbox, &reader, only, (ending, request.asked_at), request.lock_wait())
         };
         let takes_batches = mailbox.roles().mode_of(&reader.role) == ReceiveMode::Batch;
         match finish().map_err(self.failed::<queue::Error>())? {
             Completion::Done(Finished { files, batch }) => {
-                notices::try_to_send(self.swarm, mailbox, &files, self.hands_over);
+                notices::try_to_send(self.swarm, mailbox, &files, self.leave_to_daemon);
                 if matches!(ending, Ending::PutBack(_)) {
-                    pools::try_to_give_back(self.swarm, mailbox);
+                    pools::try_return_to_pool(self.swarm, mailbox);
                 }
-                Ok(Answer::Completed(Completed {
+                Ok(Response::Completed(Completed {
                     files: files.iter().map(|path| mailbox.absolute(path)).collect(),
                     batch: batch.map(|path| mailbox.absolute(&path)),
                     has_more: claim::claims_available(self.swarm, mailbox, &reader.role).ok().map(|count| count > 0),

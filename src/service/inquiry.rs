@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::request::{Caller, Selection};
+use super::request::{Caller, MailFilter};
 use super::{Error, Outcomes, Service, Urgent};
 use crate::handoff::name::Ticket;
 use crate::handoff::{RoleName, WorkerName};
@@ -11,8 +11,8 @@ use crate::queue::follow::answers;
 use crate::queue::follow::outcomes::Senders;
 use crate::queue::follow::urgent::{self, Which};
 use crate::queue::follow::waits::{self, Wait, Waiting};
-use crate::queue::mailbox::life::{self, Sign};
-use crate::queue::{self, Item, Patience, Reader};
+use crate::queue::mailbox::heartbeat::{self, Heartbeat};
+use crate::queue::{self, Item, LockWait, Reader};
 
 pub struct Inquiry<'a> {
     pub service: Service<'a>,
@@ -27,10 +27,10 @@ impl<'a> Inquiry<'a> {
     pub fn senders(
         service: Service,
         caller: &Caller,
-        selection: &Selection,
+        filter: &MailFilter,
         waits: bool,
     ) -> Result<Vec<RoleName>, Error> {
-        let needs_role = *selection == Selection::Last || waits && *selection == Selection::All;
+        let needs_role = *filter == MailFilter::Last || waits && *filter == MailFilter::All;
         match service.reader(caller) {
             Ok(reader) => Ok(vec![reader.role]),
             Err(error) if needs_role => Err(error),
@@ -42,14 +42,14 @@ impl<'a> Inquiry<'a> {
         service: Service<'a>,
         mut roles: Vec<RoleName>,
         worker: Option<WorkerName>,
-        selection: &Selection,
+        filter: &MailFilter,
     ) -> queue::Result<Self> {
         let senders = Senders { swarm: service.swarm, home: service.mailbox, roles: &roles };
-        let ids = match selection {
-            Selection::All => None,
-            Selection::Last => Some(vec![senders.last()?]),
-            Selection::Named(name) => Some(senders.named(name)?),
-            Selection::Ids(ids) => Some(ids.clone()),
+        let ids = match filter {
+            MailFilter::All => None,
+            MailFilter::Last => Some(vec![senders.last()?]),
+            MailFilter::Named(name) => Some(senders.named(name)?),
+            MailFilter::Ids(ids) => Some(ids.clone()),
         };
         if let Some(ids) = ids.as_ref().filter(|ids| roles.len() > 1 && !ids.is_empty()) {
             roles.retain(|role| ids.iter().any(|id| Ticket::from_id(id).is_none_or(|(_, from)| from == role.as_str())));
@@ -76,25 +76,25 @@ impl<'a> Inquiry<'a> {
     }
 
     /// Completes the answers that are notes, since the caller is about to see them.
-    pub fn show(&self, patience: Patience) -> queue::Result<Outcomes> {
+    pub fn show(&self, lock_wait: LockWait) -> queue::Result<Outcomes> {
         let (outcomes, replies) = self.look()?;
-        answers::complete_shown(self.service.mailbox, &replies, patience)?;
+        answers::complete_shown(self.service.mailbox, &replies, lock_wait)?;
         Ok(outcomes)
     }
 
     /// Whether a wait surely has to go on. Asking is a sign of life.
     pub fn must_wait(&self) -> io::Result<bool> {
         for reader in self.readers() {
-            life::give(
+            heartbeat::record(
                 self.service.mailbox,
-                if self.worker.is_some() { Sign::Reader(&reader) } else { Sign::Wait(&reader.role) },
+                if self.worker.is_some() { Heartbeat::Reader(&reader) } else { Heartbeat::Wait(&reader.role) },
             );
         }
         Ok(!self.mail().surely_open(self.ids.as_deref())?.is_empty() && self.unshown()?.is_empty())
     }
 
     /// As `show`, if nothing is open or urgent mail has come.
-    pub fn end_wait(&self, patience: Patience) -> queue::Result<Option<Outcomes>> {
+    pub fn end_wait(&self, lock_wait: LockWait) -> queue::Result<Option<Outcomes>> {
         if self.must_wait()? {
             return Ok(None);
         }
@@ -103,8 +103,8 @@ impl<'a> Inquiry<'a> {
         if outcomes.open() > 0 && unshown.is_empty() {
             return Ok(None);
         }
-        answers::complete_shown(self.service.mailbox, &replies, patience)?;
-        urgent::mark_shown(self.service.mailbox, &unshown, patience)?;
+        answers::complete_shown(self.service.mailbox, &replies, lock_wait)?;
+        urgent::mark_shown(self.service.mailbox, &unshown, lock_wait)?;
         unshown.mail.retain(|item| !replies.contains(item));
         outcomes.urgent = self.service.describe_urgent(unshown);
         Ok(Some(outcomes))

@@ -15,10 +15,10 @@ mod values;
 
 pub use self::client::agent::Agent;
 pub use self::client::draft_file::DraftFile;
-pub use self::client::waiting::Vigil;
+pub use self::client::waiting::WaitState;
 pub use self::error::Error;
 pub use self::handler::Service;
 pub use self::inquiry::Inquiry;
 pub use self::values::{
-    Barrier, Completed, Glance, Idle, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work,
+    Barrier, Completed, Idle, Message, Next, Outcomes, ReaderStatus, Refusal, Sent, UnsentDraft, Urgent, Work,
 };

@@ -6,11 +6,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Service;
-use crate::handoff::{RoleName, Standing};
+use crate::handoff::{RemoteStatus, RoleName};
 use crate::queue::send::notices;
 use crate::queue::work::elsewhere;
 use crate::queue::work::relayed::{self, Reception};
-use crate::queue::{self, CopyId, Forbidden, Patience};
+use crate::queue::{self, CopyId, Forbidden, LockWait};
 use crate::store::Entry;
 
 /// Doing any of these twice is as doing it once.
@@ -22,7 +22,7 @@ pub enum RelayCall {
     /// Such mail cannot go, or was refused when it went at `left_at`.
     GiveUp { id: String, left_at: Option<Timestamp>, reason: String },
     /// This is how such mail stands on the other machine.
-    Hear(Vec<Standing>),
+    Hear(Vec<RemoteStatus>),
     /// Mail has come for a role of this machine.
     Receive {
         has_commit: bool,
@@ -34,21 +34,21 @@ pub enum RelayCall {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum RelayAnswer {
+pub enum RelayResponse {
     Noted,
     /// False if it had been cancelled or moved.
     Departed(bool),
     Received(Reception),
-    Standings(Vec<Standing>),
+    Standings(Vec<RemoteStatus>),
 }
 
 pub(super) fn answer(
     service: Service,
     role: &RoleName,
     call: &RelayCall,
-    patience: Patience,
-) -> queue::Result<RelayAnswer> {
-    let Service { swarm, mailbox, hands_over } = service;
+    lock_wait: LockWait,
+) -> queue::Result<RelayResponse> {
+    let Service { swarm, mailbox, leave_to_daemon } = service;
     let is_in_its_place = match call {
         RelayCall::Depart(_) | RelayCall::GiveUp { .. } | RelayCall::Hear(_) => mailbox.is_elsewhere(),
         RelayCall::Receive { .. } => {
@@ -61,31 +61,31 @@ pub(super) fn answer(
         return Err(Forbidden::NotRelayed(role.clone()).into());
     }
     let tell_of_end = |changed: Option<PathBuf>| {
-        notices::try_to_send(swarm, mailbox, changed.as_slice(), hands_over);
-        RelayAnswer::Noted
+        notices::try_to_send(swarm, mailbox, changed.as_slice(), leave_to_daemon);
+        RelayResponse::Noted
     };
     Ok(match call {
         RelayCall::Depart(path) => {
-            RelayAnswer::Departed(Entry::of(path).is_arrival() && elsewhere::depart(mailbox, path, patience)?)
+            RelayResponse::Departed(Entry::of(path).is_arrival() && elsewhere::depart(mailbox, path, lock_wait)?)
         }
         RelayCall::GiveUp { id, left_at, reason } => {
             let copy = CopyId { id: id.clone(), role: role.clone() };
-            tell_of_end(elsewhere::give_up(mailbox, &copy, *left_at, reason, patience)?)
+            tell_of_end(elsewhere::give_up(mailbox, &copy, *left_at, reason, lock_wait)?)
         }
         RelayCall::Hear(standings) => {
-            let hear = |standing: &Standing| {
+            let hear = |standing: &RemoteStatus| {
                 // After `mv` to `failed/`, the reader may yet add its reason. The daemon waits for that.
                 let may_get_a_reason = standing.progress.report().is_some_and(|report| report.lacks_reason());
-                tell_of_end(elsewhere::hear(mailbox, standing, patience)?.filter(|_| !may_get_a_reason));
+                tell_of_end(elsewhere::hear(mailbox, standing, lock_wait)?.filter(|_| !may_get_a_reason));
                 Ok(())
             };
             // One that fails must not keep the others from being heard.
             let heard: Vec<queue::Result<()>> = standings.iter().map(hear).collect();
-            heard.into_iter().collect::<queue::Result<()>>().map(|()| RelayAnswer::Noted)?
+            heard.into_iter().collect::<queue::Result<()>>().map(|()| RelayResponse::Noted)?
         }
         RelayCall::Receive { has_commit, text } => {
-            RelayAnswer::Received(relayed::receive(swarm, mailbox, role, text, *has_commit, patience)?)
+            RelayResponse::Received(relayed::receive(swarm, mailbox, role, text, *has_commit, lock_wait)?)
         }
-        RelayCall::Standings(ids) => RelayAnswer::Standings(relayed::standings(swarm, mailbox, role, ids)?),
+        RelayCall::Standings(ids) => RelayResponse::Standings(relayed::standings(swarm, mailbox, role, ids)?),
     })
 }

@@ -8,13 +8,13 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::relaying::{RelayAnswer, RelayCall};
-use super::{Completed, Glance, Next, Outcomes, Sent, Urgent};
+use super::relaying::{RelayCall, RelayResponse};
+use super::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
 use crate::handoff::outcome::State;
 use crate::handoff::{Priority, Remark, RoleName, WorkerName};
 use crate::project::Settings;
-use crate::queue::Patience;
-use crate::queue::work::put_back::Attempt;
+use crate::queue::LockWait;
+use crate::queue::work::put_back::FailedAttempt;
 use crate::swarmforge::Policy;
 
 /// Where commands reach the daemon, even from a sandbox that allows only the worktree's files.
@@ -75,20 +75,20 @@ pub enum Call {
     /// Give the current work back. With no attempt, none is counted.
     PutBack {
         only: String,
-        attempt: Option<Attempt>,
+        attempt: Option<FailedAttempt>,
     },
     Urgent,
     /// How the copies of these ids stand that the caller has received.
     States(Vec<String>),
     /// What the caller has to attend to. It is a sign of life, and changes nothing else.
-    Glance,
+    ReaderStatus,
     /// How the caller's mail stands. This changes nothing.
-    PeekOutcomes(Selection),
+    PeekOutcomes(MailFilter),
     /// The same, but the answers count as shown.
-    Outcomes(Selection),
+    Outcomes(MailFilter),
     /// The same, once nothing is open. A mount holds the answer back until then.
     AwaitOutcomes {
-        selection: Selection,
+        filter: MailFilter,
         is_for_stdout: bool,
     },
     Control(Control),
@@ -97,7 +97,7 @@ pub enum Call {
 
 /// Which of a sender's mail is meant.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Selection {
+pub enum MailFilter {
     All,
     Last,
     /// A TASK or an ID.
@@ -105,7 +105,7 @@ pub enum Selection {
     Ids(Vec<String>),
 }
 
-impl Selection {
+impl MailFilter {
     pub fn of(name: Option<&str>) -> Self {
         match name {
             None => Self::All,
@@ -141,7 +141,7 @@ pub enum Control {
         priority: Option<Priority>,
     },
     /// Give some of the open mail to another role.
-    HandOver {
+    Reassign {
         to: RoleName,
     },
     /// Archive those of these files to which nothing has happened since `before`.
@@ -159,8 +159,8 @@ impl Call {
                 settings.tasks.max_hops.is_some() || Policy::of(settings).has_board
             }
             Self::PeekOutcomes(_) | Self::Outcomes(_) | Self::AwaitOutcomes { .. } => true,
-            Self::Next | Self::Wait { .. } | Self::Glance => Policy::of(settings).has_board,
-            Self::Control(control) => matches!(control, Control::Redirect { .. } | Control::HandOver { .. }),
+            Self::Next | Self::Wait { .. } | Self::ReaderStatus => Policy::of(settings).has_board,
+            Self::Control(control) => matches!(control, Control::Redirect { .. } | Control::Reassign { .. }),
             // Few of these do, but the daemon remembers where mail is, and a command would have to search.
             Self::Relay(_) => true,
             _ => false,
@@ -169,21 +169,27 @@ impl Call {
 
     /// Whether it does no harm to tell the caller that it failed, though it may have taken effect.
     pub(super) fn is_harmless(&self) -> bool {
-        use Call::{AwaitOutcomes, Glance, Next, Outcomes, PeekOutcomes, States, Urgent, Wait};
+        use Call::{AwaitOutcomes, Next, Outcomes, PeekOutcomes, ReaderStatus, States, Urgent, Wait};
         matches!(
             self,
-            Next | Wait { .. } | Urgent | Glance | States(_) | PeekOutcomes(_) | Outcomes(_) | AwaitOutcomes { .. }
+            Next | Wait { .. }
+                | Urgent
+                | ReaderStatus
+                | States(_)
+                | PeekOutcomes(_)
+                | Outcomes(_)
+                | AwaitOutcomes { .. }
         )
     }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Answer {
+pub enum Response {
     Sent(Sent),
     Next(Next),
     Completed(Completed),
     Urgent(Urgent),
-    Glance(Glance),
+    ReaderStatus(ReaderStatus),
     /// Each with the reason for a failure.
     States(Vec<(State, Option<String>)>),
     Outcomes(Outcomes),
@@ -191,7 +197,7 @@ pub enum Answer {
     StillOpen,
     /// The ids of the copies that are now as a control asked.
     Controlled(Vec<String>),
-    Relay(RelayAnswer),
+    Relay(RelayResponse),
 }
 
 impl Request {
@@ -200,8 +206,8 @@ impl Request {
     }
 
     /// The caller does the waiting for locks. If the daemon did, suspending it then would hang the caller.
-    pub fn patience(&self) -> Patience {
-        if self.is_last_try { Patience::LastTry } else { Patience::Brief }
+    pub fn lock_wait(&self) -> LockWait {
+        if self.is_last_try { LockWait::LastTry } else { LockWait::Brief }
     }
 
     pub fn encode(&self) -> serde_json::Result<Vec<u8>> {

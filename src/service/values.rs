@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::handoff::outcome::Outcome;
 use crate::handoff::{Handoff, Report, WorkerName};
-use crate::queue::work::duties::Duties;
+use crate::queue::work::pending::PendingWork;
 
 /// A handoff, and where it is stored.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -195,8 +195,8 @@ impl Outcomes {
 
 /// All that a hook, or `run`, needs to know of a reader.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Glance {
-    pub duties: Duties,
+pub struct ReaderStatus {
+    pub pending: PendingWork,
     pub work: Option<Work>,
     /// What no wait has shown.
     pub urgent: Urgent,

@@ -16,7 +16,7 @@ use crate::handoff::RoleName;
 use crate::project::{Project, Role, git};
 use crate::service::client::instance;
 use crate::store::{if_present, layout};
-use crate::sys::child::output_within;
+use crate::sys::child::run_with_timeout;
 use crate::sys::files::replace;
 use crate::sys::text::printable_path;
 
@@ -80,7 +80,7 @@ pub fn disconnect(project: &Project, program: &Program, names: &[RoleName]) -> R
     if !project.roles.iter().any(|role| home_of(project, program, role).join(program.settings_file).exists()) {
         exclude::remove(&project.checkout, &exclusion(program).each_ref().map(String::as_str))?;
     }
-    instance::nudge(&project.checkout);
+    instance::request_rescan(&project.checkout);
     screen::print(&format!(
         "Disconnected from {program}: {}\n",
         RoleName::join(roles.iter().map(|role| &role.name), ", ")
@@ -106,7 +106,7 @@ fn exclusion(program: &Program) -> [String; 2] {
 }
 
 fn is_tracked(worktree: &Path, file: &str) -> bool {
-    output_within(git(worktree).args(["ls-files", "--", file]), Duration::from_secs(10))
+    run_with_timeout(git(worktree).args(["ls-files", "--", file]), Duration::from_secs(10))
         .is_ok_and(|listed| !listed.is_empty())
 }
 

@@ -12,12 +12,12 @@ use crate::agents::Program;
 use crate::cli::screen;
 use crate::handoff::RoleName;
 use crate::project::{self, Checkout, Project, ReceiveMode, Setup};
-use crate::queue::{self, Patience, Swarm};
+use crate::queue::{self, LockWait, Swarm};
 use crate::store::{if_present, is_covered};
 use crate::sys::text::{printable_path, quoted};
 
 const SETTINGS: &str = include_str!("init-settings.toml");
-const MOST_MEMBERS: u32 = 200;
+const MAX_MEMBERS: u32 = 200;
 
 /// `ROLE`, `ROLE:batch`, or a pool of such roles: `NAME:3` or `NAME:3:batch`.
 #[derive(Clone, Debug)]
@@ -35,8 +35,8 @@ impl FromStr for NewRole {
         let (name, rest) = word.split_once(':').unwrap_or((word, ""));
         let (count, mode) = match rest.split_once(':').unwrap_or((rest, "")) {
             (count, mode) if count.starts_with(|first: char| first.is_ascii_digit() || first == '-') => {
-                let size = count.parse().ok().filter(|size| (1..=MOST_MEMBERS).contains(size));
-                (size.ok_or(format!("a pool has 1 to {MOST_MEMBERS} members, not {}", quoted(count)))?, mode)
+                let size = count.parse().ok().filter(|size| (1..=MAX_MEMBERS).contains(size));
+                (size.ok_or(format!("a pool has 1 to {MAX_MEMBERS} members, not {}", quoted(count)))?, mode)
             }
             _ => (0, rest),
         };
@@ -138,7 +138,7 @@ pub(super) fn write(checkout: &Checkout, setup: &Setup) -> Result<()> {
 pub(super) fn make_mailboxes(project: &Project) -> Result<()> {
     for mailbox in Swarm::for_command(project.clone(), Arc::default()).mailboxes().filter(|one| one.worktree.exists()) {
         // Locking a store makes its directories. One that is locked already has them.
-        if let Err(queue::Error::Disk(error)) = mailbox.lock(Patience::Brief)
+        if let Err(queue::Error::Disk(error)) = mailbox.lock(LockWait::Brief)
             && !is_covered(&error)
         {
             return Err(error).with_context(|| format!("cannot make {}", mailbox.path().display()));

@@ -14,7 +14,7 @@ use crate::cli::screen;
 use crate::handoff::{RoleName, name};
 use crate::inspect::history::find;
 use crate::inspect::history::hops::{self, Hop};
-use crate::inspect::snapshot::Observer;
+use crate::inspect::snapshot::Snapshot;
 use crate::project::{Checkout, Project, Role, RoleKind, STORE_DIR, Setup};
 use crate::service::Agent;
 use crate::service::client::daemon::{self, DaemonCall, MountSelection};
@@ -22,7 +22,7 @@ use crate::service::client::instance;
 use crate::service::request::Control;
 use crate::store::{Folder, if_present, layout};
 use crate::swarmforge::Policy;
-use crate::sys::child::output_within;
+use crate::sys::child::run_with_timeout;
 use crate::sys::text::{printable, printable_path};
 
 pub fn add(project: &Project, NewRole { name, mode, members }: &NewRole, pool: Option<&RoleName>) -> Result<()> {
@@ -34,7 +34,7 @@ pub fn add(project: &Project, NewRole { name, mode, members }: &NewRole, pool: O
     ensure!(!name.is_special() && !project.everyone().any(is_taken), "the name {name} is taken; choose another");
     if project.is_elsewhere(name.as_str()) {
         let is_open = |hop: &Hop| hop.to == name.as_str() && hop.state.is_open() && hop.has_arrived;
-        let is_busy = open_mail(&Observer::new(project.clone())?)?.iter().any(is_open);
+        let is_busy = open_mail(&Snapshot::new(project.clone())?)?.iter().any(is_open);
         ensure!(!is_busy, "{name} has open mail on another machine, which would be done twice; end that first");
     }
     let mut setup = Setup::read(checkout)?;
@@ -76,8 +76,8 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>) -> Re
         // From here on it takes nothing more, so what it has can be counted.
         agent.control(Control::Pause { reason: None })?;
         let emptied = match heir {
-            Some(heir) => hand_over(&agent, name, heir),
-            None => check_open_mail(&Observer::new(project.clone())?, name, None),
+            Some(heir) => reassign(&agent, name, heir),
+            None => check_open_mail(&Snapshot::new(project.clone())?, name, None),
         };
         emptied.inspect_err(|_| _ = (!was_paused).then(|| agent.control(Control::Resume)))?;
     }
@@ -90,7 +90,7 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>) -> Re
         // Mail may have come in the last moment.
         let changed = Project::load_and_prepare(checkout.clone())?;
         let former = Agent::of_role(&changed, changed.anyone(name)?);
-        heir.map(|heir| hand_over(&former, name, heir)).transpose()?;
+        heir.map(|heir| reassign(&former, name, heir)).transpose()?;
         clear_worktree(checkout, role)?;
     }
     Ok(())
@@ -102,8 +102,8 @@ fn is_its_own(project: &Project, role: &Role) -> bool {
 
 /// Checks all that could stop a removal, and changes nothing. Also says whether the role is paused.
 fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) -> Result<(Setup<'a>, bool)> {
-    let (name, observer) = (&role.name, Observer::new(project.clone())?);
-    observer.swarm.policy.require_own_delivery()?;
+    let (name, snapshot) = (&role.name, Snapshot::new(project.clone())?);
+    snapshot.swarm.policy.require_own_delivery()?;
     ensure!(project.roles.len() > 1, "{name} is the last role; add another first");
     if let Some(heir) = heir {
         project.addressee(heir)?;
@@ -113,9 +113,9 @@ fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) 
         );
     }
     let is_hidden =
-        observer.mailboxes.iter().any(|(mailbox, reach)| mailbox.worktree == role.worktree && reach.hides_mail());
+        snapshot.mailboxes.iter().any(|(mailbox, reach)| mailbox.worktree == role.worktree && reach.hides_mail());
     ensure!(!(role.worktree.exists() && is_hidden), "the mail of {name} cannot be read; run `handoff-fs doctor`");
-    check_open_mail(&observer, name, heir)?;
+    check_open_mail(&snapshot, name, heir)?;
     if is_its_own(project, role) && Checkout::is_worktree(&role.worktree) {
         worktrees::check_committed(&role.worktree)?;
     }
@@ -124,7 +124,7 @@ fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) 
     for pool in project.pools_of(name) {
         let members: Vec<RoleName> =
             project.members_of(pool).iter().filter(|&member| member != name).cloned().collect();
-        let waiting = open_mail(&observer)?.iter().filter(|hop| hop.to == pool.as_str() && hop.state.is_open()).count();
+        let waiting = open_mail(&snapshot)?.iter().filter(|hop| hop.to == pool.as_str() && hop.state.is_open()).count();
         ensure!(
             !members.is_empty() || waiting == 0,
             "{name} is the last member of {pool}, which has mail waiting; add a member, or `move` that mail"
@@ -132,16 +132,16 @@ fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) 
         setup.set_pool(pool, &members)?;
     }
     setup.check().with_context(|| format!("the settings still name {name}"))?;
-    Ok((setup, observer.paused_roles().contains(&name)))
+    Ok((setup, snapshot.paused_roles().contains(&name)))
 }
 
 /// Every hop of the handoffs that are open anywhere.
-fn open_mail(observer: &Observer) -> Result<Vec<Hop>> {
-    find::in_folders(observer, &[Folder::New, Folder::InProcess])
+fn open_mail(snapshot: &Snapshot) -> Result<Vec<Hop>> {
+    find::in_folders(snapshot, &[Folder::New, Folder::InProcess])
 }
 
-fn check_open_mail(observer: &Observer, name: &RoleName, heir: Option<&RoleName>) -> Result<()> {
-    let all = open_mail(observer)?;
+fn check_open_mail(snapshot: &Snapshot, name: &RoleName, heir: Option<&RoleName>) -> Result<()> {
+    let all = open_mail(snapshot)?;
     let own: Vec<&Hop> = all.iter().filter(|hop| hop.to == name.as_str() && hop.state.is_open()).collect();
     let Some(heir) = heir else {
         ensure!(own.is_empty(), "{name} has open mail ({}); say who gets it, with --to ROLE", own.len());
@@ -155,9 +155,9 @@ fn check_open_mail(observer: &Observer, name: &RoleName, heir: Option<&RoleName>
     Ok(())
 }
 
-fn hand_over(agent: &Agent, name: &RoleName, heir: &RoleName) -> Result<()> {
+fn reassign(agent: &Agent, name: &RoleName, heir: &RoleName) -> Result<()> {
     loop {
-        let ids = agent.control(Control::HandOver { to: heir.clone() })?;
+        let ids = agent.control(Control::Reassign { to: heir.clone() })?;
         if ids.is_empty() {
             return Ok(());
         }
@@ -168,9 +168,9 @@ fn hand_over(agent: &Agent, name: &RoleName, heir: &RoleName) -> Result<()> {
 
 /// Returns once the daemon, if there is one, has mounted and unmounted to suit the roles.
 fn tell_daemon(checkout: &Checkout) -> Result<()> {
-    const PATIENCE: Duration = Duration::from_secs(60);
+    const TIMEOUT: Duration = Duration::from_secs(60);
     let Some(daemon) = instance::running(checkout)? else { return Ok(()) };
-    let told = daemon::ask(checkout, daemon.pid, DaemonCall::Mount(MountSelection::Nothing), PATIENCE);
+    let told = daemon::ask(checkout, daemon.pid, DaemonCall::Mount(MountSelection::Nothing), TIMEOUT);
     told.map(drop).context("the roles have been changed, but the daemon has not followed; run `handoff-fs mount`")
 }
 
@@ -191,7 +191,7 @@ fn move_mailbox(from: &Path, to: &Path) -> Result<bool> {
             renamed => renamed.map(|_| false)?,
         };
         if is_elsewhere {
-            output_within(Command::new("cp").args(["-Rp", "--"]).args([&source, &target]), COPY_TIME_LIMIT)?;
+            run_with_timeout(Command::new("cp").args(["-Rp", "--"]).args([&source, &target]), COPY_TIME_LIMIT)?;
             rustix::fs::sync();
             // On macOS only this makes the drive empty its cache.
             fs::File::open(&target)?.sync_all()?;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::handoff::RoleName;
 use crate::project::{Checkout, GIT_TIME_LIMIT, ReceiveMode, changed_files, git};
-use crate::sys::child::output_within;
+use crate::sys::child::run_with_timeout;
 use crate::sys::text::{printable_path, quoted};
 
 pub fn place_of(checkout: &Checkout, role: &RoleName) -> PathBuf {
@@ -81,5 +81,5 @@ pub fn remove(checkout: &Checkout, worktree: &Path) -> Result<()> {
 }
 
 fn run_git(dir: &Path, arguments: &[&str]) -> Result<String> {
-    Ok(output_within(git(dir).args(arguments), GIT_TIME_LIMIT)?)
+    Ok(run_with_timeout(git(dir).args(arguments), GIT_TIME_LIMIT)?)
 }

@@ -24,7 +24,7 @@ pub use self::disk::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, St
 pub use self::entry::{Entry, is_temporary};
 pub use self::layout::Folder;
 
-use crate::handoff::name::{self, Standard};
+use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Handoff, MAX_STORED_BYTES, Report, header};
 
 /// A stored file as a handoff, or the reason that it is none.
@@ -120,18 +120,18 @@ impl Store {
 
     /// The id of the handoff `name` in `dir`. The file is opened only if its name does not tell.
     pub fn id_at(&self, dir: &Path, name: &OsStr) -> io::Result<Option<String>> {
-        if let Some(standard) = Standard::parse(name) {
+        if let Some(standard) = StandardName::parse(name) {
             return Ok(Some(standard.id.to_owned()));
         }
         if !name::is_handoff(name) {
             return Ok(None);
         }
-        Ok(self.head(&dir.join(name))?.map(|head| head.id().to_owned()).filter(|id| !id.is_empty()))
+        Ok(self.read_headers(&dir.join(name))?.map(|headers| headers.id().to_owned()).filter(|id| !id.is_empty()))
     }
 
     /// The handoff at `path`, perhaps without its body, if it is one.
-    pub fn head(&self, path: &Path) -> io::Result<Option<Handoff>> {
-        Ok(self.load_head(path)?.and_then(Result::ok))
+    pub fn read_headers(&self, path: &Path) -> io::Result<Option<Handoff>> {
+        Ok(self.load_headers(path)?.and_then(Result::ok))
     }
 
     /// The `.error` beside `path`.
@@ -142,7 +142,7 @@ impl Store {
             return Ok(Some(report));
         }
         let was_received = matches!(Entry::of(path), Entry::Batch(_))
-            || self.head(path)?.is_some_and(|head| head.get(header::RECIPIENT).is_some());
+            || self.read_headers(path)?.is_some_and(|headers| headers.get(header::RECIPIENT).is_some());
         Ok(Some(if was_received { Report::of_given_up(&text) } else { Report::of_unsent(&text) }))
     }
 
@@ -156,7 +156,7 @@ impl Store {
     }
 
     /// As `load`, but the body may be left out.
-    pub fn load_head(&self, path: &Path) -> io::Result<Option<Parsed>> {
+    pub fn load_headers(&self, path: &Path) -> io::Result<Option<Parsed>> {
         const LIKELY_ENOUGH: usize = 4096;
         let mut start = if_present(self.disk.read(path, LIKELY_ENOUGH));
         if let Ok(Some(bytes)) = &mut start

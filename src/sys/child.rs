@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 
 use super::process::{end_with_us, exit_of, scratch_file};
-use super::text::{printable, printable_path, shortened};
+use super::text::{printable, printable_path, truncated};
 use super::wait::{is_readable_within, poll_within};
 
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
@@ -44,7 +44,7 @@ impl Error {
 }
 
 /// Runs `command` and returns what it printed.
-pub fn output_within(command: &mut Command, limit: Duration) -> Result<String, Error> {
+pub fn run_with_timeout(command: &mut Command, limit: Duration) -> Result<String, Error> {
     run(command, limit).map_err(|cause| Error { program: printable_path(command.get_program()), cause })
 }
 
@@ -63,7 +63,7 @@ fn run(command: &mut Command, limit: Duration) -> Result<String, Cause> {
         return Err(Cause::TimedOut(limit));
     }
     if !status.success() {
-        let complaint = printable(&shortened(&contents(stderr)?.split_whitespace().collect::<Vec<_>>().join(" "), 200));
+        let complaint = printable(&truncated(&contents(stderr)?.split_whitespace().collect::<Vec<_>>().join(" "), 200));
         return Err(if complaint.is_empty() { Cause::Failed(status) } else { Cause::Complained(complaint) });
     }
     Ok(contents(stdout)?)
@@ -90,7 +90,7 @@ impl Job {
     /// Passes on its output until it exits, or for `limit`. Returns whether it has exited.
     pub fn follow(&mut self, limit: Duration, mut take: impl FnMut(&[u8])) -> io::Result<bool> {
         /// More than a pipe holds. What the command has left running may go on writing for ever.
-        const MOST_READS_AFTER_EXIT: usize = 32;
+        const MAX_READS_AFTER_EXIT: usize = 32;
         let (start, mut buffer, mut reads_after_exit) = (Instant::now(), vec![0; 64 << 10], 0);
         loop {
             let mut sources = vec![PollFd::new(&self.exit, PollFlags::IN)];
@@ -103,7 +103,7 @@ impl Job {
                 None => {}
             }
             reads_after_exit += usize::from(has_exited);
-            if has_exited && (!has_output || reads_after_exit > MOST_READS_AFTER_EXIT)
+            if has_exited && (!has_output || reads_after_exit > MAX_READS_AFTER_EXIT)
                 || !has_exited && start.elapsed() >= limit
             {
                 return Ok(has_exited);

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use super::platform::mounts::*;
-use super::wait::within;
+use super::wait::with_timeout;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mounted {
@@ -18,7 +18,8 @@ pub struct Mounted {
 /// Whether the daemon behind a mount is gone. The kernel says so at once, so one that is silent is alive.
 pub fn is_dead(point: &Path) -> bool {
     let point = point.to_owned();
-    within(Duration::from_secs(1), move || Ok(rustix::fs::statfs(point)?)).is_err_and(|error| is_disconnected(&error))
+    with_timeout(Duration::from_secs(1), move || Ok(rustix::fs::statfs(point)?))
+        .is_err_and(|error| is_disconnected(&error))
 }
 
 /// Whether a call failed because the mount that it was made on has ended.

@@ -18,7 +18,7 @@ pub struct Invocation {
 }
 
 /// This program again, even if its file has been replaced since it started.
-pub fn myself() -> Command {
+pub fn own_command() -> Command {
     let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
     let mut command = Command::new(program);
     command.arg0("handoff-fs").current_dir("/");

@@ -27,10 +27,10 @@ pub fn printable_path(path: impl AsRef<Path>) -> String {
 
 /// A value for an error message: cut short, with invisible characters spelled out.
 pub fn quoted(value: &str) -> String {
-    format!("{:?}", shortened(value, 60))
+    format!("{:?}", truncated(value, 60))
 }
 
-pub fn shortened(text: &str, most_chars: usize) -> String {
+pub fn truncated(text: &str, most_chars: usize) -> String {
     if text.chars().nth(most_chars).is_none() {
         return text.to_owned();
     }
@@ -38,7 +38,7 @@ pub fn shortened(text: &str, most_chars: usize) -> String {
 }
 
 /// A span in its two largest units, as in `4m07s`.
-pub fn span(duration: Duration) -> String {
+pub fn format_duration(duration: Duration) -> String {
     match duration.as_secs() {
         0 => format!("{}ms", duration.as_millis()),
         s @ ..60 => format!("{s}s"),
@@ -49,7 +49,7 @@ pub fn span(duration: Duration) -> String {
 }
 
 /// Reads a span such as `90s`, `30m`, `2h` or `7d`.
-pub fn parse_span(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let parsed =
         text.trim().parse::<jiff::Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
     let positive = parsed.ok().and_then(|span| Duration::try_from(span).ok()).filter(|span| !span.is_zero());

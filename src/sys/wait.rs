@@ -35,7 +35,7 @@ pub fn has_no_reader(output: impl AsFd) -> bool {
 /// Runs `call`, which may enter a mount whose daemon is suspended, and gives up on it after `limit`.
 ///
 /// No signal ends such a call, so it is left behind on a thread. It must be one that changes nothing.
-pub fn within<T: Send + 'static>(
+pub fn with_timeout<T: Send + 'static>(
     limit: Duration,
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {

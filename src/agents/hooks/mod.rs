@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::presence::{self, Activity, Presence, ReportedPane};
-use super::programs::{Event, Moment, OwnWay, Program, Shape};
+use super::programs::{Event, Moment, NativeWake, Program, Shape};
 use super::prompt::{self, Audience};
 use super::serving::is_served;
 use super::wake::{self, Reason};
@@ -22,17 +22,17 @@ use crate::cli::screen;
 use crate::handoff::name;
 use crate::project::{Checkout, Project, Role, STORE_DIR};
 use crate::service::client::instance;
-use crate::service::{Agent, Glance, Next, Urgent, print};
+use crate::service::{Agent, Next, ReaderStatus, Urgent, print};
 use crate::swarmforge::Policy;
-use crate::sys::text::{BYTE_ORDER_MARK, printable, printable_path, shortened};
-use crate::sys::wait::within;
+use crate::sys::text::{BYTE_ORDER_MARK, printable, printable_path, truncated};
+use crate::sys::wait::with_timeout;
 
 /// A daemon that is suspended, or a mailbox that is locked, must not hold the agent up.
 const TIME_LIMIT: Duration = Duration::from_millis(800);
 /// It holds a tool's whole result.
-const MOST_INPUT_BYTES: u64 = 64 << 20;
+const MAX_INPUT_BYTES: u64 = 64 << 20;
 /// The programs cut a longer text themselves, or put it in a file.
-const MOST_MAIL_CHARS: usize = 6000;
+const MAX_MAIL_CHARS: usize = 6000;
 /// With this exit code, Claude Code wakes the agent and gives it what was printed on standard error.
 const WAKE: u8 = 2;
 
@@ -54,7 +54,7 @@ enum Reply {
 }
 
 pub fn run(program: String, event: String) -> ExitCode {
-    let reply = within(TIME_LIMIT, move || answer(&program, &event).map_err(io::Error::other));
+    let reply = with_timeout(TIME_LIMIT, move || answer(&program, &event).map_err(io::Error::other));
     match reply {
         Ok(Reply::Json(reply)) => _ = screen::print_raw(format!("{reply}\n").as_bytes()),
         Ok(Reply::Wake(message)) if screen::print_error(&message).is_ok() => return WAKE.into(),
@@ -66,7 +66,7 @@ pub fn run(program: String, event: String) -> ExitCode {
 
 fn answer(program: &str, event: &str) -> Result<Reply> {
     let mut text = String::new();
-    io::stdin().take(MOST_INPUT_BYTES).read_to_string(&mut text)?;
+    io::stdin().take(MAX_INPUT_BYTES).read_to_string(&mut text)?;
     let input: Input = serde_json::from_str(text.trim_start_matches(BYTE_ORDER_MARK))?;
     let program = Program::named(program).map_err(anyhow::Error::msg)?;
     let event = program.event(event).context("the program has no such event")?;
@@ -107,11 +107,11 @@ impl Hook<'_> {
     fn answer(&self) -> Result<Reply> {
         let (checkout, moment) = (&self.project.checkout, self.event.1);
         // What the agent is doing is recorded even if its mailbox cannot be read.
-        let glance = Agent::of_role(self.project, self.role).glance().ok();
+        let reader_status = Agent::of_role(self.project, self.role).reader_status().ok();
         let (reply, has_news) = Presence::update(checkout, &self.role.name, |presence| {
             let before = presence.clone();
             self.note_session(presence);
-            let reply = self.reply(presence, glance.as_ref());
+            let reply = self.reply(presence, reader_status.as_ref());
             let activity = self.activity(matches!(reply, Ok(Reply::Json(_)))).unwrap_or(presence.activity);
             if activity != presence.activity || moment == Moment::Dialog && activity == Activity::Asking {
                 (presence.activity, presence.since) = (activity, Timestamp::now());
@@ -127,7 +127,7 @@ impl Hook<'_> {
             )
         })?;
         if has_news && !self.is_under_run {
-            instance::nudge(checkout);
+            instance::request_rescan(checkout);
         }
         reply
     }
@@ -170,21 +170,21 @@ impl Hook<'_> {
         }
     }
 
-    fn reply(&self, presence: &mut Presence, glance: Option<&Glance>) -> Result<Reply> {
-        Ok(match (self.event.1, glance) {
-            (Moment::SessionStart, _) if !self.is_under_run => self.greeting(glance)?,
-            (Moment::AfterTool, Some(glance)) => {
-                news(presence, glance).map_or(Reply::Nothing, |text| Reply::Json(self.context(&text)))
+    fn reply(&self, presence: &mut Presence, reader_status: Option<&ReaderStatus>) -> Result<Reply> {
+        Ok(match (self.event.1, reader_status) {
+            (Moment::SessionStart, _) if !self.is_under_run => self.greeting(reader_status)?,
+            (Moment::AfterTool, Some(reader_status)) => {
+                news(presence, reader_status).map_or(Reply::Nothing, |text| Reply::Json(self.context(&text)))
             }
-            (Moment::Stop, Some(glance)) => {
+            (Moment::Stop, Some(reader_status)) => {
                 let reasons: Vec<String> =
-                    news(presence, glance).into_iter().chain(self.reminder(presence, glance)).collect();
+                    news(presence, reader_status).into_iter().chain(self.reminder(presence, reader_status)).collect();
                 match reasons.is_empty() {
                     true => Reply::Nothing,
                     false => Reply::Json(json!({"decision": "block", "reason": reasons.join("\n")})),
                 }
             }
-            (Moment::WakeFile, Some(glance)) if !self.is_under_run => self.wake_up(presence, glance),
+            (Moment::WakeFile, Some(reader_status)) if !self.is_under_run => self.wake_up(presence, reader_status),
             _ => Reply::Nothing,
         })
     }
@@ -198,10 +198,10 @@ impl Hook<'_> {
         }
     }
 
-    fn greeting(&self, glance: Option<&Glance>) -> Result<Reply> {
+    fn greeting(&self, reader_status: Option<&ReaderStatus>) -> Result<Reply> {
         let mut text = prompt::instructions(self.project, self.role, Audience::Session)
             .unwrap_or_else(|error| format!("{error:#}\n"));
-        match glance.map(|glance| (glance.work.clone(), &glance.duties.waiting)) {
+        match reader_status.map(|reader_status| (reader_status.work.clone(), &reader_status.pending.waiting)) {
             Some((Some(work), _)) => {
                 text += &format!("\nYou have this task in process:\n{}", cut(&print::next(&Next::Work(work)), "next"))
             }
@@ -209,7 +209,7 @@ impl Hook<'_> {
             _ => {}
         }
         let mut reply = self.context(&text);
-        if self.program.own_way == Some(OwnWay::WatchedFile) {
+        if self.program.native_wake == Some(NativeWake::WatchedFile) {
             let file = presence::wake_file(&self.project.checkout, &self.role.name);
             std::fs::File::options().append(true).create(true).open(&file)?;
             reply["hookSpecificOutput"]["watchPaths"] = json!([file]);
@@ -218,11 +218,11 @@ impl Hook<'_> {
     }
 
     /// Why the agent should not stop yet, unless it has been told that often enough.
-    fn reminder(&self, presence: &mut Presence, glance: &Glance) -> Option<String> {
-        let mut duties = glance.duties.clone();
+    fn reminder(&self, presence: &mut Presence, reader_status: &ReaderStatus) -> Option<String> {
+        let mut pending = reader_status.pending.clone();
         // `run` gives out the mail, and sees for itself what is left.
-        duties.waiting.take_if(|_| self.is_under_run);
-        let Some(now) = duties.fingerprint() else {
+        pending.waiting.take_if(|_| self.is_under_run);
+        let Some(now) = pending.fingerprint() else {
             presence.stops = None;
             return None;
         };
@@ -236,24 +236,26 @@ impl Hook<'_> {
                       To wait for an answer first, run `handoff-fs sent last --wait`."
             }
         };
-        let work = duties.work.iter().map(|path| format!("Your task {} is not ended. {how}", absolute(path)));
-        let unsent = duties.unsent.iter().take(5).map(|entry| {
+        let work = pending.work.iter().map(|path| format!("Your task {} is not ended. {how}", absolute(path)));
+        let unsent = pending.unsent.iter().take(5).map(|entry| {
             let path = absolute(&entry.path);
             format!(
                 "UNSENT: {path}: {}. Send it correctly if it is still wanted, and delete that file.",
                 printable(&entry.reason)
             )
         });
-        let waiting = duties.waiting.iter().map(|_| self.message(Reason::Mail));
+        let waiting = pending.waiting.iter().map(|_| self.message(Reason::Mail));
         (count <= Presence::REMINDERS).then(|| work.chain(unsent).chain(waiting).collect::<Vec<_>>().join("\n"))
     }
 
     /// The mail may have been dealt with since the daemon changed the file.
-    fn wake_up(&self, presence: &mut Presence, glance: &Glance) -> Reply {
-        let duties = &glance.duties;
-        let has_mail = duties.waiting.is_some() || !duties.work.is_empty() && presence.activity == Activity::Idle;
-        let reason = has_mail.then_some(Reason::Mail).or((!duties.unsent.is_empty()).then_some(Reason::Unsent));
-        news(presence, glance).or(reason.map(|reason| self.message(reason) + "\n")).map_or(Reply::Nothing, Reply::Wake)
+    fn wake_up(&self, presence: &mut Presence, reader_status: &ReaderStatus) -> Reply {
+        let pending = &reader_status.pending;
+        let has_mail = pending.waiting.is_some() || !pending.work.is_empty() && presence.activity == Activity::Idle;
+        let reason = has_mail.then_some(Reason::Mail).or((!pending.unsent.is_empty()).then_some(Reason::Unsent));
+        news(presence, reader_status)
+            .or(reason.map(|reason| self.message(reason) + "\n"))
+            .map_or(Reply::Nothing, Reply::Wake)
     }
 
     /// The commands work with and without a mount.
@@ -263,8 +265,8 @@ impl Hook<'_> {
 }
 
 /// The urgent mail and the cancellations that this session has not been given.
-fn news(presence: &mut Presence, glance: &Glance) -> Option<String> {
-    let Urgent { mut cancelled, mut messages } = glance.urgent.clone();
+fn news(presence: &mut Presence, reader_status: &ReaderStatus) -> Option<String> {
+    let Urgent { mut cancelled, mut messages } = reader_status.urgent.clone();
     let hash = |path: &PathBuf| name::fingerprint(path.as_os_str().as_encoded_bytes());
     let all = cancelled.iter().map(|work| &work.path).chain(messages.iter().map(|message| &message.path));
     let given = std::mem::replace(&mut presence.given, all.map(hash).collect());
@@ -277,7 +279,7 @@ fn news(presence: &mut Presence, glance: &Glance) -> Option<String> {
 }
 
 fn cut(text: &str, command: &str) -> String {
-    match shortened(text, MOST_MAIL_CHARS) {
+    match truncated(text, MAX_MAIL_CHARS) {
         whole if whole == text => whole,
         start => format!("{start}\nFor the rest, run `handoff-fs {command}`.\n"),
     }

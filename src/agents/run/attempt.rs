@@ -16,7 +16,7 @@ use crate::project::attempt_logs::Output;
 use crate::project::{Project, Role};
 use crate::service::{Agent, Error, Message, Next, Work, print};
 use crate::sys::child::Job;
-use crate::sys::text::{printable, span};
+use crate::sys::text::{format_duration, printable};
 
 /// How soon a cancellation or a signal is acted on.
 const TICK: Duration = Duration::from_millis(100);
@@ -107,8 +107,8 @@ impl Attempt<'_> {
         }
         let is_ours =
             |path: &Path| self.work.messages().iter().any(|message| message.path().file_name() == path.file_name());
-        match self.agent.glance() {
-            Ok(glance) => glance.cancelled.iter().any(|path| is_ours(path)).then_some(Stop::Cancelled),
+        match self.agent.reader_status() {
+            Ok(reader_status) => reader_status.cancelled.iter().any(|path| is_ours(path)).then_some(Stop::Cancelled),
             Err(error) => matches!(error, Error::NoRole { .. }).then_some(Stop::Cancelled),
         }
     }
@@ -117,7 +117,7 @@ impl Attempt<'_> {
 impl std::fmt::Display for Stop {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::TimedOut(limit) => write!(f, "it timed out at {}", span(*limit)),
+            Self::TimedOut(limit) => write!(f, "it timed out at {}", format_duration(*limit)),
             Self::Cancelled => write!(f, "it was cancelled"),
             Self::Interrupted => write!(f, "it was interrupted"),
         }
@@ -125,14 +125,14 @@ impl std::fmt::Display for Stop {
 }
 
 fn last_words(output: &[u8]) -> String {
-    const MOST_LINES: usize = 3;
-    const MOST_CHARS: usize = 240;
+    const MAX_LINES: usize = 3;
+    const MAX_CHARS: usize = 240;
     let text = anstream::adapter::strip_str(&String::from_utf8_lossy(output)).to_string();
     let mut lines: Vec<&str> =
-        text.rsplit(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).take(MOST_LINES).collect();
+        text.rsplit(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).take(MAX_LINES).collect();
     lines.reverse();
     let line = lines.join(" / ");
-    match line.char_indices().nth_back(MOST_CHARS) {
+    match line.char_indices().nth_back(MAX_CHARS) {
         Some((at, _)) => format!("…{}", printable(&line[at..])),
         None => printable(&line),
     }

@@ -42,7 +42,7 @@ pub fn run(project: Project, options: RunArgs) -> Result<ExitCode> {
     let begun = |role: &Role| Ok((role.clone(), begin(&project, role)?));
     let first = project.roles_named(&options.roles)?.into_iter().map(begun).collect::<Result<Vec<_>>>()?;
     attempt_logs::prune(&project.checkout);
-    instance::nudge(&project.checkout);
+    instance::request_rescan(&project.checkout);
 
     let crew = Arc::new(Crew::new(options.until_idle));
     let (mut signals, to_stop) = (Signals::new([libc::SIGINT, libc::SIGTERM, libc::SIGHUP])?, crew.clone());
@@ -51,7 +51,7 @@ pub fn run(project: Project, options: RunArgs) -> Result<ExitCode> {
         .spawn(move || signals.forever().for_each(|_| to_stop.interrupt()))?;
     let plan = Plan { timeout: options.timeout.or(project.settings.run.timeout), project, command };
     let results = serve_all(&plan, &crew, first, &options.roles);
-    instance::nudge(&plan.project.checkout);
+    instance::request_rescan(&plan.project.checkout);
     results.into_iter().collect::<Result<()>>()?;
     Ok(if options.until_idle && crew.has_failure() { NEEDS_ATTENTION.into() } else { ExitCode::SUCCESS })
 }

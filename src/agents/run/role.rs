@@ -20,13 +20,13 @@ use crate::queue::Unsent;
 use crate::queue::send::unsent::UnsentState;
 use crate::queue::work::put_back;
 use crate::service::request::{Call, Control};
-use crate::service::{Agent, Error, Message, Next, Vigil, Work, print};
-use crate::sys::text::{printable, printable_path, shortened, span};
+use crate::service::{Agent, Error, Message, Next, WaitState, Work, print};
+use crate::sys::text::{format_duration, printable, printable_path, truncated};
 
 const DEFAULT_ATTEMPTS: u32 = 3;
 /// So many tasks in a row do not fail by chance.
 const FAILURES_BEFORE_PAUSE: usize = 3;
-const LONGEST_PAUSE: Duration = Duration::from_secs(5 * 60);
+const MAX_PAUSE: Duration = Duration::from_secs(5 * 60);
 const AFTER_TROUBLE: Duration = Duration::from_secs(1);
 const ATTEMPTS_BETWEEN_PRUNINGS: u64 = 50;
 
@@ -78,7 +78,7 @@ impl<'a> Runner<'a> {
                     is_looking_out &= !self.seat.rest(ends);
                 }
                 Ok(ambiguous) => bail!("{}: {}", self.role.name, print::next(&ambiguous).trim_end().replace('\n', " ")),
-                Err(error) if is_passing(&error) => {
+                Err(error) if is_transient(&error) => {
                     if last_trouble.replace(error.to_string()) != Some(error.to_string()) {
                         screen::warn(&format!("{}: {error}; trying again", self.role.name))?;
                     }
@@ -95,9 +95,9 @@ impl<'a> Runner<'a> {
         let ((ask, asked), agent, seat) =
             (channel(), Agent::of_role_in(&self.plan.project.checkout, self.role), self.seat.clone());
         thread::Builder::new().name("lookout".to_owned()).spawn(move || {
-            let mut vigil = Vigil::default();
+            let mut wait_state = WaitState::default();
             for () in asked {
-                if agent.await_mail(&mut vigil).is_err() {
+                if agent.await_mail(&mut wait_state).is_err() {
                     thread::sleep(AFTER_TROUBLE);
                 }
                 seat.ring();
@@ -109,11 +109,11 @@ impl<'a> Runner<'a> {
     fn attempt(&mut self, work: &Work) -> Result<()> {
         let attempt = Attempt { plan: self.plan, role: self.role, agent: &self.agent, seat: &self.seat, work };
         let (start, began) = (Instant::now(), SystemTime::now());
-        let job = attempt.start().inspect_err(|_| _ = self.give_back(work, None))?;
+        let job = attempt.start().inspect_err(|_| _ = self.put_back_work(work, None))?;
         let number = attempts(work).map(|made| format!(", attempt {}", made.saturating_add(1)));
         self.say(DIM, work, &format!("started{}", number.unwrap_or_default()));
-        let ended = attempt.follow(job).inspect_err(|_| _ = self.give_back(work, None))?;
-        let took = span(start.elapsed());
+        let ended = attempt.follow(job).inspect_err(|_| _ = self.put_back_work(work, None))?;
+        let took = format_duration(start.elapsed());
         let fate = self.settle(&attempt, &ended, began).with_context(|| self.role.name.to_string())?;
         match &fate {
             Fate::Done => self.say(GOOD, work, &format!("done in {took}")),
@@ -134,15 +134,15 @@ impl<'a> Runner<'a> {
         Ended { status, last_words }: &Ended,
         began: SystemTime,
     ) -> Result<Fate, Error> {
-        let (work, glance) = (attempt.work, persist(|| self.agent.glance())?);
+        let (work, reader_status) = (attempt.work, persist(|| self.agent.reader_status())?);
         let is_held = |held: &Work| held.messages().iter().any(|one| ids(work).contains(&one.id().to_owned()));
-        let Some(left) = glance.work.filter(is_held) else { return self.fate_by_others(attempt) };
+        let Some(left) = reader_status.work.filter(is_held) else { return self.fate_by_others(attempt) };
         let cause = match status {
             Err(stop @ (Stop::Interrupted | Stop::Cancelled)) => {
-                return self.give_back(&left, None).map(|_| Fate::PutBack(stop.to_string()));
+                return self.put_back_work(&left, None).map(|_| Fate::PutBack(stop.to_string()));
             }
             Err(stop) => stop.to_string(),
-            Ok(status) if status.success() => match self.left_unsent(glance.duties.unsent, began) {
+            Ok(status) if status.success() => match self.left_unsent(reader_status.pending.unsent, began) {
                 Some(draft) => format!("it left {} unsent ({})", printable_path(&draft.path), draft.reason),
                 None if self.plan.project.settings.run.must_finish => "it exited without ending its task".to_owned(),
                 None => {
@@ -159,7 +159,7 @@ impl<'a> Runner<'a> {
         if made.saturating_add(1) < self.most_attempts() {
             attempt.pause(pause_after(made));
         }
-        match self.give_back(&left, Some(why.clone())) {
+        match self.put_back_work(&left, Some(why.clone())) {
             Ok(has_failed) => Ok(if has_failed { Fate::Failed(why) } else { Fate::PutBack(why) }),
             Err(error) => self.after(error, attempt),
         }
@@ -191,7 +191,7 @@ impl<'a> Runner<'a> {
         if times >= self.most_attempts()
             && let Next::Work(again) = persist(|| self.agent.next())?
             && ids(&again) == ids(attempt.work)
-            && self.give_back(&again, Some(why.clone()))?
+            && self.put_back_work(&again, Some(why.clone()))?
         {
             return Ok(Fate::Failed(why));
         }
@@ -215,8 +215,8 @@ impl<'a> Runner<'a> {
     }
 
     /// With no reason, no attempt is counted. Returns whether the task has failed instead.
-    fn give_back(&self, work: &Work, why: Option<String>) -> Result<bool, Error> {
-        let attempt = why.map(|why| put_back::Attempt { why: Some(why), default_limit: Some(DEFAULT_ATTEMPTS) });
+    fn put_back_work(&self, work: &Work, why: Option<String>) -> Result<bool, Error> {
+        let attempt = why.map(|why| put_back::FailedAttempt { why: Some(why), default_limit: Some(DEFAULT_ATTEMPTS) });
         let call = Call::PutBack { only: ids(work).pop().unwrap_or_default(), attempt };
         Ok(!persist(|| self.agent.finish_by(call.clone()))?.paths().is_empty())
     }
@@ -256,7 +256,7 @@ impl<'a> Runner<'a> {
     fn say(&self, style: anstyle::Style, work: &Work, what: &str) {
         let Some((first, rest)) = work.messages().split_first() else { return };
         let more = if rest.is_empty() { String::new() } else { format!(" (+{})", rest.len()) };
-        let line = printable(&format!("{}: {}{more}: {what}", self.role.name, shortened(first.handoff.subject(), 40)));
+        let line = printable(&format!("{}: {}{more}: {what}", self.role.name, truncated(first.handoff.subject(), 40)));
         let time = jiff::Timestamp::now().strftime("%TZ");
         let _nobody_may_be_reading = screen::print(&format!("{DIM}{time}{DIM:#} {style}{line}{style:#}\n"));
     }
@@ -272,19 +272,19 @@ fn attempts(work: &Work) -> Option<u32> {
 }
 
 fn pause_after(earlier_attempts: u32) -> Duration {
-    Duration::from_secs(2_u64.saturating_pow(earlier_attempts)).min(LONGEST_PAUSE)
+    Duration::from_secs(2_u64.saturating_pow(earlier_attempts)).min(MAX_PAUSE)
 }
 
 /// A night's run must outlast a restart of the daemon, a full disk, or a slip in editing the settings.
-fn is_passing(error: &Error) -> bool {
+fn is_transient(error: &Error) -> bool {
     matches!(error, Error::Locked { .. } | Error::NoAnswer { .. } | Error::Disk { .. } | Error::Project(_))
 }
 
 fn persist<T>(call: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
-    const MOST_TRIES: usize = 30;
-    for _ in 1..MOST_TRIES {
+    const MAX_TRIES: usize = 30;
+    for _ in 1..MAX_TRIES {
         match call() {
-            Err(error) if is_passing(&error) => thread::sleep(AFTER_TROUBLE),
+            Err(error) if is_transient(&error) => thread::sleep(AFTER_TROUBLE),
             result => return result,
         }
     }

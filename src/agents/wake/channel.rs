@@ -9,11 +9,11 @@ use super::tmux::{self, Tmux};
 use super::typing::Typist;
 use super::{Reason, messages};
 use crate::agents::presence::{self, Activity, Presence};
-use crate::agents::programs::OwnWay;
+use crate::agents::programs::NativeWake;
 use crate::agents::serving::is_served;
 use crate::project::{Checkout, Role, WakeSettings};
 use crate::queue::Swarm;
-use crate::sys::child::output_within;
+use crate::sys::child::run_with_timeout;
 
 pub const COMMAND_TIME_LIMIT: Duration = Duration::from_secs(10);
 
@@ -75,12 +75,12 @@ impl Channel {
     }
 
     fn wake_in_own_way(&self, presence: &Presence, message: &str) -> Option<Outcome> {
-        Some(match presence.own_way()? {
-            OwnWay::WatchedFile => match fs::write(presence::wake_file(&self.checkout, &self.role.name), message) {
+        Some(match presence.native_wake()? {
+            NativeWake::WatchedFile => match fs::write(presence::wake_file(&self.checkout, &self.role.name), message) {
                 Ok(()) => Outcome::Done,
                 Err(error) => Outcome::Failed(format!("the file that its agent watches cannot be written: {error}")),
             },
-            OwnWay::CodexQueue => {
+            NativeWake::CodexQueue => {
                 // A message of the project's own might be taken for a flag.
                 let message = if message.starts_with('-') { format!(" {message}") } else { message.to_owned() };
                 self.run(Command::new("codex").args([
@@ -108,7 +108,7 @@ impl Channel {
     }
 
     fn run(&self, command: &mut Command) -> Outcome {
-        let ran = output_within(command.current_dir(&self.checkout.root), COMMAND_TIME_LIMIT);
+        let ran = run_with_timeout(command.current_dir(&self.checkout.root), COMMAND_TIME_LIMIT);
         ran.map_or_else(|error| Outcome::Failed(error.to_string()), |_| Outcome::Done)
     }
 }

@@ -23,7 +23,7 @@ pub use self::schedule::Reason;
 use self::schedule::{Call, Observation, Outcome, Schedule};
 use crate::handoff::{RoleName, name};
 use crate::project::Role;
-use crate::queue::follow::undelivered;
+use crate::queue::follow::handoffd_queue;
 use crate::queue::follow::urgent::{self, Which};
 use crate::queue::mailbox::pause;
 use crate::queue::send::unsent;
@@ -36,16 +36,16 @@ const LOOK_RETRY: Duration = Duration::from_secs(1);
 
 /// What is wrong with waking each role, for `status` and `doctor`.
 #[derive(Default)]
-pub struct Troubles(Mutex<BTreeMap<RoleName, String>>);
+pub struct WakeErrors(Mutex<BTreeMap<RoleName, String>>);
 
-impl Troubles {
+impl WakeErrors {
     pub fn all(&self) -> BTreeMap<RoleName, String> {
         self.0.lock().clone()
     }
 }
 
 /// Wakes the roles of `queue` for as long as the process lives.
-pub fn run(queue: &Arc<Queue>, troubles: &Troubles) -> ! {
+pub fn run(queue: &Arc<Queue>, troubles: &WakeErrors) -> ! {
     let (mut sleepers, mut called) = (HashMap::<RoleName, Sleeper>::new(), Called::default());
     loop {
         let heard = queue.changes().count();
@@ -141,8 +141,8 @@ fn version_for(swarm: &Swarm, mailbox: &Mailbox) -> u64 {
 }
 
 fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox, is_called: bool) -> io::Result<Observation> {
-    let is_held_up = !undelivered::holding_up(swarm, role)?.is_empty();
-    let mut index = mailbox.inspect()?;
+    let is_held_up = !handoffd_queue::blocking_claims_of(swarm, role)?.is_empty();
+    let mut index = mailbox.index()?;
     if pause::is_paused(mailbox, role)? {
         return Ok(Observation::default());
     }

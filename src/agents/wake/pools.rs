@@ -43,7 +43,7 @@ impl Called {
 
 /// A member that has mail of its own is being woken for that, and may well take that first.
 fn can_come(swarm: &Swarm, role: &Role, mailbox: &Mailbox) -> io::Result<bool> {
-    let mut index = mailbox.inspect()?;
+    let mut index = mailbox.index()?;
     let is_free =
         !index.is_working(&role.name)? && index.waiting_count(&role.name)? == 0 && !mailbox.has_listener(&role.name);
     drop(index);

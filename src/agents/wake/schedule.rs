@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-const MOST_WAKE_UPS: u32 = 12;
+const MAX_WAKE_UPS: u32 = 12;
 const REMINDER_GAP: Duration = Duration::from_secs(15 * 60);
 const PANE_RETRY: Duration = Duration::from_secs(2);
 const UNSENT_GRACE: Duration = Duration::from_secs(10);
@@ -135,7 +135,7 @@ impl Schedule {
             }
             (Reason::Mail, _) => {
                 self.wake_ups += 1;
-                self.mail_due = (self.wake_ups < MOST_WAKE_UPS).then(|| now + gap_after(self.wake_ups));
+                self.mail_due = (self.wake_ups < MAX_WAKE_UPS).then(|| now + gap_after(self.wake_ups));
             }
         }
         self.last_outcome = Some(outcome);
@@ -150,8 +150,8 @@ impl Schedule {
         match self.last_outcome.as_ref()? {
             Outcome::Failed(cause) => Some(format!("the wake-up failed: {cause}")),
             Outcome::Held(reason) => Some(format!("the wake-up waits, since {reason}")),
-            Outcome::Done if self.wake_ups >= MOST_WAKE_UPS => {
-                Some(format!("it has not claimed its mail after {MOST_WAKE_UPS} wake-ups"))
+            Outcome::Done if self.wake_ups >= MAX_WAKE_UPS => {
+                Some(format!("it has not claimed its mail after {MAX_WAKE_UPS} wake-ups"))
             }
             Outcome::Done => None,
         }

@@ -5,7 +5,7 @@ use crate::agents::programs::Program;
 /// A dialog that is further above the cursor than this has been answered, and has scrolled on.
 const DIALOG_ROWS: usize = 20;
 /// A wake-up may be wrapped over so many rows.
-const MOST_TEXT_ROWS: usize = 12;
+const MAX_TEXT_ROWS: usize = 12;
 const PROMPT_MARKS: [char; 3] = ['>', '›', '❯'];
 /// Gemini CLI's mark while it approves everything.
 const YOLO_MARK: &str = "*";
@@ -90,7 +90,7 @@ impl Screen {
 
     fn holds_only(&self, wake_up: &str) -> bool {
         let (wanted, last) = (squeezed(wake_up), self.cursor.1);
-        (last.saturating_sub(MOST_TEXT_ROWS)..=last).any(|first| {
+        (last.saturating_sub(MAX_TEXT_ROWS)..=last).any(|first| {
             let start = self.text(first);
             let rest: String = (first + 1..=last).map(|row| self.text(row)).collect();
             let starts_the_line =

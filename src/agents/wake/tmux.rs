@@ -9,7 +9,7 @@ use rustix::process::Pid;
 use super::screen::Screen;
 use crate::agents::presence::ReportedPane;
 use crate::project::Checkout;
-use crate::sys::child::{self, output_within};
+use crate::sys::child::{self, run_with_timeout};
 use crate::sys::text::{BYTE_ORDER_MARK, printable_path, quoted};
 
 const TIME_LIMIT: Duration = Duration::from_secs(3);
@@ -101,7 +101,7 @@ impl Tmux {
     }
 
     fn run(&self, arguments: &[&str]) -> Result<String, child::Error> {
-        output_within(Command::new("tmux").arg("-u").arg("-S").arg(&self.socket).args(arguments), TIME_LIMIT)
+        run_with_timeout(Command::new("tmux").arg("-u").arg("-S").arg(&self.socket).args(arguments), TIME_LIMIT)
     }
 
     pub fn panes(&self) -> Result<Vec<Pane>, Error> {

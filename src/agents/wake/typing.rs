@@ -12,7 +12,7 @@ use crate::sys::terminal::{self, Foreground};
 /// Agents take text that comes together with Enter for a paste, and do not submit it.
 const PAUSE_AFTER_TEXT: Duration = Duration::from_millis(150);
 /// A busy machine may take this many pauses to draw the text.
-const MOST_LOOKS: usize = 12;
+const MAX_LOOKS: usize = 12;
 const PAUSE_AFTER_KEY: Duration = Duration::from_millis(50);
 
 pub(super) struct Typist<'a> {
@@ -31,7 +31,7 @@ impl Typist<'_> {
             Err(danger) => return Ok(Outcome::Held(danger.to_owned())),
         }
         let mut outcome = Outcome::Done;
-        for _ in 0..MOST_LOOKS {
+        for _ in 0..MAX_LOOKS {
             sleep(PAUSE_AFTER_TEXT);
             outcome = match self.look()? {
                 Ok(Sight::WakeUp) => return self.submit(),

@@ -7,36 +7,36 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::cli::{Globals, screen};
 use crate::inspect::history::find;
-use crate::queue::work::archive::{MOST_AT_ONCE, candidates};
+use crate::queue::work::archive::{MAX_AT_ONCE, candidates};
 use crate::service::Agent;
 use crate::service::request::Control;
-use crate::sys::text::{parse_span, span};
+use crate::sys::text::{format_duration, parse_duration};
 
 /// Move old done and sent mail into archive/
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  handoff-fs archive --older-than 7d")]
 pub struct ArchiveArgs {
     /// Such as 7d; the setting archive_after if absent
-    #[arg(long, value_name = "DURATION", value_parser = parse_span)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     older_than: Option<Duration>,
 }
 
 pub fn run(globals: &Globals, ArchiveArgs { older_than }: ArchiveArgs) -> Result<()> {
     let project = globals.project()?;
     let age = older_than.or(project.settings.archive_after).context("say how old, as in `--older-than 7d`")?;
-    let observer = find::observe(project)?;
-    observer.swarm.policy.require_own_delivery()?;
-    let (before, mut work) = (find::start_of(&observer, age), Vec::new());
-    for mailbox in observer.readable() {
+    let snapshot = find::observe(project)?;
+    snapshot.swarm.policy.require_own_delivery()?;
+    let (before, mut work) = (find::start_of(&snapshot, age), Vec::new());
+    for mailbox in snapshot.readable() {
         let paths = candidates(mailbox, before).with_context(|| format!("cannot read {}", mailbox.path().display()))?;
-        work.extend(mailbox.roles().roles.first().map(|role| (Agent::of_role(&observer.swarm.project, role), paths)));
+        work.extend(mailbox.roles().roles.first().map(|role| (Agent::of_role(&snapshot.swarm.project, role), paths)));
     }
     // It draws only on a terminal.
     let progress = ProgressBar::new(work.iter().map(|(_, paths)| paths.len() as u64).sum());
     progress.set_style(ProgressStyle::with_template("Archiving {wide_bar} {pos}/{len}, {eta} left")?);
     let (mut count, mut first_error) = (0, None);
     for (agent, paths) in &work {
-        let archived = paths.chunks(MOST_AT_ONCE).try_for_each(|some| {
+        let archived = paths.chunks(MAX_AT_ONCE).try_for_each(|some| {
             count += agent.control(Control::Archive { paths: some.to_vec(), before })?.len();
             progress.inc(some.len() as u64);
             Ok(())
@@ -46,6 +46,6 @@ pub fn run(globals: &Globals, ArchiveArgs { older_than }: ArchiveArgs) -> Result
     }
     progress.finish_and_clear();
     let files = if count == 1 { "file" } else { "files" };
-    screen::print(&format!("ARCHIVED: {count} {files} older than {}\n", span(age)))?;
+    screen::print(&format!("ARCHIVED: {count} {files} older than {}\n", format_duration(age)))?;
     first_error.map_or(Ok(()), Err)
 }

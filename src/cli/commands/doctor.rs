@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::mount::{PATIENCE, clear_up_after_daemon, unmount};
+use super::mount::{TIMEOUT, clear_up_after_daemon, unmount};
 use crate::agents::presence::Presence;
 use crate::agents::serving::is_served;
 use crate::agents::wake::tmux::Tmux;
@@ -15,7 +15,7 @@ use crate::cli::screen::{self, GOOD, WARNING};
 use crate::handoff::RoleName;
 use crate::inspect::checks::audit::{Flaw, audit};
 use crate::inspect::checks::{board, orphans, relay, worktree_problem};
-use crate::inspect::snapshot::{DaemonState, Observer, Reach, names};
+use crate::inspect::snapshot::{DaemonState, Reach, Snapshot, names};
 use crate::mount::fuse;
 use crate::project::{self, Checkout, Project, Role};
 use crate::queue::send::unsent::UnsentState;
@@ -28,7 +28,7 @@ use crate::sys::text::printable;
 use crate::sys::{HAS_MOUNTS, mounts};
 
 const REPAIR: &str = "run `handoff-fs doctor --repair`";
-const MOST_SHOWN: usize = 50;
+const MAX_SHOWN: usize = 50;
 
 #[derive(PartialEq, Eq)]
 struct Finding {
@@ -60,10 +60,10 @@ pub fn run(globals: &Globals, DoctorArgs { repair }: DoctorArgs) -> Result<ExitC
         let cured = before
             .iter()
             .filter(|earlier| earlier.cure.starts_with(REPAIR) && !findings.contains(earlier))
-            .take(MOST_SHOWN);
+            .take(MAX_SHOWN);
         text.extend(cured.map(|cured| screen::paragraph("Cleared up: ", &printable(&cured.problem))));
     }
-    for Finding { problem, cure } in findings.iter().take(MOST_SHOWN) {
+    for Finding { problem, cure } in findings.iter().take(MAX_SHOWN) {
         text += &format!(
             "{WARNING}{}{WARNING:#}{}",
             screen::paragraph("! ", &printable(problem)),
@@ -75,8 +75,8 @@ pub fn run(globals: &Globals, DoctorArgs { repair }: DoctorArgs) -> Result<ExitC
     text += &match findings.len() {
         0 => format!("{GOOD}No problems found.{GOOD:#}\n"),
         1 => "1 problem.\n".to_owned(),
-        count @ ..=MOST_SHOWN => format!("{count} problems.\n"),
-        count => format!("{count} problems, of which the first {MOST_SHOWN} are shown.\n"),
+        count @ ..=MAX_SHOWN => format!("{count} problems.\n"),
+        count => format!("{count} problems, of which the first {MAX_SHOWN} are shown.\n"),
     };
     screen::print(&text)?;
     Ok(if findings.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -92,7 +92,7 @@ fn apply_safe_cures(checkout: &Checkout) -> Result<()> {
     }
     checkout.put_back_setup()?;
     if let Some(daemon) = instance::running(checkout)? {
-        daemon::ask(checkout, daemon.pid, DaemonCall::Repair, PATIENCE)?;
+        daemon::ask(checkout, daemon.pid, DaemonCall::Repair, TIMEOUT)?;
         return Ok(());
     }
     clear_up_after_daemon(checkout)?;
@@ -117,36 +117,36 @@ fn examine(checkout: &Checkout) -> Result<(Vec<Finding>, Option<&'static str>)> 
             return Ok((vec![finding(error.to_string(), cure)], None));
         }
     };
-    let observer = Observer::new(project)?;
-    let mut findings = daemon_findings(&observer);
-    if matches!(observer.daemon, DaemonState::Dead | DaemonState::Stopped | DaemonState::Handoffd) {
+    let snapshot = Snapshot::new(project)?;
+    let mut findings = daemon_findings(&snapshot);
+    if matches!(snapshot.daemon, DaemonState::Dead | DaemonState::Stopped | DaemonState::Handoffd) {
         let dead = stale.iter().filter(|mounted| mounts::is_dead(&mounted.point));
         findings.extend(dead.map(|mounted| finding(format!("{} is a stale mount", mounted.point.display()), REPAIR)));
     }
-    for (mailbox, reach) in &observer.mailboxes {
+    for (mailbox, reach) in &snapshot.mailboxes {
         findings.extend(worktree_finding(mailbox));
-        findings.extend(mailbox_findings(&observer, mailbox, reach));
+        findings.extend(mailbox_findings(&snapshot, mailbox, reach));
     }
-    let readable: Vec<&Mailbox> = observer.readable().collect();
+    let readable: Vec<&Mailbox> = snapshot.readable().collect();
     findings.extend(
-        orphans::find(&observer.swarm.project, &readable).into_iter().map(|(problem, cure)| finding(problem, cure)),
+        orphans::find(&snapshot.swarm.project, &readable).into_iter().map(|(problem, cure)| finding(problem, cure)),
     );
     findings
-        .extend(board::faults(&observer.swarm, &readable).into_iter().map(|(problem, cure)| finding(problem, cure)));
-    findings.extend(wake_findings(&observer));
-    let of_relay = relay::faults(&observer.swarm.project).into_iter();
+        .extend(board::faults(&snapshot.swarm, &readable).into_iter().map(|(problem, cure)| finding(problem, cure)));
+    findings.extend(wake_findings(&snapshot));
+    let of_relay = relay::faults(&snapshot.swarm.project).into_iter();
     findings.extend(
         of_relay.map(|fault| finding(fault, "once `handoff-fs relay` runs without that, it catches up by itself")),
     );
     findings.extend(audit(&readable).into_iter().map(|(mailbox, flaw)| explain(mailbox, flaw)));
-    Ok((findings, observer.wake_notice()))
+    Ok((findings, snapshot.wake_notice()))
 }
 
-fn daemon_findings(observer: &Observer) -> Vec<Finding> {
-    let project = &observer.swarm.project;
-    let is_running = matches!(observer.daemon, DaemonState::Running | DaemonState::Stuck);
+fn daemon_findings(snapshot: &Snapshot) -> Vec<Finding> {
+    let project = &snapshot.swarm.project;
+    let is_running = matches!(snapshot.daemon, DaemonState::Running | DaemonState::Stuck);
     let mut findings: Vec<Finding> =
-        observer.daemon_problem().map(|(problem, cure)| finding(problem, cure)).into_iter().collect();
+        snapshot.daemon_problem().map(|(problem, cure)| finding(problem, cure)).into_iter().collect();
     // A running daemon has mounted, has been told not to, or reports its refusal itself.
     if HAS_MOUNTS
         && !is_running
@@ -155,7 +155,7 @@ fn daemon_findings(observer: &Observer) -> Vec<Finding> {
         findings.push(finding(obstacle.problem, obstacle.cure));
     }
     findings.extend(
-        observer
+        snapshot
             .report
             .warnings
             .iter()
@@ -163,7 +163,7 @@ fn daemon_findings(observer: &Observer) -> Vec<Finding> {
     );
 
     let others = handoffd::all_running(&project.checkout);
-    let allowed = usize::from(!(is_running && observer.swarm.policy.we_deliver()));
+    let allowed = usize::from(!(is_running && snapshot.swarm.policy.we_deliver()));
     for pid in others.iter().skip(allowed) {
         findings.push(finding(
             format!("a second daemon, SwarmForge's handoffd, is delivering too (pid {pid})"),
@@ -177,7 +177,7 @@ fn worktree_finding(mailbox: &Mailbox) -> Option<Finding> {
     worktree_problem(mailbox).map(|(problem, cure)| finding(format!("{}: {problem}", names(mailbox)), cure))
 }
 
-fn mailbox_findings(observer: &Observer, mailbox: &Mailbox, reach: &Reach) -> Vec<Finding> {
+fn mailbox_findings(snapshot: &Snapshot, mailbox: &Mailbox, reach: &Reach) -> Vec<Finding> {
     let who = names(mailbox);
     match reach {
         Reach::MissingWorktree => {
@@ -186,7 +186,7 @@ fn mailbox_findings(observer: &Observer, mailbox: &Mailbox, reach: &Reach) -> Ve
         }
         Reach::Failed(error) => vec![unreadable(mailbox, error)],
         Reach::StaleMount | Reach::NotMadeYet => Vec::new(),
-        Reach::Plain | Reach::Mounted { .. } => match observer.unsent(mailbox) {
+        Reach::Plain | Reach::Mounted { .. } => match snapshot.unsent(mailbox) {
             Err(error) => vec![unreadable(mailbox, &error)],
             Ok(unsent) => unsent.iter().map(|entry| unsent_finding(mailbox, entry)).collect(),
         },
@@ -213,15 +213,11 @@ fn unreadable(mailbox: &Mailbox, error: &std::io::Error) -> Finding {
     finding(problem, "see that it and its folders are real directories, not links, and that you own them")
 }
 
-fn wake_findings(observer: &Observer) -> Vec<Finding> {
-    let project = &observer.swarm.project;
+fn wake_findings(snapshot: &Snapshot) -> Vec<Finding> {
+    let project = &snapshot.swarm.project;
     let cure = "look at the agent's pane, or at `command` under [wake]; its mail is safe in inbox/new/";
-    let mut findings: Vec<Finding> = observer
-        .report
-        .wake_troubles
-        .iter()
-        .map(|(role, trouble)| finding(format!("{role}: {trouble}"), cure))
-        .collect();
+    let mut findings: Vec<Finding> =
+        snapshot.report.wake_errors.iter().map(|(role, trouble)| finding(format!("{role}: {trouble}"), cure)).collect();
     let Some(tmux) = Tmux::of(&project.checkout).filter(|_| project.settings.wake.command.is_none()) else {
         return findings;
     };
@@ -236,7 +232,7 @@ fn wake_findings(observer: &Observer) -> Vec<Finding> {
                 let has_other_way = Presence::of(&project.checkout, &role.name).is_some_and(|it| it.tells_a_way());
                 !(has_other_way
                     || is_served(&project.checkout, &role.name)
-                    || observer.report.wake_troubles.contains_key(&role.name))
+                    || snapshot.report.wake_errors.contains_key(&role.name))
             };
             for role in project.roles.iter().filter(needs_its_session) {
                 let cure = "start the agent in that session and have it read inbox/next, which resumes any task that it had; \

@@ -17,7 +17,7 @@ use crate::sys::process::Process;
 use crate::sys::{Clock, HAS_MOUNTS};
 
 /// Longer than any one operation, including one that waits for git.
-pub const PATIENCE: Duration = Duration::from_secs(15);
+pub const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Start the daemon, and return once the mailboxes are served
 #[derive(clap::Args)]
@@ -87,7 +87,7 @@ pub fn run(globals: &Globals, options: MountArgs) -> Result<()> {
 fn stop_other_build(project: &Project, selection: MountSelection) -> Result<MountSelection> {
     let checkout = &project.checkout;
     let answer =
-        instance::running(checkout)?.map(|daemon| daemon::ask(checkout, daemon.pid, DaemonCall::Status, PATIENCE));
+        instance::running(checkout)?.map(|daemon| daemon::ask(checkout, daemon.pid, DaemonCall::Status, TIMEOUT));
     if !answer.as_ref().is_some_and(daemon::is_other_build) {
         return Ok(selection);
     }
@@ -129,13 +129,13 @@ fn describe(project: &Project, report: &DaemonStatus) -> Result<()> {
 pub fn unmount(checkout: &Checkout, roles: Vec<RoleName>) -> Result<()> {
     match instance::running(checkout)? {
         Some(daemon) if !roles.is_empty() => {
-            daemon::ask(checkout, daemon.pid, DaemonCall::Unmount(roles), PATIENCE)?;
+            daemon::ask(checkout, daemon.pid, DaemonCall::Unmount(roles), TIMEOUT)?;
             return Ok(());
         }
         Some(daemon) => {
             let pid = daemon.pid.context("the daemon runs outside this container or sandbox; unmount from there")?;
             if let Some(process) = Process::open(pid)? {
-                process.stop(PATIENCE).with_context(|| format!("cannot stop the daemon, pid {pid}"))?;
+                process.stop(TIMEOUT).with_context(|| format!("cannot stop the daemon, pid {pid}"))?;
             }
         }
         None if roles.is_empty() => {}

@@ -5,7 +5,7 @@ use anyhow::Result;
 
 use crate::cli::Globals;
 use crate::handoff::RoleName;
-use crate::sys::text::parse_span;
+use crate::sys::text::parse_duration;
 
 /// Start a command for each task, until Ctrl-C
 #[derive(clap::Args)]
@@ -18,7 +18,7 @@ pub struct RunArgs {
     #[arg(long)]
     pub until_idle: bool,
     /// End an attempt that takes longer, such as 30m
-    #[arg(long, value_name = "DURATION", value_parser = parse_span)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub timeout: Option<Duration>,
     /// It gets the instructions and the task on standard input; the setting run.command if absent
     #[arg(last = true)]

@@ -15,9 +15,9 @@ use crate::cli::{Globals, NEEDS_ATTENTION, screen};
 use crate::handoff::{RoleName, WorkerName, header};
 use crate::inspect::checks::{self, Concern, Topic};
 use crate::inspect::relay_state::{Connection, RelayState};
-use crate::inspect::snapshot::{DaemonState, Observer, Reach};
+use crate::inspect::snapshot::{DaemonState, Reach, Snapshot};
 use crate::project::{Deliverer, Project, ReceiveMode, Role, RoleKind};
-use crate::queue::follow::undelivered;
+use crate::queue::follow::handoffd_queue;
 use crate::queue::mailbox::pause;
 use crate::queue::mailbox::survey::Tally;
 use crate::queue::{Assignment, Mailbox, Unsent};
@@ -101,7 +101,7 @@ pub struct StatusArgs {
 pub fn run(globals: &Globals, StatusArgs { json, watch, check }: StatusArgs) -> Result<ExitCode> {
     let checkout = globals.checkout()?;
     const HOME_AND_CLEAR: &[u8] = b"\x1b[H\x1b[2J";
-    let look = || Ok::<_, anyhow::Error>(gather(&Observer::new(Project::load(checkout.clone())?)?));
+    let look = || Ok::<_, anyhow::Error>(gather(&Snapshot::new(Project::load(checkout.clone())?)?));
     let page = |status: &Status| {
         Ok::<_, anyhow::Error>(if json { serde_json::to_string(status)? + "\n" } else { render(status) })
     };
@@ -135,13 +135,13 @@ struct Contents {
     concerns: Vec<Concern>,
 }
 
-fn gather(observer: &Observer) -> Status {
-    let project = &observer.swarm.project;
+fn gather(snapshot: &Snapshot) -> Status {
+    let project = &snapshot.swarm.project;
     let mut roles = Vec::new();
-    for (mailbox, reach) in &observer.mailboxes {
+    for (mailbox, reach) in &snapshot.mailboxes {
         let read = || -> io::Result<Contents> {
-            let (work, unsent) = (mailbox.work_in_process()?, observer.unsent(mailbox)?);
-            let concerns = checks::of_mailbox(&observer.swarm, mailbox, &work, &unsent)?;
+            let (work, unsent) = (mailbox.work_in_process()?, snapshot.unsent(mailbox)?);
+            let concerns = checks::of_mailbox(&snapshot.swarm, mailbox, &work, &unsent)?;
             Ok(Contents { tallies: mailbox.tally()?, work, unsent, concerns })
         };
         let (contents, problem) = match (reach.is_readable().then(read), reach) {
@@ -152,7 +152,7 @@ fn gather(observer: &Observer) -> Status {
             _ => (Contents::default(), None),
         };
         for role in project.roles_in(&mailbox.worktree) {
-            let mut status = role_status(observer, role, (mailbox, reach), &contents);
+            let mut status = role_status(snapshot, role, (mailbox, reach), &contents);
             status.attention.extend(problem.iter().cloned().chain(checks::of_worktree(mailbox)));
             roles.push(status);
         }
@@ -165,17 +165,17 @@ fn gather(observer: &Observer) -> Status {
     };
     roles.retain(|status| is_always_shown(status) || !status.attention.is_empty() || !status.work.is_empty());
     roles.sort_by_cached_key(|status| place_in_table(project, &status.role));
-    let daemon_problem = observer.daemon_problem().map(|(problem, cure)| format!("{problem}; {cure}"));
-    let of_swarm = checks::of_swarm(&observer.swarm, &observer.readable().collect::<Vec<_>>());
-    let warnings = observer.report.warnings.iter().cloned();
+    let daemon_problem = snapshot.daemon_problem().map(|(problem, cure)| format!("{problem}; {cure}"));
+    let of_swarm = checks::of_swarm(&snapshot.swarm, &snapshot.readable().collect::<Vec<_>>());
+    let warnings = snapshot.report.warnings.iter().cloned();
     let attention = daemon_problem.into_iter().chain(warnings).chain(of_swarm.into_iter().map(|it| it.text)).collect();
     Status {
         project: project.checkout.root.to_string_lossy().into_owned(),
-        daemon: observer.daemon,
-        pid: observer.pid,
+        daemon: snapshot.daemon,
+        pid: snapshot.pid,
         delivery: project.settings.delivery,
         relay: project.elsewhere().next().map(|_| RelayState::of(&project.checkout).0),
-        wake_notice: observer.wake_notice(),
+        wake_notice: snapshot.wake_notice(),
         attention,
         roles,
     }
@@ -190,19 +190,20 @@ fn place_in_table(project: &Project, name: &RoleName) -> (Option<usize>, Option<
 }
 
 fn role_status(
-    observer: &Observer,
+    snapshot: &Snapshot,
     role: &Role,
     (mailbox, reach): (&Mailbox, &Reach),
     contents: &Contents,
 ) -> RoleStatus {
-    let project = &observer.swarm.project;
-    let wake_trouble = observer.report.wake_troubles.get(&role.name);
+    let project = &snapshot.swarm.project;
+    let wake_trouble = snapshot.report.wake_errors.get(&role.name);
     let now = mailbox.clock().now();
     let absolute = |path: &Path| mailbox.path().join(path).to_string_lossy().into_owned();
     let tally = contents.tallies.get(&role.name);
     let count = |folder: Folder| tally.map_or(0, |tally| tally.of(folder));
-    let oldest = tally.and_then(|tally| mailbox.head(tally.oldest_waiting.as_ref()?).ok()?);
-    let waiting_since = oldest.and_then(|head| head.time(header::ENQUEUED_AT).or(head.time(header::CREATED_AT)));
+    let oldest = tally.and_then(|tally| mailbox.read_headers(tally.oldest_waiting.as_ref()?).ok()?);
+    let waiting_since =
+        oldest.and_then(|headers| headers.time(header::ENQUEUED_AT).or(headers.time(header::CREATED_AT)));
     let work: Vec<&Assignment> = contents.work.iter().filter(|work| work.reader.role == role.name).collect();
     // A draft does not always say which role of a worktree wrote it.
     let unsent = if mailbox.roles().names.first() == Some(&role.name) { contents.unsent.as_slice() } else { &[] };
@@ -238,7 +239,7 @@ fn role_status(
             .iter()
             .map(|entry| UnsentStatus { path: absolute(&entry.path), reason: entry.reason.clone() })
             .collect(),
-        awaiting_approval: awaiting_approval(observer, &role.name),
+        awaiting_approval: awaiting_approval(snapshot, &role.name),
         wake_trouble: wake_trouble.cloned(),
         attention,
         mailbox_state: match reach {
@@ -249,27 +250,27 @@ fn role_status(
     }
 }
 
-fn awaiting_approval(observer: &Observer, sender: &RoleName) -> Vec<WorkStatus> {
-    let all = undelivered::all(&observer.swarm).unwrap_or_default().into_iter();
-    let described = |one: undelivered::Held| WorkStatus {
+fn awaiting_approval(snapshot: &Snapshot, sender: &RoleName) -> Vec<WorkStatus> {
+    let all = handoffd_queue::all(&snapshot.swarm).unwrap_or_default().into_iter();
+    let described = |one: handoffd_queue::Held| WorkStatus {
         path: one.mailbox.absolute(&one.path).to_string_lossy().into_owned(),
-        ids: vec![one.head.id().to_owned()],
-        summary: one.head.subject().to_owned(),
+        ids: vec![one.headers.id().to_owned()],
+        summary: one.headers.subject().to_owned(),
         worker: None,
         age_seconds: one.age().map(|age| age.as_secs_f64()),
     };
-    all.filter(|one| one.awaits_approval && one.head.sender() == sender.as_str()).map(described).collect()
+    all.filter(|one| one.awaits_approval && one.headers.sender() == sender.as_str()).map(described).collect()
 }
 
 /// Past a few of one topic, the rest are only counted.
 fn lines_of<'a>(concerns: impl Iterator<Item = &'a Concern>) -> Vec<String> {
-    const MOST_OF_A_TOPIC: usize = 5;
+    const MAX_OF_A_TOPIC: usize = 5;
     let (concerns, mut lines) = (concerns.collect::<Vec<_>>(), Vec::new());
     for alike in concerns.chunk_by(|a, b| a.topic == b.topic) {
         let (most, rest) = match alike.first().map(|concern| concern.topic) {
-            Some(Topic::Unsent) => (MOST_OF_A_TOPIC, "were not sent"),
-            Some(Topic::FailedWork) => (MOST_OF_A_TOPIC, "have failed; see `handoff-fs trace --failed`"),
-            Some(Topic::MailForHuman) => (MOST_OF_A_TOPIC, "are waiting"),
+            Some(Topic::Unsent) => (MAX_OF_A_TOPIC, "were not sent"),
+            Some(Topic::FailedWork) => (MAX_OF_A_TOPIC, "have failed; see `handoff-fs trace --failed`"),
+            Some(Topic::MailForHuman) => (MAX_OF_A_TOPIC, "are waiting"),
             Some(Topic::Other) | None => (usize::MAX, ""),
         };
         let groups = screen::grouped(alike, |concern| concern.gist.clone());

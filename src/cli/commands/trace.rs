@@ -13,7 +13,7 @@ use crate::inspect::history::hops::{Hop, State};
 use crate::project::{Project, attempt_logs};
 use crate::queue::send::unsent::UnsentState;
 use crate::store::Folder;
-use crate::sys::text::{parse_span, printable, span};
+use crate::sys::text::{format_duration, parse_duration, printable};
 
 const BAR_WIDTH: usize = 24;
 const WAITING: char = '░';
@@ -27,7 +27,7 @@ pub struct TraceArgs {
     #[arg(value_name = "ID|TASK")]
     subject: Option<String>,
     /// All that happened in this time, such as 8h, with a summary
-    #[arg(long, value_name = "DURATION", value_parser = parse_span)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     since: Option<Duration>,
     /// Only what has failed, and why
     #[arg(long)]
@@ -40,18 +40,18 @@ pub struct TraceArgs {
 pub fn run(globals: &Globals, args: TraceArgs) -> Result<()> {
     let TraceArgs { subject, since, failed, json } = &args;
     let project = Project::load(globals.checkout()?)?;
-    let observer = find::observe(project)?;
-    let start = since.map(|span| find::start_of(&observer, span));
+    let snapshot = find::observe(project)?;
+    let start = since.map(|span| find::start_of(&snapshot, span));
     let mut hops = match (subject, since) {
-        (Some(subject), _) => find::about(&observer, subject, start.map_or(Search::Everything, Search::Since))?.0,
-        (None, _) if *failed => find::in_folders(&observer, &[Folder::Failed])?,
-        (None, Some(span)) => find::since(&observer, *span)?,
-        (None, None) => find::recent(&observer)?,
+        (Some(subject), _) => find::about(&snapshot, subject, start.map_or(Search::Everything, Search::Since))?.0,
+        (None, _) if *failed => find::in_folders(&snapshot, &[Folder::Failed])?,
+        (None, Some(span)) => find::since(&snapshot, *span)?,
+        (None, None) => find::recent(&snapshot)?,
     };
 
     hops.retain(|hop| hop.last_change() >= start && (hop.has_failed() || !failed));
     for hop in &mut hops {
-        let files = attempt_logs::files_of(&observer.swarm.project.checkout, &hop.id).into_iter();
+        let files = attempt_logs::files_of(&snapshot.swarm.project.checkout, &hop.id).into_iter();
         hop.outputs = files.filter(|(role, _)| *role == hop.to).map(|(_, path)| path).collect();
     }
     if *json {
@@ -59,23 +59,23 @@ pub fn run(globals: &Globals, args: TraceArgs) -> Result<()> {
     }
     // A notice only repeats how another hop has ended.
     hops.retain(|hop| !hop.is_notice || hop.has_failed() || since.is_none());
-    let within = since.map(|since| format!(" in the last {}", span(since)));
+    let within = since.map(|since| format!(" in the last {}", format_duration(since)));
     let mut text = match subject {
         _ if hops.is_empty() && *failed => format!("Nothing has failed{}.\n", within.unwrap_or_default()),
         _ if hops.is_empty() => format!("No handoffs{}.\n", within.as_deref().unwrap_or(" yet")),
         Some(subject) => timeline(subject, &hops) + &summary::remarks(&hops, Remarks::All) + &summary::outputs(&hops),
-        None if *failed => table(&hops, observer.swarm.clock.now()) + &summary::remarks(&hops, Remarks::Failures),
+        None if *failed => table(&hops, snapshot.swarm.clock.now()) + &summary::remarks(&hops, Remarks::Failures),
         None => match since {
-            Some(since) => table(&hops, observer.swarm.clock.now()) + &summary::of_period(&hops, *since),
-            None => table(&hops, observer.swarm.clock.now()) + &summary::remarks(&hops, Remarks::All),
+            Some(since) => table(&hops, snapshot.swarm.clock.now()) + &summary::of_period(&hops, *since),
+            None => table(&hops, snapshot.swarm.clock.now()) + &summary::remarks(&hops, Remarks::All),
         },
     };
     if let Some(start) = start.filter(|_| subject.is_none() && !failed) {
-        let unsent = observer.readable().flat_map(|mailbox| observer.unsent(mailbox).unwrap_or_default());
+        let unsent = snapshot.readable().flat_map(|mailbox| snapshot.unsent(mailbox).unwrap_or_default());
         let recent = unsent.filter(|draft| Timestamp::try_from(draft.since).is_ok_and(|time| time >= start));
         text += &summary::refused(recent.filter(|draft| draft.state == UnsentState::NeedsWriter));
     }
-    let paused = observer.paused_roles();
+    let paused = snapshot.paused_roles();
     text.extend((!paused.is_empty()).then(|| screen::paragraph("Paused: ", &RoleName::join(paused, ", "))));
     screen::print(&text)
 }

@@ -10,18 +10,18 @@ use std::{io, thread};
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 
-use crate::agents::wake::{COMMAND_TIME_LIMIT, Troubles};
+use crate::agents::wake::{COMMAND_TIME_LIMIT, WakeErrors};
 use crate::handoff::RoleName;
-use crate::handoff::name::Standard;
+use crate::handoff::name::StandardName;
 use crate::inspect::checks::{self, Concern, Topic};
 use crate::project::{Checkout, RoleKind};
 use crate::queue::send::unsent;
 use crate::queue::{Mailbox, Swarm};
 use crate::store::{Folder, if_present, layout};
-use crate::sys::child::output_within;
+use crate::sys::child::run_with_timeout;
 
 /// A busy swarm is looked at no more often than this.
-const LEAST_GAP: Duration = Duration::from_millis(200);
+const MIN_GAP: Duration = Duration::from_millis(200);
 /// Much that looks wrong for an instant, such as a draft that is being written, is not.
 const TIME_TO_PASS: Duration = Duration::from_millis(800);
 /// Work and drafts become concerns by growing old, which raises no signal.
@@ -76,7 +76,7 @@ impl Alerts {
     }
 
     /// Returns when to look again, if nothing changes before then.
-    pub fn look(&mut self, swarm: &Swarm, changes: u64, wake_troubles: &Troubles) -> Option<Instant> {
+    pub fn look(&mut self, swarm: &Swarm, changes: u64, wake_errors: &WakeErrors) -> Option<Instant> {
         let Some(words) = &swarm.project.settings.alert_command else {
             *self.warnings.of_alerts.lock() = None;
             return None;
@@ -84,10 +84,10 @@ impl Alerts {
         let now = swarm.clock.instant();
         match self.last_look {
             Some((seen, _)) if seen == changes && self.due.is_none_or(|due| due > now) => return self.due,
-            Some((_, at)) if now < at + LEAST_GAP => return Some(at + LEAST_GAP),
+            Some((_, at)) if now < at + MIN_GAP => return Some(at + MIN_GAP),
             _ => {}
         }
-        let Survey { concerns, is_whole, has_work, .. } = self.survey(swarm, wake_troubles);
+        let Survey { concerns, is_whole, has_work, .. } = self.survey(swarm, wake_errors);
         if is_whole {
             self.forget_all_but(&concerns);
         }
@@ -116,7 +116,7 @@ impl Alerts {
         }
     }
 
-    fn survey(&self, swarm: &Swarm, wake_troubles: &Troubles) -> Survey {
+    fn survey(&self, swarm: &Swarm, wake_errors: &WakeErrors) -> Survey {
         const LATELY: SignedDuration = SignedDuration::from_mins(1);
         let mail_since = swarm.clock.now().checked_sub(LATELY).unwrap_or(self.started).max(self.started);
         let mut survey = Survey { concerns: Vec::new(), is_whole: true, has_work: false, mail_since };
@@ -133,7 +133,7 @@ impl Alerts {
             survey.concerns.extend(roles.names.iter().flat_map(of_role));
         }
         survey.concerns.extend(checks::of_swarm(swarm, &readable));
-        survey.concerns.extend(wake_troubles.all().into_iter().map(|(role, text)| Concern::new(Some(&role), text)));
+        survey.concerns.extend(wake_errors.all().into_iter().map(|(role, text)| Concern::new(Some(&role), text)));
         survey.concerns.extend(self.warnings.of_daemon.lock().iter().map(|text| Concern::new(None, text.clone())));
         survey
     }
@@ -156,7 +156,7 @@ fn start_runner(given: Arc<Mutex<Given>>, warnings: Arc<Warnings>) -> Sender<Ale
     let (sender, alerts) = channel();
     let run = move || {
         for Alert { mut command, key } in alerts {
-            let failure = output_within(&mut command, COMMAND_TIME_LIMIT).err();
+            let failure = run_with_timeout(&mut command, COMMAND_TIME_LIMIT).err();
             let failure =
                 failure.map(|error| format!("the last alert failed: {error}; correct `command` under [alert]"));
             *warnings.of_alerts.lock() = failure.inspect(|failure| log::warn!("{failure}"));
@@ -182,7 +182,7 @@ struct Survey {
 
 impl Survey {
     fn add(&mut self, swarm: &Swarm, mailbox: &Mailbox) -> io::Result<()> {
-        drop(mailbox.inspect()?);
+        drop(mailbox.index()?);
         let work = mailbox.work_in_process()?;
         self.has_work |= mailbox.has_agents() && !work.is_empty() || !mailbox.handoffs_in(Folder::Outbox)?.is_empty();
         // No change in a mailbox tells that the relay has died.
@@ -191,8 +191,8 @@ impl Survey {
         if mailbox.kind() == RoleKind::Human {
             // A reader that is blocked for the person's mail claims it at once, and may be done with it by now.
             let mut taken = mailbox.handoffs_in(Folder::Completed)?;
-            let is_new = |name: Standard| name.ticket.time.as_second() >= self.mail_since.as_second();
-            taken.retain(|path| Standard::parse(layout::file_name(path)).is_some_and(is_new));
+            let is_new = |name: StandardName| name.ticket.time.as_second() >= self.mail_since.as_second();
+            taken.retain(|path| StandardName::parse(layout::file_name(path)).is_some_and(is_new));
             taken.extend(mailbox.handoffs_in(Folder::InProcess)?);
             self.concerns.extend(checks::mail_for_human(mailbox, taken)?);
         }

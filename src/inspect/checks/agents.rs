@@ -6,7 +6,7 @@ use super::{Concern, Topic};
 use crate::agents::presence::{Activity, Presence};
 use crate::handoff::RoleName;
 use crate::queue::mailbox::pause;
-use crate::queue::work::duties::Duties;
+use crate::queue::work::pending::PendingWork;
 use crate::queue::{Mailbox, Reader, Swarm};
 
 pub(super) fn find(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Result<Vec<Concern>> {
@@ -14,8 +14,9 @@ pub(super) fn find(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Res
         .map(|alarm| format!("it is paused, since {alarm}; then `handoff-fs resume {role}`"));
     let mut concerns: Vec<Concern> = alarm.into_iter().map(|text| Concern::new(Some(role), text)).collect();
     let Some(presence) = Presence::of(&swarm.project.checkout, role) else { return Ok(concerns) };
-    let duties_now =
-        || Ok::<_, io::Error>(Duties::of(swarm, mailbox, &Reader { role: role.clone(), worker: None })?.fingerprint());
+    let duties_now = || {
+        Ok::<_, io::Error>(PendingWork::of(swarm, mailbox, &Reader { role: role.clone(), worker: None })?.fingerprint())
+    };
     let (text, key) = match presence.activity {
         Activity::Asking => {
             ("its agent is asking for permission; answer its dialog".to_owned(), presence.since.to_string())

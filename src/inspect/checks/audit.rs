@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::handoff::name::{self, Standard};
+use crate::handoff::name::{self, StandardName};
 use crate::handoff::{RoleName, header};
 use crate::queue::follow::lookup::{self, Days};
 use crate::queue::mailbox::{Damaged, InProcess};
@@ -56,7 +56,7 @@ pub fn audit<'a>(mailboxes: &[&'a Mailbox]) -> Vec<(&'a Mailbox, Flaw)> {
     let mut holdings = Holdings::new();
     let inboxes: Vec<_> = mailboxes.iter().map(|mailbox| audit_inbox(mailbox, &mut holdings)).collect();
     // Only the days that unarchived sends are from can hide one of their copies.
-    let day_of = |path: &PathBuf| layout::day_of(Standard::parse(layout::file_name(path))?.id);
+    let day_of = |path: &PathBuf| layout::day_of(StandardName::parse(layout::file_name(path))?.id);
     let days = Days::Only(sends.iter().flatten().flatten().filter_map(day_of).collect());
     for file in lookup::archived_in(mailboxes, &days).unwrap_or_default() {
         let roles = file.mailbox.roles();
@@ -86,8 +86,8 @@ fn audit_inbox(mailbox: &Mailbox, holdings: &mut Holdings) -> io::Result<Vec<Fla
                 flaws.push(flaw);
                 return Ok(());
             }
-            let is_own_send =
-                folder == Folder::Failed && store.head(&path)?.is_none_or(|head| head.get(header::RECIPIENT).is_none());
+            let is_own_send = folder == Folder::Failed
+                && store.read_headers(&path)?.is_none_or(|headers| headers.get(header::RECIPIENT).is_none());
             let Some(id) = store.id_at(dir, &entry.name)?.filter(|_| !is_own_send) else { return Ok(()) };
             let (hash, Some(role)) = (name::fingerprint(&id), roles.owner_at(store, &path)?) else { return Ok(()) };
             held.get_mut(role).map(|ids| ids.insert(hash));
@@ -113,7 +113,7 @@ fn flaw_of_entry(mailbox: &Mailbox, path: &Path, kind: FileKind) -> io::Result<O
         Entry::Restamp => true,
         Entry::Batch(Folder::New) => kind == FileKind::Directory,
         Entry::Mail { folder: Folder::New, .. } => {
-            let reason = mailbox.store.load_head(path)?.and_then(Result::err);
+            let reason = mailbox.store.load_headers(path)?.and_then(Result::err);
             return Ok(reason.map(|reason| Flaw::Damaged { path: path.to_owned(), reason }));
         }
         Entry::AmongMail if path.starts_with(Folder::New.path()) && kind == FileKind::File => {
@@ -163,13 +163,16 @@ fn find_gaps(mailbox: &Mailbox, sends: Vec<PathBuf>, holdings: &Holdings) -> io:
     // A failed send has its own report, which `unsent` gives.
     let is_reported = |path: &Path| Ok::<_, io::Error>(mailbox.report_on(path)?.is_some());
     for path in sends {
-        let by_its_name =
-            Standard::parse(layout::file_name(&path)).and_then(|name| Some(lacking(name.id, &mut name.recipients()?)));
+        let by_its_name = StandardName::parse(layout::file_name(&path))
+            .and_then(|name| Some(lacking(name.id, &mut name.recipients()?)));
         if by_its_name.is_some_and(|lacking| lacking.is_empty()) {
             continue;
         }
-        let Some(head) = mailbox.head(&path)?.filter(|head| head.get(header::RECIPIENT).is_none()) else { continue };
-        let lacking = lacking(head.id(), &mut head.recipients());
+        let Some(headers) = mailbox.read_headers(&path)?.filter(|headers| headers.get(header::RECIPIENT).is_none())
+        else {
+            continue;
+        };
+        let lacking = lacking(headers.id(), &mut headers.recipients());
         if !lacking.is_empty() && !is_reported(&path)? {
             flaws.push(Flaw::Gap { path, lacking });
         }

@@ -4,24 +4,27 @@ use std::io;
 
 use super::{Concern, Topic};
 use crate::handoff::{Notify, header};
-use crate::queue::follow::undelivered;
+use crate::queue::follow::handoffd_queue;
 use crate::queue::{Mailbox, Swarm};
-use crate::sys::text::{printable_path, quoted, span};
+use crate::sys::text::{format_duration, printable_path, quoted};
 
 /// The sends of a mailbox's roles that await approval.
 pub(super) fn approvals(swarm: &Swarm, mailbox: &Mailbox) -> io::Result<Vec<Concern>> {
     let roles = mailbox.roles();
-    let concern = |one: undelivered::Held| {
-        let (role, head) = (&roles.role(one.head.sender())?.name, &one.head);
-        let (to, age) = (head.get(header::TO).unwrap_or_default(), one.age().map(|age| format!(" for {}", span(age))));
+    let concern = |one: handoffd_queue::Held| {
+        let (role, headers) = (&roles.role(one.headers.sender())?.name, &one.headers);
+        let (to, age) = (
+            headers.get(header::TO).unwrap_or_default(),
+            one.age().map(|age| format!(" for {}", format_duration(age))),
+        );
         let text = format!(
             "{} to {to} is awaiting approval{}; see SwarmForge's dashboard",
-            quoted(head.subject()),
+            quoted(headers.subject()),
             age.unwrap_or_default()
         );
-        Some(Concern::keyed(Some(role), Topic::Other, &format!("approval {}", head.id()), text))
+        Some(Concern::keyed(Some(role), Topic::Other, &format!("approval {}", headers.id()), text))
     };
-    Ok(undelivered::all(swarm)?.into_iter().filter(|one| one.awaits_approval).filter_map(concern).collect())
+    Ok(handoffd_queue::all(swarm)?.into_iter().filter(|one| one.awaits_approval).filter_map(concern).collect())
 }
 
 /// Each with its cure.
@@ -40,7 +43,7 @@ pub fn faults(swarm: &Swarm, readable: &[&Mailbox]) -> Vec<(String, &'static str
         (format!("these settings are not applied, since {why}: {}", set.join(", ")), "remove them from the settings")
     });
     let failing = readable.iter().flat_map(|mailbox| {
-        undelivered::failing_deliveries(mailbox).unwrap_or_default().into_iter().map(|path| {
+        handoffd_queue::failing_deliveries(mailbox).unwrap_or_default().into_iter().map(|path| {
             let problem = format!(
                 "SwarmForge's daemon keeps failing to deliver a handoff: {}",
                 printable_path(mailbox.absolute(&path))

@@ -15,9 +15,9 @@ pub(super) fn find(swarm: &Swarm, readable: &[&Mailbox]) -> io::Result<Vec<Conce
     let Some(most) = hops::limit(swarm) else { return Ok(Vec::new()) };
     let mut counts = hops::sends_by_task(swarm, |_| true)?;
     counts.retain(|_, count| *count >= most);
-    let concern = |head: Handoff| {
+    let concern = |headers: Handoff| {
         let limit = "which is the limit (tasks.max_hops)";
-        let (key, text) = match head.get(header::TASK).and_then(|task| counts.get_key_value(task)) {
+        let (key, text) = match headers.get(header::TASK).and_then(|task| counts.get_key_value(task)) {
             Some((task, count)) => {
                 let cure = "`cancel` it, or send it `--as human` to go on";
                 (
@@ -25,8 +25,8 @@ pub(super) fn find(swarm: &Swarm, readable: &[&Mailbox]) -> io::Result<Vec<Conce
                     format!("the task {} is looping: it has been sent {count} times, {limit}; {cure}", quoted(task)),
                 )
             }
-            None if head.chain_length() >= most => {
-                let (subject, id) = (quoted(head.subject()), head.id());
+            None if headers.chain_length() >= most => {
+                let (subject, id) = (quoted(headers.subject()), headers.id());
                 (
                     id,
                     format!(
@@ -40,7 +40,7 @@ pub(super) fn find(swarm: &Swarm, readable: &[&Mailbox]) -> io::Result<Vec<Conce
     };
     let with_agents: Vec<&Mailbox> = readable.iter().copied().filter(|mailbox| mailbox.has_agents()).collect();
     let open = lookup::stored_in(&with_agents, &[Folder::New, Folder::InProcess])?;
-    let found = lookup::read_heads(&open.iter().collect::<Vec<_>>(), |_, head| concern(head))?;
+    let found = lookup::read_all_headers(&open.iter().collect::<Vec<_>>(), |_, headers| concern(headers))?;
     let by_key: BTreeMap<String, Concern> = found.into_iter().map(|concern| (concern.key.clone(), concern)).collect();
     Ok(by_key.into_values().collect())
 }

@@ -20,7 +20,7 @@ use crate::queue::mailbox::failed::FailedWork;
 use crate::queue::work::elsewhere;
 use crate::queue::{Assignment, Mailbox, Swarm, Unsent};
 use crate::store::Folder;
-use crate::sys::text::{printable, printable_path, quoted, shortened, span};
+use crate::sys::text::{format_duration, printable, printable_path, quoted, truncated};
 
 /// Work this old, with mail behind it, may be a forgotten `done` or a dead worker.
 const OLD_WORK: Duration = Duration::from_secs(15 * 60);
@@ -123,12 +123,12 @@ pub fn of_swarm(swarm: &Swarm, readable: &[&Mailbox]) -> Vec<Concern> {
 
 pub fn mail_for_human(mailbox: &Mailbox, mut paths: Vec<PathBuf>) -> io::Result<Vec<Concern>> {
     paths.sort_unstable();
-    let concern = |head: Handoff| {
-        let words = head.get(header::MESSAGE).unwrap_or(head.subject());
-        let text = format!("mail from {}: \"{words}\"; read it with `handoff-fs --as human next`", head.sender());
-        Concern::keyed(mailbox.roles().names.first(), Topic::MailForHuman, head.id(), text)
+    let concern = |headers: Handoff| {
+        let words = headers.get(header::MESSAGE).unwrap_or(headers.subject());
+        let text = format!("mail from {}: \"{words}\"; read it with `handoff-fs --as human next`", headers.sender());
+        Concern::keyed(mailbox.roles().names.first(), Topic::MailForHuman, headers.id(), text)
     };
-    paths.iter().filter_map(|path| mailbox.head(path).map(|head| head.map(concern)).transpose()).collect()
+    paths.iter().filter_map(|path| mailbox.read_headers(path).map(|headers| headers.map(concern)).transpose()).collect()
 }
 
 fn stuck_work(mailbox: &Mailbox, role: &RoleName, all: &[Assignment]) -> io::Result<Vec<Concern>> {
@@ -137,7 +137,8 @@ fn stuck_work(mailbox: &Mailbox, role: &RoleName, all: &[Assignment]) -> io::Res
     // With a time limit, old work is that of a reader who is known to be alive.
     let is_timed = mailbox.roles().settings.tasks.stale_after.is_some() && mailbox.roles().policy.we_deliver();
     for one in &work {
-        let (path, age) = (one.path.display(), one.age(now).filter(|&age| age >= OLD_WORK && !is_timed).map(span));
+        let (path, age) =
+            (one.path.display(), one.age(now).filter(|&age| age >= OLD_WORK && !is_timed).map(format_duration));
         let text = match (&one.reader.worker, age) {
             _ if work.iter().filter(|other| other.reader == one.reader).count() > 1 => {
                 format!("{path} is one of several in process, which blocks `next`; run `handoff-fs doctor`")
@@ -145,7 +146,7 @@ fn stuck_work(mailbox: &Mailbox, role: &RoleName, all: &[Assignment]) -> io::Res
             (Some(worker), Some(age)) => {
                 format!("worker {worker} has had {path} for {age}; if it is dead, move that to inbox/new/")
             }
-            (None, Some(age)) if mailbox.inspect()?.waiting_count(role)? > 0 => {
+            (None, Some(age)) if mailbox.index()?.waiting_count(role)? > 0 => {
                 format!(
                     "mail is blocked behind work claimed {age} ago; if that is finished, move it to inbox/completed/"
                 )
@@ -157,20 +158,23 @@ fn stuck_work(mailbox: &Mailbox, role: &RoleName, all: &[Assignment]) -> io::Res
     Ok(concerns)
 }
 
-fn failed_work(mailbox: &Mailbox, FailedWork { path, head, report, .. }: &FailedWork) -> Concern {
-    const MOST_OF_A_REASON: usize = 300;
-    let (roles, reason) = (mailbox.roles(), shortened(&report.reason(), MOST_OF_A_REASON));
-    let Some(head) = head.as_ref().filter(|_| report.failure != Failure::Damaged) else {
+fn failed_work(mailbox: &Mailbox, FailedWork { path, headers, report, .. }: &FailedWork) -> Concern {
+    const MAX_OF_A_REASON: usize = 300;
+    let (roles, reason) = (mailbox.roles(), truncated(&report.reason(), MAX_OF_A_REASON));
+    let Some(headers) = headers.as_ref().filter(|_| report.failure != Failure::Damaged) else {
         let text = format!("{reason}; repair or delete {}", printable_path(path));
         return Concern::keyed(roles.names.first(), Topic::FailedWork, &printable_path(path), text);
     };
-    let role = roles.owner(head);
-    let only_this = role.filter(|_| head.recipients().count() > 1).map(|role| format!(" --role {role}"));
-    let gist = format!("{} from {} failed: {reason}", quoted(head.subject()), head.sender());
-    let retry = if elsewhere::has_left(mailbox, head) { "`retry` on its machine," } else { "`retry`" };
-    let text = format!("{gist}; {retry} or `cancel` {}{}", head.id(), only_this.unwrap_or_default());
-    let attempt = [header::DEQUEUED_AT, header::RETRIED_AT].map(|name| head.get(name).unwrap_or_default());
-    Concern { gist, ..Concern::keyed(role, Topic::FailedWork, &format!("{} {}", head.id(), attempt.join(" ")), text) }
+    let role = roles.owner(headers);
+    let only_this = role.filter(|_| headers.recipients().count() > 1).map(|role| format!(" --role {role}"));
+    let gist = format!("{} from {} failed: {reason}", quoted(headers.subject()), headers.sender());
+    let retry = if elsewhere::has_left(mailbox, headers) { "`retry` on its machine," } else { "`retry`" };
+    let text = format!("{gist}; {retry} or `cancel` {}{}", headers.id(), only_this.unwrap_or_default());
+    let attempt = [header::DEQUEUED_AT, header::RETRIED_AT].map(|name| headers.get(name).unwrap_or_default());
+    Concern {
+        gist,
+        ..Concern::keyed(role, Topic::FailedWork, &format!("{} {}", headers.id(), attempt.join(" ")), text)
+    }
 }
 
 /// A mount stops `git worktree remove` half way, and what is left goes on taking mail. This gives the cure too.

@@ -30,7 +30,7 @@ pub fn find(project: &Project, readable: &[&Mailbox]) -> Vec<(String, &'static s
             Project { roles: roles.collect(), others: Vec::new(), ..project.clone() },
             Arc::default(),
         );
-        for mailbox in swarm.mailboxes().filter(|mailbox| mailbox.reach().is_ok()) {
+        for mailbox in swarm.mailboxes().filter(|mailbox| mailbox.locate().is_ok()) {
             problems.extend(unfinished_mail(mailbox, &|_| false));
         }
     }
@@ -50,10 +50,10 @@ fn unfinished_mail(mailbox: &Mailbox, has_reader: &dyn Fn(&str) -> bool) -> Vec<
             if named_recipients(&path).is_some_and(|mut names| names.all(has_reader)) {
                 continue;
             }
-            let Ok(Some(head)) = mailbox.head(&path) else { continue };
-            let recipients: Vec<&str> = match head.get(header::RECIPIENT) {
+            let Ok(Some(headers)) = mailbox.read_headers(&path) else { continue };
+            let recipients: Vec<&str> = match headers.get(header::RECIPIENT) {
                 Some(recipient) => vec![recipient],
-                None => head.recipients().collect(),
+                None => headers.recipients().collect(),
             };
             if !recipients.is_empty() && !recipients.iter().copied().any(has_reader) {
                 let (waiting, in_process) = counts.entry(recipients.join(", ")).or_default();

@@ -10,7 +10,7 @@ use crate::project::Project;
 use crate::queue::Mailbox;
 use crate::queue::follow::lookup;
 use crate::store::Folder;
-use crate::sys::text::span;
+use crate::sys::text::format_duration;
 
 /// While all is well here, mail that has been on its way for this long is held up at the other end.
 const TIME_TO_ARRIVE: Duration = Duration::from_secs(10);
@@ -34,8 +34,8 @@ pub fn faults(project: &Project) -> Vec<String> {
 /// The mail for a role elsewhere of which its machine has not yet told.
 pub(super) fn backlog(project: &Project, mailbox: &Mailbox, role: &RoleName) -> io::Result<Option<Concern>> {
     let files = lookup::stored_in(&[mailbox], &[Folder::New])?;
-    let waiting_since = lookup::read_heads(&files.iter().collect::<Vec<_>>(), |_, head| {
-        head.time(header::RETRIED_AT).or(head.time(header::ENQUEUED_AT)).filter(|_| head.heard_at().is_none())
+    let waiting_since = lookup::read_all_headers(&files.iter().collect::<Vec<_>>(), |_, headers| {
+        headers.time(header::RETRIED_AT).or(headers.time(header::ENQUEUED_AT)).filter(|_| headers.heard_at().is_none())
     })?;
     let Some(oldest) = waiting_since.iter().min() else { return Ok(None) };
     let age = mailbox.clock().now().duration_since(*oldest).unsigned_abs();
@@ -46,6 +46,9 @@ pub(super) fn backlog(project: &Project, mailbox: &Mailbox, role: &RoleName) -> 
     };
     let count =
         if waiting_since.len() == 1 { "1 handoff".to_owned() } else { format!("{} handoffs", waiting_since.len()) };
-    let text = format!("the relay is behind by {count}, which its machine has not confirmed for {}{advice}", span(age));
+    let text = format!(
+        "the relay is behind by {count}, which its machine has not confirmed for {}{advice}",
+        format_duration(age)
+    );
     Ok(Some(Concern::keyed(Some(role), Topic::Other, "relay", text)))
 }

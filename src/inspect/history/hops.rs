@@ -95,34 +95,35 @@ pub struct Hop {
 }
 
 impl Hop {
-    fn new(Stored { mailbox, path, .. }: &Stored, head: &Handoff, to: &str, state: State) -> Self {
+    fn new(Stored { mailbox, path, .. }: &Stored, headers: &Handoff, to: &str, state: State) -> Self {
         let now = mailbox.clock().now();
-        let text = |name: &str| head.get(name).map(str::to_owned);
-        let (created_at, enqueued_at) = (head.time(header::CREATED_AT), head.time(header::ENQUEUED_AT));
+        let text = |name: &str| headers.get(name).map(str::to_owned);
+        let (created_at, enqueued_at) = (headers.time(header::CREATED_AT), headers.time(header::ENQUEUED_AT));
         // The folder is the state. A stamp that it contradicts was left by a crash.
-        let dequeued_at =
-            head.time(header::DEQUEUED_AT).filter(|_| !matches!(state, State::New | State::Undelivered | State::Moved));
-        let completed_at = head.time(header::COMPLETED_AT).filter(|_| state == State::Completed);
+        let dequeued_at = headers
+            .time(header::DEQUEUED_AT)
+            .filter(|_| !matches!(state, State::New | State::Undelivered | State::Moved));
+        let completed_at = headers.time(header::COMPLETED_AT).filter(|_| state == State::Completed);
         let between =
             |start: Option<Timestamp>, end: Option<Timestamp>| Some(end?.duration_since(start?).as_secs_f64().max(0.0));
         let (retried_at, claimed_or_now) = (
-            head.time(header::RETRIED_AT),
+            headers.time(header::RETRIED_AT),
             dequeued_at.or(completed_at).or(matches!(state, State::New | State::AwaitingApproval).then_some(now)),
         );
         Self {
-            id: head.id().to_owned(),
-            from: head.sender().to_owned(),
+            id: headers.id().to_owned(),
+            from: headers.sender().to_owned(),
             to: to.to_owned(),
-            kind: head.kind().to_owned(),
+            kind: headers.kind().to_owned(),
             task: text(header::TASK),
-            subject: head.subject().to_owned(),
+            subject: headers.subject().to_owned(),
             commit: text(header::COMMIT),
             state,
             worker: text(header::WORKER),
-            holder: head.holder_elsewhere().map(str::to_owned),
-            has_left: elsewhere::has_left(mailbox, head),
-            has_arrived: head.heard_at().is_some(),
-            attempts: head.attempts(),
+            holder: headers.holder_elsewhere().map(str::to_owned),
+            has_left: elsewhere::has_left(mailbox, headers),
+            has_arrived: headers.heard_at().is_some(),
+            attempts: headers.attempts(),
             waiting_seconds: between(retried_at.or(enqueued_at).or(created_at), claimed_or_now),
             working_seconds: between(dequeued_at, completed_at.or((state == State::InProcess).then_some(now))),
             created_at,
@@ -134,28 +135,29 @@ impl Hop {
             result: text(header::RESULT).filter(|_| state == State::Completed),
             is_cancelled: false,
             failed_at: None,
-            re: mailbox.roles().settings.kinds.question_of(head).map(str::to_owned),
+            re: mailbox.roles().settings.kinds.question_of(headers).map(str::to_owned),
             retried_at,
-            moved_at: head.time(header::MOVED_AT),
+            moved_at: headers.time(header::MOVED_AT),
             moved_to: text(header::MOVED_TO).filter(|_| state == State::Moved),
             moved_from: text(header::MOVED_FROM),
             priorities: text(header::FIRST_PRIORITY).zip(text(header::PRIORITY)),
             outputs: Vec::new(),
-            is_within_pool: state == State::Moved && head.pool().is_some(),
-            move_count: head.move_count().saturating_sub(u32::from(state == State::Moved)),
-            message: text(header::MESSAGE).filter(|message| message != head.subject()),
+            is_within_pool: state == State::Moved && headers.pool().is_some(),
+            move_count: headers.move_count().saturating_sub(u32::from(state == State::Moved)),
+            message: text(header::MESSAGE).filter(|message| message != headers.subject()),
             lacks_reason: false,
-            is_notice: head.is_notice(),
+            is_notice: headers.is_notice(),
             path_in_store: path.clone(),
         }
     }
 
     /// The hops that one file tells of. A sender's copy has one for each recipient, as if none held it.
-    pub fn all_of(file: &Stored, head: &Handoff) -> io::Result<Vec<Self>> {
+    pub fn all_of(file: &Stored, headers: &Handoff) -> io::Result<Vec<Self>> {
         let (roles, mailbox) = (file.mailbox.roles(), file.mailbox);
-        let held = |state: State| Self::new(file, head, roles.owner(head).map_or("", |role| role.as_str()), state);
+        let held =
+            |state: State| Self::new(file, headers, roles.owner(headers).map_or("", |role| role.as_str()), state);
         let failure = if file.folder == Folder::Failed { mailbox.failed_work_at(&file.path)? } else { None };
-        Ok(match (roles.folder_of(&file.path, head).unwrap_or(file.folder), failure) {
+        Ok(match (roles.folder_of(&file.path, headers).unwrap_or(file.folder), failure) {
             (Folder::New, _) => vec![held(State::New)],
             (Folder::InProcess, _) => vec![held(State::InProcess)],
             (Folder::Completed, _) => vec![held(State::Completed)],
@@ -168,13 +170,13 @@ impl Hop {
                 ..held(State::GivenUp)
             }],
             _ if file.path.starts_with(board::PENDING_APPROVAL) => {
-                head.recipients().map(|to| Self::new(file, head, to, State::AwaitingApproval)).collect()
+                headers.recipients().map(|to| Self::new(file, headers, to, State::AwaitingApproval)).collect()
             }
             (folder, None) => {
                 let report = if folder == Folder::Failed { mailbox.report_on(&file.path)? } else { None };
                 let reason = |to: &str| report.as_ref()?.about(&to.parse().ok()?);
-                let unheld = |to: &str| Self { reason: reason(to), ..Self::new(file, head, to, State::Undelivered) };
-                head.recipients().map(unheld).collect()
+                let unheld = |to: &str| Self { reason: reason(to), ..Self::new(file, headers, to, State::Undelivered) };
+                headers.recipients().map(unheld).collect()
             }
         })
     }

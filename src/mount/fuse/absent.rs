@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::obstacle::Obstacle;
-use crate::agents::wake::Troubles;
+use crate::agents::wake::WakeErrors;
 use crate::queue::{Mailbox, Queue};
 use crate::store::Directory;
 use crate::sys::mounts::Mounted;
@@ -26,7 +26,7 @@ impl Mount {
         _: Arc<Queue>,
         _: Arc<Mailbox>,
         _: Arc<Directory>,
-        _: Arc<Troubles>,
+        _: Arc<WakeErrors>,
         _: impl FnOnce(),
     ) -> Result<Self, Obstacle> {
         Err(no_fuse())

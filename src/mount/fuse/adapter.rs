@@ -14,8 +14,8 @@ use fuser::{
 use rustix::fs::OFlags;
 
 use super::replies::{self, errno, file_type};
-use crate::mount::view::{self, Attempt, Change, Dispatcher, HandleId, NodeId, NotAllowed, RequestId, Span, View};
-use crate::queue::Patience;
+use crate::mount::view::{self, CallContext, Change, Dispatcher, HandleId, NodeId, NotAllowed, RequestId, Span, View};
+use crate::queue::LockWait;
 use crate::store::Overwrite;
 use crate::sys::Thread;
 
@@ -134,11 +134,11 @@ impl Filesystem for Adapter {
         }
         // This is two calls in one, so it cannot be made again.
         let (request, thread) = caller(request);
-        let attempt = Attempt { request, thread, patience: Patience::LastTry, is_interrupted: false };
+        let context = CallContext { request, thread, lock_wait: LockWait::LastTry, is_interrupted: false };
         let make = |View { tree, files }: &mut View| {
             let (found, opened) =
-                files.create(tree, (NodeId(parent.0), name), OFlags::WRONLY | OFlags::EXCL, mode, attempt)?;
-            files.release(tree, opened.handle, attempt.patience).map(|()| found)
+                files.create(tree, (NodeId(parent.0), name), OFlags::WRONLY | OFlags::EXCL, mode, context)?;
+            files.release(tree, opened.handle, context.lock_wait).map(|()| found)
         };
         self.view.at_once(make, replies::entry(reply));
     }
@@ -153,19 +153,21 @@ impl Filesystem for Adapter {
 
     fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
         let (parent, name) = (NodeId(parent.0), name.to_owned());
-        let make = move |view: &mut View, attempt: Attempt| view.tree.make_dir(parent, &name, mode, attempt.patience);
+        let make =
+            move |view: &mut View, context: CallContext| view.tree.make_dir(parent, &name, mode, context.lock_wait);
         self.view.serve(caller(request), make, replies::entry(reply));
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let (parent, name) = (NodeId(parent.0), name.to_owned());
-        let unlink = move |view: &mut View, attempt: Attempt| view.tree.unlink(parent, &name, attempt);
+        let unlink = move |view: &mut View, context: CallContext| view.tree.unlink(parent, &name, context);
         self.view.serve(caller(request), unlink, replies::empty(reply));
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let (parent, name) = (NodeId(parent.0), name.to_owned());
-        let remove = move |view: &mut View, attempt: Attempt| view.tree.remove_dir(parent, &name, attempt.patience);
+        let remove =
+            move |view: &mut View, context: CallContext| view.tree.remove_dir(parent, &name, context.lock_wait);
         self.view.serve(caller(request), remove, replies::empty(reply));
     }
 
@@ -185,13 +187,13 @@ impl Filesystem for Adapter {
         }
         let overwrite = if flags.is_empty() { Overwrite::Yes } else { Overwrite::No };
         let (name, new_name) = (name.to_owned(), new_name.to_owned());
-        let rename = move |view: &mut View, attempt: Attempt| {
+        let rename = move |view: &mut View, context: CallContext| {
             view::rename(
                 &mut view.tree,
                 (NodeId(parent.0), &name),
                 (NodeId(new_parent.0), &new_name),
                 overwrite,
-                attempt,
+                context,
             )
         };
         self.view.serve(caller(request), rename, replies::empty(reply));
@@ -199,7 +201,7 @@ impl Filesystem for Adapter {
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _kill_suid_gid: bool, reply: ReplyOpen) {
         let (node, flags) = (NodeId(node.0), oflags(flags.0));
-        let open = move |view: &mut View, attempt: Attempt| view.files.open(&mut view.tree, node, flags, attempt);
+        let open = move |view: &mut View, context: CallContext| view.files.open(&mut view.tree, node, flags, context);
         self.view.serve(caller(request), open, replies::opened(reply));
     }
 
@@ -216,8 +218,8 @@ impl Filesystem for Adapter {
         reply: ReplyCreate,
     ) {
         let name = name.to_owned();
-        let create = move |view: &mut View, attempt: Attempt| {
-            view.files.create(&mut view.tree, (NodeId(parent.0), &name), oflags(flags), mode, attempt)
+        let create = move |view: &mut View, context: CallContext| {
+            view.files.create(&mut view.tree, (NodeId(parent.0), &name), oflags(flags), mode, context)
         };
         self.view.serve(caller(request), create, replies::created(reply));
     }
@@ -235,8 +237,9 @@ impl Filesystem for Adapter {
     ) {
         // Only a direct read has an owner.
         let (span, notifier) = (Span { offset, len: len as usize, is_cached: owner.is_none() }, self.notifier.clone());
-        let read =
-            move |view: &mut View, attempt: Attempt| view.files.read(&mut view.tree, HandleId(handle.0), span, attempt);
+        let read = move |view: &mut View, context: CallContext| {
+            view.files.read(&mut view.tree, HandleId(handle.0), span, context)
+        };
         self.view.serve(caller(request), read, move |result| match result {
             Ok(read) => {
                 if let Some((notifier, (offset, byte))) = notifier.get().zip(read.last_byte)
@@ -285,7 +288,7 @@ impl Filesystem for Adapter {
 
     fn flush(&self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
         let flush =
-            move |view: &mut View, attempt: Attempt| view.files.flush(&mut view.tree, HandleId(handle.0), attempt);
+            move |view: &mut View, context: CallContext| view.files.flush(&mut view.tree, HandleId(handle.0), context);
         self.view.serve(caller(request), flush, replies::empty(reply));
     }
 
@@ -299,8 +302,8 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let release = move |view: &mut View, attempt: Attempt| {
-            view.files.release(&mut view.tree, HandleId(handle.0), attempt.patience)
+        let release = move |view: &mut View, context: CallContext| {
+            view.files.release(&mut view.tree, HandleId(handle.0), context.lock_wait)
         };
         self.view.serve(caller(request), release, replies::empty(reply));
     }

@@ -11,7 +11,7 @@ use fuser::{Config, MountOption, Session};
 use super::access::{check_access, explain_refusal};
 use super::adapter::Adapter;
 use super::obstacle::Obstacle;
-use crate::agents::wake::Troubles;
+use crate::agents::wake::WakeErrors;
 use crate::mount::view::{Backing, Dispatcher};
 use crate::queue::{Mailbox, Queue};
 use crate::store::Directory;
@@ -30,12 +30,11 @@ impl Mount {
         queue: Arc<Queue>,
         mailbox: Arc<Mailbox>,
         directory: Arc<Directory>,
-        wake_troubles: Arc<Troubles>,
+        wake_errors: Arc<WakeErrors>,
         on_end: impl FnOnce() + Send + 'static,
     ) -> Result<Self, Obstacle> {
         check_access()?;
-        Self::start(Backing { queue, mailbox, directory, wake_troubles }, on_end)
-            .map_err(|error| explain_refusal(&error))
+        Self::start(Backing { queue, mailbox, directory, wake_errors }, on_end).map_err(|error| explain_refusal(&error))
     }
 
     fn start(backing: Backing, on_end: impl FnOnce() + Send + 'static) -> io::Result<Self> {

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::agents::wake::Troubles;
+use crate::agents::wake::WakeErrors;
 use crate::queue::{Mailbox, Queue, send};
 use crate::service::Service;
 use crate::store::{Directory, Disk, Entry, if_present, layout};
@@ -16,7 +16,7 @@ pub struct Backing {
     pub mailbox: Arc<Mailbox>,
     /// The mailbox's own directory. Plain files pass through to it.
     pub directory: Arc<Directory>,
-    pub wake_troubles: Arc<Troubles>,
+    pub wake_errors: Arc<WakeErrors>,
 }
 
 impl Backing {

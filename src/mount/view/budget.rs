@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Limit, Result};
 
-const MOST_BYTES: usize = 64 << 20;
+const MAX_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Default)]
 pub(super) struct Budget(Arc<AtomicUsize>);
@@ -15,7 +15,7 @@ pub(super) struct Budget(Arc<AtomicUsize>);
 impl Budget {
     /// Ask before making a text, since making it may claim mail. So the last one may go past the bound.
     pub fn check(&self) -> Result<()> {
-        if self.0.load(Relaxed) < MOST_BYTES { Ok(()) } else { Err(Limit::Memory.into()) }
+        if self.0.load(Relaxed) < MAX_BYTES { Ok(()) } else { Err(Limit::Memory.into()) }
     }
 
     /// Counts `bytes` for as long as the result lives.

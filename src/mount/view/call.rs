@@ -1,7 +1,7 @@
 //! What a call on the view is about, and who makes it.
 
 use super::{Error, Result};
-use crate::queue::Patience;
+use crate::queue::LockWait;
 use crate::sys::Thread;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,15 +20,15 @@ pub struct RequestId(pub u64);
 
 /// One try of a call that may have to wait.
 #[derive(Clone, Copy, Debug)]
-pub struct Attempt {
+pub struct CallContext {
     pub request: RequestId,
     pub thread: Thread,
-    pub patience: Patience,
+    pub lock_wait: LockWait,
     /// Whether the caller has been signalled since it made the call.
     pub is_interrupted: bool,
 }
 
-impl Attempt {
+impl CallContext {
     /// A waiter whose output nobody can read must take nothing.
     pub(super) fn check_heard(self) -> Result<()> {
         if self.thread.is_unheard() { Err(Error::Unheard) } else { Ok(()) }

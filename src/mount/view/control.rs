@@ -6,9 +6,9 @@ use super::budget::{Budget, Held};
 use super::draft::Stage;
 use super::drafts::Drafts;
 use super::waiters::Waiters;
-use super::{Attempt, Backing, Error, Limit, Result, Span};
+use super::{Backing, CallContext, Error, Limit, Result, Span};
 use crate::handoff::MAX_STORED_BYTES;
-use crate::service::request::{Answer, Call, Request, join};
+use crate::service::request::{Call, Request, Response, join};
 use crate::service::{self, Service};
 
 const MAX_REQUEST_BYTES: usize = MAX_STORED_BYTES + (64 << 10);
@@ -30,9 +30,9 @@ pub(super) struct Surroundings<'a> {
 
 impl Control {
     pub fn write(&mut self, budget: &Budget, data: &[u8]) -> Result<()> {
-        const MOST_PIECES: usize = 1024;
+        const MAX_PIECES: usize = 1024;
         let len: usize = self.request.iter().map(|piece| piece.len()).sum();
-        if self.answer.is_some() || len + data.len() > MAX_REQUEST_BYTES || self.request.len() >= MOST_PIECES {
+        if self.answer.is_some() || len + data.len() > MAX_REQUEST_BYTES || self.request.len() >= MAX_PIECES {
             self.request.clear();
             return Err(Limit::Size.into());
         }
@@ -41,11 +41,11 @@ impl Control {
         Ok(())
     }
 
-    pub fn read(&mut self, mut around: Surroundings, span: Span, attempt: Attempt) -> Result<Vec<u8>> {
+    pub fn read(&mut self, mut around: Surroundings, span: Span, context: CallContext) -> Result<Vec<u8>> {
         if self.answer.is_none() {
             let bytes: Vec<u8> = self.request.iter().flat_map(|piece| piece.iter().copied()).collect();
             let request = Request::decode(&bytes).map_err(|_| Error::BadRequest)?;
-            let answer = join(&around.answer(&request, attempt)?, &[]);
+            let answer = join(&around.answer(&request, context)?, &[]);
             self.answer = Some(around.budget.hold_text(answer.map_err(std::io::Error::from)?));
             self.request.clear();
         }
@@ -56,7 +56,7 @@ impl Control {
 type Outcome<T> = std::result::Result<T, service::Error>;
 
 impl Surroundings<'_> {
-    fn answer(&mut self, request: &Request, attempt: Attempt) -> Result<Outcome<Answer>> {
+    fn answer(&mut self, request: &Request, context: CallContext) -> Result<Outcome<Response>> {
         let swarm = self.backing.queue.swarm();
         let worktree = request.worktree.as_ref().map_or(self.backing.mailbox.worktree.as_path(), Path::new);
         let Some(mailbox) = swarm.mailbox(worktree).or(request.worktree.is_none().then_some(&self.backing.mailbox))
@@ -65,33 +65,33 @@ impl Surroundings<'_> {
         };
         let service = Service::new(&swarm, mailbox);
         match &request.call {
-            Call::AwaitOutcomes { selection, is_for_stdout } => {
-                let inquiry = match service.inquire(&request.caller, selection, true) {
+            Call::AwaitOutcomes { filter, is_for_stdout } => {
+                let inquiry = match service.inquire(&request.caller, filter, true) {
                     Ok(inquiry) => inquiry,
                     Err(error) => return Ok(Err(error)),
                 };
                 if !inquiry.must_wait()? {
-                    is_for_stdout.then(|| attempt.check_heard()).transpose()?;
-                    if let Some(outcomes) = inquiry.end_wait(attempt.patience)? {
-                        return Ok(Ok(Answer::Outcomes(outcomes)));
+                    is_for_stdout.then(|| context.check_heard()).transpose()?;
+                    if let Some(outcomes) = inquiry.end_wait(context.lock_wait)? {
+                        return Ok(Ok(Response::Outcomes(outcomes)));
                     }
                 }
-                return Err(self.waiters.block_sender(&inquiry, attempt));
+                return Err(self.waiters.block_sender(&inquiry, context));
             }
             _ if request.worktree.is_some() => {}
             Call::Wait { is_for_stdout } => {
                 if let Ok(reader) = service.reader(&request.caller) {
-                    self.waiters.await_work(&reader, attempt)?;
+                    self.waiters.await_work(&reader, context)?;
                 }
                 if *is_for_stdout {
-                    attempt.check_heard()?;
+                    context.check_heard()?;
                 }
             }
             // An agent that writes its draft into `outbox/` and then runs `send` has sent it already.
             Call::SendFile { path } => {
                 if let Some(draft) = self.drafts.at(Path::new(path)) {
                     return Ok(match &draft.lock().stage {
-                        Stage::Delivered(Some(receipt)) => Ok(Answer::Sent(service.sent(receipt.clone()))),
+                        Stage::Delivered(Some(receipt)) => Ok(Response::Sent(service.sent(receipt.clone()))),
                         _ => Err(service::Error::NotAllowed { reason: Error::BeingWritten(path.into()).to_string() }),
                     });
                 }

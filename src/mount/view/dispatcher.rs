@@ -16,8 +16,8 @@ use super::open_files::OpenFiles;
 use super::tree::Tree;
 use super::waiters::Waiters;
 use super::writing::must_wait;
-use super::{Attempt, Backing, Error, RequestId, Result};
-use crate::queue::Patience;
+use super::{Backing, CallContext, Error, RequestId, Result};
+use crate::queue::LockWait;
 use crate::sys::Thread;
 
 /// How often a call is tried that waits for a lock.
@@ -54,7 +54,7 @@ fn noting(backing: &Backing) -> impl Fn(&Error) + use<> {
 }
 
 /// Tries a call, or with no view, turns it away. Returns what it waits for, unless it has been answered.
-type Retry = Box<dyn FnMut(Option<&mut View>, Attempt) -> Option<Later> + Send>;
+type Retry = Box<dyn FnMut(Option<&mut View>, CallContext) -> Option<Later> + Send>;
 
 struct Parked {
     retry: Retry,
@@ -129,21 +129,21 @@ impl Dispatcher {
     pub fn serve<T>(
         &self,
         (request, thread): (RequestId, Thread),
-        mut call: impl FnMut(&mut View, Attempt) -> Result<T> + Send + 'static,
+        mut call: impl FnMut(&mut View, CallContext) -> Result<T> + Send + 'static,
         answer: impl FnOnce(Result<T>) + Send + 'static,
     ) {
         let (mut answer, note) = (Some(answer), noting(&self.backing));
-        let retry: Retry = Box::new(move |view, attempt| {
-            match view.map_or(Err(Error::Closed), |view| view.run(|view| call(view, attempt))) {
+        let retry: Retry = Box::new(move |view, context| {
+            match view.map_or(Err(Error::Closed), |view| view.run(|view| call(view, context))) {
                 Err(Error::Later(later)) => return Some(later),
-                Err(error) if must_wait(&error, attempt.patience) => return Some(Later::Soon),
+                Err(error) if must_wait(&error, context.lock_wait) => return Some(Later::Soon),
                 result => answer.take().map(|answer| answer(result.inspect_err(&note))),
             };
             None
         });
         let state = &mut *self.state.lock();
         let parked = Parked { retry, thread, is_interrupted: false, locked_out_since: None, due: Due::AfterVersion(0) };
-        self.attempt(state, request, parked);
+        self.try_call(state, request, parked);
         self.keep_time(state);
     }
 
@@ -151,7 +151,7 @@ impl Dispatcher {
     pub fn interrupt(&self, request: RequestId) {
         let state = &mut *self.state.lock();
         if let Some(parked) = state.parked.remove(&request) {
-            self.attempt(state, request, Parked { is_interrupted: true, ..parked });
+            self.try_call(state, request, Parked { is_interrupted: true, ..parked });
             self.keep_time(state);
         }
     }
@@ -163,16 +163,16 @@ impl Dispatcher {
             view.files.drafts.abandon_all(&view.tree);
         }
         for (request, parked) in std::mem::take(&mut state.parked) {
-            self.attempt(state, request, parked);
+            self.try_call(state, request, parked);
         }
     }
 
-    fn attempt(&self, state: &mut State, request: RequestId, mut parked: Parked) {
+    fn try_call(&self, state: &mut State, request: RequestId, mut parked: Parked) {
         let (clock, version) = (self.backing.clock(), self.backing.mailbox.version());
         let swarm_version = self.backing.queue.swarm().version();
-        let patience = Patience::after(parked.locked_out_since.map_or(Duration::ZERO, |since| clock.since(since)));
-        let attempt = Attempt { request, thread: parked.thread, patience, is_interrupted: parked.is_interrupted };
-        let (now, later) = (clock.instant(), (parked.retry)(state.view.as_mut(), attempt));
+        let lock_wait = LockWait::after(parked.locked_out_since.map_or(Duration::ZERO, |since| clock.since(since)));
+        let context = CallContext { request, thread: parked.thread, lock_wait, is_interrupted: parked.is_interrupted };
+        let (now, later) = (clock.instant(), (parked.retry)(state.view.as_mut(), context));
         (parked.due, parked.locked_out_since) = match later {
             Some(Later::Soon) => (Due::At(clock.instant() + SOON), parked.locked_out_since.or(Some(now))),
             Some(Later::Mail) => (Due::AfterVersion(version), None),
@@ -236,7 +236,7 @@ impl Dispatcher {
             for request in due {
                 let state = &mut *self.state.lock();
                 if let Some(parked) = state.parked.remove(&request) {
-                    self.attempt(state, request, parked);
+                    self.try_call(state, request, parked);
                 }
             }
             let mut state = self.state.lock();

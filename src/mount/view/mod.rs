@@ -30,7 +30,7 @@ mod tests;
 
 pub use self::attributes::{Attributes, Change};
 pub use self::backing::Backing;
-pub use self::call::{Attempt, HandleId, NodeId, RequestId, Span};
+pub use self::call::{CallContext, HandleId, NodeId, RequestId, Span};
 pub use self::dispatcher::{Dispatcher, View};
 pub use self::error::{Error, Limit, NotAllowed, Result};
 pub use self::open_files::Opened;

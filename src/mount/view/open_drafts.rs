@@ -9,8 +9,8 @@ use super::draft::{Draft, SharedDraft, Stage};
 use super::nodes::Body;
 use super::tree::Tree;
 use super::writing::{self, Write, must_wait};
-use super::{Attempt, Error, HandleId, Limit, NodeId, NotAllowed, Result};
-use crate::queue::Patience;
+use super::{CallContext, Error, HandleId, Limit, NodeId, NotAllowed, Result};
+use crate::queue::LockWait;
 use crate::sys::Opener;
 
 const MAX_OPEN_DRAFTS: usize = 256;
@@ -38,9 +38,9 @@ impl Writer {
         self.hold = Hold::AwaitingVerdict;
     }
 
-    fn settle(&mut self, tree: &mut Tree, patience: Patience) -> Result<()> {
-        let result = writing::settle(&tree.backing, &mut tree.drafts, &self.draft, patience);
-        if !result.as_ref().is_err_and(|error| must_wait(error, patience)) {
+    fn settle(&mut self, tree: &mut Tree, lock_wait: LockWait) -> Result<()> {
+        let result = writing::settle(&tree.backing, &mut tree.drafts, &self.draft, lock_wait);
+        if !result.as_ref().is_err_and(|error| must_wait(error, lock_wait)) {
             self.hold = Hold::LetGo;
         }
         result
@@ -62,7 +62,7 @@ impl OpenDrafts {
         (handle, node): (HandleId, NodeId),
         flags: OFlags,
         permissions: u32,
-        attempt: Attempt,
+        context: CallContext,
     ) -> Result<()> {
         if self.0.len() >= MAX_OPEN_DRAFTS {
             return Err(Limit::Drafts.into());
@@ -72,15 +72,15 @@ impl OpenDrafts {
             Some(draft) => draft,
             None => {
                 let empty = Draft::new(path, node.0, permissions, tree.backing.clock().file_time());
-                writing::start(&tree.backing, empty, truncates, attempt.patience)?.shared()
+                writing::start(&tree.backing, empty, truncates, context.lock_wait)?.shared()
             }
         };
         tree.nodes.get_mut(node)?.body = Body::Draft(Arc::downgrade(&draft));
         tree.drafts.name(&draft);
         let mut locked = draft.lock();
-        (locked.writers, locked.writer_dir) = (locked.writers + 1, attempt.thread.working_dir());
+        (locked.writers, locked.writer_dir) = (locked.writers + 1, context.thread.working_dir());
         drop(locked);
-        let (appends, opener) = (flags.contains(OFlags::APPEND), Opener::new(attempt.thread));
+        let (appends, opener) = (flags.contains(OFlags::APPEND), Opener::new(context.thread));
         self.0.insert(handle, Writer { draft, node, appends, opener, hold: Hold::Holding });
         Ok(())
     }
@@ -128,27 +128,27 @@ impl OpenDrafts {
         drop(draft);
         tree.nodes.get_mut(node)?.body = Body::Draft(Arc::downgrade(&fresh));
         tree.drafts.name(&fresh);
-        writing::settle(&tree.backing, &mut tree.drafts, &fresh, Patience::LastTry)
+        writing::settle(&tree.backing, &mut tree.drafts, &fresh, LockWait::LastTry)
     }
 
     /// One of possibly many closes. The one that leaves the opener with no descriptor gets the verdict.
-    pub fn flush(&mut self, tree: &mut Tree, handle: HandleId, attempt: Attempt) -> Result<()> {
+    pub fn flush(&mut self, tree: &mut Tree, handle: HandleId, context: CallContext) -> Result<()> {
         let Some(writer) = self.0.get_mut(&handle) else { return Ok(()) };
         let inodes = [writer.node.0, writer.draft.lock().inode];
-        if writer.hold == Hold::Holding && writer.opener.has_let_go(attempt.thread, inodes) {
+        if writer.hold == Hold::Holding && writer.opener.has_let_go(context.thread, inodes) {
             writer.let_go();
         }
         if writer.hold == Hold::AwaitingVerdict {
-            writer.settle(tree, attempt.patience)?;
+            writer.settle(tree, context.lock_wait)?;
         }
         writer.draft.lock().refusal()
     }
 
     /// The final close, by whoever held the file last. Nobody hears the result.
-    pub fn release(&mut self, tree: &mut Tree, handle: HandleId, patience: Patience) -> Result<()> {
+    pub fn release(&mut self, tree: &mut Tree, handle: HandleId, lock_wait: LockWait) -> Result<()> {
         let Some(writer) = self.0.get_mut(&handle) else { return Ok(()) };
         writer.let_go();
-        let result = writer.settle(tree, patience);
+        let result = writer.settle(tree, lock_wait);
         if writer.hold == Hold::LetGo {
             self.0.remove(&handle);
         }

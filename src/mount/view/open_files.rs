@@ -19,9 +19,9 @@ use super::pages::Text;
 use super::tree::Tree;
 use super::virtual_file::Virtual;
 use super::waiters::Waiters;
-use super::{Attempt, Attributes, Change, Error, Found, HandleId, Limit, NodeId, NotAllowed, Result, Span};
+use super::{Attributes, CallContext, Change, Error, Found, HandleId, Limit, NodeId, NotAllowed, Result, Span};
 use crate::queue::work::moves;
-use crate::queue::{Forbidden, Patience};
+use crate::queue::{Forbidden, LockWait};
 use crate::store::{DirEntry, Disk, Entry};
 use crate::sys::files;
 
@@ -88,16 +88,16 @@ impl OpenFiles {
         Opened { handle: id, is_direct, wants_flush }
     }
 
-    pub fn open(&mut self, tree: &mut Tree, node: NodeId, flags: OFlags, attempt: Attempt) -> Result<Opened> {
+    pub fn open(&mut self, tree: &mut Tree, node: NodeId, flags: OFlags, context: CallContext) -> Result<Opened> {
         let (id, writes) = (self.unused_id()?, flags.intersects(WRITES));
         let Node { path, body, .. } = tree.nodes.get(node)?;
         let handle = match (body, body.draft()) {
             (Body::Virtual(page), _) if matches!(page.file, Virtual::Control) => Handle::Control(Control::default()),
             (Body::Virtual(_), _) if writes => return Err(Error::ReadOnly),
-            (Body::Virtual(_), _) => self.open_page(tree, (id, node), !flags.contains(OFlags::NONBLOCK), attempt)?,
+            (Body::Virtual(_), _) => self.open_page(tree, (id, node), !flags.contains(OFlags::NONBLOCK), context)?,
             (_, draft) if writes && is_drafted(path) => {
                 let permissions = draft.map_or(DEFAULT_PERMISSIONS, |draft| draft.lock().permissions);
-                self.drafts.open(tree, (id, node), flags, permissions, attempt)?;
+                self.drafts.open(tree, (id, node), flags, permissions, context)?;
                 Handle::DraftWriter
             }
             (_, Some(draft)) => Handle::DraftReader(draft),
@@ -116,13 +116,13 @@ impl OpenFiles {
         tree: &mut Tree,
         (id, node): (HandleId, NodeId),
         blocks: bool,
-        attempt: Attempt,
+        context: CallContext,
     ) -> Result<Handle> {
         let Body::Virtual(page) = &mut tree.nodes.get_mut(node)?.body else { return Err(Error::Stale) };
-        match page.open((&tree.backing, &mut self.waiters), id, blocks, attempt) {
+        match page.open((&tree.backing, &mut self.waiters), id, blocks, context) {
             // After Ctrl-Z, `cat` gives up on an interrupted open but repeats an interrupted read.
             // So the open succeeds, and the wait goes on in the read.
-            Err(Error::Interrupted) if !attempt.thread.has_signal_to_handle() => {}
+            Err(Error::Interrupted) if !context.thread.has_signal_to_handle() => {}
             opened => opened?,
         }
         Ok(Handle::Page { node, blocks, text: None })
@@ -134,12 +134,12 @@ impl OpenFiles {
         (parent, name): (NodeId, &OsStr),
         flags: OFlags,
         permissions: u32,
-        attempt: Attempt,
+        context: CallContext,
     ) -> Result<(Found, Opened)> {
         let (id, path) = (self.unused_id()?, tree.changeable_path(parent, name)?);
         if is_drafted(&path) && !tree.restamps.is_hidden(&path) {
             let node = tree.nodes.add_fresh(path, Body::Draft(Weak::new()));
-            let opened = self.drafts.open(tree, (id, node), flags, permissions & 0o7777, attempt);
+            let opened = self.drafts.open(tree, (id, node), flags, permissions & 0o7777, context);
             opened.inspect_err(|_| tree.forget(node, 1))?;
             let found = Found { node, attributes: tree.attributes(node)?, is_fixed: false };
             return Ok((found, self.add(id, Handle::DraftWriter)));
@@ -156,14 +156,14 @@ impl OpenFiles {
         Ok((found, self.add(id, handle)))
     }
 
-    pub fn read(&mut self, tree: &mut Tree, id: HandleId, span: Span, attempt: Attempt) -> Result<Read> {
+    pub fn read(&mut self, tree: &mut Tree, id: HandleId, span: Span, context: CallContext) -> Result<Read> {
         let Tree { backing, nodes, drafts, budget, .. } = tree;
         let bytes = match self.handles.get_mut(&id).ok_or(Error::BadHandle)? {
             Handle::File { file, .. } => read_fully(file, span)?,
             Handle::DraftReader(draft) => span.of(&draft.lock().text).to_vec(),
             Handle::DraftWriter => span.of(&self.drafts.draft_of(id).ok_or(Error::BadHandle)?.lock().text).to_vec(),
             Handle::Control(control) => {
-                control.read(Surroundings { backing, drafts, waiters: &mut self.waiters, budget }, span, attempt)?
+                control.read(Surroundings { backing, drafts, waiters: &mut self.waiters, budget }, span, context)?
             }
             Handle::Page { node, blocks, text } => {
                 let Body::Virtual(page) = &mut nodes.get_mut(*node)?.body else { return Err(Error::BadHandle) };
@@ -171,9 +171,9 @@ impl OpenFiles {
                     Some(text) => text,
                     None => {
                         if let Some(reader) = page.waiting_reader(backing).filter(|_| *blocks) {
-                            self.waiters.await_claim(id, &reader, span, attempt)?;
+                            self.waiters.await_claim(id, &reader, span, context)?;
                         }
-                        let first = page.read((backing, &mut self.waiters), budget, *blocks, attempt)?;
+                        let first = page.read((backing, &mut self.waiters), budget, *blocks, context)?;
                         self.waiters.end_turn(id);
                         text.insert(first)
                     }
@@ -244,19 +244,19 @@ impl OpenFiles {
         }
     }
 
-    pub fn flush(&mut self, tree: &mut Tree, id: HandleId, attempt: Attempt) -> Result<()> {
+    pub fn flush(&mut self, tree: &mut Tree, id: HandleId, context: CallContext) -> Result<()> {
         match self.handles.get(&id) {
             Some(Handle::File { node, is_being_filed: true, .. }) => {
                 Ok(moves::finish_filing(&tree.backing.mailbox, &tree.nodes.get(*node)?.path)?)
             }
-            _ => self.drafts.flush(tree, id, attempt),
+            _ => self.drafts.flush(tree, id, context),
         }
     }
 
-    pub fn release(&mut self, tree: &mut Tree, id: HandleId, patience: Patience) -> Result<()> {
+    pub fn release(&mut self, tree: &mut Tree, id: HandleId, lock_wait: LockWait) -> Result<()> {
         self.handles.remove(&id);
         self.waiters.end_turn(id);
-        self.drafts.release(tree, id, patience)
+        self.drafts.release(tree, id, lock_wait)
     }
 
     pub fn open_dir(&mut self) -> Result<HandleId> {

@@ -8,13 +8,13 @@ use super::budget::{Budget, Held};
 use super::error::Later;
 use super::virtual_file::Virtual;
 use super::waiters::Waiters;
-use super::{Attempt, Attributes, Backing, Error, HandleId, Result, Span, texts};
+use super::{Attributes, Backing, CallContext, Error, HandleId, Result, Span, texts};
 use crate::queue::Reader;
 use crate::service::request::Caller;
 use crate::service::{Next, Service, print};
 
 /// With a size of 0, readers that use sendfile or splice (busybox `cat`) read nothing and succeed.
-const LEAST_LEN: u64 = 4096;
+const MIN_LEN: u64 = 4096;
 
 /// A handle keeps the text of its first read, and gives that at any offset.
 pub(super) type Text = Arc<Held<Vec<u8>>>;
@@ -46,7 +46,7 @@ impl Page {
     }
 
     fn note_len(&mut self, text: &[u8]) {
-        self.len = Some((text.len() as u64).max(if self.file.is_listed() { 0 } else { LEAST_LEN }));
+        self.len = Some((text.len() as u64).max(if self.file.is_listed() { 0 } else { MIN_LEN }));
     }
 
     /// Finds the real size.
@@ -68,16 +68,16 @@ impl Page {
         (backing, waiters): (&Backing, &mut Waiters),
         handle: HandleId,
         blocks: bool,
-        attempt: Attempt,
+        context: CallContext,
     ) -> Result<()> {
         if let Virtual::Sent(file) = &mut self.file {
             return file
-                .open(backing, waiters, blocks, attempt)
-                .map(|()| waiters.release_sender(attempt.request, handle));
+                .open(backing, waiters, blocks, context)
+                .map(|()| waiters.release_sender(context.request, handle));
         }
         if let Some(reader) = self.waiting_reader(backing).filter(|_| blocks) {
-            waiters.await_work(&reader, attempt).and_then(|()| attempt.check_heard())?;
-            waiters.give_turn(attempt.request, handle, reader);
+            waiters.await_work(&reader, context).and_then(|()| context.check_heard())?;
+            waiters.give_turn(context.request, handle, reader);
         }
         Ok(())
     }
@@ -88,7 +88,7 @@ impl Page {
         (backing, waiters): (&Backing, &mut Waiters),
         budget: &Budget,
         blocks: bool,
-        attempt: Attempt,
+        context: CallContext,
     ) -> Result<Text> {
         if self.snapshot.is_none() {
             budget.check()?;
@@ -96,13 +96,13 @@ impl Page {
         let waits = blocks && matches!(self.file, Virtual::Wait(_));
         let text = match &mut self.file {
             Virtual::Next(caller) | Virtual::Wait(caller) => backing.serve(|service| {
-                inbox(service, caller, |reader| match service.next(reader, attempt.patience)? {
+                inbox(service, caller, |reader| match service.next(reader, context.lock_wait)? {
                     // Another member of its pool has been quicker.
                     Next::Idle(idle) if waits && idle.barrier.is_none() => Err(Error::Later(Later::Soon)),
                     next => Ok(print::next(&next)),
                 })
             })?,
-            Virtual::Sent(file) => file.read(backing, waiters, blocks, attempt)?,
+            Virtual::Sent(file) => file.read(backing, waiters, blocks, context)?,
             _ => {
                 let text = self.preview(backing, budget);
                 // A program that keeps the file open and opens it again through `/proc` gets a new text.
@@ -129,7 +129,7 @@ impl Page {
             {
                 Err(Error::Later(Later::Soon))
             }
-            Virtual::Status => Ok(texts::status(service, &backing.wake_troubles)?),
+            Virtual::Status => Ok(texts::status(service, &backing.wake_errors)?),
             Virtual::Control => Ok(String::new()),
             Virtual::Next(caller) | Virtual::Wait(caller) | Virtual::Peek(caller) => {
                 inbox(service, caller, |reader| Ok(print::next(&service.peek(reader)?)))

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::draft::{DEFAULT_PERMISSIONS, Draft, SharedDraft, Stage};
 use super::nodes::Fate;
 use super::tree::{Tree, is_mail};
-use super::{Attempt, Error, NodeId, NotAllowed, Result};
+use super::{CallContext, Error, NodeId, NotAllowed, Result};
 use crate::handoff::Verdict;
 use crate::queue::work::{moves, pools};
 use crate::queue::{Author, Forbidden, Origin, Submission};
@@ -17,7 +17,7 @@ pub fn rename(
     from: (NodeId, &OsStr),
     to: (NodeId, &OsStr),
     overwrite: Overwrite,
-    attempt: Attempt,
+    context: CallContext,
 ) -> Result<()> {
     let (from, to) = (tree.changeable_path(from.0, from.1)?, tree.changeable_path(to.0, to.1)?);
     if from == to {
@@ -29,16 +29,16 @@ pub fn rename(
     let stored = tree.backing.stored_path(&from)?;
     if Entry::of(&to).is_send() && !is_mail(&stored) {
         match tree.backing.directory.stat(&stored)?.kind {
-            FileKind::File => return send_file(tree, &from, &stored, &to, attempt),
+            FileKind::File => return send_file(tree, &from, &stored, &to, context),
             FileKind::Other => return Err(NotAllowed::SpecialFile.into()),
             FileKind::Directory => {}
         }
     }
     // To the kernel, hidden mail is absent, so it lets a no-replace rename through.
     let overwrite = if tree.restamps.is_hidden(&to) { Overwrite::Yes } else { overwrite };
-    moves::rename(&tree.backing.mailbox, &stored, &to, overwrite, attempt.patience)?;
+    moves::rename(&tree.backing.mailbox, &stored, &to, overwrite, context.lock_wait)?;
     if to.starts_with(Folder::New.path()) {
-        pools::try_to_give_back(&tree.backing.queue.swarm(), &tree.backing.mailbox);
+        pools::try_return_to_pool(&tree.backing.queue.swarm(), &tree.backing.mailbox);
     }
     tree.restamps.note_arrival(&to);
     tree.drafts.unlink(&to);
@@ -46,7 +46,7 @@ pub fn rename(
     Ok(())
 }
 
-fn send_file(tree: &mut Tree, from: &Path, stored: &Path, to: &Path, attempt: Attempt) -> Result<()> {
+fn send_file(tree: &mut Tree, from: &Path, stored: &Path, to: &Path, context: CallContext) -> Result<()> {
     let backing = &tree.backing;
     let text = backing.mailbox.read(stored)?.ok_or(Error::NotFound)?;
     let origin = match Origin::of_file(stored) {
@@ -54,12 +54,12 @@ fn send_file(tree: &mut Tree, from: &Path, stored: &Path, to: &Path, attempt: At
         Some(Origin::Outbox(_)) | None => Origin::Written,
         Some(origin) => origin,
     };
-    let dir = attempt.thread.working_dir();
+    let dir = context.thread.working_dir();
     let author = Author { dir: dir.as_deref(), ..Author::default() };
-    let submission = Submission { author, ..Submission::new(layout::file_name(to), &text, origin, attempt.patience) };
+    let submission = Submission { author, ..Submission::new(layout::file_name(to), &text, origin, context.lock_wait) };
     let verdict = backing.serve(|service| service.judge(&submission));
     if matches!(verdict, Verdict::Empty(_)) {
-        moves::rename(&backing.mailbox, stored, &layout::unfinished_path(to), Overwrite::Yes, attempt.patience)?;
+        moves::rename(&backing.mailbox, stored, &layout::unfinished_path(to), Overwrite::Yes, context.lock_wait)?;
         tree.drafts.unlink(to);
         tree.nodes.rename(from, to);
         return Ok(());

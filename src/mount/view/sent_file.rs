@@ -1,9 +1,9 @@
 //! `sent/status` and `sent/wait`.
 
 use super::waiters::Waiters;
-use super::{Attempt, Backing, Result};
+use super::{Backing, CallContext, Result};
 use crate::handoff::WorkerName;
-use crate::service::request::{Caller, Selection};
+use crate::service::request::{Caller, MailFilter};
 use crate::service::{Inquiry, Service, print};
 
 #[derive(Clone, Debug)]
@@ -23,11 +23,11 @@ impl SentFile {
     }
 
     /// Fails if the name stands for no mail, and waits if it is to.
-    pub fn open(&mut self, backing: &Backing, waiters: &mut Waiters, blocks: bool, attempt: Attempt) -> Result<()> {
+    pub fn open(&mut self, backing: &Backing, waiters: &mut Waiters, blocks: bool, context: CallContext) -> Result<()> {
         let waits = self.is_a_wait && blocks;
         let opened = self.inquire(backing, |inquiry| match waits {
-            true if inquiry.must_wait()? => Err(waiters.block_sender(inquiry, attempt)),
-            true => attempt.check_heard().map(|()| String::new()),
+            true if inquiry.must_wait()? => Err(waiters.block_sender(inquiry, context)),
+            true => context.check_heard().map(|()| String::new()),
             false => Ok(String::new()),
         });
         opened.map(drop)
@@ -39,19 +39,25 @@ impl SentFile {
         self.inquire(backing, |inquiry| Ok(print::outcomes(&inquiry.peek(is_a_wait)?)))
     }
 
-    pub fn read(&mut self, backing: &Backing, waiters: &mut Waiters, blocks: bool, attempt: Attempt) -> Result<String> {
+    pub fn read(
+        &mut self,
+        backing: &Backing,
+        waiters: &mut Waiters,
+        blocks: bool,
+        context: CallContext,
+    ) -> Result<String> {
         let waits = self.is_a_wait && blocks;
         self.inquire(backing, |inquiry| {
             let outcomes = match waits {
-                true => inquiry.end_wait(attempt.patience)?.ok_or_else(|| waiters.block_sender(inquiry, attempt))?,
-                false => inquiry.show(attempt.patience)?,
+                true => inquiry.end_wait(context.lock_wait)?.ok_or_else(|| waiters.block_sender(inquiry, context))?,
+                false => inquiry.show(context.lock_wait)?,
             };
             Ok(print::outcomes(&outcomes))
         })
     }
 
     /// The suffix is a selection. A role may come before it in a shared worktree, and a worker after it.
-    fn meaning(&self, service: Service) -> (Caller, Selection) {
+    fn meaning(&self, service: Service) -> (Caller, MailFilter) {
         let (local, mut parts) =
             (service.mailbox.roles(), Vec::from_iter(self.suffix.iter().flat_map(|all| all.split('@'))));
         let role = parts.first().and_then(|&first| local.role(first)).filter(|_| local.is_shared());
@@ -59,21 +65,21 @@ impl SentFile {
         let worker: Option<WorkerName> = parts.last().filter(|_| parts.len() > 1).and_then(|last| last.parse().ok());
         parts.truncate(parts.len() - usize::from(worker.is_some()));
         let name = parts.join("@");
-        let selection = Selection::of(Some(name.as_str()).filter(|name| !name.is_empty()));
-        (Caller { role: role.map(|role| role.name.clone()), worker, dir: None }, selection)
+        let filter = MailFilter::of(Some(name.as_str()).filter(|name| !name.is_empty()));
+        (Caller { role: role.map(|role| role.name.clone()), worker, dir: None }, filter)
     }
 
     fn inquire(&mut self, backing: &Backing, act: impl FnOnce(&Inquiry) -> Result<String>) -> Result<String> {
         backing.serve(|service| {
-            let (caller, selection) = self.meaning(service);
-            let roles = match Inquiry::senders(service, &caller, &selection, self.is_a_wait) {
+            let (caller, filter) = self.meaning(service);
+            let roles = match Inquiry::senders(service, &caller, &filter, self.is_a_wait) {
                 Ok(roles) => roles,
                 Err(error) => {
                     return Ok(print::role_required(&error, "put your role first, as in sent/wait@ROLE@last"));
                 }
             };
             let inquiry =
-                Inquiry::new(service, roles, caller.worker, &self.pinned.clone().map_or(selection, Selection::Ids))?;
+                Inquiry::new(service, roles, caller.worker, &self.pinned.clone().map_or(filter, MailFilter::Ids))?;
             self.pinned.clone_from(&inquiry.ids);
             act(&inquiry)
         })

@@ -13,15 +13,15 @@ use proptest::test_runner::RngSeed;
 use rustix::fs::OFlags;
 use tempfile::TempDir;
 
-use super::{Attempt, Backing, Dispatcher, Error, HandleId, NodeId, RequestId, Result, Span, View};
+use super::{Backing, CallContext, Dispatcher, Error, HandleId, NodeId, RequestId, Result, Span, View};
 use crate::project::{Checkout, Project, ReceiveMode, Role, Settings};
-use crate::queue::{Patience, Queue, Runner};
+use crate::queue::{LockWait, ProcessKind, Queue};
 use crate::store::{Directories, Overwrite};
 use crate::sys::{Clock, Thread};
 
 /// Its thread cannot be inspected, so a draft is judged at its release.
-const ATTEMPT: Attempt =
-    Attempt { request: RequestId(0), thread: Thread(0), patience: Patience::LastTry, is_interrupted: false };
+const ATTEMPT: CallContext =
+    CallContext { request: RequestId(0), thread: Thread(0), lock_wait: LockWait::LastTry, is_interrupted: false };
 const WHOLE: Span = Span { offset: 0, len: 1 << 20, is_cached: false };
 
 /// The mailbox of one role, `solo`, which writes to itself.
@@ -46,11 +46,11 @@ impl Mount {
         let (project, directories) =
             (Project { checkout, roles, others: Vec::new(), settings: Settings::default() }, Directories::default());
         let directory = directories.of(&root);
-        let queue = Arc::new(Queue::on_disk(project, Runner::Daemon, Clock::system(), Arc::new(directories)));
+        let queue = Arc::new(Queue::on_disk(project, ProcessKind::Daemon, Clock::system(), Arc::new(directories)));
         let mailbox = queue.swarm().mailbox(&root).unwrap().clone();
-        mailbox.lock(Patience::Brief).unwrap();
+        mailbox.lock(LockWait::Brief).unwrap();
         mailbox.set_mounted(true);
-        let backing = Backing { queue, mailbox, directory, wake_troubles: Arc::default() };
+        let backing = Backing { queue, mailbox, directory, wake_errors: Arc::default() };
         Self { dispatcher: Dispatcher::new(backing), _worktree: worktree }
     }
 
@@ -84,7 +84,7 @@ impl Mount {
     }
 
     fn close(&self, handle: HandleId) -> Result<()> {
-        self.call(|view| view.files.release(&mut view.tree, handle, Patience::LastTry))
+        self.call(|view| view.files.release(&mut view.tree, handle, LockWait::LastTry))
     }
 
     fn put(&self, path: &str, text: &str) -> Result<()> {
@@ -282,9 +282,9 @@ fn a_parked_open_is_answered_by_mail_or_an_interrupt_or_the_end_of_the_mount() {
     let (answer, answers) = channel();
     for number in 1..=3 {
         let (node, answer) = (mount.node(format!("inbox/wait@w{number}")).unwrap(), answer.clone());
-        let open = move |view: &mut View, attempt: Attempt| {
-            let handle = view.files.open(&mut view.tree, node, OFlags::RDONLY, attempt)?.handle;
-            view.files.read(&mut view.tree, handle, WHOLE, attempt).map(|read| read.bytes)
+        let open = move |view: &mut View, context: CallContext| {
+            let handle = view.files.open(&mut view.tree, node, OFlags::RDONLY, context)?.handle;
+            view.files.read(&mut view.tree, handle, WHOLE, context).map(|read| read.bytes)
         };
         mount
             .dispatcher

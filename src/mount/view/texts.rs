@@ -4,18 +4,18 @@ use std::io;
 
 use jiff::Timestamp;
 
-use crate::agents::wake::Troubles;
+use crate::agents::wake::WakeErrors;
 use crate::handoff::{Kind, RoleName};
-use crate::queue::follow::undelivered;
+use crate::queue::follow::handoffd_queue;
 use crate::queue::mailbox::pause;
 use crate::queue::work::pools;
 use crate::queue::{Assignment, Author, Reader};
 use crate::service::{Service, print};
 use crate::swarmforge::board;
-use crate::sys::text::{printable, printable_path, span};
+use crate::sys::text::{format_duration, printable, printable_path};
 
 pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
-    const MOST_TYPE_LINES: usize = 5;
+    const MAX_TYPE_LINES: usize = 5;
     let local = mailbox.roles();
     let (me, at) = (RoleName::join(&local.names, " and "), if local.is_shared() { "@ROLE" } else { "" });
     let names =
@@ -43,7 +43,7 @@ pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
         .unwrap_or_default();
     let types: Vec<String> = kinds.iter().map(describe).collect();
     let types: String = types
-        .chunks(types.len().div_ceil(MOST_TYPE_LINES).max(1))
+        .chunks(types.len().div_ceil(MAX_TYPE_LINES).max(1))
         .map(|line| format!("  {}\n", line.join("; ")))
         .collect();
     let merging = if kinds.name_the_merge_script() { print::ABOUT_MERGE_SCRIPT } else { "" };
@@ -89,9 +89,9 @@ fn describe(kind: &Kind) -> String {
     format!("{}: {headers}{}", kind.name, senders.unwrap_or_default())
 }
 
-pub(super) fn status(service: Service, wake_troubles: &Troubles) -> io::Result<String> {
-    const MOST_LISTED: usize = 5;
-    let (mailbox, wake_troubles) = (service.mailbox, wake_troubles.all());
+pub(super) fn status(service: Service, wake_errors: &WakeErrors) -> io::Result<String> {
+    const MAX_LISTED: usize = 5;
+    let (mailbox, wake_errors) = (service.mailbox, wake_errors.all());
     let (assignments, now) = (mailbox.work_in_process()?, mailbox.clock().now());
     let mut text = String::new();
     for role in &mailbox.roles().names {
@@ -99,10 +99,10 @@ pub(super) fn status(service: Service, wake_troubles: &Troubles) -> io::Result<S
         let own = assignments.iter().filter(|work| work.reader.role == *role);
         let own: String = own.map(|work| in_process(work, now)).collect();
         text += if own.is_empty() { "IN_PROCESS: nothing\n" } else { &own };
-        let mut index = mailbox.inspect()?;
+        let mut index = mailbox.index()?;
         text += &format!("WAITING: {}\n", index.waiting_count(role)?);
         let mut last = None;
-        for _ in 0..MOST_LISTED {
+        for _ in 0..MAX_LISTED {
             let Some(name) = index.next_waiting(role, last.as_deref())? else { break };
             text += &format!("- {}\n", printable_path(&name));
             last = Some(name);
@@ -119,11 +119,11 @@ pub(super) fn status(service: Service, wake_troubles: &Troubles) -> io::Result<S
             pause::is_paused(mailbox, role)?.then_some("PAUSED: nothing is claimed until `handoff-fs resume`\n"),
         );
         text.extend(
-            undelivered::holding_up(service.swarm, role)?
+            handoffd_queue::blocking_claims_of(service.swarm, role)?
                 .iter()
                 .map(|path| format!("WAITING_FOR_APPROVAL: {}\n", printable_path(path))),
         );
-        text.extend(wake_troubles.get(role).map(|trouble| format!("WAKE: {trouble}\n")));
+        text.extend(wake_errors.get(role).map(|trouble| format!("WAKE: {trouble}\n")));
     }
     text += &print::unsent(&service.unsent()?);
     text += &format!("LAST_SEND: {}\n", mailbox.last_send().as_deref().unwrap_or("none since the mount"));
@@ -135,13 +135,15 @@ pub(super) fn status(service: Service, wake_troubles: &Troubles) -> io::Result<S
             .map(|left_out| format!("WARNING: {left_out}\n")),
     );
     text.extend(
-        mailbox.last_refusal().map(|(reason, age)| format!("REFUSED: {} ago: {}\n", span(age), printable(&reason))),
+        mailbox
+            .last_refusal()
+            .map(|(reason, age)| format!("REFUSED: {} ago: {}\n", format_duration(age), printable(&reason))),
     );
     Ok(text)
 }
 
 fn in_process(work: &Assignment, now: Timestamp) -> String {
-    let age = work.age(now).map(|age| format!(" for {}", span(age))).unwrap_or_default();
+    let age = work.age(now).map(|age| format!(" for {}", format_duration(age))).unwrap_or_default();
     let worker = work.reader.worker.as_ref().map(|worker| format!(" by {worker}")).unwrap_or_default();
     format!("IN_PROCESS: {}{worker}{age}: {}\n", printable(&work.summary()), printable_path(&work.path))
 }

@@ -13,9 +13,9 @@ use super::drafts::Drafts;
 use super::nodes::{Body, Fate, Nodes};
 use super::pages::Page;
 use super::virtual_file::Virtual;
-use super::{Attempt, Attributes, Backing, Change, Error, NodeId, NotAllowed, Result};
+use super::{Attributes, Backing, CallContext, Change, Error, NodeId, NotAllowed, Result};
 use crate::queue::work::moves;
-use crate::queue::{self, Forbidden, Patience};
+use crate::queue::{self, Forbidden, LockWait};
 use crate::store::{DirEntry, Disk, Entry, FileKind, Folder, layout};
 use crate::swarmforge::restamps::Restamps;
 
@@ -73,7 +73,7 @@ impl Tree {
         match Entry::of(&path) {
             Entry::Private | Entry::Taken => return Err(Error::NotFound),
             _ if self.restamps.is_hidden(&path) => return Err(Error::NotFound),
-            Entry::SequenceLock => match moves::break_abandoned_lock(&self.backing.mailbox, Patience::Brief) {
+            Entry::SequenceLock => match moves::break_abandoned_lock(&self.backing.mailbox, LockWait::Brief) {
                 // The script that spins on it will look again.
                 Err(queue::Error::Locked(_)) => {}
                 broken => broken?,
@@ -173,22 +173,22 @@ impl Tree {
         }
     }
 
-    pub fn make_dir(&mut self, parent: NodeId, name: &OsStr, permissions: u32, patience: Patience) -> Result<Found> {
+    pub fn make_dir(&mut self, parent: NodeId, name: &OsStr, permissions: u32, lock_wait: LockWait) -> Result<Found> {
         let path = self.changeable_path(parent, name)?;
         let make = || self.backing.directory.make_dir_with_mode(&path, Mode::from_raw_mode(permissions));
-        moves::make_dir(&self.backing.mailbox, &path, patience, make)?;
+        moves::make_dir(&self.backing.mailbox, &path, lock_wait, make)?;
         self.find_stored(path)
     }
 
-    pub fn remove_dir(&mut self, parent: NodeId, name: &OsStr, patience: Patience) -> Result<()> {
+    pub fn remove_dir(&mut self, parent: NodeId, name: &OsStr, lock_wait: LockWait) -> Result<()> {
         let path = self.changeable_path(parent, name)?;
-        moves::remove_dir(&self.backing.mailbox, &path, patience)?;
+        moves::remove_dir(&self.backing.mailbox, &path, lock_wait)?;
         self.nodes.detach(&path, Fate::Unlinked);
         Ok(())
     }
 
     /// A draft's writer carries on without the name, and its send still counts.
-    pub fn unlink(&mut self, parent: NodeId, name: &OsStr, attempt: Attempt) -> Result<()> {
+    pub fn unlink(&mut self, parent: NodeId, name: &OsStr, context: CallContext) -> Result<()> {
         let path = self.changeable_path(parent, name)?;
         if self.drafts.unlink(&path).is_some() {
             return Ok(self.backing.remove_unfinished(&path)?);
@@ -199,8 +199,8 @@ impl Tree {
         match moves::unlink(
             &self.backing.mailbox,
             &self.backing.stored_path(&path)?,
-            || attempt.thread.is_git(),
-            attempt.patience,
+            || context.thread.is_git(),
+            context.lock_wait,
         ) {
             // Another writer's name may have come and gone since the kernel looked it up.
             Err(error) if error.is_absence() && Entry::of(&path).is_send() => {}

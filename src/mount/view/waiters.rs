@@ -8,11 +8,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::error::Later;
-use super::{Attempt, Error, HandleId, Limit, RequestId, Result, Span};
+use super::{CallContext, Error, HandleId, Limit, RequestId, Result, Span};
 use crate::queue::follow::waits::Waiting;
-use crate::queue::mailbox::life;
+use crate::queue::mailbox::heartbeat;
 use crate::queue::work::{claim, pools};
-use crate::queue::{Listener, Mailbox, Queue, Reader, Swarm};
+use crate::queue::{BlockedReader, Mailbox, Queue, Reader, Swarm};
 use crate::service::Inquiry;
 
 const MAX_WAITERS: usize = 1024;
@@ -23,14 +23,14 @@ struct Turn {
     reader: Reader,
     ends: Instant,
     /// Dropping it tells the other waiters to look again.
-    _listener: Listener,
+    _listener: BlockedReader,
 }
 
 pub(super) struct Waiters {
     queue: Arc<Queue>,
     mailbox: Arc<Mailbox>,
     /// While a role has a listener, nobody types a wake-up to it.
-    blocked: HashMap<RequestId, Listener>,
+    blocked: HashMap<RequestId, BlockedReader>,
     turns: HashMap<HandleId, Turn>,
     /// The senders who are blocked until their mail ends.
     senders: HashMap<RequestId, Option<Waiting>>,
@@ -51,16 +51,16 @@ impl Waiters {
     }
 
     /// Succeeds if there is work for `reader`. Otherwise the call has to wait, or has been interrupted.
-    pub fn await_work(&mut self, reader: &Reader, attempt: Attempt) -> Result<()> {
+    pub fn await_work(&mut self, reader: &Reader, context: CallContext) -> Result<()> {
         let swarm = self.queue.swarm();
         let listener =
-            self.blocked.get(&attempt.request).filter(|listener| listener.is_still_for(&swarm, &reader.role));
-        let versions = listener.map(Listener::pool_versions);
+            self.blocked.get(&context.request).filter(|listener| listener.is_still_for(&swarm, &reader.role));
+        let versions = listener.map(BlockedReader::pool_versions);
         let in_pools = pools::waiting_for(&swarm, &reader.role)?;
         if self.has_work_for(&swarm, reader, in_pools)? {
             return Ok(());
         }
-        if attempt.is_interrupted {
+        if context.is_interrupted {
             return Err(Error::Interrupted);
         }
         match listener.zip(versions) {
@@ -68,10 +68,10 @@ impl Waiters {
             Some(_) => {}
             None if self.blocked.len() >= MAX_WAITERS => return Err(Limit::Waiters.into()),
             None => {
-                self.blocked.insert(attempt.request, Listener::new(&swarm, &self.mailbox, &reader.role));
+                self.blocked.insert(context.request, BlockedReader::new(&swarm, &self.mailbox, &reader.role));
                 // Mail that came to a pool before the reader was in its line has called nobody.
                 if swarm.pools_of(&reader.role).next().is_some() {
-                    return self.await_work(reader, attempt);
+                    return self.await_work(reader, context);
                 }
             }
         }
@@ -79,15 +79,15 @@ impl Waiters {
     }
 
     /// As `await_work`, for the read that is about to claim.
-    pub fn await_claim(&mut self, handle: HandleId, reader: &Reader, span: Span, attempt: Attempt) -> Result<()> {
+    pub fn await_claim(&mut self, handle: HandleId, reader: &Reader, span: Span, context: CallContext) -> Result<()> {
         // `sendfile` keeps its output locked during a read, so for it the look at the open has to do.
-        let check_heard = || if span.is_cached { Ok(()) } else { attempt.check_heard() };
-        let result = self.await_work(reader, attempt).and_then(|()| check_heard());
+        let check_heard = || if span.is_cached { Ok(()) } else { context.check_heard() };
+        let result = self.await_work(reader, context).and_then(|()| check_heard());
         result.inspect_err(|_| self.end_turn(handle))
     }
 
     fn has_work_for(&self, swarm: &Swarm, reader: &Reader, in_pools: usize) -> Result<bool> {
-        let mut index = self.mailbox.inspect()?;
+        let mut index = self.mailbox.index()?;
         if index.has_work(reader)? {
             return Ok(true);
         }
@@ -105,15 +105,15 @@ impl Waiters {
     }
 
     /// What to answer a sender whose mail is still open.
-    pub fn block_sender(&mut self, inquiry: &Inquiry, attempt: Attempt) -> Error {
-        if attempt.is_interrupted {
+    pub fn block_sender(&mut self, inquiry: &Inquiry, context: CallContext) -> Error {
+        if context.is_interrupted {
             return Error::Interrupted;
         }
-        if !self.senders.contains_key(&attempt.request) && self.senders.len() >= MAX_WAITERS {
+        if !self.senders.contains_key(&context.request) && self.senders.len() >= MAX_WAITERS {
             return Limit::Waiters.into();
         }
-        self.senders.entry(attempt.request).or_insert_with(|| inquiry.begin_wait());
-        Error::Later(Later::Swarm(life::heartbeat(inquiry.service.mailbox)))
+        self.senders.entry(context.request).or_insert_with(|| inquiry.begin_wait());
+        Error::Later(Later::Swarm(heartbeat::interval(inquiry.service.mailbox)))
     }
 
     pub fn release_sender(&mut self, request: RequestId, handle: HandleId) {
@@ -128,7 +128,7 @@ impl Waiters {
 
     /// The reader keeps its place in the line of a pool, so that no other member is released for the same task.
     pub fn give_turn(&mut self, request: RequestId, handle: HandleId, reader: Reader) {
-        let new = || Listener::new(&self.queue.swarm(), &self.mailbox, &reader.role);
+        let new = || BlockedReader::new(&self.queue.swarm(), &self.mailbox, &reader.role);
         let (ends, listener) =
             (self.mailbox.clock().instant() + TURN, self.blocked.remove(&request).unwrap_or_else(new));
         self.turns.insert(handle, Turn { reader, ends, _listener: listener });

@@ -11,11 +11,11 @@ use super::{Backing, Error, Limit, NotAllowed, Result};
 use crate::handoff::{EarlyCheck, MAX_DRAFT_BYTES, Verdict, is_finished, name};
 use crate::queue::mailbox::failed;
 use crate::queue::send::{self, arrive};
-use crate::queue::{self, Author, Forbidden, Origin, Patience, Receipt, RefusalCause, Submission};
+use crate::queue::{self, Author, Forbidden, LockWait, Origin, Receipt, RefusalCause, Submission};
 use crate::store::layout;
 
 /// A new draft at `path`. Unless it truncates, it goes on from the unfinished one that is stored there.
-pub(super) fn start(backing: &Backing, mut draft: Draft, truncates: bool, patience: Patience) -> Result<Draft> {
+pub(super) fn start(backing: &Backing, mut draft: Draft, truncates: bool, lock_wait: LockWait) -> Result<Draft> {
     let stored = backing.stored_path(&draft.path)?;
     let Some(text) = backing.mailbox.read(&stored)? else { return Ok(draft) };
     let is_mail = !text.is_empty() && name::is_handoff(stored.as_os_str()) && (draft.is_arrival || is_finished(&text));
@@ -25,7 +25,7 @@ pub(super) fn start(backing: &Backing, mut draft: Draft, truncates: bool, patien
         (true, _) if may_repeat => {}
         (true, _) => return Err(Forbidden::ProtectedMail(draft.path).into()),
         _ if draft.is_arrival => {}
-        (false, true) => send::discard_unfinished(&backing.mailbox, &stored, &text, patience)?,
+        (false, true) => send::discard_unfinished(&backing.mailbox, &stored, &text, lock_wait)?,
         (false, false) => {
             (draft.text, draft.is_dirty) = (text.clone(), false);
             draft.kept = Some(Filed { path: stored, text });
@@ -76,7 +76,7 @@ pub(super) fn write(backing: &Backing, draft: &mut Draft, Write { offset, data, 
 
 fn refuse_as_too_large(backing: &Backing, draft: &mut Draft) -> Result<()> {
     if draft.text.len() > MAX_DRAFT_BYTES && !draft.is_arrival {
-        let judged = judge(backing, draft, Patience::Brief);
+        let judged = judge(backing, draft, LockWait::Brief);
         if !draft.is_open() {
             return judged;
         }
@@ -88,7 +88,7 @@ fn refuse_as_too_large(backing: &Backing, draft: &mut Draft) -> Result<()> {
 /// Refuses the write that finishes a bad line, since most writers ignore an error from `close`.
 fn check_early(backing: &Backing, draft: &mut Draft) -> Result<()> {
     let Some(mut check) = draft.early_check.take().filter(|_| !draft.is_arrival) else { return Ok(()) };
-    let submission = submission(draft, Patience::Brief);
+    let submission = submission(draft, LockWait::Brief);
     let outcome = backing.serve(|service| {
         if !service
             .swarm
@@ -110,18 +110,18 @@ fn check_early(backing: &Backing, draft: &mut Draft) -> Result<()> {
 }
 
 /// Acts on a draft, if nobody is writing it any more.
-pub(super) fn settle(backing: &Backing, drafts: &mut Drafts, shared: &SharedDraft, patience: Patience) -> Result<()> {
+pub(super) fn settle(backing: &Backing, drafts: &mut Drafts, shared: &SharedDraft, lock_wait: LockWait) -> Result<()> {
     let mut draft = shared.lock();
     if draft.writers > 0 || matches!(draft.stage, Stage::Delivered(_)) {
         return Ok(());
     }
     let result = match (draft.is_dirty, draft.is_open()) {
         (false, _) => Ok(()),
-        (true, false) => amend_refused(backing, &mut draft, patience),
-        (true, true) if draft.is_arrival => receive(backing, &mut draft, patience),
-        (true, true) => judge(backing, &mut draft, patience),
+        (true, false) => amend_refused(backing, &mut draft, lock_wait),
+        (true, true) if draft.is_arrival => receive(backing, &mut draft, lock_wait),
+        (true, true) => judge(backing, &mut draft, lock_wait),
     };
-    if result.as_ref().is_err_and(|error| must_wait(error, patience)) {
+    if result.as_ref().is_err_and(|error| must_wait(error, lock_wait)) {
         return result;
     }
     draft.is_dirty = false;
@@ -136,22 +136,22 @@ pub(super) fn settle(backing: &Backing, drafts: &mut Drafts, shared: &SharedDraf
 }
 
 /// Whether a call that has failed in this way is to be made again.
-pub(super) fn must_wait(error: &Error, patience: Patience) -> bool {
-    matches!((error, patience), (Error::Later(_), _) | (Error::Queue(queue::Error::Locked(_)), Patience::Brief))
+pub(super) fn must_wait(error: &Error, lock_wait: LockWait) -> bool {
+    matches!((error, lock_wait), (Error::Later(_), _) | (Error::Queue(queue::Error::Locked(_)), LockWait::Brief))
 }
 
-fn submission(draft: &Draft, patience: Patience) -> Submission<'_> {
+fn submission(draft: &Draft, lock_wait: LockWait) -> Submission<'_> {
     let author = Author { dir: draft.writer_dir.as_deref(), ..Author::default() };
-    Submission { author, ..Submission::new(layout::file_name(&draft.path), &draft.text, Origin::Written, patience) }
+    Submission { author, ..Submission::new(layout::file_name(&draft.path), &draft.text, Origin::Written, lock_wait) }
 }
 
-fn receive(backing: &Backing, draft: &mut Draft, patience: Patience) -> Result<()> {
-    let received = arrive::receive(&backing.queue.swarm(), &backing.mailbox, &draft.path, &draft.text, patience);
+fn receive(backing: &Backing, draft: &mut Draft, lock_wait: LockWait) -> Result<()> {
+    let received = arrive::receive(&backing.queue.swarm(), &backing.mailbox, &draft.path, &draft.text, lock_wait);
     match received.map_err(Error::from) {
         // Some tools create a file, close it, and only then write it.
         Ok(()) if draft.text.is_empty() => Ok(()),
         Ok(()) => conclude(backing, draft, Ok(None)),
-        Err(error) if must_wait(&error, patience) => Err(error),
+        Err(error) if must_wait(&error, lock_wait) => Err(error),
         // Its recipient still has it, so there is nothing to keep.
         Err(error @ Error::Queue(queue::Error::Forbidden(Forbidden::HeldElsewhere(_)))) => {
             conclude(backing, draft, Err(error))
@@ -160,14 +160,14 @@ fn receive(backing: &Backing, draft: &mut Draft, patience: Patience) -> Result<(
     }
 }
 
-fn judge(backing: &Backing, draft: &mut Draft, patience: Patience) -> Result<()> {
-    let submission = submission(draft, patience);
+fn judge(backing: &Backing, draft: &mut Draft, lock_wait: LockWait) -> Result<()> {
+    let submission = submission(draft, lock_wait);
     let (report, result) = match backing.serve(|service| service.judge(&submission)) {
         Verdict::Empty(report) => (report, Ok(())),
         Verdict::Unfinished(report) => (report, Err(Error::Unfinished)),
         verdict => {
             return match backing.serve(|service| service.send(verdict, &submission)).map_err(Error::from) {
-                Err(error) if must_wait(&error, patience) => Err(error),
+                Err(error) if must_wait(&error, lock_wait) => Err(error),
                 outcome => conclude(backing, draft, outcome.map(Some)),
             };
         }
@@ -180,7 +180,7 @@ fn judge(backing: &Backing, draft: &mut Draft, patience: Patience) -> Result<()>
 
 /// Gives up on a draft for a reason that is not in its text, and keeps the text in `failed/`.
 pub(super) fn abandon(backing: &Backing, draft: &mut Draft, cause: Error) -> Result<()> {
-    send::abandon(&backing.mailbox, &submission(draft, Patience::Brief), &cause);
+    send::abandon(&backing.mailbox, &submission(draft, LockWait::Brief), &cause);
     conclude(backing, draft, Err(cause))
 }
 
@@ -208,20 +208,20 @@ fn invalid_at(error: &Error) -> Option<&Path> {
 }
 
 fn discard(backing: &Backing, Filed { path, text }: &Filed) {
-    if let Err(error) = send::discard_unfinished(&backing.mailbox, path, text, Patience::LastTry) {
+    if let Err(error) = send::discard_unfinished(&backing.mailbox, path, text, LockWait::LastTry) {
         log::warn!("cannot remove the unfinished {}: {error}", path.display());
     }
 }
 
 /// A line-by-line writer is refused at its first bad line. Its report should cover all of its text.
-fn amend_refused(backing: &Backing, draft: &mut Draft, patience: Patience) -> Result<()> {
+fn amend_refused(backing: &Backing, draft: &mut Draft, lock_wait: LockWait) -> Result<()> {
     if !matches!(&draft.stage, Stage::Refused { filed: Some(filed), .. } if filed.text != draft.text) {
         return Ok(());
     }
-    if let Verdict::Invalid(report) = backing.serve(|service| service.judge(&submission(draft, patience)))
+    if let Verdict::Invalid(report) = backing.serve(|service| service.judge(&submission(draft, lock_wait)))
         && let Stage::Refused { filed: Some(filed), .. } = &mut draft.stage
     {
-        failed::amend(&backing.mailbox, &filed.path, &filed.text, &draft.text, &report, patience)?;
+        failed::amend(&backing.mailbox, &filed.path, &filed.text, &draft.text, &report, lock_wait)?;
         filed.text.clone_from(&draft.text);
     }
     Ok(())

@@ -19,7 +19,7 @@ use super::worktree::{self, Worktree};
 use crate::handoff::CommitRef;
 use crate::project::files::outside_mailbox;
 use crate::sys::Clock;
-use crate::sys::child::output_within;
+use crate::sys::child::run_with_timeout;
 use crate::sys::text::printable_path;
 
 const TIME_LIMIT: Duration = Duration::from_secs(4);
@@ -245,7 +245,7 @@ impl CatFile {
 
     fn only_commit_starting(&mut self, digits: &str) -> io::Result<Answer> {
         let mut command = git_in(&self.source.git_dir);
-        let candidates = output_within(command.arg("rev-parse").arg(format!("--disambiguate={digits}")), TIME_LIMIT);
+        let candidates = run_with_timeout(command.arg("rev-parse").arg(format!("--disambiguate={digits}")), TIME_LIMIT);
         let mut objects = Vec::new();
         for id in candidates.map_err(io::Error::other)?.lines().filter(|id| id.starts_with(digits)) {
             objects.extend(self.look_up(id)?);

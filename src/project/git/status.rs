@@ -6,11 +6,11 @@ use std::{fmt, io};
 
 use super::git;
 use super::worktree::Worktree;
-use crate::sys::child::output_within;
-use crate::sys::text::{printable, shortened};
+use crate::sys::child::run_with_timeout;
+use crate::sys::text::{printable, truncated};
 
 const TIME_LIMIT: Duration = Duration::from_secs(4);
-const MOST_NAMED: usize = 2;
+const MAX_NAMED: usize = 2;
 /// These are no part of anybody's work, and git must not walk into a mount.
 const PATHSPECS: [&str; 4] = [".", ":(exclude).swarmforge", ":(exclude).worktrees", ":(exclude)swarmforge"];
 /// What git keeps in a worktree's git directory while an operation is unfinished.
@@ -65,14 +65,14 @@ pub fn left_out_of(worktree: &Path, commit: &str) -> Option<LeftOut> {
         return Some(LeftOut::Unfinished { commit, operation });
     }
     let mut files = listing.split('\0').filter_map(changed_file);
-    let named: Vec<String> = files.by_ref().take(MOST_NAMED).map(|file| printable(&shortened(file, 80))).collect();
+    let named: Vec<String> = files.by_ref().take(MAX_NAMED).map(|file| printable(&truncated(file, 80))).collect();
     (!named.is_empty()).then(|| LeftOut::Changes { commit, named, others: files.count() })
 }
 
 /// The files that have uncommitted changes.
 pub fn changed_files(worktree: &Path) -> io::Result<Vec<String>> {
-    const PATIENCE: Duration = Duration::from_secs(120);
-    Ok(git_status(worktree, PATIENCE)?.split('\0').filter_map(changed_file).map(str::to_owned).collect())
+    const TIMEOUT: Duration = Duration::from_secs(120);
+    Ok(git_status(worktree, TIMEOUT)?.split('\0').filter_map(changed_file).map(str::to_owned).collect())
 }
 
 fn git_status(worktree: &Path, limit: Duration) -> io::Result<String> {
@@ -80,7 +80,7 @@ fn git_status(worktree: &Path, limit: Duration) -> io::Result<String> {
     let mut command = git(worktree);
     command.args(["--no-optional-locks", "-c", "core.fsmonitor=false", "status", "--porcelain=v2", "-z", "--branch"]);
     command.args(["--no-ahead-behind", "--no-renames", "--untracked-files=normal", "--"]).args(PATHSPECS);
-    output_within(&mut command, limit).map_err(io::Error::other)
+    run_with_timeout(&mut command, limit).map_err(io::Error::other)
 }
 
 /// The path in an entry of `git status --porcelain=v2`.

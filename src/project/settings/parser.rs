@@ -10,7 +10,7 @@ use super::relay::RelayTable;
 use super::{Deliverer, RunSettings, Settings, TaskSettings, WakeSettings};
 use crate::handoff::{Kind, Notify, Priority, RoleName};
 use crate::project::BadLine;
-use crate::sys::text::parse_span;
+use crate::sys::text::parse_duration;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -103,9 +103,9 @@ impl Parser<'_> {
             max_hops: self.count("max_hops", &file.tasks.max_hops)?,
         };
         if let Some(preamble) = &file.preamble {
-            const MOST_BYTES: usize = 2000;
-            let problem = format!("the preamble is over {MOST_BYTES} bytes; shorten it");
-            settings.preamble = self.require(preamble, |text| text.len() <= MOST_BYTES, &problem)?.trim().to_owned();
+            const MAX_BYTES: usize = 2000;
+            let problem = format!("the preamble is over {MAX_BYTES} bytes; shorten it");
+            settings.preamble = self.require(preamble, |text| text.len() <= MAX_BYTES, &problem)?.trim().to_owned();
         }
         let (command, timeout) = (self.command(&file.run.command)?, self.span(&file.run.timeout)?);
         settings.run = RunSettings { command, must_finish: file.run.must_finish, timeout };
@@ -188,7 +188,7 @@ impl Parser<'_> {
     }
 
     fn span(&self, value: &Option<Spanned<String>>) -> Result<Option<Duration>, BadLine> {
-        value.as_ref().map(|value| self.check(value, |text| parse_span(text))).transpose()
+        value.as_ref().map(|value| self.check(value, |text| parse_duration(text))).transpose()
     }
 
     fn command(&self, value: &Option<Spanned<Vec<String>>>) -> Result<Option<Vec<String>>, BadLine> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::lookup;
 use crate::handoff::{Handoff, NOTE, RoleName, Sealed, WorkerName, header};
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
-use crate::queue::mailbox::{CopyId, Error, HeldCopy, InProcess, Item, Locked, Mailbox, Patience, Result};
+use crate::queue::mailbox::{CopyId, Error, HeldCopy, InProcess, Item, LockWait, Locked, Mailbox, Result};
 use crate::store::{Folder, layout};
 use crate::sys::text::quoted;
 
@@ -38,7 +38,7 @@ pub(in crate::queue) fn find_question(
 
 /// With no worker named, this is the work of all the role's readers. A draft does not say which of them wrote it.
 fn current_work(home: &Mailbox, role: &RoleName, worker: Option<&str>) -> Result<Vec<Handoff>> {
-    let index = home.inspect()?;
+    let index = home.index()?;
     let all = InProcess::read_all(&index.store, &index.roles)?.assignments.into_iter();
     let own = all.filter(|work| {
         work.reader.role == *role
@@ -49,8 +49,8 @@ fn current_work(home: &Mailbox, role: &RoleName, worker: Option<&str>) -> Result
 
 fn find_held(home: &Mailbox, role: &RoleName, wanted: &str) -> Result<Option<Handoff>> {
     let held = |id: &str| -> Result<Option<Handoff>> {
-        let copy = home.inspect()?.copy(&CopyId { id: id.to_owned(), role: role.clone() })?;
-        Ok(copy.filter(|copy| copy.folder != Folder::Moved).and_then(|copy| copy.head))
+        let copy = home.index()?.copy(&CopyId { id: id.to_owned(), role: role.clone() })?;
+        Ok(copy.filter(|copy| copy.folder != Folder::Moved).and_then(|copy| copy.headers))
     };
     if let Some(found) = held(lookup::as_whole_id(wanted))? {
         return Ok(Some(found));
@@ -65,16 +65,16 @@ pub(in crate::queue) fn complete_question(locked: &mut Locked, answer: &Sealed) 
     let question = roles.settings.kinds.question_of(&answer.handoff).filter(|_| !answer.handoff.is_notice());
     let Some(id) = question else { return Ok(()) };
     let held = locked.index().copy(&CopyId { id: id.to_owned(), role: answer.from.clone() })?;
-    let Some(HeldCopy { folder, path, head: Some(head) }) = held else { return Ok(()) };
-    let is_settled = head.kind() == NOTE
-        && answer.to.iter().any(|role| role.as_str() == head.sender())
-        && head.is_answered_by_mail_of(answer.handoff.time(header::CREATED_AT));
+    let Some(HeldCopy { folder, path, headers: Some(headers) }) = held else { return Ok(()) };
+    let is_settled = headers.kind() == NOTE
+        && answer.to.iter().any(|role| role.as_str() == headers.sender())
+        && headers.is_answered_by_mail_of(answer.handoff.time(header::CREATED_AT));
     match folder {
         Folder::New if is_settled => {
             transition(locked, Mail::File(&path), Folder::Completed.path(), &Cause::Answered).map(drop)
         }
         // An earlier try of this send may have died before its sync.
-        Folder::Completed if head.get(header::ANSWERED_AT).is_some() => {
+        Folder::Completed if headers.get(header::ANSWERED_AT).is_some() => {
             Ok(locked.store.sync(Folder::Completed.path())?)
         }
         _ => Ok(()),
@@ -90,9 +90,10 @@ pub fn path_once_shown(Item { path, handoff }: &Item) -> PathBuf {
 }
 
 /// Completes those of `answers` that are waiting notes.
-pub fn complete_shown(home: &Mailbox, answers: &[Item], patience: Patience) -> Result<()> {
+pub fn complete_shown(home: &Mailbox, answers: &[Item], lock_wait: LockWait) -> Result<()> {
     for answer in answers.iter().filter(|answer| path_once_shown(answer) != answer.path) {
-        match transition(&mut home.lock(patience)?, Mail::File(&answer.path), Folder::Completed.path(), &Cause::Shown) {
+        match transition(&mut home.lock(lock_wait)?, Mail::File(&answer.path), Folder::Completed.path(), &Cause::Shown)
+        {
             // Another reader has claimed it, or has been shown it too.
             Err(Error::Vanished(_)) => {}
             moved => drop(moved?),

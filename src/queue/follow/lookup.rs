@@ -5,13 +5,13 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::{io, thread};
 
-use crate::handoff::name::Standard;
+use crate::handoff::name::StandardName;
 use crate::handoff::{Handoff, header};
 use crate::queue::mailbox::{Mailbox, NoMatch, Result};
 use crate::store::{Folder, layout};
 
-const MOST_SUGGESTED: usize = 3;
-const MOST_LISTED: usize = 5;
+const MAX_SUGGESTED: usize = 3;
+const MAX_LISTED: usize = 5;
 
 /// A handoff's file, in a mailbox that has been reached.
 pub struct Stored<'a> {
@@ -21,8 +21,8 @@ pub struct Stored<'a> {
 }
 
 impl Stored<'_> {
-    pub fn name(&self) -> Option<Standard<'_>> {
-        Standard::parse(layout::file_name(&self.path))
+    pub fn name(&self) -> Option<StandardName<'_>> {
+        StandardName::parse(layout::file_name(&self.path))
     }
 }
 
@@ -92,7 +92,7 @@ impl Match {
 
 /// The id that `wanted` stands for, if it is a whole id, or a standard file name or path.
 pub fn as_whole_id(wanted: &str) -> &str {
-    Path::new(wanted).file_name().and_then(Standard::parse).map_or(wanted, |name| name.id)
+    Path::new(wanted).file_name().and_then(StandardName::parse).map_or(wanted, |name| name.id)
 }
 
 /// The one handoff that has `wanted` as its id, file name or path, or as a part of one of those.
@@ -108,7 +108,9 @@ pub fn find_task_or_id(files: &[Stored], wanted: &str) -> Result<Match> {
     }
     let mut seen = HashSet::new();
     let one_of_each: Vec<&Stored> = ids.iter().filter(|(id, _)| seen.insert(id)).map(|&(_, file)| file).collect();
-    let tasks = read_heads(&one_of_each, |_, head| Some((head.id().to_owned(), head.get(header::TASK)?.to_owned())))?;
+    let tasks = read_all_headers(&one_of_each, |_, headers| {
+        Some((headers.id().to_owned(), headers.get(header::TASK)?.to_owned()))
+    })?;
     let named: BTreeSet<String> = tasks.iter().filter(|(_, task)| task == wanted).map(|(id, _)| id.clone()).collect();
     if !named.is_empty() {
         return Ok(Match::Task(named));
@@ -141,7 +143,7 @@ fn among(
         !part.is_empty() && (id.contains(wanted) || layout::file_name(&file.path).to_string_lossy().contains(part))
     };
     let matching: BTreeSet<&String> = ids.iter().filter(has_part).map(|(id, _)| id).collect();
-    let (count, latest) = (matching.len(), matching.into_iter().rev().take(MOST_LISTED).cloned().collect::<Vec<_>>());
+    let (count, latest) = (matching.len(), matching.into_iter().rev().take(MAX_LISTED).cloned().collect::<Vec<_>>());
     match latest.as_slice() {
         [only] => Ok(only.clone()),
         [] => {
@@ -153,29 +155,30 @@ fn among(
 }
 
 fn nearest(wanted: &str, known: HashSet<&str>) -> Vec<String> {
-    const MOST_COMPARED_CHARS: usize = 200;
-    let wanted: String = wanted.chars().take(MOST_COMPARED_CHARS).collect::<String>().to_lowercase();
+    const MAX_COMPARED_CHARS: usize = 200;
+    let wanted: String = wanted.chars().take(MAX_COMPARED_CHARS).collect::<String>().to_lowercase();
     let likeness = |name: &str| if name.contains(&wanted) { 1.0 } else { strsim::jaro_winkler(&wanted, name) };
     let scored = known.into_iter().map(|name| (likeness(&name.to_lowercase()), name));
     let mut near: Vec<(f64, &str)> = scored.filter(|(score, _)| *score > 0.75).collect();
     near.sort_by(|a, b| b.0.total_cmp(&a.0).then_with(|| b.1.cmp(a.1)));
-    near.into_iter().take(MOST_SUGGESTED).map(|(_, name)| name.to_owned()).collect()
+    near.into_iter().take(MAX_SUGGESTED).map(|(_, name)| name.to_owned()).collect()
 }
 
 /// What `keep` makes of each file's headers, in order. This uses many threads, since old mail is seldom cached and
 /// each file is then a wait for the disk.
-pub fn read_heads<T: Send>(
+pub fn read_all_headers<T: Send>(
     files: &[&Stored],
     keep: impl Fn(&Stored, Handoff) -> Option<T> + Sync,
 ) -> io::Result<Vec<T>> {
     const THREADS: usize = 16;
-    const LEAST_FOR_A_THREAD: usize = 256;
+    const MIN_FOR_A_THREAD: usize = 256;
     let read = |part: &[&Stored]| -> io::Result<Vec<T>> {
-        let kept = |file: &&Stored| file.mailbox.head(&file.path).map(|head| keep(file, head?)).transpose();
+        let kept =
+            |file: &&Stored| file.mailbox.read_headers(&file.path).map(|headers| keep(file, headers?)).transpose();
         part.iter().filter_map(kept).collect()
     };
     thread::scope(|scope| {
-        let parts = files.chunks(files.len().div_ceil(THREADS).max(LEAST_FOR_A_THREAD));
+        let parts = files.chunks(files.len().div_ceil(THREADS).max(MIN_FOR_A_THREAD));
         let readers: Vec<_> = parts.map(|part| scope.spawn(|| read(part))).collect();
         let mut all = Vec::new();
         for reader in readers {

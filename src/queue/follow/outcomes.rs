@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
+use super::handoffd_queue;
 use super::lookup::{self, Days};
 use super::trail::{self, Trail};
-use super::undelivered;
 use crate::handoff::outcome::{Outcome, State};
 use crate::handoff::{Failure, Handoff, Report, RoleName, header, name};
-use crate::queue::mailbox::index::{Answer, MOST_RECENT_SENDS, Sending};
+use crate::queue::mailbox::index::{Answer, MAX_RECENT_SENDS, Sending};
 use crate::queue::mailbox::{CopyId, HeldCopy, Item, Mailbox, NoMatch, Result, Swarm, failed};
 use crate::store::{Folder, if_present, layout};
 
@@ -48,14 +48,15 @@ impl Senders<'_> {
 
     /// The ids that a TASK or an ID stands for. Most are found without a search through history.
     pub fn named(self, wanted: &str) -> Result<Vec<String>> {
-        let recent = self.latest(MOST_RECENT_SENDS)?;
+        let recent = self.latest(MAX_RECENT_SENDS)?;
         let ids_where = |is_wanted: &dyn Fn(&Sending) -> bool| -> BTreeSet<String> {
             recent.iter().filter(|sent| is_wanted(&sent.sending)).map(|sent| sent.sending.id.clone()).collect()
         };
         let mut ids = ids_where(&|sending| sending.task.as_deref() == Some(wanted));
-        if !ids.is_empty() && recent.len() >= MOST_RECENT_SENDS {
+        if !ids.is_empty() && recent.len() >= MAX_RECENT_SENDS {
             let open = self.held(&self.open_copies()?)?.into_iter();
-            let has_name = |held: &HeldCopy| held.head.as_ref().and_then(|head| head.get(header::TASK)) == Some(wanted);
+            let has_name =
+                |held: &HeldCopy| held.headers.as_ref().and_then(|headers| headers.get(header::TASK)) == Some(wanted);
             ids.extend(open.filter(|(_, held)| has_name(held)).map(|(copy, _)| copy.id));
         }
         if ids.is_empty() {
@@ -132,7 +133,7 @@ impl Senders<'_> {
         // The outbox comes first, since a send only ever leaves it.
         let (mut sends, mut seen) = (self.not_in_sent()?, HashSet::new());
         for role in self.roles {
-            let recent = if_present(self.home.inspect().and_then(|mut index| {
+            let recent = if_present(self.home.index().and_then(|mut index| {
                 let recent = index.recent_sends(role, most)?;
                 let archived =
                     if recent.len() < most { index.archived_sends(role, most - recent.len())? } else { Vec::new() };
@@ -149,16 +150,16 @@ impl Senders<'_> {
     /// The sends that are on their way, and those that some recipient lacks.
     fn not_in_sent(self) -> io::Result<Vec<Sent>> {
         let mut sends = Vec::new();
-        if if_present(self.home.inspect())?.is_none() {
+        if if_present(self.home.index())?.is_none() {
             return Ok(sends);
         }
-        let queued = undelivered::all(self.swarm)?.into_iter().filter(|one| self.has(one.head.sender()));
-        sends.extend(queued.map(|one| Sent { sending: Arc::new(Sending::of(&one.head)), stage: Stage::InOutbox }));
+        let queued = handoffd_queue::all(self.swarm)?.into_iter().filter(|one| self.has(one.headers.sender()));
+        sends.extend(queued.map(|one| Sent { sending: Arc::new(Sending::of(&one.headers)), stage: Stage::InOutbox }));
         for file in lookup::stored_in(&[self.home], &[Folder::Outbox, Folder::Failed])? {
             if name::sender_in(layout::file_name(&file.path)).is_some_and(|name| self.has(name))
-                && let Some(head) = self.home.head(&file.path)?
-                && head.get(header::RECIPIENT).is_none()
-                && !head.is_notice()
+                && let Some(headers) = self.home.read_headers(&file.path)?
+                && headers.get(header::RECIPIENT).is_none()
+                && !headers.is_notice()
             {
                 let stage = match self.home.report_on(&file.path)? {
                     _ if file.folder == Folder::Outbox => Stage::InOutbox,
@@ -167,7 +168,7 @@ impl Senders<'_> {
                     }
                     _ => continue,
                 };
-                sends.push(Sent { sending: Arc::new(Sending::of(&head)), stage });
+                sends.push(Sent { sending: Arc::new(Sending::of(&headers)), stage });
             }
         }
         Ok(sends)
@@ -175,7 +176,7 @@ impl Senders<'_> {
 
     fn with_ids(self, ids: &[String]) -> io::Result<Vec<Sent>> {
         let (mut sends, wanted) = (Vec::new(), ids.iter().collect::<HashSet<_>>());
-        for most in [ids.len(), MOST_RECENT_SENDS] {
+        for most in [ids.len(), MAX_RECENT_SENDS] {
             if sends.len() < wanted.len() {
                 sends = self.latest(most)?;
                 sends.retain(|sent| wanted.contains(&sent.sending.id));
@@ -183,7 +184,7 @@ impl Senders<'_> {
         }
         let found: HashSet<String> = sends.iter().map(|sent| sent.sending.id.clone()).collect();
         for id in wanted.into_iter().filter(|&id| !found.contains(id)) {
-            let old = self.home.inspect()?.find(id, &[Folder::Sent], id.as_ref(), |_, _| true)?;
+            let old = self.home.index()?.find(id, &[Folder::Sent], id.as_ref(), |_, _| true)?;
             sends.extend(old.map(|old| Sent { sending: Arc::new(Sending::of(&old.handoff)), stage: Stage::Delivered }));
         }
         Ok(sends)
@@ -192,7 +193,7 @@ impl Senders<'_> {
     fn open_copies(self) -> io::Result<Vec<CopyId>> {
         let mut open = BTreeSet::new();
         for mailbox in self.swarm.mailboxes() {
-            let found = if_present(mailbox.inspect().and_then(|mut index| index.open_from(self.roles)))?;
+            let found = if_present(mailbox.index().and_then(|mut index| index.open_from(self.roles)))?;
             open.extend(found.into_iter().flatten().filter(|copy| !name::is_of_a_notice(&copy.id)));
         }
         Ok(open.into_iter().collect())
@@ -204,7 +205,7 @@ impl Senders<'_> {
         let mut held = HashMap::new();
         for (role, copies) in by_role {
             let Some(mailbox) = self.swarm.mailbox_of(role) else { continue };
-            let found = if_present(mailbox.inspect().and_then(|mut index| index.copies(copies)))?;
+            let found = if_present(mailbox.index().and_then(|mut index| index.copies(copies)))?;
             held.extend(found.into_iter().flatten().filter(|(copy, _)| copy.role == *role));
         }
         Ok(held)
@@ -213,7 +214,7 @@ impl Senders<'_> {
     fn answers<'a>(self, ids: impl Iterator<Item = &'a str>) -> io::Result<Answers> {
         let ids: Vec<&str> = ids.collect();
         let mut answers =
-            if_present(self.home.inspect().and_then(|mut index| index.answers_to(&ids)))?.unwrap_or_default();
+            if_present(self.home.index().and_then(|mut index| index.answers_to(&ids)))?.unwrap_or_default();
         answers.values_mut().for_each(|answers| answers.retain(|answer| self.roles.contains(&answer.copy.role)));
         Ok(answers)
     }
@@ -227,18 +228,20 @@ impl Senders<'_> {
     ) -> io::Result<Outcome> {
         let Trail { copy, held, is_under_way } = trail::follow(self.swarm, copy, held)?;
         let is_on_its_way = is_under_way || sent.is_some_and(|sent| matches!(sent.stage, Stage::InOutbox));
-        let head = held.as_ref().and_then(|held| held.head.as_ref());
+        let headers = held.as_ref().and_then(|held| held.headers.as_ref());
         let mut outcome = Outcome {
             id: copy.id.clone(),
-            recipient: holder(&copy, head).to_owned(),
+            recipient: holder(&copy, headers).to_owned(),
             state: State::Unknown,
             detail: None,
-            task: sent
-                .map_or(head.and_then(|head| head.get(header::TASK).map(Into::into)), |it| it.sending.task.clone()),
-            created_at: sent.map_or(head.and_then(|head| head.time(header::CREATED_AT)), |it| it.sending.created_at),
+            task: sent.map_or(headers.and_then(|headers| headers.get(header::TASK).map(Into::into)), |it| {
+                it.sending.task.clone()
+            }),
+            created_at: sent
+                .map_or(headers.and_then(|headers| headers.time(header::CREATED_AT)), |it| it.sending.created_at),
             failed_at: None,
         };
-        let value_of = |name: &str| head.and_then(|head| head.get(name));
+        let value_of = |name: &str| headers.and_then(|headers| headers.get(name));
         (outcome.state, outcome.detail) = match (&held, sent.map(|sent| &sent.stage)) {
             (Some(HeldCopy { folder: Folder::Failed, path, .. }), _) => {
                 let work = self.swarm.mailbox_of(&copy.role).map(|mailbox| failed::work_at(&mailbox.store, path));
@@ -266,7 +269,7 @@ impl Senders<'_> {
 /// How the copies stand that `role` has of `ids`, each with the reason for a failure.
 pub fn of_received(mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Result<Vec<(State, Option<String>)>> {
     let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: role.clone() }).collect();
-    let held = mailbox.inspect()?.copies(&copies)?;
+    let held = mailbox.index()?.copies(&copies)?;
     let state = |held: &HeldCopy| {
         Ok(match held.folder {
             Folder::Failed => {
@@ -285,14 +288,15 @@ fn sending_order(id: &str, created_at: Option<Timestamp>) -> (Option<Timestamp>,
     (name::Ticket::from_id(id).map(|(ticket, _)| ticket.time).or(created_at), id.to_owned())
 }
 
-fn holder<'a>(copy: &'a CopyId, head: Option<&'a Handoff>) -> &'a str {
-    head.and_then(Handoff::holder_elsewhere).unwrap_or(copy.role.as_str())
+fn holder<'a>(copy: &'a CopyId, headers: Option<&'a Handoff>) -> &'a str {
+    headers.and_then(Handoff::holder_elsewhere).unwrap_or(copy.role.as_str())
 }
 
 fn is_answered(copy: &CopyId, held: &HeldCopy, answers: &Answers) -> bool {
     let counts = |answer: &Answer| {
-        let is_fresh = held.head.as_ref().is_some_and(|head| head.stands_answered_by_mail_of(answer.created_at));
-        is_fresh && !answer.is_notice && answer.from == holder(copy, held.head.as_ref())
+        let is_fresh =
+            held.headers.as_ref().is_some_and(|headers| headers.stands_answered_by_mail_of(answer.created_at));
+        is_fresh && !answer.is_notice && answer.from == holder(copy, held.headers.as_ref())
     };
     answers.get(&copy.id).is_some_and(|answers| answers.iter().any(counts))
 }

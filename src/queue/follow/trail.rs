@@ -18,13 +18,13 @@ pub(in crate::queue) struct Trail {
 /// `held` is what the mailbox of `copy` has of it. This takes no lock.
 pub(in crate::queue) fn follow(swarm: &Swarm, copy: CopyId, held: Option<HeldCopy>) -> io::Result<Trail> {
     let (mut trail, mut moves) = (Trail { copy, held, is_under_way: false }, 0);
-    while let Some(HeldCopy { path, head, .. }) = trail.held.take_if(|held| held.folder == Folder::Moved) {
+    while let Some(HeldCopy { path, headers, .. }) = trail.held.take_if(|held| held.folder == Folder::Moved) {
         // An older move than the one that led here means that the mail has not come back yet.
-        let Some(head) = head.filter(|head| head.move_count() > moves) else { break };
-        let Some((mailbox, role)) = swarm.mailbox_of(&trail.copy.role).zip(new_role(&head)) else { break };
-        (moves, trail.is_under_way, trail.copy.role) = (head.move_count(), is_under_way(mailbox, &path)?, role);
+        let Some(headers) = headers.filter(|headers| headers.move_count() > moves) else { break };
+        let Some((mailbox, role)) = swarm.mailbox_of(&trail.copy.role).zip(new_role(&headers)) else { break };
+        (moves, trail.is_under_way, trail.copy.role) = (headers.move_count(), is_under_way(mailbox, &path)?, role);
         if let Some(next) = swarm.mailbox_of(&trail.copy.role) {
-            trail.held = if_present(next.inspect().and_then(|mut index| index.copy(&trail.copy)))?.flatten();
+            trail.held = if_present(next.index().and_then(|mut index| index.copy(&trail.copy)))?.flatten();
         }
     }
     Ok(trail)

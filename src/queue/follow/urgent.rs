@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::handoff::{Failure, WorkerName, header};
 use crate::queue::mailbox::stamping::restamp;
-use crate::queue::mailbox::{Error, Item, Locked, Mailbox, Patience, Reader, Result, failed};
+use crate::queue::mailbox::{Error, Item, LockWait, Locked, Mailbox, Reader, Result, failed};
 use crate::store::{Overwrite, Store, layout};
 
-const MOST_SHOWN: usize = 100;
+const MAX_SHOWN: usize = 100;
 
 #[derive(Debug, Default)]
 pub struct Urgent {
@@ -55,11 +55,11 @@ struct Pointer {
 }
 
 pub fn list(mailbox: &Mailbox, reader: &Reader, which: Which) -> io::Result<Urgent> {
-    let (mut index, roles, mut urgent) = (mailbox.inspect()?, mailbox.roles(), Urgent::default());
+    let (mut index, roles, mut urgent) = (mailbox.index()?, mailbox.roles(), Urgent::default());
     let pressing =
         if matches!(which, Which::All | Which::Unshown) { index.pressing(&reader.role)? } else { Vec::new() };
     for path in pressing {
-        if urgent.mail.len() < MOST_SHOWN
+        if urgent.mail.len() < MAX_SHOWN
             && let Some(Ok(handoff)) = mailbox.store.load(&path)?
             && (which == Which::All
                 || roles.settings.kinds.is_urgent(&handoff) && handoff.get(header::SHOWN_AT).is_none())
@@ -72,20 +72,20 @@ pub fn list(mailbox: &Mailbox, reader: &Reader, which: Which) -> io::Result<Urge
         let may_be_theirs = told.role == reader.role && reader.worker.is_none() && !index.has_work(reader)?;
         if (told == *reader || may_be_theirs)
             && let Some(work) = failed::work_at(&mailbox.store, &path)?
-            && let Some(head) = work.head.filter(|_| work.report.failure == Failure::Cancelled)
-            && (matches!(which, Which::All | Which::Cancellations) || head.get(header::SHOWN_AT).is_none())
+            && let Some(headers) = work.headers.filter(|_| work.report.failure == Failure::Cancelled)
+            && (matches!(which, Which::All | Which::Cancellations) || headers.get(header::SHOWN_AT).is_none())
         {
-            let (subject, reason) = (head.subject().to_owned(), work.report.summary());
+            let (subject, reason) = (headers.subject().to_owned(), work.report.summary());
             urgent.cancelled.push(Cancelled { path, subject, reason, worker: told.worker });
         }
     }
     Ok(urgent)
 }
 
-pub fn mark_shown(mailbox: &Mailbox, urgent: &Urgent, patience: Patience) -> Result<()> {
+pub fn mark_shown(mailbox: &Mailbox, urgent: &Urgent, lock_wait: LockWait) -> Result<()> {
     let now = mailbox.clock().now();
     for path in urgent.paths() {
-        match restamp(&mut mailbox.lock(patience)?, path, |handoff| handoff.mark_shown(now)) {
+        match restamp(&mut mailbox.lock(lock_wait)?, path, |handoff| handoff.mark_shown(now)) {
             Err(Error::Vanished(_)) => {}
             stamped => stamped?,
         }
@@ -102,10 +102,10 @@ fn pointers(store: &Store) -> io::Result<Vec<Pointer>> {
 
 /// Notes that `reader` is to be told about the file that is about to be at `path`.
 pub(in crate::queue) fn tell_of_cancelling(locked: &Locked, reader: Reader, path: PathBuf) -> io::Result<()> {
-    const MOST_KEPT: usize = 1000;
+    const MAX_KEPT: usize = 1000;
     let mut pointers = pointers(locked.store)?;
     pointers.retain(|pointer| pointer.path != path);
-    pointers.drain(..pointers.len().saturating_sub(MOST_KEPT));
+    pointers.drain(..pointers.len().saturating_sub(MAX_KEPT));
     pointers.push(Pointer { reader, path });
     save(locked.store, &pointers)
 }

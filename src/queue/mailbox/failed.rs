@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::send_log::Unfiled;
-use super::{Locked, Mailbox, Patience, Result};
+use super::{LockWait, Locked, Mailbox, Result};
 use crate::handoff::{Handoff, MAX_DRAFT_BYTES, Report, header};
 use crate::store::layout::{self, error_path};
 use crate::store::{Folder, Overwrite, Store};
@@ -15,7 +15,7 @@ use crate::store::{Folder, Overwrite, Store};
 pub struct FailedWork {
     pub path: PathBuf,
     /// `None` if the file is damaged.
-    pub head: Option<Handoff>,
+    pub headers: Option<Handoff>,
     pub report: Report,
     pub since: SystemTime,
 }
@@ -24,13 +24,13 @@ pub struct FailedWork {
 pub fn work_at(store: &Store, path: &Path) -> io::Result<Option<FailedWork>> {
     let in_batch = layout::parent(path) != Folder::Failed.path();
     let explained = if in_batch { layout::parent(path) } else { path };
-    let (Some(stat), head) = (store.stat(path)?, store.head(path)?) else { return Ok(None) };
-    let was_received = in_batch || head.as_ref().is_some_and(|head| head.get(header::RECIPIENT).is_some());
+    let (Some(stat), headers) = (store.stat(path)?, store.read_headers(path)?) else { return Ok(None) };
+    let was_received = in_batch || headers.as_ref().is_some_and(|headers| headers.get(header::RECIPIENT).is_some());
     // In a plain directory, `mv` writes no `.error`.
     let report = store.report_on(explained)?.or(was_received.then(|| Report::of_given_up("")));
     let Some(report) = report.filter(|report| !report.failure.is_of_a_send()) else { return Ok(None) };
     let since = store.stat(&error_path(explained))?.unwrap_or(stat).modified;
-    Ok(Some(FailedWork { path: path.to_owned(), head, report, since }))
+    Ok(Some(FailedWork { path: path.to_owned(), headers, report, since }))
 }
 
 /// Stores a text that was not sent. Returns its path in `failed/`.
@@ -90,9 +90,9 @@ pub fn amend(
     filed: &[u8],
     whole: &[u8],
     report: &Report,
-    patience: Patience,
+    lock_wait: LockWait,
 ) -> Result<()> {
-    let mut locked = mailbox.lock(patience)?;
+    let mut locked = mailbox.lock(lock_wait)?;
     let whole = whole.get(..MAX_DRAFT_BYTES).unwrap_or(whole);
     if locked.store.read(path)?.is_none_or(|text| text != filed) {
         return Ok(file_text(&mut locked, layout::file_name(path), whole, report).map(drop)?);
@@ -108,7 +108,7 @@ pub(in crate::queue) fn leave_trace(mailbox: &Mailbox, name: &OsStr, text: &[u8]
     let since = mailbox.clock().file_time();
     mailbox.sends.lock().add_unfiled(Unfiled { name: name.to_owned(), text, report, since });
     if !file_remembered(mailbox) {
-        mailbox.ask_for_care();
+        mailbox.request_recovery();
     }
     mailbox.announce_change();
 }
@@ -118,7 +118,7 @@ pub fn file_remembered(mailbox: &Mailbox) -> bool {
     if mailbox.sends.lock().unfiled.is_empty() {
         return true;
     }
-    let Ok(mut locked) = mailbox.lock(Patience::Brief) else { return false };
+    let Ok(mut locked) = mailbox.lock(LockWait::Brief) else { return false };
     let mut sends = mailbox.sends.lock();
     sends.unfiled.retain(|unfiled| file_as_much_as_fits(&mut locked, unfiled).is_err());
     sends.unfiled.is_empty()

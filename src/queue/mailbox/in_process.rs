@@ -102,7 +102,7 @@ impl InProcess {
             };
             let mut items = Vec::new();
             for path in files {
-                match if detail == Detail::Whole { store.load(&path)? } else { store.load_head(&path)? } {
+                match if detail == Detail::Whole { store.load(&path)? } else { store.load_headers(&path)? } {
                     Some(Ok(handoff)) => items.push(Item { path, handoff }),
                     Some(Err(reason)) => found.damaged.push(Damaged { path, reason }),
                     None => {}

@@ -44,14 +44,14 @@ impl Mailbox {
 }
 
 /// A role is blocked until mail comes, for as long as this lives.
-pub struct Listener {
+pub struct BlockedReader {
     number: u64,
     role: RoleName,
     home: Arc<Mailbox>,
     pools: Vec<Arc<Mailbox>>,
 }
 
-impl Listener {
+impl BlockedReader {
     pub fn new(swarm: &Swarm, home: &Arc<Mailbox>, role: &RoleName) -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let number = COUNT.fetch_add(1, Relaxed);
@@ -91,7 +91,7 @@ impl Listener {
     }
 }
 
-impl Drop for Listener {
+impl Drop for BlockedReader {
     fn drop(&mut self) {
         for mailbox in self.pools.iter().chain([&self.home]) {
             mailbox.line.0.lock().retain(|place| place.number != self.number);

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::handoff::name::{self, Standard};
+use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Handoff, RoleName, WorkerName, header};
 use crate::project::{ReceiveMode, Role, Settings};
 use crate::store::{Entry, Folder, Store, layout};
@@ -72,10 +72,10 @@ impl LocalRoles {
         if !self.is_shared() {
             return Ok(self.names.first());
         }
-        if let Some(role) = Standard::parse(layout::file_name(path)).and_then(|name| self.role(name.owner?)) {
+        if let Some(role) = StandardName::parse(layout::file_name(path)).and_then(|name| self.role(name.owner?)) {
             return Ok(Some(&role.name));
         }
-        Ok(store.head(path)?.and_then(|head| self.addressee(&head)).or(self.names.first()))
+        Ok(store.read_headers(path)?.and_then(|headers| self.addressee(&headers)).or(self.names.first()))
     }
 
     /// The folder of the mail at `path`. If it is archived, this is the folder that it came from.

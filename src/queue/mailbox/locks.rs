@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{Error, Locked, Mailbox, Patience, Result};
+use super::{Error, LockWait, Locked, Mailbox, Result};
 
 /// The sender's mailbox and the recipients', locked.
 pub(in crate::queue) struct Locks<'a> {
@@ -14,12 +14,12 @@ pub(in crate::queue) struct Locks<'a> {
 
 impl<'a> Locks<'a> {
     /// While one mailbox is awaited, none of the others is held.
-    pub fn take(home: &'a Mailbox, others: impl IntoIterator<Item = &'a Mailbox>, patience: Patience) -> Result<Self> {
+    pub fn take(home: &'a Mailbox, others: impl IntoIterator<Item = &'a Mailbox>, lock_wait: LockWait) -> Result<Self> {
         // Threads wait for each other's mutexes, so all take them in the order of their paths.
         let in_order: BTreeMap<&Path, &Mailbox> =
             others.into_iter().chain([home]).map(|mailbox| (mailbox.worktree.as_path(), mailbox)).collect();
         let (clock, start) = (home.clock(), home.clock().instant());
-        let has_time = || clock.since(start) < patience.limit();
+        let has_time = || clock.since(start) < lock_wait.limit();
         loop {
             let mut locks: BTreeMap<&Path, Result<Locked>> =
                 in_order.iter().map(|(&worktree, mailbox)| (worktree, mailbox.try_lock())).collect();
@@ -31,7 +31,7 @@ impl<'a> Locks<'a> {
                         busy.pause(start);
                     }
                 }
-                Some(busy) if patience == Patience::Brief => return Err(Error::Locked(busy.path())),
+                Some(busy) if lock_wait == LockWait::Brief => return Err(Error::Locked(busy.path())),
                 _ => {
                     let home = locks.remove(home.worktree.as_path()).ok_or_else(|| Error::Vanished(home.path()))??;
                     return Ok(Self { home, others: locks });

@@ -3,17 +3,17 @@
 //! A mutex guards what this process remembers, and an `flock` keeps other processes out. Nobody holds
 //! either while waiting for an `flock`, so a process that is stuck delays only those who need its mailbox.
 
-pub mod commit;
+pub mod accept;
 pub mod error;
 pub mod failed;
+pub mod heartbeat;
 pub mod in_process;
 pub mod index;
-pub mod life;
 pub mod listeners;
 pub mod local_roles;
 pub mod locks;
-pub mod mend;
 pub mod pause;
+pub mod repair;
 pub mod send_log;
 pub mod sequence;
 pub mod signal;
@@ -25,7 +25,7 @@ pub mod transition;
 pub use self::error::{Error, Forbidden, NoMatch, Refusal, RefusalCause, Result};
 pub use self::in_process::{Assignment, Damaged, InProcess, Item, Work};
 pub use self::index::{CopyId, HeldCopy, Index};
-pub use self::listeners::Listener;
+pub use self::listeners::BlockedReader;
 pub use self::local_roles::Reader;
 pub use self::swarm::{Queue, Swarm};
 
@@ -50,21 +50,21 @@ use crate::store::{Attach, Attachment, Disk, Store, layout};
 use crate::sys::Clock;
 
 /// A command that is suspended while it holds a lock must not hang agents for good.
-pub const LOCK_PATIENCE: Duration = Duration::from_secs(10);
+pub const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long to wait for a mailbox that another process has locked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Patience {
+pub enum LockWait {
     /// For an instant. The caller gets `Error::Locked` with nothing done, and tries again later.
     Brief,
-    /// For a moment, after `LOCK_PATIENCE` of brief tries. A send then goes on without those still locked.
+    /// For a moment, after `LOCK_TIMEOUT` of brief tries. A send then goes on without those still locked.
     LastTry,
 }
 
-impl Patience {
+impl LockWait {
     /// For a caller that has been making brief tries for so long.
     pub fn after(waited: Duration) -> Self {
-        if waited < LOCK_PATIENCE { Self::Brief } else { Self::LastTry }
+        if waited < LOCK_TIMEOUT { Self::Brief } else { Self::LastTry }
     }
 
     pub(in crate::queue) fn limit(self) -> Duration {
@@ -77,7 +77,7 @@ impl Patience {
 
 /// The kind of process that has the queue open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Runner {
+pub enum ProcessKind {
     /// It hears of every change, so it can remember the files from one operation to the next.
     Daemon,
     /// It reads the disk afresh for each operation.
@@ -86,10 +86,10 @@ pub enum Runner {
 
 /// What all the mailboxes of a queue have in common.
 pub(in crate::queue) struct Shared {
-    pub runner: Runner,
+    pub runner: ProcessKind,
     pub clock: Clock,
     pub changes: ChangeSignal,
-    pub on_need_of_care: Mutex<Option<Box<dyn Fn() + Send>>>,
+    pub on_recovery_request: Mutex<Option<Box<dyn Fn() + Send>>>,
 }
 
 pub struct Mailbox {
@@ -102,7 +102,7 @@ pub struct Mailbox {
     roles: RwLock<Arc<LocalRoles>>,
     memory: Mutex<Memory>,
     mounted: AtomicBool,
-    needs_care: AtomicBool,
+    needs_recovery: AtomicBool,
 
     version: AtomicU64,
     shared: Arc<Shared>,
@@ -112,7 +112,7 @@ pub struct Mailbox {
 pub(in crate::queue) struct Memory {
     pub index: Index,
     /// Whether interrupted moves have been finished.
-    pub is_mended: bool,
+    pub is_repaired: bool,
     /// Whether the claims in `in_process/` are known to be on the disk.
     pub are_claims_synced: bool,
     is_prepared: bool,
@@ -122,7 +122,7 @@ pub(in crate::queue) struct Memory {
 impl Memory {
     pub fn forget(&mut self) {
         self.index.forget();
-        (self.is_mended, self.are_claims_synced, self.is_prepared) = (false, false, false);
+        (self.is_repaired, self.are_claims_synced, self.is_prepared) = (false, false, false);
     }
 }
 
@@ -131,7 +131,7 @@ impl Mailbox {
         let (store, roles) = (Arc::new(Store::new(disk)), Arc::new(roles));
         let index = Index::new(store.clone(), roles.clone());
         let memory =
-            Memory { index, is_mended: false, are_claims_synced: false, is_prepared: false, highest_ticket: None };
+            Memory { index, is_repaired: false, are_claims_synced: false, is_prepared: false, highest_ticket: None };
         Self {
             worktree: worktree.to_owned(),
             line: Line::default(),
@@ -141,7 +141,7 @@ impl Mailbox {
             roles: RwLock::new(roles),
             memory: Mutex::new(memory),
             mounted: AtomicBool::new(false),
-            needs_care: AtomicBool::new(false),
+            needs_recovery: AtomicBool::new(false),
 
             version: AtomicU64::new(0),
             shared,
@@ -181,7 +181,7 @@ impl Mailbox {
         &self.shared.clock
     }
 
-    fn runner(&self) -> Runner {
+    fn runner(&self) -> ProcessKind {
         self.shared.runner
     }
 
@@ -234,43 +234,43 @@ impl Mailbox {
     }
 
     /// Finds the store's directory. It makes nothing, so it never fights a `git worktree remove`.
-    pub fn reach(&self) -> io::Result<()> {
+    pub fn locate(&self) -> io::Result<()> {
         self.attach(Attach::Find)
     }
 
     fn attach(&self, how: Attach) -> io::Result<()> {
         if self.store.attach(if self.is_mounted() { Attach::Keep } else { how })? == Attachment::New {
-            self.ask_for_care();
+            self.request_recovery();
         }
         Ok(())
     }
 
     /// Has the daemon look at this mailbox soon.
-    pub(in crate::queue) fn ask_for_care(&self) {
-        self.needs_care.store(true, Relaxed);
-        self.shared.on_need_of_care.lock().iter().for_each(|tell| tell());
+    pub(in crate::queue) fn request_recovery(&self) {
+        self.needs_recovery.store(true, Relaxed);
+        self.shared.on_recovery_request.lock().iter().for_each(|tell| tell());
     }
 
     /// Whether it has asked for care since the last call.
-    pub fn take_need_of_care(&self) -> bool {
-        self.needs_care.swap(false, Relaxed)
+    pub fn take_recovery_request(&self) -> bool {
+        self.needs_recovery.swap(false, Relaxed)
     }
 
     /// Lends the index for a look. Other processes are not kept out, so one that is stuck does not delay this.
-    pub fn inspect(&self) -> io::Result<MappedMutexGuard<'_, Index>> {
+    pub fn index(&self) -> io::Result<MappedMutexGuard<'_, Index>> {
         if !self.is_mounted() {
-            self.reach()?;
+            self.locate()?;
         }
         Ok(MutexGuard::map(self.trusted(self.memory.lock()), |memory| &mut memory.index))
     }
 
     /// Takes in that another program has changed these paths.
-    pub fn notice<'a>(&self, paths: impl IntoIterator<Item = &'a Path>) -> io::Result<()> {
-        let noticed = self.inspect().and_then(|mut index| {
+    pub fn refresh<'a>(&self, paths: impl IntoIterator<Item = &'a Path>) -> io::Result<()> {
+        let noticed = self.index().and_then(|mut index| {
             if !self.is_mounted() {
-                index.forget_batches();
+                index.invalidate_batches();
             }
-            paths.into_iter().try_for_each(|path| index.notice(path))
+            paths.into_iter().try_for_each(|path| index.refresh(path))
         });
         self.announce_change();
         noticed
@@ -278,11 +278,11 @@ impl Mailbox {
 
     /// Drops all that is remembered of the files, after changes that nobody saw.
     pub fn forget(&self) {
-        self.forget_quietly();
+        self.invalidate_quietly();
         self.announce_change();
     }
 
-    pub(in crate::queue) fn forget_quietly(&self) {
+    pub(in crate::queue) fn invalidate_quietly(&self) {
         self.memory.lock().forget();
     }
 
@@ -297,21 +297,21 @@ impl Mailbox {
     }
 
     fn trusted<'a>(&self, mut memory: MutexGuard<'a, Memory>) -> MutexGuard<'a, Memory> {
-        if self.runner() == Runner::Command {
+        if self.runner() == ProcessKind::Command {
             memory.highest_ticket = None;
         }
-        if self.store.take_trouble() || self.runner() == Runner::Command {
+        if self.store.take_trouble() || self.runner() == ProcessKind::Command {
             memory.forget();
         }
         memory
     }
 
     /// Locks the mailbox for a change, first making its directories and clearing up after any failure.
-    pub fn lock(&self, patience: Patience) -> Result<Locked<'_>> {
+    pub fn lock(&self, lock_wait: LockWait) -> Result<Locked<'_>> {
         let start = self.clock().instant();
         loop {
             match self.try_lock() {
-                Err(Error::Locked(_)) if self.clock().since(start) < patience.limit() => self.pause(start),
+                Err(Error::Locked(_)) if self.clock().since(start) < lock_wait.limit() => self.pause(start),
                 locked => return locked,
             }
         }
@@ -324,8 +324,8 @@ impl Mailbox {
 
     pub(in crate::queue) fn try_lock(&self) -> Result<Locked<'_>> {
         /// Another thread has the mutex only while it works on the disk. That takes longer if the disk is stuck.
-        const LONGEST_WORK: Duration = Duration::from_secs(1);
-        let memory = self.memory.try_lock_for(LONGEST_WORK).ok_or_else(|| Error::Locked(self.path()))?;
+        const MAX_WORK: Duration = Duration::from_secs(1);
+        let memory = self.memory.try_lock_for(MAX_WORK).ok_or_else(|| Error::Locked(self.path()))?;
         self.attach(Attach::Create)?;
         if !self.store.disk().try_lock()? {
             return Err(Error::Locked(self.path()));
@@ -336,7 +336,7 @@ impl Mailbox {
         if !(locked.memory.is_prepared && (self.is_mounted() || self.store.is_whole()?)) {
             self.store.prepare()?;
             // Whoever looks for an earlier send, or issues an id, must find the interrupted ones.
-            commit::redeem_pledges(&mut locked)?;
+            accept::redeem_pledges(&mut locked)?;
             locked.memory.is_prepared = true;
         }
         Ok(locked)
@@ -363,7 +363,7 @@ impl Locked<'_> {
             roles: &self.roles,
             clock: self.mailbox.clock(),
             highest: &mut self.memory.highest_ticket,
-            saves_highest: self.mailbox.runner() == Runner::Command,
+            saves_highest: self.mailbox.runner() == ProcessKind::Command,
             is_mounted: self.mailbox.is_mounted(),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{Mailbox, Patience, Result};
+use super::{LockWait, Mailbox, Result};
 use crate::handoff::RoleName;
 use crate::store::layout;
 
@@ -17,8 +17,8 @@ pub fn alarm(mailbox: &Mailbox, role: &RoleName) -> io::Result<Option<String>> {
 }
 
 /// `None` ends the pause. Taking the lock means that no claim is under way when this returns.
-pub fn set(mailbox: &Mailbox, role: &RoleName, alarm: Option<&str>, patience: Patience) -> Result<()> {
-    let (locked, path) = (mailbox.lock(patience)?, layout::paused_path(role));
+pub fn set(mailbox: &Mailbox, role: &RoleName, alarm: Option<&str>, lock_wait: LockWait) -> Result<()> {
+    let (locked, path) = (mailbox.lock(lock_wait)?, layout::paused_path(role));
     match alarm {
         Some(alarm) => locked.store.write(&path, alarm.as_bytes())?,
         None => locked.store.remove_file(&path)?,

@@ -31,9 +31,9 @@ pub(in crate::queue) struct Renamings(VecDeque<Renaming>);
 
 impl Renamings {
     pub fn add(&mut self, renaming: Renaming) {
-        const MOST_KEPT: usize = 16;
+        const MAX_KEPT: usize = 16;
         self.0.retain(|earlier| earlier.draft != renaming.draft);
-        if self.0.len() >= MOST_KEPT {
+        if self.0.len() >= MAX_KEPT {
             self.0.pop_front();
         }
         self.0.push_back(renaming);
@@ -58,12 +58,12 @@ pub(in crate::queue) struct SendLog {
 
 impl SendLog {
     pub fn add_unfiled(&mut self, mut unfiled: Unfiled) {
-        const MOST_KEPT: usize = 1000;
-        const MOST_BYTES: usize = 16 << 20;
-        if self.unfiled.iter().map(|earlier| earlier.text.len()).sum::<usize>() > MOST_BYTES {
+        const MAX_KEPT: usize = 1000;
+        const MAX_BYTES: usize = 16 << 20;
+        if self.unfiled.iter().map(|earlier| earlier.text.len()).sum::<usize>() > MAX_BYTES {
             unfiled.text = Vec::new();
         }
-        self.unfiled.truncate(MOST_KEPT);
+        self.unfiled.truncate(MAX_KEPT);
         self.unfiled.push(unfiled);
     }
 }

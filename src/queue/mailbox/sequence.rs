@@ -6,7 +6,7 @@ use std::io;
 use std::path::Path;
 
 use super::local_roles::LocalRoles;
-use crate::handoff::name::{MAX_SEQUENCE, Standard, Ticket};
+use crate::handoff::name::{MAX_SEQUENCE, StandardName, Ticket};
 use crate::store::layout::{LAST_TICKET, SEQUENCE};
 use crate::store::{FileKind, Folder, Store, if_present};
 use crate::swarmforge::{leftovers, sequence_lock};
@@ -121,7 +121,7 @@ pub(in crate::queue) fn highest_in(store: &Store, folders: &[Folder], senders: &
     let mut highest = Ticket::default();
     for &folder in folders {
         store.walk(folder, |_, entry| {
-            if let Some(name) = Standard::parse(&entry.name)
+            if let Some(name) = StandardName::parse(&entry.name)
                 && senders.role(name.sender).is_some()
                 && name.ticket.is_to_be_followed()
             {

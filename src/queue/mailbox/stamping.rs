@@ -10,7 +10,7 @@ use crate::store::{Overwrite, sync_together};
 /// Stamps one file that stays where it is.
 pub(in crate::queue) fn restamp(locked: &mut Locked, file: &Path, mark: impl Fn(&mut Handoff)) -> Result<()> {
     stamp(locked, &[file.to_owned()], mark)?;
-    Ok(locked.index().notice(file)?)
+    Ok(locked.index().refresh(file)?)
 }
 
 /// Replaces each file with its stamped text. The renames are durable once their directory is synced.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::failed::{self, FailedWork};
 use super::{Assignment, InProcess, Mailbox};
-use crate::handoff::name::{self, Standard};
+use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Handoff, Report, RoleName, header};
 use crate::store::{Folder, layout};
 
@@ -61,11 +61,11 @@ impl Mailbox {
     fn role_counting(&self, folder: Folder, path: &Path) -> io::Result<Option<RoleName>> {
         let roles = self.roles();
         let local = |name: &str| roles.role(name).map(|role| role.name.clone());
-        Ok(match (folder, Standard::parse(layout::file_name(path))) {
+        Ok(match (folder, StandardName::parse(layout::file_name(path))) {
             (Folder::Sent, Some(name)) => local(name.sender),
-            (Folder::Sent | Folder::Failed, _) => {
-                self.head(path)?.and_then(|head| local(head.get(header::RECIPIENT).unwrap_or(head.sender())))
-            }
+            (Folder::Sent | Folder::Failed, _) => self
+                .read_headers(path)?
+                .and_then(|headers| local(headers.get(header::RECIPIENT).unwrap_or(headers.sender()))),
             _ => roles.owner_at(&self.store, path)?.cloned(),
         })
     }
@@ -79,8 +79,8 @@ impl Mailbox {
     }
 
     /// The headers of the handoff at `path`, if it is one.
-    pub fn head(&self, path: &Path) -> io::Result<Option<Handoff>> {
-        self.store.head(path)
+    pub fn read_headers(&self, path: &Path) -> io::Result<Option<Handoff>> {
+        self.store.read_headers(path)
     }
 
     /// Which copy is at `path`. A standard name tells even if the file has moved on.

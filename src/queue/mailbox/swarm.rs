@@ -8,7 +8,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::local_roles::LocalRoles;
 use super::signal::ChangeSignal;
-use super::{Mailbox, Runner, Shared};
+use super::{Mailbox, ProcessKind, Shared};
 use crate::handoff::RoleName;
 use crate::project::{Commits, Project, Role, RoleKind};
 use crate::store::{Directories, Disk};
@@ -25,15 +25,15 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub(in crate::queue) fn new(project: Project, runner: Runner, clock: Clock, open_disk: OpenDisk) -> Self {
+    pub(in crate::queue) fn new(project: Project, runner: ProcessKind, clock: Clock, open_disk: OpenDisk) -> Self {
         let shared =
-            Arc::new(Shared { runner, clock, changes: ChangeSignal::default(), on_need_of_care: Mutex::default() });
+            Arc::new(Shared { runner, clock, changes: ChangeSignal::default(), on_recovery_request: Mutex::default() });
         let swarm = Swarm::new(project, None, &open_disk, &shared);
         Self { current: RwLock::new(Arc::new(swarm)), open_disk, shared }
     }
 
     /// The queue in the worktrees' real directories.
-    pub fn on_disk(project: Project, runner: Runner, clock: Clock, directories: Arc<Directories>) -> Self {
+    pub fn on_disk(project: Project, runner: ProcessKind, clock: Clock, directories: Arc<Directories>) -> Self {
         Self::new(project, runner, clock, Box::new(move |worktree| directories.of(worktree)))
     }
 
@@ -52,8 +52,8 @@ impl Queue {
     }
 
     /// Has `tell` called when a mailbox turns out to be in another directory, or has failures left to file.
-    pub fn on_need_of_care(&self, tell: impl Fn() + Send + 'static) {
-        *self.shared.on_need_of_care.lock() = Some(Box::new(tell));
+    pub fn on_recovery_request(&self, tell: impl Fn() + Send + 'static) {
+        *self.shared.on_recovery_request.lock() = Some(Box::new(tell));
     }
 
     /// Takes on new roles and settings. A worktree that stays keeps its mailbox.
@@ -101,7 +101,7 @@ impl Swarm {
 
     /// The mailboxes of `project` for a command, in the worktrees' real directories.
     pub fn for_command(project: Project, directories: Arc<Directories>) -> Arc<Self> {
-        Queue::on_disk(project, Runner::Command, Clock::system(), directories).swarm()
+        Queue::on_disk(project, ProcessKind::Command, Clock::system(), directories).swarm()
     }
 
     pub fn mailboxes(&self) -> impl Iterator<Item = &Arc<Mailbox>> {

@@ -10,7 +10,9 @@ use jiff::Timestamp;
 
 use super::stamping::{restamp, stamp, stamped};
 use super::{Damaged, Error, Forbidden, Locked, Result, failed};
-use crate::handoff::{Failure, Handoff, Priority, Progress, Remark, Report, RoleName, Standing, WorkerName, name};
+use crate::handoff::{
+    Failure, Handoff, Priority, Remark, RemoteState, RemoteStatus, Report, RoleName, WorkerName, name,
+};
 use crate::store::{Entry, FileKind, Folder, Overwrite, Store, layout};
 use crate::sys::text::printable_path;
 
@@ -41,7 +43,7 @@ pub(in crate::queue) enum Cause {
     PutBack,
     /// Put back without counting an attempt.
     Released,
-    TakenBack,
+    Restored,
     Retried {
         at: Timestamp,
     },
@@ -50,9 +52,9 @@ pub(in crate::queue) enum Cause {
     /// Refused, undelivered, given up, cancelled or damaged, as the report says.
     Failed(Report),
     /// The copy for a role elsewhere follows the one on that role's machine.
-    Heard(Box<Standing>),
+    Heard(Box<RemoteStatus>),
     /// Such a copy has failed, and that machine is known not to have it.
-    Returned(Report),
+    Bounced(Report),
 }
 
 /// Where waiting mail is sent on to.
@@ -84,9 +86,9 @@ impl Cause {
             Self::Moved(_) => (&[New], Moved),
             Self::Archived => (&[Completed, Moved, Sent], Archive),
             Self::PutBack | Self::Released => (&[InProcess], New),
-            Self::TakenBack => (&[Failed], New),
+            Self::Restored => (&[Failed], New),
             Self::Heard(standing) => (&[New, InProcess, Completed, Failed, Archive], folder_for(&standing.progress)),
-            Self::Returned(_) => (&[New, InProcess, Failed], Failed),
+            Self::Bounced(_) => (&[New, InProcess, Failed], Failed),
             Self::Failed(report) => match report.failure {
                 Failure::GivenUp => (&[New, InProcess], Failed),
                 Failure::Cancelled => (&[New, InProcess, Failed], Failed),
@@ -110,12 +112,12 @@ impl Cause {
     }
 }
 
-pub(in crate::queue) fn folder_for(progress: &Progress) -> Folder {
+pub(in crate::queue) fn folder_for(progress: &RemoteState) -> Folder {
     match progress {
-        Progress::Waiting => Folder::New,
-        Progress::Working => Folder::InProcess,
-        Progress::Done => Folder::Completed,
-        Progress::Failed { .. } | Progress::Gone => Folder::Failed,
+        RemoteState::Waiting => Folder::New,
+        RemoteState::Working => Folder::InProcess,
+        RemoteState::Done => Folder::Completed,
+        RemoteState::Failed { .. } | RemoteState::Gone => Folder::Failed,
     }
 }
 
@@ -166,15 +168,15 @@ pub(in crate::queue) fn transition(locked: &mut Locked, mail: Mail, to: &Path, c
         (Cause::PutBack, Mail::Batch(_)) => put_back_batch(locked, &from, &target)?,
         (Cause::PutBack, _) => move_then_stamp(locked, &from, &target, Handoff::mark_put_back)?,
         (Cause::Released, _) => move_then_stamp(locked, &from, &target, Handoff::clear_claim)?,
-        (Cause::TakenBack, _) => take_back(locked, mail, &from, &target)?,
+        (Cause::Restored, _) => take_back(locked, mail, &from, &target)?,
         (Cause::Failed(report), _) => return Ok(explain_then_move(locked, &from, report)?),
         (Cause::Heard(standing), _) => {
             return mirror(locked, &from, to, standing.progress.report(), |handoff| handoff.mark_heard(standing));
         }
-        (Cause::Returned(report), _) => {
+        (Cause::Bounced(report), _) => {
             let failed = if from == target { from } else { explain_then_move(locked, &from, report)? };
             // The stamps go last, since mail that waits without them would be offered as new.
-            return mirror(locked, &failed, to, None, Handoff::mark_returned);
+            return mirror(locked, &failed, to, None, Handoff::mark_bounced);
         }
     }
     Ok(target)
@@ -207,8 +209,8 @@ fn inside(dir: &Path, path: &Path) -> PathBuf {
 /// Renames, and takes that into the index. It is durable once the new parent is synced.
 pub(in crate::queue) fn rename(locked: &mut Locked, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
     locked.store.rename(from, to, overwrite)?;
-    locked.index().notice(from)?;
-    locked.index().notice(to)
+    locked.index().refresh(from)?;
+    locked.index().refresh(to)
 }
 
 /// As `rename`, for a file that another tool wrote. SwarmForge's tools never sync, so we do on their behalf.
@@ -360,7 +362,7 @@ pub(in crate::queue) fn dissolve(locked: &mut Locked, batch: &Path) -> Result<()
 pub(in crate::queue) fn remove_batch(locked: &mut Locked, batch: &Path) -> io::Result<()> {
     match locked.store.remove_dir(batch) {
         Err(error) if matches!(error.kind(), io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::NotFound) => Ok(()),
-        removed => removed.and_then(|()| locked.index().notice(batch)),
+        removed => removed.and_then(|()| locked.index().refresh(batch)),
     }
 }
 
@@ -393,7 +395,7 @@ fn take_back(locked: &mut Locked, mail: Mail, from: &Path, to: &Path) -> Result<
     files.iter().try_for_each(|file| locked.store.sync(file))?;
     match is_batch {
         true => put_back_batch(locked, from, to)?,
-        false => move_then_stamp(locked, from, to, |handoff| handoff.mark_taken_back(now))?,
+        false => move_then_stamp(locked, from, to, |handoff| handoff.mark_restored(now))?,
     }
     Ok(failed::drop_error_if_orphaned(locked.store, from)?)
 }

@@ -3,17 +3,17 @@
 use std::path::{Path, PathBuf};
 
 use crate::handoff::{Handoff, MAX_STORED_BYTES, RoleName, header};
-use crate::queue::mailbox::{Error, Forbidden, Locked, Mailbox, Patience, Result, Swarm};
+use crate::queue::mailbox::{Error, Forbidden, LockWait, Locked, Mailbox, Result, Swarm};
 use crate::store::{Folder, Overwrite, layout};
 
 /// Stores `text` at `path`, whole and durably. What is no handoff is dealt with by the next claim.
-pub fn receive(swarm: &Swarm, mailbox: &Mailbox, path: &Path, text: &[u8], patience: Patience) -> Result<()> {
+pub fn receive(swarm: &Swarm, mailbox: &Mailbox, path: &Path, text: &[u8], lock_wait: LockWait) -> Result<()> {
     if let Ok(handoff) = Handoff::parse(text)
         && let Some(holder) = holder_elsewhere(swarm, mailbox, &handoff, path)
     {
         return Err(Forbidden::HeldElsewhere(holder).into());
     }
-    store(&mut mailbox.lock(patience)?, path, text)
+    store(&mut mailbox.lock(lock_wait)?, path, text)
 }
 
 /// As `receive`, for a file that is in this store already.
@@ -38,7 +38,7 @@ fn holder_elsewhere(swarm: &Swarm, mailbox: &Mailbox, handoff: &Handoff, path: &
     }
     addressees.into_iter().filter_map(|name| name.parse::<RoleName>().ok()).find(|role| {
         let held =
-            || swarm.mailbox_of(role)?.inspect().ok()?.held(handoff.id(), role, layout::file_name(path), None).ok()?;
+            || swarm.mailbox_of(role)?.index().ok()?.held(handoff.id(), role, layout::file_name(path), None).ok()?;
         held().is_some_and(|held| held.path.starts_with(layout::INBOX))
     })
 }
@@ -60,7 +60,7 @@ fn store(locked: &mut Locked, path: &Path, text: &[u8]) -> Result<()> {
         return Err(Forbidden::NameTaken(path).into());
     }
     locked.store.stage_durably(text)?.place(&path, Overwrite::Yes)?;
-    locked.index().notice(&path)?;
+    locked.index().refresh(&path)?;
     Ok(locked.store.sync(Folder::New.path())?)
 }
 

@@ -19,7 +19,7 @@ use super::submission::{Origin, Receipt, Submission};
 use crate::handoff::name::Ticket;
 use crate::handoff::{Draft, Failure, Handoff, Report, RoleName, Sealed};
 use crate::queue::follow::answers;
-use crate::queue::mailbox::commit::{self, Pledge};
+use crate::queue::mailbox::accept::{self, Pledge};
 use crate::queue::mailbox::locks::Locks;
 use crate::queue::mailbox::transition::{Cause, Mail, clear_way_for, transition};
 use crate::queue::mailbox::{Error, Locked, Mailbox, RefusalCause, Result, Swarm, failed, sequence};
@@ -59,7 +59,7 @@ pub(in crate::queue) fn deliver(
     submission: &Submission,
     valid: Valid,
 ) -> Result<Receipt> {
-    let stops_at_commit = submission.hand_over || !swarm.policy.we_deliver();
+    let stops_at_commit = submission.leave_to_daemon || !swarm.policy.we_deliver();
     let recipients: Vec<RoleName> = match &valid {
         _ if stops_at_commit => Vec::new(),
         Valid::Draft(draft) => draft.recipients().to_vec(),
@@ -68,7 +68,7 @@ pub(in crate::queue) fn deliver(
     let mailboxes = recipients.iter().filter_map(|role| Some(swarm.address_of(role)?.as_ref()));
     // The board's helper numbers every role's sends in the main checkout, and ours must not repeat its ids.
     let counter = swarm.mailbox(&swarm.project.checkout.root).filter(|_| swarm.policy.has_board).map(AsRef::as_ref);
-    let mut locks = Locks::take(home, mailboxes.chain(counter), submission.patience)?;
+    let mut locks = Locks::take(home, mailboxes.chain(counter), submission.lock_wait)?;
     check_unchanged(&locks.home, submission)?;
 
     let (sealed, has_new_id) = match valid {
@@ -111,10 +111,10 @@ pub(in crate::queue) fn deliver(
         Some(pledge) => send.finish_pledged(own_copy, pledge, pending),
         None => {
             noted?;
-            if submission.hand_over && swarm.policy.we_deliver() {
+            if submission.leave_to_daemon && swarm.policy.we_deliver() {
                 home.store.write(&layout::accepted_path(&text), b"")?;
             }
-            commit::by_rename(&home.store, own_copy, submission.origin.file(), &pending)?;
+            accept::by_rename(&home.store, own_copy, submission.origin.file(), &pending)?;
             if stops_at_commit { Receipt { path: pending, lacking: None } } else { send.finish(pending) }
         }
     };
@@ -127,7 +127,7 @@ fn issue_ticket(swarm: &Swarm, home: &mut Locked) -> io::Result<Ticket> {
     if home.sequence().is_lost()? {
         let mut is_any_hidden = false;
         for mailbox in swarm.mailboxes() {
-            match mailbox.reach().and_then(|()| sequence::highest_in(&mailbox.store, &Folder::RECEIVED, &home.roles)) {
+            match mailbox.locate().and_then(|()| sequence::highest_in(&mailbox.store, &Folder::RECEIVED, &home.roles)) {
                 Ok(ticket) => home.sequence().raise(ticket)?,
                 Err(error) => is_any_hidden |= store::is_covered(&error),
             }
@@ -259,7 +259,7 @@ impl<'a> Send<'a> {
     fn finish_pledged(&mut self, own_copy: Staged, pledge: Pledge, pending: PathBuf) -> Receipt {
         let (holders, sent) = (self.place_copies(), Folder::Sent.join(self.name));
         let is_placed = self.lacking.is_empty()
-            && own_copy.place(&sent, Overwrite::No).and_then(|()| self.locks.home.index().notice(&sent)).is_ok();
+            && own_copy.place(&sent, Overwrite::No).and_then(|()| self.locks.home.index().refresh(&sent)).is_ok();
         let is_filed = self.sync_copies(&holders, is_placed) && is_placed && self.lacking.is_empty();
         let home = &mut self.locks.home;
         if is_filed && answers::complete_question(home, self.sealed).is_ok() {
@@ -299,7 +299,7 @@ impl<'a> Send<'a> {
 
     fn leave_for_recovery(&self, pending: PathBuf, error: &dyn Display) -> Receipt {
         log::warn!("{} stays in the outbox for now: {error}", printable_path(self.name));
-        self.locks.home.mailbox.ask_for_care();
+        self.locks.home.mailbox.request_recovery();
         Receipt { path: pending, lacking: None }
     }
 
@@ -346,7 +346,7 @@ pub(in crate::queue) fn place(locked: &mut Locked, copy: Staged, path: &Path) ->
     clear_way_for(locked, path)?;
     copy.place(path, Overwrite::No)?;
     // The copy is there whether or not the index can take it in. If not, the index is read afresh.
-    let _dropped = locked.index().notice(path);
+    let _dropped = locked.index().refresh(path);
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use crate::handoff::{Handoff, Hop, WorkerName, header};
-use crate::queue::mailbox::index::{MOST_RECENT_SENDS, Sending};
+use crate::queue::mailbox::index::{MAX_RECENT_SENDS, Sending};
 use crate::queue::mailbox::{Assignment, InProcess, Item, Mailbox, Swarm};
 use crate::store::{Folder, if_present};
 use crate::sys::text::quoted;
@@ -36,7 +36,7 @@ pub(in crate::queue) fn check(
     if hop.id.is_some() {
         return Ok(None);
     }
-    let before = length_of_work(home, worker, hop).map_err(unreadable)?.max(hop.question.map(Handoff::chain_length));
+    let before = hop_count(home, worker, hop).map_err(unreadable)?.max(hop.question.map(Handoff::chain_length));
     match before.unwrap_or(0) {
         length if length >= most => Err(format!("{most} handoffs in a row have each led to the next, {cure}")),
         length => Ok(Some(length + 1)),
@@ -49,12 +49,12 @@ pub fn limit(swarm: &Swarm) -> Option<u32> {
 
 fn is_repeat(home: &Mailbox, hop: &Hop) -> io::Result<bool> {
     let Some(id) = hop.id else { return Ok(false) };
-    Ok(home.inspect()?.find(id, &[Folder::Sent], id.as_ref(), |_, _| true)?.is_some())
+    Ok(home.index()?.find(id, &[Folder::Sent], id.as_ref(), |_, _| true)?.is_some())
 }
 
 /// The length of the chain that the sender is working on. Of several, it is the likeliest.
-fn length_of_work(home: &Mailbox, worker: Option<&WorkerName>, hop: &Hop) -> io::Result<Option<u32>> {
-    let Some(index) = if_present(home.inspect())? else { return Ok(None) };
+fn hop_count(home: &Mailbox, worker: Option<&WorkerName>, hop: &Hop) -> io::Result<Option<u32>> {
+    let Some(index) = if_present(home.index())? else { return Ok(None) };
     let all = InProcess::read_all(&index.store, &index.roles)?.assignments;
     let may_be_senders = |work: &&Assignment| {
         work.reader.role == *hop.from && worker.is_none_or(|worker| work.reader.worker.as_ref() == Some(worker))
@@ -74,7 +74,7 @@ pub fn sends_by_task(swarm: &Swarm, is_wanted: impl Fn(&str) -> bool) -> io::Res
     let (mut restarts, mut sends) = (HashMap::new(), Vec::<Arc<Sending>>::new());
     for (role, mailbox) in swarm.everyone() {
         let recent =
-            if_present(mailbox.inspect().and_then(|mut index| index.recent_sends(&role.name, MOST_RECENT_SENDS)))?;
+            if_present(mailbox.index().and_then(|mut index| index.recent_sends(&role.name, MAX_RECENT_SENDS)))?;
         let wanted = recent.into_iter().flatten().filter(|send| send.task.as_deref().is_some_and(&is_wanted));
         match swarm.project.is_human(&role.name) {
             true => restarts.extend(wanted.rev().map(|send| (send.task.clone(), send.created_at))),

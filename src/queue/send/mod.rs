@@ -17,8 +17,8 @@ use std::path::{Path, PathBuf};
 use self::deliver::{Valid, clear_earlier_failures, deliver};
 use self::refuse::{check_unchanged, refuse};
 use self::submission::{Origin, Receipt, Submission};
-use super::mailbox::life::{self, Sign};
-use super::mailbox::{Error, Forbidden, Mailbox, Patience, Reader, RefusalCause, Result, Swarm, commit, failed};
+use super::mailbox::heartbeat::{self, Heartbeat};
+use super::mailbox::{Error, Forbidden, LockWait, Mailbox, Reader, RefusalCause, Result, Swarm, accept, failed};
 use crate::handoff::{
     self, Failure, Handoff, MAX_DRAFT_BYTES, MAX_STORED_BYTES, Report, RoleName, Sealed, Verdict, name,
 };
@@ -55,7 +55,7 @@ pub fn act_on(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Subm
         return Err(Forbidden::NotOurs.into());
     }
     let refused = |report: Report, cause: RefusalCause| {
-        Err(refuse(&mut home.lock(submission.patience)?, submission, report, cause))
+        Err(refuse(&mut home.lock(submission.lock_wait)?, submission, report, cause))
     };
     give_sign_of_life(home, submission, &verdict);
     let commit = verdict.commit().map(str::to_owned);
@@ -88,8 +88,8 @@ fn give_sign_of_life(home: &Mailbox, submission: &Submission, verdict: &Verdict)
     };
     let Some(role) = role else { return };
     match submission.author.worker.cloned() {
-        None => life::give(home, Sign::Send { role, question }),
-        worker => life::give(home, Sign::Reader(&Reader { role: role.clone(), worker })),
+        None => heartbeat::record(home, Heartbeat::Send { role, question }),
+        worker => heartbeat::record(home, Heartbeat::Reader(&Reader { role: role.clone(), worker })),
     }
 }
 
@@ -97,7 +97,7 @@ fn give_sign_of_life(home: &Mailbox, submission: &Submission, verdict: &Verdict)
 fn pass_on(home: &Mailbox, submission: &Submission) -> Result<Receipt> {
     let suffix = if name::is_handoff(submission.name) { "" } else { name::SUFFIX };
     let path = Folder::Outbox.join(layout::joined(submission.name, suffix));
-    let locked = home.lock(submission.patience)?;
+    let locked = home.lock(submission.lock_wait)?;
     check_unchanged(&locked, submission)?;
     let id = |text: &[u8]| Handoff::parse(text).ok().map(|handoff| handoff.id().to_owned());
     let is_other_mail = |earlier: Vec<u8>| {
@@ -107,7 +107,7 @@ fn pass_on(home: &Mailbox, submission: &Submission) -> Result<Receipt> {
         return Err(Forbidden::NameTaken(path).into());
     }
     receipts::note(&locked, submission, layout::file_name(&path))?;
-    commit::by_rename(&home.store, home.store.stage_durably(submission.text)?, submission.origin.file(), &path)?;
+    accept::by_rename(&home.store, home.store.stage_durably(submission.text)?, submission.origin.file(), &path)?;
     let receipt = Receipt { path, lacking: None };
     clear_earlier_failures(&locked, submission, &receipt);
     Ok(receipt)
@@ -121,9 +121,9 @@ fn record(home: &Mailbox, submission: &Submission, result: std::result::Result<&
             format!("{name} is now {}: {}", printable_path(path), report.summary())
         }
         Err(Error::Refused(refusal)) => format!("{name} was not sent; see {refusal}"),
-        Err(Error::Locked(_)) if submission.patience == Patience::Brief => return,
+        Err(Error::Locked(_)) if submission.lock_wait == LockWait::Brief => return,
         Err(error @ Error::InDoubt(_)) => {
-            home.ask_for_care();
+            home.request_recovery();
             format!("{name}: {error}")
         }
         Err(error) => match submission.origin {
@@ -153,7 +153,7 @@ pub fn keep_unfinished(home: &Mailbox, submission: &Submission, report: &Report)
     let path = Folder::Outbox.join(submission.name);
     let stored = layout::unfinished_path(&path);
     let keep = || -> Result<()> {
-        let _locked = home.lock(submission.patience)?;
+        let _locked = home.lock(submission.lock_wait)?;
         Ok(home.store.stage(submission.text)?.place(&stored, Overwrite::Yes)?)
     };
     keep().inspect_err(|error| record(home, submission, Err(error)))?;
@@ -162,8 +162,8 @@ pub fn keep_unfinished(home: &Mailbox, submission: &Submission, report: &Report)
 }
 
 /// Removes an unfinished draft, unless another writer's text has replaced `text` there.
-pub fn discard_unfinished(home: &Mailbox, stored: &Path, text: &[u8], patience: Patience) -> Result<()> {
-    let _locked = home.lock(patience)?;
+pub fn discard_unfinished(home: &Mailbox, stored: &Path, text: &[u8], lock_wait: LockWait) -> Result<()> {
+    let _locked = home.lock(lock_wait)?;
     if home.store.read(stored)?.is_some_and(|kept| kept == text) {
         home.store.remove_file(stored)?;
     }

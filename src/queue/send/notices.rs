@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::deliver::{Valid, deliver};
 use super::submission::{Origin, Submission};
 use crate::handoff::{End, Notify, RoleName, Sealed, header, name};
-use crate::queue::mailbox::{Error, Mailbox, Patience, Result, Swarm, failed};
+use crate::queue::mailbox::{Error, LockWait, Mailbox, Result, Swarm, failed};
 use crate::store::{Folder, if_present, layout};
 use crate::sys::text::printable_path;
 
@@ -20,14 +20,14 @@ pub(in crate::queue) fn send(
     swarm: &Swarm,
     mailbox: &Mailbox,
     path: &Path,
-    hand_over: bool,
-    patience: Patience,
+    leave_to_daemon: bool,
+    lock_wait: LockWait,
 ) -> Result<()> {
     let Some(notice) = owed_about(swarm, mailbox, path)? else { return Ok(()) };
     let name = notice.file_name(None);
     // While the sender's worktree is missing, each try would only leave a failure behind.
     for sender in notice.to.iter().filter_map(|role| swarm.mailbox_of(role)) {
-        if sender.reach().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) && !sender.worktree.exists() {
+        if sender.locate().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) && !sender.worktree.exists() {
             return Err(Error::Vanished(sender.worktree.clone()));
         }
     }
@@ -39,7 +39,7 @@ pub(in crate::queue) fn send(
         Some(text) => (text, Origin::Retry(&undelivered)),
         None => (notice.handoff.render(), Origin::Written),
     };
-    let submission = Submission { hand_over, ..Submission::new(OsStr::new(&name), &text, origin, patience) };
+    let submission = Submission { leave_to_daemon, ..Submission::new(OsStr::new(&name), &text, origin, lock_wait) };
     let lacking = deliver(swarm, mailbox, &submission, Valid::Sealed(notice))?.lacking;
     lacking.map_or(Ok(()), |report| Err(io::Error::other(report.summary()).into()))
 }
@@ -55,7 +55,7 @@ pub(in crate::queue) fn owed_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path
 }
 
 fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Option<Sealed>> {
-    let Some(copy) = mailbox.head(path)?.filter(|_| swarm.policy.we_deliver()) else { return Ok(None) };
+    let Some(copy) = mailbox.read_headers(path)?.filter(|_| swarm.policy.we_deliver()) else { return Ok(None) };
     let (roles, notify) = (mailbox.roles(), swarm.project.settings.kinds.notify_of(&copy));
     // A sender elsewhere gets its notice from its own machine, when that hears of the end.
     let is_here = |sender: &RoleName| swarm.address_of(sender).is_some_and(|mailbox| !mailbox.is_elsewhere());
@@ -73,9 +73,9 @@ fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Opt
 }
 
 /// For whoever has just ended the mail at `paths`. What fails now is left for `Owed` or `catch_up`.
-pub fn try_to_send(swarm: &Swarm, mailbox: &Mailbox, paths: &[PathBuf], hand_over: bool) {
+pub fn try_to_send(swarm: &Swarm, mailbox: &Mailbox, paths: &[PathBuf], leave_to_daemon: bool) {
     for path in paths {
-        if let Err(error) = send(swarm, mailbox, path, hand_over, Patience::Brief) {
+        if let Err(error) = send(swarm, mailbox, path, leave_to_daemon, LockWait::Brief) {
             log::debug!("the notice about {} has to wait: {error}", printable_path(path));
         }
     }
@@ -83,9 +83,9 @@ pub fn try_to_send(swarm: &Swarm, mailbox: &Mailbox, paths: &[PathBuf], hand_ove
 
 /// With no daemon, each command sends the notices that a crash or a plain `mv` has left owing.
 pub fn catch_up(swarm: &Swarm, mailbox: &Mailbox) -> io::Result<()> {
-    const MOST_COMPLETED: usize = 100;
-    mailbox.reach()?;
-    let most = if has_been_asked(mailbox)? { MOST_COMPLETED } else { 0 };
+    const MAX_COMPLETED: usize = 100;
+    mailbox.locate()?;
+    let most = if has_been_asked(mailbox)? { MAX_COMPLETED } else { 0 };
     try_to_send(swarm, mailbox, &ended(mailbox, most)?, false);
     Ok(())
 }
@@ -136,21 +136,21 @@ impl Owed {
                 return true;
             }
             *due = now + RETRY;
-            send(swarm, mailbox, path, false, Patience::Brief).is_err()
+            send(swarm, mailbox, path, false, LockWait::Brief).is_err()
         });
         self.0.values().copied().chain(look_again).min()
     }
 
     fn gather(&mut self, swarm: &Swarm, mailbox: &Mailbox, now: Instant) -> io::Result<()> {
         /// Mail that another tool delivered has left no mark of what it asks for.
-        const MOST_UNMARKED: usize = 1000;
+        const MAX_UNMARKED: usize = 1000;
         /// After `mv` to `failed/`, the reader may yet add its reason to the `.error`.
         const TIME_FOR_A_REASON: Duration = Duration::from_secs(1);
-        let changed = mailbox.inspect()?.take_ended();
+        let changed = mailbox.index()?.take_ended();
         let mut add = || -> io::Result<()> {
             let paths = match changed.clone() {
                 Some(paths) => paths.into_iter().collect(),
-                None => ended(mailbox, if has_been_asked(mailbox)? { usize::MAX } else { MOST_UNMARKED })?,
+                None => ended(mailbox, if has_been_asked(mailbox)? { usize::MAX } else { MAX_UNMARKED })?,
             };
             for path in paths {
                 if notice_about(swarm, mailbox, &path)?.is_some() {
@@ -161,6 +161,6 @@ impl Owed {
             Ok(())
         };
         // The next look then searches again.
-        add().inspect_err(|_| mailbox.forget_quietly())
+        add().inspect_err(|_| mailbox.invalidate_quietly())
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::submission::{Origin, Submission};
 use crate::handoff::{Sealed, Verdict, header};
-use crate::queue::mailbox::{Error, Mailbox, Patience, Result, Swarm, commit, failed};
+use crate::queue::mailbox::{Error, LockWait, Mailbox, Result, Swarm, accept, failed};
 use crate::queue::send;
 use crate::store::{Entry, FileKind, Folder, Overwrite, Stat, Store, if_present, layout};
 use crate::sys::files::Writers;
@@ -27,7 +27,7 @@ pub enum Sweep {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
+pub enum SweepResult {
     Done,
     /// A file is still being written, or needs a mailbox that is locked.
     TryAgain,
@@ -57,15 +57,15 @@ pub fn note_closed(home: &Mailbox, path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep) -> Result<Progress> {
-    let Some(pledges) = if_present(home.reach().and_then(|()| commit::pledges(&home.store)))? else {
-        return Ok(Progress::Done);
+pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep) -> Result<SweepResult> {
+    let Some(pledges) = if_present(home.locate().and_then(|()| accept::pledges(&home.store)))? else {
+        return Ok(SweepResult::Done);
     };
-    let mut progress = if failed::file_remembered(home) { Progress::Done } else { Progress::TryAgain };
+    let mut progress = if failed::file_remembered(home) { SweepResult::Done } else { SweepResult::TryAgain };
     // Only the lock tells a send that is under way from one whose sender was killed.
-    match (!pledges.is_empty()).then(|| home.lock(Patience::Brief)) {
-        Some(Err(Error::Locked(_))) => progress = Progress::TryAgain,
-        Some(locked) => commit::redeem_pledges(&mut locked?)?,
+    match (!pledges.is_empty()).then(|| home.lock(LockWait::Brief)) {
+        Some(Err(Error::Locked(_))) => progress = SweepResult::TryAgain,
+        Some(locked) => accept::redeem_pledges(&mut locked?)?,
         None => {}
     }
     let queued = queued(&home.store)?;
@@ -74,11 +74,11 @@ pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep)
     // One file's trouble must not hold up the others.
     for (path, stat) in &queued {
         match serve(swarm, home, path, stat, sweep) {
-            Ok(Progress::Done) | Err(Error::Refused(_)) => {}
-            Ok(Progress::TryAgain) | Err(Error::Locked(_)) => progress = Progress::TryAgain,
+            Ok(SweepResult::Done) | Err(Error::Refused(_)) => {}
+            Ok(SweepResult::TryAgain) | Err(Error::Locked(_)) => progress = SweepResult::TryAgain,
             // Someone else has sent it, or its writer has changed it since we read it.
             Err(error) if error.is_absence() && !home.store.exists(path)? => {}
-            Err(Error::Vanished(_)) => progress = Progress::TryAgain,
+            Err(Error::Vanished(_)) => progress = SweepResult::TryAgain,
             Err(error) => first_error = first_error.or(Some(error)),
         }
     }
@@ -86,34 +86,34 @@ pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep)
     first_error.map_or(Ok(progress), Err)
 }
 
-fn serve(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Sweep) -> Result<Progress> {
+fn serve(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Sweep) -> Result<SweepResult> {
     let (entry, name) = (Entry::of(path), layout::draft_name(layout::file_name(path)));
-    let Some(text) = home.store.read(path)? else { return Ok(Progress::Done) };
+    let Some(text) = home.store.read(path)? else { return Ok(SweepResult::Done) };
     let is_handoff = entry == Entry::Outgoing && swarm.policy.is_handoff(&text);
     let is_to_be_left = match is_handoff {
         true => !swarm.policy.we_deliver(),
         false => sweep == Sweep::Finished || sweep == Sweep::Ready && text.is_empty(),
     };
     if is_to_be_left {
-        return Ok(Progress::Done);
+        return Ok(SweepResult::Done);
     }
     let is_committed = is_handoff && was_committed(swarm, home, &name, &text)?;
     if !is_committed && may_be_open(home, path, stat) {
-        return Ok(Progress::TryAgain);
+        return Ok(SweepResult::TryAgain);
     }
     let origin = if is_committed { Origin::Recovery(path) } else { Origin::Outbox(path) };
-    let submission = Submission::new(&name, &text, origin, Patience::after(swarm.clock.age_of(stat.modified)));
+    let submission = Submission::new(&name, &text, origin, LockWait::after(swarm.clock.age_of(stat.modified)));
     let verdict = send::judge(swarm, home, &submission);
     let is_unfinished = matches!(verdict, Verdict::Empty(_) | Verdict::Unfinished(_));
     if entry != Entry::Taken && is_unfinished && sweep != Sweep::Everything {
-        return Ok(Progress::Done);
+        return Ok(SweepResult::Done);
     }
     if entry != Entry::Taken && !is_handoff {
         // The draft is renamed away first, so that a second write to its name starts a new file and is not lost.
         let taken = layout::taken_path(&name);
-        let locked = home.lock(submission.patience)?;
+        let locked = home.lock(submission.lock_wait)?;
         match home.store.rename(path, &taken, Overwrite::No) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(Progress::TryAgain),
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(SweepResult::TryAgain),
             renamed => renamed?,
         }
         drop(locked);
@@ -123,7 +123,7 @@ fn serve(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Sweep) 
     if is_committed && !home.store.exists(path)? {
         home.store.remove_file(&layout::accepted_path(&text))?;
     }
-    Ok(if result?.is_in_outbox() && swarm.policy.we_deliver() { Progress::TryAgain } else { Progress::Done })
+    Ok(if result?.is_in_outbox() && swarm.policy.we_deliver() { SweepResult::TryAgain } else { SweepResult::Done })
 }
 
 /// Whether a handoff in the outbox has passed its commit, rather than been put there by another tool.
@@ -134,7 +134,7 @@ fn was_committed(swarm: &Swarm, home: &Mailbox, name: &OsStr, text: &[u8]) -> io
     }
     let Some(Sealed { handoff, to, .. }) = Sealed::unchecked(text) else { return Ok(false) };
     for role in &to {
-        let Some(Ok(mut index)) = swarm.mailbox_of(role).map(|mailbox| mailbox.inspect()) else { continue };
+        let Some(Ok(mut index)) = swarm.mailbox_of(role).map(|mailbox| mailbox.index()) else { continue };
         if let Some(held) = index.held(handoff.id(), role, name, None)? {
             return Ok(handoff.is_repeat_of(&held.handoff) && handoff.get(header::TO) == held.handoff.get(header::TO));
         }

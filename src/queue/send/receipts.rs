@@ -8,10 +8,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::submission::{Origin, Receipt, Submission};
-use crate::handoff::name::{self, Standard};
+use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Failure, header};
 use crate::queue::mailbox::send_log::{Renaming, Renamings};
-use crate::queue::mailbox::{Locked, Mailbox, Patience, Refusal, RefusalCause, Result};
+use crate::queue::mailbox::{LockWait, Locked, Mailbox, Refusal, RefusalCause, Result};
 use crate::store::layout::RECEIPTS;
 use crate::store::{Folder, Store};
 
@@ -40,8 +40,8 @@ fn on_disk(store: &Store) -> io::Result<Renamings> {
 }
 
 /// The name under which the draft that was lately called `draft` in the outbox has been stored.
-pub fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, patience: Patience) -> Result<Option<OsString>> {
-    let locked = mailbox.lock(patience)?;
+pub fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, lock_wait: LockWait) -> Result<Option<OsString>> {
+    let locked = mailbox.lock(lock_wait)?;
     let known = [mailbox.sends.lock().renamings.of(draft), on_disk(locked.store)?.of(draft)];
     let latest = known.into_iter().flatten().max_by_key(|renaming| renaming.at);
     let recent = latest.filter(|renaming| mailbox.clock().age_of(renaming.at) < REMEMBERED_FOR);
@@ -49,17 +49,17 @@ pub fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, patience: Patience) -> R
 }
 
 /// The name of the send whose `created_at` is `at`. This lists all of `sent/`, so it is only for a lost answer.
-pub fn name_created_at(mailbox: &Mailbox, at: Timestamp, patience: Patience) -> Result<Option<OsString>> {
-    let locked = mailbox.lock(patience)?;
+pub fn name_created_at(mailbox: &Mailbox, at: Timestamp, lock_wait: LockWait) -> Result<Option<OsString>> {
+    let locked = mailbox.lock(lock_wait)?;
     for folder in [Folder::Outbox, Folder::Failed, Folder::Sent] {
         for entry in locked.store.list(folder.path())? {
             let is_late_enough =
-                Standard::parse(&entry.name).is_some_and(|name| name.ticket.time.as_second() >= at.as_second());
+                StandardName::parse(&entry.name).is_some_and(|name| name.ticket.time.as_second() >= at.as_second());
             if is_late_enough
                 && locked
                     .store
-                    .head(&folder.join(&entry.name))?
-                    .is_some_and(|head| head.has_stamp(header::CREATED_AT, at))
+                    .read_headers(&folder.join(&entry.name))?
+                    .is_some_and(|headers| headers.has_stamp(header::CREATED_AT, at))
             {
                 // The process that sent it may have died before its sync.
                 locked.store.sync(folder.path())?;

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::hops;
 use crate::handoff::{Report, RoleName, Rules, WorkerName};
 use crate::queue::follow::answers;
-use crate::queue::mailbox::{Mailbox, Patience, Swarm};
+use crate::queue::mailbox::{LockWait, Mailbox, Swarm};
 use crate::store::{Entry, Folder};
 
 /// Where a send's text came from. A file that it came from is used up by a successful send.
@@ -55,13 +55,13 @@ pub struct Submission<'a> {
     /// The `created_at` to give a draft, if not the present time. A command knows its send again by it.
     pub created_at: Option<Timestamp>,
     /// Stop at the commit, and leave the rest to the daemon, which watches the outbox.
-    pub hand_over: bool,
-    pub patience: Patience,
+    pub leave_to_daemon: bool,
+    pub lock_wait: LockWait,
 }
 
 impl<'a> Submission<'a> {
-    pub fn new(name: &'a OsStr, text: &'a [u8], origin: Origin<'a>, patience: Patience) -> Self {
-        Self { name, text, origin, author: Author::default(), created_at: None, hand_over: false, patience }
+    pub fn new(name: &'a OsStr, text: &'a [u8], origin: Origin<'a>, lock_wait: LockWait) -> Self {
+        Self { name, text, origin, author: Author::default(), created_at: None, leave_to_daemon: false, lock_wait }
     }
 }
 

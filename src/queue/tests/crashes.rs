@@ -11,9 +11,9 @@ use rustix::io::Errno;
 use super::rig::{Rig, draft, header, snapshot, worktree};
 use super::scenario::{Process, Scenario};
 use super::{endings, machines, months, transport};
-use crate::handoff::name::Standard;
+use crate::handoff::name::StandardName;
 use crate::project::Deliverer;
-use crate::queue::{Runner, recovery};
+use crate::queue::{ProcessKind, recovery};
 use crate::store::Folder;
 use crate::store::memory::{Counts, Faults, Machine};
 
@@ -69,7 +69,7 @@ impl Trial {
         let rig = match self.scenario.process {
             Process::Daemon => Rig::started(machine),
             Process::Fresh => Rig::on(machine),
-            Process::BesideHandoffd => Rig::new(machine, Runner::Daemon, Deliverer::Handoffd),
+            Process::BesideHandoffd => Rig::new(machine, ProcessKind::Daemon, Deliverer::Handoffd),
         };
         rig.machine.inject(faults);
         let is_acknowledged = (self.scenario.act)(&rig).is_ok() && !rig.machine.is_dead();
@@ -209,7 +209,7 @@ fn check_fit_for_scripts(rig: &Rig) -> Check {
     let files = rig.machine.files(worktree("coder"));
     let highest = files
         .iter()
-        .filter_map(|(path, _)| Standard::parse(path.file_name()?).filter(|_| !path.starts_with("outbox/tmp")));
+        .filter_map(|(path, _)| StandardName::parse(path.file_name()?).filter(|_| !path.starts_with("outbox/tmp")));
     let highest = highest.filter(|name| name.sender == "coder" && name.ticket.is_to_be_followed());
     let highest = highest.map(|name| name.ticket.sequence).max().unwrap_or(0);
     let sequence = files

@@ -6,7 +6,7 @@ use super::rig::{MAX_ATTEMPTS, Rig, draft};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, claimed, send, waiting};
 use crate::handoff::Remark;
 use crate::queue::Result;
-use crate::service::request::{Call, Control, Selection};
+use crate::service::request::{Call, Control, MailFilter};
 use crate::store::Folder::{Completed, Failed, InProcess, New};
 
 fn remark() -> Remark {
@@ -108,7 +108,7 @@ pub const SCENARIOS: &[Scenario] = &[
             asked(rig);
             answer(rig).unwrap();
         },
-        act: |rig| rig.call(("QA", None), Call::Outcomes(Selection::Last)).map(drop),
+        act: |rig| rig.call(("QA", None), Call::Outcomes(MailFilter::Last)).map(drop),
         then: &["QA inbox/completed b", "QA sent a", "coder inbox/completed a", "coder sent b"],
         ..PLAIN
     },
@@ -119,7 +119,7 @@ pub const SCENARIOS: &[Scenario] = &[
             rig.send("QA", &format!("urgent: yes\n{}", draft("coder", 50, "b"))).unwrap();
         },
         act: |rig| {
-            rig.call(("coder", None), Call::AwaitOutcomes { selection: Selection::All, is_for_stdout: false }).map(drop)
+            rig.call(("coder", None), Call::AwaitOutcomes { filter: MailFilter::All, is_for_stdout: false }).map(drop)
         },
         then: &["QA inbox/new a", "QA sent b", "coder inbox/new b", "coder sent a"],
         ..PLAIN

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::rig::{FAR, Rig, role, sealed, snapshot};
 use super::scenario::{PLAIN, Scenario, send};
-use crate::handoff::{Progress, Standing};
+use crate::handoff::{RemoteState, RemoteStatus};
 use crate::queue::Result;
 use crate::service::relaying::RelayCall;
 use crate::service::request::{Call, Control};
@@ -24,13 +24,14 @@ fn left(rig: &Rig) {
     depart(rig).unwrap();
 }
 
-fn failed() -> Progress {
-    Progress::Failed { reason: "bats".to_owned(), is_cancelled: false }
+fn failed() -> RemoteState {
+    RemoteState::Failed { reason: "bats".to_owned(), is_cancelled: false }
 }
 
-fn hear(rig: &Rig, second: i64, progress: Progress) -> Result<()> {
+fn hear(rig: &Rig, second: i64, progress: RemoteState) -> Result<()> {
     let (id, seen_at) = (rig.id_of("a"), Timestamp::from_second(second).unwrap());
-    let standing = Standing { id, address: role(FAR), holder: role(FAR), seen_at, progress, claim: Default::default() };
+    let standing =
+        RemoteStatus { id, address: role(FAR), holder: role(FAR), seen_at, progress, claim: Default::default() };
     relay(rig, FAR, RelayCall::Hear(vec![standing]))
 }
 
@@ -58,7 +59,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario {
         name: "hear that it is done",
         given: left,
-        act: |rig| hear(rig, 1, Progress::Done),
+        act: |rig| hear(rig, 1, RemoteState::Done),
         then: &["builder inbox/completed a, left", "coder sent a"],
         ..PLAIN
     },
@@ -75,7 +76,7 @@ pub const SCENARIOS: &[Scenario] = &[
             left(rig);
             hear(rig, 1, failed()).unwrap();
         },
-        act: |rig| hear(rig, 2, Progress::Waiting),
+        act: |rig| hear(rig, 2, RemoteState::Waiting),
         then: &["builder inbox/new a, left", "coder sent a"],
         ..PLAIN
     },
@@ -113,12 +114,12 @@ fn an_old_report_or_an_old_refusal_changes_nothing() {
     rig.control(FAR, Control::Retry { ids: vec![rig.id_of("a")] }).unwrap();
     depart(&rig).unwrap();
     refuse(&rig, first_try).unwrap();
-    hear(&rig, 1, Progress::Gone).unwrap();
+    hear(&rig, 1, RemoteState::Gone).unwrap();
     assert_eq!(snapshot(&rig.machine), ["builder inbox/new a, left", "coder sent a"]);
 
-    hear(&rig, 3, Progress::Done).unwrap();
-    hear(&rig, 2, Progress::Working).unwrap();
-    hear(&rig, 4, Progress::Gone).unwrap();
+    hear(&rig, 3, RemoteState::Done).unwrap();
+    hear(&rig, 2, RemoteState::Working).unwrap();
+    hear(&rig, 4, RemoteState::Gone).unwrap();
     assert_eq!(snapshot(&rig.machine), ["builder inbox/completed a, left", "coder sent a"]);
 }
 

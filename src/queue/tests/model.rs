@@ -16,7 +16,7 @@ use crate::queue::send::outbox::Sweep;
 use crate::queue::work::claim;
 use crate::queue::work::finish::Completion;
 use crate::queue::{CopyId, Work, recovery};
-use crate::service::request::{Answer, Call, Control, Selection};
+use crate::service::request::{Call, Control, MailFilter, Response};
 use crate::store::Folder::{self, Completed, Failed, InProcess, Moved, New};
 use crate::store::memory::Machine;
 
@@ -258,7 +258,7 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
             // A failure that is taken back within the second is never told.
             rig.send_notices().unwrap();
             let copy = CopyId { id, role: mail.role.parse().unwrap() };
-            let path = rig.mailbox(mail.role).inspect().unwrap().copy(&copy).unwrap().unwrap().path;
+            let path = rig.mailbox(mail.role).index().unwrap().copy(&copy).unwrap().unwrap().path;
             move_to(rig, mail.role, &path, New);
             model.wait_again(at, mail.attempts + u32::from(mail.is_claimed));
         }
@@ -317,7 +317,7 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
 /// Each sender is shown what the model has.
 fn check_outcomes(rig: &Rig, model: &Model) {
     for sender in ROLES.map(|(name, _)| name).into_iter().chain([HUMAN]) {
-        let Answer::Outcomes(shown) = rig.call((sender, None), Call::PeekOutcomes(Selection::All)).unwrap() else {
+        let Response::Outcomes(shown) = rig.call((sender, None), Call::PeekOutcomes(MailFilter::All)).unwrap() else {
             panic!()
         };
         let mut shown: Vec<String> =

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::rig::{PATIENCE, POOL, Rig, draft, reader, snapshot};
+use super::rig::{POOL, Rig, TIMEOUT, draft, reader, snapshot};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, send, waiting};
 use crate::queue::work::archive::{self, Archivist};
 use crate::queue::work::claim;
 use crate::queue::{Result, Work};
-use crate::service::request::{Answer, Call, Control, Selection};
+use crate::service::request::{Call, Control, MailFilter, Response};
 use crate::store::Folder::{Failed, InProcess, New};
 use crate::store::memory::Machine;
 
@@ -86,7 +86,7 @@ pub const SCENARIOS: &[Scenario] = &[
             waiting(rig);
             rig.claim("QA", None).unwrap();
         },
-        act: |rig| rig.control("QA", Control::HandOver { to: "two".parse().unwrap() }),
+        act: |rig| rig.control("QA", Control::Reassign { to: "two".parse().unwrap() }),
         then: &["QA inbox/moved a", "coder sent a", "two inbox/new a"],
         part_way: &[&["QA inbox/new a", "coder sent a"]],
         // A put back that goes no further needs it.
@@ -136,8 +136,8 @@ fn claimed(rig: &Rig, role: &str) -> Vec<String> {
     peeked
 }
 
-fn outcomes(rig: &Rig, selection: Selection) -> Vec<String> {
-    let Answer::Outcomes(shown) = rig.call(("coder", None), Call::PeekOutcomes(selection)).unwrap() else { panic!() };
+fn outcomes(rig: &Rig, selection: MailFilter) -> Vec<String> {
+    let Response::Outcomes(shown) = rig.call(("coder", None), Call::PeekOutcomes(selection)).unwrap() else { panic!() };
     shown.all().iter().map(|one| format!("{} {}", one.recipient(), one.state())).collect()
 }
 
@@ -182,15 +182,15 @@ fn the_outcome_follows_a_task_round_the_pool_until_its_last_attempt() {
     for rig in both_kinds_of_process() {
         rig.send("coder", &format!("notify: failed\n{}", draft(POOL, 50, "a"))).unwrap();
         for member in ["one", "two", "one"] {
-            assert_eq!(outcomes(&rig, Selection::All), ["crew waiting"]);
+            assert_eq!(outcomes(&rig, MailFilter::All), ["crew waiting"]);
             assert_eq!(claimed(&rig, member), ["a"]);
-            assert_eq!(outcomes(&rig, Selection::All), [format!("{member} working")]);
+            assert_eq!(outcomes(&rig, MailFilter::All), [format!("{member} working")]);
             rig.let_time_pass(&[]);
         }
-        assert_eq!(outcomes(&rig, Selection::All), ["one failed"]);
+        assert_eq!(outcomes(&rig, MailFilter::All), ["one failed"]);
         assert_eq!(snapshot(&rig.machine).iter().filter(|line| *line == "coder inbox/new notice: failed").count(), 1);
         rig.move_only("one", Failed, New).unwrap();
-        assert_eq!(outcomes(&rig, Selection::All), ["crew waiting"]);
+        assert_eq!(outcomes(&rig, MailFilter::All), ["crew waiting"]);
     }
 }
 
@@ -211,7 +211,7 @@ fn archived_mail_keeps_its_outcome_and_its_id_until_its_day_is_deleted() {
             "{archived:?}"
         );
         for rig in [Rig::on(rig.machine.after_kill()), Rig::started(rig.machine.after_kill()), rig] {
-            for selection in [Selection::All, Selection::Last, Selection::Named(rig.id_of("a"))] {
+            for selection in [MailFilter::All, MailFilter::Last, MailFilter::Named(rig.id_of("a"))] {
                 assert_eq!(outcomes(&rig, selection), ["coder done", "one done"]);
             }
             rig.send("coder", &text).unwrap();
@@ -219,8 +219,8 @@ fn archived_mail_keeps_its_outcome_and_its_id_until_its_day_is_deleted() {
             for (file, _) in
                 rig.machine.files(Path::new("/crew")).iter().filter(|(file, _)| file.starts_with("archive"))
             {
-                crate::queue::work::moves::unlink(rig.mailbox(POOL), file, || true, PATIENCE).unwrap_err();
-                crate::queue::work::moves::unlink(rig.mailbox(POOL), file, || false, PATIENCE).unwrap();
+                crate::queue::work::moves::unlink(rig.mailbox(POOL), file, || true, TIMEOUT).unwrap_err();
+                crate::queue::work::moves::unlink(rig.mailbox(POOL), file, || false, TIMEOUT).unwrap();
             }
             rig.send("coder", &text).unwrap();
             assert!(snapshot(&rig.machine).contains(&"crew inbox/new a".to_owned()));

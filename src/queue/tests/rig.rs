@@ -8,17 +8,17 @@ use std::time::Duration;
 
 use crate::handoff::RoleName;
 use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, RoleKind, Settings, TaskSettings};
-use crate::queue::mailbox::life::{self, Sign};
+use crate::queue::mailbox::heartbeat::{self, Heartbeat};
 use crate::queue::recovery::{Occasion, recover};
 use crate::queue::send::notices::Owed;
 use crate::queue::work::finish::{self, Completion, Ending};
 use crate::queue::work::stale::Silences;
 use crate::queue::work::{claim, moves, pools};
 use crate::queue::{
-    Author, Mailbox, Origin, Patience, Queue, Reader, Receipt, Result, Runner, Submission, Swarm, Work, send,
+    Author, LockWait, Mailbox, Origin, ProcessKind, Queue, Reader, Receipt, Result, Submission, Swarm, Work, send,
 };
 use crate::service::Service;
-use crate::service::request::{Answer, Call, Caller, Control, Request};
+use crate::service::request::{Call, Caller, Control, Request, Response};
 use crate::store::memory::Machine;
 use crate::store::{Folder, Overwrite};
 use crate::sys::Clock;
@@ -32,7 +32,7 @@ pub const MEMBERS: [(&str, &str); 3] = [("one", "/one"), ("two", "/two"), ("stac
 /// A role on another machine.
 pub const FAR: &str = "builder";
 const OTHERS: [(&str, &str); 3] = [(HUMAN, "/human"), (POOL, "/crew"), (FAR, "/builder")];
-pub const PATIENCE: Patience = Patience::LastTry;
+pub const TIMEOUT: LockWait = LockWait::LastTry;
 pub const HUMAN: &str = "human";
 pub const MAX_ATTEMPTS: u32 = 3;
 const STALE_AFTER: Duration = Duration::from_secs(60);
@@ -57,16 +57,16 @@ pub fn draft(to: &str, priority: u8, message: &str) -> String {
 }
 
 pub fn written(text: &str) -> Submission<'_> {
-    Submission::new(OsStr::new("draft"), text.as_bytes(), Origin::Written, PATIENCE)
+    Submission::new(OsStr::new("draft"), text.as_bytes(), Origin::Written, TIMEOUT)
 }
 
 /// The name and text of a finished handoff from `coder`, with `extra` headers.
 pub fn sealed(number: u32, to: &str, message: &str, extra: &str) -> (String, String) {
     let id = format!("20260615T140531Z_{number:06}_from_coder");
-    let head = format!(
+    let headers = format!(
         "id: {id}\nfrom: coder\nto: {to}\npriority: 50\ntype: note\nmessage: {message}\ncreated_at: 2026-06-15T14:05:31Z"
     );
-    (format!("50_{id}_to_{}.handoff", to.replace(',', "_")), format!("{head}\n{extra}\n{message}\n{LAST_LINE}"))
+    (format!("50_{id}_to_{}.handoff", to.replace(',', "_")), format!("{headers}\n{extra}\n{message}\n{LAST_LINE}"))
 }
 
 pub fn header<'a>(text: &'a str, name: &str) -> Option<&'a str> {
@@ -81,18 +81,18 @@ pub struct Rig {
 impl Rig {
     /// A command, which has not recovered anything.
     pub fn on(machine: Machine) -> Self {
-        Self::new(machine, Runner::Command, Deliverer::Own)
+        Self::new(machine, ProcessKind::Command, Deliverer::Own)
     }
 
-    pub fn new(machine: Machine, runner: Runner, delivery: Deliverer) -> Self {
+    pub fn new(machine: Machine, runner: ProcessKind, delivery: Deliverer) -> Self {
         Self::build(machine, runner, |settings| settings.delivery = delivery)
     }
 
     pub fn with_settings(machine: Machine, change: impl FnOnce(&mut Settings)) -> Self {
-        Self::build(machine, Runner::Daemon, change)
+        Self::build(machine, ProcessKind::Daemon, change)
     }
 
-    fn build(machine: Machine, runner: Runner, change: impl FnOnce(&mut Settings)) -> Self {
+    fn build(machine: Machine, runner: ProcessKind, change: impl FnOnce(&mut Settings)) -> Self {
         let mode =
             |name: &str| if matches!(name, "cleaner" | "stacker") { ReceiveMode::Batch } else { ReceiveMode::Task };
         let described = |name: &str| Role {
@@ -133,7 +133,7 @@ impl Rig {
     }
 
     pub fn start(machine: Machine) -> Result<Self> {
-        let rig = Self::new(machine, Runner::Daemon, Deliverer::Own);
+        let rig = Self::new(machine, ProcessKind::Daemon, Deliverer::Own);
         rig.recover()?;
         rig.swarm.mailboxes().for_each(|mailbox| mailbox.set_mounted(true));
         Ok(rig)
@@ -163,7 +163,9 @@ impl Rig {
         while let Some(due) = silences.look(&self.swarm).filter(|_| self.swarm.clock.since(start) < STALE_AFTER * 3 / 2)
         {
             self.swarm.clock.sleep(due.saturating_duration_since(self.swarm.clock.instant()));
-            alive.iter().for_each(|reader| life::give(self.mailbox(reader.role.as_str()), Sign::Reader(reader)));
+            alive
+                .iter()
+                .for_each(|reader| heartbeat::record(self.mailbox(reader.role.as_str()), Heartbeat::Reader(reader)));
         }
     }
 
@@ -172,7 +174,7 @@ impl Rig {
     }
 
     /// As a command of that role would.
-    pub fn call(&self, (name, worker): (&str, Option<&str>), call: Call) -> Result<Answer> {
+    pub fn call(&self, (name, worker): (&str, Option<&str>), call: Call) -> Result<Response> {
         let Reader { role, worker } = reader(name, worker);
         let request = Request::new(Caller { role: Some(role), worker, dir: None }, call, self.swarm.clock.now());
         let answer = self.service(name).answer(&Request { is_last_try: true, ..request });
@@ -212,11 +214,11 @@ impl Rig {
     /// As `mv PATH outbox/` does.
     pub fn send_file(&self, from: &str, path: &Path) -> Result<Receipt> {
         let (text, origin) = (self.text(from, path), Origin::of_file(path).unwrap());
-        self.submit(from, Submission::new(path.file_name().unwrap(), text.as_bytes(), origin, PATIENCE))
+        self.submit(from, Submission::new(path.file_name().unwrap(), text.as_bytes(), origin, TIMEOUT))
     }
 
     pub fn claim(&self, name: &str, worker: Option<&str>) -> Result<Work> {
-        claim::claim(&self.swarm, self.mailbox(name), &reader(name, worker), PATIENCE)
+        claim::claim(&self.swarm, self.mailbox(name), &reader(name, worker), TIMEOUT)
     }
 
     pub fn complete(&self, name: &str, worker: Option<&str>) -> Result<Completion> {
@@ -225,13 +227,13 @@ impl Rig {
             &reader(name, worker),
             None,
             (Ending::Done { result: None }, self.swarm.clock.now()),
-            PATIENCE,
+            TIMEOUT,
         )
     }
 
     pub fn rename(&self, name: &str, from: &Path, to: &Path) -> Result<()> {
-        moves::rename(self.mailbox(name), from, to, Overwrite::Yes, PATIENCE)
-            .inspect(|()| pools::try_to_give_back(&self.swarm, self.mailbox(name)))
+        moves::rename(self.mailbox(name), from, to, Overwrite::Yes, TIMEOUT)
+            .inspect(|()| pools::try_return_to_pool(&self.swarm, self.mailbox(name)))
     }
 
     /// Moves the one task or batch in `from`.

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use super::rig::{Rig, draft, sealed, snapshot, worktree, written};
 use crate::queue::send::outbox::Sweep;
 use crate::queue::send::unsent;
-use crate::queue::{Error, Patience, RefusalCause, Result, Submission, Work, recovery};
+use crate::queue::{Error, LockWait, RefusalCause, Result, Submission, Work, recovery};
 use crate::store::Folder;
 use crate::store::memory::{Faults, Machine};
 
@@ -166,7 +166,7 @@ fn a_locked_mailbox_delays_only_the_sends_that_need_it() {
     rig.machine.set_locked_by_another(worktree("cleaner"), true);
     rig.send("coder", &draft("QA", 50, "a")).unwrap();
     let both = draft("QA,cleaner", 50, "b");
-    let first_try = rig.submit("coder", Submission { patience: Patience::Brief, ..written(&both) });
+    let first_try = rig.submit("coder", Submission { lock_wait: LockWait::Brief, ..written(&both) });
     assert!(matches!(first_try, Err(Error::Locked(_))), "{first_try:?}");
     assert_eq!(snapshot(&rig.machine), ["QA inbox/new a", "coder sent a"]);
     let lacking = rig.send("coder", &both).unwrap().lacking.unwrap();
@@ -203,12 +203,12 @@ fn a_disk_that_fails_for_good_never_gets_a_wrong_answer_to_the_writer() {
     let is_held = |machine: Machine| snapshot(&Rig::started(machine).machine).contains(&"QA inbox/new a".to_owned());
     let mut doubts = 0;
     // One way commits by a pledge, and the other by a rename.
-    for hand_over in [false, true] {
+    for leave_to_daemon in [false, true] {
         for change in 0.. {
             let rig = started();
             // From that change on, every call fails, as after an error that aborts a journal.
             rig.machine.inject(Faults { die_at: Some(change), ..Faults::default() });
-            let answer = rig.submit("coder", Submission { hand_over, ..written(&text) });
+            let answer = rig.submit("coder", Submission { leave_to_daemon, ..written(&text) });
             match answer {
                 Ok(_) => assert!(is_held(rig.machine.after_power_cut(|_| false, |_| 0)), "change {change}"),
                 Err(Error::InDoubt(_)) => doubts += 1,

@@ -3,10 +3,10 @@
 use std::io;
 use std::path::Path;
 
-use super::rig::{PATIENCE, Rig, draft, sealed, worktree, written};
+use super::rig::{Rig, TIMEOUT, draft, sealed, worktree, written};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, batch_waiting, claimed, send, waiting};
 use crate::queue::send::arrive;
-use crate::queue::send::outbox::{Progress, Sweep};
+use crate::queue::send::outbox::{Sweep, SweepResult};
 use crate::queue::work::moves;
 use crate::queue::{Error, Result, Submission, recovery};
 use crate::store::memory::Faults;
@@ -90,8 +90,8 @@ pub const SCENARIOS: &[Scenario] = &[
         given: |rig| rig.put("coder", "outbox/d", &draft("QA,cleaner", 50, "a")),
         process: Process::Fresh,
         act: |rig| match recovery::sweep(&rig.swarm, rig.mailbox("coder"), Sweep::Ready)? {
-            Progress::Done => Ok(()),
-            Progress::TryAgain => Err(io::Error::other("to be tried again").into()),
+            SweepResult::Done => Ok(()),
+            SweepResult::TryAgain => Err(io::Error::other("to be tried again").into()),
         },
         then: &["QA inbox/new a", "cleaner inbox/new a", "coder sent a"],
         ..PLAIN
@@ -99,7 +99,9 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario {
         name: "hand a send over to the daemon",
         process: Process::Fresh,
-        act: |rig| rig.submit("coder", Submission { hand_over: true, ..written(&draft("QA", 50, "a")) }).map(drop),
+        act: |rig| {
+            rig.submit("coder", Submission { leave_to_daemon: true, ..written(&draft("QA", 50, "a")) }).map(drop)
+        },
         then: &["coder outbox a"],
         recovered: Some(&["QA inbox/new a", "coder sent a"]),
         ..PLAIN
@@ -210,7 +212,7 @@ pub const SCENARIOS: &[Scenario] = &[
         given: |rig| send(rig, "cleaner", "a"),
         act: |rig| {
             let (batch, task) = (InProcess.join(BATCH), rig.only("cleaner", New));
-            moves::make_dir(rig.mailbox("cleaner"), &batch, PATIENCE, || {
+            moves::make_dir(rig.mailbox("cleaner"), &batch, TIMEOUT, || {
                 rig.machine.disk(worktree("cleaner")).make_dir(&batch)
             })?;
             rig.rename("cleaner", &task, &batch.join(task.file_name().unwrap()))
@@ -294,7 +296,7 @@ pub const SCENARIOS: &[Scenario] = &[
         name: "mail written into inbox/new",
         act: |rig| {
             let (name, text) = sealed(1, "QA", "a", "recipient: QA\n");
-            arrive::receive(&rig.swarm, rig.mailbox("QA"), &New.join(name), text.as_bytes(), PATIENCE)
+            arrive::receive(&rig.swarm, rig.mailbox("QA"), &New.join(name), text.as_bytes(), TIMEOUT)
         },
         then: &["QA inbox/new a"],
         ..PLAIN

@@ -7,16 +7,16 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use crate::handoff::name::Standard;
+use crate::handoff::name::StandardName;
 use crate::handoff::{Handoff, header};
 use crate::queue::follow::trail;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
-use crate::queue::mailbox::{CopyId, Mailbox, Patience, Result, Swarm};
+use crate::queue::mailbox::{CopyId, LockWait, Mailbox, Result, Swarm};
 use crate::queue::send::notices;
 use crate::store::{Entry, Folder, if_present, layout};
 
 /// The mailbox is locked while so many files are moved.
-pub const MOST_AT_ONCE: usize = 200;
+pub const MAX_AT_ONCE: usize = 200;
 
 /// What a move left behind goes before the copy that took its place, and a notice after the mail that it is about.
 const FOLDERS: [Folder; 3] = [Folder::Moved, Folder::Completed, Folder::Sent];
@@ -25,7 +25,7 @@ const FOLDERS: [Folder; 3] = [Folder::Moved, Folder::Completed, Folder::Sent];
 pub fn candidates(mailbox: &Mailbox, before: Timestamp) -> io::Result<Vec<PathBuf>> {
     let mut all = Vec::new();
     for folder in FOLDERS {
-        let sent_at = |path: &Path| Some(Standard::parse(layout::file_name(path))?.ticket.time);
+        let sent_at = |path: &Path| Some(StandardName::parse(layout::file_name(path))?.ticket.time);
         let mut dated: Vec<_> =
             mailbox.handoffs_in(folder)?.into_iter().filter_map(|path| Some((sent_at(&path)?, path))).collect();
         dated.retain(|&(time, _)| time < before);
@@ -40,64 +40,69 @@ pub fn archive(
     swarm: &Swarm,
     mailbox: &Mailbox,
     (paths, before): (&[PathBuf], Timestamp),
-    hand_over: bool,
-    patience: Patience,
+    leave_to_daemon: bool,
+    lock_wait: LockWait,
 ) -> Result<Vec<String>> {
-    mailbox.reach()?;
+    mailbox.locate()?;
     let mut ids = Vec::new();
     for folder in FOLDERS {
         let mut old = Vec::new();
         for path in
             paths.iter().filter(|path| matches!(Entry::of(path), Entry::Mail { folder: its, .. } if its == folder))
         {
-            old.extend(mailbox.head(path)?.filter(|head| head.last_step() < Some(before)).map(|head| (path, head)));
+            old.extend(
+                mailbox
+                    .read_headers(path)?
+                    .filter(|headers| headers.last_step() < Some(before))
+                    .map(|headers| (path, headers)),
+            );
         }
         match folder {
             // Nobody looks in the archive for a notice that is owed.
             Folder::Completed => {
-                for (path, head) in std::mem::take(&mut old) {
+                for (path, headers) in std::mem::take(&mut old) {
                     let is_told = notices::owed_about(swarm, mailbox, path)?.is_none()
-                        || notices::send(swarm, mailbox, path, hand_over, patience).is_ok();
-                    old.extend(is_told.then_some((path, head)));
+                        || notices::send(swarm, mailbox, path, leave_to_daemon, lock_wait).is_ok();
+                    old.extend(is_told.then_some((path, headers)));
                 }
             }
             Folder::Sent => keep_needed_notices(mailbox, &mut old)?,
             _ => {}
         }
-        ids.extend(move_to_days(mailbox, old, patience)?);
+        ids.extend(move_to_days(mailbox, old, lock_wait)?);
     }
     Ok(ids)
 }
 
 /// A notice stays while the mail that it is about does, since it is the record that this has been told.
 fn keep_needed_notices(mailbox: &Mailbox, sends: &mut Vec<(&PathBuf, Handoff)>) -> io::Result<()> {
-    let subject = |head: &Handoff| {
+    let subject = |headers: &Handoff| {
         Some(CopyId {
-            id: head.get(header::RE).filter(|_| head.is_notice())?.to_owned(),
-            role: head.sender().parse().ok()?,
+            id: headers.get(header::RE).filter(|_| headers.is_notice())?.to_owned(),
+            role: headers.sender().parse().ok()?,
         })
     };
-    let subjects: Vec<CopyId> = sends.iter().filter_map(|(_, head)| subject(head)).collect();
-    let held = mailbox.inspect()?.copies(&subjects)?;
-    sends.retain(|(_, head)| {
-        subject(head).and_then(|copy| held.get(&copy)).is_none_or(|it| Entry::of(&it.path) == Entry::Archived)
+    let subjects: Vec<CopyId> = sends.iter().filter_map(|(_, headers)| subject(headers)).collect();
+    let held = mailbox.index()?.copies(&subjects)?;
+    sends.retain(|(_, headers)| {
+        subject(headers).and_then(|copy| held.get(&copy)).is_none_or(|it| Entry::of(&it.path) == Entry::Archived)
     });
     Ok(())
 }
 
-fn move_to_days(mailbox: &Mailbox, old: Vec<(&PathBuf, Handoff)>, patience: Patience) -> Result<Vec<String>> {
+fn move_to_days(mailbox: &Mailbox, old: Vec<(&PathBuf, Handoff)>, lock_wait: LockWait) -> Result<Vec<String>> {
     if old.is_empty() {
         return Ok(Vec::new());
     }
-    let locked = &mut mailbox.lock(patience)?;
+    let locked = &mut mailbox.lock(lock_wait)?;
     let (mut by_day, mut ids) = (BTreeMap::<PathBuf, Vec<PathBuf>>::new(), Vec::new());
-    for (path, head) in old {
+    for (path, headers) in old {
         let is_under_way = path.starts_with(Folder::Moved.path()) && trail::is_under_way(mailbox, path)?;
-        if let Some(day) = layout::day_of(head.id()).filter(|_| !is_under_way)
+        if let Some(day) = layout::day_of(headers.id()).filter(|_| !is_under_way)
             && locked.store.exists(path)?
         {
             by_day.entry(day).or_default().push(path.clone());
-            ids.push(head.id().to_owned());
+            ids.push(headers.id().to_owned());
         }
     }
     for (day, files) in by_day {
@@ -121,14 +126,13 @@ pub struct Archivist {
 impl Archivist {
     /// Archives a little of what is due. Returns when to look again, if nothing changes before then.
     pub fn look(&mut self, swarm: &Swarm) -> Option<Instant> {
-        const SHORTEST_GAP: Duration = Duration::from_millis(500);
-        const LONGEST_GAP: Duration = Duration::from_secs(60 * 60);
+        const MIN_GAP: Duration = Duration::from_millis(500);
+        const MAX_GAP: Duration = Duration::from_secs(60 * 60);
         let Some(limit) = swarm.project.settings.archive_after.filter(|_| swarm.policy.we_deliver()) else {
             *self = Self::default();
             return None;
         };
-        let (now, version, gap) =
-            (swarm.clock.instant(), swarm.version(), (limit / 4).clamp(SHORTEST_GAP, LONGEST_GAP));
+        let (now, version, gap) = (swarm.clock.instant(), swarm.version(), (limit / 4).clamp(MIN_GAP, MAX_GAP));
         let before = swarm.clock.now().checked_sub(limit).ok()?;
         if self.last_change.is_none_or(|(seen, _)| seen != version) {
             self.last_change = Some((version, now));
@@ -138,7 +142,7 @@ impl Archivist {
         }
         if let Some((worktree, paths)) = self.backlog.pop_front()
             && let Some(mailbox) = swarm.mailbox(&worktree)
-            && let Err(error) = archive(swarm, mailbox, (&paths, before), false, Patience::Brief)
+            && let Err(error) = archive(swarm, mailbox, (&paths, before), false, LockWait::Brief)
         {
             log::warn!("old mail in {} is archived later: {error}", mailbox.path().display());
             self.backlog.retain(|(other, _)| *other != worktree);
@@ -156,11 +160,13 @@ impl Archivist {
     fn begin_round(&mut self, swarm: &Swarm, before: Timestamp, now: Instant) {
         (self.last_round, self.has_seen_mail) = (Some(now), false);
         for mailbox in swarm.mailboxes() {
-            let all = if_present(mailbox.reach().and_then(|()| candidates(mailbox, Timestamp::MAX)));
+            let all = if_present(mailbox.locate().and_then(|()| candidates(mailbox, Timestamp::MAX)));
             self.has_seen_mail |= !all.as_ref().is_ok_and(|all| all.as_ref().is_none_or(Vec::is_empty));
             let mut old = all.ok().flatten().unwrap_or_default();
-            old.retain(|path| Standard::parse(layout::file_name(path)).is_some_and(|name| name.ticket.time < before));
-            self.backlog.extend(old.chunks(MOST_AT_ONCE).map(|some| (mailbox.worktree.clone(), some.to_vec())));
+            old.retain(|path| {
+                StandardName::parse(layout::file_name(path)).is_some_and(|name| name.ticket.time < before)
+            });
+            self.backlog.extend(old.chunks(MAX_AT_ONCE).map(|some| (mailbox.worktree.clone(), some.to_vec())));
         }
     }
 }

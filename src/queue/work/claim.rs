@@ -5,22 +5,22 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::pools;
-use super::selection::{Selection, limit, most_urgent, offers, select};
+use super::selection::{Candidates, limit, most_urgent, offers, select};
 use crate::handoff::{RoleName, name};
 use crate::project::ReceiveMode;
 use crate::queue::follow::urgent;
-use crate::queue::mailbox::mend::tidy_in_process;
+use crate::queue::mailbox::repair::tidy_in_process;
 use crate::queue::mailbox::transition::{Cause, Mail, quarantine, remove_batch, transition};
 use crate::queue::mailbox::{
-    Assignment, Forbidden, InProcess, Item, Locked, Mailbox, Patience, Reader, Result, Swarm, Work,
+    Assignment, Forbidden, InProcess, Item, LockWait, Locked, Mailbox, Reader, Result, Swarm, Work,
 };
 use crate::store::{Folder, layout};
 use crate::swarmforge::{board, helpers};
 
 /// The reader's current work, or else the next, which is durably theirs when this returns.
-pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, patience: Patience) -> Result<Work> {
+pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockWait) -> Result<Work> {
     // The lock is kept from the taking to the claim, or the mail would be given back in between.
-    claim_own(&mut pools::take(swarm, mailbox, reader, patience)?, reader)
+    claim_own(&mut pools::take(swarm, mailbox, reader, lock_wait)?, reader)
 }
 
 fn claim_own(locked: &mut Locked, reader: &Reader) -> Result<Work> {
@@ -31,7 +31,7 @@ fn claim_own(locked: &mut Locked, reader: &Reader) -> Result<Work> {
         sync_claims(locked)?;
         return Ok(current);
     }
-    let Selection { items, damaged } =
+    let Candidates { items, damaged } =
         select(mailbox, locked.index(), &reader.role, limit(mailbox, &reader.role), &HashSet::new())?;
     damaged.iter().try_for_each(|damaged| quarantine(locked, damaged))?;
     if items.is_empty() {
@@ -50,7 +50,7 @@ fn claim_own(locked: &mut Locked, reader: &Reader) -> Result<Work> {
 
 /// What `claim` would return, but for its stamps.
 pub fn peek(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader) -> io::Result<Work> {
-    let current = mailbox.inspect()?.in_process(Some(reader))?.work_of(reader);
+    let current = mailbox.index()?.in_process(Some(reader))?.work_of(reader);
     if current != Work::None {
         return Ok(current);
     }
@@ -70,7 +70,7 @@ pub fn peek(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader) -> io::Result<Wor
 pub fn claims_available(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Result<usize> {
     let mut count = 0;
     for offer in offers(swarm, mailbox, role)?.iter().filter(|offer| !offer.selection.items.is_empty()) {
-        count += offer.mailbox.inspect()?.waiting_count(offer.holder)?.max(1);
+        count += offer.mailbox.index()?.waiting_count(offer.holder)?.max(1);
     }
     Ok(if mailbox.roles().mode_of(role) == ReceiveMode::Batch { count.min(1) } else { count })
 }

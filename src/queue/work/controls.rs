@@ -7,9 +7,9 @@ use jiff::Timestamp;
 use super::elsewhere;
 use crate::handoff::{Failure, Remark, Report, header};
 use crate::queue::follow::urgent;
-use crate::queue::mailbox::mend::mend_inbox;
+use crate::queue::mailbox::repair::repair_inbox;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
-use crate::queue::mailbox::{CopyId, HeldCopy, Locked, Mailbox, Patience, Reader, Result, failed};
+use crate::queue::mailbox::{CopyId, HeldCopy, LockWait, Locked, Mailbox, Reader, Result, failed};
 use crate::store::{Folder, layout};
 
 /// Fails the copies that are open, and dismisses the failure of those that have failed. Gives their paths too.
@@ -17,9 +17,9 @@ pub fn cancel(
     mailbox: &Mailbox,
     copies: &[CopyId],
     reason: Option<&Remark>,
-    patience: Patience,
+    lock_wait: LockWait,
 ) -> Result<Vec<(String, PathBuf)>> {
-    let locked = &mut mailbox.lock(patience)?;
+    let locked = &mut mailbox.lock(lock_wait)?;
     let mut cancelled = Vec::new();
     for (copy, held) in held(locked, copies)? {
         let path = match held.folder {
@@ -34,9 +34,9 @@ pub fn cancel(
 }
 
 fn fail(locked: &mut Locked, copy: &CopyId, held: &HeldCopy, reason: Option<&Remark>) -> Result<PathBuf> {
-    elsewhere::check_has_not_left(locked.mailbox, &copy.role, held.head.as_ref())?;
-    if let (Folder::InProcess, Some(head)) = (held.folder, &held.head) {
-        let reader = Reader { role: copy.role.clone(), worker: head.worker() };
+    elsewhere::check_has_not_left(locked.mailbox, &copy.role, held.headers.as_ref())?;
+    if let (Folder::InProcess, Some(headers)) = (held.folder, &held.headers) {
+        let reader = Reader { role: copy.role.clone(), worker: headers.worker() };
         urgent::tell_of_cancelling(locked, reader, Folder::Failed.join(layout::fitted(layout::file_name(&held.path))))?;
     }
     let cause = Cause::Failed(Report::new(Failure::Cancelled, vec![with_reason("cancelled", reason)]));
@@ -66,18 +66,18 @@ fn with_reason(word: &str, reason: Option<&Remark>) -> String {
 
 /// The paths of those of `copies` that have ended.
 pub fn ended(mailbox: &Mailbox, copies: &[CopyId]) -> Result<Vec<PathBuf>> {
-    let held = mailbox.inspect()?.copies(copies)?.into_values();
+    let held = mailbox.index()?.copies(copies)?.into_values();
     Ok(held.filter(|held| matches!(held.folder, Folder::Failed | Folder::Completed)).map(|held| held.path).collect())
 }
 
 /// Puts the copies back in `inbox/new/`, with fresh attempts.
-pub fn retry(mailbox: &Mailbox, copies: &[CopyId], at: Timestamp, patience: Patience) -> Result<Vec<String>> {
-    let locked = &mut mailbox.lock(patience)?;
+pub fn retry(mailbox: &Mailbox, copies: &[CopyId], at: Timestamp, lock_wait: LockWait) -> Result<Vec<String>> {
+    let locked = &mut mailbox.lock(lock_wait)?;
     let mut retried = Vec::new();
-    for (copy, HeldCopy { folder, path, head }) in held(locked, copies)? {
-        let Some(head) = head.filter(|_| folder != Folder::Moved) else { continue };
-        elsewhere::check_has_not_left(mailbox, &copy.role, Some(&head))?;
-        if folder == Folder::New || head.has_stamp(header::RETRIED_AT, at) {
+    for (copy, HeldCopy { folder, path, headers }) in held(locked, copies)? {
+        let Some(headers) = headers.filter(|_| folder != Folder::Moved) else { continue };
+        elsewhere::check_has_not_left(mailbox, &copy.role, Some(&headers))?;
+        if folder == Folder::New || headers.has_stamp(header::RETRIED_AT, at) {
             locked.store.sync(layout::parent(&path))?;
         } else {
             transition(locked, Mail::File(&path), Folder::New.path(), &Cause::Retried { at })?;
@@ -89,7 +89,7 @@ pub fn retry(mailbox: &Mailbox, copies: &[CopyId], at: Timestamp, patience: Pati
 }
 
 fn held<'a>(locked: &mut Locked, copies: &'a [CopyId]) -> Result<Vec<(&'a CopyId, HeldCopy)>> {
-    mend_inbox(locked)?;
+    repair_inbox(locked)?;
     let mut found = locked.index().copies(copies)?;
     Ok(copies.iter().filter_map(|copy| Some((copy, found.remove(copy)?))).collect())
 }

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::put_back::{Attempt, put_back, release};
+use super::put_back::{FailedAttempt, put_back, release};
 use crate::handoff::{Failure, Remark, Report, header, name};
 use crate::queue::follow::lookup;
-use crate::queue::mailbox::mend::tidy_in_process;
+use crate::queue::mailbox::repair::tidy_in_process;
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
 use crate::queue::mailbox::{
-    Assignment, Error, Forbidden, Locked, Mailbox, NoMatch, Patience, Reader, Result, Work, failed,
+    Assignment, Error, Forbidden, LockWait, Locked, Mailbox, NoMatch, Reader, Result, Work, failed,
 };
 use crate::store::{Folder, layout};
 use crate::swarmforge::{board, helpers};
@@ -25,7 +25,7 @@ pub enum Ending<'a> {
         reason: &'a Remark,
     },
     /// It goes back to the queue, unless that was its last attempt. With none, no attempt is counted.
-    PutBack(Option<&'a Attempt>),
+    PutBack(Option<&'a FailedAttempt>),
 }
 
 pub enum Completion {
@@ -48,9 +48,9 @@ pub fn finish(
     reader: &Reader,
     only: Option<&str>,
     (ending, at): (Ending, Timestamp),
-    patience: Patience,
+    lock_wait: LockWait,
 ) -> Result<Completion> {
-    let locked = &mut mailbox.lock(patience)?;
+    let locked = &mut mailbox.lock(lock_wait)?;
     let current = match tidy_in_process(locked, Some(reader))?.work_of(reader) {
         Work::Assigned(current) => current,
         Work::Ambiguous(paths) => return Ok(Completion::Ambiguous(paths)),
@@ -107,9 +107,9 @@ fn is_named(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result<bool> 
 pub fn ended_earlier(
     mailbox: &Mailbox,
     (ending, at): (Ending, Timestamp),
-    patience: Patience,
+    lock_wait: LockWait,
 ) -> Result<Option<Finished>> {
-    let locked = mailbox.lock(patience)?;
+    let locked = mailbox.lock(lock_wait)?;
     let folder = if matches!(ending, Ending::Done { .. }) { Folder::Completed } else { Folder::Failed };
     let mut files = Vec::new();
     locked.store.walk(folder, |dir, entry| {
@@ -131,7 +131,9 @@ fn was_ended(locked: &Locked, path: &Path, ending: Ending, at: Timestamp) -> std
     const TICK: Duration = Duration::from_millis(10);
     Ok(match ending {
         Ending::PutBack(_) => false,
-        Ending::Done { .. } => locked.store.head(path)?.is_some_and(|head| head.has_stamp(header::COMPLETED_AT, at)),
+        Ending::Done { .. } => {
+            locked.store.read_headers(path)?.is_some_and(|headers| headers.has_stamp(header::COMPLETED_AT, at))
+        }
         Ending::Failed { reason } => failed::work_at(locked.store, path)?.is_some_and(|work| {
             Timestamp::try_from(work.since + TICK).is_ok_and(|since| since >= at)
                 && work.report.summary() == given_up(reason).summary()

@@ -3,10 +3,10 @@
 pub mod archive;
 pub mod claim;
 pub mod controls;
-pub mod duties;
 pub mod elsewhere;
 pub mod finish;
 pub mod moves;
+pub mod pending;
 pub mod pools;
 pub mod put_back;
 pub mod redirect;

@@ -3,21 +3,21 @@
 use std::io;
 use std::path::Path;
 
-use super::put_back::{Attempt, put_back};
+use super::put_back::{FailedAttempt, put_back};
 use crate::handoff::{Report, is_finished};
-use crate::queue::mailbox::mend::mend_inbox;
+use crate::queue::mailbox::repair::repair_inbox;
 use crate::queue::mailbox::transition::{Cause, Mail, rename_durably, transition};
-use crate::queue::mailbox::{Forbidden, Locked, Mailbox, Patience, Result, pause};
+use crate::queue::mailbox::{Forbidden, LockWait, Locked, Mailbox, Result, pause};
 use crate::queue::send::arrive::receive_file;
 use crate::store::{Entry, FileKind, Folder, Overwrite, layout};
 
 /// Any rename but one that sends.
-pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, patience: Patience) -> Result<()> {
+pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, lock_wait: LockWait) -> Result<()> {
     let (source, target) = (Entry::of(from), Entry::of(to));
     if let Some((dir, _)) = [(from, source), (to, target)].into_iter().find(|&(_, entry)| entry == Entry::StandardDir) {
         return Err(Forbidden::StandardDir(dir.to_owned()).into());
     }
-    let locked = &mut mailbox.lock(patience)?;
+    let locked = &mut mailbox.lock(lock_wait)?;
     let is_dir = locked.store.disk().stat(from)?.kind == FileKind::Directory;
     let touches_mail = match is_dir {
         true => source.is_among_mail() || target.is_among_mail(),
@@ -30,7 +30,7 @@ pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, p
             false => locked.store.rename(from, to, overwrite),
         }?);
     }
-    mend_inbox(locked)?;
+    repair_inbox(locked)?;
     let mail = match source {
         Entry::Mail { .. } => Some(Mail::File(from)),
         Entry::Batch(_) if is_dir => Some(Mail::Batch(from)),
@@ -44,7 +44,7 @@ pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, p
             return Err(Forbidden::NameTaken(to.to_owned()).into());
         }
         return match cause {
-            Cause::PutBack => put_back(locked, mail, &Attempt::default()).map(drop),
+            Cause::PutBack => put_back(locked, mail, &FailedAttempt::default()).map(drop),
             Cause::Claimed { .. } => {
                 check_not_paused(locked, from)?;
                 transition(locked, mail, layout::parent(to), &cause).map(drop)
@@ -80,7 +80,7 @@ fn causes(locked: &Locked, from: &Path) -> [Cause; 5] {
         Cause::Claimed { worker: None },
         Cause::Completed { at: now, result: None },
         Cause::PutBack,
-        Cause::TakenBack,
+        Cause::Restored,
         Cause::Failed(Report::of_plain_move(from, now)),
     ]
 }
@@ -99,15 +99,15 @@ fn replace(locked: &mut Locked, from: &Path, to: &Path, overwrite: Overwrite) ->
 }
 
 /// Archived mail may be deleted, but not by git, which would do so only in passing, as `git clean` does.
-pub fn unlink(mailbox: &Mailbox, path: &Path, is_by_git: impl Fn() -> bool, patience: Patience) -> Result<()> {
-    let (locked, entry) = (&mut mailbox.lock(patience)?, Entry::of(path));
+pub fn unlink(mailbox: &Mailbox, path: &Path, is_by_git: impl Fn() -> bool, lock_wait: LockWait) -> Result<()> {
+    let (locked, entry) = (&mut mailbox.lock(lock_wait)?, Entry::of(path));
     let is_protected = if entry == Entry::Archived { is_by_git() } else { entry.is_protected() };
     if locked.roles.policy.protects_mail && (is_protected || is_committed_send(locked, path, entry)?) {
         return Err(Forbidden::ProtectedMail(path.to_owned()).into());
     }
     locked.store.disk().stat(path)?;
     locked.store.remove_file(path)?;
-    Ok(locked.index().notice(path)?)
+    Ok(locked.index().refresh(path)?)
 }
 
 /// Whether `path` is an acknowledged send that trouble with the disk has kept in the outbox.
@@ -128,42 +128,42 @@ pub fn may_be_filed(mailbox: &Mailbox, path: &Path) -> bool {
 /// Makes such a file durable. Its writer is about to delete the only other copy.
 pub fn finish_filing(mailbox: &Mailbox, path: &Path) -> Result<()> {
     [path, layout::parent(path)].into_iter().try_for_each(|path| mailbox.store.sync(path))?;
-    Ok(mailbox.notice([path])?)
+    Ok(mailbox.refresh([path])?)
 }
 
 /// Lets `make` make a directory at `path`, if one may be there.
 pub fn make_dir(
     mailbox: &Mailbox,
     path: &Path,
-    patience: Patience,
+    lock_wait: LockWait,
     make: impl FnOnce() -> io::Result<()>,
 ) -> Result<()> {
     let entry = Entry::of(path);
     if entry.is_protected() || entry == Entry::Batch(Folder::New) {
         return Err(Forbidden::PlaceOfMail(path.to_owned()).into());
     }
-    let mut locked = mailbox.lock(patience)?;
+    let mut locked = mailbox.lock(lock_wait)?;
     make()?;
     if let Entry::Batch(folder) = entry {
-        locked.index().notice(path)?;
+        locked.index().refresh(path)?;
         locked.store.sync(folder.path())?;
     }
     Ok(())
 }
 
-pub fn remove_dir(mailbox: &Mailbox, path: &Path, patience: Patience) -> Result<()> {
+pub fn remove_dir(mailbox: &Mailbox, path: &Path, lock_wait: LockWait) -> Result<()> {
     match Entry::of(path) {
         Entry::StandardDir => Err(Forbidden::StandardDir(path.to_owned()).into()),
-        Entry::SequenceLock => Ok(mailbox.lock(patience)?.sequence().release_lock()?),
+        Entry::SequenceLock => Ok(mailbox.lock(lock_wait)?.sequence().release_lock()?),
         _ => {
-            let mut locked = mailbox.lock(patience)?;
+            let mut locked = mailbox.lock(lock_wait)?;
             locked.store.remove_dir(path)?;
-            Ok(locked.index().notice(path)?)
+            Ok(locked.index().refresh(path)?)
         }
     }
 }
 
 /// Removes a `sequence.lock` whose holder has died, for a script that is spinning on it.
-pub fn break_abandoned_lock(mailbox: &Mailbox, patience: Patience) -> Result<()> {
-    Ok(mailbox.lock(patience)?.sequence().break_abandoned_lock()?)
+pub fn break_abandoned_lock(mailbox: &Mailbox, lock_wait: LockWait) -> Result<()> {
+    Ok(mailbox.lock(lock_wait)?.sequence().break_abandoned_lock()?)
 }

@@ -11,9 +11,9 @@ use super::redirect::{carry, lock_of};
 use super::selection::{Offer, limit, most_urgent, offers};
 use crate::handoff::RoleName;
 use crate::queue::mailbox::locks::Locks;
-use crate::queue::mailbox::mend::{mend_inbox, tidy_in_process};
+use crate::queue::mailbox::repair::{repair_inbox, tidy_in_process};
 use crate::queue::mailbox::transition::{Move, clear_way_for};
-use crate::queue::mailbox::{Locked, Mailbox, Patience, Reader, Result, Swarm, Work};
+use crate::queue::mailbox::{LockWait, Locked, Mailbox, Reader, Result, Swarm, Work};
 use crate::store::{Folder, if_present, layout};
 
 /// Locks a reader's mailbox, and brings in whatever of its next claim waits in a pool.
@@ -21,21 +21,21 @@ pub(in crate::queue) fn take<'a>(
     swarm: &'a Swarm,
     home: &'a Mailbox,
     reader: &'a Reader,
-    patience: Patience,
+    lock_wait: LockWait,
 ) -> Result<Locked<'a>> {
     // A round is repeated only when another member has been quicker.
     while swarm.pools_of(&reader.role).next().is_some() {
-        if tidy_in_process(&mut home.lock(patience)?, Some(reader))?.work_of(reader) != Work::None {
+        if tidy_in_process(&mut home.lock(lock_wait)?, Some(reader))?.work_of(reader) != Work::None {
             break;
         }
         let offers = offers(swarm, home, &reader.role)?;
-        offers.iter().filter(|offer| offer.mailbox.is_pool()).try_for_each(|offer| clear_damaged(offer, patience))?;
+        offers.iter().filter(|offer| offer.mailbox.is_pool()).try_for_each(|offer| clear_damaged(offer, lock_wait))?;
         let mut wanted = most_urgent(&offers, limit(home, &reader.role));
         wanted.retain(|(offer, _)| offer.mailbox.is_pool());
         if wanted.is_empty() {
             break;
         }
-        let mut locks = Locks::take(home, wanted.iter().map(|(offer, _)| offer.mailbox), patience)?;
+        let mut locks = Locks::take(home, wanted.iter().map(|(offer, _)| offer.mailbox), lock_wait)?;
         let has_own_mail = offers.first().is_some_and(|own| !own.selection.items.is_empty());
         let mut has_taken = false;
         for (Offer { holder, mailbox, .. }, item) in wanted {
@@ -50,42 +50,42 @@ pub(in crate::queue) fn take<'a>(
             return Ok(locks.home);
         }
     }
-    home.lock(patience)
+    home.lock(lock_wait)
 }
 
 /// A pool has no reader of its own to take such files out of its queue.
-fn clear_damaged(offer: &Offer, patience: Patience) -> Result<()> {
+fn clear_damaged(offer: &Offer, lock_wait: LockWait) -> Result<()> {
     offer
         .selection
         .damaged
         .iter()
-        .try_for_each(|damaged| clear_way_for(&mut offer.mailbox.lock(patience)?, &damaged.path))
+        .try_for_each(|damaged| clear_way_for(&mut offer.mailbox.lock(lock_wait)?, &damaged.path))
 }
 
 /// Returns false if the mail has left `path` since it was seen there, outside the lock.
 fn carry_if_there(locks: &mut Locks, (source, target): (&Mailbox, &Mailbox), path: &Path, step: Move) -> Result<bool> {
     let locked = lock_of(locks, source)?;
     if !locked.store.exists(path)? {
-        locked.index().notice(path)?;
+        locked.index().refresh(path)?;
         return Ok(false);
     }
     carry(locks, (source, target), path, step)?.arrival().map(|()| true)
 }
 
 /// Returns to their pools the handoffs that wait with the members in `home`.
-pub(in crate::queue) fn give_back(swarm: &Swarm, home: &Mailbox, patience: Patience) -> Result<()> {
+pub(in crate::queue) fn return_to_pool(swarm: &Swarm, home: &Mailbox, lock_wait: LockWait) -> Result<()> {
     for role in &home.roles().names {
         for (name, pool) in swarm.pools_of(role) {
             // A batch that was put back in a plain directory is still a directory.
             if !home.is_mounted() && home.store.list(Folder::New.path())?.iter().any(|entry| entry.is_batch()) {
-                let locked = &mut home.lock(patience)?;
-                locked.memory.is_mended = false;
-                mend_inbox(locked)?;
+                let locked = &mut home.lock(lock_wait)?;
+                locked.memory.is_repaired = false;
+                repair_inbox(locked)?;
             }
-            let paths = home.inspect()?.waiting_from_pool(role, name)?;
+            let paths = home.index()?.waiting_from_pool(role, name)?;
             for path in paths {
                 let step = Move { to: name.clone(), priority: None, pool: Some(name.clone()) };
-                carry_if_there(&mut Locks::take(home, [pool.as_ref()], patience)?, (home, pool), &path, step)?;
+                carry_if_there(&mut Locks::take(home, [pool.as_ref()], lock_wait)?, (home, pool), &path, step)?;
             }
         }
     }
@@ -93,10 +93,10 @@ pub(in crate::queue) fn give_back(swarm: &Swarm, home: &Mailbox, patience: Patie
 }
 
 /// For whoever has just made mail wait again. What fails now is left to the daemon, or to the next command.
-pub fn try_to_give_back(swarm: &Swarm, home: &Mailbox) {
-    if let Err(error) = give_back(swarm, home, Patience::Brief) {
+pub fn try_return_to_pool(swarm: &Swarm, home: &Mailbox) {
+    if let Err(error) = return_to_pool(swarm, home, LockWait::Brief) {
         log::debug!("mail in {} goes back to its pool later: {error}", home.path().display());
-        home.ask_for_care();
+        home.request_recovery();
     }
 }
 
@@ -106,7 +106,7 @@ pub fn waiting_for(swarm: &Swarm, role: &RoleName) -> io::Result<usize> {
 }
 
 pub fn waiting_in(pool: &Mailbox, name: &RoleName) -> io::Result<usize> {
-    Ok(if_present(pool.inspect().and_then(|mut index| index.waiting_count(name)))?.unwrap_or(0))
+    Ok(if_present(pool.index().and_then(|mut index| index.waiting_count(name)))?.unwrap_or(0))
 }
 
 /// The name of the first handoff that `role` could take from a pool.

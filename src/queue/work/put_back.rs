@@ -13,7 +13,7 @@ use crate::store::Folder;
 /// An attempt that has not ended its task.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Attempt {
+pub struct FailedAttempt {
     /// How it ended, if that is known.
     pub why: Option<String>,
     /// The limit to use if the settings have none.
@@ -21,12 +21,13 @@ pub struct Attempt {
 }
 
 /// Returns the paths in `failed/` of what has had its last attempt.
-pub(in crate::queue) fn put_back(locked: &mut Locked, mail: Mail, attempt: &Attempt) -> Result<Vec<PathBuf>> {
+pub(in crate::queue) fn put_back(locked: &mut Locked, mail: Mail, attempt: &FailedAttempt) -> Result<Vec<PathBuf>> {
     let (mut failed, files, why) = (Vec::new(), mail.files(locked.store)?, attempt.why.as_deref());
     let limit = locked.roles.settings.tasks.max_attempts.or(attempt.default_limit);
     if let Some(most) = limit.filter(|_| locked.roles.policy.we_deliver()) {
         for file in &files {
-            let Some(attempts) = locked.store.head(file)?.map(|head| head.attempts().saturating_add(1)) else {
+            let Some(attempts) = locked.store.read_headers(file)?.map(|headers| headers.attempts().saturating_add(1))
+            else {
                 continue;
             };
             if attempts >= most {

@@ -17,20 +17,20 @@ use super::put_back::release;
 use crate::handoff::{Handoff, Priority, RoleName};
 use crate::queue::follow::trail::{is_under_way, new_role};
 use crate::queue::mailbox::locks::Locks;
-use crate::queue::mailbox::mend::mend_inbox;
+use crate::queue::mailbox::repair::repair_inbox;
 use crate::queue::mailbox::stamping::restamp;
 use crate::queue::mailbox::transition::{Cause, Mail, Move, rename, transition};
-use crate::queue::mailbox::{CopyId, Error, Forbidden, HeldCopy, Index, Locked, Mailbox, Patience, Result, Swarm};
+use crate::queue::mailbox::{CopyId, Error, Forbidden, HeldCopy, Index, LockWait, Locked, Mailbox, Result, Swarm};
 use crate::queue::send::deliver;
 use crate::store::{Folder, Overwrite, Staged, layout, sync_together};
 use crate::sys::text::printable_path;
 
-pub fn reorder(home: &Mailbox, copy: &CopyId, priority: Priority, patience: Patience) -> Result<()> {
-    let locked = &mut home.lock(patience)?;
-    let (path, mut head) = waiting(locked, copy)?;
+pub fn reorder(home: &Mailbox, copy: &CopyId, priority: Priority, lock_wait: LockWait) -> Result<()> {
+    let locked = &mut home.lock(lock_wait)?;
+    let (path, mut headers) = waiting(locked, copy)?;
     let mark = |handoff: &mut Handoff| handoff.mark_reordered(priority, home.clock().now());
-    mark(&mut head);
-    let new_path = Folder::New.join(locked.roles.standard_name(&head, &copy.role));
+    mark(&mut headers);
+    let new_path = Folder::New.join(locked.roles.standard_name(&headers, &copy.role));
     restamp(locked, &path, mark)?;
     if new_path != path {
         rename(locked, &path, &new_path, Overwrite::No)?;
@@ -43,16 +43,16 @@ pub fn redirect(
     home: &Mailbox,
     copy: &CopyId,
     (to, priority): (&RoleName, Option<Priority>),
-    patience: Patience,
+    lock_wait: LockWait,
 ) -> Result<()> {
     let target = mailbox_of(swarm, to)?;
-    let mut locks = Locks::take(home, [target], patience)?;
+    let mut locks = Locks::take(home, [target], lock_wait)?;
     let earlier = locks.home.index().copy(copy)?.filter(|held| held.folder == Folder::Moved);
-    if let Some(held) = earlier.filter(|held| held.head.as_ref().and_then(new_role).as_ref() == Some(to)) {
+    if let Some(held) = earlier.filter(|held| held.headers.as_ref().and_then(new_role).as_ref() == Some(to)) {
         return finish(&mut locks, target, layout::file_name(&held.path));
     }
-    let (path, head) = waiting(&mut locks.home, copy)?;
-    if has_another_copy(lock_of(&mut locks, target)?.index(), to, &head, &copy.role)? {
+    let (path, headers) = waiting(&mut locks.home, copy)?;
+    if has_another_copy(lock_of(&mut locks, target)?.index(), to, &headers, &copy.role)? {
         return Err(Forbidden::AlreadyHeld(CopyId { id: copy.id.clone(), role: to.clone() }).into());
     }
     if let Carried::Delayed(error) =
@@ -64,31 +64,31 @@ pub fn redirect(
 }
 
 /// Gives `to` all that `role` has waiting or in process, and counts no attempt. Returns the ids.
-pub fn hand_over(
+pub fn reassign(
     swarm: &Swarm,
     home: &Mailbox,
     role: &RoleName,
     to: &RoleName,
-    patience: Patience,
+    lock_wait: LockWait,
 ) -> Result<Vec<String>> {
     /// Both mailboxes are locked meanwhile, so the caller asks until nothing is left.
-    const MOST_AT_ONCE: usize = 50;
+    const MAX_AT_ONCE: usize = 50;
     let (target, mut ids) = (mailbox_of(swarm, to)?, Vec::new());
-    let mut locks = Locks::take(home, [target], patience)?;
-    mend_inbox(&mut locks.home)?;
+    let mut locks = Locks::take(home, [target], lock_wait)?;
+    repair_inbox(&mut locks.home)?;
     for work in home.work_in_process()?.iter().filter(|work| work.reader.role == *role) {
         release(&mut locks.home, if work.is_batch() { Mail::Batch(&work.path) } else { Mail::File(&work.path) })?;
     }
     let mut after = None;
-    while let Some(name) = locks.home.index().next_waiting(role, after.as_deref())?.filter(|_| ids.len() < MOST_AT_ONCE)
+    while let Some(name) = locks.home.index().next_waiting(role, after.as_deref())?.filter(|_| ids.len() < MAX_AT_ONCE)
     {
         let path = Folder::New.join(after.insert(name));
-        let Some(head) = home.head(&path)? else { continue };
-        if has_another_copy(lock_of(&mut locks, target)?.index(), to, &head, role)? {
-            return Err(Forbidden::AlreadyHeld(CopyId { id: head.id().to_owned(), role: to.clone() }).into());
+        let Some(headers) = home.read_headers(&path)? else { continue };
+        if has_another_copy(lock_of(&mut locks, target)?.index(), to, &headers, role)? {
+            return Err(Forbidden::AlreadyHeld(CopyId { id: headers.id().to_owned(), role: to.clone() }).into());
         }
         carry(&mut locks, (home, target), &path, Move { to: to.clone(), priority: None, pool: None })?.arrival()?;
-        ids.push(head.id().to_owned());
+        ids.push(headers.id().to_owned());
     }
     Ok(ids)
 }
@@ -104,7 +104,7 @@ pub(in crate::queue) fn has_another_copy(
 ) -> io::Result<bool> {
     let is_own_trail = |held: &HeldCopy| {
         held.folder == Folder::Moved
-            && held.head.as_ref().is_some_and(|it| it.first_holder(role) == mail.first_holder(holder))
+            && held.headers.as_ref().is_some_and(|it| it.first_holder(role) == mail.first_holder(holder))
     };
     Ok(index.copy(&CopyId { id: mail.id().to_owned(), role: role.clone() })?.is_some_and(|held| !is_own_trail(&held)))
 }
@@ -157,17 +157,17 @@ pub(in crate::queue) fn carry(
     Ok(match placed.and_then(|()| Ok(store.remove_file(&layout::moving_path(name))?)) {
         Ok(()) => Carried::Arrived,
         Err(error) => {
-            source.ask_for_care();
+            source.request_recovery();
             Carried::Delayed(error)
         }
     })
 }
 
 fn waiting(locked: &mut Locked, copy: &CopyId) -> Result<(PathBuf, Handoff)> {
-    mend_inbox(locked)?;
+    repair_inbox(locked)?;
     match locked.index().copy(copy)? {
-        Some(HeldCopy { folder: Folder::New, path, head: Some(head) }) => {
-            elsewhere::check_has_not_left(locked.mailbox, &copy.role, Some(&head)).map(|()| (path, head))
+        Some(HeldCopy { folder: Folder::New, path, headers: Some(headers) }) => {
+            elsewhere::check_has_not_left(locked.mailbox, &copy.role, Some(&headers)).map(|()| (path, headers))
         }
         _ => Err(Forbidden::NotWaiting(copy.clone()).into()),
     }
@@ -197,7 +197,8 @@ fn finish(locks: &mut Locks, target: &Mailbox, name: &OsStr) -> Result<()> {
 
 fn give(locked: &mut Locked, moved: &Handoff, from: &RoleName, to: &RoleName) -> Result<()> {
     let has_had_it = |held: &HeldCopy| {
-        held.folder != Folder::Moved || held.head.as_ref().is_some_and(|head| head.move_count() > moved.move_count())
+        held.folder != Folder::Moved
+            || held.headers.as_ref().is_some_and(|headers| headers.move_count() > moved.move_count())
     };
     if let Some(held) = locked.index().copy(&CopyId { id: moved.id().to_owned(), role: to.clone() })?.filter(has_had_it)
     {
@@ -229,10 +230,10 @@ fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
 pub(in crate::queue) fn finish_interrupted(swarm: &Swarm, home: &Mailbox) -> Result<()> {
     for entry in home.store.list(Folder::Outbox.path())? {
         let Some(name) = layout::subject_of_moving(&entry.name) else { continue };
-        let role_now = || Ok::<_, io::Error>(home.head(&Folder::Moved.join(name))?.as_ref().and_then(new_role));
+        let role_now = || Ok::<_, io::Error>(home.read_headers(&Folder::Moved.join(name))?.as_ref().and_then(new_role));
         let role = role_now()?;
         let target = role.as_ref().map_or(Ok(home), |role| mailbox_of(swarm, role))?;
-        let mut locks = Locks::take(home, [target], Patience::Brief)?;
+        let mut locks = Locks::take(home, [target], LockWait::Brief)?;
         // Its mover may have been alive, and have got further while we waited for the lock.
         if !is_under_way(home, Path::new(name))? {
             continue;

@@ -5,9 +5,9 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use crate::handoff::{Failure, MAX_STORED_BYTES, Progress, RoleName, Sealed, Standing, header};
+use crate::handoff::{Failure, MAX_STORED_BYTES, RemoteState, RemoteStatus, RoleName, Sealed, header};
 use crate::queue::follow::trail::{self, Trail};
-use crate::queue::mailbox::{CopyId, HeldCopy, Mailbox, Patience, Result, Swarm, failed};
+use crate::queue::mailbox::{CopyId, HeldCopy, LockWait, Mailbox, Result, Swarm, failed};
 use crate::queue::send::deliver;
 use crate::queue::send::submission::Author;
 use crate::store::{Folder, layout};
@@ -29,11 +29,11 @@ pub fn receive(
     role: &RoleName,
     text: &[u8],
     has_commit: bool,
-    patience: Patience,
+    lock_wait: LockWait,
 ) -> Result<Reception> {
     let senders: Vec<RoleName> = swarm.project.elsewhere().map(|role| role.name.clone()).collect();
     let judged = swarm.with_rules(mailbox, Author::default(), |rules| Sealed::check_relayed(text, &senders, rules));
-    let locked = &mut mailbox.lock(patience)?;
+    let locked = &mut mailbox.lock(lock_wait)?;
     let owner = locked.roles.is_shared().then_some(role);
     // The rules may have changed since an earlier offer was taken, and its sender must not hear that it failed.
     if let Some(sealed) = judged.clone().ok().or_else(|| Sealed::unchecked(text))
@@ -64,48 +64,48 @@ pub fn receive(
 }
 
 /// How the copies of `ids` that `role` was given stand, wherever on this machine they have gone.
-pub fn standings(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Result<Vec<Standing>> {
+pub fn standings(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Result<Vec<RemoteStatus>> {
     // It is taken first, so that what is seen later never seems older. A stamp has no finer part.
     let seen_at = swarm.clock.now().round(jiff::Unit::Microsecond).map_err(io::Error::other)?;
     let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: role.clone() }).collect();
-    let mut found = mailbox.inspect()?.copies(&copies)?;
+    let mut found = mailbox.index()?.copies(&copies)?;
     let mut standings = Vec::new();
     for copy in copies {
         let mut trail = trail::follow(swarm, copy.clone(), found.remove(&copy))?;
         // No lock is held, so mail that is on the move can slip past one look.
         if trail.held.is_none() {
-            let held = mailbox.inspect()?.copy(&copy)?;
+            let held = mailbox.index()?.copy(&copy)?;
             trail = trail::follow(swarm, copy, held)?;
         }
         let progress = progress_at(swarm, &trail)?;
-        let head = trail.held.and_then(|held| held.head);
-        standings.push(Standing {
+        let headers = trail.held.and_then(|held| held.headers);
+        standings.push(RemoteStatus {
             id: trail.copy.id,
-            address: head.as_ref().and_then(|head| head.relayed_to()).unwrap_or_else(|| role.clone()),
+            address: headers.as_ref().and_then(|headers| headers.relayed_to()).unwrap_or_else(|| role.clone()),
             holder: trail.copy.role,
             seen_at,
             progress,
-            claim: head.map(|head| head.claim()).unwrap_or_default(),
+            claim: headers.map(|headers| headers.claim()).unwrap_or_default(),
         });
     }
     Ok(standings)
 }
 
-fn progress_at(swarm: &Swarm, Trail { copy, held, is_under_way }: &Trail) -> io::Result<Progress> {
+fn progress_at(swarm: &Swarm, Trail { copy, held, is_under_way }: &Trail) -> io::Result<RemoteState> {
     Ok(match (held, swarm.mailbox_of(&copy.role)) {
         (Some(HeldCopy { folder: Folder::Failed, path, .. }), Some(mailbox)) => {
             match failed::work_at(&mailbox.store, path)? {
-                Some(work) => Progress::Failed {
+                Some(work) => RemoteState::Failed {
                     reason: work.report.reason(),
                     is_cancelled: work.report.failure == Failure::Cancelled,
                 },
                 // It has just been retried.
-                None => Progress::Waiting,
+                None => RemoteState::Waiting,
             }
         }
-        (Some(HeldCopy { folder: Folder::Completed, .. }), _) => Progress::Done,
-        (Some(HeldCopy { folder: Folder::InProcess, .. }), _) => Progress::Working,
-        (None, _) if !is_under_way => Progress::Gone,
-        _ => Progress::Waiting,
+        (Some(HeldCopy { folder: Folder::Completed, .. }), _) => RemoteState::Done,
+        (Some(HeldCopy { folder: Folder::InProcess, .. }), _) => RemoteState::Working,
+        (None, _) if !is_under_way => RemoteState::Gone,
+        _ => RemoteState::Waiting,
     })
 }

@@ -20,7 +20,7 @@ pub(in crate::queue) struct Offer<'a> {
     /// The role itself, or one of its pools.
     pub holder: &'a RoleName,
     pub mailbox: &'a Mailbox,
-    pub selection: Selection,
+    pub selection: Candidates,
 }
 
 /// What the role's own mailbox, and then each of its pools, has for its next claim.
@@ -29,7 +29,7 @@ pub(in crate::queue) fn offers<'a>(
     home: &'a Mailbox,
     role: &'a RoleName,
 ) -> io::Result<Vec<Offer<'a>>> {
-    let selection = select(home, &mut *home.inspect()?, role, limit(home, role), &HashSet::new())?;
+    let selection = select(home, &mut *home.index()?, role, limit(home, role), &HashSet::new())?;
     let mut offers = vec![Offer { holder: role, mailbox: home, selection }];
     for (holder, mailbox) in swarm.pools_of(role) {
         if !pause::is_paused(home, role)? {
@@ -55,14 +55,17 @@ pub(in crate::queue) fn most_urgent<'a, 'b>(offers: &'b [Offer<'a>], most: usize
 }
 
 /// A member passes over mail of which it has a copy of its own.
-fn select_from_pool((name, pool): (&RoleName, &Mailbox), (role, home): (&RoleName, &Mailbox)) -> io::Result<Selection> {
+fn select_from_pool(
+    (name, pool): (&RoleName, &Mailbox),
+    (role, home): (&RoleName, &Mailbox),
+) -> io::Result<Candidates> {
     let mut passed_over = HashSet::new();
     loop {
         // The two indexes are never held together, since those who lock them do so in another order.
-        let selection = select(pool, &mut *pool.inspect()?, name, limit(home, role), &passed_over)?;
+        let selection = select(pool, &mut *pool.index()?, name, limit(home, role), &passed_over)?;
         let count_before = passed_over.len();
         for item in selection.items.iter().filter(|item| item.handoff.recipients().count() > 1) {
-            if has_another_copy(&mut *home.inspect()?, role, &item.handoff, name)? {
+            if has_another_copy(&mut *home.index()?, role, &item.handoff, name)? {
                 passed_over.insert(item.path.clone());
             }
         }
@@ -80,7 +83,7 @@ pub(in crate::queue) fn limit(mailbox: &Mailbox, role: &RoleName) -> usize {
 
 /// The next handoffs for a role, and the damaged files that were met on the way to them.
 #[derive(Default)]
-pub(in crate::queue) struct Selection {
+pub(in crate::queue) struct Candidates {
     pub items: Vec<Item>,
     pub damaged: Vec<Damaged>,
 }
@@ -92,8 +95,8 @@ pub(in crate::queue) fn select(
     role: &RoleName,
     most: usize,
     passed_over: &HashSet<PathBuf>,
-) -> io::Result<Selection> {
-    let mut selection = Selection::default();
+) -> io::Result<Candidates> {
+    let mut selection = Candidates::default();
     if index.waiting_count(role)? == 0 || pause::is_paused(mailbox, role)? {
         return Ok(selection);
     }
@@ -109,7 +112,7 @@ pub(in crate::queue) fn select(
             continue;
         }
         let Some(loaded) = mailbox.store.load(&path)? else {
-            index.notice(&path)?;
+            index.refresh(&path)?;
             continue;
         };
         match (loaded, further_namesake(&mailbox.store, &path)?) {

@@ -5,13 +5,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::pools;
-use super::put_back::{Attempt, put_back};
-use crate::queue::mailbox::life::heartbeat;
+use super::put_back::{FailedAttempt, put_back};
 use crate::queue::mailbox::transition::Mail;
-use crate::queue::mailbox::{Mailbox, Patience, Result, Swarm, pause};
+use crate::queue::mailbox::{LockWait, Mailbox, Result, Swarm, heartbeat, pause};
 use crate::queue::send::notices;
 use crate::store::Entry;
-use crate::sys::text::{printable_path, span};
+use crate::sys::text::{format_duration, printable_path};
 
 #[derive(Clone, Copy)]
 struct Silence {
@@ -31,7 +30,7 @@ pub struct Silences {
 impl Silences {
     /// Puts back what has gone stale. Returns when to look again, unless there is nothing to time.
     pub fn look(&mut self, swarm: &Swarm) -> Option<Instant> {
-        let gap = swarm.mailboxes().find_map(|mailbox| heartbeat(mailbox));
+        let gap = swarm.mailboxes().find_map(|mailbox| heartbeat::interval(mailbox));
         let Some((gap, limit)) = gap.zip(swarm.project.settings.tasks.stale_after) else {
             *self = Self::default();
             return None;
@@ -60,7 +59,7 @@ impl Silences {
         earlier: &HashMap<(PathBuf, PathBuf), Silence>,
         (passed, limit): (Duration, Duration),
     ) -> Result<()> {
-        let (assignments, mut stale) = (mailbox.inspect()?.assignments()?, Vec::new());
+        let (assignments, mut stale) = (mailbox.index()?.assignments()?, Vec::new());
         for (reader, path) in assignments {
             let Some(stat) = mailbox.store.stat(&path)? else { continue };
             let key = (mailbox.worktree.clone(), path.clone());
@@ -86,16 +85,16 @@ pub(in crate::queue) fn take_away(
     last_sign: SystemTime,
     limit: Duration,
 ) -> Result<()> {
-    let mut locked = mailbox.lock(Patience::Brief)?;
+    let mut locked = mailbox.lock(LockWait::Brief)?;
     if locked.store.stat(path)?.is_none_or(|stat| stat.modified != last_sign) {
         return Ok(());
     }
-    let why = format!("its reader gave no sign of life for {}", span(limit));
+    let why = format!("its reader gave no sign of life for {}", format_duration(limit));
     let mail = if matches!(Entry::of(path), Entry::Batch(_)) { Mail::Batch(path) } else { Mail::File(path) };
-    let failed = put_back(&mut locked, mail, &Attempt { why: Some(why.clone()), default_limit: None })?;
+    let failed = put_back(&mut locked, mail, &FailedAttempt { why: Some(why.clone()), default_limit: None })?;
     drop(locked);
     log::warn!("{} was taken away: {why}", printable_path(mailbox.path().join(path)));
     notices::try_to_send(swarm, mailbox, &failed, false);
-    pools::try_to_give_back(swarm, mailbox);
+    pools::try_return_to_pool(swarm, mailbox);
     Ok(())
 }

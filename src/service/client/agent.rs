@@ -8,16 +8,16 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::draft_file::DraftFile;
-use super::link::{DAEMON_PATIENCE, Link, Route, Trouble};
-use super::waiting::Vigil;
+use super::link::{DAEMON_TIMEOUT, Link, Route, Trouble};
+use super::waiting::WaitState;
 use crate::handoff::outcome::State;
 use crate::handoff::{Remark, RoleName, WorkerName};
 use crate::project::{Checkout, Project, Role, Settings};
-use crate::queue::LOCK_PATIENCE;
+use crate::queue::LOCK_TIMEOUT;
 use crate::service::error::Error;
 use crate::service::handler::Service;
-use crate::service::request::{Answer, Call, Caller, Control, Request, Selection};
-use crate::service::values::{Completed, Glance, Next, Outcomes, Sent, Urgent};
+use crate::service::request::{Call, Caller, Control, MailFilter, Request, Response};
+use crate::service::values::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
 use crate::store::layout;
 use crate::sys::Clock;
 use crate::sys::wait::has_no_reader;
@@ -108,12 +108,12 @@ impl Agent {
 
     /// How the latest sends stand, and all that are open.
     pub fn outcomes(&self) -> Result<Outcomes, Error> {
-        self.outcomes_by(Call::Outcomes(Selection::All))
+        self.outcomes_by(Call::Outcomes(MailFilter::All))
     }
 
     /// Blocks until each recipient of a handoff has answered or ended it, or until urgent mail comes.
     pub fn wait_for_outcomes(&self, id: &str) -> Result<Outcomes, Error> {
-        self.await_outcomes(Selection::Named(id.to_owned()), false)
+        self.await_outcomes(MailFilter::Named(id.to_owned()), false)
     }
 }
 
@@ -179,22 +179,22 @@ impl Agent {
     }
 
     pub(crate) fn send_by(&self, call: Call) -> Result<Sent, Error> {
-        let Answer::Sent(sent) = self.ask(call)? else { return Err(self.answer_lost()) };
+        let Response::Sent(sent) = self.ask(call)? else { return Err(self.answer_lost()) };
         Ok(sent)
     }
 
     fn next_by(&self, call: Call) -> Result<Next, Error> {
-        let Answer::Next(next) = self.ask(call)? else { return Err(self.answer_lost()) };
+        let Response::Next(next) = self.ask(call)? else { return Err(self.answer_lost()) };
         Ok(next)
     }
 
     pub(crate) fn finish_by(&self, call: Call) -> Result<Completed, Error> {
-        let Answer::Completed(completed) = self.ask(call)? else { return Err(self.answer_lost()) };
+        let Response::Completed(completed) = self.ask(call)? else { return Err(self.answer_lost()) };
         Ok(completed)
     }
 
     pub(crate) fn control(&self, control: Control) -> Result<Vec<String>, Error> {
-        let Answer::Controlled(ids) = self.ask(Call::Control(control))? else { return Err(self.answer_lost()) };
+        let Response::Controlled(ids) = self.ask(Call::Control(control))? else { return Err(self.answer_lost()) };
         Ok(ids)
     }
 
@@ -202,33 +202,35 @@ impl Agent {
     pub(crate) fn relay(
         &self,
         call: crate::service::relaying::RelayCall,
-    ) -> Result<crate::service::relaying::RelayAnswer, Error> {
-        let Answer::Relay(answer) = self.ask(Call::Relay(call))? else { return Err(self.answer_lost()) };
+    ) -> Result<crate::service::relaying::RelayResponse, Error> {
+        let Response::Relay(answer) = self.ask(Call::Relay(call))? else { return Err(self.answer_lost()) };
         Ok(answer)
     }
 
     pub(crate) fn urgent(&self) -> Result<Urgent, Error> {
-        let Answer::Urgent(urgent) = self.ask(Call::Urgent)? else { return Err(self.answer_lost()) };
+        let Response::Urgent(urgent) = self.ask(Call::Urgent)? else { return Err(self.answer_lost()) };
         Ok(urgent)
     }
 
-    pub(crate) fn glance(&self) -> Result<Glance, Error> {
-        let Answer::Glance(glance) = self.ask(Call::Glance)? else { return Err(self.answer_lost()) };
-        Ok(glance)
+    pub(crate) fn reader_status(&self) -> Result<ReaderStatus, Error> {
+        let Response::ReaderStatus(reader_status) = self.ask(Call::ReaderStatus)? else {
+            return Err(self.answer_lost());
+        };
+        Ok(reader_status)
     }
 
     pub(crate) fn states_of(&self, ids: Vec<String>) -> Result<Vec<(State, Option<String>)>, Error> {
-        let Answer::States(states) = self.ask(Call::States(ids))? else { return Err(self.answer_lost()) };
+        let Response::States(states) = self.ask(Call::States(ids))? else { return Err(self.answer_lost()) };
         Ok(states)
     }
 
     /// Blocks until there may be work, and claims nothing.
-    pub(crate) fn await_mail(&self, vigil: &mut Vigil) -> Result<(), Error> {
+    pub(crate) fn await_mail(&self, wait_state: &mut WaitState) -> Result<(), Error> {
         /// A mount that has just ended, or turns waiters away, must not be asked without a pause.
         const PAUSE: Duration = Duration::from_millis(200);
         let link = self.link()?;
         if link.route != Route::Mount {
-            return vigil.await_work(&link, &self.caller);
+            return wait_state.await_work(&link, &self.caller);
         }
         if self.open_wait_file()?.is_none() {
             self.clock.sleep(PAUSE);
@@ -237,16 +239,16 @@ impl Agent {
     }
 
     pub(crate) fn outcomes_by(&self, call: Call) -> Result<Outcomes, Error> {
-        let Answer::Outcomes(outcomes) = self.ask(call)? else { return Err(self.answer_lost()) };
+        let Response::Outcomes(outcomes) = self.ask(call)? else { return Err(self.answer_lost()) };
         Ok(outcomes)
     }
 
     /// A wait whose result is for standard output claims nothing once nobody can read that.
     pub(crate) fn wait_for(&self, is_for_stdout: bool) -> Result<Next, Error> {
-        let mut vigil = Vigil::default();
+        let mut wait_state = WaitState::default();
         loop {
             match check_heard(is_for_stdout).and_then(|()| self.next_by(Call::Wait { is_for_stdout })) {
-                Ok(Next::Idle(idle)) if idle.barrier.is_none() => vigil.await_work(&self.link()?, &self.caller)?,
+                Ok(Next::Idle(idle)) if idle.barrier.is_none() => wait_state.await_work(&self.link()?, &self.caller)?,
                 Err(Error::Locked { .. } | Error::NoAnswer { .. }) => {}
                 result => return result,
             }
@@ -254,13 +256,13 @@ impl Agent {
     }
 
     /// Blocks until none of the mail is open, or until urgent mail comes.
-    pub(crate) fn await_outcomes(&self, selection: Selection, is_for_stdout: bool) -> Result<Outcomes, Error> {
-        let mut vigil = Vigil::default();
+    pub(crate) fn await_outcomes(&self, filter: MailFilter, is_for_stdout: bool) -> Result<Outcomes, Error> {
+        let mut wait_state = WaitState::default();
         loop {
-            let call = Call::AwaitOutcomes { selection: selection.clone(), is_for_stdout };
+            let call = Call::AwaitOutcomes { filter: filter.clone(), is_for_stdout };
             match check_heard(is_for_stdout).and_then(|()| self.ask(call)) {
-                Ok(Answer::Outcomes(outcomes)) => return Ok(outcomes),
-                Ok(_) => vigil.await_outcome(&self.link()?, &self.caller, &selection)?,
+                Ok(Response::Outcomes(outcomes)) => return Ok(outcomes),
+                Ok(_) => wait_state.await_outcome(&self.link()?, &self.caller, &filter)?,
                 Err(Error::Locked { .. } | Error::NoAnswer { .. }) => {}
                 Err(error) => return Err(error),
             }
@@ -286,19 +288,19 @@ impl Agent {
     }
 
     fn warn(&self, error: &Error) {
-        const MOST_KEPT: usize = 100;
+        const MAX_KEPT: usize = 100;
         let (warnings, warning) = (&mut self.warnings.lock(), error.to_string());
-        if warnings.len() < MOST_KEPT && !warnings.contains(&warning) {
+        if warnings.len() < MAX_KEPT && !warnings.contains(&warning) {
             warnings.push(warning);
         }
     }
 
-    fn ask(&self, call: Call) -> Result<Answer, Error> {
-        const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+    fn ask(&self, call: Call) -> Result<Response, Error> {
+        const MAX_PAUSE: Duration = Duration::from_millis(20);
         let (mut request, start) = (Request::new(self.caller.clone(), call, self.clock.now()), self.clock.instant());
         let (mut link, mut disconnected_at) = (self.link()?, None);
         loop {
-            request.is_last_try = self.clock.since(start) >= LOCK_PATIENCE;
+            request.is_last_try = self.clock.since(start) >= LOCK_TIMEOUT;
             match link.ask(&request) {
                 Ok(answer) => return Ok(answer),
                 Err(Trouble::Failed(Error::Locked { .. })) if !request.is_last_try => {}
@@ -308,7 +310,7 @@ impl Agent {
                     if was_asked {
                         disconnected_at = None;
                     }
-                    if self.clock.since(*disconnected_at.get_or_insert(self.clock.instant())) > DAEMON_PATIENCE {
+                    if self.clock.since(*disconnected_at.get_or_insert(self.clock.instant())) > DAEMON_TIMEOUT {
                         let error = Error::NoAnswer { mailbox: link.mailbox.path(), cause: "it has ended".to_owned() };
                         return Err(self.after_repeat(&request, error));
                     }
@@ -316,7 +318,7 @@ impl Agent {
                     link = relinked.map_err(|error| self.after_repeat(&request, error))?;
                 }
             }
-            self.clock.back_off(start, LONGEST_PAUSE);
+            self.clock.back_off(start, MAX_PAUSE);
         }
     }
 

@@ -45,7 +45,7 @@ pub struct DaemonStatus {
     pub mounts: BTreeMap<PathBuf, i32>,
     /// What is wrong, though the daemon carries on.
     pub warnings: Vec<String>,
-    pub wake_troubles: BTreeMap<RoleName, String>,
+    pub wake_errors: BTreeMap<RoleName, String>,
     /// By worktree, the failed sends that the disk has had no room to record.
     pub unsent: BTreeMap<PathBuf, Vec<Unsent>>,
     /// Delivery is left to SwarmForge's daemon, whatever the settings have come to say since.
@@ -73,9 +73,9 @@ pub fn listen(checkout: &Checkout) -> io::Result<Listener> {
 
 /// Answers one caller, who must be the daemon's own user or root.
 pub fn answer((stream, is_trusted): &(UnixStream, bool), act: impl FnOnce(DaemonCall) -> Response) -> io::Result<()> {
-    const PATIENCE: Duration = Duration::from_secs(1);
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.set_write_timeout(Some(PATIENCE))?;
+    const TIMEOUT: Duration = Duration::from_secs(1);
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
     if !is_trusted {
         return send(stream, &Response::Err("the daemon belongs to another user".to_owned()));
     }

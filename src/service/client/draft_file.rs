@@ -5,13 +5,13 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use super::link::DAEMON_PATIENCE;
+use super::link::DAEMON_TIMEOUT;
 use crate::handoff::MAX_STORED_BYTES;
 use crate::service::error::Error;
 use crate::service::request::Call;
 use crate::store::{Entry, layout};
 use crate::sys::text::printable_path;
-use crate::sys::wait::within;
+use crate::sys::wait::with_timeout;
 
 pub struct DraftFile {
     pub call: Call,
@@ -44,7 +44,7 @@ impl DraftFile {
             return Err(Error::NotAllowed { reason });
         }
         let name: OsString = layout::file_name(file).to_owned();
-        let text = within(DAEMON_PATIENCE, move || read_draft(File::open(real)?)).map_err(unreadable)?;
+        let text = with_timeout(DAEMON_TIMEOUT, move || read_draft(File::open(real)?)).map_err(unreadable)?;
         // Another role's mail, and its failed sends, are not ours to remove.
         Ok(Self { call: Call::Send { name, text }, to_remove: (entry == Entry::Plain).then(|| file.to_owned()) })
     }
@@ -63,7 +63,7 @@ fn real_place(file: &Path) -> io::Result<Option<PathBuf>> {
         return Ok(None);
     }
     // It may be in a mount whose daemon is suspended.
-    within(DAEMON_PATIENCE, move || match file.metadata() {
+    with_timeout(DAEMON_TIMEOUT, move || match file.metadata() {
         Ok(found) if !found.is_file() => Ok(None),
         _ => file
             .canonicalize()

@@ -53,7 +53,7 @@ pub fn socket_name(checkout: &Checkout, daemon: Pid) -> io::Result<String> {
 }
 
 /// Has the daemon look at its mailboxes again, if it can be reached. Any call on its socket does that.
-pub fn nudge(checkout: &Checkout) {
+pub fn request_rescan(checkout: &Checkout) {
     if let Ok(Some(Running { pid: Some(pid) })) = running(checkout) {
         let _out_of_reach = socket_name(checkout, pid).and_then(|name| socket::connect(&name, pid));
     }
@@ -68,7 +68,7 @@ pub struct Instance {
 impl Instance {
     /// `None` if a daemon is running. Waits out one that is just starting or being cleared up after.
     pub fn acquire(checkout: &Checkout, clock: &Clock) -> Result<Option<Self>, Error> {
-        const PATIENCE: Duration = Duration::from_secs(15);
+        const TIMEOUT: Duration = Duration::from_secs(15);
         let start = clock.instant();
         let acquire = || -> io::Result<Option<Self>> {
             let git_dir = File::open(&checkout.git_dir)?;
@@ -83,7 +83,7 @@ impl Instance {
                     }
                     Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error.into()),
                     Err(_) if running(checkout)?.is_some() => return Ok(None),
-                    Err(error) if clock.since(start) > PATIENCE => return Err(error.into()),
+                    Err(error) if clock.since(start) > TIMEOUT => return Err(error.into()),
                     Err(_) => clock.sleep(Duration::from_millis(2)),
                 }
             }

@@ -15,19 +15,19 @@ use super::instance::{self, Instance};
 use crate::project::Project;
 use crate::queue::send::outbox::Sweep;
 use crate::queue::send::{notices, receipts};
-use crate::queue::{self, LOCK_PATIENCE, Mailbox, Swarm, recovery};
+use crate::queue::{self, LOCK_TIMEOUT, Mailbox, Swarm, recovery};
 use crate::service::error::Error;
 use crate::service::handler::Service;
-use crate::service::request::{Answer, CONTROL_FILE, Call, Request};
+use crate::service::request::{CONTROL_FILE, Call, Request, Response};
 use crate::service::values::Sent;
 use crate::store::{Directories, Folder, if_present, is_covered, layout};
 use crate::swarmforge::handoffd;
 use crate::sys::mounts;
-use crate::sys::wait::within;
+use crate::sys::wait::with_timeout;
 use crate::sys::watch::{Interest, Watches};
 
 /// Longer than a mount's thread is ever busy with one call, even one that waits for git or for a lock.
-pub const DAEMON_PATIENCE: Duration = Duration::from_secs(15);
+pub const DAEMON_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -97,19 +97,21 @@ impl Link {
         Ok(())
     }
 
-    pub fn ask(&self, request: &Request) -> Result<Answer, Trouble> {
+    pub fn ask(&self, request: &Request) -> Result<Response, Trouble> {
         if let Some(other) = self.mount_to_ask(&request.call) {
             let request = Request { worktree: Some(self.mailbox.worktree.clone().into()), ..request.clone() };
-            return Ok(self.ask_mount::<Result<Answer, Error>>(other, request.encode())??);
+            return Ok(self.ask_mount::<Result<Response, Error>>(other, request.encode())??);
         }
         let service =
-            Service { hands_over: self.route == Route::BesideDaemon, ..Service::new(&self.swarm, &self.mailbox) };
+            Service { leave_to_daemon: self.route == Route::BesideDaemon, ..Service::new(&self.swarm, &self.mailbox) };
         let answer = match self.route {
-            Route::Mount => return Ok(self.ask_mount::<Result<Answer, Error>>(&self.mailbox, request.encode())??),
+            Route::Mount => return Ok(self.ask_mount::<Result<Response, Error>>(&self.mailbox, request.encode())??),
             Route::BesideDaemon | Route::Alone => service.answer(request)?,
         };
         Ok(match answer {
-            Answer::Sent(committed) if service.hands_over => Answer::Sent(self.await_delivery(service, committed)?),
+            Response::Sent(committed) if service.leave_to_daemon => {
+                Response::Sent(self.await_delivery(service, committed)?)
+            }
             other => other,
         })
     }
@@ -127,7 +129,7 @@ impl Link {
         request: serde_json::Result<Vec<u8>>,
     ) -> Result<T, Trouble> {
         let file = mount.path().join(CONTROL_FILE);
-        let written = within(DAEMON_PATIENCE, move || {
+        let written = with_timeout(DAEMON_TIMEOUT, move || {
             let mut control = File::options().read(true).write(true).open(file)?;
             control.write_all(&request?)?;
             control.rewind().map(|()| control)
@@ -166,11 +168,11 @@ impl Link {
     fn await_delivery(&self, service: Service, committed: Sent) -> Result<Sent, Error> {
         const NUDGE_AFTER: Duration = Duration::from_millis(200);
         /// The daemon itself waits for a recipient that is locked.
-        const PATIENCE: Duration = LOCK_PATIENCE.saturating_add(Duration::from_secs(7));
+        const TIMEOUT: Duration = LOCK_TIMEOUT.saturating_add(Duration::from_secs(7));
         let (checkout, clock) = (&self.swarm.project.checkout, &self.swarm.clock);
         let (start, mut has_nudged) = (clock.instant(), false);
         // inotify would cost more than the wait: closing a watch takes the kernel 10 ms.
-        while self.swarm.policy.we_deliver() && handoffd::running(checkout).is_none() && clock.since(start) < PATIENCE {
+        while self.swarm.policy.we_deliver() && handoffd::running(checkout).is_none() && clock.since(start) < TIMEOUT {
             match receipts::result_of(&self.mailbox, layout::file_name(&committed.path)) {
                 Ok(Some(receipt)) if receipt.is_in_outbox() => {}
                 Ok(Some(receipt)) => return Ok(service.sent(receipt)),
@@ -181,7 +183,7 @@ impl Link {
                 let _stays_committed = recovery::sweep(&self.swarm, &self.mailbox, Sweep::Finished);
             } else if !has_nudged && clock.since(start) > NUDGE_AFTER {
                 // The daemon may be watching a directory that another filesystem has covered.
-                instance::nudge(checkout);
+                instance::request_rescan(checkout);
                 has_nudged = true;
             }
             clock.back_off(start, Duration::from_millis(20));
@@ -199,5 +201,5 @@ impl Link {
 }
 
 fn is_mounted(mailbox: &Mailbox) -> bool {
-    mailbox.reach().is_err_and(|error| is_covered(&error))
+    mailbox.locate().is_err_and(|error| is_covered(&error))
 }

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use super::link::{Link, Route};
 use crate::queue::follow::waits::Waiting;
-use crate::queue::mailbox::life;
-use crate::queue::{Mailbox, Patience};
+use crate::queue::mailbox::heartbeat;
+use crate::queue::{LockWait, Mailbox};
 use crate::service::error::Error;
 use crate::service::handler::Service;
-use crate::service::request::{Caller, Selection};
+use crate::service::request::{Caller, MailFilter};
 use crate::service::values::Next;
 use crate::store::{if_present, is_covered};
 use crate::sys::wait::is_readable_within;
@@ -20,13 +20,13 @@ const UNTIL_ROLES_ARE_READ: Duration = Duration::from_secs(2);
 
 /// What one wait keeps from each look to the next.
 #[derive(Default)]
-pub struct Vigil {
+pub struct WaitState {
     watches: Option<Watches>,
     known_to_status: Option<Waiting>,
     woke_at: Option<Instant>,
 }
 
-impl Vigil {
+impl WaitState {
     /// Blocks until a plain inbox may have work.
     pub fn await_work(&mut self, link: &Link, caller: &Caller) -> Result<(), Error> {
         if link.route == Route::Mount {
@@ -40,7 +40,7 @@ impl Vigil {
             link.watch(&link.mailbox, watches)?;
             for (_, pool) in link.swarm.pools_of(&reader.role) {
                 // Locking a store makes its directories. One that is locked already has them.
-                drop(pool.lock(Patience::Brief));
+                drop(pool.lock(LockWait::Brief));
                 link.watch(pool, watches)?;
             }
             watches.read(|_| {})?;
@@ -53,18 +53,18 @@ impl Vigil {
     }
 
     /// Blocks until any mail may have moved. The first call only begins to watch, so the caller looks again at once.
-    pub fn await_outcome(&mut self, link: &Link, caller: &Caller, selection: &Selection) -> Result<(), Error> {
+    pub fn await_outcome(&mut self, link: &Link, caller: &Caller, filter: &MailFilter) -> Result<(), Error> {
         /// No event tells of a new mount, nor of a new mailbox.
         const LONGEST: Duration = Duration::from_secs(1);
         let (clock, woke_at) = (&link.swarm.clock, self.woke_at);
         if self.known_to_status.is_none() && link.route != Route::Mount {
-            let inquiry = Service::new(&link.swarm, &link.mailbox).inquire(caller, selection, true);
+            let inquiry = Service::new(&link.swarm, &link.mailbox).inquire(caller, filter, true);
             self.known_to_status = inquiry.ok().and_then(|inquiry| inquiry.begin_wait());
         }
         let mut wait = || -> io::Result<()> {
             let watches = self.watches()?;
             for mailbox in link.swarm.mailboxes() {
-                match mailbox.reach().and_then(|()| link.watch(mailbox, watches)) {
+                match mailbox.locate().and_then(|()| link.watch(mailbox, watches)) {
                     Err(error) if is_covered(&error) => {}
                     watched => drop(if_present(watched)?),
                 }
@@ -72,7 +72,7 @@ impl Vigil {
             let Some(woke_at) = woke_at else { return Ok(()) };
             // However busy the swarm is, looking takes at most half of the time.
             clock.sleep(clock.since(woke_at).min(LONGEST));
-            is_readable_within(watches, Some(life::heartbeat(&link.mailbox).unwrap_or(LONGEST).min(LONGEST)))?;
+            is_readable_within(watches, Some(heartbeat::interval(&link.mailbox).unwrap_or(LONGEST).min(LONGEST)))?;
             watches.read(|_| {})
         };
         wait().map_err(cannot_watch(&link.mailbox))?;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 
-use crate::sys::child::output_within;
+use crate::sys::child::run_with_timeout;
 use crate::sys::mounts::Mounted;
 
 pub const SUBTYPE: &str = "handoff-fs";
@@ -29,7 +29,7 @@ pub fn detach(point: &Path) -> io::Result<()> {
         Err(Errno::PERM) => {
             let mut helper = Command::new(HELPER);
             helper.args(["-u", "-z", "--"]).arg(point);
-            output_within(&mut helper, Duration::from_secs(5)).map(drop).map_err(io::Error::other)
+            run_with_timeout(&mut helper, Duration::from_secs(5)).map(drop).map_err(io::Error::other)
         }
         result => Ok(result?),
     }

@@ -16,7 +16,7 @@ use rustix::fs::{CWD, FileType, Mode, OFlags, RawDir, openat};
 use rustix::path::Arg;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use crate::sys::wait::{has_no_reader, within};
+use crate::sys::wait::{has_no_reader, with_timeout};
 
 /// A thread's id. It is 0 for one in a pid namespace that we cannot see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,9 +120,9 @@ impl Thread {
             name if name.starts_with("/dev/pts/") => name.ends_with(" (deleted)"),
             name if name.starts_with("pipe:") => {
                 // Opening a pipe takes its lock, which `sendfile` or `splice` may hold while it waits for us.
-                const PATIENCE: Duration = Duration::from_millis(100);
+                const TIMEOUT: Duration = Duration::from_millis(100);
                 let open = move || File::options().write(true).custom_flags(libc::O_NONBLOCK).open(output);
-                within(PATIENCE, || open().map(has_no_reader)).unwrap_or(false)
+                with_timeout(TIMEOUT, || open().map(has_no_reader)).unwrap_or(false)
             }
             // A socket cannot be opened by name. Borrowing it needs the right to trace the process.
             name if name.starts_with("socket:") => self

@@ -12,7 +12,7 @@ use std::time::Duration;
 use rustix::fs::{FlockOperation, OFlags, flock};
 use rustix::io::Errno;
 
-use crate::sys::child::output_within;
+use crate::sys::child::run_with_timeout;
 use crate::sys::files::{Identity, Writers};
 
 pub const POINT_AT: OFlags = OFlags::RDONLY;
@@ -82,7 +82,7 @@ pub fn writers_of(file: File) -> Writers {
 pub fn search_for_writers(file: &Path) -> Writers {
     const TIME_LIMIT: Duration = Duration::from_secs(3);
     // For each descriptor, this prints `a` and then `r`, `w` or, for both, `u`.
-    match output_within(Command::new("lsof").args(["-w", "-F", "a", "--"]).arg(file), TIME_LIMIT) {
+    match run_with_timeout(Command::new("lsof").args(["-w", "-F", "a", "--"]).arg(file), TIME_LIMIT) {
         Ok(listed) if listed.lines().any(|field| matches!(field, "aw" | "au")) => Writers::Some,
         Ok(_) => Writers::None,
         Err(error) if error.is_silent_failure() => Writers::None,

@@ -13,7 +13,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
 
-use crate::sys::child::output_within;
+use crate::sys::child::run_with_timeout;
 use crate::sys::process::Invocation;
 
 /// What `read` makes of a process that has not ended.
@@ -108,7 +108,7 @@ pub fn scratch_file() -> io::Result<File> {
 /// The process group that has the keyboard of the terminal that `pid` is in.
 pub fn foreground_group(pid: Pid) -> Option<Pid> {
     let mut ps = Command::new("ps");
-    let group = output_within(ps.args(["-o", "tpgid=", "-p", &pid.to_string()]), Duration::from_secs(3)).ok()?;
+    let group = run_with_timeout(ps.args(["-o", "tpgid=", "-p", &pid.to_string()]), Duration::from_secs(3)).ok()?;
     Pid::from_raw(group.trim().parse::<i32>().ok()?.max(0))
 }
 

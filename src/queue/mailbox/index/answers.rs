@@ -8,7 +8,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{CopyId, Index};
 use crate::handoff::header;
-use crate::handoff::name::{self, Standard, Ticket};
+use crate::handoff::name::{self, StandardName, Ticket};
 use crate::store::{Folder, layout};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,7 +61,7 @@ impl Index {
         let store = self.store.clone();
         Folder::RECEIVED.into_iter().try_for_each(|folder| {
             store.walk(folder, |dir, entry| {
-                let is_too_old = Standard::parse(&entry.name).is_some_and(|name| name.ticket.time < since);
+                let is_too_old = StandardName::parse(&entry.name).is_some_and(|name| name.ticket.time < since);
                 if is_too_old || !name::is_handoff(&entry.name) {
                     return Ok(());
                 }
@@ -83,8 +83,8 @@ impl Index {
 
     pub(super) fn update_answers(&mut self, path: &Path) -> io::Result<()> {
         /// Starting afresh then drops the answers that nobody asks for any more.
-        const MOST_READ: usize = 200_000;
-        self.answers.take_if(|answers| answers.read.len() >= MOST_READ);
+        const MAX_READ: usize = 200_000;
+        self.answers.take_if(|answers| answers.read.len() >= MAX_READ);
         self.read_answer(path)
     }
 
@@ -93,23 +93,24 @@ impl Index {
         let Some(answers) = self.answers.as_mut().filter(|answers| !answers.read.contains(&hash)) else {
             return Ok(());
         };
-        let Some(head) = self.store.head(path)? else { return Ok(()) };
-        let is_own_send = match self.roles.folder_of(path, &head) {
-            Some(Folder::Failed) => head.get(header::RECIPIENT).is_none(),
+        let Some(headers) = self.store.read_headers(path)? else { return Ok(()) };
+        let is_own_send = match self.roles.folder_of(path, &headers) {
+            Some(Folder::Failed) => headers.get(header::RECIPIENT).is_none(),
             folder => folder == Some(Folder::Sent),
         };
         if is_own_send {
             return Ok(());
         }
         answers.read.insert(hash);
-        let Some((question, role)) = self.roles.settings.kinds.question_of(&head).zip(self.roles.owner(&head)) else {
+        let Some((question, role)) = self.roles.settings.kinds.question_of(&headers).zip(self.roles.owner(&headers))
+        else {
             return Ok(());
         };
         let answer = Answer {
-            copy: CopyId { id: head.id().to_owned(), role: role.clone() },
-            from: head.sender().to_owned(),
-            created_at: head.time(header::CREATED_AT),
-            is_notice: head.is_notice(),
+            copy: CopyId { id: headers.id().to_owned(), role: role.clone() },
+            from: headers.sender().to_owned(),
+            created_at: headers.time(header::CREATED_AT),
+            is_notice: headers.is_notice(),
         };
         let known = answers.by_question.entry(question.to_owned()).or_default();
         if !known.contains(&answer) {

@@ -22,13 +22,13 @@ pub struct HeldCopy {
     pub folder: Folder,
     pub path: PathBuf,
     /// `None` if the file is damaged.
-    pub head: Option<Handoff>,
+    pub headers: Option<Handoff>,
 }
 
 impl HeldCopy {
     /// Mail that is here counts before mail that has been moved away, and a later move before an earlier one.
     fn rank(&self) -> (bool, u32) {
-        (self.folder != Folder::Moved, self.head.as_ref().map_or(0, Handoff::move_count))
+        (self.folder != Folder::Moved, self.headers.as_ref().map_or(0, Handoff::move_count))
     }
 }
 
@@ -57,12 +57,12 @@ impl Places {
     }
 
     pub fn add(&mut self, id: &str, path: &Path) {
-        const MOST_PATHS: usize = 32;
+        const MAX_PATHS: usize = 32;
         let place = self.of(id);
         place.lacking.clear();
         place.paths.retain(|known| known != path);
         place.paths.insert(0, path.to_owned());
-        place.paths.truncate(MOST_PATHS);
+        place.paths.truncate(MAX_PATHS);
     }
 }
 
@@ -131,19 +131,20 @@ impl Index {
 
     /// Adds the file at `path` to `found`, if it is a recipient's copy of `id`.
     fn examine(&mut self, id: &str, path: &Path, found: &mut Found) -> io::Result<()> {
-        let Some(head) = self.store.load_head(path)?.map(Result::ok) else { return Ok(()) };
+        let Some(headers) = self.store.load_headers(path)?.map(Result::ok) else { return Ok(()) };
         let (folder, in_batch) =
-            match (Entry::of(path), head.as_ref().and_then(|head| self.roles.folder_of(path, head))) {
+            match (Entry::of(path), headers.as_ref().and_then(|headers| self.roles.folder_of(path, headers))) {
                 (Entry::Mail { folder, in_batch }, _) => (folder, in_batch),
                 (_, Some(folder)) if folder != Folder::Sent => (folder, false),
                 _ => return Ok(()),
             };
-        let is_for_a_recipient = in_batch || head.as_ref().is_some_and(|head| head.get(header::RECIPIENT).is_some());
+        let is_for_a_recipient =
+            in_batch || headers.as_ref().is_some_and(|headers| headers.get(header::RECIPIENT).is_some());
         let is_failed_send = folder == Folder::Failed
             && !is_for_a_recipient
             && self.store.report_on(path)?.is_none_or(|report| report.failure.is_of_a_send());
-        let owner = match &head {
-            Some(head) => self.roles.owner(head).filter(|_| head.id() == id),
+        let owner = match &headers {
+            Some(headers) => self.roles.owner(headers).filter(|_| headers.id() == id),
             None => self.roles.owner_at(&self.store, path)?,
         };
         let Some(role) = owner.filter(|_| !is_failed_send).cloned() else { return Ok(()) };
@@ -151,7 +152,7 @@ impl Index {
         if !paths.iter().any(|known| known == path) {
             paths.push(path.to_owned());
         }
-        let (copy, held) = (CopyId { id: id.to_owned(), role }, HeldCopy { folder, path: path.to_owned(), head });
+        let (copy, held) = (CopyId { id: id.to_owned(), role }, HeldCopy { folder, path: path.to_owned(), headers });
         if found.get(&copy).is_none_or(|earlier| earlier.rank() < held.rank()) {
             found.insert(copy, held);
         }

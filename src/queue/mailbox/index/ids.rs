@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::Index;
-use crate::handoff::name::{self, Standard};
+use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Handoff, RoleName, header};
 use crate::queue::mailbox::in_process::Item;
 use crate::store::{Folder, layout};
@@ -112,7 +112,7 @@ impl Index {
         let (days, mut found) = (ids.iter().filter_map(day_to_list).collect::<BTreeSet<PathBuf>>(), Vec::new());
         for day in days {
             for entry in self.store.list(&day)? {
-                let Some(Standard { id, .. }) = Standard::parse(&entry.name) else { continue };
+                let Some(StandardName { id, .. }) = StandardName::parse(&entry.name) else { continue };
                 self.ids.iter_mut().for_each(|known| _ = known.archived.insert(name::fingerprint(id)));
                 found.extend(ids.contains(id).then(|| (id.to_owned(), day.join(&entry.name))));
             }

@@ -21,11 +21,11 @@ use self::copies::Places;
 pub use self::copies::{CopyId, HeldCopy};
 pub(in crate::queue) use self::ids::KnownIds;
 use self::sends::RecentSends;
-pub use self::sends::{MOST_RECENT_SENDS, Sending};
+pub use self::sends::{MAX_RECENT_SENDS, Sending};
 use self::working::Working;
 use super::in_process::{Detail, InProcess};
 use super::local_roles::{LocalRoles, Reader};
-use crate::handoff::name::{self, Standard};
+use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Handoff, RoleName};
 use crate::project::ReceiveMode;
 use crate::store::{Entry, FileKind, Folder, Store, layout};
@@ -81,7 +81,7 @@ impl Index {
     }
 
     /// No event tells what another process does inside a batch.
-    pub(in crate::queue) fn forget_batches(&mut self) {
+    pub(in crate::queue) fn invalidate_batches(&mut self) {
         if self.roles.roles.iter().any(|role| role.mode == ReceiveMode::Batch) {
             self.working = None;
         }
@@ -100,7 +100,7 @@ impl Index {
     }
 
     /// Takes in that something has come to `path` or left it.
-    pub(in crate::queue) fn notice(&mut self, path: &Path) -> io::Result<()> {
+    pub(in crate::queue) fn refresh(&mut self, path: &Path) -> io::Result<()> {
         let noticed = self.update(path);
         if noticed.is_err() {
             self.forget();
@@ -133,8 +133,8 @@ impl Index {
 
     fn update_file(&mut self, folder: Folder, path: &Path) -> io::Result<()> {
         /// Past this, nobody is taking them, and a search is no dearer.
-        const MOST_ENDED: usize = 50_000;
-        self.ended.take_if(|ended| ended.len() >= MOST_ENDED);
+        const MAX_ENDED: usize = 50_000;
+        self.ended.take_if(|ended| ended.len() >= MAX_ENDED);
         if let (Some(ended), Folder::Completed | Folder::Failed) = (&mut self.ended, folder) {
             ended.insert(path.to_owned());
         }
@@ -173,8 +173,8 @@ impl Index {
 
     fn mark_changed(&mut self, name: &OsStr) {
         /// Past this, nobody is asking, and reading the folder afresh is no dearer.
-        const MOST_CHANGED: usize = 4096;
-        self.working.take_if(|working| working.changed.len() >= MOST_CHANGED);
+        const MAX_CHANGED: usize = 4096;
+        self.working.take_if(|working| working.changed.len() >= MAX_CHANGED);
         if let Some(working) = &mut self.working {
             working.changed.insert(name.to_owned());
         }
@@ -217,14 +217,16 @@ impl Index {
     fn waiting_where(&mut self, role: &RoleName, is_wanted: impl Fn(&Traits) -> bool) -> io::Result<Vec<PathBuf>> {
         self.waiting()?;
         let (kinds, mut paths) = (&self.roles.settings.kinds, Vec::new());
-        let traits_of = |head: Handoff| Traits {
-            is_pressing: kinds.is_urgent(&head) || kinds.question_of(&head).is_some(),
-            pool: head.pool(),
+        let traits_of = |headers: Handoff| Traits {
+            is_pressing: kinds.is_urgent(&headers) || kinds.question_of(&headers).is_some(),
+            pool: headers.pool(),
         };
         for name in self.waiting.iter().filter_map(|waiting| waiting.get(role)).flatten() {
             if !self.traits.contains_key(name) {
-                self.traits
-                    .insert(name.clone(), self.store.head(&Folder::New.join(name))?.map(traits_of).unwrap_or_default());
+                self.traits.insert(
+                    name.clone(),
+                    self.store.read_headers(&Folder::New.join(name))?.map(traits_of).unwrap_or_default(),
+                );
             }
             paths.extend(self.traits.get(name).is_some_and(&is_wanted).then(|| Folder::New.join(name)));
         }
@@ -236,10 +238,13 @@ impl Index {
         let (store, roles) = (self.store.clone(), self.roles.clone());
         let is_sender = |name: &str| senders.iter().any(|sender| sender.as_str() == name);
         let id_if_theirs = |dir: &Path, name: &OsStr| -> io::Result<Option<String>> {
-            Ok(match Standard::parse(name) {
+            Ok(match StandardName::parse(name) {
                 Some(standard) => is_sender(standard.sender).then(|| standard.id.to_owned()),
                 None if !name::is_handoff(name) => None,
-                None => store.head(&dir.join(name))?.filter(|head| is_sender(head.sender())).map(|it| it.id().into()),
+                None => store
+                    .read_headers(&dir.join(name))?
+                    .filter(|headers| is_sender(headers.sender()))
+                    .map(|it| it.id().into()),
             })
         };
         let mut open = Vec::new();

@@ -9,11 +9,11 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::Index;
-use crate::handoff::name::{self, Standard};
+use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Handoff, RoleName, header};
 use crate::store::{Folder, Store, layout};
 
-pub const MOST_RECENT_SENDS: usize = 1000;
+pub const MAX_RECENT_SENDS: usize = 1000;
 
 /// The little that is kept of a sender's copy.
 #[derive(Debug)]
@@ -25,12 +25,12 @@ pub struct Sending {
 }
 
 impl Sending {
-    pub fn of(head: &Handoff) -> Self {
+    pub fn of(headers: &Handoff) -> Self {
         Self {
-            id: head.id().to_owned(),
-            to: head.recipients().map(str::to_owned).collect(),
-            task: head.get(header::TASK).map(str::to_owned),
-            created_at: head.time(header::CREATED_AT),
+            id: headers.id().to_owned(),
+            to: headers.recipients().map(str::to_owned).collect(),
+            task: headers.get(header::TASK).map(str::to_owned),
+            created_at: headers.time(header::CREATED_AT),
         }
     }
 }
@@ -47,13 +47,13 @@ pub(super) struct RecentSends(HashMap<String, BTreeMap<Vec<u8>, Send>>);
 
 impl RecentSends {
     fn add(&mut self, dir: &Path, name: &OsStr) {
-        let is_notice = Standard::parse(name).is_some_and(|standard| name::is_of_a_notice(standard.id));
+        let is_notice = StandardName::parse(name).is_some_and(|standard| name::is_of_a_notice(standard.id));
         let Some(sender) = name::sender_in(name).filter(|_| !is_notice) else { return };
         let sends = self.0.entry(sender.to_owned()).or_default();
         sends
             .entry(name::without_priority(name).to_vec())
             .or_insert_with(|| Send { path: dir.join(name), sending: None });
-        if sends.len() > MOST_RECENT_SENDS {
+        if sends.len() > MAX_RECENT_SENDS {
             sends.pop_first();
         }
     }
@@ -62,7 +62,7 @@ impl RecentSends {
         let (own, mut recent) = (self.0.get_mut(sender.as_str()), Vec::new());
         for Send { path, sending } in own.into_iter().flat_map(BTreeMap::values_mut).rev().take(most) {
             if sending.is_none() {
-                *sending = store.head(path)?.map(|head| Arc::new(Sending::of(&head)));
+                *sending = store.read_headers(path)?.map(|headers| Arc::new(Sending::of(&headers)));
             }
             recent.extend(sending.clone());
         }
@@ -92,14 +92,14 @@ impl Index {
 
     /// The same, from the last few days of the archive.
     pub fn archived_sends(&mut self, sender: &RoleName, most: usize) -> io::Result<Vec<Arc<Sending>>> {
-        const MOST_DAYS: usize = 7;
+        const MAX_DAYS: usize = 7;
         let days = self.store.archived_days()?;
         // A day that has been deleted takes its sends with it.
         let has_day = |send: &Send| days.contains(layout::parent(&send.path));
         self.archived_sends.take_if(|sends| !sends.0.values().flat_map(BTreeMap::values).all(has_day));
         if self.archived_sends.is_none() {
             let mut sends = RecentSends::default();
-            for day in days.iter().rev().take(MOST_DAYS) {
+            for day in days.iter().rev().take(MAX_DAYS) {
                 let is_own = |name: &&OsString| name::sender_in(name).is_some_and(|it| self.roles.role(it).is_some());
                 self.store
                     .list(day)?

@@ -46,7 +46,7 @@ impl Pledge {
         let sent = Folder::Sent.join(name);
         if store.read(&sent)?.is_some_and(|record| record == text) {
             store.remove_file(&sent)?;
-            locked.index().notice(&sent)?;
+            locked.index().refresh(&sent)?;
         }
         // This is done even if it had gone, since whoever removed it may have died before its sync.
         store.sync(Folder::Sent.path())?;

@@ -12,13 +12,13 @@ use crate::swarmforge::board;
 pub struct Held<'a> {
     pub mailbox: &'a Mailbox,
     pub path: PathBuf,
-    pub head: Handoff,
+    pub headers: Handoff,
     pub awaits_approval: bool,
 }
 
 impl Held<'_> {
     pub fn age(&self) -> Option<Duration> {
-        self.mailbox.clock().now().duration_since(self.head.time(header::CREATED_AT)?).try_into().ok()
+        self.mailbox.clock().now().duration_since(self.headers.time(header::CREATED_AT)?).try_into().ok()
     }
 }
 
@@ -26,7 +26,7 @@ impl Held<'_> {
 pub fn all(swarm: &Swarm) -> io::Result<Vec<Held<'_>>> {
     let mut held = Vec::new();
     for mailbox in swarm.mailboxes().filter(|_| !swarm.policy.we_deliver()) {
-        match if_present(mailbox.inspect().map(drop)) {
+        match if_present(mailbox.index().map(drop)) {
             Ok(None) => continue,
             // A command cannot see beneath a mount. Where it matters, it asks through one.
             Err(error) if is_covered(&error) => continue,
@@ -41,20 +41,21 @@ pub fn all(swarm: &Swarm) -> io::Result<Vec<Held<'_>>> {
         paths.dedup();
         for path in paths {
             let awaits_approval = path.starts_with(board::PENDING_APPROVAL);
-            held.extend(mailbox.head(&path)?.map(|head| Held { mailbox, path, head, awaits_approval }));
+            held.extend(mailbox.read_headers(&path)?.map(|headers| Held { mailbox, path, headers, awaits_approval }));
         }
     }
-    held.sort_by_key(|one| one.head.time(header::CREATED_AT));
+    held.sort_by_key(|one| one.headers.time(header::CREATED_AT));
     Ok(held)
 }
 
 /// The absolute paths of the sends that keep `role` from taking new work.
-pub fn holding_up(swarm: &Swarm, role: &RoleName) -> io::Result<Vec<PathBuf>> {
+pub fn blocking_claims_of(swarm: &Swarm, role: &RoleName) -> io::Result<Vec<PathBuf>> {
     if !swarm.policy.has_board {
         return Ok(Vec::new());
     }
-    let own =
-        all(swarm)?.into_iter().filter(|one| one.head.sender() == role.as_str() && one.head.kind() == GIT_HANDOFF);
+    let own = all(swarm)?
+        .into_iter()
+        .filter(|one| one.headers.sender() == role.as_str() && one.headers.kind() == GIT_HANDOFF);
     Ok(own.map(|one| one.mailbox.absolute(&one.path)).collect())
 }
 

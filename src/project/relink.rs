@@ -13,7 +13,7 @@ use super::git;
 use super::git::worktree::{self, Worktree};
 use super::state::update;
 use super::{Checkout, Error, Relocation, Role, roles};
-use crate::sys::child::output_within;
+use crate::sys::child::run_with_timeout;
 
 /// Enough to check out a very large repository.
 pub const GIT_TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
@@ -105,7 +105,7 @@ impl Mender<'_> {
         fs::create_dir_all(&top).map_err(Error::writing(&top))?;
         let mut command = git(&top);
         command.env("GIT_DIR", self.checkout.git_dir.join("worktrees").join(name)).env("GIT_WORK_TREE", &top);
-        output_within(command.args(["checkout-index", "--all", "--index", "--quiet"]), GIT_TIME_LIMIT)
+        run_with_timeout(command.args(["checkout-index", "--all", "--index", "--quiet"]), GIT_TIME_LIMIT)
             .map_err(|problem| Error::writing(&top)(std::io::Error::other(problem)))?;
         self.link(name, &top).map(|()| top)
     }

@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 
 use super::pools;
 use crate::handoff::name;
-use crate::queue::follow::undelivered;
+use crate::queue::follow::handoffd_queue;
 use crate::queue::mailbox::{Mailbox, Reader, Swarm, pause};
 use crate::queue::send::unsent::{self, Unsent};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Duties {
+pub struct PendingWork {
     /// Its task or batch in process. There are several only if the queue is ambiguous.
     pub work: Vec<PathBuf>,
     /// The name of the first handoff that it could claim.
@@ -20,10 +20,10 @@ pub struct Duties {
     pub unsent: Vec<Unsent>,
 }
 
-impl Duties {
+impl PendingWork {
     pub fn of(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader) -> io::Result<Self> {
-        let is_held_up = !undelivered::holding_up(swarm, &reader.role)?.is_empty();
-        let mut index = mailbox.inspect()?;
+        let is_held_up = !handoffd_queue::blocking_claims_of(swarm, &reader.role)?.is_empty();
+        let mut index = mailbox.index()?;
         let work = index.assignments()?.into_iter().filter(|(holder, _)| holder == reader).map(|(_, path)| path);
         let work: Vec<PathBuf> = work.collect();
         let may_claim = work.is_empty() && !is_held_up && !pause::is_paused(mailbox, &reader.role)?;

@@ -9,8 +9,8 @@ use super::{InProcess, Locked, Reader, Result};
 use crate::store::{Entry, Folder, Overwrite, layout};
 use crate::sys::files::Writers;
 
-pub(in crate::queue) fn mend_inbox(locked: &mut Locked) -> Result<()> {
-    if locked.memory.is_mended {
+pub(in crate::queue) fn repair_inbox(locked: &mut Locked) -> Result<()> {
+    if locked.memory.is_repaired {
         return Ok(());
     }
     for entry in locked.store.list(Folder::New.path())?.into_iter().filter(|entry| entry.is_batch()) {
@@ -24,7 +24,7 @@ pub(in crate::queue) fn mend_inbox(locked: &mut Locked) -> Result<()> {
     for restamp in restamps {
         restore_restamp(locked, &restamp)?;
     }
-    locked.memory.is_mended = true;
+    locked.memory.is_repaired = true;
     Ok(())
 }
 
@@ -48,13 +48,13 @@ pub(in crate::queue) fn restore_restamp(locked: &mut Locked, restamp: &Path) -> 
 }
 
 fn has_mail_without_id(locked: &Locked, dir: &Path) -> Result<bool> {
-    let heads = locked.store.files_in(dir)?.into_iter().map(|file| locked.store.head(&file));
-    Ok(heads.collect::<io::Result<Vec<_>>>()?.iter().flatten().any(|head| head.id().is_empty()))
+    let heads = locked.store.files_in(dir)?.into_iter().map(|file| locked.store.read_headers(&file));
+    Ok(heads.collect::<io::Result<Vec<_>>>()?.iter().flatten().any(|headers| headers.id().is_empty()))
 }
 
 /// Reads the work of `reader`, having mended the inbox and taken out of `in_process/` what is no handoff.
 pub(in crate::queue) fn tidy_in_process(locked: &mut Locked, reader: Option<&Reader>) -> Result<InProcess> {
-    mend_inbox(locked)?;
+    repair_inbox(locked)?;
     let in_process = locked.index().in_process(reader)?;
     for damaged in &in_process.damaged {
         let is_being_filed =

@@ -13,7 +13,7 @@ use crate::store::if_present;
 
 /// Who has given a sign of life.
 #[derive(Clone, Copy)]
-pub enum Sign<'a> {
+pub enum Heartbeat<'a> {
     Reader(&'a Reader),
     /// Some reader of the role has sent a draft, perhaps in answer to the mail with this id.
     Send {
@@ -25,7 +25,7 @@ pub enum Sign<'a> {
 }
 
 /// How often one who is alive for a long time has to give a sign.
-pub fn heartbeat(mailbox: &Mailbox) -> Option<Duration> {
+pub fn interval(mailbox: &Mailbox) -> Option<Duration> {
     const SHORTEST: Duration = Duration::from_millis(10);
     const LONGEST: Duration = Duration::from_secs(30);
     let roles = mailbox.roles();
@@ -34,21 +34,21 @@ pub fn heartbeat(mailbox: &Mailbox) -> Option<Duration> {
 }
 
 /// A sign that is lost does no more harm than one that was not given, so this cannot fail.
-pub fn give(mailbox: &Mailbox, sign: Sign) {
+pub fn record(mailbox: &Mailbox, sign: Heartbeat) {
     let touch = || work_of(mailbox, sign)?.iter().try_for_each(|path| mailbox.store.disk().touch(path));
-    if heartbeat(mailbox).is_some()
+    if interval(mailbox).is_some()
         && let Err(error) = if_present(touch())
     {
         log::warn!("cannot record a sign of life in {}: {error}", mailbox.path().display());
     }
 }
 
-fn work_of(mailbox: &Mailbox, sign: Sign) -> io::Result<Vec<PathBuf>> {
-    let mut all = mailbox.inspect()?.assignments()?;
+fn work_of(mailbox: &Mailbox, sign: Heartbeat) -> io::Result<Vec<PathBuf>> {
+    let mut all = mailbox.index()?.assignments()?;
     match sign {
-        Sign::Reader(reader) => all.retain(|(holder, _)| holder == reader),
-        Sign::Wait(role) => all.retain(|(holder, _)| holder.role == *role),
-        Sign::Send { role, question } => {
+        Heartbeat::Reader(reader) => all.retain(|(holder, _)| holder == reader),
+        Heartbeat::Wait(role) => all.retain(|(holder, _)| holder.role == *role),
+        Heartbeat::Send { role, question } => {
             all.retain(|(holder, _)| holder.role == *role);
             // One worker's sends must not keep the task of another, who has died.
             if all.len() > 1 {
