@@ -1,6 +1,7 @@
 //! The `.error` file that lies beside everything in `failed/`.
 
 use std::ffi::OsStr;
+use std::fmt::Display;
 use std::path::Path;
 
 use jiff::Timestamp;
@@ -11,6 +12,8 @@ use crate::sys::text::{BYTE_ORDER_MARK, printable, printable_path, truncated};
 
 const NO_REASON: &str = "it was given up, with no reason";
 const GIVEN_UP_AT: &str = " was given up at ";
+const OUT_OF_ATTEMPTS: &str = "(max_attempts)";
+const LACKS_IT: &str = " lacks it: ";
 const TO_TAKE_BACK: &str = "To take it back, move it into inbox/new/.\n";
 
 /// Why a file is in `failed/`.
@@ -83,6 +86,22 @@ impl Report {
         Self::new(Failure::GivenUp, vec![format!("{}{GIVEN_UP_AT}{now:.0}", printable_path(path))])
     }
 
+    /// The report for work that has used its last attempt. `why` says how that attempt ended.
+    pub fn out_of_attempts(why: &str, attempts: u32) -> Self {
+        let plural = if attempts == 1 { "" } else { "s" };
+        Self::new(Failure::GivenUp, vec![format!("{why}, after {attempts} attempt{plural} {OUT_OF_ATTEMPTS}")])
+    }
+
+    /// Whether the work failed because it reached `tasks.max_attempts`.
+    pub fn is_out_of_attempts(&self) -> bool {
+        self.reason().ends_with(OUT_OF_ATTEMPTS)
+    }
+
+    /// The line of a report that says why `role` did not receive a send. [`Self::about`] reads it back.
+    pub fn lacks_it(role: impl Display, cause: impl Display) -> String {
+        format!("{role}{LACKS_IT}{cause}")
+    }
+
     /// Whether this says only that the work was given up.
     pub fn lacks_reason(&self) -> bool {
         matches!(self.problems.as_slice(), [only] if only == NO_REASON || only.starts_with("inbox/") && only.contains(GIVEN_UP_AT))
@@ -132,7 +151,7 @@ impl Report {
 
     /// Why `role` lacks a send, unless this names only others who lack it.
     pub fn about(&self, role: &RoleName) -> Option<String> {
-        let mut lacking = self.problems.iter().filter_map(|problem| problem.split_once(" lacks it: ")).peekable();
+        let mut lacking = self.problems.iter().filter_map(|problem| problem.split_once(LACKS_IT)).peekable();
         match lacking.peek() {
             Some(_) => lacking.find(|(name, _)| *name == role.as_str()).map(|(_, cause)| printable(cause)),
             None => Some(self.summary()),

@@ -7,6 +7,15 @@ use jiff::SpanRelativeTo;
 
 pub const BYTE_ORDER_MARK: &str = "\u{feff}";
 
+/// Removes the byte order mark with which some editors begin a file.
+pub fn without_bom(text: &str) -> &str {
+    text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text)
+}
+
+pub fn bytes_without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(bytes)
+}
+
 /// `text` as one line that a terminal shows rather than obeys.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
