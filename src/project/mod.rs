@@ -5,7 +5,7 @@ pub mod attempt_logs;
 mod checkout;
 mod editing;
 mod files;
-mod git;
+pub mod git;
 mod owner;
 mod relink;
 mod relocation;
@@ -149,6 +149,14 @@ impl Project {
             let _ = project.checkout.make_state_dir(&role.worktree);
         }
         Ok(project)
+    }
+
+    /// As `load_and_prepare`, but bad settings give way to the defaults, and their error is returned beside the project.
+    pub fn load_or_default_settings(checkout: Checkout) -> Result<(Self, Option<Error>), Error> {
+        match Self::load_and_prepare(checkout.clone()) {
+            Ok(project) => Ok((project, None)),
+            Err(error) => Ok((Self::without_settings(checkout)?, Some(error))),
+        }
     }
 
     fn load_with_texts(checkout: Checkout) -> Result<(Self, String, Option<String>), Error> {

@@ -7,6 +7,9 @@ pub mod worktree;
 
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
+
+use crate::sys::child::{self, run_with_timeout};
 
 /// A git command about `worktree`, whichever repository our own caller was working in.
 pub fn git(worktree: &Path) -> Command {
@@ -16,4 +19,10 @@ pub fn git(worktree: &Path) -> Command {
     }
     command.current_dir(worktree).env("GIT_NO_LAZY_FETCH", "1").env_remove("GIT_LITERAL_PATHSPECS");
     command
+}
+
+/// Returns the full id of the commit that `revision` names in `worktree`.
+pub fn resolve_revision(worktree: &Path, revision: &str) -> Result<String, child::Error> {
+    let arguments = ["rev-parse", "--verify", "--end-of-options", &format!("{revision}^{{commit}}")];
+    Ok(run_with_timeout(git(worktree).args(arguments), Duration::from_secs(10))?.trim().to_owned())
 }
