@@ -20,7 +20,7 @@ use crate::store::if_present;
 use crate::swarmforge::{self, Policy};
 use crate::sys::text::{printable, printable_path};
 
-pub const ROLE_VARIABLE: &str = "SWARMFORGE_ROLE";
+pub use crate::service::ROLE_VARIABLE;
 
 /// Who runs the command, and where.
 pub struct Caller {

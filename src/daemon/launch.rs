@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 
 use super::Daemon;
 use crate::project::Project;
-use crate::service::client::daemon::{self, DaemonCall, DaemonError, DaemonStatus, MountSelection, Response};
+use crate::service::client::daemon::{self, DaemonCall, DaemonError, DaemonStatus, MountSelection};
 use crate::service::client::instance::{self, Instance};
 use crate::sys::Clock;
 use crate::sys::process::{close_inherited_descriptors, own_command};
@@ -46,8 +46,10 @@ pub fn in_background(project: &Project, selection: &MountSelection) -> Result<Da
     let mut command = own_command();
     command.arg("-C").arg(&project.checkout.root).arg(COMMAND).arg(serde_json::to_string(selection)?);
     let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-    let response: Response = daemon::receive(child.stdout.take().context("the daemon has no output")?)
-        .with_context(|| format!("the daemon died while starting; see {}", project.checkout.log_file().display()))?;
+    let response: Result<DaemonStatus, String> =
+        daemon::read_json(child.stdout.take().context("the daemon has no output")?).with_context(|| {
+            format!("the daemon died while starting; see {}", project.checkout.log_file().display())
+        })?;
     if response.is_err() {
         child.wait()?;
     }
@@ -67,7 +69,7 @@ pub fn serve(project: Result<Project>, selection: &str) -> Result<()> {
         Ok((daemon, report)) => (daemon, Ok(report)),
         Err(error) => (None, Err(format!("{error:#}"))),
     };
-    let _caller_is_gone = daemon::send(io::stdout(), &response);
+    let _caller_is_gone = daemon::write_json(io::stdout(), &response);
     rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
     daemon.map_or(Ok(()), Daemon::serve)
 }

@@ -7,6 +7,7 @@ pub mod logging;
 mod mounting;
 mod outboxes;
 mod server;
+mod socket;
 mod stores;
 pub mod upkeep;
 mod watch;

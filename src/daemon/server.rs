@@ -4,14 +4,17 @@ use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Child;
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags};
+use rustix::process::getpid;
 
 use super::alarm::Alarm;
 use super::mounting::Mounts;
+use super::socket::{MainThreadCall, SocketServer};
 use super::stores::{Create, Stores};
 use super::upkeep::alerts::Warnings;
 use super::{guardian, logging, upkeep};
@@ -20,7 +23,7 @@ use crate::project::{Checkout, Deliverer, Project};
 use crate::queue::send::unsent;
 use crate::queue::{ProcessKind, Queue, Swarm, recovery};
 use crate::service::client::daemon::{self, DaemonCall, DaemonStatus, MountSelection};
-use crate::service::client::instance::{self, Instance};
+use crate::service::client::instance::{self, Instance, socket_name};
 use crate::store::{Directories, if_present};
 use crate::swarmforge::{Policy, handoffd};
 use crate::sys::socket::Listener;
@@ -42,7 +45,8 @@ pub struct Daemon {
     for_alerts: Arc<Warnings>,
     /// When to look at the roles, the settings and the worktrees again.
     setup_due: Option<Instant>,
-    listener: Listener,
+    socket: Arc<SocketServer>,
+    calls: Receiver<MainThreadCall>,
     stop_signal: UnixStream,
     /// Raised when a mount ends, or a mailbox needs care.
     alarm: Alarm,
@@ -67,7 +71,9 @@ impl Daemon {
         signal_hook::low_level::pipe::register(libc::SIGINT, signalled)?;
         // Past `ulimit -f`, a write should fail rather than kill us.
         signal_hook::flag::register(libc::SIGXFSZ, Arc::default())?;
-        let listener = daemon::listen(&checkout).context("cannot open the daemon's socket")?;
+        let listener = socket_name(&checkout, getpid())
+            .and_then(|name| Listener::new(&name))
+            .context("cannot open the daemon's socket")?;
         let directories = Arc::new(Directories::default());
         let stores = Stores::new(directories.clone())?;
         instance::clear_mounts(&checkout)?;
@@ -81,6 +87,9 @@ impl Daemon {
         let (wake_errors, alarm) = (Arc::new(WakeErrors::default()), Alarm::new()?);
         let for_care = alarm.clone();
         queue.on_recovery_request(move || for_care.raise());
+        let (to_main_thread, calls) = channel();
+        let socket =
+            SocketServer { queue: queue.clone(), to_main_thread, alarm: alarm.clone(), is_stopping: false.into() };
         let mut daemon = Self {
             mounts: Mounts::new(queue.clone(), directories, wake_errors.clone(), alarm.clone()),
             checkout,
@@ -90,20 +99,23 @@ impl Daemon {
             warnings: Vec::new(),
             for_alerts: Arc::default(),
             setup_due: None,
-            listener,
+            socket: Arc::new(socket),
+            calls,
             stop_signal,
             alarm,
             guardian,
             _instance: instance,
         };
         log::info!("handoff-fs {} started, pid {}", env!("CARGO_PKG_VERSION"), std::process::id());
-        match daemon.mount(selection).and_then(|()| daemon.start_threads()) {
+        match daemon.mount(selection).and_then(|()| daemon.start_threads(listener)) {
             Ok(()) => Ok(daemon),
             Err(error) => daemon.stop(Err(error)),
         }
     }
 
-    fn start_threads(&self) -> Result<()> {
+    fn start_threads(&self, listener: Listener) -> Result<()> {
+        let socket = self.socket.clone();
+        spawn_vital("socket", move || socket.run(&listener))?;
         let (queue, troubles) = (self.queue.clone(), self.wake_errors.clone());
         spawn_vital("wake", move || wake::run(&queue, &troubles))?;
         let (queue, troubles, warnings) = (self.queue.clone(), self.wake_errors.clone(), self.for_alerts.clone());
@@ -123,23 +135,22 @@ impl Daemon {
             let mut sources = [
                 PollFd::new(&self.stop_signal, PollFlags::IN),
                 PollFd::new(&self.alarm, PollFlags::IN),
-                PollFd::new(&self.listener, PollFlags::IN),
                 PollFd::new(&self.stores, PollFlags::IN),
             ];
             let deadline = self.setup_due.into_iter().chain(self.stores.next_due()).min();
             poll_within(&mut sources, deadline.map(|due| due.saturating_duration_since(clock.instant())))?;
-            let [is_stopping, is_alarmed, has_caller, has_events] = sources.map(|source| !source.revents().is_empty());
+            let [is_stopping, is_alarmed, has_events] = sources.map(|source| !source.revents().is_empty());
             if is_stopping {
                 break;
             }
             let is_setup_changed = has_events && self.stores.take_events(&self.queue.swarm())?;
-            // No event tells of a filesystem that covers a worktree, so each caller is a reason to look.
-            if is_setup_changed || is_alarmed || has_caller {
+            // inotify misses a mount over a worktree, so every call to the main thread leads to a rescan.
+            if is_setup_changed || is_alarmed {
                 self.alarm.reset();
                 self.follow_setup_after(SETUP_SETTLE);
             }
-            if has_caller {
-                self.answer_caller();
+            while let Ok((call, result)) = self.calls.try_recv() {
+                let _ = result.send(self.obey(call).map(|()| self.report()));
             }
             if self.setup_due.take_if(|due| *due <= clock.instant()).is_some() {
                 self.follow_setup();
@@ -170,17 +181,6 @@ impl Daemon {
     fn follow_setup_after(&mut self, delay: Duration) {
         let due = self.queue.clock().instant() + delay;
         self.setup_due = Some(self.setup_due.map_or(due, |earlier| earlier.min(due)));
-    }
-
-    fn answer_caller(&mut self) {
-        let answered = self.listener.accept().and_then(|caller| {
-            daemon::answer(&caller, |request| {
-                self.obey(request).map(|()| self.report()).map_err(|error| format!("{error:#}"))
-            })
-        });
-        if let Err(error) = answered {
-            log::debug!("a caller went away: {error}");
-        }
     }
 
     fn obey(&mut self, request: DaemonCall) -> Result<()> {
@@ -286,6 +286,7 @@ impl Daemon {
 
     /// Unmounts and clears up, whatever `result` is.
     fn stop<T>(mut self, result: Result<T>) -> Result<T> {
+        *self.socket.is_stopping.write() = true;
         let unmounted = self.mounts.unmount_all();
         let swarm = self.queue.swarm();
         self.stores.empty_outboxes(&swarm);

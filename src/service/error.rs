@@ -80,8 +80,8 @@ pub enum Error {
     #[error("the daemon ended before it answered; look in {} to see what was done", printable_path(mailbox))]
     #[non_exhaustive]
     AnswerLost { mailbox: PathBuf },
-    /// The running daemon is of an earlier release, and does not know this call.
-    #[error("the running daemon is too old for this; run `handoff-fs mount`, which replaces it")]
+    /// The running daemon is another build of handoff-fs, and does not know this call.
+    #[error("the running daemon is another build than this command; run `handoff-fs mount`, which replaces it")]
     OlderDaemon,
     /// A wait for something to print has ended, because nobody could read it.
     #[error("nobody reads this command's output any more, so nothing was claimed")]

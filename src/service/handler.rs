@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 
-use super::request::{Call, Caller, MailFilter, Request, Response};
+use super::request::{Call, Caller, MailFilter, Request, Response, Watch};
 use super::values::Cancellation;
 use super::{
     Barrier, Completed, Error, Idle, Inquiry, Message, Next, ReaderStatus, Sent, UnsentDraft, Urgent, Work, controls,
@@ -165,8 +165,12 @@ impl<'a> Service<'a> {
             }
             Call::AwaitOutcomes { filter, .. } => {
                 let ended = self.inquire(&request.caller, filter, true)?.end_wait(request.lock_wait());
-                Ok(ended.map_err(self.failed())?.map_or(Response::StillOpen, Response::Outcomes))
+                Ok(ended.map_err(self.failed())?.map_or(Response::Pending, Response::Outcomes))
             }
+            Call::Watch(watch) => {
+                Ok(if self.is_met(&request.caller, watch)? { Response::Ready } else { Response::Pending })
+            }
+            Call::Daemon(_) => Err(Error::NotAllowed { reason: "only the daemon's socket takes this call".to_owned() }),
             Call::Control(control) => {
                 let obeyed = controls::obey(self, &self.reader(&request.caller)?.role, control, request);
                 obeyed.map(Response::Controlled).map_err(self.failed())
@@ -176,6 +180,24 @@ impl<'a> Service<'a> {
                 answered.map(Response::Relay).map_err(self.failed())
             }
         }
+    }
+
+    fn is_met(self, caller: &Caller, watch: &Watch) -> Result<bool, Error> {
+        let is_met = match watch {
+            Watch::Work => if_present(self.peek(&self.reader(caller)?))
+                .map(|next| next.is_some_and(|next| !matches!(next, Next::Idle(_)))),
+            Watch::Cancellation(ids) => {
+                let reader = self.reader(caller)?;
+                heartbeat::record(self.mailbox, Heartbeat::Reader(&reader));
+                self.mailbox.locate().and_then(|()| self.mailbox.work_in_process()).map(|all| {
+                    let own = all.iter().filter(|work| work.reader == reader);
+                    let held: Vec<&str> = own.flat_map(|work| &work.items).map(|item| item.handoff.id()).collect();
+                    !ids.iter().all(|id| held.contains(&id.as_str()))
+                })
+            }
+            Watch::Outcomes(filter) => self.inquire(caller, filter, true)?.must_wait().map(|must_wait| !must_wait),
+        };
+        is_met.map_err(self.failed())
     }
 
     fn failed<E: Into<queue::Error>>(self) -> impl Fn(E) -> Error {

@@ -22,3 +22,6 @@ pub use self::inquiry::Inquiry;
 pub use self::values::{
     Barrier, Completed, Idle, Message, Next, Outcomes, ReaderStatus, Refusal, Sent, UnsentDraft, Urgent, Work,
 };
+
+/// The environment variable that names the caller's role.
+pub const ROLE_VARIABLE: &str = "SWARMFORGE_ROLE";

@@ -1,7 +1,9 @@
-//! One call on the service, in a form that can cross into the daemon through a mount's control file.
+//! The one request that a command makes of the service, and its response.
 //!
-//! The caller writes a line of JSON and then any draft's text. It reads one line of JSON from the same handle.
+//! Both cross into the daemon in the same form, through a mount's control file or the daemon's socket. A request is a
+//! line of JSON followed by any draft's text. A response is a line of JSON.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -11,39 +13,37 @@ use serde::{Deserialize, Serialize};
 use super::relaying::{RelayCall, RelayResponse};
 use super::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
 use crate::handoff::outcome::State;
-use crate::handoff::{Priority, Remark, RoleName, WorkerName};
-use crate::project::Settings;
-use crate::queue::LockWait;
+use crate::handoff::{MAX_STORED_BYTES, Priority, Remark, RoleName, WorkerName};
 use crate::queue::work::put_back::FailedAttempt;
-use crate::swarmforge::Policy;
+use crate::queue::{LockWait, Unsent};
 
-/// Where commands reach the daemon, even from a sandbox that allows only the worktree's files.
+/// The file in each mount that takes requests. It works even from a sandbox that allows only the worktree's files.
 pub const CONTROL_FILE: &str = ".control";
+pub const MAX_REQUEST_BYTES: usize = MAX_STORED_BYTES + (64 << 10);
 
-/// A daemon refuses what it does not know, rather than do part of it. So a field that is added later must
-/// have a default, and be left out when it has that value.
+/// Unknown fields are refused, so that a daemon of another build never carries out only part of a request.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Request {
     pub caller: Caller,
     pub call: Call,
-    /// It is stamped on whatever the call changes, so that a repeat can find that again.
+    /// This time is stamped on whatever the call changes, so that a repeated call can find its own change.
     pub asked_at: Timestamp,
-    /// An earlier try may have taken effect, though its answer never came.
+    /// An earlier try may have taken effect, though its response never came.
     pub is_repeat: bool,
     /// The caller has waited long enough for locks.
     pub is_last_try: bool,
-    /// The caller's worktree, if it asks through the mount of another.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    /// The caller's worktree, for the socket only. A control file speaks only for the roles of its own mailbox.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub worktree: Option<OsString>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Caller {
     pub role: Option<RoleName>,
     pub worker: Option<WorkerName>,
-    /// The directory that it works in.
+    /// The caller's working directory.
     pub dir: Option<OsString>,
 }
 
@@ -60,7 +60,7 @@ pub enum Call {
         path: OsString,
     },
     Next,
-    /// As `Next`, but a mount holds the answer back until there is work.
+    /// Like `Next`, but a mount holds the response back until there is work.
     Wait {
         is_for_stdout: bool,
     },
@@ -72,27 +72,42 @@ pub enum Call {
         only: Option<String>,
         reason: Remark,
     },
-    /// Give the current work back. With no attempt, none is counted.
+    /// Put the current work back in the queue. If `attempt` is `None`, no attempt is counted.
     PutBack {
         only: String,
         attempt: Option<FailedAttempt>,
     },
     Urgent,
-    /// How the copies of these ids stand that the caller has received.
+    /// Get the states of the caller's own copies of these ids.
     States(Vec<String>),
-    /// What the caller has to attend to. It is a sign of life, and changes nothing else.
+    /// Get what the caller has to attend to. This counts as a heartbeat, and changes nothing else.
     ReaderStatus,
-    /// How the caller's mail stands. This changes nothing.
+    /// Get the outcomes of the mail that the caller has sent, and change nothing.
     PeekOutcomes(MailFilter),
-    /// The same, but the answers count as shown.
+    /// Like `PeekOutcomes`, but the answers are then marked as shown.
     Outcomes(MailFilter),
-    /// The same, once nothing is open. A mount holds the answer back until then.
+    /// Like `Outcomes`, once no mail is open. A mount holds the response back until then.
     AwaitOutcomes {
         filter: MailFilter,
         is_for_stdout: bool,
     },
+    Watch(Watch),
     Control(Control),
     Relay(RelayCall),
+    /// Only the daemon's socket takes these calls.
+    Daemon(DaemonCall),
+}
+
+/// A condition to wait for. Watching changes no mail, and the daemon holds the response back until the condition is met.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Watch {
+    /// The caller has work in process, or could claim some.
+    Work,
+    /// One of the caller's handoffs with these ids has left `in_process/`: it was cancelled, or it has ended in another
+    /// way. `Call::ReaderStatus` tells which. This watch counts as a heartbeat, and returns when the next one is due.
+    Cancellation(Vec<String>),
+    /// `AwaitOutcomes` may succeed now. This watch counts as a heartbeat in the same way.
+    Outcomes(MailFilter),
 }
 
 /// Which of a sender's mail is meant.
@@ -100,7 +115,7 @@ pub enum Call {
 pub enum MailFilter {
     All,
     Last,
-    /// A TASK or an ID.
+    /// A task's name or an id.
     Named(String),
     Ids(Vec<String>),
 }
@@ -119,7 +134,7 @@ impl MailFilter {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub enum Control {
-    /// A pause with a reason needs the person's attention.
+    /// A pause with a reason is reported to the person as a problem.
     Pause {
         reason: Option<Remark>,
     },
@@ -140,47 +155,49 @@ pub enum Control {
         to: RoleName,
         priority: Option<Priority>,
     },
-    /// Give some of the open mail to another role.
+    /// Give some of the open mail to another role. The caller repeats this until no mail is left.
     Reassign {
         to: RoleName,
     },
-    /// Archive those of these files to which nothing has happened since `before`.
+    /// Archive each of these files that has not changed since `before`.
     Archive {
         paths: Vec<PathBuf>,
         before: Timestamp,
     },
 }
 
-impl Call {
-    /// Whether carrying it out takes a look into mailboxes other than the caller's.
-    pub(super) fn needs_other_mailboxes(&self, settings: &Settings) -> bool {
-        match self {
-            Self::Send { .. } | Self::SendFile { .. } => {
-                settings.tasks.max_hops.is_some() || Policy::of(settings).has_board
-            }
-            Self::PeekOutcomes(_) | Self::Outcomes(_) | Self::AwaitOutcomes { .. } => true,
-            Self::Next | Self::Wait { .. } | Self::ReaderStatus => Policy::of(settings).has_board,
-            Self::Control(control) => matches!(control, Control::Redirect { .. } | Control::Reassign { .. }),
-            // Few of these do, but the daemon remembers where mail is, and a command would have to search.
-            Self::Relay(_) => true,
-            _ => false,
-        }
-    }
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum DaemonCall {
+    Mount(MountSelection),
+    Unmount(Vec<RoleName>),
+    Repair,
+    Status,
+}
 
-    /// Whether it does no harm to tell the caller that it failed, though it may have taken effect.
-    pub(super) fn is_harmless(&self) -> bool {
-        use Call::{AwaitOutcomes, Next, Outcomes, PeekOutcomes, ReaderStatus, States, Urgent, Wait};
-        matches!(
-            self,
-            Next | Wait { .. }
-                | Urgent
-                | ReaderStatus
-                | States(_)
-                | PeekOutcomes(_)
-                | Outcomes(_)
-                | AwaitOutcomes { .. }
-        )
-    }
+/// Which worktrees a `mount` command asks for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MountSelection {
+    /// Every role's, including roles that are added later.
+    All,
+    /// Like `All`, but a failure to mount is only a warning.
+    AllIfPossible,
+    Roles(Vec<RoleName>),
+    Nothing,
+}
+
+/// The daemon's response to every `DaemonCall`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct DaemonStatus {
+    /// For each mounted worktree, the daemon's descriptor of the directory beneath the mount.
+    pub mounts: BTreeMap<PathBuf, i32>,
+    /// The errors in spite of which the daemon keeps running.
+    pub warnings: Vec<String>,
+    pub wake_errors: BTreeMap<RoleName, String>,
+    /// For each worktree, the failed sends that a full disk could not record.
+    pub unsent: BTreeMap<PathBuf, Vec<Unsent>>,
+    /// The daemon leaves delivery to SwarmForge's `handoffd`, even if the settings have changed since.
+    pub leaves_delivery: bool,
+    pub build_id: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -190,14 +207,17 @@ pub enum Response {
     Completed(Completed),
     Urgent(Urgent),
     ReaderStatus(ReaderStatus),
-    /// Each with the reason for a failure.
+    /// Each state comes with the reason, if it is a failure.
     States(Vec<(State, Option<String>)>),
     Outcomes(Outcomes),
-    /// To `AwaitOutcomes`, where there is no mount to do the waiting.
-    StillOpen,
-    /// The ids of the copies that are now as a control asked.
+    /// The condition of a `Watch` is met.
+    Ready,
+    /// What `Watch` or `AwaitOutcomes` waits for has not happened yet.
+    Pending,
+    /// The ids of the copies that are now in the state that a control asked for.
     Controlled(Vec<String>),
     Relay(RelayResponse),
+    Daemon(DaemonStatus),
 }
 
 impl Request {
@@ -205,7 +225,7 @@ impl Request {
         Self { caller, call, asked_at, is_repeat: false, is_last_try: false, worktree: None }
     }
 
-    /// The caller does the waiting for locks. If the daemon did, suspending it then would hang the caller.
+    /// The caller retries for locks itself. If the daemon waited for them, a suspended daemon would hang the caller.
     pub fn lock_wait(&self) -> LockWait {
         if self.is_last_try { LockWait::LastTry } else { LockWait::Brief }
     }
@@ -226,11 +246,12 @@ impl Request {
     }
 }
 
-/// A line of JSON, and then `text` as it is.
-pub fn join(head: &impl Serialize, text: &[u8]) -> serde_json::Result<Vec<u8>> {
-    Ok([&serde_json::to_vec(head)?, b"\n".as_slice(), text].concat())
+/// Encodes `header` as a line of JSON, followed by `text` unchanged.
+pub fn join(header: &impl Serialize, text: &[u8]) -> serde_json::Result<Vec<u8>> {
+    Ok([&serde_json::to_vec(header)?, b"\n".as_slice(), text].concat())
 }
 
+/// The reverse of `join`.
 pub fn split<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<(T, &'a [u8])> {
     let mut parts = bytes.splitn(2, |&byte| byte == b'\n');
     Ok((serde_json::from_slice(parts.next().unwrap_or_default())?, parts.next().unwrap_or_default()))

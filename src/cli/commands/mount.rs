@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 
 use crate::cli::{Globals, screen};
 use crate::daemon::{Daemon, launch};
@@ -11,10 +11,9 @@ use crate::handoff::RoleName;
 use crate::mount::fuse;
 use crate::project::{Checkout, Project, STORE_DIR};
 use crate::service::client::daemon::{self, DaemonCall, DaemonStatus, MountSelection};
-use crate::service::client::instance::{self, Instance};
+use crate::service::client::instance::{self};
 use crate::swarmforge::handoffd;
-use crate::sys::process::Process;
-use crate::sys::{Clock, HAS_MOUNTS};
+use crate::sys::HAS_MOUNTS;
 
 /// Longer than any one operation, including one that waits for git.
 pub const TIMEOUT: Duration = Duration::from_secs(15);
@@ -125,33 +124,16 @@ fn describe(project: &Project, report: &DaemonStatus) -> Result<()> {
     Ok(())
 }
 
-/// This needs no `roles.tsv`, which `git clean` may have taken.
 pub fn unmount(checkout: &Checkout, roles: Vec<RoleName>) -> Result<()> {
-    match instance::running(checkout)? {
-        Some(daemon) if !roles.is_empty() => {
-            daemon::ask(checkout, daemon.pid, DaemonCall::Unmount(roles), TIMEOUT)?;
-            return Ok(());
-        }
-        Some(daemon) => {
-            let pid = daemon.pid.context("the daemon runs outside this container or sandbox; unmount from there")?;
-            if let Some(process) = Process::open(pid)? {
-                process.stop(TIMEOUT).with_context(|| format!("cannot stop the daemon, pid {pid}"))?;
-            }
-        }
-        None if roles.is_empty() => {}
-        None => {
-            let project = Project::load(checkout.clone())?;
-            project.roles_named(&roles)?;
-        }
+    if roles.is_empty() {
+        return daemon::stop(checkout);
     }
-    clear_up_after_daemon(checkout)
+    let Some(running) = instance::running(checkout)? else {
+        Project::load(checkout.clone())?.roles_named(&roles)?;
+        return daemon::clean_up(checkout);
+    };
+    daemon::ask(checkout, running.pid, DaemonCall::Unmount(roles), TIMEOUT)?;
+    Ok(())
 }
 
-/// Removes the mounts and the pid file that a killed daemon left.
-pub fn clear_up_after_daemon(checkout: &Checkout) -> Result<()> {
-    let Some(_instance) = Instance::acquire(checkout, &Clock::system())? else {
-        bail!("another daemon has just started; if a service restarts it, stop that service");
-    };
-    instance::clear_mounts(checkout)?;
-    Ok(handoffd::remove_pid(checkout)?)
-}
+pub use daemon::clean_up as clear_up_after_daemon;

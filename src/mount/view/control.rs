@@ -1,17 +1,17 @@
 //! The control file: a command writes its request, then reads the answer from offset 0 of the same handle.
 
 use std::path::Path;
+use std::time::Duration;
 
 use super::budget::{Budget, Held};
 use super::draft::Stage;
 use super::drafts::Drafts;
+use super::error::Later;
 use super::waiters::Waiters;
 use super::{Backing, CallContext, Error, Limit, Result, Span};
-use crate::handoff::MAX_STORED_BYTES;
-use crate::service::request::{Call, Request, Response, join};
+use crate::queue::mailbox::heartbeat;
+use crate::service::request::{Call, MAX_REQUEST_BYTES, Request, Response, Watch, join};
 use crate::service::{self, Service};
-
-const MAX_REQUEST_BYTES: usize = MAX_STORED_BYTES + (64 << 10);
 
 #[derive(Default)]
 pub(super) struct Control {
@@ -58,12 +58,10 @@ type Outcome<T> = std::result::Result<T, service::Error>;
 impl Surroundings<'_> {
     fn answer(&mut self, request: &Request, context: CallContext) -> Result<Outcome<Response>> {
         let swarm = self.backing.queue.swarm();
-        let worktree = request.worktree.as_ref().map_or(self.backing.mailbox.worktree.as_path(), Path::new);
-        let Some(mailbox) = swarm.mailbox(worktree).or(request.worktree.is_none().then_some(&self.backing.mailbox))
-        else {
-            return Ok(Err(service::Error::NoRole { dir: worktree.to_owned() }));
-        };
-        let service = Service::new(&swarm, mailbox);
+        if request.worktree.is_some() {
+            return Err(Error::BadRequest);
+        }
+        let service = Service::new(&swarm, &self.backing.mailbox);
         match &request.call {
             Call::AwaitOutcomes { filter, is_for_stdout } => {
                 let inquiry = match service.inquire(&request.caller, filter, true) {
@@ -78,7 +76,23 @@ impl Surroundings<'_> {
                 }
                 return Err(self.waiters.block_sender(&inquiry, context));
             }
-            _ if request.worktree.is_some() => {}
+            Call::Watch(Watch::Work) => {
+                if let Ok(reader) = service.reader(&request.caller) {
+                    return self.waiters.await_work(&reader, context).map(|()| Ok(Response::Ready));
+                }
+            }
+            Call::Watch(Watch::Cancellation(_)) => {
+                let response = service.answer(request);
+                let waited = swarm.clock.now().duration_since(request.asked_at).unsigned_abs();
+                let time_left = heartbeat::interval(service.mailbox).map(|interval| interval.saturating_sub(waited));
+                if matches!(response, Ok(Response::Pending))
+                    && time_left != Some(Duration::ZERO)
+                    && !context.is_interrupted
+                {
+                    return Err(Error::Later(Later::Mail(time_left)));
+                }
+                return Ok(response);
+            }
             Call::Wait { is_for_stdout } => {
                 if let Ok(reader) = service.reader(&request.caller) {
                     self.waiters.await_work(&reader, context)?;

@@ -65,23 +65,14 @@ struct Parked {
     due: Due,
 }
 
-#[derive(Clone, Copy)]
-enum Due {
-    At(Instant),
-    /// When the mailbox's version is no longer this.
-    AfterVersion(u64),
-    /// When the swarm's version is no longer this, or else at that time.
-    AfterSwarmVersion(u64, Option<Instant>),
-}
-
-impl Due {
-    fn time(self) -> Option<Instant> {
-        match self {
-            Self::At(time) => Some(time),
-            Self::AfterSwarmVersion(_, time) => time,
-            Self::AfterVersion(_) => None,
-        }
-    }
+/// When to retry a parked call: as soon as any one of these holds.
+#[derive(Clone, Copy, Default)]
+struct Due {
+    time: Option<Instant>,
+    /// The mailbox's version is no longer this.
+    version: Option<u64>,
+    /// The swarm's version is no longer this.
+    swarm_version: Option<u64>,
 }
 
 struct State {
@@ -142,7 +133,7 @@ impl Dispatcher {
             None
         });
         let state = &mut *self.state.lock();
-        let parked = Parked { retry, thread, is_interrupted: false, locked_out_since: None, due: Due::AfterVersion(0) };
+        let parked = Parked { retry, thread, is_interrupted: false, locked_out_since: None, due: Due::default() };
         self.try_call(state, request, parked);
         self.keep_time(state);
     }
@@ -172,17 +163,27 @@ impl Dispatcher {
         let swarm_version = self.backing.queue.swarm().version();
         let lock_wait = LockWait::after(parked.locked_out_since.map_or(Duration::ZERO, |since| clock.since(since)));
         let context = CallContext { request, thread: parked.thread, lock_wait, is_interrupted: parked.is_interrupted };
-        let (now, later) = (clock.instant(), (parked.retry)(state.view.as_mut(), context));
-        (parked.due, parked.locked_out_since) = match later {
-            Some(Later::Soon) => (Due::At(clock.instant() + SOON), parked.locked_out_since.or(Some(now))),
-            Some(Later::Mail) => (Due::AfterVersion(version), None),
-            Some(Later::Swarm(most)) => (Due::AfterSwarmVersion(swarm_version, most.map(|most| now + most)), None),
-            None => return state.view.iter_mut().for_each(|view| view.files.waiters.end_wait(request)),
+        let now = clock.instant();
+        let Some(later) = (parked.retry)(state.view.as_mut(), context) else {
+            if let Some(view) = &mut state.view {
+                view.files.waiters.end_wait(request);
+            }
+            return;
         };
-        if matches!(parked.due, Due::AfterSwarmVersion(..)) {
+        let after = |timeout: Option<Duration>| Due {
+            time: timeout.map(|timeout| clock.instant() + timeout),
+            ..Due::default()
+        };
+        parked.due = match later {
+            Later::Soon => after(Some(SOON)),
+            Later::Mail(timeout) => Due { version: Some(version), ..after(timeout) },
+            Later::Swarm(timeout) => Due { swarm_version: Some(swarm_version), ..after(timeout) },
+        };
+        parked.locked_out_since = if later == Later::Soon { parked.locked_out_since.or(Some(now)) } else { None };
+        if parked.due.swarm_version.is_some() {
             self.backing.queue.changes().add_follower(&self.backing.mailbox.changes);
         }
-        self.wake_second_thread_by(state, parked.due.time());
+        self.wake_second_thread_by(state, parked.due.time);
 
         state.parked.insert(request, parked);
     }
@@ -219,10 +220,10 @@ impl Dispatcher {
             let seen = changes.count();
             let (version, now) = (self.backing.mailbox.version(), clock.instant());
             let swarm_version = self.backing.queue.swarm().version();
-            let is_due = |parked: &Parked| match parked.due {
-                Due::At(time) => time <= now,
-                Due::AfterVersion(seen) => seen != version,
-                Due::AfterSwarmVersion(seen, time) => seen != swarm_version || time.is_some_and(|time| time <= now),
+            let is_due = |Parked { due, .. }: &Parked| {
+                due.time.is_some_and(|time| time <= now)
+                    || due.version.is_some_and(|seen| seen != version)
+                    || due.swarm_version.is_some_and(|seen| seen != swarm_version)
             };
             let due: Vec<RequestId> = self
                 .state
@@ -240,11 +241,11 @@ impl Dispatcher {
                 }
             }
             let mut state = self.state.lock();
-            if !state.parked.values().any(|parked| matches!(parked.due, Due::AfterSwarmVersion(..))) {
+            if !state.parked.values().any(|parked| parked.due.swarm_version.is_some()) {
                 self.backing.queue.changes().remove_follower(changes);
             }
             let timer = state.expire_turns();
-            let wakes = state.parked.values().filter_map(|parked| parked.due.time()).chain(timer).min();
+            let wakes = state.parked.values().filter_map(|parked| parked.due.time).chain(timer).min();
             state.second_thread = (wakes.is_some() || !state.parked.is_empty()).then_some(wakes);
             if state.second_thread.is_none() {
                 return;

@@ -70,8 +70,8 @@ impl Error {
 pub enum Later {
     /// Something that raises no signal, such as another process's lock.
     Soon,
-    /// A change to this mailbox.
-    Mail,
+    /// A change to this mailbox, or else the end of this timeout.
+    Mail(Option<Duration>),
     /// A change to any mailbox, or else the end of this time.
     Swarm(Option<Duration>),
 }

@@ -75,7 +75,7 @@ impl Waiters {
                 }
             }
         }
-        Err(Error::Later(Later::Mail))
+        Err(Error::Later(Later::Mail(None)))
     }
 
     /// As `await_work`, for the read that is about to claim.

@@ -1,14 +1,14 @@
 //! The caller's side of the service. It tries until it has an answer, through locks, unmounts and restarts.
 
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::daemon::DAEMON_TIMEOUT;
 use super::draft_file::DraftFile;
-use super::link::{DAEMON_TIMEOUT, Link, Route, Trouble};
+use super::link::{Link, Route, TryError};
 use super::waiting::WaitState;
 use crate::handoff::outcome::State;
 use crate::handoff::{Remark, RoleName, WorkerName};
@@ -16,7 +16,7 @@ use crate::project::{Checkout, Project, Role, Settings};
 use crate::queue::LOCK_TIMEOUT;
 use crate::service::error::Error;
 use crate::service::handler::Service;
-use crate::service::request::{Call, Caller, Control, MailFilter, Request, Response};
+use crate::service::request::{Call, Caller, Control, MailFilter, Request, Response, Watch};
 use crate::service::values::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
 use crate::store::layout;
 use crate::sys::Clock;
@@ -224,18 +224,14 @@ impl Agent {
         Ok(states)
     }
 
-    /// Blocks until there may be work, and claims nothing.
-    pub(crate) fn await_mail(&self, wait_state: &mut WaitState) -> Result<(), Error> {
-        /// A mount that has just ended, or turns waiters away, must not be asked without a pause.
-        const PAUSE: Duration = Duration::from_millis(200);
-        let link = self.link()?;
-        if link.route != Route::Mount {
-            return wait_state.await_work(&link, &self.caller);
-        }
-        if self.open_wait_file()?.is_none() {
-            self.clock.sleep(PAUSE);
-        }
-        Ok(())
+    /// Blocks until the condition is met, and returns true. It may return false before that, and is then called again.
+    pub(crate) fn watch(&self, state: &mut WaitState, watch: Watch) -> Result<bool, Error> {
+        let response = self.ask_with(Call::Watch(watch), |link, request| state.watch_here(link, request))?;
+        Ok(matches!(response, Response::Ready))
+    }
+
+    pub(crate) fn await_mail(&self, state: &mut WaitState) -> Result<(), Error> {
+        self.watch(state, Watch::Work).map(drop)
     }
 
     pub(crate) fn outcomes_by(&self, call: Call) -> Result<Outcomes, Error> {
@@ -243,28 +239,34 @@ impl Agent {
         Ok(outcomes)
     }
 
-    /// A wait whose result is for standard output claims nothing once nobody can read that.
+    /// Blocks until there is work. A wait for standard output claims nothing once nobody can read that.
     pub(crate) fn wait_for(&self, is_for_stdout: bool) -> Result<Next, Error> {
-        let mut wait_state = WaitState::default();
+        let mut state = WaitState::default();
         loop {
-            match check_heard(is_for_stdout).and_then(|()| self.next_by(Call::Wait { is_for_stdout })) {
-                Ok(Next::Idle(idle)) if idle.barrier.is_none() => wait_state.await_work(&self.link()?, &self.caller)?,
-                Err(Error::Locked { .. } | Error::NoAnswer { .. }) => {}
-                result => return result,
+            match check_stdout(is_for_stdout).and_then(|()| self.next_by(Call::Wait { is_for_stdout })) {
+                Ok(Next::Idle(idle)) if idle.barrier.is_none() => ignore_busy(self.watch(&mut state, Watch::Work))?,
+                Ok(next) => return Ok(next),
+                failed => ignore_busy(failed)?,
             }
         }
     }
 
     /// Blocks until none of the mail is open, or until urgent mail comes.
     pub(crate) fn await_outcomes(&self, filter: MailFilter, is_for_stdout: bool) -> Result<Outcomes, Error> {
-        let mut wait_state = WaitState::default();
+        let mut state = WaitState::default();
         loop {
             let call = Call::AwaitOutcomes { filter: filter.clone(), is_for_stdout };
-            match check_heard(is_for_stdout).and_then(|()| self.ask(call)) {
+            match check_stdout(is_for_stdout).and_then(|()| self.ask(call)) {
                 Ok(Response::Outcomes(outcomes)) => return Ok(outcomes),
-                Ok(_) => wait_state.await_outcome(&self.link()?, &self.caller, &filter)?,
-                Err(Error::Locked { .. } | Error::NoAnswer { .. }) => {}
-                Err(error) => return Err(error),
+                Ok(_) => {
+                    if state.registration.is_none() {
+                        let link = self.link()?;
+                        let inquiry = Service::new(&link.swarm, &link.mailbox).inquire(&self.caller, &filter, true);
+                        state.registration = inquiry.ok().and_then(|inquiry| inquiry.begin_wait());
+                    }
+                    ignore_busy(self.watch(&mut state, Watch::Outcomes(filter.clone())))?;
+                }
+                failed => ignore_busy(failed)?,
             }
         }
     }
@@ -281,7 +283,7 @@ impl Agent {
             // A mount has its last good settings, so a slip in editing them need not stop the swarm.
             (Some(error), Route::Mount) => self.warn(&error),
             (Some(error), _) => return Err(error),
-            (None, Route::Alone) => link.finish_interrupted_sends().iter().for_each(|error| self.warn(error)),
+            (None, Route::NoDaemon) => link.finish_interrupted_sends().iter().for_each(|error| self.warn(error)),
             (None, _) => {}
         }
         Ok(link)
@@ -296,18 +298,31 @@ impl Agent {
     }
 
     fn ask(&self, call: Call) -> Result<Response, Error> {
-        const MAX_PAUSE: Duration = Duration::from_millis(20);
-        let (mut request, start) = (Request::new(self.caller.clone(), call, self.clock.now()), self.clock.instant());
-        let (mut link, mut disconnected_at) = (self.link()?, None);
+        self.ask_with(call, Link::serve_here)
+    }
+
+    /// Retries `call` until it has a response. `serve_here` serves it if the daemon does not.
+    fn ask_with(
+        &self,
+        call: Call,
+        mut serve_here: impl FnMut(&Link, &Request) -> Result<Response, Error>,
+    ) -> Result<Response, Error> {
+        let mut request = Request::new(self.caller.clone(), call, self.clock.now());
+        let start = self.clock.instant();
+        let mut link = self.link()?;
+        let mut disconnected_at = None;
         loop {
             request.is_last_try = self.clock.since(start) >= LOCK_TIMEOUT;
-            match link.ask(&request) {
-                Ok(answer) => return Ok(answer),
-                Err(Trouble::Failed(Error::Locked { .. })) if !request.is_last_try => {}
-                Err(Trouble::Failed(error)) => return Err(self.after_repeat(&request, error)),
-                Err(Trouble::Disconnected { was_asked }) => {
-                    request.is_repeat |= was_asked;
-                    if was_asked {
+            match link
+                .ask_daemon(&request)
+                .and_then(|response| Ok(response.map_or_else(|| serve_here(&link, &request), Ok)?))
+            {
+                Ok(response) => return Ok(response),
+                Err(TryError::Failed(Error::Locked { .. })) if !request.is_last_try => {}
+                Err(TryError::Failed(error)) => return Err(self.after_repeat(&request, error)),
+                Err(TryError::Disconnected { was_sent }) => {
+                    if was_sent {
+                        request.is_repeat = true;
                         disconnected_at = None;
                     }
                     if self.clock.since(*disconnected_at.get_or_insert(self.clock.instant())) > DAEMON_TIMEOUT {
@@ -318,14 +333,19 @@ impl Agent {
                     link = relinked.map_err(|error| self.after_repeat(&request, error))?;
                 }
             }
-            self.clock.back_off(start, MAX_PAUSE);
+            self.clock.back_off(start, Duration::from_millis(20));
         }
     }
 
-    /// If a repeat could not even look at the mail, nobody knows what the first try did.
+    /// If a repeated change could not even read the mail, nobody knows what its first try did.
     fn after_repeat(&self, request: &Request, error: Error) -> Error {
-        let could_not_look = matches!(error, Error::Project(_) | Error::Locked { .. } | Error::NoAnswer { .. });
-        if request.is_repeat && could_not_look && !request.call.is_harmless() { self.answer_lost() } else { error }
+        use Call::{Control, Done, Fail, PutBack, Relay, Send, SendFile};
+        let is_change = matches!(
+            request.call,
+            Send { .. } | SendFile { .. } | Done { .. } | Fail { .. } | PutBack { .. } | Control(_) | Relay(_)
+        );
+        let could_not_read = matches!(error, Error::Project(_) | Error::Locked { .. } | Error::NoAnswer { .. });
+        if request.is_repeat && is_change && could_not_read { self.answer_lost() } else { error }
     }
 
     fn answer_lost(&self) -> Error {
@@ -337,19 +357,14 @@ fn remark(text: &str) -> Result<Remark, Error> {
     text.parse().map_err(|reason| Error::NotAllowed { reason })
 }
 
-fn check_heard(is_for_stdout: bool) -> Result<(), Error> {
-    if is_for_stdout && has_no_reader(io::stdout()) { Err(Error::Unheard) } else { Ok(()) }
+/// A wait goes on through a locked mailbox or a suspended daemon.
+fn ignore_busy<T>(result: Result<T, Error>) -> Result<(), Error> {
+    match result {
+        Err(Error::Locked { .. } | Error::NoAnswer { .. }) => Ok(()),
+        result => result.map(drop),
+    }
 }
 
-impl Agent {
-    /// Blocks on the mount's `wait` file. While the result is open, the task is kept from other waiters.
-    pub(crate) fn open_wait_file(&self) -> Result<Option<File>, Error> {
-        let link = self.link()?;
-        let reader = Service::new(&link.swarm, &link.mailbox).reader(&self.caller)?;
-        let role = link.mailbox.roles().is_shared().then(|| reader.role.as_str());
-        let parts: Vec<&str> =
-            ["wait"].into_iter().chain(role).chain(reader.worker.as_ref().map(WorkerName::as_str)).collect();
-        // If the mount has ended, the caller's next try finds out what has taken its place.
-        Ok(File::open(link.mailbox.path().join(layout::INBOX).join(parts.join("@"))).ok())
-    }
+fn check_stdout(is_for_stdout: bool) -> Result<(), Error> {
+    if is_for_stdout && has_no_reader(io::stdout()) { Err(Error::Unheard) } else { Ok(()) }
 }

@@ -1,131 +1,126 @@
-//! How `mount`, `unmount --role`, `status` and `doctor` talk to the daemon: one line of JSON each way.
+//! Calling the daemon over its socket, and stopping it.
 //!
-//! Each side checks who the other is.
+//! The daemon greets each caller first. A caller that times out before the greeting knows that nothing was done.
 
-use std::collections::BTreeMap;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::time::Duration;
 
-use rustix::process::{Pid, getpid};
+use anyhow::Context;
+use jiff::Timestamp;
+use rustix::process::Pid;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use super::instance::socket_name;
-use crate::handoff::RoleName;
+use super::instance::{self, Instance, socket_name};
 use crate::project::Checkout;
-use crate::queue::Unsent;
-use crate::sys::socket::{self, Listener};
-
-/// What a `mount` command asks for.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum MountSelection {
-    /// Roles that are added later too.
-    All,
-    /// As `All`, but a refusal is only a warning.
-    AllIfPossible,
-    Roles(Vec<RoleName>),
-    Nothing,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum DaemonCall {
-    Mount(MountSelection),
-    Unmount(Vec<RoleName>),
-    Repair,
-    Status,
-}
-
-/// The daemon's state after a request.
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct DaemonStatus {
-    /// By worktree, the daemon's descriptor for the directory beneath each mount.
-    pub mounts: BTreeMap<PathBuf, i32>,
-    /// What is wrong, though the daemon carries on.
-    pub warnings: Vec<String>,
-    pub wake_errors: BTreeMap<RoleName, String>,
-    /// By worktree, the failed sends that the disk has had no room to record.
-    pub unsent: BTreeMap<PathBuf, Vec<Unsent>>,
-    /// Delivery is left to SwarmForge's daemon, whatever the settings have come to say since.
-    pub leaves_delivery: bool,
-    /// The daemon's `BUILD_ID`.
-    pub build_id: String,
-}
+use crate::service::error::Error;
+use crate::service::request::{Call, Caller, Request, Response, join};
+pub use crate::service::request::{DaemonCall, DaemonStatus, MountSelection};
+use crate::swarmforge::handoffd;
+use crate::sys::process::Process;
+use crate::sys::{Clock, socket};
 
 /// A hash of this program's source and features, from `build.rs`.
 pub const BUILD_ID: &str = env!("BUILD_ID");
+/// Longer than the daemon is ever busy with one call, even a call that waits for git or for a lock.
+pub const DAEMON_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Whether the answer to `DaemonCall::Status` came from another build, which `mount` then replaces.
-pub fn is_other_build(answer: &Result<DaemonStatus, DaemonError>) -> bool {
-    match answer {
-        Ok(status) => status.build_id != BUILD_ID,
-        Err(error) => matches!(error, DaemonError::OtherBuild),
-    }
-}
-
-pub type Response = Result<DaemonStatus, String>;
-
-pub fn listen(checkout: &Checkout) -> io::Result<Listener> {
-    Listener::new(&socket_name(checkout, getpid())?)
-}
-
-/// Answers one caller, who must be the daemon's own user or root.
-pub fn answer((stream, is_trusted): &(UnixStream, bool), act: impl FnOnce(DaemonCall) -> Response) -> io::Result<()> {
-    const TIMEOUT: Duration = Duration::from_secs(1);
-    stream.set_read_timeout(Some(TIMEOUT))?;
-    stream.set_write_timeout(Some(TIMEOUT))?;
-    if !is_trusted {
-        return send(stream, &Response::Err("the daemon belongs to another user".to_owned()));
-    }
-    send(stream, &act(receive(stream)?))
-}
+/// The daemon's first line to a caller. The error says why it will not serve that caller.
+pub type Greeting = Result<(), String>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DaemonError {
     #[error("the daemon does not answer; end it with `handoff-fs unmount`")]
     TimedOut,
     #[error("the daemon does not answer ({0}); end it with `handoff-fs unmount`")]
-    Unreachable(#[from] io::Error),
-    #[error("the running daemon is another build than this command; run `handoff-fs mount`, which replaces it")]
+    Unreachable(io::Error),
+    #[error("{}", Error::OlderDaemon)]
     OtherBuild,
-    /// The daemon has tried, and this is its error.
+    /// The daemon has refused the call or failed at it, with this message.
     #[error("{0}")]
     Failed(String),
 }
 
-/// `daemon` is its pid, which is unknown if it runs in another pid namespace.
-pub fn ask(
-    checkout: &Checkout,
-    daemon: Option<Pid>,
-    call: DaemonCall,
-    timeout: Duration,
-) -> Result<DaemonStatus, DaemonError> {
-    let exchange = || -> io::Result<Response> {
-        let daemon = daemon.ok_or_else(|| io::Error::other("it runs outside this container or sandbox"))?;
-        let stream = socket::connect(&socket_name(checkout, daemon)?, daemon)?;
-        stream.set_read_timeout(Some(timeout))?;
-        send(&stream, &call)?;
-        receive(&stream)
-    };
-    match exchange() {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Err(DaemonError::TimedOut),
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(DaemonError::OtherBuild),
-        response => response?.map_err(DaemonError::Failed),
+impl From<io::Error> for DaemonError {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::WouldBlock => Self::TimedOut,
+
+            _ => Self::Unreachable(error),
+        }
     }
 }
 
-pub fn send(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    stream.write_all(&line)?;
+/// Connects to the daemon and reads its greeting. `pid` is `None` if the daemon runs in another pid namespace.
+pub(super) fn connect(checkout: &Checkout, pid: Option<Pid>, timeout: Duration) -> Result<UnixStream, DaemonError> {
+    let pid = pid.ok_or_else(|| io::Error::other("it runs outside this container or sandbox"))?;
+    let stream = socket::connect(&socket_name(checkout, pid)?, pid)?;
+    stream.set_read_timeout(Some(timeout))?;
+    match read_json::<Greeting>(&stream) {
+        // A daemon that speaks another protocol hangs up without a greeting.
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(DaemonError::OtherBuild),
+        greeting => greeting?.map(|()| stream).map_err(DaemonError::Failed),
+    }
+}
+
+/// Makes the one request that a connection carries.
+pub(super) fn exchange(mut stream: UnixStream, request: &Request) -> io::Result<Result<Response, Error>> {
+    stream.write_all(&request.encode()?)?;
+    stream.shutdown(Shutdown::Write)?;
+    read_json(stream)
+}
+
+pub fn ask(
+    checkout: &Checkout,
+    pid: Option<Pid>,
+    call: DaemonCall,
+    timeout: Duration,
+) -> Result<DaemonStatus, DaemonError> {
+    let request = Request::new(Caller::default(), Call::Daemon(call), Timestamp::now());
+    match exchange(connect(checkout, pid, timeout)?, &request)? {
+        Ok(Response::Daemon(status)) => Ok(status),
+        Ok(_) | Err(Error::OlderDaemon) => Err(DaemonError::OtherBuild),
+        Err(error) => Err(DaemonError::Failed(error.to_string())),
+    }
+}
+
+/// Whether the result of `ask` came from a daemon of another build, which `mount` then replaces.
+pub fn is_other_build(result: &Result<DaemonStatus, DaemonError>) -> bool {
+    match result {
+        Ok(status) => status.build_id != BUILD_ID,
+        Err(error) => matches!(error, DaemonError::OtherBuild),
+    }
+}
+
+pub fn write_json(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
+    stream.write_all(&join(message, &[])?)?;
     stream.flush()
 }
 
-pub fn receive<T: DeserializeOwned>(stream: impl Read) -> io::Result<T> {
-    const MAX_LINE_BYTES: u64 = 1 << 20;
-    let mut line = String::new();
-    BufReader::new(stream.take(MAX_LINE_BYTES)).read_line(&mut line)?;
-    Ok(serde_json::from_str(&line)?)
+pub fn read_json<T: DeserializeOwned>(stream: impl io::Read) -> io::Result<T> {
+    let mut line = Vec::new();
+    BufReader::with_capacity(128 << 10, stream).read_until(b'\n', &mut line)?;
+    Ok(serde_json::from_slice(&line)?)
+}
+
+/// Ends the daemon, if one is running, and cleans up. This needs no `roles.tsv`, which `git clean` may have removed.
+pub fn stop(checkout: &Checkout) -> anyhow::Result<()> {
+    if let Some(daemon) = instance::running(checkout)? {
+        let pid = daemon.pid.context("the daemon runs outside this container or sandbox; unmount from there")?;
+        if let Some(process) = Process::open(pid)? {
+            process.stop(DAEMON_TIMEOUT).with_context(|| format!("cannot stop the daemon, pid {pid}"))?;
+        }
+    }
+    clean_up(checkout)
+}
+
+/// Removes the mounts and the pid file that a killed daemon has left.
+pub fn clean_up(checkout: &Checkout) -> anyhow::Result<()> {
+    let Some(_instance) = Instance::acquire(checkout, &Clock::system())? else {
+        anyhow::bail!("another daemon has just started; if a service restarts it, stop that service");
+    };
+    instance::clear_mounts(checkout)?;
+    Ok(handoffd::remove_pid(checkout)?)
 }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use super::link::DAEMON_TIMEOUT;
+use super::daemon::DAEMON_TIMEOUT;
 use crate::handoff::MAX_STORED_BYTES;
 use crate::service::error::Error;
 use crate::service::request::Call;

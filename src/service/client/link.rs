@@ -1,16 +1,16 @@
-//! How one try of a request reaches the mail: through the mount if there is one, and directly otherwise.
+//! How one try of a request reaches the mail: through the caller's mount, the daemon's socket, or this process.
 //!
-//! With a daemon running, nothing is written outside the caller's worktree, which may be all that its sandbox allows.
+//! While a daemon runs, nothing is written outside the caller's worktree, which may be all that its sandbox allows.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Seek, Write};
+use std::io::{self, Seek, Write};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use serde::de::DeserializeOwned;
 
+use super::daemon::{self, DAEMON_TIMEOUT, DaemonError};
 use super::instance::{self, Instance};
 use crate::project::Project;
 use crate::queue::send::outbox::Sweep;
@@ -18,45 +18,42 @@ use crate::queue::send::{notices, receipts};
 use crate::queue::{self, LOCK_TIMEOUT, Mailbox, Swarm, recovery};
 use crate::service::error::Error;
 use crate::service::handler::Service;
-use crate::service::request::{CONTROL_FILE, Call, Request, Response};
+use crate::service::request::{CONTROL_FILE, Call, Control, Request, Response, Watch};
 use crate::service::values::Sent;
-use crate::store::{Directories, Folder, if_present, is_covered, layout};
+use crate::store::{Directories, if_present, is_covered, layout};
 use crate::swarmforge::handoffd;
 use crate::sys::mounts;
 use crate::sys::wait::with_timeout;
-use crate::sys::watch::{Interest, Watches};
-
-/// Longer than a mount's thread is ever busy with one call, even one that waits for git or for a lock.
-pub const DAEMON_TIMEOUT: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
+pub(super) enum Route {
+    /// The caller's mailbox is mounted.
     Mount,
-    /// A daemon, ours or SwarmForge's, delivers what is left in the outbox.
+    /// The mailbox is a plain directory. A daemon, ours or SwarmForge's, delivers what is left in its outbox.
     BesideDaemon,
-    Alone,
+    NoDaemon,
 }
 
-/// Why a try has no answer.
-pub enum Trouble {
-    /// The mount has ended. If the request had been made by then, it may have taken effect.
+/// Why a try has no response.
+pub(super) enum TryError {
+    /// The daemon or its mount has ended. If the request was sent by then, it may have taken effect.
     Disconnected {
-        was_asked: bool,
+        was_sent: bool,
     },
     Failed(Error),
 }
 
-impl From<Error> for Trouble {
+impl From<Error> for TryError {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
 }
 
-pub struct Link {
+pub(super) struct Link {
     pub swarm: Arc<Swarm>,
     pub mailbox: Arc<Mailbox>,
     pub route: Route,
-    directories: Arc<Directories>,
+    pub directories: Arc<Directories>,
 }
 
 impl Link {
@@ -68,16 +65,15 @@ impl Link {
         if is_mounted(&link.mailbox) {
             return Ok(link);
         }
-        // All are reached before we ask for a daemon, so that one which starts now cannot hide a recipient from us.
-        if link.swarm.mailboxes().filter(|mailbox| is_mounted(mailbox)).count() > 0 {
+        // Open every mailbox before checking for a daemon, so that one which starts now cannot cover a recipient.
+        if !link.mounted().is_empty() {
             link.clear_dead_mounts()?;
         }
-        let has_daemon = link.has_daemon()? || handoffd::running(&link.swarm.project.checkout).is_some();
-        link.route = match has_daemon {
-            true if is_mounted(&link.mailbox) => Route::Mount,
-            true => Route::BesideDaemon,
-            false => Route::Alone,
-        };
+        if !link.has_daemon()? && handoffd::running(&link.swarm.project.checkout).is_none() {
+            link.route = Route::NoDaemon;
+        } else if !is_mounted(&link.mailbox) {
+            link.route = Route::BesideDaemon;
+        }
         Ok(link)
     }
 
@@ -85,76 +81,125 @@ impl Link {
         Ok(instance::running(&self.swarm.project.checkout).map_err(Error::project)?.is_some())
     }
 
+    fn mounted(&self) -> Vec<&Arc<Mailbox>> {
+        self.swarm.mailboxes().filter(|mailbox| is_mounted(mailbox)).collect()
+    }
+
     pub fn clear_dead_mounts(&self) -> Result<(), Error> {
         let checkout = &self.swarm.project.checkout;
         if !self.has_daemon()?
             && let Some(_instance) = Instance::acquire(checkout, &self.swarm.clock).map_err(Error::project)?
+            && let Err(error) = instance::clear_mounts(checkout)
         {
-            let in_the_way =
-                |error| format!("a dead daemon's mounts are in the way; run `handoff-fs unmount`: {error}");
-            instance::clear_mounts(checkout).map_err(|error| Error::project(in_the_way(error)))?;
+            return Err(Error::project(format!(
+                "a dead daemon's mounts are in the way; run `handoff-fs unmount`: {error}"
+            )));
         }
         Ok(())
     }
 
-    pub fn ask(&self, request: &Request) -> Result<Response, Trouble> {
-        if let Some(other) = self.mount_to_ask(&request.call) {
-            let request = Request { worktree: Some(self.mailbox.worktree.clone().into()), ..request.clone() };
-            return Ok(self.ask_mount::<Result<Response, Error>>(other, request.encode())??);
-        }
-        let service =
-            Service { leave_to_daemon: self.route == Route::BesideDaemon, ..Service::new(&self.swarm, &self.mailbox) };
-        let answer = match self.route {
-            Route::Mount => return Ok(self.ask_mount::<Result<Response, Error>>(&self.mailbox, request.encode())??),
-            Route::BesideDaemon | Route::Alone => service.answer(request)?,
-        };
-        Ok(match answer {
-            Response::Sent(committed) if service.leave_to_daemon => {
-                Response::Sent(self.await_delivery(service, committed)?)
+    /// Has the daemon serve `request`. Returns `None` if this process is to serve it instead.
+    pub fn ask_daemon(&self, request: &Request) -> Result<Option<Response>, TryError> {
+        match self.route {
+            Route::Mount => self.ask_mount(request).map(Some),
+            Route::BesideDaemon if self.needs_other_mailboxes(&request.call) && !self.mounted().is_empty() => {
+                self.ask_socket(request)
             }
-            other => other,
+            _ => Ok(None),
+        }
+    }
+
+    pub fn serve_here(&self, request: &Request) -> Result<Response, Error> {
+        let leave_to_daemon = self.route == Route::BesideDaemon;
+        let service = Service { leave_to_daemon, ..Service::new(&self.swarm, &self.mailbox) };
+        match service.answer(request)? {
+            Response::Sent(accepted) if leave_to_daemon => self.await_delivery(service, accepted).map(Response::Sent),
+            other => Ok(other),
+        }
+    }
+
+    /// Whether `call` uses other roles' mailboxes. Only the daemon reaches beneath their mounts.
+    fn needs_other_mailboxes(&self, call: &Call) -> bool {
+        let has_board = self.swarm.policy.has_board;
+        match call {
+            Call::Send { .. } | Call::SendFile { .. } => {
+                has_board || self.swarm.project.settings.tasks.max_hops.is_some()
+            }
+            Call::Next | Call::Wait { .. } | Call::ReaderStatus => has_board,
+            Call::PeekOutcomes(_)
+            | Call::Outcomes(_)
+            | Call::AwaitOutcomes { .. }
+            | Call::Watch(Watch::Outcomes(_)) => true,
+            Call::Control(control) => matches!(control, Control::Redirect { .. } | Control::Reassign { .. }),
+            // Send relay calls to the daemon: its index saves a directory scan.
+            Call::Relay(_) => true,
+            _ => false,
+        }
+    }
+
+    /// The daemon acts only when the response is read, so a timeout before that means that nothing was done.
+    fn ask_mount(&self, request: &Request) -> Result<Response, TryError> {
+        let file = self.mailbox.path().join(CONTROL_FILE);
+        let bytes = request.encode();
+        let written = with_timeout(DAEMON_TIMEOUT, move || {
+            let mut control = File::options().read(true).write(true).open(file)?;
+            control.write_all(&bytes?)?;
+            control.rewind().map(|()| control)
+        });
+        let control = written.map_err(|error| self.mount_error(&error, false))?;
+        Ok(daemon::read_json::<Result<Response, Error>>(control).map_err(|error| self.mount_error(&error, true))??)
+    }
+
+    fn mount_error(&self, error: &io::Error, was_sent: bool) -> TryError {
+        let mailbox = self.mailbox.path();
+        TryError::Failed(match Errno::from_io_error(error) {
+            _ if mounts::is_disconnected(error) => return TryError::Disconnected { was_sent },
+            Some(Errno::NOENT) if !was_sent => return TryError::Disconnected { was_sent },
+            Some(Errno::PROTO) => Error::OlderDaemon,
+            Some(Errno::PIPE) => Error::Unheard,
+            Some(_) => Error::disk(&self.mailbox, error),
+            None if was_sent => Error::AnswerLost { mailbox },
+            None => Error::NoAnswer { mailbox, cause: error.to_string() },
         })
     }
 
-    /// Only the daemon reaches beneath a mount. So a caller that has none of its own may have to use another's.
-    fn mount_to_ask(&self, call: &Call) -> Option<&Mailbox> {
-        let is_needed = self.route == Route::BesideDaemon && call.needs_other_mailboxes(&self.swarm.project.settings);
-        is_needed.then(|| self.swarm.mailboxes().find(|mailbox| is_mounted(mailbox)))?.map(Arc::as_ref)
+    fn ask_socket(&self, request: &Request) -> Result<Option<Response>, TryError> {
+        let checkout = &self.swarm.project.checkout;
+        let running = instance::running(checkout).map_err(Error::project)?;
+        let pid = running.ok_or(TryError::Disconnected { was_sent: false })?.pid;
+        let stream = match daemon::connect(checkout, pid, DAEMON_TIMEOUT) {
+            Ok(stream) => stream,
+            Err(DaemonError::OtherBuild) => return Err(Error::OlderDaemon.into()),
+            Err(DaemonError::TimedOut) => {
+                let cause = format!("no answer within {} s", DAEMON_TIMEOUT.as_secs());
+                return Err(Error::NoAnswer { mailbox: self.mailbox.path(), cause }.into());
+            }
+            Err(_) => return self.read_through_mounts(&request.call).map(|()| None),
+        };
+        let request = Request { worktree: Some(self.mailbox.worktree.clone().into()), ..request.clone() };
+        let response = stream.set_read_timeout(None).and_then(|()| daemon::exchange(stream, &request));
+        Ok(Some(response.map_err(|_| TryError::Disconnected { was_sent: true })??))
     }
 
-    /// The daemon acts only when the answer is read. Until then, we can give up on it and know that nothing was done.
-    pub fn ask_mount<T: DeserializeOwned>(
-        &self,
-        mount: &Mailbox,
-        request: serde_json::Result<Vec<u8>>,
-    ) -> Result<T, Trouble> {
-        let file = mount.path().join(CONTROL_FILE);
-        let written = with_timeout(DAEMON_TIMEOUT, move || {
-            let mut control = File::options().read(true).write(true).open(file)?;
-            control.write_all(&request?)?;
-            control.rewind().map(|()| control)
-        });
-        let control = written.map_err(|error| match error.kind() {
-            io::ErrorKind::NotFound => Trouble::Disconnected { was_asked: false },
-            _ => self.trouble(&error, false),
-        })?;
-        let mut line = Vec::new();
-        let read = BufReader::with_capacity(128 << 10, control).read_until(b'\n', &mut line);
-        read.map_err(|error| self.trouble(&error, true))?;
-        serde_json::from_slice(&line).map_err(|_| Error::AnswerLost { mailbox: self.mailbox.path() }.into())
-    }
-
-    fn trouble(&self, error: &io::Error, was_asked: bool) -> Trouble {
-        match Errno::from_io_error(error) {
-            _ if mounts::is_disconnected(error) => Trouble::Disconnected { was_asked },
-            Some(Errno::PROTO) => Error::OlderDaemon.into(),
-            Some(Errno::PIPE) => Error::Unheard.into(),
-            None => Error::NoAnswer { mailbox: self.mailbox.path(), cause: error.to_string() }.into(),
-            Some(_) => Error::disk(&self.mailbox, error).into(),
+    /// A container or a sandbox may hide the socket. The other mailboxes can then still be read, through their mounts.
+    fn read_through_mounts(&self, call: &Call) -> Result<(), TryError> {
+        let is_send = matches!(call, Call::Send { .. } | Call::SendFile { .. });
+        let writes_to_them = matches!(call, Call::Control(_)) || is_send && self.swarm.policy.has_board;
+        for mailbox in self.mounted() {
+            if mounts::is_dead(&mailbox.path()) {
+                return Err(TryError::Disconnected { was_sent: false });
+            }
+            if !writes_to_them {
+                self.directories
+                    .of(&mailbox.worktree)
+                    .attach_at(&mailbox.path())
+                    .map_err(|error| self.mount_error(&error, false))?;
+            }
         }
+        Ok(())
     }
 
-    /// With no daemon, whoever comes next finishes what a command that was killed has left. Returns what went wrong.
+    /// With no daemon, the next command finishes the sends of a command that was killed. Returns the errors.
     pub fn finish_interrupted_sends(&self) -> Vec<Error> {
         let finish = |mailbox: &Arc<Mailbox>| {
             let send_notices = |_| Ok(if_present(notices::catch_up(&self.swarm, mailbox))?);
@@ -164,39 +209,33 @@ impl Link {
         self.swarm.mailboxes().filter_map(finish).collect()
     }
 
-    /// Learns what the daemon makes of a committed send, which takes it about a millisecond.
-    fn await_delivery(&self, service: Service, committed: Sent) -> Result<Sent, Error> {
-        const NUDGE_AFTER: Duration = Duration::from_millis(200);
-        /// The daemon itself waits for a recipient that is locked.
+    /// Waits for the daemon to deliver an accepted send, which takes about a millisecond.
+    fn await_delivery(&self, service: Service, accepted: Sent) -> Result<Sent, Error> {
+        const RESCAN_AFTER: Duration = Duration::from_millis(200);
+        /// The daemon itself may wait for a recipient that is locked.
         const TIMEOUT: Duration = LOCK_TIMEOUT.saturating_add(Duration::from_secs(7));
-        let (checkout, clock) = (&self.swarm.project.checkout, &self.swarm.clock);
-        let (start, mut has_nudged) = (clock.instant(), false);
-        // inotify would cost more than the wait: closing a watch takes the kernel 10 ms.
+        let checkout = &self.swarm.project.checkout;
+        let clock = &self.swarm.clock;
+        let start = clock.instant();
+        let mut has_asked_for_rescan = false;
+        // Polling is cheaper than inotify here: closing a watch takes the kernel 10 ms.
         while self.swarm.policy.we_deliver() && handoffd::running(checkout).is_none() && clock.since(start) < TIMEOUT {
-            match receipts::result_of(&self.mailbox, layout::file_name(&committed.path)) {
+            match receipts::result_of(&self.mailbox, layout::file_name(&accepted.path)) {
                 Ok(Some(receipt)) if receipt.is_in_outbox() => {}
                 Ok(Some(receipt)) => return Ok(service.sent(receipt)),
                 Err(refusal @ queue::Error::Refused(_)) => return Err(Error::of_queue(&self.mailbox, refusal)),
                 Ok(None) | Err(_) => break,
             }
-            if matches!(self.has_daemon(), Ok(false)) && !self.swarm.mailboxes().any(|mailbox| is_mounted(mailbox)) {
-                let _stays_committed = recovery::sweep(&self.swarm, &self.mailbox, Sweep::Finished);
-            } else if !has_nudged && clock.since(start) > NUDGE_AFTER {
+            if matches!(self.has_daemon(), Ok(false)) && self.mounted().is_empty() {
+                let _ = recovery::sweep(&self.swarm, &self.mailbox, Sweep::Finished);
+            } else if !has_asked_for_rescan && clock.since(start) > RESCAN_AFTER {
                 // The daemon may be watching a directory that another filesystem has covered.
                 instance::request_rescan(checkout);
-                has_nudged = true;
+                has_asked_for_rescan = true;
             }
             clock.back_off(start, Duration::from_millis(20));
         }
-        Ok(committed)
-    }
-
-    /// Has `watches` tell of any change to the mail that `mailbox` has received, and of a pause.
-    pub fn watch(&self, mailbox: &Mailbox, watches: &Watches) -> io::Result<()> {
-        let directory = self.directories.of(&mailbox.worktree);
-        let folders = [Folder::New, Folder::InProcess, Folder::Failed, Folder::Outbox].map(Folder::path);
-        let mut dirs = folders.into_iter().chain([Path::new(layout::INBOX)]);
-        dirs.try_for_each(|dir| directory.watch(watches, dir, Interest::Finished).map(drop))
+        Ok(accepted)
     }
 }
 
