@@ -18,7 +18,6 @@ use rustix::fs::{self as posix, AtFlags, FileType, FlockOperation, Mode, OFlags}
 
 use super::disk::FinishSync;
 use super::kept_open::KeptOpen;
-use super::spares::Spares;
 use super::vacated::Vacated;
 use super::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat, if_present, layout, syncers};
 use crate::sys::files::{self, Identity, Writers};
@@ -72,7 +71,6 @@ struct Root {
     /// The device of the handoff-fs mount that was last seen over it.
     cover: Option<u64>,
     is_on_btrfs: bool,
-    spares: Spares,
 }
 
 impl Directory {
@@ -85,14 +83,7 @@ impl Directory {
         let (identity, location) = (Identity::of(&fd)?, files::location_of(&fd)?);
         let is_on_btrfs = files::is_on_btrfs(&fd)?;
         self.kept_open.end();
-        *self.root.write() = Some(Root {
-            fd: Arc::new(fd.into()),
-            identity,
-            location,
-            cover: None,
-            is_on_btrfs,
-            spares: Spares::default(),
-        });
+        *self.root.write() = Some(Root { fd: Arc::new(fd.into()), identity, location, cover: None, is_on_btrfs });
         Ok(())
     }
 
@@ -330,14 +321,7 @@ impl Disk for Directory {
     }
 
     fn create(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
-        let (dir, name) = self.walk_to(path)?;
-        // Only the daemon of a mount lives long enough to gain by spares. One keeps its old time until it is written.
-        let may_use_spare = |root: &&Root| root.cover.is_some() && !bytes.is_empty();
-        let spare = self.root.read().as_ref().filter(may_use_spare).and_then(|root| root.spares.take(&dir));
-        let mut file = match spare.filter(|spare| files::give_name(spare, &dir, name).is_ok()) {
-            Some(spare) => spare,
-            None => self.open_any(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, FILE_MODE)?,
-        };
+        let mut file = self.open_any(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, FILE_MODE)?;
         file.write_all(bytes)?;
         files::start_writing_out(&file);
         self.kept_open.keep(path, &Arc::new(file));

@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use parking_lot::{Condvar, Mutex};
@@ -27,20 +26,7 @@ pub(super) fn start(file: Arc<File>) -> FinishSync {
     let (done, result) = sync_channel(1);
     JOBS.lock().push_back((file, done));
     JOB_ADDED.notify_one();
-    Box::new(move || await_result(&result))
-}
-
-/// Syncs that begin together end within moments of each other, and falling asleep takes longer than that.
-fn await_result(result: &Receiver<io::Result<()>>) -> io::Result<()> {
-    const STAY_AWAKE: Duration = Duration::from_micros(150);
-    let start = Instant::now();
-    while start.elapsed() < STAY_AWAKE {
-        match result.try_recv() {
-            Ok(synced) => return synced,
-            Err(_) => thread::yield_now(),
-        }
-    }
-    result.recv().map_err(io::Error::other)?
+    Box::new(move || result.recv().map_err(io::Error::other)?)
 }
 
 fn serve() {

@@ -1,6 +1,5 @@
 //! Files, through `/proc`, `statx` and leases.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
@@ -8,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, linkat, makedev, openat, statx};
+use rustix::fs::{AtFlags, CWD, OFlags, StatxFlags, makedev, statx};
 
 use crate::sys::files::{Identity, Writers};
 
@@ -61,15 +60,6 @@ pub fn is_on_btrfs(fd: impl AsFd) -> io::Result<bool> {
     const BTRFS_MAGIC: u32 = 0x9123_683e;
     // The field's type differs between platforms, and a magic number has 32 bits on all of them.
     Ok(rustix::fs::fstatfs(fd)?.f_type as u32 == BTRFS_MAGIC)
-}
-
-/// A file on the filesystem of `dir` that has no name until `give_name`.
-pub fn make_nameless(dir: &File) -> io::Result<File> {
-    Ok(openat(dir, ".", OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC, Mode::from_raw_mode(0o666))?.into())
-}
-
-pub fn give_name(file: &File, dir: &File, name: &OsStr) -> io::Result<()> {
-    Ok(linkat(CWD, path_to(file), dir, name, AtFlags::SYMLINK_FOLLOW)?)
 }
 
 /// Has the disk begin on what was written. Files that are then synced together share one commit of the journal.

@@ -1,6 +1,5 @@
 //! Files, where there is no mount to reach beneath and no lease to ask for.
 
-use std::ffi::OsStr;
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::{AsFd, RawFd};
@@ -51,14 +50,6 @@ impl Identity {
 
 pub fn is_on_btrfs(_: impl AsFd) -> io::Result<bool> {
     Ok(false)
-}
-
-pub fn make_nameless(_: &File) -> io::Result<File> {
-    Err(io::ErrorKind::Unsupported.into())
-}
-
-pub fn give_name(_: &File, _: &File, _: &OsStr) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
 }
 
 /// The sync that follows does all of it.
