@@ -7,7 +7,7 @@ pub mod presence;
 mod programs;
 pub mod prompt;
 pub mod run;
-pub mod serving;
 pub mod wake;
 
+pub use self::presence as serving;
 pub use self::programs::{NativeWake, Place, Program};

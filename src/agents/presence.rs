@@ -13,6 +13,7 @@ use super::{NativeWake, Program};
 use crate::handoff::RoleName;
 use crate::project::Checkout;
 use crate::store::if_present;
+use crate::sys::ProcessLock;
 use crate::sys::files::{ReplaceOptions, replace_with};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,6 +118,24 @@ pub fn wake_file(checkout: &Checkout, role: &RoleName) -> PathBuf {
     file(checkout, role, "wake")
 }
 
-pub(super) fn file(checkout: &Checkout, role: &RoleName, ending: &str) -> PathBuf {
+fn file(checkout: &Checkout, role: &RoleName, ending: &str) -> PathBuf {
     checkout.agents_dir().join(format!("{role}.{ending}"))
+}
+
+/// The right to serve a role.
+pub struct Serving {
+    _lock: ProcessLock,
+}
+
+impl Serving {
+    /// `None` if another `run` has the role.
+    pub fn begin(checkout: &Checkout, role: &RoleName) -> io::Result<Option<Self>> {
+        checkout.make_agents_dir()?;
+        Ok(ProcessLock::take(&file(checkout, role, "run"))?.map(|_lock| Self { _lock }))
+    }
+}
+
+/// Never call this in `run` itself, which would lose its lock.
+pub fn is_served(checkout: &Checkout, role: &RoleName) -> bool {
+    ProcessLock::is_held(&file(checkout, role, "run"))
 }

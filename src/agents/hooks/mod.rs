@@ -12,10 +12,10 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::presence::is_served;
 use super::presence::{self, Activity, Presence, ReportedPane};
 use super::programs::{Event, Moment, NativeWake, Program, Shape};
 use super::prompt::{self, Audience};
-use super::serving::is_served;
 use super::wake::{self, Reason};
 use crate::cli::agent::ROLE_VARIABLE;
 use crate::cli::screen;

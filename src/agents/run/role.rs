@@ -12,7 +12,7 @@ use super::Plan;
 use super::attempt::{Attempt, Ended, Stop};
 use super::crew::Seat;
 use crate::State;
-use crate::agents::serving::Serving;
+use crate::agents::presence::Serving;
 use crate::cli::screen::{self, DIM, GOOD, WARNING};
 use crate::handoff::header;
 use crate::project::{Role, attempt_logs};

@@ -4,13 +4,13 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
+use super::Reason;
 use super::schedule::{Call, Outcome};
 use super::tmux::{self, Tmux};
 use super::typing::Typist;
-use super::{Reason, messages};
+use crate::agents::presence::is_served;
 use crate::agents::presence::{self, Activity, Presence};
 use crate::agents::programs::NativeWake;
-use crate::agents::serving::is_served;
 use crate::project::{Checkout, Role, WakeSettings};
 use crate::queue::Swarm;
 use crate::sys::child::run_with_timeout;
@@ -42,7 +42,7 @@ impl Channel {
     }
 
     pub(super) fn wake(&self, call: Call, is_mounted: bool) -> Outcome {
-        let message = messages::message(&self.settings, &self.role, call.reason, is_mounted);
+        let message = message(&self.settings, &self.role, call.reason, is_mounted);
         if let Some((program, arguments)) = self.settings.command.as_deref().and_then(<[String]>::split_first) {
             let mut command = Command::new(program);
             command.args(arguments).env("HANDOFF_ROLE", self.role.name.as_str()).env("HANDOFF_MESSAGE", message);
@@ -103,7 +103,7 @@ impl Channel {
             (None, Some(tmux)) => (tmux.clone(), tmux.find(&tmux.panes()?, &self.role.tmux_session)?.id.clone()),
             (None, None) => return Ok(None),
         };
-        let wake_ups = messages::all(&self.settings, &self.role);
+        let wake_ups = all_messages(&self.settings, &self.role);
         Typist { tmux: &tmux, pane: &pane, settings: &self.settings, wake_ups: &wake_ups }.wake(message).map(Some)
     }
 
@@ -111,4 +111,26 @@ impl Channel {
         let ran = run_with_timeout(command.current_dir(&self.checkout.root), COMMAND_TIME_LIMIT);
         ran.map_or_else(|error| Outcome::Failed(error.to_string()), |_| Outcome::Done)
     }
+}
+
+/// Without a mount there is no `inbox/next` or `status` file to point to.
+pub fn message<'a>(settings: &'a WakeSettings, role: &Role, reason: Reason, is_mounted: bool) -> &'a str {
+    let has_script = || role.worktree.join("swarmforge/scripts/ready_for_next.sh").exists();
+    match (reason, &settings.message) {
+        (Reason::Unsent, _) if is_mounted => {
+            "You have an UNSENT handoff. To see why, run: cat .swarmforge/handoffs/status"
+        }
+        (Reason::Unsent, _) => "You have an UNSENT handoff. To see why, run: handoff-fs status",
+        (Reason::Urgent, _) if is_mounted => "You have urgent handoff mail. Run: cat .swarmforge/handoffs/inbox/urgent",
+        (Reason::Urgent, _) => "You have urgent handoff mail. Run: handoff-fs next --urgent",
+        (Reason::Mail, Some(message)) => message,
+        (Reason::Mail, None) if has_script() => "You have new handoff mail. If idle, run ready_for_next.sh.",
+        (Reason::Mail, None) if !is_mounted => "You have new handoff mail. If idle, run: handoff-fs next",
+        (Reason::Mail, None) => "You have new handoff mail. If idle, run: cat .swarmforge/handoffs/inbox/next",
+    }
+}
+
+fn all_messages<'a>(settings: &'a WakeSettings, role: &Role) -> Vec<&'a str> {
+    let reasons = [Reason::Mail, Reason::Unsent, Reason::Urgent].into_iter();
+    reasons.flat_map(|reason| [true, false].map(|is_mounted| message(settings, role, reason, is_mounted))).collect()
 }

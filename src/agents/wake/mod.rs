@@ -1,14 +1,12 @@
 //! Waking agents, on threads that delivery never waits for. Wake-ups follow the state of the queue.
 
 mod channel;
-mod messages;
-mod pools;
 mod schedule;
 mod screen;
 pub mod tmux;
 mod typing;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
@@ -16,9 +14,7 @@ use std::{io, thread};
 
 use parking_lot::Mutex;
 
-pub use self::channel::{COMMAND_TIME_LIMIT, Channel};
-pub use self::messages::message;
-use self::pools::Called;
+pub use self::channel::{COMMAND_TIME_LIMIT, Channel, message};
 pub use self::schedule::Reason;
 use self::schedule::{Call, Observation, Outcome, Schedule};
 use crate::handoff::{RoleName, name};
@@ -27,6 +23,7 @@ use crate::queue::follow::handoffd_queue;
 use crate::queue::follow::urgent::{self, Which};
 use crate::queue::mailbox::pause;
 use crate::queue::send::unsent;
+use crate::queue::work::{claim, pools};
 use crate::queue::{Mailbox, Queue, Reader, Swarm};
 use crate::store::if_present;
 
@@ -157,4 +154,45 @@ fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox, is_called: bool) -
     let urgent = urgent::list(mailbox, &reader, if is_working { Which::Unshown } else { Which::UnshownCancellations })?;
     let urgent = urgent.paths().map(|path| name::fingerprint(path.as_os_str().as_encoded_bytes())).collect();
     Ok(Observation { has_mail, is_working, is_woken_already: !swarm.policy.we_deliver(), departures, unsent, urgent })
+}
+
+/// By pool, the members that are being woken for it.
+#[derive(Default)]
+struct Called(BTreeMap<RoleName, Vec<RoleName>>);
+
+impl Called {
+    /// Returns all who are to be woken. `is_slow` tells whose wake-ups have so far come to nothing.
+    fn update(&mut self, swarm: &Swarm, is_slow: impl Fn(&RoleName) -> bool) -> HashSet<RoleName> {
+        let (earlier, mut all) = (std::mem::take(&mut self.0), HashSet::new());
+        for (name, members) in &swarm.project.settings.pools {
+            let Some(pool) = swarm.mailbox_of(name) else { continue };
+            // A reader that is blocked on the pool needs no waking. One that cannot be read may have mail.
+            let mut wanted = pools::waiting_in(pool, name).unwrap_or(1).saturating_sub(pool.listener_count());
+            let mut in_order: Vec<&RoleName> = members.iter().collect();
+            in_order.sort_by_key(|member| {
+                earlier.get(name).and_then(|called| called.iter().position(|it| it == *member)).unwrap_or(usize::MAX)
+            });
+            for member in in_order {
+                if wanted > 0
+                    && !all.contains(member)
+                    && let (Ok(role), Some(mailbox)) = (swarm.project.role(member), swarm.mailbox_of(member))
+                    && can_come(swarm, role, mailbox).unwrap_or(false)
+                {
+                    wanted -= usize::from(!is_slow(member));
+                    self.0.entry(name.clone()).or_default().push(member.clone());
+                    all.insert(member.clone());
+                }
+            }
+        }
+        all
+    }
+}
+
+/// A member that has mail of its own is being woken for that, and may well take that first.
+fn can_come(swarm: &Swarm, role: &Role, mailbox: &Mailbox) -> io::Result<bool> {
+    let mut index = mailbox.index()?;
+    let is_free =
+        !index.is_working(&role.name)? && index.waiting_count(&role.name)? == 0 && !mailbox.has_listener(&role.name);
+    drop(index);
+    Ok(is_free && Channel::of(swarm, role).is_some() && claim::claims_available(swarm, mailbox, &role.name)? > 0)
 }
