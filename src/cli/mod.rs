@@ -8,7 +8,7 @@ mod help;
 mod helpers;
 pub mod screen;
 mod status_table;
-mod summary;
+mod trace_table;
 
 use std::io::{self, Write};
 use std::path::PathBuf;

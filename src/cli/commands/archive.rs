@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::cli::{Globals, screen};
+use crate::cli::{Globals, controls, screen};
 use crate::inspect::history::find;
 use crate::queue::work::archive::{MAX_AT_ONCE, candidates};
 use crate::service::Agent;
@@ -24,24 +24,25 @@ pub struct ArchiveArgs {
 pub fn run(globals: &Globals, ArchiveArgs { older_than }: ArchiveArgs) -> Result<()> {
     let project = globals.project()?;
     let age = older_than.or(project.settings.archive_after).context("say how old, as in `--older-than 7d`")?;
-    let snapshot = find::observe(project)?;
-    snapshot.swarm.policy.require_own_delivery()?;
-    let (before, mut work) = (find::start_of(&snapshot, age), Vec::new());
+    let snapshot = controls::snapshot_for_change(project)?;
+    let before = find::time_ago(&snapshot, age);
+    let mut work = Vec::new();
     for mailbox in snapshot.readable() {
         let paths = candidates(mailbox, before).with_context(|| format!("cannot read {}", mailbox.path().display()))?;
         work.extend(mailbox.roles().roles.first().map(|role| (Agent::of_role(&snapshot.swarm.project, role), paths)));
     }
-    // It draws only on a terminal.
+    // The progress bar is drawn only on a terminal.
     let progress = ProgressBar::new(work.iter().map(|(_, paths)| paths.len() as u64).sum());
     progress.set_style(ProgressStyle::with_template("Archiving {wide_bar} {pos}/{len}, {eta} left")?);
-    let (mut count, mut first_error) = (0, None);
+    let mut count = 0;
+    let mut first_error = None;
     for (agent, paths) in &work {
-        let archived = paths.chunks(MAX_AT_ONCE).try_for_each(|some| {
-            count += agent.control(Control::Archive { paths: some.to_vec(), before })?.len();
-            progress.inc(some.len() as u64);
+        let archived = paths.chunks(MAX_AT_ONCE).try_for_each(|chunk| {
+            count += agent.control(Control::Archive { paths: chunk.to_vec(), before })?.len();
+            progress.inc(chunk.len() as u64);
             Ok(())
         });
-        // One mailbox that is stuck must not keep the others.
+        // One stuck mailbox must not hold up the others.
         first_error = first_error.or(archived.err());
     }
     progress.finish_and_clear();

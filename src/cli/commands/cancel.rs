@@ -1,7 +1,10 @@
 use anyhow::Result;
 
-use crate::cli::{Globals, controls};
+use crate::cli::{Globals, controls, screen};
 use crate::handoff::{Remark, RoleName};
+use crate::inspect::history::hops::Hop;
+use crate::inspect::history::targets;
+use crate::service::request::Control;
 
 /// Fail mail that is waiting or in process, or dismiss a failure
 #[derive(clap::Args)]
@@ -22,5 +25,16 @@ pub struct CancelArgs {
 }
 
 pub fn run(globals: &Globals, args: CancelArgs) -> Result<()> {
-    controls::cancel(globals.project()?, args.subject.as_deref(), args.only, args.message)
+    let snapshot = controls::snapshot_for_change(globals.project()?)?;
+    let hops = match &args.subject {
+        Some(subject) => targets::by_task_or_id(&snapshot, subject, args.only.as_ref())?,
+        None => targets::all(&snapshot, args.only.as_ref())?,
+    };
+    let chosen = targets::to_cancel(&hops, args.subject.as_deref())?;
+    if chosen.is_empty() {
+        return screen::print("There is nothing to cancel.\n");
+    }
+    let control = |ids| Control::Cancel { ids, reason: args.message.clone() };
+    let label = |hop: &Hop| if hop.state.is_open() { "CANCELLED" } else { "DISMISSED" };
+    controls::apply(&snapshot.swarm.project, &chosen, control, label)
 }

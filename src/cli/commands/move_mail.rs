@@ -1,7 +1,9 @@
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::cli::{Globals, controls};
 use crate::handoff::{Priority, RoleName};
+use crate::inspect::history::targets;
+use crate::service::request::Control;
 
 /// Give waiting mail to another role, or another priority
 #[derive(clap::Args)]
@@ -20,6 +22,24 @@ pub struct MoveArgs {
     only: Option<RoleName>,
 }
 
-pub fn run(globals: &Globals, args: MoveArgs) -> Result<()> {
-    controls::move_mail(globals.project()?, &args.id, args.only, args.to, args.priority)
+pub fn run(globals: &Globals, MoveArgs { id, to, priority, only }: MoveArgs) -> Result<()> {
+    let project = globals.project()?;
+    let mut change = String::new();
+    if let Some(to) = &to {
+        project.addressee(to)?;
+        change = format!(" to {to}");
+    }
+    change.extend(priority.map(|priority| format!(" at priority {priority}")));
+    let snapshot = controls::snapshot_for_change(project)?;
+    let hops = targets::by_id(&snapshot, &id, only.as_ref())?;
+    for hop in targets::to_move(&hops, &id, to.is_some())? {
+        let control = match (to.clone().filter(|to| to.as_str() != hop.to), priority) {
+            (Some(to), _) => Control::Redirect { id: hop.id.clone(), to, priority },
+            (None, Some(priority)) => Control::Reorder { id: hop.id.clone(), priority },
+            (None, None) => bail!("it waits for {} already", hop.to),
+        };
+        controls::agent(&snapshot.swarm.project, &hop.to)?.control(control)?;
+        controls::print_hop("MOVED", hop, &change)?;
+    }
+    Ok(())
 }

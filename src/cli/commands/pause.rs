@@ -1,7 +1,8 @@
 use anyhow::Result;
 
-use crate::cli::{Globals, controls};
+use crate::cli::{Globals, controls, screen};
 use crate::handoff::RoleName;
+use crate::service::request::Control;
 
 /// Have roles claim nothing more; their mail still arrives
 #[derive(clap::Args)]
@@ -13,5 +14,18 @@ pub struct PauseArgs {
 }
 
 pub fn run(globals: &Globals, args: PauseArgs) -> Result<()> {
-    controls::pause(&globals.project()?, &args.roles, true)
+    apply_to_roles(globals, &args.roles, &Control::Pause { reason: None }, "PAUSED")
+}
+
+/// Sends `control` to each of `roles`, or to every role that has a worktree if none is named.
+pub(super) fn apply_to_roles(globals: &Globals, roles: &[RoleName], control: &Control, label: &str) -> Result<()> {
+    let project = globals.project()?;
+    let named = project.roles_named(roles)?.into_iter().filter(|role| !roles.is_empty() || role.worktree.exists());
+    let apply = |role: &RoleName| {
+        controls::agent(&project, role.as_str())?.control(control.clone())?;
+        screen::print(&format!("{label}: {role}\n"))
+    };
+    // One stuck mailbox must not keep the other roles running.
+    let results: Vec<Result<()>> = named.map(|role| apply(&role.name)).collect();
+    results.into_iter().collect()
 }

@@ -1,7 +1,9 @@
 use anyhow::Result;
 
-use crate::cli::{Globals, controls};
+use super::pause;
+use crate::cli::Globals;
 use crate::handoff::RoleName;
+use crate::service::request::Control;
 
 /// End a pause
 #[derive(clap::Args)]
@@ -13,5 +15,5 @@ pub struct ResumeArgs {
 }
 
 pub fn run(globals: &Globals, args: ResumeArgs) -> Result<()> {
-    controls::pause(&globals.project()?, &args.roles, false)
+    pause::apply_to_roles(globals, &args.roles, &Control::Resume, "RESUMED")
 }

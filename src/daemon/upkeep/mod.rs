@@ -1,6 +1,9 @@
-//! The thread that sees to it that work ends and that someone hears. It has no timer while there is no work.
+//! The daemon's background thread: stale work, notices, the archive and alerts. It sleeps while there is no work.
 
 pub mod alerts;
+mod timers;
+
+pub use self::timers::{Archivist, Silences};
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,14 +12,13 @@ use self::alerts::{Alerts, Warnings};
 use crate::agents::wake::WakeErrors;
 use crate::queue::Queue;
 use crate::queue::send::notices::Owed;
-use crate::queue::work::archive::Archivist;
-use crate::queue::work::stale::Silences;
 
-/// Long enough for a burst of changes to be looked at once.
-const SETTLE: Duration = Duration::from_millis(20);
+/// A pause after each wake-up, so that a burst of changes is handled in one pass.
+const DEBOUNCE: Duration = Duration::from_millis(20);
 
 pub fn run(queue: &Arc<Queue>, wake_errors: &WakeErrors, warnings: &Arc<Warnings>) -> ! {
-    let (mut silences, mut owed) = (Silences::default(), Owed::default());
+    let mut silences = Silences::default();
+    let mut owed = Owed::default();
     let mut archivist = Archivist::default();
     let mut alerts = Alerts::new(&queue.swarm(), warnings.clone());
     loop {
@@ -27,6 +29,6 @@ pub fn run(queue: &Arc<Queue>, wake_errors: &WakeErrors, warnings: &Arc<Warnings
         drop(swarm);
         let deadline = due.into_iter().flatten().min();
         queue.changes().wait(heard, deadline.map(|due| due.saturating_duration_since(queue.clock().instant())));
-        queue.clock().sleep(SETTLE);
+        queue.clock().sleep(DEBOUNCE);
     }
 }

@@ -1,4 +1,4 @@
-//! A hop: one handoff at one recipient, as its stored headers tell it.
+//! A hop: one handoff at one recipient, read from its stored headers.
 
 use std::io;
 use std::path::PathBuf;
@@ -8,33 +8,13 @@ use serde::Serialize;
 
 use crate::handoff::{Failure, Handoff, header};
 use crate::queue::follow::lookup::Stored;
+use crate::queue::follow::state::CopyState;
 use crate::queue::work::elsewhere;
-use crate::store::Folder;
-use crate::swarmforge::board;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum State {
-    New,
-    InProcess,
-    Completed,
-    GivenUp,
-    /// Sent, but the recipient does not hold it.
-    Undelivered,
-    /// Redirected to another role, which has a hop of its own.
-    Moved,
-    /// SwarmForge's daemon holds it.
-    AwaitingApproval,
-}
-
-impl State {
-    pub fn is_open(self) -> bool {
-        matches!(self, Self::New | Self::InProcess | Self::AwaitingApproval)
-    }
-}
+pub use crate::queue::follow::state::CopyState as State;
 
 /// One handoff on its way to one recipient.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Hop {
     pub id: String,
     pub from: String,
@@ -44,9 +24,9 @@ pub struct Hop {
     task: Option<String>,
     pub subject: String,
     commit: Option<String>,
-    pub state: State,
+    pub state: CopyState,
     pub worker: Option<String>,
-    /// Who has it, if `to` is on another machine and has passed it on.
+    /// The role that has the mail now, if `to` is on another machine and has passed it on.
     pub holder: Option<String>,
     pub attempts: u32,
     pub created_at: Option<Timestamp>,
@@ -56,7 +36,7 @@ pub struct Hop {
     pub waiting_seconds: Option<f64>,
     pub working_seconds: Option<f64>,
     path: String,
-    /// Why it has failed, or was not delivered.
+    /// Why the work failed, or why the mail was not delivered.
     pub reason: Option<String>,
     pub result: Option<String>,
     #[serde(rename = "cancelled")]
@@ -67,27 +47,29 @@ pub struct Hop {
     moved_at: Option<Timestamp>,
     pub moved_to: Option<String>,
     moved_from: Option<String>,
-    /// The files with the output of `run`, the first attempt first.
+    /// The log files that `run` kept, one for each attempt, oldest first.
     pub outputs: Vec<PathBuf>,
-    /// The priority that it was sent with, and the one that it has, if it has been reordered.
+    /// The original and the current priority, if the mail has been reordered.
     #[serde(skip)]
     pub priorities: Option<(String, String)>,
     #[serde(skip)]
     pub move_count: u32,
-    /// It is only a step between a pool and a member, which the next hop tells of.
+    /// Whether this hop is only a move between a pool and a member. The next hop shows the result.
     #[serde(skip)]
-    pub is_within_pool: bool,
-    /// What a note says, if its subject is a task.
+    pub is_pool_move: bool,
+    /// The text of a note, if that differs from its subject.
     #[serde(skip)]
     pub message: Option<String>,
     #[serde(skip)]
     pub lacks_reason: bool,
     #[serde(skip)]
+    pub is_out_of_attempts: bool,
+    #[serde(skip)]
     pub is_notice: bool,
-    /// Only the machine of `to` can change it.
+    /// Whether the mail has been relayed, so that only the machine of `to` can change it.
     #[serde(skip)]
     pub has_left: bool,
-    /// That machine has confirmed that it has it.
+    /// Whether the machine of `to` has confirmed that it has the mail.
     #[serde(skip)]
     pub has_arrived: bool,
     #[serde(skip)]
@@ -95,22 +77,9 @@ pub struct Hop {
 }
 
 impl Hop {
-    fn new(Stored { mailbox, path, .. }: &Stored, headers: &Handoff, to: &str, state: State) -> Self {
-        let now = mailbox.clock().now();
+    fn new(Stored { mailbox, path, .. }: &Stored, headers: &Handoff, to: &str, state: CopyState) -> Self {
         let text = |name: &str| headers.get(name).map(str::to_owned);
-        let (created_at, enqueued_at) = (headers.time(header::CREATED_AT), headers.time(header::ENQUEUED_AT));
-        // The folder is the state. A stamp that it contradicts was left by a crash.
-        let dequeued_at = headers
-            .time(header::DEQUEUED_AT)
-            .filter(|_| !matches!(state, State::New | State::Undelivered | State::Moved));
-        let completed_at = headers.time(header::COMPLETED_AT).filter(|_| state == State::Completed);
-        let between =
-            |start: Option<Timestamp>, end: Option<Timestamp>| Some(end?.duration_since(start?).as_secs_f64().max(0.0));
-        let (retried_at, claimed_or_now) = (
-            headers.time(header::RETRIED_AT),
-            dequeued_at.or(completed_at).or(matches!(state, State::New | State::AwaitingApproval).then_some(now)),
-        );
-        Self {
+        let mut hop = Self {
             id: headers.id().to_owned(),
             from: headers.sender().to_owned(),
             to: to.to_owned(),
@@ -124,61 +93,67 @@ impl Hop {
             has_left: elsewhere::has_left(mailbox, headers),
             has_arrived: headers.heard_at().is_some(),
             attempts: headers.attempts(),
-            waiting_seconds: between(retried_at.or(enqueued_at).or(created_at), claimed_or_now),
-            working_seconds: between(dequeued_at, completed_at.or((state == State::InProcess).then_some(now))),
-            created_at,
-            enqueued_at,
-            dequeued_at,
-            completed_at,
+            created_at: headers.time(header::CREATED_AT),
+            enqueued_at: headers.time(header::ENQUEUED_AT),
+            dequeued_at: headers.time(header::DEQUEUED_AT),
             path: mailbox.path().join(path).to_string_lossy().into_owned(),
-            reason: None,
-            result: text(header::RESULT).filter(|_| state == State::Completed),
-            is_cancelled: false,
-            failed_at: None,
             re: mailbox.roles().settings.kinds.question_of(headers).map(str::to_owned),
-            retried_at,
+            retried_at: headers.time(header::RETRIED_AT),
             moved_at: headers.time(header::MOVED_AT),
-            moved_to: text(header::MOVED_TO).filter(|_| state == State::Moved),
             moved_from: text(header::MOVED_FROM),
             priorities: text(header::FIRST_PRIORITY).zip(text(header::PRIORITY)),
-            outputs: Vec::new(),
-            is_within_pool: state == State::Moved && headers.pool().is_some(),
-            move_count: headers.move_count().saturating_sub(u32::from(state == State::Moved)),
+            move_count: headers.move_count(),
             message: text(header::MESSAGE).filter(|message| message != headers.subject()),
-            lacks_reason: false,
             is_notice: headers.is_notice(),
             path_in_store: path.clone(),
+            ..Self::default()
+        };
+        // The folder is the state. A stamp that contradicts the folder was left by a crash, and is ignored.
+        match state {
+            CopyState::Waiting | CopyState::NotHeld => hop.dequeued_at = None,
+            CopyState::Done => {
+                hop.completed_at = headers.time(header::COMPLETED_AT);
+                hop.result = text(header::RESULT);
+            }
+            CopyState::Moved => {
+                hop.dequeued_at = None;
+                hop.moved_to = text(header::MOVED_TO);
+                hop.is_pool_move = headers.pool().is_some();
+                hop.move_count = hop.move_count.saturating_sub(1);
+            }
+            _ => {}
         }
+        let now = if state.is_open() { Some(mailbox.clock().now()) } else { None };
+        let working_until = if state == CopyState::Working { now } else { hop.completed_at };
+        let waiting_until = if state == CopyState::Working { None } else { hop.completed_at.or(now) };
+        hop.waiting_seconds = seconds_between(hop.waiting_since(), hop.dequeued_at.or(waiting_until));
+        hop.working_seconds = seconds_between(hop.dequeued_at, working_until);
+        hop
     }
 
-    /// The hops that one file tells of. A sender's copy has one for each recipient, as if none held it.
-    pub fn all_of(file: &Stored, headers: &Handoff) -> io::Result<Vec<Self>> {
-        let (roles, mailbox) = (file.mailbox.roles(), file.mailbox);
-        let held =
-            |state: State| Self::new(file, headers, roles.owner(headers).map_or("", |role| role.as_str()), state);
-        let failure = if file.folder == Folder::Failed { mailbox.failed_work_at(&file.path)? } else { None };
-        Ok(match (roles.folder_of(&file.path, headers).unwrap_or(file.folder), failure) {
-            (Folder::New, _) => vec![held(State::New)],
-            (Folder::InProcess, _) => vec![held(State::InProcess)],
-            (Folder::Completed, _) => vec![held(State::Completed)],
-            (Folder::Moved, _) => vec![held(State::Moved)],
-            (_, Some(work)) => vec![Self {
-                reason: Some(work.report.reason()),
-                lacks_reason: work.report.lacks_reason(),
-                is_cancelled: work.report.failure == Failure::Cancelled,
-                failed_at: work.since.try_into().ok(),
-                ..held(State::GivenUp)
-            }],
-            _ if file.path.starts_with(board::PENDING_APPROVAL) => {
-                headers.recipients().map(|to| Self::new(file, headers, to, State::AwaitingApproval)).collect()
+    /// Returns the hops that one file shows. A sender's copy gives a hop for each recipient, as if none held it.
+    pub(super) fn from_file(file: &Stored, headers: &Handoff) -> io::Result<Vec<Self>> {
+        let roles = file.mailbox.roles();
+        let folder = roles.folder_of(&file.path, headers).unwrap_or(file.folder);
+        let owner = roles.owner(headers).map_or("", |role| role.as_str());
+        let (state, report) = match CopyState::of(file.mailbox, folder, &file.path)? {
+            (state, Some(work)) => {
+                return Ok(vec![Self {
+                    reason: Some(work.report.reason()),
+                    lacks_reason: work.report.lacks_reason(),
+                    is_out_of_attempts: work.report.is_out_of_attempts(),
+                    is_cancelled: work.report.failure == Failure::Cancelled,
+                    failed_at: work.since.try_into().ok(),
+                    ..Self::new(file, headers, owner, state)
+                }]);
             }
-            (folder, None) => {
-                let report = if folder == Folder::Failed { mailbox.report_on(&file.path)? } else { None };
-                let reason = |to: &str| report.as_ref()?.about(&to.parse().ok()?);
-                let unheld = |to: &str| Self { reason: reason(to), ..Self::new(file, headers, to, State::Undelivered) };
-                headers.recipients().map(unheld).collect()
-            }
-        })
+            // A file in `failed/` that is not failed work is a failed send.
+            (CopyState::Failed, None) => (CopyState::NotHeld, file.mailbox.report_on(&file.path)?),
+            (state @ (CopyState::NotHeld | CopyState::AwaitingApproval), None) => (state, None),
+            (state, None) => return Ok(vec![Self::new(file, headers, owner, state)]),
+        };
+        let reason = |to: &str| report.as_ref()?.about(&to.parse().ok()?);
+        Ok(headers.recipients().map(|to| Self { reason: reason(to), ..Self::new(file, headers, to, state) }).collect())
     }
 
     pub fn has_failed(&self) -> bool {
@@ -187,32 +162,29 @@ impl Hop {
 
     pub fn state_word(&self) -> &'static str {
         match self.state {
-            State::New => "waiting",
-            State::InProcess => "working",
-            State::Completed => "done",
-            State::GivenUp if self.is_cancelled => "cancelled",
-            State::GivenUp if self.lacks_reason => "given up",
-            State::GivenUp => "failed",
-            State::Undelivered => "not held",
-            State::Moved => "moved",
-            State::AwaitingApproval => "awaiting approval",
+            CopyState::Waiting => "waiting",
+            CopyState::Working => "working",
+            CopyState::Done => "done",
+            CopyState::Failed if self.is_cancelled => "cancelled",
+            CopyState::Failed if self.lacks_reason => "given up",
+            CopyState::Failed => "failed",
+            CopyState::NotHeld => "not held",
+            CopyState::Moved => "moved",
+            CopyState::AwaitingApproval => "awaiting approval",
         }
     }
 
-    /// When anything last happened to it.
+    /// Returns the time of the latest event in this hop.
     pub fn last_change(&self) -> Option<Timestamp> {
         let times = [self.created_at, self.enqueued_at, self.dequeued_at, self.completed_at, self.failed_at];
         times.into_iter().chain([self.retried_at, self.moved_at]).flatten().max()
     }
 
-    /// When it began to wait, began to be worked on, and ended, in seconds after `origin`.
-    pub fn marks(&self, origin: Timestamp) -> [f64; 3] {
-        let start = self
-            .retried_at
-            .or(self.enqueued_at)
-            .or(self.created_at)
-            .map_or(0.0, |time| time.duration_since(origin).as_secs_f64());
-        let claimed = start + self.waiting_seconds.unwrap_or(0.0);
-        [start, claimed, claimed + self.working_seconds.unwrap_or(0.0)]
+    pub fn waiting_since(&self) -> Option<Timestamp> {
+        self.retried_at.or(self.enqueued_at).or(self.created_at)
     }
+}
+
+fn seconds_between(start: Option<Timestamp>, end: Option<Timestamp>) -> Option<f64> {
+    Some(end?.duration_since(start?).as_secs_f64().max(0.0))
 }

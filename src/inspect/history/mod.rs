@@ -2,3 +2,7 @@
 
 pub mod find;
 pub mod hops;
+pub mod targets;
+
+#[cfg(test)]
+mod tests;

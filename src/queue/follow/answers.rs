@@ -1,17 +1,17 @@
-//! Answers: finding the mail that one is for, and completing the notes that need no more work.
+//! Answers: finding the mail that a draft answers, and completing notes that need no more work.
 
 use std::path::PathBuf;
 
 use super::lookup;
 use crate::handoff::{Handoff, NOTE, RoleName, Sealed, WorkerName, header};
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
-use crate::queue::mailbox::{CopyId, Error, HeldCopy, InProcess, Item, LockWait, Locked, Mailbox, Result};
+use crate::queue::mailbox::{Assignment, CopyId, Error, HeldCopy, InProcess, Item, LockWait, Locked, Mailbox, Result};
 use crate::store::{Folder, layout};
 use crate::sys::text::quoted;
 
 const CURRENT: &str = "current";
 
-/// The headers of the mail that `role` means by `re: wanted`, or a sentence that says why there is none.
+/// Returns the headers of the mail that `role` means by `re: wanted`, or an error message for the draft's writer.
 pub(in crate::queue) fn find_question(
     home: &Mailbox,
     role: &RoleName,
@@ -36,14 +36,13 @@ pub(in crate::queue) fn find_question(
     }
 }
 
-/// With no worker named, this is the work of all the role's readers. A draft does not say which of them wrote it.
+/// Returns the mail that `worker` has in process, or all of the role's: a draft does not say which worker wrote it.
 fn current_work(home: &Mailbox, role: &RoleName, worker: Option<&str>) -> Result<Vec<Handoff>> {
     let index = home.index()?;
+    let is_worker =
+        |work: &Assignment| worker.is_none() || work.reader.worker.as_ref().map(WorkerName::as_str) == worker;
     let all = InProcess::read_all(&index.store, &index.roles)?.assignments.into_iter();
-    let own = all.filter(|work| {
-        work.reader.role == *role
-            && worker.is_none_or(|name| work.reader.worker.as_ref().is_some_and(|it| it.as_str() == name))
-    });
+    let own = all.filter(|work| work.reader.role == *role && is_worker(work));
     Ok(own.flat_map(|work| work.items).map(|item| item.handoff).collect())
 }
 
@@ -59,42 +58,39 @@ fn find_held(home: &Mailbox, role: &RoleName, wanted: &str) -> Result<Option<Han
     held(&lookup::find_id(&lookup::stored_in(&[home], &folders)?, wanted)?)
 }
 
-/// Completes the note that `answer` is for, if that is still waiting and its sender gets the answer.
+/// Completes the note that `answer` answers, if that note is still waiting and its sender receives the answer.
 pub(in crate::queue) fn complete_question(locked: &mut Locked, answer: &Sealed) -> Result<()> {
     let roles = locked.roles.clone();
-    let question = roles.settings.kinds.question_of(&answer.handoff).filter(|_| !answer.handoff.is_notice());
-    let Some(id) = question else { return Ok(()) };
+    let Some(id) = roles.settings.kinds.question_of(&answer.handoff) else { return Ok(()) };
+    if answer.handoff.is_notice() {
+        return Ok(());
+    }
     let held = locked.index().copy(&CopyId { id: id.to_owned(), role: answer.from.clone() })?;
     let Some(HeldCopy { folder, path, headers: Some(headers) }) = held else { return Ok(()) };
     let is_settled = headers.kind() == NOTE
         && answer.to.iter().any(|role| role.as_str() == headers.sender())
         && headers.is_answered_by_mail_of(answer.handoff.time(header::CREATED_AT));
-    match folder {
-        Folder::New if is_settled => {
-            transition(locked, Mail::File(&path), Folder::Completed.path(), &Cause::Answered).map(drop)
-        }
-        // An earlier try of this send may have died before its sync.
-        Folder::Completed if headers.get(header::ANSWERED_AT).is_some() => {
-            Ok(locked.store.sync(Folder::Completed.path())?)
-        }
-        _ => Ok(()),
+    if folder == Folder::New && is_settled {
+        transition(locked, Mail::File(&path), Folder::Completed.path(), &Cause::Answered)?;
+    } else if folder == Folder::Completed && headers.get(header::ANSWERED_AT).is_some() {
+        // An earlier try of this send may have crashed before its fsync.
+        locked.store.sync(Folder::Completed.path())?;
     }
+    Ok(())
 }
 
-/// Where an answer will be once it has been shown to the sender who asked.
+/// Returns the path that an answer will have after it has been shown to the role that asked.
 pub fn path_once_shown(Item { path, handoff }: &Item) -> PathBuf {
-    match layout::parent(path) == Folder::New.path() && handoff.kind() == NOTE {
-        true => Folder::Completed.join(layout::file_name(path)),
-        false => path.clone(),
-    }
+    let is_waiting_note = layout::parent(path) == Folder::New.path() && handoff.kind() == NOTE;
+    if is_waiting_note { Folder::Completed.join(layout::file_name(path)) } else { path.clone() }
 }
 
-/// Completes those of `answers` that are waiting notes.
+/// Completes each of `answers` that is a waiting note.
 pub fn complete_shown(home: &Mailbox, answers: &[Item], lock_wait: LockWait) -> Result<()> {
     for answer in answers.iter().filter(|answer| path_once_shown(answer) != answer.path) {
-        match transition(&mut home.lock(lock_wait)?, Mail::File(&answer.path), Folder::Completed.path(), &Cause::Shown)
-        {
-            // Another reader has claimed it, or has been shown it too.
+        let locked = &mut home.lock(lock_wait)?;
+        match transition(locked, Mail::File(&answer.path), Folder::Completed.path(), &Cause::Shown) {
+            // Another reader has claimed the note, or was shown it first.
             Err(Error::Vanished(_)) => {}
             moved => drop(moved?),
         }

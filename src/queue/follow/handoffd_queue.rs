@@ -1,5 +1,6 @@
 //! Sends that SwarmForge's daemon has not delivered yet. Its helper queues them all in the main checkout's outbox.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -22,41 +23,41 @@ impl Held<'_> {
     }
 }
 
-/// Oldest first. It is empty where we do the delivering.
+/// Lists the queued sends, oldest first. The list is empty when handoff-fs does the delivering.
 pub fn all(swarm: &Swarm) -> io::Result<Vec<Held<'_>>> {
-    let mut held = Vec::new();
-    for mailbox in swarm.mailboxes().filter(|_| !swarm.policy.we_deliver()) {
+    if swarm.policy.we_deliver() {
+        return Ok(Vec::new());
+    }
+    let mut sends = Vec::new();
+    for mailbox in swarm.mailboxes() {
         match if_present(mailbox.index().map(drop)) {
-            Ok(None) => continue,
-            // A command cannot see beneath a mount. Where it matters, it asks through one.
-            Err(error) if is_covered(&error) => continue,
-            reached => reached.map(drop)?,
+            Ok(Some(())) => {}
+            // A command cannot read beneath a mount. A command that needs this list asks through the mount.
+            Err(error) if !is_covered(&error) => return Err(error),
+            _ => continue,
         }
-        // The outbox comes first and last, since mail goes from there to be approved, and then back.
-        let mut paths = Vec::new();
+        // The outbox is read twice, because mail moves from there to be approved, and then back.
+        let mut paths = BTreeSet::new();
         for dir in [Folder::Outbox.path(), Path::new(board::PENDING_APPROVAL), Folder::Outbox.path()] {
             paths.extend(mailbox.store.files_in(dir)?);
         }
-        paths.sort_unstable();
-        paths.dedup();
+
         for path in paths {
             let awaits_approval = path.starts_with(board::PENDING_APPROVAL);
-            held.extend(mailbox.read_headers(&path)?.map(|headers| Held { mailbox, path, headers, awaits_approval }));
+            sends.extend(mailbox.read_headers(&path)?.map(|headers| Held { mailbox, path, headers, awaits_approval }));
         }
     }
-    held.sort_by_key(|one| one.headers.time(header::CREATED_AT));
-    Ok(held)
+    sends.sort_by_key(|send| send.headers.time(header::CREATED_AT));
+    Ok(sends)
 }
 
-/// The absolute paths of the sends that keep `role` from taking new work.
+/// Returns the absolute paths of the sends that keep `role` from taking new work.
 pub fn blocking_claims_of(swarm: &Swarm, role: &RoleName) -> io::Result<Vec<PathBuf>> {
     if !swarm.policy.has_board {
         return Ok(Vec::new());
     }
-    let own = all(swarm)?
-        .into_iter()
-        .filter(|one| one.headers.sender() == role.as_str() && one.headers.kind() == GIT_HANDOFF);
-    Ok(own.map(|one| one.mailbox.absolute(&one.path)).collect())
+    let is_blocking = |send: &Held| send.headers.sender() == role.as_str() && send.headers.kind() == GIT_HANDOFF;
+    Ok(all(swarm)?.into_iter().filter(is_blocking).map(|send| send.mailbox.absolute(&send.path)).collect())
 }
 
 pub fn failing_deliveries(mailbox: &Mailbox) -> io::Result<Vec<PathBuf>> {

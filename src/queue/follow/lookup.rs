@@ -1,19 +1,20 @@
-//! What someone means by an ID or a TASK. It takes no lock.
+//! Resolving an ID or TASK argument to handoffs, without a lock.
 
-use jiff::Timestamp;
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::{io, thread};
+
+use jiff::Timestamp;
 
 use crate::handoff::name::StandardName;
 use crate::handoff::{Handoff, header};
 use crate::queue::mailbox::{Mailbox, NoMatch, Result};
 use crate::store::{Folder, layout};
 
-const MAX_SUGGESTED: usize = 3;
-const MAX_LISTED: usize = 5;
+const MAX_SUGGESTIONS: usize = 3;
+const MAX_LISTED_MATCHES: usize = 5;
 
-/// A handoff's file, in a mailbox that has been reached.
+/// A handoff's file, in a mailbox that can be read.
 pub struct Stored<'a> {
     pub mailbox: &'a Mailbox,
     pub folder: Folder,
@@ -26,7 +27,7 @@ impl Stored<'_> {
     }
 }
 
-/// Folder by folder, so that mail which moves on meanwhile is still seen.
+/// Lists the handoffs one folder at a time, so that mail which moves to a later folder meanwhile is still seen.
 pub fn stored_in<'a>(mailboxes: &[&'a Mailbox], folders: &[Folder]) -> io::Result<Vec<Stored<'a>>> {
     let mut files = Vec::new();
     for &folder in folders {
@@ -37,7 +38,7 @@ pub fn stored_in<'a>(mailboxes: &[&'a Mailbox], folders: &[Folder]) -> io::Resul
     Ok(files)
 }
 
-/// A part of the archive.
+/// Which days of the archive to read.
 pub enum Days {
     All,
     Since(Timestamp),
@@ -46,12 +47,12 @@ pub enum Days {
 }
 
 impl Days {
-    /// Those that may have the mail of a TASK or an ID. A whole id tells its day.
-    pub fn for_finding(wanted: &str) -> Self {
+    /// Returns the days that may hold the mail of a TASK or an ID. A whole id contains its day.
+    pub fn to_search_for(wanted: &str) -> Self {
         layout::day_of(as_whole_id(wanted)).map_or(Self::All, |day| Self::Only([day].into()))
     }
 
-    fn include(&self, day: &Path) -> bool {
+    fn contains(&self, day: &Path) -> bool {
         match self {
             Self::All => true,
             Self::Since(time) => day >= layout::day_at(*time).as_path(),
@@ -63,18 +64,15 @@ impl Days {
 pub fn archived_in<'a>(mailboxes: &[&'a Mailbox], days: &Days) -> io::Result<Vec<Stored<'a>>> {
     let mut files = Vec::new();
     for &mailbox in mailboxes {
-        for day in mailbox.store.archived_days()?.iter().filter(|day| days.include(day)) {
-            files.extend(mailbox.store.files_in(day)?.into_iter().map(|path| Stored {
-                mailbox,
-                folder: Folder::Archive,
-                path,
-            }));
+        for day in mailbox.store.archived_days()?.iter().filter(|day| days.contains(day)) {
+            let paths = mailbox.store.files_in(day)?;
+            files.extend(paths.into_iter().map(|path| Stored { mailbox, folder: Folder::Archive, path }));
         }
     }
     Ok(files)
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What a TASK or ID argument has matched.
 pub enum Match {
     /// The ids of the handoffs that have the task's name.
     Task(BTreeSet<String>),
@@ -90,19 +88,20 @@ impl Match {
     }
 }
 
-/// The id that `wanted` stands for, if it is a whole id, or a standard file name or path.
+/// Returns the id in `wanted` if that is a standard file name or path, and otherwise `wanted` itself.
 pub fn as_whole_id(wanted: &str) -> &str {
     Path::new(wanted).file_name().and_then(StandardName::parse).map_or(wanted, |name| name.id)
 }
 
-/// The one handoff that has `wanted` as its id, file name or path, or as a part of one of those.
+/// Returns the id of the one handoff whose id, file name or path is or contains `wanted`.
 pub fn find_id(files: &[Stored], wanted: &str) -> Result<String> {
-    Ok(among(&ids_of(files)?, wanted, "id", &[])?)
+    match_id(&ids_of(files)?, wanted, "id", &[])
 }
 
-/// As `find_id`, but a task's name comes first. That means opening a file of each handoff.
+/// Like `find_id`, but tries task names first, which means opening one file of each handoff.
 pub fn find_task_or_id(files: &[Stored], wanted: &str) -> Result<Match> {
-    let (ids, whole) = (ids_of(files)?, as_whole_id(wanted));
+    let ids = ids_of(files)?;
+    let whole = as_whole_id(wanted);
     if ids.iter().any(|(id, file)| id == whole && file.name().is_some()) {
         return Ok(Match::Id(whole.to_owned()));
     }
@@ -116,23 +115,20 @@ pub fn find_task_or_id(files: &[Stored], wanted: &str) -> Result<Match> {
         return Ok(Match::Task(named));
     }
     let names: Vec<&str> = tasks.iter().map(|(_, task)| task.as_str()).collect();
-    Ok(Match::Id(among(&ids, wanted, "id or task", &names)?))
+    Ok(Match::Id(match_id(&ids, wanted, "id or task", &names)?))
 }
 
 fn ids_of<'a, 'b>(files: &'a [Stored<'b>]) -> io::Result<Vec<(String, &'a Stored<'b>)>> {
-    let with_id = |file: &'a Stored<'b>| {
-        let id = file.mailbox.store.id_at(layout::parent(&file.path), layout::file_name(&file.path));
-        id.map(|id| id.map(|id| (id, file))).transpose()
-    };
-    files.iter().filter_map(with_id).collect()
+    let mut ids = Vec::new();
+    for file in files {
+        let id = file.mailbox.store.id_at(layout::parent(&file.path), layout::file_name(&file.path))?;
+        ids.extend(id.map(|id| (id, file)));
+    }
+    Ok(ids)
 }
 
-fn among(
-    ids: &[(String, &Stored)],
-    wanted: &str,
-    what: &'static str,
-    tasks: &[&str],
-) -> std::result::Result<String, NoMatch> {
+/// `what` and `tasks` are only for the error, which suggests similar names.
+fn match_id(ids: &[(String, &Stored)], wanted: &str, what: &'static str, tasks: &[&str]) -> Result<String> {
     let whole = as_whole_id(wanted);
     if ids.iter().any(|(id, _)| id == whole) {
         return Ok(whole.to_owned());
@@ -143,42 +139,42 @@ fn among(
         !part.is_empty() && (id.contains(wanted) || layout::file_name(&file.path).to_string_lossy().contains(part))
     };
     let matching: BTreeSet<&String> = ids.iter().filter(has_part).map(|(id, _)| id).collect();
-    let (count, latest) = (matching.len(), matching.into_iter().rev().take(MAX_LISTED).cloned().collect::<Vec<_>>());
+    let latest: Vec<String> = matching.iter().rev().take(MAX_LISTED_MATCHES).map(|&id| id.clone()).collect();
     match latest.as_slice() {
         [only] => Ok(only.clone()),
         [] => {
             let known = ids.iter().map(|(id, _)| id.as_str()).chain(tasks.iter().copied());
-            Err(NoMatch::Unknown { what, wanted: wanted.to_owned(), near: nearest(whole, known.collect()) })
+            Err(NoMatch::Unknown { what, wanted: wanted.to_owned(), near: similar_names(whole, known.collect()) }
+                .into())
         }
-        _ => Err(NoMatch::Ambiguous { wanted: wanted.to_owned(), count, latest }),
+        _ => Err(NoMatch::Ambiguous { wanted: wanted.to_owned(), count: matching.len(), latest }.into()),
     }
 }
 
-fn nearest(wanted: &str, known: HashSet<&str>) -> Vec<String> {
+fn similar_names(wanted: &str, known: HashSet<&str>) -> Vec<String> {
     const MAX_COMPARED_CHARS: usize = 200;
     let wanted: String = wanted.chars().take(MAX_COMPARED_CHARS).collect::<String>().to_lowercase();
-    let likeness = |name: &str| if name.contains(&wanted) { 1.0 } else { strsim::jaro_winkler(&wanted, name) };
-    let scored = known.into_iter().map(|name| (likeness(&name.to_lowercase()), name));
+    let similarity = |name: &str| if name.contains(&wanted) { 1.0 } else { strsim::jaro_winkler(&wanted, name) };
+    let scored = known.into_iter().map(|name| (similarity(&name.to_lowercase()), name));
     let mut near: Vec<(f64, &str)> = scored.filter(|(score, _)| *score > 0.75).collect();
     near.sort_by(|a, b| b.0.total_cmp(&a.0).then_with(|| b.1.cmp(a.1)));
-    near.into_iter().take(MAX_SUGGESTED).map(|(_, name)| name.to_owned()).collect()
+    near.into_iter().take(MAX_SUGGESTIONS).map(|(_, name)| name.to_owned()).collect()
 }
 
-/// What `keep` makes of each file's headers, in order. This uses many threads, since old mail is seldom cached and
-/// each file is then a wait for the disk.
+/// Maps each file's headers with `keep`, in order. Old mail is seldom cached, so many threads overlap the disk reads.
 pub fn read_all_headers<T: Send>(
     files: &[&Stored],
     keep: impl Fn(&Stored, Handoff) -> Option<T> + Sync,
 ) -> io::Result<Vec<T>> {
     const THREADS: usize = 16;
-    const MIN_FOR_A_THREAD: usize = 256;
+    const MIN_FILES_PER_THREAD: usize = 256;
     let read = |part: &[&Stored]| -> io::Result<Vec<T>> {
         let kept =
             |file: &&Stored| file.mailbox.read_headers(&file.path).map(|headers| keep(file, headers?)).transpose();
         part.iter().filter_map(kept).collect()
     };
     thread::scope(|scope| {
-        let parts = files.chunks(files.len().div_ceil(THREADS).max(MIN_FOR_A_THREAD));
+        let parts = files.chunks(files.len().div_ceil(THREADS).max(MIN_FILES_PER_THREAD));
         let readers: Vec<_> = parts.map(|part| scope.spawn(|| read(part))).collect();
         let mut all = Vec::new();
         for reader in readers {

@@ -20,7 +20,7 @@ pub struct Urgent {
 
 #[derive(Debug)]
 pub struct Cancelled {
-    /// In `failed/`.
+    /// The cancelled file, in `failed/`.
     pub path: PathBuf,
     pub subject: String,
     pub reason: String,
@@ -39,26 +39,28 @@ impl Urgent {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Which {
-    /// With the answers that are not urgent.
+    /// Cancellations, urgent mail, and also answers that are not urgent.
     All,
-    /// Only what no wait has shown yet.
+    /// Cancellations and urgent mail that have not been shown yet.
     Unshown,
     Cancellations,
     UnshownCancellations,
 }
 
-/// Says whom to tell about a file in `failed/`. The file itself says whether it was cancelled, and why.
+/// Records which reader to tell about a file in `failed/`. The file's report says whether it was cancelled, and why.
 #[derive(Serialize, Deserialize)]
-struct Pointer {
+struct CancelRecord {
     reader: Reader,
     path: PathBuf,
 }
 
 pub fn list(mailbox: &Mailbox, reader: &Reader, which: Which) -> io::Result<Urgent> {
-    let (mut index, roles, mut urgent) = (mailbox.index()?, mailbox.roles(), Urgent::default());
-    let pressing =
-        if matches!(which, Which::All | Which::Unshown) { index.pressing(&reader.role)? } else { Vec::new() };
-    for path in pressing {
+    let mut index = mailbox.index()?;
+    let roles = mailbox.roles();
+    let mut urgent = Urgent::default();
+    let wants_mail = matches!(which, Which::All | Which::Unshown);
+    let paths = if wants_mail { index.pressing(&reader.role)? } else { Vec::new() };
+    for path in paths {
         if urgent.mail.len() < MAX_SHOWN
             && let Some(Ok(handoff)) = mailbox.store.load(&path)?
             && (which == Which::All
@@ -67,16 +69,17 @@ pub fn list(mailbox: &Mailbox, reader: &Reader, which: Which) -> io::Result<Urge
             urgent.mail.push(Item { path, handoff });
         }
     }
-    for Pointer { reader: told, path } in pointers(&mailbox.store)? {
-        // A named worker may well read the file that has no name in it.
-        let may_be_theirs = told.role == reader.role && reader.worker.is_none() && !index.has_work(reader)?;
-        if (told == *reader || may_be_theirs)
+    for CancelRecord { reader: owner, path } in load_records(&mailbox.store)? {
+        // A named worker may be reading the role's own virtual file, which names no worker.
+        let may_be_theirs = owner.role == reader.role && reader.worker.is_none() && !index.has_work(reader)?;
+        if (owner == *reader || may_be_theirs)
             && let Some(work) = failed::work_at(&mailbox.store, &path)?
-            && let Some(headers) = work.headers.filter(|_| work.report.failure == Failure::Cancelled)
+            && work.report.failure == Failure::Cancelled
+            && let Some(headers) = work.headers
             && (matches!(which, Which::All | Which::Cancellations) || headers.get(header::SHOWN_AT).is_none())
         {
-            let (subject, reason) = (headers.subject().to_owned(), work.report.summary());
-            urgent.cancelled.push(Cancelled { path, subject, reason, worker: told.worker });
+            let subject = headers.subject().to_owned();
+            urgent.cancelled.push(Cancelled { path, subject, reason: work.report.summary(), worker: owner.worker });
         }
     }
     Ok(urgent)
@@ -93,34 +96,33 @@ pub fn mark_shown(mailbox: &Mailbox, urgent: &Urgent, lock_wait: LockWait) -> Re
     Ok(())
 }
 
-fn pointers(store: &Store) -> io::Result<Vec<Pointer>> {
-    Ok(store
-        .read(Path::new(layout::CANCELLED))?
-        .and_then(|text| serde_json::from_slice(&text).ok())
-        .unwrap_or_default())
+fn load_records(store: &Store) -> io::Result<Vec<CancelRecord>> {
+    let text = store.read(Path::new(layout::CANCELLED))?;
+    Ok(text.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default())
 }
 
-/// Notes that `reader` is to be told about the file that is about to be at `path`.
-pub(in crate::queue) fn tell_of_cancelling(locked: &Locked, reader: Reader, path: PathBuf) -> io::Result<()> {
+/// Records that `reader` must be told that its work is cancelled. The work is about to move to `path`.
+pub(in crate::queue) fn record_cancellation(locked: &Locked, reader: Reader, path: PathBuf) -> io::Result<()> {
     const MAX_KEPT: usize = 1000;
-    let mut pointers = pointers(locked.store)?;
-    pointers.retain(|pointer| pointer.path != path);
-    pointers.drain(..pointers.len().saturating_sub(MAX_KEPT));
-    pointers.push(Pointer { reader, path });
-    save(locked.store, &pointers)
+    let mut records = load_records(locked.store)?;
+    records.retain(|record| record.path != path);
+    records.drain(..records.len().saturating_sub(MAX_KEPT));
+    records.push(CancelRecord { reader, path });
+    save_records(locked.store, &records)
 }
 
-/// A reader that has other work need not hear of the old any more.
-pub(in crate::queue) fn stop_telling(locked: &Locked, reader: &Reader) -> io::Result<()> {
-    let (own, others): (Vec<_>, Vec<_>) = pointers(locked.store)?.into_iter().partition(|one| one.reader == *reader);
-    if own.is_empty() { Ok(()) } else { save(locked.store, &others) }
+/// Forgets the cancellations of `reader`, which no longer matter once it claims other work.
+pub(in crate::queue) fn forget_cancellations(locked: &Locked, reader: &Reader) -> io::Result<()> {
+    let (own, others): (Vec<_>, Vec<_>) =
+        load_records(locked.store)?.into_iter().partition(|record| record.reader == *reader);
+    if own.is_empty() { Ok(()) } else { save_records(locked.store, &others) }
 }
 
-fn save(store: &Store, pointers: &[Pointer]) -> io::Result<()> {
+fn save_records(store: &Store, records: &[CancelRecord]) -> io::Result<()> {
     let path = Path::new(layout::CANCELLED);
-    match pointers {
+    match records {
         [] => store.remove_file(path),
-        // It is not synced: after a power cut there is no working reader left to tell.
-        _ => store.stage(&serde_json::to_vec(pointers)?)?.place(path, Overwrite::Yes),
+        // No fsync is needed: after a power cut, no reader is still working.
+        _ => store.stage(&serde_json::to_vec(records)?)?.place(path, Overwrite::Yes),
     }
 }

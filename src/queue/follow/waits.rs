@@ -1,6 +1,6 @@
-//! Who is blocked until its mail ends, so that `status` can tell when roles wait on each other.
+//! Which senders are blocked until their mail ends, so that `status` can detect a deadlock.
 //!
-//! A waiter keeps a small file open. One that nobody has open was left by a waiter that was killed.
+//! Each waiter keeps a small file open. A file that no process has open was left by a waiter that was killed.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -18,57 +18,59 @@ use crate::sys::files::Writers;
 #[derive(Serialize, Deserialize)]
 pub struct Wait {
     pub reader: Reader,
-    /// `None` if it waits for all that it has sent.
+    /// `None` if the reader waits for all the mail that it has sent.
     pub ids: Option<Vec<String>>,
 }
 
-/// The wait is known for as long as this lives.
+/// Keeps a wait registered until it is dropped.
 pub struct Waiting {
     mailbox: Arc<Mailbox>,
     path: PathBuf,
-    _open: Box<dyn Send>,
+    _open_file: Box<dyn Send>,
 }
 
 impl Drop for Waiting {
     fn drop(&mut self) {
-        let _the_next_waiter_removes_it = self.mailbox.store.remove_file(&self.path);
+        // If this fails, the next waiter removes the file.
+        let _ = self.mailbox.store.remove_file(&self.path);
         self.mailbox.announce_change();
     }
 }
 
 pub fn begin(mailbox: &Arc<Mailbox>, wait: &Wait) -> io::Result<Waiting> {
-    let (store, path) = (&mailbox.store, layout::wait_path(RandomState::new().hash_one(std::process::id())));
-    for left in files(mailbox)?.iter().filter(|file| store.disk().writers(file) != Writers::Some) {
-        if leftovers::is_abandoned(store, mailbox.clock(), left)? {
-            store.remove_file(left)?;
+    let store = &mailbox.store;
+    let path = layout::wait_path(RandomState::new().hash_one(std::process::id()));
+    for file in wait_files(mailbox)?.iter().filter(|file| store.disk().writers(file) != Writers::Some) {
+        if leftovers::is_abandoned(store, mailbox.clock(), file)? {
+            store.remove_file(file)?;
         }
     }
     store.disk().write(&path, &serde_json::to_vec(wait)?)?;
-    let waiting = Waiting { mailbox: mailbox.clone(), _open: store.disk().hold_open(&path)?, path };
+    let waiting = Waiting { mailbox: mailbox.clone(), _open_file: store.disk().hold_open(&path)?, path };
     mailbox.announce_change();
     Ok(waiting)
 }
 
 /// Whether `handoff` is a note that a blocked sender is about to be shown as an answer. No other worker may take it.
 pub(in crate::queue) fn is_awaited(mailbox: &Mailbox, role: &RoleName, handoff: &Handoff) -> io::Result<bool> {
-    let roles = mailbox.roles();
-    let Some(question) = roles.settings.kinds.question_of(handoff).filter(|_| handoff.kind() == NOTE) else {
-        return Ok(false);
-    };
-    Ok(under_way(mailbox)?
-        .iter()
-        .any(|wait| wait.reader.role == *role && wait.ids.iter().flatten().any(|id| id == question)))
+    match mailbox.roles().settings.kinds.question_of(handoff) {
+        Some(question) if handoff.kind() == NOTE => {
+            let own = under_way(mailbox)?.into_iter().filter(|wait| wait.reader.role == *role);
+            Ok(own.flat_map(|wait| wait.ids).flatten().any(|id| id == question))
+        }
+        _ => Ok(false),
+    }
 }
 
 pub fn under_way(mailbox: &Mailbox) -> io::Result<Vec<Wait>> {
     let mut waits = Vec::new();
-    for file in files(mailbox)?.iter().filter(|file| mailbox.store.disk().writers(file) == Writers::Some) {
+    for file in wait_files(mailbox)?.iter().filter(|file| mailbox.store.disk().writers(file) == Writers::Some) {
         waits.extend(mailbox.store.read(file)?.and_then(|text| serde_json::from_slice::<Wait>(&text).ok()));
     }
     Ok(waits)
 }
 
-fn files(mailbox: &Mailbox) -> io::Result<Vec<PathBuf>> {
+fn wait_files(mailbox: &Mailbox) -> io::Result<Vec<PathBuf>> {
     let names = mailbox.store.list(Path::new(layout::INBOX))?.into_iter().map(|entry| entry.name);
     Ok(names.filter(|name| layout::is_of_a_wait(name)).map(|name| Path::new(layout::INBOX).join(name)).collect())
 }

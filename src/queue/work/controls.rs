@@ -1,4 +1,4 @@
-//! `cancel` and `retry`. Each can be repeated, and returns the ids of the copies that are now as it was asked.
+//! `cancel` and `retry`. Both are idempotent, and return the ids of the copies that are now in the requested state.
 
 use std::path::PathBuf;
 
@@ -12,7 +12,7 @@ use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, tran
 use crate::queue::mailbox::{CopyId, HeldCopy, LockWait, Locked, Mailbox, Reader, Result, failed};
 use crate::store::{Folder, layout};
 
-/// Fails the copies that are open, and dismisses the failure of those that have failed. Gives their paths too.
+/// Fails each open copy, and dismisses the failure of each failed copy. Returns their ids and new paths.
 pub fn cancel(
     mailbox: &Mailbox,
     copies: &[CopyId],
@@ -21,7 +21,7 @@ pub fn cancel(
 ) -> Result<Vec<(String, PathBuf)>> {
     let locked = &mut mailbox.lock(lock_wait)?;
     let mut cancelled = Vec::new();
-    for (copy, held) in held(locked, copies)? {
+    for (copy, held) in repair_and_find(locked, copies)? {
         let path = match held.folder {
             Folder::New | Folder::InProcess => fail(locked, copy, &held, reason)?,
             Folder::Failed => dismiss(locked, &held, reason)?,
@@ -37,17 +37,21 @@ fn fail(locked: &mut Locked, copy: &CopyId, held: &HeldCopy, reason: Option<&Rem
     elsewhere::check_has_not_left(locked.mailbox, &copy.role, held.headers.as_ref())?;
     if let (Folder::InProcess, Some(headers)) = (held.folder, &held.headers) {
         let reader = Reader { role: copy.role.clone(), worker: headers.worker() };
-        urgent::tell_of_cancelling(locked, reader, Folder::Failed.join(layout::fitted(layout::file_name(&held.path))))?;
+        urgent::record_cancellation(
+            locked,
+            reader,
+            Folder::Failed.join(layout::fitted(layout::file_name(&held.path))),
+        )?;
     }
     let cause = Cause::Failed(Report::new(Failure::Cancelled, vec![with_reason("cancelled", reason)]));
     transition(locked, Mail::File(&held.path), Folder::Failed.path(), &cause)
 }
 
-/// The first reason stays, since it is what the sender needs to know.
+/// Marks a failure as seen. The report keeps the original reason, which is what the sender needs to know.
 fn dismiss(locked: &mut Locked, held: &HeldCopy, reason: Option<&Remark>) -> Result<PathBuf> {
     let earlier = failed::work_at(locked.store, &held.path)?.map(|work| work.report);
     let Some(earlier) = earlier.filter(|report| report.failure != Failure::Cancelled) else {
-        // The process that cancelled it may have died before its sync.
+        // The process that cancelled this copy may have crashed before its fsync.
         locked.store.sync(Folder::Failed.path())?;
         return Ok(held.path.clone());
     };
@@ -56,7 +60,7 @@ fn dismiss(locked: &mut Locked, held: &HeldCopy, reason: Option<&Remark>) -> Res
         failed::explain(locked.store, &held.path, &report)?;
         return Ok(held.path.clone());
     }
-    // The `.error` of its batch is about the others too.
+    // A batch has one report for all its files, so this file leaves the batch to get its own.
     transition(locked, Mail::File(&held.path), Folder::Failed.path(), &Cause::Failed(report))
 }
 
@@ -64,18 +68,21 @@ fn with_reason(word: &str, reason: Option<&Remark>) -> String {
     reason.map_or(word.to_owned(), |reason| format!("{word}: {}", reason.as_str()))
 }
 
-/// The paths of those of `copies` that have ended.
+/// Returns the path of each of `copies` that is completed or failed.
 pub fn ended(mailbox: &Mailbox, copies: &[CopyId]) -> Result<Vec<PathBuf>> {
     let held = mailbox.index()?.copies(copies)?.into_values();
     Ok(held.filter(|held| matches!(held.folder, Folder::Failed | Folder::Completed)).map(|held| held.path).collect())
 }
 
-/// Puts the copies back in `inbox/new/`, with fresh attempts.
+/// Moves the copies to `inbox/new/`, and resets their count of attempts.
 pub fn retry(mailbox: &Mailbox, copies: &[CopyId], at: Timestamp, lock_wait: LockWait) -> Result<Vec<String>> {
     let locked = &mut mailbox.lock(lock_wait)?;
     let mut retried = Vec::new();
-    for (copy, HeldCopy { folder, path, headers }) in held(locked, copies)? {
-        let Some(headers) = headers.filter(|_| folder != Folder::Moved) else { continue };
+    for (copy, held) in repair_and_find(locked, copies)? {
+        let HeldCopy { folder, path, headers: Some(headers) } = held else { continue };
+        if folder == Folder::Moved {
+            continue;
+        }
         elsewhere::check_has_not_left(mailbox, &copy.role, Some(&headers))?;
         if folder == Folder::New || headers.has_stamp(header::RETRIED_AT, at) {
             locked.store.sync(layout::parent(&path))?;
@@ -88,7 +95,7 @@ pub fn retry(mailbox: &Mailbox, copies: &[CopyId], at: Timestamp, lock_wait: Loc
     Ok(retried)
 }
 
-fn held<'a>(locked: &mut Locked, copies: &'a [CopyId]) -> Result<Vec<(&'a CopyId, HeldCopy)>> {
+fn repair_and_find<'a>(locked: &mut Locked, copies: &'a [CopyId]) -> Result<Vec<(&'a CopyId, HeldCopy)>> {
     repair_inbox(locked)?;
     let mut found = locked.index().copies(copies)?;
     Ok(copies.iter().filter_map(|copy| Some((copy, found.remove(copy)?))).collect())

@@ -1,20 +1,24 @@
-//! A reader ending its current work, as done or as failed, or giving it back.
+//! Ending a reader's current work: as done, as failed, or by putting it back.
 
+use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
 
+use super::pools;
 use super::put_back::{FailedAttempt, put_back, release};
 use crate::handoff::{Failure, Remark, Report, header, name};
 use crate::queue::follow::lookup;
 use crate::queue::mailbox::repair::tidy_in_process;
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
 use crate::queue::mailbox::{
-    Assignment, Error, Forbidden, LockWait, Locked, Mailbox, NoMatch, Reader, Result, Work, failed,
+    Assignment, Error, Forbidden, LockWait, Locked, Mailbox, NoMatch, Reader, Result, Swarm, Work, failed,
 };
-use crate::store::{Folder, layout};
+use crate::queue::send::notices;
+use crate::store::{Entry, Folder, layout};
 use crate::swarmforge::{board, helpers};
+use crate::sys::text::{format_duration, printable_path};
 
 #[derive(Clone, Copy)]
 pub enum Ending<'a> {
@@ -24,25 +28,25 @@ pub enum Ending<'a> {
     Failed {
         reason: &'a Remark,
     },
-    /// It goes back to the queue, unless that was its last attempt. With none, no attempt is counted.
+    /// The work returns to the queue, unless that was its last attempt. `None` releases it, counting no attempt.
     PutBack(Option<&'a FailedAttempt>),
 }
 
 pub enum Completion {
     Done(Finished),
-    /// The current work is not the one that was named.
+    /// The caller named other work than the reader's current work.
     Other(Assignment),
     Ambiguous(Vec<PathBuf>),
     NothingInProcess,
 }
 
-/// Paths in `completed/` or `failed/`. What has gone back to the queue is not among them.
+/// The new paths of ended work, in `completed/` or `failed/`. Work that returned to the queue is not listed.
 pub struct Finished {
     pub files: Vec<PathBuf>,
     pub batch: Option<PathBuf>,
 }
 
-/// Ends the reader's current work, if `only` is absent or is an ID of it.
+/// Ends the reader's current work. If `only` is given, it must be an ID of that work.
 pub fn finish(
     mailbox: &Mailbox,
     reader: &Reader,
@@ -57,7 +61,7 @@ pub fn finish(
         Work::None => return Ok(Completion::NothingInProcess),
     };
     if let Some(wanted) = only
-        && !is_named(mailbox, &current, wanted)?
+        && !is_id_of(mailbox, &current, wanted)?
     {
         return Ok(Completion::Other(current));
     }
@@ -91,7 +95,7 @@ fn given_up(reason: &Remark) -> Report {
     Report::new(Failure::GivenUp, vec![reason.as_str().to_owned()])
 }
 
-fn is_named(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result<bool> {
+fn is_id_of(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result<bool> {
     let is_file = |path: &Path| Path::new(wanted).file_name() == path.file_name();
     let has_id = |id: &str| work.items.iter().any(|item| item.handoff.id() == id);
     if is_file(&work.path) || has_id(wanted) || work.items.iter().any(|item| is_file(&item.path)) {
@@ -103,7 +107,7 @@ fn is_named(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result<bool> 
     }
 }
 
-/// What an earlier try of this `finish` ended. This searches a whole folder, so it is only for a lost answer.
+/// Finds the work that an earlier try of this `finish` ended. This scans a folder, so use it only for a lost response.
 pub fn ended_earlier(
     mailbox: &Mailbox,
     (ending, at): (Ending, Timestamp),
@@ -121,22 +125,43 @@ pub fn ended_earlier(
     })?;
     files.sort_unstable();
     let Some(dir) = files.first().map(|file| layout::parent(file).to_owned()) else { return Ok(None) };
-    // The process that ended it may have died before its sync.
+    // The process that ended the work may have crashed before its fsync.
     locked.store.sync(folder.path())?;
-    Ok(Some(Finished { files, batch: (dir != folder.path()).then_some(dir) }))
+    Ok(Some(Finished { files, batch: Some(dir).filter(|dir| dir != folder.path()) }))
 }
 
-fn was_ended(locked: &Locked, path: &Path, ending: Ending, at: Timestamp) -> std::io::Result<bool> {
-    /// The kernel takes the time of a file from a coarser clock than ours.
-    const TICK: Duration = Duration::from_millis(10);
+fn was_ended(locked: &Locked, path: &Path, ending: Ending, at: Timestamp) -> io::Result<bool> {
+    /// The kernel sets file times from a coarser clock than the one that this program reads.
+    const CLOCK_TICK: Duration = Duration::from_millis(10);
     Ok(match ending {
         Ending::PutBack(_) => false,
         Ending::Done { .. } => {
             locked.store.read_headers(path)?.is_some_and(|headers| headers.has_stamp(header::COMPLETED_AT, at))
         }
         Ending::Failed { reason } => failed::work_at(locked.store, path)?.is_some_and(|work| {
-            Timestamp::try_from(work.since + TICK).is_ok_and(|since| since >= at)
+            Timestamp::try_from(work.since + CLOCK_TICK).is_ok_and(|since| since >= at)
                 && work.report.summary() == given_up(reason).summary()
         }),
     })
+}
+
+/// Lists the path of each task or batch in process, with its reader.
+pub fn assignments(mailbox: &Mailbox) -> io::Result<Vec<(Reader, PathBuf)>> {
+    mailbox.index()?.assignments()
+}
+
+/// Puts back the work at `path`, whose reader has been silent for `limit`, unless a newer heartbeat has arrived.
+pub fn take_away(swarm: &Swarm, mailbox: &Mailbox, path: &Path, heartbeat: SystemTime, limit: Duration) -> Result<()> {
+    let mut locked = mailbox.lock(LockWait::Brief)?;
+    if locked.store.stat(path)?.is_none_or(|stat| stat.modified != heartbeat) {
+        return Ok(());
+    }
+    let why = format!("its reader gave no sign of life for {}", format_duration(limit));
+    let mail = if matches!(Entry::of(path), Entry::Batch(_)) { Mail::Batch(path) } else { Mail::File(path) };
+    let failed = put_back(&mut locked, mail, &FailedAttempt { why: Some(why.clone()), default_limit: None })?;
+    drop(locked);
+    log::warn!("{} was taken away: {why}", printable_path(mailbox.path().join(path)));
+    notices::try_to_send(swarm, mailbox, &failed, false);
+    pools::try_return_to_pool(swarm, mailbox);
+    Ok(())
 }

@@ -6,10 +6,17 @@ pub mod controls;
 pub mod elsewhere;
 pub mod finish;
 pub mod moves;
-pub mod pending;
 pub mod pools;
 pub mod put_back;
 pub mod redirect;
 pub mod relayed;
-pub mod selection;
-pub mod stale;
+mod selection;
+
+pub mod pending {
+    pub use super::claim::PendingWork;
+}
+#[cfg(test)]
+pub mod stale {
+    pub use super::finish::take_away;
+    pub use crate::daemon::upkeep::Silences;
+}

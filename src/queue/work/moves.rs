@@ -11,24 +11,26 @@ use crate::queue::mailbox::{Forbidden, LockWait, Locked, Mailbox, Result, pause}
 use crate::queue::send::arrive::receive_file;
 use crate::store::{Entry, FileKind, Folder, Overwrite, layout};
 
-/// Any rename but one that sends.
+/// Carries out any rename that is not a send.
 pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, lock_wait: LockWait) -> Result<()> {
-    let (source, target) = (Entry::of(from), Entry::of(to));
-    if let Some((dir, _)) = [(from, source), (to, target)].into_iter().find(|&(_, entry)| entry == Entry::StandardDir) {
+    let source = Entry::of(from);
+    let target = Entry::of(to);
+    if source == Entry::StandardDir || target == Entry::StandardDir {
+        let dir = if source == Entry::StandardDir { from } else { to };
         return Err(Forbidden::StandardDir(dir.to_owned()).into());
     }
     let locked = &mut mailbox.lock(lock_wait)?;
     let is_dir = locked.store.disk().stat(from)?.kind == FileKind::Directory;
-    let touches_mail = match is_dir {
-        true => source.is_among_mail() || target.is_among_mail(),
-        false => source.is_protected() || target.is_protected() || is_committed_send(locked, from, source)?,
+    let touches_mail = if is_dir {
+        source.is_among_mail() || target.is_among_mail()
+    } else {
+        source.is_protected() || target.is_protected() || is_accepted_send(locked, from, source)?
     };
     if !touches_mail {
-        let is_handoff = |entry: Entry| matches!(entry, Entry::Outgoing | Entry::Mail { .. });
-        return Ok(match is_handoff(source) || is_handoff(target) {
-            true => rename_durably(locked, from, to, overwrite),
-            false => locked.store.rename(from, to, overwrite),
-        }?);
+        if [source, target].iter().any(|entry| matches!(entry, Entry::Outgoing | Entry::Mail { .. })) {
+            return Ok(rename_durably(locked, from, to, overwrite)?);
+        }
+        return Ok(locked.store.rename(from, to, overwrite)?);
     }
     repair_inbox(locked)?;
     let mail = match source {
@@ -36,25 +38,25 @@ pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, l
         Entry::Batch(_) if is_dir => Some(Mail::Batch(from)),
         _ => None,
     };
-    if let Some(mail) = mail.filter(|_| from.file_name() == to.file_name())
-        && let Some(cause) = causes(locked, from).into_iter().find(|cause| cause.allows(mail, layout::parent(to)))
+    if from.file_name() == to.file_name()
+        && let Some(mail) = mail
+        && let Some(cause) =
+            possible_causes(locked, from).into_iter().find(|cause| cause.allows(mail, layout::parent(to)))
     {
         let is_empty_batch = is_dir && locked.store.exists(to)? && locked.store.list(to)?.is_empty();
         if locked.store.exists(to)? && !is_empty_batch {
             return Err(Forbidden::NameTaken(to.to_owned()).into());
         }
-        return match cause {
-            Cause::PutBack => put_back(locked, mail, &FailedAttempt::default()).map(drop),
-            Cause::Claimed { .. } => {
-                check_not_paused(locked, from)?;
-                transition(locked, mail, layout::parent(to), &cause).map(drop)
-            }
-            _ => transition(locked, mail, layout::parent(to), &cause).map(drop),
-        };
+        match cause {
+            Cause::PutBack => return put_back(locked, mail, &FailedAttempt::default()).map(drop),
+            Cause::Claimed { .. } => check_not_paused(locked, from)?,
+            _ => {}
+        }
+        return transition(locked, mail, layout::parent(to), &cause).map(drop);
     }
     let is_plain_file = !is_dir && !source.is_protected();
     if is_plain_file && target.is_protected() && locked.store.exists(to)? {
-        replace(locked, from, to, overwrite)
+        replace_mail(locked, from, to, overwrite)
     } else if is_plain_file && target.is_arrival() {
         receive_file(locked, from, to)
     } else if !locked.roles.policy.we_deliver() {
@@ -73,8 +75,8 @@ fn check_not_paused(locked: &Locked, path: &Path) -> Result<()> {
     }
 }
 
-/// What a `mv` of the mail at `from` can mean. Its target tells which.
-fn causes(locked: &Locked, from: &Path) -> [Cause; 5] {
+/// Lists what a `mv` of the mail at `from` can mean. The destination decides among them.
+fn possible_causes(locked: &Locked, from: &Path) -> [Cause; 5] {
     let now = locked.mailbox.clock().now();
     [
         Cause::Claimed { worker: None },
@@ -85,8 +87,8 @@ fn causes(locked: &Locked, from: &Path) -> [Cause; 5] {
     ]
 }
 
-/// How other tools edit headers: a new file, with the same id, is renamed over the old.
-fn replace(locked: &mut Locked, from: &Path, to: &Path, overwrite: Overwrite) -> Result<()> {
+/// Renames a new file over mail with the same id, which is how other tools edit headers.
+fn replace_mail(locked: &mut Locked, from: &Path, to: &Path, overwrite: Overwrite) -> Result<()> {
     let load = |path: &Path| Ok::<_, io::Error>(locked.store.load(path)?.and_then(std::result::Result::ok));
     match load(from)?.zip(load(to)?).filter(|(new, old)| new.id() == old.id()) {
         Some((new, old)) if new.priority() != old.priority() && Entry::of(to).is_arrival() => {
@@ -98,11 +100,12 @@ fn replace(locked: &mut Locked, from: &Path, to: &Path, overwrite: Overwrite) ->
     }
 }
 
-/// Archived mail may be deleted, but not by git, which would do so only in passing, as `git clean` does.
+/// Deletes a file. Archived mail may be deleted, but not by git: `git clean` would delete it by accident.
 pub fn unlink(mailbox: &Mailbox, path: &Path, is_by_git: impl Fn() -> bool, lock_wait: LockWait) -> Result<()> {
-    let (locked, entry) = (&mut mailbox.lock(lock_wait)?, Entry::of(path));
+    let locked = &mut mailbox.lock(lock_wait)?;
+    let entry = Entry::of(path);
     let is_protected = if entry == Entry::Archived { is_by_git() } else { entry.is_protected() };
-    if locked.roles.policy.protects_mail && (is_protected || is_committed_send(locked, path, entry)?) {
+    if locked.roles.policy.protects_mail && (is_protected || is_accepted_send(locked, path, entry)?) {
         return Err(Forbidden::ProtectedMail(path.to_owned()).into());
     }
     locked.store.disk().stat(path)?;
@@ -110,28 +113,28 @@ pub fn unlink(mailbox: &Mailbox, path: &Path, is_by_git: impl Fn() -> bool, lock
     Ok(locked.index().refresh(path)?)
 }
 
-/// Whether `path` is an acknowledged send that trouble with the disk has kept in the outbox.
-fn is_committed_send(locked: &Locked, path: &Path, entry: Entry) -> io::Result<bool> {
+/// Whether `path` is an accepted send that a disk error has kept in the outbox.
+fn is_accepted_send(locked: &Locked, path: &Path, entry: Entry) -> io::Result<bool> {
     Ok(entry == Entry::Outgoing
         && locked.roles.policy.we_deliver()
         && locked.store.disk().stat(path)?.kind == FileKind::File
         && locked.store.read(path)?.is_some_and(|text| is_finished(&text)))
 }
 
-/// Whether another tool may make a new file of mail at `path`, and write it in place.
+/// Whether another tool may create a mail file at `path`, and write it in place.
 pub fn may_be_filed(mailbox: &Mailbox, path: &Path) -> bool {
-    let is_the_place =
-        matches!(Entry::of(path), Entry::Mail { folder: Folder::Sent | Folder::InProcess, in_batch: false });
-    is_the_place && !mailbox.roles().policy.we_deliver()
+    matches!(Entry::of(path), Entry::Mail { folder: Folder::Sent | Folder::InProcess, in_batch: false })
+        && !mailbox.roles().policy.we_deliver()
 }
 
-/// Makes such a file durable. Its writer is about to delete the only other copy.
+/// Makes a file durable that another tool wrote in place. Its writer is about to delete the only other copy.
 pub fn finish_filing(mailbox: &Mailbox, path: &Path) -> Result<()> {
-    [path, layout::parent(path)].into_iter().try_for_each(|path| mailbox.store.sync(path))?;
+    mailbox.store.sync(path)?;
+    mailbox.store.sync(layout::parent(path))?;
     Ok(mailbox.refresh([path])?)
 }
 
-/// Lets `make` make a directory at `path`, if one may be there.
+/// Calls `make` to create the directory `path`, if a directory is allowed there.
 pub fn make_dir(
     mailbox: &Mailbox,
     path: &Path,

@@ -1,4 +1,4 @@
-//! Mail that comes from another machine: taking it in, and telling how it stands.
+//! Mail that comes from another machine: receiving it, and reporting its state back.
 
 use std::ffi::OsStr;
 use std::io;
@@ -6,8 +6,8 @@ use std::io;
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::{Failure, MAX_STORED_BYTES, RemoteState, RemoteStatus, RoleName, Sealed, header};
-use crate::queue::follow::trail::{self, Trail};
-use crate::queue::mailbox::{CopyId, HeldCopy, LockWait, Mailbox, Result, Swarm, failed};
+use crate::queue::follow::state::{CopyState, Located, locate};
+use crate::queue::mailbox::{CopyId, LockWait, Mailbox, Result, Swarm};
 use crate::queue::send::deliver;
 use crate::queue::send::submission::Author;
 use crate::store::{Folder, layout};
@@ -15,14 +15,14 @@ use crate::sys::text::quoted;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reception {
-    /// It is on the disk, since now or since earlier.
+    /// The mail is stored, by this call or an earlier one.
     Held,
-    /// It is valid, and will be taken once its commit is here.
+    /// The mail is valid, and will be stored once its git commit has been fetched.
     NeedsCommit,
     Refused(String),
 }
 
-/// Gives `text` to `role`, unless that has had it already.
+/// Delivers `text` to `role`, unless the role has received it before.
 pub fn receive(
     swarm: &Swarm,
     mailbox: &Mailbox,
@@ -34,8 +34,8 @@ pub fn receive(
     let senders: Vec<RoleName> = swarm.project.elsewhere().map(|role| role.name.clone()).collect();
     let judged = swarm.with_rules(mailbox, Author::default(), |rules| Sealed::check_relayed(text, &senders, rules));
     let locked = &mut mailbox.lock(lock_wait)?;
-    let owner = locked.roles.is_shared().then_some(role);
-    // The rules may have changed since an earlier offer was taken, and its sender must not hear that it failed.
+    let owner = if locked.roles.is_shared() { Some(role) } else { None };
+    // Check for a repeat first: the rules may have changed since the mail was stored, and it must not fail now.
     if let Some(sealed) = judged.clone().ok().or_else(|| Sealed::unchecked(text))
         && let Some(held) =
             locked.index().held(sealed.handoff.id(), role, OsStr::new(&sealed.file_name(owner)), None)?
@@ -43,7 +43,7 @@ pub fn receive(
         if !sealed.handoff.is_repeat_of(&held.handoff) {
             return Ok(Reception::Refused(format!("{role} has other mail with the id {}", quoted(held.handoff.id()))));
         }
-        // Whoever stored it may have died before its sync.
+        // The process that stored the mail may have crashed before its fsync.
         locked.store.sync(layout::parent(&held.path))?;
         return Ok(Reception::Held);
     }
@@ -63,49 +63,40 @@ pub fn receive(
     Ok(Reception::Held)
 }
 
-/// How the copies of `ids` that `role` was given stand, wherever on this machine they have gone.
+/// Returns the status of each of `ids` that was delivered to `role`, following any moves on this machine.
 pub fn standings(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Result<Vec<RemoteStatus>> {
-    // It is taken first, so that what is seen later never seems older. A stamp has no finer part.
+    // The time is read first, so that a later status never seems older. Stamps hold only microseconds.
     let seen_at = swarm.clock.now().round(jiff::Unit::Microsecond).map_err(io::Error::other)?;
     let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: role.clone() }).collect();
     let mut found = mailbox.index()?.copies(&copies)?;
-    let mut standings = Vec::new();
+    let mut statuses = Vec::new();
     for copy in copies {
-        let mut trail = trail::follow(swarm, copy.clone(), found.remove(&copy))?;
-        // No lock is held, so mail that is on the move can slip past one look.
-        if trail.held.is_none() {
+        let mut located = locate(swarm, copy.clone(), found.remove(&copy))?;
+        // No lock is held, so one scan can miss mail that is being moved.
+        if located.held.is_none() {
             let held = mailbox.index()?.copy(&copy)?;
-            trail = trail::follow(swarm, copy, held)?;
+            located = locate(swarm, copy, held)?;
         }
-        let progress = progress_at(swarm, &trail)?;
-        let headers = trail.held.and_then(|held| held.headers);
-        standings.push(RemoteStatus {
-            id: trail.copy.id,
-            address: headers.as_ref().and_then(|headers| headers.relayed_to()).unwrap_or_else(|| role.clone()),
-            holder: trail.copy.role,
-            seen_at,
-            progress,
-            claim: headers.map(|headers| headers.claim()).unwrap_or_default(),
-        });
+        let progress = remote_state(&located);
+        let headers = located.held.and_then(|held| held.headers);
+        let address = headers.as_ref().and_then(|headers| headers.relayed_to()).unwrap_or_else(|| role.clone());
+        let claim = headers.map(|headers| headers.claim()).unwrap_or_default();
+        let CopyId { id, role: holder } = located.copy;
+        statuses.push(RemoteStatus { id, address, holder, seen_at, progress, claim });
     }
-    Ok(standings)
+    Ok(statuses)
 }
 
-fn progress_at(swarm: &Swarm, Trail { copy, held, is_under_way }: &Trail) -> io::Result<RemoteState> {
-    Ok(match (held, swarm.mailbox_of(&copy.role)) {
-        (Some(HeldCopy { folder: Folder::Failed, path, .. }), Some(mailbox)) => {
-            match failed::work_at(&mailbox.store, path)? {
-                Some(work) => RemoteState::Failed {
-                    reason: work.report.reason(),
-                    is_cancelled: work.report.failure == Failure::Cancelled,
-                },
-                // It has just been retried.
-                None => RemoteState::Waiting,
-            }
-        }
-        (Some(HeldCopy { folder: Folder::Completed, .. }), _) => RemoteState::Done,
-        (Some(HeldCopy { folder: Folder::InProcess, .. }), _) => RemoteState::Working,
-        (None, _) if !is_under_way => RemoteState::Gone,
-        _ => RemoteState::Waiting,
-    })
+fn remote_state(located: &Located) -> RemoteState {
+    match located.state {
+        CopyState::AwaitingApproval | CopyState::Waiting | CopyState::Moved => RemoteState::Waiting,
+        CopyState::Working => RemoteState::Working,
+        CopyState::Done => RemoteState::Done,
+        CopyState::NotHeld => RemoteState::Gone,
+        // A failed copy without a report has just been retried.
+        CopyState::Failed => located.failure.as_ref().map_or(RemoteState::Waiting, |work| RemoteState::Failed {
+            reason: work.report.reason(),
+            is_cancelled: work.report.failure == Failure::Cancelled,
+        }),
+    }
 }

@@ -1,11 +1,10 @@
-//! Which waiting mail a role gets next: the most urgent of its own and its pools'. This takes no lock.
+//! Choosing the mail that a role gets next: the most urgent in its inbox and its pools. No lock is taken.
 
 use std::collections::HashSet;
-use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::redirect::has_another_copy;
+use super::redirect::has_other_copy;
 use crate::handoff::RoleName;
 use crate::project::ReceiveMode;
 use crate::queue::follow::waits;
@@ -16,129 +15,122 @@ use crate::swarmforge::leftovers;
 use crate::sys::files::Writers;
 
 /// Mail that a role could claim, and where it waits.
-pub(in crate::queue) struct Offer<'a> {
+pub(super) struct Offer<'a> {
     /// The role itself, or one of its pools.
     pub holder: &'a RoleName,
     pub mailbox: &'a Mailbox,
-    pub selection: Candidates,
+    pub candidates: Candidates,
 }
 
-/// What the role's own mailbox, and then each of its pools, has for its next claim.
-pub(in crate::queue) fn offers<'a>(
-    swarm: &'a Swarm,
-    home: &'a Mailbox,
-    role: &'a RoleName,
-) -> io::Result<Vec<Offer<'a>>> {
-    let selection = select(home, &mut *home.index()?, role, limit(home, role), &HashSet::new())?;
-    let mut offers = vec![Offer { holder: role, mailbox: home, selection }];
+/// Lists the candidates for the next claim of `role`: first its own, then those of each of its pools.
+pub(super) fn offers<'a>(swarm: &'a Swarm, home: &'a Mailbox, role: &'a RoleName) -> io::Result<Vec<Offer<'a>>> {
+    let candidates = select(home, &mut *home.index()?, role, claim_limit(home, role), &HashSet::new())?;
+    let mut offers = vec![Offer { holder: role, mailbox: home, candidates }];
     for (holder, mailbox) in swarm.pools_of(role) {
         if !pause::is_paused(home, role)? {
-            let selection = if_present(select_from_pool((holder, mailbox), (role, home)))?;
-            offers.extend(selection.map(|selection| Offer { holder, mailbox, selection }));
+            let candidates = if_present(select_from_pool(holder, mailbox, role, home))?;
+            offers.extend(candidates.map(|candidates| Offer { holder, mailbox, candidates }));
         }
     }
     Ok(offers)
 }
 
-/// The mail of one claim, in order, each with the offer that it is from.
-pub(in crate::queue) fn most_urgent<'a, 'b>(offers: &'b [Offer<'a>], most: usize) -> Vec<(&'b Offer<'a>, &'b Item)> {
-    let mut all: Vec<_> =
-        offers.iter().flat_map(|offer| offer.selection.items.iter().map(move |item| (offer, item))).collect();
+/// Picks the mail for one claim, in order. Each item comes with the offer that it is from.
+pub(super) fn most_urgent<'a, 'b>(offers: &'b [Offer<'a>], limit: usize) -> Vec<(&'b Offer<'a>, &'b Item)> {
+    let items = offers.iter().flat_map(|offer| offer.candidates.items.iter().map(move |item| (offer, item)));
+    let mut all: Vec<_> = items.collect();
     all.sort_by_key(|(_, item)| layout::file_name(&item.path));
-    let (priority, mut ids) = (all.first().map(|(_, item)| item.handoff.priority()), HashSet::new());
+    let priority = all.first().map(|(_, item)| item.handoff.priority());
+    let mut ids = HashSet::new();
     // Two pools may each offer their copy of one handoff.
     all.retain(|(offer, item)| {
         Some(item.handoff.priority()) == priority && (!offer.mailbox.is_pool() || ids.insert(item.handoff.id()))
     });
-    all.truncate(most);
+    all.truncate(limit);
     all
 }
 
-/// A member passes over mail of which it has a copy of its own.
-fn select_from_pool(
-    (name, pool): (&RoleName, &Mailbox),
-    (role, home): (&RoleName, &Mailbox),
-) -> io::Result<Candidates> {
-    let mut passed_over = HashSet::new();
+/// Selects from a pool, skipping any handoff of which the member `role` has its own copy.
+fn select_from_pool(name: &RoleName, pool: &Mailbox, role: &RoleName, home: &Mailbox) -> io::Result<Candidates> {
+    let mut skipped = HashSet::new();
     loop {
-        // The two indexes are never held together, since those who lock them do so in another order.
-        let selection = select(pool, &mut *pool.index()?, name, limit(home, role), &passed_over)?;
-        let count_before = passed_over.len();
-        for item in selection.items.iter().filter(|item| item.handoff.recipients().count() > 1) {
-            if has_another_copy(&mut *home.index()?, role, &item.handoff, name)? {
-                passed_over.insert(item.path.clone());
+        // The two indexes are never held together, since other threads lock them in a different order.
+        let candidates = select(pool, &mut *pool.index()?, name, claim_limit(home, role), &skipped)?;
+        let count_before = skipped.len();
+        for item in candidates.items.iter().filter(|item| item.handoff.recipients().count() > 1) {
+            if has_other_copy(&mut *home.index()?, role, &item.handoff, name)? {
+                skipped.insert(item.path.clone());
             }
         }
-        if passed_over.len() == count_before {
-            return Ok(selection);
+        if skipped.len() == count_before {
+            return Ok(candidates);
         }
     }
 }
 
-/// The most handoffs that one claim of `role` takes.
-pub(in crate::queue) fn limit(mailbox: &Mailbox, role: &RoleName) -> usize {
+/// Returns the most handoffs that one claim of `role` may take.
+pub(super) fn claim_limit(mailbox: &Mailbox, role: &RoleName) -> usize {
     let roles = mailbox.roles();
     if roles.mode_of(role) == ReceiveMode::Batch { roles.settings.batch_limit } else { 1 }
 }
 
-/// The next handoffs for a role, and the damaged files that were met on the way to them.
+/// The next handoffs for a role, and the damaged files that were found while selecting them.
 #[derive(Default)]
-pub(in crate::queue) struct Candidates {
+pub(super) struct Candidates {
     pub items: Vec<Item>,
     pub damaged: Vec<Damaged>,
 }
 
-/// Picks the first `most` handoffs of the first priority that waits for `role`.
-pub(in crate::queue) fn select(
+/// Picks up to `limit` of the handoffs that are waiting for `role`, all of the most urgent priority.
+pub(super) fn select(
     mailbox: &Mailbox,
     index: &mut Index,
     role: &RoleName,
-    most: usize,
-    passed_over: &HashSet<PathBuf>,
+    limit: usize,
+    skipped: &HashSet<PathBuf>,
 ) -> io::Result<Candidates> {
-    let mut selection = Candidates::default();
+    let mut candidates = Candidates::default();
     if index.waiting_count(role)? == 0 || pause::is_paused(mailbox, role)? {
-        return Ok(selection);
+        return Ok(candidates);
     }
-    let mut after: Option<OsString> = None;
-    while selection.items.len() < most
+    let mut after = None;
+    while candidates.items.len() < limit
         && let Some(name) = index.next_waiting(role, after.as_deref())?
     {
-        let path = Folder::New.join(&name);
-        after = Some(name);
+        let path = Folder::New.join(after.insert(name));
         // SwarmForge's daemon writes in place. In a mount, a file has no name until it is closed.
         let writers = if mailbox.is_mounted() { Writers::None } else { mailbox.store.disk().writers(&path) };
-        if writers == Writers::Some || passed_over.contains(&path) {
+        if writers == Writers::Some || skipped.contains(&path) {
             continue;
         }
         let Some(loaded) = mailbox.store.load(&path)? else {
             index.refresh(&path)?;
             continue;
         };
-        match (loaded, further_namesake(&mailbox.store, &path)?) {
-            (_, Some(original)) => selection.damaged.push(repeat_of(&path, &original)),
+        match (loaded, find_original(&mailbox.store, &path)?) {
+            (_, Some(original)) => candidates.damaged.push(repeat_of(&path, &original)),
             (Ok(handoff), None) if waits::is_awaited(mailbox, role, &handoff)? => {}
             (Ok(handoff), None) => {
-                if selection.items.first().is_some_and(|first| first.handoff.priority() != handoff.priority()) {
+                if candidates.items.first().is_some_and(|first| first.handoff.priority() != handoff.priority()) {
                     break;
                 }
-                selection.items.push(Item { path, handoff });
+                candidates.items.push(Item { path, handoff });
             }
             (Err(reason), None) => {
                 if writers == Writers::None || leftovers::is_abandoned(&mailbox.store, mailbox.clock(), &path)? {
-                    selection.damaged.push(Damaged { path, reason });
+                    candidates.damaged.push(Damaged { path, reason });
                 }
             }
         }
     }
-    Ok(selection)
+    Ok(candidates)
 }
 
-/// Mail that has the name of the waiting file `path`, and has been claimed or completed already.
-fn further_namesake(store: &Store, path: &Path) -> io::Result<Option<PathBuf>> {
-    for namesake in [Folder::InProcess, Folder::Completed].map(|folder| folder.join(layout::file_name(path))) {
-        if store.exists(&namesake)? {
-            return Ok(Some(namesake));
+/// Finds claimed or completed mail that has the same name as the waiting file `path`.
+fn find_original(store: &Store, path: &Path) -> io::Result<Option<PathBuf>> {
+    for original in [Folder::InProcess, Folder::Completed].map(|folder| folder.join(layout::file_name(path))) {
+        if store.exists(&original)? {
+            return Ok(Some(original));
         }
     }
     Ok(None)

@@ -1,0 +1,164 @@
+//! The text that `trace` prints: a table or a timeline of hops, with remarks and totals below it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
+use crate::inspect::history::hops::Hop;
+use crate::queue::Unsent;
+use crate::queue::follow::state::CopyState;
+use crate::sys::text::{format_duration, printable, printable_path, truncated};
+
+const BAR_WIDTH: usize = 24;
+const WAITING: &str = "░";
+const WORKING: &str = "█";
+
+/// Returns the cells that the table and the timeline share: route, time waited, time worked and state.
+fn cells(hop: &Hop) -> [String; 4] {
+    let worker = hop.worker.as_ref().map(|worker| format!("@{worker}")).unwrap_or_default();
+    let route = printable(&format!("{} → {}{worker}", hop.from, hop.holder.as_ref().unwrap_or(&hop.to)));
+    // `attempts` leaves out the current attempt, unless that was the last one that `max_attempts` allows.
+    let attempt = hop.attempts.saturating_add(u32::from(!hop.is_out_of_attempts));
+    let state = if attempt > 1 { format!("{}, try {attempt}", hop.state_word()) } else { hop.state_word().to_owned() };
+    [route, seconds(hop.waiting_seconds), seconds(hop.working_seconds), state]
+}
+
+pub fn table(hops: &[Hop], now: Timestamp) -> String {
+    let row = |hop: &Hop| {
+        let [route, waited, worked, state] = cells(hop);
+        let age = seconds(hop.created_at.map(|time| now.duration_since(time).as_secs_f64()));
+        let subject = hop.message.as_ref().map_or(hop.subject.clone(), |words| format!("{}: {words}", hop.subject));
+        vec![age, route, printable(&subject), waited, worked, state]
+    };
+    let rows: Vec<_> = hops.iter().map(row).collect();
+    let lines = screen::table(&["AGO", "HOP", "SUBJECT", "WAITED", "WORKED", "STATE"], &rows, &[0, 3, 4], 2, 0);
+    let styles = std::iter::once(BOLD).chain(std::iter::repeat(anstyle::Style::new()));
+    lines.iter().zip(styles).map(|(line, style)| format!("{style}{}{style:#}\n", line.trim_end())).collect()
+}
+
+/// Draws each hop as a bar. Below that come the remarks, and the log files that `run` kept.
+pub fn timeline(subject: &str, hops: &[Hop]) -> String {
+    let origin = hops.iter().filter_map(|hop| hop.enqueued_at.or(hop.created_at)).min().unwrap_or_default();
+    let total = hops.iter().map(|hop| offsets(hop, origin)[2]).fold(0.0, f64::max);
+    let rows: Vec<_> = hops.iter().map(|hop| cells(hop).to_vec()).collect();
+    let lines = screen::table(&["HOP", "WAITED", "WORKED", "STATE"], &rows, &[1, 2], 0, BAR_WIDTH + 1);
+    let legend = format!("{DIM}{WAITING} waiting  {WORKING} working{DIM:#}");
+    let bars = std::iter::once(legend).chain(hops.iter().map(|hop| bar(hop, origin, total)));
+    let count = if hops.len() == 1 { "1 hop".to_owned() } else { format!("{} hops", hops.len()) };
+    let span = format!("over {}, from {} UTC", seconds(Some(total)), origin.strftime("%F %T"));
+    let mut text = format!("{BOLD}{}{BOLD:#}: {count} {span}\n\n", printable(subject));
+    text.extend(lines.iter().zip(bars).map(|(line, bar)| format!("{}\n", format!("{line}{bar}").trim_end())));
+    text += &remarks(hops, Remarks::All);
+    let logs: String = hops.iter().flat_map(|hop| &hop.outputs).map(|path| log_line(path)).collect();
+    if logs.is_empty() { text } else { format!("{text}\nOutput:\n{logs}") }
+}
+
+/// Returns when a hop began to wait, was claimed and ended, in seconds after `origin`.
+fn offsets(hop: &Hop, origin: Timestamp) -> [f64; 3] {
+    let start = hop.waiting_since().map_or(0.0, |time| time.duration_since(origin).as_secs_f64());
+    let claimed = start + hop.waiting_seconds.unwrap_or(0.0);
+    [start, claimed, claimed + hop.working_seconds.unwrap_or(0.0)]
+}
+
+fn bar(hop: &Hop, origin: Timestamp, total: f64) -> String {
+    if hop.waiting_seconds.or(hop.working_seconds).is_none() {
+        return String::new();
+    }
+    let [start, claimed, end] = offsets(hop, origin).map(|time| (time / total * BAR_WIDTH as f64).round() as usize);
+    let mut waiting = WAITING.repeat(claimed.saturating_sub(start));
+    let mut working = WORKING.repeat(end.saturating_sub(claimed));
+    // Even the shortest hop gets one cell.
+    if waiting.is_empty() && working.is_empty() {
+        if hop.working_seconds > hop.waiting_seconds { working += WORKING } else { waiting += WAITING }
+    }
+    format!("{:indent$}{WARNING}{waiting}{WARNING:#}{GOOD}{working}{GOOD:#}", "", indent = start.min(BAR_WIDTH - 1))
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Remarks {
+    /// Results, moves, retries, and the failures for which someone gave a reason.
+    All,
+    /// Every failure, with or without a reason, and nothing else.
+    Failures,
+}
+
+/// Returns a line for each hop that has more to say than its row does. Identical lines are merged and counted.
+pub fn remarks(hops: &[Hop], which: Remarks) -> String {
+    let all = hops.iter().filter_map(|hop| Some((hop, remark(hop, which)?)));
+    let mut lines = String::new();
+    for ((hop, text), count) in screen::grouped(all, |(_, text)| text.clone()) {
+        let text = if count > 1 { format!("{count} times: {text}") } else { text };
+        if hop.has_failed() && !hop.is_cancelled {
+            lines += &warning(&text);
+            lines.extend(hop.outputs.last().map(|path| log_line(path)));
+        } else {
+            lines += &screen::paragraph("- ", &text);
+        }
+    }
+    if lines.is_empty() { lines } else { format!("\n{lines}") }
+}
+
+fn remark(hop: &Hop, which: Remarks) -> Option<String> {
+    let mut parts = Vec::new();
+    if which == Remarks::Failures || !hop.lacks_reason {
+        parts.extend(hop.reason.clone());
+    }
+    if which == Remarks::All {
+        parts.extend(hop.result.as_ref().map(|result| format!("done: {result}")));
+        parts.extend(hop.moved_to.as_ref().map(|role| format!("moved to {role}")));
+        parts.extend(hop.priorities.as_ref().map(|(first, now)| format!("moved from priority {first} to {now}")));
+        parts.extend(hop.retried_at.map(|time| format!("retried at {} UTC", time.strftime("%F %T"))));
+    }
+    let line = || format!("{} ({} → {}): {}", truncated(&hop.subject, 40), hop.from, hop.to, parts.join("; "));
+    if parts.is_empty() { None } else { Some(printable(&line())) }
+}
+
+fn warning(text: &str) -> String {
+    format!("{WARNING}{}{WARNING:#}", screen::paragraph("! ", text))
+}
+
+fn log_line(path: &Path) -> String {
+    format!("  {}\n", printable_path(path))
+}
+
+/// Returns a warning for each reason why drafts were refused, such as the hop limit that ends a loop.
+pub fn refused(drafts: Vec<Unsent>) -> String {
+    let line = |(draft, count): (Unsent, usize)| {
+        let what = if count > 1 { format!("{count} drafts were") } else { "a draft was".to_owned() };
+        warning(&printable(&format!("{what} not sent: {}", draft.cause())))
+    };
+    screen::grouped(drafts, |draft| draft.reason.clone()).into_iter().map(line).collect()
+}
+
+/// Returns the totals for `trace --since`, overall and for each role. They come last, so that they stay on the screen.
+pub fn totals(hops: &[Hop], period: Duration) -> String {
+    let mut by_role: BTreeMap<&String, Vec<&Hop>> = BTreeMap::new();
+    hops.iter().for_each(|hop| by_role.entry(&hop.to).or_default().push(hop));
+    let mut rows = Vec::new();
+    for (role, hops) in by_role {
+        let put_back = hops.iter().map(|hop| hop.attempts).fold(0, u32::saturating_add);
+        let waited = hops.iter().filter_map(|hop| hop.waiting_seconds).fold(0.0, |sum, time| sum + time);
+        let worked = hops.iter().filter_map(|hop| hop.working_seconds).fold(0.0, |sum, time| sum + time);
+        let [done, failed, _, open] = count_states(&hops).map(|count| count.to_string());
+        let [waited, worked] = [waited, worked].map(|time| seconds(Some(time)));
+        rows.push(vec![printable(role), done, failed, open, put_back.to_string(), waited, worked]);
+    }
+    let heading = ["ROLE", "DONE", "FAILED", "OPEN", "PUT BACK", "WAITED", "WORKED"];
+    let lines = screen::table(&heading, &rows, &[1, 2, 3, 4, 5, 6], 0, 0);
+    let table: String = lines.iter().map(|line| format!("{}\n", line.trim_end())).collect();
+    let [done, failed, cancelled, open] = count_states(&hops.iter().collect::<Vec<_>>());
+    let cancelled = if cancelled > 0 { format!(", {cancelled} cancelled") } else { String::new() };
+    let period = format_duration(period);
+    let headline = format!("In the last {period}: {done} done, {failed} failed{cancelled}, {open} open");
+    format!("\n{BOLD}{headline}{BOLD:#}\n\n{table}{}", remarks(hops, Remarks::Failures))
+}
+
+/// Counts the hops that are done, failed, cancelled and open.
+fn count_states(hops: &[&Hop]) -> [usize; 4] {
+    let count = |matches: fn(&Hop) -> bool| hops.iter().filter(|hop| matches(hop)).count();
+    let failed = count(|hop| hop.has_failed() && !hop.is_cancelled);
+    [count(|hop| hop.state == CopyState::Done), failed, count(|hop| hop.is_cancelled), count(|hop| hop.state.is_open())]
+}

@@ -1,0 +1,92 @@
+//! Which copies `cancel`, `retry` and `move` act on.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, bail, ensure};
+
+use super::find::{self, ArchiveSearch};
+use super::hops::Hop;
+use crate::handoff::RoleName;
+use crate::inspect::snapshot::Snapshot;
+use crate::queue::follow::lookup::{self, Match};
+use crate::queue::follow::state::CopyState::{self, Failed, Moved, NotHeld, Waiting, Working};
+use crate::store::Folder;
+use crate::sys::text::quoted;
+
+// Notices are left out unless one is named by its id, since they are how senders learn of a cancellation.
+
+/// Returns the hops of all open and failed mail. `only` limits them to one role's.
+pub fn all(snapshot: &Snapshot, only: Option<&RoleName>) -> Result<Vec<Hop>> {
+    let mut hops = find::in_folders(snapshot, &[Folder::New, Folder::InProcess, Folder::Failed])?;
+    hops.retain(|hop| !hop.is_notice || hop.state == Failed);
+    keep_role(snapshot, hops, only, false)
+}
+
+/// Returns the hops of a TASK or an ID.
+pub fn by_task_or_id(snapshot: &Snapshot, subject: &str, only: Option<&RoleName>) -> Result<Vec<Hop>> {
+    let (mut hops, found) = find::by_task_or_id(snapshot, subject, ArchiveSearch::AsFallback)?;
+    hops.retain(|hop| !hop.is_notice || matches!(found, Match::Id(_)));
+    keep_role(snapshot, hops, only, true)
+}
+
+pub fn by_id(snapshot: &Snapshot, id: &str, only: Option<&RoleName>) -> Result<Vec<Hop>> {
+    let files = find::current_files(snapshot)?;
+    let id = lookup::find_id(&files, id)?;
+    keep_role(snapshot, find::with_ids(snapshot, files, &[id].into())?, only, true)
+}
+
+/// Keeps the hops of the role `only`, or of its members if it is a pool.
+fn keep_role(snapshot: &Snapshot, mut hops: Vec<Hop>, only: Option<&RoleName>, must_match: bool) -> Result<Vec<Hop>> {
+    let Some(role) = only else { return Ok(hops) };
+    let project = &snapshot.swarm.project;
+    project.anyone(role)?;
+    let has = |hop: &Hop, name: &RoleName| hop.to == name.as_str() || hop.holder.as_deref() == Some(name.as_str());
+    hops.retain(|hop| project.members_of(role).iter().chain([role]).any(|name| has(hop, name)));
+    ensure!(!must_match || !hops.is_empty(), "{role} has no copy of that; `handoff-fs trace` shows who has");
+    Ok(hops)
+}
+
+/// Picks the open copies, and the failures that have not been dismissed. A named `subject` must have at least one.
+pub fn to_cancel<'a>(hops: &'a [Hop], subject: Option<&str>) -> Result<Vec<&'a Hop>> {
+    let can_cancel = |hop: &&Hop| hop.state.is_open() || hop.state == Failed && !hop.is_cancelled;
+    let chosen: Vec<&Hop> = hops.iter().filter(can_cancel).collect();
+    if chosen.is_empty()
+        && let Some(subject) = subject
+    {
+        ensure!(
+            !hops.iter().any(|hop| hop.state == NotHeld && hop.has_failed()),
+            "it was not delivered, so there is no copy to cancel; `retry` it, or delete it from its sender's failed/"
+        );
+        bail!("there is nothing to cancel: {}", describe(subject, hops));
+    }
+    Ok(chosen)
+}
+
+/// Picks the copies of the step where a task stopped: its failed handoffs, or else those in process, or else the last.
+pub fn to_retry<'a>(hops: &'a [Hop], subject: &str) -> Result<Vec<&'a Hop>> {
+    let ids_in =
+        |states: &[CopyState]| hops.iter().filter(|hop| states.contains(&hop.state)).map(|hop| &hop.id).collect();
+    let last = hops.last().map(|hop| &hop.id).into_iter().collect();
+    let choices: [BTreeSet<&String>; 3] = [ids_in(&[Failed, NotHeld]), ids_in(&[Working]), last];
+    let ids = choices.into_iter().find(|ids| !ids.is_empty()).unwrap_or_default();
+    let can_retry = |hop: &&Hop| ids.contains(&hop.id) && !matches!(hop.state, Waiting | Moved);
+    ensure!(hops.iter().any(|hop| can_retry(&hop)), "there is nothing to retry: {}", describe(subject, hops));
+    Ok(hops.iter().filter(can_retry).collect())
+}
+
+/// Picks the waiting copies. A move to another role must mean exactly one.
+pub fn to_move<'a>(hops: &'a [Hop], id: &str, changes_role: bool) -> Result<Vec<&'a Hop>> {
+    let waiting: Vec<&Hop> = hops.iter().filter(|hop| hop.state == Waiting).collect();
+    ensure!(!waiting.is_empty(), "only waiting mail can be moved, and {}; `retry` makes it wait", describe(id, hops));
+    if changes_role && waiting.len() > 1 {
+        let roles: Vec<&str> = waiting.iter().map(|hop| hop.to.as_str()).collect();
+        bail!("it waits for {}; say whose copy to move, with --role ROLE", roles.join(", "));
+    }
+    Ok(waiting)
+}
+
+/// Describes the latest hops of `subject`, for an error message.
+fn describe(subject: &str, hops: &[Hop]) -> String {
+    let latest = hops.iter().rev().take(3).map(|hop| format!("{} at {}", hop.state_word(), hop.to));
+    format!("{} is {}", quoted(subject), latest.collect::<Vec<_>>().join(", "))
+}

@@ -1,0 +1,115 @@
+//! The state of a copy. Outcomes, the relay and `trace` all get it from [`CopyState::of`], and only map it.
+
+use std::io;
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::handoff::outcome::State;
+use crate::handoff::{Handoff, RoleName, header};
+use crate::queue::mailbox::failed::{self, FailedWork};
+use crate::queue::mailbox::{CopyId, HeldCopy, Index, Mailbox, Swarm};
+use crate::store::{Folder, if_present, layout};
+use crate::swarmforge::board;
+
+/// How far one recipient's copy has got. The serialized names are those that `trace --json` prints.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CopyState {
+    /// SwarmForge's daemon is holding the send until a person approves it.
+    AwaitingApproval,
+    /// The recipient has no copy: it was never delivered, or has been deleted.
+    #[default]
+    #[serde(rename = "undelivered")]
+    NotHeld,
+    #[serde(rename = "new")]
+    Waiting,
+    #[serde(rename = "in_process")]
+    Working,
+    #[serde(rename = "completed")]
+    Done,
+    #[serde(rename = "given_up")]
+    Failed,
+    /// The mail was redirected to another role, which has its own copy.
+    Moved,
+}
+
+impl CopyState {
+    /// Returns the state of the file at `path`, and the report of a failed copy. For archived mail, `folder` is the
+    /// folder that it came from. A file in `failed/` has no such report if it is a send, or has just been retried.
+    pub fn of(mailbox: &Mailbox, folder: Folder, path: &Path) -> io::Result<(Self, Option<FailedWork>)> {
+        let state = match folder {
+            Folder::New => Self::Waiting,
+            Folder::InProcess => Self::Working,
+            Folder::Completed => Self::Done,
+            Folder::Moved => Self::Moved,
+            Folder::Failed => return Ok((Self::Failed, failed::work_at(&mailbox.store, path)?)),
+            _ if path.starts_with(board::PENDING_APPROVAL) => Self::AwaitingApproval,
+            Folder::Outbox | Folder::Sent | Folder::Archive => Self::NotHeld,
+        };
+        Ok((state, None))
+    }
+
+    pub fn is_open(self) -> bool {
+        matches!(self, Self::AwaitingApproval | Self::Waiting | Self::Working)
+    }
+
+    /// Maps this to the state that the public API shows.
+    pub(super) fn public(self) -> State {
+        match self {
+            Self::AwaitingApproval | Self::Waiting | Self::Moved => State::Waiting,
+            Self::Working => State::Working,
+            Self::Done => State::Done,
+            Self::Failed => State::Failed,
+            Self::NotHeld => State::Unknown,
+        }
+    }
+}
+
+/// Where a copy is now, after any number of moves between roles.
+pub(in crate::queue) struct Located {
+    pub copy: CopyId,
+    pub held: Option<HeldCopy>,
+    pub state: CopyState,
+    pub failure: Option<FailedWork>,
+}
+
+/// Follows `copy` through `inbox/moved/`, without a lock. `held` is the file that its first role has, if any.
+pub(in crate::queue) fn locate(swarm: &Swarm, mut copy: CopyId, mut held: Option<HeldCopy>) -> io::Result<Located> {
+    let mut moves = 0;
+    let mut is_in_transit = false;
+    while let Some(HeldCopy { path, headers, .. }) = held.take_if(|held| held.folder == Folder::Moved) {
+        // A move that is older than the one just followed means that the mail has not come back yet.
+        let Some(headers) = headers.filter(|headers| headers.move_count() > moves) else { break };
+        let Some((mailbox, role)) = swarm.mailbox_of(&copy.role).zip(moved_to(&headers)) else { break };
+        moves = headers.move_count();
+        is_in_transit = is_move_unfinished(mailbox, &path)?;
+        copy.role = role;
+        if let Some(next) = swarm.mailbox_of(&copy.role) {
+            held = query_index(next, |index| index.copy(&copy))?;
+        }
+    }
+    let (state, failure) = match held.as_ref().zip(swarm.mailbox_of(&copy.role)) {
+        Some((held, mailbox)) => CopyState::of(mailbox, held.folder, &held.path)?,
+        None if is_in_transit => (CopyState::Waiting, None),
+        None => (CopyState::NotHeld, None),
+    };
+    Ok(Located { copy, held, state, failure })
+}
+
+/// Whether the mail at `path` in `inbox/moved/` may not have reached its new role yet.
+pub(in crate::queue) fn is_move_unfinished(home: &Mailbox, path: &Path) -> io::Result<bool> {
+    home.store.exists(&layout::moving_path(layout::file_name(path)))
+}
+
+pub(in crate::queue) fn moved_to(moved: &Handoff) -> Option<RoleName> {
+    moved.get(header::MOVED_TO)?.parse().ok()
+}
+
+/// Runs `query` on a mailbox's index. A mailbox that has not been created yet gives an empty result.
+pub(in crate::queue) fn query_index<T: Default>(
+    mailbox: &Mailbox,
+    query: impl FnOnce(&mut Index) -> io::Result<T>,
+) -> io::Result<T> {
+    Ok(if_present(mailbox.index().and_then(|mut index| query(&mut index)))?.unwrap_or_default())
+}
