@@ -50,7 +50,8 @@ impl Group {
 }
 
 pub fn command_line() -> Command {
-    let (whole, mut groups) = (Arguments::command(), String::new());
+    let whole = Arguments::command();
+    let mut groups = String::new();
     let heading = *whole.get_styles().get_header();
     for group in &GROUPS {
         groups += &format!("{heading}{}:{heading:#}\n", group.title);

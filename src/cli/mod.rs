@@ -1,4 +1,4 @@
-//! The command line: parse, run, exit code.
+//! The command line. It parses, calls the rest of the program, prints, and chooses the exit code.
 
 pub mod agent;
 pub mod commands;
@@ -17,10 +17,11 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::{FromArgMatches, Parser};
 
-use self::agent::Caller;
 use self::commands::Command;
 use crate::handoff::{RoleName, WorkerName};
 use crate::project::{Checkout, Project};
+use crate::service::Agent;
+use crate::service::client::daemon::DAEMON_TIMEOUT;
 use crate::sys::text::printable;
 use crate::sys::wait::with_timeout;
 
@@ -58,7 +59,7 @@ impl Globals {
         };
         // The path may lead into a mount whose daemon is suspended.
         let given = dir.clone();
-        with_timeout(commands::mount::TIMEOUT, move || given.canonicalize())
+        with_timeout(DAEMON_TIMEOUT, move || given.canonicalize())
             .with_context(|| format!("cannot use -C {}", dir.display()))
     }
 
@@ -70,8 +71,12 @@ impl Globals {
         Ok(Project::load_and_prepare(self.checkout()?)?)
     }
 
-    fn caller(&self, worker: Option<WorkerName>) -> Result<Caller> {
-        Ok(Caller { dir: self.dir()?, role: self.role.clone(), worker })
+    fn caller(&self, worker: Option<WorkerName>) -> Result<agent::Caller> {
+        Ok(agent::Caller { dir: self.dir()?, role: self.role.clone(), worker })
+    }
+
+    fn agent(&self, worker: Option<WorkerName>) -> Result<Agent> {
+        agent::open(&self.dir()?, self.role.clone(), worker)
     }
 }
 
@@ -79,18 +84,18 @@ pub fn run() -> ExitCode {
     let arguments = match parse() {
         Ok(arguments) => arguments,
         Err(error) => {
-            let _closed_pipe = error.print();
-            // Not clap's 2, which here means an invalid draft.
+            let _ = error.print();
+            // clap would exit with 2, which here means an invalid draft.
             return if error.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
         }
     };
     commands::run(&arguments.globals, arguments.command).unwrap_or_else(|error| {
-        let _closed_pipe = writeln!(io::stderr(), "handoff-fs: {}", printable(&format!("{error:#}")));
+        let _ = writeln!(io::stderr(), "handoff-fs: {}", printable(&format!("{error:#}")));
         ExitCode::FAILURE
     })
 }
 
-/// Hooks and agents run this all day, so the grouped help is made only once it is known to be needed.
+/// Hooks and agents run this program all day, so the grouped help is built only after a first parse has failed.
 fn parse() -> Result<Arguments, clap::Error> {
     Arguments::try_parse().or_else(|_| Arguments::from_arg_matches(&help::command_line().try_get_matches()?))
 }

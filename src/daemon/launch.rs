@@ -1,27 +1,76 @@
-//! Getting a daemon to serve: asking the one that runs, or starting one here or in the background.
+//! Starting a daemon in the foreground or the background, or handing the request to the one that is running.
 
 use std::fs::File;
 use std::io;
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::Daemon;
-use crate::project::Project;
+use crate::handoff::RoleName;
+use crate::project::{Project, Role, STORE_DIR};
 use crate::service::client::daemon::{self, DaemonCall, DaemonError, DaemonStatus, MountSelection};
 use crate::service::client::instance::{self, Instance};
+use crate::swarmforge::handoffd;
 use crate::sys::Clock;
 use crate::sys::process::{close_inherited_descriptors, own_command};
 
 pub const COMMAND: &str = "serve";
-/// Enough for a first start to recover a very large store.
+/// Long enough for a first start to recover a very large store.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
+/// Stops a daemon of another build, if one is running. Returns the roles that it had mounted.
+pub fn stop_other_build(project: &Project) -> Result<Option<Vec<RoleName>>> {
+    let checkout = &project.checkout;
+    let Some(running) = instance::running(checkout)? else { return Ok(None) };
+    if !daemon::is_other_build(&daemon::ask(checkout, running.pid, DaemonCall::Status, daemon::DAEMON_TIMEOUT)) {
+        return Ok(None);
+    }
+    let mounts = instance::mounts_of(checkout)?;
+    daemon::stop(checkout)?;
+    let is_mounted = |role: &&Role| mounts.iter().any(|mount| mount.point == role.worktree.join(STORE_DIR));
+    Ok(Some(project.roles.iter().filter(is_mounted).map(|role| role.name.clone()).collect()))
+}
+
+impl MountSelection {
+    /// Adds the roles that a replaced daemon had mounted.
+    pub fn including(self, mounted: Vec<RoleName>, project: &Project) -> Self {
+        match self {
+            Self::All | Self::AllIfPossible => self,
+            _ if mounted.len() == project.roles.len() => Self::All,
+            Self::Roles(roles) => Self::Roles([roles, mounted].concat()),
+            Self::Nothing => Self::Roles(mounted),
+        }
+    }
+}
+
+/// Has `selection` served. A daemon that was started in the foreground is returned, for the caller to run.
+pub fn start(
+    project: &Project,
+    selection: &MountSelection,
+    foreground: bool,
+) -> Result<(Option<Daemon>, DaemonStatus)> {
+    let was_running = instance::running(&project.checkout)?.is_some();
+    let (started, status) =
+        if foreground { here(project, selection)? } else { (None, in_background(project, selection)?) };
+    if *selection == MountSelection::All && status.mounts.is_empty() {
+        match started {
+            // Nothing is mounted, and the guardian ends with this process.
+            Some(_) => handoffd::remove_pid(&project.checkout)?,
+            None if was_running => {}
+            None => daemon::stop(&project.checkout)?,
+        }
+        bail!("no mailbox could be mounted: {}; `handoff-fs doctor` has the cure", status.warnings.join("; "));
+    }
+    Ok((started, status))
+}
+
 /// Starts a daemon in this process, or else has the running one mount `selection`.
-pub fn here(project: &Project, selection: &MountSelection) -> Result<(Option<Daemon>, DaemonStatus)> {
+fn here(project: &Project, selection: &MountSelection) -> Result<(Option<Daemon>, DaemonStatus)> {
     const ATTEMPTS: usize = 100;
-    let (checkout, clock) = (&project.checkout, Clock::system());
+    let checkout = &project.checkout;
+    let clock = Clock::system();
     let mut cause = DaemonError::TimedOut;
     for _ in 0..ATTEMPTS {
         if let Some(instance) = Instance::acquire(checkout, &clock)? {
@@ -33,7 +82,7 @@ pub fn here(project: &Project, selection: &MountSelection) -> Result<(Option<Dae
         match daemon::ask(checkout, pid, DaemonCall::Mount(selection.clone()), TIMEOUT) {
             Ok(status) => return Ok((None, status)),
             Err(error @ (DaemonError::TimedOut | DaemonError::Failed(_))) => return Err(error.into()),
-            // It is stopping, or has just been killed.
+            // The running daemon is stopping, or has just been killed.
             Err(error) => cause = error,
         }
         clock.sleep(Duration::from_millis(50));
@@ -41,8 +90,8 @@ pub fn here(project: &Project, selection: &MountSelection) -> Result<(Option<Dae
     Err(cause.into())
 }
 
-/// As `here`, in a process of its own that outlives this one.
-pub fn in_background(project: &Project, selection: &MountSelection) -> Result<DaemonStatus> {
+/// Like `here`, in a new process that outlives this one.
+fn in_background(project: &Project, selection: &MountSelection) -> Result<DaemonStatus> {
     let mut command = own_command();
     command.arg("-C").arg(&project.checkout.root).arg(COMMAND).arg(serde_json::to_string(selection)?);
     let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
@@ -56,7 +105,7 @@ pub fn in_background(project: &Project, selection: &MountSelection) -> Result<Da
     response.map_err(|error| anyhow!(error))
 }
 
-/// The process that `in_background` starts.
+/// The main function of the process that `in_background` starts.
 pub fn serve(project: Result<Project>, selection: &str) -> Result<()> {
     let started = project.and_then(|project| {
         rustix::process::setsid()?;
@@ -69,7 +118,7 @@ pub fn serve(project: Result<Project>, selection: &str) -> Result<()> {
         Ok((daemon, report)) => (daemon, Ok(report)),
         Err(error) => (None, Err(format!("{error:#}"))),
     };
-    let _caller_is_gone = daemon::write_json(io::stdout(), &response);
+    let _ = daemon::write_json(io::stdout(), &response);
     rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
     daemon.map_or(Ok(()), Daemon::serve)
 }

@@ -99,7 +99,9 @@ impl Mounts {
 
     fn mount(&mut self, mailbox: &Arc<Mailbox>) -> Result<()> {
         let directory = self.directories.of(&mailbox.worktree);
-        let (queue, troubles, on_end) = (self.queue.clone(), self.wake_errors.clone(), self.on_end.clone());
+        let queue = self.queue.clone();
+        let troubles = self.wake_errors.clone();
+        let on_end = self.on_end.clone();
         let mount = Mount::new(queue, mailbox.clone(), directory, troubles, move || on_end.raise())?;
         mailbox.set_mounted(true);
         log::info!("mounted {}", mailbox.path().display());
@@ -116,7 +118,8 @@ impl Mounts {
     }
 
     pub fn unmount_all(&mut self) -> Result<()> {
-        (self.wants_all, self.choices) = (false, BTreeMap::new());
+        self.wants_all = false;
+        self.choices = BTreeMap::new();
         self.drop_ended()
     }
 

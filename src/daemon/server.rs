@@ -84,7 +84,8 @@ impl Daemon {
         }
 
         let queue = Arc::new(Queue::on_disk(project, ProcessKind::Daemon, clock, directories.clone()));
-        let (wake_errors, alarm) = (Arc::new(WakeErrors::default()), Alarm::new()?);
+        let wake_errors = Arc::new(WakeErrors::default());
+        let alarm = Alarm::new()?;
         let for_care = alarm.clone();
         queue.on_recovery_request(move || for_care.raise());
         let (to_main_thread, calls) = channel();
@@ -116,9 +117,12 @@ impl Daemon {
     fn start_threads(&self, listener: Listener) -> Result<()> {
         let socket = self.socket.clone();
         spawn_vital("socket", move || socket.run(&listener))?;
-        let (queue, troubles) = (self.queue.clone(), self.wake_errors.clone());
+        let queue = self.queue.clone();
+        let troubles = self.wake_errors.clone();
         spawn_vital("wake", move || wake::run(&queue, &troubles))?;
-        let (queue, troubles, warnings) = (self.queue.clone(), self.wake_errors.clone(), self.for_alerts.clone());
+        let queue = self.queue.clone();
+        let troubles = self.wake_errors.clone();
+        let warnings = self.for_alerts.clone();
         spawn_vital("keeper", move || upkeep::run(&queue, &troubles, &warnings))
     }
 

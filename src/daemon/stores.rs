@@ -54,7 +54,8 @@ pub(super) enum Create {
 
 impl Stores {
     pub fn new(directories: Arc<Directories>) -> Result<Self> {
-        let (watcher, outboxes) = (Watcher::new().with_context(cannot_watch)?, Outboxes::default());
+        let watcher = Watcher::new().with_context(cannot_watch)?;
+        let outboxes = Outboxes::default();
         let (recovered, distrusted, locked) = Default::default();
         Ok(Self { directories, watcher, outboxes, recovered, distrusted, locked, may_have_missed_setup: false })
     }
@@ -80,7 +81,8 @@ impl Stores {
         self.recovered.retain(|worktree| swarm.mailbox(worktree).is_some() && worktree.exists());
         self.directories.retain(|worktree| swarm.mailbox(worktree).is_some());
         let locked_before = std::mem::take(&mut self.locked);
-        let (mut to_recover, mut failures) = (Vec::new(), Vec::new());
+        let mut to_recover = Vec::new();
+        let mut failures = Vec::new();
         for mailbox in swarm.mailboxes().map(Arc::as_ref) {
             let is_new = !self.recovered.contains(&mailbox.worktree);
             let is_there = !mailbox.has_agents() || mailbox.worktree.join(".git").exists();

@@ -8,14 +8,15 @@ use crate::queue::send::notices;
 use crate::queue::work::{archive, controls, pools, redirect};
 use crate::queue::{self, CopyId, Forbidden};
 
-/// Returns the ids of the copies that are now as was asked. Doing it twice is as doing it once.
-pub(super) fn obey(
+/// Returns the ids of the copies that are now in the state that was asked for. Every control is idempotent.
+pub(super) fn apply(
     service: Service,
     role: &RoleName,
     control: &Control,
     request: &Request,
 ) -> queue::Result<Vec<String>> {
-    let (Service { swarm, mailbox, leave_to_daemon }, lock_wait) = (service, request.lock_wait());
+    let Service { swarm, mailbox, leave_to_daemon } = service;
+    let lock_wait = request.lock_wait();
     let copy = |id: &String| CopyId { id: id.clone(), role: role.clone() };
     let copies = |ids: &[String]| ids.iter().map(copy).collect::<Vec<_>>();
     match control {
@@ -31,7 +32,7 @@ pub(super) fn obey(
             Ok(ids)
         }
         Control::Retry { ids } => {
-            // The end that is undone here may not have been told yet.
+            // A retry undoes an ending, so first send any notice that is still owed about it.
             notices::try_to_send(swarm, mailbox, &controls::ended(mailbox, &copies(ids))?, leave_to_daemon);
             controls::retry(mailbox, &copies(ids), request.asked_at, lock_wait)
                 .inspect(|_| pools::try_return_to_pool(swarm, mailbox))

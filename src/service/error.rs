@@ -101,7 +101,7 @@ impl Error {
         Self::Unreadable { file: file.to_string_lossy().into_owned().into(), cause: cause.to_string() }
     }
 
-    /// An error of the queue, as the caller of `mailbox` should hear it.
+    /// An error of the queue, as the caller of `mailbox` is told it.
     pub(crate) fn of_queue(mailbox: &Mailbox, error: queue::Error) -> Self {
         match error {
             queue::Error::Disk(cause) => Self::disk(mailbox, cause),

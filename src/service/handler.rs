@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::request::{Call, Caller, MailFilter, Request, Response, Watch};
 use super::values::Cancellation;
@@ -17,7 +17,7 @@ use crate::queue::follow::urgent::{self, Which};
 use crate::queue::follow::{handoffd_queue, outcomes};
 use crate::queue::mailbox::heartbeat::{self, Heartbeat};
 use crate::queue::mailbox::pause;
-use crate::queue::send::unsent::{self, UnsentState};
+use crate::queue::send::unsent::{self};
 use crate::queue::send::{self, notices, receipts};
 use crate::queue::work::finish::{self, Completion, Ending, Finished};
 use crate::queue::work::pending::PendingWork;
@@ -31,8 +31,23 @@ use crate::store::{Entry, if_present, layout};
 pub struct Service<'a> {
     pub swarm: &'a Swarm,
     pub mailbox: &'a Mailbox,
-    /// A daemon watches the outbox, so a send stops at its commit.
+    /// A daemon watches the outbox, so a send stops once it is accepted.
     pub leave_to_daemon: bool,
+}
+
+/// Lets `?` take each layer's error. `Service::answer` turns it into the public `Error`.
+#[derive(Debug, thiserror::Error)]
+enum CallError {
+    #[error(transparent)]
+    Service(#[from] Error),
+    #[error(transparent)]
+    Queue(#[from] queue::Error),
+    #[error(transparent)]
+    Disk(#[from] io::Error),
+}
+
+fn not_allowed(reason: &str) -> CallError {
+    Error::NotAllowed { reason: reason.to_owned() }.into()
 }
 
 impl<'a> Service<'a> {
@@ -40,7 +55,7 @@ impl<'a> Service<'a> {
         Self { swarm, mailbox, leave_to_daemon: false }
     }
 
-    /// What a text amounts to. This changes nothing.
+    /// Checks a text against the rules for drafts. This changes nothing.
     pub fn judge(self, submission: &Submission) -> Verdict {
         send::judge(self.swarm, self.mailbox, submission)
     }
@@ -50,16 +65,16 @@ impl<'a> Service<'a> {
         send::act_on(verdict, self.swarm, self.mailbox, submission)
     }
 
-    /// The reader's current work, or else the next, which it claims.
+    /// Returns the reader's current work. If there is none, this claims the next.
     pub fn next(self, reader: &Reader, lock_wait: LockWait) -> queue::Result<Next> {
         heartbeat::record(self.mailbox, Heartbeat::Reader(reader));
-        let barred = |barrier: Barrier| Ok(Next::Idle(Idle { barrier: Some(barrier), ..self.idle(reader)? }));
-        let held_up_by = handoffd_queue::blocking_claims_of(self.swarm, &reader.role)?;
-        if !held_up_by.is_empty() && !self.mailbox.index()?.has_work(reader)? {
-            return barred(Barrier::Approval(held_up_by));
+        let blocked_by = |barrier: Barrier| Ok(Next::Idle(Idle { barrier: Some(barrier), ..self.idle(reader)? }));
+        let unapproved = handoffd_queue::blocking_claims_of(self.swarm, &reader.role)?;
+        if !unapproved.is_empty() && !self.mailbox.index()?.has_work(reader)? {
+            return blocked_by(Barrier::Approval(unapproved));
         }
         match claim::claim(self.swarm, self.mailbox, reader, lock_wait) {
-            Err(queue::Error::Forbidden(Forbidden::NeedsHelper(_))) => barred(Barrier::Helper),
+            Err(queue::Error::Forbidden(Forbidden::NeedsHelper(_))) => blocked_by(Barrier::Helper),
             claimed => Ok(self.describe(claimed?, reader)?),
         }
     }
@@ -70,25 +85,29 @@ impl<'a> Service<'a> {
 
     /// The answers and urgent mail that wait for the reader, and its cancelled work. This changes nothing.
     pub fn urgent(self, reader: &Reader) -> io::Result<Urgent> {
-        let found = if_present(urgent::list(self.mailbox, reader, Which::All))?;
-        Ok(self.describe_urgent(found.unwrap_or_default()))
+        self.list_urgent(reader, Which::All)
+    }
+
+    fn list_urgent(self, reader: &Reader, which: Which) -> io::Result<Urgent> {
+        Ok(self.describe_urgent(if_present(urgent::list(self.mailbox, reader, which))?.unwrap_or_default()))
     }
 
     fn reader_status(self, reader: &Reader) -> io::Result<ReaderStatus> {
         heartbeat::record(self.mailbox, Heartbeat::Reader(reader));
         let pending = if_present(PendingWork::of(self.swarm, self.mailbox, reader))?.unwrap_or_default();
-        let work = match (!pending.work.is_empty()).then(|| self.peek(reader)).transpose()? {
-            Some(Next::Work(work)) => Some(work),
-            _ => None,
+        let work = if !pending.work.is_empty()
+            && let Next::Work(work) = self.peek(reader)?
+        {
+            Some(work)
+        } else {
+            None
         };
-        let list = |which: Which| {
-            Ok::<_, io::Error>(if_present(urgent::list(self.mailbox, reader, which))?.unwrap_or_default())
-        };
-        let cancelled = list(Which::Cancellations)?.cancelled.into_iter().map(|work| work.path).collect();
-        Ok(ReaderStatus { pending, work, urgent: self.describe_urgent(list(Which::Unshown)?), cancelled })
+        let cancelled =
+            self.list_urgent(reader, Which::Cancellations)?.cancelled.into_iter().map(|work| work.path).collect();
+        Ok(ReaderStatus { pending, work, urgent: self.list_urgent(reader, Which::Unshown)?, cancelled })
     }
 
-    /// What `next` would give. This changes nothing.
+    /// Returns what `next` would, and changes nothing.
     pub fn peek(self, reader: &Reader) -> io::Result<Next> {
         self.describe(claim::peek(self.swarm, self.mailbox, reader)?, reader)
     }
@@ -97,21 +116,15 @@ impl<'a> Service<'a> {
         self.unsent_where(|_| true)
     }
 
-    /// Those that have no outcome, because they never got as far as an id.
-    pub(super) fn unsent_drafts(self) -> io::Result<Vec<UnsentDraft>> {
-        self.unsent_where(|entry| entry.state == UnsentState::NeedsWriter)
-    }
-
-    fn unsent_where(self, is_wanted: impl Fn(&Unsent) -> bool) -> io::Result<Vec<UnsentDraft>> {
+    pub(super) fn unsent_where(self, is_wanted: impl Fn(&Unsent) -> bool) -> io::Result<Vec<UnsentDraft>> {
         let entries = unsent::list(self.swarm, self.mailbox)?.into_iter().filter(is_wanted);
-        Ok(entries
-            .map(|entry| UnsentDraft { path: self.mailbox.absolute(&entry.path), reason: entry.reason })
-            .collect())
+        let draft = |entry: Unsent| UnsentDraft { path: self.mailbox.absolute(&entry.path), reason: entry.reason };
+        Ok(entries.map(draft).collect())
     }
 
     pub fn inquire(self, caller: &Caller, filter: &MailFilter, waits: bool) -> Result<Inquiry<'a>, Error> {
         let roles = Inquiry::senders(self, caller, filter, waits)?;
-        Inquiry::new(self, roles, caller.worker.clone(), filter).map_err(self.failed())
+        Inquiry::new(self, roles, caller.worker.clone(), filter).map_err(|error| Error::of_queue(self.mailbox, error))
     }
 
     pub fn reader(self, caller: &Caller) -> Result<Reader, Error> {
@@ -122,90 +135,82 @@ impl<'a> Service<'a> {
 
     /// Carries out one try of a command's request.
     pub fn answer(self, request: &Request) -> Result<Response, Error> {
-        match &request.call {
-            Call::Send { .. } | Call::SendFile { .. } if request.is_repeat => match self.earlier_send(request)? {
-                Some(receipt) => Ok(Response::Sent(self.sent(receipt))),
-                None => self.answer(&Request { is_repeat: false, ..request.clone() }).map_err(|error| match error {
-                    // The earlier try may have used the file up. A finished handoff bears no stamp of that try.
-                    Error::Unreadable { .. } => Error::AnswerLost { mailbox: self.mailbox.path() },
-                    other => other,
-                }),
-            },
-            Call::Send { name, text } => {
-                if Path::new(name).file_name() != Some(name) {
-                    return Err(Error::NotAllowed { reason: "a draft's name is one file name".to_owned() });
-                }
-                let receipt = self.send_text(request, name, text, Origin::Written);
-                Ok(Response::Sent(self.sent(receipt.map_err(self.failed())?)))
-            }
-            Call::SendFile { path } => Ok(Response::Sent(self.sent(self.send_file(request, Path::new(path))?))),
-            Call::Next | Call::Wait { .. } => self
-                .next(&self.reader(&request.caller)?, request.lock_wait())
-                .map(Response::Next)
-                .map_err(self.failed()),
-            Call::Done { only, result } => self.finish(request, only, Ending::Done { result: result.as_ref() }),
-            Call::Fail { only, reason } => self.finish(request, only, Ending::Failed { reason }),
-            Call::PutBack { only, attempt } => {
-                self.finish(request, &Some(only.clone()), Ending::PutBack(attempt.as_ref()))
-            }
-            Call::States(ids) => {
-                let states = outcomes::of_received(self.mailbox, &self.reader(&request.caller)?.role, ids);
-                states.map(Response::States).map_err(self.failed())
-            }
-            Call::ReaderStatus => {
-                self.reader_status(&self.reader(&request.caller)?).map(Response::ReaderStatus).map_err(self.failed())
-            }
-            Call::Urgent => self.urgent(&self.reader(&request.caller)?).map(Response::Urgent).map_err(self.failed()),
-            Call::PeekOutcomes(filter) => {
-                self.inquire(&request.caller, filter, false)?.peek(false).map(Response::Outcomes).map_err(self.failed())
-            }
-            Call::Outcomes(filter) => {
-                let shown = self.inquire(&request.caller, filter, false)?.show(request.lock_wait());
-                shown.map(Response::Outcomes).map_err(self.failed())
-            }
-            Call::AwaitOutcomes { filter, .. } => {
-                let ended = self.inquire(&request.caller, filter, true)?.end_wait(request.lock_wait());
-                Ok(ended.map_err(self.failed())?.map_or(Response::Pending, Response::Outcomes))
-            }
-            Call::Watch(watch) => {
-                Ok(if self.is_met(&request.caller, watch)? { Response::Ready } else { Response::Pending })
-            }
-            Call::Daemon(_) => Err(Error::NotAllowed { reason: "only the daemon's socket takes this call".to_owned() }),
-            Call::Control(control) => {
-                let obeyed = controls::obey(self, &self.reader(&request.caller)?.role, control, request);
-                obeyed.map(Response::Controlled).map_err(self.failed())
-            }
-            Call::Relay(call) => {
-                let answered = relaying::answer(self, &self.reader(&request.caller)?.role, call, request.lock_wait());
-                answered.map(Response::Relay).map_err(self.failed())
-            }
-        }
+        self.dispatch(request).map_err(|error| match error {
+            CallError::Service(error) => error,
+            CallError::Queue(error) => Error::of_queue(self.mailbox, error),
+            CallError::Disk(error) => Error::disk(self.mailbox, error),
+        })
     }
 
-    fn is_met(self, caller: &Caller, watch: &Watch) -> Result<bool, Error> {
-        let is_met = match watch {
-            Watch::Work => if_present(self.peek(&self.reader(caller)?))
-                .map(|next| next.is_some_and(|next| !matches!(next, Next::Idle(_)))),
+    fn dispatch(self, request: &Request) -> Result<Response, CallError> {
+        let reader = || self.reader(&request.caller);
+        let inquire = |filter, waits| self.inquire(&request.caller, filter, waits);
+        let lock_wait = request.lock_wait();
+        Ok(match &request.call {
+            Call::Send { .. } | Call::SendFile { .. } if request.is_repeat => self.repeat_send(request)?,
+            Call::Send { name, .. } if Path::new(name).file_name() != Some(name) => {
+                return Err(not_allowed("a draft's name is one file name"));
+            }
+            Call::Send { name, text } => {
+                Response::Sent(self.sent(self.send_text(request, name, text, Origin::Written)?))
+            }
+            Call::SendFile { path } => Response::Sent(self.sent(self.send_file(request, Path::new(path))?)),
+            Call::Next | Call::Wait { .. } => Response::Next(self.next(&reader()?, lock_wait)?),
+            Call::Done { only, result } => {
+                self.finish(request, only.as_deref(), Ending::Done { result: result.as_ref() })?
+            }
+            Call::Fail { only, reason } => self.finish(request, only.as_deref(), Ending::Failed { reason })?,
+            Call::PutBack { only, attempt } => self.finish(request, Some(only), Ending::PutBack(attempt.as_ref()))?,
+            Call::States(ids) => Response::States(outcomes::of_received(self.mailbox, &reader()?.role, ids)?),
+            Call::ReaderStatus => Response::ReaderStatus(self.reader_status(&reader()?)?),
+            Call::Urgent => Response::Urgent(self.urgent(&reader()?)?),
+            Call::PeekOutcomes(filter) => Response::Outcomes(inquire(filter, false)?.peek(false)?),
+            Call::Outcomes(filter) => Response::Outcomes(inquire(filter, false)?.show(lock_wait)?),
+            Call::AwaitOutcomes { filter, .. } => {
+                inquire(filter, true)?.end_wait(lock_wait)?.map_or(Response::Pending, Response::Outcomes)
+            }
+            Call::Watch(watch) if self.is_met(&request.caller, watch)? => Response::Ready,
+            Call::Watch(_) => Response::Pending,
+            Call::Control(control) => Response::Controlled(controls::apply(self, &reader()?.role, control, request)?),
+            Call::Relay(call) => Response::Relay(relaying::answer(self, &reader()?.role, call, lock_wait)?),
+            Call::Daemon(_) => return Err(not_allowed("only the daemon's socket takes this call")),
+        })
+    }
+
+    fn is_met(self, caller: &Caller, watch: &Watch) -> Result<bool, CallError> {
+        Ok(match watch {
+            Watch::Work => {
+                matches!(if_present(self.peek(&self.reader(caller)?))?, Some(Next::Work(_) | Next::Ambiguous(_)))
+            }
             Watch::Cancellation(ids) => {
                 let reader = self.reader(caller)?;
                 heartbeat::record(self.mailbox, Heartbeat::Reader(&reader));
-                self.mailbox.locate().and_then(|()| self.mailbox.work_in_process()).map(|all| {
-                    let own = all.iter().filter(|work| work.reader == reader);
-                    let held: Vec<&str> = own.flat_map(|work| &work.items).map(|item| item.handoff.id()).collect();
-                    !ids.iter().all(|id| held.contains(&id.as_str()))
-                })
+                self.mailbox.locate()?;
+                let own = self.mailbox.work_in_process()?.into_iter().filter(|work| work.reader == reader);
+                let items: Vec<Item> = own.flat_map(|work| work.items).collect();
+                !ids.iter().all(|id| items.iter().any(|item| item.handoff.id() == id))
             }
-            Watch::Outcomes(filter) => self.inquire(caller, filter, true)?.must_wait().map(|must_wait| !must_wait),
-        };
-        is_met.map_err(self.failed())
+            Watch::Outcomes(filter) => self.inquire(caller, filter, true)?.can_end_wait()?,
+        })
     }
 
-    fn failed<E: Into<queue::Error>>(self) -> impl Fn(E) -> Error {
-        move |error| Error::of_queue(self.mailbox, error.into())
+    /// Finds what an earlier try of this request has sent, or else sends it now.
+    fn repeat_send(self, request: &Request) -> Result<Response, CallError> {
+        if let Some(name) = receipts::name_created_at(self.mailbox, request.asked_at, request.lock_wait())?
+            && let Some(receipt) = receipts::result_of(self.mailbox, &name)?
+        {
+            return Ok(Response::Sent(self.sent(receipt)));
+        }
+        match self.answer(&Request { is_repeat: false, ..request.clone() }) {
+            // The earlier try may have consumed the file. A handoff that came with an id has no stamp of that try.
+            Err(Error::Unreadable { .. }) => Err(Error::AnswerLost { mailbox: self.mailbox.path() }.into()),
+            result => Ok(result?),
+        }
     }
 
     fn send_text(self, request: &Request, name: &OsStr, text: &[u8], origin: Origin) -> queue::Result<Receipt> {
-        let (Caller { role, worker, dir }, local) = (&request.caller, self.mailbox.roles());
+        let Caller { role, worker, dir } = &request.caller;
+        let local = self.mailbox.roles();
         let reader = local.reader(role.as_ref(), worker.as_ref());
         let submission = Submission {
             author: Author {
@@ -220,79 +225,77 @@ impl<'a> Service<'a> {
         self.send(self.judge(&submission), &submission)
     }
 
-    /// The daemon may be sending a file in the outbox at this moment, or may have done. It is sent once.
-    fn send_file(self, request: &Request, path: &Path) -> Result<Receipt, Error> {
-        let (name, is_in_outbox) = (layout::file_name(path), Entry::of(path).is_send());
+    /// Sends a file of this mailbox exactly once, even if the daemon is sending it now or has done so.
+    fn send_file(self, request: &Request, path: &Path) -> Result<Receipt, CallError> {
+        let name = layout::file_name(path);
+        let is_in_outbox = Entry::of(path).is_send();
         let unreadable = |cause: &dyn std::fmt::Display| Error::unreadable(&self.mailbox.absolute(path), cause);
-        self.mailbox.locate().map_err(self.failed())?;
-        let stored = send::stored_path(self.mailbox, path).map_err(self.failed())?;
-        for place in [Some(stored), is_in_outbox.then(|| layout::taken_path(name))].into_iter().flatten() {
-            let Some(text) = self.mailbox.read(&place).map_err(|error| unreadable(&error))? else { continue };
+        self.mailbox.locate()?;
+        let mut places = vec![send::stored_path(self.mailbox, path)?];
+        if is_in_outbox {
+            places.push(layout::taken_path(name));
+        }
+        for place in places {
+            let Some(text) = self.mailbox.store.read(&place).map_err(|error| unreadable(&error))? else { continue };
             match self.send_text(request, name, &text, Origin::of_file(&place).unwrap_or(Origin::Written)) {
                 Err(queue::Error::Vanished(_)) if is_in_outbox => {}
-                result => return result.map_err(self.failed()),
+                result => return Ok(result?),
             }
         }
         if !is_in_outbox {
-            return Err(unreadable(&"there is no such file"));
+            return Err(unreadable(&"there is no such file").into());
         }
-        let stored_name = receipts::stored_name_of(self.mailbox, name, request.lock_wait()).map_err(self.failed())?;
-        // An agent that hears only "cannot read" of a draft that has been sent would send it again.
-        self.result_of(stored_name.as_deref())?.ok_or_else(|| {
-            unreadable(&"there is no such file (writing to outbox/ is a send: look in sent/ and failed/)")
-        })
+        // An agent that is told "cannot read" about a draft that has been sent would send it again.
+        if let Some(stored_name) = receipts::stored_name_of(self.mailbox, name, request.lock_wait())?
+            && let Some(receipt) = receipts::result_of(self.mailbox, &stored_name)?
+        {
+            return Ok(receipt);
+        }
+        Err(unreadable(&"there is no such file (writing to outbox/ is a send: look in sent/ and failed/)").into())
     }
 
-    fn earlier_send(self, request: &Request) -> Result<Option<Receipt>, Error> {
-        let name = receipts::name_created_at(self.mailbox, request.asked_at, request.lock_wait());
-        self.result_of(name.map_err(self.failed())?.as_deref())
-    }
-
-    fn result_of(self, name: Option<&OsStr>) -> Result<Option<Receipt>, Error> {
-        name.map_or(Ok(None), |name| receipts::result_of(self.mailbox, name).map_err(self.failed()))
-    }
-
+    /// Turns the queue's receipt into the service's value.
     pub fn sent(self, Receipt { path, lacking }: Receipt) -> Sent {
-        // The send stands even if its file cannot be read back.
+        // The send has succeeded even if its file cannot be read back.
         let headers = self.mailbox.read_headers(&path).ok().flatten();
         let value_of = |name: &str| Some(headers.as_ref()?.get(name)?.to_owned());
         let id = value_of(header::ID).or_else(|| Some(StandardName::parse(layout::file_name(&path))?.id.to_owned()));
         Sent { path: self.mailbox.absolute(&path), id, commit: value_of(header::COMMIT), lacking }
     }
 
-    fn finish(self, request: &Request, only: &Option<String>, ending: Ending) -> Result<Response, Error> {
-        let (mailbox, reader, only) = (self.mailbox, self.reader(&request.caller)?, only.as_deref());
-        let finish = || {
-            if request.is_repeat
-                && let Some(earlier) = finish::ended_earlier(mailbox, (ending, request.asked_at), request.lock_wait())?
-            {
-                return Ok(Completion::Done(earlier));
-            }
-            finish::finish(mailbox, &reader, only, (ending, request.asked_at), request.lock_wait())
+    fn finish(self, request: &Request, only: Option<&str>, ending: Ending) -> Result<Response, CallError> {
+        let mailbox = self.mailbox;
+        let reader = self.reader(&request.caller)?;
+        let completion = if request.is_repeat
+            && let Some(earlier) = finish::ended_earlier(mailbox, (ending, request.asked_at), request.lock_wait())?
+        {
+            Completion::Done(earlier)
+        } else {
+            finish::finish(mailbox, &reader, only, (ending, request.asked_at), request.lock_wait())?
         };
         let takes_batches = mailbox.roles().mode_of(&reader.role) == ReceiveMode::Batch;
-        match finish().map_err(self.failed::<queue::Error>())? {
-            Completion::Done(Finished { files, batch }) => {
-                notices::try_to_send(self.swarm, mailbox, &files, self.leave_to_daemon);
-                if matches!(ending, Ending::PutBack(_)) {
-                    pools::try_return_to_pool(self.swarm, mailbox);
-                }
-                Ok(Response::Completed(Completed {
-                    files: files.iter().map(|path| mailbox.absolute(path)).collect(),
-                    batch: batch.map(|path| mailbox.absolute(&path)),
-                    has_more: claim::claims_available(self.swarm, mailbox, &reader.role).ok().map(|count| count > 0),
-                }))
+        let Finished { files, batch } = match completion {
+            Completion::Done(finished) => finished,
+            Completion::NothingInProcess => return Err(Error::NothingInProcess { takes_batches }.into()),
+            Completion::Ambiguous(paths) => return Err(Error::Ambiguous { paths: self.absolute_paths(&paths) }.into()),
+            Completion::Other(work) => {
+                let named = only.unwrap_or_default().to_owned();
+                return Err(Error::NotCurrent { named, current: mailbox.absolute(&work.path), takes_batches }.into());
             }
-            Completion::NothingInProcess => Err(Error::NothingInProcess { takes_batches }),
-            Completion::Ambiguous(paths) => {
-                Err(Error::Ambiguous { paths: paths.iter().map(|path| mailbox.absolute(path)).collect() })
-            }
-            Completion::Other(current) => Err(Error::NotCurrent {
-                named: only.unwrap_or_default().to_owned(),
-                current: mailbox.absolute(&current.path),
-                takes_batches,
-            }),
+        };
+        notices::try_to_send(self.swarm, mailbox, &files, self.leave_to_daemon);
+        if matches!(ending, Ending::PutBack(_)) {
+            pools::try_return_to_pool(self.swarm, mailbox);
         }
+        Ok(Response::Completed(Completed {
+            files: self.absolute_paths(&files),
+            batch: batch.map(|path| mailbox.absolute(&path)),
+            has_more: claim::claims_available(self.swarm, mailbox, &reader.role).ok().map(|count| count > 0),
+        }))
+    }
+
+    fn absolute_paths(self, paths: &[PathBuf]) -> Vec<PathBuf> {
+        paths.iter().map(|path| self.mailbox.absolute(path)).collect()
     }
 
     pub(super) fn message(self, Item { path, handoff }: Item) -> Message {
@@ -319,9 +322,7 @@ impl<'a> Service<'a> {
                 batch: work.is_batch().then(|| self.mailbox.absolute(&work.path)),
                 messages: work.items.into_iter().map(|item| self.message(item)).collect(),
             }),
-            queue::Work::Ambiguous(paths) => {
-                Next::Ambiguous(paths.iter().map(|path| self.mailbox.absolute(path)).collect())
-            }
+            queue::Work::Ambiguous(paths) => Next::Ambiguous(self.absolute_paths(&paths)),
             queue::Work::None => Next::Idle(self.idle(reader)?),
         })
     }

@@ -1,4 +1,4 @@
-//! A sender asking what has become of its mail, at once or by waiting.
+//! A sender's question about the outcomes of its mail, answered at once or after a wait.
 
 use std::io;
 
@@ -12,6 +12,7 @@ use crate::queue::follow::outcomes::Senders;
 use crate::queue::follow::urgent::{self, Which};
 use crate::queue::follow::waits::{self, Wait, Waiting};
 use crate::queue::mailbox::heartbeat::{self, Heartbeat};
+use crate::queue::send::unsent::UnsentState;
 use crate::queue::{self, Item, LockWait, Reader};
 
 pub struct Inquiry<'a> {
@@ -23,7 +24,7 @@ pub struct Inquiry<'a> {
 }
 
 impl<'a> Inquiry<'a> {
-    /// The roles whose mail `caller` may mean. Where roles share a worktree, some selections need it to be one.
+    /// The roles whose mail is meant. Where roles share a worktree, some filters need the caller to name its role.
     pub fn senders(
         service: Service,
         caller: &Caller,
@@ -51,7 +52,10 @@ impl<'a> Inquiry<'a> {
             MailFilter::Named(name) => Some(senders.named(name)?),
             MailFilter::Ids(ids) => Some(ids.clone()),
         };
-        if let Some(ids) = ids.as_ref().filter(|ids| roles.len() > 1 && !ids.is_empty()) {
+        if roles.len() > 1
+            && let Some(ids) = &ids
+            && !ids.is_empty()
+        {
             roles.retain(|role| ids.iter().any(|id| Ticket::from_id(id).is_none_or(|(_, from)| from == role.as_str())));
         }
         let worker = worker.filter(|worker| service.mailbox.roles().role(worker.as_str()).is_none());
@@ -66,57 +70,62 @@ impl<'a> Inquiry<'a> {
         self.roles.iter().map(|role| Reader { role: role.clone(), worker: self.worker.clone() })
     }
 
-    /// What `show`, or a wait that ended now, would give. This changes nothing.
+    /// Returns what `show` would, or a wait that ended now. This changes nothing.
     pub fn peek(&self, is_a_wait: bool) -> io::Result<Outcomes> {
-        let (mut outcomes, _) = self.look()?;
+        let (mut outcomes, _) = self.read_outcomes()?;
         if is_a_wait && outcomes.open() > 0 {
-            outcomes.urgent = self.service.describe_urgent(self.unshown()?);
+            outcomes.urgent = self.service.describe_urgent(self.unshown_urgent()?);
         }
         Ok(outcomes)
     }
 
-    /// Completes the answers that are notes, since the caller is about to see them.
+    /// Returns the outcomes, and completes the answers that are notes, since the caller is about to see them.
     pub fn show(&self, lock_wait: LockWait) -> queue::Result<Outcomes> {
-        let (outcomes, replies) = self.look()?;
+        let (outcomes, replies) = self.read_outcomes()?;
         answers::complete_shown(self.service.mailbox, &replies, lock_wait)?;
         Ok(outcomes)
     }
 
-    /// Whether a wait surely has to go on. Asking is a sign of life.
+    /// A cheap check that a wait has to go on. False does not prove that it can end. This records a heartbeat.
     pub fn must_wait(&self) -> io::Result<bool> {
         for reader in self.readers() {
-            heartbeat::record(
-                self.service.mailbox,
-                if self.worker.is_some() { Heartbeat::Reader(&reader) } else { Heartbeat::Wait(&reader.role) },
-            );
+            let source = if self.worker.is_some() { Heartbeat::Reader(&reader) } else { Heartbeat::Wait(&reader.role) };
+            heartbeat::record(self.service.mailbox, source);
         }
-        Ok(!self.mail().surely_open(self.ids.as_deref())?.is_empty() && self.unshown()?.is_empty())
+        Ok(!self.mail().surely_open(self.ids.as_deref())?.is_empty() && self.unshown_urgent()?.is_empty())
     }
 
-    /// As `show`, if nothing is open or urgent mail has come.
+    /// Whether `end_wait` would end the wait now. This changes nothing.
+    pub(super) fn can_end_wait(&self) -> io::Result<bool> {
+        Ok(!self.must_wait()?
+            && (self.mail().outcomes(self.ids.as_deref())?.iter().all(|outcome| !outcome.state.is_open())
+                || !self.unshown_urgent()?.is_empty()))
+    }
+
+    /// Like `show`, if nothing is open or urgent mail has come.
     pub fn end_wait(&self, lock_wait: LockWait) -> queue::Result<Option<Outcomes>> {
         if self.must_wait()? {
             return Ok(None);
         }
-        let (mut outcomes, replies) = self.look()?;
-        let mut unshown = if outcomes.open() > 0 { self.unshown()? } else { urgent::Urgent::default() };
-        if outcomes.open() > 0 && unshown.is_empty() {
+        let (mut outcomes, replies) = self.read_outcomes()?;
+        let mut unshown_urgent = if outcomes.open() > 0 { self.unshown_urgent()? } else { urgent::Urgent::default() };
+        if outcomes.open() > 0 && unshown_urgent.is_empty() {
             return Ok(None);
         }
         answers::complete_shown(self.service.mailbox, &replies, lock_wait)?;
-        urgent::mark_shown(self.service.mailbox, &unshown, lock_wait)?;
-        unshown.mail.retain(|item| !replies.contains(item));
-        outcomes.urgent = self.service.describe_urgent(unshown);
+        urgent::mark_shown(self.service.mailbox, &unshown_urgent, lock_wait)?;
+        unshown_urgent.mail.retain(|item| !replies.contains(item));
+        outcomes.urgent = self.service.describe_urgent(unshown_urgent);
         Ok(Some(outcomes))
     }
 
-    /// Makes the wait known to `status`. It goes on even where that cannot be done.
+    /// Registers the wait for `status`. The wait goes on even if that fails.
     pub fn begin_wait(&self) -> Option<Waiting> {
         let wait = Wait { reader: self.readers().next()?, ids: self.ids.clone() };
         waits::begin(self.service.swarm.mailbox(&self.service.mailbox.worktree)?, &wait).ok()
     }
 
-    fn unshown(&self) -> io::Result<urgent::Urgent> {
+    fn unshown_urgent(&self) -> io::Result<urgent::Urgent> {
         let mut all = urgent::Urgent::default();
         for reader in self.readers() {
             let own = urgent::list(self.service.mailbox, &reader, Which::Unshown)?;
@@ -126,22 +135,17 @@ impl<'a> Inquiry<'a> {
         Ok(all)
     }
 
-    /// Also gives the answers as they are stored now.
-    fn look(&self) -> io::Result<(Outcomes, Vec<Item>)> {
+    /// Returns the outcomes, and the answers as they are stored now.
+    fn read_outcomes(&self) -> io::Result<(Outcomes, Vec<Item>)> {
         let outcomes = self.mail().outcomes(self.ids.as_deref())?;
         let replies = self.ids.as_deref().map(|ids| self.mail().replies(ids)).transpose()?.unwrap_or_default();
         let as_shown =
             |item: &Item| self.service.message(Item { path: answers::path_once_shown(item), ..item.clone() });
-        // A draft that was refused has no id, but its writer may take it for the last send.
-        let unsent = self.service.unsent_drafts()?;
+        // A refused draft has no id and so no outcome, but its writer may believe that it was the last send.
+        let unsent = self.service.unsent_where(|entry| entry.state == UnsentState::NeedsWriter)?;
         let checkout = &self.service.swarm.project.checkout;
-        let outputs = self
-            .ids
-            .iter()
-            .flatten()
-            .flat_map(|id| attempt_logs::files_of(checkout, id))
-            .map(|(_, path)| path)
-            .collect();
+        let logs = self.ids.iter().flatten().flat_map(|id| attempt_logs::files_of(checkout, id));
+        let outputs = logs.map(|(_, path)| path).collect();
         let replies_shown = replies.iter().map(as_shown).collect();
         Ok((Outcomes { outcomes, replies: replies_shown, urgent: Urgent::default(), outputs, unsent }, replies))
     }

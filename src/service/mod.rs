@@ -6,7 +6,7 @@
 pub mod client;
 mod controls;
 mod error;
-pub mod handler;
+mod handler;
 mod inquiry;
 pub mod print;
 pub mod relaying;

@@ -44,7 +44,7 @@ pub fn next(next: &Next) -> String {
         Next::Work(Work { batch: None, messages }) => messages.iter().map(task).collect(),
         Next::Ambiguous(paths) => ambiguous(paths),
         Next::Idle(Idle { barrier: Some(Barrier::Approval(paths)), .. }) => {
-            format!("WAITING_FOR_APPROVAL:\n{}", listed(paths))
+            format!("WAITING_FOR_APPROVAL:\n{}", path_list(paths))
         }
         Next::Idle(Idle { barrier: Some(Barrier::Helper), .. }) => {
             format!("MAIL_WAITING: it is about a card of the task board; to claim it, run {}\n", helpers::NEXT)
@@ -56,11 +56,13 @@ pub fn next(next: &Next) -> String {
 }
 
 fn task(message: &Message) -> String {
-    in_full("TASK", message)
+    whole_message("TASK", message)
 }
 
-fn in_full(token: &str, Message { path, handoff, question }: &Message) -> String {
-    let (path, from, kind) = (printable_path(path), printable(handoff.sender()), printable(handoff.kind()));
+fn whole_message(token: &str, Message { path, handoff, question }: &Message) -> String {
+    let path = printable_path(path);
+    let from = printable(handoff.sender());
+    let kind = printable(handoff.kind());
     let name = handoff.get(header::TASK).map(|task| format!("TASK_NAME: {}\n", printable(task))).unwrap_or_default();
     let re = question.as_deref().map(|id| format!("RE: {}\n", printable(id))).unwrap_or_default();
     let body = handoff.body();
@@ -80,12 +82,12 @@ fn batch(dir: &Path, messages: &[Message]) -> String {
     text
 }
 
-fn listed(paths: &[PathBuf]) -> String {
+fn path_list(paths: &[PathBuf]) -> String {
     paths.iter().map(|path| format!("- {}\n", printable_path(path))).collect()
 }
 
 fn ambiguous(paths: &[PathBuf]) -> String {
-    let lines = listed(paths);
+    let lines = path_list(paths);
     format!("AMBIGUOUS_TASK_STATE: several are in process; move all but one to inbox/new/ or inbox/completed/\n{lines}")
 }
 
@@ -103,7 +105,7 @@ pub fn outcomes(all: &Outcomes) -> String {
     text.extend(all.outcomes.iter().map(line));
     text.extend(all.outputs.iter().map(|path| format!("OUTPUT: {}\n", printable_path(path))));
     text += &unsent(&all.unsent);
-    text.extend(all.replies.iter().map(|reply| format!("\n{}", in_full("REPLY", reply))));
+    text.extend(all.replies.iter().map(|reply| format!("\n{}", whole_message("REPLY", reply))));
     if !all.urgent.is_empty() {
         text += &format!("\nMAIL_WAITING\n{}", urgent(&all.urgent));
     }
@@ -121,7 +123,8 @@ pub fn outcomes_as_json(all: &Outcomes) -> String {
         })
     };
     let outcomes: Vec<serde_json::Value> = all.outcomes.iter().map(outcome).collect();
-    let (replies, urgent) = (as_json(&all.replies), as_json(&all.urgent.messages));
+    let replies = as_json(&all.replies);
+    let urgent = as_json(&all.urgent.messages);
     let page = json!({
         "open": all.open(), "outcomes": outcomes, "replies": replies, "urgent": urgent,
         "cancelled": all.urgent.cancelled, "unsent": all.unsent, "outputs": all.outputs,
@@ -132,11 +135,14 @@ pub fn outcomes_as_json(all: &Outcomes) -> String {
 pub fn urgent(urgent: &Urgent) -> String {
     let cancelled = urgent.cancelled.iter().map(|work| {
         let worker = work.worker.as_ref().map(|worker| format!("WORKER: {worker}\n")).unwrap_or_default();
-        let (path, subject, reason) = (printable_path(&work.path), printable(&work.subject), printable(&work.reason));
+        let path = printable_path(&work.path);
+        let subject = printable(&work.subject);
+        let reason = printable(&work.reason);
         format!("CANCELLED: {path}\n{worker}REASON: {reason}\nStop working on \"{subject}\". It needs no `done`.\n")
     });
     let token = |message: &Message| if message.question.is_some() { "ANSWER" } else { "URGENT" };
-    let parts: Vec<String> = cancelled.chain(urgent.messages.iter().map(|one| in_full(token(one), one))).collect();
+    let parts: Vec<String> =
+        cancelled.chain(urgent.messages.iter().map(|one| whole_message(token(one), one))).collect();
     if parts.is_empty() { "NOTHING_URGENT\n".to_owned() } else { parts.join("\n") }
 }
 
@@ -172,15 +178,16 @@ fn next_as_json(next: &Next) -> String {
     format!("{page}\n")
 }
 
-pub fn success(stdout: String) -> Reply {
-    on_stdout(Exit::Success, stdout)
+/// The reply of a command that only prints a value.
+pub fn reply<T>(result: Result<&T, &Error>, render: impl FnOnce(&T) -> String) -> Reply {
+    result.map_or_else(failure, |value| on_stdout(Exit::Success, render(value)))
 }
 
 fn on_stdout(exit: Exit, stdout: String) -> Reply {
     Reply { exit, stdout, stderr: String::new() }
 }
 
-/// All that the command `send` says.
+/// The reply of the command `send`.
 pub fn reply_to_send(result: &Result<Sent, Error>) -> Reply {
     result.as_ref().map_or_else(failure, |Sent { path, lacking, .. }| Reply {
         exit: Exit::Success,
@@ -189,11 +196,11 @@ pub fn reply_to_send(result: &Result<Sent, Error>) -> Reply {
     })
 }
 
-/// All that the command `next` says.
+/// The reply of the command `next`.
 pub fn reply_to_next(result: &Result<Next, Error>, wants_json: bool) -> Reply {
     result.as_ref().map_or_else(failure, |found| {
         let exit = match found {
-            // SwarmForge's helper ends in the same way.
+            // SwarmForge's helper script has the same exit code and output here.
             Next::Idle(Idle { barrier: Some(_), .. }) => {
                 return Reply { exit: Exit::Invalid, stdout: String::new(), stderr: next(found) };
             }
@@ -204,7 +211,7 @@ pub fn reply_to_next(result: &Result<Next, Error>, wants_json: bool) -> Reply {
     })
 }
 
-/// All that the command `done` or `fail` says. `then` is what `--next` went on to find.
+/// The reply of the command `done` or `fail`. `then` is what `--next` found afterwards.
 pub fn reply_to_finish(end: End, result: &Result<Completed, Error>, then: Option<&Result<Next, Error>>) -> Reply {
     let Completed { files, batch, has_more } = match result {
         Ok(completed) => completed,
@@ -213,21 +220,21 @@ pub fn reply_to_finish(end: End, result: &Result<Completed, Error>, then: Option
     let (token, word) = if end == End::Done { ("COMPLETED", "completed") } else { ("FAILED", "given up") };
     let mut text: String = files.iter().map(|path| format!("{token}: {}\n", printable_path(path))).collect();
     text.extend(batch.iter().map(|path| format!("{token}_BATCH: {}\n", printable_path(path))));
-    // The completion stands whatever follows, so the command has succeeded.
-    let cannot_look = |text: String, cause: String| Reply {
+    // The work has ended whatever follows, so the command has succeeded.
+    let with_warning = |text: String, cause: String| Reply {
         stderr: format!("handoff-fs: it is {word}, but looking for more work failed{cause}\n"),
         ..on_stdout(Exit::Success, text)
     };
     match (then, has_more) {
         (Some(Ok(found)), _) => on_stdout(Exit::Success, text + &next(found)),
-        (Some(Err(error)), _) => cannot_look(text, format!(": {}", printable(&error.to_string()))),
+        (Some(Err(error)), _) => with_warning(text, format!(": {}", printable(&error.to_string()))),
         (None, Some(true)) => on_stdout(Exit::Success, text + "MAIL_WAITING\n"),
         (None, Some(false)) => on_stdout(Exit::Success, text + "NO_TASK\n"),
-        (None, None) => cannot_look(text, String::new()),
+        (None, None) => with_warning(text, String::new()),
     }
 }
 
-/// All that a command says when the service fails it.
+/// The reply of a command whose call has failed.
 pub fn failure(error: &Error) -> Reply {
     let no_current = |takes_batches: bool| if takes_batches { "NO_CURRENT_BATCH" } else { "NO_CURRENT_TASK" };
     let stderr = match error {

@@ -1,4 +1,4 @@
-//! What a relay asks of a mailbox. Every build answers, so the daemon need not have the feature.
+//! What a relay asks of a mailbox. Every build serves these calls, so the daemon need not have the feature `relay`.
 
 use std::path::PathBuf;
 
@@ -13,30 +13,30 @@ use crate::queue::work::relayed::{self, Reception};
 use crate::queue::{self, CopyId, Forbidden, LockWait};
 use crate::store::Entry;
 
-/// Doing any of these twice is as doing it once.
+/// Every call is idempotent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub enum RelayCall {
-    /// The mail that waits at this path for a role elsewhere is about to be offered.
+    /// Stamp the mail at this path, which waits for a role elsewhere, before it is offered to the server.
     Depart(PathBuf),
-    /// Such mail cannot go, or was refused when it went at `left_at`.
+    /// Fail mail for a role elsewhere that cannot be sent, or that was refused when it left at `left_at`.
     GiveUp { id: String, left_at: Option<Timestamp>, reason: String },
-    /// This is how such mail stands on the other machine.
+    /// Update the local copies to the states that the other machine reports.
     Hear(Vec<RemoteStatus>),
-    /// Mail has come for a role of this machine.
+    /// Store mail that has come for a role of this machine.
     Receive {
         has_commit: bool,
         #[serde(skip)]
         text: Vec<u8>,
     },
-    /// How the mail with these ids stands that came for such a role.
+    /// Get the states of the relayed mail with these ids.
     Standings(Vec<String>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum RelayResponse {
     Noted,
-    /// False if it had been cancelled or moved.
+    /// False if the mail had been cancelled or moved.
     Departed(bool),
     Received(Reception),
     Standings(Vec<RemoteStatus>),
@@ -49,7 +49,7 @@ pub(super) fn answer(
     lock_wait: LockWait,
 ) -> queue::Result<RelayResponse> {
     let Service { swarm, mailbox, leave_to_daemon } = service;
-    let is_in_its_place = match call {
+    let fits_mailbox = match call {
         RelayCall::Depart(_) | RelayCall::GiveUp { .. } | RelayCall::Hear(_) => mailbox.is_elsewhere(),
         RelayCall::Receive { .. } => {
             swarm.address_of(role).is_some_and(|it| !it.is_elsewhere()) && swarm.project.elsewhere().next().is_some()
@@ -57,10 +57,10 @@ pub(super) fn answer(
         RelayCall::Standings(_) => true,
     };
     // The relay and the daemon do not read the settings at the same moment.
-    if !is_in_its_place {
+    if !fits_mailbox {
         return Err(Forbidden::NotRelayed(role.clone()).into());
     }
-    let tell_of_end = |changed: Option<PathBuf>| {
+    let send_notice = |changed: Option<PathBuf>| {
         notices::try_to_send(swarm, mailbox, changed.as_slice(), leave_to_daemon);
         RelayResponse::Noted
     };
@@ -70,16 +70,19 @@ pub(super) fn answer(
         }
         RelayCall::GiveUp { id, left_at, reason } => {
             let copy = CopyId { id: id.clone(), role: role.clone() };
-            tell_of_end(elsewhere::give_up(mailbox, &copy, *left_at, reason, lock_wait)?)
+            send_notice(elsewhere::give_up(mailbox, &copy, *left_at, reason, lock_wait)?)
         }
         RelayCall::Hear(standings) => {
             let hear = |standing: &RemoteStatus| {
                 // After `mv` to `failed/`, the reader may yet add its reason. The daemon waits for that.
                 let may_get_a_reason = standing.progress.report().is_some_and(|report| report.lacks_reason());
-                tell_of_end(elsewhere::hear(mailbox, standing, lock_wait)?.filter(|_| !may_get_a_reason));
+                let changed = elsewhere::hear(mailbox, standing, lock_wait)?;
+                if !may_get_a_reason {
+                    send_notice(changed);
+                }
                 Ok(())
             };
-            // One that fails must not keep the others from being heard.
+            // An error for one copy must not stop the others from being updated.
             let heard: Vec<queue::Result<()>> = standings.iter().map(hear).collect();
             heard.into_iter().collect::<queue::Result<()>>().map(|()| RelayResponse::Noted)?
         }

@@ -77,12 +77,12 @@ pub struct Idle {
     pub(crate) barrier: Option<Barrier>,
 }
 
-/// Why SwarmForge's task board lets us claim nothing.
+/// Why SwarmForge's task board keeps a reader from claiming.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Barrier {
     /// These sends of the reader have yet to be approved or delivered.
     Approval(Vec<PathBuf>),
-    /// The next mail is for its helper to claim.
+    /// Only SwarmForge's helper script may claim the next mail.
     Helper,
 }
 
@@ -126,7 +126,7 @@ impl Sent {
     }
 }
 
-/// A send that nobody has got.
+/// A send that no recipient has received.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Refusal {
@@ -169,7 +169,7 @@ impl Completed {
 pub struct Outcomes {
     pub(crate) outcomes: Vec<Outcome>,
     pub(crate) replies: Vec<Message>,
-    /// What has ended a wait early.
+    /// The urgent mail or the cancellation that ended a wait early.
     pub(crate) urgent: Urgent,
     /// The files with the output of `run`, if the mail was asked for by name.
     pub(crate) outputs: Vec<PathBuf>,
@@ -187,7 +187,11 @@ impl Outcomes {
         &self.replies
     }
 
-    /// How many are waiting or being worked on.
+    pub(crate) fn has_failure(&self) -> bool {
+        self.outcomes.iter().any(|outcome| outcome.state.is_failure())
+    }
+
+    /// How many of the outcomes are waiting or being worked on.
     pub fn open(&self) -> usize {
         self.outcomes.iter().filter(|outcome| outcome.state.is_open()).count()
     }
@@ -198,7 +202,7 @@ impl Outcomes {
 pub struct ReaderStatus {
     pub pending: PendingWork,
     pub work: Option<Work>,
-    /// What no wait has shown.
+    /// The urgent mail and the cancellations that no wait has shown yet.
     pub urgent: Urgent,
     /// The files of its cancelled work, shown or not.
     pub cancelled: Vec<PathBuf>,

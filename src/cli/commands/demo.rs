@@ -11,9 +11,10 @@ use anyhow::{Context, Result, ensure};
 use crate::cli::screen::{self, BOLD, DIM, GOOD};
 use crate::mount::fuse;
 use crate::project::{Checkout, STORE_DIR};
+use crate::service::client::daemon;
 
 #[derive(Clone, Copy)]
-enum Place {
+enum StepDir {
     Project,
     /// A role's mailbox. The first role has the main checkout.
     Mailbox(&'static str),
@@ -21,7 +22,7 @@ enum Place {
 
 struct Step {
     caption: &'static str,
-    place: Place,
+    place: StepDir,
     commands: &'static [&'static str],
 }
 
@@ -32,7 +33,7 @@ const FAILS: &str = "! ";
 const STEPS: [Step; 10] = [
     Step {
         caption: "A new repository, with three roles and very little patience",
-        place: Place::Project,
+        place: StepDir::Project,
         commands: &[
             "git init -q && git commit -q --allow-empty -m 'Dig the cave'",
             "handoff-fs init coder reviewer QA",
@@ -42,7 +43,7 @@ const STEPS: [Step; 10] = [
     },
     Step {
         caption: "The coder sends by writing a file. It has arrived before cat returns",
-        place: Place::Mailbox("coder"),
+        place: StepDir::Mailbox("coder"),
         commands: &[
             "cat > outbox/review <<END\ntype: git_handoff\nto: reviewer\npriority: 50\ntask: cave-setup\ncommit: HEAD\nEND",
             "ls sent",
@@ -50,22 +51,22 @@ const STEPS: [Step; 10] = [
     },
     Step {
         caption: "The reviewer claims it by reading",
-        place: Place::Mailbox("reviewer"),
+        place: StepDir::Mailbox("reviewer"),
         commands: &["cat inbox/next"],
     },
     Step {
         caption: "It asks a question without putting its task down",
-        place: Place::Mailbox("reviewer"),
+        place: StepDir::Mailbox("reviewer"),
         commands: &["handoff-fs send --to coder --urgent -m 'Are the bats on purpose?'"],
     },
     Step {
         caption: "The coder sees that at once, and answers",
-        place: Place::Mailbox("coder"),
+        place: StepDir::Mailbox("coder"),
         commands: &["tail -1 inbox/urgent", "handoff-fs send --re from_reviewer -m 'Yes, they move the player.'"],
     },
     Step {
         caption: "The reviewer has its answer. Then a mistake fails the write, reaches nobody, and is explained",
-        place: Place::Mailbox("reviewer"),
+        place: StepDir::Mailbox("reviewer"),
         commands: &[
             "cat sent/wait@last",
             "! cat > outbox/test <<END\ntype: git_handoff\nto: tester\npriority: 50\ntask: cave-setup\ncommit: HEAD\nEND",
@@ -74,7 +75,7 @@ const STEPS: [Step; 10] = [
     },
     Step {
         caption: "The reviewer repairs it, sends it again, and finishes by moving",
-        place: Place::Mailbox("reviewer"),
+        place: StepDir::Mailbox("reviewer"),
         commands: &[
             "sed -i s/tester/QA/ failed/test && mv failed/test outbox/",
             "mv inbox/in_process/* inbox/completed/",
@@ -83,7 +84,7 @@ const STEPS: [Step; 10] = [
     },
     Step {
         caption: "One of QA's workers takes the task, and dies. Another, blocked until there is work, gets it",
-        place: Place::Mailbox("QA"),
+        place: StepDir::Mailbox("QA"),
         commands: &[
             "grep TASK_NAME inbox/next@first",
             "grep TASK_NAME inbox/wait@second",
@@ -92,12 +93,12 @@ const STEPS: [Step; 10] = [
     },
     Step {
         caption: "Its sender sees how it ended",
-        place: Place::Mailbox("reviewer"),
+        place: StepDir::Mailbox("reviewer"),
         commands: &["cat sent/wait@cave-setup"],
     },
     Step {
         caption: "You see it all, and after unmounting the same mail is there as plain files",
-        place: Place::Project,
+        place: StepDir::Project,
         commands: &[
             "handoff-fs status",
             "handoff-fs trace cave-setup",
@@ -114,7 +115,7 @@ pub struct DemoArgs {}
 
 pub fn run() -> Result<()> {
     fuse::check_access()?;
-    // Ctrl-C ends the command being shown. We stay to unmount.
+    // Ctrl-C ends only the command that is being shown, so that this process can still unmount.
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         signal_hook::flag::register(signal, interrupted.clone())?;
@@ -125,16 +126,18 @@ pub fn run() -> Result<()> {
         ensure!(!interrupted.load(Relaxed), "interrupted");
         show(step, &root)
     });
-    Checkout::of_worktree(&root).map(|checkout| super::mount::unmount(&checkout, Vec::new())).transpose()?;
+    if let Some(checkout) = Checkout::of_worktree(&root) {
+        daemon::stop(&checkout)?;
+    }
     scratch.close()?;
     shown
 }
 
 fn show(step: &Step, root: &Path) -> Result<()> {
     let (dir, prompt) = match step.place {
-        Place::Project => (root.to_owned(), ""),
-        Place::Mailbox(FIRST_ROLE) => (root.join(STORE_DIR), FIRST_ROLE),
-        Place::Mailbox(role) => (root.join(".worktrees").join(role).join(STORE_DIR), role),
+        StepDir::Project => (root.to_owned(), ""),
+        StepDir::Mailbox(FIRST_ROLE) => (root.join(STORE_DIR), FIRST_ROLE),
+        StepDir::Mailbox(role) => (root.join(".worktrees").join(role).join(STORE_DIR), role),
     };
     screen::print(&format!("{DIM}# {}{DIM:#}\n", step.caption))?;
     for marked in step.commands {

@@ -2,10 +2,13 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::cli::{Globals, agent};
+use super::next::{self, NextArgs};
+use crate::cli::{Globals, agent, helpers, screen};
 use crate::handoff::{Remark, WorkerName};
 use crate::project::ReceiveMode;
+use crate::service::print::{self, End};
 use crate::service::request::Call;
+use crate::service::{Agent, Completed, Error};
 
 /// Complete the current task or batch
 #[derive(clap::Args)]
@@ -28,6 +31,27 @@ pub struct DoneArgs {
 }
 
 pub fn run(globals: &Globals, args: DoneArgs) -> Result<ExitCode> {
-    let call = Call::Done { only: args.id, result: args.message };
-    agent::finish(&globals.caller(args.worker)?, call, args.next, args.only)
+    let agent = globals.agent(args.worker.clone())?;
+    if let Some(reply) = helpers::refuse_other_kind(&agent, args.only, true)? {
+        return Ok(agent::show_change(&agent, &reply));
+    }
+    let has_result = args.message.is_some();
+    let result = agent.finish_by(Call::Done { only: args.id, result: args.message });
+    let Err(Error::NeedsHelper { script }) = &result else {
+        return Ok(show_end(&agent, End::Done, &result, args.next));
+    };
+    if has_result {
+        screen::warn("SwarmForge's helper completes this, and keeps no result")?;
+    }
+    let code = helpers::run(&agent, script)?;
+    if args.next && code == ExitCode::SUCCESS {
+        next::run(globals, NextArgs { worker: args.worker, ..NextArgs::default() })?;
+    }
+    Ok(code)
+}
+
+/// Prints the result of `done` or `fail`. With `claims_next`, the next task is claimed and printed too.
+pub(super) fn show_end(agent: &Agent, end: End, result: &Result<Completed, Error>, claims_next: bool) -> ExitCode {
+    let next = (claims_next && result.is_ok()).then(|| agent.next());
+    agent::show_change(agent, &print::reply_to_finish(end, result, next.as_ref()))
 }

@@ -2,8 +2,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::cli::{Globals, agent};
+use super::done::show_end;
+use crate::cli::Globals;
 use crate::handoff::{Remark, WorkerName};
+use crate::service::print::End;
 use crate::service::request::Call;
 
 /// Give up the current task or batch
@@ -24,5 +26,7 @@ pub struct FailArgs {
 }
 
 pub fn run(globals: &Globals, args: FailArgs) -> Result<ExitCode> {
-    agent::finish(&globals.caller(args.worker)?, Call::Fail { only: args.id, reason: args.message }, args.next, None)
+    let agent = globals.agent(args.worker)?;
+    let result = agent.finish_by(Call::Fail { only: args.id, reason: args.message });
+    Ok(show_end(&agent, End::Failed, &result, args.next))
 }

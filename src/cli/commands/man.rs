@@ -48,7 +48,8 @@ pub fn run() -> Result<()> {
 
 fn page() -> io::Result<Vec<u8>> {
     let command = Arguments::command();
-    let (man, mut page) = (Man::new(command.clone()), Vec::new());
+    let man = Man::new(command.clone());
+    let mut page = Vec::new();
     man.render_title(&mut page)?;
     man.render_name_section(&mut page)?;
     let mut roff = Roff::new();

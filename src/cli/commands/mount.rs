@@ -1,7 +1,4 @@
-//! `mount` and `unmount`.
-
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Result, bail};
 
@@ -9,14 +6,9 @@ use crate::cli::{Globals, screen};
 use crate::daemon::{Daemon, launch};
 use crate::handoff::RoleName;
 use crate::mount::fuse;
-use crate::project::{Checkout, Project, STORE_DIR};
-use crate::service::client::daemon::{self, DaemonCall, DaemonStatus, MountSelection};
-use crate::service::client::instance::{self};
-use crate::swarmforge::handoffd;
+use crate::project::{Project, STORE_DIR};
+use crate::service::client::daemon::{DaemonStatus, MountSelection};
 use crate::sys::HAS_MOUNTS;
-
-/// Longer than any one operation, including one that waits for git.
-pub const TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Start the daemon, and return once the mailboxes are served
 #[derive(clap::Args)]
@@ -55,7 +47,7 @@ pub fn run(globals: &Globals, options: MountArgs) -> Result<()> {
     if matches!(selection, MountSelection::All | MountSelection::Roles(_)) {
         fuse::check_access()?;
     }
-    // Asked first, since a daemon in the foreground leaves its directory.
+    // Check this first, since a daemon in the foreground changes its working directory.
     let is_inside = |here: PathBuf| project.roles.iter().any(|role| here.starts_with(role.worktree.join(STORE_DIR)));
     if selection != MountSelection::Nothing && std::env::current_dir().is_ok_and(is_inside) {
         screen::print_error(
@@ -63,45 +55,16 @@ pub fn run(globals: &Globals, options: MountArgs) -> Result<()> {
         )?;
     }
     project.checkout.put_back_setup()?;
-    let selection = stop_other_build(project, selection)?;
-    let was_running = instance::running(&project.checkout)?.is_some();
-    let (daemon, report) = match options.foreground {
-        true => launch::here(project, &selection)?,
-        false => (None, launch::in_background(project, &selection)?),
-    };
-    if selection == MountSelection::All && report.mounts.is_empty() {
-        match daemon {
-            // Its guardian ends with this process, and nothing is mounted.
-            Some(_) => handoffd::remove_pid(&project.checkout)?,
-            None if was_running => {}
-            None => unmount(&project.checkout, Vec::new())?,
+    let selection = match launch::stop_other_build(project)? {
+        Some(mounted) => {
+            screen::print("The daemon of another build has been stopped.\n")?;
+            selection.including(mounted, project)
         }
-        bail!("no mailbox could be mounted: {}; `handoff-fs doctor` has the cure", report.warnings.join("; "));
-    }
+        None => selection,
+    };
+    let (daemon, report) = launch::start(project, &selection, options.foreground)?;
     let described = describe(project, &report);
     daemon.map_or(described, Daemon::serve)
-}
-
-/// Stops a daemon of another build. Returns `selection`, together with what that daemon had mounted.
-fn stop_other_build(project: &Project, selection: MountSelection) -> Result<MountSelection> {
-    let checkout = &project.checkout;
-    let answer =
-        instance::running(checkout)?.map(|daemon| daemon::ask(checkout, daemon.pid, DaemonCall::Status, TIMEOUT));
-    if !answer.as_ref().is_some_and(daemon::is_other_build) {
-        return Ok(selection);
-    }
-    let mounts = instance::mounts_of(checkout)?;
-    unmount(checkout, Vec::new())?;
-    screen::print("The daemon of another build has been stopped.\n")?;
-    let mounted =
-        project.roles.iter().filter(|role| mounts.iter().any(|mount| mount.point == role.worktree.join(STORE_DIR)));
-    let mounted: Vec<RoleName> = mounted.map(|role| role.name.clone()).collect();
-    Ok(match selection {
-        MountSelection::All | MountSelection::AllIfPossible => selection,
-        _ if mounted.len() == project.roles.len() => MountSelection::All,
-        MountSelection::Roles(roles) => MountSelection::Roles([roles, mounted].concat()),
-        MountSelection::Nothing => MountSelection::Roles(mounted),
-    })
 }
 
 fn describe(project: &Project, report: &DaemonStatus) -> Result<()> {
@@ -124,16 +87,7 @@ fn describe(project: &Project, report: &DaemonStatus) -> Result<()> {
     Ok(())
 }
 
-pub fn unmount(checkout: &Checkout, roles: Vec<RoleName>) -> Result<()> {
-    if roles.is_empty() {
-        return daemon::stop(checkout);
-    }
-    let Some(running) = instance::running(checkout)? else {
-        Project::load(checkout.clone())?.roles_named(&roles)?;
-        return daemon::clean_up(checkout);
-    };
-    daemon::ask(checkout, running.pid, DaemonCall::Unmount(roles), TIMEOUT)?;
-    Ok(())
+pub use crate::service::client::daemon::{DAEMON_TIMEOUT as TIMEOUT, clean_up as clear_up_after_daemon};
+pub fn unmount(checkout: &crate::project::Checkout, _: Vec<RoleName>) -> Result<()> {
+    crate::service::client::daemon::stop(checkout)
 }
-
-pub use daemon::clean_up as clear_up_after_daemon;

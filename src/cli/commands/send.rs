@@ -1,56 +1,85 @@
+use std::path::Path;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::{fs, io};
 
-use anyhow::Result;
-use clap::ArgGroup;
+use anyhow::{Context, Result, anyhow};
 
-use crate::cli::{Globals, agent};
-use crate::handoff::WorkerName;
+use crate::cli::compose::DraftArgs;
+use crate::cli::{Globals, NEEDS_ATTENTION, agent, helpers, screen};
+use crate::handoff::{GIT_HANDOFF, WorkerName, names_type};
+use crate::project;
+use crate::service::request::{Call, MailFilter};
+use crate::service::{Agent, DraftFile, print};
+use crate::store::if_present;
+use crate::swarmforge::Policy;
+use crate::sys::text::printable_path;
 
 /// Send a draft and remove its file, or send what the flags describe
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  handoff-fs send --to QA --task cave-setup --commit HEAD\n  \
     handoff-fs send --to human -m 'may I delete it?' --wait\n  \
     printf 'type: note\\nto: QA\\npriority: 50\\nmessage: hello\\n' | handoff-fs send")]
-#[command(group = ArgGroup::new("headers").multiple(true).conflicts_with("file"))]
 pub struct SendArgs {
     /// The draft; standard input if absent or `-`, unless flags describe it
-    pub file: Option<PathBuf>,
-    /// The recipients, with commas between
-    #[arg(long, value_name = "ROLES", group = "headers")]
-    pub to: Vec<String>,
-    /// What to say
-    #[arg(short, long, group = "headers", allow_hyphen_values = true)]
-    pub message: Option<String>,
-    /// The task that this is part of
-    #[arg(long, value_name = "NAME", group = "headers")]
-    pub task: Option<String>,
-    /// Send this commit, as a git_handoff
-    #[arg(long, value_name = "REV", group = "headers")]
-    pub commit: Option<String>,
-    /// 0 to 99, lowest first [default: 50]
-    #[arg(long, value_name = "N", group = "headers")]
-    pub priority: Option<String>,
-    /// Answer this mail, or `current`
-    #[arg(long, value_name = "ID", group = "headers")]
-    pub re: Option<String>,
-    /// Show it to a recipient that is busy
-    #[arg(long, group = "headers")]
-    pub urgent: bool,
-    /// Get a note when it has `failed`, or has `ended` either way
-    #[arg(long, value_name = "WHEN", group = "headers")]
-    pub notify: Option<String>,
-    /// Add the text of this file, or of standard input
-    #[arg(long, value_name = "FILE|-", group = "headers")]
-    pub body: Option<PathBuf>,
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    draft: DraftArgs,
+
     /// Then block until it is answered or has ended; exit with 3 if it failed
     #[arg(long)]
-    pub wait: bool,
+    wait: bool,
     /// Send as this worker, whose task `--re current` then means
     #[arg(long, value_name = "NAME")]
-    pub worker: Option<WorkerName>,
+    worker: Option<WorkerName>,
 }
 
 pub fn run(globals: &Globals, args: SendArgs) -> Result<ExitCode> {
-    agent::send(&globals.caller(args.worker.clone())?, &args)
+    let file = args.file.as_deref().filter(|&file| file != Path::new("-"));
+    let agent = globals.agent(args.worker).map_err(|error| match file {
+        Some(file) if DraftFile::is_in_an_outbox(file) => {
+            anyhow!("{error:#}; {} is in an outbox, so the daemon sends it anyway", file.display())
+        }
+        _ => error,
+    })?;
+    let DraftFile { call, to_remove } = match file {
+        Some(file) => DraftFile::at(file, agent.worktree())?,
+        None if args.draft != DraftArgs::default() => DraftFile::from_stream(args.draft.compose(&agent)?.as_slice())?,
+        None => DraftFile::from_stream(io::stdin()).context("cannot read standard input")?,
+    };
+    let has_board = agent.settings().is_some_and(|settings| Policy::of(&settings).has_board);
+    let (code, id) = match &call {
+        Call::Send { text, .. } if has_board && names_type(text, GIT_HANDOFF) => {
+            helpers::send(&agent, text, to_remove.as_deref())?
+        }
+        _ => send(&agent, call, to_remove.as_deref()),
+    };
+    Ok(if args.wait && code == ExitCode::SUCCESS { await_outcome(&agent, id) } else { code })
+}
+
+/// Returns the exit code, and the id of the handoff if it was sent.
+fn send(agent: &Agent, call: Call, to_remove: Option<&Path>) -> (ExitCode, Option<String>) {
+    let result = agent.send_by(call);
+    let mut reply = print::reply_to_send(&result);
+    let Ok(sent) = result else { return (agent::show_change(agent, &reply), None) };
+    if let Some(file) = to_remove
+        && let Err(error) = if_present(fs::remove_file(file))
+    {
+        reply.stderr += &format!("handoff-fs: it was sent, but {} cannot be removed: {error}\n", printable_path(file));
+    }
+    if let Some(left_out) = sent.commit.and_then(|commit| project::left_out_of(agent.worktree(), &commit)) {
+        reply.stderr += &format!("handoff-fs: warning: it was sent, but {left_out}\n");
+    }
+    (agent::show_change(agent, &reply), sent.id)
+}
+
+/// The mail has been sent, so no error from here on may look like a reason to send it again.
+fn await_outcome(agent: &Agent, id: Option<String>) -> ExitCode {
+    let waited =
+        id.context("its id is not known").and_then(|id| Ok(agent.await_outcomes(MailFilter::Ids(vec![id]), true)?));
+    match &waited {
+        Ok(outcomes) => _ = agent::show(agent, &print::reply(Ok(outcomes), print::outcomes)),
+        Err(error) => _ = screen::warn(&format!("it was sent, but cannot be waited for: {error}")),
+    }
+    if waited.is_ok_and(|outcomes| !outcomes.has_failure()) { ExitCode::SUCCESS } else { NEEDS_ATTENTION.into() }
 }

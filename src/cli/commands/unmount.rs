@@ -2,6 +2,9 @@ use anyhow::Result;
 
 use crate::cli::Globals;
 use crate::handoff::RoleName;
+use crate::project::Project;
+use crate::service::client::daemon::{self, DAEMON_TIMEOUT, DaemonCall};
+use crate::service::client::instance;
 
 /// Unmount, even when busy or stale, and end the daemon
 #[derive(clap::Args)]
@@ -12,6 +15,15 @@ pub struct UnmountArgs {
     roles: Vec<RoleName>,
 }
 
-pub fn run(globals: &Globals, args: UnmountArgs) -> Result<()> {
-    super::mount::unmount(&globals.checkout()?, args.roles)
+pub fn run(globals: &Globals, UnmountArgs { roles }: UnmountArgs) -> Result<()> {
+    let checkout = &globals.checkout()?;
+    if roles.is_empty() {
+        return daemon::stop(checkout);
+    }
+    let Some(running) = instance::running(checkout)? else {
+        Project::load(checkout.clone())?.roles_named(&roles)?;
+        return daemon::clean_up(checkout);
+    };
+    daemon::ask(checkout, running.pid, DaemonCall::Unmount(roles), DAEMON_TIMEOUT)?;
+    Ok(())
 }

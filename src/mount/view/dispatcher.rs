@@ -123,7 +123,8 @@ impl Dispatcher {
         mut call: impl FnMut(&mut View, CallContext) -> Result<T> + Send + 'static,
         answer: impl FnOnce(Result<T>) + Send + 'static,
     ) {
-        let (mut answer, note) = (Some(answer), noting(&self.backing));
+        let mut answer = Some(answer);
+        let note = noting(&self.backing);
         let retry: Retry = Box::new(move |view, context| {
             match view.map_or(Err(Error::Closed), |view| view.run(|view| call(view, context))) {
                 Err(Error::Later(later)) => return Some(later),
@@ -159,7 +160,8 @@ impl Dispatcher {
     }
 
     fn try_call(&self, state: &mut State, request: RequestId, mut parked: Parked) {
-        let (clock, version) = (self.backing.clock(), self.backing.mailbox.version());
+        let clock = self.backing.clock();
+        let version = self.backing.mailbox.version();
         let swarm_version = self.backing.queue.swarm().version();
         let lock_wait = LockWait::after(parked.locked_out_since.map_or(Duration::ZERO, |since| clock.since(since)));
         let context = CallContext { request, thread: parked.thread, lock_wait, is_interrupted: parked.is_interrupted };
@@ -215,10 +217,12 @@ impl Dispatcher {
     /// The second thread. It ends when it has nothing left to wait for.
     /// A delivery cannot release waiters itself: two mounts that send to each other would deadlock.
     fn serve_parked(&self) {
-        let (changes, clock) = (&self.backing.mailbox.changes, self.backing.clock());
+        let changes = &self.backing.mailbox.changes;
+        let clock = self.backing.clock();
         loop {
             let seen = changes.count();
-            let (version, now) = (self.backing.mailbox.version(), clock.instant());
+            let version = self.backing.mailbox.version();
+            let now = clock.instant();
             let swarm_version = self.backing.queue.swarm().version();
             let is_due = |Parked { due, .. }: &Parked| {
                 due.time.is_some_and(|time| time <= now)

@@ -129,8 +129,8 @@ impl Waiters {
     /// The reader keeps its place in the line of a pool, so that no other member is released for the same task.
     pub fn give_turn(&mut self, request: RequestId, handle: HandleId, reader: Reader) {
         let new = || BlockedReader::new(&self.queue.swarm(), &self.mailbox, &reader.role);
-        let (ends, listener) =
-            (self.mailbox.clock().instant() + TURN, self.blocked.remove(&request).unwrap_or_else(new));
+        let ends = self.mailbox.clock().instant() + TURN;
+        let listener = self.blocked.remove(&request).unwrap_or_else(new);
         self.turns.insert(handle, Turn { reader, ends, _listener: listener });
     }
 

@@ -1,6 +1,5 @@
-//! The caller's side of the service. It tries until it has an answer, through locks, unmounts and restarts.
+//! The caller's side of the service. A call is retried through locks, unmounts and restarts until it has a response.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -9,18 +8,17 @@ use parking_lot::Mutex;
 use super::daemon::DAEMON_TIMEOUT;
 use super::draft_file::DraftFile;
 use super::link::{Link, Route, TryError};
-use super::waiting::WaitState;
 use crate::handoff::outcome::State;
 use crate::handoff::{Remark, RoleName, WorkerName};
-use crate::project::{Checkout, Project, Role, Settings};
+use crate::project::{self, Checkout, Project, Role, Settings};
 use crate::queue::LOCK_TIMEOUT;
 use crate::service::error::Error;
-use crate::service::handler::Service;
-use crate::service::request::{Call, Caller, Control, MailFilter, Request, Response, Watch};
+#[cfg(feature = "relay")]
+use crate::service::relaying::{RelayCall, RelayResponse};
+use crate::service::request::{Call, Caller, Control, MailFilter, Request, Response};
 use crate::service::values::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
 use crate::store::layout;
 use crate::sys::Clock;
-use crate::sys::wait::has_no_reader;
 
 /// One role of a project, or one named worker of that role.
 ///
@@ -30,29 +28,24 @@ use crate::sys::wait::has_no_reader;
 pub struct Agent {
     checkout: Checkout,
     worktree: PathBuf,
-    caller: Caller,
+    pub(super) caller: Caller,
     clock: Clock,
-    /// What `open` has just read. It serves the first call, and each later one reads the project again.
-    fresh: Mutex<Option<Setup>>,
+    /// The project as `open` read it. The first call uses this, and each later call loads the project again.
+    just_loaded: Mutex<Option<LoadedProject>>,
     warnings: Mutex<Vec<String>>,
 }
 
 #[derive(Debug)]
-struct Setup {
+struct LoadedProject {
     project: Project,
-    /// Why the project has the default settings.
-    bad_settings: Option<Error>,
+    /// The error in the settings file, if `project` has the defaults because of one.
+    bad_settings: Option<project::Error>,
 }
 
-impl Setup {
+impl LoadedProject {
     fn load(checkout: &Checkout) -> Result<Self, Error> {
-        match Project::load_and_prepare(checkout.clone()) {
-            Ok(project) => Ok(Self { project, bad_settings: None }),
-            Err(error) => {
-                let project = Project::without_settings(checkout.clone()).map_err(Error::project)?;
-                Ok(Self { project, bad_settings: Some(Error::project(error)) })
-            }
-        }
+        let (project, bad_settings) = Project::load_or_default_settings(checkout.clone()).map_err(Error::project)?;
+        Ok(Self { project, bad_settings })
     }
 }
 
@@ -118,38 +111,38 @@ impl Agent {
 }
 
 impl Agent {
-    /// `dir` is absolute, and has no links in it.
+    /// `dir` must be absolute, and free of symbolic links.
     pub(crate) fn at(dir: &Path, role: Option<RoleName>, worker: Option<WorkerName>) -> Result<Self, Error> {
         let checkout = Checkout::find(dir).map_err(Error::project)?;
-        let setup = Setup::load(&checkout)?;
+        let loaded = LoadedProject::load(&checkout)?;
         let worktree = match &role {
-            Some(role) => &setup.project.reader(role).map_err(Error::project)?.worktree,
-            None => setup.project.worktree_containing(dir).ok_or_else(|| Error::NoRole { dir: dir.to_owned() })?,
+            Some(role) => &loaded.project.reader(role).map_err(Error::project)?.worktree,
+            None => loaded.project.worktree_containing(dir).ok_or_else(|| Error::NoRole { dir: dir.to_owned() })?,
         };
         Ok(Self {
             checkout,
             worktree: worktree.to_owned(),
             caller: Caller { role, worker, dir: Some(dir.into()) },
             clock: Clock::system(),
-            fresh: Mutex::new(Some(setup)),
+            just_loaded: Mutex::new(Some(loaded)),
             warnings: Mutex::default(),
         })
     }
 
-    /// The role of a project that has just been read.
+    /// Opens a role of a project that has just been loaded.
     pub(crate) fn of_role(project: &Project, role: &Role) -> Self {
-        let fresh = Mutex::new(Some(Setup { project: project.clone(), bad_settings: None }));
-        Self { fresh, ..Self::of_role_in(&project.checkout, role) }
+        let just_loaded = Mutex::new(Some(LoadedProject { project: project.clone(), bad_settings: None }));
+        Self { just_loaded, ..Self::of_role_in(&project.checkout, role) }
     }
 
-    /// The same, where the project may have changed since it was read.
+    /// Opens a role, and loads the project at the first call.
     pub(crate) fn of_role_in(checkout: &Checkout, role: &Role) -> Self {
         Self {
             checkout: checkout.clone(),
             worktree: role.worktree.clone(),
             caller: Caller { role: Some(role.name.clone()), worker: None, dir: None },
             clock: Clock::system(),
-            fresh: Mutex::default(),
+            just_loaded: Mutex::default(),
             warnings: Mutex::default(),
         }
     }
@@ -165,7 +158,7 @@ impl Agent {
 
     /// The settings as `open` found them, until the first call.
     pub(crate) fn settings(&self) -> Option<Settings> {
-        self.fresh.lock().as_ref().map(|setup| setup.project.settings.clone())
+        self.just_loaded.lock().as_ref().map(|loaded| loaded.project.settings.clone())
     }
 
     /// The checkout in which this agent's commits are looked up.
@@ -173,7 +166,7 @@ impl Agent {
         if self.worktree.starts_with(&self.checkout.git_dir) { &self.checkout.root } else { &self.worktree }
     }
 
-    /// What went wrong along the way without stopping a call.
+    /// Takes the errors that did not stop a call.
     pub(crate) fn take_warnings(&self) -> Vec<String> {
         std::mem::take(&mut self.warnings.lock())
     }
@@ -183,7 +176,7 @@ impl Agent {
         Ok(sent)
     }
 
-    fn next_by(&self, call: Call) -> Result<Next, Error> {
+    pub(super) fn next_by(&self, call: Call) -> Result<Next, Error> {
         let Response::Next(next) = self.ask(call)? else { return Err(self.answer_lost()) };
         Ok(next)
     }
@@ -199,12 +192,9 @@ impl Agent {
     }
 
     #[cfg(feature = "relay")]
-    pub(crate) fn relay(
-        &self,
-        call: crate::service::relaying::RelayCall,
-    ) -> Result<crate::service::relaying::RelayResponse, Error> {
-        let Response::Relay(answer) = self.ask(Call::Relay(call))? else { return Err(self.answer_lost()) };
-        Ok(answer)
+    pub(crate) fn relay(&self, call: RelayCall) -> Result<RelayResponse, Error> {
+        let Response::Relay(response) = self.ask(Call::Relay(call))? else { return Err(self.answer_lost()) };
+        Ok(response)
     }
 
     pub(crate) fn urgent(&self) -> Result<Urgent, Error> {
@@ -213,10 +203,8 @@ impl Agent {
     }
 
     pub(crate) fn reader_status(&self) -> Result<ReaderStatus, Error> {
-        let Response::ReaderStatus(reader_status) = self.ask(Call::ReaderStatus)? else {
-            return Err(self.answer_lost());
-        };
-        Ok(reader_status)
+        let Response::ReaderStatus(status) = self.ask(Call::ReaderStatus)? else { return Err(self.answer_lost()) };
+        Ok(status)
     }
 
     pub(crate) fn states_of(&self, ids: Vec<String>) -> Result<Vec<(State, Option<String>)>, Error> {
@@ -224,63 +212,22 @@ impl Agent {
         Ok(states)
     }
 
-    /// Blocks until the condition is met, and returns true. It may return false before that, and is then called again.
-    pub(crate) fn watch(&self, state: &mut WaitState, watch: Watch) -> Result<bool, Error> {
-        let response = self.ask_with(Call::Watch(watch), |link, request| state.watch_here(link, request))?;
-        Ok(matches!(response, Response::Ready))
-    }
-
-    pub(crate) fn await_mail(&self, state: &mut WaitState) -> Result<(), Error> {
-        self.watch(state, Watch::Work).map(drop)
-    }
-
     pub(crate) fn outcomes_by(&self, call: Call) -> Result<Outcomes, Error> {
         let Response::Outcomes(outcomes) = self.ask(call)? else { return Err(self.answer_lost()) };
         Ok(outcomes)
     }
 
-    /// Blocks until there is work. A wait for standard output claims nothing once nobody can read that.
-    pub(crate) fn wait_for(&self, is_for_stdout: bool) -> Result<Next, Error> {
-        let mut state = WaitState::default();
-        loop {
-            match check_stdout(is_for_stdout).and_then(|()| self.next_by(Call::Wait { is_for_stdout })) {
-                Ok(Next::Idle(idle)) if idle.barrier.is_none() => ignore_busy(self.watch(&mut state, Watch::Work))?,
-                Ok(next) => return Ok(next),
-                failed => ignore_busy(failed)?,
-            }
-        }
-    }
-
-    /// Blocks until none of the mail is open, or until urgent mail comes.
-    pub(crate) fn await_outcomes(&self, filter: MailFilter, is_for_stdout: bool) -> Result<Outcomes, Error> {
-        let mut state = WaitState::default();
-        loop {
-            let call = Call::AwaitOutcomes { filter: filter.clone(), is_for_stdout };
-            match check_stdout(is_for_stdout).and_then(|()| self.ask(call)) {
-                Ok(Response::Outcomes(outcomes)) => return Ok(outcomes),
-                Ok(_) => {
-                    if state.registration.is_none() {
-                        let link = self.link()?;
-                        let inquiry = Service::new(&link.swarm, &link.mailbox).inquire(&self.caller, &filter, true);
-                        state.registration = inquiry.ok().and_then(|inquiry| inquiry.begin_wait());
-                    }
-                    ignore_busy(self.watch(&mut state, Watch::Outcomes(filter.clone())))?;
-                }
-                failed => ignore_busy(failed)?,
-            }
-        }
-    }
-
-    fn link(&self) -> Result<Link, Error> {
-        let fresh = self.fresh.lock().take();
-        let Setup { project, bad_settings } = fresh.map_or_else(|| Setup::load(&self.checkout), Ok)?;
-        // A role that has been removed must not pass for another that shared its worktree.
+    pub(super) fn link(&self) -> Result<Link, Error> {
+        let just_loaded = self.just_loaded.lock().take();
+        let LoadedProject { project, bad_settings } =
+            just_loaded.map_or_else(|| LoadedProject::load(&self.checkout), Ok)?;
+        // A removed role must not act as another role that shared its worktree.
         if self.caller.role.as_ref().is_some_and(|role| project.roles_in(&self.worktree).all(|it| it.name != *role)) {
             return Err(Error::NoRole { dir: self.worktree.clone() });
         }
         let link = Link::new(project, &self.worktree)?;
-        match (bad_settings, link.route) {
-            // A mount has its last good settings, so a slip in editing them need not stop the swarm.
+        match (bad_settings.map(Error::project), link.route) {
+            // The daemon keeps its last good settings, so a mistake in the file need not stop the swarm.
             (Some(error), Route::Mount) => self.warn(&error),
             (Some(error), _) => return Err(error),
             (None, Route::NoDaemon) => link.finish_interrupted_sends().iter().for_each(|error| self.warn(error)),
@@ -291,18 +238,19 @@ impl Agent {
 
     fn warn(&self, error: &Error) {
         const MAX_KEPT: usize = 100;
-        let (warnings, warning) = (&mut self.warnings.lock(), error.to_string());
+        let warnings = &mut self.warnings.lock();
+        let warning = error.to_string();
         if warnings.len() < MAX_KEPT && !warnings.contains(&warning) {
             warnings.push(warning);
         }
     }
 
-    fn ask(&self, call: Call) -> Result<Response, Error> {
+    pub(super) fn ask(&self, call: Call) -> Result<Response, Error> {
         self.ask_with(call, Link::serve_here)
     }
 
     /// Retries `call` until it has a response. `serve_here` serves it if the daemon does not.
-    fn ask_with(
+    pub(super) fn ask_with(
         &self,
         call: Call,
         mut serve_here: impl FnMut(&Link, &Request) -> Result<Response, Error>,
@@ -355,16 +303,4 @@ impl Agent {
 
 fn remark(text: &str) -> Result<Remark, Error> {
     text.parse().map_err(|reason| Error::NotAllowed { reason })
-}
-
-/// A wait goes on through a locked mailbox or a suspended daemon.
-fn ignore_busy<T>(result: Result<T, Error>) -> Result<(), Error> {
-    match result {
-        Err(Error::Locked { .. } | Error::NoAnswer { .. }) => Ok(()),
-        result => result.map(drop),
-    }
-}
-
-fn check_stdout(is_for_stdout: bool) -> Result<(), Error> {
-    if is_for_stdout && has_no_reader(io::stdout()) { Err(Error::Unheard) } else { Ok(()) }
 }

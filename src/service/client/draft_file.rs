@@ -1,4 +1,4 @@
-//! What it means to send a file, going by where the file is.
+//! Turning a file into a call. Where the file lies decides whether it is copied, consumed or refused.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -20,15 +20,15 @@ pub struct DraftFile {
 }
 
 impl DraftFile {
-    /// A text that has no file.
+    /// Reads a draft that has no file, such as standard input.
     pub fn from_stream(input: impl Read) -> io::Result<Self> {
         Ok(Self { call: Call::Send { name: "draft".into(), text: read_draft(input)? }, to_remove: None })
     }
 
-    /// `file`, as the role of `worktree` would send it.
+    /// Prepares `file` to be sent by the role of `worktree`.
     pub fn at(file: &Path, worktree: &Path) -> Result<Self, Error> {
         let unreadable = |error: io::Error| Error::unreadable(file, error);
-        let Some(real) = real_place(file).map_err(unreadable)? else {
+        let Some(real) = resolved_path(file).map_err(unreadable)? else {
             return File::open(file).and_then(Self::from_stream).map_err(unreadable);
         };
         let entry = match layout::split_at_store(&real) {
@@ -51,18 +51,18 @@ impl DraftFile {
 
     /// Whether `file` is a draft that will be sent from an outbox, whatever a command does with it.
     pub fn is_in_an_outbox(file: &Path) -> bool {
-        let real = real_place(file).ok().flatten();
+        let real = resolved_path(file).ok().flatten();
         real.is_some_and(|real| layout::split_at_store(&real).is_some_and(|(_, path)| Entry::of(path).is_send()))
     }
 }
 
-/// Where `file` is or was, without links. `None` for a pipe, a device or a descriptor, which is only read.
-fn real_place(file: &Path) -> io::Result<Option<PathBuf>> {
+/// The path of `file` without links, even if it has just gone. `None` for a pipe, a device or a descriptor.
+fn resolved_path(file: &Path) -> io::Result<Option<PathBuf>> {
     let file = std::path::absolute(file)?;
     if file.starts_with("/dev/fd") || file == Path::new("/dev/stdin") {
         return Ok(None);
     }
-    // It may be in a mount whose daemon is suspended.
+    // The file may be in a mount whose daemon is suspended.
     with_timeout(DAEMON_TIMEOUT, move || match file.metadata() {
         Ok(found) if !found.is_file() => Ok(None),
         _ => file
@@ -72,8 +72,8 @@ fn real_place(file: &Path) -> io::Result<Option<PathBuf>> {
     })
 }
 
-/// One byte past the limit is how the judge knows that a text is too large.
-pub fn read_draft(input: impl Read) -> io::Result<Vec<u8>> {
+/// Reads one byte past the limit, so that the judge can tell that the text is too large.
+fn read_draft(input: impl Read) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     input.take(MAX_STORED_BYTES as u64 + 1).read_to_end(&mut text)?;
     Ok(text)

@@ -38,35 +38,35 @@ pub struct Running {
 
 /// Never call this in the daemon: closing any descriptor of the directory would drop its POSIX lock.
 pub fn running(checkout: &Checkout) -> io::Result<Option<Running>> {
-    let Some(announced) = if_present(File::open(place_of_pid(checkout)))? else { return Ok(None) };
+    let Some(announced) = if_present(File::open(pid_lock_path(checkout)))? else { return Ok(None) };
     Ok(fcntl_getlk(announced, &Flock::from(FlockType::WriteLock))?.map(|lock| Running { pid: lock.pid }))
 }
 
-fn place_of_pid(checkout: &Checkout) -> PathBuf {
+fn pid_lock_path(checkout: &Checkout) -> PathBuf {
     if LOCKS_ARE_SEPARATE { checkout.git_dir.clone() } else { checkout.git_dir.join("handoff-fs.daemon") }
 }
 
-/// The name has the pid in it, since a killed daemon's socket can outlast its lock by a moment.
+/// The socket's name includes the pid, since a killed daemon's socket can outlast its lock by a moment.
 pub fn socket_name(checkout: &Checkout, daemon: Pid) -> io::Result<String> {
     let git_dir = checkout.git_dir.metadata()?;
     Ok(format!("handoff-fs/{}/{}/{daemon}", git_dir.dev(), git_dir.ino()))
 }
 
-/// Has the daemon look at its mailboxes again, if it can be reached. Any call on its socket does that.
+/// Asks the daemon to rescan its project, if it can be reached. Connecting and hanging up does that.
 pub fn request_rescan(checkout: &Checkout) {
     if let Ok(Some(Running { pid: Some(pid) })) = running(checkout) {
-        let _out_of_reach = socket_name(checkout, pid).and_then(|name| socket::connect(&name, pid));
+        let _ = socket_name(checkout, pid).and_then(|name| socket::connect(&name, pid));
     }
 }
 
-/// The right to mount and unmount a project.
+/// The daemon lock. Only its holder may mount and unmount a project.
 pub struct Instance {
     git_dir: File,
-    for_pid: File,
+    pid_lock: File,
 }
 
 impl Instance {
-    /// `None` if a daemon is running. Waits out one that is just starting or being cleared up after.
+    /// Returns `None` if a daemon is running. Waits for a daemon that is just starting or being cleaned up.
     pub fn acquire(checkout: &Checkout, clock: &Clock) -> Result<Option<Self>, Error> {
         const TIMEOUT: Duration = Duration::from_secs(15);
         let start = clock.instant();
@@ -75,11 +75,11 @@ impl Instance {
             loop {
                 match flock(&git_dir, FlockOperation::NonBlockingLockExclusive) {
                     Ok(()) => {
-                        let place = place_of_pid(checkout);
+                        let place = pid_lock_path(checkout);
                         if !place.exists() {
                             File::create(&place)?;
                         }
-                        return Ok(Some(Self { git_dir, for_pid: File::open(place)? }));
+                        return Ok(Some(Self { git_dir, pid_lock: File::open(place)? }));
                     }
                     Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error.into()),
                     Err(_) if running(checkout)?.is_some() => return Ok(None),
@@ -97,7 +97,7 @@ impl Instance {
     }
 
     pub fn announce(&self) -> io::Result<()> {
-        Ok(fcntl_lock(&self.for_pid, FlockOperation::NonBlockingLockShared)?)
+        Ok(fcntl_lock(&self.pid_lock, FlockOperation::NonBlockingLockShared)?)
     }
 }
 
@@ -113,7 +113,7 @@ pub fn mounts_of(checkout: &Checkout) -> Result<Vec<Mounted>, Error> {
 pub fn clear_mounts(checkout: &Checkout) -> Result<(), Error> {
     let detach =
         |Mounted { point, .. }: Mounted| mounts::detach(&point).map_err(|cause| Error::Unmount { point, cause });
-    // Try them all before giving up on any.
+    // Try every mount before reporting the first error.
     let results: Vec<Result<(), Error>> = mounts_of(checkout)?.into_iter().rev().map(detach).collect();
     results.into_iter().collect()
 }

@@ -1,8 +1,8 @@
 //! The caller's side of the service: finding the daemon, and getting a request to the mail.
 
-pub mod agent;
+pub(super) mod agent;
 pub mod daemon;
-pub mod draft_file;
+pub(super) mod draft_file;
 pub mod instance;
-pub mod link;
-pub mod waiting;
+mod link;
+pub(super) mod waiting;

@@ -1,18 +1,21 @@
-//! Serving a `Watch` in the caller's own process, where no daemon does the blocking.
+//! The calls that block. Where no daemon holds the response back, the caller's own process waits for inotify.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use super::agent::Agent;
 use super::link::Link;
 use crate::queue::follow::waits::Waiting;
 use crate::queue::mailbox::heartbeat;
 use crate::queue::{LockWait, Mailbox};
 use crate::service::error::Error;
 use crate::service::handler::Service;
-use crate::service::request::{Call, Request, Response, Watch};
+use crate::service::request::{Call, MailFilter, Request, Response, Watch};
+use crate::service::values::{Next, Outcomes};
 use crate::store::{Folder, if_present, is_covered, layout};
-use crate::sys::wait::is_readable_within;
+use crate::sys::wait::{has_no_reader, is_readable_within};
 use crate::sys::watch::{Interest, WATCH_CURE, Watches};
 
 /// No event in a mailbox tells that the roles or the mounts have changed, so a wait ends after this time.
@@ -25,13 +28,13 @@ const MAX_WAIT_FOR_OUTCOMES: Duration = Duration::from_secs(1);
 pub struct WaitState {
     watches: Option<Watches>,
     /// While this lives, `status` knows that the caller waits for its mail.
-    pub(super) registration: Option<Waiting>,
+    registration: Option<Waiting>,
     woke_at: Option<Instant>,
 }
 
 impl WaitState {
     /// Checks the watch in `request`. If it is pending, blocks until that may have changed.
-    pub(super) fn watch_here(&mut self, link: &Link, request: &Request) -> Result<Response, Error> {
+    fn watch_here(&mut self, link: &Link, request: &Request) -> Result<Response, Error> {
         let cannot_watch =
             |error| Error::disk(&link.mailbox, format_args!("cannot watch the inbox ({error}); {WATCH_CURE}"));
         let clock = &link.swarm.clock;
@@ -78,4 +81,88 @@ fn add_watches(link: &Link, mailbox: &Mailbox, watches: &Watches) -> io::Result<
         Err(error) if is_covered(&error) => Ok(()),
         watched => if_present(watched).map(drop),
     }
+}
+
+impl Agent {
+    /// Blocks until the condition is met, and returns true. It may return false before that, and is then called again.
+    pub(crate) fn watch(&self, state: &mut WaitState, watch: Watch) -> Result<bool, Error> {
+        let response = self.ask_with(Call::Watch(watch), |link, request| state.watch_here(link, request))?;
+        Ok(matches!(response, Response::Ready))
+    }
+
+    pub(crate) fn await_mail(&self, state: &mut WaitState) -> Result<(), Error> {
+        self.watch(state, Watch::Work).map(drop)
+    }
+
+    /// Blocks until there is work. A wait for standard output claims nothing once nobody can read that.
+    pub(crate) fn wait_for(&self, is_for_stdout: bool) -> Result<Next, Error> {
+        let mut state = WaitState::default();
+        loop {
+            match check_stdout(is_for_stdout).and_then(|()| self.next_by(Call::Wait { is_for_stdout })) {
+                Ok(Next::Idle(idle)) if idle.barrier.is_none() => ignore_busy(self.watch(&mut state, Watch::Work))?,
+                Ok(next) => return Ok(next),
+                failed => ignore_busy(failed)?,
+            }
+        }
+    }
+
+    /// Blocks until none of the mail is open, or until urgent mail comes.
+    pub(crate) fn await_outcomes(&self, filter: MailFilter, is_for_stdout: bool) -> Result<Outcomes, Error> {
+        let mut state = WaitState::default();
+        loop {
+            let call = Call::AwaitOutcomes { filter: filter.clone(), is_for_stdout };
+            match check_stdout(is_for_stdout).and_then(|()| self.ask(call)) {
+                Ok(Response::Outcomes(outcomes)) => return Ok(outcomes),
+                Ok(_) => {
+                    if state.registration.is_none() {
+                        let link = self.link()?;
+                        let inquiry = Service::new(&link.swarm, &link.mailbox).inquire(&self.caller, &filter, true);
+                        state.registration = inquiry.ok().and_then(|inquiry| inquiry.begin_wait());
+                    }
+                    ignore_busy(self.watch(&mut state, Watch::Outcomes(filter.clone())))?;
+                }
+                failed => ignore_busy(failed)?,
+            }
+        }
+    }
+
+    /// Blocks as `sent --wait` does. Also returns whether any of the mail that was waited for has failed.
+    pub(crate) fn await_sent(&self, filter: MailFilter) -> Result<(Outcomes, bool), Error> {
+        let before = self.outcomes_by(Call::PeekOutcomes(filter.clone()))?;
+        if filter != MailFilter::All {
+            // The ids are fixed now, so that a later send does not change what `last` means.
+            let ids: BTreeSet<String> = before.outcomes.into_iter().map(|outcome| outcome.id).collect();
+            let after = self.await_outcomes(MailFilter::Ids(ids.into_iter().collect()), true)?;
+            let has_failed = after.has_failure();
+            return Ok((after, has_failed));
+        }
+        // Old failures do not count. A failure of the latest send does, even if it came just before the wait.
+        let open = before.outcomes.iter().filter(|outcome| outcome.state.is_open());
+        let awaited: Vec<_> = open.chain(before.outcomes.last()).collect();
+        let since = awaited.iter().filter_map(|outcome| outcome.created_at).min();
+        let after = self.await_outcomes(MailFilter::All, true)?;
+        let is_recent = |outcome: &&crate::Outcome| outcome.failed_at.max(outcome.created_at) >= since;
+        let mut has_failed = after.outcomes.iter().filter(is_recent).any(|outcome| outcome.state.is_failure());
+        // Mail that has ended is listed only if it is among the latest sends.
+        let listed: BTreeSet<&String> = after.outcomes.iter().map(|outcome| &outcome.id).collect();
+        let unlisted: BTreeSet<&String> =
+            awaited.iter().map(|outcome| &outcome.id).filter(|id| !listed.contains(id)).collect();
+        if !has_failed && !unlisted.is_empty() {
+            let unlisted = MailFilter::Ids(unlisted.into_iter().cloned().collect());
+            has_failed = self.outcomes_by(Call::PeekOutcomes(unlisted))?.has_failure();
+        }
+        Ok((after, has_failed))
+    }
+}
+
+/// A wait goes on through a locked mailbox or a suspended daemon.
+fn ignore_busy<T>(result: Result<T, Error>) -> Result<(), Error> {
+    match result {
+        Err(Error::Locked { .. } | Error::NoAnswer { .. }) => Ok(()),
+        result => result.map(drop),
+    }
+}
+
+fn check_stdout(is_for_stdout: bool) -> Result<(), Error> {
+    if is_for_stdout && has_no_reader(io::stdout()) { Err(Error::Unheard) } else { Ok(()) }
 }
