@@ -1,7 +1,6 @@
 //! What a text put in the outbox amounts to.
 
-use super::draft::Checked;
-use super::lines::Lines;
+use super::draft_check::{Checked, Lines};
 use super::{
     Draft, Failure, Handoff, Kind, MAX_DRAFT_BYTES, Report, RoleName, Rules, Sealed, header, is_finished,
     is_sealed_by_another,

@@ -1,17 +1,15 @@
 //! The formats: drafts, stored handoffs, their names and error reports. Nothing here does I/O.
 
-mod draft;
-mod finished;
+mod draft_check;
 mod judge;
 mod kind;
-mod lines;
 mod message;
 pub mod name;
-mod notice;
 pub mod outcome;
 mod relayed;
 mod report;
 mod rules;
+mod sealed;
 mod stamps;
 mod values;
 
@@ -20,15 +18,13 @@ pub mod any_input;
 #[cfg(test)]
 mod tests;
 
-pub use self::draft::Draft;
-pub use self::finished::{Sealed, is_finished, is_sealed_by_another};
 pub use self::judge::{EarlyCheck, Verdict, judge, missing_headers, names_type};
 pub use self::kind::{GIT_HANDOFF, Kind, Kinds, NOTE};
 pub use self::message::{Handoff, header};
-pub use self::notice::End;
 pub use self::relayed::{RemoteState, RemoteStatus};
 pub use self::report::{Failure, Report};
 pub use self::rules::{CommitRef, Hop, LEFT_TO_THEM, MAX_VALUE_CHARS, Rules};
+pub use self::sealed::{Draft, End, Sealed, is_finished, is_sealed_by_another};
 pub use self::values::{Notify, Priority, Remark, RoleName, WorkerName};
 
 /// The most that one send may hold.

@@ -16,11 +16,10 @@ use std::time::{Duration, SystemTime};
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{self as posix, AtFlags, FileType, FlockOperation, Mode, OFlags};
 
-use super::disk::FinishSync;
 use super::kept_open::KeptOpen;
 use super::vacated::Vacated;
-use super::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat, if_present, layout, syncers};
-use crate::sys::files::{self, Identity, Writers};
+use super::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat, if_present, layout};
+use crate::sys::files::{self, FinishSync, Identity, Writers};
 use crate::sys::mounts;
 use crate::sys::watch::{Interest, WatchId, Watches};
 
@@ -380,7 +379,7 @@ impl Disk for Directory {
 
     fn start_sync(&self, path: &Path) -> FinishSync {
         match self.open_to_sync(path) {
-            Ok(file) => syncers::start(file),
+            Ok(file) => files::start_sync(file),
             Err(error) => Box::new(|| Err(error)),
         }
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use crate::handoff::name;
-use crate::sys::files::Writers;
+use crate::sys::files::{FinishSync, Writers};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileKind {
@@ -60,8 +60,6 @@ pub enum Attachment {
     /// Another directory than last time: nothing that was known of it holds.
     New,
 }
-
-pub type FinishSync = Box<dyn FnOnce() -> io::Result<()>>;
 
 /// Paths are relative to the store, and no link in one is followed.
 ///

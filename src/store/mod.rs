@@ -7,7 +7,6 @@ mod kept_open;
 pub mod layout;
 #[cfg(test)]
 pub mod memory;
-mod syncers;
 mod vacated;
 
 use std::collections::BTreeSet;

@@ -1,15 +1,20 @@
-//! Files by descriptor: where they are, what they are, and who is writing them.
+//! Files: atomic replacement, locks, parallel fsync, and who is writing them.
 
+use std::collections::VecDeque;
 use std::ffi::OsStr;
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, OnceLock};
+use std::thread;
 
-use rustix::fs::{AtFlags, RenameFlags, renameat, renameat_with, statat};
+use parking_lot::{Condvar, Mutex};
+use rustix::fs::{AtFlags, FlockOperation, RenameFlags, fcntl_lock, renameat, renameat_with, statat};
 use rustix::io::Errno;
-use rustix::process::geteuid;
+use rustix::process::{Flock, FlockType, fcntl_getlk, geteuid};
 
 pub use super::platform::files::*;
 
@@ -85,5 +90,61 @@ fn give_to_owner_of(dir: &Path, made: &Path) {
         && let Ok(dir) = dir.metadata()
     {
         let _it_still_serves_root = chown(made, Some(dir.uid()), Some(dir.gid()));
+    }
+}
+
+pub struct ProcessLock {
+    _locked: File,
+}
+
+impl ProcessLock {
+    /// `None` if another process has it.
+    pub fn take(file: &Path) -> io::Result<Option<Self>> {
+        let lock = File::options().append(true).create(true).open(file)?;
+        match fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive) {
+            Err(Errno::AGAIN | Errno::ACCESS) => Ok(None),
+            locked => Ok(locked.map(|()| Some(Self { _locked: lock }))?),
+        }
+    }
+
+    /// Its holder must never ask this: closing any descriptor of the file would drop the lock.
+    pub fn is_held(file: &Path) -> bool {
+        let holder = |lock: File| fcntl_getlk(lock, &Flock::from(FlockType::WriteLock)).ok().flatten();
+        File::open(file).ok().and_then(holder).is_some()
+    }
+}
+
+const THREADS: usize = 5;
+
+type Job = (Arc<File>, SyncSender<io::Result<()>>);
+
+static JOBS: Mutex<VecDeque<Job>> = Mutex::new(VecDeque::new());
+static JOB_ADDED: Condvar = Condvar::new();
+
+pub type FinishSync = Box<dyn FnOnce() -> io::Result<()>>;
+
+pub fn start_sync(file: Arc<File>) -> FinishSync {
+    static RUNNING: OnceLock<usize> = OnceLock::new();
+    let spawn = |_| thread::Builder::new().name("fsync".to_owned()).spawn(serve).ok();
+    if *RUNNING.get_or_init(|| (0..THREADS).filter_map(spawn).count()) == 0 {
+        return Box::new(move || file.sync_all());
+    }
+    let (done, result) = sync_channel(1);
+    JOBS.lock().push_back((file, done));
+    JOB_ADDED.notify_one();
+    Box::new(move || result.recv().map_err(io::Error::other)?)
+}
+
+fn serve() {
+    loop {
+        let mut jobs = JOBS.lock();
+        JOB_ADDED.wait_while(&mut jobs, |jobs| jobs.is_empty());
+        let job = jobs.pop_front();
+        drop(jobs);
+        if let Some((file, done)) = job {
+            let result = file.sync_all();
+            drop(file);
+            let _nobody_waits = done.send(result);
+        }
     }
 }

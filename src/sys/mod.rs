@@ -6,7 +6,6 @@
 pub mod child;
 mod clock;
 pub mod files;
-mod lock;
 pub mod mounts;
 pub mod process;
 pub mod terminal;
@@ -25,7 +24,7 @@ mod platform;
 compile_error!("only Linux can mount; build with --no-default-features");
 
 pub use self::clock::Clock;
-pub use self::lock::ProcessLock;
+pub use self::files::ProcessLock;
 #[cfg(feature = "fuse")]
 pub use platform::thread::{Opener, Thread};
 pub use platform::{HAS_MOUNTS, socket};

@@ -1,11 +1,17 @@
-//! The mounts of handoff-fs: listing them, and removing them.
+//! Listing and removing the mounts of handoff-fs. Only Linux has any.
 
+use std::ffi::OsString;
 use std::io;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub use super::platform::mounts::*;
+use super::HAS_MOUNTS;
 use super::wait::with_timeout;
+
+pub const SUBTYPE: &str = "handoff-fs";
+/// The program that mounts and unmounts for users other than root.
+pub const HELPER: &str = "fusermount3";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mounted {
@@ -25,4 +31,66 @@ pub fn is_dead(point: &Path) -> bool {
 /// Whether a call failed because the mount that it was made on has ended.
 pub fn is_disconnected(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotConnected | io::ErrorKind::ConnectionAborted)
+}
+
+/// Reads the kernel's table. That never touches a mount, which may be dead or suspended.
+pub fn list() -> io::Result<Vec<Mounted>> {
+    if !HAS_MOUNTS {
+        return Ok(Vec::new());
+    }
+    let table = std::fs::read("/proc/self/mountinfo")?;
+    Ok(String::from_utf8_lossy(&table).lines().filter_map(parse_line).collect())
+}
+
+/// Unmounts at once. Processes that are still inside keep the old mount, not the directory beneath.
+#[cfg(target_os = "linux")]
+pub fn detach(point: &Path) -> io::Result<()> {
+    use rustix::mount::{UnmountFlags, unmount};
+    match unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
+        Err(rustix::io::Errno::PERM) => {
+            let mut helper = std::process::Command::new(HELPER);
+            helper.args(["-u", "-z", "--"]).arg(point);
+            super::child::run_with_timeout(&mut helper, Duration::from_secs(5)).map(drop).map_err(io::Error::other)
+        }
+        result => Ok(result?),
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn detach(_: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// A line as in proc_pid_mountinfo(5).
+fn parse_line(line: &str) -> Option<Mounted> {
+    let (place, filesystem) = line.split_once(" - ")?;
+    let project = filesystem.strip_prefix("fuse.")?.strip_prefix(SUBTYPE)?.strip_prefix(' ')?.split(' ').next()?;
+    let mut fields = place.split(' ');
+    let (major, minor) = fields.nth(2)?.split_once(':')?;
+    let device = rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?) as _;
+    Some(Mounted { point: unescape(fields.nth(1)?), project: unescape(project), device })
+}
+
+/// Undoes the table's octal escapes, such as `\040` for a space.
+fn unescape(field: &str) -> PathBuf {
+    let mut parts = field.split('\\');
+    let mut bytes = Vec::from(parts.next().unwrap_or_default());
+    for (code, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
+        bytes.extend(u8::from_str_radix(code, 8));
+        bytes.extend(rest.bytes());
+    }
+    OsString::from_vec(bytes).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn only_our_mounts_are_read_and_their_paths_are_unescaped() {
+        let ours = parse_line(r"61 24 0:52 / /a\040b/h rw shared:1 - fuse.handoff-fs /a\040b rw,user_id=0").unwrap();
+        assert_eq!(ours, Mounted { point: "/a b/h".into(), project: "/a b".into(), device: 52 });
+        assert_eq!(parse_line("61 24 0:52 / /h rw - fuse.sshfs host: rw"), None);
+    }
 }

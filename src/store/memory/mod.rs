@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use self::volume::{Inode, Volume};
-use super::disk::{Attach, Attachment, DirEntry, Disk, FileKind, FinishSync, Overwrite, Stat};
-use crate::sys::files::Writers;
+use super::disk::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat};
+use crate::sys::files::{FinishSync, Writers};
 
 /// What to do to the calls that come.
 #[derive(Clone, Copy, Debug, Default)]

@@ -1,7 +1,6 @@
 //! By way of `/proc`, inotify, pidfds, leases and abstract sockets.
 
 pub mod files;
-pub mod mounts;
 pub mod process;
 pub mod socket;
 #[cfg(feature = "fuse")]

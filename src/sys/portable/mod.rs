@@ -1,7 +1,6 @@
 //! By way of POSIX, the crates `notify` and `sysinfo`, and the programs `lsof` and `ps`.
 
 pub mod files;
-pub mod mounts;
 pub mod process;
 pub mod socket;
 pub mod watch;

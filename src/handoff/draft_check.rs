@@ -1,64 +1,121 @@
-//! Checking a draft's headers, and sealing a good draft into a handoff.
+//! Splitting a draft into headers and a body as it is written, and checking each header.
 
-use jiff::Timestamp;
+use super::{Draft, GIT_HANDOFF, Handoff, Hop, Kind, LEFT_TO_THEM, Notify, Priority, RoleName, Rules, header};
+use crate::sys::text::{BYTE_ORDER_MARK, printable, quoted};
 
-use super::lines::{Field, Lines};
-use super::message::stamp;
-use super::name::Ticket;
-use super::{GIT_HANDOFF, Handoff, Hop, Kind, LEFT_TO_THEM, Notify, Priority, RoleName, Rules, Sealed, header};
-use crate::sys::text::{printable, quoted};
+/// More than any draft can use. Past this many headers and problems the rest is not read.
+const MAX_FINDINGS: usize = 40;
 
-/// A valid draft, which lacks only an id.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Draft {
-    kind: Kind,
-    from: RoleName,
-    to: Vec<RoleName>,
-    priority: Priority,
-    /// Those of its type, and then the optional ones.
-    own_headers: Vec<(String, String)>,
-    /// With the blank line after it, unless it is empty.
-    preamble: String,
-    body: String,
+#[derive(Debug)]
+pub(super) struct Field {
+    pub line: usize,
+    /// In lower case.
+    pub name: String,
+    pub value: String,
 }
 
-impl Draft {
-    pub fn recipients(&self) -> &[RoleName] {
-        &self.to
-    }
+#[derive(Debug, Default)]
+pub(super) struct Lines {
+    pub fields: Vec<Field>,
+    /// With their line numbers.
+    pub problems: Vec<(usize, String)>,
+    pub body_offset: Option<usize>,
+    offset: usize,
+    line: usize,
+    after_blank: bool,
+    abandoned: bool,
+}
 
-    pub fn sender(&self) -> &RoleName {
-        &self.from
-    }
-
-    /// The id of the mail that it answers.
-    pub fn question(&self) -> Option<&str> {
-        self.own_header(header::RE).filter(|_| !self.kind.has_header(header::RE))
-    }
-
-    pub(super) fn own_header(&self, name: &str) -> Option<&str> {
-        self.own_headers.iter().find(|(found, _)| found == name).map(|(_, value)| value.as_str())
-    }
-
-    pub fn seal(self, ticket: Ticket, now: Timestamp) -> Sealed {
-        let mut headers = vec![
-            (header::ID.to_owned(), ticket.id(&self.from)),
-            (header::FROM.to_owned(), self.from.to_string()),
-            (header::TO.to_owned(), RoleName::join(&self.to, ",")),
-            (header::PRIORITY.to_owned(), self.priority.to_string()),
-            (header::TYPE.to_owned(), self.kind.name.clone()),
-        ];
-        if self.kind.has_role_header() {
-            headers.push((header::ROLE.to_owned(), self.from.to_string()));
+impl Lines {
+    /// Reads the part of `text` that earlier calls have not.
+    pub fn read(&mut self, text: &[u8], rules: &Rules) {
+        for raw in text.get(self.offset..).unwrap_or_default().split_inclusive(|&byte| byte == b'\n') {
+            if self.abandoned || self.fields.len() + self.problems.len() >= MAX_FINDINGS {
+                return;
+            }
+            self.offset += raw.len();
+            self.line += 1;
+            let line = String::from_utf8_lossy(raw);
+            if line.as_bytes() != raw {
+                self.complain(format!("{} is not UTF-8; save the draft as UTF-8", quoted(line.trim_end())));
+                // Every line of UTF-16 would be wrong for this one reason.
+                self.abandoned = raw.contains(&0);
+            }
+            if self.body_offset.is_none() && !self.abandoned {
+                self.read_header_line(&line, rules);
+            }
         }
-        headers.extend(self.own_headers);
-        headers.push((header::CREATED_AT.to_owned(), stamp(now)));
+    }
 
-        let mut body = format!("{}{}\n", self.preamble, self.kind.fill(&headers));
-        if !self.body.trim_ascii().is_empty() {
-            body.extend(["\n", &self.body, if self.body.ends_with('\n') { "" } else { "\n" }]);
+    fn read_header_line(&mut self, line: &str, rules: &Rules) {
+        let line = line.strip_prefix(BYTE_ORDER_MARK).filter(|_| self.line == 1).unwrap_or(line);
+        let line = line.strip_suffix("\r\n").or(line.strip_suffix('\n')).unwrap_or(line);
+        let line = line.trim_matches([' ', '\t']);
+        if line.is_empty() {
+            self.after_blank = !self.fields.is_empty();
+            if self.missing(rules).is_empty() {
+                self.body_offset = Some(self.offset);
+            }
+            return;
         }
-        Sealed { handoff: Handoff::new(headers, body), from: self.from, to: self.to }
+        let control = line.chars().find(|&c| c.is_control() && c != '\t');
+        if let Some(control) = control {
+            self.complain(format!("{} has the control character {control:?}; remove it", quoted(line)));
+        }
+        if line.starts_with('#') {
+            return;
+        }
+        let field = line.split_once(':').map(|(name, value)| (name.trim_end_matches([' ', '\t']), value));
+        match field.filter(|(name, _)| !name.is_empty() && !name.contains([' ', '\t'])) {
+            Some((name, value)) => {
+                let value = value.trim_start_matches([' ', '\t']).to_owned();
+                self.fields.push(Field { line: self.line, name: name.to_lowercase(), value });
+                self.after_blank = false;
+            }
+            None if control.is_some() => {}
+            None if self.after_blank => {
+                self.complain(format!("the body starts at {} before all the headers are given", quoted(line)));
+                self.abandoned = true;
+            }
+            None => self.complain(format!(
+                "{} is not `name: value`; a draft is plain header lines, then a blank line, then any other text",
+                quoted(line)
+            )),
+        }
+    }
+
+    fn complain(&mut self, problem: String) {
+        self.problems.push((self.line, problem));
+    }
+
+    pub fn field(&self, name: &str) -> Option<&Field> {
+        self.fields.iter().find(|field| field.name == name)
+    }
+
+    pub fn kind<'a>(&self, rules: &Rules<'a>) -> Option<&'a Kind> {
+        rules.kinds.find(&self.field(header::TYPE)?.value)
+    }
+
+    /// Whether `name` is one of the optional headers, and cannot turn out to be one of the type's own.
+    pub fn is_option(&self, name: &str, rules: &Rules) -> bool {
+        let is_own = match self.kind(rules) {
+            Some(kind) => kind.has_header(name),
+            None => rules.kinds.iter().any(|kind| kind.has_header(name)),
+        };
+        header::OPTIONAL.contains(&name) && !is_own
+    }
+
+    /// The required headers that have not come yet, and that nothing may stand in for.
+    pub fn missing<'a>(&self, rules: &Rules<'a>) -> Vec<&'a str> {
+        let is_answer = self.field(header::RE).is_some() && self.is_option(header::RE, rules);
+        let is_implied = |name: &str| match name {
+            header::FROM => rules.implied_sender().is_some(),
+            header::PRIORITY => is_answer || rules.default_priority.is_some(),
+            header::TO | header::TASK => is_answer,
+            _ => false,
+        };
+        let own = self.kind(rules).into_iter().flat_map(|kind| kind.headers.iter().map(String::as_str));
+        header::COMMON.into_iter().chain(own).filter(|name| self.field(name).is_none() && !is_implied(name)).collect()
     }
 }
 

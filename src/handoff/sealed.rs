@@ -1,9 +1,67 @@
-//! Handoffs that arrive with an id: sealed by another tool, or retried from `failed/`.
+//! Handoffs that are ready to deliver: sealed from a draft, sealed by another tool, or written as a notice.
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::{Handoff, Hop, Priority, RoleName, Rules, header, name};
-use crate::sys::text::{BYTE_ORDER_MARK, quoted};
+use jiff::Timestamp;
+
+use super::message::stamp;
+use super::name::{self, Ticket};
+use super::{Handoff, Hop, Kind, MAX_VALUE_CHARS, NOTE, Priority, RoleName, Rules, header};
+use crate::sys::text::{BYTE_ORDER_MARK, printable, quoted, truncated};
+
+/// A valid draft, which lacks only an id.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Draft {
+    pub(super) kind: Kind,
+    pub(super) from: RoleName,
+    pub(super) to: Vec<RoleName>,
+    pub(super) priority: Priority,
+    /// Those of its type, and then the optional ones.
+    pub(super) own_headers: Vec<(String, String)>,
+    /// With the blank line after it, unless it is empty.
+    pub(super) preamble: String,
+    pub(super) body: String,
+}
+
+impl Draft {
+    pub fn recipients(&self) -> &[RoleName] {
+        &self.to
+    }
+
+    pub fn sender(&self) -> &RoleName {
+        &self.from
+    }
+
+    /// The id of the mail that it answers.
+    pub fn question(&self) -> Option<&str> {
+        self.own_header(header::RE).filter(|_| !self.kind.has_header(header::RE))
+    }
+
+    pub(super) fn own_header(&self, name: &str) -> Option<&str> {
+        self.own_headers.iter().find(|(found, _)| found == name).map(|(_, value)| value.as_str())
+    }
+
+    pub fn seal(self, ticket: Ticket, now: Timestamp) -> Sealed {
+        let mut headers = vec![
+            (header::ID.to_owned(), ticket.id(&self.from)),
+            (header::FROM.to_owned(), self.from.to_string()),
+            (header::TO.to_owned(), RoleName::join(&self.to, ",")),
+            (header::PRIORITY.to_owned(), self.priority.to_string()),
+            (header::TYPE.to_owned(), self.kind.name.clone()),
+        ];
+        if self.kind.has_role_header() {
+            headers.push((header::ROLE.to_owned(), self.from.to_string()));
+        }
+        headers.extend(self.own_headers);
+        headers.push((header::CREATED_AT.to_owned(), stamp(now)));
+
+        let mut body = format!("{}{}\n", self.preamble, self.kind.fill(&headers));
+        if !self.body.trim_ascii().is_empty() {
+            body.extend(["\n", &self.body, if self.body.ends_with('\n') { "" } else { "\n" }]);
+        }
+        Sealed { handoff: Handoff::new(headers, body), from: self.from, to: self.to }
+    }
+}
 
 const REQUIRED: [&str; 6] = [header::ID, header::FROM, header::TO, header::TYPE, header::PRIORITY, header::CREATED_AT];
 
@@ -98,5 +156,46 @@ impl Sealed {
             }
             _ => Err(problems),
         }
+    }
+}
+
+/// How a handoff has ended, with its result or its reason.
+pub enum End<'a> {
+    Done(Option<&'a str>),
+    Failed(&'a str),
+}
+
+impl Sealed {
+    /// The notice about `copy`, which `holder` had from `sender`.
+    ///
+    /// Its id follows from the copy's stamps. So a second notice about one end is a repeat, and is dropped.
+    pub fn notice(copy: &Handoff, holder: &RoleName, sender: &RoleName, end: &End, now: Timestamp) -> Self {
+        let (state, detail) = match *end {
+            End::Done(result) => ("done", result),
+            End::Failed(reason) => ("failed", Some(reason)),
+        };
+        let stamps = [header::CREATED_AT, header::ENQUEUED_AT, header::RETRIED_AT, header::DEQUEUED_AT];
+        let last_step = stamps.iter().filter_map(|name| copy.time(name)).max().unwrap_or_default();
+        let claim = stamps.map(|name| copy.get(name).unwrap_or_default()).join(" ");
+        let ticket = Ticket::of_notice(last_step, &format!("{} {holder} {state} {claim}", copy.id()));
+
+        let outcome = detail.map_or(state.to_owned(), |detail| format!("{state}: {}", printable(detail)));
+        let headers = [
+            (header::ID, ticket.id(holder)),
+            (header::FROM, holder.to_string()),
+            (header::TO, sender.to_string()),
+            (header::PRIORITY, copy.priority().to_string()),
+            (header::TYPE, NOTE.to_owned()),
+            (header::MESSAGE, truncated(&outcome, MAX_VALUE_CHARS)),
+            (header::RE, printable(copy.id())),
+            (header::NOTICE_STATE, state.to_owned()),
+            (header::CREATED_AT, stamp(now)),
+        ];
+        let inherited = [header::TASK, header::CHAIN_LENGTH]
+            .into_iter()
+            .filter_map(|name| Some((name, printable(copy.get(name)?))));
+        let headers = headers.into_iter().chain(inherited).map(|(name, value)| (name.to_owned(), value)).collect();
+        let body = format!("Your handoff to {holder}, \"{}\", has ended.\n{outcome}\n", printable(copy.subject()));
+        Self { handoff: Handoff::new(headers, body), from: holder.clone(), to: vec![sender.clone()] }
     }
 }
