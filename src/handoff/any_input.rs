@@ -82,7 +82,8 @@ pub fn check_stored(text: &[u8]) {
     Report::parse(&String::from_utf8_lossy(text))
         .inspect(|report| assert!(!report.reason().contains(char::is_control)));
     let Ok(stored) = Handoff::parse(text) else { return };
-    let (role, now) = (&names(&["QA"])[0], Timestamp::UNIX_EPOCH);
+    let role = &names(&["QA"])[0];
+    let now = Timestamp::UNIX_EPOCH;
     let mut copy = read_back(&stored).copy_for(role, now);
     let marks: [&dyn Fn(&mut Handoff); 5] = [
         &|mail| mail.mark_claimed(Some(&"w".parse().unwrap()), now),
@@ -103,7 +104,8 @@ pub fn check_stored(text: &[u8]) {
 
 /// Mail that is taken from another machine is unclaimed, is for the address, and knows itself when it comes again.
 pub fn check_relayed(text: &[u8]) {
-    let (senders, address) = (names(&["coder"]), &names(&["QA"])[0]);
+    let senders = names(&["coder"]);
+    let address = &names(&["QA"])[0];
     let Ok(sealed) = as_coder(|rules| Sealed::check_relayed(text, &senders, rules)) else { return };
     check_file_name(&sealed);
     let copy = read_back(&sealed.handoff.relayed_copy(address, Timestamp::UNIX_EPOCH));
@@ -136,7 +138,8 @@ pub fn mutate(seeds: &[&str], check: impl Fn(&[u8])) {
     for _ in 0..5000 {
         let mut text = seeds[random.usize(..seeds.len())].as_bytes().to_vec();
         for _ in 0..random.usize(1..4) {
-            let (at, other) = (random.usize(..=text.len()), seeds[random.usize(..seeds.len())].as_bytes());
+            let at = random.usize(..=text.len());
+            let other = seeds[random.usize(..seeds.len())].as_bytes();
             let new = match random.u8(..4) {
                 0 => vec![random.u8(..)],
                 1 => random

@@ -1,21 +1,19 @@
-//! What a text put in the outbox amounts to.
+//! Deciding what a text in the outbox is: a valid draft, a sealed handoff, or an error.
 
-use super::draft_check::{Checked, Lines};
-use super::{
-    Draft, Failure, Handoff, Kind, MAX_DRAFT_BYTES, Report, RoleName, Rules, Sealed, header, is_finished,
-    is_sealed_by_another,
-};
-use crate::sys::text::BYTE_ORDER_MARK;
+use super::draft_check::{CheckedHeaders, DraftParser};
+use super::sealed::{Draft, Sealed, is_finished, is_sealed_by_another};
+use super::{Failure, Handoff, Kind, MAX_DRAFT_BYTES, Report, RoleName, Rules, header};
+use crate::sys::text::{bytes_without_bom, without_bom};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
     Draft(Draft),
     Finished(Sealed),
-    /// A finished handoff that is another daemon's to check.
+    /// A sealed handoff that SwarmForge's daemon will check.
     Foreign,
     /// Nothing but white space.
     Empty(Report),
-    /// Right so far, but a required header is missing.
+    /// Valid so far, but a required header is missing.
     Unfinished(Report),
     Invalid(Report),
     TooLarge(Report),
@@ -25,7 +23,7 @@ impl Verdict {
     /// The commit that a valid text names.
     pub fn commit(&self) -> Option<&str> {
         match self {
-            Self::Draft(draft) => draft.own_header(header::COMMIT),
+            Self::Draft(draft) => draft.handoff.get(header::COMMIT),
             Self::Finished(sealed) => sealed.handoff.get(header::COMMIT),
             _ => None,
         }
@@ -34,17 +32,16 @@ impl Verdict {
 
 /// Judges a whole text, of which `limit` bytes are allowed.
 pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
-    let mut lines = Lines::default();
-    let report = |lines: &Lines, problems: Vec<String>| {
+    let mut lines = DraftParser::default();
+    let report = |lines: &DraftParser, problems: Vec<String>| {
         let to = lines.field(header::TO).map(|field| field.value.as_str());
         Report::new(Failure::Invalid, problems)
             .with_example(likely_kind(lines, rules).map(|kind| rules.example(kind, to)))
     };
     if text.len() > limit {
         lines.read(&text[..limit.min(4096)], rules);
-        let most = MAX_DRAFT_BYTES >> 20;
-        let problem =
-            format!("the text is over {most} MiB and was cut there; commit large content and send the commit");
+        let mib = MAX_DRAFT_BYTES >> 20;
+        let problem = format!("the text is over {mib} MiB and was cut there; commit large content and send the commit");
         return Verdict::TooLarge(report(&lines, vec![problem]));
     }
     if rules.pass_finished && is_sealed_by_another(text) {
@@ -55,19 +52,18 @@ pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
         return Sealed::check(text, rules)
             .map_or_else(|problems| Verdict::Invalid(report(&lines, problems)), Verdict::Finished);
     }
-    if text.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(text).trim_ascii().is_empty() {
+    if bytes_without_bom(text).trim_ascii().is_empty() {
         return Verdict::Empty(report(&lines, vec!["the draft is empty".to_owned()]));
     }
-    let checked = Checked::new(&lines, rules);
+    let checked = CheckedHeaders::new(&lines, rules);
     let body = lines.body_offset.and_then(|offset| text.get(offset..)).unwrap_or_default();
     if let Some(draft) = lines.kind(rules).and_then(|kind| checked.finish(kind, body, rules)) {
         return Verdict::Draft(draft);
     }
     let verdict = if checked.problems.is_empty() { Verdict::Unfinished } else { Verdict::Invalid };
+    let senders = RoleName::join(rules.local_roles, ", ");
     let missing = checked.missing(&lines, rules).into_iter().map(|name| match name {
-        header::FROM => {
-            format!("the `from` header is missing; say which of {} sends this", RoleName::join(rules.local_roles, ", "))
-        }
+        header::FROM => format!("the `from` header is missing; say which of {senders} sends this"),
         name => format!("the `{name}` header is missing"),
     });
     verdict(report(&lines, checked.problems.into_iter().chain(missing).collect()))
@@ -75,7 +71,7 @@ pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
 
 /// The required headers that a draft lacks. Unlike `judge`, this never asks git.
 pub fn missing_headers<'a>(text: &[u8], rules: &Rules<'a>) -> Vec<&'a str> {
-    let mut lines = Lines::default();
+    let mut lines = DraftParser::default();
     lines.read(text, rules);
     lines.missing(rules)
 }
@@ -83,13 +79,13 @@ pub fn missing_headers<'a>(text: &[u8], rules: &Rules<'a>) -> Vec<&'a str> {
 /// Whether `text` is a draft whose `type` is `kind`, whatever else may be wrong with it.
 pub fn names_type(text: &[u8], kind: &str) -> bool {
     let text = String::from_utf8_lossy(text);
-    let mut fields = text.trim_start_matches(BYTE_ORDER_MARK).lines().filter_map(|line| line.split_once(':'));
+    let mut fields = without_bom(&text).lines().filter_map(|line| line.split_once(':'));
     let named = fields.find(|(name, _)| name.trim().eq_ignore_ascii_case(header::TYPE));
     !is_sealed_by_another(text.as_bytes()) && named.is_some_and(|(_, value)| value.trim().eq_ignore_ascii_case(kind))
 }
 
 /// The type that the writer named, or else seems to mean.
-fn likely_kind<'a>(lines: &Lines, rules: &Rules<'a>) -> Option<&'a Kind> {
+fn likely_kind<'a>(lines: &DraftParser, rules: &Rules<'a>) -> Option<&'a Kind> {
     let sendable = |kind: &&Kind| rules.local_roles.iter().any(|role| kind.may_be_sent_by(role));
     let by_headers = rules.kinds.iter().filter(|kind| kind.headers.iter().any(|name| lines.field(name).is_some()));
     lines.kind(rules).into_iter().chain(by_headers).chain(rules.kinds.iter()).find(sendable)
@@ -98,33 +94,34 @@ fn likely_kind<'a>(lines: &Lines, rules: &Rules<'a>) -> Option<&'a Kind> {
 /// Finds a bad line while a text is still being written, because shells ignore an error from `close`.
 #[derive(Debug, Default)]
 pub struct EarlyCheck {
-    lines: Lines,
-    finished_head_passed: bool,
+    lines: DraftParser,
+    has_checked_sealed_headers: bool,
 }
 
 impl EarlyCheck {
-    /// Whether nothing that may follow `text` can make it valid. Each call's text extends the last one's.
+    /// Whether `text` is invalid whatever may follow it. Each call's `text` must extend that of the previous call.
     pub fn is_hopeless(&mut self, text: &[u8], rules: &Rules) -> bool {
         if rules.pass_finished && is_sealed_by_another(text) {
             return false;
         }
         if is_finished(text) {
-            return self.finished_is_hopeless(text, rules);
+            return self.is_sealed_text_hopeless(text, rules);
         }
         let whole_lines = text.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
         let fields_before = self.lines.fields.len();
         self.lines.read(&text[..whole_lines], rules);
         let has_new_header = self.lines.fields.len() > fields_before;
-        !self.lines.problems.is_empty() || has_new_header && !Checked::new(&self.lines, rules).problems.is_empty()
+        !self.lines.problems.is_empty()
+            || has_new_header && !CheckedHeaders::new(&self.lines, rules).problems.is_empty()
     }
 
-    fn finished_is_hopeless(&mut self, text: &[u8], rules: &Rules) -> bool {
+    fn is_sealed_text_hopeless(&mut self, text: &[u8], rules: &Rules) -> bool {
         const MAX_LIKELY_HEAD: usize = 16 << 10;
-        if self.finished_head_passed {
+        if self.has_checked_sealed_headers {
             return false;
         }
         let head_len = Handoff::head_len(text);
-        self.finished_head_passed = head_len.is_some() || text.len() > MAX_LIKELY_HEAD;
+        self.has_checked_sealed_headers = head_len.is_some() || text.len() > MAX_LIKELY_HEAD;
         head_len.is_some_and(|len| Sealed::check(&text[..len], rules).is_err())
     }
 }

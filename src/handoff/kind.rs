@@ -1,5 +1,6 @@
 //! Message types. The built-in ones are data, like those that a project configures.
 
+use super::message::value_of;
 use super::{Handoff, Notify, RoleName, header};
 use crate::sys::text::quoted;
 
@@ -9,7 +10,7 @@ const MAX_HEADERS: usize = 16;
 const MAX_TEMPLATE_BYTES: usize = 2000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Piece {
+enum BodyPart {
     Text(String),
     ValueOf(String),
 }
@@ -17,40 +18,30 @@ enum Piece {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kind {
     pub name: String,
-    /// Required, beside the common ones.
+    /// The headers that this type requires, besides the common ones.
     pub headers: Vec<String>,
-    /// `None` lets every role send it.
+    /// The roles that may send this type. `None` allows every role.
     pub senders: Option<Vec<RoleName>>,
-    body: Vec<Piece>,
+    body: Vec<BodyPart>,
 }
 
 impl Kind {
-    /// A type that has no headers of its own yet.
     pub fn new(name: &str) -> Result<Self, String> {
-        Ok(Self { name: word("type", name)?, headers: Vec::new(), senders: None, body: Vec::new() })
+        Ok(Self { name: checked_name("type", name)?, headers: Vec::new(), senders: None, body: Vec::new() })
     }
 
-    fn built_in(name: &str, headers: &[&str], body: Vec<Piece>) -> Self {
-        Self {
-            name: name.to_owned(),
-            headers: headers.iter().map(|&name| name.to_owned()).collect(),
-            senders: None,
-            body,
-        }
+    fn built_in(name: &str, headers: &[&str], body: Vec<BodyPart>) -> Self {
+        let headers = headers.iter().map(|&name| name.to_owned()).collect();
+        Self { name: name.to_owned(), headers, senders: None, body }
     }
 
     pub fn is_built_in(&self) -> bool {
         [GIT_HANDOFF, NOTE].contains(&self.name.as_str())
     }
 
-    /// SwarmForge repeats the sender of a `git_handoff` as `role`.
-    pub(super) fn has_role_header(&self) -> bool {
-        self.name == GIT_HANDOFF
-    }
-
     /// Requires one more header. Until a body is set, the body lists each header with its value.
     pub fn require(&mut self, name: &str) -> Result<(), String> {
-        let name = word("header", name)?;
+        let name = checked_name("header", name)?;
         if self.is_built_in() {
             return Err(format!("the headers of `{}` are fixed; define a new type instead", self.name));
         }
@@ -61,7 +52,7 @@ impl Kind {
             return Err(format!("a type has at most {MAX_HEADERS} headers; put the rest in the draft's body"));
         }
         let line_break = if self.body.is_empty() { "" } else { "\n" };
-        self.body.extend([Piece::Text(format!("{line_break}{name}: ")), Piece::ValueOf(name.clone())]);
+        self.body.extend([BodyPart::Text(format!("{line_break}{name}: ")), BodyPart::ValueOf(name.clone())]);
         self.headers.push(name);
         Ok(())
     }
@@ -72,39 +63,38 @@ impl Kind {
             return Err(format!("the body is over {MAX_TEMPLATE_BYTES} bytes; shorten it"));
         }
         let known: Vec<&str> = self.headers.iter().map(String::as_str).chain(header::COMMON).collect();
-        let mut pieces = Vec::new();
+        let mut parts = Vec::new();
         let mut rest = template.trim_end_matches('\n');
         while let Some(at) = rest.find(['{', '}']) {
             let (text, brace) = rest.split_at(at);
-            pieces.push(Piece::Text(text.to_owned()));
+            parts.push(BodyPart::Text(text.to_owned()));
             if brace.starts_with("{{") || brace.starts_with("}}") {
-                pieces.push(Piece::Text(brace[..1].to_owned()));
+                parts.push(BodyPart::Text(brace[..1].to_owned()));
                 rest = &brace[2..];
                 continue;
             }
             let placeholder = brace.strip_prefix('{').and_then(|inner| inner.split_once('}'));
             let Some((name, after)) = placeholder.filter(|(name, _)| known.contains(&name.to_lowercase().as_str()))
             else {
+                let shown = quoted(brace.split_inclusive('}').next().unwrap_or(brace));
+                let known = known.join("}, {");
                 return Err(format!(
-                    "the body has no value for {}; use {{{}}}, or double a brace to keep it",
-                    quoted(brace.split_inclusive('}').next().unwrap_or(brace)),
-                    known.join("}, {")
+                    "the body has no value for {shown}; use {{{known}}}, or double a brace to keep it"
                 ));
             };
-            pieces.push(Piece::ValueOf(name.to_lowercase()));
+            parts.push(BodyPart::ValueOf(name.to_lowercase()));
             rest = after;
         }
-        pieces.push(Piece::Text(rest.to_owned()));
-        self.body = pieces;
+        parts.push(BodyPart::Text(rest.to_owned()));
+        self.body = parts;
         Ok(())
     }
 
-    /// The body, filled in one pass: a value is never searched for placeholders.
-    pub(super) fn fill(&self, headers: &[(String, String)]) -> String {
-        let value_of = |wanted: &str| headers.iter().find(|(name, _)| name == wanted).map_or("", |(_, value)| value);
-        let text = self.body.iter().map(|piece| match piece {
-            Piece::Text(text) => text.as_str(),
-            Piece::ValueOf(name) => value_of(name),
+    /// Fills in the body template in one pass, so a value is never searched for placeholders.
+    pub(super) fn render_body(&self, headers: &[(String, String)]) -> String {
+        let text = self.body.iter().map(|part| match part {
+            BodyPart::Text(text) => text.as_str(),
+            BodyPart::ValueOf(name) => value_of(headers, name).unwrap_or_default(),
         });
         text.collect()
     }
@@ -116,17 +106,23 @@ impl Kind {
     pub fn may_be_sent_by(&self, role: &RoleName) -> bool {
         self.senders.as_ref().is_none_or(|senders| senders.contains(role))
     }
+
+    /// Fails if the sender is known and may not send this type.
+    pub(super) fn check_sender(&self, sender: Option<&RoleName>) -> Result<(), String> {
+        let Some(sender) = sender.filter(|sender| !self.may_be_sent_by(sender)) else { return Ok(()) };
+        let senders = RoleName::join(self.senders.iter().flatten(), ", ");
+        let senders = if senders.is_empty() { "nobody" } else { &senders };
+        Err(format!("{sender} may not send type `{}`; it is for: {senders}", self.name))
+    }
 }
 
-fn word(what: &str, name: &str) -> Result<String, String> {
+fn checked_name(what: &str, name: &str) -> Result<String, String> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';
     if name.len() <= 32 && name.starts_with(|c: char| c.is_ascii_alphabetic()) && name.chars().all(allowed) {
         return Ok(name.to_ascii_lowercase());
     }
-    Err(format!(
-        "{} is no {what} name: use up to 32 letters, digits, `_` and `-`, starting with a letter",
-        quoted(name)
-    ))
+    let name = quoted(name);
+    Err(format!("{name} is no {what} name: use up to 32 letters, digits, `_` and `-`, starting with a letter"))
 }
 
 /// Every type that a project knows.
@@ -135,11 +131,11 @@ pub struct Kinds(Vec<Kind>);
 
 impl Default for Kinds {
     fn default() -> Self {
-        let text = |text: &str| Piece::Text(text.to_owned());
-        let value_of = |name: &str| Piece::ValueOf(name.to_owned());
-        let merge = vec![text("merge_and_process.sh "), value_of(header::FROM), text(" "), value_of(header::COMMIT)];
+        let text = |text: &str| BodyPart::Text(text.to_owned());
+        let value = |name: &str| BodyPart::ValueOf(name.to_owned());
+        let merge = vec![text("merge_and_process.sh "), value(header::FROM), text(" "), value(header::COMMIT)];
         Self(vec![
-            Kind::built_in(NOTE, &[header::MESSAGE], vec![value_of(header::MESSAGE)]),
+            Kind::built_in(NOTE, &[header::MESSAGE], vec![value(header::MESSAGE)]),
             Kind::built_in(GIT_HANDOFF, &[header::TASK, header::COMMIT], merge),
         ])
     }
@@ -150,33 +146,31 @@ impl Kinds {
         self.iter().find(|kind| kind.name.eq_ignore_ascii_case(name))
     }
 
-    /// Whether `name` means something else in this handoff, because its type has a header of that name.
-    fn has_own_use_for(&self, handoff: &Handoff, name: &str) -> bool {
-        self.find(handoff.kind()).is_some_and(|kind| kind.has_header(name))
-    }
-
-    fn option<'a>(&self, handoff: &'a Handoff, name: &str) -> Option<&'a str> {
-        handoff.get(name).filter(|_| !self.has_own_use_for(handoff, name))
+    /// Returns an optional header, unless the handoff's type has its own header of that name.
+    fn optional_header<'a>(&self, handoff: &'a Handoff, name: &str) -> Option<&'a str> {
+        let value = handoff.get(name)?;
+        if self.find(handoff.kind()).is_some_and(|kind| kind.has_header(name)) { None } else { Some(value) }
     }
 
     /// The id of the mail that `handoff` answers.
     pub fn question_of<'a>(&self, handoff: &'a Handoff) -> Option<&'a str> {
-        self.option(handoff, header::RE)
+        self.optional_header(handoff, header::RE)
     }
 
     pub fn is_urgent(&self, handoff: &Handoff) -> bool {
-        self.option(handoff, header::URGENT).is_some_and(|value| value.eq_ignore_ascii_case("yes"))
+        self.optional_header(handoff, header::URGENT).is_some_and(|value| value.eq_ignore_ascii_case("yes"))
     }
 
     pub fn notify_of(&self, handoff: &Handoff) -> Notify {
-        let asked = self.option(handoff, header::NOTIFY).filter(|_| !handoff.is_notice());
-        asked.and_then(|value| value.parse().ok()).unwrap_or_default()
+        let asked = self.optional_header(handoff, header::NOTIFY).and_then(|value| value.parse().ok());
+        if handoff.is_notice() { Notify::None } else { asked.unwrap_or_default() }
     }
 
     /// Whether a `git_handoff` tells its reader to run SwarmForge's script.
     pub fn name_the_merge_script(&self) -> bool {
-        let names_it = |piece: &Piece| matches!(piece, Piece::Text(text) if text.contains("merge_and_process.sh"));
-        self.find(GIT_HANDOFF).is_some_and(|kind| kind.body.iter().any(names_it))
+        let mentions_script =
+            |part: &BodyPart| matches!(part, BodyPart::Text(text) if text.contains("merge_and_process.sh"));
+        self.find(GIT_HANDOFF).is_some_and(|kind| kind.body.iter().any(mentions_script))
     }
 
     /// Adds a type, or replaces the one of that name.

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{MAX_STORED_BYTES, Priority, RoleName, WorkerName};
-use crate::sys::text::{BYTE_ORDER_MARK, quoted};
+use crate::sys::text::{quoted, without_bom};
 
 /// The names of the headers that handoff-fs reads or writes.
 pub mod header {
@@ -29,7 +29,7 @@ pub mod header {
     pub const URGENT: &str = "urgent";
     pub const NOTIFY: &str = "notify";
 
-    // These have a dot, which no header of a project's own type can have.
+    // The names below have a dot, so they cannot clash with the headers of a project's own types.
     pub const RESULT: &str = "done.result";
     pub const CHAIN_LENGTH: &str = "chain.length";
     pub const NOTICE_STATE: &str = "notice.state";
@@ -62,29 +62,23 @@ pub mod header {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Handoff {
     pub(super) headers: Vec<(String, String)>,
-    body: String,
+    pub(super) body: String,
 }
 
 impl Handoff {
-    pub(super) fn new(headers: Vec<(String, String)>, body: String) -> Self {
-        Self { headers, body }
-    }
-
-    /// Reads a stored file, or says why it is no handoff.
+    /// Parses a stored file. The error says why the file is not a handoff.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let handoff = Self::parse_loosely(bytes)?;
-        // SwarmForge's dashboard writes as a name in brackets, and gives the note of its Retry no id.
+        // SwarmForge's dashboard sends under a name in parentheses, and its Retry note has no id.
         let may_lack = |name: &str| name == header::ID && handoff.sender().starts_with('(');
-        match [header::ID, header::FROM, header::TYPE]
-            .iter()
-            .find(|name| handoff.get(name).is_none() && !may_lack(name))
-        {
+        let required = [header::ID, header::FROM, header::TYPE];
+        match required.iter().find(|name| handoff.get(name).is_none() && !may_lack(name)) {
             Some(name) => Err(format!("the `{name}` header is missing")),
             None => Ok(handoff),
         }
     }
 
-    /// Reads headers and a body, whichever headers they are.
+    /// Parses headers and a body, without requiring any particular header.
     pub(super) fn parse_loosely(bytes: &[u8]) -> Result<Self, String> {
         if bytes.is_empty() {
             return Err("the file is empty".to_owned());
@@ -93,17 +87,17 @@ impl Handoff {
             return Err(format!("the file is over {} MiB", MAX_STORED_BYTES >> 20));
         }
         let text = str::from_utf8(bytes).map_err(|error| format!("the text is not UTF-8: {error}"))?;
-        let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text);
+        let text = without_bom(text);
         let (head, body) = text.split_at(Self::head_len(text.as_bytes()).unwrap_or(text.len()));
-        let lines = head.lines().take_while(|line| !line.is_empty());
-        let headers = lines.zip(1..).map(|(line, number): (&str, usize)| match line.split_once(':') {
-            Some((name, value)) if !name.is_empty() => {
-                // A carriage return that stayed at its end would be taken for part of the line's end once it was rewritten.
-                Ok((name.to_owned(), value.strip_prefix(' ').unwrap_or(value).trim_end_matches('\r').to_owned()))
-            }
-            _ => Err(format!("line {number}: {} is not `name: value`", quoted(line))),
-        });
-        Ok(Self { headers: headers.collect::<Result<_, _>>()?, body: body.to_owned() })
+        let mut headers = Vec::new();
+        for (line, number) in head.lines().take_while(|line| !line.is_empty()).zip(1_usize..) {
+            let Some((name, value)) = line.split_once(':').filter(|(name, _)| !name.is_empty()) else {
+                return Err(format!("line {number}: {} is not `name: value`", quoted(line)));
+            };
+            // Drop trailing carriage returns, which would become part of the line ending when the file is rewritten.
+            headers.push((name.to_owned(), value.strip_prefix(' ').unwrap_or(value).trim_end_matches('\r').to_owned()));
+        }
+        Ok(Self { headers, body: body.to_owned() })
     }
 
     /// The length of the headers and the blank line after them, if `bytes` reaches that far.
@@ -128,10 +122,9 @@ impl Handoff {
         &self.headers
     }
 
-    /// A header's value. An empty one counts as absent.
+    /// Returns a header's value. An empty value counts as absent.
     pub fn get(&self, name: &str) -> Option<&str> {
-        let (_, value) = self.headers.iter().find(|(found, _)| found == name)?;
-        Some(value.trim_matches([' ', '\t'])).filter(|value| !value.is_empty())
+        Some(value_of(&self.headers, name)?.trim_matches([' ', '\t'])).filter(|value| !value.is_empty())
     }
 
     pub fn id(&self) -> &str {
@@ -166,69 +159,63 @@ impl Handoff {
         self.parsed(name)
     }
 
-    /// Whether the header `name` is the stamp that `time` gives.
+    /// Whether the header `name` holds exactly `time`.
     pub fn has_stamp(&self, name: &str, time: Timestamp) -> bool {
         self.get(name) == Some(&stamp(time))
     }
 
-    /// Whether this says nothing that `earlier`, which has the same id, does not. Stamps do not count, nor do
-    /// headers that a tool has since added to `earlier`, nor `to`, since a retry may name other recipients.
-    pub fn is_repeat_of(&self, earlier: &Self) -> bool {
+    /// Whether this is a duplicate of `earlier`, which has the same id. The comparison ignores stamps, headers that
+    /// a tool has since added to `earlier`, and `to`, because a retry may name other recipients.
+    pub fn is_repeat_of<'a>(&'a self, earlier: &'a Self) -> bool {
+        let original_priority = |mail: &'a Self| mail.get(header::FIRST_PRIORITY).or(mail.get(header::PRIORITY));
         let is_same = |name: &str| match name {
             header::TO | header::RECIPIENT | header::WORKER | header::ATTEMPTS => true,
             header::ENQUEUED_AT | header::DEQUEUED_AT | header::COMPLETED_AT => true,
-            header::PRIORITY => self.first_priority() == earlier.first_priority(),
+            header::PRIORITY => original_priority(self) == original_priority(earlier),
             _ => name.contains('.') || self.get(name) == earlier.get(name),
         };
-        // A notice is written afresh at each try, but its id says all that it is about.
+        // A notice is regenerated on each try, but its id already identifies what it reports.
         let are_notices = self.is_notice() && earlier.is_notice();
         are_notices || self.body == earlier.body && self.headers.iter().all(|(name, _)| is_same(name))
-    }
-
-    /// The priority that its sender gave it.
-    fn first_priority(&self) -> Option<&str> {
-        self.get(header::FIRST_PRIORITY).or(self.get(header::PRIORITY))
     }
 
     pub fn is_notice(&self) -> bool {
         self.get(header::NOTICE_STATE).is_some()
     }
 
-    /// How many handoffs led to this one, itself included. It is counted only under `tasks.max_hops`.
+    /// How many handoffs led to this one, itself included. Only counted when `tasks.max_hops` is set.
     pub fn chain_length(&self) -> u32 {
         self.parsed(header::CHAIN_LENGTH).unwrap_or(1)
     }
 
-    /// The role that this copy, which `holder` has, was first delivered to.
+    /// The role that this copy was first delivered to: `holder`, unless the copy has been moved.
     pub fn first_holder<'a>(&'a self, holder: &'a RoleName) -> &'a str {
         self.get(header::MOVED_FROM).unwrap_or(holder.as_str())
     }
 
-    /// The pool that it was taken from. In `inbox/moved/`, it may also be the pool that it was given back to.
+    /// The pool that this copy was taken from or, in `inbox/moved/`, returned to.
     pub fn pool(&self) -> Option<RoleName> {
         self.parsed(header::POOL)
     }
 
-    /// When it was last stamped on its way.
+    /// The latest of the timestamps in the headers.
     pub fn last_step(&self) -> Option<Timestamp> {
         use header::{COMPLETED_AT, CREATED_AT, DEQUEUED_AT, ENQUEUED_AT, MOVED_AT, RETRIED_AT};
-        [CREATED_AT, ENQUEUED_AT, DEQUEUED_AT, COMPLETED_AT, MOVED_AT, RETRIED_AT]
-            .iter()
-            .filter_map(|name| self.time(name))
-            .max()
+        let stamps = [CREATED_AT, ENQUEUED_AT, DEQUEUED_AT, COMPLETED_AT, MOVED_AT, RETRIED_AT];
+        stamps.iter().filter_map(|name| self.time(name)).max()
     }
 
-    /// How often it has been redirected to another role.
+    /// How many times this copy has been moved to another role.
     pub fn move_count(&self) -> u32 {
         self.parsed(header::MOVE_COUNT).unwrap_or(0)
     }
 
-    /// Whether an answer that was written at `time` still counts. A retry asks for a new one.
+    /// Whether an answer written at `time` still counts. A retry invalidates earlier answers.
     pub fn is_answered_by_mail_of(&self, time: Option<Timestamp>) -> bool {
         self.time(header::RETRIED_AT) <= time
     }
 
-    /// The same, but what was answered in an attempt that has been put back does not count either.
+    /// Like `counts_answer_at`, but also ignores answers from an attempt that was put back.
     pub fn stands_answered_by_mail_of(&self, time: Option<Timestamp>) -> bool {
         let is_of_this_attempt =
             self.attempts() == 0 || self.time(header::DEQUEUED_AT).is_some_and(|claim| Some(claim) <= time);
@@ -248,16 +235,26 @@ impl Handoff {
         self.get(name)?.parse().ok()
     }
 
-    pub(super) fn set(&mut self, name: &str, value: String) {
-        self.remove(name);
-        self.headers.push((name.to_owned(), value));
+    /// Moves the header to the end, with a new value.
+    pub(super) fn set(&mut self, name: &str, value: impl ToString) {
+        self.set_or_remove(name, Some(value));
     }
 
-    pub(super) fn remove(&mut self, name: &str) {
-        self.headers.retain(|(found, _)| found != name);
+    pub(super) fn set_or_remove(&mut self, name: &str, value: Option<impl ToString>) {
+        self.remove(&[name]);
+        self.headers.extend(value.map(|value| (name.to_owned(), value.to_string())));
+    }
+
+    pub(super) fn remove(&mut self, names: &[&str]) {
+        self.headers.retain(|(name, _)| !names.contains(&name.as_str()));
     }
 }
 
+pub(super) fn value_of<'a>(headers: &'a [(String, String)], name: &str) -> Option<&'a str> {
+    headers.iter().find(|(found, _)| found == name).map(|(_, value)| value.as_str())
+}
+
+/// Formats a time for a header.
 pub(super) fn stamp(time: Timestamp) -> String {
     format!("{time:.6}")
 }

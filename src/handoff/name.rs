@@ -10,15 +10,15 @@ pub const SUFFIX: &str = ".handoff";
 const MAX_NAME_BYTES: usize = 200;
 const BATCH_PREFIX: &str = "batch_";
 const TIME_FORMAT: &str = "%Y%m%dT%H%M%SZ";
-const SHORTENED: &str = "_etc";
+const SHORTENED_SUFFIX: &str = "_etc";
 
-/// Past this, a number in the `sequence` file is taken for garbage.
+/// A higher number in the `sequence` file is treated as corrupt.
 pub const MAX_SEQUENCE: u64 = 999_999_999_999;
-/// Past this, the number in an id is not counted on from. That leaves room below `MAX_SEQUENCE` for any later send.
-const MAX_FOLLOWED_SEQUENCE: u64 = MAX_SEQUENCE / 10;
+/// Numbering never continues from a higher id than this, which leaves room below `MAX_SEQUENCE` for later sends.
+const MAX_CONTINUED_SEQUENCE: u64 = MAX_SEQUENCE / 10;
 
-/// The numbers from here on are those of notices.
-const FIRST_NOTICE: u64 = 900_000_000_000;
+/// Sequence numbers from here up are reserved for notices.
+const FIRST_NOTICE_NUMBER: u64 = 900_000_000_000;
 
 /// The time and sequence number in an id.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,22 +28,22 @@ pub struct Ticket {
 }
 
 impl Ticket {
-    /// The later time and the higher number.
+    /// Combines the later time with the higher number.
     pub fn highest(self, other: Self) -> Self {
         Self { time: self.time.max(other.time), sequence: self.sequence.max(other.sequence) }
     }
 
-    /// A notice's number is not counted, but follows from what it is `about`.
-    pub(super) fn of_notice(time: Timestamp, about: &str) -> Self {
-        Self { time, sequence: FIRST_NOTICE + fingerprint(about) % (MAX_SEQUENCE - FIRST_NOTICE) }
+    /// Derives a notice's number from a hash of `about`, without using the counter.
+    pub(super) fn for_notice(time: Timestamp, about: &str) -> Self {
+        Self { time, sequence: FIRST_NOTICE_NUMBER + fingerprint(about) % (MAX_SEQUENCE - FIRST_NOTICE_NUMBER) }
     }
 
-    /// Whether later sends should be numbered on from this ticket.
+    /// Whether later sends should continue numbering from this ticket.
     pub fn is_to_be_followed(self) -> bool {
-        self.sequence <= MAX_FOLLOWED_SEQUENCE
+        self.sequence <= MAX_CONTINUED_SEQUENCE
     }
 
-    /// The ticket `step` numbers on. It sorts after this one even if the clock has stepped back.
+    /// Returns the ticket `step` numbers later, which sorts after this one even if the clock has stepped back.
     pub fn advance(self, step: u64, now: Timestamp) -> Self {
         let sequence = self.sequence + step;
         let digits = |number: u64| number.max(100_000).ilog10();
@@ -56,13 +56,13 @@ impl Ticket {
         format!("{}_{:06}_from_{sender}", self.time.strftime(TIME_FORMAT), self.sequence)
     }
 
-    /// The ticket and the sender in a standard id.
+    /// Parses a standard id into its ticket and its sender.
     pub fn from_id(id: &str) -> Option<(Self, &str)> {
         let (time, rest) = id.split_once('_')?;
         let (sequence, sender) = rest.split_once("_from_")?;
         let digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
         let (date, clock) = time.strip_suffix('Z')?.split_once('T')?;
-        let well_formed = (date.len(), clock.len()) == (8, 6) && (6..=12).contains(&sequence.len());
+        let well_formed = date.len() == 8 && clock.len() == 6 && (6..=12).contains(&sequence.len());
         if !(well_formed && digits(date) && digits(clock) && digits(sequence)) {
             return None;
         }
@@ -70,7 +70,7 @@ impl Ticket {
     }
 }
 
-/// What a standard file name tells, so that the file need not be opened.
+/// The fields of a standard file name, which often save opening the file.
 #[derive(Debug, PartialEq, Eq)]
 pub struct StandardName<'a> {
     pub id: &'a str,
@@ -95,7 +95,7 @@ impl<'a> StandardName<'a> {
 
     /// Every recipient, unless the name may have been shortened.
     pub fn recipients(&self) -> Option<impl Iterator<Item = &'a str> + use<'a>> {
-        (!self.recipients.ends_with(SHORTENED)).then(|| self.recipients.split('_'))
+        (!self.recipients.ends_with(SHORTENED_SUFFIX)).then(|| self.recipients.split('_'))
     }
 }
 
@@ -106,28 +106,28 @@ pub fn file_name(handoff: &Handoff, sender: &RoleName, to: &[RoleName], owner: O
     let room = MAX_NAME_BYTES.saturating_sub(start.len() + end.len());
     let mut recipients = RoleName::join(to, "_");
     if recipients.len() > room {
-        while recipients.len() + SHORTENED.len() > room && recipients.pop().is_some() {}
-        recipients.push_str(SHORTENED);
+        while recipients.len() + SHORTENED_SUFFIX.len() > room && recipients.pop().is_some() {}
+        recipients.push_str(SHORTENED_SUFFIX);
     }
     format!("{start}{recipients}{end}")
 }
 
-/// Another tool's id can be any text. Its stand-in sorts by age and never passes for a standard id.
+/// Another tool's id can be any text, so the file name gets a substitute: sorted by age, and never a standard id.
 fn sortable_id(handoff: &Handoff, sender: &RoleName) -> String {
     let id = handoff.id();
     if Ticket::from_id(id).is_some_and(|(_, named)| named == sender.as_str()) {
         return id.to_owned();
     }
     let created = handoff.time(header::CREATED_AT).unwrap_or_default();
-    let (second, fraction) = (created.strftime(TIME_FORMAT), created.subsec_microsecond().abs());
+    let second = created.strftime(TIME_FORMAT);
+    let fraction = created.subsec_microsecond().abs();
     format!("{second}_{fraction:06}-{:016x}_from_{sender}", fingerprint(id))
 }
 
 /// FNV-1a, because names on disk need a hash that no release changes.
 pub fn fingerprint(text: impl AsRef<[u8]>) -> u64 {
-    text.as_ref()
-        .iter()
-        .fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
+    let bytes = text.as_ref().iter();
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
 }
 
 pub fn is_handoff(name: &OsStr) -> bool {
@@ -142,16 +142,16 @@ pub fn is_sealed(name: &OsStr) -> bool {
 
 /// The sender in a name that `file_name` gave, whatever kind of id is in it.
 pub fn sender_in(name: &OsStr) -> Option<&str> {
-    name.to_str().filter(|_| is_sealed(name))?.split_once("_from_")?.1.split('_').next()
+    if is_sealed(name) { name.to_str()?.split_once("_from_")?.1.split('_').next() } else { None }
 }
 
-/// A part of such a name that sorts in sending order.
+/// A handoff's file name without its priority, which sorts in sending order.
 pub fn without_priority(name: &OsStr) -> &[u8] {
     name.as_encoded_bytes().get(3..).unwrap_or_default()
 }
 
 pub fn is_of_a_notice(id: &str) -> bool {
-    Ticket::from_id(id).is_some_and(|(ticket, _)| (FIRST_NOTICE..MAX_SEQUENCE).contains(&ticket.sequence))
+    Ticket::from_id(id).is_some_and(|(ticket, _)| (FIRST_NOTICE_NUMBER..MAX_SEQUENCE).contains(&ticket.sequence))
 }
 
 pub fn batch(now: Timestamp, number: u32) -> String {

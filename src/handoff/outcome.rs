@@ -1,4 +1,4 @@
-//! How a handoff stands with one of its recipients.
+//! The state of a handoff at one of its recipients.
 
 use std::fmt;
 
@@ -10,24 +10,24 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum State {
-    /// Nobody has claimed it.
+    /// Nobody has claimed the handoff.
     Waiting,
-    /// It is in process.
+    /// The handoff is in process.
     Working,
     /// The recipient has sent an answer.
     Answered,
-    /// The recipient has completed it.
+    /// The recipient has completed the handoff.
     Done,
-    /// It was given up or cancelled, or has had its last attempt.
+    /// The handoff was given up or cancelled, or has used its last attempt.
     Failed,
-    /// It could not be put in the recipient's inbox.
+    /// The handoff could not be put in the recipient's inbox.
     Undelivered,
     /// The recipient's copy has been deleted.
     Unknown,
 }
 
 impl State {
-    /// Whether a sender that waits for it goes on waiting.
+    /// Whether the handoff is still waiting or in process, so a waiting sender keeps waiting.
     pub fn is_open(self) -> bool {
         matches!(self, Self::Waiting | Self::Working)
     }
@@ -70,12 +70,12 @@ impl Outcome {
         &self.id
     }
 
-    /// The role that has it now, which is another than the sender named if it has been moved.
+    /// The role that has the handoff now. After a move, this is not the role that the sender named.
     pub fn recipient(&self) -> &str {
         &self.recipient
     }
 
-    /// How far that role has got.
+    /// How far the recipient has got.
     pub fn state(&self) -> State {
         self.state
     }

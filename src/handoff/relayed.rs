@@ -1,4 +1,4 @@
-//! Mail between machines: the stamps on its two copies, and what one machine tells the other of it.
+//! Mail between machines: the stamps on both copies, and the status that the receiving machine reports back.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -7,15 +7,15 @@ use super::message::stamp;
 use super::{Failure, Handoff, Remark, Report, RoleName, WorkerName, header};
 use crate::sys::text::{printable, truncated};
 
-/// How a handoff stands on the machine that has received it.
+/// The state of a handoff on the machine that has received it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RemoteStatus {
     pub id: String,
-    /// The address that it was relayed to.
+    /// The address that the handoff was relayed to.
     pub address: RoleName,
-    /// Who has it now: the address, a member of that pool, or whoever it was moved to.
+    /// The current holder: the address, a member of that pool, or the role that the handoff was moved to.
     pub holder: RoleName,
-    /// When this was seen, by that machine's clock.
+    /// When this status was read, by the receiving machine's clock.
     pub seen_at: Timestamp,
     pub progress: RemoteState,
     pub claim: Claim,
@@ -30,21 +30,21 @@ pub enum RemoteState {
         reason: String,
         is_cancelled: bool,
     },
-    /// That machine has no copy any more.
+    /// The receiving machine no longer has a copy.
     Gone,
 }
 
 impl RemoteState {
     /// The `.error` for mail that the other machine does not have.
     pub fn given_up(reason: &str) -> Report {
-        Report::new(Failure::GivenUp, vec![as_one_line(reason)])
+        Report::new(Failure::GivenUp, vec![sanitized(reason)])
     }
 
     /// The `.error` for the copy on the sender's machine.
     pub fn report(&self) -> Option<Report> {
         let Self::Failed { reason, is_cancelled } = self else { return None };
         let failure = if *is_cancelled { Failure::Cancelled } else { Failure::GivenUp };
-        Some(Report::new(failure, vec![as_one_line(reason)]))
+        Some(Report::new(failure, vec![sanitized(reason)]))
     }
 }
 
@@ -61,27 +61,27 @@ pub struct Claim {
 }
 
 /// Another machine's text must not add a header, nor outgrow the room that a stored handoff has.
-fn as_one_line(text: &str) -> String {
+fn sanitized(text: &str) -> String {
     truncated(&printable(text), Remark::MAX_BYTES)
 }
 
 impl Handoff {
-    /// When a relay first offered it to the server. From then on, the other machine may have it.
+    /// When a relay first offered this handoff to the server. From then on, the other machine may have it.
     pub fn left_at(&self) -> Option<Timestamp> {
         self.time(header::LEFT_AT)
     }
 
-    /// The `seen_at` of the last standing that changed this copy.
+    /// The `seen_at` of the last `RemoteStatus` that changed this copy.
     pub fn heard_at(&self) -> Option<Timestamp> {
         self.time(header::HEARD_AT)
     }
 
-    /// Who has it on the other machine, if that is not the address that it was sent to.
+    /// The role that holds the handoff on the other machine, if that is not the address it was sent to.
     pub fn holder_elsewhere(&self) -> Option<&str> {
         self.get(header::HOLDER)
     }
 
-    /// The address at which it came from another machine, if it did.
+    /// The address at which this handoff arrived, if it came from another machine.
     pub fn relayed_to(&self) -> Option<RoleName> {
         self.parsed(header::RELAYED_TO)
     }
@@ -90,7 +90,7 @@ impl Handoff {
         Claim {
             worker: self.worker(),
             attempts: self.attempts(),
-            result: self.get(header::RESULT).map(as_one_line),
+            result: self.get(header::RESULT).map(sanitized),
             retried_at: self.time(header::RETRIED_AT),
             dequeued_at: self.time(header::DEQUEUED_AT),
             answered_at: self.time(header::ANSWERED_AT),
@@ -102,45 +102,37 @@ impl Handoff {
         self.set(header::LEFT_AT, stamp(now));
     }
 
-    /// For mail that is known not to be on the other machine. It can then be retried here.
+    /// Clears the relay stamps of mail that the other machine does not have, so that it can be retried here.
     pub fn mark_bounced(&mut self) {
-        [header::LEFT_AT, header::HEARD_AT, header::HOLDER].into_iter().for_each(|name| self.remove(name));
+        self.remove(&[header::LEFT_AT, header::HEARD_AT, header::HOLDER]);
     }
 
-    /// Whether `mark_heard` would change nothing but the time of hearing.
-    pub fn agrees_with(&self, standing: &RemoteStatus) -> bool {
-        let holder = self.holder_elsewhere().unwrap_or(standing.address.as_str());
-        self.heard_at().is_some() && self.claim() == standing.claim && holder == standing.holder.as_str()
+    /// Whether `mark_remote_status` would change nothing but the `relay.heard` time.
+    pub fn agrees_with(&self, status: &RemoteStatus) -> bool {
+        let holder = self.holder_elsewhere().unwrap_or(status.address.as_str());
+        self.heard_at().is_some() && self.claim() == status.claim && holder == status.holder.as_str()
     }
 
     pub fn mark_heard(&mut self, RemoteStatus { address, holder, seen_at, claim, .. }: &RemoteStatus) {
-        let stamps = [
-            (header::LEFT_AT, Some(stamp(self.left_at().unwrap_or(*seen_at)))),
-            (header::HEARD_AT, Some(stamp(*seen_at))),
-            (header::HOLDER, (holder != address).then(|| holder.to_string())),
-            (header::RETRIED_AT, claim.retried_at.map(stamp)),
-            (header::ATTEMPTS, (claim.attempts > 0).then(|| claim.attempts.to_string())),
-            (header::DEQUEUED_AT, claim.dequeued_at.map(stamp)),
-            (header::WORKER, claim.worker.as_ref().map(WorkerName::to_string)),
-            (header::ANSWERED_AT, claim.answered_at.map(stamp)),
-            (header::COMPLETED_AT, claim.completed_at.map(stamp)),
-            (header::RESULT, claim.result.as_deref().map(as_one_line)),
-        ];
-        for (name, value) in stamps {
-            self.remove(name);
-            value.into_iter().for_each(|value| self.set(name, value));
-        }
+        self.set(header::LEFT_AT, stamp(self.left_at().unwrap_or(*seen_at)));
+        self.set(header::HEARD_AT, stamp(*seen_at));
+        self.set_or_remove(header::HOLDER, (holder != address).then_some(holder));
+        self.set_or_remove(header::RETRIED_AT, claim.retried_at.map(stamp));
+        self.set_or_remove(header::ATTEMPTS, (claim.attempts > 0).then_some(claim.attempts));
+        self.set_or_remove(header::DEQUEUED_AT, claim.dequeued_at.map(stamp));
+        self.set_or_remove(header::WORKER, claim.worker.as_ref());
+        self.set_or_remove(header::ANSWERED_AT, claim.answered_at.map(stamp));
+        self.set_or_remove(header::COMPLETED_AT, claim.completed_at.map(stamp));
+        self.set_or_remove(header::RESULT, claim.result.as_deref().map(sanitized));
     }
 
-    /// The copy that `address` gets of mail from another machine, whatever stamps that came with.
+    /// Makes the copy that `address` gets of mail from another machine, dropping the stamps that the mail came with.
     pub fn relayed_copy(&self, address: &RoleName, now: Timestamp) -> Self {
         let mut copy = self.copy_for(address, now);
         copy.clear_claim();
         copy.mark_bounced();
-        [header::POOL, header::MOVED_TO, header::MOVE_COUNT, header::SHOWN_AT]
-            .into_iter()
-            .for_each(|name| copy.remove(name));
-        copy.set(header::RELAYED_TO, address.to_string());
+        copy.remove(&[header::POOL, header::MOVED_TO, header::MOVE_COUNT, header::SHOWN_AT]);
+        copy.set(header::RELAYED_TO, address);
         copy
     }
 }

@@ -8,39 +8,29 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Remark, RoleName};
-use crate::sys::text::{BYTE_ORDER_MARK, printable, printable_path, truncated};
+use crate::sys::text::{printable, printable_path, truncated};
 
 const NO_REASON: &str = "it was given up, with no reason";
 const GIVEN_UP_AT: &str = " was given up at ";
 const OUT_OF_ATTEMPTS: &str = "(max_attempts)";
 const LACKS_IT: &str = " lacks it: ";
-const TO_TAKE_BACK: &str = "To take it back, move it into inbox/new/.\n";
+const HOW_TO_RESTORE: &str = "To take it back, move it into inbox/new/.\n";
 
 /// Why a file is in `failed/`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Failure {
     Invalid,
-    /// The text may be right, but the disk or the mount failed its writer.
+    /// The text may be valid, but the disk or the mount failed while it was written.
     NotStored,
     Undelivered,
     PartlyDelivered,
     GivenUp,
-    /// A person has ended it, or has seen its failure.
+    /// A person has cancelled the work, or has dismissed its failure.
     Cancelled,
     Damaged,
 }
 
 impl Failure {
-    const ALL: [Self; 7] = [
-        Self::Invalid,
-        Self::NotStored,
-        Self::Undelivered,
-        Self::PartlyDelivered,
-        Self::GivenUp,
-        Self::Cancelled,
-        Self::Damaged,
-    ];
-
     fn heading(self) -> &'static str {
         match self {
             Self::Invalid => "HANDOFF INVALID: ",
@@ -63,7 +53,7 @@ impl Failure {
 pub struct Report {
     pub failure: Failure,
     pub problems: Vec<String>,
-    /// What to do about it.
+    /// The closing paragraph, which tells the reader what to do.
     advice: Option<String>,
 }
 
@@ -75,13 +65,13 @@ impl Report {
             Failure::Undelivered | Failure::PartlyDelivered => {
                 Some("Once that is cured, move the handoff into outbox/. Only those who lack it will get it.\n")
             }
-            Failure::GivenUp | Failure::Cancelled => Some(TO_TAKE_BACK),
+            Failure::GivenUp | Failure::Cancelled => Some(HOW_TO_RESTORE),
             Failure::Damaged => Some("Repair it and move it into inbox/new/, or ask its sender to send it again.\n"),
         };
         Self { failure, problems, advice: advice.map(str::to_owned) }
     }
 
-    /// For work that a plain `mv` takes from `path` to `failed/`.
+    /// The report for work that a plain `mv` takes from `path` to `failed/`.
     pub fn of_plain_move(path: &Path, now: Timestamp) -> Self {
         Self::new(Failure::GivenUp, vec![format!("{}{GIVEN_UP_AT}{now:.0}", printable_path(path))])
     }
@@ -102,13 +92,13 @@ impl Report {
         format!("{role}{LACKS_IT}{cause}")
     }
 
-    /// Whether this says only that the work was given up.
+    /// Whether the report says only that the work was given up.
     pub fn lacks_reason(&self) -> bool {
         matches!(self.problems.as_slice(), [only] if only == NO_REASON || only.starts_with("inbox/") && only.contains(GIVEN_UP_AT))
     }
 
     pub(super) fn with_example(self, draft: Option<String>) -> Self {
-        // A comment line, so that all of it can be copied as a draft.
+        // The heading is a comment line, so that the whole advice can be copied as a draft.
         Self { advice: draft.map(|draft| format!("# A correct draft:\n{draft}")), ..self }
     }
 
@@ -121,21 +111,22 @@ impl Report {
         text
     }
 
-    /// Reads back a report of ours. If the reader who gave up has added text at its end, that is the reason.
+    /// Parses what `render` wrote. Text that a reader appended after giving up becomes the reason.
     pub fn parse(text: &str) -> Option<Self> {
-        let text = text.trim_start_matches(BYTE_ORDER_MARK);
-        let failure = Failure::ALL.into_iter().find(|failure| text.starts_with(failure.heading()))?;
-        let mut after_advice = text.lines().skip_while(|&line| line != TO_TAKE_BACK.trim_end()).skip(1);
-        let problems = match as_one_line(&mut after_advice).filter(|_| failure == Failure::GivenUp) {
-            Some(reason) => vec![reason],
-            None => text.lines().filter_map(|line| line.strip_prefix("- ")).map(str::to_owned).collect(),
+        use Failure::{Cancelled, Damaged, GivenUp, Invalid, NotStored, PartlyDelivered, Undelivered};
+        let all = [Invalid, NotStored, Undelivered, PartlyDelivered, GivenUp, Cancelled, Damaged];
+        let failure = all.into_iter().find(|failure| text.starts_with(failure.heading()))?;
+        let after_advice = text.lines().skip_while(|&line| line != HOW_TO_RESTORE.trim_end()).skip(1);
+        let problems = match as_one_line(after_advice) {
+            Some(reason) if failure == GivenUp => vec![reason],
+            _ => text.lines().filter_map(|line| line.strip_prefix("- ")).map(str::to_owned).collect(),
         };
         Some(Self::new(failure, problems))
     }
 
-    /// For a send whose `.error` is no report of ours. SwarmForge's daemon writes one bare line, about a handoff
-    /// that it could not deliver. An empty file is all that a full disk would take.
-    pub fn of_unsent(text: &str) -> Self {
+    /// The report for a send whose `.error` does not parse. SwarmForge's daemon writes one bare line about a handoff
+    /// that it could not deliver. A full disk leaves an empty file.
+    pub fn from_foreign_text(text: &str) -> Self {
         if text.is_empty() {
             let problem = "it could not be stored (No space left on device, or a failing disk); write it again";
             return Self::new(Failure::NotStored, vec![problem.to_owned()]);
@@ -143,13 +134,12 @@ impl Report {
         Self::new(Failure::Undelivered, text.lines().take(1).map(str::to_owned).collect())
     }
 
-    /// For work whose `.error` holds only what its reader wrote there, if anything.
+    /// The report for work whose `.error` is empty, or holds only what its reader wrote there.
     pub fn of_given_up(text: &str) -> Self {
-        let reason = as_one_line(&mut text.trim_start_matches(BYTE_ORDER_MARK).lines());
-        Self::new(Failure::GivenUp, vec![reason.unwrap_or(NO_REASON.to_owned())])
+        Self::new(Failure::GivenUp, vec![as_one_line(text.lines()).unwrap_or(NO_REASON.to_owned())])
     }
 
-    /// Why `role` lacks a send, unless this names only others who lack it.
+    /// Why `role` did not receive a send, or `None` if the report names only other recipients.
     pub fn about(&self, role: &RoleName) -> Option<String> {
         let mut lacking = self.problems.iter().filter_map(|problem| problem.split_once(LACKS_IT)).peekable();
         match lacking.peek() {
@@ -158,7 +148,7 @@ impl Report {
         }
     }
 
-    /// Why work has failed, for its sender.
+    /// The reason for a failure, as shown to the sender.
     pub fn reason(&self) -> String {
         if self.lacks_reason() { NO_REASON.to_owned() } else { self.summary() }
     }
@@ -169,7 +159,7 @@ impl Report {
     }
 }
 
-fn as_one_line(lines: &mut dyn Iterator<Item = &str>) -> Option<String> {
+fn as_one_line<'a>(lines: impl Iterator<Item = &'a str>) -> Option<String> {
     let lines: Vec<&str> = lines.map(str::trim).filter(|line| !line.is_empty()).collect();
     (!lines.is_empty()).then(|| truncated(&lines.join(" "), Remark::MAX_BYTES))
 }

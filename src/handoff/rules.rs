@@ -1,16 +1,17 @@
 //! What a send is checked against, and the checks that drafts and finished handoffs share.
 
-use super::{Handoff, Kind, Kinds, Priority, RoleName, header};
-use crate::sys::text::{quoted, truncated};
 use std::collections::BTreeMap;
 
-/// Why much is refused while another daemon does the delivering.
+use super::{Handoff, Kind, Kinds, Priority, RoleName, header};
+use crate::sys::text::{quoted, truncated};
+
+/// The reason given for features that are refused while SwarmForge's daemon delivers.
 pub const LEFT_TO_THEM: &str = "SwarmForge's daemon delivers here, and this would go round its board and approvals; use its helpers or its dashboard";
 
 /// The most characters in a header that holds text.
 pub const MAX_VALUE_CHARS: usize = 80;
 
-/// A commit as a draft may name it. Nothing else is ever passed to git.
+/// A validated reference to a commit. No other text from a draft is ever passed to git.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CommitRef {
     Head,
@@ -28,9 +29,9 @@ impl CommitRef {
     }
 }
 
-/// What the limit on loops needs to know of a send.
+/// A send that is about to happen, as the check for loops sees it.
 pub struct Hop<'a> {
-    /// The id, if it came with one.
+    /// The id, if the handoff arrived already sealed.
     pub id: Option<&'a str>,
     pub from: &'a RoleName,
     pub to: &'a [RoleName],
@@ -42,7 +43,7 @@ pub struct Rules<'a> {
     pub roles: &'a [RoleName],
     /// The person's address, which is no role.
     pub human: Option<&'a RoleName>,
-    /// Each with its members.
+    /// Each pool with its members.
     pub pools: &'a BTreeMap<RoleName, Vec<RoleName>>,
     pub default_priority: Option<Priority>,
     /// The paragraph that an agent's mail starts with.
@@ -52,20 +53,20 @@ pub struct Rules<'a> {
     /// The role that is known to be sending, if any.
     pub caller: Option<&'a RoleName>,
     pub kinds: &'a Kinds,
-    /// Whether finished handoffs are another daemon's to check.
+    /// Whether sealed handoffs pass unchecked, because SwarmForge's daemon checks them.
     pub pass_finished: bool,
     /// Whether a `git_handoff` has to go through SwarmForge's audit.
     pub is_audited: bool,
-    /// Gives a commit's abbreviation, or the end of a sentence that says what is wrong with it.
+    /// Returns a commit's abbreviated hash. An error completes the sentence "commit X ...".
     pub resolve_commit: &'a dyn Fn(&CommitRef) -> Result<String, String>,
-    /// Gives the mail that a role means by the value of `re`, or a sentence that says why there is none.
+    /// Finds the mail that a role means by the value of `re`.
     pub find_question: &'a dyn Fn(&RoleName, &str) -> Result<Handoff, String>,
-    /// Gives the length of the chain that a send would make, if that is counted, or says why it is a loop.
+    /// Returns the length of the chain that a send would make, if chains are counted. Fails on a loop.
     pub check_hop: &'a dyn Fn(&Hop) -> Result<Option<u32>, String>,
 }
 
 impl Rules<'_> {
-    /// Who sends a draft that has no `from`.
+    /// The sender of a draft that has no `from`.
     pub(super) fn implied_sender(&self) -> Option<&RoleName> {
         match self.local_roles {
             [only] => Some(only),
@@ -81,7 +82,8 @@ impl Rules<'_> {
     }
 
     pub(super) fn recipients(&self, value: &str, sender: Option<&RoleName>) -> Result<Vec<RoleName>, String> {
-        let (mut recipients, mut unknown) = (Vec::new(), Vec::new());
+        let mut recipients = Vec::new();
+        let mut unknown = Vec::new();
         for name in value.split(',').map(|name| name.trim_matches([' ', '\t'])).filter(|name| !name.is_empty()) {
             let human = self.human.filter(|human| human.as_str().eq_ignore_ascii_case(name));
             let pool = || find_role(self.pools.keys(), name);
@@ -108,20 +110,17 @@ impl Rules<'_> {
         let known = RoleName::join(self.roles.iter().chain(self.pools.keys()), ", ");
         if !unknown.is_empty() {
             let hint = if unknown.iter().any(|name| name.contains([' ', ';'])) { ", with commas between" } else { "" };
-            let unknown: Vec<String> = unknown.into_iter().take(5).map(quoted).collect();
-            return Err(format!(
-                "to: no role is named {}; use one or more of these{hint}: {known}",
-                unknown.join(" or ")
-            ));
+            let unknown = unknown.into_iter().take(5).map(quoted).collect::<Vec<_>>().join(" or ");
+            return Err(format!("to: no role is named {unknown}; use one or more of these{hint}: {known}"));
         }
         if recipients.is_empty() {
             return Err(format!("to {} names nobody; the roles are: {known}", quoted(value)));
         }
-        // No role has two copies of one handoff.
-        let lacks_a_taker = |pool: &&RoleName| {
+        // No role may have two copies of one handoff, so a pool needs a member who is not already a recipient.
+        let has_no_free_member = |pool: &&RoleName| {
             self.pools.get(*pool).is_some_and(|members| members.iter().all(|member| recipients.contains(member)))
         };
-        match recipients.iter().find(lacks_a_taker) {
+        match recipients.iter().find(has_no_free_member) {
             Some(pool) => Err(format!("to: each member of the pool {pool} gets a copy of its own; leave the pool out")),
             None => Ok(recipients),
         }
@@ -132,17 +131,8 @@ impl Rules<'_> {
         self.kinds.find(value).ok_or_else(|| format!("type {} is unknown; the types are: {}", quoted(value), known()))
     }
 
-    pub(super) fn permit(kind: &Kind, sender: &RoleName) -> Result<(), String> {
-        if kind.may_be_sent_by(sender) {
-            return Ok(());
-        }
-        let senders = RoleName::join(kind.senders.iter().flatten(), ", ");
-        let senders = if senders.is_empty() { "nobody" } else { &senders };
-        Err(format!("{sender} may not send type `{}`; it is for: {senders}", kind.name))
-    }
-
-    /// The stored form of a header that belongs to a type.
-    pub(super) fn own_value(&self, name: &str, value: &str) -> Result<String, String> {
+    /// Validates a header that belongs to a type, and returns the value to store.
+    pub(super) fn stored_value(&self, name: &str, value: &str) -> Result<String, String> {
         if name == header::COMMIT {
             let commit = CommitRef::parse(value).ok_or("must be HEAD, or 7 or more hex digits".to_owned());
             let resolved = commit.and_then(|commit| (self.resolve_commit)(&commit));
@@ -160,24 +150,23 @@ impl Rules<'_> {
 
     /// The recipients that a writer meant: those that it named, or else the role that is spelled most like `to`.
     fn likely_recipients(&self, to: &str) -> Option<String> {
+        if let Ok(named) = self.recipients(to, self.implied_sender()) {
+            return Some(RoleName::join(&named, ", "));
+        }
         let start = truncated(to, 100).to_lowercase();
-        let likeness = |role: &&RoleName| strsim::jaro_winkler(&start, &role.as_str().to_lowercase());
-        let nearest = || {
-            self.roles
-                .iter()
-                .chain(self.pools.keys())
-                .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
-                .filter(|role| likeness(role) > 0.8)
-        };
-        let named = self.recipients(to, self.implied_sender()).ok().map(|roles| RoleName::join(&roles, ", "));
-        named.or_else(|| nearest().map(RoleName::to_string))
+        let similarity = |role: &&RoleName| strsim::jaro_winkler(&start, &role.as_str().to_lowercase());
+        let addresses = self.roles.iter().chain(self.pools.keys());
+        let nearest = addresses.max_by(|a, b| similarity(a).total_cmp(&similarity(b)));
+        nearest.filter(|role| similarity(role) > 0.8).map(RoleName::to_string)
     }
 
     /// A correct draft of `kind`, from this worktree. `to` is what the writer put there, if anything.
     pub fn example(&self, kind: &Kind, to: Option<&str>) -> String {
         let mut text = format!("type: {}\n", kind.name);
         let permitted = self.local_roles.iter().find(|role| kind.may_be_sent_by(role));
-        if let (None, Some(sender)) = (self.implied_sender(), permitted) {
+        if self.implied_sender().is_none()
+            && let Some(sender) = permitted
+        {
             text += &format!("from: {sender}\n");
         }
         let other = self.roles.iter().find(|role| !self.local_roles.contains(role)).or(self.roles.first());
@@ -195,11 +184,12 @@ impl Rules<'_> {
     }
 }
 
-/// An exact match, or else the only one that differs in letter case.
+/// Finds the role with exactly this name, or else the only role whose name differs just in case.
 fn find_role<'a>(roles: impl Iterator<Item = &'a RoleName> + Clone, name: &str) -> Option<&'a RoleName> {
     roles.clone().find(|role| role.as_str() == name).or_else(|| {
         let name = name.to_lowercase();
         let mut alike = roles.filter(|role| role.as_str().to_lowercase() == name);
-        alike.next().filter(|_| alike.next().is_none())
+        let first = alike.next();
+        if alike.next().is_none() { first } else { None }
     })
 }

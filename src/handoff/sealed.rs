@@ -6,24 +6,29 @@ use jiff::Timestamp;
 
 use super::message::stamp;
 use super::name::{self, Ticket};
-use super::{Handoff, Hop, Kind, MAX_VALUE_CHARS, NOTE, Priority, RoleName, Rules, header};
-use crate::sys::text::{BYTE_ORDER_MARK, printable, quoted, truncated};
+use super::{Handoff, Hop, MAX_VALUE_CHARS, NOTE, Priority, RoleName, Rules, header};
+use crate::sys::text::{bytes_without_bom, printable, quoted, truncated};
 
-/// A valid draft, which lacks only an id.
+/// A valid draft, which lacks only its id and its time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Draft {
-    pub(super) kind: Kind,
-    pub(super) from: RoleName,
-    pub(super) to: Vec<RoleName>,
-    pub(super) priority: Priority,
-    /// Those of its type, and then the optional ones.
-    pub(super) own_headers: Vec<(String, String)>,
-    /// With the blank line after it, unless it is empty.
-    pub(super) preamble: String,
-    pub(super) body: String,
+    pub(super) handoff: Handoff,
+    from: RoleName,
+    to: Vec<RoleName>,
+    pub(super) question: Option<String>,
 }
 
 impl Draft {
+    /// Starts a draft with the headers that every type has.
+    pub(super) fn new(from: &RoleName, to: Vec<RoleName>, priority: Priority, kind: &str) -> Self {
+        let mut handoff = Handoff { headers: Vec::new(), body: String::new() };
+        handoff.set(header::FROM, from);
+        handoff.set(header::TO, RoleName::join(&to, ","));
+        handoff.set(header::PRIORITY, priority);
+        handoff.set(header::TYPE, kind);
+        Self { handoff, from: from.clone(), to, question: None }
+    }
+
     pub fn recipients(&self) -> &[RoleName] {
         &self.to
     }
@@ -32,47 +37,36 @@ impl Draft {
         &self.from
     }
 
-    /// The id of the mail that it answers.
+    /// The id of the mail that this draft answers.
     pub fn question(&self) -> Option<&str> {
-        self.own_header(header::RE).filter(|_| !self.kind.has_header(header::RE))
+        self.question.as_deref()
     }
 
-    pub(super) fn own_header(&self, name: &str) -> Option<&str> {
-        self.own_headers.iter().find(|(found, _)| found == name).map(|(_, value)| value.as_str())
-    }
-
-    pub fn seal(self, ticket: Ticket, now: Timestamp) -> Sealed {
-        let mut headers = vec![
-            (header::ID.to_owned(), ticket.id(&self.from)),
-            (header::FROM.to_owned(), self.from.to_string()),
-            (header::TO.to_owned(), RoleName::join(&self.to, ",")),
-            (header::PRIORITY.to_owned(), self.priority.to_string()),
-            (header::TYPE.to_owned(), self.kind.name.clone()),
-        ];
-        if self.kind.has_role_header() {
-            headers.push((header::ROLE.to_owned(), self.from.to_string()));
-        }
-        headers.extend(self.own_headers);
-        headers.push((header::CREATED_AT.to_owned(), stamp(now)));
-
-        let mut body = format!("{}{}\n", self.preamble, self.kind.fill(&headers));
-        if !self.body.trim_ascii().is_empty() {
-            body.extend(["\n", &self.body, if self.body.ends_with('\n') { "" } else { "\n" }]);
-        }
-        Sealed { handoff: Handoff::new(headers, body), from: self.from, to: self.to }
+    pub fn seal(mut self, ticket: Ticket, now: Timestamp) -> Sealed {
+        self.handoff.headers.insert(0, (header::ID.to_owned(), ticket.id(&self.from)));
+        self.handoff.set(header::CREATED_AT, stamp(now));
+        Sealed { handoff: self.handoff, from: self.from, to: self.to }
     }
 }
 
+/// The headers that a handoff needs if it arrives with an id.
 const REQUIRED: [&str; 6] = [header::ID, header::FROM, header::TO, header::TYPE, header::PRIORITY, header::CREATED_AT];
 
+/// Whether `text` arrives with an id: sealed by another tool, or retried from `failed/`.
 pub fn is_finished(text: &[u8]) -> bool {
-    text.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(text).starts_with(b"id:")
+    bytes_without_bom(text).starts_with(b"id:")
 }
 
-/// As `is_finished`, for the handoffs of SwarmForge's dashboard too, whose headers may come in any order.
+/// Like `is_finished`, but also true for SwarmForge's dashboard, whose headers may come in any order.
 pub fn is_sealed_by_another(text: &[u8]) -> bool {
     let mut head = text.split(|&byte| byte == b'\n').take_while(|line| !line.trim_ascii().is_empty());
     is_finished(text) || head.any(|line| line.starts_with(b"id: ") || line.starts_with(b"from: ("))
+}
+
+/// How a handoff has ended, with its result or its reason.
+pub enum End<'a> {
+    Done(Option<&'a str>),
+    Failed(&'a str),
 }
 
 /// A handoff that is ready to deliver.
@@ -84,12 +78,12 @@ pub struct Sealed {
 }
 
 impl Sealed {
-    /// `owner` is the recipient, where it shares a worktree.
+    /// The name of the stored file. `owner` is the recipient, if several roles share its worktree.
     pub fn file_name(&self, owner: Option<&RoleName>) -> String {
         name::file_name(&self.handoff, &self.from, &self.to, owner)
     }
 
-    /// Reads a handoff that has passed the rules before, whatever they say now.
+    /// Parses a handoff that was validated earlier, without applying the current rules.
     pub fn unchecked(text: &[u8]) -> Option<Self> {
         let handoff = Handoff::parse(text).ok()?;
         let to = handoff.recipients().map(|name| name.parse().ok()).collect::<Option<_>>()?;
@@ -103,9 +97,10 @@ impl Sealed {
             let senders = RoleName::join(senders, ", ");
             return Err(vec![format!("from {} is not among the roles elsewhere: {senders}", quoted(handoff.sender()))]);
         }
-        // Its other recipients are the business of its sender's machine, and so is the count of its hops.
+        // The sender's machine is responsible for the other recipients and for the hop limit.
         let named: Vec<RoleName> = handoff.recipients().filter_map(|name| name.parse().ok()).collect();
-        let (pools, check_hop) = (&BTreeMap::new(), &|_: &Hop| Ok(None));
+        let pools = &BTreeMap::new();
+        let check_hop = &|_: &Hop| Ok(None);
         Self::check(text, &Rules { roles: &named, local_roles: senders, pools, check_hop, ..*rules })
     }
 
@@ -115,23 +110,20 @@ impl Sealed {
         let mut to = None;
         let mut seen = HashSet::new();
         let mut check = |name: &str, raw_value: &str| -> Result<(), String> {
-            // Readers that differ on these could be shown different senders.
+            // With a repeated header or a lone carriage return, two parsers could see different senders.
             if !seen.insert(name.trim().to_lowercase()) {
                 return Err(format!("the header {} is repeated; give it once", quoted(name)));
             }
             if name.contains('\r') || raw_value.contains('\r') {
                 return Err(format!("the header {} has a lone carriage return; remove it", quoted(name)));
             }
-            let Some(value) = REQUIRED.contains(&name).then(|| handoff.get(name)).flatten() else {
-                return Ok(());
-            };
+            let required = REQUIRED.iter().find(|&&required| required == name);
+            let Some(value) = required.and_then(|name| handoff.get(name)) else { return Ok(()) };
             match name {
                 header::FROM => rules.sender(value).map(drop),
                 header::TO => rules.recipients(value, from.as_ref()).map(|roles| to = Some(roles)),
                 header::PRIORITY => value.parse::<Priority>().map(drop),
-                header::TYPE => {
-                    rules.kinds.find(value).zip(from.as_ref()).map_or(Ok(()), |(kind, from)| Rules::permit(kind, from))
-                }
+                header::TYPE => rules.kinds.find(value).map_or(Ok(()), |kind| kind.check_sender(from.as_ref())),
                 header::CREATED_AT if handoff.time(name).is_none() => {
                     Err(format!("created_at {} must be a time such as 2026-06-15T14:05:31Z", quoted(value)))
                 }
@@ -149,26 +141,18 @@ impl Sealed {
         }));
         match (from, to) {
             (Some(from), Some(to)) if problems.is_empty() => {
-                let (id, task) = (Some(handoff.id()), handoff.get(header::TASK));
-                (rules.check_hop)(&Hop { id, from: &from, to: &to, task, question: None })
-                    .map_err(|problem| vec![problem])?;
+                let task = handoff.get(header::TASK);
+                let hop = Hop { id: Some(handoff.id()), from: &from, to: &to, task, question: None };
+                (rules.check_hop)(&hop).map_err(|problem| vec![problem])?;
                 Ok(Self { handoff, from, to })
             }
             _ => Err(problems),
         }
     }
-}
 
-/// How a handoff has ended, with its result or its reason.
-pub enum End<'a> {
-    Done(Option<&'a str>),
-    Failed(&'a str),
-}
-
-impl Sealed {
-    /// The notice about `copy`, which `holder` had from `sender`.
+    /// Writes the notice that tells `sender` how its `copy` has ended at `holder`.
     ///
-    /// Its id follows from the copy's stamps. So a second notice about one end is a repeat, and is dropped.
+    /// The id is derived from the copy's stamps, so a second notice of the same ending is dropped as a duplicate.
     pub fn notice(copy: &Handoff, holder: &RoleName, sender: &RoleName, end: &End, now: Timestamp) -> Self {
         let (state, detail) = match *end {
             End::Done(result) => ("done", result),
@@ -177,25 +161,19 @@ impl Sealed {
         let stamps = [header::CREATED_AT, header::ENQUEUED_AT, header::RETRIED_AT, header::DEQUEUED_AT];
         let last_step = stamps.iter().filter_map(|name| copy.time(name)).max().unwrap_or_default();
         let claim = stamps.map(|name| copy.get(name).unwrap_or_default()).join(" ");
-        let ticket = Ticket::of_notice(last_step, &format!("{} {holder} {state} {claim}", copy.id()));
+        let ticket = Ticket::for_notice(last_step, &format!("{} {holder} {state} {claim}", copy.id()));
 
         let outcome = detail.map_or(state.to_owned(), |detail| format!("{state}: {}", printable(detail)));
-        let headers = [
-            (header::ID, ticket.id(holder)),
-            (header::FROM, holder.to_string()),
-            (header::TO, sender.to_string()),
-            (header::PRIORITY, copy.priority().to_string()),
-            (header::TYPE, NOTE.to_owned()),
-            (header::MESSAGE, truncated(&outcome, MAX_VALUE_CHARS)),
-            (header::RE, printable(copy.id())),
-            (header::NOTICE_STATE, state.to_owned()),
-            (header::CREATED_AT, stamp(now)),
-        ];
-        let inherited = [header::TASK, header::CHAIN_LENGTH]
-            .into_iter()
-            .filter_map(|name| Some((name, printable(copy.get(name)?))));
-        let headers = headers.into_iter().chain(inherited).map(|(name, value)| (name.to_owned(), value)).collect();
-        let body = format!("Your handoff to {holder}, \"{}\", has ended.\n{outcome}\n", printable(copy.subject()));
-        Self { handoff: Handoff::new(headers, body), from: holder.clone(), to: vec![sender.clone()] }
+        let mut draft = Draft::new(holder, vec![sender.clone()], copy.priority(), NOTE);
+        draft.handoff.set(header::MESSAGE, truncated(&outcome, MAX_VALUE_CHARS));
+        draft.handoff.set(header::RE, printable(copy.id()));
+        draft.handoff.set(header::NOTICE_STATE, state);
+        let mut notice = draft.seal(ticket, now);
+        for inherited in [header::TASK, header::CHAIN_LENGTH] {
+            notice.handoff.set_or_remove(inherited, copy.get(inherited).map(printable));
+        }
+        let subject = printable(copy.subject());
+        notice.handoff.body = format!("Your handoff to {holder}, \"{subject}\", has ended.\n{outcome}\n");
+        notice
     }
 }

@@ -10,20 +10,18 @@ impl Handoff {
     /// The copy that `recipient` gets.
     pub fn copy_for(&self, recipient: &RoleName, now: Timestamp) -> Self {
         let mut copy = self.clone();
-        copy.remove(header::RECIPIENT);
+        copy.remove(&[header::RECIPIENT]);
         let after_to = copy.headers.iter().position(|(name, _)| name == header::TO).map_or(0, |at| at + 1);
         copy.headers.insert(after_to, (header::RECIPIENT.to_owned(), recipient.to_string()));
         copy.set(header::ENQUEUED_AT, stamp(now));
         copy
     }
 
-    /// Also overwrites whatever an interrupted move left.
+    /// Stamps a claim, replacing any stamps that an interrupted move left.
     pub fn mark_claimed(&mut self, worker: Option<&WorkerName>, now: Timestamp) {
         self.clear_claim();
         self.set(header::DEQUEUED_AT, stamp(now));
-        if let Some(worker) = worker {
-            self.set(header::WORKER, worker.to_string());
-        }
+        self.set_or_remove(header::WORKER, worker);
     }
 
     pub fn mark_completed(&mut self, now: Timestamp) {
@@ -36,7 +34,7 @@ impl Handoff {
         self.set(header::RESULT, printable(result));
     }
 
-    /// For a note that its reader has answered without claiming it.
+    /// Completes a note that its reader has answered without claiming it.
     pub fn mark_answered(&mut self, now: Timestamp) {
         self.mark_completed(now);
         self.set(header::ANSWERED_AT, stamp(now));
@@ -46,58 +44,57 @@ impl Handoff {
         self.set(header::SHOWN_AT, stamp(now));
     }
 
-    /// Makes it as if it had just arrived.
+    /// Resets the claim and the attempts, as if the handoff had just arrived.
     pub fn mark_retried(&mut self, now: Timestamp) {
         self.clear_claim();
-        self.remove(header::ATTEMPTS);
-        self.remove(header::SHOWN_AT);
+        self.remove(&[header::ATTEMPTS, header::SHOWN_AT]);
         self.set(header::RETRIED_AT, stamp(now));
     }
 
     pub fn mark_restored(&mut self, now: Timestamp) {
         self.mark_put_back_once();
-        // Its sender is to hear of its next end too, which the stamp tells from the last.
+        // A new stamp gives the next notice a new id, so that it is not dropped as a duplicate.
         if self.get(header::NOTIFY).is_some() {
             self.set(header::RETRIED_AT, stamp(now));
         }
     }
 
     pub fn mark_reordered(&mut self, priority: Priority, now: Timestamp) {
-        if let (None, Some(first)) = (self.get(header::FIRST_PRIORITY), self.get(header::PRIORITY)) {
-            self.set(header::FIRST_PRIORITY, first.to_owned());
+        if self.get(header::FIRST_PRIORITY).is_none()
+            && let Some(first) = self.get(header::PRIORITY).map(str::to_owned)
+        {
+            self.set(header::FIRST_PRIORITY, first);
         }
-        self.headers.iter_mut().filter(|(name, _)| name == header::PRIORITY).for_each(|(_, value)| {
+        for (_, value) in self.headers.iter_mut().filter(|(name, _)| name == header::PRIORITY) {
             *value = priority.to_string();
-        });
+        }
         self.set(header::MOVED_AT, stamp(now));
     }
 
-    /// `pool` is given if the move is between that pool and a member.
+    /// Stamps a move to another role. `pool` is given if the move is between that pool and a member.
     pub fn mark_moved(&mut self, to: &RoleName, pool: Option<&RoleName>, now: Timestamp) {
-        self.remove(header::POOL);
-        pool.into_iter().for_each(|pool| self.set(header::POOL, pool.to_string()));
-        self.set(header::MOVED_TO, to.to_string());
-        self.set(header::MOVE_COUNT, self.move_count().saturating_add(1).to_string());
+        self.set_or_remove(header::POOL, pool);
+        self.set(header::MOVED_TO, to);
+        self.set(header::MOVE_COUNT, self.move_count().saturating_add(1));
         self.set(header::MOVED_AT, stamp(now));
     }
 
-    /// The copy that `to` gets, of one that `from` had and that has been marked as moved.
+    /// Makes the copy that `to` gets when mail is moved away from `from`. Call `mark_moved` first.
     pub fn moved_copy(&self, from: &RoleName, to: &RoleName, now: Timestamp) -> Self {
-        // Within a pool, the wait goes on.
+        // A move within a pool keeps `enqueued_at`, so the waiting time is not reset.
         let mut copy = self.copy_for(to, self.pool().and(self.time(header::ENQUEUED_AT)).unwrap_or(now));
         if self.pool().as_ref() == Some(to) {
-            copy.remove(header::POOL);
+            copy.remove(&[header::POOL]);
         }
-        copy.remove(header::MOVED_TO);
-        copy.remove(header::SHOWN_AT);
-        copy.set(header::MOVED_FROM, self.first_holder(from).to_owned());
+        copy.remove(&[header::MOVED_TO, header::SHOWN_AT]);
+        copy.set(header::MOVED_FROM, self.first_holder(from));
         copy
     }
 
-    /// Gives it the project's default, unless its sender has chosen.
+    /// Sets `notify` to the project's default, unless the sender has set it.
     pub fn ask_for_notice(&mut self, default: Notify) {
         if default != Notify::None && self.get(header::NOTIFY).is_none() && !self.is_notice() {
-            self.set(header::NOTIFY, default.to_string());
+            self.set(header::NOTIFY, default);
         }
     }
 
@@ -107,10 +104,10 @@ impl Handoff {
     }
 
     pub fn count_attempt(&mut self) {
-        self.set(header::ATTEMPTS, self.attempts().saturating_add(1).to_string());
+        self.set(header::ATTEMPTS, self.attempts().saturating_add(1));
     }
 
-    /// Counts the attempt only if a claim is still stamped, so that it is safe to repeat.
+    /// An idempotent `mark_put_back`: the attempt is counted only if a claim is still stamped.
     pub fn mark_put_back_once(&mut self) {
         if self.get(header::DEQUEUED_AT).is_some() {
             self.mark_put_back();
@@ -118,8 +115,6 @@ impl Handoff {
     }
 
     pub fn clear_claim(&mut self) {
-        for name in [header::DEQUEUED_AT, header::WORKER, header::COMPLETED_AT, header::RESULT, header::ANSWERED_AT] {
-            self.remove(name);
-        }
+        self.remove(&[header::DEQUEUED_AT, header::WORKER, header::COMPLETED_AT, header::RESULT, header::ANSWERED_AT]);
     }
 }

@@ -111,6 +111,14 @@ fn other_encodings_are_named_once() {
 }
 
 #[test]
+fn the_stored_wording_of_a_last_attempt_is_recognised() {
+    let text = Report::out_of_attempts("it timed out", 2).render(OsStr::new("x"));
+    assert!(text.contains("\n- it timed out, after 2 attempts (max_attempts)\n"), "{text}");
+    assert!(Report::parse(&text).unwrap().is_out_of_attempts());
+    assert!(!Report::parse(&format!("{text}a reason of the reader's\n")).unwrap().is_out_of_attempts());
+}
+
+#[test]
 fn a_report_lists_every_problem_and_ends_with_a_draft_that_is_valid() {
     let Verdict::Invalid(report) = verdict("type: git_handoff\nto: nobody\npriority: high\n") else { panic!() };
     let text = report.render(OsStr::new("d\n"));
@@ -199,7 +207,8 @@ fn respelled_note() -> impl Strategy<Value = String> {
     ];
     let line = |(name, value): (&str, &str)| {
         // (?-u) keeps to ASCII letters, which Unicode's case folding would not.
-        let (name, value) = (format!("(?i-u:{name})"), value.replace("(?i)", "(?i-u)"));
+        let name = format!("(?i-u:{name})");
+        let value = value.replace("(?i)", "(?i-u)");
         prop::string::string_regex(&format!(
             "(# [a-z:]{{0,5}}\n|[ \t]?\n){{0,2}}[ \t]{{0,2}}{name}[ \t]?:[ \t]{{0,2}}({value})[ \t]{{0,2}}"
         ))
@@ -281,16 +290,17 @@ proptest! {
         let roles: Vec<&str> = roles.iter().map(String::as_str).collect();
         let text = NOTE.replace("QA", &roles.join(","));
         let sealed = seal(with_rules(&roles, &roles[..1], |rules| judge(text.as_bytes(), 9999, rules)));
-        let name = sealed.file_name(sealed.to.last().filter(|_| is_shared));
+        let name = sealed.file_name(if is_shared { sealed.to.last() } else { None });
         let standard = StandardName::parse(OsStr::new(&name)).unwrap();
         prop_assert!(name.len() <= 200);
-        prop_assert_eq!((standard.id, standard.sender, standard.owner), (sealed.handoff.id(), roles[0], roles.last().copied().filter(|_| is_shared)));
+        prop_assert_eq!((standard.id, standard.sender, standard.owner), (sealed.handoff.id(), roles[0], if is_shared { roles.last().copied() } else { None }));
         prop_assert!(standard.recipients().is_none_or(|names| names.eq(roles.iter().copied())));
     }
 
     #[test]
     fn ids_sort_in_issuing_order_whatever_the_clock_does(start in 999_990_u64..1_000_000, jumps in prop::collection::vec(-3_i64..3, 1..20)) {
-        let (mut ticket, sender) = (Ticket { time: time(), sequence: start }, &names(&["coder"])[0]);
+        let mut ticket = Ticket { time: time(), sequence: start };
+let sender = &names(&["coder"])[0];
         for jump in jumps {
             let next = ticket.advance(1, time() + jiff::SignedDuration::from_secs(jump));
             prop_assert!(ticket.id(sender) < next.id(sender));

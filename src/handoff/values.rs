@@ -1,4 +1,4 @@
-//! Small checked values. Holding one proves that it is safe in a file name and in a header.
+//! Small validated values, which are safe to put in a file name or a header.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,21 +10,20 @@ use crate::sys::text::quoted;
 /// Short enough that a sender and a recipient always fit in one file name.
 const MAX_NAME_BYTES: usize = 64;
 
-fn checked_name(what: &str, name: &str, punctuation: &[char]) -> Result<String, String> {
-    let allowed = |c: char| c.is_alphanumeric() || punctuation.contains(&c);
-    if name.len() <= MAX_NAME_BYTES && name.starts_with(char::is_alphanumeric) && name.chars().all(allowed) {
-        return Ok(name.to_owned());
-    }
-    Err(format!(
-        "{} is no {what} name: use up to {MAX_NAME_BYTES} letters, digits and {punctuation:?}, starting with a letter or digit",
-        quoted(name)
-    ))
-}
-
 /// The name of a role. It has no `_`, which separates roles in file names.
+pub type RoleName = ValidName<false>;
+/// The name of one of several instances that share a role's inbox.
+pub type WorkerName = ValidName<true>;
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
-pub struct RoleName(String);
+pub struct ValidName<const IS_WORKER: bool>(String);
+
+impl<const IS_WORKER: bool> ValidName<IS_WORKER> {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
 
 impl RoleName {
     /// The address of the person who runs the swarm.
@@ -32,35 +31,37 @@ impl RoleName {
         Self("human".to_owned())
     }
 
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-
-    /// Whether a draft's `to` could not tell the two apart.
+    /// Whether the names differ at most in case, so that a draft's `to` could not tell them apart.
     pub fn is_like(&self, other: &Self) -> bool {
         self.0.to_lowercase() == other.0.to_lowercase()
     }
 
-    /// Whether it has a meaning of its own in a draft's `to`.
+    /// Whether this is `all` or `human`, which have special meanings in a draft's `to`.
     pub fn is_special(&self) -> bool {
         ["all", "human"].iter().any(|word| self.0.eq_ignore_ascii_case(word))
     }
 
-    /// The names, with `separator` between them.
     pub fn join<'a>(roles: impl IntoIterator<Item = &'a Self>, separator: &str) -> String {
         roles.into_iter().map(Self::as_str).collect::<Vec<_>>().join(separator)
     }
 }
 
-impl FromStr for RoleName {
+impl<const IS_WORKER: bool> FromStr for ValidName<IS_WORKER> {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        checked_name("role", name, &['-', '.']).map(Self)
+        let what = if IS_WORKER { "worker" } else { "role" };
+        let punctuation: &[char] = if IS_WORKER { &['-', '.', '_'] } else { &['-', '.'] };
+        let allowed = |c: char| c.is_alphanumeric() || punctuation.contains(&c);
+        if name.len() <= MAX_NAME_BYTES && name.starts_with(char::is_alphanumeric) && name.chars().all(allowed) {
+            return Ok(Self(name.to_owned()));
+        }
+        let rule = format!("up to {MAX_NAME_BYTES} letters, digits and {punctuation:?}");
+        Err(format!("{} is no {what} name: use {rule}, starting with a letter or digit", quoted(name)))
     }
 }
 
-impl TryFrom<String> for RoleName {
+impl<const IS_WORKER: bool> TryFrom<String> for ValidName<IS_WORKER> {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
@@ -68,40 +69,7 @@ impl TryFrom<String> for RoleName {
     }
 }
 
-impl fmt::Display for RoleName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
-    }
-}
-
-/// One of several instances that share a role's inbox.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
-pub struct WorkerName(String);
-
-impl WorkerName {
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl FromStr for WorkerName {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        checked_name("worker", name, &['-', '.', '_']).map(Self)
-    }
-}
-
-impl TryFrom<String> for WorkerName {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        name.parse()
-    }
-}
-
-impl fmt::Display for WorkerName {
+impl<const IS_WORKER: bool> fmt::Display for ValidName<IS_WORKER> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0)
     }
@@ -122,12 +90,10 @@ impl FromStr for Priority {
     type Err = String;
 
     fn from_str(value: &str) -> Result<Self, String> {
+        let shown = || quoted(value);
         match value.parse() {
             Ok(number @ 0..=99) if !value.starts_with('+') => Ok(Self(number)),
-            _ => Err(format!(
-                "priority {} must be a whole number from 0 to 99 (lowest first; 50 is usual)",
-                quoted(value)
-            )),
+            _ => Err(format!("priority {} must be a whole number from 0 to 99 (lowest first; 50 is usual)", shown())),
         }
     }
 }
@@ -146,7 +112,7 @@ impl fmt::Display for Priority {
     }
 }
 
-/// Which ends of a handoff its sender is sent a note about.
+/// When the sender of a handoff gets a notice: never, on failure, or however the handoff ends.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub enum Notify {
@@ -204,12 +170,11 @@ impl FromStr for Remark {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.trim() {
-            "" => Err("the text is empty".to_owned()),
-            text if text.len() > Self::MAX_BYTES => {
-                Err(format!("the text is over {} KiB; shorten it, and send the rest as a note", Self::MAX_BYTES >> 10))
-            }
-            text => Ok(Self(text.to_owned())),
+        let kib = Self::MAX_BYTES >> 10;
+        match text.trim().len() {
+            0 => Err("the text is empty".to_owned()),
+            1..=Self::MAX_BYTES => Ok(Self(text.trim().to_owned())),
+            _ => Err(format!("the text is over {kib} KiB; shorten it, and send the rest as a note")),
         }
     }
 }
