@@ -3,38 +3,38 @@
 //! Paths are walked one name at a time and never through `..` or a link. Either could lead out of
 //! the store, or back into the mount, whose only thread would then wait for itself.
 
-use std::collections::HashMap;
-use std::ffi::OsStr;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{self as posix, AtFlags, FileType, FlockOperation, Mode, OFlags};
 
-use super::kept_open::KeptOpen;
-use super::vacated::Vacated;
 use super::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat, if_present, layout};
-use crate::sys::files::{self, FinishSync, Identity, Writers};
+use crate::sys::files::{self, FileId, FinishSync, Writers};
 use crate::sys::mounts;
 use crate::sys::watch::{Interest, WatchId, Watches};
 
 const NO_LINKS: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
-const STEP_INTO: OFlags = NO_LINKS.union(files::POINT_AT).union(OFlags::DIRECTORY);
+const ENTER_DIR: OFlags = NO_LINKS.union(files::PATH_ONLY).union(OFlags::DIRECTORY);
 const DIR_MODE: Mode = Mode::from_raw_mode(0o777);
 const FILE_MODE: Mode = Mode::from_raw_mode(0o666);
+/// Room for the standard directories, and for the files of a send.
+const MAX_CACHED_FILES: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
 #[error("another handoff-fs is mounted over it; run `handoff-fs doctor`")]
-struct Covered;
+struct CoveredByMount;
 
 /// Whether a store could not be attached because a handoff-fs mount, live or dead, hides it.
 pub fn is_covered(error: &io::Error) -> bool {
-    error.get_ref().is_some_and(|cause| cause.is::<Covered>())
+    error.get_ref().is_some_and(|cause| cause.is::<CoveredByMount>())
 }
 
 /// One `Directory` for each worktree, shared by the queue and the mount.
@@ -43,10 +43,7 @@ pub struct Directories(Mutex<HashMap<PathBuf, Arc<Directory>>>);
 
 impl Directories {
     pub fn of(&self, worktree: &Path) -> Arc<Directory> {
-        let new = || {
-            let (root, vacated, kept_open) = Default::default();
-            Arc::new(Directory { worktree: worktree.to_owned(), root, vacated, kept_open })
-        };
+        let new = || Arc::new(Directory { worktree: worktree.to_owned(), ..Directory::default() });
         self.0.lock().entry(worktree.to_owned()).or_insert_with(new).clone()
     }
 
@@ -55,50 +52,56 @@ impl Directories {
     }
 }
 
+#[derive(Default)]
 pub struct Directory {
     worktree: PathBuf,
-    root: RwLock<Option<Root>>,
-    vacated: Vacated,
-    kept_open: KeptOpen,
+    root: RwLock<Option<RootDir>>,
+    /// On btrfs, the directories that files have left since the last sync. The queue syncs only the target of a rename,
+    /// and btrfs then keeps the old name too: after a power cut, a cancelled task would be waiting again.
+    vacated: Mutex<BTreeSet<PathBuf>>,
+    /// Descriptors by path, or `None` while the store is unlocked, so the next operation finds a replaced directory.
+    open_files: Mutex<Option<BTreeMap<OsString, Arc<File>>>>,
 }
 
-struct Root {
+struct RootDir {
     fd: Arc<File>,
-    identity: Identity,
-    /// Where the kernel said that it was when it was opened.
+    identity: FileId,
+    /// The directory's path when it was opened, according to the kernel.
     location: Option<PathBuf>,
-    /// The device of the handoff-fs mount that was last seen over it.
-    cover: Option<u64>,
+    /// The device of the handoff-fs mount that was last seen over the directory.
+    mount_device: Option<u64>,
     is_on_btrfs: bool,
 }
 
 impl Directory {
-    /// Takes `path` for the store: a way beneath a mount, or the mount itself.
+    /// Uses `path` as the store's directory. The path may lead beneath a mount, or be the mount itself.
     pub fn attach_at(&self, path: &Path) -> io::Result<()> {
         self.set_root(posix::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
     }
 
     fn set_root(&self, fd: OwnedFd) -> io::Result<()> {
-        let (identity, location) = (Identity::of(&fd)?, files::location_of(&fd)?);
+        let identity = FileId::of(&fd)?;
+        let location = files::location_of(&fd)?;
         let is_on_btrfs = files::is_on_btrfs(&fd)?;
-        self.kept_open.end();
-        *self.root.write() = Some(Root { fd: Arc::new(fd.into()), identity, location, cover: None, is_on_btrfs });
+        *self.open_files.lock() = None;
+        *self.root.write() =
+            Some(RootDir { fd: Arc::new(fd.into()), identity, location, mount_device: None, is_on_btrfs });
         Ok(())
     }
 
-    /// Whether those who go by the store's path still come to our directory, or to a handoff-fs mount over it.
+    /// Whether the store's path still leads to the open directory, or to a handoff-fs mount over it.
     fn is_in_place(&self) -> io::Result<bool> {
-        let Some(seen) = if_present(Identity::at(&self.worktree.join(layout::STORE_DIR)))? else { return Ok(false) };
+        let Some(seen) = if_present(FileId::at(&self.worktree.join(layout::STORE_DIR)))? else { return Ok(false) };
         let mut root = self.root.write();
         let Some(root) = root.as_mut() else { return Ok(false) };
-        if seen == root.identity || Some(seen.device) == root.cover {
+        if seen == root.identity || Some(seen.device) == root.mount_device {
             return Ok(true);
         }
         let has_moved = files::location_of(&root.fd)? != root.location;
         if has_moved || !is_our_mount(seen.device)? {
             return Ok(false);
         }
-        root.cover = Some(seen.device);
+        root.mount_device = Some(seen.device);
         Ok(true)
     }
 
@@ -112,10 +115,10 @@ impl Directory {
     }
 
     fn find_root(&self, how: Attach) -> io::Result<OwnedFd> {
-        let mut dir = posix::open(&self.worktree, STEP_INTO.difference(OFlags::NOFOLLOW), Mode::empty())?;
-        let worktree_device = Identity::of(&dir)?.device;
+        let mut dir = posix::open(&self.worktree, ENTER_DIR.difference(OFlags::NOFOLLOW), Mode::empty())?;
+        let worktree_device = FileId::of(&dir)?.device;
         for name in Path::new(layout::STORE_DIR) {
-            let step = || Ok(posix::openat(&dir, name, STEP_INTO, Mode::empty())?);
+            let step = || Ok(posix::openat(&dir, name, ENTER_DIR, Mode::empty())?);
             if how == Attach::Create && if_present(step())?.is_none() {
                 match posix::mkdirat(&dir, name, DIR_MODE) {
                     Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
@@ -125,20 +128,36 @@ impl Directory {
             }
             dir = step()?;
         }
-        let device = Identity::of(&dir)?.device;
+        let device = FileId::of(&dir)?.device;
         if device != worktree_device && is_our_mount(device)? {
-            return Err(io::Error::other(Covered));
+            return Err(io::Error::other(CoveredByMount));
         }
         reopen(&dir)
     }
 
-    /// The directory that `path` is in, and the last name of `path`.
-    fn walk_to<'a>(&self, path: &'a Path) -> io::Result<(Arc<File>, &'a OsStr)> {
+    /// Opens the parent directory of `path`, and returns it with the last name of `path`.
+    fn open_parent<'a>(&self, path: &'a Path) -> io::Result<(Arc<File>, &'a OsStr)> {
         let mut components = path.components();
         match components.next_back() {
             None => Ok((self.root()?, OsStr::new("."))),
             Some(Component::Normal(name)) => Ok((self.open_dir(components.as_path())?, name)),
-            Some(_) => Err(not_allowed("the path leads out of the mailbox")),
+            Some(_) => Err(permission_denied("the path leads out of the mailbox")),
+        }
+    }
+
+    fn cache(&self, path: &Path, file: &Arc<File>) {
+        if let Some(files) = self.open_files.lock().as_mut().filter(|files| files.len() < MAX_CACHED_FILES) {
+            files.insert(path.into(), file.clone());
+        }
+    }
+
+    fn cached(&self, path: &Path) -> Option<Arc<File>> {
+        self.open_files.lock().as_ref()?.get(path.as_os_str()).cloned()
+    }
+
+    fn evict(&self, path: &Path) {
+        if let Some(files) = self.open_files.lock().as_mut() {
+            files.remove(path.as_os_str());
         }
     }
 
@@ -146,28 +165,33 @@ impl Directory {
         if path.as_os_str().is_empty() {
             return self.root();
         }
-        if let Some(dir) = self.kept_open.get(path) {
+        if let Some(dir) = self.cached(path) {
             return Ok(dir);
         }
         if !layout::STANDARD_DIRS.iter().any(|&standard| path.as_os_str() == standard) {
-            return Ok(Arc::new(self.open_any(path, STEP_INTO, Mode::empty())?));
+            return Ok(Arc::new(self.open_any(path, ENTER_DIR, Mode::empty())?));
         }
         let dir = Arc::new(self.open_any(path, OFlags::DIRECTORY, Mode::empty())?);
-        self.kept_open.keep(path, &dir);
+        self.cache(path, &dir);
         Ok(dir)
     }
 
     fn open_any(&self, path: &Path, flags: OFlags, mode: Mode) -> io::Result<File> {
-        let (dir, name) = self.walk_to(path)?;
+        let (dir, name) = self.open_parent(path)?;
         // Without NONBLOCK, a pipe in the store would block the open.
         Ok(posix::openat(dir, name, flags | NO_LINKS | OFlags::NONBLOCK | OFlags::NOCTTY, mode)?.into())
     }
 
-    /// The vacated directories go first, so that no crash finds a file under both of its names.
+    /// Opens `path` for an fsync. Vacated directories are synced first, so no crash leaves a file under both its names.
     fn open_to_sync(&self, path: &Path) -> io::Result<Arc<File>> {
         let open = |path: &Path| self.open_any(path, OFlags::RDONLY, Mode::empty());
-        self.vacated.sync_each(|dir| open(dir)?.sync_all())?;
-        self.kept_open.get(path).map_or_else(|| open(path).map(Arc::new), Ok)
+        // Hold the lock throughout, so that no other thread goes on before these syncs have ended.
+        let mut vacated = self.vacated.lock();
+        while let Some(dir) = vacated.pop_first() {
+            if_present(open(&dir).and_then(|dir| dir.sync_all()))?;
+        }
+        drop(vacated);
+        self.cached(path).map_or_else(|| open(path).map(Arc::new), Ok)
     }
 
     pub fn open_file(&self, path: &Path, flags: OFlags, mode: Mode) -> io::Result<File> {
@@ -177,28 +201,28 @@ impl Directory {
     fn open_with_len(&self, path: &Path, flags: OFlags, mode: Mode) -> io::Result<(File, u64)> {
         let file = self.open_any(path, flags, mode)?;
         let metadata = file.metadata()?;
-        if metadata.is_file() { Ok((file, metadata.len())) } else { Err(not_allowed("it is not a plain file")) }
+        if metadata.is_file() { Ok((file, metadata.len())) } else { Err(permission_denied("it is not a plain file")) }
     }
 
-    /// A handle on whatever is at `path`, good for its attributes and for `files::path_to`.
+    /// Opens whatever is at `path`, only for reading its attributes and for `files::path_to`.
     #[cfg(feature = "fuse")]
     pub fn pin(&self, path: &Path) -> io::Result<File> {
-        self.open_any(path, files::POINT_AT, Mode::empty())
+        self.open_any(path, files::PATH_ONLY, Mode::empty())
     }
 
     pub fn make_dir_with_mode(&self, path: &Path, mode: Mode) -> io::Result<()> {
-        let (dir, name) = self.walk_to(path)?;
+        let (dir, name) = self.open_parent(path)?;
         Ok(posix::mkdirat(dir, name, mode)?)
     }
 
-    fn usual_path(&self, path: &Path) -> PathBuf {
+    fn absolute_path(&self, path: &Path) -> PathBuf {
         self.worktree.join(layout::STORE_DIR).join(path)
     }
 
     /// Watches a directory beneath the mount.
     pub fn watch(&self, watches: &Watches, dir: &Path, interest: Interest) -> io::Result<WatchId> {
-        let opened = self.open_any(dir, STEP_INTO, Mode::empty())?;
-        watches.add(&files::path_to_watch(&opened, self.usual_path(dir)), interest)
+        let opened = self.open_any(dir, ENTER_DIR, Mode::empty())?;
+        watches.add(&files::path_to_watch(&opened, self.absolute_path(dir)), interest)
     }
 
     #[cfg(feature = "fuse")]
@@ -215,7 +239,7 @@ fn is_our_mount(device: u64) -> io::Result<bool> {
     Ok(mounts::list()?.iter().any(|mounted| mounted.device == device))
 }
 
-fn not_allowed(reason: &'static str) -> io::Error {
+fn permission_denied(reason: &'static str) -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, reason)
 }
 
@@ -235,10 +259,9 @@ impl Disk for Directory {
             return Ok(Attachment::Same);
         }
         if how == Attach::Keep {
-            return Err(io::Error::new(
-                io::ErrorKind::NotFound,
-                "its mount has been moved, or covered by another filesystem; undo that, or unmount and mount again",
-            ));
+            let cause = "its mount has been moved, or covered by another filesystem";
+            let cure = "undo that, or unmount and mount again";
+            return Err(io::Error::new(io::ErrorKind::NotFound, format!("{cause}; {cure}")));
         }
         self.set_root(self.find_root(how)?)?;
         Ok(Attachment::New)
@@ -246,13 +269,11 @@ impl Disk for Directory {
 
     fn try_lock(&self) -> io::Result<bool> {
         match posix::flock(self.root()?, FlockOperation::NonBlockingLockExclusive) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
-            locked => {
-                locked?;
-                self.kept_open.begin();
-                Ok(true)
-            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
+            locked => locked?,
         }
+        *self.open_files.lock() = Some(BTreeMap::new());
+        Ok(true)
     }
 
     fn boot_id(&self) -> io::Result<String> {
@@ -260,19 +281,19 @@ impl Disk for Directory {
     }
 
     fn unlock(&self) {
-        self.kept_open.end();
+        *self.open_files.lock() = None;
         if let Err(error) = self.root().and_then(|root| Ok(posix::flock(root, FlockOperation::Unlock)?)) {
             log::error!("cannot unlock the mailbox of {}: {error}", self.worktree.display());
         }
     }
 
     fn stat(&self, path: &Path) -> io::Result<Stat> {
-        let (dir, name) = self.walk_to(path)?;
+        let (dir, name) = self.open_parent(path)?;
         let stat = posix::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
         // The types of these fields differ between platforms.
         let since_epoch = Duration::new(stat.st_mtime.max(0) as _, stat.st_mtime_nsec as _);
-        let (kind, modified) = (FileType::from_raw_mode(stat.st_mode).into(), SystemTime::UNIX_EPOCH + since_epoch);
-        Ok(Stat { kind, len: stat.st_size as _, modified, device: stat.st_dev as _ })
+        let kind = FileType::from_raw_mode(stat.st_mode).into();
+        Ok(Stat { kind, len: stat.st_size as _, modified: UNIX_EPOCH + since_epoch, device: stat.st_dev as _ })
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<DirEntry>> {
@@ -304,13 +325,13 @@ impl Disk for Directory {
 
     fn search_for_writers(&self, path: &Path) -> Writers {
         match self.writers(path) {
-            Writers::Unknown => files::search_for_writers(&self.usual_path(path)),
+            Writers::Unknown => files::search_for_writers(&self.absolute_path(path)),
             known => known,
         }
     }
 
     fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
-        // No O_TRUNC: ext4 answers it by flushing the file on close.
+        // Avoid O_TRUNC, which makes ext4 flush the file on close.
         let (mut file, len_before) = self.open_with_len(path, OFlags::WRONLY | OFlags::CREATE, FILE_MODE)?;
         file.write_all(bytes)?;
         if len_before > bytes.len() as u64 {
@@ -322,34 +343,37 @@ impl Disk for Directory {
     fn create(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
         let mut file = self.open_any(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, FILE_MODE)?;
         file.write_all(bytes)?;
-        files::start_writing_out(&file);
-        self.kept_open.keep(path, &Arc::new(file));
+        files::start_writeback(&file);
+        self.cache(path, &Arc::new(file));
         Ok(())
     }
 
     fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
         // No reader may find mail that is still open for writing.
-        self.kept_open.forget(from);
-        self.kept_open.forget(to);
-        let ((from_dir, from_name), (to_dir, to_name)) = (self.walk_to(from)?, self.walk_to(to)?);
+        self.evict(from);
+        self.evict(to);
+        let (from_dir, from_name) = self.open_parent(from)?;
+        let (to_dir, to_name) = self.open_parent(to)?;
         match overwrite {
             Overwrite::Yes => posix::renameat(from_dir, from_name, to_dir, to_name)?,
-            Overwrite::No => files::rename_if_free(from_dir, from_name, to_dir, to_name)?,
+            Overwrite::No => files::rename_no_replace(from_dir, from_name, to_dir, to_name)?,
         }
-        if self.root.read().as_ref().is_some_and(|root| root.is_on_btrfs) {
-            self.vacated.note_rename(from, to);
+        let source = layout::parent(from);
+        if self.root.read().as_ref().is_some_and(|root| root.is_on_btrfs) && source != layout::parent(to) {
+            self.vacated.lock().insert(source.to_owned());
         }
         Ok(())
     }
 
     fn link(&self, file: &Path, second_name: &Path) -> io::Result<()> {
-        let ((from_dir, from_name), (to_dir, to_name)) = (self.walk_to(file)?, self.walk_to(second_name)?);
+        let (from_dir, from_name) = self.open_parent(file)?;
+        let (to_dir, to_name) = self.open_parent(second_name)?;
         Ok(posix::linkat(from_dir, from_name, to_dir, to_name, AtFlags::empty())?)
     }
 
     fn remove_file(&self, path: &Path) -> io::Result<()> {
-        self.kept_open.forget(path);
-        let (dir, name) = self.walk_to(path)?;
+        self.evict(path);
+        let (dir, name) = self.open_parent(path)?;
         Ok(posix::unlinkat(dir, name, AtFlags::empty())?)
     }
 
@@ -358,8 +382,8 @@ impl Disk for Directory {
     }
 
     fn remove_dir(&self, path: &Path) -> io::Result<()> {
-        self.kept_open.forget(path);
-        let (dir, name) = self.walk_to(path)?;
+        self.evict(path);
+        let (dir, name) = self.open_parent(path)?;
         Ok(posix::unlinkat(dir, name, AtFlags::REMOVEDIR)?)
     }
 
@@ -369,7 +393,7 @@ impl Disk for Directory {
 
     fn hold_open(&self, path: &Path) -> io::Result<Box<dyn Send>> {
         let file = self.open_file(path, OFlags::WRONLY, Mode::empty())?;
-        files::mark_as_held(&file)?;
+        files::mark_as_being_written(&file)?;
         Ok(Box::new(file))
     }
 

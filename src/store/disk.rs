@@ -1,4 +1,4 @@
-//! The one narrow trait that all of the queue's I/O passes, so that tests can fail it and cut its power.
+//! All of the queue's I/O goes through this trait, so that tests can inject errors and power cuts.
 
 use std::ffi::OsString;
 use std::io;
@@ -12,7 +12,7 @@ use crate::sys::files::{FinishSync, Writers};
 pub enum FileKind {
     File,
     Directory,
-    /// A link, pipe, socket or device. It is never opened.
+    /// A symlink, pipe, socket or device. These are never opened.
     Other,
 }
 
@@ -46,39 +46,39 @@ pub enum Overwrite {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attach {
-    /// Use the directory that is at the store's path now. If there is none, make it, though never its worktree.
+    /// Like `Find`, but create the directory if it is missing. The worktree itself is never created.
     Create,
     /// Use the directory that is at the store's path now.
     Find,
-    /// Fail unless the path still leads to the directory of last time. A mount cannot move to another.
+    /// Fail unless the path still leads to the same directory as before. A mount cannot switch directories.
     Keep,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attachment {
     Same,
-    /// Another directory than last time: nothing that was known of it holds.
+    /// A different directory than before, so all cached state is invalid.
     New,
 }
 
-/// Paths are relative to the store, and no link in one is followed.
+/// Paths are relative to the store, and symlinks are never followed.
 ///
 /// No change is durable until it is synced. Syncing a file keeps its bytes. Syncing a directory
 /// keeps the changes to its entries, and a rename is kept or lost as a whole.
 pub trait Disk: Send + Sync {
     /// Finds the store's directory, which may have been removed or replaced since the last call.
     fn attach(&self, how: Attach) -> io::Result<Attachment>;
-    /// Keeps other handoff-fs processes out until `unlock`. False means that one of them has the lock.
+    /// Locks out other handoff-fs processes until `unlock`. Returns false if another process has the lock.
     fn try_lock(&self) -> io::Result<bool>;
     fn unlock(&self);
-    /// A word that stays the same only for as long as no unsynced change can have been lost.
+    /// An id that changes whenever unsynced changes may have been lost, as after a reboot.
     fn boot_id(&self) -> io::Result<String>;
 
     fn stat(&self, path: &Path) -> io::Result<Stat>;
     fn list(&self, dir: &Path) -> io::Result<Vec<DirEntry>>;
     fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>>;
     fn writers(&self, path: &Path) -> Writers;
-    /// As `writers`, where a slow answer is better than none.
+    /// Like `writers`, but falls back on a slow search if the quick check cannot tell.
     fn search_for_writers(&self, path: &Path) -> Writers {
         self.writers(path)
     }
@@ -92,9 +92,9 @@ pub trait Disk: Send + Sync {
     fn remove_file(&self, path: &Path) -> io::Result<()>;
     fn make_dir(&self, path: &Path) -> io::Result<()>;
     fn remove_dir(&self, path: &Path) -> io::Result<()>;
-    /// Sets the time of the last change to now.
+    /// Sets the modification time to now.
     fn touch(&self, path: &Path) -> io::Result<()>;
-    /// Keeps the file open for writing while the result lives, which `writers` tells any process.
+    /// Keeps the file open for writing until the result is dropped. Any process can detect that with `writers`.
     fn hold_open(&self, path: &Path) -> io::Result<Box<dyn Send>>;
 
     fn sync(&self, path: &Path) -> io::Result<()>;

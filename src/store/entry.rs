@@ -7,18 +7,18 @@ use std::path::Path;
 use super::{Folder, layout};
 use crate::handoff::name;
 
-/// What the name and the place of a path say that it is. The disk is not asked.
+/// The meaning of a path, judged only by its name and location, without reading the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Entry {
     /// The store itself, or one of the directories that it always has.
     StandardDir,
-    /// A lasting name directly in `outbox/`. Putting a file there sends it.
+    /// A file directly in `outbox/` whose name is not temporary. Putting a file there sends it.
     Draft,
-    /// The same, but named `*.handoff`, as a send is between its commit and its delivery.
+    /// A `*.handoff` directly in `outbox/`, such as a send that is accepted but not yet delivered.
     Outgoing,
-    /// A draft that has been taken from its name in a plain outbox, and is being sent.
+    /// A draft in a plain outbox that has been renamed to a private name while it is sent.
     Taken,
-    /// Any other file of our own. The mount shows neither this nor `Taken`.
+    /// Any other internal file of handoff-fs. The mount hides these and `Taken` files.
     Private,
     /// A `*.handoff` in any folder but the outbox.
     Mail {
@@ -29,11 +29,11 @@ pub enum Entry {
     StrayMail,
     /// A `*.handoff` in a day of `archive/`.
     Archived,
-    /// The name of a batch, if a directory has it.
+    /// A path that is named like a batch. It is a batch only if it is a directory.
     Batch(Folder),
     /// A file in `failed/` that is neither a `*.handoff` nor an `.error`.
     FailedDraft,
-    /// The temporary file, among mail, with which SwarmForge's scripts change a header.
+    /// The temporary file that SwarmForge's scripts write beside mail to change a header.
     Restamp,
     SequenceLock,
     /// Anything else under `sent/` or `inbox/`.
@@ -44,15 +44,18 @@ pub enum Entry {
 
 impl Entry {
     pub fn of(path: &Path) -> Self {
-        let (dir, name) = (layout::parent(path), layout::file_name(path));
+        let dir = layout::parent(path);
+        let name = layout::file_name(path);
         let is_handoff = name::is_handoff(name);
         if name.is_empty() || !is_handoff && layout::STANDARD_DIRS.iter().any(|standard| path == Path::new(standard)) {
             return Self::StandardDir;
         }
         let is_among_mail = path.starts_with(Folder::Sent.path()) || path.starts_with(layout::INBOX);
         let is_private = layout::is_private(name);
-        match Folder::at(dir) {
-            Some(Folder::Outbox) if is_private && !layout::is_a_mark(name) => Self::Taken,
+        match Folder::ALL.into_iter().find(|folder| folder.path() == dir) {
+            Some(Folder::Outbox) if is_private && !name.as_bytes().starts_with(layout::MARKER_PREFIX.as_bytes()) => {
+                Self::Taken
+            }
             _ if is_private => Self::Private,
             Some(Folder::Outbox) if is_temporary(name) => Self::Plain,
             Some(Folder::Outbox) if is_handoff => Self::Outgoing,
@@ -101,30 +104,14 @@ impl Entry {
     }
 }
 
-/// The names under which editors and agent tools keep a text that is unfinished, or an earlier one.
+/// Whether this is a name that editors and agent tools use for temporary files or backups.
 pub fn is_temporary(name: &OsStr) -> bool {
-    /// Of Emacs, Vim, nano, Kate, Chromium, JetBrains, `sed -i.bak`, `patch` and others.
-    const ENDINGS: [&str; 17] = [
-        "~",
-        ".tmp",
-        ".swp",
-        ".swo",
-        ".swx",
-        ".bak",
-        ".backup",
-        ".orig",
-        ".rej",
-        ".save",
-        ".autosave",
-        ".kate-swp",
-        ".crswap",
-        "___jb_tmp___",
-        "___jb_old___",
-        layout::ERROR_SUFFIX,
-        // SwarmForge's daemon notes in such a file when to try a delivery again.
-        ".retry.edn",
-    ];
-    // A role may be called `build.tmp`, and the names of its mail are no less lasting for that.
+    /// These lists cover Emacs, Vim, nano, Kate, Chromium, JetBrains, `sed -i.bak`, `patch` and others.
+    const EXTENSIONS: [&str; 12] =
+        ["tmp", "swp", "swo", "swx", "bak", "backup", "orig", "rej", "save", "autosave", "kate-swp", "crswap"];
+    /// SwarmForge's daemon notes in a `.retry.edn` file when to try a delivery again.
+    const ENDINGS: [&str; 5] = ["~", "___jb_tmp___", "___jb_old___", layout::ERROR_SUFFIX, ".retry.edn"];
+    // A role may be called `build.tmp`, which does not make the names of its mail temporary.
     if name::is_sealed(name) {
         return false;
     }
@@ -135,6 +122,7 @@ pub fn is_temporary(name: &OsStr) -> bool {
         || name.contains(".tmp.")
         || is_emacs_autosave
         || is_nano_rescue
+        || name.rsplit_once('.').is_some_and(|(_, extension)| EXTENSIONS.contains(&extension))
         || ENDINGS.iter().any(|ending| name.ends_with(ending))
 }
 

@@ -1,9 +1,10 @@
 //! Where things are in a store. The layout is SwarmForge's.
 
-use jiff::Timestamp;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
 
 use crate::handoff::RoleName;
 use crate::handoff::name::{self, Ticket};
@@ -15,27 +16,27 @@ pub const SEQUENCE: &str = "sequence";
 pub const SEQUENCE_LOCK: &str = "sequence.lock";
 /// The last ticket that a command issued, which saves the next command from listing `sent/`.
 pub const LAST_TICKET: &str = ".handoff-fs-last-ticket";
-/// What became of the latest drafts that were written into a plain outbox.
+/// The results of the latest drafts that were written into a plain outbox.
 pub const RECEIPTS: &str = ".handoff-fs-receipts";
 
-/// It exists once mail has come that asks to hear of its completion.
+/// A marker file, created when mail first arrives with `notify: ended`.
 pub const ASKED_FOR_NOTICES: &str = ".handoff-fs-notify-ended";
-/// The readers whose work was cancelled, until they have other work.
+/// Lists each reader whose work was cancelled, until that reader has other work.
 pub const CANCELLED: &str = "inbox/.handoff-fs-cancelled";
 
-/// Parents first.
+/// The directories that every store has, parents first.
 pub const STANDARD_DIRS: [&str; 8] =
     ["outbox", OUTBOX_TMP, "sent", "failed", INBOX, "inbox/new", "inbox/in_process", "inbox/completed"];
 
 pub(super) const ERROR_SUFFIX: &str = ".error";
 const PRIVATE_PREFIX: &str = ".handoff-fs-";
-/// Of our own marks in the outbox. No draft that is taken starts like this, since a name with a dot in front is never sent.
-const MARK_PREFIX: &str = ".handoff-fs-.";
+/// The prefix of marker files in the outbox. A taken draft cannot have it, because dot files are never sent.
+pub(super) const MARKER_PREFIX: &str = ".handoff-fs-.";
 const PLEDGE_SUFFIX: &str = ".pledge";
 const MOVING_SUFFIX: &str = ".moving";
 const WAIT_PREFIX: &str = ".handoff-fs-wait-";
 const ACCEPTED_PREFIX: &str = ".accepted-";
-/// This is as long as `.handoff`, which it stands in for, so the name still fits.
+/// Replaces `.handoff`, and has the same length, so the name still fits.
 const UNFINISHED_SUFFIX: &str = ".hfs-wip";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
@@ -47,19 +48,19 @@ pub enum Folder {
     New,
     InProcess,
     Completed,
-    /// Mail that was redirected to another role. It is made when it is first needed.
+    /// Mail that was moved to another role. The directory is created on first use.
     Moved,
-    /// It has a directory for each day, and only those who need a day look into it.
+    /// Old mail, in one directory for each day. A day is read only when it is needed.
     Archive,
 }
 
 impl Folder {
-    /// All that have mail directly in them.
+    /// The folders that hold mail directly, which is all but the archive.
     pub const ALL: [Self; 7] =
         [Self::Outbox, Self::Sent, Self::Failed, Self::New, Self::InProcess, Self::Completed, Self::Moved];
     /// Where a recipient's copy may be. The folders that stay short come first.
     pub const RECEIVED: [Self; 5] = [Self::New, Self::InProcess, Self::Failed, Self::Completed, Self::Moved];
-    /// In the order that mail passes through them.
+    /// The folders of the inbox, in the order that mail passes through them.
     pub const INBOX: [Self; 3] = [Self::New, Self::InProcess, Self::Completed];
 
     pub fn path(self) -> &'static Path {
@@ -78,10 +79,6 @@ impl Folder {
     pub fn join(self, name: impl AsRef<Path>) -> PathBuf {
         self.path().join(name)
     }
-
-    pub(super) fn at(dir: &Path) -> Option<Self> {
-        Self::ALL.into_iter().find(|folder| folder.path() == dir)
-    }
 }
 
 /// The archive's directory for the day of `time`, in UTC.
@@ -89,7 +86,7 @@ pub fn day_at(time: Timestamp) -> PathBuf {
     Folder::Archive.join(time.strftime("%Y-%m-%d").to_string())
 }
 
-/// Where the mail with this id is archived. Another tool's id may tell no day, and its mail stays where it is.
+/// The archive directory for this id. Another tool's id may contain no date, and such mail is never archived.
 pub fn day_of(id: &str) -> Option<PathBuf> {
     Ticket::from_id(id).map(|(ticket, _)| day_at(ticket.time))
 }
@@ -102,7 +99,7 @@ pub fn file_name(path: &Path) -> &OsStr {
     path.file_name().unwrap_or_default()
 }
 
-/// Whether a name is of a file of our own, which the mount does not show.
+/// Whether this is the name of an internal file, which the mount hides.
 pub fn is_private(name: &OsStr) -> bool {
     name.as_bytes().starts_with(PRIVATE_PREFIX.as_bytes())
 }
@@ -111,7 +108,7 @@ pub(super) fn staging_path(number: u64) -> PathBuf {
     Path::new(OUTBOX_TMP).join(format!("{PRIVATE_PREFIX}{number}"))
 }
 
-/// Where a plain outbox's draft goes while it is sent, out of the way of the next writer.
+/// Where a draft in a plain outbox is moved while it is sent, so that the next writer can reuse its name.
 pub fn taken_path(name: &OsStr) -> PathBuf {
     Folder::Outbox.join(joined(PRIVATE_PREFIX, fitted(name)))
 }
@@ -124,7 +121,7 @@ pub fn unfinished_path(path: &Path) -> PathBuf {
     }
 }
 
-/// The empty file which says that `text`, in the outbox, has been judged and its sender told of success.
+/// The marker file which records that `text`, in the outbox, was accepted and its sender was told of success.
 pub fn accepted_path(text: &[u8]) -> PathBuf {
     Folder::Outbox.join(format!("{ACCEPTED_PREFIX}{:016x}", name::fingerprint(text)))
 }
@@ -133,30 +130,28 @@ pub fn is_accepted_mark(name: &OsStr) -> bool {
     name.as_bytes().starts_with(ACCEPTED_PREFIX.as_bytes())
 }
 
-/// The empty file which says that the mail `name` may be in `inbox/moved/` without having reached its new role.
+/// The marker file for a move in progress: the mail `name` may be in `inbox/moved/` but not yet with its new role.
 pub fn moving_path(name: &OsStr) -> PathBuf {
-    Folder::Outbox.join(joined(joined(MARK_PREFIX, name), MOVING_SUFFIX))
+    Folder::Outbox.join(joined(joined(MARKER_PREFIX, name), MOVING_SUFFIX))
 }
 
-/// The name of the mail that such a file is about.
+/// Extracts the mail's name from the name of a `moving_path` marker.
 pub fn subject_of_moving(name: &OsStr) -> Option<&OsStr> {
-    let rest = name.as_bytes().strip_prefix(MARK_PREFIX.as_bytes())?;
+    let rest = name.as_bytes().strip_prefix(MARKER_PREFIX.as_bytes())?;
     rest.strip_suffix(MOVING_SUFFIX.as_bytes()).map(OsStr::from_bytes)
 }
 
-/// A second name for the staged file of the send `name`, which counts only if that file holds exactly `text`.
+/// The pledge of the send `name`: a hard link to its staged file, which records that the send is accepted.
+/// The name has a hash of `text`, so a pledge counts only if the file's contents are complete.
 pub fn pledge_path(name: &OsStr, text: &[u8]) -> PathBuf {
-    Folder::Outbox.join(joined(joined(MARK_PREFIX, name), format!(".{:016x}{PLEDGE_SUFFIX}", name::fingerprint(text))))
+    let suffix = format!(".{:016x}{PLEDGE_SUFFIX}", name::fingerprint(text));
+    Folder::Outbox.join(joined(joined(MARKER_PREFIX, name), suffix))
 }
 
-/// The name of the send that such a file is about.
+/// Extracts the send's name from the name of its pledge.
 pub fn subject_of_pledge(name: &OsStr) -> Option<&OsStr> {
-    let rest = name.as_bytes().strip_prefix(MARK_PREFIX.as_bytes())?.strip_suffix(PLEDGE_SUFFIX.as_bytes())?;
+    let rest = name.as_bytes().strip_prefix(MARKER_PREFIX.as_bytes())?.strip_suffix(PLEDGE_SUFFIX.as_bytes())?;
     Path::new(OsStr::from_bytes(rest)).file_stem()
-}
-
-pub(super) fn is_a_mark(name: &OsStr) -> bool {
-    name.as_bytes().starts_with(MARK_PREFIX.as_bytes())
 }
 
 /// The empty file that exists while `role` is paused.
@@ -173,7 +168,7 @@ pub fn is_of_a_wait(name: &OsStr) -> bool {
     name.as_bytes().starts_with(WAIT_PREFIX.as_bytes())
 }
 
-/// The name that its writer gave a file in the outbox.
+/// Recovers the name that the writer gave a draft, from the name under which it is stored.
 pub fn draft_name(stored: &OsStr) -> OsString {
     let name = stored.as_bytes().strip_prefix(PRIVATE_PREFIX.as_bytes()).unwrap_or(stored.as_bytes());
     match name.strip_suffix(UNFINISHED_SUFFIX.as_bytes()) {
@@ -186,12 +181,12 @@ pub fn error_path(path: &Path) -> PathBuf {
     joined(path, ERROR_SUFFIX).into()
 }
 
-/// The name that an `.error` file is about.
+/// The name of the file that an `.error` file describes.
 pub fn subject_of_error(name: &OsStr) -> Option<&OsStr> {
     name.as_bytes().strip_suffix(ERROR_SUFFIX.as_bytes()).map(OsStr::from_bytes)
 }
 
-/// `name`, cut to leave room for a timestamp before it and `.error` after it.
+/// Truncates `name` to leave room for a timestamp before it and `.error` after it.
 pub fn fitted(name: &OsStr) -> &OsStr {
     const ROOM: usize = 224;
     let bytes = name.as_bytes();

@@ -3,14 +3,12 @@
 mod directory;
 mod disk;
 mod entry;
-mod kept_open;
 pub mod layout;
 #[cfg(test)]
 pub mod memory;
-mod vacated;
 
 use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -24,20 +22,21 @@ pub use self::layout::Folder;
 
 use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Handoff, MAX_STORED_BYTES, Report, header};
+use crate::sys::text::bytes_without_bom;
 
-/// A stored file as a handoff, or the reason that it is none.
+/// A parsed handoff, or the reason that the file is not a handoff.
 pub type Parsed = Result<Handoff, String>;
 
 pub struct Store {
     disk: Arc<dyn Disk>,
-    staged: AtomicU64,
+    next_staged: AtomicU64,
     changes: AtomicU64,
-    troubled: AtomicBool,
+    is_stale: AtomicBool,
 }
 
 impl Store {
     pub fn new(disk: Arc<dyn Disk>) -> Self {
-        Self { disk, staged: AtomicU64::new(0), changes: AtomicU64::new(0), troubled: AtomicBool::new(false) }
+        Self { disk, next_staged: AtomicU64::new(0), changes: AtomicU64::new(0), is_stale: AtomicBool::new(false) }
     }
 
     pub fn disk(&self) -> &dyn Disk {
@@ -52,22 +51,22 @@ impl Store {
     pub fn attach(&self, how: Attach) -> io::Result<Attachment> {
         let attachment = self.disk.attach(how)?;
         if attachment == Attachment::New {
-            self.troubled.store(true, Relaxed);
+            self.is_stale.store(true, Relaxed);
         }
         Ok(attachment)
     }
 
-    /// Whether, since the last call, a change has failed or the directory has become another.
-    /// Nothing that is remembered of the files can be trusted then.
+    /// Whether, since the last call, a change has failed or the directory has been replaced.
+    /// If so, every cache of the store's files must be invalidated.
     pub fn take_trouble(&self) -> bool {
-        self.troubled.swap(false, Relaxed)
+        self.is_stale.swap(false, Relaxed)
     }
 
-    fn changed(&self, result: io::Result<()>) -> io::Result<()> {
+    fn record_change(&self, result: io::Result<()>) -> io::Result<()> {
         use io::ErrorKind::{AlreadyExists, DirectoryNotEmpty, NotFound};
         self.changes.fetch_add(1, Relaxed);
         if result.as_ref().is_err_and(|error| !matches!(error.kind(), AlreadyExists | DirectoryNotEmpty | NotFound)) {
-            self.troubled.store(true, Relaxed);
+            self.is_stale.store(true, Relaxed);
         }
         result
     }
@@ -80,17 +79,9 @@ impl Store {
         Ok(self.stat(path)?.is_some())
     }
 
-    /// In no order. A directory that is not there is empty.
+    /// Lists a directory, unsorted. A missing directory is empty.
     pub fn list(&self, dir: &Path) -> io::Result<Vec<DirEntry>> {
         Ok(if_present(self.disk.list(dir))?.unwrap_or_default())
-    }
-
-    /// The names of the handoffs directly in `dir`, sorted.
-    fn handoff_names(&self, dir: &Path) -> io::Result<Vec<OsString>> {
-        let mut names: Vec<_> =
-            self.list(dir)?.into_iter().map(|entry| entry.name).filter(|name| name::is_handoff(name)).collect();
-        names.sort_unstable();
-        Ok(names)
     }
 
     /// Visits every entry of `folder`, and of the batches in it, with the directory that it is in.
@@ -107,7 +98,10 @@ impl Store {
 
     /// The paths of the handoffs in a batch, or in a day of the archive, sorted.
     pub fn files_in(&self, batch: &Path) -> io::Result<Vec<PathBuf>> {
-        Ok(self.handoff_names(batch)?.into_iter().map(|name| batch.join(name)).collect())
+        let names = self.list(batch)?.into_iter().map(|entry| entry.name).filter(|name| name::is_handoff(name));
+        let mut names: Vec<_> = names.collect();
+        names.sort_unstable();
+        Ok(names.into_iter().map(|name| batch.join(name)).collect())
     }
 
     /// The directories in `archive/`.
@@ -116,7 +110,7 @@ impl Store {
         Ok(days.map(|entry| Folder::Archive.join(entry.name)).collect())
     }
 
-    /// The id of the handoff `name` in `dir`. The file is opened only if its name does not tell.
+    /// The id of the handoff `name` in `dir`. The file is opened only if its name does not contain the id.
     pub fn id_at(&self, dir: &Path, name: &OsStr) -> io::Result<Option<String>> {
         if let Some(standard) = StandardName::parse(name) {
             return Ok(Some(standard.id.to_owned()));
@@ -127,24 +121,24 @@ impl Store {
         Ok(self.read_headers(&dir.join(name))?.map(|headers| headers.id().to_owned()).filter(|id| !id.is_empty()))
     }
 
-    /// The handoff at `path`, perhaps without its body, if it is one.
+    /// Reads the headers of the handoff at `path`. Returns `None` if the file is missing or damaged.
     pub fn read_headers(&self, path: &Path) -> io::Result<Option<Handoff>> {
         Ok(self.load_headers(path)?.and_then(Result::ok))
     }
 
-    /// The `.error` beside `path`.
+    /// Reads the `.error` file beside `path`.
     pub fn report_on(&self, path: &Path) -> io::Result<Option<Report>> {
         let Some(bytes) = self.read(&layout::error_path(path))? else { return Ok(None) };
-        let text = String::from_utf8_lossy(&bytes);
+        let text = String::from_utf8_lossy(bytes_without_bom(&bytes));
         if let Some(report) = Report::parse(&text) {
             return Ok(Some(report));
         }
         let was_received = matches!(Entry::of(path), Entry::Batch(_))
             || self.read_headers(path)?.is_some_and(|headers| headers.get(header::RECIPIENT).is_some());
-        Ok(Some(if was_received { Report::of_given_up(&text) } else { Report::of_unsent(&text) }))
+        Ok(Some(if was_received { Report::of_given_up(&text) } else { Report::from_foreign_text(&text) }))
     }
 
-    /// A file's bytes, cut just past the size of the largest handoff.
+    /// Reads a file, up to one byte more than the largest handoff may have.
     pub fn read(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
         if_present(self.disk.read(path, MAX_STORED_BYTES + 1))
     }
@@ -153,12 +147,12 @@ impl Store {
         self.parse(path, self.read(path))
     }
 
-    /// As `load`, but the body may be left out.
+    /// Like `load`, but may leave out the body.
     pub fn load_headers(&self, path: &Path) -> io::Result<Option<Parsed>> {
-        const LIKELY_ENOUGH: usize = 4096;
-        let mut start = if_present(self.disk.read(path, LIKELY_ENOUGH));
+        const FIRST_READ_BYTES: usize = 4096;
+        let mut start = if_present(self.disk.read(path, FIRST_READ_BYTES));
         if let Ok(Some(bytes)) = &mut start
-            && bytes.len() == LIKELY_ENOUGH
+            && bytes.len() == FIRST_READ_BYTES
         {
             let Some(len) = Handoff::head_len(bytes) else { return self.load(path) };
             bytes.truncate(len);
@@ -179,10 +173,10 @@ impl Store {
     /// Writes `bytes` under a private name, unsynced.
     pub fn stage(&self, bytes: &[u8]) -> io::Result<Staged<'_>> {
         loop {
-            let staged =
-                Staged { store: self, path: layout::staging_path(self.staged.fetch_add(1, Relaxed)), placed: false };
-            match self.changed(self.disk.create(&staged.path, bytes)) {
-                // A process that was killed has left it. It may be a second name of mail, so it is never written to.
+            let path = layout::staging_path(self.next_staged.fetch_add(1, Relaxed));
+            let staged = Staged { store: self, path, is_placed: false };
+            match self.record_change(self.disk.create(&staged.path, bytes)) {
+                // A killed process left this file. It may be a hard link to mail, so never overwrite it.
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 created => return created.map(|()| staged),
             }
@@ -197,37 +191,37 @@ impl Store {
     }
 
     pub fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
-        self.changed(self.disk.write(path, bytes))
+        self.record_change(self.disk.write(path, bytes))
     }
 
     pub fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
-        self.changed(self.disk.rename(from, to, overwrite))
+        self.record_change(self.disk.rename(from, to, overwrite))
     }
 
     /// Succeeds if the file is already gone.
     pub fn remove_file(&self, path: &Path) -> io::Result<()> {
-        self.changed(if_present(self.disk.remove_file(path)).map(drop))
+        self.record_change(if_present(self.disk.remove_file(path)).map(drop))
     }
 
     pub fn make_dir(&self, path: &Path) -> io::Result<()> {
-        self.changed(self.disk.make_dir(path))
+        self.record_change(self.disk.make_dir(path))
     }
 
-    /// Makes a directory that is safe to move mail into: were it lost in a crash, so would the mail be.
+    /// Makes a directory and syncs its parent. Mail moved into an unsynced directory could be lost with it in a crash.
     pub fn make_dir_durably(&self, path: &Path) -> io::Result<()> {
         self.make_dir(path)?;
         self.sync(layout::parent(path))
     }
 
     pub fn remove_dir(&self, path: &Path) -> io::Result<()> {
-        self.changed(self.disk.remove_dir(path))
+        self.record_change(self.disk.remove_dir(path))
     }
 
     pub fn sync(&self, path: &Path) -> io::Result<()> {
-        self.changed(self.disk.sync(path))
+        self.record_change(self.disk.sync(path))
     }
 
-    /// Whether every standard directory is there.
+    /// Whether every standard directory exists.
     pub fn is_whole(&self) -> io::Result<bool> {
         layout::STANDARD_DIRS.iter().try_fold(true, |whole, dir| Ok(whole && self.exists(Path::new(dir))?))
     }
@@ -245,19 +239,19 @@ impl Store {
     }
 }
 
-/// Syncs paths that need no order among them, all at once. The results are in the order given.
+/// Syncs independent paths in parallel. The results are in the order given.
 pub fn sync_together(targets: &[(&Store, &Path)]) -> Vec<io::Result<()>> {
     let Some(((first_store, first_path), rest)) = targets.split_first() else { return Vec::new() };
     let started: Vec<_> = rest.iter().map(|(store, path)| (store, store.disk.start_sync(path))).collect();
     let first = first_store.sync(first_path);
-    std::iter::once(first).chain(started.into_iter().map(|(store, finish)| store.changed(finish()))).collect()
+    std::iter::once(first).chain(started.into_iter().map(|(store, finish)| store.record_change(finish()))).collect()
 }
 
 /// A written file that has no public name yet. Dropping it removes it.
 pub struct Staged<'a> {
     store: &'a Store,
     path: PathBuf,
-    placed: bool,
+    is_placed: bool,
 }
 
 impl Staged<'_> {
@@ -265,22 +259,22 @@ impl Staged<'_> {
         (self.store, &self.path)
     }
 
-    /// Gives it a second name.
+    /// Makes a hard link to the staged file.
     pub fn link(&self, path: &Path) -> io::Result<()> {
         self.store.disk.link(&self.path, path)
     }
 
     pub fn place(mut self, path: &Path, overwrite: Overwrite) -> io::Result<()> {
         self.store.rename(&self.path, path, overwrite)?;
-        self.placed = true;
+        self.is_placed = true;
         Ok(())
     }
 }
 
 impl Drop for Staged<'_> {
     fn drop(&mut self) {
-        if !self.placed {
-            // A failure marks the store as troubled, and `prepare` then tries again.
+        if !self.is_placed {
+            // A failure marks the store as stale, and `prepare` then tries again.
             let _ = self.store.remove_file(&self.path);
         }
     }

@@ -1,4 +1,4 @@
-//! The time. It is passed to whatever needs it, so that a test can let an hour go by at once.
+//! The clock, which is passed to whatever needs the time, so that a test can skip ahead.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -17,7 +17,7 @@ impl Clock {
         Self::default()
     }
 
-    /// A clock on which `sleep` returns at once, having moved the time on.
+    /// A clock whose `sleep` advances the time and returns at once.
     #[cfg(test)]
     pub fn for_test() -> Self {
         Self { skipped: Some(Arc::default()) }
@@ -27,17 +27,17 @@ impl Clock {
         self.skipped.as_ref().map_or(Duration::ZERO, |skipped| *skipped.lock())
     }
 
-    /// The time of day, for stamps. It can step back.
+    /// The wall-clock time, for stamps. This time can step back.
     pub fn now(&self) -> Timestamp {
         Timestamp::try_from(self.file_time()).unwrap_or_default()
     }
 
-    /// The time of day, in the form that files have it.
+    /// The wall-clock time, for comparing with the modification times of files.
     pub fn file_time(&self) -> SystemTime {
         SystemTime::now() + self.skipped()
     }
 
-    /// A time for measuring spans. It never steps back, and stands still while the machine is asleep.
+    /// The monotonic time, for measuring durations. It stands still while the machine is asleep.
     pub fn instant(&self) -> Instant {
         Instant::now() + self.skipped()
     }
@@ -46,7 +46,7 @@ impl Clock {
         self.instant().saturating_duration_since(start)
     }
 
-    /// How far `time` is from now. If the clock has stepped back, a file from before the step is not fresh either.
+    /// How far `time` is from now, either way, so that a file does not look fresh after the clock has stepped back.
     pub fn age_of(&self, time: SystemTime) -> Duration {
         self.file_time().duration_since(time).unwrap_or_else(|ahead| ahead.duration())
     }
@@ -58,7 +58,7 @@ impl Clock {
         }
     }
 
-    /// Pauses between tries of something begun at `start`: briefly at first, and at most for `longest`.
+    /// Sleeps between retries of something begun at `start`: briefly at first, and at most for `longest`.
     pub fn back_off(&self, start: Instant, longest: Duration) {
         self.sleep((self.since(start) / 4).clamp(Duration::from_micros(100), longest));
     }

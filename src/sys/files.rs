@@ -19,7 +19,7 @@ use rustix::process::{Flock, FlockType, fcntl_getlk, geteuid};
 pub use super::platform::files::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Identity {
+pub struct FileId {
     pub device: u64,
     pub inode: u64,
 }
@@ -34,9 +34,9 @@ pub enum Writers {
 }
 
 /// Renames a file, unless its new name is taken.
-pub fn rename_if_free(from_dir: impl AsFd, from: &OsStr, to_dir: impl AsFd, to: &OsStr) -> io::Result<()> {
+pub fn rename_no_replace(from_dir: impl AsFd, from: &OsStr, to_dir: impl AsFd, to: &OsStr) -> io::Result<()> {
     match renameat_with(&from_dir, from, &to_dir, to, RenameFlags::NOREPLACE) {
-        // Folders that are shared into a container often lack the flag. The caller's lock makes up for it.
+        // Folders shared into a container often lack NOREPLACE. The caller's lock makes check-then-rename safe.
         Err(Errno::INVAL | Errno::NOTSUP) if statat(&to_dir, to, AtFlags::SYMLINK_NOFOLLOW).is_ok() => {
             Err(Errno::EXIST.into())
         }
@@ -50,7 +50,7 @@ pub fn rename_if_free(from_dir: impl AsFd, from: &OsStr, to_dir: impl AsFd, to: 
 pub struct ReplaceOptions {
     /// The permission bits. By default the old file's are kept.
     pub mode: Option<u32>,
-    /// For a file that means nothing after a power cut, and whose writer must not wait for the disk.
+    /// Skips the fsync, for a file that is useless after a power cut and whose writer must not wait for the disk.
     pub skip_sync: bool,
 }
 
@@ -84,67 +84,69 @@ pub fn make_dir(dir: &Path) -> io::Result<()> {
     }
 }
 
-/// What a command under `sudo` makes must stay writable for the project's owner.
+/// Gives `made` the owner of `dir`, so that files created under `sudo` stay writable for the project's owner.
 fn give_to_owner_of(dir: &Path, made: &Path) {
     if geteuid().is_root()
         && let Ok(dir) = dir.metadata()
     {
-        let _it_still_serves_root = chown(made, Some(dir.uid()), Some(dir.gid()));
+        // If this fails, root can still use the file.
+        let _ = chown(made, Some(dir.uid()), Some(dir.gid()));
     }
 }
 
+/// A lock on a file that ends with its process, and can be queried without being taken.
 pub struct ProcessLock {
-    _locked: File,
+    _file: File,
 }
 
 impl ProcessLock {
-    /// `None` if another process has it.
+    /// Takes the lock, or returns `None` if another process holds it.
     pub fn take(file: &Path) -> io::Result<Option<Self>> {
         let lock = File::options().append(true).create(true).open(file)?;
         match fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive) {
             Err(Errno::AGAIN | Errno::ACCESS) => Ok(None),
-            locked => Ok(locked.map(|()| Some(Self { _locked: lock }))?),
+            locked => Ok(locked.map(|()| Some(Self { _file: lock }))?),
         }
     }
 
-    /// Its holder must never ask this: closing any descriptor of the file would drop the lock.
+    /// Whether a process holds the lock. The holder must never call this: closing the file would drop its lock.
     pub fn is_held(file: &Path) -> bool {
         let holder = |lock: File| fcntl_getlk(lock, &Flock::from(FlockType::WriteLock)).ok().flatten();
         File::open(file).ok().and_then(holder).is_some()
     }
 }
 
-const THREADS: usize = 5;
+const SYNC_THREADS: usize = 5;
 
-type Job = (Arc<File>, SyncSender<io::Result<()>>);
+type SyncJob = (Arc<File>, SyncSender<io::Result<()>>);
 
-static JOBS: Mutex<VecDeque<Job>> = Mutex::new(VecDeque::new());
+static SYNC_JOBS: Mutex<VecDeque<SyncJob>> = Mutex::new(VecDeque::new());
 static JOB_ADDED: Condvar = Condvar::new();
 
 pub type FinishSync = Box<dyn FnOnce() -> io::Result<()>>;
 
+/// Starts an fsync on another thread, so that the journal can write several files in one transaction.
 pub fn start_sync(file: Arc<File>) -> FinishSync {
-    static RUNNING: OnceLock<usize> = OnceLock::new();
-    let spawn = |_| thread::Builder::new().name("fsync".to_owned()).spawn(serve).ok();
-    if *RUNNING.get_or_init(|| (0..THREADS).filter_map(spawn).count()) == 0 {
+    static STARTED_THREADS: OnceLock<usize> = OnceLock::new();
+    let spawn = |_| thread::Builder::new().name("fsync".to_owned()).spawn(run_sync_jobs).ok();
+    if *STARTED_THREADS.get_or_init(|| (0..SYNC_THREADS).filter_map(spawn).count()) == 0 {
         return Box::new(move || file.sync_all());
     }
     let (done, result) = sync_channel(1);
-    JOBS.lock().push_back((file, done));
+    SYNC_JOBS.lock().push_back((file, done));
     JOB_ADDED.notify_one();
     Box::new(move || result.recv().map_err(io::Error::other)?)
 }
 
-fn serve() {
+fn run_sync_jobs() {
     loop {
-        let mut jobs = JOBS.lock();
+        let mut jobs = SYNC_JOBS.lock();
         JOB_ADDED.wait_while(&mut jobs, |jobs| jobs.is_empty());
-        let job = jobs.pop_front();
+        let Some((file, done)) = jobs.pop_front() else { continue };
         drop(jobs);
-        if let Some((file, done)) = job {
-            let result = file.sync_all();
-            drop(file);
-            let _nobody_waits = done.send(result);
-        }
+        let result = file.sync_all();
+        // Close the file first: no reader may find mail that is still open for writing.
+        drop(file);
+        let _ = done.send(result);
     }
 }

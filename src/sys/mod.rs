@@ -1,7 +1,7 @@
-//! What we ask of the operating system beyond plain files.
+//! System calls, the clock, and text for terminals.
 //!
-//! Where systems differ, `linux/` and `portable/` give the same names. The second is for macOS, and cannot mount.
-//! The feature `portable` chooses it on Linux too, so that it can be tested there.
+//! Where systems differ, `linux/` and `portable/` define the same names. `portable/` is for macOS, and cannot mount.
+//! The feature `portable` selects that code on Linux too, so that it can be tested there.
 
 pub mod child;
 mod clock;

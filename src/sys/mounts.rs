@@ -21,7 +21,7 @@ pub struct Mounted {
     pub device: u64,
 }
 
-/// Whether the daemon behind a mount is gone. The kernel says so at once, so one that is silent is alive.
+/// Whether the daemon behind a mount is gone. The kernel reports that at once, so a timeout means that it is alive.
 pub fn is_dead(point: &Path) -> bool {
     let point = point.to_owned();
     with_timeout(Duration::from_secs(1), move || Ok(rustix::fs::statfs(point)?))
@@ -33,7 +33,7 @@ pub fn is_disconnected(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotConnected | io::ErrorKind::ConnectionAborted)
 }
 
-/// Reads the kernel's table. That never touches a mount, which may be dead or suspended.
+/// Lists the mounts from the kernel's table, without touching a mount, which may be dead or suspended.
 pub fn list() -> io::Result<Vec<Mounted>> {
     if !HAS_MOUNTS {
         return Ok(Vec::new());
@@ -61,7 +61,7 @@ pub fn detach(_: &Path) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-/// A line as in proc_pid_mountinfo(5).
+/// Parses a line in the format of proc_pid_mountinfo(5).
 fn parse_line(line: &str) -> Option<Mounted> {
     let (place, filesystem) = line.split_once(" - ")?;
     let project = filesystem.strip_prefix("fuse.")?.strip_prefix(SUBTYPE)?.strip_prefix(' ')?.split(' ').next()?;

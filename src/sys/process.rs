@@ -8,16 +8,16 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use super::platform::process::*;
 
-/// How a process was started.
+/// The command line and the working directory of a process.
 pub struct Invocation {
-    /// For a script that was run by its `#!` line, this is the script's name.
+    /// The program's name or, for a script that was run by its `#!` line, the script's name.
     pub name: String,
     pub words: Vec<PathBuf>,
-    /// A path that leads to its working directory.
+    /// A path that leads to the working directory.
     pub dir: PathBuf,
 }
 
-/// This program again, even if its file has been replaced since it started.
+/// A command that runs this program again, even if its file has been replaced since it started.
 pub fn own_command() -> Command {
     let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
     let mut command = Command::new(program);
@@ -30,8 +30,9 @@ pub fn tune_for_daemon() {
     let files = getrlimit(Resource::Nofile);
     // macOS says that there is no maximum, and refuses more than this.
     let current = Some(files.maximum.map_or(10_240, |most| most.min(1 << 16)));
-    let _the_default_serves_most = setrlimit(Resource::Nofile, Rlimit { current, ..files });
-    // fuser takes a 16 MB buffer for each mount. Left to adapt, glibc would zero them by hand and make them resident.
+    // If this fails, the default limit is enough for most projects.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, ..files });
+    // fuser allocates 16 MB for each mount. A fixed mmap threshold keeps glibc from zeroing it and making it resident.
     #[cfg(target_env = "gnu")]
     // SAFETY: mallopt takes two integers, and glibc guards its own state with a lock.
     unsafe {
@@ -39,7 +40,7 @@ pub fn tune_for_daemon() {
     }
 }
 
-/// glibc would give each thread a heap of its own, and keep what each has freed.
+/// Limits glibc to one malloc arena. Otherwise each thread gets its own, and freed memory stays in each.
 #[cfg(feature = "relay")]
 pub fn share_one_heap() {
     #[cfg(target_env = "gnu")]

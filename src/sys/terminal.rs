@@ -1,4 +1,4 @@
-//! Who would get the keys that are typed into a terminal.
+//! Finding out which program would receive the keys that are typed into a terminal.
 
 use rustix::process::Pid;
 
@@ -18,19 +18,18 @@ pub enum Foreground {
     Program,
 }
 
-/// `first` is the process that the terminal was started with, and `name` what tmux calls the one in front.
+/// Classifies a terminal's foreground process. `first` is its first process, and `name` is tmux's current command.
 pub fn foreground(first: Pid, name: &str) -> Foreground {
-    let Some((group, leader)) =
-        process::foreground_group(first).and_then(|group| Some((group, Invocation::of(group)?)))
-    else {
+    let leader = process::foreground_group(first).and_then(|group| Some((group, Invocation::of(group)?)));
+    let Some((group, leader)) = leader else {
         return if is_shell(name) { Foreground::Shell } else { Foreground::Program };
     };
     if is_interactive_shell(&leader) {
         return Foreground::Shell;
     }
-    let is_a_job =
-        process::parent_of(group).and_then(Invocation::of).is_some_and(|parent| is_interactive_shell(&parent));
-    if is_a_job && !process::may_be_reading(group) { Foreground::BusyCommand } else { Foreground::Program }
+    let parent = process::parent_of(group).and_then(Invocation::of);
+    let is_a_job = parent.is_some_and(|parent| is_interactive_shell(&parent));
+    if is_a_job && !process::may_be_reading_input(group) { Foreground::BusyCommand } else { Foreground::Program }
 }
 
 fn is_shell(name: &str) -> bool {
@@ -39,13 +38,13 @@ fn is_shell(name: &str) -> bool {
 
 /// A shell that runs a script, or the text of `-c`, is a program like any other.
 fn is_interactive_shell(Invocation { words, .. }: &Invocation) -> bool {
-    const TAKE_A_VALUE: [&str; 6] = ["--rcfile", "--init-file", "-o", "+o", "-O", "+O"];
+    const OPTIONS_WITH_VALUE: [&str; 6] = ["--rcfile", "--init-file", "-o", "+o", "-O", "+O"];
     let mut words = words.iter().map(|word| word.to_string_lossy()).skip_while(|word| word.ends_with("busybox"));
     if !words.next().is_some_and(|program| is_shell(program.rsplit('/').next().unwrap_or_default())) {
         return false;
     }
     while let Some(word) = words.next() {
-        if TAKE_A_VALUE.contains(&&*word) {
+        if OPTIONS_WITH_VALUE.contains(&&*word) {
             words.next();
         } else if word == "-s" {
             break;

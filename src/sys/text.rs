@@ -1,4 +1,4 @@
-//! Putting other people's text, and spans of time, on a screen.
+//! Formatting untrusted text for a terminal, and formatting and parsing durations.
 
 use std::path::Path;
 use std::time::Duration;
@@ -16,7 +16,7 @@ pub fn bytes_without_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix(BYTE_ORDER_MARK.as_bytes()).unwrap_or(bytes)
 }
 
-/// `text` as one line that a terminal shows rather than obeys.
+/// Escapes control characters, so that `text` is one line and cannot send commands to a terminal.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
@@ -34,19 +34,19 @@ pub fn printable_path(path: impl AsRef<Path>) -> String {
     printable(&path.as_ref().to_string_lossy())
 }
 
-/// A value for an error message: cut short, with invisible characters spelled out.
+/// Quotes a value for an error message: truncated, and with invisible characters escaped.
 pub fn quoted(value: &str) -> String {
     format!("{:?}", truncated(value, 60))
 }
 
-pub fn truncated(text: &str, most_chars: usize) -> String {
-    if text.chars().nth(most_chars).is_none() {
+pub fn truncated(text: &str, max_chars: usize) -> String {
+    if text.chars().nth(max_chars).is_none() {
         return text.to_owned();
     }
-    text.chars().take(most_chars.saturating_sub(1)).chain(['…']).collect()
+    text.chars().take(max_chars.saturating_sub(1)).chain(['…']).collect()
 }
 
-/// A span in its two largest units, as in `4m07s`.
+/// Formats a duration in its two largest units, as in `4m07s`.
 pub fn format_duration(duration: Duration) -> String {
     match duration.as_secs() {
         0 => format!("{}ms", duration.as_millis()),
@@ -57,10 +57,10 @@ pub fn format_duration(duration: Duration) -> String {
     }
 }
 
-/// Reads a span such as `90s`, `30m`, `2h` or `7d`.
+/// Parses a duration such as `90s`, `30m`, `2h` or `7d`.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let parsed =
-        text.trim().parse::<jiff::Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
+    let span = text.trim().parse::<jiff::Span>();
+    let parsed = span.and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
     let positive = parsed.ok().and_then(|span| Duration::try_from(span).ok()).filter(|span| !span.is_zero());
     positive.ok_or_else(|| format!("{} is no length of time; write one such as 90s, 30m, 2h or 7d", quoted(text)))
 }

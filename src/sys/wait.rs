@@ -1,4 +1,4 @@
-//! Waiting, with a limit.
+//! Waiting with a timeout.
 
 use std::os::fd::AsFd;
 use std::sync::mpsc::sync_channel;
@@ -8,12 +8,12 @@ use std::{io, thread};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-/// Waits for `fd` to have something to read. A pidfd does when its process has ended.
+/// Waits until `fd` is readable, and returns false on timeout. A pidfd becomes readable when its process exits.
 pub fn is_readable_within(fd: impl AsFd, limit: Option<Duration>) -> io::Result<bool> {
     poll_within(&mut [PollFd::new(&fd, PollFlags::IN)], limit)
 }
 
-/// `poll`, carrying on through signals. False means that the time ran out.
+/// Calls `poll`, retrying after signals. Returns false on timeout.
 pub fn poll_within(fds: &mut [PollFd], limit: Option<Duration>) -> io::Result<bool> {
     let start = Instant::now();
     loop {
@@ -27,21 +27,20 @@ pub fn poll_within(fds: &mut [PollFd], limit: Option<Duration>) -> io::Result<bo
 
 /// Whether `output` is a pipe, a socket or a terminal whose other end has gone.
 pub fn has_no_reader(output: impl AsFd) -> bool {
-    // macOS reports nothing unless something is asked for.
+    // macOS reports no hang-up unless some event is requested.
     let mut fds = [PollFd::new(&output, PollFlags::OUT)];
     poll_within(&mut fds, Some(Duration::ZERO)).is_ok() && fds[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
 }
 
 /// Runs `call`, which may enter a mount whose daemon is suspended, and gives up on it after `limit`.
 ///
-/// No signal ends such a call, so it is left behind on a thread. It must be one that changes nothing.
+/// No signal interrupts such a call, so it is abandoned on its thread. `call` must therefore change nothing.
 pub fn with_timeout<T: Send + 'static>(
     limit: Duration,
     call: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     let (done, result) = sync_channel(1);
     thread::Builder::new().name("call".to_owned()).spawn(move || done.send(call()).is_ok())?;
-    result
-        .recv_timeout(limit)
-        .map_err(|_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {} s", limit.as_secs())))?
+    let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {} s", limit.as_secs()));
+    result.recv_timeout(limit).map_err(timed_out)?
 }

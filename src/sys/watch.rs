@@ -1,15 +1,15 @@
-//! Hearing of changes in directories.
+//! Watching directories for changes.
 
 use std::ffi::OsStr;
 
 pub use super::platform::watch::{WATCH_CURE, Watches};
 
-/// What to hear of. Each kind includes names that are moved in or out, or removed.
+/// The events that a watch reports. Renames and removals are always included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interest {
-    /// Files that a writer has closed or, where that cannot be told, has written to.
+    /// A writer closed a file or, where the system reports no closes, wrote to it.
     Finished,
-    /// Names that are made.
+    /// A file or a directory was created.
     Made,
     MadeAndFinished,
 }

@@ -42,7 +42,7 @@ pub struct Counts {
 }
 
 #[derive(Clone, Default)]
-struct State {
+struct MachineState {
     volumes: BTreeMap<PathBuf, Volume>,
     faults: Faults,
     counts: Counts,
@@ -50,7 +50,7 @@ struct State {
 }
 
 #[derive(Clone, Default)]
-pub struct Machine(Arc<Mutex<State>>);
+pub struct Machine(Arc<Mutex<MachineState>>);
 
 impl Machine {
     pub fn disk(&self, worktree: &Path) -> Arc<dyn Disk> {
@@ -62,7 +62,9 @@ impl Machine {
     /// Also starts counting again.
     pub fn inject(&self, faults: Faults) {
         let mut state = self.0.lock();
-        (state.faults, state.counts, state.is_dead) = (faults, Counts::default(), false);
+        state.faults = faults;
+        state.counts = Counts::default();
+        state.is_dead = false;
     }
 
     pub fn counts(&self) -> Counts {
@@ -89,7 +91,7 @@ impl Machine {
 
     /// A copy as a new process would find it after `kill -9`: what was unsynced is there, and still unsynced.
     pub fn after_kill(&self) -> Self {
-        Self(Arc::new(Mutex::new(State { volumes: self.0.lock().volumes.clone(), ..State::default() })))
+        Self(Arc::new(Mutex::new(MachineState { volumes: self.0.lock().volumes.clone(), ..MachineState::default() })))
     }
 
     pub fn unsynced_changes(&self) -> usize {
@@ -116,7 +118,8 @@ impl Machine {
                         if durable.is_empty() && !*is_poisoned {
                             *durable = bytes[..torn(bytes.len())].into();
                         }
-                        (*bytes, *is_poisoned) = (durable.clone(), false);
+                        *bytes = durable.clone();
+                        *is_poisoned = false;
                     }
                 }
             }
@@ -128,7 +131,8 @@ impl Machine {
     pub fn files(&self, worktree: &Path) -> Vec<(PathBuf, Arc<[u8]>)> {
         let state = self.0.lock();
         let volume = &state.volumes[worktree];
-        let (mut files, mut todo) = (Vec::new(), vec![(PathBuf::new(), 0)]);
+        let mut files = Vec::new();
+        let mut todo = vec![(PathBuf::new(), 0)];
         while let Some((path, inode)) = todo.pop() {
             match &volume.inodes[inode] {
                 Inode::File { bytes, .. } => files.push((path, bytes.clone())),
@@ -234,7 +238,8 @@ impl Disk for MemoryDisk {
 
     fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
         self.call(true, |volume| {
-            let ((from_dir, from_name, moved), (to_dir, to_name, replaced)) = (volume.slot(from)?, volume.slot(to)?);
+            let (from_dir, from_name, moved) = volume.slot(from)?;
+            let (to_dir, to_name, replaced) = volume.slot(to)?;
             match (moved, replaced) {
                 (None, _) => return Err(Errno::NOENT.into()),
                 (_, Some(_)) if overwrite == Overwrite::No => return Err(Errno::EXIST.into()),
@@ -249,7 +254,8 @@ impl Disk for MemoryDisk {
 
     fn link(&self, file: &Path, second_name: &Path) -> io::Result<()> {
         self.call(true, |volume| {
-            let (inode, (dir, name, None)) = (volume.find(file)?, volume.slot(second_name)?) else {
+            let inode = volume.find(file)?;
+            let (dir, name, None) = volume.slot(second_name)? else {
                 return Err(Errno::EXIST.into());
             };
             volume.change(vec![(dir, name, Some(inode))], None);

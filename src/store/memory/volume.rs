@@ -27,13 +27,13 @@ impl Inode {
 
 /// One atomic change to directories.
 #[derive(Clone)]
-pub struct Change {
+pub struct DirChange {
     /// Each is a directory, a name, and what the name now stands for.
     edits: Vec<(InodeId, OsString, Option<InodeId>)>,
     removed_dir: Option<InodeId>,
 }
 
-impl Change {
+impl DirChange {
     fn touches(&self, dir: InodeId) -> bool {
         self.edits.iter().any(|edit| edit.0 == dir)
     }
@@ -47,7 +47,7 @@ impl Change {
 #[derive(Clone, Default)]
 pub struct Volume {
     pub inodes: Vec<Inode>,
-    pub unsynced: Vec<Change>,
+    pub unsynced: Vec<DirChange>,
     pub touches: BTreeMap<InodeId, u64>,
     pub is_missing: bool,
     pub is_locked_by_another: bool,
@@ -67,7 +67,8 @@ impl Volume {
     }
 
     pub fn slot(&self, path: &Path) -> io::Result<(InodeId, OsString, Option<InodeId>)> {
-        let (dir, name) = (self.find(path.parent().unwrap())?, path.file_name().unwrap());
+        let dir = self.find(path.parent().unwrap())?;
+        let name = path.file_name().unwrap();
         Ok((dir, name.to_owned(), self.entries(dir)?.get(name).copied()))
     }
 
@@ -75,7 +76,7 @@ impl Volume {
         if self.entries(inode).is_ok() { FileKind::Directory } else { FileKind::File }
     }
 
-    fn apply(&mut self, change: &Change, durably: bool) {
+    fn apply(&mut self, change: &DirChange, durably: bool) {
         for (dir, name, target) in &change.edits {
             let Inode::Dir { entries, durable, .. } = &mut self.inodes[*dir] else { unreachable!() };
             let entries = if durably { durable } else { entries };
@@ -87,7 +88,7 @@ impl Volume {
     }
 
     pub fn change(&mut self, edits: Vec<(InodeId, OsString, Option<InodeId>)>, removed_dir: Option<InodeId>) {
-        let change = Change { edits, removed_dir };
+        let change = DirChange { edits, removed_dir };
         self.apply(&change, false);
         self.unsynced.push(change);
     }

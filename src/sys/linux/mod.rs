@@ -1,4 +1,4 @@
-//! By way of `/proc`, inotify, pidfds, leases and abstract sockets.
+//! The Linux implementation, which uses `/proc`, inotify, pidfds, leases and abstract sockets.
 
 pub mod files;
 pub mod process;

@@ -17,11 +17,11 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal, se
 use crate::sys::process::Invocation;
 use crate::sys::wait::is_readable_within;
 
-/// A process that can be signalled with no fear that its pid has gone to another.
+/// A pidfd, through which a process can be signalled with no risk that its pid has been reused.
 pub struct Process(OwnedFd);
 
 impl Process {
-    /// `None` if it has ended.
+    /// Returns `None` if the process has exited.
     pub fn open(pid: Pid) -> io::Result<Option<Self>> {
         match pidfd_open(pid, PidfdFlags::empty()) {
             Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => Ok(None),
@@ -29,7 +29,7 @@ impl Process {
         }
     }
 
-    /// Asks it to end, and kills it if it has not after `grace`.
+    /// Sends SIGTERM, and SIGKILL if the process is still running after `grace`.
     pub fn stop(&self, grace: Duration) -> io::Result<()> {
         for signals in [[Signal::TERM, Signal::CONT], [Signal::KILL, Signal::KILL]] {
             match signals.into_iter().try_for_each(|signal| pidfd_send_signal(&self.0, signal)) {
@@ -63,43 +63,44 @@ impl Invocation {
     }
 }
 
-/// A descriptor that is readable once `child` has exited. The child is left to be waited for.
-pub fn exit_of(child: &Child) -> io::Result<OwnedFd> {
+/// Returns a descriptor that becomes readable when `child` exits. The child is not reaped.
+pub fn exit_fd(child: &Child) -> io::Result<OwnedFd> {
     Ok(pidfd_open(Pid::from_child(child), PidfdFlags::empty())?)
 }
 
-/// Has the command get SIGTERM if the thread that starts it ends first, as it does when we are killed.
-pub fn end_with_us(command: &mut Command) {
+/// Makes the command get SIGTERM when the thread that spawns it ends, as it does when this process is killed.
+pub fn kill_on_parent_exit(command: &mut Command) {
     // SAFETY: the closure makes one system call. It takes no lock and allocates nothing.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
 }
 
-/// For a command's input or output. It works on a full disk too.
+/// Creates an in-memory file for a command's input or output, which works on a full disk too.
 pub fn scratch_file() -> io::Result<File> {
     Ok(memfd_create("output", MemfdFlags::CLOEXEC)?.into())
 }
 
-/// The process group that has the keyboard of the terminal that `pid` is in.
+/// The foreground process group of the terminal that `pid` is in.
 pub fn foreground_group(pid: Pid) -> Option<Pid> {
-    stat_field(pid, FOREGROUND_GROUP)
+    stat_field(pid, FOREGROUND_FIELD)
 }
 
 pub fn parent_of(pid: Pid) -> Option<Pid> {
-    stat_field(pid, PARENT)
+    stat_field(pid, PARENT_FIELD)
 }
 
-/// Whether any process of the group waits for input. Where the kernel will not say, it may.
-pub fn may_be_reading(group: Pid) -> bool {
-    const WAITS: [&str; 6] = ["wait_woken", "tty_read", "poll", "select", "futex", "io_cqring"];
-    let waits_in = |pid: Pid| fs::read_to_string(format!("/proc/{pid}/wchan")).ok().filter(|place| place != "0");
-    let places: Vec<String> = all().filter(|&pid| stat_field(pid, GROUP) == Some(group)).filter_map(waits_in).collect();
-    places.is_empty() || places.iter().any(|place| WAITS.iter().any(|wait| place.contains(wait)))
+/// Whether any process of the group is waiting for input. Returns true if the kernel does not say.
+pub fn may_be_reading_input(group: Pid) -> bool {
+    const INPUT_WAITS: [&str; 6] = ["wait_woken", "tty_read", "poll", "select", "futex", "io_cqring"];
+    let wchan = |pid: Pid| fs::read_to_string(format!("/proc/{pid}/wchan")).ok().filter(|place| place != "0");
+    let wchans: Vec<String> =
+        all().filter(|&pid| stat_field(pid, GROUP_FIELD) == Some(group)).filter_map(wchan).collect();
+    wchans.is_empty() || wchans.iter().any(|place| INPUT_WAITS.iter().any(|wait| place.contains(wait)))
 }
 
-// The places of these in `/proc/PID/stat`, after the name.
-const PARENT: usize = 1;
-const GROUP: usize = 2;
-const FOREGROUND_GROUP: usize = 5;
+// Field numbers in `/proc/PID/stat`, counted from after the name.
+const PARENT_FIELD: usize = 1;
+const GROUP_FIELD: usize = 2;
+const FOREGROUND_FIELD: usize = 5;
 
 fn stat_field(pid: Pid, place: usize) -> Option<Pid> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;

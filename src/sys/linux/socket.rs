@@ -1,4 +1,4 @@
-//! Local sockets that have a name but no file, so that there is nothing to clean away or go stale.
+//! Abstract Unix sockets, which have no file that could be deleted or go stale.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,7 +9,7 @@ use rustix::net::sockopt::socket_peercred;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 use rustix::process::{Pid, geteuid};
 
-/// It is readable when there is a caller.
+/// A non-blocking listener, whose descriptor is readable when a client is waiting.
 pub struct Listener(UnixListener);
 
 impl AsFd for Listener {
@@ -24,7 +24,7 @@ impl Listener {
         listener.set_nonblocking(true).map(|()| Self(listener))
     }
 
-    /// Does not wait. Also says whether the caller is our own user or root.
+    /// Accepts a client without blocking. The flag says whether the client is the same user or root.
     pub fn accept(&self) -> io::Result<(UnixStream, bool)> {
         let (stream, _) = self.0.accept()?;
         let caller = socket_peercred(&stream)?.uid;
@@ -32,7 +32,7 @@ impl Listener {
     }
 }
 
-/// Fails with `WouldBlock` if the listener has left too many callers waiting.
+/// Connects to the process `listener`. Fails with `WouldBlock` if its backlog is full.
 pub fn connect(name: &str, listener: Pid) -> io::Result<UnixStream> {
     let socket =
         socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;

@@ -18,14 +18,14 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 
 use crate::sys::wait::{has_no_reader, with_timeout};
 
-/// A thread's id. It is 0 for one in a pid namespace that we cannot see.
+/// A thread's id, which is 0 for a thread in a pid namespace that we cannot see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Thread(pub u32);
 
-/// Who opened a draft.
+/// The thread and the process that opened a draft.
 ///
-/// The kernel reports every close of every duplicate descriptor, and marks none as the last. It
-/// reports the final release too late, when the writer has gone on. So we look at what the closer still holds.
+/// FUSE reports each close of each duplicate descriptor, and marks none as the last. The final release comes
+/// too late, when the writer has already moved on. So we check which descriptors the closer still has open.
 #[derive(Clone, Copy, Debug)]
 pub struct Opener {
     thread: Thread,
@@ -37,8 +37,8 @@ impl Opener {
         Self { thread, process: thread.process() }
     }
 
-    /// Whether `closer` belongs to this process, and that has no descriptor left for writing to any of `inodes`.
-    /// Where `/proc` cannot tell, the answer is no, since a draft that is sent early loses the rest of its text.
+    /// Whether `closer` is in the opener's process, and that process no longer has any of `inodes` open for writing.
+    /// Returns false if `/proc` cannot tell, since a draft that is sent early loses the rest of its text.
     pub fn has_let_go(self, closer: Thread, inodes: [u64; 2]) -> bool {
         // Node.js opens, writes and closes one file on three threads.
         let is_opener = self.process.is_some() && (closer == self.thread || closer.process() == self.process);
@@ -47,7 +47,7 @@ impl Opener {
 }
 
 impl Thread {
-    fn file(self, name: &str) -> io::Result<PathBuf> {
+    fn proc_path(self, name: &str) -> io::Result<PathBuf> {
         // A `/proc` of another pid namespace would answer for the wrong thread.
         static IS_OURS: OnceLock<bool> = OnceLock::new();
         let is_ours = || fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
@@ -58,35 +58,36 @@ impl Thread {
     }
 
     fn process(self) -> Option<Pid> {
-        let status = self.file("status").ok()?;
+        let status = self.proc_path("status").ok()?;
         // Only a process's first thread has a pidfd, and asking for one is far cheaper than `status`.
         let first_thread =
             Pid::from_raw(self.0.try_into().ok()?).filter(|&id| pidfd_open(id, PidfdFlags::empty()).is_ok());
-        first_thread.or_else(|| Pid::from_raw(field(&read_start(CWD, status).ok()?, "Tgid:")?.parse().ok()?))
+        first_thread.or_else(|| Pid::from_raw(proc_field(&read_first_lines(CWD, status).ok()?, "Tgid:")?.parse().ok()?))
     }
 
     pub fn working_dir(self) -> Option<PathBuf> {
-        fs::read_link(self.file("cwd").ok()?).ok()
+        fs::read_link(self.proc_path("cwd").ok()?).ok()
     }
 
     pub fn is_git(self) -> bool {
-        self.file("comm").and_then(fs::read_to_string).is_ok_and(|name| name.trim_end() == "git")
+        self.proc_path("comm").and_then(fs::read_to_string).is_ok_and(|name| name.trim_end() == "git")
     }
 
     fn can_write_to(self, inodes: [u64; 2]) -> io::Result<bool> {
-        let (dir, mut buffer) = (File::open(self.file("fdinfo")?)?, [MaybeUninit::uninit(); 2048]);
+        let dir = File::open(self.proc_path("fdinfo")?)?;
+        let mut buffer = [MaybeUninit::uninit(); 2048];
         let mut descriptors = RawDir::new(&dir, &mut buffer);
         while let Some(descriptor) = descriptors.next().transpose()? {
             if descriptor.file_type() == FileType::Directory {
                 continue;
             }
-            let info = match read_start(&dir, descriptor.file_name()) {
-                // Another thread has just closed it.
+            let info = match read_first_lines(&dir, descriptor.file_name()) {
+                // Another thread has just closed this descriptor.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 info => info?,
             };
-            let inode: Option<u64> = field(&info, "ino:").and_then(|number| number.parse().ok());
-            let flags = field(&info, "flags:").and_then(|flags| i32::from_str_radix(flags, 8).ok());
+            let inode: Option<u64> = proc_field(&info, "ino:").and_then(|number| number.parse().ok());
+            let flags = proc_field(&info, "flags:").and_then(|flags| i32::from_str_radix(flags, 8).ok());
             let (inode, flags) = inode.zip(flags).ok_or(io::ErrorKind::Unsupported)?;
             if inodes.contains(&inode) && flags & libc::O_ACCMODE != libc::O_RDONLY {
                 return Ok(true);
@@ -95,26 +96,25 @@ impl Thread {
         Ok(false)
     }
 
-    /// Such a thread writes no more, though its descriptors may have become unreadable to us.
+    /// Whether the thread is exiting. It then writes no more, though its descriptors may have become unreadable.
     fn is_exiting(self) -> bool {
         const PF_EXITING: u32 = 4;
-        let flags = || -> Option<u32> {
-            let stat = fs::read_to_string(self.file("stat").ok()?).ok()?;
-            stat.rsplit_once(") ")?.1.split(' ').nth(6)?.parse().ok()
-        };
-        flags().is_some_and(|flags| flags & PF_EXITING != 0)
+        let Ok(stat) = self.proc_path("stat").and_then(fs::read_to_string) else { return false };
+        let flags = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(6)?.parse::<u32>().ok());
+        flags.is_some_and(|flags| flags & PF_EXITING != 0)
     }
 
-    /// Whether a signal waits for which the program has a handler. Ctrl-Z and the freezer have none.
+    /// Whether a signal is pending for which the program has a handler. Ctrl-Z and the cgroup freezer have none.
     pub fn has_signal_to_handle(self) -> bool {
-        let Ok(status) = self.file("status").and_then(fs::read_to_string) else { return false };
-        let mask = |name: &str| field(&status, name).and_then(|mask| u128::from_str_radix(mask, 16).ok()).unwrap_or(0);
+        let Ok(status) = self.proc_path("status").and_then(fs::read_to_string) else { return false };
+        let mask =
+            |name: &str| proc_field(&status, name).and_then(|mask| u128::from_str_radix(mask, 16).ok()).unwrap_or(0);
         (mask("SigPnd:") | mask("ShdPnd:")) & mask("SigCgt:") & !mask("SigBlk:") != 0
     }
 
-    /// Whether the thread has ended, or nobody can read its standard output. Where we cannot tell, the answer is no.
+    /// Whether the thread has ended, or nobody can read its standard output. Returns false if that is unknown.
     pub fn is_unheard(self) -> bool {
-        let (Ok(output), Ok(status)) = (self.file("fd/1"), self.file("status")) else { return false };
+        let (Ok(output), Ok(status)) = (self.proc_path("fd/1"), self.proc_path("status")) else { return false };
         let Ok(target) = fs::read_link(&output) else { return !status.exists() };
         match target.to_string_lossy() {
             name if name.starts_with("/dev/pts/") => name.ends_with(" (deleted)"),
@@ -125,24 +125,22 @@ impl Thread {
                 with_timeout(TIMEOUT, || open().map(has_no_reader)).unwrap_or(false)
             }
             // A socket cannot be opened by name. Borrowing it needs the right to trace the process.
-            name if name.starts_with("socket:") => self
-                .process()
-                .and_then(|pid| {
-                    pidfd_getfd(pidfd_open(pid, PidfdFlags::empty()).ok()?, 1, PidfdGetfdFlags::empty()).ok()
-                })
-                .is_some_and(has_no_reader),
+            name if name.starts_with("socket:") => {
+                let pidfd = self.process().and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+                pidfd.is_some_and(|pidfd| pidfd_getfd(pidfd, 1, PidfdGetfdFlags::empty()).is_ok_and(has_no_reader))
+            }
             _ => false,
         }
     }
 }
 
-/// The fields that we need are in the first lines, and this is on the path of every send.
-fn read_start(dir: impl AsFd, path: impl Arg) -> io::Result<String> {
+/// Reads only the start of a `/proc` file: the fields we need come first, and every send calls this.
+fn read_first_lines(dir: impl AsFd, path: impl Arg) -> io::Result<String> {
     let mut bytes = [0; 256];
     let len = File::from(openat(dir, path, OFlags::CLOEXEC, Mode::empty())?).read(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes[..len]).into_owned())
 }
 
-fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+fn proc_field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim)
 }

@@ -14,7 +14,7 @@ use crate::sys::watch::{Event, Interest, WatchId};
 
 pub const WATCH_CURE: &str = "raise fs.inotify.max_user_instances and max_user_watches with sysctl";
 
-/// It is readable when there are events.
+/// A set of directory watches, whose descriptor is readable when there are events.
 pub struct Watches(OwnedFd);
 
 impl AsFd for Watches {
@@ -40,10 +40,11 @@ impl Watches {
     }
 
     pub fn remove(&self, watch: WatchId) {
-        let _gone_with_its_directory = inotify::remove_watch(&self.0, watch.0);
+        // The watch may already have gone with its directory.
+        let _ = inotify::remove_watch(&self.0, watch.0);
     }
 
-    /// Visits all the events that have come, without waiting.
+    /// Visits all pending events, without blocking.
     pub fn read(&self, mut visit: impl FnMut(Event)) -> io::Result<()> {
         let mut buffer = [MaybeUninit::uninit(); 16 << 10];
         let mut reader = inotify::Reader::new(&self.0, &mut buffer);
@@ -52,7 +53,8 @@ impl Watches {
                 Err(Errno::AGAIN) => return Ok(()),
                 event => event?,
             };
-            let (watch, flags) = (WatchId(event.wd()), event.events());
+            let watch = WatchId(event.wd());
+            let flags = event.events();
             visit(match event.file_name() {
                 _ if flags.contains(ReadFlags::QUEUE_OVERFLOW) => Event::Overflow,
                 Some(name) => Event::Name {

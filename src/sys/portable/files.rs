@@ -12,11 +12,11 @@ use rustix::fs::{FlockOperation, OFlags, flock};
 use rustix::io::Errno;
 
 use crate::sys::child::run_with_timeout;
-use crate::sys::files::{Identity, Writers};
+use crate::sys::files::{FileId, Writers};
 
-pub const POINT_AT: OFlags = OFlags::RDONLY;
+pub const PATH_ONLY: OFlags = OFlags::RDONLY;
 
-/// On macOS an `flock` keeps out a POSIX lock, even that of its own process.
+/// On macOS an `flock` blocks a POSIX lock, even in the same process.
 pub const LOCKS_ARE_SEPARATE: bool = false;
 
 /// The program that shows who holds a lock.
@@ -34,16 +34,16 @@ pub fn location_of(_: impl AsFd) -> io::Result<Option<PathBuf>> {
     Ok(None)
 }
 
-impl Identity {
+impl FileId {
     pub fn of(fd: impl AsFd) -> io::Result<Self> {
-        File::from(fd.as_fd().try_clone_to_owned()?).metadata().map(Self::in_metadata)
+        File::from(fd.as_fd().try_clone_to_owned()?).metadata().map(Self::from_metadata)
     }
 
     pub fn at(path: &Path) -> io::Result<Self> {
-        path.symlink_metadata().map(Self::in_metadata)
+        path.symlink_metadata().map(Self::from_metadata)
     }
 
-    fn in_metadata(metadata: Metadata) -> Self {
+    fn from_metadata(metadata: Metadata) -> Self {
         Self { device: metadata.dev(), inode: metadata.ino() }
     }
 }
@@ -52,27 +52,26 @@ pub fn is_on_btrfs(_: impl AsFd) -> io::Result<bool> {
     Ok(false)
 }
 
-/// The sync that follows does all of it.
-pub fn start_writing_out(_: &File) {}
+/// Does nothing: the fsync that follows writes everything.
+pub fn start_writeback(_: &File) {}
 
-/// Has `writers_of` find a writer for as long as `file` is open.
-pub fn mark_as_held(file: &File) -> io::Result<()> {
+/// Makes `writers_of` find a writer for as long as `file` is open.
+pub fn mark_as_being_written(file: &File) -> io::Result<()> {
     Ok(flock(file, FlockOperation::LockExclusive)?)
 }
 
-/// Only a writer that has called `mark_as_held` can be found quickly.
+/// Only a writer that has called `mark_as_being_written` can be found quickly.
 pub fn writers_of(file: File) -> Writers {
-    if flock(&file, FlockOperation::NonBlockingLockShared) == Err(Errno::WOULDBLOCK) {
-        Writers::Some
-    } else {
-        Writers::Unknown
+    match flock(&file, FlockOperation::NonBlockingLockShared) {
+        Err(Errno::WOULDBLOCK) => Writers::Some,
+        _ => Writers::Unknown,
     }
 }
 
-/// Looks through every process's open files, which can take a tenth of a second.
+/// Searches every process's open files with `lsof`, which can take a tenth of a second.
 pub fn search_for_writers(file: &Path) -> Writers {
     const TIME_LIMIT: Duration = Duration::from_secs(3);
-    // For each descriptor, this prints `a` and then `r`, `w` or, for both, `u`.
+    // For each descriptor, `lsof` prints `a` and then `r`, `w` or, for both, `u`.
     match run_with_timeout(Command::new("lsof").args(["-w", "-F", "a", "--"]).arg(file), TIME_LIMIT) {
         Ok(listed) if listed.lines().any(|field| matches!(field, "aw" | "au")) => Writers::Some,
         Ok(_) => Writers::None,
@@ -81,7 +80,7 @@ pub fn search_for_writers(file: &Path) -> Writers {
     }
 }
 
-/// A word that differs after each restart of the machine.
+/// An id that changes with each reboot.
 pub fn boot_id() -> io::Result<String> {
     Ok(format!("booted-{}", sysinfo::System::boot_time()))
 }

@@ -1,4 +1,4 @@
-//! By way of POSIX, the crates `notify` and `sysinfo`, and the programs `lsof` and `ps`.
+//! The portable implementation, which uses POSIX, the crates `notify` and `sysinfo`, and the programs `lsof` and `ps`.
 
 pub mod files;
 pub mod process;

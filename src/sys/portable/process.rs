@@ -16,38 +16,40 @@ use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, Upda
 use crate::sys::child::run_with_timeout;
 use crate::sys::process::Invocation;
 
-/// What `read` makes of a process that has not ended.
-fn look_at<T>(pid: Pid, wanted: ProcessRefreshKind, read: impl FnOnce(&sysinfo::Process) -> Option<T>) -> Option<T> {
-    let (mut system, pid) = (System::new(), sysinfo::Pid::from_u32(pid.as_raw_nonzero().get().cast_unsigned()));
+/// Calls `read` on the process, unless it has exited.
+fn inspect<T>(pid: Pid, wanted: ProcessRefreshKind, read: impl FnOnce(&sysinfo::Process) -> Option<T>) -> Option<T> {
+    let mut system = System::new();
+    let pid = sysinfo::Pid::from_u32(pid.as_raw_nonzero().get().cast_unsigned());
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, wanted.without_tasks());
     system.process(pid).filter(|process| process.status() != ProcessStatus::Zombie).and_then(read)
 }
 
-fn start_of(pid: Pid) -> Option<u64> {
-    look_at(pid, ProcessRefreshKind::nothing(), |process| Some(process.start_time()))
+fn start_time(pid: Pid) -> Option<u64> {
+    inspect(pid, ProcessRefreshKind::nothing(), |process| Some(process.start_time()))
 }
 
 fn from_sysinfo(pid: sysinfo::Pid) -> Option<Pid> {
     Pid::from_raw(pid.as_u32().try_into().ok()?)
 }
 
-/// A process, known by its start too, in case its pid goes to another.
+/// A pid together with its start time, which detects reuse of the pid.
 pub struct Process {
     pid: Pid,
     start: u64,
 }
 
 impl Process {
-    /// `None` if it has ended.
+    /// Returns `None` if the process has exited.
     pub fn open(pid: Pid) -> io::Result<Option<Self>> {
-        Ok(start_of(pid).map(|start| Self { pid, start }))
+        Ok(start_time(pid).map(|start| Self { pid, start }))
     }
 
-    /// Asks it to end, and kills it if it has not after `grace`.
+    /// Sends SIGTERM, and SIGKILL if the process is still running after `grace`.
     pub fn stop(&self, grace: Duration) -> io::Result<()> {
-        let has_ended = || start_of(self.pid) != Some(self.start);
+        let has_ended = || start_time(self.pid) != Some(self.start);
         for signals in [[Signal::TERM, Signal::CONT], [Signal::KILL, Signal::KILL]] {
-            match signals.into_iter().filter(|_| !has_ended()).try_for_each(|signal| kill_process(self.pid, signal)) {
+            let send = |signal| if has_ended() { Ok(()) } else { kill_process(self.pid, signal) };
+            match signals.into_iter().try_for_each(send) {
                 Err(Errno::SRCH) => return Ok(()),
                 sent => sent?,
             }
@@ -73,7 +75,7 @@ pub fn all() -> impl Iterator<Item = Pid> {
 impl Invocation {
     pub fn of(pid: Pid) -> Option<Self> {
         let wanted = ProcessRefreshKind::nothing().with_cmd(UpdateKind::Always).with_cwd(UpdateKind::Always);
-        look_at(pid, wanted, |process| {
+        inspect(pid, wanted, |process| {
             Some(Self {
                 name: process.name().to_string_lossy().into_owned(),
                 words: process.cmd().iter().map(PathBuf::from).collect(),
@@ -83,29 +85,30 @@ impl Invocation {
     }
 }
 
-/// A descriptor that is readable once `child` has exited. The child is left to be waited for.
-pub fn exit_of(child: &Child) -> io::Result<OwnedFd> {
-    let (pid, (exit, mut to_tell)) = (Pid::from_child(child), UnixStream::pair()?);
+/// Returns a descriptor that becomes readable when `child` exits. The child is not reaped.
+pub fn exit_fd(child: &Child) -> io::Result<OwnedFd> {
+    let pid = Pid::from_child(child);
+    let (exit, mut writer) = UnixStream::pair()?;
     thread::Builder::new().name("exit".to_owned()).spawn(move || {
         let wait = || retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
-        // macOS also answers for a child that is only stopped. An error means that it has been waited for.
+        // On macOS, `waitid` also returns for a stopped child. An error means that the child was reaped.
         while wait().is_ok_and(|status| status.is_some_and(|status| status.stopped())) {
             thread::sleep(Duration::from_millis(50));
         }
-        let _nobody_asks_any_more = to_tell.write_all(&[0]);
+        let _ = writer.write_all(&[0]);
     })?;
     Ok(exit.into())
 }
 
-/// No call does this here, so a command outlives a `run` that is killed with SIGKILL.
-pub fn end_with_us(_: &mut Command) {}
+/// POSIX has no parent-death signal, so a command outlives a `run` that is killed with SIGKILL.
+pub fn kill_on_parent_exit(_: &mut Command) {}
 
-/// For a command's input or output.
+/// Creates a temporary file for a command's input or output.
 pub fn scratch_file() -> io::Result<File> {
     tempfile::tempfile()
 }
 
-/// The process group that has the keyboard of the terminal that `pid` is in.
+/// The foreground process group of the terminal that `pid` is in.
 pub fn foreground_group(pid: Pid) -> Option<Pid> {
     let mut ps = Command::new("ps");
     let group = run_with_timeout(ps.args(["-o", "tpgid=", "-p", &pid.to_string()]), Duration::from_secs(3)).ok()?;
@@ -113,11 +116,11 @@ pub fn foreground_group(pid: Pid) -> Option<Pid> {
 }
 
 pub fn parent_of(pid: Pid) -> Option<Pid> {
-    look_at(pid, ProcessRefreshKind::nothing(), |process| from_sysinfo(process.parent()?))
+    inspect(pid, ProcessRefreshKind::nothing(), |process| from_sysinfo(process.parent()?))
 }
 
-/// Nothing here tells what a process waits for.
-pub fn may_be_reading(_: Pid) -> bool {
+/// Always true, because there is no portable way to learn what a process waits for.
+pub fn may_be_reading_input(_: Pid) -> bool {
     true
 }
 
@@ -130,7 +133,7 @@ pub unsafe fn close_inherited_descriptors() {
     let entries = fs::read_dir("/dev/fd").into_iter().flatten().flatten();
     let open: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
     for descriptor in open.into_iter().filter(|&descriptor| descriptor > 2) {
-        // SAFETY: the caller has promised that it is not in use. That of the listing is closed already, which is harmless.
+        // SAFETY: the caller has promised that it is unused. Closing the listing's descriptor twice is harmless.
         unsafe { libc::close(descriptor) };
     }
 }

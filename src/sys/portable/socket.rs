@@ -16,7 +16,7 @@ fn dir_of(name: &str) -> PathBuf {
     Path::new("/tmp").join(name.replace('/', "-"))
 }
 
-/// It is readable when there is a caller.
+/// A non-blocking listener, whose descriptor is readable when a client is waiting.
 pub struct Listener {
     socket: UnixListener,
     dir: PathBuf,
@@ -31,23 +31,24 @@ impl AsFd for Listener {
 impl Listener {
     pub fn new(name: &str) -> io::Result<Self> {
         let dir = dir_of(name);
-        let _left_by_a_killed_daemon_of_this_pid = fs::remove_dir_all(&dir);
+        // A killed daemon with the same pid may have left the directory.
+        let _ = fs::remove_dir_all(&dir);
         DirBuilder::new().mode(0o700).create(&dir)?;
         let socket = UnixListener::bind(dir.join(SOCKET))?;
         socket.set_nonblocking(true).map(|()| Self { socket, dir })
     }
 
-    /// Does not wait. Also says whether the caller is our own user or root, as any is who got into the directory.
+    /// Accepts a client without blocking. The flag is always true: only this user and root can enter the directory.
     pub fn accept(&self) -> io::Result<(UnixStream, bool)> {
         let (stream, _) = self.socket.accept()?;
-        // On macOS it has the flag of the listener.
+        // On macOS the stream inherits the listener's non-blocking flag.
         stream.set_nonblocking(false).map(|()| (stream, true))
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let _the_system_clears_tmp = fs::remove_dir_all(&self.dir);
+        let _ = fs::remove_dir_all(&self.dir);
     }
 }
 
