@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::credentials::SECRETS;
+use super::server::SECRETS;
 use crate::handoff::{CommitRef, RoleName, name};
 use crate::project::{self, CommitError, RelaySettings};
 use crate::sys::Clock;

@@ -6,16 +6,14 @@
 
 mod claims;
 mod commits;
-mod credentials;
 mod envelope;
 mod error;
 mod incoming;
-mod lookout;
 mod outgoing;
 mod pushes;
 mod server;
 mod session;
-mod troubles;
+mod watcher;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -25,7 +23,7 @@ use tokio::task::JoinSet;
 
 use self::claims::Claimant;
 pub use self::error::Error;
-use self::troubles::Troubles;
+use self::error::Troubles;
 use crate::project::Project;
 use crate::swarmforge::Policy;
 use crate::sys::{ProcessLock, process};

@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::obstacle::Obstacle;
+use super::Obstacle;
 use crate::agents::wake::WakeErrors;
 use crate::queue::{Mailbox, Queue};
 use crate::store::Directory;

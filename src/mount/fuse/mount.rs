@@ -1,5 +1,6 @@
-//! One mount, from its start to its end.
+//! Mounting and unmounting a view, and explaining why a mount fails.
 
+use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -8,14 +9,14 @@ use std::{io, thread};
 
 use fuser::{Config, MountOption, Session};
 
-use super::access::{check_access, explain_refusal};
+use super::Obstacle;
 use super::adapter::Adapter;
-use super::obstacle::Obstacle;
 use crate::agents::wake::WakeErrors;
 use crate::mount::view::{Backing, Dispatcher};
 use crate::queue::{Mailbox, Queue};
 use crate::store::Directory;
-use crate::sys::mounts::{self, Mounted};
+use crate::sys::mounts::{self, HELPER, Mounted};
+use crate::sys::process::may_administer;
 
 /// A view, mounted. Only the mounting user gets in.
 pub struct Mount {
@@ -82,4 +83,52 @@ impl Mount {
         };
         mounts::list()?.into_iter().find(is_ours).map_or(Ok(()), |mounted| mounts::detach(&mounted.point))
     }
+}
+
+const DEVICE: &str = "/dev/fuse";
+const CONTAINER_CURE: &str =
+    "start the container with `--device /dev/fuse --cap-add SYS_ADMIN --security-opt apparmor=unconfined`";
+
+fn is_in_container() -> bool {
+    ["/.dockerenv", "/run/.containerenv"].iter().any(|marker| Path::new(marker).exists())
+        || ["container", "KUBERNETES_SERVICE_HOST"].iter().any(|variable| std::env::var_os(variable).is_some())
+}
+
+/// Checks what can be known without mounting.
+pub fn check_access() -> Result<(), Obstacle> {
+    if let Err(error) = File::options().read(true).write(true).open(DEVICE) {
+        let cure = match error.raw_os_error() {
+            Some(libc::EACCES) => "have it made usable with `sudo chmod 666 /dev/fuse`",
+            _ if is_in_container() => CONTAINER_CURE,
+            _ => "load the kernel's module with `sudo modprobe fuse`; in a container, pass `--device /dev/fuse`",
+        };
+        return Err(Obstacle::new(format!("cannot open {DEVICE}: {error}"), cure));
+    }
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let has_helper = std::env::split_paths(&path).any(|dir| dir.join(HELPER).is_file());
+    if !has_helper && !rustix::process::geteuid().is_root() {
+        return Err(Obstacle::new(
+            format!("{HELPER} is not on the PATH, and only root can mount without it"),
+            "install the `fuse3` package",
+        ));
+    }
+    if rustix::process::geteuid().is_root() && !may_administer() {
+        return Err(Obstacle::new("this process lacks CAP_SYS_ADMIN, which mounting needs".to_owned(), CONTAINER_CURE));
+    }
+    Ok(())
+}
+
+/// The likely reason that the kernel or the helper refused a mount.
+fn explain_refusal(error: &io::Error) -> Obstacle {
+    let has_apparmor =
+        fs::read_to_string("/sys/module/apparmor/parameters/enabled").is_ok_and(|enabled| enabled.starts_with('Y'));
+    let cure = match () {
+        () if is_in_container() => CONTAINER_CURE,
+        () if has_apparmor => {
+            "AppArmor may allow fusermount3 only under your home, /mnt, /media and /tmp: move the project there, \
+             or allow its path in /etc/apparmor.d/local/fusermount3"
+        }
+        () => "see that you own the directory, and that fusermount3 is setuid root",
+    };
+    Obstacle::new(error.to_string().trim().to_owned(), cure)
 }

@@ -1,8 +1,17 @@
-//! What a call on the view is about, and who makes it.
+//! The arguments and results that calls on the view share: ids, the caller, and file attributes.
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::time::{Duration, SystemTime};
+
+use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, UTIME_OMIT, utimensat};
+use rustix::process::{getgid, getuid};
 
 use super::{Error, Result};
 use crate::queue::LockWait;
-use crate::sys::Thread;
+use crate::store::FileKind;
+use crate::sys::{Thread, files};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NodeId(pub u64);
@@ -49,4 +58,91 @@ impl Span {
         let rest = usize::try_from(self.offset).ok().and_then(|offset| bytes.get(offset..)).unwrap_or_default();
         rest.get(..self.len).unwrap_or(rest)
     }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Attributes {
+    pub inode: u64,
+    pub kind: FileKind,
+    pub permissions: u32,
+    pub links: u64,
+    pub owner: (u32, u32),
+    pub len: u64,
+    pub blocks: u64,
+    pub accessed: SystemTime,
+    pub modified: SystemTime,
+    pub changed: SystemTime,
+}
+
+impl Attributes {
+    pub(super) fn of_stored(file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        let kind = FileType::from_raw_mode(metadata.mode()).into();
+        let since_epoch =
+            Duration::new(metadata.ctime().unsigned_abs(), u32::try_from(metadata.ctime_nsec()).unwrap_or(0));
+        Ok(Self {
+            inode: metadata.ino(),
+            kind,
+            permissions: if kind == FileKind::Other { 0 } else { metadata.mode() & 0o7777 },
+            links: metadata.nlink(),
+            owner: (metadata.uid(), metadata.gid()),
+            len: metadata.len(),
+            blocks: metadata.blocks(),
+            accessed: metadata.accessed()?,
+            modified: metadata.modified()?,
+            changed: SystemTime::UNIX_EPOCH + since_epoch,
+        })
+    }
+
+    pub(super) fn in_memory(inode: u64, permissions: u32, len: u64, time: SystemTime) -> Self {
+        Self {
+            inode,
+            kind: FileKind::File,
+            permissions,
+            links: 1,
+            owner: (getuid().as_raw(), getgid().as_raw()),
+            len,
+            blocks: len.div_ceil(512),
+            accessed: time,
+            modified: time,
+            changed: time,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Change {
+    pub permissions: Option<u32>,
+    pub user: Option<u32>,
+    pub group: Option<u32>,
+    pub len: Option<u64>,
+    pub accessed: Option<SystemTime>,
+    pub modified: Option<SystemTime>,
+}
+
+impl Change {
+    /// Gives a stored file all but the new length.
+    pub(super) fn apply_to(self, file: &File) -> Result<()> {
+        let path = files::path_to(file);
+        if self.user.or(self.group).is_some() {
+            chown(&path, self.user, self.group)?;
+        }
+        if let Some(mode) = self.permissions {
+            std::fs::set_permissions(&path, Permissions::from_mode(mode))?;
+        }
+        if self.accessed.or(self.modified).is_some() {
+            let (last_access, last_modification) =
+                timespec(self.accessed).zip(timespec(self.modified)).ok_or(Error::BadTime)?;
+            let times = Timestamps { last_access, last_modification };
+            utimensat(CWD, &path, &times, AtFlags::empty()).map_err(io::Error::from)?;
+        }
+        Ok(())
+    }
+}
+
+fn timespec(time: Option<SystemTime>) -> Option<Timespec> {
+    let Some(time) = time else { return Some(Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }) };
+    let nanos = jiff::Timestamp::try_from(time).ok()?.as_nanosecond();
+    let (seconds, nanos) = (nanos.div_euclid(1_000_000_000), nanos.rem_euclid(1_000_000_000));
+    Some(Timespec { tv_sec: seconds.try_into().ok()?, tv_nsec: nanos.try_into().ok()? })
 }

@@ -1,8 +1,9 @@
-//! A text being written to `outbox/` or `inbox/new/`. It is in memory, so nobody sees part of it.
+//! Texts being written to `outbox/` or `inbox/new/`. They are kept in memory, so that nobody sees part of one.
 
-use std::path::PathBuf;
+use std::collections::{HashMap, VecDeque};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 
@@ -10,6 +11,7 @@ use super::{Attributes, Error, Result};
 use crate::handoff::{EarlyCheck, MAX_DRAFT_BYTES, MAX_STORED_BYTES};
 use crate::queue::Receipt;
 use crate::store::Entry;
+use crate::sys::Clock;
 
 pub(super) const DEFAULT_PERMISSIONS: u32 = 0o644;
 
@@ -123,5 +125,74 @@ impl Draft {
             .and_then(|len| self.text.len().checked_sub(len))
             .filter(|&from| data.starts_with(&self.text[from..]));
         self.put(retry_from.unwrap_or(self.text.len()), data, limit);
+    }
+}
+
+/// How long a delivered name still answers, for editors and agent tools that check their own writes.
+const LINGER: Duration = Duration::from_secs(5);
+const MAX_LINGERING: usize = 4096;
+const MAX_LINGERING_BYTES: usize = 16 << 20;
+
+pub(super) struct Drafts {
+    clock: Clock,
+    named: HashMap<PathBuf, SharedDraft>,
+    lingering: VecDeque<(Instant, usize, SharedDraft)>,
+    lingering_bytes: usize,
+}
+
+impl Drafts {
+    pub fn new(clock: Clock) -> Self {
+        Self { clock, named: HashMap::new(), lingering: VecDeque::new(), lingering_bytes: 0 }
+    }
+
+    pub fn at(&mut self, path: &Path) -> Option<SharedDraft> {
+        self.expire();
+        self.named.get(path).cloned()
+    }
+
+    /// Gives `draft` its name. Whoever had it goes on without one.
+    pub fn name(&mut self, draft: &SharedDraft) {
+        self.named.insert(draft.lock().path.clone(), draft.clone());
+    }
+
+    pub fn unlink(&mut self, path: &Path) -> Option<SharedDraft> {
+        self.named.remove(path)
+    }
+
+    /// Takes away the name of `draft`, if it still has it.
+    pub fn unname(&mut self, draft: &SharedDraft) {
+        let path = draft.lock().path.clone();
+        if self.named.get(&path).is_some_and(|named| Arc::ptr_eq(named, draft)) {
+            self.named.remove(&path);
+        }
+    }
+
+    pub fn let_linger(&mut self, draft: &SharedDraft) {
+        let bytes = draft.lock().text.capacity();
+        self.lingering_bytes += bytes;
+        self.lingering.push_back((self.clock.instant(), bytes, draft.clone()));
+        self.expire();
+    }
+
+    /// Done on the way past rather than by a timer, so that an idle mount never wakes.
+    fn expire(&mut self) {
+        while let Some((since, ..)) = self.lingering.front() {
+            if self.clock.since(*since) < LINGER
+                && self.lingering.len() <= MAX_LINGERING
+                && self.lingering_bytes <= MAX_LINGERING_BYTES
+            {
+                return;
+            }
+            if let Some((_, bytes, draft)) = self.lingering.pop_front() {
+                self.lingering_bytes -= bytes;
+                self.unname(&draft);
+            }
+        }
+    }
+
+    /// The paths and inodes of the drafts being written in `dir`.
+    pub fn open_in(&self, dir: &Path) -> Vec<(PathBuf, u64)> {
+        let drafts = self.named.iter().filter(|(path, _)| path.parent() == Some(dir)).map(|(_, draft)| draft.lock());
+        drafts.filter(|draft| draft.is_open()).map(|draft| (draft.path.clone(), draft.inode)).collect()
     }
 }

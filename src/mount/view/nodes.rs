@@ -12,7 +12,7 @@ use std::sync::Weak;
 use parking_lot::Mutex;
 
 use super::draft::{Draft, SharedDraft};
-use super::pages::Page;
+use super::virtual_file::Page;
 use super::{Error, NodeId, Result};
 use crate::store::{Entry, FileKind};
 

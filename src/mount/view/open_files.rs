@@ -10,14 +10,13 @@ use std::sync::{Arc, Weak};
 
 use rustix::fs::{Mode, OFlags};
 
-use super::budget::Held;
+use super::backing::Held;
 use super::control::{Control, Surroundings};
 use super::draft::{DEFAULT_PERMISSIONS, SharedDraft};
 use super::nodes::{Body, Fate, Node};
 use super::open_drafts::OpenDrafts;
-use super::pages::Text;
 use super::tree::Tree;
-use super::virtual_file::Virtual;
+use super::virtual_file::{Text, Virtual};
 use super::waiters::Waiters;
 use super::{Attributes, CallContext, Change, Error, Found, HandleId, Limit, NodeId, NotAllowed, Result, Span};
 use crate::queue::work::moves;

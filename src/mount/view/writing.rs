@@ -5,8 +5,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::draft::{Draft, Filed, SharedDraft, Stage};
-use super::drafts::Drafts;
+use super::draft::{Draft, Drafts, Filed, SharedDraft, Stage};
 use super::{Backing, Error, Limit, NotAllowed, Result};
 use crate::handoff::{EarlyCheck, MAX_DRAFT_BYTES, Verdict, is_finished, name};
 use crate::queue::mailbox::failed;
