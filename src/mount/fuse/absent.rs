@@ -1,4 +1,4 @@
-//! What stands in for mounting in a build without the feature `fuse`.
+//! A stub for builds without the feature `fuse`, in which every mount fails.
 
 use std::io;
 use std::path::Path;
@@ -18,7 +18,7 @@ pub fn check_access() -> Result<(), Obstacle> {
     Err(no_fuse())
 }
 
-/// There is never one.
+/// Has no values, since `new` always fails.
 pub enum Mount {}
 
 impl Mount {

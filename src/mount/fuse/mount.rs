@@ -2,9 +2,9 @@
 
 use std::fs::{self, File};
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::{io, thread};
 
 use fuser::{Config, MountOption, Session};
@@ -18,7 +18,7 @@ use crate::store::Directory;
 use crate::sys::mounts::{self, HELPER, Mounted};
 use crate::sys::process::may_administer;
 
-/// A view, mounted. Only the mounting user gets in.
+/// A mounted view. Only the user who mounted it has access.
 pub struct Mount {
     dispatcher: Dispatcher,
     device: u64,
@@ -26,7 +26,7 @@ pub struct Mount {
 }
 
 impl Mount {
-    /// `on_end` is called when the kernel lets go of the mount, whoever unmounted it.
+    /// Mounts `mailbox`. `on_end` is called when the kernel ends the mount, whoever unmounted it.
     pub fn new(
         queue: Arc<Queue>,
         mailbox: Arc<Mailbox>,
@@ -39,19 +39,18 @@ impl Mount {
     }
 
     fn start(backing: Backing, on_end: impl FnOnce() + Send + 'static) -> io::Result<Self> {
-        let (point, swarm) = (backing.mailbox.path(), backing.queue.swarm());
+        let point = backing.mailbox.path();
         let mut config = Config::default();
         config.mount_options = vec![
-            MountOption::FSName(swarm.project.checkout.root.to_string_lossy().into_owned()),
+            MountOption::FSName(backing.queue.swarm().project.checkout.root.to_string_lossy().into_owned()),
             // Not `MountOption::Subtype`, which fuser leaves out when root mounts.
             MountOption::CUSTOM(format!("subtype={}", mounts::SUBTYPE)),
             MountOption::NoDev,
             MountOption::NoSuid,
         ];
         let dispatcher = Dispatcher::new(backing);
-        let adapter = Adapter::new(dispatcher.clone());
-        let notifier = adapter.notifier_slot();
-        let session = Session::new(adapter, &point, &config)?;
+        let notifier = Arc::new(OnceLock::new());
+        let session = Session::new(Adapter { view: dispatcher.clone(), notifier: notifier.clone() }, &point, &config)?;
         notifier.get_or_init(|| session.notifier());
         let ours = mounts::list()?.into_iter().rfind(|mounted| mounted.point == point);
         let device = ours.ok_or(io::ErrorKind::NotFound)?.device;
@@ -68,7 +67,7 @@ impl Mount {
         Ok(Self { dispatcher, device, has_ended })
     }
 
-    /// Whether it is still served, and still at `point`.
+    /// Whether this mount is still being served, and `table` still shows it at `point`.
     pub fn is_live_at(&self, point: &Path, table: &[Mounted]) -> bool {
         !self.has_ended.load(Relaxed)
             && table.iter().any(|mounted| mounted.device == self.device && mounted.point == point)
@@ -77,7 +76,7 @@ impl Mount {
     /// Lets the current call finish, then unmounts, even if the mount is busy.
     pub fn unmount(self) -> io::Result<()> {
         self.dispatcher.close();
-        // An ended mount's number may have gone to a newer one.
+        // The device number of an ended mount may have been reused by a newer mount.
         let is_ours = |mounted: &Mounted| {
             mounted.device == self.device && (!self.has_ended.load(Relaxed) || mounts::is_dead(&mounted.point))
         };
@@ -94,7 +93,7 @@ fn is_in_container() -> bool {
         || ["container", "KUBERNETES_SERVICE_HOST"].iter().any(|variable| std::env::var_os(variable).is_some())
 }
 
-/// Checks what can be known without mounting.
+/// Checks the requirements for mounting that can be checked without trying to mount.
 pub fn check_access() -> Result<(), Obstacle> {
     if let Err(error) = File::options().read(true).write(true).open(DEVICE) {
         let cure = match error.raw_os_error() {
@@ -106,29 +105,28 @@ pub fn check_access() -> Result<(), Obstacle> {
     }
     let path = std::env::var_os("PATH").unwrap_or_default();
     let has_helper = std::env::split_paths(&path).any(|dir| dir.join(HELPER).is_file());
-    if !has_helper && !rustix::process::geteuid().is_root() {
-        return Err(Obstacle::new(
-            format!("{HELPER} is not on the PATH, and only root can mount without it"),
-            "install the `fuse3` package",
-        ));
+    let is_root = rustix::process::geteuid().is_root();
+    if !has_helper && !is_root {
+        let problem = format!("{HELPER} is not on the PATH, and only root can mount without it");
+        return Err(Obstacle::new(problem, "install the `fuse3` package"));
     }
-    if rustix::process::geteuid().is_root() && !may_administer() {
+    if is_root && !may_administer() {
         return Err(Obstacle::new("this process lacks CAP_SYS_ADMIN, which mounting needs".to_owned(), CONTAINER_CURE));
     }
     Ok(())
 }
 
-/// The likely reason that the kernel or the helper refused a mount.
+/// Guesses why the kernel or fusermount3 refused a mount, and suggests the fix.
 fn explain_refusal(error: &io::Error) -> Obstacle {
     let has_apparmor =
         fs::read_to_string("/sys/module/apparmor/parameters/enabled").is_ok_and(|enabled| enabled.starts_with('Y'));
-    let cure = match () {
-        () if is_in_container() => CONTAINER_CURE,
-        () if has_apparmor => {
-            "AppArmor may allow fusermount3 only under your home, /mnt, /media and /tmp: move the project there, \
-             or allow its path in /etc/apparmor.d/local/fusermount3"
-        }
-        () => "see that you own the directory, and that fusermount3 is setuid root",
+    let cure = if is_in_container() {
+        CONTAINER_CURE
+    } else if has_apparmor {
+        "AppArmor may allow fusermount3 only under your home, /mnt, /media and /tmp: move the project there, \
+         or allow its path in /etc/apparmor.d/local/fusermount3"
+    } else {
+        "see that you own the directory, and that fusermount3 is setuid root"
     };
     Obstacle::new(error.to_string().trim().to_owned(), cure)
 }

@@ -1,4 +1,4 @@
-//! The view's results in the kernel's terms. Every errno that a mount gives is chosen here.
+//! Translates the view's results into FUSE replies. Every errno that a mount returns is chosen here.
 
 use std::io;
 use std::time::Duration;
@@ -9,15 +9,15 @@ use fuser::{
 };
 use rustix::fs::StatVfs;
 
-use crate::mount::view::{Attributes, Error, Found, Limit, NodeId, Opened, Result};
+use crate::mount::view::{Attributes, Error, Limit, LookupResult, NodeId, OpenResult, Result};
 use crate::queue::{self, Forbidden, RefusalCause};
 use crate::store::FileKind;
 
-/// Mail moves beneath the mount, so the kernel may remember nothing but the standard directories.
-const UNCACHED: Duration = Duration::ZERO;
-const FIXED: Duration = Duration::from_secs(24 * 60 * 60);
+/// Mail is moved beneath the mount, so the kernel may cache only the standard directories.
+const NO_TTL: Duration = Duration::ZERO;
+const LONG_TTL: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// Also logs what is the disk's fault or ours, rather than the caller's.
+/// Returns the errno for `error`, and logs errors that are the fault of the disk or the daemon.
 pub(super) fn errno(error: &Error) -> Errno {
     use libc::{EBUSY, EDQUOT, EIO, EMFILE, ENFILE, ENOMEM, ENOSPC, EROFS};
     let code = code_of(error);
@@ -64,74 +64,54 @@ fn code_of(error: &Error) -> i32 {
     }
 }
 
+/// Returns a callback that passes a call's value to `succeed`, or its errno to `fail`.
+pub(super) fn callback<R, T>(reply: R, fail: fn(R, Errno), succeed: impl FnOnce(R, T)) -> impl FnOnce(Result<T>) {
+    move |result| match result {
+        Ok(value) => succeed(reply, value),
+        Err(error) => fail(reply, errno(&error)),
+    }
+}
+
 pub(super) fn empty(reply: ReplyEmpty) -> impl FnOnce(Result<()>) {
-    move |result| match result {
-        Ok(()) => reply.ok(),
-        Err(error) => reply.error(errno(&error)),
-    }
+    callback(reply, ReplyEmpty::error, |reply, ()| reply.ok())
 }
 
-pub(super) fn entry(reply: ReplyEntry) -> impl FnOnce(Result<Found>) {
-    move |result| match result {
-        Ok(found) => {
-            let name_lasts = if found.is_fixed { &FIXED } else { &UNCACHED };
-            reply.entry_with_ttls(&UNCACHED, name_lasts, &entry_attr(&found), Generation(0));
-        }
-        Err(error) => reply.error(errno(&error)),
-    }
+pub(super) fn entry(reply: ReplyEntry) -> impl FnOnce(Result<LookupResult>) {
+    callback(reply, ReplyEntry::error, |reply, found: LookupResult| {
+        let name_ttl = if found.is_cacheable { LONG_TTL } else { NO_TTL };
+        reply.entry_with_ttls(&NO_TTL, &name_ttl, &entry_attr(&found), Generation(0));
+    })
 }
 
-/// The root's attributes may be remembered. bash looks at its directory before it runs any program, so a shell in
-/// a mailbox could otherwise not even run `handoff-fs` while the daemon is suspended.
+/// Lets the kernel cache the root's attributes. bash calls `stat` on its directory before it runs any program, so a
+/// shell in a mailbox could otherwise not even run `handoff-fs` while the daemon is suspended.
 pub(super) fn attributes(node: NodeId, reply: ReplyAttr) -> impl FnOnce(Result<Attributes>) {
-    move |result| match result {
-        Ok(attributes) => reply.attr(if node == NodeId::ROOT { &FIXED } else { &UNCACHED }, &file_attr(&attributes)),
-        Err(error) => reply.error(errno(&error)),
-    }
+    let ttl = if node == NodeId::ROOT { LONG_TTL } else { NO_TTL };
+    callback(reply, ReplyAttr::error, move |reply, attributes| reply.attr(&ttl, &file_attr(&attributes)))
 }
 
-pub(super) fn opened(reply: ReplyOpen) -> impl FnOnce(Result<Opened>) {
-    move |result| match result {
-        Ok(opened) => reply.opened(FileHandle(opened.handle.0), open_flags(opened)),
-        Err(error) => reply.error(errno(&error)),
-    }
+pub(super) fn opened(reply: ReplyOpen) -> impl FnOnce(Result<OpenResult>) {
+    callback(reply, ReplyOpen::error, |reply, file: OpenResult| {
+        reply.opened(FileHandle(file.handle.0), open_flags(file))
+    })
 }
 
-pub(super) fn created(reply: ReplyCreate) -> impl FnOnce(Result<(Found, Opened)>) {
-    move |result| match result {
-        Ok((found, opened)) => {
-            reply.created(
-                &UNCACHED,
-                &entry_attr(&found),
-                Generation(0),
-                FileHandle(opened.handle.0),
-                open_flags(opened),
-            );
-        }
-        Err(error) => reply.error(errno(&error)),
-    }
+pub(super) fn created(reply: ReplyCreate) -> impl FnOnce(Result<(LookupResult, OpenResult)>) {
+    callback(reply, ReplyCreate::error, |reply, (found, file): (LookupResult, OpenResult)| {
+        reply.created(&NO_TTL, &entry_attr(&found), Generation(0), FileHandle(file.handle.0), open_flags(file));
+    })
 }
 
 pub(super) fn space(reply: ReplyStatfs) -> impl FnOnce(Result<StatVfs>) {
-    move |result| match result {
-        Ok(StatVfs { f_blocks, f_bfree, f_bavail, f_files, f_ffree, f_bsize, f_namemax, f_frsize, .. }) => {
-            reply.statfs(
-                f_blocks,
-                f_bfree,
-                f_bavail,
-                f_files,
-                f_ffree,
-                f_bsize as u32,
-                f_namemax as u32,
-                f_frsize as u32,
-            );
-        }
-        Err(error) => reply.error(errno(&error)),
-    }
+    callback(reply, ReplyStatfs::error, |reply, space: StatVfs| {
+        let StatVfs { f_blocks, f_bfree, f_bavail, f_files, f_ffree, .. } = space;
+        let [bsize, namemax, frsize] = [space.f_bsize, space.f_namemax, space.f_frsize].map(|size| size as u32);
+        reply.statfs(f_blocks, f_bfree, f_bavail, f_files, f_ffree, bsize, namemax, frsize);
+    })
 }
 
 pub(super) fn file_type(kind: FileKind) -> FileType {
-    // Shown as a link or a pipe, the kernel would follow or open it without asking us.
+    // Special files are shown as regular: the kernel would follow a link or open a pipe without asking us.
     if kind == FileKind::Directory { FileType::Directory } else { FileType::RegularFile }
 }
 
@@ -155,12 +135,12 @@ fn file_attr(attributes: &Attributes) -> FileAttr {
     }
 }
 
-/// fuser takes an entry's node from `ino`. `stat` still sees the lasting inode number, as it always asks again.
-fn entry_attr(found: &Found) -> FileAttr {
+/// fuser uses `ino` as the node id. `stat` still gets the real inode number, from its own `getattr` call.
+fn entry_attr(found: &LookupResult) -> FileAttr {
     FileAttr { ino: INodeNo(found.node.0), ..file_attr(&found.attributes) }
 }
 
-fn open_flags(opened: Opened) -> FopenFlags {
+fn open_flags(opened: OpenResult) -> FopenFlags {
     let mut flags = FopenFlags::empty();
     flags.set(FopenFlags::FOPEN_DIRECT_IO, opened.is_direct);
     flags.set(FopenFlags::FOPEN_NOFLUSH, !opened.wants_flush);

@@ -18,7 +18,7 @@ use crate::sys::Clock;
 pub struct Backing {
     pub queue: Arc<Queue>,
     pub mailbox: Arc<Mailbox>,
-    /// The mailbox's own directory. Plain files pass through to it.
+    /// The directory beneath the mount. Calls on plain files pass through to it.
     pub directory: Arc<Directory>,
     pub wake_errors: Arc<WakeErrors>,
 }
@@ -28,12 +28,12 @@ impl Backing {
         self.queue.clock()
     }
 
-    /// Lends the service, with the roles and settings as they are now.
+    /// Runs `act` with a service that has the current roles and settings.
     pub(super) fn serve<T>(&self, act: impl FnOnce(Service) -> T) -> T {
         act(Service::new(&self.queue.swarm(), &self.mailbox))
     }
 
-    /// Where the file that is seen at `path` is in the store.
+    /// Returns the store's path for the file that the mount shows at `path`.
     pub(super) fn stored_path(&self, path: &Path) -> io::Result<PathBuf> {
         send::stored_path(&self.mailbox, path)
     }
@@ -47,29 +47,32 @@ impl Backing {
     }
 }
 
-const MAX_BYTES: usize = 64 << 20;
+const BUDGET_BYTES: usize = 64 << 20;
 
+/// Limits the total memory held by a mount's open virtual files, directory listings and control requests.
 #[derive(Clone, Default)]
 pub(super) struct Budget(Arc<AtomicUsize>);
 
 impl Budget {
-    /// Ask before making a text, since making it may claim mail. So the last one may go past the bound.
+    /// Fails if the budget is used up. Check before building a text, since building it may claim mail; the last text
+    /// may therefore exceed the budget.
     pub fn check(&self) -> Result<()> {
-        if self.0.load(Relaxed) < MAX_BYTES { Ok(()) } else { Err(Limit::Memory.into()) }
+        if self.0.load(Relaxed) < BUDGET_BYTES { Ok(()) } else { Err(Limit::Memory.into()) }
     }
 
-    /// Counts `bytes` for as long as the result lives.
-    pub fn hold<T>(&self, value: T, bytes: usize) -> Held<T> {
+    /// Counts `bytes` against the budget until the result is dropped.
+    pub fn charge<T>(&self, value: T, bytes: usize) -> Held<T> {
         self.0.fetch_add(bytes, Relaxed);
         Held { value, bytes, budget: self.clone() }
     }
 
     pub fn hold_text(&self, text: Vec<u8>) -> Held<Vec<u8>> {
         let bytes = text.capacity();
-        self.hold(text, bytes)
+        self.charge(text, bytes)
     }
 }
 
+/// A value whose memory counts against a `Budget`.
 pub(super) struct Held<T> {
     value: T,
     bytes: usize,

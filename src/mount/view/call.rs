@@ -23,11 +23,11 @@ impl NodeId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct HandleId(pub u64);
 
-/// Later calls have higher numbers.
+/// The kernel's id for a call. Later calls have higher ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
 
-/// One try of a call that may have to wait.
+/// Who makes a call, and how long this try may wait for a lock.
 #[derive(Clone, Copy, Debug)]
 pub struct CallContext {
     pub request: RequestId,
@@ -38,7 +38,7 @@ pub struct CallContext {
 }
 
 impl CallContext {
-    /// A waiter whose output nobody can read must take nothing.
+    /// Fails if nobody can read the caller's output, so that such a waiter claims no mail.
     pub(super) fn check_heard(self) -> Result<()> {
         if self.thread.is_unheard() { Err(Error::Unheard) } else { Ok(()) }
     }
@@ -49,7 +49,7 @@ impl CallContext {
 pub struct Span {
     pub offset: u64,
     pub len: usize,
-    /// Whether the kernel is filling its cache, rather than a caller's buffer.
+    /// Whether the read fills the kernel's page cache, rather than the caller's buffer.
     pub is_cached: bool,
 }
 
@@ -78,8 +78,7 @@ impl Attributes {
     pub(super) fn of_stored(file: &File) -> io::Result<Self> {
         let metadata = file.metadata()?;
         let kind = FileType::from_raw_mode(metadata.mode()).into();
-        let since_epoch =
-            Duration::new(metadata.ctime().unsigned_abs(), u32::try_from(metadata.ctime_nsec()).unwrap_or(0));
+        let ctime = Duration::new(metadata.ctime().unsigned_abs(), metadata.ctime_nsec().try_into().unwrap_or(0));
         Ok(Self {
             inode: metadata.ino(),
             kind,
@@ -90,7 +89,7 @@ impl Attributes {
             blocks: metadata.blocks(),
             accessed: metadata.accessed()?,
             modified: metadata.modified()?,
-            changed: SystemTime::UNIX_EPOCH + since_epoch,
+            changed: SystemTime::UNIX_EPOCH + ctime,
         })
     }
 
@@ -110,8 +109,9 @@ impl Attributes {
     }
 }
 
+/// The attributes that `chmod`, `chown`, `truncate` or `touch` asks to set.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Change {
+pub struct AttributeChange {
     pub permissions: Option<u32>,
     pub user: Option<u32>,
     pub group: Option<u32>,
@@ -120,8 +120,8 @@ pub struct Change {
     pub modified: Option<SystemTime>,
 }
 
-impl Change {
-    /// Gives a stored file all but the new length.
+impl AttributeChange {
+    /// Applies every change except the new length to a stored file.
     pub(super) fn apply_to(self, file: &File) -> Result<()> {
         let path = files::path_to(file);
         if self.user.or(self.group).is_some() {
@@ -131,18 +131,18 @@ impl Change {
             std::fs::set_permissions(&path, Permissions::from_mode(mode))?;
         }
         if self.accessed.or(self.modified).is_some() {
-            let (last_access, last_modification) =
-                timespec(self.accessed).zip(timespec(self.modified)).ok_or(Error::BadTime)?;
-            let times = Timestamps { last_access, last_modification };
+            let times =
+                Timestamps { last_access: timespec(self.accessed)?, last_modification: timespec(self.modified)? };
             utimensat(CWD, &path, &times, AtFlags::empty()).map_err(io::Error::from)?;
         }
         Ok(())
     }
 }
 
-fn timespec(time: Option<SystemTime>) -> Option<Timespec> {
-    let Some(time) = time else { return Some(Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }) };
-    let nanos = jiff::Timestamp::try_from(time).ok()?.as_nanosecond();
-    let (seconds, nanos) = (nanos.div_euclid(1_000_000_000), nanos.rem_euclid(1_000_000_000));
-    Some(Timespec { tv_sec: seconds.try_into().ok()?, tv_nsec: nanos.try_into().ok()? })
+/// Converts a time for `utimensat`. `None` leaves the file's time unchanged.
+fn timespec(time: Option<SystemTime>) -> Result<Timespec> {
+    let Some(time) = time else { return Ok(Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }) };
+    let nanos = jiff::Timestamp::try_from(time).map_err(|_| Error::BadTime)?.as_nanosecond();
+    // The range of a `Timestamp` fits in both fields.
+    Ok(Timespec { tv_sec: nanos.div_euclid(1_000_000_000) as _, tv_nsec: nanos.rem_euclid(1_000_000_000) as _ })
 }

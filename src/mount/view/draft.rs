@@ -15,31 +15,31 @@ use crate::sys::Clock;
 
 pub(super) const DEFAULT_PERMISSIONS: u32 = 0o644;
 
-pub(super) type SharedDraft = Arc<Mutex<Draft>>;
+pub(super) type SharedDraft = Arc<Mutex<DraftBuffer>>;
 
-pub(super) struct Draft {
+pub(super) struct DraftBuffer {
     pub path: PathBuf,
-    /// Whether it is written straight into `inbox/new/`, rather than sent.
+    /// Whether the text is mail written straight into `inbox/new/`, rather than a draft to send.
     pub is_arrival: bool,
-    /// The working directory of its last writer, which tells which worktree `HEAD` means.
+    /// The last writer's working directory, which decides whose `HEAD` the draft refers to.
     pub writer_dir: Option<PathBuf>,
     pub inode: u64,
     pub permissions: u32,
     pub modified: SystemTime,
     pub text: Vec<u8>,
     pub stage: Stage,
-    /// The handles whose openers have not let go.
+    /// The number of handles that their openers still have open.
     pub writers: usize,
     /// Whether the text has changed since it was last judged.
     pub is_dirty: bool,
-    /// `None` once the text has been written out of order, so that its lines may yet change.
+    /// Checks each line as it is written. `None` after an out-of-order write, since earlier lines may then change.
     pub early_check: Option<EarlyCheck>,
-    /// The unfinished draft in the store that this one continues.
-    pub kept: Option<Filed>,
+    /// The unfinished draft in the store that this text continues.
+    pub unfinished: Option<StoredDraft>,
 }
 
-/// A copy of the text in the store, as it was put there.
-pub(super) struct Filed {
+/// A copy of a draft in the store, with the text that it had when it was stored.
+pub(super) struct StoredDraft {
     pub path: PathBuf,
     pub text: Vec<u8>,
 }
@@ -48,15 +48,15 @@ pub(super) enum Stage {
     Open,
     /// Mail written into `inbox/new/` has no receipt.
     Delivered(Option<Receipt>),
-    /// Every further call gets `cause`. `last_write` is the offset and length of the last one that did.
+    /// Every further call fails with `cause`. `last_write` is the offset and length of the last write that failed.
     Refused {
         cause: Arc<Error>,
-        filed: Option<Filed>,
+        stored: Option<StoredDraft>,
         last_write: Option<(u64, usize)>,
     },
 }
 
-impl Draft {
+impl DraftBuffer {
     pub fn new(path: PathBuf, inode: u64, permissions: u32, modified: SystemTime) -> Self {
         Self {
             is_arrival: Entry::of(&path).is_arrival(),
@@ -70,7 +70,7 @@ impl Draft {
             writers: 0,
             is_dirty: true,
             early_check: Some(EarlyCheck::default()),
-            kept: None,
+            unfinished: None,
         }
     }
 
@@ -78,8 +78,8 @@ impl Draft {
         matches!(self.stage, Stage::Open)
     }
 
-    /// The error that every call gets once the draft has been refused.
-    pub fn refusal(&self) -> Result<()> {
+    /// Fails with the cause of the refusal, if the draft has been refused.
+    pub fn check_not_refused(&self) -> Result<()> {
         if let Stage::Refused { cause, .. } = &self.stage { Err(Error::DraftRefused(cause.clone())) } else { Ok(()) }
     }
 
@@ -91,12 +91,12 @@ impl Draft {
         Attributes::in_memory(self.inode, self.permissions, self.text.len() as u64, self.modified)
     }
 
-    pub fn shared(self) -> SharedDraft {
+    pub fn into_shared(self) -> SharedDraft {
         Arc::new(Mutex::new(self))
     }
 
     /// Writes `data` at `offset`, as far as `limit` allows.
-    pub fn put(&mut self, offset: usize, data: &[u8], limit: usize) {
+    pub fn write_at(&mut self, offset: usize, data: &[u8], limit: usize) {
         if offset != self.text.len() {
             self.early_check = None;
         }
@@ -114,25 +114,25 @@ impl Draft {
         self.is_dirty = true;
     }
 
-    /// Keeps what a writer goes on writing after a refusal, so that `failed/` gets its whole text.
+    /// Keeps text that is written after a refusal, so that `failed/` gets the whole draft.
     ///
-    /// A failed write does not move the offset. Python then tries the same bytes again, and a shell sends its next line.
-    pub fn put_refused(&mut self, offset: u64, data: &[u8], limit: usize) {
+    /// A failed write does not advance the offset. Python then retries the same bytes, while a shell sends its next
+    /// line.
+    pub fn append_after_refusal(&mut self, offset: u64, data: &[u8], limit: usize) {
         let Stage::Refused { last_write, .. } = &mut self.stage else { return };
-        let repeated =
-            last_write.replace((offset, data.len())).filter(|&(earlier, _)| earlier == offset).map(|(_, len)| len);
-        let retry_from = repeated
-            .and_then(|len| self.text.len().checked_sub(len))
-            .filter(|&from| data.starts_with(&self.text[from..]));
-        self.put(retry_from.unwrap_or(self.text.len()), data, limit);
+        let previous = last_write.replace((offset, data.len()));
+        let start = previous.filter(|&(at, _)| at == offset).and_then(|(_, len)| self.text.len().checked_sub(len));
+        let retry_from = start.filter(|&start| data.starts_with(&self.text[start..]));
+        self.write_at(retry_from.unwrap_or(self.text.len()), data, limit);
     }
 }
 
-/// How long a delivered name still answers, for editors and agent tools that check their own writes.
+/// How long a delivered draft stays readable by its name, for editors and agent tools that verify their writes.
 const LINGER: Duration = Duration::from_secs(5);
 const MAX_LINGERING: usize = 4096;
 const MAX_LINGERING_BYTES: usize = 16 << 20;
 
+/// The drafts that can be looked up by path: those being written, and those just delivered.
 pub(super) struct Drafts {
     clock: Clock,
     named: HashMap<PathBuf, SharedDraft>,
@@ -150,8 +150,8 @@ impl Drafts {
         self.named.get(path).cloned()
     }
 
-    /// Gives `draft` its name. Whoever had it goes on without one.
-    pub fn name(&mut self, draft: &SharedDraft) {
+    /// Lists `draft` under its path. Any draft that had that path stays open, without a name.
+    pub fn insert(&mut self, draft: &SharedDraft) {
         self.named.insert(draft.lock().path.clone(), draft.clone());
     }
 
@@ -159,38 +159,35 @@ impl Drafts {
         self.named.remove(path)
     }
 
-    /// Takes away the name of `draft`, if it still has it.
-    pub fn unname(&mut self, draft: &SharedDraft) {
+    /// Removes `draft` from the list, unless another draft has taken its path.
+    pub fn remove(&mut self, draft: &SharedDraft) {
         let path = draft.lock().path.clone();
         if self.named.get(&path).is_some_and(|named| Arc::ptr_eq(named, draft)) {
             self.named.remove(&path);
         }
     }
 
-    pub fn let_linger(&mut self, draft: &SharedDraft) {
+    pub fn keep_lingering(&mut self, draft: &SharedDraft) {
         let bytes = draft.lock().text.capacity();
         self.lingering_bytes += bytes;
         self.lingering.push_back((self.clock.instant(), bytes, draft.clone()));
         self.expire();
     }
 
-    /// Done on the way past rather than by a timer, so that an idle mount never wakes.
+    /// Drops the delivered drafts that are too old or too many. No timer does this, so an idle mount never wakes.
     fn expire(&mut self) {
-        while let Some((since, ..)) = self.lingering.front() {
-            if self.clock.since(*since) < LINGER
-                && self.lingering.len() <= MAX_LINGERING
-                && self.lingering_bytes <= MAX_LINGERING_BYTES
-            {
+        while let Some((since, bytes, draft)) = self.lingering.front().cloned() {
+            let fits = self.lingering.len() <= MAX_LINGERING && self.lingering_bytes <= MAX_LINGERING_BYTES;
+            if fits && self.clock.since(since) < LINGER {
                 return;
             }
-            if let Some((_, bytes, draft)) = self.lingering.pop_front() {
-                self.lingering_bytes -= bytes;
-                self.unname(&draft);
-            }
+            self.lingering.pop_front();
+            self.lingering_bytes -= bytes;
+            self.remove(&draft);
         }
     }
 
-    /// The paths and inodes of the drafts being written in `dir`.
+    /// Returns the path and inode of each draft that is being written in `dir`.
     pub fn open_in(&self, dir: &Path) -> Vec<(PathBuf, u64)> {
         let drafts = self.named.iter().filter(|(path, _)| path.parent() == Some(dir)).map(|(_, draft)| draft.lock());
         drafts.filter(|draft| draft.is_open()).map(|draft| (draft.path.clone(), draft.inode)).collect()

@@ -22,9 +22,9 @@ mod writing;
 mod tests;
 
 pub use self::backing::Backing;
-pub use self::call::{Attributes, CallContext, Change, HandleId, NodeId, RequestId, Span};
+pub use self::call::{AttributeChange, Attributes, CallContext, HandleId, NodeId, RequestId, Span};
 pub use self::dispatcher::{Dispatcher, View};
 pub use self::error::{Error, Limit, NotAllowed, Result};
-pub use self::open_files::Opened;
-pub use self::tree::{Found, rename};
+pub use self::open_files::{OpenResult, ReadData};
+pub use self::tree::LookupResult;
 use {backing as budget, draft as drafts};

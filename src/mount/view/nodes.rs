@@ -1,4 +1,4 @@
-//! The numbers by which the kernel knows files.
+//! The table of node ids, by which the kernel refers to files.
 //!
 //! The kernel keeps a size and cached pages for each node, and concurrent users of one node would
 //! corrupt each other's. So drafts and virtual files get a new node at each lookup.
@@ -11,36 +11,36 @@ use std::sync::Weak;
 
 use parking_lot::Mutex;
 
-use super::draft::{Draft, SharedDraft};
-use super::virtual_file::Page;
+use super::draft::{DraftBuffer, SharedDraft};
+use super::virtual_file::VirtualNode;
 use super::{Error, NodeId, Result};
 use crate::store::{Entry, FileKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(super) enum LinkState {
     Linked,
     Unlinked,
-    /// Renamed into a send. More writes would be lost in silence.
+    /// The file was sent by a rename, so further writes would be silently lost.
     Sent,
 }
 
-pub(super) enum Body {
-    /// `open` serves `fstat` on a file that has since been moved or unlinked.
+pub(super) enum NodeKind {
+    /// A file in the store. `open` has its open handles, which serve `fstat` after it has been moved or unlinked.
     Stored {
         identity: (u64, FileKind),
         open: Vec<Weak<File>>,
-        fate: Fate,
+        link_state: LinkState,
     },
-    Virtual(Page),
-    Draft(Weak<Mutex<Draft>>),
+    Virtual(VirtualNode),
+    Draft(Weak<Mutex<DraftBuffer>>),
 }
 
-impl Body {
+impl NodeKind {
     pub fn stored(inode: u64, kind: FileKind) -> Self {
-        Self::Stored { identity: (inode, kind), open: Vec::new(), fate: Fate::Linked }
+        Self::Stored { identity: (inode, kind), open: Vec::new(), link_state: LinkState::Linked }
     }
 
-    /// The draft, while it is in memory. After that the node stands for whatever is stored at its path.
+    /// Returns the draft while it is in memory. After that, the node refers to whatever is stored at its path.
     pub fn draft(&self) -> Option<SharedDraft> {
         if let Self::Draft(draft) = self { draft.upgrade() } else { None }
     }
@@ -48,30 +48,30 @@ impl Body {
 
 pub(super) struct Node {
     pub path: PathBuf,
-    pub body: Body,
+    pub kind: NodeKind,
     lookups: u64,
 }
 
 pub(super) struct Nodes {
     by_id: HashMap<NodeId, Node>,
-    /// The nodes that lookups share. What is in a directory sorts right after it.
+    /// The nodes that are reused across lookups. A directory's contents sort right after the directory.
     by_path: BTreeMap<PathBuf, NodeId>,
-    last: u64,
+    last_number: u64,
 }
 
 impl Nodes {
     pub fn new() -> Self {
-        let root = Node { path: PathBuf::new(), body: Body::stored(0, FileKind::Directory), lookups: 1 };
-        // A draft is known among a writer's descriptors by its number alone, since a sandbox may
-        // show it under another mount. So start where no other filesystem is likely to be.
-        let last = ((1 << 20) | (RandomState::new().hash_one(0) % (1 << 20))) << 32;
-        Self { by_id: HashMap::from([(NodeId::ROOT, root)]), by_path: BTreeMap::new(), last }
+        let root = Node { path: PathBuf::new(), kind: NodeKind::stored(0, FileKind::Directory), lookups: 1 };
+        // A draft is recognised among a writer's descriptors by its inode number alone, since a sandbox may show it
+        // under another mount. So the numbers start in a range that other filesystems are unlikely to use.
+        let last_number = ((1 << 20) | (RandomState::new().hash_one(0) % (1 << 20))) << 32;
+        Self { by_id: HashMap::from([(NodeId::ROOT, root)]), by_path: BTreeMap::new(), last_number }
     }
 
-    /// A number that no node or other inode here has.
+    /// Returns a number that no node or in-memory inode of this mount has.
     pub fn unique_number(&mut self) -> u64 {
-        self.last += 1;
-        self.last
+        self.last_number += 1;
+        self.last_number
     }
 
     pub fn get(&self, id: NodeId) -> Result<&Node> {
@@ -82,33 +82,33 @@ impl Nodes {
         self.by_id.get_mut(&id).ok_or(Error::Stale)
     }
 
-    pub fn add_fresh(&mut self, path: PathBuf, body: Body) -> NodeId {
+    pub fn add_new(&mut self, path: PathBuf, kind: NodeKind) -> NodeId {
         let id = NodeId(self.unique_number());
-        self.by_id.insert(id, Node { path, body, lookups: 1 });
+        self.by_id.insert(id, Node { path, kind, lookups: 1 });
         id
     }
 
-    /// The node of a stored file. A stamp replaces the file, and so gives it a new node.
+    /// Returns the node of a stored file. Stamping a header replaces the file, which then gets a new node.
     pub fn add_stored(&mut self, path: PathBuf, inode: u64, kind: FileKind) -> NodeId {
         if Entry::of(&path).is_send() && kind != FileKind::Directory {
-            return self.add_fresh(path, Body::stored(inode, kind));
+            return self.add_new(path, NodeKind::stored(inode, kind));
         }
         if let Some(&id) = self.by_path.get(&path)
             && let Some(node) = self.by_id.get_mut(&id)
-            && matches!(node.body, Body::Stored { identity, .. } if identity == (inode, kind))
+            && matches!(node.kind, NodeKind::Stored { identity, .. } if identity == (inode, kind))
         {
             node.lookups += 1;
             return id;
         }
-        let id = self.add_fresh(path.clone(), Body::stored(inode, kind));
+        let id = self.add_new(path.clone(), NodeKind::stored(inode, kind));
         self.by_path.insert(path, id);
         id
     }
 
     pub fn forget(&mut self, id: NodeId, lookups: u64) {
-        let Some(node) = self.by_id.get_mut(&id).filter(|_| id != NodeId::ROOT) else { return };
+        let Some(node) = self.by_id.get_mut(&id) else { return };
         node.lookups = node.lookups.saturating_sub(lookups);
-        if node.lookups == 0 {
+        if node.lookups == 0 && id != NodeId::ROOT {
             if self.by_path.get(&node.path) == Some(&id) {
                 self.by_path.remove(&node.path);
             }
@@ -116,16 +116,16 @@ impl Nodes {
         }
     }
 
-    pub fn detach(&mut self, path: &Path, new_fate: Fate) {
-        if let Some(Node { body: Body::Stored { fate, .. }, .. }) =
-            self.by_path.remove(path).and_then(|id| self.by_id.get_mut(&id))
-        {
-            *fate = new_fate;
+    /// Records that the file at `path` has lost its name.
+    pub fn detach(&mut self, path: &Path, new_state: LinkState) {
+        let node = self.by_path.remove(path).and_then(|id| self.by_id.get_mut(&id));
+        if let Some(Node { kind: NodeKind::Stored { link_state, .. }, .. }) = node {
+            *link_state = new_state;
         }
     }
 
     pub fn rename(&mut self, from: &Path, to: &Path) {
-        self.detach(to, Fate::Unlinked);
+        self.detach(to, LinkState::Unlinked);
         let inside =
             self.by_path.range(from.to_owned()..).map_while(|(path, &id)| Some((path.strip_prefix(from).ok()?, id)));
         let moved: Vec<(PathBuf, NodeId)> = inside.map(|(rest, id)| (to.iter().chain(rest).collect(), id)).collect();

@@ -19,32 +19,32 @@ use crate::queue::{LockWait, ProcessKind, Queue};
 use crate::store::{Directories, Overwrite};
 use crate::sys::{Clock, Thread};
 
-/// Its thread cannot be inspected, so a draft is judged at its release.
-const ATTEMPT: CallContext =
+/// The calling thread cannot be inspected, so a draft is judged at `release` rather than at `flush`.
+const CONTEXT: CallContext =
     CallContext { request: RequestId(0), thread: Thread(0), lock_wait: LockWait::LastTry, is_interrupted: false };
 const WHOLE: Span = Span { offset: 0, len: 1 << 20, is_cached: false };
 
 /// The mailbox of one role, `solo`, which writes to itself.
-struct Mount {
+struct TestMount {
     dispatcher: Dispatcher,
     _worktree: TempDir,
 }
 
-impl Mount {
+impl TestMount {
     fn new() -> Self {
         let worktree = tempfile::tempdir().unwrap();
         let root = worktree.path().canonicalize().unwrap();
-        let (name, mode) = ("solo".parse().unwrap(), ReceiveMode::Task);
+        let name = "solo".parse().unwrap();
         let roles = vec![Role {
             name,
             kind: crate::project::RoleKind::Agent,
             worktree: root.clone(),
             tmux_session: String::new(),
-            mode,
+            mode: ReceiveMode::Task,
         }];
         let checkout = Checkout { root: root.clone(), git_dir: root.join(".git") };
-        let (project, directories) =
-            (Project { checkout, roles, others: Vec::new(), settings: Settings::default() }, Directories::default());
+        let project = Project { checkout, roles, others: Vec::new(), settings: Settings::default() };
+        let directories = Directories::default();
         let directory = directories.of(&root);
         let queue = Arc::new(Queue::on_disk(project, ProcessKind::Daemon, Clock::system(), Arc::new(directories)));
         let mailbox = queue.swarm().mailbox(&root).unwrap().clone();
@@ -64,17 +64,18 @@ impl Mount {
         path.as_ref().iter().try_fold(NodeId::ROOT, |dir, name| self.call(|view| Ok(view.tree.lookup(dir, name)?.node)))
     }
 
-    fn place<'a>(&self, path: &'a str) -> (NodeId, &'a OsStr) {
+    fn split_path<'a>(&self, path: &'a str) -> (NodeId, &'a OsStr) {
         let (dir, name) = path.rsplit_once('/').unwrap();
         (self.node(dir).unwrap(), OsStr::new(name))
     }
 
-    /// As a shell's `>` does.
+    /// Opens `path` for writing, as a shell's `>` does.
     fn create(&self, path: &str) -> Result<HandleId> {
-        let (flags, place) = (OFlags::WRONLY | OFlags::TRUNC, self.place(path));
+        let flags = OFlags::WRONLY | OFlags::TRUNC;
+        let (dir, name) = self.split_path(path);
         let opened = match self.node(path) {
-            Ok(node) => self.call(|view| view.files.open(&mut view.tree, node, flags, ATTEMPT))?,
-            Err(_) => self.call(|view| view.files.create(&mut view.tree, place, flags, 0o644, ATTEMPT))?.1,
+            Ok(node) => self.call(|view| view.files.open(&mut view.tree, node, flags, CONTEXT))?,
+            Err(_) => self.call(|view| view.files.create(&mut view.tree, dir, name, flags, 0o644, CONTEXT))?.1,
         };
         Ok(opened.handle)
     }
@@ -84,7 +85,7 @@ impl Mount {
     }
 
     fn close(&self, handle: HandleId) -> Result<()> {
-        self.call(|view| view.files.release(&mut view.tree, handle, LockWait::LastTry))
+        self.call(|view| view.files.release(&mut view.tree, handle, CONTEXT))
     }
 
     fn put(&self, path: &str, text: &str) -> Result<()> {
@@ -94,15 +95,16 @@ impl Mount {
 
     fn cat(&self, path: &str) -> String {
         let node = self.node(path).unwrap();
-        let handle = self.call(|view| view.files.open(&mut view.tree, node, OFlags::RDONLY, ATTEMPT)).unwrap().handle;
-        let read = self.call(|view| view.files.read(&mut view.tree, handle, WHOLE, ATTEMPT)).unwrap();
+        let handle = self.call(|view| view.files.open(&mut view.tree, node, OFlags::RDONLY, CONTEXT)).unwrap().handle;
+        let read = self.call(|view| view.files.read(&mut view.tree, handle, WHOLE, CONTEXT)).unwrap();
         self.close(handle).unwrap();
         String::from_utf8(read.bytes).unwrap()
     }
 
     fn rename(&self, from: &str, to: &str) -> Result<()> {
-        let (from, to) = (self.place(from), self.place(to));
-        self.call(|view| super::rename(&mut view.tree, from, to, Overwrite::Yes, ATTEMPT))
+        let (dir, name) = self.split_path(from);
+        let (new_dir, new_name) = self.split_path(to);
+        self.call(|view| view.tree.rename(dir, name, new_dir, new_name, Overwrite::Yes, CONTEXT))
     }
 
     /// The paths of the handoffs in `dir`, sorted.
@@ -131,7 +133,7 @@ fn note(message: &str) -> String {
 type Name = &'static str;
 
 #[derive(Clone, Debug)]
-enum Call {
+enum Operation {
     /// Opens a draft and writes the first so many bytes of it.
     Begin(Name, usize),
     /// Writes the rest of an open draft, and closes it.
@@ -140,32 +142,33 @@ enum Call {
     SendByRename(Name),
     SendInvalid,
     Next(Name),
-    /// Everything that must claim nothing.
-    Look(Name),
+    /// Makes every kind of read that must not claim mail.
+    Peek(Name),
     /// Moves a worker's task to this folder.
     Move(Name, Name),
     Tamper(Index),
 }
 
-fn call() -> impl Strategy<Value = Call> {
-    let (name, worker) = (|| select(vec!["outbox/a", "outbox/b"]), || select(vec!["w1", "w2"]));
+fn call() -> impl Strategy<Value = Operation> {
+    let name = || select(vec!["outbox/a", "outbox/b"]);
+    let worker = || select(vec!["w1", "w2"]);
     prop_oneof![
-        3 => (name(), 0_usize..40).prop_map(|(name, len)| Call::Begin(name, len)),
-        3 => any::<Index>().prop_map(Call::Finish),
-        1 => name().prop_map(Call::Unlink),
-        1 => name().prop_map(Call::SendByRename),
-        1 => Just(Call::SendInvalid),
-        3 => worker().prop_map(Call::Next),
-        1 => worker().prop_map(Call::Look),
-        3 => (worker(), select(vec!["inbox/completed", "inbox/new"])).prop_map(|(worker, to)| Call::Move(worker, to)),
-        1 => any::<Index>().prop_map(Call::Tamper),
+        3 => (name(), 0_usize..40).prop_map(|(name, len)| Operation::Begin(name, len)),
+        3 => any::<Index>().prop_map(Operation::Finish),
+        1 => name().prop_map(Operation::Unlink),
+        1 => name().prop_map(Operation::SendByRename),
+        1 => Just(Operation::SendInvalid),
+        3 => worker().prop_map(Operation::Next),
+        1 => worker().prop_map(Operation::Peek),
+        3 => (worker(), select(vec!["inbox/completed", "inbox/new"])).prop_map(|(worker, to)| Operation::Move(worker, to)),
+        1 => any::<Index>().prop_map(Operation::Tamper),
     ]
 }
 
 #[derive(Default)]
 struct Model {
     begun: usize,
-    /// Each with its message and the number of bytes written.
+    /// The open drafts, each with its message and the number of bytes written.
     open: Vec<(HandleId, String, usize)>,
     sent: Vec<String>,
     refused: usize,
@@ -191,47 +194,48 @@ impl Model {
         messages
     }
 
-    fn apply(&mut self, call: Call, mount: &Mount) {
+    fn apply(&mut self, call: Operation, mount: &TestMount) {
         match call {
-            Call::Begin(name, len) => {
-                let (handle, message) = (mount.create(name).unwrap(), self.new_message());
+            Operation::Begin(name, len) => {
+                let handle = mount.create(name).unwrap();
+                let message = self.new_message();
                 mount.write(handle, 0, &note(&message)[..len]).unwrap();
                 self.open.push((handle, message, len));
             }
-            Call::Finish(index) if !self.open.is_empty() => {
+            Operation::Finish(index) if !self.open.is_empty() => {
                 let (handle, message, len) = self.open.remove(index.index(self.open.len()));
                 mount.write(handle, len, &note(&message)[len..]).and(mount.close(handle)).unwrap();
                 self.send(message);
             }
-            Call::Unlink(name) => {
-                let (dir, name) = mount.place(name);
-                mount.call(|view| view.tree.unlink(dir, name, ATTEMPT)).unwrap();
+            Operation::Unlink(name) => {
+                let (dir, name) = mount.split_path(name);
+                mount.call(|view| view.tree.unlink(dir, name, CONTEXT)).unwrap();
             }
-            Call::SendByRename(name) => {
+            Operation::SendByRename(name) => {
                 let message = self.new_message();
                 mount.put("outbox/tmp/d", &note(&message)).and(mount.rename("outbox/tmp/d", name)).unwrap();
                 self.send(message);
             }
-            Call::SendInvalid => {
+            Operation::SendInvalid => {
                 assert!(matches!(mount.put("outbox/bad", "type: nonsense\n"), Err(Error::DraftRefused(_))));
                 self.refused += 1;
             }
-            Call::Next(worker) => {
+            Operation::Next(worker) => {
                 let expected = self.working.get(worker).cloned().or_else(|| self.waiting.pop_front());
                 assert_shows(&mount.cat(&format!("inbox/next@{worker}")), expected.as_ref(), self.refused);
                 self.working.extend(expected.map(|message| (worker, message)));
             }
-            Call::Look(worker) => {
+            Operation::Peek(worker) => {
                 let expected = self.working.get(worker).or(self.waiting.front());
                 assert_shows(&mount.cat(&format!("inbox/peek@{worker}")), expected, self.refused);
                 let next = mount.node(format!("inbox/next@{worker}")).unwrap();
                 assert!(mount.call(|view| view.tree.attributes(next)).unwrap().len >= 4096);
                 assert!(mount.cat("status").contains(&format!("WAITING: {}\n", self.waiting.len())));
             }
-            Call::Move(worker, folder) => {
+            Operation::Move(worker, folder) => {
                 let Some(message) = self.working.remove(worker) else { return };
-                let is_its = |path: &String| last_line(&mount.cat(path)) == message;
-                let path = mount.mail_in("inbox/in_process").into_iter().find(is_its).unwrap();
+                let is_its_task = |path: &String| last_line(&mount.cat(path)) == message;
+                let path = mount.mail_in("inbox/in_process").into_iter().find(is_its_task).unwrap();
                 mount.rename(&path, &path.replace("inbox/in_process", folder)).unwrap();
                 match folder {
                     "inbox/new" => {
@@ -240,14 +244,15 @@ impl Model {
                     _ => self.completed.push(message),
                 }
             }
-            Call::Tamper(index) if !self.sent.is_empty() => {
+            Operation::Tamper(index) if !self.sent.is_empty() => {
                 let folders = ["sent", "inbox/new", "inbox/in_process", "inbox/completed"];
                 let paths: Vec<String> = folders.iter().flat_map(|folder| mount.mail_in(folder)).collect();
-                let (path, (dir, name)) = (index.get(&paths), mount.place(index.get::<String>(&paths)));
+                let path: &String = index.get(&paths);
+                let (dir, name) = mount.split_path(path);
                 assert!(mount.create(path).is_err() && mount.rename(path, "outbox/tmp/stolen").is_err());
-                assert!(mount.call(|view| view.tree.unlink(dir, name, ATTEMPT)).is_err());
+                assert!(mount.call(|view| view.tree.unlink(dir, name, CONTEXT)).is_err());
             }
-            Call::Finish(_) | Call::Tamper(_) => {}
+            Operation::Finish(_) | Operation::Tamper(_) => {}
         }
     }
 }
@@ -265,7 +270,8 @@ proptest! {
 
     #[test]
     fn the_view_agrees_with_the_model(calls in prop::collection::vec(call(), 1..60)) {
-        let (mount, mut model) = (Mount::new(), Model::default());
+        let mount = TestMount::new();
+        let mut model = Model::default();
         for call in calls {
             model.apply(call, &mount);
             prop_assert_eq!(mount.messages_in("sent"), model.sent.clone());
@@ -278,10 +284,11 @@ proptest! {
 
 #[test]
 fn a_parked_open_is_answered_by_mail_or_an_interrupt_or_the_end_of_the_mount() {
-    let mount = Mount::new();
+    let mount = TestMount::new();
     let (answer, answers) = channel();
     for number in 1..=3 {
-        let (node, answer) = (mount.node(format!("inbox/wait@w{number}")).unwrap(), answer.clone());
+        let node = mount.node(format!("inbox/wait@w{number}")).unwrap();
+        let answer = answer.clone();
         let open = move |view: &mut View, context: CallContext| {
             let handle = view.files.open(&mut view.tree, node, OFlags::RDONLY, context)?.handle;
             view.files.read(&mut view.tree, handle, WHOLE, context).map(|read| read.bytes)

@@ -17,16 +17,15 @@ use crate::sys::text::{format_duration, printable, printable_path};
 pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
     const MAX_TYPE_LINES: usize = 5;
     let local = mailbox.roles();
-    let (me, at) = (RoleName::join(&local.names, " and "), if local.is_shared() { "@ROLE" } else { "" });
-    let names =
-        swarm.project.roles.iter().map(|role| &role.name).filter(|&name| swarm.project.pools_of(name).next().is_none());
-    let pools = swarm
-        .project
-        .settings
-        .pools
-        .iter()
-        .map(|(pool, members)| format!("{pool} (any one of {})", RoleName::join(members, ", ")));
-    let roles = names.map(RoleName::to_string).chain(pools).collect::<Vec<_>>().join(", ");
+    let me = RoleName::join(&local.names, " and ");
+    let at = if local.is_shared() { "@ROLE" } else { "" };
+    let project = &swarm.project;
+    let unpooled = project.roles.iter().filter(|role| project.pools_of(&role.name).next().is_none());
+    let mut roles: Vec<String> = unpooled.map(|role| role.name.to_string()).collect();
+    for (pool, members) in &project.settings.pools {
+        roles.push(format!("{pool} (any one of {})", RoleName::join(members, ", ")));
+    }
+    let roles = roles.join(", ");
     if swarm.policy.has_board {
         return format!(
             "The mailbox of {me}.\n{}\
@@ -37,19 +36,18 @@ pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
         );
     }
     let kinds = &swarm.project.settings.kinds;
-    let sendable = kinds.iter().find(|kind| local.names.iter().any(|role| kind.may_be_sent_by(role)));
-    let example = sendable
-        .map(|kind| swarm.with_rules(mailbox, Author::default(), |rules| rules.example(kind, None)))
-        .unwrap_or_default();
-    let types: Vec<String> = kinds.iter().map(describe).collect();
-    let types: String = types
-        .chunks(types.len().div_ceil(MAX_TYPE_LINES).max(1))
-        .map(|line| format!("  {}\n", line.join("; ")))
-        .collect();
+    let example = match kinds.iter().find(|kind| local.names.iter().any(|role| kind.may_be_sent_by(role))) {
+        Some(kind) => swarm.with_rules(mailbox, Author::default(), |rules| rules.example(kind, None)),
+        None => String::new(),
+    };
+    let types: Vec<String> = kinds.iter().map(describe_kind).collect();
+    let per_line = types.len().div_ceil(MAX_TYPE_LINES).max(1);
+    let types: String = types.chunks(per_line).map(|line| format!("  {}\n", line.join("; "))).collect();
     let merging = if kinds.name_the_merge_script() { print::ABOUT_MERGE_SCRIPT } else { "" };
-    let readers = match local.is_shared() {
-        true => "Put your own role for ROLE, and in the `from` of each draft.",
-        false => "Workers that share this inbox each read inbox/next@NAME and sent/wait@ID@NAME.",
+    let readers = if local.is_shared() {
+        "Put your own role for ROLE, and in the `from` of each draft."
+    } else {
+        "Workers that share this inbox each read inbox/next@NAME and sent/wait@ID@NAME."
     };
     format!(
         "\
@@ -83,7 +81,7 @@ While you work, `cat inbox/urgent{at}` now and then. It claims nothing.
     )
 }
 
-fn describe(kind: &Kind) -> String {
+fn describe_kind(kind: &Kind) -> String {
     let senders = kind.senders.as_ref().map(|senders| format!(" (only from {})", RoleName::join(senders, ", ")));
     let headers = if kind.headers.is_empty() { "none".to_owned() } else { kind.headers.join(", ") };
     format!("{}: {headers}{}", kind.name, senders.unwrap_or_default())
@@ -91,13 +89,15 @@ fn describe(kind: &Kind) -> String {
 
 pub(super) fn status(service: Service, wake_errors: &WakeErrors) -> io::Result<String> {
     const MAX_LISTED: usize = 5;
-    let (mailbox, wake_errors) = (service.mailbox, wake_errors.all());
-    let (assignments, now) = (mailbox.work_in_process()?, mailbox.clock().now());
+    let Service { swarm, mailbox, .. } = service;
+    let wake_errors = wake_errors.all();
+    let assignments = mailbox.work_in_process()?;
+    let now = mailbox.clock().now();
     let mut text = String::new();
     for role in &mailbox.roles().names {
         text += &format!("ROLE: {role}\n");
         let own = assignments.iter().filter(|work| work.reader.role == *role);
-        let own: String = own.map(|work| in_process(work, now)).collect();
+        let own: String = own.map(|work| in_process_line(work, now)).collect();
         text += if own.is_empty() { "IN_PROCESS: nothing\n" } else { &own };
         let mut index = mailbox.index()?;
         text += &format!("WAITING: {}\n", index.waiting_count(role)?);
@@ -108,41 +108,35 @@ pub(super) fn status(service: Service, wake_errors: &WakeErrors) -> io::Result<S
             last = Some(name);
         }
         drop(index);
-        for (name, pool) in service.swarm.pools_of(role) {
+        for (name, pool) in swarm.pools_of(role) {
             text += &format!("POOL: {name}: {} waiting\n", pools::waiting_in(pool, name)?);
         }
         let urgent = service.urgent(&Reader { role: role.clone(), worker: None })?;
         if !urgent.is_empty() {
             text += &format!("URGENT: {}; read inbox/urgent\n", urgent.cancelled.len() + urgent.messages.len());
         }
-        text.extend(
-            pause::is_paused(mailbox, role)?.then_some("PAUSED: nothing is claimed until `handoff-fs resume`\n"),
-        );
-        text.extend(
-            handoffd_queue::blocking_claims_of(service.swarm, role)?
-                .iter()
-                .map(|path| format!("WAITING_FOR_APPROVAL: {}\n", printable_path(path))),
-        );
-        text.extend(wake_errors.get(role).map(|trouble| format!("WAKE: {trouble}\n")));
+        if pause::is_paused(mailbox, role)? {
+            text += "PAUSED: nothing is claimed until `handoff-fs resume`\n";
+        }
+        for path in handoffd_queue::blocking_claims_of(swarm, role)? {
+            text += &format!("WAITING_FOR_APPROVAL: {}\n", printable_path(&path));
+        }
+        if let Some(error) = wake_errors.get(role) {
+            text += &format!("WAKE: {error}\n");
+        }
     }
     text += &print::unsent(&service.unsent()?);
     text += &format!("LAST_SEND: {}\n", mailbox.last_send().as_deref().unwrap_or("none since the mount"));
-    text.extend(
-        service
-            .swarm
-            .commits_of(mailbox)
-            .and_then(|commits| commits.check.found())
-            .map(|left_out| format!("WARNING: {left_out}\n")),
-    );
-    text.extend(
-        mailbox
-            .last_refusal()
-            .map(|(reason, age)| format!("REFUSED: {} ago: {}\n", format_duration(age), printable(&reason))),
-    );
+    if let Some(warning) = swarm.commits_of(mailbox).and_then(|commits| commits.check.found()) {
+        text += &format!("WARNING: {warning}\n");
+    }
+    if let Some((reason, age)) = mailbox.last_refusal() {
+        text += &format!("REFUSED: {} ago: {}\n", format_duration(age), printable(&reason));
+    }
     Ok(text)
 }
 
-fn in_process(work: &Assignment, now: Timestamp) -> String {
+fn in_process_line(work: &Assignment, now: Timestamp) -> String {
     let age = work.age(now).map(|age| format!(" for {}", format_duration(age))).unwrap_or_default();
     let worker = work.reader.worker.as_ref().map(|worker| format!(" by {worker}")).unwrap_or_default();
     format!("IN_PROCESS: {}{worker}{age}: {}\n", printable(&work.summary()), printable_path(&work.path))

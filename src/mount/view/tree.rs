@@ -9,22 +9,22 @@ use std::time::SystemTime;
 use rustix::fs::{Mode, OFlags};
 
 use super::backing::Budget;
-use super::draft::{DEFAULT_PERMISSIONS, Draft, Drafts, SharedDraft, Stage};
-use super::nodes::{Body, Fate, Nodes};
-use super::virtual_file::{Page, Virtual};
-use super::{Attributes, Backing, CallContext, Change, Error, NodeId, NotAllowed, Result};
+use super::draft::{DEFAULT_PERMISSIONS, DraftBuffer, Drafts, SharedDraft, Stage};
+use super::nodes::{LinkState, NodeKind, Nodes};
+use super::virtual_file::{VirtualName, VirtualNode};
+use super::{AttributeChange, Attributes, Backing, CallContext, Error, NodeId, NotAllowed, Result};
 use crate::handoff::Verdict;
 use crate::queue::work::{moves, pools};
-use crate::queue::{self, Author, Forbidden, LockWait, Origin, Submission};
+use crate::queue::{self, Forbidden, LockWait, Origin, Submission};
 use crate::store::{DirEntry, Disk, Entry, FileKind, Folder, Overwrite, layout};
 use crate::swarmforge::restamps::Restamps;
 
-/// A name that has been looked up. The kernel must later forget its node.
-pub struct Found {
+/// The result of a lookup. The kernel must later call `forget` for its node.
+pub struct LookupResult {
     pub node: NodeId,
     pub attributes: Attributes,
-    /// A standard directory, which the kernel may remember.
-    pub is_fixed: bool,
+    /// Whether the name is a standard directory, which the kernel may cache.
+    pub is_cacheable: bool,
 }
 
 /// Every name of a mount, whether it is stored, a draft or virtual.
@@ -49,32 +49,35 @@ impl Tree {
         }
     }
 
-    /// The path of a name that is to be made, moved or removed.
+    /// Returns the path of a name that is to be created, moved or removed. Fails if the name is reserved.
     pub(super) fn changeable_path(&self, parent: NodeId, name: &OsStr) -> Result<PathBuf> {
         let path = self.nodes.get(parent)?.path.join(name);
-        if Virtual::at(&path).is_some() || is_private(&path) {
+        if VirtualName::at(&path).is_some() || is_private(&path) {
             return Err(NotAllowed::ReservedName(path).into());
         }
         Ok(path)
     }
 
-    pub fn lookup(&mut self, parent: NodeId, name: &OsStr) -> Result<Found> {
+    pub fn lookup(&mut self, parent: NodeId, name: &OsStr) -> Result<LookupResult> {
         let path = self.nodes.get(parent)?.path.join(name);
-        let in_memory = match (Virtual::at(&path), self.drafts.at(&path)) {
-            (Some(file), _) => {
-                let page = Page::new(file, self.backing.clock().file_time());
-                Some((page.attributes(&path), Body::Virtual(page)))
-            }
-            (None, draft) => draft.map(|draft| (draft.lock().attributes(), Body::Draft(Arc::downgrade(&draft)))),
-        };
-        if let Some((attributes, body)) = in_memory {
-            return Ok(Found { node: self.nodes.add_fresh(path, body), attributes, is_fixed: false });
+        if let Some(name) = VirtualName::at(&path) {
+            let file = VirtualNode::new(name, self.backing.clock().file_time());
+            let attributes = file.attributes(&path);
+            return Ok(LookupResult {
+                node: self.nodes.add_new(path, NodeKind::Virtual(file)),
+                attributes,
+                is_cacheable: false,
+            });
+        }
+        if let Some(draft) = self.drafts.at(&path) {
+            let node = self.nodes.add_new(path, NodeKind::Draft(Arc::downgrade(&draft)));
+            return Ok(LookupResult { node, attributes: draft.lock().attributes(), is_cacheable: false });
         }
         match Entry::of(&path) {
             Entry::Private | Entry::Taken => return Err(Error::NotFound),
             _ if self.restamps.is_hidden(&path) => return Err(Error::NotFound),
             Entry::SequenceLock => match moves::break_abandoned_lock(&self.backing.mailbox, LockWait::Brief) {
-                // The script that spins on it will look again.
+                // The script that polls the lock will look it up again.
                 Err(queue::Error::Locked(_)) => {}
                 broken => broken?,
             },
@@ -83,10 +86,14 @@ impl Tree {
         self.find_stored(path)
     }
 
-    pub(super) fn find_stored(&mut self, path: PathBuf) -> Result<Found> {
+    pub(super) fn find_stored(&mut self, path: PathBuf) -> Result<LookupResult> {
         let attributes = Attributes::of_stored(&self.backing.directory.pin(&self.backing.stored_path(&path)?)?)?;
-        let is_fixed = attributes.kind == FileKind::Directory && Entry::of(&path) == Entry::StandardDir;
-        Ok(Found { node: self.nodes.add_stored(path, attributes.inode, attributes.kind), attributes, is_fixed })
+        let is_cacheable = attributes.kind == FileKind::Directory && Entry::of(&path) == Entry::StandardDir;
+        Ok(LookupResult {
+            node: self.nodes.add_stored(path, attributes.inode, attributes.kind),
+            attributes,
+            is_cacheable,
+        })
     }
 
     pub fn forget(&mut self, node: NodeId, lookups: u64) {
@@ -95,37 +102,37 @@ impl Tree {
 
     pub fn attributes(&mut self, id: NodeId) -> Result<Attributes> {
         let node = self.nodes.get_mut(id)?;
-        if let Body::Virtual(page) = &mut node.body {
-            page.measure(&self.backing, &self.budget)?;
-            return Ok(page.attributes(&node.path));
+        if let NodeKind::Virtual(file) = &mut node.kind {
+            file.measure(&self.backing, &self.budget)?;
+            return Ok(file.attributes(&node.path));
         }
-        match node.body.draft() {
+        match node.kind.draft() {
             Some(draft) => Ok(draft.lock().attributes()),
-            // The kernel remembers these, and `tar` would complain if they changed when it asked again.
+            // The kernel caches the root's attributes, and `tar` would complain if they changed when the cache expired.
             None if id == NodeId::ROOT => {
-                Ok(Attributes { len: 0, changed: self.mounted_at, ..Attributes::of_stored(&*self.pin(id)?)? })
+                Ok(Attributes { len: 0, changed: self.mounted_at, ..Attributes::of_stored(&*self.stored_file(id)?)? })
             }
-            None => Ok(Attributes::of_stored(&*self.pin(id)?)?),
+            None => Ok(Attributes::of_stored(&*self.stored_file(id)?)?),
         }
     }
 
-    /// The stored file of a node: one that is open, or else whatever has its path.
-    fn pin(&self, id: NodeId) -> Result<Arc<File>> {
+    /// Returns the stored file of a node: an open handle if there is one, or else the file at its path.
+    fn stored_file(&self, id: NodeId) -> Result<Arc<File>> {
         let node = self.nodes.get(id)?;
-        if let Body::Stored { open, fate, .. } = &node.body {
+        if let NodeKind::Stored { open, link_state, .. } = &node.kind {
             if let Some(file) = open.iter().find_map(Weak::upgrade) {
                 return Ok(file);
             }
-            if *fate != Fate::Linked {
+            if *link_state != LinkState::Linked {
                 return Err(Error::NotFound);
             }
         }
         Ok(Arc::new(self.backing.directory.pin(&self.backing.stored_path(&node.path)?)?))
     }
 
-    /// Changes a stored file. `open` is the handle's file, if the call came by one.
-    pub(super) fn change_stored(&self, id: NodeId, open: Option<&File>, change: Change) -> Result<()> {
-        let file = self.pin(id)?;
+    /// Sets the attributes of a stored file. `open` is the open file, if the call was made on a handle.
+    pub(super) fn change_stored(&self, id: NodeId, open: Option<&File>, change: AttributeChange) -> Result<()> {
+        let file = self.stored_file(id)?;
         if Attributes::of_stored(&file)?.kind == FileKind::Other {
             return Err(NotAllowed::SpecialFile.into());
         }
@@ -147,12 +154,12 @@ impl Tree {
         let mut entries = self.backing.directory.list(dir)?;
         entries.retain(|entry| {
             let path = dir.join(&entry.name);
-            !(is_private(&path) || self.restamps.is_hidden(&path) || Virtual::at(&path).is_some())
+            !(is_private(&path) || self.restamps.is_hidden(&path) || VirtualName::at(&path).is_some())
         });
         if dir == Folder::Outbox.path() {
             self.show_drafts(&mut entries);
         }
-        entries.extend(Virtual::listed_in(dir));
+        entries.extend(VirtualName::listed_in(dir));
         let dots = [".", ".."].map(|name| DirEntry { name: name.into(), kind: FileKind::Directory, inode: node.0 });
         entries.splice(..0, dots);
         Ok(entries)
@@ -173,21 +180,21 @@ impl Tree {
         }
     }
 
-    pub fn make_dir(&mut self, parent: NodeId, name: &OsStr, permissions: u32, lock_wait: LockWait) -> Result<Found> {
+    pub fn make_dir(&mut self, parent: NodeId, name: &OsStr, mode: u32, context: CallContext) -> Result<LookupResult> {
         let path = self.changeable_path(parent, name)?;
-        let make = || self.backing.directory.make_dir_with_mode(&path, Mode::from_raw_mode(permissions));
-        moves::make_dir(&self.backing.mailbox, &path, lock_wait, make)?;
+        let make = || self.backing.directory.make_dir_with_mode(&path, Mode::from_raw_mode(mode));
+        moves::make_dir(&self.backing.mailbox, &path, context.lock_wait, make)?;
         self.find_stored(path)
     }
 
-    pub fn remove_dir(&mut self, parent: NodeId, name: &OsStr, lock_wait: LockWait) -> Result<()> {
+    pub fn remove_dir(&mut self, parent: NodeId, name: &OsStr, context: CallContext) -> Result<()> {
         let path = self.changeable_path(parent, name)?;
-        moves::remove_dir(&self.backing.mailbox, &path, lock_wait)?;
-        self.nodes.detach(&path, Fate::Unlinked);
+        moves::remove_dir(&self.backing.mailbox, &path, context.lock_wait)?;
+        self.nodes.detach(&path, LinkState::Unlinked);
         Ok(())
     }
 
-    /// A draft's writer carries on without the name, and its send still counts.
+    /// Removes a name. If the name is an open draft, its writer can still finish and send it.
     pub fn unlink(&mut self, parent: NodeId, name: &OsStr, context: CallContext) -> Result<()> {
         let path = self.changeable_path(parent, name)?;
         if self.drafts.unlink(&path).is_some() {
@@ -196,17 +203,109 @@ impl Tree {
         if self.restamps.hide(&path)? {
             return Ok(());
         }
-        match moves::unlink(
-            &self.backing.mailbox,
-            &self.backing.stored_path(&path)?,
-            || context.thread.is_git(),
-            context.lock_wait,
-        ) {
-            // Another writer's name may have come and gone since the kernel looked it up.
+        let stored = self.backing.stored_path(&path)?;
+        match moves::unlink(&self.backing.mailbox, &stored, || context.thread.is_git(), context.lock_wait) {
+            // Another writer's draft may have been sent and removed since the kernel looked up the name.
             Err(error) if error.is_absence() && Entry::of(&path).is_send() => {}
             removed => removed?,
         }
-        self.nodes.detach(&path, Fate::Unlinked);
+        self.nodes.detach(&path, LinkState::Unlinked);
+        Ok(())
+    }
+
+    /// Sends a file, moves mail, or renames a plain file, depending on the two paths.
+    pub fn rename(
+        &mut self,
+        parent: NodeId,
+        name: &OsStr,
+        new_parent: NodeId,
+        new_name: &OsStr,
+        overwrite: Overwrite,
+        context: CallContext,
+    ) -> Result<()> {
+        let from = self.changeable_path(parent, name)?;
+        let to = self.changeable_path(new_parent, new_name)?;
+        if from == to {
+            return Ok(());
+        }
+        if let Some(draft) = self.drafts.at(&from) {
+            return self.rename_draft(&draft, &from, &to);
+        }
+        let stored = self.backing.stored_path(&from)?;
+        if Entry::of(&to).is_send() && !is_mail(&stored) {
+            match self.backing.directory.stat(&stored)?.kind {
+                FileKind::File => return self.send_file(&from, &stored, &to, context),
+                FileKind::Other => return Err(NotAllowed::SpecialFile.into()),
+                FileKind::Directory => {}
+            }
+        }
+        // The kernel believes that hidden mail is absent, so a no-replace rename over it must succeed.
+        let overwrite = if self.restamps.is_hidden(&to) { Overwrite::Yes } else { overwrite };
+        moves::rename(&self.backing.mailbox, &stored, &to, overwrite, context.lock_wait)?;
+        if to.starts_with(Folder::New.path()) {
+            pools::try_return_to_pool(&self.backing.queue.swarm(), &self.backing.mailbox);
+        }
+        self.restamps.note_arrival(&to);
+        self.drafts.unlink(&to);
+        self.nodes.rename(&from, &to);
+        Ok(())
+    }
+
+    fn send_file(&mut self, from: &Path, stored: &Path, to: &Path, context: CallContext) -> Result<()> {
+        let backing = &self.backing;
+        let text = backing.mailbox.read(stored)?.ok_or(Error::NotFound)?;
+        let origin = match Origin::of_file(stored) {
+            // An unfinished draft is sent from memory, so that a refusal leaves it where it is.
+            Some(Origin::Outbox(_)) | None => Origin::Written,
+            Some(origin) => origin,
+        };
+        let dir = context.thread.working_dir();
+        let mut submission = Submission::new(layout::file_name(to), &text, origin, context.lock_wait);
+        submission.author.dir = dir.as_deref();
+        let verdict = backing.serve(|service| service.judge(&submission));
+        if matches!(verdict, Verdict::Empty(_)) {
+            moves::rename(&backing.mailbox, stored, &layout::unfinished_path(to), Overwrite::Yes, context.lock_wait)?;
+            self.drafts.unlink(to);
+            self.nodes.rename(from, to);
+            return Ok(());
+        }
+        let receipt = backing.serve(|service| service.send(verdict, &submission))?;
+        self.nodes.detach(from, LinkState::Sent);
+        for replaced in [from, to].into_iter().filter(|&path| path != receipt.path) {
+            self.drafts.unlink(replaced);
+            if let Err(error) = backing.remove_unfinished(replaced) {
+                log::warn!("cannot remove the unfinished {}: {error}", replaced.display());
+            }
+        }
+        if receipt.path != to {
+            let inode = self.nodes.unique_number();
+            let draft = DraftBuffer::new(to.to_owned(), inode, DEFAULT_PERMISSIONS, backing.clock().file_time());
+            let draft = DraftBuffer { text, stage: Stage::Delivered(Some(receipt)), ..draft }.into_shared();
+            self.drafts.insert(&draft);
+            self.drafts.keep_lingering(&draft);
+        }
+        Ok(())
+    }
+
+    /// Renames a draft without sending it: the draft has been sent already, or will be when its writer closes it.
+    fn rename_draft(&mut self, shared: &SharedDraft, from: &Path, to: &Path) -> Result<()> {
+        let mut draft = shared.lock();
+        let target = Entry::of(to);
+        let is_earlier_failure = || to.starts_with(Folder::Failed.path()) && self.backing.directory.stat(to).is_ok();
+        if !draft.is_arrival && target.is_send() {
+            self.backing.remove_unfinished(to)?;
+            draft.path = to.to_owned();
+            drop(draft);
+            self.drafts.insert(shared);
+        } else if draft.is_open() {
+            return Err(Error::BeingWritten(from.to_owned()));
+        } else if target.is_among_mail() || target == Entry::StandardDir || is_earlier_failure() {
+            return Err(Forbidden::PlaceOfMail(to.to_owned()).into());
+        } else {
+            // Editors make a backup by renaming the old file, so store a plain copy.
+            self.backing.directory.write(to, &draft.text)?;
+        }
+        self.drafts.unlink(from);
         Ok(())
     }
 
@@ -219,99 +318,8 @@ fn is_private(path: &Path) -> bool {
     layout::is_private(layout::file_name(path))
 }
 
-/// Whether what is stored at `stored` is mail that has been received, sent or committed.
-pub(super) fn is_mail(stored: &Path) -> bool {
+/// Whether the file at `stored` is mail that has been received, sent or accepted for sending.
+fn is_mail(stored: &Path) -> bool {
     let entry = Entry::of(stored);
     entry.is_protected() || entry == Entry::Outgoing
-}
-
-pub fn rename(
-    tree: &mut Tree,
-    from: (NodeId, &OsStr),
-    to: (NodeId, &OsStr),
-    overwrite: Overwrite,
-    context: CallContext,
-) -> Result<()> {
-    let (from, to) = (tree.changeable_path(from.0, from.1)?, tree.changeable_path(to.0, to.1)?);
-    if from == to {
-        return Ok(());
-    }
-    if let Some(draft) = tree.drafts.at(&from) {
-        return rename_draft(tree, &draft, &from, &to);
-    }
-    let stored = tree.backing.stored_path(&from)?;
-    if Entry::of(&to).is_send() && !is_mail(&stored) {
-        match tree.backing.directory.stat(&stored)?.kind {
-            FileKind::File => return send_file(tree, &from, &stored, &to, context),
-            FileKind::Other => return Err(NotAllowed::SpecialFile.into()),
-            FileKind::Directory => {}
-        }
-    }
-    // To the kernel, hidden mail is absent, so it lets a no-replace rename through.
-    let overwrite = if tree.restamps.is_hidden(&to) { Overwrite::Yes } else { overwrite };
-    moves::rename(&tree.backing.mailbox, &stored, &to, overwrite, context.lock_wait)?;
-    if to.starts_with(Folder::New.path()) {
-        pools::try_return_to_pool(&tree.backing.queue.swarm(), &tree.backing.mailbox);
-    }
-    tree.restamps.note_arrival(&to);
-    tree.drafts.unlink(&to);
-    tree.nodes.rename(&from, &to);
-    Ok(())
-}
-
-fn send_file(tree: &mut Tree, from: &Path, stored: &Path, to: &Path, context: CallContext) -> Result<()> {
-    let backing = &tree.backing;
-    let text = backing.mailbox.read(stored)?.ok_or(Error::NotFound)?;
-    let origin = match Origin::of_file(stored) {
-        // An unfinished draft is sent from memory, so that a refusal leaves it where it is.
-        Some(Origin::Outbox(_)) | None => Origin::Written,
-        Some(origin) => origin,
-    };
-    let dir = context.thread.working_dir();
-    let author = Author { dir: dir.as_deref(), ..Author::default() };
-    let submission = Submission { author, ..Submission::new(layout::file_name(to), &text, origin, context.lock_wait) };
-    let verdict = backing.serve(|service| service.judge(&submission));
-    if matches!(verdict, Verdict::Empty(_)) {
-        moves::rename(&backing.mailbox, stored, &layout::unfinished_path(to), Overwrite::Yes, context.lock_wait)?;
-        tree.drafts.unlink(to);
-        tree.nodes.rename(from, to);
-        return Ok(());
-    }
-    let receipt = backing.serve(|service| service.send(verdict, &submission))?;
-    tree.nodes.detach(from, Fate::Sent);
-    for replaced in [from, to].into_iter().filter(|&path| path != receipt.path) {
-        tree.drafts.unlink(replaced);
-        if let Err(error) = backing.remove_unfinished(replaced) {
-            log::warn!("cannot remove the unfinished {}: {error}", replaced.display());
-        }
-    }
-    if receipt.path != to {
-        let draft =
-            Draft::new(to.to_owned(), tree.nodes.unique_number(), DEFAULT_PERMISSIONS, backing.clock().file_time());
-        let draft = Draft { text, stage: Stage::Delivered(Some(receipt)), ..draft }.shared();
-        tree.drafts.name(&draft);
-        tree.drafts.let_linger(&draft);
-    }
-    Ok(())
-}
-
-/// This never sends: the draft has been sent, or will be when its writer lets go.
-fn rename_draft(tree: &mut Tree, shared: &SharedDraft, from: &Path, to: &Path) -> Result<()> {
-    let (mut draft, target) = (shared.lock(), Entry::of(to));
-    let is_earlier_failure = || to.starts_with(Folder::Failed.path()) && tree.backing.directory.stat(to).is_ok();
-    if !draft.is_arrival && target.is_send() {
-        tree.backing.remove_unfinished(to)?;
-        draft.path = to.to_owned();
-        drop(draft);
-        tree.drafts.name(shared);
-    } else if draft.is_open() {
-        return Err(Error::BeingWritten(from.to_owned()));
-    } else if target.is_among_mail() || target == Entry::StandardDir || is_earlier_failure() {
-        return Err(Forbidden::PlaceOfMail(to.to_owned()).into());
-    } else {
-        // Editors keep a backup this way.
-        tree.backing.directory.write(to, &draft.text)?;
-    }
-    tree.drafts.unlink(from);
-    Ok(())
 }

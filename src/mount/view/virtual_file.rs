@@ -18,7 +18,7 @@ const README: &str = "README";
 const STATUS: &str = "status";
 
 #[derive(Clone, Debug)]
-pub(super) enum Virtual {
+pub(super) enum VirtualName {
     Readme,
     Status,
     Control,
@@ -29,7 +29,7 @@ pub(super) enum Virtual {
     Sent(SentFile),
 }
 
-impl Virtual {
+impl VirtualName {
     pub fn at(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_str()?;
         match (path.parent()?.to_str()?, name) {
@@ -48,23 +48,27 @@ impl Virtual {
         }
     }
 
-    /// `next` is not listed, or `grep -r` and `cp -r` would claim mail.
+    /// Whether directory listings show this file. `next` is hidden, or `grep -r` and `cp -r` would claim mail.
     pub fn is_listed(&self) -> bool {
         matches!(self, Self::Readme | Self::Status)
     }
 
-    pub fn listed_in(dir: &Path) -> impl Iterator<Item = DirEntry> {
-        let names = [README, STATUS].into_iter().filter(|_| dir.as_os_str().is_empty());
-        names.map(|name| DirEntry { name: name.into(), kind: FileKind::File, inode: Self::inode(Path::new(name)) })
+    fn is_wait(&self) -> bool {
+        matches!(self, Self::Wait(_) | Self::Sent(SentFile { is_wait: true, .. }))
     }
 
-    /// The same at every lookup, or `cp` would say that the file was replaced while being copied.
-    pub fn inode(path: &Path) -> u64 {
-        (1 << 51) | (name::fingerprint(path.as_os_str().as_encoded_bytes()) >> 16)
+    pub fn listed_in(dir: &Path) -> impl Iterator<Item = DirEntry> {
+        let names: &[&str] = if dir.as_os_str().is_empty() { &[README, STATUS] } else { &[] };
+        names.iter().map(|name| DirEntry { name: name.into(), kind: FileKind::File, inode: inode_of(Path::new(name)) })
     }
 }
 
-/// A name may end in `@NAME`, or in `@ROLE@WORKER` in a shared worktree.
+/// Returns an inode number that is the same at every lookup, or `cp` would report that the file was replaced.
+fn inode_of(path: &Path) -> u64 {
+    (1 << 51) | (name::fingerprint(path.as_os_str().as_encoded_bytes()) >> 16)
+}
+
+/// Splits a file name into its verb and its reader: `@NAME`, or `@ROLE@WORKER` in a shared worktree.
 fn split_reader(name: &str) -> Option<(&str, Caller)> {
     let (verb, role, worker) = match *name.split('@').collect::<Vec<_>>().as_slice() {
         [verb] => (verb, None, None),
@@ -75,47 +79,48 @@ fn split_reader(name: &str) -> Option<(&str, Caller)> {
     Some((verb, Caller { role, worker, dir: None }))
 }
 
-/// With a size of 0, readers that use sendfile or splice (busybox `cat`) read nothing and succeed.
-const MIN_LEN: u64 = 4096;
+/// The least size that an unlisted file reports. At size 0, sendfile and splice (busybox `cat`) would read nothing.
+const MIN_REPORTED_LEN: u64 = 4096;
 
-/// A handle keeps the text of its first read, and gives that at any offset.
-pub(super) type Text = Arc<Held<Vec<u8>>>;
+/// The text of a handle's first read, which later reads at any offset are served from.
+pub(super) type SharedText = Arc<Held<Vec<u8>>>;
 
-/// A virtual file, as one lookup found it.
-pub(super) struct Page {
-    pub file: Virtual,
-    /// Agent tools skip reading a file whose time has not changed, and `tar` complains of one whose time has.
-    looked_up: SystemTime,
-    /// The size that the kernel has been told.
+/// The state of a virtual file for one lookup.
+pub(super) struct VirtualNode {
+    pub name: VirtualName,
+    /// Reported as the modification time. Agent tools skip a file whose time is the same as at their last read, and
+    /// `tar` complains if the time changes while it reads.
+    looked_up_at: SystemTime,
+    /// The size that was last reported to the kernel.
     len: Option<u64>,
-    /// Backup tools read listed files, and need them to be exactly as long as `stat` said.
-    snapshot: Option<Text>,
+    /// The text that `stat` measured. Backup tools need a listed file to be exactly as long as `stat` said.
+    snapshot: Option<SharedText>,
 }
 
-impl Page {
-    pub fn new(file: Virtual, looked_up: SystemTime) -> Self {
-        Self { file, looked_up, len: None, snapshot: None }
+impl VirtualNode {
+    pub fn new(name: VirtualName, looked_up_at: SystemTime) -> Self {
+        Self { name, looked_up_at, len: None, snapshot: None }
     }
 
-    /// What a lookup gives. Only `stat` is worth the work of finding the real size.
+    /// Returns the attributes with the size known so far. Only `stat` pays for measuring the real size.
     pub fn attributes(&self, path: &Path) -> Attributes {
-        let permissions = if matches!(self.file, Virtual::Control) { 0o600 } else { 0o444 };
-        Attributes::in_memory(Virtual::inode(path), permissions, self.believed_len(), self.looked_up)
+        let permissions = if matches!(self.name, VirtualName::Control) { 0o600 } else { 0o444 };
+        Attributes::in_memory(inode_of(path), permissions, self.reported_len(), self.looked_up_at)
     }
 
-    fn believed_len(&self) -> u64 {
+    fn reported_len(&self) -> u64 {
         self.len.unwrap_or_else(kernel_page_len)
     }
 
-    fn note_len(&mut self, text: &[u8]) {
-        self.len = Some((text.len() as u64).max(if self.file.is_listed() { 0 } else { MIN_LEN }));
+    fn record_len(&mut self, text: &[u8]) {
+        self.len = Some((text.len() as u64).max(if self.name.is_listed() { 0 } else { MIN_REPORTED_LEN }));
     }
 
-    /// Finds the real size.
+    /// Builds the text to learn its real size, unless the size is known.
     pub fn measure(&mut self, backing: &Backing, budget: &Budget) -> Result<()> {
         if self.len.is_none() {
             match self.preview(backing, budget) {
-                Ok(text) => self.note_len(&text),
+                Ok(text) => self.record_len(&text),
                 Err(later @ Error::Later(_)) => return Err(later),
                 // A store that cannot be read fails the read, not the `stat`.
                 Err(_) => {}
@@ -124,47 +129,64 @@ impl Page {
         Ok(())
     }
 
-    /// Waits, if this is a file that does and `blocks` allows it.
+    /// Opens the file. If `blocks` is set, opening a `wait` file waits until there is something to read.
     pub fn open(
         &mut self,
-        (backing, waiters): (&Backing, &mut Waiters),
+        backing: &Backing,
+        waiters: &mut Waiters,
         handle: HandleId,
         blocks: bool,
         context: CallContext,
     ) -> Result<()> {
-        if let Virtual::Sent(file) = &mut self.file {
-            return file
-                .open(backing, waiters, blocks, context)
-                .map(|()| waiters.release_sender(context.request, handle));
-        }
-        if let Some(reader) = self.waiting_reader(backing).filter(|_| blocks) {
+        let waits = blocks && self.name.is_wait();
+        if let VirtualName::Sent(file) = &mut self.name {
+            // The inquiry fails if the suffix matches no mail.
+            file.inquire(backing, |inquiry| {
+                if waits {
+                    if inquiry.must_wait()? {
+                        return Err(waiters.block_sender(inquiry, context));
+                    }
+                    context.check_heard()?;
+                }
+                Ok(String::new())
+            })?;
+            waiters.release_sender(context.request, handle);
+        } else if blocks && let Some(reader) = self.waiting_reader(backing) {
             waiters.await_work(&reader, context).and_then(|()| context.check_heard())?;
             waiters.give_turn(context.request, handle, reader);
         }
         Ok(())
     }
 
-    /// The text of a first read. For `next` and `wait`, this claims.
+    /// Returns the text for a handle's first read. For `next` and `wait`, this claims mail.
     pub fn read(
         &mut self,
-        (backing, waiters): (&Backing, &mut Waiters),
+        backing: &Backing,
+        waiters: &mut Waiters,
         budget: &Budget,
         blocks: bool,
         context: CallContext,
-    ) -> Result<Text> {
+    ) -> Result<SharedText> {
         if self.snapshot.is_none() {
             budget.check()?;
         }
-        let waits = blocks && matches!(self.file, Virtual::Wait(_));
-        let text = match &mut self.file {
-            Virtual::Next(caller) | Virtual::Wait(caller) => backing.serve(|service| {
-                inbox(service, caller, |reader| match service.next(reader, context.lock_wait)? {
-                    // Another member of its pool has been quicker.
+        let waits = blocks && self.name.is_wait();
+        let text = match &mut self.name {
+            VirtualName::Next(caller) | VirtualName::Wait(caller) => backing.serve(|service| {
+                for_reader(service, caller, |reader| match service.next(reader, context.lock_wait)? {
+                    // Another member of the pool claimed the mail first.
                     Next::Idle(idle) if waits && idle.barrier.is_none() => Err(Error::Later(Later::Soon)),
                     next => Ok(print::next(&next)),
                 })
             })?,
-            Virtual::Sent(file) => file.read(backing, waiters, blocks, context)?,
+            VirtualName::Sent(file) => file.inquire(backing, |inquiry| {
+                let outcomes = if waits {
+                    inquiry.end_wait(context.lock_wait)?.ok_or_else(|| waiters.block_sender(inquiry, context))?
+                } else {
+                    inquiry.show(context.lock_wait)?
+                };
+                Ok(print::outcomes(&outcomes))
+            })?,
             _ => {
                 let text = self.preview(backing, budget);
                 // A program that keeps the file open and opens it again through `/proc` gets a new text.
@@ -175,58 +197,57 @@ impl Page {
         Ok(Arc::new(budget.hold_text(text.into_bytes())))
     }
 
-    /// What a read would give, changing nothing.
-    fn preview(&mut self, backing: &Backing, budget: &Budget) -> Result<Text> {
+    /// Returns the text that a read would get, without claiming or changing anything.
+    fn preview(&mut self, backing: &Backing, budget: &Budget) -> Result<SharedText> {
         if let Some(snapshot) = &self.snapshot {
             return Ok(snapshot.clone());
         }
         budget.check()?;
-        let text = backing.serve(|service| match &mut self.file {
-            Virtual::Readme => Ok(texts::readme(service)),
-            Virtual::Status
-                if service
-                    .swarm
-                    .commits_of(service.mailbox)
-                    .is_some_and(|commits| commits.check.is_about_to_answer()) =>
-            {
-                Err(Error::Later(Later::Soon))
+        let is_wait = self.name.is_wait();
+        let text = backing.serve(|service| match &mut self.name {
+            VirtualName::Readme => Ok(texts::readme(service)),
+            VirtualName::Status => match service.swarm.commits_of(service.mailbox) {
+                Some(commits) if commits.check.is_about_to_answer() => Err(Error::Later(Later::Soon)),
+                _ => Ok(texts::status(service, &backing.wake_errors)?),
+            },
+            VirtualName::Control => Ok(String::new()),
+            VirtualName::Next(caller) | VirtualName::Wait(caller) | VirtualName::Peek(caller) => {
+                for_reader(service, caller, |reader| Ok(print::next(&service.peek(reader)?)))
             }
-            Virtual::Status => Ok(texts::status(service, &backing.wake_errors)?),
-            Virtual::Control => Ok(String::new()),
-            Virtual::Next(caller) | Virtual::Wait(caller) | Virtual::Peek(caller) => {
-                inbox(service, caller, |reader| Ok(print::next(&service.peek(reader)?)))
+            VirtualName::Urgent(caller) => {
+                for_reader(service, caller, |reader| Ok(print::urgent(&service.urgent(reader)?)))
             }
-            Virtual::Urgent(caller) => inbox(service, caller, |reader| Ok(print::urgent(&service.urgent(reader)?))),
-            Virtual::Sent(file) => file.preview(backing),
+            VirtualName::Sent(file) => file.inquire(backing, |inquiry| Ok(print::outcomes(&inquiry.peek(is_wait)?))),
         })?;
         let text = Arc::new(budget.hold_text(text.into_bytes()));
-        self.snapshot = self.file.is_listed().then(|| text.clone());
+        self.snapshot = self.name.is_listed().then(|| text.clone());
         Ok(text)
     }
 
-    /// The reader for whom this file blocks, if it is one that does.
+    /// Returns the reader whose mail this file waits for, if the file is `inbox/wait`.
     pub fn waiting_reader(&self, backing: &Backing) -> Option<Reader> {
-        let Virtual::Wait(caller) = &self.file else { return None };
+        let VirtualName::Wait(caller) = &self.name else { return None };
         backing.serve(|service| service.reader(caller)).ok()
     }
 
-    /// sendfile and splice read through the kernel's cache, and stop at the size that it believes.
-    /// Storing the last byte there raises that size. Returns that byte and its offset, if it is needed.
-    pub fn byte_to_store(&mut self, text: &[u8], span: Span) -> Result<Option<(u64, u8)>> {
-        let believed = self.believed_len();
+    /// Returns the offset and value of the text's last byte, if the kernel's cache needs it. sendfile and splice read
+    /// through that cache and stop at the cached size, which storing the last byte raises.
+    pub fn byte_to_store(&mut self, text: &[u8], range: Span) -> Result<Option<(u64, u8)>> {
+        let reported = self.reported_len();
         let to_store = match text.split_last().map(|(&byte, before)| (before.len() as u64, byte)) {
-            Some((offset, _)) if offset < believed || !span.is_cached => None,
-            // This read has that page locked, so a store would deadlock. Failing beats cutting the text short,
-            // and the next open reads it whole. It takes mail that changes between `stat` and `read`.
-            Some((offset, _)) if offset < believed.next_multiple_of(kernel_page_len()) => return Err(Error::Stale),
+            Some((offset, _)) if offset < reported || !range.is_cached => None,
+            // This read has that page locked, so a store would deadlock. Fail rather than cut the text short; the next
+            // open reads all of it. This happens only if mail changes between `stat` and `read`.
+            Some((offset, _)) if offset < reported.next_multiple_of(kernel_page_len()) => return Err(Error::Stale),
             last => last,
         };
-        self.note_len(text);
+        self.record_len(text);
         Ok(to_store)
     }
 }
 
-fn inbox(service: Service, caller: &Caller, find: impl FnOnce(&Reader) -> Result<String>) -> Result<String> {
+/// Returns the text that `find` builds for the caller's reader, or a hint if the caller has to name a role.
+fn for_reader(service: Service, caller: &Caller, find: impl FnOnce(&Reader) -> Result<String>) -> Result<String> {
     Ok(match service.reader(caller) {
         Ok(reader) => find(&reader)?,
         Err(error) => print::role_required(&error, "read inbox/next@ROLE, with your own role"),
@@ -237,81 +258,60 @@ fn kernel_page_len() -> u64 {
     rustix::param::page_size() as u64
 }
 
+/// `sent/status` or `sent/wait`.
 #[derive(Clone, Debug)]
 pub(super) struct SentFile {
-    is_a_wait: bool,
-    /// What follows the first `@` of its name.
-    suffix: Option<String>,
-    /// What that stood for at first. A later send must not change what `last` means to a waiter.
-    pinned: Option<Vec<String>>,
+    is_wait: bool,
+    /// The part of the file name after the first `@`.
+    suffix: String,
+    /// The ids that the suffix selected at first, so that a later send does not change what `last` means to a waiter.
+    pinned_ids: Option<Vec<String>>,
 }
 
 impl SentFile {
-    pub fn named(name: &str) -> Option<Self> {
-        let (verb, suffix) =
-            name.split_once('@').map_or((name, None), |(verb, suffix)| (verb, Some(suffix.to_owned())));
-        matches!(verb, "status" | "wait").then_some(Self { is_a_wait: verb == "wait", suffix, pinned: None })
-    }
-
-    /// Fails if the name stands for no mail, and waits if it is to.
-    pub fn open(&mut self, backing: &Backing, waiters: &mut Waiters, blocks: bool, context: CallContext) -> Result<()> {
-        let waits = self.is_a_wait && blocks;
-        let opened = self.inquire(backing, |inquiry| match waits {
-            true if inquiry.must_wait()? => Err(waiters.block_sender(inquiry, context)),
-            true => context.check_heard().map(|()| String::new()),
-            false => Ok(String::new()),
-        });
-        opened.map(drop)
-    }
-
-    /// What a read would give, changing nothing.
-    pub fn preview(&mut self, backing: &Backing) -> Result<String> {
-        let is_a_wait = self.is_a_wait;
-        self.inquire(backing, |inquiry| Ok(print::outcomes(&inquiry.peek(is_a_wait)?)))
-    }
-
-    pub fn read(
-        &mut self,
-        backing: &Backing,
-        waiters: &mut Waiters,
-        blocks: bool,
-        context: CallContext,
-    ) -> Result<String> {
-        let waits = self.is_a_wait && blocks;
-        self.inquire(backing, |inquiry| {
-            let outcomes = match waits {
-                true => inquiry.end_wait(context.lock_wait)?.ok_or_else(|| waiters.block_sender(inquiry, context))?,
-                false => inquiry.show(context.lock_wait)?,
-            };
-            Ok(print::outcomes(&outcomes))
+    fn named(name: &str) -> Option<Self> {
+        let (verb, suffix) = name.split_once('@').unwrap_or((name, ""));
+        matches!(verb, "status" | "wait").then(|| Self {
+            is_wait: verb == "wait",
+            suffix: suffix.to_owned(),
+            pinned_ids: None,
         })
     }
 
-    /// The suffix is a selection. A role may come before it in a shared worktree, and a worker after it.
-    fn meaning(&self, service: Service) -> (Caller, MailFilter) {
-        let (local, mut parts) =
-            (service.mailbox.roles(), Vec::from_iter(self.suffix.iter().flat_map(|all| all.split('@'))));
-        let role = parts.first().and_then(|&first| local.role(first)).filter(|_| local.is_shared());
-        parts.drain(..usize::from(role.is_some()));
-        let worker: Option<WorkerName> = parts.last().filter(|_| parts.len() > 1).and_then(|last| last.parse().ok());
-        parts.truncate(parts.len() - usize::from(worker.is_some()));
+    /// Parses the suffix, which selects mail. A role may come first in a shared worktree, and a worker may come last.
+    fn parse_suffix(&self, service: Service) -> (Caller, MailFilter) {
+        let local = service.mailbox.roles();
+        let mut parts: Vec<&str> = self.suffix.split('@').collect();
+        let mut caller = Caller { role: None, worker: None, dir: None };
+        if local.is_shared()
+            && let Some(role) = local.role(parts[0])
+        {
+            caller.role = Some(role.name.clone());
+            parts.remove(0);
+        }
+        if let [_, .., last] = parts[..]
+            && let Ok(worker) = last.parse()
+        {
+            caller.worker = Some(worker);
+            parts.pop();
+        }
         let name = parts.join("@");
-        let filter = MailFilter::of(Some(name.as_str()).filter(|name| !name.is_empty()));
-        (Caller { role: role.map(|role| role.name.clone()), worker, dir: None }, filter)
+        (caller, MailFilter::of(Some(name.as_str()).filter(|name| !name.is_empty())))
     }
 
+    /// Returns the text that `act` builds about the selected mail, or a hint if the caller has to name a role.
     fn inquire(&mut self, backing: &Backing, act: impl FnOnce(&Inquiry) -> Result<String>) -> Result<String> {
         backing.serve(|service| {
-            let (caller, filter) = self.meaning(service);
-            let roles = match Inquiry::senders(service, &caller, &filter, self.is_a_wait) {
+            let (caller, filter) = self.parse_suffix(service);
+            let roles = match Inquiry::senders(service, &caller, &filter, self.is_wait) {
                 Ok(roles) => roles,
                 Err(error) => {
                     return Ok(print::role_required(&error, "put your role first, as in sent/wait@ROLE@last"));
                 }
             };
-            let inquiry =
-                Inquiry::new(service, roles, caller.worker, &self.pinned.clone().map_or(filter, MailFilter::Ids))?;
-            self.pinned.clone_from(&inquiry.ids);
+            let filter = self.pinned_ids.clone().map_or(filter, MailFilter::Ids);
+            let inquiry = Inquiry::new(service, roles, caller.worker, &filter)?;
+            self.pinned_ids.clone_from(&inquiry.ids);
             act(&inquiry)
         })
     }
