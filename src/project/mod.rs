@@ -22,10 +22,10 @@ use std::path::{Path, PathBuf};
 pub use self::checkout::Checkout;
 pub use self::editing::Setup;
 pub use self::files::{STORE_DIR, split_at_store};
-#[cfg(feature = "relay")]
-pub use self::git::commits::CommitError;
 pub use self::git::commits::Commits;
 pub use self::git::git;
+#[cfg(feature = "relay")]
+pub use self::git::remote;
 pub use self::git::status::{changed_files, left_out_of};
 pub use self::relink::GIT_TIME_LIMIT;
 pub use self::relocation::Relocation;

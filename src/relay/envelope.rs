@@ -1,4 +1,4 @@
-//! What relays say to each other: a line of JSON, and after it the text of any handoff.
+//! The wire format between relays: a line of JSON, followed by the text of the handoff if there is one.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use crate::handoff::{MAX_STORED_BYTES, RemoteStatus, RoleName};
 use crate::service::request::{join, split};
 
-/// The largest handoff, with room for the line before it.
+/// The size limit of an envelope: the largest handoff, plus room for the line of JSON.
 pub(super) const MAX_BYTES: usize = MAX_STORED_BYTES + 1024;
-/// One envelope, and one call on a mailbox, is about at most this many handoffs.
-pub(super) const MAX_AT_ONCE: usize = 50;
+/// The most handoffs that one envelope, or one call on a mailbox, may cover.
+pub(super) const MAX_PER_CALL: usize = 50;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -18,20 +18,21 @@ pub(super) enum Envelope {
         #[serde(skip)]
         text: Vec<u8>,
     },
-    /// To the sender of mail that was not taken.
+    /// Tells a sender that its mail was refused.
     Refused { id: String, address: RoleName, left_at: Option<Timestamp>, reason: String },
-    /// To the sender of mail that was.
-    Standings(Vec<RemoteStatus>),
-    /// From a sender, who wants the standings of these.
+    /// Tells a sender the state of mail that was received.
+    #[serde(rename = "standings")]
+    Statuses(Vec<RemoteStatus>),
+    /// Asks for the state of the handoffs with these ids, on behalf of their sender.
     Ask { sender: RoleName, ids: Vec<String> },
-    /// From a relay that has just connected, and may have missed some changes meanwhile.
+    /// Announces a relay that has just connected, and may have missed changes while it was away.
     Hello { addresses: Vec<RoleName> },
-    /// It stands for one that is too large for a message, and is in the object store under this key.
+    /// Points to an envelope that is too large for one message, and is in the object store under `key`.
     Stored { key: u64 },
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Malformed {
+pub(super) enum DecodeError {
     #[error("it has {0} bytes, which is more than any handoff")]
     TooLarge(usize),
     #[error("it is nothing that a relay sends ({0})")]
@@ -43,9 +44,9 @@ impl Envelope {
         join(self, if let Self::Mail { text } = self { text } else { &[] })
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
+    pub fn decode(bytes: &[u8]) -> Result<Self, DecodeError> {
         if bytes.len() > MAX_BYTES {
-            return Err(Malformed::TooLarge(bytes.len()));
+            return Err(DecodeError::TooLarge(bytes.len()));
         }
         Ok(match split(bytes)? {
             (Self::Mail { .. }, text) => Self::Mail { text: text.to_vec() },
@@ -64,11 +65,11 @@ mod tests {
         let standing = r#"{"standings":[{"id":"1","address":"QA","holder":"QA-1","seen_at":"2026-06-15T14:05:31Z",
             "progress":{"Failed":{"reason":"no\n- spade","is_cancelled":false}},"claim":{"attempts":1,"result":"a\nb: c"}}]}"#;
         let standing = standing.replace('\n', "");
-        assert!(matches!(Envelope::decode(standing.as_bytes()), Ok(Envelope::Standings(_))));
+        assert!(matches!(Envelope::decode(standing.as_bytes()), Ok(Envelope::Statuses(_))));
         any_input::mutate(&[&standing, "{\"mail\":{}}\nid: 1\n", r#"{"ask":{"sender":"QA","ids":["1"]}}"#], |bytes| {
             let Ok(envelope) = Envelope::decode(bytes) else { return };
             assert_eq!(Envelope::decode(&envelope.encode().unwrap()).unwrap(), envelope);
-            if let Envelope::Standings(standings) = envelope {
+            if let Envelope::Statuses(standings) = envelope {
                 standings.iter().for_each(any_input::check_standing);
             }
         });

@@ -1,18 +1,19 @@
 //! The errors that end a session, and the problems that only delay mail.
 
-use std::fmt::Display;
 use std::io;
 
 use parking_lot::Mutex;
 
-use super::server::OLDEST_SERVER;
 use crate::handoff::{LEFT_TO_THEM, RoleName};
 use crate::inspect::relay_state::RelayState;
 use crate::project::Checkout;
 
-pub type Result<T> = std::result::Result<T, Error>;
+/// The oldest NATS server that can refuse a second message on one subject.
+pub(super) const OLDEST_SERVER: &str = "2.9.2";
 
-/// After `Unreachable`, `ProjectChanged` or `EventsLost`, a new session begins.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a session has ended. After `Unreachable`, `ProjectChanged` or `EventsLost`, a new session begins.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot reach {url}: {cause}")]
@@ -57,52 +58,43 @@ pub enum Error {
     Local(#[from] io::Error),
 }
 
-impl Error {
-    pub(super) fn unreachable(url: &str, cause: impl Display) -> Self {
-        Self::Unreachable { url: url.to_owned(), cause: cause.to_string() }
-    }
-}
-
-const SERVER: &str = "the server";
-
-pub(super) struct Troubles {
+/// Tells the log and `status` what is delaying mail: once when a problem begins, and once when it ends.
+pub(super) struct ProblemReporter {
     checkout: Checkout,
     state: Mutex<RelayState>,
 }
 
-impl Troubles {
+impl ProblemReporter {
     pub fn new(checkout: &Checkout) -> Self {
-        let troubles = Self { checkout: checkout.clone(), state: Mutex::default() };
-        troubles.save(&RelayState::default());
-        troubles
+        let reporter = Self { checkout: checkout.clone(), state: Mutex::default() };
+        reporter.save(&RelayState::default());
+        reporter
     }
 
-    /// A new session finds out for itself what still fails.
+    /// Clears all problems, since the new session reports again any that remain.
     pub fn connect(&self) {
         self.change(|state| *state = RelayState { is_connected: true, ..RelayState::default() });
     }
 
     pub fn disconnect(&self, error: &Error) {
         self.change(|state| state.is_connected = false);
-        self.set(SERVER, error.to_string());
+        self.set("the server", Some(error.to_string()));
     }
 
     pub fn stop(&self, error: &Error) {
         self.change(|state| *state = RelayState { stopped_by: Some(error.to_string()), ..RelayState::default() });
     }
 
-    /// `trouble` goes on from "the relay", and replaces any earlier one about `subject`.
-    pub fn set(&self, subject: &str, trouble: String) {
+    /// Replaces the problem with `subject`, or clears it. `status` prints the text after the words "the relay".
+    pub fn set(&self, subject: &str, problem: Option<String>) {
         self.change(|state| {
-            if state.troubles.insert(subject.to_owned(), trouble.clone()).as_ref() != Some(&trouble) {
-                log::warn!("{trouble}");
-            }
-        });
-    }
-
-    pub fn clear(&self, subject: &str) {
-        self.change(|state| {
-            if state.troubles.remove(subject).is_some() {
+            let previous = state.troubles.remove(subject);
+            if let Some(problem) = problem {
+                if previous.as_ref() != Some(&problem) {
+                    log::warn!("{problem}");
+                }
+                state.troubles.insert(subject.to_owned(), problem);
+            } else if previous.is_some() {
                 log::info!("the trouble with {subject} is over");
             }
         });
@@ -118,9 +110,8 @@ impl Troubles {
     }
 
     fn save(&self, state: &RelayState) {
-        if let Err(error) =
-            serde_json::to_vec(state).map_err(Into::into).and_then(|text| self.checkout.save_relay_state(&text))
-        {
+        let json = serde_json::to_vec(state).map_err(Into::into);
+        if let Err(error) = json.and_then(|json| self.checkout.save_relay_state(&json)) {
             log::warn!("cannot tell `status` how the relay stands: {error}");
         }
     }

@@ -1,11 +1,10 @@
 //! Carrying mail between machines, over NATS JetStream. `docs/machines.md` is its manual.
 //!
-//! The server may lose what it has acknowledged, so the sender's machine keeps the truth: it offers mail until the
-//! other machine confirms it, and asks about it until it has ended. Everything here can be repeated without harm. So
-//! there is one way to recover from anything, which is to begin a new session.
+//! The server may lose messages that it has acknowledged, so the sender's machine is the source of truth: it resends
+//! mail until the other machine confirms it, and polls its state until it has ended. Every step is idempotent, so the
+//! recovery from any error is the same: start a new session.
 
 mod claims;
-mod commits;
 mod envelope;
 mod error;
 mod incoming;
@@ -21,17 +20,23 @@ use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
 
-use self::claims::Claimant;
+use self::claims::RelayIdentity;
 pub use self::error::Error;
-use self::error::Troubles;
+use self::error::{ProblemReporter, Result};
+use self::outgoing::OutgoingTask;
+use self::server::{SECRETS, Server};
+use self::session::Session;
+use self::watcher::MailWatcher;
+use crate::handoff::RoleName;
 use crate::project::Project;
+use crate::project::remote::GitRemote;
 use crate::swarmforge::Policy;
 use crate::sys::{ProcessLock, process};
 
-const MIN_PAUSE: Duration = Duration::from_millis(50);
-const MAX_PAUSE: Duration = Duration::from_secs(2);
+const MIN_BACKOFF: Duration = Duration::from_millis(50);
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
 
-/// Runs until there is an error that waiting will not cure.
+/// Runs the relay until it meets an error that a retry will not cure.
 pub fn run(project: Project, take_over: bool) -> Error {
     let _lock = match ProcessLock::take(&project.checkout.relay_lock()) {
         Ok(Some(lock)) => lock,
@@ -39,24 +44,25 @@ pub fn run(project: Project, take_over: bool) -> Error {
         Err(error) => return error.into(),
     };
     process::share_one_heap();
-    let troubles = Arc::new(Troubles::new(&project.checkout));
-    let Err(error) = run_sessions(project, take_over, &troubles);
-    troubles.stop(&error);
+    let problems = Arc::new(ProblemReporter::new(&project.checkout));
+    let Err(error) = run_sessions(project, take_over, &problems);
+    problems.stop(&error);
     error
 }
 
-fn run_sessions(mut project: Project, take_over: bool, troubles: &Arc<Troubles>) -> Result<Infallible, Error> {
-    let (mut claimant, mut pause) = (Claimant::new(&project.checkout, take_over)?, MIN_PAUSE);
+fn run_sessions(mut project: Project, take_over: bool, problems: &Arc<ProblemReporter>) -> Result<Infallible> {
+    let mut identity = RelayIdentity::new(&project.checkout, take_over)?;
+    let mut backoff = MIN_BACKOFF;
     loop {
         Policy::of(&project.settings).require_own_delivery().map_err(|_| Error::BesideHandoffd)?;
-        let (runtime, start) =
-            (tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?, Instant::now());
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+        let start = Instant::now();
         let mut tasks = JoinSet::new();
-        let Err(end) = runtime.block_on(session::run(&project, &mut claimant, troubles, &mut tasks));
+        let Err(end) = runtime.block_on(run_session(&project, &mut identity, problems.clone(), &mut tasks));
         if let Error::Unreachable { .. } = end {
-            troubles.disconnect(&end);
+            problems.disconnect(&end);
         }
-        // This waits for any call on a mailbox, so mail is never taken in by two sessions at once.
+        // Shutting down waits for running calls on mailboxes, so two sessions never receive mail at once.
         runtime.block_on(tasks.shutdown());
         runtime.shutdown_background();
         match end {
@@ -64,8 +70,43 @@ fn run_sessions(mut project: Project, take_over: bool, troubles: &Arc<Troubles>)
             Error::Unreachable { .. } => {}
             _ => return Err(end),
         }
-        pause = if start.elapsed() > MAX_PAUSE * 5 { MIN_PAUSE } else { (pause * 2).min(MAX_PAUSE) };
-        std::thread::sleep(pause);
-        project = session::changed(&project).unwrap_or(project);
+        backoff = if start.elapsed() > MAX_BACKOFF * 5 { MIN_BACKOFF } else { (backoff * 2).min(MAX_BACKOFF) };
+        std::thread::sleep(backoff);
+        project = session::reload_if_changed(&project).unwrap_or(project);
+    }
+}
+
+/// Connects and starts the session's tasks in `tasks`. Returns when any task ends.
+async fn run_session(
+    project: &Project,
+    identity: &mut RelayIdentity,
+    problems: Arc<ProblemReporter>,
+    tasks: &mut JoinSet<Result<Infallible>>,
+) -> Result<Infallible> {
+    let settings = project.settings.relay.as_ref().ok_or(Error::NoSettings)?;
+    let addresses = session::shared_addresses(project);
+    if addresses.is_empty() {
+        return Err(Error::NothingToRelay);
+    }
+    let server = Server::connect(settings).await?;
+    let consumers = identity.claim(&server, &addresses).await?;
+    problems.connect();
+    log::info!("connected to {} for {}", settings.url, RoleName::join(&addresses, ", "));
+
+    let git = GitRemote::new(project.checkout.root.clone(), settings.clone(), &SECRETS);
+    let queues = project.elsewhere().map(|role| (role.name.clone(), Arc::default())).collect();
+    let session = Arc::new(Session { project: project.clone(), addresses, server, git, problems, queues });
+    let watcher = Arc::new(MailWatcher::new(session.clone())?);
+    watcher.rescan()?;
+    for (address, consumer) in session.addresses.iter().zip(consumers) {
+        tasks.spawn(incoming::run(session.clone(), address.clone(), consumer));
+    }
+    for (address, queue) in &session.queues {
+        tasks.spawn(OutgoingTask::new(session.clone(), address.clone(), queue.clone())?.run(watcher.clone()));
+    }
+    tokio::select! {
+        error = session.server.wait_for_disconnect() => Err(error),
+        ended = watcher.run() => ended,
+        Some(ended) = tasks.join_next() => ended.map_err(std::io::Error::other)?,
     }
 }

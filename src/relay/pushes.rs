@@ -1,7 +1,6 @@
-//! One lane's calls on the git remote. They run in the background, since a remote can take minutes to answer.
+//! The git pushes for one address elsewhere. They run in the background, since a remote can take minutes to answer.
 
 use std::collections::BTreeMap;
-use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -11,126 +10,121 @@ use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::oneshot::{Receiver, channel};
 use tokio::task::spawn_blocking;
 
-use super::commits::{Failure, Ref};
-use super::envelope::MAX_AT_ONCE;
-use super::session::{RETRY_GAP, Session};
+use super::envelope::MAX_PER_CALL;
+use super::session::{RETRY_DELAY, Session};
 use crate::handoff::{Handoff, RoleName};
+use crate::project::remote::{self, RefName};
 use crate::queue::Mailbox;
 use crate::store::Folder;
 
-const MAX_REST: Duration = Duration::from_secs(60);
+const MAX_PUSH_BACKOFF: Duration = Duration::from_secs(60);
 
-pub(super) enum Pushed {
-    Yes,
-    NotYet,
-    /// With the reason.
-    Never(String),
+pub(super) enum PushResult {
+    Done,
+    Pending,
+    /// The push can never succeed, for this reason.
+    Impossible(String),
 }
 
-/// Where the push of one handoff's commit has got to.
-enum Push {
-    Running(Receiver<(Result<(), Failure>, Duration)>),
-    RestingUntil(Instant),
+/// The state of the push of one handoff's commit.
+enum PushState {
+    Running(Receiver<(Result<(), remote::Error>, Duration)>),
+    RetryAt(Instant),
 }
 
 pub(super) struct Pushes {
-    remote: Arc<Remote>,
-    /// By sender, with the id of the handoff. A sender's later mail waits, so it never has two.
-    under_way: BTreeMap<String, (String, Push)>,
+    worker: Arc<PushWorker>,
+    /// Each sender's current push, with its handoff's id. A sender has at most one, since its later mail waits.
+    by_sender: BTreeMap<String, (String, PushState)>,
 }
 
-struct Remote {
+struct PushWorker {
     session: Arc<Session>,
     address: RoleName,
     mailbox: Arc<Mailbox>,
-    /// Held for each call, so that a ref is never deleted while mail that was retried is pushing it.
-    turn: Mutex<()>,
-    is_withdrawal_queued: AtomicBool,
+    /// Held during each git command, so that a ref is never deleted while retried mail is pushing it.
+    git_lock: Mutex<()>,
+    is_cleanup_queued: AtomicBool,
 }
 
 impl Pushes {
     pub fn new(session: Arc<Session>, address: RoleName, mailbox: Arc<Mailbox>) -> Self {
-        let remote = Remote { session, address, mailbox, turn: Mutex::default(), is_withdrawal_queued: false.into() };
-        Self { remote: Arc::new(remote), under_way: BTreeMap::new() }
+        let worker =
+            PushWorker { session, address, mailbox, git_lock: Mutex::default(), is_cleanup_queued: false.into() };
+        Self { worker: Arc::new(worker), by_sender: BTreeMap::new() }
     }
 
-    /// Starts the push, or tells how it has gone. The lane is woken when one ends.
-    pub fn push(&mut self, mail: &Handoff, commit: &str) -> Pushed {
-        let earlier = self.under_way.remove(mail.sender()).filter(|(id, _)| id == mail.id());
+    /// Starts pushing the commit of `mail`, or polls the push already started. A finished push wakes the outgoing task.
+    pub fn push(&mut self, mail: &Handoff, commit: &str) -> PushResult {
+        let earlier = self.by_sender.remove(mail.sender()).filter(|(id, _)| id == mail.id());
         let push = match earlier.map(|(_, push)| push) {
-            Some(Push::Running(mut result)) => match result.try_recv() {
-                Err(TryRecvError::Empty) => Push::Running(result),
-                Ok((Ok(()), _)) => return Pushed::Yes,
-                Ok((Err(failure @ Failure::NoSuchCommit { .. }), _)) => return Pushed::Never(failure.to_string()),
-                // A slow `pre-push` hook that fails must not run all the time.
-                Ok((Err(Failure::Git(_)), took)) => {
-                    Push::RestingUntil(Instant::now() + (took * 4).clamp(RETRY_GAP, MAX_REST))
+            Some(PushState::Running(mut result)) => match result.try_recv() {
+                Err(TryRecvError::Empty) => PushState::Running(result),
+                Ok((Ok(()), _)) => return PushResult::Done,
+                Ok((Err(error @ remote::Error::NoSuchCommit { .. }), _)) => {
+                    return PushResult::Impossible(error.to_string());
                 }
-                Err(TryRecvError::Closed) => Push::RestingUntil(Instant::now() + MAX_REST),
+                // Back off in proportion, so that a slow `pre-push` hook that fails does not run all the time.
+                Ok((Err(_), took)) => {
+                    PushState::RetryAt(Instant::now() + (took * 4).clamp(RETRY_DELAY, MAX_PUSH_BACKOFF))
+                }
+                Err(TryRecvError::Closed) => PushState::RetryAt(Instant::now() + MAX_PUSH_BACKOFF),
             },
-            Some(Push::RestingUntil(time)) if Instant::now() < time => Push::RestingUntil(time),
-            _ => {
-                let (remote, (done, result)) = (self.remote.clone(), channel());
-                let (id, commit) = (mail.id().to_owned(), commit.to_owned());
-                spawn_blocking(move || {
-                    let _lane_may_have_moved_on = done.send(remote.push(&id, &commit));
-                    remote.session.add_chore(&remote.address, |_| ());
-                });
-                Push::Running(result)
-            }
+            Some(PushState::RetryAt(time)) if Instant::now() < time => PushState::RetryAt(time),
+            _ => self.worker.clone().start_push(mail.id().to_owned(), commit.to_owned()),
         };
-        self.under_way.insert(mail.sender().to_owned(), (mail.id().to_owned(), push));
-        Pushed::NotYet
+        self.by_sender.insert(mail.sender().to_owned(), (mail.id().to_owned(), push));
+        PushResult::Pending
     }
 
-    /// No mail is waiting for a push any more.
-    pub fn forget(&mut self) {
-        self.under_way.clear();
-        self.remote.session.troubles.clear(&self.remote.subject());
+    /// Forgets all pushes and clears their problem, for when no mail is waiting for one.
+    pub fn reset(&mut self) {
+        self.by_sender.clear();
+        self.worker.session.report_transfer(&self.worker.address, "push", &Ok(()));
     }
 
-    /// Deletes the refs of mail that is no longer open. What fails is left for the next call.
-    pub fn withdraw_ended(&self) {
-        let remote = self.remote.clone();
-        let has_refs = !remote.session.commits.refs_of(&remote.address).is_empty();
-        if has_refs && !remote.is_withdrawal_queued.swap(true, Ordering::Relaxed) {
+    /// Starts deleting the refs of mail that has ended. Refs that cannot be deleted are left for the next call.
+    pub fn delete_ended_refs(&self) {
+        let worker = self.worker.clone();
+        let has_refs = !worker.session.git.refs_for(&worker.address).is_empty();
+        if has_refs && !worker.is_cleanup_queued.swap(true, Ordering::Relaxed) {
             spawn_blocking(move || {
-                if let Err(error) = remote.withdraw_ended() {
-                    log::warn!("the refs of ended work for {} are deleted later: {error}", remote.address);
+                if let Err(error) = worker.delete_ended_refs() {
+                    log::warn!("the refs of ended work for {} are deleted later: {error}", worker.address);
                 }
             });
         }
     }
 }
 
-impl Remote {
-    fn subject(&self) -> String {
-        format!("pushing for {}", self.address)
+impl PushWorker {
+    fn start_push(self: Arc<Self>, id: String, commit: String) -> PushState {
+        let (done, result) = channel();
+        spawn_blocking(move || {
+            let _guard = self.git_lock.lock();
+            let start = Instant::now();
+            let pushed = self.session.git.push(&commit, &self.session.git.ref_for(&self.address, &id));
+            self.session.report_transfer(&self.address, "push", &pushed);
+            // The outgoing task may no longer want the result.
+            let _ = done.send((pushed, start.elapsed()));
+            self.session.add_job(&self.address, |_| ());
+        });
+        PushState::Running(result)
     }
 
-    /// Also says how long it took.
-    fn push(&self, id: &str, commit: &str) -> (Result<(), Failure>, Duration) {
-        let (_turn, start, Session { commits, troubles, .. }) = (self.turn.lock(), Instant::now(), &*self.session);
-        let pushed = commits.push(commit, &commits.ref_of(&self.address, id));
-        match &pushed {
-            Err(Failure::Git(error)) => {
-                troubles.set(&self.subject(), format!("cannot push a commit for {}: {error}", self.address))
-            }
-            _ => troubles.clear(&self.subject()),
-        }
-        (pushed, start.elapsed())
-    }
-
-    fn withdraw_ended(&self) -> Result<(), Box<dyn Error>> {
-        let (_turn, commits) = (self.turn.lock(), &self.session.commits);
-        self.is_withdrawal_queued.store(false, Ordering::Relaxed);
-        let mut refs = commits.refs_of(&self.address);
+    fn delete_ended_refs(&self) -> Result<(), Box<dyn std::error::Error>> {
+        let _guard = self.git_lock.lock();
+        let git = &self.session.git;
+        self.is_cleanup_queued.store(false, Ordering::Relaxed);
+        let mut refs = git.refs_for(&self.address);
         for folder in [Folder::New, Folder::InProcess] {
             for path in self.mailbox.handoffs_in(folder)? {
-                self.mailbox.copy_at(&path)?.map(|copy| refs.remove(&commits.ref_of(&self.address, &copy.id)));
+                if let Some(copy) = self.mailbox.copy_at(&path)? {
+                    refs.remove(&git.ref_for(&self.address, &copy.id));
+                }
             }
         }
-        let ended: Vec<Ref> = refs.into_iter().collect();
-        Ok(ended.chunks(MAX_AT_ONCE).try_for_each(|some| commits.withdraw(some))?)
+        let ended: Vec<RefName> = refs.into_iter().collect();
+        Ok(ended.chunks(MAX_PER_CALL).try_for_each(|chunk| git.delete_everywhere(chunk))?)
     }
 }

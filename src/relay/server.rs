@@ -1,7 +1,7 @@
-//! The swarm's stream, on one connection to the server.
+//! One connection to the NATS server, and the swarm's JetStream stream on it.
 //!
-//! It is a work queue with a consumer for each address. A message's subject ends in a hash of its bytes, and a subject
-//! holds only one message. So offering mail again never fills the stream, however long ago the first offer was.
+//! The stream is a work queue with a consumer for each address. A message's subject ends in a hash of its bytes, and a
+//! subject holds only one message. So publishing is idempotent, however long ago the first attempt was.
 
 use std::error::Error as _;
 use std::fmt::Display;
@@ -12,6 +12,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 use async_nats::jetstream::consumer::PullConsumer;
+use async_nats::jetstream::context::PublishError;
 use async_nats::jetstream::object_store::{self, GetErrorKind, ObjectStore};
 use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy, Stream};
 use async_nats::jetstream::{self, ErrorCode, Message};
@@ -22,19 +23,17 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::Error;
-use super::envelope::{Envelope, MAX_BYTES, Malformed};
-use super::error::Result;
+use super::envelope::{DecodeError, Envelope, MAX_BYTES};
+use super::error::{OLDEST_SERVER, Result};
 use crate::handoff::{RoleName, name};
 use crate::project::RelaySettings;
 
-/// The oldest NATS server that can refuse a second message on one subject.
-pub(super) const OLDEST_SERVER: &str = "2.9.2";
 /// Three pings without an answer end a connection.
-const PING_GAP: Duration = Duration::from_secs(3);
-/// For how long one request for a message stands.
-pub(super) const ONE_WAIT: Duration = Duration::from_secs(20);
-/// For the server to take or give one message, over a slow line.
-const TIME_LIMIT: Duration = Duration::from_secs(60);
+const PING_INTERVAL: Duration = Duration::from_secs(3);
+/// How long one pull request waits for a message.
+pub(super) const PULL_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long the server may take to store or deliver one message, allowing for a slow network.
+const MESSAGE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Published {
@@ -52,30 +51,35 @@ pub(super) struct Server {
 }
 
 impl Server {
-    /// Makes the stream and the object store, if they are not there.
+    /// Connects, and creates the stream and the object store if they do not exist.
     pub async fn connect(settings: &RelaySettings) -> Result<Self> {
-        let (url, disconnected, has_tried) = (&settings.url, Arc::new(Notify::new()), AtomicBool::new(false));
-        let to_tell = disconnected.clone();
+        let url = &settings.url;
+        let unreachable = |cause: &dyn Display| Error::Unreachable { url: url.clone(), cause: cause.to_string() };
+        let has_tried = AtomicBool::new(false);
+        let disconnected = Arc::new(Notify::new());
+        let on_disconnect = disconnected.clone();
         let options = credentials_from_environment()?
             .name("handoff-fs")
-            .ping_interval(PING_GAP)
-            // After a reconnection, new mail could overtake what the server had lost meanwhile.
+            .ping_interval(PING_INTERVAL)
+            // Never reconnect: new mail could overtake messages that the server lost in the meantime.
             .reconnect_delay_callback(move |_| {
                 if has_tried.swap(true, Ordering::Relaxed) { Duration::MAX } else { Duration::ZERO }
             })
             .event_callback(move |event| {
-                matches!(event, Event::Disconnected).then(|| to_tell.notify_one());
+                if let Event::Disconnected = event {
+                    on_disconnect.notify_one();
+                }
                 std::future::ready(())
             });
-        let client = options.connect(url).await.map_err(|error| why_not_connected(url, &error))?;
+        let client = options.connect(url).await.map_err(|error| explain_connect_error(url, &error))?;
         let info = client.server_info();
-        if numbers_of(&info.version) < numbers_of(OLDEST_SERVER) {
+        if parse_version(&info.version) < parse_version(OLDEST_SERVER) {
             return Err(Error::OldServer { url: url.clone(), version: info.version });
         }
         if !info.jetstream {
             return Err(Error::NoJetStream { url: url.clone() });
         }
-        let jetstream = jetstream::new(client);
+        let mut jetstream = jetstream::new(client);
         let name = format!("handoff-fs-{}", settings.swarm);
         let config = stream::Config {
             name: name.clone(),
@@ -86,32 +90,29 @@ impl Server {
             discard_new_per_subject: true,
             ..stream::Config::default()
         };
-        let stream = jetstream.get_or_create_stream(config).await.map_err(|error| Error::unreachable(url, error))?;
+        let stream = jetstream.get_or_create_stream(config).await.map_err(|error| unreachable(&error))?;
         if stream.cached_info().config.retention != RetentionPolicy::WorkQueue {
             return Err(Error::ForeignStream(name));
         }
+        let config = object_store::Config { bucket: name.clone(), ..Default::default() };
         let objects = match jetstream.get_object_store(&name).await {
             Ok(objects) => objects,
-            Err(_) => {
-                let made = jetstream.create_object_store(object_store::Config { bucket: name, ..Default::default() });
-                made.await.map_err(|error| Error::unreachable(url, error))?
-            }
+            Err(_) => jetstream.create_object_store(config).await.map_err(|error| unreachable(&error))?,
         };
-        let mut jetstream = jetstream;
-        jetstream.set_timeout(TIME_LIMIT);
+        jetstream.set_timeout(MESSAGE_TIMEOUT);
         Ok(Self { settings: settings.clone(), jetstream, stream, objects, max_payload: info.max_payload, disconnected })
     }
 
-    pub async fn lose_connection(&self) -> Error {
+    pub async fn wait_for_disconnect(&self) -> Error {
         self.disconnected.notified().await;
-        self.lost("the connection was lost")
+        self.unreachable("the connection was lost")
     }
 
-    pub fn lost(&self, cause: impl Display) -> Error {
-        Error::unreachable(&self.settings.url, cause)
+    pub fn unreachable(&self, cause: impl Display) -> Error {
+        Error::Unreachable { url: self.settings.url.clone(), cause: cause.to_string() }
     }
 
-    /// A role's name may have a dot, so it is spelled in hex.
+    /// Returns a subject for `address`. The name is written in hex, since it may contain a dot.
     pub fn subject(&self, address: &RoleName, last: impl Display) -> String {
         format!("handoff-fs.{}.{}.{last}", self.settings.swarm, hex(address))
     }
@@ -122,53 +123,53 @@ impl Server {
         if payload.len() > self.max_payload {
             let name = key.to_string();
             if !self.objects.info(&name).await.is_ok_and(|stored| !stored.deleted) {
-                self.objects.put(name.as_str(), &mut payload.as_slice()).await.map_err(|error| self.lost(error))?;
+                self.objects
+                    .put(name.as_str(), &mut payload.as_slice())
+                    .await
+                    .map_err(|error| self.unreachable(error))?;
             }
             payload = Envelope::Stored { key }.encode().map_err(io::Error::from)?;
         }
         let sent = self.jetstream.publish(self.subject(address, key), payload.into()).await;
-        match sent.map_err(|error| self.lost(error))?.await {
+        match sent.map_err(|error| self.unreachable(error))?.await {
             Ok(_) => Ok(Published::New),
-            Err(error) if error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_subject_taken) => {
-                Ok(Published::AlreadyThere)
-            }
-            Err(error) => Err(self.lost(error)),
+            Err(error) if is_subject_taken(&error) => Ok(Published::AlreadyThere),
+            Err(error) => Err(self.unreachable(error)),
         }
     }
 
-    /// Waits for the consumer's next message. It comes again unless it is given to `finish`.
+    /// Waits for the consumer's next message. The server redelivers a message until it is acknowledged.
     pub async fn next(&self, consumer: &PullConsumer) -> Result<Message> {
         loop {
-            let mut batch = consumer
-                .batch()
-                .max_messages(1)
-                .expires(ONE_WAIT)
-                .messages()
-                .await
-                .map_err(|error| self.lost(error))?;
+            let pull = consumer.batch().max_messages(1).expires(PULL_TIMEOUT);
+            let mut batch = pull.messages().await.map_err(|error| self.unreachable(error))?;
             if let Some(message) = batch.next().await {
-                return message.map_err(|error| self.lost(error));
+                return message.map_err(|error| self.unreachable(error));
             }
         }
     }
 
-    /// `None` if its object is gone or damaged. Its sender then stores it afresh, unless it has been delivered.
-    pub async fn open(&self, message: &Message) -> Result<Option<std::result::Result<Envelope, Malformed>>> {
+    /// Decodes a message, fetching it from the object store if need be. Returns `None` if the object is missing or
+    /// damaged; the sender then stores it again, unless the mail has been delivered.
+    pub async fn decode(&self, message: &Message) -> Result<Option<Result<Envelope, DecodeError>>> {
         let key = match Envelope::decode(&message.payload) {
             Ok(Envelope::Stored { key }) => key,
             whole => return Ok(Some(whole)),
         };
-        let (mut object, mut bytes) = match self.objects.get(key.to_string()).await {
-            Ok(object) if object.info.size > MAX_BYTES => return Ok(Some(Err(Malformed::TooLarge(object.info.size)))),
-            Ok(object) => (object.take(MAX_BYTES as u64 + 1), Vec::new()),
+        let mut object = match self.objects.get(key.to_string()).await {
+            Ok(object) if object.info.size > MAX_BYTES => {
+                return Ok(Some(Err(DecodeError::TooLarge(object.info.size))));
+            }
+            Ok(object) => object.take(MAX_BYTES as u64 + 1),
             Err(error) if matches!(error.kind(), GetErrorKind::TimedOut | GetErrorKind::ConsumerCreate) => {
-                return Err(self.lost(error));
+                return Err(self.unreachable(error));
             }
             Err(_) => return Ok(None),
         };
-        // A lost connection ends the session long before this limit, so a piece that does not come is missing.
+        let mut bytes = Vec::new();
+        // A lost connection ends the session long before this timeout, so a chunk that does not arrive is missing.
         loop {
-            match timeout(TIME_LIMIT, object.read_buf(&mut bytes)).await {
+            match timeout(MESSAGE_TIMEOUT, object.read_buf(&mut bytes)).await {
                 Ok(Ok(0)) => return Ok(Some(Envelope::decode(&bytes))),
                 Ok(Ok(_)) => {}
                 Ok(Err(_)) | Err(_) => return Ok(None),
@@ -176,36 +177,37 @@ impl Server {
         }
     }
 
-    /// Takes a message off the stream, and its object with it.
-    pub async fn finish(&self, message: &Message) -> Result<()> {
+    /// Acknowledges a message, which removes it from the stream, and deletes its stored object.
+    pub async fn acknowledge(&self, message: &Message) -> Result<()> {
         if let Ok(Envelope::Stored { key }) = Envelope::decode(&message.payload) {
-            let _may_be_gone = self.objects.delete(key.to_string()).await;
+            // The object may be gone already.
+            let _ = self.objects.delete(key.to_string()).await;
         }
-        let acknowledged = timeout(TIME_LIMIT, message.double_ack()).await;
-        acknowledged.map_err(|error| self.lost(error))?.map_err(|error| self.lost(error))
+        let acknowledged = timeout(MESSAGE_TIMEOUT, message.double_ack()).await;
+        acknowledged.map_err(|error| self.unreachable(error))?.map_err(|error| self.unreachable(error))
     }
 }
 
-/// The server has one code for everything that a stream will not store.
-fn is_subject_taken(refusal: &jetstream::Error) -> bool {
-    refusal.error_code() == ErrorCode::STREAM_STORE_FAILED && refusal.to_string().contains("per subject")
+/// Whether the subject already has a message. Only the text tells: the server has one code for every failed store.
+fn is_subject_taken(error: &PublishError) -> bool {
+    let Some(cause) = error.source().and_then(|cause| cause.downcast_ref::<jetstream::Error>()) else { return false };
+    cause.error_code() == ErrorCode::STREAM_STORE_FAILED && cause.to_string().contains("per subject")
 }
 
-fn why_not_connected(url: &str, error: &ConnectError) -> Error {
-    let (url, cause) = (url.to_owned(), error.to_string());
-    let is_of_tls = error
-        .source()
-        .and_then(|cause| cause.downcast_ref::<io::Error>())
-        .is_some_and(|cause| cause.kind() == io::ErrorKind::InvalidData);
+fn explain_connect_error(url: &str, error: &ConnectError) -> Error {
+    let url = url.to_owned();
+    let cause = error.to_string();
+    let io_error = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
+    let is_tls_error = io_error.is_some_and(|error| error.kind() == io::ErrorKind::InvalidData);
     match error.kind() {
         ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => Error::NotAuthorized { url },
         ConnectErrorKind::ServerParse => Error::BadUrl { url, cause },
-        kind if kind == ConnectErrorKind::Tls || is_of_tls => Error::Tls { url, cause },
+        kind if kind == ConnectErrorKind::Tls || is_tls_error => Error::Tls { url, cause },
         _ => Error::Unreachable { url, cause },
     }
 }
 
-fn numbers_of(version: &str) -> Vec<u32> {
+fn parse_version(version: &str) -> Vec<u32> {
     version.split(['.', '-']).map_while(|part| part.parse().ok()).collect()
 }
 
@@ -213,50 +215,48 @@ pub(super) fn hex(address: &RoleName) -> String {
     address.as_str().bytes().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// No program that the relay starts needs these.
+/// The variables that hold secrets, which the programs that the relay starts must not inherit.
 pub(super) const SECRETS: [&str; 3] = ["NATS_TOKEN", "NATS_USER", "NATS_PASSWORD"];
 
+/// Reads credentials from the same environment variables as the NATS command line.
 fn credentials_from_environment() -> Result<ConnectOptions> {
-    let [token, user, password] = SECRETS.map(value_of);
+    let [token, user, password] = SECRETS.map(env_value);
     let mut options = match (user?, password?, token?) {
         (Some(user), Some(password), _) => ConnectOptions::with_user_and_password(user, password),
-        (None, Some(_), _) => return Err(bad("NATS_PASSWORD", "NATS_USER is not set")),
+        (None, Some(_), _) => return Err(bad_variable("NATS_PASSWORD", "NATS_USER is not set")),
         // For NATS's tools, a user with no password is a token.
         (_, None, Some(token)) | (Some(token), None, None) => ConnectOptions::with_token(token),
         (None, None, None) => ConnectOptions::new(),
     };
-    if let Some((_, text)) = file_in("NATS_CREDS")? {
-        options = options.credentials(&text).map_err(|error| bad("NATS_CREDS", error))?;
+    if let Some((_, text)) = env_file("NATS_CREDS")? {
+        options = options.credentials(&text).map_err(|error| bad_variable("NATS_CREDS", error))?;
     }
-    if let Some((_, seed)) = file_in("NATS_NKEY")? {
+    if let Some((_, seed)) = env_file("NATS_NKEY")? {
         options = options.nkey(seed.trim().to_owned());
     }
-    if let Some((authority, _)) = file_in("NATS_CA")? {
+    if let Some((authority, _)) = env_file("NATS_CA")? {
         options = options.add_root_certificates(authority).require_tls(true);
     }
-    match (file_in("NATS_CERT")?, file_in("NATS_KEY")?) {
-        (Some((certificate, _)), Some((key, _))) => {
-            Ok(options.add_client_certificate(certificate, key).require_tls(true))
-        }
-        (Some(_), None) => Err(bad("NATS_CERT", "NATS_KEY is not set")),
-        (None, Some(_)) => Err(bad("NATS_KEY", "NATS_CERT is not set")),
+    match (env_file("NATS_CERT")?, env_file("NATS_KEY")?) {
+        (Some((cert, _)), Some((key, _))) => Ok(options.add_client_certificate(cert, key).require_tls(true)),
+        (Some(_), None) => Err(bad_variable("NATS_CERT", "NATS_KEY is not set")),
+        (None, Some(_)) => Err(bad_variable("NATS_KEY", "NATS_CERT is not set")),
         (None, None) => Ok(options),
     }
 }
 
-fn value_of(variable: &'static str) -> Result<Option<String>> {
+fn env_value(variable: &'static str) -> Result<Option<String>> {
     let value = std::env::var_os(variable).filter(|value| !value.is_empty());
-    value.map(|value| value.into_string().map_err(|_| bad(variable, "it is not UTF-8"))).transpose()
+    value.map(|value| value.into_string().map_err(|_| bad_variable(variable, "it is not UTF-8"))).transpose()
 }
 
-/// The error does not repeat the value, in case someone has put the secret itself there.
-fn file_in(variable: &'static str) -> Result<Option<(PathBuf, String)>> {
-    let Some(path) = value_of(variable)? else { return Ok(None) };
-    let text =
-        fs::read_to_string(&path).map_err(|error| bad(variable, format_args!("it must name a file: {error}")))?;
+/// Returns the path in a variable and that file's text. An error omits the value, which might be the secret itself.
+fn env_file(name: &'static str) -> Result<Option<(PathBuf, String)>> {
+    let Some(path) = env_value(name)? else { return Ok(None) };
+    let text = fs::read_to_string(&path).map_err(|why| bad_variable(name, format!("it must name a file: {why}")))?;
     Ok(Some((path.into(), text)))
 }
 
-fn bad(variable: &'static str, cause: impl Display) -> Error {
+fn bad_variable(variable: &'static str, cause: impl Display) -> Error {
     Error::BadVariable { variable, cause: cause.to_string() }
 }

@@ -1,42 +1,93 @@
-//! All that runs while one connection lasts, for one version of the roles and settings.
+//! What the relay's tasks share while one connection lasts, for one version of the roles and settings.
 
-use std::collections::BTreeMap;
-use std::convert::Infallible;
-use std::io;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::task::{JoinSet, block_in_place};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::task::block_in_place;
 
-use super::claims::Claimant;
-use super::commits::Commits;
-use super::error::Result;
-use super::outgoing::{Chores, Lane, Todo};
+use super::ProblemReporter;
 use super::server::Server;
-use super::watcher::Lookout;
-use super::{Error, Troubles, incoming};
 use crate::handoff::RoleName;
+use crate::project::remote::{self, GitRemote};
 use crate::project::{Project, Role, RoleKind};
+use crate::queue::CopyId;
 use crate::service::Agent;
 use crate::service::relaying::{RelayCall, RelayResponse};
 
+/// The wait before retrying a step that failed on this machine.
+pub(super) const RETRY_DELAY: Duration = Duration::from_secs(2);
+
 pub(super) struct Session {
     pub project: Project,
-    /// The addresses of this machine that the others know.
+    /// The addresses of this machine that the other machines know.
     pub addresses: Vec<RoleName>,
     pub server: Server,
-    pub commits: Commits,
-    pub lookout: Lookout,
-    pub troubles: Arc<Troubles>,
-    /// For each address elsewhere.
-    pub chores: BTreeMap<RoleName, Chores>,
+    pub git: GitRemote,
+    pub problems: Arc<ProblemReporter>,
+    /// The job queue of the outgoing task for each address elsewhere.
+    pub queues: BTreeMap<RoleName, Arc<JobQueue>>,
 }
 
-/// For what has failed on this machine.
-pub(super) const RETRY_GAP: Duration = Duration::from_secs(2);
+impl Session {
+    /// Gives a job to the outgoing task for `address`. Does nothing if the address is not elsewhere.
+    pub fn add_job<T>(&self, address: &RoleName, add: impl FnOnce(&mut Jobs) -> T) {
+        if let Some(queue) = self.queues.get(address) {
+            add(&mut queue.jobs.lock());
+            queue.added.notify_one();
+        }
+    }
 
-/// The addresses of this machine that the others know.
-fn shared_addresses(project: &Project) -> Vec<RoleName> {
+    /// Makes a call on the mailbox of `role`. If the call fails, `status` says why until a later call succeeds.
+    pub fn call(&self, role: &RoleName, call: RelayCall) -> Option<RelayResponse> {
+        let agent = Agent::of_role(&self.project, self.project.anyone(role).ok()?);
+        let response = block_in_place(|| agent.relay(call));
+        let subject = format!("the mailbox of {role}");
+        self.problems.set(&subject, response.as_ref().err().map(|error| format!("cannot use {subject}: {error}")));
+        response.ok()
+    }
+
+    /// Reports a failure of git to `verb` (push or fetch) a commit for `address`. Any other result clears the problem.
+    pub fn report_transfer(&self, address: &RoleName, verb: &str, result: &Result<(), remote::Error>) {
+        let problem = match result {
+            Err(remote::Error::Git(error)) => Some(format!("cannot {verb} a commit for {address}: {error}")),
+            _ => None,
+        };
+        self.problems.set(&format!("{verb}ing for {address}"), problem);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct JobQueue {
+    pub jobs: Mutex<Jobs>,
+    pub added: Notify,
+}
+
+impl JobQueue {
+    /// Takes the pending jobs, but leaves `to_report`, which is taken a few at a time.
+    pub fn take_all_but_reports(&self) -> Jobs {
+        let jobs = &mut *self.jobs.lock();
+        let to_report = std::mem::take(&mut jobs.to_report);
+        std::mem::replace(jobs, Jobs { to_report, ..Jobs::default() })
+    }
+}
+
+/// The work that other tasks have found for the outgoing task of one address.
+#[derive(Default)]
+pub(super) struct Jobs {
+    /// New mail for the address: paths in `inbox/new/` of its mailbox on this machine.
+    pub arrivals: BTreeSet<PathBuf>,
+    /// Mail from the address, whose state is to be reported to it.
+    pub to_report: BTreeSet<CopyId>,
+    pub has_mail_ended: bool,
+    pub is_review_due: bool,
+}
+
+/// Returns the addresses of this machine that the other machines know.
+pub(super) fn shared_addresses(project: &Project) -> Vec<RoleName> {
     let is_shared = |role: &&Role| match role.kind {
         RoleKind::Agent | RoleKind::Pool => project.settings.shared_addresses().contains(&role.name),
         kind => kind == RoleKind::Human && project.settings.relay.is_some(),
@@ -44,69 +95,10 @@ fn shared_addresses(project: &Project) -> Vec<RoleName> {
     project.everyone().filter(is_shared).map(|role| role.name.clone()).collect()
 }
 
-/// The project as it is now, if that has changed and can be relayed.
+/// Reloads the project, and returns it if it has changed and can still be relayed.
 ///
-/// A slip in editing the settings must not stop the relay, nor must an agent that checks out an older commit.
-pub(super) fn changed(project: &Project) -> Option<Project> {
-    Project::load_and_prepare(project.checkout.clone())
-        .ok()
-        .filter(|new| new != project && !shared_addresses(new).is_empty())
-}
-
-/// Ends when any of its tasks does.
-pub(super) async fn run(
-    project: &Project,
-    claimant: &mut Claimant,
-    troubles: &Arc<Troubles>,
-    tasks: &mut JoinSet<Result<Infallible>>,
-) -> Result<Infallible> {
-    let settings = project.settings.relay.as_ref().ok_or(Error::NoSettings)?;
-    let addresses = Some(shared_addresses(project)).filter(|all| !all.is_empty()).ok_or(Error::NothingToRelay)?;
-    let server = Server::connect(settings).await?;
-    let consumers = claimant.claim(&server, &addresses).await?;
-    troubles.connect();
-    log::info!("connected to {} for {}", settings.url, RoleName::join(&addresses, ", "));
-
-    let session = Arc::new(Session {
-        project: project.clone(),
-        addresses: addresses.clone(),
-        server,
-        commits: Commits::new(project.checkout.root.clone(), settings),
-        lookout: Lookout::new()?,
-        troubles: troubles.clone(),
-        chores: project.elsewhere().map(|role| (role.name.clone(), Chores::default())).collect(),
-    });
-    session.lookout.cover(&session)?;
-    for (address, consumer) in addresses.into_iter().zip(consumers) {
-        tasks.spawn(incoming::run(session.clone(), address, consumer));
-    }
-    for address in session.chores.keys() {
-        tasks.spawn(Lane::new(session.clone(), address.clone())?.run());
-    }
-    tokio::select! {
-        lost = session.server.lose_connection() => Err(lost),
-        ended = session.lookout.run(&session) => ended,
-        Some(ended) = tasks.join_next() => ended.map_err(io::Error::other)?,
-    }
-}
-
-impl Session {
-    /// An address that is not elsewhere has no lane, and needs nothing.
-    pub fn add_chore<T>(&self, address: &RoleName, add: impl FnOnce(&mut Todo) -> T) {
-        if let Some(chores) = self.chores.get(address) {
-            chores.add(add);
-        }
-    }
-
-    /// Asks the mailbox of `role`. If that fails, `status` says why until a later call succeeds.
-    pub fn call(&self, role: &RoleName, call: RelayCall) -> Option<RelayResponse> {
-        let (agent, subject) =
-            (Agent::of_role(&self.project, self.project.anyone(role).ok()?), format!("the mailbox of {role}"));
-        let answer = block_in_place(|| agent.relay(call));
-        match &answer {
-            Ok(_) => self.troubles.clear(&subject),
-            Err(error) => self.troubles.set(&subject, format!("cannot use {subject}: {error}")),
-        }
-        answer.ok()
-    }
+/// A mistake in the settings must not stop the relay, nor must an agent that checks out an older commit.
+pub(super) fn reload_if_changed(project: &Project) -> Option<Project> {
+    let new = Project::load_and_prepare(project.checkout.clone()).ok()?;
+    (new != *project && !shared_addresses(&new).is_empty()).then_some(new)
 }

@@ -1,4 +1,4 @@
-//! Watching this machine's mailboxes, and telling each lane what has changed for its address.
+//! Watching this machine's mailboxes with inotify, and turning each change into a job for an outgoing task.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -24,63 +24,66 @@ use crate::queue::{LockWait, Mailbox};
 use crate::store::{Directories, Entry, Folder, layout};
 use crate::sys::watch::{Event, Interest, WatchId, Watches};
 
-const FOLDERS: [Folder; 4] = [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed];
-/// A mailbox that cannot be watched is tried again after so long.
-const RETRY_GAP: Duration = Duration::from_secs(5);
-/// For a program to finish rewriting the roles or the settings.
-const SETUP_SETTLE: Duration = Duration::from_millis(100);
+const WATCHED_FOLDERS: [Folder; 4] = [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed];
+/// The wait before retrying a mailbox that cannot be watched.
+const REWATCH_DELAY: Duration = Duration::from_secs(5);
+/// The time allowed for a program to finish rewriting the roles or the settings.
+const SETTINGS_DEBOUNCE: Duration = Duration::from_millis(100);
 
-pub(super) struct Lookout {
+pub(super) struct MailWatcher {
+    session: Arc<Session>,
     watches: Watches,
-    state: Mutex<State>,
-    /// Raised when `State::due` changes.
+    state: Mutex<WatcherState>,
+    /// Notified when `WatcherState::next_rescan` changes.
     rescheduled: Notify,
 }
 
 #[derive(Default)]
-struct State {
+struct WatcherState {
     folders: HashMap<WatchId, (Arc<Mailbox>, Folder)>,
-    /// When to read the project again, and watch whatever is not watched.
-    due: Option<Instant>,
+    /// When to reload the project and add the missing watches.
+    next_rescan: Option<Instant>,
 }
 
-impl Lookout {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self { watches: Watches::new()?, state: Mutex::default(), rescheduled: Notify::new() })
+impl MailWatcher {
+    pub fn new(session: Arc<Session>) -> io::Result<Self> {
+        Ok(Self { session, watches: Watches::new()?, state: Mutex::default(), rescheduled: Notify::new() })
     }
 
     /// Returns when the roles or the settings have changed.
-    pub async fn run(&self, session: &Session) -> Result<Infallible> {
+    pub async fn run(&self) -> Result<Infallible> {
         let descriptor = self.watches.as_fd().try_clone_to_owned()?;
         // SAFETY: `events` owns the descriptor, which therefore stays open and the same for as long as it lives.
         let events = unsafe { AsyncFd::register_with_interest(descriptor, tokio::io::Interest::READABLE) };
         let events = events.map_err(io::Error::from)?;
         loop {
-            let due = self.state.lock().due;
+            let due = self.state.lock().next_rescan;
             tokio::select! {
                 ready = events.readable() => {
                     ready?.clear_ready();
-                    self.take_events(session)?;
+                    self.handle_events()?;
                 }
                 () = self.rescheduled.notified() => {}
-                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => self.cover(session)?,
+                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => self.rescan()?,
             }
         }
     }
 
-    fn look_again_after(&self, state: &mut State, gap: Duration) {
-        state.due = state.due.into_iter().chain([Instant::now() + gap]).min();
+    fn schedule_rescan(&self, state: &mut WatcherState, delay: Duration) {
+        state.next_rescan = state.next_rescan.into_iter().chain([Instant::now() + delay]).min();
         self.rescheduled.notify_one();
     }
 
-    /// Watches all that can be, and takes in the mail of each folder that was not watched before.
-    pub fn cover(&self, session: &Session) -> Result<()> {
+    /// Adds the missing watches, and scans each folder that was not watched before. Fails if the project has changed.
+    pub fn rescan(&self) -> Result<()> {
+        let session = &*self.session;
         let checkout = &session.project.checkout;
-        self.state.lock().due = None;
+        self.state.lock().next_rescan = None;
         for file in [checkout.roles_file(), checkout.settings_file()] {
-            let _may_be_cleaned_away = self.watches.add(layout::parent(&file), Interest::Finished);
+            // `git clean` may have removed the directory.
+            let _ = self.watches.add(layout::parent(&file), Interest::Finished);
         }
-        if session::changed(&session.project).is_some() {
+        if session::reload_if_changed(&session.project).is_some() {
             return Err(Error::ProjectChanged);
         }
         let directories = Arc::new(Directories::default());
@@ -88,53 +91,44 @@ impl Lookout {
         let state = &mut *self.state.lock();
         for (mailbox, reach) in &snapshot.mailboxes {
             if matches!(reach, Reach::Plain | Reach::NotMadeYet) {
-                // Locking a store makes its directories. One that is locked already has them.
+                // Locking a store creates its directories. If someone else has the lock, they exist already.
                 drop(mailbox.lock(LockWait::Brief));
             }
-            // Nobody answers questions to a role that has been removed, so what it has passed on is told unasked.
+            // A removed role answers no polls, so report the mail that it has moved without being asked.
             if matches!(mailbox.kind(), RoleKind::Elsewhere | RoleKind::Former) {
-                mailbox
-                    .handoffs_in(Folder::Moved)
-                    .iter()
-                    .flatten()
-                    .for_each(|path| note_change(session, mailbox, path));
+                let _ = scan(session, mailbox, Folder::Moved);
             }
-            let can_be_seen = matches!(reach, Reach::Plain | Reach::NotMadeYet | Reach::Mounted { is_beneath: true });
+            let is_reachable = matches!(reach, Reach::Plain | Reach::NotMadeYet | Reach::Mounted { is_beneath: true });
+            let directory = directories.of(&mailbox.worktree);
             let watch = |folder: Folder| {
-                let watch =
-                    directories.of(&mailbox.worktree).watch(&self.watches, folder.path(), Interest::Finished)?;
+                let watch = directory.watch(&self.watches, folder.path(), Interest::Finished)?;
                 let is_new = state.folders.insert(watch, (mailbox.clone(), folder)).is_none();
-                // What has been completed meanwhile is asked about by its sender.
-                if is_new && folder != Folder::Completed {
-                    mailbox.handoffs_in(folder)?.iter().for_each(|path| note_change(session, mailbox, path));
-                }
-                io::Result::Ok(())
+                // `completed/` is not scanned: senders poll for the mail that was completed while it was unwatched.
+                if is_new && folder != Folder::Completed { scan(session, mailbox, folder) } else { Ok(()) }
             };
-            if !can_be_seen || FOLDERS.into_iter().try_for_each(watch).is_err() {
-                self.look_again_after(state, RETRY_GAP);
+            if !is_reachable || WATCHED_FOLDERS.into_iter().try_for_each(watch).is_err() {
+                self.schedule_rescan(state, REWATCH_DELAY);
             }
         }
         Ok(())
     }
 
-    /// Passes on all the events that have come, without waiting.
-    pub fn take_events(&self, session: &Session) -> Result<()> {
+    /// Handles all pending events, without blocking.
+    pub fn handle_events(&self) -> Result<()> {
         let mut has_overflowed = false;
         block_in_place(|| {
             let state = &mut *self.state.lock();
             self.watches.read(|event| match event {
-                Event::Name { watch, name, .. } if state.folders.contains_key(&watch) => {
-                    let name = layout::subject_of_error(name).unwrap_or(name);
-                    state
-                        .folders
-                        .get(&watch)
-                        .into_iter()
-                        .for_each(|(mailbox, folder)| note_change(session, mailbox, &folder.join(name)));
-                }
-                Event::Name { .. } => self.look_again_after(state, SETUP_SETTLE),
+                Event::Name { watch, name, .. } => match state.folders.get(&watch) {
+                    Some((mailbox, folder)) => {
+                        let name = layout::subject_of_error(name).unwrap_or(name);
+                        queue_jobs(&self.session, mailbox, &folder.join(name));
+                    }
+                    None => self.schedule_rescan(state, SETTINGS_DEBOUNCE),
+                },
                 Event::Gone(watch) => {
                     state.folders.remove(&watch);
-                    self.look_again_after(state, SETUP_SETTLE);
+                    self.schedule_rescan(state, SETTINGS_DEBOUNCE);
                 }
                 Event::Overflow => has_overflowed = true,
             })
@@ -143,27 +137,31 @@ impl Lookout {
     }
 }
 
-/// Something has come to `path`, or left it.
-fn note_change(session: &Session, mailbox: &Mailbox, path: &Path) {
+fn scan(session: &Session, mailbox: &Mailbox, folder: Folder) -> io::Result<()> {
+    mailbox.handoffs_in(folder)?.iter().for_each(|path| queue_jobs(session, mailbox, path));
+    Ok(())
+}
+
+/// Queues the jobs that follow from a file arriving at `path` or leaving it.
+fn queue_jobs(session: &Session, mailbox: &Mailbox, path: &Path) {
     let roles = mailbox.roles();
-    match (Entry::of(path), roles.names.first().and_then(|role| session.chores.get(role))) {
-        (Entry::Mail { folder: Folder::New, .. }, Some(chores)) => {
-            chores.add(|todo| todo.arrivals.insert(path.to_owned()))
+    let elsewhere = roles.names.first().filter(|role| session.queues.contains_key(role));
+    match (Entry::of(path), elsewhere) {
+        (Entry::Mail { folder: Folder::New, .. }, Some(address)) => {
+            session.add_job(address, |jobs| jobs.arrivals.insert(path.to_owned()))
         }
-        (Entry::Mail { folder: Folder::Completed | Folder::Failed, .. }, Some(chores)) => {
-            chores.add(|todo| todo.has_mail_ended = true)
+        (Entry::Mail { folder: Folder::Completed | Folder::Failed, .. }, Some(address)) => {
+            session.add_job(address, |jobs| jobs.has_mail_ended = true)
         }
         (Entry::Batch(_), None) => {
-            mailbox.files_in(path).iter().flatten().for_each(|file| note_change(session, mailbox, file))
+            mailbox.files_in(path).iter().flatten().for_each(|file| queue_jobs(session, mailbox, file))
         }
         (Entry::Mail { .. }, _) => {
-            let name = layout::file_name(path);
-            let Some(chores) = name::sender_in(name).and_then(|sender| session.chores.get(&sender.parse().ok()?))
-            else {
-                return;
-            };
-            if let Ok(Some(copy)) = mailbox.copy_at(path) {
-                chores.add(|todo| todo.to_report.insert(copy));
+            if let Some(Ok(sender)) = name::sender_in(layout::file_name(path)).map(str::parse)
+                && session.queues.contains_key(&sender)
+                && let Ok(Some(copy)) = mailbox.copy_at(path)
+            {
+                session.add_job(&sender, |jobs| jobs.to_report.insert(copy));
             }
         }
         _ => {}

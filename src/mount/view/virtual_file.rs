@@ -8,7 +8,7 @@ use super::backing::{Budget, Held};
 use super::error::Later;
 use super::waiters::Waiters;
 use super::{Attributes, Backing, CallContext, Error, HandleId, Result, Span, texts};
-use crate::handoff::{WorkerName, name};
+use crate::handoff::name;
 use crate::queue::Reader;
 use crate::service::request::{CONTROL_FILE, Caller, MailFilter};
 use crate::service::{Inquiry, Next, Service, print};

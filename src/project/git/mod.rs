@@ -2,6 +2,8 @@
 
 mod commit_check;
 pub mod commits;
+#[cfg(feature = "relay")]
+pub mod remote;
 pub mod status;
 pub mod worktree;
 

@@ -1,0 +1,158 @@
+//! Pushing and fetching the commits that relayed mail names, through the git remote that the machines share.
+//!
+//! Each copy of a handoff has a ref with the same name on both machines and on the remote. The sender's local ref
+//! reminds it to delete the remote's.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::commits::{CommitError, Commits};
+use crate::handoff::{CommitRef, RoleName, name};
+use crate::project::RelaySettings;
+use crate::sys::Clock;
+use crate::sys::child::run_with_timeout;
+use crate::sys::text::quoted;
+
+const REFS: &str = "refs/handoffs/";
+/// The timeout for a transfer is long, since a first push may hold the whole history.
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A permanent error: the mail that names this commit must fail.
+    #[error("commit {} {why}", quoted(commit))]
+    NoSuchCommit { commit: String, why: String },
+    /// An error that a retry may cure.
+    #[error("{0}")]
+    Git(String),
+}
+
+/// The name of a ref. It is made of hashes, so that no text from a user reaches git.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RefName(String);
+
+pub struct GitRemote {
+    root: PathBuf,
+    settings: RelaySettings,
+    local: Commits,
+    /// Environment variables that git and its hooks must not inherit.
+    secrets: &'static [&'static str],
+    /// The refs under `REFS` that the local repository has.
+    refs: Mutex<BTreeSet<RefName>>,
+}
+
+impl GitRemote {
+    pub fn new(root: PathBuf, settings: RelaySettings, secrets: &'static [&'static str]) -> Self {
+        let local = Commits::new(&root, Clock::system());
+        let remote = Self { root, settings, local, secrets, refs: Mutex::default() };
+        match remote.git(&["for-each-ref", "--format=%(refname)", REFS], TIMEOUT) {
+            Ok(names) => remote.refs.lock().extend(names.lines().map(|name| RefName(name.to_owned()))),
+            Err(error) => log::warn!("cannot list {REFS}: {error}"),
+        }
+        remote
+    }
+
+    fn prefix(&self, address: &RoleName) -> String {
+        format!("{REFS}{:016x}/", name::fingerprint(format!("{} {address}", self.settings.swarm)))
+    }
+
+    pub fn ref_for(&self, address: &RoleName, id: &str) -> RefName {
+        RefName(format!("{}{:016x}", self.prefix(address), name::fingerprint(id)))
+    }
+
+    pub fn refs_for(&self, address: &RoleName) -> BTreeSet<RefName> {
+        let prefix = self.prefix(address);
+        self.refs.lock().iter().filter(|name| name.0.starts_with(&prefix)).cloned().collect()
+    }
+
+    pub fn push(&self, commit: &str, name: &RefName) -> Result<(), Error> {
+        self.set_ref(&self.resolve(commit)?, name)?;
+        let refspec = format!("+{0}:{0}", name.0);
+        self.transfer("push --quiet --no-follow-tags --recurse-submodules=no", &[refspec], TRANSFER_TIMEOUT)
+    }
+
+    /// Fetches a commit, and returns once it and all of its objects are synced to this machine's disk.
+    pub fn fetch(&self, commit: &str, name: &RefName) -> Result<(), Error> {
+        // A fetch that was killed can leave a commit without its files.
+        let is_complete = |found: &String| {
+            self.git(&["rev-list", "--objects", "--quiet", found, "--not", "--all"], TRANSFER_TIMEOUT).is_ok()
+        };
+        parse_commit_id(commit)?;
+        if let Some(found) = self.resolve(commit).ok().filter(is_complete) {
+            return self.set_ref(&found, name);
+        }
+        let fetch = "fetch --quiet --no-tags --no-write-fetch-head --no-recurse-submodules --no-auto-gc";
+        if let Err(error) = self.transfer(fetch, &[format!("+{0}:{0}", name.0)], TRANSFER_TIMEOUT) {
+            // Retrying is known to be useless only if the remote answers and lacks the ref.
+            let remote = self.settings.git_remote.as_str();
+            if self.git(&["ls-remote", "--", remote, &name.0], TIMEOUT).is_ok_and(|listed| listed.is_empty()) {
+                let why = format!("is not on the remote {}; both machines must use the same one", quoted(remote));
+                return Err(Error::NoSuchCommit { commit: commit.to_owned(), why });
+            }
+            return Err(error);
+        }
+        self.refs.lock().insert(name.clone());
+        self.resolve(commit).map(drop).inspect_err(|_| self.delete_locally(name))
+    }
+
+    /// Deletes refs from the remote, and then from the local repository.
+    pub fn delete_everywhere(&self, names: &[RefName]) -> Result<(), Error> {
+        let deletions: Vec<String> = names.iter().map(|name| format!(":{}", name.0)).collect();
+        self.transfer("push --quiet --no-verify --no-follow-tags --recurse-submodules=no", &deletions, TIMEOUT)?;
+        names.iter().for_each(|name| self.delete_locally(name));
+        Ok(())
+    }
+
+    /// Deletes a ref from the local repository, if it exists.
+    pub fn delete_locally(&self, name: &RefName) {
+        let is_here = self.refs.lock().remove(name);
+        if is_here && let Err(error) = self.git(&["update-ref", "-d", &name.0], TIMEOUT) {
+            log::warn!("cannot delete {}: {error}", name.0);
+        }
+    }
+
+    fn set_ref(&self, commit: &str, name: &RefName) -> Result<(), Error> {
+        self.git(&["update-ref", &name.0, commit], TIMEOUT)?;
+        self.refs.lock().insert(name.clone());
+        Ok(())
+    }
+
+    /// Resolves `commit` to hex digits that are unambiguous in the local repository.
+    fn resolve(&self, commit: &str) -> Result<String, Error> {
+        self.local.resolve(&parse_commit_id(commit)?, None).map_err(|error| match error {
+            CommitError::Hung | CommitError::GitFailed(_) => Error::Git(format!("commit {commit} {error}")),
+            _ => Error::NoSuchCommit { commit: commit.to_owned(), why: error.to_string() },
+        })
+    }
+
+    /// Runs a `git push` or `git fetch` command, with its options, against the remote.
+    fn transfer(&self, command: &str, refspecs: &[String], timeout: Duration) -> Result<(), Error> {
+        let mut arguments: Vec<&str> = command.split(' ').chain(["--", &self.settings.git_remote]).collect();
+        arguments.extend(refspecs.iter().map(String::as_str));
+        self.git(&arguments, timeout).map(drop)
+    }
+
+    fn git(&self, arguments: &[&str], timeout: Duration) -> Result<String, Error> {
+        let mut git = super::git(&self.root);
+        for secret in self.secrets {
+            git.env_remove(secret);
+        }
+        // Nobody is there to type a password.
+        git.env("GIT_TERMINAL_PROMPT", "0").env("SSH_ASKPASS_REQUIRE", "force").env("SSH_ASKPASS", "false");
+        // By default git syncs neither loose objects nor refs, and mail must not outlast its commit in a power cut.
+        git.args(["-c", "core.fsync=all"]).args(arguments);
+        run_with_timeout(&mut git, timeout).map_err(|error| Error::Git(error.to_string()))
+    }
+}
+
+/// Parses a commit id. `HEAD` is rejected, since it means a different commit on each machine.
+fn parse_commit_id(commit: &str) -> Result<CommitRef, Error> {
+    match CommitRef::parse(commit) {
+        Some(id) if id != CommitRef::Head => Ok(id),
+        _ => Err(Error::NoSuchCommit { commit: commit.to_owned(), why: "must be 7 or more hex digits".to_owned() }),
+    }
+}
