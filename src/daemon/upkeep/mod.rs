@@ -1,17 +1,21 @@
 //! The daemon's background thread: stale work, notices, the archive and alerts. It sleeps while there is no work.
 
 pub mod alerts;
-mod timers;
 
-pub use self::timers::{Archivist, Silences};
-
+use std::collections::{HashMap, VecDeque};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
+
+use jiff::Timestamp;
 
 use self::alerts::{Alerts, Warnings};
 use crate::agents::wake::WakeErrors;
-use crate::queue::Queue;
+use crate::queue::mailbox::{heartbeat, pause};
 use crate::queue::send::notices::Owed;
+use crate::queue::work::{archive, controls};
+use crate::queue::{LockWait, Mailbox, Queue, Result, Swarm};
+use crate::store::if_present;
 
 /// A pause after each wake-up, so that a burst of changes is handled in one pass.
 const DEBOUNCE: Duration = Duration::from_millis(20);
@@ -30,5 +34,129 @@ pub fn run(queue: &Arc<Queue>, wake_errors: &WakeErrors, warnings: &Arc<Warnings
         let deadline = due.into_iter().flatten().min();
         queue.changes().wait(heard, deadline.map(|due| due.saturating_duration_since(queue.clock().instant())));
         queue.clock().sleep(DEBOUNCE);
+    }
+}
+
+/// Times how long the reader of each task or batch has been silent, and puts back stale work.
+#[derive(Default)]
+pub struct Silences {
+    by_work: SilenceByWork,
+    /// `None` while no work is in process.
+    last_poll: Option<Instant>,
+}
+
+/// Maps a worktree and the path of some work to the work's last heartbeat, and the silence since then.
+type SilenceByWork = HashMap<(PathBuf, PathBuf), (SystemTime, Duration)>;
+
+impl Silences {
+    /// Puts back stale work. Returns when to poll again, or `None` if there is no work to time.
+    pub fn look(&mut self, swarm: &Swarm) -> Option<Instant> {
+        let interval = swarm.mailboxes().find_map(|mailbox| heartbeat::interval(mailbox));
+        let Some((interval, limit)) = interval.zip(swarm.project.settings.tasks.stale_after) else {
+            *self = Self::default();
+            return None;
+        };
+        let now = swarm.clock.instant();
+        if let Some(due) = self.last_poll.map(|last| last + interval).filter(|&due| now < due) {
+            return Some(due);
+        }
+        // A very late poll means that this process was suspended, which must not count as the reader's silence.
+        let elapsed = self.last_poll.map_or(Duration::ZERO, |last| swarm.clock.since(last).min(interval * 4));
+        let earlier = std::mem::take(&mut self.by_work);
+        let mut has_error = false;
+        for mailbox in swarm.mailboxes().filter(|mailbox| mailbox.has_agents()) {
+            if let Err(error) = self.check(swarm, mailbox, &earlier, elapsed, limit) {
+                log::debug!("cannot look for stale work in {}: {error}", mailbox.path().display());
+                has_error |= !error.is_absence();
+            }
+        }
+        self.last_poll = if has_error || !self.by_work.is_empty() { Some(now) } else { None };
+        self.last_poll.map(|last| last + interval)
+    }
+
+    fn check(
+        &mut self,
+        swarm: &Swarm,
+        mailbox: &Mailbox,
+        earlier: &SilenceByWork,
+        elapsed: Duration,
+        limit: Duration,
+    ) -> Result<()> {
+        let mut result = Ok(());
+        for (reader, path) in controls::assignments(mailbox)? {
+            let Some(stat) = mailbox.store.stat(&path)? else { continue };
+            let key = (mailbox.worktree.clone(), path.clone());
+            let silence = match earlier.get(&key).filter(|(heartbeat, _)| *heartbeat == stat.modified) {
+                Some(&(_, silence)) if pause::is_paused(mailbox, &reader.role)? => silence,
+                Some(&(_, silence)) => silence + elapsed,
+                None => Duration::ZERO,
+            };
+            self.by_work.insert(key, (stat.modified, silence));
+            if silence >= limit {
+                // A task that cannot be put back must not hold up the others.
+                result = result.and(controls::take_away(swarm, mailbox, &path, stat.modified, limit));
+            }
+        }
+        result
+    }
+}
+
+/// Archives old mail in the background. Its timer stops once no mail is left that could grow old.
+#[derive(Default)]
+pub struct Archivist {
+    /// The swarm's version at the last poll, and when that version was first seen.
+    last_change: Option<(u64, Instant)>,
+    last_scan: Option<Instant>,
+    has_seen_mail: bool,
+    /// The files from the last scan that are still to be archived, in chunks, each with its worktree.
+    backlog: VecDeque<(PathBuf, Vec<PathBuf>)>,
+}
+
+impl Archivist {
+    /// Archives one chunk of old mail. Returns when to poll again, if nothing changes before then.
+    pub fn look(&mut self, swarm: &Swarm) -> Option<Instant> {
+        let max_age = if swarm.policy.we_deliver() { swarm.project.settings.archive_after } else { None };
+        let Some(max_age) = max_age else {
+            *self = Self::default();
+            return None;
+        };
+        let now = swarm.clock.instant();
+        let version = swarm.version();
+        let before = swarm.clock.now().checked_sub(max_age).ok()?;
+        if self.last_change.is_none_or(|(seen, _)| seen != version) {
+            self.last_change = Some((version, now));
+        }
+        if self.backlog.is_empty() && self.next_scan(max_age, now).is_some_and(|due| due <= now) {
+            self.last_scan = Some(now);
+            self.scan(swarm, before);
+        }
+        if let Some((worktree, paths)) = self.backlog.pop_front()
+            && let Some(mailbox) = swarm.mailbox(&worktree)
+            && let Err(error) = archive::archive(swarm, mailbox, (&paths, before), false, LockWait::Brief)
+        {
+            log::warn!("old mail in {} is archived later: {error}", mailbox.path().display());
+            self.backlog.retain(|(other, _)| *other != worktree);
+            self.last_change = Some((version, now));
+        }
+        if self.backlog.is_empty() { self.next_scan(max_age, now) } else { Some(now) }
+    }
+
+    fn next_scan(&self, max_age: Duration, now: Instant) -> Option<Instant> {
+        let interval = (max_age / 4).clamp(Duration::from_millis(500), Duration::from_secs(60 * 60));
+        let Some((scanned, (_, changed))) = self.last_scan.zip(self.last_change) else { return Some(now) };
+        let may_grow_old = self.has_seen_mail && scanned.saturating_duration_since(changed) <= max_age;
+        if may_grow_old || scanned < changed { Some(scanned + interval) } else { None }
+    }
+
+    fn scan(&mut self, swarm: &Swarm, before: Timestamp) {
+        self.has_seen_mail = false;
+        for mailbox in swarm.mailboxes() {
+            let all = if_present(mailbox.locate().and_then(|()| archive::candidates(mailbox, Timestamp::MAX)));
+            self.has_seen_mail |= !all.as_ref().is_ok_and(|all| all.as_ref().is_none_or(Vec::is_empty));
+            let mut old = all.ok().flatten().unwrap_or_default();
+            old.retain(|path| archive::sent_at(path).is_some_and(|time| time < before));
+            let chunks = old.chunks(archive::MAX_AT_ONCE);
+            self.backlog.extend(chunks.map(|chunk| (mailbox.worktree.clone(), chunk.to_vec())));
+        }
     }
 }

@@ -1,16 +1,21 @@
-//! `cancel` and `retry`. Both are idempotent, and return the ids of the copies that are now in the requested state.
+//! Taking work out of a reader's hands: `cancel`, `retry`, and putting back stale work. Each is idempotent.
 
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use jiff::Timestamp;
 
-use super::elsewhere;
+use super::finish::{FailedAttempt, put_back};
+use super::{elsewhere, pools};
 use crate::handoff::{Failure, Remark, Report, header};
 use crate::queue::follow::urgent;
 use crate::queue::mailbox::repair::repair_inbox;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
-use crate::queue::mailbox::{CopyId, HeldCopy, LockWait, Locked, Mailbox, Reader, Result, failed};
-use crate::store::{Folder, layout};
+use crate::queue::mailbox::{CopyId, HeldCopy, LockWait, Locked, Mailbox, Reader, Result, Swarm, failed};
+use crate::queue::send::notices;
+use crate::store::{Entry, Folder, layout};
+use crate::sys::text::{format_duration, printable_path};
 
 /// Fails each open copy, and dismisses the failure of each failed copy. Returns their ids and new paths.
 pub fn cancel(
@@ -74,7 +79,7 @@ pub fn ended(mailbox: &Mailbox, copies: &[CopyId]) -> Result<Vec<PathBuf>> {
     Ok(held.filter(|held| matches!(held.folder, Folder::Failed | Folder::Completed)).map(|held| held.path).collect())
 }
 
-/// Moves the copies to `inbox/new/`, and resets their count of attempts.
+/// Moves the copies to `inbox/new/`, and resets their count of attempts. Returns their ids.
 pub fn retry(mailbox: &Mailbox, copies: &[CopyId], at: Timestamp, lock_wait: LockWait) -> Result<Vec<String>> {
     let locked = &mut mailbox.lock(lock_wait)?;
     let mut retried = Vec::new();
@@ -99,4 +104,25 @@ fn repair_and_find<'a>(locked: &mut Locked, copies: &'a [CopyId]) -> Result<Vec<
     repair_inbox(locked)?;
     let mut found = locked.index().copies(copies)?;
     Ok(copies.iter().filter_map(|copy| Some((copy, found.remove(copy)?))).collect())
+}
+
+/// Lists the path of each task or batch in process, with its reader.
+pub fn assignments(mailbox: &Mailbox) -> io::Result<Vec<(Reader, PathBuf)>> {
+    mailbox.index()?.assignments()
+}
+
+/// Puts back the work at `path`, whose reader has been silent for `limit`, unless a newer heartbeat has arrived.
+pub fn take_away(swarm: &Swarm, mailbox: &Mailbox, path: &Path, heartbeat: SystemTime, limit: Duration) -> Result<()> {
+    let mut locked = mailbox.lock(LockWait::Brief)?;
+    if locked.store.stat(path)?.is_none_or(|stat| stat.modified != heartbeat) {
+        return Ok(());
+    }
+    let why = format!("its reader gave no sign of life for {}", format_duration(limit));
+    let mail = if matches!(Entry::of(path), Entry::Batch(_)) { Mail::Batch(path) } else { Mail::File(path) };
+    let failed = put_back(&mut locked, mail, &FailedAttempt { why: Some(why.clone()), default_limit: None })?;
+    drop(locked);
+    log::warn!("{} was taken away: {why}", printable_path(mailbox.path().join(path)));
+    notices::try_to_send(swarm, mailbox, &failed, false);
+    pools::try_return_to_pool(swarm, mailbox);
+    Ok(())
 }

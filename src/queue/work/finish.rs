@@ -2,23 +2,21 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
-use super::pools;
-use super::put_back::{FailedAttempt, put_back, release};
-use crate::handoff::{Failure, Remark, Report, header, name};
+use crate::handoff::{Failure, Handoff, Remark, Report, header, name};
 use crate::queue::follow::lookup;
 use crate::queue::mailbox::repair::tidy_in_process;
-use crate::queue::mailbox::transition::{Cause, Mail, transition};
+use crate::queue::mailbox::stamping::restamp;
+use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
 use crate::queue::mailbox::{
-    Assignment, Error, Forbidden, LockWait, Locked, Mailbox, NoMatch, Reader, Result, Swarm, Work, failed,
+    Assignment, Error, Forbidden, LockWait, Locked, Mailbox, NoMatch, Reader, Result, Work, failed,
 };
-use crate::queue::send::notices;
-use crate::store::{Entry, Folder, layout};
+use crate::store::{Folder, layout};
 use crate::swarmforge::{board, helpers};
-use crate::sys::text::{format_duration, printable_path};
 
 #[derive(Clone, Copy)]
 pub enum Ending<'a> {
@@ -145,23 +143,46 @@ fn was_ended(locked: &Locked, path: &Path, ending: Ending, at: Timestamp) -> io:
     })
 }
 
-/// Lists the path of each task or batch in process, with its reader.
-pub fn assignments(mailbox: &Mailbox) -> io::Result<Vec<(Reader, PathBuf)>> {
-    mailbox.index()?.assignments()
+/// An attempt that stopped without completing or failing its task.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FailedAttempt {
+    /// How the attempt ended, if that is known.
+    pub why: Option<String>,
+    /// The most attempts to allow if `tasks.max_attempts` is not set.
+    pub default_limit: Option<u32>,
 }
 
-/// Puts back the work at `path`, whose reader has been silent for `limit`, unless a newer heartbeat has arrived.
-pub fn take_away(swarm: &Swarm, mailbox: &Mailbox, path: &Path, heartbeat: SystemTime, limit: Duration) -> Result<()> {
-    let mut locked = mailbox.lock(LockWait::Brief)?;
-    if locked.store.stat(path)?.is_none_or(|stat| stat.modified != heartbeat) {
-        return Ok(());
+/// Puts `mail` back, counting an attempt. Files that have had their last attempt fail, and their paths are returned.
+pub(super) fn put_back(locked: &mut Locked, mail: Mail, attempt: &FailedAttempt) -> Result<Vec<PathBuf>> {
+    let files = mail.files(locked.store)?;
+    let mut failed = Vec::new();
+    if locked.roles.policy.we_deliver()
+        && let Some(limit) = locked.roles.settings.tasks.max_attempts.or(attempt.default_limit)
+    {
+        for file in &files {
+            let Some(headers) = locked.store.read_headers(file)? else { continue };
+            let attempts = headers.attempts().saturating_add(1);
+            if attempts >= limit {
+                restamp(locked, file, Handoff::count_attempt)?;
+                let why = attempt.why.as_deref().unwrap_or("its reader put it back");
+                let cause = Cause::Failed(Report::out_of_attempts(why, attempts));
+                failed.push(transition(locked, Mail::File(file), Folder::Failed.path(), &cause)?);
+            }
+        }
     }
-    let why = format!("its reader gave no sign of life for {}", format_duration(limit));
-    let mail = if matches!(Entry::of(path), Entry::Batch(_)) { Mail::Batch(path) } else { Mail::File(path) };
-    let failed = put_back(&mut locked, mail, &FailedAttempt { why: Some(why.clone()), default_limit: None })?;
-    drop(locked);
-    log::warn!("{} was taken away: {why}", printable_path(mailbox.path().join(path)));
-    notices::try_to_send(swarm, mailbox, &failed, false);
-    pools::try_return_to_pool(swarm, mailbox);
+    match files.first() {
+        Some(file) if failed.len() == files.len() => remove_batch_if_empty(locked, file)?,
+        _ => drop(transition(locked, mail, Folder::New.path(), &Cause::PutBack)?),
+    }
+    Ok(failed)
+}
+
+/// Returns interrupted work to the queue without counting an attempt.
+pub(super) fn release(locked: &mut Locked, mail: Mail) -> Result<()> {
+    for file in mail.files(locked.store)? {
+        transition(locked, Mail::File(&file), Folder::New.path(), &Cause::Released)?;
+        remove_batch_if_empty(locked, &file)?;
+    }
     Ok(())
 }

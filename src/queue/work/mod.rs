@@ -7,16 +7,11 @@ pub mod elsewhere;
 pub mod finish;
 pub mod moves;
 pub mod pools;
-pub mod put_back;
 pub mod redirect;
-pub mod relayed;
 mod selection;
 
-pub mod pending {
-    pub use super::claim::PendingWork;
-}
+pub use {claim as pending, elsewhere as relayed, finish as put_back};
 #[cfg(test)]
 pub mod stale {
-    pub use super::finish::take_away;
-    pub use crate::daemon::upkeep::Silences;
+    pub use crate::{daemon::upkeep::Silences, queue::work::controls::take_away};
 }

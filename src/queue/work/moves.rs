@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use super::put_back::{FailedAttempt, put_back};
+use super::finish::{FailedAttempt, put_back};
 use crate::handoff::{Report, is_finished};
 use crate::queue::mailbox::repair::repair_inbox;
 use crate::queue::mailbox::transition::{Cause, Mail, rename_durably, transition};

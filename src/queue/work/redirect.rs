@@ -13,7 +13,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::elsewhere;
-use super::put_back::release;
+use super::finish::release;
 use crate::handoff::{Handoff, Priority, RoleName};
 use crate::queue::follow::state::{is_move_unfinished, moved_to};
 use crate::queue::mailbox::locks::Locks;
