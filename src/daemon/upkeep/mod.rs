@@ -40,7 +40,8 @@ pub fn run(queue: &Arc<Queue>, wake_errors: &WakeErrors, warnings: &Arc<Warnings
 /// Times how long the reader of each task or batch has been silent, and puts back stale work.
 #[derive(Default)]
 pub struct Silences {
-    by_work: SilenceByWork,
+    current: SilenceByWork,
+    previous: SilenceByWork,
     /// `None` while no work is in process.
     last_poll: Option<Instant>,
 }
@@ -62,36 +63,29 @@ impl Silences {
         }
         // A very late poll means that this process was suspended, which must not count as the reader's silence.
         let elapsed = self.last_poll.map_or(Duration::ZERO, |last| swarm.clock.since(last).min(interval * 4));
-        let earlier = std::mem::take(&mut self.by_work);
+        self.previous = std::mem::take(&mut self.current);
         let mut has_error = false;
         for mailbox in swarm.mailboxes().filter(|mailbox| mailbox.has_agents()) {
-            if let Err(error) = self.check(swarm, mailbox, &earlier, elapsed, limit) {
+            if let Err(error) = self.check(swarm, mailbox, elapsed, limit) {
                 log::debug!("cannot look for stale work in {}: {error}", mailbox.path().display());
                 has_error |= !error.is_absence();
             }
         }
-        self.last_poll = if has_error || !self.by_work.is_empty() { Some(now) } else { None };
+        self.last_poll = if has_error || !self.current.is_empty() { Some(now) } else { None };
         self.last_poll.map(|last| last + interval)
     }
 
-    fn check(
-        &mut self,
-        swarm: &Swarm,
-        mailbox: &Mailbox,
-        earlier: &SilenceByWork,
-        elapsed: Duration,
-        limit: Duration,
-    ) -> Result<()> {
+    fn check(&mut self, swarm: &Swarm, mailbox: &Mailbox, elapsed: Duration, limit: Duration) -> Result<()> {
         let mut result = Ok(());
         for (reader, path) in controls::assignments(mailbox)? {
             let Some(stat) = mailbox.store.stat(&path)? else { continue };
             let key = (mailbox.worktree.clone(), path.clone());
-            let silence = match earlier.get(&key).filter(|(heartbeat, _)| *heartbeat == stat.modified) {
+            let silence = match self.previous.get(&key).filter(|(heartbeat, _)| *heartbeat == stat.modified) {
                 Some(&(_, silence)) if pause::is_paused(mailbox, &reader.role)? => silence,
                 Some(&(_, silence)) => silence + elapsed,
                 None => Duration::ZERO,
             };
-            self.by_work.insert(key, (stat.modified, silence));
+            self.current.insert(key, (stat.modified, silence));
             if silence >= limit {
                 // A task that cannot be put back must not hold up the others.
                 result = result.and(controls::take_away(swarm, mailbox, &path, stat.modified, limit));

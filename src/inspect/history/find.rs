@@ -14,7 +14,7 @@ use crate::queue::follow::handoffd_queue;
 use crate::queue::follow::lookup::{self, Days, Match, Stored};
 use crate::queue::follow::state::CopyState;
 use crate::queue::send::unsent::UnsentState;
-use crate::queue::{self, Mailbox, NoMatch, Unsent};
+use crate::queue::{self, NoMatch, Unsent};
 use crate::store::{Folder, layout};
 
 const MAX_RECENT_HOPS: usize = 20;
@@ -49,7 +49,7 @@ pub fn by_task_or_id(snapshot: &Snapshot, subject: &str, search: ArchiveSearch) 
     let mut files = current_files(snapshot)?;
     if matches!(search, ArchiveSearch::AsFallback) {
         match lookup::find_task_or_id(&files, subject) {
-            Ok(found) => return Ok((with_ids(snapshot, files, &found.ids())?, found)),
+            Ok(found) => return Ok((with_ids(snapshot, files, &found.ids)?, found)),
             Err(queue::Error::NoMatch(NoMatch::Unknown { .. })) => {}
             Err(error) => return Err(error.into()),
         }
@@ -60,10 +60,10 @@ pub fn by_task_or_id(snapshot: &Snapshot, subject: &str, search: ArchiveSearch) 
     };
     files.extend(archived(snapshot, &days)?);
     let found = lookup::find_task_or_id(&files, subject)?;
-    Ok((with_ids(snapshot, files, &found.ids())?, found))
+    Ok((with_ids(snapshot, files, &found.ids)?, found))
 }
 
-pub fn with_ids<'a>(snapshot: &'a Snapshot, mut files: Vec<Stored<'a>>, ids: &BTreeSet<String>) -> Result<Vec<Hop>> {
+pub(super) fn with_ids(snapshot: &Snapshot, mut files: Vec<Stored>, ids: &BTreeSet<String>) -> Result<Vec<Hop>> {
     files.retain(|file| file.name().is_none_or(|name| ids.contains(name.id)));
     Ok(read_hops_of(snapshot, files)?.into_iter().filter(|hop| ids.contains(&hop.id)).collect())
 }
@@ -75,8 +75,8 @@ fn archived<'a>(snapshot: &'a Snapshot, days: &Days) -> Result<Vec<Stored<'a>>> 
 /// Returns every hop of the handoffs that have a file in `folders`.
 pub fn in_folders(snapshot: &Snapshot, folders: &[Folder]) -> Result<Vec<Hop>> {
     let files = current_files(snapshot)?;
-    let there: Vec<&Stored> = files.iter().filter(|file| folders.contains(&file.folder)).collect();
-    let ids = lookup::read_all_headers(&there, |_, headers| Some(headers.id().to_owned()))?;
+    let chosen: Vec<&Stored> = files.iter().filter(|file| folders.contains(&file.folder)).collect();
+    let ids = lookup::read_all_headers(&chosen, |_, headers| Some(headers.id().to_owned()))?;
     with_ids(snapshot, files, &ids.into_iter().collect())
 }
 
@@ -119,9 +119,8 @@ pub fn time_ago(snapshot: &Snapshot, span: Duration) -> Timestamp {
 /// Lists the file of every handoff that is not archived.
 pub(super) fn current_files(snapshot: &Snapshot) -> Result<Vec<Stored<'_>>> {
     use Folder::{Completed, Failed, InProcess, Moved, New, Outbox, Sent};
-    let mailboxes: Vec<&Mailbox> = snapshot.readable().collect();
-    let files = lookup::stored_in(&mailboxes, &[New, InProcess, Completed, Failed, Moved, Sent, Outbox]);
-    let mut files = files.context(UNREADABLE)?;
+    let folders = [New, InProcess, Completed, Failed, Moved, Sent, Outbox];
+    let mut files = lookup::stored_in(&snapshot.readable().collect::<Vec<_>>(), &folders).context(UNREADABLE)?;
     let queued = handoffd_queue::all(&snapshot.swarm).unwrap_or_default();
     let awaiting = queued.into_iter().filter(|send| send.awaits_approval);
     files.extend(awaiting.map(|send| Stored { mailbox: send.mailbox, folder: Outbox, path: send.path }));

@@ -135,22 +135,22 @@ impl Hop {
     pub(super) fn from_file(file: &Stored, headers: &Handoff) -> io::Result<Vec<Self>> {
         let roles = file.mailbox.roles();
         let folder = roles.folder_of(&file.path, headers).unwrap_or(file.folder);
-        let owner = roles.owner(headers).map_or("", |role| role.as_str());
+
         let (state, report) = match CopyState::of(file.mailbox, folder, &file.path)? {
-            (state, Some(work)) => {
-                return Ok(vec![Self {
-                    reason: Some(work.report.reason()),
-                    lacks_reason: work.report.lacks_reason(),
-                    is_out_of_attempts: work.report.is_out_of_attempts(),
-                    is_cancelled: work.report.failure == Failure::Cancelled,
-                    failed_at: work.since.try_into().ok(),
-                    ..Self::new(file, headers, owner, state)
-                }]);
-            }
             // A file in `failed/` that is not failed work is a failed send.
             (CopyState::Failed, None) => (CopyState::NotHeld, file.mailbox.report_on(&file.path)?),
-            (state @ (CopyState::NotHeld | CopyState::AwaitingApproval), None) => (state, None),
-            (state, None) => return Ok(vec![Self::new(file, headers, owner, state)]),
+            (state @ (CopyState::NotHeld | CopyState::AwaitingApproval), _) => (state, None),
+            (state, failure) => {
+                let mut hop = Self::new(file, headers, roles.owner(headers).map_or("", |role| role.as_str()), state);
+                if let Some(work) = failure {
+                    hop.reason = Some(work.report.reason());
+                    hop.lacks_reason = work.report.lacks_reason();
+                    hop.is_out_of_attempts = work.report.is_out_of_attempts();
+                    hop.is_cancelled = work.report.failure == Failure::Cancelled;
+                    hop.failed_at = work.since.try_into().ok();
+                }
+                return Ok(vec![hop]);
+            }
         };
         let reason = |to: &str| report.as_ref()?.about(&to.parse().ok()?);
         Ok(headers.recipients().map(|to| Self { reason: reason(to), ..Self::new(file, headers, to, state) }).collect())

@@ -1,4 +1,5 @@
 //! Which copies `cancel`, `retry` and `move` act on.
+//! Open notices are left out unless one is named by its id, since they are how senders learn of a cancellation.
 
 use std::collections::BTreeSet;
 
@@ -8,12 +9,10 @@ use super::find::{self, ArchiveSearch};
 use super::hops::Hop;
 use crate::handoff::RoleName;
 use crate::inspect::snapshot::Snapshot;
-use crate::queue::follow::lookup::{self, Match};
+use crate::queue::follow::lookup;
 use crate::queue::follow::state::CopyState::{self, Failed, Moved, NotHeld, Waiting, Working};
 use crate::store::Folder;
 use crate::sys::text::quoted;
-
-// Notices are left out unless one is named by its id, since they are how senders learn of a cancellation.
 
 /// Returns the hops of all open and failed mail. `only` limits them to one role's.
 pub fn all(snapshot: &Snapshot, only: Option<&RoleName>) -> Result<Vec<Hop>> {
@@ -25,7 +24,7 @@ pub fn all(snapshot: &Snapshot, only: Option<&RoleName>) -> Result<Vec<Hop>> {
 /// Returns the hops of a TASK or an ID.
 pub fn by_task_or_id(snapshot: &Snapshot, subject: &str, only: Option<&RoleName>) -> Result<Vec<Hop>> {
     let (mut hops, found) = find::by_task_or_id(snapshot, subject, ArchiveSearch::AsFallback)?;
-    hops.retain(|hop| !hop.is_notice || matches!(found, Match::Id(_)));
+    hops.retain(|hop| !hop.is_notice || !found.is_task);
     keep_role(snapshot, hops, only, true)
 }
 
@@ -64,12 +63,11 @@ pub fn to_cancel<'a>(hops: &'a [Hop], subject: Option<&str>) -> Result<Vec<&'a H
 
 /// Picks the copies of the step where a task stopped: its failed handoffs, or else those in process, or else the last.
 pub fn to_retry<'a>(hops: &'a [Hop], subject: &str) -> Result<Vec<&'a Hop>> {
-    let ids_in =
-        |states: &[CopyState]| hops.iter().filter(|hop| states.contains(&hop.state)).map(|hop| &hop.id).collect();
+    let ids = |states: &[CopyState]| hops.iter().filter(|hop| states.contains(&hop.state)).map(|hop| &hop.id).collect();
     let last = hops.last().map(|hop| &hop.id).into_iter().collect();
-    let choices: [BTreeSet<&String>; 3] = [ids_in(&[Failed, NotHeld]), ids_in(&[Working]), last];
-    let ids = choices.into_iter().find(|ids| !ids.is_empty()).unwrap_or_default();
-    let can_retry = |hop: &&Hop| ids.contains(&hop.id) && !matches!(hop.state, Waiting | Moved);
+    let choices: [BTreeSet<&String>; 3] = [ids(&[Failed, NotHeld]), ids(&[Working]), last];
+    let stopped = choices.into_iter().find(|ids| !ids.is_empty()).unwrap_or_default();
+    let can_retry = |hop: &&Hop| stopped.contains(&hop.id) && !matches!(hop.state, Waiting | Moved);
     ensure!(hops.iter().any(|hop| can_retry(&hop)), "there is nothing to retry: {}", describe(subject, hops));
     Ok(hops.iter().filter(can_retry).collect())
 }

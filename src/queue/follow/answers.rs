@@ -5,11 +5,9 @@ use std::path::PathBuf;
 use super::lookup;
 use crate::handoff::{Handoff, NOTE, RoleName, Sealed, WorkerName, header};
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
-use crate::queue::mailbox::{Assignment, CopyId, Error, HeldCopy, InProcess, Item, LockWait, Locked, Mailbox, Result};
+use crate::queue::mailbox::{CopyId, Error, HeldCopy, InProcess, Item, LockWait, Locked, Mailbox, Reader, Result};
 use crate::store::{Folder, layout};
 use crate::sys::text::quoted;
-
-const CURRENT: &str = "current";
 
 /// Returns the headers of the mail that `role` means by `re: wanted`, or an error message for the draft's writer.
 pub(in crate::queue) fn find_question(
@@ -20,7 +18,7 @@ pub(in crate::queue) fn find_question(
 ) -> std::result::Result<Handoff, String> {
     let problem = |cause: &dyn std::fmt::Display| format!("re {}: {cause}", quoted(wanted));
     let (word, named_worker) = wanted.split_once('@').map_or((wanted, None), |(word, name)| (word, Some(name)));
-    if !word.eq_ignore_ascii_case(CURRENT) {
+    if !word.eq_ignore_ascii_case("current") {
         let held = find_held(home, role, wanted).map_err(|error| problem(&error))?;
         return held.ok_or_else(|| problem(&format_args!("{role} does not hold that mail")));
     }
@@ -29,8 +27,7 @@ pub(in crate::queue) fn find_question(
         [] => Err(problem(&"nothing is in process; give the id of the mail that this answers")),
         [only] => Ok(only.clone()),
         several => {
-            let ids: Vec<&str> = several.iter().take(5).map(Handoff::id).collect();
-            let ids = ids.join(", ");
+            let ids = several.iter().take(5).map(Handoff::id).collect::<Vec<_>>().join(", ");
             Err(problem(&format_args!("{} handoffs are in process; give the id of one: {ids}", several.len())))
         }
     }
@@ -39,10 +36,9 @@ pub(in crate::queue) fn find_question(
 /// Returns the mail that `worker` has in process, or all of the role's: a draft does not say which worker wrote it.
 fn current_work(home: &Mailbox, role: &RoleName, worker: Option<&str>) -> Result<Vec<Handoff>> {
     let index = home.index()?;
-    let is_worker =
-        |work: &Assignment| worker.is_none() || work.reader.worker.as_ref().map(WorkerName::as_str) == worker;
     let all = InProcess::read_all(&index.store, &index.roles)?.assignments.into_iter();
-    let own = all.filter(|work| work.reader.role == *role && is_worker(work));
+    let is_worker = |reader: &Reader| worker.is_none() || reader.worker.as_ref().map(WorkerName::as_str) == worker;
+    let own = all.filter(|work| work.reader.role == *role && is_worker(&work.reader));
     Ok(own.flat_map(|work| work.items).map(|item| item.handoff).collect())
 }
 

@@ -41,7 +41,6 @@ pub fn all(swarm: &Swarm) -> io::Result<Vec<Held<'_>>> {
         for dir in [Folder::Outbox.path(), Path::new(board::PENDING_APPROVAL), Folder::Outbox.path()] {
             paths.extend(mailbox.store.files_in(dir)?);
         }
-
         for path in paths {
             let awaits_approval = path.starts_with(board::PENDING_APPROVAL);
             sends.extend(mailbox.read_headers(&path)?.map(|headers| Held { mailbox, path, headers, awaits_approval }));

@@ -73,19 +73,9 @@ pub fn archived_in<'a>(mailboxes: &[&'a Mailbox], days: &Days) -> io::Result<Vec
 }
 
 /// What a TASK or ID argument has matched.
-pub enum Match {
-    /// The ids of the handoffs that have the task's name.
-    Task(BTreeSet<String>),
-    Id(String),
-}
-
-impl Match {
-    pub fn ids(&self) -> BTreeSet<String> {
-        match self {
-            Self::Task(ids) => ids.clone(),
-            Self::Id(id) => [id.clone()].into(),
-        }
-    }
+pub struct Match {
+    pub ids: BTreeSet<String>,
+    pub is_task: bool,
 }
 
 /// Returns the id in `wanted` if that is a standard file name or path, and otherwise `wanted` itself.
@@ -103,7 +93,7 @@ pub fn find_task_or_id(files: &[Stored], wanted: &str) -> Result<Match> {
     let ids = ids_of(files)?;
     let whole = as_whole_id(wanted);
     if ids.iter().any(|(id, file)| id == whole && file.name().is_some()) {
-        return Ok(Match::Id(whole.to_owned()));
+        return Ok(Match { ids: [whole.to_owned()].into(), is_task: false });
     }
     let mut seen = HashSet::new();
     let one_of_each: Vec<&Stored> = ids.iter().filter(|(id, _)| seen.insert(id)).map(|&(_, file)| file).collect();
@@ -112,10 +102,10 @@ pub fn find_task_or_id(files: &[Stored], wanted: &str) -> Result<Match> {
     })?;
     let named: BTreeSet<String> = tasks.iter().filter(|(_, task)| task == wanted).map(|(id, _)| id.clone()).collect();
     if !named.is_empty() {
-        return Ok(Match::Task(named));
+        return Ok(Match { ids: named, is_task: true });
     }
     let names: Vec<&str> = tasks.iter().map(|(_, task)| task.as_str()).collect();
-    Ok(Match::Id(match_id(&ids, wanted, "id or task", &names)?))
+    Ok(Match { ids: [match_id(&ids, wanted, "id or task", &names)?].into(), is_task: false })
 }
 
 fn ids_of<'a, 'b>(files: &'a [Stored<'b>]) -> io::Result<Vec<(String, &'a Stored<'b>)>> {
@@ -140,13 +130,10 @@ fn match_id(ids: &[(String, &Stored)], wanted: &str, what: &'static str, tasks: 
     };
     let matching: BTreeSet<&String> = ids.iter().filter(has_part).map(|(id, _)| id).collect();
     let latest: Vec<String> = matching.iter().rev().take(MAX_LISTED_MATCHES).map(|&id| id.clone()).collect();
+    let known = || ids.iter().map(|(id, _)| id.as_str()).chain(tasks.iter().copied()).collect();
     match latest.as_slice() {
         [only] => Ok(only.clone()),
-        [] => {
-            let known = ids.iter().map(|(id, _)| id.as_str()).chain(tasks.iter().copied());
-            Err(NoMatch::Unknown { what, wanted: wanted.to_owned(), near: similar_names(whole, known.collect()) }
-                .into())
-        }
+        [] => Err(NoMatch::Unknown { what, wanted: wanted.to_owned(), near: similar_names(whole, known()) }.into()),
         _ => Err(NoMatch::Ambiguous { wanted: wanted.to_owned(), count: matching.len(), latest }.into()),
     }
 }
@@ -168,11 +155,8 @@ pub fn read_all_headers<T: Send>(
 ) -> io::Result<Vec<T>> {
     const THREADS: usize = 16;
     const MIN_FILES_PER_THREAD: usize = 256;
-    let read = |part: &[&Stored]| -> io::Result<Vec<T>> {
-        let kept =
-            |file: &&Stored| file.mailbox.read_headers(&file.path).map(|headers| keep(file, headers?)).transpose();
-        part.iter().filter_map(kept).collect()
-    };
+    let read_one = |file: &&Stored| file.mailbox.read_headers(&file.path).map(|found| keep(file, found?)).transpose();
+    let read = |part: &[&Stored]| -> io::Result<Vec<T>> { part.iter().filter_map(read_one).collect() };
     thread::scope(|scope| {
         let parts = files.chunks(files.len().div_ceil(THREADS).max(MIN_FILES_PER_THREAD));
         let readers: Vec<_> = parts.map(|part| scope.spawn(|| read(part))).collect();

@@ -72,7 +72,7 @@ impl Senders<'_> {
             let mut files = lookup::stored_in(&[self.home], &[Folder::Outbox, Folder::Failed, Folder::Sent])?;
             files.extend(lookup::archived_in(&[self.home], &Days::to_search_for(wanted))?);
             files.retain(|file| self.has_sent(file));
-            ids = lookup::find_task_or_id(&files, wanted)?.ids();
+            ids = lookup::find_task_or_id(&files, wanted)?.ids;
         }
         Ok(ids.into_iter().collect())
     }

@@ -113,8 +113,8 @@ pub(in crate::queue) fn record_cancellation(locked: &Locked, reader: Reader, pat
 
 /// Forgets the cancellations of `reader`, which no longer matter once it claims other work.
 pub(in crate::queue) fn forget_cancellations(locked: &Locked, reader: &Reader) -> io::Result<()> {
-    let (own, others): (Vec<_>, Vec<_>) =
-        load_records(locked.store)?.into_iter().partition(|record| record.reader == *reader);
+    let records = load_records(locked.store)?.into_iter();
+    let (own, others): (Vec<_>, Vec<_>) = records.partition(|record| record.reader == *reader);
     if own.is_empty() { Ok(()) } else { save_records(locked.store, &others) }
 }
 

@@ -23,7 +23,7 @@ use crate::swarmforge::{board, helpers};
 /// Returns the reader's current work, or else claims the next. The claim is durable when this returns.
 pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockWait) -> Result<Work> {
     // One lock covers taking from a pool and claiming. Otherwise the mail could return to its pool in between.
-    let locked = &mut pools::lock_and_take(swarm, mailbox, reader, lock_wait)?;
+    let locked = &mut pools::fetch(swarm, mailbox, reader, lock_wait)?;
     let in_process = tidy_in_process(locked, Some(reader))?;
     let current = in_process.work_of(reader);
     if current != Work::None {

@@ -42,11 +42,8 @@ fn fail(locked: &mut Locked, copy: &CopyId, held: &HeldCopy, reason: Option<&Rem
     elsewhere::check_has_not_left(locked.mailbox, &copy.role, held.headers.as_ref())?;
     if let (Folder::InProcess, Some(headers)) = (held.folder, &held.headers) {
         let reader = Reader { role: copy.role.clone(), worker: headers.worker() };
-        urgent::record_cancellation(
-            locked,
-            reader,
-            Folder::Failed.join(layout::fitted(layout::file_name(&held.path))),
-        )?;
+        let path = Folder::Failed.join(layout::fitted(layout::file_name(&held.path)));
+        urgent::record_cancellation(locked, reader, path)?;
     }
     let cause = Cause::Failed(Report::new(Failure::Cancelled, vec![with_reason("cancelled", reason)]));
     transition(locked, Mail::File(&held.path), Folder::Failed.path(), &cause)

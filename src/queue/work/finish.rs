@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::handoff::{Failure, Handoff, Remark, Report, header, name};
+use crate::handoff::{Failure, Handoff, Remark, Report, header};
 use crate::queue::follow::lookup;
 use crate::queue::mailbox::repair::tidy_in_process;
 use crate::queue::mailbox::stamping::restamp;
@@ -18,15 +18,11 @@ use crate::queue::mailbox::{
 use crate::store::{Folder, layout};
 use crate::swarmforge::{board, helpers};
 
+/// How work ends. `PutBack` fails work that has had its last attempt; `PutBack(None)` releases it, counting none.
 #[derive(Clone, Copy)]
 pub enum Ending<'a> {
-    Done {
-        result: Option<&'a Remark>,
-    },
-    Failed {
-        reason: &'a Remark,
-    },
-    /// The work returns to the queue, unless that was its last attempt. `None` releases it, counting no attempt.
+    Done { result: Option<&'a Remark> },
+    Failed { reason: &'a Remark },
     PutBack(Option<&'a FailedAttempt>),
 }
 
@@ -80,13 +76,13 @@ pub fn finish(
         Ending::Failed { reason } => (Folder::Failed, Cause::Failed(given_up(reason))),
     };
     let target = transition(locked, mail, folder.path(), &cause)?;
-    Ok(Completion::Done(match mail {
-        Mail::Batch(_) => {
-            let files = current.items.iter().map(|item| target.join(layout::file_name(&item.path))).collect();
-            Finished { files, batch: Some(target) }
-        }
-        _ => Finished { files: vec![target], batch: None },
-    }))
+    let finished = if current.is_batch() {
+        let files = current.items.iter().map(|item| target.join(layout::file_name(&item.path))).collect();
+        Finished { files, batch: Some(target) }
+    } else {
+        Finished { files: vec![target], batch: None }
+    };
+    Ok(Completion::Done(finished))
 }
 
 fn given_up(reason: &Remark) -> Report {
@@ -106,21 +102,15 @@ fn is_id_of(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result<bool> 
 }
 
 /// Finds the work that an earlier try of this `finish` ended. This scans a folder, so use it only for a lost response.
-pub fn ended_earlier(
-    mailbox: &Mailbox,
-    (ending, at): (Ending, Timestamp),
-    lock_wait: LockWait,
-) -> Result<Option<Finished>> {
-    let locked = mailbox.lock(lock_wait)?;
+pub fn ended_earlier(mailbox: &Mailbox, (ending, at): (Ending, Timestamp), wait: LockWait) -> Result<Option<Finished>> {
+    let locked = mailbox.lock(wait)?;
     let folder = if matches!(ending, Ending::Done { .. }) { Folder::Completed } else { Folder::Failed };
     let mut files = Vec::new();
-    locked.store.walk(folder, |dir, entry| {
-        let path = dir.join(&entry.name);
-        if name::is_handoff(&entry.name) && was_ended(&locked, &path, ending, at)? {
+    for path in mailbox.handoffs_in(folder)? {
+        if was_ended(&locked, &path, ending, at)? {
             files.push(path);
         }
-        Ok(())
-    })?;
+    }
     files.sort_unstable();
     let Some(dir) = files.first().map(|file| layout::parent(file).to_owned()) else { return Ok(None) };
     // The process that ended the work may have crashed before its fsync.

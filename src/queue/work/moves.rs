@@ -40,8 +40,7 @@ pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, l
     };
     if from.file_name() == to.file_name()
         && let Some(mail) = mail
-        && let Some(cause) =
-            possible_causes(locked, from).into_iter().find(|cause| cause.allows(mail, layout::parent(to)))
+        && let Some(cause) = cause_of_move(locked, mail, from, to)
     {
         let is_empty_batch = is_dir && locked.store.exists(to)? && locked.store.list(to)?.is_empty();
         if locked.store.exists(to)? && !is_empty_batch {
@@ -75,16 +74,13 @@ fn check_not_paused(locked: &Locked, path: &Path) -> Result<()> {
     }
 }
 
-/// Lists what a `mv` of the mail at `from` can mean. The destination decides among them.
-fn possible_causes(locked: &Locked, from: &Path) -> [Cause; 5] {
+/// Returns what a `mv` of `mail` means, or `None` if no transition allows it.
+fn cause_of_move(locked: &Locked, mail: Mail, from: &Path, to: &Path) -> Option<Cause> {
     let now = locked.mailbox.clock().now();
-    [
-        Cause::Claimed { worker: None },
-        Cause::Completed { at: now, result: None },
-        Cause::PutBack,
-        Cause::Restored,
-        Cause::Failed(Report::of_plain_move(from, now)),
-    ]
+    let completed = Cause::Completed { at: now, result: None };
+    let failed = Cause::Failed(Report::of_plain_move(from, now));
+    let causes = [Cause::Claimed { worker: None }, completed, Cause::PutBack, Cause::Restored, failed];
+    causes.into_iter().find(|cause| cause.allows(mail, layout::parent(to)))
 }
 
 /// Renames a new file over mail with the same id, which is how other tools edit headers.
@@ -135,17 +131,12 @@ pub fn finish_filing(mailbox: &Mailbox, path: &Path) -> Result<()> {
 }
 
 /// Calls `make` to create the directory `path`, if a directory is allowed there.
-pub fn make_dir(
-    mailbox: &Mailbox,
-    path: &Path,
-    lock_wait: LockWait,
-    make: impl FnOnce() -> io::Result<()>,
-) -> Result<()> {
+pub fn make_dir(mailbox: &Mailbox, path: &Path, wait: LockWait, make: impl FnOnce() -> io::Result<()>) -> Result<()> {
     let entry = Entry::of(path);
     if entry.is_protected() || entry == Entry::Batch(Folder::New) {
         return Err(Forbidden::PlaceOfMail(path.to_owned()).into());
     }
-    let mut locked = mailbox.lock(lock_wait)?;
+    let mut locked = mailbox.lock(wait)?;
     make()?;
     if let Entry::Batch(folder) = entry {
         locked.index().refresh(path)?;

@@ -54,24 +54,18 @@ pub fn redirect(
     let (path, headers) = find_waiting(&mut locks.home, copy)?;
     check_has_no_copy(lock_of(&mut locks, target)?, to, &headers, &copy.role)?;
     let step = Move { to: to.clone(), priority, pool: None };
-    if let Some(error) = move_between(&mut locks, home, target, &path, step)? {
+    if let Some(error) = transfer(&mut locks, home, target, &path, step)? {
         log::warn!("{} reaches {to} later: {error}", printable_path(&path));
     }
     Ok(())
 }
 
 /// Moves all the waiting and in-process mail of `role` to `to`, counting no attempt. Returns the ids.
-pub fn reassign(
-    swarm: &Swarm,
-    home: &Mailbox,
-    role: &RoleName,
-    to: &RoleName,
-    lock_wait: LockWait,
-) -> Result<Vec<String>> {
+pub fn reassign(swarm: &Swarm, home: &Mailbox, role: &RoleName, to: &RoleName, wait: LockWait) -> Result<Vec<String>> {
     /// Both mailboxes are locked meanwhile, so the caller repeats the call until nothing is left.
     const MAX_AT_ONCE: usize = 50;
     let target = mailbox_of(swarm, to)?;
-    let mut locks = Locks::take(home, [target], lock_wait)?;
+    let mut locks = Locks::take(home, [target], wait)?;
     repair_inbox(&mut locks.home)?;
     for work in home.work_in_process()?.iter().filter(|work| work.reader.role == *role) {
         release(&mut locks.home, if work.is_batch() { Mail::Batch(&work.path) } else { Mail::File(&work.path) })?;
@@ -85,42 +79,33 @@ pub fn reassign(
         let Some(headers) = home.read_headers(&path)? else { continue };
         check_has_no_copy(lock_of(&mut locks, target)?, to, &headers, role)?;
         let step = Move { to: to.clone(), priority: None, pool: None };
-        move_between(&mut locks, home, target, &path, step)?.map_or(Ok(()), Err)?;
+        transfer(&mut locks, home, target, &path, step)?.map_or(Ok(()), Err)?;
         ids.push(headers.id().to_owned());
     }
     Ok(ids)
 }
 
 fn check_has_no_copy(locked: &mut Locked, role: &RoleName, mail: &Handoff, holder: &RoleName) -> Result<()> {
-    if has_other_copy(locked.index(), role, mail, holder)? {
+    if has_own_copy(locked.index(), role, mail, holder)? {
         return Err(Forbidden::AlreadyHeld(CopyId { id: mail.id().to_owned(), role: role.clone() }).into());
     }
     Ok(())
 }
 
-/// Whether `role` has ever had a copy of `mail` other than the copy that `holder` has now.
+/// Whether `to` has ever had a copy of `mail` other than the copy that `from` has now.
 /// Two copies of one handoff must never pass through the same role, or their sender could not follow both.
-pub(super) fn has_other_copy(
-    index: &mut Index,
-    role: &RoleName,
-    mail: &Handoff,
-    holder: &RoleName,
-) -> io::Result<bool> {
-    let Some(held) = index.copy(&CopyId { id: mail.id().to_owned(), role: role.clone() })? else { return Ok(false) };
-    let is_same_copy = held.headers.is_some_and(|headers| headers.first_holder(role) == mail.first_holder(holder));
+pub(super) fn has_own_copy(index: &mut Index, to: &RoleName, mail: &Handoff, from: &RoleName) -> io::Result<bool> {
+    let Some(held) = index.copy(&CopyId { id: mail.id().to_owned(), role: to.clone() })? else { return Ok(false) };
+    let is_same_copy = held.headers.is_some_and(|headers| headers.first_holder(to) == mail.first_holder(from));
     Ok(held.folder != Folder::Moved || !is_same_copy)
 }
 
+/// An error that came after the point of no return. Recovery then finishes the move.
+type Delay = Option<Error>;
+
 /// Does all four steps for the waiting mail at `path`. Its new role must have no other copy.
-/// An error after the point of no return is returned as `Ok(Some(error))`, and recovery then finishes the move.
-pub(super) fn move_between(
-    locks: &mut Locks,
-    source: &Mailbox,
-    target: &Mailbox,
-    path: &Path,
-    step: Move,
-) -> Result<Option<Error>> {
-    let store = &source.store;
+pub(super) fn transfer(locks: &mut Locks, home: &Mailbox, target: &Mailbox, path: &Path, step: Move) -> Result<Delay> {
+    let store = &home.store;
     let name = layout::file_name(path);
     let vanished = || Error::Vanished(path.to_owned());
     lock_of(locks, target)?;
@@ -129,9 +114,9 @@ pub(super) fn move_between(
     if target.is_elsewhere() && moved.relayed_to().is_some() {
         return Err(Forbidden::RelayedTwice(moved.id().to_owned()).into());
     }
-    step.mark(&mut moved, source.clock().now());
+    step.mark(&mut moved, home.clock().now());
     // Staging first finds a full or broken target while the mail can still stay where it is.
-    let (copy, new_path) = stage_copy(target, &moved, source.roles().owner(&moved).ok_or_else(vanished)?, &step.to)?;
+    let (copy, new_path) = stage(target, &moved, home.roles().owner(&moved).ok_or_else(vanished)?, &step.to)?;
     if !store.exists(Folder::Moved.path())? {
         store.make_dir(Folder::Moved.path())?;
     }
@@ -141,10 +126,10 @@ pub(super) fn move_between(
     // The inbox is synced each time, since the process that created `moved/` may have crashed before its fsync.
     let unsynced = [(&**store, Folder::Outbox.path()), (store, Path::new(layout::INBOX)), copy.sync_target()];
     sync_together(&unsynced).into_iter().collect::<io::Result<()>>()?;
-    transition(lock_of(locks, source)?, Mail::File(path), Folder::Moved.path(), &Cause::Moved(step))?;
+    transition(lock_of(locks, home)?, Mail::File(path), Folder::Moved.path(), &Cause::Moved(step))?;
     let placed = place_durably(lock_of(locks, target)?, copy, &new_path);
     let finished = placed.and_then(|()| Ok(store.remove_file(&layout::moving_path(name))?));
-    Ok(finished.inspect_err(|_| source.request_recovery()).err())
+    Ok(finished.inspect_err(|_| home.request_recovery()).err())
 }
 
 fn find_waiting(locked: &mut Locked, copy: &CopyId) -> Result<(PathBuf, Handoff)> {
@@ -185,19 +170,14 @@ fn deliver_once(locked: &mut Locked, moved: &Handoff, from: &RoleName, to: &Role
     {
         return Ok(locked.store.sync(layout::parent(&held.path))?);
     }
-    let (copy, path) = stage_copy(locked.mailbox, moved, from, to)?;
+    let (copy, path) = stage(locked.mailbox, moved, from, to)?;
     locked.store.sync(copy.sync_target().1)?;
     place_durably(locked, copy, &path)
 }
 
-/// Stages the copy for the new role. Returns it with the path that it will have.
-fn stage_copy<'a>(
-    target: &'a Mailbox,
-    moved: &Handoff,
-    from: &RoleName,
-    to: &RoleName,
-) -> Result<(Staged<'a>, PathBuf)> {
-    let copy = moved.moved_copy(from, to, target.clock().now());
+/// Stages the copy of `mail` for its new role. Returns it with the path that it will have.
+fn stage<'a>(target: &'a Mailbox, mail: &Handoff, from: &RoleName, to: &RoleName) -> Result<(Staged<'a>, PathBuf)> {
+    let copy = mail.moved_copy(from, to, target.clock().now());
     target.expect_notice_for(&copy)?;
     Ok((target.store.stage(&copy.render())?, Folder::New.join(target.roles().standard_name(&copy, to))))
 }
@@ -211,16 +191,15 @@ fn place_durably(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
 pub(in crate::queue) fn finish_interrupted(swarm: &Swarm, home: &Mailbox) -> Result<()> {
     for entry in home.store.list(Folder::Outbox.path())? {
         let Some(name) = layout::subject_of_moving(&entry.name) else { continue };
-        let read_new_role =
-            || Ok::<_, io::Error>(home.read_headers(&Folder::Moved.join(name))?.as_ref().and_then(moved_to));
-        let role = read_new_role()?;
+        let new_role = || Ok::<_, io::Error>(home.read_headers(&Folder::Moved.join(name))?.as_ref().and_then(moved_to));
+        let role = new_role()?;
         let target = role.as_ref().map_or(Ok(home), |role| mailbox_of(swarm, role))?;
         let mut locks = Locks::take(home, [target], LockWait::Brief)?;
         // The moving process may still be running, and may have advanced while this one waited for the lock.
         if !is_move_unfinished(home, Path::new(name))? {
             continue;
         }
-        if read_new_role()? != role {
+        if new_role()? != role {
             return Err(Error::Locked(home.path()));
         }
         // The moving process may have been a command, whose changes are not in the daemon's index yet.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::redirect::has_other_copy;
+use super::redirect::has_own_copy;
 use crate::handoff::RoleName;
 use crate::project::ReceiveMode;
 use crate::queue::follow::waits;
@@ -58,7 +58,7 @@ fn select_from_pool(name: &RoleName, pool: &Mailbox, role: &RoleName, home: &Mai
         let candidates = select(pool, &mut *pool.index()?, name, claim_limit(home, role), &skipped)?;
         let count_before = skipped.len();
         for item in candidates.items.iter().filter(|item| item.handoff.recipients().count() > 1) {
-            if has_other_copy(&mut *home.index()?, role, &item.handoff, name)? {
+            if has_own_copy(&mut *home.index()?, role, &item.handoff, name)? {
                 skipped.insert(item.path.clone());
             }
         }
@@ -107,15 +107,12 @@ pub(super) fn select(
             index.refresh(&path)?;
             continue;
         };
+        let priority = candidates.items.first().map(|first| first.handoff.priority());
         match (loaded, find_original(&mailbox.store, &path)?) {
             (_, Some(original)) => candidates.damaged.push(repeat_of(&path, &original)),
             (Ok(handoff), None) if waits::is_awaited(mailbox, role, &handoff)? => {}
-            (Ok(handoff), None) => {
-                if candidates.items.first().is_some_and(|first| first.handoff.priority() != handoff.priority()) {
-                    break;
-                }
-                candidates.items.push(Item { path, handoff });
-            }
+            (Ok(handoff), None) if priority.is_some_and(|first| first != handoff.priority()) => break,
+            (Ok(handoff), None) => candidates.items.push(Item { path, handoff }),
             (Err(reason), None) => {
                 if writers == Writers::None || leftovers::is_abandoned(&mailbox.store, mailbox.clock(), &path)? {
                     candidates.damaged.push(Damaged { path, reason });
