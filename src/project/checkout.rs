@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::files::{carried_along, outside_mailbox, same_file};
 use super::git::worktree::{self, Worktree};
+use super::paths::{carried_along, outside_mailbox, same_file};
 use super::{Error, state};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

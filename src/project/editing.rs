@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use toml_edit::{Array, DocumentMut, Item, Table};
 
-use super::files::real_path;
+use super::paths::real_path;
 use super::{Checkout, Error, Settings, roles};
 use crate::handoff::RoleName;
 use crate::sys::files::replace;

@@ -4,10 +4,9 @@ mod addresses;
 pub mod attempt_logs;
 mod checkout;
 mod editing;
-mod files;
 pub mod git;
 mod owner;
-mod relink;
+mod paths;
 mod relocation;
 mod roles;
 mod settings;
@@ -21,13 +20,13 @@ use std::path::{Path, PathBuf};
 
 pub use self::checkout::Checkout;
 pub use self::editing::Setup;
-pub use self::files::{STORE_DIR, split_at_store};
 pub use self::git::commits::Commits;
 pub use self::git::git;
 #[cfg(feature = "relay")]
 pub use self::git::remote;
 pub use self::git::status::{changed_files, left_out_of};
-pub use self::relink::GIT_TIME_LIMIT;
+pub use self::paths::{STORE_DIR, split_at_store};
+pub use self::relocation::GIT_TIME_LIMIT;
 pub use self::relocation::Relocation;
 pub use self::roles::{ReceiveMode, Role, RoleKind};
 #[cfg(feature = "relay")]
@@ -36,8 +35,8 @@ pub use self::settings::RelaySettings;
 pub use self::settings::TaskSettings;
 pub use self::settings::{Deliverer, Settings, WakeSettings};
 
-use self::files::{outside_mailbox, real_path};
 use self::git::worktree::{self, Worktree};
+use self::paths::{outside_mailbox, real_path};
 use crate::handoff::RoleName;
 use crate::sys::text::{printable, printable_path};
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::process::geteuid;
 
-use super::files::real_path;
+use super::paths::real_path;
 use super::{Checkout, Error, git};
 use crate::sys::child::run_with_timeout;
 

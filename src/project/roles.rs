@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::files::real_path;
+use super::paths::real_path;
 use super::{BadLine, Checkout, Error};
 use crate::handoff::RoleName;
 use crate::sys::text::{BYTE_ORDER_MARK, quoted};

@@ -13,11 +13,11 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::commit_check::CommitCheck;
 use super::git;
+use super::status::CommitCheck;
 use super::worktree::{self, Worktree};
 use crate::handoff::CommitRef;
-use crate::project::files::outside_mailbox;
+use crate::project::paths::outside_mailbox;
 use crate::sys::Clock;
 use crate::sys::child::run_with_timeout;
 use crate::sys::text::printable_path;

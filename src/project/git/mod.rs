@@ -1,6 +1,5 @@
 //! Every call of git, and the few of its files that are read directly.
 
-mod commit_check;
 pub mod commits;
 #[cfg(feature = "relay")]
 pub mod remote;

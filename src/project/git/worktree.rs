@@ -5,7 +5,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::project::files::{outside_mailbox, real_path, same_file};
+use crate::project::paths::{outside_mailbox, real_path, same_file};
 use crate::project::state;
 
 /// A directory whose `.git` works.
