@@ -5,39 +5,36 @@ use std::path::PathBuf;
 use super::{Checkout, Deliverer, Error, Project, ReceiveMode, Role, RoleKind, Settings};
 use crate::handoff::RoleName;
 
-/// The mailboxes that are not in `roles.tsv`. None can be made where git's directory is read-only.
-pub(super) fn without_agents(checkout: &Checkout, roles: &[Role], settings: &Settings) -> Vec<Role> {
-    let mut others: Vec<Role> = Vec::new();
-    let mut add = |name: RoleName, kind: RoleKind, worktree: PathBuf| {
-        let is_free = !roles.iter().chain(&others).any(|role| role.name.is_like(&name));
-        if is_free && checkout.can_have_state_dir(&worktree) {
-            others.push(Role { name, kind, worktree, tmux_session: String::new(), mode: ReceiveMode::Task });
-        }
-    };
-    // Nothing may be relayed past the board and the approvals of SwarmForge's daemon.
-    let shared = if settings.delivery == Deliverer::Own { settings.shared_addresses() } else { &[] };
-    let is_elsewhere = |name: &RoleName| {
-        let is_here = |name: &RoleName| roles.iter().any(|role| role.name == *name);
-        shared.contains(name)
-            && !is_here(name)
-            && !settings.pools.get(name).is_some_and(|members| members.iter().any(is_here))
-    };
-    // The person is at the machine of the first role.
-    let human = if shared.first().is_some_and(is_elsewhere) { RoleKind::Elsewhere } else { RoleKind::Human };
-    add(RoleName::human(), human, checkout.home_of_human());
-    for name in shared.iter().filter(|name| is_elsewhere(name)) {
-        add(name.clone(), RoleKind::Elsewhere, checkout.home_of(name));
-    }
-    for pool in settings.pools.keys() {
-        add(pool.clone(), RoleKind::Pool, checkout.home_of(pool));
-    }
-    for name in checkout.names_with_a_home() {
-        add(name.clone(), RoleKind::Former, checkout.home_of(&name));
-    }
-    others
-}
-
 impl Project {
+    /// Adds the mailboxes that are not in `roles.tsv`, except any that cannot be made in a read-only `.git`.
+    pub(super) fn new(checkout: Checkout, roles: Vec<Role>, settings: Settings) -> Self {
+        let mut others: Vec<Role> = Vec::new();
+        let mut add = |name: &RoleName, kind: RoleKind, worktree: PathBuf| {
+            let is_free = !roles.iter().chain(&others).any(|role| role.name.is_like(name));
+            if is_free && checkout.can_have_state_dir(&worktree) {
+                others.push(Role::new(name, kind, worktree, ReceiveMode::Task));
+            }
+        };
+        // Nothing may be relayed past the board and the approvals of SwarmForge's daemon.
+        let shared = if settings.delivery == Deliverer::Own { settings.shared_addresses() } else { &[] };
+        let is_here = |name: &RoleName| roles.iter().any(|role| role.name == *name);
+        let has_member_here = |name: &RoleName| settings.pools.get(name).is_some_and(|pool| pool.iter().any(is_here));
+        let is_elsewhere = |name: &RoleName| shared.contains(name) && !is_here(name) && !has_member_here(name);
+        // The person is at the machine of the first role.
+        let human = if shared.first().is_some_and(is_elsewhere) { RoleKind::Elsewhere } else { RoleKind::Human };
+        add(&RoleName::human(), human, checkout.state_path("human"));
+        for name in shared.iter().filter(|name| is_elsewhere(name)) {
+            add(name, RoleKind::Elsewhere, checkout.mailbox_dir(name));
+        }
+        for pool in settings.pools.keys() {
+            add(pool, RoleKind::Pool, checkout.mailbox_dir(pool));
+        }
+        for name in checkout.names_with_mailbox_dir() {
+            add(&name, RoleKind::Former, checkout.mailbox_dir(&name));
+        }
+        Self { checkout, roles, others, settings }
+    }
+
     /// The agents' roles, and then the other mailboxes.
     pub fn everyone(&self) -> impl Iterator<Item = &Role> {
         self.roles.iter().chain(&self.others)
@@ -56,40 +53,37 @@ impl Project {
         self.elsewhere().any(|role| role.name.as_str() == name)
     }
 
-    /// The roles of the agents of every machine, which is who `all` stands for.
+    /// The names of the agents on every machine. The recipient `all` stands for these.
     pub fn agents_everywhere(&self) -> impl Iterator<Item = &RoleName> {
-        let far = self
-            .elsewhere()
-            .map(|role| &role.name)
-            .filter(|name| !self.is_human(name) && self.members_of(name).is_empty());
-        self.roles.iter().map(|role| &role.name).chain(far)
+        let is_agent = |role: &&Role| !self.is_human(&role.name) && self.members_of(&role.name).is_empty();
+        self.roles.iter().chain(self.elsewhere().filter(is_agent)).map(|role| &role.name)
     }
 
     pub fn is_human(&self, name: &RoleName) -> bool {
         self.human().is_some_and(|human| human.name == *name)
     }
 
-    /// An agent's role.
+    /// Finds the role of an agent on this machine.
     pub fn role(&self, name: &RoleName) -> Result<&Role, Error> {
         self.find(name, |kind| kind == RoleKind::Agent)
     }
 
-    /// Someone who can send and claim.
+    /// Finds a role that can send and claim: an agent or the person.
     pub fn reader(&self, name: &RoleName) -> Result<&Role, Error> {
         self.find(name, |kind| matches!(kind, RoleKind::Agent | RoleKind::Human))
     }
 
-    /// Someone who can be given mail.
+    /// Finds an address that can be given mail.
     pub fn addressee(&self, name: &RoleName) -> Result<&Role, Error> {
         self.find(name, |kind| kind != RoleKind::Former)
     }
 
-    /// Someone who has a mailbox.
+    /// Finds any address that has a mailbox, even a removed role.
     pub fn anyone(&self, name: &RoleName) -> Result<&Role, Error> {
         self.find(name, |_| true)
     }
 
-    /// The roles that `names` stand for, where a pool stands for its members, and no names for all.
+    /// Expands `names` to roles. A pool stands for its members, and an empty list for every role.
     pub fn roles_named(&self, names: &[RoleName]) -> Result<Vec<&Role>, Error> {
         let is_a_pool = |name: &RoleName| self.find(name, |kind| kind == RoleKind::Pool).is_ok();
         names.iter().filter(|name| !is_a_pool(name)).try_for_each(|name| self.role(name).map(drop))?;
@@ -97,7 +91,7 @@ impl Project {
         Ok(self.roles.iter().filter(|role| names.is_empty() || is_named(&role.name)).collect())
     }
 
-    /// This is empty unless `name` is a pool.
+    /// Returns a pool's members, or nothing if `name` is not a pool.
     pub fn members_of(&self, name: &RoleName) -> &[RoleName] {
         self.settings.pools.get(name).map_or(&[], Vec::as_slice)
     }
@@ -108,7 +102,8 @@ impl Project {
 
     fn find(&self, name: &RoleName, is_wanted: impl Fn(RoleKind) -> bool) -> Result<&Role, Error> {
         self.everyone().find(|role| role.name == *name && is_wanted(role.kind)).ok_or_else(|| {
-            let (name, known) = (name.clone(), self.roles.iter().map(|role| &role.name));
+            let name = name.clone();
+            let known = self.roles.iter().map(|role| &role.name);
             match self.members_of(&name) {
                 _ if self.is_elsewhere(name.as_str()) => Error::IsElsewhere(name),
                 [] => Error::UnknownRole { name, known: RoleName::join(known, ", ") },

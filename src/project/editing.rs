@@ -1,7 +1,5 @@
 //! Changing `roles.tsv` and the pools in the settings. All else in those files stays as it was written.
 
-use std::path::PathBuf;
-
 use toml_edit::{Array, DocumentMut, Item, Table};
 
 use super::paths::real_path;
@@ -9,84 +7,73 @@ use super::{Checkout, Error, Settings, roles};
 use crate::handoff::RoleName;
 use crate::sys::files::replace;
 
-const POOLS: &str = "pools";
-
-/// The texts of the two files, as they are going to be.
-pub struct Setup<'a> {
+/// The new texts of `roles.tsv` and the settings, which can be checked before they are written.
+pub struct SetupEdit<'a> {
     checkout: &'a Checkout,
-    table: String,
-    settings: Option<String>,
+    pub roles_text: String,
+    pub settings_text: Option<String>,
 }
 
-impl<'a> Setup<'a> {
+impl<'a> SetupEdit<'a> {
     pub fn read(checkout: &'a Checkout) -> Result<Self, Error> {
-        let table = checkout.read_setup(&checkout.roles_file())?.unwrap_or_default();
-        Ok(Self { checkout, table, settings: checkout.read_setup(&checkout.settings_file())? })
-    }
-
-    pub fn set_table(&mut self, table: &str) {
-        table.clone_into(&mut self.table);
+        let roles_text = checkout.read_setup_file(&checkout.roles_file())?.unwrap_or_default();
+        Ok(Self { checkout, roles_text, settings_text: checkout.read_setup_file(&checkout.settings_file())? })
     }
 
     pub fn add_row(&mut self, row: &str) {
-        let line_break = if self.table.ends_with('\n') { "" } else { "\n" };
-        self.table.extend([line_break, row]);
+        let line_break = if self.roles_text.ends_with('\n') { "" } else { "\n" };
+        self.roles_text.extend([line_break, row]);
     }
 
     pub fn remove_row(&mut self, role: &RoleName) {
-        self.table = roles::without(&self.table, role);
+        self.roles_text = roles::without_role(&self.roles_text, role);
     }
 
-    pub fn has_settings(&self) -> bool {
-        self.settings.is_some()
-    }
-
-    pub fn set_settings(&mut self, text: String) {
-        self.settings = Some(text);
-    }
-
-    /// A pool that is given no members is taken out.
+    /// Sets a pool's members. An empty list removes the pool.
     pub fn set_pool(&mut self, pool: &RoleName, members: &[RoleName]) -> Result<(), Error> {
         // After this, the text is known to be TOML whose `pools` is a table.
-        Settings::from_text(self.checkout, self.settings.as_deref(), None)?;
-        let unreadable =
-            |cause| Error::Unreadable { file: self.checkout.settings_file(), cause: std::io::Error::other(cause) };
-        let mut document: DocumentMut = self.settings.as_deref().unwrap_or_default().parse().map_err(unreadable)?;
-        if let Some(pools) = document.entry(POOLS).or_insert(Item::Table(Table::new())).as_table_like_mut() {
+        Settings::parse(self.checkout, self.settings_text.as_deref(), None)?;
+        let file = self.checkout.settings_file();
+        let parsed = self.settings_text.as_deref().unwrap_or_default().parse::<DocumentMut>();
+        let mut document = parsed.map_err(|cause| Error::Unreadable { file, cause: std::io::Error::other(cause) })?;
+        if let Some(pools) = document.entry("pools").or_insert(Item::Table(Table::new())).as_table_like_mut() {
             let entry = pools.entry(pool.as_str()).or_insert(toml_edit::value(Array::new()));
-            entry.as_array_mut().into_iter().for_each(|list| set_members(list, members));
+            if let Some(list) = entry.as_array_mut() {
+                set_members(list, members);
+            }
             if members.is_empty() {
                 pools.remove(pool.as_str());
             }
         }
-        self.settings = Some(document.to_string());
+        self.settings_text = Some(document.to_string());
         Ok(())
     }
 
     /// Fails if the project would not load with these texts.
     pub fn check(&self) -> Result<(), Error> {
-        self.check_settings_against(&self.table)
+        self.check_settings_against(&self.roles_text)
     }
 
-    fn check_settings_against(&self, table: &str) -> Result<(), Error> {
-        let roles = roles::parse(table).map_err(|bad| bad.in_file(self.checkout.roles_file()))?;
-        let names: Vec<RoleName> = roles.into_iter().map(|role| role.name).collect();
-        Settings::from_text(self.checkout, self.settings.as_deref(), Some(&names)).map(drop)
+    fn check_settings_against(&self, roles_text: &str) -> Result<(), Error> {
+        let roles = roles::parse(roles_text).map_err(|bad| bad.in_file(self.checkout.roles_file()))?;
+        Settings::parse(self.checkout, self.settings_text.as_deref(), Some(&roles)).map(drop)
     }
 
-    /// Writes the files in an order that leaves a project which loads at every moment.
+    /// Writes both files, in an order that keeps the project loadable in between.
     pub fn write(&self) -> Result<(), Error> {
         self.checkout.put_back_setup()?;
         let before = Self::read(self.checkout)?;
-        let mut files: [(PathBuf, Option<&String>, Option<&String>); 2] = [
-            (self.checkout.roles_file(), Some(&before.table), Some(&self.table)),
-            (self.checkout.settings_file(), before.settings.as_ref(), self.settings.as_ref()),
+        let mut files = [
+            (self.checkout.roles_file(), Some(&before.roles_text), Some(&self.roles_text)),
+            (self.checkout.settings_file(), before.settings_text.as_ref(), self.settings_text.as_ref()),
         ];
-        if self.check_settings_against(&before.table).is_ok() {
+        if self.check_settings_against(&before.roles_text).is_ok() {
             files.reverse();
         }
         for (file, old, new) in files {
-            if let Some(text) = new.filter(|_| new != old) {
+            if new != old
+                && let Some(text) = new
+            {
                 replace(&real_path(&file), text.as_bytes()).map_err(Error::writing(&file))?;
             }
         }
@@ -94,7 +81,7 @@ impl<'a> Setup<'a> {
     }
 }
 
-/// The members that stay keep their places, and the comments beside them.
+/// Edits `list` in place, so that the remaining members keep their order and their comments.
 fn set_members(list: &mut Array, members: &[RoleName]) {
     list.retain(|listed| members.iter().any(|member| listed.as_str() == Some(member.as_str())));
     for member in members {

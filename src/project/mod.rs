@@ -1,32 +1,31 @@
-//! What a swarm is made of: its checkout, roles and settings, and the programs that we ask about it.
+//! A project: its checkout, roles and settings, and the calls of git.
 
 mod addresses;
 pub mod attempt_logs;
 mod checkout;
 mod editing;
 pub mod git;
-mod owner;
 mod paths;
 mod relocation;
 mod roles;
 mod settings;
-pub mod state;
+mod state;
 
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
 pub use self::checkout::Checkout;
-pub use self::editing::Setup;
+pub use self::editing::SetupEdit;
 pub use self::git::commits::Commits;
 pub use self::git::git;
 #[cfg(feature = "relay")]
 pub use self::git::remote;
 pub use self::git::status::{changed_files, left_out_of};
 pub use self::paths::{STORE_DIR, split_at_store};
-pub use self::relocation::GIT_TIME_LIMIT;
 pub use self::relocation::Relocation;
 pub use self::roles::{ReceiveMode, Role, RoleKind};
 #[cfg(feature = "relay")]
@@ -36,7 +35,7 @@ pub use self::settings::TaskSettings;
 pub use self::settings::{Deliverer, Settings, WakeSettings};
 
 use self::git::worktree::{self, Worktree};
-use self::paths::{outside_mailbox, real_path};
+use self::paths::{dir_entries, outside_mailbox, real_path};
 use crate::handoff::RoleName;
 use crate::sys::text::{printable, printable_path};
 
@@ -44,10 +43,7 @@ use crate::sys::text::{printable, printable_path};
 pub enum Error {
     #[error("{} is not in a git checkout; go to the project, or name it with -C DIR", printable_path(.0))]
     NoCheckout(PathBuf),
-    #[error(
-        "{} is missing; start SwarmForge, which writes it, or run `handoff-fs init ROLE...`",
-        printable_path(.0)
-    )]
+    #[error("{} is missing; start SwarmForge, which writes it, or run `handoff-fs init ROLE...`", printable_path(.0))]
     NoRoles(PathBuf),
     #[error("{}, line {line}: {}", printable_path(file), printable(problem))]
     BadLine { file: PathBuf, line: usize, problem: String },
@@ -108,7 +104,7 @@ impl Error {
     }
 }
 
-/// A problem in a file whose name the parser does not know.
+/// A parse error, before the file's name has been added.
 #[derive(Debug, PartialEq, Eq)]
 struct BadLine {
     line: usize,
@@ -142,7 +138,8 @@ impl Project {
     /// where `git clean` does not reach.
     pub fn load_and_prepare(checkout: Checkout) -> Result<Self, Error> {
         let (project, roles_text, settings_text) = Self::load_with_texts(checkout)?;
-        project.checkout.save_setup(&roles_text, settings_text.as_deref());
+        // Git's directory may be read-only, and a project works without the backups.
+        let _ = project.checkout.back_up_setup_files(&roles_text, settings_text.as_deref());
         for role in &project.others {
             // A send to this mailbox reports the failure.
             let _ = project.checkout.make_state_dir(&role.worktree);
@@ -150,7 +147,7 @@ impl Project {
         Ok(project)
     }
 
-    /// As `load_and_prepare`, but bad settings give way to the defaults, and their error is returned beside the project.
+    /// As `load_and_prepare`, but falls back to the default settings if the file is bad, and also returns that error.
     pub fn load_or_default_settings(checkout: Checkout) -> Result<(Self, Option<Error>), Error> {
         match Self::load_and_prepare(checkout.clone()) {
             Ok(project) => Ok((project, None)),
@@ -160,30 +157,24 @@ impl Project {
 
     fn load_with_texts(checkout: Checkout) -> Result<(Self, String, Option<String>), Error> {
         let (roles_text, roles) = Self::load_roles(&checkout)?;
-        let names: Vec<RoleName> = roles.iter().map(|role| role.name.clone()).collect();
-        let settings_text = checkout.read_setup(&checkout.settings_file())?;
-        let settings = Settings::from_text(&checkout, settings_text.as_deref(), Some(&names))?;
+        let settings_text = checkout.read_setup_file(&checkout.settings_file())?;
+        let settings = Settings::parse(&checkout, settings_text.as_deref(), Some(&roles))?;
         Ok((Self::new(checkout, roles, settings), roles_text, settings_text))
     }
 
-    fn new(checkout: Checkout, roles: Vec<Role>, settings: Settings) -> Self {
-        let others = addresses::without_agents(&checkout, &roles, &settings);
-        Self { checkout, roles, others, settings }
-    }
-
-    /// With the default settings, whatever their file says.
+    /// Reads the roles, and uses the default settings whatever their file says.
     pub fn without_settings(checkout: Checkout) -> Result<Self, Error> {
         let (_, roles) = Self::load_roles(&checkout)?;
-        let settings = Settings::from_text(&checkout, None, None)?;
+        let settings = Settings::parse(&checkout, None, None)?;
         Ok(Self::new(checkout, roles, settings))
     }
 
     fn load_roles(checkout: &Checkout) -> Result<(String, Vec<Role>), Error> {
         checkout.check_owner()?;
-        let (table, roles) = roles::load(checkout)?;
-        match Relocation::detect(checkout, &table, &roles) {
+        let (text, roles) = roles::load(checkout)?;
+        match Relocation::detect(checkout, &text, &roles) {
             Some(relocation) => Err(Error::Relocated(relocation)),
-            None => Ok((table, roles)),
+            None => Ok((text, roles)),
         }
     }
 
@@ -191,36 +182,34 @@ impl Project {
         self.everyone().filter(move |role| role.worktree == worktree)
     }
 
-    /// The role's worktree that `dir` is in. A worktree of no role is not part of the one around it.
+    /// Returns the role's worktree that contains `dir`, or `None` if `dir` is in a nested worktree that has no role.
     pub fn worktree_containing(&self, dir: &Path) -> Option<&Path> {
-        let of_a_role =
-            |dir: &Path| self.roles.iter().map(|role| role.worktree.as_path()).find(|&worktree| worktree == dir);
+        let role_at = |dir: &Path| self.roles.iter().find(|role| role.worktree == dir);
         let is_worktree = |dir: &Path| match Worktree::at(dir) {
-            Some(found) => found.common_dir == self.checkout.git_dir || found.true_owner().is_some(),
+            Some(found) if found.common_dir == self.checkout.git_dir => true,
+            // A submodule has no name, and checking it for a copy would run git.
+            Some(found) => found.name().is_some() && found.copied_from().is_some(),
             None => worktree::linked_name(dir).is_some(),
         };
-        of_a_role(outside_mailbox(dir).ancestors().find(|dir| of_a_role(dir).is_some() || is_worktree(dir))?)
+        let nearest = outside_mailbox(dir).ancestors().find(|dir| role_at(dir).is_some() || is_worktree(dir))?;
+        Some(&role_at(nearest)?.worktree)
     }
 
-    /// The worktrees that belong to no role, but may have done.
+    /// Returns the worktrees that have no role now, but may have had one.
     pub fn worktrees_without_role(&self) -> Vec<PathBuf> {
         let Checkout { root, git_dir } = &self.checkout;
         let mut worktrees = self.checkout.past_worktrees();
-        worktrees.push(root.clone());
+        worktrees.insert(root.clone());
         worktrees.extend(worktree::registered(git_dir).into_iter().map(|(_, top)| top));
-        worktrees.extend(root.join(".worktrees").read_dir().into_iter().flatten().flatten().map(|entry| entry.path()));
-        let mut worktrees: Vec<PathBuf> = worktrees.iter().map(|worktree| real_path(worktree)).collect();
-        worktrees.sort();
-        worktrees.dedup();
-        worktrees.retain(|worktree| {
-            self.roles_in(worktree).next().is_none() && self.checkout.other_project_at(worktree).is_none()
-        });
-        worktrees
+        worktrees.extend(dir_entries(&root.join(".worktrees")).map(|entry| entry.path()));
+        let worktrees: BTreeSet<PathBuf> = worktrees.iter().map(|worktree| real_path(worktree)).collect();
+        let is_ours = |worktree: &PathBuf| self.checkout.other_project_at(worktree).is_none();
+        worktrees.into_iter().filter(|worktree| self.roles_in(worktree).next().is_none()).filter(is_ours).collect()
     }
 }
 
 impl Checkout {
-    /// The main checkout of the project that `dir` is in, unless that is this project.
+    /// Returns the root of the project that contains `dir`, if that is another project.
     pub fn other_project_at(&self, dir: &Path) -> Option<PathBuf> {
         let other = Self::find(dir).ok().filter(|other| other.git_dir != self.git_dir && other.has_roles())?;
         let (_, roles) = roles::load(self).unwrap_or_default();

@@ -1,10 +1,22 @@
-//! Small things to do with paths and files, which the rest of this module shares.
+//! Path helpers that the rest of this module shares.
 
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// Where a store is in its worktree.
 pub const STORE_DIR: &str = ".swarmforge/handoffs";
+/// Our directory in git's common directory, where `git clean` does not reach.
+pub(super) const STATE_DIR: &str = "handoff-fs";
+pub(super) const LAST_ROOT: &str = "root";
+
+/// Returns where the main checkout was when the project was last used.
+pub(super) fn last_root(common_dir: &Path) -> Option<PathBuf> {
+    let path = PathBuf::from(OsString::from_vec(fs::read(common_dir.join(STATE_DIR).join(LAST_ROOT)).ok()?));
+    path.is_absolute().then_some(path)
+}
 
 /// Splits a path at the store that it is in: the worktree, and the rest of the path within the store.
 pub fn split_at_store(path: &Path) -> Option<(&Path, &Path)> {
@@ -12,9 +24,14 @@ pub fn split_at_store(path: &Path) -> Option<(&Path, &Path)> {
     Some((store.parent()?.parent()?, path.strip_prefix(store).ok()?))
 }
 
-/// `dir`, or the worktree of the mailbox that it is in. Any look into a mailbox hangs while its daemon is suspended.
+/// Cuts a path in a mailbox back to its worktree, since any access to a mailbox hangs while its daemon is suspended.
 pub(super) fn outside_mailbox(dir: &Path) -> &Path {
     split_at_store(dir).map_or(dir, |(worktree, _)| worktree)
+}
+
+/// Lists `dir`, leaving out whatever cannot be read.
+pub(super) fn dir_entries(dir: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten()
 }
 
 pub(super) fn same_file(one: &Path, other: &Path) -> bool {
@@ -22,24 +39,24 @@ pub(super) fn same_file(one: &Path, other: &Path) -> bool {
     one == other || identity(one).is_some_and(|one| identity(other) == Some(one))
 }
 
-/// `path` without symbolic links, as far as it exists.
+/// Resolves the symbolic links in the part of `path` that exists.
 pub(super) fn real_path(path: &Path) -> PathBuf {
-    let resolve = |start: &Path| Some(rebase(&start.canonicalize().ok()?, path.strip_prefix(start).ok()?));
+    let resolve = |start: &Path| Some(join_cleanly(&start.canonicalize().ok()?, path.strip_prefix(start).ok()?));
     path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned())
 }
 
 /// As `join`, but an empty `rest` adds no final slash.
-fn rebase(start: &Path, rest: &Path) -> PathBuf {
+fn join_cleanly(start: &Path, rest: &Path) -> PathBuf {
     start.components().chain(rest.components()).collect()
 }
 
-/// Where `path` would be if it had come along when `from` was moved or copied to `to`. The likeliest place is first.
+/// Returns where `path` may be now that `from` has been moved or copied to `to`, the likeliest place first.
 ///
-/// What was moved may also be a directory above `from`, as long as the names below it are the same in `to`.
-pub(super) fn carried_along(path: &Path, from: &Path, to: &Path) -> Vec<PathBuf> {
+/// The directory that moved may also be a parent of `from`, if `from` and `to` end in the same names.
+pub(super) fn paths_after_move(path: &Path, from: &Path, to: &Path) -> Vec<PathBuf> {
     let mut places = Vec::new();
     for (from, to) in from.ancestors().zip(to.ancestors()) {
-        places.extend(path.strip_prefix(from).ok().map(|rest| rebase(to, rest)));
+        places.extend(path.strip_prefix(from).ok().map(|rest| join_cleanly(to, rest)));
         if from.file_name() != to.file_name() {
             break;
         }
@@ -60,7 +77,7 @@ mod tests {
 
     #[test]
     fn a_neighbour_comes_along_only_if_a_directory_above_both_was_moved() {
-        let places = |path: &str, to: &str| carried_along(Path::new(path), Path::new("/a/main"), Path::new(to));
+        let places = |path: &str, to: &str| paths_after_move(Path::new(path), Path::new("/a/main"), Path::new(to));
         assert_eq!(places("/a/main/qa", "/a/copy"), [Path::new("/a/copy/qa")]);
         assert_eq!(places("/a/qa", "/b/main"), [Path::new("/b/qa")]);
         assert!(places("/a/qa", "/a/copy").is_empty());

@@ -1,24 +1,22 @@
-//! Noticing that a project was moved or copied. `roles.tsv` and git's links hold absolute paths, which still
-//! lead to the old place.
+//! Detecting and repairing a moved or copied project, whose `roles.tsv` and git links still lead to the old place.
+//!
+//! `git worktree repair` is no use here: in a copy it follows the old links, and takes over the original's worktrees.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::{fs, io};
 
-use super::Error;
-use super::git;
 use super::git::worktree::{self, Worktree};
-use super::paths::carried_along;
-use super::paths::{real_path, same_file};
-use super::state::update;
-use super::{Checkout, Role, roles, state};
-use crate::sys::child::run_with_timeout;
+use super::paths::{last_root, paths_after_move, real_path, same_file};
+use super::{Checkout, Error, Role, git, roles, state};
 use crate::sys::text::printable_path;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "{} {} {}, and its roles or worktrees still point there",
+    printable_path(to), if *is_copy { "is a copy of" } else { "was moved from" }, printable_path(from)
+)]
 pub struct Relocation {
     pub from: PathBuf,
     pub to: PathBuf,
@@ -27,28 +25,124 @@ pub struct Relocation {
 }
 
 impl Relocation {
-    /// `table` is the text that `roles` were read from.
-    pub(super) fn detect(checkout: &Checkout, table: &str, roles: &[Role]) -> Option<Self> {
-        let last_root = state::last_root(&checkout.git_dir);
-        let is_new_here = last_root.as_ref().is_none_or(|last| !same_file(last, &checkout.root));
+    /// Returns the move or copy that `roles` have not followed, if any. `roles_text` is their source.
+    pub(super) fn detect(checkout: &Checkout, roles_text: &str, roles: &[Role]) -> Option<Self> {
+        let last_root = last_root(&checkout.git_dir);
+        let is_new_root = last_root.as_ref().is_none_or(|last| !same_file(last, &checkout.root));
         let has_role_here = roles.iter().any(|role| role.worktree == checkout.root);
         let mut from = None;
         if !has_role_here {
-            from = last_root.filter(|last| is_new_here && has_roles_left_at(last, checkout, roles));
-            from = from.or_else(|| other_project_with(checkout, roles, is_new_here));
-            from = from.or_else(|| roles::main_worktree(table).filter(|main| is_new_here && !main.exists()));
+            from = last_root.filter(|last| is_new_root && has_roles_left_at(last, checkout, roles));
+            from = from.or_else(|| other_project_owning(checkout, roles, is_new_root));
+            from = from.or_else(|| roles::main_worktree(roles_text).filter(|main| is_new_root && !main.exists()));
         }
-        let from = real_path(&from.or_else(|| is_new_here.then(|| by_stale_links(checkout, roles))?)?);
+        if is_new_root {
+            from = from.or_else(|| old_root_from_links(checkout, roles));
+        }
+        let from = real_path(&from?);
         let is_copy = Worktree::at(&from).is_some_and(|there| there.common_dir != checkout.git_dir);
         Some(Self { from, to: checkout.root.clone(), is_copy })
     }
-}
 
-impl fmt::Display for Relocation {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let how = if self.is_copy { "is a copy of" } else { "was moved from" };
-        let (to, from) = (printable_path(&self.to), printable_path(&self.from));
-        write!(out, "{to} {how} {from}, and its roles or worktrees still point there")
+    /// Corrects git's links and `roles.tsv`. No daemon may be running. An interrupted repair can be repeated.
+    pub fn mend(&self, checkout: &Checkout) -> Result<(), Error> {
+        for dir in [checkout.daemon_dir(), checkout.root.join(".swarmforge")] {
+            self.require_unshared(&dir)?;
+        }
+        checkout.put_back_setup()?;
+        let (roles_text, roles) = roles::load(checkout)?;
+        let mut places = self.repair_links(checkout, &roles)?;
+        for role in &roles {
+            if !places.contains_key(&role.worktree) {
+                places.insert(role.worktree.clone(), self.new_path_of_unlinked(checkout, role)?);
+            }
+        }
+        self.repair_daemon_files(checkout)?;
+        let roles_text = roles::replace_worktrees(&roles_text, |old| places.get(&real_path(old)).cloned())
+            .ok_or_else(|| Error::UnwritablePath(checkout.root.clone()))?;
+        write(&checkout.roles_file(), Some(roles_text.as_bytes()))?;
+        checkout.clear_location_state()
+    }
+
+    /// Links each worktree with this repository. Returns their new places by their old ones.
+    fn repair_links(&self, checkout: &Checkout, roles: &[Role]) -> Result<BTreeMap<PathBuf, PathBuf>, Error> {
+        let is_foreign = |found: Worktree| found.common_dir != checkout.git_dir && found.moved_from().is_none();
+        // A worktree that is correctly linked to another repository must be left to it.
+        let is_taken = |top: &Path| Worktree::at(top).is_some_and(is_foreign);
+        let mut places = BTreeMap::new();
+        for (name, old) in worktree::registered(&checkout.git_dir) {
+            let git_dir = checkout.git_dir.join("worktrees").join(&name);
+            let is_match = |top: &PathBuf| worktree::linked_name(top).as_ref() == Some(&name) && !is_taken(top);
+            let found = self.new_places(&old).into_iter().chain([old.clone()]).find(is_match);
+            let role = roles.iter().find(|role| role.worktree == old);
+            let new = match (found, role) {
+                (Some(found), _) => found,
+                (None, Some(role)) if is_taken(&old) => self.recreate_worktree(checkout, &git_dir, role)?,
+                (None, _) => continue,
+            };
+            let dot_git = new.join(".git");
+            write(&dot_git, Some(&[b"gitdir: ", git_dir.as_os_str().as_bytes(), b"\n"].concat()))?;
+            write(&git_dir.join("gitdir"), Some(&[dot_git.as_os_str().as_bytes(), b"\n"].concat()))?;
+            places.insert(old, new);
+        }
+        Ok(places)
+    }
+
+    /// Returns the new path of a worktree that needs no link: the main checkout, a clone, or one that is missing.
+    fn new_path_of_unlinked(&self, checkout: &Checkout, role: &Role) -> Result<PathBuf, Error> {
+        let Relocation { from, to, is_copy } = self;
+        let old = &role.worktree;
+        if old.starts_with(to) && old.exists() {
+            return Ok(old.clone());
+        }
+        let is_match = |new: &PathBuf| old.starts_with(from) || new.exists() && !same_file(new, old);
+        match self.new_places(old).into_iter().find(is_match) {
+            Some(new) => Ok(new),
+            // Two projects cannot share a mailbox. `doctor` goes on to say that this worktree is missing.
+            None if *is_copy && !old.starts_with(to) => self.fallback_worktree(checkout, role),
+            None => Ok(old.clone()),
+        }
+    }
+
+    fn new_places(&self, old: &Path) -> Vec<PathBuf> {
+        paths_after_move(old, &self.from, &self.to)
+    }
+
+    /// Makes a new worktree for a role whose old one was outside the project, and so was not copied.
+    fn recreate_worktree(&self, checkout: &Checkout, git_dir: &Path, role: &Role) -> Result<PathBuf, Error> {
+        let top = self.fallback_worktree(checkout, role)?;
+        if top.join(".git").exists() && worktree::linked_name(&top).as_deref() != git_dir.file_name().map(Path::new) {
+            return Err(Error::Unwritable { file: top, cause: io::ErrorKind::AlreadyExists.into() });
+        }
+        fs::create_dir_all(&top).map_err(Error::writing(&top))?;
+        git::check_out_index(git_dir, &top).map_err(io::Error::other).map_err(Error::writing(&top))?;
+        Ok(top)
+    }
+
+    fn fallback_worktree(&self, checkout: &Checkout, role: &Role) -> Result<PathBuf, Error> {
+        let top = checkout.default_worktree(&role.name);
+        self.require_unshared(&top).map(|()| top)
+    }
+
+    /// A copy must not wake the original's agents, or take the original's daemon for its own.
+    fn repair_daemon_files(&self, checkout: &Checkout) -> Result<(), Error> {
+        let file = checkout.tmux_socket_file();
+        if self.is_copy {
+            return write(&file, None).and_then(|()| write(&checkout.pid_file(), None));
+        }
+        let socket = checkout.tmux_socket().unwrap_or_default();
+        match Path::new(socket.trim()).strip_prefix(&self.from) {
+            Ok(inside) => write(&file, Some(&[self.to.join(inside).as_os_str().as_bytes(), b"\n"].concat())),
+            Err(_) => Ok(()),
+        }
+    }
+
+    /// Fails if `path` leads out of a copy: `cp -a` keeps symbolic links, and a write would change the original.
+    fn require_unshared(&self, path: &Path) -> Result<(), Error> {
+        if self.is_copy && !real_path(path).starts_with(&self.to) {
+            return Err(Error::SharedWithOriginal(path.to_owned()));
+        }
+        Ok(())
     }
 }
 
@@ -58,26 +152,21 @@ fn has_roles_left_at(old_root: &Path, checkout: &Checkout, roles: &[Role]) -> bo
     roles.iter().any(|role| role.worktree.starts_with(old_root) && !is_here(&role.worktree))
 }
 
-/// Another project that owns the worktree of one of `roles`.
-fn other_project_with(checkout: &Checkout, roles: &[Role], is_new_here: bool) -> Option<PathBuf> {
+/// Returns the root of another project that owns the worktree of one of `roles`.
+fn other_project_owning(checkout: &Checkout, roles: &[Role], is_new_root: bool) -> Option<PathBuf> {
     roles.iter().filter(|role| !role.worktree.starts_with(&checkout.root)).find_map(|role| {
         let other = Checkout::of_worktree(&role.worktree)?;
         // A role may work in a clone of its own, and have our roles there so that commands find them.
-        let is_clone = other.root == role.worktree && (!is_new_here || other.is_clone_for_role_of(checkout));
+        let origin = || git::config(&other.git_dir, "remote.origin.url", &[]);
+        let is_our_clone = || origin().is_some_and(|url| same_file(&other.root.join(url), &checkout.root));
+        let is_clone = other.root == role.worktree && (!is_new_root || is_our_clone());
         let is_other = !same_file(&other.git_dir, &checkout.git_dir) && other.has_roles();
         (is_other && !is_clone).then_some(other.root)
     })
 }
 
-impl Checkout {
-    fn is_clone_for_role_of(&self, project: &Checkout) -> bool {
-        let origin = worktree::setting(&self.git_dir, "[remote \"origin\"]", "url");
-        origin.is_some_and(|origin| same_file(&self.root.join(origin), &project.root))
-    }
-}
-
-/// The old root, going by a role's worktree that is here now while git has it registered there.
-fn by_stale_links(checkout: &Checkout, roles: &[Role]) -> Option<PathBuf> {
+/// Infers the old root from a role's worktree that is under the new root, but is still registered under the old.
+fn old_root_from_links(checkout: &Checkout, roles: &[Role]) -> Option<PathBuf> {
     let has_role = |worktree: &Path| roles.iter().any(|role| role.worktree == worktree);
     worktree::registered(&checkout.git_dir).into_iter().find_map(|(name, old)| {
         let is_old_root = |old_root: &&Path| {
@@ -91,128 +180,6 @@ fn by_stale_links(checkout: &Checkout, roles: &[Role]) -> Option<PathBuf> {
     })
 }
 
-/// Enough to check out a very large repository.
-pub const GIT_TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
-
-impl Relocation {
-    /// Corrects git's links and `roles.tsv`. No daemon may be running. If it is interrupted, it can be run again.
-    pub fn mend(&self, checkout: &Checkout) -> Result<(), Error> {
-        let mender = Mender { relocation: self, checkout };
-        for dir in [checkout.daemon_dir(), checkout.root.join(".swarmforge")] {
-            mender.require_own(&dir)?;
-        }
-        checkout.put_back_setup()?;
-        let (table, roles) = roles::load(checkout)?;
-        let mut places = mender.mend_links(&roles)?;
-        for role in &roles {
-            if !places.contains_key(&role.worktree) {
-                places.insert(role.worktree.clone(), mender.place_of_unlinked(role)?);
-            }
-        }
-        mender.mend_daemon_files()?;
-        let table = roles::with_worktrees(&table, |old| places.get(&real_path(old)).cloned())
-            .ok_or_else(|| Error::UnwritablePath(checkout.root.clone()))?;
-        write(&checkout.roles_file(), Some(table.as_bytes()))?;
-        checkout.forget_saved()
-    }
-}
-
-struct Mender<'a> {
-    relocation: &'a Relocation,
-    checkout: &'a Checkout,
-}
-
-impl Mender<'_> {
-    /// Links each worktree with this repository. Returns their new places by their old ones.
-    fn mend_links(&self, roles: &[Role]) -> Result<BTreeMap<PathBuf, PathBuf>, Error> {
-        let mut places = BTreeMap::new();
-        for (name, old) in worktree::registered(&self.checkout.git_dir) {
-            let is_it = |top: &PathBuf| worktree::linked_name(top).as_ref() == Some(&name) && !self.is_foreign(top);
-            let found = self.new_places(&old).into_iter().chain([old.clone()]).find(is_it);
-            let role = roles.iter().find(|role| role.worktree == old);
-            let new = match (found, role) {
-                (Some(found), _) => self.link(&name, &found).map(|()| found)?,
-                (None, Some(role)) if self.is_foreign(&old) => self.check_out_anew(&name, role)?,
-                (None, _) => continue,
-            };
-            places.insert(old, new);
-        }
-        Ok(places)
-    }
-
-    /// The place of a worktree that needs no link: the main checkout, a clone, or one that is missing.
-    fn place_of_unlinked(&self, role: &Role) -> Result<PathBuf, Error> {
-        let Relocation { from, to, is_copy } = self.relocation;
-        let old = &role.worktree;
-        if old.starts_with(to) && old.exists() {
-            return Ok(old.clone());
-        }
-        let is_it = |new: &PathBuf| old.starts_with(from) || new.exists() && !same_file(new, old);
-        match self.new_places(old).into_iter().find(is_it) {
-            Some(new) => Ok(new),
-            // Two projects cannot share a mailbox. `doctor` goes on to say that this worktree is missing.
-            None if *is_copy && !old.starts_with(to) => self.spare_place(role),
-            None => Ok(old.clone()),
-        }
-    }
-
-    fn new_places(&self, old: &Path) -> Vec<PathBuf> {
-        carried_along(old, &self.relocation.from, &self.relocation.to)
-    }
-
-    /// Whether `top` is a worktree that another repository has in good order.
-    fn is_foreign(&self, top: &Path) -> bool {
-        Worktree::at(top).is_some_and(|it| it.common_dir != self.checkout.git_dir && it.expected_at().is_none())
-    }
-
-    fn link(&self, name: &Path, top: &Path) -> Result<(), Error> {
-        let git_dir = self.checkout.git_dir.join("worktrees").join(name);
-        let dot_git = top.join(".git");
-        write(&dot_git, Some(&[b"gitdir: ", git_dir.as_os_str().as_bytes(), b"\n"].concat()))?;
-        write(&git_dir.join("gitdir"), Some(&[dot_git.as_os_str().as_bytes(), b"\n"].concat()))
-    }
-
-    /// Makes a worktree for a role whose own lay outside the project, and so was not copied.
-    fn check_out_anew(&self, name: &Path, role: &Role) -> Result<PathBuf, Error> {
-        let top = self.spare_place(role)?;
-        if top.join(".git").exists() && worktree::linked_name(&top).as_deref() != Some(name) {
-            return Err(Error::Unwritable { file: top, cause: std::io::ErrorKind::AlreadyExists.into() });
-        }
-        fs::create_dir_all(&top).map_err(Error::writing(&top))?;
-        let mut command = git(&top);
-        command.env("GIT_DIR", self.checkout.git_dir.join("worktrees").join(name)).env("GIT_WORK_TREE", &top);
-        run_with_timeout(command.args(["checkout-index", "--all", "--index", "--quiet"]), GIT_TIME_LIMIT)
-            .map_err(|problem| Error::writing(&top)(std::io::Error::other(problem)))?;
-        self.link(name, &top).map(|()| top)
-    }
-
-    fn spare_place(&self, role: &Role) -> Result<PathBuf, Error> {
-        let top = self.checkout.root.join(".worktrees").join(role.name.as_str());
-        self.require_own(&top).map(|()| top)
-    }
-
-    /// A copy must not wake the original's agents, or take the original's daemon for its own.
-    fn mend_daemon_files(&self) -> Result<(), Error> {
-        let file = self.checkout.tmux_socket_file();
-        if self.relocation.is_copy {
-            return write(&file, None).and_then(|()| write(&self.checkout.pid_file(), None));
-        }
-        let socket = self.checkout.tmux_socket().unwrap_or_default();
-        match Path::new(socket.trim()).strip_prefix(&self.relocation.from) {
-            Ok(inside) => write(&file, Some(&[self.relocation.to.join(inside).as_os_str().as_bytes(), b"\n"].concat())),
-            Err(_) => Ok(()),
-        }
-    }
-
-    /// `cp -a` copies a symbolic link as it is, and writing through it would change the original.
-    fn require_own(&self, path: &Path) -> Result<(), Error> {
-        match self.relocation.is_copy && !real_path(path).starts_with(&self.checkout.root) {
-            true => Err(Error::SharedWithOriginal(path.to_owned())),
-            false => Ok(()),
-        }
-    }
-}
-
 fn write(file: &Path, contents: Option<&[u8]>) -> Result<(), Error> {
-    update(file, contents).map_err(Error::writing(file))
+    state::write_or_remove(file, contents).map_err(Error::writing(file))
 }

@@ -1,4 +1,4 @@
-//! `.swarmforge/roles.tsv`.
+//! Roles, and their file `.swarmforge/roles.tsv`.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::paths::real_path;
 use super::{BadLine, Checkout, Error};
 use crate::handoff::RoleName;
-use crate::sys::text::{BYTE_ORDER_MARK, quoted};
+use crate::sys::text::quoted;
 
 const COLUMNS: &str = "role, worktree name, absolute worktree path, tmux session, display name, agent, receive mode";
 
@@ -46,9 +46,9 @@ impl std::str::FromStr for ReceiveMode {
 pub enum RoleKind {
     Agent,
     Human,
-    /// Its mail waits until one of its members takes it.
+    /// An address whose mail waits until one of its members takes it.
     Pool,
-    /// It is on another machine. The mailbox here has a copy of all that this machine has sent it.
+    /// An address on another machine. Its mailbox here has a copy of all that this machine has sent it.
     Elsewhere,
     /// A role or a pool that has been removed. It keeps its history, and gets no more mail.
     Former,
@@ -58,16 +58,35 @@ pub enum RoleKind {
 pub struct Role {
     pub name: RoleName,
     pub kind: RoleKind,
-    /// Where no agent works, this is a directory that only holds the mailbox.
+    /// An agent's worktree. For the other kinds, a directory that only holds the mailbox.
     pub worktree: PathBuf,
     pub tmux_session: String,
     pub mode: ReceiveMode,
 }
 
-/// The text of the project's table, and the roles in it.
+impl Role {
+    /// Returns a role that has no tmux session.
+    pub fn new(name: &RoleName, kind: RoleKind, worktree: PathBuf, mode: ReceiveMode) -> Self {
+        Self { name: name.clone(), kind, worktree, tmux_session: String::new(), mode }
+    }
+
+    /// Returns the line for a new role in `roles.tsv`, or `None` if its path cannot be written there.
+    pub fn to_row(&self, checkout: &Checkout) -> Option<String> {
+        let Self { name, worktree, mode, .. } = self;
+        let path = path_column(worktree)?;
+        let worktree_name = if *worktree == checkout.root { "master" } else { name.as_str() };
+        Some(format!("{name}\t{worktree_name}\t{path}\tswarmforge-{name}\t{name}\tnone\t{}\n", mode.as_str()))
+    }
+}
+
+fn path_column(path: &Path) -> Option<&str> {
+    path.to_str().filter(|path| !path.contains(['\t', '\n', '\r']) && path.trim() == *path)
+}
+
+/// Returns the text of `roles.tsv`, and the roles in it.
 pub(super) fn load(checkout: &Checkout) -> Result<(String, Vec<Role>), Error> {
     let file = checkout.roles_file();
-    let text = checkout.read_setup(&file)?.ok_or_else(|| Error::NoRoles(file.clone()))?;
+    let text = checkout.read_setup_file(&file)?.ok_or_else(|| Error::NoRoles(file.clone()))?;
     let mut roles = parse(&text).map_err(|bad| bad.in_file(file))?;
     for role in &mut roles {
         // Two spellings of one directory must make one mailbox.
@@ -76,45 +95,44 @@ pub(super) fn load(checkout: &Checkout) -> Result<(String, Vec<Role>), Error> {
     Ok((text, roles))
 }
 
-/// The path of the worktree named `master`, which is what SwarmForge and `init` call the main checkout.
+/// Returns the path of the worktree named `master`, which is what SwarmForge and `init` call the main checkout.
 pub(super) fn main_worktree(text: &str) -> Option<PathBuf> {
-    text.lines().filter(|row| is_role(row)).find_map(|row| {
-        let mut columns = row.split('\t').map(str::trim).skip(1);
-        (columns.next()? == "master").then(|| columns.next().map(PathBuf::from))?
+    text.lines().filter(|row| is_role_row(row)).find_map(|row| {
+        let mut columns = row.split('\t').map(str::trim);
+        if columns.nth(1)? == "master" { columns.next().map(PathBuf::from) } else { None }
     })
 }
 
-/// `text` with other worktree paths, and all else as it was. `None` if a path cannot be written in a column.
-pub(super) fn with_worktrees(text: &str, new_place: impl Fn(&Path) -> Option<PathBuf>) -> Option<String> {
+/// Replaces the worktree paths in `text`. Returns `None` if a new path cannot be written in a column.
+pub(super) fn replace_worktrees(text: &str, new_place: impl Fn(&Path) -> Option<PathBuf>) -> Option<String> {
     let rewrite = |row: &str| {
         let mut columns: Vec<&str> = row.split('\t').collect();
-        let new = columns.get(2).filter(|_| is_role(row)).and_then(|old| new_place(Path::new(old.trim())));
-        if let (Some(column), Some(new)) = (columns.get_mut(2), &new) {
-            *column = new.to_str().filter(|path| !path.contains(['\t', '\n', '\r']) && path.trim() == *path)?;
+        if is_role_row(row)
+            && let Some(new) = columns.get(2).and_then(|old| new_place(Path::new(old.trim())))
+        {
+            columns[2] = path_column(&new)?;
+            return Some(columns.join("\t"));
         }
-        Some(columns.join("\t"))
+        Some(row.to_owned())
     };
     text.split_inclusive('\n').map(rewrite).collect()
 }
 
-/// `text` without the line of the role `name`.
-pub(super) fn without(text: &str, name: &RoleName) -> String {
-    let is_its = |row: &str| {
-        is_role(row) && row.trim_start_matches(BYTE_ORDER_MARK).split('\t').next().map(str::trim) == Some(name.as_str())
-    };
-    text.split_inclusive('\n').filter(|row| !is_its(row)).collect()
+/// Returns `text` without the line of the role `name`.
+pub(super) fn without_role(text: &str, name: &RoleName) -> String {
+    let is_its_row = |row: &str| is_role_row(row) && row.split('\t').next().map(str::trim) == Some(name.as_str());
+    text.split_inclusive('\n').filter(|row| !is_its_row(row)).collect()
 }
 
-fn is_role(row: &str) -> bool {
-    let row = row.trim_start_matches(BYTE_ORDER_MARK).trim();
+fn is_role_row(row: &str) -> bool {
+    let row = row.trim();
     // A comment that ends with a lone carriage return would hide the roles after it.
     !row.is_empty() && (!row.starts_with('#') || row.contains('\r'))
 }
 
 pub(super) fn parse(text: &str) -> Result<Vec<Role>, BadLine> {
-    let text = text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text);
     let mut roles: Vec<Role> = Vec::new();
-    for (row, line) in text.lines().zip(1..).filter(|(row, _)| is_role(row)) {
+    for (row, line) in text.lines().zip(1..).filter(|(row, _)| is_role_row(row)) {
         let role = parse_row(row).map_err(|problem| BadLine { line, problem })?;
         if roles.iter().any(|earlier| earlier.name == role.name) {
             return Err(BadLine { line, problem: format!("the role {} is listed twice; remove one line", role.name) });
@@ -122,10 +140,8 @@ pub(super) fn parse(text: &str) -> Result<Vec<Role>, BadLine> {
         roles.push(role);
     }
     if roles.is_empty() {
-        return Err(BadLine {
-            line: 1,
-            problem: format!("there are no roles; each needs a tab-separated line: {COLUMNS}"),
-        });
+        let problem = format!("there are no roles; each needs a tab-separated line: {COLUMNS}");
+        return Err(BadLine { line: 1, problem });
     }
     Ok(roles)
 }
@@ -158,7 +174,8 @@ mod tests {
 
     #[test]
     fn how_the_file_was_saved_changes_nothing() {
-        let saved = "\u{feff}coder\tmaster\t/p/\ts-coder\tCoder\tcodex\t\r\n\r\n\t\t\r\nQA\tQA\t/p/qa\ts-QA\tQA\tcodex\tbatch \tmore";
+        let saved =
+            "coder\tmaster\t/p/\ts-coder\tCoder\tcodex\t\r\n\r\n\t\t\r\nQA\tQA\t/p/qa\ts-QA\tQA\tcodex\tbatch \tmore";
         let roles = parse(CLEAN).unwrap();
         assert_eq!(roles.iter().map(|role| role.mode).collect::<Vec<_>>(), [ReceiveMode::Task, ReceiveMode::Batch]);
         assert_eq!(parse(saved).unwrap(), roles);
@@ -166,11 +183,11 @@ mod tests {
 
     #[test]
     fn comments_are_ignored_and_survive_a_move() {
-        let text = format!("\u{feff}# Who does what\n  #old\tmaster\t/p\ts\r\n{CLEAN}");
+        let text = format!("# Who does what\n  #old\tmaster\t/p\ts\r\n{CLEAN}");
         assert_eq!(parse(&text), parse(CLEAN));
-        let moved = with_worktrees(&text, |old| (old == Path::new("/p/qa")).then(|| "/q".into()));
+        let moved = replace_worktrees(&text, |old| (old == Path::new("/p/qa")).then(|| "/q".into()));
         assert_eq!(moved, Some(text.replace("/p/qa", "/q")));
-        assert_eq!(with_worktrees(CLEAN, |_| Some("/a\tb".into())), None);
+        assert_eq!(replace_worktrees(CLEAN, |_| Some("/a\tb".into())), None);
     }
 
     #[test]

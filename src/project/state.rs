@@ -1,66 +1,49 @@
-//! The project's set-up files, and copies of them in git's common directory, where `git clean` does not reach.
+//! The state directory, `.git/handoff-fs`, where `git clean` does not reach. It also has backups of the set-up files.
 //!
-//! A copy stands in for its file only while `roles.tsv` is missing. Otherwise a missing file was removed on purpose.
+//! A backup stands in for its file only while `roles.tsv` is missing. Otherwise a missing file was removed on purpose.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rustix::fs::{Access, access};
 
+use super::paths::{LAST_ROOT, STATE_DIR, dir_entries};
 use super::{Checkout, Error, roles};
 use crate::handoff::RoleName;
 use crate::sys::files::{make_dir, replace};
+use crate::sys::text::without_bom;
 
-const DIR: &str = "handoff-fs";
 const ALERTS: &str = "alerts";
-const HOMES: &str = "mailboxes";
-const LAST_ROOT: &str = "root";
-const MACHINE: &str = "machine";
+const MAILBOXES: &str = "mailboxes";
+const MACHINE_ID: &str = "machine";
 const RELAY_STATE: &str = "relay";
 const PAST_WORKTREES: &str = "past-worktrees";
 /// `git clean` removes one file at a time, so a file that has only just gone may be followed by `roles.tsv`.
-const CLEANING_TIME: Duration = Duration::from_secs(2);
-
-/// Where the main checkout was when the project was last used.
-pub(super) fn last_root(common_dir: &Path) -> Option<PathBuf> {
-    let path = PathBuf::from(OsString::from_vec(fs::read(common_dir.join(DIR).join(LAST_ROOT)).ok()?));
-    path.is_absolute().then_some(path)
-}
+const GIT_CLEAN_DURATION: Duration = Duration::from_secs(2);
 
 impl Checkout {
     /// Whether this checkout is a project.
     pub fn has_roles(&self) -> bool {
-        self.roles_file().exists() || self.copy_of(&self.roles_file()).exists()
+        self.roles_file().exists() || self.backup_of(&self.roles_file()).exists()
     }
 
     /// The text of `.swarmforge/tmux-socket`.
     pub fn tmux_socket(&self) -> Option<String> {
-        self.read_setup(&self.tmux_socket_file()).ok()?
-    }
-
-    /// The directory that holds the person's mailbox.
-    pub(super) fn home_of_human(&self) -> PathBuf {
-        self.saved("human")
+        self.read_setup_file(&self.tmux_socket_file()).ok()?
     }
 
     /// The directory that holds the mailbox of a pool, or of a former role.
-    pub fn home_of(&self, name: &RoleName) -> PathBuf {
-        self.saved(HOMES).join(name.as_str())
-    }
-
-    pub fn make_home(&self, name: &RoleName) -> io::Result<PathBuf> {
-        let home = self.home_of(name);
-        self.make_state_dir(&home).map(|()| home)
+    pub fn mailbox_dir(&self, name: &RoleName) -> PathBuf {
+        self.state_path(MAILBOXES).join(name.as_str())
     }
 
     /// Durably makes `dir`, which is below git's common directory, and its parents.
-    pub(super) fn make_state_dir(&self, dir: &Path) -> io::Result<()> {
+    pub fn make_state_dir(&self, dir: &Path) -> io::Result<()> {
         if dir.is_dir() {
             return Ok(());
         }
@@ -72,62 +55,57 @@ impl Checkout {
 
     /// Whether `dir` exists, or `make_state_dir` would be allowed to make it.
     pub(super) fn can_have_state_dir(&self, dir: &Path) -> bool {
-        dir.ancestors()
-            .find(|above| above.is_dir())
-            .is_some_and(|nearest| nearest == dir || access(nearest, Access::WRITE_OK).is_ok())
+        let nearest = dir.ancestors().find(|above| above.is_dir());
+        nearest.is_some_and(|nearest| nearest == dir || access(nearest, Access::WRITE_OK).is_ok())
     }
 
-    pub(super) fn names_with_a_home(&self) -> BTreeSet<RoleName> {
-        let entries = fs::read_dir(self.saved(HOMES)).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    pub(super) fn names_with_mailbox_dir(&self) -> BTreeSet<RoleName> {
+        dir_entries(&self.state_path(MAILBOXES)).filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
     }
 
-    /// Where what is known of each role's agent is kept.
+    /// The directory for what hooks and `run` record about each role's agent.
     pub fn agents_dir(&self) -> PathBuf {
-        self.saved("agents")
+        self.state_path("agents")
     }
 
     pub fn make_agents_dir(&self) -> io::Result<PathBuf> {
-        make_dir(&self.git_dir.join(DIR)).and_then(|()| make_dir(&self.agents_dir())).map(|()| self.agents_dir())
-    }
-
-    /// Where `run` keeps what its commands print.
-    pub fn output_dir(&self) -> PathBuf {
-        self.saved("output")
+        let dir = self.agents_dir();
+        make_dir(&self.git_dir.join(STATE_DIR)).and_then(|()| make_dir(&dir)).map(|()| dir)
     }
 
     /// The file that a running relay keeps locked.
     pub fn relay_lock(&self) -> PathBuf {
-        self.saved("relay.lock")
+        self.state_path("relay.lock")
     }
 
-    /// What the relay last said of itself.
+    /// Returns the status that the relay last saved.
     pub fn relay_state(&self) -> Option<Vec<u8>> {
-        fs::read(self.saved(RELAY_STATE)).ok()
+        fs::read(self.state_path(RELAY_STATE)).ok()
     }
 
     #[cfg(feature = "relay")]
     pub fn save_relay_state(&self, state: &[u8]) -> io::Result<()> {
-        update(&self.saved(RELAY_STATE), Some(state))
+        write_or_remove(&self.state_path(RELAY_STATE), Some(state))
     }
 
-    /// What tells this checkout from the others of its swarm. The first caller's `new` is kept.
+    /// Returns the id that tells this checkout from others in the swarm. If there is none yet, `new` is saved as the id.
     #[cfg(feature = "relay")]
     pub fn machine_id(&self, new: u64) -> io::Result<u64> {
-        let kept = fs::read_to_string(self.saved(MACHINE)).ok().and_then(|text| text.trim().parse().ok());
-        kept.map_or_else(|| replace(&self.saved(MACHINE), format!("{new}\n").as_bytes()).map(|()| new), Ok)
+        let file = self.state_path(MACHINE_ID);
+        let saved_id = fs::read_to_string(&file).ok().and_then(|text| text.trim().parse().ok());
+        saved_id.map_or_else(|| replace(&file, format!("{new}\n").as_bytes()).map(|()| new), Ok)
     }
 
-    /// What `alert.command` has been run for.
+    /// Returns the keys of the alerts that `alert.command` has been run for.
     pub fn alerts_given(&self) -> Vec<String> {
-        fs::read(self.saved(ALERTS)).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
+        fs::read(self.state_path(ALERTS)).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
     }
 
     pub fn save_alerts_given(&self, keys: &[&String]) -> io::Result<()> {
-        replace(&self.saved(ALERTS), &serde_json::to_vec(keys)?)
+        replace(&self.state_path(ALERTS), &serde_json::to_vec(keys)?)
     }
 
-    /// Puts back the set-up files that were cleaned away.
+    /// Recreates from their backups the set-up files that `git clean` removed.
     pub fn put_back_setup(&self) -> Result<(), Error> {
         if !self.was_cleaned() {
             return Ok(());
@@ -136,126 +114,119 @@ impl Checkout {
             let board = self.board_dir();
             make_dir(&self.root.join(".swarmforge")).and_then(|()| make_dir(&board)).map_err(Error::writing(&board))?;
         }
-        // The roles come last, because the other copies count only while they are missing.
+        // The roles come last, because the other backups count only while they are missing.
         for file in [self.settings_file(), self.tmux_socket_file(), self.roles_file()] {
-            if let Some(text) = self.read_setup(&file)?.filter(|_| !file.exists()) {
+            if let Some(text) = self.read_setup_file(&file)?
+                && !file.exists()
+            {
                 replace(&file, text.as_bytes()).map_err(Error::writing(&file))?;
             }
         }
         Ok(())
     }
 
-    /// A version with a board has one of these from the start. The board's directory comes with its first card.
+    /// The scripts that mark a SwarmForge with a task board. The board's directory only appears with its first card.
     pub fn board_scripts(&self) -> [PathBuf; 2] {
         ["pack_board.sh", "pack_board.bb"].map(|name| self.scripts_dir().join(name))
     }
 
-    /// Cleaning the board away must not let mail go past its approvals.
+    /// Whether SwarmForge has a task board. A backup counts, so that `git clean` cannot switch off the approvals.
     pub fn has_board(&self) -> bool {
         self.board_dir().is_dir()
             || self.board_scripts().iter().any(|script| script.exists())
-            || self.copy_of(&self.board_dir()).exists() && self.was_cleaned()
+            || self.backup_of(&self.board_dir()).exists() && self.was_cleaned()
     }
 
-    /// The text of a set-up file that may be absent.
-    pub(super) fn read_setup(&self, file: &Path) -> Result<Option<String>, Error> {
-        match self.read_trusted(file)? {
-            None if self.was_cleaned() => self.read_trusted(&self.copy_of(file)),
+    /// Reads a set-up file, or its backup after `git clean`, without any byte order mark.
+    pub(super) fn read_setup_file(&self, file: &Path) -> Result<Option<String>, Error> {
+        match self.read_if_trusted(file)? {
+            None if self.was_cleaned() => self.read_if_trusted(&self.backup_of(file)),
             text => Ok(text),
         }
     }
 
-    /// Brings the copies up to date with texts that were found good. A project works without them.
-    pub(super) fn save_setup(&self, roles: &str, settings: Option<&str>) {
-        let _git_dir_may_be_read_only = self.try_to_save(roles, settings);
-    }
-
     /// The worktrees that roles have had in earlier versions of `roles.tsv`.
-    pub(super) fn past_worktrees(&self) -> Vec<PathBuf> {
-        fs::read_to_string(self.saved(PAST_WORKTREES)).unwrap_or_default().lines().map(PathBuf::from).collect()
+    pub(super) fn past_worktrees(&self) -> BTreeSet<PathBuf> {
+        fs::read_to_string(self.state_path(PAST_WORKTREES)).unwrap_or_default().lines().map(PathBuf::from).collect()
     }
 
-    /// Drops all that was saved, which in a moved or copied project is about the old place.
-    pub(super) fn forget_saved(&self) -> Result<(), Error> {
-        let dir = self.git_dir.join(DIR);
-        let _there_may_be_none = fs::remove_dir_all(self.agents_dir());
+    /// Deletes the state that describes the old place of a moved or copied project.
+    pub(super) fn clear_location_state(&self) -> Result<(), Error> {
+        let _ = fs::remove_dir_all(self.agents_dir());
         let files = [self.roles_file(), self.settings_file(), self.tmux_socket_file(), self.board_dir()];
-        let copies = files.iter().map(|file| self.copy_of(file));
-        copies
-            .chain([PAST_WORKTREES, LAST_ROOT, MACHINE, RELAY_STATE].map(|name| self.saved(name)))
-            .try_for_each(|copy| update(&copy, None))
-            .map_err(Error::writing(&dir))
+        let records = [PAST_WORKTREES, LAST_ROOT, MACHINE_ID, RELAY_STATE].map(|name| self.state_path(name));
+        let mut stale = files.iter().map(|file| self.backup_of(file)).chain(records);
+        stale.try_for_each(|file| write_or_remove(&file, None)).map_err(Error::writing(&self.git_dir.join(STATE_DIR)))
     }
 
-    fn try_to_save(&self, roles: &str, settings: Option<&str>) -> io::Result<()> {
-        update(&self.saved(LAST_ROOT), Some(self.root.as_os_str().as_bytes()))?;
+    /// Updates the backups from texts that have just loaded without error.
+    pub(super) fn back_up_setup_files(&self, roles: &str, settings: Option<&str>) -> io::Result<()> {
+        write_or_remove(&self.state_path(LAST_ROOT), Some(self.root.as_os_str().as_bytes()))?;
         let socket = self.tmux_socket();
         let board = self.has_board().then_some("");
         if !self.roles_file().exists() {
             return Ok(());
         }
-        update(&self.copy_of(&self.settings_file()), settings.map(str::as_bytes))?;
+        write_or_remove(&self.backup_of(&self.settings_file()), settings.map(str::as_bytes))?;
         for (file, text) in [(self.tmux_socket_file(), socket.as_deref()), (self.board_dir(), board)] {
-            let copy = self.copy_of(&file);
-            if text.is_some() || copy.exists() && !self.may_be_being_cleaned() {
-                update(&copy, text.map(str::as_bytes))?;
+            let backup = self.backup_of(&file);
+            if text.is_some() || backup.exists() && !self.may_be_mid_clean() {
+                write_or_remove(&backup, text.map(str::as_bytes))?;
             }
         }
-        let copy = self.copy_of(&self.roles_file());
-        let earlier = fs::read_to_string(&copy).unwrap_or_default();
+        let backup = self.backup_of(&self.roles_file());
+        let earlier = fs::read_to_string(&backup).unwrap_or_default();
         if earlier != roles {
-            self.note_past_worktrees(&earlier)?;
-            replace(&copy, roles.as_bytes())?;
+            self.record_past_worktrees(&earlier)?;
+            replace(&backup, roles.as_bytes())?;
         }
         Ok(())
     }
 
-    fn note_past_worktrees(&self, earlier_roles: &str) -> io::Result<()> {
+    fn record_past_worktrees(&self, earlier_roles: &str) -> io::Result<()> {
         let mut worktrees = self.past_worktrees();
-        worktrees.extend(roles::parse(earlier_roles).into_iter().flatten().map(|role| role.worktree));
+        worktrees.extend(roles::parse(without_bom(earlier_roles)).into_iter().flatten().map(|role| role.worktree));
         worktrees.retain(|worktree| worktree.exists());
-        worktrees.sort();
-        worktrees.dedup();
         let lines: String = worktrees.iter().map(|worktree| format!("{}\n", worktree.display())).collect();
-        update(&self.saved(PAST_WORKTREES), (!lines.is_empty()).then_some(lines.as_bytes()))
+        write_or_remove(&self.state_path(PAST_WORKTREES), (!lines.is_empty()).then_some(lines.as_bytes()))
     }
 
     fn was_cleaned(&self) -> bool {
-        !self.roles_file().exists() && self.copy_of(&self.roles_file()).exists()
+        !self.roles_file().exists() && self.backup_of(&self.roles_file()).exists()
     }
 
-    fn may_be_being_cleaned(&self) -> bool {
+    fn may_be_mid_clean(&self) -> bool {
         let changed = self.root.join(".swarmforge").metadata().and_then(|dir| dir.modified());
-        changed.map_or(true, |at| at.elapsed().is_ok_and(|age| age < CLEANING_TIME))
+        changed.map_or(true, |at| at.elapsed().is_ok_and(|age| age < GIT_CLEAN_DURATION))
     }
 
-    fn read_trusted(&self, file: &Path) -> Result<Option<String>, Error> {
+    fn read_if_trusted(&self, file: &Path) -> Result<Option<String>, Error> {
         let unreadable = |cause| Error::Unreadable { file: file.to_owned(), cause };
         let mut opened = match File::open(file) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             opened => opened.map_err(unreadable)?,
         };
         // A file that was edited with `sudo` is no threat, since root needs no help to run commands as us.
-        match opened.metadata().map_err(unreadable)?.uid() {
-            0 => {}
-            owner => self.check_owner_of(file, owner)?,
+        let owner = opened.metadata().map_err(unreadable)?.uid();
+        if owner != 0 {
+            self.check_owner_of(file, owner)?;
         }
         let mut text = String::new();
         opened.read_to_string(&mut text).map_err(unreadable)?;
-        Ok(Some(text))
+        Ok(Some(without_bom(&text).to_owned()))
     }
 
-    fn saved(&self, name: impl AsRef<Path>) -> PathBuf {
-        self.git_dir.join(DIR).join(name)
+    pub(super) fn state_path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.git_dir.join(STATE_DIR).join(name)
     }
 
-    fn copy_of(&self, file: &Path) -> PathBuf {
-        self.saved(file.file_name().unwrap_or_default())
+    fn backup_of(&self, file: &Path) -> PathBuf {
+        self.state_path(file.file_name().unwrap_or_default())
     }
 }
 
-/// Gives `file` these contents, or removes it. It is left alone if it is right already.
-pub(super) fn update(file: &Path, contents: Option<&[u8]>) -> io::Result<()> {
+/// Writes `file`, or removes it if `contents` is `None`. An up-to-date file is not touched.
+pub(super) fn write_or_remove(file: &Path, contents: Option<&[u8]>) -> io::Result<()> {
     match contents {
         _ if fs::read(file).ok().as_deref() == contents => Ok(()),
         Some(contents) => replace(file, contents),

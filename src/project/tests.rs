@@ -1,11 +1,11 @@
-//! Commits and uncommitted work, against real git.
+//! Loading a project, commits and uncommitted work, against real git.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::git::commits::CommitError;
-use super::{Commits, left_out_of};
+use super::{Checkout, Commits, Error, Project, git, left_out_of};
 use crate::handoff::CommitRef;
 use crate::sys::Clock;
 
@@ -14,10 +14,10 @@ fn commits_of(worktree: &Path) -> Commits {
 }
 
 /// A checkout `main` with one commit and the worktree `main/qa`.
-struct Repository(tempfile::TempDir);
+pub struct Repository(tempfile::TempDir);
 
 impl Repository {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let repository = Self(tempfile::tempdir().unwrap());
         repository.sh("", "git init -q -b main main && cd main && echo qa > .git/info/exclude");
         repository.commit("main", "first");
@@ -25,11 +25,11 @@ impl Repository {
         repository
     }
 
-    fn path(&self, dir: &str) -> PathBuf {
+    pub fn path(&self, dir: &str) -> PathBuf {
         self.0.path().canonicalize().unwrap().join(dir)
     }
 
-    fn sh(&self, dir: &str, script: &str) -> String {
+    pub fn sh(&self, dir: &str, script: &str) -> String {
         let mut command = Command::new("sh");
         command
             .args(["-c", script])
@@ -44,6 +44,10 @@ impl Repository {
         String::from_utf8(output.stdout).unwrap().trim().to_owned()
     }
 
+    pub fn checkout(&self) -> Checkout {
+        Checkout::nearest(&self.path("main")).unwrap()
+    }
+
     fn commit(&self, dir: &str, text: &str) -> String {
         self.sh(
             dir,
@@ -55,7 +59,8 @@ impl Repository {
 #[test]
 fn head_is_refused_if_the_writer_is_in_a_worktree_with_another_head() {
     let repository = Repository::new();
-    let (main, qa) = (repository.path("main"), repository.path("main/qa"));
+    let main = repository.path("main");
+    let qa = repository.path("main/qa");
     let head = |of: &Path, writer: &Path| commits_of(of).resolve(&CommitRef::Head, Some(writer));
     let first = head(&main, &qa).unwrap();
     let work = repository.commit("main/qa", "work");
@@ -99,7 +104,8 @@ fn a_commit_that_gc_has_dropped_is_not_found_any_more() {
 #[test]
 fn uncommitted_work_is_named_only_for_head() {
     let repository = Repository::new();
-    let (older, head) = (repository.commit("main/qa", "older"), repository.commit("main/qa", "head"));
+    let older = repository.commit("main/qa", "older");
+    let head = repository.commit("main/qa", "head");
     let qa = repository.path("main/qa");
     let said = |commit: &str| left_out_of(&qa, commit).map(|left_out| left_out.to_string());
     repository.sh("main/qa", "for dir in .swarmforge .worktrees swarmforge; do mkdir $dir; touch $dir/x; done");
@@ -127,4 +133,40 @@ fn an_unfinished_operation_is_named() {
         assert!(said.contains(&format!("unfinished {operation};")), "{said}");
         repository.sh("main/qa", &format!("git {operation} --abort"));
     }
+}
+
+#[test]
+fn loading_writes_nothing_but_preparing_does() {
+    let repository = Repository::new();
+    repository
+        .sh("main", r#"mkdir .swarmforge swarmforge; printf 'a\tmaster\t%s\ts\n' "$PWD" > .swarmforge/roles.tsv"#);
+    repository.sh("main", r#"echo 'pools.p = ["a"]' > swarmforge/handoff-fs.toml"#);
+    let every_file = || repository.sh("", "find . | sort; find . -type f -exec cksum {} + | sort");
+    let before = every_file();
+    let project = Project::load(repository.checkout()).unwrap();
+    assert_eq!(every_file(), before);
+    assert_eq!(Project::load_and_prepare(repository.checkout()).unwrap(), project);
+    assert!(project.others.len() == 2 && project.others.iter().all(|role| role.worktree.is_dir()));
+}
+
+#[test]
+fn a_byte_order_mark_before_a_role_or_a_comment_changes_nothing() {
+    let repository = Repository::new();
+    let checkout = repository.checkout();
+    repository.sh("main", "mkdir .swarmforge");
+    let load = |start: &str| {
+        fs::write(checkout.roles_file(), format!("{start}a\tmaster\t{}\ts\n", checkout.root.display())).unwrap();
+        Project::load(checkout.clone()).unwrap()
+    };
+    assert_eq!(load("\u{feff}"), load(""));
+    assert_eq!(load("\u{feff}# Who does what\n"), load(""));
+}
+
+#[test]
+fn configuration_is_read_as_git_reads_it() {
+    let repository = Repository::new();
+    repository.sh("", "git clone -q --bare main store.git && echo '[core] bare = On ; a comment' > store.git/config");
+    assert!(matches!(Checkout::nearest(&repository.path("store.git")), Err(Error::Bare(_))));
+    repository.sh("main", r#"git remote add origin '../a "b" #c'"#);
+    assert_eq!(git::config(&repository.path("main/.git"), "remote.origin.url", &[]).unwrap(), r#"../a "b" #c"#);
 }

@@ -8,11 +8,12 @@ use crate::project::Checkout;
 use crate::store::if_present;
 use crate::sys::files::replace;
 
-pub const SWARM: [&str; 2] = [".swarmforge/", ".worktrees/"];
+pub const SWARM_DIRS: &str = ".swarmforge/\n.worktrees/\n";
 
-pub fn add(checkout: &Checkout, patterns: &[&str]) -> Result<()> {
+/// Appends each line of `patterns` that is not there yet.
+pub fn add(checkout: &Checkout, patterns: &str) -> Result<()> {
     edit(checkout, |lines| {
-        for pattern in patterns {
+        for pattern in patterns.lines() {
             if !lines.split(|&byte| byte == b'\n').any(|line| line.trim_ascii_end() == pattern.as_bytes()) {
                 let line_break = if lines.last().is_none_or(|&byte| byte == b'\n') { "" } else { "\n" };
                 lines.extend(format!("{line_break}{pattern}\n").bytes());
@@ -21,11 +22,10 @@ pub fn add(checkout: &Checkout, patterns: &[&str]) -> Result<()> {
     })
 }
 
-/// Removes `block`, if its lines are there together. A line that the person wrote for themselves then stays.
-pub fn remove(checkout: &Checkout, block: &[&str]) -> Result<()> {
-    let block = block.iter().map(|line| format!("{line}\n")).collect::<String>().into_bytes();
+/// Removes the lines of `block` only if they stand together, so that a line which the person wrote stays.
+pub fn remove(checkout: &Checkout, block: &str) -> Result<()> {
     edit(checkout, |lines| {
-        if let Some(at) = lines.windows(block.len()).position(|window| window == block) {
+        if let Some(at) = lines.windows(block.len()).position(|window| window == block.as_bytes()) {
             lines.drain(at..at + block.len());
         }
     })
@@ -33,10 +33,10 @@ pub fn remove(checkout: &Checkout, block: &[&str]) -> Result<()> {
 
 fn edit(checkout: &Checkout, change: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
     let file = checkout.git_dir.join("info/exclude");
-    // The person may keep it as a link to a shared file, which must stay a link.
+    // The file may be a link to a shared file, which must stay a link.
     let file = file.canonicalize().unwrap_or(file);
-    let before =
-        if_present(fs::read(&file)).with_context(|| format!("cannot read {}", file.display()))?.unwrap_or_default();
+    let before = if_present(fs::read(&file)).with_context(|| format!("cannot read {}", file.display()))?;
+    let before = before.unwrap_or_default();
     let mut after = before.clone();
     change(&mut after);
     if after != before {

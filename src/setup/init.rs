@@ -1,22 +1,21 @@
 //! `init`: roles and worktrees for a repository that has no SwarmForge.
 
+use std::collections::BTreeSet;
 use std::fs;
-use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{connect, exclude, worktrees};
-use crate::agents::Program;
-use crate::cli::screen;
+use super::exclude;
 use crate::handoff::RoleName;
-use crate::project::{self, Checkout, Project, ReceiveMode, Setup};
+use crate::project::{self, Checkout, Project, ReceiveMode, Role, RoleKind, SetupEdit, git};
 use crate::queue::{self, LockWait, Swarm};
 use crate::store::{if_present, is_covered};
-use crate::sys::text::{printable_path, quoted};
+use crate::sys::text::quoted;
 
-const SETTINGS: &str = include_str!("init-settings.toml");
+/// The settings of a swarm that has no SwarmForge. `@COMMAND@` and `@ALLOWS@` depend on the agent program.
+pub const SETTINGS_TEMPLATE: &str = include_str!("init-settings.toml");
 const MAX_MEMBERS: u32 = 200;
 
 /// `ROLE`, `ROLE:batch`, or a pool of such roles: `NAME:3` or `NAME:3:batch`.
@@ -24,7 +23,7 @@ const MAX_MEMBERS: u32 = 200;
 pub struct NewRole {
     pub name: RoleName,
     pub mode: ReceiveMode,
-    /// This is empty unless it is a pool.
+    /// A pool's members. Empty for a single role.
     pub members: Vec<RoleName>,
 }
 
@@ -45,112 +44,108 @@ impl FromStr for NewRole {
     }
 }
 
-struct Planned {
-    name: RoleName,
-    mode: ReceiveMode,
-    worktree: PathBuf,
+pub struct Initialized {
+    pub project: Project,
+    /// The roles, with their paths as written in `roles.tsv`.
+    pub roles: Vec<Role>,
+    pub had_settings: bool,
 }
 
-pub fn run(checkout: &Checkout, wanted: &[NewRole], agent: Option<&Program>) -> Result<()> {
-    let planned = plan(checkout, wanted);
-    let row = |role: &Planned| worktrees::row(checkout, &role.name, role.mode, &role.worktree);
-    let table = planned.iter().map(row).collect::<Result<String>>()?;
-    check(checkout, wanted, &planned, &table)?;
-    let mut setup = Setup::read(checkout)?;
-    let had_settings = setup.has_settings();
-    setup.set_table(&table);
-    agent.filter(|_| !had_settings).into_iter().for_each(|program| setup.set_settings(settings_for(program)));
+/// Makes the roles, their worktrees and their mailboxes. `settings` is written only if the project has none.
+pub fn run(checkout: &Checkout, wanted: &[NewRole], settings: Option<String>) -> Result<Initialized> {
+    let roles = plan(checkout, wanted);
+    let roles_text = roles.iter().map(|role| row_of(checkout, role)).collect::<Result<String>>()?;
+    check(checkout, wanted, &roles_text)?;
+    roles.iter().try_for_each(|role| check_can_make_worktree(checkout, role))?;
+    let mut edit = SetupEdit::read(checkout)?;
+    let had_settings = edit.settings_text.is_some();
+    edit.roles_text = roles_text;
+    edit.settings_text = edit.settings_text.or(settings);
     for pool in wanted.iter().filter(|role| !role.members.is_empty()) {
-        setup.set_pool(&pool.name, &pool.members)?;
+        edit.set_pool(&pool.name, &pool.members)?;
     }
-    setup.check()?;
+    edit.check()?;
 
-    exclude::add(checkout, &exclude::SWARM)?;
-    planned.iter().try_for_each(|role| worktrees::make(checkout, &role.name, &role.worktree))?;
-    write(checkout, &setup)?;
-    let project = Project::load_and_prepare(checkout.clone())?;
-    make_mailboxes(&project)?;
-
-    let width = planned.iter().map(|role| role.name.as_str().len()).max().unwrap_or(0);
-    let mut text: String =
-        planned.iter().map(|role| format!("{:width$}  {}\n", role.name, printable_path(&role.worktree))).collect();
-    for (pool, members) in &project.settings.pools {
-        text += &screen::paragraph("", &format!("Mail to {pool} goes to one of: {}", RoleName::join(members, ", ")));
-    }
-    let Some((program, first)) = agent.zip(wanted.first()) else {
-        return screen::print(&format!("{text}Next: handoff-fs mount\n"));
-    };
-    let file = printable_path(checkout.settings_file());
-    let about_settings = match had_settings {
-        true => format!("{file} is there already, and is left as it is; `run` needs a command in it."),
-        false => format!("`handoff-fs run` will let the agents {}. The command is in {file}.", program.headless_allows),
-    };
-    screen::print(&(text + &screen::paragraph("", &about_settings)))?;
-    connect::connect(&project, program, &[])?;
-    let send = format!("handoff-fs --as human send --to {} -m 'what is wanted'", first.name);
-    screen::print(&format!("Next:\n  handoff-fs mount\n  {send}\n  handoff-fs run\n"))
+    exclude::add(checkout, exclude::SWARM_DIRS)?;
+    roles.iter().try_for_each(|role| make_worktree(checkout, role))?;
+    Ok(Initialized { project: apply(checkout, &edit)?, roles, had_settings })
 }
 
-/// The first role gets the main checkout, unless it is a member of a pool.
-fn plan(checkout: &Checkout, wanted: &[NewRole]) -> Vec<Planned> {
-    let mut planned = Vec::new();
+/// Gives each role a worktree path. The first role gets the main checkout, unless it is a member of a pool.
+fn plan(checkout: &Checkout, wanted: &[NewRole]) -> Vec<Role> {
+    let mut roles = Vec::new();
     for NewRole { name, mode, members } in wanted {
-        let apart = |name: &RoleName| Planned {
-            name: name.clone(),
-            mode: *mode,
-            worktree: worktrees::place_of(checkout, name),
-        };
-        match members.is_empty() {
-            true if planned.is_empty() => planned.push(Planned { worktree: checkout.root.clone(), ..apart(name) }),
-            true => planned.push(apart(name)),
-            false => planned.extend(members.iter().map(apart)),
+        let is_main = roles.is_empty() && members.is_empty();
+        for name in if members.is_empty() { std::slice::from_ref(name) } else { members } {
+            let worktree = if is_main { checkout.root.clone() } else { checkout.default_worktree(name) };
+            roles.push(Role::new(name, RoleKind::Agent, worktree, *mode));
         }
     }
-    planned
+    roles
 }
 
-/// Everything that could fail, before anything is changed.
-fn check(checkout: &Checkout, wanted: &[NewRole], planned: &[Planned], table: &str) -> Result<()> {
-    if let Err(error @ (project::Error::Relocated(_) | project::Error::OtherOwner { .. })) =
-        Project::without_settings(checkout.clone())
-    {
+/// Fails if the project has moved, is another user's or has other roles, or if a name is given twice.
+fn check(checkout: &Checkout, wanted: &[NewRole], roles_text: &str) -> Result<()> {
+    let loaded = Project::without_settings(checkout.clone());
+    if let Err(error @ (project::Error::Relocated(_) | project::Error::OtherOwner { .. })) = loaded {
         return Err(error.into());
     }
-    if if_present(fs::read(checkout.roles_file()))?.is_some_and(|existing| existing != table.as_bytes()) {
+    if if_present(fs::read(checkout.roles_file()))?.is_some_and(|existing| existing != roles_text.as_bytes()) {
         bail!("{} has other roles already; use `handoff-fs role`, or remove it first", checkout.roles_file().display());
     }
-    let names: Vec<&RoleName> =
-        wanted.iter().flat_map(|role| std::iter::once(&role.name).chain(&role.members)).collect();
-    for (index, name) in names.iter().enumerate() {
-        ensure!(!names.iter().take(index).any(|earlier| earlier == name), "the role {name} is given twice");
+    let mut seen = BTreeSet::new();
+    for name in wanted.iter().flat_map(|role| std::iter::once(&role.name).chain(&role.members)) {
+        ensure!(seen.insert(name), "the role {name} is given twice");
     }
-    planned.iter().try_for_each(|role| worktrees::check(checkout, &role.name, &role.worktree))
+    Ok(())
 }
 
-/// Settings that the project did not have are kept out of `git status`.
-pub(super) fn write(checkout: &Checkout, setup: &Setup) -> Result<()> {
-    if setup.has_settings() && !Setup::read(checkout)?.has_settings() {
-        exclude::add(checkout, &["/swarmforge/handoff-fs.toml"])?;
-    }
-    Ok(setup.write()?)
+pub(super) fn row_of(checkout: &Checkout, role: &Role) -> Result<String> {
+    role.to_row(checkout)
+        .context("the project's path has a tab, a line break or bytes that are not UTF-8; move the project")
 }
 
-pub(super) fn make_mailboxes(project: &Project) -> Result<()> {
-    for mailbox in Swarm::for_command(project.clone(), Arc::default()).mailboxes().filter(|one| one.worktree.exists()) {
-        // Locking a store makes its directories. One that is locked already has them.
+/// Writes the set-up files, makes the mailboxes, and returns the changed project.
+pub(super) fn apply(checkout: &Checkout, edit: &SetupEdit) -> Result<Project> {
+    // A settings file that we create is kept out of `git status`.
+    if edit.settings_text.is_some() && SetupEdit::read(checkout)?.settings_text.is_none() {
+        exclude::add(checkout, "/swarmforge/handoff-fs.toml")?;
+    }
+    edit.write()?;
+    let project = Project::load_and_prepare(checkout.clone())?;
+    let swarm = Swarm::for_command(project.clone(), Arc::default());
+    for mailbox in swarm.mailboxes().filter(|mailbox| mailbox.worktree.exists()) {
+        // Locking a store makes its directories. A store that is already locked has them.
         if let Err(queue::Error::Disk(error)) = mailbox.lock(LockWait::Brief)
             && !is_covered(&error)
         {
             return Err(error).with_context(|| format!("cannot make {}", mailbox.path().display()));
         }
     }
-    Ok(())
+    Ok(project)
 }
 
-/// The settings of a swarm that has no SwarmForge.
-fn settings_for(program: &Program) -> String {
-    let command = toml::Value::from(program.headless_command.to_vec()).to_string();
-    let allows = screen::wrapped("# ", &format!("This lets the agents {}.", program.headless_allows), 100)
-        .replace("\n  ", "\n# ");
-    SETTINGS.replace("@COMMAND@", &command).replace("# @ALLOWS@\n", &allows)
+fn branch_of(role: &Role) -> String {
+    format!("swarmforge-{}", role.name)
+}
+
+/// Fails if `make_worktree` would.
+pub(super) fn check_can_make_worktree(checkout: &Checkout, role: &Role) -> Result<()> {
+    if role.worktree.exists() {
+        let is_ours = checkout.has_worktree(&role.worktree);
+        ensure!(is_ours, "{} is in the way, and is no worktree of this repository; move it", role.worktree.display());
+        return Ok(());
+    }
+    git::resolve_revision(&checkout.root, "HEAD").context("a worktree needs a commit to start from; commit first")?;
+    git::check_branch_name(&checkout.root, &branch_of(role))
+        .with_context(|| format!("git cannot name a branch after the role {}; choose another name", role.name))
+}
+
+/// Makes the role's worktree, unless it exists.
+pub(super) fn make_worktree(checkout: &Checkout, role: &Role) -> Result<()> {
+    if role.worktree.exists() {
+        return Ok(());
+    }
+    git::add_worktree(&checkout.root, &role.worktree, &branch_of(role))
+        .with_context(|| format!("cannot make the worktree of {}", role.name))
 }

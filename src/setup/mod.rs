@@ -1,8 +1,10 @@
 //! Changing what a project is made of: its roles, worktrees, hooks and scripts.
 
 pub mod connect;
-pub mod exclude;
+mod exclude;
 pub mod init;
 pub mod install;
 pub mod roles;
-pub mod worktrees;
+
+#[cfg(test)]
+mod tests;

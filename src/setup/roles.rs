@@ -8,131 +8,158 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::init::{self, NewRole};
-use super::{connect, exclude, worktrees};
+use super::{connect, exclude};
 use crate::agents::presence::Presence;
-use crate::cli::screen;
 use crate::handoff::{RoleName, name};
 use crate::inspect::history::find;
 use crate::inspect::history::hops::{self, Hop};
 use crate::inspect::snapshot::Snapshot;
-use crate::project::{Checkout, Project, Role, RoleKind, STORE_DIR, Setup};
+use crate::project::{Checkout, Project, Role, RoleKind, STORE_DIR, SetupEdit, changed_files, git};
 use crate::service::Agent;
 use crate::service::client::daemon::{self, DaemonCall, MountSelection};
 use crate::service::client::instance;
 use crate::service::request::Control;
 use crate::store::{Folder, if_present, layout};
 use crate::swarmforge::Policy;
-use crate::sys::child::run_with_timeout;
-use crate::sys::text::{printable, printable_path};
+use crate::sys::child::{self, run_with_timeout};
+use crate::sys::text::{printable_path, quoted};
 
-pub fn add(project: &Project, NewRole { name, mode, members }: &NewRole, pool: Option<&RoleName>) -> Result<()> {
-    let (checkout, worktree) = (&project.checkout, worktrees::place_of(&project.checkout, name));
+/// A step of adding or removing a role. Each is reported at once, since a later step may fail or take long.
+pub enum RoleEvent<'a> {
+    /// The mail with these ids went to this role or pool.
+    Reassigned(&'a [String], &'a RoleName),
+    Removed,
+    /// The store at the first path was not moved, since the second has other mail.
+    MailLeftBehind(&'a Path, &'a Path),
+    /// The worktree is the person's own, so it stays.
+    WorktreeKept(&'a Path),
+    WorktreeRemoved,
+    WorktreeNotRemoved(&'a Path, child::Error),
+}
+
+type OnEvent<'a> = &'a dyn Fn(RoleEvent) -> Result<()>;
+
+/// Adds a role with a worktree of its own, and returns the changed project.
+pub fn add(project: &Project, new: &NewRole, pool: Option<&RoleName>, on_event: OnEvent) -> Result<Project> {
+    let NewRole { name, mode, members } = new;
+    let checkout = &project.checkout;
+    let role = Role::new(name, RoleKind::Agent, checkout.default_worktree(name), *mode);
     Policy::of(&project.settings).require_own_delivery()?;
     ensure!(members.is_empty(), "add one role at a time, as in `handoff-fs role add {name}-1 --pool {name}`");
     let is_taken =
         |other: &Role| other.name.is_like(name) && !matches!(other.kind, RoleKind::Former | RoleKind::Elsewhere);
     ensure!(!name.is_special() && !project.everyone().any(is_taken), "the name {name} is taken; choose another");
     if project.is_elsewhere(name.as_str()) {
-        let is_open = |hop: &Hop| hop.to == name.as_str() && hop.state.is_open() && hop.has_arrived;
+        let is_open = |hop: &Hop| is_open_for(hop, name) && hop.has_arrived;
         let is_busy = open_mail(&Snapshot::new(project.clone())?)?.iter().any(is_open);
         ensure!(!is_busy, "{name} has open mail on another machine, which would be done twice; end that first");
     }
-    let mut setup = Setup::read(checkout)?;
-    setup.add_row(&worktrees::row(checkout, name, *mode, &worktree)?);
+    let mut edit = SetupEdit::read(checkout)?;
+    edit.add_row(&init::row_of(checkout, &role)?);
     if let Some(pool) = pool {
-        setup.set_pool(pool, &[project.members_of(pool), std::slice::from_ref(name)].concat())?;
+        edit.set_pool(pool, &[project.members_of(pool), std::slice::from_ref(name)].concat())?;
     }
-    setup.check().context("nothing was changed, since the result would be wrong")?;
-    worktrees::check(checkout, name, &worktree)?;
+    edit.check().context("nothing was changed, since the result would be wrong")?;
+    init::check_can_make_worktree(checkout, &role)?;
 
-    exclude::add(checkout, &exclude::SWARM)?;
-    worktrees::make(checkout, name, &worktree)?;
-    let home = checkout.home_of(name);
-    if home.exists() && move_mailbox(&home, &worktree)? {
-        fs::remove_dir_all(home)?;
+    exclude::add(checkout, exclude::SWARM_DIRS)?;
+    init::make_worktree(checkout, &role)?;
+    let former_mailbox = checkout.mailbox_dir(name);
+    if former_mailbox.exists() && move_mailbox(&former_mailbox, &role.worktree, on_event)? {
+        fs::remove_dir_all(former_mailbox)?;
     }
-    // Its agent may be started as soon as the role is there, so its hooks come first.
-    let role = Role { name: name.clone(), kind: RoleKind::Agent, worktree, tmux_session: String::new(), mode: *mode };
-    connect::like_the_others(project, &role)?;
-    init::write(checkout, &setup)?;
-    let changed = Project::load_and_prepare(checkout.clone())?;
-    init::make_mailboxes(&changed)?;
-    tell_daemon(checkout)?;
-    // It was paused when it was last removed.
+    // The agent may be started as soon as its role exists, so the hooks come first.
+    connect::connect_new_role(project, &role)?;
+    let changed = init::apply(checkout, &edit)?;
+    refresh_mounts(checkout)?;
+    // A role that is added again was paused by its removal.
     Agent::of_role(&changed, changed.role(name)?).control(Control::Resume)?;
-
-    let mut text = format!("ADDED: {name} {}\n", printable_path(&role.worktree));
-    text.extend(
-        pool.map(|pool| format!("Mail to {pool} goes to one of: {}\n", RoleName::join(changed.members_of(pool), ", "))),
-    );
-    screen::print(&text)
+    Ok(changed)
 }
 
-pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>) -> Result<()> {
-    let (checkout, role) = (&project.checkout, project.role(name)?);
-    let (setup, was_paused) = plan_removal(project, role, heir)?;
+/// Removes a role and its worktree, and keeps its history. Its open mail is reassigned to `heir`.
+pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>, on_event: OnEvent) -> Result<()> {
+    let checkout = &project.checkout;
+    let role = project.role(name)?;
+    let (edit, was_paused) = plan_removal(project, role, heir)?;
     let agent = Agent::of_role(project, role);
     if role.worktree.exists() {
-        // From here on it takes nothing more, so what it has can be counted.
+        // A paused role claims nothing more, so its open mail can be counted.
         agent.control(Control::Pause { reason: None })?;
         let emptied = match heir {
-            Some(heir) => reassign(&agent, name, heir),
+            Some(heir) => reassign(&agent, heir, on_event),
             None => check_open_mail(&Snapshot::new(project.clone())?, name, None),
         };
-        emptied.inspect_err(|_| _ = (!was_paused).then(|| agent.control(Control::Resume)))?;
+        if emptied.is_err() && !was_paused {
+            let _ = agent.control(Control::Resume);
+        }
+        emptied?;
     }
-    setup.write()?;
-    tell_daemon(checkout)?;
+    edit.write()?;
+    refresh_mounts(checkout)?;
     Presence::forget(checkout, name)?;
-    screen::print(&format!("REMOVED: {name}\n"))?;
-    if is_its_own(project, role) && move_mailbox(&role.worktree, &checkout.make_home(name)?)? {
-        tell_daemon(checkout)?;
-        // Mail may have come in the last moment.
-        let changed = Project::load_and_prepare(checkout.clone())?;
-        let former = Agent::of_role(&changed, changed.anyone(name)?);
-        heir.map(|heir| reassign(&former, name, heir)).transpose()?;
-        clear_worktree(checkout, role)?;
+    on_event(RoleEvent::Removed)?;
+    if !has_worktree_to_itself(project, role) {
+        return Ok(());
     }
-    Ok(())
+    let former_mailbox = checkout.mailbox_dir(name);
+    checkout.make_state_dir(&former_mailbox)?;
+    if !move_mailbox(&role.worktree, &former_mailbox, on_event)? {
+        return Ok(());
+    }
+    refresh_mounts(checkout)?;
+    let changed = Project::load_and_prepare(checkout.clone())?;
+    let former = Agent::of_role(&changed, changed.anyone(name)?);
+    if let Some(heir) = heir {
+        // Mail may have arrived at the last moment.
+        reassign(&former, heir, on_event)?;
+    }
+    // Only a worktree where `init` would have put it is removed. Any other is the person's own.
+    if role.worktree != checkout.default_worktree(name) || !checkout.has_worktree(&role.worktree) {
+        return on_event(RoleEvent::WorktreeKept(&role.worktree));
+    }
+    on_event(match git::remove_worktree(&checkout.root, &role.worktree) {
+        Ok(()) => RoleEvent::WorktreeRemoved,
+        Err(error) => RoleEvent::WorktreeNotRemoved(&role.worktree, error),
+    })
 }
 
-fn is_its_own(project: &Project, role: &Role) -> bool {
+fn has_worktree_to_itself(project: &Project, role: &Role) -> bool {
     role.worktree.exists() && project.roles_in(&role.worktree).count() == 1
 }
 
-/// Checks all that could stop a removal, and changes nothing. Also says whether the role is paused.
-fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) -> Result<(Setup<'a>, bool)> {
-    let (name, snapshot) = (&role.name, Snapshot::new(project.clone())?);
+/// Checks all that could stop a removal, and changes nothing. Returns the edit, and whether the role is paused.
+fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) -> Result<(SetupEdit<'a>, bool)> {
+    let name = &role.name;
+    let snapshot = Snapshot::new(project.clone())?;
     snapshot.swarm.policy.require_own_delivery()?;
     ensure!(project.roles.len() > 1, "{name} is the last role; add another first");
     if let Some(heir) = heir {
         project.addressee(heir)?;
-        ensure!(
-            heir != name && project.members_of(heir) != std::slice::from_ref(name),
-            "{heir} would be gone too; name another with --to"
-        );
+        let is_gone_too = heir == name || project.members_of(heir) == std::slice::from_ref(name);
+        ensure!(!is_gone_too, "{heir} would be gone too; name another with --to");
     }
     let is_hidden =
         snapshot.mailboxes.iter().any(|(mailbox, reach)| mailbox.worktree == role.worktree && reach.hides_mail());
     ensure!(!(role.worktree.exists() && is_hidden), "the mail of {name} cannot be read; run `handoff-fs doctor`");
     check_open_mail(&snapshot, name, heir)?;
-    if is_its_own(project, role) && Checkout::is_worktree(&role.worktree) {
-        worktrees::check_committed(&role.worktree)?;
+    if has_worktree_to_itself(project, role) && Checkout::is_worktree(&role.worktree) {
+        check_committed(&role.worktree)?;
     }
-    let mut setup = Setup::read(&project.checkout)?;
-    setup.remove_row(name);
+    let mut edit = SetupEdit::read(&project.checkout)?;
+    edit.remove_row(name);
     for pool in project.pools_of(name) {
-        let members: Vec<RoleName> =
-            project.members_of(pool).iter().filter(|&member| member != name).cloned().collect();
-        let waiting = open_mail(&snapshot)?.iter().filter(|hop| hop.to == pool.as_str() && hop.state.is_open()).count();
+        let mut members = project.members_of(pool).to_vec();
+        members.retain(|member| member != name);
+        let has_mail = open_mail(&snapshot)?.iter().any(|hop| is_open_for(hop, pool));
         ensure!(
-            !members.is_empty() || waiting == 0,
+            !members.is_empty() || !has_mail,
             "{name} is the last member of {pool}, which has mail waiting; add a member, or `move` that mail"
         );
-        setup.set_pool(pool, &members)?;
+        edit.set_pool(pool, &members)?;
     }
-    setup.check().with_context(|| format!("the settings still name {name}"))?;
-    Ok((setup, snapshot.paused_roles().contains(&name)))
+    edit.check().with_context(|| format!("the settings still name {name}"))?;
+    Ok((edit, snapshot.paused_roles().contains(&name)))
 }
 
 /// Every hop of the handoffs that are open anywhere.
@@ -140,86 +167,92 @@ fn open_mail(snapshot: &Snapshot) -> Result<Vec<Hop>> {
     find::in_folders(snapshot, &[Folder::New, Folder::InProcess])
 }
 
+fn is_open_for(hop: &Hop, name: &RoleName) -> bool {
+    hop.to == name.as_str() && hop.state.is_open()
+}
+
+/// Fails if the role has open mail and no heir, or if the heir has its own copy of some of that mail.
 fn check_open_mail(snapshot: &Snapshot, name: &RoleName, heir: Option<&RoleName>) -> Result<()> {
     let all = open_mail(snapshot)?;
-    let own: Vec<&Hop> = all.iter().filter(|hop| hop.to == name.as_str() && hop.state.is_open()).collect();
+    let own: Vec<&Hop> = all.iter().filter(|hop| is_open_for(hop, name)).collect();
     let Some(heir) = heir else {
         ensure!(own.is_empty(), "{name} has open mail ({}); say who gets it, with --to ROLE", own.len());
         return Ok(());
     };
-    let is_theirs_too =
-        |hop: &&Hop| hop.to == heir.as_str() && hop.state != hops::State::Moved && own.iter().any(|it| it.id == hop.id);
-    if let Some(Hop { id, .. }) = all.iter().find(is_theirs_too) {
+    let is_own = |hop: &Hop| own.iter().any(|ours| ours.id == hop.id);
+    let is_heirs_copy = |hop: &&Hop| hop.to == heir.as_str() && hop.state != hops::State::Moved && is_own(hop);
+    if let Some(Hop { id, .. }) = all.iter().find(is_heirs_copy) {
         bail!("{heir} has its own copy of {id}; name another with --to, or run `handoff-fs cancel {id} --role {name}`");
     }
     Ok(())
 }
 
-fn reassign(agent: &Agent, name: &RoleName, heir: &RoleName) -> Result<()> {
+fn reassign(agent: &Agent, heir: &RoleName, on_event: OnEvent) -> Result<()> {
     loop {
         let ids = agent.control(Control::Reassign { to: heir.clone() })?;
         if ids.is_empty() {
             return Ok(());
         }
-        let line = |id: &String| format!("MOVED: {} {name} to {heir}\n", printable(id));
-        screen::print(&ids.iter().map(line).collect::<String>())?;
+        on_event(RoleEvent::Reassigned(&ids, heir))?;
     }
 }
 
-/// Returns once the daemon, if there is one, has mounted and unmounted to suit the roles.
-fn tell_daemon(checkout: &Checkout) -> Result<()> {
+/// Has a running daemon update its mounts for the changed roles, and waits until it has.
+fn refresh_mounts(checkout: &Checkout) -> Result<()> {
     const TIMEOUT: Duration = Duration::from_secs(60);
     let Some(daemon) = instance::running(checkout)? else { return Ok(()) };
     let told = daemon::ask(checkout, daemon.pid, DaemonCall::Mount(MountSelection::Nothing), TIMEOUT);
     told.map(drop).context("the roles have been changed, but the daemon has not followed; run `handoff-fs mount`")
 }
 
-/// Moves a store from one directory to another. Returns false, and leaves it, if there is other mail in its way.
-fn move_mailbox(from: &Path, to: &Path) -> Result<bool> {
-    const COPY_TIME_LIMIT: Duration = Duration::from_secs(60 * 60);
-    let (source, target) = (from.join(STORE_DIR), to.join(STORE_DIR));
+/// Moves the store in `from` to `to`. Returns false, and moves nothing, if `to` has other mail.
+fn move_mailbox(from: &Path, to: &Path, on_event: OnEvent) -> Result<bool> {
+    let source = from.join(STORE_DIR);
+    let target = to.join(STORE_DIR);
     if has_mail(&target) {
-        let (source, target) = (printable_path(source), printable_path(target));
-        return screen::warn(&format!("the mail in {source} stays there, since {target} has other mail"))
-            .map(|()| false);
+        on_event(RoleEvent::MailLeftBehind(&source, &target))?;
+        return Ok(false);
     }
-    let moved = || -> Result<()> {
-        if_present(fs::remove_dir_all(&target))?;
-        fs::create_dir_all(layout::parent(&target))?;
-        let is_elsewhere = match if_present(fs::rename(&source, &target)) {
-            Err(error) if error.kind() == std::io::ErrorKind::CrossesDevices => true,
-            renamed => renamed.map(|_| false)?,
-        };
-        if is_elsewhere {
-            run_with_timeout(Command::new("cp").args(["-Rp", "--"]).args([&source, &target]), COPY_TIME_LIMIT)?;
+    move_store(&source, &target)
+        .with_context(|| format!("cannot move {} to {}", source.display(), target.display()))?;
+    Ok(true)
+}
+
+/// Durably replaces `target` with `source`, copying if they are on different filesystems.
+fn move_store(source: &Path, target: &Path) -> Result<()> {
+    const COPY_TIMEOUT: Duration = Duration::from_secs(60 * 60);
+    let parent = layout::parent(target);
+    if_present(fs::remove_dir_all(target))?;
+    fs::create_dir_all(parent)?;
+    match if_present(fs::rename(source, target)) {
+        Ok(_) => {}
+        Err(error) if error.kind() == std::io::ErrorKind::CrossesDevices => {
+            run_with_timeout(Command::new("cp").args(["-Rp", "--"]).args([source, target]), COPY_TIMEOUT)?;
             rustix::fs::sync();
-            // On macOS only this makes the drive empty its cache.
-            fs::File::open(&target)?.sync_all()?;
-            fs::remove_dir_all(&source)?;
+            // On macOS only an fsync makes the drive flush its cache.
+            fs::File::open(target)?.sync_all()?;
+            fs::remove_dir_all(source)?;
         }
-        Ok([layout::parent(&target), to].iter().try_for_each(|dir| fs::File::open(dir)?.sync_all())?)
-    };
-    moved().map(|()| true).with_context(|| format!("cannot move {} to {}", source.display(), target.display()))
+        Err(error) => return Err(error.into()),
+    }
+    Ok([parent, layout::parent(parent)].iter().try_for_each(|dir| fs::File::open(dir)?.sync_all())?)
 }
 
-/// What cannot be read may have mail in it.
+/// Whether there is a handoff anywhere below `dir`. An unreadable directory counts as having one.
 fn has_mail(dir: &Path) -> bool {
-    let is_or_has_mail = |entry: fs::DirEntry| {
-        name::is_handoff(&entry.file_name())
-            || entry.file_type().is_ok_and(|kind| kind.is_dir()) && has_mail(&entry.path())
-    };
-    fs::read_dir(dir)
-        .map_or_else(|_| dir.exists(), |mut entries| entries.any(|entry| entry.map_or(true, is_or_has_mail)))
+    let Ok(mut entries) = fs::read_dir(dir) else { return dir.exists() };
+    let holds_mail = |sub: &fs::DirEntry| sub.file_type().is_ok_and(|kind| kind.is_dir()) && has_mail(&sub.path());
+    entries.any(|entry| entry.map_or(true, |entry| name::is_handoff(&entry.file_name()) || holds_mail(&entry)))
 }
 
-/// Only a worktree where `init` would have put it is removed. Any other is the person's own.
-fn clear_worktree(checkout: &Checkout, Role { name, worktree, .. }: &Role) -> Result<()> {
-    let place = printable_path(worktree);
-    if *worktree != worktrees::place_of(checkout, name) || !worktrees::is_ours(checkout, worktree) {
-        return screen::print(&format!("Its history is kept, and {place} is left as it is.\n"));
-    }
-    match worktrees::remove(checkout, worktree) {
-        Ok(()) => screen::print("Its history and its branch are kept, and its worktree is gone.\n"),
-        Err(error) => screen::warn(&format!("its history is kept, but {place} could not be removed: {error:#}")),
-    }
+/// Fails if the worktree has work that is on no branch.
+fn check_committed(worktree: &Path) -> Result<()> {
+    let path = printable_path(worktree);
+    let changed =
+        changed_files(worktree).with_context(|| format!("cannot tell whether {path} has uncommitted work"))?;
+    let named: Vec<String> = changed.iter().take(3).map(|file| quoted(file)).collect();
+    ensure!(changed.is_empty(), "{path} has uncommitted work, such as {}; commit or delete it", named.join(", "));
+    let is_on_a_branch = git::is_head_on_a_branch(worktree)?;
+    ensure!(is_on_a_branch, "{path} has commits that are on no branch; run `git branch NAME` there");
+    Ok(())
 }

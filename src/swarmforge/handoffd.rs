@@ -11,8 +11,8 @@ use crate::store::if_present;
 use crate::sys::files::replace;
 use crate::sys::process::{self, Invocation, Process};
 
-/// As long as SwarmForge's own stop script gives it.
-const GRACE: Duration = Duration::from_secs(5);
+/// The time that `handoffd` gets to exit, as in SwarmForge's own stop script.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The pid in `handoffd.pid`, whoever wrote it.
 fn recorded_pid(checkout: &Checkout) -> Option<Pid> {
@@ -22,19 +22,19 @@ fn recorded_pid(checkout: &Checkout) -> Option<Pid> {
 
 /// SwarmForge's daemon for this project, if the pid file names one.
 pub fn running(checkout: &Checkout) -> Option<Pid> {
-    recorded_pid(checkout)
-        .filter(|&pid| arguments_of(pid).is_some_and(|dirs| dirs.iter().all(|dir| *dir == checkout.root)))
+    let pid = recorded_pid(checkout)?;
+    served_dirs(pid)?.iter().all(|dir| *dir == checkout.root).then_some(pid)
 }
 
 /// Every process that is SwarmForge's daemon for this project, whatever the pid file says.
 pub fn all_running(checkout: &Checkout) -> Vec<Pid> {
     let recorded = running(checkout);
-    let serves_this_project = |pid: Pid| arguments_of(pid).is_some_and(|dirs| dirs.contains(&checkout.root));
+    let serves_this_project = |pid: Pid| served_dirs(pid).is_some_and(|dirs| dirs.contains(&checkout.root));
     process::all().filter(|&pid| Some(pid) == recorded || serves_this_project(pid)).collect()
 }
 
-/// The directories that `pid` was given, if it is running `handoffd`. An editor that has the script open is not.
-fn arguments_of(pid: Pid) -> Option<Vec<PathBuf>> {
+/// Returns the directories among a process's arguments, if it runs `handoffd`. An editor of that script does not count.
+fn served_dirs(pid: Pid) -> Option<Vec<PathBuf>> {
     const SCRIPTS: [&str; 3] = ["handoffd.bb", "handoffd.bb.before-handoff-fs", "handoffd"];
     const INTERPRETERS: [&str; 6] = ["bb", "sh", "bash", "dash", "zsh", "python3"];
     let Invocation { name, words, dir } = Invocation::of(pid)?;
@@ -48,19 +48,15 @@ fn arguments_of(pid: Pid) -> Option<Vec<PathBuf>> {
 
 /// Stops SwarmForge's daemon, if it is running, and takes over its pid file.
 pub fn take_over(checkout: &Checkout) -> io::Result<()> {
-    // Opened before the check, so that the pid cannot pass to another process after it.
+    // The process is opened before the check, so that its pid cannot be reused in between.
     if let Some(pid) = recorded_pid(checkout)
         && let Some(process) = Process::open(pid)?
         && running(checkout) == Some(pid)
     {
         log::info!("stopping SwarmForge's handoffd, pid {pid}");
-        process.stop(GRACE)?;
+        process.stop(STOP_TIMEOUT)?;
     }
     if_present(fs::remove_file(checkout.stop_file()))?;
-    write_pid(checkout)
-}
-
-fn write_pid(checkout: &Checkout) -> io::Result<()> {
     fs::create_dir_all(checkout.daemon_dir())?;
     replace(&checkout.pid_file(), format!("{}\n", std::process::id()).as_bytes())
 }

@@ -1,10 +1,10 @@
-//! SwarmForge's helper scripts: telling them from our wrappers, and running them for a command.
+//! SwarmForge's helper scripts: their version, telling them from our wrappers, and running them for a command.
 //!
-//! A mount never runs them. They use the same mount, so they could deadlock it.
+//! A mount never runs a helper: the helper uses the same mount, and could deadlock it.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{fmt, fs, io};
+use std::{env, fmt, fs, io};
 
 use crate::project::{Checkout, Role};
 use crate::store::{if_present, layout};
@@ -13,41 +13,39 @@ pub const SEND: &str = "swarm_handoff.sh";
 pub const NEXT: &str = "ready_for_next.sh";
 pub const DONE: &str = "done_with_current.sh";
 pub const ORIGINAL_SUFFIX: &str = ".before-handoff-fs";
-const MARK: &str = "# Installed by handoff-fs.";
+const WRAPPER_MARK: &str = "# Installed by handoff-fs.";
 
 pub fn original_of(script: &Path) -> PathBuf {
     layout::joined(script, ORIGINAL_SUFFIX).into()
 }
 
-pub fn text_of(file: &Path) -> io::Result<Option<String>> {
+pub fn read_script(file: &Path) -> io::Result<Option<String>> {
     Ok(if_present(fs::read(file))?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
 }
 
-pub fn is_ours(text: &str) -> bool {
-    text.lines().any(|line| line.starts_with(MARK))
+pub fn is_wrapper(text: &str) -> bool {
+    text.lines().any(|line| line.starts_with(WRAPPER_MARK))
 }
 
-/// The helper `name` as the role's agent would run it, if it is there. A wrapper of ours would only run us again.
+/// Returns the command with which the role's agent would run a helper. Our wrappers are skipped: they would run us again.
 pub fn command(checkout: &Checkout, role: &Role, name: &str) -> Option<Command> {
     let dirs = [role.worktree.join("swarmforge/scripts"), checkout.scripts_dir()];
     let mut scripts = dirs.iter().flat_map(|dir| [dir.join(name), original_of(&dir.join(name))]);
-    let script = scripts.find(|script| text_of(script).ok().flatten().is_some_and(|text| !is_ours(&text)))?;
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let path =
-        std::env::join_paths([layout::parent(&script).to_owned()].into_iter().chain(std::env::split_paths(&path)));
+    let script = scripts.find(|script| read_script(script).ok().flatten().is_some_and(|text| !is_wrapper(&text)))?;
+    let old_path = env::var_os("PATH").unwrap_or_default();
+    let path = env::join_paths([layout::parent(&script).to_owned()].into_iter().chain(env::split_paths(&old_path)));
     let mut command = Command::new(script);
-    command
-        .current_dir(&role.worktree)
-        .env("SWARMFORGE_ROLE", role.name.as_str())
-        .envs(path.map(|path| ("PATH", path)));
+    command.current_dir(&role.worktree).env("SWARMFORGE_ROLE", role.name.as_str());
+    command.envs(path.map(|path| ("PATH", path)));
     Some(command)
 }
 
+/// Which SwarmForge a project has, judging by its scripts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Version {
-    /// Its `done` goes on to claim the next task.
+    /// The July 2026 version, whose `done` goes on to claim the next task.
     July,
-    /// Its `done` only says whether mail is waiting.
+    /// A later version, whose `done` only says whether mail is waiting.
     Later,
     Board,
 }
@@ -58,9 +56,10 @@ impl Version {
             return Ok(Some(Self::Board));
         }
         let Some(entries) = if_present(fs::read_dir(checkout.scripts_dir()))? else { return Ok(None) };
+        let says_mail_waiting = |text: String| !is_wrapper(&text) && text.contains("MAIL_WAITING");
         for entry in entries {
             let file = entry?.path();
-            if file.is_file() && text_of(&file)?.is_some_and(|text| !is_ours(&text) && text.contains("MAIL_WAITING")) {
+            if file.is_file() && read_script(&file)?.is_some_and(says_mail_waiting) {
                 return Ok(Some(Self::Later));
             }
         }

@@ -10,7 +10,7 @@ use crate::handoff::name;
 use crate::store::{Disk, Entry, FileKind, Folder, Overwrite, Store, layout};
 use crate::sys::Clock;
 
-/// A script holds `sequence.lock`, or has a `.headers.*` file, for milliseconds. After this long it has died.
+/// A script holds `sequence.lock`, or has a `.headers.*` file, for milliseconds. An older one was left by a dead script.
 pub const ABANDONED_AFTER: Duration = Duration::from_secs(5);
 
 pub fn is_abandoned(store: &Store, clock: &Clock, path: &Path) -> io::Result<bool> {
@@ -18,11 +18,11 @@ pub fn is_abandoned(store: &Store, clock: &Clock, path: &Path) -> io::Result<boo
     Ok(stat.is_some_and(|stat| stat.kind != FileKind::Other && clock.age_of(stat.modified) >= ABANDONED_AFTER))
 }
 
-/// As `is_abandoned`, for a daemon that is starting and cannot wait so long. A fresh file gets a moment to go.
+/// As `is_abandoned`, but a new file gets only 200 ms to disappear, since a starting daemon cannot wait longer.
 pub fn stays_for_a_moment(store: &Store, clock: &Clock, path: &Path) -> io::Result<bool> {
-    const MOMENT: Duration = Duration::from_millis(200);
+    const GRACE_PERIOD: Duration = Duration::from_millis(200);
     let Some(before) = store.stat(path)? else { return Ok(false) };
-    clock.sleep(MOMENT.saturating_sub(clock.age_of(before.modified)));
+    clock.sleep(GRACE_PERIOD.saturating_sub(clock.age_of(before.modified)));
     Ok(store.stat(path)?.is_some_and(|now| now.modified == before.modified))
 }
 
@@ -38,11 +38,12 @@ pub fn move_stray_errors(store: &Store) -> io::Result<()> {
     Ok(())
 }
 
+/// The path of `sequence.lock`, the directory that `swarm_handoff.sh` makes while it takes a number.
 pub fn path() -> &'static Path {
     Path::new(layout::SEQUENCE_LOCK)
 }
 
-/// Tries for the lock for as long as a living script would hold it, and says whether we have it.
+/// Tries to take `sequence.lock` for as long as a live script would hold it. Returns whether that succeeded.
 pub fn take(store: &Store, clock: &Clock) -> io::Result<bool> {
     for millis in [0, 1, 2, 4, 8, 16] {
         clock.sleep(Duration::from_millis(millis));
@@ -54,6 +55,10 @@ pub fn take(store: &Store, clock: &Clock) -> io::Result<bool> {
     Ok(false)
 }
 
+/// Protects mail while one of SwarmForge's scripts edits a header.
+///
+/// The script writes `.headers.*`, unlinks the handoff, and then renames. A kill between the last two steps would lose
+/// the task, so in a mount that unlink only hides the handoff.
 pub struct Restamps {
     disk: Arc<dyn Disk>,
     clock: Clock,
@@ -67,7 +72,7 @@ impl Restamps {
         Self { disk, clock, temporaries: HashSet::new(), hidden: HashMap::new() }
     }
 
-    /// Takes in that a file has been made at `path`, or renamed to it.
+    /// Records that a file has been made at `path`, or renamed to it.
     pub fn note_arrival(&mut self, path: &Path) {
         self.hidden.remove(path);
         if Entry::of(path) == Entry::Restamp {
@@ -78,7 +83,7 @@ impl Restamps {
 
     /// Hides the mail at `path` if it is being restamped, and says whether it did.
     pub fn hide(&mut self, path: &Path) -> io::Result<bool> {
-        if !(Entry::of(path).is_protected() && self.is_under_way_in(layout::parent(path))?) {
+        if !(Entry::of(path).is_protected() && self.has_restamp_in(layout::parent(path))?) {
             return Ok(false);
         }
         self.hidden.retain(|_, since| self.clock.since(*since) < ABANDONED_AFTER);
@@ -86,8 +91,8 @@ impl Restamps {
         Ok(true)
     }
 
-    fn is_under_way_in(&self, dir: &Path) -> io::Result<bool> {
-        // A script may have begun before the mount. Only this folder is short enough to list for each `rm`.
+    fn has_restamp_in(&self, dir: &Path) -> io::Result<bool> {
+        // A script may have begun before the mount. Only `in_process/` is short enough to list for each `rm`.
         if dir.starts_with(Folder::InProcess.path()) {
             return Ok(self.disk.list(dir)?.iter().any(|entry| Entry::of(&dir.join(&entry.name)) == Entry::Restamp));
         }

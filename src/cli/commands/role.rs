@@ -1,9 +1,10 @@
 use anyhow::Result;
 
-use crate::cli::Globals;
+use crate::cli::{Globals, screen};
 use crate::handoff::RoleName;
 use crate::setup::init::NewRole;
-use crate::setup::roles;
+use crate::setup::roles::{self, RoleEvent};
+use crate::sys::text::{printable, printable_path};
 
 /// Add or remove a role, also while the swarm runs
 #[derive(clap::Args)]
@@ -40,7 +41,37 @@ enum RoleCommand {
 pub fn run(globals: &Globals, args: RoleArgs) -> Result<()> {
     let project = globals.project()?;
     match args.command {
-        RoleCommand::Add { role, pool } => roles::add(&project, &role, pool.as_ref()),
-        RoleCommand::Remove { role, to } => roles::remove(&project, &role, to.as_ref()),
+        RoleCommand::Add { role, pool } => {
+            let name = &role.name;
+            let changed = roles::add(&project, &role, pool.as_ref(), &|event| print_event(name, event))?;
+            let mut text = format!("ADDED: {name} {}\n", printable_path(project.checkout.default_worktree(name)));
+            if let Some(pool) = &pool {
+                text += &format!("Mail to {pool} goes to one of: {}\n", RoleName::join(changed.members_of(pool), ", "));
+            }
+            screen::print(&text)
+        }
+        RoleCommand::Remove { role, to } => {
+            roles::remove(&project, &role, to.as_ref(), &|event| print_event(&role, event))
+        }
+    }
+}
+
+fn print_event(role: &RoleName, event: RoleEvent) -> Result<()> {
+    match event {
+        RoleEvent::Reassigned(ids, to) => screen::print(
+            &ids.iter().map(|id| format!("MOVED: {} {role} to {to}\n", printable(id))).collect::<String>(),
+        ),
+        RoleEvent::Removed => screen::print(&format!("REMOVED: {role}\n")),
+        RoleEvent::MailLeftBehind(source, target) => {
+            let source = printable_path(source);
+            screen::warn(&format!("the mail in {source} stays there, since {} has other mail", printable_path(target)))
+        }
+        RoleEvent::WorktreeKept(path) => {
+            screen::print(&format!("Its history is kept, and {} is left as it is.\n", printable_path(path)))
+        }
+        RoleEvent::WorktreeRemoved => screen::print("Its history and its branch are kept, and its worktree is gone.\n"),
+        RoleEvent::WorktreeNotRemoved(path, error) => {
+            screen::warn(&format!("its history is kept, but {} could not be removed: {error}", printable_path(path)))
+        }
     }
 }

@@ -1,7 +1,8 @@
 use anyhow::Result;
 
-use crate::cli::Globals;
+use crate::cli::{Globals, screen};
 use crate::setup::install;
+use crate::sys::text::printable_path;
 
 /// Put SwarmForge's own scripts back
 #[derive(clap::Args)]
@@ -9,5 +10,14 @@ use crate::setup::install;
 pub struct UninstallArgs {}
 
 pub fn run(globals: &Globals) -> Result<()> {
-    install::uninstall(&globals.checkout()?)
+    let changed = install::uninstall(&globals.checkout()?, |script, original| {
+        let script = printable_path(script);
+        let original = printable_path(original);
+        screen::print(&format!("{script} has been replaced since the install, so it stays, and so does {original}.\n"))
+    })?;
+    screen::print(if changed {
+        "SwarmForge's own scripts are back. They take effect at the next ./swarm, which also ends handoff-fs.\n"
+    } else {
+        "Nothing was installed.\n"
+    })
 }

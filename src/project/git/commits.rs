@@ -13,31 +13,30 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::git;
 use super::status::CommitCheck;
 use super::worktree::{self, Worktree};
+use super::{QUERY_TIMEOUT, git};
 use crate::handoff::CommitRef;
 use crate::project::paths::outside_mailbox;
 use crate::sys::Clock;
 use crate::sys::child::run_with_timeout;
 use crate::sys::text::printable_path;
 
-const TIME_LIMIT: Duration = Duration::from_secs(4);
 /// One draft is checked several times, and should wait for a hung git only once.
-const REST_AFTER_HANG: Duration = Duration::from_millis(250);
-const ABBREVIATION: usize = 10;
+const RETRY_DELAY_AFTER_HANG: Duration = Duration::from_millis(250);
+const MIN_SHORT_ID_LEN: usize = 10;
 
-/// A git command that is told its git directory, so that it never searches upward and finds another.
+/// Returns a git command with `GIT_DIR` set, so that git never searches upward and finds another repository.
 fn git_in(git_dir: &Path) -> Command {
     let mut command = git(Path::new("/"));
     command.env("GIT_DIR", git_dir);
     command
 }
 
-/// What is wrong with a commit. Each is displayed as the end of a sentence that starts with the commit.
+/// What is wrong with a commit. Each variant is displayed as the end of a sentence that starts with the commit.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CommitError {
-    #[error("could not be checked: git gave no answer within {} s; send it again", TIME_LIMIT.as_secs())]
+    #[error("could not be checked: git gave no answer within {} s; send it again", QUERY_TIMEOUT.as_secs())]
     Hung,
     #[error("could not be checked: git failed ({0}); see that `git log` works in this worktree")]
     GitFailed(String),
@@ -68,27 +67,27 @@ pub enum CommitError {
     WrittenElsewhere { ours: String, theirs: String, worktree: PathBuf },
 }
 
-type Answer = Result<String, CommitError>;
+type Resolution = Result<String, CommitError>;
 
-/// The commits of one worktree. It keeps git running, which answers thirty times sooner than a new one.
+/// Resolves commits in one worktree. `git cat-file` is kept running, which is thirty times faster than starting it.
 pub struct Commits {
     pub check: Arc<CommitCheck>,
     worktree: PathBuf,
     clock: Clock,
-    state: Mutex<State>,
+    state: Mutex<ResolverState>,
 }
 
 #[derive(Default)]
-struct State {
+struct ResolverState {
     cat_file: Option<CatFile>,
     hung_at: Option<Instant>,
     /// The worktree's repository when its `.git` last worked.
     common_dir: Option<PathBuf>,
 }
 
-/// What a running git has read once and would not read again. It is restarted when this changes.
+/// What a running git has cached about its repository. Git is restarted when this changes.
 #[derive(Clone, PartialEq, Eq)]
-struct Source {
+struct RepositoryState {
     git_dir: PathBuf,
     common_dir: PathBuf,
     inode: Option<u64>,
@@ -96,7 +95,7 @@ struct Source {
     packs_changed: Option<SystemTime>,
 }
 
-impl Source {
+impl RepositoryState {
     fn new(git_dir: &Path, common_dir: &Path) -> Self {
         Self {
             git_dir: git_dir.to_owned(),
@@ -109,35 +108,31 @@ impl Source {
 
 impl Commits {
     pub fn new(worktree: &Path, clock: Clock) -> Self {
-        Self {
-            check: CommitCheck::new(worktree, clock.clone()),
-            worktree: worktree.to_owned(),
-            clock,
-            state: Mutex::default(),
-        }
+        let check = CommitCheck::new(worktree, clock.clone());
+        Self { check, worktree: worktree.to_owned(), clock, state: Mutex::default() }
     }
 
-    /// The commit's abbreviation. `writer_dir` is the working directory of whoever wrote the draft, if it is known.
-    pub fn resolve(&self, commit: &CommitRef, writer_dir: Option<&Path>) -> Answer {
+    /// Returns the commit's short id. `writer_dir` is the working directory of the draft's writer, if known.
+    pub fn resolve(&self, commit: &CommitRef, writer_dir: Option<&Path>) -> Resolution {
         let mut state = self.state.lock();
-        if state.hung_at.is_some_and(|at| self.clock.since(at) < REST_AFTER_HANG) {
+        if state.hung_at.is_some_and(|at| self.clock.since(at) < RETRY_DELAY_AFTER_HANG) {
             return Err(CommitError::Hung);
         }
-        let source = self.source(commit, &mut state)?;
-        let elsewhere = writer_dir.filter(|dir| outside_mailbox(dir) != self.worktree).and_then(|dir| {
+        let repository = self.repository_for(commit, &mut state)?;
+        let writer_worktree = writer_dir.filter(|dir| outside_mailbox(dir) != self.worktree).and_then(|dir| {
             let is_same_repository = |other: &Worktree| state.common_dir.as_ref() == Some(&other.common_dir);
-            Worktree::around(dir).find(is_same_repository).filter(|other| other.git_dir != source.git_dir)
+            Worktree::around(dir).find(is_same_repository).filter(|other| other.git_dir != repository.git_dir)
         });
         let mut ask = |mut cat_file: CatFile| {
-            let answer = cat_file.resolve(commit, elsewhere.as_ref())?;
+            let answer = cat_file.resolve(commit, writer_worktree.as_ref())?;
             Ok::<_, io::Error>((cat_file, answer))
         };
         let is_timeout = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
-        let outcome = match state.cat_file.take().filter(|kept| kept.source == source).map(&mut ask) {
+        let outcome = match state.cat_file.take().filter(|kept| kept.repository == repository).map(&mut ask) {
             Some(Ok(found @ (_, Ok(_)))) => Ok(found),
             Some(Err(error)) if is_timeout(&error) => Err(error),
-            // A kept git may have died, or may not know of what has changed since it started.
-            _ => CatFile::start(source).and_then(ask),
+            // The running git may have died, or its caches may be out of date.
+            _ => CatFile::start(repository).and_then(ask),
         };
         match outcome {
             Ok((cat_file, answer)) => {
@@ -152,32 +147,32 @@ impl Commits {
         }
     }
 
-    /// Where to look for `commit`. Only `HEAD` needs the worktree itself to be in order.
-    fn source(&self, commit: &CommitRef, state: &mut State) -> Result<Source, CommitError> {
+    /// Returns the repository to search for `commit`. Only `HEAD` needs the worktree's own `.git` to work.
+    fn repository_for(&self, commit: &CommitRef, state: &mut ResolverState) -> Result<RepositoryState, CommitError> {
         let is_head = matches!(commit, CommitRef::Head);
         if let Some(own) = Worktree::at(&self.worktree) {
-            if is_head && let Some(owner) = own.true_owner() {
+            if is_head && let Some(owner) = own.copied_from() {
                 return Err(CommitError::LinkedElsewhere(owner));
             }
             state.common_dir = Some(own.common_dir.clone());
-            return Ok(Source::new(&own.git_dir, &own.common_dir));
+            return Ok(RepositoryState::new(&own.git_dir, &own.common_dir));
         }
         let around = || Worktree::around(&self.worktree).next().map(|around| around.common_dir);
         match state.common_dir.clone().or_else(around) {
-            Some(common_dir) if !is_head => Ok(Source::new(&common_dir, &common_dir)),
+            Some(common_dir) if !is_head => Ok(RepositoryState::new(&common_dir, &common_dir)),
             _ => Err(CommitError::NoWorktree(self.worktree.clone())),
         }
     }
 }
 
-struct Object {
+struct GitObject {
     id: String,
     kind: String,
 }
 
 struct CatFile {
     child: Child,
-    source: Source,
+    repository: RepositoryState,
     /// A socket rather than pipes, for its read timeout.
     stream: BufReader<UnixStream>,
     /// The id of the last commit that was found, and its abbreviation.
@@ -185,41 +180,41 @@ struct CatFile {
 }
 
 impl CatFile {
-    fn start(source: Source) -> io::Result<Self> {
+    fn start(repository: RepositoryState) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        ours.set_read_timeout(Some(TIME_LIMIT))?;
+        ours.set_read_timeout(Some(QUERY_TIMEOUT))?;
         let theirs = OwnedFd::from(theirs);
-        let mut command = git_in(&source.git_dir);
+        let mut command = git_in(&repository.git_dir);
         command.args(["cat-file", "--batch-check=%(objectname) %(objecttype)"]).process_group(0);
         let child = command.stdin(theirs.try_clone()?).stdout(theirs).stderr(Stdio::null()).spawn()?;
-        Ok(Self { child, source, stream: BufReader::new(ours), last_found: None })
+        Ok(Self { child, repository, stream: BufReader::new(ours), last_found: None })
     }
 
-    fn look_up(&mut self, name: &str) -> io::Result<Option<Object>> {
+    fn look_up(&mut self, name: &str) -> io::Result<Option<GitObject>> {
         self.stream.get_ref().write_all(format!("{name}\n").as_bytes())?;
         let mut line = String::new();
         self.stream.read_line(&mut line)?;
         match line.trim_end().rsplit_once(' ') {
             Some((_, "missing" | "ambiguous")) => Ok(None),
-            Some((id, kind)) => Ok(Some(Object { id: id.to_owned(), kind: kind.to_owned() })),
+            Some((id, kind)) => Ok(Some(GitObject { id: id.to_owned(), kind: kind.to_owned() })),
             None => Err(io::Error::other("it ended without an answer")),
         }
     }
 
-    /// `elsewhere` is the worktree that the draft was written in, if that is another one.
-    fn resolve(&mut self, commit: &CommitRef, elsewhere: Option<&Worktree>) -> io::Result<Answer> {
+    /// `writer_worktree` is where the draft was written, if that is not our own worktree.
+    fn resolve(&mut self, commit: &CommitRef, writer_worktree: Option<&Worktree>) -> io::Result<Resolution> {
         // While HEAD stays where it is, git need not be asked again.
-        if let (CommitRef::Head, None, Some((id, short))) = (commit, elsewhere, &self.last_found)
-            && worktree::loose_head(&self.source.git_dir, &self.source.common_dir).as_ref() == Some(id)
+        if let (CommitRef::Head, None, Some((id, short))) = (commit, writer_worktree, &self.last_found)
+            && worktree::loose_head(&self.repository.git_dir, &self.repository.common_dir).as_ref() == Some(id)
         {
             return Ok(Ok(short.clone()));
         }
         let id = match commit {
-            CommitRef::Head => self.head(elsewhere)?,
+            CommitRef::Head => self.head(writer_worktree)?,
             CommitRef::Digits(digits) => match self.look_up(digits)? {
                 // Git prefers a branch that is named like the digits.
                 Some(object) if object.kind == "commit" && object.id.starts_with(digits) => Ok(object.id),
-                _ => self.only_commit_starting(digits)?,
+                _ => self.commit_with_prefix(digits)?,
             },
         };
         let Ok(id) = id else { return Ok(id) };
@@ -228,11 +223,10 @@ impl CatFile {
         Ok(Ok(short))
     }
 
-    fn head(&mut self, elsewhere: Option<&Worktree>) -> io::Result<Answer> {
+    fn head(&mut self, writer_worktree: Option<&Worktree>) -> io::Result<Resolution> {
         let Some(ours) = self.look_up("HEAD")? else { return Ok(Err(CommitError::NoCommitYet)) };
-        let Some(other) = elsewhere else { return Ok(Ok(ours.id)) };
-        let prefix =
-            other.name().map_or("main-worktree".to_owned(), |name| format!("worktrees/{}", printable_path(name)));
+        let Some(other) = writer_worktree else { return Ok(Ok(ours.id)) };
+        let prefix = other.name().map_or("main-worktree".into(), |name| format!("worktrees/{}", printable_path(name)));
         Ok(match self.look_up(&format!("{prefix}/HEAD"))? {
             Some(theirs) if theirs.id != ours.id => Err(CommitError::WrittenElsewhere {
                 ours: self.abbreviate(ours.id)?,
@@ -243,9 +237,9 @@ impl CatFile {
         })
     }
 
-    fn only_commit_starting(&mut self, digits: &str) -> io::Result<Answer> {
-        let mut command = git_in(&self.source.git_dir);
-        let candidates = run_with_timeout(command.arg("rev-parse").arg(format!("--disambiguate={digits}")), TIME_LIMIT);
+    fn commit_with_prefix(&mut self, digits: &str) -> io::Result<Resolution> {
+        let arguments = ["rev-parse", &format!("--disambiguate={digits}")];
+        let candidates = run_with_timeout(git_in(&self.repository.git_dir).args(arguments), QUERY_TIMEOUT);
         let mut objects = Vec::new();
         for id in candidates.map_err(io::Error::other)?.lines().filter(|id| id.starts_with(digits)) {
             objects.extend(self.look_up(id)?);
@@ -259,9 +253,9 @@ impl CatFile {
         })
     }
 
-    /// Ten digits, or as many more as it takes for git to find this commit by them.
+    /// Returns the shortest unambiguous prefix of `id` that has at least ten digits.
     fn abbreviate(&mut self, id: String) -> io::Result<String> {
-        for short in (ABBREVIATION..id.len()).filter_map(|len| id.get(..len)) {
+        for short in (MIN_SHORT_ID_LEN..id.len()).filter_map(|len| id.get(..len)) {
             if self.look_up(short)?.is_some_and(|found| found.id == id) {
                 return Ok(short.to_owned());
             }
@@ -273,7 +267,7 @@ impl CatFile {
 impl Drop for CatFile {
     fn drop(&mut self) {
         if kill_process_group(Pid::from_child(&self.child), Signal::KILL).is_ok() {
-            let _reaped = self.child.wait();
+            let _ = self.child.wait();
         }
     }
 }

@@ -1,26 +1,23 @@
-//! What a worktree holds that its `HEAD` does not.
+//! The work in a worktree that its `HEAD` lacks.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use parking_lot::Mutex;
-use std::path::Path;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::thread;
-use std::time::Duration;
-use std::time::Instant;
-use std::{fmt, io};
 
-use super::git;
 use super::worktree::Worktree;
+use super::{QUERY_TIMEOUT, git};
 use crate::sys::Clock;
 use crate::sys::child::run_with_timeout;
 use crate::sys::text::{printable, truncated};
 
-const TIME_LIMIT: Duration = Duration::from_secs(4);
-const MAX_NAMED: usize = 2;
-/// These are no part of anybody's work, and git must not walk into a mount.
+const MAX_NAMED_FILES: usize = 2;
+/// The excluded directories are no part of anybody's work, and git must not walk into a mount.
 const PATHSPECS: [&str; 4] = [".", ":(exclude).swarmforge", ":(exclude).worktrees", ":(exclude)swarmforge"];
 /// What git keeps in a worktree's git directory while an operation is unfinished.
-const OPERATIONS: [(&str, &str); 7] = [
+const OPERATION_MARKERS: [(&str, &str); 7] = [
     ("rebase-merge", "rebase"),
     ("rebase-apply/applying", "`git am`"),
     ("rebase-apply", "rebase"),
@@ -30,63 +27,51 @@ const OPERATIONS: [(&str, &str); 7] = [
     ("sequencer", "cherry-pick or revert"),
 ];
 
-/// Work that a commit which was sent does not hold. It is displayed as one sentence.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum LeftOut {
-    Changes { commit: String, named: Vec<String>, others: usize },
-    Unfinished { commit: String, operation: &'static str },
+/// Work that is missing from a commit that was sent. It is displayed as one sentence.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum UncommittedWork {
+    #[error("commit {commit} lacks uncommitted changes to {files}; commit them and send again if they belong to it")]
+    Changes { commit: String, files: String },
+    #[error("commit {commit} lacks the result of an unfinished {what}; finish that and send again if it belongs to it")]
+    Unfinished { commit: String, what: &'static str },
 }
 
-impl fmt::Display for LeftOut {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Changes { commit, named, others } => {
-                let files = match others {
-                    0 => named.join(" and "),
-                    _ => format!("{} and {others} more", named.join(", ")),
-                };
-                write!(out, "commit {commit} lacks uncommitted changes to {files}; ")?;
-                write!(out, "commit them and send again if they belong to it")
-            }
-            Self::Unfinished { commit, operation } => {
-                write!(out, "commit {commit} lacks the result of an unfinished {operation}; ")?;
-                write!(out, "finish that and send again if it belongs to it")
-            }
-        }
-    }
-}
-
-/// What `commit` lacks of the work in `worktree`, if it is that worktree's `HEAD` and git answers in time.
+/// Returns the work in `worktree` that `commit` lacks, if the commit is `HEAD` there and git answers in time.
 ///
 /// This runs `git status`, so never call it in a FUSE handler.
-pub fn left_out_of(worktree: &Path, commit: &str) -> Option<LeftOut> {
-    let git_dir = Worktree::at(worktree).filter(|found| found.true_owner().is_none())?.git_dir;
-    let listing = git_status(worktree, TIME_LIMIT).ok()?;
+pub fn left_out_of(worktree: &Path, commit: &str) -> Option<UncommittedWork> {
+    let git_dir = Worktree::at(worktree).filter(|found| found.copied_from().is_none())?.git_dir;
+    let listing = git_status(worktree, QUERY_TIMEOUT).ok()?;
     let head = listing.split('\0').find_map(|entry| entry.strip_prefix("# branch.oid "))?;
     if commit.is_empty() || !head.starts_with(&commit.to_ascii_lowercase()) {
         return None;
     }
     let commit = commit.to_owned();
-    if let Some(&(_, operation)) = OPERATIONS.iter().find(|(mark, _)| git_dir.join(mark).exists()) {
-        return Some(LeftOut::Unfinished { commit, operation });
+    if let Some(&(_, what)) = OPERATION_MARKERS.iter().find(|(mark, _)| git_dir.join(mark).exists()) {
+        return Some(UncommittedWork::Unfinished { commit, what });
     }
     let mut files = listing.split('\0').filter_map(changed_file);
-    let named: Vec<String> = files.by_ref().take(MAX_NAMED).map(|file| printable(&truncated(file, 80))).collect();
-    (!named.is_empty()).then(|| LeftOut::Changes { commit, named, others: files.count() })
+    let named: Vec<String> = files.by_ref().take(MAX_NAMED_FILES).map(|file| printable(&truncated(file, 80))).collect();
+    let files = match files.count() {
+        _ if named.is_empty() => return None,
+        0 => named.join(" and "),
+        others => format!("{} and {others} more", named.join(", ")),
+    };
+    Some(UncommittedWork::Changes { commit, files })
 }
 
 /// The files that have uncommitted changes.
 pub fn changed_files(worktree: &Path) -> io::Result<Vec<String>> {
-    const TIMEOUT: Duration = Duration::from_secs(120);
-    Ok(git_status(worktree, TIMEOUT)?.split('\0').filter_map(changed_file).map(str::to_owned).collect())
+    let listing = git_status(worktree, Duration::from_secs(120))?;
+    Ok(listing.split('\0').filter_map(changed_file).map(str::to_owned).collect())
 }
 
-fn git_status(worktree: &Path, limit: Duration) -> io::Result<String> {
+fn git_status(worktree: &Path, timeout: Duration) -> io::Result<String> {
     // Git is left to find the repository, so that it refuses one that belongs to another user.
     let mut command = git(worktree);
     command.args(["--no-optional-locks", "-c", "core.fsmonitor=false", "status", "--porcelain=v2", "-z", "--branch"]);
     command.args(["--no-ahead-behind", "--no-renames", "--untracked-files=normal", "--"]).args(PATHSPECS);
-    run_with_timeout(&mut command, limit).map_err(io::Error::other)
+    run_with_timeout(&mut command, timeout).map_err(io::Error::other)
 }
 
 /// The path in an entry of `git status --porcelain=v2`.
@@ -101,22 +86,25 @@ fn changed_file(entry: &str) -> Option<&str> {
 }
 
 /// A burst of sends must not keep git running all the time.
-const REST: Duration = Duration::from_millis(250);
-/// A reader is kept waiting for the answer for only so long.
-const WORTH_WAITING: Duration = Duration::from_millis(750);
+const PAUSE_BETWEEN_CHECKS: Duration = Duration::from_millis(250);
+/// The longest that a reader is kept waiting for the result.
+const MAX_READER_WAIT: Duration = Duration::from_millis(750);
 
 #[derive(Default)]
-struct State {
+struct CheckState {
     /// The last commit that was sent and when, until it has been checked.
     unchecked: Option<(String, Instant)>,
-    found: Option<LeftOut>,
+    found: Option<UncommittedWork>,
     has_thread: bool,
 }
 
+/// Finds out, after a send, whether the worktree had work that the commit lacks.
+///
+/// `git status` walks the worktree, which no call on a mount may wait for. So it runs on a thread of its own.
 pub struct CommitCheck {
     worktree: PathBuf,
     clock: Clock,
-    state: Mutex<State>,
+    state: Mutex<CheckState>,
 }
 
 impl CommitCheck {
@@ -126,7 +114,8 @@ impl CommitCheck {
 
     pub fn start(self: &Arc<Self>, commit: &str) {
         let mut state = self.state.lock();
-        (state.unchecked, state.found) = (Some((commit.to_owned(), self.clock.instant())), None);
+        state.unchecked = Some((commit.to_owned(), self.clock.instant()));
+        state.found = None;
         if !state.has_thread {
             let check = self.clone();
             state.has_thread = thread::Builder::new().name("git-status".to_owned()).spawn(move || check.run()).is_ok();
@@ -144,16 +133,17 @@ impl CommitCheck {
                 state.found = found;
             }
             drop(state);
-            self.clock.sleep(REST);
+            self.clock.sleep(PAUSE_BETWEEN_CHECKS);
         }
     }
 
+    /// Whether a check is running whose result is still worth waiting for.
     pub fn is_about_to_answer(&self) -> bool {
-        self.state.lock().unchecked.as_ref().is_some_and(|&(_, sent)| self.clock.since(sent) < WORTH_WAITING)
+        self.state.lock().unchecked.as_ref().is_some_and(|&(_, sent)| self.clock.since(sent) < MAX_READER_WAIT)
     }
 
-    /// What the last commit that was sent lacked.
-    pub fn found(&self) -> Option<LeftOut> {
+    /// Returns the work that the last sent commit lacked.
+    pub fn found(&self) -> Option<UncommittedWork> {
         self.state.lock().found.clone()
     }
 }

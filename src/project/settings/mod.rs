@@ -1,7 +1,6 @@
-//! `swarmforge/handoff-fs.toml`.
+//! The settings in `swarmforge/handoff-fs.toml`.
 
 mod parser;
-mod relay;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,9 +8,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use self::parser::Parser;
-pub use self::relay::RelaySettings;
 use super::Error;
 use super::checkout::Checkout;
+use super::roles::Role;
 use crate::handoff::{Kinds, Notify, Priority, RoleName};
 
 /// Who moves mail from outboxes to inboxes, and wakes its readers.
@@ -26,7 +25,7 @@ pub enum Deliverer {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct WakeSettings {
     pub message: Option<String>,
-    /// The tmux keys that submit it, if not Enter.
+    /// The tmux keys that submit the message, if not Enter.
     pub keys: Option<Vec<String>>,
     /// More phrases that mark a dialog.
     pub hold_if: Vec<String>,
@@ -49,6 +48,17 @@ pub struct RunSettings {
     pub timeout: Option<Duration>,
 }
 
+/// The table `[relay]`. Every build reads it, since any build may send to a role elsewhere.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RelaySettings {
+    pub url: String,
+    /// The swarm's name, which is safe in a NATS stream name or subject.
+    pub swarm: String,
+    pub git_remote: String,
+    /// The listed roles in order, followed by the names and members of the pools that they touch.
+    pub addresses: Vec<RoleName>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     /// The paragraph that each task's text starts with. It may be empty.
@@ -57,15 +67,15 @@ pub struct Settings {
     pub protect_mail: bool,
     pub batch_limit: usize,
     pub delivery: Deliverer,
-    /// Whether the project's SwarmForge has a task board. This is found, not set.
+    /// Whether the project's SwarmForge has a task board. This is detected, not read from the file.
     pub has_board: bool,
     pub default_priority: Option<Priority>,
     pub tasks: TaskSettings,
-    /// A program and its arguments.
+    /// The program, with its arguments, that is run for each alert.
     pub alert_command: Option<Vec<String>>,
     pub wake: WakeSettings,
     pub kinds: Kinds,
-    /// Each with its members.
+    /// The members of each pool.
     pub pools: BTreeMap<RoleName, Vec<RoleName>>,
     pub archive_after: Option<Duration>,
     pub relay: Option<RelaySettings>,
@@ -98,22 +108,19 @@ impl Settings {
         self.relay.as_ref().map_or(&[], |relay| &relay.addresses)
     }
 
-    /// Senders and members are checked against `roles`, if those are known yet.
-    pub fn load(checkout: &Checkout, roles: Option<&[RoleName]>) -> Result<Self, Error> {
+    /// Reads the settings of a checkout that has no roles yet.
+    pub fn load_without_roles(checkout: &Checkout) -> Result<Self, Error> {
         checkout.check_owner()?;
-        Self::from_text(checkout, checkout.read_setup(&checkout.settings_file())?.as_deref(), roles)
+        Self::parse(checkout, checkout.read_setup_file(&checkout.settings_file())?.as_deref(), None)
     }
 
-    pub(super) fn from_text(
-        checkout: &Checkout,
-        text: Option<&str>,
-        roles: Option<&[RoleName]>,
-    ) -> Result<Self, Error> {
+    /// Parses the settings file. Senders and pool members are checked against `roles`, if given.
+    pub(super) fn parse(checkout: &Checkout, text: Option<&str>, roles: Option<&[Role]>) -> Result<Self, Error> {
         let has_board = checkout.has_board();
         let delivery = if has_board { Deliverer::Handoffd } else { Deliverer::Own };
-        let parser = Parser { text: text.unwrap_or_default(), roles };
-        parser
-            .parse(Self { delivery, has_board, ..Self::default() })
-            .map_err(|bad| bad.in_file(checkout.settings_file()))
+        let defaults = Self { delivery, has_board, ..Self::default() };
+        let names: Option<Vec<RoleName>> = roles.map(|roles| roles.iter().map(|role| role.name.clone()).collect());
+        let parser = Parser { text: text.unwrap_or_default(), roles: names.as_deref() };
+        parser.parse(defaults).map_err(|bad| bad.in_file(checkout.settings_file()))
     }
 }

@@ -6,14 +6,13 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::relay::RelayTable;
-use super::{Deliverer, RunSettings, Settings, TaskSettings, WakeSettings};
+use super::{Deliverer, RelaySettings, RunSettings, Settings, TaskSettings, WakeSettings};
 use crate::handoff::{Kind, Notify, Priority, RoleName};
 use crate::project::BadLine;
 use crate::sys::text::parse_duration;
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct File {
     protect_mail: Option<bool>,
     batch_limit: Option<Spanned<i64>>,
@@ -21,17 +20,11 @@ struct File {
     default_priority: Option<Priority>,
     preamble: Option<Spanned<String>>,
     archive_after: Option<Spanned<String>>,
-    #[serde(default)]
     pools: PoolsTable,
-    #[serde(default)]
     run: RunTable,
-    #[serde(default)]
     tasks: TasksTable,
-    #[serde(default)]
     alert: AlertTable,
-    #[serde(default)]
     wake: WakeTable,
-    #[serde(default)]
     types: BTreeMap<Spanned<String>, TypeTable>,
     relay: Option<RelayTable>,
 }
@@ -77,19 +70,30 @@ struct TypeTable {
     #[serde(default)]
     headers: Vec<Spanned<String>>,
     body: Option<Spanned<String>>,
-    senders: Option<Vec<Spanned<RoleName>>>,
+    senders: Option<Vec<SpannedName>>,
 }
 
-pub(super) type PoolsTable = BTreeMap<Spanned<RoleName>, Vec<Spanned<RoleName>>>;
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RelayTable {
+    url: Spanned<String>,
+    swarm: Spanned<String>,
+    roles: Spanned<Vec<SpannedName>>,
+    git_remote: Option<Spanned<String>>,
+}
+
+type SpannedName = Spanned<RoleName>;
+type PoolsTable = BTreeMap<SpannedName, Vec<SpannedName>>;
+type Parsed<T> = Result<T, BadLine>;
 
 pub(super) struct Parser<'a> {
     pub text: &'a str,
-    /// Those of this machine.
+    /// This machine's roles, if they are known yet.
     pub roles: Option<&'a [RoleName]>,
 }
 
 impl Parser<'_> {
-    pub fn parse(&self, mut settings: Settings) -> Result<Settings, BadLine> {
+    pub fn parse(&self, mut settings: Settings) -> Parsed<Settings> {
         let file: File = toml::from_str(self.text)
             .map_err(|error| self.bad_line(error.span().map_or(0, |span| span.start), error.message().to_owned()))?;
         settings.protect_mail = file.protect_mail.unwrap_or(settings.protect_mail);
@@ -98,7 +102,7 @@ impl Parser<'_> {
         settings.default_priority = file.default_priority;
         settings.tasks = TaskSettings {
             notify: file.tasks.notify,
-            stale_after: self.span(&file.tasks.stale_after)?,
+            stale_after: self.duration(&file.tasks.stale_after)?,
             max_attempts: self.count("max_attempts", &file.tasks.max_attempts)?,
             max_hops: self.count("max_hops", &file.tasks.max_hops)?,
         };
@@ -107,63 +111,91 @@ impl Parser<'_> {
             let problem = format!("the preamble is over {MAX_BYTES} bytes; shorten it");
             settings.preamble = self.require(preamble, |text| text.len() <= MAX_BYTES, &problem)?.trim().to_owned();
         }
-        let (command, timeout) = (self.command(&file.run.command)?, self.span(&file.run.timeout)?);
+        let command = self.command(&file.run.command)?;
+        let timeout = self.duration(&file.run.timeout)?;
         settings.run = RunSettings { command, must_finish: file.run.must_finish, timeout };
         settings.alert_command = self.command(&file.alert.command)?;
         self.read_wake(&file.wake, &mut settings.wake)?;
-        settings.archive_after = self.span(&file.archive_after)?;
-        settings.relay = file.relay.as_ref().map(|table| table.read(self, &file.pools)).transpose()?;
+        settings.archive_after = self.duration(&file.archive_after)?;
+        settings.relay = file.relay.as_ref().map(|table| self.read_relay(table, &file.pools)).transpose()?;
         for (name, members) in &file.pools {
-            let members = self.read_pool(name, members, &settings)?;
-            settings.pools.insert(name.get_ref().clone(), members);
+            settings.pools.insert(name.get_ref().clone(), self.read_pool(name, members, &settings)?);
         }
         for (name, table) in &file.types {
-            let kind = self.read_type(name, table, &settings)?;
-            settings.kinds.insert(kind);
+            settings.kinds.insert(self.read_type(name, table, &settings)?);
         }
         Ok(settings)
     }
 
-    fn read_pool(
-        &self,
-        name: &Spanned<RoleName>,
-        listed: &[Spanned<RoleName>],
-        so_far: &Settings,
-    ) -> Result<Vec<RoleName>, BadLine> {
-        let (pool, mut members) = (name.get_ref(), Vec::new());
-        let mut taken = self.roles.into_iter().flatten().chain(so_far.pools.keys());
-        let is_free = !pool.is_special() && !taken.any(|other| other.is_like(pool));
-        self.require(
-            name,
-            |_| is_free,
-            &format!("the pool {pool} has the name of a role or of another address; rename it"),
-        )?;
-        self.require(
-            name,
-            |_| !listed.is_empty(),
-            &format!("the pool {pool} is empty; give it a member, or remove it"),
-        )?;
+    fn read_pool(&self, name: &SpannedName, listed: &[SpannedName], settings: &Settings) -> Parsed<Vec<RoleName>> {
+        let pool = name.get_ref();
+        let refuse = |problem: String| Err(self.bad_line(name.span().start, problem));
+        let mut taken = self.roles.into_iter().flatten().chain(settings.pools.keys());
+        if pool.is_special() || taken.any(|other| other.is_like(pool)) {
+            return refuse(format!("the pool {pool} has the name of a role or of another address; rename it"));
+        }
+        if listed.is_empty() {
+            return refuse(format!("the pool {pool} is empty; give it a member, or remove it"));
+        }
+        let mut members = Vec::new();
         for member in listed {
-            let member = self.role("member", member, so_far)?;
-            members.extend((!members.contains(&member)).then_some(member));
+            let member = self.role("member", member, settings)?;
+            if !members.contains(&member) {
+                members.push(member);
+            }
         }
         let is_here = |member: &RoleName| self.roles.is_none_or(|roles| roles.contains(member));
-        if let (true, Some(stranger)) = (members.iter().any(is_here), members.iter().find(|member| !is_here(member))) {
-            let problem = format!("{stranger} is no role of this machine, and all of the pool {pool} must be on one");
-            return Err(self.bad_line(name.span().start, problem));
+        match members.iter().find(|member| !is_here(member)) {
+            Some(other) if members.iter().any(is_here) => {
+                refuse(format!("{other} is no role of this machine, and all of the pool {pool} must be on one"))
+            }
+            _ => Ok(members),
         }
-        Ok(members)
     }
 
-    fn role(&self, what: &str, name: &Spanned<RoleName>, so_far: &Settings) -> Result<RoleName, BadLine> {
-        let is_shared = so_far.shared_addresses().contains(name.get_ref());
+    fn read_relay(&self, table: &RelayTable, pools: &PoolsTable) -> Parsed<RelaySettings> {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+        let is_token = |name: &String| (1..=64).contains(&name.len()) && name.bytes().all(is_allowed);
+        let is_remote = |name: &String| !(name.is_empty() || name.starts_with('-') || name.contains(char::is_control));
+        let remote = |name| self.require(name, is_remote, "git_remote must name a remote, such as \"origin\"");
+        Ok(RelaySettings {
+            url: self.check(&table.url, |url| checked_url(url.trim()).map_err(str::to_owned))?,
+            swarm: self.require(&table.swarm, is_token, "swarm must be 1 to 64 ASCII letters, digits, `-` and `_`")?,
+            git_remote: table.git_remote.as_ref().map_or(Ok("origin".to_owned()), remote)?,
+            addresses: self.relay_addresses(table, pools)?,
+        })
+    }
+
+    fn relay_addresses(&self, table: &RelayTable, pools: &PoolsTable) -> Parsed<Vec<RoleName>> {
+        let listed = self.require(&table.roles, |all| !all.is_empty(), "roles must list the roles of every machine")?;
+        let whole_pools = pools.iter().map(|(pool, members)| [pool].into_iter().chain(members));
+        let shared_pools = whole_pools.filter(|names| names.clone().any(|name| listed.contains(name)));
+        let local_names: Vec<_> = self.roles.into_iter().flatten().chain(pools.keys().map(Spanned::get_ref)).collect();
+        let mut addresses: Vec<RoleName> = Vec::new();
+        for name in listed.iter().chain(shared_pools.flatten()) {
+            let is_misspelling = |other: &&RoleName| other.is_like(name.get_ref()) && *other != name.get_ref();
+            let name =
+                self.check(name, |name| match local_names.iter().copied().chain(&addresses).find(is_misspelling) {
+                    _ if name.is_special() => Err(format!("{name} is no role; leave it out")),
+                    Some(other) => Err(format!("{name} and {other} differ only in letter case; spell them alike")),
+                    None => Ok(name.clone()),
+                })?;
+            if !addresses.contains(&name) {
+                addresses.push(name);
+            }
+        }
+        Ok(addresses)
+    }
+
+    fn role(&self, what: &str, name: &SpannedName, settings: &Settings) -> Parsed<RoleName> {
+        let is_shared = settings.shared_addresses().contains(name.get_ref());
         self.check(name, |name| match self.roles.filter(|roles| !roles.contains(name) && !is_shared) {
             Some(roles) => Err(format!("the {what} {name} is no role; use: {}", RoleName::join(roles, ", "))),
             None => Ok(name.clone()),
         })
     }
 
-    fn read_wake(&self, table: &WakeTable, wake: &mut WakeSettings) -> Result<(), BadLine> {
+    fn read_wake(&self, table: &WakeTable, wake: &mut WakeSettings) -> Parsed<()> {
         if let Some(message) = &table.message {
             let is_one_line = |text: &String| !text.trim().is_empty() && !text.contains(char::is_control);
             wake.message = Some(self.require(message, is_one_line, "message must be one line of text")?);
@@ -173,35 +205,36 @@ impl Parser<'_> {
             let problem = "each of keys must be one tmux key name, such as \"C-m\" or \"Enter\"";
             wake.keys = Some(keys.iter().map(|key| self.require(key, is_key, problem)).collect::<Result<_, _>>()?);
         }
-        let phrase =
-            |phrase| self.require(phrase, |text: &String| !text.trim().is_empty(), "a phrase of hold_if is empty");
+        let has_text = |text: &String| !text.trim().is_empty();
+        let phrase = |phrase| self.require(phrase, has_text, "a phrase of hold_if is empty");
         wake.hold_if = table.hold_if.iter().map(phrase).collect::<Result<_, _>>()?;
         wake.command = self.command(&table.command)?;
         Ok(())
     }
 
-    fn count<T: TryFrom<i64>>(&self, name: &str, value: &Option<Spanned<i64>>) -> Result<Option<T>, BadLine> {
-        let read = |&count: &i64| {
-            T::try_from(count).ok().filter(|_| count > 0).ok_or_else(|| format!("{name} must be 1 or more"))
+    fn count<T: TryFrom<i64>>(&self, name: &str, value: &Option<Spanned<i64>>) -> Parsed<Option<T>> {
+        let read = |&count: &i64| match T::try_from(count) {
+            Ok(converted) if count > 0 => Ok(converted),
+            _ => Err(format!("{name} must be 1 or more")),
         };
         value.as_ref().map(|value| self.check(value, read)).transpose()
     }
 
-    fn span(&self, value: &Option<Spanned<String>>) -> Result<Option<Duration>, BadLine> {
+    fn duration(&self, value: &Option<Spanned<String>>) -> Parsed<Option<Duration>> {
         value.as_ref().map(|value| self.check(value, |text| parse_duration(text))).transpose()
     }
 
-    fn command(&self, value: &Option<Spanned<Vec<String>>>) -> Result<Option<Vec<String>>, BadLine> {
+    fn command(&self, value: &Option<Spanned<Vec<String>>>) -> Parsed<Option<Vec<String>>> {
         let names_a_program = |words: &Vec<String>| words.first().is_some_and(|program| !program.is_empty());
         let problem = "command must start with a program, as in [\"notify-send\", \"mail\"]";
         value.as_ref().map(|value| self.require(value, names_a_program, problem)).transpose()
     }
 
-    fn read_type(&self, name: &Spanned<String>, table: &TypeTable, so_far: &Settings) -> Result<Kind, BadLine> {
-        let mut kind = self.check(name, |name| match so_far.kinds.find(name) {
+    fn read_type(&self, name: &Spanned<String>, table: &TypeTable, settings: &Settings) -> Parsed<Kind> {
+        let mut kind = self.check(name, |name| match settings.kinds.find(name) {
             Some(kind) if kind.is_built_in() => Ok(kind.clone()),
-            Some(kind) => {
-                Err(format!("the type `{}` is defined twice; letter case does not tell types apart", kind.name))
+            Some(Kind { name, .. }) => {
+                Err(format!("the type `{name}` is defined twice; letter case does not tell types apart"))
             }
             None => Kind::new(name),
         })?;
@@ -212,22 +245,17 @@ impl Parser<'_> {
             self.check(body, |body| kind.set_body(body))?;
         }
         if let Some(senders) = &table.senders {
-            kind.senders =
-                Some(senders.iter().map(|sender| self.role("sender", sender, so_far)).collect::<Result<_, _>>()?);
+            let senders = senders.iter().map(|sender| self.role("sender", sender, settings));
+            kind.senders = Some(senders.collect::<Result<_, _>>()?);
         }
         Ok(kind)
     }
 
-    pub fn require<T: Clone>(
-        &self,
-        value: &Spanned<T>,
-        is_good: impl Fn(&T) -> bool,
-        problem: &str,
-    ) -> Result<T, BadLine> {
-        self.check(value, |value| if is_good(value) { Ok(value.clone()) } else { Err(problem.to_owned()) })
+    fn require<T: Clone>(&self, value: &Spanned<T>, is_ok: impl Fn(&T) -> bool, problem: &str) -> Parsed<T> {
+        self.check(value, |value| if is_ok(value) { Ok(value.clone()) } else { Err(problem.to_owned()) })
     }
 
-    pub fn check<T, U>(&self, value: &Spanned<T>, read: impl FnOnce(&T) -> Result<U, String>) -> Result<U, BadLine> {
+    fn check<T, U>(&self, value: &Spanned<T>, read: impl FnOnce(&T) -> Result<U, String>) -> Parsed<U> {
         read(value.get_ref()).map_err(|problem| self.bad_line(value.span().start, problem))
     }
 
@@ -236,11 +264,20 @@ impl Parser<'_> {
     }
 }
 
+fn checked_url(url: &str) -> Result<String, &'static str> {
+    let is_host = |host: &str| !host.is_empty() && !host.contains(|c: char| c.is_whitespace() || c.is_control());
+    match url.split_once("://") {
+        _ if url.contains('@') => Err("keep secrets out of the url; set NATS_TOKEN, or NATS_USER and NATS_PASSWORD"),
+        Some(("nats" | "tls", host)) if is_host(host) => Ok(url.to_owned()),
+        _ => Err("url must be like \"nats://HOST:4222\" or \"tls://HOST:4222\""),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn parse(text: &str) -> Result<Settings, BadLine> {
+    fn parse(text: &str) -> Parsed<Settings> {
         Parser { text, roles: Some(&["architect".parse().unwrap()]) }.parse(Settings::default())
     }
 
