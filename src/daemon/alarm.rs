@@ -1,11 +1,11 @@
-//! How other threads get the attention of the daemon's main thread, which sleeps in `poll`.
+//! Waking the daemon's main thread, which sleeps in `poll`, from another thread.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-/// It is readable from `raise` until `reset`.
+/// Its descriptor is readable from `raise` until `reset`.
 #[derive(Clone)]
 pub(super) struct Alarm(Arc<(UnixStream, UnixStream)>);
 
@@ -18,7 +18,7 @@ impl Alarm {
     }
 
     pub fn raise(&self) {
-        let _already_raised = (&self.0.1).write(&[0]);
+        let _ = (&self.0.1).write(&[0]);
     }
 
     pub fn reset(&self) {

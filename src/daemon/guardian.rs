@@ -16,16 +16,16 @@ use crate::sys::process::own_command;
 
 pub const COMMAND: &str = "guard";
 
-/// It holds the instance lock too, so it can never unmount what a newer daemon has mounted.
+/// The guardian shares the daemon lock, so it can never unmount what a newer daemon has mounted.
 pub(super) fn spawn(checkout: &Checkout, instance: &Instance) -> io::Result<Child> {
     let mut command = own_command();
     command.arg(COMMAND).arg(&checkout.root).arg(&checkout.git_dir).process_group(0);
     command.stdin(Stdio::piped()).stdout(instance.share()?).stderr(Stdio::null()).spawn()
 }
 
-/// The guardian's life: the daemon's end, however it comes, closes our standard input.
+/// The guardian's main function. However the daemon ends, that closes the guardian's standard input.
 pub fn run(checkout: &Checkout) -> Result<()> {
-    // `pkill handoff-fs` reaches us both, and we must outlive the daemon.
+    // `pkill handoff-fs` signals both processes, and the guardian must outlive the daemon.
     for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
         signal_hook::flag::register(signal, Arc::new(AtomicBool::new(false)))?;
     }

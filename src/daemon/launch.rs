@@ -75,8 +75,8 @@ fn here(project: &Project, selection: &MountSelection) -> Result<(Option<Daemon>
     for _ in 0..ATTEMPTS {
         if let Some(instance) = Instance::acquire(checkout, &clock)? {
             let daemon = Daemon::start(project.clone(), instance, selection, clock)?;
-            let report = daemon.report();
-            return Ok((Some(daemon), report));
+            let status = daemon.status();
+            return Ok((Some(daemon), status));
         }
         let pid = instance::running(checkout)?.and_then(|running| running.pid);
         match daemon::ask(checkout, pid, DaemonCall::Mount(selection.clone()), TIMEOUT) {
@@ -115,7 +115,7 @@ pub fn serve(project: Result<Project>, selection: &str) -> Result<()> {
         here(&project, &serde_json::from_str(selection)?)
     });
     let (daemon, response) = match started {
-        Ok((daemon, report)) => (daemon, Ok(report)),
+        Ok((daemon, status)) => (daemon, Ok(status)),
         Err(error) => (None, Err(format!("{error:#}"))),
     };
     let _ = daemon::write_json(io::stdout(), &response);

@@ -12,7 +12,7 @@ use crate::sys::text::printable;
 /// A log of this size becomes `handoffd.log.1`, in place of the one before.
 const MAX_BYTES: u64 = 8 << 20;
 
-/// It is opened for each line, so that it comes back after a `git clean` and can be rotated with `mv`.
+/// The file is opened for each line, so that it comes back after a `git clean` and can be rotated with `mv`.
 struct LogFile(PathBuf);
 
 impl LogFile {
@@ -56,11 +56,11 @@ fn logger() -> env_logger::Builder {
 
 /// Nothing goes to standard error: a launcher that never reads it would in time block every send.
 pub(super) fn start(file: PathBuf) {
-    let _already_started = logger().target(env_logger::Target::Pipe(Box::new(LogFile(file)))).try_init();
+    let _ = logger().target(env_logger::Target::Pipe(Box::new(LogFile(file)))).try_init();
     std::panic::set_hook(Box::new(|panic| log::error!("{panic}")));
 }
 
 #[cfg(feature = "relay")]
 pub fn start_on_stderr() {
-    let _already_started = logger().try_init();
+    let _ = logger().try_init();
 }

@@ -1,4 +1,4 @@
-//! Which worktrees should be mounted, and making it so.
+//! Keeping the wanted worktrees mounted, and the others unmounted.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -23,7 +23,7 @@ pub(super) struct Mounts {
     /// Raised when the kernel ends a mount.
     on_end: Alarm,
     wants_all: bool,
-    /// Worktrees that were asked for, or asked to be left out, by role.
+    /// The worktrees that a command has named by role: true to mount, false to leave unmounted.
     choices: BTreeMap<PathBuf, bool>,
     live: BTreeMap<PathBuf, (Mount, Arc<Mailbox>)>,
 }
@@ -44,8 +44,9 @@ impl Mounts {
     pub fn want(&mut self, selection: &MountSelection, project: &Project) -> Result<()> {
         match selection {
             MountSelection::All | MountSelection::AllIfPossible => {
-                (self.wants_all, self.choices) = (true, BTreeMap::new())
-            }
+self.wants_all = true;
+self.choices.clear();
+}
             MountSelection::Roles(roles) => {
                 let worktrees = worktrees_of(roles, project)?;
                 if let Some(missing) = worktrees.iter().find(|worktree| !worktree.is_dir()) {
@@ -58,7 +59,7 @@ impl Mounts {
         Ok(())
     }
 
-    pub fn leave_out(&mut self, roles: &[RoleName], project: &Project) -> Result<()> {
+    pub fn exclude(&mut self, roles: &[RoleName], project: &Project) -> Result<()> {
         self.choices.extend(worktrees_of(roles, project)?.into_iter().map(|worktree| (worktree, false)));
         Ok(())
     }
@@ -67,7 +68,7 @@ impl Mounts {
         self.choices.get(worktree).copied().unwrap_or(self.wants_all)
     }
 
-    /// Lets go of mounts that have been unmounted by hand, and leaves those worktrees unmounted.
+    /// Drops the mounts that are no longer wanted. A worktree that was unmounted by hand stays unmounted.
     pub fn drop_ended(&mut self) -> Result<()> {
         let table = mounts::list()?;
         for (worktree, (mount, mailbox)) in &self.live {
@@ -81,16 +82,16 @@ impl Mounts {
         obsolete.iter().map(|worktree| self.unmount(worktree)).collect::<Vec<_>>().into_iter().collect()
     }
 
-    /// Mounts what is wanted and is there. Returns what went wrong.
+    /// Mounts each wanted worktree that exists. Returns the errors.
     pub fn add_wanted(&mut self) -> Vec<anyhow::Error> {
         let swarm = self.queue.swarm();
-        let is_due = |mailbox: &&Arc<Mailbox>| {
+        let needs_mount = |mailbox: &&Arc<Mailbox>| {
             mailbox.has_agents()
                 && self.wants(&mailbox.worktree)
                 && !self.live.contains_key(&mailbox.worktree)
                 && mailbox.locate().is_ok()
         };
-        let due: Vec<_> = swarm.mailboxes().filter(is_due).collect();
+        let due: Vec<_> = swarm.mailboxes().filter(needs_mount).collect();
         let mount = |mailbox: &Arc<Mailbox>| {
             self.mount(mailbox).with_context(|| format!("cannot mount {}", mailbox.path().display()))
         };
@@ -100,9 +101,9 @@ impl Mounts {
     fn mount(&mut self, mailbox: &Arc<Mailbox>) -> Result<()> {
         let directory = self.directories.of(&mailbox.worktree);
         let queue = self.queue.clone();
-        let troubles = self.wake_errors.clone();
+        let errors = self.wake_errors.clone();
         let on_end = self.on_end.clone();
-        let mount = Mount::new(queue, mailbox.clone(), directory, troubles, move || on_end.raise())?;
+        let mount = Mount::new(queue, mailbox.clone(), directory, errors, move || on_end.raise())?;
         mailbox.set_mounted(true);
         log::info!("mounted {}", mailbox.path().display());
         self.live.insert(mailbox.worktree.clone(), (mount, mailbox.clone()));
@@ -123,7 +124,7 @@ impl Mounts {
         self.drop_ended()
     }
 
-    /// By worktree, the descriptor of the directory beneath each mount.
+    /// For each mounted worktree, the descriptor of the directory beneath its mount.
     pub fn descriptors(&self) -> BTreeMap<PathBuf, i32> {
         self.live
             .keys()

@@ -1,4 +1,4 @@
-//! Serving outboxes that have something in them, and trying again when that does not work.
+//! Sweeping the outboxes that have files in them, and retrying a sweep that has not finished.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use crate::queue::send::outbox::{Sweep, SweepResult};
 use crate::queue::{Swarm, recovery};
 
-const FIRST_GAP: Duration = Duration::from_millis(20);
-/// No event tells us when a mailbox is unlocked.
-const MAX_GAP: Duration = Duration::from_millis(500);
-const MAX_GAP_AFTER_ERROR: Duration = Duration::from_secs(5);
+const FIRST_DELAY: Duration = Duration::from_millis(20);
+/// No event tells when a mailbox is unlocked, so retries are never further apart than this.
+const MAX_DELAY: Duration = Duration::from_millis(500);
+const MAX_DELAY_AFTER_ERROR: Duration = Duration::from_secs(5);
 
 struct Retry {
     due: Instant,
-    gap: Duration,
+    delay: Duration,
     error: Option<String>,
 }
 
@@ -30,17 +30,15 @@ impl Outboxes {
             Some(Ok(SweepResult::TryAgain)) => None,
             Some(Err(error)) => Some(format!("cannot send from the outbox of {}: {error}", worktree.display())),
         };
-        if let Some(error) =
-            error.as_ref().filter(|&error| earlier.as_ref().is_none_or(|retry| retry.error.as_ref() != Some(error)))
-        {
-            log::warn!("{error}");
+        if let Some(message) = &error && earlier.as_ref().is_none_or(|retry| retry.error != error) {
+            log::warn!("{message}");
         }
-        let longest = if error.is_some() { MAX_GAP_AFTER_ERROR } else { MAX_GAP };
-        let gap = earlier.map_or(FIRST_GAP, |retry| (retry.gap * 2).min(longest));
-        self.0.insert(worktree.to_owned(), Retry { due: swarm.clock.instant() + gap, gap, error });
+        let max_delay = if error.is_some() { MAX_DELAY_AFTER_ERROR } else { MAX_DELAY };
+        let delay = earlier.map_or(FIRST_DELAY, |retry| (retry.delay * 2).min(max_delay));
+        self.0.insert(worktree.to_owned(), Retry { due: swarm.clock.instant() + delay, delay, error });
     }
 
-    /// As `serve`, for an event. A failing send makes events of its own, which must not set off the next try.
+    /// Like `serve`, after an event. A failing send makes events of its own, which must not trigger the next try.
     pub fn serve_unless_failing(&mut self, swarm: &Swarm, worktree: &Path) {
         if self.0.get(worktree).is_none_or(|retry| retry.error.is_none()) {
             self.serve(swarm, worktree);
@@ -48,14 +46,9 @@ impl Outboxes {
     }
 
     pub fn serve_due(&mut self, swarm: &Swarm) {
-        let due: Vec<PathBuf> = self
-            .0
-            .iter()
-            .filter(|(_, retry)| retry.due <= swarm.clock.instant())
-            .map(|(worktree, _)| worktree.clone())
-            .collect();
-        for worktree in due {
-            self.serve(swarm, &worktree);
+        let due = self.0.iter().filter(|(_, retry)| retry.due <= swarm.clock.instant());
+for worktree in due.map(|(worktree, _)| worktree.clone()).collect::<Vec<_>>() {
+self.serve(swarm, &worktree);
         }
     }
 

@@ -15,7 +15,7 @@ use rustix::process::getpid;
 use super::alarm::Alarm;
 use super::mounting::Mounts;
 use super::socket::{MainThreadCall, SocketServer};
-use super::stores::{Create, Stores};
+use super::stores::{CreateStores, Stores};
 use super::upkeep::alerts::Warnings;
 use super::{guardian, logging, upkeep};
 use crate::agents::wake::{self, WakeErrors};
@@ -30,9 +30,9 @@ use crate::sys::socket::Listener;
 use crate::sys::wait::poll_within;
 use crate::sys::{Clock, process};
 
-/// For a program to finish rewriting `roles.tsv`, or making a worktree.
-const SETUP_SETTLE: Duration = Duration::from_millis(50);
-/// No event tells us when a mailbox is unlocked.
+/// The time that another program gets to finish rewriting `roles.tsv`, or making a worktree.
+const RESCAN_DELAY: Duration = Duration::from_millis(50);
+/// No event tells when a mailbox is unlocked, so the daemon polls at this interval.
 const LOCK_RETRY: Duration = Duration::from_millis(500);
 
 pub struct Daemon {
@@ -42,13 +42,13 @@ pub struct Daemon {
     stores: Stores,
     wake_errors: Arc<WakeErrors>,
     warnings: Vec<String>,
-    for_alerts: Arc<Warnings>,
-    /// When to look at the roles, the settings and the worktrees again.
-    setup_due: Option<Instant>,
+    alert_warnings: Arc<Warnings>,
+    /// When to rescan the roles, the settings and the worktrees.
+    rescan_at: Option<Instant>,
     socket: Arc<SocketServer>,
     calls: Receiver<MainThreadCall>,
     stop_signal: UnixStream,
-    /// Raised when a mount ends, or a mailbox needs care.
+    /// Raised when a mount ends, a mailbox asks for recovery, or the socket has a call.
     alarm: Alarm,
     guardian: Child,
     _instance: Instance,
@@ -66,9 +66,9 @@ impl Daemon {
         std::env::set_current_dir("/")?;
         process::tune_for_daemon();
         logging::start(checkout.log_file());
-        let (stop_signal, signalled) = UnixStream::pair()?;
-        signal_hook::low_level::pipe::register(libc::SIGTERM, signalled.try_clone()?)?;
-        signal_hook::low_level::pipe::register(libc::SIGINT, signalled)?;
+        let (stop_signal, signal_writer) = UnixStream::pair()?;
+        signal_hook::low_level::pipe::register(libc::SIGTERM, signal_writer.try_clone()?)?;
+        signal_hook::low_level::pipe::register(libc::SIGINT, signal_writer)?;
         // Past `ulimit -f`, a write should fail rather than kill us.
         signal_hook::flag::register(libc::SIGXFSZ, Arc::default())?;
         let listener = socket_name(&checkout, getpid())
@@ -86,8 +86,8 @@ impl Daemon {
         let queue = Arc::new(Queue::on_disk(project, ProcessKind::Daemon, clock, directories.clone()));
         let wake_errors = Arc::new(WakeErrors::default());
         let alarm = Alarm::new()?;
-        let for_care = alarm.clone();
-        queue.on_recovery_request(move || for_care.raise());
+        let for_recovery = alarm.clone();
+        queue.on_recovery_request(move || for_recovery.raise());
         let (to_main_thread, calls) = channel();
         let socket =
             SocketServer { queue: queue.clone(), to_main_thread, alarm: alarm.clone(), is_stopping: false.into() };
@@ -98,8 +98,8 @@ impl Daemon {
             stores,
             wake_errors,
             warnings: Vec::new(),
-            for_alerts: Arc::default(),
-            setup_due: None,
+            alert_warnings: Arc::default(),
+            rescan_at: None,
             socket: Arc::new(socket),
             calls,
             stop_signal,
@@ -116,14 +116,14 @@ impl Daemon {
 
     fn start_threads(&self, listener: Listener) -> Result<()> {
         let socket = self.socket.clone();
-        spawn_vital("socket", move || socket.run(&listener))?;
+        spawn_essential("socket", move || socket.run(&listener))?;
         let queue = self.queue.clone();
-        let troubles = self.wake_errors.clone();
-        spawn_vital("wake", move || wake::run(&queue, &troubles))?;
+        let errors = self.wake_errors.clone();
+        spawn_essential("wake", move || wake::run(&queue, &errors))?;
         let queue = self.queue.clone();
-        let troubles = self.wake_errors.clone();
-        let warnings = self.for_alerts.clone();
-        spawn_vital("keeper", move || upkeep::run(&queue, &troubles, &warnings))
+        let errors = self.wake_errors.clone();
+        let warnings = self.alert_warnings.clone();
+        spawn_essential("keeper", move || upkeep::run(&queue, &errors, &warnings))
     }
 
     /// Serves until told to stop.
@@ -134,14 +134,14 @@ impl Daemon {
 
     fn event_loop(&mut self) -> Result<()> {
         let clock = self.queue.clock().clone();
-        while !self.is_told_to_stop() {
-            self.share_warnings();
+        while !self.has_stop_file() {
+            self.pass_warnings_to_alerts();
             let mut sources = [
                 PollFd::new(&self.stop_signal, PollFlags::IN),
                 PollFd::new(&self.alarm, PollFlags::IN),
                 PollFd::new(&self.stores, PollFlags::IN),
             ];
-            let deadline = self.setup_due.into_iter().chain(self.stores.next_due()).min();
+            let deadline = self.rescan_at.into_iter().chain(self.stores.next_due()).min();
             poll_within(&mut sources, deadline.map(|due| due.saturating_duration_since(clock.instant())))?;
             let [is_stopping, is_alarmed, has_events] = sources.map(|source| !source.revents().is_empty());
             if is_stopping {
@@ -151,13 +151,13 @@ impl Daemon {
             // inotify misses a mount over a worktree, so every call to the main thread leads to a rescan.
             if is_setup_changed || is_alarmed {
                 self.alarm.reset();
-                self.follow_setup_after(SETUP_SETTLE);
+                self.rescan_after(RESCAN_DELAY);
             }
             while let Ok((call, result)) = self.calls.try_recv() {
-                let _ = result.send(self.obey(call).map(|()| self.report()));
+                let _ = result.send(self.handle(call).map(|()| self.status()));
             }
-            if self.setup_due.take_if(|due| *due <= clock.instant()).is_some() {
-                self.follow_setup();
+            if self.rescan_at.take_if(|due| *due <= clock.instant()).is_some() {
+                self.rescan();
             }
             self.stores.serve_due(&self.queue.swarm());
         }
@@ -165,29 +165,30 @@ impl Daemon {
     }
 
     fn all_warnings(&self, swarm: &Swarm) -> Vec<String> {
-        [self.warnings.clone(), self.stores.troubles(swarm)].concat()
+        [self.warnings.clone(), self.stores.errors(swarm)].concat()
     }
 
-    fn share_warnings(&self) {
+    fn pass_warnings_to_alerts(&self) {
         let swarm = self.queue.swarm();
-        let Some(warnings) = swarm.project.settings.alert_command.as_ref().map(|_| self.all_warnings(&swarm)) else {
-            return;
-        };
-        if std::mem::replace(&mut *self.for_alerts.of_daemon.lock(), warnings.clone()) != warnings {
+        if swarm.project.settings.alert_command.is_none() {
+return;
+}
+let warnings = self.all_warnings(&swarm);
+        if std::mem::replace(&mut *self.alert_warnings.of_daemon.lock(), warnings.clone()) != warnings {
             self.queue.changes().raise();
         }
     }
 
-    fn is_told_to_stop(&self) -> bool {
+    fn has_stop_file(&self) -> bool {
         self.queue.swarm().policy.we_deliver() && self.checkout.stop_file().exists()
     }
 
-    fn follow_setup_after(&mut self, delay: Duration) {
+    fn rescan_after(&mut self, delay: Duration) {
         let due = self.queue.clock().instant() + delay;
-        self.setup_due = Some(self.setup_due.map_or(due, |earlier| earlier.min(due)));
+        self.rescan_at = Some(self.rescan_at.map_or(due, |earlier| earlier.min(due)));
     }
 
-    fn obey(&mut self, request: DaemonCall) -> Result<()> {
+    fn handle(&mut self, request: DaemonCall) -> Result<()> {
         match request {
             DaemonCall::Status => Ok(()),
             DaemonCall::Mount(selection) => {
@@ -198,19 +199,19 @@ impl Daemon {
                 self.mount(&selection)
             }
             DaemonCall::Unmount(roles) => {
-                self.mounts.leave_out(&roles, &self.queue.swarm().project)?;
+                self.mounts.exclude(&roles, &self.queue.swarm().project)?;
                 self.mounts.drop_ended()
             }
             DaemonCall::Repair => Ok(recovery::repair(&self.queue.swarm())?),
         }
     }
 
-    pub(super) fn report(&self) -> DaemonStatus {
+    pub(super) fn status(&self) -> DaemonStatus {
         let swarm = self.queue.swarm();
         let unsent = swarm.mailboxes().map(|mailbox| (mailbox.worktree.clone(), unsent::only_in_memory(mailbox)));
         DaemonStatus {
             mounts: self.mounts.descriptors(),
-            warnings: self.all_warnings(&swarm).into_iter().chain(self.for_alerts.of_alerts.lock().clone()).collect(),
+            warnings: self.all_warnings(&swarm).into_iter().chain(self.alert_warnings.of_alerts.lock().clone()).collect(),
             wake_errors: self.wake_errors.all(),
             unsent: unsent.filter(|(_, entries)| !entries.is_empty()).collect(),
             leaves_delivery: !swarm.policy.we_deliver(),
@@ -221,41 +222,41 @@ impl Daemon {
     fn mount(&mut self, selection: &MountSelection) -> Result<()> {
         self.mounts.drop_ended()?;
         self.mounts.want(selection, &self.queue.swarm().project)?;
-        let problems = self.take_on_stores(Create::Any)?;
+        let problems = self.attach_stores(CreateStores::Any)?;
         match self.mounts.add_wanted().into_iter().next() {
-            Some(refusal) if *selection != MountSelection::AllIfPossible => Err(refusal),
-            refusal => {
-                self.set_warnings(problems, refusal);
+            Some(mount_error) if *selection != MountSelection::AllIfPossible => Err(mount_error),
+            mount_error => {
+                self.set_warnings(problems, mount_error);
                 Ok(())
             }
         }
     }
 
-    /// Brings the stores and the mounts in line with the project as it is now.
-    fn follow_setup(&mut self) {
-        let reloaded = self.follow_project().context("the last good roles and settings stay in force");
+    /// Loads the project again, and updates the stores and the mounts to match.
+    fn rescan(&mut self) {
+        let reloaded = self.reload_keeping_deliverer().context("the last good roles and settings stay in force");
         let (problems, errors) =
-            match self.mounts.drop_ended().and_then(|()| self.take_on_stores(Create::InNewWorktrees)) {
+            match self.mounts.drop_ended().and_then(|()| self.attach_stores(CreateStores::InNewWorktrees)) {
                 Ok(problems) => (problems, self.mounts.add_wanted()),
                 Err(error) => (Vec::new(), vec![error]),
             };
         self.set_warnings(problems, reloaded.err().into_iter().chain(errors));
-        // The tmux socket may have changed, or a hook may have called to say that its agent has.
+        // Wake every waiter: the tmux socket may have changed, or a hook may have reported a change in its agent.
         self.queue.swarm().mailboxes().for_each(|mailbox| mailbox.announce_change());
     }
 
-    fn take_on_stores(&mut self, create: Create) -> Result<Vec<String>> {
-        let problems = self.stores.take_on(&self.queue.swarm(), create)?;
-        if self.stores.awaits_a_lock() {
-            self.follow_setup_after(LOCK_RETRY);
+    fn attach_stores(&mut self, create: CreateStores) -> Result<Vec<String>> {
+        let problems = self.stores.attach(&self.queue.swarm(), create)?;
+        if self.stores.has_locked_store() {
+            self.rescan_after(LOCK_RETRY);
         }
         if self.stores.may_have_missed_setup() {
-            self.follow_setup_after(SETUP_SETTLE);
+            self.rescan_after(RESCAN_DELAY);
         }
         Ok(problems)
     }
 
-    fn follow_project(&mut self) -> Result<()> {
+    fn reload_keeping_deliverer(&mut self) -> Result<()> {
         let mut project = Project::load_and_prepare(self.checkout.clone())?;
         // Cleaning `.swarmforge/board/` away must not start us delivering past its approvals. Only `mount` does.
         let policy = self.queue.swarm().policy;
@@ -270,8 +271,8 @@ impl Daemon {
         let before = self.queue.swarm();
         match (before.project.settings.delivery, project.settings.delivery) {
             (Deliverer::Own, Deliverer::Handoffd) => handoffd::remove_pid(&self.checkout)?,
-            // What was left for the other daemon is now ours to send.
-            (Deliverer::Handoffd, Deliverer::Own) => self.stores.distrust_all(),
+            // The mail that was left for `handoffd` is now ours to send.
+            (Deliverer::Handoffd, Deliverer::Own) => self.stores.recover_all_again(),
             _ => {}
         }
         if project != before.project {
@@ -281,14 +282,14 @@ impl Daemon {
         Ok(())
     }
 
-    /// Each warning is logged once, however long it stands.
+    /// Replaces the warnings. Each is logged once, however long it lasts.
     fn set_warnings(&mut self, mut warnings: Vec<String>, errors: impl IntoIterator<Item = anyhow::Error>) {
         warnings.extend(errors.into_iter().map(|error| format!("{error:#}")));
         warnings.iter().filter(|warning| !self.warnings.contains(warning)).for_each(|warning| log::warn!("{warning}"));
         self.warnings = warnings;
     }
 
-    /// Unmounts and clears up, whatever `result` is.
+    /// Unmounts and cleans up, whatever `result` is.
     fn stop<T>(mut self, result: Result<T>) -> Result<T> {
         *self.socket.is_stopping.write() = true;
         let unmounted = self.mounts.unmount_all();
@@ -299,7 +300,7 @@ impl Daemon {
             Ok(_) => log::info!("stopped"),
             Err(error) => log::error!("stopped: {error:#}"),
         }
-        // This closes its input first, which is its cue.
+        // `wait` first closes the guardian's input, which makes it exit.
         self.guardian.wait()?;
         if swarm.policy.we_deliver() {
             if_present(std::fs::remove_file(self.checkout.stop_file()))?;
@@ -309,10 +310,10 @@ impl Daemon {
     }
 }
 
-/// A daemon that had lost such a thread would stall the swarm unseen. A dead one is noticed and restarted.
-fn spawn_vital(name: &str, run: impl FnOnce() + Send + 'static) -> Result<()> {
+/// Starts a thread whose end aborts the daemon. `status` reports a dead daemon, but could not see a missing thread.
+fn spawn_essential(name: &str, run: impl FnOnce() + Send + 'static) -> Result<()> {
     thread::Builder::new().name(name.to_owned()).spawn(move || {
-        let _logged = catch_unwind(AssertUnwindSafe(run));
+        let _ = catch_unwind(AssertUnwindSafe(run));
         std::process::abort();
     })?;
     Ok(())

@@ -1,4 +1,4 @@
-//! Learning of changes that other programs make, so that nothing has to poll.
+//! Watching for the changes that other programs make, so that the daemon never polls.
 //!
 //! Mounted stores are watched too, beneath their mounts: a shell that was in the directory before
 //! it was covered still works there.
@@ -15,25 +15,23 @@ use crate::swarmforge::board;
 use crate::sys::watch::{Event, Interest, WatchId, Watches};
 
 enum Watched {
-    Folder {
-        worktree: PathBuf,
-        folder: Folder,
-    },
-    /// It has our own files about pauses and waits, and is on the way to three folders.
+    /// A folder of mail.
+Folder { worktree: PathBuf, folder: Folder },
+    /// `inbox/` itself, which holds our files for pauses and waits, and three of the folders.
     Inbox {
         worktree: PathBuf,
     },
-    /// One in which SwarmForge's daemon keeps what needs the person.
-    OfBoard {
+    /// A directory in which SwarmForge's daemon keeps approvals or failed deliveries.
+    BoardDir {
         worktree: PathBuf,
     },
-    /// A directory on the way to something that matters, and the names in it that lead there.
-    Way(HashSet<OsString>),
+    /// A directory above a watched path, with the names in it that lead to that path.
+    Ancestor(HashSet<OsString>),
 }
 
 #[derive(Default)]
 pub(super) struct Changes {
-    /// By worktree, paths in its store, and whether the last that was heard of each is that its writer finished.
+    /// For each worktree, the changed paths in its store. The flag says that a path's last event was its writer's close.
     pub mail: BTreeMap<PathBuf, BTreeMap<PathBuf, bool>>,
     /// Roles, settings, worktrees or the `stop` file may have changed.
     pub setup: bool,
@@ -41,12 +39,12 @@ pub(super) struct Changes {
     pub overflow: bool,
 }
 
-/// What was not watched before, and so may have changed unseen.
+/// What has only just got a watch, and so may have changed unseen.
 #[derive(Default)]
-pub(super) struct Fresh {
-    /// Those with such a folder.
+pub(super) struct NewlyWatched {
+    /// The worktrees that have a newly watched folder.
     pub worktrees: BTreeSet<PathBuf>,
-    /// A directory on the way to the roles, the settings or a worktree.
+    /// Whether a directory above the roles, the settings or a worktree is newly watched.
     pub setup: bool,
 }
 
@@ -66,8 +64,8 @@ impl Watcher {
         Ok(Self { watches: Watches::new()?, watched: HashMap::new() })
     }
 
-    /// Watches all that there is of `swarm` now.
-    pub fn cover(&mut self, swarm: &Swarm, directories: &Directories) -> io::Result<Fresh> {
+    /// Watches every directory of `swarm` that exists now, and drops the other watches.
+    pub fn watch_all(&mut self, swarm: &Swarm, directories: &Directories) -> io::Result<NewlyWatched> {
         let before = std::mem::take(&mut self.watched);
         let checkout = &swarm.project.checkout;
         let files = [
@@ -77,9 +75,9 @@ impl Watcher {
             checkout.board_dir(),
             checkout.stop_file(),
         ];
-        files.iter().chain(&checkout.board_scripts()).try_for_each(|file| self.watch_way_to(file, &checkout.root))?;
+        files.iter().chain(&checkout.board_scripts()).try_for_each(|file| self.watch_path_to(file, &checkout.root))?;
 
-        let mut fresh = Fresh::default();
+        let mut newly_watched = NewlyWatched::default();
         for mailbox in swarm.mailboxes() {
             let worktree = &mailbox.worktree;
             let top = worktree
@@ -87,9 +85,9 @@ impl Watcher {
                 .skip(usize::from(*worktree != checkout.root))
                 .find(|dir| dir.is_dir())
                 .unwrap_or(worktree);
-            self.watch_way_to(&mailbox.path(), top)?;
+            self.watch_path_to(&mailbox.path(), top)?;
             if mailbox.has_agents() && !worktree.join(".git").exists() {
-                self.watch_way_to(&worktree.join(".git"), top)?;
+                self.watch_path_to(&worktree.join(".git"), top)?;
             }
             if mailbox.locate().is_err() {
                 continue;
@@ -100,59 +98,57 @@ impl Watcher {
             }
             if swarm.policy.has_board && *worktree == checkout.root {
                 for dir in board::DIRS.map(Path::new) {
-                    match directory.watch(&self.watches, dir, Interest::Finished) {
-                        Ok(watch) => _ = self.watched.insert(watch, Watched::OfBoard { worktree: worktree.clone() }),
-                        // The store's own directory tells when it is made.
-                        Err(_) => {
-                            let Ok(watch) = directory.watch(&self.watches, Path::new(""), Interest::Made) else {
-                                continue;
-                            };
-                            self.note_way(watch, dir.as_os_str());
-                        }
-                    }
+                    if let Ok(watch) = directory.watch(&self.watches, dir, Interest::Finished) {
+self.watched.insert(watch, Watched::BoardDir { worktree: worktree.clone() });
+} else if let Ok(watch) = directory.watch(&self.watches, Path::new(""), Interest::Made) {
+// The directory does not exist yet, so watch the store for its creation.
+self.add_expected_name(watch, dir.as_os_str());
+}
                 }
             }
-            // Only we put mail in `inbox/moved/`, and its leaving `inbox/new/` is seen.
+            // `inbox/moved/` needs no watch: mail gets there only from `inbox/new/`, which has one.
             for folder in Folder::ALL.into_iter().filter(|&folder| folder != Folder::Moved) {
                 let interest = if folder == Folder::Outbox { Interest::MadeAndFinished } else { Interest::Finished };
                 match directory.watch(&self.watches, folder.path(), interest) {
                     Ok(watch) => {
-                        fresh.worktrees.extend((!before.contains_key(&watch)).then(|| worktree.clone()));
+                        if !before.contains_key(&watch) {
+newly_watched.worktrees.insert(worktree.clone());
+}
                         self.watched.insert(watch, Watched::Folder { worktree: worktree.clone(), folder });
                     }
                     Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
                     Err(_) if mailbox.is_mounted() => {}
-                    Err(_) => self.watch_way_to(&mailbox.path().join(folder.path()), top)?,
+                    Err(_) => self.watch_path_to(&mailbox.path().join(folder.path()), top)?,
                 }
             }
         }
         for &unwanted in before.keys().filter(|watch| !self.watched.contains_key(watch)) {
             self.watches.remove(unwanted);
         }
-        fresh.setup =
-            self.watched.iter().any(|(watch, what)| matches!(what, Watched::Way(_)) && !before.contains_key(watch));
-        Ok(fresh)
+        newly_watched.setup =
+            self.watched.iter().any(|(watch, what)| matches!(what, Watched::Ancestor(_)) && !before.contains_key(watch));
+        Ok(newly_watched)
     }
 
-    /// Watches each directory from `top` down to `target` for the next name on the way.
-    fn watch_way_to(&mut self, target: &Path, top: &Path) -> io::Result<()> {
+    /// Watches each directory from `top` down to `target`, for changes to the next name in that path.
+    fn watch_path_to(&mut self, target: &Path, top: &Path) -> io::Result<()> {
         let mut dir = top.to_owned();
         for name in target.strip_prefix(top).unwrap_or(Path::new("")) {
-            // The log is in the `stop` file's directory, and each of its lines ends with a close.
+            // Closes are ignored beside the `stop` file, because the log there is closed after every line.
             let interest = if name == "stop" { Interest::Made } else { Interest::MadeAndFinished };
             let watch = match self.watches.add(&dir, interest) {
                 Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
                 Err(_) => break,
                 Ok(watch) => watch,
             };
-            self.note_way(watch, name);
+            self.add_expected_name(watch, name);
             dir.push(name);
         }
         Ok(())
     }
 
-    fn note_way(&mut self, watch: WatchId, name: &OsStr) {
-        if let Watched::Way(names) = self.watched.entry(watch).or_insert_with(|| Watched::Way(HashSet::new())) {
+    fn add_expected_name(&mut self, watch: WatchId, name: &OsStr) {
+        if let Watched::Ancestor(names) = self.watched.entry(watch).or_insert_with(|| Watched::Ancestor(HashSet::new())) {
             names.insert(name.to_owned());
         }
     }
@@ -169,9 +165,9 @@ impl Watcher {
                 Some(Watched::Inbox { worktree }) if layout::is_private(name) => {
                     changes.mail.entry(worktree.clone()).or_default();
                 }
-                Some(Watched::OfBoard { worktree }) => _ = changes.mail.entry(worktree.clone()).or_default(),
+                Some(Watched::BoardDir { worktree }) => _ = changes.mail.entry(worktree.clone()).or_default(),
                 Some(Watched::Inbox { .. }) => changes.setup = true,
-                Some(Watched::Way(names)) => changes.setup |= names.contains(name),
+                Some(Watched::Ancestor(names)) => changes.setup |= names.contains(name),
                 None => {}
             },
         })

@@ -1,4 +1,4 @@
-//! The control file: a command writes its request, then reads the answer from offset 0 of the same handle.
+//! The control file: a command writes its request, then reads the response from offset 0 of the same handle.
 
 use std::path::Path;
 use std::time::Duration;
@@ -15,12 +15,12 @@ use crate::service::{self, Service};
 
 #[derive(Default)]
 pub(super) struct Control {
-    /// As it was written, a piece at a time.
+    /// The request, in the pieces in which it was written.
     request: Vec<Held<Vec<u8>>>,
-    answer: Option<Held<Vec<u8>>>,
+    response: Option<Held<Vec<u8>>>,
 }
 
-/// What a request may need of the view.
+/// The parts of the view that a request may need.
 pub(super) struct Surroundings<'a> {
     pub backing: &'a Backing,
     pub drafts: &'a mut Drafts,
@@ -32,7 +32,7 @@ impl Control {
     pub fn write(&mut self, budget: &Budget, data: &[u8]) -> Result<()> {
         const MAX_PIECES: usize = 1024;
         let len: usize = self.request.iter().map(|piece| piece.len()).sum();
-        if self.answer.is_some() || len + data.len() > MAX_REQUEST_BYTES || self.request.len() >= MAX_PIECES {
+        if self.response.is_some() || len + data.len() > MAX_REQUEST_BYTES || self.request.len() >= MAX_PIECES {
             self.request.clear();
             return Err(Limit::Size.into());
         }
@@ -42,23 +42,24 @@ impl Control {
     }
 
     pub fn read(&mut self, mut around: Surroundings, span: Span, context: CallContext) -> Result<Vec<u8>> {
-        if self.answer.is_none() {
+        if self.response.is_none() {
             let bytes: Vec<u8> = self.request.iter().flat_map(|piece| piece.iter().copied()).collect();
             let request = Request::decode(&bytes).map_err(|_| Error::BadRequest)?;
-            let answer = join(&around.answer(&request, context)?, &[]);
-            self.answer = Some(around.budget.hold_text(answer.map_err(std::io::Error::from)?));
+            let response = join(&around.answer(&request, context)?, &[]);
+            self.response = Some(around.budget.hold_text(response.map_err(std::io::Error::from)?));
             self.request.clear();
         }
-        Ok(self.answer.as_ref().map(|answer| span.of(answer).to_vec()).unwrap_or_default())
+        Ok(self.response.as_ref().map(|response| span.of(response).to_vec()).unwrap_or_default())
     }
 }
 
-type Outcome<T> = std::result::Result<T, service::Error>;
+
 
 impl Surroundings<'_> {
-    fn answer(&mut self, request: &Request, context: CallContext) -> Result<Outcome<Response>> {
+    fn answer(&mut self, request: &Request, context: CallContext) -> Result<std::result::Result<Response, service::Error>> {
         let swarm = self.backing.queue.swarm();
-        if request.worktree.is_some() {
+// A control file speaks only for the roles of its own mailbox.
+if request.worktree.is_some() {
             return Err(Error::BadRequest);
         }
         let service = Service::new(&swarm, &self.backing.mailbox);
@@ -69,7 +70,9 @@ impl Surroundings<'_> {
                     Err(error) => return Ok(Err(error)),
                 };
                 if !inquiry.must_wait()? {
-                    is_for_stdout.then(|| context.check_heard()).transpose()?;
+                    if *is_for_stdout {
+context.check_heard()?;
+}
                     if let Some(outcomes) = inquiry.end_wait(context.lock_wait)? {
                         return Ok(Ok(Response::Outcomes(outcomes)));
                     }

@@ -1,7 +1,7 @@
 //! Running calls on a view one at a time, without letting one that has to wait hold up the others.
 //!
-//! Such a call changes nothing. It is parked, and made again by a second thread when it may succeed.
-//! An answer is given while the view is still locked, so that an unmount never comes between a change and its answer.
+//! A call that has to wait changes nothing. It is parked, and a second thread retries it when it may succeed.
+//! The reply is sent while the view is still locked, so that no unmount comes between a change and its reply.
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -37,14 +37,14 @@ impl View {
         }
     }
 
-    /// A panic fails that call alone.
+    /// Runs a call. A panic fails only that call.
     fn run<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         catch_unwind(AssertUnwindSafe(|| call(self))).unwrap_or(Err(Error::Panicked))
     }
 }
 
-/// Keeps the reason for a refusal, of which the caller gets only an errno.
-fn noting(backing: &Backing) -> impl Fn(&Error) + use<> {
+/// Returns a function that records why a call was refused, since its caller gets only an errno.
+fn refusal_recorder(backing: &Backing) -> impl Fn(&Error) + use<> {
     let mailbox = backing.mailbox.clone();
     move |error| {
         if error.is_refusal() {
@@ -53,15 +53,15 @@ fn noting(backing: &Backing) -> impl Fn(&Error) + use<> {
     }
 }
 
-/// Tries a call, or with no view, turns it away. Returns what it waits for, unless it has been answered.
+/// Tries a call, or fails it if the view has closed. Returns what the call waits for, or `None` once it has its reply.
 type Retry = Box<dyn FnMut(Option<&mut View>, CallContext) -> Option<Later> + Send>;
 
 struct Parked {
     retry: Retry,
     thread: Thread,
     is_interrupted: bool,
-    /// Since when it has been waiting for locks.
-    locked_out_since: Option<Instant>,
+    /// When the call began to wait for locks.
+    lock_wait_since: Option<Instant>,
     due: Due,
 }
 
@@ -75,16 +75,16 @@ struct Due {
     swarm_version: Option<u64>,
 }
 
-struct State {
+struct DispatcherState {
     /// `None` once the mount has ended.
     view: Option<View>,
-    /// The longest waiting comes first.
+    /// The call that has waited longest comes first.
     parked: BTreeMap<RequestId, Parked>,
-    /// When the second thread next wakes by itself, if there is one.
+    /// `None` if there is no second thread. Otherwise, the time at which it next wakes by itself, if any.
     second_thread: Option<Option<Instant>>,
 }
 
-impl State {
+impl DispatcherState {
     /// Ends the waiters' turns whose time is up. Returns when the next one ends.
     fn expire_turns(&mut self) -> Option<Instant> {
         self.view.as_mut()?.files.waiters.expire_turns()
@@ -93,14 +93,14 @@ impl State {
 
 #[derive(Clone)]
 pub struct Dispatcher {
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<DispatcherState>>,
     backing: Backing,
 }
 
 impl Dispatcher {
     pub fn new(backing: Backing) -> Self {
         let view = Some(View::new(backing.clone()));
-        let state = State { view, parked: BTreeMap::new(), second_thread: None };
+        let state = DispatcherState { view, parked: BTreeMap::new(), second_thread: None };
         Self { state: Arc::new(Mutex::new(state)), backing }
     }
 
@@ -112,11 +112,11 @@ impl Dispatcher {
     pub fn at_once<T>(&self, call: impl FnOnce(&mut View) -> Result<T>, answer: impl FnOnce(Result<T>)) {
         let state = &mut *self.state.lock();
         answer(
-            state.view.as_mut().map_or(Err(Error::Closed), |view| view.run(call)).inspect_err(noting(&self.backing)),
+            state.view.as_mut().map_or(Err(Error::Closed), |view| view.run(call)).inspect_err(refusal_recorder(&self.backing)),
         );
     }
 
-    /// Makes a call as often as it takes. `answer` is called once, perhaps later and by another thread.
+    /// Retries a call until it has a result. `answer` is called once, perhaps later and on another thread.
     pub fn serve<T>(
         &self,
         (request, thread): (RequestId, Thread),
@@ -124,19 +124,19 @@ impl Dispatcher {
         answer: impl FnOnce(Result<T>) + Send + 'static,
     ) {
         let mut answer = Some(answer);
-        let note = noting(&self.backing);
+        let record_refusal = refusal_recorder(&self.backing);
         let retry: Retry = Box::new(move |view, context| {
             match view.map_or(Err(Error::Closed), |view| view.run(|view| call(view, context))) {
                 Err(Error::Later(later)) => return Some(later),
                 Err(error) if must_wait(&error, context.lock_wait) => return Some(Later::Soon),
-                result => answer.take().map(|answer| answer(result.inspect_err(&note))),
+                result => answer.take().map(|answer| answer(result.inspect_err(&record_refusal))),
             };
             None
         });
         let state = &mut *self.state.lock();
-        let parked = Parked { retry, thread, is_interrupted: false, locked_out_since: None, due: Due::default() };
+        let parked = Parked { retry, thread, is_interrupted: false, lock_wait_since: None, due: Due::default() };
         self.try_call(state, request, parked);
-        self.keep_time(state);
+        self.schedule_turn_expiry(state);
     }
 
     /// Tells a parked call that its process has been signalled.
@@ -144,11 +144,11 @@ impl Dispatcher {
         let state = &mut *self.state.lock();
         if let Some(parked) = state.parked.remove(&request) {
             self.try_call(state, request, Parked { is_interrupted: true, ..parked });
-            self.keep_time(state);
+            self.schedule_turn_expiry(state);
         }
     }
 
-    /// Ends service: parked calls are turned away, and what open drafts hold goes to `failed/`.
+    /// Closes the view: parked calls fail, and the text of open drafts goes to `failed/`.
     pub fn close(&self) {
         let state = &mut *self.state.lock();
         if let Some(mut view) = state.view.take() {
@@ -159,11 +159,11 @@ impl Dispatcher {
         }
     }
 
-    fn try_call(&self, state: &mut State, request: RequestId, mut parked: Parked) {
+    fn try_call(&self, state: &mut DispatcherState, request: RequestId, mut parked: Parked) {
         let clock = self.backing.clock();
         let version = self.backing.mailbox.version();
         let swarm_version = self.backing.queue.swarm().version();
-        let lock_wait = LockWait::after(parked.locked_out_since.map_or(Duration::ZERO, |since| clock.since(since)));
+        let lock_wait = LockWait::after(parked.lock_wait_since.map_or(Duration::ZERO, |since| clock.since(since)));
         let context = CallContext { request, thread: parked.thread, lock_wait, is_interrupted: parked.is_interrupted };
         let now = clock.instant();
         let Some(later) = (parked.retry)(state.view.as_mut(), context) else {
@@ -181,7 +181,7 @@ impl Dispatcher {
             Later::Mail(timeout) => Due { version: Some(version), ..after(timeout) },
             Later::Swarm(timeout) => Due { swarm_version: Some(swarm_version), ..after(timeout) },
         };
-        parked.locked_out_since = if later == Later::Soon { parked.locked_out_since.or(Some(now)) } else { None };
+        parked.lock_wait_since = if later == Later::Soon { parked.lock_wait_since.or(Some(now)) } else { None };
         if parked.due.swarm_version.is_some() {
             self.backing.queue.changes().add_follower(&self.backing.mailbox.changes);
         }
@@ -190,15 +190,15 @@ impl Dispatcher {
         state.parked.insert(request, parked);
     }
 
-    /// Makes sure that the second thread wakes for whatever the last call has set a time for.
-    fn keep_time(&self, state: &mut State) {
+    /// Makes sure that the second thread wakes when the next waiter's turn ends.
+    fn schedule_turn_expiry(&self, state: &mut DispatcherState) {
         if let Some(due) = state.expire_turns() {
             self.wake_second_thread_by(state, Some(due));
         }
     }
 
     /// Makes sure that there is a second thread, and that it does not sleep past `time`.
-    fn wake_second_thread_by(&self, state: &mut State, time: Option<Instant>) {
+    fn wake_second_thread_by(&self, state: &mut DispatcherState, time: Option<Instant>) {
         if let Some(wakes) = &mut state.second_thread {
             if time.is_some_and(|time| wakes.is_none_or(|wakes| wakes > time)) {
                 *wakes = time;

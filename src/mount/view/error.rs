@@ -14,10 +14,10 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error(transparent)]
     Queue(#[from] queue::Error),
-    /// The call has changed nothing yet, and is to be made again.
+    /// The call has changed nothing yet, and is to be parked and retried.
     #[error("it has to wait")]
     Later(Later),
-    /// The draft has been refused, and every call on it gets the same answer.
+    /// The draft has been refused, and every later call on it gets the same error.
     #[error(transparent)]
     DraftRefused(Arc<Error>),
     #[error("the draft lacks a header")]
@@ -72,7 +72,7 @@ pub enum Later {
     Soon,
     /// A change to this mailbox, or else the end of this timeout.
     Mail(Option<Duration>),
-    /// A change to any mailbox, or else the end of this time.
+    /// A change to any mailbox, or else the end of this timeout.
     Swarm(Option<Duration>),
 }
 

@@ -16,25 +16,25 @@ use crate::queue::{BlockedReader, Mailbox, Queue, Reader, Swarm};
 use crate::service::Inquiry;
 
 const MAX_WAITERS: usize = 1024;
-/// A reader that opens and then dawdles must not starve the others.
+/// A turn ends after this time, so that a reader that opens and never reads cannot starve the others.
 const TURN: Duration = Duration::from_secs(1);
 
 struct Turn {
     reader: Reader,
     ends: Instant,
-    /// Dropping it tells the other waiters to look again.
+    /// Dropping this makes the other waiters check again.
     _listener: BlockedReader,
 }
 
 pub(super) struct Waiters {
     queue: Arc<Queue>,
     mailbox: Arc<Mailbox>,
-    /// While a role has a listener, nobody types a wake-up to it.
+    /// While a role has a blocked reader, no wake-up is typed to it.
     blocked: HashMap<RequestId, BlockedReader>,
     turns: HashMap<HandleId, Turn>,
     /// The senders who are blocked until their mail ends.
     senders: HashMap<RequestId, Option<Waiting>>,
-    /// Those whose open has been released, until they read. Their answers are still theirs.
+    /// The senders whose `open` has returned but who have not read yet. No other reader may claim their answers.
     released_senders: HashMap<HandleId, Waiting>,
 }
 
@@ -69,7 +69,7 @@ impl Waiters {
             None if self.blocked.len() >= MAX_WAITERS => return Err(Limit::Waiters.into()),
             None => {
                 self.blocked.insert(context.request, BlockedReader::new(&swarm, &self.mailbox, &reader.role));
-                // Mail that came to a pool before the reader was in its line has called nobody.
+                // Check again: mail that reached a pool before the reader joined its line has woken nobody.
                 if swarm.pools_of(&reader.role).next().is_some() {
                     return self.await_work(reader, context);
                 }
@@ -78,9 +78,9 @@ impl Waiters {
         Err(Error::Later(Later::Mail(None)))
     }
 
-    /// As `await_work`, for the read that is about to claim.
+    /// Like `await_work`, for the read that is about to claim.
     pub fn await_claim(&mut self, handle: HandleId, reader: &Reader, span: Span, context: CallContext) -> Result<()> {
-        // `sendfile` keeps its output locked during a read, so for it the look at the open has to do.
+        // `sendfile` keeps its output locked during a read, so for it the check at `open` has to be enough.
         let check_heard = || if span.is_cached { Ok(()) } else { context.check_heard() };
         let result = self.await_work(reader, context).and_then(|()| check_heard());
         result.inspect_err(|_| self.end_turn(handle))
@@ -92,19 +92,22 @@ impl Waiters {
             return Ok(true);
         }
         let waiting = index.waiting_count(&reader.role)? + in_pools;
-        let mut with_turns: HashSet<&Reader> = HashSet::new();
-        for other in self.turns.values().map(|turn| &turn.reader).filter(|_| waiting > 0) {
+        if waiting == 0 {
+return Ok(false);
+}
+let mut with_turns: HashSet<&Reader> = HashSet::new();
+        for other in self.turns.values().map(|turn| &turn.reader) {
             if other.role == reader.role && other != reader && !index.has_work(other)? {
                 with_turns.insert(other);
             }
         }
         drop(index);
-        // The count of names comes first, since it spares each of many waiters from opening a file.
+        // Count the names first, which saves each of many waiters from opening a file.
         Ok(waiting > with_turns.len()
             && claim::claims_available(swarm, &self.mailbox, &reader.role)? > with_turns.len())
     }
 
-    /// What to answer a sender whose mail is still open.
+    /// Registers a sender whose mail is still open. Returns the error that parks its call.
     pub fn block_sender(&mut self, inquiry: &Inquiry, context: CallContext) -> Error {
         if context.is_interrupted {
             return Error::Interrupted;
@@ -120,7 +123,7 @@ impl Waiters {
         self.released_senders.extend(self.senders.remove(&request).flatten().map(|waiting| (handle, waiting)));
     }
 
-    /// The call has been answered.
+    /// Forgets a call that has got its reply.
     pub fn end_wait(&mut self, request: RequestId) {
         self.blocked.remove(&request);
         self.senders.remove(&request);
