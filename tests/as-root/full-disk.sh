@@ -17,6 +17,9 @@ grep -q 'No space left' "$scratch/error" || fail "the writer was told: $(cat "$s
 grep -q '^UNSENT: .*No space left' inbox/next || fail "next does not report the send"
 cat "$(mailbox QA)/inbox/next" 2>"$scratch/error" && fail "a claim succeeded on a full disk"
 grep -q 'No space left' "$scratch/error" || fail "the reader was told: $(cat "$scratch/error")"
+cp "$project/.git/info/exclude" "$scratch/exclude"
+handoff-fs -C "$project" connect claude >/dev/null 2>&1 && fail "connect succeeded on a full disk"
+cmp "$scratch/exclude" "$project/.git/info/exclude" || fail "a full disk has changed info/exclude"
 
 rm "$disk"/filler-*
 note QA after | cat >outbox/draft

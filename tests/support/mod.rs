@@ -87,6 +87,7 @@ impl Swarm {
             .env("SHELL", "/bin/sh")
             .env("GIT_CONFIG_NOSYSTEM", "1");
         command.env("HOME", self.scratch.path()).env("PROJECT", &self.root).env("REPOSITORY", REPOSITORY);
+        command.env("BUILD_ID", env!("BUILD_ID"));
         command.envs(cfg!(not(feature = "fuse")).then_some(("NO_MOUNTS", "yes")));
         command.env("BASH_ENV", Path::new(REPOSITORY).join("tests/support/helpers.sh"));
         for person in ["AUTHOR", "COMMITTER"] {

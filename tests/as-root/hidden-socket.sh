@@ -1,0 +1,24 @@
+#!/bin/bash
+# The person has no mount. From a network namespace, which hides the daemon's socket, they still send and follow mail.
+# shellcheck source=tests/as-root/common.sh
+. "$(dirname "$0")/common.sh"
+
+make_disk ext4 32M
+make_project
+mkdir "$project/swarmforge"
+echo 'tasks.max_hops = 5' >"$project/swarmforge/handoff-fs.toml"
+cd "$project"
+handoff-fs mount >/dev/null
+
+as_human() {
+    timeout 30 unshare --net handoff-fs --as human "$@"
+}
+
+as_human send --to QA --task cave -m dig >/dev/null
+as_human sent | grep -q 'QA waiting' || fail "the mail is not seen waiting"
+as_human sent cave --wait >"$scratch/waited" &
+handoff-fs --as QA next >/dev/null
+handoff-fs --as QA "done" -m dug >/dev/null
+wait $! || fail "the wait has failed"
+grep -q 'QA done: dug' "$scratch/waited" || fail "the wait ended with: $(cat "$scratch/waited")"
+echo "hidden socket: the person sent, followed and awaited mail"
