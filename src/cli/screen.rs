@@ -1,6 +1,5 @@
-//! Writing for people: colour only on a terminal, lines that fit it, and no fuss about a closed pipe.
+//! Output for people: colour only on a terminal, lines that fit its width, and no error for a closed pipe.
 
-use std::collections::HashMap;
 use std::io::{self, Write};
 use std::time::Duration;
 
@@ -8,6 +7,7 @@ use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use comfy_table::{CellAlignment, ColumnConstraint, Row, Table, Width, presets};
 
+pub use crate::inspect::grouped;
 use crate::sys::text::{format_duration, printable};
 
 pub const BOLD: Style = Style::new().bold();
@@ -15,17 +15,17 @@ pub const DIM: Style = Style::new().dimmed();
 pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const WARNING: Style = AnsiColor::Yellow.on_default();
 
-/// Returns whether anyone is still reading.
-fn deliver(mut out: impl Write, bytes: &[u8]) -> Result<bool> {
+/// Writes and flushes `bytes`. Returns false if the reader has closed the pipe.
+fn write_out(mut out: impl Write, bytes: &[u8]) -> Result<bool> {
     match out.write_all(bytes).and_then(|()| out.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
         written => Ok(written.map(|()| true)?),
     }
 }
 
-/// Prints text whose styles are dropped off a terminal and under NO_COLOR. Returns whether anyone is still reading.
+/// Prints text, without its styles if stdout is no terminal or NO_COLOR is set. Returns false if the pipe is closed.
 pub fn show(text: &str) -> Result<bool> {
-    deliver(anstream::stdout(), text.as_bytes())
+    write_out(anstream::stdout(), text.as_bytes())
 }
 
 pub fn print(text: &str) -> Result<()> {
@@ -33,48 +33,36 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 pub fn print_raw(bytes: &[u8]) -> Result<()> {
-    deliver(io::stdout(), bytes).map(drop)
+    write_out(io::stdout(), bytes).map(drop)
 }
 
 pub fn print_error(text: &str) -> Result<()> {
-    deliver(io::stderr(), text.as_bytes()).map(drop)
+    write_out(io::stderr(), text.as_bytes()).map(drop)
 }
 
 pub fn warn(warning: &str) -> Result<()> {
     print_error(&format!("handoff-fs: warning: {}\n", printable(warning)))
 }
 
-/// The terminal's width. Off a terminal, nothing needs to be cut or wrapped.
+/// Returns the terminal's width, or `None` if stdout is not a terminal.
 pub fn width() -> Option<usize> {
     rustix::termios::tcgetwinsize(io::stdout()).ok().map(|size| usize::from(size.ws_col)).filter(|&columns| columns > 0)
 }
 
-/// The first of each group of `items` that have one gist, with the size of the group. The order is kept.
-pub fn grouped<T>(items: impl IntoIterator<Item = T>, gist: impl Fn(&T) -> String) -> Vec<(T, usize)> {
-    let (mut groups, mut places) = (Vec::new(), HashMap::new());
-    for item in items {
-        let place = *places.entry(gist(&item)).or_insert(groups.len());
-        match groups.get_mut(place) {
-            Some((_, count)) => *count += 1,
-            None => groups.push((item, 1)),
-        }
-    }
-    groups
-}
-
-/// A span for a table, or a dash.
+/// Formats a duration for a table cell, with a dash for `None`.
 pub fn seconds(seconds: Option<f64>) -> String {
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map_or("-".to_owned(), format_duration)
 }
 
-/// `text` after `lead`, wrapped at spaces and indented to line up. Long words, such as paths, stay whole.
+/// Returns `lead` and then `text`, wrapped at spaces with a hanging indent. Long words, such as paths, stay whole.
 pub fn paragraph(lead: &str, text: &str) -> String {
     wrapped(lead, text, width().unwrap_or(usize::MAX))
 }
 
 pub fn wrapped(lead: &str, text: &str, width: usize) -> String {
     let indent = lead.chars().count();
-    let (mut wrapped, mut column) = (lead.to_owned(), indent);
+    let mut wrapped = lead.to_owned();
+    let mut column = indent;
     for word in text.split(' ') {
         let len = word.chars().count();
         if column > indent && column + 1 + len > width {
@@ -90,7 +78,8 @@ pub fn wrapped(lead: &str, text: &str, width: usize) -> String {
     wrapped + "\n"
 }
 
-/// The lines of a table, the heading first. Columns in `numeric` align right, and `elastic` is cut to fit.
+/// Returns the lines of a table, heading first. The `numeric` columns align right. The `elastic` column is cut so that
+/// the table fits the terminal with `reserved` characters to spare.
 pub fn table(
     heading: &[&str],
     rows: &[Vec<String>],
@@ -99,7 +88,7 @@ pub fn table(
     reserved: usize,
 ) -> Vec<String> {
     const GAP: u16 = 2;
-    const MIN_ELASTIC: u16 = 10;
+    const MIN_ELASTIC_WIDTH: u16 = 10;
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_truncation_indicator("…").set_header(heading);
     for cells in rows {
@@ -108,21 +97,19 @@ pub fn table(
         table.add_row(row);
     }
     let widths = table.column_max_content_widths();
-    let others: usize = widths
-        .iter()
-        .enumerate()
-        .filter(|&(index, _)| index != elastic)
-        .map(|(_, &width)| usize::from(width + GAP))
-        .sum();
+    let other_columns = widths.iter().enumerate().filter(|&(index, _)| index != elastic);
+    let others: usize = other_columns.map(|(_, &width)| usize::from(width + GAP)).sum();
     let room = width().and_then(|width| u16::try_from(width.saturating_sub(others + reserved)).ok());
     for (index, column) in table.column_iter_mut().enumerate() {
-        // Only a NUL would be a place to wrap, so a long cell is cut at the edge rather than at a word.
+        // With NUL as the only delimiter, a long cell is cut at the edge rather than at a word.
         column.set_padding((0, GAP)).set_delimiter('\0');
         if numeric.contains(&index) {
             column.set_cell_alignment(CellAlignment::Right);
         }
-        if let Some(room) = room.filter(|_| index == elastic) {
-            column.set_constraint(ColumnConstraint::UpperBoundary(Width::Fixed(room.max(MIN_ELASTIC + GAP))));
+        if index == elastic
+            && let Some(room) = room
+        {
+            column.set_constraint(ColumnConstraint::UpperBoundary(Width::Fixed(room.max(MIN_ELASTIC_WIDTH + GAP))));
         }
     }
     table.lines().collect()

@@ -1,124 +1,116 @@
-//! `status` as people read it.
+//! Renders `status` as text: a table of roles, a summary, and the problems.
 
-use std::time::Duration;
+use anstyle::Style;
 
-use super::commands::status::Status;
 use super::screen::{self, BOLD, DIM, GOOD, WARNING};
 use crate::handoff::RoleName;
+use crate::inspect::DaemonState;
 use crate::inspect::relay_state::Connection;
-use crate::inspect::snapshot::DaemonState;
+use crate::inspect::status::{RoleStatus, Status};
 use crate::project::RoleKind;
-use crate::sys::text::{format_duration, printable};
+use crate::sys::text::printable;
+
+const HEADING: [&str; 7] = ["ROLE", "WORKING ON", "FOR", "WAITING", "DONE", "SENT", "FAILED"];
 
 pub fn render(status: &Status) -> String {
-    let seconds = |seconds: Option<f64>| {
-        seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map(format_duration).unwrap_or_default()
-    };
     let mut rows = Vec::new();
     let mut styles = vec![BOLD];
     for role in &status.roles {
-        let waiting = if role.new == 0 {
-            "-".to_owned()
-        } else {
-            format!("{} ({})", role.new, seconds(role.oldest_waiting_seconds)).replace(" ()", "")
-        };
-        let mut counts = [waiting, role.completed.to_string(), role.sent.to_string(), role.failed.to_string()].to_vec();
-        let mut name = format!("{}{}", if role.is_a_member { "  " } else { "" }, role.role);
-        let mut when_idle = if role.paused { "(paused)" } else { "-" }.to_owned();
-        if role.kind == RoleKind::Pool {
-            let members = || status.roles.iter().filter(|other| role.members.contains(&other.role));
-            when_idle = format!(
-                "({} of {} busy)",
-                members().filter(|member| !member.work.is_empty()).count(),
-                members().count()
-            );
-            // Its members have the rest of the counts.
-            counts.truncate(1);
-        }
-        if role.kind == RoleKind::Elsewhere {
-            // Only its own machine knows what it has sent.
-            "-".clone_into(&mut counts[2]);
-        }
-        for work in role.work.iter().map(Some).chain(role.work.is_empty().then_some(None)) {
-            let worker =
-                work.and_then(|work| work.worker.as_ref()).map(|worker| format!("[{worker}] ")).unwrap_or_default();
-            let doing = work.map_or(when_idle.clone(), |work| format!("{worker}{}", printable(&work.summary)));
-            let row = [std::mem::take(&mut name), doing, seconds(work.and_then(|work| work.age_seconds))];
-            rows.push(row.into_iter().chain(std::mem::take(&mut counts)).collect());
-            styles.push(if !role.attention.is_empty() {
-                WARNING
-            } else if work.is_some() {
-                GOOD
-            } else {
-                anstyle::Style::new()
-            });
-        }
+        let usual_style = if role.work.is_empty() { Style::new() } else { GOOD };
+        rows.extend(rows_of(status, role));
+        styles.resize(rows.len() + 1, if role.attention.is_empty() { usual_style } else { WARNING });
     }
-    let lines = screen::table(
-        &["ROLE", "WORKING ON", "FOR", "WAITING", "DONE", "SENT", "FAILED"],
-        &rows,
-        &[2, 3, 4, 5, 6],
-        1,
-        0,
-    );
+    let lines = screen::table(&HEADING, &rows, &[2, 3, 4, 5, 6], 1, 0);
     let mut text: String =
         lines.iter().zip(styles).map(|(line, style)| format!("{style}{}{style:#}\n", line.trim_end())).collect();
     text += &format!("\n{DIM}{}{DIM:#}", screen::paragraph("", &summary(status)));
 
-    // A question for the person holds an agent up, so it comes first.
-    let (of_agents, of_human): (Vec<_>, Vec<_>) = status.roles.iter().partition(|role| role.kind != RoleKind::Human);
-    let by_role = of_human
-        .into_iter()
-        .chain(of_agents)
-        .flat_map(|role| role.attention.iter().map(|problem| format!("{}: {problem}", role.role)));
-    let attention: String = status
-        .attention
-        .iter()
-        .cloned()
-        .chain(by_role)
-        .map(|problem| screen::paragraph("! ", &printable(&problem)))
-        .collect();
+    // A question for the person blocks an agent, so the person's problems come first.
+    let mut roles: Vec<_> = status.roles.iter().collect();
+    roles.sort_by_key(|role| role.kind != RoleKind::Human);
+    let of_roles = roles.iter().flat_map(|role| role.attention.iter().map(|line| format!("{}: {line}", role.role)));
+    let lines = status.attention.iter().cloned().chain(of_roles);
+    let attention: String = lines.map(|line| screen::paragraph("! ", &printable(&line))).collect();
     if !attention.is_empty() {
         text += &format!("\n{WARNING}{attention}{WARNING:#}");
     }
     text
 }
 
+/// Returns a row for each task that `role` has in process, or one row if it has none. The first row has the counts.
+fn rows_of(status: &Status, role: &RoleStatus) -> Vec<Vec<String>> {
+    let mut name = format!("{}{}", if role.is_pool_member { "  " } else { "" }, role.role);
+    let mut counts = vec![match role.oldest_waiting_seconds {
+        _ if role.new == 0 => "-".to_owned(),
+        None => role.new.to_string(),
+        age => format!("{} ({})", role.new, screen::seconds(age)),
+    }];
+    let mut idle_text = if role.paused { "(paused)" } else { "-" }.to_owned();
+    if role.kind == RoleKind::Pool {
+        // The other counts of a pool are in the rows of its members.
+        let members = status.roles.iter().filter(|other| role.members.contains(&other.role));
+        let busy = members.clone().filter(|member| !member.work.is_empty()).count();
+        idle_text = format!("({busy} of {} busy)", members.count());
+    } else {
+        // Only a role's own machine knows what the role has sent.
+        let sent = if role.kind == RoleKind::Elsewhere { "-".to_owned() } else { role.sent.to_string() };
+        counts.extend([role.completed.to_string(), sent, role.failed.to_string()]);
+    }
+    if role.work.is_empty() {
+        return vec![[vec![name, idle_text, String::new()], counts].concat()];
+    }
+    let mut rows = Vec::new();
+    for work in &role.work {
+        let worker = work.worker.as_ref().map(|worker| format!("[{worker}] ")).unwrap_or_default();
+        let age = work.age_seconds.map(|age| screen::seconds(Some(age))).unwrap_or_default();
+        let cells = vec![std::mem::take(&mut name), worker + &printable(&work.summary), age];
+        rows.push([cells, std::mem::take(&mut counts)].concat());
+    }
+    rows
+}
+
 fn summary(status: &Status) -> String {
+    let pid = status.pid.map(|pid| format!(", pid {pid}")).unwrap_or_default();
     let mut text = match status.daemon {
-        DaemonState::Running | DaemonState::Stuck => {
-            format!("Daemon: running{}.", status.pid.map(|pid| format!(", pid {pid}")).unwrap_or_default())
-        }
+        DaemonState::Running | DaemonState::Stuck => format!("Daemon: running{pid}."),
         DaemonState::Dead => "Daemon: dead.".to_owned(),
         DaemonState::Handoffd => "Daemon: SwarmForge's handoffd.".to_owned(),
         DaemonState::Stopped => "Daemon: not running.".to_owned(),
     };
     let agents: Vec<_> = status.roles.iter().filter(|role| role.kind == RoleKind::Agent).collect();
-    for state in ["mounted", "not mounted", "out of reach"] {
-        let roles: Vec<&RoleName> =
-            agents.iter().filter(|role| role.mailbox_state == state).map(|role| &role.role).collect();
+    let agents_where = |is_wanted: fn(&RoleStatus) -> bool| -> Vec<&str> {
+        agents.iter().filter(|role| is_wanted(role)).map(|role| role.role.as_str()).collect()
+    };
+    for (state, roles) in [
+        ("mounted", agents_where(|role| role.mounted)),
+        ("not mounted", agents_where(|role| !role.mounted && role.is_reachable)),
+        ("out of reach", agents_where(|role| !role.is_reachable)),
+    ] {
         if roles.len() == agents.len() {
             text += &format!(" Mailboxes: {state}.");
         } else if !roles.is_empty() {
-            text += &format!(" Mailboxes {state}: {}.", RoleName::join(roles, ", "));
+            text += &format!(" Mailboxes {state}: {}.", roles.join(", "));
         }
     }
-    let paused: Vec<&RoleName> = agents.iter().filter(|role| role.paused).map(|role| &role.role).collect();
-    text.extend((!paused.is_empty()).then(|| format!(" Paused: {}.", RoleName::join(paused, ", "))));
-    let served: Vec<&RoleName> = agents.iter().filter(|role| role.run).map(|role| &role.role).collect();
-    text.extend((!served.is_empty()).then(|| format!(" Under `run`: {}.", RoleName::join(served, ", "))));
-    let heard: Vec<String> = agents.iter().filter_map(|role| Some(format!("{} {}", role.role, role.agent?))).collect();
-    text.extend((!heard.is_empty()).then(|| format!(" Agents: {}.", heard.join(", "))));
-    text.extend(status.relay.map(|connection| {
-        let far: Vec<_> =
-            status.roles.iter().filter(|role| role.kind == RoleKind::Elsewhere).map(|role| &role.role).collect();
+    let activities: Vec<_> = agents.iter().filter_map(|role| Some(format!("{} {}", role.role, role.agent?))).collect();
+    for (label, list) in [
+        ("Paused", agents_where(|role| role.paused).join(", ")),
+        ("Under `run`", agents_where(|role| role.run).join(", ")),
+        ("Agents", activities.join(", ")),
+    ] {
+        if !list.is_empty() {
+            text += &format!(" {label}: {list}.");
+        }
+    }
+    if let Some(connection) = status.relay {
+        let elsewhere = status.roles.iter().filter(|role| role.kind == RoleKind::Elsewhere).map(|role| &role.role);
         let state = match connection {
             Connection::Connected => "connected",
             Connection::Disconnected => "not connected",
             Connection::Stopped => "not running",
         };
-        format!(" Elsewhere: {}. Relay: {state}.", RoleName::join(far, ", "))
-    }));
-    text.extend(status.wake_notice.map(|notice| format!(" {notice}")));
+        text += &format!(" Elsewhere: {}. Relay: {state}.", RoleName::join(elsewhere, ", "));
+    }
+    text.extend(status.wake_hint.map(|hint| format!(" {hint}")));
     text
 }

@@ -1,6 +1,13 @@
-//! Reading a swarm without changing its mail: a snapshot, its problems, and its history.
+//! Reading a swarm without changing its mail: a snapshot, its status, its problems, and its history.
 
 pub mod checks;
 pub mod history;
+mod problem;
 pub mod relay_state;
 pub mod snapshot;
+pub mod status;
+#[cfg(test)]
+mod tests;
+
+pub use self::problem::{Problem, ProblemKind, grouped};
+pub use self::snapshot::{Contents, DaemonState, Reach, Snapshot};

@@ -1,4 +1,4 @@
-//! What a relay says of itself, for `status` and for alerts. Every build can read it.
+//! The state that the relay saves for `status` and alerts. A build without the relay can read it too.
 
 use std::collections::BTreeMap;
 
@@ -10,9 +10,9 @@ use crate::sys::ProcessLock;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RelayState {
     pub is_connected: bool,
-    /// Why mail is held up, by what it is that fails.
+    /// The errors that hold up mail, keyed by the operation that fails.
     pub troubles: BTreeMap<String, String>,
-    /// The error that it has ended with.
+    /// The error that stopped the relay.
     pub stopped_by: Option<String>,
 }
 
@@ -26,14 +26,16 @@ pub enum Connection {
 }
 
 impl RelayState {
-    /// Never call this in the relay itself, which would lose its lock.
+    /// Reads the saved state. The relay must never call this: probing its own lock would release the lock.
     pub fn of(checkout: &Checkout) -> (Connection, Self) {
         let state: Self =
             checkout.relay_state().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();
-        let connection = match ProcessLock::is_held(&checkout.relay_lock()) {
-            true if state.is_connected => Connection::Connected,
-            true => Connection::Disconnected,
-            false => Connection::Stopped,
+        let connection = if !ProcessLock::is_held(&checkout.relay_lock()) {
+            Connection::Stopped
+        } else if state.is_connected {
+            Connection::Connected
+        } else {
+            Connection::Disconnected
         };
         (connection, state)
     }

@@ -1,55 +1,70 @@
-//! A read-only look at a whole swarm, for `status`, `trace`, `doctor` and the relay.
+//! A read-only view of a whole swarm, for `status`, `trace`, `doctor`, alerts and the relay.
 
 use std::io;
-use std::path::Path;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
+use rustix::process::Pid;
 use serde::Serialize;
 
 use crate::agents::serving::is_served;
 use crate::agents::wake::Channel;
-use crate::handoff::RoleName;
+use crate::handoff::{RoleName, name};
 use crate::project::{Deliverer, Project, Role};
-use crate::queue::mailbox::pause;
+use crate::queue::mailbox::{InProcess, pause};
 use crate::queue::send::unsent;
 use crate::queue::{Mailbox, Swarm, Unsent};
 use crate::service::client::daemon::{self, DaemonCall, DaemonError, DaemonStatus};
 use crate::service::client::instance;
-use crate::store::{Directories, is_covered};
-use crate::swarmforge::handoffd;
+use crate::store::{Directories, Entry, FileKind, Folder, if_present, is_covered, is_temporary};
+use crate::swarmforge::{handoffd, sequence_lock};
 use crate::sys::{files, mounts};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DaemonState {
     Running,
-    /// It runs, but did not answer in time.
+    /// The daemon is running, but did not respond in time.
     Stuck,
-    /// It left its pid file or its mounts behind.
+    /// The daemon has gone, and left its pid file or its mounts behind.
     Dead,
-    /// Only SwarmForge's is running.
+    /// Only SwarmForge's daemon is running.
     Handoffd,
     Stopped,
 }
 
-/// How a mailbox was reached, or why not.
+impl DaemonState {
+    pub fn is_running(self) -> bool {
+        matches!(self, Self::Running | Self::Stuck)
+    }
+}
+
+/// How a mailbox was reached, or why it was not.
 pub enum Reach {
     Plain,
-    /// Where it cannot be reached beneath its mount, reading is slower and a watch sees nothing.
     Mounted {
+        /// Whether the plain directory beneath the mount is read. If not, reads are slower and inotify sees nothing.
         #[cfg_attr(not(feature = "relay"), expect(dead_code, reason = "only the relay watches"))]
         is_beneath: bool,
     },
     StaleMount,
     MissingWorktree,
-    /// It is made at the first use.
+    /// A mailbox is created when it is first used.
     NotMadeYet,
     Failed(io::Error),
 }
 
 impl Reach {
+    fn of_error(mailbox: &Mailbox, error: io::Error) -> Self {
+        match error.kind() {
+            _ if mailbox.has_agents() && !mailbox.worktree.exists() => Self::MissingWorktree,
+            io::ErrorKind::NotFound => Self::NotMadeYet,
+            _ => Self::Failed(error),
+        }
+    }
+
     pub fn is_readable(&self) -> bool {
         matches!(self, Self::Plain | Self::Mounted { .. })
     }
@@ -59,130 +74,172 @@ impl Reach {
     }
 }
 
+/// The open mail of one mailbox, read once for all the checks. Paths are relative to the mailbox.
+pub struct Contents {
+    pub mailbox: Arc<Mailbox>,
+    pub waiting: Vec<PathBuf>,
+    pub in_process: InProcess,
+    pub unsent: Vec<Unsent>,
+    /// The files in `inbox/new/` that are not named `*.handoff`, and so are never claimed.
+    pub strays: Vec<PathBuf>,
+    /// The files and directories that should exist only while an operation is under way.
+    pub temporary: Vec<PathBuf>,
+}
+
 pub struct Snapshot {
     pub swarm: Arc<Swarm>,
-    pub daemon: DaemonState,
-    pub pid: Option<i32>,
-    pub report: DaemonStatus,
-    is_other_build: bool,
     pub mailboxes: Vec<(Arc<Mailbox>, Reach)>,
+    pub(super) daemon: DaemonState,
+    pub(super) pid: Option<Pid>,
+    pub(super) daemon_status: DaemonStatus,
+    pub(super) is_other_build: bool,
+    cache: SnapshotCache,
+}
+
+/// The parts of a snapshot that are read on first use, since `trace` and the relay do not need them.
+#[derive(Default)]
+struct SnapshotCache {
+    handoffd_pids: OnceLock<Vec<Pid>>,
+    /// One result for each mailbox, which is `None` if the mailbox was not reached.
+    contents: OnceLock<Vec<io::Result<Option<Contents>>>>,
 }
 
 impl Snapshot {
+    /// Takes a snapshot for a command. The daemon must use `in_daemon`: probing its own lock would release the lock.
     pub fn new(project: Project) -> Result<Self> {
         Self::attaching(project, &Arc::default())
     }
 
-    /// Leaves `directories` leading to the stores that can be read.
+    /// As `new`, and also attaches `directories` to the stores that can be read.
     pub fn attaching(mut project: Project, directories: &Arc<Directories>) -> Result<Self> {
-        /// The daemon may be waiting for git.
+        /// Generous, because the daemon may be waiting for git.
         const TIMEOUT: Duration = Duration::from_secs(5);
         let checkout = project.checkout.clone();
         let running = instance::running(&checkout)?;
         let pid = running.and_then(|daemon| daemon.pid);
-        let answer = running.map(|_| daemon::ask(&checkout, pid, DaemonCall::Status, TIMEOUT));
-        let is_stuck = matches!(answer, Some(Err(DaemonError::TimedOut)));
-        let is_other_build = answer.as_ref().is_some_and(daemon::is_other_build);
-        let report = answer.and_then(Result::ok).unwrap_or_default();
-        if report.leaves_delivery {
+        let response = running.map(|_| daemon::ask(&checkout, pid, DaemonCall::Status, TIMEOUT));
+        let is_stuck = matches!(response, Some(Err(DaemonError::TimedOut)));
+        let is_other_build = response.as_ref().is_some_and(daemon::is_other_build);
+        let daemon_status = response.and_then(Result::ok).unwrap_or_default();
+        if daemon_status.leaves_delivery {
             project.settings.delivery = Deliverer::Handoffd;
         }
 
         let swarm = Swarm::for_command(project, directories.clone());
         let reach = |mailbox: &Mailbox| match mailbox.locate() {
             Ok(()) => Reach::Plain,
-            Err(error) if is_covered(&error) && is_stuck => {
-                Reach::Failed(io::Error::other("its daemon does not answer"))
-            }
-            Err(error) if is_covered(&error) && mounts::is_dead(&mailbox.path()) => Reach::StaleMount,
-            Err(error) if is_covered(&error) => {
-                // Beneath the mount is thirty times faster. From a sandbox, the mount itself has to do.
-                let beneath = pid
-                    .zip(report.mounts.get(&mailbox.worktree))
-                    .and_then(|(pid, &fd)| files::path_through(pid.as_raw_pid(), fd));
+            Err(error) if !is_covered(&error) => Reach::of_error(mailbox, error),
+            Err(_) if is_stuck => Reach::Failed(io::Error::other("its daemon does not answer")),
+            Err(_) if mounts::is_dead(&mailbox.path()) => Reach::StaleMount,
+            Err(_) => {
+                // Reading beneath the mount is thirty times faster, but a sandbox may only allow the mount itself.
+                let fd = daemon_status.mounts.get(&mailbox.worktree);
+                let beneath = pid.zip(fd).and_then(|(pid, &fd)| files::path_through(pid.as_raw_pid(), fd));
                 let attach = |path: &Path| directories.of(&mailbox.worktree).attach_at(path);
                 let is_beneath = beneath.is_some_and(|path| attach(&path).is_ok());
                 let attached = if is_beneath { Ok(()) } else { attach(&mailbox.path()) };
                 attached.map_or_else(Reach::Failed, |()| Reach::Mounted { is_beneath })
             }
-            Err(_) if mailbox.has_agents() && !mailbox.worktree.exists() => Reach::MissingWorktree,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Reach::NotMadeYet,
-            Err(error) => Reach::Failed(error),
         };
         let mailboxes: Vec<_> = swarm.mailboxes().map(|mailbox| (mailbox.clone(), reach(mailbox))).collect();
 
-        let has_stale_mount = mailboxes.iter().any(|(_, reach)| matches!(reach, Reach::StaleMount));
         let daemon = match running {
             Some(_) if is_stuck => DaemonState::Stuck,
             Some(_) => DaemonState::Running,
-            None if has_stale_mount => DaemonState::Dead,
+            None if mailboxes.iter().any(|(_, reach)| matches!(reach, Reach::StaleMount)) => DaemonState::Dead,
             None if handoffd::running(&checkout).is_some() => DaemonState::Handoffd,
             None if checkout.pid_file().exists() => DaemonState::Dead,
             None => DaemonState::Stopped,
         };
-        Ok(Self { swarm, daemon, pid: pid.map(|pid| pid.as_raw_nonzero().get()), report, is_other_build, mailboxes })
+        Ok(Self { swarm, mailboxes, daemon, pid, daemon_status, is_other_build, cache: SnapshotCache::default() })
     }
 
-    /// In the order of `roles.tsv`.
-    pub fn paused_roles(&self) -> Vec<&RoleName> {
-        let is_readable = |mailbox: &Mailbox| self.readable().any(|readable| readable.worktree == mailbox.worktree);
-        let is_paused = |role: &RoleName, mailbox: &Mailbox| {
-            is_readable(mailbox) && pause::is_paused(mailbox, role).unwrap_or(false)
-        };
-        self.swarm
-            .roles()
-            .filter(|(role, mailbox)| is_paused(&role.name, mailbox))
-            .map(|(role, _)| &role.name)
-            .collect()
+    /// Takes a snapshot inside the daemon, from its live swarm and what it knows about itself.
+    pub fn in_daemon(swarm: Arc<Swarm>, daemon_status: DaemonStatus, handoffd_pids: Vec<Pid>) -> Self {
+        let reach = |it: &Mailbox| it.index().map_or_else(|error| Reach::of_error(it, error), |_| Reach::Plain);
+        let mailboxes = swarm.mailboxes().map(|mailbox| (mailbox.clone(), reach(mailbox))).collect();
+        let cache = SnapshotCache { handoffd_pids: handoffd_pids.into(), contents: OnceLock::new() };
+        Self { swarm, mailboxes, daemon: DaemonState::Running, pid: None, daemon_status, is_other_build: false, cache }
     }
 
     pub fn readable(&self) -> impl Iterator<Item = &Mailbox> {
         self.mailboxes.iter().filter(|(_, reach)| reach.is_readable()).map(|(mailbox, _)| mailbox.as_ref())
     }
 
-    /// The unfinished drafts and failed sends of a mailbox, with those that only the daemon knows of.
+    /// Returns the open mail of each mailbox that can be read.
+    pub fn contents(&self) -> impl Iterator<Item = &Contents> {
+        self.read_all().iter().flatten().flatten()
+    }
+
+    /// Returns the mailboxes that exist but cannot be read, each with the cause.
+    pub(super) fn read_errors(&self) -> impl Iterator<Item = (&Arc<Mailbox>, &io::Error)> {
+        self.mailboxes.iter().zip(self.read_all()).filter_map(|((mailbox, reach), result)| match (reach, result) {
+            (Reach::Failed(error), _) | (_, Err(error)) => Some((mailbox, error)),
+            _ => None,
+        })
+    }
+
+    fn read_all(&self) -> &[io::Result<Option<Contents>>] {
+        let read = |mailbox, reach: &Reach| if reach.is_readable() { if_present(self.read(mailbox)) } else { Ok(None) };
+        self.cache.contents.get_or_init(|| self.mailboxes.iter().map(|(mailbox, reach)| read(mailbox, reach)).collect())
+    }
+
+    fn read(&self, mailbox: &Arc<Mailbox>) -> io::Result<Contents> {
+        let store = &mailbox.store;
+        let in_process = InProcess::read_all(store, &mailbox.roles())?;
+        let mut waiting = Vec::new();
+        let mut strays = Vec::new();
+        let mut temporary = in_process.empty_batches.clone();
+        temporary.extend(store.stat(sequence_lock::path())?.map(|_| sequence_lock::path().to_owned()));
+        for folder in [Folder::New, Folder::InProcess] {
+            store.walk(folder, |dir, entry| {
+                let path = dir.join(&entry.name);
+                let is_in_new = folder == Folder::New;
+                if is_in_new && name::is_handoff(&entry.name) {
+                    waiting.push(path);
+                } else if is_in_new && entry.is_batch() || Entry::of(&path) == Entry::Restamp {
+                    temporary.push(path);
+                } else if is_in_new && entry.kind == FileKind::File && !is_temporary(&entry.name) {
+                    strays.push(path);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(Contents { mailbox: mailbox.clone(), waiting, in_process, unsent: self.unsent(mailbox)?, strays, temporary })
+    }
+
+    /// Returns the unfinished drafts and failed sends of a mailbox, including any that only the daemon knows of.
     pub fn unsent(&self, mailbox: &Mailbox) -> io::Result<Vec<Unsent>> {
         let mut entries = unsent::list(&self.swarm, mailbox)?;
-        entries.extend(self.report.unsent.get(&mailbox.worktree).into_iter().flatten().cloned());
+        entries.extend(self.daemon_status.unsent.get(&mailbox.worktree).into_iter().flatten().cloned());
         Ok(entries)
     }
 
-    /// What is wrong with the daemon, and the cure.
-    pub fn daemon_problem(&self) -> Option<(&'static str, &'static str)> {
-        match self.daemon {
-            DaemonState::Dead => Some(("the daemon has died, so nobody is woken", "run `handoff-fs mount`")),
-            DaemonState::Stuck => {
-                Some(("the daemon does not answer", "run `handoff-fs unmount`, then `handoff-fs mount`"))
-            }
-            DaemonState::Running if self.is_other_build => {
-                Some(("the daemon is another build than this command", "run `handoff-fs mount`, which replaces it"))
-            }
-            DaemonState::Running
-                if self.report.leaves_delivery && handoffd::all_running(&self.swarm.project.checkout).is_empty() =>
-            {
-                Some((
-                    "delivery is left to SwarmForge's handoffd, which is not running",
-                    "start the swarm again, or set `delivery = \"own\"` and run `handoff-fs mount`",
-                ))
-            }
-            _ => None,
-        }
+    /// Returns the paused roles, in the order of `roles.tsv`.
+    pub fn paused_roles(&self) -> Vec<&RoleName> {
+        self.swarm.project.roles.iter().filter(|role| self.is_paused(role)).map(|role| &role.name).collect()
     }
 
-    /// Why nobody is woken, where that may be meant.
-    pub fn wake_notice(&self) -> Option<&'static str> {
+    pub(super) fn is_paused(&self, role: &Role) -> bool {
+        let mailbox = self.readable().find(|mailbox| mailbox.worktree == role.worktree && mailbox.has_agents());
+        mailbox.is_some_and(|mailbox| pause::is_paused(mailbox, &role.name).unwrap_or(false))
+    }
+
+    /// Returns the pids of SwarmForge's daemons for this project.
+    pub(super) fn handoffd_pids(&self) -> &[Pid] {
+        self.cache.handoffd_pids.get_or_init(|| handoffd::all_running(&self.swarm.project.checkout))
+    }
+
+    /// Explains why nobody is woken, in the cases that may be intended and so are not problems.
+    pub(super) fn wake_hint(&self) -> Option<&'static str> {
         let Project { checkout, roles, .. } = &self.swarm.project;
-        let is_reached = |role: &Role| Channel::of(&self.swarm, role).is_some() || is_served(checkout, &role.name);
-        let has_no_means = self.swarm.policy.we_deliver() && !roles.iter().any(is_reached);
+        let can_be_woken = |role: &Role| Channel::of(&self.swarm, role).is_some() || is_served(checkout, &role.name);
         match self.daemon {
             DaemonState::Stopped => Some("Nobody is woken until you run `handoff-fs mount`."),
-            DaemonState::Running if has_no_means => Some("Wake-ups are off: there is no .swarmforge/tmux-socket."),
+            DaemonState::Running if self.swarm.policy.we_deliver() && !roles.iter().any(can_be_woken) => {
+                Some("Wake-ups are off: there is no .swarmforge/tmux-socket.")
+            }
             _ => None,
         }
     }
-}
-
-/// Who a mailbox belongs to, for a message.
-pub fn names(mailbox: &Mailbox) -> String {
-    RoleName::join(&mailbox.roles().names, ", ")
 }

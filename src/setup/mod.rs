@@ -4,6 +4,7 @@ pub mod connect;
 mod exclude;
 pub mod init;
 pub mod install;
+pub mod repair;
 pub mod roles;
 
 #[cfg(test)]

@@ -1,33 +1,37 @@
-//! Running `alert.command` once for each thing that needs the person. What it says is only in the environment.
+//! Runs `alert.command` once for each new problem. The problem's text is passed only in the environment.
 
 use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use parking_lot::Mutex;
+use rustix::process::Pid;
 
 use crate::agents::wake::{COMMAND_TIME_LIMIT, WakeErrors};
 use crate::handoff::RoleName;
 use crate::handoff::name::StandardName;
-use crate::inspect::checks::{self, Concern, Topic};
+use crate::inspect::checks::{self, Depth};
+use crate::inspect::{Contents, Problem, ProblemKind, Snapshot};
 use crate::project::{Checkout, RoleKind};
-use crate::queue::send::unsent;
 use crate::queue::{Mailbox, Swarm};
-use crate::store::{Folder, if_present, layout};
+use crate::service::client::daemon::DaemonStatus;
+use crate::store::{Folder, layout};
+use crate::swarmforge::handoffd;
 use crate::sys::child::run_with_timeout;
 
-/// A busy swarm is looked at no more often than this.
-const MIN_GAP: Duration = Duration::from_millis(200);
-/// Much that looks wrong for an instant, such as a draft that is being written, is not.
-const TIME_TO_PASS: Duration = Duration::from_millis(800);
-/// Work and drafts become concerns by growing old, which raises no signal.
-const GAP_WITH_WORK: Duration = Duration::from_secs(10);
+/// A busy swarm is checked no more often than this.
+const MIN_INTERVAL: Duration = Duration::from_millis(200);
+/// A problem must last this long to raise an alert. Many pass by themselves, such as a draft that is being written.
+const GRACE_PERIOD: Duration = Duration::from_millis(800);
+/// Work and drafts become problems by growing old, which raises no change signal, so they are polled.
+const POLL_INTERVAL: Duration = Duration::from_secs(10);
 
-/// What the daemon's main thread and the alerts have to tell each other.
+/// The warnings that the daemon's main thread and the alerts pass to each other.
 #[derive(Default)]
 pub struct Warnings {
     pub of_daemon: Mutex<Vec<String>>,
@@ -35,18 +39,13 @@ pub struct Warnings {
     pub of_alerts: Mutex<Option<String>>,
 }
 
-struct Alert {
-    command: Command,
-    key: String,
-}
-
-/// The keys of the concerns that the command has been run for. They outlast the daemon.
-struct Given {
+/// The keys of the problems that the command has been run for. They are saved, so a restart repeats no alert.
+struct AlertedKeys {
     checkout: Checkout,
     keys: BTreeSet<String>,
 }
 
-impl Given {
+impl AlertedKeys {
     fn save(&self) {
         if let Err(error) = self.checkout.save_alerts_given(&self.keys.iter().collect::<Vec<_>>()) {
             log::warn!("alerts may be given again after a restart: {error}");
@@ -56,146 +55,146 @@ impl Given {
 
 pub struct Alerts {
     warnings: Arc<Warnings>,
-    given: Arc<Mutex<Given>>,
-    /// The concerns of the last look: since when each has stood, or `None` once it has been handed to `runner`.
-    standing: HashMap<String, Option<Instant>>,
-    /// The count of changes at the last look, and its time.
-    last_look: Option<(u64, Instant)>,
-    due: Option<Instant>,
+    alerted: Arc<Mutex<AlertedKeys>>,
+    /// When each current problem was first seen, by key. The time becomes `None` once the alert is queued.
+    first_seen: HashMap<String, Option<Instant>>,
+    /// The change count at the last check, and when that check ended.
+    last_check: Option<(u64, Instant)>,
+    /// The pids of SwarmForge's daemons at the last scan of the process table, and the time of that scan.
+    handoffd_scan: Option<(Vec<Pid>, Instant)>,
+    next_check: Option<Instant>,
     started: Timestamp,
-    runner: Option<Sender<Alert>>,
+    /// Takes each command, with its problem's key, to the thread that runs the commands.
+    runner: Option<Sender<(Command, String)>>,
 }
 
 impl Alerts {
     pub fn new(swarm: &Swarm, warnings: Arc<Warnings>) -> Self {
-        let checkout = &swarm.project.checkout;
+        let checkout = swarm.project.checkout.clone();
         let keys: BTreeSet<String> = checkout.alerts_given().into_iter().collect();
-        let standing = keys.iter().map(|key| (key.clone(), None)).collect();
-        let given = Arc::new(Mutex::new(Given { checkout: checkout.clone(), keys }));
-        Self { warnings, given, standing, last_look: None, due: None, started: swarm.clock.now(), runner: None }
+        Self {
+            warnings,
+            first_seen: keys.iter().map(|key| (key.clone(), None)).collect(),
+            alerted: Arc::new(Mutex::new(AlertedKeys { checkout, keys })),
+            last_check: None,
+            handoffd_scan: None,
+            next_check: None,
+            started: swarm.clock.now(),
+            runner: None,
+        }
     }
 
-    /// Returns when to look again, if nothing changes before then.
-    pub fn look(&mut self, swarm: &Swarm, changes: u64, wake_errors: &WakeErrors) -> Option<Instant> {
-        let Some(words) = &swarm.project.settings.alert_command else {
+    /// Raises an alert for each new problem. Returns when to check again, if nothing changes before then.
+    pub fn look(&mut self, swarm: &Arc<Swarm>, changes: u64, wake_errors: &WakeErrors) -> Option<Instant> {
+        let Some(command) = &swarm.project.settings.alert_command else {
             *self.warnings.of_alerts.lock() = None;
             return None;
         };
         let now = swarm.clock.instant();
-        match self.last_look {
-            Some((seen, _)) if seen == changes && self.due.is_none_or(|due| due > now) => return self.due,
-            Some((_, at)) if now < at + MIN_GAP => return Some(at + MIN_GAP),
+        match self.last_check {
+            Some((seen, _)) if seen == changes && self.next_check.is_none_or(|due| due > now) => {
+                return self.next_check;
+            }
+            Some((_, at)) if now < at + MIN_INTERVAL => return Some(at + MIN_INTERVAL),
             _ => {}
         }
-        let Survey { concerns, is_whole, has_work, .. } = self.survey(swarm, wake_errors);
-        if is_whole {
-            self.forget_all_but(&concerns);
+        let snapshot = self.snapshot(swarm, wake_errors);
+        let mut problems = checks::find(&snapshot, Depth::Cheap);
+        let mut is_complete = problems.iter().all(|problem| problem.kind != ProblemKind::Unreadable);
+        for mailbox in snapshot.readable().filter(|mailbox| mailbox.kind() == RoleKind::Human) {
+            problems.extend(self.mail_just_taken(mailbox).inspect_err(|_| is_complete = false).unwrap_or_default());
         }
-        for concern in concerns {
-            let since = self.standing.entry(concern.key.clone()).or_insert(Some(now));
-            if since.take_if(|since| concern.topic == Topic::MailForHuman || now >= *since + TIME_TO_PASS).is_some() {
-                self.give(swarm, words, &concern);
+        if is_complete {
+            self.forget_all_but(&problems);
+        }
+        for problem in problems {
+            let since = self.first_seen.entry(problem.key()).or_insert(Some(now));
+            if since.is_some_and(|since| problem.kind == ProblemKind::MailForHuman || now >= since + GRACE_PERIOD) {
+                *since = None;
+                self.queue_alert(swarm, command, &problem);
             }
         }
-        let confirmations = self.standing.values().flatten().map(|&since| since + TIME_TO_PASS);
-        self.due =
-            confirmations.filter(|&due| due > now).chain((has_work || !is_whole).then(|| now + GAP_WITH_WORK)).min();
-        // The gap is counted from the end of a look, so that a long one cannot take all of the time.
-        self.last_look = Some((changes, swarm.clock.instant()));
-        self.due
+        let mut deadlines: Vec<_> = self.first_seen.values().flatten().map(|&since| since + GRACE_PERIOD).collect();
+        if !is_complete || snapshot.contents().any(needs_polling) {
+            deadlines.push(now + POLL_INTERVAL);
+        }
+        self.next_check = deadlines.into_iter().filter(|&due| due > now).min();
+        // The interval starts when a check ends, so that slow checks cannot keep this thread busy.
+        self.last_check = Some((changes, swarm.clock.instant()));
+        self.next_check
     }
 
-    /// A concern that has gone is new if it comes back.
-    fn forget_all_but(&mut self, concerns: &[Concern]) {
-        let keys: BTreeSet<&String> = concerns.iter().map(|concern| &concern.key).collect();
-        self.standing.retain(|key, _| keys.contains(key));
-        let mut given = self.given.lock();
-        if given.keys.iter().any(|key| !keys.contains(key)) {
-            given.keys.retain(|key| keys.contains(key));
-            given.save();
+    fn snapshot(&mut self, swarm: &Arc<Swarm>, wake_errors: &WakeErrors) -> Snapshot {
+        let leaves_delivery = !swarm.policy.we_deliver();
+        let expected = usize::from(leaves_delivery);
+        // Scanning every process is slow, so a recent scan is reused if it found the expected number of daemons.
+        self.handoffd_scan.take_if(|(pids, at)| pids.len() != expected || swarm.clock.since(*at) >= POLL_INTERVAL);
+        let scan = || (handoffd::all_running(&swarm.project.checkout), swarm.clock.instant());
+        let (pids, _) = self.handoffd_scan.get_or_insert_with(scan);
+        let warnings = self.warnings.of_daemon.lock().clone();
+        let status = DaemonStatus { warnings, wake_errors: wake_errors.all(), leaves_delivery, ..Default::default() };
+        Snapshot::in_daemon(swarm.clone(), status, pids.clone())
+    }
+
+    /// Finds the person's new mail that no longer waits. A blocked reader claims mail before any check can see it.
+    fn mail_just_taken(&self, mailbox: &Mailbox) -> io::Result<Vec<Problem>> {
+        const RECENT_SECONDS: i64 = 60;
+        let since = (mailbox.clock().now().as_second() - RECENT_SECONDS).max(self.started.as_second());
+        let is_recent = |path: &PathBuf| {
+            StandardName::parse(layout::file_name(path)).is_some_and(|name| name.ticket.time.as_second() >= since)
+        };
+        let mut paths = mailbox.handoffs_in(Folder::InProcess)?;
+        paths.extend(mailbox.handoffs_in(Folder::Completed)?.into_iter().filter(is_recent));
+        checks::mail_for_human(mailbox, paths)
+    }
+
+    /// Forgets the problems that have gone, so that a problem that comes back raises a new alert.
+    fn forget_all_but(&mut self, problems: &[Problem]) {
+        let keys: BTreeSet<String> = problems.iter().map(Problem::key).collect();
+        self.first_seen.retain(|key, _| keys.contains(key));
+        let mut alerted = self.alerted.lock();
+        if !alerted.keys.is_subset(&keys) {
+            alerted.keys.retain(|key| keys.contains(key));
+            alerted.save();
         }
     }
 
-    fn survey(&self, swarm: &Swarm, wake_errors: &WakeErrors) -> Survey {
-        const LATELY: SignedDuration = SignedDuration::from_mins(1);
-        let mail_since = swarm.clock.now().checked_sub(LATELY).unwrap_or(self.started).max(self.started);
-        let mut survey = Survey { concerns: Vec::new(), is_whole: true, has_work: false, mail_since };
-        let mut readable = Vec::new();
-        for mailbox in swarm.mailboxes() {
-            let (roles, problem) =
-                (mailbox.roles(), survey.add(swarm, mailbox).inspect(|_| readable.push(mailbox.as_ref())));
-            survey.is_whole &= !problem.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::NotFound);
-            let problem = if_present(problem).err().map(|error| checks::unreadable(&error));
-            let problems: Vec<String> = problem.into_iter().chain(checks::of_worktree(mailbox)).collect();
-            let of_role = |role: &RoleName| {
-                problems.iter().map(|text| Concern::new(Some(role), text.clone())).collect::<Vec<_>>()
-            };
-            survey.concerns.extend(roles.names.iter().flat_map(of_role));
-        }
-        survey.concerns.extend(checks::of_swarm(swarm, &readable));
-        survey.concerns.extend(wake_errors.all().into_iter().map(|(role, text)| Concern::new(Some(&role), text)));
-        survey.concerns.extend(self.warnings.of_daemon.lock().iter().map(|text| Concern::new(None, text.clone())));
-        survey
-    }
-
-    /// The commands run one after another, on a thread that holds up nothing else.
-    fn give(&mut self, swarm: &Swarm, words: &[String], concern: &Concern) {
-        let Some((program, arguments)) = words.split_first() else { return };
+    fn queue_alert(&mut self, swarm: &Swarm, command_line: &[String], problem: &Problem) {
+        let Some((program, arguments)) = command_line.split_first() else { return };
         let mut command = Command::new(program);
-        command.args(arguments).current_dir(&swarm.project.checkout.root).env("HANDOFF_ALERT", concern.line());
-        command.env("HANDOFF_ROLE", concern.role.as_ref().map_or("", RoleName::as_str));
-        let runner = self.runner.get_or_insert_with(|| start_runner(self.given.clone(), self.warnings.clone()));
-        if runner.send(Alert { command, key: concern.key.clone() }).is_err() {
+        command.args(arguments).current_dir(&swarm.project.checkout.root).env("HANDOFF_ALERT", problem.line());
+        command.env("HANDOFF_ROLE", problem.role.as_ref().map_or("", RoleName::as_str));
+        let runner = self.runner.get_or_insert_with(|| start_runner(self.alerted.clone(), self.warnings.clone()));
+        if runner.send((command, problem.key())).is_err() {
             self.runner = None;
-            self.standing.insert(concern.key.clone(), Some(swarm.clock.instant()));
+            self.first_seen.insert(problem.key(), Some(swarm.clock.instant()));
         }
     }
 }
 
-fn start_runner(given: Arc<Mutex<Given>>, warnings: Arc<Warnings>) -> Sender<Alert> {
+/// Returns whether a problem can arise in this mailbox with no change to it: by age, or because the relay dies.
+fn needs_polling(Contents { mailbox, in_process, temporary, .. }: &Contents) -> bool {
+    mailbox.has_agents() && !in_process.assignments.is_empty()
+        || !temporary.is_empty()
+        || mailbox.is_elsewhere()
+        || !mailbox.handoffs_in(Folder::Outbox).is_ok_and(|paths| paths.is_empty())
+}
+
+/// Starts the thread that runs the alert commands one at a time, so that a slow command delays nothing else.
+fn start_runner(alerted: Arc<Mutex<AlertedKeys>>, warnings: Arc<Warnings>) -> Sender<(Command, String)> {
     let (sender, alerts) = channel();
     let run = move || {
-        for Alert { mut command, key } in alerts {
-            let failure = run_with_timeout(&mut command, COMMAND_TIME_LIMIT).err();
-            let failure =
-                failure.map(|error| format!("the last alert failed: {error}; correct `command` under [alert]"));
-            *warnings.of_alerts.lock() = failure.inspect(|failure| log::warn!("{failure}"));
-            let mut given = given.lock();
-            given.keys.insert(key);
-            given.save();
+        for (mut command, key) in alerts {
+            let error = run_with_timeout(&mut command, COMMAND_TIME_LIMIT).err();
+            let warning = error.map(|error| format!("the last alert failed: {error}; correct `command` under [alert]"));
+            *warnings.of_alerts.lock() = warning.inspect(|warning| log::warn!("{warning}"));
+            let mut alerted = alerted.lock();
+            alerted.keys.insert(key);
+            alerted.save();
         }
     };
     if let Err(error) = thread::Builder::new().name("alert".to_owned()).spawn(run) {
         log::warn!("cannot run alert.command for now: {error}");
     }
     sender
-}
-
-struct Survey {
-    concerns: Vec<Concern>,
-    /// False if a concern may be missing only because something could not be read.
-    is_whole: bool,
-    has_work: bool,
-    /// The person's mail from this time on counts even if it has been completed.
-    mail_since: Timestamp,
-}
-
-impl Survey {
-    fn add(&mut self, swarm: &Swarm, mailbox: &Mailbox) -> io::Result<()> {
-        drop(mailbox.index()?);
-        let work = mailbox.work_in_process()?;
-        self.has_work |= mailbox.has_agents() && !work.is_empty() || !mailbox.handoffs_in(Folder::Outbox)?.is_empty();
-        // No change in a mailbox tells that the relay has died.
-        self.has_work |= mailbox.is_elsewhere();
-        self.concerns.extend(checks::of_mailbox(swarm, mailbox, &work, &unsent::list(swarm, mailbox)?)?);
-        if mailbox.kind() == RoleKind::Human {
-            // A reader that is blocked for the person's mail claims it at once, and may be done with it by now.
-            let mut taken = mailbox.handoffs_in(Folder::Completed)?;
-            let is_new = |name: StandardName| name.ticket.time.as_second() >= self.mail_since.as_second();
-            taken.retain(|path| StandardName::parse(layout::file_name(path)).is_some_and(is_new));
-            taken.extend(mailbox.handoffs_in(Folder::InProcess)?);
-            self.concerns.extend(checks::mail_for_human(mailbox, taken)?);
-        }
-        Ok(())
-    }
 }

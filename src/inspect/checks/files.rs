@@ -1,0 +1,165 @@
+//! Checks for files that are damaged, stray, left over, repeated or missing.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::handoff::name::{self, StandardName};
+use crate::handoff::{RoleName, header};
+use crate::inspect::problem::{REPAIR, add_unreadable};
+use crate::inspect::{Contents, Problem, ProblemKind, Snapshot};
+use crate::queue::Mailbox;
+use crate::queue::follow::lookup::{self, Days};
+use crate::store::{Entry, Folder, layout};
+use crate::swarmforge::leftovers;
+
+/// The cheap check opens only this many waiting files in each mailbox.
+const MAX_FILES_OPENED: usize = 100;
+
+/// The hashes of the ids that each role holds.
+type HeldIds = HashMap<String, HashSet<u64>>;
+
+/// Finds the bad files among the open mail.
+pub fn bad_files(_: &Snapshot, contents: &Contents) -> io::Result<Vec<Problem>> {
+    let Contents { mailbox, in_process, .. } = contents;
+    let mut problems: Vec<_> = in_process.damaged.iter().map(|it| damaged(mailbox, &it.path, &it.reason)).collect();
+    for path in &contents.temporary {
+        problems.extend(check_leftover(mailbox, path)?);
+    }
+    for path in &contents.strays {
+        let text = format!("nobody will read {}, since it is no *.handoff", mailbox.absolute(path).display());
+        let cure = "if it is a draft, move it into its sender's own outbox/; otherwise delete it";
+        problems.push(Problem::of_mailbox(ProblemKind::BadFile, mailbox, &text, cure));
+    }
+    // Files that were named by hand are the likeliest to be damaged. After them come the next to be claimed.
+    let rank = |path: &PathBuf| name::is_sealed(layout::file_name(path));
+    let mut waiting: Vec<_> = contents.waiting.iter().map(|path| (rank(path), path.as_os_str())).collect();
+    waiting.sort_unstable();
+    for (_, path) in waiting.into_iter().take(MAX_FILES_OPENED) {
+        problems.extend(check_waiting(mailbox, Path::new(path))?);
+    }
+    Ok(problems)
+}
+
+fn check_waiting(mailbox: &Mailbox, path: &Path) -> io::Result<Option<Problem>> {
+    Ok(mailbox.store.load_headers(path)?.and_then(Result::err).map(|reason| damaged(mailbox, path, &reason)))
+}
+
+fn check_leftover(mailbox: &Mailbox, path: &Path) -> io::Result<Option<Problem>> {
+    let is_abandoned = leftovers::is_abandoned(&mailbox.store, mailbox.clock(), path)?;
+    Ok(is_abandoned.then(|| repairable(mailbox, path, "was left by an interrupted operation", "")))
+}
+
+fn damaged(mailbox: &Mailbox, path: &Path, reason: &str) -> Problem {
+    repairable(mailbox, path, &format!("is damaged: {reason}"), ", which moves it to failed/")
+}
+
+/// Returns a problem with a file that `doctor --repair` cures. `effect` ends the sentence of the cure.
+fn repairable(mailbox: &Mailbox, path: &Path, fault: &str, effect: &str) -> Problem {
+    let text = format!("{} {fault}", mailbox.absolute(path).display());
+    Problem::of_mailbox(ProblemKind::BadFile, mailbox, &text, &format!("{REPAIR}{effect}")).repairable()
+}
+
+/// Reads all history, to find bad files, repeated ids, and sends that a recipient does not hold.
+pub fn history(snapshot: &Snapshot) -> Vec<Problem> {
+    let mailboxes: Vec<&Mailbox> = snapshot.readable().collect();
+    // Sends are listed before inboxes, and folders in the order that mail moves, so mail in flight never seems missing.
+    let sends_of = |it: &&Mailbox| Ok([it.handoffs_in(Folder::Sent)?, it.handoffs_in(Folder::Failed)?].concat());
+    let sends: Vec<io::Result<Vec<PathBuf>>> = mailboxes.iter().map(sends_of).collect();
+    let mut held = HeldIds::new();
+    let inboxes: Vec<_> = mailboxes.iter().map(|mailbox| scan_inbox(mailbox, &mut held)).collect();
+    // A copy is archived under the day of its send, so the other days need no listing.
+    let day_of = |path: &PathBuf| layout::day_of(StandardName::parse(layout::file_name(path))?.id);
+    let days = Days::Only(sends.iter().flatten().flatten().filter_map(day_of).collect());
+    for file in lookup::archived_in(&mailboxes, &days).unwrap_or_default() {
+        let roles = file.mailbox.roles();
+        if let (Some(name), Ok(Some(role))) = (file.name(), roles.owner_at(&file.mailbox.store, &file.path)) {
+            held.entry(role.to_string()).or_default().insert(name::fingerprint(name.id));
+        }
+    }
+    let mut problems = Vec::new();
+    for ((mailbox, sends), inbox) in mailboxes.into_iter().zip(sends).zip(inboxes) {
+        for result in [inbox, sends.and_then(|sends| missing_copies(mailbox, sends, &held))] {
+            match result {
+                Ok(found) => problems.extend(found),
+                Err(error) => add_unreadable(&mut problems, mailbox, &error),
+            }
+        }
+    }
+    problems
+}
+
+/// Finds the bad files among all received mail, and adds its ids to `all_held` if the whole scan succeeds.
+fn scan_inbox(mailbox: &Mailbox, all_held: &mut HeldIds) -> io::Result<Vec<Problem>> {
+    let store = &mailbox.store;
+    let roles = mailbox.roles();
+    let mut problems = Vec::new();
+    let mut held: HeldIds = roles.names.iter().map(|role| (role.to_string(), HashSet::new())).collect();
+    let mut unfinished: HashMap<(u64, &RoleName), PathBuf> = HashMap::new();
+    for folder in [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed, Folder::Moved] {
+        store.walk(folder, |dir, entry| {
+            let path = dir.join(&entry.name);
+            let problem = match Entry::of(&path) {
+                Entry::Restamp => check_leftover(mailbox, &path)?,
+                Entry::Mail { folder: Folder::New, .. } => check_waiting(mailbox, &path)?,
+                _ => None,
+            };
+            let is_own_send = folder == Folder::Failed
+                && store.read_headers(&path)?.is_none_or(|headers| headers.get(header::RECIPIENT).is_none());
+            if problem.is_some() || is_own_send {
+                problems.extend(problem);
+                return Ok(());
+            }
+            let Some(id) = store.id_at(dir, &entry.name)? else { return Ok(()) };
+            let Some(role) = roles.owner_at(store, &path)? else { return Ok(()) };
+            let hash = name::fingerprint(&id);
+            held.get_mut(role.as_str()).map(|ids| ids.insert(hash));
+            if Folder::INBOX.contains(&folder)
+                && let Some(earlier) = unfinished.get(&(hash, role))
+                && store.exists(earlier)?
+                && store.exists(&path)?
+            {
+                let fault = format!("repeats {}", path.display());
+                problems.push(repairable(mailbox, earlier, &fault, ", which keeps the furthest"));
+            }
+            if matches!(folder, Folder::New | Folder::InProcess) {
+                unfinished.insert((hash, role), path);
+            }
+            Ok(())
+        })?;
+    }
+    all_held.extend(held);
+    Ok(problems)
+}
+
+fn missing_copies(mailbox: &Mailbox, sends: Vec<PathBuf>, held: &HeldIds) -> io::Result<Vec<Problem>> {
+    let lacks = |role: &str, id: &str| held.get(role).is_some_and(|ids| !ids.contains(&name::fingerprint(id)));
+    let mut problems = Vec::new();
+    // The Stop button of SwarmForge's board removes mail from its recipients on purpose.
+    if mailbox.roles().policy.has_board {
+        return Ok(problems);
+    }
+    for path in sends {
+        // The file name usually lists the recipients, which saves opening the file.
+        if let Some(name) = StandardName::parse(layout::file_name(&path))
+            && name.recipients().is_some_and(|mut roles| !roles.any(|role| lacks(role, name.id)))
+        {
+            continue;
+        }
+        let Some(headers) = mailbox.read_headers(&path)? else { continue };
+        let lacking: Vec<&str> = headers.recipients().filter(|role| lacks(role, headers.id())).collect();
+        // A file with a `recipient` was received, not sent. A send with a report is listed as unsent.
+        if lacking.is_empty() || headers.get(header::RECIPIENT).is_some() || mailbox.report_on(&path)?.is_some() {
+            continue;
+        }
+        let text = format!("{} is not held by {}", mailbox.absolute(&path).display(), lacking.join(", "));
+        let verb = if path.starts_with(Folder::Sent.path()) { "copy" } else { "move" };
+        let cure = format!(
+            "they may have finished it before their copy was removed; if they have not, {verb} it into {}, which \
+             delivers it to them again and so redoes the work",
+            mailbox.absolute(Folder::Outbox.path()).display()
+        );
+        problems.push(Problem::of_mailbox(ProblemKind::MissingCopy, mailbox, &text, &cure));
+    }
+    Ok(problems)
+}

@@ -1,0 +1,204 @@
+//! Checks of each role's work, agent and mail.
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::swarm;
+use crate::agents::presence::{Activity, Presence};
+use crate::handoff::{Failure, RoleName, header};
+use crate::inspect::{Contents, Problem, ProblemKind, Snapshot};
+use crate::project::{Role, RoleKind};
+use crate::queue::follow::{handoffd_queue, lookup};
+use crate::queue::mailbox::failed::FailedWork;
+use crate::queue::mailbox::pause;
+use crate::queue::send::unsent::UnsentState;
+use crate::queue::work::elsewhere;
+use crate::queue::work::pending::PendingWork;
+use crate::queue::{Mailbox, Reader, Swarm, Unsent};
+use crate::store::Folder;
+use crate::sys::text::{format_duration, printable_path, quoted, truncated};
+
+pub fn stuck_work(_: &Snapshot, Contents { mailbox, in_process, .. }: &Contents) -> io::Result<Vec<Problem>> {
+    /// Work this old may be a forgotten `done` or a dead worker.
+    const OLD_WORK: Duration = Duration::from_secs(15 * 60);
+    const MAX_PATHS_LISTED: usize = 50;
+    let mut problems = Vec::new();
+    // A role on another machine may well have several copies in process: they are not grouped by batch or by member.
+    if mailbox.is_elsewhere() {
+        return Ok(problems);
+    }
+    // With a time limit, work only grows old while its reader sends heartbeats.
+    let has_time_limit = mailbox.roles().settings.tasks.stale_after.is_some() && mailbox.roles().policy.we_deliver();
+    for work in &in_process.assignments {
+        let Reader { role, worker } = &work.reader;
+        let path = work.path.display();
+        let age = work.age(mailbox.clock().now()).unwrap_or_default();
+        let of_reader = in_process.assignments.iter().filter(|other| other.reader == work.reader);
+        let count = of_reader.clone().count();
+        let problem = if count > 1 {
+            let worker = worker.as_ref().map(|worker| format!(" for worker {worker}")).unwrap_or_default();
+            let paths = of_reader.take(MAX_PATHS_LISTED).map(|it| format!(" {}", mailbox.absolute(&it.path).display()));
+            let text = format!("the queue is ambiguous, with {count} in process{worker}:{}", String::from_iter(paths));
+            let cure = "move all but one to inbox/new/, or to inbox/completed/ if it is finished";
+            let summary = format!("{path} is one of several in process, which blocks `next`; run `handoff-fs doctor`");
+            Problem::stalled(role, &text, cure).with_summary(summary)
+        } else if age < OLD_WORK || has_time_limit || !mailbox.has_agents() {
+            continue;
+        } else if let Some(worker) = worker {
+            let text = format!("worker {worker} has had {path} for {}", format_duration(age));
+            Problem::stalled(role, &text, "if it is dead, move that to inbox/new/")
+        } else if mailbox.index()?.waiting_count(role)? > 0 {
+            let text = format!("mail is blocked behind work claimed {} ago", format_duration(age));
+            Problem::stalled(role, &text, "if that is finished, move it to inbox/completed/")
+        } else {
+            continue;
+        };
+        problems.push(problem.with_id(path.to_string()));
+    }
+    Ok(problems)
+}
+
+/// Reports what `run` and the hooks have recorded about each agent.
+pub fn agents(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
+    let mut problems = Vec::new();
+    for Role { name: role, .. } in mailbox.roles().roles.iter().filter(|role| role.kind == RoleKind::Agent) {
+        if let Some(reason) = pause::alarm(mailbox, role)? {
+            let text = format!("it is paused, since {reason}");
+            let resume = format!("then `handoff-fs resume {role}`");
+            let problem = Problem::stalled(role, &text, &format!("remove that cause, {resume}"));
+            problems.push(problem.with_summary(format!("{text}; {resume}")));
+        }
+        problems.extend(stopped_agent(&snapshot.swarm, mailbox, role)?);
+    }
+    Ok(problems)
+}
+
+fn stopped_agent(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Result<Option<Problem>> {
+    let Some(presence) = Presence::of(&swarm.project.checkout, role) else { return Ok(None) };
+    let problem = |text, cure| Some(Problem::stalled(role, text, cure).with_id(format!("agent {}", presence.since)));
+    let reader = Reader { role: role.clone(), worker: None };
+    Ok(if presence.activity == Activity::Asking {
+        problem("its agent is asking for permission", "answer its dialog")
+    } else if presence.activity == Activity::Gone && !pause::is_paused(mailbox, role)? {
+        problem("its agent is gone", "start it again, or pause the role")
+    } else if let Some(ignored) = presence.ignored_duties()
+        && PendingWork::of(swarm, mailbox, &reader)?.fingerprint() == Some(ignored)
+    {
+        let text =
+            format!("its agent has stopped with mail or work left, in spite of {} reminders", Presence::REMINDERS);
+        let problem = Problem::stalled(role, &text, "tell it to read inbox/next, or pause the role");
+        Some(problem.with_summary(text).with_id(format!("agent {ignored}")))
+    } else {
+        None
+    })
+}
+
+pub fn waiting_for_human(_: &Snapshot, Contents { mailbox, waiting, .. }: &Contents) -> io::Result<Vec<Problem>> {
+    if mailbox.kind() == RoleKind::Human { mail_for_human(mailbox, waiting.clone()) } else { Ok(Vec::new()) }
+}
+
+/// Returns a problem for each handoff at `paths` in the person's mailbox.
+pub fn mail_for_human(mailbox: &Mailbox, mut paths: Vec<PathBuf>) -> io::Result<Vec<Problem>> {
+    paths.sort_unstable();
+    let mut problems = Vec::new();
+    for path in paths {
+        let Some(headers) = mailbox.read_headers(&path)? else { continue };
+        let message = headers.get(header::MESSAGE).unwrap_or(headers.subject());
+        let text = format!("mail from {}: \"{message}\"", headers.sender());
+        let cure = "read it with `handoff-fs --as human next`";
+        problems.push(Problem::of_mailbox(ProblemKind::MailForHuman, mailbox, &text, cure).with_id(headers.id()));
+    }
+    Ok(problems)
+}
+
+/// Finds the mail for a role on another machine that the other machine has not confirmed.
+pub fn relay_backlog(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
+    /// If our relay works, mail that is unconfirmed for this long is held up at the other end.
+    const TIME_TO_ARRIVE: Duration = Duration::from_secs(10);
+    if !mailbox.is_elsewhere() {
+        return Ok(Vec::new());
+    }
+    let files = lookup::stored_in(&[mailbox], &[Folder::New])?;
+    let times = lookup::read_all_headers(&files.iter().collect::<Vec<_>>(), |_, headers| {
+        let queued_at = headers.time(header::RETRIED_AT).or(headers.time(header::ENQUEUED_AT));
+        if headers.heard_at().is_none() { queued_at } else { None }
+    })?;
+    let Some(oldest) = times.iter().min() else { return Ok(Vec::new()) };
+    let age = mailbox.clock().now().duration_since(*oldest).unsigned_abs();
+    let count = if times.len() == 1 { "1 handoff".to_owned() } else { format!("{} handoffs", times.len()) };
+    let text =
+        format!("the relay is behind by {count}, which its machine has not confirmed for {}", format_duration(age));
+    let problem = |cure| Problem::of_mailbox(ProblemKind::Stalled, mailbox, &text, cure).with_id("relay");
+    Ok(match swarm::relay(snapshot).first() {
+        Some(cause) => problem(&cause.cure).with_summary(&text).for_each_role(mailbox),
+        None if age < TIME_TO_ARRIVE => Vec::new(),
+        None => problem("run `handoff-fs status` there").for_each_role(mailbox),
+    })
+}
+
+/// Finds the sends that await approval on SwarmForge's board.
+pub fn approvals(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
+    let roles = mailbox.roles();
+    let problem = |send: &handoffd_queue::Held| {
+        let sender = &roles.role(send.headers.sender())?.name;
+        let to = send.headers.get(header::TO).unwrap_or_default();
+        let age = send.age().map(|age| format!(" for {}", format_duration(age))).unwrap_or_default();
+        let text = format!("{} to {to} is awaiting approval{age}", quoted(send.headers.subject()));
+        let id = format!("approval {}", send.headers.id());
+        Some(Problem::stalled(sender, &text, "see SwarmForge's dashboard").with_id(id))
+    };
+    Ok(handoffd_queue::all(&snapshot.swarm)?.iter().filter(|send| send.awaits_approval).filter_map(problem).collect())
+}
+
+pub fn unsent(Snapshot { swarm, .. }: &Snapshot, contents: &Contents) -> io::Result<Vec<Problem>> {
+    let Contents { mailbox, unsent, .. } = contents;
+    let problem = |Unsent { path, reason, state, .. }: &Unsent| {
+        let cure = match state {
+            UnsentState::NeedsWriter => "finish or correct it and put it in outbox/, or delete it",
+            UnsentState::NeedsDaemon => "run `handoff-fs mount`, which sends it",
+            UnsentState::Undelivered if swarm.policy.has_board => "have its sender send it again, and delete this",
+            UnsentState::Undelivered => {
+                "remove that cause and move it into outbox/, which delivers it to those who lack it; or delete it"
+            }
+        };
+        let text = format!("{} was not sent: {reason}", mailbox.absolute(path).display());
+        Problem::of_mailbox(ProblemKind::Unsent, mailbox, &text, cure)
+            .with_summary(format!("{} was not sent: {reason}", path.display()))
+    };
+    Ok(unsent.iter().rev().map(problem).collect())
+}
+
+pub fn failed_work(_: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
+    let mut failures = Vec::new();
+    for path in mailbox.handoffs_in(Folder::Failed)? {
+        failures.extend(mailbox.failed_work_at(&path)?.filter(|work| work.report.failure != Failure::Cancelled));
+    }
+    failures.sort_by_key(|work| std::cmp::Reverse(work.since));
+    Ok(failures.iter().map(|work| describe_failure(mailbox, work)).collect())
+}
+
+fn describe_failure(mailbox: &Mailbox, FailedWork { path, headers, report, .. }: &FailedWork) -> Problem {
+    const MAX_REASON_CHARS: usize = 300;
+    let reason = truncated(&report.reason(), MAX_REASON_CHARS);
+    let headers = match headers {
+        Some(headers) if report.failure != Failure::Damaged => headers,
+        _ => {
+            let path = printable_path(path);
+            let cure = format!("repair or delete {path}");
+            return Problem::of_mailbox(ProblemKind::FailedWork, mailbox, &reason, &cure).with_id(path);
+        }
+    };
+    let roles = mailbox.roles();
+    let role = roles.owner(headers);
+    let role_flag = role.map(|role| format!(" --role {role}")).unwrap_or_default();
+    let role_flag = if headers.recipients().count() > 1 { &role_flag } else { "" };
+    let text = format!("{} from {} failed: {reason}", quoted(headers.subject()), headers.sender());
+    let retry = if elsewhere::has_left(mailbox, headers) { "`retry` on its machine," } else { "`retry`" };
+    let cure = format!("{retry} or `cancel` {}{role_flag}", headers.id());
+    // With these times in the id, a task that fails again raises a new alert.
+    let times = [header::DEQUEUED_AT, header::RETRIED_AT].map(|name| headers.get(name).unwrap_or_default());
+    let mut problem = Problem::new(ProblemKind::FailedWork, role, &text, &cure);
+    problem.group = Some(text);
+    problem.with_id(format!("{} {}", headers.id(), times.join(" ")))
+}

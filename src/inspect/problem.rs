@@ -1,0 +1,141 @@
+//! A problem is something that `status`, `doctor` and alerts tell the person.
+
+use std::collections::HashMap;
+use std::io;
+
+use crate::handoff::RoleName;
+use crate::queue::Mailbox;
+use crate::sys::text::printable;
+
+/// The cure for each problem that is repairable.
+pub(super) const REPAIR: &str = "run `handoff-fs doctor --repair`";
+
+/// Problems are listed in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ProblemKind {
+    /// A fault of the daemon, the relay, the settings or a worktree, or of several roles together.
+    Swarm,
+    /// A mailbox cannot be read, so its other problems may be missing from the list.
+    Unreadable,
+    /// A recipient has no copy of a handoff that was sent.
+    MissingCopy,
+    /// A role's agent or work is held up.
+    Stalled,
+    /// A file in a mailbox is damaged, stray, repeated or left over.
+    BadFile,
+    MailForHuman,
+    Unsent,
+    FailedWork,
+}
+
+#[derive(Clone, Debug)]
+pub struct Problem {
+    pub kind: ProblemKind,
+    /// `None` if the problem is about the whole swarm.
+    pub role: Option<RoleName>,
+    /// What is wrong and for whom, as `doctor` says it.
+    pub text: String,
+    pub cure: String,
+    /// The shorter wording of `status` and alerts, without the role.
+    pub summary: String,
+    /// Whether `doctor --repair` cures the problem.
+    pub is_repairable: bool,
+    /// Identifies the cause where the summary cannot, because the summary has an age or a count in it.
+    id: Option<String>,
+    /// `status` prints one line for all the problems that share this text.
+    pub(super) group: Option<String>,
+}
+
+impl Problem {
+    /// Returns a problem whose summary is its text and its cure.
+    pub(super) fn new(kind: ProblemKind, role: Option<&RoleName>, text: &str, cure: &str) -> Self {
+        let summary = format!("{text}; {cure}");
+        let text = with_role(role, text);
+        Self {
+            kind,
+            role: role.cloned(),
+            text,
+            cure: cure.into(),
+            summary,
+            is_repairable: false,
+            id: None,
+            group: None,
+        }
+    }
+
+    pub(super) fn of_swarm(text: &str, cure: &str) -> Self {
+        Self::new(ProblemKind::Swarm, None, text, cure)
+    }
+
+    pub(super) fn stalled(role: &RoleName, text: &str, cure: &str) -> Self {
+        Self::new(ProblemKind::Stalled, Some(role), text, cure)
+    }
+
+    /// Returns a problem of a mailbox's first role. Its text names every role, since a file may be any role's.
+    pub(super) fn of_mailbox(kind: ProblemKind, mailbox: &Mailbox, text: &str, cure: &str) -> Self {
+        let names = &mailbox.roles().names;
+        Self { text: format!("{}: {text}", RoleName::join(names, ", ")), ..Self::new(kind, names.first(), text, cure) }
+    }
+
+    /// Returns a copy of the problem for each role of `mailbox`.
+    pub(super) fn for_each_role(&self, mailbox: &Mailbox) -> Vec<Self> {
+        mailbox.roles().names.iter().map(|role| Self { role: Some(role.clone()), ..self.clone() }).collect()
+    }
+
+    pub(super) fn with_summary(self, summary: impl Into<String>) -> Self {
+        Self { summary: summary.into(), ..self }
+    }
+
+    pub(super) fn with_id(self, id: impl Into<String>) -> Self {
+        Self { id: Some(id.into()), ..self }
+    }
+
+    pub(super) fn repairable(self) -> Self {
+        Self { is_repairable: true, ..self }
+    }
+
+    /// Returns a key that lasts as long as the cause. Keys are saved to disk, so a new format would repeat old alerts.
+    pub fn key(&self) -> String {
+        let prefix = match self.kind {
+            ProblemKind::MailForHuman => "MailForHuman",
+            ProblemKind::Unsent => "Unsent",
+            ProblemKind::FailedWork => "FailedWork",
+            _ => "Other",
+        };
+        let role = self.role.as_ref().map_or("", RoleName::as_str);
+        format!("{prefix} {role} {}", self.id.as_ref().unwrap_or(&self.summary))
+    }
+
+    /// Returns the `!` line of `status`, without the `!`.
+    pub fn line(&self) -> String {
+        printable(&with_role(self.role.as_ref(), &self.summary))
+    }
+}
+
+fn with_role(role: Option<&RoleName>, text: &str) -> String {
+    role.map_or(text.to_owned(), |role| format!("{role}: {text}"))
+}
+
+/// Adds the problem that `mailbox` cannot be read, unless `problems` already has it.
+pub(super) fn add_unreadable(problems: &mut Vec<Problem>, mailbox: &Mailbox, error: &io::Error) {
+    let text = format!("{} cannot be read: {error}", mailbox.path().display());
+    let cure = "see that it and its folders are real directories, not links, and that you own them";
+    let problem = Problem::of_mailbox(ProblemKind::Unreadable, mailbox, &text, cure);
+    if !problems.iter().any(|known| known.kind == problem.kind && known.role == problem.role) {
+        problems.extend(problem.with_summary(format!("its mailbox cannot be read: {error}")).for_each_role(mailbox));
+    }
+}
+
+/// Groups `items` by `key`, and returns the first item and the size of each group, in their original order.
+pub fn grouped<T>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> String) -> Vec<(T, usize)> {
+    let mut groups = Vec::new();
+    let mut positions = HashMap::new();
+    for item in items {
+        let position = *positions.entry(key(&item)).or_insert(groups.len());
+        match groups.get_mut(position) {
+            Some((_, count)) => *count += 1,
+            None => groups.push((item, 1)),
+        }
+    }
+    groups
+}

@@ -1,0 +1,216 @@
+//! What `status` shows. These types are its JSON, which `docs/commands.md` describes.
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use super::checks::{self, Depth};
+use super::problem::add_unreadable;
+use super::relay_state::{Connection, RelayState};
+use super::{DaemonState, Problem, ProblemKind, Reach, Snapshot, grouped};
+use crate::agents::presence::{Activity, Presence};
+use crate::agents::serving::is_served;
+use crate::handoff::{RoleName, WorkerName, header};
+use crate::project::{Deliverer, Project, ReceiveMode, Role, RoleKind};
+use crate::queue::follow::handoffd_queue::{self, Held};
+use crate::queue::mailbox::survey::Tally;
+use crate::queue::{Assignment, Mailbox, Unsent};
+use crate::store::Folder;
+
+#[derive(Serialize)]
+pub struct Status {
+    project: String,
+    pub daemon: DaemonState,
+    pub pid: Option<i32>,
+    delivery: Deliverer,
+    /// `None` if every role is on this machine.
+    pub relay: Option<Connection>,
+    #[serde(skip)]
+    pub wake_hint: Option<&'static str>,
+    /// The problems that belong to no role.
+    pub attention: Vec<String>,
+    pub roles: Vec<RoleStatus>,
+}
+
+#[derive(Serialize)]
+pub struct RoleStatus {
+    pub role: RoleName,
+    pub kind: RoleKind,
+    /// Empty unless the role is a pool.
+    pub members: Vec<RoleName>,
+    #[serde(skip)]
+    pub is_pool_member: bool,
+    mode: ReceiveMode,
+    worktree: PathBuf,
+    pub mounted: bool,
+    #[serde(skip)]
+    pub is_reachable: bool,
+    pub paused: bool,
+    /// What the agent's hooks last reported.
+    pub agent: Option<Activity>,
+    /// Whether `run` serves the role.
+    pub run: bool,
+    pub new: usize,
+    in_process: usize,
+    pub completed: usize,
+    pub sent: usize,
+    pub failed: usize,
+    pub oldest_waiting_seconds: Option<f64>,
+    pub work: Vec<WorkStatus>,
+    unsent: Vec<UnsentStatus>,
+    awaiting_approval: Vec<WorkStatus>,
+    #[serde(rename = "wake_trouble")]
+    wake_error: Option<String>,
+    pub attention: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct WorkStatus {
+    path: PathBuf,
+    ids: Vec<String>,
+    pub summary: String,
+    pub worker: Option<WorkerName>,
+    pub age_seconds: Option<f64>,
+}
+
+#[derive(Serialize)]
+struct UnsentStatus {
+    path: PathBuf,
+    reason: String,
+}
+
+impl Status {
+    pub fn of(snapshot: &Snapshot) -> Self {
+        let project = &snapshot.swarm.project;
+        let mut problems = checks::find(snapshot, Depth::Cheap);
+        let mut roles = Vec::new();
+        for (mailbox, reach) in &snapshot.mailboxes {
+            let tallies = if reach.is_readable() { mailbox.tally() } else { Ok(Default::default()) };
+            let tallies = tallies.inspect_err(|error| add_unreadable(&mut problems, mailbox, error));
+            for role in project.roles_in(&mailbox.worktree) {
+                let tally = tallies.as_ref().ok().and_then(|tallies| tallies.get(&role.name));
+                roles.push(role_status(snapshot, role, mailbox, reach, tally, &problems));
+            }
+        }
+        let is_always_shown = |status: &RoleStatus| match status.kind {
+            RoleKind::Agent | RoleKind::Pool => true,
+            // For a pool on another machine, the work of its members is shown in the pool's row.
+            RoleKind::Elsewhere => !(project.is_human(&status.role) || status.is_pool_member) || status.new > 0,
+            RoleKind::Human | RoleKind::Former => false,
+        };
+        roles.retain(|status| is_always_shown(status) || !status.attention.is_empty() || !status.work.is_empty());
+        roles.sort_by_cached_key(|status| row_order(project, &status.role));
+        Self {
+            project: project.checkout.root.to_string_lossy().into_owned(),
+            daemon: snapshot.daemon,
+            pid: snapshot.pid.map(|pid| pid.as_raw_pid()),
+            delivery: project.settings.delivery,
+            relay: project.elsewhere().next().map(|_| RelayState::of(&project.checkout).0),
+            wake_hint: snapshot.wake_hint(),
+            attention: attention_lines(&problems, None),
+            roles,
+        }
+    }
+
+    pub fn needs_attention(&self) -> bool {
+        !self.attention.is_empty() || self.roles.iter().any(|role| !role.attention.is_empty())
+    }
+}
+
+/// Returns the sort key of a role: the order of `roles.tsv`, but with a pool's members together below the pool.
+fn row_order(project: &Project, name: &RoleName) -> [Option<usize>; 3] {
+    let position = |name: &RoleName| project.everyone().position(|role| role.name == *name);
+    let pool = project.pools_of(name).next().unwrap_or(name);
+    let first_member = project.members_of(pool).iter().filter_map(position).min().or(position(name));
+    [first_member, position(pool), if name == pool { None } else { position(name) }]
+}
+
+fn role_status(
+    snapshot: &Snapshot,
+    role: &Role,
+    mailbox: &Mailbox,
+    reach: &Reach,
+    tally: Option<&Tally>,
+    problems: &[Problem],
+) -> RoleStatus {
+    let project = &snapshot.swarm.project;
+    let name = &role.name;
+    let now = mailbox.clock().now();
+    let count = |folder| tally.map_or(0, |tally| tally.of(folder));
+    let oldest = tally.and_then(|tally| mailbox.read_headers(tally.oldest_waiting.as_ref()?).ok()?);
+    let waiting_since = oldest.and_then(|it| it.time(header::ENQUEUED_AT).or(it.time(header::CREATED_AT)));
+    let contents = snapshot.contents().find(|contents| contents.mailbox.worktree == mailbox.worktree);
+    let work = contents.iter().flat_map(|it| &it.in_process.assignments).filter(|work| work.reader.role == *name);
+    let work_status = |work: &Assignment| WorkStatus {
+        path: mailbox.absolute(&work.path),
+        ids: work.items.iter().map(|item| item.handoff.id().to_owned()).collect(),
+        summary: work.summary(),
+        worker: work.reader.worker.clone(),
+        age_seconds: work.age(now).map(|age| age.as_secs_f64()),
+    };
+    // A draft does not always say which role of a worktree wrote it, so the first role gets them all.
+    let unsent = contents.filter(|it| it.mailbox.roles().names.first() == Some(name)).map_or(&[][..], |it| &it.unsent);
+    let unsent_status = |it: &Unsent| UnsentStatus { path: mailbox.absolute(&it.path), reason: it.reason.clone() };
+    RoleStatus {
+        role: name.clone(),
+        kind: role.kind,
+        members: project.members_of(name).to_vec(),
+        is_pool_member: project.pools_of(name).next().is_some(),
+        mode: role.mode,
+        worktree: role.worktree.clone(),
+        mounted: matches!(reach, Reach::Mounted { .. }),
+        is_reachable: !reach.hides_mail(),
+        paused: snapshot.is_paused(role),
+        agent: Presence::of(&project.checkout, name).map(|presence| presence.activity),
+        run: is_served(&project.checkout, name),
+        new: count(Folder::New),
+        in_process: count(Folder::InProcess),
+        completed: count(Folder::Completed),
+        sent: count(Folder::Sent),
+        failed: count(Folder::Failed),
+        oldest_waiting_seconds: waiting_since.map(|since| now.duration_since(since).as_secs_f64().max(0.0)),
+        work: work.map(work_status).collect(),
+        unsent: unsent.iter().map(unsent_status).collect(),
+        awaiting_approval: awaiting_approval(snapshot, name),
+        wake_error: snapshot.daemon_status.wake_errors.get(name).cloned(),
+        attention: attention_lines(problems, Some(name)),
+    }
+}
+
+fn awaiting_approval(snapshot: &Snapshot, sender: &RoleName) -> Vec<WorkStatus> {
+    let sends = handoffd_queue::all(&snapshot.swarm).unwrap_or_default();
+    let status = |send: &Held| WorkStatus {
+        path: send.mailbox.absolute(&send.path),
+        ids: vec![send.headers.id().to_owned()],
+        summary: send.headers.subject().to_owned(),
+        worker: None,
+        age_seconds: send.age().map(|age| age.as_secs_f64()),
+    };
+    sends.iter().filter(|send| send.awaits_approval && send.headers.sender() == sender.as_str()).map(status).collect()
+}
+
+/// Returns the summaries of the problems of `role`. Of a kind that can be numerous, all but a few are only counted.
+fn attention_lines(problems: &[Problem], role: Option<&RoleName>) -> Vec<String> {
+    const FEW: usize = 5;
+    let problems: Vec<&Problem> = problems.iter().filter(|problem| problem.role.as_ref() == role).collect();
+    let mut lines = Vec::new();
+    for same_kind in problems.chunk_by(|a, b| a.kind == b.kind) {
+        let (limit, ending) = match same_kind.first().map(|problem| problem.kind) {
+            Some(ProblemKind::Unsent) => (FEW, "were not sent"),
+            Some(ProblemKind::FailedWork) => (FEW, "have failed; see `handoff-fs trace --failed`"),
+            Some(ProblemKind::MailForHuman) => (FEW, "are waiting"),
+            Some(ProblemKind::BadFile) => (FEW, "files need attention; run `handoff-fs doctor`"),
+            _ => (usize::MAX, ""),
+        };
+        let groups = grouped(same_kind, |problem| problem.group.clone().unwrap_or_else(|| problem.key()));
+        lines.extend(groups.iter().take(limit).map(|(problem, count)| match count - 1 {
+            0 => problem.summary.clone(),
+            others => format!("{} (and {others} more like it)", problem.summary),
+        }));
+        let left_out: usize = groups.iter().skip(limit).map(|(_, count)| count).sum();
+        if left_out > 0 {
+            lines.push(format!("{left_out} more {ending}"));
+        }
+    }
+    lines
+}
