@@ -44,9 +44,9 @@ impl Mounts {
     pub fn want(&mut self, selection: &MountSelection, project: &Project) -> Result<()> {
         match selection {
             MountSelection::All | MountSelection::AllIfPossible => {
-self.wants_all = true;
-self.choices.clear();
-}
+                self.wants_all = true;
+                self.choices.clear();
+            }
             MountSelection::Roles(roles) => {
                 let worktrees = worktrees_of(roles, project)?;
                 if let Some(missing) = worktrees.iter().find(|worktree| !worktree.is_dir()) {

@@ -30,7 +30,9 @@ impl Outboxes {
             Some(Ok(SweepResult::TryAgain)) => None,
             Some(Err(error)) => Some(format!("cannot send from the outbox of {}: {error}", worktree.display())),
         };
-        if let Some(message) = &error && earlier.as_ref().is_none_or(|retry| retry.error != error) {
+        if let Some(message) = &error
+            && earlier.as_ref().is_none_or(|retry| retry.error != error)
+        {
             log::warn!("{message}");
         }
         let max_delay = if error.is_some() { MAX_DELAY_AFTER_ERROR } else { MAX_DELAY };
@@ -47,8 +49,8 @@ impl Outboxes {
 
     pub fn serve_due(&mut self, swarm: &Swarm) {
         let due = self.0.iter().filter(|(_, retry)| retry.due <= swarm.clock.instant());
-for worktree in due.map(|(worktree, _)| worktree.clone()).collect::<Vec<_>>() {
-self.serve(swarm, &worktree);
+        for worktree in due.map(|(worktree, _)| worktree.clone()).collect::<Vec<_>>() {
+            self.serve(swarm, &worktree);
         }
     }
 

@@ -171,9 +171,9 @@ impl Daemon {
     fn pass_warnings_to_alerts(&self) {
         let swarm = self.queue.swarm();
         if swarm.project.settings.alert_command.is_none() {
-return;
-}
-let warnings = self.all_warnings(&swarm);
+            return;
+        }
+        let warnings = self.all_warnings(&swarm);
         if std::mem::replace(&mut *self.alert_warnings.of_daemon.lock(), warnings.clone()) != warnings {
             self.queue.changes().raise();
         }
@@ -211,7 +211,11 @@ let warnings = self.all_warnings(&swarm);
         let unsent = swarm.mailboxes().map(|mailbox| (mailbox.worktree.clone(), unsent::only_in_memory(mailbox)));
         DaemonStatus {
             mounts: self.mounts.descriptors(),
-            warnings: self.all_warnings(&swarm).into_iter().chain(self.alert_warnings.of_alerts.lock().clone()).collect(),
+            warnings: self
+                .all_warnings(&swarm)
+                .into_iter()
+                .chain(self.alert_warnings.of_alerts.lock().clone())
+                .collect(),
             wake_errors: self.wake_errors.all(),
             unsent: unsent.filter(|(_, entries)| !entries.is_empty()).collect(),
             leaves_delivery: !swarm.policy.we_deliver(),

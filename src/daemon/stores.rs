@@ -93,15 +93,15 @@ impl Stores {
                 Err(queue::Error::Locked(_)) if !locked_before.contains(&mailbox.worktree) => {}
                 Err(error) => {
                     if mailbox.worktree.exists() {
-failures.push((mailbox, error));
-}
+                        failures.push((mailbox, error));
+                    }
                     continue;
                 }
                 Ok(()) => {}
             }
             if is_new {
-to_recover.push(mailbox);
-}
+                to_recover.push(mailbox);
+            }
         }
         // Watch first and scan second, so that no change falls between the two.
         let newly_watched = self.watcher.watch_all(swarm, &self.directories).with_context(cannot_watch)?;
@@ -147,7 +147,8 @@ to_recover.push(mailbox);
             let in_outbox = || paths.iter().filter(|(path, _)| path.starts_with(Folder::Outbox.path()));
             let mut finished = in_outbox().filter(|&(_, &is_finished)| is_finished);
             let refreshed = mailbox.refresh(paths.keys().map(PathBuf::as_path));
-            let refreshed = refreshed.and_then(|()| finished.try_for_each(|(path, _)| outbox::note_closed(mailbox, path)));
+            let refreshed =
+                refreshed.and_then(|()| finished.try_for_each(|(path, _)| outbox::note_closed(mailbox, path)));
             if let Err(error) = if_present(refreshed) {
                 log::warn!("cannot follow the changes in {}: {error}", mailbox.path().display());
             }

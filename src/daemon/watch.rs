@@ -16,15 +16,11 @@ use crate::sys::watch::{Event, Interest, WatchId, Watches};
 
 enum Watched {
     /// A folder of mail.
-Folder { worktree: PathBuf, folder: Folder },
+    Folder { worktree: PathBuf, folder: Folder },
     /// `inbox/` itself, which holds our files for pauses and waits, and three of the folders.
-    Inbox {
-        worktree: PathBuf,
-    },
+    Inbox { worktree: PathBuf },
     /// A directory in which SwarmForge's daemon keeps approvals or failed deliveries.
-    BoardDir {
-        worktree: PathBuf,
-    },
+    BoardDir { worktree: PathBuf },
     /// A directory above a watched path, with the names in it that lead to that path.
     Ancestor(HashSet<OsString>),
 }
@@ -99,11 +95,11 @@ impl Watcher {
             if swarm.policy.has_board && *worktree == checkout.root {
                 for dir in board::DIRS.map(Path::new) {
                     if let Ok(watch) = directory.watch(&self.watches, dir, Interest::Finished) {
-self.watched.insert(watch, Watched::BoardDir { worktree: worktree.clone() });
-} else if let Ok(watch) = directory.watch(&self.watches, Path::new(""), Interest::Made) {
-// The directory does not exist yet, so watch the store for its creation.
-self.add_expected_name(watch, dir.as_os_str());
-}
+                        self.watched.insert(watch, Watched::BoardDir { worktree: worktree.clone() });
+                    } else if let Ok(watch) = directory.watch(&self.watches, Path::new(""), Interest::Made) {
+                        // The directory does not exist yet, so watch the store for its creation.
+                        self.add_expected_name(watch, dir.as_os_str());
+                    }
                 }
             }
             // `inbox/moved/` needs no watch: mail gets there only from `inbox/new/`, which has one.
@@ -112,8 +108,8 @@ self.add_expected_name(watch, dir.as_os_str());
                 match directory.watch(&self.watches, folder.path(), interest) {
                     Ok(watch) => {
                         if !before.contains_key(&watch) {
-newly_watched.worktrees.insert(worktree.clone());
-}
+                            newly_watched.worktrees.insert(worktree.clone());
+                        }
                         self.watched.insert(watch, Watched::Folder { worktree: worktree.clone(), folder });
                     }
                     Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
@@ -125,8 +121,10 @@ newly_watched.worktrees.insert(worktree.clone());
         for &unwanted in before.keys().filter(|watch| !self.watched.contains_key(watch)) {
             self.watches.remove(unwanted);
         }
-        newly_watched.setup =
-            self.watched.iter().any(|(watch, what)| matches!(what, Watched::Ancestor(_)) && !before.contains_key(watch));
+        newly_watched.setup = self
+            .watched
+            .iter()
+            .any(|(watch, what)| matches!(what, Watched::Ancestor(_)) && !before.contains_key(watch));
         Ok(newly_watched)
     }
 
@@ -148,7 +146,8 @@ newly_watched.worktrees.insert(worktree.clone());
     }
 
     fn add_expected_name(&mut self, watch: WatchId, name: &OsStr) {
-        if let Watched::Ancestor(names) = self.watched.entry(watch).or_insert_with(|| Watched::Ancestor(HashSet::new())) {
+        if let Watched::Ancestor(names) = self.watched.entry(watch).or_insert_with(|| Watched::Ancestor(HashSet::new()))
+        {
             names.insert(name.to_owned());
         }
     }

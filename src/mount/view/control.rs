@@ -53,13 +53,15 @@ impl Control {
     }
 }
 
-
-
 impl Surroundings<'_> {
-    fn answer(&mut self, request: &Request, context: CallContext) -> Result<std::result::Result<Response, service::Error>> {
+    fn answer(
+        &mut self,
+        request: &Request,
+        context: CallContext,
+    ) -> Result<std::result::Result<Response, service::Error>> {
         let swarm = self.backing.queue.swarm();
-// A control file speaks only for the roles of its own mailbox.
-if request.worktree.is_some() {
+        // A control file speaks only for the roles of its own mailbox.
+        if request.worktree.is_some() {
             return Err(Error::BadRequest);
         }
         let service = Service::new(&swarm, &self.backing.mailbox);
@@ -71,8 +73,8 @@ if request.worktree.is_some() {
                 };
                 if !inquiry.must_wait()? {
                     if *is_for_stdout {
-context.check_heard()?;
-}
+                        context.check_heard()?;
+                    }
                     if let Some(outcomes) = inquiry.end_wait(context.lock_wait)? {
                         return Ok(Ok(Response::Outcomes(outcomes)));
                     }

@@ -112,7 +112,11 @@ impl Dispatcher {
     pub fn at_once<T>(&self, call: impl FnOnce(&mut View) -> Result<T>, answer: impl FnOnce(Result<T>)) {
         let state = &mut *self.state.lock();
         answer(
-            state.view.as_mut().map_or(Err(Error::Closed), |view| view.run(call)).inspect_err(refusal_recorder(&self.backing)),
+            state
+                .view
+                .as_mut()
+                .map_or(Err(Error::Closed), |view| view.run(call))
+                .inspect_err(refusal_recorder(&self.backing)),
         );
     }
 

@@ -93,9 +93,9 @@ impl Waiters {
         }
         let waiting = index.waiting_count(&reader.role)? + in_pools;
         if waiting == 0 {
-return Ok(false);
-}
-let mut with_turns: HashSet<&Reader> = HashSet::new();
+            return Ok(false);
+        }
+        let mut with_turns: HashSet<&Reader> = HashSet::new();
         for other in self.turns.values().map(|turn| &turn.reader) {
             if other.role == reader.role && other != reader && !index.has_work(other)? {
                 with_turns.insert(other);
