@@ -1,6 +1,6 @@
-//! What is known of the agent programs, and what is kept about each role's agent.
+//! Starting, instructing and waking the agent programs.
 //!
-//! That is kept in `handoff-fs/` in git's common directory. Losing it loses no mail.
+//! The records about each role's agent are in `handoff-fs/` in git's common directory. Losing them loses no mail.
 
 pub mod hooks;
 pub mod presence;

@@ -1,4 +1,4 @@
-//! What a role's agent last told us through its hooks.
+//! The files that are kept for each role's agent: what its hooks last reported, its wake file, and the lock of `run`.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -29,12 +29,7 @@ pub enum Activity {
 
 impl fmt::Display for Activity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Working => "working",
-            Self::Idle => "idle",
-            Self::Asking => "asking",
-            Self::Gone => "gone",
-        })
+        self.serialize(f)
     }
 }
 
@@ -42,32 +37,33 @@ impl fmt::Display for Activity {
 pub struct ReportedPane {
     pub id: String,
     pub socket: Option<PathBuf>,
-    /// A tmux server that started after this has other panes under the same ids.
+    /// When the pane was reported. A tmux server that started later reuses the same ids for other panes.
     pub at: Timestamp,
 }
 
+/// What the hooks of a role's agent last reported.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Presence {
     pub program: String,
     pub session: Option<String>,
     pub activity: Activity,
-    /// When it began that activity.
+    /// When the activity began.
     pub since: Timestamp,
     pub pane: Option<ReportedPane>,
-    /// Such a process lasts for one task, and `run` speaks for it.
+    /// Whether `run` started the agent for one task. Such an agent is neither woken nor shown in `status`.
     pub is_under_run: bool,
-    /// The hashes of the urgent mail and the cancellations that it has been given.
+    /// The hashes of the urgent mail and the cancellations that the session has been given.
     pub given: Vec<u64>,
-    /// The hash of the duties that it would stop with, and how often it has tried to.
+    /// The fingerprint of the agent's pending work, and how often the agent has tried to stop with that work undone.
     pub stops: Option<(u64, u32)>,
 }
 
 impl Presence {
-    /// So often a stop is prevented while nothing changes.
+    /// How often an agent is kept from stopping while its pending work stays the same.
     pub const REMINDERS: u32 = 3;
 
-    /// That of the role's session, if it has had one.
+    /// Returns the record of the role's interactive session, if it has had one.
     pub fn of(checkout: &Checkout, role: &RoleName) -> Option<Self> {
         Self::read(checkout, role).filter(|presence| !presence.is_under_run)
     }
@@ -77,25 +73,23 @@ impl Presence {
     }
 
     pub fn native_wake(&self) -> Option<NativeWake> {
-        Program::named(&self.program).ok()?.native_wake.filter(|_| self.activity != Activity::Gone)
+        if self.activity == Activity::Gone { None } else { Program::named(&self.program).ok()?.native_wake }
     }
 
-    /// Whether it can be reached without the session that `roles.tsv` names.
+    /// Returns whether the agent can be woken without the tmux session that `roles.tsv` names.
     pub fn tells_a_way(&self) -> bool {
         self.native_wake().is_some() || self.pane.is_some()
     }
 
-    /// The hash of the duties that it has stopped with in spite of all reminders.
+    /// Returns the fingerprint of the pending work that the agent left undone despite all reminders.
     pub fn ignored_duties(&self) -> Option<u64> {
         self.stops.filter(|&(_, count)| count > Self::REMINDERS).map(|(pending, _)| pending)
     }
 
-    /// Changes the record under a lock, since an agent's tools run side by side and so do their hooks.
+    /// Changes the record under a lock, since an agent's tools and their hooks run in parallel.
     pub fn update<T>(checkout: &Checkout, role: &RoleName, change: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
         let dir = File::open(checkout.make_agents_dir()?)?;
-        while flock(&dir, FlockOperation::NonBlockingLockExclusive)
-            .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
-        {
+        while flock(&dir, FlockOperation::NonBlockingLockExclusive) == Err(rustix::io::Errno::WOULDBLOCK) {
             std::thread::sleep(Duration::from_millis(1));
         }
         let before = Self::read(checkout, role);
@@ -113,29 +107,22 @@ impl Presence {
     }
 }
 
-/// The file that Claude Code watches, to be woken.
+/// Returns the file that Claude Code watches. A write to the file wakes its agent.
 pub fn wake_file(checkout: &Checkout, role: &RoleName) -> PathBuf {
     file(checkout, role, "wake")
 }
 
-fn file(checkout: &Checkout, role: &RoleName, ending: &str) -> PathBuf {
-    checkout.agents_dir().join(format!("{role}.{ending}"))
+fn file(checkout: &Checkout, role: &RoleName, extension: &str) -> PathBuf {
+    checkout.agents_dir().join(format!("{role}.{extension}"))
 }
 
-/// The right to serve a role.
-pub struct Serving {
-    _lock: ProcessLock,
+/// Takes the lock that allows one `run` for each role. Returns `None` if another `run` holds it.
+pub fn lock_for_run(checkout: &Checkout, role: &RoleName) -> io::Result<Option<ProcessLock>> {
+    checkout.make_agents_dir()?;
+    ProcessLock::take(&file(checkout, role, "run"))
 }
 
-impl Serving {
-    /// `None` if another `run` has the role.
-    pub fn begin(checkout: &Checkout, role: &RoleName) -> io::Result<Option<Self>> {
-        checkout.make_agents_dir()?;
-        Ok(ProcessLock::take(&file(checkout, role, "run"))?.map(|_lock| Self { _lock }))
-    }
-}
-
-/// Never call this in `run` itself, which would lose its lock.
+/// Returns whether a `run` has locked the role. `run` itself must not call this: closing the file drops its lock.
 pub fn is_served(checkout: &Checkout, role: &RoleName) -> bool {
     ProcessLock::is_held(&file(checkout, role, "run"))
 }

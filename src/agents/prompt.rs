@@ -1,70 +1,64 @@
-//! `prompt`: the instructions for a role's agent. The hooks and `run` give the same.
+//! The instructions for a role's agent, as `prompt`, the hooks and `run` give them.
 
 use std::fs::File;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cli::agent::Caller;
-use crate::cli::screen;
 use crate::handoff::RoleName;
 use crate::project::{Project, Role, RoleKind};
 use crate::service::print;
 use crate::store::if_present;
 use crate::swarmforge::{Policy, board};
-use crate::sys::text::{BYTE_ORDER_MARK, printable_path};
+use crate::sys::text::{printable_path, without_bom};
 
-const MAX_BYTES: u64 = 256 << 10;
+const MAX_PROMPT_KIB: u64 = 256;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Audience {
-    /// It stays, and takes one task after another.
+    /// An agent that stays, and takes one task after another.
     Session,
-    /// It is started for the task that follows the instructions.
+    /// An agent that is started for the task that follows the instructions.
     OneTask,
 }
 
-pub fn run(project: &Project, caller: &Caller) -> Result<()> {
-    let agent = caller.open()?;
-    let local: Vec<&Role> = project.roles_in(agent.worktree()).collect();
-    let role = local.iter().find(|role| local.len() == 1 || Some(&role.name) == agent.role());
-    screen::print_raw(
-        instructions(project, role.context("several roles work here; name one")?, Audience::Session)?.as_bytes(),
-    )
+/// Returns the only role of `worktree`, or the one called `name` if several share it.
+pub fn role_in<'a>(project: &'a Project, worktree: &'a Path, name: Option<&str>) -> Option<&'a Role> {
+    let is_shared = project.roles_in(worktree).count() > 1;
+    project.roles_in(worktree).find(|role| !is_shared || Some(role.name.as_str()) == name)
 }
 
 pub fn instructions(project: &Project, role: &Role, audience: Audience) -> Result<String> {
-    let (me, pools) = (&role.name, &project.settings.pools);
+    let me = &role.name;
+    let program = printable_path(own_path()?);
+    if Policy::of(&project.settings).has_board {
+        return Ok(format!("You are `{me}`.\n{}", board::INSTRUCTIONS));
+    }
     let is_listed = |other: &&Role| {
         other.name != *me && other.kind != RoleKind::Former && project.pools_of(&other.name).next().is_none()
     };
     let others = RoleName::join(project.everyone().filter(is_listed).map(|other| &other.name), ", ");
-    let about_pool = |(pool, members): (&RoleName, &Vec<RoleName>)| {
-        format!("Each mail to `{pool}` goes to whichever of these is free: {}.\n", RoleName::join(members, ", "))
-    };
-    let about_pools: String = pools.iter().map(about_pool).collect();
-    let is_shared = project.roles_in(&role.worktree).count() > 1;
-    let (command, program) =
-        (if is_shared { format!("handoff-fs --as {me}") } else { "handoff-fs".to_owned() }, own_path()?);
-    if Policy::of(&project.settings).has_board {
-        return Ok(format!("You are `{me}`.\n{}", board::INSTRUCTIONS));
+    let mut pools = String::new();
+    for (pool, members) in &project.settings.pools {
+        let members = RoleName::join(members, ", ");
+        pools += &format!("Each mail to `{pool}` goes to whichever of these is free: {members}.\n");
     }
+    let is_shared = project.roles_in(&role.worktree).count() > 1;
+    let command = if is_shared { format!("handoff-fs --as {me}") } else { "handoff-fs".to_owned() };
     let start = match audience {
-        Audience::Session => format!(
+        Audience::Session => &format!(
             "Get your task with `{command} next`. It shows the same task until you end it.\n\
              When it says NO_TASK, stop; you are told when there is more."
         ),
-        Audience::OneTask => {
-            "Your one task follows these instructions. End it, and then exit; take no other.".to_owned()
-        }
+        Audience::OneTask => "Your one task follows these instructions. End it, and then exit; take no other.",
     };
     let merging = if project.settings.kinds.name_the_merge_script() { print::ABOUT_MERGE_SCRIPT } else { "" };
-    let mut text = format!(
+    let custom = role_prompt(project, role)?.map(|text| format!("\n{text}\n")).unwrap_or_default();
+    Ok(format!(
         "\
 You are `{me}`, one of several agents that hand work to each other as mail.
 You can write to: {others}. `human` is the person who runs the swarm.
-{about_pools}{start}
+{pools}{start}
 {merging}
 End every task with one of these. Its sender sees your words.
   {command} done -m 'the result, in one line'
@@ -77,29 +71,28 @@ To ask in the middle of a task, and wait for the answer:
 To answer, with an ID or the path of the mail, or `current` for your task:
   {command} send --re ID -m 'the answer'
 `{command} sent` shows how your mail stands. Send no thanks and no acknowledgements.
-If handoff-fs is not on your PATH, it is {}
-",
-        printable_path(program)
-    );
-    text.extend(own_prompt(project, role)?.map(|own| format!("\n{own}\n")));
-    Ok(text)
+If handoff-fs is not on your PATH, it is {program}
+{custom}"
+    ))
 }
 
 pub fn own_path() -> Result<PathBuf> {
     std::env::current_exe().context("cannot find this program's own path")
 }
 
-fn own_prompt(project: &Project, role: &Role) -> Result<Option<String>> {
-    // A member that has none of its own has its pool's.
+/// Reads the project's own prompt for the role. A pool's member that has none gets the pool's.
+fn role_prompt(project: &Project, role: &Role) -> Result<Option<String>> {
     let names = std::iter::once(&role.name).chain(project.pools_of(&role.name));
     for (dir, name) in names.flat_map(|name| [(&project.checkout.root, name), (&role.worktree, name)]) {
-        let (file, mut bytes) = (dir.join(format!("swarmforge/roles/{name}.prompt")), Vec::new());
-        let read = File::open(&file).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
-        if if_present(read).with_context(|| format!("cannot read {}", file.display()))?.is_some() {
-            ensure!(bytes.len() as u64 <= MAX_BYTES, "{} is over {} KiB; shorten it", file.display(), MAX_BYTES >> 10);
+        let file = dir.join(format!("swarmforge/roles/{name}.prompt"));
+        let path = file.display();
+        let mut bytes = Vec::new();
+        let read = File::open(&file).and_then(|file| file.take((MAX_PROMPT_KIB << 10) + 1).read_to_end(&mut bytes));
+        if if_present(read).with_context(|| format!("cannot read {path}"))?.is_some() {
+            ensure!(bytes.len() as u64 <= MAX_PROMPT_KIB << 10, "{path} is over {MAX_PROMPT_KIB} KiB; shorten it");
             let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-            let text = text.with_context(|| format!("{} is not UTF-8; save it as UTF-8", file.display()))?;
-            return Ok(Some(text.trim_start_matches(BYTE_ORDER_MARK).trim().replace("\r\n", "\n")));
+            let text = text.with_context(|| format!("{path} is not UTF-8; save it as UTF-8"))?;
+            return Ok(Some(without_bom(&text).trim().replace("\r\n", "\n")));
         }
     }
     Ok(None)

@@ -1,139 +1,271 @@
-//! One attempt: starting the command on a task, and seeing how it ends.
+//! One attempt at a task: start the command, wait for it, then end the task or put it back.
 
-use std::io;
+use std::cell::Cell;
 use std::path::Path;
-use std::process::{Command, ExitStatus};
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant, SystemTime};
+use std::{env, io, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 
-use super::Plan;
-use super::crew::Seat;
+use self::AttemptOutcome::{Done, GivenUp, OutOfAttempts, PutBack};
+use super::decision::{CommandEnd, NextStep, backoff, decide};
+use super::{RunContext, RunEvent};
+use crate::State;
 use crate::agents::prompt::{self, Audience};
-use crate::cli::agent::ROLE_VARIABLE;
-use crate::cli::screen;
+use crate::handoff::header;
 use crate::project::attempt_logs::Output;
 use crate::project::{Project, Role};
-use crate::service::{Agent, Error, Message, Next, Work, print};
+use crate::queue::Unsent;
+use crate::queue::send::unsent::UnsentState;
+use crate::queue::work::put_back::FailedAttempt;
+use crate::service::request::{Call, Watch};
+use crate::service::{Agent, Error, Message, Next, ROLE_VARIABLE, Work, print};
 use crate::sys::child::Job;
-use crate::sys::text::{format_duration, printable};
+use crate::sys::text::printable;
 
-/// How soon a cancellation or a signal is acted on.
+/// How often an attempt checks in memory for a signal, its timeout, or the end of its watch.
 const TICK: Duration = Duration::from_millis(100);
-const GRACE: Duration = Duration::from_secs(3);
+const KILL_GRACE: Duration = Duration::from_secs(3);
+const DEFAULT_MAX_ATTEMPTS: u32 = 3;
+pub(super) const RETRY_DELAY: Duration = Duration::from_secs(1);
 
-/// Why we ended a command, or a pause.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stop {
-    TimedOut(Duration),
-    Cancelled,
-    Interrupted,
+/// What became of a task after an attempt, with the reason.
+pub enum AttemptOutcome {
+    Done,
+    PutBack(String),
+    /// The command ran `fail`, or a person cancelled the task.
+    GivenUp(String),
+    OutOfAttempts(String),
 }
 
-pub(super) struct Ended {
-    pub status: Result<ExitStatus, Stop>,
-    /// The end of its output, as one line.
-    pub last_words: String,
-}
-
-pub(super) struct Attempt<'a> {
-    pub plan: &'a Plan,
+pub(super) struct TaskAttempt<'a> {
+    pub context: &'a RunContext<'a>,
     pub role: &'a Role,
     pub agent: &'a Agent,
-    pub seat: &'a Seat,
     pub work: &'a Work,
+    /// How often this run has seen the task go back to the queue.
+    pub put_backs: u32,
+    pub watcher: &'a Sender<Watch>,
+    /// When the task was last found to have left `in_process/`.
+    pub gone_at: Cell<Option<Instant>>,
 }
 
-impl Attempt<'_> {
-    pub fn start(&self) -> Result<Job> {
-        let (program, arguments) = self.plan.command.split_first().context("the command is empty")?;
-        // Roles come and go while `run` lasts.
-        let project = Project::load(self.plan.project.checkout.clone());
-        let instructions =
-            prompt::instructions(project.as_ref().unwrap_or(&self.plan.project), self.role, Audience::OneTask)?;
+impl TaskAttempt<'_> {
+    pub fn run(&self) -> Result<AttemptOutcome> {
+        let work = self.work;
+        let timer = Instant::now();
+        let started_at = SystemTime::now();
+        let job = self.start().inspect_err(|_| _ = self.put_back(work, None))?;
+        self.emit(RunEvent::Started { work, attempt: earlier_attempts(work).map(|count| count.saturating_add(1)) });
+        let (end, output) = self.wait_for(job).inspect_err(|_| _ = self.put_back(work, None))?;
+        let took = timer.elapsed();
+        let outcome = self.conclude(end, &output, started_at).with_context(|| self.role.name.to_string())?;
+        self.emit(RunEvent::Ended { work, took, outcome: &outcome });
+        Ok(outcome)
+    }
+
+    /// The attempt continues even if the event cannot be reported.
+    fn emit(&self, event: RunEvent) {
+        let _ = (self.context.on_event)(&self.role.name, event);
+    }
+
+    fn start(&self) -> Result<Job> {
+        let RunContext { project, options, .. } = self.context;
+        let (program, arguments) = options.command.split_first().context("the command is empty")?;
+        // The instructions list the roles, which may have changed since `run` started.
+        let reloaded = Project::load(project.checkout.clone());
+        let instructions = prompt::instructions(reloaded.as_ref().unwrap_or(project), self.role, Audience::OneTask)?;
         let input = format!("{instructions}\n{}", print::next(&Next::Work(self.work.clone())));
-        // A path is meant from where `run` was started, unless only the worktree has it.
+        // A relative path is tried from the directory of `run` first, and then from the worktree.
         let from_here = std::path::absolute(program).ok().filter(|path| program.contains('/') && path.exists());
         let mut command = Command::new(from_here.as_deref().unwrap_or(Path::new(program)));
         command.args(arguments).current_dir(&self.role.worktree).env(ROLE_VARIABLE, self.role.name.as_str());
-        let (own_path, path) = (prompt::own_path()?, std::env::var_os("PATH").unwrap_or_default());
-        command.envs(
-            std::env::join_paths(std::env::split_paths(&path).chain(own_path.parent().map(Path::to_owned)))
-                .map(|path| ("PATH", path)),
-        );
+        let own_dir = prompt::own_path()?.parent().map(Path::to_owned);
+        if let Ok(path) = env::join_paths(env::split_paths(&env::var_os("PATH").unwrap_or_default()).chain(own_dir)) {
+            command.env("PATH", path);
+        }
         Job::start(command, input.as_bytes()).with_context(|| format!("cannot start {program}"))
     }
 
-    pub fn follow(&self, mut job: Job) -> io::Result<Ended> {
+    /// Logs the command's output until it exits or has to be killed. Returns how it ended, and the output's tail.
+    fn wait_for(&self, mut job: Job) -> io::Result<(CommandEnd, Vec<u8>)> {
+        let RunContext { project, options, coordinator, .. } = self.context;
         let ids: Vec<&str> = self.work.messages().iter().map(Message::id).collect();
-        let mut output = Output::create(&self.plan.project.checkout, &self.role.name, &ids).unwrap_or_else(|error| {
-            let _nobody_may_be_reading = screen::warn(&format!("the output of this attempt is not kept: {error}"));
+        let mut output = Output::create(&project.checkout, &self.role.name, &ids).unwrap_or_else(|error| {
+            self.emit(RunEvent::Warning(anyhow!("the output of this attempt is not kept: {error}")));
             Output::unkept()
         });
-        let (start, mut stop) = (Instant::now(), None);
+        let start = Instant::now();
+        let mut stop = None;
         while stop.is_none() && !job.follow(self.tick(), |bytes| output.add(bytes))? {
-            stop = self.reason_to_stop().or(self
-                .plan
-                .timeout
-                .filter(|&limit| start.elapsed() >= limit)
-                .map(Stop::TimedOut));
+            let timed_out = options.timeout.filter(|&timeout| start.elapsed() >= timeout);
+            stop = self.reason_to_stop().or(timed_out.map(CommandEnd::TimedOut));
         }
-        // What a failed command has left running would get in the way of the next attempt.
+        // Processes that a failed command leaves running would disturb the next attempt.
         if stop.is_some() || !job.succeeded()? {
-            job.end_group(GRACE, |bytes| output.add(bytes))?;
+            job.end_group(KILL_GRACE, |bytes| output.add(bytes))?;
         }
         let status = job.wait()?;
-        // A signal to our whole group of processes may have reached the command first.
-        let stop = stop.or((!status.success() && self.seat.is_interrupted()).then_some(Stop::Interrupted));
-        Ok(Ended { status: stop.map_or(Ok(status), Err), last_words: last_words(&output.finish()) })
+        // A signal to our whole process group may have reached the command first.
+        if stop.is_none() && !status.success() && coordinator.is_interrupted() {
+            stop = Some(CommandEnd::Interrupted);
+        }
+        Ok((stop.unwrap_or(CommandEnd::Exited(status)), output.finish()))
     }
 
-    /// Keeps the task for `length`, unless there is a reason to stop.
-    pub fn pause(&self, length: Duration) {
+    /// Keeps the task in process for `delay`, or until there is a reason to stop.
+    fn hold_task(&self, delay: Duration) {
         let start = Instant::now();
-        while start.elapsed() < length && self.reason_to_stop().is_none() {
-            std::thread::sleep(self.tick().min(length.saturating_sub(start.elapsed())));
+        while start.elapsed() < delay && self.reason_to_stop().is_none() {
+            thread::sleep(self.tick().min(delay.saturating_sub(start.elapsed())));
         }
     }
 
+    /// A short `stale_after` needs a shorter tick, since each new watch is a heartbeat.
     fn tick(&self) -> Duration {
-        self.plan.project.settings.tasks.stale_after.map_or(TICK, |limit| TICK.min(limit / 4))
+        self.context.project.settings.tasks.stale_after.map_or(TICK, |limit| TICK.min(limit / 4))
     }
 
-    /// Asking is also the sign of life.
-    fn reason_to_stop(&self) -> Option<Stop> {
-        if self.seat.is_interrupted() {
-            return Some(Stop::Interrupted);
+    /// Reads the mailbox only when the previous watch has ended, and then starts the next watch.
+    fn reason_to_stop(&self) -> Option<CommandEnd> {
+        let coordinator = &self.context.coordinator;
+        if coordinator.is_interrupted() {
+            return Some(CommandEnd::Interrupted);
         }
-        let is_ours =
-            |path: &Path| self.work.messages().iter().any(|message| message.path().file_name() == path.file_name());
-        match self.agent.reader_status() {
-            Ok(reader_status) => reader_status.cancelled.iter().any(|path| is_ours(path)).then_some(Stop::Cancelled),
-            Err(error) => matches!(error, Error::NoRole { .. }).then_some(Stop::Cancelled),
+        // A command may run on after it has ended its task, and a watch for that task would not block.
+        let is_too_soon = self.gone_at.get().is_some_and(|at| at.elapsed() < RETRY_DELAY);
+        if is_too_soon || !coordinator.begin_watch(&self.role.name) {
+            return None;
         }
+        let _ = self.watcher.send(Watch::Cancellation(ids(self.work)));
+        let names: Vec<_> = self.work.messages().iter().map(|message| message.path().file_name()).collect();
+        let is_cancelled = match self.agent.reader_status() {
+            Ok(status) => {
+                self.gone_at.set(status.work.is_none_or(|held| ids(&held) != ids(self.work)).then(Instant::now));
+                status.cancelled.iter().any(|path| names.contains(&path.file_name()))
+            }
+            Err(error) => matches!(error, Error::NoRole { .. }),
+        };
+        is_cancelled.then_some(CommandEnd::Cancelled)
+    }
+
+    /// Ends the task or puts it back, unless the command or a person already has.
+    fn conclude(&self, end: CommandEnd, output: &[u8], started_at: SystemTime) -> Result<AttemptOutcome, Error> {
+        let status = with_retries(|| self.agent.reader_status())?;
+        let own_ids = ids(self.work);
+        let held = status.work.filter(|held| ids(held).iter().any(|id| own_ids.contains(id)));
+        let Some(held) = held else { return self.outcome_from_mailbox() };
+        let has_succeeded = matches!(end, CommandEnd::Exited(exit) if exit.success());
+        let unsent = if has_succeeded { self.send_leftovers(status.pending.unsent, started_at) } else { None };
+        let must_finish = self.context.project.settings.run.must_finish;
+        let attempts = earlier_attempts(&held).unwrap_or(0);
+        let outcome = match decide(end, unsent.as_ref(), must_finish, attempts, self.max_attempts()) {
+            NextStep::Release(reason) => {
+                return self.put_back(&held, None).map(|_| PutBack(reason.to_owned()));
+            }
+            NextStep::Complete => {
+                let done = || self.agent.finish_by(Call::Done { only: ids(&held).pop(), result: None });
+                with_retries(done).map(|_| Done)
+            }
+            NextStep::PutBack { cause, delay } => {
+                self.hold_task(delay);
+                let tail = last_lines(output);
+                let reason = if tail.is_empty() { cause } else { format!("{cause}: {tail}") };
+                self.put_back(&held, Some(reason))
+            }
+        };
+        match outcome {
+            // A person may have cancelled or retried the task since its status was read.
+            Err(Error::NothingInProcess { .. } | Error::NotCurrent { .. } | Error::AnswerLost { .. }) => {
+                self.outcome_from_mailbox()
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Finds out what the command or a person has done with a task that is no longer in process.
+    fn outcome_from_mailbox(&self) -> Result<AttemptOutcome, Error> {
+        let states = with_retries(|| self.agent.states_of(ids(self.work)))?;
+        if let Some((_, reason)) = states.iter().find(|(state, _)| *state == State::Failed) {
+            return Ok(GivenUp(reason.clone().unwrap_or_default()));
+        }
+        if !states.iter().any(|(state, _)| state.is_open()) {
+            return Ok(Done);
+        }
+        let reason = "it went back to the queue while its command ran".to_owned();
+        // A command that always puts its task back must not be restarted for ever.
+        if self.put_backs + 1 >= self.max_attempts()
+            && let Next::Work(again) = with_retries(|| self.agent.next())?
+            && ids(&again) == ids(self.work)
+            && let failed @ OutOfAttempts(_) = self.put_back(&again, Some(reason.clone()))?
+        {
+            return Ok(failed);
+        }
+        self.hold_task(backoff(self.put_backs));
+        Ok(PutBack(reason))
+    }
+
+    /// Sends the command's drafts that lack only a daemon. Returns the newest of its drafts that is still unsent.
+    fn send_leftovers(&self, mut drafts: Vec<Unsent>, started_at: SystemTime) -> Option<Unsent> {
+        /// File times come from a coarser clock than `SystemTime::now`.
+        const CLOCK_SLACK: Duration = Duration::from_millis(10);
+        // Mail that only some recipients lack has been sent, and another attempt would send it again.
+        drafts.retain(|draft| draft.since + CLOCK_SLACK >= started_at && draft.state != UnsentState::Undelivered);
+        let send = |draft: &Unsent| self.agent.send_by(Call::SendFile { path: draft.path.clone().into() });
+        drafts.retain(|draft| draft.state != UnsentState::NeedsDaemon || send(draft).is_err());
+        drafts.pop()
+    }
+
+    /// Returns `work` to the queue. The attempt counts only if it has a `failure`, and the last one fails the task.
+    fn put_back(&self, work: &Work, failure: Option<String>) -> Result<AttemptOutcome, Error> {
+        let reason = failure.clone().unwrap_or_default();
+        let attempt = failure.map(|why| FailedAttempt { why: Some(why), default_limit: Some(DEFAULT_MAX_ATTEMPTS) });
+        let call = Call::PutBack { only: ids(work).pop().unwrap_or_default(), attempt };
+        let failed = with_retries(|| self.agent.finish_by(call.clone()))?;
+        let outcome = if failed.paths().is_empty() { PutBack } else { OutOfAttempts };
+        Ok(outcome(reason))
+    }
+
+    fn max_attempts(&self) -> u32 {
+        self.context.project.settings.tasks.max_attempts.unwrap_or(DEFAULT_MAX_ATTEMPTS)
     }
 }
 
-impl std::fmt::Display for Stop {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::TimedOut(limit) => write!(f, "it timed out at {}", format_duration(*limit)),
-            Self::Cancelled => write!(f, "it was cancelled"),
-            Self::Interrupted => write!(f, "it was interrupted"),
-        }
-    }
+pub(super) fn ids(work: &Work) -> Vec<String> {
+    work.messages().iter().map(Message::id).map(str::to_owned).collect()
 }
 
-fn last_words(output: &[u8]) -> String {
+fn earlier_attempts(work: &Work) -> Option<u32> {
+    work.messages().iter().filter_map(|message| message.header(header::ATTEMPTS)?.parse().ok()).min()
+}
+
+/// Returns the end of a command's output as one printable line.
+pub(super) fn last_lines(output: &[u8]) -> String {
     const MAX_LINES: usize = 3;
     const MAX_CHARS: usize = 240;
     let text = anstream::adapter::strip_str(&String::from_utf8_lossy(output)).to_string();
-    let mut lines: Vec<&str> =
-        text.rsplit(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).take(MAX_LINES).collect();
-    lines.reverse();
-    let line = lines.join(" / ");
+    let lines: Vec<&str> = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).collect();
+    let line = lines[lines.len().saturating_sub(MAX_LINES)..].join(" / ");
     match line.char_indices().nth_back(MAX_CHARS) {
         Some((at, _)) => format!("…{}", printable(&line[at..])),
         None => printable(&line),
     }
+}
+
+/// An unattended run must survive a restart of the daemon, a full disk, or a typo in the settings.
+pub(super) fn is_transient(error: &Error) -> bool {
+    matches!(error, Error::Locked { .. } | Error::NoAnswer { .. } | Error::Disk { .. } | Error::Project(_))
+}
+
+pub(super) fn with_retries<T>(call: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+    const MAX_TRIES: usize = 30;
+    for _ in 1..MAX_TRIES {
+        match call() {
+            Err(error) if is_transient(&error) => thread::sleep(RETRY_DELAY),
+            result => return result,
+        }
+    }
+    call()
 }

@@ -1,105 +1,128 @@
-//! `run`: a process for each task, with no tmux. Each role has a thread, and they share only the `Crew`.
+//! `run` starts a process for each task, without tmux. Each role has a thread, and a `Coordinator` links the threads.
 
 mod attempt;
-mod crew;
+mod coordinator;
+mod decision;
 mod role;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashSet;
-use std::process::ExitCode;
 use std::sync::Arc;
-use std::thread;
+use std::thread::{self, ScopedJoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use signal_hook::iterator::Signals;
 
-use self::crew::Crew;
-use self::role::Runner;
-use super::presence::Presence;
-use super::presence::Serving;
+pub use self::attempt::AttemptOutcome;
+use self::coordinator::Coordinator;
+use super::presence::{self, Presence};
 use super::prompt::{self, Audience};
-use crate::cli::commands::run::RunArgs;
-use crate::cli::{NEEDS_ATTENTION, screen};
 use crate::handoff::RoleName;
 use crate::project::{Project, Role, attempt_logs};
 use crate::service::client::instance;
+use crate::service::{Error, Work};
 use crate::swarmforge::Policy;
+use crate::sys::ProcessLock;
 
-/// What is the same for every role.
-struct Plan {
-    project: Project,
+pub struct RunOptions {
+    /// The roles and pools to serve. An empty list means all roles.
+    pub roles: Vec<RoleName>,
+    pub until_idle: bool,
+    pub timeout: Option<Duration>,
     /// A program and its arguments.
-    command: Vec<String>,
-    timeout: Option<Duration>,
+    pub command: Vec<String>,
 }
 
-pub fn run(project: Project, options: RunArgs) -> Result<ExitCode> {
+pub enum RunEvent<'a> {
+    Started { work: &'a Work, attempt: Option<u32> },
+    Ended { work: &'a Work, took: Duration, outcome: &'a AttemptOutcome },
+    Paused { reason: &'a str },
+    RoleRemoved,
+    Retrying(&'a Error),
+    Warning(anyhow::Error),
+}
+
+/// Receives each event with its role, on any thread. An error from `Paused`, `RoleRemoved` or `Retrying` fails the run.
+pub type EventHandler<'a> = &'a (dyn Fn(&RoleName, RunEvent) -> Result<()> + Sync);
+
+/// What the threads of all roles share.
+struct RunContext<'a> {
+    project: &'a Project,
+    options: &'a RunOptions,
+    coordinator: Arc<Coordinator>,
+    on_event: EventHandler<'a>,
+}
+
+/// Serves the roles until a signal arrives, or with `until_idle` until none has work. Returns whether any task failed.
+pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> Result<bool> {
     Policy::of(&project.settings).require_own_delivery()?;
-    let command = Some(options.command).filter(|words| !words.is_empty()).or(project.settings.run.command.clone());
-    let command = command.context(
-        "say what to start for each task: `handoff-fs run -- COMMAND`, or `command` under [run] in the settings",
-    )?;
-    let begun = |role: &Role| Ok((role.clone(), begin(&project, role)?));
-    let first = project.roles_named(&options.roles)?.into_iter().map(begun).collect::<Result<Vec<_>>>()?;
+    ensure!(
+        !options.command.is_empty(),
+        "say what to start for each task: `handoff-fs run -- COMMAND`, or `command` under [run] in the settings"
+    );
+    let roles = project.roles_named(&options.roles)?;
+    let locked = roles.into_iter().map(|role| check_and_lock(project, role)).collect::<Result<_>>()?;
     attempt_logs::prune(&project.checkout);
     instance::request_rescan(&project.checkout);
 
-    let crew = Arc::new(Crew::new(options.until_idle));
-    let (mut signals, to_stop) = (Signals::new([libc::SIGINT, libc::SIGTERM, libc::SIGHUP])?, crew.clone());
-    thread::Builder::new()
-        .name("signals".to_owned())
-        .spawn(move || signals.forever().for_each(|_| to_stop.interrupt()))?;
-    let plan = Plan { timeout: options.timeout.or(project.settings.run.timeout), project, command };
-    let results = serve_all(&plan, &crew, first, &options.roles);
-    instance::request_rescan(&plan.project.checkout);
-    results.into_iter().collect::<Result<()>>()?;
-    Ok(if options.until_idle && crew.has_failure() { NEEDS_ATTENTION.into() } else { ExitCode::SUCCESS })
+    let coordinator = Arc::new(Coordinator::default());
+    let context = RunContext { project, options, coordinator: coordinator.clone(), on_event };
+    let mut signals = Signals::new([libc::SIGINT, libc::SIGTERM, libc::SIGHUP])?;
+    let forward_signals = move || signals.forever().for_each(|_| coordinator.interrupt());
+    thread::Builder::new().name("signals".to_owned()).spawn(forward_signals)?;
+    let results = thread::scope(|scope| serve_all(scope, &context, locked));
+    instance::request_rescan(&project.checkout);
+    Ok(results.into_iter().collect::<Result<Vec<bool>>>()?.contains(&true))
 }
 
-/// Serves the roles in `first`, and any that `names` comes to stand for.
-fn serve_all(plan: &Plan, crew: &Arc<Crew>, first: Vec<(Role, Serving)>, names: &[RoleName]) -> Vec<Result<()>> {
-    const LOOK_FOR_ROLES: Duration = Duration::from_secs(1);
-    let (mut new, mut refused) = (first, HashSet::new());
-    thread::scope(|scope| {
-        let mut threads = Vec::new();
-        loop {
-            // All have their seats before any starts, or the first could take the whole crew for idle.
-            let seats: Vec<_> = new.iter().map(|_| crew.add_seat()).collect();
-            for ((role, serving), seat) in new.drain(..).zip(seats) {
-                let name = role.name.clone();
-                threads.push((name, scope.spawn(move || Runner::new(plan, &role, seat).serve(serving))));
+/// Starts a thread for each of `new_roles`, and for each matching role that is added later. Returns their results.
+fn serve_all<'scope>(
+    scope: &'scope thread::Scope<'scope, '_>,
+    context: &'scope RunContext,
+    mut new_roles: Vec<(Role, ProcessLock)>,
+) -> Vec<Result<bool>> {
+    const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+    let wanted = &context.options.roles;
+    let mut threads: Vec<(RoleName, ScopedJoinHandle<_>)> = Vec::new();
+    let mut reported_errors = HashSet::new();
+    loop {
+        // Register every role before any starts, or the first to find no work would conclude that all are idle.
+        new_roles.iter().for_each(|(role, _)| context.coordinator.mark_busy(&role.name));
+        for (role, lock) in new_roles.drain(..) {
+            threads.push((role.name.clone(), scope.spawn(move || role::serve(context, &role, lock))));
+        }
+        if context.coordinator.stops_within(RELOAD_INTERVAL) {
+            break;
+        }
+        let Ok(project) = Project::load(context.project.checkout.clone()) else { continue };
+        for role in &project.roles {
+            let mut addresses = project.pools_of(&role.name).chain([&role.name]);
+            let is_wanted = wanted.is_empty() || addresses.any(|name| wanted.contains(name));
+            if !is_wanted || threads.iter().any(|(name, thread)| *name == role.name && !thread.is_finished()) {
+                continue;
             }
-            if crew.ends_within(LOOK_FOR_ROLES) {
-                break;
-            }
-            let Ok(project) = Project::load(plan.project.checkout.clone()) else { continue };
-            let is_named = |role: &&Role| {
-                names.is_empty() || project.pools_of(&role.name).chain([&role.name]).any(|name| names.contains(name))
-            };
-            let is_served =
-                |role: &Role| threads.iter().any(|(name, thread)| *name == role.name && !thread.is_finished());
-            for role in project.roles.iter().filter(is_named).filter(|role| !is_served(role)) {
-                match begin(&project, role) {
-                    Ok(serving) => new.push((role.clone(), serving)),
-                    Err(error) if refused.insert(error.to_string()) => _ = screen::warn(&format!("{error:#}")),
-                    Err(_) => {}
+            match check_and_lock(&project, role) {
+                Ok(locked) => new_roles.push(locked),
+                Err(error) if reported_errors.insert(error.to_string()) => {
+                    let _ = (context.on_event)(&role.name, RunEvent::Warning(error));
                 }
+                Err(_) => {}
             }
         }
-        threads
-            .into_iter()
-            .map(|(_, thread)| thread.join().unwrap_or_else(|_| Err(anyhow!("a thread failed"))))
-            .collect()
-    })
+    }
+    threads.into_iter().map(|(_, thread)| thread.join().unwrap_or_else(|_| Err(anyhow!("a thread failed")))).collect()
 }
 
-/// Everything that could be wrong with a role, before any task is claimed.
-fn begin(project: &Project, role: &Role) -> Result<Serving> {
-    ensure!(role.worktree.is_dir(), "the worktree of {} is missing; restore it with `git worktree add`", role.name);
+/// Finds whatever is wrong with a role before any task is claimed, and locks the role against another `run`.
+fn check_and_lock(project: &Project, role: &Role) -> Result<(Role, ProcessLock)> {
+    let name = &role.name;
+    ensure!(role.worktree.is_dir(), "the worktree of {name} is missing; restore it with `git worktree add`");
     prompt::instructions(project, role, Audience::OneTask)?;
-    let serving =
-        Serving::begin(&project.checkout, &role.name).with_context(|| format!("cannot lock the role {}", role.name))?;
-    let serving = serving.with_context(|| format!("another `handoff-fs run` is serving {} already", role.name))?;
-    Presence::forget(&project.checkout, &role.name)?;
-    Ok(serving)
+    let lock = presence::lock_for_run(&project.checkout, name)
+        .with_context(|| format!("cannot lock the role {name}"))?
+        .with_context(|| format!("another `handoff-fs run` is serving {name} already"))?;
+    Presence::forget(&project.checkout, name)?;
+    Ok((role.clone(), lock))
 }

@@ -1,8 +1,8 @@
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::agents::prompt;
-use crate::cli::Globals;
 use crate::cli::agent::Caller;
+use crate::cli::{Globals, screen};
 use crate::handoff::RoleName;
 
 /// Print the instructions for a role's agent
@@ -14,5 +14,9 @@ pub struct PromptArgs {
 }
 
 pub fn run(globals: &Globals, args: PromptArgs) -> Result<()> {
-    prompt::run(&globals.project()?, &Caller { role: args.role.or(globals.role.clone()), ..globals.caller(None)? })
+    let project = globals.project()?;
+    let agent = Caller { role: args.role.or(globals.role.clone()), ..globals.caller(None)? }.open()?;
+    let role = prompt::role_in(&project, agent.worktree(), agent.role().map(RoleName::as_str));
+    let role = role.context("several roles work here; name one")?;
+    screen::print_raw(prompt::instructions(&project, role, prompt::Audience::Session)?.as_bytes())
 }

@@ -1,0 +1,73 @@
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::{Duration, SystemTime};
+
+use super::attempt::last_lines;
+use super::coordinator::Coordinator;
+use super::decision::{CommandEnd, NextStep, decide};
+use crate::handoff::RoleName;
+use crate::queue::Unsent;
+use crate::queue::send::unsent::UnsentState;
+
+fn exited(code: i32) -> CommandEnd {
+    CommandEnd::Exited(ExitStatus::from_raw(code << 8))
+}
+
+fn put_back(cause: &str, seconds: u64) -> NextStep {
+    NextStep::PutBack { cause: cause.to_owned(), delay: Duration::from_secs(seconds) }
+}
+
+#[test]
+fn success_completes_the_task_unless_the_command_must_finish_it() {
+    assert_eq!(decide(exited(0), None, false, 0, 3), NextStep::Complete);
+    assert_eq!(decide(exited(0), None, true, 0, 3), put_back("it exited without ending its task", 1));
+}
+
+#[test]
+fn an_unsent_draft_is_the_cause_only_after_success() {
+    let draft = Unsent {
+        path: "outbox/a".into(),
+        reason: "no recipient".to_owned(),
+        since: SystemTime::UNIX_EPOCH,
+        state: UnsentState::NeedsWriter,
+    };
+    assert_eq!(decide(exited(0), Some(&draft), true, 0, 3), put_back("it left outbox/a unsent (no recipient)", 1));
+    assert_eq!(decide(exited(7), Some(&draft), true, 0, 3), put_back("exit code 7", 1));
+}
+
+#[test]
+fn a_kill_and_a_timeout_count_as_attempts() {
+    assert_eq!(decide(CommandEnd::Exited(ExitStatus::from_raw(9)), None, false, 0, 3), put_back("signal 9", 1));
+    let timed_out = CommandEnd::TimedOut(Duration::from_secs(5));
+    assert_eq!(decide(timed_out, None, false, 0, 3), put_back("it timed out at 5s", 1));
+}
+
+#[test]
+fn a_cancellation_and_an_interruption_count_no_attempt() {
+    assert_eq!(decide(CommandEnd::Cancelled, None, true, 2, 3), NextStep::Release("it was cancelled"));
+    assert_eq!(decide(CommandEnd::Interrupted, None, true, 2, 3), NextStep::Release("it was interrupted"));
+}
+
+#[test]
+fn the_delay_doubles_up_to_five_minutes_and_none_follows_the_last_attempt() {
+    for (earlier_attempts, seconds) in [(0, 1), (1, 2), (8, 256), (9, 300), (98, 300), (99, 0), (u32::MAX, 0)] {
+        assert_eq!(decide(exited(1), None, false, earlier_attempts, 100), put_back("exit code 1", seconds));
+    }
+}
+
+#[test]
+fn the_last_three_lines_of_output_are_kept_without_colours() {
+    assert_eq!(last_lines(b"one\ntwo\r\n\n \x1b[31mthree\x1b[0m\nfour\n"), "two / three / four");
+    assert_eq!(last_lines(b"\n"), "");
+}
+
+#[test]
+fn until_idle_stops_only_after_a_check_that_no_attempt_has_outdated() {
+    let role: RoleName = "QA".parse().unwrap();
+    let coordinator = Coordinator::default();
+    let before_attempt = coordinator.generation().unwrap();
+    coordinator.record_attempt();
+    coordinator.wait_idle(&role, before_attempt, true);
+    coordinator.wait_idle(&role, coordinator.generation().expect("the role has to check again"), true);
+    assert_eq!(coordinator.generation(), None);
+}
