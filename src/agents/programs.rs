@@ -1,32 +1,24 @@
-//! All that differs between the agent programs. To add one, add a row to `PROGRAMS`.
+//! Everything that differs between the agent programs. To support another, add a row to `PROGRAMS`.
 
-use std::fmt;
-
-/// What a hook's event means to us.
+/// The meaning of a hook's event, for which each program has its own name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Moment {
+pub enum EventKind {
     SessionStart,
     Prompt,
     AfterTool,
-    /// The agent would stop, and can be kept going.
+    /// The agent is about to stop, and the hook can keep it working.
     Stop,
-    /// It has stopped, because of an error or a key.
+    /// The agent has stopped because of an error or a key press.
     Interrupted,
     Dialog,
     SessionEnd,
-    /// The file that wakes it has changed.
-    WakeFile,
+    WakeFileChanged,
 }
 
-pub type Event = (&'static str, Moment);
-
-/// How hooks are written in the settings, and how they add to what the model reads.
+/// The JSON layout of hooks in a program's settings, and of their replies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shape {
-    /// Groups of hooks. The time-out is given in this many units a second.
-    Grouped {
-        units_a_second: u32,
-    },
+pub enum HookFormat {
+    Grouped { timeout_units_per_second: u32 },
     Flat,
 }
 
@@ -34,7 +26,7 @@ pub enum Shape {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
     Worktree,
-    /// The main checkout's, if the worktree has the directory that the file would be in.
+    /// The main checkout's copy, but only if the worktree has the file's directory too.
     MainCheckout,
 }
 
@@ -51,28 +43,28 @@ pub struct Program {
     pub title: &'static str,
     pub settings_file: &'static str,
     pub place: Place,
-    pub shape: Shape,
+    pub hook_format: HookFormat,
     pub allows_comments: bool,
-    pub events: &'static [Event],
-    /// A variable which shows that another program is running this one's hooks.
-    pub is_borrowed_if_set: Option<&'static str>,
+    pub events: &'static [(&'static str, EventKind)],
+    /// An environment variable which shows that a different program is running these hooks.
+    pub skip_hooks_if_set: Option<&'static str>,
     /// Whether a hook has the environment of its own session, and so knows its tmux pane.
     pub hooks_know_their_pane: bool,
     pub native_wake: Option<NativeWake>,
     /// What the person has to do before the hooks run.
     pub to_approve: &'static str,
-    /// It reads one task on standard input.
+    /// The command with which `run` starts the program. It reads one task from standard input.
     pub headless_command: &'static [&'static str],
     pub headless_allows: &'static str,
-    /// What its dialogs ask. A model may write the same words.
-    pub questions: &'static [&'static str],
-    /// What only its dialogs show.
+    /// Questions that the program's dialogs ask. A model may write the same words.
+    pub dialog_questions: &'static [&'static str],
+    /// Phrases that appear only in the program's dialogs.
     pub dialog_marks: &'static [&'static str],
-    /// What its empty input line shows.
+    /// Hints that the program shows in an empty input line.
     pub placeholders: &'static [&'static str],
 }
 
-const ANY_COMMAND: &str = "edit files, and run any shell command as you, with no sandbox";
+const ALLOWS_ANY_COMMAND: &str = "edit files, and run any shell command as you, with no sandbox";
 
 const PROGRAMS: [Program; 4] = [
     Program {
@@ -80,26 +72,26 @@ const PROGRAMS: [Program; 4] = [
         title: "Claude Code",
         settings_file: ".claude/settings.local.json",
         place: Place::Worktree,
-        shape: Shape::Grouped { units_a_second: 1 },
+        hook_format: HookFormat::Grouped { timeout_units_per_second: 1 },
         allows_comments: false,
         events: &[
-            ("SessionStart", Moment::SessionStart),
-            ("UserPromptSubmit", Moment::Prompt),
-            ("PostToolUse", Moment::AfterTool),
-            ("PostToolUseFailure", Moment::AfterTool),
-            ("Stop", Moment::Stop),
-            ("StopFailure", Moment::Interrupted),
-            ("PermissionRequest", Moment::Dialog),
-            ("SessionEnd", Moment::SessionEnd),
-            ("FileChanged", Moment::WakeFile),
+            ("SessionStart", EventKind::SessionStart),
+            ("UserPromptSubmit", EventKind::Prompt),
+            ("PostToolUse", EventKind::AfterTool),
+            ("PostToolUseFailure", EventKind::AfterTool),
+            ("Stop", EventKind::Stop),
+            ("StopFailure", EventKind::Interrupted),
+            ("PermissionRequest", EventKind::Dialog),
+            ("SessionEnd", EventKind::SessionEnd),
+            ("FileChanged", EventKind::WakeFileChanged),
         ],
-        is_borrowed_if_set: Some("COPILOT_CLI"),
+        skip_hooks_if_set: Some("COPILOT_CLI"),
         hooks_know_their_pane: true,
         native_wake: Some(NativeWake::WatchedFile),
         to_approve: "Claude Code asks once whether you trust the repository. Restart sessions that are open.",
         headless_command: &["claude", "-p", "--permission-mode", "acceptEdits", "--allowedTools", "Bash"],
-        headless_allows: ANY_COMMAND,
-        questions: &[
+        headless_allows: ALLOWS_ANY_COMMAND,
+        dialog_questions: &[
             "Do you want to proceed?",
             "Do you want to create",
             "Do you want to make this edit",
@@ -118,19 +110,19 @@ const PROGRAMS: [Program; 4] = [
         title: "Codex",
         settings_file: ".codex/hooks.json",
         place: Place::MainCheckout,
-        shape: Shape::Grouped { units_a_second: 1 },
+        hook_format: HookFormat::Grouped { timeout_units_per_second: 1 },
         allows_comments: false,
         events: &[
-            ("SessionStart", Moment::SessionStart),
-            ("UserPromptSubmit", Moment::Prompt),
-            ("PostToolUse", Moment::AfterTool),
-            ("Stop", Moment::Stop),
-            ("Interrupt", Moment::Interrupted),
-            ("PermissionRequest", Moment::Dialog),
-            ("SessionEnd", Moment::SessionEnd),
+            ("SessionStart", EventKind::SessionStart),
+            ("UserPromptSubmit", EventKind::Prompt),
+            ("PostToolUse", EventKind::AfterTool),
+            ("Stop", EventKind::Stop),
+            ("Interrupt", EventKind::Interrupted),
+            ("PermissionRequest", EventKind::Dialog),
+            ("SessionEnd", EventKind::SessionEnd),
         ],
-        is_borrowed_if_set: None,
-        // All its sessions share one server, which has the environment of the first.
+        skip_hooks_if_set: None,
+        // All Codex sessions share one server, which has the environment of the first session.
         hooks_know_their_pane: false,
         native_wake: Some(NativeWake::CodexQueue),
         to_approve: "Start `codex` once, trust the repository and review the hooks; until then it skips them. \
@@ -143,7 +135,7 @@ const PROGRAMS: [Program; 4] = [
         ],
         headless_allows: "run commands in Codex's sandbox, which may write only to their worktrees, git's directory \
                           and the temporary one, and has no network",
-        questions: &[
+        dialog_questions: &[
             "Would you like to run the following command?",
             "Would you like to make the following edits?",
             "Trust this folder?",
@@ -156,17 +148,17 @@ const PROGRAMS: [Program; 4] = [
         title: "Gemini CLI",
         settings_file: ".gemini/settings.json",
         place: Place::Worktree,
-        shape: Shape::Grouped { units_a_second: 1000 },
+        hook_format: HookFormat::Grouped { timeout_units_per_second: 1000 },
         allows_comments: true,
         events: &[
-            ("SessionStart", Moment::SessionStart),
-            ("BeforeAgent", Moment::Prompt),
-            ("AfterTool", Moment::AfterTool),
-            ("AfterAgent", Moment::Stop),
-            ("Notification", Moment::Dialog),
-            ("SessionEnd", Moment::SessionEnd),
+            ("SessionStart", EventKind::SessionStart),
+            ("BeforeAgent", EventKind::Prompt),
+            ("AfterTool", EventKind::AfterTool),
+            ("AfterAgent", EventKind::Stop),
+            ("Notification", EventKind::Dialog),
+            ("SessionEnd", EventKind::SessionEnd),
         ],
-        is_borrowed_if_set: None,
+        skip_hooks_if_set: None,
         hooks_know_their_pane: true,
         native_wake: None,
         to_approve: "Gemini CLI asks in each worktree whether you trust the folder. Restart sessions that are open.",
@@ -179,8 +171,8 @@ const PROGRAMS: [Program; 4] = [
             "--allowed-tools",
             "run_shell_command",
         ],
-        headless_allows: ANY_COMMAND,
-        questions: &["Allow execution of", "Apply this change?", "Do you trust the files in this folder?"],
+        headless_allows: ALLOWS_ANY_COMMAND,
+        dialog_questions: &["Allow execution of", "Apply this change?", "Do you trust the files in this folder?"],
         dialog_marks: &["Allow once"],
         placeholders: &["Type your message"],
     },
@@ -189,18 +181,18 @@ const PROGRAMS: [Program; 4] = [
         title: "Copilot CLI",
         settings_file: ".github/hooks/handoff-fs.json",
         place: Place::Worktree,
-        shape: Shape::Flat,
+        hook_format: HookFormat::Flat,
         allows_comments: false,
         events: &[
-            ("sessionStart", Moment::SessionStart),
-            ("userPromptSubmitted", Moment::Prompt),
-            ("postToolUse", Moment::AfterTool),
-            ("agentStop", Moment::Stop),
-            ("errorOccurred", Moment::Interrupted),
-            ("notification", Moment::Dialog),
-            ("sessionEnd", Moment::SessionEnd),
+            ("sessionStart", EventKind::SessionStart),
+            ("userPromptSubmitted", EventKind::Prompt),
+            ("postToolUse", EventKind::AfterTool),
+            ("agentStop", EventKind::Stop),
+            ("errorOccurred", EventKind::Interrupted),
+            ("notification", EventKind::Dialog),
+            ("sessionEnd", EventKind::SessionEnd),
         ],
-        is_borrowed_if_set: None,
+        skip_hooks_if_set: None,
         hooks_know_their_pane: true,
         native_wake: None,
         to_approve: "Copilot CLI asks once whether you trust the repository. Restart sessions that are open.",
@@ -213,8 +205,8 @@ const PROGRAMS: [Program; 4] = [
             "--no-ask-user",
             "--trust-folder",
         ],
-        headless_allows: ANY_COMMAND,
-        questions: &[
+        headless_allows: ALLOWS_ANY_COMMAND,
+        dialog_questions: &[
             "Do you want to run this command?",
             "Do you want to create",
             "Do you trust the files in this folder?",
@@ -235,13 +227,13 @@ impl Program {
         found.ok_or_else(|| format!("the programs are: {}", names()))
     }
 
-    pub fn event(&self, name: &str) -> Option<Event> {
-        self.events.iter().copied().find(|(event, _)| *event == name)
+    pub fn event_kind(&self, event: &str) -> Option<EventKind> {
+        self.events.iter().find(|(name, _)| *name == event).map(|&(_, kind)| kind)
     }
 }
 
-impl fmt::Display for Program {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl std::fmt::Display for Program {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.pad(self.title)
     }
 }

@@ -1,40 +1,14 @@
-//! Adding our hooks to the text of a program's settings, and taking them out. All else stays as it was written.
+//! Adds our hooks to the text of a program's settings, or removes them. All other text stays as it was written.
 
 use anyhow::{Context, Result};
-use jsonc_parser::cst::{CstArray, CstInputValue, CstNode, CstObject, CstRootNode};
+use jsonc_parser::cst::{CstArray, CstNode, CstObject, CstRootNode};
 use jsonc_parser::{ParseOptions, json};
 
-use crate::agents::programs::{Event, Moment, Program, Shape};
-use crate::sys::text::BYTE_ORDER_MARK;
+use crate::agents::programs::{EventKind, HookFormat, Program};
+use crate::sys::text::without_bom;
 
 const HOOKS: &str = "hooks";
 const TIMEOUT_SECONDS: u32 = 10;
-
-/// `text` with hooks that run `own_path`, or with none of ours.
-pub fn edited(text: &str, program: &Program, own_path: Option<&str>) -> Result<String> {
-    let (mark, text) = text.strip_prefix(BYTE_ORDER_MARK).map_or(("", text), |rest| (BYTE_ORDER_MARK, rest));
-    if !program.allows_comments && !text.trim().is_empty() {
-        serde_json::from_str::<serde::de::IgnoredAny>(text)?;
-    }
-    let root = CstRootNode::parse(text, &JSON_WITH_COMMENTS)?;
-    let top = root.object_value_or_create().context("it is no JSON object")?;
-    for &event in program.events {
-        let wanted = own_path.map(|path| command(path, program, event));
-        if !keep_only(&top, program, event, wanted.as_deref())
-            && let Some(command) = wanted
-        {
-            add(&top, program, event, command)?;
-        }
-    }
-    Ok(format!("{mark}{root}"))
-}
-
-/// Whether nothing is left in a text from which our hooks have been taken.
-pub fn is_empty(text: &str) -> bool {
-    let rest: String = text.chars().filter(|character| !character.is_whitespace()).collect();
-    matches!(rest.as_str(), "{}" | r#"{"version":1}"#)
-}
-
 const JSON_WITH_COMMENTS: ParseOptions = ParseOptions {
     allow_comments: true,
     allow_loose_object_property_names: false,
@@ -48,48 +22,69 @@ const JSON_WITH_COMMENTS: ParseOptions = ParseOptions {
     allow_extended_string_escapes: false,
 };
 
-fn command(own_path: &str, program: &Program, event: Event) -> String {
-    let is_plain = own_path.chars().all(|character| character.is_ascii_alphanumeric() || "/._-".contains(character));
-    let path = if is_plain { own_path.to_owned() } else { format!("'{}'", own_path.replace('\'', r"'\''")) };
-    path + &arguments(program, event)
+/// Returns `text` with hooks that run the executable at `own_path`, or for `None` without any of our hooks.
+pub fn edited(text: &str, program: &Program, own_path: Option<&str>) -> Result<String> {
+    let json = without_bom(text);
+    let bom = text.strip_suffix(json).unwrap_or_default();
+    if !program.allows_comments && !json.trim().is_empty() {
+        serde_json::from_str::<serde::de::IgnoredAny>(json)?;
+    }
+    let root = CstRootNode::parse(json, &JSON_WITH_COMMENTS)?;
+    let top = root.object_value_or_create().context("it is no JSON object")?;
+    for &(event, kind) in program.events {
+        let arguments = format!(" hook {} {event}", program.name);
+        let wanted = own_path.map(|path| shell_quoted(path) + &arguments);
+        let is_present = remove_outdated(&top, event, &arguments, wanted.as_deref());
+        if !is_present && let Some(command) = wanted {
+            add_hook(&top, program.hook_format, event, kind, command)?;
+        }
+    }
+    Ok(format!("{bom}{root}"))
 }
 
-fn arguments(program: &Program, (event, _): Event) -> String {
-    format!(" hook {} {event}", program.name)
+/// Returns whether a text from which our hooks were removed has no settings left.
+pub fn is_empty(text: &str) -> bool {
+    matches!(text.replace(char::is_whitespace, "").as_str(), "{}" | r#"{"version":1}"#)
 }
 
-/// Removes our hooks for `event`, but for the first that runs `wanted`. Returns whether there is such a one.
-fn keep_only(top: &CstObject, program: &Program, event: Event, wanted: Option<&str>) -> bool {
-    let Some((hooks, list)) =
-        top.object_value(HOOKS).and_then(|hooks| Some((hooks.clone(), hooks.array_value(event.0)?)))
-    else {
-        return false;
-    };
-    let (mut is_there, mut has_removed) = (false, false);
-    let mut sift = |list: &CstArray| {
-        let before = list.elements().len();
+fn shell_quoted(path: &str) -> String {
+    let is_plain = path.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+    if is_plain { path.to_owned() } else { format!("'{}'", path.replace('\'', r"'\''")) }
+}
+
+/// Removes our hooks for `event`, except the first that runs `wanted`. Returns whether that hook exists.
+fn remove_outdated(top: &CstObject, event: &str, arguments: &str, wanted: Option<&str>) -> bool {
+    let Some(hooks) = top.object_value(HOOKS) else { return false };
+    let Some(list) = hooks.array_value(event) else { return false };
+    let mut is_present = false;
+    let mut has_removed = false;
+    // Returns whether the removals have emptied the list.
+    let mut remove_from = |list: &CstArray| {
+        let len_before = list.elements().len();
         for hook in list.elements() {
-            match command_of(&hook).filter(|it| it.contains("handoff") && it.ends_with(&arguments(program, event))) {
-                Some(command) if Some(command.as_str()) == wanted && !is_there => is_there = true,
+            match command_of(&hook).filter(|command| command.contains("handoff") && command.ends_with(arguments)) {
+                Some(command) if Some(command.as_str()) == wanted && !is_present => is_present = true,
                 Some(_) => hook.remove(),
                 None => {}
             }
         }
-        has_removed |= list.elements().len() < before;
-        before > 0 && list.elements().is_empty()
+        has_removed |= list.elements().len() < len_before;
+        len_before > 0 && list.elements().is_empty()
     };
-    sift(&list);
+    remove_from(&list);
     for group in list.elements() {
-        if group.as_object().and_then(|group| group.array_value(HOOKS)).is_some_and(|inner| sift(&inner)) {
+        if group.as_object().and_then(|group| group.array_value(HOOKS)).is_some_and(|inner| remove_from(&inner)) {
             group.remove();
         }
     }
-    // What only held our hooks goes with them.
+    // A list or an object that held only our hooks is removed with them.
     if has_removed && wanted.is_none() && list.elements().is_empty() {
-        hooks.get(event.0).into_iter().for_each(|property| property.remove());
-        top.get(HOOKS).filter(|_| hooks.properties().is_empty()).into_iter().for_each(|property| property.remove());
+        let emptied = if hooks.properties().len() == 1 { top.get(HOOKS) } else { hooks.get(event) };
+        if let Some(property) = emptied {
+            property.remove();
+        }
     }
-    is_there
+    is_present
 }
 
 fn command_of(hook: &CstNode) -> Option<String> {
@@ -97,23 +92,21 @@ fn command_of(hook: &CstNode) -> Option<String> {
     hook.get("command").or_else(|| hook.get("bash"))?.value()?.as_string_lit()?.decoded_value().ok()
 }
 
-fn add(top: &CstObject, program: &Program, (event, moment): Event, command: String) -> Result<()> {
-    if program.shape == Shape::Flat && top.get("version").is_none() {
+fn add_hook(top: &CstObject, format: HookFormat, event: &str, kind: EventKind, command: String) -> Result<()> {
+    if format == HookFormat::Flat && top.get("version").is_none() {
         top.append("version", json!(1));
     }
     let hooks = top.object_value_or_create(HOOKS).context("its `hooks` is no object")?;
     let list = hooks.array_value_or_create(event).with_context(|| format!("its `hooks.{event}` is no list"))?;
-    let number = |number: u32| CstInputValue::Number(number.to_string());
-    let object = |fields: Vec<(&str, CstInputValue)>| {
-        CstInputValue::Object(fields.into_iter().map(|(key, value)| (key.to_owned(), value)).collect())
-    };
-    let (kind, command) = (("type", json!("command")), CstInputValue::String(command));
-    list.append(match program.shape {
-        Shape::Flat => object(vec![kind, ("bash", command), ("timeoutSec", number(TIMEOUT_SECONDS))]),
-        Shape::Grouped { units_a_second } => {
-            let mut fields = vec![kind, ("command", command), ("timeout", number(TIMEOUT_SECONDS * units_a_second))];
-            fields.extend((moment == Moment::WakeFile).then_some(("asyncRewake", json!(true))));
-            object(vec![(HOOKS, CstInputValue::Array(vec![object(fields)]))])
+    list.append(match format {
+        HookFormat::Flat => json!({"type": "command", "bash": command, "timeoutSec": TIMEOUT_SECONDS}),
+        HookFormat::Grouped { timeout_units_per_second } => {
+            let timeout = TIMEOUT_SECONDS * timeout_units_per_second;
+            if kind == EventKind::WakeFileChanged {
+                json!({"hooks": [{"type": "command", "command": command, "timeout": timeout, "asyncRewake": true}]})
+            } else {
+                json!({"hooks": [{"type": "command", "command": command, "timeout": timeout}]})
+            }
         }
     });
     Ok(())
@@ -126,7 +119,7 @@ mod tests {
     #[test]
     fn adding_twice_is_adding_once_and_removing_gives_back_what_was_there() {
         let own_hook = "{\r\n\t\"z\": 1.50,\r\n\t\"hooks\": {\r\n\t\t\"Other\": []\r\n\t}\r\n}\r\n";
-        for program in Program::all().iter().filter(|program| program.shape != Shape::Flat) {
+        for program in Program::all().iter().filter(|program| program.hook_format != HookFormat::Flat) {
             for text in [own_hook, "\u{feff}{\n  \"model\": \"kept\"\n}"] {
                 let moved = edited(text, program, Some("/old/handoff-fs")).unwrap();
                 let added = edited(&moved, program, Some("/it's/handoff-fs")).unwrap();

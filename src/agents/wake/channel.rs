@@ -1,21 +1,28 @@
-//! How a role is woken: by the project's own command, in its program's own way, or by typing, in that order.
+//! Wakes a role by the first means that applies: the project's command, the program's native way, or typing in tmux.
 
 use std::fs;
 use std::process::Command;
+use std::thread::sleep;
 use std::time::Duration;
 
-use super::Reason;
-use super::schedule::{Call, Outcome};
+use super::schedule::WakeReason::{self, Mail, Unsent, Urgent};
+use super::schedule::WakeResult::{self, Done, Failed, Postponed};
+use super::schedule::WakeUp;
+use super::screen::PaneState;
 use super::tmux::{self, Tmux};
-use super::typing::Typist;
-use crate::agents::presence::is_served;
-use crate::agents::presence::{self, Activity, Presence};
+use crate::agents::presence::{self, Activity, Presence, is_served};
 use crate::agents::programs::NativeWake;
 use crate::project::{Checkout, Role, WakeSettings};
 use crate::queue::Swarm;
 use crate::sys::child::run_with_timeout;
+use crate::sys::terminal::{self, Foreground};
 
 pub const COMMAND_TIME_LIMIT: Duration = Duration::from_secs(10);
+/// Agents treat text that arrives together with Enter as a paste, and do not submit it.
+const PAUSE_AFTER_TEXT: Duration = Duration::from_millis(150);
+/// A busy machine may need this many pauses to draw the text.
+const MAX_PAUSES: usize = 12;
+const PAUSE_AFTER_KEY: Duration = Duration::from_millis(50);
 
 pub struct Channel {
     checkout: Checkout,
@@ -26,111 +33,148 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// `None` if the role cannot be woken, or needs no waking.
+    /// Returns `None` if the role cannot be woken, or needs no waking.
     pub fn of(swarm: &Swarm, role: &Role) -> Option<Self> {
-        let (checkout, settings) = (&swarm.project.checkout, &swarm.project.settings.wake);
-        let (presence, tmux) = (Presence::of(checkout, &role.name), Tmux::of(checkout));
-        let has_hooks_way = presence.as_ref().is_some_and(Presence::tells_a_way);
-        let has_means = settings.command.is_some() || tmux.is_some() || has_hooks_way;
-        (has_means && !is_served(checkout, &role.name)).then(|| Self {
-            checkout: checkout.clone(),
-            role: role.clone(),
-            settings: settings.clone(),
-            presence,
-            tmux,
-        })
+        let checkout = &swarm.project.checkout;
+        let settings = &swarm.project.settings.wake;
+        let presence = Presence::of(checkout, &role.name);
+        let tmux = Tmux::of(checkout);
+        let can_wake =
+            settings.command.is_some() || tmux.is_some() || presence.as_ref().is_some_and(Presence::tells_a_way);
+        if !can_wake || is_served(checkout, &role.name) {
+            return None;
+        }
+        Some(Self { checkout: checkout.clone(), role: role.clone(), settings: settings.clone(), presence, tmux })
     }
 
-    pub(super) fn wake(&self, call: Call, is_mounted: bool) -> Outcome {
-        let message = message(&self.settings, &self.role, call.reason, is_mounted);
+    pub(super) fn wake(&self, wake_up: WakeUp, is_mounted: bool) -> WakeResult {
+        let message = self::message(&self.settings, &self.role, wake_up.reason, is_mounted);
         if let Some((program, arguments)) = self.settings.command.as_deref().and_then(<[String]>::split_first) {
             let mut command = Command::new(program);
             command.args(arguments).env("HANDOFF_ROLE", self.role.name.as_str()).env("HANDOFF_MESSAGE", message);
             return self.run(&mut command);
         }
         let activity = self.presence.as_ref().map(|presence| presence.activity);
-        // Its hook gives it urgent mail after its next tool call.
-        if call.reason == Reason::Urgent && activity == Some(Activity::Working) {
-            return Outcome::Done;
+        // A working agent gets urgent mail from its hook, after its next tool call.
+        if wake_up.reason == Urgent && activity == Some(Activity::Working) {
+            return Done;
         }
-        let by_own_way = || self.presence.as_ref().and_then(|presence| self.wake_in_own_way(presence, message));
-        let first_try = (!call.is_repeat).then(by_own_way).flatten();
-        if first_try == Some(Outcome::Done) {
-            return Outcome::Done;
-        }
+        // A repeat means that the native way had no effect, so typing comes first.
+        let native = if wake_up.is_repeat { None } else { self.wake_natively(message) };
         let typed = match activity {
-            Some(Activity::Asking) => Ok(Some(Outcome::Held("its agent has a dialog open".to_owned()))),
-            Some(Activity::Gone) => Ok(Some(Outcome::Held("its agent has exited".to_owned()))),
-            _ => self.type_in(message),
+            _ if native == Some(Done) => return Done,
+            Some(Activity::Asking) => return Postponed("its agent has a dialog open".to_owned()),
+            Some(Activity::Gone) => return Postponed("its agent has exited".to_owned()),
+            _ => self.find_pane().map(|found| found.and_then(|(tmux, pane)| self.type_in(&tmux, &pane, message))),
         };
-        // Where there is no pane, its own way is all that is left.
-        let otherwise = || first_try.clone().or_else(by_own_way);
+        // Without a usable pane, only the native way is left.
+        let fallback = || native.clone().or_else(|| self.wake_natively(message));
         match typed {
-            Ok(Some(outcome)) => outcome,
-            Ok(None) => otherwise().unwrap_or_else(|| Outcome::Failed("its tmux pane is gone".to_owned())),
-            Err(error) => {
-                otherwise().filter(|it| *it == Outcome::Done).unwrap_or_else(|| Outcome::Failed(error.to_string()))
-            }
+            Some(Ok(result)) => result,
+            Some(Err(_)) if fallback() == Some(Done) => Done,
+            Some(Err(error)) => Failed(error.to_string()),
+            None => fallback().unwrap_or_else(|| Failed("its tmux pane is gone".to_owned())),
         }
     }
 
-    fn wake_in_own_way(&self, presence: &Presence, message: &str) -> Option<Outcome> {
+    /// Returns `None` if the agent's program has no native way to be woken.
+    fn wake_natively(&self, message: &str) -> Option<WakeResult> {
+        let presence = self.presence.as_ref()?;
         Some(match presence.native_wake()? {
             NativeWake::WatchedFile => match fs::write(presence::wake_file(&self.checkout, &self.role.name), message) {
-                Ok(()) => Outcome::Done,
-                Err(error) => Outcome::Failed(format!("the file that its agent watches cannot be written: {error}")),
+                Ok(()) => Done,
+                Err(error) => Failed(format!("the file that its agent watches cannot be written: {error}")),
             },
             NativeWake::CodexQueue => {
-                // A message of the project's own might be taken for a flag.
-                let message = if message.starts_with('-') { format!(" {message}") } else { message.to_owned() };
-                self.run(Command::new("codex").args([
-                    "queue",
-                    "--thread",
-                    presence.session.as_deref()?,
-                    "--message",
-                    &message,
-                ]))
+                let session = presence.session.as_deref()?;
+                // A custom message could be mistaken for a flag.
+                let message = if message.starts_with('-') { &format!(" {message}") } else { message };
+                self.run(Command::new("codex").args(["queue", "--thread", session, "--message", message]))
             }
         })
     }
 
-    /// `None` if there is no pane.
-    fn type_in(&self, message: &str) -> Result<Option<Outcome>, tmux::Error> {
-        let reported =
-            self.presence.as_ref().and_then(|presence| Tmux::reported(&self.checkout, presence.pane.as_ref()?));
-        let (tmux, pane) = match (reported, &self.tmux) {
-            (Some(reported), _) => reported,
-            (None, Some(tmux)) => (tmux.clone(), tmux.find(&tmux.panes()?, &self.role.tmux_session)?.id.clone()),
-            (None, None) => return Ok(None),
-        };
-        let wake_ups = all_messages(&self.settings, &self.role);
-        Typist { tmux: &tmux, pane: &pane, settings: &self.settings, wake_ups: &wake_ups }.wake(message).map(Some)
+    /// Returns the server and the id of the role's pane. The pane that a hook reported comes first.
+    fn find_pane(&self) -> Option<Result<(Tmux, String), tmux::Error>> {
+        let reported = self.presence.as_ref().and_then(|presence| presence.pane.as_ref());
+        let by_name = |tmux: &Tmux| Ok((tmux.clone(), tmux.find(&tmux.panes()?, &self.role.tmux_session)?.id.clone()));
+        let reported = reported.and_then(|pane| Tmux::reported(&self.checkout, pane));
+        reported.map(Ok).or_else(|| self.tmux.as_ref().map(by_name))
     }
 
-    fn run(&self, command: &mut Command) -> Outcome {
+    /// Types `message`, and checks the pane before each step. When in doubt, nothing is typed.
+    fn type_in(&self, tmux: &Tmux, pane: &str, message: &str) -> Result<WakeResult, tmux::Error> {
+        let mut state = self.pane_state(tmux, pane)?;
+        if state == PaneState::EmptyLine {
+            tmux.paste(pane, message)?;
+            for _ in 0..MAX_PAUSES {
+                sleep(PAUSE_AFTER_TEXT);
+                state = self.pane_state(tmux, pane)?;
+                if state == PaneState::WakeUpTyped {
+                    break;
+                }
+            }
+        }
+        let reason = match state {
+            PaneState::WakeUpTyped => return self.submit(tmux, pane).map(|()| Done),
+            // Postponing would paste the text again every few seconds.
+            PaneState::EmptyLine => {
+                return Ok(Failed("its text did not appear in the pane, so Enter was not sent".to_owned()));
+            }
+            PaneState::Dialog => "a dialog is open in its tmux pane",
+            PaneState::PartialLine => "someone has begun a line in its tmux pane, or it shows no empty prompt",
+            PaneState::NoPrompt => "the program in its tmux pane shows no prompt",
+            PaneState::NotAtAgent(reason) => reason,
+        };
+        Ok(Postponed(reason.to_owned()))
+    }
+
+    fn pane_state(&self, tmux: &Tmux, id: &str) -> Result<PaneState, tmux::Error> {
+        let pane = tmux.pane(id)?;
+        // In copy mode keys are commands, and some of them block.
+        if pane.is_in_copy_mode {
+            return Ok(PaneState::NotAtAgent("its tmux pane is in copy mode"));
+        }
+        // An earlier wake-up may have left any of these on the line.
+        let both_wordings = |reason| [true, false].map(|mounted| message(&self.settings, &self.role, reason, mounted));
+        let messages = [Mail, Unsent, Urgent].map(both_wordings);
+        Ok(PaneState::NotAtAgent(match pane.pid.map(|pid| terminal::foreground(pid, &pane.command)) {
+            Some(Foreground::Shell) => "its tmux pane is at a shell's prompt; start the agent there",
+            Some(Foreground::BusyCommand) => "a shell in its tmux pane is running a command that reads nothing",
+            _ => return Ok(tmux.screen(id)?.state(messages.as_flattened(), &self.settings.hold_if)),
+        }))
+    }
+
+    fn submit(&self, tmux: &Tmux, pane: &str) -> Result<(), tmux::Error> {
+        let Some(keys) = &self.settings.keys else { return tmux.press_enter(pane) };
+        for (index, key) in keys.iter().enumerate() {
+            // An earlier key may have submitted the text, and a dialog may have opened since.
+            if index > 0 && matches!(self.pane_state(tmux, pane)?, PaneState::Dialog | PaneState::NotAtAgent(_)) {
+                break;
+            }
+            tmux.press(pane, key)?;
+            sleep(PAUSE_AFTER_KEY);
+        }
+        Ok(())
+    }
+
+    fn run(&self, command: &mut Command) -> WakeResult {
         let ran = run_with_timeout(command.current_dir(&self.checkout.root), COMMAND_TIME_LIMIT);
-        ran.map_or_else(|error| Outcome::Failed(error.to_string()), |_| Outcome::Done)
+        ran.map_or_else(|error| Failed(error.to_string()), |_| Done)
     }
 }
 
-/// Without a mount there is no `inbox/next` or `status` file to point to.
-pub fn message<'a>(settings: &'a WakeSettings, role: &Role, reason: Reason, is_mounted: bool) -> &'a str {
+/// Returns the text of a wake-up, which never quotes a handoff. Only a mount has the virtual files that it may name.
+pub fn message<'a>(settings: &'a WakeSettings, role: &Role, reason: WakeReason, is_mounted: bool) -> &'a str {
     let has_script = || role.worktree.join("swarmforge/scripts/ready_for_next.sh").exists();
     match (reason, &settings.message) {
-        (Reason::Unsent, _) if is_mounted => {
-            "You have an UNSENT handoff. To see why, run: cat .swarmforge/handoffs/status"
-        }
-        (Reason::Unsent, _) => "You have an UNSENT handoff. To see why, run: handoff-fs status",
-        (Reason::Urgent, _) if is_mounted => "You have urgent handoff mail. Run: cat .swarmforge/handoffs/inbox/urgent",
-        (Reason::Urgent, _) => "You have urgent handoff mail. Run: handoff-fs next --urgent",
-        (Reason::Mail, Some(message)) => message,
-        (Reason::Mail, None) if has_script() => "You have new handoff mail. If idle, run ready_for_next.sh.",
-        (Reason::Mail, None) if !is_mounted => "You have new handoff mail. If idle, run: handoff-fs next",
-        (Reason::Mail, None) => "You have new handoff mail. If idle, run: cat .swarmforge/handoffs/inbox/next",
+        (Unsent, _) if is_mounted => "You have an UNSENT handoff. To see why, run: cat .swarmforge/handoffs/status",
+        (Unsent, _) => "You have an UNSENT handoff. To see why, run: handoff-fs status",
+        (Urgent, _) if is_mounted => "You have urgent handoff mail. Run: cat .swarmforge/handoffs/inbox/urgent",
+        (Urgent, _) => "You have urgent handoff mail. Run: handoff-fs next --urgent",
+        (Mail, Some(message)) => message,
+        (Mail, None) if has_script() => "You have new handoff mail. If idle, run ready_for_next.sh.",
+        (Mail, None) if !is_mounted => "You have new handoff mail. If idle, run: handoff-fs next",
+        (Mail, None) => "You have new handoff mail. If idle, run: cat .swarmforge/handoffs/inbox/next",
     }
-}
-
-fn all_messages<'a>(settings: &'a WakeSettings, role: &Role) -> Vec<&'a str> {
-    let reasons = [Reason::Mail, Reason::Unsent, Reason::Urgent].into_iter();
-    reasons.flat_map(|reason| [true, false].map(|is_mounted| message(settings, role, reason, is_mounted))).collect()
 }

@@ -1,12 +1,11 @@
-//! Waking agents, on threads that delivery never waits for. Wake-ups follow the state of the queue.
+//! Wakes agents, on threads that delivery never waits for. Wake-ups follow the state of the queue.
 
 mod channel;
 mod schedule;
 mod screen;
 pub mod tmux;
-mod typing;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
@@ -15,8 +14,8 @@ use std::{io, thread};
 use parking_lot::Mutex;
 
 pub use self::channel::{COMMAND_TIME_LIMIT, Channel, message};
-pub use self::schedule::Reason;
-use self::schedule::{Call, Observation, Outcome, Schedule};
+pub use self::schedule::WakeReason;
+use self::schedule::{MailboxView, WakeResult, WakeSchedule, WakeUp};
 use crate::handoff::{RoleName, name};
 use crate::project::Role;
 use crate::queue::follow::handoffd_queue;
@@ -27,11 +26,11 @@ use crate::queue::work::{claim, pools};
 use crate::queue::{Mailbox, Queue, Reader, Swarm};
 use crate::store::if_present;
 
-/// Long enough for a blocked reader to claim its mail, and for a burst of changes to be looked at once.
-const SETTLE: Duration = Duration::from_millis(30);
-const LOOK_RETRY: Duration = Duration::from_secs(1);
+/// Long enough for a blocked reader to claim its mail, and for a burst of changes to need only one check.
+const DEBOUNCE: Duration = Duration::from_millis(30);
+const CHECK_RETRY_DELAY: Duration = Duration::from_secs(1);
 
-/// What is wrong with waking each role, for `status` and `doctor`.
+/// The current problem with waking each role, for `status` and `doctor`.
 #[derive(Default)]
 pub struct WakeErrors(Mutex<BTreeMap<RoleName, String>>);
 
@@ -42,154 +41,148 @@ impl WakeErrors {
 }
 
 /// Wakes the roles of `queue` for as long as the process lives.
-pub fn run(queue: &Arc<Queue>, troubles: &WakeErrors) -> ! {
-    let (mut sleepers, mut called) = (HashMap::<RoleName, Sleeper>::new(), Called::default());
+pub fn run(queue: &Arc<Queue>, errors: &WakeErrors) -> ! {
+    let mut wakers = HashMap::<RoleName, RoleWaker>::new();
+    let mut woken_by_pool = BTreeMap::new();
     loop {
-        let heard = queue.changes().count();
+        let change_count = queue.changes().count();
         let swarm = queue.swarm();
-        sleepers.retain(|role, _| swarm.mailbox_of(role).is_some());
-        sleepers.iter_mut().for_each(|(role, sleeper)| sleeper.take_outcome(role, swarm.clock.instant()));
-        let for_pools =
-            called.update(&swarm, |role| sleepers.get(role).is_some_and(|sleeper| sleeper.schedule.is_slow()));
+        wakers.retain(|role, _| swarm.mailbox_of(role).is_some());
+        wakers.iter_mut().for_each(|(role, waker)| waker.collect_result(role, swarm.clock.instant()));
+        woken_by_pool = choose_members(&swarm, &woken_by_pool, &wakers);
         for (role, mailbox) in swarm.roles() {
-            let sleeper = sleepers.entry(role.name.clone()).or_default();
-            sleeper.catch_up(&swarm, role, mailbox, for_pools.contains(&role.name));
-            sleeper.call_if_due(queue, &swarm, role, mailbox.is_mounted());
+            let waker = wakers.entry(role.name.clone()).or_default();
+            waker.refresh(&swarm, role, mailbox, woken_by_pool.values().any(|members| members.contains(&role.name)));
+            waker.wake_if_due(queue, &swarm, role, mailbox.is_mounted());
         }
-        let now: BTreeMap<RoleName, String> =
-            sleepers.iter().filter_map(|(role, sleeper)| Some((role.clone(), sleeper.schedule.trouble()?))).collect();
-        if std::mem::replace(&mut *troubles.0.lock(), now.clone()) != now {
+        let problems = wakers.iter().filter_map(|(role, waker)| Some((role.clone(), waker.schedule.problem()?)));
+        let problems: BTreeMap<RoleName, String> = problems.collect();
+        if std::mem::replace(&mut *errors.0.lock(), problems.clone()) != problems {
             queue.changes().raise();
         }
-        let deadline = sleepers.values().filter_map(Sleeper::next_due).min();
+        let deadline = wakers.values().filter_map(RoleWaker::next_due).min();
         drop(swarm);
-        queue.changes().wait(heard, deadline.map(|due| due.saturating_duration_since(queue.clock().instant())));
-        queue.clock().sleep(SETTLE);
+        queue.changes().wait(change_count, deadline.map(|due| due.saturating_duration_since(queue.clock().instant())));
+        queue.clock().sleep(DEBOUNCE);
     }
 }
 
 #[derive(Default)]
-struct Sleeper {
-    schedule: Schedule,
-    /// The mailbox's version at the last look, and whether the role was wanted by a pool.
+struct RoleWaker {
+    schedule: WakeSchedule,
+    /// The mailbox's version at the last check, and whether the role was chosen for a pool's mail then.
     seen: Option<(u64, bool)>,
-    /// When to look at the mailbox again, after a look that failed.
-    look_again_at: Option<Instant>,
-    under_way: Option<(Call, Receiver<Outcome>)>,
+    /// When to read the mailbox again, after a failed read.
+    retry_check_at: Option<Instant>,
+    in_flight: Option<(WakeUp, Receiver<WakeResult>)>,
 }
 
-impl Sleeper {
+impl RoleWaker {
     fn next_due(&self) -> Option<Instant> {
-        let call_due = self.schedule.next().filter(|_| self.under_way.is_none()).map(|(due, _)| due);
-        call_due.into_iter().chain(self.look_again_at).min()
+        let due = if self.in_flight.is_none() { self.schedule.next() } else { None };
+        due.map(|(due, _)| due).into_iter().chain(self.retry_check_at).min()
     }
 
-    fn take_outcome(&mut self, role: &RoleName, now: Instant) {
-        if let Some((call, outcome)) = &self.under_way
-            && let Ok(outcome) = outcome.try_recv()
+    fn collect_result(&mut self, role: &RoleName, now: Instant) {
+        if let Some((wake_up, result)) = &self.in_flight
+            && let Ok(result) = result.try_recv()
         {
-            match &outcome {
-                Outcome::Done => log::info!("{role}: woken"),
-                Outcome::Failed(cause) => log::warn!("{role}: cannot be woken: {cause}"),
-                Outcome::Held(_) => {}
+            match &result {
+                WakeResult::Done => log::info!("{role}: woken"),
+                WakeResult::Failed(cause) => log::warn!("{role}: cannot be woken: {cause}"),
+                WakeResult::Postponed(_) => {}
             }
-            self.schedule.record(*call, outcome, now);
-            self.under_way = None;
+            self.schedule.record(*wake_up, result, now);
+            self.in_flight = None;
         }
     }
 
-    fn catch_up(&mut self, swarm: &Swarm, role: &Role, mailbox: &Mailbox, is_called: bool) {
+    fn refresh(&mut self, swarm: &Swarm, role: &Role, mailbox: &Mailbox, has_pool_mail: bool) {
         let now = swarm.clock.instant();
-        let (is_due, state) = (self.next_due().is_some_and(|due| due <= now), (version_for(swarm, mailbox), is_called));
+        let is_due = self.next_due().is_some_and(|due| due <= now);
+        // Under a board, an approval in another mailbox can give a role work.
+        let version = if swarm.policy.has_board { swarm.version() } else { mailbox.version() };
+        let state = (version, has_pool_mail);
         if self.seen.replace(state) == Some(state) && !is_due {
             return;
         }
-        // A mailbox that is not there has nothing to claim. One that cannot be read may have, so what we knew stands.
+        // A missing mailbox has no mail. An unreadable mailbox may have some, so its last view is kept.
         let can_be_woken = Channel::of(swarm, role).is_some();
-        let looked = if can_be_woken { if_present(observe(swarm, &role.name, mailbox, is_called)) } else { Ok(None) };
-        self.look_again_at = looked.is_err().then(|| now + LOOK_RETRY);
-        if let Ok(seen) = looked {
+        let view = if can_be_woken { if_present(observe(swarm, &role.name, mailbox, has_pool_mail)) } else { Ok(None) };
+        self.retry_check_at = view.is_err().then(|| now + CHECK_RETRY_DELAY);
+        if let Ok(seen) = view {
             self.schedule.observe(&seen.unwrap_or_default(), now);
         }
     }
 
-    /// Each call gets a thread, so that one hung pane delays no other role.
-    fn call_if_due(&mut self, queue: &Arc<Queue>, swarm: &Swarm, role: &Role, is_mounted: bool) {
-        let due = self.schedule.next().filter(|&(due, _)| due <= queue.clock().instant() && self.under_way.is_none());
-        let Some((_, call)) = due else { return };
-        let Some(way) = Channel::of(swarm, role) else { return };
-        let (report, outcome) = channel();
+    /// Each wake-up gets a thread, so that one hung pane delays no other role.
+    fn wake_if_due(&mut self, queue: &Arc<Queue>, swarm: &Swarm, role: &Role, is_mounted: bool) {
         let now = queue.clock().instant();
+        let due = self.schedule.next().filter(|&(due, _)| due <= now && self.in_flight.is_none());
+        let Some((_, wake_up)) = due else { return };
+        let Some(wake_channel) = Channel::of(swarm, role) else { return };
+        let (sender, result) = channel();
         let queue = queue.clone();
         let spawned = thread::Builder::new().name("wake-call".to_owned()).spawn(move || {
-            let _role_is_gone = report.send(way.wake(call, is_mounted));
+            // The receiver is gone if the role has been removed.
+            let _ = sender.send(wake_channel.wake(wake_up, is_mounted));
             queue.changes().raise();
         });
         match spawned {
-            Ok(_) => self.under_way = Some((call, outcome)),
-            Err(error) => self.schedule.record(call, Outcome::Failed(error.to_string()), now),
+            Ok(_) => self.in_flight = Some((wake_up, result)),
+            Err(error) => self.schedule.record(wake_up, WakeResult::Failed(error.to_string()), now),
         }
     }
 }
 
-/// Under a board, an approval in another mailbox can give a role work.
-fn version_for(swarm: &Swarm, mailbox: &Mailbox) -> u64 {
-    if swarm.policy.has_board { swarm.version() } else { mailbox.version() }
-}
-
-fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox, is_called: bool) -> io::Result<Observation> {
-    let is_held_up = !handoffd_queue::blocking_claims_of(swarm, role)?.is_empty();
+fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox, has_pool_mail: bool) -> io::Result<MailboxView> {
+    let is_blocked = !handoffd_queue::blocking_claims_of(swarm, role)?.is_empty();
     let mut index = mailbox.index()?;
     if pause::is_paused(mailbox, role)? {
-        return Ok(Observation::default());
+        return Ok(MailboxView::default());
     }
-    let has_mail = (is_called || index.waiting_count(role)? > 0) && !mailbox.has_listener(role) && !is_held_up;
+    let has_mail = (has_pool_mail || index.waiting_count(role)? > 0) && !mailbox.has_listener(role) && !is_blocked;
     let is_working = has_mail && index.is_working(role)?;
     let departures = index.departures(role);
     drop(index);
-    let unsent =
-        unsent::list(swarm, mailbox)?.iter().map(|entry| (entry.since, swarm.clock.age_of(entry.since))).collect();
+    let unsent = unsent::list(swarm, mailbox)?.iter().map(|it| (it.since, swarm.clock.age_of(it.since))).collect();
     // An idle reader is woken for urgent mail as for any other.
     let reader = Reader { role: role.clone(), worker: None };
     let urgent = urgent::list(mailbox, &reader, if is_working { Which::Unshown } else { Which::UnshownCancellations })?;
     let urgent = urgent.paths().map(|path| name::fingerprint(path.as_os_str().as_encoded_bytes())).collect();
-    Ok(Observation { has_mail, is_working, is_woken_already: !swarm.policy.we_deliver(), departures, unsent, urgent })
+    let is_woken_by_other_daemon = !swarm.policy.we_deliver();
+    Ok(MailboxView { has_mail, is_working, is_woken_by_other_daemon, departures, unsent, urgent })
 }
 
-/// By pool, the members that are being woken for it.
-#[derive(Default)]
-struct Called(BTreeMap<RoleName, Vec<RoleName>>);
+type MembersByPool = BTreeMap<RoleName, Vec<RoleName>>;
 
-impl Called {
-    /// Returns all who are to be woken. `is_slow` tells whose wake-ups have so far come to nothing.
-    fn update(&mut self, swarm: &Swarm, is_slow: impl Fn(&RoleName) -> bool) -> HashSet<RoleName> {
-        let (earlier, mut all) = (std::mem::take(&mut self.0), HashSet::new());
-        for (name, members) in &swarm.project.settings.pools {
-            let Some(pool) = swarm.mailbox_of(name) else { continue };
-            // A reader that is blocked on the pool needs no waking. One that cannot be read may have mail.
-            let mut wanted = pools::waiting_in(pool, name).unwrap_or(1).saturating_sub(pool.listener_count());
-            let mut in_order: Vec<&RoleName> = members.iter().collect();
-            in_order.sort_by_key(|member| {
-                earlier.get(name).and_then(|called| called.iter().position(|it| it == *member)).unwrap_or(usize::MAX)
-            });
-            for member in in_order {
-                if wanted > 0
-                    && !all.contains(member)
-                    && let (Ok(role), Some(mailbox)) = (swarm.project.role(member), swarm.mailbox_of(member))
-                    && can_come(swarm, role, mailbox).unwrap_or(false)
-                {
-                    wanted -= usize::from(!is_slow(member));
-                    self.0.entry(name.clone()).or_default().push(member.clone());
-                    all.insert(member.clone());
-                }
+/// Chooses one free member to wake for each handoff that waits in a pool, and another for each unresponsive member.
+fn choose_members(swarm: &Swarm, earlier: &MembersByPool, wakers: &HashMap<RoleName, RoleWaker>) -> MembersByPool {
+    let mut chosen = MembersByPool::new();
+    for (name, members) in &swarm.project.settings.pools {
+        let Some(pool) = swarm.mailbox_of(name) else { continue };
+        // A reader that is blocked on the pool needs no waking. An unreadable pool may have mail.
+        let mut wanted = pools::waiting_in(pool, name).unwrap_or(1).saturating_sub(pool.listener_count());
+        // The members that are already being woken keep their turn.
+        let mut in_order: Vec<&RoleName> = members.iter().collect();
+        let earlier_turn = |member: &RoleName| earlier.get(name)?.iter().position(|woken| woken == member);
+        in_order.sort_by_key(|member| earlier_turn(member).unwrap_or(usize::MAX));
+        for member in in_order {
+            if wanted > 0
+                && !chosen.values().any(|members| members.contains(member))
+                && let (Ok(role), Some(mailbox)) = (swarm.project.role(member), swarm.mailbox_of(member))
+                && is_available(swarm, role, mailbox).unwrap_or(false)
+            {
+                wanted -= usize::from(wakers.get(member).is_none_or(|waker| !waker.schedule.is_unresponsive()));
+                chosen.entry(name.clone()).or_default().push(member.clone());
             }
         }
-        all
     }
+    chosen
 }
 
-/// A member that has mail of its own is being woken for that, and may well take that first.
-fn can_come(swarm: &Swarm, role: &Role, mailbox: &Mailbox) -> io::Result<bool> {
+/// Returns whether a member can take a pool's mail. A member with mail of its own will probably take that first.
+fn is_available(swarm: &Swarm, role: &Role, mailbox: &Mailbox) -> io::Result<bool> {
     let mut index = mailbox.index()?;
     let is_free =
         !index.is_working(&role.name)? && index.waiting_count(&role.name)? == 0 && !mailbox.has_listener(&role.name);

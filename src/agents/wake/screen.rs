@@ -1,146 +1,136 @@
-//! What a pane's screen says about whether it is safe to type. Nothing here does I/O.
+//! Reads a pane's screen to tell whether typing is safe. Nothing here does I/O.
 
 use crate::agents::programs::Program;
 
-/// A dialog that is further above the cursor than this has been answered, and has scrolled on.
+/// A dialog more rows than this above the cursor has already been answered.
 const DIALOG_ROWS: usize = 20;
-/// A wake-up may be wrapped over so many rows.
-const MAX_TEXT_ROWS: usize = 12;
+/// A wake-up may be wrapped over this many rows.
+const MAX_WAKE_UP_ROWS: usize = 12;
 const PROMPT_MARKS: [char; 3] = ['>', '›', '❯'];
-/// Gemini CLI's mark while it approves everything.
+/// Gemini CLI's prompt mark in the mode that approves everything.
 const YOLO_MARK: &str = "*";
 const DIALOG_TITLE: &str = "Action Required";
-/// What the questions of ordinary programs end with.
+/// Typical endings of the questions that other programs ask.
 const PLAIN_DIALOG_MARKS: [&str; 4] = ["(y/n)", "[y/n]", "(yes/no", "press enter to"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sight {
+pub enum PaneState {
     Dialog,
     /// The program is ready for a line.
     EmptyLine,
     /// A wake-up is on the line, and nothing else.
-    WakeUp,
-    BegunLine,
+    WakeUpTyped,
+    PartialLine,
     /// A program has the whole screen and shows no prompt, as an editor does.
     NoPrompt,
+    /// Keys would go to tmux or a shell instead of the agent, for this reason.
+    NotAtAgent(&'static str),
 }
 
 #[derive(Clone, Copy)]
-struct Cell {
+struct Glyph {
     character: char,
     is_dim: bool,
 }
 
 pub struct Screen {
-    rows: Vec<Vec<Cell>>,
-    /// The column and the row.
-    cursor: (usize, usize),
+    rows: Vec<Vec<Glyph>>,
+    cursor_column: usize,
+    cursor_row: usize,
     is_full_screen: bool,
     title: String,
 }
 
 impl Screen {
     /// `text` is what `capture-pane -e` prints.
-    pub fn new(text: &str, cursor: (usize, usize), is_full_screen: bool, title: &str) -> Self {
+    pub fn new(text: &str, cursor_column: usize, cursor_row: usize, is_full_screen: bool, title: &str) -> Self {
         let mut is_dim = false;
         let rows = text.lines().map(|line| cells(line, &mut is_dim)).collect();
-        Self { rows, cursor, is_full_screen, title: title.to_owned() }
+        Self { rows, cursor_column, cursor_row, is_full_screen, title: title.to_owned() }
     }
 
-    /// `wake_ups` are the texts that we type, and `hold_if` the project's own marks of a dialog.
-    pub fn sight(&self, wake_ups: &[&str], hold_if: &[String]) -> Sight {
-        let line = match wake_ups.iter().any(|text| self.holds_only(text)) {
-            true => Sight::WakeUp,
-            false => self.input_line(),
-        };
-        if self.shows_dialog(line, hold_if) { Sight::Dialog } else { line }
+    /// `wake_ups` are the texts that we type, and `hold_if` has the project's extra phrases that mark a dialog.
+    pub fn state(&self, wake_ups: &[&str], hold_if: &[String]) -> PaneState {
+        let is_typed = wake_ups.iter().any(|text| self.line_has_only(text));
+        let line = if is_typed { PaneState::WakeUpTyped } else { self.input_line() };
+        if self.shows_dialog(line, hold_if) { PaneState::Dialog } else { line }
     }
 
     fn text(&self, row: usize) -> String {
         self.rows.get(row).into_iter().flatten().map(|cell| cell.character).collect()
     }
 
-    fn shows_dialog(&self, line: Sight, hold_if: &[String]) -> bool {
-        let text_from = |first: usize| (first..self.rows.len()).map(|row| self.text(row)).collect::<Vec<_>>();
-        let (near, whole) = (text_from(self.cursor.1.saturating_sub(DIALOG_ROWS)), squeezed(&text_from(0).concat()));
-        let near_text = squeezed(&near.concat());
-        let has = |phrase: &&str| near_text.contains(&squeezed(phrase));
-        // A model that ends its turn with such a question leaves a prompt below it, and no choices.
-        let may_be_prose =
-            line != Sight::BegunLine && self.has_prompt() && !near.iter().any(|row| is_first_choice(row));
-        let asks = |program: &Program| {
-            program.dialog_marks.iter().any(has) || !may_be_prose && program.questions.iter().any(has)
+    fn shows_dialog(&self, line: PaneState, hold_if: &[String]) -> bool {
+        let rows: Vec<String> = (0..self.rows.len()).map(|row| self.text(row)).collect();
+        let near = rows.get(self.cursor_row.saturating_sub(DIALOG_ROWS)..).unwrap_or_default();
+        let near_text = normalized(&near.concat());
+        let at_cursor = self.text_up_to_cursor(self.cursor_row.saturating_sub(1));
+        let has = |phrase: &&str| near_text.contains(&normalized(phrase));
+        let mut input_rows = self.cursor_row.saturating_sub(2)..=self.cursor_row;
+        let has_prompt = input_rows.any(|row| after_prompt(&self.text(row)).is_some());
+        // A model that ends its turn with a dialog's question leaves a prompt below it, and no choices.
+        let may_be_prose = line != PaneState::PartialLine && has_prompt && !near.iter().any(|row| is_first_choice(row));
+        let has_mark = Program::all().iter().flat_map(|program| program.dialog_marks).any(has);
+        let has_question = Program::all().iter().flat_map(|program| program.dialog_questions).any(has)
+            || PLAIN_DIALOG_MARKS.iter().any(|mark| at_cursor.contains(&normalized(mark)));
+        let has_custom_mark = hold_if.iter().any(|phrase| normalized(&rows.concat()).contains(&normalized(phrase)));
+        self.title.contains(DIALOG_TITLE) || has_mark || has_custom_mark || has_question && !may_be_prose
+    }
+
+    /// Returns the rows from `first` to the cursor's, joined and normalized.
+    fn text_up_to_cursor(&self, first: usize) -> String {
+        normalized(&(first..=self.cursor_row).map(|row| self.text(row)).collect::<String>())
+    }
+
+    fn line_has_only(&self, wake_up: &str) -> bool {
+        let wanted = normalized(wake_up);
+        let starts_in = |row: usize| {
+            let text = self.text(row);
+            let typed = after_prompt(&text).or((!text.starts_with(is_blank)).then_some(&text));
+            typed.is_some_and(|typed| normalized(typed) + &self.text_up_to_cursor(row + 1) == wanted)
         };
-        self.title.contains(DIALOG_TITLE)
-            || hold_if.iter().any(|phrase| whole.contains(&squeezed(phrase)))
-            || Program::all().iter().any(asks)
-            || !may_be_prose && PLAIN_DIALOG_MARKS.iter().any(|mark| self.last_words().contains(&squeezed(mark)))
+        // After Enter, a program that echoes has its cursor at the start of the next row.
+        let is_submitted = self.cursor_column == 0 && self.text(self.cursor_row).chars().all(is_blank);
+        let mut rows = self.cursor_row.saturating_sub(MAX_WAKE_UP_ROWS)..=self.cursor_row;
+        !is_submitted && rows.any(starts_in) && !self.line_continues_below()
     }
 
-    /// The row of the cursor, and the one above it.
-    fn last_words(&self) -> String {
-        squeezed(&(self.cursor.1.saturating_sub(1)..=self.cursor.1).map(|row| self.text(row)).collect::<String>())
-    }
-
-    /// Whether the cursor is in an input line that has a mark.
-    fn has_prompt(&self) -> bool {
-        let rows = self.cursor.1.saturating_sub(2)..=self.cursor.1;
-        rows.into_iter().any(|row| after_prompt(&self.text(row)).is_some())
-    }
-
-    fn holds_only(&self, wake_up: &str) -> bool {
-        let (wanted, last) = (squeezed(wake_up), self.cursor.1);
-        (last.saturating_sub(MAX_TEXT_ROWS)..=last).any(|first| {
-            let start = self.text(first);
-            let rest: String = (first + 1..=last).map(|row| self.text(row)).collect();
-            let starts_the_line =
-                after_prompt(&start).or(Some(start.as_str()).filter(|start| !start.starts_with(is_blank)));
-            // After Enter, a program that echoes has its cursor on the next row.
-            let is_submitted = squeezed(&self.text(last)).is_empty() && self.cursor.0 == 0;
-            starts_the_line.is_some_and(|start| squeezed(&format!("{start}{rest}")) == wanted) && !is_submitted
-        }) && !self.goes_on_below()
-    }
-
-    fn input_line(&self) -> Sight {
-        let (column, row) = self.cursor;
-        let cells = self.rows.get(row).map_or(&[][..], Vec::as_slice);
-        let before: String = (0..column).map(|at| cells.get(at).map_or(' ', |cell| cell.character)).collect();
-        let after = cells.get(column..).unwrap_or_default();
-        match after_prompt(&before) {
-            Some(typed) if typed.chars().all(is_blank) && is_placeholder(after) && !self.goes_on_below() => {
-                Sight::EmptyLine
-            }
-            None if column == 0 && cells.iter().all(|cell| is_blank(cell.character)) => {
-                if self.is_full_screen {
-                    Sight::NoPrompt
-                } else {
-                    Sight::EmptyLine
-                }
-            }
-            _ => Sight::BegunLine,
+    fn input_line(&self) -> PaneState {
+        let cells = self.rows.get(self.cursor_row).map_or(&[][..], Vec::as_slice);
+        let before: String =
+            (0..self.cursor_column).map(|at| cells.get(at).map_or(' ', |cell| cell.character)).collect();
+        let after = cells.get(self.cursor_column..).unwrap_or_default();
+        let is_at_empty_prompt = after_prompt(&before).is_some_and(|typed| typed.chars().all(is_blank));
+        let is_blank_row = self.cursor_column == 0 && cells.iter().all(|cell| is_blank(cell.character));
+        if is_blank_row && self.is_full_screen {
+            PaneState::NoPrompt
+        } else if is_blank_row || is_at_empty_prompt && is_placeholder(after) && !self.line_continues_below() {
+            PaneState::EmptyLine
+        } else {
+            PaneState::PartialLine
         }
     }
 
-    /// Whether the row below the cursor is the second of a text that someone is writing.
-    fn goes_on_below(&self) -> bool {
-        let Some(below) = self.rows.get(self.cursor.1 + 1) else { return false };
+    /// Returns whether the row below the cursor continues a text that someone is writing.
+    fn line_continues_below(&self) -> bool {
+        let Some(below) = self.rows.get(self.cursor_row + 1) else { return false };
         let indent = below.iter().take_while(|cell| is_blank(cell.character)).count();
         let is_indented = (1..=4).contains(&indent);
         is_indented && below.get(indent).is_some_and(|cell| !cell.is_dim && cell.character.is_alphanumeric())
     }
 }
 
-/// White space, and the lines that programs draw around their input.
+/// Returns whether `character` is white space, or part of the box that programs draw around their input.
 fn is_blank(character: char) -> bool {
     character.is_whitespace() || ('\u{2500}'..='\u{259f}').contains(&character)
 }
 
-/// A text in a form that is the same however it was wrapped.
-fn squeezed(text: &str) -> String {
+/// Returns `text` in lower case and without blanks, so that line wrapping does not affect comparisons.
+fn normalized(text: &str) -> String {
     text.chars().filter(|&character| !is_blank(character)).flat_map(char::to_lowercase).collect()
 }
 
-/// What follows the prompt, if the row starts with one: a word that ends in a mark, and then a space.
+/// Returns the text after the prompt, if the row starts with one. A prompt is a word that ends in a prompt mark.
 fn after_prompt(row: &str) -> Option<&str> {
     let row = row.trim_start_matches(is_blank);
     let (word, rest) = row.split_once(char::is_whitespace).unwrap_or((row, ""));
@@ -152,47 +142,42 @@ fn is_first_choice(row: &str) -> bool {
     row.trim_start_matches(|character: char| !character.is_alphanumeric()).starts_with("1. ")
 }
 
-/// Whether what stands from the cursor on is only what an empty line shows.
-fn is_placeholder(cells: &[Cell]) -> bool {
+/// Returns whether the `cells` from the cursor on are empty, or only the hint of an empty input line.
+fn is_placeholder(cells: &[Glyph]) -> bool {
     let text: String = cells.iter().map(|cell| cell.character).collect();
     let text = text.trim_matches(is_blank);
     // Some programs draw their own cursor on the first character, which is then not dim.
     let mut after_cursor = cells.iter().skip(1).filter(|cell| !is_blank(cell.character)).peekable();
     let is_dim = after_cursor.peek().is_some() && after_cursor.all(|cell| cell.is_dim);
-    text.is_empty()
-        || is_dim
-        || Program::all().iter().flat_map(|program| program.placeholders).any(|known| text.starts_with(known))
+    let mut placeholders = Program::all().iter().flat_map(|program| program.placeholders);
+    text.is_empty() || is_dim || placeholders.any(|known| text.starts_with(known))
 }
 
-/// The characters of a row. `is_dim` lasts from one row to the next.
-fn cells(line: &str, is_dim: &mut bool) -> Vec<Cell> {
+/// Parses one row with its escape sequences. `is_dim` carries over to the next row.
+fn cells(line: &str, is_dim: &mut bool) -> Vec<Glyph> {
     let mut cells = Vec::new();
     for (piece, number) in line.split('\x1b').zip(0..) {
         let text = match piece.strip_prefix('[').and_then(|rest| rest.split_once('m')) {
             _ if number == 0 => piece,
             Some((codes, text)) => {
-                follow_style(codes, is_dim);
+                apply_style(codes, is_dim);
                 text
             }
             // A link is `ESC ]`, its address, and `ESC \`.
             None => piece.strip_prefix('\\').unwrap_or_default(),
         };
-        cells.extend(
-            text.chars()
-                .filter(|character| !character.is_control())
-                .map(|character| Cell { character, is_dim: *is_dim }),
-        );
+        cells.extend(text.chars().filter(|c| !c.is_control()).map(|character| Glyph { character, is_dim: *is_dim }));
     }
     cells
 }
 
-fn follow_style(codes: &str, is_dim: &mut bool) {
+fn apply_style(codes: &str, is_dim: &mut bool) {
     let mut codes = codes.split(';');
     while let Some(code) = codes.next() {
         match code {
             "2" => *is_dim = true,
             "" | "0" | "22" => *is_dim = false,
-            // A colour has numbers of its own: one from a table, or three.
+            // Skip a colour's own parameters: a palette index, or three RGB values.
             "38" | "48" | "58" => _ = if codes.next() == Some("5") { codes.next() } else { codes.nth(2) },
             _ => {}
         }
@@ -206,10 +191,10 @@ mod tests {
     const TEXT: &str = "You have mail. Run: next";
 
     /// `^` stands just before the cursor's cell.
-    fn sight(drawing: &str) -> Sight {
+    fn state(drawing: &str) -> PaneState {
         let (row, line) = drawing.lines().enumerate().find(|(_, line)| line.contains('^')).unwrap();
         let column = cells(line.split_once('^').unwrap().0, &mut false).len();
-        Screen::new(&drawing.replace('^', ""), (column, row), false, "").sight(&[TEXT], &["Really?".to_owned()])
+        Screen::new(&drawing.replace('^', ""), column, row, false, "").state(&[TEXT], &["Really?".to_owned()])
     }
 
     #[test]
@@ -224,7 +209,7 @@ mod tests {
             "agent> ^",
             "Do you want to proceed?\n\n❯ ^",
         ] {
-            assert_eq!(sight(drawing), Sight::EmptyLine, "{drawing}");
+            assert_eq!(state(drawing), PaneState::EmptyLine, "{drawing}");
         }
     }
 
@@ -245,7 +230,7 @@ mod tests {
             "❯ first\n  You have mail. Run: next^",
             "❯ You have mail. Run: next and^",
         ] {
-            assert_eq!(sight(drawing), Sight::BegunLine, "{drawing}");
+            assert_eq!(state(drawing), PaneState::PartialLine, "{drawing}");
         }
     }
 
@@ -254,7 +239,7 @@ mod tests {
         for drawing in
             ["You have mail. Run: next^", "You have ma\nil. Run: next^", "│ > You have │\n│   mail. Run: next^ │"]
         {
-            assert_eq!(sight(drawing), Sight::WakeUp, "{drawing}");
+            assert_eq!(state(drawing), PaneState::WakeUpTyped, "{drawing}");
         }
     }
 
@@ -269,7 +254,7 @@ mod tests {
             "Overwrite? [Y/n]\n^",
             "really?\n❯ ^",
         ] {
-            assert_eq!(sight(drawing), Sight::Dialog, "{drawing}");
+            assert_eq!(state(drawing), PaneState::Dialog, "{drawing}");
         }
     }
 }

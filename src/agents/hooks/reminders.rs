@@ -1,0 +1,87 @@
+//! What hooks tell an agent about its mail. `Presence` records what the agent has already been told.
+
+use std::path::PathBuf;
+
+use crate::agents::presence::{Activity, Presence};
+use crate::agents::wake::{self, WakeReason};
+use crate::handoff::name;
+use crate::project::{Role, STORE_DIR, Settings};
+use crate::service::{Next, ReaderStatus, Urgent, print};
+use crate::swarmforge::Policy;
+use crate::sys::text::{printable, printable_path, truncated};
+
+/// The agent programs truncate a longer text themselves, or move it to a file.
+const MAX_MAIL_CHARS: usize = 6000;
+const HOW_TO_END: &str = "Finish it and run `handoff-fs done -m RESULT`, or run `handoff-fs fail -m REASON`. \
+                          To wait for an answer first, run `handoff-fs sent last --wait`.";
+const HOW_TO_END_WITH_BOARD: &str = "Finish it, and run swarm_handoff.sh or done_with_current.sh.";
+const HOW_TO_RESEND: &str = "Send it correctly if it is still wanted, and delete that file.";
+const HOW_TO_ANSWER: &str = "To answer without dropping your task, run `handoff-fs send --re PATH -m ANSWER`.\n";
+
+/// Returns what a new session is told after its instructions.
+pub fn at_start(status: &ReaderStatus) -> Option<String> {
+    if let Some(work) = &status.work {
+        let task = shortened(&print::next(&Next::Work(work.clone())), "next");
+        return Some(format!("\nYou have this task in process:\n{task}"));
+    }
+    status.pending.waiting.is_some().then(|| "\nMail is waiting for you.\n".to_owned())
+}
+
+/// Returns why the agent should not stop yet. It is reminded of the same pending work only a few times.
+pub fn at_stop(settings: &Settings, role: &Role, presence: &mut Presence, status: &ReaderStatus) -> Option<String> {
+    let mut lines = Vec::from_iter(new_urgent_mail(presence, &status.urgent));
+    let mut pending = status.pending.clone();
+    // `run` starts another process for waiting mail.
+    if presence.is_under_run {
+        pending.waiting = None;
+    }
+    presence.stops = pending.fingerprint().map(|fingerprint| match presence.stops {
+        Some((before, count)) if before == fingerprint => (fingerprint, count.min(Presence::REMINDERS) + 1),
+        _ => (fingerprint, 1),
+    });
+    if presence.ignored_duties().is_none() {
+        let absolute = |path: &PathBuf| printable_path(role.worktree.join(STORE_DIR).join(path));
+        let how = if Policy::of(settings).has_board { HOW_TO_END_WITH_BOARD } else { HOW_TO_END };
+        lines.extend(pending.work.iter().map(|path| format!("Your task {} is not ended. {how}", absolute(path))));
+        for draft in pending.unsent.iter().take(5) {
+            lines.push(format!("UNSENT: {}: {}. {HOW_TO_RESEND}", absolute(&draft.path), printable(&draft.reason)));
+        }
+        if pending.waiting.is_some() {
+            lines.push(wake_message(settings, role, WakeReason::Mail));
+        }
+    }
+    (!lines.is_empty()).then(|| lines.join("\n"))
+}
+
+/// Returns the text that wakes the agent, unless the mail has been handled since the daemon wrote the wake file.
+pub fn at_wake_up(settings: &Settings, role: &Role, presence: &mut Presence, status: &ReaderStatus) -> Option<String> {
+    let pending = &status.pending;
+    let has_mail = pending.waiting.is_some() || !pending.work.is_empty() && presence.activity == Activity::Idle;
+    let reason = if has_mail { WakeReason::Mail } else { WakeReason::Unsent };
+    let message = (has_mail || !pending.unsent.is_empty()).then(|| wake_message(settings, role, reason) + "\n");
+    new_urgent_mail(presence, &status.urgent).or(message)
+}
+
+/// Returns the urgent mail and the cancellations that this session has not been given, and records them as given.
+pub fn new_urgent_mail(presence: &mut Presence, urgent: &Urgent) -> Option<String> {
+    let hash = |path: &PathBuf| name::fingerprint(path.as_os_str().as_encoded_bytes());
+    let paths = urgent.cancelled.iter().map(|work| &work.path).chain(urgent.messages.iter().map(|mail| &mail.path));
+    let given = std::mem::replace(&mut presence.given, paths.map(hash).collect());
+    let mut new = urgent.clone();
+    new.cancelled.retain(|work| !given.contains(&hash(&work.path)));
+    new.messages.retain(|mail| !given.contains(&hash(&mail.path)));
+    let how = if new.messages.is_empty() { "" } else { HOW_TO_ANSWER };
+    let mail = (!new.is_empty()).then(|| shortened(&print::urgent(&new), "next --urgent"))?;
+    Some(format!("Urgent handoff mail:\n{mail}{how}"))
+}
+
+/// Returns the wording that names commands, since those work with and without a mount.
+fn wake_message(settings: &Settings, role: &Role, reason: WakeReason) -> String {
+    wake::message(&settings.wake, role, reason, false).to_owned()
+}
+
+/// Truncates a long `text`, and names the `command` that prints all of it.
+fn shortened(text: &str, command: &str) -> String {
+    let start = truncated(text, MAX_MAIL_CHARS);
+    if start == text { start } else { format!("{start}\nFor the rest, run `handoff-fs {command}`.\n") }
+}
