@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout_at};
 use super::claims;
 use super::envelope::{Envelope, MAX_PER_CALL};
 use super::error::Result;
-use super::pushes::{PushResult, Pushes};
+use super::pushes::{PushResult, Pusher};
 use super::server::Published;
 use super::session::{JobQueue, RETRY_DELAY, Session};
 use super::watcher::MailWatcher;
@@ -48,26 +48,26 @@ pub(super) struct OutgoingTask {
     session: Arc<Session>,
     address: RoleName,
     mailbox: Arc<Mailbox>,
-    to_offer: BTreeSet<OrderedPath>,
+    to_send: BTreeSet<OrderedPath>,
     /// The senders whose mail cannot be sent for now.
     blocked: BTreeSet<String>,
     /// The statuses that are still to be sent. The status of ended mail waits while its holder is a blocked sender.
     statuses: Vec<RemoteStatus>,
-    pushes: Pushes,
+    pusher: Arc<Pusher>,
 }
 
 impl OutgoingTask {
     pub fn new(session: Arc<Session>, address: RoleName, queue: Arc<JobQueue>) -> io::Result<Self> {
         let swarm = Swarm::for_command(session.project.clone(), Arc::default());
         let mailbox = swarm.mailbox_of(&address).ok_or(io::ErrorKind::NotFound)?.clone();
-        let (to_offer, blocked, statuses) = Default::default();
-        let pushes = Pushes::new(session.clone(), address.clone(), mailbox.clone());
-        Ok(Self { queue, session, address, mailbox, to_offer, blocked, statuses, pushes })
+        let pusher = Arc::new(Pusher::new(session.clone(), address.clone()));
+        let (to_send, blocked, statuses) = Default::default();
+        Ok(Self { queue, session, address, mailbox, to_send, blocked, statuses, pusher })
     }
 
     pub async fn run(mut self, watcher: Arc<MailWatcher>) -> Result<Infallible> {
-        // The server may have lost any of what was offered before.
-        self.to_offer = self.list(Folder::New).into_iter().map(OrderedPath::new).collect();
+        // Queue all waiting mail again, since the server may have lost what an earlier session sent.
+        self.to_send = self.list(Folder::New).into_iter().map(OrderedPath::new).collect();
         self.publish(&Envelope::Hello { addresses: self.session.addresses.clone() }).await?;
         let mut next_review = Instant::now();
         loop {
@@ -75,10 +75,10 @@ impl OutgoingTask {
             // Queue any mail that was sent before those lookups or during a listing, so that no status overtakes it.
             watcher.handle_events()?;
             let jobs = self.queue.take_all_but_reports();
-            let new: Vec<_> =
-                block_in_place(|| jobs.arrivals.into_iter().filter(|path| self.is_unsent(path)).collect());
-            self.to_offer.extend(new.into_iter().map(OrderedPath::new));
-            self.offer_all().await?;
+            let mut arrivals = jobs.arrivals;
+            block_in_place(|| arrivals.retain(|path| self.is_unsent(path)));
+            self.to_send.extend(arrivals.into_iter().map(OrderedPath::new));
+            self.send_queued_mail().await?;
             self.send_statuses().await?;
             let is_review_due = jobs.is_review_due || next_review <= Instant::now();
             if is_review_due {
@@ -86,7 +86,7 @@ impl OutgoingTask {
                 next_review = Instant::now() + REVIEW_INTERVAL.max(INTERVAL_PER_HANDOFF * polled);
             }
             if is_review_due || jobs.has_mail_ended {
-                self.pushes.delete_ended_refs();
+                self.pusher.clone().start_cleanup(self.mailbox.clone());
             }
             let next_try = if self.blocked.is_empty() { next_review } else { Instant::now() + RETRY_DELAY };
             let _ = timeout_at(next_try, self.queue.added.notified()).await;
@@ -114,37 +114,36 @@ impl OutgoingTask {
         self.read_headers(path).is_some_and(|headers| headers.left_at().is_none())
     }
 
-    async fn offer_all(&mut self) -> Result<()> {
+    async fn send_queued_mail(&mut self) -> Result<()> {
         self.blocked.clear();
-        for mail in take(&mut self.to_offer) {
+        for mail in take(&mut self.to_send) {
             let sender = name::sender_in(layout::file_name(&mail.path)).unwrap_or_default().to_owned();
-            if self.blocked.contains(&sender) || !self.offer(&mail.path).await? {
+            if self.blocked.contains(&sender) || !self.send_one(&mail.path).await? {
                 self.blocked.insert(sender);
-                self.to_offer.insert(mail);
+                self.to_send.insert(mail);
             }
         }
         if self.blocked.is_empty() {
-            self.pushes.reset();
+            self.pusher.reset();
         }
         Ok(())
     }
 
     /// Publishes one handoff, or gives up on it. Returns false if it has to be retried.
-    async fn offer(&mut self, path: &Path) -> Result<bool> {
+    async fn send_one(&mut self, path: &Path) -> Result<bool> {
         let Ok(headers) = self.mailbox.read_headers(path) else { return Ok(false) };
         let Some(headers) = headers.filter(|headers| headers.heard_at().is_none()) else { return Ok(true) };
         let sender = headers.sender();
-        let is_first_offer = headers.left_at().is_none();
+        let is_first_try = headers.left_at().is_none();
         let give_up = |left_at, reason: String| {
-            self.session
-                .call(&self.address, RelayCall::GiveUp { id: headers.id().to_owned(), left_at, reason })
-                .is_some()
+            let call = RelayCall::GiveUp { id: headers.id().to_owned(), left_at, reason };
+            self.session.call(&self.address, call).is_some()
         };
-        if is_first_offer && !self.session.addresses.iter().any(|address| address.as_str() == sender) {
+        if is_first_try && !self.session.addresses.iter().any(|address| address.as_str() == sender) {
             return Ok(give_up(None, format!("other machines do not know {sender}; add it to `roles` under [relay]")));
         }
-        if is_first_offer && let Some(commit) = headers.get(header::COMMIT) {
-            match self.pushes.push(&headers, commit) {
+        if is_first_try && let Some(commit) = headers.get(header::COMMIT) {
+            match self.pusher.push(&headers, commit) {
                 PushResult::Done => {}
                 PushResult::Pending => return Ok(false),
                 PushResult::Impossible(reason) => return Ok(give_up(None, reason)),

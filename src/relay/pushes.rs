@@ -13,11 +13,12 @@ use tokio::task::spawn_blocking;
 use super::envelope::MAX_PER_CALL;
 use super::session::{RETRY_DELAY, Session};
 use crate::handoff::{Handoff, RoleName};
-use crate::project::remote::{self, RefName};
+use crate::project::remote::{Error, RefName};
 use crate::queue::Mailbox;
 use crate::store::Folder;
 
-const MAX_PUSH_BACKOFF: Duration = Duration::from_secs(60);
+/// The longest wait before a failed push is retried.
+const MAX_DELAY: Duration = Duration::from_secs(60);
 
 pub(super) enum PushResult {
     Done,
@@ -28,76 +29,54 @@ pub(super) enum PushResult {
 
 /// The state of the push of one handoff's commit.
 enum PushState {
-    Running(Receiver<(Result<(), remote::Error>, Duration)>),
+    /// The receiver gets the push's result and how long it took.
+    Running(Receiver<(Result<(), Error>, Duration)>),
     RetryAt(Instant),
 }
 
-pub(super) struct Pushes {
-    worker: Arc<PushWorker>,
-    /// Each sender's current push, with its handoff's id. A sender has at most one, since its later mail waits.
-    by_sender: BTreeMap<String, (String, PushState)>,
-}
-
-struct PushWorker {
+pub(super) struct Pusher {
     session: Arc<Session>,
     address: RoleName,
-    mailbox: Arc<Mailbox>,
+    /// Each sender's current push, with its handoff's id. A sender has at most one, since its later mail waits.
+    by_sender: Mutex<BTreeMap<String, (String, PushState)>>,
     /// Held during each git command, so that a ref is never deleted while retried mail is pushing it.
     git_lock: Mutex<()>,
     is_cleanup_queued: AtomicBool,
 }
 
-impl Pushes {
-    pub fn new(session: Arc<Session>, address: RoleName, mailbox: Arc<Mailbox>) -> Self {
-        let worker =
-            PushWorker { session, address, mailbox, git_lock: Mutex::default(), is_cleanup_queued: false.into() };
-        Self { worker: Arc::new(worker), by_sender: BTreeMap::new() }
+impl Pusher {
+    pub fn new(session: Arc<Session>, address: RoleName) -> Self {
+        Self {
+            session,
+            address,
+            by_sender: Mutex::default(),
+            git_lock: Mutex::new(()),
+            is_cleanup_queued: false.into(),
+        }
     }
 
     /// Starts pushing the commit of `mail`, or polls the push already started. A finished push wakes the outgoing task.
-    pub fn push(&mut self, mail: &Handoff, commit: &str) -> PushResult {
-        let earlier = self.by_sender.remove(mail.sender()).filter(|(id, _)| id == mail.id());
+    pub fn push(self: &Arc<Self>, mail: &Handoff, commit: &str) -> PushResult {
+        let mut by_sender = self.by_sender.lock();
+        let earlier = by_sender.remove(mail.sender()).filter(|(id, _)| id == mail.id());
         let push = match earlier.map(|(_, push)| push) {
             Some(PushState::Running(mut result)) => match result.try_recv() {
                 Err(TryRecvError::Empty) => PushState::Running(result),
+                Err(TryRecvError::Closed) => PushState::RetryAt(Instant::now() + MAX_DELAY),
                 Ok((Ok(()), _)) => return PushResult::Done,
-                Ok((Err(error @ remote::Error::NoSuchCommit { .. }), _)) => {
-                    return PushResult::Impossible(error.to_string());
-                }
                 // Back off in proportion, so that a slow `pre-push` hook that fails does not run all the time.
-                Ok((Err(_), took)) => {
-                    PushState::RetryAt(Instant::now() + (took * 4).clamp(RETRY_DELAY, MAX_PUSH_BACKOFF))
+                Ok((Err(Error::Git(_)), took)) => {
+                    PushState::RetryAt(Instant::now() + (took * 4).clamp(RETRY_DELAY, MAX_DELAY))
                 }
-                Err(TryRecvError::Closed) => PushState::RetryAt(Instant::now() + MAX_PUSH_BACKOFF),
+                Ok((Err(no_such_commit), _)) => return PushResult::Impossible(no_such_commit.to_string()),
             },
             Some(PushState::RetryAt(time)) if Instant::now() < time => PushState::RetryAt(time),
-            _ => self.worker.clone().start_push(mail.id().to_owned(), commit.to_owned()),
+            _ => self.clone().start_push(mail.id().to_owned(), commit.to_owned()),
         };
-        self.by_sender.insert(mail.sender().to_owned(), (mail.id().to_owned(), push));
+        by_sender.insert(mail.sender().to_owned(), (mail.id().to_owned(), push));
         PushResult::Pending
     }
 
-    /// Forgets all pushes and clears their problem, for when no mail is waiting for one.
-    pub fn reset(&mut self) {
-        self.by_sender.clear();
-        self.worker.session.report_transfer(&self.worker.address, "push", &Ok(()));
-    }
-
-    /// Starts deleting the refs of mail that has ended. Refs that cannot be deleted are left for the next call.
-    pub fn delete_ended_refs(&self) {
-        let worker = self.worker.clone();
-        let has_refs = !worker.session.git.refs_for(&worker.address).is_empty();
-        if has_refs && !worker.is_cleanup_queued.swap(true, Ordering::Relaxed) {
-            spawn_blocking(move || {
-                if let Err(error) = worker.delete_ended_refs() {
-                    log::warn!("the refs of ended work for {} are deleted later: {error}", worker.address);
-                }
-            });
-        }
-    }
-}
-
-impl PushWorker {
     fn start_push(self: Arc<Self>, id: String, commit: String) -> PushState {
         let (done, result) = channel();
         spawn_blocking(move || {
@@ -112,14 +91,32 @@ impl PushWorker {
         PushState::Running(result)
     }
 
-    fn delete_ended_refs(&self) -> Result<(), Box<dyn std::error::Error>> {
+    /// Forgets all pushes and clears their problem, for when no mail is waiting for one.
+    pub fn reset(&self) {
+        self.by_sender.lock().clear();
+        self.session.report_transfer(&self.address, "push", &Ok(()));
+    }
+
+    /// Starts deleting the refs of mail that has ended. Refs that cannot be deleted are left for the next call.
+    pub fn start_cleanup(self: Arc<Self>, mailbox: Arc<Mailbox>) {
+        let has_refs = !self.session.git.refs_for(&self.address).is_empty();
+        if has_refs && !self.is_cleanup_queued.swap(true, Ordering::Relaxed) {
+            spawn_blocking(move || {
+                if let Err(error) = self.delete_ended_refs(&mailbox) {
+                    log::warn!("the refs of ended work for {} are deleted later: {error}", self.address);
+                }
+            });
+        }
+    }
+
+    fn delete_ended_refs(&self, mailbox: &Mailbox) -> Result<(), Box<dyn std::error::Error>> {
         let _guard = self.git_lock.lock();
         let git = &self.session.git;
         self.is_cleanup_queued.store(false, Ordering::Relaxed);
         let mut refs = git.refs_for(&self.address);
         for folder in [Folder::New, Folder::InProcess] {
-            for path in self.mailbox.handoffs_in(folder)? {
-                if let Some(copy) = self.mailbox.copy_at(&path)? {
+            for path in mailbox.handoffs_in(folder)? {
+                if let Some(copy) = mailbox.copy_at(&path)? {
                     refs.remove(&git.ref_for(&self.address, &copy.id));
                 }
             }

@@ -10,12 +10,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::Notify;
+use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until};
 
-use super::Error;
-use super::error::Result;
+use super::error::{Error, Result};
 use super::session::{self, Session};
 use crate::handoff::name;
 use crate::inspect::snapshot::{Reach, Snapshot};
@@ -33,52 +32,46 @@ const SETTINGS_DEBOUNCE: Duration = Duration::from_millis(100);
 pub(super) struct MailWatcher {
     session: Arc<Session>,
     watches: Watches,
-    state: Mutex<WatcherState>,
-    /// Notified when `WatcherState::next_rescan` changes.
-    rescheduled: Notify,
-}
-
-#[derive(Default)]
-struct WatcherState {
-    folders: HashMap<WatchId, (Arc<Mailbox>, Folder)>,
+    folders: Mutex<HashMap<WatchId, (Arc<Mailbox>, Folder)>>,
     /// When to reload the project and add the missing watches.
-    next_rescan: Option<Instant>,
+    next_rescan: watch::Sender<Option<Instant>>,
 }
 
 impl MailWatcher {
     pub fn new(session: Arc<Session>) -> io::Result<Self> {
-        Ok(Self { session, watches: Watches::new()?, state: Mutex::default(), rescheduled: Notify::new() })
+        Ok(Self { session, watches: Watches::new()?, folders: Mutex::default(), next_rescan: watch::Sender::new(None) })
     }
 
-    /// Returns when the roles or the settings have changed.
+    /// Handles events and rescans, until the roles or the settings change.
     pub async fn run(&self) -> Result<Infallible> {
         let descriptor = self.watches.as_fd().try_clone_to_owned()?;
         // SAFETY: `events` owns the descriptor, which therefore stays open and the same for as long as it lives.
         let events = unsafe { AsyncFd::register_with_interest(descriptor, tokio::io::Interest::READABLE) };
         let events = events.map_err(io::Error::from)?;
+        let mut next_rescan = self.next_rescan.subscribe();
         loop {
-            let due = self.state.lock().next_rescan;
+            let due = *next_rescan.borrow_and_update();
             tokio::select! {
                 ready = events.readable() => {
                     ready?.clear_ready();
                     self.handle_events()?;
                 }
-                () = self.rescheduled.notified() => {}
+                _ = next_rescan.changed() => {}
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => self.rescan()?,
             }
         }
     }
 
-    fn schedule_rescan(&self, state: &mut WatcherState, delay: Duration) {
-        state.next_rescan = state.next_rescan.into_iter().chain([Instant::now() + delay]).min();
-        self.rescheduled.notify_one();
+    fn schedule_rescan(&self, delay: Duration) {
+        let time = Instant::now() + delay;
+        self.next_rescan.send_modify(|due| *due = Some(due.map_or(time, |due| due.min(time))));
     }
 
     /// Adds the missing watches, and scans each folder that was not watched before. Fails if the project has changed.
     pub fn rescan(&self) -> Result<()> {
         let session = &*self.session;
         let checkout = &session.project.checkout;
-        self.state.lock().next_rescan = None;
+        self.next_rescan.send_replace(None);
         for file in [checkout.roles_file(), checkout.settings_file()] {
             // `git clean` may have removed the directory.
             let _ = self.watches.add(layout::parent(&file), Interest::Finished);
@@ -88,7 +81,7 @@ impl MailWatcher {
         }
         let directories = Arc::new(Directories::default());
         let snapshot = Snapshot::attaching(session.project.clone(), &directories).map_err(io::Error::other)?;
-        let state = &mut *self.state.lock();
+        let mut folders = self.folders.lock();
         for (mailbox, reach) in &snapshot.mailboxes {
             if matches!(reach, Reach::Plain | Reach::NotMadeYet) {
                 // Locking a store creates its directories. If someone else has the lock, they exist already.
@@ -102,12 +95,12 @@ impl MailWatcher {
             let directory = directories.of(&mailbox.worktree);
             let watch = |folder: Folder| {
                 let watch = directory.watch(&self.watches, folder.path(), Interest::Finished)?;
-                let is_new = state.folders.insert(watch, (mailbox.clone(), folder)).is_none();
+                let is_new = folders.insert(watch, (mailbox.clone(), folder)).is_none();
                 // `completed/` is not scanned: senders poll for the mail that was completed while it was unwatched.
                 if is_new && folder != Folder::Completed { scan(session, mailbox, folder) } else { Ok(()) }
             };
             if !is_reachable || WATCHED_FOLDERS.into_iter().try_for_each(watch).is_err() {
-                self.schedule_rescan(state, REWATCH_DELAY);
+                self.schedule_rescan(REWATCH_DELAY);
             }
         }
         Ok(())
@@ -117,18 +110,18 @@ impl MailWatcher {
     pub fn handle_events(&self) -> Result<()> {
         let mut has_overflowed = false;
         block_in_place(|| {
-            let state = &mut *self.state.lock();
+            let mut folders = self.folders.lock();
             self.watches.read(|event| match event {
-                Event::Name { watch, name, .. } => match state.folders.get(&watch) {
+                Event::Name { watch, name, .. } => match folders.get(&watch) {
                     Some((mailbox, folder)) => {
                         let name = layout::subject_of_error(name).unwrap_or(name);
                         queue_jobs(&self.session, mailbox, &folder.join(name));
                     }
-                    None => self.schedule_rescan(state, SETTINGS_DEBOUNCE),
+                    None => self.schedule_rescan(SETTINGS_DEBOUNCE),
                 },
                 Event::Gone(watch) => {
-                    state.folders.remove(&watch);
-                    self.schedule_rescan(state, SETTINGS_DEBOUNCE);
+                    folders.remove(&watch);
+                    self.schedule_rescan(SETTINGS_DEBOUNCE);
                 }
                 Event::Overflow => has_overflowed = true,
             })

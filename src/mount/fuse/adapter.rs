@@ -15,7 +15,7 @@ use rustix::fs::OFlags;
 
 use super::replies::{self, file_type};
 use crate::mount::view::{
-    self, AttributeChange, CallContext, Dispatcher, HandleId, NodeId, NotAllowed, ReadData, RequestId, Span, View,
+    self, CallContext, Dispatcher, HandleId, NodeId, NotAllowed, ReadData, RequestId, SetAttr, Span, View,
 };
 use crate::queue::LockWait;
 use crate::store::Overwrite;
@@ -113,11 +113,9 @@ impl Filesystem for Adapter {
         reply: ReplyAttr,
     ) {
         let [accessed, modified] = [accessed, modified].map(|time| self.resolve_time(time));
-        let change = AttributeChange { permissions, user, group, len, accessed, modified };
+        let change = SetAttr { handle: fh.map(|fh| HandleId(fh.0)), permissions, user, group, len, accessed, modified };
         let node = NodeId(node.0);
-        let handle = fh.map(|fh| HandleId(fh.0));
-        let apply = |view: &mut View| view.files.set_attributes(&mut view.tree, node, handle, change);
-        self.view.at_once(apply, replies::attributes(node, reply));
+        self.view.at_once(|view| view.files.set_attr(&mut view.tree, node, change), replies::attributes(node, reply));
     }
 
     fn mknod(&self, req: &Request, dir: INodeNo, name: &OsStr, mode: u32, _: u32, _: u32, _: Owner, reply: ReplyEntry) {

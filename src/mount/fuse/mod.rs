@@ -1,7 +1,5 @@
 //! The kernel's side: mounting, unmounting, and translating its calls for the view. No rules live here.
 
-#[cfg(not(feature = "fuse"))]
-mod absent;
 #[cfg(feature = "fuse")]
 mod adapter;
 #[cfg(feature = "fuse")]
@@ -27,5 +25,51 @@ pub struct Obstacle {
 impl Obstacle {
     fn new(problem: String, cure: &str) -> Self {
         Self { problem, cure: format!("{cure}. {WITHOUT_FUSE}") }
+    }
+}
+
+/// A stub for builds without the feature `fuse`, in which every mount fails.
+#[cfg(not(feature = "fuse"))]
+mod absent {
+    use std::io;
+    use std::path::Path;
+    use std::sync::Arc;
+
+    use super::Obstacle;
+    use crate::agents::wake::WakeErrors;
+    use crate::queue::{Mailbox, Queue};
+    use crate::store::Directory;
+    use crate::sys::mounts::Mounted;
+
+    pub fn check_access() -> Result<(), Obstacle> {
+        Err(no_fuse())
+    }
+
+    fn no_fuse() -> Obstacle {
+        let cure = "install it with its default features, on Linux";
+        Obstacle::new("this handoff-fs was built without FUSE".to_owned(), cure)
+    }
+
+    /// Has no values, since `new` always fails.
+    pub enum Mount {}
+
+    impl Mount {
+        pub fn new(
+            _: Arc<Queue>,
+            _: Arc<Mailbox>,
+            _: Arc<Directory>,
+            _: Arc<WakeErrors>,
+            _: impl FnOnce(),
+        ) -> Result<Self, Obstacle> {
+            Err(no_fuse())
+        }
+
+        pub fn is_live_at(&self, _: &Path, _: &[Mounted]) -> bool {
+            match *self {}
+        }
+
+        pub fn unmount(self) -> io::Result<()> {
+            match self {}
+        }
     }
 }

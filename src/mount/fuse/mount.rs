@@ -35,7 +35,8 @@ impl Mount {
         on_end: impl FnOnce() + Send + 'static,
     ) -> Result<Self, Obstacle> {
         check_access()?;
-        Self::start(Backing { queue, mailbox, directory, wake_errors }, on_end).map_err(|error| explain_refusal(&error))
+        let backing = Backing { queue, mailbox, directory, wake_errors, budget: Default::default() };
+        Self::start(backing, on_end).map_err(|error| explain_refusal(&error))
     }
 
     fn start(backing: Backing, on_end: impl FnOnce() + Send + 'static) -> io::Result<Self> {

@@ -21,6 +21,7 @@ pub struct Backing {
     /// The directory beneath the mount. Calls on plain files pass through to it.
     pub directory: Arc<Directory>,
     pub wake_errors: Arc<WakeErrors>,
+    pub budget: Budget,
 }
 
 impl Backing {
@@ -51,7 +52,7 @@ const BUDGET_BYTES: usize = 64 << 20;
 
 /// Limits the total memory held by a mount's open virtual files, directory listings and control requests.
 #[derive(Clone, Default)]
-pub(super) struct Budget(Arc<AtomicUsize>);
+pub struct Budget(Arc<AtomicUsize>);
 
 impl Budget {
     /// Fails if the budget is used up. Check before building a text, since building it may claim mail; the last text
@@ -73,7 +74,7 @@ impl Budget {
 }
 
 /// A value whose memory counts against a `Budget`.
-pub(super) struct Held<T> {
+pub struct Held<T> {
     value: T,
     bytes: usize,
     budget: Budget,

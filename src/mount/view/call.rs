@@ -111,7 +111,9 @@ impl Attributes {
 
 /// The attributes that `chmod`, `chown`, `truncate` or `touch` asks to set.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct AttributeChange {
+pub struct SetAttr {
+    /// The open file that the call was made on, if any.
+    pub handle: Option<HandleId>,
     pub permissions: Option<u32>,
     pub user: Option<u32>,
     pub group: Option<u32>,
@@ -120,7 +122,7 @@ pub struct AttributeChange {
     pub modified: Option<SystemTime>,
 }
 
-impl AttributeChange {
+impl SetAttr {
     /// Applies every change except the new length to a stored file.
     pub(super) fn apply_to(self, file: &File) -> Result<()> {
         let path = files::path_to(file);

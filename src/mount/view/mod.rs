@@ -1,7 +1,7 @@
 //! The tree that agents see: what each path means, the drafts being written, and the virtual files.
 //!
 //! `docs/semantics.md` says what each call does. Each file here uses only those after it in this order: dispatcher,
-//! open_files, open_drafts, tree, control, nodes, virtual_file, texts, waiters, writing, draft, backing, call, error.
+//! open_files, writing, tree, control, nodes, virtual_file, texts, waiters, draft, backing, call, error.
 
 mod backing;
 mod call;
@@ -10,7 +10,6 @@ mod dispatcher;
 mod draft;
 mod error;
 mod nodes;
-mod open_drafts;
 mod open_files;
 mod texts;
 mod tree;
@@ -22,7 +21,7 @@ mod writing;
 mod tests;
 
 pub use self::backing::Backing;
-pub use self::call::{AttributeChange, Attributes, CallContext, HandleId, NodeId, RequestId, Span};
+pub use self::call::{Attributes, CallContext, HandleId, NodeId, RequestId, SetAttr, Span};
 pub use self::dispatcher::{Dispatcher, View};
 pub use self::error::{Error, Limit, NotAllowed, Result};
 pub use self::open_files::{OpenResult, ReadData};

@@ -14,13 +14,11 @@ use super::backing::Held;
 use super::control::{Control, Surroundings};
 use super::draft::{DEFAULT_PERMISSIONS, SharedDraft};
 use super::nodes::{LinkState, Node, NodeKind};
-use super::open_drafts::OpenDrafts;
 use super::tree::Tree;
-use super::virtual_file::{SharedText, VirtualName};
+use super::virtual_file::{FileText, VirtualName, VirtualNode};
 use super::waiters::Waiters;
-use super::{
-    AttributeChange, Attributes, CallContext, Error, HandleId, Limit, LookupResult, NodeId, NotAllowed, Result, Span,
-};
+use super::writing::OpenDrafts;
+use super::{Attributes, CallContext, Error, HandleId, Limit, LookupResult, NodeId, NotAllowed, Result, SetAttr, Span};
 use crate::queue::Forbidden;
 use crate::queue::work::moves;
 use crate::store::{DirEntry, Disk, Entry};
@@ -58,7 +56,7 @@ enum OpenFile {
     Virtual {
         node: NodeId,
         blocks: bool,
-        text: Option<SharedText>,
+        text: Option<FileText>,
     },
     Control(Control),
 }
@@ -90,14 +88,13 @@ impl OpenFiles {
     pub fn open(&mut self, tree: &mut Tree, node: NodeId, flags: OFlags, context: CallContext) -> Result<OpenResult> {
         let id = self.next_id()?;
         let writes = flags.intersects(WRITE_FLAGS);
-        let Node { path, kind, .. } = tree.nodes.get(node)?;
-        let handle = match (kind, kind.draft()) {
-            (NodeKind::Virtual(file), _) if matches!(file.name, VirtualName::Control) => {
+        let Node { path, kind, .. } = tree.nodes.get_mut(node)?;
+        let handle = match (kind.draft(), kind) {
+            (_, NodeKind::Virtual(VirtualNode { name: VirtualName::Control, .. })) => {
                 OpenFile::Control(Control::default())
             }
-            (NodeKind::Virtual(_), _) if writes => return Err(Error::ReadOnly),
-            (NodeKind::Virtual(_), _) => {
-                let NodeKind::Virtual(file) = &mut tree.nodes.get_mut(node)?.kind else { return Err(Error::Stale) };
+            (_, NodeKind::Virtual(_)) if writes => return Err(Error::ReadOnly),
+            (_, NodeKind::Virtual(file)) => {
                 let blocks = !flags.contains(OFlags::NONBLOCK);
                 match file.open(&tree.backing, &mut self.waiters, id, blocks, context) {
                     // After Ctrl-Z, `cat` gives up on an interrupted open but retries an interrupted read. So the open
@@ -107,12 +104,12 @@ impl OpenFiles {
                 }
                 OpenFile::Virtual { node, blocks, text: None }
             }
-            (_, draft) if writes && is_buffered(path) => {
+            (draft, _) if writes && is_buffered(path) => {
                 let permissions = draft.map_or(DEFAULT_PERMISSIONS, |draft| draft.lock().permissions);
                 self.drafts.open(tree, id, node, flags, permissions, context)?;
                 OpenFile::DraftWriter
             }
-            (_, Some(draft)) => OpenFile::DraftReader(draft),
+            (Some(draft), _) => OpenFile::DraftReader(draft),
             _ if writes && Entry::of(path).is_protected() => return Err(Forbidden::ProtectedMail(path.clone()).into()),
             _ => {
                 let stored = tree.backing.stored_path(path)?;
@@ -154,7 +151,8 @@ impl OpenFiles {
     }
 
     pub fn read(&mut self, tree: &mut Tree, id: HandleId, range: Span, context: CallContext) -> Result<ReadData> {
-        let Tree { backing, nodes, drafts, budget, .. } = tree;
+        let Tree { backing, nodes, drafts, .. } = tree;
+        let budget = &backing.budget;
         let bytes = match self.handles.get_mut(&id).ok_or(Error::BadHandle)? {
             OpenFile::File { file, .. } => read_fully(file, range)?,
             OpenFile::DraftReader(draft) => range.of(&draft.lock().text).to_vec(),
@@ -170,7 +168,7 @@ impl OpenFiles {
                         if *blocks && let Some(reader) = file.waiting_reader(backing) {
                             self.waiters.await_claim(id, &reader, range, context)?;
                         }
-                        let first = file.read(backing, &mut self.waiters, budget, *blocks, context)?;
+                        let first = file.read(backing, &mut self.waiters, *blocks, context)?;
                         self.waiters.end_turn(id);
                         text.insert(first)
                     }
@@ -195,33 +193,18 @@ impl OpenFiles {
                 _ => Ok(file.write_all_at(data, offset)?),
             },
             OpenFile::DraftWriter => self.drafts.write(tree, id, offset, data),
-            OpenFile::Control(control) => control.write(&tree.budget, data),
+            OpenFile::Control(control) => control.write(&tree.backing.budget, data),
             _ => Err(Error::BadHandle),
         }
     }
 
-    /// Sets attributes, for `chmod`, `truncate` and the like. `id` is given if the call was made on an open file.
-    pub fn set_attributes(
-        &mut self,
-        tree: &mut Tree,
-        node: NodeId,
-        id: Option<HandleId>,
-        change: AttributeChange,
-    ) -> Result<Attributes> {
+    /// Sets attributes, for `chmod`, `truncate` and the like.
+    pub fn set_attr(&mut self, tree: &mut Tree, node: NodeId, change: SetAttr) -> Result<Attributes> {
         let Node { path, kind, .. } = tree.nodes.get(node)?;
-        if matches!(kind, NodeKind::Virtual(_)) {
-            return Err(NotAllowed::ReservedName(path.clone()).into());
-        }
-        if let Some(shared) = kind.draft() {
-            let mut draft = shared.lock();
-            draft.permissions = change.permissions.map_or(draft.permissions, |mode| mode & 0o7777);
-            draft.modified = change.modified.unwrap_or(draft.modified);
-            drop(draft);
-            if let Some(len) = change.len {
-                self.drafts.resize(tree, node, &shared, len, id)?;
-            }
-        } else {
-            tree.change_stored(node, id.and_then(|id| self.file(id)), change)?;
+        match (kind, kind.draft()) {
+            (NodeKind::Virtual(_), _) => return Err(NotAllowed::ReservedName(path.clone()).into()),
+            (_, Some(draft)) => self.drafts.set_attr(tree, node, &draft, change)?,
+            (_, None) => tree.set_attr(node, change.handle.and_then(|id| self.file(id)), change)?,
         }
         tree.attributes(node)
     }
@@ -268,10 +251,10 @@ impl OpenFiles {
         let Some(OpenFile::Listing(listing)) = self.handles.get_mut(&id) else { return Err(Error::BadHandle) };
         if offset == 0 {
             *listing = None;
-            tree.budget.check()?;
+            tree.backing.budget.check()?;
             let entries = tree.list(node)?;
             let bytes = entries.iter().map(|entry| size_of::<DirEntry>() + entry.name.len()).sum();
-            *listing = Some(tree.budget.charge(entries, bytes));
+            *listing = Some(tree.backing.budget.charge(entries, bytes));
         }
         let rest = || listing.as_ref()?.get(usize::try_from(offset).ok()?..);
         Ok(rest().unwrap_or_default())

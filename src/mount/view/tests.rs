@@ -50,7 +50,7 @@ impl TestMount {
         let mailbox = queue.swarm().mailbox(&root).unwrap().clone();
         mailbox.lock(LockWait::Brief).unwrap();
         mailbox.set_mounted(true);
-        let backing = Backing { queue, mailbox, directory, wake_errors: Arc::default() };
+        let backing = Backing { queue, mailbox, directory, wake_errors: Arc::default(), budget: Default::default() };
         Self { dispatcher: Dispatcher::new(backing), _worktree: worktree }
     }
 

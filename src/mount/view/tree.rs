@@ -8,11 +8,10 @@ use std::time::SystemTime;
 
 use rustix::fs::{Mode, OFlags};
 
-use super::backing::Budget;
 use super::draft::{DEFAULT_PERMISSIONS, DraftBuffer, Drafts, SharedDraft, Stage};
 use super::nodes::{LinkState, NodeKind, Nodes};
 use super::virtual_file::{VirtualName, VirtualNode};
-use super::{AttributeChange, Attributes, Backing, CallContext, Error, NodeId, NotAllowed, Result};
+use super::{Attributes, Backing, CallContext, Error, NodeId, NotAllowed, Result, SetAttr};
 use crate::handoff::Verdict;
 use crate::queue::work::{moves, pools};
 use crate::queue::{self, Forbidden, LockWait, Origin, Submission};
@@ -33,7 +32,6 @@ pub struct Tree {
     pub(super) nodes: Nodes,
     pub(super) drafts: Drafts,
     pub(super) restamps: Restamps,
-    pub(super) budget: Budget,
     mounted_at: SystemTime,
 }
 
@@ -43,7 +41,6 @@ impl Tree {
             nodes: Nodes::new(),
             drafts: Drafts::new(backing.clock().clone()),
             restamps: Restamps::new(backing.directory.clone(), backing.clock().clone()),
-            budget: Budget::default(),
             mounted_at: backing.clock().file_time(),
             backing,
         }
@@ -103,7 +100,7 @@ impl Tree {
     pub fn attributes(&mut self, id: NodeId) -> Result<Attributes> {
         let node = self.nodes.get_mut(id)?;
         if let NodeKind::Virtual(file) = &mut node.kind {
-            file.measure(&self.backing, &self.budget)?;
+            file.measure(&self.backing)?;
             return Ok(file.attributes(&node.path));
         }
         match node.kind.draft() {
@@ -131,7 +128,7 @@ impl Tree {
     }
 
     /// Sets the attributes of a stored file. `open` is the open file, if the call was made on a handle.
-    pub(super) fn change_stored(&self, id: NodeId, open: Option<&File>, change: AttributeChange) -> Result<()> {
+    pub(super) fn set_attr(&self, id: NodeId, open: Option<&File>, change: SetAttr) -> Result<()> {
         let file = self.stored_file(id)?;
         if Attributes::of_stored(&file)?.kind == FileKind::Other {
             return Err(NotAllowed::SpecialFile.into());

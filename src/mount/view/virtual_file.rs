@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::backing::{Budget, Held};
+use super::backing::Held;
 use super::error::Later;
 use super::waiters::Waiters;
 use super::{Attributes, Backing, CallContext, Error, HandleId, Result, Span, texts};
@@ -83,7 +83,7 @@ fn split_reader(name: &str) -> Option<(&str, Caller)> {
 const MIN_REPORTED_LEN: u64 = 4096;
 
 /// The text of a handle's first read, which later reads at any offset are served from.
-pub(super) type SharedText = Arc<Held<Vec<u8>>>;
+pub(super) type FileText = Arc<Held<Vec<u8>>>;
 
 /// The state of a virtual file for one lookup.
 pub(super) struct VirtualNode {
@@ -94,7 +94,7 @@ pub(super) struct VirtualNode {
     /// The size that was last reported to the kernel.
     len: Option<u64>,
     /// The text that `stat` measured. Backup tools need a listed file to be exactly as long as `stat` said.
-    snapshot: Option<SharedText>,
+    snapshot: Option<FileText>,
 }
 
 impl VirtualNode {
@@ -117,9 +117,9 @@ impl VirtualNode {
     }
 
     /// Builds the text to learn its real size, unless the size is known.
-    pub fn measure(&mut self, backing: &Backing, budget: &Budget) -> Result<()> {
+    pub fn measure(&mut self, backing: &Backing) -> Result<()> {
         if self.len.is_none() {
-            match self.preview(backing, budget) {
+            match self.preview(backing) {
                 Ok(text) => self.record_len(&text),
                 Err(later @ Error::Later(_)) => return Err(later),
                 // A store that cannot be read fails the read, not the `stat`.
@@ -142,10 +142,10 @@ impl VirtualNode {
         if let VirtualName::Sent(file) = &mut self.name {
             // The inquiry fails if the suffix matches no mail.
             file.inquire(backing, |inquiry| {
+                if waits && inquiry.must_wait()? {
+                    return Err(waiters.block_sender(inquiry, context));
+                }
                 if waits {
-                    if inquiry.must_wait()? {
-                        return Err(waiters.block_sender(inquiry, context));
-                    }
                     context.check_heard()?;
                 }
                 Ok(String::new())
@@ -163,17 +163,16 @@ impl VirtualNode {
         &mut self,
         backing: &Backing,
         waiters: &mut Waiters,
-        budget: &Budget,
         blocks: bool,
-        context: CallContext,
-    ) -> Result<SharedText> {
+        call: CallContext,
+    ) -> Result<FileText> {
         if self.snapshot.is_none() {
-            budget.check()?;
+            backing.budget.check()?;
         }
         let waits = blocks && self.name.is_wait();
         let text = match &mut self.name {
             VirtualName::Next(caller) | VirtualName::Wait(caller) => backing.serve(|service| {
-                for_reader(service, caller, |reader| match service.next(reader, context.lock_wait)? {
+                for_reader(service, caller, |reader| match service.next(reader, call.lock_wait)? {
                     // Another member of the pool claimed the mail first.
                     Next::Idle(idle) if waits && idle.barrier.is_none() => Err(Error::Later(Later::Soon)),
                     next => Ok(print::next(&next)),
@@ -181,28 +180,28 @@ impl VirtualNode {
             })?,
             VirtualName::Sent(file) => file.inquire(backing, |inquiry| {
                 let outcomes = if waits {
-                    inquiry.end_wait(context.lock_wait)?.ok_or_else(|| waiters.block_sender(inquiry, context))?
+                    inquiry.end_wait(call.lock_wait)?.ok_or_else(|| waiters.block_sender(inquiry, call))?
                 } else {
-                    inquiry.show(context.lock_wait)?
+                    inquiry.show(call.lock_wait)?
                 };
                 Ok(print::outcomes(&outcomes))
             })?,
             _ => {
-                let text = self.preview(backing, budget);
+                let text = self.preview(backing);
                 // A program that keeps the file open and opens it again through `/proc` gets a new text.
                 self.snapshot = None;
                 return text;
             }
         };
-        Ok(Arc::new(budget.hold_text(text.into_bytes())))
+        Ok(Arc::new(backing.budget.hold_text(text.into_bytes())))
     }
 
     /// Returns the text that a read would get, without claiming or changing anything.
-    fn preview(&mut self, backing: &Backing, budget: &Budget) -> Result<SharedText> {
+    fn preview(&mut self, backing: &Backing) -> Result<FileText> {
         if let Some(snapshot) = &self.snapshot {
             return Ok(snapshot.clone());
         }
-        budget.check()?;
+        backing.budget.check()?;
         let is_wait = self.name.is_wait();
         let text = backing.serve(|service| match &mut self.name {
             VirtualName::Readme => Ok(texts::readme(service)),
@@ -219,7 +218,7 @@ impl VirtualNode {
             }
             VirtualName::Sent(file) => file.inquire(backing, |inquiry| Ok(print::outcomes(&inquiry.peek(is_wait)?))),
         })?;
-        let text = Arc::new(budget.hold_text(text.into_bytes()));
+        let text = Arc::new(backing.budget.hold_text(text.into_bytes()));
         self.snapshot = self.name.is_listed().then(|| text.clone());
         Ok(text)
     }
@@ -271,11 +270,8 @@ pub(super) struct SentFile {
 impl SentFile {
     fn named(name: &str) -> Option<Self> {
         let (verb, suffix) = name.split_once('@').unwrap_or((name, ""));
-        matches!(verb, "status" | "wait").then(|| Self {
-            is_wait: verb == "wait",
-            suffix: suffix.to_owned(),
-            pinned_ids: None,
-        })
+        let is_wait = verb == "wait";
+        (is_wait || verb == "status").then(|| Self { is_wait, suffix: suffix.to_owned(), pinned_ids: None })
     }
 
     /// Parses the suffix, which selects mail. A role may come first in a shared worktree, and a worker may come last.

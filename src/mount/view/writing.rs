@@ -1,26 +1,216 @@
-//! The steps in a draft's life: start, write, close and judge.
+//! Drafts that are open for writing. A draft is checked as it is written, and judged when its last writer closes it.
 //!
 //! A step that finds a mailbox locked changes nothing, so that its call can be retried.
 
-use std::path::Path;
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::draft::{DraftBuffer, Drafts, SharedDraft, Stage, StoredDraft};
-use super::{Backing, Error, Limit, NotAllowed, Result};
+use rustix::fs::OFlags;
+
+use super::draft::{DraftBuffer, SharedDraft, Stage, StoredDraft};
+use super::nodes::NodeKind;
+use super::tree::Tree;
+use super::{Backing, CallContext, Error, HandleId, Limit, NodeId, NotAllowed, Result, SetAttr};
 use crate::handoff::{EarlyCheck, MAX_DRAFT_BYTES, Verdict, is_finished, name};
 use crate::queue::mailbox::failed;
 use crate::queue::send::{self, arrive};
 use crate::queue::{self, Author, Forbidden, LockWait, Origin, Receipt, RefusalCause, Submission};
 use crate::service::Service;
 use crate::store::layout;
+use crate::sys::Opener;
+
+const MAX_OPEN_DRAFTS: usize = 256;
+const MAX_OPEN_DRAFT_BYTES: usize = 64 << 20;
+
+struct DraftWriter {
+    draft: SharedDraft,
+    node: NodeId,
+    appends: bool,
+    opener: Opener,
+    state: WriterState,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum WriterState {
+    Open,
+    /// The opener has closed the file, and that close is waiting for a locked mailbox.
+    AwaitingVerdict,
+    Closed,
+}
+
+impl DraftWriter {
+    /// Writes `data` into the draft. `room` is how many more bytes the mount's open drafts may hold.
+    fn write(&self, backing: &Backing, offset: u64, data: &[u8], room: usize) -> Result<()> {
+        let draft = &mut *self.draft.lock();
+        let len = draft.text.len();
+        let limit = draft.size_limit();
+        let start = if self.appends { len } else { usize::try_from(offset).unwrap_or(usize::MAX) };
+        let end = start.saturating_add(data.len());
+        let has_room = end.min(limit).saturating_sub(len) <= room;
+        let result = match draft.stage {
+            Stage::Delivered(_) if start >= len && data.trim_ascii().is_empty() => return Ok(()),
+            Stage::Delivered(_) => return Err(NotAllowed::AlreadySent(draft.path.clone()).into()),
+            Stage::Refused { .. } => {
+                if has_room {
+                    draft.append_after_refusal(offset, data, limit);
+                }
+                return draft.check_not_refused();
+            }
+            Stage::Open if !has_room => abandon(backing, draft, Limit::Memory.into()),
+            Stage::Open => {
+                // Keep one byte past the limit, so that the judge sees that the draft is too large.
+                draft.write_at(start, data, limit + 1);
+                draft.modified = backing.clock().file_time();
+                if end > limit {
+                    refuse_as_too_large(backing, draft)
+                } else if !draft.is_arrival && data.contains(&b'\n') {
+                    check_early(backing, draft)
+                } else {
+                    Ok(())
+                }
+            }
+        };
+        if let Stage::Refused { last_write, .. } = &mut draft.stage {
+            *last_write = Some((offset, data.len()));
+        }
+        result
+    }
+
+    fn close(&mut self) {
+        self.draft.lock().writers -= usize::from(self.state == WriterState::Open);
+        self.state = WriterState::AwaitingVerdict;
+    }
+
+    fn finish_if_closed(&mut self, tree: &mut Tree, lock_wait: LockWait) -> Result<()> {
+        let result = finish_if_closed(tree, &self.draft, lock_wait);
+        if !result.as_ref().is_err_and(|error| must_wait(error, lock_wait)) {
+            self.state = WriterState::Closed;
+        }
+        result
+    }
+}
+
+#[derive(Default)]
+pub(super) struct OpenDrafts(HashMap<HandleId, DraftWriter>);
+
+impl OpenDrafts {
+    pub fn draft_of(&self, handle: HandleId) -> Option<&SharedDraft> {
+        self.0.get(&handle).map(|writer| &writer.draft)
+    }
+
+    /// Opens a draft for writing. A truncating open starts a new send; any other open continues the text at that path.
+    pub fn open(
+        &mut self,
+        tree: &mut Tree,
+        handle: HandleId,
+        node: NodeId,
+        flags: OFlags,
+        permissions: u32,
+        context: CallContext,
+    ) -> Result<()> {
+        if self.0.len() >= MAX_OPEN_DRAFTS {
+            return Err(Limit::Drafts.into());
+        }
+        let path = tree.nodes.get(node)?.path.clone();
+        let truncates = flags.contains(OFlags::TRUNC);
+        let draft = match tree.drafts.at(&path) {
+            Some(draft) if !truncates => draft,
+            _ => {
+                let empty = DraftBuffer::new(path, node.0, permissions, tree.backing.clock().file_time());
+                start(&tree.backing, empty, truncates, context.lock_wait)?.into_shared()
+            }
+        };
+        tree.nodes.get_mut(node)?.kind = NodeKind::Draft(Arc::downgrade(&draft));
+        tree.drafts.insert(&draft);
+        draft.lock().writers += 1;
+        draft.lock().writer_dir = context.thread.working_dir();
+        let appends = flags.contains(OFlags::APPEND);
+        let opener = Opener::new(context.thread);
+        self.0.insert(handle, DraftWriter { draft, node, appends, opener, state: WriterState::Open });
+        Ok(())
+    }
+
+    pub fn write(&self, tree: &mut Tree, handle: HandleId, offset: u64, data: &[u8]) -> Result<()> {
+        let writer = self.0.get(&handle).ok_or(Error::BadHandle)?;
+        let in_memory: usize = self.0.values().map(|writer| writer.draft.lock().text.len()).sum();
+        let result = writer.write(&tree.backing, offset, data, MAX_OPEN_DRAFT_BYTES.saturating_sub(in_memory));
+        if matches!(result, Err(Error::DraftRefused(_))) {
+            tree.drafts.remove(&writer.draft);
+        }
+        result
+    }
+
+    /// Sets a draft's attributes. Truncating to zero starts a new send, even if the draft has just been delivered.
+    pub fn set_attr(&mut self, tree: &mut Tree, node: NodeId, shared: &SharedDraft, change: SetAttr) -> Result<()> {
+        let mut draft = shared.lock();
+        draft.permissions = change.permissions.map_or(draft.permissions, |mode| mode & 0o7777);
+        draft.modified = change.modified.unwrap_or(draft.modified);
+        let SetAttr { len: Some(len), handle, .. } = change else { return Ok(()) };
+        let now = tree.backing.clock().file_time();
+        let len = usize::try_from(len).ok().filter(|&len| len <= draft.size_limit()).ok_or(Limit::Size)?;
+        match draft.stage {
+            Stage::Refused { .. } => return draft.check_not_refused(),
+            Stage::Open if len > 0 || draft.writers <= 1 || handle.is_none() => {
+                draft.resize(len);
+                draft.modified = now;
+                return Ok(());
+            }
+            _ if len == draft.text.len() => return Ok(()),
+            _ if len > 0 || draft.is_arrival => return Err(NotAllowed::AlreadySent(draft.path.clone()).into()),
+            _ => {}
+        }
+        let empty = DraftBuffer::new(draft.path.clone(), draft.inode, draft.permissions, now);
+        let fresh = DraftBuffer { writer_dir: draft.writer_dir.clone(), ..empty }.into_shared();
+        if let Some(writer) = handle.and_then(|handle| self.0.get_mut(&handle)) {
+            draft.writers -= usize::from(writer.state == WriterState::Open);
+            writer.draft = fresh.clone();
+            writer.state = WriterState::Open;
+            fresh.lock().writers = 1;
+        }
+        drop(draft);
+        tree.nodes.get_mut(node)?.kind = NodeKind::Draft(Arc::downgrade(&fresh));
+        tree.drafts.insert(&fresh);
+        finish_if_closed(tree, &fresh, LockWait::LastTry)
+    }
+
+    /// Handles one `close`, of which a handle may get many. The close of the opener's last descriptor gets the verdict.
+    pub fn flush(&mut self, tree: &mut Tree, handle: HandleId, context: CallContext) -> Result<()> {
+        let Some(writer) = self.0.get_mut(&handle) else { return Ok(()) };
+        let inodes = [writer.node.0, writer.draft.lock().inode];
+        if writer.state == WriterState::Open && writer.opener.has_let_go(context.thread, inodes) {
+            writer.close();
+        }
+        if writer.state == WriterState::AwaitingVerdict {
+            writer.finish_if_closed(tree, context.lock_wait)?;
+        }
+        writer.draft.lock().check_not_refused()
+    }
+
+    /// Handles the final close, by whichever process had the file last. The kernel discards the result.
+    pub fn release(&mut self, tree: &mut Tree, handle: HandleId, lock_wait: LockWait) -> Result<()> {
+        let Some(writer) = self.0.get_mut(&handle) else { return Ok(()) };
+        writer.close();
+        let result = writer.finish_if_closed(tree, lock_wait);
+        if writer.state == WriterState::Closed {
+            self.0.remove(&handle);
+        }
+        result
+    }
+
+    /// Saves the text of every open draft in `failed/`, for when the mount ends.
+    pub fn abandon_all(&mut self, tree: &Tree) {
+        for (_, writer) in self.0.drain() {
+            let mut draft = writer.draft.lock();
+            if draft.is_open() && draft.is_dirty {
+                // `abandon` only returns the error that it is given.
+                let _ = abandon(&tree.backing, &mut draft, Error::Closed);
+            }
+        }
+    }
+}
 
 /// Prepares a new draft. Unless the open truncates, the draft continues the unfinished text stored at its path.
-pub(super) fn start(
-    backing: &Backing,
-    mut draft: DraftBuffer,
-    truncates: bool,
-    lock_wait: LockWait,
-) -> Result<DraftBuffer> {
+fn start(backing: &Backing, mut draft: DraftBuffer, truncates: bool, lock_wait: LockWait) -> Result<DraftBuffer> {
     let stored = backing.stored_path(&draft.path)?;
     let Some(text) = backing.mailbox.read(&stored)? else { return Ok(draft) };
     let is_mail = !text.is_empty() && name::is_handoff(stored.as_os_str()) && (draft.is_arrival || is_finished(&text));
@@ -38,49 +228,6 @@ pub(super) fn start(
         }
     }
     Ok(draft)
-}
-
-/// Writes `data` into a draft. `room` is how many more bytes the mount's open drafts may hold.
-pub(super) fn write(
-    backing: &Backing,
-    draft: &mut DraftBuffer,
-    offset: u64,
-    data: &[u8],
-    appends: bool,
-    room: usize,
-) -> Result<()> {
-    let len = draft.text.len();
-    let limit = draft.size_limit();
-    let start = if appends { len } else { usize::try_from(offset).unwrap_or(usize::MAX) };
-    let end = start.saturating_add(data.len());
-    let has_room = end.min(limit).saturating_sub(len) <= room;
-    let result = match draft.stage {
-        Stage::Delivered(_) if start >= len && data.trim_ascii().is_empty() => return Ok(()),
-        Stage::Delivered(_) => return Err(NotAllowed::AlreadySent(draft.path.clone()).into()),
-        Stage::Refused { .. } => {
-            if has_room {
-                draft.append_after_refusal(offset, data, limit);
-            }
-            return draft.check_not_refused();
-        }
-        Stage::Open if !has_room => abandon(backing, draft, Limit::Memory.into()),
-        Stage::Open => {
-            // Keep one byte past the limit, so that the judge sees that the draft is too large.
-            draft.write_at(start, data, limit + 1);
-            draft.modified = backing.clock().file_time();
-            if end > limit {
-                refuse_as_too_large(backing, draft)
-            } else if !draft.is_arrival && data.contains(&b'\n') {
-                check_early(backing, draft)
-            } else {
-                Ok(())
-            }
-        }
-    };
-    if let Stage::Refused { last_write, .. } = &mut draft.stage {
-        *last_write = Some((offset, data.len()));
-    }
-    result
 }
 
 fn refuse_as_too_large(backing: &Backing, draft: &mut DraftBuffer) -> Result<()> {
@@ -116,12 +263,8 @@ fn check_early(backing: &Backing, draft: &mut DraftBuffer) -> Result<()> {
 }
 
 /// Sends, stores or refuses a draft once its last writer has closed it.
-pub(super) fn finish_if_closed(
-    backing: &Backing,
-    drafts: &mut Drafts,
-    shared: &SharedDraft,
-    lock_wait: LockWait,
-) -> Result<()> {
+fn finish_if_closed(tree: &mut Tree, shared: &SharedDraft, lock_wait: LockWait) -> Result<()> {
+    let Tree { backing, drafts, .. } = tree;
     let mut draft = shared.lock();
     if draft.writers > 0 || matches!(draft.stage, Stage::Delivered(_)) {
         return Ok(());
@@ -194,7 +337,7 @@ fn submit(backing: &Backing, draft: &mut DraftBuffer, lock_wait: LockWait) -> Re
 }
 
 /// Gives up on a draft for a reason that is not in its text, and keeps the text in `failed/`.
-pub(super) fn abandon(backing: &Backing, draft: &mut DraftBuffer, cause: Error) -> Result<()> {
+fn abandon(backing: &Backing, draft: &mut DraftBuffer, cause: Error) -> Result<()> {
     send::abandon(&backing.mailbox, &submission(draft, LockWait::Brief), &cause);
     record_outcome(backing, draft, Err(cause))
 }
@@ -210,20 +353,16 @@ fn record_outcome(backing: &Backing, draft: &mut DraftBuffer, outcome: Result<Op
     draft.stage = match outcome {
         Ok(receipt) => Stage::Delivered(receipt),
         Err(cause) => {
-            let stored =
-                invalid_draft_path(&cause).map(|path| StoredDraft { path: path.to_owned(), text: draft.text.clone() });
+            let stored = match &cause {
+                Error::Queue(queue::Error::Refused(refusal)) if refusal.cause == RefusalCause::Invalid => {
+                    Some(StoredDraft { path: refusal.path.clone(), text: draft.text.clone() })
+                }
+                _ => None,
+            };
             Stage::Refused { cause: Arc::new(cause), stored, last_write: None }
         }
     };
     draft.check_not_refused()
-}
-
-/// Returns where in `failed/` a draft is stored, if `error` refused it as invalid.
-fn invalid_draft_path(error: &Error) -> Option<&Path> {
-    match error {
-        Error::Queue(queue::Error::Refused(refusal)) if refusal.cause == RefusalCause::Invalid => Some(&refusal.path),
-        _ => None,
-    }
 }
 
 fn discard(backing: &Backing, StoredDraft { path, text }: &StoredDraft) {
