@@ -1,6 +1,7 @@
 //! Checks for files that are damaged, stray, left over, repeated or missing.
 
-use std::collections::{HashMap, HashSet};
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -20,7 +21,7 @@ const MAX_FILES_OPENED: usize = 100;
 type HeldIds = HashMap<String, HashSet<u64>>;
 
 /// Finds the bad files among the open mail.
-pub fn bad_files(_: &Snapshot, contents: &Contents) -> io::Result<Vec<Problem>> {
+pub fn bad_files<'a>(_: &Snapshot, contents: &'a Contents) -> io::Result<Vec<Problem>> {
     let Contents { mailbox, in_process, .. } = contents;
     let mut problems: Vec<_> = in_process.damaged.iter().map(|it| damaged(mailbox, &it.path, &it.reason)).collect();
     for path in &contents.temporary {
@@ -32,10 +33,9 @@ pub fn bad_files(_: &Snapshot, contents: &Contents) -> io::Result<Vec<Problem>> 
         problems.push(Problem::of_mailbox(ProblemKind::BadFile, mailbox, &text, cure));
     }
     // Files that were named by hand are the likeliest to be damaged. After them come the next to be claimed.
-    let rank = |path: &PathBuf| name::is_sealed(layout::file_name(path));
-    let mut waiting: Vec<_> = contents.waiting.iter().map(|path| (rank(path), path.as_os_str())).collect();
-    waiting.sort_unstable();
-    for (_, path) in waiting.into_iter().take(MAX_FILES_OPENED) {
+    let sort_key = |path: &'a PathBuf| Reverse((name::is_sealed(layout::file_name(path)), path.as_os_str()));
+    let mut waiting: BinaryHeap<_> = contents.waiting.iter().map(sort_key).collect();
+    for Reverse((_, path)) in std::iter::from_fn(|| waiting.pop()).take(MAX_FILES_OPENED) {
         problems.extend(check_waiting(mailbox, Path::new(path))?);
     }
     Ok(problems)
