@@ -5,7 +5,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::send_log::Unfiled;
 use super::{LockWait, Locked, Mailbox, Result};
 use crate::handoff::{Handoff, MAX_DRAFT_BYTES, Report, header};
 use crate::store::layout::{self, error_path};
@@ -70,7 +69,7 @@ pub(in crate::queue) fn make_room(locked: &Locked, name: &OsStr) -> io::Result<P
     Ok(path)
 }
 
-fn with_time_in_front(locked: &Locked, path: &Path) -> PathBuf {
+pub(in crate::queue) fn with_time_in_front(locked: &Locked, path: &Path) -> PathBuf {
     let time = locked.mailbox.clock().now().strftime("%Y%m%dT%H%M%S%.6fZ_").to_string();
     Folder::Failed.join(layout::joined(time, layout::file_name(path)))
 }
@@ -99,40 +98,4 @@ pub fn amend(
     }
     locked.store.stage_durably(whole)?.place(path, Overwrite::Yes)?;
     Ok(explain(locked.store, path, report)?)
-}
-
-/// Leaves a trace of a send that failed for a reason outside its text, since shells ignore an error from `close`.
-/// What the disk will not take now is remembered, and `file_remembered` tries it again.
-pub(in crate::queue) fn leave_trace(mailbox: &Mailbox, name: &OsStr, text: &[u8], report: Report) {
-    let text = text.get(..MAX_DRAFT_BYTES).unwrap_or(text).to_vec();
-    let since = mailbox.clock().file_time();
-    mailbox.sends.lock().add_unfiled(Unfiled { name: name.to_owned(), text, report, since });
-    if !file_remembered(mailbox) {
-        mailbox.request_recovery();
-    }
-    mailbox.announce_change();
-}
-
-/// Files the failures that are only in memory. Returns whether none is left there.
-pub fn file_remembered(mailbox: &Mailbox) -> bool {
-    if mailbox.sends.lock().unfiled.is_empty() {
-        return true;
-    }
-    let Ok(mut locked) = mailbox.lock(LockWait::Brief) else { return false };
-    let mut sends = mailbox.sends.lock();
-    sends.unfiled.retain(|unfiled| file_as_much_as_fits(&mut locked, unfiled).is_err());
-    sends.unfiled.is_empty()
-}
-
-fn file_as_much_as_fits(locked: &mut Locked, Unfiled { name, text, report, .. }: &Unfiled) -> io::Result<()> {
-    let is_filed = locked.store.read(&Folder::Failed.join(layout::fitted(name)))?.is_some_and(|filed| filed == *text);
-    if is_filed || file_text(locked, name, text, report).is_ok() || file_text(locked, name, b"", report).is_ok() {
-        return Ok(());
-    }
-    // A full disk usually still takes empty files, and an empty `.error` has a meaning of its own.
-    let usual = Folder::Failed.join(layout::fitted(name));
-    let path = if locked.store.exists(&usual)? { with_time_in_front(locked, &usual) } else { usual };
-    locked.store.write(&error_path(&path), b"")?;
-    locked.store.write(&path, b"")?;
-    locked.store.sync(Folder::Failed.path())
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 
+use super::listeners::ChangeSignal;
 use super::local_roles::LocalRoles;
-use super::signal::ChangeSignal;
 use super::{Mailbox, ProcessKind, Shared};
 use crate::handoff::RoleName;
 use crate::project::{Commits, Project, Role, RoleKind};

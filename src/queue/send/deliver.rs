@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::receipts;
-use super::refuse::{check_unchanged, refuse};
+use super::refuse::{check_unchanged, clear_earlier_failures, refuse};
 use super::submission::{Origin, Receipt, Submission};
 use crate::handoff::name::Ticket;
 use crate::handoff::{Draft, Failure, Handoff, Report, RoleName, Sealed};
@@ -22,7 +22,7 @@ use crate::queue::follow::answers;
 use crate::queue::mailbox::accept::{self, Pledge};
 use crate::queue::mailbox::locks::Locks;
 use crate::queue::mailbox::transition::{Cause, Mail, clear_way_for, transition};
-use crate::queue::mailbox::{Error, Locked, Mailbox, RefusalCause, Result, Swarm, failed, sequence};
+use crate::queue::mailbox::{Error, Locked, Mailbox, RefusalCause, Result, Swarm, sequence};
 use crate::store::{self, Folder, Overwrite, Staged, Store, layout, sync_together};
 use crate::sys::text::{printable_path, quoted};
 
@@ -352,28 +352,4 @@ pub(in crate::queue) fn place(locked: &mut Locked, copy: Staged, path: &Path) ->
 
 fn cannot_write(role: &RoleName, mailbox: &Mailbox, error: &dyn Display) -> String {
     format!("{role} lacks it: cannot write to {}: {error}", printable_path(mailbox.path()))
-}
-
-/// Removes from `failed/` what this send has made good: the same text under the same name, and the
-/// `.error` of a file that has been taken out of there.
-pub(in crate::queue) fn clear_earlier_failures(home: &Locked, submission: &Submission, receipt: &Receipt) {
-    let mut earlier: Vec<PathBuf> =
-        [submission.name, layout::file_name(&receipt.path)].map(|name| Folder::Failed.join(name)).into();
-    if let Origin::Retry(path) = submission.origin {
-        earlier.push(path.to_owned());
-    }
-    // The send's own failure may be there even if the receipt does not say so, after a sync that failed.
-    let own_failure = receipt.lacking.as_ref().map(|_| Folder::Failed.join(layout::file_name(&receipt.path)));
-    for path in earlier.into_iter().filter(|path| Some(path) != own_failure.as_ref()) {
-        let clear = || -> io::Result<()> {
-            let Some(report) = home.store.report_on(&path)? else { return Ok(()) };
-            if report.failure.is_of_a_send() && home.store.read(&path)?.is_some_and(|text| text == submission.text) {
-                home.store.remove_file(&path)?;
-            }
-            failed::drop_error_if_orphaned(home.store, &path)
-        };
-        if let Err(error) = clear() {
-            log::warn!("cannot remove the earlier failure {}: {error}", printable_path(&path));
-        }
-    }
 }

@@ -14,11 +14,11 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use self::deliver::{Valid, clear_earlier_failures, deliver};
-use self::refuse::{check_unchanged, refuse};
+use self::deliver::{Valid, deliver};
+use self::refuse::{check_unchanged, clear_earlier_failures, refuse};
 use self::submission::{Origin, Receipt, Submission};
 use super::mailbox::heartbeat::{self, Heartbeat};
-use super::mailbox::{Error, Forbidden, LockWait, Mailbox, Reader, RefusalCause, Result, Swarm, accept, failed};
+use super::mailbox::{Error, Forbidden, LockWait, Mailbox, Reader, RefusalCause, Result, Swarm, accept};
 use crate::handoff::{
     self, Failure, Handoff, MAX_DRAFT_BYTES, MAX_STORED_BYTES, Report, RoleName, Sealed, Verdict, name,
 };
@@ -145,7 +145,7 @@ fn set_last_send(home: &Mailbox, sentence: String) {
 pub fn abandon(home: &Mailbox, submission: &Submission, reason: &dyn Display) {
     let report = Report::new(Failure::NotStored, vec![format!("{reason}; write it again")]);
     set_last_send(home, format!("{} was not sent: {}", printable_path(submission.name), report.summary()));
-    failed::leave_trace(home, submission.name, submission.text, report);
+    refuse::leave_trace(home, submission.name, submission.text, report);
 }
 
 /// Keeps a draft in the outbox for its writer to finish. Returns where it is stored.

@@ -5,9 +5,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::refuse;
 use super::submission::{Origin, Submission};
 use crate::handoff::{Sealed, Verdict, header};
-use crate::queue::mailbox::{Error, LockWait, Mailbox, Result, Swarm, accept, failed};
+use crate::queue::mailbox::{Error, LockWait, Mailbox, Result, Swarm, accept};
 use crate::queue::send;
 use crate::store::{Entry, FileKind, Folder, Overwrite, Stat, Store, if_present, layout};
 use crate::sys::files::Writers;
@@ -61,7 +62,7 @@ pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep)
     let Some(pledges) = if_present(home.locate().and_then(|()| accept::pledges(&home.store)))? else {
         return Ok(SweepResult::Done);
     };
-    let mut progress = if failed::file_remembered(home) { SweepResult::Done } else { SweepResult::TryAgain };
+    let mut progress = if refuse::file_remembered(home) { SweepResult::Done } else { SweepResult::TryAgain };
     // Only the lock tells a send that is under way from one whose sender was killed.
     match (!pledges.is_empty()).then(|| home.lock(LockWait::Brief)) {
         Some(Err(Error::Locked(_))) => progress = SweepResult::TryAgain,

@@ -23,8 +23,7 @@ pub(in crate::queue) use self::ids::KnownIds;
 use self::sends::RecentSends;
 pub use self::sends::{MAX_RECENT_SENDS, Sending};
 use self::working::Working;
-use super::in_process::{Detail, InProcess};
-use super::local_roles::{LocalRoles, Reader};
+use super::local_roles::LocalRoles;
 use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Handoff, RoleName};
 use crate::project::ReceiveMode;
@@ -171,15 +170,6 @@ impl Index {
         Ok(())
     }
 
-    fn mark_changed(&mut self, name: &OsStr) {
-        /// Past this, nobody is asking, and reading the folder afresh is no dearer.
-        const MAX_CHANGED: usize = 4096;
-        self.working.take_if(|working| working.changed.len() >= MAX_CHANGED);
-        if let Some(working) = &mut self.working {
-            working.changed.insert(name.to_owned());
-        }
-    }
-
     fn waiting(&mut self) -> io::Result<&HashMap<RoleName, BTreeSet<OsString>>> {
         if self.waiting.is_none() {
             let mut waiting: HashMap<RoleName, BTreeSet<OsString>> = HashMap::new();
@@ -266,46 +256,5 @@ impl Index {
     /// A number that grows whenever `role` takes mail from `inbox/new/`.
     pub fn departures(&self, role: &RoleName) -> u64 {
         self.departures.get(role).copied().unwrap_or(0)
-    }
-
-    fn working(&mut self) -> io::Result<&Working> {
-        // It is taken out so that a failed read leaves nothing half updated.
-        let mut working = match self.working.take() {
-            Some(working) => working,
-            None => {
-                let entries = self.store.disk().list(Folder::InProcess.path())?;
-                Working { changed: entries.into_iter().map(|entry| entry.name).collect(), ..Working::default() }
-            }
-        };
-        for name in std::mem::take(&mut working.changed) {
-            let found = InProcess::read(&self.store, &self.roles, [name.as_os_str()], Detail::Headers)?;
-            working.replace(name, found);
-        }
-        Ok(self.working.insert(working))
-    }
-
-    pub fn has_work(&mut self, reader: &Reader) -> io::Result<bool> {
-        Ok(self.working()?.by_reader.contains_key(reader))
-    }
-
-    /// Each task or batch in process, with its reader.
-    pub(in crate::queue) fn assignments(&mut self) -> io::Result<Vec<(Reader, PathBuf)>> {
-        let by_reader = self.working()?.by_reader.iter();
-        Ok(by_reader
-            .flat_map(|(reader, names)| names.iter().map(|name| (reader.clone(), Folder::InProcess.join(name))))
-            .collect())
-    }
-
-    /// Whether the role, or any worker of it, has work in process.
-    pub fn is_working(&mut self, role: &RoleName) -> io::Result<bool> {
-        Ok(self.working()?.by_reader.keys().any(|reader| reader.role == *role))
-    }
-
-    /// Reads the work of `reader`, if one is given, and whatever in `in_process/` is damaged or empty.
-    pub(in crate::queue) fn in_process(&mut self, reader: Option<&Reader>) -> io::Result<InProcess> {
-        let working = self.working()?;
-        let own = reader.and_then(|reader| working.by_reader.get(reader)).into_iter().flatten();
-        let names: BTreeSet<OsString> = own.chain(&working.irregular).cloned().collect();
-        InProcess::read(&self.store, &self.roles, names.iter().map(OsString::as_os_str), Detail::Whole)
     }
 }

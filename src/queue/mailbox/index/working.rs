@@ -1,10 +1,16 @@
 //! Which reader has which task or batch.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::ffi::OsStr;
 use std::ffi::OsString;
+use std::io;
+use std::path::PathBuf;
 
-use crate::queue::mailbox::in_process::InProcess;
+use super::Index;
+use crate::handoff::RoleName;
+use crate::queue::mailbox::in_process::{Detail, InProcess};
 use crate::queue::mailbox::local_roles::Reader;
+use crate::store::Folder;
 
 /// The names in `inbox/in_process/`, by reader.
 #[derive(Default)]
@@ -35,5 +41,57 @@ impl Working {
             self.by_reader.entry(assignment.reader.clone()).or_default().insert(name.clone());
             self.reader_of.insert(name, assignment.reader);
         }
+    }
+}
+
+impl Index {
+    pub(super) fn mark_changed(&mut self, name: &OsStr) {
+        /// Past this, nobody is asking, and reading the folder afresh is no dearer.
+        const MAX_CHANGED: usize = 4096;
+        self.working.take_if(|working| working.changed.len() >= MAX_CHANGED);
+        if let Some(working) = &mut self.working {
+            working.changed.insert(name.to_owned());
+        }
+    }
+
+    fn working(&mut self) -> io::Result<&Working> {
+        // It is taken out so that a failed read leaves nothing half updated.
+        let mut working = match self.working.take() {
+            Some(working) => working,
+            None => {
+                let entries = self.store.disk().list(Folder::InProcess.path())?;
+                Working { changed: entries.into_iter().map(|entry| entry.name).collect(), ..Working::default() }
+            }
+        };
+        for name in std::mem::take(&mut working.changed) {
+            let found = InProcess::read(&self.store, &self.roles, [name.as_os_str()], Detail::Headers)?;
+            working.replace(name, found);
+        }
+        Ok(self.working.insert(working))
+    }
+
+    pub fn has_work(&mut self, reader: &Reader) -> io::Result<bool> {
+        Ok(self.working()?.by_reader.contains_key(reader))
+    }
+
+    /// Each task or batch in process, with its reader.
+    pub(in crate::queue) fn assignments(&mut self) -> io::Result<Vec<(Reader, PathBuf)>> {
+        let by_reader = self.working()?.by_reader.iter();
+        Ok(by_reader
+            .flat_map(|(reader, names)| names.iter().map(|name| (reader.clone(), Folder::InProcess.join(name))))
+            .collect())
+    }
+
+    /// Whether the role, or any worker of it, has work in process.
+    pub fn is_working(&mut self, role: &RoleName) -> io::Result<bool> {
+        Ok(self.working()?.by_reader.keys().any(|reader| reader.role == *role))
+    }
+
+    /// Reads the work of `reader`, if one is given, and whatever in `in_process/` is damaged or empty.
+    pub(in crate::queue) fn in_process(&mut self, reader: Option<&Reader>) -> io::Result<InProcess> {
+        let working = self.working()?;
+        let own = reader.and_then(|reader| working.by_reader.get(reader)).into_iter().flatten();
+        let names: BTreeSet<OsString> = own.chain(&working.irregular).cloned().collect();
+        InProcess::read(&self.store, &self.roles, names.iter().map(OsString::as_os_str), Detail::Whole)
     }
 }
