@@ -1,4 +1,4 @@
-//! Putting a store in order after a crash, ours or another tool's. Every step is safe to repeat.
+//! Repairing a store after a crash of handoff-fs or of another tool. Every step is idempotent.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -19,28 +19,27 @@ use crate::sys::files::Writers;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Occasion {
-    /// The daemon takes the mailbox on. Nothing is mounted yet.
+    /// The daemon is starting to serve the mailbox, and nothing is mounted yet.
     Start,
-    /// Scripts and writers may be at work.
+    /// The mailbox is in use, so scripts and writers may be at work.
     Repair,
 }
 
 /// The highest ticket of each sender.
-type Tickets = HashMap<String, Ticket>;
+type TicketsBySender = HashMap<String, Ticket>;
 
-/// Recovers every mailbox that is there, while it is in use.
+/// Recovers every mailbox that exists, while the swarm is in use.
 pub fn repair(swarm: &Swarm) -> Result<()> {
-    let present: Vec<&Mailbox> =
-        swarm.mailboxes().map(Arc::as_ref).filter(|mailbox| mailbox.locate().is_ok()).collect();
+    let present: Vec<_> = swarm.mailboxes().map(Arc::as_ref).filter(|mailbox| mailbox.locate().is_ok()).collect();
     recover(swarm, &present, Occasion::Repair).into_iter().next().map_or(Ok(()), |(_, error)| Err(error))?;
     Ok(present.iter().try_for_each(|mailbox| notices::catch_up(swarm, mailbox))?)
 }
 
-/// Recovers `mailboxes`, and returns those that could not be, with the cause. One that stays locked is passed over.
+/// Recovers `mailboxes`, and returns each that failed with its error. A mailbox that stays locked counts as failed.
 pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], occasion: Occasion) -> Vec<(&'a Mailbox, Error)> {
-    let mut tickets = Tickets::new();
-    // Every inbox is put in order before any outbox is sent, as sending looks at who holds what.
-    let tidy = |mailbox: &&Mailbox| put_in_order(&mut mailbox.lock(LockWait::LastTry)?, occasion, &mut tickets);
+    let mut tickets = TicketsBySender::new();
+    // Repair every inbox before sending from any outbox, since a send checks which recipients already hold it.
+    let tidy = |mailbox: &&Mailbox| repair_store(&mut mailbox.lock(LockWait::LastTry)?, occasion, &mut tickets);
     let tidied: Vec<Result<()>> = mailboxes.iter().map(tidy).collect();
     let send_outbox = |mailbox: &Mailbox| -> Result<()> {
         let roles = mailbox.roles();
@@ -49,13 +48,13 @@ pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], occasion: Occasion)
         let sweep = if occasion == Occasion::Start { Sweep::Everything } else { Sweep::Ready };
         self::sweep(swarm, mailbox, sweep).map(drop)
     };
-    let failure = |(&mailbox, tidied): (&&'a Mailbox, Result<()>)| {
-        Some((mailbox, tidied.and_then(|()| send_outbox(mailbox)).err()?))
-    };
-    mailboxes.iter().zip(tidied).filter_map(failure).collect()
+    let results = mailboxes.iter().zip(tidied);
+    results
+        .filter_map(|(&mailbox, tidied)| Some((mailbox, tidied.and_then(|()| send_outbox(mailbox)).err()?)))
+        .collect()
 }
 
-/// Finishes a mailbox's interrupted moves, returns pool mail to its pools, and sends what lies in its outbox.
+/// Finishes a mailbox's interrupted moves, returns pool mail to its pools, and sends the files in its outbox.
 pub fn sweep(swarm: &Swarm, mailbox: &Mailbox, sweep: Sweep) -> Result<SweepResult> {
     if if_present(mailbox.locate())?.is_none() {
         return Ok(SweepResult::Done);
@@ -70,8 +69,9 @@ pub fn sweep(swarm: &Swarm, mailbox: &Mailbox, sweep: Sweep) -> Result<SweepResu
     }
 }
 
-fn put_in_order(locked: &mut Locked, occasion: Occasion, tickets: &mut Tickets) -> Result<()> {
-    let (store, clock) = (locked.store, locked.mailbox.clock());
+fn repair_store(locked: &mut Locked, occasion: Occasion, tickets: &mut TicketsBySender) -> Result<()> {
+    let store = locked.store;
+    let clock = locked.mailbox.clock();
     let is_abandoned = |path: &Path| match occasion {
         Occasion::Start => leftovers::stays_for_a_moment(store, clock, path),
         Occasion::Repair => leftovers::is_abandoned(store, clock, path),
@@ -79,7 +79,7 @@ fn put_in_order(locked: &mut Locked, occasion: Occasion, tickets: &mut Tickets) 
     locked.memory.forget();
     locked.mailbox.announce_change();
     repair_inbox(locked)?;
-    for restamp in take_stock(locked, tickets)? {
+    for restamp in scan_all_mail(locked, tickets)? {
         if !restore_restamp(locked, &restamp)? && is_abandoned(&restamp)? {
             store.remove_file(&restamp)?;
         }
@@ -92,23 +92,25 @@ fn put_in_order(locked: &mut Locked, occasion: Occasion, tickets: &mut Tickets) 
         remove_batch(locked, &batch)?;
     }
     check_waiting(locked, occasion)?;
-    outbox::drop_spent_marks(store)?;
+    outbox::remove_stale_markers(store)?;
     Ok(leftovers::move_stray_errors(store)?)
 }
 
-/// The one pass over history. It learns every id and ticket, and leaves each id in its furthest state only.
-/// Returns the `.headers.*` files that it met.
-fn take_stock(locked: &mut Locked, tickets: &mut Tickets) -> Result<Vec<PathBuf>> {
+/// Scans all the mail once, to collect every id and ticket and to keep each copy only in its furthest state.
+/// Returns the `.headers.*` files that the scan found.
+fn scan_all_mail(locked: &mut Locked, tickets: &mut TicketsBySender) -> Result<Vec<PathBuf>> {
     let mut ids = KnownIds::default();
     let mut unfinished: HashMap<String, Vec<PathBuf>> = HashMap::new();
-    let (mut repeats, mut restamps) = (Vec::new(), Vec::new());
+    let mut duplicates = Vec::new();
+    let mut restamps = Vec::new();
     for folder in Folder::ALL {
         let is_inbox = Folder::INBOX.contains(&folder);
         locked.store.walk(folder, |dir, entry| {
             let path = || dir.join(&entry.name);
             let Some(id) = locked.store.id_at(dir, &entry.name)? else {
-                let is_restamp = is_inbox && entry.kind == FileKind::File && Entry::of(&path()) == Entry::Restamp;
-                restamps.extend(is_restamp.then(path));
+                if is_inbox && entry.kind == FileKind::File && Entry::of(&path()) == Entry::Restamp {
+                    restamps.push(path());
+                }
                 return Ok(());
             };
             ids.insert(folder, &id);
@@ -119,7 +121,7 @@ fn take_stock(locked: &mut Locked, tickets: &mut Tickets) -> Result<Vec<PathBuf>
                 }
             }
             if is_inbox {
-                repeats.extend(unfinished.get(&id).into_iter().flatten().map(|earlier| (earlier.clone(), path())));
+                duplicates.extend(unfinished.get(&id).into_iter().flatten().map(|earlier| (earlier.clone(), path())));
                 if folder != Folder::Completed {
                     unfinished.entry(id).or_insert_with(|| Vec::with_capacity(1)).push(path());
                 }
@@ -128,14 +130,13 @@ fn take_stock(locked: &mut Locked, tickets: &mut Tickets) -> Result<Vec<PathBuf>
         })?;
     }
     locked.index().set_ids(ids);
-    repeats.iter().try_for_each(|(earlier, further)| drop_repeat(locked, earlier, further))?;
+    duplicates.iter().try_for_each(|(earlier, further)| remove_duplicate(locked, earlier, further))?;
     Ok(restamps)
 }
 
-fn drop_repeat(locked: &mut Locked, earlier: &Path, further: &Path) -> Result<()> {
-    let (Some(Ok(first)), Some(Ok(second))) = (locked.store.load(earlier)?, locked.store.load(further)?) else {
-        return Ok(());
-    };
+fn remove_duplicate(locked: &mut Locked, earlier: &Path, further: &Path) -> Result<()> {
+    let Some(Ok(first)) = locked.store.load(earlier)? else { return Ok(()) };
+    let Some(Ok(second)) = locked.store.load(further)? else { return Ok(()) };
     if first.id() != second.id() || locked.roles.owner(&first) != locked.roles.owner(&second) {
         return Ok(());
     }
@@ -143,7 +144,7 @@ fn drop_repeat(locked: &mut Locked, earlier: &Path, further: &Path) -> Result<()
         let reason = format!("{} has the same id, and other headers or another body", further.display());
         return quarantine(locked, &Damaged { path: earlier.to_owned(), reason });
     }
-    // The copy that stays must be on the disk before the other goes.
+    // The copy that stays must be durable before the other is removed.
     locked.store.sync(further)?;
     locked.store.sync(layout::parent(further))?;
     locked.store.remove_file(earlier)?;
@@ -153,20 +154,23 @@ fn drop_repeat(locked: &mut Locked, earlier: &Path, further: &Path) -> Result<()
 /// SwarmForge's script completes a batch file by file, so a kill leaves the batch in both folders.
 fn finish_completing_batches(locked: &mut Locked) -> Result<()> {
     for entry in locked.store.list(Folder::InProcess.path())?.into_iter().filter(|entry| entry.is_batch()) {
-        if locked.store.stat(&Folder::Completed.join(&entry.name))?.is_some_and(|stat| stat.kind == FileKind::Directory)
-        {
-            let (batch, at) = (Folder::InProcess.join(&entry.name), locked.mailbox.clock().now());
-            transition(locked, Mail::Batch(&batch), Folder::Completed.path(), &Cause::Completed { at, result: None })?;
+        let completed = locked.store.stat(&Folder::Completed.join(&entry.name))?;
+        if completed.is_some_and(|stat| stat.kind == FileKind::Directory) {
+            let batch = Folder::InProcess.join(&entry.name);
+            let cause = Cause::Completed { at: locked.mailbox.clock().now(), result: None };
+            transition(locked, Mail::Batch(&batch), Folder::Completed.path(), &cause)?;
         }
     }
     Ok(())
 }
 
-/// Takes damaged files out of `inbox/new/`. A start only loads the names, and leaves the files to be opened by claims.
+/// Loads the names in `inbox/new/`. A repair also quarantines damaged files there; a start leaves that to claims.
 fn check_waiting(locked: &mut Locked, occasion: Occasion) -> Result<()> {
     for role in &locked.roles.clone().names {
         let mut next = locked.index().next_waiting(role, None)?;
-        while let Some(name) = next.filter(|_| occasion == Occasion::Repair) {
+        while occasion == Occasion::Repair
+            && let Some(name) = next
+        {
             let path = Folder::New.join(&name);
             if locked.store.disk().writers(&path) != Writers::Some {
                 clear_way_for(locked, &path)?;

@@ -1,10 +1,9 @@
-//! The two ways in which a send is committed. After either, recovery finds it in the outbox and carries it through.
+//! The two ways to accept a send. After either, recovery finds the send in the outbox and carries it through.
 //!
-//! The usual way is a pledge: a second, private name for the sender's staged file, in the outbox. That name holds a
-//! hash of the text, so recovery can tell a whole file from a torn one. The file and the name therefore need no order,
-//! and are synced together.
+//! The usual way is a *pledge*: a private hard link in the outbox to the sender's staged file. The link's name holds a
+//! hash of the text, so recovery can tell a whole file from a torn one. The file and the link can thus be synced at once.
 //!
-//! Any other send is renamed into the outbox, which takes a round of syncs before it and one after.
+//! Any other send is renamed into the outbox, which takes one round of syncs before the rename and one after.
 
 use std::ffi::OsStr;
 use std::io;
@@ -13,10 +12,10 @@ use std::path::{Path, PathBuf};
 use super::{Error, Locked, Result};
 use crate::store::{FileKind, Folder, Overwrite, Staged, Store, layout};
 
-pub(in crate::queue) struct Pledge(PathBuf);
+pub struct Pledge(PathBuf);
 
 impl Pledge {
-    /// `None` if the link cannot be made, as on a filesystem that has none.
+    /// Links the staged file into the outbox. Returns `None` if that fails, as on a filesystem without hard links.
     pub fn make(file: &Staged, name: &OsStr, text: &[u8]) -> Option<Self> {
         let path = layout::pledge_path(name, text);
         file.link(&path).ok().map(|()| Self(path))
@@ -26,47 +25,47 @@ impl Pledge {
         store.remove_file(&self.0).and_then(|()| store.sync(Folder::Outbox.path())).map_err(Error::InDoubt)
     }
 
-    /// For a send that has reached everyone. If a crash brings the pledge back, recovery finds nobody who lacks it.
+    /// Removes the pledge of a send that has reached everyone. No sync is needed, since recovery is idempotent.
     pub fn discharge(self, store: &Store) -> io::Result<()> {
         store.remove_file(&self.0)
     }
 
-    /// Turns it into a send that waits in the outbox under its own name, unless a crash has torn it.
+    /// Turns the pledge into an ordinary send that waits in the outbox. A pledge that a crash has torn is removed.
     pub fn redeem(self, locked: &mut Locked) -> io::Result<()> {
-        let (store, Self(path)) = (locked.store, self);
-        let (Some(name), Some(text)) = (layout::subject_of_pledge(layout::file_name(&path)), store.read(&path)?) else {
-            return Ok(());
-        };
+        let Self(path) = self;
+        let store = locked.store;
+        let Some(name) = layout::subject_of_pledge(layout::file_name(&path)) else { return Ok(()) };
+        let Some(text) = store.read(&path)? else { return Ok(()) };
         if layout::pledge_path(name, &text) != path {
             return store.remove_file(&path);
         }
-        // Its sender may have been killed before the first round.
+        // The sender may have been killed before its first sync.
         store.sync(&path)?;
-        // It goes to `sent/` again, or to `failed/` if someone turns out to lack it.
+        // Recovery will move the send to `sent/` again, or to `failed/` if a recipient turns out to lack it.
         let sent = Folder::Sent.join(name);
         if store.read(&sent)?.is_some_and(|record| record == text) {
             store.remove_file(&sent)?;
             locked.index().refresh(&sent)?;
         }
-        // This is done even if it had gone, since whoever removed it may have died before its sync.
+        // Sync even if the record was already gone: the process that removed it may have died before its sync.
         store.sync(Folder::Sent.path())?;
         store.rename(&path, &Folder::Outbox.join(name), Overwrite::Yes)
     }
 }
 
 /// The pledges in the outbox. Under the lock, each belongs to a send that was interrupted.
-pub(in crate::queue) fn pledges(store: &Store) -> io::Result<Vec<Pledge>> {
+pub fn pledges(store: &Store) -> io::Result<Vec<Pledge>> {
     let files = store.list(Folder::Outbox.path())?.into_iter().filter(|entry| entry.kind == FileKind::File);
     let pledges = files.filter(|entry| layout::subject_of_pledge(&entry.name).is_some());
     Ok(pledges.map(|entry| Pledge(Folder::Outbox.join(entry.name))).collect())
 }
 
-pub(in crate::queue) fn redeem_pledges(locked: &mut Locked) -> io::Result<()> {
+pub fn redeem_pledges(locked: &mut Locked) -> io::Result<()> {
     pledges(locked.store)?.into_iter().try_for_each(|pledge| pledge.redeem(locked))
 }
 
-/// Puts a synced file at `pending` in the outbox for good, or else leaves no send behind.
-pub(in crate::queue) fn by_rename(store: &Store, file: Staged, source: Option<&Path>, pending: &Path) -> Result<()> {
+/// Accepts a send by durably renaming its synced file to `pending` in the outbox. On an error, no send is left behind.
+pub fn by_rename(store: &Store, file: Staged, source: Option<&Path>, pending: &Path) -> Result<()> {
     let was_pending = store.exists(pending)?;
     // Replace the draft with its sealed form before renaming it. If both existed after a
     // crash, recovery would send the message twice.

@@ -10,17 +10,17 @@ use crate::sys::text::{printable, printable_path, quoted};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Paths are relative to the mailbox, unless they name one.
+/// An error from the queue. Its paths are relative to the mailbox, except the path of a mailbox itself.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
     Disk(#[from] io::Error),
-    /// The disk has failed at a send's commit, and again as that was taken back.
+    /// The disk failed while a send was being accepted, and again while that was being undone.
     #[error(
         "the send could be neither committed nor taken back ({0}), so it may yet arrive; look in sent/ before you repeat it"
     )]
     InDoubt(io::Error),
-    /// Trying again later may work.
+    /// Another process holds the mailbox's lock. A later retry may work.
     #[error("another process keeps {} locked; find it with `{LOCK_FINDER}`, and resume or end it", printable_path(.0))]
     Locked(PathBuf),
     #[error(transparent)]
@@ -34,7 +34,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether what was to be worked on is not there.
+    /// Whether the error means that the file to work on is missing.
     pub fn is_absence(&self) -> bool {
         match self {
             Self::Disk(error) => error.kind() == io::ErrorKind::NotFound,
@@ -43,7 +43,7 @@ impl Error {
     }
 }
 
-/// A send that nobody has got. Its text is at `path`, in `failed/`.
+/// A send that reached nobody. Its text is at `path`, in `failed/`.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {}", printable_path(path), report.summary())]
 pub struct Refusal {
@@ -56,7 +56,7 @@ pub struct Refusal {
 pub enum RefusalCause {
     Invalid,
     TooLarge,
-    /// It is valid, but none of those who lack it could be reached.
+    /// The send is valid, but no recipient that lacks it could be reached.
     Unreachable,
 }
 
@@ -110,7 +110,7 @@ pub enum Forbidden {
     TooLarge(PathBuf),
 }
 
-/// A name that stands for no handoff, or for several.
+/// A name or id that matches no handoff, or several.
 #[derive(Debug, thiserror::Error)]
 pub enum NoMatch {
     #[error("no handoff has the {what} {}; {}", quoted(wanted), did_you_mean(near))]

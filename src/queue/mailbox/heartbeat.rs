@@ -1,17 +1,17 @@
-//! `tasks.stale_after`: signs of life, and putting back the work of readers who give none.
+//! Heartbeats, which keep a reader's work from being put back after `tasks.stale_after`.
 //!
-//! A sign sets the time of the task's file, so any process can give one. The daemon looks only at whether that time
-//! has changed, and counts the silence itself. So time asleep, paused or with no daemon does not count.
+//! A heartbeat touches the task's file, so any process can give one. The daemon checks only whether the file's time
+//! has changed, and measures the silence itself. So time asleep, paused or with no daemon does not count.
 
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{InProcess, Mailbox, Reader};
+use super::{Mailbox, Reader};
 use crate::handoff::{RoleName, WorkerName};
 use crate::store::if_present;
 
-/// Who has given a sign of life.
+/// What shows that a reader is alive.
 #[derive(Clone, Copy)]
 pub enum Heartbeat<'a> {
     Reader(&'a Reader),
@@ -24,18 +24,18 @@ pub enum Heartbeat<'a> {
     Wait(&'a RoleName),
 }
 
-/// How often one who is alive for a long time has to give a sign.
+/// How often a long-running reader must give a heartbeat, or `None` if work never goes stale.
 pub fn interval(mailbox: &Mailbox) -> Option<Duration> {
     const SHORTEST: Duration = Duration::from_millis(10);
     const LONGEST: Duration = Duration::from_secs(30);
     let roles = mailbox.roles();
-    let limit = roles.settings.tasks.stale_after.filter(|_| roles.policy.we_deliver())?;
-    Some((limit / 8).clamp(SHORTEST, LONGEST))
+    let timeout = roles.settings.tasks.stale_after?;
+    roles.policy.we_deliver().then(|| (timeout / 8).clamp(SHORTEST, LONGEST))
 }
 
-/// A sign that is lost does no more harm than one that was not given, so this cannot fail.
-pub fn record(mailbox: &Mailbox, sign: Heartbeat) {
-    let touch = || work_of(mailbox, sign)?.iter().try_for_each(|path| mailbox.store.disk().touch(path));
+/// Records a heartbeat. An error is only logged, since a lost heartbeat is no worse than a missed one.
+pub fn record(mailbox: &Mailbox, heartbeat: Heartbeat) {
+    let touch = || paths_to_touch(mailbox, heartbeat)?.iter().try_for_each(|path| mailbox.store.disk().touch(path));
     if interval(mailbox).is_some()
         && let Err(error) = if_present(touch())
     {
@@ -43,16 +43,16 @@ pub fn record(mailbox: &Mailbox, sign: Heartbeat) {
     }
 }
 
-fn work_of(mailbox: &Mailbox, sign: Heartbeat) -> io::Result<Vec<PathBuf>> {
+fn paths_to_touch(mailbox: &Mailbox, heartbeat: Heartbeat) -> io::Result<Vec<PathBuf>> {
     let mut all = mailbox.index()?.assignments()?;
-    match sign {
+    match heartbeat {
         Heartbeat::Reader(reader) => all.retain(|(holder, _)| holder == reader),
         Heartbeat::Wait(role) => all.retain(|(holder, _)| holder.role == *role),
         Heartbeat::Send { role, question } => {
             all.retain(|(holder, _)| holder.role == *role);
-            // One worker's sends must not keep the task of another, who has died.
+            // One worker's sends must not keep a dead worker's task alive.
             if all.len() > 1 {
-                let answerer = holder_of(mailbox, role, question)?;
+                let answerer = worker_holding(mailbox, role, question)?;
                 all.retain(|(holder, _)| holder.worker == answerer);
             }
         }
@@ -60,9 +60,9 @@ fn work_of(mailbox: &Mailbox, sign: Heartbeat) -> io::Result<Vec<PathBuf>> {
     Ok(all.into_iter().map(|(_, path)| path).collect())
 }
 
-fn holder_of(mailbox: &Mailbox, role: &RoleName, id: Option<&str>) -> io::Result<Option<WorkerName>> {
+fn worker_holding(mailbox: &Mailbox, role: &RoleName, id: Option<&str>) -> io::Result<Option<WorkerName>> {
     let Some(id) = id else { return Ok(None) };
-    let mut all = InProcess::read_all(&mailbox.store, &mailbox.roles())?.assignments.into_iter();
+    let mut all = mailbox.work_in_process()?.into_iter();
     let work = all.find(|work| work.reader.role == *role && work.items.iter().any(|item| item.handoff.id() == id));
     Ok(work.and_then(|work| work.reader.worker))
 }

@@ -1,16 +1,16 @@
-//! What is in process, and for whom.
+//! Reading the tasks and batches in `in_process/`, and who has each.
 
-use std::ffi::OsStr;
+use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::Reader;
-use super::local_roles::LocalRoles;
+use super::{LocalRoles, Reader};
 use crate::handoff::{Handoff, header};
-use crate::store::{Entry, FileKind, Folder, Store};
+use crate::store::{Entry, FileKind, Folder, Parsed, Store};
 
 /// A handoff, and where it is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub struct Assignment {
     pub reader: Reader,
     /// The task's file, or the batch's directory.
     pub path: PathBuf,
-    /// Never empty.
+    /// The handoffs of the task or batch. There is always at least one.
     pub items: Vec<Item>,
 }
 
@@ -34,13 +34,13 @@ impl Assignment {
         self.items.first().is_some_and(|item| item.path != self.path)
     }
 
-    /// How long ago it was claimed.
+    /// The time since this work was claimed.
     pub fn age(&self, now: Timestamp) -> Option<Duration> {
         let claimed = self.items.iter().filter_map(|item| item.handoff.time(header::DEQUEUED_AT)).min()?;
         Some(now.duration_since(claimed).try_into().unwrap_or_default())
     }
 
-    /// As in `cave-setup from coder (+2)`.
+    /// A short description, such as `cave-setup from coder (+2)`.
     pub fn summary(&self) -> String {
         let Some((Item { handoff, .. }, rest)) = self.items.split_first() else { return String::new() };
         let more = if rest.is_empty() { String::new() } else { format!(" (+{})", rest.len()) };
@@ -56,16 +56,10 @@ pub enum Work {
     None,
 }
 
-/// A file in a queue that is no handoff.
+/// A file in a mail folder that is not a valid handoff.
 pub struct Damaged {
     pub path: PathBuf,
     pub reason: String,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Detail {
-    Headers,
-    Whole,
 }
 
 /// Some or all of what is in `in_process/`.
@@ -77,19 +71,18 @@ pub struct InProcess {
 }
 
 impl InProcess {
-    /// The handoffs may lack their bodies.
+    /// Reads all of `in_process/`. The handoffs may lack their bodies.
     pub fn read_all(store: &Store, roles: &LocalRoles) -> io::Result<Self> {
-        let mut entries = store.list(Folder::InProcess.path())?;
-        entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        Self::read(store, roles, entries.iter().map(|entry| entry.name.as_os_str()), Detail::Headers)
+        let names: BTreeSet<_> = store.list(Folder::InProcess.path())?.into_iter().map(|entry| entry.name).collect();
+        Self::read(store, roles, &names, Store::load_headers)
     }
 
-    /// Reads the tasks and batches that have these names. Other names, and those that are gone, are passed over.
-    pub fn read<'a>(
+    /// Reads the tasks and batches with these names. A name that is missing, or is not mail, is skipped.
+    pub(super) fn read<'a>(
         store: &Store,
         roles: &LocalRoles,
-        names: impl IntoIterator<Item = &'a OsStr>,
-        detail: Detail,
+        names: impl IntoIterator<Item = &'a OsString>,
+        load: impl Fn(&Store, &Path) -> io::Result<Option<Parsed>>,
     ) -> io::Result<Self> {
         let mut found = Self::default();
         for path in names.into_iter().map(|name| Folder::InProcess.join(name)) {
@@ -102,15 +95,14 @@ impl InProcess {
             };
             let mut items = Vec::new();
             for path in files {
-                match if detail == Detail::Whole { store.load(&path)? } else { store.load_headers(&path)? } {
+                match load(store, &path)? {
                     Some(Ok(handoff)) => items.push(Item { path, handoff }),
                     Some(Err(reason)) => found.damaged.push(Damaged { path, reason }),
                     None => {}
                 }
             }
-            let reader =
-                |item: &Item| Some(Reader { role: roles.owner(&item.handoff)?.clone(), worker: item.handoff.worker() });
-            match items.first().and_then(reader) {
+            let first = items.first().map(|item| &item.handoff);
+            match first.and_then(|first| Some(Reader { role: roles.owner(first)?.clone(), worker: first.worker() })) {
                 Some(reader) => found.assignments.push(Assignment { reader, path, items }),
                 None if is_batch => found.empty_batches.push(path),
                 None => {}

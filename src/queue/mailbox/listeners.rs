@@ -1,10 +1,9 @@
-//! The readers who are blocked until mail comes.
+//! Waking threads when mail changes, without polling.
 //!
-//! Those who wait on a pool stand in a line, and a change to the pool calls only the first. When it has taken its
-//! task, or finds none that it may take, it calls the next. So a task costs the same however many members wait.
+//! Readers who are blocked on a pool form a queue, and a change to the pool wakes only the first. That reader takes
+//! its task, or finds none that it may take, and wakes the next. So a task costs the same however many members wait.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -17,7 +16,7 @@ use crate::handoff::RoleName;
 pub struct ChangeSignal {
     count: Mutex<u64>,
     raised: Condvar,
-    /// These are raised whenever this is.
+    /// Other signals to raise along with this one.
     followers: Mutex<Vec<Arc<ChangeSignal>>>,
 }
 
@@ -32,7 +31,7 @@ impl ChangeSignal {
         let mut followers = self.followers.lock();
         if !followers.iter().any(|known| Arc::ptr_eq(known, follower)) {
             followers.push(follower.clone());
-            // It may have missed a change just now.
+            // The new follower may just have missed a change.
             follower.raise();
         }
     }
@@ -41,56 +40,53 @@ impl ChangeSignal {
         self.followers.lock().retain(|known| !Arc::ptr_eq(known, follower));
     }
 
-    /// Take this before looking at the queue, and pass it to `wait` afterwards, so that no change is missed.
+    /// How often the signal has been raised. Read this before checking the queue and pass it to `wait`, to miss nothing.
     pub fn count(&self) -> u64 {
         *self.count.lock()
     }
 
-    /// Returns when the count is no longer `seen`, or after `limit`.
-    pub fn wait(&self, seen: u64, limit: Option<Duration>) {
+    /// Returns when the count is no longer `seen`, or after `timeout`.
+    pub fn wait(&self, seen: u64, timeout: Option<Duration>) {
         let mut count = self.count.lock();
-        let is_unchanged = |count: &mut u64| *count == seen;
-        match limit {
-            Some(limit) => _ = self.raised.wait_while_for(&mut count, is_unchanged, limit),
-            None => self.raised.wait_while(&mut count, is_unchanged),
+        match timeout {
+            Some(timeout) => _ = self.raised.wait_while_for(&mut count, |count| *count == seen, timeout),
+            None => self.raised.wait_while(&mut count, |count| *count == seen),
         }
     }
 }
 
-/// Who is blocked for a mailbox's mail, the longest waiting first.
-#[derive(Default)]
-pub(in crate::queue) struct Line(Mutex<Vec<Place>>);
-
-struct Place {
-    number: u64,
+/// A blocked reader's entry in a mailbox's list.
+#[derive(Clone)]
+pub(super) struct Listener {
+    id: u64,
     role: RoleName,
     home: Weak<Mailbox>,
-    /// The version of the pool in which it last found nothing to take.
-    passed_at: Option<u64>,
+    /// The version of the pool in which this reader last found nothing to take.
+    checked_version: Option<u64>,
 }
 
 impl Mailbox {
     pub fn has_listener(&self, role: &RoleName) -> bool {
-        self.line.0.lock().iter().any(|place| place.role == *role)
+        self.listeners.lock().iter().any(|listener| listener.role == *role)
     }
 
     pub fn listener_count(&self) -> usize {
-        self.line.0.lock().len()
+        self.listeners.lock().len()
     }
 
-    /// Has the first in a pool's line look, unless it has looked since the last change.
-    pub(in crate::queue) fn call_next_in_line(&self) {
+    /// Wakes the first listener that has not checked this pool since its last change.
+    pub(super) fn wake_next_listener(&self) {
         let version = Some(self.version());
-        let next = self.line.0.lock().iter().find(|place| place.passed_at != version).map(|place| place.home.clone());
+        let next = self.listeners.lock().iter().find(|it| it.checked_version != version).map(|it| it.home.clone());
         if let Some(home) = next.and_then(|home| home.upgrade()) {
             home.announce_change();
         }
     }
 }
 
-/// A role is blocked until mail comes, for as long as this lives.
+/// Registers a role as blocked until mail comes. Dropping this value ends the registration.
 pub struct BlockedReader {
-    number: u64,
+    id: u64,
     role: RoleName,
     home: Arc<Mailbox>,
     pools: Vec<Arc<Mailbox>>,
@@ -98,40 +94,32 @@ pub struct BlockedReader {
 
 impl BlockedReader {
     pub fn new(swarm: &Swarm, home: &Arc<Mailbox>, role: &RoleName) -> Self {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
-        let number = COUNT.fetch_add(1, Relaxed);
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        let listener = Listener { id, role: role.clone(), home: Arc::downgrade(home), checked_version: None };
         let pools: Vec<Arc<Mailbox>> = swarm.pools_of(role).map(|(_, pool)| pool.clone()).collect();
-        for mailbox in pools.iter().chain([home]) {
-            mailbox.line.0.lock().push(Place {
-                number,
-                role: role.clone(),
-                home: Arc::downgrade(home),
-                passed_at: None,
-            });
-        }
-        Self { number, role: role.clone(), home: home.clone(), pools }
+        pools.iter().chain([home]).for_each(|mailbox| mailbox.listeners.lock().push(listener.clone()));
+        Self { id, role: listener.role, home: home.clone(), pools }
     }
 
-    /// The roles and the pools may change during a wait.
+    /// Whether this registration still fits `role` and its pools, which may change during a wait.
     pub fn is_still_for(&self, swarm: &Swarm, role: &RoleName) -> bool {
-        self.role == *role
-            && swarm.pools_of(role).map(|(_, pool)| Arc::as_ptr(pool)).eq(self.pools.iter().map(Arc::as_ptr))
+        let pools = swarm.pools_of(role).map(|(_, pool)| Arc::as_ptr(pool));
+        self.role == *role && pools.eq(self.pools.iter().map(Arc::as_ptr))
     }
 
-    /// Take this before a look for work, and give it to `pass` if the look finds none.
+    /// The version of each pool. Read these before checking for work, and give them to `yield_turn` if there is none.
     pub fn pool_versions(&self) -> Vec<u64> {
         self.pools.iter().map(|pool| pool.version()).collect()
     }
 
-    /// Leaves the mail that waits in its pools to those behind it.
+    /// Leaves the mail that waits in this reader's pools to the next listeners.
     pub fn pass(&self, versions: &[u64]) {
         for (pool, &version) in self.pools.iter().zip(versions) {
-            let mut line = pool.line.0.lock();
-            line.iter_mut()
-                .filter(|place| place.number == self.number)
-                .for_each(|place| place.passed_at = Some(version));
-            drop(line);
-            pool.call_next_in_line();
+            for listener in pool.listeners.lock().iter_mut().filter(|listener| listener.id == self.id) {
+                listener.checked_version = Some(version);
+            }
+            pool.wake_next_listener();
         }
     }
 }
@@ -139,9 +127,9 @@ impl BlockedReader {
 impl Drop for BlockedReader {
     fn drop(&mut self) {
         for mailbox in self.pools.iter().chain([&self.home]) {
-            mailbox.line.0.lock().retain(|place| place.number != self.number);
+            mailbox.listeners.lock().retain(|listener| listener.id != self.id);
         }
-        self.pools.iter().for_each(|pool| pool.call_next_in_line());
+        self.pools.iter().for_each(|pool| pool.wake_next_listener());
         self.home.announce_change();
     }
 }

@@ -1,17 +1,18 @@
-//! The roles of one mailbox, and which of them a handoff or a reader is.
+//! The roles that share one mailbox, and which of them a handoff or a caller belongs to.
 
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Handoff, RoleName, WorkerName, header};
-use crate::project::{ReceiveMode, Role, Settings};
+use crate::project::{Project, ReceiveMode, Role, Settings};
 use crate::store::{Entry, Folder, Store, layout};
 use crate::swarmforge::Policy;
 
-/// Whoever has one current task: a role, or one named worker of a role.
+/// The holder of one current task: a role, or one named worker of a role.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Reader {
     pub role: RoleName,
@@ -28,9 +29,10 @@ pub struct LocalRoles {
 }
 
 impl LocalRoles {
-    pub(in crate::queue) fn new(roles: Vec<Role>, settings: Settings) -> Self {
+    pub(super) fn of(project: &Project, worktree: &Path) -> Arc<Self> {
+        let roles: Vec<Role> = project.roles_in(worktree).cloned().collect();
         let names = roles.iter().map(|role| role.name.clone()).collect();
-        Self { roles, names, policy: Policy::of(&settings), settings }
+        Arc::new(Self { roles, names, policy: Policy::of(&project.settings), settings: project.settings.clone() })
     }
 
     pub fn is_shared(&self) -> bool {
@@ -45,7 +47,7 @@ impl LocalRoles {
         self.role(role.as_str()).map(|role| role.mode).unwrap_or_default()
     }
 
-    /// Who reads as `name`. Where roles share the worktree, `name` or `caller` has to be one of them.
+    /// The reader that `name` stands for. In a shared worktree, `name` or `caller` must be one of its roles.
     pub fn reader(&self, caller: Option<&RoleName>, name: Option<&WorkerName>) -> Option<Reader> {
         if !self.is_shared() {
             return Some(Reader { role: self.names.first()?.clone(), worker: name.cloned() });
@@ -56,18 +58,18 @@ impl LocalRoles {
         }
     }
 
-    /// The role that a handoff is addressed to, if it is one of these.
+    /// The local role that a handoff is addressed to, if any.
     pub fn addressee(&self, handoff: &Handoff) -> Option<&RoleName> {
         let mut named = handoff.get(header::RECIPIENT).into_iter().chain(handoff.recipients());
         named.find_map(|name| self.role(name)).map(|role| &role.name)
     }
 
-    /// Whose mail a handoff here is. What is addressed to none of them goes to the first, so that it is seen.
+    /// The local role that owns a handoff. Mail addressed to none of them goes to the first, so that someone sees it.
     pub fn owner(&self, handoff: &Handoff) -> Option<&RoleName> {
         self.addressee(handoff).or(self.names.first())
     }
 
-    /// As `owner`, opening the file only if its name does not tell.
+    /// The `owner` of the handoff at `path`. The file is opened only if its name does not say.
     pub fn owner_at(&self, store: &Store, path: &Path) -> io::Result<Option<&RoleName>> {
         if !self.is_shared() {
             return Ok(self.names.first());
@@ -78,7 +80,7 @@ impl LocalRoles {
         Ok(store.read_headers(path)?.and_then(|headers| self.addressee(&headers)).or(self.names.first()))
     }
 
-    /// The folder of the mail at `path`. If it is archived, this is the folder that it came from.
+    /// The folder of the mail at `path`. For archived mail, this is the folder that it came from.
     pub fn folder_of(&self, path: &Path, handoff: &Handoff) -> Option<Folder> {
         let has = |name: &str| handoff.get(name).is_some();
         Some(match Entry::of(path) {
@@ -91,10 +93,15 @@ impl LocalRoles {
         })
     }
 
-    /// The name that `owner`'s copy of a handoff would have, had we delivered it.
+    /// The file name that handoff-fs would give to `owner`'s copy of a handoff.
     pub(in crate::queue) fn standard_name(&self, handoff: &Handoff, owner: &RoleName) -> String {
         let sender = handoff.sender().parse().unwrap_or_else(|_| owner.clone());
         let to: Vec<RoleName> = handoff.recipients().filter_map(|name| name.parse().ok()).collect();
         name::file_name(handoff, &sender, &to, self.is_shared().then_some(owner))
     }
+}
+
+/// Whether a handoff is a recipient's copy, rather than the sender's record or a draft.
+pub(super) fn is_recipient_copy(handoff: &Handoff) -> bool {
+    handoff.get(header::RECIPIENT).is_some()
 }

@@ -1,25 +1,22 @@
-//! One worktree's mailbox, and its lock.
-//!
-//! A mutex guards what this process remembers, and an `flock` keeps other processes out. Nobody holds
-//! either while waiting for an `flock`, so a process that is stuck delays only those who need its mailbox.
+//! One worktree's mailbox: its store, its roles and its cache.
 
-pub mod accept;
-pub mod error;
+pub(super) mod accept;
+mod error;
 pub mod failed;
 pub mod heartbeat;
-pub mod in_process;
+mod in_process;
 pub mod index;
-pub mod listeners;
-pub mod local_roles;
-pub mod locks;
+mod listeners;
+mod local_roles;
+pub(super) mod locks;
 pub mod pause;
-pub mod repair;
-pub mod send_log;
-pub mod sequence;
-pub mod stamping;
+pub(super) mod repair;
+pub(super) mod send_log;
+pub(super) mod sequence;
+pub(super) mod stamping;
 pub mod survey;
-pub mod swarm;
-pub mod transition;
+mod swarm;
+pub(super) mod transition;
 
 pub use self::error::{Error, Forbidden, NoMatch, Refusal, RefusalCause, Result};
 pub use self::in_process::{Assignment, Damaged, InProcess, Item, Work};
@@ -32,14 +29,13 @@ pub use self::swarm::{Queue, Swarm};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
 
-use self::listeners::{ChangeSignal, Line};
-use self::local_roles::LocalRoles;
+use self::listeners::{ChangeSignal, Listener};
+use self::local_roles::{LocalRoles, is_recipient_copy};
 use self::send_log::SendLog;
 use crate::handoff::name::Ticket;
 use crate::handoff::{Handoff, Notify};
@@ -50,80 +46,82 @@ use crate::sys::Clock;
 /// The kind of process that has the queue open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProcessKind {
-    /// It hears of every change, so it can remember the files from one operation to the next.
+    /// The daemon is told of every change, so it keeps its cache between operations.
     Daemon,
-    /// It reads the disk afresh for each operation.
+    /// A command rereads the disk for each operation.
     Command,
 }
 
 /// What all the mailboxes of a queue have in common.
-pub(in crate::queue) struct Shared {
-    pub runner: ProcessKind,
-    pub clock: Clock,
-    pub changes: ChangeSignal,
-    pub on_recovery_request: Mutex<Option<Box<dyn Fn() + Send>>>,
+struct QueueContext {
+    process: ProcessKind,
+    clock: Clock,
+    changes: ChangeSignal,
+    on_recovery_request: Mutex<Option<Box<dyn Fn() + Send>>>,
 }
 
 pub struct Mailbox {
     pub worktree: PathBuf,
     pub store: Arc<Store>,
-    pub(in crate::queue) sends: Mutex<SendLog>,
-    pub(in crate::queue) line: Line,
     /// Raised after each change to this mailbox.
     pub changes: Arc<ChangeSignal>,
+    pub(super) send_log: SendLog,
+    /// The readers who are blocked on this mailbox, the longest waiting first.
+    listeners: Mutex<Vec<Listener>>,
     roles: RwLock<Arc<LocalRoles>>,
-    memory: Mutex<Memory>,
+    memory: Mutex<MailboxCache>,
     mounted: AtomicBool,
     needs_recovery: AtomicBool,
-
     version: AtomicU64,
-    shared: Arc<Shared>,
+    context: Arc<QueueContext>,
 }
 
-/// All of this can be read from the disk again.
-pub(in crate::queue) struct Memory {
-    pub index: Index,
+/// What this process knows of a mailbox's files. Everything here can be rebuilt from the disk.
+pub(super) struct MailboxCache {
+    index: Index,
     /// Whether interrupted moves have been finished.
     pub is_repaired: bool,
-    /// Whether the claims in `in_process/` are known to be on the disk.
+    /// Whether the claims in `in_process/` are known to be durable.
     pub are_claims_synced: bool,
+    /// Whether the standard directories exist, and interrupted sends are back in the outbox.
     is_prepared: bool,
     highest_ticket: Option<Ticket>,
 }
 
-impl Memory {
+impl MailboxCache {
+    fn new(index: Index) -> Self {
+        Self { index, is_repaired: false, are_claims_synced: false, is_prepared: false, highest_ticket: None }
+    }
+
     pub fn forget(&mut self) {
-        self.index.forget();
-        (self.is_repaired, self.are_claims_synced, self.is_prepared) = (false, false, false);
+        self.index.invalidate();
+        self.is_repaired = false;
+        self.are_claims_synced = false;
+        self.is_prepared = false;
     }
 }
 
 impl Mailbox {
-    pub(in crate::queue) fn new(worktree: &Path, disk: Arc<dyn Disk>, roles: LocalRoles, shared: Arc<Shared>) -> Self {
-        let (store, roles) = (Arc::new(Store::new(disk)), Arc::new(roles));
-        let index = Index::new(store.clone(), roles.clone());
-        let memory =
-            Memory { index, is_repaired: false, are_claims_synced: false, is_prepared: false, highest_ticket: None };
+    fn new(worktree: &Path, disk: Arc<dyn Disk>, roles: Arc<LocalRoles>, context: Arc<QueueContext>) -> Self {
+        let store = Arc::new(Store::new(disk));
         Self {
             worktree: worktree.to_owned(),
-            line: Line::default(),
-            changes: Arc::default(),
+            memory: Mutex::new(MailboxCache::new(Index::new(store.clone(), roles.clone()))),
             store,
-            sends: Mutex::default(),
+            changes: Arc::default(),
+            send_log: SendLog::default(),
+            listeners: Mutex::default(),
             roles: RwLock::new(roles),
-            memory: Mutex::new(memory),
             mounted: AtomicBool::new(false),
             needs_recovery: AtomicBool::new(false),
-
             version: AtomicU64::new(0),
-            shared,
+            context,
         }
     }
 
-    pub(in crate::queue) fn set_roles(&self, roles: LocalRoles) {
-        let roles = Arc::new(roles);
-        let mut memory = self.memory.lock();
-        memory.index.set_roles(roles.clone());
+    fn set_roles(&self, roles: Arc<LocalRoles>) {
+        let mut cache = self.memory.lock();
+        cache.index.set_roles(roles.clone());
         *self.roles.write() = roles;
         self.announce_change();
     }
@@ -136,7 +134,7 @@ impl Mailbox {
         self.roles.read().roles.first().map_or(RoleKind::Former, |role| role.kind)
     }
 
-    /// Any other mailbox is never mounted, and its work is never timed.
+    /// Whether agents read this mailbox. Only such a mailbox is mounted, and has time limits on its work.
     pub fn has_agents(&self) -> bool {
         self.kind() == RoleKind::Agent
     }
@@ -150,11 +148,7 @@ impl Mailbox {
     }
 
     pub fn clock(&self) -> &Clock {
-        &self.shared.clock
-    }
-
-    fn runner(&self) -> ProcessKind {
-        self.shared.runner
+        &self.context.clock
     }
 
     /// The store's directory, which is also the mount point.
@@ -162,12 +156,12 @@ impl Mailbox {
         self.worktree.join(layout::STORE_DIR)
     }
 
-    /// A path in the store, as text for others to read. Bytes that are not UTF-8 are replaced.
+    /// The absolute form of a path in the store, for display. Bytes that are not UTF-8 are replaced.
     pub fn absolute(&self, path: &Path) -> PathBuf {
         self.path().join(path).to_string_lossy().into_owned().into()
     }
 
-    /// Whether every other program's changes pass through this process.
+    /// Whether this process has the mailbox mounted, and so sees every change that other programs make.
     pub fn is_mounted(&self) -> bool {
         self.mounted.load(Relaxed)
     }
@@ -176,7 +170,7 @@ impl Mailbox {
         self.mounted.store(mounted, Relaxed);
     }
 
-    /// Differs after each change.
+    /// A counter that grows with each change to this mailbox.
     pub fn version(&self) -> u64 {
         self.version.load(Relaxed)
     }
@@ -184,28 +178,28 @@ impl Mailbox {
     pub fn announce_change(&self) {
         self.version.fetch_add(1, Relaxed);
         self.changes.raise();
-        self.shared.changes.raise();
+        self.context.changes.raise();
         if self.is_pool() {
-            self.call_next_in_line();
+            self.wake_next_listener();
         }
     }
 
-    /// What became of the last send that this process saw.
+    /// The result of the last send that this process saw, as a sentence.
     pub fn last_send(&self) -> Option<String> {
-        self.sends.lock().last.clone()
+        self.send_log.last_result()
     }
 
-    /// A caller of the mount gets only an errno, so the reason is kept for `status`.
+    /// Keeps the reason for a refused call for `status`, since a caller of the mount gets only an errno.
     pub fn note_refusal(&self, reason: String) {
-        self.sends.lock().last_refusal = Some((reason, self.clock().instant()));
+        self.send_log.set_last_refusal(reason, self.clock().instant());
     }
 
-    /// With its age.
+    /// Why the mount last refused a call, and how long ago.
     pub fn last_refusal(&self) -> Option<(String, Duration)> {
-        self.sends.lock().last_refusal.clone().map(|(reason, at)| (reason, self.clock().since(at)))
+        self.send_log.last_refusal().map(|(reason, at)| (reason, self.clock().since(at)))
     }
 
-    /// Finds the store's directory. It makes nothing, so it never fights a `git worktree remove`.
+    /// Opens the store's directory without creating it, so as not to race with `git worktree remove`.
     pub fn locate(&self) -> io::Result<()> {
         self.attach(Attach::Find)
     }
@@ -217,64 +211,68 @@ impl Mailbox {
         Ok(())
     }
 
-    /// Has the daemon look at this mailbox soon.
-    pub(in crate::queue) fn request_recovery(&self) {
+    /// Asks the daemon to run recovery on this mailbox soon.
+    pub(super) fn request_recovery(&self) {
         self.needs_recovery.store(true, Relaxed);
-        self.shared.on_recovery_request.lock().iter().for_each(|tell| tell());
+        if let Some(callback) = &*self.context.on_recovery_request.lock() {
+            callback();
+        }
     }
 
-    /// Whether it has asked for care since the last call.
+    /// Whether recovery has been requested since the last call.
     pub fn take_recovery_request(&self) -> bool {
         self.needs_recovery.swap(false, Relaxed)
     }
 
-    /// Lends the index for a look. Other processes are not kept out, so one that is stuck does not delay this.
+    /// Borrows the index for reading. No `flock` is taken, so a stuck process cannot delay the caller.
     pub fn index(&self) -> io::Result<MappedMutexGuard<'_, Index>> {
         if !self.is_mounted() {
             self.locate()?;
         }
-        Ok(MutexGuard::map(self.trusted(self.memory.lock()), |memory| &mut memory.index))
+        Ok(MutexGuard::map(self.invalidate_if_stale(self.memory.lock()), |cache| &mut cache.index))
     }
 
-    /// Takes in that another program has changed these paths.
+    /// Updates the index for paths that another process changed.
     pub fn refresh<'a>(&self, paths: impl IntoIterator<Item = &'a Path>) -> io::Result<()> {
-        let noticed = self.index().and_then(|mut index| {
+        let refreshed = self.index().and_then(|mut index| {
             if !self.is_mounted() {
                 index.invalidate_batches();
             }
             paths.into_iter().try_for_each(|path| index.refresh(path))
         });
         self.announce_change();
-        noticed
+        refreshed
     }
 
-    /// Drops all that is remembered of the files, after changes that nobody saw.
+    /// Drops the whole cache and wakes waiters. Call this when changes may have been missed.
     pub fn forget(&self) {
         self.invalidate_quietly();
         self.announce_change();
     }
 
-    pub(in crate::queue) fn invalidate_quietly(&self) {
+    pub(super) fn invalidate_quietly(&self) {
         self.memory.lock().forget();
     }
 
-    /// Call this before `copy` arrives. After a crash, only a mailbox with this mark has all of `completed/` searched.
-    pub(in crate::queue) fn expect_notice_for(&self, copy: &Handoff) -> io::Result<()> {
-        let mark = Path::new(layout::ASKED_FOR_NOTICES);
-        if self.roles().settings.kinds.notify_of(copy) == Notify::Ended && !self.store.exists(mark)? {
-            self.store.write(mark, b"")?;
-            self.store.sync(layout::parent(mark))?;
+    fn invalidate_if_stale<'a>(&self, mut cache: MutexGuard<'a, MailboxCache>) -> MutexGuard<'a, MailboxCache> {
+        let is_command = self.context.process == ProcessKind::Command;
+        if is_command {
+            cache.highest_ticket = None;
         }
-        Ok(())
+        if self.store.take_trouble() || is_command {
+            cache.forget();
+        }
+        cache
     }
 
-    fn trusted<'a>(&self, mut memory: MutexGuard<'a, Memory>) -> MutexGuard<'a, Memory> {
-        if self.runner() == ProcessKind::Command {
-            memory.highest_ticket = None;
+    /// Leaves a marker file if `copy` asks for a notice of its completion. Call this before `copy` arrives.
+    /// After a crash, all of `completed/` is searched for unsent notices only in a mailbox with the marker.
+    pub(super) fn expect_notice_for(&self, copy: &Handoff) -> io::Result<()> {
+        let marker = Path::new(layout::ASKED_FOR_NOTICES);
+        if self.roles().settings.kinds.notify_of(copy) == Notify::Ended && !self.store.exists(marker)? {
+            self.store.write(marker, b"")?;
+            self.store.sync(layout::parent(marker))?;
         }
-        if self.store.take_trouble() || self.runner() == ProcessKind::Command {
-            memory.forget();
-        }
-        memory
+        Ok(())
     }
 }

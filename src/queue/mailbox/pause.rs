@@ -10,17 +10,18 @@ pub fn is_paused(mailbox: &Mailbox, role: &RoleName) -> io::Result<bool> {
     mailbox.store.exists(&layout::paused_path(role))
 }
 
-/// Why the role was paused, if a program did it rather than a person.
+/// Why a program paused the role. Returns `None` if the role is not paused, or a person paused it.
 pub fn alarm(mailbox: &Mailbox, role: &RoleName) -> io::Result<Option<String>> {
     let text = mailbox.store.read(&layout::paused_path(role))?.filter(|text| !text.is_empty());
     Ok(text.map(|text| String::from_utf8_lossy(&text).into_owned()))
 }
 
-/// `None` ends the pause. Taking the lock means that no claim is under way when this returns.
-pub fn set(mailbox: &Mailbox, role: &RoleName, alarm: Option<&str>, lock_wait: LockWait) -> Result<()> {
-    let (locked, path) = (mailbox.lock(lock_wait)?, layout::paused_path(role));
-    match alarm {
-        Some(alarm) => locked.store.write(&path, alarm.as_bytes())?,
+/// Pauses a role, or resumes it if `reason` is `None`. The lock ensures that no claim is under way on return.
+pub fn set(mailbox: &Mailbox, role: &RoleName, reason: Option<&str>, lock_wait: LockWait) -> Result<()> {
+    let locked = mailbox.lock(lock_wait)?;
+    let path = layout::paused_path(role);
+    match reason {
+        Some(reason) => locked.store.write(&path, reason.as_bytes())?,
         None => locked.store.remove_file(&path)?,
     }
     Ok(locked.store.sync(layout::parent(&path))?)

@@ -1,16 +1,18 @@
-//! What a process remembers of a mailbox's sends. It is kept in memory, so it works when the disk does not.
+//! What this process knows of a mailbox's sends. The log is kept in memory, so it works when the disk does not.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Instant, SystemTime};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::Report;
+use crate::store::Stat;
 
-/// A failed send for which the disk had no room at all, not even for an empty file.
-pub(in crate::queue) struct Unfiled {
+/// A failed send that could not be written to `failed/`, not even as an empty file.
+pub struct UnsavedFailure {
     pub name: OsString,
     pub text: Vec<u8>,
     pub report: Report,
@@ -19,51 +21,88 @@ pub(in crate::queue) struct Unfiled {
 
 /// The name that a draft had in the outbox, and the name under which it was then stored.
 #[derive(Clone, Serialize, Deserialize)]
-pub(in crate::queue) struct Renaming {
+pub struct Renaming {
     pub draft: OsString,
     pub stored: OsString,
     pub at: SystemTime,
 }
 
-/// The latest renamings, oldest first.
-#[derive(Default, Serialize, Deserialize)]
-pub(in crate::queue) struct Renamings(VecDeque<Renaming>);
-
-impl Renamings {
-    pub fn add(&mut self, renaming: Renaming) {
+impl Renaming {
+    /// Appends this renaming to a short list of the latest ones, in which each draft appears once.
+    pub fn add_to(self, latest: &mut Vec<Self>) {
         const MAX_KEPT: usize = 16;
-        self.0.retain(|earlier| earlier.draft != renaming.draft);
-        if self.0.len() >= MAX_KEPT {
-            self.0.pop_front();
+        latest.retain(|earlier| earlier.draft != self.draft);
+        if latest.len() >= MAX_KEPT {
+            latest.remove(0);
         }
-        self.0.push_back(renaming);
-    }
-
-    pub fn of(&self, draft: &OsStr) -> Option<Renaming> {
-        self.0.iter().find(|renaming| renaming.draft == draft).cloned()
+        latest.push(self);
     }
 }
 
 #[derive(Default)]
-pub(in crate::queue) struct SendLog {
-    /// What became of the last send, as a sentence.
-    pub last: Option<String>,
-    /// Why the mount last refused a call, and when.
-    pub last_refusal: Option<(String, Instant)>,
-    pub unfiled: Vec<Unfiled>,
-    pub renamings: Renamings,
-    /// The time and length that files in a plain outbox had when their writers closed them.
-    pub closed: HashMap<PathBuf, (SystemTime, u64)>,
+pub struct SendLog {
+    last_result: Mutex<Option<String>>,
+    last_refusal: Mutex<Option<(String, Instant)>>,
+    unsaved: Mutex<Vec<UnsavedFailure>>,
+    renamings: Mutex<Vec<Renaming>>,
+    /// The modification time and length that each file in a plain outbox had when its writer closed it.
+    closed: Mutex<HashMap<PathBuf, (SystemTime, u64)>>,
 }
 
 impl SendLog {
-    pub fn add_unfiled(&mut self, mut unfiled: Unfiled) {
+    pub fn last_result(&self) -> Option<String> {
+        self.last_result.lock().clone()
+    }
+
+    pub fn set_last_result(&self, sentence: String) {
+        *self.last_result.lock() = Some(sentence);
+    }
+
+    pub fn last_refusal(&self) -> Option<(String, Instant)> {
+        self.last_refusal.lock().clone()
+    }
+
+    pub fn set_last_refusal(&self, reason: String, at: Instant) {
+        *self.last_refusal.lock() = Some((reason, at));
+    }
+
+    pub fn add_unsaved(&self, mut failure: UnsavedFailure) {
         const MAX_KEPT: usize = 1000;
         const MAX_BYTES: usize = 16 << 20;
-        if self.unfiled.iter().map(|earlier| earlier.text.len()).sum::<usize>() > MAX_BYTES {
-            unfiled.text = Vec::new();
+        let mut unsaved = self.unsaved.lock();
+        if unsaved.iter().map(|earlier| earlier.text.len()).sum::<usize>() > MAX_BYTES {
+            failure.text = Vec::new();
         }
-        self.unfiled.truncate(MAX_KEPT);
-        self.unfiled.push(unfiled);
+        unsaved.truncate(MAX_KEPT);
+        unsaved.push(failure);
+    }
+
+    /// Runs `action` on the unsaved failures, which stay locked meanwhile.
+    pub fn with_unsaved<T>(&self, action: impl FnOnce(&mut Vec<UnsavedFailure>) -> T) -> T {
+        action(&mut self.unsaved.lock())
+    }
+
+    pub fn add_renaming(&self, renaming: Renaming) {
+        renaming.add_to(&mut self.renamings.lock());
+    }
+
+    pub fn renaming_of(&self, draft: &OsStr) -> Option<Renaming> {
+        self.renamings.lock().iter().find(|renaming| renaming.draft == draft).cloned()
+    }
+
+    /// Records that a writer has closed `path`. With no `stat`, the file is gone and is forgotten.
+    pub fn set_closed(&self, path: &Path, stat: Option<Stat>) {
+        match stat {
+            Some(stat) => self.closed.lock().insert(path.to_owned(), (stat.modified, stat.len)),
+            None => self.closed.lock().remove(path),
+        };
+    }
+
+    pub fn is_unchanged_since_closed(&self, path: &Path, stat: &Stat) -> bool {
+        self.closed.lock().get(path) == Some(&(stat.modified, stat.len))
+    }
+
+    pub fn retain_closed(&self, keep: impl Fn(&Path) -> bool) {
+        self.closed.lock().retain(|path, _| keep(path));
     }
 }

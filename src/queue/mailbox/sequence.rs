@@ -1,44 +1,40 @@
-//! Numbering sends. `swarm_handoff.sh` counts on the same `sequence` file.
+//! Numbering sends. SwarmForge's `swarm_handoff.sh` uses the same `sequence` file.
 //!
-//! That file is never synced. Whenever it may be behind, it is raised to the highest number in any name.
+//! That file is never synced. Whenever it may be behind, it is raised to the highest number in any file name.
 
 use std::io;
 use std::path::Path;
 
-use super::local_roles::LocalRoles;
+use super::{LocalRoles, Mailbox, ProcessKind};
 use crate::handoff::name::{MAX_SEQUENCE, StandardName, Ticket};
 use crate::store::layout::{LAST_TICKET, SEQUENCE};
 use crate::store::{FileKind, Folder, Store, if_present};
 use crate::swarmforge::{leftovers, sequence_lock};
-use crate::sys::Clock;
 
-/// The sequence of a mailbox that is locked.
-pub(in crate::queue) struct Sequence<'a> {
+/// The send counter of a locked mailbox.
+pub struct Sequence<'a> {
+    pub mailbox: &'a Mailbox,
     pub store: &'a Store,
     pub roles: &'a LocalRoles,
-    pub clock: &'a Clock,
     /// The highest ticket in use, once it is known.
     pub highest: &'a mut Option<Ticket>,
-    /// Whether to leave the highest ticket in a file, because this process will not remember it.
-    pub saves_highest: bool,
-    pub is_mounted: bool,
 }
 
 impl Sequence<'_> {
-    /// Whether the count has never begun, or has been cleaned away.
+    /// Whether the counter was never started, or its file has been deleted.
     pub fn is_lost(&self) -> io::Result<bool> {
-        Ok(self.highest.is_none() && self.written()?.sequence == 0)
+        Ok(self.highest.is_none() && self.read_counter()?.sequence == 0)
     }
 
-    /// The next ticket. In a mount this never waits for `sequence.lock`, whose holder needs us to release it.
+    /// Issues the next ticket. A mount never waits for `sequence.lock`, since its holder needs the mount to release it.
     pub fn issue(&mut self) -> io::Result<Ticket> {
-        self.remembered()?;
+        self.highest_ticket()?;
         if self.store.exists(sequence_lock::path())? {
             self.break_abandoned_lock()?;
-        } else if self.is_mounted {
+        } else if self.mailbox.is_mounted() {
             return self.advance(1);
         }
-        if self.is_mounted || !sequence_lock::take(self.store, self.clock)? {
+        if self.mailbox.is_mounted() || !sequence_lock::take(self.store, self.mailbox.clock())? {
             // A script that holds the lock is about to take the next number, whatever we write meanwhile.
             return self.advance(if self.store.exists(sequence_lock::path())? { 2 } else { 1 });
         }
@@ -48,15 +44,15 @@ impl Sequence<'_> {
     }
 
     fn advance(&mut self, step: u64) -> io::Result<Ticket> {
-        let written = self.written()?;
-        let ticket = self.remembered()?.highest(written).advance(step, self.clock.now());
+        let written = self.read_counter()?;
+        let ticket = self.highest_ticket()?.highest(written).advance(step, self.mailbox.clock().now());
         self.raise_from(written, ticket)?;
         Ok(ticket)
     }
 
-    /// Frees scripts that would spin for ever on a lock whose holder was killed.
+    /// Removes a lock whose holder was killed, since scripts would spin on it for ever.
     pub fn break_abandoned_lock(&mut self) -> io::Result<()> {
-        if leftovers::is_abandoned(self.store, self.clock, sequence_lock::path())? {
+        if leftovers::is_abandoned(self.store, self.mailbox.clock(), sequence_lock::path())? {
             if_present(self.release_lock())?;
         }
         Ok(())
@@ -68,25 +64,26 @@ impl Sequence<'_> {
         self.store.remove_dir(sequence_lock::path())
     }
 
-    /// Makes sure that neither we nor a script issue `ticket`, or one that sorts before it.
+    /// Ensures that neither handoff-fs nor a script will issue `ticket`, or a ticket that sorts before it.
     pub fn raise(&mut self, ticket: Ticket) -> io::Result<()> {
-        self.raise_from(self.written()?, ticket)
+        self.raise_from(self.read_counter()?, ticket)
     }
 
     fn raise_from(&mut self, written: Ticket, ticket: Ticket) -> io::Result<()> {
-        let before = self.remembered()?;
+        let before = self.highest_ticket()?;
         let highest = *self.highest.insert(before.highest(ticket).highest(written));
         if written.sequence < highest.sequence {
             self.store.write(Path::new(SEQUENCE), format!("{:06}\n", highest.sequence).as_bytes())?;
         }
-        if self.saves_highest && highest != before {
+        // A command will not remember the highest ticket, so it saves the ticket for the next command.
+        if self.mailbox.context.process == ProcessKind::Command && highest != before {
             let line = format!("{} {} {}\n", self.store.disk().boot_id()?, highest.time, highest.sequence);
             self.store.write(Path::new(LAST_TICKET), line.as_bytes())?;
         }
         Ok(())
     }
 
-    fn written(&self) -> io::Result<Ticket> {
+    fn read_counter(&self) -> io::Result<Ticket> {
         let path = Path::new(SEQUENCE);
         if self.store.stat(path)?.is_some_and(|stat| stat.kind == FileKind::Other) {
             self.store.remove_file(path)?;
@@ -96,18 +93,17 @@ impl Sequence<'_> {
         Ok(Ticket { sequence: number.filter(|&number| number < MAX_SEQUENCE).unwrap_or(0), ..Ticket::default() })
     }
 
-    fn remembered(&mut self) -> io::Result<Ticket> {
-        if let Some(known) = self.highest.map(Ok).or_else(|| self.saved().transpose()).transpose()? {
-            return Ok(*self.highest.insert(known));
-        }
-        let listed = highest_in(self.store, &[Folder::Outbox, Folder::Failed, Folder::Sent], self.roles)?;
-        Ok(*self.highest.insert(listed))
+    fn highest_ticket(&mut self) -> io::Result<Ticket> {
+        let known = if self.highest.is_some() { *self.highest } else { self.read_saved_ticket()? };
+        let scan = || highest_in(self.store, &[Folder::Outbox, Folder::Failed, Folder::Sent], self.roles);
+        Ok(*self.highest.insert(known.map_or_else(scan, Ok)?))
     }
 
-    /// The ticket that the last command left. It holds if nobody has sent since, and no write can have been lost.
-    fn saved(&self) -> io::Result<Option<Ticket>> {
+    /// The ticket that the last command saved. It is valid only if nobody has sent since, and there was no reboot.
+    fn read_saved_ticket(&self) -> io::Result<Option<Ticket>> {
         let Some(line) = self.store.read(Path::new(LAST_TICKET))? else { return Ok(None) };
-        let (boot_id, written) = (self.store.disk().boot_id()?, self.written()?);
+        let boot_id = self.store.disk().boot_id()?;
+        let written = self.read_counter()?;
         let parse = || {
             let (time, sequence) = str::from_utf8(&line).ok()?.strip_prefix(&boot_id)?.trim().split_once(' ')?;
             Some(Ticket { time: time.parse().ok()?, sequence: sequence.parse().ok()? })
@@ -116,8 +112,8 @@ impl Sequence<'_> {
     }
 }
 
-/// The highest ticket that one of `senders` has in the names in `folders`.
-pub(in crate::queue) fn highest_in(store: &Store, folders: &[Folder], senders: &LocalRoles) -> io::Result<Ticket> {
+/// The highest ticket that any of `senders` has used, going by the file names in `folders`.
+pub fn highest_in(store: &Store, folders: &[Folder], senders: &LocalRoles) -> io::Result<Ticket> {
     let mut highest = Ticket::default();
     for &folder in folders {
         store.walk(folder, |_, entry| {

@@ -1,4 +1,4 @@
-//! Reading a mailbox for the people who watch. It takes no lock, so a long look holds up no mail.
+//! Reading a mailbox for status and history. No lock is taken, so a long scan delays no mail.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
@@ -24,12 +24,11 @@ impl Tally {
     }
 }
 
-/// Call `reach` before any of these.
+/// Call `locate` before any of these methods.
 impl Mailbox {
     pub fn tally(&self) -> io::Result<HashMap<RoleName, Tally>> {
         let roles = self.roles();
-        let mut tallies: HashMap<RoleName, Tally> =
-            roles.names.iter().map(|role| (role.clone(), Tally::default())).collect();
+        let mut tallies: HashMap<_, _> = roles.names.iter().map(|role| (role.clone(), Tally::default())).collect();
         for folder in [Folder::New, Folder::InProcess, Folder::Completed, Folder::Sent, Folder::Failed] {
             self.store.walk(folder, |dir, entry| {
                 let is_failed_draft =
@@ -37,17 +36,13 @@ impl Mailbox {
                 if !(name::is_handoff(&entry.name) || is_failed_draft) {
                     return Ok(());
                 }
-                let role = match roles.is_shared() {
-                    true => self.role_counting(folder, &dir.join(&entry.name))?,
-                    false => None,
-                };
+                let role = if roles.is_shared() { self.role_of_file(folder, &dir.join(&entry.name))? } else { None };
                 let Some(tally) = role.as_ref().or(roles.names.first()).and_then(|role| tallies.get_mut(role)) else {
                     return Ok(());
                 };
                 *tally.counts.entry(folder).or_default() += 1;
-                let is_older = |oldest: &PathBuf| {
-                    name::without_priority(&entry.name) < name::without_priority(layout::file_name(oldest))
-                };
+                let age_key = name::without_priority;
+                let is_older = |oldest: &PathBuf| age_key(&entry.name) < age_key(layout::file_name(oldest));
                 if folder == Folder::New && tally.oldest_waiting.as_ref().is_none_or(is_older) {
                     tally.oldest_waiting = Some(dir.join(&entry.name));
                 }
@@ -57,13 +52,14 @@ impl Mailbox {
         Ok(tallies)
     }
 
-    /// Which of the roles that share this worktree a file belongs to: its sender, unless it was received.
-    fn role_counting(&self, folder: Folder, path: &Path) -> io::Result<Option<RoleName>> {
+    /// The role of a shared worktree that a file is counted for: its recipient, or its sender if it was not received.
+    fn role_of_file(&self, folder: Folder, path: &Path) -> io::Result<Option<RoleName>> {
         let roles = self.roles();
         let local = |name: &str| roles.role(name).map(|role| role.name.clone());
         Ok(match (folder, StandardName::parse(layout::file_name(path))) {
             (Folder::Sent, Some(name)) => local(name.sender),
             (Folder::Sent | Folder::Failed, _) => self
+                .store
                 .read_headers(path)?
                 .and_then(|headers| local(headers.get(header::RECIPIENT).unwrap_or(headers.sender()))),
             _ => roles.owner_at(&self.store, path)?.cloned(),
@@ -78,18 +74,16 @@ impl Mailbox {
         Ok(InProcess::read_all(&self.store, &self.roles())?.assignments)
     }
 
-    /// The headers of the handoff at `path`, if it is one.
     pub fn read_headers(&self, path: &Path) -> io::Result<Option<Handoff>> {
         self.store.read_headers(path)
     }
 
-    /// Which copy is at `path`. A standard name tells even if the file has moved on.
+    /// Identifies the copy at `path`. With a standard name, this works even after the file has moved.
     #[cfg(feature = "relay")]
-    pub fn copy_at(&self, path: &Path) -> io::Result<Option<super::index::CopyId>> {
+    pub fn copy_at(&self, path: &Path) -> io::Result<Option<super::CopyId>> {
         let id = self.store.id_at(layout::parent(path), layout::file_name(path))?;
-        Ok(id
-            .zip(self.roles().owner_at(&self.store, path)?.cloned())
-            .map(|(id, role)| super::index::CopyId { id, role }))
+        let role = self.roles().owner_at(&self.store, path)?.cloned();
+        Ok(id.zip(role).map(|(id, role)| super::CopyId { id, role }))
     }
 
     #[cfg(feature = "relay")]
@@ -97,12 +91,10 @@ impl Mailbox {
         self.store.files_in(batch)
     }
 
-    /// The bytes of a file, cut just past the size of the largest handoff.
     pub fn read(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
         self.store.read(path)
     }
 
-    /// Why `path` is in `failed/`.
     pub fn report_on(&self, path: &Path) -> io::Result<Option<Report>> {
         self.store.report_on(path)
     }
@@ -115,7 +107,9 @@ impl Mailbox {
     pub fn handoffs_in(&self, folder: Folder) -> io::Result<Vec<PathBuf>> {
         let mut paths = Vec::new();
         self.store.walk(folder, |dir, entry| {
-            paths.extend(name::is_handoff(&entry.name).then(|| dir.join(&entry.name)));
+            if name::is_handoff(&entry.name) {
+                paths.push(dir.join(&entry.name));
+            }
             Ok(())
         })?;
         Ok(paths)

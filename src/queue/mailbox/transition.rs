@@ -1,7 +1,7 @@
-//! Every move of mail from one folder to another, and the table of those that are allowed.
+//! Every move of mail from one folder to another, and the table of allowed moves.
 //!
-//! The folder is the state. A file is stamped by replacing it where it is, so a crash leaves it
-//! whole in one place. A stamp that a crash leaves in the wrong folder is overwritten later.
+//! The folder is the state. A file is stamped by an atomic replace, so a crash leaves it whole and in one place.
+//! A stamp that a crash leaves in the wrong folder is overwritten later.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -16,18 +16,18 @@ use crate::handoff::{
 use crate::store::{Entry, FileKind, Folder, Overwrite, Store, layout};
 use crate::sys::text::printable_path;
 
-/// What is moved.
+/// The mail that a transition moves.
 #[derive(Clone, Copy)]
-pub(in crate::queue) enum Mail<'a> {
+pub enum Mail<'a> {
     File(&'a Path),
     /// Files that are claimed, or archived, together.
     Files(&'a [PathBuf]),
     Batch(&'a Path),
 }
 
-/// Why it is moved. That decides how it is stamped.
-pub(in crate::queue) enum Cause {
-    /// The sender's copy of a send that has reached everyone.
+/// Why mail is moved. The cause decides how the mail is stamped.
+pub enum Cause {
+    /// A send has reached everyone, so the sender's copy goes to `sent/`.
     Delivered,
     Claimed {
         worker: Option<WorkerName>,
@@ -36,9 +36,9 @@ pub(in crate::queue) enum Cause {
         at: Timestamp,
         result: Option<Remark>,
     },
-    /// A waiting note, which its reader has answered.
+    /// A waiting note has been answered by its reader.
     Answered,
-    /// A waiting note that is an answer, and that the sender who asked has been shown.
+    /// A waiting note that is an answer has been shown to the sender who asked.
     Shown,
     PutBack,
     /// Put back without counting an attempt.
@@ -51,30 +51,32 @@ pub(in crate::queue) enum Cause {
     Archived,
     /// Refused, undelivered, given up, cancelled or damaged, as the report says.
     Failed(Report),
-    /// The copy for a role elsewhere follows the one on that role's machine.
+    /// The copy for a role on another machine follows the state that its machine reported.
     Heard(Box<RemoteStatus>),
-    /// Such a copy has failed, and that machine is known not to have it.
+    /// The copy for a role on another machine has failed, and that machine is known not to have it.
     Bounced(Report),
 }
 
-/// Where waiting mail is sent on to.
+/// The destination of waiting mail that is redirected.
 #[derive(Clone)]
-pub(in crate::queue) struct Move {
+pub struct Move {
     pub to: RoleName,
     pub priority: Option<Priority>,
-    /// It is given if the move is between that pool and a member.
+    /// The pool, if the move is between a pool and one of its members.
     pub pool: Option<RoleName>,
 }
 
 impl Move {
     pub fn mark(&self, handoff: &mut Handoff, now: Timestamp) {
-        self.priority.iter().for_each(|&priority| handoff.mark_reordered(priority, now));
+        if let Some(priority) = self.priority {
+            handoff.mark_reordered(priority, now);
+        }
         handoff.mark_moved(&self.to, self.pool.as_ref(), now);
     }
 }
 
 impl Cause {
-    /// The table: the folders that mail may leave for this cause, and the folder that it goes to.
+    /// The table of moves: the folders that mail may leave for this cause, and the folder that it goes to.
     fn route(&self) -> (&'static [Folder], Folder) {
         use Folder::{Archive, Completed, Failed, InProcess, Moved, New, Outbox, Sent};
         match self {
@@ -87,7 +89,7 @@ impl Cause {
             Self::Archived => (&[Completed, Moved, Sent], Archive),
             Self::PutBack | Self::Released => (&[InProcess], New),
             Self::Restored => (&[Failed], New),
-            Self::Heard(standing) => (&[New, InProcess, Completed, Failed, Archive], folder_for(&standing.progress)),
+            Self::Heard(status) => (&[New, InProcess, Completed, Failed, Archive], folder_for(&status.progress)),
             Self::Bounced(_) => (&[New, InProcess, Failed], Failed),
             Self::Failed(report) => match report.failure {
                 Failure::GivenUp => (&[New, InProcess], Failed),
@@ -112,7 +114,7 @@ impl Cause {
     }
 }
 
-pub(in crate::queue) fn folder_for(progress: &RemoteState) -> Folder {
+pub fn folder_for(progress: &RemoteState) -> Folder {
     match progress {
         RemoteState::Waiting => Folder::New,
         RemoteState::Working => Folder::InProcess,
@@ -134,56 +136,61 @@ impl Mail<'_> {
     }
 }
 
-/// Moves `mail` into the directory `to`, durably. Returns where the first of it now is.
-pub(in crate::queue) fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cause) -> Result<PathBuf> {
-    let from = mail.paths().into_iter().next().unwrap_or_default();
-    let target = inside(to, &from);
+/// Moves `mail` into the directory `to`, durably. Returns the new path of its first file, or of the batch.
+pub fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cause) -> Result<PathBuf> {
+    let paths = mail.paths();
+    let from = paths.first().cloned().unwrap_or_default();
+    let target = path_in(to, &from);
     if !cause.allows(mail, to) {
         return Err(Forbidden::NoSuchMove { from, to: target }.into());
     }
     let now = locked.mailbox.clock().now();
-    match (cause, mail) {
-        (Cause::Delivered, _) => file_as_sent(locked, &from, &target)?,
-        (Cause::Claimed { worker }, _) => {
-            stamp_then_move(locked, &mail.paths(), to, |handoff| handoff.mark_claimed(worker.as_ref(), now))?
-        }
-        (Cause::Completed { at, result }, _) => {
+    let is_batch = matches!(mail, Mail::Batch(_));
+    match cause {
+        Cause::Delivered => move_to_sent(locked, &from, &target)?,
+        Cause::Claimed { worker } => stamp_then_move(locked, &paths, to, |it| it.mark_claimed(worker.as_ref(), now))?,
+        Cause::Completed { at, result } => {
             let mark = |handoff: &mut Handoff| {
                 handoff.mark_completed(*at);
-                result.iter().for_each(|result| handoff.mark_result(result.as_str()));
+                if let Some(result) = result {
+                    handoff.mark_result(result.as_str());
+                }
             };
-            match mail {
-                Mail::Batch(_) => complete_batch(locked, &from, &target, mark)?,
-                _ => stamp_then_move(locked, &mail.paths(), to, mark)?,
+            if is_batch {
+                complete_batch(locked, &from, &target, mark)?
+            } else {
+                stamp_then_move(locked, &paths, to, mark)?
             }
         }
-        (Cause::Answered, _) => stamp_then_move(locked, &mail.paths(), to, |handoff| handoff.mark_answered(now))?,
-        (Cause::Shown, _) => stamp_then_move(locked, &mail.paths(), to, |handoff| handoff.mark_completed(now))?,
-        (Cause::Moved(step), _) => stamp_then_move(locked, &mail.paths(), to, |handoff| step.mark(handoff, now))?,
-        (Cause::Archived, _) => file_in_archive(locked, &mail.paths(), to)?,
-        (Cause::Retried { at }, _) => {
+        Cause::Answered => stamp_then_move(locked, &paths, to, |handoff| handoff.mark_answered(now))?,
+        Cause::Shown => stamp_then_move(locked, &paths, to, |handoff| handoff.mark_completed(now))?,
+        Cause::Moved(step) => stamp_then_move(locked, &paths, to, |handoff| step.mark(handoff, now))?,
+        Cause::Archived => move_to_archive(locked, &paths, to)?,
+        Cause::Retried { at } => {
             move_then_stamp(locked, &from, &target, |handoff| handoff.mark_retried(*at))?;
-            failed::drop_error_if_orphaned(locked.store, &from)?;
+            failed::remove_orphaned_report(locked.store, &from)?;
         }
-        (Cause::PutBack, Mail::Batch(_)) => put_back_batch(locked, &from, &target)?,
-        (Cause::PutBack, _) => move_then_stamp(locked, &from, &target, Handoff::mark_put_back)?,
-        (Cause::Released, _) => move_then_stamp(locked, &from, &target, Handoff::clear_claim)?,
-        (Cause::Restored, _) => take_back(locked, mail, &from, &target)?,
-        (Cause::Failed(report), _) => return Ok(explain_then_move(locked, &from, report)?),
-        (Cause::Heard(standing), _) => {
-            return mirror(locked, &from, to, standing.progress.report(), |handoff| handoff.mark_heard(standing));
+        Cause::PutBack if is_batch => put_back_batch(locked, &from, &target)?,
+        Cause::PutBack => move_then_stamp(locked, &from, &target, Handoff::mark_put_back)?,
+        Cause::Released => move_then_stamp(locked, &from, &target, Handoff::clear_claim)?,
+        Cause::Restored => restore(locked, mail, &from, &target)?,
+        Cause::Failed(report) => return move_to_failed(locked, &from, report),
+        Cause::Heard(status) => {
+            restamp(locked, &from, |handoff| handoff.mark_heard(status))?;
+            return move_if_needed(locked, &from, to, status.progress.report());
         }
-        (Cause::Bounced(report), _) => {
-            let failed = if from == target { from } else { explain_then_move(locked, &from, report)? };
-            // The stamps go last, since mail that waits without them would be offered as new.
-            return mirror(locked, &failed, to, None, Handoff::mark_bounced);
+        Cause::Bounced(report) => {
+            let failed = if from == target { from } else { move_to_failed(locked, &from, report)? };
+            // Stamp last, since waiting mail that has lost its relay stamps would be offered as new.
+            restamp(locked, &failed, Handoff::mark_bounced)?;
+            return move_if_needed(locked, &failed, to, None);
         }
     }
     Ok(target)
 }
 
-/// Takes a file that is no handoff out of the queue.
-pub(in crate::queue) fn quarantine(locked: &mut Locked, Damaged { path, reason }: &Damaged) -> Result<()> {
+/// Moves a damaged file to `failed/`, with a report.
+pub fn quarantine(locked: &mut Locked, Damaged { path, reason }: &Damaged) -> Result<()> {
     let problem = format!("{} was taken out of the queue: {reason}", printable_path(path));
     log::warn!("{}: {problem}", locked.mailbox.worktree.display());
     let cause = Cause::Failed(Report::new(Failure::Damaged, vec![problem]));
@@ -191,35 +198,30 @@ pub(in crate::queue) fn quarantine(locked: &mut Locked, Damaged { path, reason }
 }
 
 /// Quarantines a damaged file, such as an interrupted copy, if one is at `path`.
-pub(in crate::queue) fn clear_way_for(locked: &mut Locked, path: &Path) -> Result<()> {
+pub fn clear_way_for(locked: &mut Locked, path: &Path) -> Result<()> {
     match locked.store.load(path)? {
         Some(Err(reason)) => quarantine(locked, &Damaged { path: path.to_owned(), reason }),
         _ => Ok(()),
     }
 }
 
-pub(in crate::queue) fn repeat_of(path: &Path, original: &Path) -> Damaged {
+pub fn repeat_of(path: &Path, original: &Path) -> Damaged {
     Damaged { path: path.to_owned(), reason: format!("it repeats {}", printable_path(original)) }
 }
 
-fn inside(dir: &Path, path: &Path) -> PathBuf {
+fn path_in(dir: &Path, path: &Path) -> PathBuf {
     dir.join(layout::file_name(path))
 }
 
-/// Renames, and takes that into the index. It is durable once the new parent is synced.
-pub(in crate::queue) fn rename(locked: &mut Locked, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
+/// Renames a file and refreshes the index. The rename is durable once the new parent is synced.
+pub fn rename(locked: &mut Locked, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
     locked.store.rename(from, to, overwrite)?;
     locked.index().refresh(from)?;
     locked.index().refresh(to)
 }
 
-/// As `rename`, for a file that another tool wrote. SwarmForge's tools never sync, so we do on their behalf.
-pub(in crate::queue) fn rename_durably(
-    locked: &mut Locked,
-    from: &Path,
-    to: &Path,
-    overwrite: Overwrite,
-) -> io::Result<()> {
+/// Renames a file that another tool wrote, syncing the file and its new parent. SwarmForge's tools never sync.
+pub fn rename_durably(locked: &mut Locked, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
     if locked.store.disk().stat(from)?.kind == FileKind::File {
         locked.store.sync(from)?;
     }
@@ -227,9 +229,9 @@ pub(in crate::queue) fn rename_durably(
     locked.store.sync(layout::parent(to))
 }
 
-fn file_as_sent(locked: &mut Locked, from: &Path, to: &Path) -> io::Result<()> {
+fn move_to_sent(locked: &mut Locked, from: &Path, to: &Path) -> io::Result<()> {
     match rename(locked, from, to, Overwrite::No) {
-        // The send was a repeat, and the first record stands.
+        // The send was a repeat, so the first record is kept.
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             locked.store.remove_file(from)?;
             locked.store.sync(Folder::Outbox.path())
@@ -238,20 +240,21 @@ fn file_as_sent(locked: &mut Locked, from: &Path, to: &Path) -> io::Result<()> {
     }
 }
 
-/// Copies of one handoff, such as the sender's and its own as a recipient, are told apart by a number.
-fn file_in_archive(locked: &mut Locked, files: &[PathBuf], day: &Path) -> io::Result<()> {
+/// Moves files into a day of the archive. Copies with one name, such as the sender's and a recipient's, get a number.
+fn move_to_archive(locked: &mut Locked, files: &[PathBuf], day: &Path) -> io::Result<()> {
     for dir in [Folder::Archive.path(), day] {
         if !locked.store.exists(dir)? {
             locked.store.make_dir(dir)?;
         }
-        // Whoever made it may have died before its sync.
+        // The process that made the directory may have died before its sync.
         locked.store.sync(layout::parent(dir))?;
     }
     for file in files {
-        let (mut target, mut number) = (inside(day, file), 1);
+        let mut target = path_in(day, file);
+        let mut number = 1;
         while locked.store.exists(&target)? {
             number += 1;
-            target = inside(day, file).with_extension(format!("{number}{}", name::SUFFIX));
+            target = path_in(day, file).with_extension(format!("{number}{}", name::SUFFIX));
         }
         rename(locked, file, &target, Overwrite::No)?;
     }
@@ -264,53 +267,48 @@ fn stamp_then_move(locked: &mut Locked, files: &[PathBuf], to: &Path, mark: impl
         locked.store.make_dir_durably(to)?;
     }
     for file in files {
-        rename(locked, file, &inside(to, file), Overwrite::No)?;
+        rename(locked, file, &path_in(to, file), Overwrite::No)?;
     }
     Ok(locked.store.sync(to)?)
 }
 
-/// The move comes first, because a task that stays in process after a crash must keep its worker.
+/// Moves a file and then stamps it, because a task that a crash leaves in process must keep its worker.
 fn move_then_stamp(locked: &mut Locked, from: &Path, to: &Path, mark: impl Fn(&mut Handoff)) -> Result<()> {
     let store = locked.store;
     let stamped = stamped(locked, &[from.to_owned()], mark)?;
     let staged = stamped.first().map(|item| store.stage_durably(&item.handoff.render())).transpose()?;
     rename(locked, from, to, Overwrite::No)?;
-    staged.map(|staged| staged.place(to, Overwrite::Yes)).transpose()?;
+    if let Some(staged) = staged {
+        staged.place(to, Overwrite::Yes)?;
+    }
     Ok(store.sync(layout::parent(to))?)
 }
 
-fn explain_then_move(locked: &mut Locked, from: &Path, report: &Report) -> io::Result<PathBuf> {
-    let to = failed::make_room(locked, &layout::draft_name(layout::file_name(from)))?;
+fn move_to_failed(locked: &mut Locked, from: &Path, report: &Report) -> Result<PathBuf> {
+    let to = failed::free_path_for(locked, &layout::draft_name(layout::file_name(from)))?;
     failed::explain(locked.store, &to, report)?;
     rename(locked, from, &to, Overwrite::No)?;
     locked.store.sync(Folder::Failed.path())?;
     Ok(to)
 }
 
-/// Stamps a file and takes it into `to`, unless it is there already. Returns where it is.
-fn mirror(
-    locked: &mut Locked,
-    from: &Path,
-    to: &Path,
-    report: Option<Report>,
-    mark: impl Fn(&mut Handoff),
-) -> Result<PathBuf> {
-    restamp(locked, from, mark)?;
-    let target = inside(to, from);
+/// Durably moves a file into `to` unless it is there already, and writes `report` if there is one. Returns its path.
+fn move_if_needed(locked: &mut Locked, from: &Path, to: &Path, report: Option<Report>) -> Result<PathBuf> {
+    let target = path_in(to, from);
     match report {
         Some(report) if target == from => failed::explain(locked.store, from, &report)?,
-        Some(report) => return Ok(explain_then_move(locked, from, &report)?),
+        Some(report) => return move_to_failed(locked, from, &report),
         None if target == from => locked.store.sync(to)?,
         None => {
             rename(locked, from, &target, Overwrite::No)?;
             locked.store.sync(to)?;
-            failed::drop_error_if_orphaned(locked.store, from)?;
+            failed::remove_orphaned_report(locked.store, from)?;
         }
     }
     Ok(target)
 }
 
-/// One rename completes them all, unless SwarmForge's script has begun to complete the batch file by file.
+/// Completes a batch with one rename, unless SwarmForge's script has begun to complete it file by file.
 fn complete_batch(locked: &mut Locked, from: &Path, to: &Path, mark: impl Fn(&mut Handoff) + Copy) -> Result<()> {
     let files = locked.store.files_in(from)?;
     if locked.store.list(to)?.is_empty() {
@@ -320,37 +318,39 @@ fn complete_batch(locked: &mut Locked, from: &Path, to: &Path, mark: impl Fn(&mu
         return Ok(locked.store.sync(Folder::Completed.path())?);
     }
     for file in files {
-        match locked.store.exists(&inside(to, &file))? {
-            true => quarantine(locked, &repeat_of(&file, &inside(to, &file)))?,
-            false => stamp_then_move(locked, &[file], to, mark)?,
+        if locked.store.exists(&path_in(to, &file))? {
+            quarantine(locked, &repeat_of(&file, &path_in(to, &file)))?;
+        } else {
+            stamp_then_move(locked, &[file], to, mark)?;
         }
     }
     Ok(remove_batch(locked, from)?)
 }
 
-/// The directory's rename is the commit: whoever finds a batch in `inbox/new/` dissolves it.
+/// Puts back a batch. The directory's rename is the point of no return: repair unpacks any batch in `inbox/new/`.
 fn put_back_batch(locked: &mut Locked, from: &Path, to: &Path) -> Result<()> {
     for file in locked.store.files_in(from)? {
-        let target = inside(Folder::New.path(), &file);
+        let target = path_in(Folder::New.path(), &file);
         if locked.store.exists(&target)? {
             return Err(Forbidden::NameTaken(target).into());
         }
     }
     rename(locked, from, to, Overwrite::Yes)?;
-    dissolve(locked, to)
+    unpack_batch(locked, to)
 }
 
-/// Finishes putting back a batch that is in `inbox/new/`.
-pub(in crate::queue) fn dissolve(locked: &mut Locked, batch: &Path) -> Result<()> {
-    // The batch must be in `inbox/new/` for good before its files lose their claim.
+/// Finishes putting back a batch that is in `inbox/new/`, by moving its files out.
+pub(super) fn unpack_batch(locked: &mut Locked, batch: &Path) -> Result<()> {
+    // The batch must be durably in `inbox/new/` before its files lose their claim.
     locked.store.sync(Folder::New.path())?;
     let files = locked.store.files_in(batch)?;
     stamp(locked, &files, Handoff::mark_put_back_once)?;
     for file in files {
-        let target = inside(Folder::New.path(), &file);
-        match locked.store.exists(&target)? {
-            true => quarantine(locked, &repeat_of(&file, &target))?,
-            false => rename(locked, &file, &target, Overwrite::No)?,
+        let target = path_in(Folder::New.path(), &file);
+        if locked.store.exists(&target)? {
+            quarantine(locked, &repeat_of(&file, &target))?;
+        } else {
+            rename(locked, &file, &target, Overwrite::No)?;
         }
     }
     // SwarmForge's scripts would not look for mail in a batch there.
@@ -358,44 +358,44 @@ pub(in crate::queue) fn dissolve(locked: &mut Locked, batch: &Path) -> Result<()
     Ok(remove_batch(locked, batch)?)
 }
 
-/// Removes a batch whose mail has left. If other files keep it there, it is ignored as empty.
-pub(in crate::queue) fn remove_batch(locked: &mut Locked, batch: &Path) -> io::Result<()> {
+/// Removes a batch whose mail has left. If other files keep the directory there, it is ignored as an empty batch.
+pub fn remove_batch(locked: &mut Locked, batch: &Path) -> io::Result<()> {
     match locked.store.remove_dir(batch) {
         Err(error) if matches!(error.kind(), io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::NotFound) => Ok(()),
         removed => removed.and_then(|()| locked.index().refresh(batch)),
     }
 }
 
-/// Clears up after `file` has left, if it was the last of a batch.
-pub(in crate::queue) fn remove_batch_if_empty(locked: &mut Locked, file: &Path) -> io::Result<()> {
+/// Removes the batch that `file` has left, with its report, if the batch is now empty.
+pub fn remove_batch_if_empty(locked: &mut Locked, file: &Path) -> io::Result<()> {
     let batch = layout::parent(file);
     if matches!(Entry::of(batch), Entry::Batch(_)) {
         remove_batch(locked, batch)?;
-        failed::drop_error_if_orphaned(locked.store, batch)?;
+        failed::remove_orphaned_report(locked.store, batch)?;
     }
     Ok(())
 }
 
-fn take_back(locked: &mut Locked, mail: Mail, from: &Path, to: &Path) -> Result<()> {
-    let is_batch = matches!(mail, Mail::Batch(_));
-    let (files, now) = (mail.files(locked.store)?, locked.mailbox.clock().now());
+fn restore(locked: &mut Locked, mail: Mail, from: &Path, to: &Path) -> Result<()> {
+    let files = mail.files(locked.store)?;
+    let now = locked.mailbox.clock().now();
     for file in &files {
         let not_received = || Forbidden::NotReceived(file.clone());
         let handoff = locked.store.load(file)?.ok_or(Error::Vanished(file.clone()))?.map_err(|_| not_received())?;
         let role = locked.roles.addressee(&handoff).ok_or_else(not_received)?.clone();
 
-        // What it left behind when it was moved away earlier is no second copy.
+        // The record that an earlier move left in `inbox/moved/` is not a second copy.
         if let Some(held) = locked.index().held(handoff.id(), &role, layout::file_name(file), Some(file))?
             && locked.roles.folder_of(&held.path, &held.handoff) != Some(Folder::Moved)
         {
             return Err(Forbidden::NameTaken(held.path).into());
         }
     }
-    // Anyone may have edited it in `failed/`, without a sync.
+    // Anyone may have edited the files in `failed/`, without a sync.
     files.iter().try_for_each(|file| locked.store.sync(file))?;
-    match is_batch {
-        true => put_back_batch(locked, from, to)?,
-        false => move_then_stamp(locked, from, to, |handoff| handoff.mark_restored(now))?,
+    match mail {
+        Mail::Batch(_) => put_back_batch(locked, from, to)?,
+        _ => move_then_stamp(locked, from, to, |handoff| handoff.mark_restored(now))?,
     }
-    Ok(failed::drop_error_if_orphaned(locked.store, from)?)
+    Ok(failed::remove_orphaned_report(locked.store, from)?)
 }

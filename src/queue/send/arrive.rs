@@ -6,44 +6,41 @@ use crate::handoff::{Handoff, MAX_STORED_BYTES, RoleName, header};
 use crate::queue::mailbox::{Error, Forbidden, LockWait, Locked, Mailbox, Result, Swarm};
 use crate::store::{Folder, Overwrite, layout};
 
-/// Stores `text` at `path`, whole and durably. What is no handoff is dealt with by the next claim.
+/// Stores `text` at `path`, atomically and durably. If the text is not a handoff, the next claim quarantines it.
 pub fn receive(swarm: &Swarm, mailbox: &Mailbox, path: &Path, text: &[u8], lock_wait: LockWait) -> Result<()> {
     if let Ok(handoff) = Handoff::parse(text)
-        && let Some(holder) = holder_elsewhere(swarm, mailbox, &handoff, path)
+        && let Some(holder) = other_holder(swarm, mailbox, &handoff, path)
     {
         return Err(Forbidden::HeldElsewhere(holder).into());
     }
-    store(&mut mailbox.lock(lock_wait)?, path, text)
+    store_in_inbox(&mut mailbox.lock(lock_wait)?, path, text)
 }
 
-/// As `receive`, for a file that is in this store already.
+/// Receives a file that is already in this store, and removes the original.
 pub(in crate::queue) fn receive_file(locked: &mut Locked, from: &Path, to: &Path) -> Result<()> {
     let text = locked.store.read(from)?.ok_or_else(|| Error::Vanished(from.to_owned()))?;
     if text.len() > MAX_STORED_BYTES {
         return Err(Forbidden::TooLarge(from.to_owned()).into());
     }
-    store(locked, to, &text)?;
+    store_in_inbox(locked, to, &text)?;
     Ok(locked.store.remove_file(from)?)
 }
 
-/// The role of another worktree whose copy this is, if its inbox still has it.
-///
+/// The role in another worktree that still has this copy in its inbox, if any.
 /// `mv` between two mailboxes copies and then deletes. The deletion would be refused, so the copy must be too.
-fn holder_elsewhere(swarm: &Swarm, mailbox: &Mailbox, handoff: &Handoff, path: &Path) -> Option<RoleName> {
+fn other_holder(swarm: &Swarm, mailbox: &Mailbox, handoff: &Handoff, path: &Path) -> Option<RoleName> {
     let local = mailbox.roles();
-    let addressees: Vec<&str> =
-        handoff.get(header::RECIPIENT).map_or_else(|| handoff.recipients().collect(), |one| vec![one]);
+    let addressees = handoff.get(header::RECIPIENT).map_or_else(|| handoff.recipients().collect(), |one| vec![one]);
     if !swarm.policy.protects_mail || addressees.iter().any(|name| local.role(name).is_some()) {
         return None;
     }
-    addressees.into_iter().filter_map(|name| name.parse::<RoleName>().ok()).find(|role| {
-        let held =
-            || swarm.mailbox_of(role)?.index().ok()?.held(handoff.id(), role, layout::file_name(path), None).ok()?;
-        held().is_some_and(|held| held.path.starts_with(layout::INBOX))
-    })
+    let name = layout::file_name(path);
+    let held_by = |role: &RoleName| swarm.mailbox_of(role)?.index().ok()?.held(handoff.id(), role, name, None).ok()?;
+    let mut roles = addressees.into_iter().filter_map(|name| name.parse().ok());
+    roles.find(|role| held_by(role).is_some_and(|held| held.path.starts_with(layout::INBOX)))
 }
 
-fn store(locked: &mut Locked, path: &Path, text: &[u8]) -> Result<()> {
+fn store_in_inbox(locked: &mut Locked, path: &Path, text: &[u8]) -> Result<()> {
     let mut path = path.to_owned();
     if let Ok(handoff) = Handoff::parse(text)
         && !handoff.id().is_empty()
@@ -64,17 +61,19 @@ fn store(locked: &mut Locked, path: &Path, text: &[u8]) -> Result<()> {
     Ok(locked.store.sync(Folder::New.path())?)
 }
 
-/// `path`, or the handoff's standard name if other mail has a claim to the one given.
+/// Returns `path`, or the handoff's standard name if other mail already uses the given name.
 fn usable_path(locked: &Locked, path: &Path, handoff: &Handoff, role: &RoleName) -> Result<PathBuf> {
-    let (store, name) = (locked.store, layout::file_name(path));
-    // Under the name of earlier mail, it could never be claimed or completed.
+    let store = locked.store;
+    let name = layout::file_name(path);
+    // Mail with the name of earlier mail could never be claimed or completed.
     let is_reused = store.exists(&Folder::InProcess.join(name))? || store.exists(&Folder::Completed.join(name))?;
     // SwarmForge's daemon gives every copy one name, even for roles that share this inbox.
-    let is_neighbours = locked.roles.is_shared()
+    let is_other_roles = locked.roles.is_shared()
         && store.stat(path)?.is_some_and(|stat| stat.len > 0)
         && locked.roles.owner_at(store, path)? != Some(role);
-    Ok(match is_reused || is_neighbours {
-        true => Folder::New.join(locked.roles.standard_name(handoff, role)),
-        false => path.to_owned(),
+    Ok(if is_reused || is_other_roles {
+        Folder::New.join(locked.roles.standard_name(handoff, role))
+    } else {
+        path.into()
     })
 }

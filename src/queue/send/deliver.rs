@@ -1,13 +1,13 @@
 //! The crash protocol of a send, which waits for the disk twice.
 //!
-//! 1. Stage the sender's file and each recipient's copy, and pledge the first. Sync them all, and `outbox/`, together.
-//!    Most failures show here. **The pledge is the commit.**
-//! 2. Rename each copy into its `inbox/new/` and the sender's file into `sent/`, and sync those together.
+//! 1. Stage the sender's file and each recipient's copy. Pledge the sender's file, which is to hard-link it into
+//!    `outbox/`. Sync all the files and `outbox/` together. Most errors show here. **The pledge accepts the send.**
+//! 2. Rename each copy into its `inbox/new/` and the sender's file into `sent/`, and sync those folders together.
 //!
-//! A send with no pledge is renamed to `outbox/X` between the two, and leaves for `sent/` only after the second.
-//! Recovery sends whatever it finds in `outbox/` in that way, skipping whoever holds the id.
+//! A send with no pledge is renamed to `outbox/X` between the two rounds, and leaves for `sent/` only after the second.
+//! Recovery sends whatever it finds in `outbox/` in that way, skipping each recipient that already holds the id.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -27,7 +27,7 @@ use crate::store::{self, Folder, Overwrite, Staged, Store, layout, sync_together
 use crate::sys::text::{printable_path, quoted};
 
 /// A text that has passed the rules.
-pub(in crate::queue) enum Valid {
+pub(super) enum ValidText {
     Draft(Draft),
     Sealed(Sealed),
 }
@@ -36,93 +36,95 @@ pub(in crate::queue) enum Valid {
 struct Delivery<'a> {
     role: RoleName,
     mailbox: &'a Mailbox,
-    /// Where its copy goes, or already is.
+    /// Where the recipient's copy goes, or already is.
     path: PathBuf,
-    /// `None` once the recipient holds the copy.
+    /// The copy to put there, or `None` once the recipient holds it.
     staged: Option<Staged<'a>>,
 }
 
-struct Send<'a> {
-    /// This comes before `locks`, so that staged copies are removed while the locks are still held.
+/// A send that is under way, with its locks.
+struct ActiveSend<'a> {
+    /// This field is dropped before `locks`, so that staged copies are removed while the locks are still held.
     deliveries: Vec<Delivery<'a>>,
     /// A sentence for each recipient that cannot be given its copy.
-    lacking: Vec<String>,
+    undelivered: Vec<String>,
     locks: Locks<'a>,
     submission: &'a Submission<'a>,
     sealed: &'a Sealed,
     name: &'a OsStr,
 }
 
-pub(in crate::queue) fn deliver(
-    swarm: &Swarm,
-    home: &Mailbox,
-    submission: &Submission,
-    valid: Valid,
-) -> Result<Receipt> {
-    let stops_at_commit = submission.leave_to_daemon || !swarm.policy.we_deliver();
+pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, valid: ValidText) -> Result<Receipt> {
+    // A daemon, ours or SwarmForge's, delivers a send that is only accepted here.
+    let only_accept = submission.leave_to_daemon || !swarm.policy.we_deliver();
     let recipients: Vec<RoleName> = match &valid {
-        _ if stops_at_commit => Vec::new(),
-        Valid::Draft(draft) => draft.recipients().to_vec(),
-        Valid::Sealed(sealed) => sealed.to.clone(),
+        _ if only_accept => Vec::new(),
+        ValidText::Draft(draft) => draft.recipients().to_vec(),
+        ValidText::Sealed(sealed) => sealed.to.clone(),
     };
     let mailboxes = recipients.iter().filter_map(|role| Some(swarm.address_of(role)?.as_ref()));
     // The board's helper numbers every role's sends in the main checkout, and ours must not repeat its ids.
-    let counter = swarm.mailbox(&swarm.project.checkout.root).filter(|_| swarm.policy.has_board).map(AsRef::as_ref);
-    let mut locks = Locks::take(home, mailboxes.chain(counter), submission.lock_wait)?;
+    let counter = if swarm.policy.has_board { swarm.mailbox(&swarm.project.checkout.root) } else { None };
+    let mut locks = Locks::take(home, mailboxes.chain(counter.map(AsRef::as_ref)), submission.lock_wait)?;
     check_unchanged(&locks.home, submission)?;
 
-    let (sealed, has_new_id) = match valid {
-        Valid::Draft(draft) => {
+    // Give the send its id, or check the id that it came with.
+    let has_new_id = matches!(valid, ValidText::Draft(_));
+    let sealed = &match valid {
+        ValidText::Draft(draft) => {
             let ticket = match counter.map(|main| locks.of(main)) {
                 Some(Ok(main)) => issue_ticket(swarm, main)?,
                 _ => issue_ticket(swarm, &mut locks.home)?,
             };
-            (draft.seal(ticket, submission.created_at.unwrap_or_else(|| swarm.clock.now())), true)
+            draft.seal(ticket, submission.created_at.unwrap_or_else(|| swarm.clock.now()))
         }
-        Valid::Sealed(sealed) => (sealed, false),
+        ValidText::Sealed(sealed) => sealed,
     };
-    let (name, text) = (sealed.file_name(None), sealed.handoff.render());
-    let (deliveries, lacking) = (Vec::new(), Vec::new());
-    let mut send = Send { deliveries, lacking, locks, submission, sealed: &sealed, name: OsStr::new(&name) };
+    let name = &OsString::from(sealed.file_name(None));
+    let mut send = ActiveSend { deliveries: Vec::new(), undelivered: Vec::new(), locks, submission, sealed, name };
     if !has_new_id {
-        send.admit_given_id()?;
+        send.check_given_id()?;
     }
+
+    // Round 1: stage every file, pledge, and sync.
+    let text = sealed.handoff.render();
     let own_copy = home.store.stage(&text)?;
     for role in recipients {
         match swarm.address_of(&role) {
-            Some(mailbox) => send.prepare(role, mailbox, has_new_id)?,
-            None => send.lacking.push(format!("{role} lacks it: there is no such role any more")),
+            Some(mailbox) => send.stage_for(role, mailbox, has_new_id)?,
+            None => send.undelivered.push(format!("{role} lacks it: there is no such role any more")),
         }
     }
-    let pending = Folder::Outbox.join(&name);
-    let is_a_repeat = !has_new_id && (home.store.exists(&pending)? || home.store.exists(&Folder::Sent.join(&name))?);
-    let may_pledge = submission.origin == Origin::Written && !stops_at_commit && !is_a_repeat;
-    let pledge =
-        (may_pledge && send.is_worth_committing()).then(|| Pledge::make(&own_copy, send.name, &text)).flatten();
+    let pending = Folder::Outbox.join(name);
+    let is_repeat = !has_new_id && (home.store.exists(&pending)? || home.store.exists(&Folder::Sent.join(name))?);
+    let may_pledge = submission.origin == Origin::Written && !only_accept && !is_repeat && send.is_worth_accepting();
+    let pledge = if may_pledge { Pledge::make(&own_copy, name, &text) } else { None };
     let synced = send.sync_staged(&own_copy, pledge.is_some());
-    if synced.is_err() || !send.is_worth_committing() {
-        pledge.map(|pledge| pledge.withdraw(&home.store)).transpose()?;
-        return Err(synced.map_or_else(Error::from, |()| send.refuse_as_unreachable(&text)));
+    if synced.is_err() || !send.is_worth_accepting() {
+        if let Some(pledge) = pledge {
+            pledge.withdraw(&home.store)?;
+        }
+        synced?;
+        return Err(send.refuse_as_unreachable(&text));
     }
 
-    let noted = receipts::note(&send.locks.home, submission, send.name);
-    // After the commit, the writer must not be told to try again.
-    let receipt = match pledge {
-        Some(pledge) => send.finish_pledged(own_copy, pledge, pending),
-        None => {
-            noted?;
-            if submission.leave_to_daemon && swarm.policy.we_deliver() {
-                home.store.write(&layout::accepted_path(&text), b"")?;
-            }
-            accept::by_rename(&home.store, own_copy, submission.origin.file(), &pending)?;
-            if stops_at_commit { Receipt { path: pending, lacking: None } } else { send.finish(pending) }
+    // Round 2: put the files in place, and sync. Once a send is accepted, no error may make its writer repeat it.
+    let recorded = receipts::record_name(&send.locks.home, submission, name);
+    let receipt = if let Some(pledge) = pledge {
+        send.finish_pledged(own_copy, pledge, pending)
+    } else {
+        recorded?;
+        if submission.leave_to_daemon && swarm.policy.we_deliver() {
+            home.store.write(&layout::accepted_path(&text), b"")?;
         }
+        accept::by_rename(&home.store, own_copy, submission.origin.file(), &pending)?;
+        if only_accept { Receipt { path: pending, lacking: None } } else { send.finish_from_outbox(pending) }
     };
     clear_earlier_failures(&send.locks.home, submission, &receipt);
     Ok(receipt)
 }
 
-/// If the sender's own count has been cleaned away, the other mailboxes tell which ids it has used.
+/// Issues the next ticket. If the sender's counter was deleted, the other mailboxes show which ids it has used.
 fn issue_ticket(swarm: &Swarm, home: &mut Locked) -> io::Result<Ticket> {
     if home.sequence().is_lost()? {
         let mut is_any_hidden = false;
@@ -132,7 +134,7 @@ fn issue_ticket(swarm: &Swarm, home: &mut Locked) -> io::Result<Ticket> {
                 Err(error) => is_any_hidden |= store::is_covered(&error),
             }
         }
-        // An id has its second in it, so one from a new second cannot repeat any that we could not see.
+        // An id contains its second, so waiting for the next second avoids any id that a covering mount hides.
         if is_any_hidden {
             let into_second = Duration::from_nanos(swarm.clock.now().subsec_nanosecond().unsigned_abs().into());
             swarm.clock.sleep(Duration::from_secs(1).saturating_sub(into_second));
@@ -141,16 +143,17 @@ fn issue_ticket(swarm: &Swarm, home: &mut Locked) -> io::Result<Ticket> {
     home.sequence().issue()
 }
 
-impl<'a> Send<'a> {
-    /// Checks an id that we did not just issue against the sender's own record, and counts its number as used.
-    fn admit_given_id(&mut self) -> Result<()> {
-        let (handoff, own_file) = (&self.sealed.handoff, self.submission.origin.file());
+impl<'a> ActiveSend<'a> {
+    /// Checks an id that came with the text against the sender's earlier sends, and counts its number as used.
+    fn check_given_id(&mut self) -> Result<()> {
+        let handoff = &self.sealed.handoff;
+        let own_file = self.submission.origin.file();
         let home = &mut self.locks.home;
         let folders = [Folder::Outbox, Folder::Sent];
         let earlier = home.index().find(handoff.id(), &folders, self.name, |path, _| Some(path) != own_file)?;
         if let Some(earlier) = earlier.filter(|earlier| !handoff.is_repeat_of(&earlier.handoff)) {
             let other = home.mailbox.path().join(earlier.path);
-            return Err(self.conflict(&other));
+            return Err(self.refuse_as_conflict(&other));
         }
         if let Some((ticket, sender)) = Ticket::from_id(handoff.id())
             && sender == self.sealed.from.as_str()
@@ -161,149 +164,142 @@ impl<'a> Send<'a> {
         Ok(())
     }
 
-    fn conflict(&mut self, other: &Path) -> Error {
+    fn refuse_as_conflict(&mut self, other: &Path) -> Error {
         let problem = format!(
             "line 1: id {} already belongs to {}, whose headers or body differ; send this as a draft, without an id",
             quoted(self.sealed.handoff.id()),
             printable_path(other)
         );
-        refuse(
-            &mut self.locks.home,
-            self.submission,
-            Report::new(Failure::Invalid, vec![problem]),
-            RefusalCause::Invalid,
-        )
+        let report = Report::new(Failure::Invalid, vec![problem]);
+        refuse(&mut self.locks.home, self.submission, report, RefusalCause::Invalid)
     }
 
     /// Stages a recipient's copy, unless it holds one already.
-    fn prepare(&mut self, role: RoleName, mailbox: &'a Mailbox, has_new_id: bool) -> Result<()> {
+    fn stage_for(&mut self, role: RoleName, mailbox: &'a Mailbox, has_new_id: bool) -> Result<()> {
         let handoff = &self.sealed.handoff;
         let name = self.sealed.file_name(mailbox.roles().is_shared().then_some(&role));
-        let own_file = self.submission.origin.file().filter(|_| mailbox.worktree == self.locks.home.mailbox.worktree);
+        let is_home = mailbox.worktree == self.locks.home.mailbox.worktree;
+        let own_file = if is_home { self.submission.origin.file() } else { None };
         let held = match self.locks.of(mailbox) {
             Ok(_) if has_new_id => Ok(None),
             Ok(locked) => locked.index().held(handoff.id(), &role, OsStr::new(&name), own_file),
             Err(error) => {
-                self.lacking.push(cannot_write(&role, mailbox, error));
+                self.undelivered.push(cannot_write(&role, mailbox, error));
                 return Ok(());
             }
         };
         let prepared = match held {
             Ok(Some(held)) if !handoff.is_repeat_of(&held.handoff) => {
-                return Err(self.conflict(&mailbox.path().join(held.path)));
+                return Err(self.refuse_as_conflict(&mailbox.path().join(held.path)));
             }
             Ok(Some(held)) => Ok((held.path, None)),
-            Ok(None) => {
-                let staged = stage_copy(handoff, &role, mailbox);
-                staged.map(|staged| (Folder::New.join(name), Some(staged)))
-            }
+            Ok(None) => stage_copy(handoff, &role, mailbox).map(|staged| (Folder::New.join(name), Some(staged))),
             Err(error) => Err(error),
         };
         match prepared {
             Ok((path, staged)) => self.deliveries.push(Delivery { role, mailbox, path, staged }),
-            Err(error) => self.do_without(&role, mailbox, error)?,
+            Err(error) => self.skip_recipient(&role, mailbox, error)?,
         }
         Ok(())
     }
 
-    /// Before the commit, a recipient that fails is left out. If it is the sender's own disk that is full, the
-    /// send stops instead, since there would be no room to record who lacks it.
-    fn do_without(&mut self, role: &RoleName, mailbox: &Mailbox, error: io::Error) -> io::Result<()> {
+    /// Leaves out a recipient that failed before the send was accepted. If the sender's own disk is full, the send
+    /// stops instead, since there would be no room to record who lacks it.
+    fn skip_recipient(&mut self, role: &RoleName, mailbox: &Mailbox, error: io::Error) -> io::Result<()> {
         let device = |store: &Store| store.stat(Path::new("")).ok().flatten().map(|stat| stat.device);
         let is_full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
         if is_full && device(&mailbox.store) == device(self.locks.home.store) {
             return Err(error);
         }
-        self.lacking.push(cannot_write(role, mailbox, &error));
+        self.undelivered.push(cannot_write(role, mailbox, &error));
         Ok(())
     }
 
     fn sync_staged(&mut self, own_copy: &Staged, is_pledged: bool) -> io::Result<()> {
         let mut targets = vec![own_copy.sync_target()];
-        targets.extend(is_pledged.then_some((self.locks.home.store, Folder::Outbox.path())));
+        if is_pledged {
+            targets.push((self.locks.home.store, Folder::Outbox.path()));
+        }
         let own = targets.len();
         targets.extend(self.deliveries.iter().flat_map(|delivery| &delivery.staged).map(Staged::sync_target));
         let mut results = sync_together(&targets).into_iter();
         results.by_ref().take(own).collect::<io::Result<()>>()?;
         for delivery in std::mem::take(&mut self.deliveries) {
             match delivery.staged.as_ref().and_then(|_| results.next()) {
-                Some(Err(error)) => self.do_without(&delivery.role, delivery.mailbox, error)?,
+                Some(Err(error)) => self.skip_recipient(&delivery.role, delivery.mailbox, error)?,
                 _ => self.deliveries.push(delivery),
             }
         }
         Ok(())
     }
 
-    /// It is not if some recipients lack it, and it would reach none of them.
-    fn is_worth_committing(&self) -> bool {
+    /// Whether to accept the send. It is refused if some recipients lack it and it would reach nobody.
+    fn is_worth_accepting(&self) -> bool {
         let someone_gains = self.deliveries.iter().any(|delivery| delivery.staged.is_some());
-        let someone_holds = !self.deliveries.is_empty();
-        self.lacking.is_empty() || someone_gains || someone_holds && !matches!(self.submission.origin, Origin::Retry(_))
+        let is_retry = matches!(self.submission.origin, Origin::Retry(_));
+        self.undelivered.is_empty() || someone_gains || !self.deliveries.is_empty() && !is_retry
     }
 
     fn refuse_as_unreachable(&mut self, text: &[u8]) -> Error {
-        let origin = self.submission.origin;
         let failure = if self.deliveries.is_empty() { Failure::Undelivered } else { Failure::PartlyDelivered };
-        let refused = match origin {
-            // It is filed in its sealed form, so that a retry has the same id.
-            Origin::Written | Origin::Renamed(_) => {
-                Submission { name: self.name, text, origin: Origin::Written, ..*self.submission }
-            }
-            Origin::Retry(_) | Origin::Outbox(_) | Origin::Recovery(_) => *self.submission,
-        };
-        let report = Report::new(failure, std::mem::take(&mut self.lacking));
+        let mut refused = *self.submission;
+        if matches!(refused.origin, Origin::Written | Origin::Renamed(_)) {
+            // Save the sealed form, so that a retry has the same id.
+            refused = Submission { name: self.name, text, origin: Origin::Written, ..refused };
+        }
+        let report = Report::new(failure, std::mem::take(&mut self.undelivered));
         refuse(&mut self.locks.home, &refused, report, RefusalCause::Unreachable)
     }
 
-    /// Step 2. Whatever fails now is the recipients' loss to record, or is left for recovery.
+    /// Round 2 of a pledged send. An error now is reported as a partial delivery, or is left for recovery.
     fn finish_pledged(&mut self, own_copy: Staged, pledge: Pledge, pending: PathBuf) -> Receipt {
-        let (holders, sent) = (self.place_copies(), Folder::Sent.join(self.name));
-        let is_placed = self.lacking.is_empty()
+        let holders = self.place_copies();
+        let sent = Folder::Sent.join(self.name);
+        let is_placed = self.undelivered.is_empty()
             && own_copy.place(&sent, Overwrite::No).and_then(|()| self.locks.home.index().refresh(&sent)).is_ok();
-        let is_filed = self.sync_copies(&holders, is_placed) && is_placed && self.lacking.is_empty();
+        let is_durable = self.sync_copies(&holders, is_placed) && is_placed && self.undelivered.is_empty();
         let home = &mut self.locks.home;
-        if is_filed && answers::complete_question(home, self.sealed).is_ok() {
-            let _or_the_next_lock_does = pledge.discharge(home.store);
+        if is_durable && answers::complete_question(home, self.sealed).is_ok() {
+            // If this fails, the next lock of the mailbox deals with the pledge.
+            let _ = pledge.discharge(home.store);
             return Receipt { path: sent, lacking: None };
         }
         match pledge.redeem(home) {
-            Ok(()) => self.file(pending),
-            Err(error) => self.leave_for_recovery(pending, &error),
+            Ok(()) => self.leave_outbox(pending),
+            Err(error) => Receipt { path: self.leave_for_recovery(pending, &error), lacking: None },
         }
     }
 
-    /// The same for a send that is at `pending` in the outbox.
-    fn finish(&mut self, pending: PathBuf) -> Receipt {
+    /// Round 2 of a send that is at `pending` in the outbox.
+    fn finish_from_outbox(&mut self, pending: PathBuf) -> Receipt {
         let holders = self.place_copies();
         self.sync_copies(&holders, false);
-        self.file(pending)
+        self.leave_outbox(pending)
     }
 
-    /// Takes a send from the outbox to `sent/`, or to `failed/` if someone lacks it.
-    fn file(&mut self, pending: PathBuf) -> Receipt {
-        let lacking = (!self.lacking.is_empty()).then(|| Report::new(Failure::PartlyDelivered, self.lacking.clone()));
-        let (folder, cause) = match &lacking {
-            Some(report) => (Folder::Failed, Cause::Failed(report.clone())),
-            None => (Folder::Sent, Cause::Delivered),
+    /// Moves a send from the outbox to `sent/`, or to `failed/` if a recipient lacks it.
+    fn leave_outbox(&mut self, pending: PathBuf) -> Receipt {
+        let home = &mut self.locks.home;
+        let mail = Mail::File(&pending);
+        let mut lacking = None;
+        let moved = if self.undelivered.is_empty() {
+            // The question comes first, since recovery repeats this step only while the send is in the outbox.
+            answers::complete_question(home, self.sealed)
+                .and_then(|()| transition(home, mail, Folder::Sent.path(), &Cause::Delivered))
+        } else {
+            let report = lacking.insert(Report::new(Failure::PartlyDelivered, self.undelivered.clone()));
+            transition(home, mail, Folder::Failed.path(), &Cause::Failed(report.clone()))
         };
-        // While the send is in the outbox, recovery repeats this step too.
-        let answered =
-            if lacking.is_none() { answers::complete_question(&mut self.locks.home, self.sealed) } else { Ok(()) };
-        let filed =
-            answered.and_then(|()| transition(&mut self.locks.home, Mail::File(&pending), folder.path(), &cause));
-        match filed {
-            Ok(path) => Receipt { path, lacking },
-            Err(error) => Receipt { lacking, ..self.leave_for_recovery(pending, &error) },
-        }
+        Receipt { path: moved.unwrap_or_else(|error| self.leave_for_recovery(pending, &error)), lacking }
     }
 
-    fn leave_for_recovery(&self, pending: PathBuf, error: &dyn Display) -> Receipt {
+    fn leave_for_recovery(&self, pending: PathBuf, error: &dyn Display) -> PathBuf {
         log::warn!("{} stays in the outbox for now: {error}", printable_path(self.name));
         self.locks.home.mailbox.request_recovery();
-        Receipt { path: pending, lacking: None }
+        pending
     }
 
-    /// Returns the deliveries of those who now hold their copy.
+    /// Renames each staged copy into place. Returns the deliveries of the recipients who now hold their copy.
     fn place_copies(&mut self) -> Vec<Delivery<'a>> {
         let mut holders = Vec::new();
         for Delivery { role, mailbox, path, staged } in std::mem::take(&mut self.deliveries) {
@@ -313,40 +309,42 @@ impl<'a> Send<'a> {
             };
             match placed {
                 Ok(()) => holders.push(Delivery { role, mailbox, path, staged: None }),
-                Err(error) => self.lacking.push(cannot_write(&role, mailbox, &error)),
+                Err(error) => self.undelivered.push(cannot_write(&role, mailbox, &error)),
             }
         }
         holders
     }
 
-    /// Syncs `sent/` with them if it is asked to. Returns false if that has failed.
+    /// Syncs the holders' folders, and `sent/` too if `with_sent`. Returns false if the sync of `sent/` failed.
     fn sync_copies(&mut self, holders: &[Delivery], with_sent: bool) -> bool {
-        // This includes those who held it already, since a killed sender may have left their copy unsynced.
-        let mut dirs: Vec<_> =
-            holders.iter().map(|holder| (&*holder.mailbox.store, layout::parent(&holder.path))).collect();
-        dirs.extend(with_sent.then_some((self.locks.home.store, Folder::Sent.path())));
+        // Earlier holders are included, since a killed sender may have left their copies unsynced.
+        let mut dirs: Vec<_> = holders.iter().map(|it| (&*it.mailbox.store, layout::parent(&it.path))).collect();
+        if with_sent {
+            dirs.push((self.locks.home.store, Folder::Sent.path()));
+        }
         let mut results = sync_together(&dirs).into_iter();
         for (Delivery { role, mailbox, .. }, result) in holders.iter().zip(results.by_ref()) {
-            self.lacking.extend(result.err().map(|error| cannot_write(role, mailbox, &error)));
+            self.undelivered.extend(result.err().map(|error| cannot_write(role, mailbox, &error)));
         }
-        // The recipients can get on with it, and with other senders' mail.
+        // Unlock the recipients now, so that they can claim this mail and receive more.
         self.locks.release_others();
         results.all(|of_sent| of_sent.is_ok())
     }
 }
 
 fn stage_copy<'a>(handoff: &Handoff, role: &RoleName, mailbox: &'a Mailbox) -> io::Result<Staged<'a>> {
-    let (mut copy, settings) = (handoff.copy_for(role, mailbox.clock().now()), &mailbox.roles().settings);
-    copy.ask_for_notice(settings.tasks.notify);
+    let mut copy = handoff.copy_for(role, mailbox.clock().now());
+    copy.ask_for_notice(mailbox.roles().settings.tasks.notify);
     mailbox.expect_notice_for(&copy)?;
     mailbox.store.stage(&copy.render())
 }
 
-pub(in crate::queue) fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
+/// Renames a staged copy to `path` in the inbox. The caller syncs the folder.
+pub fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
     clear_way_for(locked, path)?;
     copy.place(path, Overwrite::No)?;
-    // The copy is there whether or not the index can take it in. If not, the index is read afresh.
-    let _dropped = locked.index().refresh(path);
+    // The copy is delivered even if the refresh fails, which only invalidates the index.
+    let _ = locked.index().refresh(path);
     Ok(())
 }
 

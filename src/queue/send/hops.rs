@@ -1,23 +1,19 @@
-//! `tasks.max_hops`: telling when agents pass work round and round.
+//! `tasks.max_hops`: detecting agents that pass work round in a loop.
 
 use std::collections::HashMap;
 use std::io;
-use std::sync::Arc;
 
 use crate::handoff::{Handoff, Hop, WorkerName, header};
-use crate::queue::mailbox::index::{MAX_RECENT_SENDS, Sending};
+use crate::queue::mailbox::index::MAX_RECENT_SENDS;
 use crate::queue::mailbox::{Assignment, InProcess, Item, Mailbox, Swarm};
 use crate::store::{Folder, if_present};
 use crate::sys::text::quoted;
 
-/// The length of the chain that `hop` would make, if chains are counted. An error says why it is refused.
-pub(in crate::queue) fn check(
-    swarm: &Swarm,
-    home: &Mailbox,
-    worker: Option<&WorkerName>,
-    hop: &Hop,
-) -> Result<Option<u32>, String> {
-    let Some(most) = limit(swarm) else { return Ok(None) };
+/// The length of the chain that a hop would make, if chains are counted, or the reason to refuse the hop.
+type HopCheck = Result<Option<u32>, String>;
+
+pub(super) fn check(swarm: &Swarm, home: &Mailbox, worker: Option<&WorkerName>, hop: &Hop) -> HopCheck {
+    let Some(max_hops) = limit(swarm) else { return Ok(None) };
     if swarm.project.is_human(hop.from) {
         return Ok(Some(0));
     }
@@ -27,10 +23,10 @@ pub(in crate::queue) fn check(
     let unreadable = |error: io::Error| format!("the hops so far cannot be counted: {error}; send it again");
     let cure = "which is the limit (tasks.max_hops); this looks like a loop, so stop, and send a note to `human`";
     if let Some(task) = hop.task
-        && sends_by_task(swarm, |name| name == task).map_err(unreadable)?.values().any(|&count| count >= most)
+        && sends_by_task(swarm, |name| name == task).map_err(unreadable)?.values().any(|&count| count >= max_hops)
         && !is_repeat(home, hop).map_err(unreadable)?
     {
-        return Err(format!("the task {} has been sent {most} times, {cure}", quoted(task)));
+        return Err(format!("the task {} has been sent {max_hops} times, {cure}", quoted(task)));
     }
     // A handoff that comes with an id cannot be given another header.
     if hop.id.is_some() {
@@ -38,13 +34,13 @@ pub(in crate::queue) fn check(
     }
     let before = hop_count(home, worker, hop).map_err(unreadable)?.max(hop.question.map(Handoff::chain_length));
     match before.unwrap_or(0) {
-        length if length >= most => Err(format!("{most} handoffs in a row have each led to the next, {cure}")),
+        length if length >= max_hops => Err(format!("{max_hops} handoffs in a row have each led to the next, {cure}")),
         length => Ok(Some(length + 1)),
     }
 }
 
 pub fn limit(swarm: &Swarm) -> Option<u32> {
-    swarm.project.settings.tasks.max_hops.filter(|_| swarm.policy.we_deliver())
+    if swarm.policy.we_deliver() { swarm.project.settings.tasks.max_hops } else { None }
 }
 
 fn is_repeat(home: &Mailbox, hop: &Hop) -> io::Result<bool> {
@@ -52,11 +48,11 @@ fn is_repeat(home: &Mailbox, hop: &Hop) -> io::Result<bool> {
     Ok(home.index()?.find(id, &[Folder::Sent], id.as_ref(), |_, _| true)?.is_some())
 }
 
-/// The length of the chain that the sender is working on. Of several, it is the likeliest.
+/// The length of the chain that the sender is working on. With several tasks in process, the likeliest one counts.
 fn hop_count(home: &Mailbox, worker: Option<&WorkerName>, hop: &Hop) -> io::Result<Option<u32>> {
     let Some(index) = if_present(home.index())? else { return Ok(None) };
     let all = InProcess::read_all(&index.store, &index.roles)?.assignments;
-    let may_be_senders = |work: &&Assignment| {
+    let is_senders_work = |work: &&Assignment| {
         work.reader.role == *hop.from && worker.is_none_or(|worker| work.reader.worker.as_ref() == Some(worker))
     };
     let length = |work: &Assignment| work.items.iter().map(|item| item.handoff.chain_length()).max();
@@ -64,21 +60,23 @@ fn hop_count(home: &Mailbox, worker: Option<&WorkerName>, hop: &Hop) -> io::Resu
         hop.to.iter().any(|role| role.as_str() == handoff.sender())
             || hop.task.is_some() && hop.task == handoff.get(header::TASK)
     };
-    // In doubt it is the shortest, so that nobody is refused for a colleague's loop.
+    // When in doubt take the shortest chain, so that nobody is refused for a colleague's loop.
     let likeliness = |work: &&Assignment| (!work.items.iter().any(is_related), length(work));
-    Ok(all.iter().filter(may_be_senders).min_by_key(likeliness).and_then(length))
+    Ok(all.iter().filter(is_senders_work).min_by_key(likeliness).and_then(length))
 }
 
 /// How often agents have sent each wanted task to agents since the person last sent it.
 pub fn sends_by_task(swarm: &Swarm, is_wanted: impl Fn(&str) -> bool) -> io::Result<HashMap<String, u32>> {
-    let (mut restarts, mut sends) = (HashMap::new(), Vec::<Arc<Sending>>::new());
+    let mut restarts = HashMap::new();
+    let mut sends = Vec::new();
     for (role, mailbox) in swarm.everyone() {
-        let recent =
-            if_present(mailbox.index().and_then(|mut index| index.recent_sends(&role.name, MAX_RECENT_SENDS)))?;
+        let recent = mailbox.index().and_then(|mut index| index.recent_sends(&role.name, MAX_RECENT_SENDS));
+        let recent = if_present(recent)?;
         let wanted = recent.into_iter().flatten().filter(|send| send.task.as_deref().is_some_and(&is_wanted));
-        match swarm.project.is_human(&role.name) {
-            true => restarts.extend(wanted.rev().map(|send| (send.task.clone(), send.created_at))),
-            false => sends.extend(wanted),
+        if swarm.project.is_human(&role.name) {
+            restarts.extend(wanted.rev().map(|send| (send.task.clone(), send.created_at)));
+        } else {
+            sends.extend(wanted);
         }
     }
     let is_human = |name: &String| swarm.project.human().is_some_and(|human| human.name.as_str() == name);

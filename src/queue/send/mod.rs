@@ -1,12 +1,12 @@
-//! The way in for every send: judge the text, then deliver it or file it under `failed/`.
+//! The entry point for every send: judge the text, then deliver it or save it in `failed/`.
 
 pub mod arrive;
-pub mod deliver;
+pub(super) mod deliver;
 pub mod hops;
 pub mod notices;
 pub mod outbox;
 pub mod receipts;
-pub mod refuse;
+mod refuse;
 pub mod submission;
 pub mod unsent;
 
@@ -14,7 +14,7 @@ use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use self::deliver::{Valid, deliver};
+use self::deliver::{ValidText, deliver};
 use self::refuse::{check_unchanged, clear_earlier_failures, refuse};
 use self::submission::{Origin, Receipt, Submission};
 use super::mailbox::heartbeat::{self, Heartbeat};
@@ -25,50 +25,46 @@ use crate::handoff::{
 use crate::store::{Entry, Folder, Overwrite, layout};
 use crate::sys::text::printable_path;
 
-/// This takes no lock, since it may wait for git.
+/// Checks a submission against the rules. No lock is taken, since the check may wait for git.
 pub fn judge(swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Verdict {
     let limit = match submission.origin {
-        // The rules may have changed since its commit, but its sender has been told that it was sent.
+        // The rules may have changed since this send was accepted, but its sender has been told that it was sent.
         Origin::Recovery(_) => match Sealed::unchecked(submission.text) {
             Some(sealed) => return Verdict::Finished(sealed),
             None => MAX_STORED_BYTES,
         },
-        // Sealing adds to a draft, and what we sealed must pass again.
+        // Sealing makes a draft longer, and a handoff that we sealed must still pass.
         Origin::Outbox(_) | Origin::Retry(_) if handoff::is_finished(submission.text) => MAX_STORED_BYTES,
         _ => MAX_DRAFT_BYTES,
     };
     swarm.with_rules(home, submission.author, |rules| handoff::judge(submission.text, limit, rules))
 }
 
-/// The text will get no more lines, so an unfinished one is refused.
+/// Delivers or refuses a submission, as its verdict says. The text is final, so an unfinished one is refused.
 pub fn act_on(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Result<Receipt> {
     if let Origin::Retry(path) = submission.origin
-        && home
-            .store
-            .report_on(path)?
-            .is_some_and(|report| matches!(report.failure, Failure::GivenUp | Failure::Cancelled))
+        && let Some(report) = home.store.report_on(path)?
+        && matches!(report.failure, Failure::GivenUp | Failure::Cancelled)
     {
         return Err(Forbidden::NotASend(path.to_owned()).into());
     }
-    // No daemon looks in the person's outbox but ours.
+    // SwarmForge's daemon reads only agents' outboxes.
     if !(home.has_agents() || swarm.policy.we_deliver()) {
         return Err(Forbidden::NotOurs.into());
     }
-    let refused = |report: Report, cause: RefusalCause| {
-        Err(refuse(&mut home.lock(submission.lock_wait)?, submission, report, cause))
-    };
-    give_sign_of_life(home, submission, &verdict);
+    let refused = |report, cause| Err(refuse(&mut home.lock(submission.lock_wait)?, submission, report, cause));
+    record_heartbeat(home, submission, &verdict);
     let commit = verdict.commit().map(str::to_owned);
     let result = match verdict {
-        Verdict::Draft(draft) => deliver(swarm, home, submission, Valid::Draft(draft)),
-        Verdict::Finished(sealed) => deliver(swarm, home, submission, Valid::Sealed(sealed)),
-        Verdict::Foreign => pass_on(home, submission),
+        Verdict::Draft(draft) => deliver(swarm, home, submission, ValidText::Draft(draft)),
+        Verdict::Finished(sealed) => deliver(swarm, home, submission, ValidText::Sealed(sealed)),
+        Verdict::Foreign => leave_for_swarmforge(home, submission),
         Verdict::TooLarge(report) => refused(report, RefusalCause::TooLarge),
         Verdict::Empty(report) | Verdict::Unfinished(report) | Verdict::Invalid(report) => {
             refused(report, RefusalCause::Invalid)
         }
     };
-    record(home, submission, result.as_ref());
+    log_result(home, submission, result.as_ref());
     if result.is_ok()
         && home.is_mounted()
         && let Some((commit, commits)) = commit.zip(swarm.commits_of(home))
@@ -78,13 +74,14 @@ pub fn act_on(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Subm
     result
 }
 
-fn give_sign_of_life(home: &Mailbox, submission: &Submission, verdict: &Verdict) {
+fn record_heartbeat(home: &Mailbox, submission: &Submission, verdict: &Verdict) {
     let roles = home.roles();
     let (role, question) = match verdict {
         _ if matches!(submission.origin, Origin::Recovery(_)) => return,
         Verdict::Draft(draft) => (Some(draft.sender()), draft.question()),
         Verdict::Finished(sealed) => (Some(&sealed.from), None),
-        _ => (submission.author.role.or(roles.names.first().filter(|_| !roles.is_shared())), None),
+        _ if roles.is_shared() => (submission.author.role, None),
+        _ => (submission.author.role.or(roles.names.first()), None),
     };
     let Some(role) = role else { return };
     match submission.author.worker.cloned() {
@@ -94,31 +91,29 @@ fn give_sign_of_life(home: &Mailbox, submission: &Submission, verdict: &Verdict)
 }
 
 /// Leaves a finished handoff in the outbox, byte for byte, for SwarmForge's daemon.
-fn pass_on(home: &Mailbox, submission: &Submission) -> Result<Receipt> {
+fn leave_for_swarmforge(home: &Mailbox, submission: &Submission) -> Result<Receipt> {
     let suffix = if name::is_handoff(submission.name) { "" } else { name::SUFFIX };
     let path = Folder::Outbox.join(layout::joined(submission.name, suffix));
     let locked = home.lock(submission.lock_wait)?;
     check_unchanged(&locked, submission)?;
     let id = |text: &[u8]| Handoff::parse(text).ok().map(|handoff| handoff.id().to_owned());
-    let is_other_mail = |earlier: Vec<u8>| {
-        earlier != submission.text && (id(&earlier).is_none() || id(&earlier) != id(submission.text))
-    };
-    if home.store.read(&path)?.is_some_and(is_other_mail) {
+    let has_same_id = |earlier: &[u8]| id(earlier).is_some_and(|earlier| Some(earlier) == id(submission.text));
+    if home.store.read(&path)?.is_some_and(|earlier| earlier != submission.text && !has_same_id(&earlier)) {
         return Err(Forbidden::NameTaken(path).into());
     }
-    receipts::note(&locked, submission, layout::file_name(&path))?;
+    receipts::record_name(&locked, submission, layout::file_name(&path))?;
     accept::by_rename(&home.store, home.store.stage_durably(submission.text)?, submission.origin.file(), &path)?;
     let receipt = Receipt { path, lacking: None };
     clear_earlier_failures(&locked, submission, &receipt);
     Ok(receipt)
 }
 
-fn record(home: &Mailbox, submission: &Submission, result: std::result::Result<&Receipt, &Error>) {
+fn log_result(home: &Mailbox, submission: &Submission, result: std::result::Result<&Receipt, &Error>) {
     let name = printable_path(submission.name);
     let sentence = match result {
-        Ok(Receipt { path, lacking: None }) => format!("{name} is now {}", printable_path(path)),
-        Ok(Receipt { path, lacking: Some(report) }) => {
-            format!("{name} is now {}: {}", printable_path(path), report.summary())
+        Ok(Receipt { path, lacking }) => {
+            let problem = lacking.as_ref().map(|report| format!(": {}", report.summary())).unwrap_or_default();
+            format!("{name} is now {}{problem}", printable_path(path))
         }
         Err(Error::Refused(refusal)) => format!("{name} was not sent; see {refusal}"),
         Err(Error::Locked(_)) if submission.lock_wait == LockWait::Brief => return,
@@ -129,7 +124,7 @@ fn record(home: &Mailbox, submission: &Submission, result: std::result::Result<&
         Err(error) => match submission.origin {
             Origin::Written => return abandon(home, submission, &format_args!("it could not be stored: {error}")),
             Origin::Renamed(_) | Origin::Retry(_) => format!("{name} was not sent: {error}"),
-            // It is tried again, and reported for as long as it stays in the outbox.
+            // The file is retried, and is reported for as long as it stays in the outbox.
             Origin::Outbox(_) | Origin::Recovery(_) => return,
         },
     };
@@ -138,14 +133,14 @@ fn record(home: &Mailbox, submission: &Submission, result: std::result::Result<&
 
 fn set_last_send(home: &Mailbox, sentence: String) {
     log::info!("{}: {sentence}", RoleName::join(&home.roles().names, ","));
-    home.sends.lock().last = Some(sentence);
+    home.send_log.set_last_result(sentence);
 }
 
-/// Files a text that was not sent, for a reason that is not in the text.
+/// Saves a text that was not sent, for a reason that is not in the text.
 pub fn abandon(home: &Mailbox, submission: &Submission, reason: &dyn Display) {
     let report = Report::new(Failure::NotStored, vec![format!("{reason}; write it again")]);
     set_last_send(home, format!("{} was not sent: {}", printable_path(submission.name), report.summary()));
-    refuse::leave_trace(home, submission.name, submission.text, report);
+    refuse::save_failure(home, submission.name, submission.text, report);
 }
 
 /// Keeps a draft in the outbox for its writer to finish. Returns where it is stored.
@@ -156,8 +151,8 @@ pub fn keep_unfinished(home: &Mailbox, submission: &Submission, report: &Report)
         let _locked = home.lock(submission.lock_wait)?;
         Ok(home.store.stage(submission.text)?.place(&stored, Overwrite::Yes)?)
     };
-    keep().inspect_err(|error| record(home, submission, Err(error)))?;
-    home.sends.lock().last = Some(format!("{} is not sent: {}", printable_path(&path), report.summary()));
+    keep().inspect_err(|error| log_result(home, submission, Err(error)))?;
+    home.send_log.set_last_result(format!("{} is not sent: {}", printable_path(&path), report.summary()));
     Ok(stored)
 }
 
@@ -170,8 +165,8 @@ pub fn discard_unfinished(home: &Mailbox, stored: &Path, text: &[u8], lock_wait:
     Ok(())
 }
 
-/// Where the file that its writer knows as `path` is in the store. An unfinished `*.handoff` has another name.
+/// The stored path of the file that its writer knows as `path`. An unfinished `*.handoff` is stored under another name.
 pub fn stored_path(home: &Mailbox, path: &Path) -> io::Result<PathBuf> {
-    let is_disguised = Entry::of(path) == Entry::Outgoing && !home.store.exists(path)?;
-    Ok(if is_disguised { layout::unfinished_path(path) } else { path.to_owned() })
+    let is_stored_as_unfinished = Entry::of(path) == Entry::Outgoing && !home.store.exists(path)?;
+    Ok(if is_stored_as_unfinished { layout::unfinished_path(path) } else { path.to_owned() })
 }

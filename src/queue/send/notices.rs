@@ -1,6 +1,6 @@
-//! Sending the notes that `notify` asks for.
+//! Sending notices: the notes that `notify` asks for.
 //!
-//! Nothing records that one is owed. It is owed for as long as mail has ended and its notice is not among the sends.
+//! No file records that a notice is due. One is due while the mail has ended and its notice is not among the sends.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -8,21 +8,15 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::deliver::{Valid, deliver};
+use super::deliver::{ValidText, deliver};
 use super::submission::{Origin, Submission};
 use crate::handoff::{End, Notify, RoleName, Sealed, header, name};
 use crate::queue::mailbox::{Error, LockWait, Mailbox, Result, Swarm, failed};
 use crate::store::{Folder, if_present, layout};
 use crate::sys::text::printable_path;
 
-/// Sends the notice about the mail at `path`, if it has ended, asks for one, and has had none.
-pub(in crate::queue) fn send(
-    swarm: &Swarm,
-    mailbox: &Mailbox,
-    path: &Path,
-    leave_to_daemon: bool,
-    lock_wait: LockWait,
-) -> Result<()> {
+/// Sends the notice about the mail at `path`, if that mail has ended, asks for a notice, and has had none.
+pub fn send(swarm: &Swarm, mailbox: &Mailbox, path: &Path, leave_to_daemon: bool, lock_wait: LockWait) -> Result<()> {
     let Some(notice) = owed_about(swarm, mailbox, path)? else { return Ok(()) };
     let name = notice.file_name(None);
     // While the sender's worktree is missing, each try would only leave a failure behind.
@@ -31,7 +25,7 @@ pub(in crate::queue) fn send(
             return Err(Error::Vanished(sender.worktree.clone()));
         }
     }
-    // Whoever ended it may have died before its sync, and the notice must not outlast the end that it tells of.
+    // The process that ended the mail may have died before its sync, and the end must be durable before its notice.
     let mut dirs = path.ancestors().skip(1).take_while(|&dir| dir != Path::new(layout::INBOX) && dir != Path::new(""));
     dirs.try_for_each(|dir| mailbox.store.sync(dir))?;
     let undelivered = Folder::Failed.join(&name);
@@ -40,7 +34,7 @@ pub(in crate::queue) fn send(
         None => (notice.handoff.render(), Origin::Written),
     };
     let submission = Submission { leave_to_daemon, ..Submission::new(OsStr::new(&name), &text, origin, lock_wait) };
-    let lacking = deliver(swarm, mailbox, &submission, Valid::Sealed(notice))?.lacking;
+    let lacking = deliver(swarm, mailbox, &submission, ValidText::Sealed(notice))?.lacking;
     lacking.map_or(Ok(()), |report| Err(io::Error::other(report.summary()).into()))
 }
 
@@ -55,24 +49,26 @@ pub(in crate::queue) fn owed_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path
 }
 
 fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Option<Sealed>> {
-    let Some(copy) = mailbox.read_headers(path)?.filter(|_| swarm.policy.we_deliver()) else { return Ok(None) };
-    let (roles, notify) = (mailbox.roles(), swarm.project.settings.kinds.notify_of(&copy));
-    // A sender elsewhere gets its notice from its own machine, when that hears of the end.
-    let is_here = |sender: &RoleName| swarm.address_of(sender).is_some_and(|mailbox| !mailbox.is_elsewhere());
-    let sender = copy.sender().parse::<RoleName>().ok().filter(is_here);
-    let Some((holder, sender)) = roles.owner(&copy).zip(sender).filter(|_| notify != Notify::None) else {
+    let Some(copy) = mailbox.store.read_headers(path)? else { return Ok(None) };
+    let notify = swarm.project.settings.kinds.notify_of(&copy);
+    if notify == Notify::None || !swarm.policy.we_deliver() {
         return Ok(None);
-    };
+    }
+    // A sender on another machine gets its notice from that machine, once the end has been relayed there.
+    let is_here = |sender: &RoleName| swarm.address_of(sender).is_some_and(|mailbox| !mailbox.is_elsewhere());
+    let Some(sender) = copy.sender().parse().ok().filter(is_here) else { return Ok(None) };
+    let roles = mailbox.roles();
+    let Some(holder) = roles.owner(&copy) else { return Ok(None) };
     let notice = |end: End| Sealed::notice(&copy, holder, &sender, &end, swarm.clock.now());
     if path.starts_with(Folder::Failed.path()) {
         let work = failed::work_at(&mailbox.store, path)?;
         return Ok(work.map(|work| notice(End::Failed(&work.report.reason()))));
     }
-    let is_owed = notify == Notify::Ended && path.starts_with(Folder::Completed.path());
-    Ok(is_owed.then(|| notice(End::Done(copy.get(header::RESULT)))))
+    let is_due = notify == Notify::Ended && path.starts_with(Folder::Completed.path());
+    Ok(is_due.then(|| notice(End::Done(copy.get(header::RESULT)))))
 }
 
-/// For whoever has just ended the mail at `paths`. What fails now is left for `Owed` or `catch_up`.
+/// Tries to send the notices for mail that has just ended. Any that fail are left for `PendingNotices` or `catch_up`.
 pub fn try_to_send(swarm: &Swarm, mailbox: &Mailbox, paths: &[PathBuf], leave_to_daemon: bool) {
     for path in paths {
         if let Err(error) = send(swarm, mailbox, path, leave_to_daemon, LockWait::Brief) {
@@ -81,32 +77,34 @@ pub fn try_to_send(swarm: &Swarm, mailbox: &Mailbox, paths: &[PathBuf], leave_to
     }
 }
 
-/// With no daemon, each command sends the notices that a crash or a plain `mv` has left owing.
+/// Sends the notices that a crash or a plain `mv` has left unsent. With no daemon, each command does this.
 pub fn catch_up(swarm: &Swarm, mailbox: &Mailbox) -> io::Result<()> {
     const MAX_COMPLETED: usize = 100;
     mailbox.locate()?;
-    let most = if has_been_asked(mailbox)? { MAX_COMPLETED } else { 0 };
-    try_to_send(swarm, mailbox, &ended(mailbox, most)?, false);
+    let limit = if has_notice_marker(mailbox)? { MAX_COMPLETED } else { 0 };
+    try_to_send(swarm, mailbox, &ended_mail(mailbox, limit)?, false);
     Ok(())
 }
 
-/// Whether any mail that we have delivered here has asked to hear of its completion.
-fn has_been_asked(mailbox: &Mailbox) -> io::Result<bool> {
+/// Whether any mail delivered here has ever asked for a notice of its completion.
+fn has_notice_marker(mailbox: &Mailbox) -> io::Result<bool> {
     mailbox.store.exists(Path::new(layout::ASKED_FOR_NOTICES))
 }
 
-/// All the mail in `failed/`, and the latest in `completed/`.
-fn ended(mailbox: &Mailbox, most_completed: usize) -> io::Result<Vec<PathBuf>> {
+/// The paths of all the mail in `failed/`, and of the latest in `completed/`.
+fn ended_mail(mailbox: &Mailbox, max_completed: usize) -> io::Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     let keep_latest = |paths: &mut Vec<PathBuf>| {
         let order = |path: &PathBuf| name::without_priority(layout::file_name(path)).to_vec();
         paths.sort_by_cached_key(|path| std::cmp::Reverse(order(path)));
-        paths.truncate(most_completed);
+        paths.truncate(max_completed);
     };
-    if most_completed > 0 {
+    if max_completed > 0 {
         mailbox.store.walk(Folder::Completed, |dir, entry| {
-            paths.extend(name::is_handoff(&entry.name).then(|| dir.join(&entry.name)));
-            if paths.len() / 2 > most_completed {
+            if name::is_handoff(&entry.name) {
+                paths.push(dir.join(&entry.name));
+            }
+            if paths.len() / 2 > max_completed {
                 keep_latest(&mut paths);
             }
             Ok(())
@@ -116,18 +114,19 @@ fn ended(mailbox: &Mailbox, most_completed: usize) -> io::Result<Vec<PathBuf>> {
     Ok([paths, mailbox.handoffs_in(Folder::Failed)?].concat())
 }
 
-/// The daemon's list of mail that has ended and may be owed a notice, with the time to see to each.
+/// The daemon's list of ended mail that may need a notice: when each is due, by worktree and path.
 #[derive(Default)]
 pub struct Owed(HashMap<(PathBuf, PathBuf), Instant>);
 
 impl Owed {
-    /// Sends what is due. Returns when to look again, if nothing changes before then.
+    /// Sends the notices that are due. Returns when to call again, if nothing changes before then.
     pub fn look(&mut self, swarm: &Swarm) -> Option<Instant> {
-        const RETRY: Duration = Duration::from_secs(5);
-        let (now, mut look_again) = (swarm.clock.instant(), None);
-        for mailbox in swarm.mailboxes().filter(|_| swarm.policy.we_deliver()) {
-            if if_present(self.gather(swarm, mailbox, now)).is_err() {
-                look_again = Some(now + RETRY);
+        const RETRY_DELAY: Duration = Duration::from_secs(5);
+        let now = swarm.clock.instant();
+        let mut retry_at = None;
+        for mailbox in swarm.mailboxes() {
+            if swarm.policy.we_deliver() && if_present(self.add_ended_mail(swarm, mailbox, now)).is_err() {
+                retry_at = Some(now + RETRY_DELAY);
             }
         }
         self.0.retain(|(worktree, path), due| {
@@ -135,32 +134,32 @@ impl Owed {
             if *due > now {
                 return true;
             }
-            *due = now + RETRY;
+            *due = now + RETRY_DELAY;
             send(swarm, mailbox, path, false, LockWait::Brief).is_err()
         });
-        self.0.values().copied().chain(look_again).min()
+        self.0.values().copied().chain(retry_at).min()
     }
 
-    fn gather(&mut self, swarm: &Swarm, mailbox: &Mailbox, now: Instant) -> io::Result<()> {
-        /// Mail that another tool delivered has left no mark of what it asks for.
+    fn add_ended_mail(&mut self, swarm: &Swarm, mailbox: &Mailbox, now: Instant) -> io::Result<()> {
+        /// Mail that another tool delivered leaves no marker file, so this many are checked even without one.
         const MAX_UNMARKED: usize = 1000;
-        /// After `mv` to `failed/`, the reader may yet add its reason to the `.error`.
-        const TIME_FOR_A_REASON: Duration = Duration::from_secs(1);
+        /// After `mv` to `failed/`, the reader may still be about to write its reason in the report.
+        const REASON_GRACE_PERIOD: Duration = Duration::from_secs(1);
         let changed = mailbox.index()?.take_ended();
         let mut add = || -> io::Result<()> {
             let paths = match changed.clone() {
                 Some(paths) => paths.into_iter().collect(),
-                None => ended(mailbox, if has_been_asked(mailbox)? { usize::MAX } else { MAX_UNMARKED })?,
+                None => ended_mail(mailbox, if has_notice_marker(mailbox)? { usize::MAX } else { MAX_UNMARKED })?,
             };
             for path in paths {
                 if notice_about(swarm, mailbox, &path)?.is_some() {
-                    let due = if path.starts_with(Folder::Failed.path()) { now + TIME_FOR_A_REASON } else { now };
+                    let due = if path.starts_with(Folder::Failed.path()) { now + REASON_GRACE_PERIOD } else { now };
                     self.0.entry((mailbox.worktree.clone(), path)).or_insert(due);
                 }
             }
             Ok(())
         };
-        // The next look then searches again.
+        // After an error, invalidate the index so that the next call scans everything again.
         add().inspect_err(|_| mailbox.invalidate_quietly())
     }
 }

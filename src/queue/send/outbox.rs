@@ -1,4 +1,4 @@
-//! Sending what lies in an outbox: left by a crash, or written to a directory that is not mounted.
+//! Sending the files that wait in an outbox: left by a crash, or written to a directory that is not mounted.
 
 use std::ffi::OsStr;
 use std::io;
@@ -13,17 +13,17 @@ use crate::queue::send;
 use crate::store::{Entry, FileKind, Folder, Overwrite, Stat, Store, if_present, layout};
 use crate::sys::files::Writers;
 
-/// Where nobody can tell whether a file is still being written, it counts as finished after so long without a change.
-const QUIET: Duration = Duration::from_secs(30);
+/// If open writers cannot be detected, a file counts as finished after this long without a change.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Which of an outbox's files to deal with.
+/// Which of an outbox's files a sweep handles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sweep {
-    /// Only finished handoffs, such as sends that were committed and then interrupted.
+    /// Only finished handoffs, such as sends that were accepted and then interrupted.
     Finished,
-    /// Drafts too. Unfinished ones stay for their writers.
+    /// Finished handoffs and complete drafts. Unfinished drafts stay for their writers.
     Ready,
-    /// All: unfinished drafts go to `failed/`.
+    /// Every file. Unfinished drafts go to `failed/`.
     Everything,
 }
 
@@ -47,62 +47,54 @@ pub(in crate::queue) fn queued(store: &Store) -> io::Result<Vec<(PathBuf, Stat)>
     Ok(queued)
 }
 
-/// Takes in that a writer has closed the file at `path`, or renamed it there.
+/// Records that a writer has closed the file at `path`, or renamed it there.
 pub fn note_closed(home: &Mailbox, path: &Path) -> io::Result<()> {
-    let stat = home.store.stat(path)?;
-    let closed = &mut home.sends.lock().closed;
-    match stat {
-        Some(stat) => closed.insert(path.to_owned(), (stat.modified, stat.len)),
-        None => closed.remove(path),
-    };
-    Ok(())
+    home.store.stat(path).map(|stat| home.send_log.set_closed(path, stat))
 }
 
 pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep) -> Result<SweepResult> {
     let Some(pledges) = if_present(home.locate().and_then(|()| accept::pledges(&home.store)))? else {
         return Ok(SweepResult::Done);
     };
-    let mut progress = if refuse::file_remembered(home) { SweepResult::Done } else { SweepResult::TryAgain };
-    // Only the lock tells a send that is under way from one whose sender was killed.
-    match (!pledges.is_empty()).then(|| home.lock(LockWait::Brief)) {
-        Some(Err(Error::Locked(_))) => progress = SweepResult::TryAgain,
-        Some(locked) => accept::redeem_pledges(&mut locked?)?,
-        None => {}
+    let mut progress = if refuse::save_unsaved_failures(home) { SweepResult::Done } else { SweepResult::TryAgain };
+    // A pledge may belong to a send that is under way. Only under the lock is its sender known to be dead.
+    if !pledges.is_empty() {
+        match home.lock(LockWait::Brief) {
+            Err(Error::Locked(_)) => progress = SweepResult::TryAgain,
+            locked => accept::redeem_pledges(&mut locked?)?,
+        }
     }
     let queued = queued(&home.store)?;
     let mut first_error = None;
-
-    // One file's trouble must not hold up the others.
+    // An error with one file must not hold up the others.
     for (path, stat) in &queued {
-        match serve(swarm, home, path, stat, sweep) {
+        match send_file(swarm, home, path, stat, sweep) {
             Ok(SweepResult::Done) | Err(Error::Refused(_)) => {}
             Ok(SweepResult::TryAgain) | Err(Error::Locked(_)) => progress = SweepResult::TryAgain,
-            // Someone else has sent it, or its writer has changed it since we read it.
+            // Another process has sent the file, or its writer has changed it since it was read.
             Err(error) if error.is_absence() && !home.store.exists(path)? => {}
             Err(Error::Vanished(_)) => progress = SweepResult::TryAgain,
             Err(error) => first_error = first_error.or(Some(error)),
         }
     }
-    home.sends.lock().closed.retain(|closed, _| queued.iter().any(|(path, _)| path == closed));
+    home.send_log.retain_closed(|closed| queued.iter().any(|(path, _)| path == closed));
     first_error.map_or(Ok(progress), Err)
 }
 
-fn serve(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Sweep) -> Result<SweepResult> {
-    let (entry, name) = (Entry::of(path), layout::draft_name(layout::file_name(path)));
+fn send_file(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Sweep) -> Result<SweepResult> {
+    let entry = Entry::of(path);
+    let name = layout::draft_name(layout::file_name(path));
     let Some(text) = home.store.read(path)? else { return Ok(SweepResult::Done) };
     let is_handoff = entry == Entry::Outgoing && swarm.policy.is_handoff(&text);
-    let is_to_be_left = match is_handoff {
-        true => !swarm.policy.we_deliver(),
-        false => sweep == Sweep::Finished || sweep == Sweep::Ready && text.is_empty(),
-    };
-    if is_to_be_left {
+    let skips_draft = sweep == Sweep::Finished || sweep == Sweep::Ready && text.is_empty();
+    if is_handoff && !swarm.policy.we_deliver() || !is_handoff && skips_draft {
         return Ok(SweepResult::Done);
     }
-    let is_committed = is_handoff && was_committed(swarm, home, &name, &text)?;
-    if !is_committed && may_be_open(home, path, stat) {
+    let is_accepted = is_handoff && was_accepted(swarm, home, &name, &text)?;
+    if !is_accepted && may_be_open(home, path, stat) {
         return Ok(SweepResult::TryAgain);
     }
-    let origin = if is_committed { Origin::Recovery(path) } else { Origin::Outbox(path) };
+    let origin = if is_accepted { Origin::Recovery(path) } else { Origin::Outbox(path) };
     let submission = Submission::new(&name, &text, origin, LockWait::after(swarm.clock.age_of(stat.modified)));
     let verdict = send::judge(swarm, home, &submission);
     let is_unfinished = matches!(verdict, Verdict::Empty(_) | Verdict::Unfinished(_));
@@ -118,18 +110,18 @@ fn serve(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Sweep) 
             renamed => renamed?,
         }
         drop(locked);
-        return serve(swarm, home, &taken, stat, sweep);
+        return send_file(swarm, home, &taken, stat, sweep);
     }
     let result = send::act_on(verdict, swarm, home, &submission);
-    if is_committed && !home.store.exists(path)? {
+    if is_accepted && !home.store.exists(path)? {
         home.store.remove_file(&layout::accepted_path(&text))?;
     }
     Ok(if result?.is_in_outbox() && swarm.policy.we_deliver() { SweepResult::TryAgain } else { SweepResult::Done })
 }
 
-/// Whether a handoff in the outbox has passed its commit, rather than been put there by another tool.
-/// Either its sender was told so, or a recipient has it.
-fn was_committed(swarm: &Swarm, home: &Mailbox, name: &OsStr, text: &[u8]) -> io::Result<bool> {
+/// Whether a handoff in the outbox is an accepted send, rather than a file that another tool put there.
+/// It is accepted if a marker file says that its sender was told so, or if a recipient has it.
+fn was_accepted(swarm: &Swarm, home: &Mailbox, name: &OsStr, text: &[u8]) -> io::Result<bool> {
     if home.store.exists(&layout::accepted_path(text))? {
         return Ok(true);
     }
@@ -148,19 +140,19 @@ fn may_be_open(home: &Mailbox, path: &Path, stat: &Stat) -> bool {
         Writers::Some => true,
         Writers::None => false,
         Writers::Unknown => {
-            let was_seen_closed = home.sends.lock().closed.get(path) == Some(&(stat.modified, stat.len));
-            !(was_seen_closed || Entry::of(path) == Entry::Taken || home.clock().age_of(stat.modified) >= QUIET)
+            let was_seen_closed = home.send_log.is_unchanged_since_closed(path, stat);
+            !(was_seen_closed || Entry::of(path) == Entry::Taken || home.clock().age_of(stat.modified) >= IDLE_TIMEOUT)
         }
     }
 }
 
-/// Removes the marks of accepted sends that have left the outbox. The caller holds the lock.
-pub(in crate::queue) fn drop_spent_marks(store: &Store) -> io::Result<()> {
+/// Removes the marker files of accepted sends that have left the outbox. The caller holds the lock.
+pub(in crate::queue) fn remove_stale_markers(store: &Store) -> io::Result<()> {
     let mut in_use = Vec::new();
     for (path, _) in queued(store)? {
         in_use.extend(store.read(&path)?.map(|text| layout::accepted_path(&text)));
     }
-    let marks = store.list(Folder::Outbox.path())?.into_iter().filter(|entry| layout::is_accepted_mark(&entry.name));
-    let paths = marks.map(|entry| Folder::Outbox.join(entry.name));
+    let markers = store.list(Folder::Outbox.path())?.into_iter().filter(|entry| layout::is_accepted_mark(&entry.name));
+    let paths = markers.map(|entry| Folder::Outbox.join(entry.name));
     paths.filter(|path| !in_use.contains(path)).try_for_each(|path| store.remove_file(&path))
 }

@@ -1,4 +1,4 @@
-//! What became of a send that has left its writer's hands.
+//! Finding out what became of a draft after it was sent or refused.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -10,58 +10,54 @@ use jiff::Timestamp;
 use super::submission::{Origin, Receipt, Submission};
 use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Failure, header};
-use crate::queue::mailbox::send_log::{Renaming, Renamings};
+use crate::queue::mailbox::send_log::Renaming;
 use crate::queue::mailbox::{LockWait, Locked, Mailbox, Refusal, RefusalCause, Result};
 use crate::store::layout::RECEIPTS;
 use crate::store::{Folder, Store};
 
-/// An agent that writes a draft into the outbox and then runs `send` on it does so within this time.
+/// How long a draft's name is remembered, for an agent that writes it into the outbox and then runs `send` on it.
 const REMEMBERED_FOR: Duration = Duration::from_secs(5 * 60);
 
-/// Notes the name under which a draft is about to be stored, for `stored_name_of`.
-pub(in crate::queue) fn note(locked: &Locked, submission: &Submission, stored: &OsStr) -> io::Result<()> {
+/// Records the name under which a draft is about to be stored, for `stored_name_of`.
+pub(super) fn record_name(locked: &Locked, submission: &Submission, stored: &OsStr) -> io::Result<()> {
     let at = locked.mailbox.clock().file_time();
     let renaming = Renaming { draft: submission.name.to_owned(), stored: stored.to_owned(), at };
     match submission.origin {
-        // A command reads a plain outbox by itself, so it needs this on the disk.
+        // A later command cannot see this process's memory, so a draft from a plain outbox is recorded on the disk.
         Origin::Outbox(_) if !name::is_sealed(submission.name) => {
-            let mut renamings = on_disk(locked.store)?;
-            renamings.add(renaming);
+            let mut renamings = saved_renamings(locked.store)?;
+            renaming.add_to(&mut renamings);
             locked.store.write(Path::new(RECEIPTS), &serde_json::to_vec(&renamings)?)?;
         }
-        _ => locked.mailbox.sends.lock().renamings.add(renaming),
+        _ => locked.mailbox.send_log.add_renaming(renaming),
     }
     Ok(())
 }
 
-/// The file is never synced. If a crash has torn it, its sends are too old to be asked about.
-fn on_disk(store: &Store) -> io::Result<Renamings> {
+/// Reads the saved renamings. The file is never synced: after a crash, its sends are too old to be asked about.
+fn saved_renamings(store: &Store) -> io::Result<Vec<Renaming>> {
     Ok(store.read(Path::new(RECEIPTS))?.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default())
 }
 
-/// The name under which the draft that was lately called `draft` in the outbox has been stored.
+/// The stored name of the draft that was recently called `draft` in the outbox.
 pub fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, lock_wait: LockWait) -> Result<Option<OsString>> {
     let locked = mailbox.lock(lock_wait)?;
-    let known = [mailbox.sends.lock().renamings.of(draft), on_disk(locked.store)?.of(draft)];
-    let latest = known.into_iter().flatten().max_by_key(|renaming| renaming.at);
+    let saved = saved_renamings(locked.store)?.into_iter().find(|renaming| renaming.draft == draft);
+    let latest = mailbox.send_log.renaming_of(draft).into_iter().chain(saved).max_by_key(|renaming| renaming.at);
     let recent = latest.filter(|renaming| mailbox.clock().age_of(renaming.at) < REMEMBERED_FOR);
     Ok(recent.map(|renaming| renaming.stored).or_else(|| name::is_sealed(draft).then(|| draft.to_owned())))
 }
 
-/// The name of the send whose `created_at` is `at`. This lists all of `sent/`, so it is only for a lost answer.
+/// The name of the send whose `created_at` is `at`. This scans all of `sent/`, so use it only when a response was lost.
 pub fn name_created_at(mailbox: &Mailbox, at: Timestamp, lock_wait: LockWait) -> Result<Option<OsString>> {
     let locked = mailbox.lock(lock_wait)?;
     for folder in [Folder::Outbox, Folder::Failed, Folder::Sent] {
         for entry in locked.store.list(folder.path())? {
-            let is_late_enough =
-                StandardName::parse(&entry.name).is_some_and(|name| name.ticket.time.as_second() >= at.as_second());
-            if is_late_enough
-                && locked
-                    .store
-                    .read_headers(&folder.join(&entry.name))?
-                    .is_some_and(|headers| headers.has_stamp(header::CREATED_AT, at))
+            if StandardName::parse(&entry.name).is_some_and(|name| name.ticket.time.as_second() >= at.as_second())
+                && let Some(headers) = locked.store.read_headers(&folder.join(&entry.name))?
+                && headers.has_stamp(header::CREATED_AT, at)
             {
-                // The process that sent it may have died before its sync.
+                // The sending process may have died before its sync.
                 locked.store.sync(folder.path())?;
                 return Ok(Some(entry.name));
             }
@@ -70,9 +66,9 @@ pub fn name_created_at(mailbox: &Mailbox, at: Timestamp, lock_wait: LockWait) ->
     Ok(None)
 }
 
-/// How the send that is stored as `name` stands, if there is one. A refusal is an error here too.
+/// The result of the send that is stored as `name`, if there is one. A refusal is returned as an error.
 pub fn result_of(mailbox: &Mailbox, name: &OsStr) -> Result<Option<Receipt>> {
-    // The outbox comes first, since a send only ever leaves it.
+    // Check the outbox first, since a send can move out of it but never into it.
     for path in [Folder::Outbox.join(name), Folder::Sent.join(name)] {
         if mailbox.store.exists(&path)? {
             return Ok(Some(Receipt { path, lacking: None }));

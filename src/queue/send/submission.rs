@@ -11,23 +11,23 @@ use crate::queue::follow::answers;
 use crate::queue::mailbox::{LockWait, Mailbox, Swarm};
 use crate::store::{Entry, Folder};
 
-/// Where a send's text came from. A file that it came from is used up by a successful send.
+/// Where a send's text came from. A successful send consumes the file that it came from, if any.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin<'a> {
-    /// It was written through a mount or given to a command, and is only in memory.
+    /// The text was written through a mount or given to a command, and is only in memory.
     Written,
-    /// A plain file in the store, such as one in `outbox/tmp/`. It stays there if it is refused.
+    /// A plain file in the store, such as one in `outbox/tmp/`. If refused, the file stays there.
     Renamed(&'a Path),
-    /// A file in `failed/`. If it is refused again, it gets a new `.error`.
+    /// A file in `failed/`. If refused again, the file gets a new report.
     Retry(&'a Path),
-    /// A file that waits in the outbox. If it is refused, it moves to `failed/`.
+    /// A file that waits in the outbox. If refused, the file moves to `failed/`.
     Outbox(&'a Path),
-    /// A send in the outbox that was committed earlier. It has been judged, and is only carried through.
+    /// A send in the outbox that was accepted earlier, and so is delivered without being judged again.
     Recovery(&'a Path),
 }
 
 impl<'a> Origin<'a> {
-    /// The origin of a file in the store that someone asks to have sent. Mail and our own files have none.
+    /// The origin of a stored file that someone asks to send. Mail and private files cannot be sent, and have none.
     pub fn of_file(path: &'a Path) -> Option<Self> {
         match Entry::of(path) {
             Entry::Draft | Entry::Outgoing | Entry::Taken => Some(Self::Outbox(path)),
@@ -37,7 +37,7 @@ impl<'a> Origin<'a> {
         }
     }
 
-    pub(in crate::queue) fn file(self) -> Option<&'a Path> {
+    pub(super) fn file(self) -> Option<&'a Path> {
         match self {
             Self::Written => None,
             Self::Renamed(path) | Self::Retry(path) | Self::Outbox(path) | Self::Recovery(path) => Some(path),
@@ -47,14 +47,14 @@ impl<'a> Origin<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Submission<'a> {
-    /// The name that the writer gave it.
+    /// The file name that the writer chose.
     pub name: &'a OsStr,
     pub text: &'a [u8],
     pub origin: Origin<'a>,
     pub author: Author<'a>,
-    /// The `created_at` to give a draft, if not the present time. A command knows its send again by it.
+    /// The `created_at` to give a draft, if not the present time. A command uses it to find its send again.
     pub created_at: Option<Timestamp>,
-    /// Stop at the commit, and leave the rest to the daemon, which watches the outbox.
+    /// Only accept the send, and leave its delivery to the daemon, which watches the outbox.
     pub leave_to_daemon: bool,
     pub lock_wait: LockWait,
 }
@@ -65,11 +65,12 @@ impl<'a> Submission<'a> {
     }
 }
 
-/// A send that has been committed.
+/// A send that has been accepted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Receipt {
     /// Where the sender's copy is: in `sent/`, in `failed/` if someone lacks it, or still in `outbox/`.
     pub path: PathBuf,
+    /// The report on the recipients that did not get their copies, if any.
     pub lacking: Option<Report>,
 }
 
@@ -80,7 +81,7 @@ impl Receipt {
 }
 
 impl Swarm {
-    /// Lends out what a text that `author` sends from `home` is checked against.
+    /// Calls `check` with the rules for a text that `author` sends from `home`.
     pub fn with_rules<T>(&self, home: &Mailbox, author: Author, check: impl FnOnce(&Rules) -> T) -> T {
         check(&Rules {
             roles: &self.project.agents_everywhere().cloned().collect::<Vec<_>>(),
@@ -95,10 +96,9 @@ impl Swarm {
             caller: author.role,
             kinds: &self.project.settings.kinds,
             pass_finished: !self.policy.we_deliver(),
-            resolve_commit: &|commit| {
-                let commits =
-                    self.commits_of(home).ok_or("cannot be checked: this worktree belongs to no role any more")?;
-                commits.resolve(commit, author.dir).map_err(|error| error.to_string())
+            resolve_commit: &|commit| match self.commits_of(home) {
+                Some(commits) => commits.resolve(commit, author.dir).map_err(|error| error.to_string()),
+                None => Err("cannot be checked: this worktree belongs to no role any more".to_owned()),
             },
         })
     }
@@ -109,6 +109,6 @@ impl Swarm {
 pub struct Author<'a> {
     pub role: Option<&'a RoleName>,
     pub worker: Option<&'a WorkerName>,
-    /// Its working directory, which tells which worktree it means by `HEAD`.
+    /// The sender's working directory, which decides whose worktree `HEAD` refers to.
     pub dir: Option<&'a Path>,
 }

@@ -1,4 +1,4 @@
-//! Mail that its sender may wrongly believe to be sent. It is read from the disk, so every mode agrees.
+//! Mail that its sender may wrongly believe was sent. The list is read from the disk, so commands and mounts agree.
 
 use std::io;
 use std::path::PathBuf;
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::outbox;
 use super::submission::Author;
 use crate::handoff::{Failure, missing_headers};
+use crate::queue::mailbox::send_log::UnsavedFailure;
 use crate::queue::mailbox::{Mailbox, Swarm};
 use crate::store::{Entry, FileKind, Folder, Store, layout};
 use crate::swarmforge::leftovers::ABANDONED_AFTER;
@@ -23,15 +24,15 @@ pub struct Unsent {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum UnsentState {
-    /// Its writer has to finish it, correct it or write it again.
+    /// The writer has to finish the draft, correct it or write it again.
     NeedsWriter,
-    /// It lacks only a daemon to send it.
+    /// The draft is complete, but no daemon has sent it.
     NeedsDaemon,
-    /// It was valid, but did not reach every recipient.
+    /// The send was valid, but did not reach every recipient.
     Undelivered,
 }
 
-/// Unfinished drafts and failed sends, oldest first. Each stays until it is sent or removed.
+/// Lists unfinished drafts and failed sends, oldest first. Each stays listed until it is sent or removed.
 pub fn list(swarm: &Swarm, home: &Mailbox) -> io::Result<Vec<Unsent>> {
     let mut unsent = failed_sends(&home.store)?;
     unsent.extend(left_in_outbox(swarm, home)?);
@@ -40,16 +41,15 @@ pub fn list(swarm: &Swarm, home: &Mailbox) -> io::Result<Vec<Unsent>> {
     Ok(unsent)
 }
 
-/// The failed sends of which the disk has no trace yet. Only the process that saw them fail knows them.
+/// The failed sends that are not yet saved on the disk. Only the process that saw them fail knows of them.
 pub fn only_in_memory(home: &Mailbox) -> Vec<Unsent> {
-    let sends = home.sends.lock();
-    let entries = sends.unfiled.iter().map(|unfiled| Unsent {
-        path: Folder::Outbox.join(&*unfiled.name.to_string_lossy()),
-        reason: unfiled.report.summary(),
-        since: unfiled.since,
+    let as_unsent = |failure: &UnsavedFailure| Unsent {
+        path: Folder::Outbox.join(&*failure.name.to_string_lossy()),
+        reason: failure.report.summary(),
+        since: failure.since,
         state: UnsentState::NeedsWriter,
-    });
-    entries.collect()
+    };
+    home.send_log.with_unsaved(|unsaved| unsaved.iter().map(as_unsent).collect())
 }
 
 fn left_in_outbox(swarm: &Swarm, home: &Mailbox) -> io::Result<Vec<Unsent>> {

@@ -1,4 +1,4 @@
-//! The answers that a mailbox has received. Only mail that is no older than the questions has to be opened.
+//! The answers that a mailbox has received. Only mail that is no older than the questions needs to be opened.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{CopyId, Index};
+use super::{CopyId, Index, is_recipient_copy};
 use crate::handoff::header;
 use crate::handoff::name::{self, StandardName, Ticket};
-use crate::store::{Folder, layout};
+use crate::store::{DirEntry, Folder, layout};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Answer {
@@ -19,7 +19,8 @@ pub struct Answer {
     pub is_notice: bool,
 }
 
-pub(super) struct Answers {
+#[derive(Default)]
+pub(super) struct AnswerCache {
     /// All mail from this time on has been read.
     since: Timestamp,
     /// The hashes of the names that have been read.
@@ -33,16 +34,16 @@ impl Index {
     /// The answers to each of `questions` that has any, oldest first.
     pub fn answers_to(&mut self, questions: &[&str]) -> io::Result<HashMap<String, Vec<Answer>>> {
         /// An answer can seem older than its question, if a clock was set back.
-        const CLOCK_ERROR: SignedDuration = SignedDuration::from_mins(10);
+        const MAX_CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
         let asked_at = |id: &&str| Ticket::from_id(id).map_or(Timestamp::UNIX_EPOCH, |(ticket, _)| ticket.time);
         let Some(oldest) = questions.iter().map(asked_at).min() else { return Ok(HashMap::new()) };
-        let since = oldest.checked_sub(CLOCK_ERROR).unwrap_or(oldest);
-        if self.answers.as_ref().is_none_or(|answers| answers.since > since) {
-            self.read_answers_since(since).inspect_err(|_| self.answers = None)?;
+        let since = oldest.checked_sub(MAX_CLOCK_SKEW).unwrap_or(oldest);
+        if self.cache.answers.as_ref().is_none_or(|answers| answers.since > since) {
+            self.read_answers_since(since).inspect_err(|_| self.cache.answers = None)?;
         }
-        self.read_archived_answers(questions.iter().map(asked_at)).inspect_err(|_| self.answers = None)?;
+        self.read_archived_answers(questions.iter().map(asked_at)).inspect_err(|_| self.cache.answers = None)?;
         let answers_to = |&id: &&str| {
-            let mut answers = self.answers.as_ref()?.by_question.get(id)?.clone();
+            let mut answers = self.cache.answers.as_ref()?.by_question.get(id)?.clone();
             answers.sort_by_key(|answer| answer.created_at);
             Some((id.to_owned(), answers))
         };
@@ -50,31 +51,20 @@ impl Index {
     }
 
     fn read_answers_since(&mut self, since: Timestamp) -> io::Result<()> {
-        self.answers
-            .get_or_insert_with(|| Answers {
-                since,
-                read: HashSet::new(),
-                days: HashSet::new(),
-                by_question: HashMap::new(),
-            })
-            .since = since;
+        self.cache.answers.get_or_insert_default().since = since;
         let store = self.store.clone();
-        Folder::RECEIVED.into_iter().try_for_each(|folder| {
-            store.walk(folder, |dir, entry| {
-                let is_too_old = StandardName::parse(&entry.name).is_some_and(|name| name.ticket.time < since);
-                if is_too_old || !name::is_handoff(&entry.name) {
-                    return Ok(());
-                }
-                self.read_answer(&dir.join(&entry.name))
-            })
-        })
+        let mut read_if_recent = |dir: &Path, entry: &DirEntry| {
+            let is_too_old = StandardName::parse(&entry.name).is_some_and(|name| name.ticket.time < since);
+            if is_too_old || !name::is_handoff(&entry.name) { Ok(()) } else { self.read_answer(&dir.join(&entry.name)) }
+        };
+        Folder::RECEIVED.into_iter().try_for_each(|folder| store.walk(folder, &mut read_if_recent))
     }
 
-    /// In the archive, only a question's own day and the next are searched.
+    /// Reads answers from the archive, searching only each question's own day and the next.
     fn read_archived_answers(&mut self, times: impl Iterator<Item = Timestamp>) -> io::Result<()> {
         let with_next_day = |time: Timestamp| [time, time.checked_add(SignedDuration::from_hours(24)).unwrap_or(time)];
         for day in times.flat_map(with_next_day).map(layout::day_at) {
-            if self.answers.as_mut().is_some_and(|answers| answers.days.insert(day.clone())) {
+            if self.cache.answers.as_mut().is_some_and(|answers| answers.days.insert(day.clone())) {
                 self.store.files_in(&day)?.iter().try_for_each(|path| self.read_answer(path))?;
             }
         }
@@ -82,30 +72,26 @@ impl Index {
     }
 
     pub(super) fn update_answers(&mut self, path: &Path) -> io::Result<()> {
-        /// Starting afresh then drops the answers that nobody asks for any more.
+        /// At this size the cache is dropped, which frees the answers that nobody asks for any more.
         const MAX_READ: usize = 200_000;
-        self.answers.take_if(|answers| answers.read.len() >= MAX_READ);
+        self.cache.answers.take_if(|answers| answers.read.len() >= MAX_READ);
         self.read_answer(path)
     }
 
     fn read_answer(&mut self, path: &Path) -> io::Result<()> {
         let hash = name::fingerprint(layout::file_name(path).as_encoded_bytes());
-        let Some(answers) = self.answers.as_mut().filter(|answers| !answers.read.contains(&hash)) else {
-            return Ok(());
-        };
+        let Some(answers) = self.cache.answers.as_mut().filter(|it| !it.read.contains(&hash)) else { return Ok(()) };
         let Some(headers) = self.store.read_headers(path)? else { return Ok(()) };
         let is_own_send = match self.roles.folder_of(path, &headers) {
-            Some(Folder::Failed) => headers.get(header::RECIPIENT).is_none(),
+            Some(Folder::Failed) => !is_recipient_copy(&headers),
             folder => folder == Some(Folder::Sent),
         };
         if is_own_send {
             return Ok(());
         }
         answers.read.insert(hash);
-        let Some((question, role)) = self.roles.settings.kinds.question_of(&headers).zip(self.roles.owner(&headers))
-        else {
-            return Ok(());
-        };
+        let Some(question) = self.roles.settings.kinds.question_of(&headers) else { return Ok(()) };
+        let Some(role) = self.roles.owner(&headers) else { return Ok(()) };
         let answer = Answer {
             copy: CopyId { id: headers.id().to_owned(), role: role.clone() },
             from: headers.sender().to_owned(),

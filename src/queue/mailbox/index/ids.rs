@@ -1,22 +1,22 @@
-//! Telling whether a mailbox has had an id, which is what makes a repeated send harmless.
+//! Checking whether a mailbox has already had an id. This check makes sends idempotent.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::Index;
+use super::{Index, is_recipient_copy};
 use crate::handoff::name::{self, StandardName};
-use crate::handoff::{Handoff, RoleName, header};
+use crate::handoff::{Handoff, RoleName};
 use crate::queue::mailbox::in_process::Item;
 use crate::store::{Folder, layout};
 
-/// The hashes of every id that a mailbox has been seen to have. A miss is certain; a hit is checked on the disk.
+/// The hashes of every id seen in a mailbox. A miss is certain; a hit is checked on the disk.
 #[derive(Default)]
 pub(in crate::queue) struct KnownIds {
     sent: HashSet<u64>,
     received: HashSet<u64>,
-    /// Those of the archive's days that have been listed. What is archived later was in the other sets before.
+    /// The ids in the archive's listed `days`. Mail that is archived later is already in one of the other sets.
     archived: HashSet<u64>,
     days: HashSet<PathBuf>,
 }
@@ -24,7 +24,7 @@ pub(in crate::queue) struct KnownIds {
 impl KnownIds {
     pub fn insert(&mut self, folder: Folder, id: &str) {
         match folder {
-            // It is short, and is always searched.
+            // The outbox is small, and is always searched.
             Folder::Outbox => {}
             Folder::Sent => _ = self.sent.insert(name::fingerprint(id)),
             _ => _ = self.received.insert(name::fingerprint(id)),
@@ -46,7 +46,7 @@ impl KnownIds {
 }
 
 impl Index {
-    /// The copy of `id` that `role` holds, in any state. `likely_name` usually saves a search.
+    /// Loads the copy of `id` that `role` holds, in any state. Trying `likely_name` first usually saves a search.
     pub(in crate::queue) fn held(
         &mut self,
         id: &str,
@@ -56,8 +56,8 @@ impl Index {
     ) -> io::Result<Option<Item>> {
         let roles = self.roles.clone();
         self.find(id, &Folder::RECEIVED, likely_name, |path, handoff| {
-            // In `failed/`, only a recipient's copy is mail that was given up. The rest are sends.
-            let is_received = !path.starts_with(Folder::Failed.path()) || handoff.get(header::RECIPIENT).is_some();
+            // In `failed/`, a file that is not a recipient's copy is a failed send.
+            let is_received = !path.starts_with(Folder::Failed.path()) || is_recipient_copy(handoff);
             is_received && Some(path) != except && roles.owner(handoff) == Some(role)
         })
     }
@@ -70,14 +70,14 @@ impl Index {
         is_wanted: impl Fn(&Path, &Handoff) -> bool,
     ) -> io::Result<Option<Item>> {
         let store = self.store.clone();
-        let examine = |path: PathBuf| -> io::Result<Option<Item>> {
+        let load_if_wanted = |path: PathBuf| -> io::Result<Option<Item>> {
             let handoff = store.load(&path)?.and_then(Result::ok);
             let wanted = handoff.filter(|handoff| handoff.id() == id && is_wanted(&path, handoff));
             Ok(wanted.map(|handoff| Item { path, handoff }))
         };
         for &folder in folders {
-            if self.ids.as_ref().is_none_or(|ids| ids.may_be_in(folder, id))
-                && let Some(found) = examine(folder.join(likely_name))?
+            if self.cache.ids.as_ref().is_none_or(|ids| ids.may_be_in(folder, id))
+                && let Some(found) = load_if_wanted(folder.join(likely_name))?
             {
                 return Ok(Some(found));
             }
@@ -87,7 +87,7 @@ impl Index {
             if found.is_none() && self.ids()?.may_be_in(folder, id) {
                 store.walk(folder, |dir, entry| {
                     if found.is_none() && store.id_at(dir, &entry.name)?.is_some_and(|other| other == id) {
-                        found = examine(dir.join(&entry.name))?;
+                        found = load_if_wanted(dir.join(&entry.name))?;
                     }
                     Ok(())
                 })?;
@@ -95,43 +95,48 @@ impl Index {
         }
         if found.is_none() {
             for (_, path) in self.in_archive(&[id].into())? {
-                let was_there = |item: &Item| {
-                    self.roles.folder_of(&item.path, &item.handoff).is_some_and(|it| folders.contains(&it))
-                };
-                found = found.or(examine(path)?.filter(was_there));
+                let folder_of = |item: &Item| self.roles.folder_of(&item.path, &item.handoff);
+                let was_there = |item: &Item| folder_of(item).is_some_and(|folder| folders.contains(&folder));
+                found = found.or(load_if_wanted(path)?.filter(was_there));
             }
         }
         Ok(found)
     }
 
-    /// The archived files of `ids`, each with its id. An id tells its day, so no other day is listed.
+    /// The archived files of `ids`, each with its id. An id contains its date, so only those days are listed.
     pub(super) fn in_archive(&mut self, ids: &HashSet<&str>) -> io::Result<Vec<(String, PathBuf)>> {
-        let day_to_list = |id: &&str| {
-            layout::day_of(id).filter(|day| self.ids.as_ref().is_none_or(|known| known.may_be_archived(day, id)))
-        };
-        let (days, mut found) = (ids.iter().filter_map(day_to_list).collect::<BTreeSet<PathBuf>>(), Vec::new());
+        let may_hold =
+            |day: &Path, id: &str| self.cache.ids.as_ref().is_none_or(|known| known.may_be_archived(day, id));
+        let days: BTreeSet<_> =
+            ids.iter().filter_map(|id| layout::day_of(id).filter(|day| may_hold(day, id))).collect();
+        let mut found = Vec::new();
         for day in days {
-            for entry in self.store.list(&day)? {
-                let Some(StandardName { id, .. }) = StandardName::parse(&entry.name) else { continue };
-                self.ids.iter_mut().for_each(|known| _ = known.archived.insert(name::fingerprint(id)));
-                found.extend(ids.contains(id).then(|| (id.to_owned(), day.join(&entry.name))));
+            let entries = self.store.list(&day)?;
+            let files = entries.iter().filter_map(|entry| Some((StandardName::parse(&entry.name)?.id, &entry.name)));
+            let files: Vec<_> = files.collect();
+            let wanted = files.iter().filter(|(id, _)| ids.contains(id));
+            found.extend(wanted.map(|&(id, name)| (id.to_owned(), day.join(name))));
+            if let Some(known) = &mut self.cache.ids {
+                known.archived.extend(files.iter().map(|&(id, _)| name::fingerprint(id)));
+                known.days.insert(day);
             }
-            self.ids.iter_mut().for_each(|known| _ = known.days.insert(day.clone()));
         }
         Ok(found)
     }
 
     fn ids(&mut self) -> io::Result<&KnownIds> {
-        if self.ids.is_none() {
+        if self.cache.ids.is_none() {
             let mut ids = KnownIds::default();
             for folder in Folder::ALL {
                 self.store.walk(folder, |dir, entry| {
-                    self.store.id_at(dir, &entry.name)?.inspect(|id| ids.insert(folder, id));
+                    if let Some(id) = self.store.id_at(dir, &entry.name)? {
+                        ids.insert(folder, &id);
+                    }
                     Ok(())
                 })?;
             }
-            self.ids = Some(ids);
+            self.cache.ids = Some(ids);
         }
-        Ok(self.ids.get_or_insert_default())
+        Ok(self.cache.ids.get_or_insert_default())
     }
 }

@@ -1,4 +1,4 @@
-//! What is remembered of a mailbox's files, so that the cost of an operation does not grow with their number.
+//! An index of a mailbox's files, so that the cost of an operation does not grow with their number.
 //!
 //! Each part is read from the disk when it is first needed, and can be dropped at any time.
 
@@ -16,14 +16,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use self::answers::Answer;
-use self::answers::Answers;
-use self::copies::Places;
+use self::answers::AnswerCache;
+use self::copies::LocationCache;
 pub use self::copies::{CopyId, HeldCopy};
 pub(in crate::queue) use self::ids::KnownIds;
 use self::sends::RecentSends;
 pub use self::sends::{MAX_RECENT_SENDS, Sending};
-use self::working::Working;
-use super::local_roles::LocalRoles;
+use self::working::WorkByReader;
+use super::{LocalRoles, is_recipient_copy};
 use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Handoff, RoleName};
 use crate::project::ReceiveMode;
@@ -32,79 +32,63 @@ use crate::store::{Entry, FileKind, Folder, Store, layout};
 pub struct Index {
     pub(in crate::queue) store: Arc<Store>,
     pub(in crate::queue) roles: Arc<LocalRoles>,
-    /// The names in `inbox/new/`, by role.
-    waiting: Option<HashMap<RoleName, BTreeSet<OsString>>>,
-    working: Option<Working>,
-    ids: Option<KnownIds>,
-    places: Option<Places>,
-    sends: Option<RecentSends>,
-    archived_sends: Option<RecentSends>,
-    answers: Option<Answers>,
-    /// For each name in `inbox/new/` that has been looked at.
-    traits: HashMap<OsString, Traits>,
-    /// The paths in `completed/` and `failed/` that have changed since `take_ended`.
-    ended: Option<BTreeSet<PathBuf>>,
     /// How many handoffs have left `inbox/new/`, by role.
     departures: HashMap<RoleName, u64>,
+    cache: IndexCache,
 }
 
-/// What a waiting handoff's name does not tell.
 #[derive(Default)]
-struct Traits {
-    /// It is urgent, or an answer.
-    is_pressing: bool,
+struct IndexCache {
+    /// The names in `inbox/new/`, by role.
+    waiting: Option<HashMap<RoleName, BTreeSet<OsString>>>,
+    working: Option<WorkByReader>,
+    ids: Option<KnownIds>,
+    locations: Option<LocationCache>,
+    sends: Option<RecentSends>,
+    archived_sends: Option<RecentSends>,
+    answers: Option<AnswerCache>,
+    /// The facts about each file in `inbox/new/` that has been opened.
+    facts: HashMap<OsString, HeaderFacts>,
+    /// The paths in `completed/` and `failed/` that have changed since `take_ended`.
+    ended: Option<BTreeSet<PathBuf>>,
+}
+
+/// The facts about a waiting handoff that only its headers give.
+#[derive(Default)]
+struct HeaderFacts {
+    is_urgent_or_answer: bool,
     pool: Option<RoleName>,
 }
 
 impl Index {
-    pub(in crate::queue) fn new(store: Arc<Store>, roles: Arc<LocalRoles>) -> Self {
-        Self {
-            store,
-            roles,
-            waiting: None,
-            working: None,
-            ids: None,
-            places: None,
-            sends: None,
-            archived_sends: None,
-            answers: None,
-            traits: HashMap::new(),
-            ended: None,
-            departures: HashMap::new(),
-        }
+    pub(super) fn new(store: Arc<Store>, roles: Arc<LocalRoles>) -> Self {
+        Self { store, roles, departures: HashMap::new(), cache: IndexCache::default() }
     }
 
-    pub(in crate::queue) fn forget(&mut self) {
-        let departures = std::mem::take(&mut self.departures);
-        *self = Self { departures, ..Self::new(self.store.clone(), self.roles.clone()) };
+    pub(super) fn invalidate(&mut self) {
+        self.cache = IndexCache::default();
     }
 
-    /// No event tells what another process does inside a batch.
-    pub(in crate::queue) fn invalidate_batches(&mut self) {
+    /// Drops the cached work of batch readers, since inotify does not report changes inside a batch.
+    pub(super) fn invalidate_batches(&mut self) {
         if self.roles.roles.iter().any(|role| role.mode == ReceiveMode::Batch) {
-            self.working = None;
+            self.cache.working = None;
         }
     }
 
-    pub(in crate::queue) fn set_roles(&mut self, roles: Arc<LocalRoles>) {
-        let ids = self.ids.take();
+    pub(super) fn set_roles(&mut self, roles: Arc<LocalRoles>) {
         self.roles = roles;
-        self.forget();
-        self.ids = ids;
+        self.cache = IndexCache { ids: self.cache.ids.take(), ..IndexCache::default() };
     }
 
-    /// Takes the ids from a caller that has just been through all the mail.
+    /// Stores the ids that the caller has just collected from all the mail.
     pub(in crate::queue) fn set_ids(&mut self, ids: KnownIds) {
-        self.ids = Some(ids);
+        self.cache.ids = Some(ids);
     }
 
-    /// Takes in that something has come to `path` or left it.
+    /// Updates the index after a file or batch has appeared at `path` or left it.
     pub(in crate::queue) fn refresh(&mut self, path: &Path) -> io::Result<()> {
-        let noticed = self.update(path);
-        if noticed.is_err() {
-            self.forget();
-        }
-        noticed
+        self.update(path).inspect_err(|_| self.invalidate())
     }
 
     fn update(&mut self, path: &Path) -> io::Result<()> {
@@ -116,7 +100,7 @@ impl Index {
             }
             Entry::Batch(folder) => (folder, Vec::new()),
             Entry::Archived => {
-                self.archived_sends = None;
+                self.cache.archived_sends = None;
                 return Ok(());
             }
             _ => return Ok(()),
@@ -131,35 +115,43 @@ impl Index {
     }
 
     fn update_file(&mut self, folder: Folder, path: &Path) -> io::Result<()> {
-        /// Past this, nobody is taking them, and a search is no dearer.
+        /// A set this large has no consumer, and a fresh scan would cost no more.
         const MAX_ENDED: usize = 50_000;
-        self.ended.take_if(|ended| ended.len() >= MAX_ENDED);
-        if let (Some(ended), Folder::Completed | Folder::Failed) = (&mut self.ended, folder) {
+        self.cache.ended.take_if(|ended| ended.len() >= MAX_ENDED);
+        if let (Some(ended), Folder::Completed | Folder::Failed) = (&mut self.cache.ended, folder) {
             ended.insert(path.to_owned());
         }
         match folder {
             Folder::Sent => self.update_sends(path)?,
             _ => self.update_answers(path)?,
         }
-        let is_wanted = self.ids.is_some() || self.places.is_some();
+        let is_wanted = self.cache.ids.is_some() || self.cache.locations.is_some();
         if is_wanted && let Some(id) = self.store.id_at(layout::parent(path), layout::file_name(path))? {
-            self.ids.iter_mut().for_each(|ids| ids.insert(folder, &id));
-            self.places.iter_mut().filter(|_| folder != Folder::Sent).for_each(|places| places.add(&id, path));
+            if let Some(ids) = &mut self.cache.ids {
+                ids.insert(folder, &id);
+            }
+            if folder != Folder::Sent
+                && let Some(locations) = &mut self.cache.locations
+            {
+                locations.add(&id, path);
+            }
         }
         Ok(())
     }
 
-    /// The mail that may have ended since the last call. `None` means that any may have.
+    /// Takes the paths of the mail that may have ended since the last call. `None` means that a full scan is needed.
     pub(in crate::queue) fn take_ended(&mut self) -> Option<BTreeSet<PathBuf>> {
-        self.ended.replace(BTreeSet::new())
+        self.cache.ended.replace(BTreeSet::new())
     }
 
     fn update_waiting(&mut self, path: &Path) -> io::Result<()> {
-        self.traits.remove(layout::file_name(path));
-        let (Some(waiting), name) = (&mut self.waiting, layout::file_name(path)) else { return Ok(()) };
+        let name = layout::file_name(path);
+        self.cache.facts.remove(name);
+        let Some(waiting) = &mut self.cache.waiting else { return Ok(()) };
         if self.store.exists(path)? {
-            let owner = self.roles.owner_at(&self.store, path)?;
-            owner.map(|owner| waiting.entry(owner.clone()).or_default().insert(name.to_owned()));
+            if let Some(owner) = self.roles.owner_at(&self.store, path)? {
+                waiting.entry(owner.clone()).or_default().insert(name.to_owned());
+            }
             return Ok(());
         }
         for (role, names) in waiting {
@@ -171,7 +163,7 @@ impl Index {
     }
 
     fn waiting(&mut self) -> io::Result<&HashMap<RoleName, BTreeSet<OsString>>> {
-        if self.waiting.is_none() {
+        if self.cache.waiting.is_none() {
             let mut waiting: HashMap<RoleName, BTreeSet<OsString>> = HashMap::new();
             let names = self.store.disk().list(Folder::New.path())?.into_iter().map(|entry| entry.name);
             for name in names.filter(|name| name::is_handoff(name)) {
@@ -179,16 +171,16 @@ impl Index {
                     waiting.entry(owner.clone()).or_default().insert(name);
                 }
             }
-            self.waiting = Some(waiting);
+            self.cache.waiting = Some(waiting);
         }
-        Ok(self.waiting.get_or_insert_default())
+        Ok(self.cache.waiting.get_or_insert_default())
     }
 
     pub fn waiting_count(&mut self, role: &RoleName) -> io::Result<usize> {
         Ok(self.waiting()?.get(role).map_or(0, BTreeSet::len))
     }
 
-    /// The first name that waits for `role`, past `after`.
+    /// The name of the first handoff that waits for `role`, or of the first that sorts after `after`.
     pub fn next_waiting(&mut self, role: &RoleName, after: Option<&OsStr>) -> io::Result<Option<OsString>> {
         let range = (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
         Ok(self.waiting()?.get(role).and_then(|names| names.range::<OsStr, _>(range).next().cloned()))
@@ -196,45 +188,45 @@ impl Index {
 
     /// The paths of the answers and the urgent mail that wait for `role`, in order.
     pub(in crate::queue) fn pressing(&mut self, role: &RoleName) -> io::Result<Vec<PathBuf>> {
-        self.waiting_where(role, |traits| traits.is_pressing)
+        self.waiting_where(role, |facts| facts.is_urgent_or_answer)
     }
 
     /// The paths of the mail that waits for `role`, and that it took from `pool`.
     pub(in crate::queue) fn waiting_from_pool(&mut self, role: &RoleName, pool: &RoleName) -> io::Result<Vec<PathBuf>> {
-        self.waiting_where(role, |traits| traits.pool.as_ref() == Some(pool))
+        self.waiting_where(role, |facts| facts.pool.as_ref() == Some(pool))
     }
 
-    fn waiting_where(&mut self, role: &RoleName, is_wanted: impl Fn(&Traits) -> bool) -> io::Result<Vec<PathBuf>> {
+    fn waiting_where(&mut self, role: &RoleName, is_wanted: impl Fn(&HeaderFacts) -> bool) -> io::Result<Vec<PathBuf>> {
         self.waiting()?;
-        let (kinds, mut paths) = (&self.roles.settings.kinds, Vec::new());
-        let traits_of = |headers: Handoff| Traits {
-            is_pressing: kinds.is_urgent(&headers) || kinds.question_of(&headers).is_some(),
+        let kinds = &self.roles.settings.kinds;
+        let facts_of = |headers: Handoff| HeaderFacts {
+            is_urgent_or_answer: kinds.is_urgent(&headers) || kinds.question_of(&headers).is_some(),
             pool: headers.pool(),
         };
-        for name in self.waiting.iter().filter_map(|waiting| waiting.get(role)).flatten() {
-            if !self.traits.contains_key(name) {
-                self.traits.insert(
-                    name.clone(),
-                    self.store.read_headers(&Folder::New.join(name))?.map(traits_of).unwrap_or_default(),
-                );
+        let mut paths = Vec::new();
+        for name in self.cache.waiting.iter().filter_map(|waiting| waiting.get(role)).flatten() {
+            if !self.cache.facts.contains_key(name) {
+                let headers = self.store.read_headers(&Folder::New.join(name))?;
+                self.cache.facts.insert(name.clone(), headers.map(facts_of).unwrap_or_default());
             }
-            paths.extend(self.traits.get(name).is_some_and(&is_wanted).then(|| Folder::New.join(name)));
+            if self.cache.facts.get(name).is_some_and(&is_wanted) {
+                paths.push(Folder::New.join(name));
+            }
         }
         Ok(paths)
     }
 
     /// The copies here that are waiting or in process, and that one of `senders` sent.
     pub(in crate::queue) fn open_from(&mut self, senders: &[RoleName]) -> io::Result<Vec<CopyId>> {
-        let (store, roles) = (self.store.clone(), self.roles.clone());
+        let store = self.store.clone();
         let is_sender = |name: &str| senders.iter().any(|sender| sender.as_str() == name);
         let id_if_theirs = |dir: &Path, name: &OsStr| -> io::Result<Option<String>> {
             Ok(match StandardName::parse(name) {
                 Some(standard) => is_sender(standard.sender).then(|| standard.id.to_owned()),
                 None if !name::is_handoff(name) => None,
-                None => store
-                    .read_headers(&dir.join(name))?
-                    .filter(|headers| is_sender(headers.sender()))
-                    .map(|it| it.id().into()),
+                None => {
+                    store.read_headers(&dir.join(name))?.filter(|it| is_sender(it.sender())).map(|it| it.id().into())
+                }
             })
         };
         let mut open = Vec::new();
@@ -245,7 +237,7 @@ impl Index {
         }
         store.walk(Folder::InProcess, |dir, entry| {
             if let Some(id) = id_if_theirs(dir, &entry.name)? {
-                let owner = roles.owner_at(&store, &dir.join(&entry.name))?;
+                let owner = self.roles.owner_at(&store, &dir.join(&entry.name))?;
                 open.extend(owner.map(|role| CopyId { id, role: role.clone() }));
             }
             Ok(())
@@ -253,7 +245,7 @@ impl Index {
         Ok(open)
     }
 
-    /// A number that grows whenever `role` takes mail from `inbox/new/`.
+    /// A counter that grows whenever `role` takes mail from `inbox/new/`.
     pub fn departures(&self, role: &RoleName) -> u64 {
         self.departures.get(role).copied().unwrap_or(0)
     }

@@ -1,7 +1,7 @@
 //! The latest sends of each role. Notices are left out, since no agent wrote them.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::store::{Folder, Store, layout};
 
 pub const MAX_RECENT_SENDS: usize = 1000;
 
-/// The little that is kept of a sender's copy.
+/// The few headers that the index keeps of a sent handoff.
 #[derive(Debug)]
 pub struct Sending {
     pub id: String,
@@ -35,36 +35,36 @@ impl Sending {
     }
 }
 
-struct Send {
+struct SentFile {
     path: PathBuf,
-    /// Once the file has been read.
-    sending: Option<Arc<Sending>>,
+    /// The file's headers, once they have been read.
+    summary: Option<Arc<Sending>>,
 }
 
-/// By sender, and then in sending order.
+/// The latest sends of each sender, in sending order.
 #[derive(Default)]
-pub(super) struct RecentSends(HashMap<String, BTreeMap<Vec<u8>, Send>>);
+pub(super) struct RecentSends(HashMap<String, BTreeMap<Vec<u8>, SentFile>>);
 
 impl RecentSends {
     fn add(&mut self, dir: &Path, name: &OsStr) {
         let is_notice = StandardName::parse(name).is_some_and(|standard| name::is_of_a_notice(standard.id));
         let Some(sender) = name::sender_in(name).filter(|_| !is_notice) else { return };
         let sends = self.0.entry(sender.to_owned()).or_default();
-        sends
-            .entry(name::without_priority(name).to_vec())
-            .or_insert_with(|| Send { path: dir.join(name), sending: None });
+        let key = name::without_priority(name).to_vec();
+        sends.entry(key).or_insert_with(|| SentFile { path: dir.join(name), summary: None });
         if sends.len() > MAX_RECENT_SENDS {
             sends.pop_first();
         }
     }
 
-    fn latest(&mut self, store: &Store, sender: &RoleName, most: usize) -> io::Result<Vec<Arc<Sending>>> {
-        let (own, mut recent) = (self.0.get_mut(sender.as_str()), Vec::new());
-        for Send { path, sending } in own.into_iter().flat_map(BTreeMap::values_mut).rev().take(most) {
-            if sending.is_none() {
-                *sending = store.read_headers(path)?.map(|headers| Arc::new(Sending::of(&headers)));
+    fn latest(&mut self, store: &Store, sender: &RoleName, limit: usize) -> io::Result<Vec<Arc<Sending>>> {
+        let Some(own) = self.0.get_mut(sender.as_str()) else { return Ok(Vec::new()) };
+        let mut recent = Vec::new();
+        for SentFile { path, summary } in own.values_mut().rev().take(limit) {
+            if summary.is_none() {
+                *summary = store.read_headers(path)?.map(|headers| Arc::new(Sending::of(&headers)));
             }
-            recent.extend(sending.clone());
+            recent.extend(summary.clone());
         }
         Ok(recent)
     }
@@ -72,44 +72,42 @@ impl RecentSends {
 
 impl Index {
     pub(super) fn update_sends(&mut self, path: &Path) -> io::Result<()> {
-        match &mut self.sends {
+        match &mut self.cache.sends {
             Some(sends) if self.store.exists(path)? => sends.add(Folder::Sent.path(), layout::file_name(path)),
-            // An older send takes the place of this one, and only a listing tells which.
-            _ => (self.sends, self.archived_sends) = (None, None),
+            // A send has left, so an older one becomes recent, and only a new listing can say which.
+            _ => {
+                self.cache.sends = None;
+                self.cache.archived_sends = None;
+            }
         }
         Ok(())
     }
 
-    /// Up to `most` of the handoffs of `sender` in `sent/`, the latest first.
-    pub fn recent_sends(&mut self, sender: &RoleName, most: usize) -> io::Result<Vec<Arc<Sending>>> {
-        if self.sends.is_none() {
+    /// The latest sends of `sender` in `sent/`, newest first, up to `limit` of them.
+    pub fn recent_sends(&mut self, sender: &RoleName, limit: usize) -> io::Result<Vec<Arc<Sending>>> {
+        if self.cache.sends.is_none() {
             let mut sends = RecentSends::default();
             self.store.list(Folder::Sent.path())?.iter().for_each(|entry| sends.add(Folder::Sent.path(), &entry.name));
-            self.sends = Some(sends);
+            self.cache.sends = Some(sends);
         }
-        self.sends.get_or_insert_default().latest(&self.store, sender, most)
+        self.cache.sends.get_or_insert_default().latest(&self.store, sender, limit)
     }
 
-    /// The same, from the last few days of the archive.
-    pub fn archived_sends(&mut self, sender: &RoleName, most: usize) -> io::Result<Vec<Arc<Sending>>> {
+    /// The latest sends of `sender` in the last few days of the archive, newest first.
+    pub fn archived_sends(&mut self, sender: &RoleName, limit: usize) -> io::Result<Vec<Arc<Sending>>> {
         const MAX_DAYS: usize = 7;
         let days = self.store.archived_days()?;
-        // A day that has been deleted takes its sends with it.
-        let has_day = |send: &Send| days.contains(layout::parent(&send.path));
-        self.archived_sends.take_if(|sends| !sends.0.values().flat_map(BTreeMap::values).all(has_day));
-        if self.archived_sends.is_none() {
+        // Drop the cache if one of its days has been deleted.
+        let has_day = |send: &SentFile| days.contains(layout::parent(&send.path));
+        self.cache.archived_sends.take_if(|sends| !sends.0.values().flat_map(BTreeMap::values).all(has_day));
+        if self.cache.archived_sends.is_none() {
             let mut sends = RecentSends::default();
             for day in days.iter().rev().take(MAX_DAYS) {
-                let is_own = |name: &&OsString| name::sender_in(name).is_some_and(|it| self.roles.role(it).is_some());
-                self.store
-                    .list(day)?
-                    .iter()
-                    .map(|entry| &entry.name)
-                    .filter(is_own)
-                    .for_each(|name| sends.add(day, name));
+                let is_own = |name: &OsStr| name::sender_in(name).is_some_and(|it| self.roles.role(it).is_some());
+                self.store.list(day)?.iter().filter(|it| is_own(&it.name)).for_each(|it| sends.add(day, &it.name));
             }
-            self.archived_sends = Some(sends);
+            self.cache.archived_sends = Some(sends);
         }
-        self.archived_sends.get_or_insert_default().latest(&self.store, sender, most)
+        self.cache.archived_sends.get_or_insert_default().latest(&self.store, sender, limit)
     }
 }

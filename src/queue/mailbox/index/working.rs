@@ -8,25 +8,25 @@ use std::path::PathBuf;
 
 use super::Index;
 use crate::handoff::RoleName;
-use crate::queue::mailbox::in_process::{Detail, InProcess};
+use crate::queue::mailbox::in_process::InProcess;
 use crate::queue::mailbox::local_roles::Reader;
-use crate::store::Folder;
+use crate::store::{Folder, Store};
 
 /// The names in `inbox/in_process/`, by reader.
 #[derive(Default)]
-pub(super) struct Working {
-    pub by_reader: HashMap<Reader, BTreeSet<OsString>>,
-    pub reader_of: HashMap<OsString, Reader>,
+pub(super) struct WorkByReader {
+    by_reader: HashMap<Reader, BTreeSet<OsString>>,
+    reader_of: HashMap<OsString, Reader>,
     /// Names with a damaged file, and empty batches.
-    pub irregular: BTreeSet<OsString>,
+    damaged_or_empty: BTreeSet<OsString>,
     /// Names that have changed since they were read.
-    pub changed: HashSet<OsString>,
+    changed: HashSet<OsString>,
 }
 
-impl Working {
-    /// Takes what has been `found` under `name` in place of what was known of it.
-    pub fn replace(&mut self, name: OsString, found: InProcess) {
-        self.irregular.remove(&name);
+impl WorkByReader {
+    /// Replaces what is cached for `name` with what has just been `found` there.
+    fn replace(&mut self, name: OsString, found: InProcess) {
+        self.damaged_or_empty.remove(&name);
         if let Some(reader) = self.reader_of.remove(&name)
             && let Some(names) = self.by_reader.get_mut(&reader)
             && names.remove(&name)
@@ -35,7 +35,7 @@ impl Working {
             self.by_reader.remove(&reader);
         }
         if !(found.damaged.is_empty() && found.empty_batches.is_empty()) {
-            self.irregular.insert(name.clone());
+            self.damaged_or_empty.insert(name.clone());
         }
         if let Some(assignment) = found.assignments.into_iter().next() {
             self.by_reader.entry(assignment.reader.clone()).or_default().insert(name.clone());
@@ -46,40 +46,41 @@ impl Working {
 
 impl Index {
     pub(super) fn mark_changed(&mut self, name: &OsStr) {
-        /// Past this, nobody is asking, and reading the folder afresh is no dearer.
+        /// A set this large has no consumer, and rereading the folder would cost no more.
         const MAX_CHANGED: usize = 4096;
-        self.working.take_if(|working| working.changed.len() >= MAX_CHANGED);
-        if let Some(working) = &mut self.working {
+        self.cache.working.take_if(|working| working.changed.len() >= MAX_CHANGED);
+        if let Some(working) = &mut self.cache.working {
             working.changed.insert(name.to_owned());
         }
     }
 
-    fn working(&mut self) -> io::Result<&Working> {
-        // It is taken out so that a failed read leaves nothing half updated.
-        let mut working = match self.working.take() {
+    fn working(&mut self) -> io::Result<&WorkByReader> {
+        // The cache is taken out, so that a failed read cannot leave it half updated.
+        let mut working = match self.cache.working.take() {
             Some(working) => working,
             None => {
                 let entries = self.store.disk().list(Folder::InProcess.path())?;
-                Working { changed: entries.into_iter().map(|entry| entry.name).collect(), ..Working::default() }
+                WorkByReader {
+                    changed: entries.into_iter().map(|entry| entry.name).collect(),
+                    ..WorkByReader::default()
+                }
             }
         };
         for name in std::mem::take(&mut working.changed) {
-            let found = InProcess::read(&self.store, &self.roles, [name.as_os_str()], Detail::Headers)?;
+            let found = InProcess::read(&self.store, &self.roles, [&name], Store::load_headers)?;
             working.replace(name, found);
         }
-        Ok(self.working.insert(working))
+        Ok(self.cache.working.insert(working))
     }
 
     pub fn has_work(&mut self, reader: &Reader) -> io::Result<bool> {
         Ok(self.working()?.by_reader.contains_key(reader))
     }
 
-    /// Each task or batch in process, with its reader.
+    /// The path of each task or batch in process, with its reader.
     pub(in crate::queue) fn assignments(&mut self) -> io::Result<Vec<(Reader, PathBuf)>> {
-        let by_reader = self.working()?.by_reader.iter();
-        Ok(by_reader
-            .flat_map(|(reader, names)| names.iter().map(|name| (reader.clone(), Folder::InProcess.join(name))))
-            .collect())
+        let names = self.working()?.by_reader.iter().flat_map(|(reader, names)| std::iter::repeat(reader).zip(names));
+        Ok(names.map(|(reader, name)| (reader.clone(), Folder::InProcess.join(name))).collect())
     }
 
     /// Whether the role, or any worker of it, has work in process.
@@ -91,7 +92,7 @@ impl Index {
     pub(in crate::queue) fn in_process(&mut self, reader: Option<&Reader>) -> io::Result<InProcess> {
         let working = self.working()?;
         let own = reader.and_then(|reader| working.by_reader.get(reader)).into_iter().flatten();
-        let names: BTreeSet<OsString> = own.chain(&working.irregular).cloned().collect();
-        InProcess::read(&self.store, &self.roles, names.iter().map(OsString::as_os_str), Detail::Whole)
+        let names: BTreeSet<OsString> = own.chain(&working.damaged_or_empty).cloned().collect();
+        InProcess::read(&self.store, &self.roles, &names, Store::load)
     }
 }
