@@ -13,8 +13,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::receipts;
-use super::refuse::{check_unchanged, clear_earlier_failures, refuse};
+use super::receipts::{self, check_unchanged, clear_earlier_failures, refuse};
 use super::submission::{Origin, Receipt, Submission};
 use crate::handoff::name::Ticket;
 use crate::handoff::{Draft, Failure, Handoff, Report, RoleName, Sealed};

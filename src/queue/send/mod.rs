@@ -6,7 +6,6 @@ pub mod hops;
 pub mod notices;
 pub mod outbox;
 pub mod receipts;
-mod refuse;
 pub mod submission;
 pub mod unsent;
 
@@ -15,7 +14,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use self::deliver::{ValidText, deliver};
-use self::refuse::{check_unchanged, clear_earlier_failures, refuse};
+use self::receipts::{check_unchanged, clear_earlier_failures, refuse};
 use self::submission::{Origin, Receipt, Submission};
 use super::mailbox::heartbeat::{self, Heartbeat};
 use super::mailbox::{Error, Forbidden, LockWait, Mailbox, Reader, RefusalCause, Result, Swarm, accept};
@@ -140,7 +139,7 @@ fn set_last_send(home: &Mailbox, sentence: String) {
 pub fn abandon(home: &Mailbox, submission: &Submission, reason: &dyn Display) {
     let report = Report::new(Failure::NotStored, vec![format!("{reason}; write it again")]);
     set_last_send(home, format!("{} was not sent: {}", printable_path(submission.name), report.summary()));
-    refuse::save_failure(home, submission.name, submission.text, report);
+    receipts::save_failure(home, submission.name, submission.text, report);
 }
 
 /// Keeps a draft in the outbox for its writer to finish. Returns where it is stored.

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::refuse;
+use super::receipts;
 use super::submission::{Origin, Submission};
 use crate::handoff::{Sealed, Verdict, header};
 use crate::queue::mailbox::{Error, LockWait, Mailbox, Result, Swarm, accept};
@@ -56,7 +56,7 @@ pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep)
     let Some(pledges) = if_present(home.locate().and_then(|()| accept::pledges(&home.store)))? else {
         return Ok(SweepResult::Done);
     };
-    let mut progress = if refuse::save_unsaved_failures(home) { SweepResult::Done } else { SweepResult::TryAgain };
+    let mut progress = if receipts::save_unsaved_failures(home) { SweepResult::Done } else { SweepResult::TryAgain };
     // A pledge may belong to a send that is under way. Only under the lock is its sender known to be dead.
     if !pledges.is_empty() {
         match home.lock(LockWait::Brief) {
