@@ -15,5 +15,5 @@ pub use self::mailbox::{
     Assignment, BlockedReader, CopyId, Error, Forbidden, Item, LOCK_TIMEOUT, LockWait, Mailbox, NoMatch, ProcessKind,
     Queue, Reader, Refusal, RefusalCause, Result, Swarm, Work,
 };
-pub use self::send::submission::{Author, Origin, Receipt, Submission};
 pub use self::send::unsent::Unsent;
+pub use self::send::{Author, Origin, Receipt, Submission};

@@ -48,10 +48,8 @@ pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], occasion: Occasion)
         let sweep = if occasion == Occasion::Start { Sweep::Everything } else { Sweep::Ready };
         self::sweep(swarm, mailbox, sweep).map(drop)
     };
-    let results = mailboxes.iter().zip(tidied);
-    results
-        .filter_map(|(&mailbox, tidied)| Some((mailbox, tidied.and_then(|()| send_outbox(mailbox)).err()?)))
-        .collect()
+    let results = mailboxes.iter().zip(tidied).map(|(&mailbox, tidied)| tidied.and_then(|()| send_outbox(mailbox)));
+    mailboxes.iter().zip(results).filter_map(|(&mailbox, result)| Some((mailbox, result.err()?))).collect()
 }
 
 /// Finishes a mailbox's interrupted moves, returns pool mail to its pools, and sends the files in its outbox.

@@ -1,7 +1,7 @@
 //! The two ways to accept a send. After either, recovery finds the send in the outbox and carries it through.
 //!
 //! The usual way is a *pledge*: a private hard link in the outbox to the sender's staged file. The link's name holds a
-//! hash of the text, so recovery can tell a whole file from a torn one. The file and the link can thus be synced at once.
+//! hash of the text, so recovery can tell a whole file from a torn one. So the file and the link are synced together.
 //!
 //! Any other send is renamed into the outbox, which takes one round of syncs before the rename and one after.
 

@@ -14,12 +14,10 @@ use crate::store::if_present;
 /// What shows that a reader is alive.
 #[derive(Clone, Copy)]
 pub enum Heartbeat<'a> {
+    /// This reader has just acted.
     Reader(&'a Reader),
     /// Some reader of the role has sent a draft, perhaps in answer to the mail with this id.
-    Send {
-        role: &'a RoleName,
-        question: Option<&'a str>,
-    },
+    Send { role: &'a RoleName, question: Option<&'a str> },
     /// Some reader of the role is blocked until its mail ends.
     Wait(&'a RoleName),
 }

@@ -40,7 +40,7 @@ impl ChangeSignal {
         self.followers.lock().retain(|known| !Arc::ptr_eq(known, follower));
     }
 
-    /// How often the signal has been raised. Read this before checking the queue and pass it to `wait`, to miss nothing.
+    /// The number of raises so far. Read it before checking the queue and pass it to `wait`, so as to miss no change.
     pub fn count(&self) -> u64 {
         *self.count.lock()
     }

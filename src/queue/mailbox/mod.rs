@@ -23,14 +23,13 @@ pub use self::in_process::{Assignment, Damaged, InProcess, Item, Work};
 pub use self::index::{CopyId, HeldCopy, Index};
 pub use self::listeners::BlockedReader;
 pub use self::local_roles::Reader;
-pub use self::locks::{LOCK_TIMEOUT, LockWait, Locked};
+pub use self::locks::{LOCK_TIMEOUT, LockWait, Locked, Locks};
 pub use self::swarm::{Queue, Swarm};
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
 
@@ -182,21 +181,6 @@ impl Mailbox {
         if self.is_pool() {
             self.wake_next_listener();
         }
-    }
-
-    /// The result of the last send that this process saw, as a sentence.
-    pub fn last_send(&self) -> Option<String> {
-        self.send_log.last_result()
-    }
-
-    /// Keeps the reason for a refused call for `status`, since a caller of the mount gets only an errno.
-    pub fn note_refusal(&self, reason: String) {
-        self.send_log.set_last_refusal(reason, self.clock().instant());
-    }
-
-    /// Why the mount last refused a call, and how long ago.
-    pub fn last_refusal(&self) -> Option<(String, Duration)> {
-        self.send_log.last_refusal().map(|(reason, at)| (reason, self.clock().since(at)))
     }
 
     /// Opens the store's directory without creating it, so as not to race with `git worktree remove`.

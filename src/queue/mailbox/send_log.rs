@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::Mailbox;
 use crate::handoff::Report;
 use crate::store::Stat;
 
@@ -49,21 +50,26 @@ pub struct SendLog {
     closed: Mutex<HashMap<PathBuf, (SystemTime, u64)>>,
 }
 
-impl SendLog {
-    pub fn last_result(&self) -> Option<String> {
-        self.last_result.lock().clone()
+impl Mailbox {
+    /// The result of the last send that this process saw, as a sentence.
+    pub fn last_send(&self) -> Option<String> {
+        self.send_log.last_result.lock().clone()
     }
 
+    /// Keeps the reason for a refused call for `status`, since a caller of the mount gets only an errno.
+    pub fn note_refusal(&self, reason: String) {
+        *self.send_log.last_refusal.lock() = Some((reason, self.clock().instant()));
+    }
+
+    /// Why the mount last refused a call, and how long ago.
+    pub fn last_refusal(&self) -> Option<(String, Duration)> {
+        self.send_log.last_refusal.lock().clone().map(|(reason, at)| (reason, self.clock().since(at)))
+    }
+}
+
+impl SendLog {
     pub fn set_last_result(&self, sentence: String) {
         *self.last_result.lock() = Some(sentence);
-    }
-
-    pub fn last_refusal(&self) -> Option<(String, Instant)> {
-        self.last_refusal.lock().clone()
-    }
-
-    pub fn set_last_refusal(&self, reason: String, at: Instant) {
-        *self.last_refusal.lock() = Some((reason, at));
     }
 
     pub fn add_unsaved(&self, mut failure: UnsavedFailure) {

@@ -31,15 +31,14 @@ impl Mailbox {
         let mut tallies: HashMap<_, _> = roles.names.iter().map(|role| (role.clone(), Tally::default())).collect();
         for folder in [Folder::New, Folder::InProcess, Folder::Completed, Folder::Sent, Folder::Failed] {
             self.store.walk(folder, |dir, entry| {
-                let is_failed_draft =
-                    folder == Folder::Failed && !entry.is_batch() && layout::subject_of_error(&entry.name).is_none();
+                let is_report = || layout::subject_of_error(&entry.name).is_some();
+                let is_failed_draft = folder == Folder::Failed && !entry.is_batch() && !is_report();
                 if !(name::is_handoff(&entry.name) || is_failed_draft) {
                     return Ok(());
                 }
                 let role = if roles.is_shared() { self.role_of_file(folder, &dir.join(&entry.name))? } else { None };
-                let Some(tally) = role.as_ref().or(roles.names.first()).and_then(|role| tallies.get_mut(role)) else {
-                    return Ok(());
-                };
+                let role = role.as_ref().or(roles.names.first());
+                let Some(tally) = role.and_then(|role| tallies.get_mut(role)) else { return Ok(()) };
                 *tally.counts.entry(folder).or_default() += 1;
                 let age_key = name::without_priority;
                 let is_older = |oldest: &PathBuf| age_key(&entry.name) < age_key(layout::file_name(oldest));
@@ -56,12 +55,10 @@ impl Mailbox {
     fn role_of_file(&self, folder: Folder, path: &Path) -> io::Result<Option<RoleName>> {
         let roles = self.roles();
         let local = |name: &str| roles.role(name).map(|role| role.name.clone());
+        let local_party = |headers: Handoff| local(headers.get(header::RECIPIENT).unwrap_or(headers.sender()));
         Ok(match (folder, StandardName::parse(layout::file_name(path))) {
             (Folder::Sent, Some(name)) => local(name.sender),
-            (Folder::Sent | Folder::Failed, _) => self
-                .store
-                .read_headers(path)?
-                .and_then(|headers| local(headers.get(header::RECIPIENT).unwrap_or(headers.sender()))),
+            (Folder::Sent | Folder::Failed, _) => self.store.read_headers(path)?.and_then(local_party),
             _ => roles.owner_at(&self.store, path)?.cloned(),
         })
     }

@@ -29,25 +29,25 @@ pub enum Mail<'a> {
 pub enum Cause {
     /// A send has reached everyone, so the sender's copy goes to `sent/`.
     Delivered,
-    Claimed {
-        worker: Option<WorkerName>,
-    },
-    Completed {
-        at: Timestamp,
-        result: Option<Remark>,
-    },
+    /// A reader takes waiting mail.
+    Claimed { worker: Option<WorkerName> },
+    /// A reader has finished its work.
+    Completed { at: Timestamp, result: Option<Remark> },
     /// A waiting note has been answered by its reader.
     Answered,
     /// A waiting note that is an answer has been shown to the sender who asked.
     Shown,
+    /// Work in process waits again, with one more attempt counted.
     PutBack,
-    /// Put back without counting an attempt.
+    /// Work in process waits again, with no attempt counted.
     Released,
+    /// Failed mail was moved back to `inbox/new/` with `mv`.
     Restored,
-    Retried {
-        at: Timestamp,
-    },
+    /// `handoff-fs retry` makes the mail wait again, with its attempts reset.
+    Retried { at: Timestamp },
+    /// Waiting mail is redirected to another role.
     Moved(Move),
+    /// Old mail goes to the archive.
     Archived,
     /// Refused, undelivered, given up, cancelled or damaged, as the report says.
     Failed(Report),
@@ -105,9 +105,9 @@ impl Cause {
         let (sources, target) = self.route();
         let is_batch = matches!(mail, Mail::Batch(_));
         let may_enter_batch = !is_batch && matches!(self, Self::Claimed { .. } | Self::Completed { .. });
-        let is_a_day = target == Folder::Archive && layout::parent(to) == target.path();
-        let is_right_target =
-            to == target.path() || is_a_day || may_enter_batch && Entry::of(to) == Entry::Batch(target);
+        let is_archive_day = target == Folder::Archive && layout::parent(to) == target.path();
+        let enters_batch = may_enter_batch && Entry::of(to) == Entry::Batch(target);
+        let is_right_target = to == target.path() || is_archive_day || enters_batch;
         let is_right_source = |path: &PathBuf| sources.iter().any(|folder| path.starts_with(folder.path()));
         let is_claim_of_batch = is_batch && matches!(self, Self::Claimed { .. });
         is_right_target && mail.paths().iter().all(is_right_source) && !is_claim_of_batch
@@ -145,23 +145,15 @@ pub fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cause) -> 
         return Err(Forbidden::NoSuchMove { from, to: target }.into());
     }
     let now = locked.mailbox.clock().now();
-    let is_batch = matches!(mail, Mail::Batch(_));
     match cause {
         Cause::Delivered => move_to_sent(locked, &from, &target)?,
         Cause::Claimed { worker } => stamp_then_move(locked, &paths, to, |it| it.mark_claimed(worker.as_ref(), now))?,
-        Cause::Completed { at, result } => {
-            let mark = |handoff: &mut Handoff| {
-                handoff.mark_completed(*at);
-                if let Some(result) = result {
-                    handoff.mark_result(result.as_str());
-                }
-            };
-            if is_batch {
-                complete_batch(locked, &from, &target, mark)?
-            } else {
-                stamp_then_move(locked, &paths, to, mark)?
+        Cause::Completed { at, result } => complete(locked, mail, to, |handoff| {
+            handoff.mark_completed(*at);
+            if let Some(result) = result {
+                handoff.mark_result(result.as_str());
             }
-        }
+        })?,
         Cause::Answered => stamp_then_move(locked, &paths, to, |handoff| handoff.mark_answered(now))?,
         Cause::Shown => stamp_then_move(locked, &paths, to, |handoff| handoff.mark_completed(now))?,
         Cause::Moved(step) => stamp_then_move(locked, &paths, to, |handoff| step.mark(handoff, now))?,
@@ -170,7 +162,7 @@ pub fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cause) -> 
             move_then_stamp(locked, &from, &target, |handoff| handoff.mark_retried(*at))?;
             failed::remove_orphaned_report(locked.store, &from)?;
         }
-        Cause::PutBack if is_batch => put_back_batch(locked, &from, &target)?,
+        Cause::PutBack if matches!(mail, Mail::Batch(_)) => put_back_batch(locked, &from, &target)?,
         Cause::PutBack => move_then_stamp(locked, &from, &target, Handoff::mark_put_back)?,
         Cause::Released => move_then_stamp(locked, &from, &target, Handoff::clear_claim)?,
         Cause::Restored => restore(locked, mail, &from, &target)?,
@@ -199,10 +191,8 @@ pub fn quarantine(locked: &mut Locked, Damaged { path, reason }: &Damaged) -> Re
 
 /// Quarantines a damaged file, such as an interrupted copy, if one is at `path`.
 pub fn clear_way_for(locked: &mut Locked, path: &Path) -> Result<()> {
-    match locked.store.load(path)? {
-        Some(Err(reason)) => quarantine(locked, &Damaged { path: path.to_owned(), reason }),
-        _ => Ok(()),
-    }
+    let Some(Err(reason)) = locked.store.load(path)? else { return Ok(()) };
+    quarantine(locked, &Damaged { path: path.to_owned(), reason })
 }
 
 pub fn repeat_of(path: &Path, original: &Path) -> Damaged {
@@ -308,8 +298,10 @@ fn move_if_needed(locked: &mut Locked, from: &Path, to: &Path, report: Option<Re
     Ok(target)
 }
 
-/// Completes a batch with one rename, unless SwarmForge's script has begun to complete it file by file.
-fn complete_batch(locked: &mut Locked, from: &Path, to: &Path, mark: impl Fn(&mut Handoff) + Copy) -> Result<()> {
+/// Completes mail. A batch takes one rename, unless SwarmForge's script has begun to complete it file by file.
+fn complete(locked: &mut Locked, mail: Mail, dir: &Path, mark: impl Fn(&mut Handoff) + Copy) -> Result<()> {
+    let Mail::Batch(from) = mail else { return stamp_then_move(locked, &mail.paths(), dir, mark) };
+    let to = &path_in(dir, from);
     let files = locked.store.files_in(from)?;
     if locked.store.list(to)?.is_empty() {
         stamp(locked, &files, mark)?;
@@ -383,7 +375,6 @@ fn restore(locked: &mut Locked, mail: Mail, from: &Path, to: &Path) -> Result<()
         let not_received = || Forbidden::NotReceived(file.clone());
         let handoff = locked.store.load(file)?.ok_or(Error::Vanished(file.clone()))?.map_err(|_| not_received())?;
         let role = locked.roles.addressee(&handoff).ok_or_else(not_received)?.clone();
-
         // The record that an earlier move left in `inbox/moved/` is not a second copy.
         if let Some(held) = locked.index().held(handoff.id(), &role, layout::file_name(file), Some(file))?
             && locked.roles.folder_of(&held.path, &held.handoff) != Some(Folder::Moved)

@@ -1,6 +1,6 @@
 //! The crash protocol of a send, which waits for the disk twice.
 //!
-//! 1. Stage the sender's file and each recipient's copy. Pledge the sender's file, which is to hard-link it into
+//! 1. Stage the sender's file and each recipient's copy. Pledge the sender's file by hard-linking it into
 //!    `outbox/`. Sync all the files and `outbox/` together. Most errors show here. **The pledge accepts the send.**
 //! 2. Rename each copy into its `inbox/new/` and the sender's file into `sent/`, and sync those folders together.
 //!
@@ -14,14 +14,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::receipts::{self, check_unchanged, clear_earlier_failures, refuse};
-use super::submission::{Origin, Receipt, Submission};
+use super::{Origin, Receipt, Submission};
 use crate::handoff::name::Ticket;
 use crate::handoff::{Draft, Failure, Handoff, Report, RoleName, Sealed};
 use crate::queue::follow::answers;
 use crate::queue::mailbox::accept::{self, Pledge};
-use crate::queue::mailbox::locks::Locks;
 use crate::queue::mailbox::transition::{Cause, Mail, clear_way_for, transition};
-use crate::queue::mailbox::{Error, Locked, Mailbox, RefusalCause, Result, Swarm, sequence};
+use crate::queue::mailbox::{Locked, Locks, Mailbox, RefusalCause, Result, Swarm, sequence};
 use crate::store::{self, Folder, Overwrite, Staged, Store, layout, sync_together};
 use crate::sys::text::{printable_path, quoted};
 
@@ -91,7 +90,7 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
     for role in recipients {
         match swarm.address_of(&role) {
             Some(mailbox) => send.stage_for(role, mailbox, has_new_id)?,
-            None => send.undelivered.push(format!("{role} lacks it: there is no such role any more")),
+            None => send.undelivered.push(Report::lacks_it(role, "there is no such role any more")),
         }
     }
     let pending = Folder::Outbox.join(name);
@@ -104,7 +103,7 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
             pledge.withdraw(&home.store)?;
         }
         synced?;
-        return Err(send.refuse_as_unreachable(&text));
+        return send.refuse_as_unreachable(&text);
     }
 
     // Round 2: put the files in place, and sync. Once a send is accepted, no error may make its writer repeat it.
@@ -152,7 +151,7 @@ impl<'a> ActiveSend<'a> {
         let earlier = home.index().find(handoff.id(), &folders, self.name, |path, _| Some(path) != own_file)?;
         if let Some(earlier) = earlier.filter(|earlier| !handoff.is_repeat_of(&earlier.handoff)) {
             let other = home.mailbox.path().join(earlier.path);
-            return Err(self.refuse_as_conflict(&other));
+            return self.refuse_as_conflict(&other);
         }
         if let Some((ticket, sender)) = Ticket::from_id(handoff.id())
             && sender == self.sealed.from.as_str()
@@ -163,7 +162,7 @@ impl<'a> ActiveSend<'a> {
         Ok(())
     }
 
-    fn refuse_as_conflict(&mut self, other: &Path) -> Error {
+    fn refuse_as_conflict(&mut self, other: &Path) -> Result<()> {
         let problem = format!(
             "line 1: id {} already belongs to {}, whose headers or body differ; send this as a draft, without an id",
             quoted(self.sealed.handoff.id()),
@@ -188,10 +187,8 @@ impl<'a> ActiveSend<'a> {
             }
         };
         let prepared = match held {
-            Ok(Some(held)) if !handoff.is_repeat_of(&held.handoff) => {
-                return Err(self.refuse_as_conflict(&mailbox.path().join(held.path)));
-            }
-            Ok(Some(held)) => Ok((held.path, None)),
+            Ok(Some(held)) if handoff.is_repeat_of(&held.handoff) => Ok((held.path, None)),
+            Ok(Some(held)) => return self.refuse_as_conflict(&mailbox.path().join(held.path)),
             Ok(None) => stage_copy(handoff, &role, mailbox).map(|staged| (Folder::New.join(name), Some(staged))),
             Err(error) => Err(error),
         };
@@ -239,7 +236,7 @@ impl<'a> ActiveSend<'a> {
         self.undelivered.is_empty() || someone_gains || !self.deliveries.is_empty() && !is_retry
     }
 
-    fn refuse_as_unreachable(&mut self, text: &[u8]) -> Error {
+    fn refuse_as_unreachable(&mut self, text: &[u8]) -> Result<Receipt> {
         let failure = if self.deliveries.is_empty() { Failure::Undelivered } else { Failure::PartlyDelivered };
         let mut refused = *self.submission;
         if matches!(refused.origin, Origin::Written | Origin::Renamed(_)) {
@@ -252,11 +249,11 @@ impl<'a> ActiveSend<'a> {
 
     /// Round 2 of a pledged send. An error now is reported as a partial delivery, or is left for recovery.
     fn finish_pledged(&mut self, own_copy: Staged, pledge: Pledge, pending: PathBuf) -> Receipt {
-        let holders = self.place_copies();
+        self.place_copies();
         let sent = Folder::Sent.join(self.name);
         let is_placed = self.undelivered.is_empty()
             && own_copy.place(&sent, Overwrite::No).and_then(|()| self.locks.home.index().refresh(&sent)).is_ok();
-        let is_durable = self.sync_copies(&holders, is_placed) && is_placed && self.undelivered.is_empty();
+        let is_durable = self.sync_copies(is_placed) && is_placed && self.undelivered.is_empty();
         let home = &mut self.locks.home;
         if is_durable && answers::complete_question(home, self.sealed).is_ok() {
             // If this fails, the next lock of the mailbox deals with the pledge.
@@ -271,8 +268,8 @@ impl<'a> ActiveSend<'a> {
 
     /// Round 2 of a send that is at `pending` in the outbox.
     fn finish_from_outbox(&mut self, pending: PathBuf) -> Receipt {
-        let holders = self.place_copies();
-        self.sync_copies(&holders, false);
+        self.place_copies();
+        self.sync_copies(false);
         self.leave_outbox(pending)
     }
 
@@ -298,31 +295,30 @@ impl<'a> ActiveSend<'a> {
         pending
     }
 
-    /// Renames each staged copy into place. Returns the deliveries of the recipients who now hold their copy.
-    fn place_copies(&mut self) -> Vec<Delivery<'a>> {
-        let mut holders = Vec::new();
+    /// Renames each staged copy into place. Only the recipients who now hold their copy stay in `deliveries`.
+    fn place_copies(&mut self) {
         for Delivery { role, mailbox, path, staged } in std::mem::take(&mut self.deliveries) {
             let placed = match (staged, self.locks.of(mailbox)) {
                 (Some(copy), Ok(locked)) => place(locked, copy, &path),
                 _ => Ok(()),
             };
             match placed {
-                Ok(()) => holders.push(Delivery { role, mailbox, path, staged: None }),
+                Ok(()) => self.deliveries.push(Delivery { role, mailbox, path, staged: None }),
                 Err(error) => self.undelivered.push(cannot_write(&role, mailbox, &error)),
             }
         }
-        holders
     }
 
     /// Syncs the holders' folders, and `sent/` too if `with_sent`. Returns false if the sync of `sent/` failed.
-    fn sync_copies(&mut self, holders: &[Delivery], with_sent: bool) -> bool {
+    fn sync_copies(&mut self, with_sent: bool) -> bool {
         // Earlier holders are included, since a killed sender may have left their copies unsynced.
-        let mut dirs: Vec<_> = holders.iter().map(|it| (&*it.mailbox.store, layout::parent(&it.path))).collect();
+        let holders = self.deliveries.iter();
+        let mut dirs: Vec<_> = holders.clone().map(|it| (&*it.mailbox.store, layout::parent(&it.path))).collect();
         if with_sent {
             dirs.push((self.locks.home.store, Folder::Sent.path()));
         }
         let mut results = sync_together(&dirs).into_iter();
-        for (Delivery { role, mailbox, .. }, result) in holders.iter().zip(results.by_ref()) {
+        for (Delivery { role, mailbox, .. }, result) in holders.zip(results.by_ref()) {
             self.undelivered.extend(result.err().map(|error| cannot_write(role, mailbox, &error)));
         }
         // Unlock the recipients now, so that they can claim this mail and receive more.
@@ -348,5 +344,5 @@ pub fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
 }
 
 fn cannot_write(role: &RoleName, mailbox: &Mailbox, error: &dyn Display) -> String {
-    format!("{role} lacks it: cannot write to {}: {error}", printable_path(mailbox.path()))
+    Report::lacks_it(role, format_args!("cannot write to {}: {error}", printable_path(mailbox.path())))
 }

@@ -71,8 +71,8 @@ pub fn sends_by_task(swarm: &Swarm, is_wanted: impl Fn(&str) -> bool) -> io::Res
     let mut sends = Vec::new();
     for (role, mailbox) in swarm.everyone() {
         let recent = mailbox.index().and_then(|mut index| index.recent_sends(&role.name, MAX_RECENT_SENDS));
-        let recent = if_present(recent)?;
-        let wanted = recent.into_iter().flatten().filter(|send| send.task.as_deref().is_some_and(&is_wanted));
+        let recent = if_present(recent)?.unwrap_or_default();
+        let wanted = recent.into_iter().filter(|send| send.task.as_deref().is_some_and(&is_wanted));
         if swarm.project.is_human(&role.name) {
             restarts.extend(wanted.rev().map(|send| (send.task.clone(), send.created_at)));
         } else {

@@ -9,18 +9,18 @@ pub mod receipts;
 pub mod submission;
 pub mod unsent;
 
+pub use self::submission::{Author, Origin, Receipt, Submission};
+
 use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use self::deliver::{ValidText, deliver};
 use self::receipts::{check_unchanged, clear_earlier_failures, refuse};
-use self::submission::{Origin, Receipt, Submission};
 use super::mailbox::heartbeat::{self, Heartbeat};
+use super::mailbox::send_log::UnsavedFailure;
 use super::mailbox::{Error, Forbidden, LockWait, Mailbox, Reader, RefusalCause, Result, Swarm, accept};
-use crate::handoff::{
-    self, Failure, Handoff, MAX_DRAFT_BYTES, MAX_STORED_BYTES, Report, RoleName, Sealed, Verdict, name,
-};
+use crate::handoff::{self, Failure, Handoff, MAX_DRAFT_BYTES, MAX_STORED_BYTES, Report, Sealed, Verdict, name};
 use crate::store::{Entry, Folder, Overwrite, layout};
 use crate::sys::text::printable_path;
 
@@ -51,7 +51,7 @@ pub fn act_on(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Subm
     if !(home.has_agents() || swarm.policy.we_deliver()) {
         return Err(Forbidden::NotOurs.into());
     }
-    let refused = |report, cause| Err(refuse(&mut home.lock(submission.lock_wait)?, submission, report, cause));
+    let refused = |report, cause| refuse(&mut home.lock(submission.lock_wait)?, submission, report, cause);
     record_heartbeat(home, submission, &verdict);
     let commit = verdict.commit().map(str::to_owned);
     let result = match verdict {
@@ -131,15 +131,22 @@ fn log_result(home: &Mailbox, submission: &Submission, result: std::result::Resu
 }
 
 fn set_last_send(home: &Mailbox, sentence: String) {
-    log::info!("{}: {sentence}", RoleName::join(&home.roles().names, ","));
+    log::info!("{}: {sentence}", handoff::RoleName::join(&home.roles().names, ","));
     home.send_log.set_last_result(sentence);
 }
 
-/// Saves a text that was not sent, for a reason that is not in the text.
+/// Saves a send that failed for a reason outside its text, since shells ignore an error from `close`.
+/// If the disk will not take the text now, it stays in memory until `save_unsaved_failures` succeeds.
 pub fn abandon(home: &Mailbox, submission: &Submission, reason: &dyn Display) {
     let report = Report::new(Failure::NotStored, vec![format!("{reason}; write it again")]);
     set_last_send(home, format!("{} was not sent: {}", printable_path(submission.name), report.summary()));
-    receipts::save_failure(home, submission.name, submission.text, report);
+    let name = submission.name.to_owned();
+    let text = submission.text.get(..MAX_DRAFT_BYTES).unwrap_or(submission.text).to_vec();
+    home.send_log.add_unsaved(UnsavedFailure { name, text, report, since: home.clock().file_time() });
+    if !receipts::save_unsaved_failures(home) {
+        home.request_recovery();
+    }
+    home.announce_change();
 }
 
 /// Keeps a draft in the outbox for its writer to finish. Returns where it is stored.

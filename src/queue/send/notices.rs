@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::deliver::{ValidText, deliver};
-use super::submission::{Origin, Submission};
+use super::{Origin, Submission};
 use crate::handoff::{End, Notify, RoleName, Sealed, header, name};
 use crate::queue::mailbox::{Error, LockWait, Mailbox, Result, Swarm, failed};
 use crate::store::{Folder, if_present, layout};

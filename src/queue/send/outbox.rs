@@ -5,8 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::receipts;
-use super::submission::{Origin, Submission};
+use super::{Origin, Submission, receipts};
 use crate::handoff::{Sealed, Verdict, header};
 use crate::queue::mailbox::{Error, LockWait, Mailbox, Result, Swarm, accept};
 use crate::queue::send;

@@ -2,12 +2,12 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::submission::{Origin, Receipt, Submission};
+use super::{Origin, Receipt, Submission};
 use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Failure, MAX_DRAFT_BYTES, Report, header};
 use crate::queue::mailbox::send_log::{Renaming, UnsavedFailure};
@@ -88,54 +88,33 @@ pub fn result_of(mailbox: &Mailbox, name: &OsStr) -> Result<Option<Receipt>> {
 
 /// Fails if the submission's file has been sent or rewritten since it was read, which was outside the lock.
 pub(super) fn check_unchanged(locked: &Locked, submission: &Submission) -> Result<()> {
-    match submission.origin.file() {
-        Some(file) if locked.store.read(file)?.is_none_or(|text| text != submission.text) => {
-            Err(Error::Vanished(file.to_owned()))
-        }
-        _ => Ok(()),
-    }
+    let Some(file) = submission.origin.file() else { return Ok(()) };
+    let is_unchanged = locked.store.read(file)?.is_some_and(|text| text == submission.text);
+    if is_unchanged { Ok(()) } else { Err(Error::Vanished(file.to_owned())) }
 }
 
-/// Saves the text and the report in `failed/`. Returns the refusal, or the error that prevented saving it.
-pub(super) fn refuse(locked: &mut Locked, send: &Submission, mut report: Report, cause: RefusalCause) -> Error {
-    match save_refused(locked, send, &mut report, cause) {
-        Ok(path) => Refusal { path, report, cause }.into(),
-        Err(error) => error,
-    }
-}
-
-fn save_refused(locked: &mut Locked, send: &Submission, report: &mut Report, cause: RefusalCause) -> Result<PathBuf> {
+/// Saves the text and the report in `failed/`. Always fails: with the refusal, or with the error in saving it.
+pub(super) fn refuse<T>(locked: &mut Locked, send: &Submission, mut report: Report, cause: RefusalCause) -> Result<T> {
     check_unchanged(locked, send)?;
     record_name(locked, send, layout::fitted(send.name))?;
-    match send.origin {
+    let path = match send.origin {
         Origin::Retry(path) => {
             // Recipients who got the first try still have their copies.
             if locked.store.report_on(path)?.is_some_and(|earlier| earlier.failure == Failure::PartlyDelivered) {
-                *report = Report::new(Failure::PartlyDelivered, report.problems.clone());
+                report = Report::new(Failure::PartlyDelivered, report.problems);
             }
-            failed::explain(locked.store, path, report)?;
-            Ok(path.to_owned())
+            failed::explain(locked.store, path, &report)?;
+            path.to_owned()
         }
         Origin::Outbox(path) | Origin::Recovery(path) => {
-            transition(locked, Mail::File(path), Folder::Failed.path(), &Cause::Failed(report.clone()))
+            transition(locked, Mail::File(path), Folder::Failed.path(), &Cause::Failed(report.clone()))?
         }
         Origin::Written | Origin::Renamed(_) => {
             let limit = if cause == RefusalCause::TooLarge { MAX_DRAFT_BYTES } else { usize::MAX };
-            Ok(failed::save(locked, send.name, send.text.get(..limit).unwrap_or(send.text), report)?)
+            failed::save(locked, send.name, send.text.get(..limit).unwrap_or(send.text), &report)?
         }
-    }
-}
-
-/// Saves a send that failed for a reason outside its text, since shells ignore an error from `close`.
-/// If the disk will not take it now, it stays in memory until `save_unsaved_failures` succeeds.
-pub(super) fn save_failure(mailbox: &Mailbox, name: &OsStr, text: &[u8], report: Report) {
-    let text = text.get(..MAX_DRAFT_BYTES).unwrap_or(text).to_vec();
-    let since = mailbox.clock().file_time();
-    mailbox.send_log.add_unsaved(UnsavedFailure { name: name.to_owned(), text, report, since });
-    if !save_unsaved_failures(mailbox) {
-        mailbox.request_recovery();
-    }
-    mailbox.announce_change();
+    };
+    Err(Refusal { path, report, cause }.into())
 }
 
 /// Saves the failures that are only in memory. Returns whether all are now on the disk.

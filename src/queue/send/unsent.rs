@@ -6,8 +6,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::outbox;
-use super::submission::Author;
+use super::{Author, outbox};
 use crate::handoff::{Failure, missing_headers};
 use crate::queue::mailbox::send_log::UnsavedFailure;
 use crate::queue::mailbox::{Mailbox, Swarm};

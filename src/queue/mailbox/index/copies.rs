@@ -5,10 +5,9 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::{Index, is_recipient_copy};
+use super::{Index, Item, is_recipient_copy};
 use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Handoff, RoleName};
-use crate::queue::mailbox::in_process::Item;
 use crate::store::{Entry, Folder, layout};
 
 /// One recipient's copy of one handoff.
@@ -28,7 +27,7 @@ pub struct HeldCopy {
 }
 
 impl HeldCopy {
-    /// Ranks files of one copy: mail that is still here beats mail that was moved away, and a later move an earlier one.
+    /// Ranks the files of one copy: a file that is still here beats one that was moved away, then the latest move wins.
     fn rank(&self) -> (bool, u32) {
         (self.folder != Folder::Moved, self.headers.as_ref().map_or(0, Handoff::move_count))
     }
@@ -257,10 +256,10 @@ impl Index {
 
     /// The archived files of `ids`, each with its id. An id contains its date, so only those days are listed.
     fn in_archive(&mut self, ids: &HashSet<&str>) -> io::Result<Vec<(String, PathBuf)>> {
-        let may_hold =
-            |day: &Path, id: &str| self.cache.ids.as_ref().is_none_or(|known| known.may_be_archived(day, id));
-        let days: BTreeSet<_> =
-            ids.iter().filter_map(|id| layout::day_of(id).filter(|day| may_hold(day, id))).collect();
+        let known = self.cache.ids.as_ref();
+        let day_to_list =
+            |id: &&str| layout::day_of(id).filter(|day| known.is_none_or(|it| it.may_be_archived(day, id)));
+        let days: BTreeSet<_> = ids.iter().filter_map(day_to_list).collect();
         let mut found = Vec::new();
         for day in days {
             let entries = self.store.list(&day)?;

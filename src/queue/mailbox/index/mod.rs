@@ -16,13 +16,13 @@ use std::sync::Arc;
 use self::answers::AnswerCache;
 use self::copies::LocationCache;
 use self::sends::RecentSends;
-use super::in_process::InProcess;
+use super::in_process::{InProcess, Item};
 use super::local_roles::Reader;
 use super::{LocalRoles, is_recipient_copy};
 use crate::handoff::name::{self, StandardName};
 use crate::handoff::{Handoff, RoleName};
 use crate::project::ReceiveMode;
-use crate::store::{Entry, FileKind, Folder, Store, layout};
+use crate::store::{Entry, FileKind, Folder, Stat, Store, layout};
 
 pub use self::answers::Answer;
 pub use self::copies::{CopyId, HeldCopy, KnownIds};
@@ -124,11 +124,10 @@ impl Index {
 
     fn update(&mut self, path: &Path) -> io::Result<()> {
         let entry = Entry::of(path);
+        let is_dir = |stat: Stat| stat.kind == FileKind::Directory;
         let (folder, files) = match entry {
             Entry::Mail { folder, .. } => (folder, vec![path.to_owned()]),
-            Entry::Batch(folder) if self.store.stat(path)?.is_some_and(|stat| stat.kind == FileKind::Directory) => {
-                (folder, self.store.files_in(path)?)
-            }
+            Entry::Batch(folder) if self.store.stat(path)?.is_some_and(is_dir) => (folder, self.store.files_in(path)?),
             Entry::Batch(folder) => (folder, Vec::new()),
             Entry::Archived => {
                 self.cache.archived_sends = None;
@@ -252,12 +251,11 @@ impl Index {
         let store = self.store.clone();
         let is_sender = |name: &str| senders.iter().any(|sender| sender.as_str() == name);
         let id_if_theirs = |dir: &Path, name: &OsStr| -> io::Result<Option<String>> {
+            let id_in = |headers: Handoff| is_sender(headers.sender()).then(|| headers.id().to_owned());
             Ok(match StandardName::parse(name) {
                 Some(standard) => is_sender(standard.sender).then(|| standard.id.to_owned()),
-                None if !name::is_handoff(name) => None,
-                None => {
-                    store.read_headers(&dir.join(name))?.filter(|it| is_sender(it.sender())).map(|it| it.id().into())
-                }
+                None if name::is_handoff(name) => store.read_headers(&dir.join(name))?.and_then(id_in),
+                None => None,
             })
         };
         let mut open = Vec::new();
@@ -292,16 +290,10 @@ impl Index {
 
     fn working(&mut self) -> io::Result<&WorkByReader> {
         // The cache is taken out, so that a failed read cannot leave it half updated.
-        let mut working = match self.cache.working.take() {
-            Some(working) => working,
-            None => {
-                let entries = self.store.disk().list(Folder::InProcess.path())?;
-                WorkByReader {
-                    changed: entries.into_iter().map(|entry| entry.name).collect(),
-                    ..WorkByReader::default()
-                }
-            }
-        };
+        let cached = self.cache.working.take();
+        let unread = if cached.is_none() { self.store.disk().list(Folder::InProcess.path())? } else { Vec::new() };
+        let mut working = cached.unwrap_or_default();
+        working.changed.extend(unread.into_iter().map(|entry| entry.name));
         for name in std::mem::take(&mut working.changed) {
             let found = InProcess::read(&self.store, &self.roles, [&name], Store::load_headers)?;
             working.replace(name, found);

@@ -47,8 +47,10 @@ pub(super) struct RecentSends(HashMap<String, BTreeMap<Vec<u8>, SentFile>>);
 
 impl RecentSends {
     fn add(&mut self, dir: &Path, name: &OsStr) {
-        let is_notice = StandardName::parse(name).is_some_and(|standard| name::is_of_a_notice(standard.id));
-        let Some(sender) = name::sender_in(name).filter(|_| !is_notice) else { return };
+        if StandardName::parse(name).is_some_and(|standard| name::is_of_a_notice(standard.id)) {
+            return;
+        }
+        let Some(sender) = name::sender_in(name) else { return };
         let sends = self.0.entry(sender.to_owned()).or_default();
         let key = name::without_priority(name).to_vec();
         sends.entry(key).or_insert_with(|| SentFile { path: dir.join(name), summary: None });
