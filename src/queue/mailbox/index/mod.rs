@@ -2,7 +2,6 @@
 //!
 //! Each part is read from the disk when it is first needed, and can be dropped at any time.
 
-mod answers;
 mod copies;
 mod sends;
 
@@ -13,9 +12,8 @@ use std::ops::Bound;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use self::answers::AnswerCache;
 use self::copies::LocationCache;
-use self::sends::RecentSends;
+use self::sends::{AnswerCache, RecentSends};
 use super::in_process::{InProcess, Item};
 use super::local_roles::Reader;
 use super::{LocalRoles, is_recipient_copy};
@@ -24,9 +22,8 @@ use crate::handoff::{Handoff, RoleName};
 use crate::project::ReceiveMode;
 use crate::store::{Entry, FileKind, Folder, Stat, Store, layout};
 
-pub use self::answers::Answer;
 pub use self::copies::{CopyId, HeldCopy, KnownIds};
-pub use self::sends::{MAX_RECENT_SENDS, Sending};
+pub use self::sends::{Answer, MAX_RECENT_SENDS, Sending};
 
 pub struct Index {
     pub(in crate::queue) store: Arc<Store>,

@@ -1,17 +1,17 @@
-//! The latest sends of each role. Notices are left out, since no agent wrote them.
+//! The parts of the index that serve a sender: its latest sends, and the answers that it has received.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
-use super::Index;
-use crate::handoff::name::{self, StandardName};
+use super::{CopyId, Index, is_recipient_copy};
+use crate::handoff::name::{self, StandardName, Ticket};
 use crate::handoff::{Handoff, RoleName, header};
-use crate::store::{Folder, Store, layout};
+use crate::store::{DirEntry, Folder, Store, layout};
 
 pub const MAX_RECENT_SENDS: usize = 1000;
 
@@ -41,7 +41,7 @@ struct SentFile {
     summary: Option<Arc<Sending>>,
 }
 
-/// The latest sends of each sender, in sending order.
+/// The latest sends of each sender, in sending order. Notices are left out, since no agent wrote them.
 #[derive(Default)]
 pub(super) struct RecentSends(HashMap<String, BTreeMap<Vec<u8>, SentFile>>);
 
@@ -70,6 +70,26 @@ impl RecentSends {
         }
         Ok(recent)
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Answer {
+    pub copy: CopyId,
+    pub from: String,
+    pub created_at: Option<Timestamp>,
+    pub is_notice: bool,
+}
+
+/// The answers read so far. Only mail that is no older than the questions needs to be opened.
+#[derive(Default)]
+pub(super) struct AnswerCache {
+    /// All mail from this time on has been read.
+    since: Timestamp,
+    /// The hashes of the names that have been read.
+    read: HashSet<u64>,
+    /// The days of the archive that have been read.
+    days: HashSet<PathBuf>,
+    by_question: HashMap<String, Vec<Answer>>,
 }
 
 impl Index {
@@ -111,5 +131,79 @@ impl Index {
             self.cache.archived_sends = Some(sends);
         }
         self.cache.archived_sends.get_or_insert_default().latest(&self.store, sender, limit)
+    }
+
+    /// The answers to each of `questions` that has any, oldest first.
+    pub fn answers_to(&mut self, questions: &[&str]) -> io::Result<HashMap<String, Vec<Answer>>> {
+        /// An answer can seem older than its question, if a clock was set back.
+        const MAX_CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
+        let asked_at = |id: &&str| Ticket::from_id(id).map_or(Timestamp::UNIX_EPOCH, |(ticket, _)| ticket.time);
+        let Some(oldest) = questions.iter().map(asked_at).min() else { return Ok(HashMap::new()) };
+        let since = oldest.checked_sub(MAX_CLOCK_SKEW).unwrap_or(oldest);
+        if self.cache.answers.as_ref().is_none_or(|answers| answers.since > since) {
+            self.read_answers_since(since).inspect_err(|_| self.cache.answers = None)?;
+        }
+        self.read_archived_answers(questions.iter().map(asked_at)).inspect_err(|_| self.cache.answers = None)?;
+        let answers_to = |&id: &&str| {
+            let mut answers = self.cache.answers.as_ref()?.by_question.get(id)?.clone();
+            answers.sort_by_key(|answer| answer.created_at);
+            Some((id.to_owned(), answers))
+        };
+        Ok(questions.iter().filter_map(answers_to).collect())
+    }
+
+    fn read_answers_since(&mut self, since: Timestamp) -> io::Result<()> {
+        self.cache.answers.get_or_insert_default().since = since;
+        let store = self.store.clone();
+        let mut read_if_recent = |dir: &Path, entry: &DirEntry| {
+            let is_too_old = StandardName::parse(&entry.name).is_some_and(|name| name.ticket.time < since);
+            if is_too_old || !name::is_handoff(&entry.name) { Ok(()) } else { self.read_answer(&dir.join(&entry.name)) }
+        };
+        Folder::RECEIVED.into_iter().try_for_each(|folder| store.walk(folder, &mut read_if_recent))
+    }
+
+    /// Reads answers from the archive, searching only each question's own day and the next.
+    fn read_archived_answers(&mut self, times: impl Iterator<Item = Timestamp>) -> io::Result<()> {
+        let with_next_day = |time: Timestamp| [time, time.checked_add(SignedDuration::from_hours(24)).unwrap_or(time)];
+        for day in times.flat_map(with_next_day).map(layout::day_at) {
+            if self.cache.answers.as_mut().is_some_and(|answers| answers.days.insert(day.clone())) {
+                self.store.files_in(&day)?.iter().try_for_each(|path| self.read_answer(path))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn update_answers(&mut self, path: &Path) -> io::Result<()> {
+        /// At this size the cache is dropped, which frees the answers that nobody asks for any more.
+        const MAX_READ: usize = 200_000;
+        self.cache.answers.take_if(|answers| answers.read.len() >= MAX_READ);
+        self.read_answer(path)
+    }
+
+    fn read_answer(&mut self, path: &Path) -> io::Result<()> {
+        let hash = name::fingerprint(layout::file_name(path).as_encoded_bytes());
+        let Some(answers) = self.cache.answers.as_mut().filter(|it| !it.read.contains(&hash)) else { return Ok(()) };
+        let Some(headers) = self.store.read_headers(path)? else { return Ok(()) };
+        let is_own_send = match self.roles.folder_of(path, &headers) {
+            Some(Folder::Failed) => !is_recipient_copy(&headers),
+            folder => folder == Some(Folder::Sent),
+        };
+        if is_own_send {
+            return Ok(());
+        }
+        answers.read.insert(hash);
+        let Some(question) = self.roles.settings.kinds.question_of(&headers) else { return Ok(()) };
+        let Some(role) = self.roles.owner(&headers) else { return Ok(()) };
+        let answer = Answer {
+            copy: CopyId { id: headers.id().to_owned(), role: role.clone() },
+            from: headers.sender().to_owned(),
+            created_at: headers.time(header::CREATED_AT),
+            is_notice: headers.is_notice(),
+        };
+        let known = answers.by_question.entry(question.to_owned()).or_default();
+        if !known.contains(&answer) {
+            known.push(answer);
+        }
+        Ok(())
     }
 }
