@@ -1,7 +1,7 @@
-//! The promises, through a crash at every step and a failure of every call.
+//! Tests the durability promises, with a crash at every step and a failure of every call.
 //!
-//! One rule covers them: after recovery the mail is as it was before the operation or as it is after
-//! it, and if the operation was acknowledged, after. No handoff is torn even before recovery.
+//! One rule covers them: after recovery, the mail is as it was either before the operation or after it, and after it
+//! if the operation was acknowledged. No handoff is torn, even before recovery.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -29,7 +29,8 @@ fn power_cuts(machine: &Machine, mixtures: usize) -> Vec<Machine> {
         cuts.push(machine.after_power_cut(|change| change == chosen, |_| 0));
         cuts.push(machine.after_power_cut(|change| change != chosen, |_| 0));
     }
-    let (mut coin, mut tear) = (fastrand::Rng::with_seed(1), fastrand::Rng::with_seed(2));
+    let mut coin = fastrand::Rng::with_seed(1);
+    let mut tear = fastrand::Rng::with_seed(2);
     cuts.extend((0..mixtures).map(|_| machine.after_power_cut(|_| coin.bool(), |len| tear.usize(..=len))));
     cuts
 }
@@ -63,7 +64,7 @@ impl Trial {
         trial
     }
 
-    /// Runs the operation, and says whether its caller heard of success.
+    /// Runs the operation, and returns whether it was acknowledged.
     fn run(&self, faults: Faults) -> (Rig, bool) {
         let machine = self.start.after_kill();
         let rig = match self.scenario.process {
@@ -130,7 +131,8 @@ impl Trial {
         for step in 0.. {
             let rig = Rig::on(crashed.after_kill());
             rig.machine.inject(Faults { die_at: Some(step), ..Faults::default() });
-            let _cut_short = rig.recover();
+            // The crash cuts this call short, so its result does not matter.
+            let _ = rig.recover();
             for machine in power_cuts(&rig.machine, 0).into_iter().chain([rig.machine.after_kill()]) {
                 self.check_recovery(machine, is_acknowledged)
                     .map_err(|problem| format!("and at step {step} of recovery: {problem}"))?;
@@ -174,10 +176,10 @@ impl Trial {
         let held = snapshot(&rig.machine);
         for (path, _) in rig.machine.files(worktree("coder")) {
             if path.starts_with("failed") && path.extension().is_none_or(|end| end != "error") {
-                let (text, error) =
-                    (rig.text("coder", &path), rig.text("coder", Path::new(&format!("{}.error", path.display()))));
+                let text = rig.text("coder", &path);
+                let error = rig.text("coder", Path::new(&format!("{}.error", path.display())));
                 if error.starts_with("HANDOFF NOT STORED") {
-                    // Its writer is told to write it again, which is right only if nobody has it.
+                    // The writer is told to write the draft again, which is right only if nobody has it.
                     rig.machine.disk(worktree("coder")).remove_file(&path).unwrap();
                     let is_held = held.iter().any(|line| line.contains(" inbox/")) && self.start_holds_nothing();
                     return if is_held {
@@ -195,21 +197,22 @@ impl Trial {
                 {
                     return Err(format!("{role} lacks it, and is not named in: {error}"));
                 }
-                let _still_missing = rig.send_file("coder", &path);
+                // The retry may fail, if a recipient is still missing.
+                let _ = rig.send_file("coder", &path);
             }
         }
         // Where nobody could be reached, the writer was told so, and its own file stayed beside the sealed one.
-        let _may_be_absent = rig.machine.disk(worktree("coder")).remove_file(Path::new("outbox/tmp/d"));
+        // The file may already be gone.
+        let _ = rig.machine.disk(worktree("coder")).remove_file(Path::new("outbox/tmp/d"));
         self.check_outcome(&rig.machine, is_acknowledged)
     }
 }
 
-/// Nothing is left that would hang `swarm_handoff.sh`, or make it repeat an id.
+/// Checks that nothing is left that would hang `swarm_handoff.sh`, or make it repeat an id.
 fn check_fit_for_scripts(rig: &Rig) -> Check {
     let files = rig.machine.files(worktree("coder"));
-    let highest = files
-        .iter()
-        .filter_map(|(path, _)| StandardName::parse(path.file_name()?).filter(|_| !path.starts_with("outbox/tmp")));
+    let stored = files.iter().filter(|(path, _)| !path.starts_with("outbox/tmp"));
+    let highest = stored.filter_map(|(path, _)| StandardName::parse(path.file_name()?));
     let highest = highest.filter(|name| name.sender == "coder" && name.ticket.is_to_be_followed());
     let highest = highest.map(|name| name.ticket.sequence).max().unwrap_or(0);
     let sequence = files

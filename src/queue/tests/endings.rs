@@ -38,7 +38,8 @@ fn at_its_last_attempt(rig: &Rig, role: &str) {
 }
 
 fn time_out(rig: &Rig) -> Result<()> {
-    let (mailbox, path) = (rig.mailbox("QA"), rig.only("QA", InProcess));
+    let mailbox = rig.mailbox("QA");
+    let path = rig.only("QA", InProcess);
     crate::queue::work::stale::take_away(
         &rig.swarm,
         mailbox,

@@ -29,7 +29,8 @@ fn failed() -> RemoteState {
 }
 
 fn hear(rig: &Rig, second: i64, progress: RemoteState) -> Result<()> {
-    let (id, seen_at) = (rig.id_of("a"), Timestamp::from_second(second).unwrap());
+    let id = rig.id_of("a");
+    let seen_at = Timestamp::from_second(second).unwrap();
     let standing =
         RemoteStatus { id, address: role(FAR), holder: role(FAR), seen_at, progress, claim: Default::default() };
     relay(rig, FAR, RelayCall::Hear(vec![standing]))

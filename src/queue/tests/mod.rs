@@ -1,4 +1,4 @@
-//! The queue on disks in memory: no kernel, no mount, and any crash that we like.
+//! Tests of the queue on in-memory disks, which need no mount and can crash at any step.
 
 mod crashes;
 mod endings;

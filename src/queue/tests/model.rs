@@ -1,6 +1,6 @@
-//! Random operations, deaths, controls, restarts and power cuts, against a model that is too simple to be wrong.
+//! Random operations, deaths, controls, restarts and power cuts, checked against a simple model.
 //!
-//! At the end of each run the limits run out. No task may be open then, and each failure must have been told once.
+//! At the end of each run, all time limits expire. No task may be open then, and each failure must have had one notice.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -38,7 +38,7 @@ enum Operation {
     PutBack(Who),
     GiveUp(Who),
     TakeBack(Index),
-    /// Every reader but these dies, and the time limit runs out.
+    /// Every reader except these dies, and the time limit expires.
     TimeOut(Vec<Who>),
     Pause(Name, bool),
     Cancel(Index),
@@ -134,10 +134,12 @@ impl Model {
     }
 
     fn fail(&mut self, at: usize) {
-        let (mail, sent) = (&mut self.mail[at], &self.sent);
+        let mail = &mut self.mail[at];
+        let sent = &self.sent;
         mail.folder = Failed;
-        self.to_be_told
-            .extend((sent[mail.send].from == HUMAN).then(|| (sent[mail.send].id.clone(), mail.role.to_owned())));
+        if sent[mail.send].from == HUMAN {
+            self.to_be_told.extend([(sent[mail.send].id.clone(), mail.role.to_owned())]);
+        }
     }
 
     fn wait_again(&mut self, at: usize, attempts: u32) {
@@ -163,9 +165,10 @@ impl Model {
             .zip(0..)
             .map(|(sent, send)| format!("{} sent m{send}", &worktree(sent.from).to_str().unwrap()[1..]));
         let held = self.mail.iter().map(|mail| {
-            let by = mail.worker.filter(|_| mail.folder == InProcess).map(|worker| format!(" by {worker}"));
-            let (batch, cancelled) =
-                (if mail.is_in_batch { "/batch" } else { "" }, if mail.is_cancelled { " cancelled" } else { "" });
+            let worker = if mail.folder == InProcess { mail.worker } else { None };
+            let by = worker.map(|worker| format!(" by {worker}"));
+            let batch = if mail.is_in_batch { "/batch" } else { "" };
+            let cancelled = if mail.is_cancelled { " cancelled" } else { "" };
             format!(
                 "{} {}{batch} m{}{}{cancelled}",
                 mail.role,
@@ -208,7 +211,8 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
     };
     match operation {
         Operation::Send { from, to, priority } => {
-            let (send, notify) = (model.sent.len(), if from == HUMAN { "notify: failed\n" } else { "" });
+            let send = model.sent.len();
+            let notify = if from == HUMAN { "notify: failed\n" } else { "" };
             let text = draft(&Vec::from_iter(to.iter().copied()).join(","), priority, &format!("m{send}"));
             let path = rig.send(from, &format!("{notify}{text}")).unwrap().path;
             let mut alike = model.sent.iter().filter(|earlier| (earlier.from, earlier.priority) == (from, priority));
@@ -240,7 +244,8 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
             }
         }
         Operation::Complete(who @ (role, worker)) => {
-            let (completion, work) = (rig.complete(role, worker).unwrap(), model.work_of(who));
+            let completion = rig.complete(role, worker).unwrap();
+            let work = model.work_of(who);
             assert_eq!(matches!(completion, Completion::Done(_)), !work.is_empty());
             work.into_iter().for_each(|at| model.mail[at].folder = Completed);
         }
@@ -255,7 +260,7 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
         }
         Operation::TakeBack(index) => {
             let Some((at, mail, id)) = pick(&index, model, &|mail| mail.folder == Failed) else { return };
-            // A failure that is taken back within the second is never told.
+            // A failure that is restored within the second gets no notice.
             rig.send_notices().unwrap();
             let copy = CopyId { id, role: mail.role.parse().unwrap() };
             let path = rig.mailbox(mail.role).index().unwrap().copy(&copy).unwrap().unwrap().path;
@@ -283,7 +288,8 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
                 model.fail(at);
             }
             if mail.folder != Completed {
-                (model.mail[at].is_cancelled, model.mail[at].is_in_batch) = (true, false);
+                model.mail[at].is_cancelled = true;
+                model.mail[at].is_in_batch = false;
             }
         }
         Operation::Retry(index) => {
@@ -307,14 +313,16 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
                 if power_cut { rig.machine.after_power_cut(|_| false, |_| 0) } else { rig.machine.after_kill() };
             *rig = if as_command { Rig::on(machine) } else { Rig::started(machine) };
             // With no daemon, each command does this first.
-            for mailbox in rig.swarm.mailboxes().filter(|_| as_command) {
-                recovery::sweep(&rig.swarm, mailbox, Sweep::Finished).unwrap();
+            if as_command {
+                for mailbox in rig.swarm.mailboxes() {
+                    recovery::sweep(&rig.swarm, mailbox, Sweep::Finished).unwrap();
+                }
             }
         }
     }
 }
 
-/// Each sender is shown what the model has.
+/// Checks that each sender sees the outcomes that the model has.
 fn check_outcomes(rig: &Rig, model: &Model) {
     for sender in ROLES.map(|(name, _)| name).into_iter().chain([HUMAN]) {
         let Response::Outcomes(shown) = rig.call((sender, None), Call::PeekOutcomes(MailFilter::All)).unwrap() else {
@@ -358,7 +366,8 @@ proptest! {
 
     #[test]
     fn the_queue_agrees_with_the_model_and_every_task_ends(operations in prop::collection::vec(operation(), 1..100)) {
-        let (mut rig, mut model) = (Rig::started(Machine::default()), Model::default());
+        let mut rig = Rig::started(Machine::default());
+let mut model = Model::default();
         for (operation, step) in operations.into_iter().zip(0..) {
             apply(operation, &mut rig, &mut model);
             let mut found = snapshot(&rig.machine);

@@ -232,7 +232,8 @@ fn archived_mail_keeps_its_outcome_and_its_id_until_its_day_is_deleted() {
 fn the_daemon_archives_what_has_grown_old_and_then_has_no_timer() {
     const WEEK: Duration = Duration::from_secs(7 * 24 * 60 * 60);
     let rig = Rig::with_settings(Machine::default(), |settings| settings.archive_after = Some(WEEK));
-    let (mut archivist, clock) = (Archivist::default(), &rig.swarm.clock);
+    let mut archivist = Archivist::default();
+    let clock = &rig.swarm.clock;
     let start = clock.instant();
     assert_eq!(archivist.look(&rig.swarm), None);
     done(&rig);

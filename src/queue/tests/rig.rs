@@ -139,7 +139,7 @@ impl Rig {
         Ok(rig)
     }
 
-    /// Fails on any trouble but a missing worktree.
+    /// Panics on any error except a missing worktree.
     pub fn recover(&self) -> Result<()> {
         let mailboxes: Vec<&Mailbox> = self.swarm.mailboxes().map(Arc::as_ref).collect();
         let mut errors = recover(&self.swarm, &mailboxes, Occasion::Start).into_iter().map(|(_, error)| error);
@@ -147,7 +147,7 @@ impl Rig {
         self.send_notices()
     }
 
-    /// As the daemon does after each change.
+    /// Sends the notices that are due, as the daemon does after each change.
     pub fn send_notices(&self) -> Result<()> {
         let mut owed = Owed::default();
         for _ in 0..3 {
@@ -159,8 +159,10 @@ impl Rig {
 
     /// Lets `stale_after` run out for all readers but those who are `alive`.
     pub fn let_time_pass(&self, alive: &[Reader]) {
-        let (mut silences, start) = (Silences::default(), self.swarm.clock.instant());
-        while let Some(due) = silences.look(&self.swarm).filter(|_| self.swarm.clock.since(start) < STALE_AFTER * 3 / 2)
+        let mut silences = Silences::default();
+        let start = self.swarm.clock.instant();
+        while let Some(due) = silences.look(&self.swarm)
+            && self.swarm.clock.since(start) < STALE_AFTER * 3 / 2
         {
             self.swarm.clock.sleep(due.saturating_duration_since(self.swarm.clock.instant()));
             alive
@@ -173,7 +175,7 @@ impl Rig {
         Service::new(&self.swarm, self.mailbox(name))
     }
 
-    /// As a command of that role would.
+    /// Makes a call as a command of that role or worker would.
     pub fn call(&self, (name, worker): (&str, Option<&str>), call: Call) -> Result<Response> {
         let Reader { role, worker } = reader(name, worker);
         let request = Request::new(Caller { role: Some(role), worker, dir: None }, call, self.swarm.clock.now());
@@ -202,7 +204,8 @@ impl Rig {
     }
 
     pub fn submit(&self, from: &str, submission: Submission) -> Result<Receipt> {
-        let (caller, home) = (role(from), self.mailbox(from));
+        let caller = role(from);
+        let home = self.mailbox(from);
         let submission = Submission { author: Author { role: Some(&caller), ..Author::default() }, ..submission };
         send::act_on(send::judge(&self.swarm, home, &submission), &self.swarm, home, &submission)
     }
@@ -211,9 +214,10 @@ impl Rig {
         self.submit(from, written(text))
     }
 
-    /// As `mv PATH outbox/` does.
+    /// Sends a stored file, as `mv PATH outbox/` does.
     pub fn send_file(&self, from: &str, path: &Path) -> Result<Receipt> {
-        let (text, origin) = (self.text(from, path), Origin::of_file(path).unwrap());
+        let text = self.text(from, path);
+        let origin = Origin::of_file(path).unwrap();
         self.submit(from, Submission::new(path.file_name().unwrap(), text.as_bytes(), origin, TIMEOUT))
     }
 
@@ -259,9 +263,10 @@ impl Rig {
 
     /// Writes a file as another tool would, unsynced, making its directory if need be.
     pub fn put(&self, name: &str, path: impl AsRef<Path>, text: &str) {
-        let (disk, path) = (self.machine.disk(worktree(name)), path.as_ref());
-        let _exists =
-            disk.make_dir(path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("sent")));
+        let disk = self.machine.disk(worktree(name));
+        let path = path.as_ref();
+        // The directory may already exist.
+        let _ = disk.make_dir(path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("sent")));
         disk.write(path, text.as_bytes()).unwrap();
     }
 
@@ -292,7 +297,8 @@ pub fn snapshot(machine: &Machine) -> Vec<String> {
         let files: BTreeMap<PathBuf, _> = machine.files(worktree).into_iter().collect();
         let worktree = worktree.to_str().unwrap();
         for (path, bytes) in &files {
-            let (path, text) = (path.to_str().unwrap(), String::from_utf8_lossy(bytes));
+            let path = path.to_str().unwrap();
+            let text = String::from_utf8_lossy(bytes);
             lines.extend(path.strip_prefix("inbox/.handoff-fs-paused-").map(|role| format!("{role} paused")));
             if path == "sequence"
                 || path.starts_with("inbox/.handoff-fs-")
@@ -327,9 +333,8 @@ pub fn snapshot(machine: &Machine) -> Vec<String> {
                 () => "",
             };
             let owner = header(&text, "recipient").unwrap_or(&worktree[1..]);
-            let worker = header(&text, "worker")
-                .filter(|_| dir.starts_with("inbox/in_process"))
-                .map(|worker| format!(" by {worker}"));
+            let worker = if dir.starts_with("inbox/in_process") { header(&text, "worker") } else { None };
+            let worker = worker.map(|worker| format!(" by {worker}"));
             // The name gives the order, so the header counts for nothing until the name agrees with it.
             let priority = header(&text, "moved.priority").and(header(&text, "priority"));
             let priority = priority.filter(|now| path.contains(&format!("/{now}_"))).map(|now| format!(", at {now}"));

@@ -202,7 +202,7 @@ fn a_disk_that_fails_for_good_never_gets_a_wrong_answer_to_the_writer() {
     let text = draft("QA", 50, "a");
     let is_held = |machine: Machine| snapshot(&Rig::started(machine).machine).contains(&"QA inbox/new a".to_owned());
     let mut doubts = 0;
-    // One way commits by a pledge, and the other by a rename.
+    // One send is accepted by a pledge, and the other by a rename.
     for leave_to_daemon in [false, true] {
         for change in 0.. {
             let rig = started();

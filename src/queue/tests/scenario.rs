@@ -15,9 +15,9 @@ pub enum Process {
 
 pub struct Scenario {
     pub name: &'static str,
-    /// What it leaves is on the disk for sure.
+    /// The files that this step leaves are durable.
     pub given: fn(&Rig),
-    /// What it leaves is unsynced, as after `kill -9` or a script.
+    /// The files that this step leaves are unsynced, as after `kill -9` or a script.
     pub unsynced: fn(&Rig),
     pub process: Process,
     pub act: fn(&Rig) -> Result<()>,

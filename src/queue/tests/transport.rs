@@ -30,7 +30,8 @@ fn kill_near_the_end(rig: &Rig, act: fn(&Rig) -> Result<()>, changes_left: usize
     act(&trial).unwrap();
     let real = Rig::started(rig.machine.clone());
     real.machine.inject(Faults { die_at: Some(trial.machine.counts().changes - changes_left), ..Faults::default() });
-    let _cut_short = act(&real);
+    // The crash cuts this call short, so its result does not matter.
+    let _ = act(&real);
     assert!(real.machine.is_dead());
 }
 
@@ -211,7 +212,8 @@ pub const SCENARIOS: &[Scenario] = &[
         name: "claim by mv, into a batch made by mkdir",
         given: |rig| send(rig, "cleaner", "a"),
         act: |rig| {
-            let (batch, task) = (InProcess.join(BATCH), rig.only("cleaner", New));
+            let batch = InProcess.join(BATCH);
+            let task = rig.only("cleaner", New);
             moves::make_dir(rig.mailbox("cleaner"), &batch, TIMEOUT, || {
                 rig.machine.disk(worktree("cleaner")).make_dir(&batch)
             })?;
