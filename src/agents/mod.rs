@@ -9,5 +9,4 @@ pub mod prompt;
 pub mod run;
 pub mod wake;
 
-pub use self::presence as serving;
 pub use self::programs::{NativeWake, Place, Program};

@@ -9,9 +9,8 @@ use anyhow::{Context, Result, anyhow};
 use super::screen;
 use crate::handoff::{RoleName, WorkerName};
 use crate::project;
-pub use crate::service::ROLE_VARIABLE;
 use crate::service::print::{Exit, Reply};
-use crate::service::{Agent, Error};
+use crate::service::{Agent, Error, ROLE_VARIABLE};
 use crate::sys::text::printable;
 
 /// Opens the role that `--as` names, or else the one in the environment, or else that of the worktree around `dir`.
@@ -54,16 +53,4 @@ fn exit_code(exit: Exit) -> ExitCode {
         Exit::Failure => 1,
         Exit::Invalid => 2,
     })
-}
-
-pub struct Caller {
-    pub dir: std::path::PathBuf,
-    pub role: Option<RoleName>,
-    pub worker: Option<WorkerName>,
-}
-
-impl Caller {
-    pub fn open(&self) -> Result<Agent> {
-        open(&self.dir, self.role.clone(), self.worker.clone())
-    }
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 
 use super::screen;
+use crate::inspect::Snapshot;
 use crate::inspect::history::hops::Hop;
-use crate::inspect::snapshot::Snapshot;
 use crate::project::Project;
 use crate::service::Agent;
 use crate::service::request::Control;

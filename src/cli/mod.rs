@@ -71,10 +71,6 @@ impl Globals {
         Ok(Project::load_and_prepare(self.checkout()?)?)
     }
 
-    fn caller(&self, worker: Option<WorkerName>) -> Result<agent::Caller> {
-        Ok(agent::Caller { dir: self.dir()?, role: self.role.clone(), worker })
-    }
-
     fn agent(&self, worker: Option<WorkerName>) -> Result<Agent> {
         agent::open(&self.dir()?, self.role.clone(), worker)
     }

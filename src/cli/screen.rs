@@ -7,7 +7,6 @@ use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use comfy_table::{CellAlignment, ColumnConstraint, Row, Table, Width, presets};
 
-pub use crate::inspect::grouped;
 use crate::sys::text::{format_duration, printable};
 
 pub const BOLD: Style = Style::new().bold();

@@ -7,6 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
+use crate::inspect::grouped;
 use crate::inspect::history::hops::Hop;
 use crate::queue::Unsent;
 use crate::queue::follow::state::CopyState;
@@ -89,7 +90,7 @@ pub enum Remarks {
 pub fn remarks(hops: &[Hop], which: Remarks) -> String {
     let all = hops.iter().filter_map(|hop| Some((hop, remark(hop, which)?)));
     let mut lines = String::new();
-    for ((hop, text), count) in screen::grouped(all, |(_, text)| text.clone()) {
+    for ((hop, text), count) in grouped(all, |(_, text)| text.clone()) {
         let text = if count > 1 { format!("{count} times: {text}") } else { text };
         if hop.has_failed() && !hop.is_cancelled {
             lines += &warning(&text);
@@ -130,7 +131,7 @@ pub fn refused(drafts: Vec<Unsent>) -> String {
         let what = if count > 1 { format!("{count} drafts were") } else { "a draft was".to_owned() };
         warning(&printable(&format!("{what} not sent: {}", draft.cause())))
     };
-    screen::grouped(drafts, |draft| draft.reason.clone()).into_iter().map(line).collect()
+    grouped(drafts, |draft| draft.reason.clone()).into_iter().map(line).collect()
 }
 
 /// Returns the totals for `trace --since`, overall and for each role. They come last, so that they stay on the screen.

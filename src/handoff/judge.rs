@@ -1,8 +1,10 @@
 //! Deciding what a text in the outbox is: a valid draft, a sealed handoff, or an error.
 
 use super::draft_check::{CheckedHeaders, DraftParser};
-use super::sealed::{Draft, Sealed, is_finished, is_sealed_by_another};
-use super::{Failure, Handoff, Kind, MAX_DRAFT_BYTES, Report, RoleName, Rules, header};
+use super::{
+    Draft, Failure, Handoff, Kind, MAX_DRAFT_BYTES, Report, RoleName, Rules, Sealed, header, is_finished,
+    is_sealed_by_another,
+};
 use crate::sys::text::{bytes_without_bom, without_bom};
 
 #[derive(Debug, PartialEq, Eq)]

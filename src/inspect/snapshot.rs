@@ -9,7 +9,7 @@ use anyhow::Result;
 use rustix::process::Pid;
 use serde::Serialize;
 
-use crate::agents::serving::is_served;
+use crate::agents::presence::is_served;
 use crate::agents::wake::Channel;
 use crate::handoff::{RoleName, name};
 use crate::project::{Deliverer, Project, Role};
@@ -19,7 +19,7 @@ use crate::queue::{Mailbox, Swarm, Unsent};
 use crate::service::client::daemon::{self, DaemonCall, DaemonError, DaemonStatus};
 use crate::service::client::instance;
 use crate::store::{Directories, Entry, FileKind, Folder, if_present, is_covered, is_temporary};
-use crate::swarmforge::{handoffd, sequence_lock};
+use crate::swarmforge::{handoffd, leftovers};
 use crate::sys::{files, mounts};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -190,7 +190,7 @@ impl Snapshot {
         let mut waiting = Vec::new();
         let mut strays = Vec::new();
         let mut temporary = in_process.empty_batches.clone();
-        temporary.extend(store.stat(sequence_lock::path())?.map(|_| sequence_lock::path().to_owned()));
+        temporary.extend(store.stat(leftovers::path())?.map(|_| leftovers::path().to_owned()));
         for folder in [Folder::New, Folder::InProcess] {
             store.walk(folder, |dir, entry| {
                 let path = dir.join(&entry.name);

@@ -7,9 +7,8 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use super::checks::{self, Depth};
-use super::problem::{Problem, ProblemKind};
-use super::snapshot::Snapshot;
 use super::status::Status;
+use super::{Problem, ProblemKind, Snapshot};
 use crate::Agent;
 use crate::project::{Checkout, Project};
 

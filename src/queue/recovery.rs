@@ -14,7 +14,7 @@ use super::work::{pools, redirect};
 use super::{Error, LockWait, Mailbox, Result, Swarm};
 use crate::handoff::name::Ticket;
 use crate::store::{Entry, FileKind, Folder, if_present, layout};
-use crate::swarmforge::{leftovers, sequence_lock};
+use crate::swarmforge::leftovers;
 use crate::sys::files::Writers;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,7 +82,7 @@ fn repair_store(locked: &mut Locked, occasion: Occasion, tickets: &mut TicketsBy
             store.remove_file(&restamp)?;
         }
     }
-    if is_abandoned(sequence_lock::path())? {
+    if is_abandoned(leftovers::path())? {
         if_present(locked.sequence().release_lock())?;
     }
     finish_completing_batches(locked)?;

@@ -9,7 +9,8 @@ use async_nats::jetstream::consumer::{AckPolicy, Info, PullConsumer, pull};
 use futures_util::TryStreamExt;
 use tokio::time::{Instant, sleep};
 
-use super::error::{Error, Result};
+use super::Error;
+use super::error::Result;
 use super::server::{PULL_TIMEOUT, Server, hex};
 use crate::handoff::RoleName;
 use crate::project::Checkout;

@@ -22,8 +22,9 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use super::Error;
 use super::envelope::{DecodeError, Envelope, MAX_BYTES};
-use super::error::{Error, OLDEST_SERVER, Result};
+use super::error::{OLDEST_SERVER, Result};
 use crate::handoff::{RoleName, name};
 use crate::project::RelaySettings;
 

@@ -14,10 +14,11 @@ use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until};
 
-use super::error::{Error, Result};
+use super::Error;
+use super::error::Result;
 use super::session::{self, Session};
 use crate::handoff::name;
-use crate::inspect::snapshot::{Reach, Snapshot};
+use crate::inspect::{Reach, Snapshot};
 use crate::project::RoleKind;
 use crate::queue::{LockWait, Mailbox};
 use crate::store::{Directories, Entry, Folder, layout};

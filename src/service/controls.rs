@@ -39,13 +39,13 @@ pub(super) fn apply(
         }
         Control::Reassign { to } => redirect::reassign(swarm, mailbox, role, to, lock_wait),
         Control::Archive { paths, before } => {
-            archive::archive(swarm, mailbox, (paths, *before), leave_to_daemon, lock_wait)
+            archive::archive(swarm, mailbox, paths, *before, leave_to_daemon, lock_wait)
         }
         Control::Reorder { id, priority } => {
             redirect::reorder(mailbox, &copy(id), *priority, lock_wait).map(|()| vec![id.clone()])
         }
         Control::Redirect { id, to, priority } => {
-            redirect::redirect(swarm, mailbox, &copy(id), (to, *priority), lock_wait).map(|()| vec![id.clone()])
+            redirect::redirect(swarm, mailbox, &copy(id), to, *priority, lock_wait).map(|()| vec![id.clone()])
         }
     }
 }

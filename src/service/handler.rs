@@ -17,11 +17,10 @@ use crate::queue::follow::urgent::{self, Which};
 use crate::queue::follow::{handoffd_queue, outcomes};
 use crate::queue::mailbox::heartbeat::{self, Heartbeat};
 use crate::queue::mailbox::pause;
-use crate::queue::send::unsent::{self};
-use crate::queue::send::{self, notices, receipts};
+use crate::queue::send::{self, notices, receipts, unsent};
+use crate::queue::work::claim::{self, PendingWork};
 use crate::queue::work::finish::{self, Completion, Ending, Finished};
-use crate::queue::work::pending::PendingWork;
-use crate::queue::work::{claim, pools};
+use crate::queue::work::pools;
 use crate::queue::{
     self, Author, Forbidden, Item, LockWait, Mailbox, Origin, Reader, Receipt, Submission, Swarm, Unsent,
 };
@@ -267,11 +266,11 @@ impl<'a> Service<'a> {
         let mailbox = self.mailbox;
         let reader = self.reader(&request.caller)?;
         let completion = if request.is_repeat
-            && let Some(earlier) = finish::ended_earlier(mailbox, (ending, request.asked_at), request.lock_wait())?
+            && let Some(earlier) = finish::ended_earlier(mailbox, ending, request.asked_at, request.lock_wait())?
         {
             Completion::Done(earlier)
         } else {
-            finish::finish(mailbox, &reader, only, (ending, request.asked_at), request.lock_wait())?
+            finish::finish(mailbox, &reader, only, ending, request.asked_at, request.lock_wait())?
         };
         let takes_batches = mailbox.roles().mode_of(&reader.role) == ReceiveMode::Batch;
         let Finished { files, batch } = match completion {

@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::{Barrier, Completed, Error, Idle, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work};
 use crate::handoff::header;
+use crate::handoff::outcome::Outcome;
 use crate::store::layout;
 use crate::swarmforge::helpers;
 use crate::sys::text::{printable, printable_path};
@@ -97,7 +98,7 @@ pub fn unsent(drafts: &[UnsentDraft]) -> String {
 }
 
 pub fn outcomes(all: &Outcomes) -> String {
-    let line = |outcome: &crate::Outcome| {
+    let line = |outcome: &Outcome| {
         let detail = outcome.detail().map(|detail| format!(": {}", printable(detail))).unwrap_or_default();
         format!("OUTCOME: {} {} {}{detail}\n", printable(outcome.id()), outcome.recipient(), outcome.state())
     };
@@ -113,10 +114,10 @@ pub fn outcomes(all: &Outcomes) -> String {
 }
 
 pub fn outcomes_as_json(all: &Outcomes) -> String {
-    let outcome = |outcome: &crate::Outcome| {
+    let outcome = |outcome: &Outcome| {
         let (reason, result) =
             if outcome.state.is_failure() { (outcome.detail(), None) } else { (None, outcome.detail()) };
-        let crate::Outcome { id, recipient, state, task, created_at, .. } = outcome;
+        let Outcome { id, recipient, state, task, created_at, .. } = outcome;
         json!({
             "id": id, "recipient": recipient, "state": state, "reason": reason, "result": result,
             "task": task, "created_at": created_at,

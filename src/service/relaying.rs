@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Service;
 use crate::handoff::{RemoteStatus, RoleName};
 use crate::queue::send::notices;
-use crate::queue::work::elsewhere;
-use crate::queue::work::relayed::{self, Reception};
+use crate::queue::work::elsewhere::{self, Reception};
 use crate::queue::{self, CopyId, Forbidden, LockWait};
 use crate::store::Entry;
 
@@ -87,8 +86,8 @@ pub(super) fn answer(
             heard.into_iter().collect::<queue::Result<()>>().map(|()| RelayResponse::Noted)?
         }
         RelayCall::Receive { has_commit, text } => {
-            RelayResponse::Received(relayed::receive(swarm, mailbox, role, text, *has_commit, lock_wait)?)
+            RelayResponse::Received(elsewhere::receive(swarm, mailbox, role, text, *has_commit, lock_wait)?)
         }
-        RelayCall::Standings(ids) => RelayResponse::Standings(relayed::standings(swarm, mailbox, role, ids)?),
+        RelayCall::Standings(ids) => RelayResponse::Standings(elsewhere::standings(swarm, mailbox, role, ids)?),
     })
 }

@@ -14,7 +14,7 @@ use super::relaying::{RelayCall, RelayResponse};
 use super::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
 use crate::handoff::outcome::State;
 use crate::handoff::{MAX_STORED_BYTES, Priority, Remark, RoleName, WorkerName};
-use crate::queue::work::put_back::FailedAttempt;
+use crate::queue::work::finish::FailedAttempt;
 use crate::queue::{LockWait, Unsent};
 
 /// The file in each mount that takes requests. It works even from a sandbox that allows only the worktree's files.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::handoff::outcome::Outcome;
 use crate::handoff::{Handoff, Report, WorkerName};
-use crate::queue::work::pending::PendingWork;
+use crate::queue::work::claim::PendingWork;
 
 /// A handoff, and where it is stored.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -11,10 +11,11 @@ use super::init::{self, NewRole};
 use super::{connect, exclude};
 use crate::agents::presence::Presence;
 use crate::handoff::{RoleName, name};
+use crate::inspect::Snapshot;
 use crate::inspect::history::find;
-use crate::inspect::history::hops::{self, Hop};
-use crate::inspect::snapshot::Snapshot;
+use crate::inspect::history::hops::Hop;
 use crate::project::{Checkout, Project, Role, RoleKind, STORE_DIR, SetupEdit, changed_files, git};
+use crate::queue::follow::state::CopyState;
 use crate::service::Agent;
 use crate::service::client::daemon::{self, DaemonCall, MountSelection};
 use crate::service::client::instance;
@@ -180,7 +181,7 @@ fn check_open_mail(snapshot: &Snapshot, name: &RoleName, heir: Option<&RoleName>
         return Ok(());
     };
     let is_own = |hop: &Hop| own.iter().any(|ours| ours.id == hop.id);
-    let is_heirs_copy = |hop: &&Hop| hop.to == heir.as_str() && hop.state != hops::State::Moved && is_own(hop);
+    let is_heirs_copy = |hop: &&Hop| hop.to == heir.as_str() && hop.state != CopyState::Moved && is_own(hop);
     if let Some(Hop { id, .. }) = all.iter().find(is_heirs_copy) {
         bail!("{heir} has its own copy of {id}; name another with --to, or run `handoff-fs cancel {id} --role {name}`");
     }

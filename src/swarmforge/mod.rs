@@ -6,7 +6,6 @@ pub mod helpers;
 pub mod leftovers;
 
 pub use self::helpers::Version;
-pub use self::{leftovers as restamps, leftovers as sequence_lock};
 use crate::handoff::{LEFT_TO_THEM, is_finished, is_sealed_by_another};
 use crate::project::{Deliverer, Settings};
 

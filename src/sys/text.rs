@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::SpanRelativeTo;
 
-pub const BYTE_ORDER_MARK: &str = "\u{feff}";
+const BYTE_ORDER_MARK: &str = "\u{feff}";
 
 /// Removes the byte order mark with which some editors begin a file.
 pub fn without_bom(text: &str) -> &str {

@@ -19,7 +19,7 @@ use crate::project::attempt_logs::Output;
 use crate::project::{Project, Role};
 use crate::queue::Unsent;
 use crate::queue::send::unsent::UnsentState;
-use crate::queue::work::put_back::FailedAttempt;
+use crate::queue::work::finish::FailedAttempt;
 use crate::service::request::{Call, Watch};
 use crate::service::{Agent, Error, Message, Next, ROLE_VARIABLE, Work, print};
 use crate::sys::child::Job;

@@ -86,8 +86,3 @@ fn describe(project: &Project, report: &DaemonStatus) -> Result<()> {
     }
     Ok(())
 }
-
-pub use crate::service::client::daemon::{DAEMON_TIMEOUT as TIMEOUT, clean_up as clear_up_after_daemon};
-pub fn unmount(checkout: &crate::project::Checkout, _: Vec<RoleName>) -> Result<()> {
-    crate::service::client::daemon::stop(checkout)
-}

@@ -1,8 +1,7 @@
 use anyhow::{Context, Result};
 
 use crate::agents::prompt;
-use crate::cli::agent::Caller;
-use crate::cli::{Globals, screen};
+use crate::cli::{Globals, agent, screen};
 use crate::handoff::RoleName;
 
 /// Print the instructions for a role's agent
@@ -15,7 +14,7 @@ pub struct PromptArgs {
 
 pub fn run(globals: &Globals, args: PromptArgs) -> Result<()> {
     let project = globals.project()?;
-    let agent = Caller { role: args.role.or(globals.role.clone()), ..globals.caller(None)? }.open()?;
+    let agent = agent::open(&globals.dir()?, args.role.or(globals.role.clone()), None)?;
     let role = prompt::role_in(&project, agent.worktree(), agent.role().map(RoleName::as_str));
     let role = role.context("several roles work here; name one")?;
     screen::print_raw(prompt::instructions(&project, role, prompt::Audience::Session)?.as_bytes())

@@ -77,7 +77,7 @@ impl Silences {
 
     fn check(&mut self, swarm: &Swarm, mailbox: &Mailbox, elapsed: Duration, limit: Duration) -> Result<()> {
         let mut result = Ok(());
-        for (reader, path) in controls::assignments(mailbox)? {
+        for (reader, path) in mailbox.index()?.assignments()? {
             let Some(stat) = mailbox.store.stat(&path)? else { continue };
             let key = (mailbox.worktree.clone(), path.clone());
             let silence = match self.previous.get(&key).filter(|(heartbeat, _)| *heartbeat == stat.modified) {
@@ -126,7 +126,7 @@ impl Archivist {
         }
         if let Some((worktree, paths)) = self.backlog.pop_front()
             && let Some(mailbox) = swarm.mailbox(&worktree)
-            && let Err(error) = archive::archive(swarm, mailbox, (&paths, before), false, LockWait::Brief)
+            && let Err(error) = archive::archive(swarm, mailbox, &paths, before, false, LockWait::Brief)
         {
             log::warn!("old mail in {} is archived later: {error}", mailbox.path().display());
             self.backlog.retain(|(other, _)| *other != worktree);

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use crate::handoff::name::{self, StandardName};
 use crate::handoff::{RoleName, header};
-use crate::inspect::problem::{REPAIR, add_unreadable};
-use crate::inspect::{Contents, Problem, ProblemKind, Snapshot};
+use crate::inspect::problem::{Problem, ProblemKind, REPAIR, add_unreadable};
+use crate::inspect::snapshot::{Contents, Snapshot};
 use crate::queue::Mailbox;
 use crate::queue::follow::lookup::{self, Days};
 use crate::store::{Entry, Folder, layout};

@@ -9,8 +9,8 @@ mod swarm;
 use std::io;
 
 pub use self::roles::mail_for_human;
-use super::problem::{REPAIR, add_unreadable};
-use super::{Contents, Problem, Snapshot, grouped};
+use super::problem::{Problem, REPAIR, add_unreadable, grouped};
+use super::snapshot::{Contents, Snapshot};
 use crate::project::{self, Checkout, Project};
 use crate::store::if_present;
 

@@ -5,13 +5,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::agents::presence::Presence;
-use crate::agents::serving::is_served;
+use crate::agents::presence::{Presence, is_served};
 use crate::agents::wake::tmux::Tmux;
 use crate::handoff::{Handoff, Notify, RoleName, header};
-use crate::inspect::problem::REPAIR;
+use crate::inspect::problem::{Problem, ProblemKind, REPAIR};
 use crate::inspect::relay_state::{Connection, RelayState};
-use crate::inspect::{Contents, DaemonState, Problem, ProblemKind, Reach, Snapshot};
+use crate::inspect::snapshot::{Contents, DaemonState, Reach, Snapshot};
 use crate::mount::fuse;
 use crate::project::{Checkout, Project, Role, RoleKind};
 use crate::queue::follow::outcomes::Senders;

@@ -11,8 +11,6 @@ use crate::queue::follow::lookup::Stored;
 use crate::queue::follow::state::CopyState;
 use crate::queue::work::elsewhere;
 
-pub use crate::queue::follow::state::CopyState as State;
-
 /// One handoff on its way to one recipient.
 #[derive(Default, Serialize)]
 pub struct Hop {

@@ -3,9 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use super::budget::{Budget, Held};
-use super::draft::Stage;
-use super::drafts::Drafts;
+use super::backing::{Budget, Held};
+use super::draft::{Drafts, Stage};
 use super::error::Later;
 use super::waiters::Waiters;
 use super::{Backing, CallContext, Error, Limit, Result, Span};

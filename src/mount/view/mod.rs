@@ -26,4 +26,3 @@ pub use self::dispatcher::{Dispatcher, View};
 pub use self::error::{Error, Limit, NotAllowed, Result};
 pub use self::open_files::{OpenResult, ReadData};
 pub use self::tree::LookupResult;
-use {backing as budget, draft as drafts};

@@ -16,7 +16,7 @@ use crate::handoff::Verdict;
 use crate::queue::work::{moves, pools};
 use crate::queue::{self, Forbidden, LockWait, Origin, Submission};
 use crate::store::{DirEntry, Disk, Entry, FileKind, Folder, Overwrite, layout};
-use crate::swarmforge::restamps::Restamps;
+use crate::swarmforge::leftovers::Restamps;
 
 /// The result of a lookup. The kernel must later call `forget` for its node.
 pub struct LookupResult {

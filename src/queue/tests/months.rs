@@ -7,8 +7,8 @@ use jiff::Timestamp;
 
 use super::rig::{POOL, Rig, TIMEOUT, draft, reader, snapshot};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, send, waiting};
-use crate::queue::work::archive::{self, Archivist};
-use crate::queue::work::claim;
+use crate::daemon::upkeep::Archivist;
+use crate::queue::work::{archive, claim};
 use crate::queue::{Result, Work};
 use crate::service::request::{Call, Control, MailFilter, Response};
 use crate::store::Folder::{Failed, InProcess, New};

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::daemon::upkeep::Silences;
 use crate::handoff::RoleName;
 use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, RoleKind, Settings, TaskSettings};
 use crate::queue::mailbox::heartbeat::{self, Heartbeat};
 use crate::queue::recovery::{Occasion, recover};
 use crate::queue::send::notices::Owed;
 use crate::queue::work::finish::{self, Completion, Ending};
-use crate::queue::work::stale::Silences;
 use crate::queue::work::{claim, moves, pools};
 use crate::queue::{
     Author, LockWait, Mailbox, Origin, ProcessKind, Queue, Reader, Receipt, Result, Submission, Swarm, Work, send,
@@ -230,7 +230,8 @@ impl Rig {
             self.mailbox(name),
             &reader(name, worker),
             None,
-            (Ending::Done { result: None }, self.swarm.clock.now()),
+            Ending::Done { result: None },
+            self.swarm.clock.now(),
             TIMEOUT,
         )
     }

@@ -41,7 +41,8 @@ pub fn sent_at(path: &Path) -> Option<Timestamp> {
 pub fn archive(
     swarm: &Swarm,
     mailbox: &Mailbox,
-    (paths, before): (&[PathBuf], Timestamp),
+    paths: &[PathBuf],
+    before: Timestamp,
     leave_to_daemon: bool,
     lock_wait: LockWait,
 ) -> Result<Vec<String>> {
@@ -105,6 +106,3 @@ fn move_to_days(mailbox: &Mailbox, old: Vec<(&PathBuf, Handoff)>, lock_wait: Loc
     }
     Ok(ids)
 }
-
-#[cfg(test)]
-pub use crate::daemon::upkeep::Archivist;

@@ -1,6 +1,5 @@
 //! Taking work out of a reader's hands: `cancel`, `retry`, and putting back stale work. Each is idempotent.
 
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -101,11 +100,6 @@ fn repair_and_find<'a>(locked: &mut Locked, copies: &'a [CopyId]) -> Result<Vec<
     repair_inbox(locked)?;
     let mut found = locked.index().copies(copies)?;
     Ok(copies.iter().filter_map(|copy| Some((copy, found.remove(copy)?))).collect())
-}
-
-/// Lists the path of each task or batch in process, with its reader.
-pub fn assignments(mailbox: &Mailbox) -> io::Result<Vec<(Reader, PathBuf)>> {
-    mailbox.index()?.assignments()
 }
 
 /// Puts back the work at `path`, whose reader has been silent for `limit`, unless a newer heartbeat has arrived.

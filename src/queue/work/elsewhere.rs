@@ -16,8 +16,7 @@ use crate::queue::follow::state::{CopyState, Located, locate};
 use crate::queue::mailbox::stamping::restamp;
 use crate::queue::mailbox::transition::{Cause, Mail, folder_for, transition};
 use crate::queue::mailbox::{CopyId, Forbidden, HeldCopy, LockWait, Locked, Mailbox, Result, Swarm, failed};
-use crate::queue::send::deliver;
-use crate::queue::send::submission::Author;
+use crate::queue::send::{Author, deliver};
 use crate::store::{Folder, layout};
 use crate::sys::text::quoted;
 

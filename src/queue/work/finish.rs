@@ -45,7 +45,8 @@ pub fn finish(
     mailbox: &Mailbox,
     reader: &Reader,
     only: Option<&str>,
-    (ending, at): (Ending, Timestamp),
+    ending: Ending,
+    at: Timestamp,
     lock_wait: LockWait,
 ) -> Result<Completion> {
     let locked = &mut mailbox.lock(lock_wait)?;
@@ -102,7 +103,7 @@ fn is_id_of(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result<bool> 
 }
 
 /// Finds the work that an earlier try of this `finish` ended. This scans a folder, so use it only for a lost response.
-pub fn ended_earlier(mailbox: &Mailbox, (ending, at): (Ending, Timestamp), wait: LockWait) -> Result<Option<Finished>> {
+pub fn ended_earlier(mailbox: &Mailbox, ending: Ending, at: Timestamp, wait: LockWait) -> Result<Option<Finished>> {
     let locked = mailbox.lock(wait)?;
     let folder = if matches!(ending, Ending::Done { .. }) { Folder::Completed } else { Folder::Failed };
     let mut files = Vec::new();

@@ -9,9 +9,3 @@ pub mod moves;
 pub mod pools;
 pub mod redirect;
 mod selection;
-
-pub use {claim as pending, elsewhere as relayed, finish as put_back};
-#[cfg(test)]
-pub mod stale {
-    pub use crate::{daemon::upkeep::Silences, queue::work::controls::take_away};
-}

@@ -10,10 +10,9 @@ use super::redirect::{lock_of, transfer};
 use super::selection::{Offer, claim_limit, most_urgent, offers};
 use crate::handoff::RoleName;
 use crate::queue::follow::state::query_index;
-use crate::queue::mailbox::locks::Locks;
 use crate::queue::mailbox::repair::{repair_inbox, tidy_in_process};
 use crate::queue::mailbox::transition::{Move, clear_way_for};
-use crate::queue::mailbox::{LockWait, Locked, Mailbox, Reader, Result, Swarm, Work};
+use crate::queue::mailbox::{LockWait, Locked, Locks, Mailbox, Reader, Result, Swarm, Work};
 use crate::store::Folder;
 
 /// Locks a reader's mailbox, and moves into it any mail for its next claim that is waiting in a pool.

@@ -16,11 +16,12 @@ use super::elsewhere;
 use super::finish::release;
 use crate::handoff::{Handoff, Priority, RoleName};
 use crate::queue::follow::state::{is_move_unfinished, moved_to};
-use crate::queue::mailbox::locks::Locks;
 use crate::queue::mailbox::repair::repair_inbox;
 use crate::queue::mailbox::stamping::restamp;
 use crate::queue::mailbox::transition::{Cause, Mail, Move, rename, transition};
-use crate::queue::mailbox::{CopyId, Error, Forbidden, HeldCopy, Index, LockWait, Locked, Mailbox, Result, Swarm};
+use crate::queue::mailbox::{
+    CopyId, Error, Forbidden, HeldCopy, Index, LockWait, Locked, Locks, Mailbox, Result, Swarm,
+};
 use crate::queue::send::deliver;
 use crate::store::{Folder, Overwrite, Staged, layout, sync_together};
 use crate::sys::text::printable_path;
@@ -42,7 +43,8 @@ pub fn redirect(
     swarm: &Swarm,
     home: &Mailbox,
     copy: &CopyId,
-    (to, priority): (&RoleName, Option<Priority>),
+    to: &RoleName,
+    priority: Option<Priority>,
     lock_wait: LockWait,
 ) -> Result<()> {
     let target = mailbox_of(swarm, to)?;

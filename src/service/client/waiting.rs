@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::agent::Agent;
 use super::link::Link;
+use crate::handoff::outcome::Outcome;
 use crate::queue::follow::waits::Waiting;
 use crate::queue::mailbox::heartbeat;
 use crate::queue::{LockWait, Mailbox};
@@ -90,10 +91,6 @@ impl Agent {
         Ok(matches!(response, Response::Ready))
     }
 
-    pub(crate) fn await_mail(&self, state: &mut WaitState) -> Result<(), Error> {
-        self.watch(state, Watch::Work).map(drop)
-    }
-
     /// Blocks until there is work. A wait for standard output claims nothing once nobody can read that.
     pub(crate) fn wait_for(&self, is_for_stdout: bool) -> Result<Next, Error> {
         let mut state = WaitState::default();
@@ -141,7 +138,7 @@ impl Agent {
         let awaited: Vec<_> = open.chain(before.outcomes.last()).collect();
         let since = awaited.iter().filter_map(|outcome| outcome.created_at).min();
         let after = self.await_outcomes(MailFilter::All, true)?;
-        let is_recent = |outcome: &&crate::Outcome| outcome.failed_at.max(outcome.created_at) >= since;
+        let is_recent = |outcome: &&Outcome| outcome.failed_at.max(outcome.created_at) >= since;
         let mut has_failed = after.outcomes.iter().filter(is_recent).any(|outcome| outcome.state.is_failure());
         // Mail that has ended is listed only if it is among the latest sends.
         let listed: BTreeSet<&String> = after.outcomes.iter().map(|outcome| &outcome.id).collect();

@@ -303,7 +303,7 @@ impl Index {
     }
 
     /// The path of each task or batch in process, with its reader.
-    pub(in crate::queue) fn assignments(&mut self) -> io::Result<Vec<(Reader, PathBuf)>> {
+    pub fn assignments(&mut self) -> io::Result<Vec<(Reader, PathBuf)>> {
         let names = self.working()?.by_reader.iter().flat_map(|(reader, names)| std::iter::repeat(reader).zip(names));
         Ok(names.map(|(reader, name)| (reader.clone(), Folder::InProcess.join(name))).collect())
     }
