@@ -9,4 +9,4 @@ pub mod prompt;
 pub mod run;
 pub mod wake;
 
-pub use self::programs::{NativeWake, Place, Program};
+pub use self::programs::{NativeWake, Program, SettingsLocation};

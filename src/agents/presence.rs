@@ -61,7 +61,7 @@ pub struct Presence {
 
 impl Presence {
     /// How often an agent is kept from stopping while its pending work stays the same.
-    pub const REMINDERS: u32 = 3;
+    pub const MAX_REMINDERS: u32 = 3;
 
     /// Returns the record of the role's interactive session, if it has had one.
     pub fn of(checkout: &Checkout, role: &RoleName) -> Option<Self> {
@@ -77,13 +77,13 @@ impl Presence {
     }
 
     /// Returns whether the agent can be woken without the tmux session that `roles.tsv` names.
-    pub fn tells_a_way(&self) -> bool {
+    pub fn is_reachable(&self) -> bool {
         self.native_wake().is_some() || self.pane.is_some()
     }
 
     /// Returns the fingerprint of the pending work that the agent left undone despite all reminders.
-    pub fn ignored_duties(&self) -> Option<u64> {
-        self.stops.filter(|&(_, count)| count > Self::REMINDERS).map(|(pending, _)| pending)
+    pub fn ignored_work(&self) -> Option<u64> {
+        self.stops.filter(|&(_, count)| count > Self::MAX_REMINDERS).map(|(pending, _)| pending)
     }
 
     /// Changes the record under a lock, since an agent's tools and their hooks run in parallel.
@@ -123,6 +123,6 @@ pub fn lock_for_run(checkout: &Checkout, role: &RoleName) -> io::Result<Option<P
 }
 
 /// Returns whether a `run` has locked the role. `run` itself must not call this: closing the file drops its lock.
-pub fn is_served(checkout: &Checkout, role: &RoleName) -> bool {
+pub fn is_served_by_run(checkout: &Checkout, role: &RoleName) -> bool {
     ProcessLock::is_held(&file(checkout, role, "run"))
 }

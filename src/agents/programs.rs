@@ -24,7 +24,7 @@ pub enum HookFormat {
 
 /// Which copy of the settings file a worktree reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum SettingsLocation {
     Worktree,
     /// The main checkout's copy, but only if the worktree has the file's directory too.
     MainCheckout,
@@ -42,7 +42,7 @@ pub struct Program {
     pub name: &'static str,
     pub title: &'static str,
     pub settings_file: &'static str,
-    pub place: Place,
+    pub settings_location: SettingsLocation,
     pub hook_format: HookFormat,
     pub allows_comments: bool,
     pub events: &'static [(&'static str, EventKind)],
@@ -52,10 +52,10 @@ pub struct Program {
     pub hooks_know_their_pane: bool,
     pub native_wake: Option<NativeWake>,
     /// What the person has to do before the hooks run.
-    pub to_approve: &'static str,
+    pub approval_steps: &'static str,
     /// The command with which `run` starts the program. It reads one task from standard input.
     pub headless_command: &'static [&'static str],
-    pub headless_allows: &'static str,
+    pub headless_permissions: &'static str,
     /// Questions that the program's dialogs ask. A model may write the same words.
     pub dialog_questions: &'static [&'static str],
     /// Phrases that appear only in the program's dialogs.
@@ -71,7 +71,7 @@ const PROGRAMS: [Program; 4] = [
         name: "claude",
         title: "Claude Code",
         settings_file: ".claude/settings.local.json",
-        place: Place::Worktree,
+        settings_location: SettingsLocation::Worktree,
         hook_format: HookFormat::Grouped { timeout_units_per_second: 1 },
         allows_comments: false,
         events: &[
@@ -88,9 +88,9 @@ const PROGRAMS: [Program; 4] = [
         skip_hooks_if_set: Some("COPILOT_CLI"),
         hooks_know_their_pane: true,
         native_wake: Some(NativeWake::WatchedFile),
-        to_approve: "Claude Code asks once whether you trust the repository. Restart sessions that are open.",
+        approval_steps: "Claude Code asks once whether you trust the repository. Restart sessions that are open.",
         headless_command: &["claude", "-p", "--permission-mode", "acceptEdits", "--allowedTools", "Bash"],
-        headless_allows: ALLOWS_ANY_COMMAND,
+        headless_permissions: ALLOWS_ANY_COMMAND,
         dialog_questions: &[
             "Do you want to proceed?",
             "Do you want to create",
@@ -109,7 +109,7 @@ const PROGRAMS: [Program; 4] = [
         name: "codex",
         title: "Codex",
         settings_file: ".codex/hooks.json",
-        place: Place::MainCheckout,
+        settings_location: SettingsLocation::MainCheckout,
         hook_format: HookFormat::Grouped { timeout_units_per_second: 1 },
         allows_comments: false,
         events: &[
@@ -125,7 +125,7 @@ const PROGRAMS: [Program; 4] = [
         // All Codex sessions share one server, which has the environment of the first session.
         hooks_know_their_pane: false,
         native_wake: Some(NativeWake::CodexQueue),
-        to_approve: "Start `codex` once, trust the repository and review the hooks; until then it skips them. \
+        approval_steps: "Start `codex` once, trust the repository and review the hooks; until then it skips them. \
                      Give each session a first prompt, since no hook runs before that.",
         // With only one of the two directories, `git commit` fails in a linked worktree.
         headless_command: &[
@@ -133,7 +133,7 @@ const PROGRAMS: [Program; 4] = [
             "-c",
             r#"exec codex exec -s workspace-write --add-dir "$(git rev-parse --path-format=absolute --git-common-dir)" --add-dir "$(git rev-parse --absolute-git-dir)" -"#,
         ],
-        headless_allows: "run commands in Codex's sandbox, which may write only to their worktrees, git's directory \
+        headless_permissions: "run commands in Codex's sandbox, which may write only to their worktrees, git's directory \
                           and the temporary one, and has no network",
         dialog_questions: &[
             "Would you like to run the following command?",
@@ -147,7 +147,7 @@ const PROGRAMS: [Program; 4] = [
         name: "gemini",
         title: "Gemini CLI",
         settings_file: ".gemini/settings.json",
-        place: Place::Worktree,
+        settings_location: SettingsLocation::Worktree,
         hook_format: HookFormat::Grouped { timeout_units_per_second: 1000 },
         allows_comments: true,
         events: &[
@@ -161,7 +161,7 @@ const PROGRAMS: [Program; 4] = [
         skip_hooks_if_set: None,
         hooks_know_their_pane: true,
         native_wake: None,
-        to_approve: "Gemini CLI asks in each worktree whether you trust the folder. Restart sessions that are open.",
+        approval_steps: "Gemini CLI asks in each worktree whether you trust the folder. Restart sessions that are open.",
         headless_command: &[
             "env",
             "GEMINI_CLI_TRUST_WORKSPACE=true",
@@ -171,7 +171,7 @@ const PROGRAMS: [Program; 4] = [
             "--allowed-tools",
             "run_shell_command",
         ],
-        headless_allows: ALLOWS_ANY_COMMAND,
+        headless_permissions: ALLOWS_ANY_COMMAND,
         dialog_questions: &["Allow execution of", "Apply this change?", "Do you trust the files in this folder?"],
         dialog_marks: &["Allow once"],
         placeholders: &["Type your message"],
@@ -180,7 +180,7 @@ const PROGRAMS: [Program; 4] = [
         name: "copilot",
         title: "Copilot CLI",
         settings_file: ".github/hooks/handoff-fs.json",
-        place: Place::Worktree,
+        settings_location: SettingsLocation::Worktree,
         hook_format: HookFormat::Flat,
         allows_comments: false,
         events: &[
@@ -195,7 +195,7 @@ const PROGRAMS: [Program; 4] = [
         skip_hooks_if_set: None,
         hooks_know_their_pane: true,
         native_wake: None,
-        to_approve: "Copilot CLI asks once whether you trust the repository. Restart sessions that are open.",
+        approval_steps: "Copilot CLI asks once whether you trust the repository. Restart sessions that are open.",
         headless_command: &[
             "copilot",
             "--allow-tool",
@@ -205,7 +205,7 @@ const PROGRAMS: [Program; 4] = [
             "--no-ask-user",
             "--trust-folder",
         ],
-        headless_allows: ALLOWS_ANY_COMMAND,
+        headless_permissions: ALLOWS_ANY_COMMAND,
         dialog_questions: &[
             "Do you want to run this command?",
             "Do you want to create",

@@ -30,7 +30,7 @@ pub fn role_in<'a>(project: &'a Project, worktree: &'a Path, name: Option<&str>)
 
 pub fn instructions(project: &Project, role: &Role, audience: Audience) -> Result<String> {
     let me = &role.name;
-    let program = printable_path(own_path()?);
+    let program = printable_path(current_executable()?);
     if Policy::of(&project.settings).has_board {
         return Ok(format!("You are `{me}`.\n{}", board::INSTRUCTIONS));
     }
@@ -52,7 +52,7 @@ pub fn instructions(project: &Project, role: &Role, audience: Audience) -> Resul
         ),
         Audience::OneTask => "Your one task follows these instructions. End it, and then exit; take no other.",
     };
-    let merging = if project.settings.kinds.name_the_merge_script() { print::ABOUT_MERGE_SCRIPT } else { "" };
+    let merging = if project.settings.kinds.mention_merge_script() { print::ABOUT_MERGE_SCRIPT } else { "" };
     let custom = role_prompt(project, role)?.map(|text| format!("\n{text}\n")).unwrap_or_default();
     Ok(format!(
         "\
@@ -76,7 +76,7 @@ If handoff-fs is not on your PATH, it is {program}
     ))
 }
 
-pub fn own_path() -> Result<PathBuf> {
+pub fn current_executable() -> Result<PathBuf> {
     std::env::current_exe().context("cannot find this program's own path")
 }
 

@@ -29,7 +29,7 @@ pub fn snapshot_for_change(project: Project) -> Result<Snapshot> {
 }
 
 pub fn agent(project: &Project, role: &str) -> Result<Agent> {
-    Ok(Agent::of_role(project, project.anyone(&role.parse().map_err(anyhow::Error::msg)?)?))
+    Ok(Agent::of_role(project, project.mailbox_owner(&role.parse().map_err(anyhow::Error::msg)?)?))
 }
 
 /// Sends a control to each role that has any of `hops`, and prints a line that starts with `label` for each hop.

@@ -32,7 +32,7 @@ pub fn refuse_other_kind(agent: &Agent, only: Option<ReceiveMode>, is_finishing:
 }
 
 fn command(agent: &Agent, name: &str) -> Result<Command> {
-    let project = Project::without_settings(Checkout::find(agent.worktree())?)?;
+    let project = Project::load_ignoring_settings(Checkout::find(agent.worktree())?)?;
     let mut local = project.roles_in(agent.worktree());
     let role = local.find(|role| agent.role().is_none_or(|named| *named == role.name)).context("no role works here")?;
     let missing =

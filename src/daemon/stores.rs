@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 
 use super::outboxes::Outboxes;
 use super::watch::{Changes, Watcher};
-use crate::queue::recovery::{self, Occasion, recover};
+use crate::queue::recovery::{self, RecoveryMode, recover};
 use crate::queue::send::outbox::{self, Sweep};
 use crate::queue::{self, LockWait, Mailbox, Swarm};
 use crate::store::{Directories, Folder, if_present, layout};
@@ -107,12 +107,12 @@ impl Stores {
         let newly_watched = self.watcher.watch_all(swarm, &self.directories).with_context(cannot_watch)?;
         self.may_have_missed_setup = newly_watched.setup;
         let is_newly_watched = |mailbox: &Mailbox| newly_watched.worktrees.contains(&mailbox.worktree);
-        swarm.mailboxes().filter(|mailbox| is_newly_watched(mailbox)).for_each(|mailbox| mailbox.forget());
+        swarm.mailboxes().filter(|mailbox| is_newly_watched(mailbox)).for_each(|mailbox| mailbox.invalidate());
 
         let is_in_use = |mailbox: &&Mailbox| mailbox.is_mounted() || self.to_recover_again.contains(&mailbox.worktree);
         let (in_use, untouched): (Vec<&Mailbox>, Vec<&Mailbox>) = to_recover.iter().copied().partition(is_in_use);
-        failures.extend(recover(swarm, &in_use, Occasion::Repair));
-        failures.extend(recover(swarm, &untouched, Occasion::Start));
+        failures.extend(recover(swarm, &in_use, RecoveryMode::Repair));
+        failures.extend(recover(swarm, &untouched, RecoveryMode::Start));
         let locked = failures.iter().filter(|(_, error)| matches!(error, queue::Error::Locked(_)));
         self.locked = locked.map(|(mailbox, _)| mailbox.worktree.clone()).collect();
         let tried = to_recover.iter().map(|mailbox| mailbox.worktree.clone());
@@ -148,7 +148,7 @@ impl Stores {
             let mut finished = in_outbox().filter(|&(_, &is_finished)| is_finished);
             let refreshed = mailbox.refresh(paths.keys().map(PathBuf::as_path));
             let refreshed =
-                refreshed.and_then(|()| finished.try_for_each(|(path, _)| outbox::note_closed(mailbox, path)));
+                refreshed.and_then(|()| finished.try_for_each(|(path, _)| outbox::record_closed(mailbox, path)));
             if let Err(error) = if_present(refreshed) {
                 log::warn!("cannot follow the changes in {}: {error}", mailbox.path().display());
             }

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use crate::queue::Swarm;
 use crate::store::{Directories, Folder, layout};
 use crate::swarmforge::board;
-use crate::sys::watch::{Event, Interest, WatchId, Watches};
+use crate::sys::watch::{Interest, WatchEvent, WatchId, Watches};
 
 enum Watched {
     /// A folder of mail.
@@ -89,14 +89,14 @@ impl Watcher {
                 continue;
             }
             let directory = directories.of(worktree);
-            if let Ok(watch) = directory.watch(&self.watches, Path::new(layout::INBOX), Interest::MadeAndFinished) {
+            if let Ok(watch) = directory.watch(&self.watches, Path::new(layout::INBOX), Interest::CreatedAndFinished) {
                 self.watched.insert(watch, Watched::Inbox { worktree: worktree.clone() });
             }
             if swarm.policy.has_board && *worktree == checkout.root {
                 for dir in board::DIRS.map(Path::new) {
                     if let Ok(watch) = directory.watch(&self.watches, dir, Interest::Finished) {
                         self.watched.insert(watch, Watched::BoardDir { worktree: worktree.clone() });
-                    } else if let Ok(watch) = directory.watch(&self.watches, Path::new(""), Interest::Made) {
+                    } else if let Ok(watch) = directory.watch(&self.watches, Path::new(""), Interest::Created) {
                         // The directory does not exist yet, so watch the store for its creation.
                         self.add_expected_name(watch, dir.as_os_str());
                     }
@@ -104,7 +104,7 @@ impl Watcher {
             }
             // `inbox/moved/` needs no watch: mail gets there only from `inbox/new/`, which has one.
             for folder in Folder::ALL.into_iter().filter(|&folder| folder != Folder::Moved) {
-                let interest = if folder == Folder::Outbox { Interest::MadeAndFinished } else { Interest::Finished };
+                let interest = if folder == Folder::Outbox { Interest::CreatedAndFinished } else { Interest::Finished };
                 match directory.watch(&self.watches, folder.path(), interest) {
                     Ok(watch) => {
                         if !before.contains_key(&watch) {
@@ -133,7 +133,7 @@ impl Watcher {
         let mut dir = top.to_owned();
         for name in target.strip_prefix(top).unwrap_or(Path::new("")) {
             // Closes are ignored beside the `stop` file, because the log there is closed after every line.
-            let interest = if name == "stop" { Interest::Made } else { Interest::MadeAndFinished };
+            let interest = if name == "stop" { Interest::Created } else { Interest::CreatedAndFinished };
             let watch = match self.watches.add(&dir, interest) {
                 Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
                 Err(_) => break,
@@ -155,9 +155,9 @@ impl Watcher {
     /// Adds all the events that have come to `changes`.
     pub fn read(&self, changes: &mut Changes) -> io::Result<()> {
         self.watches.read(|event| match event {
-            Event::Overflow => changes.overflow = true,
-            Event::Gone(watch) => changes.setup |= self.watched.contains_key(&watch),
-            Event::Name { watch, name, is_finished } => match self.watched.get(&watch) {
+            WatchEvent::Overflow => changes.overflow = true,
+            WatchEvent::Gone(watch) => changes.setup |= self.watched.contains_key(&watch),
+            WatchEvent::Name { watch, name, is_finished } => match self.watched.get(&watch) {
                 Some(Watched::Folder { worktree, folder }) => {
                     changes.mail.entry(worktree.clone()).or_default().insert(folder.join(name), is_finished);
                 }

@@ -31,7 +31,7 @@ pub fn with_rules<T>(roles: &[&str], local: &[&str], check: impl FnOnce(&Rules) 
         local_roles: &names(local),
         caller: None,
         kinds: &kinds,
-        pass_finished: false,
+        skip_sealed_checks: false,
         resolve_commit: &resolve_commit,
         human: None,
         pools: &Default::default(),
@@ -74,7 +74,7 @@ pub fn check_draft(text: &[u8]) {
     assert_eq!(read_back(&sealed.handoff), sealed.handoff);
     assert_eq!(as_coder(|rules| judge(&sealed.handoff.render(), MAX_STORED_BYTES, rules)), Verdict::Finished(sealed));
     let mut early = EarlyCheck::default();
-    assert!(!(0..=text.len()).any(|len| as_coder(|rules| early.is_hopeless(&text[..len], rules))));
+    assert!(!(0..=text.len()).any(|len| as_coder(|rules| early.is_already_invalid(&text[..len], rules))));
 }
 
 /// A stored handoff stays the same mail through every stamp.
@@ -97,7 +97,7 @@ pub fn check_stored(text: &[u8]) {
         copy = read_back(&copy);
         assert_eq!((copy.id(), copy.sender(), copy.body()), (stored.id(), stored.sender(), stored.body()));
     }
-    let notice = Sealed::notice(&copy, role, role, &End::Failed("no"), now);
+    let notice = Sealed::notice(&copy, role, role, &NoticeOutcome::Failed("no"), now);
     check_file_name(&notice);
     assert_eq!(read_back(&notice.handoff), notice.handoff);
 }
@@ -115,13 +115,13 @@ pub fn check_relayed(text: &[u8]) {
 
 /// Hearing the same again changes nothing, and no text of the other machine's adds a header.
 #[cfg(feature = "relay")]
-pub fn check_standing(standing: &RemoteStatus) {
+pub fn check_remote_status(standing: &RemoteStatus) {
     let mut copy = Handoff::parse(b"id: 1\nfrom: coder\ntype: note\n\nhi\n").unwrap();
-    copy.mark_heard(standing);
+    copy.mark_remote_status(standing);
     let stored = read_back(&copy);
     assert_eq!((stored.headers().len(), stored.body()), (copy.headers().len(), "hi\n"));
     copy = stored.clone();
-    copy.mark_heard(standing);
+    copy.mark_remote_status(standing);
     assert_eq!(read_back(&copy), stored);
     standing
         .progress

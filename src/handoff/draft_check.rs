@@ -1,7 +1,9 @@
 //! Splitting a draft into headers and a body as it is written, and checking each header.
 
 use super::message::value_of;
-use super::{Draft, GIT_HANDOFF, Handoff, Hop, Kind, LEFT_TO_THEM, Notify, Priority, RoleName, Rules, header};
+use super::{
+    Draft, GIT_HANDOFF, Handoff, Kind, Notify, Priority, ProposedSend, RoleName, Rules, SWARMFORGE_DELIVERS, header,
+};
 use crate::sys::text::{printable, quoted, without_bom};
 
 /// More than any valid draft needs. Parsing stops at this many headers and problems.
@@ -175,7 +177,7 @@ impl CheckedHeaders {
     fn check_hop(&mut self, rules: &Rules) {
         let (Some(from), Some(to)) = (&self.from, &self.to) else { return };
         let task = value_of(&self.own_headers, header::TASK);
-        match (rules.check_hop)(&Hop { id: None, from, to, task, question: self.question.as_ref() }) {
+        match (rules.check_hop)(&ProposedSend { id: None, from, to, task, question: self.question.as_ref() }) {
             Ok(length) => self.chain_length = length,
             Err(problem) => self.problems.push(problem),
         }
@@ -235,7 +237,7 @@ impl CheckedHeaders {
                 "no" | "false" => Ok(None),
                 _ => Err(format!("urgent {} must be `yes` or `no`", quoted(value))),
             },
-            header::NOTIFY if rules.pass_finished => Err(format!("notify: {LEFT_TO_THEM}")),
+            header::NOTIFY if rules.skip_sealed_checks => Err(format!("notify: {SWARMFORGE_DELIVERS}")),
             header::NOTIFY => Ok(Some(value.parse::<Notify>()?.to_string())),
             _ => rules.stored_value(name, value).map(Some),
         }

@@ -46,7 +46,7 @@ pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
         let problem = format!("the text is over {mib} MiB and was cut there; commit large content and send the commit");
         return Verdict::TooLarge(report(&lines, vec![problem]));
     }
-    if rules.pass_finished && is_sealed_by_another(text) {
+    if rules.skip_sealed_checks && is_sealed_by_another(text) {
         return Verdict::Foreign;
     }
     lines.read(text, rules);
@@ -79,7 +79,7 @@ pub fn missing_headers<'a>(text: &[u8], rules: &Rules<'a>) -> Vec<&'a str> {
 }
 
 /// Whether `text` is a draft whose `type` is `kind`, whatever else may be wrong with it.
-pub fn names_type(text: &[u8], kind: &str) -> bool {
+pub fn is_draft_of_type(text: &[u8], kind: &str) -> bool {
     let text = String::from_utf8_lossy(text);
     let mut fields = without_bom(&text).lines().filter_map(|line| line.split_once(':'));
     let named = fields.find(|(name, _)| name.trim().eq_ignore_ascii_case(header::TYPE));
@@ -102,8 +102,8 @@ pub struct EarlyCheck {
 
 impl EarlyCheck {
     /// Whether `text` is invalid whatever may follow it. Each call's `text` must extend that of the previous call.
-    pub fn is_hopeless(&mut self, text: &[u8], rules: &Rules) -> bool {
-        if rules.pass_finished && is_sealed_by_another(text) {
+    pub fn is_already_invalid(&mut self, text: &[u8], rules: &Rules) -> bool {
+        if rules.skip_sealed_checks && is_sealed_by_another(text) {
             return false;
         }
         if is_finished(text) {

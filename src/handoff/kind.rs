@@ -167,7 +167,7 @@ impl Kinds {
     }
 
     /// Whether a `git_handoff` tells its reader to run SwarmForge's script.
-    pub fn name_the_merge_script(&self) -> bool {
+    pub fn mention_merge_script(&self) -> bool {
         let mentions_script =
             |part: &BodyPart| matches!(part, BodyPart::Text(text) if text.contains("merge_and_process.sh"));
         self.find(GIT_HANDOFF).is_some_and(|kind| kind.body.iter().any(mentions_script))

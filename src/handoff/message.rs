@@ -41,7 +41,7 @@ pub mod header {
     pub const MOVED_FROM: &str = "moved.from";
     pub const POOL: &str = "moved.pool";
     pub const MOVE_COUNT: &str = "moved.count";
-    pub const FIRST_PRIORITY: &str = "moved.priority";
+    pub const ORIGINAL_PRIORITY: &str = "moved.priority";
     pub const LEFT_AT: &str = "relay.left";
     pub const HEARD_AT: &str = "relay.heard";
     pub const HOLDER: &str = "relay.holder";
@@ -167,7 +167,7 @@ impl Handoff {
     /// Whether this is a duplicate of `earlier`, which has the same id. The comparison ignores stamps, headers that
     /// a tool has since added to `earlier`, and `to`, because a retry may name other recipients.
     pub fn is_repeat_of<'a>(&'a self, earlier: &'a Self) -> bool {
-        let original_priority = |mail: &'a Self| mail.get(header::FIRST_PRIORITY).or(mail.get(header::PRIORITY));
+        let original_priority = |mail: &'a Self| mail.get(header::ORIGINAL_PRIORITY).or(mail.get(header::PRIORITY));
         let is_same = |name: &str| match name {
             header::TO | header::RECIPIENT | header::WORKER | header::ATTEMPTS => true,
             header::ENQUEUED_AT | header::DEQUEUED_AT | header::COMPLETED_AT => true,
@@ -199,7 +199,7 @@ impl Handoff {
     }
 
     /// The latest of the timestamps in the headers.
-    pub fn last_step(&self) -> Option<Timestamp> {
+    pub fn last_stamped_at(&self) -> Option<Timestamp> {
         use header::{COMPLETED_AT, CREATED_AT, DEQUEUED_AT, ENQUEUED_AT, MOVED_AT, RETRIED_AT};
         let stamps = [CREATED_AT, ENQUEUED_AT, DEQUEUED_AT, COMPLETED_AT, MOVED_AT, RETRIED_AT];
         stamps.iter().filter_map(|name| self.time(name)).max()
@@ -211,15 +211,15 @@ impl Handoff {
     }
 
     /// Whether an answer written at `time` still counts. A retry invalidates earlier answers.
-    pub fn is_answered_by_mail_of(&self, time: Option<Timestamp>) -> bool {
+    pub fn counts_answer_at(&self, time: Option<Timestamp>) -> bool {
         self.time(header::RETRIED_AT) <= time
     }
 
     /// Like `counts_answer_at`, but also ignores answers from an attempt that was put back.
-    pub fn stands_answered_by_mail_of(&self, time: Option<Timestamp>) -> bool {
+    pub fn counts_answer_in_this_attempt(&self, time: Option<Timestamp>) -> bool {
         let is_of_this_attempt =
             self.attempts() == 0 || self.time(header::DEQUEUED_AT).is_some_and(|claim| Some(claim) <= time);
-        is_of_this_attempt && self.is_answered_by_mail_of(time)
+        is_of_this_attempt && self.counts_answer_at(time)
     }
 
     /// A few words that tell this handoff from others.

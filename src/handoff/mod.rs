@@ -18,13 +18,13 @@ pub mod any_input;
 #[cfg(test)]
 mod tests;
 
-pub use self::judge::{EarlyCheck, Verdict, judge, missing_headers, names_type};
+pub use self::judge::{EarlyCheck, Verdict, is_draft_of_type, judge, missing_headers};
 pub use self::kind::{GIT_HANDOFF, Kind, Kinds, NOTE};
 pub use self::message::{Handoff, header};
 pub use self::relayed::{RemoteState, RemoteStatus};
 pub use self::report::{Failure, Report};
-pub use self::rules::{CommitRef, Hop, LEFT_TO_THEM, MAX_VALUE_CHARS, Rules};
-pub use self::sealed::{Draft, End, Sealed, is_finished, is_sealed_by_another};
+pub use self::rules::{CommitRef, MAX_VALUE_CHARS, ProposedSend, Rules, SWARMFORGE_DELIVERS};
+pub use self::sealed::{Draft, NoticeOutcome, Sealed, is_finished, is_sealed_by_another};
 pub use self::values::{Notify, Priority, Remark, RoleName, WorkerName};
 
 /// The most that one send may hold.

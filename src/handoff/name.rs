@@ -39,7 +39,7 @@ impl Ticket {
     }
 
     /// Whether later sends should continue numbering from this ticket.
-    pub fn is_to_be_followed(self) -> bool {
+    pub fn continues_sequence(self) -> bool {
         self.sequence <= MAX_CONTINUED_SEQUENCE
     }
 
@@ -150,7 +150,7 @@ pub fn without_priority(name: &OsStr) -> &[u8] {
     name.as_encoded_bytes().get(3..).unwrap_or_default()
 }
 
-pub fn is_of_a_notice(id: &str) -> bool {
+pub fn is_notice_id(id: &str) -> bool {
     Ticket::from_id(id).is_some_and(|(ticket, _)| (FIRST_NOTICE_NUMBER..MAX_SEQUENCE).contains(&ticket.sequence))
 }
 

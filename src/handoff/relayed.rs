@@ -36,7 +36,7 @@ pub enum RemoteState {
 
 impl RemoteState {
     /// The `.error` for mail that the other machine does not have.
-    pub fn given_up(reason: &str) -> Report {
+    pub fn bounce_report(reason: &str) -> Report {
         Report::new(Failure::GivenUp, vec![sanitized(reason)])
     }
 
@@ -67,12 +67,12 @@ fn sanitized(text: &str) -> String {
 
 impl Handoff {
     /// When a relay first offered this handoff to the server. From then on, the other machine may have it.
-    pub fn left_at(&self) -> Option<Timestamp> {
+    pub fn relayed_at(&self) -> Option<Timestamp> {
         self.time(header::LEFT_AT)
     }
 
     /// The `seen_at` of the last `RemoteStatus` that changed this copy.
-    pub fn heard_at(&self) -> Option<Timestamp> {
+    pub fn remote_status_at(&self) -> Option<Timestamp> {
         self.time(header::HEARD_AT)
     }
 
@@ -98,7 +98,7 @@ impl Handoff {
         }
     }
 
-    pub fn mark_left(&mut self, now: Timestamp) {
+    pub fn mark_relayed(&mut self, now: Timestamp) {
         self.set(header::LEFT_AT, stamp(now));
     }
 
@@ -108,13 +108,13 @@ impl Handoff {
     }
 
     /// Whether `mark_remote_status` would change nothing but the `relay.heard` time.
-    pub fn agrees_with(&self, status: &RemoteStatus) -> bool {
+    pub fn matches_remote_status(&self, status: &RemoteStatus) -> bool {
         let holder = self.holder_elsewhere().unwrap_or(status.address.as_str());
-        self.heard_at().is_some() && self.claim() == status.claim && holder == status.holder.as_str()
+        self.remote_status_at().is_some() && self.claim() == status.claim && holder == status.holder.as_str()
     }
 
-    pub fn mark_heard(&mut self, RemoteStatus { address, holder, seen_at, claim, .. }: &RemoteStatus) {
-        self.set(header::LEFT_AT, stamp(self.left_at().unwrap_or(*seen_at)));
+    pub fn mark_remote_status(&mut self, RemoteStatus { address, holder, seen_at, claim, .. }: &RemoteStatus) {
+        self.set(header::LEFT_AT, stamp(self.relayed_at().unwrap_or(*seen_at)));
         self.set(header::HEARD_AT, stamp(*seen_at));
         self.set_or_remove(header::HOLDER, (holder != address).then_some(holder));
         self.set_or_remove(header::RETRIED_AT, claim.retried_at.map(stamp));

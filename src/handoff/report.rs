@@ -44,7 +44,7 @@ impl Failure {
     }
 
     /// Whether the file was on its way out, rather than received.
-    pub fn is_of_a_send(self) -> bool {
+    pub fn is_send_failure(self) -> bool {
         !matches!(self, Self::GivenUp | Self::Cancelled | Self::Damaged)
     }
 }
@@ -72,7 +72,7 @@ impl Report {
     }
 
     /// The report for work that a plain `mv` takes from `path` to `failed/`.
-    pub fn of_plain_move(path: &Path, now: Timestamp) -> Self {
+    pub fn for_plain_move(path: &Path, now: Timestamp) -> Self {
         Self::new(Failure::GivenUp, vec![format!("{}{GIVEN_UP_AT}{now:.0}", printable_path(path))])
     }
 
@@ -87,8 +87,8 @@ impl Report {
         self.reason().ends_with(OUT_OF_ATTEMPTS)
     }
 
-    /// The line of a report that says why `role` did not receive a send. [`Self::about`] reads it back.
-    pub fn lacks_it(role: impl Display, cause: impl Display) -> String {
+    /// The line of a report that says why `role` did not receive a send. [`Self::undelivered_reason`] reads it back.
+    pub fn undelivered_line(role: impl Display, cause: impl Display) -> String {
         format!("{role}{LACKS_IT}{cause}")
     }
 
@@ -135,12 +135,12 @@ impl Report {
     }
 
     /// The report for work whose `.error` is empty, or holds only what its reader wrote there.
-    pub fn of_given_up(text: &str) -> Self {
+    pub fn from_reader_text(text: &str) -> Self {
         Self::new(Failure::GivenUp, vec![as_one_line(text.lines()).unwrap_or(NO_REASON.to_owned())])
     }
 
     /// Why `role` did not receive a send, or `None` if the report names only other recipients.
-    pub fn about(&self, role: &RoleName) -> Option<String> {
+    pub fn undelivered_reason(&self, role: &RoleName) -> Option<String> {
         let mut lacking = self.problems.iter().filter_map(|problem| problem.split_once(LACKS_IT)).peekable();
         match lacking.peek() {
             Some(_) => lacking.find(|(name, _)| *name == role.as_str()).map(|(_, cause)| printable(cause)),

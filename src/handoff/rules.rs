@@ -6,7 +6,7 @@ use super::{Handoff, Kind, Kinds, Priority, RoleName, header};
 use crate::sys::text::{quoted, truncated};
 
 /// The reason given for features that are refused while SwarmForge's daemon delivers.
-pub const LEFT_TO_THEM: &str = "SwarmForge's daemon delivers here, and this would go round its board and approvals; use its helpers or its dashboard";
+pub const SWARMFORGE_DELIVERS: &str = "SwarmForge's daemon delivers here, and this would go round its board and approvals; use its helpers or its dashboard";
 
 /// The most characters in a header that holds text.
 pub const MAX_VALUE_CHARS: usize = 80;
@@ -30,7 +30,7 @@ impl CommitRef {
 }
 
 /// A send that is about to happen, as the check for loops sees it.
-pub struct Hop<'a> {
+pub struct ProposedSend<'a> {
     /// The id, if the handoff arrived already sealed.
     pub id: Option<&'a str>,
     pub from: &'a RoleName,
@@ -54,7 +54,7 @@ pub struct Rules<'a> {
     pub caller: Option<&'a RoleName>,
     pub kinds: &'a Kinds,
     /// Whether sealed handoffs pass unchecked, because SwarmForge's daemon checks them.
-    pub pass_finished: bool,
+    pub skip_sealed_checks: bool,
     /// Whether a `git_handoff` has to go through SwarmForge's audit.
     pub is_audited: bool,
     /// Returns a commit's abbreviated hash. An error completes the sentence "commit X ...".
@@ -62,7 +62,7 @@ pub struct Rules<'a> {
     /// Finds the mail that a role means by the value of `re`.
     pub find_question: &'a dyn Fn(&RoleName, &str) -> Result<Handoff, String>,
     /// Returns the length of the chain that a send would make, if chains are counted. Fails on a loop.
-    pub check_hop: &'a dyn Fn(&Hop) -> Result<Option<u32>, String>,
+    pub check_hop: &'a dyn Fn(&ProposedSend) -> Result<Option<u32>, String>,
 }
 
 impl Rules<'_> {
@@ -88,9 +88,11 @@ impl Rules<'_> {
             let human = self.human.filter(|human| human.as_str().eq_ignore_ascii_case(name));
             let pool = || find_role(self.pools.keys(), name);
             let named = match find_role(self.roles.iter(), name).or(human).or_else(pool) {
-                Some(_) if human.is_some() && self.pass_finished => return Err(format!("to human: {LEFT_TO_THEM}")),
-                Some(pool) if self.pools.contains_key(pool) && self.pass_finished => {
-                    return Err(format!("to the pool {pool}: {LEFT_TO_THEM}"));
+                Some(_) if human.is_some() && self.skip_sealed_checks => {
+                    return Err(format!("to human: {SWARMFORGE_DELIVERS}"));
+                }
+                Some(pool) if self.pools.contains_key(pool) && self.skip_sealed_checks => {
+                    return Err(format!("to the pool {pool}: {SWARMFORGE_DELIVERS}"));
                 }
                 Some(role) => vec![role],
                 None if name.eq_ignore_ascii_case("all") => {

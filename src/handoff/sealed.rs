@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::message::stamp;
 use super::name::{self, Ticket};
-use super::{Handoff, Hop, MAX_VALUE_CHARS, NOTE, Priority, RoleName, Rules, header};
+use super::{Handoff, MAX_VALUE_CHARS, NOTE, Priority, ProposedSend, RoleName, Rules, header};
 use crate::sys::text::{bytes_without_bom, printable, quoted, truncated};
 
 /// A valid draft, which lacks only its id and its time.
@@ -64,7 +64,7 @@ pub fn is_sealed_by_another(text: &[u8]) -> bool {
 }
 
 /// How a handoff has ended, with its result or its reason.
-pub enum End<'a> {
+pub enum NoticeOutcome<'a> {
     Done(Option<&'a str>),
     Failed(&'a str),
 }
@@ -84,7 +84,7 @@ impl Sealed {
     }
 
     /// Parses a handoff that was validated earlier, without applying the current rules.
-    pub fn unchecked(text: &[u8]) -> Option<Self> {
+    pub fn parse_unchecked(text: &[u8]) -> Option<Self> {
         let handoff = Handoff::parse(text).ok()?;
         let to = handoff.recipients().map(|name| name.parse().ok()).collect::<Option<_>>()?;
         Some(Self { from: handoff.sender().parse().ok()?, to, handoff })
@@ -100,7 +100,7 @@ impl Sealed {
         // The sender's machine is responsible for the other recipients and for the hop limit.
         let named: Vec<RoleName> = handoff.recipients().filter_map(|name| name.parse().ok()).collect();
         let pools = &BTreeMap::new();
-        let check_hop = &|_: &Hop| Ok(None);
+        let check_hop = &|_: &ProposedSend| Ok(None);
         Self::check(text, &Rules { roles: &named, local_roles: senders, pools, check_hop, ..*rules })
     }
 
@@ -142,7 +142,7 @@ impl Sealed {
         match (from, to) {
             (Some(from), Some(to)) if problems.is_empty() => {
                 let task = handoff.get(header::TASK);
-                let hop = Hop { id: Some(handoff.id()), from: &from, to: &to, task, question: None };
+                let hop = ProposedSend { id: Some(handoff.id()), from: &from, to: &to, task, question: None };
                 (rules.check_hop)(&hop).map_err(|problem| vec![problem])?;
                 Ok(Self { handoff, from, to })
             }
@@ -153,10 +153,10 @@ impl Sealed {
     /// Writes the notice that tells `sender` how its `copy` has ended at `holder`.
     ///
     /// The id is derived from the copy's stamps, so a second notice of the same ending is dropped as a duplicate.
-    pub fn notice(copy: &Handoff, holder: &RoleName, sender: &RoleName, end: &End, now: Timestamp) -> Self {
+    pub fn notice(copy: &Handoff, holder: &RoleName, sender: &RoleName, end: &NoticeOutcome, now: Timestamp) -> Self {
         let (state, detail) = match *end {
-            End::Done(result) => ("done", result),
-            End::Failed(reason) => ("failed", Some(reason)),
+            NoticeOutcome::Done(result) => ("done", result),
+            NoticeOutcome::Failed(reason) => ("failed", Some(reason)),
         };
         let stamps = [header::CREATED_AT, header::ENQUEUED_AT, header::RETRIED_AT, header::DEQUEUED_AT];
         let last_step = stamps.iter().filter_map(|name| copy.time(name)).max().unwrap_or_default();

@@ -60,10 +60,10 @@ impl Handoff {
     }
 
     pub fn mark_reordered(&mut self, priority: Priority, now: Timestamp) {
-        if self.get(header::FIRST_PRIORITY).is_none()
+        if self.get(header::ORIGINAL_PRIORITY).is_none()
             && let Some(first) = self.get(header::PRIORITY).map(str::to_owned)
         {
-            self.set(header::FIRST_PRIORITY, first);
+            self.set(header::ORIGINAL_PRIORITY, first);
         }
         for (_, value) in self.headers.iter_mut().filter(|(name, _)| name == header::PRIORITY) {
             *value = priority.to_string();
@@ -92,7 +92,7 @@ impl Handoff {
     }
 
     /// Sets `notify` to the project's default, unless the sender has set it.
-    pub fn ask_for_notice(&mut self, default: Notify) {
+    pub fn apply_default_notify(&mut self, default: Notify) {
         if default != Notify::None && self.get(header::NOTIFY).is_none() && !self.is_notice() {
             self.set(header::NOTIFY, default);
         }

@@ -278,8 +278,8 @@ proptest! {
         let mut ends: Vec<usize> = cuts.iter().map(|cut| cut.index(text.len() + 1)).chain([text.len()]).collect();
         ends.sort_unstable();
         let mut check = EarlyCheck::default();
-        let in_pieces = as_coder(|rules| ends.iter().any(|&end| check.is_hopeless(&text[..end], rules)));
-        prop_assert_eq!(in_pieces, as_coder(|rules| EarlyCheck::default().is_hopeless(&text, rules)));
+        let in_pieces = as_coder(|rules| ends.iter().any(|&end| check.is_already_invalid(&text[..end], rules)));
+        prop_assert_eq!(in_pieces, as_coder(|rules| EarlyCheck::default().is_already_invalid(&text, rules)));
         let is_invalid = matches!(verdict(&text), Verdict::Invalid(_));
         prop_assert!(is_invalid || !in_pieces, "a write was refused though the whole text is not invalid");
         prop_assert!(in_pieces || !is_invalid || !text.ends_with(b"\n") || is_finished(&text), "no write was refused");

@@ -32,12 +32,12 @@ impl RoleName {
     }
 
     /// Whether the names differ at most in case, so that a draft's `to` could not tell them apart.
-    pub fn is_like(&self, other: &Self) -> bool {
+    pub fn eq_ignore_case(&self, other: &Self) -> bool {
         self.0.to_lowercase() == other.0.to_lowercase()
     }
 
     /// Whether this is `all` or `human`, which have special meanings in a draft's `to`.
-    pub fn is_special(&self) -> bool {
+    pub fn is_reserved_address(&self) -> bool {
         ["all", "human"].iter().any(|word| self.0.eq_ignore_ascii_case(word))
     }
 

@@ -9,8 +9,8 @@ use anyhow::Result;
 use rustix::process::Pid;
 use serde::Serialize;
 
-use crate::agents::presence::is_served;
-use crate::agents::wake::Channel;
+use crate::agents::presence::is_served_by_run;
+use crate::agents::wake::WakeChannel;
 use crate::handoff::{RoleName, name};
 use crate::project::{Deliverer, Project, Role};
 use crate::queue::mailbox::{InProcess, pause};
@@ -190,7 +190,7 @@ impl Snapshot {
         let mut waiting = Vec::new();
         let mut strays = Vec::new();
         let mut temporary = in_process.empty_batches.clone();
-        temporary.extend(store.stat(leftovers::path())?.map(|_| leftovers::path().to_owned()));
+        temporary.extend(store.stat(leftovers::sequence_lock())?.map(|_| leftovers::sequence_lock().to_owned()));
         for folder in [Folder::New, Folder::InProcess] {
             store.walk(folder, |dir, entry| {
                 let path = dir.join(&entry.name);
@@ -233,7 +233,8 @@ impl Snapshot {
     /// Explains why nobody is woken, in the cases that may be intended and so are not problems.
     pub(super) fn wake_hint(&self) -> Option<&'static str> {
         let Project { checkout, roles, .. } = &self.swarm.project;
-        let can_be_woken = |role: &Role| Channel::of(&self.swarm, role).is_some() || is_served(checkout, &role.name);
+        let can_be_woken =
+            |role: &Role| WakeChannel::of(&self.swarm, role).is_some() || is_served_by_run(checkout, &role.name);
         match self.daemon {
             DaemonState::Stopped => Some("Nobody is woken until you run `handoff-fs mount`."),
             DaemonState::Running if self.swarm.policy.we_deliver() && !roles.iter().any(can_be_woken) => {

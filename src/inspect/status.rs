@@ -8,10 +8,10 @@ use super::checks::{self, Depth};
 use super::problem::add_unreadable;
 use super::relay_state::{Connection, RelayState};
 use super::{DaemonState, Problem, ProblemKind, Reach, Snapshot, grouped};
-use crate::agents::presence::{Activity, Presence, is_served};
+use crate::agents::presence::{Activity, Presence, is_served_by_run};
 use crate::handoff::{RoleName, WorkerName, header};
 use crate::project::{Deliverer, Project, ReceiveMode, Role, RoleKind};
-use crate::queue::follow::handoffd_queue::{self, Held};
+use crate::queue::follow::handoffd_queue::{self, QueuedSend};
 use crate::queue::mailbox::survey::Tally;
 use crate::queue::{Assignment, Mailbox, Unsent};
 use crate::store::Folder;
@@ -141,7 +141,7 @@ fn role_status(
     let contents = snapshot.contents().find(|contents| contents.mailbox.worktree == mailbox.worktree);
     let work = contents.iter().flat_map(|it| &it.in_process.assignments).filter(|work| work.reader.role == *name);
     let work_status = |work: &Assignment| WorkStatus {
-        path: mailbox.absolute(&work.path),
+        path: mailbox.absolute_path(&work.path),
         ids: work.items.iter().map(|item| item.handoff.id().to_owned()).collect(),
         summary: work.summary(),
         worker: work.reader.worker.clone(),
@@ -149,7 +149,7 @@ fn role_status(
     };
     // A draft does not always say which role of a worktree wrote it, so the first role gets them all.
     let unsent = contents.filter(|it| it.mailbox.roles().names.first() == Some(name)).map_or(&[][..], |it| &it.unsent);
-    let unsent_status = |it: &Unsent| UnsentStatus { path: mailbox.absolute(&it.path), reason: it.reason.clone() };
+    let unsent_status = |it: &Unsent| UnsentStatus { path: mailbox.absolute_path(&it.path), reason: it.reason.clone() };
     RoleStatus {
         role: name.clone(),
         kind: role.kind,
@@ -161,7 +161,7 @@ fn role_status(
         is_reachable: !reach.hides_mail(),
         paused: snapshot.is_paused(role),
         agent: Presence::of(&project.checkout, name).map(|presence| presence.activity),
-        run: is_served(&project.checkout, name),
+        run: is_served_by_run(&project.checkout, name),
         new: count(Folder::New),
         in_process: count(Folder::InProcess),
         completed: count(Folder::Completed),
@@ -177,9 +177,9 @@ fn role_status(
 }
 
 fn awaiting_approval(snapshot: &Snapshot, sender: &RoleName) -> Vec<WorkStatus> {
-    let sends = handoffd_queue::all(&snapshot.swarm).unwrap_or_default();
-    let status = |send: &Held| WorkStatus {
-        path: send.mailbox.absolute(&send.path),
+    let sends = handoffd_queue::queued_sends(&snapshot.swarm).unwrap_or_default();
+    let status = |send: &QueuedSend| WorkStatus {
+        path: send.mailbox.absolute_path(&send.path),
         ids: vec![send.headers.id().to_owned()],
         summary: send.headers.subject().to_owned(),
         worker: None,

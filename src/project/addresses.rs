@@ -10,7 +10,7 @@ impl Project {
     pub(super) fn new(checkout: Checkout, roles: Vec<Role>, settings: Settings) -> Self {
         let mut others: Vec<Role> = Vec::new();
         let mut add = |name: &RoleName, kind: RoleKind, worktree: PathBuf| {
-            let is_free = !roles.iter().chain(&others).any(|role| role.name.is_like(name));
+            let is_free = !roles.iter().chain(&others).any(|role| role.name.eq_ignore_case(name));
             if is_free && checkout.can_have_state_dir(&worktree) {
                 others.push(Role::new(name, kind, worktree, ReceiveMode::Task));
             }
@@ -32,21 +32,21 @@ impl Project {
         for name in checkout.names_with_mailbox_dir() {
             add(&name, RoleKind::Former, checkout.mailbox_dir(&name));
         }
-        Self { checkout, roles, others, settings }
+        Self { checkout, roles, other_mailboxes: others, settings }
     }
 
     /// The agents' roles, and then the other mailboxes.
     pub fn everyone(&self) -> impl Iterator<Item = &Role> {
-        self.roles.iter().chain(&self.others)
+        self.roles.iter().chain(&self.other_mailboxes)
     }
 
     pub fn human(&self) -> Option<&Role> {
-        self.others.iter().find(|role| role.name == RoleName::human())
+        self.other_mailboxes.iter().find(|role| role.name == RoleName::human())
     }
 
     /// The addresses that are on other machines.
     pub fn elsewhere(&self) -> impl Iterator<Item = &Role> {
-        self.others.iter().filter(|role| role.kind == RoleKind::Elsewhere)
+        self.other_mailboxes.iter().filter(|role| role.kind == RoleKind::Elsewhere)
     }
 
     pub fn is_elsewhere(&self, name: &str) -> bool {
@@ -74,12 +74,12 @@ impl Project {
     }
 
     /// Finds an address that can be given mail.
-    pub fn addressee(&self, name: &RoleName) -> Result<&Role, Error> {
+    pub fn recipient(&self, name: &RoleName) -> Result<&Role, Error> {
         self.find(name, |kind| kind != RoleKind::Former)
     }
 
     /// Finds any address that has a mailbox, even a removed role.
-    pub fn anyone(&self, name: &RoleName) -> Result<&Role, Error> {
+    pub fn mailbox_owner(&self, name: &RoleName) -> Result<&Role, Error> {
         self.find(name, |_| true)
     }
 

@@ -24,7 +24,7 @@ fn log_dir(checkout: &Checkout, id: &str) -> PathBuf {
 }
 
 /// Returns the role and the log file of each attempt on a handoff, oldest first.
-pub fn files_of(checkout: &Checkout, id: &str) -> Vec<(String, PathBuf)> {
+pub fn log_files(checkout: &Checkout, id: &str) -> Vec<(String, PathBuf)> {
     let parse_name = |path: PathBuf| {
         let (number, role) = path.file_stem()?.to_str()?.split_once('-')?;
         Some((number.parse::<u32>().ok()?, role.to_owned(), path.clone()))
@@ -34,7 +34,7 @@ pub fn files_of(checkout: &Checkout, id: &str) -> Vec<(String, PathBuf)> {
 }
 
 /// The log of one attempt, written as the output arrives.
-pub struct Output {
+pub struct AttemptLog {
     /// `None` after a write has failed. The attempt goes on without a log file.
     file: Option<File>,
     len: usize,
@@ -42,23 +42,23 @@ pub struct Output {
     end: VecDeque<u8>,
 }
 
-impl Output {
+impl AttemptLog {
     /// A batch has one file, which is linked under each of its `ids`.
     pub fn create(checkout: &Checkout, role: &RoleName, ids: &[&str]) -> io::Result<Self> {
         let mut first: Option<(PathBuf, File)> = None;
         for id in ids {
             let dir = log_dir(checkout, id);
             fs::create_dir_all(&dir)?;
-            let path = dir.join(format!("{}-{role}.log", files_of(checkout, id).len() + 1));
+            let path = dir.join(format!("{}-{role}.log", log_files(checkout, id).len() + 1));
             match &first {
                 Some((original, _)) => fs::hard_link(original, path)?,
                 None => first = Some((path.clone(), File::create(path)?)),
             }
         }
-        Ok(Self { file: first.map(|(_, file)| file), ..Self::unkept() })
+        Ok(Self { file: first.map(|(_, file)| file), ..Self::without_file() })
     }
 
-    pub fn unkept() -> Self {
+    pub fn without_file() -> Self {
         Self { file: None, len: 0, end: VecDeque::new() }
     }
 
@@ -111,10 +111,10 @@ mod tests {
             [(10, 10), (HALF_LOG_BYTES + 7, HALF_LOG_BYTES + 7), (3 * HALF_LOG_BYTES, 2 * HALF_LOG_BYTES + 29)]
         {
             let text: Vec<u8> = (0..len).map(|at| (at % 251) as u8).collect();
-            let mut output = Output::create(&checkout, &"QA".parse().unwrap(), &["../x"]).unwrap();
+            let mut output = AttemptLog::create(&checkout, &"QA".parse().unwrap(), &["../x"]).unwrap();
             text.chunks(5000).for_each(|chunk| output.add(chunk));
             assert!(text.ends_with(&output.finish()));
-            let kept = fs::read(files_of(&checkout, "../x").pop().unwrap().1).unwrap();
+            let kept = fs::read(log_files(&checkout, "../x").pop().unwrap().1).unwrap();
             let half = len.min(HALF_LOG_BYTES);
             assert_eq!(kept.len(), expected_len);
             assert!(kept.starts_with(&text[..half]) && kept.ends_with(&text[len - half..]));

@@ -61,7 +61,7 @@ impl<'a> SetupEdit<'a> {
 
     /// Writes both files, in an order that keeps the project loadable in between.
     pub fn write(&self) -> Result<(), Error> {
-        self.checkout.put_back_setup()?;
+        self.checkout.recreate_setup_files()?;
         let before = Self::read(self.checkout)?;
         let mut files = [
             (self.checkout.roles_file(), Some(&before.roles_text), Some(&self.roles_text)),

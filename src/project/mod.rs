@@ -20,11 +20,11 @@ use std::path::{Path, PathBuf};
 
 pub use self::checkout::Checkout;
 pub use self::editing::SetupEdit;
-pub use self::git::commits::Commits;
+pub use self::git::commits::CommitResolver;
 pub use self::git::git;
 #[cfg(feature = "relay")]
 pub use self::git::remote;
-pub use self::git::status::{changed_files, left_out_of};
+pub use self::git::status::{changed_files, uncommitted_work};
 pub use self::paths::{STORE_DIR, split_at_store};
 pub use self::relocation::Relocation;
 pub use self::roles::{ReceiveMode, Role, RoleKind};
@@ -122,7 +122,7 @@ pub struct Project {
     pub checkout: Checkout,
     pub roles: Vec<Role>,
     /// The mailboxes that no agent reads: the person's, the pools', and those of roles that are elsewhere or gone.
-    pub others: Vec<Role>,
+    pub other_mailboxes: Vec<Role>,
     pub settings: Settings,
 }
 
@@ -140,7 +140,7 @@ impl Project {
         let (project, roles_text, settings_text) = Self::load_with_texts(checkout)?;
         // Git's directory may be read-only, and a project works without the backups.
         let _ = project.checkout.back_up_setup_files(&roles_text, settings_text.as_deref());
-        for role in &project.others {
+        for role in &project.other_mailboxes {
             // A send to this mailbox reports the failure.
             let _ = project.checkout.make_state_dir(&role.worktree);
         }
@@ -148,10 +148,10 @@ impl Project {
     }
 
     /// As `load_and_prepare`, but falls back to the default settings if the file is bad, and also returns that error.
-    pub fn load_or_default_settings(checkout: Checkout) -> Result<(Self, Option<Error>), Error> {
+    pub fn load_despite_bad_settings(checkout: Checkout) -> Result<(Self, Option<Error>), Error> {
         match Self::load_and_prepare(checkout.clone()) {
             Ok(project) => Ok((project, None)),
-            Err(error) => Ok((Self::without_settings(checkout)?, Some(error))),
+            Err(error) => Ok((Self::load_ignoring_settings(checkout)?, Some(error))),
         }
     }
 
@@ -163,7 +163,7 @@ impl Project {
     }
 
     /// Reads the roles, and uses the default settings whatever their file says.
-    pub fn without_settings(checkout: Checkout) -> Result<Self, Error> {
+    pub fn load_ignoring_settings(checkout: Checkout) -> Result<Self, Error> {
         let (_, roles) = Self::load_roles(&checkout)?;
         let settings = Settings::parse(&checkout, None, None)?;
         Ok(Self::new(checkout, roles, settings))

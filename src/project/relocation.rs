@@ -46,11 +46,11 @@ impl Relocation {
     }
 
     /// Corrects git's links and `roles.tsv`. No daemon may be running. An interrupted repair can be repeated.
-    pub fn mend(&self, checkout: &Checkout) -> Result<(), Error> {
+    pub fn repair(&self, checkout: &Checkout) -> Result<(), Error> {
         for dir in [checkout.daemon_dir(), checkout.root.join(".swarmforge")] {
             self.require_unshared(&dir)?;
         }
-        checkout.put_back_setup()?;
+        checkout.recreate_setup_files()?;
         let (roles_text, roles) = roles::load(checkout)?;
         let mut places = self.repair_links(checkout, &roles)?;
         for role in &roles {

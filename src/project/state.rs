@@ -97,16 +97,16 @@ impl Checkout {
     }
 
     /// Returns the keys of the alerts that `alert.command` has been run for.
-    pub fn alerts_given(&self) -> Vec<String> {
+    pub fn sent_alerts(&self) -> Vec<String> {
         fs::read(self.state_path(ALERTS)).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
     }
 
-    pub fn save_alerts_given(&self, keys: &[&String]) -> io::Result<()> {
+    pub fn save_sent_alerts(&self, keys: &[&String]) -> io::Result<()> {
         replace(&self.state_path(ALERTS), &serde_json::to_vec(keys)?)
     }
 
     /// Recreates from their backups the set-up files that `git clean` removed.
-    pub fn put_back_setup(&self) -> Result<(), Error> {
+    pub fn recreate_setup_files(&self) -> Result<(), Error> {
         if !self.was_cleaned() {
             return Ok(());
         }

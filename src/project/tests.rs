@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use super::git::commits::CommitError;
-use super::{Checkout, Commits, Error, Project, git, left_out_of};
+use super::{Checkout, CommitResolver, Error, Project, git, uncommitted_work};
 use crate::handoff::CommitRef;
 use crate::sys::Clock;
 
-fn commits_of(worktree: &Path) -> Commits {
-    Commits::new(worktree, Clock::system())
+fn commits_of(worktree: &Path) -> CommitResolver {
+    CommitResolver::new(worktree, Clock::system())
 }
 
 /// A checkout `main` with one commit and the worktree `main/qa`.
@@ -107,7 +107,7 @@ fn uncommitted_work_is_named_only_for_head() {
     let older = repository.commit("main/qa", "older");
     let head = repository.commit("main/qa", "head");
     let qa = repository.path("main/qa");
-    let said = |commit: &str| left_out_of(&qa, commit).map(|left_out| left_out.to_string());
+    let said = |commit: &str| uncommitted_work(&qa, commit).map(|left_out| left_out.to_string());
     repository.sh("main/qa", "for dir in .swarmforge .worktrees swarmforge; do mkdir $dir; touch $dir/x; done");
     assert_eq!(said(&head), None);
     fs::write(qa.join("map"), "changed").unwrap();
@@ -129,7 +129,7 @@ fn an_unfinished_operation_is_named() {
     repository.commit("main/qa", "ours");
     for operation in ["merge", "rebase", "cherry-pick", "revert"] {
         let head = repository.sh("main/qa", &format!("! git {operation} main > /dev/null && git rev-parse @"));
-        let said = left_out_of(&repository.path("main/qa"), &head).unwrap().to_string();
+        let said = uncommitted_work(&repository.path("main/qa"), &head).unwrap().to_string();
         assert!(said.contains(&format!("unfinished {operation};")), "{said}");
         repository.sh("main/qa", &format!("git {operation} --abort"));
     }
@@ -146,7 +146,7 @@ fn loading_writes_nothing_but_preparing_does() {
     let project = Project::load(repository.checkout()).unwrap();
     assert_eq!(every_file(), before);
     assert_eq!(Project::load_and_prepare(repository.checkout()).unwrap(), project);
-    assert!(project.others.len() == 2 && project.others.iter().all(|role| role.worktree.is_dir()));
+    assert!(project.other_mailboxes.len() == 2 && project.other_mailboxes.iter().all(|role| role.worktree.is_dir()));
 }
 
 #[test]

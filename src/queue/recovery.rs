@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::mailbox::index::KnownIds;
-use super::mailbox::repair::{repair_inbox, restore_restamp, tidy_in_process};
-use super::mailbox::transition::{Cause, Mail, clear_way_for, quarantine, remove_batch, transition};
+use super::mailbox::repair::{repair_in_process, repair_inbox, restore_restamp};
+use super::mailbox::transition::{Cause, Mail, quarantine, quarantine_if_damaged, remove_batch, transition};
 use super::mailbox::{Damaged, Locked};
 use super::send::notices;
 use super::send::outbox::{self, Sweep, SweepResult};
@@ -18,7 +18,7 @@ use crate::swarmforge::leftovers;
 use crate::sys::files::Writers;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Occasion {
+pub enum RecoveryMode {
     /// The daemon is starting to serve the mailbox, and nothing is mounted yet.
     Start,
     /// The mailbox is in use, so scripts and writers may be at work.
@@ -31,12 +31,12 @@ type TicketsBySender = HashMap<String, Ticket>;
 /// Recovers every mailbox that exists, while the swarm is in use.
 pub fn repair(swarm: &Swarm) -> Result<()> {
     let present: Vec<_> = swarm.mailboxes().map(Arc::as_ref).filter(|mailbox| mailbox.locate().is_ok()).collect();
-    recover(swarm, &present, Occasion::Repair).into_iter().next().map_or(Ok(()), |(_, error)| Err(error))?;
+    recover(swarm, &present, RecoveryMode::Repair).into_iter().next().map_or(Ok(()), |(_, error)| Err(error))?;
     Ok(present.iter().try_for_each(|mailbox| notices::catch_up(swarm, mailbox))?)
 }
 
 /// Recovers `mailboxes`, and returns each that failed with its error. A mailbox that stays locked counts as failed.
-pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], occasion: Occasion) -> Vec<(&'a Mailbox, Error)> {
+pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], occasion: RecoveryMode) -> Vec<(&'a Mailbox, Error)> {
     let mut tickets = TicketsBySender::new();
     // Repair every inbox before sending from any outbox, since a send checks which recipients already hold it.
     let tidy = |mailbox: &&Mailbox| repair_store(&mut mailbox.lock(LockWait::LastTry)?, occasion, &mut tickets);
@@ -45,7 +45,7 @@ pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], occasion: Occasion)
         let roles = mailbox.roles();
         let own = roles.names.iter().filter_map(|role| tickets.get(role.as_str()).copied());
         mailbox.lock(LockWait::LastTry)?.sequence().raise(own.fold(Ticket::default(), Ticket::highest))?;
-        let sweep = if occasion == Occasion::Start { Sweep::Everything } else { Sweep::Ready };
+        let sweep = if occasion == RecoveryMode::Start { Sweep::Everything } else { Sweep::Ready };
         self::sweep(swarm, mailbox, sweep).map(drop)
     };
     let results = mailboxes.iter().zip(tidied).map(|(&mailbox, tidied)| tidied.and_then(|()| send_outbox(mailbox)));
@@ -67,14 +67,14 @@ pub fn sweep(swarm: &Swarm, mailbox: &Mailbox, sweep: Sweep) -> Result<SweepResu
     }
 }
 
-fn repair_store(locked: &mut Locked, occasion: Occasion, tickets: &mut TicketsBySender) -> Result<()> {
+fn repair_store(locked: &mut Locked, occasion: RecoveryMode, tickets: &mut TicketsBySender) -> Result<()> {
     let store = locked.store;
     let clock = locked.mailbox.clock();
     let is_abandoned = |path: &Path| match occasion {
-        Occasion::Start => leftovers::stays_for_a_moment(store, clock, path),
-        Occasion::Repair => leftovers::is_abandoned(store, clock, path),
+        RecoveryMode::Start => leftovers::is_abandoned_at_start(store, clock, path),
+        RecoveryMode::Repair => leftovers::is_abandoned(store, clock, path),
     };
-    locked.memory.forget();
+    locked.cache.invalidate();
     locked.mailbox.announce_change();
     repair_inbox(locked)?;
     for restamp in scan_all_mail(locked, tickets)? {
@@ -82,11 +82,11 @@ fn repair_store(locked: &mut Locked, occasion: Occasion, tickets: &mut TicketsBy
             store.remove_file(&restamp)?;
         }
     }
-    if is_abandoned(leftovers::path())? {
+    if is_abandoned(leftovers::sequence_lock())? {
         if_present(locked.sequence().release_lock())?;
     }
     finish_completing_batches(locked)?;
-    for batch in tidy_in_process(locked, None)?.empty_batches {
+    for batch in repair_in_process(locked, None)?.empty_batches {
         remove_batch(locked, &batch)?;
     }
     check_waiting(locked, occasion)?;
@@ -112,7 +112,7 @@ fn scan_all_mail(locked: &mut Locked, tickets: &mut TicketsBySender) -> Result<V
                 return Ok(());
             };
             ids.insert(folder, &id);
-            if let Some((ticket, sender)) = Ticket::from_id(&id).filter(|(ticket, _)| ticket.is_to_be_followed()) {
+            if let Some((ticket, sender)) = Ticket::from_id(&id).filter(|(ticket, _)| ticket.continues_sequence()) {
                 match tickets.get_mut(sender) {
                     Some(highest) => *highest = highest.highest(ticket),
                     None => _ = tickets.insert(sender.to_owned(), ticket),
@@ -163,15 +163,15 @@ fn finish_completing_batches(locked: &mut Locked) -> Result<()> {
 }
 
 /// Loads the names in `inbox/new/`. A repair also quarantines damaged files there; a start leaves that to claims.
-fn check_waiting(locked: &mut Locked, occasion: Occasion) -> Result<()> {
+fn check_waiting(locked: &mut Locked, occasion: RecoveryMode) -> Result<()> {
     for role in &locked.roles.clone().names {
         let mut next = locked.index().next_waiting(role, None)?;
-        while occasion == Occasion::Repair
+        while occasion == RecoveryMode::Repair
             && let Some(name) = next
         {
             let path = Folder::New.join(&name);
-            if locked.store.disk().writers(&path) != Writers::Some {
-                clear_way_for(locked, &path)?;
+            if locked.store.disk().writers(&path) != Writers::Present {
+                quarantine_if_damaged(locked, &path)?;
             }
             next = locked.index().next_waiting(role, Some(&name))?;
         }

@@ -70,7 +70,7 @@ mod tests {
             let Ok(envelope) = Envelope::decode(bytes) else { return };
             assert_eq!(Envelope::decode(&envelope.encode().unwrap()).unwrap(), envelope);
             if let Envelope::Statuses(standings) = envelope {
-                standings.iter().for_each(any_input::check_standing);
+                standings.iter().for_each(any_input::check_remote_status);
             }
         });
     }

@@ -4,7 +4,7 @@ use std::io;
 
 use parking_lot::Mutex;
 
-use crate::handoff::{LEFT_TO_THEM, RoleName};
+use crate::handoff::{RoleName, SWARMFORGE_DELIVERS};
 use crate::inspect::relay_state::RelayState;
 use crate::project::Checkout;
 
@@ -24,7 +24,7 @@ pub enum Error {
     EventsLost,
     #[error("swarmforge/handoff-fs.toml has no [relay] table; add one with url, swarm and roles")]
     NoSettings,
-    #[error("{LEFT_TO_THEM}")]
+    #[error("{SWARMFORGE_DELIVERS}")]
     BesideHandoffd,
     #[error("a relay is already running for this checkout")]
     AlreadyRunning,

@@ -69,7 +69,7 @@ async fn handle_mail(session: &Session, address: &RoleName, text: &[u8]) -> Resu
         }
         Err(reason) => {
             log::warn!("{} was refused for {address}: {reason}", quoted(&id));
-            let refusal = Envelope::Refused { id, address: address.clone(), left_at: mail.left_at(), reason };
+            let refusal = Envelope::Refused { id, address: address.clone(), left_at: mail.relayed_at(), reason };
             session.server.publish(&sender, &refusal).await?;
         }
     }

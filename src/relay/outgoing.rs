@@ -111,7 +111,7 @@ impl OutgoingTask {
     }
 
     fn is_unsent(&self, path: &Path) -> bool {
-        self.read_headers(path).is_some_and(|headers| headers.left_at().is_none())
+        self.read_headers(path).is_some_and(|headers| headers.relayed_at().is_none())
     }
 
     async fn send_queued_mail(&mut self) -> Result<()> {
@@ -132,9 +132,9 @@ impl OutgoingTask {
     /// Publishes one handoff, or gives up on it. Returns false if it has to be retried.
     async fn send_one(&mut self, path: &Path) -> Result<bool> {
         let Ok(headers) = self.mailbox.read_headers(path) else { return Ok(false) };
-        let Some(headers) = headers.filter(|headers| headers.heard_at().is_none()) else { return Ok(true) };
+        let Some(headers) = headers.filter(|headers| headers.remote_status_at().is_none()) else { return Ok(true) };
         let sender = headers.sender();
-        let is_first_try = headers.left_at().is_none();
+        let is_first_try = headers.relayed_at().is_none();
         let give_up = |left_at, reason: String| {
             let call = RelayCall::GiveUp { id: headers.id().to_owned(), left_at, reason };
             self.session.call(&self.address, call).is_some()
@@ -156,7 +156,7 @@ impl OutgoingTask {
         let Ok(text) = self.mailbox.read(path) else { return Ok(false) };
         let Some(text) = text else { return Ok(true) };
         if let Err(problem) = Handoff::parse(&text) {
-            return Ok(give_up(self.read_headers(path).and_then(|headers| headers.left_at()), problem));
+            return Ok(give_up(self.read_headers(path).and_then(|headers| headers.relayed_at()), problem));
         }
         self.publish(&Envelope::Mail { text }).await.map(|_| true)
     }
@@ -202,7 +202,7 @@ impl OutgoingTask {
             let paths = self.list(folder);
             block_in_place(|| {
                 for (headers, path) in paths.into_iter().filter_map(|path| Some((self.read_headers(&path)?, path))) {
-                    match (headers.left_at(), headers.heard_at(), headers.sender().parse()) {
+                    match (headers.relayed_at(), headers.remote_status_at(), headers.sender().parse()) {
                         (_, Some(_), Ok(sender)) if !self.is_cancelled(folder, &path) => {
                             open.entry(sender).or_default().push(headers.id().to_owned())
                         }

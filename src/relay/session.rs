@@ -43,7 +43,7 @@ impl Session {
 
     /// Makes a call on the mailbox of `role`. If the call fails, `status` says why until a later call succeeds.
     pub fn call(&self, role: &RoleName, call: RelayCall) -> Option<RelayResponse> {
-        let agent = Agent::of_role(&self.project, self.project.anyone(role).ok()?);
+        let agent = Agent::of_role(&self.project, self.project.mailbox_owner(role).ok()?);
         let response = block_in_place(|| agent.relay(call));
         let subject = format!("the mailbox of {role}");
         self.problems.set(&subject, response.as_ref().err().map(|error| format!("cannot use {subject}: {error}")));

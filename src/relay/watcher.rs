@@ -22,7 +22,7 @@ use crate::inspect::{Reach, Snapshot};
 use crate::project::RoleKind;
 use crate::queue::{LockWait, Mailbox};
 use crate::store::{Directories, Entry, Folder, layout};
-use crate::sys::watch::{Event, Interest, WatchId, Watches};
+use crate::sys::watch::{Interest, WatchEvent, WatchId, Watches};
 
 const WATCHED_FOLDERS: [Folder; 4] = [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed];
 /// The wait before retrying a mailbox that cannot be watched.
@@ -113,18 +113,18 @@ impl MailWatcher {
         block_in_place(|| {
             let mut folders = self.folders.lock();
             self.watches.read(|event| match event {
-                Event::Name { watch, name, .. } => match folders.get(&watch) {
+                WatchEvent::Name { watch, name, .. } => match folders.get(&watch) {
                     Some((mailbox, folder)) => {
                         let name = layout::subject_of_error(name).unwrap_or(name);
                         queue_jobs(&self.session, mailbox, &folder.join(name));
                     }
                     None => self.schedule_rescan(SETTINGS_DEBOUNCE),
                 },
-                Event::Gone(watch) => {
+                WatchEvent::Gone(watch) => {
                     folders.remove(&watch);
                     self.schedule_rescan(SETTINGS_DEBOUNCE);
                 }
-                Event::Overflow => has_overflowed = true,
+                WatchEvent::Overflow => has_overflowed = true,
             })
         })?;
         if has_overflowed { Err(Error::EventsLost) } else { Ok(()) }

@@ -21,7 +21,7 @@ pub(super) fn apply(
     let copies = |ids: &[String]| ids.iter().map(copy).collect::<Vec<_>>();
     match control {
         Control::Resume => pause::set(mailbox, role, None, lock_wait).map(|()| Vec::new()),
-        _ if !swarm.policy.we_deliver() => Err(Forbidden::NotOurs.into()),
+        _ if !swarm.policy.we_deliver() => Err(Forbidden::LeftToSwarmForge.into()),
         Control::Pause { reason } => {
             pause::set(mailbox, role, Some(reason.as_ref().map_or("", Remark::as_str)), lock_wait).map(|()| Vec::new())
         }
@@ -33,7 +33,7 @@ pub(super) fn apply(
         }
         Control::Retry { ids } => {
             // A retry undoes an ending, so first send any notice that is still owed about it.
-            notices::try_to_send(swarm, mailbox, &controls::ended(mailbox, &copies(ids))?, leave_to_daemon);
+            notices::try_to_send(swarm, mailbox, &controls::ended_paths(mailbox, &copies(ids))?, leave_to_daemon);
             controls::retry(mailbox, &copies(ids), request.asked_at, lock_wait)
                 .inspect(|_| pools::try_return_to_pool(swarm, mailbox))
         }

@@ -111,7 +111,7 @@ impl Error {
             queue::Error::Forbidden(_) | queue::Error::Vanished(_) => Self::NotAllowed { reason: error.to_string() },
             queue::Error::NoMatch(_) => Self::NoMatch { reason: error.to_string() },
             queue::Error::Refused(queue::Refusal { path, report, cause }) => {
-                let refusal = Refusal { path: mailbox.absolute(&path), report };
+                let refusal = Refusal { path: mailbox.absolute_path(&path), report };
                 match cause {
                     RefusalCause::Invalid | RefusalCause::TooLarge => Self::Invalid(refusal),
                     RefusalCause::Unreachable => Self::Unreachable(refusal),

@@ -13,7 +13,7 @@ use super::{
 use crate::handoff::name::StandardName;
 use crate::handoff::{Verdict, header};
 use crate::project::ReceiveMode;
-use crate::queue::follow::urgent::{self, Which};
+use crate::queue::follow::urgent::{self, UrgentFilter};
 use crate::queue::follow::{handoffd_queue, outcomes};
 use crate::queue::mailbox::heartbeat::{self, Heartbeat};
 use crate::queue::mailbox::pause;
@@ -61,14 +61,14 @@ impl<'a> Service<'a> {
 
     /// Delivers a text that has been judged, or files it under `failed/`.
     pub fn send(self, verdict: Verdict, submission: &Submission) -> queue::Result<Receipt> {
-        send::act_on(verdict, self.swarm, self.mailbox, submission)
+        send::apply_verdict(verdict, self.swarm, self.mailbox, submission)
     }
 
     /// Returns the reader's current work. If there is none, this claims the next.
     pub fn next(self, reader: &Reader, lock_wait: LockWait) -> queue::Result<Next> {
         heartbeat::record(self.mailbox, Heartbeat::Reader(reader));
         let blocked_by = |barrier: Barrier| Ok(Next::Idle(Idle { barrier: Some(barrier), ..self.idle(reader)? }));
-        let unapproved = handoffd_queue::blocking_claims_of(self.swarm, &reader.role)?;
+        let unapproved = handoffd_queue::sends_blocking_claims(self.swarm, &reader.role)?;
         if !unapproved.is_empty() && !self.mailbox.index()?.has_work(reader)? {
             return blocked_by(Barrier::Approval(unapproved));
         }
@@ -84,10 +84,10 @@ impl<'a> Service<'a> {
 
     /// The answers and urgent mail that wait for the reader, and its cancelled work. This changes nothing.
     pub fn urgent(self, reader: &Reader) -> io::Result<Urgent> {
-        self.list_urgent(reader, Which::All)
+        self.list_urgent(reader, UrgentFilter::All)
     }
 
-    fn list_urgent(self, reader: &Reader, which: Which) -> io::Result<Urgent> {
+    fn list_urgent(self, reader: &Reader, which: UrgentFilter) -> io::Result<Urgent> {
         Ok(self.describe_urgent(if_present(urgent::list(self.mailbox, reader, which))?.unwrap_or_default()))
     }
 
@@ -101,9 +101,13 @@ impl<'a> Service<'a> {
         } else {
             None
         };
-        let cancelled =
-            self.list_urgent(reader, Which::Cancellations)?.cancelled.into_iter().map(|work| work.path).collect();
-        Ok(ReaderStatus { pending, work, urgent: self.list_urgent(reader, Which::Unshown)?, cancelled })
+        let cancelled = self
+            .list_urgent(reader, UrgentFilter::Cancellations)?
+            .cancelled
+            .into_iter()
+            .map(|work| work.path)
+            .collect();
+        Ok(ReaderStatus { pending, work, urgent: self.list_urgent(reader, UrgentFilter::Unshown)?, cancelled })
     }
 
     /// Returns what `next` would, and changes nothing.
@@ -117,7 +121,7 @@ impl<'a> Service<'a> {
 
     pub(super) fn unsent_where(self, is_wanted: impl Fn(&Unsent) -> bool) -> io::Result<Vec<UnsentDraft>> {
         let entries = unsent::list(self.swarm, self.mailbox)?.into_iter().filter(is_wanted);
-        let draft = |entry: Unsent| UnsentDraft { path: self.mailbox.absolute(&entry.path), reason: entry.reason };
+        let draft = |entry: Unsent| UnsentDraft { path: self.mailbox.absolute_path(&entry.path), reason: entry.reason };
         Ok(entries.map(draft).collect())
     }
 
@@ -160,7 +164,7 @@ impl<'a> Service<'a> {
             }
             Call::Fail { only, reason } => self.finish(request, only.as_deref(), Ending::Failed { reason })?,
             Call::PutBack { only, attempt } => self.finish(request, Some(only), Ending::PutBack(attempt.as_ref()))?,
-            Call::States(ids) => Response::States(outcomes::of_received(self.mailbox, &reader()?.role, ids)?),
+            Call::States(ids) => Response::States(outcomes::received_states(self.mailbox, &reader()?.role, ids)?),
             Call::ReaderStatus => Response::ReaderStatus(self.reader_status(&reader()?)?),
             Call::Urgent => Response::Urgent(self.urgent(&reader()?)?),
             Call::PeekOutcomes(filter) => Response::Outcomes(inquire(filter, false)?.peek(false)?),
@@ -228,7 +232,7 @@ impl<'a> Service<'a> {
     fn send_file(self, request: &Request, path: &Path) -> Result<Receipt, CallError> {
         let name = layout::file_name(path);
         let is_in_outbox = Entry::of(path).is_send();
-        let unreadable = |cause: &dyn std::fmt::Display| Error::unreadable(&self.mailbox.absolute(path), cause);
+        let unreadable = |cause: &dyn std::fmt::Display| Error::unreadable(&self.mailbox.absolute_path(path), cause);
         self.mailbox.locate()?;
         let mut places = vec![send::stored_path(self.mailbox, path)?];
         if is_in_outbox {
@@ -254,19 +258,19 @@ impl<'a> Service<'a> {
     }
 
     /// Turns the queue's receipt into the service's value.
-    pub fn sent(self, Receipt { path, lacking }: Receipt) -> Sent {
+    pub fn sent(self, Receipt { path, partial_failure: lacking }: Receipt) -> Sent {
         // The send has succeeded even if its file cannot be read back.
         let headers = self.mailbox.read_headers(&path).ok().flatten();
         let value_of = |name: &str| Some(headers.as_ref()?.get(name)?.to_owned());
         let id = value_of(header::ID).or_else(|| Some(StandardName::parse(layout::file_name(&path))?.id.to_owned()));
-        Sent { path: self.mailbox.absolute(&path), id, commit: value_of(header::COMMIT), lacking }
+        Sent { path: self.mailbox.absolute_path(&path), id, commit: value_of(header::COMMIT), lacking }
     }
 
     fn finish(self, request: &Request, only: Option<&str>, ending: Ending) -> Result<Response, CallError> {
         let mailbox = self.mailbox;
         let reader = self.reader(&request.caller)?;
         let completion = if request.is_repeat
-            && let Some(earlier) = finish::ended_earlier(mailbox, ending, request.asked_at, request.lock_wait())?
+            && let Some(earlier) = finish::find_ended(mailbox, ending, request.asked_at, request.lock_wait())?
         {
             Completion::Done(earlier)
         } else {
@@ -277,9 +281,11 @@ impl<'a> Service<'a> {
             Completion::Done(finished) => finished,
             Completion::NothingInProcess => return Err(Error::NothingInProcess { takes_batches }.into()),
             Completion::Ambiguous(paths) => return Err(Error::Ambiguous { paths: self.absolute_paths(&paths) }.into()),
-            Completion::Other(work) => {
+            Completion::OtherWork(work) => {
                 let named = only.unwrap_or_default().to_owned();
-                return Err(Error::NotCurrent { named, current: mailbox.absolute(&work.path), takes_batches }.into());
+                return Err(
+                    Error::NotCurrent { named, current: mailbox.absolute_path(&work.path), takes_batches }.into()
+                );
             }
         };
         notices::try_to_send(self.swarm, mailbox, &files, self.leave_to_daemon);
@@ -288,23 +294,23 @@ impl<'a> Service<'a> {
         }
         Ok(Response::Completed(Completed {
             files: self.absolute_paths(&files),
-            batch: batch.map(|path| mailbox.absolute(&path)),
+            batch: batch.map(|path| mailbox.absolute_path(&path)),
             has_more: claim::claims_available(self.swarm, mailbox, &reader.role).ok().map(|count| count > 0),
         }))
     }
 
     fn absolute_paths(self, paths: &[PathBuf]) -> Vec<PathBuf> {
-        paths.iter().map(|path| self.mailbox.absolute(path)).collect()
+        paths.iter().map(|path| self.mailbox.absolute_path(path)).collect()
     }
 
     pub(super) fn message(self, Item { path, handoff }: Item) -> Message {
         let question = self.swarm.project.settings.kinds.question_of(&handoff).map(str::to_owned);
-        Message { path: self.mailbox.absolute(&path), handoff, question }
+        Message { path: self.mailbox.absolute_path(&path), handoff, question }
     }
 
-    pub(super) fn describe_urgent(self, found: urgent::Urgent) -> Urgent {
-        let cancellation = |urgent::Cancelled { path, subject, reason, worker }| Cancellation {
-            path: self.mailbox.absolute(&path),
+    pub(super) fn describe_urgent(self, found: urgent::UrgentItems) -> Urgent {
+        let cancellation = |urgent::CancelledWork { path, subject, reason, worker }| Cancellation {
+            path: self.mailbox.absolute_path(&path),
             subject,
             reason,
             worker,
@@ -318,7 +324,7 @@ impl<'a> Service<'a> {
     fn describe(self, work: queue::Work, reader: &Reader) -> io::Result<Next> {
         Ok(match work {
             queue::Work::Assigned(work) => Next::Work(Work {
-                batch: work.is_batch().then(|| self.mailbox.absolute(&work.path)),
+                batch: work.is_batch().then(|| self.mailbox.absolute_path(&work.path)),
                 messages: work.items.into_iter().map(|item| self.message(item)).collect(),
             }),
             queue::Work::Ambiguous(paths) => Next::Ambiguous(self.absolute_paths(&paths)),

@@ -9,8 +9,8 @@ use crate::handoff::{RoleName, WorkerName};
 use crate::project::attempt_logs;
 use crate::queue::follow::answers;
 use crate::queue::follow::outcomes::Senders;
-use crate::queue::follow::urgent::{self, Which};
-use crate::queue::follow::waits::{self, Wait, Waiting};
+use crate::queue::follow::urgent::{self, UrgentFilter};
+use crate::queue::follow::waits::{self, WaitGuard, WaitRecord};
 use crate::queue::mailbox::heartbeat::{self, Heartbeat};
 use crate::queue::send::unsent::UnsentState;
 use crate::queue::{self, Item, LockWait, Reader};
@@ -48,8 +48,8 @@ impl<'a> Inquiry<'a> {
         let senders = Senders { swarm: service.swarm, home: service.mailbox, roles: &roles };
         let ids = match filter {
             MailFilter::All => None,
-            MailFilter::Last => Some(vec![senders.last()?]),
-            MailFilter::Named(name) => Some(senders.named(name)?),
+            MailFilter::Last => Some(vec![senders.last_id()?]),
+            MailFilter::Named(name) => Some(senders.resolve_ids(name)?),
             MailFilter::Ids(ids) => Some(ids.clone()),
         };
         if roles.len() > 1
@@ -92,7 +92,7 @@ impl<'a> Inquiry<'a> {
             let source = if self.worker.is_some() { Heartbeat::Reader(&reader) } else { Heartbeat::Wait(&reader.role) };
             heartbeat::record(self.service.mailbox, source);
         }
-        Ok(!self.mail().surely_open(self.ids.as_deref())?.is_empty() && self.unshown_urgent()?.is_empty())
+        Ok(!self.mail().known_open_copies(self.ids.as_deref())?.is_empty() && self.unshown_urgent()?.is_empty())
     }
 
     /// Whether `end_wait` would end the wait now. This changes nothing.
@@ -108,7 +108,8 @@ impl<'a> Inquiry<'a> {
             return Ok(None);
         }
         let (mut outcomes, replies) = self.read_outcomes()?;
-        let mut unshown_urgent = if outcomes.open() > 0 { self.unshown_urgent()? } else { urgent::Urgent::default() };
+        let mut unshown_urgent =
+            if outcomes.open() > 0 { self.unshown_urgent()? } else { urgent::UrgentItems::default() };
         if outcomes.open() > 0 && unshown_urgent.is_empty() {
             return Ok(None);
         }
@@ -120,15 +121,15 @@ impl<'a> Inquiry<'a> {
     }
 
     /// Registers the wait for `status`. The wait goes on even if that fails.
-    pub fn begin_wait(&self) -> Option<Waiting> {
-        let wait = Wait { reader: self.readers().next()?, ids: self.ids.clone() };
-        waits::begin(self.service.swarm.mailbox(&self.service.mailbox.worktree)?, &wait).ok()
+    pub fn begin_wait(&self) -> Option<WaitGuard> {
+        let wait = WaitRecord { reader: self.readers().next()?, ids: self.ids.clone() };
+        waits::register(self.service.swarm.mailbox(&self.service.mailbox.worktree)?, &wait).ok()
     }
 
-    fn unshown_urgent(&self) -> io::Result<urgent::Urgent> {
-        let mut all = urgent::Urgent::default();
+    fn unshown_urgent(&self) -> io::Result<urgent::UrgentItems> {
+        let mut all = urgent::UrgentItems::default();
         for reader in self.readers() {
-            let own = urgent::list(self.service.mailbox, &reader, Which::Unshown)?;
+            let own = urgent::list(self.service.mailbox, &reader, UrgentFilter::Unshown)?;
             all.cancelled.extend(own.cancelled);
             all.mail.extend(own.mail);
         }
@@ -138,13 +139,13 @@ impl<'a> Inquiry<'a> {
     /// Returns the outcomes, and the answers as they are stored now.
     fn read_outcomes(&self) -> io::Result<(Outcomes, Vec<Item>)> {
         let outcomes = self.mail().outcomes(self.ids.as_deref())?;
-        let replies = self.ids.as_deref().map(|ids| self.mail().replies(ids)).transpose()?.unwrap_or_default();
+        let replies = self.ids.as_deref().map(|ids| self.mail().load_answers(ids)).transpose()?.unwrap_or_default();
         let as_shown =
-            |item: &Item| self.service.message(Item { path: answers::path_once_shown(item), ..item.clone() });
+            |item: &Item| self.service.message(Item { path: answers::path_after_showing(item), ..item.clone() });
         // A refused draft has no id and so no outcome, but its writer may believe that it was the last send.
         let unsent = self.service.unsent_where(|entry| entry.state == UnsentState::NeedsWriter)?;
         let checkout = &self.service.swarm.project.checkout;
-        let logs = self.ids.iter().flatten().flat_map(|id| attempt_logs::files_of(checkout, id));
+        let logs = self.ids.iter().flatten().flat_map(|id| attempt_logs::log_files(checkout, id));
         let outputs = logs.map(|(_, path)| path).collect();
         let replies_shown = replies.iter().map(as_shown).collect();
         Ok((Outcomes { outcomes, replies: replies_shown, urgent: Urgent::default(), outputs, unsent }, replies))

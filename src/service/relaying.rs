@@ -51,7 +51,8 @@ pub(super) fn answer(
     let fits_mailbox = match call {
         RelayCall::Depart(_) | RelayCall::GiveUp { .. } | RelayCall::Hear(_) => mailbox.is_elsewhere(),
         RelayCall::Receive { .. } => {
-            swarm.address_of(role).is_some_and(|it| !it.is_elsewhere()) && swarm.project.elsewhere().next().is_some()
+            swarm.receiving_mailbox_of(role).is_some_and(|it| !it.is_elsewhere())
+                && swarm.project.elsewhere().next().is_some()
         }
         RelayCall::Standings(_) => true,
     };
@@ -65,17 +66,17 @@ pub(super) fn answer(
     };
     Ok(match call {
         RelayCall::Depart(path) => {
-            RelayResponse::Departed(Entry::of(path).is_arrival() && elsewhere::depart(mailbox, path, lock_wait)?)
+            RelayResponse::Departed(Entry::of(path).is_arrival() && elsewhere::mark_departed(mailbox, path, lock_wait)?)
         }
         RelayCall::GiveUp { id, left_at, reason } => {
             let copy = CopyId { id: id.clone(), role: role.clone() };
-            send_notice(elsewhere::give_up(mailbox, &copy, *left_at, reason, lock_wait)?)
+            send_notice(elsewhere::bounce(mailbox, &copy, *left_at, reason, lock_wait)?)
         }
         RelayCall::Hear(standings) => {
             let hear = |standing: &RemoteStatus| {
                 // After `mv` to `failed/`, the reader may yet add its reason. The daemon waits for that.
                 let may_get_a_reason = standing.progress.report().is_some_and(|report| report.lacks_reason());
-                let changed = elsewhere::hear(mailbox, standing, lock_wait)?;
+                let changed = elsewhere::apply_status(mailbox, standing, lock_wait)?;
                 if !may_get_a_reason {
                     send_notice(changed);
                 }
@@ -88,6 +89,6 @@ pub(super) fn answer(
         RelayCall::Receive { has_commit, text } => {
             RelayResponse::Received(elsewhere::receive(swarm, mailbox, role, text, *has_commit, lock_wait)?)
         }
-        RelayCall::Standings(ids) => RelayResponse::Standings(elsewhere::standings(swarm, mailbox, role, ids)?),
+        RelayCall::Standings(ids) => RelayResponse::Standings(elsewhere::statuses(swarm, mailbox, role, ids)?),
     })
 }

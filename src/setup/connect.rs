@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::exclude;
 use crate::agents::hooks::settings_file;
 use crate::agents::presence::Presence;
-use crate::agents::{Place, Program, prompt};
+use crate::agents::{Program, SettingsLocation, prompt};
 use crate::handoff::RoleName;
 use crate::project::{Project, Role, git};
 use crate::service::client::instance;
@@ -25,7 +25,7 @@ pub struct Connected<'a> {
 /// Adds our hooks for the named roles, or for all roles if `names` is empty.
 pub fn connect<'a>(project: &'a Project, program: &Program, names: &[RoleName]) -> Result<Connected<'a>> {
     let roles = selected_roles(project, names)?;
-    let own_path = prompt::own_path()?;
+    let own_path = prompt::current_executable()?;
     let own_path = own_path.to_str().context("this program's own path is not UTF-8; move it")?;
     let roots: BTreeSet<&Path> = roles.iter().map(|role| settings_root(project, program, role)).collect();
     // Every file is read first, so that an unreadable one leaves them all unchanged.
@@ -41,7 +41,7 @@ pub fn connect<'a>(project: &'a Project, program: &Program, names: &[RoleName]) 
 
 /// Connects a role that is being added to the programs that the others are connected to.
 pub(super) fn connect_new_role(project: &Project, role: &Role) -> Result<()> {
-    let own_path = prompt::own_path()?;
+    let own_path = prompt::current_executable()?;
     for program in Program::all() {
         let has_hooks = |root| HooksEdit::of(root, program, None).is_ok_and(|edit| edit.before != edit.after);
         if project.roles.iter().any(|other| has_hooks(settings_root(project, program, other))) {
@@ -58,7 +58,8 @@ pub fn disconnect<'a>(project: &'a Project, program: &Program, names: &[RoleName
     let is_selected = |role: &Role| roles.iter().any(|selected| selected.worktree == role.worktree);
     let has_dir = |role: &Role| layout::parent(&role.worktree.join(program.settings_file)).is_dir();
     let stays_connected = |role: &Role| !is_selected(role) && has_dir(role) && role.worktree != project.checkout.root;
-    let is_file_still_needed = program.place == Place::MainCheckout && project.roles.iter().any(stays_connected);
+    let is_file_still_needed =
+        program.settings_location == SettingsLocation::MainCheckout && project.roles.iter().any(stays_connected);
     if !is_file_still_needed {
         let roots: BTreeSet<&Path> = roles.iter().map(|role| settings_root(project, program, role)).collect();
         let edits = roots.iter().map(|root| HooksEdit::of(root, program, None)).collect::<Result<Vec<_>>>()?;
@@ -89,7 +90,7 @@ fn selected_roles<'a>(project: &'a Project, names: &[RoleName]) -> Result<Vec<&'
 
 /// The checkout whose settings file the role's agent reads.
 fn settings_root<'a>(project: &'a Project, program: &Program, role: &'a Role) -> &'a Path {
-    if program.place == Place::MainCheckout { &project.checkout.root } else { &role.worktree }
+    if program.settings_location == SettingsLocation::MainCheckout { &project.checkout.root } else { &role.worktree }
 }
 
 fn exclude_lines(program: &Program) -> String {
@@ -114,7 +115,7 @@ impl HooksEdit {
         let mut after = None;
         if before.is_some() || own_path.is_some() {
             let old = before.as_deref().unwrap_or("{}\n");
-            let new = settings_file::edited(old, program, own_path).with_context(cannot_read)?;
+            let new = settings_file::with_hooks(old, program, own_path).with_context(cannot_read)?;
             // A file that held only our hooks is removed, unless it is tracked or is a link.
             let is_emptied = before.as_ref() != Some(&new) && settings_file::is_empty(&new);
             if !is_emptied || git::is_tracked(root, program.settings_file) || file.is_symlink() {

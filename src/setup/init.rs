@@ -86,7 +86,7 @@ fn plan(checkout: &Checkout, wanted: &[NewRole]) -> Vec<Role> {
 
 /// Fails if the project has moved, is another user's or has other roles, or if a name is given twice.
 fn check(checkout: &Checkout, wanted: &[NewRole], roles_text: &str) -> Result<()> {
-    let loaded = Project::without_settings(checkout.clone());
+    let loaded = Project::load_ignoring_settings(checkout.clone());
     if let Err(error @ (project::Error::Relocated(_) | project::Error::OtherOwner { .. })) = loaded {
         return Err(error.into());
     }

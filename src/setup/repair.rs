@@ -13,12 +13,12 @@ use crate::swarmforge::handoffd;
 /// Repairs a moved project, clears stale mounts, and runs recovery as a starting daemon does. Unfinished drafts stay.
 pub fn run(checkout: &Checkout) -> Result<()> {
     checkout.check_owner()?;
-    if let Err(project::Error::Relocated(relocation)) = Project::without_settings(checkout.clone()) {
+    if let Err(project::Error::Relocated(relocation)) = Project::load_ignoring_settings(checkout.clone()) {
         // A daemon that was moved with its project knows only the old paths.
         daemon::stop(checkout)?;
-        relocation.mend(checkout)?;
+        relocation.repair(checkout)?;
     }
-    checkout.put_back_setup()?;
+    checkout.recreate_setup_files()?;
     if let Some(daemon) = instance::running(checkout)? {
         daemon::ask(checkout, daemon.pid, DaemonCall::Repair, DAEMON_TIMEOUT)?;
         return Ok(());

@@ -48,8 +48,11 @@ pub fn add(project: &Project, new: &NewRole, pool: Option<&RoleName>, on_event: 
     Policy::of(&project.settings).require_own_delivery()?;
     ensure!(members.is_empty(), "add one role at a time, as in `handoff-fs role add {name}-1 --pool {name}`");
     let is_taken =
-        |other: &Role| other.name.is_like(name) && !matches!(other.kind, RoleKind::Former | RoleKind::Elsewhere);
-    ensure!(!name.is_special() && !project.everyone().any(is_taken), "the name {name} is taken; choose another");
+        |other: &Role| other.name.eq_ignore_case(name) && !matches!(other.kind, RoleKind::Former | RoleKind::Elsewhere);
+    ensure!(
+        !name.is_reserved_address() && !project.everyone().any(is_taken),
+        "the name {name} is taken; choose another"
+    );
     if project.is_elsewhere(name.as_str()) {
         let is_open = |hop: &Hop| is_open_for(hop, name) && hop.has_arrived;
         let is_busy = open_mail(&Snapshot::new(project.clone())?)?.iter().any(is_open);
@@ -110,7 +113,7 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>, on_ev
     }
     refresh_mounts(checkout)?;
     let changed = Project::load_and_prepare(checkout.clone())?;
-    let former = Agent::of_role(&changed, changed.anyone(name)?);
+    let former = Agent::of_role(&changed, changed.mailbox_owner(name)?);
     if let Some(heir) = heir {
         // Mail may have arrived at the last moment.
         reassign(&former, heir, on_event)?;
@@ -136,7 +139,7 @@ fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) 
     snapshot.swarm.policy.require_own_delivery()?;
     ensure!(project.roles.len() > 1, "{name} is the last role; add another first");
     if let Some(heir) = heir {
-        project.addressee(heir)?;
+        project.recipient(heir)?;
         let is_gone_too = heir == name || project.members_of(heir) == std::slice::from_ref(name);
         ensure!(!is_gone_too, "{heir} would be gone too; name another with --to");
     }

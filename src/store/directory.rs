@@ -206,7 +206,7 @@ impl Directory {
 
     /// Opens whatever is at `path`, only for reading its attributes and for `files::path_to`.
     #[cfg(feature = "fuse")]
-    pub fn pin(&self, path: &Path) -> io::Result<File> {
+    pub fn open_path_only(&self, path: &Path) -> io::Result<File> {
         self.open_any(path, files::PATH_ONLY, Mode::empty())
     }
 
@@ -320,7 +320,7 @@ impl Disk for Directory {
     }
 
     fn writers(&self, path: &Path) -> Writers {
-        self.open_file(path, OFlags::RDONLY, Mode::empty()).map_or(Writers::None, files::writers_of)
+        self.open_file(path, OFlags::RDONLY, Mode::empty()).map_or(Writers::Absent, files::writers_of)
     }
 
     fn search_for_writers(&self, path: &Path) -> Writers {

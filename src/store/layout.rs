@@ -20,7 +20,7 @@ pub const LAST_TICKET: &str = ".handoff-fs-last-ticket";
 pub const RECEIPTS: &str = ".handoff-fs-receipts";
 
 /// A marker file, created when mail first arrives with `notify: ended`.
-pub const ASKED_FOR_NOTICES: &str = ".handoff-fs-notify-ended";
+pub const NOTIFY_ENDED_MARKER: &str = ".handoff-fs-notify-ended";
 /// Lists each reader whose work was cancelled, until that reader has other work.
 pub const CANCELLED: &str = "inbox/.handoff-fs-cancelled";
 
@@ -82,13 +82,13 @@ impl Folder {
 }
 
 /// The archive's directory for the day of `time`, in UTC.
-pub fn day_at(time: Timestamp) -> PathBuf {
+pub fn archive_dir_at(time: Timestamp) -> PathBuf {
     Folder::Archive.join(time.strftime("%Y-%m-%d").to_string())
 }
 
 /// The archive directory for this id. Another tool's id may contain no date, and such mail is never archived.
-pub fn day_of(id: &str) -> Option<PathBuf> {
-    Ticket::from_id(id).map(|(ticket, _)| day_at(ticket.time))
+pub fn archive_dir_of(id: &str) -> Option<PathBuf> {
+    Ticket::from_id(id).map(|(ticket, _)| archive_dir_at(ticket.time))
 }
 
 pub fn parent(path: &Path) -> &Path {
@@ -110,7 +110,7 @@ pub(super) fn staging_path(number: u64) -> PathBuf {
 
 /// Where a draft in a plain outbox is moved while it is sent, so that the next writer can reuse its name.
 pub fn taken_path(name: &OsStr) -> PathBuf {
-    Folder::Outbox.join(joined(PRIVATE_PREFIX, fitted(name)))
+    Folder::Outbox.join(joined(PRIVATE_PREFIX, truncated_name(name)))
 }
 
 /// Where the unfinished draft `path` is kept. SwarmForge's daemon would deliver any `*.handoff`.
@@ -126,7 +126,7 @@ pub fn accepted_path(text: &[u8]) -> PathBuf {
     Folder::Outbox.join(format!("{ACCEPTED_PREFIX}{:016x}", name::fingerprint(text)))
 }
 
-pub fn is_accepted_mark(name: &OsStr) -> bool {
+pub fn is_accepted_marker(name: &OsStr) -> bool {
     name.as_bytes().starts_with(ACCEPTED_PREFIX.as_bytes())
 }
 
@@ -164,7 +164,7 @@ pub fn wait_path(number: u64) -> PathBuf {
     Path::new(INBOX).join(format!("{WAIT_PREFIX}{number:016x}"))
 }
 
-pub fn is_of_a_wait(name: &OsStr) -> bool {
+pub fn is_wait_file(name: &OsStr) -> bool {
     name.as_bytes().starts_with(WAIT_PREFIX.as_bytes())
 }
 
@@ -187,7 +187,7 @@ pub fn subject_of_error(name: &OsStr) -> Option<&OsStr> {
 }
 
 /// Truncates `name` to leave room for a timestamp before it and `.error` after it.
-pub fn fitted(name: &OsStr) -> &OsStr {
+pub fn truncated_name(name: &OsStr) -> &OsStr {
     const ROOM: usize = 224;
     let bytes = name.as_bytes();
     let is_boundary = |&at: &usize| bytes.get(at).is_none_or(|byte| byte & 0xc0 != 0x80);
@@ -214,6 +214,6 @@ mod tests {
     #[test]
     fn a_long_name_is_cut_between_characters() {
         let name = "€".repeat(85);
-        assert_eq!(fitted(OsStr::new(&name)).to_str().map(str::len), Some(222));
+        assert_eq!(truncated_name(OsStr::new(&name)).to_str().map(str::len), Some(222));
     }
 }

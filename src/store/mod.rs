@@ -58,7 +58,7 @@ impl Store {
 
     /// Whether, since the last call, a change has failed or the directory has been replaced.
     /// If so, every cache of the store's files must be invalidated.
-    pub fn take_trouble(&self) -> bool {
+    pub fn take_stale_flag(&self) -> bool {
         self.is_stale.swap(false, Relaxed)
     }
 
@@ -135,7 +135,7 @@ impl Store {
         }
         let was_received = matches!(Entry::of(path), Entry::Batch(_))
             || self.read_headers(path)?.is_some_and(|headers| headers.get(header::RECIPIENT).is_some());
-        Ok(Some(if was_received { Report::of_given_up(&text) } else { Report::from_foreign_text(&text) }))
+        Ok(Some(if was_received { Report::from_reader_text(&text) } else { Report::from_foreign_text(&text) }))
     }
 
     /// Reads a file, up to one byte more than the largest handoff may have.
@@ -222,7 +222,7 @@ impl Store {
     }
 
     /// Whether every standard directory exists.
-    pub fn is_whole(&self) -> io::Result<bool> {
+    pub fn has_standard_dirs(&self) -> io::Result<bool> {
         layout::STANDARD_DIRS.iter().try_fold(true, |whole, dir| Ok(whole && self.exists(Path::new(dir))?))
     }
 

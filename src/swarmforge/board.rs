@@ -22,7 +22,7 @@ If it says NO_TASK or WAITING_FOR_APPROVAL, stop; you are told when to go on.
 ";
 
 /// Whether a handoff belongs to a card on the board. SwarmForge's helpers merge and stamp such mail  themselves.
-pub fn is_of_a_card(handoff: &Handoff) -> bool {
+pub fn belongs_to_card(handoff: &Handoff) -> bool {
     handoff.get("task_id").is_some()
 }
 

@@ -19,7 +19,7 @@ pub fn is_abandoned(store: &Store, clock: &Clock, path: &Path) -> io::Result<boo
 }
 
 /// As `is_abandoned`, but a new file gets only 200 ms to disappear, since a starting daemon cannot wait longer.
-pub fn stays_for_a_moment(store: &Store, clock: &Clock, path: &Path) -> io::Result<bool> {
+pub fn is_abandoned_at_start(store: &Store, clock: &Clock, path: &Path) -> io::Result<bool> {
     const GRACE_PERIOD: Duration = Duration::from_millis(200);
     let Some(before) = store.stat(path)? else { return Ok(false) };
     clock.sleep(GRACE_PERIOD.saturating_sub(clock.age_of(before.modified)));
@@ -39,15 +39,15 @@ pub fn move_stray_errors(store: &Store) -> io::Result<()> {
 }
 
 /// The path of `sequence.lock`, the directory that `swarm_handoff.sh` makes while it takes a number.
-pub fn path() -> &'static Path {
+pub fn sequence_lock() -> &'static Path {
     Path::new(layout::SEQUENCE_LOCK)
 }
 
 /// Tries to take `sequence.lock` for as long as a live script would hold it. Returns whether that succeeded.
-pub fn take(store: &Store, clock: &Clock) -> io::Result<bool> {
+pub fn take_sequence_lock(store: &Store, clock: &Clock) -> io::Result<bool> {
     for millis in [0, 1, 2, 4, 8, 16] {
         clock.sleep(Duration::from_millis(millis));
-        match store.make_dir(path()) {
+        match store.make_dir(sequence_lock()) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             made => return made.map(|()| true),
         }
@@ -73,7 +73,7 @@ impl Restamps {
     }
 
     /// Records that a file has been made at `path`, or renamed to it.
-    pub fn note_arrival(&mut self, path: &Path) {
+    pub fn record_new_file(&mut self, path: &Path) {
         self.hidden.remove(path);
         if Entry::of(path) == Entry::Restamp {
             self.temporaries.retain(|temporary| self.disk.stat(temporary).is_ok());

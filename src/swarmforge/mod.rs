@@ -6,7 +6,7 @@ pub mod helpers;
 pub mod leftovers;
 
 pub use self::helpers::Version;
-use crate::handoff::{LEFT_TO_THEM, is_finished, is_sealed_by_another};
+use crate::handoff::{SWARMFORGE_DELIVERS, is_finished, is_sealed_by_another};
 use crate::project::{Deliverer, Settings};
 
 /// What changes while SwarmForge's daemon, `handoffd`, delivers the mail.
@@ -23,7 +23,7 @@ pub struct Policy {
 
 /// The error for a feature that would bypass `handoffd`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{LEFT_TO_THEM}")]
+#[error("{SWARMFORGE_DELIVERS}")]
 pub struct HandoffdInCharge;
 
 impl Policy {

@@ -117,7 +117,7 @@ impl Job {
     }
 
     /// Sends SIGTERM to the command's process group, and SIGKILL after `grace`.
-    pub fn end_group(&mut self, grace: Duration, on_output: impl FnMut(&[u8])) -> io::Result<()> {
+    pub fn kill_group(&mut self, grace: Duration, on_output: impl FnMut(&[u8])) -> io::Result<()> {
         // The leader has not been reaped, so the group's id cannot have been reused.
         let group = Pid::from_child(&self.child);
         // These fail if the whole group has already exited.

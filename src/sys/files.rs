@@ -27,8 +27,8 @@ pub struct FileId {
 /// Whether any process has a file open for writing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Writers {
-    Some,
-    None,
+    Present,
+    Absent,
     /// The file is another user's, or its filesystem or the system has no leases.
     Unknown,
 }

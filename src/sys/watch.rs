@@ -10,14 +10,14 @@ pub enum Interest {
     /// A writer closed a file or, where the system reports no closes, wrote to it.
     Finished,
     /// A file or a directory was created.
-    Made,
-    MadeAndFinished,
+    Created,
+    CreatedAndFinished,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WatchId(pub(super) i32);
 
-pub enum Event<'a> {
+pub enum WatchEvent<'a> {
     /// `is_finished` says that a writer has closed the file, or that it came by a rename.
     Name { watch: WatchId, name: &'a OsStr, is_finished: bool },
     /// The watched directory itself has moved or gone.

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use self::session::{EnvLookup, HookCall};
-use super::presence::{self, Presence, is_served};
+use super::presence::{self, Presence, is_served_by_run};
 use super::programs::{EventKind, HookFormat, NativeWake, Program};
 use super::prompt::{self, Audience};
 use crate::project::{Checkout, Project, Role};
@@ -34,12 +34,12 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
     }
     let call = HookCall { program, kind, input, env };
     let dir = call.input.cwd.canonicalize()?;
-    let project = Project::load_or_default_settings(Checkout::find(&dir)?)?.0;
+    let project = Project::load_despite_bad_settings(Checkout::find(&dir)?)?.0;
     let worktree = project.worktree_containing(&dir).context("no role works here")?;
     // The variable may be inherited from another session, so it counts only in a shared worktree.
     let named = env(ROLE_VARIABLE).and_then(|name| name.into_string().ok());
     let role = prompt::role_in(&project, worktree, named.as_deref()).context("several roles work here")?;
-    let is_under_run = is_served(&project.checkout, &role.name);
+    let is_under_run = is_served_by_run(&project.checkout, &role.name);
     // The agent's activity is recorded even if its mailbox cannot be read.
     let status = Agent::of_role(&project, role).reader_status().ok();
     let (reply, needs_rescan) = Presence::update(&project.checkout, &role.name, |presence| {

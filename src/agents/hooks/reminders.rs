@@ -36,10 +36,10 @@ pub fn at_stop(settings: &Settings, role: &Role, presence: &mut Presence, status
         pending.waiting = None;
     }
     presence.stops = pending.fingerprint().map(|fingerprint| match presence.stops {
-        Some((before, count)) if before == fingerprint => (fingerprint, count.min(Presence::REMINDERS) + 1),
+        Some((before, count)) if before == fingerprint => (fingerprint, count.min(Presence::MAX_REMINDERS) + 1),
         _ => (fingerprint, 1),
     });
-    if presence.ignored_duties().is_none() {
+    if presence.ignored_work().is_none() {
         let absolute = |path: &PathBuf| printable_path(role.worktree.join(STORE_DIR).join(path));
         let how = if Policy::of(settings).has_board { HOW_TO_END_WITH_BOARD } else { HOW_TO_END };
         lines.extend(pending.work.iter().map(|path| format!("Your task {} is not ended. {how}", absolute(path))));

@@ -83,7 +83,7 @@ impl HookCall {
 pub(super) fn concerns_daemon(before: &Presence, after: &Presence) -> bool {
     let stuck_since = |it: &Presence| matches!(it.activity, Activity::Asking | Activity::Gone).then_some(it.since);
     stuck_since(before) != stuck_since(after)
-        || before.ignored_duties() != after.ignored_duties()
+        || before.ignored_work() != after.ignored_work()
         || before.session != after.session
         || before.program != after.program
 }

@@ -23,7 +23,7 @@ const JSON_WITH_COMMENTS: ParseOptions = ParseOptions {
 };
 
 /// Returns `text` with hooks that run the executable at `own_path`, or for `None` without any of our hooks.
-pub fn edited(text: &str, program: &Program, own_path: Option<&str>) -> Result<String> {
+pub fn with_hooks(text: &str, program: &Program, own_path: Option<&str>) -> Result<String> {
     let json = without_bom(text);
     let bom = text.strip_suffix(json).unwrap_or_default();
     if !program.allows_comments && !json.trim().is_empty() {
@@ -121,14 +121,14 @@ mod tests {
         let own_hook = "{\r\n\t\"z\": 1.50,\r\n\t\"hooks\": {\r\n\t\t\"Other\": []\r\n\t}\r\n}\r\n";
         for program in Program::all().iter().filter(|program| program.hook_format != HookFormat::Flat) {
             for text in [own_hook, "\u{feff}{\n  \"model\": \"kept\"\n}"] {
-                let moved = edited(text, program, Some("/old/handoff-fs")).unwrap();
-                let added = edited(&moved, program, Some("/it's/handoff-fs")).unwrap();
+                let moved = with_hooks(text, program, Some("/old/handoff-fs")).unwrap();
+                let added = with_hooks(&moved, program, Some("/it's/handoff-fs")).unwrap();
                 assert_eq!(
                     (added.matches(r"/it'\\''s/handoff-fs' hook").count(), added.contains("/old")),
                     (program.events.len(), false)
                 );
-                assert_eq!(edited(&added, program, Some("/it's/handoff-fs")).unwrap(), added);
-                assert_eq!(edited(&added, program, None).unwrap(), text);
+                assert_eq!(with_hooks(&added, program, Some("/it's/handoff-fs")).unwrap(), added);
+                assert_eq!(with_hooks(&added, program, None).unwrap(), text);
             }
         }
     }
@@ -137,7 +137,7 @@ mod tests {
     fn a_file_of_our_own_ends_empty() {
         for program in Program::all() {
             assert!(
-                is_empty(&edited(&edited("", program, Some("/handoff-fs")).unwrap(), program, None).unwrap()),
+                is_empty(&with_hooks(&with_hooks("", program, Some("/handoff-fs")).unwrap(), program, None).unwrap()),
                 "{program}"
             );
         }
@@ -147,8 +147,8 @@ mod tests {
     fn what_the_program_could_not_read_is_refused() {
         let [claude, gemini] = ["claude", "gemini"].map(|name| Program::named(name).unwrap());
         for text in ["{\"a\": 1,}", "[]", "{\"hooks\": []}", "{\"hooks\": {\"Stop\": {}}}", "{\"a\": 1 /* note */}"] {
-            assert!(edited(text, claude, Some("/handoff-fs")).is_err(), "{text}");
+            assert!(with_hooks(text, claude, Some("/handoff-fs")).is_err(), "{text}");
         }
-        assert!(edited("// note\n{}", gemini, Some("/handoff-fs")).unwrap().starts_with("// note\n"));
+        assert!(with_hooks("// note\n{}", gemini, Some("/handoff-fs")).unwrap().starts_with("// note\n"));
     }
 }

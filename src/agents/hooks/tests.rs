@@ -64,7 +64,7 @@ fn a_stop_is_blocked_three_times_for_the_same_work() {
     let mut presence = Presence::default();
     let blocked = [(); 5].map(|()| try_to_stop(&mut presence, &["first"], None).is_some());
     assert_eq!(blocked, [true, true, true, false, false]);
-    assert!(presence.ignored_duties().is_some());
+    assert!(presence.ignored_work().is_some());
     assert!(try_to_stop(&mut presence, &["second"], None).unwrap().contains("/qa/.swarmforge/handoffs/second"));
     assert_eq!(try_to_stop(&mut presence, &[], None), None);
     assert_eq!(presence.stops, None);

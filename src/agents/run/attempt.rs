@@ -15,7 +15,7 @@ use super::{RunContext, RunEvent};
 use crate::State;
 use crate::agents::prompt::{self, Audience};
 use crate::handoff::header;
-use crate::project::attempt_logs::Output;
+use crate::project::attempt_logs::AttemptLog;
 use crate::project::{Project, Role};
 use crate::queue::Unsent;
 use crate::queue::send::unsent::UnsentState;
@@ -82,7 +82,7 @@ impl TaskAttempt<'_> {
         let from_here = std::path::absolute(program).ok().filter(|path| program.contains('/') && path.exists());
         let mut command = Command::new(from_here.as_deref().unwrap_or(Path::new(program)));
         command.args(arguments).current_dir(&self.role.worktree).env(ROLE_VARIABLE, self.role.name.as_str());
-        let own_dir = prompt::own_path()?.parent().map(Path::to_owned);
+        let own_dir = prompt::current_executable()?.parent().map(Path::to_owned);
         if let Ok(path) = env::join_paths(env::split_paths(&env::var_os("PATH").unwrap_or_default()).chain(own_dir)) {
             command.env("PATH", path);
         }
@@ -93,9 +93,9 @@ impl TaskAttempt<'_> {
     fn wait_for(&self, mut job: Job) -> io::Result<(CommandEnd, Vec<u8>)> {
         let RunContext { project, options, coordinator, .. } = self.context;
         let ids: Vec<&str> = self.work.messages().iter().map(Message::id).collect();
-        let mut output = Output::create(&project.checkout, &self.role.name, &ids).unwrap_or_else(|error| {
+        let mut output = AttemptLog::create(&project.checkout, &self.role.name, &ids).unwrap_or_else(|error| {
             self.emit(RunEvent::Warning(anyhow!("the output of this attempt is not kept: {error}")));
-            Output::unkept()
+            AttemptLog::without_file()
         });
         let start = Instant::now();
         let mut stop = None;
@@ -105,7 +105,7 @@ impl TaskAttempt<'_> {
         }
         // Processes that a failed command leaves running would disturb the next attempt.
         if stop.is_some() || !job.succeeded()? {
-            job.end_group(KILL_GRACE, |bytes| output.add(bytes))?;
+            job.kill_group(KILL_GRACE, |bytes| output.add(bytes))?;
         }
         let status = job.wait()?;
         // A signal to our whole process group may have reached the command first.

@@ -11,21 +11,21 @@ use super::schedule::WakeResult::{self, Done, Failed, Postponed};
 use super::schedule::WakeUp;
 use super::screen::PaneState;
 use super::tmux::{self, Tmux};
-use crate::agents::presence::{self, Activity, Presence, is_served};
+use crate::agents::presence::{self, Activity, Presence, is_served_by_run};
 use crate::agents::programs::NativeWake;
 use crate::project::{Checkout, Role, WakeSettings};
 use crate::queue::Swarm;
 use crate::sys::child::run_with_timeout;
 use crate::sys::terminal::{self, Foreground};
 
-pub const COMMAND_TIME_LIMIT: Duration = Duration::from_secs(10);
+pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(10);
 /// Agents treat text that arrives together with Enter as a paste, and do not submit it.
 const PAUSE_AFTER_TEXT: Duration = Duration::from_millis(150);
 /// A busy machine may need this many pauses to draw the text.
 const MAX_PAUSES: usize = 12;
 const PAUSE_AFTER_KEY: Duration = Duration::from_millis(50);
 
-pub struct Channel {
+pub struct WakeChannel {
     checkout: Checkout,
     role: Role,
     settings: WakeSettings,
@@ -33,7 +33,7 @@ pub struct Channel {
     tmux: Option<Tmux>,
 }
 
-impl Channel {
+impl WakeChannel {
     /// Returns `None` if the role cannot be woken, or needs no waking.
     pub fn of(swarm: &Swarm, role: &Role) -> Option<Self> {
         let checkout = &swarm.project.checkout;
@@ -41,8 +41,8 @@ impl Channel {
         let presence = Presence::of(checkout, &role.name);
         let tmux = Tmux::of(checkout);
         let can_wake =
-            settings.command.is_some() || tmux.is_some() || presence.as_ref().is_some_and(Presence::tells_a_way);
-        if !can_wake || is_served(checkout, &role.name) {
+            settings.command.is_some() || tmux.is_some() || presence.as_ref().is_some_and(Presence::is_reachable);
+        if !can_wake || is_served_by_run(checkout, &role.name) {
             return None;
         }
         Some(Self { checkout: checkout.clone(), role: role.clone(), settings: settings.clone(), presence, tmux })
@@ -160,7 +160,7 @@ impl Channel {
     }
 
     fn run(&self, command: &mut Command) -> WakeResult {
-        let ran = run_with_timeout(command.current_dir(&self.checkout.root), COMMAND_TIME_LIMIT);
+        let ran = run_with_timeout(command.current_dir(&self.checkout.root), COMMAND_TIMEOUT);
         ran.map_or_else(|error| Failed(error.to_string()), |_| Done)
     }
 }

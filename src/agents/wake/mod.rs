@@ -13,13 +13,13 @@ use std::{io, thread};
 
 use parking_lot::Mutex;
 
-pub use self::channel::{COMMAND_TIME_LIMIT, Channel, message};
+pub use self::channel::{COMMAND_TIMEOUT, WakeChannel, message};
 pub use self::schedule::WakeReason;
 use self::schedule::{MailboxView, WakeResult, WakeSchedule, WakeUp};
 use crate::handoff::{RoleName, name};
 use crate::project::Role;
 use crate::queue::follow::handoffd_queue;
-use crate::queue::follow::urgent::{self, Which};
+use crate::queue::follow::urgent::{self, UrgentFilter};
 use crate::queue::mailbox::pause;
 use crate::queue::send::unsent;
 use crate::queue::work::{claim, pools};
@@ -107,7 +107,7 @@ impl RoleWaker {
             return;
         }
         // A missing mailbox has no mail. An unreadable mailbox may have some, so its last view is kept.
-        let can_be_woken = Channel::of(swarm, role).is_some();
+        let can_be_woken = WakeChannel::of(swarm, role).is_some();
         let view = if can_be_woken { if_present(observe(swarm, &role.name, mailbox, has_pool_mail)) } else { Ok(None) };
         self.retry_check_at = view.is_err().then(|| now + CHECK_RETRY_DELAY);
         if let Ok(seen) = view {
@@ -120,7 +120,7 @@ impl RoleWaker {
         let now = queue.clock().instant();
         let due = self.schedule.next().filter(|&(due, _)| due <= now && self.in_flight.is_none());
         let Some((_, wake_up)) = due else { return };
-        let Some(wake_channel) = Channel::of(swarm, role) else { return };
+        let Some(wake_channel) = WakeChannel::of(swarm, role) else { return };
         let (sender, result) = channel();
         let queue = queue.clone();
         let spawned = thread::Builder::new().name("wake-call".to_owned()).spawn(move || {
@@ -136,19 +136,23 @@ impl RoleWaker {
 }
 
 fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox, has_pool_mail: bool) -> io::Result<MailboxView> {
-    let is_blocked = !handoffd_queue::blocking_claims_of(swarm, role)?.is_empty();
+    let is_blocked = !handoffd_queue::sends_blocking_claims(swarm, role)?.is_empty();
     let mut index = mailbox.index()?;
     if pause::is_paused(mailbox, role)? {
         return Ok(MailboxView::default());
     }
     let has_mail = (has_pool_mail || index.waiting_count(role)? > 0) && !mailbox.has_listener(role) && !is_blocked;
     let is_working = has_mail && index.is_working(role)?;
-    let departures = index.departures(role);
+    let departures = index.taken_count(role);
     drop(index);
     let unsent = unsent::list(swarm, mailbox)?.iter().map(|it| (it.since, swarm.clock.age_of(it.since))).collect();
     // An idle reader is woken for urgent mail as for any other.
     let reader = Reader { role: role.clone(), worker: None };
-    let urgent = urgent::list(mailbox, &reader, if is_working { Which::Unshown } else { Which::UnshownCancellations })?;
+    let urgent = urgent::list(
+        mailbox,
+        &reader,
+        if is_working { UrgentFilter::Unshown } else { UrgentFilter::UnshownCancellations },
+    )?;
     let urgent = urgent.paths().map(|path| name::fingerprint(path.as_os_str().as_encoded_bytes())).collect();
     let is_woken_by_other_daemon = !swarm.policy.we_deliver();
     Ok(MailboxView { has_mail, is_working, is_woken_by_other_daemon, departures, unsent, urgent })
@@ -162,7 +166,7 @@ fn choose_members(swarm: &Swarm, earlier: &MembersByPool, wakers: &HashMap<RoleN
     for (name, members) in &swarm.project.settings.pools {
         let Some(pool) = swarm.mailbox_of(name) else { continue };
         // A reader that is blocked on the pool needs no waking. An unreadable pool may have mail.
-        let mut wanted = pools::waiting_in(pool, name).unwrap_or(1).saturating_sub(pool.listener_count());
+        let mut wanted = pools::count_in_pool(pool, name).unwrap_or(1).saturating_sub(pool.listener_count());
         // The members that are already being woken keep their turn.
         let mut in_order: Vec<&RoleName> = members.iter().collect();
         let earlier_turn = |member: &RoleName| earlier.get(name)?.iter().position(|woken| woken == member);
@@ -187,5 +191,5 @@ fn is_available(swarm: &Swarm, role: &Role, mailbox: &Mailbox) -> io::Result<boo
     let is_free =
         !index.is_working(&role.name)? && index.waiting_count(&role.name)? == 0 && !mailbox.has_listener(&role.name);
     drop(index);
-    Ok(is_free && Channel::of(swarm, role).is_some() && claim::claims_available(swarm, mailbox, &role.name)? > 0)
+    Ok(is_free && WakeChannel::of(swarm, role).is_some() && claim::claims_available(swarm, mailbox, &role.name)? > 0)
 }

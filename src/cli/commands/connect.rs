@@ -42,5 +42,5 @@ pub(super) fn connect_and_print(project: &Project, program: &Program, roles: &[R
         );
         text += &screen::paragraph("", &warning);
     }
-    screen::print(&(text + &screen::paragraph("Still to do: ", program.to_approve)))
+    screen::print(&(text + &screen::paragraph("Still to do: ", program.approval_steps)))
 }

@@ -37,7 +37,7 @@ pub fn run(globals: &Globals, args: InitArgs) -> Result<()> {
     let about_settings = if had_settings {
         format!("{file} is there already, and is left as it is; `run` needs a command in it.")
     } else {
-        format!("`handoff-fs run` will let the agents {}. The command is in {file}.", program.headless_allows)
+        format!("`handoff-fs run` will let the agents {}. The command is in {file}.", program.headless_permissions)
     };
     screen::print(&(text + &screen::paragraph("", &about_settings)))?;
     super::connect::connect_and_print(&project, program, &[])?;
@@ -48,6 +48,6 @@ pub fn run(globals: &Globals, args: InitArgs) -> Result<()> {
 /// Fills in the settings template for `program`.
 fn settings_for(program: &Program) -> String {
     let command = toml::Value::from(program.headless_command.to_vec()).to_string();
-    let allows = screen::wrapped("# ", &format!("This lets the agents {}.", program.headless_allows), 100);
+    let allows = screen::wrapped("# ", &format!("This lets the agents {}.", program.headless_permissions), 100);
     init::SETTINGS_TEMPLATE.replace("@COMMAND@", &command).replace("# @ALLOWS@\n", &allows.replace("\n  ", "\n# "))
 }

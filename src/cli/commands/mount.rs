@@ -54,7 +54,7 @@ pub fn run(globals: &Globals, options: MountArgs) -> Result<()> {
             "handoff-fs: note: a shell that is in a mailbox sees a new mount only after `cd \"$PWD\"`\n",
         )?;
     }
-    project.checkout.put_back_setup()?;
+    project.checkout.recreate_setup_files()?;
     let selection = match launch::stop_other_build(project)? {
         Some(mounted) => {
             screen::print("The daemon of another build has been stopped.\n")?;

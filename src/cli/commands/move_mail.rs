@@ -26,7 +26,7 @@ pub fn run(globals: &Globals, MoveArgs { id, to, priority, only }: MoveArgs) -> 
     let project = globals.project()?;
     let mut change = String::new();
     if let Some(to) = &to {
-        project.addressee(to)?;
+        project.recipient(to)?;
         change = format!(" to {to}");
     }
     change.extend(priority.map(|priority| format!(" at priority {priority}")));

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 
 use crate::cli::compose::DraftArgs;
 use crate::cli::{Globals, NEEDS_ATTENTION, agent, helpers, screen};
-use crate::handoff::{GIT_HANDOFF, WorkerName, names_type};
+use crate::handoff::{GIT_HANDOFF, WorkerName, is_draft_of_type};
 use crate::project;
 use crate::service::request::{Call, MailFilter};
 use crate::service::{Agent, DraftFile, print};
@@ -49,7 +49,7 @@ pub fn run(globals: &Globals, args: SendArgs) -> Result<ExitCode> {
     };
     let has_board = agent.settings().is_some_and(|settings| Policy::of(&settings).has_board);
     let (code, id) = match &call {
-        Call::Send { text, .. } if has_board && names_type(text, GIT_HANDOFF) => {
+        Call::Send { text, .. } if has_board && is_draft_of_type(text, GIT_HANDOFF) => {
             helpers::send(&agent, text, to_remove.as_deref())?
         }
         _ => send(&agent, call, to_remove.as_deref()),
@@ -67,7 +67,7 @@ fn send(agent: &Agent, call: Call, to_remove: Option<&Path>) -> (ExitCode, Optio
     {
         reply.stderr += &format!("handoff-fs: it was sent, but {} cannot be removed: {error}\n", printable_path(file));
     }
-    if let Some(left_out) = sent.commit.and_then(|commit| project::left_out_of(agent.worktree(), &commit)) {
+    if let Some(left_out) = sent.commit.and_then(|commit| project::uncommitted_work(agent.worktree(), &commit)) {
         reply.stderr += &format!("handoff-fs: warning: it was sent, but {left_out}\n");
     }
     (agent::show_change(agent, &reply), sent.id)

@@ -42,7 +42,7 @@ pub fn run(globals: &Globals, TraceArgs { subject, since, failed, json }: TraceA
     };
     hops.retain(|hop| hop.last_change() >= start && (hop.has_failed() || !failed));
     for hop in &mut hops {
-        let files = attempt_logs::files_of(&snapshot.swarm.project.checkout, &hop.id).into_iter();
+        let files = attempt_logs::log_files(&snapshot.swarm.project.checkout, &hop.id).into_iter();
         hop.outputs = files.filter(|(role, _)| *role == hop.to).map(|(_, path)| path).collect();
     }
     if json {

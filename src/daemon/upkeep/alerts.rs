@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use rustix::process::Pid;
 
-use crate::agents::wake::{COMMAND_TIME_LIMIT, WakeErrors};
+use crate::agents::wake::{COMMAND_TIMEOUT, WakeErrors};
 use crate::handoff::RoleName;
 use crate::handoff::name::StandardName;
 use crate::inspect::checks::{self, Depth};
@@ -47,7 +47,7 @@ struct AlertedKeys {
 
 impl AlertedKeys {
     fn save(&self) {
-        if let Err(error) = self.checkout.save_alerts_given(&self.keys.iter().collect::<Vec<_>>()) {
+        if let Err(error) = self.checkout.save_sent_alerts(&self.keys.iter().collect::<Vec<_>>()) {
             log::warn!("alerts may be given again after a restart: {error}");
         }
     }
@@ -71,7 +71,7 @@ pub struct Alerts {
 impl Alerts {
     pub fn new(swarm: &Swarm, warnings: Arc<Warnings>) -> Self {
         let checkout = swarm.project.checkout.clone();
-        let keys: BTreeSet<String> = checkout.alerts_given().into_iter().collect();
+        let keys: BTreeSet<String> = checkout.sent_alerts().into_iter().collect();
         Self {
             warnings,
             first_seen: keys.iter().map(|key| (key.clone(), None)).collect(),
@@ -85,7 +85,7 @@ impl Alerts {
     }
 
     /// Raises an alert for each new problem. Returns when to check again, if nothing changes before then.
-    pub fn look(&mut self, swarm: &Arc<Swarm>, changes: u64, wake_errors: &WakeErrors) -> Option<Instant> {
+    pub fn poll(&mut self, swarm: &Arc<Swarm>, changes: u64, wake_errors: &WakeErrors) -> Option<Instant> {
         let Some(command) = &swarm.project.settings.alert_command else {
             *self.warnings.of_alerts.lock() = None;
             return None;
@@ -185,7 +185,7 @@ fn start_runner(alerted: Arc<Mutex<AlertedKeys>>, warnings: Arc<Warnings>) -> Se
     let (sender, alerts) = channel();
     let run = move || {
         for (mut command, key) in alerts {
-            let error = run_with_timeout(&mut command, COMMAND_TIME_LIMIT).err();
+            let error = run_with_timeout(&mut command, COMMAND_TIMEOUT).err();
             let warning = error.map(|error| format!("the last alert failed: {error}; correct `command` under [alert]"));
             *warnings.of_alerts.lock() = warning.inspect(|warning| log::warn!("{warning}"));
             let mut alerted = alerted.lock();

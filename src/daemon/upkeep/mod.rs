@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use self::alerts::{Alerts, Warnings};
 use crate::agents::wake::WakeErrors;
 use crate::queue::mailbox::{heartbeat, pause};
-use crate::queue::send::notices::Owed;
+use crate::queue::send::notices::PendingNotices;
 use crate::queue::work::{archive, controls};
 use crate::queue::{LockWait, Mailbox, Queue, Result, Swarm};
 use crate::store::if_present;
@@ -21,15 +21,15 @@ use crate::store::if_present;
 const DEBOUNCE: Duration = Duration::from_millis(20);
 
 pub fn run(queue: &Arc<Queue>, wake_errors: &WakeErrors, warnings: &Arc<Warnings>) -> ! {
-    let mut silences = Silences::default();
-    let mut owed = Owed::default();
-    let mut archivist = Archivist::default();
+    let mut silences = StaleTimer::default();
+    let mut owed = PendingNotices::default();
+    let mut archivist = ArchiveTimer::default();
     let mut alerts = Alerts::new(&queue.swarm(), warnings.clone());
     loop {
         let heard = queue.changes().count();
         let swarm = queue.swarm();
         let due =
-            [silences.look(&swarm), owed.look(&swarm), archivist.look(&swarm), alerts.look(&swarm, heard, wake_errors)];
+            [silences.poll(&swarm), owed.poll(&swarm), archivist.poll(&swarm), alerts.poll(&swarm, heard, wake_errors)];
         drop(swarm);
         let deadline = due.into_iter().flatten().min();
         queue.changes().wait(heard, deadline.map(|due| due.saturating_duration_since(queue.clock().instant())));
@@ -39,7 +39,7 @@ pub fn run(queue: &Arc<Queue>, wake_errors: &WakeErrors, warnings: &Arc<Warnings
 
 /// Times how long the reader of each task or batch has been silent, and puts back stale work.
 #[derive(Default)]
-pub struct Silences {
+pub struct StaleTimer {
     current: SilenceByWork,
     previous: SilenceByWork,
     /// `None` while no work is in process.
@@ -49,9 +49,9 @@ pub struct Silences {
 /// Maps a worktree and the path of some work to the work's last heartbeat, and the silence since then.
 type SilenceByWork = HashMap<(PathBuf, PathBuf), (SystemTime, Duration)>;
 
-impl Silences {
+impl StaleTimer {
     /// Puts back stale work. Returns when to poll again, or `None` if there is no work to time.
-    pub fn look(&mut self, swarm: &Swarm) -> Option<Instant> {
+    pub fn poll(&mut self, swarm: &Swarm) -> Option<Instant> {
         let interval = swarm.mailboxes().find_map(|mailbox| heartbeat::interval(mailbox));
         let Some((interval, limit)) = interval.zip(swarm.project.settings.tasks.stale_after) else {
             *self = Self::default();
@@ -68,7 +68,7 @@ impl Silences {
         for mailbox in swarm.mailboxes().filter(|mailbox| mailbox.has_agents()) {
             if let Err(error) = self.check(swarm, mailbox, elapsed, limit) {
                 log::debug!("cannot look for stale work in {}: {error}", mailbox.path().display());
-                has_error |= !error.is_absence();
+                has_error |= !error.is_not_found();
             }
         }
         self.last_poll = if has_error || !self.current.is_empty() { Some(now) } else { None };
@@ -88,7 +88,7 @@ impl Silences {
             self.current.insert(key, (stat.modified, silence));
             if silence >= limit {
                 // A task that cannot be put back must not hold up the others.
-                result = result.and(controls::take_away(swarm, mailbox, &path, stat.modified, limit));
+                result = result.and(controls::time_out(swarm, mailbox, &path, stat.modified, limit));
             }
         }
         result
@@ -97,7 +97,7 @@ impl Silences {
 
 /// Archives old mail in the background. Its timer stops once no mail is left that could grow old.
 #[derive(Default)]
-pub struct Archivist {
+pub struct ArchiveTimer {
     /// The swarm's version at the last poll, and when that version was first seen.
     last_change: Option<(u64, Instant)>,
     last_scan: Option<Instant>,
@@ -106,9 +106,9 @@ pub struct Archivist {
     backlog: VecDeque<(PathBuf, Vec<PathBuf>)>,
 }
 
-impl Archivist {
+impl ArchiveTimer {
     /// Archives one chunk of old mail. Returns when to poll again, if nothing changes before then.
-    pub fn look(&mut self, swarm: &Swarm) -> Option<Instant> {
+    pub fn poll(&mut self, swarm: &Swarm) -> Option<Instant> {
         let max_age = if swarm.policy.we_deliver() { swarm.project.settings.archive_after } else { None };
         let Some(max_age) = max_age else {
             *self = Self::default();

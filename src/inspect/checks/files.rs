@@ -28,7 +28,7 @@ pub fn bad_files<'a>(_: &Snapshot, contents: &'a Contents) -> io::Result<Vec<Pro
         problems.extend(check_leftover(mailbox, path)?);
     }
     for path in &contents.strays {
-        let text = format!("nobody will read {}, since it is no *.handoff", mailbox.absolute(path).display());
+        let text = format!("nobody will read {}, since it is no *.handoff", mailbox.absolute_path(path).display());
         let cure = "if it is a draft, move it into its sender's own outbox/; otherwise delete it";
         problems.push(Problem::of_mailbox(ProblemKind::BadFile, mailbox, &text, cure));
     }
@@ -56,7 +56,7 @@ fn damaged(mailbox: &Mailbox, path: &Path, reason: &str) -> Problem {
 
 /// Returns a problem with a file that `doctor --repair` cures. `effect` ends the sentence of the cure.
 fn repairable(mailbox: &Mailbox, path: &Path, fault: &str, effect: &str) -> Problem {
-    let text = format!("{} {fault}", mailbox.absolute(path).display());
+    let text = format!("{} {fault}", mailbox.absolute_path(path).display());
     Problem::of_mailbox(ProblemKind::BadFile, mailbox, &text, &format!("{REPAIR}{effect}")).repairable()
 }
 
@@ -69,9 +69,9 @@ pub fn history(snapshot: &Snapshot) -> Vec<Problem> {
     let mut held = HeldIds::new();
     let inboxes: Vec<_> = mailboxes.iter().map(|mailbox| scan_inbox(mailbox, &mut held)).collect();
     // A copy is archived under the day of its send, so the other days need no listing.
-    let day_of = |path: &PathBuf| layout::day_of(StandardName::parse(layout::file_name(path))?.id);
+    let day_of = |path: &PathBuf| layout::archive_dir_of(StandardName::parse(layout::file_name(path))?.id);
     let days = Days::Only(sends.iter().flatten().flatten().filter_map(day_of).collect());
-    for file in lookup::archived_in(&mailboxes, &days).unwrap_or_default() {
+    for file in lookup::list_archived(&mailboxes, &days).unwrap_or_default() {
         let roles = file.mailbox.roles();
         if let (Some(name), Ok(Some(role))) = (file.name(), roles.owner_at(&file.mailbox.store, &file.path)) {
             held.entry(role.to_string()).or_default().insert(name::fingerprint(name.id));
@@ -152,12 +152,12 @@ fn missing_copies(mailbox: &Mailbox, sends: Vec<PathBuf>, held: &HeldIds) -> io:
         if lacking.is_empty() || headers.get(header::RECIPIENT).is_some() || mailbox.report_on(&path)?.is_some() {
             continue;
         }
-        let text = format!("{} is not held by {}", mailbox.absolute(&path).display(), lacking.join(", "));
+        let text = format!("{} is not held by {}", mailbox.absolute_path(&path).display(), lacking.join(", "));
         let verb = if path.starts_with(Folder::Sent.path()) { "copy" } else { "move" };
         let cure = format!(
             "they may have finished it before their copy was removed; if they have not, {verb} it into {}, which \
              delivers it to them again and so redoes the work",
-            mailbox.absolute(Folder::Outbox.path()).display()
+            mailbox.absolute_path(Folder::Outbox.path()).display()
         );
         problems.push(Problem::of_mailbox(ProblemKind::MissingCopy, mailbox, &text, &cure));
     }

@@ -39,7 +39,8 @@ pub fn stuck_work(_: &Snapshot, Contents { mailbox, in_process, .. }: &Contents)
         let count = of_reader.clone().count();
         let problem = if count > 1 {
             let worker = worker.as_ref().map(|worker| format!(" for worker {worker}")).unwrap_or_default();
-            let paths = of_reader.take(MAX_PATHS_LISTED).map(|it| format!(" {}", mailbox.absolute(&it.path).display()));
+            let paths =
+                of_reader.take(MAX_PATHS_LISTED).map(|it| format!(" {}", mailbox.absolute_path(&it.path).display()));
             let text = format!("the queue is ambiguous, with {count} in process{worker}:{}", String::from_iter(paths));
             let cure = "move all but one to inbox/new/, or to inbox/completed/ if it is finished";
             let summary = format!("{path} is one of several in process, which blocks `next`; run `handoff-fs doctor`");
@@ -64,7 +65,7 @@ pub fn stuck_work(_: &Snapshot, Contents { mailbox, in_process, .. }: &Contents)
 pub fn agents(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
     let mut problems = Vec::new();
     for Role { name: role, .. } in mailbox.roles().roles.iter().filter(|role| role.kind == RoleKind::Agent) {
-        if let Some(reason) = pause::alarm(mailbox, role)? {
+        if let Some(reason) = pause::automatic_reason(mailbox, role)? {
             let text = format!("it is paused, since {reason}");
             let resume = format!("then `handoff-fs resume {role}`");
             let problem = Problem::stalled(role, &text, &format!("remove that cause, {resume}"));
@@ -83,11 +84,11 @@ fn stopped_agent(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Resul
         problem("its agent is asking for permission", "answer its dialog")
     } else if presence.activity == Activity::Gone && !pause::is_paused(mailbox, role)? {
         problem("its agent is gone", "start it again, or pause the role")
-    } else if let Some(ignored) = presence.ignored_duties()
+    } else if let Some(ignored) = presence.ignored_work()
         && PendingWork::of(swarm, mailbox, &reader)?.fingerprint() == Some(ignored)
     {
         let text =
-            format!("its agent has stopped with mail or work left, in spite of {} reminders", Presence::REMINDERS);
+            format!("its agent has stopped with mail or work left, in spite of {} reminders", Presence::MAX_REMINDERS);
         let problem = Problem::stalled(role, &text, "tell it to read inbox/next, or pause the role");
         Some(problem.with_summary(text).with_id(format!("agent {ignored}")))
     } else {
@@ -120,10 +121,10 @@ pub fn relay_backlog(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -
     if !mailbox.is_elsewhere() {
         return Ok(Vec::new());
     }
-    let files = lookup::stored_in(&[mailbox], &[Folder::New])?;
+    let files = lookup::list_files(&[mailbox], &[Folder::New])?;
     let times = lookup::read_all_headers(&files.iter().collect::<Vec<_>>(), |_, headers| {
         let queued_at = headers.time(header::RETRIED_AT).or(headers.time(header::ENQUEUED_AT));
-        if headers.heard_at().is_none() { queued_at } else { None }
+        if headers.remote_status_at().is_none() { queued_at } else { None }
     })?;
     let Some(oldest) = times.iter().min() else { return Ok(Vec::new()) };
     let age = mailbox.clock().now().duration_since(*oldest).unsigned_abs();
@@ -141,7 +142,7 @@ pub fn relay_backlog(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -
 /// Finds the sends that await approval on SwarmForge's board.
 pub fn approvals(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
     let roles = mailbox.roles();
-    let problem = |send: &handoffd_queue::Held| {
+    let problem = |send: &handoffd_queue::QueuedSend| {
         let sender = &roles.role(send.headers.sender())?.name;
         let to = send.headers.get(header::TO).unwrap_or_default();
         let age = send.age().map(|age| format!(" for {}", format_duration(age))).unwrap_or_default();
@@ -149,7 +150,11 @@ pub fn approvals(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> io
         let id = format!("approval {}", send.headers.id());
         Some(Problem::stalled(sender, &text, "see SwarmForge's dashboard").with_id(id))
     };
-    Ok(handoffd_queue::all(&snapshot.swarm)?.iter().filter(|send| send.awaits_approval).filter_map(problem).collect())
+    Ok(handoffd_queue::queued_sends(&snapshot.swarm)?
+        .iter()
+        .filter(|send| send.awaits_approval)
+        .filter_map(problem)
+        .collect())
 }
 
 pub fn unsent(Snapshot { swarm, .. }: &Snapshot, contents: &Contents) -> io::Result<Vec<Problem>> {
@@ -163,7 +168,7 @@ pub fn unsent(Snapshot { swarm, .. }: &Snapshot, contents: &Contents) -> io::Res
                 "remove that cause and move it into outbox/, which delivers it to those who lack it; or delete it"
             }
         };
-        let text = format!("{} was not sent: {reason}", mailbox.absolute(path).display());
+        let text = format!("{} was not sent: {reason}", mailbox.absolute_path(path).display());
         Problem::of_mailbox(ProblemKind::Unsent, mailbox, &text, cure)
             .with_summary(format!("{} was not sent: {reason}", path.display()))
     };

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::agents::presence::{Presence, is_served};
+use crate::agents::presence::{Presence, is_served_by_run};
 use crate::agents::wake::tmux::Tmux;
 use crate::handoff::{Handoff, Notify, RoleName, header};
 use crate::inspect::problem::{Problem, ProblemKind, REPAIR};
@@ -136,8 +136,8 @@ pub fn tmux_sessions(snapshot: &Snapshot) -> Vec<Problem> {
                 or correct column 4 of .swarmforge/roles.tsv";
     let mut problems = Vec::new();
     for role in roles.iter().filter(|role| !snapshot.daemon_status.wake_errors.contains_key(&role.name)) {
-        let has_native_wake = Presence::of(checkout, &role.name).is_some_and(|presence| presence.tells_a_way());
-        let needs_session = !has_native_wake && !is_served(checkout, &role.name);
+        let has_native_wake = Presence::of(checkout, &role.name).is_some_and(|presence| presence.is_reachable());
+        let needs_session = !has_native_wake && !is_served_by_run(checkout, &role.name);
         if needs_session && let Err(error) = tmux.find(&panes, &role.tmux_session) {
             problems.push(Problem::stalled(&role.name, &error.to_string(), cure));
         }
@@ -157,7 +157,7 @@ pub fn orphaned_mail(snapshot: &Snapshot) -> Vec<Problem> {
     for worktree in project.worktrees_without_role() {
         // A `Mailbox` needs a role, so this worktree borrows the first role.
         let roles = project.roles.iter().take(1).map(|role| Role { worktree: worktree.clone(), ..role.clone() });
-        let stand_in = Project { roles: roles.collect(), others: Vec::new(), ..project.clone() };
+        let stand_in = Project { roles: roles.collect(), other_mailboxes: Vec::new(), ..project.clone() };
         for mailbox in Swarm::for_command(stand_in, Arc::default()).mailboxes().filter(|it| it.locate().is_ok()) {
             problems.extend(orphans_in(mailbox, &mailbox.handoffs_in(Folder::New).unwrap_or_default(), &[]));
         }
@@ -220,7 +220,7 @@ pub fn unused_settings(Snapshot { swarm, .. }: &Snapshot) -> Vec<Problem> {
 
 pub fn failing_deliveries(_: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
     let problem = |path: &PathBuf| {
-        let path = printable_path(mailbox.absolute(path));
+        let path = printable_path(mailbox.absolute_path(path));
         let text = format!("SwarmForge's daemon keeps failing to deliver a handoff: {path}");
         Problem::of_swarm(&text, "that file has the cause; the daemon goes on trying")
     };
@@ -247,7 +247,7 @@ pub fn loops(snapshot: &Snapshot) -> io::Result<Vec<Problem>> {
         }
     };
     let with_agents: Vec<&Mailbox> = snapshot.readable().filter(|mailbox| mailbox.has_agents()).collect();
-    let open = lookup::stored_in(&with_agents, &[Folder::New, Folder::InProcess])?;
+    let open = lookup::list_files(&with_agents, &[Folder::New, Folder::InProcess])?;
     let found = lookup::read_all_headers(&open.iter().collect::<Vec<_>>(), |_, headers| problem(headers))?;
     let by_key: BTreeMap<String, Problem> = found.into_iter().map(|problem| (problem.key(), problem)).collect();
     Ok(by_key.into_values().collect())
@@ -257,14 +257,14 @@ pub fn loops(snapshot: &Snapshot) -> io::Result<Vec<Problem>> {
 pub fn deadlock(snapshot: &Snapshot) -> io::Result<Vec<Problem>> {
     let mut waits_for: BTreeMap<RoleName, BTreeSet<RoleName>> = BTreeMap::new();
     for Contents { mailbox, in_process, .. } in snapshot.contents() {
-        let waits = waits::under_way(mailbox)?;
+        let waits = waits::active(mailbox)?;
         for wait in &waits {
             let role = &wait.reader.role;
             // While any worker of the role is not blocked, that worker will get to the waiting mail.
             let blocked = waits.iter().filter(|other| other.reader.role == *role).count();
             if blocked >= in_process.assignments.iter().filter(|work| work.reader.role == *role).count() {
                 let senders = Senders { swarm: &snapshot.swarm, home: mailbox, roles: std::slice::from_ref(role) };
-                let open = senders.surely_open(wait.ids.as_deref())?;
+                let open = senders.known_open_copies(wait.ids.as_deref())?;
                 waits_for.entry(role.clone()).or_default().extend(open.into_iter().map(|copy| copy.role));
             }
         }

@@ -11,7 +11,7 @@ use super::hops::Hop;
 use crate::handoff::{Handoff, header};
 use crate::inspect::snapshot::Snapshot;
 use crate::queue::follow::handoffd_queue;
-use crate::queue::follow::lookup::{self, Days, Match, Stored};
+use crate::queue::follow::lookup::{self, Days, MailFile, Match};
 use crate::queue::follow::state::CopyState;
 use crate::queue::send::unsent::UnsentState;
 use crate::queue::{self, NoMatch, Unsent};
@@ -36,7 +36,7 @@ pub fn recent(snapshot: &Snapshot) -> Result<Vec<Hop>> {
         files.extend(archived(snapshot, &Days::Only(last_days.max().into_iter().collect()))?);
     }
     // File names show which files are recent, so the rest need not be opened.
-    let age = |file: &Stored| file.name().map(|name| (name.ticket.time, name.ticket.sequence));
+    let age = |file: &MailFile| file.name().map(|name| (name.ticket.time, name.ticket.sequence));
     let ages: BTreeSet<_> = files.iter().filter_map(age).collect();
     let cutoff = ages.into_iter().nth_back(MAX_RECENT_HOPS * snapshot.mailboxes.len());
     files.retain(|file| age(file).is_none_or(|age| Some(age) > cutoff));
@@ -63,19 +63,19 @@ pub fn by_task_or_id(snapshot: &Snapshot, subject: &str, search: ArchiveSearch) 
     Ok((with_ids(snapshot, files, &found.ids)?, found))
 }
 
-pub(super) fn with_ids(snapshot: &Snapshot, mut files: Vec<Stored>, ids: &BTreeSet<String>) -> Result<Vec<Hop>> {
+pub(super) fn with_ids(snapshot: &Snapshot, mut files: Vec<MailFile>, ids: &BTreeSet<String>) -> Result<Vec<Hop>> {
     files.retain(|file| file.name().is_none_or(|name| ids.contains(name.id)));
     Ok(read_hops_of(snapshot, files)?.into_iter().filter(|hop| ids.contains(&hop.id)).collect())
 }
 
-fn archived<'a>(snapshot: &'a Snapshot, days: &Days) -> Result<Vec<Stored<'a>>> {
-    lookup::archived_in(&snapshot.readable().collect::<Vec<_>>(), days).context(UNREADABLE)
+fn archived<'a>(snapshot: &'a Snapshot, days: &Days) -> Result<Vec<MailFile<'a>>> {
+    lookup::list_archived(&snapshot.readable().collect::<Vec<_>>(), days).context(UNREADABLE)
 }
 
 /// Returns every hop of the handoffs that have a file in `folders`.
 pub fn in_folders(snapshot: &Snapshot, folders: &[Folder]) -> Result<Vec<Hop>> {
     let files = current_files(snapshot)?;
-    let chosen: Vec<&Stored> = files.iter().filter(|file| folders.contains(&file.folder)).collect();
+    let chosen: Vec<&MailFile> = files.iter().filter(|file| folders.contains(&file.folder)).collect();
     let ids = lookup::read_all_headers(&chosen, |_, headers| Some(headers.id().to_owned()))?;
     with_ids(snapshot, files, &ids.into_iter().collect())
 }
@@ -84,14 +84,14 @@ pub fn in_folders(snapshot: &Snapshot, folders: &[Folder]) -> Result<Vec<Hop>> {
 pub fn since(snapshot: &Snapshot, start: Timestamp) -> Result<Vec<Hop>> {
     let mut files = current_files(snapshot)?;
     files.extend(archived(snapshot, &Days::Since(start))?);
-    let id_if_recent = |file: &Stored, headers: Handoff| {
+    let id_if_recent = |file: &MailFile, headers: Handoff| {
         let stamps = [header::CREATED_AT, header::ENQUEUED_AT, header::DEQUEUED_AT, header::COMPLETED_AT];
         let has_recent_stamp = stamps.iter().any(|name| headers.time(name) >= Some(start));
         // Mail in the other folders may have changed without getting one of these stamps.
         let has_ended = matches!(file.folder, Folder::Completed | Folder::Sent | Folder::Archive);
         if has_recent_stamp || !has_ended { Some(headers.id().to_owned()) } else { None }
     };
-    let may_be_recent = |file: &&Stored| {
+    let may_be_recent = |file: &&MailFile| {
         file.folder != Folder::Sent || file.name().is_none_or(|name| name.ticket.time.as_second() >= start.as_second())
     };
     let ids = lookup::read_all_headers(&files.iter().filter(may_be_recent).collect::<Vec<_>>(), id_if_recent)?;
@@ -117,23 +117,23 @@ pub fn time_ago(snapshot: &Snapshot, span: Duration) -> Timestamp {
 }
 
 /// Lists the file of every handoff that is not archived.
-pub(super) fn current_files(snapshot: &Snapshot) -> Result<Vec<Stored<'_>>> {
+pub(super) fn current_files(snapshot: &Snapshot) -> Result<Vec<MailFile<'_>>> {
     use Folder::{Completed, Failed, InProcess, Moved, New, Outbox, Sent};
     let folders = [New, InProcess, Completed, Failed, Moved, Sent, Outbox];
-    let mut files = lookup::stored_in(&snapshot.readable().collect::<Vec<_>>(), &folders).context(UNREADABLE)?;
-    let queued = handoffd_queue::all(&snapshot.swarm).unwrap_or_default();
+    let mut files = lookup::list_files(&snapshot.readable().collect::<Vec<_>>(), &folders).context(UNREADABLE)?;
+    let queued = handoffd_queue::queued_sends(&snapshot.swarm).unwrap_or_default();
     let awaiting = queued.into_iter().filter(|send| send.awaits_approval);
-    files.extend(awaiting.map(|send| Stored { mailbox: send.mailbox, folder: Outbox, path: send.path }));
+    files.extend(awaiting.map(|send| MailFile { mailbox: send.mailbox, folder: Outbox, path: send.path }));
     Ok(files)
 }
 
 /// Reads the hops of `files`, oldest first. Archived copies of the same handoffs are included.
-fn read_hops_of<'a>(snapshot: &'a Snapshot, mut files: Vec<Stored<'a>>) -> Result<Vec<Hop>> {
+fn read_hops_of<'a>(snapshot: &'a Snapshot, mut files: Vec<MailFile<'a>>) -> Result<Vec<Hop>> {
     let ids: HashSet<String> = files.iter().filter_map(|file| Some(file.name()?.id.to_owned())).collect();
-    let copies = archived(snapshot, &Days::Only(ids.iter().filter_map(|id| layout::day_of(id)).collect()))?;
+    let copies = archived(snapshot, &Days::Only(ids.iter().filter_map(|id| layout::archive_dir_of(id)).collect()))?;
     files.retain(|file| file.folder != Folder::Archive);
     files.extend(copies.into_iter().filter(|file| file.name().is_some_and(|name| ids.contains(name.id))));
-    let read_hops = |file: &Stored, headers: Handoff| Some(Hop::from_file(file, &headers));
+    let read_hops = |file: &MailFile, headers: Handoff| Some(Hop::from_file(file, &headers));
     let found = lookup::read_all_headers(&files.iter().collect::<Vec<_>>(), read_hops)?;
     let mut hops: Vec<Hop> = found.into_iter().collect::<io::Result<Vec<_>>>()?.into_iter().flatten().collect();
     // Senders' copies sort last, so they add a hop only for a recipient that has no copy.

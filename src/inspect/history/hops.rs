@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::handoff::{Failure, Handoff, header};
-use crate::queue::follow::lookup::Stored;
+use crate::queue::follow::lookup::MailFile;
 use crate::queue::follow::state::CopyState;
 use crate::queue::work::elsewhere;
 
@@ -75,7 +75,7 @@ pub struct Hop {
 }
 
 impl Hop {
-    fn new(Stored { mailbox, path, .. }: &Stored, headers: &Handoff, to: &str, state: CopyState) -> Self {
+    fn new(MailFile { mailbox, path, .. }: &MailFile, headers: &Handoff, to: &str, state: CopyState) -> Self {
         let text = |name: &str| headers.get(name).map(str::to_owned);
         let mut hop = Self {
             id: headers.id().to_owned(),
@@ -89,7 +89,7 @@ impl Hop {
             worker: text(header::WORKER),
             holder: headers.holder_elsewhere().map(str::to_owned),
             has_left: elsewhere::has_left(mailbox, headers),
-            has_arrived: headers.heard_at().is_some(),
+            has_arrived: headers.remote_status_at().is_some(),
             attempts: headers.attempts(),
             created_at: headers.time(header::CREATED_AT),
             enqueued_at: headers.time(header::ENQUEUED_AT),
@@ -99,7 +99,7 @@ impl Hop {
             retried_at: headers.time(header::RETRIED_AT),
             moved_at: headers.time(header::MOVED_AT),
             moved_from: text(header::MOVED_FROM),
-            priorities: text(header::FIRST_PRIORITY).zip(text(header::PRIORITY)),
+            priorities: text(header::ORIGINAL_PRIORITY).zip(text(header::PRIORITY)),
             move_count: headers.move_count(),
             message: text(header::MESSAGE).filter(|message| message != headers.subject()),
             is_notice: headers.is_notice(),
@@ -130,7 +130,7 @@ impl Hop {
     }
 
     /// Returns the hops that one file shows. A sender's copy gives a hop for each recipient, as if none held it.
-    pub(super) fn from_file(file: &Stored, headers: &Handoff) -> io::Result<Vec<Self>> {
+    pub(super) fn from_file(file: &MailFile, headers: &Handoff) -> io::Result<Vec<Self>> {
         let roles = file.mailbox.roles();
         let folder = roles.folder_of(&file.path, headers).unwrap_or(file.folder);
 
@@ -150,7 +150,7 @@ impl Hop {
                 return Ok(vec![hop]);
             }
         };
-        let reason = |to: &str| report.as_ref()?.about(&to.parse().ok()?);
+        let reason = |to: &str| report.as_ref()?.undelivered_reason(&to.parse().ok()?);
         Ok(headers.recipients().map(|to| Self { reason: reason(to), ..Self::new(file, headers, to, state) }).collect())
     }
 

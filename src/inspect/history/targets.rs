@@ -38,7 +38,7 @@ pub fn by_id(snapshot: &Snapshot, id: &str, only: Option<&RoleName>) -> Result<V
 fn keep_role(snapshot: &Snapshot, mut hops: Vec<Hop>, only: Option<&RoleName>, must_match: bool) -> Result<Vec<Hop>> {
     let Some(role) = only else { return Ok(hops) };
     let project = &snapshot.swarm.project;
-    project.anyone(role)?;
+    project.mailbox_owner(role)?;
     let has = |hop: &Hop, name: &RoleName| hop.to == name.as_str() || hop.holder.as_deref() == Some(name.as_str());
     hops.retain(|hop| project.members_of(role).iter().chain([role]).any(|name| has(hop, name)));
     ensure!(!must_match || !hops.is_empty(), "{role} has no copy of that; `handoff-fs trace` shows who has");

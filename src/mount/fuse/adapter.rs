@@ -15,7 +15,7 @@ use rustix::fs::OFlags;
 
 use super::replies::{self, file_type};
 use crate::mount::view::{
-    self, CallContext, Dispatcher, HandleId, NodeId, NotAllowed, ReadData, RequestId, SetAttr, Span, View,
+    self, CallContext, Dispatcher, HandleId, NodeId, NotAllowed, ReadData, ReadRange, RequestId, SetAttr, View,
 };
 use crate::queue::LockWait;
 use crate::store::Overwrite;
@@ -214,7 +214,7 @@ impl Filesystem for Adapter {
         reply: ReplyData,
     ) {
         // The kernel names a lock owner only for a direct read.
-        let range = Span { offset, len: len as usize, is_cached: owner.is_none() };
+        let range = ReadRange { offset, len: len as usize, is_cached: owner.is_none() };
         let notifier = self.notifier.clone();
         let respond = replies::callback(reply, ReplyData::error, move |reply, data: ReadData| {
             if let Some((notifier, (offset, byte))) = notifier.get().zip(data.last_byte)

@@ -17,12 +17,12 @@ const WITHOUT_FUSE: &str = "Or do without: `handoff-fs mount --no-fuse`, with th
 /// Why a mailbox cannot be mounted, and how to fix that.
 #[derive(Debug, thiserror::Error)]
 #[error("{problem}; {cure}")]
-pub struct Obstacle {
+pub struct CannotMount {
     pub problem: String,
     pub cure: String,
 }
 
-impl Obstacle {
+impl CannotMount {
     fn new(problem: String, cure: &str) -> Self {
         Self { problem, cure: format!("{cure}. {WITHOUT_FUSE}") }
     }
@@ -35,19 +35,19 @@ mod absent {
     use std::path::Path;
     use std::sync::Arc;
 
-    use super::Obstacle;
+    use super::CannotMount;
     use crate::agents::wake::WakeErrors;
     use crate::queue::{Mailbox, Queue};
     use crate::store::Directory;
     use crate::sys::mounts::Mounted;
 
-    pub fn check_access() -> Result<(), Obstacle> {
+    pub fn check_access() -> Result<(), CannotMount> {
         Err(no_fuse())
     }
 
-    fn no_fuse() -> Obstacle {
+    fn no_fuse() -> CannotMount {
         let cure = "install it with its default features, on Linux";
-        Obstacle::new("this handoff-fs was built without FUSE".to_owned(), cure)
+        CannotMount::new("this handoff-fs was built without FUSE".to_owned(), cure)
     }
 
     /// Has no values, since `new` always fails.
@@ -60,7 +60,7 @@ mod absent {
             _: Arc<Directory>,
             _: Arc<WakeErrors>,
             _: impl FnOnce(),
-        ) -> Result<Self, Obstacle> {
+        ) -> Result<Self, CannotMount> {
             Err(no_fuse())
         }
 

@@ -9,14 +9,14 @@ use std::{io, thread};
 
 use fuser::{Config, MountOption, Session};
 
-use super::Obstacle;
+use super::CannotMount;
 use super::adapter::Adapter;
 use crate::agents::wake::WakeErrors;
 use crate::mount::view::{Backing, Dispatcher};
 use crate::queue::{Mailbox, Queue};
 use crate::store::Directory;
 use crate::sys::mounts::{self, HELPER, Mounted};
-use crate::sys::process::may_administer;
+use crate::sys::process::has_cap_sys_admin;
 
 /// A mounted view. Only the user who mounted it has access.
 pub struct Mount {
@@ -33,7 +33,7 @@ impl Mount {
         directory: Arc<Directory>,
         wake_errors: Arc<WakeErrors>,
         on_end: impl FnOnce() + Send + 'static,
-    ) -> Result<Self, Obstacle> {
+    ) -> Result<Self, CannotMount> {
         check_access()?;
         let backing = Backing { queue, mailbox, directory, wake_errors, budget: Default::default() };
         Self::start(backing, on_end).map_err(|error| explain_refusal(&error))
@@ -95,30 +95,33 @@ fn is_in_container() -> bool {
 }
 
 /// Checks the requirements for mounting that can be checked without trying to mount.
-pub fn check_access() -> Result<(), Obstacle> {
+pub fn check_access() -> Result<(), CannotMount> {
     if let Err(error) = File::options().read(true).write(true).open(DEVICE) {
         let cure = match error.raw_os_error() {
             Some(libc::EACCES) => "have it made usable with `sudo chmod 666 /dev/fuse`",
             _ if is_in_container() => CONTAINER_CURE,
             _ => "load the kernel's module with `sudo modprobe fuse`; in a container, pass `--device /dev/fuse`",
         };
-        return Err(Obstacle::new(format!("cannot open {DEVICE}: {error}"), cure));
+        return Err(CannotMount::new(format!("cannot open {DEVICE}: {error}"), cure));
     }
     let path = std::env::var_os("PATH").unwrap_or_default();
     let has_helper = std::env::split_paths(&path).any(|dir| dir.join(HELPER).is_file());
     let is_root = rustix::process::geteuid().is_root();
     if !has_helper && !is_root {
         let problem = format!("{HELPER} is not on the PATH, and only root can mount without it");
-        return Err(Obstacle::new(problem, "install the `fuse3` package"));
+        return Err(CannotMount::new(problem, "install the `fuse3` package"));
     }
-    if is_root && !may_administer() {
-        return Err(Obstacle::new("this process lacks CAP_SYS_ADMIN, which mounting needs".to_owned(), CONTAINER_CURE));
+    if is_root && !has_cap_sys_admin() {
+        return Err(CannotMount::new(
+            "this process lacks CAP_SYS_ADMIN, which mounting needs".to_owned(),
+            CONTAINER_CURE,
+        ));
     }
     Ok(())
 }
 
 /// Guesses why the kernel or fusermount3 refused a mount, and suggests the fix.
-fn explain_refusal(error: &io::Error) -> Obstacle {
+fn explain_refusal(error: &io::Error) -> CannotMount {
     let has_apparmor =
         fs::read_to_string("/sys/module/apparmor/parameters/enabled").is_ok_and(|enabled| enabled.starts_with('Y'));
     let cure = if is_in_container() {
@@ -129,5 +132,5 @@ fn explain_refusal(error: &io::Error) -> Obstacle {
     } else {
         "see that you own the directory, and that fusermount3 is setuid root"
     };
-    Obstacle::new(error.to_string().trim().to_owned(), cure)
+    CannotMount::new(error.to_string().trim().to_owned(), cure)
 }

@@ -62,25 +62,25 @@ impl Budget {
     }
 
     /// Counts `bytes` against the budget until the result is dropped.
-    pub fn charge<T>(&self, value: T, bytes: usize) -> Held<T> {
+    pub fn charge<T>(&self, value: T, bytes: usize) -> Budgeted<T> {
         self.0.fetch_add(bytes, Relaxed);
-        Held { value, bytes, budget: self.clone() }
+        Budgeted { value, bytes, budget: self.clone() }
     }
 
-    pub fn hold_text(&self, text: Vec<u8>) -> Held<Vec<u8>> {
+    pub fn charge_bytes(&self, text: Vec<u8>) -> Budgeted<Vec<u8>> {
         let bytes = text.capacity();
         self.charge(text, bytes)
     }
 }
 
 /// A value whose memory counts against a `Budget`.
-pub struct Held<T> {
+pub struct Budgeted<T> {
     value: T,
     bytes: usize,
     budget: Budget,
 }
 
-impl<T> Deref for Held<T> {
+impl<T> Deref for Budgeted<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -88,7 +88,7 @@ impl<T> Deref for Held<T> {
     }
 }
 
-impl<T> Drop for Held<T> {
+impl<T> Drop for Budgeted<T> {
     fn drop(&mut self) {
         self.budget.0.fetch_sub(self.bytes, Relaxed);
     }

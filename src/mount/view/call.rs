@@ -39,22 +39,22 @@ pub struct CallContext {
 
 impl CallContext {
     /// Fails if nobody can read the caller's output, so that such a waiter claims no mail.
-    pub(super) fn check_heard(self) -> Result<()> {
-        if self.thread.is_unheard() { Err(Error::Unheard) } else { Ok(()) }
+    pub(super) fn check_output_is_read(self) -> Result<()> {
+        if self.thread.has_lost_its_reader() { Err(Error::Unheard) } else { Ok(()) }
     }
 }
 
 /// The part of a file that a read asks for.
 #[derive(Clone, Copy, Debug)]
-pub struct Span {
+pub struct ReadRange {
     pub offset: u64,
     pub len: usize,
     /// Whether the read fills the kernel's page cache, rather than the caller's buffer.
     pub is_cached: bool,
 }
 
-impl Span {
-    pub(super) fn of(self, bytes: &[u8]) -> &[u8] {
+impl ReadRange {
+    pub(super) fn slice(self, bytes: &[u8]) -> &[u8] {
         let rest = usize::try_from(self.offset).ok().and_then(|offset| bytes.get(offset..)).unwrap_or_default();
         rest.get(..self.len).unwrap_or(rest)
     }

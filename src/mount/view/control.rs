@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::time::Duration;
 
-use super::backing::{Budget, Held};
-use super::draft::{Drafts, Stage};
+use super::backing::{Budget, Budgeted};
+use super::draft::{DraftStage, NamedDrafts};
 use super::error::Later;
 use super::waiters::Waiters;
-use super::{Backing, CallContext, Error, Limit, Result, Span};
+use super::{Backing, CallContext, Error, Limit, ReadRange, Result};
 use crate::queue::mailbox::heartbeat;
 use crate::service::request::{Call, MAX_REQUEST_BYTES, Request, Response, Watch, join};
 use crate::service::{self, Service};
@@ -15,14 +15,14 @@ use crate::service::{self, Service};
 #[derive(Default)]
 pub(super) struct Control {
     /// The request, in the pieces in which it was written.
-    request: Vec<Held<Vec<u8>>>,
-    response: Option<Held<Vec<u8>>>,
+    request: Vec<Budgeted<Vec<u8>>>,
+    response: Option<Budgeted<Vec<u8>>>,
 }
 
 /// The parts of the view that a request may need.
 pub(super) struct Surroundings<'a> {
     pub backing: &'a Backing,
-    pub drafts: &'a mut Drafts,
+    pub drafts: &'a mut NamedDrafts,
     pub waiters: &'a mut Waiters,
     pub budget: &'a Budget,
 }
@@ -36,19 +36,19 @@ impl Control {
             return Err(Limit::Size.into());
         }
         budget.check()?;
-        self.request.push(budget.hold_text(data.to_vec()));
+        self.request.push(budget.charge_bytes(data.to_vec()));
         Ok(())
     }
 
-    pub fn read(&mut self, mut around: Surroundings, span: Span, context: CallContext) -> Result<Vec<u8>> {
+    pub fn read(&mut self, mut around: Surroundings, span: ReadRange, context: CallContext) -> Result<Vec<u8>> {
         if self.response.is_none() {
             let bytes: Vec<u8> = self.request.iter().flat_map(|piece| piece.iter().copied()).collect();
             let request = Request::decode(&bytes).map_err(|_| Error::BadRequest)?;
             let response = join(&around.answer(&request, context)?, &[]);
-            self.response = Some(around.budget.hold_text(response.map_err(std::io::Error::from)?));
+            self.response = Some(around.budget.charge_bytes(response.map_err(std::io::Error::from)?));
             self.request.clear();
         }
-        Ok(self.response.as_ref().map(|response| span.of(response).to_vec()).unwrap_or_default())
+        Ok(self.response.as_ref().map(|response| span.slice(response).to_vec()).unwrap_or_default())
     }
 }
 
@@ -72,7 +72,7 @@ impl Surroundings<'_> {
                 };
                 if !inquiry.must_wait()? {
                     if *is_for_stdout {
-                        context.check_heard()?;
+                        context.check_output_is_read()?;
                     }
                     if let Some(outcomes) = inquiry.end_wait(context.lock_wait)? {
                         return Ok(Ok(Response::Outcomes(outcomes)));
@@ -102,14 +102,14 @@ impl Surroundings<'_> {
                     self.waiters.await_work(&reader, context)?;
                 }
                 if *is_for_stdout {
-                    context.check_heard()?;
+                    context.check_output_is_read()?;
                 }
             }
             // An agent that writes its draft into `outbox/` and then runs `send` has sent it already.
             Call::SendFile { path } => {
-                if let Some(draft) = self.drafts.at(Path::new(path)) {
+                if let Some(draft) = self.drafts.get(Path::new(path)) {
                     return Ok(match &draft.lock().stage {
-                        Stage::Delivered(Some(receipt)) => Ok(Response::Sent(service.sent(receipt.clone()))),
+                        DraftStage::Delivered(Some(receipt)) => Ok(Response::Sent(service.sent(receipt.clone()))),
                         _ => Err(service::Error::NotAllowed { reason: Error::BeingWritten(path.into()).to_string() }),
                     });
                 }

@@ -15,7 +15,7 @@ use super::error::Later;
 use super::open_files::OpenFiles;
 use super::tree::Tree;
 use super::waiters::Waiters;
-use super::writing::must_wait;
+use super::writing::should_retry;
 use super::{Backing, CallContext, Error, RequestId, Result};
 use crate::queue::LockWait;
 use crate::sys::Thread;
@@ -48,7 +48,7 @@ fn refusal_recorder(backing: &Backing) -> impl Fn(&Error) + use<> {
     let mailbox = backing.mailbox.clone();
     move |error| {
         if error.is_refusal() {
-            mailbox.note_refusal(error.to_string());
+            mailbox.record_refusal(error.to_string());
         }
     }
 }
@@ -132,7 +132,7 @@ impl Dispatcher {
         let retry: Retry = Box::new(move |view, context| {
             match view.map_or(Err(Error::Closed), |view| view.run(|view| call(view, context))) {
                 Err(Error::Later(later)) => return Some(later),
-                Err(error) if must_wait(&error, context.lock_wait) => return Some(Later::Soon),
+                Err(error) if should_retry(&error, context.lock_wait) => return Some(Later::Soon),
                 result => answer.take().map(|answer| answer(result.inspect_err(&record_refusal))),
             };
             None

@@ -27,7 +27,7 @@ pub(super) struct DraftBuffer {
     pub permissions: u32,
     pub modified: SystemTime,
     pub text: Vec<u8>,
-    pub stage: Stage,
+    pub stage: DraftStage,
     /// The number of handles that their openers still have open.
     pub writers: usize,
     /// Whether the text has changed since it was last judged.
@@ -44,7 +44,7 @@ pub(super) struct StoredDraft {
     pub text: Vec<u8>,
 }
 
-pub(super) enum Stage {
+pub(super) enum DraftStage {
     Open,
     /// Mail written into `inbox/new/` has no receipt.
     Delivered(Option<Receipt>),
@@ -66,7 +66,7 @@ impl DraftBuffer {
             permissions,
             modified,
             text: Vec::new(),
-            stage: Stage::Open,
+            stage: DraftStage::Open,
             writers: 0,
             is_dirty: true,
             early_check: Some(EarlyCheck::default()),
@@ -75,12 +75,16 @@ impl DraftBuffer {
     }
 
     pub fn is_open(&self) -> bool {
-        matches!(self.stage, Stage::Open)
+        matches!(self.stage, DraftStage::Open)
     }
 
     /// Fails with the cause of the refusal, if the draft has been refused.
     pub fn check_not_refused(&self) -> Result<()> {
-        if let Stage::Refused { cause, .. } = &self.stage { Err(Error::DraftRefused(cause.clone())) } else { Ok(()) }
+        if let DraftStage::Refused { cause, .. } = &self.stage {
+            Err(Error::DraftRefused(cause.clone()))
+        } else {
+            Ok(())
+        }
     }
 
     pub fn size_limit(&self) -> usize {
@@ -119,7 +123,7 @@ impl DraftBuffer {
     /// A failed write does not advance the offset. Python then retries the same bytes, while a shell sends its next
     /// line.
     pub fn append_after_refusal(&mut self, offset: u64, data: &[u8], limit: usize) {
-        let Stage::Refused { last_write, .. } = &mut self.stage else { return };
+        let DraftStage::Refused { last_write, .. } = &mut self.stage else { return };
         let previous = last_write.replace((offset, data.len()));
         let start = previous.filter(|&(at, _)| at == offset).and_then(|(_, len)| self.text.len().checked_sub(len));
         let retry_from = start.filter(|&start| data.starts_with(&self.text[start..]));
@@ -133,19 +137,19 @@ const MAX_LINGERING: usize = 4096;
 const MAX_LINGERING_BYTES: usize = 16 << 20;
 
 /// The drafts that can be looked up by path: those being written, and those just delivered.
-pub(super) struct Drafts {
+pub(super) struct NamedDrafts {
     clock: Clock,
     named: HashMap<PathBuf, SharedDraft>,
     lingering: VecDeque<(Instant, usize, SharedDraft)>,
     lingering_bytes: usize,
 }
 
-impl Drafts {
+impl NamedDrafts {
     pub fn new(clock: Clock) -> Self {
         Self { clock, named: HashMap::new(), lingering: VecDeque::new(), lingering_bytes: 0 }
     }
 
-    pub fn at(&mut self, path: &Path) -> Option<SharedDraft> {
+    pub fn get(&mut self, path: &Path) -> Option<SharedDraft> {
         self.expire();
         self.named.get(path).cloned()
     }

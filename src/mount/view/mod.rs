@@ -21,7 +21,7 @@ mod writing;
 mod tests;
 
 pub use self::backing::Backing;
-pub use self::call::{Attributes, CallContext, HandleId, NodeId, RequestId, SetAttr, Span};
+pub use self::call::{Attributes, CallContext, HandleId, NodeId, ReadRange, RequestId, SetAttr};
 pub use self::dispatcher::{Dispatcher, View};
 pub use self::error::{Error, Limit, NotAllowed, Result};
 pub use self::open_files::{OpenResult, ReadData};

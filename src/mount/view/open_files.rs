@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 
 use rustix::fs::{Mode, OFlags};
 
-use super::backing::Held;
+use super::backing::Budgeted;
 use super::control::{Control, Surroundings};
 use super::draft::{DEFAULT_PERMISSIONS, SharedDraft};
 use super::nodes::{LinkState, Node, NodeKind};
@@ -18,7 +18,9 @@ use super::tree::Tree;
 use super::virtual_file::{FileText, VirtualName, VirtualNode};
 use super::waiters::Waiters;
 use super::writing::OpenDrafts;
-use super::{Attributes, CallContext, Error, HandleId, Limit, LookupResult, NodeId, NotAllowed, Result, SetAttr, Span};
+use super::{
+    Attributes, CallContext, Error, HandleId, Limit, LookupResult, NodeId, NotAllowed, ReadRange, Result, SetAttr,
+};
 use crate::queue::Forbidden;
 use crate::queue::work::moves;
 use crate::store::{DirEntry, Disk, Entry};
@@ -49,7 +51,7 @@ enum OpenFile {
         /// Whether the file is new mail that another tool is writing, which is synced when it is closed.
         is_incoming_mail: bool,
     },
-    Listing(Option<Held<Vec<DirEntry>>>),
+    Listing(Option<Budgeted<Vec<DirEntry>>>),
     /// A draft that is open for writing. `OpenDrafts` has its state.
     DraftWriter,
     DraftReader(SharedDraft),
@@ -138,25 +140,28 @@ impl OpenFiles {
             let found = LookupResult { node, attributes: tree.attributes(node)?, is_cacheable: false };
             return Ok((found, self.add(id, OpenFile::DraftWriter)));
         }
-        let is_incoming_mail = moves::may_be_filed(&tree.backing.mailbox, &path) && !tree.restamps.is_hidden(&path);
+        let is_incoming_mail =
+            moves::may_write_in_place(&tree.backing.mailbox, &path) && !tree.restamps.is_hidden(&path);
         if Entry::of(&path).is_protected() && !is_incoming_mail {
-            return Err(Forbidden::PlaceOfMail(path).into());
+            return Err(Forbidden::ReservedForMail(path).into());
         }
         let mode = Mode::from_raw_mode(permissions);
         let file = tree.backing.directory.open_file(&path, stored_flags(flags) | OFlags::CREATE, mode)?;
-        tree.restamps.note_arrival(&path);
+        tree.restamps.record_new_file(&path);
         let found = tree.find_stored(path)?;
         let handle = file_handle(tree, found.node, file, is_incoming_mail)?;
         Ok((found, self.add(id, handle)))
     }
 
-    pub fn read(&mut self, tree: &mut Tree, id: HandleId, range: Span, context: CallContext) -> Result<ReadData> {
+    pub fn read(&mut self, tree: &mut Tree, id: HandleId, range: ReadRange, context: CallContext) -> Result<ReadData> {
         let Tree { backing, nodes, drafts, .. } = tree;
         let budget = &backing.budget;
         let bytes = match self.handles.get_mut(&id).ok_or(Error::BadHandle)? {
             OpenFile::File { file, .. } => read_fully(file, range)?,
-            OpenFile::DraftReader(draft) => range.of(&draft.lock().text).to_vec(),
-            OpenFile::DraftWriter => range.of(&self.drafts.draft_of(id).ok_or(Error::BadHandle)?.lock().text).to_vec(),
+            OpenFile::DraftReader(draft) => range.slice(&draft.lock().text).to_vec(),
+            OpenFile::DraftWriter => {
+                range.slice(&self.drafts.draft_of(id).ok_or(Error::BadHandle)?.lock().text).to_vec()
+            }
             OpenFile::Control(control) => {
                 control.read(Surroundings { backing, drafts, waiters: &mut self.waiters, budget }, range, context)?
             }
@@ -173,7 +178,7 @@ impl OpenFiles {
                         text.insert(first)
                     }
                 };
-                return Ok(ReadData { last_byte: file.byte_to_store(text, range)?, bytes: range.of(text).to_vec() });
+                return Ok(ReadData { last_byte: file.byte_to_store(text, range)?, bytes: range.slice(text).to_vec() });
             }
             OpenFile::Listing(_) => return Err(Error::BadHandle),
         };
@@ -229,7 +234,7 @@ impl OpenFiles {
     pub fn flush(&mut self, tree: &mut Tree, id: HandleId, context: CallContext) -> Result<()> {
         match self.handles.get(&id) {
             Some(OpenFile::File { node, is_incoming_mail: true, .. }) => {
-                Ok(moves::finish_filing(&tree.backing.mailbox, &tree.nodes.get(*node)?.path)?)
+                Ok(moves::sync_written_file(&tree.backing.mailbox, &tree.nodes.get(*node)?.path)?)
             }
             _ => self.drafts.flush(tree, id, context),
         }
@@ -282,7 +287,7 @@ fn stored_flags(flags: OFlags) -> OFlags {
 }
 
 /// Reads until `len` bytes or the end of the file, since the kernel treats a short read as the end.
-fn read_fully(file: &File, Span { offset, len, .. }: Span) -> io::Result<Vec<u8>> {
+fn read_fully(file: &File, ReadRange { offset, len, .. }: ReadRange) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; len];
     let mut filled = 0;
     while filled < len {

@@ -13,7 +13,7 @@ use proptest::test_runner::RngSeed;
 use rustix::fs::OFlags;
 use tempfile::TempDir;
 
-use super::{Backing, CallContext, Dispatcher, Error, HandleId, NodeId, RequestId, Result, Span, View};
+use super::{Backing, CallContext, Dispatcher, Error, HandleId, NodeId, ReadRange, RequestId, Result, View};
 use crate::project::{Checkout, Project, ReceiveMode, Role, Settings};
 use crate::queue::{LockWait, ProcessKind, Queue};
 use crate::store::{Directories, Overwrite};
@@ -22,7 +22,7 @@ use crate::sys::{Clock, Thread};
 /// The calling thread cannot be inspected, so a draft is judged at `release` rather than at `flush`.
 const CONTEXT: CallContext =
     CallContext { request: RequestId(0), thread: Thread(0), lock_wait: LockWait::LastTry, is_interrupted: false };
-const WHOLE: Span = Span { offset: 0, len: 1 << 20, is_cached: false };
+const WHOLE: ReadRange = ReadRange { offset: 0, len: 1 << 20, is_cached: false };
 
 /// The mailbox of one role, `solo`, which writes to itself.
 struct TestMount {
@@ -43,7 +43,7 @@ impl TestMount {
             mode: ReceiveMode::Task,
         }];
         let checkout = Checkout { root: root.clone(), git_dir: root.join(".git") };
-        let project = Project { checkout, roles, others: Vec::new(), settings: Settings::default() };
+        let project = Project { checkout, roles, other_mailboxes: Vec::new(), settings: Settings::default() };
         let directories = Directories::default();
         let directory = directories.of(&root);
         let queue = Arc::new(Queue::on_disk(project, ProcessKind::Daemon, Clock::system(), Arc::new(directories)));

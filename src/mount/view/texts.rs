@@ -43,7 +43,7 @@ pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
     let types: Vec<String> = kinds.iter().map(describe_kind).collect();
     let per_line = types.len().div_ceil(MAX_TYPE_LINES).max(1);
     let types: String = types.chunks(per_line).map(|line| format!("  {}\n", line.join("; "))).collect();
-    let merging = if kinds.name_the_merge_script() { print::ABOUT_MERGE_SCRIPT } else { "" };
+    let merging = if kinds.mention_merge_script() { print::ABOUT_MERGE_SCRIPT } else { "" };
     let readers = if local.is_shared() {
         "Put your own role for ROLE, and in the `from` of each draft."
     } else {
@@ -109,7 +109,7 @@ pub(super) fn status(service: Service, wake_errors: &WakeErrors) -> io::Result<S
         }
         drop(index);
         for (name, pool) in swarm.pools_of(role) {
-            text += &format!("POOL: {name}: {} waiting\n", pools::waiting_in(pool, name)?);
+            text += &format!("POOL: {name}: {} waiting\n", pools::count_in_pool(pool, name)?);
         }
         let urgent = service.urgent(&Reader { role: role.clone(), worker: None })?;
         if !urgent.is_empty() {
@@ -118,7 +118,7 @@ pub(super) fn status(service: Service, wake_errors: &WakeErrors) -> io::Result<S
         if pause::is_paused(mailbox, role)? {
             text += "PAUSED: nothing is claimed until `handoff-fs resume`\n";
         }
-        for path in handoffd_queue::blocking_claims_of(swarm, role)? {
+        for path in handoffd_queue::sends_blocking_claims(swarm, role)? {
             text += &format!("WAITING_FOR_APPROVAL: {}\n", printable_path(&path));
         }
         if let Some(error) = wake_errors.get(role) {
@@ -127,7 +127,7 @@ pub(super) fn status(service: Service, wake_errors: &WakeErrors) -> io::Result<S
     }
     text += &print::unsent(&service.unsent()?);
     text += &format!("LAST_SEND: {}\n", mailbox.last_send().as_deref().unwrap_or("none since the mount"));
-    if let Some(warning) = swarm.commits_of(mailbox).and_then(|commits| commits.check.found()) {
+    if let Some(warning) = swarm.commits_of(mailbox).and_then(|commits| commits.status_check.last_result()) {
         text += &format!("WARNING: {warning}\n");
     }
     if let Some((reason, age)) = mailbox.last_refusal() {

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use rustix::fs::{Mode, OFlags};
 
-use super::draft::{DEFAULT_PERMISSIONS, DraftBuffer, Drafts, SharedDraft, Stage};
+use super::draft::{DEFAULT_PERMISSIONS, DraftBuffer, DraftStage, NamedDrafts, SharedDraft};
 use super::nodes::{LinkState, NodeKind, Nodes};
 use super::virtual_file::{VirtualName, VirtualNode};
 use super::{Attributes, Backing, CallContext, Error, NodeId, NotAllowed, Result, SetAttr};
@@ -30,7 +30,7 @@ pub struct LookupResult {
 pub struct Tree {
     pub(super) backing: Backing,
     pub(super) nodes: Nodes,
-    pub(super) drafts: Drafts,
+    pub(super) drafts: NamedDrafts,
     pub(super) restamps: Restamps,
     mounted_at: SystemTime,
 }
@@ -39,7 +39,7 @@ impl Tree {
     pub(super) fn new(backing: Backing) -> Self {
         Self {
             nodes: Nodes::new(),
-            drafts: Drafts::new(backing.clock().clone()),
+            drafts: NamedDrafts::new(backing.clock().clone()),
             restamps: Restamps::new(backing.directory.clone(), backing.clock().clone()),
             mounted_at: backing.clock().file_time(),
             backing,
@@ -66,7 +66,7 @@ impl Tree {
                 is_cacheable: false,
             });
         }
-        if let Some(draft) = self.drafts.at(&path) {
+        if let Some(draft) = self.drafts.get(&path) {
             let node = self.nodes.add_new(path, NodeKind::Draft(Arc::downgrade(&draft)));
             return Ok(LookupResult { node, attributes: draft.lock().attributes(), is_cacheable: false });
         }
@@ -84,7 +84,8 @@ impl Tree {
     }
 
     pub(super) fn find_stored(&mut self, path: PathBuf) -> Result<LookupResult> {
-        let attributes = Attributes::of_stored(&self.backing.directory.pin(&self.backing.stored_path(&path)?)?)?;
+        let attributes =
+            Attributes::of_stored(&self.backing.directory.open_path_only(&self.backing.stored_path(&path)?)?)?;
         let is_cacheable = attributes.kind == FileKind::Directory && Entry::of(&path) == Entry::StandardDir;
         Ok(LookupResult {
             node: self.nodes.add_stored(path, attributes.inode, attributes.kind),
@@ -124,7 +125,7 @@ impl Tree {
                 return Err(Error::NotFound);
             }
         }
-        Ok(Arc::new(self.backing.directory.pin(&self.backing.stored_path(&node.path)?)?))
+        Ok(Arc::new(self.backing.directory.open_path_only(&self.backing.stored_path(&node.path)?)?))
     }
 
     /// Sets the attributes of a stored file. `open` is the open file, if the call was made on a handle.
@@ -203,7 +204,7 @@ impl Tree {
         let stored = self.backing.stored_path(&path)?;
         match moves::unlink(&self.backing.mailbox, &stored, || context.thread.is_git(), context.lock_wait) {
             // Another writer's draft may have been sent and removed since the kernel looked up the name.
-            Err(error) if error.is_absence() && Entry::of(&path).is_send() => {}
+            Err(error) if error.is_not_found() && Entry::of(&path).is_send() => {}
             removed => removed?,
         }
         self.nodes.detach(&path, LinkState::Unlinked);
@@ -225,7 +226,7 @@ impl Tree {
         if from == to {
             return Ok(());
         }
-        if let Some(draft) = self.drafts.at(&from) {
+        if let Some(draft) = self.drafts.get(&from) {
             return self.rename_draft(&draft, &from, &to);
         }
         let stored = self.backing.stored_path(&from)?;
@@ -242,7 +243,7 @@ impl Tree {
         if to.starts_with(Folder::New.path()) {
             pools::try_return_to_pool(&self.backing.queue.swarm(), &self.backing.mailbox);
         }
-        self.restamps.note_arrival(&to);
+        self.restamps.record_new_file(&to);
         self.drafts.unlink(&to);
         self.nodes.rename(&from, &to);
         Ok(())
@@ -277,7 +278,7 @@ impl Tree {
         if receipt.path != to {
             let inode = self.nodes.unique_number();
             let draft = DraftBuffer::new(to.to_owned(), inode, DEFAULT_PERMISSIONS, backing.clock().file_time());
-            let draft = DraftBuffer { text, stage: Stage::Delivered(Some(receipt)), ..draft }.into_shared();
+            let draft = DraftBuffer { text, stage: DraftStage::Delivered(Some(receipt)), ..draft }.into_shared();
             self.drafts.insert(&draft);
             self.drafts.keep_lingering(&draft);
         }
@@ -297,7 +298,7 @@ impl Tree {
         } else if draft.is_open() {
             return Err(Error::BeingWritten(from.to_owned()));
         } else if target.is_among_mail() || target == Entry::StandardDir || is_earlier_failure() {
-            return Err(Forbidden::PlaceOfMail(to.to_owned()).into());
+            return Err(Forbidden::ReservedForMail(to.to_owned()).into());
         } else {
             // Editors make a backup by renaming the old file, so store a plain copy.
             self.backing.directory.write(to, &draft.text)?;

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::backing::Held;
+use super::backing::Budgeted;
 use super::error::Later;
 use super::waiters::Waiters;
-use super::{Attributes, Backing, CallContext, Error, HandleId, Result, Span, texts};
+use super::{Attributes, Backing, CallContext, Error, HandleId, ReadRange, Result, texts};
 use crate::handoff::name;
 use crate::queue::Reader;
 use crate::service::request::{CONTROL_FILE, Caller, MailFilter};
@@ -83,7 +83,7 @@ fn split_reader(name: &str) -> Option<(&str, Caller)> {
 const MIN_REPORTED_LEN: u64 = 4096;
 
 /// The text of a handle's first read, which later reads at any offset are served from.
-pub(super) type FileText = Arc<Held<Vec<u8>>>;
+pub(super) type FileText = Arc<Budgeted<Vec<u8>>>;
 
 /// The state of a virtual file for one lookup.
 pub(super) struct VirtualNode {
@@ -146,13 +146,13 @@ impl VirtualNode {
                     return Err(waiters.block_sender(inquiry, context));
                 }
                 if waits {
-                    context.check_heard()?;
+                    context.check_output_is_read()?;
                 }
                 Ok(String::new())
             })?;
             waiters.release_sender(context.request, handle);
         } else if blocks && let Some(reader) = self.waiting_reader(backing) {
-            waiters.await_work(&reader, context).and_then(|()| context.check_heard())?;
+            waiters.await_work(&reader, context).and_then(|()| context.check_output_is_read())?;
             waiters.give_turn(context.request, handle, reader);
         }
         Ok(())
@@ -193,7 +193,7 @@ impl VirtualNode {
                 return text;
             }
         };
-        Ok(Arc::new(backing.budget.hold_text(text.into_bytes())))
+        Ok(Arc::new(backing.budget.charge_bytes(text.into_bytes())))
     }
 
     /// Returns the text that a read would get, without claiming or changing anything.
@@ -206,7 +206,7 @@ impl VirtualNode {
         let text = backing.serve(|service| match &mut self.name {
             VirtualName::Readme => Ok(texts::readme(service)),
             VirtualName::Status => match service.swarm.commits_of(service.mailbox) {
-                Some(commits) if commits.check.is_about_to_answer() => Err(Error::Later(Later::Soon)),
+                Some(commits) if commits.status_check.is_pending() => Err(Error::Later(Later::Soon)),
                 _ => Ok(texts::status(service, &backing.wake_errors)?),
             },
             VirtualName::Control => Ok(String::new()),
@@ -218,7 +218,7 @@ impl VirtualNode {
             }
             VirtualName::Sent(file) => file.inquire(backing, |inquiry| Ok(print::outcomes(&inquiry.peek(is_wait)?))),
         })?;
-        let text = Arc::new(backing.budget.hold_text(text.into_bytes()));
+        let text = Arc::new(backing.budget.charge_bytes(text.into_bytes()));
         self.snapshot = self.name.is_listed().then(|| text.clone());
         Ok(text)
     }
@@ -231,7 +231,7 @@ impl VirtualNode {
 
     /// Returns the offset and value of the text's last byte, if the kernel's cache needs it. sendfile and splice read
     /// through that cache and stop at the cached size, which storing the last byte raises.
-    pub fn byte_to_store(&mut self, text: &[u8], range: Span) -> Result<Option<(u64, u8)>> {
+    pub fn byte_to_store(&mut self, text: &[u8], range: ReadRange) -> Result<Option<(u64, u8)>> {
         let reported = self.reported_len();
         let to_store = match text.split_last().map(|(&byte, before)| (before.len() as u64, byte)) {
             Some((offset, _)) if offset < reported || !range.is_cached => None,

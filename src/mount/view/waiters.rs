@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::error::Later;
-use super::{CallContext, Error, HandleId, Limit, RequestId, Result, Span};
-use crate::queue::follow::waits::Waiting;
+use super::{CallContext, Error, HandleId, Limit, ReadRange, RequestId, Result};
+use crate::queue::follow::waits::WaitGuard;
 use crate::queue::mailbox::heartbeat;
 use crate::queue::work::{claim, pools};
 use crate::queue::{BlockedReader, Mailbox, Queue, Reader, Swarm};
@@ -33,9 +33,9 @@ pub(super) struct Waiters {
     blocked: HashMap<RequestId, BlockedReader>,
     turns: HashMap<HandleId, Turn>,
     /// The senders who are blocked until their mail ends.
-    senders: HashMap<RequestId, Option<Waiting>>,
+    senders: HashMap<RequestId, Option<WaitGuard>>,
     /// The senders whose `open` has returned but who have not read yet. No other reader may claim their answers.
-    released_senders: HashMap<HandleId, Waiting>,
+    released_senders: HashMap<HandleId, WaitGuard>,
 }
 
 impl Waiters {
@@ -56,7 +56,7 @@ impl Waiters {
         let listener =
             self.blocked.get(&context.request).filter(|listener| listener.is_still_for(&swarm, &reader.role));
         let versions = listener.map(BlockedReader::pool_versions);
-        let in_pools = pools::waiting_for(&swarm, &reader.role)?;
+        let in_pools = pools::count_for_role(&swarm, &reader.role)?;
         if self.has_work_for(&swarm, reader, in_pools)? {
             return Ok(());
         }
@@ -64,7 +64,7 @@ impl Waiters {
             return Err(Error::Interrupted);
         }
         match listener.zip(versions) {
-            Some((listener, versions)) if in_pools > 0 => listener.pass(&versions),
+            Some((listener, versions)) if in_pools > 0 => listener.yield_turn(&versions),
             Some(_) => {}
             None if self.blocked.len() >= MAX_WAITERS => return Err(Limit::Waiters.into()),
             None => {
@@ -79,9 +79,15 @@ impl Waiters {
     }
 
     /// Like `await_work`, for the read that is about to claim.
-    pub fn await_claim(&mut self, handle: HandleId, reader: &Reader, span: Span, context: CallContext) -> Result<()> {
+    pub fn await_claim(
+        &mut self,
+        handle: HandleId,
+        reader: &Reader,
+        span: ReadRange,
+        context: CallContext,
+    ) -> Result<()> {
         // `sendfile` keeps its output locked during a read, so for it the check at `open` has to be enough.
-        let check_heard = || if span.is_cached { Ok(()) } else { context.check_heard() };
+        let check_heard = || if span.is_cached { Ok(()) } else { context.check_output_is_read() };
         let result = self.await_work(reader, context).and_then(|()| check_heard());
         result.inspect_err(|_| self.end_turn(handle))
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rustix::fs::OFlags;
 
-use super::draft::{DraftBuffer, SharedDraft, Stage, StoredDraft};
+use super::draft::{DraftBuffer, DraftStage, SharedDraft, StoredDraft};
 use super::nodes::NodeKind;
 use super::tree::Tree;
 use super::{Backing, CallContext, Error, HandleId, Limit, NodeId, NotAllowed, Result, SetAttr};
@@ -48,16 +48,16 @@ impl DraftWriter {
         let end = start.saturating_add(data.len());
         let has_room = end.min(limit).saturating_sub(len) <= room;
         let result = match draft.stage {
-            Stage::Delivered(_) if start >= len && data.trim_ascii().is_empty() => return Ok(()),
-            Stage::Delivered(_) => return Err(NotAllowed::AlreadySent(draft.path.clone()).into()),
-            Stage::Refused { .. } => {
+            DraftStage::Delivered(_) if start >= len && data.trim_ascii().is_empty() => return Ok(()),
+            DraftStage::Delivered(_) => return Err(NotAllowed::AlreadySent(draft.path.clone()).into()),
+            DraftStage::Refused { .. } => {
                 if has_room {
                     draft.append_after_refusal(offset, data, limit);
                 }
                 return draft.check_not_refused();
             }
-            Stage::Open if !has_room => abandon(backing, draft, Limit::Memory.into()),
-            Stage::Open => {
+            DraftStage::Open if !has_room => abandon(backing, draft, Limit::Memory.into()),
+            DraftStage::Open => {
                 // Keep one byte past the limit, so that the judge sees that the draft is too large.
                 draft.write_at(start, data, limit + 1);
                 draft.modified = backing.clock().file_time();
@@ -70,7 +70,7 @@ impl DraftWriter {
                 }
             }
         };
-        if let Stage::Refused { last_write, .. } = &mut draft.stage {
+        if let DraftStage::Refused { last_write, .. } = &mut draft.stage {
             *last_write = Some((offset, data.len()));
         }
         result
@@ -83,7 +83,7 @@ impl DraftWriter {
 
     fn finish_if_closed(&mut self, tree: &mut Tree, lock_wait: LockWait) -> Result<()> {
         let result = finish_if_closed(tree, &self.draft, lock_wait);
-        if !result.as_ref().is_err_and(|error| must_wait(error, lock_wait)) {
+        if !result.as_ref().is_err_and(|error| should_retry(error, lock_wait)) {
             self.state = WriterState::Closed;
         }
         result
@@ -113,7 +113,7 @@ impl OpenDrafts {
         }
         let path = tree.nodes.get(node)?.path.clone();
         let truncates = flags.contains(OFlags::TRUNC);
-        let draft = match tree.drafts.at(&path) {
+        let draft = match tree.drafts.get(&path) {
             Some(draft) if !truncates => draft,
             _ => {
                 let empty = DraftBuffer::new(path, node.0, permissions, tree.backing.clock().file_time());
@@ -149,8 +149,8 @@ impl OpenDrafts {
         let now = tree.backing.clock().file_time();
         let len = usize::try_from(len).ok().filter(|&len| len <= draft.size_limit()).ok_or(Limit::Size)?;
         match draft.stage {
-            Stage::Refused { .. } => return draft.check_not_refused(),
-            Stage::Open if len > 0 || draft.writers <= 1 || handle.is_none() => {
+            DraftStage::Refused { .. } => return draft.check_not_refused(),
+            DraftStage::Open if len > 0 || draft.writers <= 1 || handle.is_none() => {
                 draft.resize(len);
                 draft.modified = now;
                 return Ok(());
@@ -177,7 +177,7 @@ impl OpenDrafts {
     pub fn flush(&mut self, tree: &mut Tree, handle: HandleId, context: CallContext) -> Result<()> {
         let Some(writer) = self.0.get_mut(&handle) else { return Ok(()) };
         let inodes = [writer.node.0, writer.draft.lock().inode];
-        if writer.state == WriterState::Open && writer.opener.has_let_go(context.thread, inodes) {
+        if writer.state == WriterState::Open && writer.opener.has_closed_all(context.thread, inodes) {
             writer.close();
         }
         if writer.state == WriterState::AwaitingVerdict {
@@ -246,7 +246,7 @@ fn check_early(backing: &Backing, draft: &mut DraftBuffer) -> Result<()> {
     let Some(mut check) = draft.early_check.take() else { return Ok(()) };
     let submission = submission(draft, LockWait::Brief);
     let outcome = backing.serve(|service @ Service { swarm, mailbox, .. }| {
-        if !swarm.with_rules(mailbox, submission.author, |rules| check.is_hopeless(submission.text, rules)) {
+        if !swarm.with_rules(mailbox, submission.author, |rules| check.is_already_invalid(submission.text, rules)) {
             return None;
         }
         check = EarlyCheck::default();
@@ -266,7 +266,7 @@ fn check_early(backing: &Backing, draft: &mut DraftBuffer) -> Result<()> {
 fn finish_if_closed(tree: &mut Tree, shared: &SharedDraft, lock_wait: LockWait) -> Result<()> {
     let Tree { backing, drafts, .. } = tree;
     let mut draft = shared.lock();
-    if draft.writers > 0 || matches!(draft.stage, Stage::Delivered(_)) {
+    if draft.writers > 0 || matches!(draft.stage, DraftStage::Delivered(_)) {
         return Ok(());
     }
     let result = match (draft.is_dirty, draft.is_open()) {
@@ -275,11 +275,11 @@ fn finish_if_closed(tree: &mut Tree, shared: &SharedDraft, lock_wait: LockWait) 
         (true, true) if draft.is_arrival => receive(backing, &mut draft, lock_wait),
         (true, true) => submit(backing, &mut draft, lock_wait),
     };
-    if result.as_ref().is_err_and(|error| must_wait(error, lock_wait)) {
+    if result.as_ref().is_err_and(|error| should_retry(error, lock_wait)) {
         return result;
     }
     draft.is_dirty = false;
-    let lingers = matches!(&draft.stage, Stage::Delivered(Some(receipt)) if receipt.path != draft.path);
+    let lingers = matches!(&draft.stage, DraftStage::Delivered(Some(receipt)) if receipt.path != draft.path);
     drop(draft);
     if lingers {
         drafts.keep_lingering(shared);
@@ -290,7 +290,7 @@ fn finish_if_closed(tree: &mut Tree, shared: &SharedDraft, lock_wait: LockWait) 
 }
 
 /// Whether a call that failed with `error` should be parked and retried.
-pub(super) fn must_wait(error: &Error, lock_wait: LockWait) -> bool {
+pub(super) fn should_retry(error: &Error, lock_wait: LockWait) -> bool {
     matches!((error, lock_wait), (Error::Later(_), _) | (Error::Queue(queue::Error::Locked(_)), LockWait::Brief))
 }
 
@@ -305,7 +305,7 @@ fn receive(backing: &Backing, draft: &mut DraftBuffer, lock_wait: LockWait) -> R
         // Some tools create a file, close it, and only then write it.
         Ok(()) if draft.text.is_empty() => Ok(()),
         Ok(()) => record_outcome(backing, draft, Ok(None)),
-        Err(error) if must_wait(&error, lock_wait) => Err(error),
+        Err(error) if should_retry(&error, lock_wait) => Err(error),
         // The recipient still has this mail, so no copy needs to be kept in `failed/`.
         Err(error @ Error::Queue(queue::Error::Forbidden(Forbidden::HeldElsewhere(_)))) => {
             record_outcome(backing, draft, Err(error))
@@ -322,7 +322,7 @@ fn submit(backing: &Backing, draft: &mut DraftBuffer, lock_wait: LockWait) -> Re
         Verdict::Unfinished(report) => (report, Err(Error::Unfinished)),
         verdict => {
             return match backing.serve(|service| service.send(verdict, &submission)).map_err(Error::from) {
-                Err(error) if must_wait(&error, lock_wait) => Err(error),
+                Err(error) if should_retry(&error, lock_wait) => Err(error),
                 outcome => record_outcome(backing, draft, outcome.map(Some)),
             };
         }
@@ -351,7 +351,7 @@ fn record_outcome(backing: &Backing, draft: &mut DraftBuffer, outcome: Result<Op
     }
     draft.is_dirty = false;
     draft.stage = match outcome {
-        Ok(receipt) => Stage::Delivered(receipt),
+        Ok(receipt) => DraftStage::Delivered(receipt),
         Err(cause) => {
             let stored = match &cause {
                 Error::Queue(queue::Error::Refused(refusal)) if refusal.cause == RefusalCause::Invalid => {
@@ -359,7 +359,7 @@ fn record_outcome(backing: &Backing, draft: &mut DraftBuffer, outcome: Result<Op
                 }
                 _ => None,
             };
-            Stage::Refused { cause: Arc::new(cause), stored, last_write: None }
+            DraftStage::Refused { cause: Arc::new(cause), stored, last_write: None }
         }
     };
     draft.check_not_refused()
@@ -373,11 +373,11 @@ fn discard(backing: &Backing, StoredDraft { path, text }: &StoredDraft) {
 
 /// Updates a refused draft and its report in `failed/` with the text that was written after the first bad line.
 fn amend_refused(backing: &Backing, draft: &mut DraftBuffer, lock_wait: LockWait) -> Result<()> {
-    if !matches!(&draft.stage, Stage::Refused { stored: Some(stored), .. } if stored.text != draft.text) {
+    if !matches!(&draft.stage, DraftStage::Refused { stored: Some(stored), .. } if stored.text != draft.text) {
         return Ok(());
     }
     if let Verdict::Invalid(report) = backing.serve(|service| service.judge(&submission(draft, lock_wait)))
-        && let Stage::Refused { stored: Some(stored), .. } = &mut draft.stage
+        && let DraftStage::Refused { stored: Some(stored), .. } = &mut draft.stage
     {
         failed::amend(&backing.mailbox, &stored.path, &stored.text, &draft.text, &report, lock_wait)?;
         stored.text.clone_from(&draft.text);

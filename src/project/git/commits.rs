@@ -70,8 +70,8 @@ pub enum CommitError {
 type Resolution = Result<String, CommitError>;
 
 /// Resolves commits in one worktree. `git cat-file` is kept running, which is thirty times faster than starting it.
-pub struct Commits {
-    pub check: Arc<CommitCheck>,
+pub struct CommitResolver {
+    pub status_check: Arc<CommitCheck>,
     worktree: PathBuf,
     clock: Clock,
     state: Mutex<ResolverState>,
@@ -106,10 +106,10 @@ impl RepositoryState {
     }
 }
 
-impl Commits {
+impl CommitResolver {
     pub fn new(worktree: &Path, clock: Clock) -> Self {
         let check = CommitCheck::new(worktree, clock.clone());
-        Self { check, worktree: worktree.to_owned(), clock, state: Mutex::default() }
+        Self { status_check: check, worktree: worktree.to_owned(), clock, state: Mutex::default() }
     }
 
     /// Returns the commit's short id. `writer_dir` is the working directory of the draft's writer, if known.

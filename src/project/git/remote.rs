@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::commits::{CommitError, Commits};
+use super::commits::{CommitError, CommitResolver};
 use crate::handoff::{CommitRef, RoleName, name};
 use crate::project::RelaySettings;
 use crate::sys::Clock;
@@ -38,7 +38,7 @@ pub struct RefName(String);
 pub struct GitRemote {
     root: PathBuf,
     settings: RelaySettings,
-    local: Commits,
+    local: CommitResolver,
     /// Environment variables that git and its hooks must not inherit.
     secrets: &'static [&'static str],
     /// The refs under `REFS` that the local repository has.
@@ -47,7 +47,7 @@ pub struct GitRemote {
 
 impl GitRemote {
     pub fn new(root: PathBuf, settings: RelaySettings, secrets: &'static [&'static str]) -> Self {
-        let local = Commits::new(&root, Clock::system());
+        let local = CommitResolver::new(&root, Clock::system());
         let remote = Self { root, settings, local, secrets, refs: Mutex::default() };
         match remote.git(&["for-each-ref", "--format=%(refname)", REFS], TIMEOUT) {
             Ok(names) => remote.refs.lock().extend(names.lines().map(|name| RefName(name.to_owned()))),

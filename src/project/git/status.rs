@@ -39,7 +39,7 @@ pub enum UncommittedWork {
 /// Returns the work in `worktree` that `commit` lacks, if the commit is `HEAD` there and git answers in time.
 ///
 /// This runs `git status`, so never call it in a FUSE handler.
-pub fn left_out_of(worktree: &Path, commit: &str) -> Option<UncommittedWork> {
+pub fn uncommitted_work(worktree: &Path, commit: &str) -> Option<UncommittedWork> {
     let git_dir = Worktree::at(worktree).filter(|found| found.copied_from().is_none())?.git_dir;
     let listing = git_status(worktree, QUERY_TIMEOUT).ok()?;
     let head = listing.split('\0').find_map(|entry| entry.strip_prefix("# branch.oid "))?;
@@ -127,7 +127,7 @@ impl CommitCheck {
             let mut state = self.state.lock();
             let Some(sent) = state.unchecked.clone() else { return state.has_thread = false };
             drop(state);
-            let found = left_out_of(&self.worktree, &sent.0);
+            let found = uncommitted_work(&self.worktree, &sent.0);
             let mut state = self.state.lock();
             if state.unchecked.take_if(|latest| *latest == sent).is_some() {
                 state.found = found;
@@ -138,12 +138,12 @@ impl CommitCheck {
     }
 
     /// Whether a check is running whose result is still worth waiting for.
-    pub fn is_about_to_answer(&self) -> bool {
+    pub fn is_pending(&self) -> bool {
         self.state.lock().unchecked.as_ref().is_some_and(|&(_, sent)| self.clock.since(sent) < MAX_READER_WAIT)
     }
 
     /// Returns the work that the last sent commit lacked.
-    pub fn found(&self) -> Option<UncommittedWork> {
+    pub fn last_result(&self) -> Option<UncommittedWork> {
         self.state.lock().found.clone()
     }
 }

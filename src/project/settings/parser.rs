@@ -131,7 +131,7 @@ impl Parser<'_> {
         let pool = name.get_ref();
         let refuse = |problem: String| Err(self.bad_line(name.span().start, problem));
         let mut taken = self.roles.into_iter().flatten().chain(settings.pools.keys());
-        if pool.is_special() || taken.any(|other| other.is_like(pool)) {
+        if pool.is_reserved_address() || taken.any(|other| other.eq_ignore_case(pool)) {
             return refuse(format!("the pool {pool} has the name of a role or of another address; rename it"));
         }
         if listed.is_empty() {
@@ -173,10 +173,10 @@ impl Parser<'_> {
         let local_names: Vec<_> = self.roles.into_iter().flatten().chain(pools.keys().map(Spanned::get_ref)).collect();
         let mut addresses: Vec<RoleName> = Vec::new();
         for name in listed.iter().chain(shared_pools.flatten()) {
-            let is_misspelling = |other: &&RoleName| other.is_like(name.get_ref()) && *other != name.get_ref();
+            let is_misspelling = |other: &&RoleName| other.eq_ignore_case(name.get_ref()) && *other != name.get_ref();
             let name =
                 self.check(name, |name| match local_names.iter().copied().chain(&addresses).find(is_misspelling) {
-                    _ if name.is_special() => Err(format!("{name} is no role; leave it out")),
+                    _ if name.is_reserved_address() => Err(format!("{name} is no role; leave it out")),
                     Some(other) => Err(format!("{name} and {other} differ only in letter case; spell them alike")),
                     None => Ok(name.clone()),
                 })?;

@@ -51,7 +51,7 @@ fn find_held(home: &Mailbox, role: &RoleName, wanted: &str) -> Result<Option<Han
         return Ok(Some(found));
     }
     let folders = [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed];
-    held(&lookup::find_id(&lookup::stored_in(&[home], &folders)?, wanted)?)
+    held(&lookup::find_id(&lookup::list_files(&[home], &folders)?, wanted)?)
 }
 
 /// Completes the note that `answer` answers, if that note is still waiting and its sender receives the answer.
@@ -65,7 +65,7 @@ pub(in crate::queue) fn complete_question(locked: &mut Locked, answer: &Sealed) 
     let Some(HeldCopy { folder, path, headers: Some(headers) }) = held else { return Ok(()) };
     let is_settled = headers.kind() == NOTE
         && answer.to.iter().any(|role| role.as_str() == headers.sender())
-        && headers.is_answered_by_mail_of(answer.handoff.time(header::CREATED_AT));
+        && headers.counts_answer_at(answer.handoff.time(header::CREATED_AT));
     if folder == Folder::New && is_settled {
         transition(locked, Mail::File(&path), Folder::Completed.path(), &Cause::Answered)?;
     } else if folder == Folder::Completed && headers.get(header::ANSWERED_AT).is_some() {
@@ -76,14 +76,14 @@ pub(in crate::queue) fn complete_question(locked: &mut Locked, answer: &Sealed) 
 }
 
 /// Returns the path that an answer will have after it has been shown to the role that asked.
-pub fn path_once_shown(Item { path, handoff }: &Item) -> PathBuf {
+pub fn path_after_showing(Item { path, handoff }: &Item) -> PathBuf {
     let is_waiting_note = layout::parent(path) == Folder::New.path() && handoff.kind() == NOTE;
     if is_waiting_note { Folder::Completed.join(layout::file_name(path)) } else { path.clone() }
 }
 
 /// Completes each of `answers` that is a waiting note.
 pub fn complete_shown(home: &Mailbox, answers: &[Item], lock_wait: LockWait) -> Result<()> {
-    for answer in answers.iter().filter(|answer| path_once_shown(answer) != answer.path) {
+    for answer in answers.iter().filter(|answer| path_after_showing(answer) != answer.path) {
         let locked = &mut home.lock(lock_wait)?;
         match transition(locked, Mail::File(&answer.path), Folder::Completed.path(), &Cause::Shown) {
             // Another reader has claimed the note, or was shown it first.

@@ -10,21 +10,21 @@ use crate::queue::mailbox::{Mailbox, Swarm};
 use crate::store::{Folder, if_present, is_covered};
 use crate::swarmforge::board;
 
-pub struct Held<'a> {
+pub struct QueuedSend<'a> {
     pub mailbox: &'a Mailbox,
     pub path: PathBuf,
     pub headers: Handoff,
     pub awaits_approval: bool,
 }
 
-impl Held<'_> {
+impl QueuedSend<'_> {
     pub fn age(&self) -> Option<Duration> {
         self.mailbox.clock().now().duration_since(self.headers.time(header::CREATED_AT)?).try_into().ok()
     }
 }
 
 /// Lists the queued sends, oldest first. The list is empty when handoff-fs does the delivering.
-pub fn all(swarm: &Swarm) -> io::Result<Vec<Held<'_>>> {
+pub fn queued_sends(swarm: &Swarm) -> io::Result<Vec<QueuedSend<'_>>> {
     if swarm.policy.we_deliver() {
         return Ok(Vec::new());
     }
@@ -43,7 +43,12 @@ pub fn all(swarm: &Swarm) -> io::Result<Vec<Held<'_>>> {
         }
         for path in paths {
             let awaits_approval = path.starts_with(board::PENDING_APPROVAL);
-            sends.extend(mailbox.read_headers(&path)?.map(|headers| Held { mailbox, path, headers, awaits_approval }));
+            sends.extend(mailbox.read_headers(&path)?.map(|headers| QueuedSend {
+                mailbox,
+                path,
+                headers,
+                awaits_approval,
+            }));
         }
     }
     sends.sort_by_key(|send| send.headers.time(header::CREATED_AT));
@@ -51,12 +56,16 @@ pub fn all(swarm: &Swarm) -> io::Result<Vec<Held<'_>>> {
 }
 
 /// Returns the absolute paths of the sends that keep `role` from taking new work.
-pub fn blocking_claims_of(swarm: &Swarm, role: &RoleName) -> io::Result<Vec<PathBuf>> {
+pub fn sends_blocking_claims(swarm: &Swarm, role: &RoleName) -> io::Result<Vec<PathBuf>> {
     if !swarm.policy.has_board {
         return Ok(Vec::new());
     }
-    let is_blocking = |send: &Held| send.headers.sender() == role.as_str() && send.headers.kind() == GIT_HANDOFF;
-    Ok(all(swarm)?.into_iter().filter(is_blocking).map(|send| send.mailbox.absolute(&send.path)).collect())
+    let is_blocking = |send: &QueuedSend| send.headers.sender() == role.as_str() && send.headers.kind() == GIT_HANDOFF;
+    Ok(queued_sends(swarm)?
+        .into_iter()
+        .filter(is_blocking)
+        .map(|send| send.mailbox.absolute_path(&send.path))
+        .collect())
 }
 
 pub fn failing_deliveries(mailbox: &Mailbox) -> io::Result<Vec<PathBuf>> {

@@ -15,24 +15,24 @@ const MAX_SUGGESTIONS: usize = 3;
 const MAX_LISTED_MATCHES: usize = 5;
 
 /// A handoff's file, in a mailbox that can be read.
-pub struct Stored<'a> {
+pub struct MailFile<'a> {
     pub mailbox: &'a Mailbox,
     pub folder: Folder,
     pub path: PathBuf,
 }
 
-impl Stored<'_> {
+impl MailFile<'_> {
     pub fn name(&self) -> Option<StandardName<'_>> {
         StandardName::parse(layout::file_name(&self.path))
     }
 }
 
 /// Lists the handoffs one folder at a time, so that mail which moves to a later folder meanwhile is still seen.
-pub fn stored_in<'a>(mailboxes: &[&'a Mailbox], folders: &[Folder]) -> io::Result<Vec<Stored<'a>>> {
+pub fn list_files<'a>(mailboxes: &[&'a Mailbox], folders: &[Folder]) -> io::Result<Vec<MailFile<'a>>> {
     let mut files = Vec::new();
     for &folder in folders {
         for &mailbox in mailboxes {
-            files.extend(mailbox.handoffs_in(folder)?.into_iter().map(|path| Stored { mailbox, folder, path }));
+            files.extend(mailbox.handoffs_in(folder)?.into_iter().map(|path| MailFile { mailbox, folder, path }));
         }
     }
     Ok(files)
@@ -49,24 +49,24 @@ pub enum Days {
 impl Days {
     /// Returns the days that may hold the mail of a TASK or an ID. A whole id contains its day.
     pub fn to_search_for(wanted: &str) -> Self {
-        layout::day_of(as_whole_id(wanted)).map_or(Self::All, |day| Self::Only([day].into()))
+        layout::archive_dir_of(as_whole_id(wanted)).map_or(Self::All, |day| Self::Only([day].into()))
     }
 
     fn contains(&self, day: &Path) -> bool {
         match self {
             Self::All => true,
-            Self::Since(time) => day >= layout::day_at(*time).as_path(),
+            Self::Since(time) => day >= layout::archive_dir_at(*time).as_path(),
             Self::Only(days) => days.contains(day),
         }
     }
 }
 
-pub fn archived_in<'a>(mailboxes: &[&'a Mailbox], days: &Days) -> io::Result<Vec<Stored<'a>>> {
+pub fn list_archived<'a>(mailboxes: &[&'a Mailbox], days: &Days) -> io::Result<Vec<MailFile<'a>>> {
     let mut files = Vec::new();
     for &mailbox in mailboxes {
         for day in mailbox.store.archived_days()?.iter().filter(|day| days.contains(day)) {
             let paths = mailbox.store.files_in(day)?;
-            files.extend(paths.into_iter().map(|path| Stored { mailbox, folder: Folder::Archive, path }));
+            files.extend(paths.into_iter().map(|path| MailFile { mailbox, folder: Folder::Archive, path }));
         }
     }
     Ok(files)
@@ -84,19 +84,19 @@ pub fn as_whole_id(wanted: &str) -> &str {
 }
 
 /// Returns the id of the one handoff whose id, file name or path is or contains `wanted`.
-pub fn find_id(files: &[Stored], wanted: &str) -> Result<String> {
+pub fn find_id(files: &[MailFile], wanted: &str) -> Result<String> {
     match_id(&ids_of(files)?, wanted, "id", &[])
 }
 
 /// Like `find_id`, but tries task names first, which means opening one file of each handoff.
-pub fn find_task_or_id(files: &[Stored], wanted: &str) -> Result<Match> {
+pub fn find_task_or_id(files: &[MailFile], wanted: &str) -> Result<Match> {
     let ids = ids_of(files)?;
     let whole = as_whole_id(wanted);
     if ids.iter().any(|(id, file)| id == whole && file.name().is_some()) {
         return Ok(Match { ids: [whole.to_owned()].into(), is_task: false });
     }
     let mut seen = HashSet::new();
-    let one_of_each: Vec<&Stored> = ids.iter().filter(|(id, _)| seen.insert(id)).map(|&(_, file)| file).collect();
+    let one_of_each: Vec<&MailFile> = ids.iter().filter(|(id, _)| seen.insert(id)).map(|&(_, file)| file).collect();
     let tasks = read_all_headers(&one_of_each, |_, headers| {
         Some((headers.id().to_owned(), headers.get(header::TASK)?.to_owned()))
     })?;
@@ -108,7 +108,7 @@ pub fn find_task_or_id(files: &[Stored], wanted: &str) -> Result<Match> {
     Ok(Match { ids: [match_id(&ids, wanted, "id or task", &names)?].into(), is_task: false })
 }
 
-fn ids_of<'a, 'b>(files: &'a [Stored<'b>]) -> io::Result<Vec<(String, &'a Stored<'b>)>> {
+fn ids_of<'a, 'b>(files: &'a [MailFile<'b>]) -> io::Result<Vec<(String, &'a MailFile<'b>)>> {
     let mut ids = Vec::new();
     for file in files {
         let id = file.mailbox.store.id_at(layout::parent(&file.path), layout::file_name(&file.path))?;
@@ -118,14 +118,14 @@ fn ids_of<'a, 'b>(files: &'a [Stored<'b>]) -> io::Result<Vec<(String, &'a Stored
 }
 
 /// `what` and `tasks` are only for the error, which suggests similar names.
-fn match_id(ids: &[(String, &Stored)], wanted: &str, what: &'static str, tasks: &[&str]) -> Result<String> {
+fn match_id(ids: &[(String, &MailFile)], wanted: &str, what: &'static str, tasks: &[&str]) -> Result<String> {
     let whole = as_whole_id(wanted);
     if ids.iter().any(|(id, _)| id == whole) {
         return Ok(whole.to_owned());
     }
     // The file may have moved since its path was printed, so only its name counts.
     let part = wanted.rsplit('/').next().unwrap_or(wanted);
-    let has_part = |(id, file): &&(String, &Stored)| {
+    let has_part = |(id, file): &&(String, &MailFile)| {
         !part.is_empty() && (id.contains(wanted) || layout::file_name(&file.path).to_string_lossy().contains(part))
     };
     let matching: BTreeSet<&String> = ids.iter().filter(has_part).map(|(id, _)| id).collect();
@@ -150,13 +150,13 @@ fn similar_names(wanted: &str, known: HashSet<&str>) -> Vec<String> {
 
 /// Maps each file's headers with `keep`, in order. Old mail is seldom cached, so many threads overlap the disk reads.
 pub fn read_all_headers<T: Send>(
-    files: &[&Stored],
-    keep: impl Fn(&Stored, Handoff) -> Option<T> + Sync,
+    files: &[&MailFile],
+    keep: impl Fn(&MailFile, Handoff) -> Option<T> + Sync,
 ) -> io::Result<Vec<T>> {
     const THREADS: usize = 16;
     const MIN_FILES_PER_THREAD: usize = 256;
-    let read_one = |file: &&Stored| file.mailbox.read_headers(&file.path).map(|found| keep(file, found?)).transpose();
-    let read = |part: &[&Stored]| -> io::Result<Vec<T>> { part.iter().filter_map(read_one).collect() };
+    let read_one = |file: &&MailFile| file.mailbox.read_headers(&file.path).map(|found| keep(file, found?)).transpose();
+    let read = |part: &[&MailFile]| -> io::Result<Vec<T>> { part.iter().filter_map(read_one).collect() };
     thread::scope(|scope| {
         let parts = files.chunks(files.len().div_ceil(THREADS).max(MIN_FILES_PER_THREAD));
         let readers: Vec<_> = parts.map(|part| scope.spawn(|| read(part))).collect();

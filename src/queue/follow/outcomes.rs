@@ -7,11 +7,11 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::handoffd_queue;
-use super::lookup::{self, Days, Stored};
+use super::lookup::{self, Days, MailFile};
 use super::state::{self, CopyState, Located, query_index};
 use crate::handoff::outcome::{Outcome, State};
 use crate::handoff::{Failure, Handoff, Report, RoleName, header, name};
-use crate::queue::mailbox::index::{Answer, MAX_RECENT_SENDS, Sending};
+use crate::queue::mailbox::index::{MAX_RECENT_SENDS, ReceivedAnswer, SendSummary};
 use crate::queue::mailbox::{CopyId, HeldCopy, Item, Mailbox, NoMatch, Result, Swarm};
 use crate::store::{Folder, if_present, layout};
 
@@ -28,7 +28,7 @@ pub struct Senders<'a> {
 
 /// The sender's copy of a handoff. Its stage decides the outcome for a recipient that has no copy.
 struct SenderCopy {
-    sending: Arc<Sending>,
+    sending: Arc<SendSummary>,
     stage: SendStage,
 }
 
@@ -40,20 +40,20 @@ enum SendStage {
 
 impl SenderCopy {
     fn new(headers: &Handoff, stage: SendStage) -> Self {
-        Self { sending: Arc::new(Sending::of(headers)), stage }
+        Self { sending: Arc::new(SendSummary::of(headers)), stage }
     }
 }
 
-type AnswersById = HashMap<String, Vec<Answer>>;
+type AnswersById = HashMap<String, Vec<ReceivedAnswer>>;
 
 impl Senders<'_> {
     /// Returns the id of the latest send.
-    pub fn last(self) -> Result<String> {
+    pub fn last_id(self) -> Result<String> {
         Ok(self.latest_sends(1)?.pop().ok_or(NoMatch::NothingSent)?.sending.id.clone())
     }
 
     /// Returns the ids that a TASK or ID argument refers to. Recent sends are tried before all of history.
-    pub fn named(self, wanted: &str) -> Result<Vec<String>> {
+    pub fn resolve_ids(self, wanted: &str) -> Result<Vec<String>> {
         let recent = self.latest_sends(MAX_RECENT_SENDS)?;
         let of_task = recent.iter().filter(|sent| sent.sending.task.as_deref() == Some(wanted));
         let mut ids: BTreeSet<String> = of_task.map(|sent| sent.sending.id.clone()).collect();
@@ -69,8 +69,8 @@ impl Senders<'_> {
             ids.insert(whole_id.to_owned());
         }
         if ids.is_empty() {
-            let mut files = lookup::stored_in(&[self.home], &[Folder::Outbox, Folder::Failed, Folder::Sent])?;
-            files.extend(lookup::archived_in(&[self.home], &Days::to_search_for(wanted))?);
+            let mut files = lookup::list_files(&[self.home], &[Folder::Outbox, Folder::Failed, Folder::Sent])?;
+            files.extend(lookup::list_archived(&[self.home], &Days::to_search_for(wanted))?);
             files.retain(|file| self.has_sent(file));
             ids = lookup::find_task_or_id(&files, wanted)?.ids;
         }
@@ -78,7 +78,7 @@ impl Senders<'_> {
     }
 
     /// Returns the open copies of `ids`, or of all mail. This is cheap, but may miss a copy that is in transit.
-    pub fn surely_open(self, ids: Option<&[String]>) -> io::Result<Vec<CopyId>> {
+    pub fn known_open_copies(self, ids: Option<&[String]>) -> io::Result<Vec<CopyId>> {
         let mut open = self.open_copies()?;
         let wanted: Option<HashSet<&String>> = ids.map(|ids| ids.iter().collect());
         open.retain(|copy| wanted.as_ref().is_none_or(|ids| ids.contains(&copy.id)));
@@ -120,8 +120,9 @@ impl Senders<'_> {
     }
 
     /// Loads the answers to `ids`, oldest first.
-    pub fn replies(self, ids: &[String]) -> io::Result<Vec<Item>> {
-        let mut answers: Vec<Answer> = self.answers(ids.iter().map(String::as_str))?.into_values().flatten().collect();
+    pub fn load_answers(self, ids: &[String]) -> io::Result<Vec<Item>> {
+        let mut answers: Vec<ReceivedAnswer> =
+            self.answers(ids.iter().map(String::as_str))?.into_values().flatten().collect();
         answers.sort_by_key(|answer| answer.created_at);
         let mut held = self.held(answers.iter().map(|answer| &answer.copy))?;
         let mut items = Vec::new();
@@ -135,7 +136,7 @@ impl Senders<'_> {
         self.roles.iter().any(|role| role.as_str() == name)
     }
 
-    fn has_sent(self, file: &Stored) -> bool {
+    fn has_sent(self, file: &MailFile) -> bool {
         name::sender_in(layout::file_name(&file.path)).is_some_and(|name| self.includes(name))
     }
 
@@ -165,9 +166,10 @@ impl Senders<'_> {
         if if_present(self.home.index())?.is_none() {
             return Ok(Vec::new());
         }
-        let queued = handoffd_queue::all(self.swarm)?.into_iter().filter(|send| self.includes(send.headers.sender()));
+        let queued =
+            handoffd_queue::queued_sends(self.swarm)?.into_iter().filter(|send| self.includes(send.headers.sender()));
         let mut sends: Vec<_> = queued.map(|send| SenderCopy::new(&send.headers, SendStage::InOutbox)).collect();
-        for file in lookup::stored_in(&[self.home], &[Folder::Outbox, Folder::Failed])? {
+        for file in lookup::list_files(&[self.home], &[Folder::Outbox, Folder::Failed])? {
             if self.has_sent(&file)
                 && let Some(headers) = self.home.read_headers(&file.path)?
                 && headers.get(header::RECIPIENT).is_none()
@@ -206,9 +208,9 @@ impl Senders<'_> {
     fn open_copies(self) -> io::Result<Vec<CopyId>> {
         let mut open = BTreeSet::new();
         for mailbox in self.swarm.mailboxes() {
-            open.extend(query_index(mailbox, |index| index.open_from(self.roles))?);
+            open.extend(query_index(mailbox, |index| index.unfinished_from(self.roles))?);
         }
-        Ok(open.into_iter().filter(|copy| !name::is_of_a_notice(&copy.id)).collect())
+        Ok(open.into_iter().filter(|copy| !name::is_notice_id(&copy.id)).collect())
     }
 
     fn held<'a>(self, wanted: impl IntoIterator<Item = &'a CopyId>) -> io::Result<HashMap<CopyId, HeldCopy>> {
@@ -240,9 +242,9 @@ fn outcome_of(located: Located, sent: Option<&SenderCopy>, answers: &AnswersById
         (CopyState::Done, _) if text(header::ANSWERED_AT).is_some() => (State::Answered, None),
         (CopyState::Done, _) => (State::Done, text(header::RESULT)),
         (CopyState::NotHeld, Some(SendStage::InOutbox)) => (State::Waiting, None),
-        (CopyState::NotHeld, Some(SendStage::Undelivered(report))) => {
-            report.about(&copy.role).map_or((State::Unknown, None), |reason| (State::Undelivered, Some(reason)))
-        }
+        (CopyState::NotHeld, Some(SendStage::Undelivered(report))) => report
+            .undelivered_reason(&copy.role)
+            .map_or((State::Unknown, None), |reason| (State::Undelivered, Some(reason))),
         _ if state.is_open() && has_answer() => (State::Answered, None),
         _ => (state.public(), failure.as_ref().map(|work| work.report.reason())),
     };
@@ -258,7 +260,7 @@ fn outcome_of(located: Located, sent: Option<&SenderCopy>, answers: &AnswersById
 }
 
 /// Returns the state of each copy of `ids` that `role` has, with the reason for any failure.
-pub fn of_received(mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Result<Vec<(State, Option<String>)>> {
+pub fn received_states(mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Result<Vec<(State, Option<String>)>> {
     let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: role.clone() }).collect();
     let held = mailbox.index()?.copies(&copies)?;
     let state_and_reason = |held: &HeldCopy| {
@@ -281,6 +283,6 @@ fn is_answered(copy: &CopyId, held: &HeldCopy, answers: &AnswersById) -> bool {
     let Some(headers) = &held.headers else { return false };
     answers.get(&copy.id).into_iter().flatten().any(|answer| {
         let is_from_holder = !answer.is_notice && answer.from == holder(copy, Some(headers));
-        is_from_holder && headers.stands_answered_by_mail_of(answer.created_at)
+        is_from_holder && headers.counts_answer_in_this_attempt(answer.created_at)
     })
 }

@@ -13,13 +13,13 @@ use crate::store::{Overwrite, Store, layout};
 const MAX_SHOWN: usize = 100;
 
 #[derive(Debug, Default)]
-pub struct Urgent {
-    pub cancelled: Vec<Cancelled>,
+pub struct UrgentItems {
+    pub cancelled: Vec<CancelledWork>,
     pub mail: Vec<Item>,
 }
 
 #[derive(Debug)]
-pub struct Cancelled {
+pub struct CancelledWork {
     /// The cancelled file, in `failed/`.
     pub path: PathBuf,
     pub subject: String,
@@ -27,7 +27,7 @@ pub struct Cancelled {
     pub worker: Option<WorkerName>,
 }
 
-impl Urgent {
+impl UrgentItems {
     pub fn is_empty(&self) -> bool {
         self.cancelled.is_empty() && self.mail.is_empty()
     }
@@ -38,7 +38,7 @@ impl Urgent {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Which {
+pub enum UrgentFilter {
     /// Cancellations, urgent mail, and also answers that are not urgent.
     All,
     /// Cancellations and urgent mail that have not been shown yet.
@@ -54,16 +54,16 @@ struct CancelRecord {
     path: PathBuf,
 }
 
-pub fn list(mailbox: &Mailbox, reader: &Reader, which: Which) -> io::Result<Urgent> {
+pub fn list(mailbox: &Mailbox, reader: &Reader, which: UrgentFilter) -> io::Result<UrgentItems> {
     let mut index = mailbox.index()?;
     let roles = mailbox.roles();
-    let mut urgent = Urgent::default();
-    let wants_mail = matches!(which, Which::All | Which::Unshown);
-    let paths = if wants_mail { index.pressing(&reader.role)? } else { Vec::new() };
+    let mut urgent = UrgentItems::default();
+    let wants_mail = matches!(which, UrgentFilter::All | UrgentFilter::Unshown);
+    let paths = if wants_mail { index.urgent_and_answers(&reader.role)? } else { Vec::new() };
     for path in paths {
         if urgent.mail.len() < MAX_SHOWN
             && let Some(Ok(handoff)) = mailbox.store.load(&path)?
-            && (which == Which::All
+            && (which == UrgentFilter::All
                 || roles.settings.kinds.is_urgent(&handoff) && handoff.get(header::SHOWN_AT).is_none())
         {
             urgent.mail.push(Item { path, handoff });
@@ -76,16 +76,17 @@ pub fn list(mailbox: &Mailbox, reader: &Reader, which: Which) -> io::Result<Urge
             && let Some(work) = failed::work_at(&mailbox.store, &path)?
             && work.report.failure == Failure::Cancelled
             && let Some(headers) = work.headers
-            && (matches!(which, Which::All | Which::Cancellations) || headers.get(header::SHOWN_AT).is_none())
+            && (matches!(which, UrgentFilter::All | UrgentFilter::Cancellations)
+                || headers.get(header::SHOWN_AT).is_none())
         {
             let subject = headers.subject().to_owned();
-            urgent.cancelled.push(Cancelled { path, subject, reason: work.report.summary(), worker: owner.worker });
+            urgent.cancelled.push(CancelledWork { path, subject, reason: work.report.summary(), worker: owner.worker });
         }
     }
     Ok(urgent)
 }
 
-pub fn mark_shown(mailbox: &Mailbox, urgent: &Urgent, lock_wait: LockWait) -> Result<()> {
+pub fn mark_shown(mailbox: &Mailbox, urgent: &UrgentItems, lock_wait: LockWait) -> Result<()> {
     let now = mailbox.clock().now();
     for path in urgent.paths() {
         match restamp(&mut mailbox.lock(lock_wait)?, path, |handoff| handoff.mark_shown(now)) {

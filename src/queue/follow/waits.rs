@@ -16,20 +16,20 @@ use crate::swarmforge::leftovers;
 use crate::sys::files::Writers;
 
 #[derive(Serialize, Deserialize)]
-pub struct Wait {
+pub struct WaitRecord {
     pub reader: Reader,
     /// `None` if the reader waits for all the mail that it has sent.
     pub ids: Option<Vec<String>>,
 }
 
 /// Keeps a wait registered until it is dropped.
-pub struct Waiting {
+pub struct WaitGuard {
     mailbox: Arc<Mailbox>,
     path: PathBuf,
     _open_file: Box<dyn Send>,
 }
 
-impl Drop for Waiting {
+impl Drop for WaitGuard {
     fn drop(&mut self) {
         // If this fails, the next waiter removes the file.
         let _ = self.mailbox.store.remove_file(&self.path);
@@ -37,16 +37,16 @@ impl Drop for Waiting {
     }
 }
 
-pub fn begin(mailbox: &Arc<Mailbox>, wait: &Wait) -> io::Result<Waiting> {
+pub fn register(mailbox: &Arc<Mailbox>, wait: &WaitRecord) -> io::Result<WaitGuard> {
     let store = &mailbox.store;
     let path = layout::wait_path(RandomState::new().hash_one(std::process::id()));
-    for file in wait_files(mailbox)?.iter().filter(|file| store.disk().writers(file) != Writers::Some) {
+    for file in wait_files(mailbox)?.iter().filter(|file| store.disk().writers(file) != Writers::Present) {
         if leftovers::is_abandoned(store, mailbox.clock(), file)? {
             store.remove_file(file)?;
         }
     }
     store.disk().write(&path, &serde_json::to_vec(wait)?)?;
-    let waiting = Waiting { mailbox: mailbox.clone(), _open_file: store.disk().hold_open(&path)?, path };
+    let waiting = WaitGuard { mailbox: mailbox.clone(), _open_file: store.disk().hold_open(&path)?, path };
     mailbox.announce_change();
     Ok(waiting)
 }
@@ -55,22 +55,22 @@ pub fn begin(mailbox: &Arc<Mailbox>, wait: &Wait) -> io::Result<Waiting> {
 pub(in crate::queue) fn is_awaited(mailbox: &Mailbox, role: &RoleName, handoff: &Handoff) -> io::Result<bool> {
     match mailbox.roles().settings.kinds.question_of(handoff) {
         Some(question) if handoff.kind() == NOTE => {
-            let own = under_way(mailbox)?.into_iter().filter(|wait| wait.reader.role == *role);
+            let own = active(mailbox)?.into_iter().filter(|wait| wait.reader.role == *role);
             Ok(own.flat_map(|wait| wait.ids).flatten().any(|id| id == question))
         }
         _ => Ok(false),
     }
 }
 
-pub fn under_way(mailbox: &Mailbox) -> io::Result<Vec<Wait>> {
+pub fn active(mailbox: &Mailbox) -> io::Result<Vec<WaitRecord>> {
     let mut waits = Vec::new();
-    for file in wait_files(mailbox)?.iter().filter(|file| mailbox.store.disk().writers(file) == Writers::Some) {
-        waits.extend(mailbox.store.read(file)?.and_then(|text| serde_json::from_slice::<Wait>(&text).ok()));
+    for file in wait_files(mailbox)?.iter().filter(|file| mailbox.store.disk().writers(file) == Writers::Present) {
+        waits.extend(mailbox.store.read(file)?.and_then(|text| serde_json::from_slice::<WaitRecord>(&text).ok()));
     }
     Ok(waits)
 }
 
 fn wait_files(mailbox: &Mailbox) -> io::Result<Vec<PathBuf>> {
     let names = mailbox.store.list(Path::new(layout::INBOX))?.into_iter().map(|entry| entry.name);
-    Ok(names.filter(|name| layout::is_of_a_wait(name)).map(|name| Path::new(layout::INBOX).join(name)).collect())
+    Ok(names.filter(|name| layout::is_wait_file(name)).map(|name| Path::new(layout::INBOX).join(name)).collect())
 }

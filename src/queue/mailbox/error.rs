@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use super::CopyId;
-use crate::handoff::{LEFT_TO_THEM, Report, RoleName};
+use crate::handoff::{Report, RoleName, SWARMFORGE_DELIVERS};
 use crate::sys::files::LOCK_FINDER;
 use crate::sys::text::{printable, printable_path, quoted};
 
@@ -35,7 +35,7 @@ pub enum Error {
 
 impl Error {
     /// Whether the error means that the file to work on is missing.
-    pub fn is_absence(&self) -> bool {
+    pub fn is_not_found(&self) -> bool {
         match self {
             Self::Disk(error) => error.kind() == io::ErrorKind::NotFound,
             other => matches!(other, Self::Vanished(_)),
@@ -68,7 +68,7 @@ pub enum Forbidden {
     #[error("{} is mail, which cannot be changed or deleted; to be rid of it, move it to failed/", printable_path(.0))]
     ProtectedMail(PathBuf),
     #[error("only a send or a move can put mail at {}; write a draft into outbox/", printable_path(.0))]
-    PlaceOfMail(PathBuf),
+    ReservedForMail(PathBuf),
     #[error(
         "{} cannot become {}; mail keeps its name, and goes from inbox/new/ to inbox/in_process/, \
          and from there to inbox/completed/, failed/ or back",
@@ -102,8 +102,8 @@ pub enum Forbidden {
     RelayedTwice(String),
     #[error("the daemon's settings do not have {0} where the relay's do; run `handoff-fs mount`")]
     NotRelayed(RoleName),
-    #[error("{LEFT_TO_THEM}")]
-    NotOurs,
+    #[error("{SWARMFORGE_DELIVERS}")]
+    LeftToSwarmForge,
     #[error("this mail is about a card of SwarmForge's task board; run {0}")]
     NeedsHelper(&'static str),
     #[error("{} is too large to be a handoff", printable_path(.0))]

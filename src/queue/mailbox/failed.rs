@@ -27,8 +27,8 @@ pub fn work_at(store: &Store, path: &Path) -> io::Result<Option<FailedWork>> {
     let headers = store.read_headers(path)?;
     let was_received = in_batch || headers.as_ref().is_some_and(is_recipient_copy);
     // Without a mount, `mv` writes no report.
-    let report = store.report_on(reported)?.or(was_received.then(|| Report::of_given_up("")));
-    let Some(report) = report.filter(|report| !report.failure.is_of_a_send()) else { return Ok(None) };
+    let report = store.report_on(reported)?.or(was_received.then(|| Report::from_reader_text("")));
+    let Some(report) = report.filter(|report| !report.failure.is_send_failure()) else { return Ok(None) };
     let since = store.stat(&error_path(reported))?.unwrap_or(stat).modified;
     Ok(Some(FailedWork { path: path.to_owned(), headers, report, since }))
 }
@@ -37,14 +37,14 @@ pub fn work_at(store: &Store, path: &Path) -> io::Result<Option<FailedWork>> {
 pub(in crate::queue) fn save(locked: &Locked, name: &OsStr, text: &[u8], report: &Report) -> io::Result<PathBuf> {
     let staged = locked.store.stage_durably(text)?;
     let path = free_path_for(locked, name)?;
-    explain(locked.store, &path, report)?;
+    write_report(locked.store, &path, report)?;
     staged.place(&path, Overwrite::No)?;
     locked.store.sync(Folder::Failed.path())?;
     Ok(path)
 }
 
 /// Writes and syncs the report for `path`. Call this first, so that the file is never there without its report.
-pub(in crate::queue) fn explain(store: &Store, path: &Path, report: &Report) -> io::Result<()> {
+pub(in crate::queue) fn write_report(store: &Store, path: &Path, report: &Report) -> io::Result<()> {
     let text = report.render(layout::file_name(path));
     store.stage_durably(text.as_bytes())?.place(&error_path(path), Overwrite::Yes)?;
     store.sync(Folder::Failed.path())
@@ -52,7 +52,7 @@ pub(in crate::queue) fn explain(store: &Store, path: &Path, report: &Report) -> 
 
 /// Returns a free path for `name` in `failed/`. An earlier file of that name is renamed with a timestamp prefix.
 pub(super) fn free_path_for(locked: &Locked, name: &OsStr) -> io::Result<PathBuf> {
-    let path = Folder::Failed.join(layout::fitted(name));
+    let path = Folder::Failed.join(layout::truncated_name(name));
     if locked.store.exists(&path)? {
         let aside = timestamped_path(locked, &path);
         // The report is copied first, since a failure without one would no longer be shown.
@@ -86,5 +86,5 @@ pub fn amend(home: &Mailbox, path: &Path, saved: &[u8], whole: &[u8], report: &R
         return Ok(save(&locked, layout::file_name(path), whole, report).map(drop)?);
     }
     locked.store.stage_durably(whole)?.place(path, Overwrite::Yes)?;
-    Ok(explain(locked.store, path, report)?)
+    Ok(write_report(locked.store, path, report)?)
 }

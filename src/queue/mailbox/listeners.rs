@@ -114,7 +114,7 @@ impl BlockedReader {
     }
 
     /// Leaves the mail that waits in this reader's pools to the next listeners.
-    pub fn pass(&self, versions: &[u64]) {
+    pub fn yield_turn(&self, versions: &[u64]) {
         for (pool, &version) in self.pools.iter().zip(versions) {
             for listener in pool.listeners.lock().iter_mut().filter(|listener| listener.id == self.id) {
                 listener.checked_version = Some(version);

@@ -56,20 +56,20 @@ impl Mailbox {
     fn try_lock(&self) -> Result<Locked<'_>> {
         /// A thread holds the mutex only during disk work, so a longer wait means that the disk is stuck.
         const MUTEX_TIMEOUT: Duration = Duration::from_secs(1);
-        let cache = self.memory.try_lock_for(MUTEX_TIMEOUT).ok_or_else(|| Error::Locked(self.path()))?;
+        let cache = self.cache.try_lock_for(MUTEX_TIMEOUT).ok_or_else(|| Error::Locked(self.path()))?;
         self.attach(Attach::Create)?;
         if !self.store.disk().try_lock()? {
             return Err(Error::Locked(self.path()));
         }
-        let memory = self.invalidate_if_stale(cache);
+        let cache = self.invalidate_if_stale(cache);
         let changes_before = self.store.changes();
-        let mut locked = Locked { mailbox: self, store: &self.store, roles: self.roles(), memory, changes_before };
+        let mut locked = Locked { mailbox: self, store: &self.store, roles: self.roles(), cache, changes_before };
         // Without a mount, another program may remove a standard directory at any time.
-        if !(locked.memory.is_prepared && (self.is_mounted() || self.store.is_whole()?)) {
+        if !(locked.cache.is_prepared && (self.is_mounted() || self.store.has_standard_dirs()?)) {
             self.store.prepare()?;
             // Interrupted sends must be visible to code that searches for an earlier send, or issues an id.
             accept::redeem_pledges(&mut locked)?;
-            locked.memory.is_prepared = true;
+            locked.cache.is_prepared = true;
         }
         Ok(locked)
     }
@@ -80,17 +80,17 @@ pub struct Locked<'a> {
     pub(in crate::queue) mailbox: &'a Mailbox,
     pub(in crate::queue) store: &'a Store,
     pub(in crate::queue) roles: Arc<LocalRoles>,
-    pub(in crate::queue) memory: MutexGuard<'a, MailboxCache>,
+    pub(in crate::queue) cache: MutexGuard<'a, MailboxCache>,
     changes_before: u64,
 }
 
 impl Locked<'_> {
     pub(in crate::queue) fn index(&mut self) -> &mut Index {
-        &mut self.memory.index
+        &mut self.cache.index
     }
 
     pub(in crate::queue) fn sequence(&mut self) -> Sequence<'_> {
-        let highest = &mut self.memory.highest_ticket;
+        let highest = &mut self.cache.highest_ticket;
         Sequence { mailbox: self.mailbox, store: self.store, roles: &self.roles, highest }
     }
 }
@@ -98,7 +98,7 @@ impl Locked<'_> {
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.memory.forget();
+            self.cache.invalidate();
         }
         self.store.disk().unlock();
         if self.store.changes() != self.changes_before {

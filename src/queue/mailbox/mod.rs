@@ -68,7 +68,7 @@ pub struct Mailbox {
     /// The readers who are blocked on this mailbox, the longest waiting first.
     listeners: Mutex<Vec<Listener>>,
     roles: RwLock<Arc<LocalRoles>>,
-    memory: Mutex<MailboxCache>,
+    cache: Mutex<MailboxCache>,
     mounted: AtomicBool,
     needs_recovery: AtomicBool,
     version: AtomicU64,
@@ -92,7 +92,7 @@ impl MailboxCache {
         Self { index, is_repaired: false, are_claims_synced: false, is_prepared: false, highest_ticket: None }
     }
 
-    pub fn forget(&mut self) {
+    pub fn invalidate(&mut self) {
         self.index.invalidate();
         self.is_repaired = false;
         self.are_claims_synced = false;
@@ -105,7 +105,7 @@ impl Mailbox {
         let store = Arc::new(Store::new(disk));
         Self {
             worktree: worktree.to_owned(),
-            memory: Mutex::new(MailboxCache::new(Index::new(store.clone(), roles.clone()))),
+            cache: Mutex::new(MailboxCache::new(Index::new(store.clone(), roles.clone()))),
             store,
             changes: Arc::default(),
             send_log: SendLog::default(),
@@ -119,7 +119,7 @@ impl Mailbox {
     }
 
     fn set_roles(&self, roles: Arc<LocalRoles>) {
-        let mut cache = self.memory.lock();
+        let mut cache = self.cache.lock();
         cache.index.set_roles(roles.clone());
         *self.roles.write() = roles;
         self.announce_change();
@@ -156,7 +156,7 @@ impl Mailbox {
     }
 
     /// The absolute form of a path in the store, for display. Bytes that are not UTF-8 are replaced.
-    pub fn absolute(&self, path: &Path) -> PathBuf {
+    pub fn absolute_path(&self, path: &Path) -> PathBuf {
         self.path().join(path).to_string_lossy().into_owned().into()
     }
 
@@ -213,7 +213,7 @@ impl Mailbox {
         if !self.is_mounted() {
             self.locate()?;
         }
-        Ok(MutexGuard::map(self.invalidate_if_stale(self.memory.lock()), |cache| &mut cache.index))
+        Ok(MutexGuard::map(self.invalidate_if_stale(self.cache.lock()), |cache| &mut cache.index))
     }
 
     /// Updates the index for paths that another process changed.
@@ -229,13 +229,13 @@ impl Mailbox {
     }
 
     /// Drops the whole cache and wakes waiters. Call this when changes may have been missed.
-    pub fn forget(&self) {
+    pub fn invalidate(&self) {
         self.invalidate_quietly();
         self.announce_change();
     }
 
     pub(super) fn invalidate_quietly(&self) {
-        self.memory.lock().forget();
+        self.cache.lock().invalidate();
     }
 
     fn invalidate_if_stale<'a>(&self, mut cache: MutexGuard<'a, MailboxCache>) -> MutexGuard<'a, MailboxCache> {
@@ -243,8 +243,8 @@ impl Mailbox {
         if is_command {
             cache.highest_ticket = None;
         }
-        if self.store.take_trouble() || is_command {
-            cache.forget();
+        if self.store.take_stale_flag() || is_command {
+            cache.invalidate();
         }
         cache
     }
@@ -252,7 +252,7 @@ impl Mailbox {
     /// Leaves a marker file if `copy` asks for a notice of its completion. Call this before `copy` arrives.
     /// After a crash, all of `completed/` is searched for unsent notices only in a mailbox with the marker.
     pub(super) fn expect_notice_for(&self, copy: &Handoff) -> io::Result<()> {
-        let marker = Path::new(layout::ASKED_FOR_NOTICES);
+        let marker = Path::new(layout::NOTIFY_ENDED_MARKER);
         if self.roles().settings.kinds.notify_of(copy) == Notify::Ended && !self.store.exists(marker)? {
             self.store.write(marker, b"")?;
             self.store.sync(layout::parent(marker))?;

@@ -11,7 +11,7 @@ pub fn is_paused(mailbox: &Mailbox, role: &RoleName) -> io::Result<bool> {
 }
 
 /// Why a program paused the role. Returns `None` if the role is not paused, or a person paused it.
-pub fn alarm(mailbox: &Mailbox, role: &RoleName) -> io::Result<Option<String>> {
+pub fn automatic_reason(mailbox: &Mailbox, role: &RoleName) -> io::Result<Option<String>> {
     let text = mailbox.store.read(&layout::paused_path(role))?.filter(|text| !text.is_empty());
     Ok(text.map(|text| String::from_utf8_lossy(&text).into_owned()))
 }

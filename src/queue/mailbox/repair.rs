@@ -4,13 +4,13 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 
-use super::transition::{clear_way_for, quarantine, rename_durably, unpack_batch};
+use super::transition::{quarantine, quarantine_if_damaged, rename_durably, unpack_batch};
 use super::{InProcess, Locked, Reader, Result};
 use crate::store::{Entry, Folder, Overwrite, layout};
 use crate::sys::files::Writers;
 
 pub fn repair_inbox(locked: &mut Locked) -> Result<()> {
-    if locked.memory.is_repaired {
+    if locked.cache.is_repaired {
         return Ok(());
     }
     for entry in locked.store.list(Folder::New.path())?.into_iter().filter(|entry| entry.is_batch()) {
@@ -24,7 +24,7 @@ pub fn repair_inbox(locked: &mut Locked) -> Result<()> {
     for restamp in restamps {
         restore_restamp(locked, &restamp)?;
     }
-    locked.memory.is_repaired = true;
+    locked.cache.is_repaired = true;
     Ok(())
 }
 
@@ -36,13 +36,13 @@ pub fn restore_restamp(locked: &mut Locked, restamp: &Path) -> Result<bool> {
     let name = locked.roles.standard_name(&handoff, &role);
     let task_exists = match handoff.id() {
         "" => has_mail_without_id(locked, layout::parent(restamp))?,
-        id => locked.index().held(id, &role, OsStr::new(&name), None)?.is_some(),
+        id => locked.index().load_copy(id, &role, OsStr::new(&name), None)?.is_some(),
     };
     if task_exists {
         return Ok(false);
     }
     let path = layout::parent(restamp).join(name);
-    clear_way_for(locked, &path)?;
+    quarantine_if_damaged(locked, &path)?;
     rename_durably(locked, restamp, &path, Overwrite::No)?;
     Ok(true)
 }
@@ -53,12 +53,12 @@ fn has_mail_without_id(locked: &Locked, dir: &Path) -> Result<bool> {
 }
 
 /// Repairs the inbox, quarantines damaged files in `in_process/`, and returns the work of `reader`.
-pub fn tidy_in_process(locked: &mut Locked, reader: Option<&Reader>) -> Result<InProcess> {
+pub fn repair_in_process(locked: &mut Locked, reader: Option<&Reader>) -> Result<InProcess> {
     repair_inbox(locked)?;
     let in_process = locked.index().in_process(reader)?;
     for damaged in &in_process.damaged {
         let may_be_written = !locked.roles.policy.we_deliver();
-        if !(may_be_written && locked.store.disk().writers(&damaged.path) == Writers::Some) {
+        if !(may_be_written && locked.store.disk().writers(&damaged.path) == Writers::Present) {
             quarantine(locked, damaged)?;
         }
     }

@@ -57,7 +57,7 @@ impl Mailbox {
     }
 
     /// Keeps the reason for a refused call for `status`, since a caller of the mount gets only an errno.
-    pub fn note_refusal(&self, reason: String) {
+    pub fn record_refusal(&self, reason: String) {
         *self.send_log.last_refusal.lock() = Some((reason, self.clock().instant()));
     }
 

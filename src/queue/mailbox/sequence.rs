@@ -29,17 +29,17 @@ impl Sequence<'_> {
     /// Issues the next ticket. A mount never waits for `sequence.lock`, since its holder needs the mount to release it.
     pub fn issue(&mut self) -> io::Result<Ticket> {
         self.highest_ticket()?;
-        if self.store.exists(leftovers::path())? {
+        if self.store.exists(leftovers::sequence_lock())? {
             self.break_abandoned_lock()?;
         } else if self.mailbox.is_mounted() {
             return self.advance(1);
         }
-        if self.mailbox.is_mounted() || !leftovers::take(self.store, self.mailbox.clock())? {
+        if self.mailbox.is_mounted() || !leftovers::take_sequence_lock(self.store, self.mailbox.clock())? {
             // A script that holds the lock is about to take the next number, whatever we write meanwhile.
-            return self.advance(if self.store.exists(leftovers::path())? { 2 } else { 1 });
+            return self.advance(if self.store.exists(leftovers::sequence_lock())? { 2 } else { 1 });
         }
         let issued = self.advance(1);
-        self.store.remove_dir(leftovers::path())?;
+        self.store.remove_dir(leftovers::sequence_lock())?;
         issued
     }
 
@@ -52,7 +52,7 @@ impl Sequence<'_> {
 
     /// Removes a lock whose holder was killed, since scripts would spin on it for ever.
     pub fn break_abandoned_lock(&mut self) -> io::Result<()> {
-        if leftovers::is_abandoned(self.store, self.mailbox.clock(), leftovers::path())? {
+        if leftovers::is_abandoned(self.store, self.mailbox.clock(), leftovers::sequence_lock())? {
             if_present(self.release_lock())?;
         }
         Ok(())
@@ -61,7 +61,7 @@ impl Sequence<'_> {
     /// Removes the lock, first undoing its holder's write if that lowered the sequence.
     pub fn release_lock(&mut self) -> io::Result<()> {
         self.raise(Ticket::default())?;
-        self.store.remove_dir(leftovers::path())
+        self.store.remove_dir(leftovers::sequence_lock())
     }
 
     /// Ensures that neither handoff-fs nor a script will issue `ticket`, or a ticket that sorts before it.
@@ -119,7 +119,7 @@ pub fn highest_in(store: &Store, folders: &[Folder], senders: &LocalRoles) -> io
         store.walk(folder, |_, entry| {
             if let Some(name) = StandardName::parse(&entry.name)
                 && senders.role(name.sender).is_some()
-                && name.ticket.is_to_be_followed()
+                && name.ticket.continues_sequence()
             {
                 highest = highest.highest(name.ticket);
             }

@@ -8,7 +8,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::{ChangeSignal, LocalRoles, Mailbox, ProcessKind, QueueContext};
 use crate::handoff::RoleName;
-use crate::project::{Commits, Project, Role, RoleKind};
+use crate::project::{CommitResolver, Project, Role, RoleKind};
 use crate::store::{Directories, Disk};
 use crate::swarmforge::Policy;
 use crate::sys::Clock;
@@ -69,7 +69,7 @@ pub struct Swarm {
     /// Each worktree's mailbox.
     mailboxes: BTreeMap<PathBuf, Arc<Mailbox>>,
     /// Each worktree's git commits, and the main checkout's.
-    commits: BTreeMap<PathBuf, Arc<Commits>>,
+    commits: BTreeMap<PathBuf, Arc<CommitResolver>>,
 }
 
 impl Swarm {
@@ -89,7 +89,7 @@ impl Swarm {
         let mut commits = BTreeMap::new();
         for worktree in project.roles.iter().map(|role| &role.worktree).chain([&project.checkout.root]) {
             let kept = earlier.and_then(|earlier| earlier.commits.get(worktree)).cloned();
-            let open = || Arc::new(Commits::new(worktree, context.clock.clone()));
+            let open = || Arc::new(CommitResolver::new(worktree, context.clock.clone()));
             commits.insert(worktree.clone(), kept.unwrap_or_else(open));
         }
         Self { policy: Policy::of(&project.settings), clock: context.clock.clone(), project, mailboxes, commits }
@@ -109,7 +109,7 @@ impl Swarm {
     }
 
     /// The git commits that senders in `mailbox` can name: its worktree's, or the main checkout's if it has no agent.
-    pub fn commits_of(&self, mailbox: &Mailbox) -> Option<&Arc<Commits>> {
+    pub fn commits_of(&self, mailbox: &Mailbox) -> Option<&Arc<CommitResolver>> {
         self.commits.get(if mailbox.has_agents() { &mailbox.worktree } else { &self.project.checkout.root })
     }
 
@@ -118,7 +118,7 @@ impl Swarm {
     }
 
     /// The mailbox that takes new mail for `role`. A removed role has none.
-    pub fn address_of(&self, role: &RoleName) -> Option<&Arc<Mailbox>> {
+    pub fn receiving_mailbox_of(&self, role: &RoleName) -> Option<&Arc<Mailbox>> {
         self.mailbox_of(role).filter(|mailbox| mailbox.kind() != RoleKind::Former)
     }
 

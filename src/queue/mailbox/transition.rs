@@ -52,7 +52,7 @@ pub enum Cause {
     /// Refused, undelivered, given up, cancelled or damaged, as the report says.
     Failed(Report),
     /// The copy for a role on another machine follows the state that its machine reported.
-    Heard(Box<RemoteStatus>),
+    RemoteUpdate(Box<RemoteStatus>),
     /// The copy for a role on another machine has failed, and that machine is known not to have it.
     Bounced(Report),
 }
@@ -89,7 +89,7 @@ impl Cause {
             Self::Archived => (&[Completed, Moved, Sent], Archive),
             Self::PutBack | Self::Released => (&[InProcess], New),
             Self::Restored => (&[Failed], New),
-            Self::Heard(status) => (&[New, InProcess, Completed, Failed, Archive], folder_for(&status.progress)),
+            Self::RemoteUpdate(status) => (&[New, InProcess, Completed, Failed, Archive], folder_for(&status.progress)),
             Self::Bounced(_) => (&[New, InProcess, Failed], Failed),
             Self::Failed(report) => match report.failure {
                 Failure::GivenUp => (&[New, InProcess], Failed),
@@ -167,8 +167,8 @@ pub fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cause) -> 
         Cause::Released => move_then_stamp(locked, &from, &target, Handoff::clear_claim)?,
         Cause::Restored => restore(locked, mail, &from, &target)?,
         Cause::Failed(report) => return move_to_failed(locked, &from, report),
-        Cause::Heard(status) => {
-            restamp(locked, &from, |handoff| handoff.mark_heard(status))?;
+        Cause::RemoteUpdate(status) => {
+            restamp(locked, &from, |handoff| handoff.mark_remote_status(status))?;
             return move_if_needed(locked, &from, to, status.progress.report());
         }
         Cause::Bounced(report) => {
@@ -190,12 +190,12 @@ pub fn quarantine(locked: &mut Locked, Damaged { path, reason }: &Damaged) -> Re
 }
 
 /// Quarantines a damaged file, such as an interrupted copy, if one is at `path`.
-pub fn clear_way_for(locked: &mut Locked, path: &Path) -> Result<()> {
+pub fn quarantine_if_damaged(locked: &mut Locked, path: &Path) -> Result<()> {
     let Some(Err(reason)) = locked.store.load(path)? else { return Ok(()) };
     quarantine(locked, &Damaged { path: path.to_owned(), reason })
 }
 
-pub fn repeat_of(path: &Path, original: &Path) -> Damaged {
+pub fn duplicate_of(path: &Path, original: &Path) -> Damaged {
     Damaged { path: path.to_owned(), reason: format!("it repeats {}", printable_path(original)) }
 }
 
@@ -276,7 +276,7 @@ fn move_then_stamp(locked: &mut Locked, from: &Path, to: &Path, mark: impl Fn(&m
 
 fn move_to_failed(locked: &mut Locked, from: &Path, report: &Report) -> Result<PathBuf> {
     let to = failed::free_path_for(locked, &layout::draft_name(layout::file_name(from)))?;
-    failed::explain(locked.store, &to, report)?;
+    failed::write_report(locked.store, &to, report)?;
     rename(locked, from, &to, Overwrite::No)?;
     locked.store.sync(Folder::Failed.path())?;
     Ok(to)
@@ -286,7 +286,7 @@ fn move_to_failed(locked: &mut Locked, from: &Path, report: &Report) -> Result<P
 fn move_if_needed(locked: &mut Locked, from: &Path, to: &Path, report: Option<Report>) -> Result<PathBuf> {
     let target = path_in(to, from);
     match report {
-        Some(report) if target == from => failed::explain(locked.store, from, &report)?,
+        Some(report) if target == from => failed::write_report(locked.store, from, &report)?,
         Some(report) => return move_to_failed(locked, from, &report),
         None if target == from => locked.store.sync(to)?,
         None => {
@@ -311,7 +311,7 @@ fn complete(locked: &mut Locked, mail: Mail, dir: &Path, mark: impl Fn(&mut Hand
     }
     for file in files {
         if locked.store.exists(&path_in(to, &file))? {
-            quarantine(locked, &repeat_of(&file, &path_in(to, &file)))?;
+            quarantine(locked, &duplicate_of(&file, &path_in(to, &file)))?;
         } else {
             stamp_then_move(locked, &[file], to, mark)?;
         }
@@ -340,7 +340,7 @@ pub(super) fn unpack_batch(locked: &mut Locked, batch: &Path) -> Result<()> {
     for file in files {
         let target = path_in(Folder::New.path(), &file);
         if locked.store.exists(&target)? {
-            quarantine(locked, &repeat_of(&file, &target))?;
+            quarantine(locked, &duplicate_of(&file, &target))?;
         } else {
             rename(locked, &file, &target, Overwrite::No)?;
         }
@@ -376,7 +376,7 @@ fn restore(locked: &mut Locked, mail: Mail, from: &Path, to: &Path) -> Result<()
         let handoff = locked.store.load(file)?.ok_or(Error::Vanished(file.clone()))?.map_err(|_| not_received())?;
         let role = locked.roles.addressee(&handoff).ok_or_else(not_received)?.clone();
         // The record that an earlier move left in `inbox/moved/` is not a second copy.
-        if let Some(held) = locked.index().held(handoff.id(), &role, layout::file_name(file), Some(file))?
+        if let Some(held) = locked.index().load_copy(handoff.id(), &role, layout::file_name(file), Some(file))?
             && locked.roles.folder_of(&held.path, &held.handoff) != Some(Folder::Moved)
         {
             return Err(Forbidden::NameTaken(held.path).into());

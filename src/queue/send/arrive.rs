@@ -35,7 +35,8 @@ fn other_holder(swarm: &Swarm, mailbox: &Mailbox, handoff: &Handoff, path: &Path
         return None;
     }
     let name = layout::file_name(path);
-    let held_by = |role: &RoleName| swarm.mailbox_of(role)?.index().ok()?.held(handoff.id(), role, name, None).ok()?;
+    let held_by =
+        |role: &RoleName| swarm.mailbox_of(role)?.index().ok()?.load_copy(handoff.id(), role, name, None).ok()?;
     let mut roles = addressees.into_iter().filter_map(|name| name.parse().ok());
     roles.find(|role| held_by(role).is_some_and(|held| held.path.starts_with(layout::INBOX)))
 }
@@ -46,7 +47,7 @@ fn store_in_inbox(locked: &mut Locked, path: &Path, text: &[u8]) -> Result<()> {
         && !handoff.id().is_empty()
         && let Some(role) = locked.roles.owner(&handoff).cloned()
     {
-        match locked.index().held(handoff.id(), &role, layout::file_name(&path), None)? {
+        match locked.index().load_copy(handoff.id(), &role, layout::file_name(&path), None)? {
             Some(held) if handoff.is_repeat_of(&held.handoff) || !locked.roles.policy.we_deliver() => return Ok(()),
             Some(held) => return Err(Forbidden::NameTaken(held.path).into()),
             None => path = usable_path(locked, &path, &handoff, &role)?,

@@ -19,7 +19,7 @@ use crate::handoff::name::Ticket;
 use crate::handoff::{Draft, Failure, Handoff, Report, RoleName, Sealed};
 use crate::queue::follow::answers;
 use crate::queue::mailbox::accept::{self, Pledge};
-use crate::queue::mailbox::transition::{Cause, Mail, clear_way_for, transition};
+use crate::queue::mailbox::transition::{Cause, Mail, quarantine_if_damaged, transition};
 use crate::queue::mailbox::{Locked, Locks, Mailbox, RefusalCause, Result, Swarm, sequence};
 use crate::store::{self, Folder, Overwrite, Staged, Store, layout, sync_together};
 use crate::sys::text::{printable_path, quoted};
@@ -60,7 +60,7 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
         ValidText::Draft(draft) => draft.recipients().to_vec(),
         ValidText::Sealed(sealed) => sealed.to.clone(),
     };
-    let mailboxes = recipients.iter().filter_map(|role| Some(swarm.address_of(role)?.as_ref()));
+    let mailboxes = recipients.iter().filter_map(|role| Some(swarm.receiving_mailbox_of(role)?.as_ref()));
     // The board's helper numbers every role's sends in the main checkout, and ours must not repeat its ids.
     let counter = if swarm.policy.has_board { swarm.mailbox(&swarm.project.checkout.root) } else { None };
     let mut locks = Locks::take(home, mailboxes.chain(counter.map(AsRef::as_ref)), submission.lock_wait)?;
@@ -88,9 +88,9 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
     let text = sealed.handoff.render();
     let own_copy = home.store.stage(&text)?;
     for role in recipients {
-        match swarm.address_of(&role) {
+        match swarm.receiving_mailbox_of(&role) {
             Some(mailbox) => send.stage_for(role, mailbox, has_new_id)?,
-            None => send.undelivered.push(Report::lacks_it(role, "there is no such role any more")),
+            None => send.undelivered.push(Report::undelivered_line(role, "there is no such role any more")),
         }
     }
     let pending = Folder::Outbox.join(name);
@@ -116,7 +116,7 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
             home.store.write(&layout::accepted_path(&text), b"")?;
         }
         accept::by_rename(&home.store, own_copy, submission.origin.file(), &pending)?;
-        if only_accept { Receipt { path: pending, lacking: None } } else { send.finish_from_outbox(pending) }
+        if only_accept { Receipt { path: pending, partial_failure: None } } else { send.finish_from_outbox(pending) }
     };
     clear_earlier_failures(&send.locks.home, submission, &receipt);
     Ok(receipt)
@@ -155,7 +155,7 @@ impl<'a> ActiveSend<'a> {
         }
         if let Some((ticket, sender)) = Ticket::from_id(handoff.id())
             && sender == self.sealed.from.as_str()
-            && ticket.is_to_be_followed()
+            && ticket.continues_sequence()
         {
             home.sequence().raise(ticket)?;
         }
@@ -180,7 +180,7 @@ impl<'a> ActiveSend<'a> {
         let own_file = if is_home { self.submission.origin.file() } else { None };
         let held = match self.locks.of(mailbox) {
             Ok(_) if has_new_id => Ok(None),
-            Ok(locked) => locked.index().held(handoff.id(), &role, OsStr::new(&name), own_file),
+            Ok(locked) => locked.index().load_copy(handoff.id(), &role, OsStr::new(&name), own_file),
             Err(error) => {
                 self.undelivered.push(cannot_write(&role, mailbox, error));
                 return Ok(());
@@ -258,11 +258,11 @@ impl<'a> ActiveSend<'a> {
         if is_durable && answers::complete_question(home, self.sealed).is_ok() {
             // If this fails, the next lock of the mailbox deals with the pledge.
             let _ = pledge.discharge(home.store);
-            return Receipt { path: sent, lacking: None };
+            return Receipt { path: sent, partial_failure: None };
         }
         match pledge.redeem(home) {
             Ok(()) => self.leave_outbox(pending),
-            Err(error) => Receipt { path: self.leave_for_recovery(pending, &error), lacking: None },
+            Err(error) => Receipt { path: self.leave_for_recovery(pending, &error), partial_failure: None },
         }
     }
 
@@ -286,7 +286,10 @@ impl<'a> ActiveSend<'a> {
             let report = lacking.insert(Report::new(Failure::PartlyDelivered, self.undelivered.clone()));
             transition(home, mail, Folder::Failed.path(), &Cause::Failed(report.clone()))
         };
-        Receipt { path: moved.unwrap_or_else(|error| self.leave_for_recovery(pending, &error)), lacking }
+        Receipt {
+            path: moved.unwrap_or_else(|error| self.leave_for_recovery(pending, &error)),
+            partial_failure: lacking,
+        }
     }
 
     fn leave_for_recovery(&self, pending: PathBuf, error: &dyn Display) -> PathBuf {
@@ -329,14 +332,14 @@ impl<'a> ActiveSend<'a> {
 
 fn stage_copy<'a>(handoff: &Handoff, role: &RoleName, mailbox: &'a Mailbox) -> io::Result<Staged<'a>> {
     let mut copy = handoff.copy_for(role, mailbox.clock().now());
-    copy.ask_for_notice(mailbox.roles().settings.tasks.notify);
+    copy.apply_default_notify(mailbox.roles().settings.tasks.notify);
     mailbox.expect_notice_for(&copy)?;
     mailbox.store.stage(&copy.render())
 }
 
 /// Renames a staged copy to `path` in the inbox. The caller syncs the folder.
 pub fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
-    clear_way_for(locked, path)?;
+    quarantine_if_damaged(locked, path)?;
     copy.place(path, Overwrite::No)?;
     // The copy is delivered even if the refresh fails, which only invalidates the index.
     let _ = locked.index().refresh(path);
@@ -344,5 +347,5 @@ pub fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
 }
 
 fn cannot_write(role: &RoleName, mailbox: &Mailbox, error: &dyn Display) -> String {
-    Report::lacks_it(role, format_args!("cannot write to {}: {error}", printable_path(mailbox.path())))
+    Report::undelivered_line(role, format_args!("cannot write to {}: {error}", printable_path(mailbox.path())))
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 
-use crate::handoff::{Handoff, Hop, WorkerName, header};
+use crate::handoff::{Handoff, ProposedSend, WorkerName, header};
 use crate::queue::mailbox::index::MAX_RECENT_SENDS;
 use crate::queue::mailbox::{Assignment, InProcess, Item, Mailbox, Swarm};
 use crate::store::{Folder, if_present};
@@ -12,7 +12,7 @@ use crate::sys::text::quoted;
 /// The length of the chain that a hop would make, if chains are counted, or the reason to refuse the hop.
 type HopCheck = Result<Option<u32>, String>;
 
-pub(super) fn check(swarm: &Swarm, home: &Mailbox, worker: Option<&WorkerName>, hop: &Hop) -> HopCheck {
+pub(super) fn check(swarm: &Swarm, home: &Mailbox, worker: Option<&WorkerName>, hop: &ProposedSend) -> HopCheck {
     let Some(max_hops) = limit(swarm) else { return Ok(None) };
     if swarm.project.is_human(hop.from) {
         return Ok(Some(0));
@@ -43,13 +43,13 @@ pub fn limit(swarm: &Swarm) -> Option<u32> {
     if swarm.policy.we_deliver() { swarm.project.settings.tasks.max_hops } else { None }
 }
 
-fn is_repeat(home: &Mailbox, hop: &Hop) -> io::Result<bool> {
+fn is_repeat(home: &Mailbox, hop: &ProposedSend) -> io::Result<bool> {
     let Some(id) = hop.id else { return Ok(false) };
     Ok(home.index()?.find(id, &[Folder::Sent], id.as_ref(), |_, _| true)?.is_some())
 }
 
 /// The length of the chain that the sender is working on. With several tasks in process, the likeliest one counts.
-fn hop_count(home: &Mailbox, worker: Option<&WorkerName>, hop: &Hop) -> io::Result<Option<u32>> {
+fn hop_count(home: &Mailbox, worker: Option<&WorkerName>, hop: &ProposedSend) -> io::Result<Option<u32>> {
     let Some(index) = if_present(home.index())? else { return Ok(None) };
     let all = InProcess::read_all(&index.store, &index.roles)?.assignments;
     let is_senders_work = |work: &&Assignment| {

@@ -28,7 +28,7 @@ use crate::sys::text::printable_path;
 pub fn judge(swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Verdict {
     let limit = match submission.origin {
         // The rules may have changed since this send was accepted, but its sender has been told that it was sent.
-        Origin::Recovery(_) => match Sealed::unchecked(submission.text) {
+        Origin::Recovery(_) => match Sealed::parse_unchecked(submission.text) {
             Some(sealed) => return Verdict::Finished(sealed),
             None => MAX_STORED_BYTES,
         },
@@ -40,7 +40,7 @@ pub fn judge(swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Verdict 
 }
 
 /// Delivers or refuses a submission, as its verdict says. The text is final, so an unfinished one is refused.
-pub fn act_on(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Result<Receipt> {
+pub fn apply_verdict(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Result<Receipt> {
     if let Origin::Retry(path) = submission.origin
         && let Some(report) = home.store.report_on(path)?
         && matches!(report.failure, Failure::GivenUp | Failure::Cancelled)
@@ -49,7 +49,7 @@ pub fn act_on(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Subm
     }
     // SwarmForge's daemon reads only agents' outboxes.
     if !(home.has_agents() || swarm.policy.we_deliver()) {
-        return Err(Forbidden::NotOurs.into());
+        return Err(Forbidden::LeftToSwarmForge.into());
     }
     let refused = |report, cause| refuse(&mut home.lock(submission.lock_wait)?, submission, report, cause);
     record_heartbeat(home, submission, &verdict);
@@ -68,7 +68,7 @@ pub fn act_on(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Subm
         && home.is_mounted()
         && let Some((commit, commits)) = commit.zip(swarm.commits_of(home))
     {
-        commits.check.start(&commit);
+        commits.status_check.start(&commit);
     }
     result
 }
@@ -102,7 +102,7 @@ fn leave_for_swarmforge(home: &Mailbox, submission: &Submission) -> Result<Recei
     }
     receipts::record_name(&locked, submission, layout::file_name(&path))?;
     accept::by_rename(&home.store, home.store.stage_durably(submission.text)?, submission.origin.file(), &path)?;
-    let receipt = Receipt { path, lacking: None };
+    let receipt = Receipt { path, partial_failure: None };
     clear_earlier_failures(&locked, submission, &receipt);
     Ok(receipt)
 }
@@ -110,7 +110,7 @@ fn leave_for_swarmforge(home: &Mailbox, submission: &Submission) -> Result<Recei
 fn log_result(home: &Mailbox, submission: &Submission, result: std::result::Result<&Receipt, &Error>) {
     let name = printable_path(submission.name);
     let sentence = match result {
-        Ok(Receipt { path, lacking }) => {
+        Ok(Receipt { path, partial_failure: lacking }) => {
             let problem = lacking.as_ref().map(|report| format!(": {}", report.summary())).unwrap_or_default();
             format!("{name} is now {}{problem}", printable_path(path))
         }

@@ -10,14 +10,14 @@ use std::time::{Duration, Instant};
 
 use super::deliver::{ValidText, deliver};
 use super::{Origin, Submission};
-use crate::handoff::{End, Notify, RoleName, Sealed, header, name};
+use crate::handoff::{NoticeOutcome, Notify, RoleName, Sealed, header, name};
 use crate::queue::mailbox::{Error, LockWait, Mailbox, Result, Swarm, failed};
 use crate::store::{Folder, if_present, layout};
 use crate::sys::text::printable_path;
 
 /// Sends the notice about the mail at `path`, if that mail has ended, asks for a notice, and has had none.
 pub fn send(swarm: &Swarm, mailbox: &Mailbox, path: &Path, leave_to_daemon: bool, lock_wait: LockWait) -> Result<()> {
-    let Some(notice) = owed_about(swarm, mailbox, path)? else { return Ok(()) };
+    let Some(notice) = unsent_notice_about(swarm, mailbox, path)? else { return Ok(()) };
     let name = notice.file_name(None);
     // While the sender's worktree is missing, each try would only leave a failure behind.
     for sender in notice.to.iter().filter_map(|role| swarm.mailbox_of(role)) {
@@ -34,11 +34,15 @@ pub fn send(swarm: &Swarm, mailbox: &Mailbox, path: &Path, leave_to_daemon: bool
         None => (notice.handoff.render(), Origin::Written),
     };
     let submission = Submission { leave_to_daemon, ..Submission::new(OsStr::new(&name), &text, origin, lock_wait) };
-    let lacking = deliver(swarm, mailbox, &submission, ValidText::Sealed(notice))?.lacking;
+    let lacking = deliver(swarm, mailbox, &submission, ValidText::Sealed(notice))?.partial_failure;
     lacking.map_or(Ok(()), |report| Err(io::Error::other(report.summary()).into()))
 }
 
-pub(in crate::queue) fn owed_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Option<Sealed>> {
+pub(in crate::queue) fn unsent_notice_about(
+    swarm: &Swarm,
+    mailbox: &Mailbox,
+    path: &Path,
+) -> io::Result<Option<Sealed>> {
     let Some(notice) = notice_about(swarm, mailbox, path)? else { return Ok(None) };
     for folder in [Folder::Outbox, Folder::Sent] {
         if mailbox.store.exists(&folder.join(notice.file_name(None)))? {
@@ -55,17 +59,17 @@ fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Opt
         return Ok(None);
     }
     // A sender on another machine gets its notice from that machine, once the end has been relayed there.
-    let is_here = |sender: &RoleName| swarm.address_of(sender).is_some_and(|mailbox| !mailbox.is_elsewhere());
+    let is_here = |sender: &RoleName| swarm.receiving_mailbox_of(sender).is_some_and(|mailbox| !mailbox.is_elsewhere());
     let Some(sender) = copy.sender().parse().ok().filter(is_here) else { return Ok(None) };
     let roles = mailbox.roles();
     let Some(holder) = roles.owner(&copy) else { return Ok(None) };
-    let notice = |end: End| Sealed::notice(&copy, holder, &sender, &end, swarm.clock.now());
+    let notice = |end: NoticeOutcome| Sealed::notice(&copy, holder, &sender, &end, swarm.clock.now());
     if path.starts_with(Folder::Failed.path()) {
         let work = failed::work_at(&mailbox.store, path)?;
-        return Ok(work.map(|work| notice(End::Failed(&work.report.reason()))));
+        return Ok(work.map(|work| notice(NoticeOutcome::Failed(&work.report.reason()))));
     }
     let is_due = notify == Notify::Ended && path.starts_with(Folder::Completed.path());
-    Ok(is_due.then(|| notice(End::Done(copy.get(header::RESULT)))))
+    Ok(is_due.then(|| notice(NoticeOutcome::Done(copy.get(header::RESULT)))))
 }
 
 /// Tries to send the notices for mail that has just ended. Any that fail are left for `PendingNotices` or `catch_up`.
@@ -88,7 +92,7 @@ pub fn catch_up(swarm: &Swarm, mailbox: &Mailbox) -> io::Result<()> {
 
 /// Whether any mail delivered here has ever asked for a notice of its completion.
 fn has_notice_marker(mailbox: &Mailbox) -> io::Result<bool> {
-    mailbox.store.exists(Path::new(layout::ASKED_FOR_NOTICES))
+    mailbox.store.exists(Path::new(layout::NOTIFY_ENDED_MARKER))
 }
 
 /// The paths of all the mail in `failed/`, and of the latest in `completed/`.
@@ -116,11 +120,11 @@ fn ended_mail(mailbox: &Mailbox, max_completed: usize) -> io::Result<Vec<PathBuf
 
 /// The daemon's list of ended mail that may need a notice: when each is due, by worktree and path.
 #[derive(Default)]
-pub struct Owed(HashMap<(PathBuf, PathBuf), Instant>);
+pub struct PendingNotices(HashMap<(PathBuf, PathBuf), Instant>);
 
-impl Owed {
+impl PendingNotices {
     /// Sends the notices that are due. Returns when to call again, if nothing changes before then.
-    pub fn look(&mut self, swarm: &Swarm) -> Option<Instant> {
+    pub fn poll(&mut self, swarm: &Swarm) -> Option<Instant> {
         const RETRY_DELAY: Duration = Duration::from_secs(5);
         let now = swarm.clock.instant();
         let mut retry_at = None;

@@ -47,7 +47,7 @@ pub(in crate::queue) fn queued(store: &Store) -> io::Result<Vec<(PathBuf, Stat)>
 }
 
 /// Records that a writer has closed the file at `path`, or renamed it there.
-pub fn note_closed(home: &Mailbox, path: &Path) -> io::Result<()> {
+pub fn record_closed(home: &Mailbox, path: &Path) -> io::Result<()> {
     home.store.stat(path).map(|stat| home.send_log.set_closed(path, stat))
 }
 
@@ -71,7 +71,7 @@ pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep)
             Ok(SweepResult::Done) | Err(Error::Refused(_)) => {}
             Ok(SweepResult::TryAgain) | Err(Error::Locked(_)) => progress = SweepResult::TryAgain,
             // Another process has sent the file, or its writer has changed it since it was read.
-            Err(error) if error.is_absence() && !home.store.exists(path)? => {}
+            Err(error) if error.is_not_found() && !home.store.exists(path)? => {}
             Err(Error::Vanished(_)) => progress = SweepResult::TryAgain,
             Err(error) => first_error = first_error.or(Some(error)),
         }
@@ -111,7 +111,7 @@ fn send_file(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Swe
         drop(locked);
         return send_file(swarm, home, &taken, stat, sweep);
     }
-    let result = send::act_on(verdict, swarm, home, &submission);
+    let result = send::apply_verdict(verdict, swarm, home, &submission);
     if is_accepted && !home.store.exists(path)? {
         home.store.remove_file(&layout::accepted_path(&text))?;
     }
@@ -124,10 +124,10 @@ fn was_accepted(swarm: &Swarm, home: &Mailbox, name: &OsStr, text: &[u8]) -> io:
     if home.store.exists(&layout::accepted_path(text))? {
         return Ok(true);
     }
-    let Some(Sealed { handoff, to, .. }) = Sealed::unchecked(text) else { return Ok(false) };
+    let Some(Sealed { handoff, to, .. }) = Sealed::parse_unchecked(text) else { return Ok(false) };
     for role in &to {
         let Some(Ok(mut index)) = swarm.mailbox_of(role).map(|mailbox| mailbox.index()) else { continue };
-        if let Some(held) = index.held(handoff.id(), role, name, None)? {
+        if let Some(held) = index.load_copy(handoff.id(), role, name, None)? {
             return Ok(handoff.is_repeat_of(&held.handoff) && handoff.get(header::TO) == held.handoff.get(header::TO));
         }
     }
@@ -136,8 +136,8 @@ fn was_accepted(swarm: &Swarm, home: &Mailbox, name: &OsStr, text: &[u8]) -> io:
 
 fn may_be_open(home: &Mailbox, path: &Path, stat: &Stat) -> bool {
     match home.store.disk().search_for_writers(path) {
-        Writers::Some => true,
-        Writers::None => false,
+        Writers::Present => true,
+        Writers::Absent => false,
         Writers::Unknown => {
             let was_seen_closed = home.send_log.is_unchanged_since_closed(path, stat);
             !(was_seen_closed || Entry::of(path) == Entry::Taken || home.clock().age_of(stat.modified) >= IDLE_TIMEOUT)
@@ -151,7 +151,8 @@ pub(in crate::queue) fn remove_stale_markers(store: &Store) -> io::Result<()> {
     for (path, _) in queued(store)? {
         in_use.extend(store.read(&path)?.map(|text| layout::accepted_path(&text)));
     }
-    let markers = store.list(Folder::Outbox.path())?.into_iter().filter(|entry| layout::is_accepted_mark(&entry.name));
+    let markers =
+        store.list(Folder::Outbox.path())?.into_iter().filter(|entry| layout::is_accepted_marker(&entry.name));
     let paths = markers.map(|entry| Folder::Outbox.join(entry.name));
     paths.filter(|path| !in_use.contains(path)).try_for_each(|path| store.remove_file(&path))
 }

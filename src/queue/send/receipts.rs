@@ -73,13 +73,13 @@ pub fn result_of(mailbox: &Mailbox, name: &OsStr) -> Result<Option<Receipt>> {
     // Check the outbox first, since a send can move out of it but never into it.
     for path in [Folder::Outbox.join(name), Folder::Sent.join(name)] {
         if mailbox.store.exists(&path)? {
-            return Ok(Some(Receipt { path, lacking: None }));
+            return Ok(Some(Receipt { path, partial_failure: None }));
         }
     }
     let path = Folder::Failed.join(name);
     let Some(report) = mailbox.store.report_on(&path)? else { return Ok(None) };
     match report.failure {
-        Failure::PartlyDelivered => Ok(Some(Receipt { path, lacking: Some(report) })),
+        Failure::PartlyDelivered => Ok(Some(Receipt { path, partial_failure: Some(report) })),
         Failure::Undelivered => Err(Refusal { path, report, cause: RefusalCause::Unreachable }.into()),
         Failure::Invalid | Failure::NotStored => Err(Refusal { path, report, cause: RefusalCause::Invalid }.into()),
         Failure::GivenUp | Failure::Cancelled | Failure::Damaged => Ok(None),
@@ -96,14 +96,14 @@ pub(super) fn check_unchanged(locked: &Locked, submission: &Submission) -> Resul
 /// Saves the text and the report in `failed/`. Always fails: with the refusal, or with the error in saving it.
 pub(super) fn refuse<T>(locked: &mut Locked, send: &Submission, mut report: Report, cause: RefusalCause) -> Result<T> {
     check_unchanged(locked, send)?;
-    record_name(locked, send, layout::fitted(send.name))?;
+    record_name(locked, send, layout::truncated_name(send.name))?;
     let path = match send.origin {
         Origin::Retry(path) => {
             // Recipients who got the first try still have their copies.
             if locked.store.report_on(path)?.is_some_and(|earlier| earlier.failure == Failure::PartlyDelivered) {
                 report = Report::new(Failure::PartlyDelivered, report.problems);
             }
-            failed::explain(locked.store, path, &report)?;
+            failed::write_report(locked.store, path, &report)?;
             path.to_owned()
         }
         Origin::Outbox(path) | Origin::Recovery(path) => {
@@ -130,7 +130,7 @@ pub(super) fn save_unsaved_failures(mailbox: &Mailbox) -> bool {
 }
 
 fn save_what_fits(locked: &Locked, UnsavedFailure { name, text, report, .. }: &UnsavedFailure) -> io::Result<()> {
-    let usual = Folder::Failed.join(layout::fitted(name));
+    let usual = Folder::Failed.join(layout::truncated_name(name));
     let save = |text: &[u8]| failed::save(locked, name, text, report).is_ok();
     if locked.store.read(&usual)?.is_some_and(|saved| saved == *text) || save(text) || save(b"") {
         return Ok(());
@@ -151,10 +151,10 @@ pub(super) fn clear_earlier_failures(home: &Locked, submission: &Submission, rec
         earlier.push(path.to_owned());
     }
     // After a failed sync, the send's own failure may be in `failed/` even if the receipt's path is elsewhere.
-    for path in earlier.into_iter().filter(|path| receipt.lacking.is_none() || *path != stored) {
+    for path in earlier.into_iter().filter(|path| receipt.partial_failure.is_none() || *path != stored) {
         let clear = || -> io::Result<()> {
             let Some(report) = home.store.report_on(&path)? else { return Ok(()) };
-            if report.failure.is_of_a_send() && home.store.read(&path)?.is_some_and(|text| text == submission.text) {
+            if report.failure.is_send_failure() && home.store.read(&path)?.is_some_and(|text| text == submission.text) {
                 home.store.remove_file(&path)?;
             }
             failed::remove_orphaned_report(home.store, &path)

@@ -71,7 +71,7 @@ pub struct Receipt {
     /// Where the sender's copy is: in `sent/`, in `failed/` if someone lacks it, or still in `outbox/`.
     pub path: PathBuf,
     /// The report on the recipients that did not get their copies, if any.
-    pub lacking: Option<Report>,
+    pub partial_failure: Option<Report>,
 }
 
 impl Receipt {
@@ -95,7 +95,7 @@ impl Swarm {
             local_roles: &home.roles().names,
             caller: author.role,
             kinds: &self.project.settings.kinds,
-            pass_finished: !self.policy.we_deliver(),
+            skip_sealed_checks: !self.policy.we_deliver(),
             resolve_commit: &|commit| match self.commits_of(home) {
                 Some(commits) => commits.resolve(commit, author.dir).map_err(|error| error.to_string()),
                 None => Err("cannot be checked: this worktree belongs to no role any more".to_owned()),

@@ -81,7 +81,7 @@ fn failed_sends(store: &Store) -> io::Result<Vec<Unsent>> {
         for entry in store.list(folder.path())?.iter().filter(|entry| entry.kind == FileKind::File) {
             let Some(name) = layout::subject_of_error(&entry.name) else { continue };
             let path = Folder::Failed.join(name);
-            if let Some(report) = store.report_on(&folder.join(name))?.filter(|report| report.failure.is_of_a_send())
+            if let Some(report) = store.report_on(&folder.join(name))?.filter(|report| report.failure.is_send_failure())
                 && let Some(error_file) = store.stat(&folder.join(&entry.name))?
                 && store.exists(&path)?
             {

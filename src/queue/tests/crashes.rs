@@ -213,7 +213,7 @@ fn check_fit_for_scripts(rig: &Rig) -> Check {
     let files = rig.machine.files(worktree("coder"));
     let stored = files.iter().filter(|(path, _)| !path.starts_with("outbox/tmp"));
     let highest = stored.filter_map(|(path, _)| StandardName::parse(path.file_name()?));
-    let highest = highest.filter(|name| name.sender == "coder" && name.ticket.is_to_be_followed());
+    let highest = highest.filter(|name| name.sender == "coder" && name.ticket.continues_sequence());
     let highest = highest.map(|name| name.ticket.sequence).max().unwrap_or(0);
     let sequence = files
         .iter()

@@ -40,7 +40,7 @@ fn at_its_last_attempt(rig: &Rig, role: &str) {
 fn time_out(rig: &Rig) -> Result<()> {
     let mailbox = rig.mailbox("QA");
     let path = rig.only("QA", InProcess);
-    crate::queue::work::controls::take_away(
+    crate::queue::work::controls::time_out(
         &rig.swarm,
         mailbox,
         &path,

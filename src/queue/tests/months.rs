@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use super::rig::{POOL, Rig, TIMEOUT, draft, reader, snapshot};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, send, waiting};
-use crate::daemon::upkeep::Archivist;
+use crate::daemon::upkeep::ArchiveTimer;
 use crate::queue::work::{archive, claim};
 use crate::queue::{Result, Work};
 use crate::service::request::{Call, Control, MailFilter, Response};
@@ -232,13 +232,13 @@ fn archived_mail_keeps_its_outcome_and_its_id_until_its_day_is_deleted() {
 fn the_daemon_archives_what_has_grown_old_and_then_has_no_timer() {
     const WEEK: Duration = Duration::from_secs(7 * 24 * 60 * 60);
     let rig = Rig::with_settings(Machine::default(), |settings| settings.archive_after = Some(WEEK));
-    let mut archivist = Archivist::default();
+    let mut archivist = ArchiveTimer::default();
     let clock = &rig.swarm.clock;
     let start = clock.instant();
-    assert_eq!(archivist.look(&rig.swarm), None);
+    assert_eq!(archivist.poll(&rig.swarm), None);
     done(&rig);
     send(&rig, "QA", "b");
-    while let Some(due) = archivist.look(&rig.swarm) {
+    while let Some(due) = archivist.poll(&rig.swarm) {
         assert!(clock.since(start) >= WEEK || !snapshot(&rig.machine).iter().any(|line| line.contains("archive")));
         assert!(clock.since(start) < 2 * WEEK);
         clock.sleep(due.saturating_duration_since(clock.instant()));

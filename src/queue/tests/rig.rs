@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::daemon::upkeep::Silences;
+use crate::daemon::upkeep::StaleTimer;
 use crate::handoff::RoleName;
 use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, RoleKind, Settings, TaskSettings};
 use crate::queue::mailbox::heartbeat::{self, Heartbeat};
-use crate::queue::recovery::{Occasion, recover};
-use crate::queue::send::notices::Owed;
+use crate::queue::recovery::{RecoveryMode, recover};
+use crate::queue::send::notices::PendingNotices;
 use crate::queue::work::finish::{self, Completion, Ending};
 use crate::queue::work::{claim, moves, pools};
 use crate::queue::{
@@ -113,7 +113,7 @@ impl Rig {
         let mut project = Project {
             checkout,
             roles: ROLES.iter().chain(&MEMBERS).map(|(name, _)| described(name)).collect(),
-            others: OTHERS.map(|(name, _)| described(name)).to_vec(),
+            other_mailboxes: OTHERS.map(|(name, _)| described(name)).to_vec(),
             settings: Settings {
                 batch_limit: BATCH_LIMIT,
                 tasks,
@@ -142,16 +142,16 @@ impl Rig {
     /// Panics on any error except a missing worktree.
     pub fn recover(&self) -> Result<()> {
         let mailboxes: Vec<&Mailbox> = self.swarm.mailboxes().map(Arc::as_ref).collect();
-        let mut errors = recover(&self.swarm, &mailboxes, Occasion::Start).into_iter().map(|(_, error)| error);
-        errors.find(|error| !error.is_absence()).map_or(Ok(()), Err)?;
+        let mut errors = recover(&self.swarm, &mailboxes, RecoveryMode::Start).into_iter().map(|(_, error)| error);
+        errors.find(|error| !error.is_not_found()).map_or(Ok(()), Err)?;
         self.send_notices()
     }
 
     /// Sends the notices that are due, as the daemon does after each change.
     pub fn send_notices(&self) -> Result<()> {
-        let mut owed = Owed::default();
+        let mut owed = PendingNotices::default();
         for _ in 0..3 {
-            let Some(due) = owed.look(&self.swarm) else { return Ok(()) };
+            let Some(due) = owed.poll(&self.swarm) else { return Ok(()) };
             self.swarm.clock.sleep(due.saturating_duration_since(self.swarm.clock.instant()));
         }
         Err(std::io::Error::other("a notice is still owed").into())
@@ -159,9 +159,9 @@ impl Rig {
 
     /// Lets `stale_after` run out for all readers but those who are `alive`.
     pub fn let_time_pass(&self, alive: &[Reader]) {
-        let mut silences = Silences::default();
+        let mut silences = StaleTimer::default();
         let start = self.swarm.clock.instant();
-        while let Some(due) = silences.look(&self.swarm)
+        while let Some(due) = silences.poll(&self.swarm)
             && self.swarm.clock.since(start) < STALE_AFTER * 3 / 2
         {
             self.swarm.clock.sleep(due.saturating_duration_since(self.swarm.clock.instant()));
@@ -207,7 +207,7 @@ impl Rig {
         let caller = role(from);
         let home = self.mailbox(from);
         let submission = Submission { author: Author { role: Some(&caller), ..Author::default() }, ..submission };
-        send::act_on(send::judge(&self.swarm, home, &submission), &self.swarm, home, &submission)
+        send::apply_verdict(send::judge(&self.swarm, home, &submission), &self.swarm, home, &submission)
     }
 
     pub fn send(&self, from: &str, text: &str) -> Result<Receipt> {

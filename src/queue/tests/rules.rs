@@ -169,7 +169,7 @@ fn a_locked_mailbox_delays_only_the_sends_that_need_it() {
     let first_try = rig.submit("coder", Submission { lock_wait: LockWait::Brief, ..written(&both) });
     assert!(matches!(first_try, Err(Error::Locked(_))), "{first_try:?}");
     assert_eq!(snapshot(&rig.machine), ["QA inbox/new a", "coder sent a"]);
-    let lacking = rig.send("coder", &both).unwrap().lacking.unwrap();
+    let lacking = rig.send("coder", &both).unwrap().partial_failure.unwrap();
     assert!(lacking.summary().contains("cleaner lacks it"), "{lacking:?}");
 }
 

@@ -53,10 +53,10 @@ pub fn archive(
         for path in paths {
             if matches!(Entry::of(path), Entry::Mail { folder: its, .. } if its == folder)
                 && let Some(headers) = mailbox.read_headers(path)?
-                && headers.last_step() < Some(before)
+                && headers.last_stamped_at() < Some(before)
                 // The archive is never searched for unsent notices, so a notice is sent first.
                 && (folder != Folder::Completed
-                    || notices::owed_about(swarm, mailbox, path)?.is_none()
+                    || notices::unsent_notice_about(swarm, mailbox, path)?.is_none()
                     || notices::send(swarm, mailbox, path, leave_to_daemon, lock_wait).is_ok())
             {
                 old.push((path, headers));
@@ -93,7 +93,7 @@ fn move_to_days(mailbox: &Mailbox, old: Vec<(&PathBuf, Handoff)>, lock_wait: Loc
     for (path, headers) in old {
         let is_in_transit = path.starts_with(Folder::Moved.path()) && is_move_unfinished(mailbox, path)?;
         if !is_in_transit
-            && let Some(day) = layout::day_of(headers.id())
+            && let Some(day) = layout::archive_dir_of(headers.id())
             && locked.store.exists(path)?
         {
             by_day.entry(day).or_default().push(path.clone());

@@ -11,7 +11,7 @@ use super::selection::{Candidates, claim_limit, most_urgent, offers, select};
 use crate::handoff::{RoleName, name};
 use crate::project::ReceiveMode;
 use crate::queue::follow::{handoffd_queue, urgent};
-use crate::queue::mailbox::repair::tidy_in_process;
+use crate::queue::mailbox::repair::repair_in_process;
 use crate::queue::mailbox::transition::{Cause, Mail, quarantine, remove_batch, transition};
 use crate::queue::mailbox::{
     Assignment, Forbidden, InProcess, Item, LockWait, Locked, Mailbox, Reader, Result, Swarm, Work, pause,
@@ -24,7 +24,7 @@ use crate::swarmforge::{board, helpers};
 pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockWait) -> Result<Work> {
     // One lock covers taking from a pool and claiming. Otherwise the mail could return to its pool in between.
     let locked = &mut pools::fetch(swarm, mailbox, reader, lock_wait)?;
-    let in_process = tidy_in_process(locked, Some(reader))?;
+    let in_process = repair_in_process(locked, Some(reader))?;
     let current = in_process.work_of(reader);
     if current != Work::None {
         sync_claims(locked)?;
@@ -36,7 +36,7 @@ pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockW
     if items.is_empty() {
         return Ok(Work::None);
     }
-    if locked.roles.policy.has_board && items.iter().any(|item| board::is_of_a_card(&item.handoff)) {
+    if locked.roles.policy.has_board && items.iter().any(|item| board::belongs_to_card(&item.handoff)) {
         return Err(Forbidden::NeedsHelper(helpers::NEXT).into());
     }
     urgent::forget_cancellations(locked, reader)?;
@@ -76,14 +76,14 @@ pub fn claims_available(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io
 
 /// Makes the claims in `in_process/` durable, since an earlier claim may have crashed just before its fsync.
 fn sync_claims(locked: &mut Locked) -> io::Result<()> {
-    if locked.memory.are_claims_synced {
+    if locked.cache.are_claims_synced {
         return Ok(());
     }
     let all = InProcess::read_all(locked.store, &locked.roles)?.assignments;
     let first_items = all.iter().flat_map(|work| work.items.first());
     let dirs: BTreeSet<&Path> = first_items.map(|item| layout::parent(&item.path)).collect();
     dirs.into_iter().try_for_each(|dir| locked.store.sync(dir))?;
-    locked.memory.are_claims_synced = true;
+    locked.cache.are_claims_synced = true;
     Ok(())
 }
 
@@ -124,14 +124,14 @@ pub struct PendingWork {
 
 impl PendingWork {
     pub fn of(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader) -> io::Result<Self> {
-        let is_blocked = !handoffd_queue::blocking_claims_of(swarm, &reader.role)?.is_empty();
+        let is_blocked = !handoffd_queue::sends_blocking_claims(swarm, &reader.role)?.is_empty();
         let mut index = mailbox.index()?;
         let work = index.assignments()?.into_iter().filter(|(holder, _)| holder == reader).map(|(_, path)| path);
         let work: Vec<PathBuf> = work.collect();
         let may_claim = work.is_empty() && !is_blocked && !pause::is_paused(mailbox, &reader.role)?;
         let mut waiting = if may_claim { index.next_waiting(&reader.role, None)? } else { None };
         drop(index);
-        if may_claim && waiting.is_none() && pools::waiting_for(swarm, &reader.role)? > 0 {
+        if may_claim && waiting.is_none() && pools::count_for_role(swarm, &reader.role)? > 0 {
             let offers = offers(swarm, mailbox, &reader.role)?;
             waiting = most_urgent(&offers, 1).first().map(|(_, item)| layout::file_name(&item.path).to_owned());
         }

@@ -41,7 +41,7 @@ fn fail(locked: &mut Locked, copy: &CopyId, held: &HeldCopy, reason: Option<&Rem
     elsewhere::check_has_not_left(locked.mailbox, &copy.role, held.headers.as_ref())?;
     if let (Folder::InProcess, Some(headers)) = (held.folder, &held.headers) {
         let reader = Reader { role: copy.role.clone(), worker: headers.worker() };
-        let path = Folder::Failed.join(layout::fitted(layout::file_name(&held.path)));
+        let path = Folder::Failed.join(layout::truncated_name(layout::file_name(&held.path)));
         urgent::record_cancellation(locked, reader, path)?;
     }
     let cause = Cause::Failed(Report::new(Failure::Cancelled, vec![with_reason("cancelled", reason)]));
@@ -58,7 +58,7 @@ fn dismiss(locked: &mut Locked, held: &HeldCopy, reason: Option<&Remark>) -> Res
     };
     let report = Report::new(Failure::Cancelled, [earlier.problems, vec![with_reason("dismissed", reason)]].concat());
     if layout::parent(&held.path) == Folder::Failed.path() {
-        failed::explain(locked.store, &held.path, &report)?;
+        failed::write_report(locked.store, &held.path, &report)?;
         return Ok(held.path.clone());
     }
     // A batch has one report for all its files, so this file leaves the batch to get its own.
@@ -70,7 +70,7 @@ fn with_reason(word: &str, reason: Option<&Remark>) -> String {
 }
 
 /// Returns the path of each of `copies` that is completed or failed.
-pub fn ended(mailbox: &Mailbox, copies: &[CopyId]) -> Result<Vec<PathBuf>> {
+pub fn ended_paths(mailbox: &Mailbox, copies: &[CopyId]) -> Result<Vec<PathBuf>> {
     let held = mailbox.index()?.copies(copies)?.into_values();
     Ok(held.filter(|held| matches!(held.folder, Folder::Failed | Folder::Completed)).map(|held| held.path).collect())
 }
@@ -103,7 +103,7 @@ fn repair_and_find<'a>(locked: &mut Locked, copies: &'a [CopyId]) -> Result<Vec<
 }
 
 /// Puts back the work at `path`, whose reader has been silent for `limit`, unless a newer heartbeat has arrived.
-pub fn take_away(swarm: &Swarm, mailbox: &Mailbox, path: &Path, heartbeat: SystemTime, limit: Duration) -> Result<()> {
+pub fn time_out(swarm: &Swarm, mailbox: &Mailbox, path: &Path, heartbeat: SystemTime, limit: Duration) -> Result<()> {
     let mut locked = mailbox.lock(LockWait::Brief)?;
     if locked.store.stat(path)?.is_none_or(|stat| stat.modified != heartbeat) {
         return Ok(());

@@ -21,11 +21,11 @@ use crate::store::{Folder, layout};
 use crate::sys::text::quoted;
 
 /// Stamps the waiting mail at `path` with `relay.left`. Returns false if the mail is no longer there.
-pub fn depart(mailbox: &Mailbox, path: &Path, lock_wait: LockWait) -> Result<bool> {
+pub fn mark_departed(mailbox: &Mailbox, path: &Path, lock_wait: LockWait) -> Result<bool> {
     let locked = &mut mailbox.lock(lock_wait)?;
     let Some(headers) = locked.store.read_headers(path)? else { return Ok(false) };
-    if headers.left_at().is_none() {
-        restamp(locked, path, |handoff| handoff.mark_left(mailbox.clock().now()))?;
+    if headers.relayed_at().is_none() {
+        restamp(locked, path, |handoff| handoff.mark_relayed(mailbox.clock().now()))?;
     }
     // If a crash lost the stamp, mail that the other machine is working on could be cancelled here.
     locked.store.sync(Folder::New.path())?;
@@ -33,7 +33,7 @@ pub fn depart(mailbox: &Mailbox, path: &Path, lock_wait: LockWait) -> Result<boo
 }
 
 /// Bounces mail that cannot be relayed, or that was refused when it left at `left_at`. Returns its path in `failed/`.
-pub fn give_up(
+pub fn bounce(
     mailbox: &Mailbox,
     copy: &CopyId,
     left_at: Option<Timestamp>,
@@ -42,27 +42,30 @@ pub fn give_up(
 ) -> Result<Option<PathBuf>> {
     let locked = &mut mailbox.lock(lock_wait)?;
     let Some(HeldCopy { folder, path, headers: Some(headers) }) = locked.index().copy(copy)? else { return Ok(None) };
-    if !matches!(folder, Folder::New | Folder::Failed) || headers.heard_at().is_some() || headers.left_at() != left_at {
+    if !matches!(folder, Folder::New | Folder::Failed)
+        || headers.remote_status_at().is_some()
+        || headers.relayed_at() != left_at
+    {
         return Ok(None);
     }
     fail_as_bounced(locked, &path, reason).map(Some)
 }
 
 fn fail_as_bounced(locked: &mut Locked, path: &Path, reason: &str) -> Result<PathBuf> {
-    transition(locked, Mail::File(path), Folder::Failed.path(), &Cause::Bounced(RemoteState::given_up(reason)))
+    transition(locked, Mail::File(path), Folder::Failed.path(), &Cause::Bounced(RemoteState::bounce_report(reason)))
 }
 
 /// Moves a copy to match the status that the other machine reports. Returns its path, if anything changed.
-pub fn hear(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWait) -> Result<Option<PathBuf>> {
+pub fn apply_status(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWait) -> Result<Option<PathBuf>> {
     let locked = &mut mailbox.lock(lock_wait)?;
     let copy = CopyId { id: status.id.clone(), role: status.address.clone() };
     let Some(HeldCopy { folder, path, headers: Some(headers) }) = locked.index().copy(&copy)? else { return Ok(None) };
     // A server that was killed may deliver an old status again.
-    if folder == Folder::Moved || headers.heard_at() > Some(status.seen_at) {
+    if folder == Folder::Moved || headers.remote_status_at() > Some(status.seen_at) {
         return Ok(None);
     }
     if status.progress == RemoteState::Gone {
-        let is_lost = headers.heard_at().is_some() && folder != Folder::Completed;
+        let is_lost = headers.remote_status_at().is_some() && folder != Folder::Completed;
         let reason = format!("the machine of {} no longer has it", copy.role);
         return if is_lost { fail_as_bounced(locked, &path, &reason).map(Some) } else { Ok(None) };
     }
@@ -71,10 +74,10 @@ pub fn hear(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWait) -> Re
     // A failure that was dismissed on this machine stays dismissed.
     let is_dismissed = |report: &Report| report.failure == Failure::Cancelled;
     let is_report_current = earlier.as_ref().is_some_and(is_dismissed) || earlier == status.progress.report();
-    if folder == target && headers.agrees_with(status) && is_report_current {
+    if folder == target && headers.matches_remote_status(status) && is_report_current {
         return Ok(None);
     }
-    transition(locked, Mail::File(&path), target.path(), &Cause::Heard(Box::new(status.clone()))).map(Some)
+    transition(locked, Mail::File(&path), target.path(), &Cause::RemoteUpdate(Box::new(status.clone()))).map(Some)
 }
 
 /// Refuses a control on mail that has left. It would change only the local copy, so it must run on the other machine.
@@ -86,7 +89,7 @@ pub(super) fn check_has_not_left(mailbox: &Mailbox, role: &RoleName, headers: Op
 }
 
 pub fn has_left(mailbox: &Mailbox, headers: &Handoff) -> bool {
-    mailbox.is_elsewhere() && headers.left_at().is_some()
+    mailbox.is_elsewhere() && headers.relayed_at().is_some()
 }
 
 /// The result of receiving mail from another machine.
@@ -113,9 +116,9 @@ pub fn receive(
     let locked = &mut mailbox.lock(lock_wait)?;
     let owner = if locked.roles.is_shared() { Some(role) } else { None };
     // Check for a repeat first: the rules may have changed since the mail was stored, and it must not fail now.
-    if let Some(sealed) = judged.clone().ok().or_else(|| Sealed::unchecked(text))
+    if let Some(sealed) = judged.clone().ok().or_else(|| Sealed::parse_unchecked(text))
         && let Some(held) =
-            locked.index().held(sealed.handoff.id(), role, OsStr::new(&sealed.file_name(owner)), None)?
+            locked.index().load_copy(sealed.handoff.id(), role, OsStr::new(&sealed.file_name(owner)), None)?
     {
         if !sealed.handoff.is_repeat_of(&held.handoff) {
             return Ok(Reception::Refused(format!("{role} has other mail with the id {}", quoted(held.handoff.id()))));
@@ -141,7 +144,7 @@ pub fn receive(
 }
 
 /// Returns the status of each of `ids` that was delivered to `role`, following any moves on this machine.
-pub fn standings(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Result<Vec<RemoteStatus>> {
+pub fn statuses(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Result<Vec<RemoteStatus>> {
     // The time is read first, so that a later status never seems older. Stamps hold only microseconds.
     let seen_at = swarm.clock.now().round(jiff::Unit::Microsecond).map_err(io::Error::other)?;
     let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: role.clone() }).collect();

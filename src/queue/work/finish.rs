@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::handoff::{Failure, Handoff, Remark, Report, header};
 use crate::queue::follow::lookup;
-use crate::queue::mailbox::repair::tidy_in_process;
+use crate::queue::mailbox::repair::repair_in_process;
 use crate::queue::mailbox::stamping::restamp;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
 use crate::queue::mailbox::{
@@ -29,7 +29,7 @@ pub enum Ending<'a> {
 pub enum Completion {
     Done(Finished),
     /// The caller named other work than the reader's current work.
-    Other(Assignment),
+    OtherWork(Assignment),
     Ambiguous(Vec<PathBuf>),
     NothingInProcess,
 }
@@ -50,7 +50,7 @@ pub fn finish(
     lock_wait: LockWait,
 ) -> Result<Completion> {
     let locked = &mut mailbox.lock(lock_wait)?;
-    let current = match tidy_in_process(locked, Some(reader))?.work_of(reader) {
+    let current = match repair_in_process(locked, Some(reader))?.work_of(reader) {
         Work::Assigned(current) => current,
         Work::Ambiguous(paths) => return Ok(Completion::Ambiguous(paths)),
         Work::None => return Ok(Completion::NothingInProcess),
@@ -58,11 +58,11 @@ pub fn finish(
     if let Some(wanted) = only
         && !is_id_of(mailbox, &current, wanted)?
     {
-        return Ok(Completion::Other(current));
+        return Ok(Completion::OtherWork(current));
     }
-    if locked.roles.policy.has_board && current.items.iter().any(|item| board::is_of_a_card(&item.handoff)) {
+    if locked.roles.policy.has_board && current.items.iter().any(|item| board::belongs_to_card(&item.handoff)) {
         let is_done = matches!(ending, Ending::Done { .. });
-        return Err(if is_done { Forbidden::NeedsHelper(helpers::DONE) } else { Forbidden::NotOurs }.into());
+        return Err(if is_done { Forbidden::NeedsHelper(helpers::DONE) } else { Forbidden::LeftToSwarmForge }.into());
     }
     let mail = if current.is_batch() { Mail::Batch(&current.path) } else { Mail::File(&current.path) };
     let (folder, cause) = match ending {
@@ -96,14 +96,14 @@ fn is_id_of(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result<bool> 
     if is_file(&work.path) || has_id(wanted) || work.items.iter().any(|item| is_file(&item.path)) {
         return Ok(true);
     }
-    match lookup::find_id(&lookup::stored_in(&[mailbox], &Folder::RECEIVED)?, wanted) {
+    match lookup::find_id(&lookup::list_files(&[mailbox], &Folder::RECEIVED)?, wanted) {
         Err(Error::NoMatch(NoMatch::Unknown { .. })) => Ok(false),
         found => Ok(has_id(&found?)),
     }
 }
 
 /// Finds the work that an earlier try of this `finish` ended. This scans a folder, so use it only for a lost response.
-pub fn ended_earlier(mailbox: &Mailbox, ending: Ending, at: Timestamp, wait: LockWait) -> Result<Option<Finished>> {
+pub fn find_ended(mailbox: &Mailbox, ending: Ending, at: Timestamp, wait: LockWait) -> Result<Option<Finished>> {
     let locked = mailbox.lock(wait)?;
     let folder = if matches!(ending, Ending::Done { .. }) { Folder::Completed } else { Folder::Failed };
     let mut files = Vec::new();

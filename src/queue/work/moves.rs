@@ -78,7 +78,7 @@ fn check_not_paused(locked: &Locked, path: &Path) -> Result<()> {
 fn cause_of_move(locked: &Locked, mail: Mail, from: &Path, to: &Path) -> Option<Cause> {
     let now = locked.mailbox.clock().now();
     let completed = Cause::Completed { at: now, result: None };
-    let failed = Cause::Failed(Report::of_plain_move(from, now));
+    let failed = Cause::Failed(Report::for_plain_move(from, now));
     let causes = [Cause::Claimed { worker: None }, completed, Cause::PutBack, Cause::Restored, failed];
     causes.into_iter().find(|cause| cause.allows(mail, layout::parent(to)))
 }
@@ -118,13 +118,13 @@ fn is_accepted_send(locked: &Locked, path: &Path, entry: Entry) -> io::Result<bo
 }
 
 /// Whether another tool may create a mail file at `path`, and write it in place.
-pub fn may_be_filed(mailbox: &Mailbox, path: &Path) -> bool {
+pub fn may_write_in_place(mailbox: &Mailbox, path: &Path) -> bool {
     matches!(Entry::of(path), Entry::Mail { folder: Folder::Sent | Folder::InProcess, in_batch: false })
         && !mailbox.roles().policy.we_deliver()
 }
 
 /// Makes a file durable that another tool wrote in place. Its writer is about to delete the only other copy.
-pub fn finish_filing(mailbox: &Mailbox, path: &Path) -> Result<()> {
+pub fn sync_written_file(mailbox: &Mailbox, path: &Path) -> Result<()> {
     mailbox.store.sync(path)?;
     mailbox.store.sync(layout::parent(path))?;
     Ok(mailbox.refresh([path])?)
@@ -134,7 +134,7 @@ pub fn finish_filing(mailbox: &Mailbox, path: &Path) -> Result<()> {
 pub fn make_dir(mailbox: &Mailbox, path: &Path, wait: LockWait, make: impl FnOnce() -> io::Result<()>) -> Result<()> {
     let entry = Entry::of(path);
     if entry.is_protected() || entry == Entry::Batch(Folder::New) {
-        return Err(Forbidden::PlaceOfMail(path.to_owned()).into());
+        return Err(Forbidden::ReservedForMail(path.to_owned()).into());
     }
     let mut locked = mailbox.lock(wait)?;
     make()?;

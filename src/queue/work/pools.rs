@@ -10,8 +10,8 @@ use super::redirect::{lock_of, transfer};
 use super::selection::{Offer, claim_limit, most_urgent, offers};
 use crate::handoff::RoleName;
 use crate::queue::follow::state::query_index;
-use crate::queue::mailbox::repair::{repair_inbox, tidy_in_process};
-use crate::queue::mailbox::transition::{Move, clear_way_for};
+use crate::queue::mailbox::repair::{repair_in_process, repair_inbox};
+use crate::queue::mailbox::transition::{Move, quarantine_if_damaged};
 use crate::queue::mailbox::{LockWait, Locked, Locks, Mailbox, Reader, Result, Swarm, Work};
 use crate::store::Folder;
 
@@ -19,14 +19,14 @@ use crate::store::Folder;
 pub(super) fn fetch<'a>(swarm: &'a Swarm, home: &'a Mailbox, reader: &'a Reader, wait: LockWait) -> Result<Locked<'a>> {
     // The loop repeats only when another member took the mail first.
     while swarm.pools_of(&reader.role).next().is_some() {
-        if tidy_in_process(&mut home.lock(wait)?, Some(reader))?.work_of(reader) != Work::None {
+        if repair_in_process(&mut home.lock(wait)?, Some(reader))?.work_of(reader) != Work::None {
             break;
         }
         let offers = offers(swarm, home, &reader.role)?;
         // A pool has no reader of its own to quarantine its damaged files.
         for offer in offers.iter().filter(|offer| offer.mailbox.is_pool()) {
             for damaged in &offer.candidates.damaged {
-                clear_way_for(&mut offer.mailbox.lock(wait)?, &damaged.path)?;
+                quarantine_if_damaged(&mut offer.mailbox.lock(wait)?, &damaged.path)?;
             }
         }
         let mut wanted = most_urgent(&offers, claim_limit(home, &reader.role));
@@ -69,7 +69,7 @@ pub(in crate::queue) fn return_to_pool(swarm: &Swarm, home: &Mailbox, lock_wait:
             // A batch that was put back in a plain directory is still a directory.
             if !home.is_mounted() && home.store.list(Folder::New.path())?.iter().any(|entry| entry.is_batch()) {
                 let locked = &mut home.lock(lock_wait)?;
-                locked.memory.is_repaired = false;
+                locked.cache.is_repaired = false;
                 repair_inbox(locked)?;
             }
             let paths = home.index()?.waiting_from_pool(role, name)?;
@@ -91,10 +91,10 @@ pub fn try_return_to_pool(swarm: &Swarm, home: &Mailbox) {
 }
 
 /// Counts the handoffs that are waiting in the pools of `role`, by their file names.
-pub fn waiting_for(swarm: &Swarm, role: &RoleName) -> io::Result<usize> {
-    swarm.pools_of(role).map(|(name, pool)| waiting_in(pool, name)).sum()
+pub fn count_for_role(swarm: &Swarm, role: &RoleName) -> io::Result<usize> {
+    swarm.pools_of(role).map(|(name, pool)| count_in_pool(pool, name)).sum()
 }
 
-pub fn waiting_in(pool: &Mailbox, name: &RoleName) -> io::Result<usize> {
+pub fn count_in_pool(pool: &Mailbox, name: &RoleName) -> io::Result<usize> {
     query_index(pool, |index| index.waiting_count(name))
 }

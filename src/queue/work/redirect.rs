@@ -206,7 +206,7 @@ pub(in crate::queue) fn finish_interrupted(swarm: &Swarm, home: &Mailbox) -> Res
         }
         // The moving process may have been a command, whose changes are not in the daemon's index yet.
         if !target.is_mounted() {
-            lock_of(&mut locks, target)?.memory.forget();
+            lock_of(&mut locks, target)?.cache.invalidate();
         }
         // Step 2 must be durable before the new copy is.
         if role.is_some() {

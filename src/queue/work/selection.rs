@@ -8,7 +8,7 @@ use super::redirect::has_own_copy;
 use crate::handoff::RoleName;
 use crate::project::ReceiveMode;
 use crate::queue::follow::waits;
-use crate::queue::mailbox::transition::repeat_of;
+use crate::queue::mailbox::transition::duplicate_of;
 use crate::queue::mailbox::{Damaged, Index, Item, Mailbox, Swarm, pause};
 use crate::store::{Folder, Store, if_present, layout};
 use crate::swarmforge::leftovers;
@@ -99,8 +99,8 @@ pub(super) fn select(
     {
         let path = Folder::New.join(after.insert(name));
         // SwarmForge's daemon writes in place. In a mount, a file has no name until it is closed.
-        let writers = if mailbox.is_mounted() { Writers::None } else { mailbox.store.disk().writers(&path) };
-        if writers == Writers::Some || skipped.contains(&path) {
+        let writers = if mailbox.is_mounted() { Writers::Absent } else { mailbox.store.disk().writers(&path) };
+        if writers == Writers::Present || skipped.contains(&path) {
             continue;
         }
         let Some(loaded) = mailbox.store.load(&path)? else {
@@ -109,12 +109,12 @@ pub(super) fn select(
         };
         let priority = candidates.items.first().map(|first| first.handoff.priority());
         match (loaded, find_original(&mailbox.store, &path)?) {
-            (_, Some(original)) => candidates.damaged.push(repeat_of(&path, &original)),
+            (_, Some(original)) => candidates.damaged.push(duplicate_of(&path, &original)),
             (Ok(handoff), None) if waits::is_awaited(mailbox, role, &handoff)? => {}
             (Ok(handoff), None) if priority.is_some_and(|first| first != handoff.priority()) => break,
             (Ok(handoff), None) => candidates.items.push(Item { path, handoff }),
             (Err(reason), None) => {
-                if writers == Writers::None || leftovers::is_abandoned(&mailbox.store, mailbox.clock(), &path)? {
+                if writers == Writers::Absent || leftovers::is_abandoned(&mailbox.store, mailbox.clock(), &path)? {
                     candidates.damaged.push(Damaged { path, reason });
                 }
             }

@@ -44,7 +44,7 @@ struct LoadedProject {
 
 impl LoadedProject {
     fn load(checkout: &Checkout) -> Result<Self, Error> {
-        let (project, bad_settings) = Project::load_or_default_settings(checkout.clone()).map_err(Error::project)?;
+        let (project, bad_settings) = Project::load_despite_bad_settings(checkout.clone()).map_err(Error::project)?;
         Ok(Self { project, bad_settings })
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::agent::Agent;
 use super::link::Link;
 use crate::handoff::outcome::Outcome;
-use crate::queue::follow::waits::Waiting;
+use crate::queue::follow::waits::WaitGuard;
 use crate::queue::mailbox::heartbeat;
 use crate::queue::{LockWait, Mailbox};
 use crate::service::error::Error;
@@ -29,7 +29,7 @@ const MAX_WAIT_FOR_OUTCOMES: Duration = Duration::from_secs(1);
 pub struct WaitState {
     watches: Option<Watches>,
     /// While this lives, `status` knows that the caller waits for its mail.
-    registration: Option<Waiting>,
+    registration: Option<WaitGuard>,
     woke_at: Option<Instant>,
 }
 

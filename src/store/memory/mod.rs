@@ -214,7 +214,7 @@ impl Disk for MemoryDisk {
     }
 
     fn writers(&self, _: &Path) -> Writers {
-        Writers::None
+        Writers::Absent
     }
 
     fn write(&self, path: &Path, new: &[u8]) -> io::Result<()> {

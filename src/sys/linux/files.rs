@@ -89,13 +89,13 @@ pub fn writers_of(file: File) -> Writers {
             libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, libc::F_RDLCK)
         };
         if result != -1 {
-            return Writers::None;
+            return Writers::Absent;
         }
         if io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock {
             return Writers::Unknown;
         }
     }
-    Writers::Some
+    Writers::Present
 }
 
 /// Linux needs no slow search: the lease in `writers_of` has already found all that can be known.

@@ -119,7 +119,7 @@ pub unsafe fn close_inherited_descriptors() {
 
 /// Whether this process has CAP_SYS_ADMIN, which root needs for mounting.
 #[cfg(feature = "fuse")]
-pub fn may_administer() -> bool {
+pub fn has_cap_sys_admin() -> bool {
     use rustix::thread::{CapabilitySet, capabilities};
     capabilities(None).map_or(true, |sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
 }

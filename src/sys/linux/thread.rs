@@ -39,7 +39,7 @@ impl Opener {
 
     /// Whether `closer` is in the opener's process, and that process no longer has any of `inodes` open for writing.
     /// Returns false if `/proc` cannot tell, since a draft that is sent early loses the rest of its text.
-    pub fn has_let_go(self, closer: Thread, inodes: [u64; 2]) -> bool {
+    pub fn has_closed_all(self, closer: Thread, inodes: [u64; 2]) -> bool {
         // Node.js opens, writes and closes one file on three threads.
         let is_opener = self.process.is_some() && (closer == self.thread || closer.process() == self.process);
         is_opener && closer.can_write_to(inodes).map_or_else(|_| closer.is_exiting(), |can_write| !can_write)
@@ -113,7 +113,7 @@ impl Thread {
     }
 
     /// Whether the thread has ended, or nobody can read its standard output. Returns false if that is unknown.
-    pub fn is_unheard(self) -> bool {
+    pub fn has_lost_its_reader(self) -> bool {
         let (Ok(output), Ok(status)) = (self.proc_path("fd/1"), self.proc_path("status")) else { return false };
         let Ok(target) = fs::read_link(&output) else { return !status.exists() };
         match target.to_string_lossy() {

@@ -10,7 +10,7 @@ use std::path::Path;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
-use crate::sys::watch::{Event, Interest, WatchId};
+use crate::sys::watch::{Interest, WatchEvent, WatchId};
 
 pub const WATCH_CURE: &str = "raise fs.inotify.max_user_instances and max_user_watches with sysctl";
 
@@ -33,8 +33,8 @@ impl Watches {
         let always = WatchFlags::MOVE | WatchFlags::DELETE | WatchFlags::DELETE_SELF | WatchFlags::MOVE_SELF;
         let chosen = match interest {
             Interest::Finished => WatchFlags::CLOSE_WRITE,
-            Interest::Made => WatchFlags::CREATE,
-            Interest::MadeAndFinished => WatchFlags::CREATE | WatchFlags::CLOSE_WRITE,
+            Interest::Created => WatchFlags::CREATE,
+            Interest::CreatedAndFinished => WatchFlags::CREATE | WatchFlags::CLOSE_WRITE,
         };
         Ok(WatchId(inotify::add_watch(&self.0, dir, always | chosen | WatchFlags::ONLYDIR)?))
     }
@@ -45,7 +45,7 @@ impl Watches {
     }
 
     /// Visits all pending events, without blocking.
-    pub fn read(&self, mut visit: impl FnMut(Event)) -> io::Result<()> {
+    pub fn read(&self, mut visit: impl FnMut(WatchEvent)) -> io::Result<()> {
         let mut buffer = [MaybeUninit::uninit(); 16 << 10];
         let mut reader = inotify::Reader::new(&self.0, &mut buffer);
         loop {
@@ -56,13 +56,13 @@ impl Watches {
             let watch = WatchId(event.wd());
             let flags = event.events();
             visit(match event.file_name() {
-                _ if flags.contains(ReadFlags::QUEUE_OVERFLOW) => Event::Overflow,
-                Some(name) => Event::Name {
+                _ if flags.contains(ReadFlags::QUEUE_OVERFLOW) => WatchEvent::Overflow,
+                Some(name) => WatchEvent::Name {
                     watch,
                     name: OsStr::from_bytes(name.to_bytes()),
                     is_finished: flags.intersects(ReadFlags::CLOSE_WRITE | ReadFlags::MOVED_TO),
                 },
-                None => Event::Gone(watch),
+                None => WatchEvent::Gone(watch),
             });
         }
     }

@@ -63,7 +63,7 @@ pub fn mark_as_being_written(file: &File) -> io::Result<()> {
 /// Only a writer that has called `mark_as_being_written` can be found quickly.
 pub fn writers_of(file: File) -> Writers {
     match flock(&file, FlockOperation::NonBlockingLockShared) {
-        Err(Errno::WOULDBLOCK) => Writers::Some,
+        Err(Errno::WOULDBLOCK) => Writers::Present,
         _ => Writers::Unknown,
     }
 }
@@ -73,9 +73,9 @@ pub fn search_for_writers(file: &Path) -> Writers {
     const TIME_LIMIT: Duration = Duration::from_secs(3);
     // For each descriptor, `lsof` prints `a` and then `r`, `w` or, for both, `u`.
     match run_with_timeout(Command::new("lsof").args(["-w", "-F", "a", "--"]).arg(file), TIME_LIMIT) {
-        Ok(listed) if listed.lines().any(|field| matches!(field, "aw" | "au")) => Writers::Some,
-        Ok(_) => Writers::None,
-        Err(error) if error.is_silent_failure() => Writers::None,
+        Ok(listed) if listed.lines().any(|field| matches!(field, "aw" | "au")) => Writers::Present,
+        Ok(_) => Writers::Absent,
+        Err(error) if error.is_silent_failure() => Writers::Absent,
         Err(_) => Writers::Unknown,
     }
 }

@@ -12,7 +12,7 @@ use notify::{RecommendedWatcher, RecursiveMode, Watcher, WatcherKind};
 use parking_lot::Mutex;
 
 use crate::sys::files::FileId;
-use crate::sys::watch::{Event, Interest, WatchId};
+use crate::sys::watch::{Interest, WatchEvent, WatchId};
 
 pub const WATCH_CURE: &str = "raise the limit on open files with `ulimit -n`";
 
@@ -105,7 +105,7 @@ impl Watches {
     }
 
     /// Visits all pending events, without blocking.
-    pub fn read(&self, mut visit: impl FnMut(Event)) -> io::Result<()> {
+    pub fn read(&self, mut visit: impl FnMut(WatchEvent)) -> io::Result<()> {
         let state = &mut *self.state.lock();
         while (&self.wake_reader).read(&mut [0; 1024]).is_ok_and(|len| len > 0) {}
         state.has_been_read = true;
@@ -117,21 +117,21 @@ impl Watches {
             let is_rename = matches!(event.kind, EventKind::Modify(ModifyKind::Name(_)));
             for path in &event.paths {
                 let is_wanted =
-                    |dir: &&WatchedDir| dir.interest != Interest::Made || is_rename || !event.kind.is_modify();
+                    |dir: &&WatchedDir| dir.interest != Interest::Created || is_rename || !event.kind.is_modify();
                 let dir = path.parent().and_then(|dir| state.dirs.get(dir)).filter(is_wanted);
                 if let Some((dir, name)) = dir.zip(path.file_name()) {
-                    visit(Event::Name { watch: dir.id, name, is_finished: is_rename });
+                    visit(WatchEvent::Name { watch: dir.id, name, is_finished: is_rename });
                 }
                 if (is_rename || event.kind.is_remove())
                     && let Some(gone) = state.forget(path)
                 {
                     self.note_restart(state);
-                    visit(Event::Gone(gone));
+                    visit(WatchEvent::Gone(gone));
                 }
             }
         }
         if std::mem::take(&mut state.has_lost_events) {
-            visit(Event::Overflow);
+            visit(WatchEvent::Overflow);
         }
         Ok(())
     }

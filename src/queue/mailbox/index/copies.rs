@@ -176,7 +176,7 @@ impl Index {
         };
         let is_failed_send = folder == Folder::Failed
             && !(in_batch || headers.as_ref().is_some_and(is_recipient_copy))
-            && self.store.report_on(path)?.is_none_or(|report| report.failure.is_of_a_send());
+            && self.store.report_on(path)?.is_none_or(|report| report.failure.is_send_failure());
         if is_failed_send || headers.as_ref().is_some_and(|headers| headers.id() != id) {
             return Ok(());
         }
@@ -198,7 +198,7 @@ impl Index {
     }
 
     /// Loads the copy of `id` that `role` holds, in any state. Trying `likely_name` first usually saves a search.
-    pub(in crate::queue) fn held(
+    pub(in crate::queue) fn load_copy(
         &mut self,
         id: &str,
         role: &RoleName,
@@ -258,7 +258,7 @@ impl Index {
     fn in_archive(&mut self, ids: &HashSet<&str>) -> io::Result<Vec<(String, PathBuf)>> {
         let known = self.cache.ids.as_ref();
         let day_to_list =
-            |id: &&str| layout::day_of(id).filter(|day| known.is_none_or(|it| it.may_be_archived(day, id)));
+            |id: &&str| layout::archive_dir_of(id).filter(|day| known.is_none_or(|it| it.may_be_archived(day, id)));
         let days: BTreeSet<_> = ids.iter().filter_map(day_to_list).collect();
         let mut found = Vec::new();
         for day in days {

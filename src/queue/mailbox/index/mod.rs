@@ -23,7 +23,7 @@ use crate::project::ReceiveMode;
 use crate::store::{Entry, FileKind, Folder, Stat, Store, layout};
 
 pub use self::copies::{CopyId, HeldCopy, KnownIds};
-pub use self::sends::{Answer, MAX_RECENT_SENDS, Sending};
+pub use self::sends::{MAX_RECENT_SENDS, ReceivedAnswer, SendSummary};
 
 pub struct Index {
     pub(in crate::queue) store: Arc<Store>,
@@ -214,7 +214,7 @@ impl Index {
     }
 
     /// The paths of the answers and the urgent mail that wait for `role`, in order.
-    pub(in crate::queue) fn pressing(&mut self, role: &RoleName) -> io::Result<Vec<PathBuf>> {
+    pub(in crate::queue) fn urgent_and_answers(&mut self, role: &RoleName) -> io::Result<Vec<PathBuf>> {
         self.waiting_where(role, |facts| facts.is_urgent_or_answer)
     }
 
@@ -244,7 +244,7 @@ impl Index {
     }
 
     /// The copies here that are waiting or in process, and that one of `senders` sent.
-    pub(in crate::queue) fn open_from(&mut self, senders: &[RoleName]) -> io::Result<Vec<CopyId>> {
+    pub(in crate::queue) fn unfinished_from(&mut self, senders: &[RoleName]) -> io::Result<Vec<CopyId>> {
         let store = self.store.clone();
         let is_sender = |name: &str| senders.iter().any(|sender| sender.as_str() == name);
         let id_if_theirs = |dir: &Path, name: &OsStr| -> io::Result<Option<String>> {
@@ -272,7 +272,7 @@ impl Index {
     }
 
     /// A counter that grows whenever `role` takes mail from `inbox/new/`.
-    pub fn departures(&self, role: &RoleName) -> u64 {
+    pub fn taken_count(&self, role: &RoleName) -> u64 {
         self.departures.get(role).copied().unwrap_or(0)
     }
 

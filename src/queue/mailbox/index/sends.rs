@@ -17,14 +17,14 @@ pub const MAX_RECENT_SENDS: usize = 1000;
 
 /// The few headers that the index keeps of a sent handoff.
 #[derive(Debug)]
-pub struct Sending {
+pub struct SendSummary {
     pub id: String,
     pub to: Vec<String>,
     pub task: Option<String>,
     pub created_at: Option<Timestamp>,
 }
 
-impl Sending {
+impl SendSummary {
     pub fn of(headers: &Handoff) -> Self {
         Self {
             id: headers.id().to_owned(),
@@ -38,7 +38,7 @@ impl Sending {
 struct SentFile {
     path: PathBuf,
     /// The file's headers, once they have been read.
-    summary: Option<Arc<Sending>>,
+    summary: Option<Arc<SendSummary>>,
 }
 
 /// The latest sends of each sender, in sending order. Notices are left out, since no agent wrote them.
@@ -47,7 +47,7 @@ pub(super) struct RecentSends(HashMap<String, BTreeMap<Vec<u8>, SentFile>>);
 
 impl RecentSends {
     fn add(&mut self, dir: &Path, name: &OsStr) {
-        if StandardName::parse(name).is_some_and(|standard| name::is_of_a_notice(standard.id)) {
+        if StandardName::parse(name).is_some_and(|standard| name::is_notice_id(standard.id)) {
             return;
         }
         let Some(sender) = name::sender_in(name) else { return };
@@ -59,12 +59,12 @@ impl RecentSends {
         }
     }
 
-    fn latest(&mut self, store: &Store, sender: &RoleName, limit: usize) -> io::Result<Vec<Arc<Sending>>> {
+    fn latest(&mut self, store: &Store, sender: &RoleName, limit: usize) -> io::Result<Vec<Arc<SendSummary>>> {
         let Some(own) = self.0.get_mut(sender.as_str()) else { return Ok(Vec::new()) };
         let mut recent = Vec::new();
         for SentFile { path, summary } in own.values_mut().rev().take(limit) {
             if summary.is_none() {
-                *summary = store.read_headers(path)?.map(|headers| Arc::new(Sending::of(&headers)));
+                *summary = store.read_headers(path)?.map(|headers| Arc::new(SendSummary::of(&headers)));
             }
             recent.extend(summary.clone());
         }
@@ -73,7 +73,7 @@ impl RecentSends {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Answer {
+pub struct ReceivedAnswer {
     pub copy: CopyId,
     pub from: String,
     pub created_at: Option<Timestamp>,
@@ -89,7 +89,7 @@ pub(super) struct AnswerCache {
     read: HashSet<u64>,
     /// The days of the archive that have been read.
     days: HashSet<PathBuf>,
-    by_question: HashMap<String, Vec<Answer>>,
+    by_question: HashMap<String, Vec<ReceivedAnswer>>,
 }
 
 impl Index {
@@ -106,7 +106,7 @@ impl Index {
     }
 
     /// The latest sends of `sender` in `sent/`, newest first, up to `limit` of them.
-    pub fn recent_sends(&mut self, sender: &RoleName, limit: usize) -> io::Result<Vec<Arc<Sending>>> {
+    pub fn recent_sends(&mut self, sender: &RoleName, limit: usize) -> io::Result<Vec<Arc<SendSummary>>> {
         if self.cache.sends.is_none() {
             let mut sends = RecentSends::default();
             self.store.list(Folder::Sent.path())?.iter().for_each(|entry| sends.add(Folder::Sent.path(), &entry.name));
@@ -116,7 +116,7 @@ impl Index {
     }
 
     /// The latest sends of `sender` in the last few days of the archive, newest first.
-    pub fn archived_sends(&mut self, sender: &RoleName, limit: usize) -> io::Result<Vec<Arc<Sending>>> {
+    pub fn archived_sends(&mut self, sender: &RoleName, limit: usize) -> io::Result<Vec<Arc<SendSummary>>> {
         const MAX_DAYS: usize = 7;
         let days = self.store.archived_days()?;
         // Drop the cache if one of its days has been deleted.
@@ -134,7 +134,7 @@ impl Index {
     }
 
     /// The answers to each of `questions` that has any, oldest first.
-    pub fn answers_to(&mut self, questions: &[&str]) -> io::Result<HashMap<String, Vec<Answer>>> {
+    pub fn answers_to(&mut self, questions: &[&str]) -> io::Result<HashMap<String, Vec<ReceivedAnswer>>> {
         /// An answer can seem older than its question, if a clock was set back.
         const MAX_CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
         let asked_at = |id: &&str| Ticket::from_id(id).map_or(Timestamp::UNIX_EPOCH, |(ticket, _)| ticket.time);
@@ -165,7 +165,7 @@ impl Index {
     /// Reads answers from the archive, searching only each question's own day and the next.
     fn read_archived_answers(&mut self, times: impl Iterator<Item = Timestamp>) -> io::Result<()> {
         let with_next_day = |time: Timestamp| [time, time.checked_add(SignedDuration::from_hours(24)).unwrap_or(time)];
-        for day in times.flat_map(with_next_day).map(layout::day_at) {
+        for day in times.flat_map(with_next_day).map(layout::archive_dir_at) {
             if self.cache.answers.as_mut().is_some_and(|answers| answers.days.insert(day.clone())) {
                 self.store.files_in(&day)?.iter().try_for_each(|path| self.read_answer(path))?;
             }
@@ -194,7 +194,7 @@ impl Index {
         answers.read.insert(hash);
         let Some(question) = self.roles.settings.kinds.question_of(&headers) else { return Ok(()) };
         let Some(role) = self.roles.owner(&headers) else { return Ok(()) };
-        let answer = Answer {
+        let answer = ReceivedAnswer {
             copy: CopyId { id: headers.id().to_owned(), role: role.clone() },
             from: headers.sender().to_owned(),
             created_at: headers.time(header::CREATED_AT),
