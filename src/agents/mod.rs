@@ -9,4 +9,6 @@ pub mod prompt;
 pub mod run;
 pub mod wake;
 
+pub use self::presence::{Activity, Presence};
 pub use self::programs::{NativeWake, Program, SettingsLocation};
+pub use self::wake::WakeErrors;

@@ -9,8 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use super::screen;
 use crate::handoff::{RoleName, WorkerName};
 use crate::project;
-use crate::service::print::{Exit, Reply};
-use crate::service::{Agent, Error, ROLE_VARIABLE};
+use crate::service::{Agent, Error, Exit, ROLE_VARIABLE, Reply};
 use crate::sys::text::printable;
 
 /// Opens the role that `--as` names, or else the one in the environment, or else that of the worktree around `dir`.

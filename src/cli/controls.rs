@@ -5,11 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 
 use super::screen;
-use crate::inspect::Snapshot;
-use crate::inspect::history::hops::Hop;
+use crate::inspect::{Hop, Snapshot};
 use crate::project::Project;
-use crate::service::Agent;
-use crate::service::request::Control;
+use crate::service::{Agent, Control};
 use crate::sys::text::{printable, truncated};
 
 /// Takes a snapshot, and warns of each mailbox that cannot be read.

@@ -7,10 +7,9 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 
 use super::{NEEDS_ATTENTION, screen};
-use crate::handoff::name::{self, StandardName};
+use crate::handoff::{StandardName, name};
 use crate::project::{Checkout, Project, ReceiveMode};
-use crate::service::print::{Exit, Reply};
-use crate::service::{Agent, Barrier, Error, Next};
+use crate::service::{Agent, Barrier, Error, Exit, Next, Reply};
 use crate::store::layout;
 use crate::swarmforge::helpers;
 

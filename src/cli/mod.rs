@@ -20,8 +20,7 @@ use clap::{FromArgMatches, Parser};
 use self::commands::Command;
 use crate::handoff::{RoleName, WorkerName};
 use crate::project::{Checkout, Project};
-use crate::service::Agent;
-use crate::service::client::daemon::DAEMON_TIMEOUT;
+use crate::service::{Agent, DAEMON_TIMEOUT};
 use crate::sys::text::printable;
 use crate::sys::wait::with_timeout;
 

@@ -4,9 +4,9 @@ use anstyle::Style;
 
 use super::screen::{self, BOLD, DIM, GOOD, WARNING};
 use crate::handoff::RoleName;
-use crate::inspect::DaemonState;
 use crate::inspect::relay_state::Connection;
-use crate::inspect::status::{RoleStatus, Status};
+use crate::inspect::status::RoleStatus;
+use crate::inspect::{DaemonState, Status};
 use crate::project::RoleKind;
 use crate::sys::text::printable;
 

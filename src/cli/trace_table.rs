@@ -7,10 +7,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
-use crate::inspect::grouped;
-use crate::inspect::history::hops::Hop;
-use crate::queue::Unsent;
-use crate::queue::follow::state::CopyState;
+use crate::inspect::{Hop, grouped};
+use crate::queue::{CopyState, Unsent};
 use crate::sys::text::{format_duration, printable, printable_path, truncated};
 
 const BAR_WIDTH: usize = 24;

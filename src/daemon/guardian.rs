@@ -11,7 +11,8 @@ use std::sync::atomic::AtomicBool;
 use anyhow::Result;
 
 use crate::project::Checkout;
-use crate::service::client::instance::{self, Instance};
+use crate::service::Instance;
+use crate::service::client::instance;
 use crate::sys::process::own_command;
 
 pub const COMMAND: &str = "guard";

@@ -7,12 +7,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 
 use super::alarm::Alarm;
-use crate::agents::wake::WakeErrors;
+use crate::agents::WakeErrors;
 use crate::handoff::RoleName;
 use crate::mount::fuse::Mount;
 use crate::project::Project;
 use crate::queue::{Mailbox, Queue};
-use crate::service::client::daemon::MountSelection;
+use crate::service::MountSelection;
 use crate::store::Directories;
 use crate::sys::mounts;
 

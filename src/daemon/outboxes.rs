@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::queue::send::outbox::{Sweep, SweepResult};
-use crate::queue::{Swarm, recovery};
+use crate::queue::send::outbox::SweepResult;
+use crate::queue::{Swarm, Sweep, recovery};
 
 const FIRST_DELAY: Duration = Duration::from_millis(20);
 /// No event tells when a mailbox is unlocked, so retries are never further apart than this.

@@ -13,9 +13,8 @@ use parking_lot::RwLock;
 use super::alarm::Alarm;
 use crate::queue::Queue;
 use crate::queue::mailbox::heartbeat;
-use crate::service::client::daemon::{DaemonCall, DaemonStatus, Greeting, write_json};
-use crate::service::request::{Call, MAX_REQUEST_BYTES, Request, Response};
-use crate::service::{Error, Service};
+use crate::service::client::daemon::{Greeting, write_json};
+use crate::service::{Call, DaemonCall, DaemonStatus, Error, MAX_REQUEST_BYTES, Request, Response, Service};
 use crate::sys::socket::Listener;
 use crate::sys::wait::is_readable_within;
 

@@ -12,8 +12,8 @@ use anyhow::{Context, Result};
 use super::outboxes::Outboxes;
 use super::watch::{Changes, Watcher};
 use crate::queue::recovery::{self, RecoveryMode, recover};
-use crate::queue::send::outbox::{self, Sweep};
-use crate::queue::{self, LockWait, Mailbox, Swarm};
+use crate::queue::send::outbox;
+use crate::queue::{self, LockWait, Mailbox, Swarm, Sweep};
 use crate::store::{Directories, Folder, if_present, layout};
 use crate::sys::watch::WATCH_CURE;
 

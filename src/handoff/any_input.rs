@@ -4,8 +4,7 @@ use std::ffi::OsStr;
 
 use jiff::Timestamp;
 
-use super::name::Ticket;
-use super::*;
+use super::{Ticket, *};
 
 pub const COMMIT: &str = "a1b2c3d9e8";
 

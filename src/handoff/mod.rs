@@ -21,6 +21,8 @@ mod tests;
 pub use self::judge::{EarlyCheck, Verdict, is_draft_of_type, judge, missing_headers};
 pub use self::kind::{GIT_HANDOFF, Kind, Kinds, NOTE};
 pub use self::message::{Handoff, header};
+pub use self::name::{StandardName, Ticket};
+pub use self::outcome::{Outcome, State};
 pub use self::relayed::{RemoteState, RemoteStatus};
 pub use self::report::{Failure, Report};
 pub use self::rules::{CommitRef, MAX_VALUE_CHARS, ProposedSend, Rules, SWARMFORGE_DELIVERS};

@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use jiff::Timestamp;
 
 use super::message::stamp;
-use super::name::{self, Ticket};
-use super::{Handoff, MAX_VALUE_CHARS, NOTE, Priority, ProposedSend, RoleName, Rules, header};
+use super::{Handoff, MAX_VALUE_CHARS, NOTE, Priority, ProposedSend, RoleName, Rules, Ticket, header, name};
 use crate::sys::text::{bytes_without_bom, printable, quoted, truncated};
 
 /// A valid draft, which lacks only its id and its time.

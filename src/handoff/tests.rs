@@ -5,8 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::any_input::{COMMIT, as_coder, names, with_rules};
-use super::name::{StandardName, Ticket};
-use super::*;
+use super::{StandardName, Ticket, *};
 
 const NOTE: &str = "type: note\nto: QA\npriority: 50\nmessage: hello\n";
 const FINISHED: &str = "id: 20260615T140531Z_000042_from_coder\nfrom: coder\nto: QA\npriority: 50\ntype: note\ncreated_at: 2026-06-15T14:05:31Z\n\nhi\n";

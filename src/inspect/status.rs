@@ -8,7 +8,8 @@ use super::checks::{self, Depth};
 use super::problem::add_unreadable;
 use super::relay_state::{Connection, RelayState};
 use super::{DaemonState, Problem, ProblemKind, Reach, Snapshot, grouped};
-use crate::agents::presence::{Activity, Presence, is_served_by_run};
+use crate::agents::presence::is_served_by_run;
+use crate::agents::{Activity, Presence};
 use crate::handoff::{RoleName, WorkerName, header};
 use crate::project::{Deliverer, Project, ReceiveMode, Role, RoleKind};
 use crate::queue::follow::handoffd_queue::{self, QueuedSend};
@@ -136,7 +137,7 @@ fn role_status(
     let name = &role.name;
     let now = mailbox.clock().now();
     let count = |folder| tally.map_or(0, |tally| tally.of(folder));
-    let oldest = tally.and_then(|tally| mailbox.read_headers(tally.oldest_waiting.as_ref()?).ok()?);
+    let oldest = tally.and_then(|tally| mailbox.store.read_headers(tally.oldest_waiting.as_ref()?).ok()?);
     let waiting_since = oldest.and_then(|it| it.time(header::ENQUEUED_AT).or(it.time(header::CREATED_AT)));
     let contents = snapshot.contents().find(|contents| contents.mailbox.worktree == mailbox.worktree);
     let work = contents.iter().flat_map(|it| &it.in_process.assignments).filter(|work| work.reader.role == *name);

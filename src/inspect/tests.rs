@@ -7,8 +7,7 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use super::checks::{self, Depth};
-use super::status::Status;
-use super::{Problem, ProblemKind, Snapshot};
+use super::{Problem, ProblemKind, Snapshot, Status};
 use crate::Agent;
 use crate::project::{Checkout, Project};
 

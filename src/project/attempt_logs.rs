@@ -7,8 +7,7 @@ use std::path::PathBuf;
 
 use super::Checkout;
 use super::paths::dir_entries;
-use crate::handoff::RoleName;
-use crate::handoff::name::{self, Ticket};
+use crate::handoff::{RoleName, Ticket, name};
 
 const LOGS_DIR: &str = "output";
 /// A log keeps this much of the start of the output, and as much of its end.

@@ -11,9 +11,20 @@ pub mod work;
 #[cfg(test)]
 mod tests;
 
+pub use self::follow::lookup::{Days, MailFile};
+pub use self::follow::outcomes::Senders;
+pub use self::follow::state::CopyState;
+pub use self::follow::urgent::UrgentFilter;
+pub use self::follow::waits::WaitGuard;
+pub use self::mailbox::heartbeat::Heartbeat;
 pub use self::mailbox::{
     Assignment, BlockedReader, CopyId, Error, Forbidden, Item, LOCK_TIMEOUT, LockWait, Mailbox, NoMatch, ProcessKind,
     Queue, Reader, Refusal, RefusalCause, Result, Swarm, Work,
 };
+pub use self::send::outbox::Sweep;
 pub use self::send::unsent::Unsent;
+pub use self::send::unsent::UnsentState;
 pub use self::send::{Author, Origin, Receipt, Submission};
+pub use self::work::claim::PendingWork;
+pub use self::work::elsewhere::Reception;
+pub use self::work::finish::FailedAttempt;

@@ -11,8 +11,7 @@ use super::error::Result;
 use super::session::{RETRY_DELAY, Session};
 use crate::handoff::{Handoff, RoleName, header};
 use crate::project::remote;
-use crate::queue::CopyId;
-use crate::queue::work::elsewhere::Reception;
+use crate::queue::{CopyId, Reception};
 use crate::service::relaying::{RelayCall, RelayResponse};
 use crate::sys::text::quoted;
 

@@ -107,7 +107,7 @@ impl OutgoingTask {
     }
 
     fn read_headers(&self, path: &Path) -> Option<Handoff> {
-        self.or_log(self.mailbox.read_headers(path))
+        self.or_log(self.mailbox.store.read_headers(path))
     }
 
     fn is_unsent(&self, path: &Path) -> bool {
@@ -131,7 +131,7 @@ impl OutgoingTask {
 
     /// Publishes one handoff, or gives up on it. Returns false if it has to be retried.
     async fn send_one(&mut self, path: &Path) -> Result<bool> {
-        let Ok(headers) = self.mailbox.read_headers(path) else { return Ok(false) };
+        let Ok(headers) = self.mailbox.store.read_headers(path) else { return Ok(false) };
         let Some(headers) = headers.filter(|headers| headers.remote_status_at().is_none()) else { return Ok(true) };
         let sender = headers.sender();
         let is_first_try = headers.relayed_at().is_none();
@@ -153,7 +153,7 @@ impl OutgoingTask {
             Some(RelayResponse::Departed(true)) => {}
             response => return Ok(response.is_some()),
         }
-        let Ok(text) = self.mailbox.read(path) else { return Ok(false) };
+        let Ok(text) = self.mailbox.store.read(path) else { return Ok(false) };
         let Some(text) = text else { return Ok(true) };
         if let Err(problem) = Handoff::parse(&text) {
             return Ok(give_up(self.read_headers(path).and_then(|headers| headers.relayed_at()), problem));
@@ -221,7 +221,7 @@ impl OutgoingTask {
         self.session.problems.set(&format!("the claim to {address}"), is_unclaimed.then_some(problem));
         // The stream delivers in order, so if it still has this message, it has all the later ones too.
         for OrderedPath { path, .. } in unconfirmed {
-            if let Some(text) = self.or_log(self.mailbox.read(&path))
+            if let Some(text) = self.or_log(self.mailbox.store.read(&path))
                 && self.publish(&Envelope::Mail { text }).await? == Published::AlreadyThere
             {
                 break;
@@ -239,7 +239,7 @@ impl OutgoingTask {
     }
 
     fn is_cancelled(&self, folder: Folder, path: &Path) -> bool {
-        let report = || self.or_log(self.mailbox.report_on(path));
+        let report = || self.or_log(self.mailbox.store.report_on(path));
         folder == Folder::Failed && report().is_some_and(|report| report.failure == Failure::Cancelled)
     }
 }

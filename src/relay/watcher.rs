@@ -148,7 +148,7 @@ fn queue_jobs(session: &Session, mailbox: &Mailbox, path: &Path) {
             session.add_job(address, |jobs| jobs.has_mail_ended = true)
         }
         (Entry::Batch(_), None) => {
-            mailbox.files_in(path).iter().flatten().for_each(|file| queue_jobs(session, mailbox, file))
+            mailbox.store.files_in(path).iter().flatten().for_each(|file| queue_jobs(session, mailbox, file))
         }
         (Entry::Mail { .. }, _) => {
             if let Some(Ok(sender)) = name::sender_in(layout::file_name(path)).map(str::parse)

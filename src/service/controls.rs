@@ -1,7 +1,6 @@
 //! Carrying out what a person does to one role's mail.
 
-use super::Service;
-use super::request::{Control, Request};
+use super::{Control, Request, Service};
 use crate::handoff::{Remark, RoleName};
 use crate::queue::mailbox::pause;
 use crate::queue::send::notices;

@@ -4,25 +4,22 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::request::{Call, Caller, MailFilter, Request, Response, Watch};
+use super::request::Caller;
 use super::values::Cancellation;
 use super::{
-    Barrier, Completed, Error, Idle, Inquiry, Message, Next, ReaderStatus, Sent, UnsentDraft, Urgent, Work, controls,
-    relaying,
+    Barrier, Call, Completed, Error, Idle, Inquiry, MailFilter, Message, Next, ReaderStatus, Request, Response, Sent,
+    UnsentDraft, Urgent, Watch, Work, controls, relaying,
 };
-use crate::handoff::name::StandardName;
-use crate::handoff::{Verdict, header};
+use crate::handoff::{StandardName, Verdict, header};
 use crate::project::ReceiveMode;
-use crate::queue::follow::urgent::{self, UrgentFilter};
-use crate::queue::follow::{handoffd_queue, outcomes};
-use crate::queue::mailbox::heartbeat::{self, Heartbeat};
-use crate::queue::mailbox::pause;
+use crate::queue::follow::{handoffd_queue, outcomes, urgent};
+use crate::queue::mailbox::{heartbeat, pause};
 use crate::queue::send::{self, notices, receipts, unsent};
-use crate::queue::work::claim::{self, PendingWork};
 use crate::queue::work::finish::{self, Completion, Ending, Finished};
-use crate::queue::work::pools;
+use crate::queue::work::{claim, pools};
 use crate::queue::{
-    self, Author, Forbidden, Item, LockWait, Mailbox, Origin, Reader, Receipt, Submission, Swarm, Unsent,
+    self, Author, Forbidden, Heartbeat, Item, LockWait, Mailbox, Origin, PendingWork, Reader, Receipt, Submission,
+    Swarm, Unsent, UrgentFilter,
 };
 use crate::store::{Entry, if_present, layout};
 
@@ -260,7 +257,7 @@ impl<'a> Service<'a> {
     /// Turns the queue's receipt into the service's value.
     pub fn sent(self, Receipt { path, partial_failure: lacking }: Receipt) -> Sent {
         // The send has succeeded even if its file cannot be read back.
-        let headers = self.mailbox.read_headers(&path).ok().flatten();
+        let headers = self.mailbox.store.read_headers(&path).ok().flatten();
         let value_of = |name: &str| Some(headers.as_ref()?.get(name)?.to_owned());
         let id = value_of(header::ID).or_else(|| Some(StandardName::parse(layout::file_name(&path))?.id.to_owned()));
         Sent { path: self.mailbox.absolute_path(&path), id, commit: value_of(header::COMMIT), lacking }

@@ -2,18 +2,14 @@
 
 use std::io;
 
-use super::request::{Caller, MailFilter};
-use super::{Error, Outcomes, Service, Urgent};
-use crate::handoff::name::Ticket;
-use crate::handoff::{RoleName, WorkerName};
+use super::request::Caller;
+use super::{Error, MailFilter, Outcomes, Service, Urgent};
+use crate::handoff::{RoleName, Ticket, WorkerName};
 use crate::project::attempt_logs;
-use crate::queue::follow::answers;
-use crate::queue::follow::outcomes::Senders;
-use crate::queue::follow::urgent::{self, UrgentFilter};
-use crate::queue::follow::waits::{self, WaitGuard, WaitRecord};
-use crate::queue::mailbox::heartbeat::{self, Heartbeat};
-use crate::queue::send::unsent::UnsentState;
-use crate::queue::{self, Item, LockWait, Reader};
+use crate::queue::follow::waits::{self, WaitRecord};
+use crate::queue::follow::{answers, urgent};
+use crate::queue::mailbox::heartbeat;
+use crate::queue::{self, Heartbeat, Item, LockWait, Reader, Senders, UnsentState, UrgentFilter, WaitGuard};
 
 pub struct Inquiry<'a> {
     pub service: Service<'a>,

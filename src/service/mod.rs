@@ -14,11 +14,15 @@ pub mod request;
 mod values;
 
 pub use self::client::agent::Agent;
+pub use self::client::daemon::{DAEMON_TIMEOUT, DaemonCall, DaemonError, DaemonStatus, MountSelection};
 pub use self::client::draft_file::DraftFile;
+pub use self::client::instance::Instance;
 pub use self::client::waiting::WaitState;
 pub use self::error::Error;
 pub use self::handler::Service;
 pub use self::inquiry::Inquiry;
+pub use self::print::{End, Exit, Reply};
+pub use self::request::{Call, Control, MAX_REQUEST_BYTES, MailFilter, Request, Response, Watch};
 pub use self::values::{
     Barrier, Completed, Idle, Message, Next, Outcomes, ReaderStatus, Refusal, Sent, UnsentDraft, Urgent, Work,
 };

@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::{Barrier, Completed, Error, Idle, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work};
-use crate::handoff::header;
-use crate::handoff::outcome::Outcome;
+use crate::handoff::{Outcome, header};
 use crate::store::layout;
 use crate::swarmforge::helpers;
 use crate::sys::text::{printable, printable_path};

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::Service;
 use crate::handoff::{RemoteStatus, RoleName};
 use crate::queue::send::notices;
-use crate::queue::work::elsewhere::{self, Reception};
-use crate::queue::{self, CopyId, Forbidden, LockWait};
+use crate::queue::work::elsewhere;
+use crate::queue::{self, CopyId, Forbidden, LockWait, Reception};
 use crate::store::Entry;
 
 /// Every call is idempotent.

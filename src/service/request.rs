@@ -12,10 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::relaying::{RelayCall, RelayResponse};
 use super::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
-use crate::handoff::outcome::State;
-use crate::handoff::{MAX_STORED_BYTES, Priority, Remark, RoleName, WorkerName};
-use crate::queue::work::finish::FailedAttempt;
-use crate::queue::{LockWait, Unsent};
+use crate::handoff::{MAX_STORED_BYTES, Priority, Remark, RoleName, State, WorkerName};
+use crate::queue::{FailedAttempt, LockWait, Unsent};
 
 /// The file in each mount that takes requests. It works even from a sandbox that allows only the worktree's files.
 pub const CONTROL_FILE: &str = ".control";

@@ -4,9 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::handoff::outcome::Outcome;
-use crate::handoff::{Handoff, Report, WorkerName};
-use crate::queue::work::claim::PendingWork;
+use crate::handoff::{Handoff, Outcome, Report, WorkerName};
+use crate::queue::PendingWork;
 
 /// A handoff, and where it is stored.
 #[derive(Clone, Debug, Serialize, Deserialize)]

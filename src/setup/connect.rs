@@ -8,8 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::exclude;
 use crate::agents::hooks::settings_file;
-use crate::agents::presence::Presence;
-use crate::agents::{Program, SettingsLocation, prompt};
+use crate::agents::{Presence, Program, SettingsLocation, prompt};
 use crate::handoff::RoleName;
 use crate::project::{Project, Role, git};
 use crate::service::client::instance;

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use crate::project::{self, Checkout, Project};
 use crate::queue::{Swarm, recovery};
-use crate::service::client::daemon::{self, DAEMON_TIMEOUT, DaemonCall};
-use crate::service::client::instance;
+use crate::service::client::{daemon, instance};
+use crate::service::{DAEMON_TIMEOUT, DaemonCall};
 use crate::swarmforge::handoffd;
 
 /// Repairs a moved project, clears stale mounts, and runs recovery as a starting daemon does. Unfinished drafts stay.

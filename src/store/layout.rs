@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use crate::handoff::RoleName;
-use crate::handoff::name::{self, Ticket};
+use crate::handoff::{RoleName, Ticket, name};
 pub use crate::project::{STORE_DIR, split_at_store};
 
 pub const INBOX: &str = "inbox";

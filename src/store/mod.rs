@@ -20,8 +20,7 @@ pub use self::disk::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, St
 pub use self::entry::{Entry, is_temporary};
 pub use self::layout::Folder;
 
-use crate::handoff::name::{self, StandardName};
-use crate::handoff::{Handoff, MAX_STORED_BYTES, Report, header};
+use crate::handoff::{Handoff, MAX_STORED_BYTES, Report, StandardName, header, name};
 use crate::sys::text::bytes_without_bom;
 
 /// A parsed handoff, or the reason that the file is not a handoff.

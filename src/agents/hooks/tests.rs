@@ -2,9 +2,8 @@ use serde_json::json;
 
 use super::reminders::{at_stop, new_urgent_mail};
 use super::session::{HookCall, concerns_daemon};
-use crate::agents::Program;
-use crate::agents::presence::{Activity, Presence};
 use crate::agents::programs::EventKind;
+use crate::agents::{Activity, Presence, Program};
 use crate::project::{ReceiveMode, Role, RoleKind, Settings};
 use crate::service::{ReaderStatus, Urgent};
 

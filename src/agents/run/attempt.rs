@@ -17,11 +17,8 @@ use crate::agents::prompt::{self, Audience};
 use crate::handoff::header;
 use crate::project::attempt_logs::AttemptLog;
 use crate::project::{Project, Role};
-use crate::queue::Unsent;
-use crate::queue::send::unsent::UnsentState;
-use crate::queue::work::finish::FailedAttempt;
-use crate::service::request::{Call, Watch};
-use crate::service::{Agent, Error, Message, Next, ROLE_VARIABLE, Work, print};
+use crate::queue::{FailedAttempt, Unsent, UnsentState};
+use crate::service::{Agent, Call, Error, Message, Next, ROLE_VARIABLE, Watch, Work, print};
 use crate::sys::child::Job;
 use crate::sys::text::printable;
 

@@ -10,8 +10,7 @@ use anyhow::{Context, Result, bail};
 use super::attempt::{RETRY_DELAY, TaskAttempt, ids, is_transient, with_retries};
 use super::{AttemptOutcome, RunContext, RunEvent};
 use crate::project::{Role, attempt_logs};
-use crate::service::request::{Control, Watch};
-use crate::service::{Agent, Error, Next, WaitState, Work, print};
+use crate::service::{Agent, Control, Error, Next, WaitState, Watch, Work, print};
 use crate::sys::ProcessLock;
 
 /// A role is paused when this many tasks fail in a row, which does not happen by chance.

@@ -6,8 +6,7 @@ use super::attempt::last_lines;
 use super::coordinator::Coordinator;
 use super::decision::{CommandEnd, NextStep, decide};
 use crate::handoff::RoleName;
-use crate::queue::Unsent;
-use crate::queue::send::unsent::UnsentState;
+use crate::queue::{Unsent, UnsentState};
 
 fn exited(code: i32) -> CommandEnd {
     CommandEnd::Exited(ExitStatus::from_raw(code << 8))

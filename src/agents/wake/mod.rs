@@ -18,12 +18,11 @@ pub use self::schedule::WakeReason;
 use self::schedule::{MailboxView, WakeResult, WakeSchedule, WakeUp};
 use crate::handoff::{RoleName, name};
 use crate::project::Role;
-use crate::queue::follow::handoffd_queue;
-use crate::queue::follow::urgent::{self, UrgentFilter};
+use crate::queue::follow::{handoffd_queue, urgent};
 use crate::queue::mailbox::pause;
 use crate::queue::send::unsent;
 use crate::queue::work::{claim, pools};
-use crate::queue::{Mailbox, Queue, Reader, Swarm};
+use crate::queue::{Mailbox, Queue, Reader, Swarm, UrgentFilter};
 use crate::store::if_present;
 
 /// Long enough for a blocked reader to claim its mail, and for a burst of changes to need only one check.

@@ -8,8 +8,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use crate::cli::{Globals, controls, screen};
 use crate::inspect::history::find;
 use crate::queue::work::archive::{MAX_AT_ONCE, candidates};
-use crate::service::Agent;
-use crate::service::request::Control;
+use crate::service::{Agent, Control};
 use crate::sys::text::{format_duration, parse_duration};
 
 /// Move old done and sent mail into archive/

@@ -2,9 +2,9 @@ use anyhow::Result;
 
 use crate::cli::{Globals, controls, screen};
 use crate::handoff::{Remark, RoleName};
-use crate::inspect::history::hops::Hop;
+use crate::inspect::Hop;
 use crate::inspect::history::targets;
-use crate::service::request::Control;
+use crate::service::Control;
 
 /// Fail mail that is waiting or in process, or dismiss a failure
 #[derive(clap::Args)]

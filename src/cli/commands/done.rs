@@ -6,9 +6,7 @@ use super::next::{self, NextArgs};
 use crate::cli::{Globals, agent, helpers, screen};
 use crate::handoff::{Remark, WorkerName};
 use crate::project::ReceiveMode;
-use crate::service::print::{self, End};
-use crate::service::request::Call;
-use crate::service::{Agent, Completed, Error};
+use crate::service::{Agent, Call, Completed, End, Error, print};
 
 /// Complete the current task or batch
 #[derive(clap::Args)]

@@ -5,8 +5,7 @@ use anyhow::Result;
 use super::done::show_end;
 use crate::cli::Globals;
 use crate::handoff::{Remark, WorkerName};
-use crate::service::print::End;
-use crate::service::request::Call;
+use crate::service::{Call, End};
 
 /// Give up the current task or batch
 #[derive(clap::Args)]

@@ -7,7 +7,7 @@ use crate::daemon::{Daemon, launch};
 use crate::handoff::RoleName;
 use crate::mount::fuse;
 use crate::project::{Project, STORE_DIR};
-use crate::service::client::daemon::{DaemonStatus, MountSelection};
+use crate::service::{DaemonStatus, MountSelection};
 use crate::sys::HAS_MOUNTS;
 
 /// Start the daemon, and return once the mailboxes are served

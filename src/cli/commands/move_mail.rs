@@ -3,7 +3,7 @@ use anyhow::{Result, bail};
 use crate::cli::{Globals, controls};
 use crate::handoff::{Priority, RoleName};
 use crate::inspect::history::targets;
-use crate::service::request::Control;
+use crate::service::Control;
 
 /// Give waiting mail to another role, or another priority
 #[derive(clap::Args)]

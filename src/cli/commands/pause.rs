@@ -2,7 +2,7 @@ use anyhow::Result;
 
 use crate::cli::{Globals, controls, screen};
 use crate::handoff::RoleName;
-use crate::service::request::Control;
+use crate::service::Control;
 
 /// Have roles claim nothing more; their mail still arrives
 #[derive(clap::Args)]

@@ -3,7 +3,7 @@ use anyhow::Result;
 use super::pause;
 use crate::cli::Globals;
 use crate::handoff::RoleName;
-use crate::service::request::Control;
+use crate::service::Control;
 
 /// End a pause
 #[derive(clap::Args)]

@@ -5,8 +5,8 @@ use anyhow::{Result, ensure};
 use crate::cli::{Globals, controls};
 use crate::handoff::RoleName;
 use crate::inspect::history::targets;
-use crate::queue::follow::state::CopyState;
-use crate::service::request::{Call, Control};
+use crate::queue::CopyState;
+use crate::service::{Call, Control};
 
 /// Have mail done again, or delivered to whoever lacks it
 #[derive(clap::Args)]

@@ -5,8 +5,7 @@ use anyhow::Result;
 use crate::cli::agent::show;
 use crate::cli::{Globals, NEEDS_ATTENTION};
 use crate::handoff::WorkerName;
-use crate::service::print;
-use crate::service::request::{Call, MailFilter};
+use crate::service::{Call, MailFilter, print};
 
 /// Show what has become of the mail that you sent
 #[derive(clap::Args)]

@@ -7,8 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::cli::{Globals, NEEDS_ATTENTION, screen, status_table};
-use crate::inspect::Snapshot;
-use crate::inspect::status::Status;
+use crate::inspect::{Snapshot, Status};
 use crate::project::Project;
 use crate::sys::text::printable;
 

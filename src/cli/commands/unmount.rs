@@ -3,8 +3,8 @@ use anyhow::Result;
 use crate::cli::Globals;
 use crate::handoff::RoleName;
 use crate::project::Project;
-use crate::service::client::daemon::{self, DAEMON_TIMEOUT, DaemonCall};
-use crate::service::client::instance;
+use crate::service::client::{daemon, instance};
+use crate::service::{DAEMON_TIMEOUT, DaemonCall};
 
 /// Unmount, even when busy or stale, and end the daemon
 #[derive(clap::Args)]

@@ -12,14 +12,14 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use rustix::process::Pid;
 
-use crate::agents::wake::{COMMAND_TIMEOUT, WakeErrors};
-use crate::handoff::RoleName;
-use crate::handoff::name::StandardName;
+use crate::agents::WakeErrors;
+use crate::agents::wake::COMMAND_TIMEOUT;
+use crate::handoff::{RoleName, StandardName};
 use crate::inspect::checks::{self, Depth};
 use crate::inspect::{Contents, Problem, ProblemKind, Snapshot};
 use crate::project::{Checkout, RoleKind};
 use crate::queue::{Mailbox, Swarm};
-use crate::service::client::daemon::DaemonStatus;
+use crate::service::DaemonStatus;
 use crate::store::{Folder, layout};
 use crate::swarmforge::handoffd;
 use crate::sys::child::run_with_timeout;

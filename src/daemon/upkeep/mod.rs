@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 use jiff::Timestamp;
 
 use self::alerts::{Alerts, Warnings};
-use crate::agents::wake::WakeErrors;
+use crate::agents::WakeErrors;
 use crate::queue::mailbox::{heartbeat, pause};
 use crate::queue::send::notices::PendingNotices;
 use crate::queue::work::{archive, controls};

@@ -5,12 +5,11 @@ use std::collections::{BinaryHeap, HashMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::handoff::name::{self, StandardName};
-use crate::handoff::{RoleName, header};
+use crate::handoff::{RoleName, StandardName, header, name};
 use crate::inspect::problem::{Problem, ProblemKind, REPAIR, add_unreadable};
 use crate::inspect::snapshot::{Contents, Snapshot};
-use crate::queue::Mailbox;
-use crate::queue::follow::lookup::{self, Days};
+use crate::queue::follow::lookup;
+use crate::queue::{Days, Mailbox};
 use crate::store::{Entry, Folder, layout};
 use crate::swarmforge::leftovers;
 
@@ -146,10 +145,10 @@ fn missing_copies(mailbox: &Mailbox, sends: Vec<PathBuf>, held: &HeldIds) -> io:
         {
             continue;
         }
-        let Some(headers) = mailbox.read_headers(&path)? else { continue };
+        let Some(headers) = mailbox.store.read_headers(&path)? else { continue };
         let lacking: Vec<&str> = headers.recipients().filter(|role| lacks(role, headers.id())).collect();
         // A file with a `recipient` was received, not sent. A send with a report is listed as unsent.
-        if lacking.is_empty() || headers.get(header::RECIPIENT).is_some() || mailbox.report_on(&path)?.is_some() {
+        if lacking.is_empty() || headers.get(header::RECIPIENT).is_some() || mailbox.store.report_on(&path)?.is_some() {
             continue;
         }
         let text = format!("{} is not held by {}", mailbox.absolute_path(&path).display(), lacking.join(", "));

@@ -5,18 +5,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::swarm;
-use crate::agents::presence::{Activity, Presence};
+use crate::agents::{Activity, Presence};
 use crate::handoff::{Failure, RoleName, header};
 use crate::inspect::problem::{Problem, ProblemKind};
 use crate::inspect::snapshot::{Contents, Snapshot};
 use crate::project::{Role, RoleKind};
 use crate::queue::follow::{handoffd_queue, lookup};
-use crate::queue::mailbox::failed::FailedWork;
+use crate::queue::mailbox::failed::{self, FailedWork};
 use crate::queue::mailbox::pause;
-use crate::queue::send::unsent::UnsentState;
-use crate::queue::work::claim::PendingWork;
 use crate::queue::work::elsewhere;
-use crate::queue::{Mailbox, Reader, Swarm, Unsent};
+use crate::queue::{Mailbox, PendingWork, Reader, Swarm, Unsent, UnsentState};
 use crate::store::Folder;
 use crate::sys::text::{format_duration, printable_path, quoted, truncated};
 
@@ -105,7 +103,7 @@ pub fn mail_for_human(mailbox: &Mailbox, mut paths: Vec<PathBuf>) -> io::Result<
     paths.sort_unstable();
     let mut problems = Vec::new();
     for path in paths {
-        let Some(headers) = mailbox.read_headers(&path)? else { continue };
+        let Some(headers) = mailbox.store.read_headers(&path)? else { continue };
         let message = headers.get(header::MESSAGE).unwrap_or(headers.subject());
         let text = format!("mail from {}: \"{message}\"", headers.sender());
         let cure = "read it with `handoff-fs --as human next`";
@@ -178,7 +176,8 @@ pub fn unsent(Snapshot { swarm, .. }: &Snapshot, contents: &Contents) -> io::Res
 pub fn failed_work(_: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
     let mut failures = Vec::new();
     for path in mailbox.handoffs_in(Folder::Failed)? {
-        failures.extend(mailbox.failed_work_at(&path)?.filter(|work| work.report.failure != Failure::Cancelled));
+        failures
+            .extend(failed::work_at(&mailbox.store, &path)?.filter(|work| work.report.failure != Failure::Cancelled));
     }
     failures.sort_by_key(|work| std::cmp::Reverse(work.since));
     Ok(failures.iter().map(|work| describe_failure(mailbox, work)).collect())

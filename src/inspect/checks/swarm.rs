@@ -5,7 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::agents::presence::{Presence, is_served_by_run};
+use crate::agents::Presence;
+use crate::agents::presence::is_served_by_run;
 use crate::agents::wake::tmux::Tmux;
 use crate::handoff::{Handoff, Notify, RoleName, header};
 use crate::inspect::problem::{Problem, ProblemKind, REPAIR};
@@ -13,10 +14,9 @@ use crate::inspect::relay_state::{Connection, RelayState};
 use crate::inspect::snapshot::{Contents, DaemonState, Reach, Snapshot};
 use crate::mount::fuse;
 use crate::project::{Checkout, Project, Role, RoleKind};
-use crate::queue::follow::outcomes::Senders;
 use crate::queue::follow::{handoffd_queue, lookup, waits};
 use crate::queue::send::hops;
-use crate::queue::{Mailbox, Swarm};
+use crate::queue::{Mailbox, Senders, Swarm};
 use crate::service::client::instance;
 use crate::store::{Folder, layout};
 use crate::sys::text::{printable_path, quoted};
@@ -175,7 +175,7 @@ fn orphans_in(mailbox: &Mailbox, waiting: &[PathBuf], readers: &[&str]) -> Vec<P
         if recipients_in_name(path).is_some_and(|mut names| names.all(has_reader)) {
             continue;
         }
-        let Ok(Some(headers)) = mailbox.read_headers(path) else { continue };
+        let Ok(Some(headers)) = mailbox.store.read_headers(path) else { continue };
         let recipients = headers.get(header::RECIPIENT).map_or_else(|| headers.recipients().collect(), |it| vec![it]);
         if !recipients.is_empty() && !recipients.iter().copied().any(has_reader) {
             let (waiting, in_process) = counts.entry(recipients.join(", ")).or_default();

@@ -11,10 +11,8 @@ use super::hops::Hop;
 use crate::handoff::{Handoff, header};
 use crate::inspect::snapshot::Snapshot;
 use crate::queue::follow::handoffd_queue;
-use crate::queue::follow::lookup::{self, Days, MailFile, Match};
-use crate::queue::follow::state::CopyState;
-use crate::queue::send::unsent::UnsentState;
-use crate::queue::{self, NoMatch, Unsent};
+use crate::queue::follow::lookup::{self, Match};
+use crate::queue::{self, CopyState, Days, MailFile, NoMatch, Unsent, UnsentState};
 use crate::store::{Folder, layout};
 
 const MAX_RECENT_HOPS: usize = 20;
@@ -32,7 +30,7 @@ pub enum ArchiveSearch {
 pub fn recent(snapshot: &Snapshot) -> Result<Vec<Hop>> {
     let mut files = current_files(snapshot)?;
     if files.len() < MAX_RECENT_HOPS {
-        let last_days = snapshot.readable().filter_map(|mailbox| mailbox.archived_days().ok()?.pop_last());
+        let last_days = snapshot.readable().filter_map(|mailbox| mailbox.store.archived_days().ok()?.pop_last());
         files.extend(archived(snapshot, &Days::Only(last_days.max().into_iter().collect()))?);
     }
     // File names show which files are recent, so the rest need not be opened.

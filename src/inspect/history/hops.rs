@@ -7,9 +7,8 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::handoff::{Failure, Handoff, header};
-use crate::queue::follow::lookup::MailFile;
-use crate::queue::follow::state::CopyState;
 use crate::queue::work::elsewhere;
+use crate::queue::{CopyState, MailFile};
 
 /// One handoff on its way to one recipient.
 #[derive(Default, Serialize)]
@@ -136,7 +135,7 @@ impl Hop {
 
         let (state, report) = match CopyState::of(file.mailbox, folder, &file.path)? {
             // A file in `failed/` that is not failed work is a failed send.
-            (CopyState::Failed, None) => (CopyState::NotHeld, file.mailbox.report_on(&file.path)?),
+            (CopyState::Failed, None) => (CopyState::NotHeld, file.mailbox.store.report_on(&file.path)?),
             (state @ (CopyState::NotHeld | CopyState::AwaitingApproval), _) => (state, None),
             (state, failure) => {
                 let mut hop = Self::new(file, headers, roles.owner(headers).map_or("", |role| role.as_str()), state);

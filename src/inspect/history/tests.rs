@@ -1,6 +1,7 @@
-use super::hops::Hop;
 use super::targets::{to_cancel, to_move, to_retry};
-use crate::queue::follow::state::CopyState::{self, AwaitingApproval, Done, Failed, Moved, NotHeld, Waiting, Working};
+use crate::inspect::Hop;
+use crate::queue::CopyState;
+use crate::queue::follow::state::CopyState::{AwaitingApproval, Done, Failed, Moved, NotHeld, Waiting, Working};
 
 fn hop(id: &str, to: &str, state: CopyState) -> Hop {
     let mut hop = Hop::default();

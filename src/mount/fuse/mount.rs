@@ -11,7 +11,7 @@ use fuser::{Config, MountOption, Session};
 
 use super::CannotMount;
 use super::adapter::Adapter;
-use crate::agents::wake::WakeErrors;
+use crate::agents::WakeErrors;
 use crate::mount::view::{Backing, Dispatcher};
 use crate::queue::{Mailbox, Queue};
 use crate::store::Directory;

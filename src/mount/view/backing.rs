@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Limit, Result};
-use crate::agents::wake::WakeErrors;
+use crate::agents::WakeErrors;
 use crate::queue::{Mailbox, Queue, send};
 use crate::service::Service;
 use crate::store::{Directory, Disk, Entry, if_present, layout};

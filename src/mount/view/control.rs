@@ -9,8 +9,8 @@ use super::error::Later;
 use super::waiters::Waiters;
 use super::{Backing, CallContext, Error, Limit, ReadRange, Result};
 use crate::queue::mailbox::heartbeat;
-use crate::service::request::{Call, MAX_REQUEST_BYTES, Request, Response, Watch, join};
-use crate::service::{self, Service};
+use crate::service::request::join;
+use crate::service::{self, Call, MAX_REQUEST_BYTES, Request, Response, Service, Watch};
 
 #[derive(Default)]
 pub(super) struct Control {

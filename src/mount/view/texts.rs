@@ -4,7 +4,7 @@ use std::io;
 
 use jiff::Timestamp;
 
-use crate::agents::wake::WakeErrors;
+use crate::agents::WakeErrors;
 use crate::handoff::{Kind, RoleName};
 use crate::queue::follow::handoffd_queue;
 use crate::queue::mailbox::pause;

@@ -251,7 +251,7 @@ impl Tree {
 
     fn send_file(&mut self, from: &Path, stored: &Path, to: &Path, context: CallContext) -> Result<()> {
         let backing = &self.backing;
-        let text = backing.mailbox.read(stored)?.ok_or(Error::NotFound)?;
+        let text = backing.mailbox.store.read(stored)?.ok_or(Error::NotFound)?;
         let origin = match Origin::of_file(stored) {
             // An unfinished draft is sent from memory, so that a refusal leaves it where it is.
             Some(Origin::Outbox(_)) | None => Origin::Written,

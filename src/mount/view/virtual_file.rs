@@ -10,8 +10,8 @@ use super::waiters::Waiters;
 use super::{Attributes, Backing, CallContext, Error, HandleId, ReadRange, Result, texts};
 use crate::handoff::name;
 use crate::queue::Reader;
-use crate::service::request::{CONTROL_FILE, Caller, MailFilter};
-use crate::service::{Inquiry, Next, Service, print};
+use crate::service::request::{CONTROL_FILE, Caller};
+use crate::service::{Inquiry, MailFilter, Next, Service, print};
 use crate::store::{DirEntry, FileKind, layout};
 
 const README: &str = "README";

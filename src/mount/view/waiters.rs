@@ -9,10 +9,9 @@ use std::time::{Duration, Instant};
 
 use super::error::Later;
 use super::{CallContext, Error, HandleId, Limit, ReadRange, RequestId, Result};
-use crate::queue::follow::waits::WaitGuard;
 use crate::queue::mailbox::heartbeat;
 use crate::queue::work::{claim, pools};
-use crate::queue::{BlockedReader, Mailbox, Queue, Reader, Swarm};
+use crate::queue::{BlockedReader, Mailbox, Queue, Reader, Swarm, WaitGuard};
 use crate::service::Inquiry;
 
 const MAX_WAITERS: usize = 1024;

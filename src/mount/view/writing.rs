@@ -212,7 +212,7 @@ impl OpenDrafts {
 /// Prepares a new draft. Unless the open truncates, the draft continues the unfinished text stored at its path.
 fn start(backing: &Backing, mut draft: DraftBuffer, truncates: bool, lock_wait: LockWait) -> Result<DraftBuffer> {
     let stored = backing.stored_path(&draft.path)?;
-    let Some(text) = backing.mailbox.read(&stored)? else { return Ok(draft) };
+    let Some(text) = backing.mailbox.store.read(&stored)? else { return Ok(draft) };
     let is_mail = !text.is_empty() && name::is_handoff(stored.as_os_str()) && (draft.is_arrival || is_finished(&text));
     // Writing the same mail again is allowed, since a duplicate copy changes nothing.
     let allows_duplicate = truncates && (!draft.is_arrival || !backing.mailbox.roles().policy.we_deliver());

@@ -43,7 +43,7 @@ pub fn queued_sends(swarm: &Swarm) -> io::Result<Vec<QueuedSend<'_>>> {
         }
         for path in paths {
             let awaits_approval = path.starts_with(board::PENDING_APPROVAL);
-            sends.extend(mailbox.read_headers(&path)?.map(|headers| QueuedSend {
+            sends.extend(mailbox.store.read_headers(&path)?.map(|headers| QueuedSend {
                 mailbox,
                 path,
                 headers,

@@ -6,8 +6,7 @@ use std::{io, thread};
 
 use jiff::Timestamp;
 
-use crate::handoff::name::StandardName;
-use crate::handoff::{Handoff, header};
+use crate::handoff::{Handoff, StandardName, header};
 use crate::queue::mailbox::{Mailbox, NoMatch, Result};
 use crate::store::{Folder, layout};
 
@@ -155,7 +154,8 @@ pub fn read_all_headers<T: Send>(
 ) -> io::Result<Vec<T>> {
     const THREADS: usize = 16;
     const MIN_FILES_PER_THREAD: usize = 256;
-    let read_one = |file: &&MailFile| file.mailbox.read_headers(&file.path).map(|found| keep(file, found?)).transpose();
+    let read_one =
+        |file: &&MailFile| file.mailbox.store.read_headers(&file.path).map(|found| keep(file, found?)).transpose();
     let read = |part: &[&MailFile]| -> io::Result<Vec<T>> { part.iter().filter_map(read_one).collect() };
     thread::scope(|scope| {
         let parts = files.chunks(files.len().div_ceil(THREADS).max(MIN_FILES_PER_THREAD));

@@ -9,8 +9,7 @@ use jiff::Timestamp;
 use super::handoffd_queue;
 use super::lookup::{self, Days, MailFile};
 use super::state::{self, CopyState, Located, query_index};
-use crate::handoff::outcome::{Outcome, State};
-use crate::handoff::{Failure, Handoff, Report, RoleName, header, name};
+use crate::handoff::{Failure, Handoff, Outcome, Report, RoleName, State, header, name};
 use crate::queue::mailbox::index::{MAX_RECENT_SENDS, ReceivedAnswer, SendSummary};
 use crate::queue::mailbox::{CopyId, HeldCopy, Item, Mailbox, NoMatch, Result, Swarm};
 use crate::store::{Folder, if_present, layout};
@@ -171,11 +170,11 @@ impl Senders<'_> {
         let mut sends: Vec<_> = queued.map(|send| SenderCopy::new(&send.headers, SendStage::InOutbox)).collect();
         for file in lookup::list_files(&[self.home], &[Folder::Outbox, Folder::Failed])? {
             if self.has_sent(&file)
-                && let Some(headers) = self.home.read_headers(&file.path)?
+                && let Some(headers) = self.home.store.read_headers(&file.path)?
                 && headers.get(header::RECIPIENT).is_none()
                 && !headers.is_notice()
             {
-                let stage = match self.home.report_on(&file.path)? {
+                let stage = match self.home.store.report_on(&file.path)? {
                     _ if file.folder == Folder::Outbox => SendStage::InOutbox,
                     Some(report) if matches!(report.failure, Failure::Undelivered | Failure::PartlyDelivered) => {
                         SendStage::Undelivered(report)

@@ -5,8 +5,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use crate::handoff::outcome::State;
-use crate::handoff::{Handoff, RoleName, header};
+use crate::handoff::{Handoff, RoleName, State, header};
 use crate::queue::mailbox::failed::{self, FailedWork};
 use crate::queue::mailbox::{CopyId, HeldCopy, Index, Mailbox, Swarm};
 use crate::store::{Folder, if_present, layout};

@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::handoff::name::{self, StandardName};
-use crate::handoff::{Handoff, RoleName, WorkerName, header};
+use crate::handoff::{Handoff, RoleName, StandardName, WorkerName, header, name};
 use crate::project::{Project, ReceiveMode, Role, Settings};
 use crate::store::{Entry, Folder, Store, layout};
 use crate::swarmforge::Policy;

@@ -6,7 +6,8 @@ use std::io;
 use std::path::Path;
 
 use super::{LocalRoles, Mailbox, ProcessKind};
-use crate::handoff::name::{MAX_SEQUENCE, StandardName, Ticket};
+use crate::handoff::name::MAX_SEQUENCE;
+use crate::handoff::{StandardName, Ticket};
 use crate::store::layout::{LAST_TICKET, SEQUENCE};
 use crate::store::{FileKind, Folder, Store, if_present};
 use crate::swarmforge::leftovers;

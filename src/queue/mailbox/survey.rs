@@ -1,13 +1,11 @@
 //! Reading a mailbox for status and history. No lock is taken, so a long scan delays no mail.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::failed::{self, FailedWork};
 use super::{Assignment, InProcess, Mailbox};
-use crate::handoff::name::{self, StandardName};
-use crate::handoff::{Handoff, Report, RoleName, header};
+use crate::handoff::{Handoff, RoleName, StandardName, header, name};
 use crate::store::{Folder, layout};
 
 /// How many handoffs a role has in each folder.
@@ -63,16 +61,8 @@ impl Mailbox {
         })
     }
 
-    pub fn archived_days(&self) -> io::Result<BTreeSet<PathBuf>> {
-        self.store.archived_days()
-    }
-
     pub fn work_in_process(&self) -> io::Result<Vec<Assignment>> {
         Ok(InProcess::read_all(&self.store, &self.roles())?.assignments)
-    }
-
-    pub fn read_headers(&self, path: &Path) -> io::Result<Option<Handoff>> {
-        self.store.read_headers(path)
     }
 
     /// Identifies the copy at `path`. With a standard name, this works even after the file has moved.
@@ -81,23 +71,6 @@ impl Mailbox {
         let id = self.store.id_at(layout::parent(path), layout::file_name(path))?;
         let role = self.roles().owner_at(&self.store, path)?.cloned();
         Ok(id.zip(role).map(|(id, role)| super::CopyId { id, role }))
-    }
-
-    #[cfg(feature = "relay")]
-    pub fn files_in(&self, batch: &Path) -> io::Result<Vec<PathBuf>> {
-        self.store.files_in(batch)
-    }
-
-    pub fn read(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
-        self.store.read(path)
-    }
-
-    pub fn report_on(&self, path: &Path) -> io::Result<Option<Report>> {
-        self.store.report_on(path)
-    }
-
-    pub fn failed_work_at(&self, path: &Path) -> io::Result<Option<FailedWork>> {
-        failed::work_at(&self.store, path)
     }
 
     /// The paths of the handoffs in `folder`, batches included.

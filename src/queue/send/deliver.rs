@@ -15,8 +15,7 @@ use std::time::Duration;
 
 use super::receipts::{self, check_unchanged, clear_earlier_failures, refuse};
 use super::{Origin, Receipt, Submission};
-use crate::handoff::name::Ticket;
-use crate::handoff::{Draft, Failure, Handoff, Report, RoleName, Sealed};
+use crate::handoff::{Draft, Failure, Handoff, Report, RoleName, Sealed, Ticket};
 use crate::queue::follow::answers;
 use crate::queue::mailbox::accept::{self, Pledge};
 use crate::queue::mailbox::transition::{Cause, Mail, quarantine_if_damaged, transition};

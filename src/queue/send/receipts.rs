@@ -8,8 +8,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{Origin, Receipt, Submission};
-use crate::handoff::name::{self, StandardName};
-use crate::handoff::{Failure, MAX_DRAFT_BYTES, Report, header};
+use crate::handoff::{Failure, MAX_DRAFT_BYTES, Report, StandardName, header, name};
 use crate::queue::mailbox::send_log::{Renaming, UnsavedFailure};
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
 use crate::queue::mailbox::{Error, LockWait, Locked, Mailbox, Refusal, RefusalCause, Result, failed};

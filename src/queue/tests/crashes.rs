@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use super::rig::{Rig, draft, header, snapshot, worktree};
 use super::scenario::{Process, Scenario};
 use super::{endings, machines, months, transport};
-use crate::handoff::name::StandardName;
+use crate::handoff::StandardName;
 use crate::project::Deliverer;
 use crate::queue::{ProcessKind, recovery};
 use crate::store::Folder;

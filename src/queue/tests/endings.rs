@@ -6,7 +6,7 @@ use super::rig::{MAX_ATTEMPTS, Rig, draft};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, claimed, send, waiting};
 use crate::handoff::Remark;
 use crate::queue::Result;
-use crate::service::request::{Call, Control, MailFilter};
+use crate::service::{Call, Control, MailFilter};
 use crate::store::Folder::{Completed, Failed, InProcess, New};
 
 fn remark() -> Remark {

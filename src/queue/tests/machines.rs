@@ -7,7 +7,7 @@ use super::scenario::{PLAIN, Scenario, send};
 use crate::handoff::{RemoteState, RemoteStatus};
 use crate::queue::Result;
 use crate::service::relaying::RelayCall;
-use crate::service::request::{Call, Control};
+use crate::service::{Call, Control};
 use crate::store::Folder::New;
 use crate::store::memory::Machine;
 

@@ -12,11 +12,10 @@ use proptest::test_runner::RngSeed;
 
 use super::rig::{BATCH_LIMIT, HUMAN, MAX_ATTEMPTS, ROLES, Rig, draft, header, reader, snapshot, worktree};
 use crate::State;
-use crate::queue::send::outbox::Sweep;
 use crate::queue::work::claim;
 use crate::queue::work::finish::Completion;
-use crate::queue::{CopyId, Work, recovery};
-use crate::service::request::{Call, Control, MailFilter, Response};
+use crate::queue::{CopyId, Sweep, Work, recovery};
+use crate::service::{Call, Control, MailFilter, Response};
 use crate::store::Folder::{self, Completed, Failed, InProcess, Moved, New};
 use crate::store::memory::Machine;
 

@@ -10,7 +10,7 @@ use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, send, w
 use crate::daemon::upkeep::ArchiveTimer;
 use crate::queue::work::{archive, claim};
 use crate::queue::{Result, Work};
-use crate::service::request::{Call, Control, MailFilter, Response};
+use crate::service::{Call, Control, MailFilter, Response};
 use crate::store::Folder::{Failed, InProcess, New};
 use crate::store::memory::Machine;
 

@@ -9,16 +9,17 @@ use std::time::Duration;
 use crate::daemon::upkeep::StaleTimer;
 use crate::handoff::RoleName;
 use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, RoleKind, Settings, TaskSettings};
-use crate::queue::mailbox::heartbeat::{self, Heartbeat};
+use crate::queue::mailbox::heartbeat;
 use crate::queue::recovery::{RecoveryMode, recover};
 use crate::queue::send::notices::PendingNotices;
 use crate::queue::work::finish::{self, Completion, Ending};
 use crate::queue::work::{claim, moves, pools};
 use crate::queue::{
-    Author, LockWait, Mailbox, Origin, ProcessKind, Queue, Reader, Receipt, Result, Submission, Swarm, Work, send,
+    Author, Heartbeat, LockWait, Mailbox, Origin, ProcessKind, Queue, Reader, Receipt, Result, Submission, Swarm, Work,
+    send,
 };
-use crate::service::Service;
-use crate::service::request::{Call, Caller, Control, Request, Response};
+use crate::service::request::Caller;
+use crate::service::{Call, Control, Request, Response, Service};
 use crate::store::memory::Machine;
 use crate::store::{Folder, Overwrite};
 use crate::sys::Clock;

@@ -5,9 +5,8 @@ use std::path::Path;
 use rustix::io::Errno;
 
 use super::rig::{Rig, draft, sealed, snapshot, worktree, written};
-use crate::queue::send::outbox::Sweep;
 use crate::queue::send::unsent;
-use crate::queue::{Error, LockWait, RefusalCause, Result, Submission, Work, recovery};
+use crate::queue::{Error, LockWait, RefusalCause, Result, Submission, Sweep, Work, recovery};
 use crate::store::Folder;
 use crate::store::memory::{Faults, Machine};
 

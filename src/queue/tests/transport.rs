@@ -6,9 +6,9 @@ use std::path::Path;
 use super::rig::{Rig, TIMEOUT, draft, sealed, worktree, written};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, batch_waiting, claimed, send, waiting};
 use crate::queue::send::arrive;
-use crate::queue::send::outbox::{Sweep, SweepResult};
+use crate::queue::send::outbox::SweepResult;
 use crate::queue::work::moves;
-use crate::queue::{Error, Result, Submission, recovery};
+use crate::queue::{Error, Result, Submission, Sweep, recovery};
 use crate::store::memory::Faults;
 use crate::store::{Folder, Overwrite};
 

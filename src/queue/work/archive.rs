@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use crate::handoff::name::StandardName;
-use crate::handoff::{Handoff, header};
+use crate::handoff::{Handoff, StandardName, header};
 use crate::queue::follow::state::is_move_unfinished;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
 use crate::queue::mailbox::{CopyId, LockWait, Mailbox, Result, Swarm};
@@ -52,7 +51,7 @@ pub fn archive(
         let mut old = Vec::new();
         for path in paths {
             if matches!(Entry::of(path), Entry::Mail { folder: its, .. } if its == folder)
-                && let Some(headers) = mailbox.read_headers(path)?
+                && let Some(headers) = mailbox.store.read_headers(path)?
                 && headers.last_stamped_at() < Some(before)
                 // The archive is never searched for unsent notices, so a notice is sent first.
                 && (folder != Folder::Completed

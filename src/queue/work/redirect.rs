@@ -78,7 +78,7 @@ pub fn reassign(swarm: &Swarm, home: &Mailbox, role: &RoleName, to: &RoleName, w
         && let Some(name) = locks.home.index().next_waiting(role, after.as_deref())?
     {
         let path = Folder::New.join(after.insert(name));
-        let Some(headers) = home.read_headers(&path)? else { continue };
+        let Some(headers) = home.store.read_headers(&path)? else { continue };
         check_has_no_copy(lock_of(&mut locks, target)?, to, &headers, role)?;
         let step = Move { to: to.clone(), priority: None, pool: None };
         transfer(&mut locks, home, target, &path, step)?.map_or(Ok(()), Err)?;
@@ -193,7 +193,8 @@ fn place_durably(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
 pub(in crate::queue) fn finish_interrupted(swarm: &Swarm, home: &Mailbox) -> Result<()> {
     for entry in home.store.list(Folder::Outbox.path())? {
         let Some(name) = layout::subject_of_moving(&entry.name) else { continue };
-        let new_role = || Ok::<_, io::Error>(home.read_headers(&Folder::Moved.join(name))?.as_ref().and_then(moved_to));
+        let new_role =
+            || Ok::<_, io::Error>(home.store.read_headers(&Folder::Moved.join(name))?.as_ref().and_then(moved_to));
         let role = new_role()?;
         let target = role.as_ref().map_or(Ok(home), |role| mailbox_of(swarm, role))?;
         let mut locks = Locks::take(home, [target], LockWait::Brief)?;

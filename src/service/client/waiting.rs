@@ -7,10 +7,9 @@ use std::time::{Duration, Instant};
 
 use super::agent::Agent;
 use super::link::Link;
-use crate::handoff::outcome::Outcome;
-use crate::queue::follow::waits::WaitGuard;
+use crate::handoff::Outcome;
 use crate::queue::mailbox::heartbeat;
-use crate::queue::{LockWait, Mailbox};
+use crate::queue::{LockWait, Mailbox, WaitGuard};
 use crate::service::error::Error;
 use crate::service::handler::Service;
 use crate::service::request::{Call, MailFilter, Request, Response, Watch};

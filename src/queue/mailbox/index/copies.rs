@@ -6,8 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::{Index, Item, is_recipient_copy};
-use crate::handoff::name::{self, StandardName};
-use crate::handoff::{Handoff, RoleName};
+use crate::handoff::{Handoff, RoleName, StandardName, name};
 use crate::store::{Entry, Folder, layout};
 
 /// One recipient's copy of one handoff.

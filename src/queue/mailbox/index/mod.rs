@@ -17,8 +17,7 @@ use self::sends::{AnswerCache, RecentSends};
 use super::in_process::{InProcess, Item};
 use super::local_roles::Reader;
 use super::{LocalRoles, is_recipient_copy};
-use crate::handoff::name::{self, StandardName};
-use crate::handoff::{Handoff, RoleName};
+use crate::handoff::{Handoff, RoleName, StandardName, name};
 use crate::project::ReceiveMode;
 use crate::store::{Entry, FileKind, Folder, Stat, Store, layout};
 

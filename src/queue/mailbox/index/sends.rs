@@ -9,8 +9,7 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 
 use super::{CopyId, Index, is_recipient_copy};
-use crate::handoff::name::{self, StandardName, Ticket};
-use crate::handoff::{Handoff, RoleName, header};
+use crate::handoff::{Handoff, RoleName, StandardName, Ticket, header, name};
 use crate::store::{DirEntry, Folder, Store, layout};
 
 pub const MAX_RECENT_SENDS: usize = 1000;
