@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 use super::screen;
 use crate::handoff::{RoleName, WorkerName};
 use crate::project;
-use crate::service::{Agent, Error, Exit, ROLE_VARIABLE, Reply};
+use crate::service::{Agent, Error, ROLE_VARIABLE, Reply};
 use crate::sys::text::printable;
 
 /// Opens the role that `--as` names, or else the one in the environment, or else that of the worktree around `dir`.
@@ -30,7 +30,7 @@ pub fn open(dir: &Path, mut role: Option<RoleName>, worker: Option<WorkerName>) 
 
 /// Prints the reply to a change. The exit code says whether the change was made, even if printing fails.
 pub fn show_change(agent: &Agent, reply: &Reply) -> ExitCode {
-    show(agent, reply).unwrap_or(exit_code(reply.exit))
+    show(agent, reply).unwrap_or(ExitCode::from(reply.exit as u8))
 }
 
 /// Prints a reply, and returns its exit code. A terminal is given no control characters.
@@ -43,13 +43,5 @@ pub fn show(agent: &Agent, reply: &Reply) -> Result<ExitCode> {
     } else {
         screen::print_raw(reply.stdout.as_bytes())?;
     }
-    Ok(exit_code(reply.exit))
-}
-
-fn exit_code(exit: Exit) -> ExitCode {
-    ExitCode::from(match exit {
-        Exit::Success => 0,
-        Exit::Failure => 1,
-        Exit::Invalid => 2,
-    })
+    Ok(ExitCode::from(reply.exit as u8))
 }

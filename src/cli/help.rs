@@ -1,4 +1,4 @@
-//! The commands in groups, by who uses them. clap by itself would list them as one.
+//! The help page, with the commands grouped by who uses them. clap alone would put them in one list.
 
 use clap::{Command, CommandFactory};
 
@@ -43,7 +43,7 @@ pub const EXIT_CODES: &str = "\
 3 work failed or needs attention";
 
 impl Group {
-    /// Those that this build has.
+    /// The group's commands that this build has.
     pub fn commands<'a>(&self, whole: &'a Command) -> impl Iterator<Item = &'a Command> {
         self.names.iter().filter_map(|name| whole.find_subcommand(name)).filter(|command| !command.is_hide_set())
     }
@@ -56,11 +56,8 @@ pub fn command_line() -> Command {
     for group in &GROUPS {
         groups += &format!("{heading}{}:{heading:#}\n", group.title);
         for command in group.commands(&whole) {
-            groups += &format!(
-                "  {:<12} {}\n",
-                command.get_name(),
-                command.get_about().map(ToString::to_string).unwrap_or_default()
-            );
+            let about = command.get_about().map(ToString::to_string).unwrap_or_default();
+            groups += &format!("  {:<12} {about}\n", command.get_name());
         }
         groups += &format!("  Example: {}\n\n", group.example);
     }
@@ -75,10 +72,8 @@ pub fn command_line() -> Command {
 pub fn for_completions() -> Command {
     let whole = Arguments::command();
     let public = GROUPS.iter().flat_map(|group| group.commands(&whole)).cloned();
-    Command::new("handoff-fs")
-        .version(env!("CARGO_PKG_VERSION"))
-        .args(whole.get_arguments().cloned())
-        .subcommands(public)
+    let top = Command::new("handoff-fs").version(env!("CARGO_PKG_VERSION"));
+    top.args(whole.get_arguments().cloned()).subcommands(public)
 }
 
 #[cfg(test)]

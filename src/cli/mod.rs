@@ -1,12 +1,12 @@
 //! The command line. It parses, calls the rest of the program, prints, and chooses the exit code.
 
-pub mod agent;
-pub mod commands;
+mod agent;
+mod commands;
 mod compose;
 mod controls;
 mod help;
 mod helpers;
-pub mod screen;
+mod screen;
 mod status_table;
 mod trace_table;
 
@@ -25,7 +25,7 @@ use crate::sys::text::printable;
 use crate::sys::wait::with_timeout;
 
 /// The exit code which says that work has failed, or that something needs attention.
-pub const NEEDS_ATTENTION: u8 = 3;
+const NEEDS_ATTENTION: u8 = 3;
 
 /// Durable mailboxes for coding agents, in which every task ends and is heard of
 #[derive(Parser)]

@@ -13,7 +13,7 @@ pub mod relaying;
 pub mod request;
 mod values;
 
-pub use self::client::agent::Agent;
+pub use self::client::Agent;
 pub use self::client::daemon::{DAEMON_TIMEOUT, DaemonCall, DaemonError, DaemonStatus, MountSelection};
 pub use self::client::draft_file::DraftFile;
 pub use self::client::instance::Instance;

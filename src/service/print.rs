@@ -15,13 +15,13 @@ use crate::sys::text::{printable, printable_path};
 
 pub const ABOUT_MERGE_SCRIPT: &str = "`merge_and_process.sh ROLE COMMIT` in a task asks you to merge that commit.\n";
 
-/// How a command ends.
+/// The exit code of a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
-    Success,
-    Failure,
+    Success = 0,
+    Failure = 1,
     /// An invalid draft or an ambiguous queue.
-    Invalid,
+    Invalid = 2,
 }
 
 /// What a command prints, and how it ends.
@@ -41,7 +41,7 @@ pub enum End {
 pub fn next(next: &Next) -> String {
     match next {
         Next::Work(Work { batch: Some(dir), messages }) => batch(dir, messages),
-        Next::Work(Work { batch: None, messages }) => messages.iter().map(task).collect(),
+        Next::Work(Work { batch: None, messages }) => messages.iter().map(|task| whole_message("TASK", task)).collect(),
         Next::Ambiguous(paths) => ambiguous(paths),
         Next::Idle(Idle { barrier: Some(Barrier::Approval(paths)), .. }) => {
             format!("WAITING_FOR_APPROVAL:\n{}", path_list(paths))
@@ -55,29 +55,23 @@ pub fn next(next: &Next) -> String {
     }
 }
 
-fn task(message: &Message) -> String {
-    whole_message("TASK", message)
-}
-
 fn whole_message(token: &str, Message { path, handoff, question }: &Message) -> String {
     let path = printable_path(path);
+    let priority = handoff.priority();
     let from = printable(handoff.sender());
     let kind = printable(handoff.kind());
     let name = handoff.get(header::TASK).map(|task| format!("TASK_NAME: {}\n", printable(task))).unwrap_or_default();
     let re = question.as_deref().map(|id| format!("RE: {}\n", printable(id))).unwrap_or_default();
     let body = handoff.body();
     let end = if body.is_empty() || body.ends_with('\n') { "" } else { "\n" };
-    format!(
-        "{token}: {path}\nFROM: {from}\nTYPE: {kind}\nPRIORITY: {}\n{name}{re}PAYLOAD:\n{body}{end}",
-        handoff.priority()
-    )
+    format!("{token}: {path}\nFROM: {from}\nTYPE: {kind}\nPRIORITY: {priority}\n{name}{re}PAYLOAD:\n{body}{end}")
 }
 
 fn batch(dir: &Path, messages: &[Message]) -> String {
     let priority = messages.first().map(|message| message.handoff.priority()).unwrap_or_default();
     let mut text = format!("BATCH: {}\nCOUNT: {}\nPRIORITY: {priority}\n", printable_path(dir), messages.len());
     for (message, number) in messages.iter().zip(1_usize..) {
-        text += &format!("\nBATCH_ITEM: {number}\n{}", task(message));
+        text += &format!("\nBATCH_ITEM: {number}\n{}", whole_message("TASK", message));
     }
     text
 }
@@ -198,17 +192,15 @@ pub fn reply_to_send(result: &Result<Sent, Error>) -> Reply {
 
 /// The reply of the command `next`.
 pub fn reply_to_next(result: &Result<Next, Error>, wants_json: bool) -> Reply {
-    result.as_ref().map_or_else(failure, |found| {
-        let exit = match found {
-            // SwarmForge's helper script has the same exit code and output here.
-            Next::Idle(Idle { barrier: Some(_), .. }) => {
-                return Reply { exit: Exit::Invalid, stdout: String::new(), stderr: next(found) };
-            }
-            Next::Work(_) | Next::Idle(_) => Exit::Success,
-            Next::Ambiguous(_) => Exit::Invalid,
-        };
-        on_stdout(exit, if wants_json { next_as_json(found) } else { next(found) })
-    })
+    let render = if wants_json { next_as_json } else { next };
+    match result {
+        // SwarmForge's helper script has the same exit code and output here.
+        Ok(found @ Next::Idle(Idle { barrier: Some(_), .. })) => {
+            Reply { exit: Exit::Invalid, stdout: String::new(), stderr: next(found) }
+        }
+        Ok(found @ Next::Ambiguous(_)) => on_stdout(Exit::Invalid, render(found)),
+        other => reply(other.as_ref(), render),
+    }
 }
 
 /// The reply of the command `done` or `fail`. `then` is what `--next` found afterwards.
@@ -244,11 +236,10 @@ pub fn failure(error: &Error) -> Reply {
         Error::Ambiguous { paths } => ambiguous(paths),
         Error::RoleRequired { .. } => role_required(error, "set SWARMFORGE_ROLE, or pass --worker ROLE"),
         Error::NothingInProcess { takes_batches } => format!("{}\n", no_current(*takes_batches)),
-        Error::NotCurrent { current, takes_batches, .. } => format!(
-            "{}: {error}, so nothing was completed\nCURRENT: {}\n",
-            no_current(*takes_batches),
-            printable_path(current)
-        ),
+        Error::NotCurrent { current, takes_batches, .. } => {
+            let token = no_current(*takes_batches);
+            format!("{token}: {error}, so nothing was completed\nCURRENT: {}\n", printable_path(current))
+        }
         _ => format!("handoff-fs: {}\n", printable(&error.to_string())),
     };
     let is_invalid = matches!(error, Error::Invalid(_) | Error::Ambiguous { .. });

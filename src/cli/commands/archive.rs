@@ -1,5 +1,3 @@
-//! `archive`: moving old mail out of the way, a little at a time, so that traffic goes on and Ctrl-C loses nothing.
-
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -20,6 +18,7 @@ pub struct ArchiveArgs {
     older_than: Option<Duration>,
 }
 
+/// Moves the mail a little at a time, so that other traffic goes on and Ctrl-C loses nothing.
 pub fn run(globals: &Globals, ArchiveArgs { older_than }: ArchiveArgs) -> Result<()> {
     let project = globals.project()?;
     let age = older_than.or(project.settings.archive_after).context("say how old, as in `--older-than 7d`")?;

@@ -1,5 +1,3 @@
-//! `demo`: a throwaway swarm, with each command shown and really run.
-
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -13,16 +11,10 @@ use crate::mount::fuse;
 use crate::project::{Checkout, STORE_DIR};
 use crate::service::client::daemon;
 
-#[derive(Clone, Copy)]
-enum StepDir {
-    Project,
-    /// A role's mailbox. The first role has the main checkout.
-    Mailbox(&'static str),
-}
-
 struct Step {
     caption: &'static str,
-    place: StepDir,
+    /// The role in whose mailbox the commands run. With `None`, they run in the main checkout.
+    role: Option<&'static str>,
     commands: &'static [&'static str],
 }
 
@@ -33,7 +25,7 @@ const FAILS: &str = "! ";
 const STEPS: [Step; 10] = [
     Step {
         caption: "A new repository, with three roles and very little patience",
-        place: StepDir::Project,
+        role: None,
         commands: &[
             "git init -q && git commit -q --allow-empty -m 'Dig the cave'",
             "handoff-fs init coder reviewer QA",
@@ -43,30 +35,26 @@ const STEPS: [Step; 10] = [
     },
     Step {
         caption: "The coder sends by writing a file. It has arrived before cat returns",
-        place: StepDir::Mailbox("coder"),
+        role: Some("coder"),
         commands: &[
             "cat > outbox/review <<END\ntype: git_handoff\nto: reviewer\npriority: 50\ntask: cave-setup\ncommit: HEAD\nEND",
             "ls sent",
         ],
     },
-    Step {
-        caption: "The reviewer claims it by reading",
-        place: StepDir::Mailbox("reviewer"),
-        commands: &["cat inbox/next"],
-    },
+    Step { caption: "The reviewer claims it by reading", role: Some("reviewer"), commands: &["cat inbox/next"] },
     Step {
         caption: "It asks a question without putting its task down",
-        place: StepDir::Mailbox("reviewer"),
+        role: Some("reviewer"),
         commands: &["handoff-fs send --to coder --urgent -m 'Are the bats on purpose?'"],
     },
     Step {
         caption: "The coder sees that at once, and answers",
-        place: StepDir::Mailbox("coder"),
+        role: Some("coder"),
         commands: &["tail -1 inbox/urgent", "handoff-fs send --re from_reviewer -m 'Yes, they move the player.'"],
     },
     Step {
         caption: "The reviewer has its answer. Then a mistake fails the write, reaches nobody, and is explained",
-        place: StepDir::Mailbox("reviewer"),
+        role: Some("reviewer"),
         commands: &[
             "cat sent/wait@last",
             "! cat > outbox/test <<END\ntype: git_handoff\nto: tester\npriority: 50\ntask: cave-setup\ncommit: HEAD\nEND",
@@ -75,7 +63,7 @@ const STEPS: [Step; 10] = [
     },
     Step {
         caption: "The reviewer repairs it, sends it again, and finishes by moving",
-        place: StepDir::Mailbox("reviewer"),
+        role: Some("reviewer"),
         commands: &[
             "sed -i s/tester/QA/ failed/test && mv failed/test outbox/",
             "mv inbox/in_process/* inbox/completed/",
@@ -84,21 +72,17 @@ const STEPS: [Step; 10] = [
     },
     Step {
         caption: "One of QA's workers takes the task, and dies. Another, blocked until there is work, gets it",
-        place: StepDir::Mailbox("QA"),
+        role: Some("QA"),
         commands: &[
             "grep TASK_NAME inbox/next@first",
             "grep TASK_NAME inbox/wait@second",
             "handoff-fs done --worker second -m 'All twenty rooms pass.'",
         ],
     },
-    Step {
-        caption: "Its sender sees how it ended",
-        place: StepDir::Mailbox("reviewer"),
-        commands: &["cat sent/wait@cave-setup"],
-    },
+    Step { caption: "Its sender sees how it ended", role: Some("reviewer"), commands: &["cat sent/wait@cave-setup"] },
     Step {
         caption: "You see it all, and after unmounting the same mail is there as plain files",
-        place: StepDir::Project,
+        role: None,
         commands: &[
             "handoff-fs status",
             "handoff-fs trace cave-setup",
@@ -134,11 +118,12 @@ pub fn run() -> Result<()> {
 }
 
 fn show(step: &Step, root: &Path) -> Result<()> {
-    let (dir, prompt) = match step.place {
-        StepDir::Project => (root.to_owned(), ""),
-        StepDir::Mailbox(FIRST_ROLE) => (root.join(STORE_DIR), FIRST_ROLE),
-        StepDir::Mailbox(role) => (root.join(".worktrees").join(role).join(STORE_DIR), role),
+    let dir = match step.role {
+        None => root.to_owned(),
+        Some(FIRST_ROLE) => root.join(STORE_DIR),
+        Some(role) => root.join(".worktrees").join(role).join(STORE_DIR),
     };
+    let prompt = step.role.unwrap_or_default();
     screen::print(&format!("{DIM}# {}{DIM:#}\n", step.caption))?;
     for marked in step.commands {
         let script = marked.strip_prefix(FAILS).unwrap_or(marked);

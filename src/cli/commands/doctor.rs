@@ -1,5 +1,3 @@
-//! `doctor`: each problem with its cure.
-
 use std::process::ExitCode;
 
 use anyhow::Result;

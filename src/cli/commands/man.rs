@@ -1,7 +1,6 @@
 //! One man page with every command, where clap_mangen by itself would refer to a page for each.
 
 use anyhow::Result;
-use std::io;
 
 use clap::CommandFactory;
 use clap_mangen::Man;
@@ -43,10 +42,6 @@ mv inbox/in_process/* inbox/completed/";
 pub struct ManArgs {}
 
 pub fn run() -> Result<()> {
-    screen::print_raw(&page()?)
-}
-
-fn page() -> io::Result<Vec<u8>> {
     let command = Arguments::command();
     let man = Man::new(command.clone());
     let mut page = Vec::new();
@@ -61,13 +56,10 @@ fn page() -> io::Result<Vec<u8>> {
     section("SH", "COMMANDS", "Each finds the project from the current directory, or from -C DIR.");
     for subcommand in GROUPS.iter().flat_map(|group| group.commands(&command)) {
         let name = subcommand.get_name();
-        let mut alone =
-            subcommand.clone().bin_name(format!("handoff-fs {name}")).disable_help_flag(true).term_width(71);
-        section("SS", name, &alone.render_help().to_string());
-        for inner in subcommand.get_subcommands() {
-            let name = format!("{name} {}", inner.get_name());
-            let mut alone = inner.clone().bin_name(format!("handoff-fs {name}")).disable_help_flag(true).term_width(71);
-            section("SS", &name, &alone.render_help().to_string());
+        let inner = subcommand.get_subcommands().map(|inner| (format!("{name} {}", inner.get_name()), inner));
+        for (name, command) in [(name.to_owned(), subcommand)].into_iter().chain(inner) {
+            let alone = command.clone().bin_name(format!("handoff-fs {name}")).disable_help_flag(true);
+            section("SS", &name, &alone.term_width(71).render_help().to_string());
         }
     }
     section("SH", "EXIT STATUS", EXIT_CODES);
@@ -75,5 +67,5 @@ fn page() -> io::Result<Vec<u8>> {
     section("SH", "ENVIRONMENT", ENVIRONMENT);
     section("SH", "EXAMPLES", EXAMPLES);
     roff.to_writer(&mut page)?;
-    Ok(page)
+    screen::print_raw(&page)
 }

@@ -1,5 +1,3 @@
-//! `relay`, which only a build with that feature can run.
-
 use anyhow::Result;
 
 use crate::cli::Globals;

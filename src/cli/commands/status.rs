@@ -1,5 +1,3 @@
-//! `status`: every role at a glance.
-
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 use std::time::Duration;

@@ -1,5 +1,3 @@
-//! `trace`: the hops of a task as a timeline, or recent ones as a table.
-
 use std::time::Duration;
 
 use anyhow::Result;

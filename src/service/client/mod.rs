@@ -1,8 +1,310 @@
-//! The caller's side of the service: finding the daemon, and getting a request to the mail.
+//! The caller's side of the service. A call is retried through locks, unmounts and restarts until it has a response.
 
-pub(super) mod agent;
 pub mod daemon;
 pub(super) mod draft_file;
 pub mod instance;
 mod link;
 pub(super) mod waiting;
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use self::daemon::DAEMON_TIMEOUT;
+use self::draft_file::DraftFile;
+use self::link::{Link, Route, TryError};
+use super::error::Error;
+#[cfg(feature = "relay")]
+use super::relaying::{RelayCall, RelayResponse};
+use super::request::{Call, Caller, Control, MailFilter, Request, Response};
+use super::values::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
+use crate::handoff::{Remark, RoleName, State, WorkerName};
+use crate::project::{self, Checkout, Project, Role, Settings};
+use crate::queue::LOCK_TIMEOUT;
+use crate::store::layout;
+use crate::sys::Clock;
+
+/// One role of a project, or one named worker of that role.
+///
+/// A call that returns `Ok` has taken effect exactly once, and durably.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Agent {
+    checkout: Checkout,
+    worktree: PathBuf,
+    caller: Caller,
+    /// The project as `open` read it. The first call uses this, and each later call loads the project again.
+    just_loaded: Mutex<Option<LoadedProject>>,
+    warnings: Mutex<Vec<String>>,
+}
+
+#[derive(Debug)]
+struct LoadedProject {
+    project: Project,
+    /// The error in the settings file, if `project` has the defaults because of one.
+    bad_settings: Option<project::Error>,
+}
+
+impl LoadedProject {
+    fn load(checkout: &Checkout) -> Result<Self, Error> {
+        let (project, bad_settings) = Project::load_despite_bad_settings(checkout.clone()).map_err(Error::project)?;
+        Ok(Self { project, bad_settings })
+    }
+}
+
+impl Agent {
+    /// The role whose worktree `dir` is in.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::at(&dir.as_ref().canonicalize().map_err(Error::project)?, None, None)
+    }
+
+    /// The role named `role`, of the project that `dir` is in.
+    pub fn open_as(dir: impl AsRef<Path>, role: &str) -> Result<Self, Error> {
+        let role = role.parse().map_err(Error::project)?;
+        Self::at(&dir.as_ref().canonicalize().map_err(Error::project)?, Some(role), None)
+    }
+
+    /// The same role as a named worker, which has a current task of its own.
+    pub fn worker(mut self, name: &str) -> Result<Self, Error> {
+        self.caller.worker = Some(name.parse().map_err(Error::project)?);
+        Ok(self)
+    }
+
+    /// Checks a draft and delivers it. `docs/semantics.md` has the format.
+    pub fn send(&self, draft: impl AsRef<[u8]>) -> Result<Sent, Error> {
+        let draft =
+            DraftFile::from_stream(draft.as_ref()).map_err(|error| Error::unreadable("draft".as_ref(), error))?;
+        self.send_by(draft.call)
+    }
+
+    /// The current work. If there is none, this claims the next.
+    pub fn next(&self) -> Result<Next, Error> {
+        self.next_by(Call::Next)
+    }
+
+    /// As [`next`](Self::next), but blocks until there is work, also while the daemon is restarted.
+    pub fn wait(&self) -> Result<Next, Error> {
+        self.wait_for(false)
+    }
+
+    /// Completes the current work.
+    pub fn done(&self) -> Result<Completed, Error> {
+        self.finish_by(Call::Done { only: None, result: None })
+    }
+
+    /// Completes the current work with a line that its sender sees.
+    pub fn done_with(&self, result: &str) -> Result<Completed, Error> {
+        self.finish_by(Call::Done { only: None, result: Some(remark(result)?) })
+    }
+
+    /// Gives the current work up.
+    pub fn fail(&self, reason: &str) -> Result<Completed, Error> {
+        self.finish_by(Call::Fail { only: None, reason: remark(reason)? })
+    }
+
+    /// How the latest sends stand, and all that are open.
+    pub fn outcomes(&self) -> Result<Outcomes, Error> {
+        self.outcomes_by(Call::Outcomes(MailFilter::All))
+    }
+
+    /// Blocks until each recipient of a handoff has answered or ended it, or until urgent mail comes.
+    pub fn wait_for_outcomes(&self, id: &str) -> Result<Outcomes, Error> {
+        self.await_outcomes(MailFilter::Named(id.to_owned()), false)
+    }
+}
+
+impl Agent {
+    /// `dir` must be absolute, and free of symbolic links.
+    pub(crate) fn at(dir: &Path, role: Option<RoleName>, worker: Option<WorkerName>) -> Result<Self, Error> {
+        let checkout = Checkout::find(dir).map_err(Error::project)?;
+        let loaded = LoadedProject::load(&checkout)?;
+        let worktree = match &role {
+            Some(role) => &loaded.project.reader(role).map_err(Error::project)?.worktree,
+            None => loaded.project.worktree_containing(dir).ok_or_else(|| Error::NoRole { dir: dir.to_owned() })?,
+        };
+        Ok(Self {
+            checkout,
+            worktree: worktree.to_owned(),
+            caller: Caller { role, worker, dir: Some(dir.into()) },
+            just_loaded: Mutex::new(Some(loaded)),
+            warnings: Mutex::default(),
+        })
+    }
+
+    /// Opens a role of a project that has just been loaded.
+    pub(crate) fn of_role(project: &Project, role: &Role) -> Self {
+        let just_loaded = Mutex::new(Some(LoadedProject { project: project.clone(), bad_settings: None }));
+        Self { just_loaded, ..Self::of_role_in(&project.checkout, role) }
+    }
+
+    /// Opens a role, and loads the project at the first call.
+    pub(crate) fn of_role_in(checkout: &Checkout, role: &Role) -> Self {
+        let caller = Caller { role: Some(role.name.clone()), ..Caller::default() };
+        Self {
+            checkout: checkout.clone(),
+            worktree: role.worktree.clone(),
+            caller,
+            just_loaded: None.into(),
+            warnings: Mutex::default(),
+        }
+    }
+
+    /// The role that was named, if one was.
+    pub(crate) fn role(&self) -> Option<&RoleName> {
+        self.caller.role.as_ref()
+    }
+
+    pub(crate) fn worktree(&self) -> &Path {
+        &self.worktree
+    }
+
+    /// The settings as `open` found them, until the first call.
+    pub(crate) fn settings(&self) -> Option<Settings> {
+        self.just_loaded.lock().as_ref().map(|loaded| loaded.project.settings.clone())
+    }
+
+    /// The checkout in which this agent's commits are looked up.
+    pub(crate) fn checkout_dir(&self) -> &Path {
+        if self.worktree.starts_with(&self.checkout.git_dir) { &self.checkout.root } else { &self.worktree }
+    }
+
+    /// Takes the errors that did not stop a call.
+    pub(crate) fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.warnings.lock())
+    }
+
+    pub(crate) fn send_by(&self, call: Call) -> Result<Sent, Error> {
+        let Response::Sent(sent) = self.ask(call)? else { return Err(self.answer_lost()) };
+        Ok(sent)
+    }
+
+    fn next_by(&self, call: Call) -> Result<Next, Error> {
+        let Response::Next(next) = self.ask(call)? else { return Err(self.answer_lost()) };
+        Ok(next)
+    }
+
+    pub(crate) fn finish_by(&self, call: Call) -> Result<Completed, Error> {
+        let Response::Completed(completed) = self.ask(call)? else { return Err(self.answer_lost()) };
+        Ok(completed)
+    }
+
+    pub(crate) fn control(&self, control: Control) -> Result<Vec<String>, Error> {
+        let Response::Controlled(ids) = self.ask(Call::Control(control))? else { return Err(self.answer_lost()) };
+        Ok(ids)
+    }
+
+    #[cfg(feature = "relay")]
+    pub(crate) fn relay(&self, call: RelayCall) -> Result<RelayResponse, Error> {
+        let Response::Relay(response) = self.ask(Call::Relay(call))? else { return Err(self.answer_lost()) };
+        Ok(response)
+    }
+
+    pub(crate) fn urgent(&self) -> Result<Urgent, Error> {
+        let Response::Urgent(urgent) = self.ask(Call::Urgent)? else { return Err(self.answer_lost()) };
+        Ok(urgent)
+    }
+
+    pub(crate) fn reader_status(&self) -> Result<ReaderStatus, Error> {
+        let Response::ReaderStatus(status) = self.ask(Call::ReaderStatus)? else { return Err(self.answer_lost()) };
+        Ok(status)
+    }
+
+    pub(crate) fn states_of(&self, ids: Vec<String>) -> Result<Vec<(State, Option<String>)>, Error> {
+        let Response::States(states) = self.ask(Call::States(ids))? else { return Err(self.answer_lost()) };
+        Ok(states)
+    }
+
+    pub(crate) fn outcomes_by(&self, call: Call) -> Result<Outcomes, Error> {
+        let Response::Outcomes(outcomes) = self.ask(call)? else { return Err(self.answer_lost()) };
+        Ok(outcomes)
+    }
+
+    fn link(&self) -> Result<Link, Error> {
+        let just_loaded = self.just_loaded.lock().take();
+        let LoadedProject { project, bad_settings } =
+            just_loaded.map_or_else(|| LoadedProject::load(&self.checkout), Ok)?;
+        // A removed role must not act as another role that shared its worktree.
+        if self.caller.role.as_ref().is_some_and(|role| project.roles_in(&self.worktree).all(|it| it.name != *role)) {
+            return Err(Error::NoRole { dir: self.worktree.clone() });
+        }
+        let link = Link::new(project, &self.worktree)?;
+        match (bad_settings.map(Error::project), link.route) {
+            // The daemon keeps its last good settings, so a mistake in the file need not stop the swarm.
+            (Some(error), Route::Mount) => self.warn(&error),
+            (Some(error), _) => return Err(error),
+            (None, Route::NoDaemon) => link.finish_interrupted_sends().iter().for_each(|error| self.warn(error)),
+            (None, _) => {}
+        }
+        Ok(link)
+    }
+
+    fn warn(&self, error: &Error) {
+        const MAX_KEPT: usize = 100;
+        let warnings = &mut self.warnings.lock();
+        let warning = error.to_string();
+        if warnings.len() < MAX_KEPT && !warnings.contains(&warning) {
+            warnings.push(warning);
+        }
+    }
+
+    fn ask(&self, call: Call) -> Result<Response, Error> {
+        self.ask_with(call, Link::serve_here)
+    }
+
+    /// Retries `call` until it has a response. `serve_here` serves it if the daemon does not.
+    fn ask_with(
+        &self,
+        call: Call,
+        mut serve_here: impl FnMut(&Link, &Request) -> Result<Response, Error>,
+    ) -> Result<Response, Error> {
+        let clock = Clock::system();
+        let mut request = Request::new(self.caller.clone(), call, clock.now());
+        let start = clock.instant();
+        let mut link = self.link()?;
+        let mut disconnected_at = None;
+        loop {
+            request.is_last_try = clock.since(start) >= LOCK_TIMEOUT;
+            match link
+                .ask_daemon(&request)
+                .and_then(|response| Ok(response.map_or_else(|| serve_here(&link, &request), Ok)?))
+            {
+                Ok(response) => return Ok(response),
+                Err(TryError::Failed(Error::Locked { .. })) if !request.is_last_try => {}
+                Err(TryError::Failed(error)) => return Err(self.after_repeat(&request, error)),
+                Err(TryError::Disconnected { was_sent }) => {
+                    if was_sent {
+                        request.is_repeat = true;
+                        disconnected_at = None;
+                    }
+                    if clock.since(*disconnected_at.get_or_insert(clock.instant())) > DAEMON_TIMEOUT {
+                        let error = Error::NoAnswer { mailbox: link.mailbox.path(), cause: "it has ended".to_owned() };
+                        return Err(self.after_repeat(&request, error));
+                    }
+                    let relinked = link.clear_dead_mounts().and_then(|()| self.link());
+                    link = relinked.map_err(|error| self.after_repeat(&request, error))?;
+                }
+            }
+            clock.back_off(start, Duration::from_millis(20));
+        }
+    }
+
+    /// If a repeated change could not even read the mail, nobody knows what its first try did.
+    fn after_repeat(&self, request: &Request, error: Error) -> Error {
+        use Call::{Control, Done, Fail, PutBack, Relay, Send, SendFile};
+        let is_change = matches!(
+            request.call,
+            Send { .. } | SendFile { .. } | Done { .. } | Fail { .. } | PutBack { .. } | Control(_) | Relay(_)
+        );
+        let could_not_read = matches!(error, Error::Project(_) | Error::Locked { .. } | Error::NoAnswer { .. });
+        if request.is_repeat && is_change && could_not_read { self.answer_lost() } else { error }
+    }
+
+    fn answer_lost(&self) -> Error {
+        Error::AnswerLost { mailbox: self.worktree.join(layout::STORE_DIR) }
+    }
+}
+
+fn remark(text: &str) -> Result<Remark, Error> {
+    text.parse().map_err(|reason| Error::NotAllowed { reason })
+}

@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::agent::Agent;
+use super::Agent;
 use super::link::Link;
 use crate::handoff::Outcome;
 use crate::queue::mailbox::heartbeat;
