@@ -186,9 +186,7 @@ impl Project {
     pub fn worktree_containing(&self, dir: &Path) -> Option<&Path> {
         let role_at = |dir: &Path| self.roles.iter().find(|role| role.worktree == dir);
         let is_worktree = |dir: &Path| match Worktree::at(dir) {
-            Some(found) if found.common_dir == self.checkout.git_dir => true,
-            // A submodule has no name, and checking it for a copy would run git.
-            Some(found) => found.name().is_some() && found.copied_from().is_some(),
+            Some(found) => found.common_dir == self.checkout.git_dir || found.copied_from().is_some(),
             None => worktree::linked_name(dir).is_some(),
         };
         let nearest = outside_mailbox(dir).ancestors().find(|dir| role_at(dir).is_some() || is_worktree(dir))?;

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::paths::real_path;
 use super::{BadLine, Checkout, Error};
 use crate::handoff::RoleName;
-use crate::sys::text::quoted;
+use crate::sys::text::{quoted, without_bom};
 
 const COLUMNS: &str = "role, worktree name, absolute worktree path, tmux session, display name, agent, receive mode";
 
@@ -120,19 +120,19 @@ pub(super) fn replace_worktrees(text: &str, new_place: impl Fn(&Path) -> Option<
 
 /// Returns `text` without the line of the role `name`.
 pub(super) fn without_role(text: &str, name: &RoleName) -> String {
-    let is_its_row = |row: &str| is_role_row(row) && row.split('\t').next().map(str::trim) == Some(name.as_str());
+    let is_its_row = |row: &str| without_bom(row).split('\t').next().map(str::trim) == Some(name.as_str());
     text.split_inclusive('\n').filter(|row| !is_its_row(row)).collect()
 }
 
 fn is_role_row(row: &str) -> bool {
-    let row = row.trim();
+    let row = without_bom(row).trim();
     // A comment that ends with a lone carriage return would hide the roles after it.
     !row.is_empty() && (!row.starts_with('#') || row.contains('\r'))
 }
 
 pub(super) fn parse(text: &str) -> Result<Vec<Role>, BadLine> {
     let mut roles: Vec<Role> = Vec::new();
-    for (row, line) in text.lines().zip(1..).filter(|(row, _)| is_role_row(row)) {
+    for (row, line) in without_bom(text).lines().zip(1..).filter(|(row, _)| is_role_row(row)) {
         let role = parse_row(row).map_err(|problem| BadLine { line, problem })?;
         if roles.iter().any(|earlier| earlier.name == role.name) {
             return Err(BadLine { line, problem: format!("the role {} is listed twice; remove one line", role.name) });
@@ -174,8 +174,7 @@ mod tests {
 
     #[test]
     fn how_the_file_was_saved_changes_nothing() {
-        let saved =
-            "coder\tmaster\t/p/\ts-coder\tCoder\tcodex\t\r\n\r\n\t\t\r\nQA\tQA\t/p/qa\ts-QA\tQA\tcodex\tbatch \tmore";
+        let saved = "\u{feff}coder\tmaster\t/p/\ts-coder\tCoder\tcodex\t\r\n\r\n\t\t\r\nQA\tQA\t/p/qa\ts-QA\tQA\tcodex\tbatch \tmore";
         let roles = parse(CLEAN).unwrap();
         assert_eq!(roles.iter().map(|role| role.mode).collect::<Vec<_>>(), [ReceiveMode::Task, ReceiveMode::Batch]);
         assert_eq!(parse(saved).unwrap(), roles);
@@ -183,7 +182,7 @@ mod tests {
 
     #[test]
     fn comments_are_ignored_and_survive_a_move() {
-        let text = format!("# Who does what\n  #old\tmaster\t/p\ts\r\n{CLEAN}");
+        let text = format!("\u{feff}# Who does what\n  #old\tmaster\t/p\ts\r\n{CLEAN}");
         assert_eq!(parse(&text), parse(CLEAN));
         let moved = replace_worktrees(&text, |old| (old == Path::new("/p/qa")).then(|| "/q".into()));
         assert_eq!(moved, Some(text.replace("/p/qa", "/q")));

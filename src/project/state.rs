@@ -16,7 +16,6 @@ use super::paths::{LAST_ROOT, STATE_DIR, dir_entries};
 use super::{Checkout, Error, roles};
 use crate::handoff::RoleName;
 use crate::sys::files::{make_dir, replace};
-use crate::sys::text::without_bom;
 
 const ALERTS: &str = "alerts";
 const MAILBOXES: &str = "mailboxes";
@@ -137,7 +136,7 @@ impl Checkout {
             || self.backup_of(&self.board_dir()).exists() && self.was_cleaned()
     }
 
-    /// Reads a set-up file, or its backup after `git clean`, without any byte order mark.
+    /// Reads a set-up file, or its backup after `git clean`.
     pub(super) fn read_setup_file(&self, file: &Path) -> Result<Option<String>, Error> {
         match self.read_if_trusted(file)? {
             None if self.was_cleaned() => self.read_if_trusted(&self.backup_of(file)),
@@ -185,7 +184,7 @@ impl Checkout {
 
     fn record_past_worktrees(&self, earlier_roles: &str) -> io::Result<()> {
         let mut worktrees = self.past_worktrees();
-        worktrees.extend(roles::parse(without_bom(earlier_roles)).into_iter().flatten().map(|role| role.worktree));
+        worktrees.extend(roles::parse(earlier_roles).into_iter().flatten().map(|role| role.worktree));
         worktrees.retain(|worktree| worktree.exists());
         let lines: String = worktrees.iter().map(|worktree| format!("{}\n", worktree.display())).collect();
         write_or_remove(&self.state_path(PAST_WORKTREES), (!lines.is_empty()).then_some(lines.as_bytes()))
@@ -213,7 +212,7 @@ impl Checkout {
         }
         let mut text = String::new();
         opened.read_to_string(&mut text).map_err(unreadable)?;
-        Ok(Some(without_bom(&text).to_owned()))
+        Ok(Some(text))
     }
 
     pub(super) fn state_path(&self, name: impl AsRef<Path>) -> PathBuf {

@@ -160,6 +160,20 @@ fn a_byte_order_mark_before_a_role_or_a_comment_changes_nothing() {
     };
     assert_eq!(load("\u{feff}"), load(""));
     assert_eq!(load("\u{feff}# Who does what\n"), load(""));
+    assert_eq!(load("# Two files, joined\n\u{feff}# The second\n"), load(""));
+    load("\u{feff}");
+    assert!(super::SetupEdit::read(&checkout).unwrap().roles_text.starts_with('\u{feff}'), "an edit keeps the mark");
+}
+
+#[test]
+fn a_submodule_belongs_to_the_role_around_it_but_a_copy_of_one_does_not() {
+    let repository = Repository::new();
+    repository.sh("main", r#"mkdir .swarmforge; printf 'a\tmaster\t%s\ts\n' "$PWD" > .swarmforge/roles.tsv"#);
+    repository.sh("", "git clone -q main library");
+    repository.sh("main", "git -c protocol.file.allow=always submodule add -q ../library && cp -R library copy");
+    let project = Project::load(repository.checkout()).unwrap();
+    assert_eq!(project.worktree_containing(&repository.path("main/library")), Some(&*repository.path("main")));
+    assert_eq!(project.worktree_containing(&repository.path("main/copy")), None);
 }
 
 #[test]
