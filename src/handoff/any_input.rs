@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 
 use jiff::Timestamp;
 
-use super::{Ticket, *};
+use super::*;
 
 pub const COMMIT: &str = "a1b2c3d9e8";
 
@@ -101,7 +101,7 @@ pub fn check_stored(text: &[u8]) {
     assert_eq!(read_back(&notice.handoff), notice.handoff);
 }
 
-/// Mail that is taken from another machine is unclaimed, is for the address, and knows itself when it comes again.
+/// Relayed mail is unclaimed, is for its address, and is recognised as a duplicate when it comes again.
 pub fn check_relayed(text: &[u8]) {
     let senders = names(&["coder"]);
     let address = &names(&["QA"])[0];
@@ -112,17 +112,17 @@ pub fn check_relayed(text: &[u8]) {
     assert!(sealed.handoff.is_repeat_of(&copy));
 }
 
-/// Hearing the same again changes nothing, and no text of the other machine's adds a header.
+/// Applying a status twice changes nothing, and no text from the other machine adds a header.
 #[cfg(feature = "relay")]
-pub fn check_remote_status(standing: &RemoteStatus) {
+pub fn check_remote_status(status: &RemoteStatus) {
     let mut copy = Handoff::parse(b"id: 1\nfrom: coder\ntype: note\n\nhi\n").unwrap();
-    copy.mark_remote_status(standing);
+    copy.mark_remote_status(status);
     let stored = read_back(&copy);
     assert_eq!((stored.headers().len(), stored.body()), (copy.headers().len(), "hi\n"));
     copy = stored.clone();
-    copy.mark_remote_status(standing);
+    copy.mark_remote_status(status);
     assert_eq!(read_back(&copy), stored);
-    standing
+    status
         .progress
         .report()
         .inspect(|report| assert_eq!(Report::parse(&report.render(OsStr::new("x"))).unwrap().problems.len(), 1));

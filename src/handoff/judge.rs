@@ -107,7 +107,7 @@ impl EarlyCheck {
             return false;
         }
         if is_finished(text) {
-            return self.is_sealed_text_hopeless(text, rules);
+            return self.has_invalid_sealed_headers(text, rules);
         }
         let whole_lines = text.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
         let fields_before = self.lines.fields.len();
@@ -117,7 +117,7 @@ impl EarlyCheck {
             || has_new_header && !CheckedHeaders::new(&self.lines, rules).problems.is_empty()
     }
 
-    fn is_sealed_text_hopeless(&mut self, text: &[u8], rules: &Rules) -> bool {
+    fn has_invalid_sealed_headers(&mut self, text: &[u8], rules: &Rules) -> bool {
         const MAX_LIKELY_HEAD: usize = 16 << 10;
         if self.has_checked_sealed_headers {
             return false;

@@ -10,29 +10,24 @@ const MAX_HEADERS: usize = 16;
 const MAX_TEMPLATE_BYTES: usize = 2000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum BodyPart {
-    Text(String),
-    ValueOf(String),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kind {
     pub name: String,
     /// The headers that this type requires, besides the common ones.
     pub headers: Vec<String>,
     /// The roles that may send this type. `None` allows every role.
     pub senders: Option<Vec<RoleName>>,
-    body: Vec<BodyPart>,
+    /// The template of the body, which `fill_in` is known to accept.
+    body: String,
 }
 
 impl Kind {
     pub fn new(name: &str) -> Result<Self, String> {
-        Ok(Self { name: checked_name("type", name)?, headers: Vec::new(), senders: None, body: Vec::new() })
+        Ok(Self { name: checked_name("type", name)?, headers: Vec::new(), senders: None, body: String::new() })
     }
 
-    fn built_in(name: &str, headers: &[&str], body: Vec<BodyPart>) -> Self {
+    fn built_in(name: &str, headers: &[&str], body: &str) -> Self {
         let headers = headers.iter().map(|&name| name.to_owned()).collect();
-        Self { name: name.to_owned(), headers, senders: None, body }
+        Self { name: name.to_owned(), headers, senders: None, body: body.to_owned() }
     }
 
     pub fn is_built_in(&self) -> bool {
@@ -52,7 +47,7 @@ impl Kind {
             return Err(format!("a type has at most {MAX_HEADERS} headers; put the rest in the draft's body"));
         }
         let line_break = if self.body.is_empty() { "" } else { "\n" };
-        self.body.extend([BodyPart::Text(format!("{line_break}{name}: ")), BodyPart::ValueOf(name.clone())]);
+        self.body += &format!("{line_break}{name}: {{{name}}}");
         self.headers.push(name);
         Ok(())
     }
@@ -62,41 +57,37 @@ impl Kind {
         if template.len() > MAX_TEMPLATE_BYTES {
             return Err(format!("the body is over {MAX_TEMPLATE_BYTES} bytes; shorten it"));
         }
-        let known: Vec<&str> = self.headers.iter().map(String::as_str).chain(header::COMMON).collect();
-        let mut parts = Vec::new();
-        let mut rest = template.trim_end_matches('\n');
-        while let Some(at) = rest.find(['{', '}']) {
-            let (text, brace) = rest.split_at(at);
-            parts.push(BodyPart::Text(text.to_owned()));
-            if brace.starts_with("{{") || brace.starts_with("}}") {
-                parts.push(BodyPart::Text(brace[..1].to_owned()));
-                rest = &brace[2..];
-                continue;
-            }
-            let placeholder = brace.strip_prefix('{').and_then(|inner| inner.split_once('}'));
-            let Some((name, after)) = placeholder.filter(|(name, _)| known.contains(&name.to_lowercase().as_str()))
-            else {
-                let shown = quoted(brace.split_inclusive('}').next().unwrap_or(brace));
-                let known = known.join("}, {");
-                return Err(format!(
-                    "the body has no value for {shown}; use {{{known}}}, or double a brace to keep it"
-                ));
-            };
-            parts.push(BodyPart::ValueOf(name.to_lowercase()));
-            rest = after;
-        }
-        parts.push(BodyPart::Text(rest.to_owned()));
-        self.body = parts;
+        self.fill_in(template, &[])?;
+        self.body = template.to_owned();
         Ok(())
     }
 
-    /// Fills in the body template in one pass, so a value is never searched for placeholders.
     pub(super) fn render_body(&self, headers: &[(String, String)]) -> String {
-        let text = self.body.iter().map(|part| match part {
-            BodyPart::Text(text) => text.as_str(),
-            BodyPart::ValueOf(name) => value_of(headers, name).unwrap_or_default(),
-        });
-        text.collect()
+        self.fill_in(&self.body, headers).unwrap_or_default()
+    }
+
+    /// Fills in a template in one pass, so a value is never searched for placeholders.
+    fn fill_in(&self, template: &str, headers: &[(String, String)]) -> Result<String, String> {
+        let known: Vec<&str> = self.headers.iter().map(String::as_str).chain(header::COMMON).collect();
+        let mut body = String::new();
+        let mut rest = template.trim_end_matches('\n');
+        while let Some(at) = rest.find(['{', '}']) {
+            let (text, brace) = rest.split_at(at);
+            if brace.starts_with("{{") || brace.starts_with("}}") {
+                body.extend([text, &brace[..1]]);
+                rest = &brace[2..];
+            } else if let Some((name, after)) = brace.strip_prefix('{').and_then(|inner| inner.split_once('}'))
+                && known.contains(&name.to_lowercase().as_str())
+            {
+                body.extend([text, value_of(headers, &name.to_lowercase()).unwrap_or_default()]);
+                rest = after;
+            } else {
+                let shown = quoted(brace.split_inclusive('}').next().unwrap_or(brace));
+                let cure = format!("use {{{}}}, or double a brace to keep it", known.join("}, {"));
+                return Err(format!("the body has no value for {shown}; {cure}"));
+            }
+        }
+        Ok(body + rest)
     }
 
     pub(super) fn has_header(&self, name: &str) -> bool {
@@ -131,12 +122,9 @@ pub struct Kinds(Vec<Kind>);
 
 impl Default for Kinds {
     fn default() -> Self {
-        let text = |text: &str| BodyPart::Text(text.to_owned());
-        let value = |name: &str| BodyPart::ValueOf(name.to_owned());
-        let merge = vec![text("merge_and_process.sh "), value(header::FROM), text(" "), value(header::COMMIT)];
         Self(vec![
-            Kind::built_in(NOTE, &[header::MESSAGE], vec![value(header::MESSAGE)]),
-            Kind::built_in(GIT_HANDOFF, &[header::TASK, header::COMMIT], merge),
+            Kind::built_in(NOTE, &[header::MESSAGE], "{message}"),
+            Kind::built_in(GIT_HANDOFF, &[header::TASK, header::COMMIT], "merge_and_process.sh {from} {commit}"),
         ])
     }
 }
@@ -168,9 +156,7 @@ impl Kinds {
 
     /// Whether a `git_handoff` tells its reader to run SwarmForge's script.
     pub fn mention_merge_script(&self) -> bool {
-        let mentions_script =
-            |part: &BodyPart| matches!(part, BodyPart::Text(text) if text.contains("merge_and_process.sh"));
-        self.find(GIT_HANDOFF).is_some_and(|kind| kind.body.iter().any(mentions_script))
+        self.find(GIT_HANDOFF).is_some_and(|kind| kind.body.contains("merge_and_process.sh"))
     }
 
     /// Adds a type, or replaces the one of that name.

@@ -29,8 +29,8 @@ pub use self::rules::{CommitRef, MAX_VALUE_CHARS, ProposedSend, Rules, SWARMFORG
 pub use self::sealed::{Draft, NoticeOutcome, Sealed, is_finished, is_sealed_by_another};
 pub use self::values::{Notify, Priority, Remark, RoleName, WorkerName};
 
-/// The most that one send may hold.
+/// The size limit of a draft.
 pub const MAX_DRAFT_BYTES: usize = 1 << 20;
 
-/// The most that a stored handoff may hold: a draft, with room for what sealing adds.
+/// The size limit of a stored handoff: a draft, with room for what sealing adds.
 pub const MAX_STORED_BYTES: usize = 2 * MAX_DRAFT_BYTES;

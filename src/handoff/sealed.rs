@@ -89,7 +89,7 @@ impl Sealed {
         Some(Self { from: handoff.sender().parse().ok()?, to, handoff })
     }
 
-    /// Judges mail from another machine, where one of `senders` must have sent it.
+    /// Validates mail from another machine. Its sender must be one of `senders`.
     pub fn check_relayed(text: &[u8], senders: &[RoleName], rules: &Rules) -> Result<Self, Vec<String>> {
         let handoff = Handoff::parse_loosely(text).map_err(|problem| vec![problem])?;
         if !senders.iter().any(|sender| sender.as_str() == handoff.sender()) {

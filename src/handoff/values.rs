@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::sys::text::quoted;
 
@@ -15,8 +15,7 @@ pub type RoleName = ValidName<false>;
 /// The name of one of several instances that share a role's inbox.
 pub type WorkerName = ValidName<true>;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct ValidName<const IS_WORKER: bool>(String);
 
 impl<const IS_WORKER: bool> ValidName<IS_WORKER> {
@@ -61,14 +60,6 @@ impl<const IS_WORKER: bool> FromStr for ValidName<IS_WORKER> {
     }
 }
 
-impl<const IS_WORKER: bool> TryFrom<String> for ValidName<IS_WORKER> {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        name.parse()
-    }
-}
-
 impl<const IS_WORKER: bool> fmt::Display for ValidName<IS_WORKER> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&self.0)
@@ -90,10 +81,10 @@ impl FromStr for Priority {
     type Err = String;
 
     fn from_str(value: &str) -> Result<Self, String> {
-        let shown = || quoted(value);
+        let rule = "a whole number from 0 to 99 (lowest first; 50 is usual)";
         match value.parse() {
             Ok(number @ 0..=99) if !value.starts_with('+') => Ok(Self(number)),
-            _ => Err(format!("priority {} must be a whole number from 0 to 99 (lowest first; 50 is usual)", shown())),
+            _ => Err(format!("priority {} must be {rule}", quoted(value))),
         }
     }
 }
@@ -113,8 +104,7 @@ impl fmt::Display for Priority {
 }
 
 /// When the sender of a handoff gets a notice: never, on failure, or however the handoff ends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Notify {
     #[default]
     None,
@@ -135,14 +125,6 @@ impl FromStr for Notify {
     }
 }
 
-impl TryFrom<String> for Notify {
-    type Error = String;
-
-    fn try_from(value: String) -> Result<Self, String> {
-        value.parse()
-    }
-}
-
 impl fmt::Display for Notify {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
@@ -154,8 +136,7 @@ impl fmt::Display for Notify {
 }
 
 /// A reason or a result that someone has typed: not empty, and short enough for one line.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Remark(String);
 
 impl Remark {
@@ -179,10 +160,14 @@ impl FromStr for Remark {
     }
 }
 
-impl TryFrom<String> for Remark {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
+/// Deserializes each type through its `FromStr`, so that the settings and requests get the same checks as a draft.
+macro_rules! deserialize_by_parsing {
+    ($($name:ty),*) => {$(
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                String::deserialize(input)?.parse().map_err(de::Error::custom)
+            }
+        }
+    )*};
 }
+deserialize_by_parsing!(RoleName, WorkerName, Notify, Remark);
