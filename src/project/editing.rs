@@ -1,6 +1,6 @@
 //! Changing `roles.tsv` and the pools in the settings. All else in those files stays as it was written.
 
-use toml_edit::{Array, DocumentMut, Item, Table};
+use toml_edit::{Array, DocumentMut};
 
 use super::paths::real_path;
 use super::{Checkout, Error, Settings, roles};
@@ -36,7 +36,7 @@ impl<'a> SetupEdit<'a> {
         let file = self.checkout.settings_file();
         let parsed = self.settings_text.as_deref().unwrap_or_default().parse::<DocumentMut>();
         let mut document = parsed.map_err(|cause| Error::Unreadable { file, cause: std::io::Error::other(cause) })?;
-        if let Some(pools) = document.entry("pools").or_insert(Item::Table(Table::new())).as_table_like_mut() {
+        if let Some(pools) = document.entry("pools").or_insert(toml_edit::table()).as_table_like_mut() {
             let entry = pools.entry(pool.as_str()).or_insert(toml_edit::value(Array::new()));
             if let Some(list) = entry.as_array_mut() {
                 set_members(list, members);
@@ -55,7 +55,7 @@ impl<'a> SetupEdit<'a> {
     }
 
     fn check_settings_against(&self, roles_text: &str) -> Result<(), Error> {
-        let roles = roles::parse(roles_text).map_err(|bad| bad.in_file(self.checkout.roles_file()))?;
+        let roles = roles::parse(roles_text).map_err(|bad| Error::BadLine(self.checkout.roles_file(), bad))?;
         Settings::parse(self.checkout, self.settings_text.as_deref(), Some(&roles)).map(drop)
     }
 

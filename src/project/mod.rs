@@ -28,11 +28,7 @@ pub use self::git::status::{changed_files, uncommitted_work};
 pub use self::paths::{STORE_DIR, split_at_store};
 pub use self::relocation::Relocation;
 pub use self::roles::{ReceiveMode, Role, RoleKind};
-#[cfg(feature = "relay")]
-pub use self::settings::RelaySettings;
-#[cfg(test)]
-pub use self::settings::TaskSettings;
-pub use self::settings::{Deliverer, Settings, WakeSettings};
+pub use self::settings::*;
 
 use self::git::worktree::{self, Worktree};
 use self::paths::{dir_entries, outside_mailbox, real_path};
@@ -45,8 +41,8 @@ pub enum Error {
     NoCheckout(PathBuf),
     #[error("{} is missing; start SwarmForge, which writes it, or run `handoff-fs init ROLE...`", printable_path(.0))]
     NoRoles(PathBuf),
-    #[error("{}, line {line}: {}", printable_path(file), printable(problem))]
-    BadLine { file: PathBuf, line: usize, problem: String },
+    #[error("{}, {}", printable_path(.0), .1)]
+    BadLine(PathBuf, BadLine),
     #[error("cannot read {}: {cause}", printable_path(file))]
     Unreadable { file: PathBuf, cause: io::Error },
     #[error("cannot write {}: {cause}", printable_path(file))]
@@ -105,16 +101,11 @@ impl Error {
 }
 
 /// A parse error, before the file's name has been added.
-#[derive(Debug, PartialEq, Eq)]
-struct BadLine {
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("line {line}: {}", printable(problem))]
+pub struct BadLine {
     line: usize,
     problem: String,
-}
-
-impl BadLine {
-    fn in_file(self, file: PathBuf) -> Error {
-        Error::BadLine { file, line: self.line, problem: self.problem }
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

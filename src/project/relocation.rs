@@ -7,10 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::git;
 use super::git::worktree::{self, Worktree};
 use super::paths::{last_root, paths_after_move, real_path, same_file};
-use super::{Checkout, Error, Role, roles, state};
+use super::{Checkout, Error, Role, git, roles, state};
 use crate::sys::text::printable_path;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -52,29 +51,29 @@ impl Relocation {
         }
         checkout.recreate_setup_files()?;
         let (roles_text, roles) = roles::load(checkout)?;
-        let mut places = self.repair_links(checkout, &roles)?;
+        let mut new_paths = self.repair_links(checkout, &roles)?;
         for role in &roles {
-            if !places.contains_key(&role.worktree) {
-                places.insert(role.worktree.clone(), self.new_path_of_unlinked(checkout, role)?);
+            if !new_paths.contains_key(&role.worktree) {
+                new_paths.insert(role.worktree.clone(), self.new_path_of_unlinked(checkout, role)?);
             }
         }
         self.repair_daemon_files(checkout)?;
-        let roles_text = roles::replace_worktrees(&roles_text, |old| places.get(&real_path(old)).cloned())
+        let roles_text = roles::replace_worktrees(&roles_text, |old| new_paths.get(&real_path(old)).cloned())
             .ok_or_else(|| Error::UnwritablePath(checkout.root.clone()))?;
         write(&checkout.roles_file(), Some(roles_text.as_bytes()))?;
         checkout.clear_location_state()
     }
 
-    /// Links each worktree with this repository. Returns their new places by their old ones.
+    /// Links each worktree with this repository. Returns a map from their old paths to their new ones.
     fn repair_links(&self, checkout: &Checkout, roles: &[Role]) -> Result<BTreeMap<PathBuf, PathBuf>, Error> {
         let is_foreign = |found: Worktree| found.common_dir != checkout.git_dir && found.moved_from().is_none();
         // A worktree that is correctly linked to another repository must be left to it.
         let is_taken = |top: &Path| Worktree::at(top).is_some_and(is_foreign);
-        let mut places = BTreeMap::new();
+        let mut new_paths = BTreeMap::new();
         for (name, old) in worktree::registered(&checkout.git_dir) {
             let git_dir = checkout.git_dir.join("worktrees").join(&name);
             let is_match = |top: &PathBuf| worktree::linked_name(top).as_ref() == Some(&name) && !is_taken(top);
-            let found = self.new_places(&old).into_iter().chain([old.clone()]).find(is_match);
+            let found = paths_after_move(&old, &self.from, &self.to).into_iter().chain([old.clone()]).find(is_match);
             let role = roles.iter().find(|role| role.worktree == old);
             let new = match (found, role) {
                 (Some(found), _) => found,
@@ -84,9 +83,9 @@ impl Relocation {
             let dot_git = new.join(".git");
             write(&dot_git, Some(&[b"gitdir: ", git_dir.as_os_str().as_bytes(), b"\n"].concat()))?;
             write(&git_dir.join("gitdir"), Some(&[dot_git.as_os_str().as_bytes(), b"\n"].concat()))?;
-            places.insert(old, new);
+            new_paths.insert(old, new);
         }
-        Ok(places)
+        Ok(new_paths)
     }
 
     /// Returns the new path of a worktree that needs no link: the main checkout, a clone, or one that is missing.
@@ -97,16 +96,12 @@ impl Relocation {
             return Ok(old.clone());
         }
         let is_match = |new: &PathBuf| old.starts_with(from) || new.exists() && !same_file(new, old);
-        match self.new_places(old).into_iter().find(is_match) {
+        match paths_after_move(old, from, to).into_iter().find(is_match) {
             Some(new) => Ok(new),
             // Two projects cannot share a mailbox. `doctor` goes on to say that this worktree is missing.
             None if *is_copy && !old.starts_with(to) => self.fallback_worktree(checkout, role),
             None => Ok(old.clone()),
         }
-    }
-
-    fn new_places(&self, old: &Path) -> Vec<PathBuf> {
-        paths_after_move(old, &self.from, &self.to)
     }
 
     /// Makes a new worktree for a role whose old one was outside the project, and so was not copied.

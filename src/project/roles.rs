@@ -87,7 +87,7 @@ fn path_column(path: &Path) -> Option<&str> {
 pub(super) fn load(checkout: &Checkout) -> Result<(String, Vec<Role>), Error> {
     let file = checkout.roles_file();
     let text = checkout.read_setup_file(&file)?.ok_or_else(|| Error::NoRoles(file.clone()))?;
-    let mut roles = parse(&text).map_err(|bad| bad.in_file(file))?;
+    let mut roles = parse(&text).map_err(|bad| Error::BadLine(file, bad))?;
     for role in &mut roles {
         // Two spellings of one directory must make one mailbox.
         role.worktree = real_path(&role.worktree);

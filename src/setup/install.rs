@@ -10,15 +10,13 @@ use crate::swarmforge::helpers::{self, is_wrapper, original_of};
 use crate::swarmforge::{Policy, Version};
 use crate::sys::files::{ReplaceOptions, replace_with};
 
-const DAEMON: &str = include_str!("../../mount-scripts/swarmforge/handoffd.sh");
-const SEND: &str = include_str!("../../mount-scripts/swarmforge/swarm_handoff.sh");
 const NEXT: &str = include_str!("../../mount-scripts/swarmforge/ready_for_next.sh");
 const DONE: &str = include_str!("../../mount-scripts/swarmforge/done_with_current.sh");
 const MERGE: &str = include_str!("../../mount-scripts/swarmforge/merge_and_process.sh");
 
 const WRAPPERS: [(&str, &str); 8] = [
-    ("handoffd.bb", DAEMON),
-    ("swarm_handoff.sh", SEND),
+    ("handoffd.bb", include_str!("../../mount-scripts/swarmforge/handoffd.sh")),
+    ("swarm_handoff.sh", include_str!("../../mount-scripts/swarmforge/swarm_handoff.sh")),
     ("ready_for_next.sh", NEXT),
     ("ready_for_next_task.sh", NEXT),
     ("ready_for_next_batch.sh", NEXT),

@@ -21,7 +21,7 @@ This project has SwarmForge's task board, so use its helpers, from the worktree:
 If it says NO_TASK or WAITING_FOR_APPROVAL, stop; you are told when to go on.
 ";
 
-/// Whether a handoff belongs to a card on the board. SwarmForge's helpers merge and stamp such mail  themselves.
+/// Whether a handoff belongs to a card on the board. SwarmForge's helpers merge and stamp such mail themselves.
 pub fn belongs_to_card(handoff: &Handoff) -> bool {
     handoff.get("task_id").is_some()
 }

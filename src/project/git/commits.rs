@@ -67,7 +67,13 @@ pub enum CommitError {
     WrittenElsewhere { ours: String, theirs: String, worktree: PathBuf },
 }
 
-type Resolution = Result<String, CommitError>;
+impl From<io::Error> for CommitError {
+    fn from(error: io::Error) -> Self {
+        if error.kind() == io::ErrorKind::WouldBlock { Self::Hung } else { Self::GitFailed(error.to_string()) }
+    }
+}
+
+type Result<T> = std::result::Result<T, CommitError>;
 
 /// Resolves commits in one worktree. `git cat-file` is kept running, which is thirty times faster than starting it.
 pub struct CommitResolver {
@@ -108,12 +114,12 @@ impl RepositoryState {
 
 impl CommitResolver {
     pub fn new(worktree: &Path, clock: Clock) -> Self {
-        let check = CommitCheck::new(worktree, clock.clone());
-        Self { status_check: check, worktree: worktree.to_owned(), clock, state: Mutex::default() }
+        let status_check = CommitCheck::new(worktree, clock.clone());
+        Self { status_check, worktree: worktree.to_owned(), clock, state: Mutex::default() }
     }
 
     /// Returns the commit's short id. `writer_dir` is the working directory of the draft's writer, if known.
-    pub fn resolve(&self, commit: &CommitRef, writer_dir: Option<&Path>) -> Resolution {
+    pub fn resolve(&self, commit: &CommitRef, writer_dir: Option<&Path>) -> Result<String> {
         let mut state = self.state.lock();
         if state.hung_at.is_some_and(|at| self.clock.since(at) < RETRY_DELAY_AFTER_HANG) {
             return Err(CommitError::Hung);
@@ -123,32 +129,23 @@ impl CommitResolver {
             let is_same_repository = |other: &Worktree| state.common_dir.as_ref() == Some(&other.common_dir);
             Worktree::around(dir).find(is_same_repository).filter(|other| other.git_dir != repository.git_dir)
         });
-        let mut ask = |mut cat_file: CatFile| {
-            let answer = cat_file.resolve(commit, writer_worktree.as_ref())?;
-            Ok::<_, io::Error>((cat_file, answer))
-        };
-        let is_timeout = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
-        let outcome = match state.cat_file.take().filter(|kept| kept.repository == repository).map(&mut ask) {
-            Some(Ok(found @ (_, Ok(_)))) => Ok(found),
-            Some(Err(error)) if is_timeout(&error) => Err(error),
+        let ask = |cat_file: &mut CatFile| cat_file.resolve(commit, writer_worktree.as_ref());
+        let mut cat_file = state.cat_file.take().filter(|running| running.repository == repository);
+        let resolved = match cat_file.as_mut().map(ask) {
+            Some(resolved @ (Ok(_) | Err(CommitError::Hung))) => resolved,
             // The running git may have died, or its caches may be out of date.
-            _ => CatFile::start(repository).and_then(ask),
+            _ => CatFile::start(repository).and_then(|started| ask(cat_file.insert(started))),
         };
-        match outcome {
-            Ok((cat_file, answer)) => {
-                state.cat_file = Some(cat_file);
-                answer
-            }
-            Err(error) if is_timeout(&error) => {
-                state.hung_at = Some(self.clock.instant());
-                Err(CommitError::Hung)
-            }
-            Err(error) => Err(CommitError::GitFailed(error.to_string())),
+        match resolved {
+            Err(CommitError::Hung) => state.hung_at = Some(self.clock.instant()),
+            Err(CommitError::GitFailed(_)) => {}
+            _ => state.cat_file = cat_file,
         }
+        resolved
     }
 
     /// Returns the repository to search for `commit`. Only `HEAD` needs the worktree's own `.git` to work.
-    fn repository_for(&self, commit: &CommitRef, state: &mut ResolverState) -> Result<RepositoryState, CommitError> {
+    fn repository_for(&self, commit: &CommitRef, state: &mut ResolverState) -> Result<RepositoryState> {
         let is_head = matches!(commit, CommitRef::Head);
         if let Some(own) = Worktree::at(&self.worktree) {
             if is_head && let Some(owner) = own.copied_from() {
@@ -180,7 +177,7 @@ struct CatFile {
 }
 
 impl CatFile {
-    fn start(repository: RepositoryState) -> io::Result<Self> {
+    fn start(repository: RepositoryState) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(QUERY_TIMEOUT))?;
         let theirs = OwnedFd::from(theirs);
@@ -202,42 +199,41 @@ impl CatFile {
     }
 
     /// `writer_worktree` is where the draft was written, if that is not our own worktree.
-    fn resolve(&mut self, commit: &CommitRef, writer_worktree: Option<&Worktree>) -> io::Result<Resolution> {
+    fn resolve(&mut self, commit: &CommitRef, writer_worktree: Option<&Worktree>) -> Result<String> {
         // While HEAD stays where it is, git need not be asked again.
         if let (CommitRef::Head, None, Some((id, short))) = (commit, writer_worktree, &self.last_found)
             && worktree::loose_head(&self.repository.git_dir, &self.repository.common_dir).as_ref() == Some(id)
         {
-            return Ok(Ok(short.clone()));
+            return Ok(short.clone());
         }
         let id = match commit {
             CommitRef::Head => self.head(writer_worktree)?,
             CommitRef::Digits(digits) => match self.look_up(digits)? {
                 // Git prefers a branch that is named like the digits.
-                Some(object) if object.kind == "commit" && object.id.starts_with(digits) => Ok(object.id),
+                Some(object) if object.kind == "commit" && object.id.starts_with(digits) => object.id,
                 _ => self.commit_with_prefix(digits)?,
             },
         };
-        let Ok(id) = id else { return Ok(id) };
         let short = self.abbreviate(id.clone())?;
         self.last_found = Some((id, short.clone()));
-        Ok(Ok(short))
+        Ok(short)
     }
 
-    fn head(&mut self, writer_worktree: Option<&Worktree>) -> io::Result<Resolution> {
-        let Some(ours) = self.look_up("HEAD")? else { return Ok(Err(CommitError::NoCommitYet)) };
-        let Some(other) = writer_worktree else { return Ok(Ok(ours.id)) };
+    fn head(&mut self, writer_worktree: Option<&Worktree>) -> Result<String> {
+        let ours = self.look_up("HEAD")?.ok_or(CommitError::NoCommitYet)?;
+        let Some(other) = writer_worktree else { return Ok(ours.id) };
         let prefix = other.name().map_or("main-worktree".into(), |name| format!("worktrees/{}", printable_path(name)));
-        Ok(match self.look_up(&format!("{prefix}/HEAD"))? {
+        match self.look_up(&format!("{prefix}/HEAD"))? {
             Some(theirs) if theirs.id != ours.id => Err(CommitError::WrittenElsewhere {
                 ours: self.abbreviate(ours.id)?,
                 theirs: self.abbreviate(theirs.id)?,
                 worktree: other.top.clone(),
             }),
             _ => Ok(ours.id),
-        })
+        }
     }
 
-    fn commit_with_prefix(&mut self, digits: &str) -> io::Result<Resolution> {
+    fn commit_with_prefix(&mut self, digits: &str) -> Result<String> {
         let arguments = ["rev-parse", &format!("--disambiguate={digits}")];
         let candidates = run_with_timeout(git_in(&self.repository.git_dir).args(arguments), QUERY_TIMEOUT);
         let mut objects = Vec::new();
@@ -245,12 +241,12 @@ impl CatFile {
             objects.extend(self.look_up(id)?);
         }
         let (commits, others): (Vec<_>, Vec<_>) = objects.into_iter().partition(|object| object.kind == "commit");
-        Ok(match (commits.as_slice(), others.first()) {
+        match (commits.as_slice(), others.first()) {
             ([only], _) => Ok(only.id.clone()),
             ([], Some(other)) => Err(CommitError::NotACommit(other.kind.clone())),
             ([], None) => Err(CommitError::Unknown),
             (several, _) => Err(CommitError::Ambiguous(several.len())),
-        })
+        }
     }
 
     /// Returns the shortest unambiguous prefix of `id` that has at least ten digits.

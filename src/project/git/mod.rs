@@ -14,7 +14,7 @@ use std::time::Duration;
 use super::paths::real_path;
 use crate::sys::child::{self, run_with_timeout};
 
-/// For a query that somebody is waiting for.
+/// The timeout of a query that somebody is waiting for.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(4);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long enough to check out a very large repository.
@@ -22,7 +22,7 @@ const CHECKOUT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 type Result<T> = std::result::Result<T, child::Error>;
 
-/// Returns a git command for `worktree`. It ignores the variables that point at our caller's repository.
+/// Returns a git command for `worktree`. The variables that point at our caller's repository are removed.
 pub fn git(worktree: &Path) -> Command {
     let mut command = Command::new("git");
     for variable in ["GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"] {

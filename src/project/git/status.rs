@@ -27,28 +27,19 @@ const OPERATION_MARKERS: [(&str, &str); 7] = [
     ("sequencer", "cherry-pick or revert"),
 ];
 
-/// Work that is missing from a commit that was sent. It is displayed as one sentence.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum UncommittedWork {
-    #[error("commit {commit} lacks uncommitted changes to {files}; commit them and send again if they belong to it")]
-    Changes { commit: String, files: String },
-    #[error("commit {commit} lacks the result of an unfinished {what}; finish that and send again if it belongs to it")]
-    Unfinished { commit: String, what: &'static str },
-}
-
-/// Returns the work in `worktree` that `commit` lacks, if the commit is `HEAD` there and git answers in time.
+/// Returns a warning about the work in `worktree` that `commit` lacks, if the commit is `HEAD` there and git answers in time.
 ///
 /// This runs `git status`, so never call it in a FUSE handler.
-pub fn uncommitted_work(worktree: &Path, commit: &str) -> Option<UncommittedWork> {
+pub fn uncommitted_work(worktree: &Path, commit: &str) -> Option<String> {
     let git_dir = Worktree::at(worktree).filter(|found| found.copied_from().is_none())?.git_dir;
     let listing = git_status(worktree, QUERY_TIMEOUT).ok()?;
     let head = listing.split('\0').find_map(|entry| entry.strip_prefix("# branch.oid "))?;
     if commit.is_empty() || !head.starts_with(&commit.to_ascii_lowercase()) {
         return None;
     }
-    let commit = commit.to_owned();
     if let Some(&(_, what)) = OPERATION_MARKERS.iter().find(|(mark, _)| git_dir.join(mark).exists()) {
-        return Some(UncommittedWork::Unfinished { commit, what });
+        let cure = "finish that and send again if it belongs to it";
+        return Some(format!("commit {commit} lacks the result of an unfinished {what}; {cure}"));
     }
     let mut files = listing.split('\0').filter_map(changed_file);
     let named: Vec<String> = files.by_ref().take(MAX_NAMED_FILES).map(|file| printable(&truncated(file, 80))).collect();
@@ -57,7 +48,9 @@ pub fn uncommitted_work(worktree: &Path, commit: &str) -> Option<UncommittedWork
         0 => named.join(" and "),
         others => format!("{} and {others} more", named.join(", ")),
     };
-    Some(UncommittedWork::Changes { commit, files })
+    Some(format!(
+        "commit {commit} lacks uncommitted changes to {files}; commit them and send again if they belong to it"
+    ))
 }
 
 /// The files that have uncommitted changes.
@@ -94,7 +87,7 @@ const MAX_READER_WAIT: Duration = Duration::from_millis(750);
 struct CheckState {
     /// The last commit that was sent and when, until it has been checked.
     unchecked: Option<(String, Instant)>,
-    found: Option<UncommittedWork>,
+    warning: Option<String>,
     has_thread: bool,
 }
 
@@ -115,7 +108,7 @@ impl CommitCheck {
     pub fn start(self: &Arc<Self>, commit: &str) {
         let mut state = self.state.lock();
         state.unchecked = Some((commit.to_owned(), self.clock.instant()));
-        state.found = None;
+        state.warning = None;
         if !state.has_thread {
             let check = self.clone();
             state.has_thread = thread::Builder::new().name("git-status".to_owned()).spawn(move || check.run()).is_ok();
@@ -127,10 +120,10 @@ impl CommitCheck {
             let mut state = self.state.lock();
             let Some(sent) = state.unchecked.clone() else { return state.has_thread = false };
             drop(state);
-            let found = uncommitted_work(&self.worktree, &sent.0);
+            let warning = uncommitted_work(&self.worktree, &sent.0);
             let mut state = self.state.lock();
             if state.unchecked.take_if(|latest| *latest == sent).is_some() {
-                state.found = found;
+                state.warning = warning;
             }
             drop(state);
             self.clock.sleep(PAUSE_BETWEEN_CHECKS);
@@ -142,8 +135,8 @@ impl CommitCheck {
         self.state.lock().unchecked.as_ref().is_some_and(|&(_, sent)| self.clock.since(sent) < MAX_READER_WAIT)
     }
 
-    /// Returns the work that the last sent commit lacked.
-    pub fn last_result(&self) -> Option<UncommittedWork> {
-        self.state.lock().found.clone()
+    /// Returns the warning about the last commit that was sent, if there is one.
+    pub fn last_result(&self) -> Option<String> {
+        self.state.lock().warning.clone()
     }
 }

@@ -8,9 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use self::parser::Parser;
-use super::Error;
-use super::checkout::Checkout;
-use super::roles::Role;
+use super::{Checkout, Error, Role};
 use crate::handoff::{Kinds, Notify, Priority, RoleName};
 
 /// Who moves mail from outboxes to inboxes, and wakes its readers.
@@ -41,7 +39,7 @@ pub struct TaskSettings {
     pub max_hops: Option<u32>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RunSettings {
     pub command: Option<Vec<String>>,
     pub must_finish: bool,
@@ -81,27 +79,6 @@ pub struct Settings {
     pub relay: Option<RelaySettings>,
 }
 
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            preamble: "Re-read your role and constitution.".to_owned(),
-            run: RunSettings::default(),
-            protect_mail: true,
-            batch_limit: 100,
-            delivery: Deliverer::Own,
-            has_board: false,
-            default_priority: None,
-            tasks: TaskSettings::default(),
-            alert_command: None,
-            wake: WakeSettings::default(),
-            kinds: Kinds::default(),
-            pools: BTreeMap::new(),
-            archive_after: None,
-            relay: None,
-        }
-    }
-}
-
 impl Settings {
     /// The addresses that other machines know too, wherever they are.
     pub fn shared_addresses(&self) -> &[RoleName] {
@@ -116,11 +93,8 @@ impl Settings {
 
     /// Parses the settings file. Senders and pool members are checked against `roles`, if given.
     pub(super) fn parse(checkout: &Checkout, text: Option<&str>, roles: Option<&[Role]>) -> Result<Self, Error> {
-        let has_board = checkout.has_board();
-        let delivery = if has_board { Deliverer::Handoffd } else { Deliverer::Own };
-        let defaults = Self { delivery, has_board, ..Self::default() };
         let names: Option<Vec<RoleName>> = roles.map(|roles| roles.iter().map(|role| role.name.clone()).collect());
         let parser = Parser { text: text.unwrap_or_default(), roles: names.as_deref() };
-        parser.parse(defaults).map_err(|bad| bad.in_file(checkout.settings_file()))
+        parser.parse(checkout.has_board()).map_err(|bad| Error::BadLine(checkout.settings_file(), bad))
     }
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::{Deliverer, RelaySettings, RunSettings, Settings, TaskSettings, WakeSettings};
-use crate::handoff::{Kind, Notify, Priority, RoleName};
+use crate::handoff::{Kind, Kinds, Notify, Priority, RoleName};
 use crate::project::BadLine;
 use crate::sys::text::parse_duration;
 
@@ -30,9 +30,8 @@ struct File {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 struct TasksTable {
-    #[serde(default)]
     notify: Notify,
     stale_after: Option<Spanned<String>>,
     max_attempts: Option<Spanned<i64>>,
@@ -40,10 +39,9 @@ struct TasksTable {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 struct RunTable {
     command: Option<Spanned<Vec<String>>>,
-    #[serde(default)]
     must_finish: bool,
     timeout: Option<Spanned<String>>,
 }
@@ -55,11 +53,10 @@ struct AlertTable {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 struct WakeTable {
     message: Option<Spanned<String>>,
     keys: Option<Vec<Spanned<String>>>,
-    #[serde(default)]
     hold_if: Vec<Spanned<String>>,
     command: Option<Spanned<Vec<String>>>,
 }
@@ -93,31 +90,34 @@ pub(super) struct Parser<'a> {
 }
 
 impl Parser<'_> {
-    pub fn parse(&self, mut settings: Settings) -> Parsed<Settings> {
+    pub fn parse(&self, has_board: bool) -> Parsed<Settings> {
         let file: File = toml::from_str(self.text)
             .map_err(|error| self.bad_line(error.span().map_or(0, |span| span.start), error.message().to_owned()))?;
-        settings.protect_mail = file.protect_mail.unwrap_or(settings.protect_mail);
-        settings.delivery = file.delivery.unwrap_or(settings.delivery);
-        settings.batch_limit = self.count("batch_limit", &file.batch_limit)?.unwrap_or(settings.batch_limit);
-        settings.default_priority = file.default_priority;
-        settings.tasks = TaskSettings {
-            notify: file.tasks.notify,
-            stale_after: self.duration(&file.tasks.stale_after)?,
-            max_attempts: self.count("max_attempts", &file.tasks.max_attempts)?,
-            max_hops: self.count("max_hops", &file.tasks.max_hops)?,
+        let mut settings = Settings {
+            protect_mail: file.protect_mail.unwrap_or(true),
+            delivery: file.delivery.unwrap_or(if has_board { Deliverer::Handoffd } else { Deliverer::Own }),
+            has_board,
+            batch_limit: self.count("batch_limit", &file.batch_limit)?.unwrap_or(100),
+            default_priority: file.default_priority,
+            tasks: TaskSettings {
+                notify: file.tasks.notify,
+                stale_after: self.duration(&file.tasks.stale_after)?,
+                max_attempts: self.count("max_attempts", &file.tasks.max_attempts)?,
+                max_hops: self.count("max_hops", &file.tasks.max_hops)?,
+            },
+            preamble: self.preamble(&file.preamble)?,
+            run: RunSettings {
+                command: self.command(&file.run.command)?,
+                must_finish: file.run.must_finish,
+                timeout: self.duration(&file.run.timeout)?,
+            },
+            alert_command: self.command(&file.alert.command)?,
+            wake: self.read_wake(&file.wake)?,
+            archive_after: self.duration(&file.archive_after)?,
+            relay: file.relay.as_ref().map(|table| self.read_relay(table, &file.pools)).transpose()?,
+            pools: BTreeMap::new(),
+            kinds: Kinds::default(),
         };
-        if let Some(preamble) = &file.preamble {
-            const MAX_BYTES: usize = 2000;
-            let problem = format!("the preamble is over {MAX_BYTES} bytes; shorten it");
-            settings.preamble = self.require(preamble, |text| text.len() <= MAX_BYTES, &problem)?.trim().to_owned();
-        }
-        let command = self.command(&file.run.command)?;
-        let timeout = self.duration(&file.run.timeout)?;
-        settings.run = RunSettings { command, must_finish: file.run.must_finish, timeout };
-        settings.alert_command = self.command(&file.alert.command)?;
-        self.read_wake(&file.wake, &mut settings.wake)?;
-        settings.archive_after = self.duration(&file.archive_after)?;
-        settings.relay = file.relay.as_ref().map(|table| self.read_relay(table, &file.pools)).transpose()?;
         for (name, members) in &file.pools {
             settings.pools.insert(name.get_ref().clone(), self.read_pool(name, members, &settings)?);
         }
@@ -195,21 +195,27 @@ impl Parser<'_> {
         })
     }
 
-    fn read_wake(&self, table: &WakeTable, wake: &mut WakeSettings) -> Parsed<()> {
-        if let Some(message) = &table.message {
-            let is_one_line = |text: &String| !text.trim().is_empty() && !text.contains(char::is_control);
-            wake.message = Some(self.require(message, is_one_line, "message must be one line of text")?);
-        }
-        if let Some(keys) = &table.keys {
-            let is_key = |key: &String| !key.is_empty() && !key.contains(|c: char| c.is_whitespace() || c.is_control());
-            let problem = "each of keys must be one tmux key name, such as \"C-m\" or \"Enter\"";
-            wake.keys = Some(keys.iter().map(|key| self.require(key, is_key, problem)).collect::<Result<_, _>>()?);
-        }
+    fn preamble(&self, value: &Option<Spanned<String>>) -> Parsed<String> {
+        const MAX_BYTES: usize = 2000;
+        let Some(value) = value else { return Ok("Re-read your role and constitution.".to_owned()) };
+        let problem = format!("the preamble is over {MAX_BYTES} bytes; shorten it");
+        Ok(self.require(value, |text| text.len() <= MAX_BYTES, &problem)?.trim().to_owned())
+    }
+
+    fn read_wake(&self, table: &WakeTable) -> Parsed<WakeSettings> {
         let has_text = |text: &String| !text.trim().is_empty();
+        let is_one_line = |text: &String| has_text(text) && !text.contains(char::is_control);
+        let is_key = |key: &String| is_one_line(key) && !key.contains(char::is_whitespace);
+        let message = |text| self.require(text, is_one_line, "message must be one line of text");
+        let key =
+            |key| self.require(key, is_key, "each of keys must be one tmux key name, such as \"C-m\" or \"Enter\"");
         let phrase = |phrase| self.require(phrase, has_text, "a phrase of hold_if is empty");
-        wake.hold_if = table.hold_if.iter().map(phrase).collect::<Result<_, _>>()?;
-        wake.command = self.command(&table.command)?;
-        Ok(())
+        Ok(WakeSettings {
+            message: table.message.as_ref().map(message).transpose()?,
+            keys: table.keys.as_ref().map(|keys| keys.iter().map(key).collect()).transpose()?,
+            hold_if: table.hold_if.iter().map(phrase).collect::<Parsed<_>>()?,
+            command: self.command(&table.command)?,
+        })
     }
 
     fn count<T: TryFrom<i64>>(&self, name: &str, value: &Option<Spanned<i64>>) -> Parsed<Option<T>> {
@@ -278,7 +284,13 @@ mod tests {
     use super::*;
 
     fn parse(text: &str) -> Parsed<Settings> {
-        Parser { text, roles: Some(&["architect".parse().unwrap()]) }.parse(Settings::default())
+        Parser { text, roles: Some(&["architect".parse().unwrap()]) }.parse(false)
+    }
+
+    impl Default for Settings {
+        fn default() -> Self {
+            parse("").unwrap()
+        }
     }
 
     #[test]
