@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, OnceLock};
 use std::thread;
@@ -16,6 +16,7 @@ use rustix::fs::{AtFlags, FlockOperation, RenameFlags, fcntl_lock, renameat, ren
 use rustix::io::Errno;
 use rustix::process::{Flock, FlockType, fcntl_getlk, geteuid};
 
+use super::HAS_MOUNTS;
 pub use super::platform::files::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +32,26 @@ pub enum Writers {
     Absent,
     /// The file is another user's, or its filesystem or the system has no leases.
     Unknown,
+}
+
+/// A path through `/proc` to exactly this open file, wherever it is now and whatever is mounted over it.
+pub fn path_to(fd: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
+}
+
+/// A path beneath any mount to a file that another process has open.
+pub fn path_through(pid: i32, fd: RawFd) -> Option<PathBuf> {
+    if HAS_MOUNTS { Some(format!("/proc/{pid}/fd/{fd}").into()) } else { None }
+}
+
+/// The path at which to watch an open directory. Its `usual` path may lead into a mount.
+pub fn path_to_watch(dir: &File, usual: PathBuf) -> PathBuf {
+    if HAS_MOUNTS { path_to(dir) } else { usual }
+}
+
+/// The current path of an open file, if the system can tell.
+pub fn location_of(fd: impl AsFd) -> io::Result<Option<PathBuf>> {
+    if HAS_MOUNTS { fs::read_link(path_to(fd)).map(Some) } else { Ok(None) }
 }
 
 /// Renames a file, unless its new name is taken.

@@ -43,22 +43,15 @@ pub fn list() -> io::Result<Vec<Mounted>> {
 }
 
 /// Unmounts at once. Processes that are still inside keep the old mount, not the directory beneath.
-#[cfg(target_os = "linux")]
 pub fn detach(point: &Path) -> io::Result<()> {
-    use rustix::mount::{UnmountFlags, unmount};
-    match unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
-        Err(rustix::io::Errno::PERM) => {
-            let mut helper = std::process::Command::new(HELPER);
-            helper.args(["-u", "-z", "--"]).arg(point);
-            super::child::run_with_timeout(&mut helper, Duration::from_secs(5)).map(drop).map_err(io::Error::other)
-        }
-        result => Ok(result?),
+    #[cfg(target_os = "linux")]
+    match rustix::mount::unmount(point, rustix::mount::UnmountFlags::DETACH | rustix::mount::UnmountFlags::NOFOLLOW) {
+        Err(rustix::io::Errno::PERM) => {}
+        result => return Ok(result?),
     }
-}
-
-#[cfg(not(target_os = "linux"))]
-pub fn detach(_: &Path) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
+    let mut helper = std::process::Command::new(HELPER);
+    helper.args(["-u", "-z", "--"]).arg(point);
+    super::child::run_with_timeout(&mut helper, Duration::from_secs(5)).map(drop).map_err(io::Error::other)
 }
 
 /// Parses a line in the format of proc_pid_mountinfo(5).

@@ -2,8 +2,8 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::path::{Path, PathBuf};
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -14,33 +14,13 @@ use crate::sys::files::{FileId, Writers};
 /// Opens a file only as a location, which needs no permission and sends no request to a FUSE daemon.
 pub const PATH_ONLY: OFlags = OFlags::PATH;
 
-/// A path that leads to exactly this open file, wherever it is now and whatever is mounted over it.
-pub fn path_to(fd: impl AsFd) -> PathBuf {
-    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
-}
-
-/// A path that leads to a file which another process has open.
-pub fn path_through(pid: i32, fd: RawFd) -> Option<PathBuf> {
-    Some(format!("/proc/{pid}/fd/{fd}").into())
-}
-
-/// The path to give inotify for an open directory. The ordinary path may lead into a mount.
-pub fn path_to_watch(dir: &File, _usual: PathBuf) -> PathBuf {
-    path_to(dir)
-}
-
 /// On Linux, a POSIX lock and an `flock` on the same directory are independent.
 pub const LOCKS_ARE_SEPARATE: bool = true;
 
 /// The program that shows who holds a lock.
 pub const LOCK_FINDER: &str = "lslocks";
 
-/// The current path of an open file.
-pub fn location_of(fd: impl AsFd) -> io::Result<Option<PathBuf>> {
-    fs::read_link(path_to(fd)).map(Some)
-}
-
-/// These use only the kernel's cached attributes, since the daemon behind a mount may be dead or suspended.
+/// These functions use only the kernel's cached attributes, since the daemon behind a mount may be dead or suspended.
 impl FileId {
     pub fn of(fd: impl AsFd) -> io::Result<Self> {
         Self::from_statx(fd, Path::new(""), AtFlags::EMPTY_PATH)

@@ -91,10 +91,10 @@ pub fn parent_of(pid: Pid) -> Option<Pid> {
 /// Whether any process of the group is waiting for input. Returns true if the kernel does not say.
 pub fn may_be_reading_input(group: Pid) -> bool {
     const INPUT_WAITS: [&str; 6] = ["wait_woken", "tty_read", "poll", "select", "futex", "io_cqring"];
-    let wchan = |pid: Pid| fs::read_to_string(format!("/proc/{pid}/wchan")).ok().filter(|place| place != "0");
+    let wchan = |pid: Pid| fs::read_to_string(format!("/proc/{pid}/wchan")).ok().filter(|wchan| wchan != "0");
     let wchans: Vec<String> =
         all().filter(|&pid| stat_field(pid, GROUP_FIELD) == Some(group)).filter_map(wchan).collect();
-    wchans.is_empty() || wchans.iter().any(|place| INPUT_WAITS.iter().any(|wait| place.contains(wait)))
+    wchans.is_empty() || wchans.iter().any(|wchan| INPUT_WAITS.iter().any(|wait| wchan.contains(wait)))
 }
 
 // Field numbers in `/proc/PID/stat`, counted from after the name.
@@ -102,9 +102,9 @@ const PARENT_FIELD: usize = 1;
 const GROUP_FIELD: usize = 2;
 const FOREGROUND_FIELD: usize = 5;
 
-fn stat_field(pid: Pid, place: usize) -> Option<Pid> {
+fn stat_field(pid: Pid, index: usize) -> Option<Pid> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    Pid::from_raw(stat.rsplit_once(") ")?.1.split(' ').nth(place)?.parse::<i32>().ok()?.max(0))
+    Pid::from_raw(stat.rsplit_once(") ")?.1.split(' ').nth(index)?.parse::<i32>().ok()?.max(0))
 }
 
 /// Closes every descriptor but the standard three.

@@ -2,9 +2,9 @@
 
 use std::fs::{File, Metadata};
 use std::io;
-use std::os::fd::{AsFd, RawFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -19,20 +19,7 @@ pub const PATH_ONLY: OFlags = OFlags::RDONLY;
 /// On macOS an `flock` blocks a POSIX lock, even in the same process.
 pub const LOCKS_ARE_SEPARATE: bool = false;
 
-/// The program that shows who holds a lock.
 pub const LOCK_FINDER: &str = "lsof";
-
-pub fn path_through(_: i32, _: RawFd) -> Option<PathBuf> {
-    None
-}
-
-pub fn path_to_watch(_: &File, usual: PathBuf) -> PathBuf {
-    usual
-}
-
-pub fn location_of(_: impl AsFd) -> io::Result<Option<PathBuf>> {
-    Ok(None)
-}
 
 impl FileId {
     pub fn of(fd: impl AsFd) -> io::Result<Self> {

@@ -39,12 +39,10 @@ pub struct Process {
 }
 
 impl Process {
-    /// Returns `None` if the process has exited.
     pub fn open(pid: Pid) -> io::Result<Option<Self>> {
         Ok(start_time(pid).map(|start| Self { pid, start }))
     }
 
-    /// Sends SIGTERM, and SIGKILL if the process is still running after `grace`.
     pub fn stop(&self, grace: Duration) -> io::Result<()> {
         let has_ended = || start_time(self.pid) != Some(self.start);
         for signals in [[Signal::TERM, Signal::CONT], [Signal::KILL, Signal::KILL]] {
@@ -65,7 +63,6 @@ impl Process {
     }
 }
 
-/// Every process that we can see.
 pub fn all() -> impl Iterator<Item = Pid> {
     let mut system = System::new();
     system.refresh_processes_specifics(ProcessesToUpdate::All, false, ProcessRefreshKind::nothing().without_tasks());
@@ -85,7 +82,6 @@ impl Invocation {
     }
 }
 
-/// Returns a descriptor that becomes readable when `child` exits. The child is not reaped.
 pub fn exit_fd(child: &Child) -> io::Result<OwnedFd> {
     let pid = Pid::from_child(child);
     let (exit, mut writer) = UnixStream::pair()?;
@@ -108,7 +104,6 @@ pub fn scratch_file() -> io::Result<File> {
     tempfile::tempfile()
 }
 
-/// The foreground process group of the terminal that `pid` is in.
 pub fn foreground_group(pid: Pid) -> Option<Pid> {
     let mut ps = Command::new("ps");
     let group = run_with_timeout(ps.args(["-o", "tpgid=", "-p", &pid.to_string()]), Duration::from_secs(3)).ok()?;

@@ -16,7 +16,6 @@ fn dir_of(name: &str) -> PathBuf {
     Path::new("/tmp").join(name.replace('/', "-"))
 }
 
-/// A non-blocking listener, whose descriptor is readable when a client is waiting.
 pub struct Listener {
     socket: UnixListener,
     dir: PathBuf,

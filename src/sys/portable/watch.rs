@@ -16,7 +16,6 @@ use crate::sys::watch::{Interest, WatchEvent, WatchId};
 
 pub const WATCH_CURE: &str = "raise the limit on open files with `ulimit -n`";
 
-/// A set of directory watches, whose descriptor is readable when there are events.
 pub struct Watches {
     /// Readable once a byte has been written to `wake_writer`.
     wake_reader: UnixStream,
@@ -104,7 +103,6 @@ impl Watches {
         }
     }
 
-    /// Visits all pending events, without blocking.
     pub fn read(&self, mut visit: impl FnMut(WatchEvent)) -> io::Result<()> {
         let state = &mut *self.state.lock();
         while (&self.wake_reader).read(&mut [0; 1024]).is_ok_and(|len| len > 0) {}
