@@ -39,15 +39,8 @@ impl State {
 
 impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Waiting => "waiting",
-            Self::Working => "working",
-            Self::Answered => "answered",
-            Self::Done => "done",
-            Self::Failed => "failed",
-            Self::Undelivered => "undelivered",
-            Self::Unknown => "unknown",
-        })
+        // A formatter is a serializer, so these are the words of the JSON.
+        self.serialize(f)
     }
 }
 

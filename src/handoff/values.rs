@@ -104,7 +104,8 @@ impl fmt::Display for Priority {
 }
 
 /// When the sender of a handoff gets a notice: never, on failure, or however the handoff ends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Notify {
     #[default]
     None,
@@ -127,11 +128,7 @@ impl FromStr for Notify {
 
 impl fmt::Display for Notify {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::None => "none",
-            Self::Failed => "failed",
-            Self::Ended => "ended",
-        })
+        self.serialize(f)
     }
 }
 

@@ -6,6 +6,7 @@ use super::paths::real_path;
 use super::{Checkout, Error, Settings, roles};
 use crate::handoff::RoleName;
 use crate::sys::files::replace;
+use crate::sys::text::without_bom;
 
 /// The new texts of `roles.tsv` and the settings, which can be checked before they are written.
 pub struct SetupEdit<'a> {
@@ -26,7 +27,8 @@ impl<'a> SetupEdit<'a> {
     }
 
     pub fn remove_row(&mut self, role: &RoleName) {
-        self.roles_text = roles::without_role(&self.roles_text, role);
+        let is_its_row = |row: &str| without_bom(row).split('\t').next().map(str::trim) == Some(role.as_str());
+        self.roles_text = self.roles_text.split_inclusive('\n').filter(|row| !is_its_row(row)).collect();
     }
 
     /// Sets a pool's members. An empty list removes the pool.

@@ -49,6 +49,8 @@ pub enum Error {
     Unwritable { file: PathBuf, cause: io::Error },
     #[error("{} has a tab, a line break or bytes that are not UTF-8; move the project", printable_path(.0))]
     UnwritablePath(PathBuf),
+    #[error("the project's path has a tab, a line break or bytes that are not UTF-8; move the project")]
+    UnwritableRow,
     #[error(
         "{} is a bare repository, which has no main checkout to keep the roles in; work in a `git clone` of it",
         printable_path(.0)

@@ -70,12 +70,12 @@ impl Role {
         Self { name: name.clone(), kind, worktree, tmux_session: String::new(), mode }
     }
 
-    /// Returns the line for a new role in `roles.tsv`, or `None` if its path cannot be written there.
-    pub fn to_row(&self, checkout: &Checkout) -> Option<String> {
+    /// Returns the line for a new role in `roles.tsv`.
+    pub fn to_row(&self, checkout: &Checkout) -> Result<String, Error> {
         let Self { name, worktree, mode, .. } = self;
-        let path = path_column(worktree)?;
+        let path = path_column(worktree).ok_or(Error::UnwritableRow)?;
         let worktree_name = if *worktree == checkout.root { "master" } else { name.as_str() };
-        Some(format!("{name}\t{worktree_name}\t{path}\tswarmforge-{name}\t{name}\tnone\t{}\n", mode.as_str()))
+        Ok(format!("{name}\t{worktree_name}\t{path}\tswarmforge-{name}\t{name}\tnone\t{}\n", mode.as_str()))
     }
 }
 
@@ -116,12 +116,6 @@ pub(super) fn replace_worktrees(text: &str, new_place: impl Fn(&Path) -> Option<
         Some(row.to_owned())
     };
     text.split_inclusive('\n').map(rewrite).collect()
-}
-
-/// Returns `text` without the line of the role `name`.
-pub(super) fn without_role(text: &str, name: &RoleName) -> String {
-    let is_its_row = |row: &str| without_bom(row).split('\t').next().map(str::trim) == Some(name.as_str());
-    text.split_inclusive('\n').filter(|row| !is_its_row(row)).collect()
 }
 
 fn is_role_row(row: &str) -> bool {

@@ -54,7 +54,7 @@ pub struct Initialized {
 /// Makes the roles, their worktrees and their mailboxes. `settings` is written only if the project has none.
 pub fn run(checkout: &Checkout, wanted: &[NewRole], settings: Option<String>) -> Result<Initialized> {
     let roles = plan(checkout, wanted);
-    let roles_text = roles.iter().map(|role| row_of(checkout, role)).collect::<Result<String>>()?;
+    let roles_text = roles.iter().map(|role| role.to_row(checkout)).collect::<Result<String, _>>()?;
     check(checkout, wanted, &roles_text)?;
     roles.iter().try_for_each(|role| check_can_make_worktree(checkout, role))?;
     let mut edit = SetupEdit::read(checkout)?;
@@ -98,11 +98,6 @@ fn check(checkout: &Checkout, wanted: &[NewRole], roles_text: &str) -> Result<()
         ensure!(seen.insert(name), "the role {name} is given twice");
     }
     Ok(())
-}
-
-pub(super) fn row_of(checkout: &Checkout, role: &Role) -> Result<String> {
-    role.to_row(checkout)
-        .context("the project's path has a tab, a line break or bytes that are not UTF-8; move the project")
 }
 
 /// Writes the set-up files, makes the mailboxes, and returns the changed project.

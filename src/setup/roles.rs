@@ -56,7 +56,7 @@ pub fn add(project: &Project, new: &NewRole, pool: Option<&RoleName>, on_event: 
         ensure!(!is_busy, "{name} has open mail on another machine, which would be done twice; end that first");
     }
     let mut edit = SetupEdit::read(checkout)?;
-    edit.add_row(&init::row_of(checkout, &role)?);
+    edit.add_row(&role.to_row(checkout)?);
     if let Some(pool) = pool {
         edit.set_pool(pool, &[project.members_of(pool), std::slice::from_ref(name)].concat())?;
     }
