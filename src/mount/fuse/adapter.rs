@@ -15,7 +15,7 @@ use rustix::fs::OFlags;
 
 use super::replies::{self, file_type};
 use crate::mount::view::{
-    self, CallContext, Dispatcher, HandleId, NodeId, NotAllowed, ReadData, ReadRange, RequestId, SetAttr, View,
+    CallContext, ChildName, Dispatcher, HandleId, NodeId, NotAllowed, ReadData, ReadRange, RequestId, SetAttr, View,
 };
 use crate::queue::LockWait;
 use crate::store::Overwrite;
@@ -28,20 +28,10 @@ pub(super) struct Adapter {
 }
 
 impl Adapter {
-    /// Runs a call that may have to wait, in which case the dispatcher parks and retries it.
-    fn serve<T>(
-        &self,
-        req: &Request,
-        respond: impl FnOnce(view::Result<T>) + Send + 'static,
-        call: impl FnMut(&mut View, CallContext) -> view::Result<T> + Send + 'static,
-    ) {
-        self.view.serve(caller(req), call, respond);
-    }
-
     fn resolve_time(&self, time: Option<TimeOrNow>) -> Option<SystemTime> {
         time.map(|time| match time {
             TimeOrNow::SpecificTime(time) => time,
-            TimeOrNow::Now => self.view.backing().clock().file_time(),
+            TimeOrNow::Now => self.view.backing.clock().file_time(),
         })
     }
 
@@ -50,8 +40,14 @@ impl Adapter {
     }
 }
 
-fn caller(req: &Request) -> (RequestId, Thread) {
-    (RequestId(req.request_id().0), Thread(req.pid()))
+/// Returns the context of a call that cannot be retried. `Dispatcher::serve` sets `lock_wait` anew for each try.
+fn context(req: &Request) -> CallContext {
+    let request = RequestId(req.request_id().0);
+    CallContext { request, thread: Thread(req.pid()), lock_wait: LockWait::LastTry, is_interrupted: false }
+}
+
+fn child(dir: INodeNo, name: &OsStr) -> ChildName {
+    ChildName { parent: NodeId(dir.0), name: name.to_owned() }
 }
 
 fn oflags(flags: i32) -> OFlags {
@@ -81,16 +77,12 @@ impl Filesystem for Adapter {
     }
 
     fn forget(&self, _: &Request, node: INodeNo, lookups: u64) {
-        let forget = |view: &mut View| {
-            view.tree.forget(NodeId(node.0), lookups);
-            Ok(())
-        };
-        self.view.at_once(forget, drop);
+        self.view.at_once(|view| view.tree.forget(NodeId(node.0), lookups), drop);
     }
 
     fn getattr(&self, req: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         let node = NodeId(node.0);
-        self.serve(req, replies::attributes(node, reply), move |view, _| view.tree.attributes(node));
+        self.view.serve(context(req), replies::attributes(node, reply), move |view, _| view.tree.attributes(node));
     }
 
     fn setattr(
@@ -115,7 +107,7 @@ impl Filesystem for Adapter {
         let [accessed, modified] = [accessed, modified].map(|time| self.resolve_time(time));
         let change = SetAttr { handle: fh.map(|fh| HandleId(fh.0)), permissions, user, group, len, accessed, modified };
         let node = NodeId(node.0);
-        self.view.at_once(|view| view.files.set_attr(&mut view.tree, node, change), replies::attributes(node, reply));
+        self.view.at_once(|view| view.set_attr(node, change), replies::attributes(node, reply));
     }
 
     fn mknod(&self, req: &Request, dir: INodeNo, name: &OsStr, mode: u32, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
@@ -123,12 +115,9 @@ impl Filesystem for Adapter {
             return self.refuse_special_file(reply);
         }
         // `mknod` is a create followed by a release, so it cannot be parked and retried.
-        let (request, thread) = caller(req);
-        let context = CallContext { request, thread, lock_wait: LockWait::LastTry, is_interrupted: false };
-        let create = |View { tree, files }: &mut View| {
-            let (found, file) =
-                files.create(tree, NodeId(dir.0), name, OFlags::WRONLY | OFlags::EXCL, mode, context)?;
-            files.release(tree, file.handle, context).map(|()| found)
+        let create = |view: &mut View| {
+            let (found, file) = view.create(&child(dir, name), OFlags::WRONLY | OFlags::EXCL, mode, context(req))?;
+            view.release(file.handle, context(req)).map(|()| found)
         };
         self.view.at_once(create, replies::entry(reply));
     }
@@ -142,18 +131,18 @@ impl Filesystem for Adapter {
     }
 
     fn mkdir(&self, req: &Request, dir: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
-        let name = name.to_owned();
-        self.serve(req, replies::entry(reply), move |view, call| view.tree.make_dir(NodeId(dir.0), &name, mode, call));
+        let name = child(dir, name);
+        self.view.serve(context(req), replies::entry(reply), move |view, call| view.tree.make_dir(&name, mode, call));
     }
 
     fn unlink(&self, req: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let name = name.to_owned();
-        self.serve(req, replies::empty(reply), move |view, call| view.tree.unlink(NodeId(dir.0), &name, call));
+        let name = child(dir, name);
+        self.view.serve(context(req), replies::empty(reply), move |view, call| view.tree.unlink(&name, call));
     }
 
     fn rmdir(&self, req: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let name = name.to_owned();
-        self.serve(req, replies::empty(reply), move |view, call| view.tree.remove_dir(NodeId(dir.0), &name, call));
+        let name = child(dir, name);
+        self.view.serve(context(req), replies::empty(reply), move |view, call| view.tree.remove_dir(&name, call));
     }
 
     fn rename(
@@ -171,17 +160,16 @@ impl Filesystem for Adapter {
             return reply.error(Errno::EINVAL);
         }
         let overwrite = if flags.is_empty() { Overwrite::Yes } else { Overwrite::No };
-        let name = name.to_owned();
-        let new_name = new_name.to_owned();
-        self.serve(req, replies::empty(reply), move |view, call| {
-            view.tree.rename(NodeId(dir.0), &name, NodeId(new_dir.0), &new_name, overwrite, call)
+        let from = child(dir, name);
+        let to = child(new_dir, new_name);
+        self.view.serve(context(req), replies::empty(reply), move |view, call| {
+            view.tree.rename(&from, &to, overwrite, call)
         });
     }
 
     fn open(&self, req: &Request, node: INodeNo, flags: OpenFlags, _kill_suid_gid: bool, reply: ReplyOpen) {
-        self.serve(req, replies::opened(reply), move |view, call| {
-            view.files.open(&mut view.tree, NodeId(node.0), oflags(flags.0), call)
-        });
+        let node = NodeId(node.0);
+        self.view.serve(context(req), replies::opened(reply), move |view, call| view.open(node, oflags(flags.0), call));
     }
 
     fn create(
@@ -196,9 +184,9 @@ impl Filesystem for Adapter {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let name = name.to_owned();
-        self.serve(req, replies::created(reply), move |view, call| {
-            view.files.create(&mut view.tree, NodeId(dir.0), &name, oflags(flags), mode, call)
+        let name = child(dir, name);
+        self.view.serve(context(req), replies::created(reply), move |view, call| {
+            view.create(&name, oflags(flags), mode, call)
         });
     }
 
@@ -224,7 +212,7 @@ impl Filesystem for Adapter {
             }
             reply.data(&data.bytes);
         });
-        self.serve(req, respond, move |view, call| view.files.read(&mut view.tree, HandleId(fh.0), range, call));
+        self.view.serve(context(req), respond, move |view, call| view.read(HandleId(fh.0), range, call));
     }
 
     fn write(
@@ -240,17 +228,17 @@ impl Filesystem for Adapter {
         reply: ReplyWrite,
     ) {
         let respond = replies::callback(reply, ReplyWrite::error, |reply, ()| reply.written(data.len() as u32));
-        self.view.at_once(|view| view.files.write(&mut view.tree, HandleId(fh.0), offset, data), respond);
+        self.view.at_once(|view| view.write(HandleId(fh.0), offset, data), respond);
     }
 
     fn fallocate(&self, _: &Request, _: INodeNo, fh: FileHandle, offset: u64, len: u64, mode: i32, reply: ReplyEmpty) {
-        let allocate = |view: &mut View| view.files.allocate(HandleId(fh.0), mode.cast_unsigned(), offset, len);
-        self.view.at_once(allocate, replies::empty(reply));
+        self.view
+            .at_once(|view| view.allocate(HandleId(fh.0), mode.cast_unsigned(), offset, len), replies::empty(reply));
     }
 
     fn flush(&self, req: &Request, _: INodeNo, fh: FileHandle, _: LockOwner, reply: ReplyEmpty) {
         let handle = HandleId(fh.0);
-        self.serve(req, replies::empty(reply), move |view, call| view.files.flush(&mut view.tree, handle, call));
+        self.view.serve(context(req), replies::empty(reply), move |view, call| view.flush(handle, call));
     }
 
     fn release(
@@ -264,21 +252,21 @@ impl Filesystem for Adapter {
         reply: ReplyEmpty,
     ) {
         let handle = HandleId(fh.0);
-        self.serve(req, replies::empty(reply), move |view, call| view.files.release(&mut view.tree, handle, call));
+        self.view.serve(context(req), replies::empty(reply), move |view, call| view.release(handle, call));
     }
 
     fn fsync(&self, _: &Request, node: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.view.at_once(|view| view.files.sync(&view.tree, NodeId(node.0), HandleId(fh.0)), replies::empty(reply));
+        self.view.at_once(|view| view.sync(NodeId(node.0), HandleId(fh.0)), replies::empty(reply));
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let opened = |reply: ReplyOpen, handle: HandleId| reply.opened(FileHandle(handle.0), FopenFlags::empty());
-        self.view.at_once(|view| view.files.open_dir(), replies::callback(reply, ReplyOpen::error, opened));
+        self.view.at_once(|view| view.open_dir(), replies::callback(reply, ReplyOpen::error, opened));
     }
 
     fn readdir(&self, _: &Request, node: INodeNo, fh: FileHandle, offset: u64, mut reply: ReplyDirectory) {
         let list = |view: &mut View| {
-            let entries = view.files.read_dir(&view.tree, NodeId(node.0), HandleId(fh.0), offset)?;
+            let entries = view.read_dir(NodeId(node.0), HandleId(fh.0), offset)?;
             for (entry, next) in entries.iter().zip(offset + 1..) {
                 if reply.add(INodeNo(entry.inode), next, file_type(entry.kind), &entry.name) {
                     break;
@@ -300,6 +288,6 @@ impl Filesystem for Adapter {
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        self.view.at_once(|view| view.tree.space(), replies::space(reply));
+        self.view.at_once(|_| Ok(self.view.backing.directory.space()?), replies::space(reply));
     }
 }

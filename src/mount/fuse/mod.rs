@@ -23,8 +23,8 @@ pub struct CannotMount {
 }
 
 impl CannotMount {
-    fn new(problem: String, cure: &str) -> Self {
-        Self { problem, cure: format!("{cure}. {WITHOUT_FUSE}") }
+    fn new(problem: impl Into<String>, cure: &str) -> Self {
+        Self { problem: problem.into(), cure: format!("{cure}. {WITHOUT_FUSE}") }
     }
 }
 
@@ -47,7 +47,7 @@ mod absent {
 
     fn no_fuse() -> CannotMount {
         let cure = "install it with its default features, on Linux";
-        CannotMount::new("this handoff-fs was built without FUSE".to_owned(), cure)
+        CannotMount::new("this handoff-fs was built without FUSE", cure)
     }
 
     /// Has no values, since `new` always fails.

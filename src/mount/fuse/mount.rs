@@ -112,10 +112,7 @@ pub fn check_access() -> Result<(), CannotMount> {
         return Err(CannotMount::new(problem, "install the `fuse3` package"));
     }
     if is_root && !has_cap_sys_admin() {
-        return Err(CannotMount::new(
-            "this process lacks CAP_SYS_ADMIN, which mounting needs".to_owned(),
-            CONTAINER_CURE,
-        ));
+        return Err(CannotMount::new("this process lacks CAP_SYS_ADMIN, which mounting needs", CONTAINER_CURE));
     }
     Ok(())
 }
@@ -132,5 +129,5 @@ fn explain_refusal(error: &io::Error) -> CannotMount {
     } else {
         "see that you own the directory, and that fusermount3 is setuid root"
     };
-    CannotMount::new(error.to_string().trim().to_owned(), cure)
+    CannotMount::new(error.to_string().trim(), cure)
 }

@@ -9,7 +9,7 @@ use fuser::{
 };
 use rustix::fs::StatVfs;
 
-use crate::mount::view::{Attributes, Error, Limit, LookupResult, NodeId, OpenResult, Result};
+use crate::mount::view::{Attributes, Created, Error, Limit, LookupResult, NodeId, OpenResult, Result};
 use crate::queue::{self, Forbidden, RefusalCause};
 use crate::store::FileKind;
 
@@ -46,7 +46,7 @@ fn code_of(error: &Error) -> i32 {
         Error::Queue(queue::Error::Forbidden(Forbidden::NameTaken(_))) => libc::EEXIST,
         Error::Queue(queue::Error::Forbidden(Forbidden::TooLarge(_))) | Error::Limit(Limit::Size) => libc::EFBIG,
         Error::Queue(queue::Error::Forbidden(_)) | Error::NotAllowed(_) => libc::EPERM,
-        Error::Queue(queue::Error::Locked(_)) | Error::Later(_) | Error::BeingWritten(_) => libc::EBUSY,
+        Error::Queue(queue::Error::Locked(_)) | Error::MustWait(_) | Error::BeingWritten(_) => libc::EBUSY,
         Error::Queue(queue::Error::Vanished(_) | queue::Error::NoMatch(_)) | Error::NotFound => libc::ENOENT,
         Error::Limit(Limit::Drafts) => libc::EMFILE,
         Error::Limit(Limit::Files | Limit::Waiters) => libc::ENFILE,
@@ -96,8 +96,8 @@ pub(super) fn opened(reply: ReplyOpen) -> impl FnOnce(Result<OpenResult>) {
     })
 }
 
-pub(super) fn created(reply: ReplyCreate) -> impl FnOnce(Result<(LookupResult, OpenResult)>) {
-    callback(reply, ReplyCreate::error, |reply, (found, file): (LookupResult, OpenResult)| {
+pub(super) fn created(reply: ReplyCreate) -> impl FnOnce(Result<Created>) {
+    callback(reply, ReplyCreate::error, |reply, (found, file): Created| {
         reply.created(&NO_TTL, &entry_attr(&found), Generation(0), FileHandle(file.handle.0), open_flags(file));
     })
 }

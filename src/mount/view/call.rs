@@ -1,5 +1,6 @@
 //! The arguments and results that calls on the view share: ids, the caller, and file attributes.
 
+use std::ffi::OsString;
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
@@ -18,6 +19,12 @@ pub struct NodeId(pub u64);
 
 impl NodeId {
     pub const ROOT: Self = Self(1);
+}
+
+/// A name in a directory.
+pub struct ChildName {
+    pub parent: NodeId,
+    pub name: OsString,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

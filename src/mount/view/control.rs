@@ -4,10 +4,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::backing::{Budget, Budgeted};
-use super::draft::{DraftStage, NamedDrafts};
-use super::error::Later;
+use super::draft::DraftStage;
+use super::tree::Tree;
 use super::waiters::Waiters;
-use super::{Backing, CallContext, Error, Limit, ReadRange, Result};
+use super::{CallContext, Error, Limit, Result, RetryWhen};
 use crate::queue::mailbox::heartbeat;
 use crate::service::request::join;
 use crate::service::{self, Call, MAX_REQUEST_BYTES, Request, Response, Service, Watch};
@@ -17,14 +17,6 @@ pub(super) struct Control {
     /// The request, in the pieces in which it was written.
     request: Vec<Budgeted<Vec<u8>>>,
     response: Option<Budgeted<Vec<u8>>>,
-}
-
-/// The parts of the view that a request may need.
-pub(super) struct Surroundings<'a> {
-    pub backing: &'a Backing,
-    pub drafts: &'a mut NamedDrafts,
-    pub waiters: &'a mut Waiters,
-    pub budget: &'a Budget,
 }
 
 impl Control {
@@ -40,82 +32,72 @@ impl Control {
         Ok(())
     }
 
-    pub fn read(&mut self, mut around: Surroundings, span: ReadRange, context: CallContext) -> Result<Vec<u8>> {
+    pub fn read(&mut self, tree: &mut Tree, waiters: &mut Waiters, call: CallContext) -> Result<&[u8]> {
         if self.response.is_none() {
             let bytes: Vec<u8> = self.request.iter().flat_map(|piece| piece.iter().copied()).collect();
             let request = Request::decode(&bytes).map_err(|_| Error::BadRequest)?;
-            let response = join(&around.answer(&request, context)?, &[]);
-            self.response = Some(around.budget.charge_bytes(response.map_err(std::io::Error::from)?));
+            let response = join(&respond(tree, waiters, &request, call)?, &[]).map_err(std::io::Error::from)?;
+            self.response = Some(tree.backing.budget.charge_bytes(response));
             self.request.clear();
         }
-        Ok(self.response.as_ref().map(|response| span.slice(response).to_vec()).unwrap_or_default())
+        Ok(self.response.as_deref().map_or(&[], Vec::as_slice))
     }
 }
 
-impl Surroundings<'_> {
-    fn answer(
-        &mut self,
-        request: &Request,
-        context: CallContext,
-    ) -> Result<std::result::Result<Response, service::Error>> {
-        let swarm = self.backing.queue.swarm();
-        // A control file speaks only for the roles of its own mailbox.
-        if request.worktree.is_some() {
-            return Err(Error::BadRequest);
-        }
-        let service = Service::new(&swarm, &self.backing.mailbox);
-        match &request.call {
-            Call::AwaitOutcomes { filter, is_for_stdout } => {
-                let inquiry = match service.inquire(&request.caller, filter, true) {
-                    Ok(inquiry) => inquiry,
-                    Err(error) => return Ok(Err(error)),
-                };
-                if !inquiry.must_wait()? {
-                    if *is_for_stdout {
-                        context.check_output_is_read()?;
-                    }
-                    if let Some(outcomes) = inquiry.end_wait(context.lock_wait)? {
-                        return Ok(Ok(Response::Outcomes(outcomes)));
-                    }
-                }
-                return Err(self.waiters.block_sender(&inquiry, context));
-            }
-            Call::Watch(Watch::Work) => {
-                if let Ok(reader) = service.reader(&request.caller) {
-                    return self.waiters.await_work(&reader, context).map(|()| Ok(Response::Ready));
-                }
-            }
-            Call::Watch(Watch::Cancellation(_)) => {
-                let response = service.answer(request);
-                let waited = swarm.clock.now().duration_since(request.asked_at).unsigned_abs();
-                let time_left = heartbeat::interval(service.mailbox).map(|interval| interval.saturating_sub(waited));
-                if matches!(response, Ok(Response::Pending))
-                    && time_left != Some(Duration::ZERO)
-                    && !context.is_interrupted
-                {
-                    return Err(Error::Later(Later::Mail(time_left)));
-                }
-                return Ok(response);
-            }
-            Call::Wait { is_for_stdout } => {
-                if let Ok(reader) = service.reader(&request.caller) {
-                    self.waiters.await_work(&reader, context)?;
-                }
-                if *is_for_stdout {
-                    context.check_output_is_read()?;
-                }
-            }
-            // An agent that writes its draft into `outbox/` and then runs `send` has sent it already.
-            Call::SendFile { path } => {
-                if let Some(draft) = self.drafts.get(Path::new(path)) {
-                    return Ok(match &draft.lock().stage {
-                        DraftStage::Delivered(Some(receipt)) => Ok(Response::Sent(service.sent(receipt.clone()))),
-                        _ => Err(service::Error::NotAllowed { reason: Error::BeingWritten(path.into()).to_string() }),
-                    });
-                }
-            }
-            _ => {}
-        }
-        Ok(service.answer(request))
+/// What the command gets to read. An error of the view fails the read instead.
+type ServiceResult = std::result::Result<Response, service::Error>;
+
+fn respond(tree: &mut Tree, waiters: &mut Waiters, request: &Request, call: CallContext) -> Result<ServiceResult> {
+    // A control file speaks only for the roles of its own mailbox.
+    if request.worktree.is_some() {
+        return Err(Error::BadRequest);
     }
+    let swarm = tree.backing.queue.swarm();
+    let service = Service::new(&swarm, &tree.backing.mailbox);
+    match &request.call {
+        Call::AwaitOutcomes { filter, is_for_stdout } => {
+            let inquiry = match service.inquire(&request.caller, filter, true) {
+                Ok(inquiry) => inquiry,
+                Err(error) => return Ok(Err(error)),
+            };
+            waiters.await_outcomes(&inquiry, call)?;
+            if *is_for_stdout {
+                call.check_output_is_read()?;
+            }
+            return Ok(Ok(Response::Outcomes(waiters.take_outcomes(&inquiry, call)?)));
+        }
+        Call::Watch(Watch::Work) => {
+            if let Ok(reader) = service.reader(&request.caller) {
+                return waiters.await_work(&tree.backing, &reader, call).map(|()| Ok(Response::Ready));
+            }
+        }
+        Call::Watch(Watch::Cancellation(_)) => {
+            let response = service.answer(request);
+            let waited = swarm.clock.now().duration_since(request.asked_at).unsigned_abs();
+            let time_left = heartbeat::interval(service.mailbox).map(|interval| interval.saturating_sub(waited));
+            if matches!(response, Ok(Response::Pending)) && time_left != Some(Duration::ZERO) && !call.is_interrupted {
+                return Err(Error::MustWait(RetryWhen::MailboxChanges(time_left)));
+            }
+            return Ok(response);
+        }
+        Call::Wait { is_for_stdout } => {
+            if let Ok(reader) = service.reader(&request.caller) {
+                waiters.await_work(&tree.backing, &reader, call)?;
+            }
+            if *is_for_stdout {
+                call.check_output_is_read()?;
+            }
+        }
+        // An agent that writes its draft into `outbox/` and then runs `send` has sent it already.
+        Call::SendFile { path } => {
+            if let Some(draft) = tree.drafts.get(Path::new(path)) {
+                return Ok(match &draft.lock().stage {
+                    DraftStage::Delivered(Some(receipt)) => Ok(Response::Sent(service.sent(receipt.clone()))),
+                    _ => Err(service::Error::NotAllowed { reason: Error::BeingWritten(path.into()).to_string() }),
+                });
+            }
+        }
+        _ => {}
+    }
+    Ok(service.answer(request))
 }

@@ -11,55 +11,30 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::error::Later;
-use super::open_files::OpenFiles;
 use super::tree::Tree;
-use super::waiters::Waiters;
-use super::writing::should_retry;
-use super::{Backing, CallContext, Error, RequestId, Result};
+use super::{Backing, CallContext, Error, RequestId, Result, RetryWhen, View};
 use crate::queue::LockWait;
-use crate::sys::Thread;
 
-/// How often a call is tried that waits for a lock.
-const SOON: Duration = Duration::from_millis(20);
+/// The time between the tries of a call that waits for a lock.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// All the state of one mount.
-pub struct View {
-    pub tree: Tree,
-    pub files: OpenFiles,
-}
-
-impl View {
-    fn new(backing: Backing) -> Self {
-        Self {
-            files: OpenFiles::new(Waiters::new(backing.queue.clone(), backing.mailbox.clone())),
-            tree: Tree::new(backing),
+/// Runs a call, or fails it if the view has closed. A panic fails only that call.
+fn run<T>(view: Option<&mut View>, lock_wait: LockWait, act: impl FnOnce(&mut View) -> Result<T>) -> Result<T> {
+    let view = view.ok_or(Error::Closed)?;
+    catch_unwind(AssertUnwindSafe(|| act(view))).unwrap_or(Err(Error::Panicked)).inspect_err(|error| {
+        // The caller gets only an errno, so keep the reason for `status`.
+        if error.is_refusal() && !error.should_retry(lock_wait) {
+            view.tree.backing.mailbox.record_refusal(error.to_string());
         }
-    }
-
-    /// Runs a call. A panic fails only that call.
-    fn run<T>(&mut self, call: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        catch_unwind(AssertUnwindSafe(|| call(self))).unwrap_or(Err(Error::Panicked))
-    }
+    })
 }
 
-/// Returns a function that records why a call was refused, since its caller gets only an errno.
-fn refusal_recorder(backing: &Backing) -> impl Fn(&Error) + use<> {
-    let mailbox = backing.mailbox.clone();
-    move |error| {
-        if error.is_refusal() {
-            mailbox.record_refusal(error.to_string());
-        }
-    }
-}
-
-/// Tries a call, or fails it if the view has closed. Returns what the call waits for, or `None` once it has its reply.
-type Retry = Box<dyn FnMut(Option<&mut View>, CallContext) -> Option<Later> + Send>;
+/// Tries a call. Returns when to try it again, or `None` once it has its reply.
+type TryCall = Box<dyn FnMut(Option<&mut View>, CallContext) -> Option<RetryWhen> + Send>;
 
 struct Parked {
-    retry: Retry,
-    thread: Thread,
-    is_interrupted: bool,
+    try_call: TryCall,
+    call: CallContext,
     /// When the call began to wait for locks.
     lock_wait_since: Option<Instant>,
     due: Due,
@@ -84,62 +59,43 @@ struct DispatcherState {
     second_thread: Option<Option<Instant>>,
 }
 
-impl DispatcherState {
-    /// Ends the waiters' turns whose time is up. Returns when the next one ends.
-    fn expire_turns(&mut self) -> Option<Instant> {
-        self.view.as_mut()?.files.waiters.expire_turns()
-    }
-}
-
 #[derive(Clone)]
 pub struct Dispatcher {
     state: Arc<Mutex<DispatcherState>>,
-    backing: Backing,
+    pub backing: Backing,
 }
 
 impl Dispatcher {
     pub fn new(backing: Backing) -> Self {
-        let view = Some(View::new(backing.clone()));
+        let view = Some(View::new(Tree::new(backing.clone())));
         let state = DispatcherState { view, parked: BTreeMap::new(), second_thread: None };
         Self { state: Arc::new(Mutex::new(state)), backing }
     }
 
-    pub fn backing(&self) -> &Backing {
-        &self.backing
-    }
-
     /// Makes a call that never waits.
-    pub fn at_once<T>(&self, call: impl FnOnce(&mut View) -> Result<T>, answer: impl FnOnce(Result<T>)) {
+    pub fn at_once<T>(&self, act: impl FnOnce(&mut View) -> Result<T>, respond: impl FnOnce(Result<T>)) {
         let state = &mut *self.state.lock();
-        answer(
-            state
-                .view
-                .as_mut()
-                .map_or(Err(Error::Closed), |view| view.run(call))
-                .inspect_err(refusal_recorder(&self.backing)),
-        );
+        respond(run(state.view.as_mut(), LockWait::LastTry, act));
     }
 
-    /// Retries a call until it has a result. `answer` is called once, perhaps later and on another thread.
+    /// Retries `act` until it has a result. `respond` is called once, perhaps later and on another thread.
     pub fn serve<T>(
         &self,
-        (request, thread): (RequestId, Thread),
-        mut call: impl FnMut(&mut View, CallContext) -> Result<T> + Send + 'static,
-        answer: impl FnOnce(Result<T>) + Send + 'static,
+        call: CallContext,
+        respond: impl FnOnce(Result<T>) + Send + 'static,
+        mut act: impl FnMut(&mut View, CallContext) -> Result<T> + Send + 'static,
     ) {
-        let mut answer = Some(answer);
-        let record_refusal = refusal_recorder(&self.backing);
-        let retry: Retry = Box::new(move |view, context| {
-            match view.map_or(Err(Error::Closed), |view| view.run(|view| call(view, context))) {
-                Err(Error::Later(later)) => return Some(later),
-                Err(error) if should_retry(&error, context.lock_wait) => return Some(Later::Soon),
-                result => answer.take().map(|answer| answer(result.inspect_err(&record_refusal))),
-            };
-            None
+        let mut respond = Some(respond);
+        let try_call: TryCall = Box::new(move |view, call| match run(view, call.lock_wait, |view| act(view, call)) {
+            Err(Error::MustWait(when)) => Some(when),
+            Err(error) if error.should_retry(call.lock_wait) => Some(RetryWhen::Soon),
+            result => {
+                respond.take()?(result);
+                None
+            }
         });
         let state = &mut *self.state.lock();
-        let parked = Parked { retry, thread, is_interrupted: false, lock_wait_since: None, due: Due::default() };
-        self.try_call(state, request, parked);
+        self.try_or_park(state, Parked { try_call, call, lock_wait_since: None, due: Due::default() });
         self.schedule_turn_expiry(state);
     }
 
@@ -147,7 +103,7 @@ impl Dispatcher {
     pub fn interrupt(&self, request: RequestId) {
         let state = &mut *self.state.lock();
         if let Some(parked) = state.parked.remove(&request) {
-            self.try_call(state, request, Parked { is_interrupted: true, ..parked });
+            self.try_or_park(state, Parked { call: CallContext { is_interrupted: true, ..parked.call }, ..parked });
             self.schedule_turn_expiry(state);
         }
     }
@@ -156,47 +112,48 @@ impl Dispatcher {
     pub fn close(&self) {
         let state = &mut *self.state.lock();
         if let Some(mut view) = state.view.take() {
-            view.files.drafts.abandon_all(&view.tree);
+            view.drafts.abandon_all(&view.tree);
         }
-        for (request, parked) in std::mem::take(&mut state.parked) {
-            self.try_call(state, request, parked);
+        for parked in std::mem::take(&mut state.parked).into_values() {
+            self.try_or_park(state, parked);
         }
     }
 
-    fn try_call(&self, state: &mut DispatcherState, request: RequestId, mut parked: Parked) {
+    fn try_or_park(&self, state: &mut DispatcherState, mut parked: Parked) {
         let clock = self.backing.clock();
         let version = self.backing.mailbox.version();
         let swarm_version = self.backing.queue.swarm().version();
         let lock_wait = LockWait::after(parked.lock_wait_since.map_or(Duration::ZERO, |since| clock.since(since)));
-        let context = CallContext { request, thread: parked.thread, lock_wait, is_interrupted: parked.is_interrupted };
+
         let now = clock.instant();
-        let Some(later) = (parked.retry)(state.view.as_mut(), context) else {
+        let Some(when) = (parked.try_call)(state.view.as_mut(), CallContext { lock_wait, ..parked.call }) else {
             if let Some(view) = &mut state.view {
-                view.files.waiters.end_wait(request);
+                view.waiters.end_wait(parked.call.request);
             }
             return;
         };
-        let after = |timeout: Option<Duration>| Due {
-            time: timeout.map(|timeout| clock.instant() + timeout),
-            ..Due::default()
+        let (timeout, due) = match when {
+            RetryWhen::Soon => (Some(POLL_INTERVAL), Due::default()),
+            RetryWhen::MailboxChanges(timeout) => (timeout, Due { version: Some(version), ..Due::default() }),
+            RetryWhen::SwarmChanges(timeout) => (timeout, Due { swarm_version: Some(swarm_version), ..Due::default() }),
         };
-        parked.due = match later {
-            Later::Soon => after(Some(SOON)),
-            Later::Mail(timeout) => Due { version: Some(version), ..after(timeout) },
-            Later::Swarm(timeout) => Due { swarm_version: Some(swarm_version), ..after(timeout) },
-        };
-        parked.lock_wait_since = if later == Later::Soon { parked.lock_wait_since.or(Some(now)) } else { None };
+        parked.due = Due { time: timeout.map(|timeout| clock.instant() + timeout), ..due };
+        parked.lock_wait_since = if when == RetryWhen::Soon { parked.lock_wait_since.or(Some(now)) } else { None };
         if parked.due.swarm_version.is_some() {
             self.backing.queue.changes().add_follower(&self.backing.mailbox.changes);
         }
         self.wake_second_thread_by(state, parked.due.time);
+        state.parked.insert(parked.call.request, parked);
+    }
 
-        state.parked.insert(request, parked);
+    /// Ends the waiters' turns whose time is up. Returns when the next turn ends.
+    fn expire_turns(&self, state: &mut DispatcherState) -> Option<Instant> {
+        state.view.as_mut()?.waiters.expire_turns(self.backing.clock().instant())
     }
 
     /// Makes sure that the second thread wakes when the next waiter's turn ends.
     fn schedule_turn_expiry(&self, state: &mut DispatcherState) {
-        if let Some(due) = state.expire_turns() {
+        if let Some(due) = self.expire_turns(state) {
             self.wake_second_thread_by(state, Some(due));
         }
     }
@@ -228,31 +185,25 @@ impl Dispatcher {
             let version = self.backing.mailbox.version();
             let now = clock.instant();
             let swarm_version = self.backing.queue.swarm().version();
-            let is_due = |Parked { due, .. }: &Parked| {
+            let is_due = |Parked { due, .. }: &&Parked| {
                 due.time.is_some_and(|time| time <= now)
                     || due.version.is_some_and(|seen| seen != version)
                     || due.swarm_version.is_some_and(|seen| seen != swarm_version)
             };
-            let due: Vec<RequestId> = self
-                .state
-                .lock()
-                .parked
-                .iter()
-                .filter(|(_, parked)| is_due(parked))
-                .map(|(&request, _)| request)
-                .collect();
-            // The lock is taken for each, so that new calls get in between.
+            let due =
+                Vec::from_iter(self.state.lock().parked.values().filter(is_due).map(|parked| parked.call.request));
+            // Take the lock for each call, so that new calls get in between.
             for request in due {
                 let state = &mut *self.state.lock();
                 if let Some(parked) = state.parked.remove(&request) {
-                    self.try_call(state, request, parked);
+                    self.try_or_park(state, parked);
                 }
             }
             let mut state = self.state.lock();
             if !state.parked.values().any(|parked| parked.due.swarm_version.is_some()) {
                 self.backing.queue.changes().remove_follower(changes);
             }
-            let timer = state.expire_turns();
+            let timer = self.expire_turns(&mut state);
             let wakes = state.parked.values().filter_map(|parked| parked.due.time).chain(timer).min();
             state.second_thread = (wakes.is_some() || !state.parked.is_empty()).then_some(wakes);
             if state.second_thread.is_none() {

@@ -80,11 +80,8 @@ impl DraftBuffer {
 
     /// Fails with the cause of the refusal, if the draft has been refused.
     pub fn check_not_refused(&self) -> Result<()> {
-        if let DraftStage::Refused { cause, .. } = &self.stage {
-            Err(Error::DraftRefused(cause.clone()))
-        } else {
-            Ok(())
-        }
+        let DraftStage::Refused { cause, .. } = &self.stage else { return Ok(()) };
+        Err(Error::DraftRefused(cause.clone()))
     }
 
     pub fn size_limit(&self) -> usize {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::queue;
+use crate::queue::{self, LockWait};
 use crate::sys::text::printable_path;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -16,7 +16,7 @@ pub enum Error {
     Queue(#[from] queue::Error),
     /// The call has changed nothing yet, and is to be parked and retried.
     #[error("it has to wait")]
-    Later(Later),
+    MustWait(RetryWhen),
     /// The draft has been refused, and every later call on it gets the same error.
     #[error(transparent)]
     DraftRefused(Arc<Error>),
@@ -53,6 +53,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the call should be parked and retried.
+    pub(super) fn should_retry(&self, lock_wait: LockWait) -> bool {
+        matches!((self, lock_wait), (Self::MustWait(_), _) | (Self::Queue(queue::Error::Locked(_)), LockWait::Brief))
+    }
+
     /// Whether a rule or a limit has refused the call. A refused send is explained in `failed/` instead.
     pub(super) fn is_refusal(&self) -> bool {
         match self {
@@ -65,15 +70,15 @@ impl Error {
     }
 }
 
-/// What a call waits for.
+/// When a parked call is tried again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Later {
-    /// Something that raises no signal, such as another process's lock.
+pub enum RetryWhen {
+    /// The call polls for something that raises no signal, such as another process's lock.
     Soon,
-    /// A change to this mailbox, or else the end of this timeout.
-    Mail(Option<Duration>),
-    /// A change to any mailbox, or else the end of this timeout.
-    Swarm(Option<Duration>),
+    /// This mailbox changes, or else this timeout ends.
+    MailboxChanges(Option<Duration>),
+    /// Any mailbox changes, or else this timeout ends.
+    SwarmChanges(Option<Duration>),
 }
 
 #[derive(Debug, thiserror::Error)]

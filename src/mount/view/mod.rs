@@ -1,7 +1,7 @@
 //! The tree that agents see: what each path means, the drafts being written, and the virtual files.
 //!
 //! `docs/semantics.md` says what each call does. Each file here uses only those after it in this order: dispatcher,
-//! open_files, writing, tree, control, nodes, virtual_file, texts, waiters, draft, backing, call, error.
+//! open_files, writing, control, tree, nodes, virtual_file, texts, waiters, draft, backing, call, error.
 
 mod backing;
 mod call;
@@ -21,8 +21,8 @@ mod writing;
 mod tests;
 
 pub use self::backing::Backing;
-pub use self::call::{Attributes, CallContext, HandleId, NodeId, ReadRange, RequestId, SetAttr};
-pub use self::dispatcher::{Dispatcher, View};
-pub use self::error::{Error, Limit, NotAllowed, Result};
-pub use self::open_files::{OpenResult, ReadData};
+pub use self::call::{Attributes, CallContext, ChildName, HandleId, NodeId, ReadRange, RequestId, SetAttr};
+pub use self::dispatcher::Dispatcher;
+pub use self::error::{Error, Limit, NotAllowed, Result, RetryWhen};
+pub use self::open_files::{Created, OpenResult, ReadData, View};
 pub use self::tree::LookupResult;

@@ -1,7 +1,6 @@
 //! Calls on open files. Plain files are handled here; drafts and virtual files are handled by their own modules.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -11,7 +10,7 @@ use std::sync::{Arc, Weak};
 use rustix::fs::{Mode, OFlags};
 
 use super::backing::Budgeted;
-use super::control::{Control, Surroundings};
+use super::control::Control;
 use super::draft::{DEFAULT_PERMISSIONS, SharedDraft};
 use super::nodes::{LinkState, Node, NodeKind};
 use super::tree::Tree;
@@ -19,7 +18,8 @@ use super::virtual_file::{FileText, VirtualName, VirtualNode};
 use super::waiters::Waiters;
 use super::writing::OpenDrafts;
 use super::{
-    Attributes, CallContext, Error, HandleId, Limit, LookupResult, NodeId, NotAllowed, ReadRange, Result, SetAttr,
+    Attributes, CallContext, ChildName, Error, HandleId, Limit, LookupResult, NodeId, NotAllowed, ReadRange, Result,
+    SetAttr,
 };
 use crate::queue::Forbidden;
 use crate::queue::work::moves;
@@ -29,6 +29,8 @@ use crate::sys::files;
 /// Open files are limited, since each may use one of the daemon's descriptors.
 const MAX_HANDLES: usize = 4096;
 const WRITE_FLAGS: OFlags = OFlags::WRONLY.union(OFlags::RDWR).union(OFlags::TRUNC);
+/// The flags that apply to a stored file. `O_APPEND` does not, since the kernel gives every write an offset.
+const PASSED_FLAGS: OFlags = WRITE_FLAGS.union(OFlags::EXCL);
 
 #[derive(Clone, Copy, Debug)]
 pub struct OpenResult {
@@ -37,6 +39,8 @@ pub struct OpenResult {
     pub is_direct: bool,
     pub wants_flush: bool,
 }
+
+pub type Created = (LookupResult, OpenResult);
 
 pub struct ReadData {
     pub bytes: Vec<u8>,
@@ -63,16 +67,18 @@ enum OpenFile {
     Control(Control),
 }
 
-pub struct OpenFiles {
+/// All the state of one mount.
+pub struct View {
+    pub tree: Tree,
     handles: HashMap<HandleId, OpenFile>,
     last_id: u64,
     pub(super) drafts: OpenDrafts,
     pub(super) waiters: Waiters,
 }
 
-impl OpenFiles {
-    pub(super) fn new(waiters: Waiters) -> Self {
-        Self { handles: HashMap::new(), last_id: 0, drafts: OpenDrafts::default(), waiters }
+impl View {
+    pub(super) fn new(tree: Tree) -> Self {
+        Self { tree, handles: HashMap::new(), last_id: 0, drafts: OpenDrafts::default(), waiters: Waiters::default() }
     }
 
     fn next_id(&mut self) -> Result<HandleId> {
@@ -87,8 +93,9 @@ impl OpenFiles {
         OpenResult { handle: id, is_direct, wants_flush }
     }
 
-    pub fn open(&mut self, tree: &mut Tree, node: NodeId, flags: OFlags, context: CallContext) -> Result<OpenResult> {
+    pub fn open(&mut self, node: NodeId, flags: OFlags, call: CallContext) -> Result<OpenResult> {
         let id = self.next_id()?;
+        let tree = &mut self.tree;
         let writes = flags.intersects(WRITE_FLAGS);
         let Node { path, kind, .. } = tree.nodes.get_mut(node)?;
         let handle = match (kind.draft(), kind) {
@@ -96,46 +103,42 @@ impl OpenFiles {
                 OpenFile::Control(Control::default())
             }
             (_, NodeKind::Virtual(_)) if writes => return Err(Error::ReadOnly),
-            (_, NodeKind::Virtual(file)) => {
-                let blocks = !flags.contains(OFlags::NONBLOCK);
-                match file.open(&tree.backing, &mut self.waiters, id, blocks, context) {
+            (_, NodeKind::Virtual(file)) if file.name.is_wait() && !flags.contains(OFlags::NONBLOCK) => {
+                match file.wait(&tree.backing, &mut self.waiters, id, call) {
                     // After Ctrl-Z, `cat` gives up on an interrupted open but retries an interrupted read. So the open
                     // succeeds, and the read continues the wait.
-                    Err(Error::Interrupted) if !context.thread.has_signal_to_handle() => {}
+                    Err(Error::Interrupted) if !call.thread.has_signal_to_handle() => {}
                     opened => opened?,
                 }
-                OpenFile::Virtual { node, blocks, text: None }
+                OpenFile::Virtual { node, blocks: true, text: None }
+            }
+            (_, NodeKind::Virtual(file)) => {
+                file.check_exists(&tree.backing)?;
+                OpenFile::Virtual { node, blocks: false, text: None }
             }
             (draft, _) if writes && is_buffered(path) => {
                 let permissions = draft.map_or(DEFAULT_PERMISSIONS, |draft| draft.lock().permissions);
-                self.drafts.open(tree, id, node, flags, permissions, context)?;
+                self.drafts.open(tree, id, node, flags, permissions, call)?;
                 OpenFile::DraftWriter
             }
             (Some(draft), _) => OpenFile::DraftReader(draft),
             _ if writes && Entry::of(path).is_protected() => return Err(Forbidden::ProtectedMail(path.clone()).into()),
             _ => {
                 let stored = tree.backing.stored_path(path)?;
-                let file = tree.backing.directory.open_file(&stored, stored_flags(flags), Mode::empty())?;
+                let file = tree.backing.directory.open_file(&stored, flags & PASSED_FLAGS, Mode::empty())?;
                 file_handle(tree, node, file, false)?
             }
         };
         Ok(self.add(id, handle))
     }
 
-    pub fn create(
-        &mut self,
-        tree: &mut Tree,
-        parent: NodeId,
-        name: &OsStr,
-        flags: OFlags,
-        permissions: u32,
-        context: CallContext,
-    ) -> Result<(LookupResult, OpenResult)> {
+    pub fn create(&mut self, name: &ChildName, flags: OFlags, permissions: u32, call: CallContext) -> Result<Created> {
         let id = self.next_id()?;
-        let path = tree.changeable_path(parent, name)?;
+        let tree = &mut self.tree;
+        let path = tree.changeable_path(name)?;
         if is_buffered(&path) && !tree.restamps.is_hidden(&path) {
             let node = tree.nodes.add_new(path, NodeKind::Draft(Weak::new()));
-            let opened = self.drafts.open(tree, id, node, flags, permissions & 0o7777, context);
+            let opened = self.drafts.open(tree, id, node, flags, permissions & 0o7777, call);
             opened.inspect_err(|_| tree.nodes.forget(node, 1))?;
             let found = LookupResult { node, attributes: tree.attributes(node)?, is_cacheable: false };
             return Ok((found, self.add(id, OpenFile::DraftWriter)));
@@ -146,34 +149,35 @@ impl OpenFiles {
             return Err(Forbidden::ReservedForMail(path).into());
         }
         let mode = Mode::from_raw_mode(permissions);
-        let file = tree.backing.directory.open_file(&path, stored_flags(flags) | OFlags::CREATE, mode)?;
+        let file = tree.backing.directory.open_file(&path, (flags & PASSED_FLAGS) | OFlags::CREATE, mode)?;
         tree.restamps.record_new_file(&path);
         let found = tree.find_stored(path)?;
         let handle = file_handle(tree, found.node, file, is_incoming_mail)?;
         Ok((found, self.add(id, handle)))
     }
 
-    pub fn read(&mut self, tree: &mut Tree, id: HandleId, range: ReadRange, context: CallContext) -> Result<ReadData> {
-        let Tree { backing, nodes, drafts, .. } = tree;
-        let budget = &backing.budget;
+    pub fn read(&mut self, id: HandleId, range: ReadRange, call: CallContext) -> Result<ReadData> {
+        let tree = &mut self.tree;
         let bytes = match self.handles.get_mut(&id).ok_or(Error::BadHandle)? {
             OpenFile::File { file, .. } => read_fully(file, range)?,
             OpenFile::DraftReader(draft) => range.slice(&draft.lock().text).to_vec(),
             OpenFile::DraftWriter => {
                 range.slice(&self.drafts.draft_of(id).ok_or(Error::BadHandle)?.lock().text).to_vec()
             }
-            OpenFile::Control(control) => {
-                control.read(Surroundings { backing, drafts, waiters: &mut self.waiters, budget }, range, context)?
-            }
+            OpenFile::Control(control) => range.slice(control.read(tree, &mut self.waiters, call)?).to_vec(),
             OpenFile::Virtual { node, blocks, text } => {
+                let Tree { backing, nodes, .. } = tree;
                 let NodeKind::Virtual(file) = &mut nodes.get_mut(*node)?.kind else { return Err(Error::BadHandle) };
                 let text = match text {
                     Some(text) => text,
                     None => {
                         if *blocks && let Some(reader) = file.waiting_reader(backing) {
-                            self.waiters.await_claim(id, &reader, range, context)?;
+                            // `sendfile` keeps its output locked during a read, so it relies on the check at `open`.
+                            let check_output = |()| if range.is_cached { Ok(()) } else { call.check_output_is_read() };
+                            let ready = self.waiters.await_work(backing, &reader, call).and_then(check_output);
+                            ready.inspect_err(|_| self.waiters.end_turn(id))?;
                         }
-                        let first = file.read(backing, &mut self.waiters, *blocks, context)?;
+                        let first = file.read(backing, blocks.then_some(&mut self.waiters), call)?;
                         self.waiters.end_turn(id);
                         text.insert(first)
                     }
@@ -185,9 +189,9 @@ impl OpenFiles {
         Ok(ReadData { bytes, last_byte: None })
     }
 
-    pub fn write(&mut self, tree: &mut Tree, id: HandleId, offset: u64, data: &[u8]) -> Result<()> {
+    pub fn write(&mut self, id: HandleId, offset: u64, data: &[u8]) -> Result<()> {
         match self.handles.get_mut(&id).ok_or(Error::BadHandle)? {
-            OpenFile::File { file, node, is_incoming_mail } => match tree.nodes.get(*node)? {
+            OpenFile::File { file, node, is_incoming_mail } => match self.tree.nodes.get(*node)? {
                 Node { kind: NodeKind::Stored { link_state: LinkState::Sent, .. }, path, .. } => {
                     Err(NotAllowed::AlreadySent(path.clone()).into())
                 }
@@ -197,21 +201,21 @@ impl OpenFiles {
                 }
                 _ => Ok(file.write_all_at(data, offset)?),
             },
-            OpenFile::DraftWriter => self.drafts.write(tree, id, offset, data),
-            OpenFile::Control(control) => control.write(&tree.backing.budget, data),
+            OpenFile::DraftWriter => self.drafts.write(&mut self.tree, id, offset, data),
+            OpenFile::Control(control) => control.write(&self.tree.backing.budget, data),
             _ => Err(Error::BadHandle),
         }
     }
 
     /// Sets attributes, for `chmod`, `truncate` and the like.
-    pub fn set_attr(&mut self, tree: &mut Tree, node: NodeId, change: SetAttr) -> Result<Attributes> {
-        let Node { path, kind, .. } = tree.nodes.get(node)?;
+    pub fn set_attr(&mut self, node: NodeId, change: SetAttr) -> Result<Attributes> {
+        let Node { path, kind, .. } = self.tree.nodes.get(node)?;
         match (kind, kind.draft()) {
             (NodeKind::Virtual(_), _) => return Err(NotAllowed::ReservedName(path.clone()).into()),
-            (_, Some(draft)) => self.drafts.set_attr(tree, node, &draft, change)?,
-            (_, None) => tree.set_attr(node, change.handle.and_then(|id| self.file(id)), change)?,
+            (_, Some(draft)) => self.drafts.set_attr(&mut self.tree, node, &draft, change)?,
+            (_, None) => self.tree.set_attr(node, change.handle.and_then(|id| self.file(id)), change)?,
         }
-        tree.attributes(node)
+        self.tree.attributes(node)
     }
 
     fn file(&self, id: HandleId) -> Option<&File> {
@@ -223,27 +227,27 @@ impl OpenFiles {
     }
 
     /// Syncs a file or a directory. A draft needs no sync: it is durable once it is sent.
-    pub fn sync(&self, tree: &Tree, node: NodeId, id: HandleId) -> Result<()> {
+    pub fn sync(&self, node: NodeId, id: HandleId) -> Result<()> {
         match self.handles.get(&id) {
             Some(OpenFile::File { file, .. }) => Ok(file.sync_all()?),
-            Some(OpenFile::Listing(_)) => Ok(tree.backing.directory.sync(&tree.nodes.get(node)?.path)?),
+            Some(OpenFile::Listing(_)) => Ok(self.tree.backing.directory.sync(&self.tree.nodes.get(node)?.path)?),
             _ => self.drafts.draft_of(id).map_or(Ok(()), |draft| draft.lock().check_not_refused()),
         }
     }
 
-    pub fn flush(&mut self, tree: &mut Tree, id: HandleId, context: CallContext) -> Result<()> {
+    pub fn flush(&mut self, id: HandleId, call: CallContext) -> Result<()> {
         match self.handles.get(&id) {
             Some(OpenFile::File { node, is_incoming_mail: true, .. }) => {
-                Ok(moves::sync_written_file(&tree.backing.mailbox, &tree.nodes.get(*node)?.path)?)
+                Ok(moves::sync_written_file(&self.tree.backing.mailbox, &self.tree.nodes.get(*node)?.path)?)
             }
-            _ => self.drafts.flush(tree, id, context),
+            _ => self.drafts.flush(&mut self.tree, id, call),
         }
     }
 
-    pub fn release(&mut self, tree: &mut Tree, id: HandleId, context: CallContext) -> Result<()> {
+    pub fn release(&mut self, id: HandleId, call: CallContext) -> Result<()> {
         self.handles.remove(&id);
         self.waiters.end_turn(id);
-        self.drafts.release(tree, id, context.lock_wait)
+        self.drafts.release(&mut self.tree, id, call.lock_wait)
     }
 
     pub fn open_dir(&mut self) -> Result<HandleId> {
@@ -252,14 +256,14 @@ impl OpenFiles {
     }
 
     /// Returns the entries from `offset` on, out of a listing that is taken when `offset` is 0.
-    pub fn read_dir(&mut self, tree: &Tree, node: NodeId, id: HandleId, offset: u64) -> Result<&[DirEntry]> {
+    pub fn read_dir(&mut self, node: NodeId, id: HandleId, offset: u64) -> Result<&[DirEntry]> {
         let Some(OpenFile::Listing(listing)) = self.handles.get_mut(&id) else { return Err(Error::BadHandle) };
         if offset == 0 {
             *listing = None;
-            tree.backing.budget.check()?;
-            let entries = tree.list(node)?;
+            self.tree.backing.budget.check()?;
+            let entries = self.tree.list(node)?;
             let bytes = entries.iter().map(|entry| size_of::<DirEntry>() + entry.name.len()).sum();
-            *listing = Some(tree.backing.budget.charge(entries, bytes));
+            *listing = Some(self.tree.backing.budget.charge(entries, bytes));
         }
         let rest = || listing.as_ref()?.get(usize::try_from(offset).ok()?..);
         Ok(rest().unwrap_or_default())
@@ -279,11 +283,6 @@ fn file_handle(tree: &mut Tree, node: NodeId, file: File, is_incoming_mail: bool
         open.push(Arc::downgrade(&file));
     }
     Ok(OpenFile::File { file, node, is_incoming_mail })
-}
-
-/// Returns the flags for opening the stored file. `O_APPEND` is dropped, since the kernel gives every write an offset.
-fn stored_flags(flags: OFlags) -> OFlags {
-    flags & (WRITE_FLAGS | OFlags::EXCL)
 }
 
 /// Reads until `len` bytes or the end of the file, since the kernel treats a short read as the end.

@@ -1,7 +1,6 @@
 //! Random calls on a view, with no kernel, against a model of what its caller should see.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::channel;
@@ -13,7 +12,7 @@ use proptest::test_runner::RngSeed;
 use rustix::fs::OFlags;
 use tempfile::TempDir;
 
-use super::{Backing, CallContext, Dispatcher, Error, HandleId, NodeId, ReadRange, RequestId, Result, View};
+use super::{Backing, CallContext, ChildName, Dispatcher, Error, HandleId, NodeId, ReadRange, RequestId, Result, View};
 use crate::project::{Checkout, Project, ReceiveMode, Role, Settings};
 use crate::queue::{LockWait, ProcessKind, Queue};
 use crate::store::{Directories, Overwrite};
@@ -64,28 +63,28 @@ impl TestMount {
         path.as_ref().iter().try_fold(NodeId::ROOT, |dir, name| self.call(|view| Ok(view.tree.lookup(dir, name)?.node)))
     }
 
-    fn split_path<'a>(&self, path: &'a str) -> (NodeId, &'a OsStr) {
+    fn child(&self, path: &str) -> ChildName {
         let (dir, name) = path.rsplit_once('/').unwrap();
-        (self.node(dir).unwrap(), OsStr::new(name))
+        ChildName { parent: self.node(dir).unwrap(), name: name.into() }
     }
 
     /// Opens `path` for writing, as a shell's `>` does.
     fn create(&self, path: &str) -> Result<HandleId> {
         let flags = OFlags::WRONLY | OFlags::TRUNC;
-        let (dir, name) = self.split_path(path);
+        let name = self.child(path);
         let opened = match self.node(path) {
-            Ok(node) => self.call(|view| view.files.open(&mut view.tree, node, flags, CONTEXT))?,
-            Err(_) => self.call(|view| view.files.create(&mut view.tree, dir, name, flags, 0o644, CONTEXT))?.1,
+            Ok(node) => self.call(|view| view.open(node, flags, CONTEXT))?,
+            Err(_) => self.call(|view| view.create(&name, flags, 0o644, CONTEXT))?.1,
         };
         Ok(opened.handle)
     }
 
     fn write(&self, handle: HandleId, offset: usize, text: &str) -> Result<()> {
-        self.call(|view| view.files.write(&mut view.tree, handle, offset as u64, text.as_bytes()))
+        self.call(|view| view.write(handle, offset as u64, text.as_bytes()))
     }
 
     fn close(&self, handle: HandleId) -> Result<()> {
-        self.call(|view| view.files.release(&mut view.tree, handle, CONTEXT))
+        self.call(|view| view.release(handle, CONTEXT))
     }
 
     fn put(&self, path: &str, text: &str) -> Result<()> {
@@ -95,16 +94,16 @@ impl TestMount {
 
     fn cat(&self, path: &str) -> String {
         let node = self.node(path).unwrap();
-        let handle = self.call(|view| view.files.open(&mut view.tree, node, OFlags::RDONLY, CONTEXT)).unwrap().handle;
-        let read = self.call(|view| view.files.read(&mut view.tree, handle, WHOLE, CONTEXT)).unwrap();
+        let handle = self.call(|view| view.open(node, OFlags::RDONLY, CONTEXT)).unwrap().handle;
+        let read = self.call(|view| view.read(handle, WHOLE, CONTEXT)).unwrap();
         self.close(handle).unwrap();
         String::from_utf8(read.bytes).unwrap()
     }
 
     fn rename(&self, from: &str, to: &str) -> Result<()> {
-        let (dir, name) = self.split_path(from);
-        let (new_dir, new_name) = self.split_path(to);
-        self.call(|view| view.tree.rename(dir, name, new_dir, new_name, Overwrite::Yes, CONTEXT))
+        let from = self.child(from);
+        let to = self.child(to);
+        self.call(|view| view.tree.rename(&from, &to, Overwrite::Yes, CONTEXT))
     }
 
     /// The paths of the handoffs in `dir`, sorted.
@@ -208,8 +207,8 @@ impl Model {
                 self.send(message);
             }
             Operation::Unlink(name) => {
-                let (dir, name) = mount.split_path(name);
-                mount.call(|view| view.tree.unlink(dir, name, CONTEXT)).unwrap();
+                let name = mount.child(name);
+                mount.call(|view| view.tree.unlink(&name, CONTEXT)).unwrap();
             }
             Operation::SendByRename(name) => {
                 let message = self.new_message();
@@ -248,9 +247,9 @@ impl Model {
                 let folders = ["sent", "inbox/new", "inbox/in_process", "inbox/completed"];
                 let paths: Vec<String> = folders.iter().flat_map(|folder| mount.mail_in(folder)).collect();
                 let path: &String = index.get(&paths);
-                let (dir, name) = mount.split_path(path);
+                let name = mount.child(path);
                 assert!(mount.create(path).is_err() && mount.rename(path, "outbox/tmp/stolen").is_err());
-                assert!(mount.call(|view| view.tree.unlink(dir, name, CONTEXT)).is_err());
+                assert!(mount.call(|view| view.tree.unlink(&name, CONTEXT)).is_err());
             }
             Operation::Finish(_) | Operation::Tamper(_) => {}
         }
@@ -290,12 +289,11 @@ fn a_parked_open_is_answered_by_mail_or_an_interrupt_or_the_end_of_the_mount() {
         let node = mount.node(format!("inbox/wait@w{number}")).unwrap();
         let answer = answer.clone();
         let open = move |view: &mut View, context: CallContext| {
-            let handle = view.files.open(&mut view.tree, node, OFlags::RDONLY, context)?.handle;
-            view.files.read(&mut view.tree, handle, WHOLE, context).map(|read| read.bytes)
+            let handle = view.open(node, OFlags::RDONLY, context)?.handle;
+            view.read(handle, WHOLE, context).map(|read| read.bytes)
         };
-        mount
-            .dispatcher
-            .serve((RequestId(number), Thread(0)), open, move |result| answer.send((number, result)).unwrap());
+        let respond = move |result| answer.send((number, result)).unwrap();
+        mount.dispatcher.serve(CallContext { request: RequestId(number), ..CONTEXT }, respond, open);
     }
     let next_answer = || answers.recv_timeout(Duration::from_secs(60)).unwrap();
     assert!(answers.try_recv().is_err());

@@ -11,7 +11,7 @@ use rustix::fs::{Mode, OFlags};
 use super::draft::{DEFAULT_PERMISSIONS, DraftBuffer, DraftStage, NamedDrafts, SharedDraft};
 use super::nodes::{LinkState, NodeKind, Nodes};
 use super::virtual_file::{VirtualName, VirtualNode};
-use super::{Attributes, Backing, CallContext, Error, NodeId, NotAllowed, Result, SetAttr};
+use super::{Attributes, Backing, CallContext, ChildName, Error, NodeId, NotAllowed, Result, SetAttr};
 use crate::handoff::Verdict;
 use crate::queue::work::{moves, pools};
 use crate::queue::{self, Forbidden, LockWait, Origin, Submission};
@@ -47,9 +47,9 @@ impl Tree {
     }
 
     /// Returns the path of a name that is to be created, moved or removed. Fails if the name is reserved.
-    pub(super) fn changeable_path(&self, parent: NodeId, name: &OsStr) -> Result<PathBuf> {
-        let path = self.nodes.get(parent)?.path.join(name);
-        if VirtualName::at(&path).is_some() || is_private(&path) {
+    pub(super) fn changeable_path(&self, child: &ChildName) -> Result<PathBuf> {
+        let path = self.nodes.get(child.parent)?.path.join(&child.name);
+        if VirtualName::at(&path).is_some() || layout::is_private(&child.name) {
             return Err(NotAllowed::ReservedName(path).into());
         }
         Ok(path)
@@ -60,11 +60,8 @@ impl Tree {
         if let Some(name) = VirtualName::at(&path) {
             let file = VirtualNode::new(name, self.backing.clock().file_time());
             let attributes = file.attributes(&path);
-            return Ok(LookupResult {
-                node: self.nodes.add_new(path, NodeKind::Virtual(file)),
-                attributes,
-                is_cacheable: false,
-            });
+            let node = self.nodes.add_new(path, NodeKind::Virtual(file));
+            return Ok(LookupResult { node, attributes, is_cacheable: false });
         }
         if let Some(draft) = self.drafts.get(&path) {
             let node = self.nodes.add_new(path, NodeKind::Draft(Arc::downgrade(&draft)));
@@ -84,18 +81,16 @@ impl Tree {
     }
 
     pub(super) fn find_stored(&mut self, path: PathBuf) -> Result<LookupResult> {
-        let attributes =
-            Attributes::of_stored(&self.backing.directory.open_path_only(&self.backing.stored_path(&path)?)?)?;
+        let stored = self.backing.stored_path(&path)?;
+        let attributes = Attributes::of_stored(&self.backing.directory.open_path_only(&stored)?)?;
         let is_cacheable = attributes.kind == FileKind::Directory && Entry::of(&path) == Entry::StandardDir;
-        Ok(LookupResult {
-            node: self.nodes.add_stored(path, attributes.inode, attributes.kind),
-            attributes,
-            is_cacheable,
-        })
+        let node = self.nodes.add_stored(path, attributes.inode, attributes.kind);
+        Ok(LookupResult { node, attributes, is_cacheable })
     }
 
-    pub fn forget(&mut self, node: NodeId, lookups: u64) {
+    pub fn forget(&mut self, node: NodeId, lookups: u64) -> Result<()> {
         self.nodes.forget(node, lookups);
+        Ok(())
     }
 
     pub fn attributes(&mut self, id: NodeId) -> Result<Attributes> {
@@ -152,7 +147,7 @@ impl Tree {
         let mut entries = self.backing.directory.list(dir)?;
         entries.retain(|entry| {
             let path = dir.join(&entry.name);
-            !(is_private(&path) || self.restamps.is_hidden(&path) || VirtualName::at(&path).is_some())
+            !(layout::is_private(&entry.name) || self.restamps.is_hidden(&path) || VirtualName::at(&path).is_some())
         });
         if dir == Folder::Outbox.path() {
             self.show_drafts(&mut entries);
@@ -178,23 +173,23 @@ impl Tree {
         }
     }
 
-    pub fn make_dir(&mut self, parent: NodeId, name: &OsStr, mode: u32, context: CallContext) -> Result<LookupResult> {
-        let path = self.changeable_path(parent, name)?;
+    pub fn make_dir(&mut self, name: &ChildName, mode: u32, call: CallContext) -> Result<LookupResult> {
+        let path = self.changeable_path(name)?;
         let make = || self.backing.directory.make_dir_with_mode(&path, Mode::from_raw_mode(mode));
-        moves::make_dir(&self.backing.mailbox, &path, context.lock_wait, make)?;
+        moves::make_dir(&self.backing.mailbox, &path, call.lock_wait, make)?;
         self.find_stored(path)
     }
 
-    pub fn remove_dir(&mut self, parent: NodeId, name: &OsStr, context: CallContext) -> Result<()> {
-        let path = self.changeable_path(parent, name)?;
-        moves::remove_dir(&self.backing.mailbox, &path, context.lock_wait)?;
+    pub fn remove_dir(&mut self, name: &ChildName, call: CallContext) -> Result<()> {
+        let path = self.changeable_path(name)?;
+        moves::remove_dir(&self.backing.mailbox, &path, call.lock_wait)?;
         self.nodes.detach(&path, LinkState::Unlinked);
         Ok(())
     }
 
     /// Removes a name. If the name is an open draft, its writer can still finish and send it.
-    pub fn unlink(&mut self, parent: NodeId, name: &OsStr, context: CallContext) -> Result<()> {
-        let path = self.changeable_path(parent, name)?;
+    pub fn unlink(&mut self, name: &ChildName, call: CallContext) -> Result<()> {
+        let path = self.changeable_path(name)?;
         if self.drafts.unlink(&path).is_some() {
             return Ok(self.backing.remove_unfinished(&path)?);
         }
@@ -202,7 +197,7 @@ impl Tree {
             return Ok(());
         }
         let stored = self.backing.stored_path(&path)?;
-        match moves::unlink(&self.backing.mailbox, &stored, || context.thread.is_git(), context.lock_wait) {
+        match moves::unlink(&self.backing.mailbox, &stored, || call.thread.is_git(), call.lock_wait) {
             // Another writer's draft may have been sent and removed since the kernel looked up the name.
             Err(error) if error.is_not_found() && Entry::of(&path).is_send() => {}
             removed => removed?,
@@ -212,17 +207,9 @@ impl Tree {
     }
 
     /// Sends a file, moves mail, or renames a plain file, depending on the two paths.
-    pub fn rename(
-        &mut self,
-        parent: NodeId,
-        name: &OsStr,
-        new_parent: NodeId,
-        new_name: &OsStr,
-        overwrite: Overwrite,
-        context: CallContext,
-    ) -> Result<()> {
-        let from = self.changeable_path(parent, name)?;
-        let to = self.changeable_path(new_parent, new_name)?;
+    pub fn rename(&mut self, from: &ChildName, to: &ChildName, overwrite: Overwrite, call: CallContext) -> Result<()> {
+        let from = self.changeable_path(from)?;
+        let to = self.changeable_path(to)?;
         if from == to {
             return Ok(());
         }
@@ -232,14 +219,14 @@ impl Tree {
         let stored = self.backing.stored_path(&from)?;
         if Entry::of(&to).is_send() && !is_mail(&stored) {
             match self.backing.directory.stat(&stored)?.kind {
-                FileKind::File => return self.send_file(&from, &stored, &to, context),
+                FileKind::File => return self.send_file(&from, &stored, &to, call),
                 FileKind::Other => return Err(NotAllowed::SpecialFile.into()),
                 FileKind::Directory => {}
             }
         }
         // The kernel believes that hidden mail is absent, so a no-replace rename over it must succeed.
         let overwrite = if self.restamps.is_hidden(&to) { Overwrite::Yes } else { overwrite };
-        moves::rename(&self.backing.mailbox, &stored, &to, overwrite, context.lock_wait)?;
+        moves::rename(&self.backing.mailbox, &stored, &to, overwrite, call.lock_wait)?;
         if to.starts_with(Folder::New.path()) {
             pools::try_return_to_pool(&self.backing.queue.swarm(), &self.backing.mailbox);
         }
@@ -249,7 +236,7 @@ impl Tree {
         Ok(())
     }
 
-    fn send_file(&mut self, from: &Path, stored: &Path, to: &Path, context: CallContext) -> Result<()> {
+    fn send_file(&mut self, from: &Path, stored: &Path, to: &Path, call: CallContext) -> Result<()> {
         let backing = &self.backing;
         let text = backing.mailbox.store.read(stored)?.ok_or(Error::NotFound)?;
         let origin = match Origin::of_file(stored) {
@@ -257,12 +244,12 @@ impl Tree {
             Some(Origin::Outbox(_)) | None => Origin::Written,
             Some(origin) => origin,
         };
-        let dir = context.thread.working_dir();
-        let mut submission = Submission::new(layout::file_name(to), &text, origin, context.lock_wait);
+        let dir = call.thread.working_dir();
+        let mut submission = Submission::new(layout::file_name(to), &text, origin, call.lock_wait);
         submission.author.dir = dir.as_deref();
         let verdict = backing.serve(|service| service.judge(&submission));
         if matches!(verdict, Verdict::Empty(_)) {
-            moves::rename(&backing.mailbox, stored, &layout::unfinished_path(to), Overwrite::Yes, context.lock_wait)?;
+            moves::rename(&backing.mailbox, stored, &layout::unfinished_path(to), Overwrite::Yes, call.lock_wait)?;
             self.drafts.unlink(to);
             self.nodes.rename(from, to);
             return Ok(());
@@ -306,14 +293,6 @@ impl Tree {
         self.drafts.unlink(from);
         Ok(())
     }
-
-    pub fn space(&self) -> Result<rustix::fs::StatVfs> {
-        Ok(self.backing.directory.space()?)
-    }
-}
-
-fn is_private(path: &Path) -> bool {
-    layout::is_private(layout::file_name(path))
 }
 
 /// Whether the file at `stored` is mail that has been received, sent or accepted for sending.

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::backing::Budgeted;
-use super::error::Later;
 use super::waiters::Waiters;
-use super::{Attributes, Backing, CallContext, Error, HandleId, ReadRange, Result, texts};
+use super::{Attributes, Backing, CallContext, Error, HandleId, ReadRange, Result, RetryWhen, texts};
 use crate::handoff::name;
 use crate::queue::Reader;
 use crate::service::request::{CONTROL_FILE, Caller};
@@ -53,7 +52,7 @@ impl VirtualName {
         matches!(self, Self::Readme | Self::Status)
     }
 
-    fn is_wait(&self) -> bool {
+    pub fn is_wait(&self) -> bool {
         matches!(self, Self::Wait(_) | Self::Sent(SentFile { is_wait: true, .. }))
     }
 
@@ -121,7 +120,7 @@ impl VirtualNode {
         if self.len.is_none() {
             match self.preview(backing) {
                 Ok(text) => self.record_len(&text),
-                Err(later @ Error::Later(_)) => return Err(later),
+                Err(error @ Error::MustWait(_)) => return Err(error),
                 // A store that cannot be read fails the read, not the `stat`.
                 Err(_) => {}
             }
@@ -129,60 +128,49 @@ impl VirtualNode {
         Ok(())
     }
 
-    /// Opens the file. If `blocks` is set, opening a `wait` file waits until there is something to read.
-    pub fn open(
-        &mut self,
-        backing: &Backing,
-        waiters: &mut Waiters,
-        handle: HandleId,
-        blocks: bool,
-        context: CallContext,
-    ) -> Result<()> {
-        let waits = blocks && self.name.is_wait();
+    /// Fails if the file is in `sent/` and its name matches no mail.
+    pub fn check_exists(&mut self, backing: &Backing) -> Result<()> {
+        let VirtualName::Sent(file) = &mut self.name else { return Ok(()) };
+        file.inquire(backing, |_| Ok(String::new())).map(drop)
+    }
+
+    /// Opens a `wait` file, which has to wait until there is something to read.
+    pub fn wait(&mut self, backing: &Backing, waiters: &mut Waiters, id: HandleId, call: CallContext) -> Result<()> {
         if let VirtualName::Sent(file) = &mut self.name {
-            // The inquiry fails if the suffix matches no mail.
             file.inquire(backing, |inquiry| {
-                if waits && inquiry.must_wait()? {
-                    return Err(waiters.block_sender(inquiry, context));
-                }
-                if waits {
-                    context.check_output_is_read()?;
-                }
+                waiters.await_outcomes(inquiry, call)?;
+                call.check_output_is_read()?;
                 Ok(String::new())
             })?;
-            waiters.release_sender(context.request, handle);
-        } else if blocks && let Some(reader) = self.waiting_reader(backing) {
-            waiters.await_work(&reader, context).and_then(|()| context.check_output_is_read())?;
-            waiters.give_turn(context.request, handle, reader);
+            waiters.release_sender(call.request, id);
+        } else if let Some(reader) = self.waiting_reader(backing) {
+            waiters.await_work(backing, &reader, call)?;
+            call.check_output_is_read()?;
+            waiters.give_turn(backing, call.request, id, reader);
         }
         Ok(())
     }
 
     /// Returns the text for a handle's first read. For `next` and `wait`, this claims mail.
-    pub fn read(
-        &mut self,
-        backing: &Backing,
-        waiters: &mut Waiters,
-        blocks: bool,
-        call: CallContext,
-    ) -> Result<FileText> {
+    /// `waiters` is given if the read may block.
+    pub fn read(&mut self, backing: &Backing, waiters: Option<&mut Waiters>, call: CallContext) -> Result<FileText> {
         if self.snapshot.is_none() {
             backing.budget.check()?;
         }
-        let waits = blocks && self.name.is_wait();
         let text = match &mut self.name {
             VirtualName::Next(caller) | VirtualName::Wait(caller) => backing.serve(|service| {
                 for_reader(service, caller, |reader| match service.next(reader, call.lock_wait)? {
                     // Another member of the pool claimed the mail first.
-                    Next::Idle(idle) if waits && idle.barrier.is_none() => Err(Error::Later(Later::Soon)),
+                    Next::Idle(idle) if waiters.is_some() && idle.barrier.is_none() => {
+                        Err(Error::MustWait(RetryWhen::Soon))
+                    }
                     next => Ok(print::next(&next)),
                 })
             })?,
             VirtualName::Sent(file) => file.inquire(backing, |inquiry| {
-                let outcomes = if waits {
-                    inquiry.end_wait(call.lock_wait)?.ok_or_else(|| waiters.block_sender(inquiry, call))?
-                } else {
-                    inquiry.show(call.lock_wait)?
+                let outcomes = match waiters {
+                    Some(waiters) => waiters.take_outcomes(inquiry, call)?,
+                    None => inquiry.show(call.lock_wait)?,
                 };
                 Ok(print::outcomes(&outcomes))
             })?,
@@ -206,7 +194,7 @@ impl VirtualNode {
         let text = backing.serve(|service| match &mut self.name {
             VirtualName::Readme => Ok(texts::readme(service)),
             VirtualName::Status => match service.swarm.commits_of(service.mailbox) {
-                Some(commits) if commits.status_check.is_pending() => Err(Error::Later(Later::Soon)),
+                Some(commits) if commits.status_check.is_pending() => Err(Error::MustWait(RetryWhen::Soon)),
                 _ => Ok(texts::status(service, &backing.wake_errors)?),
             },
             VirtualName::Control => Ok(String::new()),

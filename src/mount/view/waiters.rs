@@ -4,15 +4,13 @@
 //! has a turn instead, which holds one task back from the other waiters until it reads or closes.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::error::Later;
-use super::{CallContext, Error, HandleId, Limit, ReadRange, RequestId, Result};
+use super::{Backing, CallContext, Error, HandleId, Limit, RequestId, Result, RetryWhen};
 use crate::queue::mailbox::heartbeat;
 use crate::queue::work::{claim, pools};
-use crate::queue::{BlockedReader, Mailbox, Queue, Reader, Swarm, WaitGuard};
-use crate::service::Inquiry;
+use crate::queue::{BlockedReader, Mailbox, Reader, Swarm, WaitGuard};
+use crate::service::{Inquiry, Outcomes};
 
 const MAX_WAITERS: usize = 1024;
 /// A turn ends after this time, so that a reader that opens and never reads cannot starve the others.
@@ -22,12 +20,11 @@ struct Turn {
     reader: Reader,
     ends: Instant,
     /// Dropping this makes the other waiters check again.
-    _listener: BlockedReader,
+    _blocked: BlockedReader,
 }
 
+#[derive(Default)]
 pub(super) struct Waiters {
-    queue: Arc<Queue>,
-    mailbox: Arc<Mailbox>,
     /// While a role has a blocked reader, no wake-up is typed to it.
     blocked: HashMap<RequestId, BlockedReader>,
     turns: HashMap<HandleId, Turn>,
@@ -38,61 +35,35 @@ pub(super) struct Waiters {
 }
 
 impl Waiters {
-    pub fn new(queue: Arc<Queue>, mailbox: Arc<Mailbox>) -> Self {
-        Self {
-            queue,
-            mailbox,
-            blocked: HashMap::new(),
-            turns: HashMap::new(),
-            senders: HashMap::new(),
-            released_senders: HashMap::new(),
-        }
-    }
-
     /// Succeeds if there is work for `reader`. Otherwise the call has to wait, or has been interrupted.
-    pub fn await_work(&mut self, reader: &Reader, context: CallContext) -> Result<()> {
-        let swarm = self.queue.swarm();
-        let listener =
-            self.blocked.get(&context.request).filter(|listener| listener.is_still_for(&swarm, &reader.role));
-        let versions = listener.map(BlockedReader::pool_versions);
+    pub fn await_work(&mut self, backing: &Backing, reader: &Reader, call: CallContext) -> Result<()> {
+        let swarm = backing.queue.swarm();
+        let blocked = self.blocked.get(&call.request).filter(|blocked| blocked.is_still_for(&swarm, &reader.role));
+        let versions = blocked.map(BlockedReader::pool_versions);
         let in_pools = pools::count_for_role(&swarm, &reader.role)?;
-        if self.has_work_for(&swarm, reader, in_pools)? {
+        if self.has_work_for(&swarm, &backing.mailbox, reader, in_pools)? {
             return Ok(());
         }
-        if context.is_interrupted {
+        if call.is_interrupted {
             return Err(Error::Interrupted);
         }
-        match listener.zip(versions) {
-            Some((listener, versions)) if in_pools > 0 => listener.yield_turn(&versions),
+        match blocked.zip(versions) {
+            Some((blocked, versions)) if in_pools > 0 => blocked.yield_turn(&versions),
             Some(_) => {}
             None if self.blocked.len() >= MAX_WAITERS => return Err(Limit::Waiters.into()),
             None => {
-                self.blocked.insert(context.request, BlockedReader::new(&swarm, &self.mailbox, &reader.role));
+                self.blocked.insert(call.request, BlockedReader::new(&swarm, &backing.mailbox, &reader.role));
                 // Check again: mail that reached a pool before the reader joined its line has woken nobody.
                 if swarm.pools_of(&reader.role).next().is_some() {
-                    return self.await_work(reader, context);
+                    return self.await_work(backing, reader, call);
                 }
             }
         }
-        Err(Error::Later(Later::Mail(None)))
+        Err(Error::MustWait(RetryWhen::MailboxChanges(None)))
     }
 
-    /// Like `await_work`, for the read that is about to claim.
-    pub fn await_claim(
-        &mut self,
-        handle: HandleId,
-        reader: &Reader,
-        span: ReadRange,
-        context: CallContext,
-    ) -> Result<()> {
-        // `sendfile` keeps its output locked during a read, so for it the check at `open` has to be enough.
-        let check_heard = || if span.is_cached { Ok(()) } else { context.check_output_is_read() };
-        let result = self.await_work(reader, context).and_then(|()| check_heard());
-        result.inspect_err(|_| self.end_turn(handle))
-    }
-
-    fn has_work_for(&self, swarm: &Swarm, reader: &Reader, in_pools: usize) -> Result<bool> {
-        let mut index = self.mailbox.index()?;
+    fn has_work_for(&self, swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, in_pools: usize) -> Result<bool> {
+        let mut index = mailbox.index()?;
         if index.has_work(reader)? {
             return Ok(true);
         }
@@ -108,20 +79,29 @@ impl Waiters {
         }
         drop(index);
         // Count the names first, which saves each of many waiters from opening a file.
-        Ok(waiting > with_turns.len()
-            && claim::claims_available(swarm, &self.mailbox, &reader.role)? > with_turns.len())
+        Ok(waiting > with_turns.len() && claim::claims_available(swarm, mailbox, &reader.role)? > with_turns.len())
+    }
+
+    /// Succeeds if the wait for the mail of `inquiry` is over. Otherwise the call has to wait, or has been interrupted.
+    pub fn await_outcomes(&mut self, inquiry: &Inquiry, call: CallContext) -> Result<()> {
+        if inquiry.must_wait()? { Err(self.block_sender(inquiry, call)) } else { Ok(()) }
+    }
+
+    /// Ends the wait and returns its outcomes, unless the call has to wait after all.
+    pub fn take_outcomes(&mut self, inquiry: &Inquiry, call: CallContext) -> Result<Outcomes> {
+        inquiry.end_wait(call.lock_wait)?.ok_or_else(|| self.block_sender(inquiry, call))
     }
 
     /// Registers a sender whose mail is still open. Returns the error that parks its call.
-    pub fn block_sender(&mut self, inquiry: &Inquiry, context: CallContext) -> Error {
-        if context.is_interrupted {
+    fn block_sender(&mut self, inquiry: &Inquiry, call: CallContext) -> Error {
+        if call.is_interrupted {
             return Error::Interrupted;
         }
-        if !self.senders.contains_key(&context.request) && self.senders.len() >= MAX_WAITERS {
+        if !self.senders.contains_key(&call.request) && self.senders.len() >= MAX_WAITERS {
             return Limit::Waiters.into();
         }
-        self.senders.entry(context.request).or_insert_with(|| inquiry.begin_wait());
-        Error::Later(Later::Swarm(heartbeat::interval(inquiry.service.mailbox)))
+        self.senders.entry(call.request).or_insert_with(|| inquiry.begin_wait());
+        Error::MustWait(RetryWhen::SwarmChanges(heartbeat::interval(inquiry.service.mailbox)))
     }
 
     pub fn release_sender(&mut self, request: RequestId, handle: HandleId) {
@@ -135,11 +115,11 @@ impl Waiters {
     }
 
     /// The reader keeps its place in the line of a pool, so that no other member is released for the same task.
-    pub fn give_turn(&mut self, request: RequestId, handle: HandleId, reader: Reader) {
-        let new = || BlockedReader::new(&self.queue.swarm(), &self.mailbox, &reader.role);
-        let ends = self.mailbox.clock().instant() + TURN;
-        let listener = self.blocked.remove(&request).unwrap_or_else(new);
-        self.turns.insert(handle, Turn { reader, ends, _listener: listener });
+    pub fn give_turn(&mut self, backing: &Backing, request: RequestId, handle: HandleId, reader: Reader) {
+        let new = || BlockedReader::new(&backing.queue.swarm(), &backing.mailbox, &reader.role);
+        let ends = backing.mailbox.clock().instant() + TURN;
+        let blocked = self.blocked.remove(&request).unwrap_or_else(new);
+        self.turns.insert(handle, Turn { reader, ends, _blocked: blocked });
     }
 
     pub fn end_turn(&mut self, handle: HandleId) {
@@ -148,8 +128,7 @@ impl Waiters {
     }
 
     /// Ends the turns whose time is up. Returns when the next one ends.
-    pub fn expire_turns(&mut self) -> Option<Instant> {
-        let now = self.mailbox.clock().instant();
+    pub fn expire_turns(&mut self, now: Instant) -> Option<Instant> {
         self.turns.retain(|_, turn| turn.ends > now);
         self.turns.values().map(|turn| turn.ends).min()
     }

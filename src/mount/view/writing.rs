@@ -83,7 +83,7 @@ impl DraftWriter {
 
     fn finish_if_closed(&mut self, tree: &mut Tree, lock_wait: LockWait) -> Result<()> {
         let result = finish_if_closed(tree, &self.draft, lock_wait);
-        if !result.as_ref().is_err_and(|error| should_retry(error, lock_wait)) {
+        if !result.as_ref().is_err_and(|error| error.should_retry(lock_wait)) {
             self.state = WriterState::Closed;
         }
         result
@@ -106,7 +106,7 @@ impl OpenDrafts {
         node: NodeId,
         flags: OFlags,
         permissions: u32,
-        context: CallContext,
+        call: CallContext,
     ) -> Result<()> {
         if self.0.len() >= MAX_OPEN_DRAFTS {
             return Err(Limit::Drafts.into());
@@ -117,15 +117,15 @@ impl OpenDrafts {
             Some(draft) if !truncates => draft,
             _ => {
                 let empty = DraftBuffer::new(path, node.0, permissions, tree.backing.clock().file_time());
-                start(&tree.backing, empty, truncates, context.lock_wait)?.into_shared()
+                start(&tree.backing, empty, truncates, call.lock_wait)?.into_shared()
             }
         };
         tree.nodes.get_mut(node)?.kind = NodeKind::Draft(Arc::downgrade(&draft));
         tree.drafts.insert(&draft);
         draft.lock().writers += 1;
-        draft.lock().writer_dir = context.thread.working_dir();
+        draft.lock().writer_dir = call.thread.working_dir();
         let appends = flags.contains(OFlags::APPEND);
-        let opener = Opener::new(context.thread);
+        let opener = Opener::new(call.thread);
         self.0.insert(handle, DraftWriter { draft, node, appends, opener, state: WriterState::Open });
         Ok(())
     }
@@ -174,14 +174,14 @@ impl OpenDrafts {
     }
 
     /// Handles one `close`, of which a handle may get many. The close of the opener's last descriptor gets the verdict.
-    pub fn flush(&mut self, tree: &mut Tree, handle: HandleId, context: CallContext) -> Result<()> {
+    pub fn flush(&mut self, tree: &mut Tree, handle: HandleId, call: CallContext) -> Result<()> {
         let Some(writer) = self.0.get_mut(&handle) else { return Ok(()) };
         let inodes = [writer.node.0, writer.draft.lock().inode];
-        if writer.state == WriterState::Open && writer.opener.has_closed_all(context.thread, inodes) {
+        if writer.state == WriterState::Open && writer.opener.has_closed_all(call.thread, inodes) {
             writer.close();
         }
         if writer.state == WriterState::AwaitingVerdict {
-            writer.finish_if_closed(tree, context.lock_wait)?;
+            writer.finish_if_closed(tree, call.lock_wait)?;
         }
         writer.draft.lock().check_not_refused()
     }
@@ -275,7 +275,7 @@ fn finish_if_closed(tree: &mut Tree, shared: &SharedDraft, lock_wait: LockWait) 
         (true, true) if draft.is_arrival => receive(backing, &mut draft, lock_wait),
         (true, true) => submit(backing, &mut draft, lock_wait),
     };
-    if result.as_ref().is_err_and(|error| should_retry(error, lock_wait)) {
+    if result.as_ref().is_err_and(|error| error.should_retry(lock_wait)) {
         return result;
     }
     draft.is_dirty = false;
@@ -289,11 +289,6 @@ fn finish_if_closed(tree: &mut Tree, shared: &SharedDraft, lock_wait: LockWait) 
     result
 }
 
-/// Whether a call that failed with `error` should be parked and retried.
-pub(super) fn should_retry(error: &Error, lock_wait: LockWait) -> bool {
-    matches!((error, lock_wait), (Error::Later(_), _) | (Error::Queue(queue::Error::Locked(_)), LockWait::Brief))
-}
-
 fn submission(draft: &DraftBuffer, lock_wait: LockWait) -> Submission<'_> {
     let author = Author { dir: draft.writer_dir.as_deref(), ..Author::default() };
     Submission { author, ..Submission::new(layout::file_name(&draft.path), &draft.text, Origin::Written, lock_wait) }
@@ -305,7 +300,7 @@ fn receive(backing: &Backing, draft: &mut DraftBuffer, lock_wait: LockWait) -> R
         // Some tools create a file, close it, and only then write it.
         Ok(()) if draft.text.is_empty() => Ok(()),
         Ok(()) => record_outcome(backing, draft, Ok(None)),
-        Err(error) if should_retry(&error, lock_wait) => Err(error),
+        Err(error) if error.should_retry(lock_wait) => Err(error),
         // The recipient still has this mail, so no copy needs to be kept in `failed/`.
         Err(error @ Error::Queue(queue::Error::Forbidden(Forbidden::HeldElsewhere(_)))) => {
             record_outcome(backing, draft, Err(error))
@@ -322,7 +317,7 @@ fn submit(backing: &Backing, draft: &mut DraftBuffer, lock_wait: LockWait) -> Re
         Verdict::Unfinished(report) => (report, Err(Error::Unfinished)),
         verdict => {
             return match backing.serve(|service| service.send(verdict, &submission)).map_err(Error::from) {
-                Err(error) if should_retry(&error, lock_wait) => Err(error),
+                Err(error) if error.should_retry(lock_wait) => Err(error),
                 outcome => record_outcome(backing, draft, outcome.map(Some)),
             };
         }
