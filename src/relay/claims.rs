@@ -9,9 +9,8 @@ use async_nats::jetstream::consumer::{AckPolicy, Info, PullConsumer, pull};
 use futures_util::TryStreamExt;
 use tokio::time::{Instant, sleep};
 
-use super::Error;
-use super::error::Result;
 use super::server::{PULL_TIMEOUT, Server, hex};
+use super::{Error, Result};
 use crate::handoff::RoleName;
 use crate::project::Checkout;
 use crate::sys::text::printable_path;
@@ -42,9 +41,8 @@ impl RelayIdentity {
         let earlier = self.check_unclaimed(server, addresses).await?;
         // A new consumer starts at once with the first message that is left, whatever a crash did to the old one.
         for consumer in earlier {
-            if consumer.name.ends_with(&self.name_suffix)
-                || addresses.iter().any(|role| is_for(server, &consumer, role))
-            {
+            let is_ours = consumer.name.ends_with(&self.name_suffix);
+            if is_ours || addresses.iter().any(|role| is_for(server, &consumer, role)) {
                 server.stream.delete_consumer(&consumer.name).await.map_err(|error| server.unreachable(error))?;
             }
         }

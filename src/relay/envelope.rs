@@ -37,6 +37,9 @@ pub(super) enum DecodeError {
     TooLarge(usize),
     #[error("it is nothing that a relay sends ({0})")]
     Unknown(#[from] serde_json::Error),
+    /// The stored object is missing or damaged. The sender stores it again, unless the mail has been delivered.
+    #[error("is no longer on the server")]
+    Missing,
 }
 
 impl Envelope {
@@ -62,15 +65,15 @@ mod tests {
 
     #[test]
     fn whatever_is_decoded_can_be_acted_on_and_is_encoded_the_same() {
-        let standing = r#"{"standings":[{"id":"1","address":"QA","holder":"QA-1","seen_at":"2026-06-15T14:05:31Z",
+        let line = r#"{"standings":[{"id":"1","address":"QA","holder":"QA-1","seen_at":"2026-06-15T14:05:31Z",
             "progress":{"Failed":{"reason":"no\n- spade","is_cancelled":false}},"claim":{"attempts":1,"result":"a\nb: c"}}]}"#;
-        let standing = standing.replace('\n', "");
-        assert!(matches!(Envelope::decode(standing.as_bytes()), Ok(Envelope::Statuses(_))));
-        any_input::mutate(&[&standing, "{\"mail\":{}}\nid: 1\n", r#"{"ask":{"sender":"QA","ids":["1"]}}"#], |bytes| {
+        let line = line.replace('\n', "");
+        assert!(matches!(Envelope::decode(line.as_bytes()), Ok(Envelope::Statuses(_))));
+        any_input::mutate(&[&line, "{\"mail\":{}}\nid: 1\n", r#"{"ask":{"sender":"QA","ids":["1"]}}"#], |bytes| {
             let Ok(envelope) = Envelope::decode(bytes) else { return };
             assert_eq!(Envelope::decode(&envelope.encode().unwrap()).unwrap(), envelope);
-            if let Envelope::Statuses(standings) = envelope {
-                standings.iter().for_each(any_input::check_remote_status);
+            if let Envelope::Statuses(statuses) = envelope {
+                statuses.iter().for_each(any_input::check_remote_status);
             }
         });
     }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use async_nats::jetstream::consumer::PullConsumer;
 use tokio::task::block_in_place;
 
-use super::envelope::{Envelope, MAX_PER_CALL};
-use super::error::Result;
+use super::Result;
+use super::envelope::{DecodeError, Envelope, MAX_PER_CALL};
 use super::session::{RETRY_DELAY, Session};
 use crate::handoff::{Handoff, RoleName, header};
 use crate::project::remote;
@@ -19,9 +19,9 @@ pub(super) async fn run(session: Arc<Session>, address: RoleName, consumer: Pull
     loop {
         let message = session.server.next(&consumer).await?;
         match session.server.decode(&message).await? {
-            Some(Ok(envelope)) => handle(&session, &address, envelope).await?,
-            Some(Err(malformed)) => log::warn!("a message for {address} was refused: {malformed}"),
-            None => log::info!("a large message for {address} is no longer on the server"),
+            Ok(envelope) => handle(&session, &address, envelope).await?,
+            Err(missing @ DecodeError::Missing) => log::info!("a large message for {address} {missing}"),
+            Err(malformed) => log::warn!("a message for {address} was refused: {malformed}"),
         }
         session.server.acknowledge(&message).await?;
     }
@@ -63,9 +63,7 @@ async fn handle_mail(session: &Session, address: &RoleName, text: &[u8]) -> Resu
     };
     let id = mail.id().to_owned();
     match store_mail(session, address, &mail, text).await {
-        Ok(()) => {
-            session.add_job(&sender, |jobs| jobs.to_report.insert(CopyId { id, role: address.clone() }));
-        }
+        Ok(()) => session.add_job(&sender, |jobs| jobs.to_report.insert(CopyId { id, role: address.clone() })),
         Err(reason) => {
             log::warn!("{} was refused for {address}: {reason}", quoted(&id));
             let refusal = Envelope::Refused { id, address: address.clone(), left_at: mail.relayed_at(), reason };

@@ -8,18 +8,17 @@ use std::io;
 use std::mem::take;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout_at};
 
-use super::claims;
 use super::envelope::{Envelope, MAX_PER_CALL};
-use super::error::Result;
-use super::pushes::{PushResult, Pusher};
-use super::server::Published;
+use super::pushes::Pusher;
 use super::session::{JobQueue, RETRY_DELAY, Session};
 use super::watcher::MailWatcher;
+use super::{Result, claims};
 use crate::handoff::{Failure, Handoff, RemoteState, RemoteStatus, RoleName, header, name};
 use crate::queue::{Mailbox, Swarm};
 use crate::service::relaying::{RelayCall, RelayResponse};
@@ -30,25 +29,12 @@ const REVIEW_INTERVAL: Duration = Duration::from_secs(30);
 /// The time between reviews grows by this much for each open handoff, so that reviews never take much of the time.
 const INTERVAL_PER_HANDOFF: Duration = Duration::from_millis(20);
 
-/// The path of a handoff, with a key that sorts in sending order.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct OrderedPath {
-    key: Vec<u8>,
-    path: PathBuf,
-}
-
-impl OrderedPath {
-    fn new(path: PathBuf) -> Self {
-        Self { key: name::without_priority(layout::file_name(&path)).to_vec(), path }
-    }
-}
-
 pub(super) struct OutgoingTask {
     queue: Arc<JobQueue>,
     session: Arc<Session>,
     address: RoleName,
     mailbox: Arc<Mailbox>,
-    to_send: BTreeSet<OrderedPath>,
+    to_send: BTreeSet<PathBuf>,
     /// The senders whose mail cannot be sent for now.
     blocked: BTreeSet<String>,
     /// The statuses that are still to be sent. The status of ended mail waits while its holder is a blocked sender.
@@ -67,25 +53,27 @@ impl OutgoingTask {
 
     pub async fn run(mut self, watcher: Arc<MailWatcher>) -> Result<Infallible> {
         // Queue all waiting mail again, since the server may have lost what an earlier session sent.
-        self.to_send = self.list(Folder::New).into_iter().map(OrderedPath::new).collect();
+        self.to_send = self.list(Folder::New).into_iter().collect();
         self.publish(&Envelope::Hello { addresses: self.session.addresses.clone() }).await?;
         let mut next_review = Instant::now();
         loop {
             self.look_up_statuses();
             // Queue any mail that was sent before those lookups or during a listing, so that no status overtakes it.
             watcher.handle_events()?;
-            let jobs = self.queue.take_all_but_reports();
-            let mut arrivals = jobs.arrivals;
-            block_in_place(|| arrivals.retain(|path| self.is_unsent(path)));
-            self.to_send.extend(arrivals.into_iter().map(OrderedPath::new));
+            let mut arrivals = take(&mut self.queue.jobs.lock().arrivals);
+            let has_mail_ended = take(&mut self.queue.jobs.lock().has_mail_ended);
+            let is_review_wanted = take(&mut self.queue.jobs.lock().is_review_due);
+            let is_unsent = |path: &Path| self.read_headers(path).is_some_and(|headers| headers.relayed_at().is_none());
+            block_in_place(|| arrivals.retain(|path| is_unsent(path)));
+            self.to_send.extend(arrivals);
             self.send_queued_mail().await?;
             self.send_statuses().await?;
-            let is_review_due = jobs.is_review_due || next_review <= Instant::now();
+            let is_review_due = is_review_wanted || next_review <= Instant::now();
             if is_review_due {
                 let polled = self.review().await?;
                 next_review = Instant::now() + REVIEW_INTERVAL.max(INTERVAL_PER_HANDOFF * polled);
             }
-            if is_review_due || jobs.has_mail_ended {
+            if is_review_due || has_mail_ended {
                 self.pusher.clone().start_cleanup(self.mailbox.clone());
             }
             let next_try = if self.blocked.is_empty() { next_review } else { Instant::now() + RETRY_DELAY };
@@ -93,7 +81,7 @@ impl OutgoingTask {
         }
     }
 
-    async fn publish(&self, envelope: &Envelope) -> Result<Published> {
+    async fn publish(&self, envelope: &Envelope) -> Result<bool> {
         self.session.server.publish(&self.address, envelope).await
     }
 
@@ -110,17 +98,13 @@ impl OutgoingTask {
         self.or_log(self.mailbox.store.read_headers(path))
     }
 
-    fn is_unsent(&self, path: &Path) -> bool {
-        self.read_headers(path).is_some_and(|headers| headers.relayed_at().is_none())
-    }
-
     async fn send_queued_mail(&mut self) -> Result<()> {
         self.blocked.clear();
-        for mail in take(&mut self.to_send) {
-            let sender = name::sender_in(layout::file_name(&mail.path)).unwrap_or_default().to_owned();
-            if self.blocked.contains(&sender) || !self.send_one(&mail.path).await? {
+        for path in in_sending_order(take(&mut self.to_send)) {
+            let sender = name::sender_in(layout::file_name(&path)).unwrap_or_default().to_owned();
+            if self.blocked.contains(&sender) || !self.send_one(&path).await? {
                 self.blocked.insert(sender);
-                self.to_send.insert(mail);
+                self.to_send.insert(path);
             }
         }
         if self.blocked.is_empty() {
@@ -144,9 +128,9 @@ impl OutgoingTask {
         }
         if is_first_try && let Some(commit) = headers.get(header::COMMIT) {
             match self.pusher.push(&headers, commit) {
-                PushResult::Done => {}
-                PushResult::Pending => return Ok(false),
-                PushResult::Impossible(reason) => return Ok(give_up(None, reason)),
+                Poll::Ready(Ok(())) => {}
+                Poll::Pending => return Ok(false),
+                Poll::Ready(Err(reason)) => return Ok(give_up(None, reason)),
             }
         }
         match self.session.call(&self.address, RelayCall::Depart(path.to_owned())) {
@@ -206,7 +190,7 @@ impl OutgoingTask {
                         (_, Some(_), Ok(sender)) if !self.is_cancelled(folder, &path) => {
                             open.entry(sender).or_default().push(headers.id().to_owned())
                         }
-                        (Some(_), None, _) if folder == Folder::New => _ = unconfirmed.insert(OrderedPath::new(path)),
+                        (Some(_), None, _) if folder == Folder::New => _ = unconfirmed.insert(path),
                         (None, ..) if folder == Folder::New => {
                             self.session.add_job(&self.address, |jobs| jobs.arrivals.insert(path))
                         }
@@ -219,11 +203,11 @@ impl OutgoingTask {
         let is_unclaimed = !unconfirmed.is_empty() && !claims::is_claimed(&self.session.server, address).await?;
         let problem = format!("finds no machine that has {address}; start its relay, or take it out of `roles`");
         self.session.problems.set(&format!("the claim to {address}"), is_unclaimed.then_some(problem));
-        // The stream delivers in order, so if it still has this message, it has all the later ones too.
-        for OrderedPath { path, .. } in unconfirmed {
-            if let Some(text) = self.or_log(self.mailbox.store.read(&path))
-                && self.publish(&Envelope::Mail { text }).await? == Published::AlreadyThere
-            {
+        // The stream delivers in order, so if it still has one message, it has all the later messages too.
+        for path in in_sending_order(unconfirmed) {
+            let Some(text) = self.or_log(self.mailbox.store.read(&path)) else { continue };
+            let was_lost = self.publish(&Envelope::Mail { text }).await?;
+            if !was_lost {
                 break;
             }
         }
@@ -242,4 +226,10 @@ impl OutgoingTask {
         let report = || self.or_log(self.mailbox.store.report_on(path));
         folder == Folder::Failed && report().is_some_and(|report| report.failure == Failure::Cancelled)
     }
+}
+
+fn in_sending_order(paths: BTreeSet<PathBuf>) -> Vec<PathBuf> {
+    let mut paths = Vec::from_iter(paths);
+    paths.sort_by_cached_key(|path| name::without_priority(layout::file_name(path)).to_vec());
+    paths
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -19,13 +20,6 @@ use crate::store::Folder;
 
 /// The longest wait before a failed push is retried.
 const MAX_DELAY: Duration = Duration::from_secs(60);
-
-pub(super) enum PushResult {
-    Done,
-    Pending,
-    /// The push can never succeed, for this reason.
-    Impossible(String),
-}
 
 /// The state of the push of one handoff's commit.
 enum PushState {
@@ -56,25 +50,26 @@ impl Pusher {
     }
 
     /// Starts pushing the commit of `mail`, or polls the push already started. A finished push wakes the outgoing task.
-    pub fn push(self: &Arc<Self>, mail: &Handoff, commit: &str) -> PushResult {
+    /// Fails, with the reason, only if the push can never succeed.
+    pub fn push(self: &Arc<Self>, mail: &Handoff, commit: &str) -> Poll<Result<(), String>> {
         let mut by_sender = self.by_sender.lock();
         let earlier = by_sender.remove(mail.sender()).filter(|(id, _)| id == mail.id());
         let push = match earlier.map(|(_, push)| push) {
             Some(PushState::Running(mut result)) => match result.try_recv() {
                 Err(TryRecvError::Empty) => PushState::Running(result),
                 Err(TryRecvError::Closed) => PushState::RetryAt(Instant::now() + MAX_DELAY),
-                Ok((Ok(()), _)) => return PushResult::Done,
+                Ok((Ok(()), _)) => return Poll::Ready(Ok(())),
                 // Back off in proportion, so that a slow `pre-push` hook that fails does not run all the time.
                 Ok((Err(Error::Git(_)), took)) => {
                     PushState::RetryAt(Instant::now() + (took * 4).clamp(RETRY_DELAY, MAX_DELAY))
                 }
-                Ok((Err(no_such_commit), _)) => return PushResult::Impossible(no_such_commit.to_string()),
+                Ok((Err(no_such_commit), _)) => return Poll::Ready(Err(no_such_commit.to_string())),
             },
             Some(PushState::RetryAt(time)) if Instant::now() < time => PushState::RetryAt(time),
             _ => self.clone().start_push(mail.id().to_owned(), commit.to_owned()),
         };
         by_sender.insert(mail.sender().to_owned(), (mail.id().to_owned(), push));
-        PushResult::Pending
+        Poll::Pending
     }
 
     fn start_push(self: Arc<Self>, id: String, commit: String) -> PushState {

@@ -35,12 +35,6 @@ pub(super) const PULL_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long the server may take to store or deliver one message, allowing for a slow network.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Published {
-    New,
-    AlreadyThere,
-}
-
 pub(super) struct Server {
     settings: RelaySettings,
     jetstream: jetstream::Context,
@@ -117,23 +111,22 @@ impl Server {
         format!("handoff-fs.{}.{}.{last}", self.settings.swarm, hex(address))
     }
 
-    pub async fn publish(&self, address: &RoleName, envelope: &Envelope) -> Result<Published> {
+    /// Publishes an envelope. Returns false if the stream already has it.
+    pub async fn publish(&self, address: &RoleName, envelope: &Envelope) -> Result<bool> {
         let mut payload = envelope.encode().map_err(io::Error::from)?;
         let key = name::fingerprint([address.as_str().as_bytes(), &payload].concat());
         if payload.len() > self.max_payload {
             let name = key.to_string();
             if !self.objects.info(&name).await.is_ok_and(|stored| !stored.deleted) {
-                self.objects
-                    .put(name.as_str(), &mut payload.as_slice())
-                    .await
-                    .map_err(|error| self.unreachable(error))?;
+                let stored = self.objects.put(name.as_str(), &mut payload.as_slice()).await;
+                stored.map_err(|error| self.unreachable(error))?;
             }
             payload = Envelope::Stored { key }.encode().map_err(io::Error::from)?;
         }
         let sent = self.jetstream.publish(self.subject(address, key), payload.into()).await;
         match sent.map_err(|error| self.unreachable(error))?.await {
-            Ok(_) => Ok(Published::New),
-            Err(error) if is_subject_taken(&error) => Ok(Published::AlreadyThere),
+            Ok(_) => Ok(true),
+            Err(error) if is_subject_taken(&error) => Ok(false),
             Err(error) => Err(self.unreachable(error)),
         }
     }
@@ -149,30 +142,27 @@ impl Server {
         }
     }
 
-    /// Decodes a message, fetching it from the object store if need be. Returns `None` if the object is missing or
-    /// damaged; the sender then stores it again, unless the mail has been delivered.
-    pub async fn decode(&self, message: &Message) -> Result<Option<Result<Envelope, DecodeError>>> {
+    /// Decodes a message, fetching it from the object store if need be. The outer error ends the session.
+    pub async fn decode(&self, message: &Message) -> Result<Result<Envelope, DecodeError>> {
         let key = match Envelope::decode(&message.payload) {
             Ok(Envelope::Stored { key }) => key,
-            whole => return Ok(Some(whole)),
+            whole => return Ok(whole),
         };
         let mut object = match self.objects.get(key.to_string()).await {
-            Ok(object) if object.info.size > MAX_BYTES => {
-                return Ok(Some(Err(DecodeError::TooLarge(object.info.size))));
-            }
+            Ok(object) if object.info.size > MAX_BYTES => return Ok(Err(DecodeError::TooLarge(object.info.size))),
             Ok(object) => object.take(MAX_BYTES as u64 + 1),
             Err(error) if matches!(error.kind(), GetErrorKind::TimedOut | GetErrorKind::ConsumerCreate) => {
                 return Err(self.unreachable(error));
             }
-            Err(_) => return Ok(None),
+            Err(_) => return Ok(Err(DecodeError::Missing)),
         };
         let mut bytes = Vec::new();
         // A lost connection ends the session long before this timeout, so a chunk that does not arrive is missing.
         loop {
             match timeout(MESSAGE_TIMEOUT, object.read_buf(&mut bytes)).await {
-                Ok(Ok(0)) => return Ok(Some(Envelope::decode(&bytes))),
+                Ok(Ok(0)) => return Ok(Envelope::decode(&bytes)),
                 Ok(Ok(_)) => {}
-                Ok(Err(_)) | Err(_) => return Ok(None),
+                Ok(Err(_)) | Err(_) => return Ok(Err(DecodeError::Missing)),
             }
         }
     }

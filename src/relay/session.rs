@@ -66,15 +66,6 @@ pub(super) struct JobQueue {
     pub added: Notify,
 }
 
-impl JobQueue {
-    /// Takes the pending jobs, but leaves `to_report`, which is taken a few at a time.
-    pub fn take_all_but_reports(&self) -> Jobs {
-        let jobs = &mut *self.jobs.lock();
-        let to_report = std::mem::take(&mut jobs.to_report);
-        std::mem::replace(jobs, Jobs { to_report, ..Jobs::default() })
-    }
-}
-
 /// The work that other tasks have found for the outgoing task of one address.
 #[derive(Default)]
 pub(super) struct Jobs {

@@ -14,9 +14,8 @@ use tokio::sync::watch;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, sleep_until};
 
-use super::Error;
-use super::error::Result;
 use super::session::{self, Session};
+use super::{Error, Result};
 use crate::handoff::name;
 use crate::inspect::{Reach, Snapshot};
 use crate::project::RoleKind;
