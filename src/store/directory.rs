@@ -83,9 +83,9 @@ impl Directory {
         let identity = FileId::of(&fd)?;
         let location = files::location_of(&fd)?;
         let is_on_btrfs = files::is_on_btrfs(&fd)?;
+        let root = RootDir { fd: Arc::new(fd.into()), identity, location, mount_device: None, is_on_btrfs };
         *self.open_files.lock() = None;
-        *self.root.write() =
-            Some(RootDir { fd: Arc::new(fd.into()), identity, location, mount_device: None, is_on_btrfs });
+        *self.root.write() = Some(root);
         Ok(())
     }
 

@@ -97,10 +97,8 @@ impl Store {
 
     /// The paths of the handoffs in a batch, or in a day of the archive, sorted.
     pub fn files_in(&self, batch: &Path) -> io::Result<Vec<PathBuf>> {
-        let names = self.list(batch)?.into_iter().map(|entry| entry.name).filter(|name| name::is_handoff(name));
-        let mut names: Vec<_> = names.collect();
-        names.sort_unstable();
-        Ok(names.into_iter().map(|name| batch.join(name)).collect())
+        let names: BTreeSet<_> = self.list(batch)?.into_iter().map(|entry| entry.name).collect();
+        Ok(names.iter().filter(|name| name::is_handoff(name)).map(|name| batch.join(name)).collect())
     }
 
     /// The directories in `archive/`.

@@ -28,13 +28,6 @@ pub(super) struct Adapter {
 }
 
 impl Adapter {
-    fn resolve_time(&self, time: Option<TimeOrNow>) -> Option<SystemTime> {
-        time.map(|time| match time {
-            TimeOrNow::SpecificTime(time) => time,
-            TimeOrNow::Now => self.view.backing.clock().file_time(),
-        })
-    }
-
     fn refuse_special_file(&self, reply: ReplyEntry) {
         self.view.at_once(|_| Err(NotAllowed::SpecialFile.into()), replies::entry(reply));
     }
@@ -104,7 +97,11 @@ impl Filesystem for Adapter {
         _kill_suid_gid: bool,
         reply: ReplyAttr,
     ) {
-        let [accessed, modified] = [accessed, modified].map(|time| self.resolve_time(time));
+        let resolve = |time| match time {
+            TimeOrNow::SpecificTime(time) => time,
+            TimeOrNow::Now => self.view.backing.clock().file_time(),
+        };
+        let [accessed, modified] = [accessed, modified].map(|time| time.map(resolve));
         let change = SetAttr { handle: fh.map(|fh| HandleId(fh.0)), permissions, user, group, len, accessed, modified };
         let node = NodeId(node.0);
         self.view.at_once(|view| view.set_attr(node, change), replies::attributes(node, reply));
@@ -162,9 +159,8 @@ impl Filesystem for Adapter {
         let overwrite = if flags.is_empty() { Overwrite::Yes } else { Overwrite::No };
         let from = child(dir, name);
         let to = child(new_dir, new_name);
-        self.view.serve(context(req), replies::empty(reply), move |view, call| {
-            view.tree.rename(&from, &to, overwrite, call)
-        });
+        let rename = move |view: &mut View, call| view.tree.rename(&from, &to, overwrite, call);
+        self.view.serve(context(req), replies::empty(reply), rename);
     }
 
     fn open(&self, req: &Request, node: INodeNo, flags: OpenFlags, _kill_suid_gid: bool, reply: ReplyOpen) {
@@ -185,9 +181,8 @@ impl Filesystem for Adapter {
         reply: ReplyCreate,
     ) {
         let name = child(dir, name);
-        self.view.serve(context(req), replies::created(reply), move |view, call| {
-            view.create(&name, oflags(flags), mode, call)
-        });
+        let create = move |view: &mut View, call| view.create(&name, oflags(flags), mode, call);
+        self.view.serve(context(req), replies::created(reply), create);
     }
 
     fn read(
@@ -232,13 +227,12 @@ impl Filesystem for Adapter {
     }
 
     fn fallocate(&self, _: &Request, _: INodeNo, fh: FileHandle, offset: u64, len: u64, mode: i32, reply: ReplyEmpty) {
-        self.view
-            .at_once(|view| view.allocate(HandleId(fh.0), mode.cast_unsigned(), offset, len), replies::empty(reply));
+        let mode = mode.cast_unsigned();
+        self.view.at_once(|view| view.allocate(HandleId(fh.0), mode, offset, len), replies::empty(reply));
     }
 
     fn flush(&self, req: &Request, _: INodeNo, fh: FileHandle, _: LockOwner, reply: ReplyEmpty) {
-        let handle = HandleId(fh.0);
-        self.view.serve(context(req), replies::empty(reply), move |view, call| view.flush(handle, call));
+        self.view.serve(context(req), replies::empty(reply), move |view, call| view.flush(HandleId(fh.0), call));
     }
 
     fn release(
@@ -251,8 +245,7 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let handle = HandleId(fh.0);
-        self.view.serve(context(req), replies::empty(reply), move |view, call| view.release(handle, call));
+        self.view.serve(context(req), replies::empty(reply), move |view, call| view.release(HandleId(fh.0), call));
     }
 
     fn fsync(&self, _: &Request, node: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {

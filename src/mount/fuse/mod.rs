@@ -12,8 +12,6 @@ pub use self::absent::{Mount, check_access};
 #[cfg(feature = "fuse")]
 pub use self::mount::{Mount, check_access};
 
-const WITHOUT_FUSE: &str = "Or do without: `handoff-fs mount --no-fuse`, with the commands `send`, `next` and `done`.";
-
 /// Why a mailbox cannot be mounted, and how to fix that.
 #[derive(Debug, thiserror::Error)]
 #[error("{problem}; {cure}")]
@@ -24,7 +22,8 @@ pub struct CannotMount {
 
 impl CannotMount {
     fn new(problem: impl Into<String>, cure: &str) -> Self {
-        Self { problem: problem.into(), cure: format!("{cure}. {WITHOUT_FUSE}") }
+        let fallback = "Or do without: `handoff-fs mount --no-fuse`, with the commands `send`, `next` and `done`.";
+        Self { problem: problem.into(), cure: format!("{cure}. {fallback}") }
     }
 }
 

@@ -58,7 +58,7 @@ fn code_of(error: &Error) -> i32 {
         Error::BadTime => libc::EINVAL,
         Error::Unsupported => libc::EOPNOTSUPP,
         Error::Interrupted => libc::EINTR,
-        Error::Unheard => libc::EPIPE,
+        Error::OutputClosed => libc::EPIPE,
         Error::Closed => libc::ENOTCONN,
         Error::Queue(queue::Error::InDoubt(_)) | Error::Panicked => libc::EIO,
     }

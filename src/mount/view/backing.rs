@@ -1,7 +1,6 @@
 //! The resources behind a view: its mailbox, and its memory budget.
 
 use std::io;
-use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -75,17 +74,9 @@ impl Budget {
 
 /// A value whose memory counts against a `Budget`.
 pub struct Budgeted<T> {
-    value: T,
+    pub value: T,
     bytes: usize,
     budget: Budget,
-}
-
-impl<T> Deref for Budgeted<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.value
-    }
 }
 
 impl<T> Drop for Budgeted<T> {

@@ -45,9 +45,9 @@ pub struct CallContext {
 }
 
 impl CallContext {
-    /// Fails if nobody can read the caller's output, so that such a waiter claims no mail.
+    /// Fails if nobody can read the caller's output, so that a waiter does not claim mail that nobody would see.
     pub(super) fn check_output_is_read(self) -> Result<()> {
-        if self.thread.has_lost_its_reader() { Err(Error::Unheard) } else { Ok(()) }
+        if self.thread.has_lost_its_reader() { Err(Error::OutputClosed) } else { Ok(()) }
     }
 }
 

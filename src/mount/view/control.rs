@@ -22,7 +22,7 @@ pub(super) struct Control {
 impl Control {
     pub fn write(&mut self, budget: &Budget, data: &[u8]) -> Result<()> {
         const MAX_PIECES: usize = 1024;
-        let len: usize = self.request.iter().map(|piece| piece.len()).sum();
+        let len: usize = self.request.iter().map(|piece| piece.value.len()).sum();
         if self.response.is_some() || len + data.len() > MAX_REQUEST_BYTES || self.request.len() >= MAX_PIECES {
             self.request.clear();
             return Err(Limit::Size.into());
@@ -34,13 +34,13 @@ impl Control {
 
     pub fn read(&mut self, tree: &mut Tree, waiters: &mut Waiters, call: CallContext) -> Result<&[u8]> {
         if self.response.is_none() {
-            let bytes: Vec<u8> = self.request.iter().flat_map(|piece| piece.iter().copied()).collect();
+            let bytes: Vec<u8> = self.request.iter().flat_map(|piece| piece.value.iter().copied()).collect();
             let request = Request::decode(&bytes).map_err(|_| Error::BadRequest)?;
             let response = join(&respond(tree, waiters, &request, call)?, &[]).map_err(std::io::Error::from)?;
             self.response = Some(tree.backing.budget.charge_bytes(response));
             self.request.clear();
         }
-        Ok(self.response.as_deref().map_or(&[], Vec::as_slice))
+        Ok(self.response.as_ref().map_or(&[], |response| &response.value))
     }
 }
 

@@ -55,7 +55,7 @@ struct DispatcherState {
     view: Option<View>,
     /// The call that has waited longest comes first.
     parked: BTreeMap<RequestId, Parked>,
-    /// `None` if there is no second thread. Otherwise, the time at which it next wakes by itself, if any.
+    /// `None` if there is no second thread. Otherwise, the time at which that thread next wakes by itself, if any.
     second_thread: Option<Option<Instant>>,
 }
 
@@ -112,7 +112,7 @@ impl Dispatcher {
     pub fn close(&self) {
         let state = &mut *self.state.lock();
         if let Some(mut view) = state.view.take() {
-            view.drafts.abandon_all(&view.tree);
+            view.writers.abandon_all(&view.tree);
         }
         for parked in std::mem::take(&mut state.parked).into_values() {
             self.try_or_park(state, parked);
@@ -124,7 +124,6 @@ impl Dispatcher {
         let version = self.backing.mailbox.version();
         let swarm_version = self.backing.queue.swarm().version();
         let lock_wait = LockWait::after(parked.lock_wait_since.map_or(Duration::ZERO, |since| clock.since(since)));
-
         let now = clock.instant();
         let Some(when) = (parked.try_call)(state.view.as_mut(), CallContext { lock_wait, ..parked.call }) else {
             if let Some(view) = &mut state.view {
@@ -175,7 +174,7 @@ impl Dispatcher {
         }
     }
 
-    /// The second thread. It ends when it has nothing left to wait for.
+    /// Retries parked calls on the second thread, until nothing is left to wait for.
     /// A delivery cannot release waiters itself: two mounts that send to each other would deadlock.
     fn serve_parked(&self) {
         let changes = &self.backing.mailbox.changes;
@@ -190,8 +189,8 @@ impl Dispatcher {
                     || due.version.is_some_and(|seen| seen != version)
                     || due.swarm_version.is_some_and(|seen| seen != swarm_version)
             };
-            let due =
-                Vec::from_iter(self.state.lock().parked.values().filter(is_due).map(|parked| parked.call.request));
+            let request_of = |parked: &Parked| parked.call.request;
+            let due: Vec<_> = self.state.lock().parked.values().filter(is_due).map(request_of).collect();
             // Take the lock for each call, so that new calls get in between.
             for request in due {
                 let state = &mut *self.state.lock();

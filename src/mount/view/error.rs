@@ -45,7 +45,7 @@ pub enum Error {
     #[error("the wait was interrupted")]
     Interrupted,
     #[error("nobody reads the waiter's output")]
-    Unheard,
+    OutputClosed,
     #[error("the mailbox was unmounted")]
     Closed,
     #[error("a fault in handoff-fs; see the log")]

@@ -72,13 +72,13 @@ pub struct View {
     pub tree: Tree,
     handles: HashMap<HandleId, OpenFile>,
     last_id: u64,
-    pub(super) drafts: OpenDrafts,
+    pub(super) writers: OpenDrafts,
     pub(super) waiters: Waiters,
 }
 
 impl View {
     pub(super) fn new(tree: Tree) -> Self {
-        Self { tree, handles: HashMap::new(), last_id: 0, drafts: OpenDrafts::default(), waiters: Waiters::default() }
+        Self { tree, handles: HashMap::new(), last_id: 0, writers: OpenDrafts::default(), waiters: Waiters::default() }
     }
 
     fn next_id(&mut self) -> Result<HandleId> {
@@ -118,7 +118,7 @@ impl View {
             }
             (draft, _) if writes && is_buffered(path) => {
                 let permissions = draft.map_or(DEFAULT_PERMISSIONS, |draft| draft.lock().permissions);
-                self.drafts.open(tree, id, node, flags, permissions, call)?;
+                self.writers.open(tree, id, node, flags, permissions, call)?;
                 OpenFile::DraftWriter
             }
             (Some(draft), _) => OpenFile::DraftReader(draft),
@@ -138,7 +138,7 @@ impl View {
         let path = tree.changeable_path(name)?;
         if is_buffered(&path) && !tree.restamps.is_hidden(&path) {
             let node = tree.nodes.add_new(path, NodeKind::Draft(Weak::new()));
-            let opened = self.drafts.open(tree, id, node, flags, permissions & 0o7777, call);
+            let opened = self.writers.open(tree, id, node, flags, permissions & 0o7777, call);
             opened.inspect_err(|_| tree.nodes.forget(node, 1))?;
             let found = LookupResult { node, attributes: tree.attributes(node)?, is_cacheable: false };
             return Ok((found, self.add(id, OpenFile::DraftWriter)));
@@ -161,15 +161,13 @@ impl View {
         let bytes = match self.handles.get_mut(&id).ok_or(Error::BadHandle)? {
             OpenFile::File { file, .. } => read_fully(file, range)?,
             OpenFile::DraftReader(draft) => range.slice(&draft.lock().text).to_vec(),
-            OpenFile::DraftWriter => {
-                range.slice(&self.drafts.draft_of(id).ok_or(Error::BadHandle)?.lock().text).to_vec()
-            }
+            OpenFile::DraftWriter => range.slice(&self.writers.draft_of(id)?.lock().text).to_vec(),
             OpenFile::Control(control) => range.slice(control.read(tree, &mut self.waiters, call)?).to_vec(),
             OpenFile::Virtual { node, blocks, text } => {
                 let Tree { backing, nodes, .. } = tree;
                 let NodeKind::Virtual(file) = &mut nodes.get_mut(*node)?.kind else { return Err(Error::BadHandle) };
                 let text = match text {
-                    Some(text) => text,
+                    Some(text) => &text.value,
                     None => {
                         if *blocks && let Some(reader) = file.waiting_reader(backing) {
                             // `sendfile` keeps its output locked during a read, so it relies on the check at `open`.
@@ -179,7 +177,7 @@ impl View {
                         }
                         let first = file.read(backing, blocks.then_some(&mut self.waiters), call)?;
                         self.waiters.end_turn(id);
-                        text.insert(first)
+                        &text.insert(first).value
                     }
                 };
                 return Ok(ReadData { last_byte: file.byte_to_store(text, range)?, bytes: range.slice(text).to_vec() });
@@ -201,7 +199,7 @@ impl View {
                 }
                 _ => Ok(file.write_all_at(data, offset)?),
             },
-            OpenFile::DraftWriter => self.drafts.write(&mut self.tree, id, offset, data),
+            OpenFile::DraftWriter => self.writers.write(&mut self.tree, id, offset, data),
             OpenFile::Control(control) => control.write(&self.tree.backing.budget, data),
             _ => Err(Error::BadHandle),
         }
@@ -212,7 +210,7 @@ impl View {
         let Node { path, kind, .. } = self.tree.nodes.get(node)?;
         match (kind, kind.draft()) {
             (NodeKind::Virtual(_), _) => return Err(NotAllowed::ReservedName(path.clone()).into()),
-            (_, Some(draft)) => self.drafts.set_attr(&mut self.tree, node, &draft, change)?,
+            (_, Some(draft)) => self.writers.set_attr(&mut self.tree, node, &draft, change)?,
             (_, None) => self.tree.set_attr(node, change.handle.and_then(|id| self.file(id)), change)?,
         }
         self.tree.attributes(node)
@@ -231,7 +229,7 @@ impl View {
         match self.handles.get(&id) {
             Some(OpenFile::File { file, .. }) => Ok(file.sync_all()?),
             Some(OpenFile::Listing(_)) => Ok(self.tree.backing.directory.sync(&self.tree.nodes.get(node)?.path)?),
-            _ => self.drafts.draft_of(id).map_or(Ok(()), |draft| draft.lock().check_not_refused()),
+            _ => self.writers.draft_of(id).map_or(Ok(()), |draft| draft.lock().check_not_refused()),
         }
     }
 
@@ -240,14 +238,14 @@ impl View {
             Some(OpenFile::File { node, is_incoming_mail: true, .. }) => {
                 Ok(moves::sync_written_file(&self.tree.backing.mailbox, &self.tree.nodes.get(*node)?.path)?)
             }
-            _ => self.drafts.flush(&mut self.tree, id, call),
+            _ => self.writers.flush(&mut self.tree, id, call),
         }
     }
 
     pub fn release(&mut self, id: HandleId, call: CallContext) -> Result<()> {
         self.handles.remove(&id);
         self.waiters.end_turn(id);
-        self.drafts.release(&mut self.tree, id, call.lock_wait)
+        self.writers.release(&mut self.tree, id, call.lock_wait)
     }
 
     pub fn open_dir(&mut self) -> Result<HandleId> {
@@ -265,7 +263,7 @@ impl View {
             let bytes = entries.iter().map(|entry| size_of::<DirEntry>() + entry.name.len()).sum();
             *listing = Some(self.tree.backing.budget.charge(entries, bytes));
         }
-        let rest = || listing.as_ref()?.get(usize::try_from(offset).ok()?..);
+        let rest = || listing.as_ref()?.value.get(usize::try_from(offset).ok()?..);
         Ok(rest().unwrap_or_default())
     }
 }

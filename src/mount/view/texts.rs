@@ -36,10 +36,9 @@ pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
         );
     }
     let kinds = &swarm.project.settings.kinds;
-    let example = match kinds.iter().find(|kind| local.names.iter().any(|role| kind.may_be_sent_by(role))) {
-        Some(kind) => swarm.with_rules(mailbox, Author::default(), |rules| rules.example(kind, None)),
-        None => String::new(),
-    };
+    let own_kind = kinds.iter().find(|kind| local.names.iter().any(|role| kind.may_be_sent_by(role)));
+    let example_of = |kind| swarm.with_rules(mailbox, Author::default(), |rules| rules.example(kind, None));
+    let example = own_kind.map(example_of).unwrap_or_default();
     let types: Vec<String> = kinds.iter().map(describe_kind).collect();
     let per_line = types.len().div_ceil(MAX_TYPE_LINES).max(1);
     let types: String = types.chunks(per_line).map(|line| format!("  {}\n", line.join("; "))).collect();

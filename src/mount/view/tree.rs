@@ -99,14 +99,12 @@ impl Tree {
             file.measure(&self.backing)?;
             return Ok(file.attributes(&node.path));
         }
-        match node.kind.draft() {
-            Some(draft) => Ok(draft.lock().attributes()),
-            // The kernel caches the root's attributes, and `tar` would complain if they changed when the cache expired.
-            None if id == NodeId::ROOT => {
-                Ok(Attributes { len: 0, changed: self.mounted_at, ..Attributes::of_stored(&*self.stored_file(id)?)? })
-            }
-            None => Ok(Attributes::of_stored(&*self.stored_file(id)?)?),
+        if let Some(draft) = node.kind.draft() {
+            return Ok(draft.lock().attributes());
         }
+        let stored = Attributes::of_stored(&*self.stored_file(id)?)?;
+        // The kernel caches the root's attributes, and `tar` would complain if they changed when the cache expired.
+        Ok(if id == NodeId::ROOT { Attributes { len: 0, changed: self.mounted_at, ..stored } } else { stored })
     }
 
     /// Returns the stored file of a node: an open handle if there is one, or else the file at its path.

@@ -119,7 +119,7 @@ impl VirtualNode {
     pub fn measure(&mut self, backing: &Backing) -> Result<()> {
         if self.len.is_none() {
             match self.preview(backing) {
-                Ok(text) => self.record_len(&text),
+                Ok(text) => self.record_len(&text.value),
                 Err(error @ Error::MustWait(_)) => return Err(error),
                 // A store that cannot be read fails the read, not the `stat`.
                 Err(_) => {}
@@ -157,13 +157,12 @@ impl VirtualNode {
         if self.snapshot.is_none() {
             backing.budget.check()?;
         }
+        let blocks = waiters.is_some();
         let text = match &mut self.name {
             VirtualName::Next(caller) | VirtualName::Wait(caller) => backing.serve(|service| {
                 for_reader(service, caller, |reader| match service.next(reader, call.lock_wait)? {
                     // Another member of the pool claimed the mail first.
-                    Next::Idle(idle) if waiters.is_some() && idle.barrier.is_none() => {
-                        Err(Error::MustWait(RetryWhen::Soon))
-                    }
+                    Next::Idle(idle) if blocks && idle.barrier.is_none() => Err(Error::MustWait(RetryWhen::Soon)),
                     next => Ok(print::next(&next)),
                 })
             })?,
@@ -287,11 +286,10 @@ impl SentFile {
     fn inquire(&mut self, backing: &Backing, act: impl FnOnce(&Inquiry) -> Result<String>) -> Result<String> {
         backing.serve(|service| {
             let (caller, filter) = self.parse_suffix(service);
+            let hint = "put your role first, as in sent/wait@ROLE@last";
             let roles = match Inquiry::senders(service, &caller, &filter, self.is_wait) {
                 Ok(roles) => roles,
-                Err(error) => {
-                    return Ok(print::role_required(&error, "put your role first, as in sent/wait@ROLE@last"));
-                }
+                Err(error) => return Ok(print::role_required(&error, hint)),
             };
             let filter = self.pinned_ids.clone().map_or(filter, MailFilter::Ids);
             let inquiry = Inquiry::new(service, roles, caller.worker, &filter)?;

@@ -94,8 +94,8 @@ impl DraftWriter {
 pub(super) struct OpenDrafts(HashMap<HandleId, DraftWriter>);
 
 impl OpenDrafts {
-    pub fn draft_of(&self, handle: HandleId) -> Option<&SharedDraft> {
-        self.0.get(&handle).map(|writer| &writer.draft)
+    pub fn draft_of(&self, handle: HandleId) -> Result<&SharedDraft> {
+        self.0.get(&handle).map(|writer| &writer.draft).ok_or(Error::BadHandle)
     }
 
     /// Opens a draft for writing. A truncating open starts a new send; any other open continues the text at that path.
