@@ -77,7 +77,9 @@ impl StaleTimer {
 
     fn check(&mut self, swarm: &Swarm, mailbox: &Mailbox, elapsed: Duration, limit: Duration) -> Result<()> {
         let mut result = Ok(());
-        for (reader, path) in mailbox.index()?.assignments()? {
+        // The index must not stay locked during the loop, which locks the mailbox.
+        let assignments = mailbox.index()?.assignments()?;
+        for (reader, path) in assignments {
             let Some(stat) = mailbox.store.stat(&path)? else { continue };
             let key = (mailbox.worktree.clone(), path.clone());
             let silence = match self.previous.get(&key).filter(|(heartbeat, _)| *heartbeat == stat.modified) {
