@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::{Failure, WorkerName, header};
-use crate::queue::mailbox::stamping::restamp;
+use crate::queue::mailbox::transition::restamp;
 use crate::queue::mailbox::{Error, Item, LockWait, Locked, Mailbox, Reader, Result, failed};
 use crate::store::{Overwrite, Store, layout};
 

@@ -13,7 +13,6 @@ pub mod pause;
 pub(super) mod repair;
 pub(super) mod send_log;
 pub(super) mod sequence;
-pub(super) mod stamping;
 pub mod survey;
 mod swarm;
 pub(super) mod transition;

@@ -1,4 +1,4 @@
-//! Claiming the next work, previewing it, and listing what a reader has left to do.
+//! Choosing and claiming a reader's next work: the most urgent mail in its inbox and its pools.
 
 use std::collections::{BTreeSet, HashSet};
 use std::io;
@@ -7,23 +7,27 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::pools;
-use super::selection::{Candidates, claim_limit, most_urgent, offers, select};
+use super::redirect::has_own_copy;
 use crate::handoff::{RoleName, name};
 use crate::project::ReceiveMode;
-use crate::queue::follow::{handoffd_queue, urgent};
+use crate::queue::follow::{handoffd_queue, urgent, waits};
 use crate::queue::mailbox::repair::repair_in_process;
-use crate::queue::mailbox::transition::{Cause, Mail, quarantine, remove_batch, transition};
+use crate::queue::mailbox::transition::{
+    Cause, Mail, Move, duplicate_of, quarantine, quarantine_if_damaged, remove_batch, transition,
+};
 use crate::queue::mailbox::{
-    Assignment, Forbidden, InProcess, Item, LockWait, Locked, Mailbox, Reader, Result, Swarm, Work, pause,
+    Assignment, Damaged, Forbidden, InProcess, Index, Item, LockWait, Locked, Locks, Mailbox, Reader, Result, Swarm,
+    Work, pause,
 };
 use crate::queue::send::unsent::{self, Unsent};
-use crate::store::{Folder, layout};
-use crate::swarmforge::{board, helpers};
+use crate::store::{Folder, Store, if_present, layout};
+use crate::swarmforge::{board, helpers, leftovers};
+use crate::sys::files::Writers;
 
 /// Returns the reader's current work, or else claims the next. The claim is durable when this returns.
 pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockWait) -> Result<Work> {
     // One lock covers taking from a pool and claiming. Otherwise the mail could return to its pool in between.
-    let locked = &mut pools::fetch(swarm, mailbox, reader, lock_wait)?;
+    let locked = &mut lock_and_fetch(swarm, mailbox, reader, lock_wait)?;
     let in_process = repair_in_process(locked, Some(reader))?;
     let current = in_process.work_of(reader);
     if current != Work::None {
@@ -110,6 +114,162 @@ fn dir_for_claim(mailbox: &Mailbox, role: &RoleName) -> io::Result<PathBuf> {
         if is_taken(middle)? { taken = middle } else { free = middle }
     }
     Ok(Folder::InProcess.join(name::batch(now, free)))
+}
+
+/// Locks a reader's mailbox, and moves into it any mail for its next claim that is waiting in a pool.
+fn lock_and_fetch<'a>(swarm: &'a Swarm, home: &'a Mailbox, reader: &'a Reader, wait: LockWait) -> Result<Locked<'a>> {
+    // The loop repeats only when another member took the mail first.
+    while swarm.pools_of(&reader.role).next().is_some() {
+        if repair_in_process(&mut home.lock(wait)?, Some(reader))?.work_of(reader) != Work::None {
+            break;
+        }
+        let offers = offers(swarm, home, &reader.role)?;
+        // A pool has no reader of its own to quarantine its damaged files.
+        for offer in offers.iter().filter(|offer| offer.mailbox.is_pool()) {
+            for damaged in &offer.candidates.damaged {
+                quarantine_if_damaged(&mut offer.mailbox.lock(wait)?, &damaged.path)?;
+            }
+        }
+        let mut wanted = most_urgent(&offers, claim_limit(home, &reader.role));
+        wanted.retain(|(offer, _)| offer.mailbox.is_pool());
+        if wanted.is_empty() {
+            break;
+        }
+        let mut locks = Locks::take(home, wanted.iter().map(|(offer, _)| offer.mailbox), wait)?;
+        let has_own_mail = offers.first().is_some_and(|own| !own.candidates.items.is_empty());
+        let mut has_taken = false;
+        for (Offer { holder, mailbox, .. }, item) in wanted {
+            // A pool that stays locked must not keep a member from its own mail.
+            if locks.of(mailbox).is_err() && has_own_mail {
+                return Ok(locks.home);
+            }
+            let step = Move { to: reader.role.clone(), priority: None, pool: Some((*holder).clone()) };
+            has_taken |= pools::try_transfer(&mut locks, mailbox, home, &item.path, step)?;
+        }
+        if has_taken {
+            return Ok(locks.home);
+        }
+    }
+    home.lock(wait)
+}
+
+/// Mail that a role could claim, and where it waits.
+struct Offer<'a> {
+    /// The role itself, or one of its pools.
+    holder: &'a RoleName,
+    mailbox: &'a Mailbox,
+    candidates: Candidates,
+}
+
+/// Lists the candidates for the next claim of `role`: first its own, then those of each of its pools.
+fn offers<'a>(swarm: &'a Swarm, home: &'a Mailbox, role: &'a RoleName) -> io::Result<Vec<Offer<'a>>> {
+    let candidates = select(home, &mut *home.index()?, role, claim_limit(home, role), &HashSet::new())?;
+    let mut offers = vec![Offer { holder: role, mailbox: home, candidates }];
+    for (holder, mailbox) in swarm.pools_of(role) {
+        if !pause::is_paused(home, role)? {
+            let candidates = if_present(select_from_pool(holder, mailbox, role, home))?;
+            offers.extend(candidates.map(|candidates| Offer { holder, mailbox, candidates }));
+        }
+    }
+    Ok(offers)
+}
+
+/// Picks the mail for one claim, in order. Each item comes with the offer that it is from.
+fn most_urgent<'a, 'b>(offers: &'b [Offer<'a>], limit: usize) -> Vec<(&'b Offer<'a>, &'b Item)> {
+    let items = offers.iter().flat_map(|offer| offer.candidates.items.iter().map(move |item| (offer, item)));
+    let mut all: Vec<_> = items.collect();
+    all.sort_by_key(|(_, item)| layout::file_name(&item.path));
+    let priority = all.first().map(|(_, item)| item.handoff.priority());
+    let mut ids = HashSet::new();
+    // Two pools may each offer their copy of one handoff.
+    all.retain(|(offer, item)| {
+        Some(item.handoff.priority()) == priority && (!offer.mailbox.is_pool() || ids.insert(item.handoff.id()))
+    });
+    all.truncate(limit);
+    all
+}
+
+/// Selects from a pool, skipping any handoff of which the member `role` has its own copy.
+fn select_from_pool(name: &RoleName, pool: &Mailbox, role: &RoleName, home: &Mailbox) -> io::Result<Candidates> {
+    let mut skipped = HashSet::new();
+    loop {
+        // The two indexes are never held together, since other threads lock them in a different order.
+        let candidates = select(pool, &mut *pool.index()?, name, claim_limit(home, role), &skipped)?;
+        let count_before = skipped.len();
+        for item in candidates.items.iter().filter(|item| item.handoff.recipients().count() > 1) {
+            if has_own_copy(&mut *home.index()?, role, &item.handoff, name)? {
+                skipped.insert(item.path.clone());
+            }
+        }
+        if skipped.len() == count_before {
+            return Ok(candidates);
+        }
+    }
+}
+
+/// Returns the most handoffs that one claim of `role` may take.
+fn claim_limit(mailbox: &Mailbox, role: &RoleName) -> usize {
+    let roles = mailbox.roles();
+    if roles.mode_of(role) == ReceiveMode::Batch { roles.settings.batch_limit } else { 1 }
+}
+
+/// The next handoffs for a role, and the damaged files that were found while selecting them.
+#[derive(Default)]
+struct Candidates {
+    items: Vec<Item>,
+    damaged: Vec<Damaged>,
+}
+
+/// Picks up to `limit` of the handoffs that are waiting for `role`, all of the most urgent priority.
+fn select(
+    mailbox: &Mailbox,
+    index: &mut Index,
+    role: &RoleName,
+    limit: usize,
+    skipped: &HashSet<PathBuf>,
+) -> io::Result<Candidates> {
+    let mut candidates = Candidates::default();
+    if index.waiting_count(role)? == 0 || pause::is_paused(mailbox, role)? {
+        return Ok(candidates);
+    }
+    let mut after = None;
+    while candidates.items.len() < limit
+        && let Some(name) = index.next_waiting(role, after.as_deref())?
+    {
+        let path = Folder::New.join(after.insert(name));
+        // SwarmForge's daemon writes in place. In a mount, a file has no name until it is closed.
+        let writers = if mailbox.is_mounted() { Writers::Absent } else { mailbox.store.disk().writers(&path) };
+        if writers == Writers::Present || skipped.contains(&path) {
+            continue;
+        }
+        let Some(loaded) = mailbox.store.load(&path)? else {
+            index.refresh(&path)?;
+            continue;
+        };
+        let priority = candidates.items.first().map(|first| first.handoff.priority());
+        match (loaded, find_original(&mailbox.store, &path)?) {
+            (_, Some(original)) => candidates.damaged.push(duplicate_of(&path, &original)),
+            (Ok(handoff), None) if waits::is_awaited(mailbox, role, &handoff)? => {}
+            (Ok(handoff), None) if priority.is_some_and(|first| first != handoff.priority()) => break,
+            (Ok(handoff), None) => candidates.items.push(Item { path, handoff }),
+            (Err(reason), None) => {
+                if writers == Writers::Absent || leftovers::is_abandoned(&mailbox.store, mailbox.clock(), &path)? {
+                    candidates.damaged.push(Damaged { path, reason });
+                }
+            }
+        }
+    }
+    Ok(candidates)
+}
+
+/// Finds claimed or completed mail that has the same name as the waiting file `path`.
+fn find_original(store: &Store, path: &Path) -> io::Result<Option<PathBuf>> {
+    for original in [Folder::InProcess, Folder::Completed].map(|folder| folder.join(layout::file_name(path))) {
+        if store.exists(&original)? {
+            return Ok(Some(original));
+        }
+    }
+    Ok(None)
 }
 
 /// What a reader still has to attend to.

@@ -13,8 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::handoff::{Failure, Handoff, MAX_STORED_BYTES, RemoteState, RemoteStatus, Report, RoleName, Sealed, header};
 use crate::queue::follow::state::{CopyState, Located, locate};
-use crate::queue::mailbox::stamping::restamp;
-use crate::queue::mailbox::transition::{Cause, Mail, folder_for, transition};
+use crate::queue::mailbox::transition::{Cause, Mail, folder_for, restamp, transition};
 use crate::queue::mailbox::{CopyId, Forbidden, HeldCopy, LockWait, Locked, Mailbox, Result, Swarm, failed};
 use crate::queue::send::{Author, deliver};
 use crate::store::{Folder, layout};

@@ -10,8 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::handoff::{Failure, Handoff, Remark, Report, header};
 use crate::queue::follow::lookup;
 use crate::queue::mailbox::repair::repair_in_process;
-use crate::queue::mailbox::stamping::restamp;
-use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
+use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, restamp, transition};
 use crate::queue::mailbox::{
     Assignment, Error, Forbidden, LockWait, Locked, Mailbox, NoMatch, Reader, Result, Work, failed,
 };

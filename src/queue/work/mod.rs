@@ -8,4 +8,3 @@ pub mod finish;
 pub mod moves;
 pub mod pools;
 pub mod redirect;
-mod selection;

@@ -17,8 +17,7 @@ use super::finish::release;
 use crate::handoff::{Handoff, Priority, RoleName};
 use crate::queue::follow::state::{is_move_unfinished, moved_to};
 use crate::queue::mailbox::repair::repair_inbox;
-use crate::queue::mailbox::stamping::restamp;
-use crate::queue::mailbox::transition::{Cause, Mail, Move, rename, transition};
+use crate::queue::mailbox::transition::{Cause, Mail, Move, rename, restamp, transition};
 use crate::queue::mailbox::{
     CopyId, Error, Forbidden, HeldCopy, Index, LockWait, Locked, Locks, Mailbox, Result, Swarm,
 };
