@@ -22,8 +22,7 @@ pub use self::mailbox::{
     Queue, Reader, Refusal, RefusalCause, Result, Swarm, Work,
 };
 pub use self::send::outbox::Sweep;
-pub use self::send::unsent::Unsent;
-pub use self::send::unsent::UnsentState;
+pub use self::send::unsent::{Unsent, UnsentState};
 pub use self::send::{Author, Origin, Receipt, Submission};
 pub use self::work::claim::PendingWork;
 pub use self::work::elsewhere::Reception;

@@ -36,19 +36,20 @@ pub fn repair(swarm: &Swarm) -> Result<()> {
 }
 
 /// Recovers `mailboxes`, and returns each that failed with its error. A mailbox that stays locked counts as failed.
-pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], occasion: RecoveryMode) -> Vec<(&'a Mailbox, Error)> {
+pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], mode: RecoveryMode) -> Vec<(&'a Mailbox, Error)> {
     let mut tickets = TicketsBySender::new();
     // Repair every inbox before sending from any outbox, since a send checks which recipients already hold it.
-    let tidy = |mailbox: &&Mailbox| repair_store(&mut mailbox.lock(LockWait::LastTry)?, occasion, &mut tickets);
-    let tidied: Vec<Result<()>> = mailboxes.iter().map(tidy).collect();
+    let repair = |mailbox: &&Mailbox| repair_store(&mut mailbox.lock(LockWait::LastTry)?, mode, &mut tickets);
+    let repaired: Vec<Result<()>> = mailboxes.iter().map(repair).collect();
     let send_outbox = |mailbox: &Mailbox| -> Result<()> {
         let roles = mailbox.roles();
         let own = roles.names.iter().filter_map(|role| tickets.get(role.as_str()).copied());
-        mailbox.lock(LockWait::LastTry)?.sequence().raise(own.fold(Ticket::default(), Ticket::highest))?;
-        let sweep = if occasion == RecoveryMode::Start { Sweep::Everything } else { Sweep::Ready };
+        mailbox.lock(LockWait::LastTry)?.raise_sequence(own.fold(Ticket::default(), Ticket::highest))?;
+        let sweep = if mode == RecoveryMode::Start { Sweep::Everything } else { Sweep::Ready };
         self::sweep(swarm, mailbox, sweep).map(drop)
     };
-    let results = mailboxes.iter().zip(tidied).map(|(&mailbox, tidied)| tidied.and_then(|()| send_outbox(mailbox)));
+    let results =
+        mailboxes.iter().zip(repaired).map(|(&mailbox, repaired)| repaired.and_then(|()| send_outbox(mailbox)));
     mailboxes.iter().zip(results).filter_map(|(&mailbox, result)| Some((mailbox, result.err()?))).collect()
 }
 
@@ -67,10 +68,10 @@ pub fn sweep(swarm: &Swarm, mailbox: &Mailbox, sweep: Sweep) -> Result<SweepResu
     }
 }
 
-fn repair_store(locked: &mut Locked, occasion: RecoveryMode, tickets: &mut TicketsBySender) -> Result<()> {
+fn repair_store(locked: &mut Locked, mode: RecoveryMode, tickets: &mut TicketsBySender) -> Result<()> {
     let store = locked.store;
     let clock = locked.mailbox.clock();
-    let is_abandoned = |path: &Path| match occasion {
+    let is_abandoned = |path: &Path| match mode {
         RecoveryMode::Start => leftovers::is_abandoned_at_start(store, clock, path),
         RecoveryMode::Repair => leftovers::is_abandoned(store, clock, path),
     };
@@ -83,13 +84,13 @@ fn repair_store(locked: &mut Locked, occasion: RecoveryMode, tickets: &mut Ticke
         }
     }
     if is_abandoned(leftovers::sequence_lock())? {
-        if_present(locked.sequence().release_lock())?;
+        if_present(locked.release_sequence_lock())?;
     }
     finish_completing_batches(locked)?;
     for batch in repair_in_process(locked, None)?.empty_batches {
         remove_batch(locked, &batch)?;
     }
-    check_waiting(locked, occasion)?;
+    check_waiting(locked, mode)?;
     outbox::remove_stale_markers(store)?;
     Ok(leftovers::move_stray_errors(store)?)
 }
@@ -163,10 +164,10 @@ fn finish_completing_batches(locked: &mut Locked) -> Result<()> {
 }
 
 /// Loads the names in `inbox/new/`. A repair also quarantines damaged files there; a start leaves that to claims.
-fn check_waiting(locked: &mut Locked, occasion: RecoveryMode) -> Result<()> {
+fn check_waiting(locked: &mut Locked, mode: RecoveryMode) -> Result<()> {
     for role in &locked.roles.clone().names {
         let mut next = locked.index().next_waiting(role, None)?;
-        while occasion == RecoveryMode::Repair
+        while mode == RecoveryMode::Repair
             && let Some(name) = next
         {
             let path = Folder::New.join(&name);

@@ -5,41 +5,30 @@ use std::path::PathBuf;
 use super::lookup;
 use crate::handoff::{Handoff, NOTE, RoleName, Sealed, WorkerName, header};
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
-use crate::queue::mailbox::{CopyId, Error, HeldCopy, InProcess, Item, LockWait, Locked, Mailbox, Reader, Result};
+use crate::queue::mailbox::{CopyId, Error, HeldCopy, Item, LockWait, Locked, Mailbox, Reader, Result};
 use crate::store::{Folder, layout};
 use crate::sys::text::quoted;
 
-/// Returns the headers of the mail that `role` means by `re: wanted`, or an error message for the draft's writer.
-pub(in crate::queue) fn find_question(
-    home: &Mailbox,
-    role: &RoleName,
-    worker: Option<&WorkerName>,
-    wanted: &str,
-) -> std::result::Result<Handoff, String> {
+/// Returns the headers of the mail that `reader` means by `re: wanted`, or an error message for the draft's writer.
+pub(in crate::queue) fn find_question(home: &Mailbox, reader: &Reader, wanted: &str) -> Result<Handoff, String> {
+    let Reader { role, worker } = reader;
     let problem = |cause: &dyn std::fmt::Display| format!("re {}: {cause}", quoted(wanted));
     let (word, named_worker) = wanted.split_once('@').map_or((wanted, None), |(word, name)| (word, Some(name)));
     if !word.eq_ignore_ascii_case("current") {
         let held = find_held(home, role, wanted).map_err(|error| problem(&error))?;
         return held.ok_or_else(|| problem(&format_args!("{role} does not hold that mail")));
     }
-    let worker = named_worker.or(worker.map(WorkerName::as_str));
-    match current_work(home, role, worker).map_err(|error| problem(&error))?.as_slice() {
+    // Unless a worker is named, all the role's work counts: a draft does not say which worker wrote it.
+    let worker = named_worker.or(worker.as_ref().map(WorkerName::as_str));
+    let work = home.index().and_then(|index| index.role_work(role, worker)).map_err(|error| problem(&error))?;
+    match work.iter().flat_map(|work| &work.items).map(|item| &item.handoff).collect::<Vec<_>>()[..] {
         [] => Err(problem(&"nothing is in process; give the id of the mail that this answers")),
         [only] => Ok(only.clone()),
-        several => {
-            let ids = several.iter().take(5).map(Handoff::id).collect::<Vec<_>>().join(", ");
+        ref several => {
+            let ids = several.iter().take(5).map(|handoff| handoff.id()).collect::<Vec<_>>().join(", ");
             Err(problem(&format_args!("{} handoffs are in process; give the id of one: {ids}", several.len())))
         }
     }
-}
-
-/// Returns the mail that `worker` has in process, or all of the role's: a draft does not say which worker wrote it.
-fn current_work(home: &Mailbox, role: &RoleName, worker: Option<&str>) -> Result<Vec<Handoff>> {
-    let index = home.index()?;
-    let all = InProcess::read_all(&index.store, &index.roles)?.assignments.into_iter();
-    let is_worker = |reader: &Reader| worker.is_none() || reader.worker.as_ref().map(WorkerName::as_str) == worker;
-    let own = all.filter(|work| work.reader.role == *role && is_worker(&work.reader));
-    Ok(own.flat_map(|work| work.items).map(|item| item.handoff).collect())
 }
 
 fn find_held(home: &Mailbox, role: &RoleName, wanted: &str) -> Result<Option<Handoff>> {

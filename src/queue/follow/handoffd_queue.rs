@@ -43,12 +43,8 @@ pub fn queued_sends(swarm: &Swarm) -> io::Result<Vec<QueuedSend<'_>>> {
         }
         for path in paths {
             let awaits_approval = path.starts_with(board::PENDING_APPROVAL);
-            sends.extend(mailbox.store.read_headers(&path)?.map(|headers| QueuedSend {
-                mailbox,
-                path,
-                headers,
-                awaits_approval,
-            }));
+            let Some(headers) = mailbox.store.read_headers(&path)? else { continue };
+            sends.push(QueuedSend { mailbox, path, headers, awaits_approval });
         }
     }
     sends.sort_by_key(|send| send.headers.time(header::CREATED_AT));
@@ -61,11 +57,8 @@ pub fn sends_blocking_claims(swarm: &Swarm, role: &RoleName) -> io::Result<Vec<P
         return Ok(Vec::new());
     }
     let is_blocking = |send: &QueuedSend| send.headers.sender() == role.as_str() && send.headers.kind() == GIT_HANDOFF;
-    Ok(queued_sends(swarm)?
-        .into_iter()
-        .filter(is_blocking)
-        .map(|send| send.mailbox.absolute_path(&send.path))
-        .collect())
+    let blocking = queued_sends(swarm)?.into_iter().filter(is_blocking);
+    Ok(blocking.map(|send| send.mailbox.absolute_path(&send.path)).collect())
 }
 
 pub fn failing_deliveries(mailbox: &Mailbox) -> io::Result<Vec<PathBuf>> {

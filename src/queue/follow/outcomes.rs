@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::handoffd_queue;
 use super::lookup::{self, Days, MailFile};
-use super::state::{self, CopyState, Located, query_index};
+use super::state::{self, CopyState, Located};
 use crate::handoff::{Failure, Handoff, Outcome, Report, RoleName, State, header, name};
 use crate::queue::mailbox::index::{MAX_RECENT_SENDS, ReceivedAnswer, SendSummary};
 use crate::queue::mailbox::{CopyId, HeldCopy, Item, Mailbox, NoMatch, Result, Swarm};
@@ -27,7 +27,7 @@ pub struct Senders<'a> {
 
 /// The sender's copy of a handoff. Its stage decides the outcome for a recipient that has no copy.
 struct SenderCopy {
-    sending: Arc<SendSummary>,
+    summary: Arc<SendSummary>,
     stage: SendStage,
 }
 
@@ -39,7 +39,7 @@ enum SendStage {
 
 impl SenderCopy {
     fn new(headers: &Handoff, stage: SendStage) -> Self {
-        Self { sending: Arc::new(SendSummary::of(headers)), stage }
+        Self { summary: Arc::new(SendSummary::of(headers)), stage }
     }
 }
 
@@ -48,14 +48,14 @@ type AnswersById = HashMap<String, Vec<ReceivedAnswer>>;
 impl Senders<'_> {
     /// Returns the id of the latest send.
     pub fn last_id(self) -> Result<String> {
-        Ok(self.latest_sends(1)?.pop().ok_or(NoMatch::NothingSent)?.sending.id.clone())
+        Ok(self.latest_sends(1)?.pop().ok_or(NoMatch::NothingSent)?.summary.id.clone())
     }
 
     /// Returns the ids that a TASK or ID argument refers to. Recent sends are tried before all of history.
     pub fn resolve_ids(self, wanted: &str) -> Result<Vec<String>> {
         let recent = self.latest_sends(MAX_RECENT_SENDS)?;
-        let of_task = recent.iter().filter(|sent| sent.sending.task.as_deref() == Some(wanted));
-        let mut ids: BTreeSet<String> = of_task.map(|sent| sent.sending.id.clone()).collect();
+        let of_task = recent.iter().filter(|sent| sent.summary.task.as_deref() == Some(wanted));
+        let mut ids: BTreeSet<String> = of_task.map(|sent| sent.summary.id.clone()).collect();
         if !ids.is_empty() && recent.len() >= MAX_RECENT_SENDS {
             for (copy, held) in self.held(&self.open_copies()?)? {
                 if held.headers.is_some_and(|headers| headers.get(header::TASK) == Some(wanted)) {
@@ -64,7 +64,7 @@ impl Senders<'_> {
             }
         }
         let whole_id = lookup::as_whole_id(wanted);
-        if ids.is_empty() && recent.iter().any(|sent| sent.sending.id == whole_id) {
+        if ids.is_empty() && recent.iter().any(|sent| sent.summary.id == whole_id) {
             ids.insert(whole_id.to_owned());
         }
         if ids.is_empty() {
@@ -93,10 +93,10 @@ impl Senders<'_> {
         let sends = ids.map_or_else(|| self.latest_sends(MAX_LISTED_SENDS), |ids| self.sends_with_ids(ids))?;
         let mut wanted: Vec<(CopyId, Option<&SenderCopy>)> = Vec::new();
         for sent in &sends {
-            let roles = sent.sending.to.iter().filter_map(|name| self.swarm.role_named(name));
-            wanted.extend(roles.map(|role| (CopyId { id: sent.sending.id.clone(), role }, Some(sent))));
+            let roles = sent.summary.to.iter().filter_map(|name| self.swarm.role_named(name));
+            wanted.extend(roles.map(|role| (CopyId { id: sent.summary.id.clone(), role }, Some(sent))));
         }
-        let listed: HashSet<&String> = sends.iter().map(|sent| &sent.sending.id).collect();
+        let listed: HashSet<&String> = sends.iter().map(|sent| &sent.summary.id).collect();
         let is_asked_for = |copy: &CopyId| ids.is_none_or(|ids| ids.contains(&copy.id));
         let older = self.open_copies()?.into_iter().filter(|copy| !listed.contains(&copy.id) && is_asked_for(copy));
         wanted.extend(older.map(|copy| (copy, None)));
@@ -144,19 +144,19 @@ impl Senders<'_> {
         // Sends only ever leave the outbox, so reading it first misses none.
         let mut sends = self.unfinished_sends()?;
         for role in self.roles {
-            let recent = query_index(self.home, |index| {
+            let recent = self.home.query_index(|index| {
                 let mut recent = index.recent_sends(role, limit)?;
                 if recent.len() < limit {
                     recent.extend(index.archived_sends(role, limit - recent.len())?);
                 }
                 Ok(recent)
             })?;
-            sends.extend(recent.into_iter().map(|sending| SenderCopy { sending, stage: SendStage::Delivered }));
+            sends.extend(recent.into_iter().map(|summary| SenderCopy { summary, stage: SendStage::Delivered }));
         }
         sends.reverse();
         let mut seen = HashSet::new();
-        sends.retain(|sent| seen.insert(sent.sending.id.clone()));
-        sends.sort_by_cached_key(|sent| sending_order(&sent.sending.id, sent.sending.created_at));
+        sends.retain(|sent| seen.insert(sent.summary.id.clone()));
+        sends.sort_by_cached_key(|sent| sending_order(&sent.summary.id, sent.summary.created_at));
         Ok(sends.split_off(sends.len().saturating_sub(limit)))
     }
 
@@ -193,10 +193,10 @@ impl Senders<'_> {
         for limit in [ids.len(), MAX_RECENT_SENDS] {
             if sends.len() < wanted.len() {
                 sends = self.latest_sends(limit)?;
-                sends.retain(|sent| wanted.contains(&sent.sending.id));
+                sends.retain(|sent| wanted.contains(&sent.summary.id));
             }
         }
-        let found: HashSet<String> = sends.iter().map(|sent| sent.sending.id.clone()).collect();
+        let found: HashSet<String> = sends.iter().map(|sent| sent.summary.id.clone()).collect();
         for id in wanted.into_iter().filter(|&id| !found.contains(id)) {
             let old = self.home.index()?.find(id, &[Folder::Sent], id.as_ref(), |_, _| true)?;
             sends.extend(old.map(|old| SenderCopy::new(&old.handoff, SendStage::Delivered)));
@@ -207,7 +207,7 @@ impl Senders<'_> {
     fn open_copies(self) -> io::Result<Vec<CopyId>> {
         let mut open = BTreeSet::new();
         for mailbox in self.swarm.mailboxes() {
-            open.extend(query_index(mailbox, |index| index.unfinished_from(self.roles))?);
+            open.extend(mailbox.query_index(|index| index.unfinished_from(self.roles))?);
         }
         Ok(open.into_iter().filter(|copy| !name::is_notice_id(&copy.id)).collect())
     }
@@ -218,14 +218,14 @@ impl Senders<'_> {
         let mut held = HashMap::new();
         for (role, copies) in by_role {
             let Some(mailbox) = self.swarm.mailbox_of(role) else { continue };
-            let found = query_index(mailbox, |index| index.copies(copies))?;
+            let found = mailbox.query_index(|index| index.copies(copies))?;
             held.extend(found.into_iter().filter(|(copy, _)| copy.role == *role));
         }
         Ok(held)
     }
 
     fn answers<'a>(self, ids: impl Iterator<Item = &'a str>) -> io::Result<AnswersById> {
-        let mut answers = query_index(self.home, |index| index.answers_to(&ids.collect::<Vec<_>>()))?;
+        let mut answers = self.home.query_index(|index| index.answers_to(&ids.collect::<Vec<_>>()))?;
         answers.values_mut().for_each(|answers| answers.retain(|answer| self.roles.contains(&answer.copy.role)));
         Ok(answers)
     }
@@ -252,8 +252,8 @@ fn outcome_of(located: Located, sent: Option<&SenderCopy>, answers: &AnswersById
         id: copy.id,
         state,
         detail,
-        task: sent.map_or_else(|| text(header::TASK), |sent| sent.sending.task.clone()),
-        created_at: sent.map_or_else(|| headers?.time(header::CREATED_AT), |sent| sent.sending.created_at),
+        task: sent.map_or_else(|| text(header::TASK), |sent| sent.summary.task.clone()),
+        created_at: sent.map_or_else(|| headers?.time(header::CREATED_AT), |sent| sent.summary.created_at),
         failed_at: failure.and_then(|work| work.since.try_into().ok()),
     }
 }

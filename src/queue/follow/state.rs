@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use crate::handoff::{Handoff, RoleName, State, header};
 use crate::queue::mailbox::failed::{self, FailedWork};
-use crate::queue::mailbox::{CopyId, HeldCopy, Index, Mailbox, Swarm};
-use crate::store::{Folder, if_present, layout};
+use crate::queue::mailbox::{CopyId, HeldCopy, Mailbox, Swarm};
+use crate::store::{Folder, layout};
 use crate::swarmforge::board;
 
 /// How far one recipient's copy has got. The serialized names are those that `trace --json` prints.
@@ -85,7 +85,7 @@ pub(in crate::queue) fn locate(swarm: &Swarm, mut copy: CopyId, mut held: Option
         is_in_transit = is_move_unfinished(mailbox, &path)?;
         copy.role = role;
         if let Some(next) = swarm.mailbox_of(&copy.role) {
-            held = query_index(next, |index| index.copy(&copy))?;
+            held = next.query_index(|index| index.copy(&copy))?;
         }
     }
     let (state, failure) = match held.as_ref().zip(swarm.mailbox_of(&copy.role)) {
@@ -103,12 +103,4 @@ pub(in crate::queue) fn is_move_unfinished(home: &Mailbox, path: &Path) -> io::R
 
 pub(in crate::queue) fn moved_to(moved: &Handoff) -> Option<RoleName> {
     moved.get(header::MOVED_TO)?.parse().ok()
-}
-
-/// Runs `query` on a mailbox's index. A mailbox that has not been created yet gives an empty result.
-pub(in crate::queue) fn query_index<T: Default>(
-    mailbox: &Mailbox,
-    query: impl FnOnce(&mut Index) -> io::Result<T>,
-) -> io::Result<T> {
-    Ok(if_present(mailbox.index().and_then(|mut index| query(&mut index)))?.unwrap_or_default())
 }

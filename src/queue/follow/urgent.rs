@@ -59,7 +59,7 @@ pub fn list(mailbox: &Mailbox, reader: &Reader, which: UrgentFilter) -> io::Resu
     let roles = mailbox.roles();
     let mut urgent = UrgentItems::default();
     let wants_mail = matches!(which, UrgentFilter::All | UrgentFilter::Unshown);
-    let paths = if wants_mail { index.urgent_and_answers(&reader.role)? } else { Vec::new() };
+    let paths = if wants_mail { index.waiting_where(&reader.role, |it| it.is_urgent_or_answer)? } else { Vec::new() };
     for path in paths {
         if urgent.mail.len() < MAX_SHOWN
             && let Some(Ok(handoff)) = mailbox.store.load(&path)?

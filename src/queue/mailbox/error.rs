@@ -8,7 +8,7 @@ use crate::handoff::{Report, RoleName, SWARMFORGE_DELIVERS};
 use crate::sys::files::LOCK_FINDER;
 use crate::sys::text::{printable, printable_path, quoted};
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// An error from the queue. Its paths are relative to the mailbox, except the path of a mailbox itself.
 #[derive(Debug, thiserror::Error)]

@@ -7,8 +7,8 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{Mailbox, Reader};
-use crate::handoff::{RoleName, WorkerName};
+use super::{Assignment, Mailbox, Reader};
+use crate::handoff::RoleName;
 use crate::store::if_present;
 
 /// What shows that a reader is alive.
@@ -50,17 +50,12 @@ fn paths_to_touch(mailbox: &Mailbox, heartbeat: Heartbeat) -> io::Result<Vec<Pat
             all.retain(|(holder, _)| holder.role == *role);
             // One worker's sends must not keep a dead worker's task alive.
             if all.len() > 1 {
-                let answerer = worker_holding(mailbox, role, question)?;
+                let has_question = |work: &Assignment| work.items.iter().any(|it| Some(it.handoff.id()) == question);
+                let own = if question.is_some() { mailbox.index()?.role_work(role, None)? } else { Vec::new() };
+                let answerer = own.into_iter().find(has_question).and_then(|work| work.reader.worker);
                 all.retain(|(holder, _)| holder.worker == answerer);
             }
         }
     }
     Ok(all.into_iter().map(|(_, path)| path).collect())
-}
-
-fn worker_holding(mailbox: &Mailbox, role: &RoleName, id: Option<&str>) -> io::Result<Option<WorkerName>> {
-    let Some(id) = id else { return Ok(None) };
-    let mut all = mailbox.work_in_process()?.into_iter();
-    let work = all.find(|work| work.reader.role == *role && work.items.iter().any(|item| item.handoff.id() == id));
-    Ok(work.and_then(|work| work.reader.worker))
 }

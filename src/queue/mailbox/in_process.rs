@@ -70,6 +70,8 @@ pub struct InProcess {
     pub empty_batches: Vec<PathBuf>,
 }
 
+type Load = fn(&Store, &Path) -> io::Result<Option<Parsed>>;
+
 impl InProcess {
     /// Reads all of `in_process/`. The handoffs may lack their bodies.
     pub fn read_all(store: &Store, roles: &LocalRoles) -> io::Result<Self> {
@@ -78,14 +80,9 @@ impl InProcess {
     }
 
     /// Reads the tasks and batches with these names. A name that is missing, or is not mail, is skipped.
-    pub(super) fn read<'a>(
-        store: &Store,
-        roles: &LocalRoles,
-        names: impl IntoIterator<Item = &'a OsString>,
-        load: impl Fn(&Store, &Path) -> io::Result<Option<Parsed>>,
-    ) -> io::Result<Self> {
+    pub(super) fn read(store: &Store, roles: &LocalRoles, names: &BTreeSet<OsString>, load: Load) -> io::Result<Self> {
         let mut found = Self::default();
-        for path in names.into_iter().map(|name| Folder::InProcess.join(name)) {
+        for path in names.iter().map(|name| Folder::InProcess.join(name)) {
             let (files, is_batch) = match Entry::of(&path) {
                 Entry::Mail { .. } => (vec![path.clone()], false),
                 Entry::Batch(_) if store.stat(&path)?.is_some_and(|stat| stat.kind == FileKind::Directory) => {

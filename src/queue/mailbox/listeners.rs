@@ -47,11 +47,7 @@ impl ChangeSignal {
 
     /// Returns when the count is no longer `seen`, or after `timeout`.
     pub fn wait(&self, seen: u64, timeout: Option<Duration>) {
-        let mut count = self.count.lock();
-        match timeout {
-            Some(timeout) => _ = self.raised.wait_while_for(&mut count, |count| *count == seen, timeout),
-            None => self.raised.wait_while(&mut count, |count| *count == seen),
-        }
+        self.raised.wait_while_for(&mut self.count.lock(), |count| *count == seen, timeout.unwrap_or(Duration::MAX));
     }
 }
 

@@ -6,11 +6,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::MutexGuard;
 
-use super::sequence::Sequence;
 use super::{Error, Index, LocalRoles, Mailbox, MailboxCache, Result, accept};
 use crate::store::{Attach, Store};
 
@@ -40,17 +39,7 @@ impl LockWait {
 impl Mailbox {
     /// Locks the mailbox for a change, first making its directories and cleaning up after any failure.
     pub fn lock(&self, lock_wait: LockWait) -> Result<Locked<'_>> {
-        let start = self.clock().instant();
-        loop {
-            match self.try_lock() {
-                Err(Error::Locked(_)) if self.clock().since(start) < lock_wait.timeout() => self.back_off(start),
-                locked => return locked,
-            }
-        }
-    }
-
-    fn back_off(&self, waiting_since: Instant) {
-        self.clock().back_off(waiting_since, Duration::from_millis(2));
+        Ok(Locks::take(self, [], lock_wait)?.home)
     }
 
     fn try_lock(&self) -> Result<Locked<'_>> {
@@ -88,11 +77,6 @@ impl Locked<'_> {
     pub(in crate::queue) fn index(&mut self) -> &mut Index {
         &mut self.cache.index
     }
-
-    pub(in crate::queue) fn sequence(&mut self) -> Sequence<'_> {
-        let highest = &mut self.cache.highest_ticket;
-        Sequence { mailbox: self.mailbox, store: self.store, roles: &self.roles, highest }
-    }
 }
 
 impl Drop for Locked<'_> {
@@ -128,7 +112,7 @@ impl<'a> Locks<'a> {
                 Some(busy) if has_time() => {
                     drop(locks);
                     while has_time() && matches!(busy.try_lock(), Err(Error::Locked(_))) {
-                        busy.back_off(start);
+                        busy.clock().back_off(start, Duration::from_millis(2));
                     }
                 }
                 Some(busy) if lock_wait == LockWait::Brief => return Err(Error::Locked(busy.path())),
@@ -141,7 +125,7 @@ impl<'a> Locks<'a> {
     }
 
     /// The lock on `mailbox`, or why there is none.
-    pub fn of(&mut self, mailbox: &Mailbox) -> std::result::Result<&mut Locked<'a>, &Error> {
+    pub fn of(&mut self, mailbox: &Mailbox) -> Result<&mut Locked<'a>, &Error> {
         let other = self.others.get_mut(mailbox.worktree.as_path());
         other.map_or(Ok(&mut self.home), |lock| lock.as_mut().map_err(|error| &*error))
     }

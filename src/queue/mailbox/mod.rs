@@ -37,7 +37,7 @@ use self::local_roles::{LocalRoles, is_recipient_copy};
 use self::send_log::SendLog;
 use crate::handoff::{Handoff, Notify, Ticket};
 use crate::project::RoleKind;
-use crate::store::{Attach, Attachment, Disk, Store, layout};
+use crate::store::{Attach, Attachment, Disk, Staged, Store, if_present, layout};
 use crate::sys::Clock;
 
 /// The kind of process that has the queue open.
@@ -82,6 +82,7 @@ pub(super) struct MailboxCache {
     pub are_claims_synced: bool,
     /// Whether the standard directories exist, and interrupted sends are back in the outbox.
     is_prepared: bool,
+    /// The highest ticket in use, once it is known.
     highest_ticket: Option<Ticket>,
 }
 
@@ -214,6 +215,11 @@ impl Mailbox {
         Ok(MutexGuard::map(self.invalidate_if_stale(self.cache.lock()), |cache| &mut cache.index))
     }
 
+    /// Runs `query` on the index. A mailbox that has not been created yet gives an empty result.
+    pub(super) fn query_index<T: Default>(&self, query: impl FnOnce(&mut Index) -> io::Result<T>) -> io::Result<T> {
+        Ok(if_present(self.index().and_then(|mut index| query(&mut index)))?.unwrap_or_default())
+    }
+
     /// Updates the index for paths that another process changed.
     pub fn refresh<'a>(&self, paths: impl IntoIterator<Item = &'a Path>) -> io::Result<()> {
         let refreshed = self.index().and_then(|mut index| {
@@ -247,14 +253,14 @@ impl Mailbox {
         cache
     }
 
-    /// Leaves a marker file if `copy` asks for a notice of its completion. Call this before `copy` arrives.
+    /// Stages a recipient's copy, first leaving a marker file if the copy asks for a notice of its completion.
     /// After a crash, all of `completed/` is searched for unsent notices only in a mailbox with the marker.
-    pub(super) fn expect_notice_for(&self, copy: &Handoff) -> io::Result<()> {
+    pub(super) fn stage_copy(&self, copy: &Handoff) -> io::Result<Staged<'_>> {
         let marker = Path::new(layout::NOTIFY_ENDED_MARKER);
         if self.roles().settings.kinds.notify_of(copy) == Notify::Ended && !self.store.exists(marker)? {
             self.store.write(marker, b"")?;
             self.store.sync(layout::parent(marker))?;
         }
-        Ok(())
+        self.store.stage(&copy.render())
     }
 }

@@ -1,8 +1,8 @@
 //! What this process knows of a mailbox's sends. The log is kept in memory, so it works when the disk does not.
 
 use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use super::Mailbox;
 use crate::handoff::Report;
-use crate::store::Stat;
 
 /// A failed send that could not be written to `failed/`, not even as an empty file.
 pub struct UnsavedFailure {
@@ -42,12 +41,12 @@ impl Renaming {
 
 #[derive(Default)]
 pub struct SendLog {
-    last_result: Mutex<Option<String>>,
+    pub last_result: Mutex<Option<String>>,
     last_refusal: Mutex<Option<(String, Instant)>>,
-    unsaved: Mutex<Vec<UnsavedFailure>>,
-    renamings: Mutex<Vec<Renaming>>,
+    pub unsaved: Mutex<Vec<UnsavedFailure>>,
+    pub renamings: Mutex<Vec<Renaming>>,
     /// The modification time and length that each file in a plain outbox had when its writer closed it.
-    closed: Mutex<HashMap<PathBuf, (SystemTime, u64)>>,
+    pub closed: Mutex<HashMap<PathBuf, (SystemTime, u64)>>,
 }
 
 impl Mailbox {
@@ -65,50 +64,16 @@ impl Mailbox {
     pub fn last_refusal(&self) -> Option<(String, Duration)> {
         self.send_log.last_refusal.lock().clone().map(|(reason, at)| (reason, self.clock().since(at)))
     }
-}
 
-impl SendLog {
-    pub fn set_last_result(&self, sentence: String) {
-        *self.last_result.lock() = Some(sentence);
-    }
-
-    pub fn add_unsaved(&self, mut failure: UnsavedFailure) {
+    /// Keeps a failure in memory until the disk takes it. Past a limit, only its report is kept.
+    pub(in crate::queue) fn keep_unsaved(&self, mut failure: UnsavedFailure) {
         const MAX_KEPT: usize = 1000;
         const MAX_BYTES: usize = 16 << 20;
-        let mut unsaved = self.unsaved.lock();
+        let mut unsaved = self.send_log.unsaved.lock();
         if unsaved.iter().map(|earlier| earlier.text.len()).sum::<usize>() > MAX_BYTES {
             failure.text = Vec::new();
         }
         unsaved.truncate(MAX_KEPT);
         unsaved.push(failure);
-    }
-
-    /// Runs `action` on the unsaved failures, which stay locked meanwhile.
-    pub fn with_unsaved<T>(&self, action: impl FnOnce(&mut Vec<UnsavedFailure>) -> T) -> T {
-        action(&mut self.unsaved.lock())
-    }
-
-    pub fn add_renaming(&self, renaming: Renaming) {
-        renaming.add_to(&mut self.renamings.lock());
-    }
-
-    pub fn renaming_of(&self, draft: &OsStr) -> Option<Renaming> {
-        self.renamings.lock().iter().find(|renaming| renaming.draft == draft).cloned()
-    }
-
-    /// Records that a writer has closed `path`. With no `stat`, the file is gone and is forgotten.
-    pub fn set_closed(&self, path: &Path, stat: Option<Stat>) {
-        match stat {
-            Some(stat) => self.closed.lock().insert(path.to_owned(), (stat.modified, stat.len)),
-            None => self.closed.lock().remove(path),
-        };
-    }
-
-    pub fn is_unchanged_since_closed(&self, path: &Path, stat: &Stat) -> bool {
-        self.closed.lock().get(path) == Some(&(stat.modified, stat.len))
-    }
-
-    pub fn retain_closed(&self, keep: impl Fn(&Path) -> bool) {
-        self.closed.lock().retain(|path, _| keep(path));
     }
 }

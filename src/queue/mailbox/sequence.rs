@@ -5,74 +5,65 @@
 use std::io;
 use std::path::Path;
 
-use super::{LocalRoles, Mailbox, ProcessKind};
+use super::{LocalRoles, Locked, ProcessKind};
 use crate::handoff::name::MAX_SEQUENCE;
 use crate::handoff::{StandardName, Ticket};
 use crate::store::layout::{LAST_TICKET, SEQUENCE};
 use crate::store::{FileKind, Folder, Store, if_present};
 use crate::swarmforge::leftovers;
 
-/// The send counter of a locked mailbox.
-pub struct Sequence<'a> {
-    pub mailbox: &'a Mailbox,
-    pub store: &'a Store,
-    pub roles: &'a LocalRoles,
-    /// The highest ticket in use, once it is known.
-    pub highest: &'a mut Option<Ticket>,
-}
-
-impl Sequence<'_> {
+impl Locked<'_> {
     /// Whether the counter was never started, or its file has been deleted.
-    pub fn is_lost(&self) -> io::Result<bool> {
-        Ok(self.highest.is_none() && self.read_counter()?.sequence == 0)
+    pub fn is_sequence_lost(&self) -> io::Result<bool> {
+        Ok(self.cache.highest_ticket.is_none() && self.read_counter()?.sequence == 0)
     }
 
     /// Issues the next ticket. A mount never waits for `sequence.lock`, since its holder needs the mount to release it.
-    pub fn issue(&mut self) -> io::Result<Ticket> {
+    pub fn issue_ticket(&mut self) -> io::Result<Ticket> {
         self.highest_ticket()?;
         if self.store.exists(leftovers::sequence_lock())? {
             self.break_abandoned_lock()?;
         } else if self.mailbox.is_mounted() {
-            return self.advance(1);
+            return self.advance_sequence(1);
         }
         if self.mailbox.is_mounted() || !leftovers::take_sequence_lock(self.store, self.mailbox.clock())? {
             // A script that holds the lock is about to take the next number, whatever we write meanwhile.
-            return self.advance(if self.store.exists(leftovers::sequence_lock())? { 2 } else { 1 });
+            return self.advance_sequence(if self.store.exists(leftovers::sequence_lock())? { 2 } else { 1 });
         }
-        let issued = self.advance(1);
+        let issued = self.advance_sequence(1);
         self.store.remove_dir(leftovers::sequence_lock())?;
         issued
     }
 
-    fn advance(&mut self, step: u64) -> io::Result<Ticket> {
+    fn advance_sequence(&mut self, step: u64) -> io::Result<Ticket> {
         let written = self.read_counter()?;
         let ticket = self.highest_ticket()?.highest(written).advance(step, self.mailbox.clock().now());
         self.raise_from(written, ticket)?;
         Ok(ticket)
     }
 
-    /// Removes a lock whose holder was killed, since scripts would spin on it for ever.
+    /// Removes a `sequence.lock` whose holder was killed, since scripts would spin on it for ever.
     pub fn break_abandoned_lock(&mut self) -> io::Result<()> {
         if leftovers::is_abandoned(self.store, self.mailbox.clock(), leftovers::sequence_lock())? {
-            if_present(self.release_lock())?;
+            if_present(self.release_sequence_lock())?;
         }
         Ok(())
     }
 
-    /// Removes the lock, first undoing its holder's write if that lowered the sequence.
-    pub fn release_lock(&mut self) -> io::Result<()> {
-        self.raise(Ticket::default())?;
+    /// Removes `sequence.lock`, first undoing its holder's write if that lowered the sequence.
+    pub fn release_sequence_lock(&mut self) -> io::Result<()> {
+        self.raise_sequence(Ticket::default())?;
         self.store.remove_dir(leftovers::sequence_lock())
     }
 
     /// Ensures that neither handoff-fs nor a script will issue `ticket`, or a ticket that sorts before it.
-    pub fn raise(&mut self, ticket: Ticket) -> io::Result<()> {
+    pub fn raise_sequence(&mut self, ticket: Ticket) -> io::Result<()> {
         self.raise_from(self.read_counter()?, ticket)
     }
 
     fn raise_from(&mut self, written: Ticket, ticket: Ticket) -> io::Result<()> {
         let before = self.highest_ticket()?;
-        let highest = *self.highest.insert(before.highest(ticket).highest(written));
+        let highest = *self.cache.highest_ticket.insert(before.highest(ticket).highest(written));
         if written.sequence < highest.sequence {
             self.store.write(Path::new(SEQUENCE), format!("{:06}\n", highest.sequence).as_bytes())?;
         }
@@ -95,9 +86,10 @@ impl Sequence<'_> {
     }
 
     fn highest_ticket(&mut self) -> io::Result<Ticket> {
-        let known = if self.highest.is_some() { *self.highest } else { self.read_saved_ticket()? };
-        let scan = || highest_in(self.store, &[Folder::Outbox, Folder::Failed, Folder::Sent], self.roles);
-        Ok(*self.highest.insert(known.map_or_else(scan, Ok)?))
+        let cached = self.cache.highest_ticket;
+        let known = if cached.is_some() { cached } else { self.read_saved_ticket()? };
+        let scan = || highest_in(self.store, &[Folder::Outbox, Folder::Failed, Folder::Sent], &self.roles);
+        Ok(*self.cache.highest_ticket.insert(known.map_or_else(scan, Ok)?))
     }
 
     /// The ticket that the last command saved. It is valid only if nobody has sent since, and there was no reboot.

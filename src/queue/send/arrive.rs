@@ -72,9 +72,8 @@ fn usable_path(locked: &Locked, path: &Path, handoff: &Handoff, role: &RoleName)
     let is_other_roles = locked.roles.is_shared()
         && store.stat(path)?.is_some_and(|stat| stat.len > 0)
         && locked.roles.owner_at(store, path)? != Some(role);
-    Ok(if is_reused || is_other_roles {
-        Folder::New.join(locked.roles.standard_name(handoff, role))
-    } else {
-        path.into()
-    })
+    if is_reused || is_other_roles {
+        return Ok(Folder::New.join(locked.roles.standard_name(handoff, role)));
+    }
+    Ok(path.to_owned())
 }

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use super::receipts::{self, check_unchanged, clear_earlier_failures, refuse};
 use super::{Origin, Receipt, Submission};
-use crate::handoff::{Draft, Failure, Handoff, Report, RoleName, Sealed, Ticket};
+use crate::handoff::{Draft, Failure, Report, RoleName, Sealed, Ticket};
 use crate::queue::follow::answers;
 use crate::queue::mailbox::accept::{self, Pledge};
 use crate::queue::mailbox::transition::{Cause, Mail, quarantine_if_damaged, transition};
@@ -123,11 +123,11 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
 
 /// Issues the next ticket. If the sender's counter was deleted, the other mailboxes show which ids it has used.
 fn issue_ticket(swarm: &Swarm, home: &mut Locked) -> io::Result<Ticket> {
-    if home.sequence().is_lost()? {
+    if home.is_sequence_lost()? {
         let mut is_any_hidden = false;
         for mailbox in swarm.mailboxes() {
             match mailbox.locate().and_then(|()| sequence::highest_in(&mailbox.store, &Folder::RECEIVED, &home.roles)) {
-                Ok(ticket) => home.sequence().raise(ticket)?,
+                Ok(ticket) => home.raise_sequence(ticket)?,
                 Err(error) => is_any_hidden |= store::is_covered(&error),
             }
         }
@@ -137,7 +137,7 @@ fn issue_ticket(swarm: &Swarm, home: &mut Locked) -> io::Result<Ticket> {
             swarm.clock.sleep(Duration::from_secs(1).saturating_sub(into_second));
         }
     }
-    home.sequence().issue()
+    home.issue_ticket()
 }
 
 impl<'a> ActiveSend<'a> {
@@ -156,7 +156,7 @@ impl<'a> ActiveSend<'a> {
             && sender == self.sealed.from.as_str()
             && ticket.continues_sequence()
         {
-            home.sequence().raise(ticket)?;
+            home.raise_sequence(ticket)?;
         }
         Ok(())
     }
@@ -188,7 +188,11 @@ impl<'a> ActiveSend<'a> {
         let prepared = match held {
             Ok(Some(held)) if handoff.is_repeat_of(&held.handoff) => Ok((held.path, None)),
             Ok(Some(held)) => return self.refuse_as_conflict(&mailbox.path().join(held.path)),
-            Ok(None) => stage_copy(handoff, &role, mailbox).map(|staged| (Folder::New.join(name), Some(staged))),
+            Ok(None) => {
+                let mut copy = handoff.copy_for(&role, mailbox.clock().now());
+                copy.apply_default_notify(mailbox.roles().settings.tasks.notify);
+                mailbox.stage_copy(&copy).map(|staged| (Folder::New.join(name), Some(staged)))
+            }
             Err(error) => Err(error),
         };
         match prepared {
@@ -276,19 +280,16 @@ impl<'a> ActiveSend<'a> {
     fn leave_outbox(&mut self, pending: PathBuf) -> Receipt {
         let home = &mut self.locks.home;
         let mail = Mail::File(&pending);
-        let mut lacking = None;
+        let mut partial_failure = None;
         let moved = if self.undelivered.is_empty() {
             // The question comes first, since recovery repeats this step only while the send is in the outbox.
             answers::complete_question(home, self.sealed)
                 .and_then(|()| transition(home, mail, Folder::Sent.path(), &Cause::Delivered))
         } else {
-            let report = lacking.insert(Report::new(Failure::PartlyDelivered, self.undelivered.clone()));
+            let report = partial_failure.insert(Report::new(Failure::PartlyDelivered, self.undelivered.clone()));
             transition(home, mail, Folder::Failed.path(), &Cause::Failed(report.clone()))
         };
-        Receipt {
-            path: moved.unwrap_or_else(|error| self.leave_for_recovery(pending, &error)),
-            partial_failure: lacking,
-        }
+        Receipt { path: moved.unwrap_or_else(|error| self.leave_for_recovery(pending, &error)), partial_failure }
     }
 
     fn leave_for_recovery(&self, pending: PathBuf, error: &dyn Display) -> PathBuf {
@@ -327,13 +328,6 @@ impl<'a> ActiveSend<'a> {
         self.locks.release_others();
         results.all(|of_sent| of_sent.is_ok())
     }
-}
-
-fn stage_copy<'a>(handoff: &Handoff, role: &RoleName, mailbox: &'a Mailbox) -> io::Result<Staged<'a>> {
-    let mut copy = handoff.copy_for(role, mailbox.clock().now());
-    copy.apply_default_notify(mailbox.roles().settings.tasks.notify);
-    mailbox.expect_notice_for(&copy)?;
-    mailbox.store.stage(&copy.render())
 }
 
 /// Renames a staged copy to `path` in the inbox. The caller syncs the folder.

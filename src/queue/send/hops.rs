@@ -5,7 +5,7 @@ use std::io;
 
 use crate::handoff::{Handoff, ProposedSend, WorkerName, header};
 use crate::queue::mailbox::index::MAX_RECENT_SENDS;
-use crate::queue::mailbox::{Assignment, InProcess, Item, Mailbox, Swarm};
+use crate::queue::mailbox::{Assignment, Item, Mailbox, Swarm};
 use crate::store::{Folder, if_present};
 use crate::sys::text::quoted;
 
@@ -51,10 +51,7 @@ fn is_repeat(home: &Mailbox, hop: &ProposedSend) -> io::Result<bool> {
 /// The length of the chain that the sender is working on. With several tasks in process, the likeliest one counts.
 fn hop_count(home: &Mailbox, worker: Option<&WorkerName>, hop: &ProposedSend) -> io::Result<Option<u32>> {
     let Some(index) = if_present(home.index())? else { return Ok(None) };
-    let all = InProcess::read_all(&index.store, &index.roles)?.assignments;
-    let is_senders_work = |work: &&Assignment| {
-        work.reader.role == *hop.from && worker.is_none_or(|worker| work.reader.worker.as_ref() == Some(worker))
-    };
+    let own = index.role_work(hop.from, worker.map(WorkerName::as_str))?;
     let length = |work: &Assignment| work.items.iter().map(|item| item.handoff.chain_length()).max();
     let is_related = |Item { handoff, .. }: &Item| {
         hop.to.iter().any(|role| role.as_str() == handoff.sender())
@@ -62,7 +59,7 @@ fn hop_count(home: &Mailbox, worker: Option<&WorkerName>, hop: &ProposedSend) ->
     };
     // When in doubt take the shortest chain, so that nobody is refused for a colleague's loop.
     let likeliness = |work: &&Assignment| (!work.items.iter().any(is_related), length(work));
-    Ok(all.iter().filter(is_senders_work).min_by_key(likeliness).and_then(length))
+    Ok(own.iter().min_by_key(likeliness).and_then(length))
 }
 
 /// How often agents have sent each wanted task to agents since the person last sent it.
@@ -70,8 +67,7 @@ pub fn sends_by_task(swarm: &Swarm, is_wanted: impl Fn(&str) -> bool) -> io::Res
     let mut restarts = HashMap::new();
     let mut sends = Vec::new();
     for (role, mailbox) in swarm.everyone() {
-        let recent = mailbox.index().and_then(|mut index| index.recent_sends(&role.name, MAX_RECENT_SENDS));
-        let recent = if_present(recent)?.unwrap_or_default();
+        let recent = mailbox.query_index(|index| index.recent_sends(&role.name, MAX_RECENT_SENDS))?;
         let wanted = recent.into_iter().filter(|send| send.task.as_deref().is_some_and(&is_wanted));
         if swarm.project.is_human(&role.name) {
             restarts.extend(wanted.rev().map(|send| (send.task.clone(), send.created_at)));

@@ -109,6 +109,7 @@ impl Receipt {
 impl Swarm {
     /// Calls `check` with the rules for a text that `author` sends from `home`.
     pub fn with_rules<T>(&self, home: &Mailbox, author: Author, check: impl FnOnce(&Rules) -> T) -> T {
+        let reader = |role: &RoleName| Reader { role: role.clone(), worker: author.worker.cloned() };
         check(&Rules {
             roles: &self.project.agents_everywhere().cloned().collect::<Vec<_>>(),
             human: self.project.human().map(|human| &human.name),
@@ -116,7 +117,7 @@ impl Swarm {
             is_audited: self.policy.has_board,
             preamble: &self.project.settings.preamble,
             default_priority: self.project.settings.default_priority,
-            find_question: &|role, wanted| answers::find_question(home, role, author.worker, wanted),
+            find_question: &|role, wanted| answers::find_question(home, &reader(role), wanted),
             check_hop: &|hop| hops::check(self, home, author.worker, hop),
             local_roles: &home.roles().names,
             caller: author.role,
@@ -213,7 +214,7 @@ fn leave_for_swarmforge(home: &Mailbox, submission: &Submission) -> Result<Recei
     Ok(receipt)
 }
 
-fn log_result(home: &Mailbox, submission: &Submission, result: std::result::Result<&Receipt, &Error>) {
+fn log_result(home: &Mailbox, submission: &Submission, result: Result<&Receipt, &Error>) {
     let name = printable_path(submission.name);
     let sentence = match result {
         Ok(Receipt { path, partial_failure: lacking }) => {
@@ -238,7 +239,7 @@ fn log_result(home: &Mailbox, submission: &Submission, result: std::result::Resu
 
 fn set_last_send(home: &Mailbox, sentence: String) {
     log::info!("{}: {sentence}", RoleName::join(&home.roles().names, ","));
-    home.send_log.set_last_result(sentence);
+    *home.send_log.last_result.lock() = Some(sentence);
 }
 
 /// Saves a send that failed for a reason outside its text, since shells ignore an error from `close`.
@@ -248,7 +249,7 @@ pub fn abandon(home: &Mailbox, submission: &Submission, reason: &dyn Display) {
     set_last_send(home, format!("{} was not sent: {}", printable_path(submission.name), report.summary()));
     let name = submission.name.to_owned();
     let text = submission.text.get(..MAX_DRAFT_BYTES).unwrap_or(submission.text).to_vec();
-    home.send_log.add_unsaved(UnsavedFailure { name, text, report, since: home.clock().file_time() });
+    home.keep_unsaved(UnsavedFailure { name, text, report, since: home.clock().file_time() });
     if !receipts::save_unsaved_failures(home) {
         home.request_recovery();
     }
@@ -264,7 +265,7 @@ pub fn keep_unfinished(home: &Mailbox, submission: &Submission, report: &Report)
         Ok(home.store.stage(submission.text)?.place(&stored, Overwrite::Yes)?)
     };
     keep().inspect_err(|error| log_result(home, submission, Err(error)))?;
-    home.send_log.set_last_result(format!("{} is not sent: {}", printable_path(&path), report.summary()));
+    *home.send_log.last_result.lock() = Some(format!("{} is not sent: {}", printable_path(&path), report.summary()));
     Ok(stored)
 }
 

@@ -17,7 +17,7 @@ use crate::sys::text::printable_path;
 
 /// Sends the notice about the mail at `path`, if that mail has ended, asks for a notice, and has had none.
 pub fn send(swarm: &Swarm, mailbox: &Mailbox, path: &Path, leave_to_daemon: bool, lock_wait: LockWait) -> Result<()> {
-    let Some(notice) = unsent_notice_about(swarm, mailbox, path)? else { return Ok(()) };
+    let Some(notice) = due_notice(swarm, mailbox, path)? else { return Ok(()) };
     let name = notice.file_name(None);
     // While the sender's worktree is missing, each try would only leave a failure behind.
     for sender in notice.to.iter().filter_map(|role| swarm.mailbox_of(role)) {
@@ -38,11 +38,7 @@ pub fn send(swarm: &Swarm, mailbox: &Mailbox, path: &Path, leave_to_daemon: bool
     lacking.map_or(Ok(()), |report| Err(io::Error::other(report.summary()).into()))
 }
 
-pub(in crate::queue) fn unsent_notice_about(
-    swarm: &Swarm,
-    mailbox: &Mailbox,
-    path: &Path,
-) -> io::Result<Option<Sealed>> {
+pub(in crate::queue) fn due_notice(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Option<Sealed>> {
     let Some(notice) = notice_about(swarm, mailbox, path)? else { return Ok(None) };
     for folder in [Folder::Outbox, Folder::Sent] {
         if mailbox.store.exists(&folder.join(notice.file_name(None)))? {

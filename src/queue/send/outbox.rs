@@ -9,7 +9,7 @@ use super::{Origin, Submission, receipts};
 use crate::handoff::{Sealed, Verdict, header};
 use crate::queue::mailbox::{Error, LockWait, Mailbox, Result, Swarm, accept};
 use crate::queue::send;
-use crate::store::{Entry, FileKind, Folder, Overwrite, Stat, Store, if_present, layout};
+use crate::store::{Entry, FileKind, Folder, Overwrite, Stat, Store, layout};
 use crate::sys::files::Writers;
 
 /// If open writers cannot be detected, a file counts as finished after this long without a change.
@@ -48,13 +48,16 @@ pub(in crate::queue) fn queued(store: &Store) -> io::Result<Vec<(PathBuf, Stat)>
 
 /// Records that a writer has closed the file at `path`, or renamed it there.
 pub fn record_closed(home: &Mailbox, path: &Path) -> io::Result<()> {
-    home.store.stat(path).map(|stat| home.send_log.set_closed(path, stat))
+    match home.store.stat(path)? {
+        Some(stat) => home.send_log.closed.lock().insert(path.to_owned(), (stat.modified, stat.len)),
+        None => home.send_log.closed.lock().remove(path),
+    };
+    Ok(())
 }
 
+/// Sends the files in the outbox that `sweep` covers. Call `locate` first.
 pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep) -> Result<SweepResult> {
-    let Some(pledges) = if_present(home.locate().and_then(|()| accept::pledges(&home.store)))? else {
-        return Ok(SweepResult::Done);
-    };
+    let pledges = accept::pledges(&home.store)?;
     let mut progress = if receipts::save_unsaved_failures(home) { SweepResult::Done } else { SweepResult::TryAgain };
     // A pledge may belong to a send that is under way. Only under the lock is its sender known to be dead.
     if !pledges.is_empty() {
@@ -76,7 +79,7 @@ pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep)
             Err(error) => first_error = first_error.or(Some(error)),
         }
     }
-    home.send_log.retain_closed(|closed| queued.iter().any(|(path, _)| path == closed));
+    home.send_log.closed.lock().retain(|closed, _| queued.iter().any(|(path, _)| path == closed));
     first_error.map_or(Ok(progress), Err)
 }
 
@@ -139,7 +142,7 @@ fn may_be_open(home: &Mailbox, path: &Path, stat: &Stat) -> bool {
         Writers::Present => true,
         Writers::Absent => false,
         Writers::Unknown => {
-            let was_seen_closed = home.send_log.is_unchanged_since_closed(path, stat);
+            let was_seen_closed = home.send_log.closed.lock().get(path) == Some(&(stat.modified, stat.len));
             !(was_seen_closed || Entry::of(path) == Entry::Taken || home.clock().age_of(stat.modified) >= IDLE_TIMEOUT)
         }
     }
@@ -151,8 +154,7 @@ pub(in crate::queue) fn remove_stale_markers(store: &Store) -> io::Result<()> {
     for (path, _) in queued(store)? {
         in_use.extend(store.read(&path)?.map(|text| layout::accepted_path(&text)));
     }
-    let markers =
-        store.list(Folder::Outbox.path())?.into_iter().filter(|entry| layout::is_accepted_marker(&entry.name));
-    let paths = markers.map(|entry| Folder::Outbox.join(entry.name));
-    paths.filter(|path| !in_use.contains(path)).try_for_each(|path| store.remove_file(&path))
+    let names = store.list(Folder::Outbox.path())?.into_iter().map(|entry| entry.name);
+    let markers = names.filter(|name| layout::is_accepted_marker(name)).map(|name| Folder::Outbox.join(name));
+    markers.filter(|path| !in_use.contains(path)).try_for_each(|path| store.remove_file(&path))
 }

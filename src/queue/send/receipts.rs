@@ -30,7 +30,7 @@ pub(super) fn record_name(locked: &Locked, submission: &Submission, stored: &OsS
             renaming.add_to(&mut renamings);
             locked.store.write(Path::new(RECEIPTS), &serde_json::to_vec(&renamings)?)?;
         }
-        _ => locked.mailbox.send_log.add_renaming(renaming),
+        _ => renaming.add_to(&mut locked.mailbox.send_log.renamings.lock()),
     }
     Ok(())
 }
@@ -43,8 +43,8 @@ fn saved_renamings(store: &Store) -> io::Result<Vec<Renaming>> {
 /// The stored name of the draft that was recently called `draft` in the outbox.
 pub fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, lock_wait: LockWait) -> Result<Option<OsString>> {
     let locked = mailbox.lock(lock_wait)?;
-    let saved = saved_renamings(locked.store)?.into_iter().find(|renaming| renaming.draft == draft);
-    let latest = mailbox.send_log.renaming_of(draft).into_iter().chain(saved).max_by_key(|renaming| renaming.at);
+    let all = [saved_renamings(locked.store)?, mailbox.send_log.renamings.lock().clone()].concat();
+    let latest = all.into_iter().rev().filter(|renaming| renaming.draft == draft).max_by_key(|renaming| renaming.at);
     let recent = latest.filter(|renaming| mailbox.clock().age_of(renaming.at) < REMEMBERED_FOR);
     Ok(recent.map(|renaming| renaming.stored).or_else(|| name::is_sealed(draft).then(|| draft.to_owned())))
 }
@@ -118,14 +118,13 @@ pub(super) fn refuse<T>(locked: &mut Locked, send: &Submission, mut report: Repo
 
 /// Saves the failures that are only in memory. Returns whether all are now on the disk.
 pub(super) fn save_unsaved_failures(mailbox: &Mailbox) -> bool {
-    if mailbox.send_log.with_unsaved(|unsaved| unsaved.is_empty()) {
+    if mailbox.send_log.unsaved.lock().is_empty() {
         return true;
     }
     let Ok(locked) = mailbox.lock(LockWait::Brief) else { return false };
-    mailbox.send_log.with_unsaved(|unsaved| {
-        unsaved.retain(|failure| save_what_fits(&locked, failure).is_err());
-        unsaved.is_empty()
-    })
+    let mut unsaved = mailbox.send_log.unsaved.lock();
+    unsaved.retain(|failure| save_what_fits(&locked, failure).is_err());
+    unsaved.is_empty()
 }
 
 fn save_what_fits(locked: &Locked, UnsavedFailure { name, text, report, .. }: &UnsavedFailure) -> io::Result<()> {

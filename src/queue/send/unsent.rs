@@ -48,7 +48,7 @@ pub fn only_in_memory(home: &Mailbox) -> Vec<Unsent> {
         since: failure.since,
         state: UnsentState::NeedsWriter,
     };
-    home.send_log.with_unsaved(|unsaved| unsaved.iter().map(as_unsent).collect())
+    home.send_log.unsaved.lock().iter().map(as_unsent).collect()
 }
 
 fn left_in_outbox(swarm: &Swarm, home: &Mailbox) -> io::Result<Vec<Unsent>> {

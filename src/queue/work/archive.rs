@@ -55,7 +55,7 @@ pub fn archive(
                 && headers.last_stamped_at() < Some(before)
                 // The archive is never searched for unsent notices, so a notice is sent first.
                 && (folder != Folder::Completed
-                    || notices::unsent_notice_about(swarm, mailbox, path)?.is_none()
+                    || notices::due_notice(swarm, mailbox, path)?.is_none()
                     || notices::send(swarm, mailbox, path, leave_to_daemon, lock_wait).is_ok())
             {
                 old.push((path, headers));

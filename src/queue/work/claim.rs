@@ -35,17 +35,17 @@ pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockW
         return Ok(current);
     }
     let limit = claim_limit(mailbox, &reader.role);
-    let Candidates { items, damaged } = select(mailbox, locked.index(), &reader.role, limit, &HashSet::new())?;
-    damaged.iter().try_for_each(|damaged| quarantine(locked, damaged))?;
-    if items.is_empty() {
+    let offer = Offer::new(&reader.role, mailbox).select(locked.index(), limit, &HashSet::new())?;
+    offer.damaged.iter().try_for_each(|damaged| quarantine(locked, damaged))?;
+    if offer.items.is_empty() {
         return Ok(Work::None);
     }
-    if locked.roles.policy.has_board && items.iter().any(|item| board::belongs_to_card(&item.handoff)) {
+    if locked.roles.policy.has_board && offer.items.iter().any(|item| board::belongs_to_card(&item.handoff)) {
         return Err(Forbidden::NeedsHelper(helpers::NEXT).into());
     }
     urgent::forget_cancellations(locked, reader)?;
     in_process.empty_batches.iter().try_for_each(|batch| remove_batch(locked, batch))?;
-    let files: Vec<PathBuf> = items.into_iter().map(|item| item.path).collect();
+    let files: Vec<PathBuf> = offer.items.into_iter().map(|item| item.path).collect();
     let dir = dir_for_claim(mailbox, &reader.role)?;
     transition(locked, Mail::Files(&files), &dir, &Cause::Claimed { worker: reader.worker.clone() })?;
     Ok(locked.index().in_process(Some(reader))?.work_of(reader))
@@ -72,7 +72,7 @@ pub fn peek(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader) -> io::Result<Wor
 /// Counts how many idle readers of `role` could each claim something.
 pub fn claims_available(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Result<usize> {
     let mut count = 0;
-    for offer in offers(swarm, mailbox, role)?.iter().filter(|offer| !offer.candidates.items.is_empty()) {
+    for offer in offers(swarm, mailbox, role)?.iter().filter(|offer| !offer.items.is_empty()) {
         count += offer.mailbox.index()?.waiting_count(offer.holder)?.max(1);
     }
     Ok(if mailbox.roles().mode_of(role) == ReceiveMode::Batch { count.min(1) } else { count })
@@ -126,7 +126,7 @@ fn lock_and_fetch<'a>(swarm: &'a Swarm, home: &'a Mailbox, reader: &'a Reader, w
         let offers = offers(swarm, home, &reader.role)?;
         // A pool has no reader of its own to quarantine its damaged files.
         for offer in offers.iter().filter(|offer| offer.mailbox.is_pool()) {
-            for damaged in &offer.candidates.damaged {
+            for damaged in &offer.damaged {
                 quarantine_if_damaged(&mut offer.mailbox.lock(wait)?, &damaged.path)?;
             }
         }
@@ -136,7 +136,7 @@ fn lock_and_fetch<'a>(swarm: &'a Swarm, home: &'a Mailbox, reader: &'a Reader, w
             break;
         }
         let mut locks = Locks::take(home, wanted.iter().map(|(offer, _)| offer.mailbox), wait)?;
-        let has_own_mail = offers.first().is_some_and(|own| !own.candidates.items.is_empty());
+        let has_own_mail = offers.first().is_some_and(|own| !own.items.is_empty());
         let mut has_taken = false;
         for (Offer { holder, mailbox, .. }, item) in wanted {
             // A pool that stays locked must not keep a member from its own mail.
@@ -158,17 +158,18 @@ struct Offer<'a> {
     /// The role itself, or one of its pools.
     holder: &'a RoleName,
     mailbox: &'a Mailbox,
-    candidates: Candidates,
+    items: Vec<Item>,
+    /// The damaged files that were found while selecting `items`.
+    damaged: Vec<Damaged>,
 }
 
-/// Lists the candidates for the next claim of `role`: first its own, then those of each of its pools.
+/// Lists the offers for the next claim of `role`, without a lock: first its own inbox, then each of its pools.
 fn offers<'a>(swarm: &'a Swarm, home: &'a Mailbox, role: &'a RoleName) -> io::Result<Vec<Offer<'a>>> {
-    let candidates = select(home, &mut *home.index()?, role, claim_limit(home, role), &HashSet::new())?;
-    let mut offers = vec![Offer { holder: role, mailbox: home, candidates }];
-    for (holder, mailbox) in swarm.pools_of(role) {
+    let own = Offer::new(role, home).select(&mut *home.index()?, claim_limit(home, role), &HashSet::new())?;
+    let mut offers = vec![own];
+    for (name, pool) in swarm.pools_of(role) {
         if !pause::is_paused(home, role)? {
-            let candidates = if_present(select_from_pool(holder, mailbox, role, home))?;
-            offers.extend(candidates.map(|candidates| Offer { holder, mailbox, candidates }));
+            offers.extend(if_present(pool_offer(name, pool, role, home))?);
         }
     }
     Ok(offers)
@@ -176,7 +177,7 @@ fn offers<'a>(swarm: &'a Swarm, home: &'a Mailbox, role: &'a RoleName) -> io::Re
 
 /// Picks the mail for one claim, in order. Each item comes with the offer that it is from.
 fn most_urgent<'a, 'b>(offers: &'b [Offer<'a>], limit: usize) -> Vec<(&'b Offer<'a>, &'b Item)> {
-    let items = offers.iter().flat_map(|offer| offer.candidates.items.iter().map(move |item| (offer, item)));
+    let items = offers.iter().flat_map(|offer| offer.items.iter().map(move |item| (offer, item)));
     let mut all: Vec<_> = items.collect();
     all.sort_by_key(|(_, item)| layout::file_name(&item.path));
     let priority = all.first().map(|(_, item)| item.handoff.priority());
@@ -190,19 +191,19 @@ fn most_urgent<'a, 'b>(offers: &'b [Offer<'a>], limit: usize) -> Vec<(&'b Offer<
 }
 
 /// Selects from a pool, skipping any handoff of which the member `role` has its own copy.
-fn select_from_pool(name: &RoleName, pool: &Mailbox, role: &RoleName, home: &Mailbox) -> io::Result<Candidates> {
+fn pool_offer<'a>(name: &'a RoleName, pool: &'a Mailbox, role: &RoleName, home: &Mailbox) -> io::Result<Offer<'a>> {
     let mut skipped = HashSet::new();
     loop {
         // The two indexes are never held together, since other threads lock them in a different order.
-        let candidates = select(pool, &mut *pool.index()?, name, claim_limit(home, role), &skipped)?;
+        let offer = Offer::new(name, pool).select(&mut *pool.index()?, claim_limit(home, role), &skipped)?;
         let count_before = skipped.len();
-        for item in candidates.items.iter().filter(|item| item.handoff.recipients().count() > 1) {
+        for item in offer.items.iter().filter(|item| item.handoff.recipients().count() > 1) {
             if has_own_copy(&mut *home.index()?, role, &item.handoff, name)? {
                 skipped.insert(item.path.clone());
             }
         }
         if skipped.len() == count_before {
-            return Ok(candidates);
+            return Ok(offer);
         }
     }
 }
@@ -213,53 +214,46 @@ fn claim_limit(mailbox: &Mailbox, role: &RoleName) -> usize {
     if roles.mode_of(role) == ReceiveMode::Batch { roles.settings.batch_limit } else { 1 }
 }
 
-/// The next handoffs for a role, and the damaged files that were found while selecting them.
-#[derive(Default)]
-struct Candidates {
-    items: Vec<Item>,
-    damaged: Vec<Damaged>,
-}
-
-/// Picks up to `limit` of the handoffs that are waiting for `role`, all of the most urgent priority.
-fn select(
-    mailbox: &Mailbox,
-    index: &mut Index,
-    role: &RoleName,
-    limit: usize,
-    skipped: &HashSet<PathBuf>,
-) -> io::Result<Candidates> {
-    let mut candidates = Candidates::default();
-    if index.waiting_count(role)? == 0 || pause::is_paused(mailbox, role)? {
-        return Ok(candidates);
+impl<'a> Offer<'a> {
+    fn new(holder: &'a RoleName, mailbox: &'a Mailbox) -> Self {
+        Self { holder, mailbox, items: Vec::new(), damaged: Vec::new() }
     }
-    let mut after = None;
-    while candidates.items.len() < limit
-        && let Some(name) = index.next_waiting(role, after.as_deref())?
-    {
-        let path = Folder::New.join(after.insert(name));
-        // SwarmForge's daemon writes in place. In a mount, a file has no name until it is closed.
-        let writers = if mailbox.is_mounted() { Writers::Absent } else { mailbox.store.disk().writers(&path) };
-        if writers == Writers::Present || skipped.contains(&path) {
-            continue;
+
+    /// Picks up to `limit` of the holder's waiting handoffs, all of the most urgent priority.
+    fn select(mut self, index: &mut Index, limit: usize, skipped: &HashSet<PathBuf>) -> io::Result<Self> {
+        let Self { holder: role, mailbox, .. } = self;
+        if index.waiting_count(role)? == 0 || pause::is_paused(mailbox, role)? {
+            return Ok(self);
         }
-        let Some(loaded) = mailbox.store.load(&path)? else {
-            index.refresh(&path)?;
-            continue;
-        };
-        let priority = candidates.items.first().map(|first| first.handoff.priority());
-        match (loaded, find_original(&mailbox.store, &path)?) {
-            (_, Some(original)) => candidates.damaged.push(duplicate_of(&path, &original)),
-            (Ok(handoff), None) if waits::is_awaited(mailbox, role, &handoff)? => {}
-            (Ok(handoff), None) if priority.is_some_and(|first| first != handoff.priority()) => break,
-            (Ok(handoff), None) => candidates.items.push(Item { path, handoff }),
-            (Err(reason), None) => {
-                if writers == Writers::Absent || leftovers::is_abandoned(&mailbox.store, mailbox.clock(), &path)? {
-                    candidates.damaged.push(Damaged { path, reason });
+        let mut after = None;
+        while self.items.len() < limit
+            && let Some(name) = index.next_waiting(role, after.as_deref())?
+        {
+            let path = Folder::New.join(after.insert(name));
+            // SwarmForge's daemon writes in place. In a mount, a file has no name until it is closed.
+            let writers = if mailbox.is_mounted() { Writers::Absent } else { mailbox.store.disk().writers(&path) };
+            if writers == Writers::Present || skipped.contains(&path) {
+                continue;
+            }
+            let Some(loaded) = mailbox.store.load(&path)? else {
+                index.refresh(&path)?;
+                continue;
+            };
+            let priority = self.items.first().map(|first| first.handoff.priority());
+            match (loaded, find_original(&mailbox.store, &path)?) {
+                (_, Some(original)) => self.damaged.push(duplicate_of(&path, &original)),
+                (Ok(handoff), None) if waits::is_awaited(mailbox, role, &handoff)? => {}
+                (Ok(handoff), None) if priority.is_some_and(|first| first != handoff.priority()) => break,
+                (Ok(handoff), None) => self.items.push(Item { path, handoff }),
+                (Err(reason), None) => {
+                    if writers == Writers::Absent || leftovers::is_abandoned(&mailbox.store, mailbox.clock(), &path)? {
+                        self.damaged.push(Damaged { path, reason });
+                    }
                 }
             }
         }
+        Ok(self)
     }
-    Ok(candidates)
 }
 
 /// Finds claimed or completed mail that has the same name as the waiting file `path`.

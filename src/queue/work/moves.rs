@@ -85,7 +85,7 @@ fn cause_of_move(locked: &Locked, mail: Mail, from: &Path, to: &Path) -> Option<
 
 /// Renames a new file over mail with the same id, which is how other tools edit headers.
 fn replace_mail(locked: &mut Locked, from: &Path, to: &Path, overwrite: Overwrite) -> Result<()> {
-    let load = |path: &Path| Ok::<_, io::Error>(locked.store.load(path)?.and_then(std::result::Result::ok));
+    let load = |path: &Path| Ok::<_, io::Error>(locked.store.load(path)?.and_then(Result::ok));
     match load(from)?.zip(load(to)?).filter(|(new, old)| new.id() == old.id()) {
         Some((new, old)) if new.priority() != old.priority() && Entry::of(to).is_arrival() => {
             Err(Forbidden::PriorityEdit(to.to_owned()).into())
@@ -148,7 +148,7 @@ pub fn make_dir(mailbox: &Mailbox, path: &Path, wait: LockWait, make: impl FnOnc
 pub fn remove_dir(mailbox: &Mailbox, path: &Path, lock_wait: LockWait) -> Result<()> {
     match Entry::of(path) {
         Entry::StandardDir => Err(Forbidden::StandardDir(path.to_owned()).into()),
-        Entry::SequenceLock => Ok(mailbox.lock(lock_wait)?.sequence().release_lock()?),
+        Entry::SequenceLock => Ok(mailbox.lock(lock_wait)?.release_sequence_lock()?),
         _ => {
             let mut locked = mailbox.lock(lock_wait)?;
             locked.store.remove_dir(path)?;
@@ -159,5 +159,5 @@ pub fn remove_dir(mailbox: &Mailbox, path: &Path, lock_wait: LockWait) -> Result
 
 /// Removes a `sequence.lock` whose holder has died, for a script that is spinning on it.
 pub fn break_abandoned_lock(mailbox: &Mailbox, lock_wait: LockWait) -> Result<()> {
-    Ok(mailbox.lock(lock_wait)?.sequence().break_abandoned_lock()?)
+    Ok(mailbox.lock(lock_wait)?.break_abandoned_lock()?)
 }

@@ -8,7 +8,6 @@ use std::path::Path;
 
 use super::redirect::{lock_of, transfer};
 use crate::handoff::RoleName;
-use crate::queue::follow::state::query_index;
 use crate::queue::mailbox::repair::repair_inbox;
 use crate::queue::mailbox::transition::Move;
 use crate::queue::mailbox::{LockWait, Locks, Mailbox, Result, Swarm};
@@ -34,7 +33,7 @@ pub(in crate::queue) fn return_to_pool(swarm: &Swarm, home: &Mailbox, lock_wait:
                 locked.cache.is_repaired = false;
                 repair_inbox(locked)?;
             }
-            let paths = home.index()?.waiting_from_pool(role, name)?;
+            let paths = home.index()?.waiting_where(role, |facts| facts.pool.as_ref() == Some(name))?;
             for path in paths {
                 let step = Move { to: name.clone(), priority: None, pool: Some(name.clone()) };
                 try_transfer(&mut Locks::take(home, [pool.as_ref()], lock_wait)?, home, pool, &path, step)?;
@@ -58,5 +57,5 @@ pub fn count_for_role(swarm: &Swarm, role: &RoleName) -> io::Result<usize> {
 }
 
 pub fn count_in_pool(pool: &Mailbox, name: &RoleName) -> io::Result<usize> {
-    query_index(pool, |index| index.waiting_count(name))
+    pool.query_index(|index| index.waiting_count(name))
 }

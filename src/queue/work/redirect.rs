@@ -110,7 +110,7 @@ pub(super) fn transfer(locks: &mut Locks, home: &Mailbox, target: &Mailbox, path
     let name = layout::file_name(path);
     let vanished = || Error::Vanished(path.to_owned());
     lock_of(locks, target)?;
-    let mut moved = store.load(path)?.and_then(std::result::Result::ok).ok_or_else(vanished)?;
+    let mut moved = store.load(path)?.and_then(Result::ok).ok_or_else(vanished)?;
     // The outcome of mail that is relayed twice could not be reported back to its sender.
     if target.is_elsewhere() && moved.relayed_to().is_some() {
         return Err(Forbidden::RelayedTwice(moved.id().to_owned()).into());
@@ -159,28 +159,25 @@ fn finish_move(locks: &mut Locks, target: &Mailbox, name: &OsStr) -> Result<()> 
     if let Some(Ok(moved)) = store.load(&Folder::Moved.join(name))?
         && let Some((from, to)) = locks.home.roles.clone().owner(&moved).zip(moved_to(&moved))
     {
-        deliver_once(lock_of(locks, target)?, &moved, from, &to)?;
+        let locked = lock_of(locks, target)?;
+        let is_later = |headers: Handoff| headers.move_count() > moved.move_count();
+        if let Some(held) = locked.index().copy(&CopyId { id: moved.id().to_owned(), role: to.clone() })?
+            && (held.folder != Folder::Moved || held.headers.is_some_and(is_later))
+        {
+            locked.store.sync(layout::parent(&held.path))?;
+        } else {
+            let (copy, path) = stage(locked.mailbox, &moved, from, &to)?;
+            locked.store.sync(copy.sync_target().1)?;
+            place_durably(locked, copy, &path)?;
+        }
     }
     Ok(store.remove_file(&layout::moving_path(name))?)
-}
-
-fn deliver_once(locked: &mut Locked, moved: &Handoff, from: &RoleName, to: &RoleName) -> Result<()> {
-    let is_later = |headers: Handoff| headers.move_count() > moved.move_count();
-    if let Some(held) = locked.index().copy(&CopyId { id: moved.id().to_owned(), role: to.clone() })?
-        && (held.folder != Folder::Moved || held.headers.is_some_and(is_later))
-    {
-        return Ok(locked.store.sync(layout::parent(&held.path))?);
-    }
-    let (copy, path) = stage(locked.mailbox, moved, from, to)?;
-    locked.store.sync(copy.sync_target().1)?;
-    place_durably(locked, copy, &path)
 }
 
 /// Stages the copy of `mail` for its new role. Returns it with the path that it will have.
 fn stage<'a>(target: &'a Mailbox, mail: &Handoff, from: &RoleName, to: &RoleName) -> Result<(Staged<'a>, PathBuf)> {
     let copy = mail.moved_copy(from, to, target.clock().now());
-    target.expect_notice_for(&copy)?;
-    Ok((target.store.stage(&copy.render())?, Folder::New.join(target.roles().standard_name(&copy, to))))
+    Ok((target.stage_copy(&copy)?, Folder::New.join(target.roles().standard_name(&copy, to))))
 }
 
 fn place_durably(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
@@ -192,8 +189,7 @@ fn place_durably(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
 pub(in crate::queue) fn finish_interrupted(swarm: &Swarm, home: &Mailbox) -> Result<()> {
     for entry in home.store.list(Folder::Outbox.path())? {
         let Some(name) = layout::subject_of_moving(&entry.name) else { continue };
-        let new_role =
-            || Ok::<_, io::Error>(home.store.read_headers(&Folder::Moved.join(name))?.as_ref().and_then(moved_to));
+        let new_role = || home.store.read_headers(&Folder::Moved.join(name)).map(|headers| moved_to(&headers?));
         let role = new_role()?;
         let target = role.as_ref().map_or(Ok(home), |role| mailbox_of(swarm, role))?;
         let mut locks = Locks::take(home, [target], LockWait::Brief)?;

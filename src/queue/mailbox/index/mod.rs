@@ -14,10 +14,10 @@ use std::sync::Arc;
 
 use self::copies::LocationCache;
 use self::sends::{AnswerCache, RecentSends};
-use super::in_process::{InProcess, Item};
+use super::in_process::{Assignment, InProcess, Item};
 use super::local_roles::Reader;
 use super::{LocalRoles, is_recipient_copy};
-use crate::handoff::{Handoff, RoleName, StandardName, name};
+use crate::handoff::{Handoff, RoleName, StandardName, WorkerName, name};
 use crate::project::ReceiveMode;
 use crate::store::{Entry, FileKind, Folder, Stat, Store, layout};
 
@@ -25,8 +25,8 @@ pub use self::copies::{CopyId, HeldCopy, KnownIds};
 pub use self::sends::{MAX_RECENT_SENDS, ReceivedAnswer, SendSummary};
 
 pub struct Index {
-    pub(in crate::queue) store: Arc<Store>,
-    pub(in crate::queue) roles: Arc<LocalRoles>,
+    store: Arc<Store>,
+    roles: Arc<LocalRoles>,
     /// How many handoffs have left `inbox/new/`, by role.
     departures: HashMap<RoleName, u64>,
     cache: IndexCache,
@@ -50,9 +50,10 @@ struct IndexCache {
 
 /// The facts about a waiting handoff that only its headers give.
 #[derive(Default)]
-struct HeaderFacts {
-    is_urgent_or_answer: bool,
-    pool: Option<RoleName>,
+pub struct HeaderFacts {
+    pub is_urgent_or_answer: bool,
+    /// The pool that the mail was taken from.
+    pub pool: Option<RoleName>,
 }
 
 /// The names in `inbox/in_process/`, by reader.
@@ -212,17 +213,8 @@ impl Index {
         Ok(self.waiting()?.get(role).and_then(|names| names.range::<OsStr, _>(range).next().cloned()))
     }
 
-    /// The paths of the answers and the urgent mail that wait for `role`, in order.
-    pub(in crate::queue) fn urgent_and_answers(&mut self, role: &RoleName) -> io::Result<Vec<PathBuf>> {
-        self.waiting_where(role, |facts| facts.is_urgent_or_answer)
-    }
-
-    /// The paths of the mail that waits for `role`, and that it took from `pool`.
-    pub(in crate::queue) fn waiting_from_pool(&mut self, role: &RoleName, pool: &RoleName) -> io::Result<Vec<PathBuf>> {
-        self.waiting_where(role, |facts| facts.pool.as_ref() == Some(pool))
-    }
-
-    fn waiting_where(&mut self, role: &RoleName, is_wanted: impl Fn(&HeaderFacts) -> bool) -> io::Result<Vec<PathBuf>> {
+    /// The paths of the mail that waits for `role` and passes `keep`, in order.
+    pub fn waiting_where(&mut self, role: &RoleName, keep: impl Fn(&HeaderFacts) -> bool) -> io::Result<Vec<PathBuf>> {
         self.waiting()?;
         let kinds = &self.roles.settings.kinds;
         let facts_of = |headers: Handoff| HeaderFacts {
@@ -235,7 +227,7 @@ impl Index {
                 let headers = self.store.read_headers(&Folder::New.join(name))?;
                 self.cache.facts.insert(name.clone(), headers.map(facts_of).unwrap_or_default());
             }
-            if self.cache.facts.get(name).is_some_and(&is_wanted) {
+            if self.cache.facts.get(name).is_some_and(&keep) {
                 paths.push(Folder::New.join(name));
             }
         }
@@ -291,7 +283,7 @@ impl Index {
         let mut working = cached.unwrap_or_default();
         working.changed.extend(unread.into_iter().map(|entry| entry.name));
         for name in std::mem::take(&mut working.changed) {
-            let found = InProcess::read(&self.store, &self.roles, [&name], Store::load_headers)?;
+            let found = InProcess::read(&self.store, &self.roles, &[name.clone()].into(), Store::load_headers)?;
             working.replace(name, found);
         }
         Ok(self.cache.working.insert(working))
@@ -310,6 +302,13 @@ impl Index {
     /// Whether the role, or any worker of it, has work in process.
     pub fn is_working(&mut self, role: &RoleName) -> io::Result<bool> {
         Ok(self.working()?.by_reader.keys().any(|reader| reader.role == *role))
+    }
+
+    /// Reads the work of `role`, or only that of `worker` if one is given. The handoffs may lack their bodies.
+    pub(in crate::queue) fn role_work(&self, role: &RoleName, worker: Option<&str>) -> io::Result<Vec<Assignment>> {
+        let is_worker = |reader: &Reader| worker.is_none() || reader.worker.as_ref().map(WorkerName::as_str) == worker;
+        let all = InProcess::read_all(&self.store, &self.roles)?.assignments;
+        Ok(all.into_iter().filter(|work| work.reader.role == *role && is_worker(&work.reader)).collect())
     }
 
     /// Reads the work of `reader`, if one is given, and whatever in `in_process/` is damaged or empty.
