@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::mailbox::index::KnownIds;
-use super::mailbox::repair::{repair_in_process, repair_inbox, restore_restamp};
 use super::mailbox::transition::{Cause, Mail, quarantine, quarantine_if_damaged, remove_batch, transition};
 use super::mailbox::{Damaged, Locked};
 use super::send::notices;
@@ -77,9 +76,9 @@ fn repair_store(locked: &mut Locked, mode: RecoveryMode, tickets: &mut TicketsBy
     };
     locked.cache.invalidate();
     locked.mailbox.announce_change();
-    repair_inbox(locked)?;
+    locked.repair_inbox()?;
     for restamp in scan_all_mail(locked, tickets)? {
-        if !restore_restamp(locked, &restamp)? && is_abandoned(&restamp)? {
+        if !locked.restore_restamp(&restamp)? && is_abandoned(&restamp)? {
             store.remove_file(&restamp)?;
         }
     }
@@ -87,7 +86,7 @@ fn repair_store(locked: &mut Locked, mode: RecoveryMode, tickets: &mut TicketsBy
         if_present(locked.release_sequence_lock())?;
     }
     finish_completing_batches(locked)?;
-    for batch in repair_in_process(locked, None)?.empty_batches {
+    for batch in locked.repair_in_process(None)?.empty_batches {
         remove_batch(locked, &batch)?;
     }
     check_waiting(locked, mode)?;
@@ -114,10 +113,8 @@ fn scan_all_mail(locked: &mut Locked, tickets: &mut TicketsBySender) -> Result<V
             };
             ids.insert(folder, &id);
             if let Some((ticket, sender)) = Ticket::from_id(&id).filter(|(ticket, _)| ticket.continues_sequence()) {
-                match tickets.get_mut(sender) {
-                    Some(highest) => *highest = highest.highest(ticket),
-                    None => _ = tickets.insert(sender.to_owned(), ticket),
-                }
+                let highest = tickets.entry(sender.to_owned()).or_insert(ticket);
+                *highest = highest.highest(ticket);
             }
             if is_inbox {
                 duplicates.extend(unfinished.get(&id).into_iter().flatten().map(|earlier| (earlier.clone(), path())));

@@ -10,9 +10,6 @@ use crate::handoff::{Handoff, StandardName, header};
 use crate::queue::mailbox::{Mailbox, NoMatch, Result};
 use crate::store::{Folder, layout};
 
-const MAX_SUGGESTIONS: usize = 3;
-const MAX_LISTED_MATCHES: usize = 5;
-
 /// A handoff's file, in a mailbox that can be read.
 pub struct MailFile<'a> {
     pub mailbox: &'a Mailbox,
@@ -50,20 +47,17 @@ impl Days {
     pub fn to_search_for(wanted: &str) -> Self {
         layout::archive_dir_of(as_whole_id(wanted)).map_or(Self::All, |day| Self::Only([day].into()))
     }
-
-    fn contains(&self, day: &Path) -> bool {
-        match self {
-            Self::All => true,
-            Self::Since(time) => day >= layout::archive_dir_at(*time).as_path(),
-            Self::Only(days) => days.contains(day),
-        }
-    }
 }
 
 pub fn list_archived<'a>(mailboxes: &[&'a Mailbox], days: &Days) -> io::Result<Vec<MailFile<'a>>> {
+    let is_wanted = |day: &&PathBuf| match days {
+        Days::All => true,
+        Days::Since(time) => **day >= layout::archive_dir_at(*time),
+        Days::Only(days) => days.contains(*day),
+    };
     let mut files = Vec::new();
     for &mailbox in mailboxes {
-        for day in mailbox.store.archived_days()?.iter().filter(|day| days.contains(day)) {
+        for day in mailbox.store.archived_days()?.iter().filter(is_wanted) {
             let paths = mailbox.store.files_in(day)?;
             files.extend(paths.into_iter().map(|path| MailFile { mailbox, folder: Folder::Archive, path }));
         }
@@ -118,6 +112,7 @@ fn ids_of<'a, 'b>(files: &'a [MailFile<'b>]) -> io::Result<Vec<(String, &'a Mail
 
 /// `what` and `tasks` are only for the error, which suggests similar names.
 fn match_id(ids: &[(String, &MailFile)], wanted: &str, what: &'static str, tasks: &[&str]) -> Result<String> {
+    const MAX_LISTED_MATCHES: usize = 5;
     let whole = as_whole_id(wanted);
     if ids.iter().any(|(id, _)| id == whole) {
         return Ok(whole.to_owned());
@@ -138,6 +133,7 @@ fn match_id(ids: &[(String, &MailFile)], wanted: &str, what: &'static str, tasks
 }
 
 fn similar_names(wanted: &str, known: HashSet<&str>) -> Vec<String> {
+    const MAX_SUGGESTIONS: usize = 3;
     const MAX_COMPARED_CHARS: usize = 200;
     let wanted: String = wanted.chars().take(MAX_COMPARED_CHARS).collect::<String>().to_lowercase();
     let similarity = |name: &str| if name.contains(&wanted) { 1.0 } else { strsim::jaro_winkler(&wanted, name) };

@@ -14,9 +14,6 @@ use crate::queue::mailbox::index::{MAX_RECENT_SENDS, ReceivedAnswer, SendSummary
 use crate::queue::mailbox::{CopyId, HeldCopy, Item, Mailbox, NoMatch, Result, Swarm};
 use crate::store::{Folder, if_present, layout};
 
-/// How many of the latest sends are listed, in addition to all open mail.
-const MAX_LISTED_SENDS: usize = 100;
-
 /// The roles of one mailbox whose sent mail is being queried.
 #[derive(Clone, Copy)]
 pub struct Senders<'a> {
@@ -90,6 +87,8 @@ impl Senders<'_> {
 
     /// Returns an outcome for each recipient of `ids`, or else of the latest sends and all open mail, oldest first.
     pub fn outcomes(self, ids: Option<&[String]>) -> io::Result<Vec<Outcome>> {
+        /// How many of the latest sends are listed, in addition to all open mail.
+        const MAX_LISTED_SENDS: usize = 100;
         let sends = ids.map_or_else(|| self.latest_sends(MAX_LISTED_SENDS), |ids| self.sends_with_ids(ids))?;
         let mut wanted: Vec<(CopyId, Option<&SenderCopy>)> = Vec::new();
         for sent in &sends {
@@ -120,8 +119,7 @@ impl Senders<'_> {
 
     /// Loads the answers to `ids`, oldest first.
     pub fn load_answers(self, ids: &[String]) -> io::Result<Vec<Item>> {
-        let mut answers: Vec<ReceivedAnswer> =
-            self.answers(ids.iter().map(String::as_str))?.into_values().flatten().collect();
+        let mut answers: Vec<_> = self.answers(ids.iter().map(String::as_str))?.into_values().flatten().collect();
         answers.sort_by_key(|answer| answer.created_at);
         let mut held = self.held(answers.iter().map(|answer| &answer.copy))?;
         let mut items = Vec::new();
@@ -165,23 +163,22 @@ impl Senders<'_> {
         if if_present(self.home.index())?.is_none() {
             return Ok(Vec::new());
         }
-        let queued =
-            handoffd_queue::queued_sends(self.swarm)?.into_iter().filter(|send| self.includes(send.headers.sender()));
-        let mut sends: Vec<_> = queued.map(|send| SenderCopy::new(&send.headers, SendStage::InOutbox)).collect();
+        let queued = handoffd_queue::queued_sends(self.swarm)?.into_iter().map(|send| send.headers);
+        let own = queued.filter(|headers| self.includes(headers.sender()));
+        let mut sends: Vec<_> = own.map(|headers| SenderCopy::new(&headers, SendStage::InOutbox)).collect();
         for file in lookup::list_files(&[self.home], &[Folder::Outbox, Folder::Failed])? {
             if self.has_sent(&file)
                 && let Some(headers) = self.home.store.read_headers(&file.path)?
                 && headers.get(header::RECIPIENT).is_none()
                 && !headers.is_notice()
             {
-                let stage = match self.home.store.report_on(&file.path)? {
-                    _ if file.folder == Folder::Outbox => SendStage::InOutbox,
-                    Some(report) if matches!(report.failure, Failure::Undelivered | Failure::PartlyDelivered) => {
-                        SendStage::Undelivered(report)
-                    }
-                    _ => continue,
-                };
-                sends.push(SenderCopy::new(&headers, stage));
+                if file.folder == Folder::Outbox {
+                    sends.push(SenderCopy::new(&headers, SendStage::InOutbox));
+                } else if let Some(report) = self.home.store.report_on(&file.path)?
+                    && matches!(report.failure, Failure::Undelivered | Failure::PartlyDelivered)
+                {
+                    sends.push(SenderCopy::new(&headers, SendStage::Undelivered(report)));
+                }
             }
         }
         Ok(sends)

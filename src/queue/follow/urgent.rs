@@ -10,8 +10,6 @@ use crate::queue::mailbox::transition::restamp;
 use crate::queue::mailbox::{Error, Item, LockWait, Locked, Mailbox, Reader, Result, failed};
 use crate::store::{Overwrite, Store, layout};
 
-const MAX_SHOWN: usize = 100;
-
 #[derive(Debug, Default)]
 pub struct UrgentItems {
     pub cancelled: Vec<CancelledWork>,
@@ -55,6 +53,7 @@ struct CancelRecord {
 }
 
 pub fn list(mailbox: &Mailbox, reader: &Reader, which: UrgentFilter) -> io::Result<UrgentItems> {
+    const MAX_SHOWN: usize = 100;
     let mut index = mailbox.index()?;
     let roles = mailbox.roles();
     let mut urgent = UrgentItems::default();
@@ -69,7 +68,8 @@ pub fn list(mailbox: &Mailbox, reader: &Reader, which: UrgentFilter) -> io::Resu
             urgent.mail.push(Item { path, handoff });
         }
     }
-    for CancelRecord { reader: owner, path } in load_records(&mailbox.store)? {
+    let records: Vec<CancelRecord> = mailbox.read_json(layout::CANCELLED)?.unwrap_or_default();
+    for CancelRecord { reader: owner, path } in records {
         // A named worker may be reading the role's own virtual file, which names no worker.
         let may_be_theirs = owner.role == reader.role && reader.worker.is_none() && !index.has_work(reader)?;
         if (owner == *reader || may_be_theirs)
@@ -97,15 +97,10 @@ pub fn mark_shown(mailbox: &Mailbox, urgent: &UrgentItems, lock_wait: LockWait) 
     Ok(())
 }
 
-fn load_records(store: &Store) -> io::Result<Vec<CancelRecord>> {
-    let text = store.read(Path::new(layout::CANCELLED))?;
-    Ok(text.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default())
-}
-
 /// Records that `reader` must be told that its work is cancelled. The work is about to move to `path`.
 pub(in crate::queue) fn record_cancellation(locked: &Locked, reader: Reader, path: PathBuf) -> io::Result<()> {
     const MAX_KEPT: usize = 1000;
-    let mut records = load_records(locked.store)?;
+    let mut records: Vec<CancelRecord> = locked.mailbox.read_json(layout::CANCELLED)?.unwrap_or_default();
     records.retain(|record| record.path != path);
     records.drain(..records.len().saturating_sub(MAX_KEPT));
     records.push(CancelRecord { reader, path });
@@ -114,8 +109,8 @@ pub(in crate::queue) fn record_cancellation(locked: &Locked, reader: Reader, pat
 
 /// Forgets the cancellations of `reader`, which no longer matter once it claims other work.
 pub(in crate::queue) fn forget_cancellations(locked: &Locked, reader: &Reader) -> io::Result<()> {
-    let records = load_records(locked.store)?.into_iter();
-    let (own, others): (Vec<_>, Vec<_>) = records.partition(|record| record.reader == *reader);
+    let records: Vec<CancelRecord> = locked.mailbox.read_json(layout::CANCELLED)?.unwrap_or_default();
+    let (own, others): (Vec<_>, Vec<_>) = records.into_iter().partition(|record| record.reader == *reader);
     if own.is_empty() { Ok(()) } else { save_records(locked.store, &others) }
 }
 

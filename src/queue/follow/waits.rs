@@ -65,7 +65,7 @@ pub(in crate::queue) fn is_awaited(mailbox: &Mailbox, role: &RoleName, handoff: 
 pub fn active(mailbox: &Mailbox) -> io::Result<Vec<WaitRecord>> {
     let mut waits = Vec::new();
     for file in wait_files(mailbox)?.iter().filter(|file| mailbox.store.disk().writers(file) == Writers::Present) {
-        waits.extend(mailbox.store.read(file)?.and_then(|text| serde_json::from_slice::<WaitRecord>(&text).ok()));
+        waits.extend(mailbox.read_json::<WaitRecord>(file)?);
     }
     Ok(waits)
 }

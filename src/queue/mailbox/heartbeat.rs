@@ -7,7 +7,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{Assignment, Mailbox, Reader};
+use super::{Item, Mailbox, Reader};
 use crate::handoff::RoleName;
 use crate::store::if_present;
 
@@ -50,9 +50,10 @@ fn paths_to_touch(mailbox: &Mailbox, heartbeat: Heartbeat) -> io::Result<Vec<Pat
             all.retain(|(holder, _)| holder.role == *role);
             // One worker's sends must not keep a dead worker's task alive.
             if all.len() > 1 {
-                let has_question = |work: &Assignment| work.items.iter().any(|it| Some(it.handoff.id()) == question);
-                let own = if question.is_some() { mailbox.index()?.role_work(role, None)? } else { Vec::new() };
-                let answerer = own.into_iter().find(has_question).and_then(|work| work.reader.worker);
+                let is_question = |item: &Item| Some(item.handoff.id()) == question;
+                let work = if question.is_some() { mailbox.work_in_process()? } else { Vec::new() };
+                let asked = work.into_iter().find(|it| it.reader.role == *role && it.items.iter().any(is_question));
+                let answerer = asked.and_then(|work| work.reader.worker);
                 all.retain(|(holder, _)| holder.worker == answerer);
             }
         }

@@ -30,10 +30,6 @@ impl LockWait {
     pub fn after(waited: Duration) -> Self {
         if waited < LOCK_TIMEOUT { Self::Brief } else { Self::LastTry }
     }
-
-    fn timeout(self) -> Duration {
-        Duration::from_millis(if self == Self::Brief { 5 } else { 250 })
-    }
 }
 
 impl Mailbox {
@@ -104,7 +100,8 @@ impl<'a> Locks<'a> {
         // Threads wait for each other's mutexes, so locking in path order prevents a deadlock.
         let in_order: BTreeMap<_, _> = others.into_iter().chain([home]).map(|it| (it.worktree.as_path(), it)).collect();
         let start = home.clock().instant();
-        let has_time = || home.clock().since(start) < lock_wait.timeout();
+        let timeout = Duration::from_millis(if lock_wait == LockWait::Brief { 5 } else { 250 });
+        let has_time = || home.clock().since(start) < timeout;
         loop {
             let mut locks: BTreeMap<_, _> = in_order.iter().map(|(&path, it)| (path, it.try_lock())).collect();
             let busy = in_order.values().zip(locks.values()).find(|(_, lock)| matches!(lock, Err(Error::Locked(_))));

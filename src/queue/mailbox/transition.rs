@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 
-use super::{Damaged, Error, Forbidden, Item, Locked, Result, failed};
+use super::{Damaged, Error, Forbidden, Locked, Result, failed};
 use crate::handoff::{
     Failure, Handoff, Priority, Remark, RemoteState, RemoteStatus, Report, RoleName, WorkerName, name,
 };
@@ -260,35 +260,32 @@ pub fn restamp(locked: &mut Locked, file: &Path, mark: impl Fn(&mut Handoff)) ->
 fn stamp(locked: &Locked, files: &[PathBuf], mark: impl Fn(&mut Handoff)) -> Result<()> {
     /// Each sync in flight holds a file descriptor, so their number is limited.
     const SYNCS_AT_ONCE: usize = 64;
-    let items = stamped(locked, files, mark)?;
-    let staged = items.iter().map(|item| locked.store.stage(&item.handoff.render())).collect::<io::Result<Vec<_>>>()?;
+    let mut staged = Vec::new();
+    for path in files {
+        if let Some(text) = stamped(locked, path, &mark)? {
+            staged.push((path, locked.store.stage(&text)?));
+        }
+    }
     for group in staged.chunks(SYNCS_AT_ONCE) {
-        let targets: Vec<_> = group.iter().map(|file| file.sync_target()).collect();
+        let targets: Vec<_> = group.iter().map(|(_, file)| file.sync_target()).collect();
         sync_together(&targets).into_iter().collect::<io::Result<()>>()?;
     }
-    for (file, item) in staged.into_iter().zip(items) {
+    for (path, file) in staged {
         // Without a mount, `mv` may have moved the file during the sync, and the rename must not bring it back.
-        if !locked.store.exists(&item.path)? {
-            return Err(Error::Vanished(item.path));
+        if !locked.store.exists(path)? {
+            return Err(Error::Vanished(path.clone()));
         }
-        file.place(&item.path, Overwrite::Yes)?;
+        file.place(path, Overwrite::Yes)?;
     }
     Ok(())
 }
 
-/// Returns the stamped form of each file that `mark` changes. Damaged files are skipped.
-fn stamped(locked: &Locked, files: &[PathBuf], mark: impl Fn(&mut Handoff)) -> Result<Vec<Item>> {
-    let mut items = Vec::new();
-    for path in files {
-        if let Ok(before) = locked.store.load(path)?.ok_or_else(|| Error::Vanished(path.clone()))? {
-            let mut handoff = before.clone();
-            mark(&mut handoff);
-            if handoff != before {
-                items.push(Item { path: path.clone(), handoff });
-            }
-        }
-    }
-    Ok(items)
+/// Returns the stamped text of a file, or `None` if the file is damaged or `mark` changes nothing.
+fn stamped(locked: &Locked, path: &Path, mark: impl Fn(&mut Handoff)) -> Result<Option<Vec<u8>>> {
+    let Ok(before) = locked.store.load(path)?.ok_or_else(|| Error::Vanished(path.to_owned()))? else { return Ok(None) };
+    let mut handoff = before.clone();
+    mark(&mut handoff);
+    Ok(if handoff == before { None } else { Some(handoff.render()) })
 }
 
 fn stamp_then_move(locked: &mut Locked, files: &[PathBuf], to: &Path, mark: impl Fn(&mut Handoff)) -> Result<()> {
@@ -305,8 +302,7 @@ fn stamp_then_move(locked: &mut Locked, files: &[PathBuf], to: &Path, mark: impl
 /// Moves a file and then stamps it, because a task that a crash leaves in process must keep its worker.
 fn move_then_stamp(locked: &mut Locked, from: &Path, to: &Path, mark: impl Fn(&mut Handoff)) -> Result<()> {
     let store = locked.store;
-    let stamped = stamped(locked, &[from.to_owned()], mark)?;
-    let staged = stamped.first().map(|item| store.stage_durably(&item.handoff.render())).transpose()?;
+    let staged = stamped(locked, from, mark)?.map(|text| store.stage_durably(&text)).transpose()?;
     rename(locked, from, to, Overwrite::No)?;
     if let Some(staged) = staged {
         staged.place(to, Overwrite::Yes)?;

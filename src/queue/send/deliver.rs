@@ -162,11 +162,10 @@ impl<'a> ActiveSend<'a> {
     }
 
     fn refuse_as_conflict(&mut self, other: &Path) -> Result<()> {
-        let problem = format!(
-            "line 1: id {} already belongs to {}, whose headers or body differ; send this as a draft, without an id",
-            quoted(self.sealed.handoff.id()),
-            printable_path(other)
-        );
+        let id = quoted(self.sealed.handoff.id());
+        let cure = "send this as a draft, without an id";
+        let owner = printable_path(other);
+        let problem = format!("line 1: id {id} already belongs to {owner}, whose headers or body differ; {cure}");
         let report = Report::new(Failure::Invalid, vec![problem]);
         refuse(&mut self.locks.home, self.submission, report, RefusalCause::Invalid)
     }
@@ -331,12 +330,17 @@ impl<'a> ActiveSend<'a> {
 }
 
 /// Renames a staged copy to `path` in the inbox. The caller syncs the folder.
-pub fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
+fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
     quarantine_if_damaged(locked, path)?;
     copy.place(path, Overwrite::No)?;
     // The copy is delivered even if the refresh fails, which only invalidates the index.
     let _ = locked.index().refresh(path);
     Ok(())
+}
+
+pub fn place_durably(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
+    place(locked, copy, path)?;
+    Ok(locked.store.sync(Folder::New.path())?)
 }
 
 fn cannot_write(role: &RoleName, mailbox: &Mailbox, error: &dyn Display) -> String {

@@ -22,9 +22,10 @@ pub(super) fn check(swarm: &Swarm, home: &Mailbox, worker: Option<&WorkerName>, 
     }
     let unreadable = |error: io::Error| format!("the hops so far cannot be counted: {error}; send it again");
     let cure = "which is the limit (tasks.max_hops); this looks like a loop, so stop, and send a note to `human`";
+    let was_sent = |id: &str| Ok(home.index()?.find(id, &[Folder::Sent], id.as_ref(), |_, _| true)?.is_some());
     if let Some(task) = hop.task
         && sends_by_task(swarm, |name| name == task).map_err(unreadable)?.values().any(|&count| count >= max_hops)
-        && !is_repeat(home, hop).map_err(unreadable)?
+        && !hop.id.map_or(Ok(false), was_sent).map_err(unreadable)?
     {
         return Err(format!("the task {} has been sent {max_hops} times, {cure}", quoted(task)));
     }
@@ -41,11 +42,6 @@ pub(super) fn check(swarm: &Swarm, home: &Mailbox, worker: Option<&WorkerName>, 
 
 pub fn limit(swarm: &Swarm) -> Option<u32> {
     if swarm.policy.we_deliver() { swarm.project.settings.tasks.max_hops } else { None }
-}
-
-fn is_repeat(home: &Mailbox, hop: &ProposedSend) -> io::Result<bool> {
-    let Some(id) = hop.id else { return Ok(false) };
-    Ok(home.index()?.find(id, &[Folder::Sent], id.as_ref(), |_, _| true)?.is_some())
 }
 
 /// The length of the chain that the sender is working on. With several tasks in process, the likeliest one counts.

@@ -19,7 +19,6 @@ use self::deliver::{ValidText, deliver};
 use self::receipts::{check_unchanged, clear_earlier_failures, refuse};
 use super::follow::answers;
 use super::mailbox::heartbeat::{self, Heartbeat};
-use super::mailbox::send_log::UnsavedFailure;
 use super::mailbox::{Error, Forbidden, LockWait, Mailbox, Reader, RefusalCause, Result, Swarm, accept};
 use crate::handoff::{
     self, Failure, Handoff, MAX_DRAFT_BYTES, MAX_STORED_BYTES, Report, RoleName, Rules, Sealed, Verdict, WorkerName,
@@ -217,8 +216,8 @@ fn leave_for_swarmforge(home: &Mailbox, submission: &Submission) -> Result<Recei
 fn log_result(home: &Mailbox, submission: &Submission, result: Result<&Receipt, &Error>) {
     let name = printable_path(submission.name);
     let sentence = match result {
-        Ok(Receipt { path, partial_failure: lacking }) => {
-            let problem = lacking.as_ref().map(|report| format!(": {}", report.summary())).unwrap_or_default();
+        Ok(Receipt { path, partial_failure }) => {
+            let problem = partial_failure.as_ref().map(|report| format!(": {}", report.summary())).unwrap_or_default();
             format!("{name} is now {}{problem}", printable_path(path))
         }
         Err(Error::Refused(refusal)) => format!("{name} was not sent; see {refusal}"),
@@ -247,9 +246,8 @@ fn set_last_send(home: &Mailbox, sentence: String) {
 pub fn abandon(home: &Mailbox, submission: &Submission, reason: &dyn Display) {
     let report = Report::new(Failure::NotStored, vec![format!("{reason}; write it again")]);
     set_last_send(home, format!("{} was not sent: {}", printable_path(submission.name), report.summary()));
-    let name = submission.name.to_owned();
-    let text = submission.text.get(..MAX_DRAFT_BYTES).unwrap_or(submission.text).to_vec();
-    home.keep_unsaved(UnsavedFailure { name, text, report, since: home.clock().file_time() });
+    let text = submission.text.get(..MAX_DRAFT_BYTES).unwrap_or(submission.text);
+    home.keep_unsaved(submission.name, text, report);
     if !receipts::save_unsaved_failures(home) {
         home.request_recovery();
     }

@@ -2,7 +2,7 @@
 //!
 //! No file records that a notice is due. One is due while the mail has ended and its notice is not among the sends.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -93,25 +93,19 @@ fn has_notice_marker(mailbox: &Mailbox) -> io::Result<bool> {
 
 /// The paths of all the mail in `failed/`, and of the latest in `completed/`.
 fn ended_mail(mailbox: &Mailbox, max_completed: usize) -> io::Result<Vec<PathBuf>> {
-    let mut paths = Vec::new();
-    let keep_latest = |paths: &mut Vec<PathBuf>| {
-        let order = |path: &PathBuf| name::without_priority(layout::file_name(path)).to_vec();
-        paths.sort_by_cached_key(|path| std::cmp::Reverse(order(path)));
-        paths.truncate(max_completed);
-    };
+    let mut latest = BTreeSet::new();
     if max_completed > 0 {
         mailbox.store.walk(Folder::Completed, |dir, entry| {
             if name::is_handoff(&entry.name) {
-                paths.push(dir.join(&entry.name));
+                latest.insert((name::without_priority(&entry.name).to_vec(), dir.join(&entry.name)));
             }
-            if paths.len() / 2 > max_completed {
-                keep_latest(&mut paths);
+            if latest.len() > max_completed {
+                latest.pop_first();
             }
             Ok(())
         })?;
-        keep_latest(&mut paths);
     }
-    Ok([paths, mailbox.handoffs_in(Folder::Failed)?].concat())
+    Ok(latest.into_iter().rev().map(|(_, path)| path).chain(mailbox.handoffs_in(Folder::Failed)?).collect())
 }
 
 /// The daemon's list of ended mail that may need a notice: when each is due, by worktree and path.
@@ -125,7 +119,10 @@ impl PendingNotices {
         let now = swarm.clock.instant();
         let mut retry_at = None;
         for mailbox in swarm.mailboxes() {
-            if swarm.policy.we_deliver() && if_present(self.add_ended_mail(swarm, mailbox, now)).is_err() {
+            // After an error, the index is invalidated so that the next call scans everything again.
+            let invalidate = |_: &io::Error| mailbox.cache.lock().invalidate();
+            let mut add = || self.add_ended_mail(swarm, mailbox, now).inspect_err(invalidate);
+            if swarm.policy.we_deliver() && if_present(add()).is_err() {
                 retry_at = Some(now + RETRY_DELAY);
             }
         }
@@ -146,20 +143,16 @@ impl PendingNotices {
         /// After `mv` to `failed/`, the reader may still be about to write its reason in the report.
         const REASON_GRACE_PERIOD: Duration = Duration::from_secs(1);
         let changed = mailbox.index()?.take_ended();
-        let mut add = || -> io::Result<()> {
-            let paths = match changed.clone() {
-                Some(paths) => paths.into_iter().collect(),
-                None => ended_mail(mailbox, if has_notice_marker(mailbox)? { usize::MAX } else { MAX_UNMARKED })?,
-            };
-            for path in paths {
-                if notice_about(swarm, mailbox, &path)?.is_some() {
-                    let due = if path.starts_with(Folder::Failed.path()) { now + REASON_GRACE_PERIOD } else { now };
-                    self.0.entry((mailbox.worktree.clone(), path)).or_insert(due);
-                }
-            }
-            Ok(())
+        let paths = match changed {
+            Some(paths) => paths.into_iter().collect(),
+            None => ended_mail(mailbox, if has_notice_marker(mailbox)? { usize::MAX } else { MAX_UNMARKED })?,
         };
-        // After an error, invalidate the index so that the next call scans everything again.
-        add().inspect_err(|_| mailbox.invalidate_quietly())
+        for path in paths {
+            if notice_about(swarm, mailbox, &path)?.is_some() {
+                let due = if path.starts_with(Folder::Failed.path()) { now + REASON_GRACE_PERIOD } else { now };
+                self.0.entry((mailbox.worktree.clone(), path)).or_insert(due);
+            }
+        }
+        Ok(())
     }
 }

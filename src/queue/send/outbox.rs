@@ -12,9 +12,6 @@ use crate::queue::send;
 use crate::store::{Entry, FileKind, Folder, Overwrite, Stat, Store, layout};
 use crate::sys::files::Writers;
 
-/// If open writers cannot be detected, a file counts as finished after this long without a change.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-
 /// Which of an outbox's files a sweep handles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sweep {
@@ -138,6 +135,8 @@ fn was_accepted(swarm: &Swarm, home: &Mailbox, name: &OsStr, text: &[u8]) -> io:
 }
 
 fn may_be_open(home: &Mailbox, path: &Path, stat: &Stat) -> bool {
+    /// If open writers cannot be detected, a file counts as finished after this long without a change.
+    const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
     match home.store.disk().search_for_writers(path) {
         Writers::Present => true,
         Writers::Absent => false,

@@ -9,15 +9,13 @@ use jiff::Timestamp;
 
 use super::{Origin, Receipt, Submission};
 use crate::handoff::{Failure, MAX_DRAFT_BYTES, Report, StandardName, header, name};
-use crate::queue::mailbox::send_log::{Renaming, UnsavedFailure};
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
-use crate::queue::mailbox::{Error, LockWait, Locked, Mailbox, Refusal, RefusalCause, Result, failed};
+use crate::queue::mailbox::{
+    Error, LockWait, Locked, Mailbox, Refusal, RefusalCause, Renaming, Result, UnsavedFailure, failed,
+};
+use crate::store::Folder;
 use crate::store::layout::{self, RECEIPTS};
-use crate::store::{Folder, Store};
 use crate::sys::text::printable_path;
-
-/// How long a draft's name is remembered, for an agent that writes it into the outbox and then runs `send` on it.
-const REMEMBERED_FOR: Duration = Duration::from_secs(5 * 60);
 
 /// Records the name under which a draft is about to be stored, for `stored_name_of`.
 pub(super) fn record_name(locked: &Locked, submission: &Submission, stored: &OsStr) -> io::Result<()> {
@@ -25,8 +23,9 @@ pub(super) fn record_name(locked: &Locked, submission: &Submission, stored: &OsS
     let renaming = Renaming { draft: submission.name.to_owned(), stored: stored.to_owned(), at };
     match submission.origin {
         // A later command cannot see this process's memory, so a draft from a plain outbox is recorded on the disk.
+        // No sync is needed: after a crash, these sends are too old to be asked about.
         Origin::Outbox(_) if !name::is_sealed(submission.name) => {
-            let mut renamings = saved_renamings(locked.store)?;
+            let mut renamings = locked.mailbox.read_json(RECEIPTS)?.unwrap_or_default();
             renaming.add_to(&mut renamings);
             locked.store.write(Path::new(RECEIPTS), &serde_json::to_vec(&renamings)?)?;
         }
@@ -35,15 +34,12 @@ pub(super) fn record_name(locked: &Locked, submission: &Submission, stored: &OsS
     Ok(())
 }
 
-/// Reads the saved renamings. The file is never synced: after a crash, its sends are too old to be asked about.
-fn saved_renamings(store: &Store) -> io::Result<Vec<Renaming>> {
-    Ok(store.read(Path::new(RECEIPTS))?.and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default())
-}
-
 /// The stored name of the draft that was recently called `draft` in the outbox.
 pub fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, lock_wait: LockWait) -> Result<Option<OsString>> {
-    let locked = mailbox.lock(lock_wait)?;
-    let all = [saved_renamings(locked.store)?, mailbox.send_log.renamings.lock().clone()].concat();
+    /// How long a draft's name is remembered, for an agent that writes it into the outbox and then runs `send` on it.
+    const REMEMBERED_FOR: Duration = Duration::from_secs(5 * 60);
+    let _locked = mailbox.lock(lock_wait)?;
+    let all = [mailbox.read_json(RECEIPTS)?.unwrap_or_default(), mailbox.send_log.renamings.lock().clone()].concat();
     let latest = all.into_iter().rev().filter(|renaming| renaming.draft == draft).max_by_key(|renaming| renaming.at);
     let recent = latest.filter(|renaming| mailbox.clock().age_of(renaming.at) < REMEMBERED_FOR);
     Ok(recent.map(|renaming| renaming.stored).or_else(|| name::is_sealed(draft).then(|| draft.to_owned())))

@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Author, outbox};
 use crate::handoff::{Failure, missing_headers};
-use crate::queue::mailbox::send_log::UnsavedFailure;
-use crate::queue::mailbox::{Mailbox, Swarm};
+use crate::queue::mailbox::{Mailbox, Swarm, UnsavedFailure};
 use crate::store::{Entry, FileKind, Folder, Store, layout};
 use crate::swarmforge::leftovers::ABANDONED_AFTER;
 

@@ -11,7 +11,6 @@ use super::redirect::has_own_copy;
 use crate::handoff::{RoleName, name};
 use crate::project::ReceiveMode;
 use crate::queue::follow::{handoffd_queue, urgent, waits};
-use crate::queue::mailbox::repair::repair_in_process;
 use crate::queue::mailbox::transition::{
     Cause, Mail, Move, duplicate_of, quarantine, quarantine_if_damaged, remove_batch, transition,
 };
@@ -28,7 +27,7 @@ use crate::sys::files::Writers;
 pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockWait) -> Result<Work> {
     // One lock covers taking from a pool and claiming. Otherwise the mail could return to its pool in between.
     let locked = &mut lock_and_fetch(swarm, mailbox, reader, lock_wait)?;
-    let in_process = repair_in_process(locked, Some(reader))?;
+    let in_process = locked.repair_in_process(Some(reader))?;
     let current = in_process.work_of(reader);
     if current != Work::None {
         sync_claims(locked)?;
@@ -59,12 +58,10 @@ pub fn peek(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader) -> io::Result<Wor
     }
     let offers = offers(swarm, mailbox, &reader.role)?;
     let next = most_urgent(&offers, claim_limit(mailbox, &reader.role));
-    let mut items: Vec<Item> = next.into_iter().map(|(_, item)| item.clone()).collect();
-    let Some(first) = items.first().map(|item| layout::file_name(&item.path).to_owned()) else { return Ok(Work::None) };
+    let Some(first) = next.first().map(|(_, item)| layout::file_name(&item.path)) else { return Ok(Work::None) };
     let dir = dir_for_claim(mailbox, &reader.role)?;
-    for item in &mut items {
-        item.path = dir.join(layout::file_name(&item.path));
-    }
+    let claimed = |item: &Item| Item { path: dir.join(layout::file_name(&item.path)), handoff: item.handoff.clone() };
+    let items = next.iter().map(|(_, item)| claimed(item)).collect();
     let path = if dir == Folder::InProcess.path() { dir.join(first) } else { dir };
     Ok(Work::Assigned(Assignment { reader: reader.clone(), path, items }))
 }
@@ -120,7 +117,7 @@ fn dir_for_claim(mailbox: &Mailbox, role: &RoleName) -> io::Result<PathBuf> {
 fn lock_and_fetch<'a>(swarm: &'a Swarm, home: &'a Mailbox, reader: &'a Reader, wait: LockWait) -> Result<Locked<'a>> {
     // The loop repeats only when another member took the mail first.
     while swarm.pools_of(&reader.role).next().is_some() {
-        if repair_in_process(&mut home.lock(wait)?, Some(reader))?.work_of(reader) != Work::None {
+        if home.lock(wait)?.repair_in_process(Some(reader))?.work_of(reader) != Work::None {
             break;
         }
         let offers = offers(swarm, home, &reader.role)?;

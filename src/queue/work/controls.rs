@@ -9,7 +9,6 @@ use super::finish::{FailedAttempt, put_back};
 use super::{elsewhere, pools};
 use crate::handoff::{Failure, Remark, Report, header};
 use crate::queue::follow::urgent;
-use crate::queue::mailbox::repair::repair_inbox;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
 use crate::queue::mailbox::{CopyId, HeldCopy, LockWait, Locked, Mailbox, Reader, Result, Swarm, failed};
 use crate::queue::send::notices;
@@ -97,7 +96,7 @@ pub fn retry(mailbox: &Mailbox, copies: &[CopyId], at: Timestamp, lock_wait: Loc
 }
 
 fn repair_and_find<'a>(locked: &mut Locked, copies: &'a [CopyId]) -> Result<Vec<(&'a CopyId, HeldCopy)>> {
-    repair_inbox(locked)?;
+    locked.repair_inbox()?;
     let mut found = locked.index().copies(copies)?;
     Ok(copies.iter().filter_map(|copy| Some((copy, found.remove(copy)?))).collect())
 }

@@ -137,8 +137,7 @@ pub fn receive(
     if sealed.handoff.get(header::COMMIT).is_some() && !has_commit {
         return Ok(Reception::NeedsCommit);
     }
-    deliver::place(locked, mailbox.store.stage_durably(&copy)?, &Folder::New.join(sealed.file_name(owner)))?;
-    locked.store.sync(Folder::New.path())?;
+    deliver::place_durably(locked, mailbox.store.stage_durably(&copy)?, &Folder::New.join(sealed.file_name(owner)))?;
     Ok(Reception::Held)
 }
 

@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::handoff::{Failure, Handoff, Remark, Report, header};
 use crate::queue::follow::lookup;
-use crate::queue::mailbox::repair::repair_in_process;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, restamp, transition};
 use crate::queue::mailbox::{
     Assignment, Error, Forbidden, LockWait, Locked, Mailbox, NoMatch, Reader, Result, Work, failed,
@@ -49,7 +48,7 @@ pub fn finish(
     lock_wait: LockWait,
 ) -> Result<Completion> {
     let locked = &mut mailbox.lock(lock_wait)?;
-    let current = match repair_in_process(locked, Some(reader))?.work_of(reader) {
+    let current = match locked.repair_in_process(Some(reader))?.work_of(reader) {
         Work::Assigned(current) => current,
         Work::Ambiguous(paths) => return Ok(Completion::Ambiguous(paths)),
         Work::None => return Ok(Completion::NothingInProcess),
@@ -64,25 +63,19 @@ pub fn finish(
         return Err(if is_done { Forbidden::NeedsHelper(helpers::DONE) } else { Forbidden::LeftToSwarmForge }.into());
     }
     let mail = if current.is_batch() { Mail::Batch(&current.path) } else { Mail::File(&current.path) };
+    let done = |files| Completion::Done(Finished { files, batch: None });
     let (folder, cause) = match ending {
-        Ending::PutBack(attempt) => {
-            let files = match attempt {
-                Some(attempt) => put_back(locked, mail, attempt)?,
-                None => release(locked, mail).map(|()| Vec::new())?,
-            };
-            return Ok(Completion::Done(Finished { files, batch: None }));
-        }
+        Ending::PutBack(Some(attempt)) => return put_back(locked, mail, attempt).map(done),
+        Ending::PutBack(None) => return release(locked, mail).map(|()| done(Vec::new())),
         Ending::Done { result } => (Folder::Completed, Cause::Completed { at, result: result.cloned() }),
         Ending::Failed { reason } => (Folder::Failed, Cause::Failed(given_up(reason))),
     };
     let target = transition(locked, mail, folder.path(), &cause)?;
-    let finished = if current.is_batch() {
-        let files = current.items.iter().map(|item| target.join(layout::file_name(&item.path))).collect();
-        Finished { files, batch: Some(target) }
-    } else {
-        Finished { files: vec![target], batch: None }
-    };
-    Ok(Completion::Done(finished))
+    if !current.is_batch() {
+        return Ok(done(vec![target]));
+    }
+    let files = current.items.iter().map(|item| target.join(layout::file_name(&item.path))).collect();
+    Ok(Completion::Done(Finished { files, batch: Some(target) }))
 }
 
 fn given_up(reason: &Remark) -> Report {

@@ -5,7 +5,6 @@ use std::path::Path;
 
 use super::finish::{FailedAttempt, put_back};
 use crate::handoff::{Report, is_finished};
-use crate::queue::mailbox::repair::repair_inbox;
 use crate::queue::mailbox::transition::{Cause, Mail, rename_durably, transition};
 use crate::queue::mailbox::{Forbidden, LockWait, Locked, Mailbox, Result, pause};
 use crate::queue::send::arrive::receive_file;
@@ -32,7 +31,7 @@ pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, l
         }
         return Ok(locked.store.rename(from, to, overwrite)?);
     }
-    repair_inbox(locked)?;
+    locked.repair_inbox()?;
     let mail = match source {
         Entry::Mail { .. } => Some(Mail::File(from)),
         Entry::Batch(_) if is_dir => Some(Mail::Batch(from)),

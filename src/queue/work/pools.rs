@@ -8,7 +8,6 @@ use std::path::Path;
 
 use super::redirect::{lock_of, transfer};
 use crate::handoff::RoleName;
-use crate::queue::mailbox::repair::repair_inbox;
 use crate::queue::mailbox::transition::Move;
 use crate::queue::mailbox::{LockWait, Locks, Mailbox, Result, Swarm};
 use crate::store::Folder;
@@ -31,7 +30,7 @@ pub(in crate::queue) fn return_to_pool(swarm: &Swarm, home: &Mailbox, lock_wait:
             if !home.is_mounted() && home.store.list(Folder::New.path())?.iter().any(|entry| entry.is_batch()) {
                 let locked = &mut home.lock(lock_wait)?;
                 locked.cache.is_repaired = false;
-                repair_inbox(locked)?;
+                locked.repair_inbox()?;
             }
             let paths = home.index()?.waiting_where(role, |facts| facts.pool.as_ref() == Some(name))?;
             for path in paths {

@@ -16,7 +16,6 @@ use super::elsewhere;
 use super::finish::release;
 use crate::handoff::{Handoff, Priority, RoleName};
 use crate::queue::follow::state::{is_move_unfinished, moved_to};
-use crate::queue::mailbox::repair::repair_inbox;
 use crate::queue::mailbox::transition::{Cause, Mail, Move, rename, restamp, transition};
 use crate::queue::mailbox::{
     CopyId, Error, Forbidden, HeldCopy, Index, LockWait, Locked, Locks, Mailbox, Result, Swarm,
@@ -53,7 +52,9 @@ pub fn redirect(
         return finish_move(&mut locks, target, layout::file_name(&held.path));
     }
     let (path, headers) = find_waiting(&mut locks.home, copy)?;
-    check_has_no_copy(lock_of(&mut locks, target)?, to, &headers, &copy.role)?;
+    if has_own_copy(lock_of(&mut locks, target)?.index(), to, &headers, &copy.role)? {
+        return Err(Forbidden::AlreadyHeld(CopyId { id: copy.id.clone(), role: to.clone() }).into());
+    }
     let step = Move { to: to.clone(), priority, pool: None };
     if let Some(error) = transfer(&mut locks, home, target, &path, step)? {
         log::warn!("{} reaches {to} later: {error}", printable_path(&path));
@@ -67,7 +68,7 @@ pub fn reassign(swarm: &Swarm, home: &Mailbox, role: &RoleName, to: &RoleName, w
     const MAX_AT_ONCE: usize = 50;
     let target = mailbox_of(swarm, to)?;
     let mut locks = Locks::take(home, [target], wait)?;
-    repair_inbox(&mut locks.home)?;
+    locks.home.repair_inbox()?;
     for work in home.work_in_process()?.iter().filter(|work| work.reader.role == *role) {
         release(&mut locks.home, if work.is_batch() { Mail::Batch(&work.path) } else { Mail::File(&work.path) })?;
     }
@@ -78,19 +79,14 @@ pub fn reassign(swarm: &Swarm, home: &Mailbox, role: &RoleName, to: &RoleName, w
     {
         let path = Folder::New.join(after.insert(name));
         let Some(headers) = home.store.read_headers(&path)? else { continue };
-        check_has_no_copy(lock_of(&mut locks, target)?, to, &headers, role)?;
+        if has_own_copy(lock_of(&mut locks, target)?.index(), to, &headers, role)? {
+            return Err(Forbidden::AlreadyHeld(CopyId { id: headers.id().to_owned(), role: to.clone() }).into());
+        }
         let step = Move { to: to.clone(), priority: None, pool: None };
         transfer(&mut locks, home, target, &path, step)?.map_or(Ok(()), Err)?;
         ids.push(headers.id().to_owned());
     }
     Ok(ids)
-}
-
-fn check_has_no_copy(locked: &mut Locked, role: &RoleName, mail: &Handoff, holder: &RoleName) -> Result<()> {
-    if has_own_copy(locked.index(), role, mail, holder)? {
-        return Err(Forbidden::AlreadyHeld(CopyId { id: mail.id().to_owned(), role: role.clone() }).into());
-    }
-    Ok(())
 }
 
 /// Whether `to` has ever had a copy of `mail` other than the copy that `from` has now.
@@ -128,13 +124,13 @@ pub(super) fn transfer(locks: &mut Locks, home: &Mailbox, target: &Mailbox, path
     let unsynced = [(&**store, Folder::Outbox.path()), (store, Path::new(layout::INBOX)), copy.sync_target()];
     sync_together(&unsynced).into_iter().collect::<io::Result<()>>()?;
     transition(lock_of(locks, home)?, Mail::File(path), Folder::Moved.path(), &Cause::Moved(step))?;
-    let placed = place_durably(lock_of(locks, target)?, copy, &new_path);
+    let placed = deliver::place_durably(lock_of(locks, target)?, copy, &new_path);
     let finished = placed.and_then(|()| Ok(store.remove_file(&layout::moving_path(name))?));
     Ok(finished.inspect_err(|_| home.request_recovery()).err())
 }
 
 fn find_waiting(locked: &mut Locked, copy: &CopyId) -> Result<(PathBuf, Handoff)> {
-    repair_inbox(locked)?;
+    locked.repair_inbox()?;
     let Some(HeldCopy { folder: Folder::New, path, headers: Some(headers) }) = locked.index().copy(copy)? else {
         return Err(Forbidden::NotWaiting(copy.clone()).into());
     };
@@ -168,7 +164,7 @@ fn finish_move(locks: &mut Locks, target: &Mailbox, name: &OsStr) -> Result<()> 
         } else {
             let (copy, path) = stage(locked.mailbox, &moved, from, &to)?;
             locked.store.sync(copy.sync_target().1)?;
-            place_durably(locked, copy, &path)?;
+            deliver::place_durably(locked, copy, &path)?;
         }
     }
     Ok(store.remove_file(&layout::moving_path(name))?)
@@ -178,11 +174,6 @@ fn finish_move(locks: &mut Locks, target: &Mailbox, name: &OsStr) -> Result<()> 
 fn stage<'a>(target: &'a Mailbox, mail: &Handoff, from: &RoleName, to: &RoleName) -> Result<(Staged<'a>, PathBuf)> {
     let copy = mail.moved_copy(from, to, target.clock().now());
     Ok((target.stage_copy(&copy)?, Folder::New.join(target.roles().standard_name(&copy, to))))
-}
-
-fn place_durably(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
-    deliver::place(locked, copy, path)?;
-    Ok(locked.store.sync(Folder::New.path())?)
 }
 
 /// Finishes the interrupted moves out of `home`.

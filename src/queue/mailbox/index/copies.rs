@@ -25,13 +25,6 @@ pub struct HeldCopy {
     pub headers: Option<Handoff>,
 }
 
-impl HeldCopy {
-    /// Ranks the files of one copy: a file that is still here beats one that was moved away, then the latest move wins.
-    fn rank(&self) -> (bool, u32) {
-        (self.folder != Folder::Moved, self.headers.as_ref().map_or(0, Handoff::move_count))
-    }
-}
-
 #[derive(Default)]
 struct Locations {
     /// Where copies have been seen. Some may have moved on.
@@ -190,7 +183,9 @@ impl Index {
         }
         let copy = CopyId { id: id.to_owned(), role };
         let held = HeldCopy { folder, path: path.to_owned(), headers };
-        if found.get(&copy).is_none_or(|earlier| earlier.rank() < held.rank()) {
+        // A file that is still here beats one that was moved away, and then the latest move wins.
+        let rank = |it: &HeldCopy| (it.folder != Folder::Moved, it.headers.as_ref().map_or(0, Handoff::move_count));
+        if found.get(&copy).is_none_or(|earlier| rank(earlier) < rank(&held)) {
             found.insert(copy, held);
         }
         Ok(())
@@ -212,6 +207,7 @@ impl Index {
         })
     }
 
+    /// Loads the first file of `id` in `folders`, or archived from them, that `is_wanted` accepts.
     pub(in crate::queue) fn find(
         &mut self,
         id: &str,

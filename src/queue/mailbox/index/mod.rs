@@ -14,8 +14,8 @@ use std::sync::Arc;
 
 use self::copies::LocationCache;
 use self::sends::{AnswerCache, RecentSends};
-use super::in_process::{Assignment, InProcess, Item};
 use super::local_roles::Reader;
+use super::survey::{Assignment, InProcess, Item};
 use super::{LocalRoles, is_recipient_copy};
 use crate::handoff::{Handoff, RoleName, StandardName, WorkerName, name};
 use crate::project::ReceiveMode;
@@ -136,7 +136,12 @@ impl Index {
             self.update_waiting(path)?;
         }
         if let Ok(inside) = path.strip_prefix(Folder::InProcess.path()) {
-            self.mark_changed(inside.iter().next().unwrap_or_default());
+            /// A set this large has no consumer, and rereading the folder would cost no more.
+            const MAX_CHANGED: usize = 4096;
+            self.cache.working.take_if(|working| working.changed.len() >= MAX_CHANGED);
+            if let Some(working) = &mut self.cache.working {
+                working.changed.insert(inside.iter().next().unwrap_or_default().to_owned());
+            }
         }
         files.iter().try_for_each(|file| self.update_file(folder, file))
     }
@@ -265,15 +270,6 @@ impl Index {
     /// A counter that grows whenever `role` takes mail from `inbox/new/`.
     pub fn taken_count(&self, role: &RoleName) -> u64 {
         self.departures.get(role).copied().unwrap_or(0)
-    }
-
-    fn mark_changed(&mut self, name: &OsStr) {
-        /// A set this large has no consumer, and rereading the folder would cost no more.
-        const MAX_CHANGED: usize = 4096;
-        self.cache.working.take_if(|working| working.changed.len() >= MAX_CHANGED);
-        if let Some(working) = &mut self.cache.working {
-            working.changed.insert(name.to_owned());
-        }
     }
 
     fn working(&mut self) -> io::Result<&WorkByReader> {
