@@ -45,12 +45,11 @@ impl MountSelection {
     }
 }
 
-/// Has `selection` served. A daemon that was started in the foreground is returned, for the caller to run.
-pub fn start(
-    project: &Project,
-    selection: &MountSelection,
-    foreground: bool,
-) -> Result<(Option<Daemon>, DaemonStatus)> {
+/// The daemon if it was started in this process, for the caller to run, and its status.
+type Launched = (Option<Daemon>, DaemonStatus);
+
+/// Starts a daemon unless one is running, and has it mount `selection`.
+pub fn start(project: &Project, selection: &MountSelection, foreground: bool) -> Result<Launched> {
     let was_running = instance::running(&project.checkout)?.is_some();
     let (started, status) =
         if foreground { here(project, selection)? } else { (None, in_background(project, selection)?) };
@@ -67,14 +66,14 @@ pub fn start(
 }
 
 /// Starts a daemon in this process, or else has the running one mount `selection`.
-fn here(project: &Project, selection: &MountSelection) -> Result<(Option<Daemon>, DaemonStatus)> {
+fn here(project: &Project, selection: &MountSelection) -> Result<Launched> {
     const ATTEMPTS: usize = 100;
     let checkout = &project.checkout;
     let clock = Clock::system();
     let mut cause = DaemonError::TimedOut;
     for _ in 0..ATTEMPTS {
         if let Some(instance) = Instance::acquire(checkout, &clock)? {
-            let daemon = Daemon::start(project.clone(), instance, selection, clock)?;
+            let daemon = Daemon::start(project.clone(), instance, selection)?;
             let status = daemon.status();
             return Ok((Some(daemon), status));
         }

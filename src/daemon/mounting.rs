@@ -6,22 +6,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 
-use super::alarm::Alarm;
-use crate::agents::WakeErrors;
+use super::shared::Shared;
 use crate::handoff::RoleName;
 use crate::mount::fuse::Mount;
-use crate::project::Project;
-use crate::queue::{Mailbox, Queue};
+use crate::queue::Mailbox;
 use crate::service::MountSelection;
-use crate::store::Directories;
 use crate::sys::mounts;
 
 pub(super) struct Mounts {
-    queue: Arc<Queue>,
-    directories: Arc<Directories>,
-    wake_errors: Arc<WakeErrors>,
-    /// Raised when the kernel ends a mount.
-    on_end: Alarm,
+    shared: Arc<Shared>,
     wants_all: bool,
     /// The worktrees that a command has named by role: true to mount, false to leave unmounted.
     choices: BTreeMap<PathBuf, bool>,
@@ -29,26 +22,18 @@ pub(super) struct Mounts {
 }
 
 impl Mounts {
-    pub fn new(queue: Arc<Queue>, directories: Arc<Directories>, wake_errors: Arc<WakeErrors>, on_end: Alarm) -> Self {
-        Self {
-            queue,
-            directories,
-            wake_errors,
-            on_end,
-            wants_all: false,
-            choices: BTreeMap::new(),
-            live: BTreeMap::new(),
-        }
+    pub fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, wants_all: false, choices: BTreeMap::new(), live: BTreeMap::new() }
     }
 
-    pub fn want(&mut self, selection: &MountSelection, project: &Project) -> Result<()> {
+    pub fn want(&mut self, selection: &MountSelection) -> Result<()> {
         match selection {
             MountSelection::All | MountSelection::AllIfPossible => {
                 self.wants_all = true;
                 self.choices.clear();
             }
             MountSelection::Roles(roles) => {
-                let worktrees = worktrees_of(roles, project)?;
+                let worktrees = self.worktrees_of(roles)?;
                 if let Some(missing) = worktrees.iter().find(|worktree| !worktree.is_dir()) {
                     bail!("the worktree {} is missing; restore it with `git worktree add`", missing.display());
                 }
@@ -59,8 +44,8 @@ impl Mounts {
         Ok(())
     }
 
-    pub fn exclude(&mut self, roles: &[RoleName], project: &Project) -> Result<()> {
-        self.choices.extend(worktrees_of(roles, project)?.into_iter().map(|worktree| (worktree, false)));
+    pub fn exclude(&mut self, roles: &[RoleName]) -> Result<()> {
+        self.choices.extend(self.worktrees_of(roles)?.into_iter().map(|worktree| (worktree, false)));
         Ok(())
     }
 
@@ -76,7 +61,7 @@ impl Mounts {
                 self.choices.insert(worktree.clone(), false);
             }
         }
-        let swarm = self.queue.swarm();
+        let swarm = self.shared.queue.swarm();
         let is_obsolete = |worktree: &Path| !self.wants(worktree) || swarm.mailbox(worktree).is_none();
         let obsolete: Vec<PathBuf> = self.live.keys().filter(|worktree| is_obsolete(worktree)).cloned().collect();
         obsolete.iter().map(|worktree| self.unmount(worktree)).collect::<Vec<_>>().into_iter().collect()
@@ -84,7 +69,7 @@ impl Mounts {
 
     /// Mounts each wanted worktree that exists. Returns the errors.
     pub fn add_wanted(&mut self) -> Vec<anyhow::Error> {
-        let swarm = self.queue.swarm();
+        let swarm = self.shared.queue.swarm();
         let needs_mount = |mailbox: &&Arc<Mailbox>| {
             mailbox.has_agents()
                 && self.wants(&mailbox.worktree)
@@ -99,11 +84,10 @@ impl Mounts {
     }
 
     fn mount(&mut self, mailbox: &Arc<Mailbox>) -> Result<()> {
-        let directory = self.directories.of(&mailbox.worktree);
-        let queue = self.queue.clone();
-        let errors = self.wake_errors.clone();
-        let on_end = self.on_end.clone();
-        let mount = Mount::new(queue, mailbox.clone(), directory, errors, move || on_end.raise())?;
+        let Shared { queue, directories, wake_errors, alarm, .. } = &*self.shared;
+        let directory = directories.of(&mailbox.worktree);
+        let alarm = alarm.clone();
+        let mount = Mount::new(queue.clone(), mailbox.clone(), directory, wake_errors.clone(), move || alarm.raise())?;
         mailbox.set_mounted(true);
         log::info!("mounted {}", mailbox.path().display());
         self.live.insert(mailbox.worktree.clone(), (mount, mailbox.clone()));
@@ -124,16 +108,15 @@ impl Mounts {
         self.drop_ended()
     }
 
-    /// For each mounted worktree, the descriptor of the directory beneath its mount.
+    /// Returns the descriptor of the directory beneath each mount, by worktree.
     pub fn descriptors(&self) -> BTreeMap<PathBuf, i32> {
-        self.live
-            .keys()
-            .filter_map(|worktree| Some((worktree.clone(), self.directories.of(worktree).descriptor()?)))
-            .collect()
+        let descriptor = |worktree: &Path| self.shared.directories.of(worktree).descriptor();
+        self.live.keys().filter_map(|worktree| Some((worktree.clone(), descriptor(worktree)?))).collect()
     }
-}
 
-fn worktrees_of(roles: &[RoleName], project: &Project) -> Result<Vec<PathBuf>> {
-    let named = if roles.is_empty() { Vec::new() } else { project.roles_named(roles)? };
-    Ok(named.into_iter().map(|role| role.worktree.clone()).collect())
+    fn worktrees_of(&self, roles: &[RoleName]) -> Result<Vec<PathBuf>> {
+        let swarm = self.shared.queue.swarm();
+        let named = if roles.is_empty() { Vec::new() } else { swarm.project.roles_named(roles)? };
+        Ok(named.into_iter().map(|role| role.worktree.clone()).collect())
+    }
 }

@@ -1,47 +1,49 @@
-//! The daemon's care of the plain directories: recovering each once, indexing its changes, and serving its outbox.
+//! The daemon's work on the plain directories: recovering each once, indexing its changes, and sweeping its outbox.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::outboxes::Outboxes;
 use super::watch::{Changes, Watcher};
 use crate::queue::recovery::{self, RecoveryMode, recover};
-use crate::queue::send::outbox;
+use crate::queue::send::outbox::{self, SweepResult};
 use crate::queue::{self, LockWait, Mailbox, Swarm, Sweep};
 use crate::store::{Directories, Folder, if_present, layout};
 use crate::sys::watch::WATCH_CURE;
 
 /// Beneath a mount nearly every event comes from our own writes, so events are collected for this long and read together.
 const BATCH_DELAY: Duration = Duration::from_millis(10);
+/// The time that another program gets to finish rewriting `roles.tsv`, or making a worktree.
+pub(super) const RESCAN_DELAY: Duration = Duration::from_millis(50);
+/// No event tells when a mailbox is unlocked, so the daemon tries again at least this often.
+const LOCK_RETRY: Duration = Duration::from_millis(500);
 
 fn cannot_watch() -> String {
     format!("cannot watch the project; {WATCH_CURE}")
 }
 
-/// Its descriptor is readable when there are events for `take_events`.
+struct SweepRetry {
+    due: Instant,
+    delay: Duration,
+    error: Option<String>,
+}
+
 pub(super) struct Stores {
-    directories: Arc<Directories>,
-    watcher: Watcher,
-    outboxes: Outboxes,
+    pub watcher: Watcher,
+    /// When to rescan the roles, the settings and the worktrees.
+    pub rescan_at: Option<Instant>,
+    /// The outboxes with a file that is still being written, needs a locked mailbox, or is refused by the disk.
+    retries: BTreeMap<PathBuf, SweepRetry>,
     /// The worktrees whose stores have been recovered.
     recovered: HashSet<PathBuf>,
     /// The worktrees that are to be recovered a second time, while their agents are at work.
     to_recover_again: HashSet<PathBuf>,
     /// The worktrees whose recovery waits for another process to unlock them.
     locked: HashSet<PathBuf>,
-    may_have_missed_setup: bool,
-}
-
-impl AsFd for Stores {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.watcher.as_fd()
-    }
 }
 
 /// Which of the missing stores may be created.
@@ -53,11 +55,15 @@ pub(super) enum CreateStores {
 }
 
 impl Stores {
-    pub fn new(directories: Arc<Directories>) -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let watcher = Watcher::new().with_context(cannot_watch)?;
-        let outboxes = Outboxes::default();
-        let (recovered, to_recover_again, locked) = Default::default();
-        Ok(Self { directories, watcher, outboxes, recovered, to_recover_again, locked, may_have_missed_setup: false })
+        let (retries, recovered, to_recover_again, locked) = Default::default();
+        Ok(Self { watcher, rescan_at: None, retries, recovered, to_recover_again, locked })
+    }
+
+    pub fn rescan_after(&mut self, swarm: &Swarm, delay: Duration) {
+        let due = swarm.clock.instant() + delay;
+        self.rescan_at = Some(self.rescan_at.map_or(due, |earlier| earlier.min(due)));
     }
 
     /// Makes the next `attach` recover every store again.
@@ -65,20 +71,10 @@ impl Stores {
         self.to_recover_again.extend(self.recovered.drain());
     }
 
-    /// Whether a store was locked, so that `attach` should be called again soon.
-    pub fn has_locked_store(&self) -> bool {
-        !self.locked.is_empty()
-    }
-
-    /// Whether the last `attach` added a watch, before which the roles or the settings may have changed unseen.
-    pub fn may_have_missed_setup(&self) -> bool {
-        self.may_have_missed_setup
-    }
-
     /// Creates, watches and recovers the stores of `swarm`. Returns a message for each store that fails.
-    pub fn attach(&mut self, swarm: &Swarm, create: CreateStores) -> Result<Vec<String>> {
+    pub fn attach(&mut self, swarm: &Swarm, directories: &Directories, create: CreateStores) -> Result<Vec<String>> {
         self.recovered.retain(|worktree| swarm.mailbox(worktree).is_some() && worktree.exists());
-        self.directories.retain(|worktree| swarm.mailbox(worktree).is_some());
+        directories.retain(|worktree| swarm.mailbox(worktree).is_some());
         let locked_before = std::mem::take(&mut self.locked);
         let mut to_recover = Vec::new();
         let mut failures = Vec::new();
@@ -104,9 +100,8 @@ impl Stores {
             }
         }
         // Watch first and scan second, so that no change falls between the two.
-        let newly_watched = self.watcher.watch_all(swarm, &self.directories).with_context(cannot_watch)?;
-        self.may_have_missed_setup = newly_watched.setup;
-        let is_newly_watched = |mailbox: &Mailbox| newly_watched.worktrees.contains(&mailbox.worktree);
+        let newly_watched = self.watcher.watch_all(swarm, directories).with_context(cannot_watch)?;
+        let is_newly_watched = |mailbox: &Mailbox| newly_watched.mail.contains_key(&mailbox.worktree);
         swarm.mailboxes().filter(|mailbox| is_newly_watched(mailbox)).for_each(|mailbox| mailbox.invalidate());
 
         let is_in_use = |mailbox: &&Mailbox| mailbox.is_mounted() || self.to_recover_again.contains(&mailbox.worktree);
@@ -121,8 +116,13 @@ impl Stores {
 
         for mailbox in swarm.mailboxes() {
             if mailbox.take_recovery_request() || is_newly_watched(mailbox) {
-                self.outboxes.serve(swarm, &mailbox.worktree);
+                self.sweep(swarm, &mailbox.worktree);
             }
+        }
+        if newly_watched.setup {
+            self.rescan_after(swarm, RESCAN_DELAY);
+        } else if !self.locked.is_empty() {
+            self.rescan_after(swarm, LOCK_RETRY);
         }
         let describe = |(mailbox, error): &(&Mailbox, _)| format!("cannot use {}: {error}", mailbox.path().display());
         Ok(failures.iter().map(describe).collect())
@@ -152,35 +152,60 @@ impl Stores {
             if let Err(error) = if_present(refreshed) {
                 log::warn!("cannot follow the changes in {}: {error}", mailbox.path().display());
             }
-            // Serving an outbox also returns to its pool any mail that waits with a member.
+            // Sweeping an outbox also returns to its pool any mail that waits with a member.
             let is_a_member = mailbox.roles().names.iter().any(|role| swarm.pools_of(role).next().is_some());
             // Beneath a mount, a pledge belongs to our own send, which asks for recovery itself if it fails.
             let needs_sweep =
                 |path: &Path| !(mailbox.is_mounted() && layout::subject_of_pledge(layout::file_name(path)).is_some());
-            if in_outbox().any(|(path, _)| needs_sweep(path))
-                || is_a_member && paths.keys().any(|path| path.starts_with(Folder::New.path()))
-            {
-                self.outboxes.serve_unless_failing(swarm, worktree);
+            let has_pool_mail = is_a_member && paths.keys().any(|path| path.starts_with(Folder::New.path()));
+            // A failing send makes events of its own, which must not trigger the next try.
+            let is_failing = self.retries.get(worktree).is_some_and(|retry| retry.error.is_some());
+            if !is_failing && (has_pool_mail || in_outbox().any(|(path, _)| needs_sweep(path))) {
+                self.sweep(swarm, worktree);
             }
         }
         Ok(changes.setup || changes.overflow)
     }
 
+    /// Sends the drafts in the outbox of `worktree`, and schedules a retry if any is left.
+    fn sweep(&mut self, swarm: &Swarm, worktree: &Path) {
+        const FIRST_DELAY: Duration = Duration::from_millis(20);
+        const MAX_DELAY_AFTER_ERROR: Duration = Duration::from_secs(5);
+        let earlier = self.retries.remove(worktree);
+        let error = match swarm.mailbox(worktree).map(|mailbox| recovery::sweep(swarm, mailbox, Sweep::Ready)) {
+            None | Some(Ok(SweepResult::Done)) => return,
+            Some(Ok(SweepResult::TryAgain)) => None,
+            Some(Err(error)) => Some(format!("cannot send from the outbox of {}: {error}", worktree.display())),
+        };
+        if let Some(message) = &error
+            && earlier.as_ref().is_none_or(|retry| retry.error != error)
+        {
+            log::warn!("{message}");
+        }
+        let max_delay = if error.is_some() { MAX_DELAY_AFTER_ERROR } else { LOCK_RETRY };
+        let delay = earlier.map_or(FIRST_DELAY, |retry| (retry.delay * 2).min(max_delay));
+        self.retries.insert(worktree.to_owned(), SweepRetry { due: swarm.clock.instant() + delay, delay, error });
+    }
+
+    /// Returns when the next rescan or retry is due.
     pub fn next_due(&self) -> Option<Instant> {
-        self.outboxes.next_due()
+        self.retries.values().map(|retry| retry.due).chain(self.rescan_at).min()
     }
 
-    pub fn serve_due(&mut self, swarm: &Swarm) {
-        self.outboxes.serve_due(swarm);
+    pub fn retry_due_sweeps(&mut self, swarm: &Swarm) {
+        let due = self.retries.iter().filter(|(_, retry)| retry.due <= swarm.clock.instant());
+        for worktree in due.map(|(worktree, _)| worktree.clone()).collect::<Vec<_>>() {
+            self.sweep(swarm, &worktree);
+        }
     }
 
-    /// The errors that keep mail from moving at this moment.
+    /// Returns the errors that keep mail from moving at this moment.
     pub fn errors(&self, swarm: &Swarm) -> Vec<String> {
         let mounted = swarm.mailboxes().filter(|mailbox| mailbox.is_mounted() && mailbox.worktree.exists());
         let hidden = mounted.filter_map(|mailbox| {
             Some(format!("cannot use {}: {}", mailbox.path().display(), mailbox.locate().err()?))
         });
-        self.outboxes.errors().cloned().chain(hidden).collect()
+        self.retries.values().filter_map(|retry| retry.error.clone()).chain(hidden).collect()
     }
 
     /// Sends or fails every draft, since nobody watches the outboxes after the daemon has stopped.

@@ -3,10 +3,9 @@
 //! Mounted stores are watched too, beneath their mounts: a shell that was in the directory before
 //! it was covered still works there.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use crate::queue::Swarm;
@@ -35,24 +34,10 @@ pub(super) struct Changes {
     pub overflow: bool,
 }
 
-/// What has only just got a watch, and so may have changed unseen.
-#[derive(Default)]
-pub(super) struct NewlyWatched {
-    /// The worktrees that have a newly watched folder.
-    pub worktrees: BTreeSet<PathBuf>,
-    /// Whether a directory above the roles, the settings or a worktree is newly watched.
-    pub setup: bool,
-}
-
 pub(super) struct Watcher {
-    watches: Watches,
+    /// Readable when there are events for `read`.
+    pub watches: Watches,
     watched: HashMap<WatchId, Watched>,
-}
-
-impl AsFd for Watcher {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.watches.as_fd()
-    }
 }
 
 impl Watcher {
@@ -61,7 +46,8 @@ impl Watcher {
     }
 
     /// Watches every directory of `swarm` that exists now, and drops the other watches.
-    pub fn watch_all(&mut self, swarm: &Swarm, directories: &Directories) -> io::Result<NewlyWatched> {
+    /// Returns what has only just got a watch, and so may have changed unseen.
+    pub fn watch_all(&mut self, swarm: &Swarm, directories: &Directories) -> io::Result<Changes> {
         let before = std::mem::take(&mut self.watched);
         let checkout = &swarm.project.checkout;
         let files = [
@@ -73,14 +59,11 @@ impl Watcher {
         ];
         files.iter().chain(&checkout.board_scripts()).try_for_each(|file| self.watch_path_to(file, &checkout.root))?;
 
-        let mut newly_watched = NewlyWatched::default();
+        let mut newly_watched = Changes::default();
         for mailbox in swarm.mailboxes() {
             let worktree = &mailbox.worktree;
-            let top = worktree
-                .ancestors()
-                .skip(usize::from(*worktree != checkout.root))
-                .find(|dir| dir.is_dir())
-                .unwrap_or(worktree);
+            let mut above = worktree.ancestors().skip(usize::from(*worktree != checkout.root));
+            let top = above.find(|dir| dir.is_dir()).unwrap_or(worktree);
             self.watch_path_to(&mailbox.path(), top)?;
             if mailbox.has_agents() && !worktree.join(".git").exists() {
                 self.watch_path_to(&worktree.join(".git"), top)?;
@@ -108,7 +91,7 @@ impl Watcher {
                 match directory.watch(&self.watches, folder.path(), interest) {
                     Ok(watch) => {
                         if !before.contains_key(&watch) {
-                            newly_watched.worktrees.insert(worktree.clone());
+                            newly_watched.mail.entry(worktree.clone()).or_default();
                         }
                         self.watched.insert(watch, Watched::Folder { worktree: worktree.clone(), folder });
                     }
@@ -121,10 +104,8 @@ impl Watcher {
         for &unwanted in before.keys().filter(|watch| !self.watched.contains_key(watch)) {
             self.watches.remove(unwanted);
         }
-        newly_watched.setup = self
-            .watched
-            .iter()
-            .any(|(watch, what)| matches!(what, Watched::Ancestor(_)) && !before.contains_key(watch));
+        let mut added = self.watched.iter().filter(|(watch, _)| !before.contains_key(watch));
+        newly_watched.setup = added.any(|(_, watched)| matches!(watched, Watched::Ancestor(_)));
         Ok(newly_watched)
     }
 
@@ -146,8 +127,8 @@ impl Watcher {
     }
 
     fn add_expected_name(&mut self, watch: WatchId, name: &OsStr) {
-        if let Watched::Ancestor(names) = self.watched.entry(watch).or_insert_with(|| Watched::Ancestor(HashSet::new()))
-        {
+        let watched = self.watched.entry(watch).or_insert_with(|| Watched::Ancestor(HashSet::new()));
+        if let Watched::Ancestor(names) = watched {
             names.insert(name.to_owned());
         }
     }

@@ -12,14 +12,13 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use rustix::process::Pid;
 
-use crate::agents::WakeErrors;
 use crate::agents::wake::COMMAND_TIMEOUT;
+use crate::daemon::shared::Shared;
 use crate::handoff::{RoleName, StandardName};
 use crate::inspect::checks::{self, Depth};
 use crate::inspect::{Contents, Problem, ProblemKind, Snapshot};
-use crate::project::{Checkout, RoleKind};
+use crate::project::RoleKind;
 use crate::queue::{Mailbox, Swarm};
-use crate::service::DaemonStatus;
 use crate::store::{Folder, layout};
 use crate::swarmforge::handoffd;
 use crate::sys::child::run_with_timeout;
@@ -31,31 +30,10 @@ const GRACE_PERIOD: Duration = Duration::from_millis(800);
 /// Work and drafts become problems by growing old, which raises no change signal, so they are polled.
 const POLL_INTERVAL: Duration = Duration::from_secs(10);
 
-/// The warnings that the daemon's main thread and the alerts pass to each other.
-#[derive(Default)]
-pub struct Warnings {
-    pub of_daemon: Mutex<Vec<String>>,
-    /// Why the last alert failed, if it did.
-    pub of_alerts: Mutex<Option<String>>,
-}
-
-/// The keys of the problems that the command has been run for. They are saved, so a restart repeats no alert.
-struct AlertedKeys {
-    checkout: Checkout,
-    keys: BTreeSet<String>,
-}
-
-impl AlertedKeys {
-    fn save(&self) {
-        if let Err(error) = self.checkout.save_sent_alerts(&self.keys.iter().collect::<Vec<_>>()) {
-            log::warn!("alerts may be given again after a restart: {error}");
-        }
-    }
-}
-
-pub struct Alerts {
-    warnings: Arc<Warnings>,
-    alerted: Arc<Mutex<AlertedKeys>>,
+pub(super) struct Alerts {
+    shared: Arc<Shared>,
+    /// The keys of the problems that the command has been run for. They are saved, so a restart repeats no alert.
+    alerted: Arc<Mutex<BTreeSet<String>>>,
     /// When each current problem was first seen, by key. The time becomes `None` once the alert is queued.
     first_seen: HashMap<String, Option<Instant>>,
     /// The change count at the last check, and when that check ended.
@@ -69,25 +47,24 @@ pub struct Alerts {
 }
 
 impl Alerts {
-    pub fn new(swarm: &Swarm, warnings: Arc<Warnings>) -> Self {
-        let checkout = swarm.project.checkout.clone();
-        let keys: BTreeSet<String> = checkout.sent_alerts().into_iter().collect();
+    pub fn new(shared: Arc<Shared>) -> Self {
+        let keys: BTreeSet<String> = shared.queue.swarm().project.checkout.sent_alerts().into_iter().collect();
         Self {
-            warnings,
             first_seen: keys.iter().map(|key| (key.clone(), None)).collect(),
-            alerted: Arc::new(Mutex::new(AlertedKeys { checkout, keys })),
+            alerted: Arc::new(keys.into()),
             last_check: None,
             handoffd_scan: None,
             next_check: None,
-            started: swarm.clock.now(),
+            started: shared.queue.clock().now(),
             runner: None,
+            shared,
         }
     }
 
     /// Raises an alert for each new problem. Returns when to check again, if nothing changes before then.
-    pub fn poll(&mut self, swarm: &Arc<Swarm>, changes: u64, wake_errors: &WakeErrors) -> Option<Instant> {
+    pub fn poll(&mut self, swarm: &Arc<Swarm>, changes: u64) -> Option<Instant> {
         let Some(command) = &swarm.project.settings.alert_command else {
-            *self.warnings.of_alerts.lock() = None;
+            *self.shared.alert_error.lock() = None;
             return None;
         };
         let now = swarm.clock.instant();
@@ -98,7 +75,7 @@ impl Alerts {
             Some((_, at)) if now < at + MIN_INTERVAL => return Some(at + MIN_INTERVAL),
             _ => {}
         }
-        let snapshot = self.snapshot(swarm, wake_errors);
+        let snapshot = self.snapshot(swarm);
         let mut problems = checks::find(&snapshot, Depth::Cheap);
         let mut is_complete = problems.iter().all(|problem| problem.kind != ProblemKind::Unreadable);
         for mailbox in snapshot.readable().filter(|mailbox| mailbox.kind() == RoleKind::Human) {
@@ -124,16 +101,14 @@ impl Alerts {
         self.next_check
     }
 
-    fn snapshot(&mut self, swarm: &Arc<Swarm>, wake_errors: &WakeErrors) -> Snapshot {
-        let leaves_delivery = !swarm.policy.we_deliver();
-        let expected = usize::from(leaves_delivery);
+    fn snapshot(&mut self, swarm: &Arc<Swarm>) -> Snapshot {
+        let expected = usize::from(!swarm.policy.we_deliver());
         // Scanning every process is slow, so a recent scan is reused if it found the expected number of daemons.
         self.handoffd_scan.take_if(|(pids, at)| pids.len() != expected || swarm.clock.since(*at) >= POLL_INTERVAL);
         let scan = || (handoffd::all_running(&swarm.project.checkout), swarm.clock.instant());
         let (pids, _) = self.handoffd_scan.get_or_insert_with(scan);
-        let warnings = self.warnings.of_daemon.lock().clone();
-        let status = DaemonStatus { warnings, wake_errors: wake_errors.all(), leaves_delivery, ..Default::default() };
-        Snapshot::in_daemon(swarm.clone(), status, pids.clone())
+        let warnings = self.shared.warnings.lock().clone();
+        Snapshot::in_daemon(swarm.clone(), self.shared.status(swarm, warnings), pids.clone())
     }
 
     /// Finds the person's new mail that no longer waits. A blocked reader claims mail before any check can see it.
@@ -153,9 +128,9 @@ impl Alerts {
         let keys: BTreeSet<String> = problems.iter().map(Problem::key).collect();
         self.first_seen.retain(|key, _| keys.contains(key));
         let mut alerted = self.alerted.lock();
-        if !alerted.keys.is_subset(&keys) {
-            alerted.keys.retain(|key| keys.contains(key));
-            alerted.save();
+        if !alerted.is_subset(&keys) {
+            alerted.retain(|key| keys.contains(key));
+            save_keys(&self.shared, &alerted);
         }
     }
 
@@ -164,7 +139,7 @@ impl Alerts {
         let mut command = Command::new(program);
         command.args(arguments).current_dir(&swarm.project.checkout.root).env("HANDOFF_ALERT", problem.line());
         command.env("HANDOFF_ROLE", problem.role.as_ref().map_or("", RoleName::as_str));
-        let runner = self.runner.get_or_insert_with(|| start_runner(self.alerted.clone(), self.warnings.clone()));
+        let runner = self.runner.get_or_insert_with(|| start_runner(self.alerted.clone(), self.shared.clone()));
         if runner.send((command, problem.key())).is_err() {
             self.runner = None;
             self.first_seen.insert(problem.key(), Some(swarm.clock.instant()));
@@ -181,20 +156,26 @@ fn needs_polling(Contents { mailbox, in_process, temporary, .. }: &Contents) -> 
 }
 
 /// Starts the thread that runs the alert commands one at a time, so that a slow command delays nothing else.
-fn start_runner(alerted: Arc<Mutex<AlertedKeys>>, warnings: Arc<Warnings>) -> Sender<(Command, String)> {
+fn start_runner(alerted: Arc<Mutex<BTreeSet<String>>>, shared: Arc<Shared>) -> Sender<(Command, String)> {
     let (sender, alerts) = channel();
     let run = move || {
         for (mut command, key) in alerts {
             let error = run_with_timeout(&mut command, COMMAND_TIMEOUT).err();
             let warning = error.map(|error| format!("the last alert failed: {error}; correct `command` under [alert]"));
-            *warnings.of_alerts.lock() = warning.inspect(|warning| log::warn!("{warning}"));
+            *shared.alert_error.lock() = warning.inspect(|warning| log::warn!("{warning}"));
             let mut alerted = alerted.lock();
-            alerted.keys.insert(key);
-            alerted.save();
+            alerted.insert(key);
+            save_keys(&shared, &alerted);
         }
     };
     if let Err(error) = thread::Builder::new().name("alert".to_owned()).spawn(run) {
         log::warn!("cannot run alert.command for now: {error}");
     }
     sender
+}
+
+fn save_keys(shared: &Shared, keys: &BTreeSet<String>) {
+    if let Err(error) = shared.queue.swarm().project.checkout.save_sent_alerts(&Vec::from_iter(keys)) {
+        log::warn!("alerts may be given again after a restart: {error}");
+    }
 }

@@ -1,6 +1,6 @@
 //! The daemon's background thread: stale work, notices, the archive and alerts. It sleeps while there is no work.
 
-pub mod alerts;
+mod alerts;
 
 use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
@@ -9,30 +9,30 @@ use std::time::{Duration, Instant, SystemTime};
 
 use jiff::Timestamp;
 
-use self::alerts::{Alerts, Warnings};
-use crate::agents::WakeErrors;
+use self::alerts::Alerts;
+use super::shared::Shared;
 use crate::queue::mailbox::{heartbeat, pause};
 use crate::queue::send::notices::PendingNotices;
 use crate::queue::work::{archive, controls};
-use crate::queue::{LockWait, Mailbox, Queue, Result, Swarm};
+use crate::queue::{LockWait, Mailbox, Result, Swarm};
 use crate::store::if_present;
 
 /// A pause after each wake-up, so that a burst of changes is handled in one pass.
 const DEBOUNCE: Duration = Duration::from_millis(20);
 
-pub fn run(queue: &Arc<Queue>, wake_errors: &WakeErrors, warnings: &Arc<Warnings>) -> ! {
-    let mut silences = StaleTimer::default();
-    let mut owed = PendingNotices::default();
-    let mut archivist = ArchiveTimer::default();
-    let mut alerts = Alerts::new(&queue.swarm(), warnings.clone());
+pub(super) fn run(shared: &Arc<Shared>) -> ! {
+    let queue = &shared.queue;
+    let mut stale_work = StaleTimer::default();
+    let mut notices = PendingNotices::default();
+    let mut archive = ArchiveTimer::default();
+    let mut alerts = Alerts::new(shared.clone());
     loop {
-        let heard = queue.changes().count();
+        let seen = queue.changes().count();
         let swarm = queue.swarm();
-        let due =
-            [silences.poll(&swarm), owed.poll(&swarm), archivist.poll(&swarm), alerts.poll(&swarm, heard, wake_errors)];
+        let due = [stale_work.poll(&swarm), notices.poll(&swarm), archive.poll(&swarm), alerts.poll(&swarm, seen)];
         drop(swarm);
         let deadline = due.into_iter().flatten().min();
-        queue.changes().wait(heard, deadline.map(|due| due.saturating_duration_since(queue.clock().instant())));
+        queue.changes().wait(seen, deadline.map(|due| due.saturating_duration_since(queue.clock().instant())));
         queue.clock().sleep(DEBOUNCE);
     }
 }

@@ -1,0 +1,62 @@
+//! What the daemon's threads share, and how the others wake the main thread.
+
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+
+use parking_lot::{Mutex, RwLock};
+
+use crate::agents::WakeErrors;
+use crate::queue::{Queue, Swarm};
+use crate::service::{DaemonCall, DaemonStatus};
+use crate::store::Directories;
+
+/// A call that only the main thread can carry out, and where to send its result.
+pub(super) type MainThreadCall = (DaemonCall, Sender<anyhow::Result<DaemonStatus>>);
+
+pub(super) struct Shared {
+    pub queue: Arc<Queue>,
+    pub directories: Arc<Directories>,
+    pub wake_errors: Arc<WakeErrors>,
+    /// A copy of the main thread's warnings, kept up to date while there is an `alert.command`.
+    pub warnings: Mutex<Vec<String>>,
+    /// Why the last alert failed, if it did.
+    pub alert_error: Mutex<Option<String>>,
+    pub to_main_thread: Sender<MainThreadCall>,
+    /// Raised when a mount ends, a mailbox asks for recovery, or the socket has a call.
+    pub alarm: Arc<Alarm>,
+    /// A call on mail holds the read lock, so a daemon that is stopping waits for the call.
+    pub is_stopping: RwLock<bool>,
+}
+
+impl Shared {
+    /// Returns the parts of the daemon's status from which problems are found.
+    pub fn status(&self, swarm: &Swarm, warnings: Vec<String>) -> DaemonStatus {
+        let leaves_delivery = !swarm.policy.we_deliver();
+        DaemonStatus { warnings, wake_errors: self.wake_errors.all(), leaves_delivery, ..Default::default() }
+    }
+}
+
+/// Wakes the main thread from `poll`: `reader` is readable from `raise` until `reset`.
+pub(super) struct Alarm {
+    pub reader: UnixStream,
+    writer: UnixStream,
+}
+
+impl Alarm {
+    pub fn new() -> io::Result<Self> {
+        let (reader, writer) = UnixStream::pair()?;
+        reader.set_nonblocking(true)?;
+        writer.set_nonblocking(true)?;
+        Ok(Self { reader, writer })
+    }
+
+    pub fn raise(&self) {
+        let _ = (&self.writer).write(&[0]);
+    }
+
+    pub fn reset(&self) {
+        while (&self.reader).read(&mut [0; 256]).is_ok_and(|len| len > 0) {}
+    }
+}
