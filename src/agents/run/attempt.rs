@@ -96,7 +96,7 @@ impl TaskAttempt<'_> {
         });
         let start = Instant::now();
         let mut stop = None;
-        while stop.is_none() && !job.follow(self.tick(), |bytes| output.add(bytes))? {
+        while stop.is_none() && !job.follow(self.within_heartbeat(TICK), |bytes| output.add(bytes))? {
             let timed_out = options.timeout.filter(|&timeout| start.elapsed() >= timeout);
             stop = self.reason_to_stop().or(timed_out.map(CommandEnd::TimedOut));
         }
@@ -116,13 +116,13 @@ impl TaskAttempt<'_> {
     fn hold_task(&self, delay: Duration) {
         let start = Instant::now();
         while start.elapsed() < delay && self.reason_to_stop().is_none() {
-            thread::sleep(self.tick().min(delay.saturating_sub(start.elapsed())));
+            thread::sleep(self.within_heartbeat(TICK).min(delay.saturating_sub(start.elapsed())));
         }
     }
 
-    /// A short `stale_after` needs a shorter tick, since each new watch is a heartbeat.
-    fn tick(&self) -> Duration {
-        self.context.project.settings.tasks.stale_after.map_or(TICK, |limit| TICK.min(limit / 4))
+    /// Shortens `interval` under a short `stale_after`, since each new watch is a heartbeat.
+    fn within_heartbeat(&self, interval: Duration) -> Duration {
+        self.context.project.settings.tasks.stale_after.map_or(interval, |limit| interval.min(limit / 4))
     }
 
     /// Reads the mailbox only when the previous watch has ended, and then starts the next watch.
@@ -132,7 +132,7 @@ impl TaskAttempt<'_> {
             return Some(CommandEnd::Interrupted);
         }
         // A command may run on after it has ended its task, and a watch for that task would not block.
-        let is_too_soon = self.gone_at.get().is_some_and(|at| at.elapsed() < RETRY_DELAY);
+        let is_too_soon = self.gone_at.get().is_some_and(|at| at.elapsed() < self.within_heartbeat(RETRY_DELAY));
         if is_too_soon || !coordinator.begin_watch(&self.role.name) {
             return None;
         }
@@ -159,9 +159,7 @@ impl TaskAttempt<'_> {
         let must_finish = self.context.project.settings.run.must_finish;
         let attempts = earlier_attempts(&held).unwrap_or(0);
         let outcome = match decide(end, unsent.as_ref(), must_finish, attempts, self.max_attempts()) {
-            NextStep::Release(reason) => {
-                return self.put_back(&held, None).map(|_| PutBack(reason.to_owned()));
-            }
+            NextStep::Release(reason) => return self.put_back(&held, None).map(|_| PutBack(reason.to_owned())),
             NextStep::Complete => {
                 let done = || self.agent.finish_by(Call::Done { only: ids(&held).pop(), result: None });
                 with_retries(done).map(|_| Done)
