@@ -226,10 +226,6 @@ impl Program {
         let found = Self::all().iter().find(|program| program.name.eq_ignore_ascii_case(name));
         found.ok_or_else(|| format!("the programs are: {}", names()))
     }
-
-    pub fn event_kind(&self, event: &str) -> Option<EventKind> {
-        self.events.iter().find(|(name, _)| *name == event).map(|&(_, kind)| kind)
-    }
 }
 
 impl std::fmt::Display for Program {

@@ -1,22 +1,47 @@
 //! The hook that an agent program runs at each of its events. It records what the agent does, and tells it of mail.
 
 mod reminders;
-mod session;
 pub mod settings_file;
 #[cfg(test)]
 mod tests;
 
+use std::ffi::OsString;
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use self::session::{EnvLookup, HookCall};
-use super::presence::{self, Presence, is_served_by_run};
+use super::presence::{self, Activity, Presence, ReportedPane, is_served_by_run};
 use super::programs::{EventKind, HookFormat, NativeWake, Program};
 use super::prompt::{self, Audience};
 use crate::project::{Checkout, Project, Role};
 use crate::service::client::instance;
 use crate::service::{Agent, ROLE_VARIABLE, ReaderStatus};
 use crate::sys::text::without_bom;
+
+/// Returns the value of a variable in the hook's environment.
+pub type EnvLookup = fn(&str) -> Option<OsString>;
+
+#[derive(serde::Deserialize)]
+struct HookInput {
+    cwd: PathBuf,
+    #[serde(alias = "sessionId")]
+    session_id: Option<String>,
+    #[serde(alias = "notificationType")]
+    notification_type: Option<String>,
+    /// Why a session has ended.
+    reason: Option<serde_json::Value>,
+}
+
+struct HookCall<'a> {
+    program: &'static Program,
+    /// The program's own name for the event.
+    event: &'a str,
+    kind: EventKind,
+    input: HookInput,
+    env: EnvLookup,
+}
 
 pub enum HookReply {
     Json(Value),
@@ -28,11 +53,11 @@ pub enum HookReply {
 pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result<Option<HookReply>> {
     let input = serde_json::from_str(without_bom(input))?;
     let program = Program::named(program).map_err(anyhow::Error::msg)?;
-    let kind = program.event_kind(event).context("the program has no such event")?;
+    let &(_, kind) = program.events.iter().find(|(name, _)| *name == event).context("the program has no such event")?;
     if program.skip_hooks_if_set.and_then(env).is_some() {
         return Ok(None);
     }
-    let call = HookCall { program, kind, input, env };
+    let call = HookCall { program, event, kind, input, env };
     let dir = call.input.cwd.canonicalize()?;
     let project = Project::load_despite_bad_settings(Checkout::find(&dir)?)?.0;
     let worktree = project.worktree_containing(&dir).context("no role works here")?;
@@ -45,9 +70,9 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
     let (reply, needs_rescan) = Presence::update(&project.checkout, &role.name, |presence| {
         let before = presence.clone();
         call.record_session(presence, is_under_run);
-        let reply = reply(&call, event, &project, role, presence, status.as_ref());
+        let reply = call.reply(&project, role, presence, status.as_ref());
         call.record_activity(presence, matches!(reply, Ok(Some(HookReply::Json(_)))));
-        (reply, session::concerns_daemon(&before, presence))
+        (reply, concerns_daemon(&before, presence))
     })?;
     if needs_rescan && !is_under_run {
         instance::request_rescan(&project.checkout);
@@ -55,41 +80,99 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
     reply
 }
 
-/// Returns what to tell the agent at this event, if anything.
-fn reply(
-    call: &HookCall,
-    event: &str,
-    project: &Project,
-    role: &Role,
-    presence: &mut Presence,
-    status: Option<&ReaderStatus>,
-) -> Result<Option<HookReply>> {
-    let as_context = |text: String| match call.program.hook_format {
-        HookFormat::Flat => json!({"additionalContext": text}),
-        _ => json!({"hookSpecificOutput": {"hookEventName": event, "additionalContext": text}}),
-    };
-    Ok(match (call.kind, status) {
-        // `run` gives the instructions itself, and starts another process for the next task.
-        (EventKind::SessionStart | EventKind::WakeFileChanged, _) if presence.is_under_run => None,
-        (EventKind::SessionStart, _) => {
-            let instructions = prompt::instructions(project, role, Audience::Session);
-            let text = instructions.unwrap_or_else(|error| format!("{error:#}\n"));
-            let mut reply = as_context(text + &status.and_then(reminders::at_start).unwrap_or_default());
-            if call.program.native_wake == Some(NativeWake::WatchedFile) {
-                let file = presence::wake_file(&project.checkout, &role.name);
-                std::fs::File::options().append(true).create(true).open(&file)?;
-                reply["hookSpecificOutput"]["watchPaths"] = json!([file]);
+impl HookCall<'_> {
+    /// Returns what to tell the agent at this event, if anything.
+    fn reply(
+        &self,
+        project: &Project,
+        role: &Role,
+        presence: &mut Presence,
+        status: Option<&ReaderStatus>,
+    ) -> Result<Option<HookReply>> {
+        let as_context = |text: String| match self.program.hook_format {
+            HookFormat::Flat => json!({"additionalContext": text}),
+            _ => json!({"hookSpecificOutput": {"hookEventName": self.event, "additionalContext": text}}),
+        };
+        Ok(match (self.kind, status) {
+            // `run` gives the instructions itself, and starts another process for the next task.
+            (EventKind::SessionStart | EventKind::WakeFileChanged, _) if presence.is_under_run => None,
+            (EventKind::SessionStart, _) => {
+                let instructions = prompt::instructions(project, role, Audience::Session);
+                let text = instructions.unwrap_or_else(|error| format!("{error:#}\n"));
+                let mut reply = as_context(text + &status.and_then(reminders::at_start).unwrap_or_default());
+                if self.program.native_wake == Some(NativeWake::WatchedFile) {
+                    let file = presence::wake_file(&project.checkout, &role.name);
+                    std::fs::File::options().append(true).create(true).open(&file)?;
+                    reply["hookSpecificOutput"]["watchPaths"] = json!([file]);
+                }
+                Some(HookReply::Json(reply))
             }
-            Some(HookReply::Json(reply))
+            (EventKind::AfterTool, Some(status)) => {
+                reminders::new_urgent_mail(presence, &status.urgent).map(as_context).map(HookReply::Json)
+            }
+            (EventKind::Stop, Some(status)) => reminders::at_stop(&project.settings, role, presence, status)
+                .map(|reason| HookReply::Json(json!({"decision": "block", "reason": reason}))),
+            (EventKind::WakeFileChanged, Some(status)) => {
+                reminders::at_wake_up(&project.settings, role, presence, status).map(HookReply::Wake)
+            }
+            _ => None,
+        })
+    }
+
+    /// `has_replied` says whether the hook gives the agent text, which at a stop keeps the agent working.
+    fn record_activity(&self, presence: &mut Presence, has_replied: bool) {
+        let is_dialog = |kind: &String| ["permission", "elicitation"].iter().any(|it| kind.to_lowercase().contains(it));
+        let activity = match self.kind {
+            // `/clear` ends one session and starts the next.
+            EventKind::SessionEnd if self.input.reason.as_ref().is_some_and(|reason| reason == "clear") => return,
+            EventKind::SessionEnd => Activity::Gone,
+            EventKind::Dialog if self.input.notification_type.as_ref().is_none_or(is_dialog) => Activity::Asking,
+            EventKind::Dialog | EventKind::WakeFileChanged => presence.activity,
+            EventKind::Stop if has_replied => Activity::Working,
+            EventKind::SessionStart | EventKind::Stop | EventKind::Interrupted => Activity::Idle,
+            EventKind::Prompt | EventKind::AfterTool => Activity::Working,
+        };
+        if activity != presence.activity || self.kind == EventKind::Dialog && activity == Activity::Asking {
+            presence.activity = activity;
+            presence.since = Timestamp::now();
         }
-        (EventKind::AfterTool, Some(status)) => {
-            reminders::new_urgent_mail(presence, &status.urgent).map(as_context).map(HookReply::Json)
+    }
+
+    /// Records the agent's program, session id and tmux pane.
+    fn record_session(&self, presence: &mut Presence, is_under_run: bool) {
+        // The id becomes an argument of a command.
+        let is_plain = |id: &String| {
+            id.starts_with(char::is_alphanumeric) && id.chars().all(|c| c.is_alphanumeric() || "-_".contains(c))
+        };
+        let session = self.input.session_id.clone().filter(is_plain);
+        let is_start = self.kind == EventKind::SessionStart;
+        if is_start || presence.session != session {
+            presence.given.clear();
+            presence.stops = None;
         }
-        (EventKind::Stop, Some(status)) => reminders::at_stop(&project.settings, role, presence, status)
-            .map(|reason| HookReply::Json(json!({"decision": "block", "reason": reason}))),
-        (EventKind::WakeFileChanged, Some(status)) => {
-            reminders::at_wake_up(&project.settings, role, presence, status).map(HookReply::Wake)
+        presence.program = self.program.name.to_owned();
+        presence.session = session;
+        presence.is_under_run = is_under_run;
+        let pane = if self.program.hooks_know_their_pane { self.tmux_pane() } else { None };
+        let address = |pane: &Option<ReportedPane>| pane.clone().map(|pane| (pane.id, pane.socket));
+        if is_start || address(&pane) != address(&presence.pane) {
+            presence.pane = pane;
         }
-        _ => None,
-    })
+    }
+
+    fn tmux_pane(&self) -> Option<ReportedPane> {
+        let variable = |name| (self.env)(name)?.into_string().ok();
+        // `TMUX` holds the socket's path and two numbers, separated by commas.
+        let socket = variable("TMUX").and_then(|tmux| tmux.rsplitn(3, ',').nth(2).map(PathBuf::from));
+        Some(ReportedPane { id: variable("TMUX_PANE")?, socket, at: Timestamp::now() })
+    }
+}
+
+/// Returns whether a change affects the problems that the daemon reports, or how it wakes the agent.
+fn concerns_daemon(before: &Presence, after: &Presence) -> bool {
+    let stuck_since = |it: &Presence| matches!(it.activity, Activity::Asking | Activity::Gone).then_some(it.since);
+    stuck_since(before) != stuck_since(after)
+        || before.ignored_work() != after.ignored_work()
+        || before.session != after.session
+        || before.program != after.program
 }

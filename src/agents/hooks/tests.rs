@@ -1,16 +1,22 @@
 use serde_json::json;
 
 use super::reminders::{at_stop, new_urgent_mail};
-use super::session::{HookCall, concerns_daemon};
+use super::{HookCall, concerns_daemon};
 use crate::agents::programs::EventKind;
 use crate::agents::{Activity, Presence, Program};
 use crate::project::{ReceiveMode, Role, RoleKind, Settings};
 use crate::service::{ReaderStatus, Urgent};
 
-fn call(kind: EventKind, mut input: serde_json::Value) -> HookCall {
+fn call(kind: EventKind, mut input: serde_json::Value) -> HookCall<'static> {
     input["cwd"] = json!("/");
     let env = |name: &str| Some(if name == "TMUX" { "/tmp/a,b,12,0" } else { "%3" }.into());
-    HookCall { program: Program::named("claude").unwrap(), kind, input: serde_json::from_value(input).unwrap(), env }
+    HookCall {
+        program: Program::named("claude").unwrap(),
+        event: "",
+        kind,
+        input: serde_json::from_value(input).unwrap(),
+        env,
+    }
 }
 
 fn cancellations(paths: &[&str]) -> Urgent {

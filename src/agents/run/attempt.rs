@@ -219,8 +219,7 @@ impl TaskAttempt<'_> {
         let attempt = failure.map(|why| FailedAttempt { why: Some(why), default_limit: Some(DEFAULT_MAX_ATTEMPTS) });
         let call = Call::PutBack { only: ids(work).pop().unwrap_or_default(), attempt };
         let failed = with_retries(|| self.agent.finish_by(call.clone()))?;
-        let outcome = if failed.paths().is_empty() { PutBack } else { OutOfAttempts };
-        Ok(outcome(reason))
+        Ok(if failed.paths().is_empty() { PutBack(reason) } else { OutOfAttempts(reason) })
     }
 
     fn max_attempts(&self) -> u32 {

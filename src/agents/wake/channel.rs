@@ -5,8 +5,7 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use super::WakeReason;
-use super::schedule::WakeReason::{Mail, Unsent, Urgent};
+use super::schedule::WakeReason::{self, Mail, Unsent, Urgent};
 use super::schedule::WakeResult::{self, Done, Failed, Postponed};
 use super::schedule::WakeUp;
 use super::screen::PaneState;

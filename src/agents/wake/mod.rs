@@ -109,8 +109,8 @@ impl RoleWaker {
         let can_be_woken = WakeChannel::of(swarm, role).is_some();
         let view = if can_be_woken { if_present(observe(swarm, &role.name, mailbox, has_pool_mail)) } else { Ok(None) };
         self.retry_check_at = view.is_err().then(|| now + CHECK_RETRY_DELAY);
-        if let Ok(seen) = view {
-            self.schedule.observe(&seen.unwrap_or_default(), now);
+        if let Ok(view) = view {
+            self.schedule.observe(&view.unwrap_or_default(), now);
         }
     }
 
@@ -142,19 +142,16 @@ fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox, has_pool_mail: boo
     }
     let has_mail = (has_pool_mail || index.waiting_count(role)? > 0) && !mailbox.has_listener(role) && !is_blocked;
     let is_working = has_mail && index.is_working(role)?;
-    let departures = index.taken_count(role);
+    let claim_count = index.taken_count(role);
     drop(index);
     let unsent = unsent::list(swarm, mailbox)?.iter().map(|it| (it.since, swarm.clock.age_of(it.since))).collect();
     // An idle reader is woken for urgent mail as for any other.
     let reader = Reader { role: role.clone(), worker: None };
-    let urgent = urgent::list(
-        mailbox,
-        &reader,
-        if is_working { UrgentFilter::Unshown } else { UrgentFilter::UnshownCancellations },
-    )?;
+    let filter = if is_working { UrgentFilter::Unshown } else { UrgentFilter::UnshownCancellations };
+    let urgent = urgent::list(mailbox, &reader, filter)?;
     let urgent = urgent.paths().map(|path| name::fingerprint(path.as_os_str().as_encoded_bytes())).collect();
     let is_woken_by_other_daemon = !swarm.policy.we_deliver();
-    Ok(MailboxView { has_mail, is_working, is_woken_by_other_daemon, departures, unsent, urgent })
+    Ok(MailboxView { has_mail, is_working, is_woken_by_other_daemon, claim_count, unsent, urgent })
 }
 
 type MembersByPool = BTreeMap<RoleName, Vec<RoleName>>;

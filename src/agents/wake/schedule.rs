@@ -4,7 +4,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 const MAX_WAKE_UPS: u32 = 12;
 const REMINDER_INTERVAL: Duration = Duration::from_secs(15 * 60);
-const HELD_RETRY_DELAY: Duration = Duration::from_secs(2);
+const POSTPONE_DELAY: Duration = Duration::from_secs(2);
 const UNSENT_GRACE: Duration = Duration::from_secs(10);
 
 /// Returns how long to wait for a claim before the wake-up is repeated.
@@ -24,7 +24,7 @@ pub struct MailboxView {
     /// Another daemon gives the first wake-up for new mail.
     pub is_woken_by_other_daemon: bool,
     /// Grows with each claim, so that a task that is claimed and finished between two checks still counts.
-    pub departures: u64,
+    pub claim_count: u64,
     /// The time and age of each unsent entry, oldest first.
     pub unsent: Vec<(SystemTime, Duration)>,
     /// A hash of each urgent handoff or cancellation that a busy reader has not been shown.
@@ -43,7 +43,7 @@ pub struct WakeUp {
     pub reason: WakeReason,
     /// Whether an earlier wake-up for the same mail led to no claim.
     pub is_repeat: bool,
-    episode: u64,
+    restart_count: u64,
     /// The newest unsent entry that this wake-up covers.
     newest_unsent: Option<SystemTime>,
     urgent_count: u64,
@@ -61,14 +61,13 @@ pub enum WakeResult {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct WaitingMail {
     is_working: bool,
-    departures: u64,
+    claim_count: u64,
 }
 
 #[derive(Debug, Default)]
 pub struct WakeSchedule {
     waiting: Option<WaitingMail>,
-    /// Grows each time the schedule restarts.
-    episode: u64,
+    restart_count: u64,
     wake_ups: u32,
     mail_due: Option<Instant>,
     unsent_due: Option<Instant>,
@@ -83,30 +82,31 @@ pub struct WakeSchedule {
 }
 
 impl WakeSchedule {
-    pub fn observe(&mut self, seen: &MailboxView, now: Instant) {
-        let waiting = seen.has_mail.then_some(WaitingMail { is_working: seen.is_working, departures: seen.departures });
+    pub fn observe(&mut self, view: &MailboxView, now: Instant) {
+        let waiting =
+            view.has_mail.then_some(WaitingMail { is_working: view.is_working, claim_count: view.claim_count });
         if waiting != self.waiting {
             self.waiting = waiting;
             self.wake_ups = 0;
             self.last_result = None;
-            self.episode += 1;
-            self.mail_due = waiting.map(|waiting| match (waiting.is_working, seen.is_woken_by_other_daemon) {
+            self.restart_count += 1;
+            self.mail_due = waiting.map(|waiting| match (waiting.is_working, view.is_woken_by_other_daemon) {
                 (true, _) => now + REMINDER_INTERVAL,
                 (false, true) => now + delay_after(1),
                 (false, false) => now,
             });
         }
-        let untold = seen.unsent.iter().find(|(since, _)| Some(*since) > self.unsent_announced);
-        self.unsent_due = untold.map(|&(_, age)| now + UNSENT_GRACE.saturating_sub(age));
-        self.newest_unsent = seen.unsent.last().map(|&(since, _)| since);
-        if seen.urgent.iter().any(|one| !self.urgent.contains(one)) {
+        let unannounced = view.unsent.iter().find(|(since, _)| Some(*since) > self.unsent_announced);
+        self.unsent_due = unannounced.map(|&(_, age)| now + UNSENT_GRACE.saturating_sub(age));
+        self.newest_unsent = view.unsent.last().map(|&(since, _)| since);
+        if view.urgent.iter().any(|hash| !self.urgent.contains(hash)) {
             self.urgent_due = Some(now);
             self.urgent_count += 1;
-        } else if seen.urgent.is_empty() {
+        } else if view.urgent.is_empty() {
             self.urgent_due = None;
         }
-        self.urgent.clone_from(&seen.urgent);
-        if waiting.is_none() && seen.unsent.is_empty() && seen.urgent.is_empty() {
+        self.urgent.clone_from(&view.urgent);
+        if waiting.is_none() && view.unsent.is_empty() && view.urgent.is_empty() {
             self.last_result = None;
         }
     }
@@ -118,14 +118,15 @@ impl WakeSchedule {
         let urgent = self.urgent_due.map(|due| (due, WakeReason::Urgent));
         let (due, reason) = [mail, unsent, urgent].into_iter().flatten().min_by_key(|&(due, _)| due)?;
         let is_repeat = reason == WakeReason::Mail && self.wake_ups > 0;
-        let Self { episode, newest_unsent, urgent_count, .. } = *self;
+        let Self { restart_count, newest_unsent, urgent_count, .. } = *self;
         let due = self.not_before.map_or(due, |time| due.max(time));
-        Some((due, WakeUp { reason, is_repeat, episode, newest_unsent, urgent_count }))
+        Some((due, WakeUp { reason, is_repeat, restart_count, newest_unsent, urgent_count }))
     }
 
     pub fn record(&mut self, wake_up: WakeUp, result: WakeResult, now: Instant) {
+        let is_working = self.waiting.is_some_and(|waiting| waiting.is_working);
         match (wake_up.reason, &result) {
-            (_, WakeResult::Postponed(_)) => self.not_before = Some(now + HELD_RETRY_DELAY),
+            (_, WakeResult::Postponed(_)) => self.not_before = Some(now + POSTPONE_DELAY),
             (WakeReason::Unsent, _) => {
                 self.unsent_announced = wake_up.newest_unsent;
                 self.unsent_due = None;
@@ -134,10 +135,8 @@ impl WakeSchedule {
             // More urgent mail arrived during the wake-up, so another is due.
             (WakeReason::Urgent, _) => {}
             // The role claimed or finished mail during the wake-up.
-            (WakeReason::Mail, _) if wake_up.episode != self.episode => return,
-            (WakeReason::Mail, _) if self.waiting.is_some_and(|waiting| waiting.is_working) => {
-                self.mail_due = Some(now + REMINDER_INTERVAL)
-            }
+            (WakeReason::Mail, _) if wake_up.restart_count != self.restart_count => return,
+            (WakeReason::Mail, _) if is_working => self.mail_due = Some(now + REMINDER_INTERVAL),
             (WakeReason::Mail, _) => {
                 self.wake_ups += 1;
                 self.mail_due = (self.wake_ups < MAX_WAKE_UPS).then(|| now + delay_after(self.wake_ups));
@@ -174,15 +173,15 @@ mod tests {
     }
 
     impl Run {
-        fn seeing(seen: &MailboxView) -> Self {
+        fn seeing(view: &MailboxView) -> Self {
             let start = Instant::now();
             let mut run = Self { schedule: WakeSchedule::default(), start, now: start };
-            run.see(seen);
+            run.see(view);
             run
         }
 
-        fn see(&mut self, seen: &MailboxView) {
-            self.schedule.observe(seen, self.now);
+        fn see(&mut self, view: &MailboxView) {
+            self.schedule.observe(view, self.now);
         }
 
         /// The seconds at which up to `most` calls are made, each with `outcome`.
@@ -249,7 +248,7 @@ mod tests {
     fn a_task_done_between_two_looks_starts_the_schedule_again() {
         let mut run = Run::seeing(&mail());
         run.calls(3, &WakeResult::Done);
-        run.see(&MailboxView { departures: 1, ..mail() });
+        run.see(&MailboxView { claim_count: 1, ..mail() });
         assert_eq!(run.calls(2, &WakeResult::Done), [75, 90]);
     }
 
@@ -257,7 +256,7 @@ mod tests {
     fn a_call_that_ends_after_the_claim_does_not_count_for_the_next_mail() {
         let mut run = Run::seeing(&mail());
         let (_, late) = run.schedule.next().unwrap();
-        run.see(&MailboxView { departures: 1, ..mail() });
+        run.see(&MailboxView { claim_count: 1, ..mail() });
         run.schedule.record(late, WakeResult::Done, run.now);
         assert_eq!(run.calls(1, &WakeResult::Done), [0]);
     }

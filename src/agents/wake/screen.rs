@@ -28,13 +28,13 @@ pub enum PaneState {
 }
 
 #[derive(Clone, Copy)]
-struct Glyph {
+struct Cell {
     character: char,
     is_dim: bool,
 }
 
 pub struct Screen {
-    rows: Vec<Vec<Glyph>>,
+    rows: Vec<Vec<Cell>>,
     cursor_column: usize,
     cursor_row: usize,
     is_full_screen: bool,
@@ -97,8 +97,7 @@ impl Screen {
 
     fn input_line(&self) -> PaneState {
         let cells = self.rows.get(self.cursor_row).map_or(&[][..], Vec::as_slice);
-        let before: String =
-            (0..self.cursor_column).map(|at| cells.get(at).map_or(' ', |cell| cell.character)).collect();
+        let before: String = (0..self.cursor_column).map(|at| cells.get(at).map_or(' ', |it| it.character)).collect();
         let after = cells.get(self.cursor_column..).unwrap_or_default();
         let is_at_empty_prompt = after_prompt(&before).is_some_and(|typed| typed.chars().all(is_blank));
         let is_blank_row = self.cursor_column == 0 && cells.iter().all(|cell| is_blank(cell.character));
@@ -143,7 +142,7 @@ fn is_first_choice(row: &str) -> bool {
 }
 
 /// Returns whether the `cells` from the cursor on are empty, or only the hint of an empty input line.
-fn is_placeholder(cells: &[Glyph]) -> bool {
+fn is_placeholder(cells: &[Cell]) -> bool {
     let text: String = cells.iter().map(|cell| cell.character).collect();
     let text = text.trim_matches(is_blank);
     // Some programs draw their own cursor on the first character, which is then not dim.
@@ -154,7 +153,7 @@ fn is_placeholder(cells: &[Glyph]) -> bool {
 }
 
 /// Parses one row with its escape sequences. `is_dim` carries over to the next row.
-fn cells(line: &str, is_dim: &mut bool) -> Vec<Glyph> {
+fn cells(line: &str, is_dim: &mut bool) -> Vec<Cell> {
     let mut cells = Vec::new();
     for (piece, number) in line.split('\x1b').zip(0..) {
         let text = match piece.strip_prefix('[').and_then(|rest| rest.split_once('m')) {
@@ -166,7 +165,7 @@ fn cells(line: &str, is_dim: &mut bool) -> Vec<Glyph> {
             // A link is `ESC ]`, its address, and `ESC \`.
             None => piece.strip_prefix('\\').unwrap_or_default(),
         };
-        cells.extend(text.chars().filter(|c| !c.is_control()).map(|character| Glyph { character, is_dim: *is_dim }));
+        cells.extend(text.chars().filter(|c| !c.is_control()).map(|character| Cell { character, is_dim: *is_dim }));
     }
     cells
 }
