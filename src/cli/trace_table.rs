@@ -7,6 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
+use crate::handoff::Report;
 use crate::inspect::{Hop, grouped};
 use crate::queue::{CopyState, Unsent};
 use crate::sys::text::{format_duration, printable, printable_path, truncated};
@@ -20,7 +21,7 @@ fn cells(hop: &Hop) -> [String; 4] {
     let worker = hop.worker.as_ref().map(|worker| format!("@{worker}")).unwrap_or_default();
     let route = printable(&format!("{} → {}{worker}", hop.from, hop.holder.as_ref().unwrap_or(&hop.to)));
     // `attempts` leaves out the current attempt, unless that was the last one that `max_attempts` allows.
-    let attempt = hop.attempts.saturating_add(u32::from(!hop.is_out_of_attempts));
+    let attempt = hop.attempts.saturating_add(u32::from(!hop.report.as_ref().is_some_and(Report::is_out_of_attempts)));
     let state = if attempt > 1 { format!("{}, try {attempt}", hop.state_word()) } else { hop.state_word().to_owned() };
     [route, seconds(hop.waiting_seconds), seconds(hop.working_seconds), state]
 }
@@ -102,7 +103,7 @@ pub fn remarks(hops: &[Hop], which: Remarks) -> String {
 
 fn remark(hop: &Hop, which: Remarks) -> Option<String> {
     let mut parts = Vec::new();
-    if which == Remarks::Failures || !hop.lacks_reason {
+    if which == Remarks::Failures || !hop.report.as_ref().is_some_and(Report::lacks_reason) {
         parts.extend(hop.reason.clone());
     }
     if which == Remarks::All {

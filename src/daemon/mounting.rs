@@ -77,17 +77,15 @@ impl Mounts {
                 && mailbox.locate().is_ok()
         };
         let due: Vec<_> = swarm.mailboxes().filter(needs_mount).collect();
-        let mount = |mailbox: &Arc<Mailbox>| {
-            self.mount(mailbox).with_context(|| format!("cannot mount {}", mailbox.path().display()))
-        };
-        due.into_iter().map(mount).filter_map(Result::err).collect()
+        due.into_iter().filter_map(|mailbox| self.mount(mailbox).err()).collect()
     }
 
     fn mount(&mut self, mailbox: &Arc<Mailbox>) -> Result<()> {
         let Shared { queue, directories, wake_errors, alarm, .. } = &*self.shared;
         let directory = directories.of(&mailbox.worktree);
         let alarm = alarm.clone();
-        let mount = Mount::new(queue.clone(), mailbox.clone(), directory, wake_errors.clone(), move || alarm.raise())?;
+        let mount = Mount::new(queue.clone(), mailbox.clone(), directory, wake_errors.clone(), move || alarm.raise())
+            .with_context(|| format!("cannot mount {}", mailbox.path().display()))?;
         mailbox.set_mounted(true);
         log::info!("mounted {}", mailbox.path().display());
         self.live.insert(mailbox.worktree.clone(), (mount, mailbox.clone()));

@@ -55,9 +55,8 @@ impl Daemon {
         signal_hook::low_level::pipe::register(libc::SIGINT, signal_writer)?;
         // Past `ulimit -f`, a write should fail rather than kill us.
         signal_hook::flag::register(libc::SIGXFSZ, Arc::default())?;
-        let listener = socket_name(&checkout, getpid())
-            .and_then(|name| Listener::new(&name))
-            .context("cannot open the daemon's socket")?;
+        let listener = socket_name(&checkout, getpid()).and_then(|name| Listener::new(&name));
+        let listener = listener.context("cannot open the daemon's socket")?;
         let stores = Stores::new()?;
         instance::clear_mounts(&checkout)?;
         let guardian = guardian::spawn(&checkout, &instance).context("cannot start the guardian process")?;
@@ -120,10 +119,8 @@ impl Daemon {
             let descriptors =
                 [self.stop_signal.as_fd(), self.shared.alarm.reader.as_fd(), self.stores.watcher.watches.as_fd()];
             let mut sources = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            poll_within(
-                &mut sources,
-                self.stores.next_due().map(|due| due.saturating_duration_since(clock.instant())),
-            )?;
+            let timeout = self.stores.next_due().map(|due| due.saturating_duration_since(clock.instant()));
+            poll_within(&mut sources, timeout)?;
             let [is_stopping, is_alarmed, has_events] = sources.map(|source| !source.revents().is_empty());
             if is_stopping {
                 break;

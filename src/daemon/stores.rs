@@ -87,10 +87,9 @@ impl Stores {
             // Locking a store makes its directories.
             match mailbox.lock(LockWait::Brief).map(drop) {
                 Err(queue::Error::Locked(_)) if !locked_before.contains(&mailbox.worktree) => {}
+                Err(_) if !mailbox.worktree.exists() => continue,
                 Err(error) => {
-                    if mailbox.worktree.exists() {
-                        failures.push((mailbox, error));
-                    }
+                    failures.push((mailbox, error));
                     continue;
                 }
                 Ok(()) => {}

@@ -9,7 +9,7 @@ pub mod status;
 #[cfg(test)]
 mod tests;
 
-pub use self::history::hops::Hop;
+pub use self::history::Hop;
 pub use self::problem::{Problem, ProblemKind, grouped};
 pub use self::snapshot::{Contents, DaemonState, Reach, Snapshot};
 pub use self::status::Status;

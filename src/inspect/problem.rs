@@ -11,9 +11,10 @@ use crate::sys::text::printable;
 pub(super) const REPAIR: &str = "run `handoff-fs doctor --repair`";
 
 /// Problems are listed in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ProblemKind {
     /// A fault of the daemon, the relay, the settings or a worktree, or of several roles together.
+    #[default]
     Swarm,
     /// A mailbox cannot be read, so its other problems may be missing from the list.
     Unreadable,
@@ -28,7 +29,7 @@ pub enum ProblemKind {
     FailedWork,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Problem {
     pub kind: ProblemKind,
     /// `None` if the problem is about the whole swarm.
@@ -50,17 +51,7 @@ impl Problem {
     /// Returns a problem whose summary is its text and its cure.
     pub(super) fn new(kind: ProblemKind, role: Option<&RoleName>, text: &str, cure: &str) -> Self {
         let summary = format!("{text}; {cure}");
-        let text = with_role(role, text);
-        Self {
-            kind,
-            role: role.cloned(),
-            text,
-            cure: cure.into(),
-            summary,
-            is_repairable: false,
-            id: None,
-            group: None,
-        }
+        Self { kind, role: role.cloned(), text: with_role(role, text), cure: cure.into(), summary, ..Self::default() }
     }
 
     pub(super) fn of_swarm(text: &str, cure: &str) -> Self {

@@ -13,6 +13,7 @@ use crate::agents::presence::is_served_by_run;
 use crate::agents::wake::WakeChannel;
 use crate::handoff::{RoleName, name};
 use crate::project::{Deliverer, Project, Role};
+use crate::queue::follow::handoffd_queue::{self, QueuedSend};
 use crate::queue::mailbox::{InProcess, pause};
 use crate::queue::send::unsent;
 use crate::queue::{Mailbox, Swarm, Unsent};
@@ -100,7 +101,6 @@ pub struct Snapshot {
 #[derive(Default)]
 struct SnapshotCache {
     handoffd_pids: OnceLock<Vec<Pid>>,
-    /// One result for each mailbox, which is `None` if the mailbox was not reached.
     contents: OnceLock<Vec<io::Result<Option<Contents>>>>,
 }
 
@@ -171,15 +171,8 @@ impl Snapshot {
         self.read_all().iter().flatten().flatten()
     }
 
-    /// Returns the mailboxes that exist but cannot be read, each with the cause.
-    pub(super) fn read_errors(&self) -> impl Iterator<Item = (&Arc<Mailbox>, &io::Error)> {
-        self.mailboxes.iter().zip(self.read_all()).filter_map(|((mailbox, reach), result)| match (reach, result) {
-            (Reach::Failed(error), _) | (_, Err(error)) => Some((mailbox, error)),
-            _ => None,
-        })
-    }
-
-    fn read_all(&self) -> &[io::Result<Option<Contents>>] {
+    /// Returns one result for each of `mailboxes`, which is `None` if the mailbox was not reached.
+    pub(super) fn read_all(&self) -> &[io::Result<Option<Contents>>] {
         let read = |mailbox, reach: &Reach| if reach.is_readable() { if_present(self.read(mailbox)) } else { Ok(None) };
         self.cache.contents.get_or_init(|| self.mailboxes.iter().map(|(mailbox, reach)| read(mailbox, reach)).collect())
     }
@@ -213,6 +206,11 @@ impl Snapshot {
         let mut entries = unsent::list(&self.swarm, mailbox)?;
         entries.extend(self.daemon_status.unsent.get(&mailbox.worktree).into_iter().flatten().cloned());
         Ok(entries)
+    }
+
+    /// Returns the sends that await approval on SwarmForge's board.
+    pub(super) fn awaiting_approval(&self) -> io::Result<Vec<QueuedSend<'_>>> {
+        Ok(handoffd_queue::queued_sends(&self.swarm)?.into_iter().filter(|send| send.awaits_approval).collect())
     }
 
     /// Returns the paused roles, in the order of `roles.tsv`.

@@ -12,7 +12,7 @@ use crate::agents::presence::is_served_by_run;
 use crate::agents::{Activity, Presence};
 use crate::handoff::{RoleName, WorkerName, header};
 use crate::project::{Deliverer, Project, ReceiveMode, Role, RoleKind};
-use crate::queue::follow::handoffd_queue::{self, QueuedSend};
+use crate::queue::follow::handoffd_queue::QueuedSend;
 use crate::queue::mailbox::survey::Tally;
 use crate::queue::{Assignment, Mailbox, Unsent};
 use crate::store::Folder;
@@ -89,7 +89,8 @@ impl Status {
             let tallies = tallies.inspect_err(|error| add_unreadable(&mut problems, mailbox, error));
             for role in project.roles_in(&mailbox.worktree) {
                 let tally = tallies.as_ref().ok().and_then(|tallies| tallies.get(&role.name));
-                roles.push(role_status(snapshot, role, mailbox, reach, tally, &problems));
+                let attention = attention_lines(&problems, Some(&role.name));
+                roles.push(RoleStatus { attention, ..role_row(snapshot, role, mailbox, reach, tally) });
             }
         }
         let is_always_shown = |status: &RoleStatus| match status.kind {
@@ -125,14 +126,8 @@ fn row_order(project: &Project, name: &RoleName) -> [Option<usize>; 3] {
     [first_member, position(pool), if name == pool { None } else { position(name) }]
 }
 
-fn role_status(
-    snapshot: &Snapshot,
-    role: &Role,
-    mailbox: &Mailbox,
-    reach: &Reach,
-    tally: Option<&Tally>,
-    problems: &[Problem],
-) -> RoleStatus {
+/// Returns the row of `role`, with `attention` still empty.
+fn role_row(snapshot: &Snapshot, role: &Role, mailbox: &Mailbox, reach: &Reach, tally: Option<&Tally>) -> RoleStatus {
     let project = &snapshot.swarm.project;
     let name = &role.name;
     let now = mailbox.clock().now();
@@ -151,6 +146,14 @@ fn role_status(
     // A draft does not always say which role of a worktree wrote it, so the first role gets them all.
     let unsent = contents.filter(|it| it.mailbox.roles().names.first() == Some(name)).map_or(&[][..], |it| &it.unsent);
     let unsent_status = |it: &Unsent| UnsentStatus { path: mailbox.absolute_path(&it.path), reason: it.reason.clone() };
+    let queued = snapshot.awaiting_approval().unwrap_or_default();
+    let send_status = |send: &QueuedSend| WorkStatus {
+        path: send.mailbox.absolute_path(&send.path),
+        ids: vec![send.headers.id().to_owned()],
+        summary: send.headers.subject().to_owned(),
+        worker: None,
+        age_seconds: send.age().map(|age| age.as_secs_f64()),
+    };
     RoleStatus {
         role: name.clone(),
         kind: role.kind,
@@ -171,22 +174,10 @@ fn role_status(
         oldest_waiting_seconds: waiting_since.map(|since| now.duration_since(since).as_secs_f64().max(0.0)),
         work: work.map(work_status).collect(),
         unsent: unsent.iter().map(unsent_status).collect(),
-        awaiting_approval: awaiting_approval(snapshot, name),
+        awaiting_approval: queued.iter().filter(|it| it.headers.sender() == name.as_str()).map(send_status).collect(),
         wake_error: snapshot.daemon_status.wake_errors.get(name).cloned(),
-        attention: attention_lines(problems, Some(name)),
+        attention: Vec::new(),
     }
-}
-
-fn awaiting_approval(snapshot: &Snapshot, sender: &RoleName) -> Vec<WorkStatus> {
-    let sends = handoffd_queue::queued_sends(&snapshot.swarm).unwrap_or_default();
-    let status = |send: &QueuedSend| WorkStatus {
-        path: send.mailbox.absolute_path(&send.path),
-        ids: vec![send.headers.id().to_owned()],
-        summary: send.headers.subject().to_owned(),
-        worker: None,
-        age_seconds: send.age().map(|age| age.as_secs_f64()),
-    };
-    sends.iter().filter(|send| send.awaits_approval && send.headers.sender() == sender.as_str()).map(status).collect()
 }
 
 /// Returns the summaries of the problems of `role`. Of a kind that can be numerous, all but a few are only counted.

@@ -68,12 +68,12 @@ impl Alerts {
             return None;
         };
         let now = swarm.clock.instant();
-        match self.last_check {
-            Some((seen, _)) if seen == changes && self.next_check.is_none_or(|due| due > now) => {
+        if let Some((seen, ended_at)) = self.last_check {
+            if seen == changes && self.next_check.is_none_or(|due| due > now) {
                 return self.next_check;
+            } else if now < ended_at + MIN_INTERVAL {
+                return Some(ended_at + MIN_INTERVAL);
             }
-            Some((_, at)) if now < at + MIN_INTERVAL => return Some(at + MIN_INTERVAL),
-            _ => {}
         }
         let snapshot = self.snapshot(swarm);
         let mut problems = checks::find(&snapshot, Depth::Cheap);

@@ -10,7 +10,7 @@ use std::io;
 
 pub use self::roles::mail_for_human;
 use super::problem::{Problem, REPAIR, add_unreadable, grouped};
-use super::snapshot::{Contents, Snapshot};
+use super::snapshot::{Contents, Reach, Snapshot};
 use crate::project::{self, Checkout, Project};
 use crate::store::if_present;
 
@@ -57,8 +57,10 @@ const CHECKS: &[(Depth, Check)] = &[
 /// Runs the checks up to `depth`. The problems are ordered by kind, and the most urgent of each kind come first.
 pub fn find(snapshot: &Snapshot, depth: Depth) -> Vec<Problem> {
     let mut problems = Vec::new();
-    for (mailbox, error) in snapshot.read_errors() {
-        add_unreadable(&mut problems, mailbox, error);
+    for ((mailbox, reach), contents) in snapshot.mailboxes.iter().zip(snapshot.read_all()) {
+        if let (Reach::Failed(error), _) | (_, Err(error)) = (reach, contents) {
+            add_unreadable(&mut problems, mailbox, error);
+        }
     }
     for (_, check) in CHECKS.iter().filter(|(needed, _)| *needed <= depth) {
         match check {

@@ -148,11 +148,7 @@ pub fn approvals(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> io
         let id = format!("approval {}", send.headers.id());
         Some(Problem::stalled(sender, &text, "see SwarmForge's dashboard").with_id(id))
     };
-    Ok(handoffd_queue::queued_sends(&snapshot.swarm)?
-        .iter()
-        .filter(|send| send.awaits_approval)
-        .filter_map(problem)
-        .collect())
+    Ok(snapshot.awaiting_approval()?.iter().filter_map(problem).collect())
 }
 
 pub fn unsent(Snapshot { swarm, .. }: &Snapshot, contents: &Contents) -> io::Result<Vec<Problem>> {
@@ -176,9 +172,9 @@ pub fn unsent(Snapshot { swarm, .. }: &Snapshot, contents: &Contents) -> io::Res
 pub fn failed_work(_: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
     let mut failures = Vec::new();
     for path in mailbox.handoffs_in(Folder::Failed)? {
-        failures
-            .extend(failed::work_at(&mailbox.store, &path)?.filter(|work| work.report.failure != Failure::Cancelled));
+        failures.extend(failed::work_at(&mailbox.store, &path)?);
     }
+    failures.retain(|work| work.report.failure != Failure::Cancelled);
     failures.sort_by_key(|work| std::cmp::Reverse(work.since));
     Ok(failures.iter().map(|work| describe_failure(mailbox, work)).collect())
 }

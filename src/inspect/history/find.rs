@@ -7,10 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 
-use super::hops::Hop;
+use super::Hop;
 use crate::handoff::{Handoff, header};
 use crate::inspect::snapshot::Snapshot;
-use crate::queue::follow::handoffd_queue;
 use crate::queue::follow::lookup::{self, Match};
 use crate::queue::{self, CopyState, Days, MailFile, NoMatch, Unsent, UnsentState};
 use crate::store::{Folder, layout};
@@ -119,8 +118,7 @@ pub(super) fn current_files(snapshot: &Snapshot) -> Result<Vec<MailFile<'_>>> {
     use Folder::{Completed, Failed, InProcess, Moved, New, Outbox, Sent};
     let folders = [New, InProcess, Completed, Failed, Moved, Sent, Outbox];
     let mut files = lookup::list_files(&snapshot.readable().collect::<Vec<_>>(), &folders).context(UNREADABLE)?;
-    let queued = handoffd_queue::queued_sends(&snapshot.swarm).unwrap_or_default();
-    let awaiting = queued.into_iter().filter(|send| send.awaits_approval);
+    let awaiting = snapshot.awaiting_approval().unwrap_or_default().into_iter();
     files.extend(awaiting.map(|send| MailFile { mailbox: send.mailbox, folder: Outbox, path: send.path }));
     Ok(files)
 }

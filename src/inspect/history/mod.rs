@@ -1,8 +1,189 @@
 //! The hops of each handoff, read from the stored headers.
 
 pub mod find;
-pub mod hops;
 pub mod targets;
-
 #[cfg(test)]
 mod tests;
+
+use std::io;
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::handoff::{Failure, Handoff, Report, header};
+use crate::queue::work::elsewhere;
+use crate::queue::{CopyState, MailFile};
+
+/// One handoff on its way to one recipient.
+#[derive(Default, Serialize)]
+pub struct Hop {
+    pub id: String,
+    pub from: String,
+    pub to: String,
+    #[serde(rename = "type")]
+    kind: String,
+    task: Option<String>,
+    pub subject: String,
+    commit: Option<String>,
+    pub state: CopyState,
+    pub worker: Option<String>,
+    /// The role that has the mail now, if `to` is on another machine and has passed it on.
+    pub holder: Option<String>,
+    pub attempts: u32,
+    pub created_at: Option<Timestamp>,
+    pub enqueued_at: Option<Timestamp>,
+    dequeued_at: Option<Timestamp>,
+    completed_at: Option<Timestamp>,
+    pub waiting_seconds: Option<f64>,
+    pub working_seconds: Option<f64>,
+    path: String,
+    /// Why the work failed, or why the mail was not delivered.
+    pub reason: Option<String>,
+    pub result: Option<String>,
+    #[serde(rename = "cancelled")]
+    pub is_cancelled: bool,
+    failed_at: Option<Timestamp>,
+    re: Option<String>,
+    pub retried_at: Option<Timestamp>,
+    moved_at: Option<Timestamp>,
+    pub moved_to: Option<String>,
+    moved_from: Option<String>,
+    /// The log files that `run` kept, one for each attempt, oldest first.
+    pub outputs: Vec<PathBuf>,
+    /// The original and the current priority, if the mail has been reordered.
+    #[serde(skip)]
+    pub priorities: Option<(String, String)>,
+    #[serde(skip)]
+    pub move_count: u32,
+    /// Whether this hop is only a move between a pool and a member. The next hop shows the result.
+    #[serde(skip)]
+    pub is_pool_move: bool,
+    /// The text of a note, if that differs from its subject.
+    #[serde(skip)]
+    pub message: Option<String>,
+    /// The report on failed work.
+    #[serde(skip)]
+    pub report: Option<Report>,
+    #[serde(skip)]
+    pub is_notice: bool,
+    /// Whether the mail has been relayed, so that only the machine of `to` can change it.
+    #[serde(skip)]
+    pub has_left: bool,
+    /// Whether the machine of `to` has confirmed that it has the mail.
+    #[serde(skip)]
+    pub has_arrived: bool,
+    #[serde(skip)]
+    pub path_in_store: PathBuf,
+}
+
+impl Hop {
+    fn new(MailFile { mailbox, path, .. }: &MailFile, headers: &Handoff, to: &str, state: CopyState) -> Self {
+        let text = |name: &str| headers.get(name).map(str::to_owned);
+        let mut hop = Self {
+            id: headers.id().to_owned(),
+            from: headers.sender().to_owned(),
+            to: to.to_owned(),
+            kind: headers.kind().to_owned(),
+            task: text(header::TASK),
+            subject: headers.subject().to_owned(),
+            commit: text(header::COMMIT),
+            state,
+            worker: text(header::WORKER),
+            holder: headers.holder_elsewhere().map(str::to_owned),
+            has_left: elsewhere::has_left(mailbox, headers),
+            has_arrived: headers.remote_status_at().is_some(),
+            attempts: headers.attempts(),
+            created_at: headers.time(header::CREATED_AT),
+            enqueued_at: headers.time(header::ENQUEUED_AT),
+            dequeued_at: headers.time(header::DEQUEUED_AT),
+            path: mailbox.path().join(path).to_string_lossy().into_owned(),
+            re: mailbox.roles().settings.kinds.question_of(headers).map(str::to_owned),
+            retried_at: headers.time(header::RETRIED_AT),
+            moved_at: headers.time(header::MOVED_AT),
+            moved_from: text(header::MOVED_FROM),
+            priorities: text(header::ORIGINAL_PRIORITY).zip(text(header::PRIORITY)),
+            move_count: headers.move_count(),
+            message: text(header::MESSAGE).filter(|message| message != headers.subject()),
+            is_notice: headers.is_notice(),
+            path_in_store: path.clone(),
+            ..Self::default()
+        };
+        // The folder is the state. A stamp that contradicts the folder was left by a crash, and is ignored.
+        match state {
+            CopyState::Waiting | CopyState::NotHeld => hop.dequeued_at = None,
+            CopyState::Done => {
+                hop.completed_at = headers.time(header::COMPLETED_AT);
+                hop.result = text(header::RESULT);
+            }
+            CopyState::Moved => {
+                hop.dequeued_at = None;
+                hop.moved_to = text(header::MOVED_TO);
+                hop.is_pool_move = headers.pool().is_some();
+                hop.move_count = hop.move_count.saturating_sub(1);
+            }
+            _ => {}
+        }
+        let now = if state.is_open() { Some(mailbox.clock().now()) } else { None };
+        let working_until = if state == CopyState::Working { now } else { hop.completed_at };
+        let waiting_until = if state == CopyState::Working { None } else { hop.completed_at.or(now) };
+        hop.waiting_seconds = seconds_between(hop.waiting_since(), hop.dequeued_at.or(waiting_until));
+        hop.working_seconds = seconds_between(hop.dequeued_at, working_until);
+        hop
+    }
+
+    /// Returns the hops that one file shows. A sender's copy gives a hop for each recipient, as if none held it.
+    fn from_file(file: &MailFile, headers: &Handoff) -> io::Result<Vec<Self>> {
+        let roles = file.mailbox.roles();
+        let folder = roles.folder_of(&file.path, headers).unwrap_or(file.folder);
+        let (state, report) = match CopyState::of(file.mailbox, folder, &file.path)? {
+            // A file in `failed/` that is not failed work is a failed send.
+            (CopyState::Failed, None) => (CopyState::NotHeld, file.mailbox.store.report_on(&file.path)?),
+            (state @ (CopyState::NotHeld | CopyState::AwaitingApproval), _) => (state, None),
+            (state, failure) => {
+                let mut hop = Self::new(file, headers, roles.owner(headers).map_or("", |role| role.as_str()), state);
+                if let Some(work) = failure {
+                    hop.reason = Some(work.report.reason());
+                    hop.is_cancelled = work.report.failure == Failure::Cancelled;
+                    hop.failed_at = work.since.try_into().ok();
+                    hop.report = Some(work.report);
+                }
+                return Ok(vec![hop]);
+            }
+        };
+        let reason = |to: &str| report.as_ref()?.undelivered_reason(&to.parse().ok()?);
+        Ok(headers.recipients().map(|to| Self { reason: reason(to), ..Self::new(file, headers, to, state) }).collect())
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.reason.is_some()
+    }
+
+    pub fn state_word(&self) -> &'static str {
+        match self.state {
+            CopyState::Waiting => "waiting",
+            CopyState::Working => "working",
+            CopyState::Done => "done",
+            CopyState::Failed if self.is_cancelled => "cancelled",
+            CopyState::Failed if self.report.as_ref().is_some_and(Report::lacks_reason) => "given up",
+            CopyState::Failed => "failed",
+            CopyState::NotHeld => "not held",
+            CopyState::Moved => "moved",
+            CopyState::AwaitingApproval => "awaiting approval",
+        }
+    }
+
+    /// Returns the time of the latest event in this hop.
+    pub fn last_change(&self) -> Option<Timestamp> {
+        let times = [self.created_at, self.enqueued_at, self.dequeued_at, self.completed_at, self.failed_at];
+        times.into_iter().chain([self.retried_at, self.moved_at]).flatten().max()
+    }
+
+    pub fn waiting_since(&self) -> Option<Timestamp> {
+        self.retried_at.or(self.enqueued_at).or(self.created_at)
+    }
+}
+
+fn seconds_between(start: Option<Timestamp>, end: Option<Timestamp>) -> Option<f64> {
+    Some(end?.duration_since(start?).as_secs_f64().max(0.0))
+}

@@ -5,13 +5,12 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail, ensure};
 
+use super::Hop;
 use super::find::{self, ArchiveSearch};
-use super::hops::Hop;
 use crate::handoff::RoleName;
 use crate::inspect::snapshot::Snapshot;
-use crate::queue::CopyState;
+use crate::queue::CopyState::{self, Failed, Moved, NotHeld, Waiting, Working};
 use crate::queue::follow::lookup;
-use crate::queue::follow::state::CopyState::{Failed, Moved, NotHeld, Waiting, Working};
 use crate::store::Folder;
 use crate::sys::text::quoted;
 

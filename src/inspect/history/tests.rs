@@ -4,11 +4,7 @@ use crate::queue::CopyState;
 use crate::queue::follow::state::CopyState::{AwaitingApproval, Done, Failed, Moved, NotHeld, Waiting, Working};
 
 fn hop(id: &str, to: &str, state: CopyState) -> Hop {
-    let mut hop = Hop::default();
-    hop.id = id.to_owned();
-    hop.to = to.to_owned();
-    hop.state = state;
-    hop
+    Hop { id: id.to_owned(), to: to.to_owned(), state, ..Hop::default() }
 }
 
 /// Returns the chosen copies as `id@role`, or the error.
