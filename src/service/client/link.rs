@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +12,8 @@ use rustix::io::Errno;
 
 use super::daemon::{self, DAEMON_TIMEOUT, DaemonError};
 use super::instance::{self, Instance};
+use crate::handoff::StandardName;
+use crate::handoff::name::is_notice_id;
 use crate::project::Project;
 use crate::queue::send::{notices, receipts};
 use crate::queue::{self, LOCK_TIMEOUT, Mailbox, Swarm, Sweep, recovery};
@@ -19,7 +21,7 @@ use crate::service::error::Error;
 use crate::service::handler::Service;
 use crate::service::request::{CONTROL_FILE, Call, Control, Request, Response, Watch};
 use crate::service::values::Sent;
-use crate::store::{Directories, if_present, is_covered, layout};
+use crate::store::{Directories, Folder, if_present, is_covered, layout};
 use crate::swarmforge::handoffd;
 use crate::sys::mounts;
 use crate::sys::wait::with_timeout;
@@ -113,7 +115,24 @@ impl Link {
         let service = Service { leave_to_daemon, ..Service::new(&self.swarm, &self.mailbox) };
         match service.answer(request)? {
             Response::Sent(accepted) if leave_to_daemon => self.await_delivery(service, accepted).map(Response::Sent),
+            ended @ (Response::Completed(_) | Response::Controlled(_)) if leave_to_daemon => {
+                self.await_notices();
+                Ok(ended)
+            }
             other => Ok(other),
+        }
+    }
+
+    /// Gives the daemon a moment to deliver the notices in the outbox, so that the caller's next command finds them.
+    fn await_notices(&self) {
+        let clock = &self.swarm.clock;
+        let start = clock.instant();
+        let is_notice =
+            |path: &PathBuf| StandardName::parse(layout::file_name(path)).is_some_and(|name| is_notice_id(name.id));
+        while self.mailbox.handoffs_in(Folder::Outbox).is_ok_and(|paths| paths.iter().any(is_notice))
+            && clock.since(start) < Duration::from_secs(1)
+        {
+            clock.back_off(start, Duration::from_millis(20));
         }
     }
 
