@@ -56,13 +56,16 @@ impl From<io::Error> for DaemonError {
 /// Connects to the daemon and reads its greeting. `pid` is `None` if the daemon runs in another pid namespace.
 pub(super) fn connect(checkout: &Checkout, pid: Option<Pid>, timeout: Duration) -> Result<UnixStream, DaemonError> {
     let pid = pid.ok_or_else(|| io::Error::other("it runs outside this container or sandbox"))?;
-    let stream = socket::connect(&socket_name(checkout, pid)?, pid)?;
-    stream.set_read_timeout(Some(timeout))?;
-    match read_json::<Greeting>(&stream) {
-        // A daemon that speaks another protocol hangs up without a greeting.
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Err(DaemonError::OtherBuild),
-        greeting => greeting?.map(|()| stream).map_err(DaemonError::Failed),
+    // A daemon that speaks another protocol always hangs up without a greeting. One that has just been killed does so once.
+    for _ in 0..2 {
+        let stream = socket::connect(&socket_name(checkout, pid)?, pid)?;
+        stream.set_read_timeout(Some(timeout))?;
+        match read_json::<Greeting>(&stream) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
+            greeting => return greeting?.map(|()| stream).map_err(DaemonError::Failed),
+        }
     }
+    Err(DaemonError::OtherBuild)
 }
 
 /// Makes the one request that a connection carries.
