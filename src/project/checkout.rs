@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::geteuid;
 
+use super::Error;
+use super::git;
 use super::git::worktree::{self, Worktree};
 use super::paths::{last_root, outside_mailbox, paths_after_move, same_file};
-use super::{Error, git};
 use crate::handoff::RoleName;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -18,8 +18,8 @@ pub use self::follow::urgent::UrgentFilter;
 pub use self::follow::waits::WaitGuard;
 pub use self::mailbox::heartbeat::Heartbeat;
 pub use self::mailbox::{
-    Assignment, BlockedReader, CopyId, Error, Forbidden, Item, LOCK_TIMEOUT, LockWait, Mailbox, NoMatch, ProcessKind,
-    Queue, Reader, Refusal, RefusalCause, Result, Swarm, Work,
+    Assignment, BlockedReader, CopyId, CurrentWork, Error, Forbidden, Item, LOCK_TIMEOUT, LockWait, Mailbox, NoMatch,
+    ProcessKind, Queue, Reader, RefusalCause, RefusedSend, Result, Swarm,
 };
 pub use self::send::outbox::Sweep;
 pub use self::send::unsent::{Unsent, UnsentState};

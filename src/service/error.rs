@@ -110,7 +110,7 @@ impl Error {
             queue::Error::Forbidden(Forbidden::NeedsHelper(script)) => Self::NeedsHelper { script: script.to_owned() },
             queue::Error::Forbidden(_) | queue::Error::Vanished(_) => Self::NotAllowed { reason: error.to_string() },
             queue::Error::NoMatch(_) => Self::NoMatch { reason: error.to_string() },
-            queue::Error::Refused(queue::Refusal { path, report, cause }) => {
+            queue::Error::Refused(queue::RefusedSend { path, report, cause }) => {
                 let refusal = Refusal { path: mailbox.absolute_path(&path), report };
                 match cause {
                     RefusalCause::Invalid | RefusalCause::TooLarge => Self::Invalid(refusal),

@@ -318,14 +318,14 @@ impl<'a> Service<'a> {
         }
     }
 
-    fn describe(self, work: queue::Work, reader: &Reader) -> io::Result<Next> {
+    fn describe(self, work: queue::CurrentWork, reader: &Reader) -> io::Result<Next> {
         Ok(match work {
-            queue::Work::Assigned(work) => Next::Work(Work {
+            queue::CurrentWork::Assigned(work) => Next::Work(Work {
                 batch: work.is_batch().then(|| self.mailbox.absolute_path(&work.path)),
                 messages: work.items.into_iter().map(|item| self.message(item)).collect(),
             }),
-            queue::Work::Ambiguous(paths) => Next::Ambiguous(self.absolute_paths(&paths)),
-            queue::Work::None => Next::Idle(self.idle(reader)?),
+            queue::CurrentWork::Ambiguous(paths) => Next::Ambiguous(self.absolute_paths(&paths)),
+            queue::CurrentWork::None => Next::Idle(self.idle(reader)?),
         })
     }
 }

@@ -5,7 +5,8 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use super::schedule::WakeReason::{self, Mail, Unsent, Urgent};
+use super::WakeReason;
+use super::schedule::WakeReason::{Mail, Unsent, Urgent};
 use super::schedule::WakeResult::{self, Done, Failed, Postponed};
 use super::schedule::WakeUp;
 use super::screen::PaneState;

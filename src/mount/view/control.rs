@@ -13,13 +13,13 @@ use crate::service::request::join;
 use crate::service::{self, Call, MAX_REQUEST_BYTES, Request, Response, Service, Watch};
 
 #[derive(Default)]
-pub(super) struct Control {
+pub(super) struct ControlHandle {
     /// The request, in the pieces in which it was written.
     request: Vec<Budgeted<Vec<u8>>>,
     response: Option<Budgeted<Vec<u8>>>,
 }
 
-impl Control {
+impl ControlHandle {
     pub fn write(&mut self, budget: &Budget, data: &[u8]) -> Result<()> {
         const MAX_PIECES: usize = 1024;
         let len: usize = self.request.iter().map(|piece| piece.value.len()).sum();

@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use rustix::fs::{Mode, OFlags};
 
 use super::backing::Budgeted;
-use super::control::Control;
+use super::control::ControlHandle;
 use super::draft::{DEFAULT_PERMISSIONS, SharedDraft};
 use super::nodes::{LinkState, Node, NodeKind};
 use super::tree::Tree;
@@ -64,7 +64,7 @@ enum OpenFile {
         blocks: bool,
         text: Option<FileText>,
     },
-    Control(Control),
+    Control(ControlHandle),
 }
 
 /// All the state of one mount.
@@ -100,7 +100,7 @@ impl View {
         let Node { path, kind, .. } = tree.nodes.get_mut(node)?;
         let handle = match (kind.draft(), kind) {
             (_, NodeKind::Virtual(VirtualNode { name: VirtualName::Control, .. })) => {
-                OpenFile::Control(Control::default())
+                OpenFile::Control(ControlHandle::default())
             }
             (_, NodeKind::Virtual(_)) if writes => return Err(Error::ReadOnly),
             (_, NodeKind::Virtual(file)) if file.name.is_wait() && !flags.contains(OFlags::NONBLOCK) => {

@@ -9,7 +9,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
-use super::{BadLine, Checkout, Error, Role};
+use super::checkout::Checkout;
+use super::roles::Role;
+use super::{BadLine, Error};
 use crate::handoff::{Kind, Kinds, Notify, Priority, RoleName};
 use crate::sys::text::parse_duration;
 
@@ -171,7 +173,7 @@ struct RelayTable {
 
 type SpannedName = Spanned<RoleName>;
 type PoolsTable = BTreeMap<SpannedName, Vec<SpannedName>>;
-type Parsed<T> = Result<T, BadLine>;
+type ParseResult<T> = Result<T, BadLine>;
 
 struct Parser<'a> {
     text: &'a str,
@@ -180,7 +182,7 @@ struct Parser<'a> {
 }
 
 impl Parser<'_> {
-    fn parse(&self, has_board: bool) -> Parsed<Settings> {
+    fn parse(&self, has_board: bool) -> ParseResult<Settings> {
         let file: File = toml::from_str(self.text)
             .map_err(|error| self.bad_line(error.span().map_or(0, |span| span.start), error.message().to_owned()))?;
         let mut settings = Settings {
@@ -217,7 +219,7 @@ impl Parser<'_> {
         Ok(settings)
     }
 
-    fn read_pool(&self, name: &SpannedName, listed: &[SpannedName], settings: &Settings) -> Parsed<Vec<RoleName>> {
+    fn read_pool(&self, name: &SpannedName, listed: &[SpannedName], settings: &Settings) -> ParseResult<Vec<RoleName>> {
         let pool = name.get_ref();
         let refuse = |problem: String| Err(self.bad_line(name.span().start, problem));
         let mut taken = self.roles.into_iter().flatten().chain(settings.pools.keys());
@@ -243,7 +245,7 @@ impl Parser<'_> {
         }
     }
 
-    fn read_relay(&self, table: &RelayTable, pools: &PoolsTable) -> Parsed<RelaySettings> {
+    fn read_relay(&self, table: &RelayTable, pools: &PoolsTable) -> ParseResult<RelaySettings> {
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
         let is_token = |name: &String| (1..=64).contains(&name.len()) && name.bytes().all(is_allowed);
         let is_remote = |name: &String| !(name.is_empty() || name.starts_with('-') || name.contains(char::is_control));
@@ -256,7 +258,7 @@ impl Parser<'_> {
         })
     }
 
-    fn relay_addresses(&self, table: &RelayTable, pools: &PoolsTable) -> Parsed<Vec<RoleName>> {
+    fn relay_addresses(&self, table: &RelayTable, pools: &PoolsTable) -> ParseResult<Vec<RoleName>> {
         let listed = self.require(&table.roles, |all| !all.is_empty(), "roles must list the roles of every machine")?;
         let whole_pools = pools.iter().map(|(pool, members)| [pool].into_iter().chain(members));
         let shared_pools = whole_pools.filter(|names| names.clone().any(|name| listed.contains(name)));
@@ -277,7 +279,7 @@ impl Parser<'_> {
         Ok(addresses)
     }
 
-    fn role(&self, what: &str, name: &SpannedName, settings: &Settings) -> Parsed<RoleName> {
+    fn role(&self, what: &str, name: &SpannedName, settings: &Settings) -> ParseResult<RoleName> {
         let is_shared = settings.shared_addresses().contains(name.get_ref());
         self.check(name, |name| match self.roles.filter(|roles| !roles.contains(name) && !is_shared) {
             Some(roles) => Err(format!("the {what} {name} is no role; use: {}", RoleName::join(roles, ", "))),
@@ -285,14 +287,14 @@ impl Parser<'_> {
         })
     }
 
-    fn preamble(&self, value: &Option<Spanned<String>>) -> Parsed<String> {
+    fn preamble(&self, value: &Option<Spanned<String>>) -> ParseResult<String> {
         const MAX_BYTES: usize = 2000;
         let Some(value) = value else { return Ok("Re-read your role and constitution.".to_owned()) };
         let problem = format!("the preamble is over {MAX_BYTES} bytes; shorten it");
         Ok(self.require(value, |text| text.len() <= MAX_BYTES, &problem)?.trim().to_owned())
     }
 
-    fn read_wake(&self, table: &WakeTable) -> Parsed<WakeSettings> {
+    fn read_wake(&self, table: &WakeTable) -> ParseResult<WakeSettings> {
         let has_text = |text: &String| !text.trim().is_empty();
         let is_one_line = |text: &String| has_text(text) && !text.contains(char::is_control);
         let is_key = |key: &String| is_one_line(key) && !key.contains(char::is_whitespace);
@@ -303,12 +305,12 @@ impl Parser<'_> {
         Ok(WakeSettings {
             message: table.message.as_ref().map(message).transpose()?,
             keys: table.keys.as_ref().map(|keys| keys.iter().map(key).collect()).transpose()?,
-            hold_if: table.hold_if.iter().map(phrase).collect::<Parsed<_>>()?,
+            hold_if: table.hold_if.iter().map(phrase).collect::<ParseResult<_>>()?,
             command: self.command(&table.command)?,
         })
     }
 
-    fn count<T: TryFrom<i64>>(&self, name: &str, value: &Option<Spanned<i64>>) -> Parsed<Option<T>> {
+    fn count<T: TryFrom<i64>>(&self, name: &str, value: &Option<Spanned<i64>>) -> ParseResult<Option<T>> {
         let read = |&count: &i64| match T::try_from(count) {
             Ok(converted) if count > 0 => Ok(converted),
             _ => Err(format!("{name} must be 1 or more")),
@@ -316,17 +318,17 @@ impl Parser<'_> {
         value.as_ref().map(|value| self.check(value, read)).transpose()
     }
 
-    fn duration(&self, value: &Option<Spanned<String>>) -> Parsed<Option<Duration>> {
+    fn duration(&self, value: &Option<Spanned<String>>) -> ParseResult<Option<Duration>> {
         value.as_ref().map(|value| self.check(value, |text| parse_duration(text))).transpose()
     }
 
-    fn command(&self, value: &Option<Spanned<Vec<String>>>) -> Parsed<Option<Vec<String>>> {
+    fn command(&self, value: &Option<Spanned<Vec<String>>>) -> ParseResult<Option<Vec<String>>> {
         let names_a_program = |words: &Vec<String>| words.first().is_some_and(|program| !program.is_empty());
         let problem = "command must start with a program, as in [\"notify-send\", \"mail\"]";
         value.as_ref().map(|value| self.require(value, names_a_program, problem)).transpose()
     }
 
-    fn read_type(&self, name: &Spanned<String>, table: &TypeTable, settings: &Settings) -> Parsed<Kind> {
+    fn read_type(&self, name: &Spanned<String>, table: &TypeTable, settings: &Settings) -> ParseResult<Kind> {
         let mut kind = self.check(name, |name| match settings.kinds.find(name) {
             Some(kind) if kind.is_built_in() => Ok(kind.clone()),
             Some(Kind { name, .. }) => {
@@ -347,11 +349,11 @@ impl Parser<'_> {
         Ok(kind)
     }
 
-    fn require<T: Clone>(&self, value: &Spanned<T>, is_ok: impl Fn(&T) -> bool, problem: &str) -> Parsed<T> {
+    fn require<T: Clone>(&self, value: &Spanned<T>, is_ok: impl Fn(&T) -> bool, problem: &str) -> ParseResult<T> {
         self.check(value, |value| if is_ok(value) { Ok(value.clone()) } else { Err(problem.to_owned()) })
     }
 
-    fn check<T, U>(&self, value: &Spanned<T>, read: impl FnOnce(&T) -> Result<U, String>) -> Parsed<U> {
+    fn check<T, U>(&self, value: &Spanned<T>, read: impl FnOnce(&T) -> Result<U, String>) -> ParseResult<U> {
         read(value.get_ref()).map_err(|problem| self.bad_line(value.span().start, problem))
     }
 

@@ -1,6 +1,6 @@
 use super::*;
 
-fn parse(text: &str) -> Parsed<Settings> {
+fn parse(text: &str) -> ParseResult<Settings> {
     Parser { text, roles: Some(&["architect".parse().unwrap()]) }.parse(false)
 }
 

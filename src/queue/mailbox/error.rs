@@ -26,7 +26,7 @@ pub enum Error {
     #[error(transparent)]
     Forbidden(#[from] Forbidden),
     #[error(transparent)]
-    Refused(#[from] Refusal),
+    Refused(#[from] RefusedSend),
     #[error("{} was sent, moved or rewritten by someone else meanwhile", printable_path(.0))]
     Vanished(PathBuf),
     #[error(transparent)]
@@ -46,7 +46,7 @@ impl Error {
 /// A send that reached nobody. Its text is at `path`, in `failed/`.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {}", printable_path(path), report.summary())]
-pub struct Refusal {
+pub struct RefusedSend {
     pub path: PathBuf,
     pub report: Report,
     pub cause: RefusalCause,

@@ -53,7 +53,7 @@ impl ChangeSignal {
 
 /// A blocked reader's entry in a mailbox's list.
 #[derive(Clone)]
-pub(super) struct Listener {
+pub(super) struct PlaceInLine {
     id: u64,
     role: RoleName,
     home: Weak<Mailbox>,
@@ -92,7 +92,7 @@ impl BlockedReader {
     pub fn new(swarm: &Swarm, home: &Arc<Mailbox>, role: &RoleName) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        let listener = Listener { id, role: role.clone(), home: Arc::downgrade(home), checked_version: None };
+        let listener = PlaceInLine { id, role: role.clone(), home: Arc::downgrade(home), checked_version: None };
         let pools: Vec<Arc<Mailbox>> = swarm.pools_of(role).map(|(_, pool)| pool.clone()).collect();
         pools.iter().chain([home]).for_each(|mailbox| mailbox.listeners.lock().push(listener.clone()));
         Self { id, role: listener.role, home: home.clone(), pools }

@@ -1,4 +1,4 @@
-//! One worktree's mailbox: its store, its roles, its cache and its log of sends.
+//! One worktree's mailbox: its store, its roles and its cache.
 
 pub(super) mod accept;
 mod error;
@@ -10,33 +10,33 @@ mod local_roles;
 mod locks;
 pub mod pause;
 mod repair;
+mod send_log;
 pub(super) mod sequence;
 pub mod survey;
 mod swarm;
 pub(super) mod transition;
 
-pub use self::error::{Error, Forbidden, NoMatch, Refusal, RefusalCause, Result};
+pub use self::error::{Error, Forbidden, NoMatch, RefusalCause, RefusedSend, Result};
 pub use self::index::{CopyId, HeldCopy, Index};
 pub use self::listeners::BlockedReader;
 pub use self::local_roles::Reader;
 pub use self::locks::{LOCK_TIMEOUT, LockWait, Locked, Locks};
-pub use self::survey::{Assignment, Damaged, InProcess, Item, Work};
+pub(super) use self::send_log::{Renaming, UnsavedFailure};
+pub use self::survey::{Assignment, CurrentWork, Damaged, InProcess, Item};
 pub use self::swarm::{Queue, Swarm};
 
-use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 
-use self::listeners::{ChangeSignal, Listener};
+use self::listeners::{ChangeSignal, PlaceInLine};
 use self::local_roles::{LocalRoles, is_recipient_copy};
-use crate::handoff::{Handoff, Notify, Report, Ticket};
+use self::send_log::SendLog;
+use crate::handoff::{Handoff, Notify, Ticket};
 use crate::project::RoleKind;
 use crate::store::{Attach, Attachment, Disk, Staged, Store, if_present, layout};
 use crate::sys::Clock;
@@ -65,7 +65,7 @@ pub struct Mailbox {
     pub changes: Arc<ChangeSignal>,
     pub(super) send_log: SendLog,
     /// The readers who are blocked on this mailbox, the longest waiting first.
-    listeners: Mutex<Vec<Listener>>,
+    listeners: Mutex<Vec<PlaceInLine>>,
     roles: RwLock<Arc<LocalRoles>>,
     pub(super) cache: Mutex<MailboxCache>,
     mounted: AtomicBool,
@@ -98,45 +98,6 @@ impl MailboxCache {
         self.are_claims_synced = false;
         self.is_prepared = false;
     }
-}
-
-/// A failed send that could not be written to `failed/`, not even as an empty file.
-pub(super) struct UnsavedFailure {
-    pub name: OsString,
-    pub text: Vec<u8>,
-    pub report: Report,
-    pub since: SystemTime,
-}
-
-/// The name that a draft had in the outbox, and the name under which it was then stored.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Renaming {
-    pub draft: OsString,
-    pub stored: OsString,
-    pub at: SystemTime,
-}
-
-impl Renaming {
-    /// Appends this renaming to a short list of the latest ones, in which each draft appears once.
-    pub fn add_to(self, latest: &mut Vec<Self>) {
-        const MAX_KEPT: usize = 16;
-        latest.retain(|earlier| earlier.draft != self.draft);
-        if latest.len() >= MAX_KEPT {
-            latest.remove(0);
-        }
-        latest.push(self);
-    }
-}
-
-/// What this process knows of a mailbox's sends. The log is kept in memory, so it works when the disk does not.
-#[derive(Default)]
-pub(super) struct SendLog {
-    pub last_result: Mutex<Option<String>>,
-    last_refusal: Mutex<Option<(String, Instant)>>,
-    pub unsaved: Mutex<Vec<UnsavedFailure>>,
-    pub renamings: Mutex<Vec<Renaming>>,
-    /// The modification time and length that each file in a plain outbox had when its writer closed it.
-    pub closed: Mutex<HashMap<PathBuf, (SystemTime, u64)>>,
 }
 
 impl Mailbox {
@@ -303,31 +264,5 @@ impl Mailbox {
     /// Reads one of the mailbox's JSON files. These files are never synced, so a damaged one counts as missing.
     pub(super) fn read_json<T: DeserializeOwned>(&self, path: impl AsRef<Path>) -> io::Result<Option<T>> {
         Ok(self.store.read(path.as_ref())?.and_then(|text| serde_json::from_slice(&text).ok()))
-    }
-
-    /// The result of the last send that this process saw, as a sentence.
-    pub fn last_send(&self) -> Option<String> {
-        self.send_log.last_result.lock().clone()
-    }
-
-    /// Keeps the reason for a refused call for `status`, since a caller of the mount gets only an errno.
-    pub fn record_refusal(&self, reason: String) {
-        *self.send_log.last_refusal.lock() = Some((reason, self.clock().instant()));
-    }
-
-    /// Why the mount last refused a call, and how long ago.
-    pub fn last_refusal(&self) -> Option<(String, Duration)> {
-        self.send_log.last_refusal.lock().clone().map(|(reason, at)| (reason, self.clock().since(at)))
-    }
-
-    /// Keeps a failure in memory until the disk takes it. Past a limit, only its report is kept.
-    pub(super) fn keep_unsaved(&self, name: &OsStr, text: &[u8], report: Report) {
-        const MAX_KEPT: usize = 1000;
-        const MAX_BYTES: usize = 16 << 20;
-        let mut unsaved = self.send_log.unsaved.lock();
-        let has_room = unsaved.iter().map(|earlier| earlier.text.len()).sum::<usize>() <= MAX_BYTES;
-        let text = if has_room { text.to_vec() } else { Vec::new() };
-        unsaved.truncate(MAX_KEPT);
-        unsaved.push(UnsavedFailure { name: name.to_owned(), text, report, since: self.clock().file_time() });
     }
 }

@@ -50,7 +50,7 @@ impl Assignment {
 
 /// What one reader has in process.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Work {
+pub enum CurrentWork {
     Assigned(Assignment),
     Ambiguous(Vec<PathBuf>),
     None,
@@ -108,12 +108,12 @@ impl InProcess {
         Ok(found)
     }
 
-    pub fn work_of(&self, reader: &Reader) -> Work {
+    pub fn work_of(&self, reader: &Reader) -> CurrentWork {
         let own: Vec<&Assignment> = self.assignments.iter().filter(|assignment| assignment.reader == *reader).collect();
         match own.as_slice() {
-            [] => Work::None,
-            [only] => Work::Assigned((*only).clone()),
-            several => Work::Ambiguous(several.iter().map(|assignment| assignment.path.clone()).collect()),
+            [] => CurrentWork::None,
+            [only] => CurrentWork::Assigned((*only).clone()),
+            several => CurrentWork::Ambiguous(several.iter().map(|assignment| assignment.path.clone()).collect()),
         }
     }
 }

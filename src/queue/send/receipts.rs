@@ -11,7 +11,7 @@ use super::{Origin, Receipt, Submission};
 use crate::handoff::{Failure, MAX_DRAFT_BYTES, Report, StandardName, header, name};
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
 use crate::queue::mailbox::{
-    Error, LockWait, Locked, Mailbox, Refusal, RefusalCause, Renaming, Result, UnsavedFailure, failed,
+    Error, LockWait, Locked, Mailbox, RefusalCause, RefusedSend, Renaming, Result, UnsavedFailure, failed,
 };
 use crate::store::Folder;
 use crate::store::layout::{self, RECEIPTS};
@@ -75,8 +75,8 @@ pub fn result_of(mailbox: &Mailbox, name: &OsStr) -> Result<Option<Receipt>> {
     let Some(report) = mailbox.store.report_on(&path)? else { return Ok(None) };
     match report.failure {
         Failure::PartlyDelivered => Ok(Some(Receipt { path, partial_failure: Some(report) })),
-        Failure::Undelivered => Err(Refusal { path, report, cause: RefusalCause::Unreachable }.into()),
-        Failure::Invalid | Failure::NotStored => Err(Refusal { path, report, cause: RefusalCause::Invalid }.into()),
+        Failure::Undelivered => Err(RefusedSend { path, report, cause: RefusalCause::Unreachable }.into()),
+        Failure::Invalid | Failure::NotStored => Err(RefusedSend { path, report, cause: RefusalCause::Invalid }.into()),
         Failure::GivenUp | Failure::Cancelled | Failure::Damaged => Ok(None),
     }
 }
@@ -109,7 +109,7 @@ pub(super) fn refuse<T>(locked: &mut Locked, send: &Submission, mut report: Repo
             failed::save(locked, send.name, send.text.get(..limit).unwrap_or(send.text), &report)?
         }
     };
-    Err(Refusal { path, report, cause }.into())
+    Err(RefusedSend { path, report, cause }.into())
 }
 
 /// Saves the failures that are only in memory. Returns whether all are now on the disk.

@@ -14,7 +14,7 @@ use super::rig::{BATCH_LIMIT, HUMAN, MAX_ATTEMPTS, ROLES, Rig, draft, header, re
 use crate::State;
 use crate::queue::work::claim;
 use crate::queue::work::finish::Completion;
-use crate::queue::{CopyId, Sweep, Work, recovery};
+use crate::queue::{CopyId, CurrentWork, Sweep, recovery};
 use crate::service::{Call, Control, MailFilter, Response};
 use crate::store::Folder::{self, Completed, Failed, InProcess, Moved, New};
 use crate::store::memory::Machine;
@@ -235,10 +235,11 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
             let peeked = claim::peek(&rig.swarm, rig.mailbox(role), &reader(role, worker)).unwrap();
             let claimed = rig.claim(role, worker).unwrap();
             for work in [&peeked, &claimed] {
-                let items = if let Work::Assigned(assignment) = work { assignment.items.as_slice() } else { &[] };
+                let items =
+                    if let CurrentWork::Assigned(assignment) = work { assignment.items.as_slice() } else { &[] };
                 assert!(items.iter().map(|item| item.handoff.subject()).eq(&expected), "{work:?}");
             }
-            if let Work::Assigned(assignment) = claimed {
+            if let CurrentWork::Assigned(assignment) = claimed {
                 model.paths.insert(who, assignment.path);
             }
         }

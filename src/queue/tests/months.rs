@@ -9,7 +9,7 @@ use super::rig::{POOL, Rig, TIMEOUT, draft, reader, snapshot};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, send, waiting};
 use crate::daemon::upkeep::ArchiveTimer;
 use crate::queue::work::{archive, claim};
-use crate::queue::{Result, Work};
+use crate::queue::{CurrentWork, Result};
 use crate::service::{Call, Control, MailFilter, Response};
 use crate::store::Folder::{Failed, InProcess, New};
 use crate::store::memory::Machine;
@@ -127,8 +127,8 @@ pub const SCENARIOS: &[Scenario] = &[
 ];
 
 fn claimed(rig: &Rig, role: &str) -> Vec<String> {
-    let subjects = |work: Work| match work {
-        Work::Assigned(work) => work.items.iter().map(|item| item.handoff.subject().to_owned()).collect(),
+    let subjects = |work: CurrentWork| match work {
+        CurrentWork::Assigned(work) => work.items.iter().map(|item| item.handoff.subject().to_owned()).collect(),
         _ => Vec::new(),
     };
     let peeked = subjects(claim::peek(&rig.swarm, rig.mailbox(role), &reader(role, None)).unwrap());

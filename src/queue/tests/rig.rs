@@ -15,8 +15,8 @@ use crate::queue::send::notices::PendingNotices;
 use crate::queue::work::finish::{self, Completion, Ending};
 use crate::queue::work::{claim, moves, pools};
 use crate::queue::{
-    Author, Heartbeat, LockWait, Mailbox, Origin, ProcessKind, Queue, Reader, Receipt, Result, Submission, Swarm, Work,
-    send,
+    Author, CurrentWork, Heartbeat, LockWait, Mailbox, Origin, ProcessKind, Queue, Reader, Receipt, Result, Submission,
+    Swarm, send,
 };
 use crate::service::request::Caller;
 use crate::service::{Call, Control, Request, Response, Service};
@@ -222,7 +222,7 @@ impl Rig {
         self.submit(from, Submission::new(path.file_name().unwrap(), text.as_bytes(), origin, TIMEOUT))
     }
 
-    pub fn claim(&self, name: &str, worker: Option<&str>) -> Result<Work> {
+    pub fn claim(&self, name: &str, worker: Option<&str>) -> Result<CurrentWork> {
         claim::claim(&self.swarm, self.mailbox(name), &reader(name, worker), TIMEOUT)
     }
 

@@ -6,7 +6,7 @@ use rustix::io::Errno;
 
 use super::rig::{Rig, draft, sealed, snapshot, worktree, written};
 use crate::queue::send::unsent;
-use crate::queue::{Error, LockWait, RefusalCause, Result, Submission, Sweep, Work, recovery};
+use crate::queue::{CurrentWork, Error, LockWait, RefusalCause, Result, Submission, Sweep, recovery};
 use crate::store::Folder;
 use crate::store::memory::{Faults, Machine};
 
@@ -105,7 +105,7 @@ fn a_store_that_cannot_be_read_is_an_error_and_never_no_task() {
         rig.send("coder", &draft("QA", 50, "a")).unwrap();
         let command = Rig::on(rig.machine.after_kill());
         command.machine.inject(Faults { fail_at: Some((call, Errno::IO)), ..Faults::default() });
-        assert!(!matches!(command.claim("QA", None), Ok(Work::None)), "call {call}");
+        assert!(!matches!(command.claim("QA", None), Ok(CurrentWork::None)), "call {call}");
     }
 }
 

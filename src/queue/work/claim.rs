@@ -15,8 +15,8 @@ use crate::queue::mailbox::transition::{
     Cause, Mail, Move, duplicate_of, quarantine, quarantine_if_damaged, remove_batch, transition,
 };
 use crate::queue::mailbox::{
-    Assignment, Damaged, Forbidden, InProcess, Index, Item, LockWait, Locked, Locks, Mailbox, Reader, Result, Swarm,
-    Work, pause,
+    Assignment, CurrentWork, Damaged, Forbidden, InProcess, Index, Item, LockWait, Locked, Locks, Mailbox, Reader,
+    Result, Swarm, pause,
 };
 use crate::queue::send::unsent::{self, Unsent};
 use crate::store::{Folder, Store, if_present, layout};
@@ -24,12 +24,12 @@ use crate::swarmforge::{board, helpers, leftovers};
 use crate::sys::files::Writers;
 
 /// Returns the reader's current work, or else claims the next. The claim is durable when this returns.
-pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockWait) -> Result<Work> {
+pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockWait) -> Result<CurrentWork> {
     // One lock covers taking from a pool and claiming. Otherwise the mail could return to its pool in between.
     let locked = &mut lock_and_fetch(swarm, mailbox, reader, lock_wait)?;
     let in_process = locked.repair_in_process(Some(reader))?;
     let current = in_process.work_of(reader);
-    if current != Work::None {
+    if current != CurrentWork::None {
         sync_claims(locked)?;
         return Ok(current);
     }
@@ -37,7 +37,7 @@ pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockW
     let offer = Offer::new(&reader.role, mailbox).select(locked.index(), limit, &HashSet::new())?;
     offer.damaged.iter().try_for_each(|damaged| quarantine(locked, damaged))?;
     if offer.items.is_empty() {
-        return Ok(Work::None);
+        return Ok(CurrentWork::None);
     }
     if locked.roles.policy.has_board && offer.items.iter().any(|item| board::belongs_to_card(&item.handoff)) {
         return Err(Forbidden::NeedsHelper(helpers::NEXT).into());
@@ -51,19 +51,19 @@ pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockW
 }
 
 /// Returns what `claim` would, without the stamps that a claim adds. Nothing is changed.
-pub fn peek(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader) -> io::Result<Work> {
+pub fn peek(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader) -> io::Result<CurrentWork> {
     let current = mailbox.index()?.in_process(Some(reader))?.work_of(reader);
-    if current != Work::None {
+    if current != CurrentWork::None {
         return Ok(current);
     }
     let offers = offers(swarm, mailbox, &reader.role)?;
     let next = most_urgent(&offers, claim_limit(mailbox, &reader.role));
-    let Some(first) = next.first().map(|(_, item)| layout::file_name(&item.path)) else { return Ok(Work::None) };
+    let Some(first) = next.first().map(|(_, item)| layout::file_name(&item.path)) else { return Ok(CurrentWork::None) };
     let dir = dir_for_claim(mailbox, &reader.role)?;
     let claimed = |item: &Item| Item { path: dir.join(layout::file_name(&item.path)), handoff: item.handoff.clone() };
     let items = next.iter().map(|(_, item)| claimed(item)).collect();
     let path = if dir == Folder::InProcess.path() { dir.join(first) } else { dir };
-    Ok(Work::Assigned(Assignment { reader: reader.clone(), path, items }))
+    Ok(CurrentWork::Assigned(Assignment { reader: reader.clone(), path, items }))
 }
 
 /// Counts how many idle readers of `role` could each claim something.
@@ -117,7 +117,7 @@ fn dir_for_claim(mailbox: &Mailbox, role: &RoleName) -> io::Result<PathBuf> {
 fn lock_and_fetch<'a>(swarm: &'a Swarm, home: &'a Mailbox, reader: &'a Reader, wait: LockWait) -> Result<Locked<'a>> {
     // The loop repeats only when another member took the mail first.
     while swarm.pools_of(&reader.role).next().is_some() {
-        if home.lock(wait)?.repair_in_process(Some(reader))?.work_of(reader) != Work::None {
+        if home.lock(wait)?.repair_in_process(Some(reader))?.work_of(reader) != CurrentWork::None {
             break;
         }
         let offers = offers(swarm, home, &reader.role)?;

@@ -11,7 +11,7 @@ use crate::handoff::{Failure, Handoff, Remark, Report, header};
 use crate::queue::follow::lookup;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, restamp, transition};
 use crate::queue::mailbox::{
-    Assignment, Error, Forbidden, LockWait, Locked, Mailbox, NoMatch, Reader, Result, Work, failed,
+    Assignment, CurrentWork, Error, Forbidden, LockWait, Locked, Mailbox, NoMatch, Reader, Result, failed,
 };
 use crate::store::{Folder, layout};
 use crate::swarmforge::{board, helpers};
@@ -49,9 +49,9 @@ pub fn finish(
 ) -> Result<Completion> {
     let locked = &mut mailbox.lock(lock_wait)?;
     let current = match locked.repair_in_process(Some(reader))?.work_of(reader) {
-        Work::Assigned(current) => current,
-        Work::Ambiguous(paths) => return Ok(Completion::Ambiguous(paths)),
-        Work::None => return Ok(Completion::NothingInProcess),
+        CurrentWork::Assigned(current) => current,
+        CurrentWork::Ambiguous(paths) => return Ok(Completion::Ambiguous(paths)),
+        CurrentWork::None => return Ok(Completion::NothingInProcess),
     };
     if let Some(wanted) = only
         && !is_id_of(mailbox, &current, wanted)?

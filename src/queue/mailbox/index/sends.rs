@@ -34,7 +34,7 @@ impl SendSummary {
     }
 }
 
-struct SentFile {
+struct IndexedSend {
     path: PathBuf,
     /// The file's headers, once they have been read.
     summary: Option<Arc<SendSummary>>,
@@ -42,7 +42,7 @@ struct SentFile {
 
 /// The latest sends of each sender, in sending order. Notices are left out, since no agent wrote them.
 #[derive(Default)]
-pub(super) struct RecentSends(HashMap<String, BTreeMap<Vec<u8>, SentFile>>);
+pub(super) struct RecentSends(HashMap<String, BTreeMap<Vec<u8>, IndexedSend>>);
 
 impl RecentSends {
     fn add(&mut self, dir: &Path, name: &OsStr) {
@@ -52,7 +52,7 @@ impl RecentSends {
         let Some(sender) = name::sender_in(name) else { return };
         let sends = self.0.entry(sender.to_owned()).or_default();
         let key = name::without_priority(name).to_vec();
-        sends.entry(key).or_insert_with(|| SentFile { path: dir.join(name), summary: None });
+        sends.entry(key).or_insert_with(|| IndexedSend { path: dir.join(name), summary: None });
         if sends.len() > MAX_RECENT_SENDS {
             sends.pop_first();
         }
@@ -61,7 +61,7 @@ impl RecentSends {
     fn latest(&mut self, store: &Store, sender: &RoleName, limit: usize) -> io::Result<Vec<Arc<SendSummary>>> {
         let Some(own) = self.0.get_mut(sender.as_str()) else { return Ok(Vec::new()) };
         let mut recent = Vec::new();
-        for SentFile { path, summary } in own.values_mut().rev().take(limit) {
+        for IndexedSend { path, summary } in own.values_mut().rev().take(limit) {
             if summary.is_none() {
                 *summary = store.read_headers(path)?.map(|headers| Arc::new(SendSummary::of(&headers)));
             }
@@ -119,7 +119,7 @@ impl Index {
         const MAX_DAYS: usize = 7;
         let days = self.store.archived_days()?;
         // Drop the cache if one of its days has been deleted.
-        let has_day = |send: &SentFile| days.contains(layout::parent(&send.path));
+        let has_day = |send: &IndexedSend| days.contains(layout::parent(&send.path));
         self.cache.archived_sends.take_if(|sends| !sends.0.values().flat_map(BTreeMap::values).all(has_day));
         if self.cache.archived_sends.is_none() {
             let mut sends = RecentSends::default();
