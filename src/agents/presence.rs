@@ -1,4 +1,4 @@
-//! The files that are kept for each role's agent: what its hooks last reported, its wake file, and the lock of `run`.
+//! Per-role files that track an agent: the state its hooks last reported, its wake file, and the `run` command's lock.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -22,7 +22,7 @@ pub enum Activity {
     Working,
     #[default]
     Idle,
-    /// A dialog is open.
+    /// The agent is showing a dialog, and waits for the user to answer.
     Asking,
     Gone,
 }
@@ -37,7 +37,7 @@ impl fmt::Display for Activity {
 pub struct ReportedPane {
     pub id: String,
     pub socket: Option<PathBuf>,
-    /// When the pane was reported. A tmux server that started later reuses the same ids for other panes.
+    /// When the hook reported the pane. Used to detect a restarted tmux server, which reuses pane ids.
     pub at: Timestamp,
 }
 
@@ -48,22 +48,22 @@ pub struct Presence {
     pub program: String,
     pub session: Option<String>,
     pub activity: Activity,
-    /// When the activity began.
+    /// When the agent entered its current `activity`.
     pub since: Timestamp,
     pub pane: Option<ReportedPane>,
-    /// Whether `run` started the agent for one task. Such an agent is neither woken nor shown in `status`.
+    /// Whether `handoff-fs run` started the agent for one task. Such an agent is not woken or shown in `status`.
     pub is_under_run: bool,
-    /// The hashes of the urgent mail and the cancellations that the session has been given.
+    /// Path hashes of the urgent mail and cancellations already shown to this session, to avoid repeats.
     pub given: Vec<u64>,
-    /// The fingerprint of the agent's pending work, and how often the agent has tried to stop with that work undone.
+    /// A hash of the agent's pending work, and how many times the agent has tried to stop without finishing it.
     pub stops: Option<(u64, u32)>,
 }
 
 impl Presence {
-    /// How often an agent is kept from stopping while its pending work stays the same.
+    /// How many times the stop hook sends an agent back to the same unfinished work before letting it stop.
     pub const MAX_REMINDERS: u32 = 3;
 
-    /// Returns the record of the role's interactive session, if it has had one.
+    /// Loads what hooks last reported of the role's interactive session. Returns `None` if there was none.
     pub fn of(checkout: &Checkout, role: &RoleName) -> Option<Self> {
         Self::read(checkout, role).filter(|presence| !presence.is_under_run)
     }
@@ -76,17 +76,17 @@ impl Presence {
         if self.activity == Activity::Gone { None } else { Program::named(&self.program).ok()?.native_wake }
     }
 
-    /// Returns whether the agent can be woken without the tmux session that `roles.tsv` names.
+    /// Returns whether the agent can be woken by its program's built-in method, or in a pane that a hook reported.
     pub fn is_reachable(&self) -> bool {
         self.native_wake().is_some() || self.pane.is_some()
     }
 
-    /// Returns the fingerprint of the pending work that the agent left undone despite all reminders.
+    /// Returns a hash of the agent's pending work if the agent has ignored every reminder to finish it.
     pub fn ignored_work(&self) -> Option<u64> {
         self.stops.filter(|&(_, count)| count > Self::MAX_REMINDERS).map(|(pending, _)| pending)
     }
 
-    /// Changes the record under a lock, since an agent's tools and their hooks run in parallel.
+    /// Applies `change` to the role's saved `Presence` under a file lock, since hooks can run in parallel.
     pub fn update<T>(checkout: &Checkout, role: &RoleName, change: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
         let dir = File::open(checkout.make_agents_dir()?)?;
         while flock(&dir, FlockOperation::NonBlockingLockExclusive) == Err(rustix::io::Errno::WOULDBLOCK) {
@@ -116,13 +116,13 @@ fn file(checkout: &Checkout, role: &RoleName, extension: &str) -> PathBuf {
     checkout.agents_dir().join(format!("{role}.{extension}"))
 }
 
-/// Takes the lock that allows one `run` for each role. Returns `None` if another `run` holds it.
+/// Locks the role so that only one `handoff-fs run` serves it. Returns `None` if another holds the lock.
 pub fn lock_for_run(checkout: &Checkout, role: &RoleName) -> io::Result<Option<ProcessLock>> {
     checkout.make_agents_dir()?;
     ProcessLock::take(&file(checkout, role, "run"))
 }
 
-/// Returns whether a `run` has locked the role. `run` itself must not call this: closing the file drops its lock.
+/// Returns whether `handoff-fs run` has locked the role. Calling this from that process would release the lock.
 pub fn is_served_by_run(checkout: &Checkout, role: &RoleName) -> bool {
     ProcessLock::is_held(&file(checkout, role, "run"))
 }

@@ -1,6 +1,6 @@
-//! Everything that differs between the agent programs. To support another, add a row to `PROGRAMS`.
+//! Describes each supported agent program, such as Claude Code or Codex. To add one, extend `PROGRAMS`.
 
-/// The meaning of a hook's event, for which each program has its own name.
+/// The kind of event that triggers a hook. Each agent program has its own names for these events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EventKind {
     SessionStart,
@@ -15,22 +15,22 @@ pub enum EventKind {
     WakeFileChanged,
 }
 
-/// The JSON layout of hooks in a program's settings, and of their replies.
+/// The JSON layout that an agent program uses for hook settings and hook replies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HookFormat {
     Grouped { timeout_units_per_second: u32 },
     Flat,
 }
 
-/// Which copy of the settings file a worktree reads.
+/// Where an agent program looks for its settings file when it runs in a git worktree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SettingsLocation {
     Worktree,
-    /// The main checkout's copy, but only if the worktree has the file's directory too.
+    /// The program reads the main checkout's file, but only if the worktree also has the settings directory.
     MainCheckout,
 }
 
-/// How an idle session is woken without typing.
+/// An agent program's built-in way to wake an idle session, which avoids typing into its terminal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NativeWake {
     WatchedFile,
@@ -46,19 +46,19 @@ pub struct Program {
     pub hook_format: HookFormat,
     pub allows_comments: bool,
     pub events: &'static [(&'static str, EventKind)],
-    /// An environment variable which shows that a different program is running these hooks.
+    /// Hooks do nothing if this environment variable is set: it means another agent program is running them.
     pub skip_hooks_if_set: Option<&'static str>,
-    /// Whether a hook has the environment of its own session, and so knows its tmux pane.
+    /// Whether hooks inherit their own session's environment, so that `TMUX_PANE` names the right pane.
     pub hooks_know_their_pane: bool,
     pub native_wake: Option<NativeWake>,
-    /// What the person has to do before the hooks run.
+    /// Instructions that tell the user how to approve the hooks in the agent program.
     pub approval_steps: &'static str,
-    /// The command with which `run` starts the program. It reads one task from standard input.
+    /// The command line that `handoff-fs run` uses to start the program, which reads one task from stdin.
     pub headless_command: &'static [&'static str],
     pub headless_permissions: &'static str,
-    /// Questions that the program's dialogs ask. A model may write the same words.
+    /// Questions that suggest a dialog is on screen. They are not proof, as a model may write the same words.
     pub dialog_questions: &'static [&'static str],
-    /// Phrases that appear only in the program's dialogs.
+    /// Phrases that prove a dialog is on screen, since the program shows them nowhere else.
     pub dialog_marks: &'static [&'static str],
     /// Hints that the program shows in an empty input line.
     pub placeholders: &'static [&'static str],
@@ -122,12 +122,12 @@ const PROGRAMS: [Program; 4] = [
             ("SessionEnd", EventKind::SessionEnd),
         ],
         skip_hooks_if_set: None,
-        // All Codex sessions share one server, which has the environment of the first session.
+        // Codex hooks cannot trust `TMUX_PANE`: all sessions share one server, with the first session's environment.
         hooks_know_their_pane: false,
         native_wake: Some(NativeWake::CodexQueue),
         approval_steps: "Start `codex` once, trust the repository and review the hooks; until then it skips them. \
                      Give each session a first prompt, since no hook runs before that.",
-        // With only one of the two directories, `git commit` fails in a linked worktree.
+        // Let the sandbox write to both the common and the per-worktree git directory: `git commit` needs both.
         headless_command: &[
             "sh",
             "-c",

@@ -1,4 +1,4 @@
-//! The instructions for a role's agent, as `prompt`, the hooks and `run` give them.
+//! Builds the instructions that tell an agent how to use its mailbox, for hooks and the `prompt` and `run` commands.
 
 use std::fs::File;
 use std::io::Read;
@@ -16,9 +16,9 @@ use crate::sys::text::{printable_path, without_bom};
 const MAX_PROMPT_KIB: u64 = 256;
 
 pub enum Audience {
-    /// An agent that stays, and takes one task after another.
+    /// An interactive agent, which takes one task after another.
     Session,
-    /// An agent that is started for the task that follows the instructions.
+    /// An agent that `handoff-fs run` starts for a single task.
     OneTask,
 }
 
@@ -80,7 +80,7 @@ pub fn current_executable() -> Result<PathBuf> {
     std::env::current_exe().context("cannot find this program's own path")
 }
 
-/// Reads the project's own prompt for the role. A pool's member that has none gets the pool's.
+/// Reads `swarmforge/roles/ROLE.prompt`. A pool member with no such file falls back to its pool's file.
 fn role_prompt(project: &Project, role: &Role) -> Result<Option<String>> {
     let names = std::iter::once(&role.name).chain(project.pools_of(&role.name));
     for (dir, name) in names.flat_map(|name| [(&project.checkout.root, name), (&role.worktree, name)]) {

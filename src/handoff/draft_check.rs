@@ -1,4 +1,4 @@
-//! Splitting a draft into headers and a body as it is written, and checking each header.
+//! Parses a draft incrementally into headers and a body, and validates each header.
 
 use super::message::value_of;
 use super::{
@@ -6,13 +6,13 @@ use super::{
 };
 use crate::sys::text::{printable, quoted, without_bom};
 
-/// More than any valid draft needs. Parsing stops at this many headers and problems.
+/// Parsing stops once headers and errors add up to this number, which no valid draft reaches.
 const MAX_HEADERS_AND_PROBLEMS: usize = 40;
 
 #[derive(Debug)]
 pub(super) struct HeaderLine {
     pub line: usize,
-    /// In lower case.
+    /// The header's name, in lower case.
     pub name: String,
     pub value: String,
 }
@@ -20,7 +20,7 @@ pub(super) struct HeaderLine {
 #[derive(Debug, Default)]
 pub(super) struct DraftParser {
     pub fields: Vec<HeaderLine>,
-    /// Each problem with its line number.
+    /// The syntax errors so far, each with its line number.
     pub problems: Vec<(usize, String)>,
     pub body_offset: Option<usize>,
     offset: usize,
@@ -41,7 +41,7 @@ impl DraftParser {
             let line = String::from_utf8_lossy(raw);
             if line.as_bytes() != raw {
                 self.add_problem(format!("{} is not UTF-8; save the draft as UTF-8", quoted(line.trim_end())));
-                // A NUL suggests UTF-16, where every line would get this same error.
+                // Stop parsing at a NUL byte: it suggests UTF-16, where every line would repeat this error.
                 self.has_stopped = raw.contains(&0);
             }
             if self.body_offset.is_none() && !self.has_stopped {
@@ -99,7 +99,7 @@ impl DraftParser {
         rules.kinds.find(&self.field(header::TYPE)?.value)
     }
 
-    /// Whether `name` is an optional header, and cannot turn out to be one that the draft's type defines.
+    /// Returns whether `name` is a standard optional header that the draft's type does not redefine.
     pub fn is_optional(&self, name: &str, rules: &Rules) -> bool {
         let is_own = match self.kind(rules) {
             Some(kind) => kind.has_header(name),
@@ -121,16 +121,16 @@ impl DraftParser {
     }
 }
 
-/// The validated values of the headers that a draft has so far.
+/// The result of validating a draft's headers: their parsed values, and any errors.
 #[derive(Default)]
 pub(super) struct CheckedHeaders {
-    /// In line order.
+    /// The error messages, sorted by line number.
     pub problems: Vec<String>,
     from: Option<RoleName>,
     to: Option<Vec<RoleName>>,
     priority: Option<Priority>,
     own_headers: Vec<(String, String)>,
-    /// The mail that `re` names.
+    /// The handoff that this draft answers, named by its `re` header.
     question: Option<Handoff>,
     chain_length: Option<u32>,
 }
@@ -160,7 +160,7 @@ impl CheckedHeaders {
         checked
     }
 
-    /// Takes what the draft leaves out from the mail that it answers, or from the settings.
+    /// Fills in a missing `priority`, `to` or `task` from the handoff being answered, or from the settings.
     fn fill_in_defaults(&mut self, lines: &DraftParser, rules: &Rules) {
         self.priority = self.priority.or(self.question.as_ref().map(Handoff::priority)).or(rules.default_priority);
         let Some(question) = &self.question else { return };
@@ -183,7 +183,7 @@ impl CheckedHeaders {
         }
     }
 
-    /// The required headers that are neither given nor filled in.
+    /// Returns the required headers that the draft omits and no default supplies.
     pub fn missing<'a>(&self, lines: &DraftParser, rules: &Rules<'a>) -> Vec<&'a str> {
         let mut missing = lines.missing(rules);
         if self.question.is_some() {
@@ -228,7 +228,7 @@ impl CheckedHeaders {
     fn optional_value(&mut self, name: &str, value: &str, rules: &Rules) -> Result<Option<String>, String> {
         match name {
             header::RE => {
-                // `re` is looked up in the sender's mail, so it cannot be resolved until `from` is known.
+                // Look up the handoff being answered in the sender's mail. This has to wait until `from` is known.
                 self.question = self.from.as_ref().map(|from| (rules.find_question)(from, value)).transpose()?;
                 Ok(self.question.as_ref().map(|question| printable(question.id())))
             }
@@ -253,7 +253,7 @@ impl CheckedHeaders {
         let is_for_human = draft.recipients().iter().all(|role| Some(role) == rules.human);
         let handoff = &mut draft.handoff;
         if kind.name == GIT_HANDOFF {
-            // SwarmForge repeats the sender as `role`.
+            // Copy the sender into a `role` header, as SwarmForge's own git handoffs do.
             handoff.set_or_remove(header::ROLE, self.from.as_ref());
         }
         for name in &kind.headers {

@@ -1,4 +1,4 @@
-//! Deciding what a text in the outbox is: a valid draft, a sealed handoff, or an error.
+//! Classifies text written to the outbox as a valid draft, a complete handoff with an id, or an error.
 
 use super::draft_check::{CheckedHeaders, DraftParser};
 use super::{
@@ -11,9 +11,9 @@ use crate::sys::text::{bytes_without_bom, without_bom};
 pub enum Verdict {
     Draft(Draft),
     Finished(Sealed),
-    /// A sealed handoff that SwarmForge's daemon will check.
+    /// A handoff from another tool, left for SwarmForge's daemon to validate.
     Foreign,
-    /// Nothing but white space.
+    /// The text is empty or only whitespace.
     Empty(Report),
     /// Valid so far, but a required header is missing.
     Unfinished(Report),
@@ -22,7 +22,7 @@ pub enum Verdict {
 }
 
 impl Verdict {
-    /// The commit that a valid text names.
+    /// Returns the `commit` header of a valid draft or handoff.
     pub fn commit(&self) -> Option<&str> {
         match self {
             Self::Draft(draft) => draft.handoff.get(header::COMMIT),
@@ -32,7 +32,7 @@ impl Verdict {
     }
 }
 
-/// Judges a whole text, of which `limit` bytes are allowed.
+/// Validates a complete draft or handoff against `rules`. Text over `limit` bytes is rejected.
 pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
     let mut lines = DraftParser::default();
     let report = |lines: &DraftParser, problems: Vec<String>| {
@@ -71,7 +71,7 @@ pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
     verdict(report(&lines, checked.problems.into_iter().chain(missing).collect()))
 }
 
-/// The required headers that a draft lacks. Unlike `judge`, this never asks git.
+/// Returns the required headers that a draft lacks, without running git.
 pub fn missing_headers<'a>(text: &[u8], rules: &Rules<'a>) -> Vec<&'a str> {
     let mut lines = DraftParser::default();
     lines.read(text, rules);
@@ -86,14 +86,14 @@ pub fn is_draft_of_type(text: &[u8], kind: &str) -> bool {
     !is_sealed_by_another(text.as_bytes()) && named.is_some_and(|(_, value)| value.trim().eq_ignore_ascii_case(kind))
 }
 
-/// The type that the writer named, or else seems to mean.
+/// Guesses the draft's intended type from its headers, among the types that the sender may use.
 fn likely_kind<'a>(lines: &DraftParser, rules: &Rules<'a>) -> Option<&'a Kind> {
     let sendable = |kind: &&Kind| rules.local_roles.iter().any(|role| kind.may_be_sent_by(role));
     let by_headers = rules.kinds.iter().filter(|kind| kind.headers.iter().any(|name| lines.field(name).is_some()));
     lines.kind(rules).into_iter().chain(by_headers).chain(rules.kinds.iter()).find(sendable)
 }
 
-/// Finds a bad line while a text is still being written, because shells ignore an error from `close`.
+/// Validates a draft while it is being written, so that `write` can fail. Shells ignore errors from `close`.
 #[derive(Debug, Default)]
 pub struct EarlyCheck {
     lines: DraftParser,
@@ -101,7 +101,7 @@ pub struct EarlyCheck {
 }
 
 impl EarlyCheck {
-    /// Whether `text` is invalid whatever may follow it. Each call's `text` must extend that of the previous call.
+    /// Returns whether the partial `text` is already certain to be invalid. Pass all text so far on each call.
     pub fn is_already_invalid(&mut self, text: &[u8], rules: &Rules) -> bool {
         if rules.skip_sealed_checks && is_sealed_by_another(text) {
             return false;

@@ -1,4 +1,4 @@
-//! Message types. The built-in ones are data, like those that a project configures.
+//! Defines message types: the built-in `note` and `git_handoff`, and those that a project configures.
 
 use super::message::value_of;
 use super::{Handoff, Notify, RoleName, header};
@@ -16,7 +16,7 @@ pub struct Kind {
     pub headers: Vec<String>,
     /// The roles that may send this type. `None` allows every role.
     pub senders: Option<Vec<RoleName>>,
-    /// The template of the body, which `fill_in` is known to accept.
+    /// The body's template, with `{header}` placeholders. It has already been validated.
     body: String,
 }
 
@@ -34,7 +34,7 @@ impl Kind {
         [GIT_HANDOFF, NOTE].contains(&self.name.as_str())
     }
 
-    /// Requires one more header. Until a body is set, the body lists each header with its value.
+    /// Adds a required header to this type, and a `name: {name}` line to its default body template.
     pub fn require(&mut self, name: &str) -> Result<(), String> {
         let name = checked_name("header", name)?;
         if self.is_built_in() {
@@ -66,7 +66,7 @@ impl Kind {
         self.fill_in(&self.body, headers).unwrap_or_default()
     }
 
-    /// Fills in a template in one pass, so a value is never searched for placeholders.
+    /// Replaces each `{name}` in `template` with that header's value. Braces inside values are not expanded.
     fn fill_in(&self, template: &str, headers: &[(String, String)]) -> Result<String, String> {
         let known: Vec<&str> = self.headers.iter().map(String::as_str).chain(header::COMMON).collect();
         let mut body = String::new();
@@ -116,7 +116,7 @@ fn checked_name(what: &str, name: &str) -> Result<String, String> {
     Err(format!("{name} is no {what} name: use up to 32 letters, digits, `_` and `-`, starting with a letter"))
 }
 
-/// Every type that a project knows.
+/// All of a project's message types, both built-in and configured.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kinds(Vec<Kind>);
 
@@ -134,7 +134,7 @@ impl Kinds {
         self.iter().find(|kind| kind.name.eq_ignore_ascii_case(name))
     }
 
-    /// Returns an optional header, unless the handoff's type has its own header of that name.
+    /// Returns the value of an optional header such as `re`, or `None` if the handoff's type redefines that name.
     fn optional_header<'a>(&self, handoff: &'a Handoff, name: &str) -> Option<&'a str> {
         let value = handoff.get(name)?;
         if self.find(handoff.kind()).is_some_and(|kind| kind.has_header(name)) { None } else { Some(value) }
@@ -154,7 +154,7 @@ impl Kinds {
         if handoff.is_notice() { Notify::None } else { asked.unwrap_or_default() }
     }
 
-    /// Whether a `git_handoff` tells its reader to run SwarmForge's script.
+    /// Returns whether the `git_handoff` body template mentions SwarmForge's `merge_and_process.sh`.
     pub fn mention_merge_script(&self) -> bool {
         self.find(GIT_HANDOFF).is_some_and(|kind| kind.body.contains("merge_and_process.sh"))
     }

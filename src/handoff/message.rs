@@ -1,4 +1,4 @@
-//! A stored handoff: headers in any order, a blank line, a body.
+//! Parses and renders a handoff file: `name: value` headers in any order, a blank line, and a body.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -47,10 +47,10 @@ pub mod header {
     pub const HOLDER: &str = "relay.holder";
     pub const RELAYED_TO: &str = "relay.to";
 
-    /// The headers that a draft may add, unless its type has its own use for the name.
+    /// The optional headers of any draft. A message type may define its own header with one of these names.
     pub const OPTIONAL: [&str; 4] = [TASK, RE, URGENT, NOTIFY];
 
-    /// The headers that a draft of any type needs, unless they are implied.
+    /// The headers that every draft needs, unless a default supplies the value.
     pub const COMMON: [&str; 4] = [TYPE, TO, PRIORITY, FROM];
 
     /// Whether only handoff-fs may write this header.
@@ -69,7 +69,7 @@ impl Handoff {
     /// Parses a stored file. The error says why the file is not a handoff.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let handoff = Self::parse_loosely(bytes)?;
-        // SwarmForge's dashboard sends under a name in parentheses, and its Retry note has no id.
+        // Allow a missing id only from SwarmForge's dashboard, whose sender name is in parentheses.
         let may_lack = |name: &str| name == header::ID && handoff.sender().starts_with('(');
         let required = [header::ID, header::FROM, header::TYPE];
         match required.iter().find(|name| handoff.get(name).is_none() && !may_lack(name)) {
@@ -100,7 +100,7 @@ impl Handoff {
         Ok(Self { headers, body: body.to_owned() })
     }
 
-    /// The length of the headers and the blank line after them, if `bytes` reaches that far.
+    /// Returns the byte length of the headers and the blank line after them, or `None` without a blank line.
     pub fn head_len(bytes: &[u8]) -> Option<usize> {
         let mut len = 0;
         bytes.split_inclusive(|&byte| byte == b'\n').find_map(|line| {
@@ -174,7 +174,7 @@ impl Handoff {
             header::PRIORITY => original_priority(self) == original_priority(earlier),
             _ => name.contains('.') || self.get(name) == earlier.get(name),
         };
-        // A notice is regenerated on each try, but its id already identifies what it reports.
+        // Skip the content check for two notices: their text may differ between tries, and the id identifies them.
         let are_notices = self.is_notice() && earlier.is_notice();
         are_notices || self.body == earlier.body && self.headers.iter().all(|(name, _)| is_same(name))
     }
@@ -183,17 +183,17 @@ impl Handoff {
         self.get(header::NOTICE_STATE).is_some()
     }
 
-    /// How many handoffs led to this one, itself included. Only counted when `tasks.max_hops` is set.
+    /// Returns the number of handoffs in the chain that ends with this one. Tracked only if `tasks.max_hops` is set.
     pub fn chain_length(&self) -> u32 {
         self.parsed(header::CHAIN_LENGTH).unwrap_or(1)
     }
 
-    /// The role that this copy was first delivered to: `holder`, unless the copy has been moved.
+    /// Returns the role that first received this copy. That is the current `holder`, unless the copy was moved.
     pub fn first_holder<'a>(&'a self, holder: &'a RoleName) -> &'a str {
         self.get(header::MOVED_FROM).unwrap_or(holder.as_str())
     }
 
-    /// The pool that this copy was taken from or, in `inbox/moved/`, returned to.
+    /// Returns the pool involved in this copy's last move, if it moved between a pool and one of its members.
     pub fn pool(&self) -> Option<RoleName> {
         self.parsed(header::POOL)
     }
@@ -210,19 +210,19 @@ impl Handoff {
         self.parsed(header::MOVE_COUNT).unwrap_or(0)
     }
 
-    /// Whether an answer written at `time` still counts. A retry invalidates earlier answers.
+    /// Returns whether an answer written at `time` is still valid. Retrying a handoff invalidates earlier answers.
     pub fn counts_answer_at(&self, time: Option<Timestamp>) -> bool {
         self.time(header::RETRIED_AT) <= time
     }
 
-    /// Like `counts_answer_at`, but also ignores answers from an attempt that was put back.
+    /// Returns whether an answer written at `time` belongs to the current attempt at this handoff.
     pub fn counts_answer_in_this_attempt(&self, time: Option<Timestamp>) -> bool {
         let is_of_this_attempt =
             self.attempts() == 0 || self.time(header::DEQUEUED_AT).is_some_and(|claim| Some(claim) <= time);
         is_of_this_attempt && self.counts_answer_at(time)
     }
 
-    /// A few words that tell this handoff from others.
+    /// Returns a short label for the handoff: its `task` header, else its `message`, else its type.
     pub fn subject(&self) -> &str {
         self.get(header::TASK).or(self.get(header::MESSAGE)).unwrap_or(self.kind())
     }
@@ -235,7 +235,7 @@ impl Handoff {
         self.get(name)?.parse().ok()
     }
 
-    /// Moves the header to the end, with a new value.
+    /// Sets a header, removing any old value and placing the header last.
     pub(super) fn set(&mut self, name: &str, value: impl ToString) {
         self.set_or_remove(name, Some(value));
     }

@@ -1,4 +1,4 @@
-//! The formats: drafts, stored handoffs, their names and error reports. Nothing here does I/O.
+//! Parses, validates and renders drafts, handoffs, their file names and error reports. Nothing here does I/O.
 
 mod draft_check;
 mod judge;
@@ -29,8 +29,8 @@ pub use self::rules::{CommitRef, MAX_VALUE_CHARS, ProposedSend, Rules, SWARMFORG
 pub use self::sealed::{Draft, NoticeOutcome, Sealed, is_finished, is_sealed_by_another};
 pub use self::values::{Notify, Priority, Remark, RoleName, WorkerName};
 
-/// The size limit of a draft.
+/// The largest draft that can be sent: 1 MiB.
 pub const MAX_DRAFT_BYTES: usize = 1 << 20;
 
-/// The size limit of a stored handoff: a draft, with room for what sealing adds.
+/// The size limit of a stored handoff, which leaves room for the headers and text added to a draft.
 pub const MAX_STORED_BYTES: usize = 2 * MAX_DRAFT_BYTES;

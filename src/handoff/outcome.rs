@@ -27,7 +27,7 @@ pub enum State {
 }
 
 impl State {
-    /// Whether the handoff is still waiting or in process, so a waiting sender keeps waiting.
+    /// Returns whether the handoff is unfinished: still waiting or in process.
     pub fn is_open(self) -> bool {
         matches!(self, Self::Waiting | Self::Working)
     }
@@ -39,7 +39,7 @@ impl State {
 
 impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // A formatter is a serializer, so these are the words of the JSON.
+        // Print through serde, so that the text matches the state's name in JSON.
         self.serialize(f)
     }
 }

@@ -1,4 +1,4 @@
-//! Mail between machines: the stamps on both copies, and the status that the receiving machine reports back.
+//! Tracks a handoff relayed to another machine: its relay headers, and the status that the receiver reports back.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ pub struct RemoteStatus {
     pub id: String,
     /// The address that the handoff was relayed to.
     pub address: RoleName,
-    /// The current holder: the address, a member of that pool, or the role that the handoff was moved to.
+    /// The role or pool that holds the handoff now. It differs from `address` after a pool claim or a move.
     pub holder: RoleName,
     /// When this status was read, by the receiving machine's clock.
     pub seen_at: Timestamp,
@@ -35,12 +35,12 @@ pub enum RemoteState {
 }
 
 impl RemoteState {
-    /// The `.error` for mail that the other machine does not have.
+    /// Builds the `.error` report for a relayed handoff that the receiving machine does not have.
     pub fn bounce_report(reason: &str) -> Report {
         Report::new(Failure::GivenUp, vec![sanitized(reason)])
     }
 
-    /// The `.error` for the copy on the sender's machine.
+    /// Returns the `.error` report for the sender's copy, if the handoff failed on the receiving machine.
     pub fn report(&self) -> Option<Report> {
         let Self::Failed { reason, is_cancelled } = self else { return None };
         let failure = if *is_cancelled { Failure::Cancelled } else { Failure::GivenUp };
@@ -48,7 +48,7 @@ impl RemoteState {
     }
 }
 
-/// The stamps that a copy has got since it arrived.
+/// The progress headers of a relayed handoff (worker, attempts, result and times), as reported to its sender.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
     worker: Option<WorkerName>,
@@ -60,18 +60,18 @@ pub struct Claim {
     completed_at: Option<Timestamp>,
 }
 
-/// Another machine's text must not add a header, nor outgrow the room that a stored handoff has.
+/// Escapes and truncates text from another machine, so that it cannot inject a header or exceed the size limit.
 fn sanitized(text: &str) -> String {
     truncated(&printable(text), Remark::MAX_BYTES)
 }
 
 impl Handoff {
-    /// When a relay first offered this handoff to the server. From then on, the other machine may have it.
+    /// Returns when this handoff was first sent to the relay server. From then on, the other machine may have it.
     pub fn relayed_at(&self) -> Option<Timestamp> {
         self.time(header::LEFT_AT)
     }
 
-    /// The `seen_at` of the last `RemoteStatus` that changed this copy.
+    /// Returns the time of the last status from the receiving machine that changed this copy.
     pub fn remote_status_at(&self) -> Option<Timestamp> {
         self.time(header::HEARD_AT)
     }
@@ -102,12 +102,12 @@ impl Handoff {
         self.set(header::LEFT_AT, stamp(now));
     }
 
-    /// Clears the relay stamps of mail that the other machine does not have, so that it can be retried here.
+    /// Clears the `relay.*` progress headers of a handoff that the other machine lacks, so it can be retried here.
     pub fn mark_bounced(&mut self) {
         self.remove(&[header::LEFT_AT, header::HEARD_AT, header::HOLDER]);
     }
 
-    /// Whether `mark_remote_status` would change nothing but the `relay.heard` time.
+    /// Returns whether this copy's headers already reflect `status`, apart from the time of the report.
     pub fn matches_remote_status(&self, status: &RemoteStatus) -> bool {
         let holder = self.holder_elsewhere().unwrap_or(status.address.as_str());
         self.remote_status_at().is_some() && self.claim() == status.claim && holder == status.holder.as_str()
@@ -126,7 +126,7 @@ impl Handoff {
         self.set_or_remove(header::RESULT, claim.result.as_deref().map(sanitized));
     }
 
-    /// Makes the copy that `address` gets of mail from another machine, dropping the stamps that the mail came with.
+    /// Returns the local copy of a relayed handoff for `address`, without the sending machine's progress headers.
     pub fn relayed_copy(&self, address: &RoleName, now: Timestamp) -> Self {
         let mut copy = self.copy_for(address, now);
         copy.clear_claim();

@@ -1,4 +1,4 @@
-//! The `.error` file that lies beside everything in `failed/`.
+//! Reads and writes the `.error` report that explains why a file is in `failed/`.
 
 use std::ffi::OsStr;
 use std::fmt::Display;
@@ -25,7 +25,7 @@ pub enum Failure {
     Undelivered,
     PartlyDelivered,
     GivenUp,
-    /// A person has cancelled the work, or has dismissed its failure.
+    /// The user cancelled the task, or dismissed its failure.
     Cancelled,
     Damaged,
 }
@@ -43,7 +43,7 @@ impl Failure {
         }
     }
 
-    /// Whether the file was on its way out, rather than received.
+    /// Returns whether the failure happened while sending a handoff, rather than after receiving it.
     pub fn is_send_failure(self) -> bool {
         !matches!(self, Self::GivenUp | Self::Cancelled | Self::Damaged)
     }
@@ -71,7 +71,7 @@ impl Report {
         Self { failure, problems, advice: advice.map(str::to_owned) }
     }
 
-    /// The report for work that a plain `mv` takes from `path` to `failed/`.
+    /// Builds the report for a task that was given up by moving it from `path` to `failed/` with `mv`.
     pub fn for_plain_move(path: &Path, now: Timestamp) -> Self {
         Self::new(Failure::GivenUp, vec![format!("{}{GIVEN_UP_AT}{now:.0}", printable_path(path))])
     }
@@ -92,13 +92,13 @@ impl Report {
         format!("{role}{LACKS_IT}{cause}")
     }
 
-    /// Whether the report says only that the work was given up.
+    /// Returns whether the report says that a task was given up, without giving a reason.
     pub fn lacks_reason(&self) -> bool {
         matches!(self.problems.as_slice(), [only] if only == NO_REASON || only.starts_with("inbox/") && only.contains(GIVEN_UP_AT))
     }
 
     pub(super) fn with_example(self, draft: Option<String>) -> Self {
-        // The heading is a comment line, so that the whole advice can be copied as a draft.
+        // Start the example with a `#` comment, so that all of it can be pasted as a valid draft.
         Self { advice: draft.map(|draft| format!("# A correct draft:\n{draft}")), ..self }
     }
 
@@ -111,7 +111,7 @@ impl Report {
         text
     }
 
-    /// Parses what `render` wrote. Text that a reader appended after giving up becomes the reason.
+    /// Parses an `.error` file. If an agent appended text to a given-up task's report, that text is the reason.
     pub fn parse(text: &str) -> Option<Self> {
         use Failure::{Cancelled, Damaged, GivenUp, Invalid, NotStored, PartlyDelivered, Undelivered};
         let all = [Invalid, NotStored, Undelivered, PartlyDelivered, GivenUp, Cancelled, Damaged];
@@ -124,8 +124,8 @@ impl Report {
         Some(Self::new(failure, problems))
     }
 
-    /// The report for a send whose `.error` does not parse. SwarmForge's daemon writes one bare line about a handoff
-    /// that it could not deliver. A full disk leaves an empty file.
+    /// Builds a report from a failed send's nonstandard `.error` file: either one line from SwarmForge's daemon
+    /// about an undelivered handoff, or an empty file left by a full disk.
     pub fn from_foreign_text(text: &str) -> Self {
         if text.is_empty() {
             let problem = "it could not be stored (No space left on device, or a failing disk); write it again";
@@ -134,7 +134,7 @@ impl Report {
         Self::new(Failure::Undelivered, text.lines().take(1).map(str::to_owned).collect())
     }
 
-    /// The report for work whose `.error` is empty, or holds only what its reader wrote there.
+    /// Builds a given-up report from an `.error` file that is empty or holds an agent's free-form reason.
     pub fn from_reader_text(text: &str) -> Self {
         Self::new(Failure::GivenUp, vec![as_one_line(text.lines()).unwrap_or(NO_REASON.to_owned())])
     }

@@ -1,21 +1,21 @@
-//! What a send is checked against, and the checks that drafts and finished handoffs share.
+//! The rules for validating a send: which senders, recipients, types and header values are allowed.
 
 use std::collections::BTreeMap;
 
 use super::{Handoff, Kind, Kinds, Priority, RoleName, header};
 use crate::sys::text::{quoted, truncated};
 
-/// The reason given for features that are refused while SwarmForge's daemon delivers.
+/// The error message for features that are unavailable while SwarmForge's daemon delivers the mail.
 pub const SWARMFORGE_DELIVERS: &str = "SwarmForge's daemon delivers here, and this would go round its board and approvals; use its helpers or its dashboard";
 
-/// The most characters in a header that holds text.
+/// The maximum length of a free-text header value, such as `task` or `message`.
 pub const MAX_VALUE_CHARS: usize = 80;
 
 /// A validated reference to a commit. No other text from a draft is ever passed to git.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CommitRef {
     Head,
-    /// 7 to 64 lower-case hex digits.
+    /// A full or abbreviated commit id: 7 to 64 lower-case hex digits.
     Digits(String),
 }
 
@@ -29,7 +29,7 @@ impl CommitRef {
     }
 }
 
-/// A send that is about to happen, as the check for loops sees it.
+/// The details of a pending send that are needed to detect mail loops.
 pub struct ProposedSend<'a> {
     /// The id, if the handoff arrived already sealed.
     pub id: Option<&'a str>,
@@ -41,27 +41,27 @@ pub struct ProposedSend<'a> {
 
 pub struct Rules<'a> {
     pub roles: &'a [RoleName],
-    /// The person's address, which is no role.
+    /// The `human` address, which can receive mail but is not listed in `roles`.
     pub human: Option<&'a RoleName>,
     /// Each pool with its members.
     pub pools: &'a BTreeMap<RoleName, Vec<RoleName>>,
     pub default_priority: Option<Priority>,
-    /// The paragraph that an agent's mail starts with.
+    /// The paragraph that is prepended to the body of each handoff sent to an agent.
     pub preamble: &'a str,
     /// The roles of the sender's worktree.
     pub local_roles: &'a [RoleName],
     /// The role that is known to be sending, if any.
     pub caller: Option<&'a RoleName>,
     pub kinds: &'a Kinds,
-    /// Whether sealed handoffs pass unchecked, because SwarmForge's daemon checks them.
+    /// Whether to skip validating handoffs that already have an id, because SwarmForge's daemon validates them.
     pub skip_sealed_checks: bool,
-    /// Whether a `git_handoff` has to go through SwarmForge's audit.
+    /// Whether `git_handoff` drafts are refused, because they must be sent with SwarmForge's auditing script.
     pub is_audited: bool,
     /// Returns a commit's abbreviated hash. An error completes the sentence "commit X ...".
     pub resolve_commit: &'a dyn Fn(&CommitRef) -> Result<String, String>,
-    /// Finds the mail that a role means by the value of `re`.
+    /// Looks up the handoff that a draft answers, given the sending role and the value of the `re` header.
     pub find_question: &'a dyn Fn(&RoleName, &str) -> Result<Handoff, String>,
-    /// Returns the length of the chain that a send would make, if chains are counted. Fails on a loop.
+    /// Checks a send for a mail loop. Returns the length of its handoff chain, if `tasks.max_hops` is set.
     pub check_hop: &'a dyn Fn(&ProposedSend) -> Result<Option<u32>, String>,
 }
 
@@ -118,7 +118,7 @@ impl Rules<'_> {
         if recipients.is_empty() {
             return Err(format!("to {} names nobody; the roles are: {known}", quoted(value)));
         }
-        // No role may have two copies of one handoff, so a pool needs a member who is not already a recipient.
+        // Detect a pool whose members are all recipients already: none could take its copy without holding two.
         let has_no_free_member = |pool: &&RoleName| {
             self.pools.get(*pool).is_some_and(|members| members.iter().all(|member| recipients.contains(member)))
         };
@@ -133,7 +133,7 @@ impl Rules<'_> {
         self.kinds.find(value).ok_or_else(|| format!("type {} is unknown; the types are: {}", quoted(value), known()))
     }
 
-    /// Validates a header that belongs to a type, and returns the value to store.
+    /// Validates a type-specific header, such as `task` or `commit`, and returns the value to store.
     pub(super) fn stored_value(&self, name: &str, value: &str) -> Result<String, String> {
         if name == header::COMMIT {
             let commit = CommitRef::parse(value).ok_or("must be HEAD, or 7 or more hex digits".to_owned());
@@ -150,7 +150,7 @@ impl Rules<'_> {
         }
     }
 
-    /// The recipients that a writer meant: those that it named, or else the role that is spelled most like `to`.
+    /// Guesses the intended recipients: those in `to` if it is valid, else the most similarly spelled address.
     fn likely_recipients(&self, to: &str) -> Option<String> {
         if let Ok(named) = self.recipients(to, self.implied_sender()) {
             return Some(RoleName::join(&named, ", "));
@@ -162,7 +162,7 @@ impl Rules<'_> {
         nearest.filter(|role| similarity(role) > 0.8).map(RoleName::to_string)
     }
 
-    /// A correct draft of `kind`, from this worktree. `to` is what the writer put there, if anything.
+    /// Returns an example draft of type `kind` for error reports. `to` is the rejected draft's `to` header.
     pub fn example(&self, kind: &Kind, to: Option<&str>) -> String {
         let mut text = format!("type: {}\n", kind.name);
         let permitted = self.local_roles.iter().find(|role| kind.may_be_sent_by(role));
@@ -186,7 +186,7 @@ impl Rules<'_> {
     }
 }
 
-/// Finds the role with exactly this name, or else the only role whose name differs just in case.
+/// Finds the role with exactly this name, or else the only role that matches it case-insensitively.
 fn find_role<'a>(roles: impl Iterator<Item = &'a RoleName> + Clone, name: &str) -> Option<&'a RoleName> {
     roles.clone().find(|role| role.as_str() == name).or_else(|| {
         let name = name.to_lowercase();

@@ -8,7 +8,7 @@ use super::message::stamp;
 use super::{Handoff, MAX_VALUE_CHARS, NOTE, Priority, ProposedSend, RoleName, Rules, Ticket, header, name};
 use crate::sys::text::{bytes_without_bom, printable, quoted, truncated};
 
-/// A valid draft, which lacks only its id and its time.
+/// A validated draft. Sealing adds an id and a creation time, which makes it a handoff.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Draft {
     pub(super) handoff: Handoff,
@@ -48,21 +48,21 @@ impl Draft {
     }
 }
 
-/// The headers that a handoff needs if it arrives with an id.
+/// The headers required of a handoff that is submitted with its id already set.
 const REQUIRED: [&str; 6] = [header::ID, header::FROM, header::TO, header::TYPE, header::PRIORITY, header::CREATED_AT];
 
-/// Whether `text` arrives with an id: sealed by another tool, or retried from `failed/`.
+/// Returns whether `text` starts with an `id:` header, as when another tool made it or it is resent from `failed/`.
 pub fn is_finished(text: &[u8]) -> bool {
     bytes_without_bom(text).starts_with(b"id:")
 }
 
-/// Like `is_finished`, but also true for SwarmForge's dashboard, whose headers may come in any order.
+/// Returns whether `text` has an `id` header or is from SwarmForge's dashboard, in any header order.
 pub fn is_sealed_by_another(text: &[u8]) -> bool {
     let mut head = text.split(|&byte| byte == b'\n').take_while(|line| !line.trim_ascii().is_empty());
     is_finished(text) || head.any(|line| line.starts_with(b"id: ") || line.starts_with(b"from: ("))
 }
 
-/// How a handoff has ended, with its result or its reason.
+/// The outcome that a notice reports to a sender: done with an optional result, or failed with a reason.
 pub enum NoticeOutcome<'a> {
     Done(Option<&'a str>),
     Failed(&'a str),
@@ -77,7 +77,7 @@ pub struct Sealed {
 }
 
 impl Sealed {
-    /// The name of the stored file. `owner` is the recipient, if several roles share its worktree.
+    /// Returns the handoff's file name. `owner` is the recipient, given only if several roles share its worktree.
     pub fn file_name(&self, owner: Option<&RoleName>) -> String {
         name::file_name(&self.handoff, &self.from, &self.to, owner)
     }
@@ -96,7 +96,7 @@ impl Sealed {
             let senders = RoleName::join(senders, ", ");
             return Err(vec![format!("from {} is not among the roles elsewhere: {senders}", quoted(handoff.sender()))]);
         }
-        // The sender's machine is responsible for the other recipients and for the hop limit.
+        // Accept every recipient that the handoff names: the sending machine checks those, and the hop limit.
         let named: Vec<RoleName> = handoff.recipients().filter_map(|name| name.parse().ok()).collect();
         let pools = &BTreeMap::new();
         let check_hop = &|_: &ProposedSend| Ok(None);
@@ -109,7 +109,7 @@ impl Sealed {
         let mut to = None;
         let mut seen = HashSet::new();
         let mut check = |name: &str, raw_value: &str| -> Result<(), String> {
-            // With a repeated header or a lone carriage return, two parsers could see different senders.
+            // Reject repeated headers and lone carriage returns, which could make two parsers see different senders.
             if !seen.insert(name.trim().to_lowercase()) {
                 return Err(format!("the header {} is repeated; give it once", quoted(name)));
             }
@@ -149,7 +149,7 @@ impl Sealed {
         }
     }
 
-    /// Writes the notice that tells `sender` how its `copy` has ended at `holder`.
+    /// Builds the notice that tells `sender` whether the role `holder` completed or failed its handoff `copy`.
     ///
     /// The id is derived from the copy's stamps, so a second notice of the same ending is dropped as a duplicate.
     pub fn notice(copy: &Handoff, holder: &RoleName, sender: &RoleName, end: &NoticeOutcome, now: Timestamp) -> Self {

@@ -1,4 +1,4 @@
-//! The headers that are added to a handoff as it moves.
+//! Updates a handoff's stamps: the headers that record its delivery, claim, completion and other transitions.
 
 use jiff::Timestamp;
 
@@ -7,7 +7,7 @@ use super::{Handoff, Notify, Priority, RoleName, WorkerName, header};
 use crate::sys::text::printable;
 
 impl Handoff {
-    /// The copy that `recipient` gets.
+    /// Returns the copy to deliver to `recipient`, with its `recipient` and `enqueued_at` headers set.
     pub fn copy_for(&self, recipient: &RoleName, now: Timestamp) -> Self {
         let mut copy = self.clone();
         copy.remove(&[header::RECIPIENT]);
@@ -17,7 +17,7 @@ impl Handoff {
         copy
     }
 
-    /// Stamps a claim, replacing any stamps that an interrupted move left.
+    /// Sets the `dequeued_at` and `worker` headers, after clearing any that an interrupted claim left.
     pub fn mark_claimed(&mut self, worker: Option<&WorkerName>, now: Timestamp) {
         self.clear_claim();
         self.set(header::DEQUEUED_AT, stamp(now));
@@ -34,7 +34,7 @@ impl Handoff {
         self.set(header::RESULT, printable(result));
     }
 
-    /// Completes a note that its reader has answered without claiming it.
+    /// Marks the handoff as completed and answered, for a note that got a reply without being claimed.
     pub fn mark_answered(&mut self, now: Timestamp) {
         self.mark_completed(now);
         self.set(header::ANSWERED_AT, stamp(now));
@@ -53,7 +53,7 @@ impl Handoff {
 
     pub fn mark_restored(&mut self, now: Timestamp) {
         self.mark_put_back_once();
-        // A new stamp gives the next notice a new id, so that it is not dropped as a duplicate.
+        // Update `retried.at` so that the next notice to the sender gets a new id, and is not dropped as a duplicate.
         if self.get(header::NOTIFY).is_some() {
             self.set(header::RETRIED_AT, stamp(now));
         }
@@ -71,7 +71,7 @@ impl Handoff {
         self.set(header::MOVED_AT, stamp(now));
     }
 
-    /// Stamps a move to another role. `pool` is given if the move is between that pool and a member.
+    /// Records a move to the role `to` in the headers. `pool` is set for a move between a pool and its member.
     pub fn mark_moved(&mut self, to: &RoleName, pool: Option<&RoleName>, now: Timestamp) {
         self.set_or_remove(header::POOL, pool);
         self.set(header::MOVED_TO, to);
@@ -79,7 +79,7 @@ impl Handoff {
         self.set(header::MOVED_AT, stamp(now));
     }
 
-    /// Makes the copy that `to` gets when mail is moved away from `from`. Call `mark_moved` first.
+    /// Returns the copy to deliver when this handoff moves from role `from` to role `to`. Call `mark_moved` first.
     pub fn moved_copy(&self, from: &RoleName, to: &RoleName, now: Timestamp) -> Self {
         // A move within a pool keeps `enqueued_at`, so the waiting time is not reset.
         let mut copy = self.copy_for(to, self.pool().and(self.time(header::ENQUEUED_AT)).unwrap_or(now));
@@ -107,7 +107,7 @@ impl Handoff {
         self.set(header::ATTEMPTS, self.attempts().saturating_add(1));
     }
 
-    /// An idempotent `mark_put_back`: the attempt is counted only if a claim is still stamped.
+    /// Clears the claim and counts an attempt, but only if the handoff is claimed, so repeating the call is safe.
     pub fn mark_put_back_once(&mut self) {
         if self.get(header::DEQUEUED_AT).is_some() {
             self.mark_put_back();

@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 
 use crate::sys::text::quoted;
 
-/// Short enough that a sender and a recipient always fit in one file name.
+/// The length limit of a role or worker name, chosen so that a sender and a recipient fit in one file name.
 const MAX_NAME_BYTES: usize = 64;
 
 /// The name of a role. It has no `_`, which separates roles in file names.
@@ -30,7 +30,7 @@ impl RoleName {
         Self("human".to_owned())
     }
 
-    /// Whether the names differ at most in case, so that a draft's `to` could not tell them apart.
+    /// Returns whether two role names are equal, ignoring case as a draft's `to` header does.
     pub fn eq_ignore_case(&self, other: &Self) -> bool {
         self.0.to_lowercase() == other.0.to_lowercase()
     }
@@ -66,7 +66,7 @@ impl<const IS_WORKER: bool> fmt::Display for ValidName<IS_WORKER> {
     }
 }
 
-/// 0 to 99. The lowest is served first.
+/// A handoff's priority, from 0 to 99. Lower numbers are claimed first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "i64")]
 pub struct Priority(u8);
@@ -103,7 +103,7 @@ impl fmt::Display for Priority {
     }
 }
 
-/// When the sender of a handoff gets a notice: never, on failure, or however the handoff ends.
+/// When the sender of a handoff is notified: never, only on failure, or on both success and failure.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Notify {
@@ -132,7 +132,7 @@ impl fmt::Display for Notify {
     }
 }
 
-/// A reason or a result that someone has typed: not empty, and short enough for one line.
+/// A failure reason or a task result: non-empty text of at most `MAX_BYTES`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Remark(String);
 

@@ -1,4 +1,4 @@
-//! Who has a mailbox in a project, and what a name that someone has typed stands for.
+//! Lists the owners of a project's mailboxes (roles, pools and the human), and looks them up by name.
 
 use std::path::PathBuf;
 
@@ -6,7 +6,7 @@ use super::{Checkout, Deliverer, Error, Project, ReceiveMode, Role, RoleKind, Se
 use crate::handoff::RoleName;
 
 impl Project {
-    /// Adds the mailboxes that are not in `roles.tsv`, except any that cannot be made in a read-only `.git`.
+    /// Builds a project, adding the mailboxes not in `roles.tsv`. Skips any that a read-only `.git` cannot hold.
     pub(super) fn new(checkout: Checkout, roles: Vec<Role>, settings: Settings) -> Self {
         let mut others: Vec<Role> = Vec::new();
         let mut add = |name: &RoleName, kind: RoleKind, worktree: PathBuf| {
@@ -15,12 +15,12 @@ impl Project {
                 others.push(Role::new(name, kind, worktree, ReceiveMode::Task));
             }
         };
-        // Nothing may be relayed past the board and the approvals of SwarmForge's daemon.
+        // Ignore relay addresses if SwarmForge's daemon delivers, since relaying would bypass its approvals.
         let shared = if settings.delivery == Deliverer::Own { settings.shared_addresses() } else { &[] };
         let is_here = |name: &RoleName| roles.iter().any(|role| role.name == *name);
         let has_member_here = |name: &RoleName| settings.pools.get(name).is_some_and(|pool| pool.iter().any(is_here));
         let is_elsewhere = |name: &RoleName| shared.contains(name) && !is_here(name) && !has_member_here(name);
-        // The person is at the machine of the first role.
+        // The `human` mailbox is on the same machine as the first role listed in `relay.roles`.
         let human = if shared.first().is_some_and(is_elsewhere) { RoleKind::Elsewhere } else { RoleKind::Human };
         add(&RoleName::human(), human, checkout.state_path("human"));
         for name in shared.iter().filter(|name| is_elsewhere(name)) {
@@ -35,7 +35,7 @@ impl Project {
         Self { checkout, roles, other_mailboxes: others, settings }
     }
 
-    /// The agents' roles, and then the other mailboxes.
+    /// Returns every mailbox owner: the agents' roles first, then the human, remote roles, pools and former roles.
     pub fn everyone(&self) -> impl Iterator<Item = &Role> {
         self.roles.iter().chain(&self.other_mailboxes)
     }
@@ -53,7 +53,7 @@ impl Project {
         self.elsewhere().any(|role| role.name.as_str() == name)
     }
 
-    /// The names of the agents on every machine. The recipient `all` stands for these.
+    /// Returns the names of the agents on every machine, which is what `to: all` expands to.
     pub fn agents_everywhere(&self) -> impl Iterator<Item = &RoleName> {
         let is_agent = |role: &&Role| !self.is_human(&role.name) && self.members_of(&role.name).is_empty();
         self.roles.iter().chain(self.elsewhere().filter(is_agent)).map(|role| &role.name)
@@ -68,12 +68,12 @@ impl Project {
         self.find(name, |kind| kind == RoleKind::Agent)
     }
 
-    /// Finds a role that can send and claim: an agent or the person.
+    /// Finds a role that can send and claim mail: an agent or the human.
     pub fn reader(&self, name: &RoleName) -> Result<&Role, Error> {
         self.find(name, |kind| matches!(kind, RoleKind::Agent | RoleKind::Human))
     }
 
-    /// Finds an address that can be given mail.
+    /// Finds an address that can receive mail: any but a removed role or pool.
     pub fn recipient(&self, name: &RoleName) -> Result<&Role, Error> {
         self.find(name, |kind| kind != RoleKind::Former)
     }

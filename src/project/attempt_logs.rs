@@ -1,4 +1,4 @@
-//! The output of each attempt that `run` makes.
+//! Log files that keep the command's output for each task attempt of `handoff-fs run`.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::{self, File};
@@ -10,7 +10,7 @@ use super::paths::dir_entries;
 use crate::handoff::{RoleName, Ticket, name};
 
 const LOGS_DIR: &str = "output";
-/// A log keeps this much of the start of the output, and as much of its end.
+/// A long log keeps this many bytes from the start of the output, and the same number from the end.
 const HALF_LOG_BYTES: usize = 512 << 10;
 const MAX_TOTAL_BYTES: u64 = 256 << 20;
 const MAX_HANDOFFS: usize = 5000;
@@ -34,7 +34,7 @@ pub fn log_files(checkout: &Checkout, id: &str) -> Vec<(String, PathBuf)> {
 
 /// The log of one attempt, written as the output arrives.
 pub struct AttemptLog {
-    /// `None` after a write has failed. The attempt goes on without a log file.
+    /// The log file, or `None` if creating or writing it failed. The attempt then continues without one.
     file: Option<File>,
     len: usize,
     /// The tail of the output, which `finish` writes to the file.
@@ -42,7 +42,7 @@ pub struct AttemptLog {
 }
 
 impl AttemptLog {
-    /// A batch has one file, which is linked under each of its `ids`.
+    /// Creates the log file for an attempt. For a batch, one file is hard-linked under each handoff id in `ids`.
     pub fn create(checkout: &Checkout, role: &RoleName, ids: &[&str]) -> io::Result<Self> {
         let mut first: Option<(PathBuf, File)> = None;
         for id in ids {
@@ -72,7 +72,7 @@ impl AttemptLog {
         self.file.take_if(|file| file.write_all(bytes).is_err());
     }
 
-    /// Returns the end of the output.
+    /// Writes the rest of the log file, and returns the tail of the output.
     pub fn finish(mut self) -> Vec<u8> {
         let end = Vec::from(std::mem::take(&mut self.end));
         let unwritten = self.len.saturating_sub(HALF_LOG_BYTES);
@@ -92,7 +92,7 @@ pub fn prune(checkout: &Checkout) {
     for (newer, (_, dir)) in dirs.iter().rev().enumerate() {
         total += dir_entries(dir).filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum::<u64>();
         if total > MAX_TOTAL_BYTES || newer >= MAX_HANDOFFS {
-            // Another `run` may have removed the directory already.
+            // Ignore errors: another `handoff-fs run` may have removed the directory already.
             let _ = fs::remove_dir_all(dir);
         }
     }

@@ -1,4 +1,4 @@
-//! Finding the main checkout from anywhere in any worktree, and where things are in it.
+//! Finds a project's main checkout from any of its worktrees, and gives the paths of the project's files.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -13,14 +13,14 @@ use crate::handoff::RoleName;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Checkout {
-    /// The main checkout.
+    /// The top-level directory of the main checkout.
     pub root: PathBuf,
-    /// Git's common directory, which no cleaning tool touches.
+    /// Git's common directory, usually `.git`. Files in it survive `git clean`.
     pub git_dir: PathBuf,
 }
 
 impl Checkout {
-    /// Finds the nearest checkout around `dir` that has a swarm, or else the nearest checkout.
+    /// Finds the innermost checkout that contains `dir` and has a swarm, or else the innermost checkout.
     pub fn find(dir: &Path) -> Result<Self, Error> {
         let has_swarm = |checkout: &Self| checkout.root.join(".swarmforge").exists() || checkout.has_roles();
         match Worktree::around(dir).filter_map(|worktree| Self::owning(&worktree)).find(has_swarm) {
@@ -29,7 +29,7 @@ impl Checkout {
         }
     }
 
-    /// Finds the nearest checkout around `dir`, whether or not it has a swarm.
+    /// Finds the innermost checkout that contains `dir`, whether or not it has a swarm.
     pub fn nearest(dir: &Path) -> Result<Self, Error> {
         let worktree = Worktree::around(dir).next().ok_or_else(|| why_no_checkout(dir))?;
         if git::is_bare(&worktree.common_dir) {
@@ -38,7 +38,7 @@ impl Checkout {
         Self::owning(&worktree).ok_or(Error::NoMainCheckout(worktree.common_dir))?.unless_sharing_git_dir()
     }
 
-    /// Returns the main checkout that the `.git` in `top` links to.
+    /// Returns the main checkout of the worktree at `top`.
     pub fn of_worktree(top: &Path) -> Option<Self> {
         Self::linked_from(&Worktree::at(top)?)
     }
@@ -48,12 +48,12 @@ impl Checkout {
         Self::of_worktree(top).is_some_and(|found| found.git_dir == self.git_dir)
     }
 
-    /// Whether `top` has a working `.git` that is not a copy of another worktree's.
+    /// Returns whether `top` is a valid git worktree, and not a plain copy of another one.
     pub fn is_worktree(top: &Path) -> bool {
         Worktree::at(top).is_some_and(|worktree| worktree.copied_from().is_none())
     }
 
-    /// As `linked_from`, except that a worktree which was copied with its project belongs to the copy.
+    /// Returns the main checkout of `worktree`. If the whole project was copied, returns the copy, not the original.
     fn owning(worktree: &Worktree) -> Option<Self> {
         let linked = Self::linked_from(worktree)?;
         let Some(name) = worktree.name() else { return Some(linked) };
@@ -70,7 +70,7 @@ impl Checkout {
         if worktree.name().is_none() {
             return Some(Self { root: worktree.top.clone(), git_dir });
         }
-        // Git does not record the checkout of a separate git directory, so our own record comes first.
+        // Search for the main checkout, trying its saved path first: a separate git directory does not record it.
         let is_main = |top: &PathBuf| Worktree::at(top).is_some_and(|main| main.git_dir == git_dir);
         let above = || worktree.top.ancestors().skip(1).map(Path::to_owned).find(is_main);
         let root = last_root(&git_dir)
@@ -81,7 +81,7 @@ impl Checkout {
         Some(Self { root: root.canonicalize().ok()?, git_dir })
     }
 
-    /// Refuses a copy of a submodule, or of a checkout with a separate git directory: it has no repository of its own.
+    /// Fails if this checkout is a copy that still uses the original's git directory, as a copied submodule does.
     fn unless_sharing_git_dir(self) -> Result<Self, Error> {
         let main = Worktree { top: self.root.clone(), git_dir: self.git_dir.clone(), common_dir: self.git_dir.clone() };
         match main.copied_from() {
@@ -90,7 +90,7 @@ impl Checkout {
         }
     }
 
-    /// Refuses another user's project, whose settings could run any command as us. The rules are git's.
+    /// Fails if another user owns the project, since its settings can run commands. Honours git's `safe.directory`.
     pub fn check_owner(&self) -> Result<(), Error> {
         for dir in [&self.root, &self.git_dir] {
             if let Ok(metadata) = dir.metadata() {

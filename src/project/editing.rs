@@ -1,4 +1,4 @@
-//! Changing `roles.tsv` and the pools in the settings. All else in those files stays as it was written.
+//! Edits `roles.tsv` and the pools in the settings file, preserving the rest of both files.
 
 use toml_edit::{Array, DocumentMut};
 
@@ -33,7 +33,7 @@ impl<'a> SetupEdit<'a> {
 
     /// Sets a pool's members. An empty list removes the pool.
     pub fn set_pool(&mut self, pool: &RoleName, members: &[RoleName]) -> Result<(), Error> {
-        // After this, the text is known to be TOML whose `pools` is a table.
+        // Validate the settings first, so that the code below can assume that `pools` is a TOML table.
         Settings::parse(self.checkout, self.settings_text.as_deref(), None)?;
         let file = self.checkout.settings_file();
         let parsed = self.settings_text.as_deref().unwrap_or_default().parse::<DocumentMut>();
@@ -51,7 +51,7 @@ impl<'a> SetupEdit<'a> {
         Ok(())
     }
 
-    /// Fails if the project would not load with these texts.
+    /// Checks that the edited `roles.tsv` and settings are valid together.
     pub fn check(&self) -> Result<(), Error> {
         self.check_settings_against(&self.roles_text)
     }
@@ -61,7 +61,7 @@ impl<'a> SetupEdit<'a> {
         Settings::parse(self.checkout, self.settings_text.as_deref(), Some(&roles)).map(drop)
     }
 
-    /// Writes both files, in an order that keeps the project loadable in between.
+    /// Writes `roles.tsv` and the settings, in an order that keeps the project valid between the two writes.
     pub fn write(&self) -> Result<(), Error> {
         self.checkout.recreate_setup_files()?;
         let before = Self::read(self.checkout)?;
@@ -83,7 +83,7 @@ impl<'a> SetupEdit<'a> {
     }
 }
 
-/// Edits `list` in place, so that the remaining members keep their order and their comments.
+/// Updates the TOML `list` to hold `members`. Members that stay keep their order and their comments.
 fn set_members(list: &mut Array, members: &[RoleName]) {
     list.retain(|listed| members.iter().any(|member| listed.as_str() == Some(member.as_str())));
     for member in members {

@@ -1,4 +1,4 @@
-//! A project: its checkout, roles and settings, and the calls of git.
+//! Loads a project (its checkout, roles and settings), and provides access to its git repository.
 
 mod addresses;
 pub mod attempt_logs;
@@ -102,7 +102,7 @@ impl Error {
     }
 }
 
-/// A parse error, before the file's name has been added.
+/// A parse error with its line number. The caller adds the file name.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("line {line}: {}", printable(problem))]
 pub struct BadLine {
@@ -114,7 +114,7 @@ pub struct BadLine {
 pub struct Project {
     pub checkout: Checkout,
     pub roles: Vec<Role>,
-    /// The mailboxes that no agent reads: the person's, the pools', and those of roles that are elsewhere or gone.
+    /// The mailboxes not in `roles.tsv`: those of the human, pools, remote roles and removed roles.
     pub other_mailboxes: Vec<Role>,
     pub settings: Settings,
 }
@@ -131,16 +131,16 @@ impl Project {
     /// where `git clean` does not reach.
     pub fn load_and_prepare(checkout: Checkout) -> Result<Self, Error> {
         let (project, roles_text, settings_text) = Self::load_with_texts(checkout)?;
-        // Git's directory may be read-only, and a project works without the backups.
+        // Ignore a failed backup: `.git` may be read-only, and the project works without backups.
         let _ = project.checkout.back_up_setup_files(&roles_text, settings_text.as_deref());
         for role in &project.other_mailboxes {
-            // A send to this mailbox reports the failure.
+            // Ignore a failure to create the mailbox directory: a later send to it reports the error.
             let _ = project.checkout.make_state_dir(&role.worktree);
         }
         Ok(project)
     }
 
-    /// As `load_and_prepare`, but falls back to the default settings if the file is bad, and also returns that error.
+    /// Loads the project, using default settings if the settings file is invalid. Returns that file's error too.
     pub fn load_despite_bad_settings(checkout: Checkout) -> Result<(Self, Option<Error>), Error> {
         match Self::load_and_prepare(checkout.clone()) {
             Ok(project) => Ok((project, None)),
@@ -155,7 +155,7 @@ impl Project {
         Ok((Self::new(checkout, roles, settings), roles_text, settings_text))
     }
 
-    /// Reads the roles, and uses the default settings whatever their file says.
+    /// Loads the project with default settings, without reading the settings file.
     pub fn load_ignoring_settings(checkout: Checkout) -> Result<Self, Error> {
         let (_, roles) = Self::load_roles(&checkout)?;
         let settings = Settings::parse(&checkout, None, None)?;
@@ -186,7 +186,7 @@ impl Project {
         Some(&role_at(nearest)?.worktree)
     }
 
-    /// Returns the worktrees that have no role now, but may have had one.
+    /// Returns the project's worktrees that no role uses now. They may still hold a former role's mail.
     pub fn worktrees_without_role(&self) -> Vec<PathBuf> {
         let Checkout { root, git_dir } = &self.checkout;
         let mut worktrees = self.checkout.past_worktrees();
@@ -204,7 +204,7 @@ impl Checkout {
     pub fn other_project_at(&self, dir: &Path) -> Option<PathBuf> {
         let other = Self::find(dir).ok().filter(|other| other.git_dir != self.git_dir && other.has_roles())?;
         let (_, roles) = roles::load(self).unwrap_or_default();
-        // A role's worktree may be a separate clone, or lie inside another project.
+        // Count `dir` as ours if it is in a role's worktree, which may be a separate clone or inside another project.
         let is_ours = |role: &Role| dir.starts_with(&role.worktree) && role.worktree.starts_with(&other.root);
         (!roles.iter().any(is_ours)).then_some(other.root)
     }

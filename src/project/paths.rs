@@ -1,4 +1,4 @@
-//! Path helpers that the rest of this module shares.
+//! Path helpers for finding a project's directories and following a project that has moved.
 
 use std::ffi::OsString;
 use std::fs;
@@ -6,9 +6,9 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// Where a store is in its worktree.
+/// The path of the mail store, relative to a worktree.
 pub const STORE_DIR: &str = ".swarmforge/handoffs";
-/// Our directory in git's common directory, where `git clean` does not reach.
+/// The name of handoff-fs's state directory inside `.git`, where `git clean` cannot delete it.
 pub(super) const STATE_DIR: &str = "handoff-fs";
 pub(super) const LAST_ROOT: &str = "root";
 
@@ -18,13 +18,13 @@ pub(super) fn last_root(common_dir: &Path) -> Option<PathBuf> {
     path.is_absolute().then_some(path)
 }
 
-/// Splits a path at the store that it is in: the worktree, and the rest of the path within the store.
+/// Splits a path inside `.swarmforge/handoffs` into the worktree and the part below that directory.
 pub fn split_at_store(path: &Path) -> Option<(&Path, &Path)> {
     let store = path.ancestors().filter(|dir| dir.ends_with(STORE_DIR)).last()?;
     Some((store.parent()?.parent()?, path.strip_prefix(store).ok()?))
 }
 
-/// Cuts a path in a mailbox back to its worktree, since any access to a mailbox hangs while its daemon is suspended.
+/// Returns the worktree if `dir` is inside a mailbox, else `dir`. Mailbox access hangs if the daemon is suspended.
 pub(super) fn outside_mailbox(dir: &Path) -> &Path {
     split_at_store(dir).map_or(dir, |(worktree, _)| worktree)
 }
@@ -45,14 +45,14 @@ pub(super) fn real_path(path: &Path) -> PathBuf {
     path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned())
 }
 
-/// As `join`, but an empty `rest` adds no final slash.
+/// Joins two paths like `Path::join`, but adds no trailing slash if `rest` is empty.
 fn join_cleanly(start: &Path, rest: &Path) -> PathBuf {
     start.components().chain(rest.components()).collect()
 }
 
-/// Returns where `path` may be now that `from` has been moved or copied to `to`, the likeliest place first.
+/// Returns candidate new locations of `path` after `from` was moved or copied to `to`, likeliest first.
 ///
-/// The directory that moved may also be a parent of `from`, if `from` and `to` end in the same names.
+/// If `from` and `to` end in the same names, a parent directory may have moved, so those are tried too.
 pub(super) fn paths_after_move(path: &Path, from: &Path, to: &Path) -> Vec<PathBuf> {
     let mut places = Vec::new();
     for (from, to) in from.ancestors().zip(to.ancestors()) {

@@ -1,6 +1,6 @@
 //! Detecting and repairing a moved or copied project, whose `roles.tsv` and git links still lead to the old place.
 //!
-//! `git worktree repair` is no use here: in a copy it follows the old links, and takes over the original's worktrees.
+//! `git worktree repair` is avoided: in a copy it follows the old links, and takes over the original's worktrees.
 
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
@@ -21,12 +21,12 @@ use crate::sys::text::printable_path;
 pub struct Relocation {
     pub from: PathBuf,
     pub to: PathBuf,
-    /// Whether there is still a project at `from`.
+    /// Whether the project was copied rather than moved, so that the original still exists at `from`.
     pub is_copy: bool,
 }
 
 impl Relocation {
-    /// Returns the move or copy that `roles` have not followed, if any. `roles_text` is their source.
+    /// Detects whether the project was moved or copied while its roles or worktrees still point at the old path.
     pub(super) fn detect(checkout: &Checkout, roles_text: &str, roles: &[Role]) -> Option<Self> {
         let last_root = last_root(&checkout.git_dir);
         let is_new_root = last_root.as_ref().is_none_or(|last| !same_file(last, &checkout.root));
@@ -45,7 +45,7 @@ impl Relocation {
         Some(Self { from, to: checkout.root.clone(), is_copy })
     }
 
-    /// Corrects git's links and `roles.tsv`. No daemon may be running. An interrupted repair can be repeated.
+    /// Rewrites git's worktree links and `roles.tsv` for the new path. Stop the daemon first. Safe to rerun.
     pub fn repair(&self, checkout: &Checkout) -> Result<(), Error> {
         for dir in [checkout.daemon_dir(), checkout.root.join(".swarmforge")] {
             self.require_unshared(&dir)?;
@@ -65,10 +65,10 @@ impl Relocation {
         checkout.clear_location_state()
     }
 
-    /// Links each worktree with this repository. Returns a map from their old paths to their new ones.
+    /// Rewrites the links between this repository and its worktrees. Returns a map from old paths to new paths.
     fn repair_links(&self, checkout: &Checkout, roles: &[Role]) -> Result<BTreeMap<PathBuf, PathBuf>, Error> {
         let is_foreign = |found: Worktree| found.common_dir != checkout.git_dir && found.moved_from().is_none();
-        // A worktree that is correctly linked to another repository must be left to it.
+        // Detect a worktree that is correctly linked to another repository, so that the repair leaves it alone.
         let is_taken = |top: &Path| Worktree::at(top).is_some_and(is_foreign);
         let mut new_paths = BTreeMap::new();
         for (name, old) in worktree::registered(&checkout.git_dir) {
@@ -89,7 +89,7 @@ impl Relocation {
         Ok(new_paths)
     }
 
-    /// Returns the new path of a worktree that needs no link: the main checkout, a clone, or one that is missing.
+    /// Returns the new path of a role's directory that is the main checkout, a separate clone, or missing.
     fn new_path_of_unlinked(&self, checkout: &Checkout, role: &Role) -> Result<PathBuf, Error> {
         let Relocation { from, to, is_copy } = self;
         let old = &role.worktree;
@@ -99,7 +99,7 @@ impl Relocation {
         let is_match = |new: &PathBuf| old.starts_with(from) || new.exists() && !same_file(new, old);
         match paths_after_move(old, from, to).into_iter().find(is_match) {
             Some(new) => Ok(new),
-            // Two projects cannot share a mailbox. `doctor` goes on to say that this worktree is missing.
+            // Give the copy its own worktree path, so it shares no mailbox. `doctor` then reports it as missing.
             None if *is_copy && !old.starts_with(to) => self.fallback_worktree(checkout, role),
             None => Ok(old.clone()),
         }
@@ -121,7 +121,7 @@ impl Relocation {
         self.require_unshared(&top).map(|()| top)
     }
 
-    /// A copy must not wake the original's agents, or take the original's daemon for its own.
+    /// Updates the tmux socket path after a move. In a copy, deletes the original's socket and pid files instead.
     fn repair_daemon_files(&self, checkout: &Checkout) -> Result<(), Error> {
         let file = checkout.tmux_socket_file();
         if self.is_copy {
@@ -134,7 +134,7 @@ impl Relocation {
         }
     }
 
-    /// Fails if `path` leads out of a copy: `cp -a` keeps symbolic links, and a write would change the original.
+    /// Fails if a symlink takes `path` outside a copied project, where a write could change the original.
     fn require_unshared(&self, path: &Path) -> Result<(), Error> {
         if self.is_copy && !real_path(path).starts_with(&self.to) {
             return Err(Error::SharedWithOriginal(path.to_owned()));
@@ -144,7 +144,7 @@ impl Relocation {
 }
 
 fn has_roles_left_at(old_root: &Path, checkout: &Checkout, roles: &[Role]) -> bool {
-    // One of the two places may be inside the other.
+    // Exclude worktrees that exist under the new root, since the new root may be inside the old one.
     let is_here = |path: &Path| path.starts_with(&checkout.root) && path.exists();
     roles.iter().any(|role| role.worktree.starts_with(old_root) && !is_here(&role.worktree))
 }
@@ -153,7 +153,7 @@ fn has_roles_left_at(old_root: &Path, checkout: &Checkout, roles: &[Role]) -> bo
 fn other_project_owning(checkout: &Checkout, roles: &[Role], is_new_root: bool) -> Option<PathBuf> {
     roles.iter().filter(|role| !role.worktree.starts_with(&checkout.root)).find_map(|role| {
         let other = Checkout::of_worktree(&role.worktree)?;
-        // A role may work in a clone of its own, and have our roles there so that commands find them.
+        // Read the git origin, to tell a role's own clone of this project from a different project.
         let origin = || git::config(&other.git_dir, "remote.origin.url", &[]);
         let is_our_clone = || origin().is_some_and(|url| same_file(&other.root.join(url), &checkout.root));
         let is_clone = other.root == role.worktree && (!is_new_root || is_our_clone());
@@ -162,7 +162,7 @@ fn other_project_owning(checkout: &Checkout, roles: &[Role], is_new_root: bool) 
     })
 }
 
-/// Infers the old root from a role's worktree that is under the new root, but is still registered under the old.
+/// Infers the project's old root from a worktree that git still has registered at its old path.
 fn old_root_from_links(checkout: &Checkout, roles: &[Role]) -> Option<PathBuf> {
     let has_role = |worktree: &Path| roles.iter().any(|role| role.worktree == worktree);
     worktree::registered(&checkout.git_dir).into_iter().find_map(|(name, old)| {

@@ -1,4 +1,4 @@
-//! Roles, and their file `.swarmforge/roles.tsv`.
+//! Defines roles, and reads and writes `.swarmforge/roles.tsv`, which lists them.
 
 use std::path::{Path, PathBuf};
 
@@ -40,7 +40,7 @@ impl std::str::FromStr for ReceiveMode {
     }
 }
 
-/// What is behind an address. Only agents are in `roles.tsv`.
+/// The kind of owner that a mailbox has. Only agents are listed in `roles.tsv`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum RoleKind {
@@ -58,7 +58,7 @@ pub enum RoleKind {
 pub struct Role {
     pub name: RoleName,
     pub kind: RoleKind,
-    /// An agent's worktree. For the other kinds, a directory that only holds the mailbox.
+    /// The agent's git worktree. For a role that is not an agent, a plain directory that holds its mailbox.
     pub worktree: PathBuf,
     pub tmux_session: String,
     pub mode: ReceiveMode,
@@ -89,7 +89,7 @@ pub(super) fn load(checkout: &Checkout) -> Result<(String, Vec<Role>), Error> {
     let text = checkout.read_setup_file(&file)?.ok_or_else(|| Error::NoRoles(file.clone()))?;
     let mut roles = parse(&text).map_err(|bad| Error::BadLine(file, bad))?;
     for role in &mut roles {
-        // Two spellings of one directory must make one mailbox.
+        // Resolve symlinks, so that two paths to the same directory share one mailbox.
         role.worktree = real_path(&role.worktree);
     }
     Ok((text, roles))
@@ -120,7 +120,7 @@ pub(super) fn replace_worktrees(text: &str, new_place: impl Fn(&Path) -> Option<
 
 fn is_role_row(row: &str) -> bool {
     let row = without_bom(row).trim();
-    // A comment that ends with a lone carriage return would hide the roles after it.
+    // Skip blank lines and comments. A comment with a lone `\r` may hide roles, so keep it for the parser to reject.
     !row.is_empty() && (!row.starts_with('#') || row.contains('\r'))
 }
 

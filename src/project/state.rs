@@ -1,6 +1,6 @@
-//! The state directory, `.git/handoff-fs`, where `git clean` does not reach. It also has backups of the set-up files.
+//! Manages `.git/handoff-fs`, which holds state that must survive `git clean`, such as backups of the config files.
 //!
-//! A backup stands in for its file only while `roles.tsv` is missing. Otherwise a missing file was removed on purpose.
+//! A backup is used only while `roles.tsv` is missing too. Otherwise the missing file was removed on purpose.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -22,16 +22,16 @@ const MAILBOXES: &str = "mailboxes";
 const MACHINE_ID: &str = "machine";
 const RELAY_STATE: &str = "relay";
 const PAST_WORKTREES: &str = "past-worktrees";
-/// `git clean` removes one file at a time, so a file that has only just gone may be followed by `roles.tsv`.
+/// How long after a change to `.swarmforge/` to assume that `git clean` may still be deleting files.
 const GIT_CLEAN_DURATION: Duration = Duration::from_secs(2);
 
 impl Checkout {
-    /// Whether this checkout is a project.
+    /// Returns whether `roles.tsv` or its backup exists, which makes this checkout a project.
     pub fn has_roles(&self) -> bool {
         self.roles_file().exists() || self.backup_of(&self.roles_file()).exists()
     }
 
-    /// The text of `.swarmforge/tmux-socket`.
+    /// Reads the path of the tmux server's socket from `.swarmforge/tmux-socket`.
     pub fn tmux_socket(&self) -> Option<String> {
         self.read_setup_file(&self.tmux_socket_file()).ok()?
     }
@@ -41,18 +41,18 @@ impl Checkout {
         self.state_path(MAILBOXES).join(name.as_str())
     }
 
-    /// Durably makes `dir`, which is below git's common directory, and its parents.
+    /// Creates and fsyncs `dir` and its parents. `dir` must be below git's common directory.
     pub fn make_state_dir(&self, dir: &Path) -> io::Result<()> {
         if dir.is_dir() {
             return Ok(());
         }
-        // Git's own directory is never opened, since closing it would drop the daemon's lock on it.
+        // List the directories to create and sync, except `.git` itself: closing it would drop the daemon's lock.
         let dirs: Vec<&Path> = dir.ancestors().take_while(|&above| above != self.git_dir).collect();
         dirs.iter().rev().try_for_each(|dir| make_dir(dir))?;
         dirs.iter().try_for_each(|dir| File::open(dir)?.sync_all())
     }
 
-    /// Whether `dir` exists, or `make_state_dir` would be allowed to make it.
+    /// Returns whether `dir` exists, or its nearest existing parent is writable.
     pub(super) fn can_have_state_dir(&self, dir: &Path) -> bool {
         let nearest = dir.ancestors().find(|above| above.is_dir());
         nearest.is_some_and(|nearest| nearest == dir || access(nearest, Access::WRITE_OK).is_ok())
@@ -62,7 +62,7 @@ impl Checkout {
         dir_entries(&self.state_path(MAILBOXES)).filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
     }
 
-    /// The directory for what hooks and `run` record about each role's agent.
+    /// Returns the directory of per-role agent files: presence records, wake files and locks.
     pub fn agents_dir(&self) -> PathBuf {
         self.state_path("agents")
     }
@@ -87,7 +87,7 @@ impl Checkout {
         write_or_remove(&self.state_path(RELAY_STATE), Some(state))
     }
 
-    /// Returns the id that tells this checkout from others in the swarm. If there is none yet, `new` is saved as the id.
+    /// Returns the saved id that identifies this checkout to other machines. On first use, saves and returns `new`.
     #[cfg(feature = "relay")]
     pub fn machine_id(&self, new: u64) -> io::Result<u64> {
         let file = self.state_path(MACHINE_ID);
@@ -95,7 +95,7 @@ impl Checkout {
         saved_id.map_or_else(|| replace(&file, format!("{new}\n").as_bytes()).map(|()| new), Ok)
     }
 
-    /// Returns the keys of the alerts that `alert.command` has been run for.
+    /// Returns the keys of the alerts that have already been sent through `alert.command`.
     pub fn sent_alerts(&self) -> Vec<String> {
         fs::read(self.state_path(ALERTS)).ok().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
     }
@@ -104,7 +104,7 @@ impl Checkout {
         replace(&self.state_path(ALERTS), &serde_json::to_vec(keys)?)
     }
 
-    /// Recreates from their backups the set-up files that `git clean` removed.
+    /// Restores `roles.tsv`, the settings and the tmux socket file from backups if `git clean` removed them.
     pub fn recreate_setup_files(&self) -> Result<(), Error> {
         if !self.was_cleaned() {
             return Ok(());
@@ -113,7 +113,7 @@ impl Checkout {
             let board = self.board_dir();
             make_dir(&self.root.join(".swarmforge")).and_then(|()| make_dir(&board)).map_err(Error::writing(&board))?;
         }
-        // The roles come last, because the other backups count only while they are missing.
+        // Restore `roles.tsv` last, because backups are read only while that file is missing.
         for file in [self.settings_file(), self.tmux_socket_file(), self.roles_file()] {
             if let Some(text) = self.read_setup_file(&file)?
                 && !file.exists()
@@ -124,19 +124,19 @@ impl Checkout {
         Ok(())
     }
 
-    /// The scripts that mark a SwarmForge with a task board. The board's directory only appears with its first card.
+    /// Returns the scripts that show SwarmForge has a task board, even before the board's directory exists.
     pub fn board_scripts(&self) -> [PathBuf; 2] {
         ["pack_board.sh", "pack_board.bb"].map(|name| self.scripts_dir().join(name))
     }
 
-    /// Whether SwarmForge has a task board. A backup counts, so that `git clean` cannot switch off the approvals.
+    /// Returns whether SwarmForge has a task board. Checks the backup too, so `git clean` cannot disable approvals.
     pub fn has_board(&self) -> bool {
         self.board_dir().is_dir()
             || self.board_scripts().iter().any(|script| script.exists())
             || self.backup_of(&self.board_dir()).exists() && self.was_cleaned()
     }
 
-    /// Reads a set-up file, or its backup after `git clean`.
+    /// Reads a config file such as `roles.tsv`, or its backup if `git clean` has removed it.
     pub(super) fn read_setup_file(&self, file: &Path) -> Result<Option<String>, Error> {
         match self.read_if_trusted(file)? {
             None if self.was_cleaned() => self.read_if_trusted(&self.backup_of(file)),
@@ -149,7 +149,7 @@ impl Checkout {
         fs::read_to_string(self.state_path(PAST_WORKTREES)).unwrap_or_default().lines().map(PathBuf::from).collect()
     }
 
-    /// Deletes the state that describes the old place of a moved or copied project.
+    /// Deletes the backups and records that refer to the old path of a moved or copied project.
     pub(super) fn clear_location_state(&self) -> Result<(), Error> {
         let _ = fs::remove_dir_all(self.agents_dir());
         let files = [self.roles_file(), self.settings_file(), self.tmux_socket_file(), self.board_dir()];
@@ -158,7 +158,7 @@ impl Checkout {
         stale.try_for_each(|file| write_or_remove(&file, None)).map_err(Error::writing(&self.git_dir.join(STATE_DIR)))
     }
 
-    /// Updates the backups from texts that have just loaded without error.
+    /// Backs up the config files. `roles` and `settings` are file contents that have just parsed without error.
     pub(super) fn back_up_setup_files(&self, roles: &str, settings: Option<&str>) -> io::Result<()> {
         write_or_remove(&self.state_path(LAST_ROOT), Some(self.root.as_os_str().as_bytes()))?;
         let socket = self.tmux_socket();
@@ -205,7 +205,7 @@ impl Checkout {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             opened => opened.map_err(unreadable)?,
         };
-        // A file that was edited with `sudo` is no threat, since root needs no help to run commands as us.
+        // Refuse a file that another user owns, except root (as after `sudo`), who can already run anything as us.
         let owner = opened.metadata().map_err(unreadable)?.uid();
         if owner != 0 {
             self.check_owner_of(file, owner)?;

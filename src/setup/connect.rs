@@ -1,4 +1,4 @@
-//! `connect`: putting our hooks where an agent program finds them in each worktree, and taking them away.
+//! Implements `connect` and `disconnect`, which add and remove handoff-fs's hooks in an agent program's settings.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -17,7 +17,7 @@ use crate::sys::files::replace;
 
 pub struct Connected<'a> {
     pub roles: Vec<&'a Role>,
-    /// The settings files with our hooks that git tracks.
+    /// The settings files that now contain handoff-fs's hooks and are tracked by git.
     pub tracked_files: Vec<PathBuf>,
 }
 
@@ -27,7 +27,7 @@ pub fn connect<'a>(project: &'a Project, program: &Program, names: &[RoleName]) 
     let own_path = prompt::current_executable()?;
     let own_path = own_path.to_str().context("this program's own path is not UTF-8; move it")?;
     let roots: BTreeSet<&Path> = roles.iter().map(|role| settings_root(project, program, role)).collect();
-    // Every file is read first, so that an unreadable one leaves them all unchanged.
+    // Prepare all edits before writing any, so that one unreadable settings file leaves them all unchanged.
     let edits = roots.iter().map(|root| HooksEdit::of(root, program, Some(own_path))).collect::<Result<Vec<_>>>()?;
     exclude::add(&project.checkout, &exclude_lines(program))?;
     for role in &roles {
@@ -38,7 +38,7 @@ pub fn connect<'a>(project: &'a Project, program: &Program, names: &[RoleName]) 
     Ok(Connected { roles, tracked_files: tracked.map(|root| root.join(program.settings_file)).collect() })
 }
 
-/// Connects a role that is being added to the programs that the others are connected to.
+/// Installs hooks for a new role, for each agent program that an existing role has hooks for.
 pub(super) fn connect_new_role(project: &Project, role: &Role) -> Result<()> {
     let own_path = prompt::current_executable()?;
     for program in Program::all() {
@@ -98,15 +98,15 @@ fn exclude_lines(program: &Program) -> String {
 
 /// A change to an agent program's settings file.
 struct HooksEdit {
-    /// The resolved path, so that a symbolic link stays a link.
+    /// The settings file's path with symlinks resolved, so that writing it does not replace a link.
     file: PathBuf,
     before: Option<String>,
-    /// `None` if there is to be no file.
+    /// The file's new contents, or `None` if the file should not exist.
     after: Option<String>,
 }
 
 impl HooksEdit {
-    /// Plans to add hooks that run `own_path`, or to remove our hooks if that is `None`.
+    /// Prepares an edit that adds hooks running `own_path`, or removes handoff-fs's hooks if that is `None`.
     fn of(root: &Path, program: &Program, own_path: Option<&str>) -> Result<Self> {
         let file = root.join(program.settings_file);
         let cannot_read = || format!("{} cannot be read as settings, so nothing was changed", file.display());
@@ -115,7 +115,7 @@ impl HooksEdit {
         if before.is_some() || own_path.is_some() {
             let old = before.as_deref().unwrap_or("{}\n");
             let new = settings_file::with_hooks(old, program, own_path).with_context(cannot_read)?;
-            // A file that held only our hooks is removed, unless it is tracked or is a link.
+            // Delete a settings file that removing the hooks has emptied, unless git tracks it or it is a symlink.
             let is_emptied = before.as_ref() != Some(&new) && settings_file::is_empty(&new);
             if !is_emptied || git::is_tracked(root, program.settings_file) || file.is_symlink() {
                 after = Some(new);

@@ -1,4 +1,4 @@
-//! `.git/info/exclude`, which keeps our files out of `git status` without changing a file of the project.
+//! Edits `.git/info/exclude`, to hide handoff-fs's files from `git status` without changing `.gitignore`.
 
 use std::fs;
 
@@ -10,7 +10,7 @@ use crate::sys::files::replace;
 
 pub const SWARM_DIRS: &str = ".swarmforge/\n.worktrees/\n";
 
-/// Appends each line of `patterns` that is not there yet.
+/// Appends to `.git/info/exclude` each line of `patterns` that it lacks.
 pub fn add(checkout: &Checkout, patterns: &str) -> Result<()> {
     edit(checkout, |lines| {
         for pattern in patterns.lines() {
@@ -22,7 +22,7 @@ pub fn add(checkout: &Checkout, patterns: &str) -> Result<()> {
     })
 }
 
-/// Removes the lines of `block` only if they stand together, so that a line which the person wrote stays.
+/// Removes `block` from `.git/info/exclude`. Only the whole block matches, so the user's own lines stay.
 pub fn remove(checkout: &Checkout, block: &str) -> Result<()> {
     edit(checkout, |lines| {
         if let Some(at) = lines.windows(block.len()).position(|window| window == block.as_bytes()) {
@@ -33,7 +33,7 @@ pub fn remove(checkout: &Checkout, block: &str) -> Result<()> {
 
 fn edit(checkout: &Checkout, change: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
     let file = checkout.git_dir.join("info/exclude");
-    // The file may be a link to a shared file, which must stay a link.
+    // Resolve a symlink first, so that the write replaces its target and not the link.
     let file = file.canonicalize().unwrap_or(file);
     let before = if_present(fs::read(&file)).with_context(|| format!("cannot read {}", file.display()))?;
     let before = before.unwrap_or_default();

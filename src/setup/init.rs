@@ -1,4 +1,4 @@
-//! `init`: roles and worktrees for a repository that has no SwarmForge.
+//! Implements `handoff-fs init`, which creates roles and worktrees in a repository that has no SwarmForge.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -14,11 +14,11 @@ use crate::queue::{self, LockWait, Swarm};
 use crate::store::{if_present, is_covered};
 use crate::sys::text::quoted;
 
-/// The settings of a swarm that has no SwarmForge. `@COMMAND@` and `@ALLOWS@` depend on the agent program.
+/// The template for a new settings file. `@COMMAND@` and `@ALLOWS@` are filled in for the chosen agent program.
 pub const SETTINGS_TEMPLATE: &str = include_str!("init-settings.toml");
 const MAX_MEMBERS: u32 = 200;
 
-/// `ROLE`, `ROLE:batch`, or a pool of such roles: `NAME:3` or `NAME:3:batch`.
+/// A role or pool to create, parsed from `ROLE`, `ROLE:batch`, `POOL:3` or `POOL:3:batch`.
 #[derive(Clone, Debug)]
 pub struct NewRole {
     pub name: RoleName,
@@ -102,7 +102,7 @@ fn check(checkout: &Checkout, wanted: &[NewRole], roles_text: &str) -> Result<()
 
 /// Writes the set-up files, makes the mailboxes, and returns the changed project.
 pub(super) fn apply(checkout: &Checkout, edit: &SetupEdit) -> Result<Project> {
-    // A settings file that we create is kept out of `git status`.
+    // If this edit creates the settings file, hide that file from `git status`.
     if edit.settings_text.is_some() && SetupEdit::read(checkout)?.settings_text.is_none() {
         exclude::add(checkout, "/swarmforge/handoff-fs.toml")?;
     }
@@ -110,7 +110,7 @@ pub(super) fn apply(checkout: &Checkout, edit: &SetupEdit) -> Result<Project> {
     let project = Project::load_and_prepare(checkout.clone())?;
     let swarm = Swarm::for_command(project.clone(), Arc::default());
     for mailbox in swarm.mailboxes().filter(|mailbox| mailbox.worktree.exists()) {
-        // Locking a store makes its directories. A store that is already locked has them.
+        // Take the mailbox's lock, because that creates its directories. A mailbox locked by others already has them.
         if let Err(queue::Error::Disk(error)) = mailbox.lock(LockWait::Brief)
             && !is_covered(&error)
         {
@@ -124,7 +124,7 @@ fn branch_of(role: &Role) -> String {
     format!("swarmforge-{}", role.name)
 }
 
-/// Fails if `make_worktree` would.
+/// Checks that the role's worktree already belongs to this repository, or that git can create it.
 pub(super) fn check_can_make_worktree(checkout: &Checkout, role: &Role) -> Result<()> {
     if role.worktree.exists() {
         let is_ours = checkout.has_worktree(&role.worktree);

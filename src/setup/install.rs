@@ -1,4 +1,4 @@
-//! `install` and `uninstall`: putting wrappers in place of SwarmForge's scripts, and taking them away.
+//! Implements `install` and `uninstall`, which replace SwarmForge's scripts with handoff-fs wrappers and restore them.
 
 use std::fs;
 use std::path::Path;
@@ -77,7 +77,7 @@ fn write_script(script: &Path, text: &str) -> Result<()> {
 
 /// Brings back SwarmForge's own scripts, and returns whether anything changed.
 ///
-/// `on_kept` is called for each script that somebody has replaced since the install, with its original.
+/// A script that someone has replaced since the install is kept, and `on_kept` gets its path and its backup's.
 pub fn uninstall(checkout: &Checkout, on_kept: impl Fn(&Path, &Path) -> Result<()>) -> Result<bool> {
     checkout.check_owner()?;
     let dir = checkout.scripts_dir();

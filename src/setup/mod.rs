@@ -1,4 +1,4 @@
-//! Changing what a project is made of: its roles, worktrees, hooks and scripts.
+//! Commands that set up and repair a project's roles, worktrees, hooks and scripts.
 
 pub mod connect;
 mod exclude;

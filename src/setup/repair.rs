@@ -1,4 +1,4 @@
-//! `doctor --repair`: the cures that cannot lose mail.
+//! Implements `doctor --repair`, which applies only the fixes that cannot lose mail.
 
 use std::sync::Arc;
 
@@ -10,11 +10,11 @@ use crate::service::client::{daemon, instance};
 use crate::service::{DAEMON_TIMEOUT, DaemonCall};
 use crate::swarmforge::handoffd;
 
-/// Repairs a moved project, clears stale mounts, and runs recovery as a starting daemon does. Unfinished drafts stay.
+/// Repairs a moved project, clears stale mounts, and finishes interrupted operations. Keeps unfinished drafts.
 pub fn run(checkout: &Checkout) -> Result<()> {
     checkout.check_owner()?;
     if let Err(project::Error::Relocated(relocation)) = Project::load_ignoring_settings(checkout.clone()) {
-        // A daemon that was moved with its project knows only the old paths.
+        // Stop any daemon first, since it still uses the paths from before the move.
         daemon::stop(checkout)?;
         relocation.repair(checkout)?;
     }
@@ -24,7 +24,7 @@ pub fn run(checkout: &Checkout) -> Result<()> {
         return Ok(());
     }
     daemon::clean_up(checkout)?;
-    // SwarmForge's daemon takes no lock, and could deliver an outbox at the same time as we do.
+    // Run recovery only if SwarmForge's daemon is stopped: it takes no lock, and could deliver the same outbox.
     match Project::load_and_prepare(checkout.clone()) {
         Ok(project) if handoffd::running(checkout).is_none() => {
             Ok(recovery::repair(&Swarm::for_command(project, Arc::default()))?)

@@ -1,4 +1,4 @@
-//! `role add` and `role remove`, on a swarm that may be running.
+//! Implements `role add` and `role remove`, which also work while the swarm is running.
 
 use std::fs;
 use std::path::Path;
@@ -22,14 +22,14 @@ use crate::swarmforge::Policy;
 use crate::sys::child::{self, run_with_timeout};
 use crate::sys::text::{printable_path, quoted};
 
-/// A step of adding or removing a role. Each is reported at once, since a later step may fail or take long.
+/// A progress event from adding or removing a role. Each is reported at once, as later steps may fail or be slow.
 pub enum RoleEvent<'a> {
-    /// The mail with these ids went to this role or pool.
+    /// The handoffs with these ids were reassigned to this role or pool.
     Reassigned(&'a [String], &'a RoleName),
     Removed,
-    /// The store at the first path was not moved, since the second has other mail.
+    /// The mail store at the first path was not moved, because the destination (the second path) already has mail.
     MailLeftBehind(&'a Path, &'a Path),
-    /// The worktree is the person's own, so it stays.
+    /// The role's worktree was kept, because handoff-fs did not create it.
     WorktreeKept(&'a Path),
     WorktreeRemoved,
     WorktreeNotRemoved(&'a Path, child::Error),
@@ -69,11 +69,11 @@ pub fn add(project: &Project, new: &NewRole, pool: Option<&RoleName>, on_event: 
     if former_mailbox.exists() && move_mailbox(&former_mailbox, &role.worktree, on_event)? {
         fs::remove_dir_all(former_mailbox)?;
     }
-    // The agent may be started as soon as its role exists, so the hooks come first.
+    // Install the hooks before saving the role, since its agent may start as soon as the role exists.
     connect::connect_new_role(project, &role)?;
     let changed = init::apply(checkout, &edit)?;
     refresh_mounts(checkout)?;
-    // A role that is added again was paused by its removal.
+    // Resume the role, in case an earlier `role remove` left its mailbox paused.
     Agent::of_role(&changed, changed.role(name)?).control(Control::Resume)?;
     Ok(changed)
 }
@@ -85,7 +85,7 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>, on_ev
     let (edit, was_paused) = plan_removal(project, role, heir)?;
     let agent = Agent::of_role(project, role);
     if role.worktree.exists() {
-        // A paused role claims nothing more, so its open mail can be counted.
+        // Pause the role first, so that it claims nothing while its unfinished mail is checked or reassigned.
         agent.control(Control::Pause { reason: None })?;
         let emptied = match heir {
             Some(heir) => reassign(&agent, heir, on_event),
@@ -112,10 +112,10 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>, on_ev
     let changed = Project::load_and_prepare(checkout.clone())?;
     let former = Agent::of_role(&changed, changed.mailbox_owner(name)?);
     if let Some(heir) = heir {
-        // Mail may have arrived at the last moment.
+        // Reassign again, to catch mail that arrived while the role was being removed.
         reassign(&former, heir, on_event)?;
     }
-    // Only a worktree where `init` would have put it is removed. Any other is the person's own.
+    // Keep a worktree that is not at the default path or not in this repository, since the user created it.
     if role.worktree != checkout.default_worktree(name) || !checkout.has_worktree(&role.worktree) {
         return on_event(RoleEvent::WorktreeKept(&role.worktree));
     }
@@ -129,7 +129,7 @@ fn has_worktree_to_itself(project: &Project, role: &Role) -> bool {
     role.worktree.exists() && project.roles_in(&role.worktree).count() == 1
 }
 
-/// Checks all that could stop a removal, and changes nothing. Returns the edit, and whether the role is paused.
+/// Checks that the role can be removed, changing nothing. Returns the config edit, and whether the role is paused.
 fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) -> Result<(SetupEdit<'a>, bool)> {
     let name = &role.name;
     let snapshot = Snapshot::new(project.clone())?;
@@ -163,7 +163,7 @@ fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) 
     Ok((edit, snapshot.paused_roles().contains(&name)))
 }
 
-/// Every hop of the handoffs that are open anywhere.
+/// Returns the delivery history of every handoff that is waiting or in process in any mailbox.
 fn open_mail(snapshot: &Snapshot) -> Result<Vec<Hop>> {
     find::in_folders(snapshot, &[Folder::New, Folder::InProcess])
 }
@@ -172,7 +172,7 @@ fn is_open_for(hop: &Hop, name: &RoleName) -> bool {
     hop.to == name.as_str() && hop.state.is_open()
 }
 
-/// Fails if the role has open mail and no heir, or if the heir has its own copy of some of that mail.
+/// Fails if the role has unfinished mail and no `heir` to take it, or `heir` already has a copy of some of it.
 fn check_open_mail(snapshot: &Snapshot, name: &RoleName, heir: Option<&RoleName>) -> Result<()> {
     let all = open_mail(snapshot)?;
     let own: Vec<&Hop> = all.iter().filter(|hop| is_open_for(hop, name)).collect();
@@ -198,7 +198,7 @@ fn reassign(agent: &Agent, heir: &RoleName, on_event: OnEvent) -> Result<()> {
     }
 }
 
-/// Has a running daemon update its mounts for the changed roles, and waits until it has.
+/// Asks the daemon, if it is running, to update its mounts after a role change, and waits for it to finish.
 fn refresh_mounts(checkout: &Checkout) -> Result<()> {
     const TIMEOUT: Duration = Duration::from_secs(60);
     let Some(daemon) = instance::running(checkout)? else { return Ok(()) };
@@ -206,7 +206,7 @@ fn refresh_mounts(checkout: &Checkout) -> Result<()> {
     told.map(drop).context("the roles have been changed, but the daemon has not followed; run `handoff-fs mount`")
 }
 
-/// Moves the store in `from` to `to`. Returns false, and moves nothing, if `to` has other mail.
+/// Moves the mail store from directory `from` to `to`. Returns false, and moves nothing, if `to` already has mail.
 fn move_mailbox(from: &Path, to: &Path, on_event: OnEvent) -> Result<bool> {
     let source = from.join(STORE_DIR);
     let target = to.join(STORE_DIR);
@@ -230,7 +230,7 @@ fn move_store(source: &Path, target: &Path) -> Result<()> {
         Err(error) if error.kind() == std::io::ErrorKind::CrossesDevices => {
             run_with_timeout(Command::new("cp").args(["-Rp", "--"]).args([source, target]), COPY_TIMEOUT)?;
             rustix::fs::sync();
-            // On macOS only an fsync makes the drive flush its cache.
+            // Fsync after `sync`, because on macOS only an fsync makes the drive flush its cache.
             fs::File::open(target)?.sync_all()?;
             fs::remove_dir_all(source)?;
         }
@@ -246,7 +246,7 @@ fn has_mail(dir: &Path) -> bool {
     entries.any(|entry| entry.map_or(true, |entry| name::is_handoff(&entry.file_name()) || holds_mail(&entry)))
 }
 
-/// Fails if the worktree has work that is on no branch.
+/// Fails if the worktree has uncommitted changes, or commits that are on no branch.
 fn check_committed(worktree: &Path) -> Result<()> {
     let path = printable_path(worktree);
     let changed =

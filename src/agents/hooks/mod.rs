@@ -1,4 +1,4 @@
-//! The hook that an agent program runs at each of its events. It records what the agent does, and tells it of mail.
+//! Handles hook calls from agent programs such as Claude Code: records the agent's activity, and tells it of mail.
 
 mod reminders;
 pub mod settings_file;
@@ -20,7 +20,7 @@ use crate::service::client::instance;
 use crate::service::{Agent, ROLE_VARIABLE, ReaderStatus};
 use crate::sys::text::without_bom;
 
-/// Returns the value of a variable in the hook's environment.
+/// A function that looks up an environment variable. Tests substitute their own.
 pub type EnvLookup = fn(&str) -> Option<OsString>;
 
 #[derive(serde::Deserialize)]
@@ -30,13 +30,13 @@ struct HookInput {
     session_id: Option<String>,
     #[serde(alias = "notificationType")]
     notification_type: Option<String>,
-    /// Why a session has ended.
+    /// The agent program's reason for ending the session, such as "clear".
     reason: Option<serde_json::Value>,
 }
 
 struct HookCall<'a> {
     program: &'static Program,
-    /// The program's own name for the event.
+    /// The event's name as the agent program spells it, such as "PostToolUse".
     event: &'a str,
     kind: EventKind,
     input: HookInput,
@@ -49,7 +49,7 @@ pub enum HookReply {
     Wake(String),
 }
 
-/// Handles one event. `input` is the JSON that the program gave the hook.
+/// Handles one hook event, and returns the reply if any. `input` is the JSON that the agent program sent.
 pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result<Option<HookReply>> {
     let input = serde_json::from_str(without_bom(input))?;
     let program = Program::named(program).map_err(anyhow::Error::msg)?;
@@ -61,11 +61,11 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
     let dir = call.input.cwd.canonicalize()?;
     let project = Project::load_despite_bad_settings(Checkout::find(&dir)?)?.0;
     let worktree = project.worktree_containing(&dir).context("no role works here")?;
-    // The variable may be inherited from another session, so it counts only in a shared worktree.
+    // Read the role from the environment. It may be inherited, so it is used only if roles share the worktree.
     let named = env(ROLE_VARIABLE).and_then(|name| name.into_string().ok());
     let role = prompt::role_in(&project, worktree, named.as_deref()).context("several roles work here")?;
     let is_under_run = is_served_by_run(&project.checkout, &role.name);
-    // The agent's activity is recorded even if its mailbox cannot be read.
+    // Ignore a failure to read the mailbox, so that the agent's activity is still recorded.
     let status = Agent::of_role(&project, role).reader_status().ok();
     let (reply, needs_rescan) = Presence::update(&project.checkout, &role.name, |presence| {
         let before = presence.clone();
@@ -94,7 +94,7 @@ impl HookCall<'_> {
             _ => json!({"hookSpecificOutput": {"hookEventName": self.event, "additionalContext": text}}),
         };
         Ok(match (self.kind, status) {
-            // `run` gives the instructions itself, and starts another process for the next task.
+            // Send no reply under `handoff-fs run`, which supplies the instructions and starts a process per task.
             (EventKind::SessionStart | EventKind::WakeFileChanged, _) if presence.is_under_run => None,
             (EventKind::SessionStart, _) => {
                 let instructions = prompt::instructions(project, role, Audience::Session);
@@ -119,11 +119,11 @@ impl HookCall<'_> {
         })
     }
 
-    /// `has_replied` says whether the hook gives the agent text, which at a stop keeps the agent working.
+    /// Updates the agent's recorded activity. If the hook `has_replied` to a stop event, the agent keeps working.
     fn record_activity(&self, presence: &mut Presence, has_replied: bool) {
         let is_dialog = |kind: &String| ["permission", "elicitation"].iter().any(|it| kind.to_lowercase().contains(it));
         let activity = match self.kind {
-            // `/clear` ends one session and starts the next.
+            // Ignore the session end that `/clear` causes, since a new session starts right away.
             EventKind::SessionEnd if self.input.reason.as_ref().is_some_and(|reason| reason == "clear") => return,
             EventKind::SessionEnd => Activity::Gone,
             EventKind::Dialog if self.input.notification_type.as_ref().is_none_or(is_dialog) => Activity::Asking,
@@ -140,7 +140,7 @@ impl HookCall<'_> {
 
     /// Records the agent's program, session id and tmux pane.
     fn record_session(&self, presence: &mut Presence, is_under_run: bool) {
-        // The id becomes an argument of a command.
+        // Accept only a plain session id, because it is later passed as an argument to `codex queue`.
         let is_plain = |id: &String| {
             id.starts_with(char::is_alphanumeric) && id.chars().all(|c| c.is_alphanumeric() || "-_".contains(c))
         };
@@ -168,7 +168,7 @@ impl HookCall<'_> {
     }
 }
 
-/// Returns whether a change affects the problems that the daemon reports, or how it wakes the agent.
+/// Returns whether the daemon must rescan: the change affects its problem reports or how it wakes the agent.
 fn concerns_daemon(before: &Presence, after: &Presence) -> bool {
     let stuck_since = |it: &Presence| matches!(it.activity, Activity::Asking | Activity::Gone).then_some(it.since);
     stuck_since(before) != stuck_since(after)

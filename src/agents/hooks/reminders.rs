@@ -1,4 +1,4 @@
-//! What hooks tell an agent about its mail. `Presence` records what the agent has already been told.
+//! Builds the mail reminders that hooks show to an agent. `Presence` records which ones were already shown.
 
 use std::path::PathBuf;
 
@@ -10,7 +10,7 @@ use crate::service::{Next, ReaderStatus, Urgent, print};
 use crate::swarmforge::Policy;
 use crate::sys::text::{printable, printable_path, truncated};
 
-/// The agent programs truncate a longer text themselves, or move it to a file.
+/// The most characters of mail in one hook reply. Agent programs truncate longer text, or move it to a file.
 const MAX_MAIL_CHARS: usize = 6000;
 const HOW_TO_END: &str = "Finish it and run `handoff-fs done -m RESULT`, or run `handoff-fs fail -m REASON`. \
                           To wait for an answer first, run `handoff-fs sent last --wait`.";
@@ -18,7 +18,7 @@ const HOW_TO_END_WITH_BOARD: &str = "Finish it, and run swarm_handoff.sh or done
 const HOW_TO_RESEND: &str = "Send it correctly if it is still wanted, and delete that file.";
 const HOW_TO_ANSWER: &str = "To answer without dropping your task, run `handoff-fs send --re PATH -m ANSWER`.\n";
 
-/// Returns what a new session is told after its instructions.
+/// Returns a new session's reminder of its current task or its waiting mail, if it has either.
 pub fn at_start(status: &ReaderStatus) -> Option<String> {
     if let Some(work) = &status.work {
         let task = shortened(&print::next(&Next::Work(work.clone())), "next");
@@ -27,11 +27,11 @@ pub fn at_start(status: &ReaderStatus) -> Option<String> {
     status.pending.waiting.is_some().then(|| "\nMail is waiting for you.\n".to_owned())
 }
 
-/// Returns why the agent should not stop yet. It is reminded of the same pending work only a few times.
+/// Returns a reminder that keeps the agent from stopping. Unchanged pending work gets only a few reminders.
 pub fn at_stop(settings: &Settings, role: &Role, presence: &mut Presence, status: &ReaderStatus) -> Option<String> {
     let mut lines = Vec::from_iter(new_urgent_mail(presence, &status.urgent));
     let mut pending = status.pending.clone();
-    // `run` starts another process for waiting mail.
+    // Do not mention waiting mail to an agent that `handoff-fs run` started: a new process will handle that mail.
     if presence.is_under_run {
         pending.waiting = None;
     }
@@ -53,7 +53,7 @@ pub fn at_stop(settings: &Settings, role: &Role, presence: &mut Presence, status
     (!lines.is_empty()).then(|| lines.join("\n"))
 }
 
-/// Returns the text that wakes the agent, unless the mail has been handled since the daemon wrote the wake file.
+/// Returns the text that wakes an idle agent, or `None` if its mail was handled since the wake-up was sent.
 pub fn at_wake_up(settings: &Settings, role: &Role, presence: &mut Presence, status: &ReaderStatus) -> Option<String> {
     let pending = &status.pending;
     let has_mail = pending.waiting.is_some() || !pending.work.is_empty() && presence.activity == Activity::Idle;
@@ -62,7 +62,7 @@ pub fn at_wake_up(settings: &Settings, role: &Role, presence: &mut Presence, sta
     new_urgent_mail(presence, &status.urgent).or(message)
 }
 
-/// Returns the urgent mail and the cancellations that this session has not been given, and records them as given.
+/// Returns the urgent mail and cancellations that this session has not seen yet, and records them as seen.
 pub fn new_urgent_mail(presence: &mut Presence, urgent: &Urgent) -> Option<String> {
     let hash = |path: &PathBuf| name::fingerprint(path.as_os_str().as_encoded_bytes());
     let paths = urgent.cancelled.iter().map(|work| &work.path).chain(urgent.messages.iter().map(|mail| &mail.path));
@@ -75,12 +75,12 @@ pub fn new_urgent_mail(presence: &mut Presence, urgent: &Urgent) -> Option<Strin
     Some(format!("Urgent handoff mail:\n{mail}{how}"))
 }
 
-/// Returns the wording that names commands, since those work with and without a mount.
+/// Returns the wake-up text. It names `handoff-fs` commands, which unlike virtual files need no mount.
 fn wake_message(settings: &Settings, role: &Role, reason: WakeReason) -> String {
     wake::message(&settings.wake, role, reason, false).to_owned()
 }
 
-/// Truncates a long `text`, and names the `command` that prints all of it.
+/// Truncates a long `text`, and appends a hint to run `handoff-fs <command>` for the full text.
 fn shortened(text: &str, command: &str) -> String {
     let start = truncated(text, MAX_MAIL_CHARS);
     if start == text { start } else { format!("{start}\nFor the rest, run `handoff-fs {command}`.\n") }

@@ -1,4 +1,4 @@
-//! Adds our hooks to the text of a program's settings, or removes them. All other text stays as it was written.
+//! Adds or removes handoff-fs's hooks in an agent program's JSON settings, preserving all other text.
 
 use anyhow::{Context, Result};
 use jsonc_parser::cst::{CstArray, CstNode, CstObject, CstRootNode};
@@ -22,7 +22,7 @@ const JSON_WITH_COMMENTS: ParseOptions = ParseOptions {
     allow_extended_string_escapes: false,
 };
 
-/// Returns `text` with hooks that run the executable at `own_path`, or for `None` without any of our hooks.
+/// Returns the settings `text` with hooks that run `own_path`. If that is `None`, removes handoff-fs's hooks.
 pub fn with_hooks(text: &str, program: &Program, own_path: Option<&str>) -> Result<String> {
     let json = without_bom(text);
     let bom = text.strip_suffix(json).unwrap_or_default();
@@ -42,7 +42,7 @@ pub fn with_hooks(text: &str, program: &Program, own_path: Option<&str>) -> Resu
     Ok(format!("{bom}{root}"))
 }
 
-/// Returns whether a text from which our hooks were removed has no settings left.
+/// Returns whether the JSON `text` holds no settings, apart from a `version` field.
 pub fn is_empty(text: &str) -> bool {
     matches!(text.replace(char::is_whitespace, "").as_str(), "{}" | r#"{"version":1}"#)
 }
@@ -52,13 +52,13 @@ fn shell_quoted(path: &str) -> String {
     if is_plain { path.to_owned() } else { format!("'{}'", path.replace('\'', r"'\''")) }
 }
 
-/// Removes our hooks for `event`, except the first that runs `wanted`. Returns whether that hook exists.
+/// Removes handoff-fs's hooks for `event`, except the first whose command is `wanted`. Returns true if one stays.
 fn remove_outdated(top: &CstObject, event: &str, arguments: &str, wanted: Option<&str>) -> bool {
     let Some(hooks) = top.object_value(HOOKS) else { return false };
     let Some(list) = hooks.array_value(event) else { return false };
     let mut is_present = false;
     let mut has_removed = false;
-    // Returns whether the removals have emptied the list.
+    // This closure removes the outdated hooks from a list, and returns whether that emptied the list.
     let mut remove_from = |list: &CstArray| {
         let len_before = list.elements().len();
         for hook in list.elements() {
@@ -77,7 +77,7 @@ fn remove_outdated(top: &CstObject, event: &str, arguments: &str, wanted: Option
             group.remove();
         }
     }
-    // A list or an object that held only our hooks is removed with them.
+    // When disconnecting, also remove the event's list or the `hooks` object if it held only handoff-fs's hooks.
     if has_removed && wanted.is_none() && list.elements().is_empty() {
         let emptied = if hooks.properties().len() == 1 { top.get(HOOKS) } else { hooks.get(event) };
         if let Some(property) = emptied {

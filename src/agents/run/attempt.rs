@@ -21,7 +21,7 @@ use crate::service::{Agent, Call, Error, Message, Next, ROLE_VARIABLE, Watch, Wo
 use crate::sys::child::Job;
 use crate::sys::text::printable;
 
-/// How often an attempt checks in memory for a signal, its timeout, or the end of its watch.
+/// The polling interval at which a running attempt checks for a signal, a timeout or a mailbox change.
 const TICK: Duration = Duration::from_millis(100);
 const KILL_GRACE: Duration = Duration::from_secs(3);
 const DEFAULT_MAX_ATTEMPTS: u32 = 3;
@@ -41,10 +41,10 @@ pub(super) struct TaskAttempt<'a> {
     pub role: &'a Role,
     pub agent: &'a Agent,
     pub work: &'a Work,
-    /// How often this run has seen the task go back to the queue.
+    /// How many times this `handoff-fs run` process has seen the task return to the queue.
     pub put_backs: u32,
     pub watcher: &'a Sender<Watch>,
-    /// When the task was last found to have left `in_process/`.
+    /// When a check last found the task missing from `in_process/`. Used to limit how often the mailbox is read.
     pub gone_at: Cell<Option<Instant>>,
 }
 
@@ -62,7 +62,7 @@ impl TaskAttempt<'_> {
         Ok(outcome)
     }
 
-    /// The attempt continues even if the event cannot be reported.
+    /// Reports `event` to the run's event handler. Errors are ignored, so that the attempt continues.
     fn emit(&self, event: RunEvent) {
         let _ = (self.context.on_event)(&self.role.name, event);
     }
@@ -70,11 +70,11 @@ impl TaskAttempt<'_> {
     fn start(&self) -> Result<Job> {
         let RunContext { project, options, .. } = self.context;
         let (program, arguments) = options.command.split_first().context("the command is empty")?;
-        // The instructions list the roles, which may have changed since `run` started.
+        // Reload the project, since the agent's instructions list the roles, and those may have changed.
         let reloaded = Project::load(project.checkout.clone());
         let instructions = prompt::instructions(reloaded.as_ref().unwrap_or(project), self.role, Audience::OneTask)?;
         let input = format!("{instructions}\n{}", print::next(&Next::Work(self.work.clone())));
-        // A relative path is tried from the directory of `run` first, and then from the worktree.
+        // Look for a relative program path in the current directory first. Otherwise it is relative to the worktree.
         let from_here = std::path::absolute(program).ok().filter(|path| program.contains('/') && path.exists());
         let mut command = Command::new(from_here.as_deref().unwrap_or(Path::new(program)));
         command.args(arguments).current_dir(&self.role.worktree).env(ROLE_VARIABLE, self.role.name.as_str());
@@ -99,19 +99,19 @@ impl TaskAttempt<'_> {
             let timed_out = options.timeout.filter(|&timeout| start.elapsed() >= timeout);
             stop = self.reason_to_stop().or(timed_out.map(CommandEnd::TimedOut));
         }
-        // Processes that a failed command leaves running would disturb the next attempt.
+        // Kill the process group of a stopped or failed command, so that its children cannot disturb a retry.
         if stop.is_some() || !job.succeeded()? {
             job.kill_group(KILL_GRACE, |bytes| output.add(bytes))?;
         }
         let status = job.wait()?;
-        // A signal to our whole process group may have reached the command first.
+        // Count a failure during an interrupt as interrupted: the signal may have killed the command first.
         if stop.is_none() && !status.success() && coordinator.is_interrupted() {
             stop = Some(CommandEnd::Interrupted);
         }
         Ok((stop.unwrap_or(CommandEnd::Exited(status)), output.finish()))
     }
 
-    /// Keeps the task in process for `delay`, or until there is a reason to stop.
+    /// Sleeps for `delay` while keeping the task claimed. Returns early on an interrupt or a cancellation.
     fn hold_task(&self, delay: Duration) {
         let start = Instant::now();
         while start.elapsed() < delay && self.reason_to_stop().is_none() {
@@ -119,18 +119,18 @@ impl TaskAttempt<'_> {
         }
     }
 
-    /// Shortens `interval` under a short `stale_after`, since each new watch is a heartbeat.
+    /// Caps a polling `interval` at a quarter of `tasks.stale_after`, so that heartbeats are frequent enough.
     fn within_heartbeat(&self, interval: Duration) -> Duration {
         self.context.project.settings.tasks.stale_after.map_or(interval, |limit| interval.min(limit / 4))
     }
 
-    /// Reads the mailbox only when the previous watch has ended, and then starts the next watch.
+    /// Checks for an interrupt or a cancelled task. Rereads the mailbox only after the watcher thread returns.
     fn reason_to_stop(&self) -> Option<CommandEnd> {
         let coordinator = &self.context.coordinator;
         if coordinator.is_interrupted() {
             return Some(CommandEnd::Interrupted);
         }
-        // A command may run on after it has ended its task, and a watch for that task would not block.
+        // Limit the rate of checks once the command has ended its task: watching an ended task returns at once.
         let is_too_soon = self.gone_at.get().is_some_and(|at| at.elapsed() < self.within_heartbeat(RETRY_DELAY));
         if is_too_soon || !coordinator.begin_watch(&self.role.name) {
             return None;
@@ -147,7 +147,7 @@ impl TaskAttempt<'_> {
         is_cancelled.then_some(CommandEnd::Cancelled)
     }
 
-    /// Ends the task or puts it back, unless the command or a person already has.
+    /// Completes or requeues the task after its command exits, unless the command or the user already did.
     fn conclude(&self, end: CommandEnd, output: &[u8], started_at: SystemTime) -> Result<AttemptOutcome, Error> {
         let status = with_retries(|| self.agent.reader_status())?;
         let own_ids = ids(self.work);
@@ -171,7 +171,7 @@ impl TaskAttempt<'_> {
             }
         };
         match outcome {
-            // A person may have cancelled or retried the task since its status was read.
+            // These errors mean that the task is no longer ours, as after a cancel or retry. Look up its outcome.
             Err(Error::NothingInProcess { .. } | Error::NotCurrent { .. } | Error::AnswerLost { .. }) => {
                 self.outcome_from_mailbox()
             }
@@ -179,7 +179,7 @@ impl TaskAttempt<'_> {
         }
     }
 
-    /// Finds out what the command or a person has done with a task that is no longer in process.
+    /// Looks up the outcome of a task that its command or the user has already moved out of `in_process/`.
     fn outcome_from_mailbox(&self) -> Result<AttemptOutcome, Error> {
         let states = with_retries(|| self.agent.states_of(ids(self.work)))?;
         if let Some((_, reason)) = states.iter().find(|(state, _)| *state == State::Failed) {
@@ -189,7 +189,7 @@ impl TaskAttempt<'_> {
             return Ok(Done);
         }
         let reason = "it went back to the queue while its command ran".to_owned();
-        // A command that always puts its task back must not be restarted for ever.
+        // Fail the task at the attempt limit, or a command that always requeues it would be restarted forever.
         if self.put_backs + 1 >= self.max_attempts()
             && let Next::Work(again) = with_retries(|| self.agent.next())?
             && ids(&again) == ids(self.work)
@@ -201,18 +201,18 @@ impl TaskAttempt<'_> {
         Ok(PutBack(reason))
     }
 
-    /// Sends the command's drafts that lack only a daemon. Returns the newest of its drafts that is still unsent.
+    /// Sends drafts that the command left waiting for a daemon. Returns the newest draft that remains unsent.
     fn send_leftovers(&self, mut drafts: Vec<Unsent>, started_at: SystemTime) -> Option<Unsent> {
-        /// File times come from a coarser clock than `SystemTime::now`.
+        /// Tolerance for comparing file times, which come from a coarser clock than `SystemTime::now`.
         const CLOCK_SLACK: Duration = Duration::from_millis(10);
-        // Mail that only some recipients lack has been sent, and another attempt would send it again.
+        // Keep only this attempt's drafts. Skip undelivered mail: it counts as sent, and a retry would duplicate it.
         drafts.retain(|draft| draft.since + CLOCK_SLACK >= started_at && draft.state != UnsentState::Undelivered);
         let send = |draft: &Unsent| self.agent.send_by(Call::SendFile { path: draft.path.clone().into() });
         drafts.retain(|draft| draft.state != UnsentState::NeedsDaemon || send(draft).is_err());
         drafts.pop()
     }
 
-    /// Returns `work` to the queue. The attempt counts only if it has a `failure`, and the last one fails the task.
+    /// Requeues `work`. A `failure` reason counts as an attempt, and fails the task if no attempts are left.
     fn put_back(&self, work: &Work, failure: Option<String>) -> Result<AttemptOutcome, Error> {
         let reason = failure.clone().unwrap_or_default();
         let attempt = failure.map(|why| FailedAttempt { why: Some(why), default_limit: Some(DEFAULT_MAX_ATTEMPTS) });
@@ -247,7 +247,7 @@ pub(super) fn last_lines(output: &[u8]) -> String {
     }
 }
 
-/// An unattended run must survive a restart of the daemon, a full disk, or a typo in the settings.
+/// Returns whether `error` is worth retrying, as after a daemon restart, a full disk or a typo in the settings.
 pub(super) fn is_transient(error: &Error) -> bool {
     matches!(error, Error::Locked { .. } | Error::NoAnswer { .. } | Error::Disk { .. } | Error::Project(_))
 }

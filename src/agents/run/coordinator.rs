@@ -1,4 +1,4 @@
-//! The state that the threads of one `run` share: which roles are idle, and whether to stop.
+//! State shared by the threads of `handoff-fs run`: which roles are idle, and whether to stop.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
@@ -9,15 +9,15 @@ use crate::handoff::RoleName;
 
 #[derive(Default)]
 struct RunProgress {
-    /// Grows whenever an attempt ends or a role is removed, since either may give mail to any role.
+    /// A counter that tells idle roles to recheck for mail. It grows when an attempt ends or a role is removed.
     generation: u64,
-    /// For each role that is served, the generation in which it found no work, or `None` while it is busy.
+    /// Maps each role to the value of `generation` when it last found no work, or to `None` while it is busy.
     idle_in: HashMap<RoleName, Option<u64>>,
-    /// The roles whose watcher thread is blocked in a `Watch`.
+    /// The roles whose watcher thread is currently waiting for a mailbox change.
     watching: HashSet<RoleName>,
-    /// No more tasks are started.
+    /// Whether the run is shutting down, and so starts no more tasks.
     is_stopping: bool,
-    /// The running commands are killed too.
+    /// Whether a signal has interrupted the run, so that running commands must be killed.
     is_interrupted: bool,
 }
 
@@ -38,7 +38,7 @@ impl Coordinator {
         self.progress.lock().idle_in.insert(role.clone(), None);
     }
 
-    /// Returns `None` once the run is stopping. Read this before each check for work, and pass it to `wait_idle`.
+    /// Returns the change counter, or `None` if stopping. Read it before checking for work, and pass it to `wait_idle`.
     pub fn generation(&self) -> Option<u64> {
         let progress = self.progress.lock();
         (!progress.is_stopping).then_some(progress.generation)
@@ -59,7 +59,7 @@ impl Coordinator {
         progress.idle_in.insert(role.clone(), None);
     }
 
-    /// Returns false if the role's previous watch has not ended.
+    /// Marks the role as watching its mailbox. Returns false if it is watching already.
     pub fn begin_watch(&self, role: &RoleName) -> bool {
         self.progress.lock().watching.insert(role.clone())
     }
@@ -72,7 +72,7 @@ impl Coordinator {
         self.update(|progress| progress.generation += 1);
     }
 
-    /// The other roles check for work again, since the removed role's mail may have been reassigned to them.
+    /// Unregisters a role, and has the others recheck for work, since its mail may have been reassigned to them.
     pub fn remove_role(&self, role: &RoleName) {
         self.update(|progress| {
             progress.idle_in.remove(role);

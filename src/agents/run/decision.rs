@@ -1,4 +1,4 @@
-//! Decides what to do with a task that its command has left in process. Nothing here does I/O.
+//! Decides what happens to a task when its command exits without running `done` or `fail`. Nothing here does I/O.
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -19,13 +19,13 @@ pub enum CommandEnd {
 pub enum NextStep {
     /// Mark the task as done.
     Complete,
-    /// Return the task to the queue for this reason, and count no attempt.
+    /// Return the task to the queue without counting an attempt. The string is the reason.
     Release(&'static str),
     /// Keep the task for `delay`, then return it and count the attempt. After its last attempt, the task fails.
     PutBack { cause: String, delay: Duration },
 }
 
-/// `unsent` is a draft that the command wrote and did not send. `attempts` counts the earlier attempts, of `limit`.
+/// Chooses a task's next step from how its command ended, any draft left `unsent`, and the earlier `attempts`.
 pub fn decide(end: CommandEnd, unsent: Option<&Unsent>, must_finish: bool, attempts: u32, limit: u32) -> NextStep {
     let cause = match end {
         CommandEnd::Cancelled => return NextStep::Release("it was cancelled"),

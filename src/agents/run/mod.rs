@@ -1,4 +1,4 @@
-//! `run` starts a process for each task, without tmux. Each role has a thread, and a `Coordinator` links the threads.
+//! Implements `handoff-fs run`, which starts a process for each task, without tmux. Each role has its own thread.
 
 mod attempt;
 mod coordinator;
@@ -31,7 +31,7 @@ pub struct RunOptions {
     pub roles: Vec<RoleName>,
     pub until_idle: bool,
     pub timeout: Option<Duration>,
-    /// A program and its arguments.
+    /// The command to run for each task: a program and its arguments.
     pub command: Vec<String>,
 }
 
@@ -44,10 +44,10 @@ pub enum RunEvent<'a> {
     Warning(anyhow::Error),
 }
 
-/// Receives each event with its role, on any thread. An error from `Paused`, `RoleRemoved` or `Retrying` fails the run.
+/// A callback for each role's events, called on any thread. Failing on `Paused`, `RoleRemoved` or `Retrying` is fatal.
 pub type EventHandler<'a> = &'a (dyn Fn(&RoleName, RunEvent) -> Result<()> + Sync);
 
-/// What the threads of all roles share.
+/// The project, options and state that all role threads share.
 struct RunContext<'a> {
     project: &'a Project,
     options: &'a RunOptions,
@@ -55,7 +55,7 @@ struct RunContext<'a> {
     on_event: EventHandler<'a>,
 }
 
-/// Serves the roles until a signal arrives, or with `until_idle` until none has work. Returns whether any task failed.
+/// Runs the roles' tasks until a signal arrives, or until all are idle if `until_idle`. Returns true if any failed.
 pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> Result<bool> {
     Policy::of(&project.settings).require_own_delivery()?;
     ensure!(
@@ -77,7 +77,7 @@ pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> R
     Ok(results.into_iter().collect::<Result<Vec<bool>>>()?.contains(&true))
 }
 
-/// Starts a thread for each of `new_roles`, and for each matching role that is added later. Returns their results.
+/// Starts a thread for each role, including roles added while running, and returns each thread's result.
 fn serve_all<'scope>(
     scope: &'scope thread::Scope<'scope, '_>,
     context: &'scope RunContext,
@@ -88,7 +88,7 @@ fn serve_all<'scope>(
     let mut threads: Vec<(RoleName, ScopedJoinHandle<_>)> = Vec::new();
     let mut reported_errors = HashSet::new();
     loop {
-        // Register every role before any starts, or the first to find no work would conclude that all are idle.
+        // Mark all new roles busy before starting any, or the first idle one would conclude that all are idle.
         new_roles.iter().for_each(|(role, _)| context.coordinator.mark_busy(&role.name));
         for (role, lock) in new_roles.drain(..) {
             threads.push((role.name.clone(), scope.spawn(move || role::serve(context, &role, lock))));
@@ -115,7 +115,7 @@ fn serve_all<'scope>(
     threads.into_iter().map(|(_, thread)| thread.join().unwrap_or_else(|_| Err(anyhow!("a thread failed")))).collect()
 }
 
-/// Finds whatever is wrong with a role before any task is claimed, and locks the role against another `run`.
+/// Checks that the role's worktree and prompt are usable, and locks the role against another `handoff-fs run`.
 fn check_and_lock(project: &Project, role: &Role) -> Result<(Role, ProcessLock)> {
     let name = &role.name;
     ensure!(role.worktree.is_dir(), "the worktree of {name} is missing; restore it with `git worktree add`");

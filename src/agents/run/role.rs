@@ -1,4 +1,4 @@
-//! The thread of one role: claim a task, attempt it, and repeat.
+//! The loop that `handoff-fs run` runs for each role: claim a task, run the command on it, and repeat.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -13,11 +13,11 @@ use crate::project::{Role, attempt_logs};
 use crate::service::{Agent, Control, Error, Next, WaitState, Watch, Work, print};
 use crate::sys::ProcessLock;
 
-/// A role is paused when this many tasks fail in a row, which does not happen by chance.
+/// A role is paused after this many tasks fail in a row, since that suggests a broken setup.
 const MAX_FAILURE_STREAK: usize = 3;
 const ATTEMPTS_BETWEEN_PRUNINGS: u64 = 50;
 
-/// Serves `role`, and holds its lock, until the run stops or the role is removed. Returns whether any task failed.
+/// Runs the tasks of `role` until the run stops or the role is removed. Returns whether any task failed.
 pub(super) fn serve(context: &RunContext, role: &Role, _lock: ProcessLock) -> Result<bool> {
     let agent = Agent::of_role_in(&context.project.checkout, role);
     let put_backs = HashMap::new();
@@ -39,7 +39,7 @@ struct RoleRunner<'a> {
     attempts: u64,
     failure_streak: usize,
     has_failed: bool,
-    /// How often each task has gone back to the queue, by id.
+    /// How many times each task has returned to the queue, keyed by handoff id.
     put_backs: HashMap<String, u32>,
 }
 
@@ -71,7 +71,7 @@ impl RoleRunner<'_> {
         Ok(())
     }
 
-    /// Starts a thread that blocks in each `Watch` that it is sent. It changes no mail, so it need not be joined.
+    /// Starts a thread that waits for mailbox changes on request. It changes no mail, so it need not be joined.
     fn spawn_watcher(&self) -> Result<Sender<Watch>> {
         let (sender, watches) = channel();
         let agent = Agent::of_role_in(&self.context.project.checkout, self.role);

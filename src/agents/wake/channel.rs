@@ -1,4 +1,4 @@
-//! Wakes a role by the first means that applies: the project's command, the program's native way, or typing in tmux.
+//! Wakes a role's agent with the configured wake command, its program's built-in method, or by typing in tmux.
 
 use std::fs;
 use std::process::Command;
@@ -19,9 +19,9 @@ use crate::sys::child::run_with_timeout;
 use crate::sys::terminal::{self, Foreground};
 
 pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(10);
-/// Agents treat text that arrives together with Enter as a paste, and do not submit it.
+/// The pause between pasting text and pressing Enter. Without it, agents treat Enter as part of the paste.
 const PAUSE_AFTER_TEXT: Duration = Duration::from_millis(150);
-/// A busy machine may need this many pauses to draw the text.
+/// How many times to pause for pasted text to appear on screen, which is slow on a busy machine.
 const MAX_PAUSES: usize = 12;
 const PAUSE_AFTER_KEY: Duration = Duration::from_millis(50);
 
@@ -34,7 +34,7 @@ pub struct WakeChannel {
 }
 
 impl WakeChannel {
-    /// Returns `None` if the role cannot be woken, or needs no waking.
+    /// Returns the means to wake `role`, or `None` if there is none or `handoff-fs run` serves the role.
     pub fn of(swarm: &Swarm, role: &Role) -> Option<Self> {
         let checkout = &swarm.project.checkout;
         let settings = &swarm.project.settings.wake;
@@ -56,11 +56,11 @@ impl WakeChannel {
             return self.run(&mut command);
         }
         let activity = self.presence.as_ref().map(|presence| presence.activity);
-        // A working agent gets urgent mail from its hook, after its next tool call.
+        // Skip the wake-up: a working agent's hook shows it urgent mail after its next tool call.
         if wake_up.reason == Urgent && activity == Some(Activity::Working) {
             return Done;
         }
-        // A repeat means that the native way had no effect, so typing comes first.
+        // Try the program's built-in wake-up first, unless this is a repeat, which means it already had no effect.
         let native = if wake_up.is_repeat { None } else { self.wake_natively(message) };
         let typed = match activity {
             _ if native == Some(Done) => return Done,
@@ -68,7 +68,7 @@ impl WakeChannel {
             Some(Activity::Gone) => return Postponed("its agent has exited".to_owned()),
             _ => self.find_pane().map(|found| found.and_then(|(tmux, pane)| self.type_in(&tmux, &pane, message))),
         };
-        // Without a usable pane, only the native way is left.
+        // Fall back to the program's built-in wake-up if the tmux pane is missing or unusable.
         let fallback = || native.clone().or_else(|| self.wake_natively(message));
         match typed {
             Some(Ok(result)) => result,
@@ -78,7 +78,7 @@ impl WakeChannel {
         }
     }
 
-    /// Returns `None` if the agent's program has no native way to be woken.
+    /// Wakes the agent with its program's built-in method. Returns `None` if the program has none.
     fn wake_natively(&self, message: &str) -> Option<WakeResult> {
         let presence = self.presence.as_ref()?;
         Some(match presence.native_wake()? {
@@ -88,14 +88,14 @@ impl WakeChannel {
             },
             NativeWake::CodexQueue => {
                 let session = presence.session.as_deref()?;
-                // A custom message could be mistaken for a flag.
+                // Prefix a space to a message that starts with `-`, so that `codex` does not parse it as a flag.
                 let message = if message.starts_with('-') { &format!(" {message}") } else { message };
                 self.run(Command::new("codex").args(["queue", "--thread", session, "--message", message]))
             }
         })
     }
 
-    /// Returns the server and the id of the role's pane. The pane that a hook reported comes first.
+    /// Finds the role's tmux server and pane id, preferring the pane that a hook reported over `roles.tsv`.
     fn find_pane(&self) -> Option<Result<(Tmux, String), tmux::Error>> {
         let reported = self.presence.as_ref().and_then(|presence| presence.pane.as_ref());
         let by_name = |tmux: &Tmux| Ok((tmux.clone(), tmux.find(&tmux.panes()?, &self.role.tmux_session)?.id.clone()));
@@ -103,7 +103,7 @@ impl WakeChannel {
         reported.map(Ok).or_else(|| self.tmux.as_ref().map(by_name))
     }
 
-    /// Types `message`, and checks the pane before each step. When in doubt, nothing is typed.
+    /// Types `message` into the tmux pane and submits it, checking before each step that typing is safe.
     fn type_in(&self, tmux: &Tmux, pane: &str, message: &str) -> Result<WakeResult, tmux::Error> {
         let mut state = self.pane_state(tmux, pane)?;
         if state == PaneState::EmptyLine {
@@ -118,7 +118,7 @@ impl WakeChannel {
         }
         let reason = match state {
             PaneState::WakeUpTyped => return self.submit(tmux, pane).map(|()| Done),
-            // Postponing would paste the text again every few seconds.
+            // The pasted text never appeared. Fail, since postponing would paste it again every few seconds.
             PaneState::EmptyLine => {
                 return Ok(Failed("its text did not appear in the pane, so Enter was not sent".to_owned()));
             }
@@ -132,11 +132,11 @@ impl WakeChannel {
 
     fn pane_state(&self, tmux: &Tmux, id: &str) -> Result<PaneState, tmux::Error> {
         let pane = tmux.pane(id)?;
-        // In copy mode keys are commands, and some of them block.
+        // Never type in tmux's copy mode, where keys are commands and some of them block.
         if pane.is_in_copy_mode {
             return Ok(PaneState::NotAtAgent("its tmux pane is in copy mode"));
         }
-        // An earlier wake-up may have left any of these on the line.
+        // List every wake-up text, to recognize one that an earlier wake-up left on the input line.
         let both_wordings = |reason| [true, false].map(|mounted| message(&self.settings, &self.role, reason, mounted));
         let messages = [Mail, Unsent, Urgent].map(both_wordings);
         Ok(PaneState::NotAtAgent(match pane.pid.map(|pid| terminal::foreground(pid, &pane.command)) {
@@ -149,7 +149,7 @@ impl WakeChannel {
     fn submit(&self, tmux: &Tmux, pane: &str) -> Result<(), tmux::Error> {
         let Some(keys) = &self.settings.keys else { return tmux.press_enter(pane) };
         for (index, key) in keys.iter().enumerate() {
-            // An earlier key may have submitted the text, and a dialog may have opened since.
+            // Stop if a dialog or a shell has taken over the pane since the previous key, which may have submitted.
             if index > 0 && matches!(self.pane_state(tmux, pane)?, PaneState::Dialog | PaneState::NotAtAgent(_)) {
                 break;
             }
@@ -165,7 +165,7 @@ impl WakeChannel {
     }
 }
 
-/// Returns the text of a wake-up, which never quotes a handoff. Only a mount has the virtual files that it may name.
+/// Returns the wake-up text, which never includes mail content. It names virtual files only if `is_mounted`.
 pub fn message<'a>(settings: &'a WakeSettings, role: &Role, reason: WakeReason, is_mounted: bool) -> &'a str {
     let has_script = || role.worktree.join("swarmforge/scripts/ready_for_next.sh").exists();
     match (reason, &settings.message) {

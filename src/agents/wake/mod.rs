@@ -1,4 +1,4 @@
-//! Wakes agents, on threads that delivery never waits for. Wake-ups follow the state of the queue.
+//! Wakes agents that have mail waiting. This runs on background threads, so it never delays delivery.
 
 mod channel;
 mod schedule;
@@ -25,7 +25,7 @@ use crate::queue::work::{claim, pools};
 use crate::queue::{Mailbox, Queue, Reader, Swarm, UrgentFilter};
 use crate::store::if_present;
 
-/// Long enough for a blocked reader to claim its mail, and for a burst of changes to need only one check.
+/// The delay before rechecking mailboxes. It merges bursts of changes, and lets a waiting reader claim first.
 const DEBOUNCE: Duration = Duration::from_millis(30);
 const CHECK_RETRY_DELAY: Duration = Duration::from_secs(1);
 
@@ -39,7 +39,7 @@ impl WakeErrors {
     }
 }
 
-/// Wakes the roles of `queue` for as long as the process lives.
+/// Watches the queue forever, and wakes each role's agent when it has mail to handle.
 pub fn run(queue: &Arc<Queue>, errors: &WakeErrors) -> ! {
     let mut wakers = HashMap::<RoleName, RoleWaker>::new();
     let mut woken_by_pool = BTreeMap::new();
@@ -69,7 +69,7 @@ pub fn run(queue: &Arc<Queue>, errors: &WakeErrors) -> ! {
 #[derive(Default)]
 struct RoleWaker {
     schedule: WakeSchedule,
-    /// The mailbox's version at the last check, and whether the role was chosen for a pool's mail then.
+    /// The inputs of the last check, to skip a needless one: the mailbox version, and whether pool mail was waiting.
     seen: Option<(u64, bool)>,
     /// When to read the mailbox again, after a failed read.
     retry_check_at: Option<Instant>,
@@ -99,13 +99,13 @@ impl RoleWaker {
     fn refresh(&mut self, swarm: &Swarm, role: &Role, mailbox: &Mailbox, has_pool_mail: bool) {
         let now = swarm.clock.instant();
         let is_due = self.next_due().is_some_and(|due| due <= now);
-        // Under a board, an approval in another mailbox can give a role work.
+        // With a SwarmForge task board, track all mailboxes: an approval in another one can give this role work.
         let version = if swarm.policy.has_board { swarm.version() } else { mailbox.version() };
         let state = (version, has_pool_mail);
         if self.seen.replace(state) == Some(state) && !is_due {
             return;
         }
-        // A missing mailbox has no mail. An unreadable mailbox may have some, so its last view is kept.
+        // Read the mailbox only if the role can be woken. A missing one is empty; a read error keeps the last view.
         let can_be_woken = WakeChannel::of(swarm, role).is_some();
         let view = if can_be_woken { if_present(observe(swarm, &role.name, mailbox, has_pool_mail)) } else { Ok(None) };
         self.retry_check_at = view.is_err().then(|| now + CHECK_RETRY_DELAY);
@@ -114,7 +114,7 @@ impl RoleWaker {
         }
     }
 
-    /// Each wake-up gets a thread, so that one hung pane delays no other role.
+    /// Starts the role's wake-up if one is due, on its own thread so that a hung pane delays no other role.
     fn wake_if_due(&mut self, queue: &Arc<Queue>, swarm: &Swarm, role: &Role, is_mounted: bool) {
         let now = queue.clock().instant();
         let due = self.schedule.next().filter(|&(due, _)| due <= now && self.in_flight.is_none());
@@ -123,7 +123,7 @@ impl RoleWaker {
         let (sender, result) = channel();
         let queue = queue.clone();
         let spawned = thread::Builder::new().name("wake-call".to_owned()).spawn(move || {
-            // The receiver is gone if the role has been removed.
+            // Ignore a send error, which only means that the role has been removed meanwhile.
             let _ = sender.send(wake_channel.wake(wake_up, is_mounted));
             queue.changes().raise();
         });
@@ -145,7 +145,7 @@ fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox, has_pool_mail: boo
     let claim_count = index.taken_count(role);
     drop(index);
     let unsent = unsent::list(swarm, mailbox)?.iter().map(|it| (it.since, swarm.clock.age_of(it.since))).collect();
-    // An idle reader is woken for urgent mail as for any other.
+    // List this reader's urgent mail. If it is idle, list only cancellations: the ordinary wake-up covers the rest.
     let reader = Reader { role: role.clone(), worker: None };
     let filter = if is_working { UrgentFilter::Unshown } else { UrgentFilter::UnshownCancellations };
     let urgent = urgent::list(mailbox, &reader, filter)?;
@@ -156,14 +156,14 @@ fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox, has_pool_mail: boo
 
 type MembersByPool = BTreeMap<RoleName, Vec<RoleName>>;
 
-/// Chooses one free member to wake for each handoff that waits in a pool, and another for each unresponsive member.
+/// Chooses one free pool member to wake per waiting handoff, plus a substitute for each unresponsive member.
 fn choose_members(swarm: &Swarm, earlier: &MembersByPool, wakers: &HashMap<RoleName, RoleWaker>) -> MembersByPool {
     let mut chosen = MembersByPool::new();
     for (name, members) in &swarm.project.settings.pools {
         let Some(pool) = swarm.mailbox_of(name) else { continue };
-        // A reader that is blocked on the pool needs no waking. An unreadable pool may have mail.
+        // Wake one member per handoff, minus the readers already waiting. If the pool is unreadable, assume one.
         let mut wanted = pools::count_in_pool(pool, name).unwrap_or(1).saturating_sub(pool.listener_count());
-        // The members that are already being woken keep their turn.
+        // Order the members so that those chosen last time are chosen first again.
         let mut in_order: Vec<&RoleName> = members.iter().collect();
         let earlier_turn = |member: &RoleName| earlier.get(name)?.iter().position(|woken| woken == member);
         in_order.sort_by_key(|member| earlier_turn(member).unwrap_or(usize::MAX));
@@ -181,7 +181,7 @@ fn choose_members(swarm: &Swarm, earlier: &MembersByPool, wakers: &HashMap<RoleN
     chosen
 }
 
-/// Returns whether a member can take a pool's mail. A member with mail of its own will probably take that first.
+/// Returns whether a member is free to take pool mail: it can be woken, and has no task or mail of its own.
 fn is_available(swarm: &Swarm, role: &Role, mailbox: &Mailbox) -> io::Result<bool> {
     let mut index = mailbox.index()?;
     let is_free =

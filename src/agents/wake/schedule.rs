@@ -7,7 +7,7 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(15 * 60);
 const POSTPONE_DELAY: Duration = Duration::from_secs(2);
 const UNSENT_GRACE: Duration = Duration::from_secs(10);
 
-/// Returns how long to wait for a claim before the wake-up is repeated.
+/// Returns the delay before the next wake-up, given how many `wake_ups` have gone unanswered.
 fn delay_after(wake_ups: u32) -> Duration {
     Duration::from_secs(match wake_ups {
         0 | 1 => 15,
@@ -18,14 +18,14 @@ fn delay_after(wake_ups: u32) -> Duration {
 
 #[derive(Clone, Debug, Default)]
 pub struct MailboxView {
-    /// Mail waits, and no reader is blocked for it.
+    /// Whether the role has waiting mail and no reader is already listening for it.
     pub has_mail: bool,
     pub is_working: bool,
-    /// Another daemon gives the first wake-up for new mail.
+    /// Whether SwarmForge's daemon sends the first wake-up for new mail, leaving only the repeats to handoff-fs.
     pub is_woken_by_other_daemon: bool,
-    /// Grows with each claim, so that a task that is claimed and finished between two checks still counts.
+    /// How many claims the role has made. This reveals a task that was claimed and finished between two checks.
     pub claim_count: u64,
-    /// The time and age of each unsent entry, oldest first.
+    /// The timestamp and age of each draft that has not been sent, oldest first.
     pub unsent: Vec<(SystemTime, Duration)>,
     /// A hash of each urgent handoff or cancellation that a busy reader has not been shown.
     pub urgent: Vec<u64>,
@@ -44,7 +44,7 @@ pub struct WakeUp {
     /// Whether an earlier wake-up for the same mail led to no claim.
     pub is_repeat: bool,
     restart_count: u64,
-    /// The newest unsent entry that this wake-up covers.
+    /// The timestamp of the newest unsent draft when this wake-up was scheduled.
     newest_unsent: Option<SystemTime>,
     urgent_count: u64,
 }
@@ -52,12 +52,12 @@ pub struct WakeUp {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum WakeResult {
     Done,
-    /// Typing is unsafe now, for this reason.
+    /// The wake-up was put off because typing into the pane is unsafe now. The string says why.
     Postponed(String),
     Failed(String),
 }
 
-/// The state of a role that has mail waiting. Any change to it restarts the schedule.
+/// The state of a role that has mail waiting. When this state changes, the wake-up retries start over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct WaitingMail {
     is_working: bool,
@@ -75,7 +75,7 @@ pub struct WakeSchedule {
     unsent_announced: Option<SystemTime>,
     urgent_due: Option<Instant>,
     urgent: Vec<u64>,
-    /// Grows each time new urgent mail arrives.
+    /// Counts arrivals of urgent mail, to detect any that arrives during a wake-up.
     urgent_count: u64,
     not_before: Option<Instant>,
     last_result: Option<WakeResult>,
@@ -134,7 +134,7 @@ impl WakeSchedule {
             (WakeReason::Urgent, _) if wake_up.urgent_count == self.urgent_count => self.urgent_due = None,
             // More urgent mail arrived during the wake-up, so another is due.
             (WakeReason::Urgent, _) => {}
-            // The role claimed or finished mail during the wake-up.
+            // Ignore a stale result: the role claimed or finished mail while the wake-up was running.
             (WakeReason::Mail, _) if wake_up.restart_count != self.restart_count => return,
             (WakeReason::Mail, _) if is_working => self.mail_due = Some(now + REMINDER_INTERVAL),
             (WakeReason::Mail, _) => {

@@ -2,28 +2,28 @@
 
 use crate::agents::programs::Program;
 
-/// A dialog more rows than this above the cursor has already been answered.
+/// How many rows above the cursor to search for an open dialog. Any dialog further up is already answered.
 const DIALOG_ROWS: usize = 20;
-/// A wake-up may be wrapped over this many rows.
+/// The most screen rows that a typed wake-up message can wrap over.
 const MAX_WAKE_UP_ROWS: usize = 12;
 const PROMPT_MARKS: [char; 3] = ['>', '›', '❯'];
-/// Gemini CLI's prompt mark in the mode that approves everything.
+/// The prompt character that Gemini CLI shows in its auto-approve ("YOLO") mode.
 const YOLO_MARK: &str = "*";
 const DIALOG_TITLE: &str = "Action Required";
-/// Typical endings of the questions that other programs ask.
+/// Phrases that mark a confirmation prompt from an ordinary command-line program.
 const PLAIN_DIALOG_MARKS: [&str; 4] = ["(y/n)", "[y/n]", "(yes/no", "press enter to"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PaneState {
     Dialog,
-    /// The program is ready for a line.
+    /// The input line is empty, so typing is safe.
     EmptyLine,
-    /// A wake-up is on the line, and nothing else.
+    /// The input line holds a wake-up message and nothing else.
     WakeUpTyped,
     PartialLine,
-    /// A program has the whole screen and shows no prompt, as an editor does.
+    /// A full-screen program, such as an editor, shows no input prompt.
     NoPrompt,
-    /// Keys would go to tmux or a shell instead of the agent, for this reason.
+    /// Keystrokes would go to tmux or a shell instead of the agent. The string says why.
     NotAtAgent(&'static str),
 }
 
@@ -42,14 +42,14 @@ pub struct Screen {
 }
 
 impl Screen {
-    /// `text` is what `capture-pane -e` prints.
+    /// Builds a screen from `text`, the output of `tmux capture-pane -e`.
     pub fn new(text: &str, cursor_column: usize, cursor_row: usize, is_full_screen: bool, title: &str) -> Self {
         let mut is_dim = false;
         let rows = text.lines().map(|line| cells(line, &mut is_dim)).collect();
         Self { rows, cursor_column, cursor_row, is_full_screen, title: title.to_owned() }
     }
 
-    /// `wake_ups` are the texts that we type, and `hold_if` has the project's extra phrases that mark a dialog.
+    /// Classifies the screen. `wake_ups` lists the wake-up texts, and `hold_if` extra phrases that mark a dialog.
     pub fn state(&self, wake_ups: &[&str], hold_if: &[String]) -> PaneState {
         let is_typed = wake_ups.iter().any(|text| self.line_has_only(text));
         let line = if is_typed { PaneState::WakeUpTyped } else { self.input_line() };
@@ -68,7 +68,7 @@ impl Screen {
         let has = |phrase: &&str| near_text.contains(&normalized(phrase));
         let mut input_rows = self.cursor_row.saturating_sub(2)..=self.cursor_row;
         let has_prompt = input_rows.any(|row| after_prompt(&self.text(row)).is_some());
-        // A model that ends its turn with a dialog's question leaves a prompt below it, and no choices.
+        // A question followed by an input prompt and no numbered choices may be model output rather than a dialog.
         let may_be_prose = line != PaneState::PartialLine && has_prompt && !near.iter().any(|row| is_first_choice(row));
         let has_mark = Program::all().iter().flat_map(|program| program.dialog_marks).any(has);
         let has_question = Program::all().iter().flat_map(|program| program.dialog_questions).any(has)
@@ -77,7 +77,7 @@ impl Screen {
         self.title.contains(DIALOG_TITLE) || has_mark || has_custom_mark || has_question && !may_be_prose
     }
 
-    /// Returns the rows from `first` to the cursor's, joined and normalized.
+    /// Returns the normalized text from row `first` through the cursor's row.
     fn text_up_to_cursor(&self, first: usize) -> String {
         normalized(&(first..=self.cursor_row).map(|row| self.text(row)).collect::<String>())
     }
@@ -89,7 +89,7 @@ impl Screen {
             let typed = after_prompt(&text).or((!text.starts_with(is_blank)).then_some(&text));
             typed.is_some_and(|typed| normalized(typed) + &self.text_up_to_cursor(row + 1) == wanted)
         };
-        // After Enter, a program that echoes has its cursor at the start of the next row.
+        // A cursor at the start of a blank row means that Enter was already pressed.
         let is_submitted = self.cursor_column == 0 && self.text(self.cursor_row).chars().all(is_blank);
         let mut rows = self.cursor_row.saturating_sub(MAX_WAKE_UP_ROWS)..=self.cursor_row;
         !is_submitted && rows.any(starts_in) && !self.line_continues_below()
@@ -110,7 +110,7 @@ impl Screen {
         }
     }
 
-    /// Returns whether the row below the cursor continues a text that someone is writing.
+    /// Returns whether the row below the cursor looks like the next line of a multi-line input.
     fn line_continues_below(&self) -> bool {
         let Some(below) = self.rows.get(self.cursor_row + 1) else { return false };
         let indent = below.iter().take_while(|cell| is_blank(cell.character)).count();
@@ -124,12 +124,12 @@ fn is_blank(character: char) -> bool {
     character.is_whitespace() || ('\u{2500}'..='\u{259f}').contains(&character)
 }
 
-/// Returns `text` in lower case and without blanks, so that line wrapping does not affect comparisons.
+/// Lowercases `text` and strips whitespace and box borders, so that line wrapping does not affect comparisons.
 fn normalized(text: &str) -> String {
     text.chars().filter(|&character| !is_blank(character)).flat_map(char::to_lowercase).collect()
 }
 
-/// Returns the text after the prompt, if the row starts with one. A prompt is a word that ends in a prompt mark.
+/// Returns the text after the row's input prompt, such as `>` or `name>`, or `None` if it has no prompt.
 fn after_prompt(row: &str) -> Option<&str> {
     let row = row.trim_start_matches(is_blank);
     let (word, rest) = row.split_once(char::is_whitespace).unwrap_or((row, ""));
@@ -141,18 +141,18 @@ fn is_first_choice(row: &str) -> bool {
     row.trim_start_matches(|character: char| !character.is_alphanumeric()).starts_with("1. ")
 }
 
-/// Returns whether the `cells` from the cursor on are empty, or only the hint of an empty input line.
+/// Returns whether `cells` are blank or hold only placeholder text, such as "Type your message".
 fn is_placeholder(cells: &[Cell]) -> bool {
     let text: String = cells.iter().map(|cell| cell.character).collect();
     let text = text.trim_matches(is_blank);
-    // Some programs draw their own cursor on the first character, which is then not dim.
+    // Skip the first cell when checking for dim text, since some programs draw their own cursor there.
     let mut after_cursor = cells.iter().skip(1).filter(|cell| !is_blank(cell.character)).peekable();
     let is_dim = after_cursor.peek().is_some() && after_cursor.all(|cell| cell.is_dim);
     let mut placeholders = Program::all().iter().flat_map(|program| program.placeholders);
     text.is_empty() || is_dim || placeholders.any(|known| text.starts_with(known))
 }
 
-/// Parses one row with its escape sequences. `is_dim` carries over to the next row.
+/// Parses one row with ANSI escapes into cells. `is_dim` carries the dim style over to the next row.
 fn cells(line: &str, is_dim: &mut bool) -> Vec<Cell> {
     let mut cells = Vec::new();
     for (piece, number) in line.split('\x1b').zip(0..) {
@@ -162,7 +162,7 @@ fn cells(line: &str, is_dim: &mut bool) -> Vec<Cell> {
                 apply_style(codes, is_dim);
                 text
             }
-            // A link is `ESC ]`, its address, and `ESC \`.
+            // Drop a hyperlink escape (`ESC ]`, the URL, `ESC \`), and keep the text after it.
             None => piece.strip_prefix('\\').unwrap_or_default(),
         };
         cells.extend(text.chars().filter(|c| !c.is_control()).map(|character| Cell { character, is_dim: *is_dim }));

@@ -13,7 +13,7 @@ use crate::sys::child::{self, run_with_timeout};
 use crate::sys::text::{printable_path, quoted, without_bom};
 
 const TMUX_TIMEOUT: Duration = Duration::from_secs(3);
-/// Separates the fields of a listing. No path from the kernel has two slashes in a row.
+/// Separates fields in `tmux list-panes` output. No path from the kernel contains its two slashes.
 const SEPARATOR: &str = " //:";
 const PANE_FIELDS: &str = "pane_id pane_in_mode pane_dead pane_pid start_time window_index pane_current_command \
                            window_name session_name session_path pane_current_path";
@@ -42,11 +42,11 @@ pub struct Tmux {
 }
 
 pub struct Pane {
-    /// A `%` and a number, which is higher for a younger pane.
+    /// The tmux pane id, such as `%3`. Newer panes have higher numbers.
     pub id: String,
     pub is_in_copy_mode: bool,
     is_dead: bool,
-    /// The process that the pane was started with.
+    /// The id of the pane's first process, usually a shell.
     pub pid: Option<Pid>,
     /// The name of the foreground process.
     pub command: String,
@@ -78,7 +78,7 @@ impl Pane {
 }
 
 impl Tmux {
-    /// Returns the server that `.swarmforge/tmux-socket` names.
+    /// Returns the tmux server whose socket path is in `.swarmforge/tmux-socket`, if any.
     pub fn of(checkout: &Checkout) -> Option<Self> {
         let text = checkout.tmux_socket()?;
         let socket = without_bom(&text).trim();
@@ -112,7 +112,7 @@ impl Tmux {
     pub fn find<'a>(&self, panes: &'a [Pane], target: &str) -> Result<&'a Pane, Error> {
         let number = |pane: &&Pane| pane.id.strip_prefix('%')?.parse::<u64>().ok();
         let oldest = |is_meant: &dyn Fn(&Pane) -> bool| panes.iter().filter(|pane| is_meant(pane)).min_by_key(number);
-        // tmux replaces `.` and `:` in the name of a new session.
+        // Also match the session name with `.` and `:` replaced by `_`, as tmux does when it creates a session.
         let is_in =
             |pane: &Pane, session: &str| pane.session == session || pane.session == session.replace(['.', ':'], "_");
         let found = oldest(&|pane| pane.session == target || pane.id == target);
@@ -124,14 +124,14 @@ impl Tmux {
         if pane.is_dead {
             return Err(Error::Ended(target.to_owned()));
         }
-        // Projects that share a server have the same session names, so only the directory tells them apart.
+        // Reject a pane whose directory is in another project: projects on one server may share session names.
         match pane.dirs.iter().find_map(|dir| self.checkout.other_project_at(dir)) {
             Some(project) => Err(Error::OtherProject { session: target.to_owned(), project }),
             None => Ok(pane),
         }
     }
 
-    /// Captures a pane. One command reads the cursor and the text, so that they are consistent.
+    /// Captures a pane's text and cursor position in one tmux call, so that the two are consistent.
     pub(super) fn screen(&self, pane: &str) -> Result<Screen, Error> {
         let format = "#{cursor_x} #{cursor_y} #{alternate_on} #{pane_title}";
         let printed =
@@ -149,8 +149,8 @@ impl Tmux {
         self.paste_via_buffer(pane, text, "-dp")
     }
 
-    /// Pastes a line break, which tmux sends as a carriage return. `send-keys` would be encoded differently under
-    /// extended keys, be refused while a read-only client is attached, and go to every synchronized pane.
+    /// Presses Enter by pasting a newline. `tmux send-keys` is avoided: its encoding changes with extended keys,
+    /// it is refused while a read-only client is attached, and it goes to every synchronized pane.
     pub(super) fn press_enter(&self, pane: &str) -> Result<(), Error> {
         self.paste_via_buffer(pane, "\n", "-d")
     }

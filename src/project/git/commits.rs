@@ -1,4 +1,4 @@
-//! Asking git which commit a draft names.
+//! Resolves a draft's `commit` header to a commit id, by asking git.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
@@ -22,7 +22,7 @@ use crate::sys::Clock;
 use crate::sys::child::run_with_timeout;
 use crate::sys::text::printable_path;
 
-/// One draft is checked several times, and should wait for a hung git only once.
+/// After git times out, lookups fail at once for this long, so that one draft does not wait for git repeatedly.
 const RETRY_DELAY_AFTER_HANG: Duration = Duration::from_millis(250);
 const MIN_SHORT_ID_LEN: usize = 10;
 
@@ -33,7 +33,7 @@ fn git_in(git_dir: &Path) -> Command {
     command
 }
 
-/// What is wrong with a commit. Each variant is displayed as the end of a sentence that starts with the commit.
+/// Why a commit could not be resolved. Each message completes the sentence "commit X ...".
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CommitError {
     #[error("could not be checked: git gave no answer within {} s; send it again", QUERY_TIMEOUT.as_secs())]
@@ -75,7 +75,7 @@ impl From<io::Error> for CommitError {
 
 type Result<T> = std::result::Result<T, CommitError>;
 
-/// Resolves commits in one worktree. `git cat-file` is kept running, which is thirty times faster than starting it.
+/// Resolves commit ids in one worktree. It reuses one `git cat-file` process, which makes lookups 30 times faster.
 pub struct CommitResolver {
     pub status_check: Arc<CommitCheck>,
     worktree: PathBuf,
@@ -87,17 +87,17 @@ pub struct CommitResolver {
 struct ResolverState {
     cat_file: Option<CatFile>,
     hung_at: Option<Instant>,
-    /// The worktree's repository when its `.git` last worked.
+    /// The last known common git directory, used if the worktree's `.git` link breaks.
     common_dir: Option<PathBuf>,
 }
 
-/// What a running git has cached about its repository. Git is restarted when this changes.
+/// Identifies the repository that `git cat-file` has open. The process is restarted when this value changes.
 #[derive(Clone, PartialEq, Eq)]
 struct RepositoryState {
     git_dir: PathBuf,
     common_dir: PathBuf,
     inode: Option<u64>,
-    /// A git that has a pack open still finds the commits in it after `git gc` has dropped them.
+    /// The mtime of `objects/pack`. It reveals a `git gc`, after which a running git would still find pruned commits.
     packs_changed: Option<SystemTime>,
 }
 
@@ -133,7 +133,7 @@ impl CommitResolver {
         let mut cat_file = state.cat_file.take().filter(|running| running.repository == repository);
         let resolved = match cat_file.as_mut().map(ask) {
             Some(resolved @ (Ok(_) | Err(CommitError::Hung))) => resolved,
-            // The running git may have died, or its caches may be out of date.
+            // On any other result, start a fresh `git cat-file`: the old one may be dead or have stale caches.
             _ => CatFile::start(repository).and_then(|started| ask(cat_file.insert(started))),
         };
         match resolved {
@@ -144,7 +144,7 @@ impl CommitResolver {
         resolved
     }
 
-    /// Returns the repository to search for `commit`. Only `HEAD` needs the worktree's own `.git` to work.
+    /// Returns the repository in which to look up `commit`. With a broken `.git` link, only resolving `HEAD` fails.
     fn repository_for(&self, commit: &CommitRef, state: &mut ResolverState) -> Result<RepositoryState> {
         let is_head = matches!(commit, CommitRef::Head);
         if let Some(own) = Worktree::at(&self.worktree) {
@@ -170,9 +170,9 @@ struct GitObject {
 struct CatFile {
     child: Child,
     repository: RepositoryState,
-    /// A socket rather than pipes, for its read timeout.
+    /// The child's stdin and stdout. It is a socket because pipes have no read timeout.
     stream: BufReader<UnixStream>,
-    /// The id of the last commit that was found, and its abbreviation.
+    /// The full and the abbreviated id of the last commit that was resolved.
     last_found: Option<(String, String)>,
 }
 
@@ -198,9 +198,9 @@ impl CatFile {
         }
     }
 
-    /// `writer_worktree` is where the draft was written, if that is not our own worktree.
+    /// Returns the short id of `commit`. `writer_worktree` is set if the draft was written in another worktree.
     fn resolve(&mut self, commit: &CommitRef, writer_worktree: Option<&Worktree>) -> Result<String> {
-        // While HEAD stays where it is, git need not be asked again.
+        // Reuse the cached short id if `HEAD` still points at the last commit that was resolved.
         if let (CommitRef::Head, None, Some((id, short))) = (commit, writer_worktree, &self.last_found)
             && worktree::loose_head(&self.repository.git_dir, &self.repository.common_dir).as_ref() == Some(id)
         {
@@ -209,7 +209,7 @@ impl CatFile {
         let id = match commit {
             CommitRef::Head => self.head(writer_worktree)?,
             CommitRef::Digits(digits) => match self.look_up(digits)? {
-                // Git prefers a branch that is named like the digits.
+                // Check that the id starts with the digits, since git would prefer a branch with that name.
                 Some(object) if object.kind == "commit" && object.id.starts_with(digits) => object.id,
                 _ => self.commit_with_prefix(digits)?,
             },

@@ -1,4 +1,4 @@
-//! Every call of git, and the few of its files that are read directly.
+//! Runs git commands and reads git's metadata files. All of handoff-fs's access to git is in this module.
 
 pub(super) mod commits;
 #[cfg(feature = "relay")]
@@ -14,15 +14,15 @@ use std::time::Duration;
 use super::paths::real_path;
 use crate::sys::child::{self, run_with_timeout};
 
-/// The timeout of a query that somebody is waiting for.
+/// The timeout for quick git queries, kept short because an agent or a user is waiting.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(4);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
-/// Long enough to check out a very large repository.
+/// The timeout for slow git commands, long enough to check out a very large repository.
 const CHECKOUT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 type Result<T> = std::result::Result<T, child::Error>;
 
-/// Returns a git command for `worktree`. The variables that point at our caller's repository are removed.
+/// Builds a git command to run in `worktree`, without inherited variables such as `GIT_DIR` that would redirect it.
 pub fn git(worktree: &Path) -> Command {
     let mut command = Command::new("git");
     for variable in ["GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"] {
@@ -55,7 +55,7 @@ pub fn is_tracked(worktree: &Path, file: &str) -> bool {
     run(worktree, &["ls-files", "--", file], LOOKUP_TIMEOUT).is_ok_and(|listed| !listed.is_empty())
 }
 
-/// Adds a worktree on `branch`. An existing branch may have an earlier swarm's work on it, so it is not reset.
+/// Adds a worktree on `branch`, creating the branch if needed. An existing one is not reset, as it may hold work.
 pub fn add_worktree(root: &Path, worktree: &Path, branch: &str) -> Result<()> {
     let path = worktree.to_string_lossy();
     let arguments: &[&str] = match resolve_revision(root, &format!("refs/heads/{branch}")) {
@@ -82,7 +82,7 @@ pub(super) fn config(common_dir: &Path, key: &str, options: &[&str]) -> Option<S
     let name = key.rsplit('.').next()?;
     ["config.worktree", "config"].iter().find_map(|file| {
         let file = common_dir.join(file);
-        // Starting git is slow, and needless if the file does not even mention the name.
+        // Skip the slow `git config` call if the file does not even contain the key's name.
         if !fs::read_to_string(&file).ok()?.to_ascii_lowercase().contains(name) {
             return None;
         }
@@ -102,12 +102,12 @@ pub(super) fn is_safe_directory(root: &Path) -> bool {
     run(Path::new("/"), &arguments, QUERY_TIMEOUT).is_ok_and(|listing| is_listed_as_safe(&listing, root))
 }
 
-/// Whether git's listing of `safe.directory`, with a scope before each value, covers `root`.
+/// Returns whether `listing`, the `git config --show-scope` output for `safe.directory`, trusts `root`.
 fn is_listed_as_safe(listing: &str, root: &Path) -> bool {
     let mut fields = listing.split('\0');
     let mut is_safe = false;
     while let (Some(scope), Some(value)) = (fields.next(), fields.next()) {
-        // A repository cannot vouch for itself.
+        // Ignore values from the repository's own config, so that a repository cannot declare itself safe.
         if !matches!(scope, "system" | "global" | "command") {
             continue;
         }

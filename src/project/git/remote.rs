@@ -1,7 +1,7 @@
-//! Pushing and fetching the commits that relayed mail names, through the git remote that the machines share.
+//! Transfers the commits that handoffs refer to between machines, through a shared git remote.
 //!
-//! Each copy of a handoff has a ref with the same name on both machines and on the remote. The sender's local ref
-//! reminds it to delete the remote's.
+//! Each copy of a handoff gets a git ref, named the same on both machines and on the remote. The sender keeps its
+//! local ref until it has deleted the remote one.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -23,15 +23,15 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// A permanent error: the mail that names this commit must fail.
+    /// The commit cannot be found. Retrying will not help, so the handoff that refers to it must fail.
     #[error("commit {} {why}", quoted(commit))]
     NoSuchCommit { commit: String, why: String },
-    /// An error that a retry may cure.
+    /// A git command failed, and may succeed on a retry.
     #[error("{0}")]
     Git(String),
 }
 
-/// The name of a ref. It is made of hashes, so that no text from a user reaches git.
+/// The name of a git ref under `refs/handoffs/`. It consists of hashes, so that no user text reaches git.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RefName(String);
 
@@ -41,7 +41,7 @@ pub struct GitRemote {
     local: CommitResolver,
     /// Environment variables that git and its hooks must not inherit.
     secrets: &'static [&'static str],
-    /// The refs under `REFS` that the local repository has.
+    /// A cache of the local repository's refs under `refs/handoffs/`.
     refs: Mutex<BTreeSet<RefName>>,
 }
 
@@ -77,7 +77,7 @@ impl GitRemote {
 
     /// Fetches a commit, and returns once it and all of its objects are synced to this machine's disk.
     pub fn fetch(&self, commit: &str, name: &RefName) -> Result<(), Error> {
-        // A fetch that was killed can leave a commit without its files.
+        // Check that all of a commit's objects are present, since a killed fetch can leave a commit without its files.
         let is_complete = |found: &String| {
             self.git(&["rev-list", "--objects", "--quiet", found, "--not", "--all"], TRANSFER_TIMEOUT).is_ok()
         };
@@ -87,7 +87,7 @@ impl GitRemote {
         }
         let fetch = "fetch --quiet --no-tags --no-write-fetch-head --no-recurse-submodules --no-auto-gc";
         if let Err(error) = self.transfer(fetch, &[format!("+{0}:{0}", name.0)], TRANSFER_TIMEOUT) {
-            // Retrying is known to be useless only if the remote answers and lacks the ref.
+            // The fetch failed. Report a permanent error only if the remote is reachable and lacks the ref.
             let remote = self.settings.git_remote.as_str();
             if self.git(&["ls-remote", "--", remote, &name.0], TIMEOUT).is_ok_and(|listed| listed.is_empty()) {
                 let why = format!("is not on the remote {}; both machines must use the same one", quoted(remote));
@@ -141,9 +141,9 @@ impl GitRemote {
         for secret in self.secrets {
             git.env_remove(secret);
         }
-        // Nobody is there to type a password.
+        // Disable password prompts, since git runs unattended here.
         git.env("GIT_TERMINAL_PROMPT", "0").env("SSH_ASKPASS_REQUIRE", "force").env("SSH_ASKPASS", "false");
-        // By default git syncs neither loose objects nor refs, and mail must not outlast its commit in a power cut.
+        // Make git fsync objects and refs, so that a power cut cannot keep a handoff but lose its commit.
         git.args(["-c", "core.fsync=all"]).args(arguments);
         run_with_timeout(&mut git, timeout).map_err(|error| Error::Git(error.to_string()))
     }

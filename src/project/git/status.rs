@@ -1,4 +1,4 @@
-//! The work in a worktree that its `HEAD` lacks.
+//! Detects uncommitted changes in a worktree, to warn a sender whose commit leaves them out.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,9 +14,9 @@ use crate::sys::child::run_with_timeout;
 use crate::sys::text::{printable, truncated};
 
 const MAX_NAMED_FILES: usize = 2;
-/// The excluded directories are no part of anybody's work, and git must not walk into a mount.
+/// Limits `git status` to project files. The excluded directories hold no work, and git must not enter a mount.
 const PATHSPECS: [&str; 4] = [".", ":(exclude).swarmforge", ":(exclude).worktrees", ":(exclude)swarmforge"];
-/// What git keeps in a worktree's git directory while an operation is unfinished.
+/// Files in the git directory that mark an unfinished operation, each with the operation's name.
 const OPERATION_MARKERS: [(&str, &str); 7] = [
     ("rebase-merge", "rebase"),
     ("rebase-apply/applying", "`git am`"),
@@ -27,7 +27,7 @@ const OPERATION_MARKERS: [(&str, &str); 7] = [
     ("sequencer", "cherry-pick or revert"),
 ];
 
-/// Returns a warning about the work in `worktree` that `commit` lacks, if the commit is `HEAD` there and git answers in time.
+/// Returns a warning if `commit` is the worktree's `HEAD` and there is uncommitted work. A git failure gives `None`.
 ///
 /// This runs `git status`, so never call it in a FUSE handler.
 pub fn uncommitted_work(worktree: &Path, commit: &str) -> Option<String> {
@@ -60,7 +60,7 @@ pub fn changed_files(worktree: &Path) -> io::Result<Vec<String>> {
 }
 
 fn git_status(worktree: &Path, timeout: Duration) -> io::Result<String> {
-    // Git is left to find the repository, so that it refuses one that belongs to another user.
+    // Do not set `GIT_DIR`: git checks a repository's owner only when it discovers the repository itself.
     let mut command = git(worktree);
     command.args(["--no-optional-locks", "-c", "core.fsmonitor=false", "status", "--porcelain=v2", "-z", "--branch"]);
     command.args(["--no-ahead-behind", "--no-renames", "--untracked-files=normal", "--"]).args(PATHSPECS);
@@ -78,22 +78,22 @@ fn changed_file(entry: &str) -> Option<&str> {
     entry.splitn(fields_before + 1, ' ').nth(fields_before)
 }
 
-/// A burst of sends must not keep git running all the time.
+/// The pause between `git status` runs, so that a burst of sends does not keep git running constantly.
 const PAUSE_BETWEEN_CHECKS: Duration = Duration::from_millis(250);
-/// The longest that a reader is kept waiting for the result.
+/// How long after a send a reader may be kept waiting for the result of `git status`.
 const MAX_READER_WAIT: Duration = Duration::from_millis(750);
 
 #[derive(Default)]
 struct CheckState {
-    /// The last commit that was sent and when, until it has been checked.
+    /// The last commit sent and its send time, or `None` once `git status` has run for it.
     unchecked: Option<(String, Instant)>,
     warning: Option<String>,
     has_thread: bool,
 }
 
-/// Finds out, after a send, whether the worktree had work that the commit lacks.
+/// A background check that warns if a commit was sent while its worktree had uncommitted changes.
 ///
-/// `git status` walks the worktree, which no call on a mount may wait for. So it runs on a thread of its own.
+/// The check has its own thread, because `git status` walks the worktree and a FUSE handler must not wait for that.
 pub struct CommitCheck {
     worktree: PathBuf,
     clock: Clock,
@@ -130,12 +130,12 @@ impl CommitCheck {
         }
     }
 
-    /// Whether a check is running whose result is still worth waiting for.
+    /// Returns whether the `git status` check is unfinished and started less than `MAX_READER_WAIT` ago.
     pub fn is_pending(&self) -> bool {
         self.state.lock().unchecked.as_ref().is_some_and(|&(_, sent)| self.clock.since(sent) < MAX_READER_WAIT)
     }
 
-    /// Returns the warning about the last commit that was sent, if there is one.
+    /// Returns the uncommitted-changes warning for the last commit that was sent, if any.
     pub fn last_result(&self) -> Option<String> {
         self.state.lock().warning.clone()
     }

@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 
 use crate::project::paths::{dir_entries, last_root, outside_mailbox, real_path, same_file};
 
-/// A directory whose `.git` works.
+/// A git worktree: a directory with a valid `.git` file or directory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Worktree {
-    /// The top-level directory.
+    /// The worktree's top-level directory.
     pub top: PathBuf,
     /// Where git keeps this worktree's `HEAD` and index.
     pub git_dir: PathBuf,
-    /// Where git keeps what all the worktrees share.
+    /// The git directory that all worktrees of the repository share, with its objects and refs.
     pub common_dir: PathBuf,
 }
 
@@ -30,7 +30,7 @@ impl Worktree {
         Some(Self { top: top.to_owned(), git_dir, common_dir })
     }
 
-    /// The worktrees that `dir` is in, the nearest first.
+    /// Returns the worktrees that contain `dir`, innermost first.
     pub fn around(dir: &Path) -> impl Iterator<Item = Self> {
         outside_mailbox(dir).ancestors().filter_map(Self::at)
     }
@@ -40,13 +40,13 @@ impl Worktree {
         if self.git_dir == self.common_dir { None } else { self.git_dir.file_name().map(Path::new) }
     }
 
-    /// Returns the path on record for this worktree, if that is not where it is now.
+    /// Returns this worktree's recorded path if it differs from the current one, as after a move or a copy.
     pub fn moved_from(&self) -> Option<PathBuf> {
         let checkout_around = || self.top.ancestors().find(|dir| dir.join(".git") == self.git_dir).map(Path::to_owned);
         let expected = match self.name() {
             Some(_) => registered_top(&self.git_dir)?,
             None if self.top.join(".git").is_dir() => return None,
-            // The last root is compared first, so that a submodule need not run `git config` on every call.
+            // Compare with the saved checkout path first, which spares a submodule a `git config` call each time.
             None => match last_root(&self.git_dir) {
                 Some(last) if same_file(&last, &self.top) => return None,
                 last => configured_top(&self.git_dir).or(last).or_else(checkout_around)?,
@@ -55,27 +55,27 @@ impl Worktree {
         (!same_file(&expected, &self.top)).then_some(expected)
     }
 
-    /// Returns the worktree that really owns this `HEAD` and index, if this one is a copy of it.
+    /// Returns the original worktree's path if this one is a copy that still shares its git directory.
     pub fn copied_from(&self) -> Option<PathBuf> {
         self.moved_from().filter(|other| Self::at(other).is_some_and(|other| other.git_dir == self.git_dir))
     }
 }
 
-/// Returns the target of the `.git` file in `top`, which may not exist.
+/// Returns the path that the `.git` file in `top` points to. That path may not exist.
 pub fn gitdir_link(top: &Path) -> Option<PathBuf> {
-    // A `.git` directory must not even be opened: closing it again would drop the daemon's lock on it.
+    // Open `.git` only if it is a file: opening and closing a `.git` directory would drop the daemon's lock on it.
     let file = Some(top.join(".git")).filter(|file| file.is_file())?;
     let link = fs::read_to_string(file).ok()?;
     Some(top.join(link.strip_prefix("gitdir:")?.trim()))
 }
 
-/// The name of the linked worktree that `top` is or was.
+/// Returns git's name for the linked worktree at `top`, read from its `.git` file even if the link is broken.
 pub fn linked_name(top: &Path) -> Option<PathBuf> {
     let link = gitdir_link(top)?;
     if link.parent()?.ends_with("worktrees") { link.file_name().map(PathBuf::from) } else { None }
 }
 
-/// Where the linked worktree with this git directory was made.
+/// Returns the worktree path that git has recorded in `git_dir/gitdir`.
 fn registered_top(git_dir: &Path) -> Option<PathBuf> {
     let dot_git = fs::read_to_string(git_dir.join("gitdir")).ok()?;
     Some(real_path(git_dir.join(dot_git.trim()).parent()?))
@@ -87,12 +87,12 @@ pub fn registered(common_dir: &Path) -> Vec<(PathBuf, PathBuf)> {
     entries.filter_map(|entry| Some((entry.file_name().into(), registered_top(&entry.path())?))).collect()
 }
 
-/// The main checkout that the repository's configuration names, as that of a submodule does.
+/// Returns the main checkout's path from `core.worktree`, which git sets for submodules.
 pub fn configured_top(common_dir: &Path) -> Option<PathBuf> {
     common_dir.join(super::config(common_dir, "core.worktree", &[])?).canonicalize().ok()
 }
 
-/// Returns the id of `HEAD` if its ref is not packed, which is so after each commit.
+/// Reads the commit id of `HEAD` without running git. Returns `None` if the branch's ref is packed.
 pub fn loose_head(git_dir: &Path, common_dir: &Path) -> Option<String> {
     let head = fs::read_to_string(git_dir.join("HEAD")).ok()?;
     let id = match head.trim().strip_prefix("ref: refs/heads/") {

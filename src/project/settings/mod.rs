@@ -1,4 +1,4 @@
-//! The settings in `swarmforge/handoff-fs.toml`. Each mistake in the file is reported with its line and its cure.
+//! Parses the settings in `swarmforge/handoff-fs.toml`. Each error gives the line number and a suggested fix.
 
 #[cfg(test)]
 mod tests;
@@ -15,7 +15,7 @@ use super::{BadLine, Error};
 use crate::handoff::{Kind, Kinds, Notify, Priority, RoleName};
 use crate::sys::text::parse_duration;
 
-/// Who moves mail from outboxes to inboxes, and wakes its readers.
+/// Which daemon delivers mail and wakes agents: handoff-fs's own, or SwarmForge's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Deliverer {
@@ -27,11 +27,11 @@ pub enum Deliverer {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct WakeSettings {
     pub message: Option<String>,
-    /// The tmux keys that submit the message, if not Enter.
+    /// The tmux keys that submit a wake-up message. `None` means Enter.
     pub keys: Option<Vec<String>>,
-    /// More phrases that mark a dialog.
+    /// Extra phrases that mean a dialog is open. Wake-ups are postponed while one is on screen.
     pub hold_if: Vec<String>,
-    /// A program and its arguments, to run instead of tmux.
+    /// A command that wakes the agent, used instead of typing into tmux.
     pub command: Option<Vec<String>>,
 }
 
@@ -50,14 +50,14 @@ pub struct RunSettings {
     pub timeout: Option<Duration>,
 }
 
-/// The table `[relay]`. Every build reads it, since any build may send to a role elsewhere.
+/// The `[relay]` settings. They are parsed even without the `relay` feature, to address roles on other machines.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RelaySettings {
     pub url: String,
     /// The swarm's name, which is safe in a NATS stream name or subject.
     pub swarm: String,
     pub git_remote: String,
-    /// The listed roles in order, followed by the names and members of the pools that they touch.
+    /// The addresses that all machines share: `relay.roles` in order, then any related pools and their members.
     pub addresses: Vec<RoleName>,
 }
 
@@ -84,7 +84,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// The addresses that other machines know too, wherever they are.
+    /// Returns the role and pool names that are shared between machines, or nothing if no relay is configured.
     pub fn shared_addresses(&self) -> &[RoleName] {
         self.relay.as_ref().map_or(&[], |relay| &relay.addresses)
     }
@@ -177,7 +177,7 @@ type ParseResult<T> = Result<T, BadLine>;
 
 struct Parser<'a> {
     text: &'a str,
-    /// This machine's roles, if they are known yet.
+    /// This machine's roles, or `None` to skip checking role names against them.
     roles: Option<&'a [RoleName]>,
 }
 
