@@ -12,7 +12,7 @@ use crate::project;
 use crate::service::{Agent, Error, ROLE_VARIABLE, Reply};
 use crate::sys::text::printable;
 
-/// Opens the role that `--as` names, or else the one in the environment, or else that of the worktree around `dir`.
+/// Opens the caller's role: the one in `--as`, or else in `SWARMFORGE_ROLE`, or else that of the worktree around `dir`.
 pub fn open(dir: &Path, mut role: Option<RoleName>, worker: Option<WorkerName>) -> Result<Agent> {
     let source = if role.is_some() { "--as" } else { ROLE_VARIABLE };
     if role.is_none()
@@ -28,12 +28,12 @@ pub fn open(dir: &Path, mut role: Option<RoleName>, worker: Option<WorkerName>) 
     })
 }
 
-/// Prints the reply to a change. The exit code says whether the change was made, even if printing fails.
+/// Prints the reply of a command that changes mail. A printing error is ignored, so the exit code reflects the change.
 pub fn show_change(agent: &Agent, reply: &Reply) -> ExitCode {
     show(agent, reply).unwrap_or(ExitCode::from(reply.exit as u8))
 }
 
-/// Prints a reply, and returns its exit code. A terminal is given no control characters.
+/// Prints a reply, and returns its exit code. Control characters are escaped if stdout is a terminal.
 pub fn show(agent: &Agent, reply: &Reply) -> Result<ExitCode> {
     agent.take_warnings().iter().try_for_each(|warning| screen::warn(warning))?;
     screen::print_error(&reply.stderr)?;

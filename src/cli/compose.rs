@@ -1,4 +1,4 @@
-//! The flags of `send` that describe a draft, and the draft that they make. It is then judged like any other.
+//! Builds a draft from the flags of `send`, such as `--to` and `-m`. The draft is then validated like any other.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -68,7 +68,7 @@ impl DraftArgs {
             if has_default { priority.clone() } else { priority.clone().or(Some(Priority::default().to_string())) };
         let (kind, task, words) = match commit {
             None => (NOTE, task.clone(), subject.clone().or(task.clone())),
-            // An answer takes its task from the question.
+            // A commit sent as an answer (`--re`) needs no default task name: it inherits the question's.
             Some(_) if re.is_some() => (GIT_HANDOFF, task.clone(), None),
             Some(_) => (GIT_HANDOFF, task.clone().or(subject.clone()), None),
         };
@@ -102,7 +102,7 @@ fn first_line(text: &str) -> Option<String> {
     Some(truncated(line.trim(), MAX_VALUE_CHARS))
 }
 
-/// Reads one byte past the limit, so that the judge can tell that the text is too large.
+/// Reads the `--body` file up to one byte past the size limit, so that validation can detect an oversized body.
 fn read_body(file: &Path) -> Result<Vec<u8>> {
     let read = || -> io::Result<Vec<u8>> {
         let input: Box<dyn Read> =
@@ -114,12 +114,12 @@ fn read_body(file: &Path) -> Result<Vec<u8>> {
     read().with_context(|| format!("cannot read {}", file.display()))
 }
 
-/// A draft names only `HEAD` or an id, so git is asked about a branch, a tag or the like.
+/// Resolves a branch, tag or other revision to a commit id, since a draft accepts only `HEAD` or an id.
 fn commit_of(revision: &str, worktree: &Path) -> Result<String> {
     if CommitRef::parse(revision).is_some() {
         return Ok(revision.to_owned());
     }
-    // Git would otherwise answer for the checkout around this directory.
+    // Require a real worktree, or git would resolve the revision in an enclosing checkout.
     ensure!(Checkout::is_worktree(worktree), "{} is no git worktree; give the commit's id", worktree.display());
     resolve_revision(worktree, revision).with_context(|| format!("--commit {} names no commit", quoted(revision)))
 }

@@ -1,4 +1,4 @@
-//! What the commands that act on stored mail share: reading the mailboxes, and sending a control to each.
+//! Helpers for commands such as `cancel` and `retry`: reading the mailboxes, and sending a control to each role.
 
 use std::collections::BTreeMap;
 
@@ -30,21 +30,21 @@ pub fn agent(project: &Project, role: &str) -> Result<Agent> {
     Ok(Agent::of_role(project, project.mailbox_owner(&role.parse().map_err(anyhow::Error::msg)?)?))
 }
 
-/// Sends a control to each role that has any of `hops`, and prints a line that starts with `label` for each hop.
+/// Applies a control, such as cancel or retry, to `hops`, role by role. Prints a line starting with `label` for each.
 pub fn apply(
     project: &Project,
     hops: &[&Hop],
     control: impl Fn(Vec<String>) -> Control,
     label: impl Fn(&Hop) -> &'static str,
 ) -> Result<()> {
-    /// The most ids in one call, since the role's mailbox is locked meanwhile.
+    /// The most ids to send in one call, which limits how long the role's mailbox stays locked.
     const MAX_AT_ONCE: usize = 100;
     let mut by_role: BTreeMap<&String, Vec<&Hop>> = BTreeMap::new();
     hops.iter().for_each(|&hop| by_role.entry(&hop.to).or_default().push(hop));
     let apply_to = |role: &str, hops: &[&Hop]| -> Result<()> {
         let agent = agent(project, role)?;
         let mut missed = Vec::new();
-        // One copy that has left for another machine makes a whole call fail, so each of those goes alone, and last.
+        // Mail already relayed to another machine fails the whole call, so send each such id alone, after the rest.
         let (left, here): (Vec<&Hop>, Vec<&Hop>) = hops.iter().partition(|hop| hop.has_left && hop.state.is_open());
         for chunk in here.chunks(MAX_AT_ONCE).chain(left.chunks(1)) {
             let done = agent.control(control(chunk.iter().map(|hop| hop.id.clone()).collect()))?;

@@ -43,7 +43,7 @@ pub const EXIT_CODES: &str = "\
 3 work failed or needs attention";
 
 impl Group {
-    /// The group's commands that this build has.
+    /// Returns the subcommands in this help group, leaving out any that this build hides.
     pub fn commands<'a>(&self, whole: &'a Command) -> impl Iterator<Item = &'a Command> {
         self.names.iter().filter_map(|name| whole.find_subcommand(name)).filter(|command| !command.is_hide_set())
     }
@@ -68,7 +68,7 @@ pub fn command_line() -> Command {
     ))
 }
 
-/// The command line without the daemon's own subcommands, which completions would otherwise offer.
+/// Returns the clap command for shell completions, without the hidden subcommands that only the daemon uses.
 pub fn for_completions() -> Command {
     let whole = Arguments::command();
     let public = GROUPS.iter().flat_map(|group| group.commands(&whole)).cloned();

@@ -1,4 +1,4 @@
-//! Acting like SwarmForge's helper scripts, and running them where its task board needs that.
+//! Compatibility with SwarmForge's helper scripts: imitates their errors, and runs them when its task board needs them.
 
 use std::path::Path;
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
@@ -13,7 +13,7 @@ use crate::service::{Agent, Barrier, Error, Exit, Next, Reply};
 use crate::store::layout;
 use crate::swarmforge::helpers;
 
-/// SwarmForge's `_task` and `_batch` helpers refuse the other kind of work. Returns their reply, if they would.
+/// Returns the error that SwarmForge's `_task` or `_batch` script gives if the current work is not of the kind `only`.
 pub fn refuse_other_kind(agent: &Agent, only: Option<ReceiveMode>, is_finishing: bool) -> Result<Option<Reply>, Error> {
     let Some(only) = only else { return Ok(None) };
     let status = agent.reader_status()?;
@@ -43,7 +43,7 @@ fn exit_code(status: ExitStatus) -> ExitCode {
     status.code().and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)
 }
 
-/// Runs a helper, whose output and exit code become the command's.
+/// Runs the SwarmForge helper script `name` with this command's stdout and stderr, and returns its exit code.
 pub fn run(agent: &Agent, name: &str) -> Result<ExitCode> {
     Ok(exit_code(command(agent, name)?.status().with_context(|| format!("cannot run {name}"))?))
 }
@@ -52,10 +52,10 @@ pub fn is_needed_for(next: &Result<Next, Error>) -> bool {
     matches!(next, Ok(Next::Idle(idle)) if idle.barrier == Some(Barrier::Helper))
 }
 
-/// Sends a `git_handoff` through the board's audit. Returns the exit code, and the id if the helper printed one.
+/// Sends a `git_handoff` through SwarmForge's script, which audits it. Returns the exit code, and any id it printed.
 pub fn send(agent: &Agent, text: &[u8], to_remove: Option<&Path>) -> Result<(ExitCode, Option<String>)> {
     let mut helper = command(agent, helpers::SEND)?;
-    // The helper takes only a file in `tmp/`, and passes the audit only if the second try has the same name and text.
+    // The script needs a file in `tmp/`. Name it by its hash: the audit passes only a resend of the same name and text.
     let draft = agent.worktree().join(format!("tmp/handoff-fs-{:016x}", name::fingerprint(text)));
     fs::create_dir_all(layout::parent(&draft))
         .and_then(|()| fs::write(&draft, text))

@@ -56,7 +56,7 @@ impl Globals {
             return std::env::current_dir()
                 .context("cannot find the current directory; if it was in a mount that has ended, `cd` into it again");
         };
-        // The path may lead into a mount whose daemon is suspended.
+        // Resolve the path with a timeout, since it may lead into a mount whose daemon is suspended.
         let given = dir.clone();
         with_timeout(DAEMON_TIMEOUT, move || given.canonicalize())
             .with_context(|| format!("cannot use -C {}", dir.display()))
@@ -80,7 +80,7 @@ pub fn run() -> ExitCode {
         Ok(arguments) => arguments,
         Err(error) => {
             let _ = error.print();
-            // clap would exit with 2, which here means an invalid draft.
+            // Exit with 1 on a usage error. clap's usual 2 means an invalid draft in this program.
             return if error.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
         }
     };
@@ -90,7 +90,7 @@ pub fn run() -> ExitCode {
     })
 }
 
-/// Hooks and agents run this program all day, so the grouped help is built only after a first parse has failed.
+/// Parses the arguments. For a fast start-up, the grouped help page is built only if a first parse fails.
 fn parse() -> Result<Arguments, clap::Error> {
     Arguments::try_parse().or_else(|_| Arguments::from_arg_matches(&help::command_line().try_get_matches()?))
 }

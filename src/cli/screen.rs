@@ -100,7 +100,7 @@ pub fn table(
     let others: usize = other_columns.map(|(_, &width)| usize::from(width + GAP)).sum();
     let room = width().and_then(|width| u16::try_from(width.saturating_sub(others + reserved)).ok());
     for (index, column) in table.column_iter_mut().enumerate() {
-        // With NUL as the only delimiter, a long cell is cut at the edge rather than at a word.
+        // Set NUL as the word delimiter, so that a long cell is cut at the column's edge, not between words.
         column.set_padding((0, GAP)).set_delimiter('\0');
         if numeric.contains(&index) {
             column.set_cell_alignment(CellAlignment::Right);

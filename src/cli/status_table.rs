@@ -25,7 +25,7 @@ pub fn render(status: &Status) -> String {
         lines.iter().zip(styles).map(|(line, style)| format!("{style}{}{style:#}\n", line.trim_end())).collect();
     text += &format!("\n{DIM}{}{DIM:#}", screen::paragraph("", &summary(status)));
 
-    // A question for the person blocks an agent, so the person's problems come first.
+    // List the `human` role's problems before other roles', since an unanswered question blocks an agent.
     let mut roles: Vec<_> = status.roles.iter().collect();
     roles.sort_by_key(|role| role.kind != RoleKind::Human);
     let of_roles = roles.iter().flat_map(|role| role.attention.iter().map(|line| format!("{}: {line}", role.role)));
@@ -47,12 +47,12 @@ fn rows_of(status: &Status, role: &RoleStatus) -> Vec<Vec<String>> {
     }];
     let mut idle_text = if role.paused { "(paused)" } else { "-" }.to_owned();
     if role.kind == RoleKind::Pool {
-        // The other counts of a pool are in the rows of its members.
+        // A pool's row shows how many members are busy. Its done, sent and failed counts are in the members' rows.
         let members = status.roles.iter().filter(|other| role.members.contains(&other.role));
         let busy = members.clone().filter(|member| !member.work.is_empty()).count();
         idle_text = format!("({busy} of {} busy)", members.count());
     } else {
-        // Only a role's own machine knows what the role has sent.
+        // Show a dash as the sent count of a role on another machine, since only that machine knows it.
         let sent = if role.kind == RoleKind::Elsewhere { "-".to_owned() } else { role.sent.to_string() };
         counts.extend([role.completed.to_string(), sent, role.failed.to_string()]);
     }

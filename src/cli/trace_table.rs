@@ -20,7 +20,7 @@ const WORKING: &str = "█";
 fn cells(hop: &Hop) -> [String; 4] {
     let worker = hop.worker.as_ref().map(|worker| format!("@{worker}")).unwrap_or_default();
     let route = printable(&format!("{} → {}{worker}", hop.from, hop.holder.as_ref().unwrap_or(&hop.to)));
-    // `attempts` leaves out the current attempt, unless that was the last one that `max_attempts` allows.
+    // Add 1 for the current attempt, which `attempts` counts only once the task has run out of attempts.
     let attempt = hop.attempts.saturating_add(u32::from(!hop.report.as_ref().is_some_and(Report::is_out_of_attempts)));
     let state = if attempt > 1 { format!("{}, try {attempt}", hop.state_word()) } else { hop.state_word().to_owned() };
     [route, seconds(hop.waiting_seconds), seconds(hop.working_seconds), state]
@@ -39,7 +39,7 @@ pub fn table(hops: &[Hop], now: Timestamp) -> String {
     lines.iter().zip(styles).map(|(line, style)| format!("{style}{}{style:#}\n", line.trim_end())).collect()
 }
 
-/// Draws each hop as a bar. Below that come the remarks, and the log files that `run` kept.
+/// Renders the hops as a timeline with one bar each, followed by remarks and the log files of `run`.
 pub fn timeline(subject: &str, hops: &[Hop]) -> String {
     let origin = hops.iter().filter_map(|hop| hop.enqueued_at.or(hop.created_at)).min().unwrap_or_default();
     let total = hops.iter().map(|hop| offsets(hop, origin)[2]).fold(0.0, f64::max);
@@ -70,7 +70,7 @@ fn bar(hop: &Hop, origin: Timestamp, total: f64) -> String {
     let [start, claimed, end] = offsets(hop, origin).map(|time| (time / total * BAR_WIDTH as f64).round() as usize);
     let mut waiting = WAITING.repeat(claimed.saturating_sub(start));
     let mut working = WORKING.repeat(end.saturating_sub(claimed));
-    // Even the shortest hop gets one cell.
+    // Draw at least one character, so that a very short hop is still visible.
     if waiting.is_empty() && working.is_empty() {
         if hop.working_seconds > hop.waiting_seconds { working += WORKING } else { waiting += WAITING }
     }
@@ -85,7 +85,7 @@ pub enum Remarks {
     Failures,
 }
 
-/// Returns a line for each hop that has more to say than its row does. Identical lines are merged and counted.
+/// Returns the notes printed below the hops, such as results and failure reasons. Identical lines are merged.
 pub fn remarks(hops: &[Hop], which: Remarks) -> String {
     let all = hops.iter().filter_map(|hop| Some((hop, remark(hop, which)?)));
     let mut lines = String::new();
@@ -133,7 +133,7 @@ pub fn refused(drafts: Vec<Unsent>) -> String {
     grouped(drafts, |draft| draft.reason.clone()).into_iter().map(line).collect()
 }
 
-/// Returns the totals for `trace --since`, overall and for each role. They come last, so that they stay on the screen.
+/// Renders the totals for `trace --since`, overall and by role. They are printed last, to stay on the screen.
 pub fn totals(hops: &[Hop], period: Duration) -> String {
     let mut by_role: BTreeMap<&String, Vec<&Hop>> = BTreeMap::new();
     hops.iter().for_each(|hop| by_role.entry(&hop.to).or_default().push(hop));

@@ -1,6 +1,6 @@
-//! A small second process that uncovers the plain directories if the daemon is killed.
+//! The guardian: a small second process that removes the daemon's mounts if the daemon is killed.
 //!
-//! FUSE's own `auto_unmount` fails for ordinary users before fusermount3 3.15.
+//! It replaces FUSE's own `auto_unmount`, which fails for ordinary users before fusermount3 3.15.
 
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -17,16 +17,16 @@ use crate::sys::process::own_command;
 
 pub const COMMAND: &str = "guard";
 
-/// The guardian shares the daemon lock, so it can never unmount what a newer daemon has mounted.
+/// Starts the guardian process. It shares the daemon lock, so it can never unmount what a newer daemon has mounted.
 pub(super) fn spawn(checkout: &Checkout, instance: &Instance) -> io::Result<Child> {
     let mut command = own_command();
     command.arg(COMMAND).arg(&checkout.root).arg(&checkout.git_dir).process_group(0);
     command.stdin(Stdio::piped()).stdout(instance.share()?).stderr(Stdio::null()).spawn()
 }
 
-/// The guardian's main function. However the daemon ends, that closes the guardian's standard input.
+/// Runs the guardian: waits for standard input to close, which happens however the daemon ends, and then unmounts.
 pub fn run(checkout: &Checkout) -> Result<()> {
-    // `pkill handoff-fs` signals both processes, and the guardian must outlive the daemon.
+    // Ignore termination signals: `pkill handoff-fs` signals both processes, and the guardian must outlive the daemon.
     for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
         signal_hook::flag::register(signal, Arc::new(AtomicBool::new(false)))?;
     }

@@ -17,7 +17,7 @@ use crate::sys::Clock;
 use crate::sys::process::{close_inherited_descriptors, own_command};
 
 pub const COMMAND: &str = "serve";
-/// Long enough for a first start to recover a very large store.
+/// How long to wait for a running daemon to mount. Its first start may have to recover a very large store.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Stops a daemon of another build, if one is running. Returns the roles that it had mounted.
@@ -45,7 +45,7 @@ impl MountSelection {
     }
 }
 
-/// The daemon if it was started in this process, for the caller to run, and its status.
+/// The result of a launch: the daemon, if it started in this process and the caller must run it, and its status.
 type Launched = (Option<Daemon>, DaemonStatus);
 
 /// Starts a daemon unless one is running, and has it mount `selection`.
@@ -55,7 +55,7 @@ pub fn start(project: &Project, selection: &MountSelection, foreground: bool) ->
         if foreground { here(project, selection)? } else { (None, in_background(project, selection)?) };
     if *selection == MountSelection::All && status.mounts.is_empty() {
         match started {
-            // Nothing is mounted, and the guardian ends with this process.
+            // The daemon is in this process and mounted nothing, so only its pid file needs cleaning up.
             Some(_) => handoffd::remove_pid(&project.checkout)?,
             None if was_running => {}
             None => daemon::stop(&project.checkout)?,
@@ -81,7 +81,7 @@ fn here(project: &Project, selection: &MountSelection) -> Result<Launched> {
         match daemon::ask(checkout, pid, DaemonCall::Mount(selection.clone()), TIMEOUT) {
             Ok(status) => return Ok((None, status)),
             Err(error @ (DaemonError::TimedOut | DaemonError::Failed(_))) => return Err(error.into()),
-            // The running daemon is stopping, or has just been killed.
+            // Try again: the running daemon is stopping, or has just been killed.
             Err(error) => cause = error,
         }
         clock.sleep(Duration::from_millis(50));
@@ -89,7 +89,7 @@ fn here(project: &Project, selection: &MountSelection) -> Result<Launched> {
     Err(cause.into())
 }
 
-/// Like `here`, in a new process that outlives this one.
+/// Spawns a background process that becomes the daemon, or asks the running one to mount. Returns the daemon's status.
 fn in_background(project: &Project, selection: &MountSelection) -> Result<DaemonStatus> {
     let mut command = own_command();
     command.arg("-C").arg(&project.checkout.root).arg(COMMAND).arg(serde_json::to_string(selection)?);
@@ -104,7 +104,7 @@ fn in_background(project: &Project, selection: &MountSelection) -> Result<Daemon
     response.map_err(|error| anyhow!(error))
 }
 
-/// The main function of the process that `in_background` starts.
+/// Runs the background daemon process: reports the start-up result on stdout, then serves until stopped.
 pub fn serve(project: Result<Project>, selection: &str) -> Result<()> {
     let started = project.and_then(|project| {
         rustix::process::setsid()?;

@@ -9,10 +9,10 @@ use rustix::io::Errno;
 
 use crate::sys::text::printable;
 
-/// A log of this size becomes `handoffd.log.1`, in place of the one before.
+/// The size at which the log is rotated to `handoffd.log.1`, replacing the previous one.
 const MAX_BYTES: u64 = 8 << 20;
 
-/// The file is opened for each line, so that it comes back after a `git clean` and can be rotated with `mv`.
+/// A log writer that reopens its file for each line, so that the log survives `git clean` and rotation with `mv`.
 struct LogFile(PathBuf);
 
 impl LogFile {
@@ -37,8 +37,8 @@ impl Write for LogFile {
     }
 }
 
-/// At an unmount the kernel forgets calls that nobody waits for, such as the release of a closed file.
-/// fuser reports our reply to one as an error, though nothing is lost.
+/// Whether a log message is fuser's harmless error about a reply that came after an unmount. At an unmount the kernel
+/// drops the requests that nobody waits for, such as the release of a closed file, so replying to one fails.
 fn is_late_reply(module: &str, text: &str) -> bool {
     module == "fuser::reply" && text.ends_with(&io::Error::from(Errno::NOENT).to_string())
 }
@@ -54,7 +54,7 @@ fn logger() -> env_logger::Builder {
     logger
 }
 
-/// Nothing goes to standard error: a launcher that never reads it would in time block every send.
+/// Starts logging to `file`. Standard error is not used: a full pipe that nobody reads would block every send.
 pub(super) fn start(file: PathBuf) {
     let _ = logger().target(env_logger::Target::Pipe(Box::new(LogFile(file)))).try_init();
     std::panic::set_hook(Box::new(|panic| log::error!("{panic}")));

@@ -1,4 +1,4 @@
-//! The one process that serves a project: its mounts, its plain outboxes and its wake-ups.
+//! The daemon: one process for each project, which serves mounts, delivers from unmounted outboxes and wakes agents.
 
 pub mod guardian;
 pub mod launch;

@@ -16,7 +16,7 @@ use crate::sys::mounts;
 pub(super) struct Mounts {
     shared: Arc<Shared>,
     wants_all: bool,
-    /// The worktrees that a command has named by role: true to mount, false to leave unmounted.
+    /// Each worktree's override of `wants_all`: true to mount it, false to leave it unmounted.
     choices: BTreeMap<PathBuf, bool>,
     live: BTreeMap<PathBuf, (Mount, Arc<Mailbox>)>,
 }
@@ -106,7 +106,7 @@ impl Mounts {
         self.drop_ended()
     }
 
-    /// Returns the descriptor of the directory beneath each mount, by worktree.
+    /// Returns, for each mounted worktree, the file descriptor of the real directory that the mount hides.
     pub fn descriptors(&self) -> BTreeMap<PathBuf, i32> {
         let descriptor = |worktree: &Path| self.shared.directories.of(worktree).descriptor();
         self.live.keys().filter_map(|worktree| Some((worktree.clone(), descriptor(worktree)?))).collect()

@@ -44,7 +44,7 @@ pub struct Daemon {
 }
 
 impl Daemon {
-    /// Recovers and mounts. When this returns, the mounts are being served.
+    /// Starts the daemon: recovers the stores and mounts `selection`. The mounts are being served when this returns.
     pub(super) fn start(project: Project, instance: Instance, selection: &MountSelection) -> Result<Self> {
         let checkout = project.checkout.clone();
         std::env::set_current_dir("/")?;
@@ -53,7 +53,7 @@ impl Daemon {
         let (stop_signal, signal_writer) = UnixStream::pair()?;
         signal_hook::low_level::pipe::register(libc::SIGTERM, signal_writer.try_clone()?)?;
         signal_hook::low_level::pipe::register(libc::SIGINT, signal_writer)?;
-        // Past `ulimit -f`, a write should fail rather than kill us.
+        // Catch SIGXFSZ, so that a write past `ulimit -f` fails instead of killing the daemon.
         signal_hook::flag::register(libc::SIGXFSZ, Arc::default())?;
         let listener = socket_name(&checkout, getpid()).and_then(|name| Listener::new(&name));
         let listener = listener.context("cannot open the daemon's socket")?;
@@ -126,7 +126,7 @@ impl Daemon {
                 break;
             }
             let is_setup_changed = has_events && self.stores.take_events(&self.swarm())?;
-            // inotify misses a mount over a worktree, so every call to the main thread leads to a rescan.
+            // Rescan after a setup change, and after any wake-up too, since inotify misses a mount over a worktree.
             if is_setup_changed || is_alarmed {
                 self.shared.alarm.reset();
                 self.stores.rescan_after(&self.swarm(), RESCAN_DELAY);
@@ -221,7 +221,7 @@ impl Daemon {
 
     fn reload_keeping_deliverer(&mut self) -> Result<()> {
         let mut project = Project::load_and_prepare(self.checkout.clone())?;
-        // Cleaning `.swarmforge/board/` away must not start us delivering past its approvals. Only `mount` does.
+        // Keep delivery with `handoffd` until the next `mount`, or deleting the board's files would bypass approvals.
         let policy = self.swarm().policy;
         if !policy.we_deliver() {
             project.settings.delivery = Deliverer::Handoffd;
@@ -234,7 +234,7 @@ impl Daemon {
         let before = self.swarm();
         match (before.project.settings.delivery, project.settings.delivery) {
             (Deliverer::Own, Deliverer::Handoffd) => handoffd::remove_pid(&self.checkout)?,
-            // The mail that was left for `handoffd` is now ours to send.
+            // Delivery has passed to this daemon, so recover every store to send the mail that was left for `handoffd`.
             (Deliverer::Handoffd, Deliverer::Own) => self.stores.recover_all_again(),
             _ => {}
         }
@@ -245,14 +245,14 @@ impl Daemon {
         Ok(())
     }
 
-    /// Replaces the warnings. Each is logged once, however long it lasts.
+    /// Replaces the daemon's warnings, and logs only those that are new.
     fn set_warnings(&mut self, mut warnings: Vec<String>, errors: impl IntoIterator<Item = anyhow::Error>) {
         warnings.extend(errors.into_iter().map(|error| format!("{error:#}")));
         warnings.iter().filter(|warning| !self.warnings.contains(warning)).for_each(|warning| log::warn!("{warning}"));
         self.warnings = warnings;
     }
 
-    /// Unmounts and cleans up, whatever `result` is.
+    /// Unmounts and cleans up, even if `result` is an error. Returns `result`, or else any error of the clean-up.
     fn stop<T>(mut self, result: Result<T>) -> Result<T> {
         *self.shared.is_stopping.write() = true;
         let unmounted = self.mounts.unmount_all();

@@ -1,4 +1,4 @@
-//! What the daemon's threads share, and how the others wake the main thread.
+//! The state that the daemon's threads share, and the `Alarm` with which they wake the main thread.
 
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -24,14 +24,14 @@ pub(super) struct Shared {
     /// Why the last alert failed, if it did.
     pub alert_error: Mutex<Option<String>>,
     pub to_main_thread: Sender<MainThreadCall>,
-    /// Raised when a mount ends, a mailbox asks for recovery, or the socket has a call.
+    /// Wakes the main thread when a mount ends, a mailbox asks for recovery, or a call arrives on the socket.
     pub alarm: Arc<Alarm>,
-    /// A call on mail holds the read lock, so a daemon that is stopping waits for the call.
+    /// Set at shutdown. Each mail call holds the read lock, so that shutdown waits for the calls in progress.
     pub is_stopping: RwLock<bool>,
 }
 
 impl Shared {
-    /// Returns the parts of the daemon's status from which problems are found.
+    /// Returns a partial `DaemonStatus`, with only the fields that the checks for problems need.
     pub fn status(&self, swarm: &Swarm, warnings: Vec<String>) -> DaemonStatus {
         let leaves_delivery = !swarm.policy.we_deliver();
         DaemonStatus { warnings, wake_errors: self.wake_errors.all(), leaves_delivery, ..Default::default() }

@@ -17,7 +17,7 @@ use crate::sys::wait::is_readable_within;
 
 /// How long a caller may take to write its request, or to read the response.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(15);
-/// A `Watch` returns after this time, so that the thread of a caller that has gone ends too.
+/// The longest that a `Watch` call blocks, so that the thread of a disconnected caller ends eventually.
 const MAX_WATCH: Duration = Duration::from_secs(30);
 
 pub(super) fn run(shared: &Arc<Shared>, listener: &Listener) {
@@ -28,13 +28,13 @@ pub(super) fn run(shared: &Arc<Shared>, listener: &Listener) {
         });
         if let Err(error) = started {
             log::debug!("cannot serve a caller: {error}");
-            // The cause, such as a lack of descriptors, would otherwise make this loop spin.
+            // Pause, or a lasting error such as a lack of file descriptors would make the accept loop spin.
             thread::sleep(Duration::from_millis(10));
         }
     }
 }
 
-/// Only the daemon's own user and root are trusted.
+/// Serves one connection. The caller is refused unless `is_trusted`, which means the daemon's own user or root.
 fn serve(shared: &Shared, stream: UnixStream, is_trusted: bool) -> io::Result<()> {
     if !is_trusted {
         return write_json(&stream, &Greeting::Err("the daemon belongs to another user".to_owned()));
@@ -53,14 +53,14 @@ fn serve(shared: &Shared, stream: UnixStream, is_trusted: bool) -> io::Result<()
     let response = match Request::decode(&bytes) {
         Ok(Request { call: Call::Daemon(call), .. }) => ask_main_thread(shared, call),
         Ok(request) => serve_mail_call(shared, &request),
-        // The caller was killed while it wrote the request.
+        // A truncated request means that the caller was killed while writing it, so send no response.
         Err(error) if error.is_eof() => None,
         Err(_) => Some(Err(Error::OlderDaemon)),
     };
     response.map_or(Ok(()), |response| write_json(&stream, &response))
 }
 
-/// Returns `None` if the daemon is stopping.
+/// Passes `call` to the main thread and waits for the result. Returns `None` if the daemon is stopping.
 fn ask_main_thread(shared: &Shared, call: DaemonCall) -> Option<Result<Response, Error>> {
     let (sender, result) = channel();
     shared.to_main_thread.send((call, sender)).ok()?;
@@ -69,7 +69,7 @@ fn ask_main_thread(shared: &Shared, call: DaemonCall) -> Option<Result<Response,
     Some(result.map(Response::Daemon).map_err(|error| Error::NotAllowed { reason: format!("{error:#}") }))
 }
 
-/// Returns `None` if the daemon is stopping. The caller then repeats its request by another route.
+/// Serves a call on a mailbox. Returns `None` if the daemon is stopping; the caller then retries by another route.
 fn serve_mail_call(shared: &Shared, request: &Request) -> Option<Result<Response, Error>> {
     let worktree = Path::new(request.worktree.as_deref().unwrap_or_default());
     let start = shared.queue.clock().instant();

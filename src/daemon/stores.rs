@@ -1,4 +1,4 @@
-//! The daemon's work on the plain directories: recovering each once, indexing its changes, and sweeping its outbox.
+//! The daemon's work on each store: recovering it at start, indexing its changes, and sending the drafts in its outbox.
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
@@ -15,11 +15,11 @@ use crate::queue::{self, LockWait, Mailbox, Swarm, Sweep};
 use crate::store::{Directories, Folder, if_present, layout};
 use crate::sys::watch::WATCH_CURE;
 
-/// Beneath a mount nearly every event comes from our own writes, so events are collected for this long and read together.
+/// How long to collect inotify events before reading them. In a mounted store, nearly all are from our own writes.
 const BATCH_DELAY: Duration = Duration::from_millis(10);
-/// The time that another program gets to finish rewriting `roles.tsv`, or making a worktree.
+/// The delay before a rescan, so that another program can finish rewriting `roles.tsv` or creating a worktree.
 pub(super) const RESCAN_DELAY: Duration = Duration::from_millis(50);
-/// No event tells when a mailbox is unlocked, so the daemon tries again at least this often.
+/// The longest interval between retries on a locked mailbox. Unlocking raises no event, so it must be polled.
 const LOCK_RETRY: Duration = Duration::from_millis(500);
 
 fn cannot_watch() -> String {
@@ -36,11 +36,11 @@ pub(super) struct Stores {
     pub watcher: Watcher,
     /// When to rescan the roles, the settings and the worktrees.
     pub rescan_at: Option<Instant>,
-    /// The outboxes with a file that is still being written, needs a locked mailbox, or is refused by the disk.
+    /// By worktree, when to retry an outbox whose draft was still being written, or met a lock or a disk error.
     retries: BTreeMap<PathBuf, SweepRetry>,
     /// The worktrees whose stores have been recovered.
     recovered: HashSet<PathBuf>,
-    /// The worktrees that are to be recovered a second time, while their agents are at work.
+    /// The worktrees whose stores need another recovery, during which their agents may be using them.
     to_recover_again: HashSet<PathBuf>,
     /// The worktrees whose recovery waits for another process to unlock them.
     locked: HashSet<PathBuf>,
@@ -50,7 +50,7 @@ pub(super) struct Stores {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum CreateStores {
     Any,
-    /// Only in a new worktree that has its `.git`. A worktree that is being removed must not get its mailbox back.
+    /// Create a store only in a new worktree that has its `.git`, never in one that is being removed.
     InNewWorktrees,
 }
 
@@ -84,7 +84,7 @@ impl Stores {
             if create == CreateStores::InNewWorktrees && !(is_new && is_there) {
                 continue;
             }
-            // Locking a store makes its directories.
+            // Briefly lock the mailbox, because that creates its directories.
             match mailbox.lock(LockWait::Brief).map(drop) {
                 Err(queue::Error::Locked(_)) if !locked_before.contains(&mailbox.worktree) => {}
                 Err(_) if !mailbox.worktree.exists() => continue,
@@ -98,7 +98,7 @@ impl Stores {
                 to_recover.push(mailbox);
             }
         }
-        // Watch first and scan second, so that no change falls between the two.
+        // Add the inotify watches before scanning the stores, so that no change is missed in between.
         let newly_watched = self.watcher.watch_all(swarm, directories).with_context(cannot_watch)?;
         let is_newly_watched = |mailbox: &Mailbox| newly_watched.mail.contains_key(&mailbox.worktree);
         swarm.mailboxes().filter(|mailbox| is_newly_watched(mailbox)).for_each(|mailbox| mailbox.invalidate());
@@ -127,7 +127,7 @@ impl Stores {
         Ok(failures.iter().map(describe).collect())
     }
 
-    /// Updates the indexes for other programs' changes. Returns whether the project's setup may have changed too.
+    /// Reads inotify events, updates the indexes and sends new drafts. Returns whether the project needs a rescan.
     pub fn take_events(&mut self, swarm: &Swarm) -> io::Result<bool> {
         let mut changes = Changes::default();
         self.watcher.read(&mut changes)?;
@@ -151,13 +151,13 @@ impl Stores {
             if let Err(error) = if_present(refreshed) {
                 log::warn!("cannot follow the changes in {}: {error}", mailbox.path().display());
             }
-            // Sweeping an outbox also returns to its pool any mail that waits with a member.
+            // A pool member's new mail also calls for a sweep, which returns unclaimed pool mail to the pool.
             let is_a_member = mailbox.roles().names.iter().any(|role| swarm.pools_of(role).next().is_some());
-            // Beneath a mount, a pledge belongs to our own send, which asks for recovery itself if it fails.
+            // Ignore pledge files in a mounted outbox: they are from the daemon's own sends, which handle failure.
             let needs_sweep =
                 |path: &Path| !(mailbox.is_mounted() && layout::subject_of_pledge(layout::file_name(path)).is_some());
             let has_pool_mail = is_a_member && paths.keys().any(|path| path.starts_with(Folder::New.path()));
-            // A failing send makes events of its own, which must not trigger the next try.
+            // Leave a failing outbox to its retry timer, or each failed send's events would trigger another try.
             let is_failing = self.retries.get(worktree).is_some_and(|retry| retry.error.is_some());
             if !is_failing && (has_pool_mail || in_outbox().any(|(path, _)| needs_sweep(path))) {
                 self.sweep(swarm, worktree);
@@ -207,7 +207,7 @@ impl Stores {
         self.retries.values().filter_map(|retry| retry.error.clone()).chain(hidden).collect()
     }
 
-    /// Sends or fails every draft, since nobody watches the outboxes after the daemon has stopped.
+    /// Sends or fails every remaining draft at shutdown, since nothing watches the outboxes afterwards.
     pub fn empty_outboxes(&self, swarm: &Swarm) {
         for mailbox in swarm.mailboxes().filter(|mailbox| self.recovered.contains(&mailbox.worktree)) {
             if let Err(error) = recovery::sweep(swarm, mailbox, Sweep::Everything) {

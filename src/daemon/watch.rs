@@ -1,7 +1,7 @@
-//! Watching for the changes that other programs make, so that the daemon never polls.
+//! Watches the project with inotify for changes that other programs make, so that the daemon need not poll.
 //!
-//! Mounted stores are watched too, beneath their mounts: a shell that was in the directory before
-//! it was covered still works there.
+//! The real directory under each mount is watched too, because a shell that entered it before the mount
+//! can still write there.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -16,7 +16,7 @@ use crate::sys::watch::{Interest, WatchEvent, WatchId, Watches};
 enum Watched {
     /// A folder of mail.
     Folder { worktree: PathBuf, folder: Folder },
-    /// `inbox/` itself, which holds our files for pauses and waits, and three of the folders.
+    /// `inbox/` itself, which holds the pause and wait files as well as `new/`, `in_process/` and `completed/`.
     Inbox { worktree: PathBuf },
     /// A directory in which SwarmForge's daemon keeps approvals or failed deliveries.
     BoardDir { worktree: PathBuf },
@@ -26,16 +26,16 @@ enum Watched {
 
 #[derive(Default)]
 pub(super) struct Changes {
-    /// For each worktree, the changed paths in its store. The flag says that a path's last event was its writer's close.
+    /// For each worktree, the changed paths in its store, each with whether its writer has finished with it.
     pub mail: BTreeMap<PathBuf, BTreeMap<PathBuf, bool>>,
     /// Roles, settings, worktrees or the `stop` file may have changed.
     pub setup: bool,
-    /// Events were lost.
+    /// Whether the inotify queue overflowed, so that events were lost.
     pub overflow: bool,
 }
 
 pub(super) struct Watcher {
-    /// Readable when there are events for `read`.
+    /// The inotify descriptor, which is readable when events are waiting.
     pub watches: Watches,
     watched: HashMap<WatchId, Watched>,
 }
@@ -46,7 +46,7 @@ impl Watcher {
     }
 
     /// Watches every directory of `swarm` that exists now, and drops the other watches.
-    /// Returns what has only just got a watch, and so may have changed unseen.
+    /// Returns the newly watched places as `Changes`, since they may have changed before they were watched.
     pub fn watch_all(&mut self, swarm: &Swarm, directories: &Directories) -> io::Result<Changes> {
         let before = std::mem::take(&mut self.watched);
         let checkout = &swarm.project.checkout;
@@ -113,7 +113,7 @@ impl Watcher {
     fn watch_path_to(&mut self, target: &Path, top: &Path) -> io::Result<()> {
         let mut dir = top.to_owned();
         for name in target.strip_prefix(top).unwrap_or(Path::new("")) {
-            // Closes are ignored beside the `stop` file, because the log there is closed after every line.
+            // In the `stop` file's directory, ignore close events: the log there is closed after every line.
             let interest = if name == "stop" { Interest::Created } else { Interest::CreatedAndFinished };
             let watch = match self.watches.add(&dir, interest) {
                 Err(error) if error.kind() == io::ErrorKind::StorageFull => return Err(error),
@@ -133,7 +133,7 @@ impl Watcher {
         }
     }
 
-    /// Adds all the events that have come to `changes`.
+    /// Reads all pending inotify events into `changes`.
     pub fn read(&self, changes: &mut Changes) -> io::Result<()> {
         self.watches.read(|event| match event {
             WatchEvent::Overflow => changes.overflow = true,

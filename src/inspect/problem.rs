@@ -7,10 +7,10 @@ use crate::handoff::RoleName;
 use crate::queue::Mailbox;
 use crate::sys::text::printable;
 
-/// The cure for each problem that is repairable.
+/// The advice shown for every problem that `doctor --repair` can fix.
 pub(super) const REPAIR: &str = "run `handoff-fs doctor --repair`";
 
-/// Problems are listed in this order.
+/// The category of a problem. Problems are listed in the order of these variants.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ProblemKind {
     /// A fault of the daemon, the relay, the settings or a worktree, or of several roles together.
@@ -32,23 +32,23 @@ pub enum ProblemKind {
 #[derive(Clone, Debug, Default)]
 pub struct Problem {
     pub kind: ProblemKind,
-    /// `None` if the problem is about the whole swarm.
+    /// The role that has the problem, or `None` if it concerns the whole swarm.
     pub role: Option<RoleName>,
-    /// What is wrong and for whom, as `doctor` says it.
+    /// The full description that `doctor` prints, including the role.
     pub text: String,
     pub cure: String,
-    /// The shorter wording of `status` and alerts, without the role.
+    /// The short description that `status` and alerts show, without the role.
     pub summary: String,
     /// Whether `doctor --repair` cures the problem.
     pub is_repairable: bool,
-    /// Identifies the cause where the summary cannot, because the summary has an age or a count in it.
+    /// A stable id for the problem, for when its summary contains an age or a count that keeps changing.
     id: Option<String>,
-    /// `status` prints one line for all the problems that share this text.
+    /// A grouping key: `status` prints one line for all the problems that have the same key.
     pub(super) group: Option<String>,
 }
 
 impl Problem {
-    /// Returns a problem whose summary is its text and its cure.
+    /// Builds a problem from a description and a suggested fix. The summary joins the two.
     pub(super) fn new(kind: ProblemKind, role: Option<&RoleName>, text: &str, cure: &str) -> Self {
         let summary = format!("{text}; {cure}");
         Self { kind, role: role.cloned(), text: with_role(role, text), cure: cure.into(), summary, ..Self::default() }
@@ -62,7 +62,7 @@ impl Problem {
         Self::new(ProblemKind::Stalled, Some(role), text, cure)
     }
 
-    /// Returns a problem of a mailbox's first role. Its text names every role, since a file may be any role's.
+    /// Builds a problem of a whole mailbox. It is listed under the first role, and its text names all the roles.
     pub(super) fn of_mailbox(kind: ProblemKind, mailbox: &Mailbox, text: &str, cure: &str) -> Self {
         let names = &mailbox.roles().names;
         Self { text: format!("{}: {text}", RoleName::join(names, ", ")), ..Self::new(kind, names.first(), text, cure) }
@@ -85,7 +85,7 @@ impl Problem {
         Self { is_repairable: true, ..self }
     }
 
-    /// Returns a key that lasts as long as the cause. Keys are saved to disk, so a new format would repeat old alerts.
+    /// Returns the stable key by which alerts recognise this problem. Keys are saved, so a new format repeats alerts.
     pub fn key(&self) -> String {
         let prefix = match self.kind {
             ProblemKind::MailForHuman => "MailForHuman",
@@ -97,7 +97,7 @@ impl Problem {
         format!("{prefix} {role} {}", self.id.as_ref().unwrap_or(&self.summary))
     }
 
-    /// Returns the `!` line of `status`, without the `!`.
+    /// Returns the one-line form of the problem, as `status` prints it after the `!`.
     pub fn line(&self) -> String {
         printable(&with_role(self.role.as_ref(), &self.summary))
     }

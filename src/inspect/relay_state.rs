@@ -26,7 +26,7 @@ pub enum Connection {
 }
 
 impl RelayState {
-    /// Reads the saved state. The relay must never call this: probing its own lock would release the lock.
+    /// Reads the relay's saved state, and whether it runs. The relay must not call this: that would release its lock.
     pub fn of(checkout: &Checkout) -> (Connection, Self) {
         let state: Self =
             checkout.relay_state().and_then(|text| serde_json::from_slice(&text).ok()).unwrap_or_default();

@@ -46,13 +46,13 @@ impl DaemonState {
 pub enum Reach {
     Plain,
     Mounted {
-        /// Whether the plain directory beneath the mount is read. If not, reads are slower and inotify sees nothing.
+        /// Whether reads bypass FUSE and use the real directory. If not, they are slower and inotify sees nothing.
         #[cfg_attr(not(feature = "relay"), expect(dead_code, reason = "only the relay watches"))]
         is_beneath: bool,
     },
     StaleMount,
     MissingWorktree,
-    /// A mailbox is created when it is first used.
+    /// The mailbox does not exist yet. It is created on first use.
     NotMadeYet,
     Failed(io::Error),
 }
@@ -110,9 +110,9 @@ impl Snapshot {
         Self::attaching(project, &Arc::default())
     }
 
-    /// As `new`, and also attaches `directories` to the stores that can be read.
+    /// Takes a snapshot, and opens each readable store in `directories`, so that the caller can use them too.
     pub fn attaching(mut project: Project, directories: &Arc<Directories>) -> Result<Self> {
-        /// Generous, because the daemon may be waiting for git.
+        /// How long to wait for the daemon's status. This is generous, because the daemon may be waiting for git.
         const TIMEOUT: Duration = Duration::from_secs(5);
         let checkout = project.checkout.clone();
         let running = instance::running(&checkout)?;
@@ -171,7 +171,7 @@ impl Snapshot {
         self.read_all().iter().flatten().flatten()
     }
 
-    /// Returns one result for each of `mailboxes`, which is `None` if the mailbox was not reached.
+    /// Reads and caches the open mail of every mailbox, in order. An unreachable mailbox gives `None`.
     pub(super) fn read_all(&self) -> &[io::Result<Option<Contents>>] {
         let read = |mailbox, reach: &Reach| if reach.is_readable() { if_present(self.read(mailbox)) } else { Ok(None) };
         self.cache.contents.get_or_init(|| self.mailboxes.iter().map(|(mailbox, reach)| read(mailbox, reach)).collect())
@@ -228,7 +228,7 @@ impl Snapshot {
         self.cache.handoffd_pids.get_or_init(|| handoffd::all_running(&self.swarm.project.checkout))
     }
 
-    /// Explains why nobody is woken, in the cases that may be intended and so are not problems.
+    /// Returns a hint for `status` and `doctor` if agents get no wake-ups because the daemon or tmux is not set up.
     pub(super) fn wake_hint(&self) -> Option<&'static str> {
         let Project { checkout, roles, .. } = &self.swarm.project;
         let can_be_woken =

@@ -1,4 +1,4 @@
-//! What `status` shows. These types are its JSON, which `docs/commands.md` describes.
+//! The data that `handoff-fs status` shows. These types serialize to its JSON, which `docs/commands.md` describes.
 
 use std::path::PathBuf;
 
@@ -23,7 +23,7 @@ pub struct Status {
     pub daemon: DaemonState,
     pub pid: Option<i32>,
     delivery: Deliverer,
-    /// `None` if every role is on this machine.
+    /// The state of the relay's connection, or `None` if every role is on this machine.
     pub relay: Option<Connection>,
     #[serde(skip)]
     pub wake_hint: Option<&'static str>,
@@ -36,7 +36,7 @@ pub struct Status {
 pub struct RoleStatus {
     pub role: RoleName,
     pub kind: RoleKind,
-    /// Empty unless the role is a pool.
+    /// The members of the pool. Empty unless the role is a pool.
     pub members: Vec<RoleName>,
     #[serde(skip)]
     pub is_pool_member: bool,
@@ -48,7 +48,7 @@ pub struct RoleStatus {
     pub paused: bool,
     /// What the agent's hooks last reported.
     pub agent: Option<Activity>,
-    /// Whether `run` serves the role.
+    /// Whether a `handoff-fs run` process is handling this role's tasks.
     pub run: bool,
     pub new: usize,
     in_process: usize,
@@ -95,7 +95,7 @@ impl Status {
         }
         let is_always_shown = |status: &RoleStatus| match status.kind {
             RoleKind::Agent | RoleKind::Pool => true,
-            // For a pool on another machine, the work of its members is shown in the pool's row.
+            // Hide a remote person or pool member unless mail waits for it. A member's work is in its pool's row.
             RoleKind::Elsewhere => !(project.is_human(&status.role) || status.is_pool_member) || status.new > 0,
             RoleKind::Human | RoleKind::Former => false,
         };
@@ -126,7 +126,7 @@ fn row_order(project: &Project, name: &RoleName) -> [Option<usize>; 3] {
     [first_member, position(pool), if name == pool { None } else { position(name) }]
 }
 
-/// Returns the row of `role`, with `attention` still empty.
+/// Builds the status row of `role`. The caller fills in its problems (`attention`).
 fn role_row(snapshot: &Snapshot, role: &Role, mailbox: &Mailbox, reach: &Reach, tally: Option<&Tally>) -> RoleStatus {
     let project = &snapshot.swarm.project;
     let name = &role.name;
@@ -143,7 +143,7 @@ fn role_row(snapshot: &Snapshot, role: &Role, mailbox: &Mailbox, reach: &Reach, 
         worker: work.reader.worker.clone(),
         age_seconds: work.age(now).map(|age| age.as_secs_f64()),
     };
-    // A draft does not always say which role of a worktree wrote it, so the first role gets them all.
+    // List a shared worktree's unsent drafts under its first role, since a draft may not say who wrote it.
     let unsent = contents.filter(|it| it.mailbox.roles().names.first() == Some(name)).map_or(&[][..], |it| &it.unsent);
     let unsent_status = |it: &Unsent| UnsentStatus { path: mailbox.absolute_path(&it.path), reason: it.reason.clone() };
     let queued = snapshot.awaiting_approval().unwrap_or_default();
@@ -180,7 +180,7 @@ fn role_row(snapshot: &Snapshot, role: &Role, mailbox: &Mailbox, reach: &Reach, 
     }
 }
 
-/// Returns the summaries of the problems of `role`. Of a kind that can be numerous, all but a few are only counted.
+/// Returns the problem lines that `status` shows for `role`. A long run of one kind is cut short, with a count.
 fn attention_lines(problems: &[Problem], role: Option<&RoleName>) -> Vec<String> {
     const FEW: usize = 5;
     let problems: Vec<&Problem> = problems.iter().filter(|problem| problem.role.as_ref() == role).collect();

@@ -1,4 +1,4 @@
-//! Carrying out what a person does to one role's mail.
+//! Carries out the person's commands on one role's mail: pause, resume, cancel, retry, move and archive.
 
 use super::{Control, Request, Service};
 use crate::handoff::{Remark, RoleName};
@@ -7,7 +7,7 @@ use crate::queue::send::notices;
 use crate::queue::work::{archive, controls, pools, redirect};
 use crate::queue::{self, CopyId, Forbidden};
 
-/// Returns the ids of the copies that are now in the state that was asked for. Every control is idempotent.
+/// Applies `control` to the mail of `role`. Returns the ids now in the requested state. Every control is idempotent.
 pub(super) fn apply(
     service: Service,
     role: &RoleName,
@@ -31,7 +31,7 @@ pub(super) fn apply(
             Ok(ids)
         }
         Control::Retry { ids } => {
-            // A retry undoes an ending, so first send any notice that is still owed about it.
+            // First send any pending notice that this work has failed or completed, since the retry erases that state.
             notices::try_to_send(swarm, mailbox, &controls::ended_paths(mailbox, &copies(ids))?, leave_to_daemon);
             controls::retry(mailbox, &copies(ids), request.asked_at, lock_wait)
                 .inspect(|_| pools::try_return_to_pool(swarm, mailbox))

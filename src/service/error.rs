@@ -1,4 +1,4 @@
-//! Why the service did not do what it was asked.
+//! The error type of every service call.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -9,8 +9,8 @@ use super::Refusal;
 use crate::queue::{self, Forbidden, Mailbox, RefusalCause};
 use crate::sys::text::{printable_path, quoted};
 
-/// Why a call failed. It has had no effect on anybody's mail, except after [`Error::AnswerLost`], or an
-/// [`Error::Disk`] that says otherwise.
+/// Why a call failed. A failed call has changed no mail, except after [`Error::AnswerLost`] or an
+/// [`Error::Disk`] whose message says otherwise.
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message says what its fields are")]
@@ -27,17 +27,17 @@ pub enum Error {
     #[error("this worktree is shared by {}", roles.join(", "))]
     #[non_exhaustive]
     RoleRequired { roles: Vec<String> },
-    /// The draft is wrong.
+    /// The draft failed validation.
     #[error("{}: {}", printable_path(&.0.path), .0.report.summary())]
     Invalid(Refusal),
-    /// The draft is right, but none of its recipients could be reached.
+    /// The draft is valid, but none of its recipients could be reached.
     #[error("{}: {}", printable_path(&.0.path), .0.report.summary())]
     Unreachable(Refusal),
-    /// The reader has no work to end.
+    /// The reader has no task in process to complete or fail.
     #[error("nothing is in process")]
     #[non_exhaustive]
     NothingInProcess { takes_batches: bool },
-    /// The reader's work is not the one that was named.
+    /// The id that the caller gave is not that of its current task or batch.
     #[error("{} is not the id of work in process", quoted(named))]
     #[non_exhaustive]
     NotCurrent { named: String, current: PathBuf, takes_batches: bool },
@@ -45,7 +45,7 @@ pub enum Error {
     #[error("several are in process; move all but one to inbox/new/ or inbox/completed/")]
     #[non_exhaustive]
     Ambiguous { paths: Vec<PathBuf> },
-    /// The rules for mail do not allow it.
+    /// The mail rules forbid this call, for the given reason.
     #[error("{reason}")]
     #[non_exhaustive]
     NotAllowed { reason: String },
@@ -53,7 +53,7 @@ pub enum Error {
     #[error("this mail is about a card of SwarmForge's task board; run {script}")]
     #[non_exhaustive]
     NeedsHelper { script: String },
-    /// An id or a task's name stands for no handoff, or for several.
+    /// The given id or task name matches no handoff, or is ambiguous.
     #[error("{reason}")]
     #[non_exhaustive]
     NoMatch { reason: String },
@@ -83,7 +83,7 @@ pub enum Error {
     /// The running daemon is another build of handoff-fs, and does not know this call.
     #[error("the running daemon is another build than this command; run `handoff-fs mount`, which replaces it")]
     OlderDaemon,
-    /// A wait for something to print has ended, because nobody could read it.
+    /// A blocking call gave up, because the reader of the command's standard output has gone.
     #[error("nobody reads this command's output any more, so nothing was claimed")]
     Unheard,
 }
@@ -101,7 +101,7 @@ impl Error {
         Self::Unreadable { file: file.to_string_lossy().into_owned().into(), cause: cause.to_string() }
     }
 
-    /// An error of the queue, as the caller of `mailbox` is told it.
+    /// Converts an error of the queue layer into the public error for a caller of `mailbox`.
     pub(crate) fn of_queue(mailbox: &Mailbox, error: queue::Error) -> Self {
         match error {
             queue::Error::Disk(cause) => Self::disk(mailbox, cause),

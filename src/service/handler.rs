@@ -1,4 +1,4 @@
-//! The service of one mailbox: the one implementation behind a mount's files and the commands.
+//! Serves the calls on one mailbox. A mount's files and the CLI commands share this implementation.
 
 use std::ffi::OsStr;
 use std::io;
@@ -27,11 +27,11 @@ use crate::store::{Entry, if_present, layout};
 pub struct Service<'a> {
     pub swarm: &'a Swarm,
     pub mailbox: &'a Mailbox,
-    /// A daemon watches the outbox, so a send stops once it is accepted.
+    /// Whether a send only queues the mail in the outbox, and leaves delivery to the daemon that watches it.
     pub leave_to_daemon: bool,
 }
 
-/// Lets `?` take each layer's error. `Service::answer` turns it into the public `Error`.
+/// Wraps the errors of each layer so that `?` works. `Service::answer` converts it to the public `Error`.
 #[derive(Debug, thiserror::Error)]
 enum CallError {
     #[error(transparent)]
@@ -56,7 +56,7 @@ impl<'a> Service<'a> {
         send::judge(self.swarm, self.mailbox, submission)
     }
 
-    /// Delivers a text that has been judged, or files it under `failed/`.
+    /// Acts on `verdict`: delivers a valid submission, or files a refused one under `failed/`.
     pub fn send(self, verdict: Verdict, submission: &Submission) -> queue::Result<Receipt> {
         send::apply_verdict(verdict, self.swarm, self.mailbox, submission)
     }
@@ -79,7 +79,7 @@ impl<'a> Service<'a> {
         Ok(Idle { unsent: self.unsent()?, is_paused: pause::is_paused(self.mailbox, &reader.role)?, barrier: None })
     }
 
-    /// The answers and urgent mail that wait for the reader, and its cancelled work. This changes nothing.
+    /// Lists the reader's waiting answers, urgent mail and cancelled work, without changing anything.
     pub fn urgent(self, reader: &Reader) -> io::Result<Urgent> {
         self.list_urgent(reader, UrgentFilter::All)
     }
@@ -107,7 +107,7 @@ impl<'a> Service<'a> {
         Ok(ReaderStatus { pending, work, urgent: self.list_urgent(reader, UrgentFilter::Unshown)?, cancelled })
     }
 
-    /// Returns what `next` would, and changes nothing.
+    /// Returns the work that `next` would return, without claiming it.
     pub fn peek(self, reader: &Reader) -> io::Result<Next> {
         self.describe(claim::peek(self.swarm, self.mailbox, reader)?, reader)
     }
@@ -133,7 +133,7 @@ impl<'a> Service<'a> {
         local.reader(caller.role.as_ref(), caller.worker.as_ref()).ok_or_else(required)
     }
 
-    /// Carries out one try of a command's request.
+    /// Handles one request and returns its response. Any retrying is up to the caller.
     pub fn answer(self, request: &Request) -> Result<Response, Error> {
         self.dispatch(request).map_err(|error| match error {
             CallError::Service(error) => error,
@@ -194,7 +194,7 @@ impl<'a> Service<'a> {
         })
     }
 
-    /// Finds what an earlier try of this request has sent, or else sends it now.
+    /// Handles a retried send: returns the receipt of the earlier try if that took effect, or else sends now.
     fn repeat_send(self, request: &Request) -> Result<Response, CallError> {
         if let Some(name) = receipts::name_created_at(self.mailbox, request.asked_at, request.lock_wait())?
             && let Some(receipt) = receipts::result_of(self.mailbox, &name)?
@@ -202,7 +202,7 @@ impl<'a> Service<'a> {
             return Ok(Response::Sent(self.sent(receipt)));
         }
         match self.answer(&Request { is_repeat: false, ..request.clone() }) {
-            // The earlier try may have consumed the file. A handoff that came with an id has no stamp of that try.
+            // A missing file may mean that the earlier try sent it: a handoff with its own id records no send time.
             Err(Error::Unreadable { .. }) => Err(Error::AnswerLost { mailbox: self.mailbox.path() }.into()),
             result => Ok(result?),
         }
@@ -245,7 +245,7 @@ impl<'a> Service<'a> {
         if !is_in_outbox {
             return Err(unreadable(&"there is no such file").into());
         }
-        // An agent that is told "cannot read" about a draft that has been sent would send it again.
+        // The file is gone, so look for its receipt: "cannot read" would make the agent send the draft twice.
         if let Some(stored_name) = receipts::stored_name_of(self.mailbox, name, request.lock_wait())?
             && let Some(receipt) = receipts::result_of(self.mailbox, &stored_name)?
         {
@@ -254,9 +254,9 @@ impl<'a> Service<'a> {
         Err(unreadable(&"there is no such file (writing to outbox/ is a send: look in sent/ and failed/)").into())
     }
 
-    /// Turns the queue's receipt into the service's value.
+    /// Converts the queue's `Receipt` into the public `Sent`, adding the handoff's id and commit.
     pub fn sent(self, Receipt { path, partial_failure: lacking }: Receipt) -> Sent {
-        // The send has succeeded even if its file cannot be read back.
+        // Ignore errors in reading the headers back, since the send has already succeeded.
         let headers = self.mailbox.store.read_headers(&path).ok().flatten();
         let value_of = |name: &str| Some(headers.as_ref()?.get(name)?.to_owned());
         let id = value_of(header::ID).or_else(|| Some(StandardName::parse(layout::file_name(&path))?.id.to_owned()));

@@ -1,4 +1,4 @@
-//! A sender's question about the outcomes of its mail, answered at once or after a wait.
+//! Looks up what has become of the mail that a role has sent, either at once or after waiting for it to finish.
 
 use std::io;
 
@@ -15,12 +15,12 @@ pub struct Inquiry<'a> {
     pub service: Service<'a>,
     roles: Vec<RoleName>,
     worker: Option<WorkerName>,
-    /// `None` stands for all the mail.
+    /// The ids of the sent mail to look up, or `None` for all of it.
     pub ids: Option<Vec<String>>,
 }
 
 impl<'a> Inquiry<'a> {
-    /// The roles whose mail is meant. Where roles share a worktree, some filters need the caller to name its role.
+    /// Returns the roles whose sent mail to look up. In a shared worktree, some filters need the caller's role.
     pub fn senders(
         service: Service,
         caller: &Caller,
@@ -66,7 +66,7 @@ impl<'a> Inquiry<'a> {
         self.roles.iter().map(|role| Reader { role: role.clone(), worker: self.worker.clone() })
     }
 
-    /// Returns what `show` would, or a wait that ended now. This changes nothing.
+    /// Returns the outcomes without marking anything as shown. `is_a_wait` adds the urgent mail that would end a wait.
     pub fn peek(&self, is_a_wait: bool) -> io::Result<Outcomes> {
         let (mut outcomes, _) = self.read_outcomes()?;
         if is_a_wait && outcomes.open() > 0 {
@@ -75,14 +75,14 @@ impl<'a> Inquiry<'a> {
         Ok(outcomes)
     }
 
-    /// Returns the outcomes, and completes the answers that are notes, since the caller is about to see them.
+    /// Returns the outcomes, and moves the answers that are notes to `completed/`, since the caller will now see them.
     pub fn show(&self, lock_wait: LockWait) -> queue::Result<Outcomes> {
         let (outcomes, replies) = self.read_outcomes()?;
         answers::complete_shown(self.service.mailbox, &replies, lock_wait)?;
         Ok(outcomes)
     }
 
-    /// A cheap check that a wait has to go on. False does not prove that it can end. This records a heartbeat.
+    /// Cheaply checks whether a wait must continue, and records a heartbeat. False does not prove that it can end.
     pub fn must_wait(&self) -> io::Result<bool> {
         for reader in self.readers() {
             let source = if self.worker.is_some() { Heartbeat::Reader(&reader) } else { Heartbeat::Wait(&reader.role) };
@@ -98,7 +98,7 @@ impl<'a> Inquiry<'a> {
                 || !self.unshown_urgent()?.is_empty()))
     }
 
-    /// Like `show`, if nothing is open or urgent mail has come.
+    /// Returns the outcomes as `show` does if all the mail has finished or urgent mail has arrived; otherwise `None`.
     pub fn end_wait(&self, lock_wait: LockWait) -> queue::Result<Option<Outcomes>> {
         if self.must_wait()? {
             return Ok(None);
@@ -116,7 +116,7 @@ impl<'a> Inquiry<'a> {
         Ok(Some(outcomes))
     }
 
-    /// Registers the wait for `status`. The wait goes on even if that fails.
+    /// Registers the wait so that `status` can see it. Returns `None` if that fails, which does not stop the wait.
     pub fn begin_wait(&self) -> Option<WaitGuard> {
         let wait = WaitRecord { reader: self.readers().next()?, ids: self.ids.clone() };
         waits::register(self.service.swarm.mailbox(&self.service.mailbox.worktree)?, &wait).ok()
@@ -132,13 +132,13 @@ impl<'a> Inquiry<'a> {
         Ok(all)
     }
 
-    /// Returns the outcomes, and the answers as they are stored now.
+    /// Reads the outcomes. Also returns the stored answers, so that the caller can mark them as shown.
     fn read_outcomes(&self) -> io::Result<(Outcomes, Vec<Item>)> {
         let outcomes = self.mail().outcomes(self.ids.as_deref())?;
         let replies = self.ids.as_deref().map(|ids| self.mail().load_answers(ids)).transpose()?.unwrap_or_default();
         let as_shown =
             |item: &Item| self.service.message(Item { path: answers::path_after_showing(item), ..item.clone() });
-        // A refused draft has no id and so no outcome, but its writer may believe that it was the last send.
+        // Also list refused drafts: they have no id and so no outcome, but their writer may think they were sent.
         let unsent = self.service.unsent_where(|entry| entry.state == UnsentState::NeedsWriter)?;
         let checkout = &self.service.swarm.project.checkout;
         let logs = self.ids.iter().flatten().flat_map(|id| attempt_logs::log_files(checkout, id));

@@ -1,7 +1,7 @@
-//! What an agent can ask of its mailbox. It returns values and typed errors, and prints nothing.
+//! The mailbox API for agents: send, claim, complete and wait. It returns values and typed errors, and prints nothing.
 //!
 //! `Service` does the work, in the daemon for a mount and in the caller's own process otherwise.
-//! `Agent` finds out which of those applies, and asks.
+//! `Agent` is the client, which routes each call to the right one.
 
 pub mod client;
 mod controls;

@@ -1,6 +1,6 @@
-//! The service's values as agents read them, from a mount's files or from the commands.
+//! Formats the service's results as the text that agents read from a mount's files or from the commands.
 //!
-//! The tokens are SwarmForge's, which agents' prompts rely on.
+//! Keywords such as `TASK:` and `NO_TASK` match SwarmForge's, because agents' prompts rely on them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -24,14 +24,14 @@ pub enum Exit {
     Invalid = 2,
 }
 
-/// What a command prints, and how it ends.
+/// A command's exit code, standard output and standard error.
 pub struct Reply {
     pub exit: Exit,
     pub stdout: String,
     pub stderr: String,
 }
 
-/// How a reader has ended its work.
+/// Whether a reader completed its work or gave it up.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum End {
     Done,
@@ -150,7 +150,7 @@ pub fn role_required(error: &Error, cure: &str) -> String {
 
 fn as_json(messages: &[Message]) -> Vec<serde_json::Value> {
     let item = |Message { path, handoff, .. }: &Message| {
-        // In reverse, so that the first of a repeated header wins, as it does everywhere.
+        // Collect the headers in reverse, so that the first value of a repeated header wins, as it does elsewhere.
         let headers: BTreeMap<_, _> =
             handoff.headers().iter().rev().map(|(name, value)| (name, value.trim())).collect();
         json!({"path": path, "headers": headers, "body": handoff.body()})
@@ -172,7 +172,7 @@ fn next_as_json(next: &Next) -> String {
     format!("{page}\n")
 }
 
-/// The reply of a command that only prints a value.
+/// Builds a command's reply: the rendered value on stdout, or the error on stderr.
 pub fn reply<T>(result: Result<&T, &Error>, render: impl FnOnce(&T) -> String) -> Reply {
     result.map_or_else(failure, |value| on_stdout(Exit::Success, render(value)))
 }
@@ -181,7 +181,7 @@ fn on_stdout(exit: Exit, stdout: String) -> Reply {
     Reply { exit, stdout, stderr: String::new() }
 }
 
-/// The reply of the command `send`.
+/// Builds the output and exit code of `handoff-fs send`.
 pub fn reply_to_send(result: &Result<Sent, Error>) -> Reply {
     result.as_ref().map_or_else(failure, |Sent { path, lacking, .. }| Reply {
         exit: Exit::Success,
@@ -190,11 +190,11 @@ pub fn reply_to_send(result: &Result<Sent, Error>) -> Reply {
     })
 }
 
-/// The reply of the command `next`.
+/// Builds the output and exit code of `handoff-fs next`.
 pub fn reply_to_next(result: &Result<Next, Error>, wants_json: bool) -> Reply {
     let render = if wants_json { next_as_json } else { next };
     match result {
-        // SwarmForge's helper script has the same exit code and output here.
+        // When the task board blocks a claim, give the same exit code and output as SwarmForge's helper script.
         Ok(found @ Next::Idle(Idle { barrier: Some(_), .. })) => {
             Reply { exit: Exit::Invalid, stdout: String::new(), stderr: next(found) }
         }
@@ -203,7 +203,7 @@ pub fn reply_to_next(result: &Result<Next, Error>, wants_json: bool) -> Reply {
     }
 }
 
-/// The reply of the command `done` or `fail`. `then` is what `--next` found afterwards.
+/// Builds the output and exit code of `done` or `fail`. `then` is the result of the claim made for `--next`.
 pub fn reply_to_finish(end: End, result: &Result<Completed, Error>, then: Option<&Result<Next, Error>>) -> Reply {
     let Completed { files, batch, has_more } = match result {
         Ok(completed) => completed,
@@ -212,7 +212,7 @@ pub fn reply_to_finish(end: End, result: &Result<Completed, Error>, then: Option
     let (token, word) = if end == End::Done { ("COMPLETED", "completed") } else { ("FAILED", "given up") };
     let mut text: String = files.iter().map(|path| format!("{token}: {}\n", printable_path(path))).collect();
     text.extend(batch.iter().map(|path| format!("{token}_BATCH: {}\n", printable_path(path))));
-    // The work has ended whatever follows, so the command has succeeded.
+    // The work has already ended, so a failure to look for more work is only a warning.
     let with_warning = |text: String, cause: String| Reply {
         stderr: format!("handoff-fs: it is {word}, but looking for more work failed{cause}\n"),
         ..on_stdout(Exit::Success, text)
@@ -226,7 +226,7 @@ pub fn reply_to_finish(end: End, result: &Result<Completed, Error>, then: Option
     }
 }
 
-/// The reply of a command whose call has failed.
+/// Builds the error message and exit code for a failed call.
 pub fn failure(error: &Error) -> Reply {
     let no_current = |takes_batches: bool| if takes_batches { "NO_CURRENT_BATCH" } else { "NO_CURRENT_TASK" };
     let stderr = match error {

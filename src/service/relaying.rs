@@ -1,4 +1,4 @@
-//! What a relay asks of a mailbox. Every build serves these calls, so the daemon need not have the feature `relay`.
+//! Serves the calls of the relay, which carries mail between machines. They work even without the `relay` feature.
 
 use std::path::PathBuf;
 
@@ -12,13 +12,13 @@ use crate::queue::work::elsewhere;
 use crate::queue::{self, CopyId, Forbidden, LockWait, Reception};
 use crate::store::Entry;
 
-/// Every call is idempotent.
+/// A call from the relay to a mailbox. Every call is idempotent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub enum RelayCall {
-    /// Stamp the mail at this path, which waits for a role elsewhere, before it is offered to the server.
+    /// Mark the mail at this path as having left for another machine, before it is published to the server.
     Depart(PathBuf),
-    /// Fail mail for a role elsewhere that cannot be sent, or that was refused when it left at `left_at`.
+    /// Move mail for another machine to `failed/`: it cannot be sent, or its departure at `left_at` was refused.
     GiveUp { id: String, left_at: Option<Timestamp>, reason: String },
     /// Update the local copies to the states that the other machine reports.
     Hear(Vec<RemoteStatus>),
@@ -35,7 +35,7 @@ pub enum RelayCall {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum RelayResponse {
     Noted,
-    /// False if the mail had been cancelled or moved.
+    /// Whether the mail was marked as departed. False if it had been cancelled or moved.
     Departed(bool),
     Received(Reception),
     Standings(Vec<RemoteStatus>),
@@ -56,7 +56,7 @@ pub(super) fn answer(
         }
         RelayCall::Standings(_) => true,
     };
-    // The relay and the daemon do not read the settings at the same moment.
+    // Refuse a call that does not suit this mailbox: the relay may have read older or newer settings than the daemon.
     if !fits_mailbox {
         return Err(Forbidden::NotRelayed(role.clone()).into());
     }
@@ -74,7 +74,7 @@ pub(super) fn answer(
         }
         RelayCall::Hear(standings) => {
             let hear = |standing: &RemoteStatus| {
-                // After `mv` to `failed/`, the reader may yet add its reason. The daemon waits for that.
+                // A failure with no reason may still get one from its reader, so the daemon sends that notice later.
                 let may_get_a_reason = standing.progress.report().is_some_and(|report| report.lacks_reason());
                 let changed = elsewhere::apply_status(mailbox, standing, lock_wait)?;
                 if !may_get_a_reason {

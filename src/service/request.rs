@@ -1,4 +1,4 @@
-//! The one request that a command makes of the service, and its response.
+//! The request and response types of the service, and their wire format.
 //!
 //! Both cross into the daemon in the same form, through a mount's control file or the daemon's socket. A request is a
 //! line of JSON followed by any draft's text. A response is a line of JSON.
@@ -19,19 +19,19 @@ use crate::queue::{FailedAttempt, LockWait, Unsent};
 pub const CONTROL_FILE: &str = ".control";
 pub const MAX_REQUEST_BYTES: usize = MAX_STORED_BYTES + (64 << 10);
 
-/// Unknown fields are refused, so that a daemon of another build never carries out only part of a request.
+/// One call to the service. Unknown fields are refused, so that a daemon of another build never does only part of it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Request {
     pub caller: Caller,
     pub call: Call,
-    /// This time is stamped on whatever the call changes, so that a repeated call can find its own change.
+    /// When the call was first made. Changed mail is stamped with this time, so that a retry can find its own change.
     pub asked_at: Timestamp,
-    /// An earlier try may have taken effect, though its response never came.
+    /// Whether this is a retry of a request that may have taken effect, though its response was lost.
     pub is_repeat: bool,
-    /// The caller has waited long enough for locks.
+    /// Whether the caller's lock timeout has passed, so that it will not retry if a mailbox is locked.
     pub is_last_try: bool,
-    /// The caller's worktree, for the socket only. A control file speaks only for the roles of its own mailbox.
+    /// The caller's worktree. Only socket requests set it: a mount's control file already implies its mailbox.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub worktree: Option<OsString>,
 }
@@ -58,7 +58,7 @@ pub enum Call {
         path: OsString,
     },
     Next,
-    /// Like `Next`, but a mount holds the response back until there is work.
+    /// Claim work as `Next` does. Through a mount, the response is delayed until there is work.
     Wait {
         is_for_stdout: bool,
     },
@@ -76,15 +76,15 @@ pub enum Call {
         attempt: Option<FailedAttempt>,
     },
     Urgent,
-    /// Get the states of the caller's own copies of these ids.
+    /// Get the state of each of these handoffs in the caller's own inbox.
     States(Vec<String>),
-    /// Get what the caller has to attend to. This counts as a heartbeat, and changes nothing else.
+    /// Get the caller's pending work, urgent mail and cancellations. This only records a heartbeat.
     ReaderStatus,
     /// Get the outcomes of the mail that the caller has sent, and change nothing.
     PeekOutcomes(MailFilter),
-    /// Like `PeekOutcomes`, but the answers are then marked as shown.
+    /// Get the outcomes of the caller's sent mail, and mark the answers as shown.
     Outcomes(MailFilter),
-    /// Like `Outcomes`, once no mail is open. A mount holds the response back until then.
+    /// Get the outcomes once all the selected mail has finished. A mount delays the response until then.
     AwaitOutcomes {
         filter: MailFilter,
         is_for_stdout: bool,
@@ -92,7 +92,7 @@ pub enum Call {
     Watch(Watch),
     Control(Control),
     Relay(RelayCall),
-    /// Only the daemon's socket takes these calls.
+    /// Manage the daemon itself. These calls are accepted only on its socket.
     Daemon(DaemonCall),
 }
 
@@ -104,11 +104,11 @@ pub enum Watch {
     /// One of the caller's handoffs with these ids has left `in_process/`: it was cancelled, or it has ended in another
     /// way. `Call::ReaderStatus` tells which. This watch counts as a heartbeat, and returns when the next one is due.
     Cancellation(Vec<String>),
-    /// `AwaitOutcomes` may succeed now. This watch counts as a heartbeat in the same way.
+    /// The selected sent mail may have finished, so `AwaitOutcomes` is worth trying. This also counts as a heartbeat.
     Outcomes(MailFilter),
 }
 
-/// Which of a sender's mail is meant.
+/// Selects some of the mail that a role has sent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MailFilter {
     All,
@@ -128,11 +128,11 @@ impl MailFilter {
     }
 }
 
-/// What a person does to the mail of the caller's role.
+/// A person's command on one role's mail, such as pause, cancel or retry.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub enum Control {
-    /// A pause with a reason is reported to the person as a problem.
+    /// Stop the role from claiming mail. If there is a reason, `status` reports the pause as a problem.
     Pause {
         reason: Option<Remark>,
     },
@@ -175,7 +175,7 @@ pub enum DaemonCall {
 /// Which worktrees a `mount` command asks for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum MountSelection {
-    /// Every role's, including roles that are added later.
+    /// Mount every role's worktree, including those of roles that are added later.
     All,
     /// Like `All`, but a failure to mount is only a warning.
     AllIfPossible,
@@ -186,14 +186,14 @@ pub enum MountSelection {
 /// The daemon's response to every `DaemonCall`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct DaemonStatus {
-    /// For each mounted worktree, the daemon's descriptor of the directory beneath the mount.
+    /// For each mounted worktree, the daemon's file descriptor for the real directory that the mount hides.
     pub mounts: BTreeMap<PathBuf, i32>,
-    /// The errors in spite of which the daemon keeps running.
+    /// The current errors that are not fatal to the daemon.
     pub warnings: Vec<String>,
     pub wake_errors: BTreeMap<RoleName, String>,
     /// For each worktree, the failed sends that a full disk could not record.
     pub unsent: BTreeMap<PathBuf, Vec<Unsent>>,
-    /// The daemon leaves delivery to SwarmForge's `handoffd`, even if the settings have changed since.
+    /// Whether the daemon leaves delivery to SwarmForge's `handoffd`. This may differ from the current settings file.
     pub leaves_delivery: bool,
     pub build_id: String,
 }
@@ -205,14 +205,14 @@ pub enum Response {
     Completed(Completed),
     Urgent(Urgent),
     ReaderStatus(ReaderStatus),
-    /// Each state comes with the reason, if it is a failure.
+    /// The state of each requested handoff, with the reason if it has failed.
     States(Vec<(State, Option<String>)>),
     Outcomes(Outcomes),
     /// The condition of a `Watch` is met.
     Ready,
-    /// What `Watch` or `AwaitOutcomes` waits for has not happened yet.
+    /// The condition that a `Watch` or `AwaitOutcomes` call waits for is not met yet.
     Pending,
-    /// The ids of the copies that are now in the state that a control asked for.
+    /// The ids of the mail that a `Control` call, such as cancel or retry, has left in the requested state.
     Controlled(Vec<String>),
     Relay(RelayResponse),
     Daemon(DaemonStatus),
@@ -223,7 +223,7 @@ impl Request {
         Self { caller, call, asked_at, is_repeat: false, is_last_try: false, worktree: None }
     }
 
-    /// The caller retries for locks itself. If the daemon waited for them, a suspended daemon would hang the caller.
+    /// Returns the short lock wait for one try. The caller does the retrying, so a suspended daemon cannot hang it.
     pub fn lock_wait(&self) -> LockWait {
         if self.is_last_try { LockWait::LastTry } else { LockWait::Brief }
     }
@@ -249,7 +249,7 @@ pub fn join(header: &impl Serialize, text: &[u8]) -> serde_json::Result<Vec<u8>>
     Ok([&serde_json::to_vec(header)?, b"\n".as_slice(), text].concat())
 }
 
-/// The reverse of `join`.
+/// Decodes the first line of `bytes` as JSON, and returns it with the remaining bytes. The reverse of `join`.
 pub fn split<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> serde_json::Result<(T, &'a [u8])> {
     let mut parts = bytes.splitn(2, |&byte| byte == b'\n');
     Ok((serde_json::from_slice(parts.next().unwrap_or_default())?, parts.next().unwrap_or_default()))

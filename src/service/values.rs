@@ -1,4 +1,4 @@
-//! What the service returns. Every path is absolute.
+//! The values that service calls return. Every path in them is absolute.
 
 use std::path::{Path, PathBuf};
 
@@ -13,17 +13,17 @@ use crate::queue::PendingWork;
 pub struct Message {
     pub(crate) path: PathBuf,
     pub(crate) handoff: Handoff,
-    /// The id of the mail that it answers.
+    /// The id of the mail that this message answers, if any.
     pub(crate) question: Option<String>,
 }
 
 impl Message {
-    /// Its file.
+    /// The path of the message's file.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Its id, which is the same in every recipient's copy.
+    /// The message's id, which is the same in every recipient's copy.
     pub fn id(&self) -> &str {
         self.handoff.id()
     }
@@ -39,23 +39,23 @@ impl Message {
     }
 }
 
-/// What a reader is to do next.
+/// The result of asking for the next task.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Next {
-    /// The reader's current work. It is given again until it is done.
+    /// The reader's current task or batch. Every call returns the same work until the reader ends it.
     Work(Work),
     /// There is nothing to do.
     Idle(Idle),
-    /// These are all in process for one reader. Somebody has to move all but one away.
+    /// The paths of several tasks that are in process for one reader. All but one must be moved away.
     Ambiguous(Vec<PathBuf>),
 }
 
-/// A task, or a batch of them.
+/// One task, or a batch of tasks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Work {
-    /// The batch's directory.
+    /// The batch's directory, or `None` for a single task.
     pub(crate) batch: Option<PathBuf>,
     pub(crate) messages: Vec<Message>,
 }
@@ -67,7 +67,7 @@ impl Work {
     }
 }
 
-/// What a reader with no work should know.
+/// The details given to a reader that has no work: unsent drafts, a pause, or a block by the task board.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Idle {
@@ -79,7 +79,7 @@ pub struct Idle {
 /// Why SwarmForge's task board keeps a reader from claiming.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Barrier {
-    /// These sends of the reader have yet to be approved or delivered.
+    /// The paths of the reader's sends that must first be approved or delivered.
     Approval(Vec<PathBuf>),
     /// Only SwarmForge's helper script may claim the next mail.
     Helper,
@@ -109,12 +109,12 @@ pub struct Sent {
 }
 
 impl Sent {
-    /// The sender's copy.
+    /// The path of the sender's copy of the handoff.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// The handoff's id. Only a file that was passed on unread to SwarmForge's daemon can lack one.
+    /// The handoff's id. It is `None` only if the file was handed to SwarmForge's daemon without being parsed.
     pub fn id(&self) -> Option<&str> {
         self.id.as_deref()
     }
@@ -134,18 +134,18 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    /// Where its text is kept, in `failed/`.
+    /// The path in `failed/` where the refused text is kept.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// A sentence for each thing that is wrong.
+    /// The reasons for the refusal, one sentence each.
     pub fn problems(&self) -> &[String] {
         &self.report.problems
     }
 }
 
-/// Work that its reader has ended.
+/// A task or batch that its reader has just completed or given up.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Completed {
@@ -156,7 +156,7 @@ pub struct Completed {
 }
 
 impl Completed {
-    /// The files, in `inbox/completed/` or in `failed/`.
+    /// The new paths of the finished handoffs, in `inbox/completed/` or in `failed/`.
     pub fn paths(&self) -> &[PathBuf] {
         &self.files
     }
@@ -170,18 +170,18 @@ pub struct Outcomes {
     pub(crate) replies: Vec<Message>,
     /// The urgent mail or the cancellation that ended a wait early.
     pub(crate) urgent: Urgent,
-    /// The files with the output of `run`, if the mail was asked for by name.
+    /// The log files of `handoff-fs run` for this mail. Empty unless specific mail was selected.
     pub(crate) outputs: Vec<PathBuf>,
     pub(crate) unsent: Vec<UnsentDraft>,
 }
 
 impl Outcomes {
-    /// One for each handoff and recipient, the oldest first.
+    /// The outcomes, one for each handoff and recipient, oldest first.
     pub fn all(&self) -> &[Outcome] {
         &self.outcomes
     }
 
-    /// The answers, if the mail was asked for by name.
+    /// The answers to the mail. Empty unless specific mail was selected.
     pub fn replies(&self) -> &[Message] {
         &self.replies
     }
@@ -190,24 +190,24 @@ impl Outcomes {
         self.outcomes.iter().any(|outcome| outcome.state.is_failure())
     }
 
-    /// How many of the outcomes are waiting or being worked on.
+    /// Counts the outcomes whose mail is still waiting or being worked on.
     pub fn open(&self) -> usize {
         self.outcomes.iter().filter(|outcome| outcome.state.is_open()).count()
     }
 }
 
-/// All that a hook, or `run`, needs to know of a reader.
+/// A reader's pending work, urgent mail and cancellations, as the hooks and `handoff-fs run` need them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReaderStatus {
     pub pending: PendingWork,
     pub work: Option<Work>,
-    /// The urgent mail and the cancellations that no wait has shown yet.
+    /// The urgent mail and cancellations that the reader has not been shown yet.
     pub urgent: Urgent,
-    /// The files of its cancelled work, shown or not.
+    /// The paths of all the reader's cancelled work, including work that it has already been told about.
     pub cancelled: Vec<PathBuf>,
 }
 
-/// What a busy reader should see at once.
+/// The cancellations, answers and urgent mail that a reader should see even while it is busy.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Urgent {
     pub cancelled: Vec<Cancellation>,

@@ -18,7 +18,7 @@ pub struct ArchiveArgs {
     older_than: Option<Duration>,
 }
 
-/// Moves the mail a little at a time, so that other traffic goes on and Ctrl-C loses nothing.
+/// Archives old mail in small chunks, so that other mail keeps moving and Ctrl-C loses nothing.
 pub fn run(globals: &Globals, ArchiveArgs { older_than }: ArchiveArgs) -> Result<()> {
     let project = globals.project()?;
     let age = older_than.or(project.settings.archive_after).context("say how old, as in `--older-than 7d`")?;
@@ -40,7 +40,7 @@ pub fn run(globals: &Globals, ArchiveArgs { older_than }: ArchiveArgs) -> Result
             progress.inc(chunk.len() as u64);
             Ok(())
         });
-        // One stuck mailbox must not hold up the others.
+        // Keep the first error and continue, so that one stuck mailbox does not block the others.
         first_error = first_error.or(archived.err());
     }
     progress.finish_and_clear();

@@ -19,7 +19,7 @@ struct Step {
 }
 
 const FIRST_ROLE: &str = "coder";
-/// Marks a command that is meant to fail.
+/// The prefix that marks a demo command as expected to fail.
 const FAILS: &str = "! ";
 
 const STEPS: [Step; 10] = [
@@ -99,7 +99,7 @@ pub struct DemoArgs {}
 
 pub fn run() -> Result<()> {
     fuse::check_access()?;
-    // Ctrl-C ends only the command that is being shown, so that this process can still unmount.
+    // Catch signals, so that Ctrl-C ends only the current demo command and this process can still unmount.
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         signal_hook::flag::register(signal, interrupted.clone())?;
@@ -135,7 +135,7 @@ fn show(step: &Step, root: &Path) -> Result<()> {
     screen::print("\n")
 }
 
-/// A shell in which `handoff-fs` is this program, and which nothing in the user's setup can steer elsewhere.
+/// Builds a bash command for `script`, with a clean environment in which `handoff-fs` runs this executable.
 fn shell(script: &str, dir: &Path) -> Result<Command> {
     let mut command = Command::new("bash");
     command.arg("-c").arg(format!("exec 2>&1\nhandoff-fs() {{ \"$HANDOFF_FS\" \"$@\"; }}\n{script}"));

@@ -8,9 +8,9 @@ use crate::agents::hooks::{self, HookReply};
 use crate::cli::screen;
 use crate::sys::wait::with_timeout;
 
-/// A suspended daemon or a locked mailbox must not delay the agent.
+/// The time limit for a hook, so that a suspended daemon or a locked mailbox cannot delay the agent.
 const TIMEOUT: Duration = Duration::from_millis(800);
-/// The input includes a tool's whole result.
+/// The most hook input that is read. The limit is large because the input can include a tool's whole output.
 const MAX_INPUT_BYTES: u64 = 64 << 20;
 /// With this exit code, Claude Code wakes the agent and gives it the hook's standard error.
 const EXIT_TO_WAKE: u8 = 2;
@@ -25,7 +25,7 @@ pub struct HookArgs {
     event: String,
 }
 
-/// After any error the hook still succeeds, so that the agent continues.
+/// Handles one hook event from an agent program. Errors still exit with 0, so that the agent continues.
 pub fn run(args: HookArgs) -> Result<ExitCode> {
     let reply = with_timeout(TIMEOUT, move || {
         let input = io::read_to_string(io::stdin().take(MAX_INPUT_BYTES))?;

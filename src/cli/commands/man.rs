@@ -1,4 +1,4 @@
-//! One man page with every command, where clap_mangen by itself would refer to a page for each.
+//! Generates a single man page that covers every command. clap_mangen alone would refer to one page per command.
 
 use anyhow::Result;
 

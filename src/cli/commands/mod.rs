@@ -1,4 +1,4 @@
-//! One file for each command. The help, the man page and the completions come from the doc comments on its flags.
+//! The subcommands, one file each. Doc comments on their flags become the help, the man page and the completions.
 
 mod archive;
 mod cancel;

@@ -47,7 +47,7 @@ pub fn run(globals: &Globals, options: MountArgs) -> Result<()> {
     if matches!(selection, MountSelection::All | MountSelection::Roles(_)) {
         fuse::check_access()?;
     }
-    // Check this first, since a daemon in the foreground changes its working directory.
+    // Warn if the shell is inside a mailbox. Check before the launch: a foreground daemon changes directory.
     let is_inside = |here: PathBuf| project.roles.iter().any(|role| here.starts_with(role.worktree.join(STORE_DIR)));
     if selection != MountSelection::Nothing && std::env::current_dir().is_ok_and(is_inside) {
         screen::print_error(

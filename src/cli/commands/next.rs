@@ -39,7 +39,7 @@ pub fn run(globals: &Globals, args: NextArgs) -> Result<ExitCode> {
         return Ok(agent::show_change(&agent, &reply));
     }
     let result = if args.wait { agent.wait_for(true) } else { agent.next() };
-    // SwarmForge's helper prints no JSON, and knows nothing of workers.
+    // Run SwarmForge's helper script if the mail needs it, except with --json or --worker, which the script lacks.
     if helpers::is_needed_for(&result) && !args.json && args.worker.is_none() {
         return helpers::run(&agent, NEXT);
     }

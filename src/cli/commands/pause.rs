@@ -25,7 +25,7 @@ pub(super) fn apply_to_roles(globals: &Globals, roles: &[RoleName], control: &Co
         controls::agent(&project, role.as_str())?.control(control.clone())?;
         screen::print(&format!("{label}: {role}\n"))
     };
-    // One stuck mailbox must not keep the other roles running.
+    // Try every role before reporting an error, so that one stuck mailbox does not stop the rest.
     let results: Vec<Result<()>> = named.map(|role| apply(&role.name)).collect();
     results.into_iter().collect()
 }

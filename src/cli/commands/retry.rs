@@ -27,7 +27,7 @@ pub fn run(globals: &Globals, args: RetryArgs) -> Result<()> {
     let chosen = targets::to_retry(&hops, &args.subject)?;
     let (undelivered, held): (Vec<_>, Vec<_>) = chosen.into_iter().partition(|hop| hop.state == CopyState::NotHeld);
     controls::apply(project, &held, |ids| Control::Retry { ids }, |_| "RETRIED")?;
-    // Sending the sender's copy again delivers it to every recipient that lacks it.
+    // Resend each undelivered handoff once: that delivers it to every recipient that lacks it.
     let sends: BTreeMap<_, _> = undelivered.iter().map(|hop| (&hop.id, hop)).collect();
     for (id, hop) in sends {
         let call = Call::SendFile { path: hop.path_in_store.clone().into() };

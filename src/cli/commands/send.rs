@@ -56,7 +56,7 @@ pub fn run(globals: &Globals, args: SendArgs) -> Result<ExitCode> {
     Ok(if args.wait && code == ExitCode::SUCCESS { await_outcome(&agent, id) } else { code })
 }
 
-/// Returns the exit code, and the id of the handoff if it was sent.
+/// Sends the draft and prints the result. Returns the exit code, and the handoff's id if it was sent.
 fn send(agent: &Agent, call: Call, to_remove: Option<&Path>) -> (ExitCode, Option<String>) {
     let result = agent.send_by(call);
     let mut reply = print::reply_to_send(&result);
@@ -72,7 +72,7 @@ fn send(agent: &Agent, call: Call, to_remove: Option<&Path>) -> (ExitCode, Optio
     (agent::show_change(agent, &reply), sent.id)
 }
 
-/// The mail has been sent, so no error from here on may look like a reason to send it again.
+/// Waits for the sent mail's outcome and prints it. An error exits with 3, not 1, so that the agent does not resend.
 fn await_outcome(agent: &Agent, id: Option<String>) -> ExitCode {
     let waited =
         id.context("its id is not known").and_then(|id| Ok(agent.await_outcomes(MailFilter::Ids(vec![id]), true)?));

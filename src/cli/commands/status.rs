@@ -38,7 +38,7 @@ pub fn run(globals: &Globals, StatusArgs { json, watch, check }: StatusArgs) -> 
         return Ok(if check && status.needs_attention() { NEEDS_ATTENTION.into() } else { ExitCode::SUCCESS });
     }
     loop {
-        // SwarmForge's launcher rewrites `roles.tsv` at each start, so an error must not end the watch.
+        // Show an error and keep watching: SwarmForge rewrites `roles.tsv` at each start, which can fail one read.
         let page = read().map_or_else(|error| printable(&format!("{error:#}")) + "\n", |(page, _)| page);
         if io::stdout().is_terminal() && !json {
             screen::print_raw(HOME_AND_CLEAR)?;

@@ -46,7 +46,7 @@ pub fn run(globals: &Globals, TraceArgs { subject, since, failed, json }: TraceA
     if json {
         return screen::print(&(serde_json::json!({ "hops": hops }).to_string() + "\n"));
     }
-    // A notice only repeats how another hop has ended.
+    // With `--since`, hide notices unless they failed: a notice only repeats how another hop ended.
     hops.retain(|hop| !hop.is_notice || hop.has_failed() || since.is_none());
     let within = since.map(|since| format!(" in the last {}", format_duration(since)));
     let table = || trace_table::table(&hops, snapshot.swarm.clock.now());

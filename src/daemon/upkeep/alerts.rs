@@ -23,26 +23,26 @@ use crate::store::{Folder, layout};
 use crate::swarmforge::handoffd;
 use crate::sys::child::run_with_timeout;
 
-/// A busy swarm is checked no more often than this.
+/// The shortest time between two checks for problems, which limits the cost in a busy swarm.
 const MIN_INTERVAL: Duration = Duration::from_millis(200);
 /// A problem must last this long to raise an alert. Many pass by themselves, such as a draft that is being written.
 const GRACE_PERIOD: Duration = Duration::from_millis(800);
-/// Work and drafts become problems by growing old, which raises no change signal, so they are polled.
+/// How often to check for work and drafts that have grown too old, since ageing raises no event.
 const POLL_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) struct Alerts {
     shared: Arc<Shared>,
-    /// The keys of the problems that the command has been run for. They are saved, so a restart repeats no alert.
+    /// The keys of the problems that have had an alert. They are saved to disk, so that a restart repeats no alert.
     alerted: Arc<Mutex<BTreeSet<String>>>,
     /// When each current problem was first seen, by key. The time becomes `None` once the alert is queued.
     first_seen: HashMap<String, Option<Instant>>,
-    /// The change count at the last check, and when that check ended.
+    /// The queue's change counter at the last check for problems, and when that check ended.
     last_check: Option<(u64, Instant)>,
     /// The pids of SwarmForge's daemons at the last scan of the process table, and the time of that scan.
     handoffd_scan: Option<(Vec<Pid>, Instant)>,
     next_check: Option<Instant>,
     started: Timestamp,
-    /// Takes each command, with its problem's key, to the thread that runs the commands.
+    /// The channel to the thread that runs alert commands. Each command comes with its problem's key.
     runner: Option<Sender<(Command, String)>>,
 }
 
@@ -96,7 +96,7 @@ impl Alerts {
             deadlines.push(now + POLL_INTERVAL);
         }
         self.next_check = deadlines.into_iter().filter(|&due| due > now).min();
-        // The interval starts when a check ends, so that slow checks cannot keep this thread busy.
+        // Record when the check ended, not when it began, so that slow checks cannot keep this thread busy.
         self.last_check = Some((changes, swarm.clock.instant()));
         self.next_check
     }
@@ -111,7 +111,7 @@ impl Alerts {
         Snapshot::in_daemon(swarm.clone(), self.shared.status(swarm, warnings), pids.clone())
     }
 
-    /// Finds the person's new mail that no longer waits. A blocked reader claims mail before any check can see it.
+    /// Finds recent mail for the person that is already claimed, as `next --wait` takes it before a check sees it.
     fn mail_just_taken(&self, mailbox: &Mailbox) -> io::Result<Vec<Problem>> {
         const RECENT_SECONDS: i64 = 60;
         let since = (mailbox.clock().now().as_second() - RECENT_SECONDS).max(self.started.as_second());

@@ -1,4 +1,4 @@
-//! The daemon's background thread: stale work, notices, the archive and alerts. It sleeps while there is no work.
+//! The daemon's housekeeping thread. It puts back stale work, sends notices, archives old mail and raises alerts.
 
 mod alerts;
 
@@ -42,11 +42,11 @@ pub(super) fn run(shared: &Arc<Shared>) -> ! {
 pub struct StaleTimer {
     current: SilenceByWork,
     previous: SilenceByWork,
-    /// `None` while no work is in process.
+    /// When the work was last checked for staleness, or `None` while no work is in process.
     last_poll: Option<Instant>,
 }
 
-/// Maps a worktree and the path of some work to the work's last heartbeat, and the silence since then.
+/// Maps each task or batch, by worktree and path, to its last heartbeat and the time without one since.
 type SilenceByWork = HashMap<(PathBuf, PathBuf), (SystemTime, Duration)>;
 
 impl StaleTimer {
@@ -61,7 +61,7 @@ impl StaleTimer {
         if let Some(due) = self.last_poll.map(|last| last + interval).filter(|&due| now < due) {
             return Some(due);
         }
-        // A very late poll means that this process was suspended, which must not count as the reader's silence.
+        // Cap the elapsed time: a very late poll means that the daemon was suspended, not that the reader was idle.
         let elapsed = self.last_poll.map_or(Duration::ZERO, |last| swarm.clock.since(last).min(interval * 4));
         self.previous = std::mem::take(&mut self.current);
         let mut has_error = false;
@@ -77,7 +77,7 @@ impl StaleTimer {
 
     fn check(&mut self, swarm: &Swarm, mailbox: &Mailbox, elapsed: Duration, limit: Duration) -> Result<()> {
         let mut result = Ok(());
-        // The index must not stay locked during the loop, which locks the mailbox.
+        // Copy the assignments out, so that the index is unlocked before the loop locks the mailbox.
         let assignments = mailbox.index()?.assignments()?;
         for (reader, path) in assignments {
             let Some(stat) = mailbox.store.stat(&path)? else { continue };
@@ -89,7 +89,7 @@ impl StaleTimer {
             };
             self.current.insert(key, (stat.modified, silence));
             if silence >= limit {
-                // A task that cannot be put back must not hold up the others.
+                // Keep the first error and continue, so that one task that cannot be put back does not block the rest.
                 result = result.and(controls::time_out(swarm, mailbox, &path, stat.modified, limit));
             }
         }
@@ -97,10 +97,10 @@ impl StaleTimer {
     }
 }
 
-/// Archives old mail in the background. Its timer stops once no mail is left that could grow old.
+/// Archives old mail in the background. It stops scanning while there is no mail left to archive later.
 #[derive(Default)]
 pub struct ArchiveTimer {
-    /// The swarm's version at the last poll, and when that version was first seen.
+    /// The swarm's change counter at the last poll, and when that value was first seen.
     last_change: Option<(u64, Instant)>,
     last_scan: Option<Instant>,
     has_seen_mail: bool,

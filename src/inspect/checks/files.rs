@@ -13,13 +13,13 @@ use crate::queue::{Days, Mailbox};
 use crate::store::{Entry, Folder, layout};
 use crate::swarmforge::leftovers;
 
-/// The cheap check opens only this many waiting files in each mailbox.
+/// The most waiting files that the quick check for damage opens in each mailbox.
 const MAX_FILES_OPENED: usize = 100;
 
-/// The hashes of the ids that each role holds.
+/// For each role name, the hashes of the ids of the handoffs that the role has received.
 type HeldIds = HashMap<String, HashSet<u64>>;
 
-/// Finds the bad files among the open mail.
+/// Finds damaged, stray and leftover files among a mailbox's waiting and in-process mail.
 pub fn bad_files<'a>(_: &Snapshot, contents: &'a Contents) -> io::Result<Vec<Problem>> {
     let Contents { mailbox, in_process, .. } = contents;
     let mut problems: Vec<_> = in_process.damaged.iter().map(|it| damaged(mailbox, &it.path, &it.reason)).collect();
@@ -31,7 +31,7 @@ pub fn bad_files<'a>(_: &Snapshot, contents: &'a Contents) -> io::Result<Vec<Pro
         let cure = "if it is a draft, move it into its sender's own outbox/; otherwise delete it";
         problems.push(Problem::of_mailbox(ProblemKind::BadFile, mailbox, &text, cure));
     }
-    // Files that were named by hand are the likeliest to be damaged. After them come the next to be claimed.
+    // Check files with non-standard names first, as they are the likeliest to be damaged; then go in claim order.
     let sort_key = |path: &'a PathBuf| Reverse((name::is_sealed(layout::file_name(path)), path.as_os_str()));
     let mut waiting: BinaryHeap<_> = contents.waiting.iter().map(sort_key).collect();
     for Reverse((_, path)) in std::iter::from_fn(|| waiting.pop()).take(MAX_FILES_OPENED) {
@@ -53,21 +53,21 @@ fn damaged(mailbox: &Mailbox, path: &Path, reason: &str) -> Problem {
     repairable(mailbox, path, &format!("is damaged: {reason}"), ", which moves it to failed/")
 }
 
-/// Returns a problem with a file that `doctor --repair` cures. `effect` ends the sentence of the cure.
+/// Builds a problem for a file that `doctor --repair` can fix. `effect` is appended to the suggested cure.
 fn repairable(mailbox: &Mailbox, path: &Path, fault: &str, effect: &str) -> Problem {
     let text = format!("{} {fault}", mailbox.absolute_path(path).display());
     Problem::of_mailbox(ProblemKind::BadFile, mailbox, &text, &format!("{REPAIR}{effect}")).repairable()
 }
 
-/// Reads all history, to find bad files, repeated ids, and sends that a recipient does not hold.
+/// Scans all stored mail for bad files, duplicate ids, and sent handoffs that a recipient has no copy of.
 pub fn history(snapshot: &Snapshot) -> Vec<Problem> {
     let mailboxes: Vec<&Mailbox> = snapshot.readable().collect();
-    // Sends are listed before inboxes, and folders in the order that mail moves, so mail in flight never seems missing.
+    // List the sends before the inboxes, so that mail which is delivered during the scan never seems missing.
     let sends_of = |it: &&Mailbox| Ok([it.handoffs_in(Folder::Sent)?, it.handoffs_in(Folder::Failed)?].concat());
     let sends: Vec<io::Result<Vec<PathBuf>>> = mailboxes.iter().map(sends_of).collect();
     let mut held = HeldIds::new();
     let inboxes: Vec<_> = mailboxes.iter().map(|mailbox| scan_inbox(mailbox, &mut held)).collect();
-    // A copy is archived under the day of its send, so the other days need no listing.
+    // Search only the archive directories for the days of these sends, since a copy is archived by its send date.
     let day_of = |path: &PathBuf| layout::archive_dir_of(StandardName::parse(layout::file_name(path))?.id);
     let days = Days::Only(sends.iter().flatten().flatten().filter_map(day_of).collect());
     for file in lookup::list_archived(&mailboxes, &days).unwrap_or_default() {
@@ -134,12 +134,12 @@ fn scan_inbox(mailbox: &Mailbox, all_held: &mut HeldIds) -> io::Result<Vec<Probl
 fn missing_copies(mailbox: &Mailbox, sends: Vec<PathBuf>, held: &HeldIds) -> io::Result<Vec<Problem>> {
     let lacks = |role: &str, id: &str| held.get(role).is_some_and(|ids| !ids.contains(&name::fingerprint(id)));
     let mut problems = Vec::new();
-    // The Stop button of SwarmForge's board removes mail from its recipients on purpose.
+    // Skip this check under SwarmForge's task board, whose Stop button deletes recipients' copies on purpose.
     if mailbox.roles().policy.has_board {
         return Ok(problems);
     }
     for path in sends {
-        // The file name usually lists the recipients, which saves opening the file.
+        // Skip the send without opening it if its file name lists the recipients and each has a copy.
         if let Some(name) = StandardName::parse(layout::file_name(&path))
             && name.recipients().is_some_and(|mut roles| !roles.any(|role| lacks(role, name.id)))
         {
@@ -147,7 +147,7 @@ fn missing_copies(mailbox: &Mailbox, sends: Vec<PathBuf>, held: &HeldIds) -> io:
         }
         let Some(headers) = mailbox.store.read_headers(&path)? else { continue };
         let lacking: Vec<&str> = headers.recipients().filter(|role| lacks(role, headers.id())).collect();
-        // A file with a `recipient` was received, not sent. A send with a report is listed as unsent.
+        // Also skip received mail (it has a `recipient`) and sends with an error report (they are listed as unsent).
         if lacking.is_empty() || headers.get(header::RECIPIENT).is_some() || mailbox.store.report_on(&path)?.is_some() {
             continue;
         }

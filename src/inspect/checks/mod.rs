@@ -1,6 +1,6 @@
 //! The one list of checks behind `status`, `doctor` and alerts.
 //!
-//! Checks only read, and take no lock. So a problem is reported until its cause is gone.
+//! Checks change nothing and take no lock, so a problem is reported every time until its cause is gone.
 
 mod files;
 mod roles;
@@ -18,7 +18,7 @@ use crate::store::if_present;
 pub enum Depth {
     /// Fast enough for `status` and alerts, however much mail there is.
     Cheap,
-    /// Reads all history, or asks about the machine. Only `doctor` goes this deep.
+    /// Also scans all stored mail, and checks FUSE and tmux. Only `doctor` runs these slow checks.
     Deep,
 }
 
@@ -79,7 +79,7 @@ pub fn find(snapshot: &Snapshot, depth: Depth) -> Vec<Problem> {
     problems
 }
 
-/// Returns every problem once, even of a project that cannot be loaded, and the reason if nobody is being woken.
+/// Runs every check for `doctor`, even if the project fails to load. Also returns a hint if wake-ups are off.
 pub fn diagnose(checkout: &Checkout) -> anyhow::Result<(Vec<Problem>, Option<&'static str>)> {
     let problem = match Project::load(checkout.clone()) {
         Ok(project) => {

@@ -19,15 +19,15 @@ use crate::store::Folder;
 use crate::sys::text::{format_duration, printable_path, quoted, truncated};
 
 pub fn stuck_work(_: &Snapshot, Contents { mailbox, in_process, .. }: &Contents) -> io::Result<Vec<Problem>> {
-    /// Work this old may be a forgotten `done` or a dead worker.
+    /// The age at which work in process is suspect: its reader may have died or forgotten `done`.
     const OLD_WORK: Duration = Duration::from_secs(15 * 60);
     const MAX_PATHS_LISTED: usize = 50;
     let mut problems = Vec::new();
-    // A role on another machine may well have several copies in process: they are not grouped by batch or by member.
+    // Skip roles on other machines: their copies here are not grouped by batch or member, so several are normal.
     if mailbox.is_elsewhere() {
         return Ok(problems);
     }
-    // With a time limit, work only grows old while its reader sends heartbeats.
+    // With `stale_after` in force, old work is not a problem: its reader must still be sending heartbeats.
     let has_time_limit = mailbox.roles().settings.tasks.stale_after.is_some() && mailbox.roles().policy.we_deliver();
     for work in &in_process.assignments {
         let Reader { role, worker } = &work.reader;
@@ -59,7 +59,7 @@ pub fn stuck_work(_: &Snapshot, Contents { mailbox, in_process, .. }: &Contents)
     Ok(problems)
 }
 
-/// Reports what `run` and the hooks have recorded about each agent.
+/// Finds the agents that have been paused automatically, have stopped, or are asking for permission.
 pub fn agents(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
     let mut problems = Vec::new();
     for Role { name: role, .. } in mailbox.roles().roles.iter().filter(|role| role.kind == RoleKind::Agent) {
@@ -114,7 +114,7 @@ pub fn mail_for_human(mailbox: &Mailbox, mut paths: Vec<PathBuf>) -> io::Result<
 
 /// Finds the mail for a role on another machine that the other machine has not confirmed.
 pub fn relay_backlog(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
-    /// If our relay works, mail that is unconfirmed for this long is held up at the other end.
+    /// How long mail may stay unconfirmed, with the local relay working, before the other machine is suspected.
     const TIME_TO_ARRIVE: Duration = Duration::from_secs(10);
     if !mailbox.is_elsewhere() {
         return Ok(Vec::new());
@@ -197,7 +197,7 @@ fn describe_failure(mailbox: &Mailbox, FailedWork { path, headers, report, .. }:
     let text = format!("{} from {} failed: {reason}", quoted(headers.subject()), headers.sender());
     let retry = if elsewhere::has_left(mailbox, headers) { "`retry` on its machine," } else { "`retry`" };
     let cure = format!("{retry} or `cancel` {}{role_flag}", headers.id());
-    // With these times in the id, a task that fails again raises a new alert.
+    // Put the claim and retry times in the problem's id, so that a task that fails again raises a new alert.
     let times = [header::DEQUEUED_AT, header::RETRIED_AT].map(|name| headers.get(name).unwrap_or_default());
     let mut problem = Problem::new(ProblemKind::FailedWork, role, &text, &cure);
     problem.group = Some(text);

@@ -39,7 +39,7 @@ pub fn daemon(snapshot: &Snapshot) -> Vec<Problem> {
 }
 
 pub fn fuse_access(snapshot: &Snapshot) -> Vec<Problem> {
-    // A running daemon has mounted, was told not to, or reports the failure itself.
+    // Skip the FUSE check if a daemon is running, since the daemon reports its own mount failures.
     if !HAS_MOUNTS || snapshot.daemon.is_running() {
         return Vec::new();
     }
@@ -60,7 +60,7 @@ pub fn second_daemon(snapshot: &Snapshot) -> Vec<Problem> {
     snapshot.handoffd_pids().iter().skip(allowed).map(problem).collect()
 }
 
-/// Finds the dead mounts that are on no role's mailbox. `worktrees` finds the others.
+/// Finds dead mounts that are not on any role's mailbox. The `worktrees` check reports those that are.
 pub fn stale_mounts(snapshot: &Snapshot) -> Vec<Problem> {
     if snapshot.daemon.is_running() {
         return Vec::new();
@@ -92,7 +92,7 @@ pub fn worktrees(snapshot: &Snapshot) -> Vec<Problem> {
             let missing = problem(format!("the worktree {worktree} is missing"), cure);
             problems.extend(missing.with_summary("its worktree is missing, so it gets no mail").for_each_role(mailbox));
         } else if mailbox.has_agents() && !Checkout::is_worktree(&mailbox.worktree) {
-            // A mount stops `git worktree remove` half way.
+            // This is what remains when a mount makes `git worktree remove` fail half way, so the cure unmounts first.
             let cure = "remove the role from .swarmforge/roles.tsv; or run `handoff-fs unmount --role ROLE`, move the \
                         directory aside, and restore it with `git worktree add`";
             let text = format!("{worktree} is not a git worktree, but still takes mail");
@@ -227,7 +227,7 @@ pub fn failing_deliveries(_: &Snapshot, Contents { mailbox, .. }: &Contents) -> 
     Ok(handoffd_queue::failing_deliveries(mailbox)?.iter().map(problem).collect())
 }
 
-/// Finds open mail that has reached `tasks.max_hops`.
+/// Finds open mail that seems to be looping between roles, because it has reached the limit `tasks.max_hops`.
 pub fn loops(snapshot: &Snapshot) -> io::Result<Vec<Problem>> {
     const LIMIT: &str = "which is the limit (tasks.max_hops)";
     let Some(max_hops) = hops::limit(&snapshot.swarm) else { return Ok(Vec::new()) };
@@ -260,7 +260,7 @@ pub fn deadlock(snapshot: &Snapshot) -> io::Result<Vec<Problem>> {
         let waits = waits::active(mailbox)?;
         for wait in &waits {
             let role = &wait.reader.role;
-            // While any worker of the role is not blocked, that worker will get to the waiting mail.
+            // A role counts as blocked only if all its busy workers are: any other will get to the waiting mail.
             let blocked = waits.iter().filter(|other| other.reader.role == *role).count();
             if blocked >= in_process.assignments.iter().filter(|work| work.reader.role == *role).count() {
                 let senders = Senders { swarm: &snapshot.swarm, home: mailbox, roles: std::slice::from_ref(role) };
@@ -277,7 +277,7 @@ pub fn deadlock(snapshot: &Snapshot) -> io::Result<Vec<Problem>> {
     Ok(vec![Problem::of_swarm(&text, "answer or `cancel` the mail of one, which `handoff-fs --as ROLE sent` lists")])
 }
 
-/// Repeatedly removes each role that waits for no remaining role, or that none waits for. Returns the rest.
+/// Returns the roles in wait cycles, by repeatedly removing each role that waits for none or that none waits for.
 fn roles_in_cycles(mut waits_for: BTreeMap<RoleName, BTreeSet<RoleName>>) -> Vec<RoleName> {
     while let Some((outside, _)) = waits_for.iter().find(|(role, others)| {
         !others.iter().any(|other| waits_for.contains_key(other)) || !waits_for.values().any(|all| all.contains(*role))

@@ -1,4 +1,4 @@
-//! Finding hops by task, id, folder or time.
+//! Finds hops (one handoff to one recipient) by task, id, folder or time, for `trace` and the controls.
 
 use std::collections::{BTreeSet, HashSet};
 use std::io;
@@ -17,12 +17,12 @@ use crate::store::{Folder, layout};
 const MAX_RECENT_HOPS: usize = 20;
 const UNREADABLE: &str = "a mailbox cannot be read; run `handoff-fs doctor`";
 
-/// How much of the archive a search by name reads. Searching for a task opens each file.
+/// How much of the archive to search for a task or id. A search by task is slow, since it opens each file.
 #[derive(Clone, Copy)]
 pub enum ArchiveSearch {
     Everything,
     Since(Timestamp),
-    /// The archive is read only if no current mail has the name.
+    /// Search the archive only if no unarchived mail matches.
     AsFallback,
 }
 
@@ -41,7 +41,7 @@ pub fn recent(snapshot: &Snapshot) -> Result<Vec<Hop>> {
     Ok(hops.split_off(hops.len().saturating_sub(MAX_RECENT_HOPS)))
 }
 
-/// Returns the hops of a TASK or an ID, and which of the two `subject` was.
+/// Finds the hops for `subject`, which is a task name or a handoff id. The `Match` says which it was.
 pub fn by_task_or_id(snapshot: &Snapshot, subject: &str, search: ArchiveSearch) -> Result<(Vec<Hop>, Match)> {
     let mut files = current_files(snapshot)?;
     if matches!(search, ArchiveSearch::AsFallback) {
@@ -84,7 +84,7 @@ pub fn since(snapshot: &Snapshot, start: Timestamp) -> Result<Vec<Hop>> {
     let id_if_recent = |file: &MailFile, headers: Handoff| {
         let stamps = [header::CREATED_AT, header::ENQUEUED_AT, header::DEQUEUED_AT, header::COMPLETED_AT];
         let has_recent_stamp = stamps.iter().any(|name| headers.time(name) >= Some(start));
-        // Mail in the other folders may have changed without getting one of these stamps.
+        // Always include unfinished, failed and moved mail, which can change without getting a new timestamp.
         let has_ended = matches!(file.folder, Folder::Completed | Folder::Sent | Folder::Archive);
         if has_recent_stamp || !has_ended { Some(headers.id().to_owned()) } else { None }
     };
@@ -103,7 +103,7 @@ pub fn refused_drafts(snapshot: &Snapshot, start: Timestamp) -> Vec<Unsent> {
 }
 
 impl Unsent {
-    /// Returns the first clause of `reason`, without the cure or the further problems that a stored report lists.
+    /// Returns why the draft was not sent: the first clause of `reason`, without the cure or any further problems.
     pub fn cause(&self) -> &str {
         self.reason.split("; ").next().unwrap_or_default()
     }
@@ -132,7 +132,7 @@ fn read_hops_of<'a>(snapshot: &'a Snapshot, mut files: Vec<MailFile<'a>>) -> Res
     let read_hops = |file: &MailFile, headers: Handoff| Some(Hop::from_file(file, &headers));
     let found = lookup::read_all_headers(&files.iter().collect::<Vec<_>>(), read_hops)?;
     let mut hops: Vec<Hop> = found.into_iter().collect::<io::Result<Vec<_>>>()?.into_iter().flatten().collect();
-    // Senders' copies sort last, so they add a hop only for a recipient that has no copy.
+    // Sort senders' copies last, so that removing duplicates keeps the recipient's copy where there is one.
     hops.sort_by_key(|hop| (hop.state == CopyState::NotHeld, hop.state == CopyState::Moved));
     let mut seen = HashSet::new();
     hops.retain(|hop| seen.insert((hop.id.clone(), hop.to.to_lowercase())) && !hop.is_pool_move);

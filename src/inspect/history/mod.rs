@@ -1,4 +1,4 @@
-//! The hops of each handoff, read from the stored headers.
+//! The history that `trace` shows, rebuilt from stored headers. A hop is one handoff on its way to one recipient.
 
 pub mod find;
 pub mod targets;
@@ -56,21 +56,21 @@ pub struct Hop {
     pub priorities: Option<(String, String)>,
     #[serde(skip)]
     pub move_count: u32,
-    /// Whether this hop is only a move between a pool and a member. The next hop shows the result.
+    /// Whether this hop is only a move between a pool and one of its members. Such hops are not shown.
     #[serde(skip)]
     pub is_pool_move: bool,
     /// The text of a note, if that differs from its subject.
     #[serde(skip)]
     pub message: Option<String>,
-    /// The report on failed work.
+    /// The `.error` report that says why the work failed, if it did.
     #[serde(skip)]
     pub report: Option<Report>,
     #[serde(skip)]
     pub is_notice: bool,
-    /// Whether the mail has been relayed, so that only the machine of `to` can change it.
+    /// Whether the mail has been relayed to the recipient's machine, so that it can only be changed there.
     #[serde(skip)]
     pub has_left: bool,
-    /// Whether the machine of `to` has confirmed that it has the mail.
+    /// Whether the recipient's machine has confirmed that it has the mail.
     #[serde(skip)]
     pub has_arrived: bool,
     #[serde(skip)]
@@ -109,7 +109,7 @@ impl Hop {
             path_in_store: path.clone(),
             ..Self::default()
         };
-        // The folder is the state. A stamp that contradicts the folder was left by a crash, and is ignored.
+        // Use only the headers that fit the mail's state. A crash can leave others that contradict its folder.
         match state {
             CopyState::Waiting | CopyState::NotHeld => hop.dequeued_at = None,
             CopyState::Done => {
@@ -132,12 +132,12 @@ impl Hop {
         hop
     }
 
-    /// Returns the hops that one file shows. A sender's copy gives a hop for each recipient, as if none held it.
+    /// Returns the hops for one file: one for a received copy, or one undelivered hop per recipient for a sent copy.
     fn from_file(file: &MailFile, headers: &Handoff) -> io::Result<Vec<Self>> {
         let roles = file.mailbox.roles();
         let folder = roles.folder_of(&file.path, headers).unwrap_or(file.folder);
         let (state, report) = match CopyState::of(file.mailbox, folder, &file.path)? {
-            // A file in `failed/` that is not failed work is a failed send.
+            // A file in `failed/` that is not received work is a send that failed, so read its error report.
             (CopyState::Failed, None) => (CopyState::NotHeld, file.mailbox.store.report_on(&file.path)?),
             (state @ (CopyState::NotHeld | CopyState::AwaitingApproval), _) => (state, None),
             (state, failure) => {

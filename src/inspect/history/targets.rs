@@ -1,4 +1,4 @@
-//! Which copies `cancel`, `retry` and `move` act on.
+//! Selects the mail that the commands `cancel`, `retry` and `move` act on.
 //! Open notices are left out unless one is named by its id, since they are how senders learn of a cancellation.
 
 use std::collections::BTreeSet;
@@ -21,7 +21,7 @@ pub fn all(snapshot: &Snapshot, only: Option<&RoleName>) -> Result<Vec<Hop>> {
     keep_role(snapshot, hops, only, false)
 }
 
-/// Returns the hops of a TASK or an ID.
+/// Returns the hops for `subject`, a task name or a handoff id. `only` limits them to one role's.
 pub fn by_task_or_id(snapshot: &Snapshot, subject: &str, only: Option<&RoleName>) -> Result<Vec<Hop>> {
     let (mut hops, found) = find::by_task_or_id(snapshot, subject, ArchiveSearch::AsFallback)?;
     hops.retain(|hop| !hop.is_notice || !found.is_task);
@@ -45,7 +45,7 @@ fn keep_role(snapshot: &Snapshot, mut hops: Vec<Hop>, only: Option<&RoleName>, m
     Ok(hops)
 }
 
-/// Picks the open copies, and the failures that have not been dismissed. A named `subject` must have at least one.
+/// Picks the hops to cancel: open mail, and failures not yet dismissed. Fails if `subject` is given and has none.
 pub fn to_cancel<'a>(hops: &'a [Hop], subject: Option<&str>) -> Result<Vec<&'a Hop>> {
     let can_cancel = |hop: &&Hop| hop.state.is_open() || hop.state == Failed && !hop.is_cancelled;
     let chosen: Vec<&Hop> = hops.iter().filter(can_cancel).collect();
@@ -61,7 +61,7 @@ pub fn to_cancel<'a>(hops: &'a [Hop], subject: Option<&str>) -> Result<Vec<&'a H
     Ok(chosen)
 }
 
-/// Picks the copies of the step where a task stopped: its failed handoffs, or else those in process, or else the last.
+/// Picks the hops to retry: a task's failed handoffs, or else those in process, or else its last handoff.
 pub fn to_retry<'a>(hops: &'a [Hop], subject: &str) -> Result<Vec<&'a Hop>> {
     let ids = |states: &[CopyState]| hops.iter().filter(|hop| states.contains(&hop.state)).map(|hop| &hop.id).collect();
     let last = hops.last().map(|hop| &hop.id).into_iter().collect();
@@ -72,7 +72,7 @@ pub fn to_retry<'a>(hops: &'a [Hop], subject: &str) -> Result<Vec<&'a Hop>> {
     Ok(hops.iter().filter(can_retry).collect())
 }
 
-/// Picks the waiting copies. A move to another role must mean exactly one.
+/// Picks the hops that `move` acts on: those still waiting. With `changes_role`, there must be exactly one.
 pub fn to_move<'a>(hops: &'a [Hop], id: &str, changes_role: bool) -> Result<Vec<&'a Hop>> {
     let waiting: Vec<&Hop> = hops.iter().filter(|hop| hop.state == Waiting).collect();
     ensure!(!waiting.is_empty(), "only waiting mail can be moved, and {}; `retry` makes it wait", describe(id, hops));

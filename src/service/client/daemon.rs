@@ -1,6 +1,6 @@
 //! Calling the daemon over its socket, and stopping it.
 //!
-//! The daemon greets each caller first. A caller that times out before the greeting knows that nothing was done.
+//! The daemon sends a greeting before it reads a request, so a timeout before the greeting means nothing was done.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::Shutdown;
@@ -24,10 +24,10 @@ use crate::sys::{Clock, socket};
 
 /// A hash of this program's source and features, from `build.rs`.
 pub const BUILD_ID: &str = env!("BUILD_ID");
-/// Longer than the daemon is ever busy with one call, even a call that waits for git or for a lock.
+/// How long to wait for the daemon. No call keeps it busy this long, even one that waits for git or a lock.
 pub const DAEMON_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// The daemon's first line to a caller. The error says why it will not serve that caller.
+/// The first line that the daemon sends on a connection: `Ok`, or the reason why it refuses the caller.
 pub type Greeting = Result<(), String>;
 
 #[derive(Debug, thiserror::Error)]
@@ -56,7 +56,7 @@ impl From<io::Error> for DaemonError {
 /// Connects to the daemon and reads its greeting. `pid` is `None` if the daemon runs in another pid namespace.
 pub(super) fn connect(checkout: &Checkout, pid: Option<Pid>, timeout: Duration) -> Result<UnixStream, DaemonError> {
     let pid = pid.ok_or_else(|| io::Error::other("it runs outside this container or sandbox"))?;
-    // A daemon that speaks another protocol always hangs up without a greeting. One that has just been killed does so once.
+    // Try twice: a daemon that was just killed hangs up once, but one with another protocol hangs up every time.
     for _ in 0..2 {
         let stream = socket::connect(&socket_name(checkout, pid)?, pid)?;
         stream.set_read_timeout(Some(timeout))?;
@@ -68,7 +68,7 @@ pub(super) fn connect(checkout: &Checkout, pid: Option<Pid>, timeout: Duration) 
     Err(DaemonError::OtherBuild)
 }
 
-/// Makes the one request that a connection carries.
+/// Sends `request` and reads the response. Each connection carries only one request.
 pub(super) fn exchange(mut stream: UnixStream, request: &Request) -> io::Result<Result<Response, Error>> {
     stream.write_all(&request.encode()?)?;
     stream.shutdown(Shutdown::Write)?;
@@ -89,7 +89,7 @@ pub fn ask(
     }
 }
 
-/// Whether the result of `ask` came from a daemon of another build, which `mount` then replaces.
+/// Whether the reply to `ask` shows that the daemon is a different build of handoff-fs, which `mount` replaces.
 pub fn is_other_build(result: &Result<DaemonStatus, DaemonError>) -> bool {
     match result {
         Ok(status) => status.build_id != BUILD_ID,

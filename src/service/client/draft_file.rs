@@ -1,4 +1,4 @@
-//! Turning a file into a call. Where the file lies decides whether it is copied, consumed or refused.
+//! Prepares a draft file for `send`. The file's location decides whether it is kept, removed after sending or refused.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -15,7 +15,7 @@ use crate::sys::wait::with_timeout;
 
 pub struct DraftFile {
     pub call: Call,
-    /// The file, if it is for the caller to remove once it has been sent.
+    /// The draft file that the caller must delete after a successful send, if any.
     pub to_remove: Option<PathBuf>,
 }
 
@@ -45,24 +45,24 @@ impl DraftFile {
         }
         let name: OsString = layout::file_name(file).to_owned();
         let text = with_timeout(DAEMON_TIMEOUT, move || read_draft(File::open(real)?)).map_err(unreadable)?;
-        // Another role's mail, and its failed sends, are not ours to remove.
+        // Only an ordinary file is removed after sending. Another role's mail and failed sends must stay.
         Ok(Self { call: Call::Send { name, text }, to_remove: (entry == Entry::Plain).then(|| file.to_owned()) })
     }
 
-    /// Whether `file` is a draft that will be sent from an outbox, whatever a command does with it.
+    /// Whether `file` is a draft in some role's outbox, from where it is sent even if this command fails.
     pub fn is_in_an_outbox(file: &Path) -> bool {
         let real = resolved_path(file).ok().flatten();
         real.is_some_and(|real| layout::split_at_store(&real).is_some_and(|(_, path)| Entry::of(path).is_send()))
     }
 }
 
-/// The path of `file` without links, even if it has just gone. `None` for a pipe, a device or a descriptor.
+/// Resolves the symlinks in `file`, even if the file was just removed. `None` for a pipe, a device or a descriptor.
 fn resolved_path(file: &Path) -> io::Result<Option<PathBuf>> {
     let file = std::path::absolute(file)?;
     if file.starts_with("/dev/fd") || file == Path::new("/dev/stdin") {
         return Ok(None);
     }
-    // The file may be in a mount whose daemon is suspended.
+    // Use a timeout, because `stat` hangs if the file is in a mount whose daemon is suspended.
     with_timeout(DAEMON_TIMEOUT, move || match file.metadata() {
         Ok(found) if !found.is_file() => Ok(None),
         _ => file
@@ -72,7 +72,7 @@ fn resolved_path(file: &Path) -> io::Result<Option<PathBuf>> {
     })
 }
 
-/// Reads one byte past the limit, so that the judge can tell that the text is too large.
+/// Reads a draft up to one byte past the size limit, so that validation can detect an oversized draft.
 fn read_draft(input: impl Read) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     input.take(MAX_STORED_BYTES as u64 + 1).read_to_end(&mut text)?;

@@ -1,9 +1,9 @@
-//! One daemon for each project: finding it, becoming it, and clearing up after one that has died.
+//! The locks that allow one daemon for each project, and the clean-up after a daemon has died.
 //!
 //! Both locks are on git's common directory itself, so there is no file to clean away or go stale.
-//! An `flock` keeps a second daemon out, until the guardian too has ended. A POSIX read lock, which
-//! can be asked about without being taken, tells everyone else the daemon's pid. Where the two
-//! kinds would get in each other's way, the second is on a file in that directory.
+//! An `flock` keeps a second daemon out until the daemon and its guardian process have both ended. A POSIX read lock,
+//! which can be queried without being taken, tells other processes the daemon's pid. On systems where the two kinds of
+//! lock conflict, the POSIX lock is on a file in that directory.
 
 use std::fs::File;
 use std::io;
@@ -46,13 +46,13 @@ fn pid_lock_path(checkout: &Checkout) -> PathBuf {
     if LOCKS_ARE_SEPARATE { checkout.git_dir.clone() } else { checkout.git_dir.join("handoff-fs.daemon") }
 }
 
-/// The socket's name includes the pid, since a killed daemon's socket can outlast its lock by a moment.
+/// Returns the daemon's socket name. It includes the pid, since a killed daemon's socket can briefly outlast its lock.
 pub fn socket_name(checkout: &Checkout, daemon: Pid) -> io::Result<String> {
     let git_dir = checkout.git_dir.metadata()?;
     Ok(format!("handoff-fs/{}/{}/{daemon}", git_dir.dev(), git_dir.ino()))
 }
 
-/// Asks the daemon to rescan its project, if it can be reached. Connecting and hanging up does that.
+/// Asks the daemon, if it is reachable, to rescan its project. A connection with no request is the signal for that.
 pub fn request_rescan(checkout: &Checkout) {
     if let Ok(Some(Running { pid: Some(pid) })) = running(checkout) {
         let _ = socket_name(checkout, pid).and_then(|name| socket::connect(&name, pid));
@@ -91,7 +91,7 @@ impl Instance {
         acquire().map_err(|cause| Error::Lock { git_dir: checkout.git_dir.clone(), cause })
     }
 
-    /// A descriptor that holds the `flock` for as long as it is open. Close it before `announce`.
+    /// Duplicates the descriptor that holds the `flock`, for a child process. Close the copy before `announce`.
     pub fn share(&self) -> io::Result<File> {
         self.git_dir.try_clone()
     }
@@ -101,7 +101,7 @@ impl Instance {
     }
 }
 
-/// The mounts of a project, including dead ones from before it was moved.
+/// Lists a project's mounts, including dead mounts from before the project's directory was moved.
 pub fn mounts_of(checkout: &Checkout) -> Result<Vec<Mounted>, Error> {
     let is_ours = |mounted: &Mounted| {
         mounted.project == checkout.root || mounted.point.starts_with(&checkout.root) && mounts::is_dead(&mounted.point)
@@ -109,7 +109,7 @@ pub fn mounts_of(checkout: &Checkout) -> Result<Vec<Mounted>, Error> {
     Ok(mounts::list().map_err(Error::MountTable)?.into_iter().filter(is_ours).collect())
 }
 
-/// Unmounts all that a dead daemon left. The caller holds the instance lock.
+/// Unmounts every mount that a dead daemon left behind. The caller must hold the daemon lock (`Instance`).
 pub fn clear_mounts(checkout: &Checkout) -> Result<(), Error> {
     let detach =
         |Mounted { point, .. }: Mounted| mounts::detach(&point).map_err(|cause| Error::Unmount { point, cause });

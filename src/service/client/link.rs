@@ -1,4 +1,4 @@
-//! How one try of a request reaches the mail: through the caller's mount, the daemon's socket, or this process.
+//! Routes a request to the code that serves it: the caller's mount, the daemon's socket, or this process.
 //!
 //! While a daemon runs, nothing is written outside the caller's worktree, which may be all that its sandbox allows.
 
@@ -35,7 +35,7 @@ pub(super) enum Route {
     NoDaemon,
 }
 
-/// Why a try has no response.
+/// Why one attempt to send a request got no response.
 pub(super) enum TryError {
     /// The daemon or its mount has ended. If the request was sent by then, it may have taken effect.
     Disconnected {
@@ -66,7 +66,7 @@ impl Link {
         if is_mounted(&link.mailbox) {
             return Ok(link);
         }
-        // Open every mailbox before checking for a daemon, so that one which starts now cannot cover a recipient.
+        // `mounted` opens every mailbox. Do that before the daemon check, so that a new mount cannot hide a recipient.
         if !link.mounted().is_empty() {
             link.clear_dead_mounts()?;
         }
@@ -99,7 +99,7 @@ impl Link {
         Ok(())
     }
 
-    /// Has the daemon serve `request`. Returns `None` if this process is to serve it instead.
+    /// Sends `request` to the daemon. Returns `None` if this process should serve the request itself.
     pub fn ask_daemon(&self, request: &Request) -> Result<Option<Response>, TryError> {
         match self.route {
             Route::Mount => self.ask_mount(request).map(Some),
@@ -123,7 +123,7 @@ impl Link {
         }
     }
 
-    /// Gives the daemon a moment to deliver the notices in the outbox, so that the caller's next command finds them.
+    /// Waits up to a second for the daemon to deliver the outbox's notices, so that the next command finds them.
     fn await_notices(&self) {
         let clock = &self.swarm.clock;
         let start = clock.instant();
@@ -136,7 +136,7 @@ impl Link {
         }
     }
 
-    /// Whether `call` uses other roles' mailboxes. Only the daemon reaches beneath their mounts.
+    /// Whether `call` needs other roles' mailboxes, whose directories only the daemon can reach while they are mounted.
     fn needs_other_mailboxes(&self, call: &Call) -> bool {
         let has_board = self.swarm.policy.has_board;
         match call {
@@ -155,7 +155,7 @@ impl Link {
         }
     }
 
-    /// The daemon acts only when the response is read, so a timeout before that means that nothing was done.
+    /// Sends `request` through the mount's control file. The daemon acts only on the read, so a failed write is safe.
     fn ask_mount(&self, request: &Request) -> Result<Response, TryError> {
         let file = self.mailbox.path().join(CONTROL_FILE);
         let bytes = request.encode();
@@ -199,7 +199,7 @@ impl Link {
         Ok(Some(response.map_err(|_| TryError::Disconnected { was_sent: true })??))
     }
 
-    /// A container or a sandbox may hide the socket. The other mailboxes can then still be read, through their mounts.
+    /// Prepares to read other roles' mailboxes through their mounts, for when a sandbox hides the daemon's socket.
     fn read_through_mounts(&self, call: &Call) -> Result<(), TryError> {
         let is_send = matches!(call, Call::Send { .. } | Call::SendFile { .. });
         let writes_to_them = matches!(call, Call::Control(_)) || is_send && self.swarm.policy.has_board;
@@ -217,7 +217,7 @@ impl Link {
         Ok(())
     }
 
-    /// With no daemon, the next command finishes the sends of a command that was killed. Returns the errors.
+    /// Finishes the sends that a killed command left in any outbox, for when no daemon runs. Returns the errors.
     pub fn finish_interrupted_sends(&self) -> Vec<Error> {
         let finish = |mailbox: &Arc<Mailbox>| {
             let send_notices = |_| Ok(if_present(notices::catch_up(&self.swarm, mailbox))?);
@@ -230,13 +230,13 @@ impl Link {
     /// Waits for the daemon to deliver an accepted send, which takes about a millisecond.
     fn await_delivery(&self, service: Service, accepted: Sent) -> Result<Sent, Error> {
         const RESCAN_AFTER: Duration = Duration::from_millis(200);
-        /// The daemon itself may wait for a recipient that is locked.
+        /// How long to wait for delivery. This exceeds the lock timeout, since a recipient's mailbox may be locked.
         const TIMEOUT: Duration = LOCK_TIMEOUT.saturating_add(Duration::from_secs(7));
         let checkout = &self.swarm.project.checkout;
         let clock = &self.swarm.clock;
         let start = clock.instant();
         let mut has_asked_for_rescan = false;
-        // Polling is cheaper than inotify here: closing a watch takes the kernel 10 ms.
+        // Poll until the send leaves the outbox. inotify would be slower: closing a watch takes the kernel 10 ms.
         while self.swarm.policy.we_deliver() && handoffd::running(checkout).is_none() && clock.since(start) < TIMEOUT {
             match receipts::result_of(&self.mailbox, layout::file_name(&accepted.path)) {
                 Ok(Some(receipt)) if receipt.is_in_outbox() => {}
@@ -247,7 +247,7 @@ impl Link {
             if matches!(self.has_daemon(), Ok(false)) && self.mounted().is_empty() {
                 let _ = recovery::sweep(&self.swarm, &self.mailbox, Sweep::Finished);
             } else if !has_asked_for_rescan && clock.since(start) > RESCAN_AFTER {
-                // The daemon may be watching a directory that another filesystem has covered.
+                // Delivery is late, so ask for a rescan: a new mount may hide the directory that the daemon watches.
                 instance::request_rescan(checkout);
                 has_asked_for_rescan = true;
             }

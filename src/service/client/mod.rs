@@ -1,4 +1,4 @@
-//! The caller's side of the service. A call is retried through locks, unmounts and restarts until it has a response.
+//! The client API, `Agent`. It retries each call if a mailbox is locked or unmounted, or the daemon restarts.
 
 pub mod daemon;
 pub(super) mod draft_file;
@@ -34,7 +34,7 @@ pub struct Agent {
     checkout: Checkout,
     worktree: PathBuf,
     caller: Caller,
-    /// The project as `open` read it. The first call uses this, and each later call loads the project again.
+    /// The project as loaded by `open`, cached for the first call. Each later call loads the project again.
     just_loaded: Mutex<Option<LoadedProject>>,
     warnings: Mutex<Vec<String>>,
 }
@@ -42,7 +42,7 @@ pub struct Agent {
 #[derive(Debug)]
 struct LoadedProject {
     project: Project,
-    /// The error in the settings file, if `project` has the defaults because of one.
+    /// The error in the settings file, if any. `project` then has the default settings.
     bad_settings: Option<project::Error>,
 }
 
@@ -54,18 +54,18 @@ impl LoadedProject {
 }
 
 impl Agent {
-    /// The role whose worktree `dir` is in.
+    /// Opens the role whose worktree contains `dir`.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
         Self::at(&dir.as_ref().canonicalize().map_err(Error::project)?, None, None)
     }
 
-    /// The role named `role`, of the project that `dir` is in.
+    /// Opens the role named `role` in the project that contains `dir`.
     pub fn open_as(dir: impl AsRef<Path>, role: &str) -> Result<Self, Error> {
         let role = role.parse().map_err(Error::project)?;
         Self::at(&dir.as_ref().canonicalize().map_err(Error::project)?, Some(role), None)
     }
 
-    /// The same role as a named worker, which has a current task of its own.
+    /// Makes this agent act as the named worker of its role. Each worker has its own current task.
     pub fn worker(mut self, name: &str) -> Result<Self, Error> {
         self.caller.worker = Some(name.parse().map_err(Error::project)?);
         Ok(self)
@@ -78,7 +78,7 @@ impl Agent {
         self.send_by(draft.call)
     }
 
-    /// The current work. If there is none, this claims the next.
+    /// Returns the current task or batch, or claims the next one if there is none.
     pub fn next(&self) -> Result<Next, Error> {
         self.next_by(Call::Next)
     }
@@ -93,29 +93,29 @@ impl Agent {
         self.finish_by(Call::Done { only: None, result: None })
     }
 
-    /// Completes the current work with a line that its sender sees.
+    /// Completes the current work, with a one-line result for its sender.
     pub fn done_with(&self, result: &str) -> Result<Completed, Error> {
         self.finish_by(Call::Done { only: None, result: Some(remark(result)?) })
     }
 
-    /// Gives the current work up.
+    /// Marks the current work as failed, with a reason for its sender.
     pub fn fail(&self, reason: &str) -> Result<Completed, Error> {
         self.finish_by(Call::Fail { only: None, reason: remark(reason)? })
     }
 
-    /// How the latest sends stand, and all that are open.
+    /// Returns the states of this role's latest sends, and of all its sends that are still waiting or in process.
     pub fn outcomes(&self) -> Result<Outcomes, Error> {
         self.outcomes_by(Call::Outcomes(MailFilter::All))
     }
 
-    /// Blocks until each recipient of a handoff has answered or ended it, or until urgent mail comes.
+    /// Blocks until every recipient has answered or finished the handoff `id`, or until urgent mail arrives.
     pub fn wait_for_outcomes(&self, id: &str) -> Result<Outcomes, Error> {
         self.await_outcomes(MailFilter::Named(id.to_owned()), false)
     }
 }
 
 impl Agent {
-    /// `dir` must be absolute, and free of symbolic links.
+    /// Opens `role`, or else the role whose worktree contains `dir`. `dir` must be absolute and free of symlinks.
     pub(crate) fn at(dir: &Path, role: Option<RoleName>, worker: Option<WorkerName>) -> Result<Self, Error> {
         let checkout = Checkout::find(dir).map_err(Error::project)?;
         let loaded = LoadedProject::load(&checkout)?;
@@ -150,7 +150,7 @@ impl Agent {
         }
     }
 
-    /// The role that was named, if one was.
+    /// Returns the role that the caller named, or `None` if the role is inferred from the worktree.
     pub(crate) fn role(&self) -> Option<&RoleName> {
         self.caller.role.as_ref()
     }
@@ -159,7 +159,7 @@ impl Agent {
         &self.worktree
     }
 
-    /// The settings as `open` found them, until the first call.
+    /// Returns the settings that `open` loaded, or `None` once the first call has been made.
     pub(crate) fn settings(&self) -> Option<Settings> {
         self.just_loaded.lock().as_ref().map(|loaded| loaded.project.settings.clone())
     }
@@ -169,7 +169,7 @@ impl Agent {
         if self.worktree.starts_with(&self.checkout.git_dir) { &self.checkout.root } else { &self.worktree }
     }
 
-    /// Takes the errors that did not stop a call.
+    /// Returns and clears the warnings: errors that did not make a call fail.
     pub(crate) fn take_warnings(&self) -> Vec<String> {
         std::mem::take(&mut self.warnings.lock())
     }
@@ -224,13 +224,13 @@ impl Agent {
         let just_loaded = self.just_loaded.lock().take();
         let LoadedProject { project, bad_settings } =
             just_loaded.map_or_else(|| LoadedProject::load(&self.checkout), Ok)?;
-        // A removed role must not act as another role that shared its worktree.
+        // Fail if the role has been removed, or the caller would act as another role of the same worktree.
         if self.caller.role.as_ref().is_some_and(|role| project.roles_in(&self.worktree).all(|it| it.name != *role)) {
             return Err(Error::NoRole { dir: self.worktree.clone() });
         }
         let link = Link::new(project, &self.worktree)?;
         match (bad_settings.map(Error::project), link.route) {
-            // The daemon keeps its last good settings, so a mistake in the file need not stop the swarm.
+            // Only warn about a bad settings file when mounted, since the daemon keeps its last good settings.
             (Some(error), Route::Mount) => self.warn(&error),
             (Some(error), _) => return Err(error),
             (None, Route::NoDaemon) => link.finish_interrupted_sends().iter().for_each(|error| self.warn(error)),
@@ -252,7 +252,7 @@ impl Agent {
         self.ask_with(call, Link::serve_here)
     }
 
-    /// Retries `call` until it has a response. `serve_here` serves it if the daemon does not.
+    /// Retries `call` until it gets a response. `serve_here` handles the call in this process if the daemon does not.
     fn ask_with(
         &self,
         call: Call,
@@ -289,7 +289,7 @@ impl Agent {
         }
     }
 
-    /// If a repeated change could not even read the mail, nobody knows what its first try did.
+    /// Replaces `error` with `AnswerLost` if a retried change could not find out whether its first try took effect.
     fn after_repeat(&self, request: &Request, error: Error) -> Error {
         use Call::{Control, Done, Fail, PutBack, Relay, Send, SendFile};
         let is_change = matches!(

@@ -1,4 +1,4 @@
-//! The calls that block. Where no daemon holds the response back, the caller's own process waits for inotify.
+//! The calls that block until mail arrives or changes. If the daemon cannot do the waiting, the caller uses inotify.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -18,22 +18,22 @@ use crate::store::{Folder, if_present, is_covered, layout};
 use crate::sys::wait::{has_no_reader, is_readable_within};
 use crate::sys::watch::{Interest, WATCH_CURE, Watches};
 
-/// No event in a mailbox tells that the roles or the mounts have changed, so a wait ends after this time.
+/// The longest single wait on inotify. Changes to the roles or the mounts raise no event, so they must be polled.
 const MAX_WAIT: Duration = Duration::from_secs(2);
-/// The same limit for outcomes, which a mailbox that cannot be watched may hold.
+/// The longest single wait for outcomes. They must be polled, since a recipient's mailbox may not be watchable.
 const MAX_WAIT_FOR_OUTCOMES: Duration = Duration::from_secs(1);
 
-/// What a wait keeps between its checks.
+/// The inotify watches and other state that a blocking call keeps from one check to the next.
 #[derive(Default)]
 pub struct WaitState {
     watches: Option<Watches>,
-    /// While this lives, `status` knows that the caller waits for its mail.
+    /// Registers the wait until dropped, so that `status` can see that the caller is blocked on its sent mail.
     registration: Option<WaitGuard>,
     woke_at: Option<Instant>,
 }
 
 impl WaitState {
-    /// Checks the watch in `request`. If it is pending, blocks until that may have changed.
+    /// Serves a `Watch` request in this process. If its condition is not met, waits for an inotify event or a timeout.
     fn watch_here(&mut self, link: &Link, request: &Request) -> Result<Response, Error> {
         let cannot_watch =
             |error| Error::disk(&link.mailbox, format_args!("cannot watch the inbox ({error}); {WATCH_CURE}"));
@@ -44,18 +44,18 @@ impl WaitState {
                 let role = Service::new(&link.swarm, &link.mailbox).reader(&request.caller)?.role;
                 let pools: Vec<_> =
                     link.swarm.pools_of(&role).filter_map(|(pool, _)| link.swarm.mailbox_of(pool)).collect();
-                // Locking a store makes its directories. A store that is locked already has them.
+                // Briefly lock each pool to create its directories, so that they can be watched.
                 pools.iter().for_each(|pool| drop(pool.lock(LockWait::Brief)));
                 ([pools, vec![&link.mailbox]].concat(), MAX_WAIT)
             }
             Call::Watch(Watch::Outcomes(_)) => {
-                // However busy the swarm is, checking takes at most half of the time.
+                // Sleep as long as the last check took, so that checks use at most half the time in a busy swarm.
                 clock.sleep(self.woke_at.map_or(Duration::ZERO, |at| clock.since(at).min(MAX_WAIT_FOR_OUTCOMES)));
                 (link.swarm.mailboxes().collect(), beat.min(MAX_WAIT_FOR_OUTCOMES))
             }
             _ => (vec![&link.mailbox], beat.min(MAX_WAIT)),
         };
-        // Watch first and check second, so that no change falls between the two.
+        // Add the inotify watches before checking the mailbox, so that no change is missed in between.
         let watches = self.watches.take().map_or_else(Watches::new, Ok).map_err(cannot_watch)?;
         let watches = &*self.watches.insert(watches);
         let watched = mailboxes.iter().try_for_each(|mailbox| add_watches(link, mailbox, watches));
@@ -69,7 +69,7 @@ impl WaitState {
     }
 }
 
-/// Watches the mail that `mailbox` has received, and its pauses. A mailbox that is missing or mounted is skipped.
+/// Adds inotify watches for a mailbox's mail folders and pause files. A missing or mounted mailbox is skipped.
 fn add_watches(link: &Link, mailbox: &Mailbox, watches: &Watches) -> io::Result<()> {
     let directory = link.directories.of(&mailbox.worktree);
     let folders = [Folder::New, Folder::InProcess, Folder::Failed, Folder::Outbox].map(Folder::path);
@@ -90,7 +90,7 @@ impl Agent {
         Ok(matches!(response, Response::Ready))
     }
 
-    /// Blocks until there is work. A wait for standard output claims nothing once nobody can read that.
+    /// Blocks until there is work, and claims it. With `is_for_stdout`, fails instead once stdout's reader has gone.
     pub(crate) fn wait_for(&self, is_for_stdout: bool) -> Result<Next, Error> {
         let mut state = WaitState::default();
         loop {
@@ -102,7 +102,7 @@ impl Agent {
         }
     }
 
-    /// Blocks until none of the mail is open, or until urgent mail comes.
+    /// Blocks until none of the sent mail that `filter` selects is waiting or in process, or until urgent mail arrives.
     pub(crate) fn await_outcomes(&self, filter: MailFilter, is_for_stdout: bool) -> Result<Outcomes, Error> {
         let mut state = WaitState::default();
         loop {
@@ -126,20 +126,20 @@ impl Agent {
     pub(crate) fn await_sent(&self, filter: MailFilter) -> Result<(Outcomes, bool), Error> {
         let before = self.outcomes_by(Call::PeekOutcomes(filter.clone()))?;
         if filter != MailFilter::All {
-            // The ids are fixed now, so that a later send does not change what `last` means.
+            // Resolve the filter to ids now, so that a later send does not change which mail `last` means.
             let ids: BTreeSet<String> = before.outcomes.into_iter().map(|outcome| outcome.id).collect();
             let after = self.await_outcomes(MailFilter::Ids(ids.into_iter().collect()), true)?;
             let has_failed = after.has_failure();
             return Ok((after, has_failed));
         }
-        // Old failures do not count. A failure of the latest send does, even if it came just before the wait.
+        // Only failures of open mail and of the latest send count, since that send may fail just before the wait.
         let open = before.outcomes.iter().filter(|outcome| outcome.state.is_open());
         let awaited: Vec<_> = open.chain(before.outcomes.last()).collect();
         let since = awaited.iter().filter_map(|outcome| outcome.created_at).min();
         let after = self.await_outcomes(MailFilter::All, true)?;
         let is_recent = |outcome: &&Outcome| outcome.failed_at.max(outcome.created_at) >= since;
         let mut has_failed = after.outcomes.iter().filter(is_recent).any(|outcome| outcome.state.is_failure());
-        // Mail that has ended is listed only if it is among the latest sends.
+        // The result lists only the latest finished sends, so look up any other awaited mail separately.
         let listed: BTreeSet<&String> = after.outcomes.iter().map(|outcome| &outcome.id).collect();
         let unlisted: BTreeSet<&String> =
             awaited.iter().map(|outcome| &outcome.id).filter(|id| !listed.contains(id)).collect();
@@ -151,7 +151,7 @@ impl Agent {
     }
 }
 
-/// A wait goes on through a locked mailbox or a suspended daemon.
+/// Ignores the errors for a locked mailbox or a suspended daemon, so that a wait continues through them.
 fn ignore_busy<T>(result: Result<T, Error>) -> Result<(), Error> {
     match result {
         Err(Error::Locked { .. } | Error::NoAnswer { .. }) => Ok(()),
