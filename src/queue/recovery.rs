@@ -20,11 +20,11 @@ use crate::sys::files::Writers;
 pub enum RecoveryMode {
     /// The daemon is starting to serve the mailbox, and nothing is mounted yet.
     Start,
-    /// The mailbox is in use, so scripts and writers may be at work.
+    /// The mailbox is already in use, so scripts and other writers may be changing its files during recovery.
     Repair,
 }
 
-/// The highest ticket of each sender.
+/// The highest time and sequence number in each sender's handoff ids, by sender name.
 type TicketsBySender = HashMap<String, Ticket>;
 
 /// Recovers every mailbox that exists, while the swarm is in use.
@@ -59,7 +59,7 @@ pub fn sweep(swarm: &Swarm, mailbox: &Mailbox, sweep: Sweep) -> Result<SweepResu
     }
     let moved = redirect::finish_interrupted(swarm, mailbox)
         .and_then(|()| pools::return_to_pool(swarm, mailbox, LockWait::Brief));
-    // A move that is stuck must not hold up the outbox.
+    // Send the outbox even if the moves above failed, so that one stuck move cannot block all sends.
     let sent = outbox::send_queued(swarm, mailbox, sweep);
     match moved {
         Err(Error::Locked(_)) => sent.map(|_| SweepResult::TryAgain),
@@ -94,8 +94,8 @@ fn repair_store(locked: &mut Locked, mode: RecoveryMode, tickets: &mut TicketsBy
     Ok(leftovers::move_stray_errors(store)?)
 }
 
-/// Scans all the mail once, to collect every id and ticket and to keep each copy only in its furthest state.
-/// Returns the `.headers.*` files that the scan found.
+/// Scans all the mail once, to index its ids, find each sender's highest number, and remove duplicate copies.
+/// Of two duplicates, the one in the later state stays. Returns the temporary `.headers.*` files that it found.
 fn scan_all_mail(locked: &mut Locked, tickets: &mut TicketsBySender) -> Result<Vec<PathBuf>> {
     let mut ids = KnownIds::default();
     let mut unfinished: HashMap<String, Vec<PathBuf>> = HashMap::new();
@@ -147,7 +147,7 @@ fn remove_duplicate(locked: &mut Locked, earlier: &Path, further: &Path) -> Resu
     Ok(locked.index().refresh(earlier)?)
 }
 
-/// SwarmForge's script completes a batch file by file, so a kill leaves the batch in both folders.
+/// Completes each batch that is in both `in_process/` and `completed/`, as a killed SwarmForge script leaves it.
 fn finish_completing_batches(locked: &mut Locked) -> Result<()> {
     for entry in locked.store.list(Folder::InProcess.path())?.into_iter().filter(|entry| entry.is_batch()) {
         let completed = locked.store.stat(&Folder::Completed.join(&entry.name))?;
@@ -160,7 +160,7 @@ fn finish_completing_batches(locked: &mut Locked) -> Result<()> {
     Ok(())
 }
 
-/// Loads the names in `inbox/new/`. A repair also quarantines damaged files there; a start leaves that to claims.
+/// Indexes `inbox/new/`. In `Repair` mode, also moves its damaged files to `failed/`; otherwise a later claim does.
 fn check_waiting(locked: &mut Locked, mode: RecoveryMode) -> Result<()> {
     for role in &locked.roles.clone().names {
         let mut next = locked.index().next_waiting(role, None)?;

@@ -1,4 +1,4 @@
-//! The directories and headers that SwarmForge's task board adds to the main checkout's store and to mail.
+//! The directory names, headers and instructions that apply when a project uses SwarmForge's task board.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use crate::handoff::Handoff;
 use crate::store::{Store, is_temporary};
 
-/// Mail that `handoffd` holds until the person approves it.
+/// The directory in which SwarmForge's daemon holds mail until the person approves it.
 pub const PENDING_APPROVAL: &str = "pending_approval";
-/// A file for each delivery that has failed three times.
+/// The directory in which SwarmForge's daemon writes a file for each delivery that has failed three times.
 const DELIVERY_ATTENTION: &str = "delivery_attention";
 pub const DIRS: [&str; 2] = [PENDING_APPROVAL, DELIVERY_ATTENTION];
 
-/// The instructions that an agent gets in place of ours.
+/// The instructions that an agent gets instead of the usual ones when the project has SwarmForge's task board.
 pub const INSTRUCTIONS: &str = "\
 This project has SwarmForge's task board, so use its helpers, from the worktree:
   ready_for_next.sh           # take your next task, or see the current one again
@@ -26,7 +26,7 @@ pub fn belongs_to_card(handoff: &Handoff) -> bool {
     handoff.get("task_id").is_some()
 }
 
-/// Returns the files that report the deliveries which `handoffd` keeps failing at.
+/// Lists the report files for the deliveries that SwarmForge's daemon has repeatedly failed to make.
 pub fn failing_deliveries(main: &Store) -> io::Result<Vec<PathBuf>> {
     let dir = Path::new(DELIVERY_ATTENTION);
     let reports = main.list(dir)?.into_iter().filter(|entry| !is_temporary(&entry.name));

@@ -1,4 +1,4 @@
-//! Standing in for SwarmForge's daemon: its pid file, its `stop` file, and stopping it.
+//! Finding and stopping SwarmForge's daemon, `handoffd`, and taking over its pid file so that handoff-fs replaces it.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -20,7 +20,7 @@ fn recorded_pid(checkout: &Checkout) -> Option<Pid> {
     Pid::from_raw(number.max(0))
 }
 
-/// SwarmForge's daemon for this project, if the pid file names one.
+/// Returns the pid in `handoffd.pid`, if that process is SwarmForge's daemon for this project.
 pub fn running(checkout: &Checkout) -> Option<Pid> {
     let pid = recorded_pid(checkout)?;
     served_dirs(pid)?.iter().all(|dir| *dir == checkout.root).then_some(pid)
@@ -33,7 +33,7 @@ pub fn all_running(checkout: &Checkout) -> Vec<Pid> {
     process::all().filter(|&pid| Some(pid) == recorded || serves_this_project(pid)).collect()
 }
 
-/// Returns the directories among a process's arguments, if it runs `handoffd`. An editor of that script does not count.
+/// Returns the directory arguments of process `pid` if it runs SwarmForge's daemon, and not, say, an editor on it.
 fn served_dirs(pid: Pid) -> Option<Vec<PathBuf>> {
     const SCRIPTS: [&str; 3] = ["handoffd.bb", "handoffd.bb.before-handoff-fs", "handoffd"];
     const INTERPRETERS: [&str; 6] = ["bb", "sh", "bash", "dash", "zsh", "python3"];
@@ -48,7 +48,7 @@ fn served_dirs(pid: Pid) -> Option<Vec<PathBuf>> {
 
 /// Stops SwarmForge's daemon, if it is running, and takes over its pid file.
 pub fn take_over(checkout: &Checkout) -> io::Result<()> {
-    // The process is opened before the check, so that its pid cannot be reused in between.
+    // Open a handle on the process before checking what it is, so that its pid cannot be reused before it is stopped.
     if let Some(pid) = recorded_pid(checkout)
         && let Some(process) = Process::open(pid)?
         && running(checkout) == Some(pid)
@@ -61,7 +61,7 @@ pub fn take_over(checkout: &Checkout) -> io::Result<()> {
     replace(&checkout.pid_file(), format!("{}\n", std::process::id()).as_bytes())
 }
 
-/// Removes the pid file, unless it is that of SwarmForge's daemon.
+/// Removes `handoffd.pid`, unless the pid in it belongs to a running SwarmForge daemon.
 pub fn remove_pid(checkout: &Checkout) -> io::Result<()> {
     if running(checkout).is_none() {
         if_present(fs::remove_file(checkout.pid_file()))?;

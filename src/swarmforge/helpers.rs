@@ -1,4 +1,4 @@
-//! SwarmForge's helper scripts: their version, telling them from our wrappers, and running them for a command.
+//! Finding and running SwarmForge's helper scripts, such as `swarm_handoff.sh`, and detecting their version.
 //!
 //! A mount never runs a helper: the helper uses the same mount, and could deadlock it.
 
@@ -27,7 +27,7 @@ pub fn is_wrapper(text: &str) -> bool {
     text.lines().any(|line| line.starts_with(WRAPPER_MARK))
 }
 
-/// Returns the command with which the role's agent would run a helper. Our wrappers are skipped: they would run us again.
+/// Builds the command to run SwarmForge's script `name` as `role`. Skips our wrapper scripts, which would call us back.
 pub fn command(checkout: &Checkout, role: &Role, name: &str) -> Option<Command> {
     let dirs = [role.worktree.join("swarmforge/scripts"), checkout.scripts_dir()];
     let mut scripts = dirs.iter().flat_map(|dir| [dir.join(name), original_of(&dir.join(name))]);

@@ -10,7 +10,7 @@ use crate::handoff::name;
 use crate::store::{Disk, Entry, FileKind, Folder, Overwrite, Store, layout};
 use crate::sys::Clock;
 
-/// A script holds `sequence.lock`, or has a `.headers.*` file, for milliseconds. An older one was left by a dead script.
+/// The age at which a `sequence.lock` or `.headers.*` file is a dead script's: a live one keeps it for milliseconds.
 pub const ABANDONED_AFTER: Duration = Duration::from_secs(5);
 
 pub fn is_abandoned(store: &Store, clock: &Clock, path: &Path) -> io::Result<bool> {
@@ -18,7 +18,7 @@ pub fn is_abandoned(store: &Store, clock: &Clock, path: &Path) -> io::Result<boo
     Ok(stat.is_some_and(|stat| stat.kind != FileKind::Other && clock.age_of(stat.modified) >= ABANDONED_AFTER))
 }
 
-/// As `is_abandoned`, but a new file gets only 200 ms to disappear, since a starting daemon cannot wait longer.
+/// Whether a dead script left the file at `path`. Waits at most 200 ms for it to change, so as not to delay startup.
 pub fn is_abandoned_at_start(store: &Store, clock: &Clock, path: &Path) -> io::Result<bool> {
     const GRACE_PERIOD: Duration = Duration::from_millis(200);
     let Some(before) = store.stat(path)? else { return Ok(false) };
@@ -26,7 +26,7 @@ pub fn is_abandoned_at_start(store: &Store, clock: &Clock, path: &Path) -> io::R
     Ok(store.stat(path)?.is_some_and(|now| now.modified == before.modified))
 }
 
-/// SwarmForge's daemon moves a handoff to `failed/` but leaves its `.error` in the outbox.
+/// Moves `.error` reports from the outbox, where SwarmForge's daemon leaves them, to their handoffs in `failed/`.
 pub fn move_stray_errors(store: &Store) -> io::Result<()> {
     for entry in store.list(Folder::Outbox.path())? {
         if let Some(subject) = layout::subject_of_error(&entry.name).filter(|subject| name::is_handoff(subject))
@@ -43,7 +43,7 @@ pub fn sequence_lock() -> &'static Path {
     Path::new(layout::SEQUENCE_LOCK)
 }
 
-/// Tries to take `sequence.lock` for as long as a live script would hold it. Returns whether that succeeded.
+/// Tries to take `sequence.lock`, retrying for about 30 ms in case a script holds it. Returns whether it succeeded.
 pub fn take_sequence_lock(store: &Store, clock: &Clock) -> io::Result<bool> {
     for millis in [0, 1, 2, 4, 8, 16] {
         clock.sleep(Duration::from_millis(millis));
@@ -62,7 +62,7 @@ pub fn take_sequence_lock(store: &Store, clock: &Clock) -> io::Result<bool> {
 pub struct Restamps {
     disk: Arc<dyn Disk>,
     clock: Clock,
-    /// The `.headers.*` files made through this mount. Some may have gone since.
+    /// The temporary `.headers.*` files that were created through this mount. Some may no longer exist.
     temporaries: HashSet<PathBuf>,
     hidden: HashMap<PathBuf, Instant>,
 }
@@ -81,7 +81,7 @@ impl Restamps {
         }
     }
 
-    /// Hides the mail at `path` if it is being restamped, and says whether it did.
+    /// Hides the mail at `path` instead of deleting it, if a script is rewriting its headers. Returns whether it did.
     pub fn hide(&mut self, path: &Path) -> io::Result<bool> {
         if !(Entry::of(path).is_protected() && self.has_restamp_in(layout::parent(path))?) {
             return Ok(false);
@@ -92,7 +92,7 @@ impl Restamps {
     }
 
     fn has_restamp_in(&self, dir: &Path) -> io::Result<bool> {
-        // A script may have begun before the mount. Only `in_process/` is short enough to list for each `rm`.
+        // List `in_process/`, as a script may predate the mount. Other folders are too large to list for each `rm`.
         if dir.starts_with(Folder::InProcess.path()) {
             return Ok(self.disk.list(dir)?.iter().any(|entry| Entry::of(&dir.join(&entry.name)) == Entry::Restamp));
         }

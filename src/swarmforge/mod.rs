@@ -1,4 +1,4 @@
-//! All that exists only for SwarmForge's own scripts and daemon.
+//! Compatibility with SwarmForge: the code that exists only to work with its scripts and its daemon.
 
 pub mod board;
 pub mod handoffd;
@@ -9,19 +9,19 @@ pub use self::helpers::Version;
 use crate::handoff::{SWARMFORGE_DELIVERS, is_finished, is_sealed_by_another};
 use crate::project::{Deliverer, Settings};
 
-/// What changes while SwarmForge's daemon, `handoffd`, delivers the mail.
+/// The rules that depend on who delivers the mail: handoff-fs, or SwarmForge's daemon, `handoffd`.
 ///
 /// The task board and the approvals live in that daemon, so nothing of ours may bypass it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Policy {
     deliverer: Deliverer,
-    /// SwarmForge's board audits each `git_handoff`, holds some for approval, and claims cards through its helpers.
+    /// Whether SwarmForge's task board is in use. It audits each `git_handoff`, and its helper scripts claim its mail.
     pub has_board: bool,
-    /// Mail cannot be deleted through a mount.
+    /// Whether a mount refuses to delete mail.
     pub protects_mail: bool,
 }
 
-/// The error for a feature that would bypass `handoffd`.
+/// The error for a feature that is unavailable while SwarmForge's daemon, `handoffd`, delivers the mail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{SWARMFORGE_DELIVERS}")]
 pub struct HandoffdInCharge;
@@ -48,7 +48,7 @@ impl Policy {
         if self.we_deliver() { Ok(()) } else { Err(HandoffdInCharge) }
     }
 
-    /// Whether a text in the outbox is a handoff, rather than a draft for us to seal.
+    /// Whether a text in the outbox is a finished handoff, rather than a draft that handoff-fs must give an id.
     pub fn is_handoff(self, text: &[u8]) -> bool {
         if self.we_deliver() { is_finished(text) } else { is_sealed_by_another(text) }
     }

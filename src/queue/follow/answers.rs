@@ -1,4 +1,4 @@
-//! Answers: finding the mail that a draft answers, and completing notes that need no more work.
+//! Finding the mail that a draft answers (its `re` header), and completing notes once they are answered or shown.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use crate::queue::mailbox::{CopyId, Error, HeldCopy, Item, LockWait, Locked, Mai
 use crate::store::{Folder, layout};
 use crate::sys::text::quoted;
 
-/// Returns the headers of the mail that `reader` means by `re: wanted`, or an error message for the draft's writer.
+/// Returns the headers of the mail that the header `re: <wanted>` refers to, or an error message for the sender.
 pub(in crate::queue) fn find_question(home: &Mailbox, reader: &Reader, wanted: &str) -> Result<Handoff, String> {
     let Reader { role, worker } = reader;
     let problem = |cause: &dyn std::fmt::Display| format!("re {}: {cause}", quoted(wanted));
@@ -18,7 +18,7 @@ pub(in crate::queue) fn find_question(home: &Mailbox, reader: &Reader, wanted: &
         let held = find_held(home, role, wanted).map_err(|error| problem(&error))?;
         return held.ok_or_else(|| problem(&format_args!("{role} does not hold that mail")));
     }
-    // Unless a worker is named, all the role's work counts: a draft does not say which worker wrote it.
+    // If no worker is named, search the work of all the role's workers: a draft does not say which one wrote it.
     let worker = named_worker.or(worker.as_ref().map(WorkerName::as_str));
     let work = home.index().and_then(|index| index.role_work(role, worker)).map_err(|error| problem(&error))?;
     match work.iter().flat_map(|work| &work.items).map(|item| &item.handoff).collect::<Vec<_>>()[..] {
@@ -43,7 +43,7 @@ fn find_held(home: &Mailbox, role: &RoleName, wanted: &str) -> Result<Option<Han
     held(&lookup::find_id(&lookup::list_files(&[home], &folders)?, wanted)?)
 }
 
-/// Completes the note that `answer` answers, if that note is still waiting and its sender receives the answer.
+/// Moves the note that `answer` replies to into `completed/`, if it still waits and the answer goes to its sender.
 pub(in crate::queue) fn complete_question(locked: &mut Locked, answer: &Sealed) -> Result<()> {
     let roles = locked.roles.clone();
     let Some(id) = roles.settings.kinds.question_of(&answer.handoff) else { return Ok(()) };
@@ -58,24 +58,24 @@ pub(in crate::queue) fn complete_question(locked: &mut Locked, answer: &Sealed) 
     if folder == Folder::New && is_settled {
         transition(locked, Mail::File(&path), Folder::Completed.path(), &Cause::Answered)?;
     } else if folder == Folder::Completed && headers.get(header::ANSWERED_AT).is_some() {
-        // An earlier try of this send may have crashed before its fsync.
+        // Sync `completed/`: an earlier try of this send may have moved the note there and crashed before its fsync.
         locked.store.sync(Folder::Completed.path())?;
     }
     Ok(())
 }
 
-/// Returns the path that an answer will have after it has been shown to the role that asked.
+/// Returns an answer's path once it has been shown to the asker: showing moves a waiting note to `completed/`.
 pub fn path_after_showing(Item { path, handoff }: &Item) -> PathBuf {
     let is_waiting_note = layout::parent(path) == Folder::New.path() && handoff.kind() == NOTE;
     if is_waiting_note { Folder::Completed.join(layout::file_name(path)) } else { path.clone() }
 }
 
-/// Completes each of `answers` that is a waiting note.
+/// Moves the notes among `answers` from `inbox/new/` to `completed/`, now that the asker has been shown them.
 pub fn complete_shown(home: &Mailbox, answers: &[Item], lock_wait: LockWait) -> Result<()> {
     for answer in answers.iter().filter(|answer| path_after_showing(answer) != answer.path) {
         let locked = &mut home.lock(lock_wait)?;
         match transition(locked, Mail::File(&answer.path), Folder::Completed.path(), &Cause::Shown) {
-            // Another reader has claimed the note, or was shown it first.
+            // A missing note is no error: another reader has claimed it, or was shown it first.
             Err(Error::Vanished(_)) => {}
             moved => drop(moved?),
         }

@@ -1,4 +1,4 @@
-//! Sends that SwarmForge's daemon has not delivered yet. Its helper queues them all in the main checkout's outbox.
+//! Listing the sends that SwarmForge's daemon, `handoffd`, has yet to deliver from the main checkout's outbox.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -23,7 +23,7 @@ impl QueuedSend<'_> {
     }
 }
 
-/// Lists the queued sends, oldest first. The list is empty when handoff-fs does the delivering.
+/// Lists the sends that wait for SwarmForge's daemon, oldest first. Returns none when handoff-fs delivers the mail.
 pub fn queued_sends(swarm: &Swarm) -> io::Result<Vec<QueuedSend<'_>>> {
     if swarm.policy.we_deliver() {
         return Ok(Vec::new());
@@ -32,11 +32,11 @@ pub fn queued_sends(swarm: &Swarm) -> io::Result<Vec<QueuedSend<'_>>> {
     for mailbox in swarm.mailboxes() {
         match if_present(mailbox.index().map(drop)) {
             Ok(Some(())) => {}
-            // A command cannot read beneath a mount. A command that needs this list asks through the mount.
+            // Skip a store that a mount hides, and fail on other errors. Commands get a hidden list from the mount.
             Err(error) if !is_covered(&error) => return Err(error),
             _ => continue,
         }
-        // The outbox is read twice, because mail moves from there to be approved, and then back.
+        // List the outbox twice so as to miss no send: mail moves to `pending_approval/` and then back to the outbox.
         let mut paths = BTreeSet::new();
         for dir in [Folder::Outbox.path(), Path::new(board::PENDING_APPROVAL), Folder::Outbox.path()] {
             paths.extend(mailbox.store.files_in(dir)?);
@@ -51,7 +51,7 @@ pub fn queued_sends(swarm: &Swarm) -> io::Result<Vec<QueuedSend<'_>>> {
     Ok(sends)
 }
 
-/// Returns the absolute paths of the sends that keep `role` from taking new work.
+/// Returns the absolute paths of the undelivered `git_handoff` sends that keep `role` from claiming new work.
 pub fn sends_blocking_claims(swarm: &Swarm, role: &RoleName) -> io::Result<Vec<PathBuf>> {
     if !swarm.policy.has_board {
         return Ok(Vec::new());

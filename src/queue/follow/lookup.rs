@@ -1,4 +1,4 @@
-//! Resolving an ID or TASK argument to handoffs, without a lock.
+//! Finding the handoffs that a command's ID or TASK argument refers to. No lock is taken.
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use crate::handoff::{Handoff, StandardName, header};
 use crate::queue::mailbox::{Mailbox, NoMatch, Result};
 use crate::store::{Folder, layout};
 
-/// A handoff's file, in a mailbox that can be read.
+/// The location of a handoff's file: its mailbox, folder and path.
 pub struct MailFile<'a> {
     pub mailbox: &'a Mailbox,
     pub folder: Folder,
@@ -23,7 +23,7 @@ impl MailFile<'_> {
     }
 }
 
-/// Lists the handoffs one folder at a time, so that mail which moves to a later folder meanwhile is still seen.
+/// Lists the handoff files in `folders`. Each folder is read in turn, so mail that moves to a later one is still seen.
 pub fn list_files<'a>(mailboxes: &[&'a Mailbox], folders: &[Folder]) -> io::Result<Vec<MailFile<'a>>> {
     let mut files = Vec::new();
     for &folder in folders {
@@ -38,12 +38,12 @@ pub fn list_files<'a>(mailboxes: &[&'a Mailbox], folders: &[Folder]) -> io::Resu
 pub enum Days {
     All,
     Since(Timestamp),
-    /// The directories of these days.
+    /// Only the days whose archive directories are in this set.
     Only(BTreeSet<PathBuf>),
 }
 
 impl Days {
-    /// Returns the days that may hold the mail of a TASK or an ID. A whole id contains its day.
+    /// Returns the archive days to search for a TASK or ID argument: the date in a complete id, or else all days.
     pub fn to_search_for(wanted: &str) -> Self {
         layout::archive_dir_of(as_whole_id(wanted)).map_or(Self::All, |day| Self::Only([day].into()))
     }
@@ -65,13 +65,13 @@ pub fn list_archived<'a>(mailboxes: &[&'a Mailbox], days: &Days) -> io::Result<V
     Ok(files)
 }
 
-/// What a TASK or ID argument has matched.
+/// The handoff ids that a command's TASK or ID argument matched, and whether it matched as a task name.
 pub struct Match {
     pub ids: BTreeSet<String>,
     pub is_task: bool,
 }
 
-/// Returns the id in `wanted` if that is a standard file name or path, and otherwise `wanted` itself.
+/// Extracts the handoff id from `wanted` if that is a handoff's file name or path. Otherwise returns `wanted`.
 pub fn as_whole_id(wanted: &str) -> &str {
     Path::new(wanted).file_name().and_then(StandardName::parse).map_or(wanted, |name| name.id)
 }
@@ -81,7 +81,7 @@ pub fn find_id(files: &[MailFile], wanted: &str) -> Result<String> {
     match_id(&ids_of(files)?, wanted, "id", &[])
 }
 
-/// Like `find_id`, but tries task names first, which means opening one file of each handoff.
+/// Returns the ids of the task named `wanted`, or else the one id that it matches. May open one file of each handoff.
 pub fn find_task_or_id(files: &[MailFile], wanted: &str) -> Result<Match> {
     let ids = ids_of(files)?;
     let whole = as_whole_id(wanted);
@@ -110,14 +110,14 @@ fn ids_of<'a, 'b>(files: &'a [MailFile<'b>]) -> io::Result<Vec<(String, &'a Mail
     Ok(ids)
 }
 
-/// `what` and `tasks` are only for the error, which suggests similar names.
+/// Returns the one id that matches `wanted` in whole or in part. `what` and `tasks` only go into the error message.
 fn match_id(ids: &[(String, &MailFile)], wanted: &str, what: &'static str, tasks: &[&str]) -> Result<String> {
     const MAX_LISTED_MATCHES: usize = 5;
     let whole = as_whole_id(wanted);
     if ids.iter().any(|(id, _)| id == whole) {
         return Ok(whole.to_owned());
     }
-    // The file may have moved since its path was printed, so only its name counts.
+    // Match a path by its file name only, since the file may have moved since the path was printed.
     let part = wanted.rsplit('/').next().unwrap_or(wanted);
     let has_part = |(id, file): &&(String, &MailFile)| {
         !part.is_empty() && (id.contains(wanted) || layout::file_name(&file.path).to_string_lossy().contains(part))
@@ -143,7 +143,7 @@ fn similar_names(wanted: &str, known: HashSet<&str>) -> Vec<String> {
     near.into_iter().take(MAX_SUGGESTIONS).map(|(_, name)| name.to_owned()).collect()
 }
 
-/// Maps each file's headers with `keep`, in order. Old mail is seldom cached, so many threads overlap the disk reads.
+/// Reads each file's headers and collects what `keep` returns, in order. Threads overlap the slow reads of old mail.
 pub fn read_all_headers<T: Send>(
     files: &[&MailFile],
     keep: impl Fn(&MailFile, Handoff) -> Option<T> + Sync,

@@ -1,4 +1,4 @@
-//! Following mail: the state of each copy, its answers, and finding it by name.
+//! Tracking mail after it is sent: the state of each copy, its answers, and lookup by id or task name.
 
 pub mod answers;
 pub mod handoffd_queue;

@@ -1,4 +1,4 @@
-//! The outcomes of a sender's mail. They are read from the recipients' directories, without a lock.
+//! Telling a sender what became of its mail (the outcomes), by reading the recipients' folders without a lock.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
@@ -14,7 +14,7 @@ use crate::queue::mailbox::index::{MAX_RECENT_SENDS, ReceivedAnswer, SendSummary
 use crate::queue::mailbox::{CopyId, HeldCopy, Item, Mailbox, NoMatch, Result, Swarm};
 use crate::store::{Folder, if_present, layout};
 
-/// The roles of one mailbox whose sent mail is being queried.
+/// A set of roles in one mailbox, with methods to look up what became of the mail that they sent.
 #[derive(Clone, Copy)]
 pub struct Senders<'a> {
     pub swarm: &'a Swarm,
@@ -22,7 +22,7 @@ pub struct Senders<'a> {
     pub roles: &'a [RoleName],
 }
 
-/// The sender's copy of a handoff. Its stage decides the outcome for a recipient that has no copy.
+/// The sender's own record of a send. `stage` gives the outcome for a recipient that has no copy.
 struct SenderCopy {
     summary: Arc<SendSummary>,
     stage: SendStage,
@@ -73,7 +73,7 @@ impl Senders<'_> {
         Ok(ids.into_iter().collect())
     }
 
-    /// Returns the open copies of `ids`, or of all mail. This is cheap, but may miss a copy that is in transit.
+    /// Returns the unfinished, unanswered copies of `ids`, or of all sends. Fast, but may miss a copy that is moving.
     pub fn known_open_copies(self, ids: Option<&[String]>) -> io::Result<Vec<CopyId>> {
         let mut open = self.open_copies()?;
         let wanted: Option<HashSet<&String>> = ids.map(|ids| ids.iter().collect());
@@ -85,9 +85,9 @@ impl Senders<'_> {
         Ok(open)
     }
 
-    /// Returns an outcome for each recipient of `ids`, or else of the latest sends and all open mail, oldest first.
+    /// Returns each recipient's outcome, oldest first: for `ids`, or else for the latest and all unfinished sends.
     pub fn outcomes(self, ids: Option<&[String]>) -> io::Result<Vec<Outcome>> {
-        /// How many of the latest sends are listed, in addition to all open mail.
+        /// How many of the latest sends are listed, in addition to all mail that is still waiting or in process.
         const MAX_LISTED_SENDS: usize = 100;
         let sends = ids.map_or_else(|| self.latest_sends(MAX_LISTED_SENDS), |ids| self.sends_with_ids(ids))?;
         let mut wanted: Vec<(CopyId, Option<&SenderCopy>)> = Vec::new();
@@ -139,7 +139,7 @@ impl Senders<'_> {
 
     /// Returns the latest `limit` sends, oldest first.
     fn latest_sends(self, limit: usize) -> io::Result<Vec<SenderCopy>> {
-        // Sends only ever leave the outbox, so reading it first misses none.
+        // Read the outbox before `sent/`, so that a send which moves from one to the other meanwhile is not missed.
         let mut sends = self.unfinished_sends()?;
         for role in self.roles {
             let recent = self.home.query_index(|index| {
@@ -228,7 +228,7 @@ impl Senders<'_> {
     }
 }
 
-/// Adds to a copy's state what only its sender's mailbox shows: an answer, or why it was not delivered.
+/// Builds a copy's outcome from its state and from the sender's mailbox, which has any answer or delivery failure.
 fn outcome_of(located: Located, sent: Option<&SenderCopy>, answers: &AnswersById) -> Outcome {
     let Located { copy, held, state, failure } = located;
     let headers = held.as_ref().and_then(|held| held.headers.as_ref());
@@ -266,7 +266,7 @@ pub fn received_states(mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io
     copies.iter().filter_map(|copy| held.get(copy)).map(state_and_reason).collect()
 }
 
-/// The sort key of a send. It prefers the id, because SwarmForge may write `created_at` in whole seconds.
+/// Returns a key that sorts sends by time. The id's time is preferred: SwarmForge may round `created_at` to seconds.
 fn sending_order(id: &str, created_at: Option<Timestamp>) -> (Option<Timestamp>, String) {
     (name::Ticket::from_id(id).map(|(ticket, _)| ticket.time).or(created_at), id.to_owned())
 }

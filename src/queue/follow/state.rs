@@ -1,4 +1,4 @@
-//! The state of a copy. Outcomes, the relay and `trace` all get it from [`CopyState::of`], and only map it.
+//! Working out the state of a recipient's copy. Outcomes, the relay and `trace` all use [`CopyState::of`] for this.
 
 use std::io;
 use std::path::Path;
@@ -11,7 +11,7 @@ use crate::queue::mailbox::{CopyId, HeldCopy, Mailbox, Swarm};
 use crate::store::{Folder, layout};
 use crate::swarmforge::board;
 
-/// How far one recipient's copy has got. The serialized names are those that `trace --json` prints.
+/// The state of one recipient's copy of a handoff. `trace --json` prints the serialized names.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CopyState {
@@ -34,8 +34,8 @@ pub enum CopyState {
 }
 
 impl CopyState {
-    /// Returns the state of the file at `path`, and the report of a failed copy. For archived mail, `folder` is the
-    /// folder that it came from. A file in `failed/` has no such report if it is a send, or has just been retried.
+    /// Returns the state of the copy at `path`, with its report if it failed. For archived mail, pass its old `folder`.
+    /// A file in `failed/` comes without a report if it is a failed send, or has just been retried.
     pub fn of(mailbox: &Mailbox, folder: Folder, path: &Path) -> io::Result<(Self, Option<FailedWork>)> {
         let state = match folder {
             Folder::New => Self::Waiting,
@@ -53,7 +53,7 @@ impl CopyState {
         matches!(self, Self::AwaitingApproval | Self::Waiting | Self::Working)
     }
 
-    /// Maps this to the state that the public API shows.
+    /// Converts this internal state to the coarser `State` that the public API shows.
     pub(super) fn public(self) -> State {
         match self {
             Self::AwaitingApproval | Self::Waiting | Self::Moved => State::Waiting,
@@ -65,7 +65,7 @@ impl CopyState {
     }
 }
 
-/// Where a copy is now, after any number of moves between roles.
+/// The current location and state of a copy, which may have been moved from role to role.
 pub(in crate::queue) struct Located {
     pub copy: CopyId,
     pub held: Option<HeldCopy>,
@@ -73,12 +73,12 @@ pub(in crate::queue) struct Located {
     pub failure: Option<FailedWork>,
 }
 
-/// Follows `copy` through `inbox/moved/`, without a lock. `held` is the file that its first role has, if any.
+/// Finds where `copy` is now, following its moves between roles without a lock. `held` is its first role's file.
 pub(in crate::queue) fn locate(swarm: &Swarm, mut copy: CopyId, mut held: Option<HeldCopy>) -> io::Result<Located> {
     let mut moves = 0;
     let mut is_in_transit = false;
     while let Some(HeldCopy { path, headers, .. }) = held.take_if(|held| held.folder == Folder::Moved) {
-        // A move that is older than the one just followed means that the mail has not come back yet.
+        // Stop at a record older than the move just followed: the mail is returning to this role and has not arrived.
         let Some(headers) = headers.filter(|headers| headers.move_count() > moves) else { break };
         let Some((mailbox, role)) = swarm.mailbox_of(&copy.role).zip(moved_to(&headers)) else { break };
         moves = headers.move_count();

@@ -1,4 +1,4 @@
-//! What a busy reader should see at once: urgent mail, answers, and that its work has been cancelled.
+//! Finding what a busy reader should be told at once: urgent mail, answers, and cancellations of its work.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -45,7 +45,7 @@ pub enum UrgentFilter {
     UnshownCancellations,
 }
 
-/// Records which reader to tell about a file in `failed/`. The file's report says whether it was cancelled, and why.
+/// A saved reminder to tell `reader` that its work was cancelled. The reason is in the report of the file at `path`.
 #[derive(Serialize, Deserialize)]
 struct CancelRecord {
     reader: Reader,
@@ -70,7 +70,7 @@ pub fn list(mailbox: &Mailbox, reader: &Reader, which: UrgentFilter) -> io::Resu
     }
     let records: Vec<CancelRecord> = mailbox.read_json(layout::CANCELLED)?.unwrap_or_default();
     for CancelRecord { reader: owner, path } in records {
-        // A named worker may be reading the role's own virtual file, which names no worker.
+        // An idle role also sees its workers' cancellations: a worker may read the role's virtual file, without a name.
         let may_be_theirs = owner.role == reader.role && reader.worker.is_none() && !index.has_work(reader)?;
         if (owner == *reader || may_be_theirs)
             && let Some(work) = failed::work_at(&mailbox.store, &path)?
@@ -97,7 +97,7 @@ pub fn mark_shown(mailbox: &Mailbox, urgent: &UrgentItems, lock_wait: LockWait) 
     Ok(())
 }
 
-/// Records that `reader` must be told that its work is cancelled. The work is about to move to `path`.
+/// Saves a reminder to tell `reader` that its work is cancelled. `path` is where the work will be in `failed/`.
 pub(in crate::queue) fn record_cancellation(locked: &Locked, reader: Reader, path: PathBuf) -> io::Result<()> {
     const MAX_KEPT: usize = 1000;
     let mut records: Vec<CancelRecord> = locked.mailbox.read_json(layout::CANCELLED)?.unwrap_or_default();
@@ -107,7 +107,7 @@ pub(in crate::queue) fn record_cancellation(locked: &Locked, reader: Reader, pat
     save_records(locked.store, &records)
 }
 
-/// Forgets the cancellations of `reader`, which no longer matter once it claims other work.
+/// Deletes the cancellation records of `reader`, which no longer matter once it claims other work.
 pub(in crate::queue) fn forget_cancellations(locked: &Locked, reader: &Reader) -> io::Result<()> {
     let records: Vec<CancelRecord> = locked.mailbox.read_json(layout::CANCELLED)?.unwrap_or_default();
     let (own, others): (Vec<_>, Vec<_>) = records.into_iter().partition(|record| record.reader == *reader);
@@ -118,7 +118,7 @@ fn save_records(store: &Store, records: &[CancelRecord]) -> io::Result<()> {
     let path = Path::new(layout::CANCELLED);
     match records {
         [] => store.remove_file(path),
-        // No fsync is needed: after a power cut, no reader is still working.
+        // Save the records without an fsync: after a power cut, no reader is still working and needs to be told.
         _ => store.stage(&serde_json::to_vec(records)?)?.place(path, Overwrite::Yes),
     }
 }

@@ -1,4 +1,4 @@
-//! Which senders are blocked until their mail ends, so that `status` can detect a deadlock.
+//! Recording which senders are blocked waiting for their mail to be finished, so that `status` can detect a deadlock.
 //!
 //! Each waiter keeps a small file open. A file that no process has open was left by a waiter that was killed.
 
@@ -18,11 +18,11 @@ use crate::sys::files::Writers;
 #[derive(Serialize, Deserialize)]
 pub struct WaitRecord {
     pub reader: Reader,
-    /// `None` if the reader waits for all the mail that it has sent.
+    /// The ids of the sent mail that the reader waits for, or `None` if it waits for all that it has sent.
     pub ids: Option<Vec<String>>,
 }
 
-/// Keeps a wait registered until it is dropped.
+/// A guard that marks a sender as blocked on its mail. Dropping the guard deletes the file that records the wait.
 pub struct WaitGuard {
     mailbox: Arc<Mailbox>,
     path: PathBuf,
@@ -31,7 +31,7 @@ pub struct WaitGuard {
 
 impl Drop for WaitGuard {
     fn drop(&mut self) {
-        // If this fails, the next waiter removes the file.
+        // Ignore an error in removing the wait's file: the next waiter cleans up stale files.
         let _ = self.mailbox.store.remove_file(&self.path);
         self.mailbox.announce_change();
     }
@@ -51,7 +51,7 @@ pub fn register(mailbox: &Arc<Mailbox>, wait: &WaitRecord) -> io::Result<WaitGua
     Ok(waiting)
 }
 
-/// Whether `handoff` is a note that a blocked sender is about to be shown as an answer. No other worker may take it.
+/// Whether `handoff` is a note that answers mail which a sender of `role` is waiting on. No worker may claim that note.
 pub(in crate::queue) fn is_awaited(mailbox: &Mailbox, role: &RoleName, handoff: &Handoff) -> io::Result<bool> {
     match mailbox.roles().settings.kinds.question_of(handoff) {
         Some(question) if handoff.kind() == NOTE => {

@@ -1,4 +1,4 @@
-//! The two ways to accept a send. After either, recovery finds the send in the outbox and carries it through.
+//! Accepting a send: recording it durably in the outbox, so that recovery completes it after a crash. Two ways exist.
 //!
 //! The usual way is a *pledge*: a private hard link in the outbox to the sender's staged file. The link's name holds a
 //! hash of the text, so recovery can tell a whole file from a torn one. So the file and the link are synced together.
@@ -25,12 +25,12 @@ impl Pledge {
         store.remove_file(&self.0).and_then(|()| store.sync(Folder::Outbox.path())).map_err(Error::InDoubt)
     }
 
-    /// Removes the pledge of a send that has reached everyone. No sync is needed, since recovery is idempotent.
+    /// Deletes the pledge once every recipient has its copy. No fsync is needed: recovery never delivers twice.
     pub fn discharge(self, store: &Store) -> io::Result<()> {
         store.remove_file(&self.0)
     }
 
-    /// Turns the pledge into an ordinary send that waits in the outbox. A pledge that a crash has torn is removed.
+    /// Renames the pledge to an ordinary outbox file, for recovery to send. Deletes it if a crash corrupted its text.
     pub fn redeem(self, locked: &mut Locked) -> io::Result<()> {
         let Self(path) = self;
         let store = locked.store;
@@ -39,21 +39,21 @@ impl Pledge {
         if layout::pledge_path(name, &text) != path {
             return store.remove_file(&path);
         }
-        // The sender may have been killed before its first sync.
+        // Sync the pledged file, since its sender may have been killed before doing so.
         store.sync(&path)?;
-        // Recovery will move the send to `sent/` again, or to `failed/` if a recipient turns out to lack it.
+        // Remove the send's record from `sent/`. Recovery puts it back, or in `failed/` if a recipient lacks a copy.
         let sent = Folder::Sent.join(name);
         if store.read(&sent)?.is_some_and(|record| record == text) {
             store.remove_file(&sent)?;
             locked.index().refresh(&sent)?;
         }
-        // Sync even if the record was already gone: the process that removed it may have died before its sync.
+        // Sync `sent/` even if nothing was removed: an earlier process may have removed the record and died unsynced.
         store.sync(Folder::Sent.path())?;
         store.rename(&path, &Folder::Outbox.join(name), Overwrite::Yes)
     }
 }
 
-/// The pledges in the outbox. Under the lock, each belongs to a send that was interrupted.
+/// Lists the pledges in the outbox. If the caller holds the mailbox lock, each belongs to an interrupted send.
 pub fn pledges(store: &Store) -> io::Result<Vec<Pledge>> {
     let files = store.list(Folder::Outbox.path())?.into_iter().filter(|entry| entry.kind == FileKind::File);
     let pledges = files.filter(|entry| layout::subject_of_pledge(&entry.name).is_some());
@@ -64,7 +64,7 @@ pub fn redeem_pledges(locked: &mut Locked) -> io::Result<()> {
     pledges(locked.store)?.into_iter().try_for_each(|pledge| pledge.redeem(locked))
 }
 
-/// Accepts a send by durably renaming its synced file to `pending` in the outbox. On an error, no send is left behind.
+/// Accepts a send by durably renaming its file to the outbox path `pending`. An error leaves no new send behind.
 pub fn by_rename(store: &Store, file: Staged, source: Option<&Path>, pending: &Path) -> Result<()> {
     let was_pending = store.exists(pending)?;
     // Replace the draft with its sealed form before renaming it. If both existed after a

@@ -1,4 +1,4 @@
-//! Why an operation on mail did not happen.
+//! The errors that queue operations return.
 
 use std::io;
 use std::path::PathBuf;
@@ -15,7 +15,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error(transparent)]
     Disk(#[from] io::Error),
-    /// The disk failed while a send was being accepted, and again while that was being undone.
+    /// The send may or may not be delivered: the disk failed while accepting it, and again while undoing that.
     #[error(
         "the send could be neither committed nor taken back ({0}), so it may yet arrive; look in sent/ before you repeat it"
     )]
@@ -34,7 +34,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the error means that the file to work on is missing.
+    /// Whether the error means that a file was not found, or was moved or changed by another process.
     pub fn is_not_found(&self) -> bool {
         match self {
             Self::Disk(error) => error.kind() == io::ErrorKind::NotFound,
@@ -56,7 +56,7 @@ pub struct RefusedSend {
 pub enum RefusalCause {
     Invalid,
     TooLarge,
-    /// The send is valid, but no recipient that lacks it could be reached.
+    /// The send is valid, but none of the recipients that still need a copy could be given one.
     Unreachable,
 }
 
@@ -110,7 +110,7 @@ pub enum Forbidden {
     TooLarge(PathBuf),
 }
 
-/// A name or id that matches no handoff, or several.
+/// The error for a task name or id that matches no handoff, or several.
 #[derive(Debug, thiserror::Error)]
 pub enum NoMatch {
     #[error("no handoff has the {what} {}; {}", quoted(wanted), did_you_mean(near))]

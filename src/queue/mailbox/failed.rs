@@ -1,4 +1,4 @@
-//! `failed/`: every file there has a report (its `.error`) that says why, and no file there is overwritten.
+//! Reading and writing `failed/`. Each file there has an `.error` report that says why, and is never overwritten.
 
 use std::ffi::OsStr;
 use std::io;
@@ -10,7 +10,7 @@ use crate::handoff::{Handoff, MAX_DRAFT_BYTES, Report};
 use crate::store::layout::{self, error_path};
 use crate::store::{Folder, Overwrite, Store};
 
-/// Mail that was received, and has failed.
+/// A recipient's copy in `failed/`, with the report that says why it failed.
 pub struct FailedWork {
     pub path: PathBuf,
     /// The handoff's headers, or `None` if the file is damaged.
@@ -26,7 +26,7 @@ pub fn work_at(store: &Store, path: &Path) -> io::Result<Option<FailedWork>> {
     let Some(stat) = store.stat(path)? else { return Ok(None) };
     let headers = store.read_headers(path)?;
     let was_received = in_batch || headers.as_ref().is_some_and(is_recipient_copy);
-    // Without a mount, `mv` writes no report.
+    // Use an empty report for received mail that has none: outside a mount, `mv` to `failed/` writes no report.
     let report = store.report_on(reported)?.or(was_received.then(|| Report::from_reader_text("")));
     let Some(report) = report.filter(|report| !report.failure.is_send_failure()) else { return Ok(None) };
     let since = store.stat(&error_path(reported))?.unwrap_or(stat).modified;
@@ -43,7 +43,7 @@ pub(in crate::queue) fn save(locked: &Locked, name: &OsStr, text: &[u8], report:
     Ok(path)
 }
 
-/// Writes and syncs the report for `path`. Call this first, so that the file is never there without its report.
+/// Writes and syncs the `.error` report for `path`. Call this before moving the file there, so it never lacks one.
 pub(in crate::queue) fn write_report(store: &Store, path: &Path, report: &Report) -> io::Result<()> {
     let text = report.render(layout::file_name(path));
     store.stage_durably(text.as_bytes())?.place(&error_path(path), Overwrite::Yes)?;
@@ -55,7 +55,7 @@ pub(super) fn free_path_for(locked: &Locked, name: &OsStr) -> io::Result<PathBuf
     let path = Folder::Failed.join(layout::truncated_name(name));
     if locked.store.exists(&path)? {
         let aside = timestamped_path(locked, &path);
-        // The report is copied first, since a failure without one would no longer be shown.
+        // Copy the old file's report before renaming that file, since a failure without a report is not listed.
         if let Some(error) = locked.store.read(&error_path(&path))? {
             locked.store.stage_durably(&error)?.place(&error_path(&aside), Overwrite::Yes)?;
             locked.store.sync(Folder::Failed.path())?;
@@ -78,7 +78,7 @@ pub(in crate::queue) fn remove_orphaned_report(store: &Store, path: &Path) -> io
     Ok(())
 }
 
-/// Replaces the saved start of a refused draft with its whole text. If that file has changed, a new one is saved.
+/// Replaces a refused draft's partial text in `failed/` with the whole text. If the file has changed, saves a new one.
 pub fn amend(home: &Mailbox, path: &Path, saved: &[u8], whole: &[u8], report: &Report, wait: LockWait) -> Result<()> {
     let locked = home.lock(wait)?;
     let whole = whole.get(..MAX_DRAFT_BYTES).unwrap_or(whole);

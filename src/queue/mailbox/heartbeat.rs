@@ -11,14 +11,14 @@ use super::{Item, Mailbox, Reader};
 use crate::handoff::RoleName;
 use crate::store::if_present;
 
-/// What shows that a reader is alive.
+/// An event that shows a reader is alive, and so keeps its work from timing out.
 #[derive(Clone, Copy)]
 pub enum Heartbeat<'a> {
     /// This reader has just acted.
     Reader(&'a Reader),
-    /// Some reader of the role has sent a draft, perhaps in answer to the mail with this id.
+    /// A reader of `role` has sent a draft. `question` is the id of the mail that the draft answers, if any.
     Send { role: &'a RoleName, question: Option<&'a str> },
-    /// Some reader of the role is blocked until its mail ends.
+    /// A reader of this role is blocked, waiting for mail that it sent to be finished.
     Wait(&'a RoleName),
 }
 
@@ -31,7 +31,7 @@ pub fn interval(mailbox: &Mailbox) -> Option<Duration> {
     roles.policy.we_deliver().then(|| (timeout / 8).clamp(SHORTEST, LONGEST))
 }
 
-/// Records a heartbeat. An error is only logged, since a lost heartbeat is no worse than a missed one.
+/// Records a heartbeat by touching the reader's work in process. An error is only logged: it costs one heartbeat.
 pub fn record(mailbox: &Mailbox, heartbeat: Heartbeat) {
     let touch = || paths_to_touch(mailbox, heartbeat)?.iter().try_for_each(|path| mailbox.store.disk().touch(path));
     if interval(mailbox).is_some()
@@ -48,7 +48,7 @@ fn paths_to_touch(mailbox: &Mailbox, heartbeat: Heartbeat) -> io::Result<Vec<Pat
         Heartbeat::Wait(role) => all.retain(|(holder, _)| holder.role == *role),
         Heartbeat::Send { role, question } => {
             all.retain(|(holder, _)| holder.role == *role);
-            // One worker's sends must not keep a dead worker's task alive.
+            // With several tasks in process, touch only the likely sender's, so that a dead worker's can time out.
             if all.len() > 1 {
                 let is_question = |item: &Item| Some(item.handoff.id()) == question;
                 let work = if question.is_some() { mailbox.work_in_process()? } else { Vec::new() };

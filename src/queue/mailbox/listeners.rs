@@ -31,7 +31,7 @@ impl ChangeSignal {
         let mut followers = self.followers.lock();
         if !followers.iter().any(|known| Arc::ptr_eq(known, follower)) {
             followers.push(follower.clone());
-            // The new follower may just have missed a change.
+            // Wake the new follower once, since it may have missed a change just before it was added.
             follower.raise();
         }
     }
@@ -40,24 +40,24 @@ impl ChangeSignal {
         self.followers.lock().retain(|known| !Arc::ptr_eq(known, follower));
     }
 
-    /// The number of raises so far. Read it before checking the queue and pass it to `wait`, so as to miss no change.
+    /// Returns the number of changes signalled. To miss none, read it before checking the queue and pass it to `wait`.
     pub fn count(&self) -> u64 {
         *self.count.lock()
     }
 
-    /// Returns when the count is no longer `seen`, or after `timeout`.
+    /// Blocks until the change count differs from `seen`, or until `timeout` has passed.
     pub fn wait(&self, seen: u64, timeout: Option<Duration>) {
         self.raised.wait_while_for(&mut self.count.lock(), |count| *count == seen, timeout.unwrap_or(Duration::MAX));
     }
 }
 
-/// A blocked reader's entry in a mailbox's list.
+/// An entry in a mailbox's list of the readers that are blocked waiting for mail.
 #[derive(Clone)]
 pub(super) struct PlaceInLine {
     id: u64,
     role: RoleName,
     home: Weak<Mailbox>,
-    /// The version of the pool in which this reader last found nothing to take.
+    /// The pool's change counter at the time when this reader last found nothing in it to claim.
     checked_version: Option<u64>,
 }
 
@@ -70,7 +70,7 @@ impl Mailbox {
         self.listeners.lock().len()
     }
 
-    /// Wakes the first listener that has not checked this pool since its last change.
+    /// Wakes the first blocked reader that has not checked this pool since the pool last changed.
     pub(super) fn wake_next_listener(&self) {
         let version = Some(self.version());
         let next = self.listeners.lock().iter().find(|it| it.checked_version != version).map(|it| it.home.clone());
@@ -80,7 +80,7 @@ impl Mailbox {
     }
 }
 
-/// Registers a role as blocked until mail comes. Dropping this value ends the registration.
+/// A guard that registers a role as waiting for mail in its mailbox and its pools, until the guard is dropped.
 pub struct BlockedReader {
     id: u64,
     role: RoleName,
@@ -98,18 +98,18 @@ impl BlockedReader {
         Self { id, role: listener.role, home: home.clone(), pools }
     }
 
-    /// Whether this registration still fits `role` and its pools, which may change during a wait.
+    /// Whether this reader is registered for `role` and its current pools. Settings can change during a wait.
     pub fn is_still_for(&self, swarm: &Swarm, role: &RoleName) -> bool {
         let pools = swarm.pools_of(role).map(|(_, pool)| Arc::as_ptr(pool));
         self.role == *role && pools.eq(self.pools.iter().map(Arc::as_ptr))
     }
 
-    /// The version of each pool. Read these before checking for work, and give them to `yield_turn` if there is none.
+    /// Returns each pool's change counter. Call it before looking for work; if none is found, pass it to `yield_turn`.
     pub fn pool_versions(&self) -> Vec<u64> {
         self.pools.iter().map(|pool| pool.version()).collect()
     }
 
-    /// Leaves the mail that waits in this reader's pools to the next listeners.
+    /// Records that this reader found nothing to claim in its pools, and wakes the next blocked reader of each pool.
     pub fn yield_turn(&self, versions: &[u64]) {
         for (pool, &version) in self.pools.iter().zip(versions) {
             for listener in pool.listeners.lock().iter_mut().filter(|listener| listener.id == self.id) {

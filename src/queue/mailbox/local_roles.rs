@@ -46,7 +46,7 @@ impl LocalRoles {
         self.role(role.as_str()).map(|role| role.mode).unwrap_or_default()
     }
 
-    /// The reader that `name` stands for. In a shared worktree, `name` or `caller` must be one of its roles.
+    /// Resolves a role or worker `name` to a reader. In a shared worktree, `name` or `caller` must be a local role.
     pub fn reader(&self, caller: Option<&RoleName>, name: Option<&WorkerName>) -> Option<Reader> {
         if !self.is_shared() {
             return Some(Reader { role: self.names.first()?.clone(), worker: name.cloned() });
@@ -63,12 +63,12 @@ impl LocalRoles {
         named.find_map(|name| self.role(name)).map(|role| &role.name)
     }
 
-    /// The local role that owns a handoff. Mail addressed to none of them goes to the first, so that someone sees it.
+    /// Returns the local role that a handoff is addressed to, or else the first local role, so that someone sees it.
     pub fn owner(&self, handoff: &Handoff) -> Option<&RoleName> {
         self.addressee(handoff).or(self.names.first())
     }
 
-    /// The `owner` of the handoff at `path`. The file is opened only if its name does not say.
+    /// Returns the local role that owns the handoff at `path`. Opens the file only if its name does not show the role.
     pub fn owner_at(&self, store: &Store, path: &Path) -> io::Result<Option<&RoleName>> {
         if !self.is_shared() {
             return Ok(self.names.first());

@@ -19,27 +19,27 @@ pub const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to wait for a mailbox that another process has locked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LockWait {
-    /// A few milliseconds. The caller then gets `Error::Locked` with nothing done, and retries later.
+    /// Wait a few milliseconds, then fail with `Error::Locked` and nothing changed, so that the caller can retry.
     Brief,
-    /// A longer wait, after `LOCK_TIMEOUT` of brief ones. A send then skips the recipients that are still locked.
+    /// Wait longer, as a last try once `LOCK_TIMEOUT` has passed. A send then skips recipients that are still locked.
     LastTry,
 }
 
 impl LockWait {
-    /// The wait to use next, for a caller that has already been retrying for `waited`.
+    /// Chooses how long to wait for a lock next, given that the caller has already been retrying for `waited`.
     pub fn after(waited: Duration) -> Self {
         if waited < LOCK_TIMEOUT { Self::Brief } else { Self::LastTry }
     }
 }
 
 impl Mailbox {
-    /// Locks the mailbox for a change, first making its directories and cleaning up after any failure.
+    /// Locks the mailbox for a change. Also creates its missing directories and requeues interrupted sends.
     pub fn lock(&self, lock_wait: LockWait) -> Result<Locked<'_>> {
         Ok(Locks::take(self, [], lock_wait)?.home)
     }
 
     fn try_lock(&self) -> Result<Locked<'_>> {
-        /// A thread holds the mutex only during disk work, so a longer wait means that the disk is stuck.
+        /// The longest wait for the cache's mutex. It is held only during disk work, so a timeout means a stuck disk.
         const MUTEX_TIMEOUT: Duration = Duration::from_secs(1);
         let cache = self.cache.try_lock_for(MUTEX_TIMEOUT).ok_or_else(|| Error::Locked(self.path()))?;
         self.attach(Attach::Create)?;
@@ -49,10 +49,10 @@ impl Mailbox {
         let cache = self.invalidate_if_stale(cache);
         let changes_before = self.store.changes();
         let mut locked = Locked { mailbox: self, store: &self.store, roles: self.roles(), cache, changes_before };
-        // Without a mount, another program may remove a standard directory at any time.
+        // Prepare the store on first use, or if a standard directory is gone: without a mount, anyone can remove one.
         if !(locked.cache.is_prepared && (self.is_mounted() || self.store.has_standard_dirs()?)) {
             self.store.prepare()?;
-            // Interrupted sends must be visible to code that searches for an earlier send, or issues an id.
+            // Put interrupted sends back in the outbox, where duplicate checks and id numbering will see them.
             accept::redeem_pledges(&mut locked)?;
             locked.cache.is_prepared = true;
         }
@@ -60,7 +60,7 @@ impl Mailbox {
     }
 }
 
-/// Exclusive use of a mailbox, among all threads and handoff-fs processes.
+/// A guard that gives exclusive use of a mailbox, among all threads and handoff-fs processes.
 pub struct Locked<'a> {
     pub(in crate::queue) mailbox: &'a Mailbox,
     pub(in crate::queue) store: &'a Store,
@@ -95,7 +95,7 @@ pub struct Locks<'a> {
 }
 
 impl<'a> Locks<'a> {
-    /// Locks `home` and `others`. While one mailbox is busy, the locks on the rest are released.
+    /// Locks `home` and `others` together. While waiting for a busy mailbox, it releases the locks on the rest.
     pub fn take(home: &'a Mailbox, others: impl IntoIterator<Item = &'a Mailbox>, lock_wait: LockWait) -> Result<Self> {
         // Threads wait for each other's mutexes, so locking in path order prevents a deadlock.
         let in_order: BTreeMap<_, _> = others.into_iter().chain([home]).map(|it| (it.worktree.as_path(), it)).collect();
@@ -121,7 +121,7 @@ impl<'a> Locks<'a> {
         }
     }
 
-    /// The lock on `mailbox`, or why there is none.
+    /// Returns the held lock on `mailbox`, or the error that prevented locking it.
     pub fn of(&mut self, mailbox: &Mailbox) -> Result<&mut Locked<'a>, &Error> {
         let other = self.others.get_mut(mailbox.worktree.as_path());
         other.map_or(Ok(&mut self.home), |lock| lock.as_mut().map_err(|error| &*error))

@@ -50,7 +50,7 @@ pub enum ProcessKind {
     Command,
 }
 
-/// What all the mailboxes of a queue have in common.
+/// The state that all the mailboxes of a queue share, such as the clock and the change signal.
 struct QueueContext {
     process: ProcessKind,
     clock: Clock,
@@ -61,7 +61,7 @@ struct QueueContext {
 pub struct Mailbox {
     pub worktree: PathBuf,
     pub store: Arc<Store>,
-    /// Raised after each change to this mailbox.
+    /// A signal that wakes waiting threads after each change to this mailbox.
     pub changes: Arc<ChangeSignal>,
     pub(super) send_log: SendLog,
     /// The readers who are blocked on this mailbox, the longest waiting first.
@@ -77,13 +77,13 @@ pub struct Mailbox {
 /// What this process knows of a mailbox's files. Everything here can be rebuilt from the disk.
 pub(super) struct MailboxCache {
     index: Index,
-    /// Whether interrupted moves have been finished.
+    /// Whether `repair_inbox` has run, and so has finished any moves that a crash interrupted.
     pub is_repaired: bool,
-    /// Whether the claims in `in_process/` are known to be durable.
+    /// Whether `in_process/` has been synced, so that the claims in it will survive a power cut.
     pub are_claims_synced: bool,
     /// Whether the standard directories exist, and interrupted sends are back in the outbox.
     is_prepared: bool,
-    /// The highest ticket in use, once it is known.
+    /// The highest time and sequence number used in this mailbox's handoff ids, or `None` until they are read.
     highest_ticket: Option<Ticket>,
 }
 
@@ -133,7 +133,7 @@ impl Mailbox {
         self.roles.read().roles.first().map_or(RoleKind::Former, |role| role.kind)
     }
 
-    /// Whether agents read this mailbox. Only such a mailbox is mounted, and has time limits on its work.
+    /// Whether this mailbox belongs to agents. Only agents' mailboxes are mounted, and have time limits on work.
     pub fn has_agents(&self) -> bool {
         self.kind() == RoleKind::Agent
     }
@@ -250,8 +250,8 @@ impl Mailbox {
         cache
     }
 
-    /// Stages a recipient's copy, first leaving a marker file if the copy asks for a notice of its completion.
-    /// After a crash, all of `completed/` is searched for unsent notices only in a mailbox with the marker.
+    /// Writes a recipient's copy to a temporary file. If it asks for a completion notice, first creates a marker file,
+    /// which tells the daemon to search all of this mailbox's `completed/` for unsent notices after a crash.
     pub(super) fn stage_copy(&self, copy: &Handoff) -> io::Result<Staged<'_>> {
         let marker = Path::new(layout::NOTIFY_ENDED_MARKER);
         if self.roles().settings.kinds.notify_of(copy) == Notify::Ended && !self.store.exists(marker)? {

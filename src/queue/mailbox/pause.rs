@@ -10,13 +10,13 @@ pub fn is_paused(mailbox: &Mailbox, role: &RoleName) -> io::Result<bool> {
     mailbox.store.exists(&layout::paused_path(role))
 }
 
-/// Why a program paused the role. Returns `None` if the role is not paused, or a person paused it.
+/// Returns the reason for an automatic pause of `role`, or `None` if it is not paused or a person paused it.
 pub fn automatic_reason(mailbox: &Mailbox, role: &RoleName) -> io::Result<Option<String>> {
     let text = mailbox.store.read(&layout::paused_path(role))?.filter(|text| !text.is_empty());
     Ok(text.map(|text| String::from_utf8_lossy(&text).into_owned()))
 }
 
-/// Pauses a role, or resumes it if `reason` is `None`. The lock ensures that no claim is under way on return.
+/// Pauses `role`, or resumes it if `reason` is `None`. Takes the mailbox lock, so any claim under way ends first.
 pub fn set(mailbox: &Mailbox, role: &RoleName, reason: Option<&str>, lock_wait: LockWait) -> Result<()> {
     let locked = mailbox.lock(lock_wait)?;
     let path = layout::paused_path(role);

@@ -1,4 +1,4 @@
-//! Finishing interrupted moves that would hide mail from its reader. These repairs are cheap enough for every command.
+//! Repairing an inbox after a crash in mid-move, which could hide mail from its reader. Cheap enough for every command.
 
 use std::ffi::OsStr;
 use std::io;
@@ -10,7 +10,7 @@ use crate::store::{Entry, Folder, Overwrite, layout};
 use crate::sys::files::Writers;
 
 impl Locked<'_> {
-    /// Finishes putting back batches, and recovers the tasks of a script that was killed while stamping them.
+    /// Finishes interrupted put-backs of batches, and restores tasks whose header edit by a script was interrupted.
     pub(in crate::queue) fn repair_inbox(&mut self) -> Result<()> {
         if self.cache.is_repaired {
             return Ok(());
@@ -30,7 +30,7 @@ impl Locked<'_> {
         Ok(())
     }
 
-    /// Gives a leftover `.headers.*` file its task's name, if the task is missing. Returns whether it did.
+    /// Restores a missing task from the temporary `.headers.*` file at `restamp`. Returns whether it did.
     /// SwarmForge's scripts unlink a task before renaming its new text in, so a kill between the two leaves only that file.
     pub(in crate::queue) fn restore_restamp(&mut self, restamp: &Path) -> Result<bool> {
         let Some(Ok(handoff)) = self.store.load(restamp)? else { return Ok(false) };
@@ -54,7 +54,7 @@ impl Locked<'_> {
         Ok(headers.collect::<io::Result<Vec<_>>>()?.iter().flatten().any(|headers| headers.id().is_empty()))
     }
 
-    /// Repairs the inbox, quarantines damaged files in `in_process/`, and returns the work of `reader`.
+    /// Repairs the inbox, moves damaged files from `in_process/` to `failed/`, and returns the work of `reader`.
     pub(in crate::queue) fn repair_in_process(&mut self, reader: Option<&Reader>) -> Result<InProcess> {
         self.repair_inbox()?;
         let in_process = self.index().in_process(reader)?;

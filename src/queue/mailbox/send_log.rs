@@ -1,4 +1,4 @@
-//! What a process remembers of a mailbox's sends.
+//! An in-memory record of a mailbox's recent sends and failures, for status reports and for saving failures later.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -19,7 +19,7 @@ pub struct UnsavedFailure {
     pub since: SystemTime,
 }
 
-/// The name that a draft had in the outbox, and the name under which it was then stored.
+/// A record that maps a draft's file name in the outbox to the name under which it was stored when sent or refused.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Renaming {
     pub draft: OsString,
@@ -28,7 +28,7 @@ pub struct Renaming {
 }
 
 impl Renaming {
-    /// Appends this renaming to a short list of the latest ones, in which each draft appears once.
+    /// Appends this record to `latest`, dropping any earlier record of the same draft, and the oldest if it is full.
     pub fn add_to(self, latest: &mut Vec<Self>) {
         const MAX_KEPT: usize = 16;
         latest.retain(|earlier| earlier.draft != self.draft);
@@ -39,14 +39,14 @@ impl Renaming {
     }
 }
 
-/// The log is kept in memory, so it works when the disk does not.
+/// A mailbox's recent send results and failures. They are kept in memory, so that a failing disk cannot lose them.
 #[derive(Default)]
 pub struct SendLog {
     pub last_result: Mutex<Option<String>>,
     last_refusal: Mutex<Option<(String, Instant)>>,
     pub unsaved: Mutex<Vec<UnsavedFailure>>,
     pub renamings: Mutex<Vec<Renaming>>,
-    /// The modification time and length that each file in a plain outbox had when its writer closed it.
+    /// The modification time and length of each file in an unmounted outbox at the moment its writer closed it.
     pub closed: Mutex<HashMap<PathBuf, (SystemTime, u64)>>,
 }
 
@@ -56,7 +56,7 @@ impl Mailbox {
         self.send_log.last_result.lock().clone()
     }
 
-    /// Keeps the reason for a refused call for `status`, since a caller of the mount gets only an errno.
+    /// Remembers why the mount refused a filesystem call, so that `status` can show it: the caller gets only an errno.
     pub fn record_refusal(&self, reason: String) {
         *self.send_log.last_refusal.lock() = Some((reason, self.clock().instant()));
     }
@@ -66,7 +66,7 @@ impl Mailbox {
         self.send_log.last_refusal.lock().clone().map(|(reason, at)| (reason, self.clock().since(at)))
     }
 
-    /// Keeps a failure in memory until the disk takes it. Past a limit, only its report is kept.
+    /// Keeps a failed send in memory until it can be written to `failed/`. Over the memory limit, its text is dropped.
     pub(in crate::queue) fn keep_unsaved(&self, name: &OsStr, text: &[u8], report: Report) {
         const MAX_KEPT: usize = 1000;
         const MAX_BYTES: usize = 16 << 20;

@@ -1,4 +1,4 @@
-//! Numbering sends. SwarmForge's `swarm_handoff.sh` uses the same `sequence` file.
+//! Issuing the sequence numbers in handoff ids. SwarmForge's `swarm_handoff.sh` shares the counter file, `sequence`.
 //!
 //! That file is never synced. Whenever it may be behind, it is raised to the highest number in any file name.
 
@@ -13,12 +13,12 @@ use crate::store::{FileKind, Folder, Store, if_present};
 use crate::swarmforge::leftovers;
 
 impl Locked<'_> {
-    /// Whether the counter was never started, or its file has been deleted.
+    /// Whether the counter that numbers sends is missing: its `sequence` file was never written, or has been deleted.
     pub fn is_sequence_lost(&self) -> io::Result<bool> {
         Ok(self.cache.highest_ticket.is_none() && self.read_counter()?.sequence == 0)
     }
 
-    /// Issues the next ticket. A mount never waits for `sequence.lock`, since its holder needs the mount to release it.
+    /// Issues the time and number for a new id. A mount never waits for `sequence.lock`: its holder needs the mount.
     pub fn issue_ticket(&mut self) -> io::Result<Ticket> {
         self.highest_ticket()?;
         if self.store.exists(leftovers::sequence_lock())? {
@@ -27,7 +27,7 @@ impl Locked<'_> {
             return self.advance_sequence(1);
         }
         if self.mailbox.is_mounted() || !leftovers::take_sequence_lock(self.store, self.mailbox.clock())? {
-            // A script that holds the lock is about to take the next number, whatever we write meanwhile.
+            // Skip a number if a script holds `sequence.lock`: the script will use the next one, whatever we write.
             return self.advance_sequence(if self.store.exists(leftovers::sequence_lock())? { 2 } else { 1 });
         }
         let issued = self.advance_sequence(1);
@@ -50,13 +50,13 @@ impl Locked<'_> {
         Ok(())
     }
 
-    /// Removes `sequence.lock`, first undoing its holder's write if that lowered the sequence.
+    /// Removes `sequence.lock`, first raising the `sequence` counter again if the lock's holder lowered it.
     pub fn release_sequence_lock(&mut self) -> io::Result<()> {
         self.raise_sequence(Ticket::default())?;
         self.store.remove_dir(leftovers::sequence_lock())
     }
 
-    /// Ensures that neither handoff-fs nor a script will issue `ticket`, or a ticket that sorts before it.
+    /// Raises the send counter to at least `ticket` (an id's time and number), so that no later id reuses that number.
     pub fn raise_sequence(&mut self, ticket: Ticket) -> io::Result<()> {
         self.raise_from(self.read_counter()?, ticket)
     }
@@ -67,7 +67,7 @@ impl Locked<'_> {
         if written.sequence < highest.sequence {
             self.store.write(Path::new(SEQUENCE), format!("{:06}\n", highest.sequence).as_bytes())?;
         }
-        // A command will not remember the highest ticket, so it saves the ticket for the next command.
+        // Save the highest time and number to a file, since a command exits and the next would have to scan for them.
         if self.mailbox.context.process == ProcessKind::Command && highest != before {
             let line = format!("{} {} {}\n", self.store.disk().boot_id()?, highest.time, highest.sequence);
             self.store.write(Path::new(LAST_TICKET), line.as_bytes())?;
@@ -92,7 +92,7 @@ impl Locked<'_> {
         Ok(*self.cache.highest_ticket.insert(known.map_or_else(scan, Ok)?))
     }
 
-    /// The ticket that the last command saved. It is valid only if nobody has sent since, and there was no reboot.
+    /// Reads the id time and number that the last command saved. Returns `None` after a later send or a reboot.
     fn read_saved_ticket(&self) -> io::Result<Option<Ticket>> {
         let Some(line) = self.store.read(Path::new(LAST_TICKET))? else { return Ok(None) };
         let boot_id = self.store.disk().boot_id()?;
@@ -105,7 +105,7 @@ impl Locked<'_> {
     }
 }
 
-/// The highest ticket that any of `senders` has used, going by the file names in `folders`.
+/// Returns the highest time and sequence number in the ids of `senders`, read from the file names in `folders`.
 pub fn highest_in(store: &Store, folders: &[Folder], senders: &LocalRoles) -> io::Result<Ticket> {
     let mut highest = Ticket::default();
     for &folder in folders {

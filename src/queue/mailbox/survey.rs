@@ -12,7 +12,7 @@ use super::{LocalRoles, Mailbox, Reader};
 use crate::handoff::{Handoff, RoleName, StandardName, header, name};
 use crate::store::{Entry, FileKind, Folder, Parsed, Store, layout};
 
-/// A handoff, and where it is.
+/// A parsed handoff with the path of its file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Item {
     pub path: PathBuf,
@@ -62,7 +62,7 @@ pub struct Damaged {
     pub reason: String,
 }
 
-/// Some or all of what is in `in_process/`.
+/// The result of reading `in_process/`: the claimed work, the damaged files and the empty batches.
 #[derive(Default)]
 pub struct InProcess {
     pub assignments: Vec<Assignment>,
@@ -122,7 +122,7 @@ impl InProcess {
 #[derive(Debug, Default)]
 pub struct Tally {
     counts: HashMap<Folder, usize>,
-    /// The handoff that has waited longest, going by its name.
+    /// The path of the waiting handoff whose file name has the earliest time.
     pub oldest_waiting: Option<PathBuf>,
 }
 
@@ -132,7 +132,7 @@ impl Tally {
     }
 }
 
-/// Call `locate` before any of these methods.
+/// Read-only scans of a mailbox's folders. Call `Mailbox::locate` first, to open the store's directory.
 impl Mailbox {
     pub fn tally(&self) -> io::Result<HashMap<RoleName, Tally>> {
         let roles = self.roles();
@@ -159,7 +159,7 @@ impl Mailbox {
         Ok(tallies)
     }
 
-    /// The role of a shared worktree that a file is counted for: its recipient, or its sender if it was not received.
+    /// Returns the role to count a file for in a shared worktree: the recipient of received mail, or else the sender.
     fn role_of_file(&self, folder: Folder, path: &Path) -> io::Result<Option<RoleName>> {
         let roles = self.roles();
         let local = |name: &str| roles.role(name).map(|role| role.name.clone());
@@ -175,7 +175,7 @@ impl Mailbox {
         Ok(InProcess::read_all(&self.store, &self.roles())?.assignments)
     }
 
-    /// Identifies the copy at `path`. With a standard name, this works even after the file has moved.
+    /// Returns the id and role of the copy at `path`. If its name contains the id, the file need not still be there.
     #[cfg(feature = "relay")]
     pub fn copy_at(&self, path: &Path) -> io::Result<Option<super::CopyId>> {
         let id = self.store.id_at(layout::parent(path), layout::file_name(path))?;

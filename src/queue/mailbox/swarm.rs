@@ -15,7 +15,7 @@ use crate::sys::Clock;
 
 type OpenDisk = Box<dyn Fn(&Path) -> Arc<dyn Disk> + Send + Sync>;
 
-/// A project's mail. A `Queue` outlives changes to the roles and settings, which each make a new `Swarm`.
+/// The long-lived handle on a project's mailboxes. It holds a `Swarm`, and replaces it when roles or settings change.
 pub struct Queue {
     current: RwLock<Arc<Swarm>>,
     open_disk: OpenDisk,
@@ -35,7 +35,7 @@ impl Queue {
         Self::new(project, process, clock, Box::new(move |worktree| directories.of(worktree)))
     }
 
-    /// The current roles, settings and mailboxes. An operation uses one such snapshot throughout.
+    /// Returns the current roles, settings and mailboxes. An operation calls this once, for a consistent view.
     pub fn swarm(&self) -> Arc<Swarm> {
         self.current.read().clone()
     }
@@ -49,12 +49,12 @@ impl Queue {
         &self.context.changes
     }
 
-    /// Sets the callback for when a mailbox needs recovery: its directory was replaced, or failures are left to save.
+    /// Sets the function to call when a mailbox needs recovery, as when its directory was replaced or a write failed.
     pub fn on_recovery_request(&self, callback: impl Fn() + Send + 'static) {
         *self.context.on_recovery_request.lock() = Some(Box::new(callback));
     }
 
-    /// Applies new roles and settings. A worktree that stays keeps its mailbox.
+    /// Applies new roles and settings. Worktrees that are still in the project keep their `Mailbox` objects.
     pub fn reconfigure(&self, project: Project) {
         let swarm = Swarm::new(project, Some(&self.swarm()), &self.open_disk, &self.context);
         *self.current.write() = Arc::new(swarm);
@@ -68,7 +68,7 @@ pub struct Swarm {
     pub clock: Clock,
     /// Each worktree's mailbox.
     mailboxes: BTreeMap<PathBuf, Arc<Mailbox>>,
-    /// Each worktree's git commits, and the main checkout's.
+    /// The resolver of git commit names for each worktree, and for the main checkout.
     commits: BTreeMap<PathBuf, Arc<CommitResolver>>,
 }
 
@@ -108,7 +108,7 @@ impl Swarm {
         self.mailboxes.get(worktree)
     }
 
-    /// The git commits that senders in `mailbox` can name: its worktree's, or the main checkout's if it has no agent.
+    /// Returns the git commit resolver for sends from `mailbox`: its worktree's, or without agents the main checkout's.
     pub fn commits_of(&self, mailbox: &Mailbox) -> Option<&Arc<CommitResolver>> {
         self.commits.get(if mailbox.has_agents() { &mailbox.worktree } else { &self.project.checkout.root })
     }
@@ -128,7 +128,7 @@ impl Swarm {
         pools.into_iter().flatten().filter_map(|pool| Some((pool, self.mailbox_of(pool)?)))
     }
 
-    /// The role that a name in a stored `to` header means, ignoring case. That role may have been removed since.
+    /// Resolves a name from a stored `to` header to a role, ignoring case. The role may have been removed since.
     pub fn role_named(&self, name: &str) -> Option<RoleName> {
         let names = || self.project.everyone().map(|role| &role.name);
         let known = names().find(|role| role.as_str() == name);
@@ -141,7 +141,7 @@ impl Swarm {
         self.mailboxes().map(|mailbox| mailbox.version()).sum()
     }
 
-    /// Every address with its mailbox: first the agents' roles, then those that no agent reads.
+    /// Lists every role and pool with its mailbox: first the agents' roles, then those that no agent reads.
     pub fn everyone(&self) -> impl Iterator<Item = (&Role, &Arc<Mailbox>)> {
         self.project.everyone().filter_map(|role| Some((role, self.mailbox(&role.worktree)?)))
     }

@@ -34,11 +34,11 @@ pub enum Cause {
     Completed { at: Timestamp, result: Option<Remark> },
     /// A waiting note has been answered by its reader.
     Answered,
-    /// A waiting note that is an answer has been shown to the sender who asked.
+    /// A waiting note that answers a question has been shown to the asker, and so counts as completed.
     Shown,
-    /// Work in process waits again, with one more attempt counted.
+    /// Work in process returns to `inbox/new/`, with one more attempt counted.
     PutBack,
-    /// Work in process waits again, with no attempt counted.
+    /// Work in process returns to `inbox/new/`, with no attempt counted.
     Released,
     /// Failed mail was moved back to `inbox/new/` with `mv`.
     Restored,
@@ -48,11 +48,11 @@ pub enum Cause {
     Moved(Move),
     /// Old mail goes to the archive.
     Archived,
-    /// Refused, undelivered, given up, cancelled or damaged, as the report says.
+    /// Mail goes to `failed/`. The report says if it was refused, undelivered, given up, cancelled or damaged.
     Failed(Report),
-    /// The copy for a role on another machine follows the state that its machine reported.
+    /// Another machine has reported a new state for mail relayed to it, so the local copy moves to match.
     RemoteUpdate(Box<RemoteStatus>),
-    /// The copy for a role on another machine has failed, and that machine is known not to have it.
+    /// Mail for a role on another machine has failed, and that machine is known not to have it.
     Bounced(Report),
 }
 
@@ -75,7 +75,7 @@ impl Move {
 }
 
 impl Cause {
-    /// The table of moves: the folders that mail may leave for this cause, and the folder that it goes to.
+    /// Returns the folders that mail may leave for this cause, and the folder that it goes to.
     fn route(&self) -> (&'static [Folder], Folder) {
         use Folder::{Archive, Completed, Failed, InProcess, Moved, New, Outbox, Sent};
         match self {
@@ -99,7 +99,7 @@ impl Cause {
         }
     }
 
-    /// Whether the table lets `mail` go into the directory `to`, which is a folder or a batch in one.
+    /// Whether this cause may move `mail` into the directory `to`, which is a folder or a batch in one.
     pub fn allows(&self, mail: Mail, to: &Path) -> bool {
         let (sources, target) = self.route();
         let is_batch = matches!(mail, Mail::Batch(_));
@@ -172,7 +172,7 @@ pub fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cause) -> 
         }
         Cause::Bounced(report) => {
             let failed = if from == target { from } else { move_to_failed(locked, &from, report)? };
-            // Stamp last, since waiting mail that has lost its relay stamps would be offered as new.
+            // Drop the relay stamps only after the move: waiting mail without them would be relayed again as new.
             restamp(locked, &failed, Handoff::mark_bounced)?;
             return move_if_needed(locked, &failed, to, None);
         }
@@ -188,7 +188,7 @@ pub fn quarantine(locked: &mut Locked, Damaged { path, reason }: &Damaged) -> Re
     transition(locked, Mail::File(path), Folder::Failed.path(), &cause).map(drop)
 }
 
-/// Quarantines a damaged file, such as an interrupted copy, if one is at `path`.
+/// Moves the file at `path` to `failed/` if it is not a valid handoff, as after an interrupted write.
 pub fn quarantine_if_damaged(locked: &mut Locked, path: &Path) -> Result<()> {
     let Some(Err(reason)) = locked.store.load(path)? else { return Ok(()) };
     quarantine(locked, &Damaged { path: path.to_owned(), reason })
@@ -220,7 +220,7 @@ pub fn rename_durably(locked: &mut Locked, from: &Path, to: &Path, overwrite: Ov
 
 fn move_to_sent(locked: &mut Locked, from: &Path, to: &Path) -> io::Result<()> {
     match rename(locked, from, to, Overwrite::No) {
-        // The send was a repeat, so the first record is kept.
+        // `sent/` already has this send from an earlier try, so keep that file and delete the repeat.
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             locked.store.remove_file(from)?;
             locked.store.sync(Folder::Outbox.path())
@@ -229,13 +229,13 @@ fn move_to_sent(locked: &mut Locked, from: &Path, to: &Path) -> io::Result<()> {
     }
 }
 
-/// Moves files into a day of the archive. Copies with one name, such as the sender's and a recipient's, get a number.
+/// Moves `files` into the archive directory `day`. A file whose name is taken there gets a number added.
 fn move_to_archive(locked: &mut Locked, files: &[PathBuf], day: &Path) -> io::Result<()> {
     for dir in [Folder::Archive.path(), day] {
         if !locked.store.exists(dir)? {
             locked.store.make_dir(dir)?;
         }
-        // The process that made the directory may have died before its sync.
+        // Sync the parent even if the directory existed: its creator may have died before syncing.
         locked.store.sync(layout::parent(dir))?;
     }
     for file in files {
@@ -250,15 +250,15 @@ fn move_to_archive(locked: &mut Locked, files: &[PathBuf], day: &Path) -> io::Re
     locked.store.sync(day)
 }
 
-/// Stamps one file in place, and refreshes the index.
+/// Rewrites the headers of `file` with `mark`, without moving it, and refreshes the index.
 pub fn restamp(locked: &mut Locked, file: &Path, mark: impl Fn(&mut Handoff)) -> Result<()> {
     stamp(locked, &[file.to_owned()], mark)?;
     Ok(locked.index().refresh(file)?)
 }
 
-/// Replaces each file with its stamped text. The renames are durable once their directory is synced.
+/// Atomically rewrites the headers of each file with `mark`. The caller must sync the directory for durability.
 fn stamp(locked: &Locked, files: &[PathBuf], mark: impl Fn(&mut Handoff)) -> Result<()> {
-    /// Each sync in flight holds a file descriptor, so their number is limited.
+    /// The most files to sync in parallel, since each sync holds a file descriptor.
     const SYNCS_AT_ONCE: usize = 64;
     let mut staged = Vec::new();
     for path in files {
@@ -271,7 +271,7 @@ fn stamp(locked: &Locked, files: &[PathBuf], mark: impl Fn(&mut Handoff)) -> Res
         sync_together(&targets).into_iter().collect::<io::Result<()>>()?;
     }
     for (path, file) in staged {
-        // Without a mount, `mv` may have moved the file during the sync, and the rename must not bring it back.
+        // Check that the file is still there: an unmounted `mv` may have moved it, and the rename would recreate it.
         if !locked.store.exists(path)? {
             return Err(Error::Vanished(path.clone()));
         }
@@ -299,7 +299,7 @@ fn stamp_then_move(locked: &mut Locked, files: &[PathBuf], to: &Path, mark: impl
     Ok(locked.store.sync(to)?)
 }
 
-/// Moves a file and then stamps it, because a task that a crash leaves in process must keep its worker.
+/// Moves a file, and only then rewrites its headers, so that a task left in process by a crash keeps its `worker`.
 fn move_then_stamp(locked: &mut Locked, from: &Path, to: &Path, mark: impl Fn(&mut Handoff)) -> Result<()> {
     let store = locked.store;
     let staged = stamped(locked, from, mark)?.map(|text| store.stage_durably(&text)).transpose()?;
@@ -334,7 +334,7 @@ fn move_if_needed(locked: &mut Locked, from: &Path, to: &Path, report: Option<Re
     Ok(target)
 }
 
-/// Completes mail. A batch takes one rename, unless SwarmForge's script has begun to complete it file by file.
+/// Moves `mail` to `completed/`. A batch moves by one rename, unless a SwarmForge script has moved part of it already.
 fn complete(locked: &mut Locked, mail: Mail, dir: &Path, mark: impl Fn(&mut Handoff) + Copy) -> Result<()> {
     let Mail::Batch(from) = mail else { return stamp_then_move(locked, &mail.paths(), dir, mark) };
     let to = &path_in(dir, from);
@@ -355,7 +355,7 @@ fn complete(locked: &mut Locked, mail: Mail, dir: &Path, mark: impl Fn(&mut Hand
     Ok(remove_batch(locked, from)?)
 }
 
-/// Puts back a batch. The directory's rename is the point of no return: repair unpacks any batch in `inbox/new/`.
+/// Returns a batch's mail to `inbox/new/`. Once the directory is renamed there, repair finishes the job after a crash.
 fn put_back_batch(locked: &mut Locked, from: &Path, to: &Path) -> Result<()> {
     for file in locked.store.files_in(from)? {
         let target = path_in(Folder::New.path(), &file);
@@ -369,7 +369,7 @@ fn put_back_batch(locked: &mut Locked, from: &Path, to: &Path) -> Result<()> {
 
 /// Finishes putting back a batch that is in `inbox/new/`, by moving its files out.
 pub(super) fn unpack_batch(locked: &mut Locked, batch: &Path) -> Result<()> {
-    // The batch must be durably in `inbox/new/` before its files lose their claim.
+    // Sync the batch's move to `inbox/new/` first, so that a crash cannot leave files in process with no claim.
     locked.store.sync(Folder::New.path())?;
     let files = locked.store.files_in(batch)?;
     stamp(locked, &files, Handoff::mark_put_back_once)?;
@@ -381,12 +381,12 @@ pub(super) fn unpack_batch(locked: &mut Locked, batch: &Path) -> Result<()> {
             rename(locked, &file, &target, Overwrite::No)?;
         }
     }
-    // SwarmForge's scripts would not look for mail in a batch there.
+    // Sync the files' moves before going on: SwarmForge's scripts would not find mail left in a batch in `inbox/new/`.
     locked.store.sync(Folder::New.path())?;
     Ok(remove_batch(locked, batch)?)
 }
 
-/// Removes a batch whose mail has left. If other files keep the directory there, it is ignored as an empty batch.
+/// Removes a batch's directory after its mail has left. A directory that still holds other files is left in place.
 pub fn remove_batch(locked: &mut Locked, batch: &Path) -> io::Result<()> {
     match locked.store.remove_dir(batch) {
         Err(error) if matches!(error.kind(), io::ErrorKind::DirectoryNotEmpty | io::ErrorKind::NotFound) => Ok(()),
@@ -394,7 +394,7 @@ pub fn remove_batch(locked: &mut Locked, batch: &Path) -> io::Result<()> {
     }
 }
 
-/// Removes the batch that `file` has left, with its report, if the batch is now empty.
+/// Removes the batch directory that `file` was moved out of, and the batch's report, if the directory is now empty.
 pub fn remove_batch_if_empty(locked: &mut Locked, file: &Path) -> io::Result<()> {
     let batch = layout::parent(file);
     if matches!(Entry::of(batch), Entry::Batch(_)) {
@@ -411,14 +411,14 @@ fn restore(locked: &mut Locked, mail: Mail, from: &Path, to: &Path) -> Result<()
         let not_received = || Forbidden::NotReceived(file.clone());
         let handoff = locked.store.load(file)?.ok_or(Error::Vanished(file.clone()))?.map_err(|_| not_received())?;
         let role = locked.roles.addressee(&handoff).ok_or_else(not_received)?.clone();
-        // The record that an earlier move left in `inbox/moved/` is not a second copy.
+        // Refuse if the role has another copy of this mail. A record in `inbox/moved/` does not count as one.
         if let Some(held) = locked.index().load_copy(handoff.id(), &role, layout::file_name(file), Some(file))?
             && locked.roles.folder_of(&held.path, &held.handoff) != Some(Folder::Moved)
         {
             return Err(Forbidden::NameTaken(held.path).into());
         }
     }
-    // Anyone may have edited the files in `failed/`, without a sync.
+    // Sync the files before requeueing them: anyone may have edited them in `failed/` without syncing.
     files.iter().try_for_each(|file| locked.store.sync(file))?;
     match mail {
         Mail::Batch(_) => put_back_batch(locked, from, to)?,

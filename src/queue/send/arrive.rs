@@ -1,4 +1,4 @@
-//! Mail that another tool puts straight into `inbox/new/`.
+//! Accepting mail that another tool writes or moves straight into `inbox/new/`, bypassing the outbox.
 
 use std::path::{Path, PathBuf};
 
@@ -6,7 +6,7 @@ use crate::handoff::{Handoff, MAX_STORED_BYTES, RoleName, header};
 use crate::queue::mailbox::{Error, Forbidden, LockWait, Locked, Mailbox, Result, Swarm};
 use crate::store::{Folder, Overwrite, layout};
 
-/// Stores `text` at `path`, atomically and durably. If the text is not a handoff, the next claim quarantines it.
+/// Stores `text` at the inbox path `path`, atomically and durably. The next claim moves an invalid text to `failed/`.
 pub fn receive(swarm: &Swarm, mailbox: &Mailbox, path: &Path, text: &[u8], lock_wait: LockWait) -> Result<()> {
     if let Ok(handoff) = Handoff::parse(text)
         && let Some(holder) = other_holder(swarm, mailbox, &handoff, path)
@@ -16,7 +16,7 @@ pub fn receive(swarm: &Swarm, mailbox: &Mailbox, path: &Path, text: &[u8], lock_
     store_in_inbox(&mut mailbox.lock(lock_wait)?, path, text)
 }
 
-/// Receives a file that is already in this store, and removes the original.
+/// Moves a file from elsewhere in this store into `inbox/new/`, with the same checks as for newly arrived mail.
 pub(in crate::queue) fn receive_file(locked: &mut Locked, from: &Path, to: &Path) -> Result<()> {
     let text = locked.store.read(from)?.ok_or_else(|| Error::Vanished(from.to_owned()))?;
     if text.len() > MAX_STORED_BYTES {
@@ -26,8 +26,8 @@ pub(in crate::queue) fn receive_file(locked: &mut Locked, from: &Path, to: &Path
     Ok(locked.store.remove_file(from)?)
 }
 
-/// The role in another worktree that still has this copy in its inbox, if any.
-/// `mv` between two mailboxes copies and then deletes. The deletion would be refused, so the copy must be too.
+/// Returns the role in another worktree that still has this handoff in its inbox, if any. The caller then refuses it:
+/// `mv` between mailboxes copies and then deletes, and since mail cannot be deleted, both roles would have it.
 fn other_holder(swarm: &Swarm, mailbox: &Mailbox, handoff: &Handoff, path: &Path) -> Option<RoleName> {
     let local = mailbox.roles();
     let addressees = handoff.get(header::RECIPIENT).map_or_else(|| handoff.recipients().collect(), |one| vec![one]);
@@ -53,7 +53,7 @@ fn store_in_inbox(locked: &mut Locked, path: &Path, text: &[u8]) -> Result<()> {
             None => path = usable_path(locked, &path, &handoff, &role)?,
         }
     }
-    // Some tools create a file, close it, and only then write it.
+    // Only a non-empty file counts as a name clash: some tools create an empty file, close it, and write it later.
     if locked.store.stat(&path)?.is_some_and(|stat| stat.len > 0) {
         return Err(Forbidden::NameTaken(path).into());
     }
@@ -66,9 +66,9 @@ fn store_in_inbox(locked: &mut Locked, path: &Path, text: &[u8]) -> Result<()> {
 fn usable_path(locked: &Locked, path: &Path, handoff: &Handoff, role: &RoleName) -> Result<PathBuf> {
     let store = locked.store;
     let name = layout::file_name(path);
-    // Mail with the name of earlier mail could never be claimed or completed.
+    // Check if claimed or completed mail has this name: the clash would keep the new mail from moving there.
     let is_reused = store.exists(&Folder::InProcess.join(name))? || store.exists(&Folder::Completed.join(name))?;
-    // SwarmForge's daemon gives every copy one name, even for roles that share this inbox.
+    // Check if another role's copy has this name: SwarmForge's daemon names all copies alike, even in a shared inbox.
     let is_other_roles = locked.roles.is_shared()
         && store.stat(path)?.is_some_and(|stat| stat.len > 0)
         && locked.roles.owner_at(store, path)? != Some(role);

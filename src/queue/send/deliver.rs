@@ -1,4 +1,4 @@
-//! The crash protocol of a send, which waits for the disk twice.
+//! Delivering a send so that a crash neither loses nor repeats it. This takes two rounds of fsyncs:
 //!
 //! 1. Stage the sender's file and each recipient's copy. Pledge the sender's file by hard-linking it into
 //!    `outbox/`. Sync all the files and `outbox/` together. Most errors show here. **The pledge accepts the send.**
@@ -23,27 +23,27 @@ use crate::queue::mailbox::{Locked, Locks, Mailbox, RefusalCause, Result, Swarm,
 use crate::store::{self, Folder, Overwrite, Staged, Store, layout, sync_together};
 use crate::sys::text::{printable_path, quoted};
 
-/// A text that has passed the rules.
+/// A draft or a finished handoff that has passed validation, and is ready to deliver.
 pub(super) enum ValidText {
     Draft(Draft),
     Sealed(Sealed),
 }
 
-/// One recipient's part in a send.
+/// The delivery of a send to one recipient: its mailbox, and the copy to put there.
 struct Delivery<'a> {
     role: RoleName,
     mailbox: &'a Mailbox,
     /// Where the recipient's copy goes, or already is.
     path: PathBuf,
-    /// The copy to put there, or `None` once the recipient holds it.
+    /// The temporary file to rename to `path`, or `None` once the recipient has its copy.
     staged: Option<Staged<'a>>,
 }
 
 /// A send that is under way, with its locks.
 struct ActiveSend<'a> {
-    /// This field is dropped before `locks`, so that staged copies are removed while the locks are still held.
+    /// One delivery for each recipient. Declared before `locks`, so that temporary files are removed under the locks.
     deliveries: Vec<Delivery<'a>>,
-    /// A sentence for each recipient that cannot be given its copy.
+    /// An error message for each recipient that cannot be given its copy.
     undelivered: Vec<String>,
     locks: Locks<'a>,
     submission: &'a Submission<'a>,
@@ -52,7 +52,7 @@ struct ActiveSend<'a> {
 }
 
 pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, valid: ValidText) -> Result<Receipt> {
-    // A daemon, ours or SwarmForge's, delivers a send that is only accepted here.
+    // If a daemon (ours or SwarmForge's) will deliver the send, this process only has to put it in the outbox.
     let only_accept = submission.leave_to_daemon || !swarm.policy.we_deliver();
     let recipients: Vec<RoleName> = match &valid {
         _ if only_accept => Vec::new(),
@@ -60,7 +60,7 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
         ValidText::Sealed(sealed) => sealed.to.clone(),
     };
     let mailboxes = recipients.iter().filter_map(|role| Some(swarm.receiving_mailbox_of(role)?.as_ref()));
-    // The board's helper numbers every role's sends in the main checkout, and ours must not repeat its ids.
+    // With SwarmForge's board, number sends from the main checkout's counter, as its script does, to keep ids unique.
     let counter = if swarm.policy.has_board { swarm.mailbox(&swarm.project.checkout.root) } else { None };
     let mut locks = Locks::take(home, mailboxes.chain(counter.map(AsRef::as_ref)), submission.lock_wait)?;
     check_unchanged(&locks.home, submission)?;
@@ -83,7 +83,7 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
         send.check_given_id()?;
     }
 
-    // Round 1: stage every file, pledge, and sync.
+    // First round of syncs: write every copy to a temporary file, link the sender's into the outbox, and sync them all.
     let text = sealed.handoff.render();
     let own_copy = home.store.stage(&text)?;
     for role in recipients {
@@ -105,7 +105,7 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
         return send.refuse_as_unreachable(&text);
     }
 
-    // Round 2: put the files in place, and sync. Once a send is accepted, no error may make its writer repeat it.
+    // Second round: rename the files into place, and sync. An accepted send must not fail, or its writer would resend.
     let recorded = receipts::record_name(&send.locks.home, submission, name);
     let receipt = if let Some(pledge) = pledge {
         send.finish_pledged(own_copy, pledge, pending)
@@ -121,7 +121,7 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
     Ok(receipt)
 }
 
-/// Issues the next ticket. If the sender's counter was deleted, the other mailboxes show which ids it has used.
+/// Issues the time and number for a new id. If the counter file is lost, first rebuilds it from the mail received.
 fn issue_ticket(swarm: &Swarm, home: &mut Locked) -> io::Result<Ticket> {
     if home.is_sequence_lost()? {
         let mut is_any_hidden = false;
@@ -131,7 +131,7 @@ fn issue_ticket(swarm: &Swarm, home: &mut Locked) -> io::Result<Ticket> {
                 Err(error) => is_any_hidden |= store::is_covered(&error),
             }
         }
-        // An id contains its second, so waiting for the next second avoids any id that a covering mount hides.
+        // If a mount hid a mailbox from the scan, sleep until the next second, whose ids cannot be in use yet.
         if is_any_hidden {
             let into_second = Duration::from_nanos(swarm.clock.now().subsec_nanosecond().unsigned_abs().into());
             swarm.clock.sleep(Duration::from_secs(1).saturating_sub(into_second));
@@ -141,7 +141,7 @@ fn issue_ticket(swarm: &Swarm, home: &mut Locked) -> io::Result<Ticket> {
 }
 
 impl<'a> ActiveSend<'a> {
-    /// Checks an id that came with the text against the sender's earlier sends, and counts its number as used.
+    /// Refuses a send whose own id belongs to a different earlier send. Otherwise marks the id's number as used.
     fn check_given_id(&mut self) -> Result<()> {
         let handoff = &self.sealed.handoff;
         let own_file = self.submission.origin.file();
@@ -170,7 +170,7 @@ impl<'a> ActiveSend<'a> {
         refuse(&mut self.locks.home, self.submission, report, RefusalCause::Invalid)
     }
 
-    /// Stages a recipient's copy, unless it holds one already.
+    /// Writes the copy for `role` to a temporary file in its mailbox, unless the role already has this handoff.
     fn stage_for(&mut self, role: RoleName, mailbox: &'a Mailbox, has_new_id: bool) -> Result<()> {
         let handoff = &self.sealed.handoff;
         let name = self.sealed.file_name(mailbox.roles().is_shared().then_some(&role));
@@ -201,8 +201,8 @@ impl<'a> ActiveSend<'a> {
         Ok(())
     }
 
-    /// Leaves out a recipient that failed before the send was accepted. If the sender's own disk is full, the send
-    /// stops instead, since there would be no room to record who lacks it.
+    /// Records that `role` could not be given its copy, so that the send goes on without it. Fails the whole send if
+    /// the sender's own disk is full, since there would be no room to record who lacks a copy.
     fn skip_recipient(&mut self, role: &RoleName, mailbox: &Mailbox, error: io::Error) -> io::Result<()> {
         let device = |store: &Store| store.stat(Path::new("")).ok().flatten().map(|stat| stat.device);
         let is_full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
@@ -231,7 +231,7 @@ impl<'a> ActiveSend<'a> {
         Ok(())
     }
 
-    /// Whether to accept the send. It is refused if some recipients lack it and it would reach nobody.
+    /// Whether to accept the send. It is refused if some recipients failed and it would reach nobody.
     fn is_worth_accepting(&self) -> bool {
         let someone_gains = self.deliveries.iter().any(|delivery| delivery.staged.is_some());
         let is_retry = matches!(self.submission.origin, Origin::Retry(_));
@@ -242,14 +242,14 @@ impl<'a> ActiveSend<'a> {
         let failure = if self.deliveries.is_empty() { Failure::Undelivered } else { Failure::PartlyDelivered };
         let mut refused = *self.submission;
         if matches!(refused.origin, Origin::Written | Origin::Renamed(_)) {
-            // Save the sealed form, so that a retry has the same id.
+            // Save the text with its new id in `failed/`, rather than the draft, so that a retry keeps that id.
             refused = Submission { name: self.name, text, origin: Origin::Written, ..refused };
         }
         let report = Report::new(failure, std::mem::take(&mut self.undelivered));
         refuse(&mut self.locks.home, &refused, report, RefusalCause::Unreachable)
     }
 
-    /// Round 2 of a pledged send. An error now is reported as a partial delivery, or is left for recovery.
+    /// Puts a pledged send's copies in place and syncs them. An error becomes a partial delivery, or awaits recovery.
     fn finish_pledged(&mut self, own_copy: Staged, pledge: Pledge, pending: PathBuf) -> Receipt {
         self.place_copies();
         let sent = Folder::Sent.join(self.name);
@@ -258,7 +258,7 @@ impl<'a> ActiveSend<'a> {
         let is_durable = self.sync_copies(is_placed) && is_placed && self.undelivered.is_empty();
         let home = &mut self.locks.home;
         if is_durable && answers::complete_question(home, self.sealed).is_ok() {
-            // If this fails, the next lock of the mailbox deals with the pledge.
+            // Ignore an error in deleting the pledge: whoever locks the mailbox next cleans it up.
             let _ = pledge.discharge(home.store);
             return Receipt { path: sent, partial_failure: None };
         }
@@ -268,7 +268,7 @@ impl<'a> ActiveSend<'a> {
         }
     }
 
-    /// Round 2 of a send that is at `pending` in the outbox.
+    /// Puts the recipients' copies in place and syncs them, then moves the send at `pending` out of the outbox.
     fn finish_from_outbox(&mut self, pending: PathBuf) -> Receipt {
         self.place_copies();
         self.sync_copies(false);
@@ -281,7 +281,7 @@ impl<'a> ActiveSend<'a> {
         let mail = Mail::File(&pending);
         let mut partial_failure = None;
         let moved = if self.undelivered.is_empty() {
-            // The question comes first, since recovery repeats this step only while the send is in the outbox.
+            // First complete the note that this send answers: recovery retries that only for sends in the outbox.
             answers::complete_question(home, self.sealed)
                 .and_then(|()| transition(home, mail, Folder::Sent.path(), &Cause::Delivered))
         } else {
@@ -311,9 +311,9 @@ impl<'a> ActiveSend<'a> {
         }
     }
 
-    /// Syncs the holders' folders, and `sent/` too if `with_sent`. Returns false if the sync of `sent/` failed.
+    /// Syncs each folder with a recipient's copy, and `sent/` if `with_sent`. Returns false if syncing `sent/` failed.
     fn sync_copies(&mut self, with_sent: bool) -> bool {
-        // Earlier holders are included, since a killed sender may have left their copies unsynced.
+        // Include recipients that already had a copy, since a killed sender may have left that copy unsynced.
         let holders = self.deliveries.iter();
         let mut dirs: Vec<_> = holders.clone().map(|it| (&*it.mailbox.store, layout::parent(&it.path))).collect();
         if with_sent {
@@ -333,7 +333,7 @@ impl<'a> ActiveSend<'a> {
 fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
     quarantine_if_damaged(locked, path)?;
     copy.place(path, Overwrite::No)?;
-    // The copy is delivered even if the refresh fails, which only invalidates the index.
+    // Ignore an error in refreshing the index: the copy is delivered, and the index will be rebuilt from the disk.
     let _ = locked.index().refresh(path);
     Ok(())
 }

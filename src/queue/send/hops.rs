@@ -9,7 +9,7 @@ use crate::queue::mailbox::{Assignment, Item, Mailbox, Swarm};
 use crate::store::{Folder, if_present};
 use crate::sys::text::quoted;
 
-/// The length of the chain that a hop would make, if chains are counted, or the reason to refuse the hop.
+/// The result of the loop check: a send's position in its chain of handoffs (if counted), or why it is refused.
 type HopCheck = Result<Option<u32>, String>;
 
 pub(super) fn check(swarm: &Swarm, home: &Mailbox, worker: Option<&WorkerName>, hop: &ProposedSend) -> HopCheck {
@@ -29,7 +29,7 @@ pub(super) fn check(swarm: &Swarm, home: &Mailbox, worker: Option<&WorkerName>, 
     {
         return Err(format!("the task {} has been sent {max_hops} times, {cure}", quoted(task)));
     }
-    // A handoff that comes with an id cannot be given another header.
+    // Do not count the chain for a handoff that already has an id: no header can be added to it to store the count.
     if hop.id.is_some() {
         return Ok(None);
     }
@@ -44,7 +44,7 @@ pub fn limit(swarm: &Swarm) -> Option<u32> {
     if swarm.policy.we_deliver() { swarm.project.settings.tasks.max_hops } else { None }
 }
 
-/// The length of the chain that the sender is working on. With several tasks in process, the likeliest one counts.
+/// Returns how many handoffs in a row led to the sender's current task. Of several tasks, uses the likeliest one.
 fn hop_count(home: &Mailbox, worker: Option<&WorkerName>, hop: &ProposedSend) -> io::Result<Option<u32>> {
     let Some(index) = if_present(home.index())? else { return Ok(None) };
     let own = index.role_work(hop.from, worker.map(WorkerName::as_str))?;
@@ -53,12 +53,12 @@ fn hop_count(home: &Mailbox, worker: Option<&WorkerName>, hop: &ProposedSend) ->
         hop.to.iter().any(|role| role.as_str() == handoff.sender())
             || hop.task.is_some() && hop.task == handoff.get(header::TASK)
     };
-    // When in doubt take the shortest chain, so that nobody is refused for a colleague's loop.
+    // Prefer a task related to this send, then the shortest chain, so that nobody is refused for another worker's loop.
     let likeliness = |work: &&Assignment| (!work.items.iter().any(is_related), length(work));
     Ok(own.iter().min_by_key(likeliness).and_then(length))
 }
 
-/// How often agents have sent each wanted task to agents since the person last sent it.
+/// Counts, for each task name that `is_wanted` accepts, the sends between agents since the person last sent that task.
 pub fn sends_by_task(swarm: &Swarm, is_wanted: impl Fn(&str) -> bool) -> io::Result<HashMap<String, u32>> {
     let mut restarts = HashMap::new();
     let mut sends = Vec::new();

@@ -1,4 +1,4 @@
-//! The entry point for every send: judge the text, then deliver it or save it in `failed/`.
+//! The entry point for every send: validate the text, then deliver it or save it in `failed/`.
 
 pub mod arrive;
 pub(super) mod deliver;
@@ -32,18 +32,18 @@ use crate::sys::text::printable_path;
 pub enum Origin<'a> {
     /// The text was written through a mount or given to a command, and is only in memory.
     Written,
-    /// A plain file in the store, such as one in `outbox/tmp/`. If refused, the file stays there.
+    /// The text is an ordinary file in the store, such as one in `outbox/tmp/`. If refused, the file stays there.
     Renamed(&'a Path),
     /// A file in `failed/`. If refused again, the file gets a new report.
     Retry(&'a Path),
     /// A file that waits in the outbox. If refused, the file moves to `failed/`.
     Outbox(&'a Path),
-    /// A send in the outbox that was accepted earlier, and so is delivered without being judged again.
+    /// A send in the outbox that was accepted earlier, and so is delivered without being validated again.
     Recovery(&'a Path),
 }
 
 impl<'a> Origin<'a> {
-    /// The origin of a stored file that someone asks to send. Mail and private files cannot be sent, and have none.
+    /// Classifies the file at `path` as the source of a send. Returns `None` for delivered mail and internal files.
     pub fn of_file(path: &'a Path) -> Option<Self> {
         match Entry::of(path) {
             Entry::Draft | Entry::Outgoing | Entry::Taken => Some(Self::Outbox(path)),
@@ -68,7 +68,7 @@ pub struct Submission<'a> {
     pub text: &'a [u8],
     pub origin: Origin<'a>,
     pub author: Author<'a>,
-    /// The `created_at` to give a draft, if not the present time. A command uses it to find its send again.
+    /// The `created_at` for the draft, or `None` for now. A command finds its send by this time if a response is lost.
     pub created_at: Option<Timestamp>,
     /// Only accept the send, and leave its delivery to the daemon, which watches the outbox.
     pub leave_to_daemon: bool,
@@ -81,7 +81,7 @@ impl<'a> Submission<'a> {
     }
 }
 
-/// What is known of who is sending.
+/// The sender's role, worker name and working directory, as far as they are known.
 #[derive(Clone, Copy, Default)]
 pub struct Author<'a> {
     pub role: Option<&'a RoleName>,
@@ -106,7 +106,7 @@ impl Receipt {
 }
 
 impl Swarm {
-    /// Calls `check` with the rules for a text that `author` sends from `home`.
+    /// Builds the validation rules for a text that `author` sends from the mailbox `home`, and passes them to `check`.
     pub fn with_rules<T>(&self, home: &Mailbox, author: Author, check: impl FnOnce(&Rules) -> T) -> T {
         let reader = |role: &RoleName| Reader { role: role.clone(), worker: author.worker.cloned() };
         check(&Rules {
@@ -133,19 +133,19 @@ impl Swarm {
 /// Checks a submission against the rules. No lock is taken, since the check may wait for git.
 pub fn judge(swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Verdict {
     let limit = match submission.origin {
-        // The rules may have changed since this send was accepted, but its sender has been told that it was sent.
+        // Skip validation of an accepted send: the rules may have changed, but its sender was told that it was sent.
         Origin::Recovery(_) => match Sealed::parse_unchecked(submission.text) {
             Some(sealed) => return Verdict::Finished(sealed),
             None => MAX_STORED_BYTES,
         },
-        // Sealing makes a draft longer, and a handoff that we sealed must still pass.
+        // Allow a finished handoff the larger size limit, since the headers added to a draft make it longer.
         Origin::Outbox(_) | Origin::Retry(_) if handoff::is_finished(submission.text) => MAX_STORED_BYTES,
         _ => MAX_DRAFT_BYTES,
     };
     swarm.with_rules(home, submission.author, |rules| handoff::judge(submission.text, limit, rules))
 }
 
-/// Delivers or refuses a submission, as its verdict says. The text is final, so an unfinished one is refused.
+/// Delivers or refuses a submission, as `verdict` says. An incomplete draft is refused: no more text will come.
 pub fn apply_verdict(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Result<Receipt> {
     if let Origin::Retry(path) = submission.origin
         && let Some(report) = home.store.report_on(path)?
@@ -153,7 +153,7 @@ pub fn apply_verdict(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission
     {
         return Err(Forbidden::NotASend(path.to_owned()).into());
     }
-    // SwarmForge's daemon reads only agents' outboxes.
+    // Refuse to send from a mailbox with no agent while SwarmForge's daemon delivers: it reads only agents' outboxes.
     if !(home.has_agents() || swarm.policy.we_deliver()) {
         return Err(Forbidden::LeftToSwarmForge.into());
     }
@@ -229,7 +229,7 @@ fn log_result(home: &Mailbox, submission: &Submission, result: Result<&Receipt, 
         Err(error) => match submission.origin {
             Origin::Written => return abandon(home, submission, &format_args!("it could not be stored: {error}")),
             Origin::Renamed(_) | Origin::Retry(_) => format!("{name} was not sent: {error}"),
-            // The file is retried, and is reported for as long as it stays in the outbox.
+            // Record nothing for a file in the outbox: it will be retried, and is listed as unsent meanwhile.
             Origin::Outbox(_) | Origin::Recovery(_) => return,
         },
     };
@@ -241,7 +241,7 @@ fn set_last_send(home: &Mailbox, sentence: String) {
     *home.send_log.last_result.lock() = Some(sentence);
 }
 
-/// Saves a send that failed for a reason outside its text, since shells ignore an error from `close`.
+/// Saves in `failed/` a send that failed through no fault in its text, since shells ignore an error from `close`.
 /// If the disk will not take the text now, it stays in memory until `save_unsaved_failures` succeeds.
 pub fn abandon(home: &Mailbox, submission: &Submission, reason: &dyn Display) {
     let report = Report::new(Failure::NotStored, vec![format!("{reason}; write it again")]);
@@ -267,7 +267,7 @@ pub fn keep_unfinished(home: &Mailbox, submission: &Submission, report: &Report)
     Ok(stored)
 }
 
-/// Removes an unfinished draft, unless another writer's text has replaced `text` there.
+/// Deletes the unfinished draft at `stored` if it still contains `text`, and so was not rewritten by another writer.
 pub fn discard_unfinished(home: &Mailbox, stored: &Path, text: &[u8], lock_wait: LockWait) -> Result<()> {
     let _locked = home.lock(lock_wait)?;
     if home.store.read(stored)?.is_some_and(|kept| kept == text) {
@@ -276,7 +276,7 @@ pub fn discard_unfinished(home: &Mailbox, stored: &Path, text: &[u8], lock_wait:
     Ok(())
 }
 
-/// The stored path of the file that its writer knows as `path`. An unfinished `*.handoff` is stored under another name.
+/// Maps a path as its writer sees it to the path on disk. The two differ for an unfinished `*.handoff` draft.
 pub fn stored_path(home: &Mailbox, path: &Path) -> io::Result<PathBuf> {
     let is_stored_as_unfinished = Entry::of(path) == Entry::Outgoing && !home.store.exists(path)?;
     Ok(if is_stored_as_unfinished { layout::unfinished_path(path) } else { path.to_owned() })

@@ -1,4 +1,4 @@
-//! Sending notices: the notes that `notify` asks for.
+//! Sending notices: the notes that tell a sender that its mail is done or has failed, if its `notify` header asks.
 //!
 //! No file records that a notice is due. One is due while the mail has ended and its notice is not among the sends.
 
@@ -19,13 +19,13 @@ use crate::sys::text::printable_path;
 pub fn send(swarm: &Swarm, mailbox: &Mailbox, path: &Path, leave_to_daemon: bool, lock_wait: LockWait) -> Result<()> {
     let Some(notice) = due_notice(swarm, mailbox, path)? else { return Ok(()) };
     let name = notice.file_name(None);
-    // While the sender's worktree is missing, each try would only leave a failure behind.
+    // Stop early if the original sender's worktree is missing: each try would only leave a file in `failed/`.
     for sender in notice.to.iter().filter_map(|role| swarm.mailbox_of(role)) {
         if sender.locate().is_err_and(|error| error.kind() == io::ErrorKind::NotFound) && !sender.worktree.exists() {
             return Err(Error::Vanished(sender.worktree.clone()));
         }
     }
-    // The process that ended the mail may have died before its sync, and the end must be durable before its notice.
+    // Sync the mail's folders first, so that a crash cannot undo the completion or failure that the notice reports.
     let mut dirs = path.ancestors().skip(1).take_while(|&dir| dir != Path::new(layout::INBOX) && dir != Path::new(""));
     dirs.try_for_each(|dir| mailbox.store.sync(dir))?;
     let undelivered = Folder::Failed.join(&name);
@@ -54,7 +54,7 @@ fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Opt
     if notify == Notify::None || !swarm.policy.we_deliver() {
         return Ok(None);
     }
-    // A sender on another machine gets its notice from that machine, once the end has been relayed there.
+    // Notify only senders on this machine. A remote sender's own machine notifies it, once the result is relayed there.
     let is_here = |sender: &RoleName| swarm.receiving_mailbox_of(sender).is_some_and(|mailbox| !mailbox.is_elsewhere());
     let Some(sender) = copy.sender().parse().ok().filter(is_here) else { return Ok(None) };
     let roles = mailbox.roles();
@@ -68,7 +68,7 @@ fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Opt
     Ok(is_due.then(|| notice(NoticeOutcome::Done(copy.get(header::RESULT)))))
 }
 
-/// Tries to send the notices for mail that has just ended. Any that fail are left for `PendingNotices` or `catch_up`.
+/// Sends the notices for mail that was just completed or failed. `PendingNotices` or `catch_up` retries any that fail.
 pub fn try_to_send(swarm: &Swarm, mailbox: &Mailbox, paths: &[PathBuf], leave_to_daemon: bool) {
     for path in paths {
         if let Err(error) = send(swarm, mailbox, path, leave_to_daemon, LockWait::Brief) {
@@ -77,7 +77,7 @@ pub fn try_to_send(swarm: &Swarm, mailbox: &Mailbox, paths: &[PathBuf], leave_to
     }
 }
 
-/// Sends the notices that a crash or a plain `mv` has left unsent. With no daemon, each command does this.
+/// Sends the notices that a crash or an unmounted `mv` has left unsent. With no daemon, each command does this.
 pub fn catch_up(swarm: &Swarm, mailbox: &Mailbox) -> io::Result<()> {
     const MAX_COMPLETED: usize = 100;
     mailbox.locate()?;
@@ -108,7 +108,7 @@ fn ended_mail(mailbox: &Mailbox, max_completed: usize) -> io::Result<Vec<PathBuf
     Ok(latest.into_iter().rev().map(|(_, path)| path).chain(mailbox.handoffs_in(Folder::Failed)?).collect())
 }
 
-/// The daemon's list of ended mail that may need a notice: when each is due, by worktree and path.
+/// The daemon's schedule of notices to send: when to try each one, keyed by the worktree and path of its mail.
 #[derive(Default)]
 pub struct PendingNotices(HashMap<(PathBuf, PathBuf), Instant>);
 
@@ -119,7 +119,7 @@ impl PendingNotices {
         let now = swarm.clock.instant();
         let mut retry_at = None;
         for mailbox in swarm.mailboxes() {
-            // After an error, the index is invalidated so that the next call scans everything again.
+            // On an error, drop the mailbox's cache, so that the next poll rescans all its completed and failed mail.
             let invalidate = |_: &io::Error| mailbox.cache.lock().invalidate();
             let mut add = || self.add_ended_mail(swarm, mailbox, now).inspect_err(invalidate);
             if swarm.policy.we_deliver() && if_present(add()).is_err() {
@@ -138,9 +138,9 @@ impl PendingNotices {
     }
 
     fn add_ended_mail(&mut self, swarm: &Swarm, mailbox: &Mailbox, now: Instant) -> io::Result<()> {
-        /// Mail that another tool delivered leaves no marker file, so this many are checked even without one.
+        /// How many completed handoffs to check for unsent notices with no marker file, which other tools do not write.
         const MAX_UNMARKED: usize = 1000;
-        /// After `mv` to `failed/`, the reader may still be about to write its reason in the report.
+        /// How long to delay a failure notice, so that a reader who ran `mv` to `failed/` can write its reason first.
         const REASON_GRACE_PERIOD: Duration = Duration::from_secs(1);
         let changed = mailbox.index()?.take_ended();
         let paths = match changed {

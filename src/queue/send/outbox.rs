@@ -12,7 +12,7 @@ use crate::queue::send;
 use crate::store::{Entry, FileKind, Folder, Overwrite, Stat, Store, layout};
 use crate::sys::files::Writers;
 
-/// Which of an outbox's files a sweep handles.
+/// Which files to handle in one pass over an outbox.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sweep {
     /// Only finished handoffs, such as sends that were accepted and then interrupted.
@@ -26,7 +26,7 @@ pub enum Sweep {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SweepResult {
     Done,
-    /// A file is still being written, or needs a mailbox that is locked.
+    /// The outbox needs another pass: a file is still being written, or needs a mailbox that is locked.
     TryAgain,
 }
 
@@ -52,11 +52,11 @@ pub fn record_closed(home: &Mailbox, path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Sends the files in the outbox that `sweep` covers. Call `locate` first.
+/// Sends the outbox files of the kinds that `sweep` selects. Call `Mailbox::locate` first, to open the store.
 pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep) -> Result<SweepResult> {
     let pledges = accept::pledges(&home.store)?;
     let mut progress = if receipts::save_unsaved_failures(home) { SweepResult::Done } else { SweepResult::TryAgain };
-    // A pledge may belong to a send that is under way. Only under the lock is its sender known to be dead.
+    // Lock the mailbox before recovering pledges: without the lock, a pledge may belong to a send still under way.
     if !pledges.is_empty() {
         match home.lock(LockWait::Brief) {
             Err(Error::Locked(_)) => progress = SweepResult::TryAgain,
@@ -70,7 +70,7 @@ pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep)
         match send_file(swarm, home, path, stat, sweep) {
             Ok(SweepResult::Done) | Err(Error::Refused(_)) => {}
             Ok(SweepResult::TryAgain) | Err(Error::Locked(_)) => progress = SweepResult::TryAgain,
-            // Another process has sent the file, or its writer has changed it since it was read.
+            // A missing file is no error: another process has sent it. A file that was rewritten is tried again.
             Err(error) if error.is_not_found() && !home.store.exists(path)? => {}
             Err(Error::Vanished(_)) => progress = SweepResult::TryAgain,
             Err(error) => first_error = first_error.or(Some(error)),
@@ -101,7 +101,7 @@ fn send_file(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Swe
         return Ok(SweepResult::Done);
     }
     if entry != Entry::Taken && !is_handoff {
-        // The draft is renamed away first, so that a second write to its name starts a new file and is not lost.
+        // Rename the draft to a private name first, so that a second write to its old name starts a new file.
         let taken = layout::taken_path(&name);
         let locked = home.lock(submission.lock_wait)?;
         match home.store.rename(path, &taken, Overwrite::No) {

@@ -1,4 +1,4 @@
-//! Receipts and refusals: recording what became of each send, and reading that back.
+//! Recording whether each send was accepted or refused, and looking that result up later.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -17,12 +17,12 @@ use crate::store::Folder;
 use crate::store::layout::{self, RECEIPTS};
 use crate::sys::text::printable_path;
 
-/// Records the name under which a draft is about to be stored, for `stored_name_of`.
+/// Records the file name that a draft is about to be stored under, so that `stored_name_of` can look it up.
 pub(super) fn record_name(locked: &Locked, submission: &Submission, stored: &OsStr) -> io::Result<()> {
     let at = locked.mailbox.clock().file_time();
     let renaming = Renaming { draft: submission.name.to_owned(), stored: stored.to_owned(), at };
     match submission.origin {
-        // A later command cannot see this process's memory, so a draft from a plain outbox is recorded on the disk.
+        // Record a draft from an unmounted outbox on the disk, since a later command cannot see this process's memory.
         // No sync is needed: after a crash, these sends are too old to be asked about.
         Origin::Outbox(_) if !name::is_sealed(submission.name) => {
             let mut renamings = locked.mailbox.read_json(RECEIPTS)?.unwrap_or_default();
@@ -34,7 +34,7 @@ pub(super) fn record_name(locked: &Locked, submission: &Submission, stored: &OsS
     Ok(())
 }
 
-/// The stored name of the draft that was recently called `draft` in the outbox.
+/// Returns the file name under which a recent draft was stored, given the name `draft` that it had in the outbox.
 pub fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, lock_wait: LockWait) -> Result<Option<OsString>> {
     /// How long a draft's name is remembered, for an agent that writes it into the outbox and then runs `send` on it.
     const REMEMBERED_FOR: Duration = Duration::from_secs(5 * 60);
@@ -45,7 +45,7 @@ pub fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, lock_wait: LockWait) -> 
     Ok(recent.map(|renaming| renaming.stored).or_else(|| name::is_sealed(draft).then(|| draft.to_owned())))
 }
 
-/// The name of the send whose `created_at` is `at`. This scans all of `sent/`, so use it only when a response was lost.
+/// Finds the file name of the send created at `at`. This scans all of `sent/`, so use it only after a lost response.
 pub fn name_created_at(mailbox: &Mailbox, at: Timestamp, lock_wait: LockWait) -> Result<Option<OsString>> {
     let locked = mailbox.lock(lock_wait)?;
     for folder in [Folder::Outbox, Folder::Failed, Folder::Sent] {
@@ -54,7 +54,7 @@ pub fn name_created_at(mailbox: &Mailbox, at: Timestamp, lock_wait: LockWait) ->
                 && let Some(headers) = locked.store.read_headers(&folder.join(&entry.name))?
                 && headers.has_stamp(header::CREATED_AT, at)
             {
-                // The sending process may have died before its sync.
+                // Sync the folder before reporting the send, since the sending process may have died before doing so.
                 locked.store.sync(folder.path())?;
                 return Ok(Some(entry.name));
             }
@@ -81,20 +81,20 @@ pub fn result_of(mailbox: &Mailbox, name: &OsStr) -> Result<Option<Receipt>> {
     }
 }
 
-/// Fails if the submission's file has been sent or rewritten since it was read, which was outside the lock.
+/// Fails if the submission's file was sent or rewritten by another process between being read and being locked.
 pub(super) fn check_unchanged(locked: &Locked, submission: &Submission) -> Result<()> {
     let Some(file) = submission.origin.file() else { return Ok(()) };
     let is_unchanged = locked.store.read(file)?.is_some_and(|text| text == submission.text);
     if is_unchanged { Ok(()) } else { Err(Error::Vanished(file.to_owned())) }
 }
 
-/// Saves the text and the report in `failed/`. Always fails: with the refusal, or with the error in saving it.
+/// Refuses a send: saves its text and report in `failed/`, then returns the refusal (or a disk error) as `Err`.
 pub(super) fn refuse<T>(locked: &mut Locked, send: &Submission, mut report: Report, cause: RefusalCause) -> Result<T> {
     check_unchanged(locked, send)?;
     record_name(locked, send, layout::truncated_name(send.name))?;
     let path = match send.origin {
         Origin::Retry(path) => {
-            // Recipients who got the first try still have their copies.
+            // Keep the status "partly delivered" if an earlier try had it: those recipients still have their copies.
             if locked.store.report_on(path)?.is_some_and(|earlier| earlier.failure == Failure::PartlyDelivered) {
                 report = Report::new(Failure::PartlyDelivered, report.problems);
             }
@@ -112,7 +112,7 @@ pub(super) fn refuse<T>(locked: &mut Locked, send: &Submission, mut report: Repo
     Err(RefusedSend { path, report, cause }.into())
 }
 
-/// Saves the failures that are only in memory. Returns whether all are now on the disk.
+/// Writes to `failed/` the failed sends that are held only in memory. Returns whether all are now on the disk.
 pub(super) fn save_unsaved_failures(mailbox: &Mailbox) -> bool {
     if mailbox.send_log.unsaved.lock().is_empty() {
         return true;
@@ -129,22 +129,22 @@ fn save_what_fits(locked: &Locked, UnsavedFailure { name, text, report, .. }: &U
     if locked.store.read(&usual)?.is_some_and(|saved| saved == *text) || save(text) || save(b"") {
         return Ok(());
     }
-    // A full disk usually still takes empty files, and an empty report says that there was no room.
+    // Fall back to empty files, which a full disk usually still accepts. An empty report means that there was no room.
     let path = if locked.store.exists(&usual)? { failed::timestamped_path(locked, &usual) } else { usual };
     locked.store.write(&layout::error_path(&path), b"")?;
     locked.store.write(&path, b"")?;
     locked.store.sync(Folder::Failed.path())
 }
 
-/// Removes from `failed/` what this send makes obsolete: the same text under the same name, and the report of a file
-/// that has left.
+/// Cleans up `failed/` after a send is accepted: deletes earlier failed tries with the same name and text, and any
+/// report of theirs whose file is gone.
 pub(super) fn clear_earlier_failures(home: &Locked, submission: &Submission, receipt: &Receipt) {
     let stored = Folder::Failed.join(layout::file_name(&receipt.path));
     let mut earlier = vec![Folder::Failed.join(submission.name), stored.clone()];
     if let Origin::Retry(path) = submission.origin {
         earlier.push(path.to_owned());
     }
-    // After a failed sync, the send's own failure may be in `failed/` even if the receipt's path is elsewhere.
+    // Skip this send's own failure file, which a partial delivery or a failed sync may have left in `failed/`.
     for path in earlier.into_iter().filter(|path| receipt.partial_failure.is_none() || *path != stored) {
         let clear = || -> io::Result<()> {
             let Some(report) = home.store.report_on(&path)? else { return Ok(()) };

@@ -1,4 +1,4 @@
-//! Mail that its sender may wrongly believe was sent. The list is read from the disk, so commands and mounts agree.
+//! Listing unfinished drafts and failed sends, which their sender may believe were sent. The list comes from the disk.
 
 use std::io;
 use std::path::PathBuf;
@@ -75,7 +75,7 @@ fn left_in_outbox(swarm: &Swarm, home: &Mailbox) -> io::Result<Vec<Unsent>> {
 
 fn failed_sends(store: &Store) -> io::Result<Vec<Unsent>> {
     let mut unsent = Vec::new();
-    // SwarmForge's daemon leaves its `.error` in the outbox.
+    // Look for `.error` reports in the outbox too, since SwarmForge's daemon leaves them there.
     for folder in [Folder::Failed, Folder::Outbox] {
         for entry in store.list(folder.path())?.iter().filter(|entry| entry.kind == FileKind::File) {
             let Some(name) = layout::subject_of_error(&entry.name) else { continue };

@@ -1,4 +1,4 @@
-//! Moving mail that has ended into `archive/`, under the day in its id. Each file moves by one rename.
+//! Archiving old completed, moved and sent mail: each file is renamed into `archive/DAY/`, by the date in its id.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -16,10 +16,10 @@ use crate::store::{Entry, Folder, layout};
 /// The most files to archive in one call, since the mailbox is locked meanwhile.
 pub const MAX_AT_ONCE: usize = 200;
 
-/// The order matters: a moved copy is archived before the copy that replaced it, and mail before its notice.
+/// The folders to archive, in an order that puts a moved copy before its replacement, and mail before its notice.
 const FOLDERS: [Folder; 3] = [Folder::Moved, Folder::Completed, Folder::Sent];
 
-/// Lists the files whose names say that they were sent before `before`, in the order to archive them.
+/// Lists the mail sent before the time `before`, judging by file names, in the order in which to archive it.
 pub fn candidates(mailbox: &Mailbox, before: Timestamp) -> io::Result<Vec<PathBuf>> {
     let mut all = Vec::new();
     for folder in FOLDERS {
@@ -53,7 +53,7 @@ pub fn archive(
             if matches!(Entry::of(path), Entry::Mail { folder: its, .. } if its == folder)
                 && let Some(headers) = mailbox.store.read_headers(path)?
                 && headers.last_stamped_at() < Some(before)
-                // The archive is never searched for unsent notices, so a notice is sent first.
+                // Send any notice that is due before archiving its mail: the archive is never searched for unsent ones.
                 && (folder != Folder::Completed
                     || notices::due_notice(swarm, mailbox, path)?.is_none()
                     || notices::send(swarm, mailbox, path, leave_to_daemon, lock_wait).is_ok())
@@ -69,7 +69,7 @@ pub fn archive(
     Ok(ids)
 }
 
-/// Drops from `sends` each notice whose subject is not archived yet. Without that record it would be sent again.
+/// Removes from `sends` each notice about mail that is not archived yet. Archiving that notice would cause a resend.
 fn keep_needed_notices(mailbox: &Mailbox, sends: &mut Vec<(&PathBuf, Handoff)>) -> io::Result<()> {
     let subject = |headers: &Handoff| {
         let id = if headers.is_notice() { headers.get(header::RE) } else { None };

@@ -25,7 +25,7 @@ use crate::sys::files::Writers;
 
 /// Returns the reader's current work, or else claims the next. The claim is durable when this returns.
 pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockWait) -> Result<CurrentWork> {
-    // One lock covers taking from a pool and claiming. Otherwise the mail could return to its pool in between.
+    // Hold one lock across taking mail from a pool and claiming it, or the mail could return to its pool in between.
     let locked = &mut lock_and_fetch(swarm, mailbox, reader, lock_wait)?;
     let in_process = locked.repair_in_process(Some(reader))?;
     let current = in_process.work_of(reader);
@@ -50,7 +50,7 @@ pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockW
     Ok(locked.index().in_process(Some(reader))?.work_of(reader))
 }
 
-/// Returns what `claim` would, without the stamps that a claim adds. Nothing is changed.
+/// Returns the work that `claim` would return, without claiming it or changing any file.
 pub fn peek(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader) -> io::Result<CurrentWork> {
     let current = mailbox.index()?.in_process(Some(reader))?.work_of(reader);
     if current != CurrentWork::None {
@@ -66,7 +66,7 @@ pub fn peek(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader) -> io::Result<Cur
     Ok(CurrentWork::Assigned(Assignment { reader: reader.clone(), path, items }))
 }
 
-/// Counts how many idle readers of `role` could each claim something.
+/// Counts how many claims by idle readers of `role` could succeed right now.
 pub fn claims_available(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Result<usize> {
     let mut count = 0;
     for offer in offers(swarm, mailbox, role)?.iter().filter(|offer| !offer.items.is_empty()) {
@@ -99,7 +99,7 @@ fn dir_for_claim(mailbox: &Mailbox, role: &RoleName) -> io::Result<PathBuf> {
         let folders = [Folder::InProcess, Folder::Completed, Folder::Failed, Folder::New];
         folders.iter().try_fold(false, |taken, folder| Ok(taken || mailbox.store.exists(&folder.join(&batch))?))
     };
-    // A busy second has hundreds of batches, so a free number is found by exponential search.
+    // Find an unused batch number by exponential search, since hundreds of batches may be made in one second.
     let mut taken = 0;
     let mut free = 1;
     while is_taken(free)? {
@@ -115,13 +115,13 @@ fn dir_for_claim(mailbox: &Mailbox, role: &RoleName) -> io::Result<PathBuf> {
 
 /// Locks a reader's mailbox, and moves into it any mail for its next claim that is waiting in a pool.
 fn lock_and_fetch<'a>(swarm: &'a Swarm, home: &'a Mailbox, reader: &'a Reader, wait: LockWait) -> Result<Locked<'a>> {
-    // The loop repeats only when another member took the mail first.
+    // Fetch mail from the role's pools. The loop repeats only if another member took the chosen mail first.
     while swarm.pools_of(&reader.role).next().is_some() {
         if home.lock(wait)?.repair_in_process(Some(reader))?.work_of(reader) != CurrentWork::None {
             break;
         }
         let offers = offers(swarm, home, &reader.role)?;
-        // A pool has no reader of its own to quarantine its damaged files.
+        // Move each pool's damaged files to `failed/`, since a pool has no reader of its own to do that.
         for offer in offers.iter().filter(|offer| offer.mailbox.is_pool()) {
             for damaged in &offer.damaged {
                 quarantine_if_damaged(&mut offer.mailbox.lock(wait)?, &damaged.path)?;
@@ -136,7 +136,7 @@ fn lock_and_fetch<'a>(swarm: &'a Swarm, home: &'a Mailbox, reader: &'a Reader, w
         let has_own_mail = offers.first().is_some_and(|own| !own.items.is_empty());
         let mut has_taken = false;
         for (Offer { holder, mailbox, .. }, item) in wanted {
-            // A pool that stays locked must not keep a member from its own mail.
+            // If the pool cannot be locked, go on without it, so that the reader can still claim its own mail.
             if locks.of(mailbox).is_err() && has_own_mail {
                 return Ok(locks.home);
             }
@@ -152,7 +152,7 @@ fn lock_and_fetch<'a>(swarm: &'a Swarm, home: &'a Mailbox, reader: &'a Reader, w
 
 /// Mail that a role could claim, and where it waits.
 struct Offer<'a> {
-    /// The role itself, or one of its pools.
+    /// The role or pool that the mail is waiting for.
     holder: &'a RoleName,
     mailbox: &'a Mailbox,
     items: Vec<Item>,
@@ -160,7 +160,7 @@ struct Offer<'a> {
     damaged: Vec<Damaged>,
 }
 
-/// Lists the offers for the next claim of `role`, without a lock: first its own inbox, then each of its pools.
+/// Lists the mail that `role` could claim next, without a lock: first from its own inbox, then from each of its pools.
 fn offers<'a>(swarm: &'a Swarm, home: &'a Mailbox, role: &'a RoleName) -> io::Result<Vec<Offer<'a>>> {
     let own = Offer::new(role, home).select(&mut *home.index()?, claim_limit(home, role), &HashSet::new())?;
     let mut offers = vec![own];
@@ -172,14 +172,14 @@ fn offers<'a>(swarm: &'a Swarm, home: &'a Mailbox, role: &'a RoleName) -> io::Re
     Ok(offers)
 }
 
-/// Picks the mail for one claim, in order. Each item comes with the offer that it is from.
+/// Picks up to `limit` handoffs of the most urgent priority from `offers`, each paired with the offer that it is from.
 fn most_urgent<'a, 'b>(offers: &'b [Offer<'a>], limit: usize) -> Vec<(&'b Offer<'a>, &'b Item)> {
     let items = offers.iter().flat_map(|offer| offer.items.iter().map(move |item| (offer, item)));
     let mut all: Vec<_> = items.collect();
     all.sort_by_key(|(_, item)| layout::file_name(&item.path));
     let priority = all.first().map(|(_, item)| item.handoff.priority());
     let mut ids = HashSet::new();
-    // Two pools may each offer their copy of one handoff.
+    // Keep only mail of the top priority, and only one copy of a handoff that was sent to two pools.
     all.retain(|(offer, item)| {
         Some(item.handoff.priority()) == priority && (!offer.mailbox.is_pool() || ids.insert(item.handoff.id()))
     });
@@ -187,11 +187,11 @@ fn most_urgent<'a, 'b>(offers: &'b [Offer<'a>], limit: usize) -> Vec<(&'b Offer<
     all
 }
 
-/// Selects from a pool, skipping any handoff of which the member `role` has its own copy.
+/// Selects the mail that `role` could claim from `pool`, skipping any handoff of which `role` has its own copy.
 fn pool_offer<'a>(name: &'a RoleName, pool: &'a Mailbox, role: &RoleName, home: &Mailbox) -> io::Result<Offer<'a>> {
     let mut skipped = HashSet::new();
     loop {
-        // The two indexes are never held together, since other threads lock them in a different order.
+        // Release the pool's index before locking the member's: other threads lock the two in the opposite order.
         let offer = Offer::new(name, pool).select(&mut *pool.index()?, claim_limit(home, role), &skipped)?;
         let count_before = skipped.len();
         for item in offer.items.iter().filter(|item| item.handoff.recipients().count() > 1) {
@@ -227,7 +227,7 @@ impl<'a> Offer<'a> {
             && let Some(name) = index.next_waiting(role, after.as_deref())?
         {
             let path = Folder::New.join(after.insert(name));
-            // SwarmForge's daemon writes in place. In a mount, a file has no name until it is closed.
+            // Check for a writer, as SwarmForge's daemon writes in place. In a mount, files appear only once closed.
             let writers = if mailbox.is_mounted() { Writers::Absent } else { mailbox.store.disk().writers(&path) };
             if writers == Writers::Present || skipped.contains(&path) {
                 continue;
@@ -263,10 +263,10 @@ fn find_original(store: &Store, path: &Path) -> io::Result<Option<PathBuf>> {
     Ok(None)
 }
 
-/// What a reader still has to attend to.
+/// A reader's unfinished business: its work in process, its next waiting handoff, and its unsent drafts.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PendingWork {
-    /// The reader's task or batch in process. There are several only if the queue is ambiguous.
+    /// The path of the reader's task or batch in process. Several paths mean that the queue is inconsistent.
     pub work: Vec<PathBuf>,
     /// The name of the first handoff that the reader could claim.
     pub waiting: Option<String>,
@@ -290,7 +290,7 @@ impl PendingWork {
         Ok(Self { work, waiting, unsent: unsent::list(swarm, mailbox)? })
     }
 
-    /// Returns a hash that changes when the reader deals with any of this, or `None` if nothing is pending.
+    /// Returns a hash of the pending work, to detect when it changes, or `None` if nothing is pending.
     pub fn fingerprint(&self) -> Option<u64> {
         let unsent = self.unsent.iter().map(|entry| &entry.path);
         let paths = self.work.iter().chain(unsent).map(|path| path.to_string_lossy().into_owned());

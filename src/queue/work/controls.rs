@@ -1,4 +1,4 @@
-//! Taking work out of a reader's hands: `cancel`, `retry`, and putting back stale work. Each is idempotent.
+//! Cancelling mail, retrying it, and putting back work whose reader has gone silent. Each is idempotent.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -15,7 +15,7 @@ use crate::queue::send::notices;
 use crate::store::{Entry, Folder, layout};
 use crate::sys::text::{format_duration, printable_path};
 
-/// Fails each open copy, and dismisses the failure of each failed copy. Returns their ids and new paths.
+/// Cancels `copies`: moves unfinished ones to `failed/`, and marks failed ones as seen. Returns their ids and paths.
 pub fn cancel(
     mailbox: &Mailbox,
     copies: &[CopyId],
@@ -47,11 +47,11 @@ fn fail(locked: &mut Locked, copy: &CopyId, held: &HeldCopy, reason: Option<&Rem
     transition(locked, Mail::File(&held.path), Folder::Failed.path(), &cause)
 }
 
-/// Marks a failure as seen. The report keeps the original reason, which is what the sender needs to know.
+/// Marks a failed copy as seen, by adding "dismissed" to its report. The original reason stays there for the sender.
 fn dismiss(locked: &mut Locked, held: &HeldCopy, reason: Option<&Remark>) -> Result<PathBuf> {
     let earlier = failed::work_at(locked.store, &held.path)?.map(|work| work.report);
     let Some(earlier) = earlier.filter(|report| report.failure != Failure::Cancelled) else {
-        // The process that cancelled this copy may have crashed before its fsync.
+        // The copy is already cancelled. Sync anyway: the process that did it may have crashed before its fsync.
         locked.store.sync(Folder::Failed.path())?;
         return Ok(held.path.clone());
     };
@@ -60,7 +60,7 @@ fn dismiss(locked: &mut Locked, held: &HeldCopy, reason: Option<&Remark>) -> Res
         failed::write_report(locked.store, &held.path, &report)?;
         return Ok(held.path.clone());
     }
-    // A batch has one report for all its files, so this file leaves the batch to get its own.
+    // Move the file out of its batch to give it its own report, since a batch has one report for all its files.
     transition(locked, Mail::File(&held.path), Folder::Failed.path(), &Cause::Failed(report))
 }
 

@@ -1,4 +1,4 @@
-//! Mail to and from other machines.
+//! The queue's side of the relay: storing mail from other machines, and tracking the mail that was sent to them.
 //!
 //! A role elsewhere has a mailbox here, whose copies move as that machine reports, so outcomes need no special case.
 //! A copy is stamped `relay.left` before it is first published, and `relay.heard` once the other machine has
@@ -19,19 +19,19 @@ use crate::queue::send::{Author, deliver};
 use crate::store::{Folder, layout};
 use crate::sys::text::quoted;
 
-/// Stamps the waiting mail at `path` with `relay.left`. Returns false if the mail is no longer there.
+/// Records that the mail at `path` is being sent to another machine (header `relay.left`). Returns false if it is gone.
 pub fn mark_departed(mailbox: &Mailbox, path: &Path, lock_wait: LockWait) -> Result<bool> {
     let locked = &mut mailbox.lock(lock_wait)?;
     let Some(headers) = locked.store.read_headers(path)? else { return Ok(false) };
     if headers.relayed_at().is_none() {
         restamp(locked, path, |handoff| handoff.mark_relayed(mailbox.clock().now()))?;
     }
-    // If a crash lost the stamp, mail that the other machine is working on could be cancelled here.
+    // Sync the stamp: if a crash lost it, mail that the other machine is working on could be cancelled here.
     locked.store.sync(Folder::New.path())?;
     Ok(true)
 }
 
-/// Bounces mail that cannot be relayed, or that was refused when it left at `left_at`. Returns its path in `failed/`.
+/// Fails a copy that cannot be relayed, or whose relay at time `left_at` was refused. Returns its path in `failed/`.
 pub fn bounce(
     mailbox: &Mailbox,
     copy: &CopyId,
@@ -59,7 +59,7 @@ pub fn apply_status(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWai
     let locked = &mut mailbox.lock(lock_wait)?;
     let copy = CopyId { id: status.id.clone(), role: status.address.clone() };
     let Some(HeldCopy { folder, path, headers: Some(headers) }) = locked.index().copy(&copy)? else { return Ok(None) };
-    // A server that was killed may deliver an old status again.
+    // Ignore a moved copy, and a status older than the stored one, which a killed server may deliver again.
     if folder == Folder::Moved || headers.remote_status_at() > Some(status.seen_at) {
         return Ok(None);
     }
@@ -70,7 +70,7 @@ pub fn apply_status(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWai
     }
     let target = folder_for(&status.progress);
     let earlier = failed::work_at(locked.store, &path)?.map(|work| work.report);
-    // A failure that was dismissed on this machine stays dismissed.
+    // Keep the report of a failure that the person has dismissed on this machine, whatever the remote one says.
     let is_dismissed = |report: &Report| report.failure == Failure::Cancelled;
     let is_report_current = earlier.as_ref().is_some_and(is_dismissed) || earlier == status.progress.report();
     if folder == target && headers.matches_remote_status(status) && is_report_current {
@@ -79,7 +79,7 @@ pub fn apply_status(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWai
     transition(locked, Mail::File(&path), target.path(), &Cause::RemoteUpdate(Box::new(status.clone()))).map(Some)
 }
 
-/// Refuses a control on mail that has left. It would change only the local copy, so it must run on the other machine.
+/// Refuses to cancel, retry or move mail that was sent to another machine: that would change only the local copy.
 pub(super) fn check_has_not_left(mailbox: &Mailbox, role: &RoleName, headers: Option<&Handoff>) -> Result<()> {
     match headers.filter(|headers| has_left(mailbox, headers)) {
         Some(headers) => Err(Forbidden::HasLeft(CopyId { id: headers.id().to_owned(), role: role.clone() }).into()),
@@ -101,7 +101,7 @@ pub enum Reception {
     Refused(String),
 }
 
-/// Delivers `text` to `role`, unless the role has received it before.
+/// Delivers a handoff from another machine to `role`, unless the role has received it before.
 pub fn receive(
     swarm: &Swarm,
     mailbox: &Mailbox,
@@ -114,7 +114,7 @@ pub fn receive(
     let judged = swarm.with_rules(mailbox, Author::default(), |rules| Sealed::check_relayed(text, &senders, rules));
     let locked = &mut mailbox.lock(lock_wait)?;
     let owner = if locked.roles.is_shared() { Some(role) } else { None };
-    // Check for a repeat first: the rules may have changed since the mail was stored, and it must not fail now.
+    // Check for a duplicate before refusing invalid mail: the rules may have changed since it was first stored.
     if let Some(sealed) = judged.clone().ok().or_else(|| Sealed::parse_unchecked(text))
         && let Some(held) =
             locked.index().load_copy(sealed.handoff.id(), role, OsStr::new(&sealed.file_name(owner)), None)?
@@ -122,7 +122,7 @@ pub fn receive(
         if !sealed.handoff.is_repeat_of(&held.handoff) {
             return Ok(Reception::Refused(format!("{role} has other mail with the id {}", quoted(held.handoff.id()))));
         }
-        // The process that stored the mail may have crashed before its fsync.
+        // Sync the existing copy's folder: the process that stored it may have crashed before its fsync.
         locked.store.sync(layout::parent(&held.path))?;
         return Ok(Reception::Held);
     }
@@ -143,14 +143,14 @@ pub fn receive(
 
 /// Returns the status of each of `ids` that was delivered to `role`, following any moves on this machine.
 pub fn statuses(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Result<Vec<RemoteStatus>> {
-    // The time is read first, so that a later status never seems older. Stamps hold only microseconds.
+    // Read the time before the mail, so that a newer status never has an older time. Headers hold only microseconds.
     let seen_at = swarm.clock.now().round(jiff::Unit::Microsecond).map_err(io::Error::other)?;
     let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: role.clone() }).collect();
     let mut found = mailbox.index()?.copies(&copies)?;
     let mut statuses = Vec::new();
     for copy in copies {
         let mut located = locate(swarm, copy.clone(), found.remove(&copy))?;
-        // No lock is held, so one scan can miss mail that is being moved.
+        // Search again if the copy was not found: with no lock held, one scan can miss mail that is being moved.
         if located.held.is_none() {
             let held = mailbox.index()?.copy(&copy)?;
             located = locate(swarm, copy, held)?;

@@ -16,7 +16,7 @@ use crate::queue::mailbox::{
 use crate::store::{Folder, layout};
 use crate::swarmforge::{board, helpers};
 
-/// How work ends. `PutBack` fails work that has had its last attempt; `PutBack(None)` releases it, counting none.
+/// How a reader ends its work. `PutBack(Some)` counts an attempt, and fails after the last; `PutBack(None)` does not.
 #[derive(Clone, Copy)]
 pub enum Ending<'a> {
     Done { result: Option<&'a Remark> },
@@ -26,7 +26,7 @@ pub enum Ending<'a> {
 
 pub enum Completion {
     Done(Finished),
-    /// The caller named other work than the reader's current work.
+    /// Nothing was ended: the caller's id does not match the reader's current work, which is given here.
     OtherWork(Assignment),
     Ambiguous(Vec<PathBuf>),
     NothingInProcess,
@@ -38,7 +38,7 @@ pub struct Finished {
     pub batch: Option<PathBuf>,
 }
 
-/// Ends the reader's current work. If `only` is given, it must be an ID of that work.
+/// Completes, fails or puts back the reader's current work. If `only` is given, does so only if that id matches it.
 pub fn finish(
     mailbox: &Mailbox,
     reader: &Reader,
@@ -94,7 +94,7 @@ fn is_id_of(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result<bool> 
     }
 }
 
-/// Finds the work that an earlier try of this `finish` ended. This scans a folder, so use it only for a lost response.
+/// Finds the work that an earlier `finish` call ended, for a caller that lost the response. Slow: it scans a folder.
 pub fn find_ended(mailbox: &Mailbox, ending: Ending, at: Timestamp, wait: LockWait) -> Result<Option<Finished>> {
     let locked = mailbox.lock(wait)?;
     let folder = if matches!(ending, Ending::Done { .. }) { Folder::Completed } else { Folder::Failed };
@@ -106,13 +106,13 @@ pub fn find_ended(mailbox: &Mailbox, ending: Ending, at: Timestamp, wait: LockWa
     }
     files.sort_unstable();
     let Some(dir) = files.first().map(|file| layout::parent(file).to_owned()) else { return Ok(None) };
-    // The process that ended the work may have crashed before its fsync.
+    // Sync the folder before reporting success: the process that ended the work may have crashed before its fsync.
     locked.store.sync(folder.path())?;
     Ok(Some(Finished { files, batch: Some(dir).filter(|dir| dir != folder.path()) }))
 }
 
 fn was_ended(locked: &Locked, path: &Path, ending: Ending, at: Timestamp) -> io::Result<bool> {
-    /// The kernel sets file times from a coarser clock than the one that this program reads.
+    /// The tolerance for comparing a file's time with ours, since the kernel sets file times from a coarser clock.
     const CLOCK_TICK: Duration = Duration::from_millis(10);
     Ok(match ending {
         Ending::PutBack(_) => false,
@@ -136,7 +136,7 @@ pub struct FailedAttempt {
     pub default_limit: Option<u32>,
 }
 
-/// Puts `mail` back, counting an attempt. Files that have had their last attempt fail, and their paths are returned.
+/// Puts `mail` back, counting an attempt. Files with no attempts left go to `failed/`, and their paths are returned.
 pub(super) fn put_back(locked: &mut Locked, mail: Mail, attempt: &FailedAttempt) -> Result<Vec<PathBuf>> {
     let files = mail.files(locked.store)?;
     let mut failed = Vec::new();

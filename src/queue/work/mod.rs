@@ -1,4 +1,4 @@
-//! What readers and the person do with mail that has arrived.
+//! Operations on delivered mail: claiming, finishing, cancelling, moving and archiving it.
 
 pub mod archive;
 pub mod claim;

@@ -10,7 +10,7 @@ use crate::queue::mailbox::{Forbidden, LockWait, Locked, Mailbox, Result, pause}
 use crate::queue::send::arrive::receive_file;
 use crate::store::{Entry, FileKind, Folder, Overwrite, layout};
 
-/// Carries out any rename that is not a send.
+/// Handles a rename in a mounted mailbox, other than a send. Moving mail makes a state transition, if one is allowed.
 pub fn rename(mailbox: &Mailbox, from: &Path, to: &Path, overwrite: Overwrite, lock_wait: LockWait) -> Result<()> {
     let source = Entry::of(from);
     let target = Entry::of(to);
@@ -73,7 +73,7 @@ fn check_not_paused(locked: &Locked, path: &Path) -> Result<()> {
     }
 }
 
-/// Returns what a `mv` of `mail` means, or `None` if no transition allows it.
+/// Returns the transition (such as a claim) that a `mv` of `mail` stands for, or `None` if the move is not allowed.
 fn cause_of_move(locked: &Locked, mail: Mail, from: &Path, to: &Path) -> Option<Cause> {
     let now = locked.mailbox.clock().now();
     let completed = Cause::Completed { at: now, result: None };
@@ -122,7 +122,7 @@ pub fn may_write_in_place(mailbox: &Mailbox, path: &Path) -> bool {
         && !mailbox.roles().policy.we_deliver()
 }
 
-/// Makes a file durable that another tool wrote in place. Its writer is about to delete the only other copy.
+/// Syncs a mail file that another tool wrote in place, since that tool is about to delete the only other copy.
 pub fn sync_written_file(mailbox: &Mailbox, path: &Path) -> Result<()> {
     mailbox.store.sync(path)?;
     mailbox.store.sync(layout::parent(path))?;
@@ -156,7 +156,7 @@ pub fn remove_dir(mailbox: &Mailbox, path: &Path, lock_wait: LockWait) -> Result
     }
 }
 
-/// Removes a `sequence.lock` whose holder has died, for a script that is spinning on it.
+/// Removes a `sequence.lock` whose holder has died, so that a script which is waiting for the lock can go on.
 pub fn break_abandoned_lock(mailbox: &Mailbox, lock_wait: LockWait) -> Result<()> {
     Ok(mailbox.lock(lock_wait)?.break_abandoned_lock()?)
 }

@@ -12,7 +12,7 @@ use crate::queue::mailbox::transition::Move;
 use crate::queue::mailbox::{LockWait, Locks, Mailbox, Result, Swarm};
 use crate::store::Folder;
 
-/// Moves the mail at `path`. Returns false if it has gone since it was selected, which was done without the lock.
+/// Moves the mail at `path` from one mailbox to another. Returns false if another process has taken it already.
 pub(super) fn try_transfer(locks: &mut Locks, from: &Mailbox, to: &Mailbox, path: &Path, step: Move) -> Result<bool> {
     let locked = lock_of(locks, from)?;
     if !locked.store.exists(path)? {
@@ -22,11 +22,11 @@ pub(super) fn try_transfer(locks: &mut Locks, from: &Mailbox, to: &Mailbox, path
     transfer(locks, from, to, path, step)?.map_or(Ok(true), Err)
 }
 
-/// Returns to their pools the handoffs that wait with the members in `home`.
+/// Moves unclaimed pool mail from the members' inbox in `home` back to the pool that it came from.
 pub(in crate::queue) fn return_to_pool(swarm: &Swarm, home: &Mailbox, lock_wait: LockWait) -> Result<()> {
     for role in &home.roles().names {
         for (name, pool) in swarm.pools_of(role) {
-            // A batch that was put back in a plain directory is still a directory.
+            // Without a mount, a batch that was put back stays a directory, so unpack it to find the mail inside.
             if !home.is_mounted() && home.store.list(Folder::New.path())?.iter().any(|entry| entry.is_batch()) {
                 let locked = &mut home.lock(lock_wait)?;
                 locked.cache.is_repaired = false;

@@ -64,7 +64,7 @@ pub fn redirect(
 
 /// Moves all the waiting and in-process mail of `role` to `to`, counting no attempt. Returns the ids.
 pub fn reassign(swarm: &Swarm, home: &Mailbox, role: &RoleName, to: &RoleName, wait: LockWait) -> Result<Vec<String>> {
-    /// Both mailboxes are locked meanwhile, so the caller repeats the call until nothing is left.
+    /// The most handoffs to move in one call, since both mailboxes stay locked. The caller repeats until none is left.
     const MAX_AT_ONCE: usize = 50;
     let target = mailbox_of(swarm, to)?;
     let mut locks = Locks::take(home, [target], wait)?;
@@ -97,30 +97,30 @@ pub(super) fn has_own_copy(index: &mut Index, to: &RoleName, mail: &Handoff, fro
     Ok(held.folder != Folder::Moved || !is_same_copy)
 }
 
-/// An error that came after the point of no return. Recovery then finishes the move.
+/// An error that only delays a move: the mail has already left its old inbox, and recovery will finish the move.
 type Delay = Option<Error>;
 
-/// Does all four steps for the waiting mail at `path`. Its new role must have no other copy.
+/// Moves the waiting mail at `path` from `home` to `target`, crash-safely. Its new role must have no other copy.
 pub(super) fn transfer(locks: &mut Locks, home: &Mailbox, target: &Mailbox, path: &Path, step: Move) -> Result<Delay> {
     let store = &home.store;
     let name = layout::file_name(path);
     let vanished = || Error::Vanished(path.to_owned());
     lock_of(locks, target)?;
     let mut moved = store.load(path)?.and_then(Result::ok).ok_or_else(vanished)?;
-    // The outcome of mail that is relayed twice could not be reported back to its sender.
+    // Refuse to relay mail that came from another machine: its outcome could not be reported back to its sender.
     if target.is_elsewhere() && moved.relayed_to().is_some() {
         return Err(Forbidden::RelayedTwice(moved.id().to_owned()).into());
     }
     step.mark(&mut moved, home.clock().now());
-    // Staging first finds a full or broken target while the mail can still stay where it is.
+    // Write the new copy first, so that a full or broken target mailbox fails the move before anything has changed.
     let (copy, new_path) = stage(target, &moved, home.roles().owner(&moved).ok_or_else(vanished)?, &step.to)?;
     if !store.exists(Folder::Moved.path())? {
         store.make_dir(Folder::Moved.path())?;
     }
-    // The mail may have been moved away and back before, which leaves an old file here.
+    // Remove any old record of this mail in `inbox/moved/`, left if it was moved away and back before.
     store.remove_file(&Folder::Moved.join(name))?;
     store.write(&layout::moving_path(name), b"")?;
-    // The inbox is synced each time, since the process that created `moved/` may have crashed before its fsync.
+    // Always sync the inbox too: the process that created `inbox/moved/` may have crashed before its fsync.
     let unsynced = [(&**store, Folder::Outbox.path()), (store, Path::new(layout::INBOX)), copy.sync_target()];
     sync_together(&unsynced).into_iter().collect::<io::Result<()>>()?;
     transition(lock_of(locks, home)?, Mail::File(path), Folder::Moved.path(), &Cause::Moved(step))?;
@@ -149,7 +149,7 @@ pub(super) fn lock_of<'a, 'b>(locks: &'b mut Locks<'a>, mailbox: &Mailbox) -> Re
     })
 }
 
-/// Does steps 3 and 4 of a move that was interrupted.
+/// Finishes an interrupted move: gives the new role its copy if it has none, and removes the `.moving` marker file.
 fn finish_move(locks: &mut Locks, target: &Mailbox, name: &OsStr) -> Result<()> {
     let store = locks.home.store;
     if let Some(Ok(moved)) = store.load(&Folder::Moved.join(name))?
@@ -176,7 +176,7 @@ fn stage<'a>(target: &'a Mailbox, mail: &Handoff, from: &RoleName, to: &RoleName
     Ok((target.stage_copy(&copy)?, Folder::New.join(target.roles().standard_name(&copy, to))))
 }
 
-/// Finishes the interrupted moves out of `home`.
+/// Finishes each move of mail from `home` to another role that a crash or an error interrupted.
 pub(in crate::queue) fn finish_interrupted(swarm: &Swarm, home: &Mailbox) -> Result<()> {
     for entry in home.store.list(Folder::Outbox.path())? {
         let Some(name) = layout::subject_of_moving(&entry.name) else { continue };
@@ -184,18 +184,18 @@ pub(in crate::queue) fn finish_interrupted(swarm: &Swarm, home: &Mailbox) -> Res
         let role = new_role()?;
         let target = role.as_ref().map_or(Ok(home), |role| mailbox_of(swarm, role))?;
         let mut locks = Locks::take(home, [target], LockWait::Brief)?;
-        // The moving process may still be running, and may have advanced while this one waited for the lock.
+        // Check again now that the locks are held: the process that began the move may have finished it meanwhile.
         if !is_move_unfinished(home, Path::new(name))? {
             continue;
         }
         if new_role()? != role {
             return Err(Error::Locked(home.path()));
         }
-        // The moving process may have been a command, whose changes are not in the daemon's index yet.
+        // Drop the target's cache, since a command may have begun the move without the daemon's index seeing it.
         if !target.is_mounted() {
             lock_of(&mut locks, target)?.cache.invalidate();
         }
-        // Step 2 must be durable before the new copy is.
+        // Sync `inbox/moved/` before placing the new copy, so that a crash cannot leave the mail in both inboxes.
         if role.is_some() {
             home.store.sync(Folder::Moved.path())?;
         }

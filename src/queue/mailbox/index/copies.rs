@@ -1,4 +1,4 @@
-//! Finding mail by its id, in whichever folder it is. Knowing which ids a mailbox has had makes sends idempotent.
+//! Finding mail by its id in any folder of a mailbox. A repeated send uses this to avoid delivering twice.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -27,13 +27,13 @@ pub struct HeldCopy {
 
 #[derive(Default)]
 struct Locations {
-    /// Where copies have been seen. Some may have moved on.
+    /// The paths at which copies of this id were last seen. A path may be out of date.
     paths: Vec<PathBuf>,
-    /// The roles for which a search has found nothing.
+    /// The roles that a search has shown to have no copy of this id.
     absent_for: Vec<RoleName>,
 }
 
-/// Where recently moved or requested ids were last seen. Each entry only saves a search, and is checked before use.
+/// A cache of the paths of recently moved or requested ids, to save searches. Each path is checked before use.
 #[derive(Default)]
 pub(super) struct LocationCache {
     newer: HashMap<String, Locations>,
@@ -59,12 +59,12 @@ impl LocationCache {
     }
 }
 
-/// The hashes of every id seen in a mailbox. A miss is certain; a hit is checked on the disk.
+/// Hashes of all ids seen in a mailbox, to skip searches: an id that is not here is certainly not on the disk.
 #[derive(Default)]
 pub struct KnownIds {
     sent: HashSet<u64>,
     received: HashSet<u64>,
-    /// The ids in the archive's listed `days`. Mail that is archived later is already in one of the other sets.
+    /// The id hashes from the archive days read so far. Mail archived later is already in `sent` or `received`.
     archived: HashSet<u64>,
     days: HashSet<PathBuf>,
 }
@@ -72,7 +72,7 @@ pub struct KnownIds {
 impl KnownIds {
     pub fn insert(&mut self, folder: Folder, id: &str) {
         match folder {
-            // The outbox is small, and is always searched.
+            // Outbox ids are not recorded: the outbox is small, and is always searched.
             Folder::Outbox => {}
             Folder::Sent => _ = self.sent.insert(name::fingerprint(id)),
             _ => _ = self.received.insert(name::fingerprint(id)),
@@ -133,7 +133,7 @@ impl Index {
         Ok(found)
     }
 
-    /// Finds a waiting copy among the cached names, since a long queue outgrows `LocationCache`.
+    /// Looks up a waiting copy's path in the cached listing of `inbox/new/`, which may outgrow `LocationCache`.
     fn waiting_path(&self, copy: &CopyId) -> Option<PathBuf> {
         let names = self.cache.waiting.as_ref()?.get(&copy.role)?;
         let at_priority = |priority: u8| {
@@ -183,7 +183,7 @@ impl Index {
         }
         let copy = CopyId { id: id.to_owned(), role };
         let held = HeldCopy { folder, path: path.to_owned(), headers };
-        // A file that is still here beats one that was moved away, and then the latest move wins.
+        // Rank duplicates: prefer a file outside `inbox/moved/`, and then the one that has been moved most often.
         let rank = |it: &HeldCopy| (it.folder != Folder::Moved, it.headers.as_ref().map_or(0, Handoff::move_count));
         if found.get(&copy).is_none_or(|earlier| rank(earlier) < rank(&held)) {
             found.insert(copy, held);
@@ -191,7 +191,7 @@ impl Index {
         Ok(())
     }
 
-    /// Loads the copy of `id` that `role` holds, in any state. Trying `likely_name` first usually saves a search.
+    /// Loads `role`'s copy of `id`, in any state. The file name `likely_name` is tried first, to save a search.
     pub(in crate::queue) fn load_copy(
         &mut self,
         id: &str,
@@ -201,13 +201,13 @@ impl Index {
     ) -> io::Result<Option<Item>> {
         let roles = self.roles.clone();
         self.find(id, &Folder::RECEIVED, likely_name, |path, handoff| {
-            // In `failed/`, a file that is not a recipient's copy is a failed send.
+            // Skip failed sends: they share `failed/` with received mail, but have no `recipient` header.
             let is_received = !path.starts_with(Folder::Failed.path()) || is_recipient_copy(handoff);
             is_received && Some(path) != except && roles.owner(handoff) == Some(role)
         })
     }
 
-    /// Loads the first file of `id` in `folders`, or archived from them, that `is_wanted` accepts.
+    /// Loads the first handoff with this `id` that `is_wanted` accepts, searching `folders` and then their archive.
     pub(in crate::queue) fn find(
         &mut self,
         id: &str,
@@ -249,7 +249,7 @@ impl Index {
         Ok(found)
     }
 
-    /// The archived files of `ids`, each with its id. An id contains its date, so only those days are listed.
+    /// Returns the id and path of each archived file of `ids`. Only the days named in those ids are listed.
     fn in_archive(&mut self, ids: &HashSet<&str>) -> io::Result<Vec<(String, PathBuf)>> {
         let known = self.cache.ids.as_ref();
         let day_to_list =

@@ -27,14 +27,14 @@ pub use self::sends::{MAX_RECENT_SENDS, ReceivedAnswer, SendSummary};
 pub struct Index {
     store: Arc<Store>,
     roles: Arc<LocalRoles>,
-    /// How many handoffs have left `inbox/new/`, by role.
+    /// How many handoffs have left `inbox/new/`, for each role.
     departures: HashMap<RoleName, u64>,
     cache: IndexCache,
 }
 
 #[derive(Default)]
 struct IndexCache {
-    /// The names in `inbox/new/`, by role.
+    /// The file names in `inbox/new/`, grouped by the role that each waits for.
     waiting: Option<HashMap<RoleName, BTreeSet<OsString>>>,
     working: Option<WorkByReader>,
     ids: Option<KnownIds>,
@@ -42,13 +42,13 @@ struct IndexCache {
     sends: Option<RecentSends>,
     archived_sends: Option<RecentSends>,
     answers: Option<AnswerCache>,
-    /// The facts about each file in `inbox/new/` that has been opened.
+    /// Cached header values of the files in `inbox/new/` that have been read, by file name.
     facts: HashMap<OsString, HeaderFacts>,
-    /// The paths in `completed/` and `failed/` that have changed since `take_ended`.
+    /// The paths in `completed/` and `failed/` that have changed since the last call of `take_ended`.
     ended: Option<BTreeSet<PathBuf>>,
 }
 
-/// The facts about a waiting handoff that only its headers give.
+/// Cached values from a waiting handoff's headers, which its file name does not show.
 #[derive(Default)]
 pub struct HeaderFacts {
     pub is_urgent_or_answer: bool,
@@ -56,19 +56,19 @@ pub struct HeaderFacts {
     pub pool: Option<RoleName>,
 }
 
-/// The names in `inbox/in_process/`, by reader.
+/// The names of the tasks and batches in `inbox/in_process/`, grouped by the reader that claimed each.
 #[derive(Default)]
 struct WorkByReader {
     by_reader: HashMap<Reader, BTreeSet<OsString>>,
     reader_of: HashMap<OsString, Reader>,
-    /// Names with a damaged file, and empty batches.
+    /// The names in `in_process/` that are damaged files, batches with a damaged file, or empty batches.
     damaged_or_empty: BTreeSet<OsString>,
-    /// Names that have changed since they were read.
+    /// The names in `in_process/` that have changed on the disk, and must be read again.
     changed: HashSet<OsString>,
 }
 
 impl WorkByReader {
-    /// Replaces what is cached for `name` with what has just been `found` there.
+    /// Updates the cache for the task or batch `name`, with the contents just read from the disk (`found`).
     fn replace(&mut self, name: OsString, found: InProcess) {
         self.damaged_or_empty.remove(&name);
         if let Some(reader) = self.reader_of.remove(&name)
@@ -109,7 +109,7 @@ impl Index {
         self.cache = IndexCache { ids: self.cache.ids.take(), ..IndexCache::default() };
     }
 
-    /// Stores the ids that the caller has just collected from all the mail.
+    /// Replaces the index's set of known ids with `ids`, which the caller has collected by a scan of all the mail.
     pub(in crate::queue) fn set_ids(&mut self, ids: KnownIds) {
         self.cache.ids = Some(ids);
     }
@@ -136,7 +136,7 @@ impl Index {
             self.update_waiting(path)?;
         }
         if let Ok(inside) = path.strip_prefix(Folder::InProcess.path()) {
-            /// A set this large has no consumer, and rereading the folder would cost no more.
+            /// With this many changed names pending, the cache is dropped: rereading `in_process/` costs no more.
             const MAX_CHANGED: usize = 4096;
             self.cache.working.take_if(|working| working.changed.len() >= MAX_CHANGED);
             if let Some(working) = &mut self.cache.working {
@@ -147,7 +147,7 @@ impl Index {
     }
 
     fn update_file(&mut self, folder: Folder, path: &Path) -> io::Result<()> {
-        /// A set this large has no consumer, and a fresh scan would cost no more.
+        /// With this many uncollected paths of ended mail, the list is dropped: a fresh scan costs no more.
         const MAX_ENDED: usize = 50_000;
         self.cache.ended.take_if(|ended| ended.len() >= MAX_ENDED);
         if let (Some(ended), Folder::Completed | Folder::Failed) = (&mut self.cache.ended, folder) {
@@ -171,7 +171,7 @@ impl Index {
         Ok(())
     }
 
-    /// Takes the paths of the mail that may have ended since the last call. `None` means that a full scan is needed.
+    /// Returns the paths changed in `completed/` and `failed/` since the last call, or `None` if a full scan is needed.
     pub(in crate::queue) fn take_ended(&mut self) -> Option<BTreeSet<PathBuf>> {
         self.cache.ended.replace(BTreeSet::new())
     }
@@ -212,13 +212,13 @@ impl Index {
         Ok(self.waiting()?.get(role).map_or(0, BTreeSet::len))
     }
 
-    /// The name of the first handoff that waits for `role`, or of the first that sorts after `after`.
+    /// Returns the file name of the first handoff waiting for `role`, starting after the name `after` if given.
     pub fn next_waiting(&mut self, role: &RoleName, after: Option<&OsStr>) -> io::Result<Option<OsString>> {
         let range = (after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
         Ok(self.waiting()?.get(role).and_then(|names| names.range::<OsStr, _>(range).next().cloned()))
     }
 
-    /// The paths of the mail that waits for `role` and passes `keep`, in order.
+    /// Returns the paths of the mail waiting for `role` whose headers `keep` accepts, in queue order.
     pub fn waiting_where(&mut self, role: &RoleName, keep: impl Fn(&HeaderFacts) -> bool) -> io::Result<Vec<PathBuf>> {
         self.waiting()?;
         let kinds = &self.roles.settings.kinds;
@@ -239,7 +239,7 @@ impl Index {
         Ok(paths)
     }
 
-    /// The copies here that are waiting or in process, and that one of `senders` sent.
+    /// Returns the waiting and in-process copies in this mailbox that one of `senders` sent.
     pub(in crate::queue) fn unfinished_from(&mut self, senders: &[RoleName]) -> io::Result<Vec<CopyId>> {
         let store = self.store.clone();
         let is_sender = |name: &str| senders.iter().any(|sender| sender.as_str() == name);
@@ -273,7 +273,7 @@ impl Index {
     }
 
     fn working(&mut self) -> io::Result<&WorkByReader> {
-        // The cache is taken out, so that a failed read cannot leave it half updated.
+        // Take the cache out of `self` while updating it, so that a failed read cannot leave it half updated.
         let cached = self.cache.working.take();
         let unread = if cached.is_none() { self.store.disk().list(Folder::InProcess.path())? } else { Vec::new() };
         let mut working = cached.unwrap_or_default();
@@ -307,7 +307,7 @@ impl Index {
         Ok(all.into_iter().filter(|work| work.reader.role == *role && is_worker(&work.reader)).collect())
     }
 
-    /// Reads the work of `reader`, if one is given, and whatever in `in_process/` is damaged or empty.
+    /// Reads the work in process of `reader`, if given, plus all damaged files and empty batches in `in_process/`.
     pub(in crate::queue) fn in_process(&mut self, reader: Option<&Reader>) -> io::Result<InProcess> {
         let working = self.working()?;
         let own = reader.and_then(|reader| working.by_reader.get(reader)).into_iter().flatten();

@@ -36,11 +36,11 @@ impl SendSummary {
 
 struct IndexedSend {
     path: PathBuf,
-    /// The file's headers, once they have been read.
+    /// The send's main headers, or `None` until its file has been read.
     summary: Option<Arc<SendSummary>>,
 }
 
-/// The latest sends of each sender, in sending order. Notices are left out, since no agent wrote them.
+/// A cache of each sender's latest sends, in sending order. Notices are left out, since no agent wrote them.
 #[derive(Default)]
 pub(super) struct RecentSends(HashMap<String, BTreeMap<Vec<u8>, IndexedSend>>);
 
@@ -79,12 +79,12 @@ pub struct ReceivedAnswer {
     pub is_notice: bool,
 }
 
-/// The answers read so far. Only mail that is no older than the questions needs to be opened.
+/// A cache of received answers, by the id that each answers. Mail older than the ids asked about is not read.
 #[derive(Default)]
 pub(super) struct AnswerCache {
-    /// All mail from this time on has been read.
+    /// The cache covers all mail that was sent at or after this time.
     since: Timestamp,
-    /// The hashes of the names that have been read.
+    /// Hashes of the file names that have been read, so that no file is read twice.
     read: HashSet<u64>,
     /// The days of the archive that have been read.
     days: HashSet<PathBuf>,
@@ -95,7 +95,7 @@ impl Index {
     pub(super) fn update_sends(&mut self, path: &Path) -> io::Result<()> {
         match &mut self.cache.sends {
             Some(sends) if self.store.exists(path)? => sends.add(Folder::Sent.path(), layout::file_name(path)),
-            // A send has left, so an older one becomes recent, and only a new listing can say which.
+            // Drop the cached sends when one leaves `sent/`: only a new listing shows which are now the latest.
             _ => {
                 self.cache.sends = None;
                 self.cache.archived_sends = None;
@@ -118,7 +118,7 @@ impl Index {
     pub fn archived_sends(&mut self, sender: &RoleName, limit: usize) -> io::Result<Vec<Arc<SendSummary>>> {
         const MAX_DAYS: usize = 7;
         let days = self.store.archived_days()?;
-        // Drop the cache if one of its days has been deleted.
+        // Drop the cache of archived sends if it refers to an archive day that has been deleted.
         let has_day = |send: &IndexedSend| days.contains(layout::parent(&send.path));
         self.cache.archived_sends.take_if(|sends| !sends.0.values().flat_map(BTreeMap::values).all(has_day));
         if self.cache.archived_sends.is_none() {
@@ -132,9 +132,9 @@ impl Index {
         self.cache.archived_sends.get_or_insert_default().latest(&self.store, sender, limit)
     }
 
-    /// The answers to each of `questions` that has any, oldest first.
+    /// Returns the received answers to each id in `questions`, oldest first. Ids with no answer are left out.
     pub fn answers_to(&mut self, questions: &[&str]) -> io::Result<HashMap<String, Vec<ReceivedAnswer>>> {
-        /// An answer can seem older than its question, if a clock was set back.
+        /// How long before a question to start searching for its answers, in case a clock was set back.
         const MAX_CLOCK_SKEW: SignedDuration = SignedDuration::from_mins(10);
         let asked_at = |id: &&str| Ticket::from_id(id).map_or(Timestamp::UNIX_EPOCH, |(ticket, _)| ticket.time);
         let Some(oldest) = questions.iter().map(asked_at).min() else { return Ok(HashMap::new()) };
@@ -173,7 +173,7 @@ impl Index {
     }
 
     pub(super) fn update_answers(&mut self, path: &Path) -> io::Result<()> {
-        /// At this size the cache is dropped, which frees the answers that nobody asks for any more.
+        /// The answer cache is dropped once it has read this many files, to free answers that are no longer needed.
         const MAX_READ: usize = 200_000;
         self.cache.answers.take_if(|answers| answers.read.len() >= MAX_READ);
         self.read_answer(path)
