@@ -69,7 +69,7 @@ impl Handoff {
     /// Parses a stored file. The error says why the file is not a handoff.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let handoff = Self::parse_loosely(bytes)?;
-        // Allow a missing id only from SwarmForge's dashboard, whose sender name is in parentheses.
+        // SwarmForge's dashboard, whose sender name is in parentheses, may omit the id: its Retry note has none.
         let may_lack = |name: &str| name == header::ID && handoff.sender().starts_with('(');
         let required = [header::ID, header::FROM, header::TYPE];
         match required.iter().find(|name| handoff.get(name).is_none() && !may_lack(name)) {

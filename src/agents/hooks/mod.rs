@@ -20,7 +20,7 @@ use crate::service::client::instance;
 use crate::service::{Agent, ROLE_VARIABLE, ReaderStatus};
 use crate::sys::text::without_bom;
 
-/// A function that looks up an environment variable. Tests substitute their own.
+/// A function that returns the value of a variable in the hook's environment.
 pub type EnvLookup = fn(&str) -> Option<OsString>;
 
 #[derive(serde::Deserialize)]

@@ -171,7 +171,7 @@ impl TaskAttempt<'_> {
             }
         };
         match outcome {
-            // These errors mean that the task is no longer ours, as after a cancel or retry. Look up its outcome.
+            // These errors can mean that the user cancelled or retried the task meanwhile, so look up its outcome.
             Err(Error::NothingInProcess { .. } | Error::NotCurrent { .. } | Error::AnswerLost { .. }) => {
                 self.outcome_from_mailbox()
             }

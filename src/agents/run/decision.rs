@@ -25,7 +25,7 @@ pub enum NextStep {
     PutBack { cause: String, delay: Duration },
 }
 
-/// Chooses a task's next step from how its command ended, any draft left `unsent`, and the earlier `attempts`.
+/// Chooses a task's next step from how its command ended, any `unsent` draft, and its earlier `attempts` of `limit`.
 pub fn decide(end: CommandEnd, unsent: Option<&Unsent>, must_finish: bool, attempts: u32, limit: u32) -> NextStep {
     let cause = match end {
         CommandEnd::Cancelled => return NextStep::Release("it was cancelled"),
