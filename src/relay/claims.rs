@@ -1,5 +1,5 @@
-//! Keeping each address on one machine. A relay claims an address by creating its JetStream consumer, and a work queue
-//! allows only one consumer for a subject.
+//! Makes sure that only one machine receives the mail for each address. A relay claims an address by creating its
+//! JetStream consumer, and the server allows only one consumer for each subject.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -17,11 +17,11 @@ use crate::sys::text::printable_path;
 
 /// How this relay identifies itself to the other machines.
 pub(super) struct RelayIdentity {
-    /// The suffix of the names of this checkout's consumers.
+    /// The suffix of this checkout's JetStream consumer names, by which the relay recognises its own consumers.
     name_suffix: String,
-    /// The description of its consumers. Each run has its own, which tells apart two machines cloned from one image.
+    /// The description put on this relay's consumers. It differs for each run, to tell cloned machines apart.
     description: String,
-    /// Whether `--take-over` is still to be done. It happens only once, so that two relays never take turns.
+    /// Whether `--take-over` is still pending. It applies only once, so that two relays never fight over a role.
     takes_over: bool,
 }
 
@@ -36,10 +36,10 @@ impl RelayIdentity {
         })
     }
 
-    /// Returns a new consumer for each address, in order, and deletes any other consumers of this checkout.
+    /// Claims `addresses` by creating a JetStream consumer for each, in order. Deletes this checkout's older consumers.
     pub async fn claim(&mut self, server: &Server, addresses: &[RoleName]) -> Result<Vec<PullConsumer>> {
         let earlier = self.check_unclaimed(server, addresses).await?;
-        // A new consumer starts at once with the first message that is left, whatever a crash did to the old one.
+        // Delete the old consumers: a new one starts at the first remaining message, whatever a crash did to the old.
         for consumer in earlier {
             let is_ours = consumer.name.ends_with(&self.name_suffix);
             if is_ours || addresses.iter().any(|role| is_for(server, &consumer, role)) {
@@ -56,7 +56,7 @@ impl RelayIdentity {
                 max_ack_pending: 1,
                 ..pull::Config::default()
             };
-            // If another relay was faster, the server refuses, and the next session reports that relay.
+            // Create the consumer. This fails if another relay got there first, and the next session names that relay.
             consumers.push(server.stream.create_consumer(config).await.map_err(|error| server.unreachable(error))?);
         }
         self.takes_over = false;
@@ -65,7 +65,7 @@ impl RelayIdentity {
 
     /// Returns all of the stream's consumers, or an error if another relay has claimed one of `addresses`.
     async fn check_unclaimed(&self, server: &Server, addresses: &[RoleName]) -> Result<Vec<Info>> {
-        // After a power cut, the server shows our previous run as waiting for messages until its pull times out.
+        // Allow time for our previous run's pull request to expire: after a power cut it looks like a rival relay.
         let deadline = Instant::now() + PULL_TIMEOUT + Duration::from_secs(1);
         loop {
             let all = consumers(server).await?;

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 use crate::handoff::{MAX_STORED_BYTES, RemoteStatus, RoleName};
 use crate::service::request::{join, split};
 
-/// The size limit of an envelope: the largest handoff, plus room for the line of JSON.
+/// The size limit of one message between relays: the largest handoff, plus room for the JSON line before it.
 pub(super) const MAX_BYTES: usize = MAX_STORED_BYTES + 1024;
-/// The most handoffs that one envelope, or one call on a mailbox, may cover.
+/// The most handoffs that one message between relays, or one call on a mailbox, may cover.
 pub(super) const MAX_PER_CALL: usize = 50;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,12 +20,12 @@ pub(super) enum Envelope {
     },
     /// Tells a sender that its mail was refused.
     Refused { id: String, address: RoleName, left_at: Option<Timestamp>, reason: String },
-    /// Tells a sender the state of mail that was received.
+    /// Tells the sender's machine how its mail stands here: for example waiting, in process or completed.
     #[serde(rename = "standings")]
     Statuses(Vec<RemoteStatus>),
     /// Asks for the state of the handoffs with these ids, on behalf of their sender.
     Ask { sender: RoleName, ids: Vec<String> },
-    /// Announces a relay that has just connected, and may have missed changes while it was away.
+    /// Announces that a relay has just connected, so that other relays resend and poll for what it may have missed.
     Hello { addresses: Vec<RoleName> },
     /// Points to an envelope that is too large for one message, and is in the object store under `key`.
     Stored { key: u64 },
@@ -37,7 +37,7 @@ pub(super) enum DecodeError {
     TooLarge(usize),
     #[error("it is nothing that a relay sends ({0})")]
     Unknown(#[from] serde_json::Error),
-    /// The stored object is missing or damaged. The sender stores it again, unless the mail has been delivered.
+    /// A large message is missing or damaged in the object store. Its sender uploads it again if it is undelivered.
     #[error("is no longer on the server")]
     Missing,
 }

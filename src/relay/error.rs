@@ -1,4 +1,4 @@
-//! The errors that end a session, and the problems that only delay mail.
+//! The relay's errors, which end its connection, and the reporting of lesser problems, which only delay mail.
 
 use std::io;
 
@@ -8,12 +8,12 @@ use crate::handoff::{RoleName, SWARMFORGE_DELIVERS};
 use crate::inspect::relay_state::RelayState;
 use crate::project::Checkout;
 
-/// The oldest NATS server that can refuse a second message on one subject.
+/// The oldest supported NATS server: the first that can reject a second message on a subject, as deduplication needs.
 pub(super) const OLDEST_SERVER: &str = "2.9.2";
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a session has ended. After `Unreachable`, `ProjectChanged` or `EventsLost`, a new session begins.
+/// Why the relay's connection ended. The relay reconnects after `Unreachable`, `ProjectChanged` or `EventsLost`.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot reach {url}: {cause}")]
@@ -71,7 +71,7 @@ impl ProblemReporter {
         reporter
     }
 
-    /// Clears all problems, since the new session reports again any that remain.
+    /// Records that the relay has connected, and clears old problems. Those that remain will be reported again.
     pub fn connect(&self) {
         self.change(|state| *state = RelayState { is_connected: true, ..RelayState::default() });
     }
@@ -85,7 +85,7 @@ impl ProblemReporter {
         self.change(|state| *state = RelayState { stopped_by: Some(error.to_string()), ..RelayState::default() });
     }
 
-    /// Replaces the problem with `subject`, or clears it. `status` prints the text after the words "the relay".
+    /// Sets the current problem for `subject`, or clears it with `None`. `status` prints the text after "the relay".
     pub fn set(&self, subject: &str, problem: Option<String>) {
         self.change(|state| {
             let previous = state.troubles.remove(subject);

@@ -27,7 +27,7 @@ pub(super) async fn run(session: Arc<Session>, address: RoleName, consumer: Pull
     }
 }
 
-/// Handles one envelope. Only mail is retried until it succeeds; a later review makes up for any other failure.
+/// Handles one message from another relay. Only storing mail is retried; periodic polling repairs any other failure.
 async fn handle(session: &Session, address: &RoleName, envelope: Envelope) -> Result<()> {
     let is_elsewhere = |name: &RoleName| session.queues.contains_key(name);
     match envelope {

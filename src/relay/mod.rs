@@ -62,7 +62,7 @@ fn run_sessions(mut project: Project, take_over: bool, problems: &Arc<ProblemRep
         if let Error::Unreachable { .. } = end {
             problems.disconnect(&end);
         }
-        // Shutting down waits for running calls on mailboxes, so two sessions never receive mail at once.
+        // Stop the old tasks and wait for their mailbox calls, so that two sessions never receive mail at once.
         runtime.block_on(tasks.shutdown());
         runtime.shutdown_background();
         match end {
@@ -76,7 +76,7 @@ fn run_sessions(mut project: Project, take_over: bool, problems: &Arc<ProblemRep
     }
 }
 
-/// Connects and starts the session's tasks in `tasks`. Returns when any task ends.
+/// Connects to the NATS server and spawns the relay's async tasks in `tasks`. Returns when any of them ends.
 async fn run_session(
     project: &Project,
     identity: &mut RelayIdentity,

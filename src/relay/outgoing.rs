@@ -1,6 +1,6 @@
-//! Everything that is sent to one address elsewhere: mail, polls about that mail, and the state of mail from it.
+//! Sends everything that goes to one address on another machine: mail, polls about that mail, and status updates.
 //!
-//! One async task sends all of these, so that the news of a task's end never overtakes an answer sent before it.
+//! One async task sends all of these in order, so that a "completed" status never overtakes an earlier answer.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -24,9 +24,9 @@ use crate::queue::{Mailbox, Swarm};
 use crate::service::relaying::{RelayCall, RelayResponse};
 use crate::store::{Folder, layout};
 
-/// The time between reviews, which find whatever inotify and the server have missed.
+/// How often the relay rescans a mailbox to resend and poll, in case inotify or the server lost something.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(30);
-/// The time between reviews grows by this much for each open handoff, so that reviews never take much of the time.
+/// The time between mailbox rescans is at least this much for each open handoff, so that rescans stay cheap overall.
 const INTERVAL_PER_HANDOFF: Duration = Duration::from_millis(20);
 
 pub(super) struct OutgoingTask {
@@ -35,9 +35,9 @@ pub(super) struct OutgoingTask {
     address: RoleName,
     mailbox: Arc<Mailbox>,
     to_send: BTreeSet<PathBuf>,
-    /// The senders whose mail cannot be sent for now.
+    /// The senders whose next handoff cannot be sent yet, as during a git push. Their later mail waits behind it.
     blocked: BTreeSet<String>,
-    /// The statuses that are still to be sent. The status of ended mail waits while its holder is a blocked sender.
+    /// Status updates still to be sent. A final status waits until the mail that its recipient sent has gone out.
     statuses: Vec<RemoteStatus>,
     pusher: Arc<Pusher>,
 }
@@ -58,7 +58,7 @@ impl OutgoingTask {
         let mut next_review = Instant::now();
         loop {
             self.look_up_statuses();
-            // Queue any mail that was sent before those lookups or during a listing, so that no status overtakes it.
+            // Read pending file events now, so that mail sent before a status was looked up is published before it.
             watcher.handle_events()?;
             let mut arrivals = take(&mut self.queue.jobs.lock().arrivals);
             let has_mail_ended = take(&mut self.queue.jobs.lock().has_mail_ended);
@@ -145,7 +145,7 @@ impl OutgoingTask {
         self.publish(&Envelope::Mail { text }).await.map(|_| true)
     }
 
-    /// Looks up the statuses that are to be reported, a few at a time so that mail does not wait behind a long list.
+    /// Looks up the state of received mail to report to its senders, a few at a time so that sending is not delayed.
     fn look_up_statuses(&mut self) {
         let mut ids: BTreeMap<RoleName, Vec<String>> = BTreeMap::new();
         let mut jobs = self.queue.jobs.lock();
@@ -203,7 +203,7 @@ impl OutgoingTask {
         let is_unclaimed = !unconfirmed.is_empty() && !claims::is_claimed(&self.session.server, address).await?;
         let problem = format!("finds no machine that has {address}; start its relay, or take it out of `roles`");
         self.session.problems.set(&format!("the claim to {address}"), is_unclaimed.then_some(problem));
-        // The stream delivers in order, so if it still has one message, it has all the later messages too.
+        // Resend unconfirmed mail, oldest first. Stop at one that the server still has: it then has the later ones too.
         for path in in_sending_order(unconfirmed) {
             let Some(text) = self.or_log(self.mailbox.store.read(&path)) else { continue };
             let was_lost = self.publish(&Envelope::Mail { text }).await?;
@@ -213,7 +213,7 @@ impl OutgoingTask {
         }
         let count = open.values().map(Vec::len).sum::<usize>();
         for (sender, mut ids) in open {
-            // Sorted ids give the same subject each time, so polls do not pile up for a machine that is offline.
+            // Sort the ids so that a repeated poll is identical and is deduplicated while the other machine is offline.
             ids.sort_unstable();
             for chunk in ids.chunks(MAX_PER_CALL) {
                 self.publish(&Envelope::Ask { sender: sender.clone(), ids: chunk.to_vec() }).await?;

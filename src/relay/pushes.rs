@@ -1,4 +1,4 @@
-//! The git pushes for one address elsewhere. They run in the background, since a remote can take minutes to answer.
+//! Pushes the git commits that mail to another machine names. Pushes run in the background, as they can take minutes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ const MAX_DELAY: Duration = Duration::from_secs(60);
 
 /// The state of the push of one handoff's commit.
 enum PushState {
-    /// The receiver gets the push's result and how long it took.
+    /// The push is running. The channel delivers its result and how long it took.
     Running(Receiver<(Result<(), Error>, Duration)>),
     RetryAt(Instant),
 }
@@ -31,7 +31,7 @@ enum PushState {
 pub(super) struct Pusher {
     session: Arc<Session>,
     address: RoleName,
-    /// Each sender's current push, with its handoff's id. A sender has at most one, since its later mail waits.
+    /// Each sender's current git push, with the id of the handoff that needs it. A sender pushes one at a time.
     by_sender: Mutex<BTreeMap<String, (String, PushState)>>,
     /// Held during each git command, so that a ref is never deleted while retried mail is pushing it.
     git_lock: Mutex<()>,
@@ -59,7 +59,7 @@ impl Pusher {
                 Err(TryRecvError::Empty) => PushState::Running(result),
                 Err(TryRecvError::Closed) => PushState::RetryAt(Instant::now() + MAX_DELAY),
                 Ok((Ok(()), _)) => return Poll::Ready(Ok(())),
-                // Back off in proportion, so that a slow `pre-push` hook that fails does not run all the time.
+                // Wait longer after a slower failed push, so that a slow, failing `pre-push` hook does not run nonstop.
                 Ok((Err(Error::Git(_)), took)) => {
                     PushState::RetryAt(Instant::now() + (took * 4).clamp(RETRY_DELAY, MAX_DELAY))
                 }
@@ -79,20 +79,20 @@ impl Pusher {
             let start = Instant::now();
             let pushed = self.session.git.push(&commit, &self.session.git.ref_for(&self.address, &id));
             self.session.report_transfer(&self.address, "push", &pushed);
-            // The outgoing task may no longer want the result.
+            // Ignore a closed channel: the outgoing task may no longer want this push's result.
             let _ = done.send((pushed, start.elapsed()));
             self.session.add_job(&self.address, |_| ());
         });
         PushState::Running(result)
     }
 
-    /// Forgets all pushes and clears their problem, for when no mail is waiting for one.
+    /// Forgets all git pushes and clears any reported push failure. Call this when no mail is waiting for a push.
     pub fn reset(&self) {
         self.by_sender.lock().clear();
         self.session.report_transfer(&self.address, "push", &Ok(()));
     }
 
-    /// Starts deleting the refs of mail that has ended. Refs that cannot be deleted are left for the next call.
+    /// Starts deleting, in the background, the git refs of finished mail. Any that fail are left for the next call.
     pub fn start_cleanup(self: Arc<Self>, mailbox: Arc<Mailbox>) {
         let has_refs = !self.session.git.refs_for(&self.address).is_empty();
         if has_refs && !self.is_cleanup_queued.swap(true, Ordering::Relaxed) {

@@ -28,7 +28,7 @@ use super::error::{OLDEST_SERVER, Result};
 use crate::handoff::{RoleName, name};
 use crate::project::RelaySettings;
 
-/// Three pings without an answer end a connection.
+/// How often to ping the NATS server. Three unanswered pings end the connection.
 const PING_INTERVAL: Duration = Duration::from_secs(3);
 /// How long one pull request waits for a message.
 pub(super) const PULL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -106,12 +106,12 @@ impl Server {
         Error::Unreachable { url: self.settings.url.clone(), cause: cause.to_string() }
     }
 
-    /// Returns a subject for `address`. The name is written in hex, since it may contain a dot.
+    /// Returns the NATS subject for `address` that ends in `last`. The address is in hex, since it may contain a dot.
     pub fn subject(&self, address: &RoleName, last: impl Display) -> String {
         format!("handoff-fs.{}.{}.{last}", self.settings.swarm, hex(address))
     }
 
-    /// Publishes an envelope. Returns false if the stream already has it.
+    /// Publishes a message for `address` on the NATS stream. Returns false if the stream already has the same message.
     pub async fn publish(&self, address: &RoleName, envelope: &Envelope) -> Result<bool> {
         let mut payload = envelope.encode().map_err(io::Error::from)?;
         let key = name::fingerprint([address.as_str().as_bytes(), &payload].concat());
@@ -157,7 +157,7 @@ impl Server {
             Err(_) => return Ok(Err(DecodeError::Missing)),
         };
         let mut bytes = Vec::new();
-        // A lost connection ends the session long before this timeout, so a chunk that does not arrive is missing.
+        // Read the object, treating a timeout as a missing chunk: a lost connection would have ended the session first.
         loop {
             match timeout(MESSAGE_TIMEOUT, object.read_buf(&mut bytes)).await {
                 Ok(Ok(0)) => return Ok(Envelope::decode(&bytes)),
@@ -170,7 +170,7 @@ impl Server {
     /// Acknowledges a message, which removes it from the stream, and deletes its stored object.
     pub async fn acknowledge(&self, message: &Message) -> Result<()> {
         if let Ok(Envelope::Stored { key }) = Envelope::decode(&message.payload) {
-            // The object may be gone already.
+            // Ignore a failed delete: the object may be gone already.
             let _ = self.objects.delete(key.to_string()).await;
         }
         let acknowledged = timeout(MESSAGE_TIMEOUT, message.double_ack()).await;
@@ -178,7 +178,7 @@ impl Server {
     }
 }
 
-/// Whether the subject already has a message. Only the text tells: the server has one code for every failed store.
+/// Whether a publish failed as a duplicate. This reads the error text, as all failures to store share one error code.
 fn is_subject_taken(error: &PublishError) -> bool {
     let Some(cause) = error.source().and_then(|cause| cause.downcast_ref::<jetstream::Error>()) else { return false };
     cause.error_code() == ErrorCode::STREAM_STORE_FAILED && cause.to_string().contains("per subject")
@@ -214,7 +214,7 @@ fn credentials_from_environment() -> Result<ConnectOptions> {
     let mut options = match (user?, password?, token?) {
         (Some(user), Some(password), _) => ConnectOptions::with_user_and_password(user, password),
         (None, Some(_), _) => return Err(bad_variable("NATS_PASSWORD", "NATS_USER is not set")),
-        // For NATS's tools, a user with no password is a token.
+        // Treat a user name without a password as a token, as NATS's own tools do.
         (_, None, Some(token)) | (Some(token), None, None) => ConnectOptions::with_token(token),
         (None, None, None) => ConnectOptions::new(),
     };
@@ -240,7 +240,7 @@ fn env_value(variable: &'static str) -> Result<Option<String>> {
     value.map(|value| value.into_string().map_err(|_| bad_variable(variable, "it is not UTF-8"))).transpose()
 }
 
-/// Returns the path in a variable and that file's text. An error omits the value, which might be the secret itself.
+/// Returns the path and text of the file that an environment variable names. Errors omit the value: it may be a secret.
 fn env_file(name: &'static str) -> Result<Option<(PathBuf, String)>> {
     let Some(path) = env_value(name)? else { return Ok(None) };
     let text = fs::read_to_string(&path).map_err(|why| bad_variable(name, format!("it must name a file: {why}")))?;

@@ -1,4 +1,4 @@
-//! What the relay's tasks share while one connection lasts, for one version of the roles and settings.
+//! The state that the relay's async tasks share. It lasts until the connection ends or the roles or settings change.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -28,12 +28,12 @@ pub(super) struct Session {
     pub server: Server,
     pub git: GitRemote,
     pub problems: Arc<ProblemReporter>,
-    /// The job queue of the outgoing task for each address elsewhere.
+    /// For each address on another machine, the job queue of the async task that sends to it.
     pub queues: BTreeMap<RoleName, Arc<JobQueue>>,
 }
 
 impl Session {
-    /// Gives a job to the outgoing task for `address`. Does nothing if the address is not elsewhere.
+    /// Queues a job for the async task that sends to `address`. Does nothing unless `address` is on another machine.
     pub fn add_job<T>(&self, address: &RoleName, add: impl FnOnce(&mut Jobs) -> T) {
         if let Some(queue) = self.queues.get(address) {
             add(&mut queue.jobs.lock());
@@ -50,7 +50,7 @@ impl Session {
         response.ok()
     }
 
-    /// Reports a failure of git to `verb` (push or fetch) a commit for `address`. Any other result clears the problem.
+    /// Shows a failed git push or fetch (`verb`) for `address` in `status`. Any other result clears that problem.
     pub fn report_transfer(&self, address: &RoleName, verb: &str, result: &Result<(), remote::Error>) {
         let problem = match result {
             Err(remote::Error::Git(error)) => Some(format!("cannot {verb} a commit for {address}: {error}")),
@@ -66,12 +66,12 @@ pub(super) struct JobQueue {
     pub added: Notify,
 }
 
-/// The work that other tasks have found for the outgoing task of one address.
+/// The pending jobs of the async task that sends to one address on another machine.
 #[derive(Default)]
 pub(super) struct Jobs {
     /// New mail for the address: paths in `inbox/new/` of its mailbox on this machine.
     pub arrivals: BTreeSet<PathBuf>,
-    /// Mail from the address, whose state is to be reported to it.
+    /// The mail received from this address whose current state must be reported back to it.
     pub to_report: BTreeSet<CopyId>,
     pub has_mail_ended: bool,
     pub is_review_due: bool,

@@ -26,14 +26,14 @@ use crate::sys::watch::{Interest, WatchEvent, WatchId, Watches};
 const WATCHED_FOLDERS: [Folder; 4] = [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed];
 /// The wait before retrying a mailbox that cannot be watched.
 const REWATCH_DELAY: Duration = Duration::from_secs(5);
-/// The time allowed for a program to finish rewriting the roles or the settings.
+/// The delay before reloading changed roles or settings, so that the program writing them can finish.
 const SETTINGS_DEBOUNCE: Duration = Duration::from_millis(100);
 
 pub(super) struct MailWatcher {
     session: Arc<Session>,
     watches: Watches,
     folders: Mutex<HashMap<WatchId, (Arc<Mailbox>, Folder)>>,
-    /// When to reload the project and add the missing watches.
+    /// When the next rescan is due, if one is scheduled. A rescan reloads the project and adds missing watches.
     next_rescan: watch::Sender<Option<Instant>>,
 }
 
@@ -42,7 +42,7 @@ impl MailWatcher {
         Ok(Self { session, watches: Watches::new()?, folders: Mutex::default(), next_rescan: watch::Sender::new(None) })
     }
 
-    /// Handles events and rescans, until the roles or the settings change.
+    /// Handles inotify events and scheduled rescans in a loop. Returns an error when the roles or the settings change.
     pub async fn run(&self) -> Result<Infallible> {
         let descriptor = self.watches.as_fd().try_clone_to_owned()?;
         // SAFETY: `events` owns the descriptor, which therefore stays open and the same for as long as it lives.
@@ -73,7 +73,7 @@ impl MailWatcher {
         let checkout = &session.project.checkout;
         self.next_rescan.send_replace(None);
         for file in [checkout.roles_file(), checkout.settings_file()] {
-            // `git clean` may have removed the directory.
+            // Watch the config file's directory. Ignore a failure, since `git clean` may have removed the directory.
             let _ = self.watches.add(layout::parent(&file), Interest::Finished);
         }
         if session::reload_if_changed(&session.project).is_some() {
@@ -84,10 +84,10 @@ impl MailWatcher {
         let mut folders = self.folders.lock();
         for (mailbox, reach) in &snapshot.mailboxes {
             if matches!(reach, Reach::Plain | Reach::NotMadeYet) {
-                // Locking a store creates its directories. If someone else has the lock, they exist already.
+                // Take and drop the lock to create the store's directories. If the lock is busy, they exist already.
                 drop(mailbox.lock(LockWait::Brief));
             }
-            // A removed role answers no polls, so report the mail that it has moved without being asked.
+            // Report moved mail to its senders without being asked, since a removed role answers no polls.
             if matches!(mailbox.kind(), RoleKind::Elsewhere | RoleKind::Former) {
                 let _ = scan(session, mailbox, Folder::Moved);
             }
@@ -96,7 +96,7 @@ impl MailWatcher {
             let watch = |folder: Folder| {
                 let watch = directory.watch(&self.watches, folder.path(), Interest::Finished)?;
                 let is_new = folders.insert(watch, (mailbox.clone(), folder)).is_none();
-                // `completed/` is not scanned: senders poll for the mail that was completed while it was unwatched.
+                // Scan a newly watched folder, except `completed/`: senders learn of completed mail by polling.
                 if is_new && folder != Folder::Completed { scan(session, mailbox, folder) } else { Ok(()) }
             };
             if !is_reachable || WATCHED_FOLDERS.into_iter().try_for_each(watch).is_err() {
@@ -106,7 +106,7 @@ impl MailWatcher {
         Ok(())
     }
 
-    /// Handles all pending events, without blocking.
+    /// Turns all pending inotify events into jobs for the outgoing tasks, without blocking.
     pub fn handle_events(&self) -> Result<()> {
         let mut has_overflowed = false;
         block_in_place(|| {
@@ -135,7 +135,7 @@ fn scan(session: &Session, mailbox: &Mailbox, folder: Folder) -> io::Result<()> 
     Ok(())
 }
 
-/// Queues the jobs that follow from a file arriving at `path` or leaving it.
+/// Queues the relay's jobs for a change at `path`: sending new mail, reporting its state, or cleaning up git refs.
 fn queue_jobs(session: &Session, mailbox: &Mailbox, path: &Path) {
     let roles = mailbox.roles();
     let elsewhere = roles.names.first().filter(|role| session.queues.contains_key(role));

@@ -1,4 +1,4 @@
-//! The real disk: a store's directory, reached by a descriptor so that it still works under a mount.
+//! Implements `Disk` on a real directory, through an open descriptor that still works once a mount covers the path.
 //!
 //! Paths are walked one name at a time and never through `..` or a link. Either could lead out of
 //! the store, or back into the mount, whose only thread would then wait for itself.
@@ -25,14 +25,14 @@ const NO_LINKS: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
 const ENTER_DIR: OFlags = NO_LINKS.union(files::PATH_ONLY).union(OFlags::DIRECTORY);
 const DIR_MODE: Mode = Mode::from_raw_mode(0o777);
 const FILE_MODE: Mode = Mode::from_raw_mode(0o666);
-/// Room for the standard directories, and for the files of a send.
+/// The most descriptors to cache while a store is locked: enough for the standard directories and one send's files.
 const MAX_CACHED_FILES: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
 #[error("another handoff-fs is mounted over it; run `handoff-fs doctor`")]
 struct CoveredByMount;
 
-/// Whether a store could not be attached because a handoff-fs mount, live or dead, hides it.
+/// Whether `error` means that a handoff-fs mount, live or dead, hides the store's directory.
 pub fn is_covered(error: &io::Error) -> bool {
     error.get_ref().is_some_and(|cause| cause.is::<CoveredByMount>())
 }
@@ -56,10 +56,10 @@ impl Directories {
 pub struct Directory {
     worktree: PathBuf,
     root: RwLock<Option<RootDir>>,
-    /// On btrfs, the directories that files have left since the last sync. The queue syncs only the target of a rename,
-    /// and btrfs then keeps the old name too: after a power cut, a cancelled task would be waiting again.
+    /// On btrfs, the source directories of renames since the last sync. They need a sync too, or btrfs may keep the
+    /// old name after a power cut, and a cancelled task would be waiting again.
     vacated: Mutex<BTreeSet<PathBuf>>,
-    /// Descriptors by path, or `None` while the store is unlocked, so the next operation finds a replaced directory.
+    /// A cache of descriptors by path. It is `None` while the store is unlocked, when a directory may be replaced.
     open_files: Mutex<Option<BTreeMap<OsString, Arc<File>>>>,
 }
 
@@ -68,7 +68,7 @@ struct RootDir {
     identity: FileId,
     /// The directory's path when it was opened, according to the kernel.
     location: Option<PathBuf>,
-    /// The device of the handoff-fs mount that was last seen over the directory.
+    /// The device number of the handoff-fs mount that was last seen covering this directory.
     mount_device: Option<u64>,
     is_on_btrfs: bool,
 }
@@ -105,7 +105,7 @@ impl Directory {
         Ok(true)
     }
 
-    /// The number of the descriptor that reaches beneath the mount.
+    /// Returns the raw descriptor of the store's real directory, which gives access to it even under a mount.
     pub fn descriptor(&self) -> Option<RawFd> {
         self.root().ok().map(|fd| fd.as_raw_fd())
     }
@@ -182,10 +182,10 @@ impl Directory {
         Ok(posix::openat(dir, name, flags | NO_LINKS | OFlags::NONBLOCK | OFlags::NOCTTY, mode)?.into())
     }
 
-    /// Opens `path` for an fsync. Vacated directories are synced first, so no crash leaves a file under both its names.
+    /// Opens `path` for an fsync. On btrfs, first syncs the sources of recent renames, so no crash leaves both names.
     fn open_to_sync(&self, path: &Path) -> io::Result<Arc<File>> {
         let open = |path: &Path| self.open_any(path, OFlags::RDONLY, Mode::empty());
-        // Hold the lock throughout, so that no other thread goes on before these syncs have ended.
+        // Hold this lock during the syncs, so that another thread cannot see an empty set and go on before they finish.
         let mut vacated = self.vacated.lock();
         while let Some(dir) = vacated.pop_first() {
             if_present(open(&dir).and_then(|dir| dir.sync_all()))?;
@@ -219,7 +219,7 @@ impl Directory {
         self.worktree.join(layout::STORE_DIR).join(path)
     }
 
-    /// Watches a directory beneath the mount.
+    /// Watches the store's real directory `dir` for changes, even if a mount covers it.
     pub fn watch(&self, watches: &Watches, dir: &Path, interest: Interest) -> io::Result<WatchId> {
         let opened = self.open_any(dir, ENTER_DIR, Mode::empty())?;
         watches.add(&files::path_to_watch(&opened, self.absolute_path(dir)), interest)
@@ -290,7 +290,7 @@ impl Disk for Directory {
     fn stat(&self, path: &Path) -> io::Result<Stat> {
         let (dir, name) = self.open_parent(path)?;
         let stat = posix::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?;
-        // The types of these fields differ between platforms.
+        // Cast with `as _`, because the integer types of `stat`'s fields differ between platforms.
         let since_epoch = Duration::new(stat.st_mtime.max(0) as _, stat.st_mtime_nsec as _);
         let kind = FileType::from_raw_mode(stat.st_mode).into();
         Ok(Stat { kind, len: stat.st_size as _, modified: UNIX_EPOCH + since_epoch, device: stat.st_dev as _ })
@@ -349,7 +349,7 @@ impl Disk for Directory {
     }
 
     fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
-        // No reader may find mail that is still open for writing.
+        // Close our cached descriptors first, or a reader could take the renamed mail for a file still being written.
         self.evict(from);
         self.evict(to);
         let (from_dir, from_name) = self.open_parent(from)?;

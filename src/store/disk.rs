@@ -1,4 +1,4 @@
-//! All of the queue's I/O goes through this trait, so that tests can inject errors and power cuts.
+//! Defines `Disk`, the trait for all of the queue's file I/O, so that tests can inject errors and power cuts.
 
 use std::ffi::OsString;
 use std::io;
@@ -40,28 +40,28 @@ pub struct Stat {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overwrite {
     Yes,
-    /// Fail with `AlreadyExists`.
+    /// Fail with `AlreadyExists` if the target name is taken.
     No,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attach {
-    /// Like `Find`, but create the directory if it is missing. The worktree itself is never created.
+    /// Open the store's directory, creating it if it is missing. The worktree itself is never created.
     Create,
-    /// Use the directory that is at the store's path now.
+    /// Open whichever directory is at the store's path now, even if it has been replaced.
     Find,
-    /// Fail unless the path still leads to the same directory as before. A mount cannot switch directories.
+    /// Keep the open directory, and fail if the store's path no longer leads to it. A mount cannot switch directories.
     Keep,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attachment {
     Same,
-    /// A different directory than before, so all cached state is invalid.
+    /// The store's directory is not the one that was open before, so all cached state is invalid.
     New,
 }
 
-/// Paths are relative to the store, and symlinks are never followed.
+/// The file operations on one store. Paths are relative to the store, and symlinks are never followed.
 ///
 /// No change is durable until it is synced. Syncing a file keeps its bytes. Syncing a directory
 /// keeps the changes to its entries, and a rename is kept or lost as a whole.
@@ -71,21 +71,21 @@ pub trait Disk: Send + Sync {
     /// Locks out other handoff-fs processes until `unlock`. Returns false if another process has the lock.
     fn try_lock(&self) -> io::Result<bool>;
     fn unlock(&self);
-    /// An id that changes whenever unsynced changes may have been lost, as after a reboot.
+    /// Returns an id that changes whenever unsynced changes may have been lost, as after a reboot.
     fn boot_id(&self) -> io::Result<String>;
 
     fn stat(&self, path: &Path) -> io::Result<Stat>;
     fn list(&self, dir: &Path) -> io::Result<Vec<DirEntry>>;
     fn read(&self, path: &Path, limit: usize) -> io::Result<Vec<u8>>;
     fn writers(&self, path: &Path) -> Writers;
-    /// Like `writers`, but falls back on a slow search if the quick check cannot tell.
+    /// Checks whether any process has the file open for writing, with a slow search if `writers` cannot tell.
     fn search_for_writers(&self, path: &Path) -> Writers {
         self.writers(path)
     }
 
     /// Creates the file, or overwrites it in place.
     fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()>;
-    /// Makes a file that is about to be synced. Fails with `AlreadyExists` if its name is taken.
+    /// Creates a file with `bytes`, which the caller will sync next. Fails with `AlreadyExists` if the name is taken.
     fn create(&self, path: &Path, bytes: &[u8]) -> io::Result<()>;
     fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()>;
     fn link(&self, file: &Path, second_name: &Path) -> io::Result<()>;
@@ -98,6 +98,6 @@ pub trait Disk: Send + Sync {
     fn hold_open(&self, path: &Path) -> io::Result<Box<dyn Send>>;
 
     fn sync(&self, path: &Path) -> io::Result<()>;
-    /// Starts a sync, which the returned function waits for.
+    /// Starts an fsync of `path` in the background. Call the returned function to wait for it.
     fn start_sync(&self, path: &Path) -> FinishSync;
 }

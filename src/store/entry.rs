@@ -16,18 +16,18 @@ pub enum Entry {
     Draft,
     /// A `*.handoff` directly in `outbox/`, such as a send that is accepted but not yet delivered.
     Outgoing,
-    /// A draft in a plain outbox that has been renamed to a private name while it is sent.
+    /// A draft in an unmounted `outbox/` that handoff-fs has renamed to a hidden name while it sends the draft.
     Taken,
-    /// Any other internal file of handoff-fs. The mount hides these and `Taken` files.
+    /// An internal file of handoff-fs, other than a `Taken` draft. The mount hides it.
     Private,
     /// A `*.handoff` in any folder but the outbox.
     Mail {
         folder: Folder,
         in_batch: bool,
     },
-    /// A `*.handoff` elsewhere under `sent/` or `inbox/`.
+    /// A `*.handoff` under `sent/` or `inbox/`, but not directly in a mail folder or a batch.
     StrayMail,
-    /// A `*.handoff` in a day of `archive/`.
+    /// A `*.handoff` in one of the per-day directories of `archive/`.
     Archived,
     /// A path that is named like a batch. It is a batch only if it is a directory.
     Batch(Folder),
@@ -36,9 +36,9 @@ pub enum Entry {
     /// The temporary file that SwarmForge's scripts write beside mail to change a header.
     Restamp,
     SequenceLock,
-    /// Anything else under `sent/` or `inbox/`.
+    /// A path under `sent/` or `inbox/` that is not mail, a batch or any other known kind of file.
     AmongMail,
-    /// Anything else.
+    /// An ordinary file or directory with no special meaning to handoff-fs.
     Plain,
 }
 
@@ -77,17 +77,17 @@ impl Entry {
         }
     }
 
-    /// Whether a file that is put here is a send.
+    /// Whether putting a file at this path sends it.
     pub fn is_send(self) -> bool {
         matches!(self, Self::Draft | Self::Outgoing)
     }
 
-    /// Whether another tool may put a new handoff here.
+    /// Whether this path is a handoff directly in `inbox/new/`, where other tools may deliver mail.
     pub fn is_arrival(self) -> bool {
         self == Self::Mail { folder: Folder::New, in_batch: false }
     }
 
-    /// Whether this is mail that may not be written to or deleted. What is in `failed/` may be.
+    /// Whether this path is mail that must not be changed or deleted. Mail in `failed/` is not protected.
     pub fn is_protected(self) -> bool {
         match self {
             Self::Mail { folder, .. } => folder != Folder::Failed,
@@ -106,12 +106,12 @@ impl Entry {
 
 /// Whether this is a name that editors and agent tools use for temporary files or backups.
 pub fn is_temporary(name: &OsStr) -> bool {
-    /// These lists cover Emacs, Vim, nano, Kate, Chromium, JetBrains, `sed -i.bak`, `patch` and others.
+    /// The temporary-file extensions of Vim, nano, Kate, Chromium, `sed -i.bak`, `patch` and other tools.
     const EXTENSIONS: [&str; 12] =
         ["tmp", "swp", "swo", "swx", "bak", "backup", "orig", "rej", "save", "autosave", "kate-swp", "crswap"];
-    /// SwarmForge's daemon notes in a `.retry.edn` file when to try a delivery again.
+    /// The name endings of other files that are not drafts: backups, error reports, and SwarmForge's retry notes.
     const ENDINGS: [&str; 5] = ["~", "___jb_tmp___", "___jb_old___", layout::ERROR_SUFFIX, ".retry.edn"];
-    // A role may be called `build.tmp`, which does not make the names of its mail temporary.
+    // A sealed handoff's name is never temporary, even if it contains a role name such as `build.tmp`.
     if name::is_sealed(name) {
         return false;
     }

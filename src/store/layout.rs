@@ -1,4 +1,4 @@
-//! Where things are in a store. The layout is SwarmForge's.
+//! The names and paths of the files and directories in a store. The layout is SwarmForge's.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -13,14 +13,14 @@ pub const INBOX: &str = "inbox";
 pub const OUTBOX_TMP: &str = "outbox/tmp";
 pub const SEQUENCE: &str = "sequence";
 pub const SEQUENCE_LOCK: &str = "sequence.lock";
-/// The last ticket that a command issued, which saves the next command from listing `sent/`.
+/// The file with the time and sequence number of the last handoff id issued. It saves commands from listing `sent/`.
 pub const LAST_TICKET: &str = ".handoff-fs-last-ticket";
-/// The results of the latest drafts that were written into a plain outbox.
+/// The file that records the results of the latest drafts sent from an unmounted `outbox/`.
 pub const RECEIPTS: &str = ".handoff-fs-receipts";
 
 /// A marker file, created when mail first arrives with `notify: ended`.
 pub const NOTIFY_ENDED_MARKER: &str = ".handoff-fs-notify-ended";
-/// Lists each reader whose work was cancelled, until that reader has other work.
+/// The file that lists each reader whose work was cancelled, until that reader has other work.
 pub const CANCELLED: &str = "inbox/.handoff-fs-cancelled";
 
 /// The directories that every store has, parents first.
@@ -29,13 +29,13 @@ pub const STANDARD_DIRS: [&str; 8] =
 
 pub(super) const ERROR_SUFFIX: &str = ".error";
 const PRIVATE_PREFIX: &str = ".handoff-fs-";
-/// The prefix of marker files in the outbox. A taken draft cannot have it, because dot files are never sent.
+/// The name prefix of marker files in `outbox/`. No draft renamed for sending has it, as dot files are never sent.
 pub(super) const MARKER_PREFIX: &str = ".handoff-fs-.";
 const PLEDGE_SUFFIX: &str = ".pledge";
 const MOVING_SUFFIX: &str = ".moving";
 const WAIT_PREFIX: &str = ".handoff-fs-wait-";
 const ACCEPTED_PREFIX: &str = ".accepted-";
-/// Replaces `.handoff`, and has the same length, so the name still fits.
+/// The suffix that replaces `.handoff` on an unfinished draft. It is equally long, so the name still fits.
 const UNFINISHED_SUFFIX: &str = ".hfs-wip";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
@@ -49,7 +49,7 @@ pub enum Folder {
     Completed,
     /// Mail that was moved to another role. The directory is created on first use.
     Moved,
-    /// Old mail, in one directory for each day. A day is read only when it is needed.
+    /// Old mail, in one directory for each day. Each directory is read only when it is needed.
     Archive,
 }
 
@@ -57,7 +57,7 @@ impl Folder {
     /// The folders that hold mail directly, which is all but the archive.
     pub const ALL: [Self; 7] =
         [Self::Outbox, Self::Sent, Self::Failed, Self::New, Self::InProcess, Self::Completed, Self::Moved];
-    /// Where a recipient's copy may be. The folders that stay short come first.
+    /// The folders that may hold a recipient's copy of a handoff, with the usually small ones first.
     pub const RECEIVED: [Self; 5] = [Self::New, Self::InProcess, Self::Failed, Self::Completed, Self::Moved];
     /// The folders of the inbox, in the order that mail passes through them.
     pub const INBOX: [Self; 3] = [Self::New, Self::InProcess, Self::Completed];
@@ -85,7 +85,7 @@ pub fn archive_dir_at(time: Timestamp) -> PathBuf {
     Folder::Archive.join(time.strftime("%Y-%m-%d").to_string())
 }
 
-/// The archive directory for this id. Another tool's id may contain no date, and such mail is never archived.
+/// Returns the archive directory for the date in a handoff id, or `None` if the id, from another tool, has no date.
 pub fn archive_dir_of(id: &str) -> Option<PathBuf> {
     Ticket::from_id(id).map(|(ticket, _)| archive_dir_at(ticket.time))
 }
@@ -107,12 +107,12 @@ pub(super) fn staging_path(number: u64) -> PathBuf {
     Path::new(OUTBOX_TMP).join(format!("{PRIVATE_PREFIX}{number}"))
 }
 
-/// Where a draft in a plain outbox is moved while it is sent, so that the next writer can reuse its name.
+/// Returns the hidden path that a draft in an unmounted outbox has while it is sent, which frees its name for reuse.
 pub fn taken_path(name: &OsStr) -> PathBuf {
     Folder::Outbox.join(joined(PRIVATE_PREFIX, truncated_name(name)))
 }
 
-/// Where the unfinished draft `path` is kept. SwarmForge's daemon would deliver any `*.handoff`.
+/// Returns where to store the unfinished draft `path`: without `.handoff`, or SwarmForge's daemon would deliver it.
 pub fn unfinished_path(path: &Path) -> PathBuf {
     match path.as_os_str().as_bytes().strip_suffix(name::SUFFIX.as_bytes()) {
         Some(stem) => joined(OsStr::from_bytes(stem), UNFINISHED_SUFFIX).into(),
@@ -120,7 +120,7 @@ pub fn unfinished_path(path: &Path) -> PathBuf {
     }
 }
 
-/// The marker file which records that `text`, in the outbox, was accepted and its sender was told of success.
+/// Returns the path of the marker file which records that the outbox draft `text` was reported to its sender as sent.
 pub fn accepted_path(text: &[u8]) -> PathBuf {
     Folder::Outbox.join(format!("{ACCEPTED_PREFIX}{:016x}", name::fingerprint(text)))
 }
@@ -129,25 +129,25 @@ pub fn is_accepted_marker(name: &OsStr) -> bool {
     name.as_bytes().starts_with(ACCEPTED_PREFIX.as_bytes())
 }
 
-/// The marker file for a move in progress: the mail `name` may be in `inbox/moved/` but not yet with its new role.
+/// Returns the path of the marker file that exists while the mail `name` is being moved to another role.
 pub fn moving_path(name: &OsStr) -> PathBuf {
     Folder::Outbox.join(joined(joined(MARKER_PREFIX, name), MOVING_SUFFIX))
 }
 
-/// Extracts the mail's name from the name of a `moving_path` marker.
+/// Returns the name of the mail being moved, given the name of its `.moving` marker file.
 pub fn subject_of_moving(name: &OsStr) -> Option<&OsStr> {
     let rest = name.as_bytes().strip_prefix(MARKER_PREFIX.as_bytes())?;
     rest.strip_suffix(MOVING_SUFFIX.as_bytes()).map(OsStr::from_bytes)
 }
 
-/// The pledge of the send `name`: a hard link to its staged file, which records that the send is accepted.
+/// Returns the path of a send's pledge: the hard link to its staged file which records that the send is accepted.
 /// The name has a hash of `text`, so a pledge counts only if the file's contents are complete.
 pub fn pledge_path(name: &OsStr, text: &[u8]) -> PathBuf {
     let suffix = format!(".{:016x}{PLEDGE_SUFFIX}", name::fingerprint(text));
     Folder::Outbox.join(joined(joined(MARKER_PREFIX, name), suffix))
 }
 
-/// Extracts the send's name from the name of its pledge.
+/// Returns the file name of the handoff being sent, given the file name of its pledge.
 pub fn subject_of_pledge(name: &OsStr) -> Option<&OsStr> {
     let rest = name.as_bytes().strip_prefix(MARKER_PREFIX.as_bytes())?.strip_suffix(PLEDGE_SUFFIX.as_bytes())?;
     Path::new(OsStr::from_bytes(rest)).file_stem()
@@ -158,7 +158,7 @@ pub fn paused_path(role: &RoleName) -> PathBuf {
     Path::new(INBOX).join(format!("{PRIVATE_PREFIX}paused-{role}"))
 }
 
-/// A file that says what a blocked sender waits for.
+/// Returns the path of a file in which a blocked sender records which mail it is waiting on.
 pub fn wait_path(number: u64) -> PathBuf {
     Path::new(INBOX).join(format!("{WAIT_PREFIX}{number:016x}"))
 }

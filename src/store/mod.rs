@@ -1,4 +1,4 @@
-//! One worktree's `.swarmforge/handoffs` as plain files, and the durable steps that change it.
+//! Reads and writes the plain files in one worktree's `.swarmforge/handoffs`, with helpers for crash-safe changes.
 
 mod directory;
 mod disk;
@@ -42,7 +42,7 @@ impl Store {
         &*self.disk
     }
 
-    /// How many changes have been tried through this store.
+    /// Returns how many writes, renames, removals and syncs have been attempted through this `Store`.
     pub fn changes(&self) -> u64 {
         self.changes.load(Relaxed)
     }
@@ -55,8 +55,8 @@ impl Store {
         Ok(attachment)
     }
 
-    /// Whether, since the last call, a change has failed or the directory has been replaced.
-    /// If so, every cache of the store's files must be invalidated.
+    /// Returns and clears the flag that says that a write has failed or the store's directory has been replaced.
+    /// If the flag was set, the caller must drop every cache of the store's files.
     pub fn take_stale_flag(&self) -> bool {
         self.is_stale.swap(false, Relaxed)
     }
@@ -83,7 +83,7 @@ impl Store {
         Ok(if_present(self.disk.list(dir))?.unwrap_or_default())
     }
 
-    /// Visits every entry of `folder`, and of the batches in it, with the directory that it is in.
+    /// Calls `visit` with the parent directory and the entry of everything in `folder`, and in the batches inside it.
     pub fn walk(&self, folder: Folder, mut visit: impl FnMut(&Path, &DirEntry) -> io::Result<()>) -> io::Result<()> {
         for entry in self.list(folder.path())? {
             visit(folder.path(), &entry)?;
@@ -95,13 +95,13 @@ impl Store {
         Ok(())
     }
 
-    /// The paths of the handoffs in a batch, or in a day of the archive, sorted.
+    /// Returns the sorted paths of the handoffs in a batch directory, or in one day's archive directory.
     pub fn files_in(&self, batch: &Path) -> io::Result<Vec<PathBuf>> {
         let names: BTreeSet<_> = self.list(batch)?.into_iter().map(|entry| entry.name).collect();
         Ok(names.iter().filter(|name| name::is_handoff(name)).map(|name| batch.join(name)).collect())
     }
 
-    /// The directories in `archive/`.
+    /// Returns the paths of the per-day directories in `archive/`.
     pub fn archived_days(&self) -> io::Result<BTreeSet<PathBuf>> {
         let days = self.list(Folder::Archive.path())?.into_iter().filter(|entry| entry.kind == FileKind::Directory);
         Ok(days.map(|entry| Folder::Archive.join(entry.name)).collect())
@@ -135,7 +135,7 @@ impl Store {
         Ok(Some(if was_received { Report::from_reader_text(&text) } else { Report::from_foreign_text(&text) }))
     }
 
-    /// Reads a file, up to one byte more than the largest handoff may have.
+    /// Reads a file, or returns `None` if it is missing. Stops one byte past the size limit, so oversized files show.
     pub fn read(&self, path: &Path) -> io::Result<Option<Vec<u8>>> {
         if_present(self.disk.read(path, MAX_STORED_BYTES + 1))
     }
@@ -144,7 +144,7 @@ impl Store {
         self.parse(path, self.read(path))
     }
 
-    /// Like `load`, but may leave out the body.
+    /// Reads and parses the handoff at `path`, but may skip the body of a large one, since only headers are needed.
     pub fn load_headers(&self, path: &Path) -> io::Result<Option<Parsed>> {
         const FIRST_READ_BYTES: usize = 4096;
         let mut start = if_present(self.disk.read(path, FIRST_READ_BYTES));
@@ -167,20 +167,20 @@ impl Store {
         }
     }
 
-    /// Writes `bytes` under a private name, unsynced.
+    /// Writes `bytes` to a new hidden file in `outbox/tmp/`, to be renamed into place later. Does not sync it.
     pub fn stage(&self, bytes: &[u8]) -> io::Result<Staged<'_>> {
         loop {
             let path = layout::staging_path(self.next_staged.fetch_add(1, Relaxed));
             let staged = Staged { store: self, path, is_placed: false };
             match self.record_change(self.disk.create(&staged.path, bytes)) {
-                // A killed process left this file. It may be a hard link to mail, so never overwrite it.
+                // Try the next name. A killed process left this file, which may be a hard link to real mail.
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 created => return created.map(|()| staged),
             }
         }
     }
 
-    /// Stages `bytes` and syncs them, so that the file is whole under any name that it gets.
+    /// Writes `bytes` to a hidden temporary file and syncs it, so that a crash after its rename leaves it complete.
     pub fn stage_durably(&self, bytes: &[u8]) -> io::Result<Staged<'_>> {
         let staged = self.stage(bytes)?;
         self.sync(&staged.path)?;
@@ -195,7 +195,7 @@ impl Store {
         self.record_change(self.disk.rename(from, to, overwrite))
     }
 
-    /// Succeeds if the file is already gone.
+    /// Removes a file. Succeeds if the file is already gone.
     pub fn remove_file(&self, path: &Path) -> io::Result<()> {
         self.record_change(if_present(self.disk.remove_file(path)).map(drop))
     }
@@ -223,7 +223,7 @@ impl Store {
         layout::STANDARD_DIRS.iter().try_fold(true, |whole, dir| Ok(whole && self.exists(Path::new(dir))?))
     }
 
-    /// Makes the standard directories that are missing, and removes what a crash left staged.
+    /// Creates any missing standard directories, and removes the temporary files that a crash left in `outbox/tmp/`.
     pub fn prepare(&self) -> io::Result<()> {
         for dir in layout::STANDARD_DIRS.map(Path::new) {
             if !self.exists(dir)? {
@@ -244,7 +244,7 @@ pub fn sync_together(targets: &[(&Store, &Path)]) -> Vec<io::Result<()>> {
     std::iter::once(first).chain(started.into_iter().map(|(store, finish)| store.record_change(finish()))).collect()
 }
 
-/// A written file that has no public name yet. Dropping it removes it.
+/// A temporary file that is written but not yet renamed into place. Dropping this value removes the file.
 pub struct Staged<'a> {
     store: &'a Store,
     path: PathBuf,
@@ -271,7 +271,7 @@ impl Staged<'_> {
 impl Drop for Staged<'_> {
     fn drop(&mut self) {
         if !self.is_placed {
-            // A failure marks the store as stale, and `prepare` then tries again.
+            // Ignore a failed removal: it marks the store as stale, and `prepare` then removes the leftover file.
             let _ = self.store.remove_file(&self.path);
         }
     }

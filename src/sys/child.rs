@@ -43,13 +43,13 @@ impl Error {
     }
 }
 
-/// Runs `command` and returns what it printed.
+/// Runs `command` and returns its stdout. Kills its process group and fails if it runs longer than `limit`.
 pub fn run_with_timeout(command: &mut Command, limit: Duration) -> Result<String, Error> {
     run(command, limit).map_err(|cause| Error { program: printable_path(command.get_program()), cause })
 }
 
 fn run(command: &mut Command, limit: Duration) -> Result<String, RunFailure> {
-    // Capture output in files: a tmux client passes its output to the server, which may never close a pipe.
+    // Capture output in files, not pipes: tmux hands its stdout to its server, which may keep a pipe open for ever.
     let stdout = scratch_file()?;
     let stderr = scratch_file()?;
     command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
@@ -91,7 +91,7 @@ impl Job {
 
     /// Passes the output to `on_output` until the command exits or `limit` passes. Returns whether it has exited.
     pub fn follow(&mut self, limit: Duration, mut on_output: impl FnMut(&[u8])) -> io::Result<bool> {
-        /// Enough to drain a pipe. A background process that the command left may go on writing for ever.
+        /// The most reads after the command exits: enough to drain a pipe, yet a background writer cannot hold us up.
         const MAX_READS_AFTER_EXIT: usize = 32;
         let start = Instant::now();
         let mut buffer = vec![0; 64 << 10];
@@ -118,9 +118,9 @@ impl Job {
 
     /// Sends SIGTERM to the command's process group, and SIGKILL after `grace`.
     pub fn kill_group(&mut self, grace: Duration, on_output: impl FnMut(&[u8])) -> io::Result<()> {
-        // The leader has not been reaped, so the group's id cannot have been reused.
+        // Use the child's pid as the group id. The child has not been reaped, so that id cannot have been reused.
         let group = Pid::from_child(&self.child);
-        // These fail if the whole group has already exited.
+        // Send SIGTERM, and SIGCONT to wake stopped processes. Ignore errors: the group may have exited already.
         let _ = [Signal::TERM, Signal::CONT].map(|signal| kill_process_group(group, signal));
         let followed = self.follow(grace, on_output);
         let _ = kill_process_group(group, Signal::KILL);

@@ -27,7 +27,7 @@ impl Clock {
         self.skipped.as_ref().map_or(Duration::ZERO, |skipped| *skipped.lock())
     }
 
-    /// The wall-clock time, for stamps. This time can step back.
+    /// Returns the wall-clock time, for timestamp headers. It can go backwards if the system clock is adjusted.
     pub fn now(&self) -> Timestamp {
         Timestamp::try_from(self.file_time()).unwrap_or_default()
     }
@@ -46,7 +46,7 @@ impl Clock {
         self.instant().saturating_duration_since(start)
     }
 
-    /// How far `time` is from now, either way, so that a file does not look fresh after the clock has stepped back.
+    /// Returns the absolute difference between `time` and now, so that a future mtime does not look fresh for ever.
     pub fn age_of(&self, time: SystemTime) -> Duration {
         self.file_time().duration_since(time).unwrap_or_else(|ahead| ahead.duration())
     }
@@ -58,7 +58,7 @@ impl Clock {
         }
     }
 
-    /// Sleeps between retries of something begun at `start`: briefly at first, and at most for `longest`.
+    /// Sleeps before a retry, for a quarter of the time since `start`: at least 100 microseconds, at most `longest`.
     pub fn back_off(&self, start: Instant, longest: Duration) {
         self.sleep((self.since(start) / 4).clamp(Duration::from_micros(100), longest));
     }

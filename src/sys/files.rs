@@ -1,4 +1,4 @@
-//! Files: atomic replacement, locks, parallel fsync, and who is writing them.
+//! File helpers: atomic replacement, process locks, parallel fsync, and detecting whether a file is being written.
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
@@ -30,7 +30,7 @@ pub struct FileId {
 pub enum Writers {
     Present,
     Absent,
-    /// The file is another user's, or its filesystem or the system has no leases.
+    /// Writers cannot be detected: the file is another user's, or the system does not support file leases for it.
     Unknown,
 }
 
@@ -39,12 +39,12 @@ pub fn path_to(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
-/// A path beneath any mount to a file that another process has open.
+/// Returns the `/proc` path of another process's open descriptor, which bypasses mounts. `None` except on Linux.
 pub fn path_through(pid: i32, fd: RawFd) -> Option<PathBuf> {
     if HAS_MOUNTS { Some(format!("/proc/{pid}/fd/{fd}").into()) } else { None }
 }
 
-/// The path at which to watch an open directory. Its `usual` path may lead into a mount.
+/// Returns the path for watching an open directory: its `/proc` path on Linux, to bypass mounts, and otherwise `usual`.
 pub fn path_to_watch(dir: &File, usual: PathBuf) -> PathBuf {
     if HAS_MOUNTS { path_to(dir) } else { usual }
 }
@@ -57,7 +57,7 @@ pub fn location_of(fd: impl AsFd) -> io::Result<Option<PathBuf>> {
 /// Renames a file, unless its new name is taken.
 pub fn rename_no_replace(from_dir: impl AsFd, from: &OsStr, to_dir: impl AsFd, to: &OsStr) -> io::Result<()> {
     match renameat_with(&from_dir, from, &to_dir, to, RenameFlags::NOREPLACE) {
-        // Folders shared into a container often lack NOREPLACE. The caller's lock makes check-then-rename safe.
+        // Without NOREPLACE (common in container shares), check and then rename. The caller's lock makes that safe.
         Err(Errno::INVAL | Errno::NOTSUP) if statat(&to_dir, to, AtFlags::SYMLINK_NOFOLLOW).is_ok() => {
             Err(Errno::EXIST.into())
         }
@@ -69,7 +69,7 @@ pub fn rename_no_replace(from_dir: impl AsFd, from: &OsStr, to_dir: impl AsFd, t
 /// How `replace_with` writes a file.
 #[derive(Clone, Copy, Default)]
 pub struct ReplaceOptions {
-    /// The permission bits. By default the old file's are kept.
+    /// The new file's permission bits. `None` keeps those of the file that is replaced.
     pub mode: Option<u32>,
     /// Skips the fsync, for a file that is useless after a power cut and whose writer must not wait for the disk.
     pub skip_sync: bool,
@@ -110,12 +110,12 @@ fn give_to_owner_of(dir: &Path, made: &Path) {
     if geteuid().is_root()
         && let Ok(dir) = dir.metadata()
     {
-        // If this fails, root can still use the file.
+        // Ignore a failed `chown`: root can still use the file.
         let _ = chown(made, Some(dir.uid()), Some(dir.gid()));
     }
 }
 
-/// A lock on a file that ends with its process, and can be queried without being taken.
+/// An exclusive POSIX file lock. It is released when its process exits, and others can test it without taking it.
 pub struct ProcessLock {
     _file: File,
 }
@@ -146,7 +146,7 @@ static JOB_ADDED: Condvar = Condvar::new();
 
 pub type FinishSync = Box<dyn FnOnce() -> io::Result<()>>;
 
-/// Starts an fsync on another thread, so that the journal can write several files in one transaction.
+/// Starts an fsync on a background thread, so that the filesystem can commit several files in one journal transaction.
 pub fn start_sync(file: Arc<File>) -> FinishSync {
     static STARTED_THREADS: OnceLock<usize> = OnceLock::new();
     let spawn = |_| thread::Builder::new().name("fsync".to_owned()).spawn(run_sync_jobs).ok();
@@ -166,7 +166,7 @@ fn run_sync_jobs() {
         let Some((file, done)) = jobs.pop_front() else { continue };
         drop(jobs);
         let result = file.sync_all();
-        // Close the file first: no reader may find mail that is still open for writing.
+        // Close the file before reporting the result, or a reader could take the mail for a file still being written.
         drop(file);
         let _ = done.send(result);
     }

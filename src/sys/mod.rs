@@ -1,4 +1,4 @@
-//! System calls, the clock, and text for terminals.
+//! Wraps the operating system: files, processes, mounts, sockets, the clock, and text that is safe for terminals.
 //!
 //! Where systems differ, `linux/` and `portable/` define the same names. `portable/` is for macOS, and cannot mount.
 //! The feature `portable` selects that code on Linux too, so that it can be tested there.

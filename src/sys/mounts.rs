@@ -16,12 +16,12 @@ pub const HELPER: &str = "fusermount3";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mounted {
     pub point: PathBuf,
-    /// The main checkout of the project that it serves.
+    /// The main checkout of the project that this mount belongs to.
     pub project: PathBuf,
     pub device: u64,
 }
 
-/// Whether the daemon behind a mount is gone. The kernel reports that at once, so a timeout means that it is alive.
+/// Whether a mount's daemon has died. `statfs` fails at once on a dead mount, so a timeout counts as alive.
 pub fn is_dead(point: &Path) -> bool {
     let point = point.to_owned();
     with_timeout(Duration::from_secs(1), move || Ok(rustix::fs::statfs(point)?))
@@ -33,7 +33,7 @@ pub fn is_disconnected(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::NotConnected | io::ErrorKind::ConnectionAborted)
 }
 
-/// Lists the mounts from the kernel's table, without touching a mount, which may be dead or suspended.
+/// Lists the handoff-fs mounts from `/proc/self/mountinfo`, without touching any, since one may be dead or suspended.
 pub fn list() -> io::Result<Vec<Mounted>> {
     if !HAS_MOUNTS {
         return Ok(Vec::new());
@@ -42,7 +42,7 @@ pub fn list() -> io::Result<Vec<Mounted>> {
     Ok(String::from_utf8_lossy(&table).lines().filter_map(parse_line).collect())
 }
 
-/// Unmounts at once. Processes that are still inside keep the old mount, not the directory beneath.
+/// Unmounts lazily, even if the mount is busy. Processes that are still inside it keep seeing the old mount.
 pub fn detach(point: &Path) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     match rustix::mount::unmount(point, rustix::mount::UnmountFlags::DETACH | rustix::mount::UnmountFlags::NOFOLLOW) {
@@ -64,7 +64,7 @@ fn parse_line(line: &str) -> Option<Mounted> {
     Some(Mounted { point: unescape(fields.nth(1)?), project: unescape(project), device })
 }
 
-/// Undoes the table's octal escapes, such as `\040` for a space.
+/// Decodes the octal escapes in a path from `/proc/self/mountinfo`, such as `\040` for a space.
 fn unescape(field: &str) -> PathBuf {
     let mut parts = field.split('\\');
     let mut bytes = Vec::from(parts.next().unwrap_or_default());

@@ -1,4 +1,4 @@
-//! Other processes, and this one as a daemon.
+//! Helpers for inspecting and stopping other processes, and for setting up this process as a daemon.
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -25,12 +25,12 @@ pub fn own_command() -> Command {
     command
 }
 
-/// Raises the limit on open files, and keeps memory small.
+/// Raises this process's limit on open files, and tunes malloc to keep its resident memory small.
 pub fn tune_for_daemon() {
     let files = getrlimit(Resource::Nofile);
-    // macOS says that there is no maximum, and refuses more than this.
+    // Ask for the hard limit, up to 65,536. macOS reports no hard limit, but refuses more than 10,240.
     let current = Some(files.maximum.map_or(10_240, |most| most.min(1 << 16)));
-    // If this fails, the default limit is enough for most projects.
+    // Ignore a failure to raise the limit: the default is enough for most projects.
     let _ = setrlimit(Resource::Nofile, Rlimit { current, ..files });
     // fuser allocates 16 MB for each mount. A fixed mmap threshold keeps glibc from zeroing it and making it resident.
     #[cfg(target_env = "gnu")]

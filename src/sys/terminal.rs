@@ -13,7 +13,7 @@ const SHELLS: [&str; 16] = [
 pub enum Foreground {
     /// A shell at its prompt.
     Shell,
-    /// A command that reads nothing, so the shell that started it would get the keys afterwards.
+    /// A running command that is not reading input, so typed keys would reach its parent shell afterwards.
     BusyCommand,
     Program,
 }
@@ -36,7 +36,7 @@ fn is_shell(name: &str) -> bool {
     SHELLS.contains(&name.trim_start_matches('-'))
 }
 
-/// A shell that runs a script, or the text of `-c`, is a program like any other.
+/// Whether a command line starts an interactive shell, rather than one that runs a script or a `-c` command.
 fn is_interactive_shell(Invocation { words, .. }: &Invocation) -> bool {
     const OPTIONS_WITH_VALUE: [&str; 6] = ["--rcfile", "--init-file", "-o", "+o", "-O", "+O"];
     let mut words = words.iter().map(|word| word.to_string_lossy()).skip_while(|word| word.ends_with("busybox"));

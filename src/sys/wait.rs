@@ -1,4 +1,4 @@
-//! Waiting with a timeout.
+//! Helpers that wait, with a timeout, for a descriptor to become ready or for a blocking call to return.
 
 use std::os::fd::AsFd;
 use std::sync::mpsc::sync_channel;
@@ -27,7 +27,7 @@ pub fn poll_within(fds: &mut [PollFd], limit: Option<Duration>) -> io::Result<bo
 
 /// Whether `output` is a pipe, a socket or a terminal whose other end has gone.
 pub fn has_no_reader(output: impl AsFd) -> bool {
-    // macOS reports no hang-up unless some event is requested.
+    // Poll for `OUT`, although only a hang-up matters: macOS reports none unless some event is requested.
     let mut fds = [PollFd::new(&output, PollFlags::OUT)];
     poll_within(&mut fds, Some(Duration::ZERO)).is_ok() && fds[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
 }

@@ -18,10 +18,10 @@ pub enum Interest {
 pub struct WatchId(pub(super) i32);
 
 pub enum WatchEvent<'a> {
-    /// `is_finished` says that a writer has closed the file, or that it came by a rename.
+    /// The entry `name` changed in a watched directory. `is_finished` means that it was closed or renamed into place.
     Name { watch: WatchId, name: &'a OsStr, is_finished: bool },
     /// The watched directory itself has moved or gone.
     Gone(WatchId),
-    /// Events were lost.
+    /// The watcher dropped some events, so the caller must rescan its directories.
     Overflow,
 }

@@ -1,4 +1,4 @@
-//! Translates each FUSE request into a call on the view.
+//! Receives the kernel's FUSE requests, and turns each into a call on `View`, which implements the filesystem.
 
 use std::ffi::OsStr;
 use std::io;
@@ -23,7 +23,7 @@ use crate::sys::Thread;
 
 pub(super) struct Adapter {
     pub view: Dispatcher,
-    /// Set once the FUSE session exists.
+    /// Pushes data into the kernel's page cache. It is set once the FUSE session exists.
     pub notifier: Arc<OnceLock<Notifier>>,
 }
 
@@ -33,7 +33,7 @@ impl Adapter {
     }
 }
 
-/// Returns the context of a call that cannot be retried. `Dispatcher::serve` sets `lock_wait` anew for each try.
+/// Builds the `CallContext` of a FUSE request, as a last try. `Dispatcher::serve` overrides that when it can retry.
 fn context(req: &Request) -> CallContext {
     let request = RequestId(req.request_id().0);
     CallContext { request, thread: Thread(req.pid()), lock_wait: LockWait::LastTry, is_interrupted: false }
@@ -49,13 +49,13 @@ fn oflags(flags: i32) -> OFlags {
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // Without atomic `O_TRUNC`, a truncating open could not be told from an appending one.
+        // Have the kernel pass `O_TRUNC` to `open`, so that we can tell a truncating open from an appending one.
         config
             .add_capabilities(InitFlags::FUSE_ATOMIC_O_TRUNC)
             .map_err(|_| io::Error::other("the kernel's FUSE is too old"))?;
-        // Smaller writes touch less of fuser's buffer, which saves memory. The default size works too.
+        // Cap writes at 128 KiB, which saves memory in fuser's buffer. A failure is harmless: the default works too.
         let _ = config.set_max_write(128 << 10);
-        // The kernel delays cached reads and releases beyond this limit, and parked calls count towards it.
+        // Raise the limit on background requests, or blocked calls could fill it and delay cached reads and releases.
         let _ = config.set_max_background(u16::MAX);
         Ok(())
     }
@@ -111,7 +111,7 @@ impl Filesystem for Adapter {
         if mode & libc::S_IFMT != libc::S_IFREG {
             return self.refuse_special_file(reply);
         }
-        // `mknod` is a create followed by a release, so it cannot be parked and retried.
+        // Implement `mknod` as a create and then a release. It runs only once, since a retry would repeat the create.
         let create = |view: &mut View| {
             let (found, file) = view.create(&child(dir, name), OFlags::WRONLY | OFlags::EXCL, mode, context(req))?;
             view.release(file.handle, context(req)).map(|()| found)
@@ -196,7 +196,7 @@ impl Filesystem for Adapter {
         owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        // The kernel names a lock owner only for a direct read.
+        // A read without a lock owner comes from the page cache: the kernel passes an owner only for direct reads.
         let range = ReadRange { offset, len: len as usize, is_cached: owner.is_none() };
         let notifier = self.notifier.clone();
         let respond = replies::callback(reply, ReplyData::error, move |reply, data: ReadData| {

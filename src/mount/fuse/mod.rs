@@ -1,4 +1,4 @@
-//! The kernel's side: mounting, unmounting, and translating its calls for the view. No rules live here.
+//! Connects a mailbox to the kernel through FUSE: mounts it, unmounts it, and passes filesystem calls to `view`.
 
 #[cfg(feature = "fuse")]
 mod adapter;
@@ -49,7 +49,7 @@ mod absent {
         CannotMount::new("this handoff-fs was built without FUSE", cure)
     }
 
-    /// Has no values, since `new` always fails.
+    /// A stand-in for builds without FUSE. The enum is empty because `Mount::new` always fails in such a build.
     pub enum Mount {}
 
     impl Mount {

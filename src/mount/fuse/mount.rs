@@ -1,4 +1,4 @@
-//! Mounting and unmounting a view, and explaining why a mount fails.
+//! Mounts and unmounts a mailbox with FUSE, and explains why a mount fails.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -18,7 +18,7 @@ use crate::store::Directory;
 use crate::sys::mounts::{self, HELPER, Mounted};
 use crate::sys::process::has_cap_sys_admin;
 
-/// A mounted view. Only the user who mounted it has access.
+/// A mailbox that is mounted with FUSE. Only the user who mounted it has access.
 pub struct Mount {
     dispatcher: Dispatcher,
     device: u64,
@@ -44,7 +44,7 @@ impl Mount {
         let mut config = Config::default();
         config.mount_options = vec![
             MountOption::FSName(backing.queue.swarm().project.checkout.root.to_string_lossy().into_owned()),
-            // Not `MountOption::Subtype`, which fuser leaves out when root mounts.
+            // Set the subtype as a custom option, because fuser drops `MountOption::Subtype` when root mounts.
             MountOption::CUSTOM(format!("subtype={}", mounts::SUBTYPE)),
             MountOption::NoDev,
             MountOption::NoSuid,
@@ -68,16 +68,16 @@ impl Mount {
         Ok(Self { dispatcher, device, has_ended })
     }
 
-    /// Whether this mount is still being served, and `table` still shows it at `point`.
+    /// Whether this mount's thread is still running, and the mount table still lists the mount at `point`.
     pub fn is_live_at(&self, point: &Path, table: &[Mounted]) -> bool {
         !self.has_ended.load(Relaxed)
             && table.iter().any(|mounted| mounted.device == self.device && mounted.point == point)
     }
 
-    /// Lets the current call finish, then unmounts, even if the mount is busy.
+    /// Waits for the running filesystem call to finish, then unmounts, even if processes still use the mount.
     pub fn unmount(self) -> io::Result<()> {
         self.dispatcher.close();
-        // The device number of an ended mount may have been reused by a newer mount.
+        // Match by device number. If our mount has ended, a newer one may reuse the number, so match only a dead one.
         let is_ours = |mounted: &Mounted| {
             mounted.device == self.device && (!self.has_ended.load(Relaxed) || mounts::is_dead(&mounted.point))
         };
@@ -94,7 +94,7 @@ fn is_in_container() -> bool {
         || ["container", "KUBERNETES_SERVICE_HOST"].iter().any(|variable| std::env::var_os(variable).is_some())
 }
 
-/// Checks the requirements for mounting that can be checked without trying to mount.
+/// Checks what mounting needs, without mounting: access to `/dev/fuse`, and `fusermount3` or CAP_SYS_ADMIN.
 pub fn check_access() -> Result<(), CannotMount> {
     if let Err(error) = File::options().read(true).write(true).open(DEVICE) {
         let cure = match error.raw_os_error() {

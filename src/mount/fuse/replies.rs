@@ -1,4 +1,4 @@
-//! Translates the view's results into FUSE replies. Every errno that a mount returns is chosen here.
+//! Turns the result of each filesystem call into a FUSE reply. Every errno that a mount returns is chosen here.
 
 use std::io;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::mount::view::{Attributes, Created, Error, Limit, LookupResult, NodeId
 use crate::queue::{self, Forbidden, RefusalCause};
 use crate::store::FileKind;
 
-/// Mail is moved beneath the mount, so the kernel may cache only the standard directories.
+/// A cache lifetime of zero. Mail moves without the kernel seeing it, so only the standard directories may be cached.
 const NO_TTL: Duration = Duration::ZERO;
 const LONG_TTL: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -36,7 +36,7 @@ fn code_of(error: &Error) -> i32 {
             _ => libc::EIO,
         }),
         Error::Queue(queue::Error::Refused(refusal)) => match refusal.cause {
-            // EINVAL would make `mv` print nonsense.
+            // Report an invalid draft as EBADMSG, because `mv` prints a misleading message for EINVAL.
             RefusalCause::Invalid => libc::EBADMSG,
             RefusalCause::TooLarge => libc::EFBIG,
             RefusalCause::Unreachable => libc::EHOSTUNREACH,
@@ -83,8 +83,8 @@ pub(super) fn entry(reply: ReplyEntry) -> impl FnOnce(Result<LookupResult>) {
     })
 }
 
-/// Lets the kernel cache the root's attributes. bash calls `stat` on its directory before it runs any program, so a
-/// shell in a mailbox could otherwise not even run `handoff-fs` while the daemon is suspended.
+/// Returns a callback that replies with a file's attributes. Only the root's are cached: bash stats its directory
+/// before running any program, so a shell in a mailbox would otherwise hang while the daemon is suspended.
 pub(super) fn attributes(node: NodeId, reply: ReplyAttr) -> impl FnOnce(Result<Attributes>) {
     let ttl = if node == NodeId::ROOT { LONG_TTL } else { NO_TTL };
     callback(reply, ReplyAttr::error, move |reply, attributes| reply.attr(&ttl, &file_attr(&attributes)))
@@ -111,7 +111,7 @@ pub(super) fn space(reply: ReplyStatfs) -> impl FnOnce(Result<StatVfs>) {
 }
 
 pub(super) fn file_type(kind: FileKind) -> FileType {
-    // Special files are shown as regular: the kernel would follow a link or open a pipe without asking us.
+    // Show symlinks and pipes as regular files, or the kernel would follow or open them without asking the daemon.
     if kind == FileKind::Directory { FileType::Directory } else { FileType::RegularFile }
 }
 
@@ -135,7 +135,7 @@ fn file_attr(attributes: &Attributes) -> FileAttr {
     }
 }
 
-/// fuser uses `ino` as the node id. `stat` still gets the real inode number, from its own `getattr` call.
+/// Builds the attributes for a lookup reply, where `ino` must be the node id. `getattr` reports the real inode number.
 fn entry_attr(found: &LookupResult) -> FileAttr {
     FileAttr { ino: INodeNo(found.node.0), ..file_attr(&found.attributes) }
 }

@@ -1,4 +1,4 @@
-//! The resources behind a view: its mailbox, and its memory budget.
+//! What a mount needs to serve its calls: the mailbox, the real directory beneath it, and a memory limit.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -28,7 +28,7 @@ impl Backing {
         self.queue.clock()
     }
 
-    /// Runs `act` with a service that has the current roles and settings.
+    /// Runs `act` with a `Service` for this mailbox, built from the current roles and settings.
     pub(super) fn serve<T>(&self, act: impl FnOnce(Service) -> T) -> T {
         act(Service::new(&self.queue.swarm(), &self.mailbox))
     }
@@ -54,8 +54,8 @@ const BUDGET_BYTES: usize = 64 << 20;
 pub struct Budget(Arc<AtomicUsize>);
 
 impl Budget {
-    /// Fails if the budget is used up. Check before building a text, since building it may claim mail; the last text
-    /// may therefore exceed the budget.
+    /// Fails if the memory budget is used up. Call this before building a file's contents, since building them may
+    /// claim mail. The last file that is built may therefore exceed the budget.
     pub fn check(&self) -> Result<()> {
         if self.0.load(Relaxed) < BUDGET_BYTES { Ok(()) } else { Err(Limit::Memory.into()) }
     }

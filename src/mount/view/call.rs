@@ -1,4 +1,4 @@
-//! The arguments and results that calls on the view share: ids, the caller, and file attributes.
+//! Types that many filesystem calls on a mount share: ids, the calling thread, and file attributes.
 
 use std::ffi::OsString;
 use std::fs::{File, Permissions};
@@ -21,7 +21,7 @@ impl NodeId {
     pub const ROOT: Self = Self(1);
 }
 
-/// A name in a directory.
+/// A file name with its parent directory, which is how FUSE identifies a file to create, remove or rename.
 pub struct ChildName {
     pub parent: NodeId,
     pub name: OsString,
@@ -30,22 +30,22 @@ pub struct ChildName {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct HandleId(pub u64);
 
-/// The kernel's id for a call. Later calls have higher ids.
+/// The kernel's id for a FUSE request. Later requests have higher ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RequestId(pub u64);
 
-/// Who makes a call, and how long this try may wait for a lock.
+/// The context of one filesystem call: the calling thread, and how long the call may wait for a mailbox's lock.
 #[derive(Clone, Copy, Debug)]
 pub struct CallContext {
     pub request: RequestId,
     pub thread: Thread,
     pub lock_wait: LockWait,
-    /// Whether the caller has been signalled since it made the call.
+    /// Whether a signal has interrupted the calling process since it made this call.
     pub is_interrupted: bool,
 }
 
 impl CallContext {
-    /// Fails if nobody can read the caller's output, so that a waiter does not claim mail that nobody would see.
+    /// Fails if nobody can read the calling process's stdout, so that it does not claim mail that nobody would see.
     pub(super) fn check_output_is_read(self) -> Result<()> {
         if self.thread.has_lost_its_reader() { Err(Error::OutputClosed) } else { Ok(()) }
     }
@@ -152,6 +152,6 @@ impl SetAttr {
 fn timespec(time: Option<SystemTime>) -> Result<Timespec> {
     let Some(time) = time else { return Ok(Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }) };
     let nanos = jiff::Timestamp::try_from(time).map_err(|_| Error::BadTime)?.as_nanosecond();
-    // The range of a `Timestamp` fits in both fields.
+    // The casts cannot overflow: the seconds and nanoseconds of any `jiff::Timestamp` fit in a `Timespec`.
     Ok(Timespec { tv_sec: nanos.div_euclid(1_000_000_000) as _, tv_nsec: nanos.rem_euclid(1_000_000_000) as _ })
 }

@@ -1,4 +1,4 @@
-//! The control file: a command writes its request, then reads the response from offset 0 of the same handle.
+//! The control file, through which a command calls the daemon: it writes a request, then reads the response back.
 
 use std::path::Path;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::service::{self, Call, MAX_REQUEST_BYTES, Request, Response, Service, 
 
 #[derive(Default)]
 pub(super) struct ControlHandle {
-    /// The request, in the pieces in which it was written.
+    /// The bytes of the request so far, with one element for each `write` call.
     request: Vec<Budgeted<Vec<u8>>>,
     response: Option<Budgeted<Vec<u8>>>,
 }
@@ -44,11 +44,11 @@ impl ControlHandle {
     }
 }
 
-/// What the command gets to read. An error of the view fails the read instead.
+/// The response or error that a command reads from the control file. A filesystem error fails the `read` instead.
 type ServiceResult = std::result::Result<Response, service::Error>;
 
 fn respond(tree: &mut Tree, waiters: &mut Waiters, request: &Request, call: CallContext) -> Result<ServiceResult> {
-    // A control file speaks only for the roles of its own mailbox.
+    // Reject a request that names a worktree: a control file serves only the roles of its own mailbox.
     if request.worktree.is_some() {
         return Err(Error::BadRequest);
     }
@@ -88,7 +88,7 @@ fn respond(tree: &mut Tree, waiters: &mut Waiters, request: &Request, call: Call
                 call.check_output_is_read()?;
             }
         }
-        // An agent that writes its draft into `outbox/` and then runs `send` has sent it already.
+        // Writing a draft into the mounted `outbox/` already sends it, so `send` on that file must not send it again.
         Call::SendFile { path } => {
             if let Some(draft) = tree.drafts.get(Path::new(path)) {
                 return Ok(match &draft.lock().stage {

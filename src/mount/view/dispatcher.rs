@@ -1,6 +1,6 @@
-//! Running calls on a view one at a time, without letting one that has to wait hold up the others.
+//! Runs a mount's filesystem calls one at a time, without letting a blocked call hold up the others.
 //!
-//! A call that has to wait changes nothing. It is parked, and a second thread retries it when it may succeed.
+//! A call that has to wait changes nothing. It is parked (set aside), and a background thread retries it later.
 //! The reply is sent while the view is still locked, so that no unmount comes between a change and its reply.
 
 use std::collections::BTreeMap;
@@ -15,47 +15,47 @@ use super::tree::Tree;
 use super::{Backing, CallContext, Error, RequestId, Result, RetryWhen, View};
 use crate::queue::LockWait;
 
-/// The time between the tries of a call that waits for a lock.
+/// How often a blocked filesystem call is retried while it polls for something, such as a lock.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// Runs a call, or fails it if the view has closed. A panic fails only that call.
+/// Runs one filesystem call, or fails it if the mount has ended. A panic fails only that call.
 fn run<T>(view: Option<&mut View>, lock_wait: LockWait, act: impl FnOnce(&mut View) -> Result<T>) -> Result<T> {
     let view = view.ok_or(Error::Closed)?;
     catch_unwind(AssertUnwindSafe(|| act(view))).unwrap_or(Err(Error::Panicked)).inspect_err(|error| {
-        // The caller gets only an errno, so keep the reason for `status`.
+        // Record why the call was refused, so that `status` can show it: the caller itself gets only an errno.
         if error.is_refusal() && !error.should_retry(lock_wait) {
             view.tree.backing.mailbox.record_refusal(error.to_string());
         }
     })
 }
 
-/// Tries a call. Returns when to try it again, or `None` once it has its reply.
+/// A closure that attempts one filesystem call. It returns when to retry, or `None` once it has sent the reply.
 type TryCall = Box<dyn FnMut(Option<&mut View>, CallContext) -> Option<RetryWhen> + Send>;
 
 struct Parked {
     try_call: TryCall,
     call: CallContext,
-    /// When the call began to wait for locks.
+    /// The time at which this call first found a lock taken, from which its lock timeout is measured.
     lock_wait_since: Option<Instant>,
     due: Due,
 }
 
-/// When to retry a parked call: as soon as any one of these holds.
+/// The conditions for retrying a blocked filesystem call. Any one of them is enough.
 #[derive(Clone, Copy, Default)]
 struct Due {
     time: Option<Instant>,
-    /// The mailbox's version is no longer this.
+    /// Retry the call once the mailbox's change counter differs from this value.
     version: Option<u64>,
-    /// The swarm's version is no longer this.
+    /// Retry the call once the swarm's change counter differs from this value.
     swarm_version: Option<u64>,
 }
 
 struct DispatcherState {
-    /// `None` once the mount has ended.
+    /// The state of the mounted filesystem, or `None` once the mount has ended.
     view: Option<View>,
-    /// The call that has waited longest comes first.
+    /// The blocked calls that wait to be retried, oldest first.
     parked: BTreeMap<RequestId, Parked>,
-    /// `None` if there is no second thread. Otherwise, the time at which that thread next wakes by itself, if any.
+    /// When the retry thread next wakes: `None` if it is not running, `Some(None)` if it sleeps with no timeout.
     second_thread: Option<Option<Instant>>,
 }
 
@@ -72,13 +72,13 @@ impl Dispatcher {
         Self { state: Arc::new(Mutex::new(state)), backing }
     }
 
-    /// Makes a call that never waits.
+    /// Runs a filesystem call once, with no retry, and passes its result to `respond`.
     pub fn at_once<T>(&self, act: impl FnOnce(&mut View) -> Result<T>, respond: impl FnOnce(Result<T>)) {
         let state = &mut *self.state.lock();
         respond(run(state.view.as_mut(), LockWait::LastTry, act));
     }
 
-    /// Retries `act` until it has a result. `respond` is called once, perhaps later and on another thread.
+    /// Runs a filesystem call, and retries it while it has to wait. `respond` gets the result, maybe on another thread.
     pub fn serve<T>(
         &self,
         call: CallContext,
@@ -99,7 +99,7 @@ impl Dispatcher {
         self.schedule_turn_expiry(state);
     }
 
-    /// Tells a parked call that its process has been signalled.
+    /// Retries a blocked call, marked as interrupted, because its process has received a signal.
     pub fn interrupt(&self, request: RequestId) {
         let state = &mut *self.state.lock();
         if let Some(parked) = state.parked.remove(&request) {
@@ -108,7 +108,7 @@ impl Dispatcher {
         }
     }
 
-    /// Closes the view: parked calls fail, and the text of open drafts goes to `failed/`.
+    /// Stops serving the mount: blocked calls fail, and the text of open drafts is saved in `failed/`.
     pub fn close(&self) {
         let state = &mut *self.state.lock();
         if let Some(mut view) = state.view.take() {
@@ -145,19 +145,19 @@ impl Dispatcher {
         state.parked.insert(parked.call.request, parked);
     }
 
-    /// Ends the waiters' turns whose time is up. Returns when the next turn ends.
+    /// Drops the expired reservations that `inbox/wait` readers hold on tasks. Returns when the next one expires.
     fn expire_turns(&self, state: &mut DispatcherState) -> Option<Instant> {
         state.view.as_mut()?.waiters.expire_turns(self.backing.clock().instant())
     }
 
-    /// Makes sure that the second thread wakes when the next waiter's turn ends.
+    /// Makes sure that the retry thread wakes when the next `inbox/wait` reader's reservation of a task expires.
     fn schedule_turn_expiry(&self, state: &mut DispatcherState) {
         if let Some(due) = self.expire_turns(state) {
             self.wake_second_thread_by(state, Some(due));
         }
     }
 
-    /// Makes sure that there is a second thread, and that it does not sleep past `time`.
+    /// Starts the thread that retries blocked calls if it is not running, and makes it wake no later than `time`.
     fn wake_second_thread_by(&self, state: &mut DispatcherState, time: Option<Instant>) {
         if let Some(wakes) = &mut state.second_thread {
             if time.is_some_and(|time| wakes.is_none_or(|wakes| wakes > time)) {
@@ -174,8 +174,8 @@ impl Dispatcher {
         }
     }
 
-    /// Retries parked calls on the second thread, until nothing is left to wait for.
-    /// A delivery cannot release waiters itself: two mounts that send to each other would deadlock.
+    /// Runs the retry thread, which retries blocked calls until nothing is left to wait for. The delivering thread
+    /// cannot retry them itself, because two mounts that send to each other would deadlock.
     fn serve_parked(&self) {
         let changes = &self.backing.mailbox.changes;
         let clock = self.backing.clock();
@@ -191,7 +191,7 @@ impl Dispatcher {
             };
             let request_of = |parked: &Parked| parked.call.request;
             let due: Vec<_> = self.state.lock().parked.values().filter(is_due).map(request_of).collect();
-            // Take the lock for each call, so that new calls get in between.
+            // Lock the state separately for each retry, so that new filesystem calls can run in between.
             for request in due {
                 let state = &mut *self.state.lock();
                 if let Some(parked) = state.parked.remove(&request) {

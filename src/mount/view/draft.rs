@@ -1,4 +1,4 @@
-//! Texts being written to `outbox/` or `inbox/new/`. They are kept in memory, so that nobody sees part of one.
+//! Buffers files in memory while they are written to `outbox/` or `inbox/new/`, so that nobody sees a partial one.
 
 use std::collections::{HashMap, VecDeque};
 use std::path::{Path, PathBuf};
@@ -28,13 +28,13 @@ pub(super) struct DraftBuffer {
     pub modified: SystemTime,
     pub text: Vec<u8>,
     pub stage: DraftStage,
-    /// The number of handles that their openers still have open.
+    /// The number of write handles on this draft that the process which opened them has not closed yet.
     pub writers: usize,
-    /// Whether the text has changed since it was last judged.
+    /// Whether the draft's text has changed since it was last submitted or stored.
     pub is_dirty: bool,
     /// Checks each line as it is written. `None` after an out-of-order write, since earlier lines may then change.
     pub early_check: Option<EarlyCheck>,
-    /// The unfinished draft in the store that this text continues.
+    /// The incomplete draft on disk that this buffer was loaded from or last saved to, if any.
     pub unfinished: Option<StoredDraft>,
 }
 
@@ -46,9 +46,9 @@ pub(super) struct StoredDraft {
 
 pub(super) enum DraftStage {
     Open,
-    /// Mail written into `inbox/new/` has no receipt.
+    /// The text was delivered. The receipt is `None` for mail that was written straight into `inbox/new/`.
     Delivered(Option<Receipt>),
-    /// Every further call fails with `cause`. `last_write` is the offset and length of the last write that failed.
+    /// The draft was refused, so later calls fail with `cause`. `last_write` is a failed write's offset and length.
     Refused {
         cause: Arc<Error>,
         stored: Option<StoredDraft>,
@@ -96,7 +96,7 @@ impl DraftBuffer {
         Arc::new(Mutex::new(self))
     }
 
-    /// Writes `data` at `offset`, as far as `limit` allows.
+    /// Writes `data` into the draft at `offset`, dropping any bytes that would make it longer than `limit`.
     pub fn write_at(&mut self, offset: usize, data: &[u8], limit: usize) {
         if offset != self.text.len() {
             self.early_check = None;
@@ -117,8 +117,8 @@ impl DraftBuffer {
 
     /// Keeps text that is written after a refusal, so that `failed/` gets the whole draft.
     ///
-    /// A failed write does not advance the offset. Python then retries the same bytes, while a shell sends its next
-    /// line.
+    /// A failed write does not advance the file offset, so a write at the same offset is either a retry of the same
+    /// bytes (Python), which replaces them, or the next line (a shell), which is appended.
     pub fn append_after_refusal(&mut self, offset: u64, data: &[u8], limit: usize) {
         let DraftStage::Refused { last_write, .. } = &mut self.stage else { return };
         let previous = last_write.replace((offset, data.len()));
@@ -151,7 +151,7 @@ impl NamedDrafts {
         self.named.get(path).cloned()
     }
 
-    /// Lists `draft` under its path. Any draft that had that path stays open, without a name.
+    /// Registers `draft` under its path. An earlier draft at that path stays open, but can no longer be looked up.
     pub fn insert(&mut self, draft: &SharedDraft) {
         self.named.insert(draft.lock().path.clone(), draft.clone());
     }
@@ -175,7 +175,7 @@ impl NamedDrafts {
         self.expire();
     }
 
-    /// Drops the delivered drafts that are too old or too many. No timer does this, so an idle mount never wakes.
+    /// Forgets delivered drafts past the age, count or size limit. It runs on use, so an idle mount needs no timer.
     fn expire(&mut self) {
         while let Some((since, bytes, draft)) = self.lingering.front().cloned() {
             let fits = self.lingering.len() <= MAX_LINGERING && self.lingering_bytes <= MAX_LINGERING_BYTES;

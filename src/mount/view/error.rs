@@ -1,4 +1,4 @@
-//! Why a call on the view has no result.
+//! The errors of filesystem calls on a mount, including the one that asks for the call to be retried later.
 
 use std::io;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error(transparent)]
     Queue(#[from] queue::Error),
-    /// The call has changed nothing yet, and is to be parked and retried.
+    /// The call cannot finish yet. It has changed nothing, and the dispatcher will retry it later.
     #[error("it has to wait")]
     MustWait(RetryWhen),
     /// The draft has been refused, and every later call on it gets the same error.
@@ -53,12 +53,12 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether the call should be parked and retried.
+    /// Whether the call that got this error should be retried later instead of failing.
     pub(super) fn should_retry(&self, lock_wait: LockWait) -> bool {
         matches!((self, lock_wait), (Self::MustWait(_), _) | (Self::Queue(queue::Error::Locked(_)), LockWait::Brief))
     }
 
-    /// Whether a rule or a limit has refused the call. A refused send is explained in `failed/` instead.
+    /// Whether a rule or a limit refused the call. False for a refused send, which has its own report in `failed/`.
     pub(super) fn is_refusal(&self) -> bool {
         match self {
             Self::Queue(error) => {
@@ -70,14 +70,14 @@ impl Error {
     }
 }
 
-/// When a parked call is tried again.
+/// When to retry a filesystem call that has to wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RetryWhen {
-    /// The call polls for something that raises no signal, such as another process's lock.
+    /// Retry after a short delay. This polls for things that send no notification, such as another process's lock.
     Soon,
-    /// This mailbox changes, or else this timeout ends.
+    /// Retry when this mailbox changes, or after the timeout if there is one.
     MailboxChanges(Option<Duration>),
-    /// Any mailbox changes, or else this timeout ends.
+    /// Retry when any mailbox of the project changes, or after the timeout if there is one.
     SwarmChanges(Option<Duration>),
 }
 

@@ -1,7 +1,7 @@
 //! The table of node ids, by which the kernel refers to files.
 //!
-//! The kernel keeps a size and cached pages for each node, and concurrent users of one node would
-//! corrupt each other's. So drafts and virtual files get a new node at each lookup.
+//! The kernel caches a size and pages for each node, so two processes that shared a node could see each other's data.
+//! Drafts and virtual files therefore get a new node at each lookup.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -40,7 +40,7 @@ impl NodeKind {
         Self::Stored { identity: (inode, kind), open: Vec::new(), link_state: LinkState::Linked }
     }
 
-    /// Returns the draft while it is in memory. After that, the node refers to whatever is stored at its path.
+    /// Returns this node's draft if it is still in memory. Otherwise the node refers to the file stored at its path.
     pub fn draft(&self) -> Option<SharedDraft> {
         if let Self::Draft(draft) = self { draft.upgrade() } else { None }
     }
@@ -54,7 +54,7 @@ pub(super) struct Node {
 
 pub(super) struct Nodes {
     by_id: HashMap<NodeId, Node>,
-    /// The nodes that are reused across lookups. A directory's contents sort right after the directory.
+    /// The ids of the nodes that lookups reuse, sorted by path so that a directory's contents form one range.
     by_path: BTreeMap<PathBuf, NodeId>,
     last_number: u64,
 }
@@ -62,8 +62,8 @@ pub(super) struct Nodes {
 impl Nodes {
     pub fn new() -> Self {
         let root = Node { path: PathBuf::new(), kind: NodeKind::stored(0, FileKind::Directory), lookups: 1 };
-        // A draft is recognised among a writer's descriptors by its inode number alone, since a sandbox may show it
-        // under another mount. So the numbers start in a range that other filesystems are unlikely to use.
+        // Start inode numbers in a high, random range that other filesystems are unlikely to use. We find a draft among
+        // a writer's descriptors by its inode number alone, since a sandbox may show it under another mount.
         let last_number = ((1 << 20) | (RandomState::new().hash_one(0) % (1 << 20))) << 32;
         Self { by_id: HashMap::from([(NodeId::ROOT, root)]), by_path: BTreeMap::new(), last_number }
     }
@@ -88,7 +88,7 @@ impl Nodes {
         id
     }
 
-    /// Returns the node of a stored file. Stamping a header replaces the file, which then gets a new node.
+    /// Returns the node id for a stored file. The id is reused only while the same inode is at `path`.
     pub fn add_stored(&mut self, path: PathBuf, inode: u64, kind: FileKind) -> NodeId {
         if Entry::of(&path).is_send() && kind != FileKind::Directory {
             return self.add_new(path, NodeKind::stored(inode, kind));
@@ -116,7 +116,7 @@ impl Nodes {
         }
     }
 
-    /// Records that the file at `path` has lost its name.
+    /// Records that the file at `path` was unlinked or sent, so that later lookups do not reuse its node.
     pub fn detach(&mut self, path: &Path, new_state: LinkState) {
         let node = self.by_path.remove(path).and_then(|id| self.by_id.get_mut(&id));
         if let Some(Node { kind: NodeKind::Stored { link_state, .. }, .. }) = node {

@@ -1,4 +1,4 @@
-//! Calls on open files. Plain files are handled here; drafts and virtual files are handled by their own modules.
+//! Handles `open`, `read`, `write` and `close` on a mount, passing drafts and virtual files to their own modules.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -26,10 +26,10 @@ use crate::queue::work::moves;
 use crate::store::{DirEntry, Disk, Entry};
 use crate::sys::files;
 
-/// Open files are limited, since each may use one of the daemon's descriptors.
+/// The most files that may be open on one mount, since each may use one of the daemon's descriptors.
 const MAX_HANDLES: usize = 4096;
 const WRITE_FLAGS: OFlags = OFlags::WRONLY.union(OFlags::RDWR).union(OFlags::TRUNC);
-/// The flags that apply to a stored file. `O_APPEND` does not, since the kernel gives every write an offset.
+/// The open flags passed on to the real file. `O_APPEND` is left out, since the kernel gives every write an offset.
 const PASSED_FLAGS: OFlags = WRITE_FLAGS.union(OFlags::EXCL);
 
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +44,7 @@ pub type Created = (LookupResult, OpenResult);
 
 pub struct ReadData {
     pub bytes: Vec<u8>,
-    /// The offset and value of the file's last byte, if it must be stored in the kernel's cache before the reply.
+    /// The offset and value of a byte to push into the kernel's page cache before replying, to grow the cached size.
     pub last_byte: Option<(u64, u8)>,
 }
 
@@ -105,8 +105,8 @@ impl View {
             (_, NodeKind::Virtual(_)) if writes => return Err(Error::ReadOnly),
             (_, NodeKind::Virtual(file)) if file.name.is_wait() && !flags.contains(OFlags::NONBLOCK) => {
                 match file.wait(&tree.backing, &mut self.waiters, id, call) {
-                    // After Ctrl-Z, `cat` gives up on an interrupted open but retries an interrupted read. So the open
-                    // succeeds, and the read continues the wait.
+                    // Let an `open` that Ctrl-Z interrupted succeed, and continue the wait in `read`: `cat` retries an
+                    // interrupted read, but gives up on an interrupted open.
                     Err(Error::Interrupted) if !call.thread.has_signal_to_handle() => {}
                     opened => opened?,
                 }
@@ -170,7 +170,7 @@ impl View {
                     Some(text) => &text.value,
                     None => {
                         if *blocks && let Some(reader) = file.waiting_reader(backing) {
-                            // `sendfile` keeps its output locked during a read, so it relies on the check at `open`.
+                            // Skip the stdout check for cached reads: `sendfile` locks stdout, and `open` checked it.
                             let check_output = |()| if range.is_cached { Ok(()) } else { call.check_output_is_read() };
                             let ready = self.waiters.await_work(backing, &reader, call).and_then(check_output);
                             ready.inspect_err(|_| self.waiters.end_turn(id))?;
@@ -193,7 +193,7 @@ impl View {
                 Node { kind: NodeKind::Stored { link_state: LinkState::Sent, .. }, path, .. } => {
                     Err(NotAllowed::AlreadySent(path.clone()).into())
                 }
-                // The file was opened under another name, and has since been renamed into mail.
+                // Refuse the write if the file was renamed into a mail folder after it was opened: mail is read-only.
                 Node { path, .. } if Entry::of(path).is_protected() && !*is_incoming_mail => {
                     Err(Forbidden::ProtectedMail(path.clone()).into())
                 }
@@ -253,7 +253,7 @@ impl View {
         Ok(self.add(id, OpenFile::Listing(None)).handle)
     }
 
-    /// Returns the entries from `offset` on, out of a listing that is taken when `offset` is 0.
+    /// Returns a directory's entries from `offset` on. The directory is read afresh only when `offset` is 0.
     pub fn read_dir(&mut self, node: NodeId, id: HandleId, offset: u64) -> Result<&[DirEntry]> {
         let Some(OpenFile::Listing(listing)) = self.handles.get_mut(&id) else { return Err(Error::BadHandle) };
         if offset == 0 {

@@ -1,4 +1,4 @@
-//! The texts of `README` and `status`.
+//! Generates the contents of a mounted mailbox's virtual `README` and `status` files.
 
 use std::io;
 

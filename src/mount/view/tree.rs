@@ -1,4 +1,4 @@
-//! Calls on names: look up, `stat`, list, create, remove and rename.
+//! Handles a mount's path operations: lookup, `stat`, listing, making directories, removing and renaming.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -26,7 +26,7 @@ pub struct LookupResult {
     pub is_cacheable: bool,
 }
 
-/// Every name of a mount, whether it is stored, a draft or virtual.
+/// The directory tree of one mount: stored files, drafts in memory, and virtual files.
 pub struct Tree {
     pub(super) backing: Backing,
     pub(super) nodes: Nodes,
@@ -71,7 +71,7 @@ impl Tree {
             Entry::Private | Entry::Taken => return Err(Error::NotFound),
             _ if self.restamps.is_hidden(&path) => return Err(Error::NotFound),
             Entry::SequenceLock => match moves::break_abandoned_lock(&self.backing.mailbox, LockWait::Brief) {
-                // The script that polls the lock will look it up again.
+                // Ignore a busy mailbox: the script that waits for `sequence.lock` polls, so the next lookup retries.
                 Err(queue::Error::Locked(_)) => {}
                 broken => broken?,
             },
@@ -103,7 +103,7 @@ impl Tree {
             return Ok(draft.lock().attributes());
         }
         let stored = Attributes::of_stored(&*self.stored_file(id)?)?;
-        // The kernel caches the root's attributes, and `tar` would complain if they changed when the cache expired.
+        // Give the root a fixed size and ctime, or `tar` would report a change when the kernel's cached copy expires.
         Ok(if id == NodeId::ROOT { Attributes { len: 0, changed: self.mounted_at, ..stored } } else { stored })
     }
 
@@ -196,7 +196,7 @@ impl Tree {
         }
         let stored = self.backing.stored_path(&path)?;
         match moves::unlink(&self.backing.mailbox, &stored, || call.thread.is_git(), call.lock_wait) {
-            // Another writer's draft may have been sent and removed since the kernel looked up the name.
+            // Treat a missing outbox file as removed: it may have been sent since the kernel looked up its name.
             Err(error) if error.is_not_found() && Entry::of(&path).is_send() => {}
             removed => removed?,
         }
@@ -222,7 +222,7 @@ impl Tree {
                 FileKind::Directory => {}
             }
         }
-        // The kernel believes that hidden mail is absent, so a no-replace rename over it must succeed.
+        // Allow overwriting mail that the mount hides: the caller sees no file there, so its rename must succeed.
         let overwrite = if self.restamps.is_hidden(&to) { Overwrite::Yes } else { overwrite };
         moves::rename(&self.backing.mailbox, &stored, &to, overwrite, call.lock_wait)?;
         if to.starts_with(Folder::New.path()) {
@@ -238,7 +238,7 @@ impl Tree {
         let backing = &self.backing;
         let text = backing.mailbox.store.read(stored)?.ok_or(Error::NotFound)?;
         let origin = match Origin::of_file(stored) {
-            // An unfinished draft is sent from memory, so that a refusal leaves it where it is.
+            // Send an unfinished draft as if it had just been written, so that a refusal leaves its file in place.
             Some(Origin::Outbox(_)) | None => Origin::Written,
             Some(origin) => origin,
         };
@@ -285,7 +285,7 @@ impl Tree {
         } else if target.is_among_mail() || target == Entry::StandardDir || is_earlier_failure() {
             return Err(Forbidden::ReservedForMail(to.to_owned()).into());
         } else {
-            // Editors make a backup by renaming the old file, so store a plain copy.
+            // Save a plain copy of the sent text under the new name, since editors rename a file to back it up.
             self.backing.directory.write(to, &draft.text)?;
         }
         self.drafts.unlink(from);

@@ -1,4 +1,4 @@
-//! The files that the mount adds: their names, and what `stat`, `open` and `read` do with them.
+//! The virtual files of a mount, such as `status` and `inbox/next`, whose contents are generated when they are read.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -62,12 +62,12 @@ impl VirtualName {
     }
 }
 
-/// Returns an inode number that is the same at every lookup, or `cp` would report that the file was replaced.
+/// Derives a virtual file's inode number from its path. If the number changed, `cp` would report a replaced file.
 fn inode_of(path: &Path) -> u64 {
     (1 << 51) | (name::fingerprint(path.as_os_str().as_encoded_bytes()) >> 16)
 }
 
-/// Splits a file name into its verb and its reader: `@NAME`, or `@ROLE@WORKER` in a shared worktree.
+/// Splits a name such as `next`, `next@NAME` or `next@ROLE@WORKER` into the part before `@` and the caller it names.
 fn split_reader(name: &str) -> Option<(&str, Caller)> {
     let (verb, role, worker) = match *name.split('@').collect::<Vec<_>>().as_slice() {
         [verb] => (verb, None, None),
@@ -78,21 +78,21 @@ fn split_reader(name: &str) -> Option<(&str, Caller)> {
     Some((verb, Caller { role, worker, dir: None }))
 }
 
-/// The least size that an unlisted file reports. At size 0, sendfile and splice (busybox `cat`) would read nothing.
+/// The smallest size reported for a hidden virtual file. At size 0, sendfile and splice (busybox `cat`) read nothing.
 const MIN_REPORTED_LEN: u64 = 4096;
 
-/// The text of a handle's first read, which later reads at any offset are served from.
+/// A virtual file's contents, generated at a handle's first read and reused for its later reads.
 pub(super) type FileText = Arc<Budgeted<Vec<u8>>>;
 
-/// The state of a virtual file for one lookup.
+/// The state of a virtual file. Each lookup by the kernel creates a new one.
 pub(super) struct VirtualNode {
     pub name: VirtualName,
-    /// Reported as the modification time. Agent tools skip a file whose time is the same as at their last read, and
-    /// `tar` complains if the time changes while it reads.
+    /// The time of the lookup, reported as the file's mtime. It must differ between lookups, or agent tools skip the
+    /// file as unchanged, and stay fixed during a read, or `tar` complains.
     looked_up_at: SystemTime,
     /// The size that was last reported to the kernel.
     len: Option<u64>,
-    /// The text that `stat` measured. Backup tools need a listed file to be exactly as long as `stat` said.
+    /// The contents generated for `stat`, kept so that a backup tool reads exactly as many bytes as `stat` reported.
     snapshot: Option<FileText>,
 }
 
@@ -101,7 +101,7 @@ impl VirtualNode {
         Self { name, looked_up_at, len: None, snapshot: None }
     }
 
-    /// Returns the attributes with the size known so far. Only `stat` pays for measuring the real size.
+    /// Returns this virtual file's attributes without generating its contents, so the size may be a placeholder.
     pub fn attributes(&self, path: &Path) -> Attributes {
         let permissions = if matches!(self.name, VirtualName::Control) { 0o600 } else { 0o444 };
         Attributes::in_memory(inode_of(path), permissions, self.reported_len(), self.looked_up_at)
@@ -115,26 +115,26 @@ impl VirtualNode {
         self.len = Some((text.len() as u64).max(if self.name.is_listed() { 0 } else { MIN_REPORTED_LEN }));
     }
 
-    /// Builds the text to learn its real size, unless the size is known.
+    /// Generates the virtual file's contents to learn their size, unless the size is already known.
     pub fn measure(&mut self, backing: &Backing) -> Result<()> {
         if self.len.is_none() {
             match self.preview(backing) {
                 Ok(text) => self.record_len(&text.value),
                 Err(error @ Error::MustWait(_)) => return Err(error),
-                // A store that cannot be read fails the read, not the `stat`.
+                // Let `stat` succeed even if the store is unreadable. The `read` that follows reports the error.
                 Err(_) => {}
             }
         }
         Ok(())
     }
 
-    /// Fails if the file is in `sent/` and its name matches no mail.
+    /// Fails if this is a virtual file such as `sent/status@ID` whose suffix matches no sent mail.
     pub fn check_exists(&mut self, backing: &Backing) -> Result<()> {
         let VirtualName::Sent(file) = &mut self.name else { return Ok(()) };
         file.inquire(backing, |_| Ok(String::new())).map(drop)
     }
 
-    /// Opens a `wait` file, which has to wait until there is something to read.
+    /// Handles the `open` of `inbox/wait` or `sent/wait`. Returns `MustWait` until there is something to read.
     pub fn wait(&mut self, backing: &Backing, waiters: &mut Waiters, id: HandleId, call: CallContext) -> Result<()> {
         if let VirtualName::Sent(file) = &mut self.name {
             file.inquire(backing, |inquiry| {
@@ -161,7 +161,7 @@ impl VirtualNode {
         let text = match &mut self.name {
             VirtualName::Next(caller) | VirtualName::Wait(caller) => backing.serve(|service| {
                 for_reader(service, caller, |reader| match service.next(reader, call.lock_wait)? {
-                    // Another member of the pool claimed the mail first.
+                    // Keep waiting if a blocking read finds no task: another pool member claimed it first.
                     Next::Idle(idle) if blocks && idle.barrier.is_none() => Err(Error::MustWait(RetryWhen::Soon)),
                     next => Ok(print::next(&next)),
                 })
@@ -175,7 +175,7 @@ impl VirtualNode {
             })?,
             _ => {
                 let text = self.preview(backing);
-                // A program that keeps the file open and opens it again through `/proc` gets a new text.
+                // Drop the cached contents, so that reopening this file through `/proc` generates fresh ones.
                 self.snapshot = None;
                 return text;
             }
@@ -216,14 +216,14 @@ impl VirtualNode {
         backing.serve(|service| service.reader(caller)).ok()
     }
 
-    /// Returns the offset and value of the text's last byte, if the kernel's cache needs it. sendfile and splice read
-    /// through that cache and stop at the cached size, which storing the last byte raises.
+    /// Returns the text's last byte and its offset, if the text is longer than the size that the kernel has cached.
+    /// Pushing that byte into the page cache grows the cached size, so that sendfile and splice do not stop early.
     pub fn byte_to_store(&mut self, text: &[u8], range: ReadRange) -> Result<Option<(u64, u8)>> {
         let reported = self.reported_len();
         let to_store = match text.split_last().map(|(&byte, before)| (before.len() as u64, byte)) {
             Some((offset, _)) if offset < reported || !range.is_cached => None,
-            // This read has that page locked, so a store would deadlock. Fail rather than cut the text short; the next
-            // open reads all of it. This happens only if mail changes between `stat` and `read`.
+            // Fail if mail changed after `stat` and the text now ends later in its last page. This read locks that
+            // page, so pushing a byte into it would deadlock. Failing avoids a short read, and the next open works.
             Some((offset, _)) if offset < reported.next_multiple_of(kernel_page_len()) => return Err(Error::Stale),
             last => last,
         };
@@ -232,7 +232,7 @@ impl VirtualNode {
     }
 }
 
-/// Returns the text that `find` builds for the caller's reader, or a hint if the caller has to name a role.
+/// Calls `find` with the reader that `caller` names. If no role can be chosen, returns a hint to name one instead.
 fn for_reader(service: Service, caller: &Caller, find: impl FnOnce(&Reader) -> Result<String>) -> Result<String> {
     Ok(match service.reader(caller) {
         Ok(reader) => find(&reader)?,
@@ -244,13 +244,13 @@ fn kernel_page_len() -> u64 {
     rustix::param::page_size() as u64
 }
 
-/// `sent/status` or `sent/wait`.
+/// The virtual file `sent/status` or `sent/wait`, which tells a sender what has become of its mail.
 #[derive(Clone, Debug)]
 pub(super) struct SentFile {
     is_wait: bool,
     /// The part of the file name after the first `@`.
     suffix: String,
-    /// The ids that the suffix selected at first, so that a later send does not change what `last` means to a waiter.
+    /// The ids of the mail that the file name first matched, kept so that a later send does not change what `@last` is.
     pinned_ids: Option<Vec<String>>,
 }
 
@@ -261,7 +261,7 @@ impl SentFile {
         (is_wait || verb == "status").then(|| Self { is_wait, suffix: suffix.to_owned(), pinned_ids: None })
     }
 
-    /// Parses the suffix, which selects mail. A role may come first in a shared worktree, and a worker may come last.
+    /// Parses the file name's `@` suffix, `[ROLE@]MAIL[@WORKER]`, into the caller and a filter on its sent mail.
     fn parse_suffix(&self, service: Service) -> (Caller, MailFilter) {
         let local = service.mailbox.roles();
         let mut parts: Vec<&str> = self.suffix.split('@').collect();
@@ -282,7 +282,7 @@ impl SentFile {
         (caller, MailFilter::of(Some(name.as_str()).filter(|name| !name.is_empty())))
     }
 
-    /// Returns the text that `act` builds about the selected mail, or a hint if the caller has to name a role.
+    /// Calls `act` on the sent mail that this file's name selects. If a role must be named, returns a hint instead.
     fn inquire(&mut self, backing: &Backing, act: impl FnOnce(&Inquiry) -> Result<String>) -> Result<String> {
         backing.serve(|service| {
             let (caller, filter) = self.parse_suffix(service);

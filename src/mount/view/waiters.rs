@@ -1,7 +1,7 @@
-//! The readers who are blocked until there is work, and which of them may go on.
+//! Tracks the processes that are blocked on `inbox/wait` or `sent/wait`, and decides which of them to wake.
 //!
-//! An open of `inbox/wait` claims nothing, since its process may be killed before it reads. A released reader
-//! has a turn instead, which holds one task back from the other waiters until it reads or closes.
+//! Opening `inbox/wait` claims nothing, since the process may be killed before it reads. A woken reader gets a
+//! short reservation (a turn) instead, which keeps one task from the other waiters until it reads or closes.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
@@ -13,29 +13,29 @@ use crate::queue::{BlockedReader, Mailbox, Reader, Swarm, WaitGuard};
 use crate::service::{Inquiry, Outcomes};
 
 const MAX_WAITERS: usize = 1024;
-/// A turn ends after this time, so that a reader that opens and never reads cannot starve the others.
+/// How long a task stays reserved for a woken reader, so that one that opens and never reads cannot starve the others.
 const TURN: Duration = Duration::from_secs(1);
 
 struct Turn {
     reader: Reader,
     ends: Instant,
-    /// Dropping this makes the other waiters check again.
+    /// Keeps the reader registered as blocked. Dropping it wakes the other waiters, which then look for work again.
     _blocked: BlockedReader,
 }
 
 #[derive(Default)]
 pub(super) struct Waiters {
-    /// While a role has a blocked reader, no wake-up is typed to it.
+    /// The readers who are blocked waiting for work. While a role has one, no wake-up is typed into its terminal.
     blocked: HashMap<RequestId, BlockedReader>,
     turns: HashMap<HandleId, Turn>,
-    /// The senders who are blocked until their mail ends.
+    /// The senders who are blocked waiting for the outcome of mail that they sent.
     senders: HashMap<RequestId, Option<WaitGuard>>,
-    /// The senders whose `open` has returned but who have not read yet. No other reader may claim their answers.
+    /// Senders who have opened `sent/wait` but not read it yet. Each guard keeps others from claiming their answers.
     released_senders: HashMap<HandleId, WaitGuard>,
 }
 
 impl Waiters {
-    /// Succeeds if there is work for `reader`. Otherwise the call has to wait, or has been interrupted.
+    /// Succeeds if there is work for `reader`. Otherwise returns `MustWait`, or `Interrupted` after a signal.
     pub fn await_work(&mut self, backing: &Backing, reader: &Reader, call: CallContext) -> Result<()> {
         let swarm = backing.queue.swarm();
         let blocked = self.blocked.get(&call.request).filter(|blocked| blocked.is_still_for(&swarm, &reader.role));
@@ -53,7 +53,7 @@ impl Waiters {
             None if self.blocked.len() >= MAX_WAITERS => return Err(Limit::Waiters.into()),
             None => {
                 self.blocked.insert(call.request, BlockedReader::new(&swarm, &backing.mailbox, &reader.role));
-                // Check again: mail that reached a pool before the reader joined its line has woken nobody.
+                // Look for work again: mail that reached a pool just before this reader was registered woke nobody.
                 if swarm.pools_of(&reader.role).next().is_some() {
                     return self.await_work(backing, reader, call);
                 }
@@ -78,21 +78,21 @@ impl Waiters {
             }
         }
         drop(index);
-        // Count the names first, which saves each of many waiters from opening a file.
+        // Compare the cheap count of file names first, so that most waiters never open a file in `claims_available`.
         Ok(waiting > with_turns.len() && claim::claims_available(swarm, mailbox, &reader.role)? > with_turns.len())
     }
 
-    /// Succeeds if the wait for the mail of `inquiry` is over. Otherwise the call has to wait, or has been interrupted.
+    /// Succeeds once the sender need not wait for its mail any longer. Otherwise returns `MustWait` or `Interrupted`.
     pub fn await_outcomes(&mut self, inquiry: &Inquiry, call: CallContext) -> Result<()> {
         if inquiry.must_wait()? { Err(self.block_sender(inquiry, call)) } else { Ok(()) }
     }
 
-    /// Ends the wait and returns its outcomes, unless the call has to wait after all.
+    /// Ends a sender's wait and returns the outcomes of its mail. Returns `MustWait` if the wait is not over after all.
     pub fn take_outcomes(&mut self, inquiry: &Inquiry, call: CallContext) -> Result<Outcomes> {
         inquiry.end_wait(call.lock_wait)?.ok_or_else(|| self.block_sender(inquiry, call))
     }
 
-    /// Registers a sender whose mail is still open. Returns the error that parks its call.
+    /// Registers a sender as waiting for the outcome of its mail. Returns the error that makes its call retry later.
     fn block_sender(&mut self, inquiry: &Inquiry, call: CallContext) -> Error {
         if call.is_interrupted {
             return Error::Interrupted;
@@ -108,13 +108,13 @@ impl Waiters {
         self.released_senders.extend(self.senders.remove(&request).flatten().map(|waiting| (handle, waiting)));
     }
 
-    /// Forgets a call that has got its reply.
+    /// Unregisters a waiting reader or sender, once its filesystem call has been answered.
     pub fn end_wait(&mut self, request: RequestId) {
         self.blocked.remove(&request);
         self.senders.remove(&request);
     }
 
-    /// The reader keeps its place in the line of a pool, so that no other member is released for the same task.
+    /// Briefly reserves a task for a woken reader. It stays in its pool's queue, so no other member wakes for the task.
     pub fn give_turn(&mut self, backing: &Backing, request: RequestId, handle: HandleId, reader: Reader) {
         let new = || BlockedReader::new(&backing.queue.swarm(), &backing.mailbox, &reader.role);
         let ends = backing.mailbox.clock().instant() + TURN;
@@ -127,7 +127,7 @@ impl Waiters {
         self.released_senders.remove(&handle);
     }
 
-    /// Ends the turns whose time is up. Returns when the next one ends.
+    /// Drops the task reservations that have expired by `now`. Returns when the next one expires.
     pub fn expire_turns(&mut self, now: Instant) -> Option<Instant> {
         self.turns.retain(|_, turn| turn.ends > now);
         self.turns.values().map(|turn| turn.ends).min()

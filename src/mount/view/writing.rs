@@ -1,4 +1,4 @@
-//! Drafts that are open for writing. A draft is checked as it is written, and judged when its last writer closes it.
+//! Handles writes to drafts. Each line is checked as it is written, and the draft is sent when its last writer closes.
 //!
 //! A step that finds a mailbox locked changes nothing, so that its call can be retried.
 
@@ -33,7 +33,7 @@ struct DraftWriter {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum WriterState {
     Open,
-    /// The opener has closed the file, and that close is waiting for a locked mailbox.
+    /// The writer has closed the file, but its `close` has not returned yet because a mailbox is locked.
     AwaitingVerdict,
     Closed,
 }
@@ -58,7 +58,7 @@ impl DraftWriter {
             }
             DraftStage::Open if !has_room => abandon(backing, draft, Limit::Memory.into()),
             DraftStage::Open => {
-                // Keep one byte past the limit, so that the judge sees that the draft is too large.
+                // Keep one byte past the size limit, so that validation sees that the draft is too large.
                 draft.write_at(start, data, limit + 1);
                 draft.modified = backing.clock().file_time();
                 if end > limit {
@@ -173,7 +173,7 @@ impl OpenDrafts {
         finish_if_closed(tree, &fresh, LockWait::LastTry)
     }
 
-    /// Handles one `close`, of which a handle may get many. The close of the opener's last descriptor gets the verdict.
+    /// Handles a `close` of one descriptor. The opener's last `close` submits the draft, and fails if it is refused.
     pub fn flush(&mut self, tree: &mut Tree, handle: HandleId, call: CallContext) -> Result<()> {
         let Some(writer) = self.0.get_mut(&handle) else { return Ok(()) };
         let inodes = [writer.node.0, writer.draft.lock().inode];
@@ -186,7 +186,7 @@ impl OpenDrafts {
         writer.draft.lock().check_not_refused()
     }
 
-    /// Handles the final close, by whichever process had the file last. The kernel discards the result.
+    /// Handles FUSE's `release`, which comes once no process has the draft open. The kernel discards the result.
     pub fn release(&mut self, tree: &mut Tree, handle: HandleId, lock_wait: LockWait) -> Result<()> {
         let Some(writer) = self.0.get_mut(&handle) else { return Ok(()) };
         writer.close();
@@ -202,7 +202,7 @@ impl OpenDrafts {
         for (_, writer) in self.0.drain() {
             let mut draft = writer.draft.lock();
             if draft.is_open() && draft.is_dirty {
-                // `abandon` only returns the error that it is given.
+                // Ignore the result: `abandon` always returns the error that was passed to it.
                 let _ = abandon(&tree.backing, &mut draft, Error::Closed);
             }
         }
@@ -214,7 +214,7 @@ fn start(backing: &Backing, mut draft: DraftBuffer, truncates: bool, lock_wait: 
     let stored = backing.stored_path(&draft.path)?;
     let Some(text) = backing.mailbox.store.read(&stored)? else { return Ok(draft) };
     let is_mail = !text.is_empty() && name::is_handoff(stored.as_os_str()) && (draft.is_arrival || is_finished(&text));
-    // Writing the same mail again is allowed, since a duplicate copy changes nothing.
+    // Let a truncating open rewrite existing mail where that only makes a duplicate, which changes nothing.
     let allows_duplicate = truncates && (!draft.is_arrival || !backing.mailbox.roles().policy.we_deliver());
     match (is_mail, truncates) {
         (true, _) if allows_duplicate => {}
@@ -241,7 +241,7 @@ fn refuse_as_too_large(backing: &Backing, draft: &mut DraftBuffer) -> Result<()>
     abandon(backing, draft, Limit::Size.into())
 }
 
-/// Refuses the write that finishes a bad line, since most writers ignore an error from `close`.
+/// Checks the draft's finished lines and fails the `write` on a bad one, since most programs ignore `close` errors.
 fn check_early(backing: &Backing, draft: &mut DraftBuffer) -> Result<()> {
     let Some(mut check) = draft.early_check.take() else { return Ok(()) };
     let submission = submission(draft, LockWait::Brief);
@@ -250,13 +250,13 @@ fn check_early(backing: &Backing, draft: &mut DraftBuffer) -> Result<()> {
             return None;
         }
         check = EarlyCheck::default();
-        // The full check asks git again, and may find the draft valid after all.
+        // Confirm with the full validation, which asks git again and may find the draft valid after all.
         let verdict @ Verdict::Invalid(_) = service.judge(&submission) else { return None };
         Some(service.send(verdict, &submission))
     });
     draft.early_check = Some(check);
     match outcome {
-        // A write cannot wait for a lock. The close will refuse the draft.
+        // Let the write succeed if it is valid or the mailbox is locked. Writes cannot wait, so `close` refuses later.
         None | Some(Err(queue::Error::Locked(_))) => Ok(()),
         Some(outcome) => record_outcome(backing, draft, outcome.map(Some).map_err(Error::from)),
     }
@@ -297,11 +297,11 @@ fn submission(draft: &DraftBuffer, lock_wait: LockWait) -> Submission<'_> {
 fn receive(backing: &Backing, draft: &mut DraftBuffer, lock_wait: LockWait) -> Result<()> {
     let received = arrive::receive(&backing.queue.swarm(), &backing.mailbox, &draft.path, &draft.text, lock_wait);
     match received.map_err(Error::from) {
-        // Some tools create a file, close it, and only then write it.
+        // Do not mark an empty file as delivered: some tools create a file, close it, and only then write it.
         Ok(()) if draft.text.is_empty() => Ok(()),
         Ok(()) => record_outcome(backing, draft, Ok(None)),
         Err(error) if error.should_retry(lock_wait) => Err(error),
-        // The recipient still has this mail, so no copy needs to be kept in `failed/`.
+        // Refuse without saving a copy in `failed/`, because the recipient still has this mail.
         Err(error @ Error::Queue(queue::Error::Forbidden(Forbidden::HeldElsewhere(_)))) => {
             record_outcome(backing, draft, Err(error))
         }
@@ -331,7 +331,7 @@ fn submit(backing: &Backing, draft: &mut DraftBuffer, lock_wait: LockWait) -> Re
     result
 }
 
-/// Gives up on a draft for a reason that is not in its text, and keeps the text in `failed/`.
+/// Fails a draft for an outside reason, such as an unmount or a memory limit, and saves its text in `failed/`.
 fn abandon(backing: &Backing, draft: &mut DraftBuffer, cause: Error) -> Result<()> {
     send::abandon(&backing.mailbox, &submission(draft, LockWait::Brief), &cause);
     record_outcome(backing, draft, Err(cause))
@@ -339,7 +339,7 @@ fn abandon(backing: &Backing, draft: &mut DraftBuffer, cause: Error) -> Result<(
 
 /// Marks a draft as delivered or refused, and returns the refusal if there is one.
 fn record_outcome(backing: &Backing, draft: &mut DraftBuffer, outcome: Result<Option<Receipt>>) -> Result<()> {
-    // After a disk or lock error, the unfinished copy may be the only stored text, so it is kept.
+    // Keep the unfinished draft's file after a disk or lock error, since it may be the only copy of the text on disk.
     let keeps_unfinished = matches!(outcome, Err(Error::Queue(queue::Error::Disk(_) | queue::Error::Locked(_))));
     if !keeps_unfinished && let Some(unfinished) = draft.unfinished.take() {
         discard(backing, &unfinished);

@@ -1,4 +1,4 @@
-//! Disks in memory that can fail any call and lose any change that was not synced.
+//! In-memory disks for crash tests, which can fail any call and lose any change that was not synced.
 //!
 //! They promise only what `Disk` does. Each worktree is a filesystem of its own, unsynced changes
 //! to a directory reach the disk in any order unless they touch the same name, a new directory is
@@ -19,16 +19,16 @@ use self::volume::{Inode, Volume};
 use super::disk::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat};
 use crate::sys::files::{FinishSync, Writers};
 
-/// What to do to the calls that come.
+/// The faults that a test injects into later calls on the in-memory disks.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Faults {
-    /// The process dies just before this change, counted from 0.
+    /// Simulates the death of the process just before the disk change with this index, counted from 0.
     pub die_at: Option<usize>,
-    /// This call, of any kind, fails.
+    /// Makes the disk call with this index, counted from 0, fail with this errno.
     pub fail_at: Option<(usize, Errno)>,
-    /// This sync does nothing.
+    /// Makes the sync with this index, counted from 0, succeed without making anything durable.
     pub skip_sync: Option<usize>,
-    /// Files can be made, but no bytes written.
+    /// Simulates a full disk: empty files can be created, but writing any bytes fails with ENOSPC.
     pub is_full: bool,
 }
 
@@ -59,7 +59,7 @@ impl Machine {
         Arc::new(MemoryDisk { machine: self.clone(), worktree: worktree.to_owned() })
     }
 
-    /// Also starts counting again.
+    /// Sets the faults for later disk calls, resets the call counters, and revives a simulated dead process.
     pub fn inject(&self, faults: Faults) {
         let mut state = self.0.lock();
         state.faults = faults;
@@ -89,7 +89,7 @@ impl Machine {
         }
     }
 
-    /// A copy as a new process would find it after `kill -9`: what was unsynced is there, and still unsynced.
+    /// Returns a copy of the disks as `kill -9` would leave them: unsynced changes are visible, but not yet durable.
     pub fn after_kill(&self) -> Self {
         Self(Arc::new(Mutex::new(MachineState { volumes: self.0.lock().volumes.clone(), ..MachineState::default() })))
     }
@@ -98,8 +98,8 @@ impl Machine {
         self.0.lock().volumes.values().map(|volume| volume.unsynced.len()).sum()
     }
 
-    /// A copy after a power cut. `survives` picks among the unsynced changes, and `torn` says how
-    /// much survives of a file's unsynced bytes.
+    /// Returns a copy of the disks as a power cut would leave them. `survives` picks the unsynced directory changes to
+    /// keep, and `torn` says how many of a new file's unsynced bytes to keep.
     pub fn after_power_cut(
         &self,
         mut survives: impl FnMut(usize) -> bool,
@@ -127,7 +127,7 @@ impl Machine {
         copy
     }
 
-    /// Every file of a worktree, without counting as a call.
+    /// Returns the path and contents of every file in a worktree's store, without counting as a disk call.
     pub fn files(&self, worktree: &Path) -> Vec<(PathBuf, Arc<[u8]>)> {
         let state = self.0.lock();
         let volume = &state.volumes[worktree];
@@ -185,7 +185,7 @@ impl Disk for MemoryDisk {
     fn stat(&self, path: &Path) -> io::Result<Stat> {
         self.call(false, |volume| {
             let inode = volume.find(path)?;
-            // Every file is very old, and its time differs from that of any file that it replaced.
+            // Fake an mtime near 1970. The inode number goes in the nanoseconds, so a replaced file's mtime differs.
             let age = Duration::new(volume.touches.get(&inode).copied().unwrap_or(0), inode as u32);
             let (kind, len) = match &volume.inodes[inode] {
                 Inode::File { bytes, .. } => (FileKind::File, bytes.len() as u64),
@@ -308,7 +308,7 @@ impl Disk for MemoryDisk {
         let synced = self.call(true, |volume| volume.find(path).map(|inode| (!is_skipped).then(|| volume.sync(inode))));
         let state = &mut *self.machine.0.lock();
         let volume = state.volumes.get_mut(&self.worktree).unwrap();
-        // Linux marks the pages clean after a failed writeback, so a second sync would succeed and do nothing.
+        // After a failed sync, make later syncs of the file do nothing, as Linux does by marking its pages clean.
         if synced.is_err()
             && !state.is_dead
             && let Ok(inode) = volume.find(path)

@@ -1,4 +1,4 @@
-//! One filesystem in memory, which knows what a power cut would leave of it.
+//! One in-memory filesystem for crash tests. It tracks which changes are synced, and so would survive a power cut.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -25,10 +25,10 @@ impl Inode {
     }
 }
 
-/// One atomic change to directories.
+/// One atomic change to directory entries, such as a rename, which a power cut keeps or loses as a whole.
 #[derive(Clone)]
 pub struct DirChange {
-    /// Each is a directory, a name, and what the name now stands for.
+    /// The changed entries: the directory, the name, and the name's new inode, or `None` if the name was removed.
     edits: Vec<(InodeId, OsString, Option<InodeId>)>,
     removed_dir: Option<InodeId>,
 }
@@ -99,7 +99,7 @@ impl Volume {
         self.inodes.len() - 1
     }
 
-    /// Makes durable the chosen changes, and those that they need.
+    /// Makes durable the unsynced directory changes marked in `chosen`, and the earlier changes that they depend on.
     pub fn persist(&mut self, mut chosen: Vec<bool>) {
         let changes = std::mem::take(&mut self.unsynced);
         for later in (0..changes.len()).rev() {

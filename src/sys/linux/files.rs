@@ -1,4 +1,4 @@
-//! Files, through `/proc`, `statx` and leases.
+//! Linux file helpers: identifying a file without blocking on a mount, starting writeback, and detecting writers.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,16 +11,16 @@ use rustix::fs::{AtFlags, CWD, OFlags, StatxFlags, makedev, statx};
 
 use crate::sys::files::{FileId, Writers};
 
-/// Opens a file only as a location, which needs no permission and sends no request to a FUSE daemon.
+/// The open flag for a handle that cannot read or write. It needs no permission and sends no request to a FUSE daemon.
 pub const PATH_ONLY: OFlags = OFlags::PATH;
 
 /// On Linux, a POSIX lock and an `flock` on the same directory are independent.
 pub const LOCKS_ARE_SEPARATE: bool = true;
 
-/// The program that shows who holds a lock.
+/// The program that error messages suggest for finding out which process holds a lock.
 pub const LOCK_FINDER: &str = "lslocks";
 
-/// These functions use only the kernel's cached attributes, since the daemon behind a mount may be dead or suspended.
+/// Reads a file's device and inode from the kernel's cache only, since a mount's daemon may be dead or suspended.
 impl FileId {
     pub fn of(fd: impl AsFd) -> io::Result<Self> {
         Self::from_statx(fd, Path::new(""), AtFlags::EMPTY_PATH)
@@ -38,7 +38,7 @@ impl FileId {
 
 pub fn is_on_btrfs(fd: impl AsFd) -> io::Result<bool> {
     const BTRFS_MAGIC: u32 = 0x9123_683e;
-    // The field's type differs between platforms, and a magic number has 32 bits on all of them.
+    // Cast `f_type` to `u32`: its type differs between platforms, but filesystem magic numbers always fit in 32 bits.
     Ok(rustix::fs::fstatfs(fd)?.f_type as u32 == BTRFS_MAGIC)
 }
 
@@ -48,7 +48,7 @@ pub fn start_writeback(file: &File) {
     unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }
 
-/// `fallocate`, with the flags that a caller gave it.
+/// Calls `fallocate` on `file`, passing the raw `flags` through unchanged.
 #[cfg(feature = "fuse")]
 pub fn allocate(file: &File, flags: u32, offset: u64, len: u64) -> io::Result<()> {
     Ok(rustix::fs::fallocate(file, rustix::fs::FallocateFlags::from_bits_retain(flags), offset, len)?)
@@ -57,9 +57,9 @@ pub fn allocate(file: &File, flags: u32, offset: u64, len: u64) -> io::Result<()
 /// Detects writers by taking a read lease, which the kernel refuses if the file is open for writing.
 /// Closing `file` ends the lease.
 pub fn writers_of(file: File) -> Writers {
-    /// The libc crate lacks this constant. Its value is the same on every Linux architecture but PA-RISC.
+    /// The `fcntl` command that picks a lease's signal. The libc crate lacks it; it is 10 everywhere but on PA-RISC.
     const F_SETSIG: libc::c_int = 10;
-    // inotify reports a close just before the writer's access ends, so retry a refused lease.
+    // Retry the lease a few times: inotify reports a close slightly before the kernel drops the writer's access.
     for millis in [0, 1, 3, 10] {
         sleep(Duration::from_millis(millis));
         // SAFETY: both calls take an open descriptor and integers. The first makes the signal
@@ -78,7 +78,7 @@ pub fn writers_of(file: File) -> Writers {
     Writers::Present
 }
 
-/// Linux needs no slow search: the lease in `writers_of` has already found all that can be known.
+/// Always returns `Unknown`. Linux has no slower search that could find writers that `writers_of` missed.
 pub fn search_for_writers(_: &Path) -> Writers {
     Writers::Unknown
 }

@@ -1,4 +1,4 @@
-//! The Linux implementation, which uses `/proc`, inotify, pidfds, leases and abstract sockets.
+//! The Linux versions of the platform-specific helpers for files, processes, sockets, threads and directory watches.
 
 pub mod files;
 pub mod process;

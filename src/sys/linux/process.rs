@@ -1,4 +1,4 @@
-//! Processes, through `/proc` and pidfds.
+//! Finds, inspects and stops other processes on Linux.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -21,7 +21,7 @@ use crate::sys::wait::is_readable_within;
 pub struct Process(OwnedFd);
 
 impl Process {
-    /// Returns `None` if the process has exited.
+    /// Opens a handle to the process `pid`. Returns `None` if the process has exited.
     pub fn open(pid: Pid) -> io::Result<Option<Self>> {
         match pidfd_open(pid, PidfdFlags::empty()) {
             Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => Ok(None),
@@ -44,7 +44,7 @@ impl Process {
     }
 }
 
-/// Every process that we can see.
+/// Returns the pid of every process that is visible in `/proc`.
 pub fn all() -> impl Iterator<Item = Pid> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
@@ -97,7 +97,7 @@ pub fn may_be_reading_input(group: Pid) -> bool {
     wchans.is_empty() || wchans.iter().any(|wchan| INPUT_WAITS.iter().any(|wait| wchan.contains(wait)))
 }
 
-// Field numbers in `/proc/PID/stat`, counted from after the name.
+// The indexes of fields in `/proc/PID/stat`, counting from 0 at the first field after the process name.
 const PARENT_FIELD: usize = 1;
 const GROUP_FIELD: usize = 2;
 const FOREGROUND_FIELD: usize = 5;

@@ -1,4 +1,4 @@
-//! Abstract Unix sockets, which have no file that could be deleted or go stale.
+//! The daemon's socket on Linux. It is an abstract Unix socket, so it has no file that could be deleted or go stale.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -24,7 +24,7 @@ impl Listener {
         listener.set_nonblocking(true).map(|()| Self(listener))
     }
 
-    /// Accepts a client without blocking. The flag says whether the client is the same user or root.
+    /// Accepts a client without blocking. Returns its stream, and whether it runs as the same user or as root.
     pub fn accept(&self) -> io::Result<(UnixStream, bool)> {
         let (stream, _) = self.0.accept()?;
         let caller = socket_peercred(&stream)?.uid;
@@ -32,7 +32,7 @@ impl Listener {
     }
 }
 
-/// Connects to the process `listener`. Fails with `WouldBlock` if its backlog is full.
+/// Connects to the socket `name`, and checks that the process `listener` owns it. A full backlog gives `WouldBlock`.
 pub fn connect(name: &str, listener: Pid) -> io::Result<UnixStream> {
     let socket =
         socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;

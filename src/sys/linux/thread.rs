@@ -1,7 +1,7 @@
-//! What `/proc` says of the thread that has made a call on a mount.
+//! Inspects the thread that made a filesystem call on a mount, to learn for example whether it still has a draft open.
 //!
-//! Nothing here may `stat` or open a descriptor of that thread which could be on the mount. The call
-//! would come back to the daemon, which would wait for itself.
+//! Nothing here may `stat` or open one of that thread's files if it could be on the mount: the daemon would have to
+//! serve that call itself, and would deadlock.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -40,7 +40,7 @@ impl Opener {
     /// Whether `closer` is in the opener's process, and that process no longer has any of `inodes` open for writing.
     /// Returns false if `/proc` cannot tell, since a draft that is sent early loses the rest of its text.
     pub fn has_closed_all(self, closer: Thread, inodes: [u64; 2]) -> bool {
-        // Node.js opens, writes and closes one file on three threads.
+        // Match by process as well as by thread: Node.js opens, writes and closes one file on three different threads.
         let is_opener = self.process.is_some() && (closer == self.thread || closer.process() == self.process);
         is_opener && closer.can_write_to(inodes).map_or_else(|_| closer.is_exiting(), |can_write| !can_write)
     }
@@ -48,7 +48,7 @@ impl Opener {
 
 impl Thread {
     fn proc_path(self, name: &str) -> io::Result<PathBuf> {
-        // A `/proc` of another pid namespace would answer for the wrong thread.
+        // Check once that `/proc` belongs to our pid namespace. Otherwise its thread ids would name the wrong threads.
         static IS_OURS: OnceLock<bool> = OnceLock::new();
         let is_ours = || fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
         if self.0 == 0 || !IS_OURS.get_or_init(is_ours) {
@@ -59,7 +59,7 @@ impl Thread {
 
     fn process(self) -> Option<Pid> {
         let status = self.proc_path("status").ok()?;
-        // Only a process's first thread has a pidfd, and asking for one is far cheaper than `status`.
+        // If `pidfd_open` succeeds, this is a main thread, whose id is the pid. That is cheaper than reading `status`.
         let first_thread =
             Pid::from_raw(self.0.try_into().ok()?).filter(|&id| pidfd_open(id, PidfdFlags::empty()).is_ok());
         first_thread.or_else(|| Pid::from_raw(proc_field(&read_first_lines(CWD, status).ok()?, "Tgid:")?.parse().ok()?))
@@ -82,7 +82,7 @@ impl Thread {
                 continue;
             }
             let info = match read_first_lines(&dir, descriptor.file_name()) {
-                // Another thread has just closed this descriptor.
+                // Skip a descriptor that another thread has closed since the directory was listed.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                 info => info?,
             };
@@ -96,7 +96,7 @@ impl Thread {
         Ok(false)
     }
 
-    /// Whether the thread is exiting. It then writes no more, though its descriptors may have become unreadable.
+    /// Whether the thread is exiting, and so will write no more. Its descriptors may be unreadable by then.
     fn is_exiting(self) -> bool {
         const PF_EXITING: u32 = 4;
         let Ok(stat) = self.proc_path("stat").and_then(fs::read_to_string) else { return false };
@@ -119,12 +119,12 @@ impl Thread {
         match target.to_string_lossy() {
             name if name.starts_with("/dev/pts/") => name.ends_with(" (deleted)"),
             name if name.starts_with("pipe:") => {
-                // Opening a pipe takes its lock, which `sendfile` or `splice` may hold while it waits for us.
+                // Limit the wait to open the pipe: `sendfile` or `splice` may hold its lock while waiting for us.
                 const TIMEOUT: Duration = Duration::from_millis(100);
                 let open = move || File::options().write(true).custom_flags(libc::O_NONBLOCK).open(output);
                 with_timeout(TIMEOUT, || open().map(has_no_reader)).unwrap_or(false)
             }
-            // A socket cannot be opened by name. Borrowing it needs the right to trace the process.
+            // A socket cannot be opened through `/proc`, so copy it with `pidfd_getfd`, which needs ptrace permission.
             name if name.starts_with("socket:") => {
                 let pidfd = self.process().and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
                 pidfd.is_some_and(|pidfd| pidfd_getfd(pidfd, 1, PidfdGetfdFlags::empty()).is_ok_and(has_no_reader))
@@ -134,7 +134,7 @@ impl Thread {
     }
 }
 
-/// Reads only the start of a `/proc` file: the fields we need come first, and every send calls this.
+/// Reads the first 256 bytes of a `/proc` file. The fields that we need come first, and a short read keeps sends fast.
 fn read_first_lines(dir: impl AsFd, path: impl Arg) -> io::Result<String> {
     let mut bytes = [0; 256];
     let len = File::from(openat(dir, path, OFlags::CLOEXEC, Mode::empty())?).read(&mut bytes)?;

@@ -1,4 +1,4 @@
-//! Watches, through inotify.
+//! Watches directories for changes on Linux, using inotify.
 
 use std::ffi::OsStr;
 use std::io;
@@ -28,7 +28,7 @@ impl Watches {
         Ok(Self(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?))
     }
 
-    /// Watching a directory again gives the same id. `StorageFull` means that the user may have no more watches.
+    /// Starts watching `dir`, or returns its existing watch id. Fails with `StorageFull` at the user's inotify limit.
     pub fn add(&self, dir: &Path, interest: Interest) -> io::Result<WatchId> {
         let always = WatchFlags::MOVE | WatchFlags::DELETE | WatchFlags::DELETE_SELF | WatchFlags::MOVE_SELF;
         let chosen = match interest {
@@ -40,7 +40,7 @@ impl Watches {
     }
 
     pub fn remove(&self, watch: WatchId) {
-        // The watch may already have gone with its directory.
+        // Ignore an error: the kernel has already removed the watch if its directory was deleted.
         let _ = inotify::remove_watch(&self.0, watch.0);
     }
 

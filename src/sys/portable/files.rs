@@ -1,4 +1,4 @@
-//! Files, where there is no mount to reach beneath and no lease to ask for.
+//! File helpers for systems other than Linux: identifying a file, and detecting whether it is being written.
 
 use std::fs::{File, Metadata};
 use std::io;
@@ -42,12 +42,12 @@ pub fn is_on_btrfs(_: impl AsFd) -> io::Result<bool> {
 /// Does nothing: the fsync that follows writes everything.
 pub fn start_writeback(_: &File) {}
 
-/// Makes `writers_of` find a writer for as long as `file` is open.
+/// Takes an exclusive `flock`, so that `writers_of` reports the file as being written for as long as `file` is open.
 pub fn mark_as_being_written(file: &File) -> io::Result<()> {
     Ok(flock(file, FlockOperation::LockExclusive)?)
 }
 
-/// Only a writer that has called `mark_as_being_written` can be found quickly.
+/// Checks for a writer's `flock`, as taken by `mark_as_being_written`. Returns `Unknown` if there is none.
 pub fn writers_of(file: File) -> Writers {
     match flock(&file, FlockOperation::NonBlockingLockShared) {
         Err(Errno::WOULDBLOCK) => Writers::Present,
@@ -58,7 +58,7 @@ pub fn writers_of(file: File) -> Writers {
 /// Searches every process's open files with `lsof`, which can take a tenth of a second.
 pub fn search_for_writers(file: &Path) -> Writers {
     const TIME_LIMIT: Duration = Duration::from_secs(3);
-    // For each descriptor, `lsof` prints `a` and then `r`, `w` or, for both, `u`.
+    // Look for write access in the output of `lsof -F a`: `aw` means write-only, and `au` means read-write.
     match run_with_timeout(Command::new("lsof").args(["-w", "-F", "a", "--"]).arg(file), TIME_LIMIT) {
         Ok(listed) if listed.lines().any(|field| matches!(field, "aw" | "au")) => Writers::Present,
         Ok(_) => Writers::Absent,

@@ -1,4 +1,4 @@
-//! Processes, through `sysinfo` and signals.
+//! Finds, inspects and stops other processes on systems other than Linux.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -16,7 +16,7 @@ use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, Upda
 use crate::sys::child::run_with_timeout;
 use crate::sys::process::Invocation;
 
-/// Calls `read` on the process, unless it has exited.
+/// Looks up the process `pid` and passes its details to `read`. Returns `None` if it has exited.
 fn inspect<T>(pid: Pid, wanted: ProcessRefreshKind, read: impl FnOnce(&sysinfo::Process) -> Option<T>) -> Option<T> {
     let mut system = System::new();
     let pid = sysinfo::Pid::from_u32(pid.as_raw_nonzero().get().cast_unsigned());
@@ -87,7 +87,7 @@ pub fn exit_fd(child: &Child) -> io::Result<OwnedFd> {
     let (exit, mut writer) = UnixStream::pair()?;
     thread::Builder::new().name("exit".to_owned()).spawn(move || {
         let wait = || retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
-        // On macOS, `waitid` also returns for a stopped child. An error means that the child was reaped.
+        // Keep waiting while the child is only stopped, which macOS also reports. An error means that it was reaped.
         while wait().is_ok_and(|status| status.is_some_and(|status| status.stopped())) {
             thread::sleep(Duration::from_millis(50));
         }
@@ -96,7 +96,7 @@ pub fn exit_fd(child: &Child) -> io::Result<OwnedFd> {
     Ok(exit.into())
 }
 
-/// POSIX has no parent-death signal, so a command outlives a `run` that is killed with SIGKILL.
+/// Does nothing: POSIX has no parent-death signal, so the command outlives a parent that is killed with SIGKILL.
 pub fn kill_on_parent_exit(_: &mut Command) {}
 
 /// Creates a temporary file for a command's input or output.

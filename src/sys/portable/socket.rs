@@ -1,4 +1,4 @@
-//! Local sockets, each in a directory that only its user can enter.
+//! The daemon's Unix socket on systems other than Linux. It lives in a directory that only its user can enter.
 
 use std::fs::{self, DirBuilder};
 use std::io;
@@ -11,7 +11,7 @@ use rustix::process::{Pid, geteuid};
 
 const SOCKET: &str = "socket";
 
-/// A socket's path may have only about 100 bytes, so it cannot be in the project. `TMPDIR` differs between callers.
+/// Returns the socket's directory, in `/tmp`: a project's path may be too long for a socket, and `TMPDIR` varies.
 fn dir_of(name: &str) -> PathBuf {
     Path::new("/tmp").join(name.replace('/', "-"))
 }
@@ -30,17 +30,17 @@ impl AsFd for Listener {
 impl Listener {
     pub fn new(name: &str) -> io::Result<Self> {
         let dir = dir_of(name);
-        // A killed daemon with the same pid may have left the directory.
+        // Remove any directory that a killed daemon with the same pid left behind.
         let _ = fs::remove_dir_all(&dir);
         DirBuilder::new().mode(0o700).create(&dir)?;
         let socket = UnixListener::bind(dir.join(SOCKET))?;
         socket.set_nonblocking(true).map(|()| Self { socket, dir })
     }
 
-    /// Accepts a client without blocking. The flag is always true: only this user and root can enter the directory.
+    /// Accepts a client without blocking, and always reports it as trusted: only this user and root can connect.
     pub fn accept(&self) -> io::Result<(UnixStream, bool)> {
         let (stream, _) = self.socket.accept()?;
-        // On macOS the stream inherits the listener's non-blocking flag.
+        // Make the stream blocking, since on macOS it inherits the listener's non-blocking flag.
         stream.set_nonblocking(false).map(|()| (stream, true))
     }
 }

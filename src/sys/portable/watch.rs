@@ -1,4 +1,4 @@
-//! Watches through `notify`, which uses FSEvents on macOS. FSEvents reports no closes, so Linux's are ignored too.
+//! Watches directories with the `notify` crate. Close events are ignored everywhere, since macOS does not report them.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -17,7 +17,7 @@ use crate::sys::watch::{Interest, WatchEvent, WatchId};
 pub const WATCH_CURE: &str = "raise the limit on open files with `ulimit -n`";
 
 pub struct Watches {
-    /// Readable once a byte has been written to `wake_writer`.
+    /// The socket that callers poll. It becomes readable when there are events, through a write to `wake_writer`.
     wake_reader: UnixStream,
     wake_writer: UnixStream,
     state: Mutex<WatchState>,
@@ -53,7 +53,7 @@ impl Watches {
         let mut waker = wake_writer.try_clone()?;
         let (sender, events) = channel();
         let watcher = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
-            // Our own reading must not wake us.
+            // Drop access and metadata events, or our own reads of the directory would wake us.
             let kind = event.as_ref().map(|event| event.kind);
             let is_access = matches!(kind, Ok(EventKind::Access(_) | EventKind::Modify(ModifyKind::Metadata(_))));
             if !is_access && sender.send(event).is_ok() {
@@ -66,7 +66,7 @@ impl Watches {
         Ok(Self { wake_reader, wake_writer, state: Mutex::new(state) })
     }
 
-    /// Watching a directory again gives the same id.
+    /// Starts watching `dir`, or returns its existing watch id if it is watched already.
     pub fn add(&self, dir: &Path, interest: Interest) -> io::Result<WatchId> {
         let dir = dir.canonicalize()?;
         let state = &mut *self.state.lock();
@@ -94,8 +94,8 @@ impl Watches {
         }
     }
 
-    /// FSEvents restarts whenever its list of paths changes, and misses events meanwhile. That does not matter
-    /// before the first read, since every caller adds its watches first and then scans.
+    /// Reports lost events after a watch is added or removed, since FSEvents then restarts and misses some. Before the
+    /// first read nothing is reported, because every caller adds its watches first and then scans.
     fn note_restart(&self, state: &mut WatchState) {
         if state.has_been_read && RecommendedWatcher::kind() == WatcherKind::Fsevent {
             state.has_lost_events = true;
