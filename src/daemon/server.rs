@@ -96,7 +96,7 @@ impl Daemon {
         self.spawn_essential("keeper", |shared| upkeep::run(shared))
     }
 
-    /// Starts a thread whose end aborts the daemon. `status` reports a dead daemon, but could not see a missing thread.
+    /// Starts a thread, and aborts the daemon if it ends: `status` can detect a dead daemon, but not a dead thread.
     fn spawn_essential(&self, name: &str, run: impl FnOnce(&Arc<Shared>) + Send + 'static) -> Result<()> {
         let shared = self.shared.clone();
         thread::Builder::new().name(name.to_owned()).spawn(move || {

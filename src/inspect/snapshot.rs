@@ -132,7 +132,7 @@ impl Snapshot {
             Err(_) if is_stuck => Reach::Failed(io::Error::other("its daemon does not answer")),
             Err(_) if mounts::is_dead(&mailbox.path()) => Reach::StaleMount,
             Err(_) => {
-                // Reading beneath the mount is thirty times faster, but a sandbox may only allow the mount itself.
+                // Try the daemon's descriptor of the real directory, 30 times faster than FUSE. A sandbox may deny it.
                 let fd = daemon_status.mounts.get(&mailbox.worktree);
                 let beneath = pid.zip(fd).and_then(|(pid, &fd)| files::path_through(pid.as_raw_pid(), fd));
                 let attach = |path: &Path| directories.of(&mailbox.worktree).attach_at(path);
@@ -228,7 +228,7 @@ impl Snapshot {
         self.cache.handoffd_pids.get_or_init(|| handoffd::all_running(&self.swarm.project.checkout))
     }
 
-    /// Returns a hint for `status` and `doctor` if agents get no wake-ups because the daemon or tmux is not set up.
+    /// Returns a hint if agents get no wake-ups because the daemon or tmux is not set up, which may be intended.
     pub(super) fn wake_hint(&self) -> Option<&'static str> {
         let Project { checkout, roles, .. } = &self.swarm.project;
         let can_be_woken =

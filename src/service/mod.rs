@@ -1,7 +1,7 @@
 //! The mailbox API for agents: send, claim, complete and wait. It returns values and typed errors, and prints nothing.
 //!
 //! `Service` does the work, in the daemon for a mount and in the caller's own process otherwise.
-//! `Agent` is the client, which routes each call to the right one.
+//! `Agent` is the client, which routes each call to the daemon or serves it in its own process.
 
 pub mod client;
 mod controls;

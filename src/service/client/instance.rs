@@ -36,7 +36,7 @@ pub struct Running {
     pub pid: Option<Pid>,
 }
 
-/// Never call this in the daemon: closing any descriptor of the directory would drop its POSIX lock.
+/// Finds the project's running daemon. The daemon must not call this: closing the file would drop its POSIX lock.
 pub fn running(checkout: &Checkout) -> io::Result<Option<Running>> {
     let Some(announced) = if_present(File::open(pid_lock_path(checkout)))? else { return Ok(None) };
     Ok(fcntl_getlk(announced, &Flock::from(FlockType::WriteLock))?.map(|lock| Running { pid: lock.pid }))
@@ -66,7 +66,7 @@ pub struct Instance {
 }
 
 impl Instance {
-    /// Returns `None` if a daemon is running. Waits for a daemon that is just starting or being cleaned up.
+    /// Takes the daemon lock, or returns `None` if a daemon is running. Waits while one is starting or cleaning up.
     pub fn acquire(checkout: &Checkout, clock: &Clock) -> Result<Option<Self>, Error> {
         const TIMEOUT: Duration = Duration::from_secs(15);
         let start = clock.instant();

@@ -84,7 +84,7 @@ fn add_watches(link: &Link, mailbox: &Mailbox, watches: &Watches) -> io::Result<
 }
 
 impl Agent {
-    /// Blocks until the condition is met, and returns true. It may return false before that, and is then called again.
+    /// Blocks until the condition `watch` is met, and returns true. False means an early wake-up: call it again.
     pub(crate) fn watch(&self, state: &mut WaitState, watch: Watch) -> Result<bool, Error> {
         let response = self.ask_with(Call::Watch(watch), |link, request| state.watch_here(link, request))?;
         Ok(matches!(response, Response::Ready))
