@@ -16,6 +16,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{self as posix, AtFlags, FileType, FlockOperation, Mode, OFlags};
 
+use super::spares::Spares;
 use super::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat, if_present, layout};
 use crate::sys::files::{self, FileId, FinishSync, Writers};
 use crate::sys::mounts;
@@ -71,6 +72,7 @@ struct RootDir {
     /// The device number of the handoff-fs mount that was last seen covering this directory.
     mount_device: Option<u64>,
     is_on_btrfs: bool,
+    spares: Spares,
 }
 
 impl Directory {
@@ -83,7 +85,8 @@ impl Directory {
         let identity = FileId::of(&fd)?;
         let location = files::location_of(&fd)?;
         let is_on_btrfs = files::is_on_btrfs(&fd)?;
-        let root = RootDir { fd: Arc::new(fd.into()), identity, location, mount_device: None, is_on_btrfs };
+        let spares = Spares::default();
+        let root = RootDir { fd: Arc::new(fd.into()), identity, location, mount_device: None, is_on_btrfs, spares };
         *self.open_files.lock() = None;
         *self.root.write() = Some(root);
         Ok(())
@@ -180,6 +183,14 @@ impl Directory {
         let (dir, name) = self.open_parent(path)?;
         // Without NONBLOCK, a pipe in the store would block the open.
         Ok(posix::openat(dir, name, flags | NO_LINKS | OFlags::NONBLOCK | OFlags::NOCTTY, mode)?.into())
+    }
+
+    /// Gives a spare file the name `path`, if one is ready. Only the daemon of a mount lives long enough to keep any.
+    fn link_spare_at(&self, path: &Path) -> Option<File> {
+        let (dir, name) = self.open_parent(path).ok()?;
+        let spare = self.root.read().as_ref().filter(|root| root.mount_device.is_some())?.spares.take(&dir)?;
+        files::link_unnamed(&spare, &dir, name).ok()?;
+        Some(spare)
     }
 
     /// Opens `path` for an fsync. On btrfs, first syncs the sources of recent renames, so no crash leaves both names.
@@ -341,7 +352,12 @@ impl Disk for Directory {
     }
 
     fn create(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
-        let mut file = self.open_any(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, FILE_MODE)?;
+        // A spare file keeps its old modification time until it is written, so an empty file cannot use one.
+        let spare = if bytes.is_empty() { None } else { self.link_spare_at(path) };
+        let mut file = match spare {
+            Some(spare) => spare,
+            None => self.open_any(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, FILE_MODE)?,
+        };
         file.write_all(bytes)?;
         files::start_writeback(&file);
         self.cache(path, &Arc::new(file));

@@ -1,5 +1,6 @@
 //! Linux file helpers: identifying a file without blocking on a mount, starting writeback, and detecting writers.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -7,9 +8,9 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
-use rustix::fs::{AtFlags, CWD, OFlags, StatxFlags, makedev, statx};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, linkat, makedev, openat, statx};
 
-use crate::sys::files::{FileId, Writers};
+use crate::sys::files::{FileId, Writers, path_to};
 
 /// The open flag for a handle that cannot read or write. It needs no permission and sends no request to a FUSE daemon.
 pub const PATH_ONLY: OFlags = OFlags::PATH;
@@ -40,6 +41,15 @@ pub fn is_on_btrfs(fd: impl AsFd) -> io::Result<bool> {
     const BTRFS_MAGIC: u32 = 0x9123_683e;
     // Cast `f_type` to `u32`: its type differs between platforms, but filesystem magic numbers always fit in 32 bits.
     Ok(rustix::fs::fstatfs(fd)?.f_type as u32 == BTRFS_MAGIC)
+}
+
+/// Creates a file on the filesystem of `dir` that has no name until `link_unnamed`.
+pub fn create_unnamed(dir: &File) -> io::Result<File> {
+    Ok(openat(dir, ".", OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC, Mode::from_raw_mode(0o666))?.into())
+}
+
+pub fn link_unnamed(file: &File, dir: &File, name: &OsStr) -> io::Result<()> {
+    Ok(linkat(CWD, path_to(file), dir, name, AtFlags::SYMLINK_FOLLOW)?)
 }
 
 /// Starts writeback without waiting, so that files which are then synced together share one journal transaction.

@@ -1,5 +1,6 @@
 //! File helpers for systems other than Linux: identifying a file, and detecting whether it is being written.
 
+use std::ffi::OsStr;
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::AsFd;
@@ -37,6 +38,14 @@ impl FileId {
 
 pub fn is_on_btrfs(_: impl AsFd) -> io::Result<bool> {
     Ok(false)
+}
+
+pub fn create_unnamed(_: &File) -> io::Result<File> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+pub fn link_unnamed(_: &File, _: &File, _: &OsStr) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 /// Does nothing: the fsync that follows writes everything.
