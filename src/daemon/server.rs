@@ -1,7 +1,7 @@
 //! The daemon's main thread. It sleeps until a file changes, a command calls or a signal comes.
 
 use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Child;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ use crate::service::client::instance::{self, socket_name};
 use crate::service::{DaemonCall, DaemonStatus, Instance, MountSelection};
 use crate::store::{Directories, if_present};
 use crate::swarmforge::{Policy, handoffd};
-use crate::sys::socket::Listener;
+use crate::sys::socket::listen;
 use crate::sys::wait::poll_within;
 use crate::sys::{Clock, process};
 
@@ -40,7 +40,8 @@ pub struct Daemon {
     calls: Receiver<MainThreadCall>,
     stop_signal: UnixStream,
     guardian: Child,
-    _instance: Instance,
+    /// The socket's directory and the daemon lock, which are released in this order when the daemon ends.
+    _held: (Option<tempfile::TempDir>, Instance),
 }
 
 impl Daemon {
@@ -55,8 +56,8 @@ impl Daemon {
         signal_hook::low_level::pipe::register(libc::SIGINT, signal_writer)?;
         // Catch SIGXFSZ, so that a write past `ulimit -f` fails instead of killing the daemon.
         signal_hook::flag::register(libc::SIGXFSZ, Arc::default())?;
-        let listener = socket_name(&checkout, getpid()).and_then(|name| Listener::new(&name));
-        let listener = listener.context("cannot open the daemon's socket")?;
+        let listener = socket_name(&checkout, getpid()).and_then(|name| listen(&name));
+        let (listener, socket_dir) = listener.context("cannot open the daemon's socket")?;
         let stores = Stores::new()?;
         instance::clear_mounts(&checkout)?;
         let guardian = guardian::spawn(&checkout, &instance).context("cannot start the guardian process")?;
@@ -81,8 +82,17 @@ impl Daemon {
         shared.queue.on_recovery_request(move || alarm.raise());
         let mounts = Mounts::new(shared.clone());
         let warnings = Vec::new();
-        let mut daemon =
-            Self { checkout, shared, mounts, stores, warnings, calls, stop_signal, guardian, _instance: instance };
+        let mut daemon = Self {
+            checkout,
+            shared,
+            mounts,
+            stores,
+            warnings,
+            calls,
+            stop_signal,
+            guardian,
+            _held: (socket_dir, instance),
+        };
         log::info!("handoff-fs {} started, pid {}", env!("CARGO_PKG_VERSION"), std::process::id());
         match daemon.mount(selection).and_then(|()| daemon.start_threads(listener)) {
             Ok(()) => Ok(daemon),
@@ -90,7 +100,7 @@ impl Daemon {
         }
     }
 
-    fn start_threads(&self, listener: Listener) -> Result<()> {
+    fn start_threads(&self, listener: UnixListener) -> Result<()> {
         self.spawn_essential("socket", move |shared| socket::run(shared, &listener))?;
         self.spawn_essential("wake", |shared| wake::run(&shared.queue, &shared.wake_errors))?;
         self.spawn_essential("keeper", |shared| upkeep::run(shared))

@@ -1,7 +1,7 @@
 //! The daemon's socket. Each caller gets a thread, since its call may wait for git, a lock or mail.
 
 use std::io::{self, Read};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::channel;
@@ -12,19 +12,18 @@ use super::shared::Shared;
 use crate::queue::mailbox::heartbeat;
 use crate::service::client::daemon::{Greeting, write_json};
 use crate::service::{Call, DaemonCall, Error, MAX_REQUEST_BYTES, Request, Response, Service};
-use crate::sys::socket::Listener;
-use crate::sys::wait::is_readable_within;
+use crate::sys::socket::is_trusted;
 
 /// How long a caller may take to write its request, or to read the response.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(15);
 /// The longest that a `Watch` call blocks, so that the thread of a disconnected caller ends eventually.
 const MAX_WATCH: Duration = Duration::from_secs(30);
 
-pub(super) fn run(shared: &Arc<Shared>, listener: &Listener) {
-    while is_readable_within(listener, None).is_ok() {
-        let started = listener.accept().and_then(|(stream, is_trusted)| {
+pub(super) fn run(shared: &Arc<Shared>, listener: &UnixListener) {
+    for caller in listener.incoming() {
+        let started = caller.and_then(|stream| {
             let shared = shared.clone();
-            thread::Builder::new().name("caller".to_owned()).spawn(move || serve(&shared, stream, is_trusted))
+            thread::Builder::new().name("caller".to_owned()).spawn(move || serve(&shared, stream))
         });
         if let Err(error) = started {
             log::debug!("cannot serve a caller: {error}");
@@ -34,9 +33,8 @@ pub(super) fn run(shared: &Arc<Shared>, listener: &Listener) {
     }
 }
 
-/// Serves one connection. The caller is refused unless `is_trusted`, which means the daemon's own user or root.
-fn serve(shared: &Shared, stream: UnixStream, is_trusted: bool) -> io::Result<()> {
-    if !is_trusted {
+fn serve(shared: &Shared, stream: UnixStream) -> io::Result<()> {
+    if !is_trusted(&stream)? {
         return write_json(&stream, &Greeting::Err("the daemon belongs to another user".to_owned()));
     }
     let mut bytes = Vec::new();

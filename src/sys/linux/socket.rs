@@ -1,35 +1,23 @@
 //! The daemon's socket on Linux. It is an abstract Unix socket, so it has no file that could be deleted or go stale.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use rustix::net::sockopt::socket_peercred;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 use rustix::process::{Pid, geteuid};
+use tempfile::TempDir;
 
-/// A non-blocking listener, whose descriptor is readable when a client is waiting.
-pub struct Listener(UnixListener);
-
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
+/// Listens on the socket `name`. An abstract socket needs no directory.
+pub fn listen(name: &str) -> io::Result<(UnixListener, Option<TempDir>)> {
+    Ok((UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?, None))
 }
 
-impl Listener {
-    pub fn new(name: &str) -> io::Result<Self> {
-        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
-        listener.set_nonblocking(true).map(|()| Self(listener))
-    }
-
-    /// Accepts a client without blocking. Returns its stream, and whether it runs as the same user or as root.
-    pub fn accept(&self) -> io::Result<(UnixStream, bool)> {
-        let (stream, _) = self.0.accept()?;
-        let caller = socket_peercred(&stream)?.uid;
-        Ok((stream, caller == geteuid() || caller.is_root()))
-    }
+/// Whether the client runs as this user or as root.
+pub fn is_trusted(client: &UnixStream) -> io::Result<bool> {
+    let user = socket_peercred(client)?.uid;
+    Ok(user == geteuid() || user.is_root())
 }
 
 /// Connects to the socket `name`, and checks that the process `listener` owns it. A full backlog gives `WouldBlock`.
