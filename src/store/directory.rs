@@ -189,7 +189,7 @@ impl Directory {
     fn link_spare_at(&self, path: &Path) -> Option<File> {
         let (dir, name) = self.open_parent(path).ok()?;
         let spare = self.root.read().as_ref().filter(|root| root.mount_device.is_some())?.spares.take(&dir)?;
-        files::link_unnamed(&spare, &dir, name).ok()?;
+        posix::linkat(posix::CWD, files::path_to(&spare), &dir, name, AtFlags::SYMLINK_FOLLOW).ok()?;
         Some(spare)
     }
 

@@ -1,6 +1,5 @@
 //! Linux file helpers: identifying a file without blocking on a mount, starting writeback, and detecting writers.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -8,9 +7,9 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, linkat, makedev, openat, statx};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, makedev, openat, statx};
 
-use crate::sys::files::{FileId, Writers, path_to};
+use crate::sys::files::{FileId, Writers};
 
 /// The open flag for a handle that cannot read or write. It needs no permission and sends no request to a FUSE daemon.
 pub const PATH_ONLY: OFlags = OFlags::PATH;
@@ -43,13 +42,9 @@ pub fn is_on_btrfs(fd: impl AsFd) -> io::Result<bool> {
     Ok(rustix::fs::fstatfs(fd)?.f_type as u32 == BTRFS_MAGIC)
 }
 
-/// Creates a file on the filesystem of `dir` that has no name until `link_unnamed`.
+/// Creates a file on the filesystem of `dir` that has no name until it is linked.
 pub fn create_unnamed(dir: &File) -> io::Result<File> {
     Ok(openat(dir, ".", OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC, Mode::from_raw_mode(0o666))?.into())
-}
-
-pub fn link_unnamed(file: &File, dir: &File, name: &OsStr) -> io::Result<()> {
-    Ok(linkat(CWD, path_to(file), dir, name, AtFlags::SYMLINK_FOLLOW)?)
 }
 
 /// Starts writeback without waiting, so that files which are then synced together share one journal transaction.

@@ -1,6 +1,5 @@
 //! File helpers for systems other than Linux: identifying a file, and detecting whether it is being written.
 
-use std::ffi::OsStr;
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::AsFd;
@@ -41,10 +40,6 @@ pub fn is_on_btrfs(_: impl AsFd) -> io::Result<bool> {
 }
 
 pub fn create_unnamed(_: &File) -> io::Result<File> {
-    Err(io::ErrorKind::Unsupported.into())
-}
-
-pub fn link_unnamed(_: &File, _: &File, _: &OsStr) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
