@@ -82,7 +82,7 @@ impl Presence {
     }
 
     /// Returns a hash of the agent's pending work if the agent has ignored every reminder to finish it.
-    pub fn ignored_work(&self) -> Option<u64> {
+    pub fn ignored_work_hash(&self) -> Option<u64> {
         self.stops.filter(|&(_, count)| count > Self::MAX_REMINDERS).map(|(pending, _)| pending)
     }
 

@@ -59,12 +59,12 @@ pub struct Program {
     /// Questions that suggest a dialog is on screen. They are not proof, as a model may write the same words.
     pub dialog_questions: &'static [&'static str],
     /// Phrases that prove a dialog is on screen, since the program shows them nowhere else.
-    pub dialog_marks: &'static [&'static str],
+    pub dialog_phrases: &'static [&'static str],
     /// Hints that the program shows in an empty input line.
     pub placeholders: &'static [&'static str],
 }
 
-const ALLOWS_ANY_COMMAND: &str = "edit files, and run any shell command as you, with no sandbox";
+const UNSANDBOXED_PERMISSIONS: &str = "edit files, and run any shell command as you, with no sandbox";
 
 const PROGRAMS: [Program; 4] = [
     Program {
@@ -90,14 +90,14 @@ const PROGRAMS: [Program; 4] = [
         native_wake: Some(NativeWake::WatchedFile),
         approval_steps: "Claude Code asks once whether you trust the repository. Restart sessions that are open.",
         headless_command: &["claude", "-p", "--permission-mode", "acceptEdits", "--allowedTools", "Bash"],
-        headless_permissions: ALLOWS_ANY_COMMAND,
+        headless_permissions: UNSANDBOXED_PERMISSIONS,
         dialog_questions: &[
             "Do you want to proceed?",
             "Do you want to create",
             "Do you want to make this edit",
             "Trust this repository?",
         ],
-        dialog_marks: &[
+        dialog_phrases: &[
             "esc to cancel",
             "enter to select",
             "Send or clear your message to answer",
@@ -140,7 +140,7 @@ const PROGRAMS: [Program; 4] = [
             "Would you like to make the following edits?",
             "Trust this folder?",
         ],
-        dialog_marks: &["esc to cancel", "Hooks need review"],
+        dialog_phrases: &["esc to cancel", "Hooks need review"],
         placeholders: &["Ask Codex to do anything"],
     },
     Program {
@@ -171,9 +171,9 @@ const PROGRAMS: [Program; 4] = [
             "--allowed-tools",
             "run_shell_command",
         ],
-        headless_permissions: ALLOWS_ANY_COMMAND,
+        headless_permissions: UNSANDBOXED_PERMISSIONS,
         dialog_questions: &["Allow execution of", "Apply this change?", "Do you trust the files in this folder?"],
-        dialog_marks: &["Allow once"],
+        dialog_phrases: &["Allow once"],
         placeholders: &["Type your message"],
     },
     Program {
@@ -205,13 +205,13 @@ const PROGRAMS: [Program; 4] = [
             "--no-ask-user",
             "--trust-folder",
         ],
-        headless_permissions: ALLOWS_ANY_COMMAND,
+        headless_permissions: UNSANDBOXED_PERMISSIONS,
         dialog_questions: &[
             "Do you want to run this command?",
             "Do you want to create",
             "Do you trust the files in this folder?",
         ],
-        dialog_marks: &["esc to cancel"],
+        dialog_phrases: &["esc to cancel"],
         placeholders: &[],
     },
 ];

@@ -23,7 +23,7 @@ pub enum Audience {
 }
 
 /// Returns the only role of `worktree`, or the one called `name` if several share it.
-pub fn role_in<'a>(project: &'a Project, worktree: &'a Path, name: Option<&str>) -> Option<&'a Role> {
+pub fn role_in_worktree<'a>(project: &'a Project, worktree: &'a Path, name: Option<&str>) -> Option<&'a Role> {
     let is_shared = project.roles_in(worktree).count() > 1;
     project.roles_in(worktree).find(|role| !is_shared || Some(role.name.as_str()) == name)
 }
@@ -52,7 +52,7 @@ pub fn instructions(project: &Project, role: &Role, audience: Audience) -> Resul
         ),
         Audience::OneTask => "Your one task follows these instructions. End it, and then exit; take no other.",
     };
-    let merging = if project.settings.kinds.mention_merge_script() { print::ABOUT_MERGE_SCRIPT } else { "" };
+    let merging = if project.settings.kinds.uses_merge_script() { print::MERGE_SCRIPT_HINT } else { "" };
     let custom = role_prompt(project, role)?.map(|text| format!("\n{text}\n")).unwrap_or_default();
     Ok(format!(
         "\

@@ -29,7 +29,7 @@ pub fn open(dir: &Path, mut role: Option<RoleName>, worker: Option<WorkerName>) 
 }
 
 /// Prints the reply of a command that changes mail. A printing error is ignored, so the exit code reflects the change.
-pub fn show_change(agent: &Agent, reply: &Reply) -> ExitCode {
+pub fn print_change_reply(agent: &Agent, reply: &Reply) -> ExitCode {
     show(agent, reply).unwrap_or(ExitCode::from(reply.exit as u8))
 }
 

@@ -13,7 +13,7 @@ use crate::sys::text::{printable, truncated};
 /// Takes a snapshot, and warns of each mailbox that cannot be read.
 pub fn snapshot(project: Project) -> Result<Snapshot> {
     let snapshot = Snapshot::new(project)?;
-    for (mailbox, _) in snapshot.mailboxes.iter().filter(|(_, reach)| reach.hides_mail()) {
+    for (mailbox, _) in snapshot.mailboxes.iter().filter(|(_, access)| access.hides_mail()) {
         screen::warn(&format!("{} is left out; run `handoff-fs doctor`", mailbox.path().display()))?;
     }
     Ok(snapshot)

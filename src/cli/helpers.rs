@@ -14,7 +14,7 @@ use crate::store::layout;
 use crate::swarmforge::helpers;
 
 /// Returns the error that SwarmForge's `_task` or `_batch` script gives if the current work is not of the kind `only`.
-pub fn refuse_other_kind(agent: &Agent, only: Option<ReceiveMode>, is_finishing: bool) -> Result<Option<Reply>, Error> {
+pub fn check_mode(agent: &Agent, only: Option<ReceiveMode>, is_finishing: bool) -> Result<Option<Reply>, Error> {
     let Some(only) = only else { return Ok(None) };
     let status = agent.reader_status()?;
     let is_batch = status.work.map(|work| work.batch.is_some());
@@ -48,7 +48,7 @@ pub fn run(agent: &Agent, name: &str) -> Result<ExitCode> {
     Ok(exit_code(command(agent, name)?.status().with_context(|| format!("cannot run {name}"))?))
 }
 
-pub fn is_needed_for(next: &Result<Next, Error>) -> bool {
+pub fn needs_helper_script(next: &Result<Next, Error>) -> bool {
     matches!(next, Ok(Next::Idle(idle)) if idle.barrier == Some(Barrier::Helper))
 }
 

@@ -77,19 +77,13 @@ pub fn wrapped(lead: &str, text: &str, width: usize) -> String {
     wrapped + "\n"
 }
 
-/// Returns the lines of a table, heading first. The `numeric` columns align right. The `elastic` column is cut so that
+/// Returns the lines of a table, header first. The `numeric` columns align right. The `elastic` column is cut so that
 /// the table fits the terminal with `reserved` characters to spare.
-pub fn table(
-    heading: &[&str],
-    rows: &[Vec<String>],
-    numeric: &[usize],
-    elastic: usize,
-    reserved: usize,
-) -> Vec<String> {
+pub fn table(header: &[&str], rows: &[Vec<String>], numeric: &[usize], elastic: usize, reserved: usize) -> Vec<String> {
     const GAP: u16 = 2;
     const MIN_ELASTIC_WIDTH: u16 = 10;
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_truncation_indicator("…").set_header(heading);
+    table.load_style(presets::NOTHING).set_truncation_indicator("…").set_header(header);
     for cells in rows {
         let mut row = Row::from(cells);
         row.max_height(1);

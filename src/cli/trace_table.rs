@@ -42,7 +42,7 @@ pub fn table(hops: &[Hop], now: Timestamp) -> String {
 /// Renders the hops as a timeline with one bar each, followed by remarks and the log files of `run`.
 pub fn timeline(subject: &str, hops: &[Hop]) -> String {
     let origin = hops.iter().filter_map(|hop| hop.enqueued_at.or(hop.created_at)).min().unwrap_or_default();
-    let total = hops.iter().map(|hop| offsets(hop, origin)[2]).fold(0.0, f64::max);
+    let total = hops.iter().map(|hop| time_offsets(hop, origin)[2]).fold(0.0, f64::max);
     let rows: Vec<_> = hops.iter().map(|hop| cells(hop).to_vec()).collect();
     let lines = screen::table(&["HOP", "WAITED", "WORKED", "STATE"], &rows, &[1, 2], 0, BAR_WIDTH + 1);
     let legend = format!("{DIM}{WAITING} waiting  {WORKING} working{DIM:#}");
@@ -57,7 +57,7 @@ pub fn timeline(subject: &str, hops: &[Hop]) -> String {
 }
 
 /// Returns when a hop began to wait, was claimed and ended, in seconds after `origin`.
-fn offsets(hop: &Hop, origin: Timestamp) -> [f64; 3] {
+fn time_offsets(hop: &Hop, origin: Timestamp) -> [f64; 3] {
     let start = hop.waiting_since().map_or(0.0, |time| time.duration_since(origin).as_secs_f64());
     let claimed = start + hop.waiting_seconds.unwrap_or(0.0);
     [start, claimed, claimed + hop.working_seconds.unwrap_or(0.0)]
@@ -67,7 +67,8 @@ fn bar(hop: &Hop, origin: Timestamp, total: f64) -> String {
     if hop.waiting_seconds.or(hop.working_seconds).is_none() {
         return String::new();
     }
-    let [start, claimed, end] = offsets(hop, origin).map(|time| (time / total * BAR_WIDTH as f64).round() as usize);
+    let [start, claimed, end] =
+        time_offsets(hop, origin).map(|time| (time / total * BAR_WIDTH as f64).round() as usize);
     let mut waiting = WAITING.repeat(claimed.saturating_sub(start));
     let mut working = WORKING.repeat(end.saturating_sub(claimed));
     // Draw at least one character, so that a very short hop is still visible.
@@ -128,7 +129,8 @@ fn log_line(path: &Path) -> String {
 pub fn refused(drafts: Vec<Unsent>) -> String {
     let line = |(draft, count): (Unsent, usize)| {
         let what = if count > 1 { format!("{count} drafts were") } else { "a draft was".to_owned() };
-        warning(&printable(&format!("{what} not sent: {}", draft.cause())))
+        let first_clause = draft.reason.split("; ").next().unwrap_or_default();
+        warning(&printable(&format!("{what} not sent: {first_clause}")))
     };
     grouped(drafts, |draft| draft.reason.clone()).into_iter().map(line).collect()
 }

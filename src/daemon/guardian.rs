@@ -21,7 +21,7 @@ pub const COMMAND: &str = "guard";
 pub(super) fn spawn(checkout: &Checkout, instance: &Instance) -> io::Result<Child> {
     let mut command = own_command();
     command.arg(COMMAND).arg(&checkout.root).arg(&checkout.git_dir).process_group(0);
-    command.stdin(Stdio::piped()).stdout(instance.share()?).stderr(Stdio::null()).spawn()
+    command.stdin(Stdio::piped()).stdout(instance.clone_lock_fd()?).stderr(Stdio::null()).spawn()
 }
 
 /// Runs the guardian: waits for standard input to close, which happens however the daemon ends, and then unmounts.

@@ -52,7 +52,7 @@ type Launched = (Option<Daemon>, DaemonStatus);
 pub fn start(project: &Project, selection: &MountSelection, foreground: bool) -> Result<Launched> {
     let was_running = instance::running(&project.checkout)?.is_some();
     let (started, status) =
-        if foreground { here(project, selection)? } else { (None, in_background(project, selection)?) };
+        if foreground { start_here(project, selection)? } else { (None, start_detached(project, selection)?) };
     if *selection == MountSelection::All && status.mounts.is_empty() {
         match started {
             // The daemon is in this process and mounted nothing, so only its pid file needs cleaning up.
@@ -66,7 +66,7 @@ pub fn start(project: &Project, selection: &MountSelection, foreground: bool) ->
 }
 
 /// Starts a daemon in this process, or else has the running one mount `selection`.
-fn here(project: &Project, selection: &MountSelection) -> Result<Launched> {
+fn start_here(project: &Project, selection: &MountSelection) -> Result<Launched> {
     const ATTEMPTS: usize = 100;
     let checkout = &project.checkout;
     let clock = Clock::system();
@@ -90,7 +90,7 @@ fn here(project: &Project, selection: &MountSelection) -> Result<Launched> {
 }
 
 /// Spawns a background process that becomes the daemon, or asks the running one to mount. Returns the daemon's status.
-fn in_background(project: &Project, selection: &MountSelection) -> Result<DaemonStatus> {
+fn start_detached(project: &Project, selection: &MountSelection) -> Result<DaemonStatus> {
     let mut command = own_command();
     command.arg("-C").arg(&project.checkout.root).arg(COMMAND).arg(serde_json::to_string(selection)?);
     let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
@@ -111,7 +111,7 @@ pub fn serve(project: Result<Project>, selection: &str) -> Result<()> {
         // SAFETY: nothing in this process has opened a descriptor yet. What is closed here was inherited,
         // and holding it would keep the caller's pipes open, or its mounts busy, for as long as we run.
         unsafe { close_inherited_descriptors() };
-        here(&project, &serde_json::from_str(selection)?)
+        start_here(&project, &serde_json::from_str(selection)?)
     });
     let (daemon, response) = match started {
         Ok((daemon, status)) => (daemon, Ok(status)),

@@ -15,29 +15,29 @@ use crate::sys::mounts;
 
 pub(super) struct Mounts {
     shared: Arc<Shared>,
-    wants_all: bool,
-    /// Each worktree's override of `wants_all`: true to mount it, false to leave it unmounted.
-    choices: BTreeMap<PathBuf, bool>,
+    mounts_by_default: bool,
+    /// Each worktree's override of `mounts_by_default`: true to mount it, false to leave it unmounted.
+    overrides: BTreeMap<PathBuf, bool>,
     live: BTreeMap<PathBuf, (Mount, Arc<Mailbox>)>,
 }
 
 impl Mounts {
     pub fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, wants_all: false, choices: BTreeMap::new(), live: BTreeMap::new() }
+        Self { shared, mounts_by_default: false, overrides: BTreeMap::new(), live: BTreeMap::new() }
     }
 
     pub fn want(&mut self, selection: &MountSelection) -> Result<()> {
         match selection {
             MountSelection::All | MountSelection::AllIfPossible => {
-                self.wants_all = true;
-                self.choices.clear();
+                self.mounts_by_default = true;
+                self.overrides.clear();
             }
             MountSelection::Roles(roles) => {
                 let worktrees = self.worktrees_of(roles)?;
                 if let Some(missing) = worktrees.iter().find(|worktree| !worktree.is_dir()) {
                     bail!("the worktree {} is missing; restore it with `git worktree add`", missing.display());
                 }
-                self.choices.extend(worktrees.into_iter().map(|worktree| (worktree, true)));
+                self.overrides.extend(worktrees.into_iter().map(|worktree| (worktree, true)));
             }
             MountSelection::Nothing => {}
         }
@@ -45,20 +45,20 @@ impl Mounts {
     }
 
     pub fn exclude(&mut self, roles: &[RoleName]) -> Result<()> {
-        self.choices.extend(self.worktrees_of(roles)?.into_iter().map(|worktree| (worktree, false)));
+        self.overrides.extend(self.worktrees_of(roles)?.into_iter().map(|worktree| (worktree, false)));
         Ok(())
     }
 
     fn wants(&self, worktree: &Path) -> bool {
-        self.choices.get(worktree).copied().unwrap_or(self.wants_all)
+        self.overrides.get(worktree).copied().unwrap_or(self.mounts_by_default)
     }
 
     /// Drops the mounts that are no longer wanted. A worktree that was unmounted by hand stays unmounted.
-    pub fn drop_ended(&mut self) -> Result<()> {
+    pub fn drop_unwanted_mounts(&mut self) -> Result<()> {
         let table = mounts::list()?;
         for (worktree, (mount, mailbox)) in &self.live {
             if !mount.is_live_at(&mailbox.path(), &table) && worktree.exists() {
-                self.choices.insert(worktree.clone(), false);
+                self.overrides.insert(worktree.clone(), false);
             }
         }
         let swarm = self.shared.queue.swarm();
@@ -68,7 +68,7 @@ impl Mounts {
     }
 
     /// Mounts each wanted worktree that exists. Returns the errors.
-    pub fn add_wanted(&mut self) -> Vec<anyhow::Error> {
+    pub fn mount_wanted(&mut self) -> Vec<anyhow::Error> {
         let swarm = self.shared.queue.swarm();
         let needs_mount = |mailbox: &&Arc<Mailbox>| {
             mailbox.has_agents()
@@ -101,9 +101,9 @@ impl Mounts {
     }
 
     pub fn unmount_all(&mut self) -> Result<()> {
-        self.wants_all = false;
-        self.choices = BTreeMap::new();
-        self.drop_ended()
+        self.mounts_by_default = false;
+        self.overrides = BTreeMap::new();
+        self.drop_unwanted_mounts()
     }
 
     /// Returns, for each mounted worktree, the file descriptor of the real directory that the mount hides.

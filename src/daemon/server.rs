@@ -61,7 +61,7 @@ impl Daemon {
         let stores = Stores::new()?;
         instance::clear_mounts(&checkout)?;
         let guardian = guardian::spawn(&checkout, &instance).context("cannot start the guardian process")?;
-        instance.announce()?;
+        instance.publish_pid()?;
         if Policy::of(&project.settings).we_deliver() {
             handoffd::take_over(&checkout).context("cannot take over .swarmforge/daemon/handoffd.pid")?;
         }
@@ -101,13 +101,13 @@ impl Daemon {
     }
 
     fn start_threads(&self, listener: UnixListener) -> Result<()> {
-        self.spawn_essential("socket", move |shared| socket::run(shared, &listener))?;
-        self.spawn_essential("wake", |shared| wake::run(&shared.queue, &shared.wake_errors))?;
-        self.spawn_essential("keeper", |shared| upkeep::run(shared))
+        self.spawn_critical_thread("socket", move |shared| socket::run(shared, &listener))?;
+        self.spawn_critical_thread("wake", |shared| wake::run(&shared.queue, &shared.wake_errors))?;
+        self.spawn_critical_thread("keeper", |shared| upkeep::run(shared))
     }
 
     /// Starts a thread, and aborts the daemon if it ends: `status` can detect a dead daemon, but not a dead thread.
-    fn spawn_essential(&self, name: &str, run: impl FnOnce(&Arc<Shared>) + Send + 'static) -> Result<()> {
+    fn spawn_critical_thread(&self, name: &str, run: impl FnOnce(&Arc<Shared>) + Send + 'static) -> Result<()> {
         let shared = self.shared.clone();
         thread::Builder::new().name(name.to_owned()).spawn(move || {
             let _ = catch_unwind(AssertUnwindSafe(|| run(&shared)));
@@ -135,7 +135,7 @@ impl Daemon {
             if is_stopping {
                 break;
             }
-            let is_setup_changed = has_events && self.stores.take_events(&self.swarm())?;
+            let is_setup_changed = has_events && self.stores.process_file_events(&self.swarm())?;
             // Rescan after a setup change, and after any wake-up too, since inotify misses a mount over a worktree.
             if is_setup_changed || is_alarmed {
                 self.shared.alarm.reset();
@@ -183,7 +183,7 @@ impl Daemon {
             }
             DaemonCall::Unmount(roles) => {
                 self.mounts.exclude(&roles)?;
-                self.mounts.drop_ended()
+                self.mounts.drop_unwanted_mounts()
             }
             DaemonCall::Repair => Ok(recovery::repair(&self.swarm())?),
         }
@@ -191,7 +191,7 @@ impl Daemon {
 
     pub(super) fn status(&self) -> DaemonStatus {
         let swarm = self.swarm();
-        let unsent = swarm.mailboxes().map(|mailbox| (mailbox.worktree.clone(), unsent::only_in_memory(mailbox)));
+        let unsent = swarm.mailboxes().map(|mailbox| (mailbox.worktree.clone(), unsent::unsaved_failures(mailbox)));
         let mut warnings = self.all_warnings(&swarm);
         warnings.extend(self.shared.alert_error.lock().clone());
         DaemonStatus {
@@ -203,10 +203,10 @@ impl Daemon {
     }
 
     fn mount(&mut self, selection: &MountSelection) -> Result<()> {
-        self.mounts.drop_ended()?;
+        self.mounts.drop_unwanted_mounts()?;
         self.mounts.want(selection)?;
         let problems = self.stores.attach(&self.swarm(), &self.shared.directories, CreateStores::Any)?;
-        match self.mounts.add_wanted().into_iter().next() {
+        match self.mounts.mount_wanted().into_iter().next() {
             Some(mount_error) if *selection != MountSelection::AllIfPossible => Err(mount_error),
             mount_error => {
                 self.set_warnings(problems, mount_error);
@@ -220,8 +220,8 @@ impl Daemon {
         let reloaded = self.reload_keeping_deliverer().context("the last good roles and settings stay in force");
         let attach =
             |()| self.stores.attach(&self.shared.queue.swarm(), &self.shared.directories, CreateStores::InNewWorktrees);
-        let (problems, errors) = match self.mounts.drop_ended().and_then(attach) {
-            Ok(problems) => (problems, self.mounts.add_wanted()),
+        let (problems, errors) = match self.mounts.drop_unwanted_mounts().and_then(attach) {
+            Ok(problems) => (problems, self.mounts.mount_wanted()),
             Err(error) => (Vec::new(), vec![error]),
         };
         self.set_warnings(problems, reloaded.err().into_iter().chain(errors));

@@ -22,7 +22,7 @@ pub(super) const RESCAN_DELAY: Duration = Duration::from_millis(50);
 /// The longest interval between retries on a locked mailbox. Unlocking raises no event, so it must be polled.
 const LOCK_RETRY: Duration = Duration::from_millis(500);
 
-fn cannot_watch() -> String {
+fn watch_error_message() -> String {
     format!("cannot watch the project; {WATCH_CURE}")
 }
 
@@ -56,7 +56,7 @@ pub(super) enum CreateStores {
 
 impl Stores {
     pub fn new() -> Result<Self> {
-        let watcher = Watcher::new().with_context(cannot_watch)?;
+        let watcher = Watcher::new().with_context(watch_error_message)?;
         let (retries, recovered, to_recover_again, locked) = Default::default();
         Ok(Self { watcher, rescan_at: None, retries, recovered, to_recover_again, locked })
     }
@@ -99,7 +99,7 @@ impl Stores {
             }
         }
         // Add the inotify watches before scanning the stores, so that no change is missed in between.
-        let newly_watched = self.watcher.watch_all(swarm, directories).with_context(cannot_watch)?;
+        let newly_watched = self.watcher.watch_all(swarm, directories).with_context(watch_error_message)?;
         let is_newly_watched = |mailbox: &Mailbox| newly_watched.mail.contains_key(&mailbox.worktree);
         swarm.mailboxes().filter(|mailbox| is_newly_watched(mailbox)).for_each(|mailbox| mailbox.invalidate());
 
@@ -128,7 +128,7 @@ impl Stores {
     }
 
     /// Reads inotify events, updates the indexes and sends new drafts. Returns whether the project needs a rescan.
-    pub fn take_events(&mut self, swarm: &Swarm) -> io::Result<bool> {
+    pub fn process_file_events(&mut self, swarm: &Swarm) -> io::Result<bool> {
         let mut changes = Changes::default();
         self.watcher.read(&mut changes)?;
         let can_wait = |mailbox: &Arc<Mailbox>| {
@@ -155,7 +155,7 @@ impl Stores {
             let is_a_member = mailbox.roles().names.iter().any(|role| swarm.pools_of(role).next().is_some());
             // Ignore pledge files in a mounted outbox: they are from the daemon's own sends, which handle failure.
             let needs_sweep =
-                |path: &Path| !(mailbox.is_mounted() && layout::subject_of_pledge(layout::file_name(path)).is_some());
+                |path: &Path| !(mailbox.is_mounted() && layout::send_name_of_pledge(layout::file_name(path)).is_some());
             let has_pool_mail = is_a_member && paths.keys().any(|path| path.starts_with(Folder::New.path()));
             // Leave a failing outbox to its retry timer, or each failed send's events would trigger another try.
             let is_failing = self.retries.get(worktree).is_some_and(|retry| retry.error.is_some());

@@ -14,12 +14,18 @@ use crate::swarmforge::board;
 use crate::sys::watch::{Interest, WatchEvent, WatchId, Watches};
 
 enum Watched {
-    /// A folder of mail.
-    Folder { worktree: PathBuf, folder: Folder },
+    Folder {
+        worktree: PathBuf,
+        folder: Folder,
+    },
     /// `inbox/` itself, which holds the pause and wait files as well as `new/`, `in_process/` and `completed/`.
-    Inbox { worktree: PathBuf },
+    Inbox {
+        worktree: PathBuf,
+    },
     /// A directory in which SwarmForge's daemon keeps approvals or failed deliveries.
-    BoardDir { worktree: PathBuf },
+    BoardDir {
+        worktree: PathBuf,
+    },
     /// A directory above a watched path, with the names in it that lead to that path.
     Ancestor(HashSet<OsString>),
 }

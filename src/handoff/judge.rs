@@ -2,8 +2,8 @@
 
 use super::draft_check::{CheckedHeaders, DraftParser};
 use super::{
-    Draft, Failure, Handoff, Kind, MAX_DRAFT_BYTES, Report, RoleName, Rules, Sealed, header, is_finished,
-    is_sealed_by_another,
+    Draft, Failure, Handoff, Kind, MAX_DRAFT_BYTES, Report, RoleName, Rules, Sealed, header, is_sealed_externally,
+    starts_with_id_header,
 };
 use crate::sys::text::{bytes_without_bom, without_bom};
 
@@ -46,11 +46,11 @@ pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
         let problem = format!("the text is over {mib} MiB and was cut there; commit large content and send the commit");
         return Verdict::TooLarge(report(&lines, vec![problem]));
     }
-    if rules.skip_sealed_checks && is_sealed_by_another(text) {
+    if rules.skip_sealed_checks && is_sealed_externally(text) {
         return Verdict::Foreign;
     }
     lines.read(text, rules);
-    if is_finished(text) {
+    if starts_with_id_header(text) {
         return Sealed::check(text, rules)
             .map_or_else(|problems| Verdict::Invalid(report(&lines, problems)), Verdict::Finished);
     }
@@ -83,7 +83,7 @@ pub fn is_draft_of_type(text: &[u8], kind: &str) -> bool {
     let text = String::from_utf8_lossy(text);
     let mut fields = without_bom(&text).lines().filter_map(|line| line.split_once(':'));
     let named = fields.find(|(name, _)| name.trim().eq_ignore_ascii_case(header::TYPE));
-    !is_sealed_by_another(text.as_bytes()) && named.is_some_and(|(_, value)| value.trim().eq_ignore_ascii_case(kind))
+    !is_sealed_externally(text.as_bytes()) && named.is_some_and(|(_, value)| value.trim().eq_ignore_ascii_case(kind))
 }
 
 /// Guesses the draft's intended type from its headers, among the types that the sender may use.
@@ -103,10 +103,10 @@ pub struct EarlyCheck {
 impl EarlyCheck {
     /// Returns whether the partial `text` is already certain to be invalid. Pass all text so far on each call.
     pub fn is_already_invalid(&mut self, text: &[u8], rules: &Rules) -> bool {
-        if rules.skip_sealed_checks && is_sealed_by_another(text) {
+        if rules.skip_sealed_checks && is_sealed_externally(text) {
             return false;
         }
-        if is_finished(text) {
+        if starts_with_id_header(text) {
             return self.has_invalid_sealed_headers(text, rules);
         }
         let whole_lines = text.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
@@ -118,12 +118,12 @@ impl EarlyCheck {
     }
 
     fn has_invalid_sealed_headers(&mut self, text: &[u8], rules: &Rules) -> bool {
-        const MAX_LIKELY_HEAD: usize = 16 << 10;
+        const MAX_HEADER_SCAN_BYTES: usize = 16 << 10;
         if self.has_checked_sealed_headers {
             return false;
         }
         let head_len = Handoff::head_len(text);
-        self.has_checked_sealed_headers = head_len.is_some() || text.len() > MAX_LIKELY_HEAD;
+        self.has_checked_sealed_headers = head_len.is_some() || text.len() > MAX_HEADER_SCAN_BYTES;
         head_len.is_some_and(|len| Sealed::check(&text[..len], rules).is_err())
     }
 }

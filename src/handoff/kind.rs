@@ -155,7 +155,7 @@ impl Kinds {
     }
 
     /// Returns whether the `git_handoff` body template mentions SwarmForge's `merge_and_process.sh`.
-    pub fn mention_merge_script(&self) -> bool {
+    pub fn uses_merge_script(&self) -> bool {
         self.find(GIT_HANDOFF).is_some_and(|kind| kind.body.contains("merge_and_process.sh"))
     }
 

@@ -211,15 +211,15 @@ impl Handoff {
     }
 
     /// Returns whether an answer written at `time` is still valid. Retrying a handoff invalidates earlier answers.
-    pub fn counts_answer_at(&self, time: Option<Timestamp>) -> bool {
+    pub fn is_answer_valid_at(&self, time: Option<Timestamp>) -> bool {
         self.time(header::RETRIED_AT) <= time
     }
 
     /// Returns whether an answer written at `time` belongs to the current attempt at this handoff.
-    pub fn counts_answer_in_this_attempt(&self, time: Option<Timestamp>) -> bool {
+    pub fn is_answer_to_this_attempt(&self, time: Option<Timestamp>) -> bool {
         let is_of_this_attempt =
             self.attempts() == 0 || self.time(header::DEQUEUED_AT).is_some_and(|claim| Some(claim) <= time);
-        is_of_this_attempt && self.counts_answer_at(time)
+        is_of_this_attempt && self.is_answer_valid_at(time)
     }
 
     /// Returns a short label for the handoff: its `task` header, else its `message`, else its type.

@@ -26,7 +26,7 @@ pub use self::outcome::{Outcome, State};
 pub use self::relayed::{RemoteState, RemoteStatus};
 pub use self::report::{Failure, Report};
 pub use self::rules::{CommitRef, MAX_VALUE_CHARS, ProposedSend, Rules, SWARMFORGE_DELIVERS};
-pub use self::sealed::{Draft, NoticeOutcome, Sealed, is_finished, is_sealed_by_another};
+pub use self::sealed::{Draft, NoticeOutcome, Sealed, is_sealed_externally, starts_with_id_header};
 pub use self::values::{Notify, Priority, Remark, RoleName, WorkerName};
 
 /// The largest draft that can be sent: 1 MiB.

@@ -72,7 +72,7 @@ impl Report {
     }
 
     /// Builds the report for a task that was given up by moving it from `path` to `failed/` with `mv`.
-    pub fn for_plain_move(path: &Path, now: Timestamp) -> Self {
+    pub fn for_move_to_failed(path: &Path, now: Timestamp) -> Self {
         Self::new(Failure::GivenUp, vec![format!("{}{GIVEN_UP_AT}{now:.0}", printable_path(path))])
     }
 

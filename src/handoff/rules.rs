@@ -43,7 +43,6 @@ pub struct Rules<'a> {
     pub roles: &'a [RoleName],
     /// The `human` address, which can receive mail but is not listed in `roles`.
     pub human: Option<&'a RoleName>,
-    /// Each pool with its members.
     pub pools: &'a BTreeMap<RoleName, Vec<RoleName>>,
     pub default_priority: Option<Priority>,
     /// The paragraph that is prepended to the body of each handoff sent to an agent.

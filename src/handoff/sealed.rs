@@ -52,14 +52,14 @@ impl Draft {
 const REQUIRED: [&str; 6] = [header::ID, header::FROM, header::TO, header::TYPE, header::PRIORITY, header::CREATED_AT];
 
 /// Returns whether `text` starts with an `id:` header, as when another tool made it or it is resent from `failed/`.
-pub fn is_finished(text: &[u8]) -> bool {
+pub fn starts_with_id_header(text: &[u8]) -> bool {
     bytes_without_bom(text).starts_with(b"id:")
 }
 
 /// Returns whether `text` has an `id` header or is from SwarmForge's dashboard, in any header order.
-pub fn is_sealed_by_another(text: &[u8]) -> bool {
+pub fn is_sealed_externally(text: &[u8]) -> bool {
     let mut head = text.split(|&byte| byte == b'\n').take_while(|line| !line.trim_ascii().is_empty());
-    is_finished(text) || head.any(|line| line.starts_with(b"id: ") || line.starts_with(b"from: ("))
+    starts_with_id_header(text) || head.any(|line| line.starts_with(b"id: ") || line.starts_with(b"from: ("))
 }
 
 /// The outcome that a notice reports to a sender: done with an optional result, or failed with a reason.

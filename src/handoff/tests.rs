@@ -281,7 +281,7 @@ proptest! {
         prop_assert_eq!(in_pieces, as_coder(|rules| EarlyCheck::default().is_already_invalid(&text, rules)));
         let is_invalid = matches!(verdict(&text), Verdict::Invalid(_));
         prop_assert!(is_invalid || !in_pieces, "a write was refused though the whole text is not invalid");
-        prop_assert!(in_pieces || !is_invalid || !text.ends_with(b"\n") || is_finished(&text), "no write was refused");
+        prop_assert!(in_pieces || !is_invalid || !text.ends_with(b"\n") || starts_with_id_header(&text), "no write was refused");
     }
 
     #[test]

@@ -11,5 +11,5 @@ mod tests;
 
 pub use self::history::Hop;
 pub use self::problem::{Problem, ProblemKind, grouped};
-pub use self::snapshot::{Contents, DaemonState, Reach, Snapshot};
+pub use self::snapshot::{Access, Contents, DaemonState, Snapshot};
 pub use self::status::Status;

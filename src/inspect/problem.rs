@@ -108,7 +108,7 @@ fn with_role(role: Option<&RoleName>, text: &str) -> String {
 }
 
 /// Adds the problem that `mailbox` cannot be read, unless `problems` already has it.
-pub(super) fn add_unreadable(problems: &mut Vec<Problem>, mailbox: &Mailbox, error: &io::Error) {
+pub(super) fn report_unreadable(problems: &mut Vec<Problem>, mailbox: &Mailbox, error: &io::Error) {
     let text = format!("{} cannot be read: {error}", mailbox.path().display());
     let cure = "see that it and its folders are real directories, not links, and that you own them";
     let problem = Problem::of_mailbox(ProblemKind::Unreadable, mailbox, &text, cure);

@@ -19,7 +19,7 @@ use crate::queue::send::unsent;
 use crate::queue::{Mailbox, Swarm, Unsent};
 use crate::service::client::{daemon, instance};
 use crate::service::{DaemonCall, DaemonError, DaemonStatus};
-use crate::store::{Directories, Entry, FileKind, Folder, if_present, is_covered, is_temporary};
+use crate::store::{Directories, Entry, FileKind, Folder, if_present, is_covered_by_mount, is_temporary};
 use crate::swarmforge::{handoffd, leftovers};
 use crate::sys::{files, mounts};
 
@@ -43,7 +43,7 @@ impl DaemonState {
 }
 
 /// How a mailbox was reached, or why it was not.
-pub enum Reach {
+pub enum Access {
     Plain,
     Mounted {
         /// Whether reads bypass FUSE and use the real directory. If not, they are slower and inotify sees nothing.
@@ -57,7 +57,7 @@ pub enum Reach {
     Failed(io::Error),
 }
 
-impl Reach {
+impl Access {
     fn of_error(mailbox: &Mailbox, error: io::Error) -> Self {
         match error.kind() {
             _ if mailbox.has_agents() && !mailbox.worktree.exists() => Self::MissingWorktree,
@@ -89,7 +89,7 @@ pub struct Contents {
 
 pub struct Snapshot {
     pub swarm: Arc<Swarm>,
-    pub mailboxes: Vec<(Arc<Mailbox>, Reach)>,
+    pub mailboxes: Vec<(Arc<Mailbox>, Access)>,
     pub(super) daemon: DaemonState,
     pub(super) pid: Option<Pid>,
     pub(super) daemon_status: DaemonStatus,
@@ -107,11 +107,11 @@ struct SnapshotCache {
 impl Snapshot {
     /// Takes a snapshot for a command. The daemon must use `in_daemon`: probing its own lock would release the lock.
     pub fn new(project: Project) -> Result<Self> {
-        Self::attaching(project, &Arc::default())
+        Self::with_directories(project, &Arc::default())
     }
 
     /// Takes a snapshot, and opens each readable store in `directories`, so that the caller can use them too.
-    pub fn attaching(mut project: Project, directories: &Arc<Directories>) -> Result<Self> {
+    pub fn with_directories(mut project: Project, directories: &Arc<Directories>) -> Result<Self> {
         /// How long to wait for the daemon's status. This is generous, because the daemon may be waiting for git.
         const TIMEOUT: Duration = Duration::from_secs(5);
         let checkout = project.checkout.clone();
@@ -126,27 +126,27 @@ impl Snapshot {
         }
 
         let swarm = Swarm::for_command(project, directories.clone());
-        let reach = |mailbox: &Mailbox| match mailbox.locate() {
-            Ok(()) => Reach::Plain,
-            Err(error) if !is_covered(&error) => Reach::of_error(mailbox, error),
-            Err(_) if is_stuck => Reach::Failed(io::Error::other("its daemon does not answer")),
-            Err(_) if mounts::is_dead(&mailbox.path()) => Reach::StaleMount,
+        let access = |mailbox: &Mailbox| match mailbox.locate() {
+            Ok(()) => Access::Plain,
+            Err(error) if !is_covered_by_mount(&error) => Access::of_error(mailbox, error),
+            Err(_) if is_stuck => Access::Failed(io::Error::other("its daemon does not answer")),
+            Err(_) if mounts::is_dead(&mailbox.path()) => Access::StaleMount,
             Err(_) => {
                 // Try the daemon's descriptor of the real directory, 30 times faster than FUSE. A sandbox may deny it.
                 let fd = daemon_status.mounts.get(&mailbox.worktree);
-                let beneath = pid.zip(fd).and_then(|(pid, &fd)| files::path_through(pid.as_raw_pid(), fd));
+                let beneath = pid.zip(fd).and_then(|(pid, &fd)| files::proc_fd_path_of(pid.as_raw_pid(), fd));
                 let attach = |path: &Path| directories.of(&mailbox.worktree).attach_at(path);
                 let is_beneath = beneath.is_some_and(|path| attach(&path).is_ok());
                 let attached = if is_beneath { Ok(()) } else { attach(&mailbox.path()) };
-                attached.map_or_else(Reach::Failed, |()| Reach::Mounted { is_beneath })
+                attached.map_or_else(Access::Failed, |()| Access::Mounted { is_beneath })
             }
         };
-        let mailboxes: Vec<_> = swarm.mailboxes().map(|mailbox| (mailbox.clone(), reach(mailbox))).collect();
+        let mailboxes: Vec<_> = swarm.mailboxes().map(|mailbox| (mailbox.clone(), access(mailbox))).collect();
 
         let daemon = match running {
             Some(_) if is_stuck => DaemonState::Stuck,
             Some(_) => DaemonState::Running,
-            None if mailboxes.iter().any(|(_, reach)| matches!(reach, Reach::StaleMount)) => DaemonState::Dead,
+            None if mailboxes.iter().any(|(_, access)| matches!(access, Access::StaleMount)) => DaemonState::Dead,
             None if handoffd::running(&checkout).is_some() => DaemonState::Handoffd,
             None if checkout.pid_file().exists() => DaemonState::Dead,
             None => DaemonState::Stopped,
@@ -156,14 +156,14 @@ impl Snapshot {
 
     /// Takes a snapshot inside the daemon, from its live swarm and what it knows about itself.
     pub fn in_daemon(swarm: Arc<Swarm>, daemon_status: DaemonStatus, handoffd_pids: Vec<Pid>) -> Self {
-        let reach = |it: &Mailbox| it.index().map_or_else(|error| Reach::of_error(it, error), |_| Reach::Plain);
-        let mailboxes = swarm.mailboxes().map(|mailbox| (mailbox.clone(), reach(mailbox))).collect();
+        let access = |it: &Mailbox| it.index().map_or_else(|error| Access::of_error(it, error), |_| Access::Plain);
+        let mailboxes = swarm.mailboxes().map(|mailbox| (mailbox.clone(), access(mailbox))).collect();
         let cache = SnapshotCache { handoffd_pids: handoffd_pids.into(), contents: OnceLock::new() };
         Self { swarm, mailboxes, daemon: DaemonState::Running, pid: None, daemon_status, is_other_build: false, cache }
     }
 
     pub fn readable(&self) -> impl Iterator<Item = &Mailbox> {
-        self.mailboxes.iter().filter(|(_, reach)| reach.is_readable()).map(|(mailbox, _)| mailbox.as_ref())
+        self.mailboxes.iter().filter(|(_, access)| access.is_readable()).map(|(mailbox, _)| mailbox.as_ref())
     }
 
     /// Returns the open mail of each mailbox that can be read.
@@ -173,8 +173,12 @@ impl Snapshot {
 
     /// Reads and caches the open mail of every mailbox, in order. An unreachable mailbox gives `None`.
     pub(super) fn read_all(&self) -> &[io::Result<Option<Contents>>] {
-        let read = |mailbox, reach: &Reach| if reach.is_readable() { if_present(self.read(mailbox)) } else { Ok(None) };
-        self.cache.contents.get_or_init(|| self.mailboxes.iter().map(|(mailbox, reach)| read(mailbox, reach)).collect())
+        let read = |mailbox, access: &Access| {
+            if access.is_readable() { if_present(self.read(mailbox)) } else { Ok(None) }
+        };
+        self.cache
+            .contents
+            .get_or_init(|| self.mailboxes.iter().map(|(mailbox, access)| read(mailbox, access)).collect())
     }
 
     fn read(&self, mailbox: &Arc<Mailbox>) -> io::Result<Contents> {
@@ -208,7 +212,6 @@ impl Snapshot {
         Ok(entries)
     }
 
-    /// Returns the sends that await approval on SwarmForge's board.
     pub(super) fn awaiting_approval(&self) -> io::Result<Vec<QueuedSend<'_>>> {
         Ok(handoffd_queue::queued_sends(&self.swarm)?.into_iter().filter(|send| send.awaits_approval).collect())
     }

@@ -5,15 +5,15 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::checks::{self, Depth};
-use super::problem::add_unreadable;
+use super::problem::report_unreadable;
 use super::relay_state::{Connection, RelayState};
-use super::{DaemonState, Problem, ProblemKind, Reach, Snapshot, grouped};
+use super::{Access, DaemonState, Problem, ProblemKind, Snapshot, grouped};
 use crate::agents::presence::is_served_by_run;
 use crate::agents::{Activity, Presence};
 use crate::handoff::{RoleName, WorkerName, header};
 use crate::project::{Deliverer, Project, ReceiveMode, Role, RoleKind};
 use crate::queue::follow::handoffd_queue::QueuedSend;
-use crate::queue::mailbox::survey::Tally;
+use crate::queue::mailbox::survey::Totals;
 use crate::queue::{Assignment, Mailbox, Unsent};
 use crate::store::Folder;
 
@@ -84,13 +84,13 @@ impl Status {
         let project = &snapshot.swarm.project;
         let mut problems = checks::find(snapshot, Depth::Cheap);
         let mut roles = Vec::new();
-        for (mailbox, reach) in &snapshot.mailboxes {
-            let tallies = if reach.is_readable() { mailbox.tally() } else { Ok(Default::default()) };
-            let tallies = tallies.inspect_err(|error| add_unreadable(&mut problems, mailbox, error));
+        for (mailbox, access) in &snapshot.mailboxes {
+            let tallies = if access.is_readable() { mailbox.tally() } else { Ok(Default::default()) };
+            let tallies = tallies.inspect_err(|error| report_unreadable(&mut problems, mailbox, error));
             for role in project.roles_in(&mailbox.worktree) {
                 let tally = tallies.as_ref().ok().and_then(|tallies| tallies.get(&role.name));
                 let attention = attention_lines(&problems, Some(&role.name));
-                roles.push(RoleStatus { attention, ..role_row(snapshot, role, mailbox, reach, tally) });
+                roles.push(RoleStatus { attention, ..row_of(snapshot, role, mailbox, access, tally) });
             }
         }
         let is_always_shown = |status: &RoleStatus| match status.kind {
@@ -127,7 +127,7 @@ fn row_order(project: &Project, name: &RoleName) -> [Option<usize>; 3] {
 }
 
 /// Builds the status row of `role`. The caller fills in its problems (`attention`).
-fn role_row(snapshot: &Snapshot, role: &Role, mailbox: &Mailbox, reach: &Reach, tally: Option<&Tally>) -> RoleStatus {
+fn row_of(snapshot: &Snapshot, role: &Role, mailbox: &Mailbox, access: &Access, tally: Option<&Totals>) -> RoleStatus {
     let project = &snapshot.swarm.project;
     let name = &role.name;
     let now = mailbox.clock().now();
@@ -161,8 +161,8 @@ fn role_row(snapshot: &Snapshot, role: &Role, mailbox: &Mailbox, reach: &Reach, 
         is_pool_member: project.pools_of(name).next().is_some(),
         mode: role.mode,
         worktree: role.worktree.clone(),
-        mounted: matches!(reach, Reach::Mounted { .. }),
-        is_reachable: !reach.hides_mail(),
+        mounted: matches!(access, Access::Mounted { .. }),
+        is_reachable: !access.hides_mail(),
         paused: snapshot.is_paused(role),
         agent: Presence::of(&project.checkout, name).map(|presence| presence.activity),
         run: is_served_by_run(&project.checkout, name),
@@ -182,15 +182,15 @@ fn role_row(snapshot: &Snapshot, role: &Role, mailbox: &Mailbox, reach: &Reach, 
 
 /// Returns the problem lines that `status` shows for `role`. A long run of one kind is cut short, with a count.
 fn attention_lines(problems: &[Problem], role: Option<&RoleName>) -> Vec<String> {
-    const FEW: usize = 5;
+    const MAX_LINES_PER_KIND: usize = 5;
     let problems: Vec<&Problem> = problems.iter().filter(|problem| problem.role.as_ref() == role).collect();
     let mut lines = Vec::new();
     for same_kind in problems.chunk_by(|a, b| a.kind == b.kind) {
         let (limit, ending) = match same_kind.first().map(|problem| problem.kind) {
-            Some(ProblemKind::Unsent) => (FEW, "were not sent"),
-            Some(ProblemKind::FailedWork) => (FEW, "have failed; see `handoff-fs trace --failed`"),
-            Some(ProblemKind::MailForHuman) => (FEW, "are waiting"),
-            Some(ProblemKind::BadFile) => (FEW, "files need attention; run `handoff-fs doctor`"),
+            Some(ProblemKind::Unsent) => (MAX_LINES_PER_KIND, "were not sent"),
+            Some(ProblemKind::FailedWork) => (MAX_LINES_PER_KIND, "have failed; see `handoff-fs trace --failed`"),
+            Some(ProblemKind::MailForHuman) => (MAX_LINES_PER_KIND, "are waiting"),
+            Some(ProblemKind::BadFile) => (MAX_LINES_PER_KIND, "files need attention; run `handoff-fs doctor`"),
             _ => (usize::MAX, ""),
         };
         let groups = grouped(same_kind, |problem| problem.group.clone().unwrap_or_else(|| problem.key()));

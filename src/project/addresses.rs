@@ -11,7 +11,7 @@ impl Project {
         let mut others: Vec<Role> = Vec::new();
         let mut add = |name: &RoleName, kind: RoleKind, worktree: PathBuf| {
             let is_free = !roles.iter().chain(&others).any(|role| role.name.eq_ignore_case(name));
-            if is_free && checkout.can_have_state_dir(&worktree) {
+            if is_free && checkout.can_create_state_dir(&worktree) {
                 others.push(Role::new(name, kind, worktree, ReceiveMode::Task));
             }
         };

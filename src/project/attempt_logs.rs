@@ -11,7 +11,7 @@ use crate::handoff::{RoleName, Ticket, name};
 
 const LOGS_DIR: &str = "output";
 /// A long log keeps this many bytes from the start of the output, and the same number from the end.
-const HALF_LOG_BYTES: usize = 512 << 10;
+const HEAD_OR_TAIL_BYTES: usize = 512 << 10;
 const MAX_TOTAL_BYTES: u64 = 256 << 20;
 const MAX_HANDOFFS: usize = 5000;
 
@@ -62,10 +62,10 @@ impl AttemptLog {
     }
 
     pub fn add(&mut self, bytes: &[u8]) {
-        self.write(bytes.get(..HALF_LOG_BYTES.saturating_sub(self.len)).unwrap_or(bytes));
+        self.write(bytes.get(..HEAD_OR_TAIL_BYTES.saturating_sub(self.len)).unwrap_or(bytes));
         self.len = self.len.saturating_add(bytes.len());
         self.end.extend(bytes);
-        self.end.drain(..self.end.len().saturating_sub(HALF_LOG_BYTES));
+        self.end.drain(..self.end.len().saturating_sub(HEAD_OR_TAIL_BYTES));
     }
 
     fn write(&mut self, bytes: &[u8]) {
@@ -75,7 +75,7 @@ impl AttemptLog {
     /// Writes the rest of the log file, and returns the tail of the output.
     pub fn finish(mut self) -> Vec<u8> {
         let end = Vec::from(std::mem::take(&mut self.end));
-        let unwritten = self.len.saturating_sub(HALF_LOG_BYTES);
+        let unwritten = self.len.saturating_sub(HEAD_OR_TAIL_BYTES);
         if unwritten > end.len() {
             self.write(format!("\n[{} bytes are left out]\n", unwritten - end.len()).as_bytes());
         }
@@ -106,15 +106,17 @@ mod tests {
     fn the_start_and_the_end_of_a_long_output_are_kept() {
         let scratch = tempfile::tempdir().unwrap();
         let checkout = Checkout { root: scratch.path().into(), git_dir: scratch.path().into() };
-        for (len, expected_len) in
-            [(10, 10), (HALF_LOG_BYTES + 7, HALF_LOG_BYTES + 7), (3 * HALF_LOG_BYTES, 2 * HALF_LOG_BYTES + 29)]
-        {
+        for (len, expected_len) in [
+            (10, 10),
+            (HEAD_OR_TAIL_BYTES + 7, HEAD_OR_TAIL_BYTES + 7),
+            (3 * HEAD_OR_TAIL_BYTES, 2 * HEAD_OR_TAIL_BYTES + 29),
+        ] {
             let text: Vec<u8> = (0..len).map(|at| (at % 251) as u8).collect();
             let mut output = AttemptLog::create(&checkout, &"QA".parse().unwrap(), &["../x"]).unwrap();
             text.chunks(5000).for_each(|chunk| output.add(chunk));
             assert!(text.ends_with(&output.finish()));
             let kept = fs::read(log_files(&checkout, "../x").pop().unwrap().1).unwrap();
-            let half = len.min(HALF_LOG_BYTES);
+            let half = len.min(HEAD_OR_TAIL_BYTES);
             assert_eq!(kept.len(), expected_len);
             assert!(kept.starts_with(&text[..half]) && kept.ends_with(&text[len - half..]));
         }

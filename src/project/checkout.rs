@@ -23,19 +23,19 @@ impl Checkout {
     /// Finds the innermost checkout that contains `dir` and has a swarm, or else the innermost checkout.
     pub fn find(dir: &Path) -> Result<Self, Error> {
         let has_swarm = |checkout: &Self| checkout.root.join(".swarmforge").exists() || checkout.has_roles();
-        match Worktree::around(dir).filter_map(|worktree| Self::owning(&worktree)).find(has_swarm) {
-            Some(checkout) => checkout.unless_sharing_git_dir(),
+        match Worktree::enclosing(dir).filter_map(|worktree| Self::owning(&worktree)).find(has_swarm) {
+            Some(checkout) => checkout.reject_shared_git_dir(),
             None => Self::nearest(dir),
         }
     }
 
     /// Finds the innermost checkout that contains `dir`, whether or not it has a swarm.
     pub fn nearest(dir: &Path) -> Result<Self, Error> {
-        let worktree = Worktree::around(dir).next().ok_or_else(|| why_no_checkout(dir))?;
+        let worktree = Worktree::enclosing(dir).next().ok_or_else(|| why_no_checkout(dir))?;
         if git::is_bare(&worktree.common_dir) {
             return Err(Error::Bare(worktree.common_dir));
         }
-        Self::owning(&worktree).ok_or(Error::NoMainCheckout(worktree.common_dir))?.unless_sharing_git_dir()
+        Self::owning(&worktree).ok_or(Error::NoMainCheckout(worktree.common_dir))?.reject_shared_git_dir()
     }
 
     /// Returns the main checkout of the worktree at `top`.
@@ -43,7 +43,6 @@ impl Checkout {
         Self::linked_from(&Worktree::at(top)?)
     }
 
-    /// Whether `top` is a worktree of this repository.
     pub fn has_worktree(&self, top: &Path) -> bool {
         Self::of_worktree(top).is_some_and(|found| found.git_dir == self.git_dir)
     }
@@ -75,14 +74,14 @@ impl Checkout {
         let above = || worktree.top.ancestors().skip(1).map(Path::to_owned).find(is_main);
         let root = last_root(&git_dir)
             .filter(is_main)
-            .or_else(|| worktree::configured_top(&git_dir).filter(is_main))
+            .or_else(|| worktree::core_worktree_path(&git_dir).filter(is_main))
             .or_else(above)
             .or_else(|| git_dir.parent().map(Path::to_owned).filter(is_main))?;
         Some(Self { root: root.canonicalize().ok()?, git_dir })
     }
 
     /// Fails if this checkout is a copy that still uses the original's git directory, as a copied submodule does.
-    fn unless_sharing_git_dir(self) -> Result<Self, Error> {
+    fn reject_shared_git_dir(self) -> Result<Self, Error> {
         let main = Worktree { top: self.root.clone(), git_dir: self.git_dir.clone(), common_dir: self.git_dir.clone() };
         match main.copied_from() {
             Some(original) => Err(Error::SharedRepository { root: self.root, original }),

@@ -21,12 +21,12 @@ impl<'a> SetupEdit<'a> {
         Ok(Self { checkout, roles_text, settings_text: checkout.read_setup_file(&checkout.settings_file())? })
     }
 
-    pub fn add_row(&mut self, row: &str) {
+    pub fn add_role_row(&mut self, row: &str) {
         let line_break = if self.roles_text.ends_with('\n') { "" } else { "\n" };
         self.roles_text.extend([line_break, row]);
     }
 
-    pub fn remove_row(&mut self, role: &RoleName) {
+    pub fn remove_role_row(&mut self, role: &RoleName) {
         let is_its_row = |row: &str| without_bom(row).split('\t').next().map(str::trim) == Some(role.as_str());
         self.roles_text = self.roles_text.split_inclusive('\n').filter(|row| !is_its_row(row)).collect();
     }

@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 pub const STORE_DIR: &str = ".swarmforge/handoffs";
 /// The name of handoff-fs's state directory inside `.git`, where `git clean` cannot delete it.
 pub(super) const STATE_DIR: &str = "handoff-fs";
-pub(super) const LAST_ROOT: &str = "root";
+pub(super) const LAST_ROOT_FILE: &str = "root";
 
 /// Returns where the main checkout was when the project was last used.
 pub(super) fn last_root(common_dir: &Path) -> Option<PathBuf> {
-    let path = PathBuf::from(OsString::from_vec(fs::read(common_dir.join(STATE_DIR).join(LAST_ROOT)).ok()?));
+    let path = PathBuf::from(OsString::from_vec(fs::read(common_dir.join(STATE_DIR).join(LAST_ROOT_FILE)).ok()?));
     path.is_absolute().then_some(path)
 }
 

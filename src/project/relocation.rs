@@ -33,7 +33,7 @@ impl Relocation {
         let has_role_here = roles.iter().any(|role| role.worktree == checkout.root);
         let mut from = None;
         if !has_role_here {
-            from = last_root.filter(|last| is_new_root && has_roles_left_at(last, checkout, roles));
+            from = last_root.filter(|last| is_new_root && has_roles_at_old_root(last, checkout, roles));
             from = from.or_else(|| other_project_owning(checkout, roles, is_new_root));
             from = from.or_else(|| roles::main_worktree(roles_text).filter(|main| is_new_root && !main.exists()));
         }
@@ -48,14 +48,14 @@ impl Relocation {
     /// Rewrites git's worktree links and `roles.tsv` for the new path. Stop the daemon first. Safe to rerun.
     pub fn repair(&self, checkout: &Checkout) -> Result<(), Error> {
         for dir in [checkout.daemon_dir(), checkout.root.join(".swarmforge")] {
-            self.require_unshared(&dir)?;
+            self.reject_symlink_escape(&dir)?;
         }
         checkout.recreate_setup_files()?;
         let (roles_text, roles) = roles::load(checkout)?;
         let mut new_paths = self.repair_links(checkout, &roles)?;
         for role in &roles {
             if !new_paths.contains_key(&role.worktree) {
-                new_paths.insert(role.worktree.clone(), self.new_path_of_unlinked(checkout, role)?);
+                new_paths.insert(role.worktree.clone(), self.relocated_role_dir(checkout, role)?);
             }
         }
         self.repair_daemon_files(checkout)?;
@@ -90,7 +90,7 @@ impl Relocation {
     }
 
     /// Returns the new path of a role's directory that is the main checkout, a separate clone, or missing.
-    fn new_path_of_unlinked(&self, checkout: &Checkout, role: &Role) -> Result<PathBuf, Error> {
+    fn relocated_role_dir(&self, checkout: &Checkout, role: &Role) -> Result<PathBuf, Error> {
         let Relocation { from, to, is_copy } = self;
         let old = &role.worktree;
         if old.starts_with(to) && old.exists() {
@@ -118,7 +118,7 @@ impl Relocation {
 
     fn fallback_worktree(&self, checkout: &Checkout, role: &Role) -> Result<PathBuf, Error> {
         let top = checkout.default_worktree(&role.name);
-        self.require_unshared(&top).map(|()| top)
+        self.reject_symlink_escape(&top).map(|()| top)
     }
 
     /// Updates the tmux socket path after a move. In a copy, deletes the original's socket and pid files instead.
@@ -135,7 +135,7 @@ impl Relocation {
     }
 
     /// Fails if a symlink takes `path` outside a copied project, where a write could change the original.
-    fn require_unshared(&self, path: &Path) -> Result<(), Error> {
+    fn reject_symlink_escape(&self, path: &Path) -> Result<(), Error> {
         if self.is_copy && !real_path(path).starts_with(&self.to) {
             return Err(Error::SharedWithOriginal(path.to_owned()));
         }
@@ -143,7 +143,7 @@ impl Relocation {
     }
 }
 
-fn has_roles_left_at(old_root: &Path, checkout: &Checkout, roles: &[Role]) -> bool {
+fn has_roles_at_old_root(old_root: &Path, checkout: &Checkout, roles: &[Role]) -> bool {
     // Exclude worktrees that exist under the new root, since the new root may be inside the old one.
     let is_here = |path: &Path| path.starts_with(&checkout.root) && path.exists();
     roles.iter().any(|role| role.worktree.starts_with(old_root) && !is_here(&role.worktree))

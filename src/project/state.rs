@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use rustix::fs::{Access, access};
 
-use super::paths::{LAST_ROOT, STATE_DIR, dir_entries};
+use super::paths::{LAST_ROOT_FILE, STATE_DIR, dir_entries};
 use super::{Checkout, Error, roles};
 use crate::handoff::RoleName;
 use crate::sys::files::{make_dir, replace};
@@ -53,7 +53,7 @@ impl Checkout {
     }
 
     /// Returns whether `dir` exists, or its nearest existing parent is writable.
-    pub(super) fn can_have_state_dir(&self, dir: &Path) -> bool {
+    pub(super) fn can_create_state_dir(&self, dir: &Path) -> bool {
         let nearest = dir.ancestors().find(|above| above.is_dir());
         nearest.is_some_and(|nearest| nearest == dir || access(nearest, Access::WRITE_OK).is_ok())
     }
@@ -106,7 +106,7 @@ impl Checkout {
 
     /// Restores `roles.tsv`, the settings and the tmux socket file from backups if `git clean` removed them.
     pub fn recreate_setup_files(&self) -> Result<(), Error> {
-        if !self.was_cleaned() {
+        if !self.was_git_cleaned() {
             return Ok(());
         }
         if self.has_board() {
@@ -133,13 +133,13 @@ impl Checkout {
     pub fn has_board(&self) -> bool {
         self.board_dir().is_dir()
             || self.board_scripts().iter().any(|script| script.exists())
-            || self.backup_of(&self.board_dir()).exists() && self.was_cleaned()
+            || self.backup_of(&self.board_dir()).exists() && self.was_git_cleaned()
     }
 
     /// Reads a config file such as `roles.tsv`, or its backup if `git clean` has removed it.
     pub(super) fn read_setup_file(&self, file: &Path) -> Result<Option<String>, Error> {
         match self.read_if_trusted(file)? {
-            None if self.was_cleaned() => self.read_if_trusted(&self.backup_of(file)),
+            None if self.was_git_cleaned() => self.read_if_trusted(&self.backup_of(file)),
             text => Ok(text),
         }
     }
@@ -153,14 +153,14 @@ impl Checkout {
     pub(super) fn clear_location_state(&self) -> Result<(), Error> {
         let _ = fs::remove_dir_all(self.agents_dir());
         let files = [self.roles_file(), self.settings_file(), self.tmux_socket_file(), self.board_dir()];
-        let records = [PAST_WORKTREES, LAST_ROOT, MACHINE_ID, RELAY_STATE].map(|name| self.state_path(name));
+        let records = [PAST_WORKTREES, LAST_ROOT_FILE, MACHINE_ID, RELAY_STATE].map(|name| self.state_path(name));
         let mut stale = files.iter().map(|file| self.backup_of(file)).chain(records);
         stale.try_for_each(|file| write_or_remove(&file, None)).map_err(Error::writing(&self.git_dir.join(STATE_DIR)))
     }
 
     /// Backs up the config files. `roles` and `settings` are file contents that have just parsed without error.
     pub(super) fn back_up_setup_files(&self, roles: &str, settings: Option<&str>) -> io::Result<()> {
-        write_or_remove(&self.state_path(LAST_ROOT), Some(self.root.as_os_str().as_bytes()))?;
+        write_or_remove(&self.state_path(LAST_ROOT_FILE), Some(self.root.as_os_str().as_bytes()))?;
         let socket = self.tmux_socket();
         let board = self.has_board().then_some("");
         if !self.roles_file().exists() {
@@ -169,7 +169,7 @@ impl Checkout {
         write_or_remove(&self.backup_of(&self.settings_file()), settings.map(str::as_bytes))?;
         for (file, text) in [(self.tmux_socket_file(), socket.as_deref()), (self.board_dir(), board)] {
             let backup = self.backup_of(&file);
-            if text.is_some() || backup.exists() && !self.may_be_mid_clean() {
+            if text.is_some() || backup.exists() && !self.may_git_clean_be_running() {
                 write_or_remove(&backup, text.map(str::as_bytes))?;
             }
         }
@@ -190,11 +190,11 @@ impl Checkout {
         write_or_remove(&self.state_path(PAST_WORKTREES), (!lines.is_empty()).then_some(lines.as_bytes()))
     }
 
-    fn was_cleaned(&self) -> bool {
+    fn was_git_cleaned(&self) -> bool {
         !self.roles_file().exists() && self.backup_of(&self.roles_file()).exists()
     }
 
-    fn may_be_mid_clean(&self) -> bool {
+    fn may_git_clean_be_running(&self) -> bool {
         let changed = self.root.join(".swarmforge").metadata().and_then(|dir| dir.modified());
         changed.map_or(true, |at| at.elapsed().is_ok_and(|age| age < GIT_CLEAN_DURATION))
     }

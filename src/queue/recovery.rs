@@ -31,7 +31,7 @@ type TicketsBySender = HashMap<String, Ticket>;
 pub fn repair(swarm: &Swarm) -> Result<()> {
     let present: Vec<_> = swarm.mailboxes().map(Arc::as_ref).filter(|mailbox| mailbox.locate().is_ok()).collect();
     recover(swarm, &present, RecoveryMode::Repair).into_iter().next().map_or(Ok(()), |(_, error)| Err(error))?;
-    Ok(present.iter().try_for_each(|mailbox| notices::catch_up(swarm, mailbox))?)
+    Ok(present.iter().try_for_each(|mailbox| notices::send_missed_notices(swarm, mailbox))?)
 }
 
 /// Recovers `mailboxes`, and returns each that failed with its error. A mailbox that stays locked counts as failed.
@@ -78,7 +78,7 @@ fn repair_store(locked: &mut Locked, mode: RecoveryMode, tickets: &mut TicketsBy
     locked.mailbox.announce_change();
     locked.repair_inbox()?;
     for restamp in scan_all_mail(locked, tickets)? {
-        if !locked.restore_restamp(&restamp)? && is_abandoned(&restamp)? {
+        if !locked.restore_from_temp_file(&restamp)? && is_abandoned(&restamp)? {
             store.remove_file(&restamp)?;
         }
     }

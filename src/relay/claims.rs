@@ -42,7 +42,7 @@ impl RelayIdentity {
         // Delete the old consumers: a new one starts at the first remaining message, whatever a crash did to the old.
         for consumer in earlier {
             let is_ours = consumer.name.ends_with(&self.name_suffix);
-            if is_ours || addresses.iter().any(|role| is_for(server, &consumer, role)) {
+            if is_ours || addresses.iter().any(|role| is_consumer_for(server, &consumer, role)) {
                 server.stream.delete_consumer(&consumer.name).await.map_err(|error| server.unreachable(error))?;
             }
         }
@@ -74,7 +74,7 @@ impl RelayIdentity {
                     consumer.num_waiting > 0 && consumer.config.description.as_ref() != Some(&self.description);
                 !self.takes_over && (is_running_clone || !consumer.name.ends_with(&self.name_suffix))
             };
-            let rival_for = |role| all.iter().filter(is_rival).find(|consumer| is_for(server, consumer, role));
+            let rival_for = |role| all.iter().filter(is_rival).find(|consumer| is_consumer_for(server, consumer, role));
             let Some((role, rival)) = addresses.iter().find_map(|role| Some((role, rival_for(role)?))) else {
                 return Ok(all);
             };
@@ -93,13 +93,13 @@ impl RelayIdentity {
 }
 
 pub(super) async fn is_claimed(server: &Server, address: &RoleName) -> Result<bool> {
-    Ok(consumers(server).await?.iter().any(|consumer| is_for(server, consumer, address)))
+    Ok(consumers(server).await?.iter().any(|consumer| is_consumer_for(server, consumer, address)))
 }
 
 async fn consumers(server: &Server) -> Result<Vec<Info>> {
     server.stream.consumers().try_collect().await.map_err(|error| server.unreachable(error))
 }
 
-fn is_for(server: &Server, consumer: &Info, address: &RoleName) -> bool {
+fn is_consumer_for(server: &Server, consumer: &Info, address: &RoleName) -> bool {
     consumer.config.filter_subject == server.subject(address, '*')
 }

@@ -9,7 +9,7 @@ use crate::service::request::{join, split};
 /// The size limit of one message between relays: the largest handoff, plus room for the JSON line before it.
 pub(super) const MAX_BYTES: usize = MAX_STORED_BYTES + 1024;
 /// The most handoffs that one message between relays, or one call on a mailbox, may cover.
-pub(super) const MAX_PER_CALL: usize = 50;
+pub(super) const MAX_HANDOFFS_PER_CALL: usize = 50;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

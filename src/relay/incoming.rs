@@ -7,7 +7,7 @@ use async_nats::jetstream::consumer::PullConsumer;
 use tokio::task::block_in_place;
 
 use super::Result;
-use super::envelope::{DecodeError, Envelope, MAX_PER_CALL};
+use super::envelope::{DecodeError, Envelope, MAX_HANDOFFS_PER_CALL};
 use super::session::{RETRY_DELAY, Session};
 use crate::handoff::{Handoff, RoleName, header};
 use crate::project::remote;
@@ -39,7 +39,7 @@ async fn handle(session: &Session, address: &RoleName, envelope: Envelope) -> Re
         Envelope::Statuses(statuses) => {
             for group in statuses.chunk_by(|one, next| one.address == next.address) {
                 let Some(first) = group.first().filter(|first| is_elsewhere(&first.address)) else { continue };
-                for chunk in group.chunks(MAX_PER_CALL) {
+                for chunk in group.chunks(MAX_HANDOFFS_PER_CALL) {
                     session.call(&first.address, RelayCall::Hear(chunk.to_vec()));
                 }
             }

@@ -24,7 +24,7 @@ use self::claims::RelayIdentity;
 pub use self::error::Error;
 use self::error::{ProblemReporter, Result};
 use self::outgoing::OutgoingTask;
-use self::server::{SECRETS, Server};
+use self::server::{SECRET_ENV_VARS, Server};
 use self::session::Session;
 use self::watcher::MailWatcher;
 use crate::handoff::RoleName;
@@ -43,7 +43,7 @@ pub fn run(project: Project, take_over: bool) -> Error {
         Ok(None) => return Error::AlreadyRunning,
         Err(error) => return error.into(),
     };
-    process::share_one_heap();
+    process::limit_malloc_arenas();
     let problems = Arc::new(ProblemReporter::new(&project.checkout));
     let Err(error) = run_sessions(project, take_over, &problems);
     problems.stop(&error);
@@ -93,7 +93,7 @@ async fn run_session(
     problems.connect();
     log::info!("connected to {} for {}", settings.url, RoleName::join(&addresses, ", "));
 
-    let git = GitRemote::new(project.checkout.root.clone(), settings.clone(), &SECRETS);
+    let git = GitRemote::new(project.checkout.root.clone(), settings.clone(), &SECRET_ENV_VARS);
     let queues = project.elsewhere().map(|role| (role.name.clone(), Arc::default())).collect();
     let session = Arc::new(Session { project: project.clone(), addresses, server, git, problems, queues });
     let watcher = Arc::new(MailWatcher::new(session.clone())?);

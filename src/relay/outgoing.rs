@@ -14,7 +14,7 @@ use std::time::Duration;
 use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout_at};
 
-use super::envelope::{Envelope, MAX_PER_CALL};
+use super::envelope::{Envelope, MAX_HANDOFFS_PER_CALL};
 use super::pushes::Pusher;
 use super::session::{JobQueue, RETRY_DELAY, Session};
 use super::watcher::MailWatcher;
@@ -70,7 +70,7 @@ impl OutgoingTask {
             self.send_statuses().await?;
             let is_review_due = is_review_wanted || next_review <= Instant::now();
             if is_review_due {
-                let polled = self.review().await?;
+                let polled = self.resend_and_poll().await?;
                 next_review = Instant::now() + REVIEW_INTERVAL.max(INTERVAL_PER_HANDOFF * polled);
             }
             if is_review_due || has_mail_ended {
@@ -86,16 +86,16 @@ impl OutgoingTask {
     }
 
     /// Logs a read error and returns an empty result. A later review finds the mail that was missed.
-    fn or_log<T: Default>(&self, read: io::Result<T>) -> T {
+    fn unwrap_or_log<T: Default>(&self, read: io::Result<T>) -> T {
         read.inspect_err(|error| log::warn!("cannot read the mail for {}: {error}", self.address)).unwrap_or_default()
     }
 
     fn list(&self, folder: Folder) -> Vec<PathBuf> {
-        self.or_log(block_in_place(|| self.mailbox.locate().and_then(|()| self.mailbox.handoffs_in(folder))))
+        self.unwrap_or_log(block_in_place(|| self.mailbox.locate().and_then(|()| self.mailbox.handoffs_in(folder))))
     }
 
     fn read_headers(&self, path: &Path) -> Option<Handoff> {
-        self.or_log(self.mailbox.store.read_headers(path))
+        self.unwrap_or_log(self.mailbox.store.read_headers(path))
     }
 
     async fn send_queued_mail(&mut self) -> Result<()> {
@@ -149,7 +149,7 @@ impl OutgoingTask {
     fn look_up_statuses(&mut self) {
         let mut ids: BTreeMap<RoleName, Vec<String>> = BTreeMap::new();
         let mut jobs = self.queue.jobs.lock();
-        for copy in std::iter::from_fn(|| jobs.to_report.pop_first()).take(MAX_PER_CALL) {
+        for copy in std::iter::from_fn(|| jobs.to_report.pop_first()).take(MAX_HANDOFFS_PER_CALL) {
             ids.entry(copy.role).or_default().push(copy.id);
         }
         if !jobs.to_report.is_empty() {
@@ -172,14 +172,14 @@ impl OutgoingTask {
         for status in ready.iter().filter(|status| has_ended(status)) {
             block_in_place(|| git.delete_locally(&git.ref_for(&status.address, &status.id)));
         }
-        for chunk in ready.chunks(MAX_PER_CALL) {
+        for chunk in ready.chunks(MAX_HANDOFFS_PER_CALL) {
             self.publish(&Envelope::Statuses(chunk.to_vec())).await?;
         }
         Ok(())
     }
 
     /// Resends unconfirmed mail and polls open mail, to make up for lost messages. Returns how many handoffs it polled.
-    async fn review(&self) -> Result<u32> {
+    async fn resend_and_poll(&self) -> Result<u32> {
         let mut unconfirmed = BTreeSet::new();
         let mut open: BTreeMap<RoleName, Vec<String>> = BTreeMap::new();
         for folder in [Folder::New, Folder::InProcess, Folder::Failed] {
@@ -205,7 +205,7 @@ impl OutgoingTask {
         self.session.problems.set(&format!("the claim to {address}"), is_unclaimed.then_some(problem));
         // Resend unconfirmed mail, oldest first. Stop at one that the server still has: it then has the later ones too.
         for path in in_sending_order(unconfirmed) {
-            let Some(text) = self.or_log(self.mailbox.store.read(&path)) else { continue };
+            let Some(text) = self.unwrap_or_log(self.mailbox.store.read(&path)) else { continue };
             let was_lost = self.publish(&Envelope::Mail { text }).await?;
             if !was_lost {
                 break;
@@ -215,7 +215,7 @@ impl OutgoingTask {
         for (sender, mut ids) in open {
             // Sort the ids so that a repeated poll is identical and is deduplicated while the other machine is offline.
             ids.sort_unstable();
-            for chunk in ids.chunks(MAX_PER_CALL) {
+            for chunk in ids.chunks(MAX_HANDOFFS_PER_CALL) {
                 self.publish(&Envelope::Ask { sender: sender.clone(), ids: chunk.to_vec() }).await?;
             }
         }
@@ -223,7 +223,7 @@ impl OutgoingTask {
     }
 
     fn is_cancelled(&self, folder: Folder, path: &Path) -> bool {
-        let report = || self.or_log(self.mailbox.store.report_on(path));
+        let report = || self.unwrap_or_log(self.mailbox.store.read_report(path));
         folder == Folder::Failed && report().is_some_and(|report| report.failure == Failure::Cancelled)
     }
 }

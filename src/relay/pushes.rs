@@ -11,7 +11,7 @@ use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::oneshot::{Receiver, channel};
 use tokio::task::spawn_blocking;
 
-use super::envelope::MAX_PER_CALL;
+use super::envelope::MAX_HANDOFFS_PER_CALL;
 use super::session::{RETRY_DELAY, Session};
 use crate::handoff::{Handoff, RoleName};
 use crate::project::remote::{Error, RefName};
@@ -19,9 +19,8 @@ use crate::queue::Mailbox;
 use crate::store::Folder;
 
 /// The longest wait before a failed push is retried.
-const MAX_DELAY: Duration = Duration::from_secs(60);
+const MAX_PUSH_RETRY_DELAY: Duration = Duration::from_secs(60);
 
-/// The state of the push of one handoff's commit.
 enum PushState {
     /// The push is running. The channel delivers its result and how long it took.
     Running(Receiver<(Result<(), Error>, Duration)>),
@@ -57,11 +56,11 @@ impl Pusher {
         let push = match earlier.map(|(_, push)| push) {
             Some(PushState::Running(mut result)) => match result.try_recv() {
                 Err(TryRecvError::Empty) => PushState::Running(result),
-                Err(TryRecvError::Closed) => PushState::RetryAt(Instant::now() + MAX_DELAY),
+                Err(TryRecvError::Closed) => PushState::RetryAt(Instant::now() + MAX_PUSH_RETRY_DELAY),
                 Ok((Ok(()), _)) => return Poll::Ready(Ok(())),
                 // Wait longer after a slower failed push, so that a slow, failing `pre-push` hook does not run nonstop.
                 Ok((Err(Error::Git(_)), took)) => {
-                    PushState::RetryAt(Instant::now() + (took * 4).clamp(RETRY_DELAY, MAX_DELAY))
+                    PushState::RetryAt(Instant::now() + (took * 4).clamp(RETRY_DELAY, MAX_PUSH_RETRY_DELAY))
                 }
                 Ok((Err(no_such_commit), _)) => return Poll::Ready(Err(no_such_commit.to_string())),
             },
@@ -117,6 +116,6 @@ impl Pusher {
             }
         }
         let ended: Vec<RefName> = refs.into_iter().collect();
-        Ok(ended.chunks(MAX_PER_CALL).try_for_each(|chunk| git.delete_everywhere(chunk))?)
+        Ok(ended.chunks(MAX_HANDOFFS_PER_CALL).try_for_each(|chunk| git.delete_everywhere(chunk))?)
     }
 }

@@ -206,11 +206,11 @@ pub(super) fn hex(address: &RoleName) -> String {
 }
 
 /// The variables that hold secrets, which the programs that the relay starts must not inherit.
-pub(super) const SECRETS: [&str; 3] = ["NATS_TOKEN", "NATS_USER", "NATS_PASSWORD"];
+pub(super) const SECRET_ENV_VARS: [&str; 3] = ["NATS_TOKEN", "NATS_USER", "NATS_PASSWORD"];
 
 /// Reads credentials from the same environment variables as the NATS command line.
 fn credentials_from_environment() -> Result<ConnectOptions> {
-    let [token, user, password] = SECRETS.map(env_value);
+    let [token, user, password] = SECRET_ENV_VARS.map(env_value);
     let mut options = match (user?, password?, token?) {
         (Some(user), Some(password), _) => ConnectOptions::with_user_and_password(user, password),
         (None, Some(_), _) => return Err(bad_variable("NATS_PASSWORD", "NATS_USER is not set")),

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep_until};
 use super::session::{self, Session};
 use super::{Error, Result};
 use crate::handoff::name;
-use crate::inspect::{Reach, Snapshot};
+use crate::inspect::{Access, Snapshot};
 use crate::project::RoleKind;
 use crate::queue::{LockWait, Mailbox};
 use crate::store::{Directories, Entry, Folder, layout};
@@ -80,10 +80,10 @@ impl MailWatcher {
             return Err(Error::ProjectChanged);
         }
         let directories = Arc::new(Directories::default());
-        let snapshot = Snapshot::attaching(session.project.clone(), &directories).map_err(io::Error::other)?;
+        let snapshot = Snapshot::with_directories(session.project.clone(), &directories).map_err(io::Error::other)?;
         let mut folders = self.folders.lock();
-        for (mailbox, reach) in &snapshot.mailboxes {
-            if matches!(reach, Reach::Plain | Reach::NotMadeYet) {
+        for (mailbox, access) in &snapshot.mailboxes {
+            if matches!(access, Access::Plain | Access::NotMadeYet) {
                 // Take and drop the lock to create the store's directories. If the lock is busy, they exist already.
                 drop(mailbox.lock(LockWait::Brief));
             }
@@ -91,7 +91,8 @@ impl MailWatcher {
             if matches!(mailbox.kind(), RoleKind::Elsewhere | RoleKind::Former) {
                 let _ = scan(session, mailbox, Folder::Moved);
             }
-            let is_reachable = matches!(reach, Reach::Plain | Reach::NotMadeYet | Reach::Mounted { is_beneath: true });
+            let is_reachable =
+                matches!(access, Access::Plain | Access::NotMadeYet | Access::Mounted { is_beneath: true });
             let directory = directories.of(&mailbox.worktree);
             let watch = |folder: Folder| {
                 let watch = directory.watch(&self.watches, folder.path(), Interest::Finished)?;
@@ -114,7 +115,7 @@ impl MailWatcher {
             self.watches.read(|event| match event {
                 WatchEvent::Name { watch, name, .. } => match folders.get(&watch) {
                     Some((mailbox, folder)) => {
-                        let name = layout::subject_of_error(name).unwrap_or(name);
+                        let name = layout::strip_error_suffix(name).unwrap_or(name);
                         queue_jobs(&self.session, mailbox, &folder.join(name));
                     }
                     None => self.schedule_rescan(SETTINGS_DEBOUNCE),

@@ -8,12 +8,7 @@ use crate::queue::work::{archive, controls, pools, redirect};
 use crate::queue::{self, CopyId, Forbidden};
 
 /// Applies `control` to the mail of `role`. Returns the ids now in the requested state. Every control is idempotent.
-pub(super) fn apply(
-    service: Service,
-    role: &RoleName,
-    control: &Control,
-    request: &Request,
-) -> queue::Result<Vec<String>> {
+pub fn apply(service: Service, role: &RoleName, control: &Control, request: &Request) -> queue::Result<Vec<String>> {
     let Service { swarm, mailbox, leave_to_daemon } = service;
     let lock_wait = request.lock_wait();
     let copy = |id: &String| CopyId { id: id.clone(), role: role.clone() };

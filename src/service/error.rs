@@ -102,7 +102,7 @@ impl Error {
     }
 
     /// Converts an error of the queue layer into the public error for a caller of `mailbox`.
-    pub(crate) fn of_queue(mailbox: &Mailbox, error: queue::Error) -> Self {
+    pub(crate) fn from_queue(mailbox: &Mailbox, error: queue::Error) -> Self {
         match error {
             queue::Error::Disk(cause) => Self::disk(mailbox, cause),
             queue::Error::InDoubt(_) => Self::disk(mailbox, error),

@@ -113,10 +113,10 @@ impl<'a> Service<'a> {
     }
 
     pub fn unsent(self) -> io::Result<Vec<UnsentDraft>> {
-        self.unsent_where(|_| true)
+        self.unsent_drafts_matching(|_| true)
     }
 
-    pub(super) fn unsent_where(self, is_wanted: impl Fn(&Unsent) -> bool) -> io::Result<Vec<UnsentDraft>> {
+    pub(super) fn unsent_drafts_matching(self, is_wanted: impl Fn(&Unsent) -> bool) -> io::Result<Vec<UnsentDraft>> {
         let entries = unsent::list(self.swarm, self.mailbox)?.into_iter().filter(is_wanted);
         let draft = |entry: Unsent| UnsentDraft { path: self.mailbox.absolute_path(&entry.path), reason: entry.reason };
         Ok(entries.map(draft).collect())
@@ -124,7 +124,7 @@ impl<'a> Service<'a> {
 
     pub fn inquire(self, caller: &Caller, filter: &MailFilter, waits: bool) -> Result<Inquiry<'a>, Error> {
         let roles = Inquiry::senders(self, caller, filter, waits)?;
-        Inquiry::new(self, roles, caller.worker.clone(), filter).map_err(|error| Error::of_queue(self.mailbox, error))
+        Inquiry::new(self, roles, caller.worker.clone(), filter).map_err(|error| Error::from_queue(self.mailbox, error))
     }
 
     pub fn reader(self, caller: &Caller) -> Result<Reader, Error> {
@@ -137,7 +137,7 @@ impl<'a> Service<'a> {
     pub fn answer(self, request: &Request) -> Result<Response, Error> {
         self.dispatch(request).map_err(|error| match error {
             CallError::Service(error) => error,
-            CallError::Queue(error) => Error::of_queue(self.mailbox, error),
+            CallError::Queue(error) => Error::from_queue(self.mailbox, error),
             CallError::Disk(error) => Error::disk(self.mailbox, error),
         })
     }
@@ -169,7 +169,7 @@ impl<'a> Service<'a> {
             Call::AwaitOutcomes { filter, .. } => {
                 inquire(filter, true)?.end_wait(lock_wait)?.map_or(Response::Pending, Response::Outcomes)
             }
-            Call::Watch(watch) if self.is_met(&request.caller, watch)? => Response::Ready,
+            Call::Watch(watch) if self.is_watch_ready(&request.caller, watch)? => Response::Ready,
             Call::Watch(_) => Response::Pending,
             Call::Control(control) => Response::Controlled(controls::apply(self, &reader()?.role, control, request)?),
             Call::Relay(call) => Response::Relay(relaying::answer(self, &reader()?.role, call, lock_wait)?),
@@ -177,7 +177,7 @@ impl<'a> Service<'a> {
         })
     }
 
-    fn is_met(self, caller: &Caller, watch: &Watch) -> Result<bool, CallError> {
+    fn is_watch_ready(self, caller: &Caller, watch: &Watch) -> Result<bool, CallError> {
         Ok(match watch {
             Watch::Work => {
                 matches!(if_present(self.peek(&self.reader(caller)?))?, Some(Next::Work(_) | Next::Ambiguous(_)))
@@ -196,7 +196,7 @@ impl<'a> Service<'a> {
 
     /// Handles a retried send: returns the receipt of the earlier try if that took effect, or else sends now.
     fn repeat_send(self, request: &Request) -> Result<Response, CallError> {
-        if let Some(name) = receipts::name_created_at(self.mailbox, request.asked_at, request.lock_wait())?
+        if let Some(name) = receipts::find_send_created_at(self.mailbox, request.asked_at, request.lock_wait())?
             && let Some(receipt) = receipts::result_of(self.mailbox, &name)?
         {
             return Ok(Response::Sent(self.sent(receipt)));
@@ -233,7 +233,7 @@ impl<'a> Service<'a> {
         self.mailbox.locate()?;
         let mut places = vec![send::stored_path(self.mailbox, path)?];
         if is_in_outbox {
-            places.push(layout::taken_path(name));
+            places.push(layout::sending_draft_path(name));
         }
         for place in places {
             let Some(text) = self.mailbox.store.read(&place).map_err(|error| unreadable(&error))? else { continue };

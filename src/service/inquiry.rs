@@ -78,7 +78,7 @@ impl<'a> Inquiry<'a> {
     /// Returns the outcomes, and moves the answers that are notes to `completed/`, since the caller will now see them.
     pub fn show(&self, lock_wait: LockWait) -> queue::Result<Outcomes> {
         let (outcomes, replies) = self.read_outcomes()?;
-        answers::complete_shown(self.service.mailbox, &replies, lock_wait)?;
+        answers::complete_shown_notes(self.service.mailbox, &replies, lock_wait)?;
         Ok(outcomes)
     }
 
@@ -109,7 +109,7 @@ impl<'a> Inquiry<'a> {
         if outcomes.open() > 0 && unshown_urgent.is_empty() {
             return Ok(None);
         }
-        answers::complete_shown(self.service.mailbox, &replies, lock_wait)?;
+        answers::complete_shown_notes(self.service.mailbox, &replies, lock_wait)?;
         urgent::mark_shown(self.service.mailbox, &unshown_urgent, lock_wait)?;
         unshown_urgent.mail.retain(|item| !replies.contains(item));
         outcomes.urgent = self.service.describe_urgent(unshown_urgent);
@@ -139,7 +139,7 @@ impl<'a> Inquiry<'a> {
         let as_shown =
             |item: &Item| self.service.message(Item { path: answers::path_after_showing(item), ..item.clone() });
         // Also list refused drafts: they have no id and so no outcome, but their writer may think they were sent.
-        let unsent = self.service.unsent_where(|entry| entry.state == UnsentState::NeedsWriter)?;
+        let unsent = self.service.unsent_drafts_matching(|entry| entry.state == UnsentState::NeedsWriter)?;
         let checkout = &self.service.swarm.project.checkout;
         let logs = self.ids.iter().flatten().flat_map(|id| attempt_logs::log_files(checkout, id));
         let outputs = logs.map(|(_, path)| path).collect();

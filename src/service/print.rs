@@ -13,7 +13,7 @@ use crate::store::layout;
 use crate::swarmforge::helpers;
 use crate::sys::text::{printable, printable_path};
 
-pub const ABOUT_MERGE_SCRIPT: &str = "`merge_and_process.sh ROLE COMMIT` in a task asks you to merge that commit.\n";
+pub const MERGE_SCRIPT_HINT: &str = "`merge_and_process.sh ROLE COMMIT` in a task asks you to merge that commit.\n";
 
 /// The exit code of a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +41,7 @@ pub enum End {
 pub fn next(next: &Next) -> String {
     match next {
         Next::Work(Work { batch: Some(dir), messages }) => batch(dir, messages),
-        Next::Work(Work { batch: None, messages }) => messages.iter().map(|task| whole_message("TASK", task)).collect(),
+        Next::Work(Work { batch: None, messages }) => messages.iter().map(|task| message_text("TASK", task)).collect(),
         Next::Ambiguous(paths) => ambiguous(paths),
         Next::Idle(Idle { barrier: Some(Barrier::Approval(paths)), .. }) => {
             format!("WAITING_FOR_APPROVAL:\n{}", path_list(paths))
@@ -55,7 +55,7 @@ pub fn next(next: &Next) -> String {
     }
 }
 
-fn whole_message(token: &str, Message { path, handoff, question }: &Message) -> String {
+fn message_text(token: &str, Message { path, handoff, question }: &Message) -> String {
     let path = printable_path(path);
     let priority = handoff.priority();
     let from = printable(handoff.sender());
@@ -71,7 +71,7 @@ fn batch(dir: &Path, messages: &[Message]) -> String {
     let priority = messages.first().map(|message| message.handoff.priority()).unwrap_or_default();
     let mut text = format!("BATCH: {}\nCOUNT: {}\nPRIORITY: {priority}\n", printable_path(dir), messages.len());
     for (message, number) in messages.iter().zip(1_usize..) {
-        text += &format!("\nBATCH_ITEM: {number}\n{}", whole_message("TASK", message));
+        text += &format!("\nBATCH_ITEM: {number}\n{}", message_text("TASK", message));
     }
     text
 }
@@ -99,7 +99,7 @@ pub fn outcomes(all: &Outcomes) -> String {
     text.extend(all.outcomes.iter().map(line));
     text.extend(all.outputs.iter().map(|path| format!("OUTPUT: {}\n", printable_path(path))));
     text += &unsent(&all.unsent);
-    text.extend(all.replies.iter().map(|reply| format!("\n{}", whole_message("REPLY", reply))));
+    text.extend(all.replies.iter().map(|reply| format!("\n{}", message_text("REPLY", reply))));
     if !all.urgent.is_empty() {
         text += &format!("\nMAIL_WAITING\n{}", urgent(&all.urgent));
     }
@@ -117,8 +117,8 @@ pub fn outcomes_as_json(all: &Outcomes) -> String {
         })
     };
     let outcomes: Vec<serde_json::Value> = all.outcomes.iter().map(outcome).collect();
-    let replies = as_json(&all.replies);
-    let urgent = as_json(&all.urgent.messages);
+    let replies = messages_as_json(&all.replies);
+    let urgent = messages_as_json(&all.urgent.messages);
     let page = json!({
         "open": all.open(), "outcomes": outcomes, "replies": replies, "urgent": urgent,
         "cancelled": all.urgent.cancelled, "unsent": all.unsent, "outputs": all.outputs,
@@ -135,20 +135,19 @@ pub fn urgent(urgent: &Urgent) -> String {
         format!("CANCELLED: {path}\n{worker}REASON: {reason}\nStop working on \"{subject}\". It needs no `done`.\n")
     });
     let token = |message: &Message| if message.question.is_some() { "ANSWER" } else { "URGENT" };
-    let parts: Vec<String> =
-        cancelled.chain(urgent.messages.iter().map(|one| whole_message(token(one), one))).collect();
+    let parts: Vec<String> = cancelled.chain(urgent.messages.iter().map(|one| message_text(token(one), one))).collect();
     if parts.is_empty() { "NOTHING_URGENT\n".to_owned() } else { parts.join("\n") }
 }
 
-pub fn urgent_as_json(urgent: &Urgent) -> String {
-    format!("{}\n", json!({"items": as_json(&urgent.messages), "cancelled": urgent.cancelled}))
+pub fn urgent_mail_as_json(urgent: &Urgent) -> String {
+    format!("{}\n", json!({"items": messages_as_json(&urgent.messages), "cancelled": urgent.cancelled}))
 }
 
 pub fn role_required(error: &Error, cure: &str) -> String {
     format!("ROLE_REQUIRED: {error}; {cure}\n")
 }
 
-fn as_json(messages: &[Message]) -> Vec<serde_json::Value> {
+fn messages_as_json(messages: &[Message]) -> Vec<serde_json::Value> {
     let item = |Message { path, handoff, .. }: &Message| {
         // Collect the headers in reverse, so that the first value of a repeated header wins, as it does elsewhere.
         let headers: BTreeMap<_, _> =
@@ -165,7 +164,7 @@ fn next_as_json(next: &Next) -> String {
         Next::Ambiguous(paths) => ("ambiguous", paths.iter().collect(), &[], &[]),
         Next::Idle(idle) => ("no_task", Vec::new(), &[], &idle.unsent),
     };
-    let mut page = json!({"state": state, "paths": paths, "items": as_json(messages), "unsent": unsent});
+    let mut page = json!({"state": state, "paths": paths, "items": messages_as_json(messages), "unsent": unsent});
     if matches!(next, Next::Idle(idle) if idle.is_paused) {
         page["paused"] = true.into();
     }
@@ -174,10 +173,10 @@ fn next_as_json(next: &Next) -> String {
 
 /// Builds a command's reply: the rendered value on stdout, or the error on stderr.
 pub fn reply<T>(result: Result<&T, &Error>, render: impl FnOnce(&T) -> String) -> Reply {
-    result.map_or_else(failure, |value| on_stdout(Exit::Success, render(value)))
+    result.map_or_else(failure, |value| stdout_reply(Exit::Success, render(value)))
 }
 
-fn on_stdout(exit: Exit, stdout: String) -> Reply {
+fn stdout_reply(exit: Exit, stdout: String) -> Reply {
     Reply { exit, stdout, stderr: String::new() }
 }
 
@@ -198,7 +197,7 @@ pub fn reply_to_next(result: &Result<Next, Error>, wants_json: bool) -> Reply {
         Ok(found @ Next::Idle(Idle { barrier: Some(_), .. })) => {
             Reply { exit: Exit::Invalid, stdout: String::new(), stderr: next(found) }
         }
-        Ok(found @ Next::Ambiguous(_)) => on_stdout(Exit::Invalid, render(found)),
+        Ok(found @ Next::Ambiguous(_)) => stdout_reply(Exit::Invalid, render(found)),
         other => reply(other.as_ref(), render),
     }
 }
@@ -215,13 +214,13 @@ pub fn reply_to_finish(end: End, result: &Result<Completed, Error>, then: Option
     // The work has already ended, so a failure to look for more work is only a warning.
     let with_warning = |text: String, cause: String| Reply {
         stderr: format!("handoff-fs: it is {word}, but looking for more work failed{cause}\n"),
-        ..on_stdout(Exit::Success, text)
+        ..stdout_reply(Exit::Success, text)
     };
     match (then, has_more) {
-        (Some(Ok(found)), _) => on_stdout(Exit::Success, text + &next(found)),
+        (Some(Ok(found)), _) => stdout_reply(Exit::Success, text + &next(found)),
         (Some(Err(error)), _) => with_warning(text, format!(": {}", printable(&error.to_string()))),
-        (None, Some(true)) => on_stdout(Exit::Success, text + "MAIL_WAITING\n"),
-        (None, Some(false)) => on_stdout(Exit::Success, text + "NO_TASK\n"),
+        (None, Some(true)) => stdout_reply(Exit::Success, text + "MAIL_WAITING\n"),
+        (None, Some(false)) => stdout_reply(Exit::Success, text + "NO_TASK\n"),
         (None, None) => with_warning(text, String::new()),
     }
 }

@@ -41,12 +41,7 @@ pub enum RelayResponse {
     Standings(Vec<RemoteStatus>),
 }
 
-pub(super) fn answer(
-    service: Service,
-    role: &RoleName,
-    call: &RelayCall,
-    lock_wait: LockWait,
-) -> queue::Result<RelayResponse> {
+pub fn answer(service: Service, role: &RoleName, call: &RelayCall, wait: LockWait) -> queue::Result<RelayResponse> {
     let Service { swarm, mailbox, leave_to_daemon } = service;
     let fits_mailbox = match call {
         RelayCall::Depart(_) | RelayCall::GiveUp { .. } | RelayCall::Hear(_) => mailbox.is_elsewhere(),
@@ -66,17 +61,17 @@ pub(super) fn answer(
     };
     Ok(match call {
         RelayCall::Depart(path) => {
-            RelayResponse::Departed(Entry::of(path).is_arrival() && elsewhere::mark_departed(mailbox, path, lock_wait)?)
+            RelayResponse::Departed(Entry::of(path).is_arrival() && elsewhere::mark_departed(mailbox, path, wait)?)
         }
         RelayCall::GiveUp { id, left_at, reason } => {
             let copy = CopyId { id: id.clone(), role: role.clone() };
-            send_notice(elsewhere::bounce(mailbox, &copy, *left_at, reason, lock_wait)?)
+            send_notice(elsewhere::bounce(mailbox, &copy, *left_at, reason, wait)?)
         }
         RelayCall::Hear(standings) => {
             let hear = |standing: &RemoteStatus| {
                 // A failure with no reason may still get one from its reader, so the daemon sends that notice later.
                 let may_get_a_reason = standing.progress.report().is_some_and(|report| report.lacks_reason());
-                let changed = elsewhere::apply_status(mailbox, standing, lock_wait)?;
+                let changed = elsewhere::apply_status(mailbox, standing, wait)?;
                 if !may_get_a_reason {
                     send_notice(changed);
                 }
@@ -87,7 +82,7 @@ pub(super) fn answer(
             heard.into_iter().collect::<queue::Result<()>>().map(|()| RelayResponse::Noted)?
         }
         RelayCall::Receive { has_commit, text } => {
-            RelayResponse::Received(elsewhere::receive(swarm, mailbox, role, text, *has_commit, lock_wait)?)
+            RelayResponse::Received(elsewhere::receive(swarm, mailbox, role, text, *has_commit, wait)?)
         }
         RelayCall::Standings(ids) => RelayResponse::Standings(elsewhere::statuses(swarm, mailbox, role, ids)?),
     })

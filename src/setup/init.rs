@@ -11,7 +11,7 @@ use super::exclude;
 use crate::handoff::RoleName;
 use crate::project::{self, Checkout, Project, ReceiveMode, Role, RoleKind, SetupEdit, git};
 use crate::queue::{self, LockWait, Swarm};
-use crate::store::{if_present, is_covered};
+use crate::store::{if_present, is_covered_by_mount};
 use crate::sys::text::quoted;
 
 /// The template for a new settings file. `@COMMAND@` and `@ALLOWS@` are filled in for the chosen agent program.
@@ -112,7 +112,7 @@ pub(super) fn apply(checkout: &Checkout, edit: &SetupEdit) -> Result<Project> {
     for mailbox in swarm.mailboxes().filter(|mailbox| mailbox.worktree.exists()) {
         // Take the mailbox's lock, because that creates its directories. A mailbox locked by others already has them.
         if let Err(queue::Error::Disk(error)) = mailbox.lock(LockWait::Brief)
-            && !is_covered(&error)
+            && !is_covered_by_mount(&error)
         {
             return Err(error).with_context(|| format!("cannot make {}", mailbox.path().display()));
         }

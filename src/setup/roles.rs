@@ -56,7 +56,7 @@ pub fn add(project: &Project, new: &NewRole, pool: Option<&RoleName>, on_event: 
         ensure!(!is_busy, "{name} has open mail on another machine, which would be done twice; end that first");
     }
     let mut edit = SetupEdit::read(checkout)?;
-    edit.add_row(&role.to_row(checkout)?);
+    edit.add_role_row(&role.to_row(checkout)?);
     if let Some(pool) = pool {
         edit.set_pool(pool, &[project.members_of(pool), std::slice::from_ref(name)].concat())?;
     }
@@ -100,7 +100,7 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>, on_ev
     refresh_mounts(checkout)?;
     Presence::forget(checkout, name)?;
     on_event(RoleEvent::Removed)?;
-    if !has_worktree_to_itself(project, role) {
+    if !has_unshared_worktree(project, role) {
         return Ok(());
     }
     let former_mailbox = checkout.mailbox_dir(name);
@@ -125,7 +125,7 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>, on_ev
     })
 }
 
-fn has_worktree_to_itself(project: &Project, role: &Role) -> bool {
+fn has_unshared_worktree(project: &Project, role: &Role) -> bool {
     role.worktree.exists() && project.roles_in(&role.worktree).count() == 1
 }
 
@@ -141,14 +141,14 @@ fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) 
         ensure!(!is_gone_too, "{heir} would be gone too; name another with --to");
     }
     let is_hidden =
-        snapshot.mailboxes.iter().any(|(mailbox, reach)| mailbox.worktree == role.worktree && reach.hides_mail());
+        snapshot.mailboxes.iter().any(|(mailbox, access)| mailbox.worktree == role.worktree && access.hides_mail());
     ensure!(!(role.worktree.exists() && is_hidden), "the mail of {name} cannot be read; run `handoff-fs doctor`");
     check_open_mail(&snapshot, name, heir)?;
-    if has_worktree_to_itself(project, role) && Checkout::is_worktree(&role.worktree) {
+    if has_unshared_worktree(project, role) && Checkout::is_worktree(&role.worktree) {
         check_committed(&role.worktree)?;
     }
     let mut edit = SetupEdit::read(&project.checkout)?;
-    edit.remove_row(name);
+    edit.remove_role_row(name);
     for pool in project.pools_of(name) {
         let mut members = project.members_of(pool).to_vec();
         members.retain(|member| member != name);

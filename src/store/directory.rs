@@ -23,7 +23,7 @@ use crate::sys::mounts;
 use crate::sys::watch::{Interest, WatchId, Watches};
 
 const NO_LINKS: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
-const ENTER_DIR: OFlags = NO_LINKS.union(files::PATH_ONLY).union(OFlags::DIRECTORY);
+const DIR_OPEN_FLAGS: OFlags = NO_LINKS.union(files::PATH_ONLY).union(OFlags::DIRECTORY);
 const DIR_MODE: Mode = Mode::from_raw_mode(0o777);
 const FILE_MODE: Mode = Mode::from_raw_mode(0o666);
 /// The most descriptors to cache while a store is locked: enough for the standard directories and one send's files.
@@ -34,7 +34,7 @@ const MAX_CACHED_FILES: usize = 16;
 struct CoveredByMount;
 
 /// Whether `error` means that a handoff-fs mount, live or dead, hides the store's directory.
-pub fn is_covered(error: &io::Error) -> bool {
+pub fn is_covered_by_mount(error: &io::Error) -> bool {
     error.get_ref().is_some_and(|cause| cause.is::<CoveredByMount>())
 }
 
@@ -118,10 +118,10 @@ impl Directory {
     }
 
     fn find_root(&self, how: Attach) -> io::Result<OwnedFd> {
-        let mut dir = posix::open(&self.worktree, ENTER_DIR.difference(OFlags::NOFOLLOW), Mode::empty())?;
+        let mut dir = posix::open(&self.worktree, DIR_OPEN_FLAGS.difference(OFlags::NOFOLLOW), Mode::empty())?;
         let worktree_device = FileId::of(&dir)?.device;
         for name in Path::new(layout::STORE_DIR) {
-            let step = || Ok(posix::openat(&dir, name, ENTER_DIR, Mode::empty())?);
+            let step = || Ok(posix::openat(&dir, name, DIR_OPEN_FLAGS, Mode::empty())?);
             if how == Attach::Create && if_present(step())?.is_none() {
                 match posix::mkdirat(&dir, name, DIR_MODE) {
                     Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
@@ -172,7 +172,7 @@ impl Directory {
             return Ok(dir);
         }
         if !layout::STANDARD_DIRS.iter().any(|&standard| path.as_os_str() == standard) {
-            return Ok(Arc::new(self.open_any(path, ENTER_DIR, Mode::empty())?));
+            return Ok(Arc::new(self.open_any(path, DIR_OPEN_FLAGS, Mode::empty())?));
         }
         let dir = Arc::new(self.open_any(path, OFlags::DIRECTORY, Mode::empty())?);
         self.cache(path, &dir);
@@ -232,7 +232,7 @@ impl Directory {
 
     /// Watches the store's real directory `dir` for changes, even if a mount covers it.
     pub fn watch(&self, watches: &Watches, dir: &Path, interest: Interest) -> io::Result<WatchId> {
-        let opened = self.open_any(dir, ENTER_DIR, Mode::empty())?;
+        let opened = self.open_any(dir, DIR_OPEN_FLAGS, Mode::empty())?;
         watches.add(&files::path_to_watch(&opened, self.absolute_path(dir)), interest)
     }
 

@@ -61,7 +61,7 @@ impl Entry {
             Some(Folder::Outbox) if is_handoff => Self::Outgoing,
             Some(Folder::Outbox) => Self::Draft,
             Some(folder) if is_handoff => Self::Mail { folder, in_batch: false },
-            Some(Folder::Failed) if layout::subject_of_error(name).is_some() => Self::Plain,
+            Some(Folder::Failed) if layout::strip_error_suffix(name).is_some() => Self::Plain,
             Some(folder) if folder != Folder::Sent && name::is_batch(name) => Self::Batch(folder),
             Some(Folder::Failed) => Self::FailedDraft,
             None if is_handoff => match Self::of(dir) {

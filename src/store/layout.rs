@@ -14,7 +14,7 @@ pub const OUTBOX_TMP: &str = "outbox/tmp";
 pub const SEQUENCE: &str = "sequence";
 pub const SEQUENCE_LOCK: &str = "sequence.lock";
 /// The file with the time and sequence number of the last handoff id issued. It saves commands from listing `sent/`.
-pub const LAST_TICKET: &str = ".handoff-fs-last-ticket";
+pub const LAST_ID_FILE: &str = ".handoff-fs-last-ticket";
 /// The file that records the results of the latest drafts sent from an unmounted `outbox/`.
 pub const RECEIPTS: &str = ".handoff-fs-receipts";
 
@@ -108,7 +108,7 @@ pub(super) fn staging_path(number: u64) -> PathBuf {
 }
 
 /// Returns the hidden path that a draft in an unmounted outbox has while it is sent, which frees its name for reuse.
-pub fn taken_path(name: &OsStr) -> PathBuf {
+pub fn sending_draft_path(name: &OsStr) -> PathBuf {
     Folder::Outbox.join(joined(PRIVATE_PREFIX, truncated_name(name)))
 }
 
@@ -135,7 +135,7 @@ pub fn moving_path(name: &OsStr) -> PathBuf {
 }
 
 /// Returns the name of the mail being moved, given the name of its `.moving` marker file.
-pub fn subject_of_moving(name: &OsStr) -> Option<&OsStr> {
+pub fn mail_name_of_move_marker(name: &OsStr) -> Option<&OsStr> {
     let rest = name.as_bytes().strip_prefix(MARKER_PREFIX.as_bytes())?;
     rest.strip_suffix(MOVING_SUFFIX.as_bytes()).map(OsStr::from_bytes)
 }
@@ -148,7 +148,7 @@ pub fn pledge_path(name: &OsStr, text: &[u8]) -> PathBuf {
 }
 
 /// Returns the file name of the handoff being sent, given the file name of its pledge.
-pub fn subject_of_pledge(name: &OsStr) -> Option<&OsStr> {
+pub fn send_name_of_pledge(name: &OsStr) -> Option<&OsStr> {
     let rest = name.as_bytes().strip_prefix(MARKER_PREFIX.as_bytes())?.strip_suffix(PLEDGE_SUFFIX.as_bytes())?;
     Path::new(OsStr::from_bytes(rest)).file_stem()
 }
@@ -180,8 +180,7 @@ pub fn error_path(path: &Path) -> PathBuf {
     joined(path, ERROR_SUFFIX).into()
 }
 
-/// The name of the file that an `.error` file describes.
-pub fn subject_of_error(name: &OsStr) -> Option<&OsStr> {
+pub fn strip_error_suffix(name: &OsStr) -> Option<&OsStr> {
     name.as_bytes().strip_suffix(ERROR_SUFFIX.as_bytes()).map(OsStr::from_bytes)
 }
 
@@ -207,7 +206,7 @@ mod tests {
         let unfinished = unfinished_path(Path::new("outbox/x.handoff"));
         assert!(!name::is_handoff(file_name(&unfinished)));
         assert_eq!(draft_name(file_name(&unfinished)), "x.handoff");
-        assert_eq!(draft_name(file_name(&taken_path(OsStr::new("d")))), "d");
+        assert_eq!(draft_name(file_name(&sending_draft_path(OsStr::new("d")))), "d");
     }
 
     #[test]

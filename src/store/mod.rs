@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-pub use self::directory::{Directories, Directory, is_covered};
+pub use self::directory::{Directories, Directory, is_covered_by_mount};
 pub use self::disk::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat};
 pub use self::entry::{Entry, is_temporary};
 pub use self::layout::Folder;
@@ -25,7 +25,7 @@ use crate::handoff::{Handoff, MAX_STORED_BYTES, Report, StandardName, header, na
 use crate::sys::text::bytes_without_bom;
 
 /// A parsed handoff, or the reason that the file is not a handoff.
-pub type Parsed = Result<Handoff, String>;
+pub type ParsedHandoff = Result<Handoff, String>;
 
 pub struct Store {
     disk: Arc<dyn Disk>,
@@ -125,7 +125,7 @@ impl Store {
     }
 
     /// Reads the `.error` file beside `path`.
-    pub fn report_on(&self, path: &Path) -> io::Result<Option<Report>> {
+    pub fn read_report(&self, path: &Path) -> io::Result<Option<Report>> {
         let Some(bytes) = self.read(&layout::error_path(path))? else { return Ok(None) };
         let text = String::from_utf8_lossy(bytes_without_bom(&bytes));
         if let Some(report) = Report::parse(&text) {
@@ -141,12 +141,12 @@ impl Store {
         if_present(self.disk.read(path, MAX_STORED_BYTES + 1))
     }
 
-    pub fn load(&self, path: &Path) -> io::Result<Option<Parsed>> {
+    pub fn load(&self, path: &Path) -> io::Result<Option<ParsedHandoff>> {
         self.parse(path, self.read(path))
     }
 
     /// Reads and parses the handoff at `path`, but may skip the body of a large one, since only headers are needed.
-    pub fn load_headers(&self, path: &Path) -> io::Result<Option<Parsed>> {
+    pub fn load_headers(&self, path: &Path) -> io::Result<Option<ParsedHandoff>> {
         const FIRST_READ_BYTES: usize = 4096;
         let mut start = if_present(self.disk.read(path, FIRST_READ_BYTES));
         if let Ok(Some(bytes)) = &mut start
@@ -158,7 +158,7 @@ impl Store {
         self.parse(path, start)
     }
 
-    fn parse(&self, path: &Path, read: io::Result<Option<Vec<u8>>>) -> io::Result<Option<Parsed>> {
+    fn parse(&self, path: &Path, read: io::Result<Option<Vec<u8>>>) -> io::Result<Option<ParsedHandoff>> {
         match read {
             Ok(bytes) => Ok(bytes.map(|bytes| Handoff::parse(&bytes))),
             Err(error) => match self.stat(path)? {

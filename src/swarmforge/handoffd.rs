@@ -23,18 +23,18 @@ fn recorded_pid(checkout: &Checkout) -> Option<Pid> {
 /// Returns the pid in `handoffd.pid`, if that process is SwarmForge's daemon for this project.
 pub fn running(checkout: &Checkout) -> Option<Pid> {
     let pid = recorded_pid(checkout)?;
-    served_dirs(pid)?.iter().all(|dir| *dir == checkout.root).then_some(pid)
+    handoffd_dir_args(pid)?.iter().all(|dir| *dir == checkout.root).then_some(pid)
 }
 
 /// Every process that is SwarmForge's daemon for this project, whatever the pid file says.
 pub fn all_running(checkout: &Checkout) -> Vec<Pid> {
     let recorded = running(checkout);
-    let serves_this_project = |pid: Pid| served_dirs(pid).is_some_and(|dirs| dirs.contains(&checkout.root));
+    let serves_this_project = |pid: Pid| handoffd_dir_args(pid).is_some_and(|dirs| dirs.contains(&checkout.root));
     process::all().filter(|&pid| Some(pid) == recorded || serves_this_project(pid)).collect()
 }
 
 /// Returns the directory arguments of process `pid` if it runs SwarmForge's daemon, and not, say, an editor on it.
-fn served_dirs(pid: Pid) -> Option<Vec<PathBuf>> {
+fn handoffd_dir_args(pid: Pid) -> Option<Vec<PathBuf>> {
     const SCRIPTS: [&str; 3] = ["handoffd.bb", "handoffd.bb.before-handoff-fs", "handoffd"];
     const INTERPRETERS: [&str; 6] = ["bb", "sh", "bash", "dash", "zsh", "python3"];
     let Invocation { name, words, dir } = Invocation::of(pid)?;

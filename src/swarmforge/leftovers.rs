@@ -29,7 +29,7 @@ pub fn is_abandoned_at_start(store: &Store, clock: &Clock, path: &Path) -> io::R
 /// Moves `.error` reports from the outbox, where SwarmForge's daemon leaves them, to their handoffs in `failed/`.
 pub fn move_stray_errors(store: &Store) -> io::Result<()> {
     for entry in store.list(Folder::Outbox.path())? {
-        if let Some(subject) = layout::subject_of_error(&entry.name).filter(|subject| name::is_handoff(subject))
+        if let Some(subject) = layout::strip_error_suffix(&entry.name).filter(|subject| name::is_handoff(subject))
             && store.exists(&Folder::Failed.join(subject))?
         {
             store.rename(&Folder::Outbox.join(&entry.name), &Folder::Failed.join(&entry.name), Overwrite::Yes)?;
@@ -59,7 +59,7 @@ pub fn take_sequence_lock(store: &Store, clock: &Clock) -> io::Result<bool> {
 ///
 /// The script writes `.headers.*`, unlinks the handoff, and then renames. A kill between the last two steps would lose
 /// the task, so in a mount that unlink only hides the handoff.
-pub struct Restamps {
+pub struct HeaderEditGuard {
     disk: Arc<dyn Disk>,
     clock: Clock,
     /// The temporary `.headers.*` files that were created through this mount. Some may no longer exist.
@@ -67,7 +67,7 @@ pub struct Restamps {
     hidden: HashMap<PathBuf, Instant>,
 }
 
-impl Restamps {
+impl HeaderEditGuard {
     pub fn new(disk: Arc<dyn Disk>, clock: Clock) -> Self {
         Self { disk, clock, temporaries: HashSet::new(), hidden: HashMap::new() }
     }
@@ -83,7 +83,7 @@ impl Restamps {
 
     /// Hides the mail at `path` instead of deleting it, if a script is rewriting its headers. Returns whether it did.
     pub fn hide(&mut self, path: &Path) -> io::Result<bool> {
-        if !(Entry::of(path).is_protected() && self.has_restamp_in(layout::parent(path))?) {
+        if !(Entry::of(path).is_protected() && self.has_header_edit_in(layout::parent(path))?) {
             return Ok(false);
         }
         self.hidden.retain(|_, since| self.clock.since(*since) < ABANDONED_AFTER);
@@ -91,7 +91,7 @@ impl Restamps {
         Ok(true)
     }
 
-    fn has_restamp_in(&self, dir: &Path) -> io::Result<bool> {
+    fn has_header_edit_in(&self, dir: &Path) -> io::Result<bool> {
         // List `in_process/`, as a script may predate the mount. Other folders are too large to list for each `rm`.
         if dir.starts_with(Folder::InProcess.path()) {
             return Ok(self.disk.list(dir)?.iter().any(|entry| Entry::of(&dir.join(&entry.name)) == Entry::Restamp));

@@ -6,7 +6,7 @@ pub mod helpers;
 pub mod leftovers;
 
 pub use self::helpers::Version;
-use crate::handoff::{SWARMFORGE_DELIVERS, is_finished, is_sealed_by_another};
+use crate::handoff::{SWARMFORGE_DELIVERS, is_sealed_externally, starts_with_id_header};
 use crate::project::{Deliverer, Settings};
 
 /// The rules that depend on who delivers the mail: handoff-fs, or SwarmForge's daemon, `handoffd`.
@@ -50,6 +50,6 @@ impl Policy {
 
     /// Whether a text in the outbox is a finished handoff, rather than a draft that handoff-fs must give an id.
     pub fn is_handoff(self, text: &[u8]) -> bool {
-        if self.we_deliver() { is_finished(text) } else { is_sealed_by_another(text) }
+        if self.we_deliver() { starts_with_id_header(text) } else { is_sealed_externally(text) }
     }
 }

@@ -40,7 +40,7 @@ pub fn path_to(fd: impl AsFd) -> PathBuf {
 }
 
 /// Returns the `/proc` path of another process's open descriptor, which bypasses mounts. `None` except on Linux.
-pub fn path_through(pid: i32, fd: RawFd) -> Option<PathBuf> {
+pub fn proc_fd_path_of(pid: i32, fd: RawFd) -> Option<PathBuf> {
     if HAS_MOUNTS { Some(format!("/proc/{pid}/fd/{fd}").into()) } else { None }
 }
 

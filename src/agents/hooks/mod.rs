@@ -63,7 +63,7 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
     let worktree = project.worktree_containing(&dir).context("no role works here")?;
     // Read the role from the environment. It may be inherited, so it is used only if roles share the worktree.
     let named = env(ROLE_VARIABLE).and_then(|name| name.into_string().ok());
-    let role = prompt::role_in(&project, worktree, named.as_deref()).context("several roles work here")?;
+    let role = prompt::role_in_worktree(&project, worktree, named.as_deref()).context("several roles work here")?;
     let is_under_run = is_served_by_run(&project.checkout, &role.name);
     // Ignore a failure to read the mailbox, so that the agent's activity is still recorded.
     let status = Agent::of_role(&project, role).reader_status().ok();
@@ -72,7 +72,7 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
         call.record_session(presence, is_under_run);
         let reply = call.reply(&project, role, presence, status.as_ref());
         call.record_activity(presence, matches!(reply, Ok(Some(HookReply::Json(_)))));
-        (reply, concerns_daemon(&before, presence))
+        (reply, needs_daemon_rescan(&before, presence))
     })?;
     if needs_rescan && !is_under_run {
         instance::request_rescan(&project.checkout);
@@ -99,7 +99,7 @@ impl HookCall<'_> {
             (EventKind::SessionStart, _) => {
                 let instructions = prompt::instructions(project, role, Audience::Session);
                 let text = instructions.unwrap_or_else(|error| format!("{error:#}\n"));
-                let mut reply = as_context(text + &status.and_then(reminders::at_start).unwrap_or_default());
+                let mut reply = as_context(text + &status.and_then(reminders::on_session_start).unwrap_or_default());
                 if self.program.native_wake == Some(NativeWake::WatchedFile) {
                     let file = presence::wake_file(&project.checkout, &role.name);
                     std::fs::File::options().append(true).create(true).open(&file)?;
@@ -110,10 +110,10 @@ impl HookCall<'_> {
             (EventKind::AfterTool, Some(status)) => {
                 reminders::new_urgent_mail(presence, &status.urgent).map(as_context).map(HookReply::Json)
             }
-            (EventKind::Stop, Some(status)) => reminders::at_stop(&project.settings, role, presence, status)
+            (EventKind::Stop, Some(status)) => reminders::on_stop(&project.settings, role, presence, status)
                 .map(|reason| HookReply::Json(json!({"decision": "block", "reason": reason}))),
             (EventKind::WakeFileChanged, Some(status)) => {
-                reminders::at_wake_up(&project.settings, role, presence, status).map(HookReply::Wake)
+                reminders::on_wake_up(&project.settings, role, presence, status).map(HookReply::Wake)
             }
             _ => None,
         })
@@ -169,10 +169,10 @@ impl HookCall<'_> {
 }
 
 /// Returns whether the daemon must rescan: the change affects its problem reports or how it wakes the agent.
-fn concerns_daemon(before: &Presence, after: &Presence) -> bool {
+fn needs_daemon_rescan(before: &Presence, after: &Presence) -> bool {
     let stuck_since = |it: &Presence| matches!(it.activity, Activity::Asking | Activity::Gone).then_some(it.since);
     stuck_since(before) != stuck_since(after)
-        || before.ignored_work() != after.ignored_work()
+        || before.ignored_work_hash() != after.ignored_work_hash()
         || before.session != after.session
         || before.program != after.program
 }

@@ -12,14 +12,14 @@ use crate::sys::text::{printable, printable_path, truncated};
 
 /// The most characters of mail in one hook reply. Agent programs truncate longer text, or move it to a file.
 const MAX_MAIL_CHARS: usize = 6000;
-const HOW_TO_END: &str = "Finish it and run `handoff-fs done -m RESULT`, or run `handoff-fs fail -m REASON`. \
+const END_TASK_HINT: &str = "Finish it and run `handoff-fs done -m RESULT`, or run `handoff-fs fail -m REASON`. \
                           To wait for an answer first, run `handoff-fs sent last --wait`.";
-const HOW_TO_END_WITH_BOARD: &str = "Finish it, and run swarm_handoff.sh or done_with_current.sh.";
+const BOARD_END_TASK_HINT: &str = "Finish it, and run swarm_handoff.sh or done_with_current.sh.";
 const HOW_TO_RESEND: &str = "Send it correctly if it is still wanted, and delete that file.";
 const HOW_TO_ANSWER: &str = "To answer without dropping your task, run `handoff-fs send --re PATH -m ANSWER`.\n";
 
 /// Returns a new session's reminder of its current task or its waiting mail, if it has either.
-pub fn at_start(status: &ReaderStatus) -> Option<String> {
+pub fn on_session_start(status: &ReaderStatus) -> Option<String> {
     if let Some(work) = &status.work {
         let task = shortened(&print::next(&Next::Work(work.clone())), "next");
         return Some(format!("\nYou have this task in process:\n{task}"));
@@ -28,7 +28,7 @@ pub fn at_start(status: &ReaderStatus) -> Option<String> {
 }
 
 /// Returns a reminder that keeps the agent from stopping. Unchanged pending work gets only a few reminders.
-pub fn at_stop(settings: &Settings, role: &Role, presence: &mut Presence, status: &ReaderStatus) -> Option<String> {
+pub fn on_stop(settings: &Settings, role: &Role, presence: &mut Presence, status: &ReaderStatus) -> Option<String> {
     let mut lines = Vec::from_iter(new_urgent_mail(presence, &status.urgent));
     let mut pending = status.pending.clone();
     // Do not mention waiting mail to an agent that `handoff-fs run` started: a new process will handle that mail.
@@ -39,9 +39,9 @@ pub fn at_stop(settings: &Settings, role: &Role, presence: &mut Presence, status
         Some((before, count)) if before == fingerprint => (fingerprint, count.min(Presence::MAX_REMINDERS) + 1),
         _ => (fingerprint, 1),
     });
-    if presence.ignored_work().is_none() {
+    if presence.ignored_work_hash().is_none() {
         let absolute = |path: &PathBuf| printable_path(role.worktree.join(STORE_DIR).join(path));
-        let how = if Policy::of(settings).has_board { HOW_TO_END_WITH_BOARD } else { HOW_TO_END };
+        let how = if Policy::of(settings).has_board { BOARD_END_TASK_HINT } else { END_TASK_HINT };
         lines.extend(pending.work.iter().map(|path| format!("Your task {} is not ended. {how}", absolute(path))));
         for draft in pending.unsent.iter().take(5) {
             lines.push(format!("UNSENT: {}: {}. {HOW_TO_RESEND}", absolute(&draft.path), printable(&draft.reason)));
@@ -54,7 +54,7 @@ pub fn at_stop(settings: &Settings, role: &Role, presence: &mut Presence, status
 }
 
 /// Returns the text that wakes an idle agent, or `None` if its mail was handled since the wake-up was sent.
-pub fn at_wake_up(settings: &Settings, role: &Role, presence: &mut Presence, status: &ReaderStatus) -> Option<String> {
+pub fn on_wake_up(settings: &Settings, role: &Role, presence: &mut Presence, status: &ReaderStatus) -> Option<String> {
     let pending = &status.pending;
     let has_mail = pending.waiting.is_some() || !pending.work.is_empty() && presence.activity == Activity::Idle;
     let reason = if has_mail { WakeReason::Mail } else { WakeReason::Unsent };

@@ -34,7 +34,7 @@ pub fn with_hooks(text: &str, program: &Program, own_path: Option<&str>) -> Resu
     for &(event, kind) in program.events {
         let arguments = format!(" hook {} {event}", program.name);
         let wanted = own_path.map(|path| shell_quoted(path) + &arguments);
-        let is_present = remove_outdated(&top, event, &arguments, wanted.as_deref());
+        let is_present = remove_outdated_hooks(&top, event, &arguments, wanted.as_deref());
         if !is_present && let Some(command) = wanted {
             add_hook(&top, program.hook_format, event, kind, command)?;
         }
@@ -53,7 +53,7 @@ fn shell_quoted(path: &str) -> String {
 }
 
 /// Removes handoff-fs's hooks for `event`, except the first whose command is `wanted`. Returns true if one stays.
-fn remove_outdated(top: &CstObject, event: &str, arguments: &str, wanted: Option<&str>) -> bool {
+fn remove_outdated_hooks(top: &CstObject, event: &str, arguments: &str, wanted: Option<&str>) -> bool {
     let Some(hooks) = top.object_value(HOOKS) else { return false };
     let Some(list) = hooks.array_value(event) else { return false };
     let mut is_present = false;

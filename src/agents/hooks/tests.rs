@@ -1,7 +1,7 @@
 use serde_json::json;
 
-use super::reminders::{at_stop, new_urgent_mail};
-use super::{HookCall, concerns_daemon};
+use super::reminders::{new_urgent_mail, on_stop};
+use super::{HookCall, needs_daemon_rescan};
 use crate::agents::programs::EventKind;
 use crate::agents::{Activity, Presence, Program};
 use crate::project::{ReceiveMode, Role, RoleKind, Settings};
@@ -34,7 +34,7 @@ fn try_to_stop(presence: &mut Presence, work: &[&str], waiting: Option<&str>) ->
     };
     let pending = json!({"work": work, "waiting": waiting, "unsent": []});
     let status = json!({"pending": pending, "urgent": Urgent::default(), "cancelled": []});
-    at_stop(&Settings::default(), &role, presence, &serde_json::from_value::<ReaderStatus>(status).unwrap())
+    on_stop(&Settings::default(), &role, presence, &serde_json::from_value::<ReaderStatus>(status).unwrap())
 }
 
 #[test]
@@ -52,7 +52,7 @@ fn each_event_sets_the_activity() {
         let mut after = before.clone();
         call(kind, input.clone()).record_activity(&mut after, has_replied);
         assert_eq!(after.activity, expected, "{kind:?} {input}");
-        assert_eq!(concerns_daemon(&before, &after), matches!(expected, Activity::Asking | Activity::Gone));
+        assert_eq!(needs_daemon_rescan(&before, &after), matches!(expected, Activity::Asking | Activity::Gone));
     }
 }
 
@@ -69,7 +69,7 @@ fn a_stop_is_blocked_three_times_for_the_same_work() {
     let mut presence = Presence::default();
     let blocked = [(); 5].map(|()| try_to_stop(&mut presence, &["first"], None).is_some());
     assert_eq!(blocked, [true, true, true, false, false]);
-    assert!(presence.ignored_work().is_some());
+    assert!(presence.ignored_work_hash().is_some());
     assert!(try_to_stop(&mut presence, &["second"], None).unwrap().contains("/qa/.swarmforge/handoffs/second"));
     assert_eq!(try_to_stop(&mut presence, &[], None), None);
     assert_eq!(presence.stops, None);

@@ -22,7 +22,7 @@ use crate::sys::child::Job;
 use crate::sys::text::printable;
 
 /// The polling interval at which a running attempt checks for a signal, a timeout or a mailbox change.
-const TICK: Duration = Duration::from_millis(100);
+const STOP_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const KILL_GRACE: Duration = Duration::from_secs(3);
 const DEFAULT_MAX_ATTEMPTS: u32 = 3;
 pub(super) const RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -45,7 +45,7 @@ pub(super) struct TaskAttempt<'a> {
     pub put_backs: u32,
     pub watcher: &'a Sender<Watch>,
     /// When a check last found the task missing from `in_process/`. Used to limit how often the mailbox is read.
-    pub gone_at: Cell<Option<Instant>>,
+    pub task_lost_at: Cell<Option<Instant>>,
 }
 
 impl TaskAttempt<'_> {
@@ -57,7 +57,7 @@ impl TaskAttempt<'_> {
         self.emit(RunEvent::Started { work, attempt: earlier_attempts(work).map(|count| count.saturating_add(1)) });
         let (end, output) = self.wait_for(job).inspect_err(|_| _ = self.put_back(work, None))?;
         let took = timer.elapsed();
-        let outcome = self.conclude(end, &output, started_at).with_context(|| self.role.name.to_string())?;
+        let outcome = self.end_attempt(end, &output, started_at).with_context(|| self.role.name.to_string())?;
         self.emit(RunEvent::Ended { work, took, outcome: &outcome });
         Ok(outcome)
     }
@@ -95,7 +95,7 @@ impl TaskAttempt<'_> {
         });
         let start = Instant::now();
         let mut stop = None;
-        while stop.is_none() && !job.follow(self.within_heartbeat(TICK), |bytes| output.add(bytes))? {
+        while stop.is_none() && !job.follow(self.cap_for_heartbeat(STOP_POLL_INTERVAL), |bytes| output.add(bytes))? {
             let timed_out = options.timeout.filter(|&timeout| start.elapsed() >= timeout);
             stop = self.reason_to_stop().or(timed_out.map(CommandEnd::TimedOut));
         }
@@ -115,12 +115,12 @@ impl TaskAttempt<'_> {
     fn hold_task(&self, delay: Duration) {
         let start = Instant::now();
         while start.elapsed() < delay && self.reason_to_stop().is_none() {
-            thread::sleep(self.within_heartbeat(TICK).min(delay.saturating_sub(start.elapsed())));
+            thread::sleep(self.cap_for_heartbeat(STOP_POLL_INTERVAL).min(delay.saturating_sub(start.elapsed())));
         }
     }
 
     /// Caps a polling `interval` at a quarter of `tasks.stale_after`, so that heartbeats are frequent enough.
-    fn within_heartbeat(&self, interval: Duration) -> Duration {
+    fn cap_for_heartbeat(&self, interval: Duration) -> Duration {
         self.context.project.settings.tasks.stale_after.map_or(interval, |limit| interval.min(limit / 4))
     }
 
@@ -131,7 +131,7 @@ impl TaskAttempt<'_> {
             return Some(CommandEnd::Interrupted);
         }
         // Limit the rate of checks once the command has ended its task: watching an ended task returns at once.
-        let is_too_soon = self.gone_at.get().is_some_and(|at| at.elapsed() < self.within_heartbeat(RETRY_DELAY));
+        let is_too_soon = self.task_lost_at.get().is_some_and(|at| at.elapsed() < self.cap_for_heartbeat(RETRY_DELAY));
         if is_too_soon || !coordinator.begin_watch(&self.role.name) {
             return None;
         }
@@ -139,7 +139,7 @@ impl TaskAttempt<'_> {
         let names: Vec<_> = self.work.messages().iter().map(|message| message.path().file_name()).collect();
         let is_cancelled = match self.agent.reader_status() {
             Ok(status) => {
-                self.gone_at.set(status.work.is_none_or(|held| ids(&held) != ids(self.work)).then(Instant::now));
+                self.task_lost_at.set(status.work.is_none_or(|held| ids(&held) != ids(self.work)).then(Instant::now));
                 status.cancelled.iter().any(|path| names.contains(&path.file_name()))
             }
             Err(error) => matches!(error, Error::NoRole { .. }),
@@ -148,13 +148,13 @@ impl TaskAttempt<'_> {
     }
 
     /// Completes or requeues the task after its command exits, unless the command or the user already did.
-    fn conclude(&self, end: CommandEnd, output: &[u8], started_at: SystemTime) -> Result<AttemptOutcome, Error> {
+    fn end_attempt(&self, end: CommandEnd, output: &[u8], started_at: SystemTime) -> Result<AttemptOutcome, Error> {
         let status = with_retries(|| self.agent.reader_status())?;
         let own_ids = ids(self.work);
         let held = status.work.filter(|held| ids(held).iter().any(|id| own_ids.contains(id)));
         let Some(held) = held else { return self.outcome_from_mailbox() };
         let has_succeeded = matches!(end, CommandEnd::Exited(exit) if exit.success());
-        let unsent = if has_succeeded { self.send_leftovers(status.pending.unsent, started_at) } else { None };
+        let unsent = if has_succeeded { self.send_leftover_drafts(status.pending.unsent, started_at) } else { None };
         let must_finish = self.context.project.settings.run.must_finish;
         let attempts = earlier_attempts(&held).unwrap_or(0);
         let outcome = match decide(end, unsent.as_ref(), must_finish, attempts, self.max_attempts()) {
@@ -202,7 +202,7 @@ impl TaskAttempt<'_> {
     }
 
     /// Sends drafts that the command left waiting for a daemon. Returns the newest draft that remains unsent.
-    fn send_leftovers(&self, mut drafts: Vec<Unsent>, started_at: SystemTime) -> Option<Unsent> {
+    fn send_leftover_drafts(&self, mut drafts: Vec<Unsent>, started_at: SystemTime) -> Option<Unsent> {
         /// Tolerance for comparing file times, which come from a coarser clock than `SystemTime::now`.
         const CLOCK_SLACK: Duration = Duration::from_millis(10);
         // Keep only this attempt's drafts. Skip undelivered mail: it counts as sent, and a retry would duplicate it.

@@ -19,7 +19,7 @@ const ATTEMPTS_BETWEEN_PRUNINGS: u64 = 50;
 
 /// Runs the tasks of `role` until the run stops or the role is removed. Returns whether any task failed.
 pub(super) fn serve(context: &RunContext, role: &Role, _lock: ProcessLock) -> Result<bool> {
-    let agent = Agent::of_role_in(&context.project.checkout, role);
+    let agent = Agent::for_role_in_checkout(&context.project.checkout, role);
     let put_backs = HashMap::new();
     let mut runner = RoleRunner { context, role, agent, attempts: 0, failure_streak: 0, has_failed: false, put_backs };
     match runner.claim_and_attempt() {
@@ -74,7 +74,7 @@ impl RoleRunner<'_> {
     /// Starts a thread that waits for mailbox changes on request. It changes no mail, so it need not be joined.
     fn spawn_watcher(&self) -> Result<Sender<Watch>> {
         let (sender, watches) = channel();
-        let agent = Agent::of_role_in(&self.context.project.checkout, self.role);
+        let agent = Agent::for_role_in_checkout(&self.context.project.checkout, self.role);
         let coordinator = self.context.coordinator.clone();
         let name = self.role.name.clone();
         thread::Builder::new().name("watcher".to_owned()).spawn(move || {
@@ -92,7 +92,8 @@ impl RoleRunner<'_> {
     fn attempt(&mut self, work: &Work, watcher: &Sender<Watch>) -> Result<()> {
         let put_backs = ids(work).iter().filter_map(|id| self.put_backs.get(id)).max().copied().unwrap_or(0);
         let Self { context, role, ref agent, .. } = *self;
-        let outcome = TaskAttempt { context, role, agent, work, put_backs, watcher, gone_at: Cell::new(None) }.run()?;
+        let outcome =
+            TaskAttempt { context, role, agent, work, put_backs, watcher, task_lost_at: Cell::new(None) }.run()?;
         self.attempts += 1;
         if self.attempts.is_multiple_of(ATTEMPTS_BETWEEN_PRUNINGS) {
             attempt_logs::prune(&context.project.checkout);

@@ -22,7 +22,7 @@ pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause between pasting text and pressing Enter. Without it, agents treat Enter as part of the paste.
 const PAUSE_AFTER_TEXT: Duration = Duration::from_millis(150);
 /// How many times to pause for pasted text to appear on screen, which is slow on a busy machine.
-const MAX_PAUSES: usize = 12;
+const MAX_PASTE_CHECKS: usize = 12;
 const PAUSE_AFTER_KEY: Duration = Duration::from_millis(50);
 
 pub struct WakeChannel {
@@ -66,7 +66,7 @@ impl WakeChannel {
             _ if native == Some(Done) => return Done,
             Some(Activity::Asking) => return Postponed("its agent has a dialog open".to_owned()),
             Some(Activity::Gone) => return Postponed("its agent has exited".to_owned()),
-            _ => self.find_pane().map(|found| found.and_then(|(tmux, pane)| self.type_in(&tmux, &pane, message))),
+            _ => self.find_pane().map(|found| found.and_then(|(tmux, pane)| self.type_into(&tmux, &pane, message))),
         };
         // Fall back to the program's built-in wake-up if the tmux pane is missing or unusable.
         let fallback = || native.clone().or_else(|| self.wake_natively(message));
@@ -104,11 +104,11 @@ impl WakeChannel {
     }
 
     /// Types `message` into the tmux pane and submits it, checking before each step that typing is safe.
-    fn type_in(&self, tmux: &Tmux, pane: &str, message: &str) -> Result<WakeResult, tmux::Error> {
+    fn type_into(&self, tmux: &Tmux, pane: &str, message: &str) -> Result<WakeResult, tmux::Error> {
         let mut state = self.pane_state(tmux, pane)?;
         if state == PaneState::EmptyLine {
             tmux.paste(pane, message)?;
-            for _ in 0..MAX_PAUSES {
+            for _ in 0..MAX_PASTE_CHECKS {
                 sleep(PAUSE_AFTER_TEXT);
                 state = self.pane_state(tmux, pane)?;
                 if state == PaneState::WakeUpTyped {
@@ -125,7 +125,7 @@ impl WakeChannel {
             PaneState::Dialog => "a dialog is open in its tmux pane",
             PaneState::PartialLine => "someone has begun a line in its tmux pane, or it shows no empty prompt",
             PaneState::NoPrompt => "the program in its tmux pane shows no prompt",
-            PaneState::NotAtAgent(reason) => reason,
+            PaneState::AgentNotFocused(reason) => reason,
         };
         Ok(Postponed(reason.to_owned()))
     }
@@ -134,12 +134,12 @@ impl WakeChannel {
         let pane = tmux.pane(id)?;
         // Never type in tmux's copy mode, where keys are commands and some of them block.
         if pane.is_in_copy_mode {
-            return Ok(PaneState::NotAtAgent("its tmux pane is in copy mode"));
+            return Ok(PaneState::AgentNotFocused("its tmux pane is in copy mode"));
         }
         // List every wake-up text, to recognize one that an earlier wake-up left on the input line.
         let both_wordings = |reason| [true, false].map(|mounted| message(&self.settings, &self.role, reason, mounted));
         let messages = [Mail, Unsent, Urgent].map(both_wordings);
-        Ok(PaneState::NotAtAgent(match pane.pid.map(|pid| terminal::foreground(pid, &pane.command)) {
+        Ok(PaneState::AgentNotFocused(match pane.pid.map(|pid| terminal::foreground(pid, &pane.command)) {
             Some(Foreground::Shell) => "its tmux pane is at a shell's prompt; start the agent there",
             Some(Foreground::BusyCommand) => "a shell in its tmux pane is running a command that reads nothing",
             _ => return Ok(tmux.screen(id)?.state(messages.as_flattened(), &self.settings.hold_if)),
@@ -150,7 +150,7 @@ impl WakeChannel {
         let Some(keys) = &self.settings.keys else { return tmux.press_enter(pane) };
         for (index, key) in keys.iter().enumerate() {
             // Stop if a dialog or a shell has taken over the pane since the previous key, which may have submitted.
-            if index > 0 && matches!(self.pane_state(tmux, pane)?, PaneState::Dialog | PaneState::NotAtAgent(_)) {
+            if index > 0 && matches!(self.pane_state(tmux, pane)?, PaneState::Dialog | PaneState::AgentNotFocused(_)) {
                 break;
             }
             tmux.press(pane, key)?;

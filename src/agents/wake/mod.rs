@@ -48,7 +48,7 @@ pub fn run(queue: &Arc<Queue>, errors: &WakeErrors) -> ! {
         let swarm = queue.swarm();
         wakers.retain(|role, _| swarm.mailbox_of(role).is_some());
         wakers.iter_mut().for_each(|(role, waker)| waker.collect_result(role, swarm.clock.instant()));
-        woken_by_pool = choose_members(&swarm, &woken_by_pool, &wakers);
+        woken_by_pool = members_to_wake(&swarm, &woken_by_pool, &wakers);
         for (role, mailbox) in swarm.roles() {
             let waker = wakers.entry(role.name.clone()).or_default();
             waker.refresh(&swarm, role, mailbox, woken_by_pool.values().any(|members| members.contains(&role.name)));
@@ -157,7 +157,7 @@ fn observe(swarm: &Swarm, role: &RoleName, mailbox: &Mailbox, has_pool_mail: boo
 type MembersByPool = BTreeMap<RoleName, Vec<RoleName>>;
 
 /// Chooses one free pool member to wake per waiting handoff, plus a substitute for each unresponsive member.
-fn choose_members(swarm: &Swarm, earlier: &MembersByPool, wakers: &HashMap<RoleName, RoleWaker>) -> MembersByPool {
+fn members_to_wake(swarm: &Swarm, earlier: &MembersByPool, wakers: &HashMap<RoleName, RoleWaker>) -> MembersByPool {
     let mut chosen = MembersByPool::new();
     for (name, members) in &swarm.project.settings.pools {
         let Some(pool) = swarm.mailbox_of(name) else { continue };

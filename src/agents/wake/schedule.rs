@@ -8,7 +8,7 @@ const POSTPONE_DELAY: Duration = Duration::from_secs(2);
 const UNSENT_GRACE: Duration = Duration::from_secs(10);
 
 /// Returns the delay before the next wake-up, given how many `wake_ups` have gone unanswered.
-fn delay_after(wake_ups: u32) -> Duration {
+fn wake_retry_delay(wake_ups: u32) -> Duration {
     Duration::from_secs(match wake_ups {
         0 | 1 => 15,
         2 => 60,
@@ -92,7 +92,7 @@ impl WakeSchedule {
             self.restart_count += 1;
             self.mail_due = waiting.map(|waiting| match (waiting.is_working, view.is_woken_by_other_daemon) {
                 (true, _) => now + REMINDER_INTERVAL,
-                (false, true) => now + delay_after(1),
+                (false, true) => now + wake_retry_delay(1),
                 (false, false) => now,
             });
         }
@@ -111,7 +111,6 @@ impl WakeSchedule {
         }
     }
 
-    /// Returns the next wake-up, and when it is due.
     pub fn next(&self) -> Option<(Instant, WakeUp)> {
         let mail = self.mail_due.map(|due| (due, WakeReason::Mail));
         let unsent = self.unsent_due.map(|due| (due, WakeReason::Unsent));
@@ -139,7 +138,7 @@ impl WakeSchedule {
             (WakeReason::Mail, _) if is_working => self.mail_due = Some(now + REMINDER_INTERVAL),
             (WakeReason::Mail, _) => {
                 self.wake_ups += 1;
-                self.mail_due = (self.wake_ups < MAX_WAKE_UPS).then(|| now + delay_after(self.wake_ups));
+                self.mail_due = (self.wake_ups < MAX_WAKE_UPS).then(|| now + wake_retry_delay(self.wake_ups));
             }
         }
         self.last_result = Some(result);

@@ -8,10 +8,10 @@ const DIALOG_ROWS: usize = 20;
 const MAX_WAKE_UP_ROWS: usize = 12;
 const PROMPT_MARKS: [char; 3] = ['>', '›', '❯'];
 /// The prompt character that Gemini CLI shows in its auto-approve ("YOLO") mode.
-const YOLO_MARK: &str = "*";
+const GEMINI_YOLO_PROMPT: &str = "*";
 const DIALOG_TITLE: &str = "Action Required";
 /// Phrases that mark a confirmation prompt from an ordinary command-line program.
-const PLAIN_DIALOG_MARKS: [&str; 4] = ["(y/n)", "[y/n]", "(yes/no", "press enter to"];
+const CONFIRM_PROMPTS: [&str; 4] = ["(y/n)", "[y/n]", "(yes/no", "press enter to"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PaneState {
@@ -24,7 +24,7 @@ pub enum PaneState {
     /// A full-screen program, such as an editor, shows no input prompt.
     NoPrompt,
     /// Keystrokes would go to tmux or a shell instead of the agent. The string says why.
-    NotAtAgent(&'static str),
+    AgentNotFocused(&'static str),
 }
 
 #[derive(Clone, Copy)]
@@ -51,7 +51,7 @@ impl Screen {
 
     /// Classifies the screen. `wake_ups` lists the wake-up texts, and `hold_if` extra phrases that mark a dialog.
     pub fn state(&self, wake_ups: &[&str], hold_if: &[String]) -> PaneState {
-        let is_typed = wake_ups.iter().any(|text| self.line_has_only(text));
+        let is_typed = wake_ups.iter().any(|text| self.input_line_equals(text));
         let line = if is_typed { PaneState::WakeUpTyped } else { self.input_line() };
         if self.shows_dialog(line, hold_if) { PaneState::Dialog } else { line }
     }
@@ -70,9 +70,9 @@ impl Screen {
         let has_prompt = input_rows.any(|row| after_prompt(&self.text(row)).is_some());
         // A question followed by an input prompt and no numbered choices may be model output rather than a dialog.
         let may_be_prose = line != PaneState::PartialLine && has_prompt && !near.iter().any(|row| is_first_choice(row));
-        let has_mark = Program::all().iter().flat_map(|program| program.dialog_marks).any(has);
+        let has_mark = Program::all().iter().flat_map(|program| program.dialog_phrases).any(has);
         let has_question = Program::all().iter().flat_map(|program| program.dialog_questions).any(has)
-            || PLAIN_DIALOG_MARKS.iter().any(|mark| at_cursor.contains(&normalized(mark)));
+            || CONFIRM_PROMPTS.iter().any(|mark| at_cursor.contains(&normalized(mark)));
         let has_custom_mark = hold_if.iter().any(|phrase| normalized(&rows.concat()).contains(&normalized(phrase)));
         self.title.contains(DIALOG_TITLE) || has_mark || has_custom_mark || has_question && !may_be_prose
     }
@@ -82,7 +82,7 @@ impl Screen {
         normalized(&(first..=self.cursor_row).map(|row| self.text(row)).collect::<String>())
     }
 
-    fn line_has_only(&self, wake_up: &str) -> bool {
+    fn input_line_equals(&self, wake_up: &str) -> bool {
         let wanted = normalized(wake_up);
         let starts_in = |row: usize| {
             let text = self.text(row);
@@ -133,7 +133,7 @@ fn normalized(text: &str) -> String {
 fn after_prompt(row: &str) -> Option<&str> {
     let row = row.trim_start_matches(is_blank);
     let (word, rest) = row.split_once(char::is_whitespace).unwrap_or((row, ""));
-    let is_bare_mark = word == YOLO_MARK || word.chars().count() == 1 && word.ends_with(PROMPT_MARKS);
+    let is_bare_mark = word == GEMINI_YOLO_PROMPT || word.chars().count() == 1 && word.ends_with(PROMPT_MARKS);
     (is_bare_mark || word.ends_with(PROMPT_MARKS) && word.len() < row.len()).then_some(rest)
 }
 

@@ -5,7 +5,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::cli::{Globals, controls, screen};
 use crate::inspect::history::find;
-use crate::queue::work::archive::{MAX_AT_ONCE, candidates};
+use crate::queue::work::archive::{MAX_FILES_PER_LOCK, candidates};
 use crate::service::{Agent, Control};
 use crate::sys::text::{format_duration, parse_duration};
 
@@ -35,7 +35,7 @@ pub fn run(globals: &Globals, ArchiveArgs { older_than }: ArchiveArgs) -> Result
     let mut count = 0;
     let mut first_error = None;
     for (agent, paths) in &work {
-        let archived = paths.chunks(MAX_AT_ONCE).try_for_each(|chunk| {
+        let archived = paths.chunks(MAX_FILES_PER_LOCK).try_for_each(|chunk| {
             count += agent.control(Control::Archive { paths: chunk.to_vec(), before })?.len();
             progress.inc(chunk.len() as u64);
             Ok(())

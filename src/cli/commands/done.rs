@@ -30,13 +30,13 @@ pub struct DoneArgs {
 
 pub fn run(globals: &Globals, args: DoneArgs) -> Result<ExitCode> {
     let agent = globals.agent(args.worker.clone())?;
-    if let Some(reply) = helpers::refuse_other_kind(&agent, args.only, true)? {
-        return Ok(agent::show_change(&agent, &reply));
+    if let Some(reply) = helpers::check_mode(&agent, args.only, true)? {
+        return Ok(agent::print_change_reply(&agent, &reply));
     }
     let has_result = args.message.is_some();
     let result = agent.finish_by(Call::Done { only: args.id, result: args.message });
     let Err(Error::NeedsHelper { script }) = &result else {
-        return Ok(show_end(&agent, End::Done, &result, args.next));
+        return Ok(print_done(&agent, End::Done, &result, args.next));
     };
     if has_result {
         screen::warn("SwarmForge's helper completes this, and keeps no result")?;
@@ -49,7 +49,7 @@ pub fn run(globals: &Globals, args: DoneArgs) -> Result<ExitCode> {
 }
 
 /// Prints the result of `done` or `fail`. With `claims_next`, the next task is claimed and printed too.
-pub(super) fn show_end(agent: &Agent, end: End, result: &Result<Completed, Error>, claims_next: bool) -> ExitCode {
+pub(super) fn print_done(agent: &Agent, end: End, result: &Result<Completed, Error>, claims_next: bool) -> ExitCode {
     let next = (claims_next && result.is_ok()).then(|| agent.next());
-    agent::show_change(agent, &print::reply_to_finish(end, result, next.as_ref()))
+    agent::print_change_reply(agent, &print::reply_to_finish(end, result, next.as_ref()))
 }

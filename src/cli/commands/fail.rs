@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::done::show_end;
+use super::done::print_done;
 use crate::cli::Globals;
 use crate::handoff::{Remark, WorkerName};
 use crate::service::{Call, End};
@@ -27,5 +27,5 @@ pub struct FailArgs {
 pub fn run(globals: &Globals, args: FailArgs) -> Result<ExitCode> {
     let agent = globals.agent(args.worker)?;
     let result = agent.finish_by(Call::Fail { only: args.id, reason: args.message });
-    Ok(show_end(&agent, End::Failed, &result, args.next))
+    Ok(print_done(&agent, End::Failed, &result, args.next))
 }

@@ -32,15 +32,15 @@ pub struct NextArgs {
 pub fn run(globals: &Globals, args: NextArgs) -> Result<ExitCode> {
     let agent = globals.agent(args.worker.clone())?;
     if args.urgent {
-        let render = if args.json { print::urgent_as_json } else { print::urgent };
+        let render = if args.json { print::urgent_mail_as_json } else { print::urgent };
         return agent::show(&agent, &print::reply(agent.urgent().as_ref(), render));
     }
-    if let Some(reply) = helpers::refuse_other_kind(&agent, args.only, false)? {
-        return Ok(agent::show_change(&agent, &reply));
+    if let Some(reply) = helpers::check_mode(&agent, args.only, false)? {
+        return Ok(agent::print_change_reply(&agent, &reply));
     }
     let result = if args.wait { agent.wait_for(true) } else { agent.next() };
     // Run SwarmForge's helper script if the mail needs it, except with --json or --worker, which the script lacks.
-    if helpers::is_needed_for(&result) && !args.json && args.worker.is_none() {
+    if helpers::needs_helper_script(&result) && !args.json && args.worker.is_none() {
         return helpers::run(&agent, NEXT);
     }
     agent::show(&agent, &print::reply_to_next(&result, args.json))

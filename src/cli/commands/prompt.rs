@@ -15,7 +15,7 @@ pub struct PromptArgs {
 pub fn run(globals: &Globals, args: PromptArgs) -> Result<()> {
     let project = globals.project()?;
     let agent = agent::open(&globals.dir()?, args.role.or(globals.role.clone()), None)?;
-    let role = prompt::role_in(&project, agent.worktree(), agent.role().map(RoleName::as_str));
+    let role = prompt::role_in_worktree(&project, agent.worktree(), agent.role().map(RoleName::as_str));
     let role = role.context("several roles work here; name one")?;
     screen::print_raw(prompt::instructions(&project, role, prompt::Audience::Session)?.as_bytes())
 }

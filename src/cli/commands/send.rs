@@ -60,7 +60,7 @@ pub fn run(globals: &Globals, args: SendArgs) -> Result<ExitCode> {
 fn send(agent: &Agent, call: Call, to_remove: Option<&Path>) -> (ExitCode, Option<String>) {
     let result = agent.send_by(call);
     let mut reply = print::reply_to_send(&result);
-    let Ok(sent) = result else { return (agent::show_change(agent, &reply), None) };
+    let Ok(sent) = result else { return (agent::print_change_reply(agent, &reply), None) };
     if let Some(file) = to_remove
         && let Err(error) = if_present(fs::remove_file(file))
     {
@@ -69,7 +69,7 @@ fn send(agent: &Agent, call: Call, to_remove: Option<&Path>) -> (ExitCode, Optio
     if let Some(left_out) = sent.commit.and_then(|commit| project::uncommitted_work(agent.worktree(), &commit)) {
         reply.stderr += &format!("handoff-fs: warning: it was sent, but {left_out}\n");
     }
-    (agent::show_change(agent, &reply), sent.id)
+    (agent::print_change_reply(agent, &reply), sent.id)
 }
 
 /// Waits for the sent mail's outcome and prints it. An error exits with 3, not 1, so that the agent does not resend.

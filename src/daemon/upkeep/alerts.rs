@@ -79,10 +79,10 @@ impl Alerts {
         let mut problems = checks::find(&snapshot, Depth::Cheap);
         let mut is_complete = problems.iter().all(|problem| problem.kind != ProblemKind::Unreadable);
         for mailbox in snapshot.readable().filter(|mailbox| mailbox.kind() == RoleKind::Human) {
-            problems.extend(self.mail_just_taken(mailbox).inspect_err(|_| is_complete = false).unwrap_or_default());
+            problems.extend(self.just_claimed_mail(mailbox).inspect_err(|_| is_complete = false).unwrap_or_default());
         }
         if is_complete {
-            self.forget_all_but(&problems);
+            self.forget_solved_problems(&problems);
         }
         for problem in problems {
             let since = self.first_seen.entry(problem.key()).or_insert(Some(now));
@@ -112,7 +112,7 @@ impl Alerts {
     }
 
     /// Finds recent mail for the person that is already claimed, as `next --wait` takes it before a check sees it.
-    fn mail_just_taken(&self, mailbox: &Mailbox) -> io::Result<Vec<Problem>> {
+    fn just_claimed_mail(&self, mailbox: &Mailbox) -> io::Result<Vec<Problem>> {
         const RECENT_SECONDS: i64 = 60;
         let since = (mailbox.clock().now().as_second() - RECENT_SECONDS).max(self.started.as_second());
         let is_recent = |path: &PathBuf| {
@@ -124,7 +124,7 @@ impl Alerts {
     }
 
     /// Forgets the problems that have gone, so that a problem that comes back raises a new alert.
-    fn forget_all_but(&mut self, problems: &[Problem]) {
+    fn forget_solved_problems(&mut self, problems: &[Problem]) {
         let keys: BTreeSet<String> = problems.iter().map(Problem::key).collect();
         self.first_seen.retain(|key, _| keys.contains(key));
         let mut alerted = self.alerted.lock();

@@ -151,7 +151,7 @@ impl ArchiveTimer {
             self.has_seen_mail |= !all.as_ref().is_ok_and(|all| all.as_ref().is_none_or(Vec::is_empty));
             let mut old = all.ok().flatten().unwrap_or_default();
             old.retain(|path| archive::sent_at(path).is_some_and(|time| time < before));
-            let chunks = old.chunks(archive::MAX_AT_ONCE);
+            let chunks = old.chunks(archive::MAX_FILES_PER_LOCK);
             self.backlog.extend(chunks.map(|chunk| (mailbox.worktree.clone(), chunk.to_vec())));
         }
     }

@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::handoff::{RoleName, StandardName, header, name};
-use crate::inspect::problem::{Problem, ProblemKind, REPAIR, add_unreadable};
+use crate::inspect::problem::{Problem, ProblemKind, REPAIR, report_unreadable};
 use crate::inspect::snapshot::{Contents, Snapshot};
 use crate::queue::follow::lookup;
 use crate::queue::{Days, Mailbox};
@@ -17,7 +17,7 @@ use crate::swarmforge::leftovers;
 const MAX_FILES_OPENED: usize = 100;
 
 /// For each role name, the hashes of the ids of the handoffs that the role has received.
-type HeldIds = HashMap<String, HashSet<u64>>;
+type IdHashesByRole = HashMap<String, HashSet<u64>>;
 
 /// Finds damaged, stray and leftover files among a mailbox's waiting and in-process mail.
 pub fn bad_files<'a>(_: &Snapshot, contents: &'a Contents) -> io::Result<Vec<Problem>> {
@@ -65,7 +65,7 @@ pub fn history(snapshot: &Snapshot) -> Vec<Problem> {
     // List the sends before the inboxes, so that mail which is delivered during the scan never seems missing.
     let sends_of = |it: &&Mailbox| Ok([it.handoffs_in(Folder::Sent)?, it.handoffs_in(Folder::Failed)?].concat());
     let sends: Vec<io::Result<Vec<PathBuf>>> = mailboxes.iter().map(sends_of).collect();
-    let mut held = HeldIds::new();
+    let mut held = IdHashesByRole::new();
     let inboxes: Vec<_> = mailboxes.iter().map(|mailbox| scan_inbox(mailbox, &mut held)).collect();
     // Search only the archive directories for the days of these sends, since a copy is archived by its send date.
     let day_of = |path: &PathBuf| layout::archive_dir_of(StandardName::parse(layout::file_name(path))?.id);
@@ -81,7 +81,7 @@ pub fn history(snapshot: &Snapshot) -> Vec<Problem> {
         for result in [inbox, sends.and_then(|sends| missing_copies(mailbox, sends, &held))] {
             match result {
                 Ok(found) => problems.extend(found),
-                Err(error) => add_unreadable(&mut problems, mailbox, &error),
+                Err(error) => report_unreadable(&mut problems, mailbox, &error),
             }
         }
     }
@@ -89,11 +89,11 @@ pub fn history(snapshot: &Snapshot) -> Vec<Problem> {
 }
 
 /// Finds the bad files among all received mail, and adds its ids to `all_held` if the whole scan succeeds.
-fn scan_inbox(mailbox: &Mailbox, all_held: &mut HeldIds) -> io::Result<Vec<Problem>> {
+fn scan_inbox(mailbox: &Mailbox, all_held: &mut IdHashesByRole) -> io::Result<Vec<Problem>> {
     let store = &mailbox.store;
     let roles = mailbox.roles();
     let mut problems = Vec::new();
-    let mut held: HeldIds = roles.names.iter().map(|role| (role.to_string(), HashSet::new())).collect();
+    let mut held: IdHashesByRole = roles.names.iter().map(|role| (role.to_string(), HashSet::new())).collect();
     let mut unfinished: HashMap<(u64, &RoleName), PathBuf> = HashMap::new();
     for folder in [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed, Folder::Moved] {
         store.walk(folder, |dir, entry| {
@@ -131,7 +131,7 @@ fn scan_inbox(mailbox: &Mailbox, all_held: &mut HeldIds) -> io::Result<Vec<Probl
     Ok(problems)
 }
 
-fn missing_copies(mailbox: &Mailbox, sends: Vec<PathBuf>, held: &HeldIds) -> io::Result<Vec<Problem>> {
+fn missing_copies(mailbox: &Mailbox, sends: Vec<PathBuf>, held: &IdHashesByRole) -> io::Result<Vec<Problem>> {
     let lacks = |role: &str, id: &str| held.get(role).is_some_and(|ids| !ids.contains(&name::fingerprint(id)));
     let mut problems = Vec::new();
     // Skip this check under SwarmForge's task board, whose Stop button deletes recipients' copies on purpose.
@@ -148,7 +148,8 @@ fn missing_copies(mailbox: &Mailbox, sends: Vec<PathBuf>, held: &HeldIds) -> io:
         let Some(headers) = mailbox.store.read_headers(&path)? else { continue };
         let lacking: Vec<&str> = headers.recipients().filter(|role| lacks(role, headers.id())).collect();
         // Also skip received mail (it has a `recipient`) and sends with an error report (they are listed as unsent).
-        if lacking.is_empty() || headers.get(header::RECIPIENT).is_some() || mailbox.store.report_on(&path)?.is_some() {
+        if lacking.is_empty() || headers.get(header::RECIPIENT).is_some() || mailbox.store.read_report(&path)?.is_some()
+        {
             continue;
         }
         let text = format!("{} is not held by {}", mailbox.absolute_path(&path).display(), lacking.join(", "));

@@ -9,8 +9,8 @@ mod swarm;
 use std::io;
 
 pub use self::roles::mail_for_human;
-use super::problem::{Problem, REPAIR, add_unreadable, grouped};
-use super::snapshot::{Contents, Reach, Snapshot};
+use super::problem::{Problem, REPAIR, grouped, report_unreadable};
+use super::snapshot::{Access, Contents, Snapshot};
 use crate::project::{self, Checkout, Project};
 use crate::store::if_present;
 
@@ -57,9 +57,9 @@ const CHECKS: &[(Depth, Check)] = &[
 /// Runs the checks up to `depth`. The problems are ordered by kind, and the most urgent of each kind come first.
 pub fn find(snapshot: &Snapshot, depth: Depth) -> Vec<Problem> {
     let mut problems = Vec::new();
-    for ((mailbox, reach), contents) in snapshot.mailboxes.iter().zip(snapshot.read_all()) {
-        if let (Reach::Failed(error), _) | (_, Err(error)) = (reach, contents) {
-            add_unreadable(&mut problems, mailbox, error);
+    for ((mailbox, access), contents) in snapshot.mailboxes.iter().zip(snapshot.read_all()) {
+        if let (Access::Failed(error), _) | (_, Err(error)) = (access, contents) {
+            report_unreadable(&mut problems, mailbox, error);
         }
     }
     for (_, check) in CHECKS.iter().filter(|(needed, _)| *needed <= depth) {
@@ -69,7 +69,7 @@ pub fn find(snapshot: &Snapshot, depth: Depth) -> Vec<Problem> {
                 for contents in snapshot.contents() {
                     match if_present(check(snapshot, contents)) {
                         Ok(found) => problems.extend(found.unwrap_or_default()),
-                        Err(error) => add_unreadable(&mut problems, &contents.mailbox, &error),
+                        Err(error) => report_unreadable(&mut problems, &contents.mailbox, &error),
                     }
                 }
             }

@@ -20,7 +20,7 @@ use crate::sys::text::{format_duration, printable_path, quoted, truncated};
 
 pub fn stuck_work(_: &Snapshot, Contents { mailbox, in_process, .. }: &Contents) -> io::Result<Vec<Problem>> {
     /// The age at which work in process is suspect: its reader may have died or forgotten `done`.
-    const OLD_WORK: Duration = Duration::from_secs(15 * 60);
+    const STUCK_WORK_AGE: Duration = Duration::from_secs(15 * 60);
     const MAX_PATHS_LISTED: usize = 50;
     let mut problems = Vec::new();
     // Skip roles on other machines: their copies here are not grouped by batch or member, so several are normal.
@@ -43,7 +43,7 @@ pub fn stuck_work(_: &Snapshot, Contents { mailbox, in_process, .. }: &Contents)
             let cure = "move all but one to inbox/new/, or to inbox/completed/ if it is finished";
             let summary = format!("{path} is one of several in process, which blocks `next`; run `handoff-fs doctor`");
             Problem::stalled(role, &text, cure).with_summary(summary)
-        } else if age < OLD_WORK || has_time_limit || !mailbox.has_agents() {
+        } else if age < STUCK_WORK_AGE || has_time_limit || !mailbox.has_agents() {
             continue;
         } else if let Some(worker) = worker {
             let text = format!("worker {worker} has had {path} for {}", format_duration(age));
@@ -82,7 +82,7 @@ fn stopped_agent(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Resul
         problem("its agent is asking for permission", "answer its dialog")
     } else if presence.activity == Activity::Gone && !pause::is_paused(mailbox, role)? {
         problem("its agent is gone", "start it again, or pause the role")
-    } else if let Some(ignored) = presence.ignored_work()
+    } else if let Some(ignored) = presence.ignored_work_hash()
         && PendingWork::of(swarm, mailbox, &reader)?.fingerprint() == Some(ignored)
     {
         let text =
@@ -172,7 +172,7 @@ pub fn unsent(Snapshot { swarm, .. }: &Snapshot, contents: &Contents) -> io::Res
 pub fn failed_work(_: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
     let mut failures = Vec::new();
     for path in mailbox.handoffs_in(Folder::Failed)? {
-        failures.extend(failed::work_at(&mailbox.store, &path)?);
+        failures.extend(failed::read_failed_work(&mailbox.store, &path)?);
     }
     failures.retain(|work| work.report.failure != Failure::Cancelled);
     failures.sort_by_key(|work| std::cmp::Reverse(work.since));
@@ -195,7 +195,7 @@ fn describe_failure(mailbox: &Mailbox, FailedWork { path, headers, report, .. }:
     let role_flag = role.map(|role| format!(" --role {role}")).unwrap_or_default();
     let role_flag = if headers.recipients().count() > 1 { &role_flag } else { "" };
     let text = format!("{} from {} failed: {reason}", quoted(headers.subject()), headers.sender());
-    let retry = if elsewhere::has_left(mailbox, headers) { "`retry` on its machine," } else { "`retry`" };
+    let retry = if elsewhere::was_relayed_away(mailbox, headers) { "`retry` on its machine," } else { "`retry`" };
     let cure = format!("{retry} or `cancel` {}{role_flag}", headers.id());
     // Put the claim and retry times in the problem's id, so that a task that fails again raises a new alert.
     let times = [header::DEQUEUED_AT, header::RETRIED_AT].map(|name| headers.get(name).unwrap_or_default());

@@ -11,7 +11,7 @@ use crate::agents::wake::tmux::Tmux;
 use crate::handoff::{Handoff, Notify, RoleName, header};
 use crate::inspect::problem::{Problem, ProblemKind, REPAIR};
 use crate::inspect::relay_state::{Connection, RelayState};
-use crate::inspect::snapshot::{Contents, DaemonState, Reach, Snapshot};
+use crate::inspect::snapshot::{Access, Contents, DaemonState, Snapshot};
 use crate::mount::fuse;
 use crate::project::{Checkout, Project, Role, RoleKind};
 use crate::queue::follow::{handoffd_queue, lookup, waits};
@@ -69,7 +69,7 @@ pub fn stale_mounts(snapshot: &Snapshot) -> Vec<Problem> {
         Ok(mounts) => mounts.into_iter().map(|mount| mount.point).collect(),
         Err(error) => return vec![Problem::of_swarm(&error.to_string(), "see that /proc is mounted")],
     };
-    let hidden = snapshot.mailboxes.iter().filter(|(_, reach)| matches!(reach, Reach::StaleMount));
+    let hidden = snapshot.mailboxes.iter().filter(|(_, access)| matches!(access, Access::StaleMount));
     points.retain(|point| !hidden.clone().any(|(mailbox, _)| mailbox.path() == *point) && mounts::is_dead(point));
     points.iter().map(|point| stale_mount(point)).collect()
 }
@@ -80,8 +80,8 @@ fn stale_mount(point: &Path) -> Problem {
 
 pub fn worktrees(snapshot: &Snapshot) -> Vec<Problem> {
     let mut problems = Vec::new();
-    for (mailbox, reach) in &snapshot.mailboxes {
-        if matches!(reach, Reach::StaleMount) {
+    for (mailbox, access) in &snapshot.mailboxes {
+        if matches!(access, Access::StaleMount) {
             let problem = stale_mount(&mailbox.path()).with_summary("a dead mount hides its mail");
             problems.extend(problem.for_each_role(mailbox));
         }

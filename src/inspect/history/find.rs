@@ -46,21 +46,21 @@ pub fn by_task_or_id(snapshot: &Snapshot, subject: &str, search: ArchiveSearch) 
     let mut files = current_files(snapshot)?;
     if matches!(search, ArchiveSearch::AsFallback) {
         match lookup::find_task_or_id(&files, subject) {
-            Ok(found) => return Ok((with_ids(snapshot, files, &found.ids)?, found)),
+            Ok(found) => return Ok((hops_with_ids(snapshot, files, &found.ids)?, found)),
             Err(queue::Error::NoMatch(NoMatch::Unknown { .. })) => {}
             Err(error) => return Err(error.into()),
         }
     }
-    let days = match (search, Days::to_search_for(subject)) {
+    let days = match (search, Days::containing_id_or_task(subject)) {
         (ArchiveSearch::Since(start), Days::All) => Days::Since(start),
         (_, days) => days,
     };
     files.extend(archived(snapshot, &days)?);
     let found = lookup::find_task_or_id(&files, subject)?;
-    Ok((with_ids(snapshot, files, &found.ids)?, found))
+    Ok((hops_with_ids(snapshot, files, &found.ids)?, found))
 }
 
-pub(super) fn with_ids(snapshot: &Snapshot, mut files: Vec<MailFile>, ids: &BTreeSet<String>) -> Result<Vec<Hop>> {
+pub(super) fn hops_with_ids(snapshot: &Snapshot, mut files: Vec<MailFile>, ids: &BTreeSet<String>) -> Result<Vec<Hop>> {
     files.retain(|file| file.name().is_none_or(|name| ids.contains(name.id)));
     Ok(read_hops_of(snapshot, files)?.into_iter().filter(|hop| ids.contains(&hop.id)).collect())
 }
@@ -74,7 +74,7 @@ pub fn in_folders(snapshot: &Snapshot, folders: &[Folder]) -> Result<Vec<Hop>> {
     let files = current_files(snapshot)?;
     let chosen: Vec<&MailFile> = files.iter().filter(|file| folders.contains(&file.folder)).collect();
     let ids = lookup::read_all_headers(&chosen, |_, headers| Some(headers.id().to_owned()))?;
-    with_ids(snapshot, files, &ids.into_iter().collect())
+    hops_with_ids(snapshot, files, &ids.into_iter().collect())
 }
 
 /// Returns every hop of the handoffs that may have changed since `start`.
@@ -92,7 +92,7 @@ pub fn since(snapshot: &Snapshot, start: Timestamp) -> Result<Vec<Hop>> {
         file.folder != Folder::Sent || file.name().is_none_or(|name| name.ticket.time.as_second() >= start.as_second())
     };
     let ids = lookup::read_all_headers(&files.iter().filter(may_be_recent).collect::<Vec<_>>(), id_if_recent)?;
-    with_ids(snapshot, files, &ids.into_iter().collect())
+    hops_with_ids(snapshot, files, &ids.into_iter().collect())
 }
 
 /// Returns the drafts that have been refused or left unfinished since `start`.
@@ -100,13 +100,6 @@ pub fn refused_drafts(snapshot: &Snapshot, start: Timestamp) -> Vec<Unsent> {
     let unsent = snapshot.readable().flat_map(|mailbox| snapshot.unsent(mailbox).unwrap_or_default());
     let recent = unsent.filter(|draft| Timestamp::try_from(draft.since).is_ok_and(|time| time >= start));
     recent.filter(|draft| draft.state == UnsentState::NeedsWriter).collect()
-}
-
-impl Unsent {
-    /// Returns why the draft was not sent: the first clause of `reason`, without the cure or any further problems.
-    pub fn cause(&self) -> &str {
-        self.reason.split("; ").next().unwrap_or_default()
-    }
 }
 
 pub fn time_ago(snapshot: &Snapshot, span: Duration) -> Timestamp {

@@ -91,7 +91,7 @@ impl Hop {
             state,
             worker: text(header::WORKER),
             holder: headers.holder_elsewhere().map(str::to_owned),
-            has_left: elsewhere::has_left(mailbox, headers),
+            has_left: elsewhere::was_relayed_away(mailbox, headers),
             has_arrived: headers.remote_status_at().is_some(),
             attempts: headers.attempts(),
             created_at: headers.time(header::CREATED_AT),
@@ -138,7 +138,7 @@ impl Hop {
         let folder = roles.folder_of(&file.path, headers).unwrap_or(file.folder);
         let (state, report) = match CopyState::of(file.mailbox, folder, &file.path)? {
             // A file in `failed/` that is not received work is a send that failed, so read its error report.
-            (CopyState::Failed, None) => (CopyState::NotHeld, file.mailbox.store.report_on(&file.path)?),
+            (CopyState::Failed, None) => (CopyState::NotHeld, file.mailbox.store.read_report(&file.path)?),
             (state @ (CopyState::NotHeld | CopyState::AwaitingApproval), _) => (state, None),
             (state, failure) => {
                 let mut hop = Self::new(file, headers, roles.owner(headers).map_or("", |role| role.as_str()), state);

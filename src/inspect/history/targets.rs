@@ -18,24 +18,24 @@ use crate::sys::text::quoted;
 pub fn all(snapshot: &Snapshot, only: Option<&RoleName>) -> Result<Vec<Hop>> {
     let mut hops = find::in_folders(snapshot, &[Folder::New, Folder::InProcess, Folder::Failed])?;
     hops.retain(|hop| !hop.is_notice || hop.state == Failed);
-    keep_role(snapshot, hops, only, false)
+    only_role(snapshot, hops, only, false)
 }
 
 /// Returns the hops for `subject`, a task name or a handoff id. `only` limits them to one role's.
 pub fn by_task_or_id(snapshot: &Snapshot, subject: &str, only: Option<&RoleName>) -> Result<Vec<Hop>> {
     let (mut hops, found) = find::by_task_or_id(snapshot, subject, ArchiveSearch::AsFallback)?;
     hops.retain(|hop| !hop.is_notice || !found.is_task);
-    keep_role(snapshot, hops, only, true)
+    only_role(snapshot, hops, only, true)
 }
 
 pub fn by_id(snapshot: &Snapshot, id: &str, only: Option<&RoleName>) -> Result<Vec<Hop>> {
     let files = find::current_files(snapshot)?;
     let id = lookup::find_id(&files, id)?;
-    keep_role(snapshot, find::with_ids(snapshot, files, &[id].into())?, only, true)
+    only_role(snapshot, find::hops_with_ids(snapshot, files, &[id].into())?, only, true)
 }
 
 /// Keeps the hops of the role `only`, or of its members if it is a pool.
-fn keep_role(snapshot: &Snapshot, mut hops: Vec<Hop>, only: Option<&RoleName>, must_match: bool) -> Result<Vec<Hop>> {
+fn only_role(snapshot: &Snapshot, mut hops: Vec<Hop>, only: Option<&RoleName>, must_match: bool) -> Result<Vec<Hop>> {
     let Some(role) = only else { return Ok(hops) };
     let project = &snapshot.swarm.project;
     project.mailbox_owner(role)?;

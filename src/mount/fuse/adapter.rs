@@ -29,7 +29,7 @@ pub(super) struct Adapter {
 
 impl Adapter {
     fn refuse_special_file(&self, reply: ReplyEntry) {
-        self.view.at_once(|_| Err(NotAllowed::SpecialFile.into()), replies::entry(reply));
+        self.view.run_once(|_| Err(NotAllowed::SpecialFile.into()), replies::entry(reply));
     }
 }
 
@@ -66,11 +66,11 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, _: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.view.at_once(|view| view.tree.lookup(NodeId(dir.0), name), replies::entry(reply));
+        self.view.run_once(|view| view.tree.lookup(NodeId(dir.0), name), replies::entry(reply));
     }
 
     fn forget(&self, _: &Request, node: INodeNo, lookups: u64) {
-        self.view.at_once(|view| view.tree.forget(NodeId(node.0), lookups), drop);
+        self.view.run_once(|view| view.tree.forget(NodeId(node.0), lookups), drop);
     }
 
     fn getattr(&self, req: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
@@ -104,7 +104,7 @@ impl Filesystem for Adapter {
         let [accessed, modified] = [accessed, modified].map(|time| time.map(resolve));
         let change = SetAttr { handle: fh.map(|fh| HandleId(fh.0)), permissions, user, group, len, accessed, modified };
         let node = NodeId(node.0);
-        self.view.at_once(|view| view.set_attr(node, change), replies::attributes(node, reply));
+        self.view.run_once(|view| view.set_attr(node, change), replies::attributes(node, reply));
     }
 
     fn mknod(&self, req: &Request, dir: INodeNo, name: &OsStr, mode: u32, _: u32, _: u32, _: Owner, reply: ReplyEntry) {
@@ -116,7 +116,7 @@ impl Filesystem for Adapter {
             let (found, file) = view.create(&child(dir, name), OFlags::WRONLY | OFlags::EXCL, mode, context(req))?;
             view.release(file.handle, context(req)).map(|()| found)
         };
-        self.view.at_once(create, replies::entry(reply));
+        self.view.run_once(create, replies::entry(reply));
     }
 
     fn symlink(&self, _: &Request, _: INodeNo, _: &OsStr, _: &Path, _: Owner, reply: ReplyEntry) {
@@ -223,12 +223,12 @@ impl Filesystem for Adapter {
         reply: ReplyWrite,
     ) {
         let respond = replies::callback(reply, ReplyWrite::error, |reply, ()| reply.written(data.len() as u32));
-        self.view.at_once(|view| view.write(HandleId(fh.0), offset, data), respond);
+        self.view.run_once(|view| view.write(HandleId(fh.0), offset, data), respond);
     }
 
     fn fallocate(&self, _: &Request, _: INodeNo, fh: FileHandle, offset: u64, len: u64, mode: i32, reply: ReplyEmpty) {
         let mode = mode.cast_unsigned();
-        self.view.at_once(|view| view.allocate(HandleId(fh.0), mode, offset, len), replies::empty(reply));
+        self.view.run_once(|view| view.allocate(HandleId(fh.0), mode, offset, len), replies::empty(reply));
     }
 
     fn flush(&self, req: &Request, _: INodeNo, fh: FileHandle, _: LockOwner, reply: ReplyEmpty) {
@@ -249,12 +249,12 @@ impl Filesystem for Adapter {
     }
 
     fn fsync(&self, _: &Request, node: INodeNo, fh: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.view.at_once(|view| view.sync(NodeId(node.0), HandleId(fh.0)), replies::empty(reply));
+        self.view.run_once(|view| view.sync(NodeId(node.0), HandleId(fh.0)), replies::empty(reply));
     }
 
     fn opendir(&self, _: &Request, _: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let opened = |reply: ReplyOpen, handle: HandleId| reply.opened(FileHandle(handle.0), FopenFlags::empty());
-        self.view.at_once(|view| view.open_dir(), replies::callback(reply, ReplyOpen::error, opened));
+        self.view.run_once(|view| view.open_dir(), replies::callback(reply, ReplyOpen::error, opened));
     }
 
     fn readdir(&self, _: &Request, node: INodeNo, fh: FileHandle, offset: u64, mut reply: ReplyDirectory) {
@@ -268,7 +268,7 @@ impl Filesystem for Adapter {
             Ok(())
         };
         let mut listed = Ok(());
-        self.view.at_once(list, |result| listed = result);
+        self.view.run_once(list, |result| listed = result);
         replies::callback(reply, ReplyDirectory::error, |reply, ()| reply.ok())(listed);
     }
 
@@ -281,6 +281,6 @@ impl Filesystem for Adapter {
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        self.view.at_once(|_| Ok(self.view.backing.directory.space()?), replies::space(reply));
+        self.view.run_once(|_| Ok(self.view.backing.directory.space()?), replies::space(reply));
     }
 }

@@ -86,7 +86,7 @@ impl Mount {
 }
 
 const DEVICE: &str = "/dev/fuse";
-const CONTAINER_CURE: &str =
+const CONTAINER_HINT: &str =
     "start the container with `--device /dev/fuse --cap-add SYS_ADMIN --security-opt apparmor=unconfined`";
 
 fn is_in_container() -> bool {
@@ -99,7 +99,7 @@ pub fn check_access() -> Result<(), CannotMount> {
     if let Err(error) = File::options().read(true).write(true).open(DEVICE) {
         let cure = match error.raw_os_error() {
             Some(libc::EACCES) => "have it made usable with `sudo chmod 666 /dev/fuse`",
-            _ if is_in_container() => CONTAINER_CURE,
+            _ if is_in_container() => CONTAINER_HINT,
             _ => "load the kernel's module with `sudo modprobe fuse`; in a container, pass `--device /dev/fuse`",
         };
         return Err(CannotMount::new(format!("cannot open {DEVICE}: {error}"), cure));
@@ -112,7 +112,7 @@ pub fn check_access() -> Result<(), CannotMount> {
         return Err(CannotMount::new(problem, "install the `fuse3` package"));
     }
     if is_root && !has_cap_sys_admin() {
-        return Err(CannotMount::new("this process lacks CAP_SYS_ADMIN, which mounting needs", CONTAINER_CURE));
+        return Err(CannotMount::new("this process lacks CAP_SYS_ADMIN, which mounting needs", CONTAINER_HINT));
     }
     Ok(())
 }
@@ -122,7 +122,7 @@ fn explain_refusal(error: &io::Error) -> CannotMount {
     let has_apparmor =
         fs::read_to_string("/sys/module/apparmor/parameters/enabled").is_ok_and(|enabled| enabled.starts_with('Y'));
     let cure = if is_in_container() {
-        CONTAINER_CURE
+        CONTAINER_HINT
     } else if has_apparmor {
         "AppArmor may allow fusermount3 only under your home, /mnt, /media and /tmp: move the project there, \
          or allow its path in /etc/apparmor.d/local/fusermount3"

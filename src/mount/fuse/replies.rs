@@ -9,7 +9,7 @@ use fuser::{
 };
 use rustix::fs::StatVfs;
 
-use crate::mount::view::{Attributes, Created, Error, Limit, LookupResult, NodeId, OpenResult, Result};
+use crate::mount::view::{Attributes, Error, Limit, LookupResult, NewFile, NodeId, OpenResult, Result};
 use crate::queue::{self, Forbidden, RefusalCause};
 use crate::store::FileKind;
 
@@ -20,14 +20,14 @@ const LONG_TTL: Duration = Duration::from_secs(24 * 60 * 60);
 /// Returns the errno for `error`, and logs errors that are the fault of the disk or the daemon.
 pub(super) fn errno(error: &Error) -> Errno {
     use libc::{EBUSY, EDQUOT, EIO, EMFILE, ENFILE, ENOMEM, ENOSPC, EROFS};
-    let code = code_of(error);
+    let code = errno_for(error);
     if [EIO, ENOSPC, EDQUOT, EROFS, EMFILE, ENFILE, ENOMEM, EBUSY].contains(&code) {
         log::warn!("a call on a mount failed: {error}");
     }
     Errno::from_i32(code)
 }
 
-fn code_of(error: &Error) -> i32 {
+fn errno_for(error: &Error) -> i32 {
     match error {
         Error::Queue(queue::Error::Disk(error)) => error.raw_os_error().unwrap_or(match error.kind() {
             io::ErrorKind::PermissionDenied => libc::EPERM,
@@ -41,7 +41,7 @@ fn code_of(error: &Error) -> i32 {
             RefusalCause::TooLarge => libc::EFBIG,
             RefusalCause::Unreachable => libc::EHOSTUNREACH,
         },
-        Error::DraftRefused(cause) => code_of(cause),
+        Error::DraftRefused(cause) => errno_for(cause),
         Error::Unfinished => libc::EBADMSG,
         Error::Queue(queue::Error::Forbidden(Forbidden::NameTaken(_))) => libc::EEXIST,
         Error::Queue(queue::Error::Forbidden(Forbidden::TooLarge(_))) | Error::Limit(Limit::Size) => libc::EFBIG,
@@ -96,8 +96,8 @@ pub(super) fn opened(reply: ReplyOpen) -> impl FnOnce(Result<OpenResult>) {
     })
 }
 
-pub(super) fn created(reply: ReplyCreate) -> impl FnOnce(Result<Created>) {
-    callback(reply, ReplyCreate::error, |reply, (found, file): Created| {
+pub(super) fn created(reply: ReplyCreate) -> impl FnOnce(Result<NewFile>) {
+    callback(reply, ReplyCreate::error, |reply, (found, file): NewFile| {
         reply.created(&NO_TTL, &entry_attr(&found), Generation(0), FileHandle(file.handle.0), open_flags(file));
     })
 }

@@ -61,25 +61,25 @@ impl Budget {
     }
 
     /// Counts `bytes` against the budget until the result is dropped.
-    pub fn charge<T>(&self, value: T, bytes: usize) -> Budgeted<T> {
+    pub fn charge<T>(&self, value: T, bytes: usize) -> MemoryCharged<T> {
         self.0.fetch_add(bytes, Relaxed);
-        Budgeted { value, bytes, budget: self.clone() }
+        MemoryCharged { value, bytes, budget: self.clone() }
     }
 
-    pub fn charge_bytes(&self, text: Vec<u8>) -> Budgeted<Vec<u8>> {
+    pub fn charge_bytes(&self, text: Vec<u8>) -> MemoryCharged<Vec<u8>> {
         let bytes = text.capacity();
         self.charge(text, bytes)
     }
 }
 
 /// A value whose memory counts against a `Budget`.
-pub struct Budgeted<T> {
+pub struct MemoryCharged<T> {
     pub value: T,
     bytes: usize,
     budget: Budget,
 }
 
-impl<T> Drop for Budgeted<T> {
+impl<T> Drop for MemoryCharged<T> {
     fn drop(&mut self) {
         self.budget.0.fetch_sub(self.bytes, Relaxed);
     }

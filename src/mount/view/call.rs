@@ -47,7 +47,7 @@ pub struct CallContext {
 impl CallContext {
     /// Fails if nobody can read the calling process's stdout, so that it does not claim mail that nobody would see.
     pub(super) fn check_output_is_read(self) -> Result<()> {
-        if self.thread.has_lost_its_reader() { Err(Error::OutputClosed) } else { Ok(()) }
+        if self.thread.has_no_stdout_reader() { Err(Error::OutputClosed) } else { Ok(()) }
     }
 }
 
@@ -82,7 +82,7 @@ pub struct Attributes {
 }
 
 impl Attributes {
-    pub(super) fn of_stored(file: &File) -> io::Result<Self> {
+    pub(super) fn from_stored_file(file: &File) -> io::Result<Self> {
         let metadata = file.metadata()?;
         let kind = FileType::from_raw_mode(metadata.mode()).into();
         let ctime = Duration::new(metadata.ctime().unsigned_abs(), metadata.ctime_nsec().try_into().unwrap_or(0));

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use super::backing::{Budget, Budgeted};
+use super::backing::{Budget, MemoryCharged};
 use super::draft::DraftStage;
 use super::tree::Tree;
 use super::waiters::Waiters;
@@ -15,15 +15,15 @@ use crate::service::{self, Call, MAX_REQUEST_BYTES, Request, Response, Service, 
 #[derive(Default)]
 pub(super) struct ControlHandle {
     /// The bytes of the request so far, with one element for each `write` call.
-    request: Vec<Budgeted<Vec<u8>>>,
-    response: Option<Budgeted<Vec<u8>>>,
+    request: Vec<MemoryCharged<Vec<u8>>>,
+    response: Option<MemoryCharged<Vec<u8>>>,
 }
 
 impl ControlHandle {
     pub fn write(&mut self, budget: &Budget, data: &[u8]) -> Result<()> {
-        const MAX_PIECES: usize = 1024;
+        const MAX_REQUEST_WRITES: usize = 1024;
         let len: usize = self.request.iter().map(|piece| piece.value.len()).sum();
-        if self.response.is_some() || len + data.len() > MAX_REQUEST_BYTES || self.request.len() >= MAX_PIECES {
+        if self.response.is_some() || len + data.len() > MAX_REQUEST_BYTES || self.request.len() >= MAX_REQUEST_WRITES {
             self.request.clear();
             return Err(Limit::Size.into());
         }

@@ -37,12 +37,12 @@ struct Parked {
     call: CallContext,
     /// The time at which this call first found a lock taken, from which its lock timeout is measured.
     lock_wait_since: Option<Instant>,
-    due: Due,
+    due: Trigger,
 }
 
 /// The conditions for retrying a blocked filesystem call. Any one of them is enough.
 #[derive(Clone, Copy, Default)]
-struct Due {
+struct Trigger {
     time: Option<Instant>,
     /// Retry the call once the mailbox's change counter differs from this value.
     version: Option<u64>,
@@ -56,7 +56,7 @@ struct DispatcherState {
     /// The blocked calls that wait to be retried, oldest first.
     parked: BTreeMap<RequestId, Parked>,
     /// When the retry thread next wakes: `None` if it is not running, `Some(None)` if it sleeps with no timeout.
-    second_thread: Option<Option<Instant>>,
+    retry_thread: Option<Option<Instant>>,
 }
 
 #[derive(Clone)]
@@ -68,12 +68,12 @@ pub struct Dispatcher {
 impl Dispatcher {
     pub fn new(backing: Backing) -> Self {
         let view = Some(View::new(Tree::new(backing.clone())));
-        let state = DispatcherState { view, parked: BTreeMap::new(), second_thread: None };
+        let state = DispatcherState { view, parked: BTreeMap::new(), retry_thread: None };
         Self { state: Arc::new(Mutex::new(state)), backing }
     }
 
     /// Runs a filesystem call once, with no retry, and passes its result to `respond`.
-    pub fn at_once<T>(&self, act: impl FnOnce(&mut View) -> Result<T>, respond: impl FnOnce(Result<T>)) {
+    pub fn run_once<T>(&self, act: impl FnOnce(&mut View) -> Result<T>, respond: impl FnOnce(Result<T>)) {
         let state = &mut *self.state.lock();
         respond(run(state.view.as_mut(), LockWait::LastTry, act));
     }
@@ -95,8 +95,8 @@ impl Dispatcher {
             }
         });
         let state = &mut *self.state.lock();
-        self.try_or_park(state, Parked { try_call, call, lock_wait_since: None, due: Due::default() });
-        self.schedule_turn_expiry(state);
+        self.try_or_park(state, Parked { try_call, call, lock_wait_since: None, due: Trigger::default() });
+        self.schedule_reservation_expiry(state);
     }
 
     /// Retries a blocked call, marked as interrupted, because its process has received a signal.
@@ -104,7 +104,7 @@ impl Dispatcher {
         let state = &mut *self.state.lock();
         if let Some(parked) = state.parked.remove(&request) {
             self.try_or_park(state, Parked { call: CallContext { is_interrupted: true, ..parked.call }, ..parked });
-            self.schedule_turn_expiry(state);
+            self.schedule_reservation_expiry(state);
         }
     }
 
@@ -131,46 +131,46 @@ impl Dispatcher {
             }
             return;
         };
-        let (timeout, due) = match when {
-            RetryWhen::Soon => (Some(POLL_INTERVAL), Due::default()),
-            RetryWhen::MailboxChanges(timeout) => (timeout, Due { version: Some(version), ..Due::default() }),
-            RetryWhen::SwarmChanges(timeout) => (timeout, Due { swarm_version: Some(swarm_version), ..Due::default() }),
+        let (timeout, version, swarm_version) = match when {
+            RetryWhen::Soon => (Some(POLL_INTERVAL), None, None),
+            RetryWhen::MailboxChanges(timeout) => (timeout, Some(version), None),
+            RetryWhen::SwarmChanges(timeout) => (timeout, None, Some(swarm_version)),
         };
-        parked.due = Due { time: timeout.map(|timeout| clock.instant() + timeout), ..due };
+        parked.due = Trigger { time: timeout.map(|timeout| clock.instant() + timeout), version, swarm_version };
         parked.lock_wait_since = if when == RetryWhen::Soon { parked.lock_wait_since.or(Some(now)) } else { None };
         if parked.due.swarm_version.is_some() {
             self.backing.queue.changes().add_follower(&self.backing.mailbox.changes);
         }
-        self.wake_second_thread_by(state, parked.due.time);
+        self.wake_retry_thread_by(state, parked.due.time);
         state.parked.insert(parked.call.request, parked);
     }
 
     /// Drops the expired reservations that `inbox/wait` readers hold on tasks. Returns when the next one expires.
-    fn expire_turns(&self, state: &mut DispatcherState) -> Option<Instant> {
-        state.view.as_mut()?.waiters.expire_turns(self.backing.clock().instant())
+    fn expire_reservations(&self, state: &mut DispatcherState) -> Option<Instant> {
+        state.view.as_mut()?.waiters.expire_reservations(self.backing.clock().instant())
     }
 
     /// Makes sure that the retry thread wakes when the next `inbox/wait` reader's reservation of a task expires.
-    fn schedule_turn_expiry(&self, state: &mut DispatcherState) {
-        if let Some(due) = self.expire_turns(state) {
-            self.wake_second_thread_by(state, Some(due));
+    fn schedule_reservation_expiry(&self, state: &mut DispatcherState) {
+        if let Some(due) = self.expire_reservations(state) {
+            self.wake_retry_thread_by(state, Some(due));
         }
     }
 
     /// Starts the thread that retries blocked calls if it is not running, and makes it wake no later than `time`.
-    fn wake_second_thread_by(&self, state: &mut DispatcherState, time: Option<Instant>) {
-        if let Some(wakes) = &mut state.second_thread {
+    fn wake_retry_thread_by(&self, state: &mut DispatcherState, time: Option<Instant>) {
+        if let Some(wakes) = &mut state.retry_thread {
             if time.is_some_and(|time| wakes.is_none_or(|wakes| wakes > time)) {
                 *wakes = time;
                 self.backing.mailbox.changes.raise();
             }
             return;
         }
-        state.second_thread = Some(time);
+        state.retry_thread = Some(time);
         let dispatcher = self.clone();
         if let Err(error) = thread::Builder::new().name("parked".to_owned()).spawn(move || dispatcher.serve_parked()) {
             log::error!("waiting calls stay unanswered until the next one comes: {error}");
-            state.second_thread = None;
+            state.retry_thread = None;
         }
     }
 
@@ -202,10 +202,10 @@ impl Dispatcher {
             if !state.parked.values().any(|parked| parked.due.swarm_version.is_some()) {
                 self.backing.queue.changes().remove_follower(changes);
             }
-            let timer = self.expire_turns(&mut state);
+            let timer = self.expire_reservations(&mut state);
             let wakes = state.parked.values().filter_map(|parked| parked.due.time).chain(timer).min();
-            state.second_thread = (wakes.is_some() || !state.parked.is_empty()).then_some(wakes);
-            if state.second_thread.is_none() {
+            state.retry_thread = (wakes.is_some() || !state.parked.is_empty()).then_some(wakes);
+            if state.retry_thread.is_none() {
                 return;
             }
             drop(state);

@@ -129,9 +129,9 @@ impl DraftBuffer {
 }
 
 /// How long a delivered draft stays readable by its name, for editors and agent tools that verify their writes.
-const LINGER: Duration = Duration::from_secs(5);
-const MAX_LINGERING: usize = 4096;
-const MAX_LINGERING_BYTES: usize = 16 << 20;
+const SENT_DRAFT_VISIBLE_FOR: Duration = Duration::from_secs(5);
+const MAX_SENT_DRAFTS: usize = 4096;
+const MAX_SENT_DRAFT_BYTES: usize = 16 << 20;
 
 /// The drafts that can be looked up by path: those being written, and those just delivered.
 pub(super) struct NamedDrafts {
@@ -168,7 +168,7 @@ impl NamedDrafts {
         }
     }
 
-    pub fn keep_lingering(&mut self, draft: &SharedDraft) {
+    pub fn keep_visible_after_send(&mut self, draft: &SharedDraft) {
         let bytes = draft.lock().text.capacity();
         self.lingering_bytes += bytes;
         self.lingering.push_back((self.clock.instant(), bytes, draft.clone()));
@@ -178,8 +178,8 @@ impl NamedDrafts {
     /// Forgets delivered drafts past the age, count or size limit. It runs on use, so an idle mount needs no timer.
     fn expire(&mut self) {
         while let Some((since, bytes, draft)) = self.lingering.front().cloned() {
-            let fits = self.lingering.len() <= MAX_LINGERING && self.lingering_bytes <= MAX_LINGERING_BYTES;
-            if fits && self.clock.since(since) < LINGER {
+            let fits = self.lingering.len() <= MAX_SENT_DRAFTS && self.lingering_bytes <= MAX_SENT_DRAFT_BYTES;
+            if fits && self.clock.since(since) < SENT_DRAFT_VISIBLE_FOR {
                 return;
             }
             self.lingering.pop_front();
@@ -189,7 +189,7 @@ impl NamedDrafts {
     }
 
     /// Returns the path and inode of each draft that is being written in `dir`.
-    pub fn open_in(&self, dir: &Path) -> Vec<(PathBuf, u64)> {
+    pub fn open_drafts_in(&self, dir: &Path) -> Vec<(PathBuf, u64)> {
         let drafts = self.named.iter().filter(|(path, _)| path.parent() == Some(dir)).map(|(_, draft)| draft.lock());
         drafts.filter(|draft| draft.is_open()).map(|draft| (draft.path.clone(), draft.inode)).collect()
     }

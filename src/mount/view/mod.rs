@@ -24,5 +24,5 @@ pub use self::backing::Backing;
 pub use self::call::{Attributes, CallContext, ChildName, HandleId, NodeId, ReadRange, RequestId, SetAttr};
 pub use self::dispatcher::Dispatcher;
 pub use self::error::{Error, Limit, NotAllowed, Result, RetryWhen};
-pub use self::open_files::{Created, OpenResult, ReadData, View};
+pub use self::open_files::{NewFile, OpenResult, ReadData, View};
 pub use self::tree::LookupResult;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 
 use rustix::fs::{Mode, OFlags};
 
-use super::backing::Budgeted;
+use super::backing::MemoryCharged;
 use super::control::ControlHandle;
 use super::draft::{DEFAULT_PERMISSIONS, SharedDraft};
 use super::nodes::{LinkState, Node, NodeKind};
@@ -40,7 +40,7 @@ pub struct OpenResult {
     pub wants_flush: bool,
 }
 
-pub type Created = (LookupResult, OpenResult);
+pub type NewFile = (LookupResult, OpenResult);
 
 pub struct ReadData {
     pub bytes: Vec<u8>,
@@ -55,7 +55,7 @@ enum OpenFile {
         /// Whether the file is new mail that another tool is writing, which is synced when it is closed.
         is_incoming_mail: bool,
     },
-    Listing(Option<Budgeted<Vec<DirEntry>>>),
+    Listing(Option<MemoryCharged<Vec<DirEntry>>>),
     /// A draft that is open for writing. `OpenDrafts` has its state.
     DraftWriter,
     DraftReader(SharedDraft),
@@ -132,10 +132,10 @@ impl View {
         Ok(self.add(id, handle))
     }
 
-    pub fn create(&mut self, name: &ChildName, flags: OFlags, permissions: u32, call: CallContext) -> Result<Created> {
+    pub fn create(&mut self, name: &ChildName, flags: OFlags, permissions: u32, call: CallContext) -> Result<NewFile> {
         let id = self.next_id()?;
         let tree = &mut self.tree;
-        let path = tree.changeable_path(name)?;
+        let path = tree.unreserved_path(name)?;
         if is_buffered(&path) && !tree.restamps.is_hidden(&path) {
             let node = tree.nodes.add_new(path, NodeKind::Draft(Weak::new()));
             let opened = self.writers.open(tree, id, node, flags, permissions & 0o7777, call);
@@ -173,14 +173,14 @@ impl View {
                             // Skip the stdout check for cached reads: `sendfile` locks stdout, and `open` checked it.
                             let check_output = |()| if range.is_cached { Ok(()) } else { call.check_output_is_read() };
                             let ready = self.waiters.await_work(backing, &reader, call).and_then(check_output);
-                            ready.inspect_err(|_| self.waiters.end_turn(id))?;
+                            ready.inspect_err(|_| self.waiters.end_reservation(id))?;
                         }
                         let first = file.read(backing, blocks.then_some(&mut self.waiters), call)?;
-                        self.waiters.end_turn(id);
+                        self.waiters.end_reservation(id);
                         &text.insert(first).value
                     }
                 };
-                return Ok(ReadData { last_byte: file.byte_to_store(text, range)?, bytes: range.slice(text).to_vec() });
+                return Ok(ReadData { last_byte: file.byte_to_cache(text, range)?, bytes: range.slice(text).to_vec() });
             }
             OpenFile::Listing(_) => return Err(Error::BadHandle),
         };
@@ -244,7 +244,7 @@ impl View {
 
     pub fn release(&mut self, id: HandleId, call: CallContext) -> Result<()> {
         self.handles.remove(&id);
-        self.waiters.end_turn(id);
+        self.waiters.end_reservation(id);
         self.writers.release(&mut self.tree, id, call.lock_wait)
     }
 

@@ -55,7 +55,7 @@ impl TestMount {
 
     fn call<T>(&self, call: impl FnOnce(&mut View) -> Result<T>) -> Result<T> {
         let mut answer = None;
-        self.dispatcher.at_once(call, |result| answer = Some(result));
+        self.dispatcher.run_once(call, |result| answer = Some(result));
         answer.unwrap()
     }
 

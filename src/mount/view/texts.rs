@@ -42,7 +42,7 @@ pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
     let types: Vec<String> = kinds.iter().map(describe_kind).collect();
     let per_line = types.len().div_ceil(MAX_TYPE_LINES).max(1);
     let types: String = types.chunks(per_line).map(|line| format!("  {}\n", line.join("; "))).collect();
-    let merging = if kinds.mention_merge_script() { print::ABOUT_MERGE_SCRIPT } else { "" };
+    let merging = if kinds.uses_merge_script() { print::MERGE_SCRIPT_HINT } else { "" };
     let readers = if local.is_shared() {
         "Put your own role for ROLE, and in the `from` of each draft."
     } else {
@@ -126,7 +126,7 @@ pub(super) fn status(service: Service, wake_errors: &WakeErrors) -> io::Result<S
     }
     text += &print::unsent(&service.unsent()?);
     text += &format!("LAST_SEND: {}\n", mailbox.last_send().as_deref().unwrap_or("none since the mount"));
-    if let Some(warning) = swarm.commits_of(mailbox).and_then(|commits| commits.status_check.last_result()) {
+    if let Some(warning) = swarm.commit_resolver(mailbox).and_then(|commits| commits.status_check.last_result()) {
         text += &format!("WARNING: {warning}\n");
     }
     if let Some((reason, age)) = mailbox.last_refusal() {

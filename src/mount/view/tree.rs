@@ -16,7 +16,7 @@ use crate::handoff::Verdict;
 use crate::queue::work::{moves, pools};
 use crate::queue::{self, Forbidden, LockWait, Origin, Submission};
 use crate::store::{DirEntry, Disk, Entry, FileKind, Folder, Overwrite, layout};
-use crate::swarmforge::leftovers::Restamps;
+use crate::swarmforge::leftovers::HeaderEditGuard;
 
 /// The result of a lookup. The kernel must later call `forget` for its node.
 pub struct LookupResult {
@@ -31,7 +31,7 @@ pub struct Tree {
     pub(super) backing: Backing,
     pub(super) nodes: Nodes,
     pub(super) drafts: NamedDrafts,
-    pub(super) restamps: Restamps,
+    pub(super) restamps: HeaderEditGuard,
     mounted_at: SystemTime,
 }
 
@@ -40,14 +40,14 @@ impl Tree {
         Self {
             nodes: Nodes::new(),
             drafts: NamedDrafts::new(backing.clock().clone()),
-            restamps: Restamps::new(backing.directory.clone(), backing.clock().clone()),
+            restamps: HeaderEditGuard::new(backing.directory.clone(), backing.clock().clone()),
             mounted_at: backing.clock().file_time(),
             backing,
         }
     }
 
     /// Returns the path of a name that is to be created, moved or removed. Fails if the name is reserved.
-    pub(super) fn changeable_path(&self, child: &ChildName) -> Result<PathBuf> {
+    pub(super) fn unreserved_path(&self, child: &ChildName) -> Result<PathBuf> {
         let path = self.nodes.get(child.parent)?.path.join(&child.name);
         if VirtualName::at(&path).is_some() || layout::is_private(&child.name) {
             return Err(NotAllowed::ReservedName(path).into());
@@ -82,7 +82,7 @@ impl Tree {
 
     pub(super) fn find_stored(&mut self, path: PathBuf) -> Result<LookupResult> {
         let stored = self.backing.stored_path(&path)?;
-        let attributes = Attributes::of_stored(&self.backing.directory.open_path_only(&stored)?)?;
+        let attributes = Attributes::from_stored_file(&self.backing.directory.open_path_only(&stored)?)?;
         let is_cacheable = attributes.kind == FileKind::Directory && Entry::of(&path) == Entry::StandardDir;
         let node = self.nodes.add_stored(path, attributes.inode, attributes.kind);
         Ok(LookupResult { node, attributes, is_cacheable })
@@ -102,7 +102,7 @@ impl Tree {
         if let Some(draft) = node.kind.draft() {
             return Ok(draft.lock().attributes());
         }
-        let stored = Attributes::of_stored(&*self.stored_file(id)?)?;
+        let stored = Attributes::from_stored_file(&*self.stored_file(id)?)?;
         // Give the root a fixed size and ctime, or `tar` would report a change when the kernel's cached copy expires.
         Ok(if id == NodeId::ROOT { Attributes { len: 0, changed: self.mounted_at, ..stored } } else { stored })
     }
@@ -124,7 +124,7 @@ impl Tree {
     /// Sets the attributes of a stored file. `open` is the open file, if the call was made on a handle.
     pub(super) fn set_attr(&self, id: NodeId, open: Option<&File>, change: SetAttr) -> Result<()> {
         let file = self.stored_file(id)?;
-        if Attributes::of_stored(&file)?.kind == FileKind::Other {
+        if Attributes::from_stored_file(&file)?.kind == FileKind::Other {
             return Err(NotAllowed::SpecialFile.into());
         }
         if let Some(len) = change.len {
@@ -148,7 +148,7 @@ impl Tree {
             !(layout::is_private(&entry.name) || self.restamps.is_hidden(&path) || VirtualName::at(&path).is_some())
         });
         if dir == Folder::Outbox.path() {
-            self.show_drafts(&mut entries);
+            self.adjust_outbox_listing(&mut entries);
         }
         entries.extend(VirtualName::listed_in(dir));
         let dots = [".", ".."].map(|name| DirEntry { name: name.into(), kind: FileKind::Directory, inode: node.0 });
@@ -156,7 +156,7 @@ impl Tree {
         Ok(entries)
     }
 
-    fn show_drafts(&self, entries: &mut Vec<DirEntry>) {
+    fn adjust_outbox_listing(&self, entries: &mut Vec<DirEntry>) {
         if !self.backing.mailbox.roles().policy.we_deliver() {
             let is_draft = |entry: &DirEntry| Entry::of(&Folder::Outbox.join(&entry.name)) == Entry::Draft;
             return entries.retain(|entry| entry.kind != FileKind::File || !is_draft(entry));
@@ -164,7 +164,7 @@ impl Tree {
         for entry in entries.iter_mut() {
             entry.name = layout::draft_name(&entry.name);
         }
-        for (path, inode) in self.drafts.open_in(Folder::Outbox.path()) {
+        for (path, inode) in self.drafts.open_drafts_in(Folder::Outbox.path()) {
             let name = layout::file_name(&path).to_owned();
             entries.retain(|entry| entry.name != name);
             entries.push(DirEntry { name, kind: FileKind::File, inode });
@@ -172,14 +172,14 @@ impl Tree {
     }
 
     pub fn make_dir(&mut self, name: &ChildName, mode: u32, call: CallContext) -> Result<LookupResult> {
-        let path = self.changeable_path(name)?;
+        let path = self.unreserved_path(name)?;
         let make = || self.backing.directory.make_dir_with_mode(&path, Mode::from_raw_mode(mode));
         moves::make_dir(&self.backing.mailbox, &path, call.lock_wait, make)?;
         self.find_stored(path)
     }
 
     pub fn remove_dir(&mut self, name: &ChildName, call: CallContext) -> Result<()> {
-        let path = self.changeable_path(name)?;
+        let path = self.unreserved_path(name)?;
         moves::remove_dir(&self.backing.mailbox, &path, call.lock_wait)?;
         self.nodes.detach(&path, LinkState::Unlinked);
         Ok(())
@@ -187,7 +187,7 @@ impl Tree {
 
     /// Removes a name. If the name is an open draft, its writer can still finish and send it.
     pub fn unlink(&mut self, name: &ChildName, call: CallContext) -> Result<()> {
-        let path = self.changeable_path(name)?;
+        let path = self.unreserved_path(name)?;
         if self.drafts.unlink(&path).is_some() {
             return Ok(self.backing.remove_unfinished(&path)?);
         }
@@ -206,8 +206,8 @@ impl Tree {
 
     /// Sends a file, moves mail, or renames a plain file, depending on the two paths.
     pub fn rename(&mut self, from: &ChildName, to: &ChildName, overwrite: Overwrite, call: CallContext) -> Result<()> {
-        let from = self.changeable_path(from)?;
-        let to = self.changeable_path(to)?;
+        let from = self.unreserved_path(from)?;
+        let to = self.unreserved_path(to)?;
         if from == to {
             return Ok(());
         }
@@ -265,7 +265,7 @@ impl Tree {
             let draft = DraftBuffer::new(to.to_owned(), inode, DEFAULT_PERMISSIONS, backing.clock().file_time());
             let draft = DraftBuffer { text, stage: DraftStage::Delivered(Some(receipt)), ..draft }.into_shared();
             self.drafts.insert(&draft);
-            self.drafts.keep_lingering(&draft);
+            self.drafts.keep_visible_after_send(&draft);
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::backing::Budgeted;
+use super::backing::MemoryCharged;
 use super::waiters::Waiters;
 use super::{Attributes, Backing, CallContext, Error, HandleId, ReadRange, Result, RetryWhen, texts};
 use crate::handoff::name;
@@ -25,7 +25,7 @@ pub(super) enum VirtualName {
     Wait(Caller),
     Peek(Caller),
     Urgent(Caller),
-    Sent(SentFile),
+    Sent(SentStatusFile),
 }
 
 impl VirtualName {
@@ -42,7 +42,7 @@ impl VirtualName {
                 ("urgent", caller) => Some(Self::Urgent(caller)),
                 _ => None,
             },
-            ("sent", _) => SentFile::named(name).map(Self::Sent),
+            ("sent", _) => SentStatusFile::named(name).map(Self::Sent),
             _ => None,
         }
     }
@@ -53,7 +53,7 @@ impl VirtualName {
     }
 
     pub fn is_wait(&self) -> bool {
-        matches!(self, Self::Wait(_) | Self::Sent(SentFile { is_wait: true, .. }))
+        matches!(self, Self::Wait(_) | Self::Sent(SentStatusFile { is_wait: true, .. }))
     }
 
     pub fn listed_in(dir: &Path) -> impl Iterator<Item = DirEntry> {
@@ -82,7 +82,7 @@ fn split_reader(name: &str) -> Option<(&str, Caller)> {
 const MIN_REPORTED_LEN: u64 = 4096;
 
 /// A virtual file's contents, generated at a handle's first read and reused for its later reads.
-pub(super) type FileText = Arc<Budgeted<Vec<u8>>>;
+pub(super) type FileText = Arc<MemoryCharged<Vec<u8>>>;
 
 /// The state of a virtual file. Each lookup by the kernel creates a new one.
 pub(super) struct VirtualNode {
@@ -146,7 +146,7 @@ impl VirtualNode {
         } else if let Some(reader) = self.waiting_reader(backing) {
             waiters.await_work(backing, &reader, call)?;
             call.check_output_is_read()?;
-            waiters.give_turn(backing, call.request, id, reader);
+            waiters.reserve_task(backing, call.request, id, reader);
         }
         Ok(())
     }
@@ -160,7 +160,7 @@ impl VirtualNode {
         let blocks = waiters.is_some();
         let text = match &mut self.name {
             VirtualName::Next(caller) | VirtualName::Wait(caller) => backing.serve(|service| {
-                for_reader(service, caller, |reader| match service.next(reader, call.lock_wait)? {
+                text_for_reader(service, caller, |reader| match service.next(reader, call.lock_wait)? {
                     // Keep waiting if a blocking read finds no task: another pool member claimed it first.
                     Next::Idle(idle) if blocks && idle.barrier.is_none() => Err(Error::MustWait(RetryWhen::Soon)),
                     next => Ok(print::next(&next)),
@@ -192,16 +192,16 @@ impl VirtualNode {
         let is_wait = self.name.is_wait();
         let text = backing.serve(|service| match &mut self.name {
             VirtualName::Readme => Ok(texts::readme(service)),
-            VirtualName::Status => match service.swarm.commits_of(service.mailbox) {
+            VirtualName::Status => match service.swarm.commit_resolver(service.mailbox) {
                 Some(commits) if commits.status_check.is_pending() => Err(Error::MustWait(RetryWhen::Soon)),
                 _ => Ok(texts::status(service, &backing.wake_errors)?),
             },
             VirtualName::Control => Ok(String::new()),
             VirtualName::Next(caller) | VirtualName::Wait(caller) | VirtualName::Peek(caller) => {
-                for_reader(service, caller, |reader| Ok(print::next(&service.peek(reader)?)))
+                text_for_reader(service, caller, |reader| Ok(print::next(&service.peek(reader)?)))
             }
             VirtualName::Urgent(caller) => {
-                for_reader(service, caller, |reader| Ok(print::urgent(&service.urgent(reader)?)))
+                text_for_reader(service, caller, |reader| Ok(print::urgent(&service.urgent(reader)?)))
             }
             VirtualName::Sent(file) => file.inquire(backing, |inquiry| Ok(print::outcomes(&inquiry.peek(is_wait)?))),
         })?;
@@ -218,7 +218,7 @@ impl VirtualNode {
 
     /// Returns the text's last byte and its offset, if the text is longer than the size that the kernel has cached.
     /// Pushing that byte into the page cache grows the cached size, so that sendfile and splice do not stop early.
-    pub fn byte_to_store(&mut self, text: &[u8], range: ReadRange) -> Result<Option<(u64, u8)>> {
+    pub fn byte_to_cache(&mut self, text: &[u8], range: ReadRange) -> Result<Option<(u64, u8)>> {
         let reported = self.reported_len();
         let to_store = match text.split_last().map(|(&byte, before)| (before.len() as u64, byte)) {
             Some((offset, _)) if offset < reported || !range.is_cached => None,
@@ -233,7 +233,7 @@ impl VirtualNode {
 }
 
 /// Calls `find` with the reader that `caller` names. If no role can be chosen, returns a hint to name one instead.
-fn for_reader(service: Service, caller: &Caller, find: impl FnOnce(&Reader) -> Result<String>) -> Result<String> {
+fn text_for_reader(service: Service, caller: &Caller, find: impl FnOnce(&Reader) -> Result<String>) -> Result<String> {
     Ok(match service.reader(caller) {
         Ok(reader) => find(&reader)?,
         Err(error) => print::role_required(&error, "read inbox/next@ROLE, with your own role"),
@@ -246,7 +246,7 @@ fn kernel_page_len() -> u64 {
 
 /// The virtual file `sent/status` or `sent/wait`, which tells a sender what has become of its mail.
 #[derive(Clone, Debug)]
-pub(super) struct SentFile {
+pub(super) struct SentStatusFile {
     is_wait: bool,
     /// The part of the file name after the first `@`.
     suffix: String,
@@ -254,7 +254,7 @@ pub(super) struct SentFile {
     pinned_ids: Option<Vec<String>>,
 }
 
-impl SentFile {
+impl SentStatusFile {
     fn named(name: &str) -> Option<Self> {
         let (verb, suffix) = name.split_once('@').unwrap_or((name, ""));
         let is_wait = verb == "wait";

@@ -14,9 +14,9 @@ use crate::service::{Inquiry, Outcomes};
 
 const MAX_WAITERS: usize = 1024;
 /// How long a task stays reserved for a woken reader, so that one that opens and never reads cannot starve the others.
-const TURN: Duration = Duration::from_secs(1);
+const RESERVATION_TIMEOUT: Duration = Duration::from_secs(1);
 
-struct Turn {
+struct TaskReservation {
     reader: Reader,
     ends: Instant,
     /// Keeps the reader registered as blocked. Dropping it wakes the other waiters, which then look for work again.
@@ -27,7 +27,7 @@ struct Turn {
 pub(super) struct Waiters {
     /// The readers who are blocked waiting for work. While a role has one, no wake-up is typed into its terminal.
     blocked: HashMap<RequestId, BlockedReader>,
-    turns: HashMap<HandleId, Turn>,
+    turns: HashMap<HandleId, TaskReservation>,
     /// The senders who are blocked waiting for the outcome of mail that they sent.
     senders: HashMap<RequestId, Option<WaitGuard>>,
     /// Senders who have opened `sent/wait` but not read it yet. Each guard keeps others from claiming their answers.
@@ -38,7 +38,7 @@ impl Waiters {
     /// Succeeds if there is work for `reader`. Otherwise returns `MustWait`, or `Interrupted` after a signal.
     pub fn await_work(&mut self, backing: &Backing, reader: &Reader, call: CallContext) -> Result<()> {
         let swarm = backing.queue.swarm();
-        let blocked = self.blocked.get(&call.request).filter(|blocked| blocked.is_still_for(&swarm, &reader.role));
+        let blocked = self.blocked.get(&call.request).filter(|blocked| blocked.is_registered_for(&swarm, &reader.role));
         let versions = blocked.map(BlockedReader::pool_versions);
         let in_pools = pools::count_for_role(&swarm, &reader.role)?;
         if self.has_work_for(&swarm, &backing.mailbox, reader, in_pools)? {
@@ -48,7 +48,7 @@ impl Waiters {
             return Err(Error::Interrupted);
         }
         match blocked.zip(versions) {
-            Some((blocked, versions)) if in_pools > 0 => blocked.yield_turn(&versions),
+            Some((blocked, versions)) if in_pools > 0 => blocked.pass_to_next_reader(&versions),
             Some(_) => {}
             None if self.blocked.len() >= MAX_WAITERS => return Err(Limit::Waiters.into()),
             None => {
@@ -115,20 +115,20 @@ impl Waiters {
     }
 
     /// Briefly reserves a task for a woken reader. It stays in its pool's queue, so no other member wakes for the task.
-    pub fn give_turn(&mut self, backing: &Backing, request: RequestId, handle: HandleId, reader: Reader) {
+    pub fn reserve_task(&mut self, backing: &Backing, request: RequestId, handle: HandleId, reader: Reader) {
         let new = || BlockedReader::new(&backing.queue.swarm(), &backing.mailbox, &reader.role);
-        let ends = backing.mailbox.clock().instant() + TURN;
+        let ends = backing.mailbox.clock().instant() + RESERVATION_TIMEOUT;
         let blocked = self.blocked.remove(&request).unwrap_or_else(new);
-        self.turns.insert(handle, Turn { reader, ends, _blocked: blocked });
+        self.turns.insert(handle, TaskReservation { reader, ends, _blocked: blocked });
     }
 
-    pub fn end_turn(&mut self, handle: HandleId) {
+    pub fn end_reservation(&mut self, handle: HandleId) {
         self.turns.remove(&handle);
         self.released_senders.remove(&handle);
     }
 
     /// Drops the task reservations that have expired by `now`. Returns when the next one expires.
-    pub fn expire_turns(&mut self, now: Instant) -> Option<Instant> {
+    pub fn expire_reservations(&mut self, now: Instant) -> Option<Instant> {
         self.turns.retain(|_, turn| turn.ends > now);
         self.turns.values().map(|turn| turn.ends).min()
     }

@@ -11,7 +11,7 @@ use super::draft::{DraftBuffer, DraftStage, SharedDraft, StoredDraft};
 use super::nodes::NodeKind;
 use super::tree::Tree;
 use super::{Backing, CallContext, Error, HandleId, Limit, NodeId, NotAllowed, Result, SetAttr};
-use crate::handoff::{EarlyCheck, MAX_DRAFT_BYTES, Verdict, is_finished, name};
+use crate::handoff::{EarlyCheck, MAX_DRAFT_BYTES, Verdict, name, starts_with_id_header};
 use crate::queue::mailbox::failed;
 use crate::queue::send::{self, arrive};
 use crate::queue::{self, Author, Forbidden, LockWait, Origin, Receipt, RefusalCause, Submission};
@@ -64,7 +64,7 @@ impl DraftWriter {
                 if end > limit {
                     refuse_as_too_large(backing, draft)
                 } else if !draft.is_arrival && data.contains(&b'\n') {
-                    check_early(backing, draft)
+                    validate_finished_lines(backing, draft)
                 } else {
                     Ok(())
                 }
@@ -213,7 +213,8 @@ impl OpenDrafts {
 fn start(backing: &Backing, mut draft: DraftBuffer, truncates: bool, lock_wait: LockWait) -> Result<DraftBuffer> {
     let stored = backing.stored_path(&draft.path)?;
     let Some(text) = backing.mailbox.store.read(&stored)? else { return Ok(draft) };
-    let is_mail = !text.is_empty() && name::is_handoff(stored.as_os_str()) && (draft.is_arrival || is_finished(&text));
+    let is_mail =
+        !text.is_empty() && name::is_handoff(stored.as_os_str()) && (draft.is_arrival || starts_with_id_header(&text));
     // Let a truncating open rewrite existing mail where that only makes a duplicate, which changes nothing.
     let allows_duplicate = truncates && (!draft.is_arrival || !backing.mailbox.roles().policy.we_deliver());
     match (is_mail, truncates) {
@@ -242,7 +243,7 @@ fn refuse_as_too_large(backing: &Backing, draft: &mut DraftBuffer) -> Result<()>
 }
 
 /// Checks the draft's finished lines and fails the `write` on a bad one, since most programs ignore `close` errors.
-fn check_early(backing: &Backing, draft: &mut DraftBuffer) -> Result<()> {
+fn validate_finished_lines(backing: &Backing, draft: &mut DraftBuffer) -> Result<()> {
     let Some(mut check) = draft.early_check.take() else { return Ok(()) };
     let submission = submission(draft, LockWait::Brief);
     let outcome = backing.serve(|service @ Service { swarm, mailbox, .. }| {
@@ -271,7 +272,7 @@ fn finish_if_closed(tree: &mut Tree, shared: &SharedDraft, lock_wait: LockWait) 
     }
     let result = match (draft.is_dirty, draft.is_open()) {
         (false, _) => Ok(()),
-        (true, false) => amend_refused(backing, &mut draft, lock_wait),
+        (true, false) => update_refused_draft(backing, &mut draft, lock_wait),
         (true, true) if draft.is_arrival => receive(backing, &mut draft, lock_wait),
         (true, true) => submit(backing, &mut draft, lock_wait),
     };
@@ -282,7 +283,7 @@ fn finish_if_closed(tree: &mut Tree, shared: &SharedDraft, lock_wait: LockWait) 
     let lingers = matches!(&draft.stage, DraftStage::Delivered(Some(receipt)) if receipt.path != draft.path);
     drop(draft);
     if lingers {
-        drafts.keep_lingering(shared);
+        drafts.keep_visible_after_send(shared);
     } else {
         drafts.remove(shared);
     }
@@ -367,14 +368,14 @@ fn discard(backing: &Backing, StoredDraft { path, text }: &StoredDraft) {
 }
 
 /// Updates a refused draft and its report in `failed/` with the text that was written after the first bad line.
-fn amend_refused(backing: &Backing, draft: &mut DraftBuffer, lock_wait: LockWait) -> Result<()> {
+fn update_refused_draft(backing: &Backing, draft: &mut DraftBuffer, lock_wait: LockWait) -> Result<()> {
     if !matches!(&draft.stage, DraftStage::Refused { stored: Some(stored), .. } if stored.text != draft.text) {
         return Ok(());
     }
     if let Verdict::Invalid(report) = backing.serve(|service| service.judge(&submission(draft, lock_wait)))
         && let DraftStage::Refused { stored: Some(stored), .. } = &mut draft.stage
     {
-        failed::amend(&backing.mailbox, &stored.path, &stored.text, &draft.text, &report, lock_wait)?;
+        failed::update(&backing.mailbox, &stored.path, &stored.text, &draft.text, &report, lock_wait)?;
         stored.text.clone_from(&draft.text);
     }
     Ok(())

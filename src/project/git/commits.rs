@@ -127,7 +127,7 @@ impl CommitResolver {
         let repository = self.repository_for(commit, &mut state)?;
         let writer_worktree = writer_dir.filter(|dir| outside_mailbox(dir) != self.worktree).and_then(|dir| {
             let is_same_repository = |other: &Worktree| state.common_dir.as_ref() == Some(&other.common_dir);
-            Worktree::around(dir).find(is_same_repository).filter(|other| other.git_dir != repository.git_dir)
+            Worktree::enclosing(dir).find(is_same_repository).filter(|other| other.git_dir != repository.git_dir)
         });
         let ask = |cat_file: &mut CatFile| cat_file.resolve(commit, writer_worktree.as_ref());
         let mut cat_file = state.cat_file.take().filter(|running| running.repository == repository);
@@ -154,7 +154,7 @@ impl CommitResolver {
             state.common_dir = Some(own.common_dir.clone());
             return Ok(RepositoryState::new(&own.git_dir, &own.common_dir));
         }
-        let around = || Worktree::around(&self.worktree).next().map(|around| around.common_dir);
+        let around = || Worktree::enclosing(&self.worktree).next().map(|around| around.common_dir);
         match state.common_dir.clone().or_else(around) {
             Some(common_dir) if !is_head => Ok(RepositoryState::new(&common_dir, &common_dir)),
             _ => Err(CommitError::NoWorktree(self.worktree.clone())),
@@ -202,7 +202,7 @@ impl CatFile {
     fn resolve(&mut self, commit: &CommitRef, writer_worktree: Option<&Worktree>) -> Result<String> {
         // Reuse the cached short id if `HEAD` still points at the last commit that was resolved.
         if let (CommitRef::Head, None, Some((id, short))) = (commit, writer_worktree, &self.last_found)
-            && worktree::loose_head(&self.repository.git_dir, &self.repository.common_dir).as_ref() == Some(id)
+            && worktree::read_unpacked_head(&self.repository.git_dir, &self.repository.common_dir).as_ref() == Some(id)
         {
             return Ok(short.clone());
         }

@@ -53,7 +53,6 @@ pub fn uncommitted_work(worktree: &Path, commit: &str) -> Option<String> {
     ))
 }
 
-/// The files that have uncommitted changes.
 pub fn changed_files(worktree: &Path) -> io::Result<Vec<String>> {
     let listing = git_status(worktree, Duration::from_secs(120))?;
     Ok(listing.split('\0').filter_map(changed_file).map(str::to_owned).collect())

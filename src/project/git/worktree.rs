@@ -31,7 +31,7 @@ impl Worktree {
     }
 
     /// Returns the worktrees that contain `dir`, innermost first.
-    pub fn around(dir: &Path) -> impl Iterator<Item = Self> {
+    pub fn enclosing(dir: &Path) -> impl Iterator<Item = Self> {
         outside_mailbox(dir).ancestors().filter_map(Self::at)
     }
 
@@ -44,12 +44,12 @@ impl Worktree {
     pub fn moved_from(&self) -> Option<PathBuf> {
         let checkout_around = || self.top.ancestors().find(|dir| dir.join(".git") == self.git_dir).map(Path::to_owned);
         let expected = match self.name() {
-            Some(_) => registered_top(&self.git_dir)?,
+            Some(_) => registered_worktree_path(&self.git_dir)?,
             None if self.top.join(".git").is_dir() => return None,
             // Compare with the saved checkout path first, which spares a submodule a `git config` call each time.
             None => match last_root(&self.git_dir) {
                 Some(last) if same_file(&last, &self.top) => return None,
-                last => configured_top(&self.git_dir).or(last).or_else(checkout_around)?,
+                last => core_worktree_path(&self.git_dir).or(last).or_else(checkout_around)?,
             },
         };
         (!same_file(&expected, &self.top)).then_some(expected)
@@ -76,7 +76,7 @@ pub fn linked_name(top: &Path) -> Option<PathBuf> {
 }
 
 /// Returns the worktree path that git has recorded in `git_dir/gitdir`.
-fn registered_top(git_dir: &Path) -> Option<PathBuf> {
+fn registered_worktree_path(git_dir: &Path) -> Option<PathBuf> {
     let dot_git = fs::read_to_string(git_dir.join("gitdir")).ok()?;
     Some(real_path(git_dir.join(dot_git.trim()).parent()?))
 }
@@ -84,16 +84,16 @@ fn registered_top(git_dir: &Path) -> Option<PathBuf> {
 /// The name and path of each linked worktree that a repository knows of.
 pub fn registered(common_dir: &Path) -> Vec<(PathBuf, PathBuf)> {
     let entries = dir_entries(&common_dir.join("worktrees"));
-    entries.filter_map(|entry| Some((entry.file_name().into(), registered_top(&entry.path())?))).collect()
+    entries.filter_map(|entry| Some((entry.file_name().into(), registered_worktree_path(&entry.path())?))).collect()
 }
 
 /// Returns the main checkout's path from `core.worktree`, which git sets for submodules.
-pub fn configured_top(common_dir: &Path) -> Option<PathBuf> {
+pub fn core_worktree_path(common_dir: &Path) -> Option<PathBuf> {
     common_dir.join(super::config(common_dir, "core.worktree", &[])?).canonicalize().ok()
 }
 
 /// Reads the commit id of `HEAD` without running git. Returns `None` if the branch's ref is packed.
-pub fn loose_head(git_dir: &Path, common_dir: &Path) -> Option<String> {
+pub fn read_unpacked_head(git_dir: &Path, common_dir: &Path) -> Option<String> {
     let head = fs::read_to_string(git_dir.join("HEAD")).ok()?;
     let id = match head.trim().strip_prefix("ref: refs/heads/") {
         Some(branch) => fs::read_to_string(common_dir.join("refs/heads").join(branch)).ok()?,

@@ -15,7 +15,7 @@ pub(in crate::queue) fn find_question(home: &Mailbox, reader: &Reader, wanted: &
     let problem = |cause: &dyn std::fmt::Display| format!("re {}: {cause}", quoted(wanted));
     let (word, named_worker) = wanted.split_once('@').map_or((wanted, None), |(word, name)| (word, Some(name)));
     if !word.eq_ignore_ascii_case("current") {
-        let held = find_held(home, role, wanted).map_err(|error| problem(&error))?;
+        let held = find_received_mail(home, role, wanted).map_err(|error| problem(&error))?;
         return held.ok_or_else(|| problem(&format_args!("{role} does not hold that mail")));
     }
     // If no worker is named, search the work of all the role's workers: a draft does not say which one wrote it.
@@ -31,12 +31,12 @@ pub(in crate::queue) fn find_question(home: &Mailbox, reader: &Reader, wanted: &
     }
 }
 
-fn find_held(home: &Mailbox, role: &RoleName, wanted: &str) -> Result<Option<Handoff>> {
+fn find_received_mail(home: &Mailbox, role: &RoleName, wanted: &str) -> Result<Option<Handoff>> {
     let held = |id: &str| -> Result<Option<Handoff>> {
         let copy = home.index()?.copy(&CopyId { id: id.to_owned(), role: role.clone() })?;
         Ok(copy.filter(|copy| copy.folder != Folder::Moved).and_then(|copy| copy.headers))
     };
-    if let Some(found) = held(lookup::as_whole_id(wanted))? {
+    if let Some(found) = held(lookup::id_from_argument(wanted))? {
         return Ok(Some(found));
     }
     let folders = [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed];
@@ -54,7 +54,7 @@ pub(in crate::queue) fn complete_question(locked: &mut Locked, answer: &Sealed) 
     let Some(HeldCopy { folder, path, headers: Some(headers) }) = held else { return Ok(()) };
     let is_settled = headers.kind() == NOTE
         && answer.to.iter().any(|role| role.as_str() == headers.sender())
-        && headers.counts_answer_at(answer.handoff.time(header::CREATED_AT));
+        && headers.is_answer_valid_at(answer.handoff.time(header::CREATED_AT));
     if folder == Folder::New && is_settled {
         transition(locked, Mail::File(&path), Folder::Completed.path(), &Cause::Answered)?;
     } else if folder == Folder::Completed && headers.get(header::ANSWERED_AT).is_some() {
@@ -71,7 +71,7 @@ pub fn path_after_showing(Item { path, handoff }: &Item) -> PathBuf {
 }
 
 /// Moves the notes among `answers` from `inbox/new/` to `completed/`, now that the asker has been shown them.
-pub fn complete_shown(home: &Mailbox, answers: &[Item], lock_wait: LockWait) -> Result<()> {
+pub fn complete_shown_notes(home: &Mailbox, answers: &[Item], lock_wait: LockWait) -> Result<()> {
     for answer in answers.iter().filter(|answer| path_after_showing(answer) != answer.path) {
         let locked = &mut home.lock(lock_wait)?;
         match transition(locked, Mail::File(&answer.path), Folder::Completed.path(), &Cause::Shown) {

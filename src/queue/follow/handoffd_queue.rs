@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::handoff::{GIT_HANDOFF, Handoff, RoleName, header};
 use crate::queue::mailbox::{Mailbox, Swarm};
-use crate::store::{Folder, if_present, is_covered};
+use crate::store::{Folder, if_present, is_covered_by_mount};
 use crate::swarmforge::board;
 
 pub struct QueuedSend<'a> {
@@ -33,7 +33,7 @@ pub fn queued_sends(swarm: &Swarm) -> io::Result<Vec<QueuedSend<'_>>> {
         match if_present(mailbox.index().map(drop)) {
             Ok(Some(())) => {}
             // Skip a store that a mount hides, and fail on other errors. Commands get a hidden list from the mount.
-            Err(error) if !is_covered(&error) => return Err(error),
+            Err(error) if !is_covered_by_mount(&error) => return Err(error),
             _ => continue,
         }
         // List the outbox twice so as to miss no send: mail moves to `pending_approval/` and then back to the outbox.

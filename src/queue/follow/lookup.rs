@@ -44,8 +44,8 @@ pub enum Days {
 
 impl Days {
     /// Returns the archive days to search for a TASK or ID argument: the date in a complete id, or else all days.
-    pub fn to_search_for(wanted: &str) -> Self {
-        layout::archive_dir_of(as_whole_id(wanted)).map_or(Self::All, |day| Self::Only([day].into()))
+    pub fn containing_id_or_task(wanted: &str) -> Self {
+        layout::archive_dir_of(id_from_argument(wanted)).map_or(Self::All, |day| Self::Only([day].into()))
     }
 }
 
@@ -72,7 +72,7 @@ pub struct Match {
 }
 
 /// Extracts the handoff id from `wanted` if that is a handoff's file name or path. Otherwise returns `wanted`.
-pub fn as_whole_id(wanted: &str) -> &str {
+pub fn id_from_argument(wanted: &str) -> &str {
     Path::new(wanted).file_name().and_then(StandardName::parse).map_or(wanted, |name| name.id)
 }
 
@@ -84,7 +84,7 @@ pub fn find_id(files: &[MailFile], wanted: &str) -> Result<String> {
 /// Returns the ids of the task named `wanted`, or else the one id that it matches. May open one file of each handoff.
 pub fn find_task_or_id(files: &[MailFile], wanted: &str) -> Result<Match> {
     let ids = ids_of(files)?;
-    let whole = as_whole_id(wanted);
+    let whole = id_from_argument(wanted);
     if ids.iter().any(|(id, file)| id == whole && file.name().is_some()) {
         return Ok(Match { ids: [whole.to_owned()].into(), is_task: false });
     }
@@ -113,7 +113,7 @@ fn ids_of<'a, 'b>(files: &'a [MailFile<'b>]) -> io::Result<Vec<(String, &'a Mail
 /// Returns the one id that matches `wanted` in whole or in part. `what` and `tasks` only go into the error message.
 fn match_id(ids: &[(String, &MailFile)], wanted: &str, what: &'static str, tasks: &[&str]) -> Result<String> {
     const MAX_LISTED_MATCHES: usize = 5;
-    let whole = as_whole_id(wanted);
+    let whole = id_from_argument(wanted);
     if ids.iter().any(|(id, _)| id == whole) {
         return Ok(whole.to_owned());
     }

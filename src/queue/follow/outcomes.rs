@@ -60,13 +60,13 @@ impl Senders<'_> {
                 }
             }
         }
-        let whole_id = lookup::as_whole_id(wanted);
+        let whole_id = lookup::id_from_argument(wanted);
         if ids.is_empty() && recent.iter().any(|sent| sent.summary.id == whole_id) {
             ids.insert(whole_id.to_owned());
         }
         if ids.is_empty() {
             let mut files = lookup::list_files(&[self.home], &[Folder::Outbox, Folder::Failed, Folder::Sent])?;
-            files.extend(lookup::list_archived(&[self.home], &Days::to_search_for(wanted))?);
+            files.extend(lookup::list_archived(&[self.home], &Days::containing_id_or_task(wanted))?);
             files.retain(|file| self.has_sent(file));
             ids = lookup::find_task_or_id(&files, wanted)?.ids;
         }
@@ -174,7 +174,7 @@ impl Senders<'_> {
             {
                 if file.folder == Folder::Outbox {
                     sends.push(SenderCopy::new(&headers, SendStage::InOutbox));
-                } else if let Some(report) = self.home.store.report_on(&file.path)?
+                } else if let Some(report) = self.home.store.read_report(&file.path)?
                     && matches!(report.failure, Failure::Undelivered | Failure::PartlyDelivered)
                 {
                     sends.push(SenderCopy::new(&headers, SendStage::Undelivered(report)));
@@ -204,7 +204,7 @@ impl Senders<'_> {
     fn open_copies(self) -> io::Result<Vec<CopyId>> {
         let mut open = BTreeSet::new();
         for mailbox in self.swarm.mailboxes() {
-            open.extend(mailbox.query_index(|index| index.unfinished_from(self.roles))?);
+            open.extend(mailbox.query_index(|index| index.open_copies_sent_by(self.roles))?);
         }
         Ok(open.into_iter().filter(|copy| !name::is_notice_id(&copy.id)).collect())
     }
@@ -279,6 +279,6 @@ fn is_answered(copy: &CopyId, held: &HeldCopy, answers: &AnswersById) -> bool {
     let Some(headers) = &held.headers else { return false };
     answers.get(&copy.id).into_iter().flatten().any(|answer| {
         let is_from_holder = !answer.is_notice && answer.from == holder(copy, Some(headers));
-        is_from_holder && headers.counts_answer_in_this_attempt(answer.created_at)
+        is_from_holder && headers.is_answer_to_this_attempt(answer.created_at)
     })
 }

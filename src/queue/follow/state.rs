@@ -42,7 +42,7 @@ impl CopyState {
             Folder::InProcess => Self::Working,
             Folder::Completed => Self::Done,
             Folder::Moved => Self::Moved,
-            Folder::Failed => return Ok((Self::Failed, failed::work_at(&mailbox.store, path)?)),
+            Folder::Failed => return Ok((Self::Failed, failed::read_failed_work(&mailbox.store, path)?)),
             _ if path.starts_with(board::PENDING_APPROVAL) => Self::AwaitingApproval,
             Folder::Outbox | Folder::Sent | Folder::Archive => Self::NotHeld,
         };

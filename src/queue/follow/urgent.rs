@@ -58,7 +58,7 @@ pub fn list(mailbox: &Mailbox, reader: &Reader, which: UrgentFilter) -> io::Resu
     let roles = mailbox.roles();
     let mut urgent = UrgentItems::default();
     let wants_mail = matches!(which, UrgentFilter::All | UrgentFilter::Unshown);
-    let paths = if wants_mail { index.waiting_where(&reader.role, |it| it.is_urgent_or_answer)? } else { Vec::new() };
+    let paths = if wants_mail { index.find_waiting(&reader.role, |it| it.is_urgent_or_answer)? } else { Vec::new() };
     for path in paths {
         if urgent.mail.len() < MAX_SHOWN
             && let Some(Ok(handoff)) = mailbox.store.load(&path)?
@@ -73,7 +73,7 @@ pub fn list(mailbox: &Mailbox, reader: &Reader, which: UrgentFilter) -> io::Resu
         // An idle role also sees its workers' cancellations: a worker may read the role's virtual file, without a name.
         let may_be_theirs = owner.role == reader.role && reader.worker.is_none() && !index.has_work(reader)?;
         if (owner == *reader || may_be_theirs)
-            && let Some(work) = failed::work_at(&mailbox.store, &path)?
+            && let Some(work) = failed::read_failed_work(&mailbox.store, &path)?
             && work.report.failure == Failure::Cancelled
             && let Some(headers) = work.headers
             && (matches!(which, UrgentFilter::All | UrgentFilter::Cancellations)

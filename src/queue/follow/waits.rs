@@ -52,7 +52,7 @@ pub fn register(mailbox: &Arc<Mailbox>, wait: &WaitRecord) -> io::Result<WaitGua
 }
 
 /// Whether `handoff` is a note that answers mail which a sender of `role` is waiting on. No worker may claim that note.
-pub(in crate::queue) fn is_awaited(mailbox: &Mailbox, role: &RoleName, handoff: &Handoff) -> io::Result<bool> {
+pub(in crate::queue) fn is_awaited_answer(mailbox: &Mailbox, role: &RoleName, handoff: &Handoff) -> io::Result<bool> {
     match mailbox.roles().settings.kinds.question_of(handoff) {
         Some(question) if handoff.kind() == NOTE => {
             let own = active(mailbox)?.into_iter().filter(|wait| wait.reader.role == *role);

@@ -34,7 +34,7 @@ impl Pledge {
     pub fn redeem(self, locked: &mut Locked) -> io::Result<()> {
         let Self(path) = self;
         let store = locked.store;
-        let Some(name) = layout::subject_of_pledge(layout::file_name(&path)) else { return Ok(()) };
+        let Some(name) = layout::send_name_of_pledge(layout::file_name(&path)) else { return Ok(()) };
         let Some(text) = store.read(&path)? else { return Ok(()) };
         if layout::pledge_path(name, &text) != path {
             return store.remove_file(&path);
@@ -56,11 +56,11 @@ impl Pledge {
 /// Lists the pledges in the outbox. If the caller holds the mailbox lock, each belongs to an interrupted send.
 pub fn pledges(store: &Store) -> io::Result<Vec<Pledge>> {
     let files = store.list(Folder::Outbox.path())?.into_iter().filter(|entry| entry.kind == FileKind::File);
-    let pledges = files.filter(|entry| layout::subject_of_pledge(&entry.name).is_some());
+    let pledges = files.filter(|entry| layout::send_name_of_pledge(&entry.name).is_some());
     Ok(pledges.map(|entry| Pledge(Folder::Outbox.join(entry.name))).collect())
 }
 
-pub fn redeem_pledges(locked: &mut Locked) -> io::Result<()> {
+pub fn requeue_pledges(locked: &mut Locked) -> io::Result<()> {
     pledges(locked.store)?.into_iter().try_for_each(|pledge| pledge.redeem(locked))
 }
 

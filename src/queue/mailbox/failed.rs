@@ -20,14 +20,14 @@ pub struct FailedWork {
 }
 
 /// Reads the failed work at `path`. Returns `None` if the file is gone, or is a failed send.
-pub fn work_at(store: &Store, path: &Path) -> io::Result<Option<FailedWork>> {
+pub fn read_failed_work(store: &Store, path: &Path) -> io::Result<Option<FailedWork>> {
     let in_batch = layout::parent(path) != Folder::Failed.path();
     let reported = if in_batch { layout::parent(path) } else { path };
     let Some(stat) = store.stat(path)? else { return Ok(None) };
     let headers = store.read_headers(path)?;
     let was_received = in_batch || headers.as_ref().is_some_and(is_recipient_copy);
     // Use an empty report for received mail that has none: outside a mount, `mv` to `failed/` writes no report.
-    let report = store.report_on(reported)?.or(was_received.then(|| Report::from_reader_text("")));
+    let report = store.read_report(reported)?.or(was_received.then(|| Report::from_reader_text("")));
     let Some(report) = report.filter(|report| !report.failure.is_send_failure()) else { return Ok(None) };
     let since = store.stat(&error_path(reported))?.unwrap_or(stat).modified;
     Ok(Some(FailedWork { path: path.to_owned(), headers, report, since }))
@@ -79,7 +79,7 @@ pub(in crate::queue) fn remove_orphaned_report(store: &Store, path: &Path) -> io
 }
 
 /// Replaces a refused draft's partial text in `failed/` with the whole text. If the file has changed, saves a new one.
-pub fn amend(home: &Mailbox, path: &Path, saved: &[u8], whole: &[u8], report: &Report, wait: LockWait) -> Result<()> {
+pub fn update(home: &Mailbox, path: &Path, saved: &[u8], whole: &[u8], report: &Report, wait: LockWait) -> Result<()> {
     let locked = home.lock(wait)?;
     let whole = whole.get(..MAX_DRAFT_BYTES).unwrap_or(whole);
     if locked.store.read(path)?.is_none_or(|text| text != saved) {

@@ -53,7 +53,7 @@ impl ChangeSignal {
 
 /// An entry in a mailbox's list of the readers that are blocked waiting for mail.
 #[derive(Clone)]
-pub(super) struct PlaceInLine {
+pub(super) struct ListenerEntry {
     id: u64,
     role: RoleName,
     home: Weak<Mailbox>,
@@ -92,25 +92,25 @@ impl BlockedReader {
     pub fn new(swarm: &Swarm, home: &Arc<Mailbox>, role: &RoleName) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        let listener = PlaceInLine { id, role: role.clone(), home: Arc::downgrade(home), checked_version: None };
+        let listener = ListenerEntry { id, role: role.clone(), home: Arc::downgrade(home), checked_version: None };
         let pools: Vec<Arc<Mailbox>> = swarm.pools_of(role).map(|(_, pool)| pool.clone()).collect();
         pools.iter().chain([home]).for_each(|mailbox| mailbox.listeners.lock().push(listener.clone()));
         Self { id, role: listener.role, home: home.clone(), pools }
     }
 
     /// Whether this reader is registered for `role` and its current pools. Settings can change during a wait.
-    pub fn is_still_for(&self, swarm: &Swarm, role: &RoleName) -> bool {
+    pub fn is_registered_for(&self, swarm: &Swarm, role: &RoleName) -> bool {
         let pools = swarm.pools_of(role).map(|(_, pool)| Arc::as_ptr(pool));
         self.role == *role && pools.eq(self.pools.iter().map(Arc::as_ptr))
     }
 
-    /// Returns each pool's change counter. Call it before looking for work; if none is found, pass it to `yield_turn`.
+    /// Returns each pool's change counter. Read these before looking for work, for `pass_to_next_reader`.
     pub fn pool_versions(&self) -> Vec<u64> {
         self.pools.iter().map(|pool| pool.version()).collect()
     }
 
     /// Records that this reader found nothing to claim in its pools, and wakes the next blocked reader of each pool.
-    pub fn yield_turn(&self, versions: &[u64]) {
+    pub fn pass_to_next_reader(&self, versions: &[u64]) {
         for (pool, &version) in self.pools.iter().zip(versions) {
             for listener in pool.listeners.lock().iter_mut().filter(|listener| listener.id == self.id) {
                 listener.checked_version = Some(version);

@@ -53,7 +53,7 @@ impl Mailbox {
         if !(locked.cache.is_prepared && (self.is_mounted() || self.store.has_standard_dirs()?)) {
             self.store.prepare()?;
             // Put interrupted sends back in the outbox, where duplicate checks and id numbering will see them.
-            accept::redeem_pledges(&mut locked)?;
+            accept::requeue_pledges(&mut locked)?;
             locked.cache.is_prepared = true;
         }
         Ok(locked)

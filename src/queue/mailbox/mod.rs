@@ -21,7 +21,7 @@ pub use self::index::{CopyId, HeldCopy, Index};
 pub use self::listeners::BlockedReader;
 pub use self::local_roles::Reader;
 pub use self::locks::{LOCK_TIMEOUT, LockWait, Locked, Locks};
-pub(super) use self::send_log::{Renaming, UnsavedFailure};
+pub(super) use self::send_log::{DraftRename, UnsavedFailure};
 pub use self::survey::{Assignment, CurrentWork, Damaged, InProcess, Item};
 pub use self::swarm::{Queue, Swarm};
 
@@ -33,7 +33,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
 use serde::de::DeserializeOwned;
 
-use self::listeners::{ChangeSignal, PlaceInLine};
+use self::listeners::{ChangeSignal, ListenerEntry};
 use self::local_roles::{LocalRoles, is_recipient_copy};
 use self::send_log::SendLog;
 use crate::handoff::{Handoff, Notify, Ticket};
@@ -65,7 +65,7 @@ pub struct Mailbox {
     pub changes: Arc<ChangeSignal>,
     pub(super) send_log: SendLog,
     /// The readers who are blocked on this mailbox, the longest waiting first.
-    listeners: Mutex<Vec<PlaceInLine>>,
+    listeners: Mutex<Vec<ListenerEntry>>,
     roles: RwLock<Arc<LocalRoles>>,
     pub(super) cache: Mutex<MailboxCache>,
     mounted: AtomicBool,

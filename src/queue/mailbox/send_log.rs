@@ -21,13 +21,13 @@ pub struct UnsavedFailure {
 
 /// A record that maps a draft's file name in the outbox to the name under which it was stored when sent or refused.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Renaming {
+pub struct DraftRename {
     pub draft: OsString,
     pub stored: OsString,
     pub at: SystemTime,
 }
 
-impl Renaming {
+impl DraftRename {
     /// Appends this record to `latest`, dropping any earlier record of the same draft, and the oldest if it is full.
     pub fn add_to(self, latest: &mut Vec<Self>) {
         const MAX_KEPT: usize = 16;
@@ -45,7 +45,7 @@ pub struct SendLog {
     pub last_result: Mutex<Option<String>>,
     last_refusal: Mutex<Option<(String, Instant)>>,
     pub unsaved: Mutex<Vec<UnsavedFailure>>,
-    pub renamings: Mutex<Vec<Renaming>>,
+    pub renamings: Mutex<Vec<DraftRename>>,
     /// The modification time and length of each file in an unmounted outbox at the moment its writer closed it.
     pub closed: Mutex<HashMap<PathBuf, (SystemTime, u64)>>,
 }
@@ -67,7 +67,7 @@ impl Mailbox {
     }
 
     /// Keeps a failed send in memory until it can be written to `failed/`. Over the memory limit, its text is dropped.
-    pub(in crate::queue) fn keep_unsaved(&self, name: &OsStr, text: &[u8], report: Report) {
+    pub(in crate::queue) fn keep_failure_in_memory(&self, name: &OsStr, text: &[u8], report: Report) {
         const MAX_KEPT: usize = 1000;
         const MAX_BYTES: usize = 16 << 20;
         let mut unsaved = self.send_log.unsaved.lock();

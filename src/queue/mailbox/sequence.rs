@@ -8,7 +8,7 @@ use std::path::Path;
 use super::{LocalRoles, Locked, ProcessKind};
 use crate::handoff::name::MAX_SEQUENCE;
 use crate::handoff::{StandardName, Ticket};
-use crate::store::layout::{LAST_TICKET, SEQUENCE};
+use crate::store::layout::{LAST_ID_FILE, SEQUENCE};
 use crate::store::{FileKind, Folder, Store, if_present};
 use crate::swarmforge::leftovers;
 
@@ -38,7 +38,7 @@ impl Locked<'_> {
     fn advance_sequence(&mut self, step: u64) -> io::Result<Ticket> {
         let written = self.read_counter()?;
         let ticket = self.highest_ticket()?.highest(written).advance(step, self.mailbox.clock().now());
-        self.raise_from(written, ticket)?;
+        self.write_raised_counter(written, ticket)?;
         Ok(ticket)
     }
 
@@ -58,10 +58,10 @@ impl Locked<'_> {
 
     /// Raises the send counter to at least `ticket` (an id's time and number), so that no later id reuses that number.
     pub fn raise_sequence(&mut self, ticket: Ticket) -> io::Result<()> {
-        self.raise_from(self.read_counter()?, ticket)
+        self.write_raised_counter(self.read_counter()?, ticket)
     }
 
-    fn raise_from(&mut self, written: Ticket, ticket: Ticket) -> io::Result<()> {
+    fn write_raised_counter(&mut self, written: Ticket, ticket: Ticket) -> io::Result<()> {
         let before = self.highest_ticket()?;
         let highest = *self.cache.highest_ticket.insert(before.highest(ticket).highest(written));
         if written.sequence < highest.sequence {
@@ -70,7 +70,7 @@ impl Locked<'_> {
         // Save the highest time and number to a file, since a command exits and the next would have to scan for them.
         if self.mailbox.context.process == ProcessKind::Command && highest != before {
             let line = format!("{} {} {}\n", self.store.disk().boot_id()?, highest.time, highest.sequence);
-            self.store.write(Path::new(LAST_TICKET), line.as_bytes())?;
+            self.store.write(Path::new(LAST_ID_FILE), line.as_bytes())?;
         }
         Ok(())
     }
@@ -88,13 +88,13 @@ impl Locked<'_> {
     fn highest_ticket(&mut self) -> io::Result<Ticket> {
         let cached = self.cache.highest_ticket;
         let known = if cached.is_some() { cached } else { self.read_saved_ticket()? };
-        let scan = || highest_in(self.store, &[Folder::Outbox, Folder::Failed, Folder::Sent], &self.roles);
+        let scan = || max_ticket_in(self.store, &[Folder::Outbox, Folder::Failed, Folder::Sent], &self.roles);
         Ok(*self.cache.highest_ticket.insert(known.map_or_else(scan, Ok)?))
     }
 
     /// Reads the id time and number that the last command saved. Returns `None` after a later send or a reboot.
     fn read_saved_ticket(&self) -> io::Result<Option<Ticket>> {
-        let Some(line) = self.store.read(Path::new(LAST_TICKET))? else { return Ok(None) };
+        let Some(line) = self.store.read(Path::new(LAST_ID_FILE))? else { return Ok(None) };
         let boot_id = self.store.disk().boot_id()?;
         let written = self.read_counter()?;
         let parse = || {
@@ -106,7 +106,7 @@ impl Locked<'_> {
 }
 
 /// Returns the highest time and sequence number in the ids of `senders`, read from the file names in `folders`.
-pub fn highest_in(store: &Store, folders: &[Folder], senders: &LocalRoles) -> io::Result<Ticket> {
+pub fn max_ticket_in(store: &Store, folders: &[Folder], senders: &LocalRoles) -> io::Result<Ticket> {
     let mut highest = Ticket::default();
     for &folder in folders {
         store.walk(folder, |_, entry| {

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use super::{LocalRoles, Mailbox, Reader};
 use crate::handoff::{Handoff, RoleName, StandardName, header, name};
-use crate::store::{Entry, FileKind, Folder, Parsed, Store, layout};
+use crate::store::{Entry, FileKind, Folder, ParsedHandoff, Store, layout};
 
 /// A parsed handoff with the path of its file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,7 +70,7 @@ pub struct InProcess {
     pub empty_batches: Vec<PathBuf>,
 }
 
-type Load = fn(&Store, &Path) -> io::Result<Option<Parsed>>;
+type Load = fn(&Store, &Path) -> io::Result<Option<ParsedHandoff>>;
 
 impl InProcess {
     /// Reads all of `in_process/`. The handoffs may lack their bodies.
@@ -120,13 +120,13 @@ impl InProcess {
 
 /// How many handoffs a role has in each folder.
 #[derive(Debug, Default)]
-pub struct Tally {
+pub struct Totals {
     counts: HashMap<Folder, usize>,
     /// The path of the waiting handoff whose file name has the earliest time.
     pub oldest_waiting: Option<PathBuf>,
 }
 
-impl Tally {
+impl Totals {
     pub fn of(&self, folder: Folder) -> usize {
         self.counts.get(&folder).copied().unwrap_or(0)
     }
@@ -134,12 +134,12 @@ impl Tally {
 
 /// Read-only scans of a mailbox's folders. Call `Mailbox::locate` first, to open the store's directory.
 impl Mailbox {
-    pub fn tally(&self) -> io::Result<HashMap<RoleName, Tally>> {
+    pub fn tally(&self) -> io::Result<HashMap<RoleName, Totals>> {
         let roles = self.roles();
-        let mut tallies: HashMap<_, _> = roles.names.iter().map(|role| (role.clone(), Tally::default())).collect();
+        let mut tallies: HashMap<_, _> = roles.names.iter().map(|role| (role.clone(), Totals::default())).collect();
         for folder in [Folder::New, Folder::InProcess, Folder::Completed, Folder::Sent, Folder::Failed] {
             self.store.walk(folder, |dir, entry| {
-                let is_report = || layout::subject_of_error(&entry.name).is_some();
+                let is_report = || layout::strip_error_suffix(&entry.name).is_some();
                 let is_failed_draft = folder == Folder::Failed && !entry.is_batch() && !is_report();
                 if !(name::is_handoff(&entry.name) || is_failed_draft) {
                     return Ok(());

@@ -66,7 +66,6 @@ pub struct Swarm {
     pub project: Project,
     pub policy: Policy,
     pub clock: Clock,
-    /// Each worktree's mailbox.
     mailboxes: BTreeMap<PathBuf, Arc<Mailbox>>,
     /// The resolver of git commit names for each worktree, and for the main checkout.
     commits: BTreeMap<PathBuf, Arc<CommitResolver>>,
@@ -109,7 +108,7 @@ impl Swarm {
     }
 
     /// Returns the git commit resolver for sends from `mailbox`: its worktree's, or without agents the main checkout's.
-    pub fn commits_of(&self, mailbox: &Mailbox) -> Option<&Arc<CommitResolver>> {
+    pub fn commit_resolver(&self, mailbox: &Mailbox) -> Option<&Arc<CommitResolver>> {
         self.commits.get(if mailbox.has_agents() { &mailbox.worktree } else { &self.project.checkout.root })
     }
 
@@ -122,7 +121,6 @@ impl Swarm {
         self.mailbox_of(role).filter(|mailbox| mailbox.kind() != RoleKind::Former)
     }
 
-    /// The pools that `member` takes mail from.
     pub fn pools_of<'a>(&'a self, member: &'a RoleName) -> impl Iterator<Item = (&'a RoleName, &'a Arc<Mailbox>)> {
         let pools = self.policy.we_deliver().then(|| self.project.pools_of(member));
         pools.into_iter().flatten().filter_map(|pool| Some((pool, self.mailbox_of(pool)?)))

@@ -194,7 +194,7 @@ pub fn quarantine_if_damaged(locked: &mut Locked, path: &Path) -> Result<()> {
     quarantine(locked, &Damaged { path: path.to_owned(), reason })
 }
 
-pub fn duplicate_of(path: &Path, original: &Path) -> Damaged {
+pub fn damaged_duplicate(path: &Path, original: &Path) -> Damaged {
     Damaged { path: path.to_owned(), reason: format!("it repeats {}", printable_path(original)) }
 }
 
@@ -262,7 +262,7 @@ fn stamp(locked: &Locked, files: &[PathBuf], mark: impl Fn(&mut Handoff)) -> Res
     const SYNCS_AT_ONCE: usize = 64;
     let mut staged = Vec::new();
     for path in files {
-        if let Some(text) = stamped(locked, path, &mark)? {
+        if let Some(text) = stamped_text(locked, path, &mark)? {
             staged.push((path, locked.store.stage(&text)?));
         }
     }
@@ -281,7 +281,7 @@ fn stamp(locked: &Locked, files: &[PathBuf], mark: impl Fn(&mut Handoff)) -> Res
 }
 
 /// Returns the stamped text of a file, or `None` if the file is damaged or `mark` changes nothing.
-fn stamped(locked: &Locked, path: &Path, mark: impl Fn(&mut Handoff)) -> Result<Option<Vec<u8>>> {
+fn stamped_text(locked: &Locked, path: &Path, mark: impl Fn(&mut Handoff)) -> Result<Option<Vec<u8>>> {
     let Ok(before) = locked.store.load(path)?.ok_or_else(|| Error::Vanished(path.to_owned()))? else { return Ok(None) };
     let mut handoff = before.clone();
     mark(&mut handoff);
@@ -302,7 +302,7 @@ fn stamp_then_move(locked: &mut Locked, files: &[PathBuf], to: &Path, mark: impl
 /// Moves a file, and only then rewrites its headers, so that a task left in process by a crash keeps its `worker`.
 fn move_then_stamp(locked: &mut Locked, from: &Path, to: &Path, mark: impl Fn(&mut Handoff)) -> Result<()> {
     let store = locked.store;
-    let staged = stamped(locked, from, mark)?.map(|text| store.stage_durably(&text)).transpose()?;
+    let staged = stamped_text(locked, from, mark)?.map(|text| store.stage_durably(&text)).transpose()?;
     rename(locked, from, to, Overwrite::No)?;
     if let Some(staged) = staged {
         staged.place(to, Overwrite::Yes)?;
@@ -347,7 +347,7 @@ fn complete(locked: &mut Locked, mail: Mail, dir: &Path, mark: impl Fn(&mut Hand
     }
     for file in files {
         if locked.store.exists(&path_in(to, &file))? {
-            quarantine(locked, &duplicate_of(&file, &path_in(to, &file)))?;
+            quarantine(locked, &damaged_duplicate(&file, &path_in(to, &file)))?;
         } else {
             stamp_then_move(locked, &[file], to, mark)?;
         }
@@ -376,7 +376,7 @@ pub(super) fn unpack_batch(locked: &mut Locked, batch: &Path) -> Result<()> {
     for file in files {
         let target = path_in(Folder::New.path(), &file);
         if locked.store.exists(&target)? {
-            quarantine(locked, &duplicate_of(&file, &target))?;
+            quarantine(locked, &damaged_duplicate(&file, &target))?;
         } else {
             rename(locked, &file, &target, Overwrite::No)?;
         }

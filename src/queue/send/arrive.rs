@@ -9,7 +9,7 @@ use crate::store::{Folder, Overwrite, layout};
 /// Stores `text` at the inbox path `path`, atomically and durably. The next claim moves an invalid text to `failed/`.
 pub fn receive(swarm: &Swarm, mailbox: &Mailbox, path: &Path, text: &[u8], lock_wait: LockWait) -> Result<()> {
     if let Ok(handoff) = Handoff::parse(text)
-        && let Some(holder) = other_holder(swarm, mailbox, &handoff, path)
+        && let Some(holder) = holder_in_other_worktree(swarm, mailbox, &handoff, path)
     {
         return Err(Forbidden::HeldElsewhere(holder).into());
     }
@@ -28,7 +28,7 @@ pub(in crate::queue) fn receive_file(locked: &mut Locked, from: &Path, to: &Path
 
 /// Returns the role in another worktree that still has this handoff in its inbox, if any. The caller then refuses it:
 /// `mv` between mailboxes copies and then deletes, and since mail cannot be deleted, both roles would have it.
-fn other_holder(swarm: &Swarm, mailbox: &Mailbox, handoff: &Handoff, path: &Path) -> Option<RoleName> {
+fn holder_in_other_worktree(swarm: &Swarm, mailbox: &Mailbox, handoff: &Handoff, path: &Path) -> Option<RoleName> {
     let local = mailbox.roles();
     let addressees = handoff.get(header::RECIPIENT).map_or_else(|| handoff.recipients().collect(), |one| vec![one]);
     if !swarm.policy.protects_mail || addressees.iter().any(|name| local.role(name).is_some()) {
@@ -50,7 +50,7 @@ fn store_in_inbox(locked: &mut Locked, path: &Path, text: &[u8]) -> Result<()> {
         match locked.index().load_copy(handoff.id(), &role, layout::file_name(&path), None)? {
             Some(held) if handoff.is_repeat_of(&held.handoff) || !locked.roles.policy.we_deliver() => return Ok(()),
             Some(held) => return Err(Forbidden::NameTaken(held.path).into()),
-            None => path = usable_path(locked, &path, &handoff, &role)?,
+            None => path = unique_inbox_path(locked, &path, &handoff, &role)?,
         }
     }
     // Only a non-empty file counts as a name clash: some tools create an empty file, close it, and write it later.
@@ -63,7 +63,7 @@ fn store_in_inbox(locked: &mut Locked, path: &Path, text: &[u8]) -> Result<()> {
 }
 
 /// Returns `path`, or the handoff's standard name if other mail already uses the given name.
-fn usable_path(locked: &Locked, path: &Path, handoff: &Handoff, role: &RoleName) -> Result<PathBuf> {
+fn unique_inbox_path(locked: &Locked, path: &Path, handoff: &Handoff, role: &RoleName) -> Result<PathBuf> {
     let store = locked.store;
     let name = layout::file_name(path);
     // Check if claimed or completed mail has this name: the clash would keep the new mail from moving there.

@@ -80,7 +80,7 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
     let name = &OsString::from(sealed.file_name(None));
     let mut send = ActiveSend { deliveries: Vec::new(), undelivered: Vec::new(), locks, submission, sealed, name };
     if !has_new_id {
-        send.check_given_id()?;
+        send.reject_reused_id()?;
     }
 
     // First round of syncs: write every copy to a temporary file, link the sender's into the outbox, and sync them all.
@@ -88,16 +88,16 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
     let own_copy = home.store.stage(&text)?;
     for role in recipients {
         match swarm.receiving_mailbox_of(&role) {
-            Some(mailbox) => send.stage_for(role, mailbox, has_new_id)?,
+            Some(mailbox) => send.stage_recipient_copy(role, mailbox, has_new_id)?,
             None => send.undelivered.push(Report::undelivered_line(role, "there is no such role any more")),
         }
     }
     let pending = Folder::Outbox.join(name);
     let is_repeat = !has_new_id && (home.store.exists(&pending)? || home.store.exists(&Folder::Sent.join(name))?);
-    let may_pledge = submission.origin == Origin::Written && !only_accept && !is_repeat && send.is_worth_accepting();
+    let may_pledge = submission.origin == Origin::Written && !only_accept && !is_repeat && send.should_accept_send();
     let pledge = if may_pledge { Pledge::make(&own_copy, name, &text) } else { None };
     let synced = send.sync_staged(&own_copy, pledge.is_some());
-    if synced.is_err() || !send.is_worth_accepting() {
+    if synced.is_err() || !send.should_accept_send() {
         if let Some(pledge) = pledge {
             pledge.withdraw(&home.store)?;
         }
@@ -106,9 +106,9 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
     }
 
     // Second round: rename the files into place, and sync. An accepted send must not fail, or its writer would resend.
-    let recorded = receipts::record_name(&send.locks.home, submission, name);
+    let recorded = receipts::record_stored_name(&send.locks.home, submission, name);
     let receipt = if let Some(pledge) = pledge {
-        send.finish_pledged(own_copy, pledge, pending)
+        send.deliver_pledged_send(own_copy, pledge, pending)
     } else {
         recorded?;
         if submission.leave_to_daemon && swarm.policy.we_deliver() {
@@ -126,9 +126,10 @@ fn issue_ticket(swarm: &Swarm, home: &mut Locked) -> io::Result<Ticket> {
     if home.is_sequence_lost()? {
         let mut is_any_hidden = false;
         for mailbox in swarm.mailboxes() {
-            match mailbox.locate().and_then(|()| sequence::highest_in(&mailbox.store, &Folder::RECEIVED, &home.roles)) {
+            let scan = |()| sequence::max_ticket_in(&mailbox.store, &Folder::RECEIVED, &home.roles);
+            match mailbox.locate().and_then(scan) {
                 Ok(ticket) => home.raise_sequence(ticket)?,
-                Err(error) => is_any_hidden |= store::is_covered(&error),
+                Err(error) => is_any_hidden |= store::is_covered_by_mount(&error),
             }
         }
         // If a mount hid a mailbox from the scan, sleep until the next second, whose ids cannot be in use yet.
@@ -142,7 +143,7 @@ fn issue_ticket(swarm: &Swarm, home: &mut Locked) -> io::Result<Ticket> {
 
 impl<'a> ActiveSend<'a> {
     /// Refuses a send whose own id belongs to a different earlier send. Otherwise marks the id's number as used.
-    fn check_given_id(&mut self) -> Result<()> {
+    fn reject_reused_id(&mut self) -> Result<()> {
         let handoff = &self.sealed.handoff;
         let own_file = self.submission.origin.file();
         let home = &mut self.locks.home;
@@ -171,7 +172,7 @@ impl<'a> ActiveSend<'a> {
     }
 
     /// Writes the copy for `role` to a temporary file in its mailbox, unless the role already has this handoff.
-    fn stage_for(&mut self, role: RoleName, mailbox: &'a Mailbox, has_new_id: bool) -> Result<()> {
+    fn stage_recipient_copy(&mut self, role: RoleName, mailbox: &'a Mailbox, has_new_id: bool) -> Result<()> {
         let handoff = &self.sealed.handoff;
         let name = self.sealed.file_name(mailbox.roles().is_shared().then_some(&role));
         let is_home = mailbox.worktree == self.locks.home.mailbox.worktree;
@@ -180,7 +181,7 @@ impl<'a> ActiveSend<'a> {
             Ok(_) if has_new_id => Ok(None),
             Ok(locked) => locked.index().load_copy(handoff.id(), &role, OsStr::new(&name), own_file),
             Err(error) => {
-                self.undelivered.push(cannot_write(&role, mailbox, error));
+                self.undelivered.push(write_failure_line(&role, mailbox, error));
                 return Ok(());
             }
         };
@@ -209,7 +210,7 @@ impl<'a> ActiveSend<'a> {
         if is_full && device(&mailbox.store) == device(self.locks.home.store) {
             return Err(error);
         }
-        self.undelivered.push(cannot_write(role, mailbox, &error));
+        self.undelivered.push(write_failure_line(role, mailbox, &error));
         Ok(())
     }
 
@@ -232,7 +233,7 @@ impl<'a> ActiveSend<'a> {
     }
 
     /// Whether to accept the send. It is refused if some recipients failed and it would reach nobody.
-    fn is_worth_accepting(&self) -> bool {
+    fn should_accept_send(&self) -> bool {
         let someone_gains = self.deliveries.iter().any(|delivery| delivery.staged.is_some());
         let is_retry = matches!(self.submission.origin, Origin::Retry(_));
         self.undelivered.is_empty() || someone_gains || !self.deliveries.is_empty() && !is_retry
@@ -250,7 +251,7 @@ impl<'a> ActiveSend<'a> {
     }
 
     /// Puts a pledged send's copies in place and syncs them. An error becomes a partial delivery, or awaits recovery.
-    fn finish_pledged(&mut self, own_copy: Staged, pledge: Pledge, pending: PathBuf) -> Receipt {
+    fn deliver_pledged_send(&mut self, own_copy: Staged, pledge: Pledge, pending: PathBuf) -> Receipt {
         self.place_copies();
         let sent = Folder::Sent.join(self.name);
         let is_placed = self.undelivered.is_empty()
@@ -263,7 +264,7 @@ impl<'a> ActiveSend<'a> {
             return Receipt { path: sent, partial_failure: None };
         }
         match pledge.redeem(home) {
-            Ok(()) => self.leave_outbox(pending),
+            Ok(()) => self.move_out_of_outbox(pending),
             Err(error) => Receipt { path: self.leave_for_recovery(pending, &error), partial_failure: None },
         }
     }
@@ -272,11 +273,11 @@ impl<'a> ActiveSend<'a> {
     fn finish_from_outbox(&mut self, pending: PathBuf) -> Receipt {
         self.place_copies();
         self.sync_copies(false);
-        self.leave_outbox(pending)
+        self.move_out_of_outbox(pending)
     }
 
     /// Moves a send from the outbox to `sent/`, or to `failed/` if a recipient lacks it.
-    fn leave_outbox(&mut self, pending: PathBuf) -> Receipt {
+    fn move_out_of_outbox(&mut self, pending: PathBuf) -> Receipt {
         let home = &mut self.locks.home;
         let mail = Mail::File(&pending);
         let mut partial_failure = None;
@@ -306,7 +307,7 @@ impl<'a> ActiveSend<'a> {
             };
             match placed {
                 Ok(()) => self.deliveries.push(Delivery { role, mailbox, path, staged: None }),
-                Err(error) => self.undelivered.push(cannot_write(&role, mailbox, &error)),
+                Err(error) => self.undelivered.push(write_failure_line(&role, mailbox, &error)),
             }
         }
     }
@@ -321,7 +322,7 @@ impl<'a> ActiveSend<'a> {
         }
         let mut results = sync_together(&dirs).into_iter();
         for (Delivery { role, mailbox, .. }, result) in holders.zip(results.by_ref()) {
-            self.undelivered.extend(result.err().map(|error| cannot_write(role, mailbox, &error)));
+            self.undelivered.extend(result.err().map(|error| write_failure_line(role, mailbox, &error)));
         }
         // Unlock the recipients now, so that they can claim this mail and receive more.
         self.locks.release_others();
@@ -343,6 +344,6 @@ pub fn place_durably(locked: &mut Locked, copy: Staged, path: &Path) -> Result<(
     Ok(locked.store.sync(Folder::New.path())?)
 }
 
-fn cannot_write(role: &RoleName, mailbox: &Mailbox, error: &dyn Display) -> String {
+fn write_failure_line(role: &RoleName, mailbox: &Mailbox, error: &dyn Display) -> String {
     Report::undelivered_line(role, format_args!("cannot write to {}: {error}", printable_path(mailbox.path())))
 }

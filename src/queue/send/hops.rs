@@ -10,9 +10,9 @@ use crate::store::{Folder, if_present};
 use crate::sys::text::quoted;
 
 /// The result of the loop check: a send's position in its chain of handoffs (if counted), or why it is refused.
-type HopCheck = Result<Option<u32>, String>;
+type HopVerdict = Result<Option<u32>, String>;
 
-pub(super) fn check(swarm: &Swarm, home: &Mailbox, worker: Option<&WorkerName>, hop: &ProposedSend) -> HopCheck {
+pub(super) fn check(swarm: &Swarm, home: &Mailbox, worker: Option<&WorkerName>, hop: &ProposedSend) -> HopVerdict {
     let Some(max_hops) = limit(swarm) else { return Ok(None) };
     if swarm.project.is_human(hop.from) {
         return Ok(Some(0));

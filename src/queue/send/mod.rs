@@ -122,7 +122,7 @@ impl Swarm {
             caller: author.role,
             kinds: &self.project.settings.kinds,
             skip_sealed_checks: !self.policy.we_deliver(),
-            resolve_commit: &|commit| match self.commits_of(home) {
+            resolve_commit: &|commit| match self.commit_resolver(home) {
                 Some(commits) => commits.resolve(commit, author.dir).map_err(|error| error.to_string()),
                 None => Err("cannot be checked: this worktree belongs to no role any more".to_owned()),
             },
@@ -139,7 +139,7 @@ pub fn judge(swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Verdict 
             None => MAX_STORED_BYTES,
         },
         // Allow a finished handoff the larger size limit, since the headers added to a draft make it longer.
-        Origin::Outbox(_) | Origin::Retry(_) if handoff::is_finished(submission.text) => MAX_STORED_BYTES,
+        Origin::Outbox(_) | Origin::Retry(_) if handoff::starts_with_id_header(submission.text) => MAX_STORED_BYTES,
         _ => MAX_DRAFT_BYTES,
     };
     swarm.with_rules(home, submission.author, |rules| handoff::judge(submission.text, limit, rules))
@@ -148,7 +148,7 @@ pub fn judge(swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Verdict 
 /// Delivers or refuses a submission, as `verdict` says. An incomplete draft is refused: no more text will come.
 pub fn apply_verdict(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Result<Receipt> {
     if let Origin::Retry(path) = submission.origin
-        && let Some(report) = home.store.report_on(path)?
+        && let Some(report) = home.store.read_report(path)?
         && matches!(report.failure, Failure::GivenUp | Failure::Cancelled)
     {
         return Err(Forbidden::NotASend(path.to_owned()).into());
@@ -172,7 +172,7 @@ pub fn apply_verdict(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission
     log_result(home, submission, result.as_ref());
     if result.is_ok()
         && home.is_mounted()
-        && let Some((commit, commits)) = commit.zip(swarm.commits_of(home))
+        && let Some((commit, commits)) = commit.zip(swarm.commit_resolver(home))
     {
         commits.status_check.start(&commit);
     }
@@ -206,7 +206,7 @@ fn leave_for_swarmforge(home: &Mailbox, submission: &Submission) -> Result<Recei
     if home.store.read(&path)?.is_some_and(|earlier| earlier != submission.text && !has_same_id(&earlier)) {
         return Err(Forbidden::NameTaken(path).into());
     }
-    receipts::record_name(&locked, submission, layout::file_name(&path))?;
+    receipts::record_stored_name(&locked, submission, layout::file_name(&path))?;
     accept::by_rename(&home.store, home.store.stage_durably(submission.text)?, submission.origin.file(), &path)?;
     let receipt = Receipt { path, partial_failure: None };
     clear_earlier_failures(&locked, submission, &receipt);
@@ -247,7 +247,7 @@ pub fn abandon(home: &Mailbox, submission: &Submission, reason: &dyn Display) {
     let report = Report::new(Failure::NotStored, vec![format!("{reason}; write it again")]);
     set_last_send(home, format!("{} was not sent: {}", printable_path(submission.name), report.summary()));
     let text = submission.text.get(..MAX_DRAFT_BYTES).unwrap_or(submission.text);
-    home.keep_unsaved(submission.name, text, report);
+    home.keep_failure_in_memory(submission.name, text, report);
     if !receipts::save_unsaved_failures(home) {
         home.request_recovery();
     }

@@ -61,14 +61,14 @@ fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Opt
     let Some(holder) = roles.owner(&copy) else { return Ok(None) };
     let notice = |end: NoticeOutcome| Sealed::notice(&copy, holder, &sender, &end, swarm.clock.now());
     if path.starts_with(Folder::Failed.path()) {
-        let work = failed::work_at(&mailbox.store, path)?;
+        let work = failed::read_failed_work(&mailbox.store, path)?;
         return Ok(work.map(|work| notice(NoticeOutcome::Failed(&work.report.reason()))));
     }
     let is_due = notify == Notify::Ended && path.starts_with(Folder::Completed.path());
     Ok(is_due.then(|| notice(NoticeOutcome::Done(copy.get(header::RESULT)))))
 }
 
-/// Sends the notices for mail that was just completed or failed. `PendingNotices` or `catch_up` retries any that fail.
+/// Sends the notices for mail that was just completed or failed. Any that fail are retried later.
 pub fn try_to_send(swarm: &Swarm, mailbox: &Mailbox, paths: &[PathBuf], leave_to_daemon: bool) {
     for path in paths {
         if let Err(error) = send(swarm, mailbox, path, leave_to_daemon, LockWait::Brief) {
@@ -78,7 +78,7 @@ pub fn try_to_send(swarm: &Swarm, mailbox: &Mailbox, paths: &[PathBuf], leave_to
 }
 
 /// Sends the notices that a crash or an unmounted `mv` has left unsent. With no daemon, each command does this.
-pub fn catch_up(swarm: &Swarm, mailbox: &Mailbox) -> io::Result<()> {
+pub fn send_missed_notices(swarm: &Swarm, mailbox: &Mailbox) -> io::Result<()> {
     const MAX_COMPLETED: usize = 100;
     mailbox.locate()?;
     let limit = if has_notice_marker(mailbox)? { MAX_COMPLETED } else { 0 };
@@ -139,13 +139,13 @@ impl PendingNotices {
 
     fn add_ended_mail(&mut self, swarm: &Swarm, mailbox: &Mailbox, now: Instant) -> io::Result<()> {
         /// How many completed handoffs to check for unsent notices with no marker file, which other tools do not write.
-        const MAX_UNMARKED: usize = 1000;
+        const MAX_UNMARKED_SCAN: usize = 1000;
         /// How long to delay a failure notice, so that a reader who ran `mv` to `failed/` can write its reason first.
         const REASON_GRACE_PERIOD: Duration = Duration::from_secs(1);
-        let changed = mailbox.index()?.take_ended();
+        let changed = mailbox.index()?.take_ended_paths();
         let paths = match changed {
             Some(paths) => paths.into_iter().collect(),
-            None => ended_mail(mailbox, if has_notice_marker(mailbox)? { usize::MAX } else { MAX_UNMARKED })?,
+            None => ended_mail(mailbox, if has_notice_marker(mailbox)? { usize::MAX } else { MAX_UNMARKED_SCAN })?,
         };
         for path in paths {
             if notice_about(swarm, mailbox, &path)?.is_some() {

@@ -60,7 +60,7 @@ pub(in crate::queue) fn send_queued(swarm: &Swarm, home: &Mailbox, sweep: Sweep)
     if !pledges.is_empty() {
         match home.lock(LockWait::Brief) {
             Err(Error::Locked(_)) => progress = SweepResult::TryAgain,
-            locked => accept::redeem_pledges(&mut locked?)?,
+            locked => accept::requeue_pledges(&mut locked?)?,
         }
     }
     let queued = queued(&home.store)?;
@@ -90,7 +90,7 @@ fn send_file(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Swe
         return Ok(SweepResult::Done);
     }
     let is_accepted = is_handoff && was_accepted(swarm, home, &name, &text)?;
-    if !is_accepted && may_be_open(home, path, stat) {
+    if !is_accepted && may_have_open_writer(home, path, stat) {
         return Ok(SweepResult::TryAgain);
     }
     let origin = if is_accepted { Origin::Recovery(path) } else { Origin::Outbox(path) };
@@ -102,7 +102,7 @@ fn send_file(swarm: &Swarm, home: &Mailbox, path: &Path, stat: &Stat, sweep: Swe
     }
     if entry != Entry::Taken && !is_handoff {
         // Rename the draft to a private name first, so that a second write to its old name starts a new file.
-        let taken = layout::taken_path(&name);
+        let taken = layout::sending_draft_path(&name);
         let locked = home.lock(submission.lock_wait)?;
         match home.store.rename(path, &taken, Overwrite::No) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => return Ok(SweepResult::TryAgain),
@@ -134,7 +134,7 @@ fn was_accepted(swarm: &Swarm, home: &Mailbox, name: &OsStr, text: &[u8]) -> io:
     Ok(false)
 }
 
-fn may_be_open(home: &Mailbox, path: &Path, stat: &Stat) -> bool {
+fn may_have_open_writer(home: &Mailbox, path: &Path, stat: &Stat) -> bool {
     /// If open writers cannot be detected, a file counts as finished after this long without a change.
     const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
     match home.store.disk().search_for_writers(path) {

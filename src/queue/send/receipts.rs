@@ -11,16 +11,16 @@ use super::{Origin, Receipt, Submission};
 use crate::handoff::{Failure, MAX_DRAFT_BYTES, Report, StandardName, header, name};
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
 use crate::queue::mailbox::{
-    Error, LockWait, Locked, Mailbox, RefusalCause, RefusedSend, Renaming, Result, UnsavedFailure, failed,
+    DraftRename, Error, LockWait, Locked, Mailbox, RefusalCause, RefusedSend, Result, UnsavedFailure, failed,
 };
 use crate::store::Folder;
 use crate::store::layout::{self, RECEIPTS};
 use crate::sys::text::printable_path;
 
 /// Records the file name that a draft is about to be stored under, so that `stored_name_of` can look it up.
-pub(super) fn record_name(locked: &Locked, submission: &Submission, stored: &OsStr) -> io::Result<()> {
+pub(super) fn record_stored_name(locked: &Locked, submission: &Submission, stored: &OsStr) -> io::Result<()> {
     let at = locked.mailbox.clock().file_time();
-    let renaming = Renaming { draft: submission.name.to_owned(), stored: stored.to_owned(), at };
+    let renaming = DraftRename { draft: submission.name.to_owned(), stored: stored.to_owned(), at };
     match submission.origin {
         // Record a draft from an unmounted outbox on the disk, since a later command cannot see this process's memory.
         // No sync is needed: after a crash, these sends are too old to be asked about.
@@ -46,7 +46,7 @@ pub fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, lock_wait: LockWait) -> 
 }
 
 /// Finds the file name of the send created at `at`. This scans all of `sent/`, so use it only after a lost response.
-pub fn name_created_at(mailbox: &Mailbox, at: Timestamp, lock_wait: LockWait) -> Result<Option<OsString>> {
+pub fn find_send_created_at(mailbox: &Mailbox, at: Timestamp, lock_wait: LockWait) -> Result<Option<OsString>> {
     let locked = mailbox.lock(lock_wait)?;
     for folder in [Folder::Outbox, Folder::Failed, Folder::Sent] {
         for entry in locked.store.list(folder.path())? {
@@ -72,7 +72,7 @@ pub fn result_of(mailbox: &Mailbox, name: &OsStr) -> Result<Option<Receipt>> {
         }
     }
     let path = Folder::Failed.join(name);
-    let Some(report) = mailbox.store.report_on(&path)? else { return Ok(None) };
+    let Some(report) = mailbox.store.read_report(&path)? else { return Ok(None) };
     match report.failure {
         Failure::PartlyDelivered => Ok(Some(Receipt { path, partial_failure: Some(report) })),
         Failure::Undelivered => Err(RefusedSend { path, report, cause: RefusalCause::Unreachable }.into()),
@@ -91,11 +91,11 @@ pub(super) fn check_unchanged(locked: &Locked, submission: &Submission) -> Resul
 /// Refuses a send: saves its text and report in `failed/`, then returns the refusal (or a disk error) as `Err`.
 pub(super) fn refuse<T>(locked: &mut Locked, send: &Submission, mut report: Report, cause: RefusalCause) -> Result<T> {
     check_unchanged(locked, send)?;
-    record_name(locked, send, layout::truncated_name(send.name))?;
+    record_stored_name(locked, send, layout::truncated_name(send.name))?;
     let path = match send.origin {
         Origin::Retry(path) => {
             // Keep the status "partly delivered" if an earlier try had it: those recipients still have their copies.
-            if locked.store.report_on(path)?.is_some_and(|earlier| earlier.failure == Failure::PartlyDelivered) {
+            if locked.store.read_report(path)?.is_some_and(|earlier| earlier.failure == Failure::PartlyDelivered) {
                 report = Report::new(Failure::PartlyDelivered, report.problems);
             }
             failed::write_report(locked.store, path, &report)?;
@@ -119,11 +119,11 @@ pub(super) fn save_unsaved_failures(mailbox: &Mailbox) -> bool {
     }
     let Ok(locked) = mailbox.lock(LockWait::Brief) else { return false };
     let mut unsaved = mailbox.send_log.unsaved.lock();
-    unsaved.retain(|failure| save_what_fits(&locked, failure).is_err());
+    unsaved.retain(|failure| save_failure_or_stub(&locked, failure).is_err());
     unsaved.is_empty()
 }
 
-fn save_what_fits(locked: &Locked, UnsavedFailure { name, text, report, .. }: &UnsavedFailure) -> io::Result<()> {
+fn save_failure_or_stub(locked: &Locked, UnsavedFailure { name, text, report, .. }: &UnsavedFailure) -> io::Result<()> {
     let usual = Folder::Failed.join(layout::truncated_name(name));
     let save = |text: &[u8]| failed::save(locked, name, text, report).is_ok();
     if locked.store.read(&usual)?.is_some_and(|saved| saved == *text) || save(text) || save(b"") {
@@ -147,7 +147,7 @@ pub(super) fn clear_earlier_failures(home: &Locked, submission: &Submission, rec
     // Skip this send's own failure file, which a partial delivery or a failed sync may have left in `failed/`.
     for path in earlier.into_iter().filter(|path| receipt.partial_failure.is_none() || *path != stored) {
         let clear = || -> io::Result<()> {
-            let Some(report) = home.store.report_on(&path)? else { return Ok(()) };
+            let Some(report) = home.store.read_report(&path)? else { return Ok(()) };
             if report.failure.is_send_failure() && home.store.read(&path)?.is_some_and(|text| text == submission.text) {
                 home.store.remove_file(&path)?;
             }

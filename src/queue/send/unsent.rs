@@ -34,13 +34,13 @@ pub enum UnsentState {
 pub fn list(swarm: &Swarm, home: &Mailbox) -> io::Result<Vec<Unsent>> {
     let mut unsent = failed_sends(&home.store)?;
     unsent.extend(left_in_outbox(swarm, home)?);
-    unsent.extend(only_in_memory(home));
+    unsent.extend(unsaved_failures(home));
     unsent.sort_by_key(|entry| entry.since);
     Ok(unsent)
 }
 
 /// The failed sends that are not yet saved on the disk. Only the process that saw them fail knows of them.
-pub fn only_in_memory(home: &Mailbox) -> Vec<Unsent> {
+pub fn unsaved_failures(home: &Mailbox) -> Vec<Unsent> {
     let as_unsent = |failure: &UnsavedFailure| Unsent {
         path: Folder::Outbox.join(&*failure.name.to_string_lossy()),
         reason: failure.report.summary(),
@@ -78,9 +78,10 @@ fn failed_sends(store: &Store) -> io::Result<Vec<Unsent>> {
     // Look for `.error` reports in the outbox too, since SwarmForge's daemon leaves them there.
     for folder in [Folder::Failed, Folder::Outbox] {
         for entry in store.list(folder.path())?.iter().filter(|entry| entry.kind == FileKind::File) {
-            let Some(name) = layout::subject_of_error(&entry.name) else { continue };
+            let Some(name) = layout::strip_error_suffix(&entry.name) else { continue };
             let path = Folder::Failed.join(name);
-            if let Some(report) = store.report_on(&folder.join(name))?.filter(|report| report.failure.is_send_failure())
+            if let Some(report) =
+                store.read_report(&folder.join(name))?.filter(|report| report.failure.is_send_failure())
                 && let Some(error_file) = store.stat(&folder.join(&entry.name))?
                 && store.exists(&path)?
             {

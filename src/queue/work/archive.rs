@@ -14,7 +14,7 @@ use crate::queue::send::notices;
 use crate::store::{Entry, Folder, layout};
 
 /// The most files to archive in one call, since the mailbox is locked meanwhile.
-pub const MAX_AT_ONCE: usize = 200;
+pub const MAX_FILES_PER_LOCK: usize = 200;
 
 /// The folders to archive, in an order that puts a moved copy before its replacement, and mail before its notice.
 const FOLDERS: [Folder; 3] = [Folder::Moved, Folder::Completed, Folder::Sent];
@@ -62,15 +62,15 @@ pub fn archive(
             }
         }
         if folder == Folder::Sent {
-            keep_needed_notices(mailbox, &mut old)?;
+            exclude_needed_notices(mailbox, &mut old)?;
         }
-        ids.extend(move_to_days(mailbox, old, lock_wait)?);
+        ids.extend(move_to_day_dirs(mailbox, old, lock_wait)?);
     }
     Ok(ids)
 }
 
 /// Removes from `sends` each notice about mail that is not archived yet. Archiving that notice would cause a resend.
-fn keep_needed_notices(mailbox: &Mailbox, sends: &mut Vec<(&PathBuf, Handoff)>) -> io::Result<()> {
+fn exclude_needed_notices(mailbox: &Mailbox, sends: &mut Vec<(&PathBuf, Handoff)>) -> io::Result<()> {
     let subject = |headers: &Handoff| {
         let id = if headers.is_notice() { headers.get(header::RE) } else { None };
         Some(CopyId { id: id?.to_owned(), role: headers.sender().parse().ok()? })
@@ -82,7 +82,7 @@ fn keep_needed_notices(mailbox: &Mailbox, sends: &mut Vec<(&PathBuf, Handoff)>) 
     Ok(())
 }
 
-fn move_to_days(mailbox: &Mailbox, old: Vec<(&PathBuf, Handoff)>, lock_wait: LockWait) -> Result<Vec<String>> {
+fn move_to_day_dirs(mailbox: &Mailbox, old: Vec<(&PathBuf, Handoff)>, lock_wait: LockWait) -> Result<Vec<String>> {
     if old.is_empty() {
         return Ok(Vec::new());
     }

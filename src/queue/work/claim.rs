@@ -12,7 +12,7 @@ use crate::handoff::{RoleName, name};
 use crate::project::ReceiveMode;
 use crate::queue::follow::{handoffd_queue, urgent, waits};
 use crate::queue::mailbox::transition::{
-    Cause, Mail, Move, duplicate_of, quarantine, quarantine_if_damaged, remove_batch, transition,
+    Cause, Mail, Move, damaged_duplicate, quarantine, quarantine_if_damaged, remove_batch, transition,
 };
 use crate::queue::mailbox::{
     Assignment, CurrentWork, Damaged, Forbidden, InProcess, Index, Item, LockWait, Locked, Locks, Mailbox, Reader,
@@ -26,7 +26,7 @@ use crate::sys::files::Writers;
 /// Returns the reader's current work, or else claims the next. The claim is durable when this returns.
 pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockWait) -> Result<CurrentWork> {
     // Hold one lock across taking mail from a pool and claiming it, or the mail could return to its pool in between.
-    let locked = &mut lock_and_fetch(swarm, mailbox, reader, lock_wait)?;
+    let locked = &mut lock_and_refill(swarm, mailbox, reader, lock_wait)?;
     let in_process = locked.repair_in_process(Some(reader))?;
     let current = in_process.work_of(reader);
     if current != CurrentWork::None {
@@ -34,7 +34,7 @@ pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockW
         return Ok(current);
     }
     let limit = claim_limit(mailbox, &reader.role);
-    let offer = Offer::new(&reader.role, mailbox).select(locked.index(), limit, &HashSet::new())?;
+    let offer = Claimable::new(&reader.role, mailbox).select(locked.index(), limit, &HashSet::new())?;
     offer.damaged.iter().try_for_each(|damaged| quarantine(locked, damaged))?;
     if offer.items.is_empty() {
         return Ok(CurrentWork::None);
@@ -114,7 +114,7 @@ fn dir_for_claim(mailbox: &Mailbox, role: &RoleName) -> io::Result<PathBuf> {
 }
 
 /// Locks a reader's mailbox, and moves into it any mail for its next claim that is waiting in a pool.
-fn lock_and_fetch<'a>(swarm: &'a Swarm, home: &'a Mailbox, reader: &'a Reader, wait: LockWait) -> Result<Locked<'a>> {
+fn lock_and_refill<'a>(swarm: &'a Swarm, home: &'a Mailbox, reader: &'a Reader, wait: LockWait) -> Result<Locked<'a>> {
     // Fetch mail from the role's pools. The loop repeats only if another member took the chosen mail first.
     while swarm.pools_of(&reader.role).next().is_some() {
         if home.lock(wait)?.repair_in_process(Some(reader))?.work_of(reader) != CurrentWork::None {
@@ -135,7 +135,7 @@ fn lock_and_fetch<'a>(swarm: &'a Swarm, home: &'a Mailbox, reader: &'a Reader, w
         let mut locks = Locks::take(home, wanted.iter().map(|(offer, _)| offer.mailbox), wait)?;
         let has_own_mail = offers.first().is_some_and(|own| !own.items.is_empty());
         let mut has_taken = false;
-        for (Offer { holder, mailbox, .. }, item) in wanted {
+        for (Claimable { holder, mailbox, .. }, item) in wanted {
             // If the pool cannot be locked, go on without it, so that the reader can still claim its own mail.
             if locks.of(mailbox).is_err() && has_own_mail {
                 return Ok(locks.home);
@@ -151,7 +151,7 @@ fn lock_and_fetch<'a>(swarm: &'a Swarm, home: &'a Mailbox, reader: &'a Reader, w
 }
 
 /// Mail that a role could claim, and where it waits.
-struct Offer<'a> {
+struct Claimable<'a> {
     /// The role or pool that the mail is waiting for.
     holder: &'a RoleName,
     mailbox: &'a Mailbox,
@@ -161,8 +161,8 @@ struct Offer<'a> {
 }
 
 /// Lists the mail that `role` could claim next, without a lock: first from its own inbox, then from each of its pools.
-fn offers<'a>(swarm: &'a Swarm, home: &'a Mailbox, role: &'a RoleName) -> io::Result<Vec<Offer<'a>>> {
-    let own = Offer::new(role, home).select(&mut *home.index()?, claim_limit(home, role), &HashSet::new())?;
+fn offers<'a>(swarm: &'a Swarm, home: &'a Mailbox, role: &'a RoleName) -> io::Result<Vec<Claimable<'a>>> {
+    let own = Claimable::new(role, home).select(&mut *home.index()?, claim_limit(home, role), &HashSet::new())?;
     let mut offers = vec![own];
     for (name, pool) in swarm.pools_of(role) {
         if !pause::is_paused(home, role)? {
@@ -173,7 +173,7 @@ fn offers<'a>(swarm: &'a Swarm, home: &'a Mailbox, role: &'a RoleName) -> io::Re
 }
 
 /// Picks up to `limit` handoffs of the most urgent priority from `offers`, each paired with the offer that it is from.
-fn most_urgent<'a, 'b>(offers: &'b [Offer<'a>], limit: usize) -> Vec<(&'b Offer<'a>, &'b Item)> {
+fn most_urgent<'a, 'b>(offers: &'b [Claimable<'a>], limit: usize) -> Vec<(&'b Claimable<'a>, &'b Item)> {
     let items = offers.iter().flat_map(|offer| offer.items.iter().map(move |item| (offer, item)));
     let mut all: Vec<_> = items.collect();
     all.sort_by_key(|(_, item)| layout::file_name(&item.path));
@@ -188,11 +188,11 @@ fn most_urgent<'a, 'b>(offers: &'b [Offer<'a>], limit: usize) -> Vec<(&'b Offer<
 }
 
 /// Selects the mail that `role` could claim from `pool`, skipping any handoff of which `role` has its own copy.
-fn pool_offer<'a>(name: &'a RoleName, pool: &'a Mailbox, role: &RoleName, home: &Mailbox) -> io::Result<Offer<'a>> {
+fn pool_offer<'a>(name: &'a RoleName, pool: &'a Mailbox, role: &RoleName, home: &Mailbox) -> io::Result<Claimable<'a>> {
     let mut skipped = HashSet::new();
     loop {
         // Release the pool's index before locking the member's: other threads lock the two in the opposite order.
-        let offer = Offer::new(name, pool).select(&mut *pool.index()?, claim_limit(home, role), &skipped)?;
+        let offer = Claimable::new(name, pool).select(&mut *pool.index()?, claim_limit(home, role), &skipped)?;
         let count_before = skipped.len();
         for item in offer.items.iter().filter(|item| item.handoff.recipients().count() > 1) {
             if has_own_copy(&mut *home.index()?, role, &item.handoff, name)? {
@@ -211,7 +211,7 @@ fn claim_limit(mailbox: &Mailbox, role: &RoleName) -> usize {
     if roles.mode_of(role) == ReceiveMode::Batch { roles.settings.batch_limit } else { 1 }
 }
 
-impl<'a> Offer<'a> {
+impl<'a> Claimable<'a> {
     fn new(holder: &'a RoleName, mailbox: &'a Mailbox) -> Self {
         Self { holder, mailbox, items: Vec::new(), damaged: Vec::new() }
     }
@@ -237,9 +237,9 @@ impl<'a> Offer<'a> {
                 continue;
             };
             let priority = self.items.first().map(|first| first.handoff.priority());
-            match (loaded, find_original(&mailbox.store, &path)?) {
-                (_, Some(original)) => self.damaged.push(duplicate_of(&path, &original)),
-                (Ok(handoff), None) if waits::is_awaited(mailbox, role, &handoff)? => {}
+            match (loaded, find_same_named_mail(&mailbox.store, &path)?) {
+                (_, Some(original)) => self.damaged.push(damaged_duplicate(&path, &original)),
+                (Ok(handoff), None) if waits::is_awaited_answer(mailbox, role, &handoff)? => {}
                 (Ok(handoff), None) if priority.is_some_and(|first| first != handoff.priority()) => break,
                 (Ok(handoff), None) => self.items.push(Item { path, handoff }),
                 (Err(reason), None) => {
@@ -254,7 +254,7 @@ impl<'a> Offer<'a> {
 }
 
 /// Finds claimed or completed mail that has the same name as the waiting file `path`.
-fn find_original(store: &Store, path: &Path) -> io::Result<Option<PathBuf>> {
+fn find_same_named_mail(store: &Store, path: &Path) -> io::Result<Option<PathBuf>> {
     for original in [Folder::InProcess, Folder::Completed].map(|folder| folder.join(layout::file_name(path))) {
         if store.exists(&original)? {
             return Ok(Some(original));

@@ -37,7 +37,7 @@ pub fn cancel(
 }
 
 fn fail(locked: &mut Locked, copy: &CopyId, held: &HeldCopy, reason: Option<&Remark>) -> Result<PathBuf> {
-    elsewhere::check_has_not_left(locked.mailbox, &copy.role, held.headers.as_ref())?;
+    elsewhere::reject_if_relayed(locked.mailbox, &copy.role, held.headers.as_ref())?;
     if let (Folder::InProcess, Some(headers)) = (held.folder, &held.headers) {
         let reader = Reader { role: copy.role.clone(), worker: headers.worker() };
         let path = Folder::Failed.join(layout::truncated_name(layout::file_name(&held.path)));
@@ -49,7 +49,7 @@ fn fail(locked: &mut Locked, copy: &CopyId, held: &HeldCopy, reason: Option<&Rem
 
 /// Marks a failed copy as seen, by adding "dismissed" to its report. The original reason stays there for the sender.
 fn dismiss(locked: &mut Locked, held: &HeldCopy, reason: Option<&Remark>) -> Result<PathBuf> {
-    let earlier = failed::work_at(locked.store, &held.path)?.map(|work| work.report);
+    let earlier = failed::read_failed_work(locked.store, &held.path)?.map(|work| work.report);
     let Some(earlier) = earlier.filter(|report| report.failure != Failure::Cancelled) else {
         // The copy is already cancelled. Sync anyway: the process that did it may have crashed before its fsync.
         locked.store.sync(Folder::Failed.path())?;
@@ -83,7 +83,7 @@ pub fn retry(mailbox: &Mailbox, copies: &[CopyId], at: Timestamp, lock_wait: Loc
         if folder == Folder::Moved {
             continue;
         }
-        elsewhere::check_has_not_left(mailbox, &copy.role, Some(&headers))?;
+        elsewhere::reject_if_relayed(mailbox, &copy.role, Some(&headers))?;
         if folder == Folder::New || headers.has_stamp(header::RETRIED_AT, at) {
             locked.store.sync(layout::parent(&path))?;
         } else {

@@ -69,7 +69,7 @@ pub fn apply_status(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWai
         return if is_lost { fail_as_bounced(locked, &path, &reason).map(Some) } else { Ok(None) };
     }
     let target = folder_for(&status.progress);
-    let earlier = failed::work_at(locked.store, &path)?.map(|work| work.report);
+    let earlier = failed::read_failed_work(locked.store, &path)?.map(|work| work.report);
     // Keep the report of a failure that the person has dismissed on this machine, whatever the remote one says.
     let is_dismissed = |report: &Report| report.failure == Failure::Cancelled;
     let is_report_current = earlier.as_ref().is_some_and(is_dismissed) || earlier == status.progress.report();
@@ -80,14 +80,14 @@ pub fn apply_status(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWai
 }
 
 /// Refuses to cancel, retry or move mail that was sent to another machine: that would change only the local copy.
-pub(super) fn check_has_not_left(mailbox: &Mailbox, role: &RoleName, headers: Option<&Handoff>) -> Result<()> {
-    match headers.filter(|headers| has_left(mailbox, headers)) {
+pub(super) fn reject_if_relayed(mailbox: &Mailbox, role: &RoleName, headers: Option<&Handoff>) -> Result<()> {
+    match headers.filter(|headers| was_relayed_away(mailbox, headers)) {
         Some(headers) => Err(Forbidden::HasLeft(CopyId { id: headers.id().to_owned(), role: role.clone() }).into()),
         None => Ok(()),
     }
 }
 
-pub fn has_left(mailbox: &Mailbox, headers: &Handoff) -> bool {
+pub fn was_relayed_away(mailbox: &Mailbox, headers: &Handoff) -> bool {
     mailbox.is_elsewhere() && headers.relayed_at().is_some()
 }
 

@@ -54,7 +54,7 @@ pub fn finish(
         CurrentWork::None => return Ok(Completion::NothingInProcess),
     };
     if let Some(wanted) = only
-        && !is_id_of(mailbox, &current, wanted)?
+        && !id_matches_work(mailbox, &current, wanted)?
     {
         return Ok(Completion::OtherWork(current));
     }
@@ -68,7 +68,7 @@ pub fn finish(
         Ending::PutBack(Some(attempt)) => return put_back(locked, mail, attempt).map(done),
         Ending::PutBack(None) => return release(locked, mail).map(|()| done(Vec::new())),
         Ending::Done { result } => (Folder::Completed, Cause::Completed { at, result: result.cloned() }),
-        Ending::Failed { reason } => (Folder::Failed, Cause::Failed(given_up(reason))),
+        Ending::Failed { reason } => (Folder::Failed, Cause::Failed(given_up_report(reason))),
     };
     let target = transition(locked, mail, folder.path(), &cause)?;
     if !current.is_batch() {
@@ -78,11 +78,11 @@ pub fn finish(
     Ok(Completion::Done(Finished { files, batch: Some(target) }))
 }
 
-fn given_up(reason: &Remark) -> Report {
+fn given_up_report(reason: &Remark) -> Report {
     Report::new(Failure::GivenUp, vec![reason.as_str().to_owned()])
 }
 
-fn is_id_of(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result<bool> {
+fn id_matches_work(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result<bool> {
     let is_file = |path: &Path| Path::new(wanted).file_name() == path.file_name();
     let has_id = |id: &str| work.items.iter().any(|item| item.handoff.id() == id);
     if is_file(&work.path) || has_id(wanted) || work.items.iter().any(|item| is_file(&item.path)) {
@@ -119,9 +119,9 @@ fn was_ended(locked: &Locked, path: &Path, ending: Ending, at: Timestamp) -> io:
         Ending::Done { .. } => {
             locked.store.read_headers(path)?.is_some_and(|headers| headers.has_stamp(header::COMPLETED_AT, at))
         }
-        Ending::Failed { reason } => failed::work_at(locked.store, path)?.is_some_and(|work| {
+        Ending::Failed { reason } => failed::read_failed_work(locked.store, path)?.is_some_and(|work| {
             Timestamp::try_from(work.since + CLOCK_TICK).is_ok_and(|since| since >= at)
-                && work.report.summary() == given_up(reason).summary()
+                && work.report.summary() == given_up_report(reason).summary()
         }),
     })
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use super::finish::{FailedAttempt, put_back};
-use crate::handoff::{Report, is_finished};
+use crate::handoff::{Report, starts_with_id_header};
 use crate::queue::mailbox::transition::{Cause, Mail, rename_durably, transition};
 use crate::queue::mailbox::{Forbidden, LockWait, Locked, Mailbox, Result, pause};
 use crate::queue::send::arrive::receive_file;
@@ -77,7 +77,7 @@ fn check_not_paused(locked: &Locked, path: &Path) -> Result<()> {
 fn cause_of_move(locked: &Locked, mail: Mail, from: &Path, to: &Path) -> Option<Cause> {
     let now = locked.mailbox.clock().now();
     let completed = Cause::Completed { at: now, result: None };
-    let failed = Cause::Failed(Report::for_plain_move(from, now));
+    let failed = Cause::Failed(Report::for_move_to_failed(from, now));
     let causes = [Cause::Claimed { worker: None }, completed, Cause::PutBack, Cause::Restored, failed];
     causes.into_iter().find(|cause| cause.allows(mail, layout::parent(to)))
 }
@@ -113,7 +113,7 @@ fn is_accepted_send(locked: &Locked, path: &Path, entry: Entry) -> io::Result<bo
     Ok(entry == Entry::Outgoing
         && locked.roles.policy.we_deliver()
         && locked.store.disk().stat(path)?.kind == FileKind::File
-        && locked.store.read(path)?.is_some_and(|text| is_finished(&text)))
+        && locked.store.read(path)?.is_some_and(|text| starts_with_id_header(&text)))
 }
 
 /// Whether another tool may create a mail file at `path`, and write it in place.

@@ -32,7 +32,7 @@ pub(in crate::queue) fn return_to_pool(swarm: &Swarm, home: &Mailbox, lock_wait:
                 locked.cache.is_repaired = false;
                 locked.repair_inbox()?;
             }
-            let paths = home.index()?.waiting_where(role, |facts| facts.pool.as_ref() == Some(name))?;
+            let paths = home.index()?.find_waiting(role, |facts| facts.pool.as_ref() == Some(name))?;
             for path in paths {
                 let step = Move { to: name.clone(), priority: None, pool: Some(name.clone()) };
                 try_transfer(&mut Locks::take(home, [pool.as_ref()], lock_wait)?, home, pool, &path, step)?;

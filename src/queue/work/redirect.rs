@@ -98,10 +98,10 @@ pub(super) fn has_own_copy(index: &mut Index, to: &RoleName, mail: &Handoff, fro
 }
 
 /// An error that only delays a move: the mail has already left its old inbox, and recovery will finish the move.
-type Delay = Option<Error>;
+type Delayed = Option<Error>;
 
 /// Moves the waiting mail at `path` from `home` to `target`, crash-safely. Its new role must have no other copy.
-pub(super) fn transfer(locks: &mut Locks, home: &Mailbox, target: &Mailbox, path: &Path, step: Move) -> Result<Delay> {
+pub fn transfer(locks: &mut Locks, home: &Mailbox, target: &Mailbox, path: &Path, step: Move) -> Result<Delayed> {
     let store = &home.store;
     let name = layout::file_name(path);
     let vanished = || Error::Vanished(path.to_owned());
@@ -134,7 +134,7 @@ fn find_waiting(locked: &mut Locked, copy: &CopyId) -> Result<(PathBuf, Handoff)
     let Some(HeldCopy { folder: Folder::New, path, headers: Some(headers) }) = locked.index().copy(copy)? else {
         return Err(Forbidden::NotWaiting(copy.clone()).into());
     };
-    elsewhere::check_has_not_left(locked.mailbox, &copy.role, Some(&headers))?;
+    elsewhere::reject_if_relayed(locked.mailbox, &copy.role, Some(&headers))?;
     Ok((path, headers))
 }
 
@@ -179,7 +179,7 @@ fn stage<'a>(target: &'a Mailbox, mail: &Handoff, from: &RoleName, to: &RoleName
 /// Finishes each move of mail from `home` to another role that a crash or an error interrupted.
 pub(in crate::queue) fn finish_interrupted(swarm: &Swarm, home: &Mailbox) -> Result<()> {
     for entry in home.store.list(Folder::Outbox.path())? {
-        let Some(name) = layout::subject_of_moving(&entry.name) else { continue };
+        let Some(name) = layout::mail_name_of_move_marker(&entry.name) else { continue };
         let new_role = || home.store.read_headers(&Folder::Moved.join(name)).map(|headers| moved_to(&headers?));
         let role = new_role()?;
         let target = role.as_ref().map_or(Ok(home), |role| mailbox_of(swarm, role))?;

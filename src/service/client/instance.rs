@@ -32,14 +32,14 @@ pub enum Error {
 
 /// A daemon that is running. Its pid is unknown if it is outside our pid namespace.
 #[derive(Clone, Copy, Debug)]
-pub struct Running {
+pub struct RunningDaemon {
     pub pid: Option<Pid>,
 }
 
 /// Finds the project's running daemon. The daemon must not call this: closing the file would drop its POSIX lock.
-pub fn running(checkout: &Checkout) -> io::Result<Option<Running>> {
+pub fn running(checkout: &Checkout) -> io::Result<Option<RunningDaemon>> {
     let Some(announced) = if_present(File::open(pid_lock_path(checkout)))? else { return Ok(None) };
-    Ok(fcntl_getlk(announced, &Flock::from(FlockType::WriteLock))?.map(|lock| Running { pid: lock.pid }))
+    Ok(fcntl_getlk(announced, &Flock::from(FlockType::WriteLock))?.map(|lock| RunningDaemon { pid: lock.pid }))
 }
 
 fn pid_lock_path(checkout: &Checkout) -> PathBuf {
@@ -54,7 +54,7 @@ pub fn socket_name(checkout: &Checkout, daemon: Pid) -> io::Result<String> {
 
 /// Asks the daemon, if it is reachable, to rescan its project. A connection with no request is the signal for that.
 pub fn request_rescan(checkout: &Checkout) {
-    if let Ok(Some(Running { pid: Some(pid) })) = running(checkout) {
+    if let Ok(Some(RunningDaemon { pid: Some(pid) })) = running(checkout) {
         let _ = socket_name(checkout, pid).and_then(|name| socket::connect(&name, pid));
     }
 }
@@ -91,12 +91,12 @@ impl Instance {
         acquire().map_err(|cause| Error::Lock { git_dir: checkout.git_dir.clone(), cause })
     }
 
-    /// Duplicates the descriptor that holds the `flock`, for a child process. Close the copy before `announce`.
-    pub fn share(&self) -> io::Result<File> {
+    /// Duplicates the descriptor that holds the `flock`, for a child process. Close the copy before `publish_pid`.
+    pub fn clone_lock_fd(&self) -> io::Result<File> {
         self.git_dir.try_clone()
     }
 
-    pub fn announce(&self) -> io::Result<()> {
+    pub fn publish_pid(&self) -> io::Result<()> {
         Ok(fcntl_lock(&self.pid_lock, FlockOperation::NonBlockingLockShared)?)
     }
 }

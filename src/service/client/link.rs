@@ -21,7 +21,7 @@ use crate::service::error::Error;
 use crate::service::handler::Service;
 use crate::service::request::{CONTROL_FILE, Call, Control, Request, Response, Watch};
 use crate::service::values::Sent;
-use crate::store::{Directories, Folder, if_present, is_covered, layout};
+use crate::store::{Directories, Folder, if_present, is_covered_by_mount, layout};
 use crate::swarmforge::handoffd;
 use crate::sys::mounts;
 use crate::sys::wait::with_timeout;
@@ -31,12 +31,12 @@ pub(super) enum Route {
     /// The caller's mailbox is mounted.
     Mount,
     /// The mailbox is a plain directory. A daemon, ours or SwarmForge's, delivers what is left in its outbox.
-    BesideDaemon,
+    UnmountedWithDaemon,
     NoDaemon,
 }
 
 /// Why one attempt to send a request got no response.
-pub(super) enum TryError {
+pub(super) enum RequestError {
     /// The daemon or its mount has ended. If the request was sent by then, it may have taken effect.
     Disconnected {
         was_sent: bool,
@@ -44,7 +44,7 @@ pub(super) enum TryError {
     Failed(Error),
 }
 
-impl From<Error> for TryError {
+impl From<Error> for RequestError {
     fn from(error: Error) -> Self {
         Self::Failed(error)
     }
@@ -73,7 +73,7 @@ impl Link {
         if !link.has_daemon()? && handoffd::running(&link.swarm.project.checkout).is_none() {
             link.route = Route::NoDaemon;
         } else if !is_mounted(&link.mailbox) {
-            link.route = Route::BesideDaemon;
+            link.route = Route::UnmountedWithDaemon;
         }
         Ok(link)
     }
@@ -100,18 +100,18 @@ impl Link {
     }
 
     /// Sends `request` to the daemon. Returns `None` if this process should serve the request itself.
-    pub fn ask_daemon(&self, request: &Request) -> Result<Option<Response>, TryError> {
+    pub fn ask_daemon(&self, request: &Request) -> Result<Option<Response>, RequestError> {
         match self.route {
             Route::Mount => self.ask_mount(request).map(Some),
-            Route::BesideDaemon if self.needs_other_mailboxes(&request.call) && !self.mounted().is_empty() => {
+            Route::UnmountedWithDaemon if self.needs_other_mailboxes(&request.call) && !self.mounted().is_empty() => {
                 self.ask_socket(request)
             }
             _ => Ok(None),
         }
     }
 
-    pub fn serve_here(&self, request: &Request) -> Result<Response, Error> {
-        let leave_to_daemon = self.route == Route::BesideDaemon;
+    pub fn serve_locally(&self, request: &Request) -> Result<Response, Error> {
+        let leave_to_daemon = self.route == Route::UnmountedWithDaemon;
         let service = Service { leave_to_daemon, ..Service::new(&self.swarm, &self.mailbox) };
         match service.answer(request)? {
             Response::Sent(accepted) if leave_to_daemon => self.await_delivery(service, accepted).map(Response::Sent),
@@ -156,7 +156,7 @@ impl Link {
     }
 
     /// Sends `request` through the mount's control file. The daemon acts only on the read, so a failed write is safe.
-    fn ask_mount(&self, request: &Request) -> Result<Response, TryError> {
+    fn ask_mount(&self, request: &Request) -> Result<Response, RequestError> {
         let file = self.mailbox.path().join(CONTROL_FILE);
         let bytes = request.encode();
         let written = with_timeout(DAEMON_TIMEOUT, move || {
@@ -168,11 +168,11 @@ impl Link {
         Ok(daemon::read_json::<Result<Response, Error>>(control).map_err(|error| self.mount_error(&error, true))??)
     }
 
-    fn mount_error(&self, error: &io::Error, was_sent: bool) -> TryError {
+    fn mount_error(&self, error: &io::Error, was_sent: bool) -> RequestError {
         let mailbox = self.mailbox.path();
-        TryError::Failed(match Errno::from_io_error(error) {
-            _ if mounts::is_disconnected(error) => return TryError::Disconnected { was_sent },
-            Some(Errno::NOENT) if !was_sent => return TryError::Disconnected { was_sent },
+        RequestError::Failed(match Errno::from_io_error(error) {
+            _ if mounts::is_disconnected(error) => return RequestError::Disconnected { was_sent },
+            Some(Errno::NOENT) if !was_sent => return RequestError::Disconnected { was_sent },
             Some(Errno::PROTO) => Error::OlderDaemon,
             Some(Errno::PIPE) => Error::Unheard,
             Some(_) => Error::disk(&self.mailbox, error),
@@ -181,10 +181,10 @@ impl Link {
         })
     }
 
-    fn ask_socket(&self, request: &Request) -> Result<Option<Response>, TryError> {
+    fn ask_socket(&self, request: &Request) -> Result<Option<Response>, RequestError> {
         let checkout = &self.swarm.project.checkout;
         let running = instance::running(checkout).map_err(Error::project)?;
-        let pid = running.ok_or(TryError::Disconnected { was_sent: false })?.pid;
+        let pid = running.ok_or(RequestError::Disconnected { was_sent: false })?.pid;
         let stream = match daemon::connect(checkout, pid, DAEMON_TIMEOUT) {
             Ok(stream) => stream,
             Err(DaemonError::OtherBuild) => return Err(Error::OlderDaemon.into()),
@@ -196,16 +196,16 @@ impl Link {
         };
         let request = Request { worktree: Some(self.mailbox.worktree.clone().into()), ..request.clone() };
         let response = stream.set_read_timeout(None).and_then(|()| daemon::exchange(stream, &request));
-        Ok(Some(response.map_err(|_| TryError::Disconnected { was_sent: true })??))
+        Ok(Some(response.map_err(|_| RequestError::Disconnected { was_sent: true })??))
     }
 
     /// Prepares to read other roles' mailboxes through their mounts, for when a sandbox hides the daemon's socket.
-    fn read_through_mounts(&self, call: &Call) -> Result<(), TryError> {
+    fn read_through_mounts(&self, call: &Call) -> Result<(), RequestError> {
         let is_send = matches!(call, Call::Send { .. } | Call::SendFile { .. });
         let writes_to_them = matches!(call, Call::Control(_)) || is_send && self.swarm.policy.has_board;
         for mailbox in self.mounted() {
             if mounts::is_dead(&mailbox.path()) {
-                return Err(TryError::Disconnected { was_sent: false });
+                return Err(RequestError::Disconnected { was_sent: false });
             }
             if !writes_to_them {
                 self.directories
@@ -220,7 +220,7 @@ impl Link {
     /// Finishes the sends that a killed command left in any outbox, for when no daemon runs. Returns the errors.
     pub fn finish_interrupted_sends(&self) -> Vec<Error> {
         let finish = |mailbox: &Arc<Mailbox>| {
-            let send_notices = |_| Ok(if_present(notices::catch_up(&self.swarm, mailbox))?);
+            let send_notices = |_| Ok(if_present(notices::send_missed_notices(&self.swarm, mailbox))?);
             let error = recovery::sweep(&self.swarm, mailbox, Sweep::Finished).and_then(send_notices).err()?;
             Some(Error::disk(mailbox, format_args!("cannot send from its outbox: {error}")))
         };
@@ -241,7 +241,7 @@ impl Link {
             match receipts::result_of(&self.mailbox, layout::file_name(&accepted.path)) {
                 Ok(Some(receipt)) if receipt.is_in_outbox() => {}
                 Ok(Some(receipt)) => return Ok(service.sent(receipt)),
-                Err(refusal @ queue::Error::Refused(_)) => return Err(Error::of_queue(&self.mailbox, refusal)),
+                Err(refusal @ queue::Error::Refused(_)) => return Err(Error::from_queue(&self.mailbox, refusal)),
                 Ok(None) | Err(_) => break,
             }
             if matches!(self.has_daemon(), Ok(false)) && self.mounted().is_empty() {
@@ -258,5 +258,5 @@ impl Link {
 }
 
 fn is_mounted(mailbox: &Mailbox) -> bool {
-    mailbox.locate().is_err_and(|error| is_covered(&error))
+    mailbox.locate().is_err_and(|error| is_covered_by_mount(&error))
 }

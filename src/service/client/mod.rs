@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use self::daemon::DAEMON_TIMEOUT;
 use self::draft_file::DraftFile;
-use self::link::{Link, Route, TryError};
+use self::link::{Link, RequestError, Route};
 use super::error::Error;
 #[cfg(feature = "relay")]
 use super::relaying::{RelayCall, RelayResponse};
@@ -35,7 +35,7 @@ pub struct Agent {
     worktree: PathBuf,
     caller: Caller,
     /// The project as loaded by `open`, cached for the first call. Each later call loads the project again.
-    just_loaded: Mutex<Option<LoadedProject>>,
+    cached_project: Mutex<Option<LoadedProject>>,
     warnings: Mutex<Vec<String>>,
 }
 
@@ -127,25 +127,25 @@ impl Agent {
             checkout,
             worktree: worktree.to_owned(),
             caller: Caller { role, worker, dir: Some(dir.into()) },
-            just_loaded: Mutex::new(Some(loaded)),
+            cached_project: Mutex::new(Some(loaded)),
             warnings: Mutex::default(),
         })
     }
 
     /// Opens a role of a project that has just been loaded.
     pub(crate) fn of_role(project: &Project, role: &Role) -> Self {
-        let just_loaded = Mutex::new(Some(LoadedProject { project: project.clone(), bad_settings: None }));
-        Self { just_loaded, ..Self::of_role_in(&project.checkout, role) }
+        let cached_project = Mutex::new(Some(LoadedProject { project: project.clone(), bad_settings: None }));
+        Self { cached_project, ..Self::for_role_in_checkout(&project.checkout, role) }
     }
 
     /// Opens a role, and loads the project at the first call.
-    pub(crate) fn of_role_in(checkout: &Checkout, role: &Role) -> Self {
+    pub(crate) fn for_role_in_checkout(checkout: &Checkout, role: &Role) -> Self {
         let caller = Caller { role: Some(role.name.clone()), ..Caller::default() };
         Self {
             checkout: checkout.clone(),
             worktree: role.worktree.clone(),
             caller,
-            just_loaded: None.into(),
+            cached_project: None.into(),
             warnings: Mutex::default(),
         }
     }
@@ -161,7 +161,7 @@ impl Agent {
 
     /// Returns the settings that `open` loaded, or `None` once the first call has been made.
     pub(crate) fn settings(&self) -> Option<Settings> {
-        self.just_loaded.lock().as_ref().map(|loaded| loaded.project.settings.clone())
+        self.cached_project.lock().as_ref().map(|loaded| loaded.project.settings.clone())
     }
 
     /// The checkout in which this agent's commits are looked up.
@@ -221,9 +221,9 @@ impl Agent {
     }
 
     fn link(&self) -> Result<Link, Error> {
-        let just_loaded = self.just_loaded.lock().take();
+        let cached_project = self.cached_project.lock().take();
         let LoadedProject { project, bad_settings } =
-            just_loaded.map_or_else(|| LoadedProject::load(&self.checkout), Ok)?;
+            cached_project.map_or_else(|| LoadedProject::load(&self.checkout), Ok)?;
         // Fail if the role has been removed, or the caller would act as another role of the same worktree.
         if self.caller.role.as_ref().is_some_and(|role| project.roles_in(&self.worktree).all(|it| it.name != *role)) {
             return Err(Error::NoRole { dir: self.worktree.clone() });
@@ -240,23 +240,23 @@ impl Agent {
     }
 
     fn warn(&self, error: &Error) {
-        const MAX_KEPT: usize = 100;
+        const MAX_WARNINGS: usize = 100;
         let warnings = &mut self.warnings.lock();
         let warning = error.to_string();
-        if warnings.len() < MAX_KEPT && !warnings.contains(&warning) {
+        if warnings.len() < MAX_WARNINGS && !warnings.contains(&warning) {
             warnings.push(warning);
         }
     }
 
     fn ask(&self, call: Call) -> Result<Response, Error> {
-        self.ask_with(call, Link::serve_here)
+        self.ask_or_serve(call, Link::serve_locally)
     }
 
-    /// Retries `call` until it gets a response. `serve_here` handles the call in this process if the daemon does not.
-    fn ask_with(
+    /// Retries `call` until it gets a response. `serve_locally` handles the call in this process if the daemon does not.
+    fn ask_or_serve(
         &self,
         call: Call,
-        mut serve_here: impl FnMut(&Link, &Request) -> Result<Response, Error>,
+        mut serve_locally: impl FnMut(&Link, &Request) -> Result<Response, Error>,
     ) -> Result<Response, Error> {
         let clock = Clock::system();
         let mut request = Request::new(self.caller.clone(), call, clock.now());
@@ -267,22 +267,22 @@ impl Agent {
             request.is_last_try = clock.since(start) >= LOCK_TIMEOUT;
             match link
                 .ask_daemon(&request)
-                .and_then(|response| Ok(response.map_or_else(|| serve_here(&link, &request), Ok)?))
+                .and_then(|response| Ok(response.map_or_else(|| serve_locally(&link, &request), Ok)?))
             {
                 Ok(response) => return Ok(response),
-                Err(TryError::Failed(Error::Locked { .. })) if !request.is_last_try => {}
-                Err(TryError::Failed(error)) => return Err(self.after_repeat(&request, error)),
-                Err(TryError::Disconnected { was_sent }) => {
+                Err(RequestError::Failed(Error::Locked { .. })) if !request.is_last_try => {}
+                Err(RequestError::Failed(error)) => return Err(self.error_after_retry(&request, error)),
+                Err(RequestError::Disconnected { was_sent }) => {
                     if was_sent {
                         request.is_repeat = true;
                         disconnected_at = None;
                     }
                     if clock.since(*disconnected_at.get_or_insert(clock.instant())) > DAEMON_TIMEOUT {
                         let error = Error::NoAnswer { mailbox: link.mailbox.path(), cause: "it has ended".to_owned() };
-                        return Err(self.after_repeat(&request, error));
+                        return Err(self.error_after_retry(&request, error));
                     }
                     let relinked = link.clear_dead_mounts().and_then(|()| self.link());
-                    link = relinked.map_err(|error| self.after_repeat(&request, error))?;
+                    link = relinked.map_err(|error| self.error_after_retry(&request, error))?;
                 }
             }
             clock.back_off(start, Duration::from_millis(20));
@@ -290,7 +290,7 @@ impl Agent {
     }
 
     /// Replaces `error` with `AnswerLost` if a retried change could not find out whether its first try took effect.
-    fn after_repeat(&self, request: &Request, error: Error) -> Error {
+    fn error_after_retry(&self, request: &Request, error: Error) -> Error {
         use Call::{Control, Done, Fail, PutBack, Relay, Send, SendFile};
         let is_change = matches!(
             request.call,

@@ -14,7 +14,7 @@ use crate::service::error::Error;
 use crate::service::handler::Service;
 use crate::service::request::{Call, MailFilter, Request, Response, Watch};
 use crate::service::values::{Next, Outcomes};
-use crate::store::{Folder, if_present, is_covered, layout};
+use crate::store::{Folder, if_present, is_covered_by_mount, layout};
 use crate::sys::wait::{has_no_reader, is_readable_within};
 use crate::sys::watch::{Interest, WATCH_CURE, Watches};
 
@@ -34,7 +34,7 @@ pub struct WaitState {
 
 impl WaitState {
     /// Serves a `Watch` request in this process. If its condition is not met, waits for an inotify event or a timeout.
-    fn watch_here(&mut self, link: &Link, request: &Request) -> Result<Response, Error> {
+    fn watch_locally(&mut self, link: &Link, request: &Request) -> Result<Response, Error> {
         let cannot_watch =
             |error| Error::disk(&link.mailbox, format_args!("cannot watch the inbox ({error}); {WATCH_CURE}"));
         let clock = &link.swarm.clock;
@@ -60,7 +60,7 @@ impl WaitState {
         let watches = &*self.watches.insert(watches);
         let watched = mailboxes.iter().try_for_each(|mailbox| add_watches(link, mailbox, watches));
         watched.and_then(|()| watches.read(|_| {})).map_err(cannot_watch)?;
-        let response = link.serve_here(request)?;
+        let response = link.serve_locally(request)?;
         if matches!(response, Response::Pending) {
             is_readable_within(watches, Some(timeout)).map_err(cannot_watch)?;
         }
@@ -78,7 +78,7 @@ fn add_watches(link: &Link, mailbox: &Mailbox, watches: &Watches) -> io::Result<
         .locate()
         .and_then(|()| dirs.try_for_each(|dir| directory.watch(watches, dir, Interest::Finished).map(drop)))
     {
-        Err(error) if is_covered(&error) => Ok(()),
+        Err(error) if is_covered_by_mount(&error) => Ok(()),
         watched => if_present(watched).map(drop),
     }
 }
@@ -86,7 +86,7 @@ fn add_watches(link: &Link, mailbox: &Mailbox, watches: &Watches) -> io::Result<
 impl Agent {
     /// Blocks until the condition `watch` is met, and returns true. False means an early wake-up: call it again.
     pub(crate) fn watch(&self, state: &mut WaitState, watch: Watch) -> Result<bool, Error> {
-        let response = self.ask_with(Call::Watch(watch), |link, request| state.watch_here(link, request))?;
+        let response = self.ask_or_serve(Call::Watch(watch), |link, request| state.watch_locally(link, request))?;
         Ok(matches!(response, Response::Ready))
     }
 

@@ -222,7 +222,7 @@ impl Disk for MemoryDisk {
             return Err(Errno::NOSPC.into());
         }
         self.call(true, |volume| {
-            let (dir, name, existing) = volume.slot(path)?;
+            let (dir, name, existing) = volume.resolve_entry(path)?;
             let empty = Inode::File { bytes: Arc::default(), durable: Arc::default(), is_poisoned: false };
             let inode = existing.unwrap_or_else(|| volume.create(dir, name, empty));
             let Inode::File { bytes, .. } = &mut volume.inodes[inode] else { return Err(Errno::ISDIR.into()) };
@@ -238,8 +238,8 @@ impl Disk for MemoryDisk {
 
     fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
         self.call(true, |volume| {
-            let (from_dir, from_name, moved) = volume.slot(from)?;
-            let (to_dir, to_name, replaced) = volume.slot(to)?;
+            let (from_dir, from_name, moved) = volume.resolve_entry(from)?;
+            let (to_dir, to_name, replaced) = volume.resolve_entry(to)?;
             match (moved, replaced) {
                 (None, _) => return Err(Errno::NOENT.into()),
                 (_, Some(_)) if overwrite == Overwrite::No => return Err(Errno::EXIST.into()),
@@ -255,7 +255,7 @@ impl Disk for MemoryDisk {
     fn link(&self, file: &Path, second_name: &Path) -> io::Result<()> {
         self.call(true, |volume| {
             let inode = volume.find(file)?;
-            let (dir, name, None) = volume.slot(second_name)? else {
+            let (dir, name, None) = volume.resolve_entry(second_name)? else {
                 return Err(Errno::EXIST.into());
             };
             volume.change(vec![(dir, name, Some(inode))], None);
@@ -265,7 +265,7 @@ impl Disk for MemoryDisk {
 
     fn remove_file(&self, path: &Path) -> io::Result<()> {
         self.call(true, |volume| {
-            let (dir, name, inode) = volume.slot(path)?;
+            let (dir, name, inode) = volume.resolve_entry(path)?;
             inode.ok_or(Errno::NOENT)?;
             volume.change(vec![(dir, name, None)], None);
             Ok(())
@@ -274,7 +274,7 @@ impl Disk for MemoryDisk {
 
     fn make_dir(&self, path: &Path) -> io::Result<()> {
         self.call(true, |volume| {
-            let (dir, name, None) = volume.slot(path)? else { return Err(Errno::EXIST.into()) };
+            let (dir, name, None) = volume.resolve_entry(path)? else { return Err(Errno::EXIST.into()) };
             volume.create(dir, name, Inode::dir());
             Ok(())
         })
@@ -282,7 +282,7 @@ impl Disk for MemoryDisk {
 
     fn remove_dir(&self, path: &Path) -> io::Result<()> {
         self.call(true, |volume| {
-            let (dir, name, inode) = volume.slot(path)?;
+            let (dir, name, inode) = volume.resolve_entry(path)?;
             if !volume.entries(inode.ok_or(Errno::NOENT)?)?.is_empty() {
                 return Err(Errno::NOTEMPTY.into());
             }

@@ -38,7 +38,7 @@ impl DirChange {
         self.edits.iter().any(|edit| edit.0 == dir)
     }
 
-    fn needs(&self, earlier: &Self) -> bool {
+    fn depends_on(&self, earlier: &Self) -> bool {
         let same_name = self.edits.iter().any(|a| earlier.edits.iter().any(|b| (a.0, &a.1) == (b.0, &b.1)));
         same_name || self.removed_dir.is_some_and(|dir| earlier.touches(dir))
     }
@@ -66,7 +66,7 @@ impl Volume {
         path.iter().try_fold(0, |dir, name| Ok(*self.entries(dir)?.get(name).ok_or(Errno::NOENT)?))
     }
 
-    pub fn slot(&self, path: &Path) -> io::Result<(InodeId, OsString, Option<InodeId>)> {
+    pub fn resolve_entry(&self, path: &Path) -> io::Result<(InodeId, OsString, Option<InodeId>)> {
         let dir = self.find(path.parent().unwrap())?;
         let name = path.file_name().unwrap();
         Ok((dir, name.to_owned(), self.entries(dir)?.get(name).copied()))
@@ -104,7 +104,7 @@ impl Volume {
         let changes = std::mem::take(&mut self.unsynced);
         for later in (0..changes.len()).rev() {
             for earlier in 0..later {
-                chosen[earlier] |= chosen[later] && changes[later].needs(&changes[earlier]);
+                chosen[earlier] |= chosen[later] && changes[later].depends_on(&changes[earlier]);
             }
         }
         for (change, is_chosen) in changes.into_iter().zip(chosen) {

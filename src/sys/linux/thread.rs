@@ -113,7 +113,7 @@ impl Thread {
     }
 
     /// Whether the thread has ended, or nobody can read its standard output. Returns false if that is unknown.
-    pub fn has_lost_its_reader(self) -> bool {
+    pub fn has_no_stdout_reader(self) -> bool {
         let (Ok(output), Ok(status)) = (self.proc_path("fd/1"), self.proc_path("status")) else { return false };
         let Ok(target) = fs::read_link(&output) else { return !status.exists() };
         match target.to_string_lossy() {

@@ -82,7 +82,7 @@ impl Watches {
         state.watcher.watch(&dir, RecursiveMode::NonRecursive).map_err(as_io_error)?;
         state.last_id += 1;
         state.dirs.insert(dir, WatchedDir { id: WatchId(state.last_id), identity, interest });
-        self.note_restart(state);
+        self.flag_lost_events(state);
         Ok(WatchId(state.last_id))
     }
 
@@ -90,13 +90,13 @@ impl Watches {
         let state = &mut *self.state.lock();
         if let Some(dir) = state.dirs.iter().find(|(_, known)| known.id == watch).map(|(dir, _)| dir.clone()) {
             state.forget(&dir);
-            self.note_restart(state);
+            self.flag_lost_events(state);
         }
     }
 
     /// Reports lost events after a watch is added or removed, since FSEvents then restarts and misses some. Before the
     /// first read nothing is reported, because every caller adds its watches first and then scans.
-    fn note_restart(&self, state: &mut WatchState) {
+    fn flag_lost_events(&self, state: &mut WatchState) {
         if state.has_been_read && RecommendedWatcher::kind() == WatcherKind::Fsevent {
             state.has_lost_events = true;
             let _ = (&self.wake_writer).write(&[0]);
@@ -123,7 +123,7 @@ impl Watches {
                 if (is_rename || event.kind.is_remove())
                     && let Some(gone) = state.forget(path)
                 {
-                    self.note_restart(state);
+                    self.flag_lost_events(state);
                     visit(WatchEvent::Gone(gone));
                 }
             }

@@ -108,12 +108,12 @@ impl Index {
             let locations = self.cache.locations.get_or_insert_default().of(&copy.id);
             let is_known_absent = locations.absent_for.contains(&copy.role);
             for path in std::mem::take(&mut locations.paths).iter().rev() {
-                self.add_if_copy(&copy.id, path, &mut found)?;
+                self.record_if_copy_of_id(&copy.id, path, &mut found)?;
             }
             if !found.contains_key(copy)
                 && let Some(path) = self.waiting_path(copy)
             {
-                self.add_if_copy(&copy.id, &path, &mut found)?;
+                self.record_if_copy_of_id(&copy.id, &path, &mut found)?;
             }
             if !is_known_absent && !found.contains_key(copy) {
                 missing.push(copy);
@@ -124,8 +124,8 @@ impl Index {
             self.search(folder, &missing, &mut found)?;
             missing.retain(|&copy| !found.contains_key(copy));
         }
-        for (id, path) in self.in_archive(&missing.iter().map(|copy| copy.id.as_str()).collect())? {
-            self.add_if_copy(&id, &path, &mut found)?;
+        for (id, path) in self.find_in_archive(&missing.iter().map(|copy| copy.id.as_str()).collect())? {
+            self.record_if_copy_of_id(&id, &path, &mut found)?;
         }
         for copy in missing.into_iter().filter(|&copy| !found.contains_key(copy)) {
             self.cache.locations.get_or_insert_default().of(&copy.id).absent_for.push(copy.role.clone());
@@ -152,13 +152,13 @@ impl Index {
         }
         let store = self.store.clone();
         store.walk(folder, |dir, entry| match store.id_at(dir, &entry.name)? {
-            Some(id) if ids.contains(id.as_str()) => self.add_if_copy(&id, &dir.join(&entry.name), found),
+            Some(id) if ids.contains(id.as_str()) => self.record_if_copy_of_id(&id, &dir.join(&entry.name), found),
             _ => Ok(()),
         })
     }
 
     /// Adds the file at `path` to `found`, if it is a recipient's copy of `id`.
-    fn add_if_copy(&mut self, id: &str, path: &Path, found: &mut FoundCopies) -> io::Result<()> {
+    fn record_if_copy_of_id(&mut self, id: &str, path: &Path, found: &mut FoundCopies) -> io::Result<()> {
         let Some(headers) = self.store.load_headers(path)?.map(Result::ok) else { return Ok(()) };
         let origin = headers.as_ref().and_then(|headers| self.roles.folder_of(path, headers));
         let (folder, in_batch) = match (Entry::of(path), origin) {
@@ -168,7 +168,7 @@ impl Index {
         };
         let is_failed_send = folder == Folder::Failed
             && !(in_batch || headers.as_ref().is_some_and(is_recipient_copy))
-            && self.store.report_on(path)?.is_none_or(|report| report.failure.is_send_failure());
+            && self.store.read_report(path)?.is_none_or(|report| report.failure.is_send_failure());
         if is_failed_send || headers.as_ref().is_some_and(|headers| headers.id() != id) {
             return Ok(());
         }
@@ -240,7 +240,7 @@ impl Index {
             }
         }
         if found.is_none() {
-            for (_, path) in self.in_archive(&[id].into())? {
+            for (_, path) in self.find_in_archive(&[id].into())? {
                 let folder_of = |item: &Item| self.roles.folder_of(&item.path, &item.handoff);
                 let was_there = |item: &Item| folder_of(item).is_some_and(|folder| folders.contains(&folder));
                 found = found.or(load_if_wanted(path)?.filter(was_there));
@@ -250,7 +250,7 @@ impl Index {
     }
 
     /// Returns the id and path of each archived file of `ids`. Only the days named in those ids are listed.
-    fn in_archive(&mut self, ids: &HashSet<&str>) -> io::Result<Vec<(String, PathBuf)>> {
+    fn find_in_archive(&mut self, ids: &HashSet<&str>) -> io::Result<Vec<(String, PathBuf)>> {
         let known = self.cache.ids.as_ref();
         let day_to_list =
             |id: &&str| layout::archive_dir_of(id).filter(|day| known.is_none_or(|it| it.may_be_archived(day, id)));

@@ -43,14 +43,14 @@ struct IndexCache {
     archived_sends: Option<RecentSends>,
     answers: Option<AnswerCache>,
     /// Cached header values of the files in `inbox/new/` that have been read, by file name.
-    facts: HashMap<OsString, HeaderFacts>,
-    /// The paths in `completed/` and `failed/` that have changed since the last call of `take_ended`.
+    facts: HashMap<OsString, CachedHeaders>,
+    /// The paths in `completed/` and `failed/` that have changed since the last call of `take_ended_paths`.
     ended: Option<BTreeSet<PathBuf>>,
 }
 
 /// Cached values from a waiting handoff's headers, which its file name does not show.
 #[derive(Default)]
-pub struct HeaderFacts {
+pub struct CachedHeaders {
     pub is_urgent_or_answer: bool,
     /// The pool that the mail was taken from.
     pub pool: Option<RoleName>,
@@ -172,7 +172,7 @@ impl Index {
     }
 
     /// Returns the paths changed in `completed/` and `failed/` since the last call, or `None` if a full scan is needed.
-    pub(in crate::queue) fn take_ended(&mut self) -> Option<BTreeSet<PathBuf>> {
+    pub(in crate::queue) fn take_ended_paths(&mut self) -> Option<BTreeSet<PathBuf>> {
         self.cache.ended.replace(BTreeSet::new())
     }
 
@@ -219,10 +219,10 @@ impl Index {
     }
 
     /// Returns the paths of the mail waiting for `role` whose headers `keep` accepts, in queue order.
-    pub fn waiting_where(&mut self, role: &RoleName, keep: impl Fn(&HeaderFacts) -> bool) -> io::Result<Vec<PathBuf>> {
+    pub fn find_waiting(&mut self, role: &RoleName, keep: impl Fn(&CachedHeaders) -> bool) -> io::Result<Vec<PathBuf>> {
         self.waiting()?;
         let kinds = &self.roles.settings.kinds;
-        let facts_of = |headers: Handoff| HeaderFacts {
+        let cache_of = |headers: Handoff| CachedHeaders {
             is_urgent_or_answer: kinds.is_urgent(&headers) || kinds.question_of(&headers).is_some(),
             pool: headers.pool(),
         };
@@ -230,7 +230,7 @@ impl Index {
         for name in self.cache.waiting.iter().filter_map(|waiting| waiting.get(role)).flatten() {
             if !self.cache.facts.contains_key(name) {
                 let headers = self.store.read_headers(&Folder::New.join(name))?;
-                self.cache.facts.insert(name.clone(), headers.map(facts_of).unwrap_or_default());
+                self.cache.facts.insert(name.clone(), headers.map(cache_of).unwrap_or_default());
             }
             if self.cache.facts.get(name).is_some_and(&keep) {
                 paths.push(Folder::New.join(name));
@@ -240,7 +240,7 @@ impl Index {
     }
 
     /// Returns the waiting and in-process copies in this mailbox that one of `senders` sent.
-    pub(in crate::queue) fn unfinished_from(&mut self, senders: &[RoleName]) -> io::Result<Vec<CopyId>> {
+    pub(in crate::queue) fn open_copies_sent_by(&mut self, senders: &[RoleName]) -> io::Result<Vec<CopyId>> {
         let store = self.store.clone();
         let is_sender = |name: &str| senders.iter().any(|sender| sender.as_str() == name);
         let id_if_theirs = |dir: &Path, name: &OsStr| -> io::Result<Option<String>> {
