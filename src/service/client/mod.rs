@@ -252,7 +252,7 @@ impl Agent {
         self.ask_or_serve(call, Link::serve_locally)
     }
 
-    /// Retries `call` until it gets a response. `serve_locally` handles the call in this process if the daemon does not.
+    /// Retries `call` until it gets a response. `serve_locally` handles the call if the daemon does not.
     fn ask_or_serve(
         &self,
         call: Call,
