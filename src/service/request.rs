@@ -96,7 +96,7 @@ pub enum Call {
     Daemon(DaemonCall),
 }
 
-/// A condition to wait for. Watching changes no mail, and the daemon holds the response back until the condition is met.
+/// A condition to wait for. Watching changes no mail, and the daemon responds only once the condition is met.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Watch {
     /// The caller has work in process, or could claim some.

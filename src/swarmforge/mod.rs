@@ -38,7 +38,7 @@ impl Policy {
 
     /// Whether handoff-fs delivers, wakes agents, enforces the limits and owns `handoffd.pid`.
     ///
-    /// If not, a send only waits in the outbox for `handoffd`. That daemon and its dashboard send under any name, repeat
+    /// If not, a send waits in the outbox for `handoffd`. That daemon and its dashboard send under any name, repeat
     /// deliveries, and write and move mail freely, so the mount allows those too.
     pub fn we_deliver(self) -> bool {
         self.deliverer == Deliverer::Own

@@ -31,7 +31,7 @@ impl Locked<'_> {
     }
 
     /// Restores a missing task from the temporary `.headers.*` file at `restamp`. Returns whether it did.
-    /// SwarmForge's scripts unlink a task before renaming its new text in, so a kill between the two leaves only that file.
+    /// SwarmForge's scripts unlink a task before renaming its new text in, so a kill in between leaves only that file.
     pub(in crate::queue) fn restore_from_temp_file(&mut self, restamp: &Path) -> Result<bool> {
         let Some(Ok(handoff)) = self.store.load(restamp)? else { return Ok(false) };
         let Some(role) = self.roles.owner(&handoff).cloned() else { return Ok(false) };
