@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
 use crate::handoff::Report;
-use crate::inspect::{Hop, grouped};
+use crate::inspect::{Hop, count_by_key};
 use crate::queue::{CopyState, Unsent};
 use crate::sys::text::{format_duration, printable, printable_path, truncated};
 
@@ -90,7 +90,7 @@ pub enum Remarks {
 pub fn remarks(hops: &[Hop], which: Remarks) -> String {
     let all = hops.iter().filter_map(|hop| Some((hop, remark(hop, which)?)));
     let mut lines = String::new();
-    for ((hop, text), count) in grouped(all, |(_, text)| text.clone()) {
+    for ((hop, text), count) in count_by_key(all, |(_, text)| text.clone()) {
         let text = if count > 1 { format!("{count} times: {text}") } else { text };
         if hop.has_failed() && !hop.is_cancelled {
             lines += &warning(&text);
@@ -132,7 +132,7 @@ pub fn refused(drafts: Vec<Unsent>) -> String {
         let first_clause = draft.reason.split("; ").next().unwrap_or_default();
         warning(&printable(&format!("{what} not sent: {first_clause}")))
     };
-    grouped(drafts, |draft| draft.reason.clone()).into_iter().map(line).collect()
+    count_by_key(drafts, |draft| draft.reason.clone()).into_iter().map(line).collect()
 }
 
 /// Renders the totals for `trace --since`, overall and by role. They are printed last, to stay on the screen.

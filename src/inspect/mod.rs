@@ -10,6 +10,6 @@ pub mod status;
 mod tests;
 
 pub use self::history::Hop;
-pub use self::problem::{Problem, ProblemKind, grouped};
+pub use self::problem::{Problem, ProblemKind, count_by_key};
 pub use self::snapshot::{Access, Contents, DaemonState, Snapshot};
 pub use self::status::Status;

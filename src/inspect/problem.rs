@@ -118,7 +118,7 @@ pub(super) fn report_unreadable(problems: &mut Vec<Problem>, mailbox: &Mailbox, 
 }
 
 /// Groups `items` by `key`, and returns the first item and the size of each group, in their original order.
-pub fn grouped<T>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> String) -> Vec<(T, usize)> {
+pub fn count_by_key<T>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> String) -> Vec<(T, usize)> {
     let mut groups = Vec::new();
     let mut positions = HashMap::new();
     for item in items {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::checks::{self, Depth};
 use super::problem::report_unreadable;
 use super::relay_state::{Connection, RelayState};
-use super::{Access, DaemonState, Problem, ProblemKind, Snapshot, grouped};
+use super::{Access, DaemonState, Problem, ProblemKind, Snapshot, count_by_key};
 use crate::agents::presence::is_served_by_run;
 use crate::agents::{Activity, Presence};
 use crate::handoff::{RoleName, WorkerName, header};
@@ -193,7 +193,7 @@ fn attention_lines(problems: &[Problem], role: Option<&RoleName>) -> Vec<String>
             Some(ProblemKind::BadFile) => (MAX_LINES_PER_KIND, "files need attention; run `handoff-fs doctor`"),
             _ => (usize::MAX, ""),
         };
-        let groups = grouped(same_kind, |problem| problem.group.clone().unwrap_or_else(|| problem.key()));
+        let groups = count_by_key(same_kind, |problem| problem.group.clone().unwrap_or_else(|| problem.key()));
         lines.extend(groups.iter().take(limit).map(|(problem, count)| match count - 1 {
             0 => problem.summary.clone(),
             others => format!("{} (and {others} more like it)", problem.summary),

@@ -18,7 +18,7 @@ use crate::sys::text::printable_path;
 /// How this relay identifies itself to the other machines.
 pub(super) struct RelayIdentity {
     /// The suffix of this checkout's JetStream consumer names, by which the relay recognises its own consumers.
-    name_suffix: String,
+    consumer_suffix: String,
     /// The description put on this relay's consumers. It differs for each run, to tell cloned machines apart.
     description: String,
     /// Whether `--take-over` is still pending. It applies only once, so that two relays never fight over a role.
@@ -30,7 +30,7 @@ impl RelayIdentity {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let random = RandomState::new().hash_one(());
         Ok(Self {
-            name_suffix: format!("-{:016x}", checkout.machine_id(random)?),
+            consumer_suffix: format!("-{:016x}", checkout.machine_id(random)?),
             description: format!("{host}:{}, run {:04x}", printable_path(&checkout.root), random as u16),
             takes_over,
         })
@@ -41,7 +41,7 @@ impl RelayIdentity {
         let earlier = self.check_unclaimed(server, addresses).await?;
         // Delete the old consumers: a new one starts at the first remaining message, whatever a crash did to the old.
         for consumer in earlier {
-            let is_ours = consumer.name.ends_with(&self.name_suffix);
+            let is_ours = consumer.name.ends_with(&self.consumer_suffix);
             if is_ours || addresses.iter().any(|role| is_consumer_for(server, &consumer, role)) {
                 server.stream.delete_consumer(&consumer.name).await.map_err(|error| server.unreachable(error))?;
             }
@@ -49,7 +49,7 @@ impl RelayIdentity {
         let mut consumers = Vec::new();
         for role in addresses {
             let config = pull::Config {
-                durable_name: Some(hex(role) + &self.name_suffix),
+                durable_name: Some(hex(role) + &self.consumer_suffix),
                 description: Some(self.description.clone()),
                 filter_subject: server.subject(role, '*'),
                 ack_policy: AckPolicy::Explicit,
@@ -72,13 +72,13 @@ impl RelayIdentity {
             let is_rival = |consumer: &&Info| {
                 let is_running_clone =
                     consumer.num_waiting > 0 && consumer.config.description.as_ref() != Some(&self.description);
-                !self.takes_over && (is_running_clone || !consumer.name.ends_with(&self.name_suffix))
+                !self.takes_over && (is_running_clone || !consumer.name.ends_with(&self.consumer_suffix))
             };
             let rival_for = |role| all.iter().filter(is_rival).find(|consumer| is_consumer_for(server, consumer, role));
             let Some((role, rival)) = addresses.iter().find_map(|role| Some((role, rival_for(role)?))) else {
                 return Ok(all);
             };
-            if rival.name.ends_with(&self.name_suffix) && Instant::now() < deadline {
+            if rival.name.ends_with(&self.consumer_suffix) && Instant::now() < deadline {
                 sleep(Duration::from_millis(500)).await;
                 continue;
             }

@@ -272,7 +272,7 @@ impl Staged<'_> {
 impl Drop for Staged<'_> {
     fn drop(&mut self) {
         if !self.is_placed {
-            // Ignore a failed removal: it marks the store as stale, and `prepare` then removes the leftover file.
+            // When `remove_file` fails, it marks the store as stale, so `prepare` removes the file later.
             let _ = self.store.remove_file(&self.path);
         }
     }

@@ -21,7 +21,7 @@ const ATTEMPTS_BETWEEN_PRUNINGS: u64 = 50;
 pub(super) fn serve(context: &RunContext, role: &Role, _lock: ProcessLock) -> Result<bool> {
     let agent = Agent::for_role_in_checkout(&context.project.checkout, role);
     let put_backs = HashMap::new();
-    let mut runner = RoleRunner { context, role, agent, attempts: 0, failure_streak: 0, has_failed: false, put_backs };
+    let mut runner = RoleRunner { context, role, agent, attempts: 0, failure_streak: 0, any_failed: false, put_backs };
     match runner.claim_and_attempt() {
         Err(error) if matches!(error.downcast_ref(), Some(Error::NoRole { .. })) => {
             context.coordinator.remove_role(&role.name);
@@ -29,7 +29,7 @@ pub(super) fn serve(context: &RunContext, role: &Role, _lock: ProcessLock) -> Re
         }
         result => result.inspect_err(|_| context.coordinator.stop())?,
     }
-    Ok(runner.has_failed)
+    Ok(runner.any_failed)
 }
 
 struct RoleRunner<'a> {
@@ -38,7 +38,7 @@ struct RoleRunner<'a> {
     agent: Agent,
     attempts: u64,
     failure_streak: usize,
-    has_failed: bool,
+    any_failed: bool,
     /// How many times each task has returned to the queue, keyed by handoff id.
     put_backs: HashMap<String, u32>,
 }
@@ -110,7 +110,7 @@ impl RoleRunner<'_> {
             AttemptOutcome::Done | AttemptOutcome::GivenUp(_) => self.failure_streak = 0,
             AttemptOutcome::PutBack(_) => {}
         }
-        self.has_failed |= matches!(outcome, AttemptOutcome::GivenUp(_) | AttemptOutcome::OutOfAttempts(_));
+        self.any_failed |= matches!(outcome, AttemptOutcome::GivenUp(_) | AttemptOutcome::OutOfAttempts(_));
         context.coordinator.record_attempt();
         Ok(())
     }

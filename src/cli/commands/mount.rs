@@ -63,11 +63,11 @@ pub fn run(globals: &Globals, options: MountArgs) -> Result<()> {
         None => selection,
     };
     let (daemon, report) = launch::start(project, &selection, options.foreground)?;
-    let described = describe(project, &report);
-    daemon.map_or(described, Daemon::serve)
+    let printed = print_mounts(project, &report);
+    daemon.map_or(printed, Daemon::serve)
 }
 
-fn describe(project: &Project, report: &DaemonStatus) -> Result<()> {
+fn print_mounts(project: &Project, report: &DaemonStatus) -> Result<()> {
     let (present, missing): (Vec<_>, Vec<_>) = project.roles.iter().partition(|role| role.worktree.exists());
     let missing =
         missing.iter().map(|role| format!("the worktree of {} is missing: {}", role.name, role.worktree.display()));

@@ -9,7 +9,7 @@ mod swarm;
 use std::io;
 
 pub use self::roles::mail_for_human;
-use super::problem::{Problem, REPAIR, grouped, report_unreadable};
+use super::problem::{Problem, REPAIR, count_by_key, report_unreadable};
 use super::snapshot::{Access, Contents, Snapshot};
 use crate::project::{self, Checkout, Project};
 use crate::store::if_present;
@@ -84,7 +84,7 @@ pub fn diagnose(checkout: &Checkout) -> anyhow::Result<(Vec<Problem>, Option<&'s
     let problem = match Project::load(checkout.clone()) {
         Ok(project) => {
             let snapshot = Snapshot::new(project)?;
-            let distinct = grouped(find(&snapshot, Depth::Deep), |it| format!("{}\n{}", it.text, it.cure));
+            let distinct = count_by_key(find(&snapshot, Depth::Deep), |it| format!("{}\n{}", it.text, it.cure));
             return Ok((distinct.into_iter().map(|(problem, _)| problem).collect(), snapshot.wake_hint()));
         }
         Err(error @ project::Error::OtherOwner { .. }) => return Err(error.into()),

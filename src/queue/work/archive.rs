@@ -53,7 +53,7 @@ pub fn archive(
             if matches!(Entry::of(path), Entry::Mail { folder: its, .. } if its == folder)
                 && let Some(headers) = mailbox.store.read_headers(path)?
                 && headers.last_stamped_at() < Some(before)
-                // Send any notice that is due before archiving its mail: the archive is never searched for unsent ones.
+                // Send a handoff's due notice before archiving it, since nothing searches the archive for due notices.
                 && (folder != Folder::Completed
                     || notices::due_notice(swarm, mailbox, path)?.is_none()
                     || notices::send(swarm, mailbox, path, leave_to_daemon, lock_wait).is_ok())

@@ -10,7 +10,7 @@ use rustix::process::{Pid, geteuid};
 use tempfile::{Builder, TempDir};
 
 const SOCKET: &str = "socket";
-/// A project's path may be too long for a socket, and `TMPDIR` differs between callers.
+/// Where sockets are kept. A project's path may be too long for a socket, and `TMPDIR` differs between callers.
 const PARENT: &str = "/tmp";
 
 fn dir_name(socket_name: &str) -> String {
