@@ -21,13 +21,8 @@ pub struct Inquiry<'a> {
 
 impl<'a> Inquiry<'a> {
     /// Returns the roles whose sent mail to look up. In a shared worktree, some filters need the caller's role.
-    pub fn senders(
-        service: Service,
-        caller: &Caller,
-        filter: &MailFilter,
-        waits: bool,
-    ) -> Result<Vec<RoleName>, Error> {
-        let needs_role = *filter == MailFilter::Last || waits && *filter == MailFilter::All;
+    pub fn senders(service: Service, caller: &Caller, filter: &MailFilter, wait: bool) -> Result<Vec<RoleName>, Error> {
+        let needs_role = *filter == MailFilter::Last || wait && *filter == MailFilter::All;
         match service.reader(caller) {
             Ok(reader) => Ok(vec![reader.role]),
             Err(error) if needs_role => Err(error),
