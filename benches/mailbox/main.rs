@@ -10,6 +10,7 @@ mod support;
 mod machines;
 mod months;
 mod operations;
+mod tasks;
 mod timing;
 
 use std::path::{Path, PathBuf};
@@ -35,6 +36,7 @@ fn main() {
         ("growth", growth),
         ("outcomes", outcomes),
         ("agents", agents),
+        ("run", tasks::run),
         ("pools", months::pools),
         ("history", || history(1)),
         ("archive", months::archive),
@@ -195,7 +197,8 @@ fn commands() {
 
 /// The sum of a field of `/proc/…/status` over `files`, where `$pid` is the daemon.
 fn status_field(swarm: &Swarm, field: &str, files: &str) -> f64 {
-    let script = format!("pid=$(daemon_pid); awk '/{field}:/ {{ sum += $2 }} END {{ print sum }}' {files}");
+    let script =
+        format!("pid=$(daemon_pid 2> /dev/null); awk '/{field}:/ {{ sum += $2 }} END {{ print sum }}' {files}");
     swarm.sh(&script).trim().parse().unwrap()
 }
 

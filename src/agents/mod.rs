@@ -10,5 +10,5 @@ pub mod run;
 pub mod wake;
 
 pub use self::presence::{Activity, Presence};
-pub use self::programs::{NativeWake, Program, SettingsLocation};
+pub use self::programs::{NativeWake, Program};
 pub use self::wake::WakeErrors;

@@ -1,4 +1,4 @@
-//! Per-role files that track an agent: the state its hooks last reported, its wake file, and the `run` command's lock.
+//! Per-role files that track an agent: the state its hooks last reported and its wake file.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -13,7 +13,6 @@ use super::{NativeWake, Program};
 use crate::handoff::RoleName;
 use crate::project::Checkout;
 use crate::store::if_present;
-use crate::sys::ProcessLock;
 use crate::sys::files::{ReplaceOptions, replace_with};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -114,15 +113,4 @@ pub fn wake_file(checkout: &Checkout, role: &RoleName) -> PathBuf {
 
 fn file(checkout: &Checkout, role: &RoleName, extension: &str) -> PathBuf {
     checkout.agents_dir().join(format!("{role}.{extension}"))
-}
-
-/// Locks the role so that only one `handoff-fs run` serves it. Returns `None` if another holds the lock.
-pub fn lock_for_run(checkout: &Checkout, role: &RoleName) -> io::Result<Option<ProcessLock>> {
-    checkout.make_agents_dir()?;
-    ProcessLock::take(&file(checkout, role, "run"))
-}
-
-/// Returns whether `handoff-fs run` has locked the role. Calling this from that process would release the lock.
-pub fn is_served_by_run(checkout: &Checkout, role: &RoleName) -> bool {
-    ProcessLock::is_held(&file(checkout, role, "run"))
 }

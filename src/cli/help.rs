@@ -18,7 +18,7 @@ pub const GROUPS: [Group; 5] = [
     },
     Group {
         title: "For you, to start a swarm",
-        names: &["init", "mount", "run", "connect", "prompt", "relay", "unmount", "demo"],
+        names: &["init", "mount", "run", "connect", "prompt", "relay", "unmount", "deinit", "demo"],
         example: "handoff-fs init --agent claude lead coder QA && handoff-fs mount",
     },
     Group {

@@ -1,13 +1,15 @@
 //! The text that `trace` prints: a table or a timeline of hops, with remarks and totals below it.
 
 use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
 use super::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
-use crate::handoff::Report;
+use crate::handoff::{CommitRef, Report};
+use crate::inspect::history::results_to_merge;
 use crate::inspect::{Hop, count_by_key};
 use crate::queue::{CopyState, Unsent};
 use crate::sys::text::{format_duration, printable, printable_path, truncated};
@@ -39,7 +41,7 @@ pub fn table(hops: &[Hop], now: Timestamp) -> String {
     lines.iter().zip(styles).map(|(line, style)| format!("{style}{}{style:#}\n", line.trim_end())).collect()
 }
 
-/// Renders the hops as a timeline with one bar each, followed by remarks and the log files of `run`.
+/// Renders the hops as a timeline with one bar each, followed by remarks, what `run` has kept, and what to merge.
 pub fn timeline(subject: &str, hops: &[Hop]) -> String {
     let origin = hops.iter().filter_map(|hop| hop.enqueued_at.or(hop.created_at)).min().unwrap_or_default();
     let total = hops.iter().map(|hop| time_offsets(hop, origin)[2]).fold(0.0, f64::max);
@@ -53,7 +55,16 @@ pub fn timeline(subject: &str, hops: &[Hop]) -> String {
     text.extend(lines.iter().zip(bars).map(|(line, bar)| format!("{}\n", format!("{line}{bar}").trim_end())));
     text += &remarks(hops, Remarks::All);
     let logs: String = hops.iter().flat_map(|hop| &hop.outputs).map(|path| log_line(path)).collect();
-    if logs.is_empty() { text } else { format!("{text}\nOutput:\n{logs}") }
+    let saved: BTreeSet<String> = hops.iter().flat_map(|hop| &hop.saved).map(|name| format!("  {name}\n")).collect();
+    // A commit that has come from another tool or machine could be any text, and this line is meant to be pasted.
+    let results = results_to_merge(hops).into_iter().filter(|commit| CommitRef::parse(commit).is_some());
+    let merges = results.map(|commit| format!("  git merge {commit}\n")).collect();
+    for (title, lines) in [("Output", logs), ("Kept", saved.into_iter().collect()), ("Result", merges)] {
+        if !lines.is_empty() {
+            text += &format!("\n{title}:\n{lines}");
+        }
+    }
+    text
 }
 
 /// Returns when a hop began to wait, was claimed and ended, in seconds after `origin`.

@@ -14,20 +14,20 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::getpid;
 
 use super::mounting::Mounts;
-use super::shared::{Alarm, MainThreadCall, Shared};
+use super::shared::{MainThreadCall, Shared};
 use super::stores::{CreateStores, RESCAN_DELAY, Stores};
 use super::{guardian, logging, socket, upkeep};
 use crate::agents::wake;
 use crate::project::{Checkout, Deliverer, Project};
 use crate::queue::send::unsent;
-use crate::queue::{ProcessKind, Queue, Swarm, recovery};
+use crate::queue::{ProcessKind, Queue, Swarm, kept_refs, recovery};
 use crate::service::client::daemon;
 use crate::service::client::instance::{self, socket_name};
 use crate::service::{DaemonCall, DaemonStatus, Instance, MountSelection};
 use crate::store::{Directories, if_present};
 use crate::swarmforge::{Policy, handoffd};
 use crate::sys::socket::listen;
-use crate::sys::wait::poll_within;
+use crate::sys::wait::{Alarm, poll_within};
 use crate::sys::{Clock, process};
 
 pub struct Daemon {
@@ -268,6 +268,8 @@ impl Daemon {
         let unmounted = self.mounts.unmount_all();
         let swarm = self.swarm();
         self.stores.empty_outboxes(&swarm);
+        // If git fails, the next `mount` or `run` makes the refs.
+        let _ = kept_refs::keep_delivered(&swarm);
         let result = result.and_then(|value| unmounted.map(|()| value));
         match &result {
             Ok(_) => log::info!("stopped"),

@@ -1,7 +1,5 @@
-//! The state that the daemon's threads share, and the `Alarm` with which they wake the main thread.
+//! The state that the daemon's threads share.
 
-use std::io::{self, Read, Write};
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
@@ -11,6 +9,7 @@ use crate::agents::WakeErrors;
 use crate::queue::{Queue, Swarm};
 use crate::service::{DaemonCall, DaemonStatus};
 use crate::store::Directories;
+use crate::sys::wait::Alarm;
 
 /// A call that only the main thread can carry out, and where to send its result.
 pub(super) type MainThreadCall = (DaemonCall, Sender<anyhow::Result<DaemonStatus>>);
@@ -35,28 +34,5 @@ impl Shared {
     pub fn status(&self, swarm: &Swarm, warnings: Vec<String>) -> DaemonStatus {
         let leaves_delivery = !swarm.policy.we_deliver();
         DaemonStatus { warnings, wake_errors: self.wake_errors.all(), leaves_delivery, ..Default::default() }
-    }
-}
-
-/// Wakes the main thread from `poll`: `reader` is readable from `raise` until `reset`.
-pub(super) struct Alarm {
-    pub reader: UnixStream,
-    writer: UnixStream,
-}
-
-impl Alarm {
-    pub fn new() -> io::Result<Self> {
-        let (reader, writer) = UnixStream::pair()?;
-        reader.set_nonblocking(true)?;
-        writer.set_nonblocking(true)?;
-        Ok(Self { reader, writer })
-    }
-
-    pub fn raise(&self) {
-        let _ = (&self.writer).write(&[0]);
-    }
-
-    pub fn reset(&self) {
-        while (&self.reader).read(&mut [0; 256]).is_ok_and(|len| len > 0) {}
     }
 }

@@ -96,7 +96,7 @@ pub fn check_stored(text: &[u8]) {
         copy = read_back(&copy);
         assert_eq!((copy.id(), copy.sender(), copy.body()), (stored.id(), stored.sender(), stored.body()));
     }
-    let notice = Sealed::notice(&copy, role, role, &NoticeOutcome::Failed("no"), now);
+    let notice = Sealed::notice(&copy, role, role, &NoticeOutcome::Failed("no"), copy.get("commit"), now);
     check_file_name(&notice);
     assert_eq!(read_back(&notice.handoff), notice.handoff);
 }

@@ -145,6 +145,26 @@ impl Kinds {
         self.optional_header(handoff, header::RE)
     }
 
+    /// Returns the header that holds the stamp `name`: the name itself, unless the type has its own header so named.
+    pub(super) fn stamp_header(&self, handoff: &Handoff, name: &str) -> String {
+        let is_taken = self.find(handoff.kind()).is_some_and(|kind| kind.has_header(name));
+        if is_taken { format!("mail.{name}") } else { name.to_owned() }
+    }
+
+    /// The ids of the mail that `handoff` was sent for. There are several if its sender had a batch.
+    pub fn parents_of<'a>(&self, handoff: &'a Handoff) -> Vec<&'a str> {
+        handoff.get(&self.stamp_header(handoff, header::PARENT)).map_or(Vec::new(), |ids| ids.split(',').collect())
+    }
+
+    pub fn base_of<'a>(&self, handoff: &'a Handoff) -> Option<&'a str> {
+        handoff.get(&self.stamp_header(handoff, header::BASE))
+    }
+
+    /// The commit that work on `handoff` starts from, if the mail names one.
+    pub fn start_of<'a>(&self, handoff: &'a Handoff) -> Option<&'a str> {
+        handoff.get(header::COMMIT).or_else(|| self.base_of(handoff))
+    }
+
     pub fn is_urgent(&self, handoff: &Handoff) -> bool {
         self.optional_header(handoff, header::URGENT).is_some_and(|value| value.eq_ignore_ascii_case("yes"))
     }

@@ -29,8 +29,20 @@ pub mod header {
     pub const URGENT: &str = "urgent";
     pub const NOTIFY: &str = "notify";
 
+    /// The ids of the mail that this was sent for, with commas between. Read it with `Kinds::parents_of`.
+    pub const PARENT: &str = "parent";
+    /// The commit that a task starts from, if it has no `commit`. Read it with `Kinds::base_of`.
+    pub const BASE: &str = "base";
+    /// The commit at which the recipient's work stopped.
+    pub const RESULT_COMMIT: &str = "result_commit";
+
     // The names below have a dot, so they cannot clash with the headers of a project's own types.
     pub const RESULT: &str = "done.result";
+    pub const UNCOMMITTED: &str = "done.uncommitted";
+    /// The roles for which `run` has made an attempt at the mail, with commas between.
+    pub const TRIED_BY: &str = "attempt.roles";
+    /// How the last attempt ended, if it did not end the task.
+    pub const LAST_END: &str = "attempt.end";
     pub const CHAIN_LENGTH: &str = "chain.length";
     pub const NOTICE_STATE: &str = "notice.state";
     pub const ANSWERED_AT: &str = "answered.at";
@@ -55,7 +67,7 @@ pub mod header {
 
     /// Whether only handoff-fs may write this header.
     pub fn is_reserved(name: &str) -> bool {
-        [ID, ROLE, RECIPIENT, WORKER, ATTEMPTS].contains(&name) || name.ends_with("_at")
+        [ID, ROLE, RECIPIENT, WORKER, ATTEMPTS, RESULT_COMMIT].contains(&name) || name.ends_with("_at")
     }
 }
 
@@ -169,7 +181,7 @@ impl Handoff {
     pub fn is_repeat_of<'a>(&'a self, earlier: &'a Self) -> bool {
         let original_priority = |mail: &'a Self| mail.get(header::ORIGINAL_PRIORITY).or(mail.get(header::PRIORITY));
         let is_same = |name: &str| match name {
-            header::TO | header::RECIPIENT | header::WORKER | header::ATTEMPTS => true,
+            header::TO | header::RECIPIENT | header::WORKER | header::ATTEMPTS | header::RESULT_COMMIT => true,
             header::ENQUEUED_AT | header::DEQUEUED_AT | header::COMPLETED_AT => true,
             header::PRIORITY => original_priority(self) == original_priority(earlier),
             _ => name.contains('.') || self.get(name) == earlier.get(name),
@@ -177,6 +189,18 @@ impl Handoff {
         // Skip the content check for two notices: their text may differ between tries, and the id identifies them.
         let are_notices = self.is_notice() && earlier.is_notice();
         are_notices || self.body == earlier.body && self.headers.iter().all(|(name, _)| is_same(name))
+    }
+
+    /// Returns what the recipient said of its completed work, and whether it left changes uncommitted.
+    pub fn result(&self) -> Option<String> {
+        let uncommitted = self.get(header::UNCOMMITTED).map(|files| format!("(uncommitted changes to {files})"));
+        let parts: Vec<&str> = self.get(header::RESULT).into_iter().chain(uncommitted.as_deref()).collect();
+        (!parts.is_empty()).then(|| parts.join(" "))
+    }
+
+    /// Returns the roles for which `run` has made an attempt at this handoff.
+    pub fn tried_by(&self) -> Vec<RoleName> {
+        self.get(header::TRIED_BY).unwrap_or_default().split(',').filter_map(|name| name.parse().ok()).collect()
     }
 
     pub fn is_notice(&self) -> bool {

@@ -23,10 +23,11 @@ pub use self::kind::{GIT_HANDOFF, Kind, Kinds, NOTE};
 pub use self::message::{Handoff, header};
 pub use self::name::{StandardName, Ticket};
 pub use self::outcome::{Outcome, State};
-pub use self::relayed::{RemoteState, RemoteStatus};
+pub use self::relayed::{RemoteState, RemoteStatus, ResultTransfer};
 pub use self::report::{Failure, Report};
 pub use self::rules::{CommitRef, MAX_VALUE_CHARS, ProposedSend, Rules, SWARMFORGE_DELIVERS};
 pub use self::sealed::{Draft, NoticeOutcome, Sealed, is_sealed_externally, starts_with_id_header};
+pub use self::stamps::Progress;
 pub use self::values::{Notify, Priority, Remark, RoleName, WorkerName};
 
 /// The largest draft that can be sent: 1 MiB.

@@ -19,6 +19,19 @@ pub struct RemoteStatus {
     pub seen_at: Timestamp,
     pub progress: RemoteState,
     pub claim: Claim,
+    #[serde(default)]
+    pub result: ResultTransfer,
+}
+
+/// How far the `result_commit` of ended work is on its way to the sender's machine. It is pushed only on request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ResultTransfer {
+    /// The work is open, or was a session's, which shares its commits by itself.
+    #[default]
+    None,
+    Offered,
+    /// The commit is on the git remote, if it can be put there at all.
+    Pushed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +67,7 @@ pub struct Claim {
     worker: Option<WorkerName>,
     attempts: u32,
     result: Option<String>,
+    pub result_commit: Option<String>,
     retried_at: Option<Timestamp>,
     dequeued_at: Option<Timestamp>,
     answered_at: Option<Timestamp>,
@@ -90,7 +104,8 @@ impl Handoff {
         Claim {
             worker: self.worker(),
             attempts: self.attempts(),
-            result: self.get(header::RESULT).map(sanitized),
+            result: self.result().as_deref().map(sanitized),
+            result_commit: self.get(header::RESULT_COMMIT).map(sanitized),
             retried_at: self.time(header::RETRIED_AT),
             dequeued_at: self.time(header::DEQUEUED_AT),
             answered_at: self.time(header::ANSWERED_AT),
@@ -124,12 +139,14 @@ impl Handoff {
         self.set_or_remove(header::ANSWERED_AT, claim.answered_at.map(stamp));
         self.set_or_remove(header::COMPLETED_AT, claim.completed_at.map(stamp));
         self.set_or_remove(header::RESULT, claim.result.as_deref().map(sanitized));
+        self.set_or_remove(header::RESULT_COMMIT, claim.result_commit.as_deref().map(sanitized));
     }
 
     /// Returns the local copy of a relayed handoff for `address`, without the sending machine's progress headers.
     pub fn relayed_copy(&self, address: &RoleName, now: Timestamp) -> Self {
         let mut copy = self.copy_for(address, now);
         copy.clear_claim();
+        copy.clear_progress();
         copy.mark_bounced();
         copy.remove(&[header::POOL, header::MOVED_TO, header::MOVE_COUNT, header::SHOWN_AT]);
         copy.set(header::RELAYED_TO, address);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use jiff::Timestamp;
 
 use super::message::stamp;
-use super::{Handoff, MAX_VALUE_CHARS, NOTE, Priority, ProposedSend, RoleName, Rules, Ticket, header, name};
+use super::{Handoff, Kinds, MAX_VALUE_CHARS, NOTE, Priority, ProposedSend, RoleName, Rules, Ticket, header, name};
 use crate::sys::text::{bytes_without_bom, printable, quoted, truncated};
 
 /// A validated draft. Sealing adds an id and a creation time, which makes it a handoff.
@@ -39,6 +39,17 @@ impl Draft {
     /// The id of the mail that this draft answers.
     pub fn question(&self) -> Option<&str> {
         self.question.as_deref()
+    }
+
+    pub fn task(&self) -> Option<&str> {
+        self.handoff.get(header::TASK)
+    }
+
+    /// Stamps the mail that this draft is sent for, and the commit that its sender is at.
+    pub fn mark_parents_and_base(&mut self, kinds: &Kinds, parents: &[String], base: Option<&str>) {
+        let parents = (!parents.is_empty()).then(|| printable(&parents.join(",")));
+        self.handoff.set_or_remove(&kinds.stamp_header(&self.handoff, header::PARENT), parents);
+        self.handoff.set_or_remove(&kinds.stamp_header(&self.handoff, header::BASE), base);
     }
 
     pub fn seal(mut self, ticket: Ticket, now: Timestamp) -> Sealed {
@@ -152,7 +163,15 @@ impl Sealed {
     /// Builds the notice that tells `sender` whether the role `holder` completed or failed its handoff `copy`.
     ///
     /// The id is derived from the copy's stamps, so a second notice of the same ending is dropped as a duplicate.
-    pub fn notice(copy: &Handoff, holder: &RoleName, sender: &RoleName, end: &NoticeOutcome, now: Timestamp) -> Self {
+    /// `base` is the commit at which the work stopped.
+    pub fn notice(
+        copy: &Handoff,
+        holder: &RoleName,
+        sender: &RoleName,
+        end: &NoticeOutcome,
+        base: Option<&str>,
+        now: Timestamp,
+    ) -> Self {
         let (state, detail) = match *end {
             NoticeOutcome::Done(result) => ("done", result),
             NoticeOutcome::Failed(reason) => ("failed", Some(reason)),
@@ -167,6 +186,8 @@ impl Sealed {
         draft.handoff.set(header::MESSAGE, truncated(&outcome, MAX_VALUE_CHARS));
         draft.handoff.set(header::RE, printable(copy.id()));
         draft.handoff.set(header::NOTICE_STATE, state);
+        draft.handoff.set(header::PARENT, printable(copy.id()));
+        draft.handoff.set_or_remove(header::BASE, base.map(printable));
         let mut notice = draft.seal(ticket, now);
         for inherited in [header::TASK, header::CHAIN_LENGTH] {
             notice.handoff.set_or_remove(inherited, copy.get(inherited).map(printable));

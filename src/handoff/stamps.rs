@@ -1,12 +1,47 @@
 //! Updates a handoff's stamps: the headers that record its delivery, claim, completion and other transitions.
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::message::stamp;
 use super::{Handoff, Notify, Priority, RoleName, WorkerName, header};
 use crate::sys::text::printable;
 
+/// How far a reader's work on a handoff has got. A field that is `None` leaves its stamp as it is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Progress {
+    /// The worktree's `HEAD`.
+    pub commit: Option<String>,
+    /// Names a few of the files that have uncommitted changes.
+    pub uncommitted: Option<String>,
+    /// The role, if the work was an attempt of `run`.
+    pub tried_by: Option<RoleName>,
+    /// How that attempt ended, if it did not end the task.
+    pub attempt_end: Option<String>,
+}
+
 impl Handoff {
+    pub fn mark_progress(&mut self, Progress { commit, uncommitted, tried_by, attempt_end }: &Progress) {
+        let mut roles = self.tried_by();
+        let is_new = tried_by.as_ref().is_some_and(|role| !roles.contains(role));
+        roles.extend(tried_by.clone());
+        let roles = is_new.then(|| RoleName::join(&roles, ","));
+        use header::{LAST_END, RESULT_COMMIT, TRIED_BY, UNCOMMITTED};
+        for (name, value) in
+            [(RESULT_COMMIT, commit), (UNCOMMITTED, uncommitted), (TRIED_BY, &roles), (LAST_END, attempt_end)]
+        {
+            if let Some(value) = value.as_deref().map(printable).filter(|value| self.get(name) != Some(value)) {
+                self.set(name, value);
+            }
+        }
+    }
+
+    /// Forgets what earlier attempts have left, so that the next one starts afresh.
+    pub(super) fn clear_progress(&mut self) {
+        self.remove(&[header::RESULT_COMMIT, header::TRIED_BY, header::LAST_END]);
+    }
+
     /// Returns the copy to deliver to `recipient`, with its `recipient` and `enqueued_at` headers set.
     pub fn copy_for(&self, recipient: &RoleName, now: Timestamp) -> Self {
         let mut copy = self.clone();
@@ -20,6 +55,7 @@ impl Handoff {
     /// Sets the `dequeued_at` and `worker` headers, after clearing any that an interrupted claim left.
     pub fn mark_claimed(&mut self, worker: Option<&WorkerName>, now: Timestamp) {
         self.clear_claim();
+        self.remove(&[header::RESULT_COMMIT]);
         self.set(header::DEQUEUED_AT, stamp(now));
         self.set_or_remove(header::WORKER, worker);
     }
@@ -47,6 +83,7 @@ impl Handoff {
     /// Resets the claim and the attempts, as if the handoff had just arrived.
     pub fn mark_retried(&mut self, now: Timestamp) {
         self.clear_claim();
+        self.clear_progress();
         self.remove(&[header::ATTEMPTS, header::SHOWN_AT]);
         self.set(header::RETRIED_AT, stamp(now));
     }
@@ -115,6 +152,7 @@ impl Handoff {
     }
 
     pub fn clear_claim(&mut self) {
-        self.remove(&[header::DEQUEUED_AT, header::WORKER, header::COMPLETED_AT, header::RESULT, header::ANSWERED_AT]);
+        use header::{ANSWERED_AT, COMPLETED_AT, DEQUEUED_AT, RESULT, UNCOMMITTED, WORKER};
+        self.remove(&[DEQUEUED_AT, WORKER, COMPLETED_AT, RESULT, UNCOMMITTED, ANSWERED_AT]);
     }
 }

@@ -11,5 +11,5 @@ mod tests;
 
 pub use self::history::Hop;
 pub use self::problem::{Problem, ProblemKind, count_by_key};
-pub use self::snapshot::{Access, Contents, DaemonState, Snapshot};
+pub use self::snapshot::{Contents, DaemonState, Snapshot};
 pub use self::status::Status;

@@ -1,27 +1,24 @@
 //! A read-only view of a whole swarm, for `status`, `trace`, `doctor`, alerts and the relay.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use anyhow::Result;
 use rustix::process::Pid;
 use serde::Serialize;
 
-use crate::agents::presence::is_served_by_run;
 use crate::agents::wake::WakeChannel;
 use crate::handoff::{RoleName, name};
-use crate::project::{Deliverer, Project, Role};
+use crate::project::run_record::is_served_by_run;
+use crate::project::{Project, Role};
 use crate::queue::follow::handoffd_queue::{self, QueuedSend};
 use crate::queue::mailbox::{InProcess, pause};
 use crate::queue::send::unsent;
 use crate::queue::{Mailbox, Swarm, Unsent};
-use crate::service::client::{daemon, instance};
-use crate::service::{DaemonCall, DaemonError, DaemonStatus};
-use crate::store::{Directories, Entry, FileKind, Folder, if_present, is_covered_by_mount, is_temporary};
+use crate::service::{Access, DaemonStatus, OpenStores};
+use crate::store::{Directories, Entry, FileKind, Folder, if_present, is_temporary};
 use crate::swarmforge::{handoffd, leftovers};
-use crate::sys::{files, mounts};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -39,39 +36,6 @@ pub enum DaemonState {
 impl DaemonState {
     pub fn is_running(self) -> bool {
         matches!(self, Self::Running | Self::Stuck)
-    }
-}
-
-/// How a mailbox was reached, or why it was not.
-pub enum Access {
-    Plain,
-    Mounted {
-        /// Whether reads bypass FUSE and use the real directory. If not, they are slower and inotify sees nothing.
-        #[cfg_attr(not(feature = "relay"), expect(dead_code, reason = "only the relay watches"))]
-        is_beneath: bool,
-    },
-    StaleMount,
-    MissingWorktree,
-    /// The mailbox does not exist yet. It is created on first use.
-    NotMadeYet,
-    Failed(io::Error),
-}
-
-impl Access {
-    fn of_error(mailbox: &Mailbox, error: io::Error) -> Self {
-        match error.kind() {
-            _ if mailbox.has_agents() && !mailbox.worktree.exists() => Self::MissingWorktree,
-            io::ErrorKind::NotFound => Self::NotMadeYet,
-            _ => Self::Failed(error),
-        }
-    }
-
-    pub fn is_readable(&self) -> bool {
-        matches!(self, Self::Plain | Self::Mounted { .. })
-    }
-
-    pub fn hides_mail(&self) -> bool {
-        !self.is_readable() && !matches!(self, Self::NotMadeYet)
     }
 }
 
@@ -111,38 +75,11 @@ impl Snapshot {
     }
 
     /// Takes a snapshot, and opens each readable store in `directories`, so that the caller can use them too.
-    pub fn with_directories(mut project: Project, directories: &Arc<Directories>) -> Result<Self> {
-        /// How long to wait for the daemon's status. This is generous, because the daemon may be waiting for git.
-        const TIMEOUT: Duration = Duration::from_secs(5);
-        let checkout = project.checkout.clone();
-        let running = instance::running(&checkout)?;
+    pub fn with_directories(project: Project, directories: &Arc<Directories>) -> Result<Self> {
+        let OpenStores { swarm, mailboxes, running, daemon_status, is_stuck, is_other_build } =
+            OpenStores::new(project, directories)?;
+        let checkout = swarm.project.checkout.clone();
         let pid = running.and_then(|daemon| daemon.pid);
-        let response = running.map(|_| daemon::ask(&checkout, pid, DaemonCall::Status, TIMEOUT));
-        let is_stuck = matches!(response, Some(Err(DaemonError::TimedOut)));
-        let is_other_build = response.as_ref().is_some_and(daemon::is_other_build);
-        let daemon_status = response.and_then(Result::ok).unwrap_or_default();
-        if daemon_status.leaves_delivery {
-            project.settings.delivery = Deliverer::Handoffd;
-        }
-
-        let swarm = Swarm::for_command(project, directories.clone());
-        let access = |mailbox: &Mailbox| match mailbox.locate() {
-            Ok(()) => Access::Plain,
-            Err(error) if !is_covered_by_mount(&error) => Access::of_error(mailbox, error),
-            Err(_) if is_stuck => Access::Failed(io::Error::other("its daemon does not answer")),
-            Err(_) if mounts::is_dead(&mailbox.path()) => Access::StaleMount,
-            Err(_) => {
-                // Try the daemon's descriptor of the real directory, 30 times faster than FUSE. A sandbox may deny it.
-                let fd = daemon_status.mounts.get(&mailbox.worktree);
-                let beneath = pid.zip(fd).and_then(|(pid, &fd)| files::proc_fd_path_of(pid.as_raw_pid(), fd));
-                let attach = |path: &Path| directories.of(&mailbox.worktree).attach_at(path);
-                let is_beneath = beneath.is_some_and(|path| attach(&path).is_ok());
-                let attached = if is_beneath { Ok(()) } else { attach(&mailbox.path()) };
-                attached.map_or_else(Access::Failed, |()| Access::Mounted { is_beneath })
-            }
-        };
-        let mailboxes: Vec<_> = swarm.mailboxes().map(|mailbox| (mailbox.clone(), access(mailbox))).collect();
-
         let daemon = match running {
             Some(_) if is_stuck => DaemonState::Stuck,
             Some(_) => DaemonState::Running,

@@ -7,14 +7,15 @@ use serde::Serialize;
 use super::checks::{self, Depth};
 use super::problem::report_unreadable;
 use super::relay_state::{Connection, RelayState};
-use super::{Access, DaemonState, Problem, ProblemKind, Snapshot, count_by_key};
-use crate::agents::presence::is_served_by_run;
+use super::{DaemonState, Problem, ProblemKind, Snapshot, count_by_key};
 use crate::agents::{Activity, Presence};
 use crate::handoff::{RoleName, WorkerName, header};
+use crate::project::run_record::is_served_by_run;
 use crate::project::{Deliverer, Project, ReceiveMode, Role, RoleKind};
 use crate::queue::follow::handoffd_queue::QueuedSend;
 use crate::queue::mailbox::survey::Totals;
 use crate::queue::{Assignment, Mailbox, Unsent};
+use crate::service::Access;
 use crate::store::Folder;
 
 #[derive(Serialize)]

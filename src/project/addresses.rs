@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{Checkout, Deliverer, Error, Project, ReceiveMode, Role, RoleKind, Settings};
-use crate::handoff::RoleName;
+use crate::handoff::{Handoff, RoleName, header};
 
 impl Project {
     /// Builds a project, adding the mailboxes not in `roles.tsv`. Skips any that a read-only `.git` cannot hold.
@@ -51,6 +51,11 @@ impl Project {
 
     pub fn is_elsewhere(&self, name: &str) -> bool {
         self.elsewhere().any(|role| role.name.as_str() == name)
+    }
+
+    /// Returns the commit that has to travel with `mail` to the machine of `to`. The person needs no base.
+    pub fn commit_to_relay<'a>(&self, mail: &'a Handoff, to: &RoleName) -> Option<&'a str> {
+        if self.is_human(to) { mail.get(header::COMMIT) } else { self.settings.kinds.start_of(mail) }
     }
 
     /// Returns the names of the agents on every machine, which is what `to: all` expands to.

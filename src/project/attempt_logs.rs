@@ -2,16 +2,18 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
 use super::Checkout;
 use super::paths::dir_entries;
+use super::state::LOGS_DIR;
 use crate::handoff::{RoleName, Ticket, name};
 
-const LOGS_DIR: &str = "output";
 /// A long log keeps this many bytes from the start of the output, and the same number from the end.
 const HEAD_OR_TAIL_BYTES: usize = 512 << 10;
+/// How much of the output's end is kept in memory, for the reason of a failure.
+const END_BYTES: usize = 4 << 10;
 const MAX_TOTAL_BYTES: u64 = 256 << 20;
 const MAX_HANDOFFS: usize = 5000;
 
@@ -32,55 +34,67 @@ pub fn log_files(checkout: &Checkout, id: &str) -> Vec<(String, PathBuf)> {
     files.into_iter().map(|(_, role, path)| (role, path)).collect()
 }
 
-/// The log of one attempt, written as the output arrives.
+/// The log of one attempt, written as the output arrives. It holds no descriptor, since hundreds may be open at once.
+#[derive(Default)]
 pub struct AttemptLog {
     /// The log file, or `None` if creating or writing it failed. The attempt then continues without one.
-    file: Option<File>,
+    path: Option<PathBuf>,
+    /// The bytes of output in the file.
     len: usize,
-    /// The tail of the output, which `finish` writes to the file.
+    left_out: usize,
+    /// The last `END_BYTES` of the output.
     end: VecDeque<u8>,
 }
 
 impl AttemptLog {
     /// Creates the log file for an attempt. For a batch, one file is hard-linked under each handoff id in `ids`.
-    pub fn create(checkout: &Checkout, role: &RoleName, ids: &[&str]) -> io::Result<Self> {
-        let mut first: Option<(PathBuf, File)> = None;
+    pub fn create(checkout: &Checkout, role: &RoleName, ids: &[String]) -> io::Result<Self> {
+        let mut first: Option<PathBuf> = None;
         for id in ids {
             let dir = log_dir(checkout, id);
             fs::create_dir_all(&dir)?;
             let path = dir.join(format!("{}-{role}.log", log_files(checkout, id).len() + 1));
             match &first {
-                Some((original, _)) => fs::hard_link(original, path)?,
-                None => first = Some((path.clone(), File::create(path)?)),
+                Some(original) => fs::hard_link(original, path)?,
+                None => first = Some(File::create(&path).map(|_| path)?),
             }
         }
-        Ok(Self { file: first.map(|(_, file)| file), ..Self::without_file() })
-    }
-
-    pub fn without_file() -> Self {
-        Self { file: None, len: 0, end: VecDeque::new() }
+        Ok(Self { path: first, ..Self::default() })
     }
 
     pub fn add(&mut self, bytes: &[u8]) {
-        self.write(bytes.get(..HEAD_OR_TAIL_BYTES.saturating_sub(self.len)).unwrap_or(bytes));
-        self.len = self.len.saturating_add(bytes.len());
         self.end.extend(bytes);
-        self.end.drain(..self.end.len().saturating_sub(HEAD_OR_TAIL_BYTES));
-    }
-
-    fn write(&mut self, bytes: &[u8]) {
-        self.file.take_if(|file| file.write_all(bytes).is_err());
-    }
-
-    /// Writes the rest of the log file, and returns the tail of the output.
-    pub fn finish(mut self) -> Vec<u8> {
-        let end = Vec::from(std::mem::take(&mut self.end));
-        let unwritten = self.len.saturating_sub(HEAD_OR_TAIL_BYTES);
-        if unwritten > end.len() {
-            self.write(format!("\n[{} bytes are left out]\n", unwritten - end.len()).as_bytes());
+        self.end.drain(..self.end.len().saturating_sub(END_BYTES));
+        self.path.take_if(|path| {
+            File::options().append(true).open(path).and_then(|mut file| file.write_all(bytes)).is_err()
+        });
+        self.len += bytes.len();
+        if self.len > 4 * HEAD_OR_TAIL_BYTES {
+            self.cut_middle(false);
         }
-        self.write(end.get(end.len().saturating_sub(unwritten)..).unwrap_or_default());
-        end
+    }
+
+    /// Cuts the file down to the head and the tail of the output, and returns the output's very end.
+    pub fn finish(mut self) -> Vec<u8> {
+        if self.left_out > 0 || self.len > 2 * HEAD_OR_TAIL_BYTES {
+            self.cut_middle(true);
+        }
+        self.end.into()
+    }
+
+    fn cut_middle(&mut self, says_so: bool) {
+        self.left_out += self.len - 2 * HEAD_OR_TAIL_BYTES;
+        self.len = 2 * HEAD_OR_TAIL_BYTES;
+        let gap = if says_so { format!("\n[{} bytes are left out]\n", self.left_out) } else { String::new() };
+        let cut = |path: &PathBuf| {
+            let mut file = File::options().read(true).append(true).open(path)?;
+            let mut tail = gap.into_bytes();
+            file.seek(SeekFrom::End(-(HEAD_OR_TAIL_BYTES as i64)))?;
+            file.read_to_end(&mut tail)?;
+            file.set_len(HEAD_OR_TAIL_BYTES as u64)?;
+            file.write_all(&tail)
+        };
+        self.path.take_if(|path| cut(path).is_err());
     }
 }
 
@@ -110,9 +124,10 @@ mod tests {
             (10, 10),
             (HEAD_OR_TAIL_BYTES + 7, HEAD_OR_TAIL_BYTES + 7),
             (3 * HEAD_OR_TAIL_BYTES, 2 * HEAD_OR_TAIL_BYTES + 29),
+            (9 * HEAD_OR_TAIL_BYTES, 2 * HEAD_OR_TAIL_BYTES + 30),
         ] {
             let text: Vec<u8> = (0..len).map(|at| (at % 251) as u8).collect();
-            let mut output = AttemptLog::create(&checkout, &"QA".parse().unwrap(), &["../x"]).unwrap();
+            let mut output = AttemptLog::create(&checkout, &"QA".parse().unwrap(), &["../x".to_owned()]).unwrap();
             text.chunks(5000).for_each(|chunk| output.add(chunk));
             assert!(text.ends_with(&output.finish()));
             let kept = fs::read(log_files(&checkout, "../x").pop().unwrap().1).unwrap();

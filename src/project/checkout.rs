@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use rustix::process::geteuid;
 
 use super::Error;
-use super::git;
-use super::git::worktree::{self, Worktree};
+use super::git::{self, Worktree, worktree};
 use super::paths::{last_root, outside_mailbox, paths_after_move, same_file};
 use crate::handoff::RoleName;
 
@@ -45,6 +44,12 @@ impl Checkout {
 
     pub fn has_worktree(&self, top: &Path) -> bool {
         Self::of_worktree(top).is_some_and(|found| found.git_dir == self.git_dir)
+    }
+
+    /// Returns the worktree at `top` if it is one of this repository's, and not the main checkout.
+    pub fn linked_worktree(&self, top: &Path) -> Option<Worktree> {
+        Worktree::at(top)
+            .filter(|it| it.common_dir == self.git_dir && it.name().is_some() && it.copied_from().is_none())
     }
 
     /// Returns whether `top` is a valid git worktree, and not a plain copy of another one.

@@ -8,6 +8,7 @@ pub mod git;
 mod paths;
 mod relocation;
 mod roles;
+pub mod run_record;
 mod settings;
 mod state;
 
@@ -21,16 +22,15 @@ use std::path::{Path, PathBuf};
 pub use self::checkout::Checkout;
 pub use self::editing::SetupEdit;
 pub use self::git::commits::CommitResolver;
-pub use self::git::git;
 #[cfg(feature = "relay")]
 pub use self::git::remote;
-pub use self::git::status::{changed_files, uncommitted_work};
+pub use self::git::status::{changed_files, name_some, uncommitted_work};
 pub use self::paths::{STORE_DIR, split_at_store};
 pub use self::relocation::Relocation;
 pub use self::roles::{ReceiveMode, Role, RoleKind};
 pub use self::settings::*;
 
-use self::git::worktree::{self, Worktree};
+use self::git::{Worktree, worktree};
 use self::paths::{dir_entries, outside_mailbox, real_path};
 use crate::handoff::RoleName;
 use crate::sys::text::{printable, printable_path};
@@ -177,13 +177,29 @@ impl Project {
 
     /// Returns the role's worktree that contains `dir`, or `None` if `dir` is in a nested worktree that has no role.
     pub fn worktree_containing(&self, dir: &Path) -> Option<&Path> {
+        let top = self.top_of(dir)?;
+        Some(&self.roles.iter().find(|role| role.worktree == top)?.worktree)
+    }
+
+    /// Returns the place of the mailbox that a caller in `dir` has. A main checkout with no role is the person's.
+    pub fn mailbox_for_caller_in(&self, dir: &Path) -> Option<&Path> {
+        let person = || self.reader(&RoleName::human()).ok().filter(|_| self.top_of(dir) == Some(&self.checkout.root));
+        self.worktree_containing(dir).or_else(|| Some(&person()?.worktree))
+    }
+
+    /// Returns the role's worktree if `run` gives each task its own branch there, which needs it for itself.
+    pub fn own_worktree(&self, role: &Role) -> Option<Worktree> {
+        self.checkout.linked_worktree(&role.worktree).filter(|_| self.roles_in(&role.worktree).count() <= 1)
+    }
+
+    /// Returns the top of the innermost worktree of this project that contains `dir`.
+    fn top_of<'a>(&self, dir: &'a Path) -> Option<&'a Path> {
         let role_at = |dir: &Path| self.roles.iter().find(|role| role.worktree == dir);
         let is_worktree = |dir: &Path| match Worktree::at(dir) {
             Some(found) => found.common_dir == self.checkout.git_dir || found.copied_from().is_some(),
             None => worktree::linked_name(dir).is_some(),
         };
-        let nearest = outside_mailbox(dir).ancestors().find(|dir| role_at(dir).is_some() || is_worktree(dir))?;
-        Some(&role_at(nearest)?.worktree)
+        outside_mailbox(dir).ancestors().find(|dir| role_at(dir).is_some() || is_worktree(dir))
     }
 
     /// Returns the project's worktrees that no role uses now. They may still hold a former role's mail.

@@ -7,8 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::git;
-use super::git::worktree::{self, Worktree};
+use super::git::{self, Worktree, worktree};
 use super::paths::{last_root, paths_after_move, real_path, same_file};
 use super::{Checkout, Error, Role, roles, state};
 use crate::sys::text::printable_path;

@@ -17,6 +17,8 @@ use super::{Checkout, Error, roles};
 use crate::handoff::RoleName;
 use crate::sys::files::{make_dir, replace};
 
+pub(super) const ASIDE_DIR: &str = "kept";
+pub(super) const LOGS_DIR: &str = "output";
 const ALERTS: &str = "alerts";
 const MAILBOXES: &str = "mailboxes";
 const MACHINE_ID: &str = "machine";
@@ -69,7 +71,7 @@ impl Checkout {
 
     pub fn make_agents_dir(&self) -> io::Result<PathBuf> {
         let dir = self.agents_dir();
-        make_dir(&self.git_dir.join(STATE_DIR)).and_then(|()| make_dir(&dir)).map(|()| dir)
+        make_dir(&self.state_dir()).and_then(|()| make_dir(&dir)).map(|()| dir)
     }
 
     /// The file that a running relay keeps locked.
@@ -155,7 +157,7 @@ impl Checkout {
         let files = [self.roles_file(), self.settings_file(), self.tmux_socket_file(), self.board_dir()];
         let records = [PAST_WORKTREES, LAST_ROOT_FILE, MACHINE_ID, RELAY_STATE].map(|name| self.state_path(name));
         let mut stale = files.iter().map(|file| self.backup_of(file)).chain(records);
-        stale.try_for_each(|file| write_or_remove(&file, None)).map_err(Error::writing(&self.git_dir.join(STATE_DIR)))
+        stale.try_for_each(|file| write_or_remove(&file, None)).map_err(Error::writing(&self.state_dir()))
     }
 
     /// Backs up the config files. `roles` and `settings` are file contents that have just parsed without error.
@@ -215,8 +217,17 @@ impl Checkout {
         Ok(Some(text))
     }
 
+    pub fn state_dir(&self) -> PathBuf {
+        self.git_dir.join(STATE_DIR)
+    }
+
+    /// The directories of the state that cannot be made again: the attempts' logs, and the files that were set aside.
+    pub fn state_worth_keeping(&self) -> [PathBuf; 2] {
+        [LOGS_DIR, ASIDE_DIR].map(|name| self.state_path(name))
+    }
+
     pub(super) fn state_path(&self, name: impl AsRef<Path>) -> PathBuf {
-        self.git_dir.join(STATE_DIR).join(name)
+        self.state_dir().join(name)
     }
 
     fn backup_of(&self, file: &Path) -> PathBuf {

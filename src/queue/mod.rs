@@ -3,6 +3,7 @@
 //! `docs/architecture.md` has the states and transitions. `docs/durability.md` says why each sync is there.
 
 pub mod follow;
+pub mod kept_refs;
 pub mod mailbox;
 pub mod recovery;
 pub mod send;

@@ -153,7 +153,7 @@ fn finish_completing_batches(locked: &mut Locked) -> Result<()> {
         let completed = locked.store.stat(&Folder::Completed.join(&entry.name))?;
         if completed.is_some_and(|stat| stat.kind == FileKind::Directory) {
             let batch = Folder::InProcess.join(&entry.name);
-            let cause = Cause::Completed { at: locked.mailbox.clock().now(), result: None };
+            let cause = Cause::completed_at(locked.mailbox.clock().now());
             transition(locked, Mail::Batch(&batch), Folder::Completed.path(), &cause)?;
         }
     }

@@ -25,6 +25,8 @@ pub(super) enum Envelope {
     Statuses(Vec<RemoteStatus>),
     /// Asks for the state of the handoffs with these ids, on behalf of their sender.
     Ask { sender: RoleName, ids: Vec<String> },
+    /// Asks for the result commit of the handoff `id` to be pushed, and for its state to be sent again.
+    AskForResult { sender: RoleName, id: String },
     /// Announces that a relay has just connected, so that other relays resend and poll for what it may have missed.
     Hello { addresses: Vec<RoleName> },
     /// Points to an envelope that is too large for one message, and is in the object store under `key`.

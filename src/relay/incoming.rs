@@ -6,9 +6,9 @@ use std::sync::Arc;
 use async_nats::jetstream::consumer::PullConsumer;
 use tokio::task::block_in_place;
 
-use super::Result;
 use super::envelope::{DecodeError, Envelope, MAX_HANDOFFS_PER_CALL};
 use super::session::{RETRY_DELAY, Session};
+use super::{Result, results};
 use crate::handoff::{Handoff, RoleName, header};
 use crate::project::remote;
 use crate::queue::{CopyId, Reception};
@@ -36,9 +36,11 @@ async fn handle(session: &Session, address: &RoleName, envelope: Envelope) -> Re
             let reason = format!("the machine of {address} refused it: {reason}");
             session.call(&address, RelayCall::GiveUp { id, left_at, reason });
         }
-        Envelope::Statuses(statuses) => {
+        Envelope::Statuses(mut statuses) => {
+            statuses.retain(|status| is_elsewhere(&status.address));
+            let statuses = results::fetch_or_request(session, address, statuses).await?;
             for group in statuses.chunk_by(|one, next| one.address == next.address) {
-                let Some(first) = group.first().filter(|first| is_elsewhere(&first.address)) else { continue };
+                let Some(first) = group.first() else { continue };
                 for chunk in group.chunks(MAX_HANDOFFS_PER_CALL) {
                     session.call(&first.address, RelayCall::Hear(chunk.to_vec()));
                 }
@@ -48,10 +50,13 @@ async fn handle(session: &Session, address: &RoleName, envelope: Envelope) -> Re
             let copies = ids.into_iter().map(|id| CopyId { id, role: address.clone() });
             session.add_job(&sender, |jobs| jobs.to_report.extend(copies));
         }
+        Envelope::AskForResult { sender, id } if is_elsewhere(&sender) => {
+            results::push(session, address, &sender, id).await?
+        }
         Envelope::Hello { addresses } => {
             addresses.iter().for_each(|name| session.add_job(name, |jobs| jobs.is_review_due = true));
         }
-        Envelope::Refused { .. } | Envelope::Stored { .. } => {}
+        Envelope::Refused { .. } | Envelope::AskForResult { .. } | Envelope::Stored { .. } => {}
     }
     Ok(())
 }
@@ -81,16 +86,20 @@ async fn store_mail(session: &Session, address: &RoleName, mail: &Handoff, text:
             Some(RelayResponse::Received(Reception::Held)) => return Ok(()),
             Some(RelayResponse::Received(Reception::Refused(reason))) => return Err(reason),
             Some(RelayResponse::Received(Reception::NeedsCommit)) => {
-                let commit = mail.get(header::COMMIT).unwrap_or_default();
+                let Some(commit) = session.commit_to_transfer(mail, address) else {
+                    has_commit = true;
+                    continue;
+                };
                 let fetched = block_in_place(|| session.git.fetch(commit, &session.git.ref_for(address, mail.id())));
                 session.report_transfer(address, "fetch", &fetched);
                 match fetched {
-                    Ok(()) => {
+                    Err(remote::Error::Git(_)) => {}
+                    Err(missing) if mail.get(header::COMMIT).is_some() => return Err(missing.to_string()),
+                    // The sender's machine may have no git remote. `run` then warns that the base is missing.
+                    _ => {
                         has_commit = true;
                         continue;
                     }
-                    Err(remote::Error::Git(_)) => {}
-                    Err(missing) => return Err(missing.to_string()),
                 }
             }
             _ => {}

@@ -10,6 +10,7 @@ mod error;
 mod incoming;
 mod outgoing;
 mod pushes;
+mod results;
 mod server;
 mod session;
 mod watcher;

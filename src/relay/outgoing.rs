@@ -19,7 +19,7 @@ use super::pushes::Pusher;
 use super::session::{JobQueue, RETRY_DELAY, Session};
 use super::watcher::MailWatcher;
 use super::{Result, claims};
-use crate::handoff::{Failure, Handoff, RemoteState, RemoteStatus, RoleName, header, name};
+use crate::handoff::{Failure, Handoff, RemoteState, RemoteStatus, RoleName, name};
 use crate::queue::{Mailbox, Swarm};
 use crate::service::relaying::{RelayCall, RelayResponse};
 use crate::store::{Folder, layout};
@@ -126,7 +126,7 @@ impl OutgoingTask {
         if is_first_try && !self.session.addresses.iter().any(|address| address.as_str() == sender) {
             return Ok(give_up(None, format!("other machines do not know {sender}; add it to `roles` under [relay]")));
         }
-        if is_first_try && let Some(commit) = headers.get(header::COMMIT) {
+        if is_first_try && let Some(commit) = self.session.commit_to_transfer(&headers, &self.address) {
             match self.pusher.push(&headers, commit) {
                 Poll::Ready(Ok(())) => {}
                 Poll::Pending => return Ok(false),

@@ -11,7 +11,7 @@ use tokio::task::block_in_place;
 
 use super::ProblemReporter;
 use super::server::Server;
-use crate::handoff::RoleName;
+use crate::handoff::{Handoff, RoleName, header};
 use crate::project::remote::{self, GitRemote};
 use crate::project::{Project, Role, RoleKind};
 use crate::queue::CopyId;
@@ -48,6 +48,12 @@ impl Session {
         let subject = format!("the mailbox of {role}");
         self.problems.set(&subject, response.as_ref().err().map(|error| format!("cannot use {subject}: {error}")));
         response.ok()
+    }
+
+    /// Returns the commit to push or fetch for mail to `address`. With no git remote, mail goes without its base.
+    pub fn commit_to_transfer<'a>(&self, mail: &'a Handoff, address: &RoleName) -> Option<&'a str> {
+        let commit = self.project.commit_to_relay(mail, address)?;
+        (mail.get(header::COMMIT).is_some() || block_in_place(|| self.git.exists())).then_some(commit)
     }
 
     /// Shows a failed git push or fetch (`verb`) for `address` in `status`. Any other result clears that problem.

@@ -17,9 +17,10 @@ use tokio::time::{Instant, sleep_until};
 use super::session::{self, Session};
 use super::{Error, Result};
 use crate::handoff::name;
-use crate::inspect::{Access, Snapshot};
+use crate::inspect::Snapshot;
 use crate::project::RoleKind;
 use crate::queue::{LockWait, Mailbox};
+use crate::service::Access;
 use crate::store::{Directories, Entry, Folder, layout};
 use crate::sys::watch::{Interest, WatchEvent, WatchId, Watches};
 
@@ -91,8 +92,7 @@ impl MailWatcher {
             if matches!(mailbox.kind(), RoleKind::Elsewhere | RoleKind::Former) {
                 let _ = scan(session, mailbox, Folder::Moved);
             }
-            let is_reachable =
-                matches!(access, Access::Plain | Access::NotMadeYet | Access::Mounted { is_beneath: true });
+
             let directory = directories.of(&mailbox.worktree);
             let watch = |folder: Folder| {
                 let watch = directory.watch(&self.watches, folder.path(), Interest::Finished)?;
@@ -100,7 +100,7 @@ impl MailWatcher {
                 // Scan a newly watched folder, except `completed/`: senders learn of completed mail by polling.
                 if is_new && folder != Folder::Completed { scan(session, mailbox, folder) } else { Ok(()) }
             };
-            if !is_reachable || WATCHED_FOLDERS.into_iter().try_for_each(watch).is_err() {
+            if !access.is_watchable() || WATCHED_FOLDERS.into_iter().try_for_each(watch).is_err() {
                 self.schedule_rescan(REWATCH_DELAY);
             }
         }

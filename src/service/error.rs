@@ -49,6 +49,9 @@ pub enum Error {
     #[error("{reason}")]
     #[non_exhaustive]
     NotAllowed { reason: String },
+    /// The caller was started by `handoff-fs run`, for an attempt that has ended.
+    #[error("the attempt that this command belongs to is over, so nothing was done; exit now")]
+    AttemptOver,
     /// The mail is about a card of SwarmForge's task board, so only its helper script may do this.
     #[error("this mail is about a card of SwarmForge's task board; run {script}")]
     #[non_exhaustive]

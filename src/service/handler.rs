@@ -10,16 +10,18 @@ use super::{
     Barrier, Call, Completed, Error, Idle, Inquiry, MailFilter, Message, Next, ReaderStatus, Request, Response, Sent,
     UnsentDraft, Urgent, Watch, Work, controls, relaying,
 };
-use crate::handoff::{StandardName, Verdict, header};
+use crate::handoff::{Progress, StandardName, Verdict, header};
 use crate::project::ReceiveMode;
+use crate::project::git::head_of;
+use crate::project::run_record::{current_attempt, running_attempt};
 use crate::queue::follow::{handoffd_queue, outcomes, urgent};
 use crate::queue::mailbox::{heartbeat, pause};
-use crate::queue::send::{self, notices, receipts, unsent};
+use crate::queue::send::{self, notices, parents, receipts, unsent};
 use crate::queue::work::finish::{self, Completion, Ending, Finished};
 use crate::queue::work::{claim, pools};
 use crate::queue::{
-    self, Author, Forbidden, Heartbeat, Item, LockWait, Mailbox, Origin, PendingWork, Reader, Receipt, Submission,
-    Swarm, Unsent, UrgentFilter,
+    self, Author, CopyId, Forbidden, Heartbeat, Item, LockWait, Mailbox, Origin, PendingWork, Reader, Receipt,
+    Submission, Swarm, Unsent, UrgentFilter,
 };
 use crate::store::{Entry, if_present, layout};
 
@@ -65,6 +67,10 @@ impl<'a> Service<'a> {
     pub fn next(self, reader: &Reader, lock_wait: LockWait) -> queue::Result<Next> {
         heartbeat::record(self.mailbox, Heartbeat::Reader(reader));
         let blocked_by = |barrier: Barrier| Ok(Next::Idle(Idle { barrier: Some(barrier), ..self.idle(reader)? }));
+        // An attempt has the code of its own task, so the next task has to wait for an attempt of its own.
+        if self.is_between_tasks_of_run(reader)? {
+            return blocked_by(Barrier::Attempt);
+        }
         let unapproved = handoffd_queue::sends_blocking_claims(self.swarm, &reader.role)?;
         if !unapproved.is_empty() && !self.mailbox.index()?.has_work(reader)? {
             return blocked_by(Barrier::Approval(unapproved));
@@ -73,6 +79,13 @@ impl<'a> Service<'a> {
             Err(queue::Error::Forbidden(Forbidden::NeedsHelper(_))) => blocked_by(Barrier::Helper),
             claimed => Ok(self.describe(claimed?, reader)?),
         }
+    }
+
+    /// Whether a command that `run` has started for `reader` has ended its task, and is still running.
+    fn is_between_tasks_of_run(self, reader: &Reader) -> io::Result<bool> {
+        let has_attempt =
+            reader.worker.is_none() && running_attempt(&self.swarm.project.checkout, &reader.role).is_some();
+        Ok(has_attempt && !self.mailbox.index()?.has_work(reader)?)
     }
 
     fn idle(self, reader: &Reader) -> io::Result<Idle> {
@@ -146,6 +159,7 @@ impl<'a> Service<'a> {
         let reader = || self.reader(&request.caller);
         let inquire = |filter, waits| self.inquire(&request.caller, filter, waits);
         let lock_wait = request.lock_wait();
+        self.check_attempt(request)?;
         Ok(match &request.call {
             Call::Send { .. } | Call::SendFile { .. } if request.is_repeat => self.repeat_send(request)?,
             Call::Send { name, .. } if Path::new(name).file_name() != Some(name) => {
@@ -156,10 +170,27 @@ impl<'a> Service<'a> {
             }
             Call::SendFile { path } => Response::Sent(self.sent(self.send_file(request, Path::new(path))?)),
             Call::Next | Call::Wait { .. } => Response::Next(self.next(&reader()?, lock_wait)?),
-            Call::Done { only, result } => {
-                self.finish(request, only.as_deref(), Ending::Done { result: result.as_ref() })?
+            Call::Done { only, result, uncommitted } => {
+                let progress = &Progress { uncommitted: uncommitted.clone(), ..self.progress_of(&reader()?) };
+                self.finish(request, only.as_deref(), Ending::Done { result: result.as_ref(), progress })?
             }
-            Call::Fail { only, reason } => self.finish(request, only.as_deref(), Ending::Failed { reason })?,
+            Call::Fail { only, reason } => self.finish(
+                request,
+                only.as_deref(),
+                Ending::Failed { reason, progress: &self.progress_of(&reader()?) },
+            )?,
+            Call::Reject { id, reason } => {
+                let copy = CopyId { id: id.clone(), role: reader()?.role };
+                let failed = finish::reject(self.mailbox, &copy, reason, lock_wait)?;
+                notices::try_to_send(self.swarm, self.mailbox, failed.as_slice(), self.leave_to_daemon);
+                Response::Controlled(vec![copy.id])
+            }
+            Call::RecordAttempt { ids, progress } => {
+                let role = reader()?.role;
+                let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: role.clone() }).collect();
+                Response::ResultCommits(finish::record_attempt(self.mailbox, &copies, progress, lock_wait)?)
+            }
+            Call::SentFor(ids) => Response::Headers(parents::sent_for(self.mailbox, &reader()?.role, ids)?),
             Call::PutBack { only, attempt } => self.finish(request, Some(only), Ending::PutBack(attempt.as_ref()))?,
             Call::States(ids) => Response::States(outcomes::received_states(self.mailbox, &reader()?.role, ids)?),
             Call::ReaderStatus => Response::ReaderStatus(self.reader_status(&reader()?)?),
@@ -177,18 +208,39 @@ impl<'a> Service<'a> {
         })
     }
 
+    /// Refuses to send, claim or end work for a process whose attempt is over, or is another role's.
+    fn check_attempt(self, request: &Request) -> Result<(), Error> {
+        use Call::{Done, Fail, Next, Send, SendFile, Wait};
+        let is_change =
+            matches!(request.call, Send { .. } | SendFile { .. } | Next | Wait { .. } | Done { .. } | Fail { .. });
+        let Some(attempt) = request.caller.attempt.as_ref().filter(|_| is_change) else { return Ok(()) };
+        match attempt.role() {
+            _ if !attempt.is_running(&self.swarm.project.checkout) => Err(Error::AttemptOver),
+            Some(own) if own != self.reader(&request.caller)?.role => Err(Error::NotAllowed {
+                reason: format!("`run` has started this command for {own}, so it cannot act as another role"),
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns how far the work of `reader` has got, for the stamps of `done` and `fail`.
+    fn progress_of(self, reader: &Reader) -> Progress {
+        if !(self.mailbox.has_agents() && self.swarm.policy.we_deliver()) {
+            return Progress::default();
+        }
+        let is_attempt =
+            reader.worker.is_none() && current_attempt(&self.swarm.project.checkout, &reader.role).is_some();
+        Progress {
+            commit: head_of(&self.mailbox.worktree),
+            tried_by: is_attempt.then(|| reader.role.clone()),
+            ..Progress::default()
+        }
+    }
+
     fn is_watch_ready(self, caller: &Caller, watch: &Watch) -> Result<bool, CallError> {
         Ok(match watch {
             Watch::Work => {
                 matches!(if_present(self.peek(&self.reader(caller)?))?, Some(Next::Work(_) | Next::Ambiguous(_)))
-            }
-            Watch::Cancellation(ids) => {
-                let reader = self.reader(caller)?;
-                heartbeat::record(self.mailbox, Heartbeat::Reader(&reader));
-                self.mailbox.locate()?;
-                let own = self.mailbox.work_in_process()?.into_iter().filter(|work| work.reader == reader);
-                let items: Vec<Item> = own.flat_map(|work| work.items).collect();
-                !ids.iter().all(|id| items.iter().any(|item| item.handoff.id() == id))
             }
             Watch::Outcomes(filter) => self.inquire(caller, filter, true)?.can_end_wait()?,
         })
@@ -209,7 +261,7 @@ impl<'a> Service<'a> {
     }
 
     fn send_text(self, request: &Request, name: &OsStr, text: &[u8], origin: Origin) -> queue::Result<Receipt> {
-        let Caller { role, worker, dir } = &request.caller;
+        let Caller { role, worker, dir, .. } = &request.caller;
         let local = self.mailbox.roles();
         let reader = local.reader(role.as_ref(), worker.as_ref());
         let submission = Submission {

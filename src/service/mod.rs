@@ -17,7 +17,7 @@ pub use self::client::Agent;
 pub use self::client::daemon::{DAEMON_TIMEOUT, DaemonCall, DaemonError, DaemonStatus, MountSelection};
 pub use self::client::draft_file::DraftFile;
 pub use self::client::instance::Instance;
-pub use self::client::waiting::WaitState;
+pub use self::client::stores::{Access, OpenStores};
 pub use self::error::Error;
 pub use self::handler::Service;
 pub use self::inquiry::Inquiry;

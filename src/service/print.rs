@@ -194,7 +194,7 @@ pub fn reply_to_next(result: &Result<Next, Error>, wants_json: bool) -> Reply {
     let render = if wants_json { next_as_json } else { next };
     match result {
         // When the task board blocks a claim, give the same exit code and output as SwarmForge's helper script.
-        Ok(found @ Next::Idle(Idle { barrier: Some(_), .. })) => {
+        Ok(found @ Next::Idle(Idle { barrier: Some(Barrier::Approval(_) | Barrier::Helper), .. })) => {
             Reply { exit: Exit::Invalid, stdout: String::new(), stderr: next(found) }
         }
         Ok(found @ Next::Ambiguous(_)) => stdout_reply(Exit::Invalid, render(found)),

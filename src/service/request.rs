@@ -12,7 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use super::relaying::{RelayCall, RelayResponse};
 use super::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
-use crate::handoff::{MAX_STORED_BYTES, Priority, Remark, RoleName, State, WorkerName};
+use crate::handoff::{Handoff, MAX_STORED_BYTES, Priority, Progress, Remark, RoleName, State, WorkerName};
+use crate::project::run_record::AttemptId;
 use crate::queue::{FailedAttempt, LockWait, Unsent};
 
 /// The file in each mount that takes requests. It works even from a sandbox that allows only the worktree's files.
@@ -43,6 +44,8 @@ pub struct Caller {
     pub worker: Option<WorkerName>,
     /// The caller's working directory.
     pub dir: Option<OsString>,
+    /// The attempt of `run` that the caller belongs to.
+    pub attempt: Option<AttemptId>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,6 +68,8 @@ pub enum Call {
     Done {
         only: Option<String>,
         result: Option<Remark>,
+        /// Names a few of the files that have uncommitted changes.
+        uncommitted: Option<String>,
     },
     Fail {
         only: Option<String>,
@@ -75,6 +80,18 @@ pub enum Call {
         only: String,
         attempt: Option<FailedAttempt>,
     },
+    /// Fail one handoff in process that `run` cannot start, even if it is part of a batch.
+    Reject {
+        id: String,
+        reason: Remark,
+    },
+    /// Stamp what an attempt of `run` has left on the handoffs with these ids.
+    RecordAttempt {
+        ids: Vec<String>,
+        progress: Progress,
+    },
+    /// Get the headers of what the caller has sent for the handoffs with these ids.
+    SentFor(Vec<String>),
     Urgent,
     /// Get the state of each of these handoffs in the caller's own inbox.
     States(Vec<String>),
@@ -101,10 +118,8 @@ pub enum Call {
 pub enum Watch {
     /// The caller has work in process, or could claim some.
     Work,
-    /// One of the caller's handoffs with these ids has left `in_process/`: it was cancelled, or it has ended in another
-    /// way. `Call::ReaderStatus` tells which. This watch counts as a heartbeat, and returns when the next one is due.
-    Cancellation(Vec<String>),
-    /// The selected sent mail may have finished, so `AwaitOutcomes` is worth trying. This also counts as a heartbeat.
+
+    /// The selected sent mail may have finished, so `AwaitOutcomes` is worth trying. This counts as a heartbeat.
     Outcomes(MailFilter),
 }
 
@@ -208,6 +223,8 @@ pub enum Response {
     /// The state of each requested handoff, with the reason if it has failed.
     States(Vec<(State, Option<String>)>),
     Outcomes(Outcomes),
+    Headers(Vec<Handoff>),
+    ResultCommits(Vec<String>),
     /// The condition of a `Watch` is met.
     Ready,
     /// The condition that a `Watch` or `AwaitOutcomes` call waits for is not met yet.

@@ -67,7 +67,7 @@ impl Work {
     }
 }
 
-/// The details given to a reader that has no work: unsent drafts, a pause, or a block by the task board.
+/// The details given to a reader that has no work: unsent drafts, a pause, or a barrier.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Idle {
@@ -76,13 +76,15 @@ pub struct Idle {
     pub(crate) barrier: Option<Barrier>,
 }
 
-/// Why SwarmForge's task board keeps a reader from claiming.
+/// What keeps a reader from claiming, although mail may be waiting.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Barrier {
     /// The paths of the reader's sends that must first be approved or delivered.
     Approval(Vec<PathBuf>),
     /// Only SwarmForge's helper script may claim the next mail.
     Helper,
+    /// The reader is a command of `run`, which gets only one task.
+    Attempt,
 }
 
 impl Idle {

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::exclude;
 use crate::handoff::RoleName;
-use crate::project::{self, Checkout, Project, ReceiveMode, Role, RoleKind, SetupEdit, git};
+use crate::project::git::{self, creation, exclude};
+use crate::project::{self, Checkout, Project, ReceiveMode, Role, RoleKind, SetupEdit};
 use crate::queue::{self, LockWait, Swarm};
 use crate::store::{if_present, is_covered_by_mount};
 use crate::sys::text::quoted;
@@ -51,9 +51,12 @@ pub struct Initialized {
     pub had_settings: bool,
 }
 
-/// Makes the roles, their worktrees and their mailboxes. `settings` is written only if the project has none.
+/// Makes the roles, their worktrees and their mailboxes.
+///
+/// `settings` are those for `run`, and are written only if the project has none. With them, the main checkout is left
+/// to the person.
 pub fn run(checkout: &Checkout, wanted: &[NewRole], settings: Option<String>) -> Result<Initialized> {
-    let roles = plan(checkout, wanted);
+    let roles = plan(checkout, wanted, settings.is_none());
     let roles_text = roles.iter().map(|role| role.to_row(checkout)).collect::<Result<String, _>>()?;
     check(checkout, wanted, &roles_text)?;
     roles.iter().try_for_each(|role| check_can_make_worktree(checkout, role))?;
@@ -71,11 +74,11 @@ pub fn run(checkout: &Checkout, wanted: &[NewRole], settings: Option<String>) ->
     Ok(Initialized { project: apply(checkout, &edit)?, roles, had_settings })
 }
 
-/// Gives each role a worktree path. The first role gets the main checkout, unless it is a member of a pool.
-fn plan(checkout: &Checkout, wanted: &[NewRole]) -> Vec<Role> {
+/// Gives each role a worktree path. With `uses_main`, the first gets the main checkout, unless it is in a pool.
+fn plan(checkout: &Checkout, wanted: &[NewRole], uses_main: bool) -> Vec<Role> {
     let mut roles = Vec::new();
     for NewRole { name, mode, members } in wanted {
-        let is_main = roles.is_empty() && members.is_empty();
+        let is_main = uses_main && roles.is_empty() && members.is_empty();
         for name in if members.is_empty() { std::slice::from_ref(name) } else { members } {
             let worktree = if is_main { checkout.root.clone() } else { checkout.default_worktree(name) };
             roles.push(Role::new(name, RoleKind::Agent, worktree, *mode));
@@ -104,7 +107,7 @@ fn check(checkout: &Checkout, wanted: &[NewRole], roles_text: &str) -> Result<()
 pub(super) fn apply(checkout: &Checkout, edit: &SetupEdit) -> Result<Project> {
     // If this edit creates the settings file, hide that file from `git status`.
     if edit.settings_text.is_some() && SetupEdit::read(checkout)?.settings_text.is_none() {
-        exclude::add(checkout, "/swarmforge/handoff-fs.toml")?;
+        exclude::add(checkout, exclude::SETTINGS_FILE)?;
     }
     edit.write()?;
     let project = Project::load_and_prepare(checkout.clone())?;
@@ -120,27 +123,25 @@ pub(super) fn apply(checkout: &Checkout, edit: &SetupEdit) -> Result<Project> {
     Ok(project)
 }
 
-fn branch_of(role: &Role) -> String {
-    format!("swarmforge-{}", role.name)
-}
-
 /// Checks that the role's worktree already belongs to this repository, or that git can create it.
 pub(super) fn check_can_make_worktree(checkout: &Checkout, role: &Role) -> Result<()> {
     if role.worktree.exists() {
-        let is_ours = checkout.has_worktree(&role.worktree);
+        let is_ours = checkout.has_worktree(&role.worktree) || creation::was_begun(checkout, &role.worktree);
         ensure!(is_ours, "{} is in the way, and is no worktree of this repository; move it", role.worktree.display());
         return Ok(());
     }
     git::resolve_revision(&checkout.root, "HEAD").context("a worktree needs a commit to start from; commit first")?;
-    git::check_branch_name(&checkout.root, &branch_of(role))
+    git::check_branch_name(&checkout.root, &creation::branch_of(&role.name))
         .with_context(|| format!("git cannot name a branch after the role {}; choose another name", role.name))
 }
 
-/// Makes the role's worktree, unless it exists.
+/// Makes the role's worktree, unless it is there and whole.
 pub(super) fn make_worktree(checkout: &Checkout, role: &Role) -> Result<()> {
-    if role.worktree.exists() {
+    if !creation::is_broken(checkout, role) {
         return Ok(());
     }
-    git::add_worktree(&checkout.root, &role.worktree, &branch_of(role))
-        .with_context(|| format!("cannot make the worktree of {}", role.name))
+    let tree = creation::make(checkout, role).with_context(|| format!("cannot make the worktree of {}", role.name))?;
+    // A submodule may be out of reach for now. That is no reason to refuse the role, and `run` says why at each task.
+    let _ = creation::furnish(checkout, &tree);
+    Ok(())
 }

@@ -1,7 +1,6 @@
 //! Commands that set up and repair a project's roles, worktrees, hooks and scripts.
 
-pub mod connect;
-mod exclude;
+pub mod deinit;
 pub mod init;
 pub mod install;
 pub mod repair;

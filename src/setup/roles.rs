@@ -1,25 +1,27 @@
 //! Implements `role add` and `role remove`, which also work while the swarm is running.
 
-use std::fs;
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
+use std::{fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::init::{self, NewRole};
-use super::{connect, exclude};
 use crate::agents::Presence;
+use crate::agents::hooks::connect;
 use crate::handoff::{RoleName, name};
 use crate::inspect::history::find;
 use crate::inspect::{Hop, Snapshot};
-use crate::project::{Checkout, Project, Role, RoleKind, STORE_DIR, SetupEdit, changed_files, git};
+use crate::project::git::{self, TreeError, creation, exclude};
+use crate::project::run_record::is_served_by_run;
+use crate::project::{Checkout, Project, Role, RoleKind, STORE_DIR, SetupEdit, changed_files};
 use crate::queue::CopyState;
 use crate::service::client::{daemon, instance};
 use crate::service::{Agent, Control, DaemonCall, MountSelection};
-use crate::store::{Folder, if_present, layout};
+use crate::store::Folder;
 use crate::swarmforge::Policy;
-use crate::sys::child::{self, run_with_timeout};
+use crate::sys::Clock;
+use crate::sys::files::{move_durably, remove_any};
 use crate::sys::text::{printable_path, quoted};
 
 /// A progress event from adding or removing a role. Each is reported at once, as later steps may fail or be slow.
@@ -32,7 +34,7 @@ pub enum RoleEvent<'a> {
     /// The role's worktree was kept, because handoff-fs did not create it.
     WorktreeKept(&'a Path),
     WorktreeRemoved,
-    WorktreeNotRemoved(&'a Path, child::Error),
+    WorktreeNotRemoved(&'a Path, TreeError),
 }
 
 type OnEvent<'a> = &'a dyn Fn(RoleEvent) -> Result<()>;
@@ -103,6 +105,7 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>, on_ev
     if !has_unshared_worktree(project, role) {
         return Ok(());
     }
+    wait_for_run(checkout, name);
     let former_mailbox = checkout.mailbox_dir(name);
     checkout.make_state_dir(&former_mailbox)?;
     if !move_mailbox(&role.worktree, &former_mailbox, on_event)? {
@@ -119,10 +122,20 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>, on_ev
     if role.worktree != checkout.default_worktree(name) || !checkout.has_worktree(&role.worktree) {
         return on_event(RoleEvent::WorktreeKept(&role.worktree));
     }
-    on_event(match git::remove_worktree(&checkout.root, &role.worktree) {
+    on_event(match creation::remove(checkout, role) {
         Ok(()) => RoleEvent::WorktreeRemoved,
         Err(error) => RoleEvent::WorktreeNotRemoved(&role.worktree, error),
     })
+}
+
+/// Gives a `run` that serves the role time to end its attempt, keep the work and let go of the worktree.
+fn wait_for_run(checkout: &Checkout, name: &RoleName) {
+    const TIMEOUT: Duration = Duration::from_secs(60);
+    let clock = Clock::system();
+    let start = clock.instant();
+    while is_served_by_run(checkout, name) && clock.since(start) < TIMEOUT {
+        clock.back_off(start, Duration::from_millis(20));
+    }
 }
 
 fn has_unshared_worktree(project: &Project, role: &Role) -> bool {
@@ -164,7 +177,7 @@ fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) 
 }
 
 /// Returns the delivery history of every handoff that is waiting or in process in any mailbox.
-fn open_mail(snapshot: &Snapshot) -> Result<Vec<Hop>> {
+pub(super) fn open_mail(snapshot: &Snapshot) -> Result<Vec<Hop>> {
     find::in_folders(snapshot, &[Folder::New, Folder::InProcess])
 }
 
@@ -220,23 +233,9 @@ fn move_mailbox(from: &Path, to: &Path, on_event: OnEvent) -> Result<bool> {
 }
 
 /// Durably replaces `target` with `source`, copying if they are on different filesystems.
-fn move_store(source: &Path, target: &Path) -> Result<()> {
-    const COPY_TIMEOUT: Duration = Duration::from_secs(60 * 60);
-    let parent = layout::parent(target);
-    if_present(fs::remove_dir_all(target))?;
-    fs::create_dir_all(parent)?;
-    match if_present(fs::rename(source, target)) {
-        Ok(_) => {}
-        Err(error) if error.kind() == std::io::ErrorKind::CrossesDevices => {
-            run_with_timeout(Command::new("cp").args(["-Rp", "--"]).args([source, target]), COPY_TIMEOUT)?;
-            rustix::fs::sync();
-            // Fsync after `sync`, because on macOS only an fsync makes the drive flush its cache.
-            fs::File::open(target)?.sync_all()?;
-            fs::remove_dir_all(source)?;
-        }
-        Err(error) => return Err(error.into()),
-    }
-    Ok([parent, layout::parent(parent)].iter().try_for_each(|dir| fs::File::open(dir)?.sync_all())?)
+fn move_store(source: &Path, target: &Path) -> io::Result<()> {
+    remove_any(target)?;
+    if source.exists() { move_durably(source, target) } else { Ok(()) }
 }
 
 /// Whether there is a handoff anywhere below `dir`. An unreadable directory counts as having one.
@@ -247,11 +246,11 @@ fn has_mail(dir: &Path) -> bool {
 }
 
 /// Fails if the worktree has uncommitted changes, or commits that are on no branch.
-fn check_committed(worktree: &Path) -> Result<()> {
+pub(super) fn check_committed(worktree: &Path) -> Result<()> {
     let path = printable_path(worktree);
     let changed =
         changed_files(worktree).with_context(|| format!("cannot tell whether {path} has uncommitted work"))?;
-    let named: Vec<String> = changed.iter().take(3).map(|file| quoted(file)).collect();
+    let named: Vec<String> = changed.iter().take(3).map(|change| quoted(&change.path.to_string_lossy())).collect();
     ensure!(changed.is_empty(), "{path} has uncommitted work, such as {}; commit or delete it", named.join(", "));
     let is_on_a_branch = git::is_head_on_a_branch(worktree)?;
     ensure!(is_on_a_branch, "{path} has commits that are on no branch; run `git branch NAME` there");

@@ -5,10 +5,12 @@ use std::fs;
 
 use anyhow::Result;
 
+use super::init;
 use super::roles::{self, RoleEvent};
-use super::{connect, exclude, init};
 use crate::agents::Program;
+use crate::agents::hooks::connect;
 use crate::handoff::RoleName;
+use crate::project::git::exclude;
 use crate::project::tests::Repository;
 use crate::project::{Project, ReceiveMode};
 use crate::service::{Agent, Next};
@@ -56,7 +58,7 @@ fn the_first_role_gets_the_main_checkout_unless_it_is_in_a_pool() {
 #[test]
 fn a_refused_init_changes_nothing() {
     let repository = Repository::new();
-    repository.sh("main", "mkdir -p .worktrees/taken");
+    repository.sh("main", "mkdir -p .worktrees/taken && touch .worktrees/taken/file");
     let before = repository.sh("", "find . | sort; cat main/.git/info/exclude");
     for (wanted, cause) in
         [("a b a", "twice"), ("w-1 w:2", "twice"), ("a b taken", "in the way"), ("a b.lock", "branch")]
@@ -157,7 +159,10 @@ fn a_failed_write_leaves_the_exclude_file_whole() {
     child.args(["-c", r#"trap '' XFSZ; ulimit -f 1; exec "$0" --nocapture leaves_the_exclude_file_whole"#]);
     let output =
         child.arg(std::env::current_exe().unwrap()).env(ROOT_VARIABLE, repository.path("main")).output().unwrap();
-    assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("cannot write"), "{output:?}");
+    assert!(
+        output.status.success() && String::from_utf8_lossy(&output.stdout).contains("info/exclude: File too large"),
+        "{output:?}"
+    );
     assert_eq!(fs::read_to_string(&file).unwrap(), text);
     assert_eq!(repository.sh("main", "ls -A .git/info"), "exclude");
 }

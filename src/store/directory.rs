@@ -101,7 +101,7 @@ impl Directory {
             return Ok(true);
         }
         let has_moved = files::location_of(&root.fd)? != root.location;
-        if has_moved || !is_our_mount(seen.device)? {
+        if has_moved || !mounts::is_our_device(seen.device)? {
             return Ok(false);
         }
         root.mount_device = Some(seen.device);
@@ -132,7 +132,7 @@ impl Directory {
             dir = step()?;
         }
         let device = FileId::of(&dir)?.device;
-        if device != worktree_device && is_our_mount(device)? {
+        if device != worktree_device && mounts::is_our_device(device)? {
             return Err(io::Error::other(CoveredByMount));
         }
         reopen(&dir)
@@ -244,10 +244,6 @@ impl Directory {
 
 fn reopen(dir: &OwnedFd) -> io::Result<OwnedFd> {
     Ok(posix::openat(dir, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
-}
-
-fn is_our_mount(device: u64) -> io::Result<bool> {
-    Ok(mounts::list()?.iter().any(|mounted| mounted.device == device))
 }
 
 fn permission_denied(reason: &'static str) -> io::Error {

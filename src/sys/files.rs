@@ -1,23 +1,25 @@
-//! File helpers: atomic replacement, process locks, parallel fsync, and detecting whether a file is being written.
+//! File helpers: atomic replacement, durable moves, parallel fsync, and detecting whether a file is being written.
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-use rustix::fs::{AtFlags, FlockOperation, RenameFlags, fcntl_lock, renameat, renameat_with, statat};
+use rustix::fs::{AtFlags, RenameFlags, renameat, renameat_with, statat};
 use rustix::io::Errno;
-use rustix::process::{Flock, FlockType, fcntl_getlk, geteuid};
+use rustix::process::geteuid;
 
 use super::HAS_MOUNTS;
+use super::child::run_with_timeout;
 pub use super::platform::files::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,26 +118,41 @@ fn give_to_owner_of(dir: &Path, made: &Path) {
     }
 }
 
-/// An exclusive POSIX file lock. It is released when its process exits, and others can test it without taking it.
-pub struct ProcessLock {
-    _file: File,
+/// Durably renames a file or a directory, copying it if `target` is on another filesystem. Makes missing parents.
+pub fn move_durably(source: &Path, target: &Path) -> io::Result<()> {
+    const COPY_TIMEOUT: Duration = Duration::from_secs(60 * 60);
+    let parent = target.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    fs::create_dir_all(parent)?;
+    match fs::rename(source, target) {
+        Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+            let mut copy = Command::new("cp");
+            run_with_timeout(copy.args(["-RPp", "--"]).args([source, target]), COPY_TIMEOUT)
+                .map_err(io::Error::other)?;
+            rustix::fs::sync();
+            // Fsync after `sync`, because on macOS only an fsync makes the drive flush its cache.
+            File::open(parent)?.sync_all()?;
+            remove_any(source)?;
+        }
+        renamed => renamed?,
+    }
+    parent.ancestors().take(2).try_for_each(|dir| File::open(dir)?.sync_all())
 }
 
-impl ProcessLock {
-    /// Takes the lock, or returns `None` if another process holds it.
-    pub fn take(file: &Path) -> io::Result<Option<Self>> {
-        let lock = File::options().append(true).create(true).open(file)?;
-        match fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive) {
-            Err(Errno::AGAIN | Errno::ACCESS) => Ok(None),
-            locked => Ok(locked.map(|()| Some(Self { _file: lock }))?),
-        }
+/// Removes a file, a link or a whole directory, if there is one at `path`.
+pub fn remove_any(path: &Path) -> io::Result<()> {
+    match path.symlink_metadata() {
+        Ok(found) if found.is_dir() => fs::remove_dir_all(path),
+        Ok(_) => fs::remove_file(path),
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(()),
+        Err(error) => Err(error),
     }
+}
 
-    /// Whether a process holds the lock. The holder must never call this: closing the file would drop its lock.
-    pub fn is_held(file: &Path) -> bool {
-        let holder = |lock: File| fcntl_getlk(lock, &Flock::from(FlockType::WriteLock)).ok().flatten();
-        File::open(file).ok().and_then(holder).is_some()
-    }
+/// Whether the disk of `dir` has less than 256 KiB left for this user. Only a write takes quotas into account.
+pub fn is_disk_full(dir: &Path) -> bool {
+    let written =
+        tempfile::tempfile_in(dir).and_then(|mut file| io::copy(&mut io::repeat(0).take(256 << 10), &mut file));
+    written.is_err_and(|error| matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
 }
 
 const SYNC_THREADS: usize = 5;

@@ -6,6 +6,8 @@
 pub mod child;
 mod clock;
 pub mod files;
+pub mod keeper;
+mod lock;
 pub mod mounts;
 pub mod process;
 pub mod terminal;
@@ -24,7 +26,7 @@ mod platform;
 compile_error!("only Linux can mount; build with --no-default-features");
 
 pub use self::clock::Clock;
-pub use self::files::ProcessLock;
+pub use self::lock::ProcessLock;
 #[cfg(feature = "fuse")]
 pub use platform::thread::{Opener, Thread};
 pub use platform::{HAS_MOUNTS, socket};

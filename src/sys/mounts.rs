@@ -4,7 +4,9 @@ use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::HAS_MOUNTS;
 use super::wait::with_timeout;
@@ -40,6 +42,19 @@ pub fn list() -> io::Result<Vec<Mounted>> {
     }
     let table = std::fs::read("/proc/self/mountinfo")?;
     Ok(String::from_utf8_lossy(&table).lines().filter_map(parse_line).collect())
+}
+
+/// Whether `device` is that of a handoff-fs mount.
+pub fn is_our_device(device: u64) -> io::Result<bool> {
+    /// How long a listing can confirm a mount. A command asks about every mailbox in turn, and the table may be long.
+    const LIFETIME: Duration = Duration::from_millis(100);
+    static LAST_LISTING: Mutex<Option<(Instant, Vec<u64>)>> = Mutex::new(None);
+    let mut last = LAST_LISTING.lock();
+    if last.as_ref().is_some_and(|(at, devices)| at.elapsed() < LIFETIME && devices.contains(&device)) {
+        return Ok(true);
+    }
+    let (_, devices) = last.insert((Instant::now(), list()?.iter().map(|mounted| mounted.device).collect()));
+    Ok(devices.contains(&device))
 }
 
 /// Unmounts lazily, even if the mount is busy. Processes that are still inside it keep seeing the old mount.

@@ -41,7 +41,6 @@ pub fn tune_for_daemon() {
 }
 
 /// Limits glibc to one malloc arena. Otherwise each thread gets its own, and freed memory stays in each.
-#[cfg(feature = "relay")]
 pub fn limit_malloc_arenas() {
     #[cfg(target_env = "gnu")]
     // SAFETY: mallopt takes two integers, and glibc guards its own state with a lock.

@@ -1,9 +1,11 @@
 //! Helpers that wait, with a timeout, for a descriptor to become ready or for a blocking call to return.
 
+use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::sync::mpsc::sync_channel;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -43,4 +45,31 @@ pub fn with_timeout<T: Send + 'static>(
     thread::Builder::new().name("call".to_owned()).spawn(move || done.send(call()).is_ok())?;
     let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {} s", limit.as_secs()));
     result.recv_timeout(limit).map_err(timed_out)?
+}
+
+/// Wakes another thread from `poll`: `reader` is readable from `raise` until `reset`.
+pub struct Alarm {
+    pub reader: UnixStream,
+    writer: UnixStream,
+}
+
+impl Alarm {
+    pub fn new() -> io::Result<Self> {
+        let (reader, writer) = UnixStream::pair()?;
+        reader.set_nonblocking(true)?;
+        writer.set_nonblocking(true)?;
+        Ok(Self { reader, writer })
+    }
+
+    pub fn raise(&self) {
+        let _ = (&self.writer).write(&[0]);
+    }
+
+    pub fn raise_on_signal(&self, signal: libc::c_int) -> io::Result<()> {
+        signal_hook::low_level::pipe::register(signal, self.writer.try_clone()?).map(drop)
+    }
+
+    pub fn reset(&self) {
+        while (&self.reader).read(&mut [0; 256]).is_ok_and(|len| len > 0) {}
+    }
 }

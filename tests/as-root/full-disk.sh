@@ -9,9 +9,13 @@ handoff-fs -C "$project" mount >/dev/null
 cd "$(mailbox coder)"
 note QA before | cat >outbox/draft
 
-for block in 1M 1K; do
-    dd if=/dev/zero of="$disk/filler-$block" bs=$block conv=fsync 2>/dev/null || sync --file-system "$disk"
-done
+fill_disk() {
+    for block in 1M 1K; do
+        dd if=/dev/zero of="$disk/filler-$block" bs=$block conv=fsync 2>/dev/null || sync --file-system "$disk"
+    done
+}
+
+fill_disk
 { note QA refused | cat >outbox/draft; } 2>"$scratch/error" && fail "a send succeeded on a full disk"
 grep -q 'No space left' "$scratch/error" || fail "the writer was told: $(cat "$scratch/error")"
 grep -q '^UNSENT: .*No space left' inbox/next || fail "next does not report the send"
@@ -30,4 +34,20 @@ cd "$(mailbox coder)"
 grep -q '^UNSENT: .*No space left' inbox/next || fail "the failure has vanished"
 rm failed/*
 handoff-fs -C "$project" doctor
+
+# The disk fills in the middle of an attempt, which is the only one allowed. `run` waits, and then goes on from it.
+cd "$project"
+mkdir swarmforge
+echo 'tasks.max_attempts = 1' >swarmforge/handoff-fs.toml
+handoff-fs send --to cleaner --task cave -m dig >/dev/null
+export -f fill_disk
+export disk
+timeout 60 handoff-fs run cleaner --until-idle -- \
+    bash -c '[ -e half ] || { echo dug >half; fill_disk; exit 1; }; git add half; git commit -qm half' >"$scratch/said" 2>&1 &
+timeout 30 sh -c "until grep -q 'trying again' '$scratch/said'; do sleep 0.05; done" || fail "run said: $(cat "$scratch/said")"
+sleep 2
+rm "$disk"/filler-*
+wait $! || fail "run has not gone on: $(cat "$scratch/said")"
+$(handoff-fs trace cave | tail -1) >/dev/null
+grep -qx dug half || fail "the first attempt's file is not in the result"
 echo "full disk: refused with ENOSPC, lost nothing, resumed"

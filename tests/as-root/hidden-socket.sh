@@ -21,4 +21,10 @@ handoff-fs --as QA next >/dev/null
 handoff-fs --as QA "done" -m dug >/dev/null
 wait $! || fail "the wait has failed"
 grep -q 'QA done: dug' "$scratch/waited" || fail "the wait ended with: $(cat "$scratch/waited")"
-echo "hidden socket: the person sent, followed and awaited mail"
+
+# `run` cannot watch beneath a mount from there, and has to find the mail by itself.
+unshare --net handoff-fs run QA -- true >/dev/null &
+for task in first second; do
+    as_human send --to QA -m $task --wait >/dev/null || fail "run has not served the $task task"
+done
+echo "hidden socket: the person sent, followed and awaited mail, and run served it"

@@ -4,6 +4,7 @@
 mod support;
 
 mod calls;
+mod kills;
 mod limits;
 mod stress;
 

@@ -7,6 +7,8 @@
 . "$REPOSITORY/tests/support/board.sh"
 # shellcheck source=tests/support/machines.sh
 . "$REPOSITORY/tests/support/machines.sh"
+# shellcheck source=tests/support/run.sh
+. "$REPOSITORY/tests/support/run.sh"
 
 # mailbox ROLE
 mailbox() {

@@ -1,20 +1,22 @@
 //! Handles hook calls from agent programs such as Claude Code: records the agent's activity, and tells it of mail.
 
+pub mod connect;
 mod reminders;
 pub mod settings_file;
 #[cfg(test)]
 mod tests;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::presence::{self, Activity, Presence, ReportedPane, is_served_by_run};
+use super::presence::{self, Activity, Presence, ReportedPane};
 use super::programs::{EventKind, HookFormat, NativeWake, Program};
 use super::prompt::{self, Audience};
+use crate::project::run_record::{ATTEMPT_VARIABLE, AttemptId, is_served_by_run};
 use crate::project::{Checkout, Project, Role};
 use crate::service::client::instance;
 use crate::service::{Agent, ROLE_VARIABLE, ReaderStatus};
@@ -60,11 +62,7 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
     let call = HookCall { program, event, kind, input, env };
     let dir = call.input.cwd.canonicalize()?;
     let project = Project::load_despite_bad_settings(Checkout::find(&dir)?)?.0;
-    let worktree = project.worktree_containing(&dir).context("no role works here")?;
-    // Read the role from the environment. It may be inherited, so it is used only if roles share the worktree.
-    let named = env(ROLE_VARIABLE).and_then(|name| name.into_string().ok());
-    let role = prompt::role_in_worktree(&project, worktree, named.as_deref()).context("several roles work here")?;
-    let is_under_run = is_served_by_run(&project.checkout, &role.name);
+    let (role, is_under_run) = role_of_session(&project, &dir, env)?;
     // Ignore a failure to read the mailbox, so that the agent's activity is still recorded.
     let status = Agent::of_role(&project, role).reader_status().ok();
     let (reply, needs_rescan) = Presence::update(&project.checkout, &role.name, |presence| {
@@ -78,6 +76,25 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
         instance::request_rescan(&project.checkout);
     }
     reply
+}
+
+/// Returns the role whose agent has called the hook, and whether `run` has started that agent.
+fn role_of_session<'a>(project: &'a Project, dir: &Path, env: EnvLookup) -> Result<(&'a Role, bool)> {
+    let variable = |name| env(name)?.into_string().ok();
+    if let Some(attempt) = variable(ATTEMPT_VARIABLE).and_then(|text| AttemptId::parse(&project.checkout, text)) {
+        let name = attempt.role().filter(|_| attempt.is_running(&project.checkout)).context("its attempt is over")?;
+        return Ok((project.role(&name)?, true));
+    }
+    let worktree = project.worktree_containing(dir).context("no role works here")?;
+    // Read the role from the environment. It may be inherited, so it is used only if roles share the worktree.
+    let named = variable(ROLE_VARIABLE);
+    let role = prompt::role_in_worktree(project, worktree, named.as_deref()).context("several roles work here")?;
+    ensure!(
+        !is_served_by_run(&project.checkout, &role.name),
+        "`run` serves {}, and did not start this session",
+        role.name
+    );
+    Ok((role, false))
 }
 
 impl HookCall<'_> {

@@ -1,128 +1,158 @@
-//! Implements `handoff-fs run`, which starts a process for each task, without tmux. Each role has its own thread.
+//! Implements `handoff-fs run`, which starts a process for each task, without tmux.
+//!
+//! The supervisor sleeps until a mailbox changes, and then wakes the thread of the role that it concerns. That thread
+//! takes each task through a pipeline: choose the start, prepare the worktree, run the command, keep the work, decide.
 
 mod attempt;
-mod coordinator;
+mod briefing;
+mod command;
 mod decision;
+mod limits;
 mod role;
+mod settle;
+mod start;
+mod supervisor;
 #[cfg(test)]
 mod tests;
+mod watcher;
+mod workspace;
 
-use std::collections::HashSet;
 use std::sync::Arc;
-use std::thread::{self, ScopedJoinHandle};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{Sender, channel};
+use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use signal_hook::iterator::Signals;
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
 
-pub use self::attempt::AttemptOutcome;
-use self::coordinator::Coordinator;
-use super::presence::{self, Presence};
-use super::prompt::{self, Audience};
+use self::limits::{Reservations, Semaphore};
+use self::role::RoleState;
+pub use self::settle::AttemptOutcome;
+use self::supervisor::Supervisor;
 use crate::handoff::RoleName;
-use crate::project::{Project, Role, attempt_logs};
-use crate::service::client::instance;
-use crate::service::{Error, Work};
+use crate::project::git::leftovers::Saved;
+use crate::project::{self, Checkout, Project, RunSettings};
+use crate::service::Work;
 use crate::swarmforge::Policy;
-use crate::sys::ProcessLock;
+use crate::sys::process;
+use crate::sys::wait::Alarm;
 
 pub struct RunOptions {
     /// The roles and pools to serve. An empty list means all roles.
     pub roles: Vec<RoleName>,
     pub until_idle: bool,
+    /// Overrides `run.timeout`.
     pub timeout: Option<Duration>,
-    /// The command to run for each task: a program and its arguments.
+    /// Overrides `run.command`, unless it is empty.
     pub command: Vec<String>,
 }
 
+impl RunOptions {
+    fn command<'a>(&'a self, settings: &'a RunSettings) -> Result<&'a [String]> {
+        let command = if self.command.is_empty() { settings.command.as_ref() } else { Some(&self.command) };
+        let cure =
+            "say what to start for each task: `handoff-fs run -- COMMAND`, or `command` under [run] in the settings";
+        Ok(command.context(cure)?)
+    }
+}
+
 pub enum RunEvent<'a> {
-    Started { work: &'a Work, attempt: Option<u32> },
-    Ended { work: &'a Work, took: Duration, outcome: &'a AttemptOutcome },
-    Paused { reason: &'a str },
+    Started {
+        work: &'a Work,
+        attempt: Option<u32>,
+    },
+    Ended {
+        work: &'a Work,
+        took: Duration,
+        outcome: &'a AttemptOutcome,
+    },
+    /// The worktree had work that belongs to no attempt, which is now kept under refs.
+    Found(&'a Saved),
+    /// An attempt has left files that git cannot hold.
+    SetAside(&'a Saved),
+    WorktreeMade,
+    Paused {
+        reason: &'a str,
+    },
     RoleRemoved,
-    Retrying(&'a Error),
+    /// The role is not served until this is cured.
+    Trouble(&'a str),
+    Cured,
     Warning(anyhow::Error),
 }
 
-/// A callback for each role's events, called on any thread. Failing on `Paused`, `RoleRemoved` or `Retrying` is fatal.
-pub type EventHandler<'a> = &'a (dyn Fn(&RoleName, RunEvent) -> Result<()> + Sync);
+/// A callback for each role's events, called on any thread.
+pub type EventHandler<'a> = &'a (dyn Fn(&RoleName, RunEvent) + Sync);
 
-/// The project, options and state that all role threads share.
+/// What the supervisor and all the roles' threads share.
 struct RunContext<'a> {
-    project: &'a Project,
+    checkout: &'a Checkout,
     options: &'a RunOptions,
-    coordinator: Arc<Coordinator>,
     on_event: EventHandler<'a>,
+    last_project: Mutex<Arc<Project>>,
+    /// Set by a signal, or once `--until-idle` is satisfied.
+    is_stopping: Arc<AtomicBool>,
+    /// Limits the calls on the mail at one time, since one may open every mailbox.
+    mail_calls: Semaphore,
+    /// Limits the roles that run git or start a command at one time, which takes several descriptors.
+    git_calls: Semaphore,
+    /// The copies of mail that have an attempt, so that the next one at a copy waits until the last has been saved.
+    attempted: Reservations,
+    to_supervisor: Sender<(RoleName, RoleState)>,
+    /// Wakes the supervisor.
+    alarm: Alarm,
 }
 
-/// Runs the roles' tasks until a signal arrives, or until all are idle if `until_idle`. Returns true if any failed.
-pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> Result<bool> {
-    Policy::of(&project.settings).require_own_delivery()?;
-    ensure!(
-        !options.command.is_empty(),
-        "say what to start for each task: `handoff-fs run -- COMMAND`, or `command` under [run] in the settings"
-    );
-    let roles = project.roles_named(&options.roles)?;
-    let locked = roles.into_iter().map(|role| check_and_lock(project, role)).collect::<Result<_>>()?;
-    attempt_logs::prune(&project.checkout);
-    instance::request_rescan(&project.checkout);
-
-    let coordinator = Arc::new(Coordinator::default());
-    let context = RunContext { project, options, coordinator: coordinator.clone(), on_event };
-    let mut signals = Signals::new([libc::SIGINT, libc::SIGTERM, libc::SIGHUP])?;
-    let forward_signals = move || signals.forever().for_each(|_| coordinator.interrupt());
-    thread::Builder::new().name("signals".to_owned()).spawn(forward_signals)?;
-    let results = thread::scope(|scope| serve_all(scope, &context, locked));
-    instance::request_rescan(&project.checkout);
-    Ok(results.into_iter().collect::<Result<Vec<bool>>>()?.contains(&true))
-}
-
-/// Starts a thread for each role, including roles added while running, and returns each thread's result.
-fn serve_all<'scope>(
-    scope: &'scope thread::Scope<'scope, '_>,
-    context: &'scope RunContext,
-    mut new_roles: Vec<(Role, ProcessLock)>,
-) -> Vec<Result<bool>> {
-    const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
-    let wanted = &context.options.roles;
-    let mut threads: Vec<(RoleName, ScopedJoinHandle<_>)> = Vec::new();
-    let mut reported_errors = HashSet::new();
-    loop {
-        // Mark all new roles busy before starting any, or the first idle one would conclude that all are idle.
-        new_roles.iter().for_each(|(role, _)| context.coordinator.mark_busy(&role.name));
-        for (role, lock) in new_roles.drain(..) {
-            threads.push((role.name.clone(), scope.spawn(move || role::serve(context, &role, lock))));
+impl RunContext<'_> {
+    /// Reads the roles and the settings afresh. While they are unchanged, all threads share one copy.
+    fn project(&self) -> Result<Arc<Project>, project::Error> {
+        let mut last = self.last_project.lock();
+        let project = Project::load(self.checkout.clone())?;
+        if project != **last {
+            *last = Arc::new(project);
         }
-        if context.coordinator.stops_within(RELOAD_INTERVAL) {
-            break;
-        }
-        let Ok(project) = Project::load(context.project.checkout.clone()) else { continue };
-        for role in &project.roles {
-            let mut addresses = project.pools_of(&role.name).chain([&role.name]);
-            let is_wanted = wanted.is_empty() || addresses.any(|name| wanted.contains(name));
-            if !is_wanted || threads.iter().any(|(name, thread)| *name == role.name && !thread.is_finished()) {
-                continue;
-            }
-            match check_and_lock(&project, role) {
-                Ok(locked) => new_roles.push(locked),
-                Err(error) if reported_errors.insert(error.to_string()) => {
-                    let _ = (context.on_event)(&role.name, RunEvent::Warning(error));
-                }
-                Err(_) => {}
-            }
-        }
+        Ok(last.clone())
     }
-    threads.into_iter().map(|(_, thread)| thread.join().unwrap_or_else(|_| Err(anyhow!("a thread failed")))).collect()
+
+    fn is_stopping(&self) -> bool {
+        self.is_stopping.load(SeqCst)
+    }
+
+    fn report(&self, role: &RoleName, state: RoleState) {
+        // The supervisor stops listening only when every role is to stop.
+        let _ = self.to_supervisor.send((role.clone(), state));
+        self.alarm.raise();
+    }
 }
 
-/// Checks that the role's worktree and prompt are usable, and locks the role against another `handoff-fs run`.
-fn check_and_lock(project: &Project, role: &Role) -> Result<(Role, ProcessLock)> {
-    let name = &role.name;
-    ensure!(role.worktree.is_dir(), "the worktree of {name} is missing; restore it with `git worktree add`");
-    prompt::instructions(project, role, Audience::OneTask)?;
-    let lock = presence::lock_for_run(&project.checkout, name)
-        .with_context(|| format!("cannot lock the role {name}"))?
-        .with_context(|| format!("another `handoff-fs run` is serving {name} already"))?;
-    Presence::forget(&project.checkout, name)?;
-    Ok((role.clone(), lock))
+/// Serves the roles until a signal arrives, or until all are idle if `until_idle`.
+/// Returns true if a task failed, or a role could not be served.
+pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> Result<bool> {
+    /// The descriptors that calls on the mail may use together.
+    const DESCRIPTORS_FOR_CALLS: usize = 256;
+    const MAX_GIT_CALLS: usize = 8;
+    Policy::of(&project.settings).require_own_delivery()?;
+    options.command(&project.settings.run)?;
+    project.roles_named(&options.roles)?;
+    process::limit_malloc_arenas();
+
+    let (to_supervisor, reports) = channel();
+    let context = RunContext {
+        checkout: &project.checkout,
+        options,
+        on_event,
+        last_project: Mutex::new(Arc::new(project.clone())),
+        is_stopping: Arc::default(),
+        mail_calls: Semaphore::new(DESCRIPTORS_FOR_CALLS / (project.everyone().count() + 16)),
+        git_calls: Semaphore::new(MAX_GIT_CALLS),
+        attempted: Reservations::default(),
+        to_supervisor,
+        alarm: Alarm::new()?,
+    };
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        signal_hook::flag::register(signal, context.is_stopping.clone())?;
+        context.alarm.raise_on_signal(signal)?;
+    }
+    thread::scope(|scope| Supervisor::new(scope, &context, reports)?.run())
 }

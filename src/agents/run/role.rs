@@ -1,117 +1,219 @@
-//! The loop that `handoff-fs run` runs for each role: claim a task, run the command on it, and repeat.
+//! The thread that `run` has for each role: claim a task, make an attempt at it, and repeat. Trouble is waited out.
 
-use std::cell::Cell;
 use std::collections::HashMap;
-use std::sync::mpsc::{Sender, channel};
-use std::thread;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::attempt::{RETRY_DELAY, TaskAttempt, ids, is_transient, with_retries};
-use super::{AttemptOutcome, RunContext, RunEvent};
-use crate::project::{Role, attempt_logs};
-use crate::service::{Agent, Control, Error, Next, WaitState, Watch, Work, print};
+use super::attempt::{self, ids};
+use super::decision::backoff;
+use super::limits::Reservation;
+use super::{AttemptOutcome, RunContext, RunEvent, command, workspace};
+use crate::agents::hooks::connect;
+use crate::agents::prompt::{self, Audience};
+use crate::project::git::creation;
+use crate::project::run_record::{RunRecord, Stage};
+use crate::project::{self, Project, Role};
+use crate::service::client::instance;
+use crate::service::{Agent, Control, Error, Next, Work, print};
 use crate::sys::ProcessLock;
+use crate::sys::files::is_disk_full;
+use crate::sys::text::{printable, printable_path};
 
 /// A role is paused after this many tasks fail in a row, since that suggests a broken setup.
 const MAX_FAILURE_STREAK: usize = 3;
-const ATTEMPTS_BETWEEN_PRUNINGS: u64 = 50;
+/// The longest wait before a role in trouble tries again. No event tells that a disk has room, or a program is back.
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(4);
 
-/// Runs the tasks of `role` until the run stops or the role is removed. Returns whether any task failed.
-pub(super) fn serve(context: &RunContext, role: &Role, _lock: ProcessLock) -> Result<bool> {
-    let agent = Agent::for_role_in_checkout(&context.project.checkout, role);
-    let put_backs = HashMap::new();
-    let mut runner = RoleRunner { context, role, agent, attempts: 0, failure_streak: 0, any_failed: false, put_backs };
-    match runner.claim_and_attempt() {
-        Err(error) if matches!(error.downcast_ref(), Some(Error::NoRole { .. })) => {
-            context.coordinator.remove_role(&role.name);
-            (context.on_event)(&role.name, RunEvent::RoleRemoved)?;
-        }
-        result => result.inspect_err(|_| context.coordinator.stop())?,
+/// What wakes a role's thread.
+pub(super) enum Signal {
+    /// Look for work. The supervisor sends this only to a role that is idle or in trouble.
+    Check,
+    MailChanged,
+    CommandEnded,
+    Stop,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum RoleState {
+    Idle,
+    Checking,
+    Working,
+    /// `will_pass` is true for trouble such as a full disk, which even `--until-idle` waits out.
+    Troubled {
+        retry_at: Instant,
+        will_pass: bool,
+    },
+    Removed,
+}
+
+impl RoleState {
+    pub fn retry_at(self) -> Option<Instant> {
+        if let Self::Troubled { retry_at, .. } = self { Some(retry_at) } else { None }
     }
-    Ok(runner.any_failed)
+
+    pub fn is_at_rest(self) -> bool {
+        matches!(self, Self::Idle | Self::Troubled { will_pass: false, .. })
+    }
 }
 
-struct RoleRunner<'a> {
-    context: &'a RunContext<'a>,
-    role: &'a Role,
-    agent: Agent,
-    attempts: u64,
-    failure_streak: usize,
-    any_failed: bool,
+pub(super) struct RoleRunner<'a> {
+    pub context: &'a RunContext<'a>,
+    pub role: Role,
+    pub record: RunRecord,
+    pub signal_sender: Sender<Signal>,
+    pub signals: Receiver<Signal>,
     /// How many times each task has returned to the queue, keyed by handoff id.
-    put_backs: HashMap<String, u32>,
+    pub put_backs: HashMap<String, u32>,
+    /// Holds back other members from the task of a killed attempt, until there has been a try at keeping its work.
+    unsaved: Option<Reservation<'a>>,
+    /// How many tries in a row have met trouble.
+    failed_tries: u32,
+    failure_streak: usize,
+    has_failure: bool,
+    _lock: ProcessLock,
 }
 
-impl RoleRunner<'_> {
-    fn claim_and_attempt(&mut self) -> Result<()> {
-        let RunContext { options, coordinator, on_event, .. } = self.context;
-        let name = &self.role.name;
-        let watcher = self.spawn_watcher()?;
-        let mut last_error = None;
-        while let Some(generation) = coordinator.generation() {
-            match self.agent.next() {
-                Ok(Next::Work(work)) => self.attempt(&work, &watcher)?,
-                Ok(Next::Idle(_)) => {
-                    if coordinator.begin_watch(name) {
-                        watcher.send(Watch::Work)?;
-                    }
-                    coordinator.wait_idle(name, generation, options.until_idle);
+impl<'a> RoleRunner<'a> {
+    pub fn new(
+        context: &'a RunContext<'a>,
+        role: Role,
+        lock: ProcessLock,
+        (signal_sender, signals): (Sender<Signal>, Receiver<Signal>),
+    ) -> Self {
+        let record = RunRecord::load(context.checkout, &role.name);
+        let put_backs = HashMap::new();
+        let ref_names = record.attempt.iter().flat_map(|attempt| &attempt.branch).flat_map(|branch| &branch.refs);
+        let dirs = ref_names.filter_map(|name| Some(name[..=name.rfind('/')?].to_owned()));
+        let unsaved = Some(context.attempted.reserve_at_once(dirs.collect()));
+        Self {
+            context,
+            role,
+            record,
+            signal_sender,
+            signals,
+            put_backs,
+            unsaved,
+            failed_tries: 0,
+            failure_streak: 0,
+            has_failure: false,
+            _lock: lock,
+        }
+    }
+
+    /// Serves the role until `run` stops or the role is removed. Returns whether anything needs attention.
+    pub fn serve(mut self) -> bool {
+        let mut state = RoleState::Idle;
+        while state != RoleState::Removed && !self.context.is_stopping() {
+            if !matches!(self.signals.recv(), Ok(Signal::Check)) {
+                continue;
+            }
+            let worked = catch_unwind(AssertUnwindSafe(|| self.work_until_idle()));
+            state = match worked.unwrap_or_else(|_| Err(anyhow!("handoff-fs has met a bug of its own"))) {
+                Ok(()) => RoleState::Idle,
+                Err(error) if is_removal(&error) => RoleState::Removed,
+                Err(error) => {
+                    let retry_at = Instant::now() + self.note_trouble(&error);
+                    RoleState::Troubled { retry_at, will_pass: self.will_pass(&error) }
                 }
-                Ok(ambiguous) => bail!("{name}: {}", print::next(&ambiguous).trim_end().replace('\n', " ")),
-                Err(error) if is_transient(&error) => {
-                    if last_error.replace(error.to_string()) != Some(error.to_string()) {
-                        on_event(name, RunEvent::Retrying(&error))?;
-                    }
-                    thread::sleep(RETRY_DELAY);
+            };
+            if state != RoleState::Removed {
+                self.context.report(&self.role.name, state);
+            }
+        }
+        self.unsaved = None;
+        if let Err(error) = workspace::give_back(&mut self) {
+            self.emit(RunEvent::Warning(
+                error.context(format!("the worktree of {} is not back on its branch", self.role.name)),
+            ));
+        }
+        if state == RoleState::Removed {
+            self.record = RunRecord::default();
+            let _best_effort = self.save_record();
+            self.emit(RunEvent::RoleRemoved);
+            self.context.report(&self.role.name, state);
+        }
+        self.has_failure || self.record.trouble.is_some()
+    }
+
+    fn work_until_idle(&mut self) -> Result<()> {
+        while !self.context.is_stopping() {
+            let unsaved = self.unsaved.take();
+            let project = self.load_project()?;
+            if let Some(outcome) = attempt::recover(self, &project)? {
+                self.count(&outcome)?;
+            }
+            drop(unsaved);
+            ensure!(!self.is_disk_full(), "the disk is full");
+            prompt::instructions(&project, &self.role, Audience::OneTask)?;
+            let settings = &project.settings.run;
+            settings
+                .setup
+                .as_deref()
+                .into_iter()
+                .chain([self.context.options.command(settings)?])
+                .try_for_each(command::check_exists)?;
+            match self.try_call(Agent::next)? {
+                Next::Work(work) => self.attempt(&project, &work)?,
+                Next::Idle(_) => {
+                    self.clear_trouble();
+                    break;
                 }
-                Err(error) => return Err(error).with_context(|| name.to_string()),
+                ambiguous => bail!("{}", print::next(&ambiguous).trim_end().replace('\n', " ")),
             }
         }
         Ok(())
     }
 
-    /// Starts a thread that waits for mailbox changes on request. It changes no mail, so it need not be joined.
-    fn spawn_watcher(&self) -> Result<Sender<Watch>> {
-        let (sender, watches) = channel();
-        let agent = Agent::for_role_in_checkout(&self.context.project.checkout, self.role);
-        let coordinator = self.context.coordinator.clone();
-        let name = self.role.name.clone();
-        thread::Builder::new().name("watcher".to_owned()).spawn(move || {
-            let mut state = WaitState::default();
-            for watch in watches {
-                if agent.watch(&mut state, watch).is_err() {
-                    thread::sleep(RETRY_DELAY);
-                }
-                coordinator.end_watch(&name);
-            }
-        })?;
-        Ok(sender)
+    /// Reads the project afresh, and makes the role's worktree again if it is not whole.
+    fn load_project(&mut self) -> Result<Arc<Project>> {
+        /// How long a worktree is left alone at first, since whatever is making or deleting it may not have finished.
+        const SETTLING_TIME: Duration = Duration::from_secs(1);
+        let checkout = self.context.checkout;
+        if creation::is_broken(checkout, &self.role) {
+            self.sleep(SETTLING_TIME);
+        }
+        let project = self.context.project()?;
+        self.role = project.role(&self.role.name)?.clone();
+        if creation::is_broken(checkout, &self.role) {
+            let make = || Ok::<_, anyhow::Error>(creation::make(checkout, &self.role).map(drop)?);
+            self.context.git_calls.with_permit(make).context("its worktree cannot be made again")?;
+            connect::connect_new_role(&project, &self.role)?;
+            instance::request_rescan(checkout);
+            self.emit(RunEvent::WorktreeMade);
+        }
+        let worktree = &self.role.worktree;
+        ensure!(
+            worktree.is_dir(),
+            "its worktree {} is missing; restore it with `git worktree add`",
+            printable_path(worktree)
+        );
+        Ok(project)
     }
 
-    fn attempt(&mut self, work: &Work, watcher: &Sender<Watch>) -> Result<()> {
-        let put_backs = ids(work).iter().filter_map(|id| self.put_backs.get(id)).max().copied().unwrap_or(0);
-        let Self { context, role, ref agent, .. } = *self;
-        let outcome =
-            TaskAttempt { context, role, agent, work, put_backs, watcher, task_lost_at: Cell::new(None) }.run()?;
-        self.attempts += 1;
-        if self.attempts.is_multiple_of(ATTEMPTS_BETWEEN_PRUNINGS) {
-            attempt_logs::prune(&context.project.checkout);
-        }
+    fn attempt(&mut self, project: &Project, work: &Work) -> Result<()> {
+        self.context.report(&self.role.name, RoleState::Working);
+        let outcome = attempt::run(self, project, work)?;
         for id in ids(work) {
             match outcome {
                 AttemptOutcome::PutBack(_) => *self.put_backs.entry(id).or_default() += 1,
                 _ => _ = self.put_backs.remove(&id),
             }
         }
-        match &outcome {
+        self.count(&outcome)
+    }
+
+    fn count(&mut self, outcome: &AttemptOutcome) -> Result<()> {
+        self.has_failure |= matches!(outcome, AttemptOutcome::GivenUp(_) | AttemptOutcome::OutOfAttempts(_));
+        match outcome {
             AttemptOutcome::OutOfAttempts(last) if self.failure_streak + 1 >= MAX_FAILURE_STREAK => self.pause(last)?,
             AttemptOutcome::OutOfAttempts(_) => self.failure_streak += 1,
             AttemptOutcome::Done | AttemptOutcome::GivenUp(_) => self.failure_streak = 0,
             AttemptOutcome::PutBack(_) => {}
         }
-        self.any_failed |= matches!(outcome, AttemptOutcome::GivenUp(_) | AttemptOutcome::OutOfAttempts(_));
-        context.coordinator.record_attempt();
         Ok(())
     }
 
@@ -120,7 +222,102 @@ impl RoleRunner<'_> {
         self.failure_streak = 0;
         let reason = format!("{MAX_FAILURE_STREAK} tasks in a row have failed, the last with: {last}; put that right");
         let pause = Control::Pause { reason: Some(reason.parse().map_err(anyhow::Error::msg)?) };
-        with_retries(|| self.agent.control(pause.clone()))?;
-        (self.context.on_event)(&self.role.name, RunEvent::Paused { reason: &reason })
+        self.call(|agent| agent.control(pause.clone()))?;
+        self.emit(RunEvent::Paused { reason: &reason });
+        Ok(())
     }
+
+    pub fn emit(&self, event: RunEvent) {
+        (self.context.on_event)(&self.role.name, event);
+    }
+
+    pub fn save_record(&self) -> Result<()> {
+        self.record.save(self.context.checkout, &self.role.name).context("cannot write the record of `run`")
+    }
+
+    pub fn set_stage(&mut self, stage: Stage) -> Result<()> {
+        self.record.attempt.iter_mut().for_each(|attempt| attempt.stage = stage);
+        self.save_record()
+    }
+
+    /// Makes one call on the role's mailbox.
+    pub fn try_call<T>(&self, call: impl FnOnce(&Agent) -> Result<T, Error>) -> Result<T, Error> {
+        self.context.mail_calls.with_permit(|| call(&Agent::for_role_in_checkout(self.context.checkout, &self.role)))
+    }
+
+    /// Makes a call on the role's mailbox, however long it takes for trouble to pass.
+    pub fn call<T>(&mut self, call: impl Fn(&Agent) -> Result<T, Error>) -> Result<T> {
+        self.persevere(|runner| Ok(runner.try_call(&call)?))
+    }
+
+    /// Repeats `step` for as long as it fails for a reason that will pass, unless `run` is stopping.
+    pub fn persevere<T>(&mut self, mut step: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
+        let mut has_waited = false;
+        loop {
+            match step(self) {
+                Err(error) if self.will_pass(&error) && !self.context.is_stopping() => {
+                    has_waited = true;
+                    let delay = self.note_trouble(&error);
+                    self.sleep(delay);
+                }
+                Ok(value) if has_waited => {
+                    self.clear_trouble();
+                    return Ok(value);
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Whether `error` is worth waiting out, as a daemon's restart, a full disk or a typo in the settings is.
+    fn will_pass(&self, error: &anyhow::Error) -> bool {
+        match error.downcast_ref() {
+            _ if is_removal(error) => false,
+            Some(Error::Locked { .. } | Error::NoAnswer { .. } | Error::Project(_)) => true,
+            _ => error.is::<project::Error>() || self.is_disk_full(),
+        }
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        // The probe's file goes where git does not look, and where no watch sees it.
+        [self.role.worktree.join(".swarmforge"), self.context.checkout.git_dir.join("objects")]
+            .iter()
+            .any(|dir| is_disk_full(dir))
+    }
+
+    /// Makes `error` the role's `!` line, and returns how long to wait before trying again.
+    fn note_trouble(&mut self, error: &anyhow::Error) -> Duration {
+        let text = printable(&format!("{error:#}"));
+        if self.record.trouble.replace(text.clone()).as_ref() != Some(&text) || self.failed_tries == 0 {
+            self.emit(RunEvent::Trouble(&text));
+        }
+        if RunRecord::load(self.context.checkout, &self.role.name) != self.record {
+            let _fails_on_a_full_disk = self.save_record();
+        }
+        self.failed_tries = self.failed_tries.saturating_add(1);
+        backoff(self.failed_tries - 1).min(MAX_RETRY_DELAY)
+    }
+
+    pub fn clear_trouble(&mut self) {
+        if self.record.trouble.take().is_some() {
+            let _saved_with_the_next_change = self.save_record();
+        }
+        if std::mem::take(&mut self.failed_tries) > 0 {
+            self.emit(RunEvent::Cured);
+        }
+    }
+
+    /// Sleeps for `delay`, or until `run` is stopping.
+    fn sleep(&self, delay: Duration) {
+        let start = Instant::now();
+        while !self.context.is_stopping() && self.signals.recv_timeout(delay.saturating_sub(start.elapsed())).is_ok() {}
+    }
+}
+
+pub(super) fn is_removal(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Error::NoRole { .. }))
+        || matches!(
+            error.downcast_ref(),
+            Some(project::Error::UnknownRole { .. } | project::Error::IsPool { .. } | project::Error::IsElsewhere(_))
+        )
 }

@@ -2,14 +2,17 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, SystemTime};
 
-use super::attempt::last_lines;
-use super::coordinator::Coordinator;
-use super::decision::{CommandEnd, NextStep, decide};
-use crate::handoff::RoleName;
+use super::decision::{self, CommandEnd, Ended, NextStep};
+use super::settle::last_lines;
 use crate::queue::{Unsent, UnsentState};
 
 fn exited(code: i32) -> CommandEnd {
     CommandEnd::Exited(ExitStatus::from_raw(code << 8))
+}
+
+fn decide(end: CommandEnd, unsent: Option<&Unsent>, must_finish: bool, attempts: u32, limit: u32) -> NextStep {
+    let ended = Ended { end, output: Vec::new(), unsent: unsent.cloned(), is_hindered: false };
+    decision::decide(&ended, must_finish, attempts, limit)
 }
 
 fn put_back(cause: &str, seconds: u64) -> NextStep {
@@ -61,12 +64,15 @@ fn the_last_three_lines_of_output_are_kept_without_colours() {
 }
 
 #[test]
-fn until_idle_stops_only_after_a_check_that_no_attempt_has_outdated() {
-    let role: RoleName = "QA".parse().unwrap();
-    let coordinator = Coordinator::default();
-    let before_attempt = coordinator.generation().unwrap();
-    coordinator.record_attempt();
-    coordinator.wait_idle(&role, before_attempt, true);
-    coordinator.wait_idle(&role, coordinator.generation().expect("the role has to check again"), true);
-    assert_eq!(coordinator.generation(), None);
+fn a_failed_set_up_and_a_killed_run_count_as_attempts() {
+    let set_up = CommandEnd::SetupFailed(ExitStatus::from_raw(2 << 8));
+    assert_eq!(decide(set_up, None, false, 0, 3), put_back("run.setup failed with exit code 2", 1));
+    assert_eq!(decide(CommandEnd::RunKilled, None, false, 0, 3), put_back("`run` was killed", 0));
+}
+
+#[test]
+fn a_failure_on_a_full_disk_counts_no_attempt_but_a_success_stands() {
+    let hindered = |end| Ended { end, output: Vec::new(), unsent: None, is_hindered: true };
+    assert!(matches!(decision::decide(&hindered(exited(1)), false, 2, 3), NextStep::Release(_)));
+    assert_eq!(decision::decide(&hindered(exited(0)), false, 2, 3), NextStep::Complete);
 }

@@ -5,6 +5,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::cli::{Globals, controls, screen};
 use crate::inspect::history::find;
+use crate::queue::kept_refs;
 use crate::queue::work::archive::{MAX_FILES_PER_LOCK, candidates};
 use crate::service::{Agent, Control};
 use crate::sys::text::{format_duration, parse_duration};
@@ -44,6 +45,8 @@ pub fn run(globals: &Globals, ArchiveArgs { older_than }: ArchiveArgs) -> Result
         first_error = first_error.or(archived.err());
     }
     progress.finish_and_clear();
+    // A day that has been deleted from the archive lets its refs go. If git fails, they go the next time.
+    let _ = kept_refs::prune(&snapshot.swarm);
     let files = if count == 1 { "file" } else { "files" };
     screen::print(&format!("ARCHIVED: {count} {files} older than {}\n", format_duration(age)))?;
     first_error.map_or(Ok(()), Err)

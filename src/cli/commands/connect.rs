@@ -1,10 +1,10 @@
 use anyhow::Result;
 
 use crate::agents::Program;
+use crate::agents::hooks::connect;
 use crate::cli::{Globals, screen};
 use crate::handoff::RoleName;
 use crate::project::Project;
-use crate::setup::connect;
 use crate::sys::text::printable_path;
 
 /// Add hooks to an agent program, so that it gets its mail

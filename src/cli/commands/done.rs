@@ -6,7 +6,7 @@ use super::next::{self, NextArgs};
 use crate::cli::{Globals, agent, helpers, screen};
 use crate::handoff::{Remark, WorkerName};
 use crate::project::ReceiveMode;
-use crate::service::{Agent, Call, Completed, End, Error, print};
+use crate::service::{Agent, Completed, End, Error, print};
 
 /// Complete the current task or batch
 #[derive(clap::Args)]
@@ -34,7 +34,7 @@ pub fn run(globals: &Globals, args: DoneArgs) -> Result<ExitCode> {
         return Ok(agent::print_change_reply(&agent, &reply));
     }
     let has_result = args.message.is_some();
-    let result = agent.finish_by(Call::Done { only: args.id, result: args.message });
+    let result = agent.complete(args.id, args.message);
     let Err(Error::NeedsHelper { script }) = &result else {
         return Ok(print_done(&agent, End::Done, &result, args.next));
     };

@@ -13,7 +13,7 @@ use crate::sys::text::printable_path;
     after_help = "Examples:\n  handoff-fs init --agent claude lead coder QA\n  handoff-fs init lead worker:3 reviewer:batch"
 )]
 pub struct InitArgs {
-    /// The first gets the main checkout, and each other .worktrees/ROLE; with a count, it is a pool of so many
+    /// Each gets .worktrees/ROLE, but without --agent the first gets the main checkout; a count makes a pool
     #[arg(required = true, value_name = "ROLE[:COUNT][:batch]")]
     roles: Vec<NewRole>,
     /// Also connect this program, and write settings for `run`: claude, codex, gemini or copilot
@@ -41,7 +41,7 @@ pub fn run(globals: &Globals, args: InitArgs) -> Result<()> {
     };
     screen::print(&(text + &screen::paragraph("", &about_settings)))?;
     super::connect::connect_and_print(&project, program, &[])?;
-    let send = format!("handoff-fs --as human send --to {} -m 'what is wanted'", first.name);
+    let send = format!("handoff-fs send --to {} -m 'what is wanted'", first.name);
     screen::print(&format!("Next:\n  handoff-fs mount\n  {send}\n  handoff-fs run\n"))
 }
 

@@ -4,6 +4,7 @@ mod archive;
 mod cancel;
 mod completions;
 mod connect;
+mod deinit;
 mod demo;
 mod doctor;
 mod done;
@@ -29,6 +30,7 @@ mod trace;
 mod uninstall;
 mod unmount;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -37,10 +39,12 @@ use anyhow::Result;
 use super::Globals;
 use crate::daemon::{guardian, launch};
 use crate::project::Checkout;
+use crate::sys::keeper;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     Init(init::InitArgs),
+    Deinit(deinit::DeinitArgs),
     Connect(connect::ConnectArgs),
     Run(run::RunArgs),
     Relay(relay::RelayArgs),
@@ -77,11 +81,17 @@ pub enum Command {
         root: PathBuf,
         git_dir: PathBuf,
     },
+    #[command(name = keeper::COMMAND, hide = true)]
+    Keep {
+        #[arg(last = true)]
+        words: Vec<OsString>,
+    },
 }
 
 pub fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
     match command {
         Command::Init(args) => init::run(globals, args),
+        Command::Deinit(_) => deinit::run(globals),
         Command::Connect(args) => connect::run(globals, args),
         Command::Run(args) => return run::run(globals, args),
         Command::Relay(args) => relay::run(globals, args),
@@ -111,6 +121,7 @@ pub fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
         Command::Man(_) => man::run(),
         Command::Serve { selection } => launch::serve(globals.project(), &selection),
         Command::Guard { root, git_dir } => guardian::run(&Checkout { root, git_dir }),
+        Command::Keep { words } => Ok(keeper::run(&words)?),
     }?;
     Ok(ExitCode::SUCCESS)
 }

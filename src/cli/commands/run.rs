@@ -1,6 +1,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anstyle::Style;
 use anyhow::Result;
 
 use crate::agents::run::AttemptOutcome::{Done, GivenUp, OutOfAttempts, PutBack};
@@ -8,6 +9,7 @@ use crate::agents::run::{self, RunEvent, RunOptions};
 use crate::cli::screen::{self, DIM, GOOD, WARNING};
 use crate::cli::{Globals, NEEDS_ATTENTION};
 use crate::handoff::RoleName;
+use crate::project::git::leftovers::MAX_SAVED_BYTES;
 use crate::sys::text::{format_duration, parse_duration, printable, truncated};
 
 /// Start a command for each task, until Ctrl-C
@@ -17,7 +19,7 @@ pub struct RunArgs {
     /// All of them if absent
     #[arg(value_name = "ROLE")]
     roles: Vec<RoleName>,
-    /// Exit when none of the roles has work; with 3 if any failed
+    /// Exit when none of the roles has work; with 3 if any failed, or a role cannot be served
     #[arg(long)]
     until_idle: bool,
     /// End an attempt that takes longer, such as 30m
@@ -30,11 +32,10 @@ pub struct RunArgs {
 
 pub fn run(globals: &Globals, args: RunArgs) -> Result<ExitCode> {
     let project = globals.project()?;
-    let defaults = &project.settings.run;
-    let command = if args.command.is_empty() { defaults.command.clone().unwrap_or_default() } else { args.command };
-    let timeout = args.timeout.or(defaults.timeout);
-    let options = RunOptions { roles: args.roles, until_idle: args.until_idle, timeout, command };
-    let has_failure = run::run(&project, &options, &print_event)?;
+    let RunArgs { roles, until_idle, timeout, command } = args;
+    let options = RunOptions { roles, until_idle, timeout, command };
+    // The work goes on even if nobody reads the output any more.
+    let has_failure = run::run(&project, &options, &|role, event| _ = print_event(role, event))?;
     Ok(if options.until_idle && has_failure { NEEDS_ATTENTION.into() } else { ExitCode::SUCCESS })
 }
 
@@ -54,12 +55,32 @@ fn print_event(role: &RoleName, event: RunEvent) -> Result<()> {
             return screen::warn(&format!("{role} is paused, since {reason}; then `handoff-fs resume {role}`"));
         }
         RunEvent::RoleRemoved => return screen::print(&format!("{role} has been removed.\n")),
-        RunEvent::Retrying(error) => return screen::warn(&format!("{role}: {error}; trying again")),
+        RunEvent::Found(saved) => {
+            let names = saved.refs.join(" and ");
+            print_line(WARNING, &format!("{role}: what was left in its worktree is kept in {names}"))?;
+            return print_event(role, RunEvent::SetAside(saved));
+        }
+        RunEvent::SetAside(saved) => {
+            let Some((first, rest)) = saved.set_aside.split_first() else { return Ok(()) };
+            let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+            let why = format!("over {} MiB, unreadable or a repository", MAX_SAVED_BYTES >> 20);
+            return print_line(
+                WARNING,
+                &format!("{role}: what git cannot hold ({why}) is moved to {}{more}", first.display()),
+            );
+        }
+        RunEvent::WorktreeMade => return print_line(DIM, &format!("{role}: its worktree has been made again")),
+        RunEvent::Trouble(error) => return screen::warn(&format!("{role}: {error}; trying again")),
+        RunEvent::Cured => return print_line(GOOD, &format!("{role}: it is served again")),
         RunEvent::Warning(error) => return screen::warn(&format!("{error:#}")),
     };
     let Some((first, rest)) = work.messages().split_first() else { return Ok(()) };
     let more = if rest.is_empty() { String::new() } else { format!(" (+{})", rest.len()) };
-    let line = printable(&format!("{role}: {}{more}: {progress}", truncated(first.handoff.subject(), 40)));
+    print_line(style, &format!("{role}: {}{more}: {progress}", truncated(first.handoff.subject(), 40)))
+}
+
+fn print_line(style: Style, line: &str) -> Result<()> {
+    let line = printable(line);
     let time = jiff::Timestamp::now().strftime("%TZ");
     screen::print(&format!("{DIM}{time}{DIM:#} {style}{line}{style:#}\n"))
 }

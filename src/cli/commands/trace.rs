@@ -5,8 +5,9 @@ use anyhow::Result;
 use crate::cli::trace_table::{self, Remarks, remarks};
 use crate::cli::{Globals, controls, screen};
 use crate::handoff::RoleName;
+use crate::inspect::history;
 use crate::inspect::history::find::{self, ArchiveSearch};
-use crate::project::{Project, attempt_logs};
+use crate::project::Project;
 use crate::store::Folder;
 use crate::sys::text::{format_duration, parse_duration};
 
@@ -39,10 +40,7 @@ pub fn run(globals: &Globals, TraceArgs { subject, since, failed, json }: TraceA
         (None, None) => find::recent(&snapshot)?,
     };
     hops.retain(|hop| hop.last_change() >= start && (hop.has_failed() || !failed));
-    for hop in &mut hops {
-        let files = attempt_logs::log_files(&snapshot.swarm.project.checkout, &hop.id).into_iter();
-        hop.outputs = files.filter(|(role, _)| *role == hop.to).map(|(_, path)| path).collect();
-    }
+    history::add_attempt_records(&snapshot.swarm.project.checkout, &mut hops);
     if json {
         return screen::print(&(serde_json::json!({ "hops": hops }).to_string() + "\n"));
     }

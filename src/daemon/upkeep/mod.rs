@@ -1,6 +1,8 @@
-//! The daemon's housekeeping thread. It puts back stale work, sends notices, archives old mail and raises alerts.
+//! The daemon's housekeeping thread. It puts back stale work, sends notices, archives old mail, looks after
+//! the refs that keep commits, and raises alerts.
 
 mod alerts;
+mod refs;
 
 use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
@@ -10,7 +12,9 @@ use std::time::{Duration, Instant, SystemTime};
 use jiff::Timestamp;
 
 use self::alerts::Alerts;
+use self::refs::RefTimer;
 use super::shared::Shared;
+use crate::project::run_record::is_served_by_run;
 use crate::queue::mailbox::{heartbeat, pause};
 use crate::queue::send::notices::PendingNotices;
 use crate::queue::work::{archive, controls};
@@ -25,11 +29,18 @@ pub(super) fn run(shared: &Arc<Shared>) -> ! {
     let mut stale_work = StaleTimer::default();
     let mut notices = PendingNotices::default();
     let mut archive = ArchiveTimer::default();
+    let mut refs = RefTimer::default();
     let mut alerts = Alerts::new(shared.clone());
     loop {
         let seen = queue.changes().count();
         let swarm = queue.swarm();
-        let due = [stale_work.poll(&swarm), notices.poll(&swarm), archive.poll(&swarm), alerts.poll(&swarm, seen)];
+        let due = [
+            stale_work.poll(&swarm),
+            notices.poll(&swarm),
+            archive.poll(&swarm),
+            refs.poll(&swarm),
+            alerts.poll(&swarm, seen),
+        ];
         drop(swarm);
         let deadline = due.into_iter().flatten().min();
         queue.changes().wait(seen, deadline.map(|due| due.saturating_duration_since(queue.clock().instant())));
@@ -83,6 +94,10 @@ impl StaleTimer {
             let Some(stat) = mailbox.store.stat(&path)? else { continue };
             let key = (mailbox.worktree.clone(), path.clone());
             let silence = match self.previous.get(&key).filter(|(heartbeat, _)| *heartbeat == stat.modified) {
+                // The lock of a `run` shows that it is alive, so it need not wake to give heartbeats.
+                Some(_) if reader.worker.is_none() && is_served_by_run(&swarm.project.checkout, &reader.role) => {
+                    Duration::ZERO
+                }
                 Some(&(_, silence)) if pause::is_paused(mailbox, &reader.role)? => silence,
                 Some(&(_, silence)) => silence + elapsed,
                 None => Duration::ZERO,

@@ -10,8 +10,9 @@ use std::io;
 
 pub use self::roles::mail_for_human;
 use super::problem::{Problem, REPAIR, count_by_key, report_unreadable};
-use super::snapshot::{Access, Contents, Snapshot};
+use super::snapshot::{Contents, Snapshot};
 use crate::project::{self, Checkout, Project};
+use crate::service::Access;
 use crate::store::if_present;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,6 +53,7 @@ const CHECKS: &[(Depth, Check)] = &[
     (Depth::Deep, Check::Swarm(swarm::tmux_sessions)),
     (Depth::Cheap, Check::Mailbox(files::bad_files)),
     (Depth::Deep, Check::Swarm(files::history)),
+    (Depth::Deep, Check::Swarm(roles::git_locks)),
 ];
 
 /// Runs the checks up to `depth`. The problems are ordered by kind, and the most urgent of each kind come first.

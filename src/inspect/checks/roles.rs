@@ -9,6 +9,8 @@ use crate::agents::{Activity, Presence};
 use crate::handoff::{Failure, RoleName, header};
 use crate::inspect::problem::{Problem, ProblemKind};
 use crate::inspect::snapshot::{Contents, Snapshot};
+use crate::project::git::locks;
+use crate::project::run_record::{RunRecord, is_served_by_run};
 use crate::project::{Role, RoleKind};
 use crate::queue::follow::{handoffd_queue, lookup};
 use crate::queue::mailbox::failed::{self, FailedWork};
@@ -70,8 +72,33 @@ pub fn agents(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::R
             problems.push(problem.with_summary(format!("{text}; {resume}")));
         }
         problems.extend(stopped_agent(&snapshot.swarm, mailbox, role)?);
+        problems.extend(trouble_of_run(&snapshot.swarm, mailbox, role)?);
     }
     Ok(problems)
+}
+
+/// Reports why `run` cannot serve the role. Once `run` has stopped, that matters only while the role has mail.
+fn trouble_of_run(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Result<Option<Problem>> {
+    let checkout = &swarm.project.checkout;
+    let Some(trouble) = RunRecord::load(checkout, role).trouble else { return Ok(None) };
+    let reader = Reader { role: role.clone(), worker: None };
+    let cure = match is_served_by_run(checkout, role) {
+        true => "it goes on once that is put right",
+        false if PendingWork::of(swarm, mailbox, &reader)?.fingerprint().is_some() => {
+            "put that right, and start it again"
+        }
+        false => return Ok(None),
+    };
+    Ok(Some(Problem::stalled(role, &format!("`run` cannot serve it: {trouble}"), cure).with_id(trouble)))
+}
+
+/// Finds the locks that a killed git has left, which make every commit in a worktree fail.
+pub fn git_locks(snapshot: &Snapshot) -> Vec<Problem> {
+    let project = &snapshot.swarm.project;
+    let trees = project.roles.iter().filter_map(|role| project.checkout.linked_worktree(&role.worktree));
+    let problem =
+        |lock: PathBuf| Problem::of_swarm(&format!("a killed git has left {}", printable_path(lock)), "delete it");
+    locks::stale(&trees.collect::<Vec<_>>()).into_iter().map(problem).collect()
 }
 
 fn stopped_agent(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Result<Option<Problem>> {

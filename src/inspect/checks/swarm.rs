@@ -6,17 +6,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::agents::Presence;
-use crate::agents::presence::is_served_by_run;
 use crate::agents::wake::tmux::Tmux;
 use crate::handoff::{Handoff, Notify, RoleName, header};
 use crate::inspect::problem::{Problem, ProblemKind, REPAIR};
 use crate::inspect::relay_state::{Connection, RelayState};
-use crate::inspect::snapshot::{Access, Contents, DaemonState, Snapshot};
+use crate::inspect::snapshot::{Contents, DaemonState, Snapshot};
 use crate::mount::fuse;
+use crate::project::run_record::is_served_by_run;
 use crate::project::{Checkout, Project, Role, RoleKind};
 use crate::queue::follow::{handoffd_queue, lookup, waits};
 use crate::queue::send::hops;
 use crate::queue::{Mailbox, Senders, Swarm};
+use crate::service::Access;
 use crate::service::client::instance;
 use crate::store::{Folder, layout};
 use crate::sys::text::{printable_path, quoted};
@@ -88,7 +89,7 @@ pub fn worktrees(snapshot: &Snapshot) -> Vec<Problem> {
         let worktree = mailbox.worktree.display();
         let problem = |text: String, cure| Problem::of_mailbox(ProblemKind::Swarm, mailbox, &text, cure);
         if mailbox.has_agents() && !mailbox.worktree.exists() {
-            let cure = "restore it with `git worktree add`, or remove the role from .swarmforge/roles.tsv";
+            let cure = "restore it with `git worktree add`, which `run` also does, or remove the role from .swarmforge/roles.tsv";
             let missing = problem(format!("the worktree {worktree} is missing"), cure);
             problems.extend(missing.with_summary("its worktree is missing, so it gets no mail").for_each_role(mailbox));
         } else if mailbox.has_agents() && !Checkout::is_worktree(&mailbox.worktree) {

@@ -5,13 +5,16 @@ pub mod targets;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashSet;
 use std::io;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::handoff::{Failure, Handoff, Report, header};
+use crate::handoff::{Failure, Handoff, Report, RoleName, header};
+use crate::project::git::refs;
+use crate::project::{Checkout, attempt_logs};
 use crate::queue::work::elsewhere;
 use crate::queue::{CopyState, MailFile};
 
@@ -26,6 +29,15 @@ pub struct Hop {
     task: Option<String>,
     pub subject: String,
     commit: Option<String>,
+    /// The id of the mail that this was sent for. For a batch, the id of each item, with commas between.
+    pub parent: Option<String>,
+    pub base: Option<String>,
+    pub result_commit: Option<String>,
+    /// The refs that keep the work of its attempts.
+    pub saved: Vec<String>,
+    /// The directory that has those refs.
+    #[serde(skip)]
+    ref_dir: String,
     pub state: CopyState,
     pub worker: Option<String>,
     /// The role that has the mail now, if `to` is on another machine and has passed it on.
@@ -80,6 +92,7 @@ pub struct Hop {
 impl Hop {
     fn new(MailFile { mailbox, path, .. }: &MailFile, headers: &Handoff, to: &str, state: CopyState) -> Self {
         let text = |name: &str| headers.get(name).map(str::to_owned);
+        let kinds = &mailbox.roles().settings.kinds;
         let mut hop = Self {
             id: headers.id().to_owned(),
             from: headers.sender().to_owned(),
@@ -88,6 +101,10 @@ impl Hop {
             task: text(header::TASK),
             subject: headers.subject().to_owned(),
             commit: text(header::COMMIT),
+            parent: Some(kinds.parents_of(headers).join(",")).filter(|ids| !ids.is_empty()),
+            base: kinds.base_of(headers).map(str::to_owned),
+            result_commit: text(header::RESULT_COMMIT),
+            ref_dir: refs::work_dir(headers.id(), headers.get(header::MOVED_FROM).unwrap_or(to)),
             state,
             worker: text(header::WORKER),
             holder: headers.holder_elsewhere().map(str::to_owned),
@@ -98,7 +115,7 @@ impl Hop {
             enqueued_at: headers.time(header::ENQUEUED_AT),
             dequeued_at: headers.time(header::DEQUEUED_AT),
             path: mailbox.path().join(path).to_string_lossy().into_owned(),
-            re: mailbox.roles().settings.kinds.question_of(headers).map(str::to_owned),
+            re: kinds.question_of(headers).map(str::to_owned),
             retried_at: headers.time(header::RETRIED_AT),
             moved_at: headers.time(header::MOVED_AT),
             moved_from: text(header::MOVED_FROM),
@@ -114,7 +131,7 @@ impl Hop {
             CopyState::Waiting | CopyState::NotHeld => hop.dequeued_at = None,
             CopyState::Done => {
                 hop.completed_at = headers.time(header::COMPLETED_AT);
-                hop.result = text(header::RESULT);
+                hop.result = headers.result();
             }
             CopyState::Moved => {
                 hop.dequeued_at = None;
@@ -182,6 +199,38 @@ impl Hop {
     pub fn waiting_since(&self) -> Option<Timestamp> {
         self.retried_at.or(self.enqueued_at).or(self.created_at)
     }
+}
+
+/// Fills in what `run` has kept of each hop's attempts: their logs and their refs.
+pub fn add_attempt_records(checkout: &Checkout, hops: &mut [Hop]) {
+    // The mail can be traced even where git does not work.
+    let kept = checkout.repository().all_kept_refs().unwrap_or_default();
+    for hop in hops {
+        let files = attempt_logs::log_files(checkout, &hop.id).into_iter();
+        hop.outputs = files.filter(|(role, _)| *role == hop.to).map(|(_, path)| path).collect();
+        let from_dir = kept.range(hop.ref_dir.clone()..).map(|(name, _)| name);
+        hop.saved = from_dir.take_while(|name| name.starts_with(&hop.ref_dir)).cloned().collect();
+    }
+}
+
+/// Returns the commits to merge for a task whose `hops` have all ended: those of done work that led to no more.
+pub fn results_to_merge(hops: &[Hop]) -> Vec<&str> {
+    let work: Vec<&Hop> = hops.iter().filter(|hop| hop.to != RoleName::human().as_str()).collect();
+    let parents: HashSet<&str> = work
+        .iter()
+        .filter(|hop| !hop.is_notice)
+        .filter_map(|hop| hop.parent.as_deref())
+        .flat_map(|ids| ids.split(','))
+        .collect();
+    let start = work.first().and_then(|first| first.base.as_deref().filter(|_| first.commit.is_none()));
+    let mut commits = Vec::new();
+    for hop in
+        work.iter().filter(|hop| hop.state == CopyState::Done && !hop.is_notice && !parents.contains(hop.id.as_str()))
+    {
+        commits
+            .extend(hop.result_commit.as_deref().filter(|commit| Some(*commit) != start && !commits.contains(commit)));
+    }
+    if work.iter().any(|hop| hop.state.is_open()) { Vec::new() } else { commits }
 }
 
 fn seconds_between(start: Option<Timestamp>, end: Option<Timestamp>) -> Option<f64> {

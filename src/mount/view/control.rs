@@ -1,14 +1,12 @@
 //! The control file, through which a command calls the daemon: it writes a request, then reads the response back.
 
 use std::path::Path;
-use std::time::Duration;
 
 use super::backing::{Budget, MemoryCharged};
 use super::draft::DraftStage;
 use super::tree::Tree;
 use super::waiters::Waiters;
-use super::{CallContext, Error, Limit, Result, RetryWhen};
-use crate::queue::mailbox::heartbeat;
+use super::{CallContext, Error, Limit, Result};
 use crate::service::request::join;
 use crate::service::{self, Call, MAX_REQUEST_BYTES, Request, Response, Service, Watch};
 
@@ -71,15 +69,7 @@ fn respond(tree: &mut Tree, waiters: &mut Waiters, request: &Request, call: Call
                 return waiters.await_work(&tree.backing, &reader, call).map(|()| Ok(Response::Ready));
             }
         }
-        Call::Watch(Watch::Cancellation(_)) => {
-            let response = service.answer(request);
-            let waited = swarm.clock.now().duration_since(request.asked_at).unsigned_abs();
-            let time_left = heartbeat::interval(service.mailbox).map(|interval| interval.saturating_sub(waited));
-            if matches!(response, Ok(Response::Pending)) && time_left != Some(Duration::ZERO) && !call.is_interrupted {
-                return Err(Error::MustWait(RetryWhen::MailboxChanges(time_left)));
-            }
-            return Ok(response);
-        }
+
         Call::Wait { is_for_stdout } => {
             if let Ok(reader) = service.reader(&request.caller) {
                 waiters.await_work(&tree.backing, &reader, call)?;

@@ -75,7 +75,7 @@ fn split_reader(name: &str) -> Option<(&str, Caller)> {
         [verb, role, worker] => (verb, Some(role.parse().ok()?), Some(worker.parse().ok()?)),
         _ => return None,
     };
-    Some((verb, Caller { role, worker, dir: None }))
+    Some((verb, Caller { role, worker, ..Caller::default() }))
 }
 
 /// The smallest size reported for a hidden virtual file. At size 0, sendfile and splice (busybox `cat`) read nothing.
@@ -265,7 +265,7 @@ impl SentStatusFile {
     fn parse_suffix(&self, service: Service) -> (Caller, MailFilter) {
         let local = service.mailbox.roles();
         let mut parts: Vec<&str> = self.suffix.split('@').collect();
-        let mut caller = Caller { role: None, worker: None, dir: None };
+        let mut caller = Caller::default();
         if local.is_shared()
             && let Some(role) = local.role(parts[0])
         {

@@ -14,8 +14,7 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::status::CommitCheck;
-use super::worktree::{self, Worktree};
-use super::{QUERY_TIMEOUT, git};
+use super::{QUERY_TIMEOUT, Worktree, git, worktree};
 use crate::handoff::CommitRef;
 use crate::project::paths::outside_mailbox;
 use crate::sys::Clock;

@@ -1,18 +1,32 @@
 //! Runs git commands and reads git's metadata files. All of handoff-fs's access to git is in this module.
 
 pub(super) mod commits;
+pub mod creation;
+pub mod exclude;
+mod includes;
+pub mod leftovers;
+pub mod locks;
+pub mod parking;
+pub mod refs;
 #[cfg(feature = "relay")]
 pub mod remote;
 pub(super) mod status;
+pub mod submodules;
+pub mod task_branch;
 pub(super) mod worktree;
 
-use std::fs;
-use std::path::Path;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
+use std::{fs, io};
 
+pub use self::worktree::{Worktree, head_of};
 use super::paths::real_path;
-use crate::sys::child::{self, run_with_timeout};
+use crate::sys::child::{self, run_with_input, run_with_timeout};
+use crate::sys::process::kill_on_parent_exit;
+use crate::sys::text::printable_path;
 
 /// The timeout for quick git queries, kept short because an agent or a user is waiting.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(4);
@@ -22,14 +36,94 @@ const CHECKOUT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 type Result<T> = std::result::Result<T, child::Error>;
 
-/// Builds a git command to run in `worktree`, without inherited variables such as `GIT_DIR` that would redirect it.
+/// Why a worktree could not be read or changed.
+#[derive(Debug, thiserror::Error)]
+pub enum TreeError {
+    #[error(transparent)]
+    Git(#[from] child::Error),
+    #[error("{}: {cause}", printable_path(path))]
+    File { path: PathBuf, cause: io::Error },
+}
+
+impl TreeError {
+    fn at(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::File { path: path.to_owned(), cause }
+    }
+}
+
+pub type TreeResult<T> = std::result::Result<T, TreeError>;
+
+/// Removes the variables that git sets for its hooks and aliases. They would lead `command` to the caller's repository,
+/// or put the caller's date on its commits.
+pub fn remove_git_variables(command: &mut Command) -> &mut Command {
+    const NAMES: &str = "DIR WORK_TREE IMPLICIT_WORK_TREE COMMON_DIR INDEX_FILE OBJECT_DIRECTORY PREFIX NAMESPACE \
+        ALTERNATE_OBJECT_DIRECTORIES QUARANTINE_PATH GRAFT_FILE SHALLOW_FILE REPLACE_REF_BASE NO_REPLACE_OBJECTS \
+        CONFIG CONFIG_PARAMETERS LITERAL_PATHSPECS AUTHOR_DATE REFLOG_ACTION";
+    NAMES.split(' ').fold(command, |command, name| command.env_remove(format!("GIT_{name}")))
+}
+
+/// Builds a git command to run in `worktree`.
 pub fn git(worktree: &Path) -> Command {
     let mut command = Command::new("git");
-    for variable in ["GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"] {
-        command.env_remove(variable);
-    }
-    command.current_dir(worktree).env("GIT_NO_LAZY_FETCH", "1").env_remove("GIT_LITERAL_PATHSPECS");
+    remove_git_variables(&mut command).current_dir(worktree).env("GIT_NO_LAZY_FETCH", "1");
     command
+}
+
+/// Disables password prompts, for a command that runs unattended.
+fn without_prompts(command: &mut Command) -> &mut Command {
+    command.env("GIT_TERMINAL_PROMPT", "0").env("SSH_ASKPASS_REQUIRE", "force").env("SSH_ASKPASS", "false")
+}
+
+impl Worktree {
+    /// Builds a git command that works on this worktree, unattended. It runs no hooks, and commits as handoff-fs.
+    fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = git(&self.top);
+        // Name the directories. If the `.git` file is deleted, git would otherwise find the person's checkout above.
+        command.env("GIT_DIR", &self.git_dir).env("GIT_WORK_TREE", &self.top);
+        // A partial clone has to fetch the files of the commit that it checks out.
+        command.env_remove("GIT_NO_LAZY_FETCH");
+        for person in ["AUTHOR", "COMMITTER"] {
+            command
+                .env(format!("GIT_{person}_NAME"), "handoff-fs")
+                .env(format!("GIT_{person}_EMAIL"), "handoff-fs@localhost");
+        }
+        const SETTINGS: &str = "core.hooksPath=/dev/null core.fsmonitor=false core.safecrlf=false submodule.recurse=false \
+            core.fsync=committed,reference gc.auto=0 maintenance.auto=false commit.gpgSign=false rerere.enabled=false";
+        command.args(SETTINGS.split(' ').flat_map(|setting| ["-c", setting])).args(arguments);
+        // If we are killed, git must not go on changing a worktree that the next `run` is cleaning.
+        kill_on_parent_exit(without_prompts(&mut command));
+        command
+    }
+
+    /// Runs git in this worktree, and returns its output without the last line break.
+    fn run(&self, arguments: &[&str]) -> Result<String> {
+        output_of(&mut self.command(arguments), b"")
+    }
+
+    /// Runs a git command that reads and prints paths, each ended by a NUL.
+    fn run_on_paths(&self, arguments: &[&str], paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+        let listing = match run_with_input(&mut self.command(arguments), &nul_separated(paths), CHECKOUT_TIMEOUT) {
+            Err(error) if error.is_silent_failure() => Vec::new(),
+            listing => listing?,
+        };
+        Ok(split_paths(&listing))
+    }
+}
+
+fn output_of(command: &mut Command, input: &[u8]) -> Result<String> {
+    Ok(String::from_utf8_lossy(&run_with_input(command, input, CHECKOUT_TIMEOUT)?).trim_end().to_owned())
+}
+
+fn split_paths(listing: &[u8]) -> Vec<PathBuf> {
+    listing
+        .split(|&byte| byte == 0)
+        .filter(|path| !path.is_empty())
+        .map(|path| OsStr::from_bytes(path).into())
+        .collect()
+}
+
+fn nul_separated(paths: &[PathBuf]) -> Vec<u8> {
+    paths.iter().flat_map(|path| path.as_os_str().as_bytes().iter().chain(&[0])).copied().collect()
 }
 
 fn run(dir: &Path, arguments: &[&str], timeout: Duration) -> Result<String> {
@@ -53,21 +147,6 @@ pub fn is_head_on_a_branch(worktree: &Path) -> Result<bool> {
 
 pub fn is_tracked(worktree: &Path, file: &str) -> bool {
     run(worktree, &["ls-files", "--", file], LOOKUP_TIMEOUT).is_ok_and(|listed| !listed.is_empty())
-}
-
-/// Adds a worktree on `branch`, creating the branch if needed. An existing one is not reset, as it may hold work.
-pub fn add_worktree(root: &Path, worktree: &Path, branch: &str) -> Result<()> {
-    let path = worktree.to_string_lossy();
-    let arguments: &[&str] = match resolve_revision(root, &format!("refs/heads/{branch}")) {
-        Ok(_) => &["worktree", "add", "--quiet", "--", &path, branch],
-        Err(_) => &["worktree", "add", "--quiet", "-b", branch, "--", &path],
-    };
-    run(root, arguments, CHECKOUT_TIMEOUT).map(drop)
-}
-
-/// Removes a worktree and keeps its branch. Git refuses if there is uncommitted work.
-pub fn remove_worktree(root: &Path, worktree: &Path) -> Result<()> {
-    run(root, &["worktree", "remove", "--", &worktree.to_string_lossy()], CHECKOUT_TIMEOUT).map(drop)
 }
 
 /// Fills `worktree` with the files in the index of `git_dir`.

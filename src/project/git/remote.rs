@@ -56,12 +56,24 @@ impl GitRemote {
         remote
     }
 
+    /// Whether `git_remote` names a remote, or is a path or a URL. A swarm that sends only notes needs none.
+    pub fn exists(&self) -> bool {
+        let remote = self.settings.git_remote.as_str();
+        self.git(&["ls-remote", "--get-url", "--", remote], TIMEOUT)
+            .is_ok_and(|url| url.trim() != remote || remote.contains(['/', ':']))
+    }
+
     fn prefix(&self, address: &RoleName) -> String {
         format!("{REFS}{:016x}/", name::fingerprint(format!("{} {address}", self.settings.swarm)))
     }
 
     pub fn ref_for(&self, address: &RoleName, id: &str) -> RefName {
         RefName(format!("{}{:016x}", self.prefix(address), name::fingerprint(id)))
+    }
+
+    /// The ref that carries the result of the mail `id` back to its sender.
+    pub fn ref_for_result(&self, address: &RoleName, id: &str) -> RefName {
+        self.ref_for(address, &format!("result of {id}"))
     }
 
     pub fn refs_for(&self, address: &RoleName) -> BTreeSet<RefName> {
@@ -77,12 +89,8 @@ impl GitRemote {
 
     /// Fetches a commit, and returns once it and all of its objects are synced to this machine's disk.
     pub fn fetch(&self, commit: &str, name: &RefName) -> Result<(), Error> {
-        // Check that all of a commit's objects are present, since a killed fetch can leave a commit without its files.
-        let is_complete = |found: &String| {
-            self.git(&["rev-list", "--objects", "--quiet", found, "--not", "--all"], TRANSFER_TIMEOUT).is_ok()
-        };
         parse_commit_id(commit)?;
-        if let Some(found) = self.resolve(commit).ok().filter(is_complete) {
+        if let Some(found) = self.find_whole(commit) {
             return self.set_ref(&found, name);
         }
         let fetch = "fetch --quiet --no-tags --no-write-fetch-head --no-recurse-submodules --no-auto-gc";
@@ -97,6 +105,14 @@ impl GitRemote {
         }
         self.refs.lock().insert(name.clone());
         self.resolve(commit).map(drop).inspect_err(|_| self.delete_locally(name))
+    }
+
+    /// Returns the commit's id if all of its objects are here. A killed fetch can leave a commit without its files.
+    pub fn find_whole(&self, commit: &str) -> Option<String> {
+        let is_complete = |found: &String| {
+            self.git(&["rev-list", "--objects", "--quiet", found, "--not", "--all"], TRANSFER_TIMEOUT).is_ok()
+        };
+        self.resolve(commit).ok().filter(is_complete)
     }
 
     /// Deletes refs from the remote, and then from the local repository.
@@ -141,8 +157,7 @@ impl GitRemote {
         for secret in self.secrets {
             git.env_remove(secret);
         }
-        // Disable password prompts, since git runs unattended here.
-        git.env("GIT_TERMINAL_PROMPT", "0").env("SSH_ASKPASS_REQUIRE", "force").env("SSH_ASKPASS", "false");
+        super::without_prompts(&mut git);
         // Make git fsync objects and refs, so that a power cut cannot keep a handoff but lose its commit.
         git.args(["-c", "core.fsync=all"]).args(arguments);
         run_with_timeout(&mut git, timeout).map_err(|error| Error::Git(error.to_string()))

@@ -1,5 +1,7 @@
-//! Detects uncommitted changes in a worktree, to warn a sender whose commit leaves them out.
+//! Lists the uncommitted changes in a worktree, and warns a sender whose commit leaves them out.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,55 +9,120 @@ use std::{io, thread};
 
 use parking_lot::Mutex;
 
-use super::worktree::Worktree;
-use super::{QUERY_TIMEOUT, git};
+use super::{CHECKOUT_TIMEOUT, QUERY_TIMEOUT, Worktree, git};
 use crate::sys::Clock;
-use crate::sys::child::run_with_timeout;
+use crate::sys::child::{run_with_input, run_with_timeout};
 use crate::sys::text::{printable, truncated};
 
 const MAX_NAMED_FILES: usize = 2;
 /// Limits `git status` to project files. The excluded directories hold no work, and git must not enter a mount.
 const PATHSPECS: [&str; 4] = [".", ":(exclude).swarmforge", ":(exclude).worktrees", ":(exclude)swarmforge"];
-/// Files in the git directory that mark an unfinished operation, each with the operation's name.
-const OPERATION_MARKERS: [(&str, &str); 7] = [
+/// As `PATHSPECS`, but for saving a worktree, which has to see all the work.
+pub(super) const OUTSIDE_SWARM: [&str; 3] = [".", ":(exclude).swarmforge", ":(exclude).worktrees"];
+/// Files in the git directory that mark an unfinished operation, each with the git command that began it.
+pub(super) const OPERATION_MARKERS: [(&str, &str); 7] = [
     ("rebase-merge", "rebase"),
-    ("rebase-apply/applying", "`git am`"),
+    ("rebase-apply/applying", "am"),
     ("rebase-apply", "rebase"),
     ("MERGE_HEAD", "merge"),
     ("CHERRY_PICK_HEAD", "cherry-pick"),
     ("REVERT_HEAD", "revert"),
-    ("sequencer", "cherry-pick or revert"),
+    ("sequencer", "cherry-pick"),
 ];
+
+#[derive(Default)]
+pub struct Status {
+    pub changes: Vec<Change>,
+    /// The ignored files, and the ignored directories without their contents. A directory ends with a slash.
+    pub ignored: Vec<PathBuf>,
+}
+
+/// A file that differs from `HEAD`.
+#[derive(Clone, Debug)]
+pub struct Change {
+    pub path: PathBuf,
+    pub is_untracked: bool,
+    /// Whether the index has a version of the file that is neither the one in `HEAD` nor the one on the disk.
+    pub has_other_version_staged: bool,
+}
+
+impl Change {
+    /// Parses an entry of `git status --porcelain=v2`.
+    fn parse(entry: &[u8]) -> Option<Self> {
+        let fields_before = match entry.first()? {
+            b'?' => 1,
+            b'1' => 8,
+            b'u' => 10,
+            _ => return None,
+        };
+        let path = entry.splitn(fields_before + 1, |&byte| byte == b' ').nth(fields_before)?;
+        Some(Self {
+            // Collecting the components drops the slash that git prints after a directory.
+            path: Path::new(OsStr::from_bytes(path)).components().collect(),
+            is_untracked: entry.starts_with(b"?"),
+            has_other_version_staged: entry.starts_with(b"1") && !entry.get(2..4)?.contains(&b'.'),
+        })
+    }
+}
+
+impl Worktree {
+    /// Lists every changed file. Submodules are left out, and so is a role's prompt that only this worktree has.
+    pub(super) fn status(&self) -> super::Result<Status> {
+        let mut command = self.command(&["--no-optional-locks", "status", "--porcelain=v2", "-z", "--no-renames"]);
+        command
+            .args(["--untracked-files=all", "--ignored=matching", "--ignore-submodules=all", "--"])
+            .args(OUTSIDE_SWARM);
+        let listing = run_with_input(&mut command, b"", CHECKOUT_TIMEOUT)?;
+        let is_prompt =
+            |path: &Path| path.starts_with("swarmforge/roles") && path.extension().is_some_and(|it| it == "prompt");
+        let entries = || listing.split(|&byte| byte == 0);
+        Ok(Status {
+            changes: entries()
+                .filter_map(Change::parse)
+                .filter(|it| !(it.is_untracked && is_prompt(&it.path)))
+                .collect(),
+            ignored: entries().filter_map(|entry| Some(OsStr::from_bytes(entry.strip_prefix(b"! ")?).into())).collect(),
+        })
+    }
+}
+
+/// Names the first few of `changes`, and counts the rest. Returns `None` if there are none.
+pub fn name_some(changes: &[Change]) -> Option<String> {
+    let name = |change: &Change| printable(&truncated(&change.path.to_string_lossy(), 80));
+    let named: Vec<String> = changes.iter().take(MAX_NAMED_FILES).map(name).collect();
+    match changes.len() - named.len() {
+        _ if named.is_empty() => None,
+        0 => Some(named.join(" and ")),
+        others => Some(format!("{} and {others} more", named.join(", "))),
+    }
+}
 
 /// Returns a warning if `commit` is the worktree's `HEAD` and there is uncommitted work. A git failure gives `None`.
 ///
 /// This runs `git status`, so never call it in a FUSE handler.
 pub fn uncommitted_work(worktree: &Path, commit: &str) -> Option<String> {
-    let git_dir = Worktree::at(worktree).filter(|found| found.copied_from().is_none())?.git_dir;
+    let tree = Worktree::at(worktree).filter(|found| found.copied_from().is_none())?;
     let listing = git_status(worktree, QUERY_TIMEOUT).ok()?;
     let head = listing.split('\0').find_map(|entry| entry.strip_prefix("# branch.oid "))?;
     if commit.is_empty() || !head.starts_with(&commit.to_ascii_lowercase()) {
         return None;
     }
-    if let Some(&(_, what)) = OPERATION_MARKERS.iter().find(|(mark, _)| git_dir.join(mark).exists()) {
+    if let Some((_, what)) = tree.unfinished_operation() {
         let cure = "finish that and send again if it belongs to it";
         return Some(format!("commit {commit} lacks the result of an unfinished {what}; {cure}"));
     }
-    let mut files = listing.split('\0').filter_map(changed_file);
-    let named: Vec<String> = files.by_ref().take(MAX_NAMED_FILES).map(|file| printable(&truncated(file, 80))).collect();
-    let files = match files.count() {
-        _ if named.is_empty() => return None,
-        0 => named.join(" and "),
-        others => format!("{} and {others} more", named.join(", ")),
-    };
+    let files = name_some(&parse_changes(&listing))?;
     Some(format!(
         "commit {commit} lacks uncommitted changes to {files}; commit them and send again if they belong to it"
     ))
 }
 
-pub fn changed_files(worktree: &Path) -> io::Result<Vec<String>> {
-    let listing = git_status(worktree, Duration::from_secs(120))?;
-    Ok(listing.split('\0').filter_map(changed_file).map(str::to_owned).collect())
+pub fn changed_files(worktree: &Path) -> io::Result<Vec<Change>> {
+    Ok(parse_changes(&git_status(worktree, Duration::from_secs(120))?))
+}
+
+fn parse_changes(listing: &str) -> Vec<Change> {
+    listing.split('\0').map(str::as_bytes).filter_map(Change::parse).collect()
 }
 
 fn git_status(worktree: &Path, timeout: Duration) -> io::Result<String> {
@@ -64,17 +131,6 @@ fn git_status(worktree: &Path, timeout: Duration) -> io::Result<String> {
     command.args(["--no-optional-locks", "-c", "core.fsmonitor=false", "status", "--porcelain=v2", "-z", "--branch"]);
     command.args(["--no-ahead-behind", "--no-renames", "--untracked-files=normal", "--"]).args(PATHSPECS);
     run_with_timeout(&mut command, timeout).map_err(io::Error::other)
-}
-
-/// The path in an entry of `git status --porcelain=v2`.
-fn changed_file(entry: &str) -> Option<&str> {
-    let fields_before = match entry.split_once(' ')?.0 {
-        "?" => 1,
-        "1" => 8,
-        "u" => 10,
-        _ => return None,
-    };
-    entry.splitn(fields_before + 1, ' ').nth(fields_before)
 }
 
 /// The pause between `git status` runs, so that a burst of sends does not keep git running constantly.

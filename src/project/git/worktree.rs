@@ -5,7 +5,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::handoff::CommitRef;
 use crate::project::paths::{dir_entries, last_root, outside_mailbox, real_path, same_file};
+use crate::sys::child::run_with_timeout;
 
 /// A git worktree: a directory with a valid `.git` file or directory.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,6 +40,17 @@ impl Worktree {
     /// Returns git's name for a linked worktree. The main checkout has none.
     pub fn name(&self) -> Option<&Path> {
         if self.git_dir == self.common_dir { None } else { self.git_dir.file_name().map(Path::new) }
+    }
+
+    /// Returns the full id of `HEAD`, or `None` before the first commit.
+    pub fn head(&self) -> Option<String> {
+        let ask_git = || {
+            let mut command = self.command(&["rev-parse", "--verify", "--quiet", "HEAD"]);
+            Some(run_with_timeout(&mut command, super::QUERY_TIMEOUT).ok()?.trim().to_owned())
+        };
+        // A `git worktree add` that was killed leaves a `HEAD` of zeros.
+        let is_commit = |id: &String| CommitRef::parse(id).is_some() && id.bytes().any(|digit| digit != b'0');
+        read_unpacked_head(&self.git_dir, &self.common_dir).or_else(ask_git).filter(is_commit)
     }
 
     /// Returns this worktree's recorded path if it differs from the current one, as after a move or a copy.
@@ -100,4 +113,9 @@ pub fn read_unpacked_head(git_dir: &Path, common_dir: &Path) -> Option<String> {
         None => head,
     };
     Some(id.trim().to_owned())
+}
+
+/// Returns the full id of the commit that the worktree at `top` is on. git is started only if the ref is packed.
+pub fn head_of(top: &Path) -> Option<String> {
+    Worktree::at(top)?.head()
 }

@@ -46,6 +46,8 @@ pub struct TaskSettings {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RunSettings {
     pub command: Option<Vec<String>>,
+    /// The command that runs in the worktree before each task.
+    pub setup: Option<Vec<String>>,
     pub must_finish: bool,
     pub timeout: Option<Duration>,
 }
@@ -134,6 +136,7 @@ struct TasksTable {
 #[serde(default, deny_unknown_fields)]
 struct RunTable {
     command: Option<Spanned<Vec<String>>>,
+    setup: Option<Spanned<Vec<String>>>,
     must_finish: bool,
     timeout: Option<Spanned<String>>,
 }
@@ -200,6 +203,7 @@ impl Parser<'_> {
             preamble: self.preamble(&file.preamble)?,
             run: RunSettings {
                 command: self.command(&file.run.command)?,
+                setup: self.command(&file.run.setup)?,
                 must_finish: file.run.must_finish,
                 timeout: self.duration(&file.run.timeout)?,
             },

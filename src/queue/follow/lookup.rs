@@ -101,7 +101,7 @@ pub fn find_task_or_id(files: &[MailFile], wanted: &str) -> Result<Match> {
     Ok(Match { ids: [match_id(&ids, wanted, "id or task", &names)?].into(), is_task: false })
 }
 
-fn ids_of<'a, 'b>(files: &'a [MailFile<'b>]) -> io::Result<Vec<(String, &'a MailFile<'b>)>> {
+pub fn ids_of<'a, 'b>(files: &'a [MailFile<'b>]) -> io::Result<Vec<(String, &'a MailFile<'b>)>> {
     let mut ids = Vec::new();
     for file in files {
         let id = file.mailbox.store.id_at(layout::parent(&file.path), layout::file_name(&file.path))?;

@@ -236,7 +236,7 @@ fn outcome_of(located: Located, sent: Option<&SenderCopy>, answers: &AnswersById
     let has_answer = || held.as_ref().is_some_and(|held| is_answered(&copy, held, answers));
     let (state, detail) = match (state, sent.map(|sent| &sent.stage)) {
         (CopyState::Done, _) if text(header::ANSWERED_AT).is_some() => (State::Answered, None),
-        (CopyState::Done, _) => (State::Done, text(header::RESULT)),
+        (CopyState::Done, _) => (State::Done, headers.and_then(Handoff::result)),
         (CopyState::NotHeld, Some(SendStage::InOutbox)) => (State::Waiting, None),
         (CopyState::NotHeld, Some(SendStage::Undelivered(report))) => report
             .undelivered_reason(&copy.role)

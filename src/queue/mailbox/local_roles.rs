@@ -23,15 +23,15 @@ pub struct Reader {
 pub struct LocalRoles {
     pub roles: Vec<Role>,
     pub names: Vec<RoleName>,
-    pub settings: Settings,
+    pub settings: Arc<Settings>,
     pub policy: Policy,
 }
 
 impl LocalRoles {
-    pub(super) fn of(project: &Project, worktree: &Path) -> Arc<Self> {
+    pub(super) fn of(project: &Project, settings: &Arc<Settings>, worktree: &Path) -> Arc<Self> {
         let roles: Vec<Role> = project.roles_in(worktree).cloned().collect();
         let names = roles.iter().map(|role| role.name.clone()).collect();
-        Arc::new(Self { roles, names, policy: Policy::of(&project.settings), settings: project.settings.clone() })
+        Arc::new(Self { roles, names, policy: Policy::of(settings), settings: settings.clone() })
     }
 
     pub fn is_shared(&self) -> bool {

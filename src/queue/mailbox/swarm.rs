@@ -69,12 +69,15 @@ pub struct Swarm {
     mailboxes: BTreeMap<PathBuf, Arc<Mailbox>>,
     /// The resolver of git commit names for each worktree, and for the main checkout.
     commits: BTreeMap<PathBuf, Arc<CommitResolver>>,
+    /// The id and the commit of each handoff that this process has delivered, until a ref keeps that commit.
+    pub(in crate::queue) commits_to_keep: Arc<Mutex<Vec<(String, String)>>>,
 }
 
 impl Swarm {
     fn new(project: Project, earlier: Option<&Self>, open_disk: &OpenDisk, context: &Arc<QueueContext>) -> Self {
+        let settings = Arc::new(project.settings.clone());
         let mailbox_of = |worktree: &Path| {
-            let roles = LocalRoles::of(&project, worktree);
+            let roles = LocalRoles::of(&project, &settings, worktree);
             let Some(kept) = earlier.and_then(|earlier| earlier.mailbox(worktree)) else {
                 return Arc::new(Mailbox::new(worktree, open_disk(worktree), roles, context.clone()));
             };
@@ -91,7 +94,15 @@ impl Swarm {
             let open = || Arc::new(CommitResolver::new(worktree, context.clock.clone()));
             commits.insert(worktree.clone(), kept.unwrap_or_else(open));
         }
-        Self { policy: Policy::of(&project.settings), clock: context.clock.clone(), project, mailboxes, commits }
+        let commits_to_keep = earlier.map(|earlier| earlier.commits_to_keep.clone()).unwrap_or_default();
+        Self {
+            policy: Policy::of(&settings),
+            clock: context.clock.clone(),
+            project,
+            mailboxes,
+            commits,
+            commits_to_keep,
+        }
     }
 
     /// Opens the mailboxes of `project` for a command, in the worktrees' real directories.

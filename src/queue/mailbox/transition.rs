@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use super::{Damaged, Error, Forbidden, Locked, Result, failed};
 use crate::handoff::{
-    Failure, Handoff, Priority, Remark, RemoteState, RemoteStatus, Report, RoleName, WorkerName, name,
+    Failure, Handoff, Priority, Progress, Remark, RemoteState, RemoteStatus, Report, RoleName, WorkerName, name,
 };
 use crate::store::{Entry, FileKind, Folder, Overwrite, Store, layout, sync_together};
 use crate::sys::text::printable_path;
@@ -31,7 +31,7 @@ pub enum Cause {
     /// A reader takes waiting mail.
     Claimed { worker: Option<WorkerName> },
     /// A reader has finished its work.
-    Completed { at: Timestamp, result: Option<Remark> },
+    Completed { at: Timestamp, result: Option<Remark>, progress: Progress },
     /// A waiting note has been answered by its reader.
     Answered,
     /// A waiting note that answers a question has been shown to the asker, and so counts as completed.
@@ -75,6 +75,11 @@ impl Move {
 }
 
 impl Cause {
+    /// A completion of which nothing is known but its time, as by `mv`.
+    pub fn completed_at(at: Timestamp) -> Self {
+        Self::Completed { at, result: None, progress: Progress::default() }
+    }
+
     /// Returns the folders that mail may leave for this cause, and the folder that it goes to.
     fn route(&self) -> (&'static [Folder], Folder) {
         use Folder::{Archive, Completed, Failed, InProcess, Moved, New, Outbox, Sent};
@@ -147,7 +152,8 @@ pub fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cause) -> 
     match cause {
         Cause::Delivered => move_to_sent(locked, &from, &target)?,
         Cause::Claimed { worker } => stamp_then_move(locked, &paths, to, |it| it.mark_claimed(worker.as_ref(), now))?,
-        Cause::Completed { at, result } => complete(locked, mail, to, |handoff| {
+        Cause::Completed { at, result, progress } => complete(locked, mail, to, |handoff| {
+            handoff.mark_progress(progress);
             handoff.mark_completed(*at);
             if let Some(result) = result {
                 handoff.mark_result(result.as_str());

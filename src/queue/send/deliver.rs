@@ -118,6 +118,9 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
         if only_accept { Receipt { path: pending, partial_failure: None } } else { send.finish_from_outbox(pending) }
     };
     clear_earlier_failures(&send.locks.home, submission, &receipt);
+    if !only_accept && let Some(commit) = swarm.project.settings.kinds.start_of(&sealed.handoff) {
+        swarm.commits_to_keep.lock().push((sealed.handoff.id().to_owned(), commit.to_owned()));
+    }
     Ok(receipt)
 }
 

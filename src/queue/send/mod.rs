@@ -5,6 +5,7 @@ pub(super) mod deliver;
 pub mod hops;
 pub mod notices;
 pub mod outbox;
+pub mod parents;
 pub mod receipts;
 pub mod unsent;
 
@@ -161,7 +162,9 @@ pub fn apply_verdict(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission
     record_heartbeat(home, submission, &verdict);
     let commit = verdict.commit().map(str::to_owned);
     let result = match verdict {
-        Verdict::Draft(draft) => deliver(swarm, home, submission, ValidText::Draft(draft)),
+        Verdict::Draft(mut draft) => parents::stamp(swarm, home, submission.author.worker, &mut draft)
+            .map_err(Error::from)
+            .and_then(|()| deliver(swarm, home, submission, ValidText::Draft(draft))),
         Verdict::Finished(sealed) => deliver(swarm, home, submission, ValidText::Sealed(sealed)),
         Verdict::Foreign => leave_for_swarmforge(home, submission),
         Verdict::TooLarge(report) => refused(report, RefusalCause::TooLarge),

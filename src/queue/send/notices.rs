@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 
 use super::deliver::{ValidText, deliver};
 use super::{Origin, Submission};
-use crate::handoff::{NoticeOutcome, Notify, RoleName, Sealed, header, name};
+use crate::handoff::{Handoff, NoticeOutcome, Notify, RoleName, Sealed, header, name};
+use crate::project::git::head_of;
+use crate::project::run_record::{Stage, current_attempt};
 use crate::queue::mailbox::{Error, LockWait, Mailbox, Result, Swarm, failed};
 use crate::store::{Folder, if_present, layout};
 use crate::sys::text::printable_path;
@@ -59,13 +61,28 @@ fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Opt
     let Some(sender) = copy.sender().parse().ok().filter(is_here) else { return Ok(None) };
     let roles = mailbox.roles();
     let Some(holder) = roles.owner(&copy) else { return Ok(None) };
-    let notice = |end: NoticeOutcome| Sealed::notice(&copy, holder, &sender, &end, swarm.clock.now());
+    let notice = |end: NoticeOutcome| {
+        let base = commit_at_end(swarm, mailbox, holder, &copy);
+        Sealed::notice(&copy, holder, &sender, &end, base.as_deref(), swarm.clock.now())
+    };
     if path.starts_with(Folder::Failed.path()) {
         let work = failed::read_failed_work(&mailbox.store, path)?;
         return Ok(work.map(|work| notice(NoticeOutcome::Failed(&work.report.reason()))));
     }
     let is_due = notify == Notify::Ended && path.starts_with(Folder::Completed.path());
-    Ok(is_due.then(|| notice(NoticeOutcome::Done(copy.get(header::RESULT)))))
+    Ok(is_due.then(|| notice(NoticeOutcome::Done(copy.result().as_deref()))))
+}
+
+/// Returns the commit at which the work on `copy` stopped or, if it never started, the one that it was to start from.
+fn commit_at_end(swarm: &Swarm, mailbox: &Mailbox, holder: &RoleName, copy: &Handoff) -> Option<String> {
+    // Work that was cancelled, or ended by `mv`, gets its stamp only once its attempt is over.
+    let head_of_attempt = || {
+        let attempt = current_attempt(&swarm.project.checkout, holder)?;
+        let has_begun = attempt.stage != Stage::Preparing && attempt.mail.iter().any(|id| id == copy.id());
+        if has_begun { head_of(&mailbox.worktree) } else { None }
+    };
+    let start = || swarm.project.settings.kinds.start_of(copy).map(str::to_owned);
+    copy.get(header::RESULT_COMMIT).map(str::to_owned).or_else(head_of_attempt).or_else(start)
 }
 
 /// Sends the notices for mail that was just completed or failed. Any that fail are retried later.

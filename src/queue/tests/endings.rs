@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::rig::{MAX_ATTEMPTS, Rig, draft};
+use super::rig::{MAX_ATTEMPTS, Rig, TIMEOUT, draft, reader, role};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, claimed, send, waiting};
-use crate::handoff::Remark;
+use crate::handoff::{Progress, Remark};
 use crate::queue::Result;
+use crate::queue::work::finish::{Ending, finish};
 use crate::service::{Call, Control, MailFilter};
 use crate::store::Folder::{Completed, Failed, InProcess, New};
 
@@ -61,7 +62,41 @@ fn redirect(rig: &Rig, from: &str, to: &str) -> Result<()> {
     rig.control(from, Control::Redirect { id: rig.id_of("a"), to: to.parse().unwrap(), priority: None })
 }
 
+fn progress() -> Progress {
+    Progress { commit: Some("0123456789".to_owned()), tried_by: Some(role("QA")), ..Progress::default() }
+}
+
 pub const SCENARIOS: &[Scenario] = &[
+    Scenario {
+        name: "fail a batch, with its result commit",
+        given: batch_claimed,
+        act: |rig| {
+            let ending = Ending::Failed { reason: &remark(), progress: &progress() };
+            let now = rig.swarm.clock.now();
+            finish(rig.mailbox("cleaner"), &reader("cleaner", None), None, ending, now, TIMEOUT).map(drop)
+        },
+        then: &["cleaner failed/batch a, stamped", "cleaner failed/batch b, stamped", "coder sent a", "coder sent b"],
+        ..PLAIN
+    },
+    Scenario {
+        name: "record an attempt on work that was completed by mv",
+        given: |rig| {
+            claimed(rig);
+            rig.move_only("QA", InProcess, Completed).unwrap();
+        },
+        act: |rig| {
+            rig.call(("QA", None), Call::RecordAttempt { ids: vec![rig.id_of("a")], progress: progress() }).map(drop)
+        },
+        then: &["QA inbox/completed a, stamped", "coder sent a"],
+        ..PLAIN
+    },
+    Scenario {
+        name: "reject one item of a batch",
+        given: batch_claimed,
+        act: |rig| rig.call(("cleaner", None), Call::Reject { id: rig.id_of("a"), reason: remark() }).map(drop),
+        then: &["cleaner failed a", "cleaner inbox/in_process/batch b", "coder sent a", "coder sent b"],
+        ..PLAIN
+    },
     Scenario {
         name: "fail, with a notice",
         given: |rig| claimed_with(rig, "notify: failed"),
@@ -75,7 +110,7 @@ pub const SCENARIOS: &[Scenario] = &[
         name: "complete with a result, with a notice",
         given: |rig| claimed_with(rig, "notify: ended"),
         act: |rig| {
-            rig.call(("QA", None), Call::Done { only: None, result: Some(remark()) })?;
+            rig.call(("QA", None), Call::Done { only: None, result: Some(remark()), uncommitted: None })?;
             rig.send_notices()
         },
         then: &["QA inbox/completed a", "QA sent notice: done", "coder inbox/new notice: done", "coder sent a"],

@@ -31,8 +31,15 @@ fn failed() -> RemoteState {
 fn hear(rig: &Rig, second: i64, progress: RemoteState) -> Result<()> {
     let id = rig.id_of("a");
     let seen_at = Timestamp::from_second(second).unwrap();
-    let standing =
-        RemoteStatus { id, address: role(FAR), holder: role(FAR), seen_at, progress, claim: Default::default() };
+    let standing = RemoteStatus {
+        id,
+        address: role(FAR),
+        holder: role(FAR),
+        seen_at,
+        progress,
+        result: Default::default(),
+        claim: Default::default(),
+    };
     relay(rig, FAR, RelayCall::Hear(vec![standing]))
 }
 

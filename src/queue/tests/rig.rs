@@ -179,7 +179,8 @@ impl Rig {
     /// Makes a call as a command of that role or worker would.
     pub fn call(&self, (name, worker): (&str, Option<&str>), call: Call) -> Result<Response> {
         let Reader { role, worker } = reader(name, worker);
-        let request = Request::new(Caller { role: Some(role), worker, dir: None }, call, self.swarm.clock.now());
+        let request =
+            Request::new(Caller { role: Some(role), worker, ..Caller::default() }, call, self.swarm.clock.now());
         let answer = self.service(name).answer(&Request { is_last_try: true, ..request });
         answer.map_err(|error| std::io::Error::other(error.to_string()).into())
     }
@@ -231,7 +232,7 @@ impl Rig {
             self.mailbox(name),
             &reader(name, worker),
             None,
-            Ending::Done { result: None },
+            Ending::Done { result: None, progress: &Default::default() },
             self.swarm.clock.now(),
             TIMEOUT,
         )
@@ -341,6 +342,9 @@ pub fn snapshot(machine: &Machine) -> Vec<String> {
             let priority = header(&text, "moved.priority").and(header(&text, "priority"));
             let priority = priority.filter(|now| path.contains(&format!("/{now}_"))).map(|now| format!(", at {now}"));
             let flaw = priority.unwrap_or_default() + header(&text, "relay.left").map_or("", |_| ", left") + flaw;
+            // A result commit counts only on ended work. In process, it is overwritten when the work ends.
+            let has_result = header(&text, "result_commit").is_some() && !dir.starts_with("inbox/in_process");
+            let flaw = flaw + if has_result { ", stamped" } else { "" };
             lines.push(format!(
                 "{owner} {place} {}{}{flaw}",
                 header(&text, "notice.state")

@@ -3,13 +3,15 @@
 use std::collections::{BTreeSet, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::pools;
 use super::redirect::has_own_copy;
-use crate::handoff::{RoleName, name};
+use crate::handoff::{Handoff, RoleName, name};
 use crate::project::ReceiveMode;
+use crate::project::run_record::{RunRecord, is_served_by_run};
 use crate::queue::follow::{handoffd_queue, urgent, waits};
 use crate::queue::mailbox::transition::{
     Cause, Mail, Move, damaged_duplicate, quarantine, quarantine_if_damaged, remove_batch, transition,
@@ -166,7 +168,7 @@ fn offers<'a>(swarm: &'a Swarm, home: &'a Mailbox, role: &'a RoleName) -> io::Re
     let mut offers = vec![own];
     for (name, pool) in swarm.pools_of(role) {
         if !pause::is_paused(home, role)? {
-            offers.extend(if_present(pool_offer(name, pool, role, home))?);
+            offers.extend(if_present(pool_offer(swarm, name, pool, role, home))?);
         }
     }
     Ok(offers)
@@ -187,22 +189,51 @@ fn most_urgent<'a, 'b>(offers: &'b [Claimable<'a>], limit: usize) -> Vec<(&'b Cl
     all
 }
 
-/// Selects the mail that `role` could claim from `pool`, skipping any handoff of which `role` has its own copy.
-fn pool_offer<'a>(name: &'a RoleName, pool: &'a Mailbox, role: &RoleName, home: &Mailbox) -> io::Result<Claimable<'a>> {
+/// Selects the mail that `role` could claim from `pool`, skipping any handoff of which `role` has its own copy,
+/// and any that is left for another member.
+fn pool_offer<'a>(
+    swarm: &Swarm,
+    name: &'a RoleName,
+    pool: &'a Mailbox,
+    role: &RoleName,
+    home: &Mailbox,
+) -> io::Result<Claimable<'a>> {
     let mut skipped = HashSet::new();
     loop {
         // Release the pool's index before locking the member's: other threads lock the two in the opposite order.
         let offer = Claimable::new(name, pool).select(&mut *pool.index()?, claim_limit(home, role), &skipped)?;
         let count_before = skipped.len();
-        for item in offer.items.iter().filter(|item| item.handoff.recipients().count() > 1) {
-            if has_own_copy(&mut *home.index()?, role, &item.handoff, name)? {
-                skipped.insert(item.path.clone());
+        for Item { path, handoff } in &offer.items {
+            if holds_other_copy(home, role, handoff, name)? || is_left_for_another(swarm, name, role, handoff) {
+                skipped.insert(path.clone());
             }
         }
         if skipped.len() == count_before {
             return Ok(offer);
         }
     }
+}
+
+fn holds_other_copy(home: &Mailbox, member: &RoleName, mail: &Handoff, pool: &RoleName) -> io::Result<bool> {
+    Ok(mail.recipients().count() > 1 && has_own_copy(&mut *home.index()?, member, mail, pool)?)
+}
+
+/// Whether `role` has tried `mail`, and `run` serves a member of `pool` that has not and could take it.
+fn is_left_for_another(swarm: &Swarm, pool: &RoleName, role: &RoleName, mail: &Handoff) -> bool {
+    let checkout = &swarm.project.checkout;
+    let tried = mail.tried_by();
+    let could_take = |member: &RoleName| {
+        // A mailbox that is hidden from this process, as by a mount, counts as free.
+        let is_barred = |home: &Arc<Mailbox>| {
+            home.locate()?;
+            Ok::<_, io::Error>(pause::is_paused(home, member)? || holds_other_copy(home, member, mail, pool)?)
+        };
+        is_served_by_run(checkout, member)
+            && RunRecord::load(checkout, member).trouble.is_none()
+            && swarm.mailbox_of(member).is_some_and(|home| !is_barred(home).unwrap_or(false))
+    };
+    tried.contains(role)
+        && swarm.project.members_of(pool).iter().filter(|member| !tried.contains(member)).any(could_take)
 }
 
 /// Returns the most handoffs that one claim of `role` may take.

@@ -11,7 +11,9 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::handoff::{Failure, Handoff, MAX_STORED_BYTES, RemoteState, RemoteStatus, Report, RoleName, Sealed, header};
+use crate::handoff::{
+    Failure, Handoff, MAX_STORED_BYTES, RemoteState, RemoteStatus, Report, ResultTransfer, RoleName, Sealed, header,
+};
 use crate::queue::follow::state::{CopyState, Located, locate};
 use crate::queue::mailbox::transition::{Cause, Mail, folder_for, restamp, transition};
 use crate::queue::mailbox::{CopyId, Forbidden, HeldCopy, LockWait, Locked, Mailbox, Result, Swarm, failed};
@@ -134,10 +136,12 @@ pub fn receive(
     if copy.len() > MAX_STORED_BYTES {
         return Ok(Reception::Refused(format!("it is over {} MiB", MAX_STORED_BYTES >> 20)));
     }
-    if sealed.handoff.get(header::COMMIT).is_some() && !has_commit {
+    let commit = swarm.project.commit_to_relay(&sealed.handoff, role);
+    if commit.is_some() && !has_commit {
         return Ok(Reception::NeedsCommit);
     }
     deliver::place_durably(locked, mailbox.store.stage_durably(&copy)?, &Folder::New.join(sealed.file_name(owner)))?;
+    swarm.commits_to_keep.lock().extend(commit.map(|commit| (sealed.handoff.id().to_owned(), commit.to_owned())));
     Ok(Reception::Held)
 }
 
@@ -158,9 +162,13 @@ pub fn statuses(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName, ids: &[String
         let progress = remote_state(&located);
         let headers = located.held.and_then(|held| held.headers);
         let address = headers.as_ref().and_then(|headers| headers.relayed_to()).unwrap_or_else(|| role.clone());
+        let has_result =
+            headers.as_ref().is_some_and(|it| !it.tried_by().is_empty() && it.get(header::RESULT_COMMIT).is_some());
+        let result =
+            if has_result && !located.state.is_open() { ResultTransfer::Offered } else { ResultTransfer::None };
         let claim = headers.map(|headers| headers.claim()).unwrap_or_default();
         let CopyId { id, role: holder } = located.copy;
-        statuses.push(RemoteStatus { id, address, holder, seen_at, progress, claim });
+        statuses.push(RemoteStatus { id, address, holder, seen_at, progress, claim, result });
     }
     Ok(statuses)
 }

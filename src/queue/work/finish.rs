@@ -7,11 +7,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::handoff::{Failure, Handoff, Remark, Report, header};
+use crate::handoff::{Failure, Handoff, Progress, Remark, Report, header};
 use crate::queue::follow::lookup;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, restamp, transition};
 use crate::queue::mailbox::{
-    Assignment, CurrentWork, Error, Forbidden, LockWait, Locked, Mailbox, NoMatch, Reader, Result, failed,
+    Assignment, CopyId, CurrentWork, Error, Forbidden, HeldCopy, LockWait, Locked, Mailbox, NoMatch, Reader, Result,
+    failed,
 };
 use crate::store::{Folder, layout};
 use crate::swarmforge::{board, helpers};
@@ -19,8 +20,8 @@ use crate::swarmforge::{board, helpers};
 /// How a reader ends its work. `PutBack(Some)` counts an attempt, and fails after the last; `PutBack(None)` does not.
 #[derive(Clone, Copy)]
 pub enum Ending<'a> {
-    Done { result: Option<&'a Remark> },
-    Failed { reason: &'a Remark },
+    Done { result: Option<&'a Remark>, progress: &'a Progress },
+    Failed { reason: &'a Remark, progress: &'a Progress },
     PutBack(Option<&'a FailedAttempt>),
 }
 
@@ -67,8 +68,13 @@ pub fn finish(
     let (folder, cause) = match ending {
         Ending::PutBack(Some(attempt)) => return put_back(locked, mail, attempt).map(done),
         Ending::PutBack(None) => return release(locked, mail).map(|()| done(Vec::new())),
-        Ending::Done { result } => (Folder::Completed, Cause::Completed { at, result: result.cloned() }),
-        Ending::Failed { reason } => (Folder::Failed, Cause::Failed(given_up_report(reason))),
+        Ending::Done { result, progress } => {
+            (Folder::Completed, Cause::Completed { at, result: result.cloned(), progress: progress.clone() })
+        }
+        Ending::Failed { reason, progress } => {
+            current.items.iter().try_for_each(|item| stamp_progress(locked, &item.path, progress))?;
+            (Folder::Failed, Cause::Failed(given_up_report(reason)))
+        }
     };
     let target = transition(locked, mail, folder.path(), &cause)?;
     if !current.is_batch() {
@@ -76,6 +82,49 @@ pub fn finish(
     }
     let files = current.items.iter().map(|item| target.join(layout::file_name(&item.path))).collect();
     Ok(Completion::Done(Finished { files, batch: Some(target) }))
+}
+
+/// Stamps `progress` on the mail at `path`, durably.
+fn stamp_progress(locked: &mut Locked, path: &Path, progress: &Progress) -> Result<()> {
+    let changes = locked.store.changes();
+    restamp(locked, path, |handoff| handoff.mark_progress(progress))?;
+    if locked.store.changes() == changes { Ok(()) } else { Ok(locked.store.sync(layout::parent(path))?) }
+}
+
+/// Stamps what an attempt of `run` has left on each of `copies`. Returns the result commits that they then have.
+///
+/// The commit that `done` or `fail` has stamped stays. Mail that has been retried meanwhile is left alone.
+pub fn record_attempt(
+    mailbox: &Mailbox,
+    copies: &[CopyId],
+    progress: &Progress,
+    wait: LockWait,
+) -> Result<Vec<String>> {
+    let locked = &mut mailbox.lock(wait)?;
+    let mut commits = Vec::new();
+    for HeldCopy { folder, path, headers } in locked.index().copies(copies)?.into_values() {
+        let was_claimed = |headers: &Handoff| headers.get(header::DEQUEUED_AT).is_some() || headers.attempts() > 0;
+        let Some(headers) = headers.filter(|headers| was_claimed(headers) && folder != Folder::Moved) else { continue };
+        let has_ended = matches!(folder, Folder::Completed | Folder::Failed | Folder::Archive);
+        let stamped = headers.get(header::RESULT_COMMIT).filter(|_| has_ended).map(str::to_owned);
+        let progress = Progress {
+            commit: stamped.or(progress.commit.clone()),
+            uncommitted: progress.uncommitted.clone().filter(|_| folder == Folder::Completed),
+            ..progress.clone()
+        };
+        stamp_progress(locked, &path, &progress)?;
+        commits.extend(progress.commit);
+    }
+    Ok(commits)
+}
+
+/// Fails one handoff that is in process and cannot be started. The rest of its batch stays. Returns its new path.
+pub fn reject(mailbox: &Mailbox, copy: &CopyId, reason: &Remark, wait: LockWait) -> Result<Option<PathBuf>> {
+    let locked = &mut mailbox.lock(wait)?;
+    let Some(HeldCopy { folder: Folder::InProcess, path, .. }) = locked.index().copy(copy)? else { return Ok(None) };
+    let failed = transition(locked, Mail::File(&path), Folder::Failed.path(), &Cause::Failed(given_up_report(reason)))?;
+    remove_batch_if_empty(locked, &path)?;
+    Ok(Some(failed))
 }
 
 fn given_up_report(reason: &Remark) -> Report {
@@ -119,7 +168,7 @@ fn was_ended(locked: &Locked, path: &Path, ending: Ending, at: Timestamp) -> io:
         Ending::Done { .. } => {
             locked.store.read_headers(path)?.is_some_and(|headers| headers.has_stamp(header::COMPLETED_AT, at))
         }
-        Ending::Failed { reason } => failed::read_failed_work(locked.store, path)?.is_some_and(|work| {
+        Ending::Failed { reason, .. } => failed::read_failed_work(locked.store, path)?.is_some_and(|work| {
             Timestamp::try_from(work.since + CLOCK_TICK).is_ok_and(|since| since >= at)
                 && work.report.summary() == given_up_report(reason).summary()
         }),

@@ -76,7 +76,7 @@ fn check_not_paused(locked: &Locked, path: &Path) -> Result<()> {
 /// Returns the transition (such as a claim) that a `mv` of `mail` stands for, or `None` if the move is not allowed.
 fn cause_of_move(locked: &Locked, mail: Mail, from: &Path, to: &Path) -> Option<Cause> {
     let now = locked.mailbox.clock().now();
-    let completed = Cause::Completed { at: now, result: None };
+    let completed = Cause::completed_at(now);
     let failed = Cause::Failed(Report::for_move_to_failed(from, now));
     let causes = [Cause::Claimed { worker: None }, completed, Cause::PutBack, Cause::Restored, failed];
     causes.into_iter().find(|cause| cause.allows(mail, layout::parent(to)))

@@ -46,6 +46,11 @@ fn pid_lock_path(checkout: &Checkout) -> PathBuf {
     if LOCKS_ARE_SEPARATE { checkout.git_dir.clone() } else { checkout.git_dir.join("handoff-fs.daemon") }
 }
 
+/// Removes the file that has the pid's lock, on systems that need one. No daemon may be running.
+pub fn remove_pid_lock(checkout: &Checkout) -> io::Result<()> {
+    if LOCKS_ARE_SEPARATE { Ok(()) } else { if_present(std::fs::remove_file(pid_lock_path(checkout))).map(drop) }
+}
+
 /// Returns the daemon's socket name. It includes the pid, since a killed daemon's socket can briefly outlast its lock.
 pub fn socket_name(checkout: &Checkout, daemon: Pid) -> io::Result<String> {
     let git_dir = checkout.git_dir.metadata()?;

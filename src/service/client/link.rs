@@ -16,7 +16,7 @@ use crate::handoff::StandardName;
 use crate::handoff::name::is_notice_id;
 use crate::project::Project;
 use crate::queue::send::{notices, receipts};
-use crate::queue::{self, LOCK_TIMEOUT, Mailbox, Swarm, Sweep, recovery};
+use crate::queue::{self, LOCK_TIMEOUT, Mailbox, Swarm, Sweep, kept_refs, recovery};
 use crate::service::error::Error;
 use crate::service::handler::Service;
 use crate::service::request::{CONTROL_FILE, Call, Control, Request, Response, Watch};
@@ -113,7 +113,10 @@ impl Link {
     pub fn serve_locally(&self, request: &Request) -> Result<Response, Error> {
         let leave_to_daemon = self.route == Route::UnmountedWithDaemon;
         let service = Service { leave_to_daemon, ..Service::new(&self.swarm, &self.mailbox) };
-        match service.answer(request)? {
+        let response = service.answer(request);
+        // If git fails, the mail has been sent all the same. The next `mount` or `run` makes the ref.
+        let _ = kept_refs::keep_delivered(&self.swarm);
+        match response? {
             Response::Sent(accepted) if leave_to_daemon => self.await_delivery(service, accepted).map(Response::Sent),
             ended @ (Response::Completed(_) | Response::Controlled(_)) if leave_to_daemon => {
                 self.await_notices();

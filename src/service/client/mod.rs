@@ -4,8 +4,10 @@ pub mod daemon;
 pub(super) mod draft_file;
 pub mod instance;
 mod link;
-pub(super) mod waiting;
+pub(super) mod stores;
+mod waiting;
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -19,7 +21,8 @@ use super::error::Error;
 use super::relaying::{RelayCall, RelayResponse};
 use super::request::{Call, Caller, Control, MailFilter, Request, Response};
 use super::values::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
-use crate::handoff::{Remark, RoleName, State, WorkerName};
+use crate::handoff::{Handoff, Progress, Remark, RoleName, State, WorkerName};
+use crate::project::run_record::{AttemptId, running_attempt};
 use crate::project::{self, Checkout, Project, Role, Settings};
 use crate::queue::LOCK_TIMEOUT;
 use crate::store::layout;
@@ -54,7 +57,7 @@ impl LoadedProject {
 }
 
 impl Agent {
-    /// Opens the role whose worktree contains `dir`.
+    /// Opens the role whose worktree contains `dir`. In a main checkout that has no role, that is `human`.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self, Error> {
         Self::at(&dir.as_ref().canonicalize().map_err(Error::project)?, None, None)
     }
@@ -90,12 +93,12 @@ impl Agent {
 
     /// Completes the current work.
     pub fn done(&self) -> Result<Completed, Error> {
-        self.finish_by(Call::Done { only: None, result: None })
+        self.complete(None, None)
     }
 
     /// Completes the current work, with a one-line result for its sender.
     pub fn done_with(&self, result: &str) -> Result<Completed, Error> {
-        self.finish_by(Call::Done { only: None, result: Some(remark(result)?) })
+        self.complete(None, Some(remark(result)?))
     }
 
     /// Marks the current work as failed, with a reason for its sender.
@@ -119,14 +122,16 @@ impl Agent {
     pub(crate) fn at(dir: &Path, role: Option<RoleName>, worker: Option<WorkerName>) -> Result<Self, Error> {
         let checkout = Checkout::find(dir).map_err(Error::project)?;
         let loaded = LoadedProject::load(&checkout)?;
+        let attempt = AttemptId::of_this_process(&checkout);
+        let role = role.or_else(|| attempt.as_ref()?.role());
         let worktree = match &role {
             Some(role) => &loaded.project.reader(role).map_err(Error::project)?.worktree,
-            None => loaded.project.worktree_containing(dir).ok_or_else(|| Error::NoRole { dir: dir.to_owned() })?,
+            None => loaded.project.mailbox_for_caller_in(dir).ok_or_else(|| Error::NoRole { dir: dir.to_owned() })?,
         };
         Ok(Self {
             checkout,
             worktree: worktree.to_owned(),
-            caller: Caller { role, worker, dir: Some(dir.into()) },
+            caller: Caller { role, worker, dir: Some(dir.into()), attempt },
             cached_project: Mutex::new(Some(loaded)),
             warnings: Mutex::default(),
         })
@@ -189,6 +194,37 @@ impl Agent {
         Ok(completed)
     }
 
+    /// Completes the current work. Under `run`, its outcome also names any uncommitted changes, and so does a warning.
+    pub(crate) fn complete(&self, only: Option<String>, result: Option<Remark>) -> Result<Completed, Error> {
+        let attempt = self.caller.attempt.as_ref().and_then(|id| running_attempt(&self.checkout, &id.role()?));
+        let has_own_branch = attempt.is_some_and(|attempt| attempt.branch.is_some());
+        let uncommitted = if has_own_branch { project::changed_files(&self.worktree).ok() } else { None };
+        let uncommitted = uncommitted.and_then(|changes| project::name_some(&changes));
+        let completed = self.finish_by(Call::Done { only, result, uncommitted: uncommitted.clone() })?;
+        if let Some(files) = uncommitted {
+            self.warn(&format_args!(
+                "the task is done, but its result lacks the uncommitted changes to {files}; its sender is told so"
+            ));
+        }
+        Ok(completed)
+    }
+
+    pub(crate) fn reject(&self, id: &str, reason: &str) -> Result<(), Error> {
+        self.ask(Call::Reject { id: id.to_owned(), reason: remark(reason)? }).map(drop)
+    }
+
+    /// Stamps `progress` on the handoffs with these ids, and returns the result commits that they then have.
+    pub(crate) fn record_attempt(&self, ids: &[String], progress: &Progress) -> Result<Vec<String>, Error> {
+        let call = Call::RecordAttempt { ids: ids.to_vec(), progress: progress.clone() };
+        let Response::ResultCommits(commits) = self.ask(call)? else { return Err(self.answer_lost()) };
+        Ok(commits)
+    }
+
+    pub(crate) fn sent_for(&self, ids: &[String]) -> Result<Vec<Handoff>, Error> {
+        let Response::Headers(sent) = self.ask(Call::SentFor(ids.to_vec()))? else { return Err(self.answer_lost()) };
+        Ok(sent)
+    }
+
     pub(crate) fn control(&self, control: Control) -> Result<Vec<String>, Error> {
         let Response::Controlled(ids) = self.ask(Call::Control(control))? else { return Err(self.answer_lost()) };
         Ok(ids)
@@ -239,7 +275,7 @@ impl Agent {
         Ok(link)
     }
 
-    fn warn(&self, error: &Error) {
+    fn warn(&self, error: &dyn Display) {
         const MAX_WARNINGS: usize = 100;
         let warnings = &mut self.warnings.lock();
         let warning = error.to_string();

@@ -25,7 +25,7 @@ const MAX_WAIT_FOR_OUTCOMES: Duration = Duration::from_secs(1);
 
 /// The inotify watches and other state that a blocking call keeps from one check to the next.
 #[derive(Default)]
-pub struct WaitState {
+struct WaitState {
     watches: Option<Watches>,
     /// Registers the wait until dropped, so that `status` can see that the caller is blocked on its sent mail.
     registration: Option<WaitGuard>,
@@ -34,13 +34,13 @@ pub struct WaitState {
 
 impl WaitState {
     /// Serves a `Watch` request in this process. If its condition is not met, waits for an inotify event or a timeout.
-    fn watch_locally(&mut self, link: &Link, request: &Request) -> Result<Response, Error> {
+    fn watch_locally(&mut self, link: &Link, request: &Request, watch: &Watch) -> Result<Response, Error> {
         let cannot_watch =
             |error| Error::disk(&link.mailbox, format_args!("cannot watch the inbox ({error}); {WATCH_CURE}"));
         let clock = &link.swarm.clock;
         let beat = heartbeat::interval(&link.mailbox).unwrap_or(MAX_WAIT);
-        let (mailboxes, timeout) = match request.call {
-            Call::Watch(Watch::Work) => {
+        let (mailboxes, timeout) = match watch {
+            Watch::Work => {
                 let role = Service::new(&link.swarm, &link.mailbox).reader(&request.caller)?.role;
                 let pools: Vec<_> =
                     link.swarm.pools_of(&role).filter_map(|(pool, _)| link.swarm.mailbox_of(pool)).collect();
@@ -48,12 +48,11 @@ impl WaitState {
                 pools.iter().for_each(|pool| drop(pool.lock(LockWait::Brief)));
                 ([pools, vec![&link.mailbox]].concat(), MAX_WAIT)
             }
-            Call::Watch(Watch::Outcomes(_)) => {
+            Watch::Outcomes(_) => {
                 // Sleep as long as the last check took, so that checks use at most half the time in a busy swarm.
                 clock.sleep(self.woke_at.map_or(Duration::ZERO, |at| clock.since(at).min(MAX_WAIT_FOR_OUTCOMES)));
                 (link.swarm.mailboxes().collect(), beat.min(MAX_WAIT_FOR_OUTCOMES))
             }
-            _ => (vec![&link.mailbox], beat.min(MAX_WAIT)),
         };
         // Add the inotify watches before checking the mailbox, so that no change is missed in between.
         let watches = self.watches.take().map_or_else(Watches::new, Ok).map_err(cannot_watch)?;
@@ -85,8 +84,9 @@ fn add_watches(link: &Link, mailbox: &Mailbox, watches: &Watches) -> io::Result<
 
 impl Agent {
     /// Blocks until the condition `watch` is met, and returns true. False means an early wake-up: call it again.
-    pub(crate) fn watch(&self, state: &mut WaitState, watch: Watch) -> Result<bool, Error> {
-        let response = self.ask_or_serve(Call::Watch(watch), |link, request| state.watch_locally(link, request))?;
+    fn watch(&self, state: &mut WaitState, watch: Watch) -> Result<bool, Error> {
+        let response =
+            self.ask_or_serve(Call::Watch(watch.clone()), |link, request| state.watch_locally(link, request, &watch))?;
         Ok(matches!(response, Response::Ready))
     }
 

@@ -12,7 +12,10 @@ use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal, set_child_subreaper,
+    set_parent_process_death_signal,
+};
 
 use crate::sys::process::Invocation;
 use crate::sys::wait::is_readable_within;
@@ -74,6 +77,19 @@ pub fn kill_on_parent_exit(command: &mut Command) {
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
 }
 
+pub const CAN_ADOPT_ORPHANS: bool = true;
+
+/// Makes this process the parent of each descendant whose own parent dies.
+pub fn adopt_orphans() -> io::Result<()> {
+    Ok(set_child_subreaper(Some(getpid()))?)
+}
+
+/// Whether the process was started with `entry`, which is `NAME=value`, in its environment.
+pub fn has_variable(pid: Pid, entry: &str) -> bool {
+    let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    environment.split(|&byte| byte == 0).any(|found| found == entry.as_bytes())
+}
+
 /// Creates an in-memory file for a command's input or output, which works on a full disk too.
 pub fn scratch_file() -> io::Result<File> {
     Ok(memfd_create("output", MemfdFlags::CLOEXEC)?.into())
@@ -103,7 +119,8 @@ const GROUP_FIELD: usize = 2;
 const FOREGROUND_FIELD: usize = 5;
 
 fn stat_field(pid: Pid, index: usize) -> Option<Pid> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
     Pid::from_raw(stat.rsplit_once(") ")?.1.split(' ').nth(index)?.parse::<i32>().ok()?.max(0))
 }
 

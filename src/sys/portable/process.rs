@@ -99,6 +99,18 @@ pub fn exit_fd(child: &Child) -> io::Result<OwnedFd> {
 /// Does nothing: POSIX has no parent-death signal, so the command outlives a parent that is killed with SIGKILL.
 pub fn kill_on_parent_exit(_: &mut Command) {}
 
+pub const CAN_ADOPT_ORPHANS: bool = false;
+
+/// Does nothing: POSIX has no subreapers, so orphans can be found only by their environment.
+pub fn adopt_orphans() -> io::Result<()> {
+    Ok(())
+}
+
+pub fn has_variable(pid: Pid, entry: &str) -> bool {
+    let wanted = ProcessRefreshKind::nothing().with_environ(UpdateKind::Always);
+    inspect(pid, wanted, |process| Some(process.environ().iter().any(|found| found == entry))).unwrap_or(false)
+}
+
 /// Creates a temporary file for a command's input or output.
 pub fn scratch_file() -> io::Result<File> {
     tempfile::tempfile()

@@ -6,11 +6,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::exclude;
-use crate::agents::hooks::settings_file;
-use crate::agents::{Presence, Program, SettingsLocation, prompt};
+use super::settings_file;
+use crate::agents::presence::Presence;
+use crate::agents::programs::{Program, SettingsLocation};
+use crate::agents::prompt;
 use crate::handoff::RoleName;
-use crate::project::{Project, Role, git};
+use crate::project::git::{self, exclude};
+use crate::project::{Project, Role};
 use crate::service::client::instance;
 use crate::store::{if_present, layout};
 use crate::sys::files::replace;
@@ -39,7 +41,7 @@ pub fn connect<'a>(project: &'a Project, program: &Program, names: &[RoleName]) 
 }
 
 /// Installs hooks for a new role, for each agent program that an existing role has hooks for.
-pub(super) fn connect_new_role(project: &Project, role: &Role) -> Result<()> {
+pub fn connect_new_role(project: &Project, role: &Role) -> Result<()> {
     let own_path = prompt::current_executable()?;
     for program in Program::all() {
         let has_hooks = |root| HooksEdit::of(root, program, None).is_ok_and(|edit| edit.before != edit.after);
@@ -66,7 +68,8 @@ pub fn disconnect<'a>(project: &'a Project, program: &Program, names: &[RoleName
     }
     for role in &roles {
         let dirs = Path::new(program.settings_file).ancestors().skip(1).filter(|dir| !dir.as_os_str().is_empty());
-        dirs.for_each(|dir| _ = fs::remove_dir(role.worktree.join(dir)));
+        let roots = [&role.worktree, settings_root(project, program, role)];
+        dirs.for_each(|dir| roots.iter().for_each(|root| _ = fs::remove_dir(root.join(dir))));
         if Presence::of(&project.checkout, &role.name).is_some_and(|presence| presence.program == program.name) {
             Presence::forget(&project.checkout, &role.name)?;
         }

@@ -1,0 +1,216 @@
+//! What `run` does to a role's worktree: it gives each attempt a branch, keeps its work, and gives the worktree back.
+//!
+//! Whatever is removed from the worktree is under a ref first, and the role's record is written before each step that
+//! depends on it. So `leave_branch` can take over after a kill at any point.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+
+use super::RunEvent;
+use super::role::RoleRunner;
+use super::start::Start;
+use crate::handoff::Progress;
+use crate::project::git::leftovers::{self, Destination, Saved};
+use crate::project::git::task_branch::Head;
+use crate::project::git::{Worktree, creation, exclude, locks, parking, refs, submodules};
+use crate::project::name_some;
+use crate::project::run_record::{Stage, TaskBranch};
+
+/// A worktree that has been taken over, and the commits that its next attempt starts from.
+pub(super) struct Place {
+    pub tree: Worktree,
+    pub ignored: Vec<PathBuf>,
+    pub start: Start,
+}
+
+/// What an agent has to be told of its worktree.
+#[derive(Default)]
+pub(super) struct Prepared {
+    /// The commits that could not be merged without a conflict.
+    pub unmerged: Vec<String>,
+    /// The refs with files of the last attempt that are not back in place.
+    pub not_restored: Vec<String>,
+}
+
+/// Notes what the worktree has checked out, and keeps and removes whatever someone else has left in it.
+/// Returns the paths that git ignores there.
+pub(super) fn take_over(runner: &mut RoleRunner, tree: &Worktree) -> Result<Vec<PathBuf>> {
+    exclude::add(runner.context.checkout, exclude::SWARM_DIRS)?;
+    locks::remove_stale(tree)?;
+    let is_on_branch = tree.branch()?.is_some_and(|branch| !refs::is_task_branch(&branch));
+    let known = if is_on_branch { tree.head() } else { runner.record.left_at.clone() };
+    let saved = save_found(runner, tree, &Vec::from_iter(known))?;
+    // Read the branch again, since undoing a rebase puts `HEAD` back on one.
+    let own = match if saved.refs.is_empty() && !is_on_branch { None } else { tree.branch()? } {
+        Some(branch) if !refs::is_task_branch(&branch) => Some(Head::Branch(branch)),
+        _ => runner.record.own_head.clone().or_else(|| tree.head().map(Head::Detached)),
+    };
+    runner.record.own_head = own;
+    saved.clean(tree)?;
+    Ok(saved.status.ignored)
+}
+
+fn save_found(runner: &RoleRunner, tree: &Worktree, known: &[String]) -> Result<Saved> {
+    let names = [refs::found_ref(&runner.role.name, Timestamp::now())];
+    let saved = Destination { checkout: runner.context.checkout, names: &names, known }.save(tree)?;
+    if !saved.refs.is_empty() {
+        runner.emit(RunEvent::Found(&saved));
+    }
+    Ok(saved)
+}
+
+/// Puts the worktree on the task's branch, with the commits of `start` merged and the last attempt's files in place.
+pub(super) fn prepare(
+    runner: &RoleRunner,
+    Place { tree, ignored, start }: &Place,
+    branch: &TaskBranch,
+) -> Result<Prepared> {
+    let checkout = runner.context.checkout;
+    let mut prepared = Prepared::default();
+
+    tree.start_branch(&branch.name, &branch.start)?;
+    for commit in start.commits.iter().skip(1) {
+        if !tree.try_merge(commit)? {
+            prepared.unmerged.push(commit.clone());
+        }
+    }
+    let furnished = creation::furnish(checkout, tree);
+    park(runner, tree, ignored)?;
+    furnished?;
+    // The items of a batch have a name each for the same files.
+    let mut restored = Vec::new();
+    for name in &start.resumed {
+        let files = format!("{name}{}", leftovers::UNCOMMITTED);
+        let commit = start.earlier_refs.get(&files);
+        if commit.is_some() && restored.contains(&commit) {
+            continue;
+        }
+        restored.push(commit);
+        match leftovers::restore(checkout, tree, name, &start.earlier_refs) {
+            Err(error) if runner.is_disk_full() => return Err(error.into()),
+            Err(_) => prepared.not_restored.push(files),
+            Ok(()) => {}
+        }
+        let unfinished = format!("{name}{}", leftovers::UNFINISHED);
+        prepared.not_restored.extend(start.earlier_refs.contains_key(&unfinished).then_some(unfinished));
+    }
+    // A `.gitignore` that has come back may ignore what was parked.
+    if !start.resumed.is_empty() {
+        park(runner, tree, &[])?;
+    }
+    Ok(prepared)
+}
+
+/// Takes the files that `were_ignored` out of the worktree, if the commit that it has now does not ignore them.
+fn park(runner: &RoleRunner, tree: &Worktree, were_ignored: &[PathBuf]) -> Result<()> {
+    if !parking::update(tree, were_ignored)? {
+        save_found(runner, tree, &Vec::from_iter(tree.head()))?.clean(tree)?;
+    }
+    Ok(())
+}
+
+/// Keeps the attempt's work, cleans the worktree and deletes the task's branch. Returns where the work stopped.
+///
+/// `HEAD` stays detached at that commit, so that the next checkout rewrites only the files that differ.
+pub(super) fn leave_branch(runner: &mut RoleRunner) -> Result<Progress> {
+    let checkout = runner.context.checkout;
+    let Some((stage, branch)) = runner.record.attempt.as_ref().and_then(|it| Some((it.stage, it.branch.clone()?)))
+    else {
+        return Ok(Progress {
+            commit: Worktree::at(&runner.role.worktree).and_then(|tree| tree.head()),
+            ..Progress::default()
+        });
+    };
+    let holds_attempt = matches!(stage, Stage::Running | Stage::Over);
+    let found = [refs::found_ref(&runner.role.name, Timestamp::now())];
+    let mut known = Vec::from_iter((!(holds_attempt && branch.is_resumed)).then(|| branch.start.clone()));
+    known.extend(runner.record.left_at.clone().filter(|_| !holds_attempt));
+    let destination = Destination { checkout, names: if holds_attempt { &branch.refs } else { &found }, known: &known };
+
+    // If the worktree is gone, the branch is all that is left of the work.
+    let tree = checkout.linked_worktree(&runner.role.worktree);
+    let mut saved = Saved::default();
+    if let Some(tree) = &tree {
+        locks::remove_stale(tree)?;
+        if tree.head().is_none() {
+            tree.detach_at(&branch.start)?;
+        }
+        saved = destination.save(tree)?;
+    }
+    let repository = checkout.repository();
+    let tip = repository.branch_tip(&branch.name)?;
+    let head = tree.as_ref().and_then(Worktree::head);
+    for commit in tip.values().filter(|&commit| Some(commit) != head.as_ref() && *commit != branch.start) {
+        destination.keep(&repository, if head.is_some() { "-branch" } else { "" }, commit, &mut saved)?;
+    }
+    match holds_attempt {
+        true if !saved.set_aside.is_empty() => runner.emit(RunEvent::SetAside(&saved)),
+        false if !saved.refs.is_empty() => runner.emit(RunEvent::Found(&saved)),
+        _ => {}
+    }
+
+    runner.record.left_at.clone_from(&head);
+    if holds_attempt && !saved.is_clean() {
+        runner.set_stage(Stage::Saved)?;
+    }
+    if let Some((tree, head)) = tree.as_ref().zip(head.as_ref()) {
+        tree.detach_at(head)?;
+        saved.clean(tree)?;
+        if !saved.is_clean() {
+            park(runner, tree, &saved.status.ignored)?;
+        }
+    }
+    // The branch may be checked out elsewhere or locked. That is no reason to stop, since its commits are kept.
+    if let Err(error) = repository.delete_refs(&tip).with_context(|| format!("the branch {} stays", branch.name)) {
+        runner.emit(RunEvent::Warning(error));
+    }
+    Ok(Progress {
+        commit: head.or(tip.into_values().next()),
+        uncommitted: name_some(&saved.status.changes),
+        ..Progress::default()
+    })
+}
+
+/// Keeps the commits that `done` or `fail` named, if the agent has moved `HEAD` since then.
+pub(super) fn keep_results(runner: &RoleRunner, results: &[String]) -> Result<()> {
+    let checkout = runner.context.checkout;
+    let Some(branch) = runner.record.attempt.as_ref().and_then(|attempt| attempt.branch.as_ref()) else {
+        return Ok(());
+    };
+    let Some(result) = results.iter().find(|&commit| Some(commit) != runner.record.left_at.as_ref()) else {
+        return Ok(());
+    };
+    let repository = checkout.repository();
+    let Some(commit) = repository.find_commits(&[result])?.pop().flatten() else { return Ok(()) };
+    let destination = Destination { checkout, names: &branch.refs, known: &[] };
+    Ok(destination.keep(&repository, "-result", &commit, &mut Saved::default())?)
+}
+
+/// Puts the worktree back on what it had checked out before `run` took it over.
+pub(super) fn give_back(runner: &mut RoleRunner) -> Result<()> {
+    let context = runner.context;
+    context.git_calls.with_permit(|| {
+        // An attempt is left in the record only if its role was removed, or its work could not be kept.
+        if runner.record.attempt.is_some() {
+            leave_branch(runner)?;
+            runner.set_stage(Stage::Saved)?;
+        }
+        if runner.record.own_head.is_none() {
+            return Ok(());
+        }
+        // If the person has checked out a branch meanwhile, the worktree is theirs again already.
+        if let Some(tree) = context.checkout.linked_worktree(&runner.role.worktree)
+            && tree.branch()?.is_none_or(|branch| refs::is_task_branch(&branch))
+        {
+            let ignored = take_over(runner, &tree)?;
+            runner.record.own_head.iter().try_for_each(|own| tree.check_out(own))?;
+            park(runner, &tree, &ignored)?;
+            submodules::fill(context.checkout, &tree)?;
+        }
+        runner.record.own_head = None;
+        runner.record.left_at = None;
+        runner.save_record()
+    })
+}

@@ -1,0 +1,146 @@
+//! What `run` records of each role that it serves: the attempt under way, and how to leave the worktree.
+//!
+//! The record tells the mail rules which attempt is calling, and lets the next `run` clean up after a killed one.
+//! It holds no state of the mail.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
+use std::{env, fs, io};
+
+use serde::{Deserialize, Serialize};
+
+use super::Checkout;
+use super::git::task_branch::Head;
+use crate::handoff::{RoleName, name};
+use crate::sys::ProcessLock;
+use crate::sys::files::{remove_any, replace};
+
+/// The environment variable that holds the `AttemptId`, in every process of an attempt.
+pub const ATTEMPT_VARIABLE: &str = "HANDOFF_FS_ATTEMPT";
+pub const LOCK_EXTENSION: &str = "lock";
+
+/// Identifies one attempt, as `PROJECT:RANDOM:ROLE`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AttemptId(String);
+
+impl AttemptId {
+    pub fn new(checkout: &Checkout, role: &RoleName) -> Self {
+        Self(format!("{}{:016x}:{role}", Self::prefix(checkout), RandomState::new().hash_one(())))
+    }
+
+    /// Returns the attempt that this process belongs to.
+    pub fn of_this_process(checkout: &Checkout) -> Option<Self> {
+        Self::parse(checkout, env::var(ATTEMPT_VARIABLE).ok()?)
+    }
+
+    /// Returns `None` for the attempt of another project, whose agent may be testing a swarm of its own.
+    pub fn parse(checkout: &Checkout, text: String) -> Option<Self> {
+        text.starts_with(&Self::prefix(checkout)).then_some(Self(text))
+    }
+
+    fn prefix(checkout: &Checkout) -> String {
+        format!("{:016x}:", name::fingerprint(checkout.git_dir.as_os_str().as_encoded_bytes()))
+    }
+
+    pub fn role(&self) -> Option<RoleName> {
+        self.0.rsplit(':').next()?.parse().ok()
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// Whether the attempt may still send mail and end its task.
+    pub fn is_running(&self, checkout: &Checkout) -> bool {
+        self.role().and_then(|role| running_attempt(checkout, &role)).is_some_and(|attempt| attempt.id == *self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// The worktree is being put on the task's branch, and holds no work of the attempt.
+    Preparing,
+    Running,
+    /// The attempt may change no mail any more. Its work is still only in the worktree.
+    Over,
+    /// The work is under refs. The worktree is being cleaned, and the task ended or put back.
+    Saved,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AttemptRecord {
+    pub id: AttemptId,
+    pub stage: Stage,
+    /// The ids of the task, or of the batch's items.
+    pub mail: Vec<String>,
+    /// The `dequeued_at` of the first of them, which tells this claim from a later one.
+    pub claimed_at: Option<String>,
+    /// `None` if the role runs in place.
+    pub branch: Option<TaskBranch>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskBranch {
+    pub name: String,
+    /// The commit that was checked out first.
+    pub start: String,
+    /// Whether `start` was an earlier attempt's. This attempt's end then has to be saved even if it is the same.
+    pub is_resumed: bool,
+    /// The name under which the work is saved, for each of the attempt's mail.
+    pub refs: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RunRecord {
+    pub attempt: Option<AttemptRecord>,
+    /// What the worktree had checked out before `run` took it over.
+    pub own_head: Option<Head>,
+    /// The commit at which `run` left the worktree after the last task.
+    pub left_at: Option<String>,
+    /// Why the role is not being served.
+    pub trouble: Option<String>,
+}
+
+impl RunRecord {
+    pub fn load(checkout: &Checkout, role: &RoleName) -> Self {
+        let text = fs::read(file(checkout, role, "json")).unwrap_or_default();
+        serde_json::from_slice(&text).unwrap_or_default()
+    }
+
+    /// Writes the record. The caller must hold the role's lock.
+    pub fn save(&self, checkout: &Checkout, role: &RoleName) -> io::Result<()> {
+        let file = file(checkout, role, "json");
+        if *self == Self::default() { remove_any(&file) } else { replace(&file, &serde_json::to_vec(self)?) }
+    }
+}
+
+/// Returns the attempt that a live `run` has for `role`, at any stage.
+pub fn current_attempt(checkout: &Checkout, role: &RoleName) -> Option<AttemptRecord> {
+    RunRecord::load(checkout, role).attempt.filter(|_| is_served_by_run(checkout, role))
+}
+
+/// Returns the attempt whose command is running for `role`.
+pub fn running_attempt(checkout: &Checkout, role: &RoleName) -> Option<AttemptRecord> {
+    current_attempt(checkout, role).filter(|attempt| attempt.stage == Stage::Running)
+}
+
+/// Locks the role so that only one `run` serves it. Returns `None` if another holds the lock.
+pub fn lock_for_run(checkout: &Checkout, role: &RoleName) -> io::Result<Option<ProcessLock>> {
+    checkout.make_state_dir(&dir(checkout))?;
+    ProcessLock::take(&file(checkout, role, LOCK_EXTENSION))
+}
+
+pub fn is_served_by_run(checkout: &Checkout, role: &RoleName) -> bool {
+    ProcessLock::is_held(&file(checkout, role, LOCK_EXTENSION))
+}
+
+/// The directory of the records and the locks.
+pub fn dir(checkout: &Checkout) -> PathBuf {
+    checkout.state_path("run")
+}
+
+fn file(checkout: &Checkout, role: &RoleName, extension: &str) -> PathBuf {
+    dir(checkout).join(format!("{role}.{extension}"))
+}

@@ -1,0 +1,93 @@
+//! Keeps the refs under `refs/handoff-fs/` in step with the mail. This runs git, so no FUSE handler may call it.
+
+use std::collections::{BTreeSet, HashSet};
+use std::io;
+
+use super::follow::lookup;
+use super::{Days, MailFile, Mailbox, Swarm};
+use crate::project::git::refs::{self, Refs};
+use crate::store::{Folder, if_present, layout};
+use crate::sys::files::remove_any;
+
+const OPEN_FOLDERS: [Folder; 2] = [Folder::New, Folder::InProcess];
+
+/// Makes a ref for the commit of each handoff that this process has delivered. Returns whether there was any.
+pub fn keep_delivered(swarm: &Swarm) -> io::Result<bool> {
+    let delivered = std::mem::take(&mut *swarm.commits_to_keep.lock());
+    keep(swarm, &delivered).inspect_err(|_| swarm.commits_to_keep.lock().extend_from_slice(&delivered))?;
+    Ok(!delivered.is_empty())
+}
+
+/// Makes a ref for the commit of all open mail that lacks one, as after a crash or an upgrade.
+pub fn keep_open(swarm: &Swarm) -> io::Result<()> {
+    let existing = swarm.project.checkout.repository().all_kept_refs().map_err(io::Error::other)?;
+    let mut files = lookup::list_files(&readable(swarm)?, &OPEN_FOLDERS)?;
+    files.retain(|file| file.name().is_none_or(|name| !existing.contains_key(&refs::start_ref(name.id))));
+    let kinds = &swarm.project.settings.kinds;
+    let commits = lookup::read_all_headers(&files.iter().collect::<Vec<_>>(), |_, headers| {
+        Some((headers.id().to_owned(), kinds.start_of(&headers)?.to_owned()))
+    })?;
+    keep(swarm, &commits)
+}
+
+fn keep(swarm: &Swarm, commits_by_id: &[(String, String)]) -> io::Result<()> {
+    if commits_by_id.is_empty() {
+        return Ok(());
+    }
+    let repository = swarm.project.checkout.repository();
+    let commits: Vec<&str> = commits_by_id.iter().map(|(_, commit)| commit.as_str()).collect();
+    let found = repository.find_commits(&commits).map_err(io::Error::other)?;
+    let wanted = commits_by_id.iter().zip(found).filter_map(|((id, _), commit)| Some((refs::start_ref(id), commit?)));
+    repository.set_refs(&wanted.collect()).map_err(io::Error::other)
+}
+
+/// Deletes each ref whose mail has ended, if a branch has its commit or its day of the archive has been deleted.
+/// Returns whether any ref is left.
+pub fn prune(swarm: &Swarm) -> io::Result<bool> {
+    let checkout = &swarm.project.checkout;
+    let repository = checkout.repository();
+    // List the refs before the mail, so that the ref of mail that is sent meanwhile is not taken for an orphan.
+    let mut ended = repository.all_kept_refs().map_err(io::Error::other)?;
+    let count = ended.len();
+    if count == 0 {
+        return Ok(false);
+    }
+    let mailboxes = readable(swarm)?;
+    let open = ref_names_of(&lookup::list_files(&mailboxes, &OPEN_FOLDERS)?)?;
+    ended.retain(|name, _| refs::mail_of(name).is_none_or(|mail| !open.contains(mail)));
+    let mut unneeded = repository.refs_on_a_branch(ended.clone(), &[]).map_err(io::Error::other)?;
+    ended.retain(|name, _| !unneeded.contains_key(name));
+    for (name, commit) in of_deleted_days(&mailboxes, ended)? {
+        remove_any(&checkout.aside_dir(&name))?;
+        unneeded.insert(name, commit);
+    }
+    repository.delete_refs(&unneeded).map_err(io::Error::other)?;
+    Ok(unneeded.len() < count)
+}
+
+/// Returns those of `refs` whose mail was archived and is now stored nowhere.
+fn of_deleted_days(mailboxes: &[&Mailbox], mut refs: Refs) -> io::Result<Refs> {
+    let day_of = |name: &str| layout::archive_dir_of(refs::mail_of(name)?);
+    // With no archive at all, mail that is gone was lost with its worktree. Its work is then all that is left of it.
+    let has_archive = mailboxes.iter().any(|mailbox| mailbox.store.exists(Folder::Archive.path()).unwrap_or(false));
+    refs.retain(|name, _| has_archive && day_of(name).is_some());
+    if !refs.is_empty() {
+        let days: BTreeSet<_> = refs.keys().filter_map(|name| day_of(name)).collect();
+        let mut files = lookup::list_files(mailboxes, &Folder::ALL)?;
+        files.extend(lookup::list_archived(mailboxes, &Days::Only(days))?);
+        let stored = ref_names_of(&files)?;
+        refs.retain(|name, _| refs::mail_of(name).is_some_and(|mail| !stored.contains(mail)));
+    }
+    Ok(refs)
+}
+
+/// Returns the mailboxes that exist. Fails if one cannot be read, since its mail may be open.
+fn readable(swarm: &Swarm) -> io::Result<Vec<&Mailbox>> {
+    let existing = swarm.mailboxes().map(|mailbox| Ok(if_present(mailbox.index())?.map(|_| mailbox.as_ref())));
+    existing.filter_map(Result::transpose).collect()
+}
+
+/// Returns the id of each file, as it is written in the name of a ref.
+fn ref_names_of(files: &[MailFile]) -> io::Result<HashSet<String>> {
+    Ok(lookup::ids_of(files)?.iter().map(|(id, _)| refs::component(id)).collect())
+}
