@@ -87,6 +87,8 @@ pub struct TaskBranch {
     pub start: String,
     /// Whether `start` was an earlier attempt's. This attempt's end then has to be saved even if it is the same.
     pub is_resumed: bool,
+    /// Whether the worktree had a sparse checkout before the attempt.
+    pub was_sparse: bool,
     /// The name under which the work is saved, for each of the attempt's mail.
     pub refs: Vec<String>,
 }

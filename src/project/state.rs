@@ -20,6 +20,7 @@ use crate::sys::files::{make_dir, replace};
 pub(super) const ASIDE_DIR: &str = "kept";
 pub(super) const LOGS_DIR: &str = "output";
 const ALERTS: &str = "alerts";
+const ARCHIVED: &str = "archived";
 const MAILBOXES: &str = "mailboxes";
 const MACHINE_ID: &str = "machine";
 const RELAY_STATE: &str = "relay";
@@ -104,6 +105,16 @@ impl Checkout {
 
     pub fn save_sent_alerts(&self, keys: &[&String]) -> io::Result<()> {
         replace(&self.state_path(ALERTS), &serde_json::to_vec(keys)?)
+    }
+
+    /// Returns the mail that has refs and has been seen in the archive, by its name in those refs.
+    pub fn archived_mail_with_refs(&self) -> BTreeSet<String> {
+        fs::read_to_string(self.state_path(ARCHIVED)).unwrap_or_default().lines().map(str::to_owned).collect()
+    }
+
+    pub fn save_archived_mail_with_refs(&self, names: &BTreeSet<String>) -> io::Result<()> {
+        let lines: String = names.iter().map(|name| format!("{name}\n")).collect();
+        write_or_remove(&self.state_path(ARCHIVED), (!lines.is_empty()).then_some(lines.as_bytes()))
     }
 
     /// Restores `roles.tsv`, the settings and the tmux socket file from backups if `git clean` removed them.

@@ -5,6 +5,7 @@ use std::io;
 
 use super::follow::lookup;
 use super::{Days, MailFile, Mailbox, Swarm};
+use crate::project::Checkout;
 use crate::project::git::refs::{self, Refs};
 use crate::store::{Folder, if_present, layout};
 use crate::sys::files::remove_any;
@@ -57,27 +58,30 @@ pub fn prune(swarm: &Swarm) -> io::Result<bool> {
     ended.retain(|name, _| refs::mail_of(name).is_none_or(|mail| !open.contains(mail)));
     let mut unneeded = repository.refs_on_a_branch(ended.clone(), &[]).map_err(io::Error::other)?;
     ended.retain(|name, _| !unneeded.contains_key(name));
-    for (name, commit) in of_deleted_days(&mailboxes, ended)? {
-        remove_any(&checkout.aside_dir(&name))?;
+    for (name, commit) in of_deleted_days(checkout, &mailboxes, ended)? {
+        refs::mail_of(&name).map_or(Ok(()), |mail| remove_any(&checkout.aside_dir_of_mail(mail)))?;
         unneeded.insert(name, commit);
     }
     repository.delete_refs(&unneeded).map_err(io::Error::other)?;
     Ok(unneeded.len() < count)
 }
 
-/// Returns those of `refs` whose mail was archived and is now stored nowhere.
-fn of_deleted_days(mailboxes: &[&Mailbox], mut refs: Refs) -> io::Result<Refs> {
-    let day_of = |name: &str| layout::archive_dir_of(refs::mail_of(name)?);
-    // With no archive at all, mail that is gone was lost with its worktree. Its work is then all that is left of it.
-    let has_archive = mailboxes.iter().any(|mailbox| mailbox.store.exists(Folder::Archive.path()).unwrap_or(false));
-    refs.retain(|name, _| has_archive && day_of(name).is_some());
-    if !refs.is_empty() {
-        let days: BTreeSet<_> = refs.keys().filter_map(|name| day_of(name)).collect();
-        let mut files = lookup::list_files(mailboxes, &Folder::ALL)?;
-        files.extend(lookup::list_archived(mailboxes, &Days::Only(days))?);
-        let stored = ref_names_of(&files)?;
-        refs.retain(|name, _| refs::mail_of(name).is_some_and(|mail| !stored.contains(mail)));
-    }
+/// Returns those of `refs` whose mail has been seen in the archive, and is now stored nowhere.
+///
+/// Mail that has vanished in any other way was lost, as with its worktree. Its work is then all that is left of it.
+fn of_deleted_days(checkout: &Checkout, mailboxes: &[&Mailbox], mut refs: Refs) -> io::Result<Refs> {
+    let with_refs: BTreeSet<String> = refs.keys().filter_map(|name| refs::mail_of(name)).map(str::to_owned).collect();
+    let days = Days::Only(with_refs.iter().filter_map(|mail| layout::archive_dir_of(mail)).collect());
+    let archived = ref_names_of(&lookup::list_archived(mailboxes, &days)?)?;
+    let seen_before = checkout.archived_mail_with_refs();
+    let seen: BTreeSet<String> =
+        with_refs.into_iter().filter(|mail| archived.contains(mail) || seen_before.contains(mail)).collect();
+    checkout.save_archived_mail_with_refs(&seen)?;
+    refs.retain(|name, _| refs::mail_of(name).is_some_and(|mail| seen.contains(mail) && !archived.contains(mail)));
+    // `retry` may have taken a copy out of the archive again.
+    let stored =
+        if refs.is_empty() { HashSet::new() } else { ref_names_of(&lookup::list_files(mailboxes, &Folder::ALL)?)? };
+    refs.retain(|name, _| refs::mail_of(name).is_some_and(|mail| !stored.contains(mail)));
     Ok(refs)
 }
 

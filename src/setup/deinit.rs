@@ -11,7 +11,7 @@ use super::roles::{check_committed, open_mail};
 use crate::agents::Program;
 use crate::agents::hooks::connect;
 use crate::inspect::Snapshot;
-use crate::project::git::{self, creation, exclude};
+use crate::project::git::{self, Worktree, creation, exclude};
 use crate::project::run_record::is_served_by_run;
 use crate::project::{Checkout, Project, Role, STORE_DIR};
 use crate::service::client::{daemon, instance};
@@ -45,8 +45,13 @@ pub fn run(project: &Project) -> Result<Remains> {
         move_if_present(&role.worktree.join(STORE_DIR), &mail_dir.join("mailboxes").join(role.name.as_str()))?;
     }
     for role in &project.roles {
-        if is_made_by_us(checkout, role) {
-            creation::remove(checkout, role).with_context(|| format!("cannot remove the worktree of {}", role.name))?;
+        let is_deleted = !role.worktree.exists() && creation::was_begun(checkout, &role.worktree);
+        if worktree_made_by_us(checkout, role).is_some()
+            || is_deleted && role.worktree == checkout.default_worktree(&role.name)
+        {
+            creation::remove(checkout, role).with_context(|| {
+                format!("the mail is in {}, but the worktree of {} stays", mail_dir.display(), role.name)
+            })?;
         } else {
             remove_if_empty(&role.worktree.join(".swarmforge"));
         }
@@ -74,15 +79,17 @@ fn check(project: &Project) -> Result<()> {
         let subject = quoted(&hop.subject);
         bail!("mail is open ({count}), such as {subject} for {}; let it end, or run `handoff-fs cancel --all`", hop.to);
     }
-    project
-        .roles
-        .iter()
-        .filter(|role| is_made_by_us(checkout, role))
-        .try_for_each(|role| check_committed(&role.worktree))
+    for tree in project.roles.iter().filter_map(|role| worktree_made_by_us(checkout, role)) {
+        check_committed(&tree.top)?;
+        if let Some(obstacle) = creation::obstacle_to_removal(&tree)? {
+            bail!("{} cannot be removed: {obstacle}", tree.top.display());
+        }
+    }
+    Ok(())
 }
 
-fn is_made_by_us(checkout: &Checkout, role: &Role) -> bool {
-    role.worktree == checkout.default_worktree(&role.name) && checkout.linked_worktree(&role.worktree).is_some()
+fn worktree_made_by_us(checkout: &Checkout, role: &Role) -> Option<Worktree> {
+    checkout.linked_worktree(&role.worktree).filter(|tree| tree.top == checkout.default_worktree(&role.name))
 }
 
 /// Deletes the branches and refs of ours whose commits another branch has. Returns the branches and refs that stay.

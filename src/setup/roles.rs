@@ -1,6 +1,6 @@
 //! Implements `role add` and `role remove`, which also work while the swarm is running.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -33,7 +33,8 @@ pub enum RoleEvent<'a> {
     MailLeftBehind(&'a Path, &'a Path),
     /// The role's worktree was kept, because handoff-fs did not create it.
     WorktreeKept(&'a Path),
-    WorktreeRemoved,
+    /// The path, if any, is where the repositories of its submodules are kept.
+    WorktreeRemoved(Option<PathBuf>),
     WorktreeNotRemoved(&'a Path, TreeError),
 }
 
@@ -123,7 +124,7 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>, on_ev
         return on_event(RoleEvent::WorktreeKept(&role.worktree));
     }
     on_event(match creation::remove(checkout, role) {
-        Ok(()) => RoleEvent::WorktreeRemoved,
+        Ok(kept) => RoleEvent::WorktreeRemoved(kept),
         Err(error) => RoleEvent::WorktreeNotRemoved(&role.worktree, error),
     })
 }

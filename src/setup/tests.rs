@@ -31,7 +31,7 @@ fn remove(project: &Project, role: &str, heir: Option<&str>) -> Result<Vec<Strin
         events.borrow_mut().push(match event {
             RoleEvent::Reassigned(ids, to) => format!("{} to {to}", ids.len()),
             RoleEvent::Removed => "role".to_owned(),
-            RoleEvent::WorktreeRemoved => "worktree".to_owned(),
+            RoleEvent::WorktreeRemoved(_) => "worktree".to_owned(),
             _ => "unexpected".to_owned(),
         });
         Ok(())

@@ -48,6 +48,6 @@ timeout 30 sh -c "until grep -q 'trying again' '$scratch/said'; do sleep 0.05; d
 sleep 2
 rm "$disk"/filler-*
 wait $! || fail "run has not gone on: $(cat "$scratch/said")"
-$(handoff-fs trace cave | tail -1) >/dev/null
+handoff-fs trace cave | tail -1 | sh >/dev/null
 grep -qx dug half || fail "the first attempt's file is not in the result"
 echo "full disk: refused with ENOSPC, lost nothing, resumed"

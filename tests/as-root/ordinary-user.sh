@@ -34,6 +34,13 @@ as_nobody '
     note QA hello | cat > .swarmforge/handoffs/outbox/draft
     grep -qx hello "$(mailbox QA)/inbox/next"
     handoff-fs status'
+# Permissions bind this user: `run` has to clean up after a task that leaves read-only and unreadable files.
+# shellcheck disable=SC2016 # For the other shell.
+as_nobody '
+    mkdir kept && echo a >kept/file && git add kept && git commit -qm kept
+    for task in locked next; do handoff-fs send --to cleaner --task $task --commit HEAD --priority ${#task} >/dev/null; done
+    timeout 60 handoff-fs run cleaner --until-idle -- sh -ec "test -z \"\$(git status -s)\"
+        echo b >>kept/file; mkdir new; touch new/file secret; chmod 555 kept new; chmod 0 secret"'
 ls .swarmforge/handoffs/ >/dev/null 2>&1 && fail "another user got into the mount"
 
 kill -9 "$(cat .swarmforge/daemon/handoffd.pid)"

@@ -30,7 +30,7 @@ pub(super) fn run(runner: &mut RoleRunner, project: &Project, work: &Work) -> Re
         let ignored = workspace::take_over(runner, &tree).context("its worktree cannot be cleaned")?;
         Ok(Place { start: start::choose(project, &runner.role, &tree, work)?, tree, ignored })
     };
-    let planned = project.own_worktree(&runner.role).map(|tree| context.git_calls.with_permit(|| plan(runner, tree)));
+    let planned = project.own_worktree(&runner.role).map(|tree| context.limit_git_calls(|| plan(runner, tree)));
     let outcome = match planned.transpose() {
         Ok(Some(Place { start, .. })) if !start.unstartable.is_empty() => reject(runner, work, &start),
         Ok(place) => attempt(runner, project, work, place),
@@ -66,10 +66,11 @@ fn attempt(runner: &mut RoleRunner, project: &Project, work: &Work, place: Optio
     let name = &runner.role.name;
     let id = AttemptId::new(&project.checkout, name);
     let first = work.messages().first().context("the batch is empty")?;
-    let branch = place.as_ref().map(|Place { start, .. }| TaskBranch {
+    let branch = place.as_ref().map(|Place { start, tree, .. }| TaskBranch {
         name: refs::task_branch(name, first.id()),
         start: start.commits.first().cloned().unwrap_or_default(),
         is_resumed: !start.resumed.is_empty(),
+        was_sparse: tree.is_sparse(),
         refs: start.ref_names.clone(),
     });
     let claimed_at = first.header(header::DEQUEUED_AT).map(str::to_owned);
@@ -89,7 +90,7 @@ fn attempt(runner: &mut RoleRunner, project: &Project, work: &Work, place: Optio
                 anyhow!("{}: the base {} is not here, so the task starts without it", runner.role.name, quoted(base));
             runner.emit(RunEvent::Warning(warning));
         }
-        match runner.context.git_calls.with_permit(|| workspace::prepare(runner, &place, &branch)) {
+        match runner.context.limit_git_calls(|| workspace::prepare(runner, &place, &branch)) {
             Ok(prepared) => worktree_text = briefing::of_worktree(&prepared, branch.is_resumed),
             Err(error) => {
                 failure = Some(CommandEnd::NotStarted(format!("its worktree could not be prepared: {error:#}")))
@@ -212,7 +213,7 @@ fn conclude<T>(runner: &mut RoleRunner, settle: impl FnOnce(&mut RoleRunner, Pro
             // On a full disk the stage changes only in memory, which is enough: every process of the attempt has ended.
             let _ = runner.set_stage(Stage::Over);
         }
-        context.git_calls.with_permit(|| {
+        context.limit_git_calls(|| {
             // The agent may have deleted its worktree's `.git` file.
             if runner.role.worktree.exists() && creation::is_broken(context.checkout, &runner.role) {
                 creation::make(context.checkout, &runner.role)?;

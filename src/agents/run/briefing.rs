@@ -14,14 +14,12 @@ pub(super) fn of_worktree(Prepared { unmerged, not_restored }: &Prepared, is_res
         text += "The commits and the uncommitted files of the last attempt are in place.\n";
     }
     for name in not_restored {
-        text += &format!(
-            "It also left an unfinished merge or other changes, which are not in place, but are kept in {name}\n"
-        );
+        text += &format!("Work of the last attempt that is not in place is kept in {name}\n");
     }
     if unmerged.is_empty() {
         return text + "It has the commits that the task names already, so there is nothing to merge.\n";
     }
-    text += "These commits of the task conflict with the others. Merge each, and resolve its conflicts:\n";
+    text += "It lacks these commits of the task. Merge each, and resolve its conflicts:\n";
     text.extend(unmerged.iter().map(|commit| format!("git merge --no-edit {commit}\n")));
     text
 }

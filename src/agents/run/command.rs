@@ -81,7 +81,7 @@ impl Commands<'_> {
         let (program, arguments) = words.split_first().context("the command is empty")?;
         let mut command = Job::command(locate(program).as_os_str());
         self.set_environment(runner, command.args(arguments))?;
-        let started = runner.context.git_calls.with_permit(|| Job::start(command, input.as_bytes()));
+        let started = runner.context.limit_git_calls(|| Job::start(command, input.as_bytes()));
         let (job, handle) = started.with_context(|| format!("cannot start {program}"))?;
         runner.clear_trouble();
         let mut log = self.log.take().unwrap_or_else(|| self.create_log(runner));

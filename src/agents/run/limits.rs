@@ -5,32 +5,35 @@ use std::collections::HashSet;
 use parking_lot::{Condvar, Mutex};
 
 pub(super) struct Semaphore {
+    total: usize,
     free: Mutex<usize>,
     freed: Condvar,
 }
 
-struct Permit<'a>(&'a Semaphore);
+struct Permits<'a>(&'a Semaphore, usize);
 
 impl Semaphore {
-    pub fn new(permits: usize) -> Self {
-        Self { free: Mutex::new(permits.max(1)), freed: Condvar::new() }
+    pub fn new(total: usize) -> Self {
+        Self { total, free: Mutex::new(total), freed: Condvar::new() }
     }
 
-    /// Runs `work` once a permit is free.
-    pub fn with_permit<T>(&self, work: impl FnOnce() -> T) -> T {
+    /// Runs `work` once `count` permits are free, or all of them if there are not so many.
+    pub fn with_permits<T>(&self, count: usize, work: impl FnOnce() -> T) -> T {
+        let count = count.min(self.total);
         let mut free = self.free.lock();
-        self.freed.wait_while(&mut free, |free| *free == 0);
-        *free -= 1;
+        self.freed.wait_while(&mut free, |free| *free < count);
+        *free -= count;
         drop(free);
-        let _permit = Permit(self);
+        let _permits = Permits(self, count);
         work()
     }
 }
 
-impl Drop for Permit<'_> {
+impl Drop for Permits<'_> {
     fn drop(&mut self) {
-        *self.0.free.lock() += 1;
-        self.0.freed.notify_one();
+        let Self(semaphore, count) = *self;
+        *semaphore.free.lock() += count;
+        semaphore.freed.notify_all();
     }
 }
 

@@ -18,7 +18,7 @@ mod watcher;
 mod workspace;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
 use std::thread;
 use std::time::Duration;
@@ -93,9 +93,9 @@ struct RunContext<'a> {
     last_project: Mutex<Arc<Project>>,
     /// Set by a signal, or once `--until-idle` is satisfied.
     is_stopping: Arc<AtomicBool>,
-    /// Limits the calls on the mail at one time, since one may open every mailbox.
+    mailbox_count: AtomicUsize,
+    /// One permit for each descriptor that calls on the mail may have open.
     mail_calls: Semaphore,
-    /// Limits the roles that run git or start a command at one time, which takes several descriptors.
     git_calls: Semaphore,
     /// The copies of mail that have an attempt, so that the next one at a copy waits until the last has been saved.
     attempted: Reservations,
@@ -110,9 +110,20 @@ impl RunContext<'_> {
         let mut last = self.last_project.lock();
         let project = Project::load(self.checkout.clone())?;
         if project != **last {
+            self.mailbox_count.store(project.everyone().count(), SeqCst);
             *last = Arc::new(project);
         }
         Ok(last.clone())
+    }
+
+    /// Runs `call` once there are descriptors for it. A call on the mail may open every mailbox, and a few more files.
+    fn limit_mail_calls<T>(&self, call: impl FnOnce() -> T) -> T {
+        self.mail_calls.with_permits(self.mailbox_count.load(SeqCst) + 16, call)
+    }
+
+    /// Runs `work` once few enough roles are running git or starting a command, which takes several descriptors.
+    fn limit_git_calls<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.git_calls.with_permits(1, work)
     }
 
     fn is_stopping(&self) -> bool {
@@ -144,7 +155,8 @@ pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> R
         on_event,
         last_project: Mutex::new(Arc::new(project.clone())),
         is_stopping: Arc::default(),
-        mail_calls: Semaphore::new(DESCRIPTORS_FOR_CALLS / (project.everyone().count() + 16)),
+        mailbox_count: project.everyone().count().into(),
+        mail_calls: Semaphore::new(DESCRIPTORS_FOR_CALLS),
         git_calls: Semaphore::new(MAX_GIT_CALLS),
         attempted: Reservations::default(),
         to_supervisor,

@@ -1,5 +1,6 @@
 //! The thread that `run` has for each role: claim a task, make an attempt at it, and repeat. Trouble is waited out.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -68,6 +69,8 @@ pub(super) struct RoleRunner<'a> {
     pub signals: Receiver<Signal>,
     /// How many times each task has returned to the queue, keyed by handoff id.
     pub put_backs: HashMap<String, u32>,
+    /// The tree of files that are saved, but could not be removed. Each new try need not save them again.
+    pub uncleaned_files: RefCell<Option<String>>,
     /// Holds back other members from the task of a killed attempt, until there has been a try at keeping its work.
     unsaved: Option<Reservation<'a>>,
     /// How many tries in a row have met trouble.
@@ -96,6 +99,7 @@ impl<'a> RoleRunner<'a> {
             signal_sender,
             signals,
             put_backs,
+            uncleaned_files: RefCell::default(),
             unsaved,
             failed_tries: 0,
             failure_streak: 0,
@@ -180,7 +184,7 @@ impl<'a> RoleRunner<'a> {
         self.role = project.role(&self.role.name)?.clone();
         if creation::is_broken(checkout, &self.role) {
             let make = || Ok::<_, anyhow::Error>(creation::make(checkout, &self.role).map(drop)?);
-            self.context.git_calls.with_permit(make).context("its worktree cannot be made again")?;
+            self.context.limit_git_calls(make).context("its worktree cannot be made again")?;
             connect::connect_new_role(&project, &self.role)?;
             instance::request_rescan(checkout);
             self.emit(RunEvent::WorktreeMade);
@@ -242,7 +246,7 @@ impl<'a> RoleRunner<'a> {
 
     /// Makes one call on the role's mailbox.
     pub fn try_call<T>(&self, call: impl FnOnce(&Agent) -> Result<T, Error>) -> Result<T, Error> {
-        self.context.mail_calls.with_permit(|| call(&Agent::for_role_in_checkout(self.context.checkout, &self.role)))
+        self.context.limit_mail_calls(|| call(&Agent::for_role_in_checkout(self.context.checkout, &self.role)))
     }
 
     /// Makes a call on the role's mailbox, however long it takes for trouble to pass.

@@ -71,7 +71,7 @@ pub(super) fn settle(
 /// Stamps the mail with where its work stopped, and keeps the commit that it then names as its result.
 pub(super) fn record_progress(runner: &mut RoleRunner, ids: &[String], progress: &Progress) -> Result<()> {
     let results = runner.call(|agent| agent.record_attempt(ids, progress))?;
-    runner.persevere(|runner| runner.context.git_calls.with_permit(|| workspace::keep_results(runner, &results)))
+    runner.persevere(|runner| runner.context.limit_git_calls(|| workspace::keep_results(runner, &results)))
 }
 
 /// Looks up the outcome of a task that its command or the user has already moved out of `in_process/`.
@@ -93,6 +93,9 @@ fn outcome_from_mailbox(
         return Ok(Done);
     }
     let reason = "it went back to the queue while its command ran".to_owned();
+    runner.call(|agent| {
+        agent.record_attempt(&ids(work), &Progress { attempt_end: Some(reason.clone()), ..Progress::default() })
+    })?;
     let put_backs = ids(work).iter().filter_map(|id| runner.put_backs.get(id)).max().copied().unwrap_or(0);
     // Fail the task at the attempt limit, or a command that always requeues it would be restarted forever.
     if put_backs + 1 >= limit

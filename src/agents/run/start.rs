@@ -10,12 +10,19 @@ use crate::project::{Project, Role, STORE_DIR};
 use crate::service::Work;
 use crate::sys::text::quoted;
 
+/// Comes between the number of an attempt at a batch and the number of its items, in the names of its refs.
+const BATCH_SIZE: &str = "-of-";
+
 #[derive(Default)]
 pub(super) struct Start {
     /// The commits to merge, in order. The first is checked out.
     pub commits: Vec<String>,
     /// The names under which the last attempts were saved, for those of the mail that have had one.
     pub resumed: Vec<String>,
+    /// The `commit` of each of those. An earlier attempt at a batch may have left one unmerged.
+    pub resumed_commits: Vec<String>,
+    /// The names of last attempts that were at a batch of which some item is not here again.
+    pub not_resumed: Vec<String>,
     /// All the refs of earlier attempts at this mail.
     pub earlier_refs: Refs,
     /// The names under which this attempt is to be saved, one for each handoff.
@@ -37,22 +44,51 @@ fn ref_stem(mail: &Handoff, role: &Role) -> String {
     format!("{}{}attempt-", ref_dir(mail, role), retry.unwrap_or_default())
 }
 
+/// What the refs of a copy say of its latest attempt.
+struct LastAttempt {
+    /// 0 if no attempt has left anything.
+    number: u32,
+    /// The name of its ref, and its commit.
+    saved: Option<(String, String)>,
+    /// How many handoffs it had.
+    items: usize,
+}
+
+impl LastAttempt {
+    fn find(refs: &Refs, stem: &str) -> Self {
+        let number_in = |name: &String| name.strip_prefix(stem)?.split('-').next()?.parse::<u32>().ok();
+        let number = refs.keys().filter_map(number_in).max().unwrap_or(0);
+        let items_in = |name: &str| match name.strip_prefix(&format!("{stem}{number}"))? {
+            "" => Some(1),
+            rest => rest.strip_prefix(BATCH_SIZE)?.parse().ok(),
+        };
+        let found = refs.iter().find_map(|(name, commit)| Some((items_in(name)?, (name.clone(), commit.clone()))));
+        Self { number, items: found.as_ref().map_or(1, |(items, _)| *items), saved: found.map(|(_, saved)| saved) }
+    }
+}
+
 pub(super) fn choose(project: &Project, role: &Role, tree: &Worktree, work: &Work) -> Result<Start> {
     let all: Vec<&Handoff> = work.messages().iter().map(|message| &message.handoff).collect();
     let dirs: Vec<String> = all.iter().map(|mail| ref_dir(mail, role)).collect();
     let mut start = Start { earlier_refs: tree.list_refs(&dirs)?, ..Start::default() };
     let named: Vec<&str> = all.iter().map(|mail| project.settings.kinds.start_of(mail).unwrap_or_default()).collect();
     let mut commits: Vec<(&Handoff, String)> = Vec::new();
-    for ((mail, named), found) in all.iter().zip(&named).zip(tree.find_commits(&named)?) {
-        let stem = ref_stem(mail, role);
-        let number_in = |name: &String| name.strip_prefix(&stem)?.split('-').next()?.parse::<u32>().ok();
-        let last = start.earlier_refs.keys().filter_map(number_in).max().unwrap_or(0);
-        start.ref_names.push(format!("{stem}{}", last.saturating_add(1)));
-        let last_name = format!("{stem}{last}");
-        if let Some(commit) = start.earlier_refs.get(&last_name) {
-            commits.insert(start.resumed.len(), (mail, commit.clone()));
-            start.resumed.push(last_name);
-            continue;
+    let lasts: Vec<LastAttempt> =
+        all.iter().map(|mail| LastAttempt::find(&start.earlier_refs, &ref_stem(mail, role))).collect();
+    let size = if all.len() > 1 { format!("{BATCH_SIZE}{}", all.len()) } else { String::new() };
+    for (((mail, named), found), last) in all.iter().zip(&named).zip(tree.find_commits(&named)?).zip(&lasts) {
+        start.ref_names.push(format!("{}{}{size}", ref_stem(mail, role), last.number.saturating_add(1)));
+        if let Some((name, commit)) = &last.saved {
+            // The work of a batch has the commit of every item in it, even of one that has been cancelled since.
+            if lasts.iter().filter(|other| other.saved.as_ref().is_some_and(|(_, its)| its == commit)).count()
+                >= last.items
+            {
+                commits.insert(start.resumed.len(), (mail, commit.clone()));
+                start.resumed.push(name.clone());
+                start.resumed_commits.extend(found.filter(|_| mail.get(header::COMMIT).is_some()));
+                continue;
+            }
+            start.not_resumed.push(name.clone());
         }
         // A notice has to be heard whatever has become of its commit. And machines may share no git remote.
         let may_lack = mail.get(header::COMMIT).is_none() && (mail.is_notice() || mail.relayed_to().is_some());
@@ -74,7 +110,7 @@ pub(super) fn choose(project: &Project, role: &Role, tree: &Worktree, work: &Wor
     let ids: Vec<String> = commits.iter().map(|(_, commit)| commit.clone()).collect();
     for ((mail, commit), tracks_mailbox) in commits.into_iter().zip(tree.track_the_mailbox(&ids)?) {
         if tracks_mailbox {
-            let reason = format!("its commit {commit} has files in {STORE_DIR}, which would overwrite the mailbox");
+            let reason = format!("its commit {commit} has files that would overwrite the mailbox in {STORE_DIR}");
             start.unstartable.push((mail.id().to_owned(), reason));
         } else if !start.commits.contains(&commit) {
             start.commits.push(commit);
@@ -89,7 +125,7 @@ fn head_of_sender(project: &Project, sender: &str) -> Result<String> {
     let role = project.roles.iter().find(|role| role.name.as_str() == sender);
     // Under `run`, a worktree's `HEAD` is some other task's, so take the role's own branch.
     let head = role.and_then(|role| match RunRecord::load(checkout, &role.name).own_head {
-        Some(own) => git::resolve_revision(&checkout.root, &own.revision()).ok(),
+        Some(own) => checkout.repository().current_commit_of(&own).ok(),
         None => git::head_of(&role.worktree),
     });
     Ok(head.map_or_else(|| git::resolve_revision(&checkout.root, "HEAD"), Ok)?)

@@ -250,7 +250,7 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
             served.is_due |= project.role(name).map_or(true, |role| needs_care(&project, role));
         }
         project.settings.pools.keys().for_each(|pool| self.ask_members_of(pool));
-        if !self.context.mail_calls.with_permit(|| self.watch_mailboxes()).unwrap_or(false) {
+        if !self.context.limit_mail_calls(|| self.watch_mailboxes()).unwrap_or(false) {
             self.schedule_rescan(UNWATCHED_INTERVAL);
         }
     }
@@ -286,7 +286,7 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
     fn prune(&mut self) {
         self.attempts_since_pruning = 0;
         attempt_logs::prune(self.context.checkout);
-        let _ = self.context.mail_calls.with_permit(|| {
+        let _ = self.context.limit_mail_calls(|| {
             let stores = OpenStores::new((*self.project).clone(), &Arc::default())?;
             if stores.running.is_none() {
                 kept_refs::keep_open(&stores.swarm)?;

@@ -25,8 +25,11 @@ pub(super) enum Change {
     Setup,
 }
 
+/// Says what an event in one directory of a mailbox means for a role.
+type ChangeOf = fn(RoleName) -> Change;
+
 enum Watched {
-    Mailbox(Vec<RoleName>, fn(RoleName) -> Change),
+    Mailbox(Vec<RoleName>, ChangeOf),
     RunRecords,
     /// A directory on the way to the roles and the settings.
     Setup,
@@ -62,7 +65,7 @@ impl Watcher {
 
     /// Watches the real directories of `mailbox`, which outlast any mount. Returns false if that is not possible.
     pub fn watch_mailbox(&mut self, mailbox: &Mailbox, access: &Access, directories: &Directories) -> bool {
-        let dirs: [(&Path, fn(RoleName) -> Change); 5] = [
+        let dirs: [(&Path, ChangeOf); 5] = [
             (Folder::New.path(), Change::Mail),
             (Folder::InProcess.path(), Change::Mail),
             // Only this folder shows that one item of a batch has been cancelled.

@@ -13,7 +13,7 @@ use super::role::RoleRunner;
 use super::start::Start;
 use crate::handoff::Progress;
 use crate::project::git::leftovers::{self, Destination, Saved};
-use crate::project::git::task_branch::Head;
+use crate::project::git::task_branch::{Head, Leftovers};
 use crate::project::git::{Worktree, creation, exclude, locks, parking, refs, submodules};
 use crate::project::name_some;
 use crate::project::run_record::{Stage, TaskBranch};
@@ -30,7 +30,7 @@ pub(super) struct Place {
 pub(super) struct Prepared {
     /// The commits that could not be merged without a conflict.
     pub unmerged: Vec<String>,
-    /// The refs with files of the last attempt that are not back in place.
+    /// The refs with work of the last attempt that is not back in place.
     pub not_restored: Vec<String>,
 }
 
@@ -39,20 +39,33 @@ pub(super) struct Prepared {
 pub(super) fn take_over(runner: &mut RoleRunner, tree: &Worktree) -> Result<Vec<PathBuf>> {
     exclude::add(runner.context.checkout, exclude::SWARM_DIRS)?;
     locks::remove_stale(tree)?;
-    let is_on_branch = tree.branch()?.is_some_and(|branch| !refs::is_task_branch(&branch));
-    let known = if is_on_branch { tree.head() } else { runner.record.left_at.clone() };
-    let saved = save_found(runner, tree, &Vec::from_iter(known))?;
-    // Read the branch again, since undoing a rebase puts `HEAD` back on one.
-    let own = match if saved.refs.is_empty() && !is_on_branch { None } else { tree.branch()? } {
-        Some(branch) if !refs::is_task_branch(&branch) => Some(Head::Branch(branch)),
-        _ => runner.record.own_head.clone().or_else(|| tree.head().map(Head::Detached)),
-    };
-    runner.record.own_head = own;
-    saved.clean(tree)?;
+    if runner.record.own_head.is_none() {
+        tree.unhide_changes()?;
+    }
+    let branch = || Ok::<_, anyhow::Error>(tree.branch()?.filter(|branch| !refs::is_task_branch(branch)));
+    let mut own_branch = branch()?;
+    let saved =
+        save_found(runner, tree, if own_branch.is_some() { tree.head() } else { runner.record.left_at.clone() })?;
+    // Undoing a rebase puts `HEAD` back on its branch.
+    if !saved.refs.is_empty() {
+        own_branch = branch()?;
+    }
+    if own_branch.is_some() || runner.record.own_head.is_none() {
+        runner.record.own_head = tree.head().map(|commit| Head { branch: own_branch, commit });
+    }
+    clean(runner, tree, &saved)?;
     Ok(saved.status.ignored)
 }
 
-fn save_found(runner: &RoleRunner, tree: &Worktree, known: &[String]) -> Result<Saved> {
+fn clean(runner: &RoleRunner, tree: &Worktree, saved: &Saved) -> Result<()> {
+    runner.uncleaned_files.replace(saved.files.clone());
+    saved.clean(tree)?;
+    runner.uncleaned_files.take();
+    Ok(())
+}
+
+fn save_found(runner: &RoleRunner, tree: &Worktree, known_commit: Option<String>) -> Result<Saved> {
+    let known = &Vec::from_iter(known_commit.into_iter().chain(runner.uncleaned_files.borrow().clone()));
     let names = [refs::found_ref(&runner.role.name, Timestamp::now())];
     let saved = Destination { checkout: runner.context.checkout, names: &names, known }.save(tree)?;
     if !saved.refs.is_empty() {
@@ -68,16 +81,22 @@ pub(super) fn prepare(
     branch: &TaskBranch,
 ) -> Result<Prepared> {
     let checkout = runner.context.checkout;
-    let mut prepared = Prepared::default();
+    let mut prepared = Prepared { not_restored: start.not_resumed.clone(), ..Prepared::default() };
 
-    tree.start_branch(&branch.name, &branch.start)?;
+    parking::make_way_for(tree, ignored, &start.commits)?;
+    let leftovers = tree.start_branch(&branch.name, &branch.start)?;
     for commit in start.commits.iter().skip(1) {
         if !tree.try_merge(commit)? {
             prepared.unmerged.push(commit.clone());
         }
     }
+    for commit in &start.resumed_commits {
+        if !tree.contains(commit)? && !prepared.unmerged.contains(commit) {
+            prepared.unmerged.push(commit.clone());
+        }
+    }
     let furnished = creation::furnish(checkout, tree);
-    park(runner, tree, ignored)?;
+    tidy(runner, tree, ignored, leftovers)?;
     furnished?;
     // The items of a batch have a name each for the same files.
     let mut restored = Vec::new();
@@ -98,15 +117,15 @@ pub(super) fn prepare(
     }
     // A `.gitignore` that has come back may ignore what was parked.
     if !start.resumed.is_empty() {
-        park(runner, tree, &[])?;
+        let _ = parking::update(tree, &[])?;
     }
     Ok(prepared)
 }
 
-/// Takes the files that `were_ignored` out of the worktree, if the commit that it has now does not ignore them.
-fn park(runner: &RoleRunner, tree: &Worktree, were_ignored: &[PathBuf]) -> Result<()> {
-    if !parking::update(tree, were_ignored)? {
-        save_found(runner, tree, &Vec::from_iter(tree.head()))?.clean(tree)?;
+/// Takes out of the worktree what its new commit neither tracks nor ignores, so that it goes out with no task.
+fn tidy(runner: &RoleRunner, tree: &Worktree, were_ignored: &[PathBuf], of_checkout: Leftovers) -> Result<()> {
+    if [parking::update(tree, were_ignored)?, of_checkout].contains(&Leftovers::Some) {
+        clean(runner, tree, &save_found(runner, tree, tree.head())?)?;
     }
     Ok(())
 }
@@ -126,7 +145,9 @@ pub(super) fn leave_branch(runner: &mut RoleRunner) -> Result<Progress> {
     let holds_attempt = matches!(stage, Stage::Running | Stage::Over);
     let found = [refs::found_ref(&runner.role.name, Timestamp::now())];
     let mut known = Vec::from_iter((!(holds_attempt && branch.is_resumed)).then(|| branch.start.clone()));
-    known.extend(runner.record.left_at.clone().filter(|_| !holds_attempt));
+    if !holds_attempt {
+        known.extend(runner.record.left_at.clone().into_iter().chain(runner.uncleaned_files.borrow().clone()));
+    }
     let destination = Destination { checkout, names: if holds_attempt { &branch.refs } else { &found }, known: &known };
 
     // If the worktree is gone, the branch is all that is left of the work.
@@ -137,6 +158,7 @@ pub(super) fn leave_branch(runner: &mut RoleRunner) -> Result<Progress> {
         if tree.head().is_none() {
             tree.detach_at(&branch.start)?;
         }
+        tree.unhide_changes()?;
         saved = destination.save(tree)?;
     }
     let repository = checkout.repository();
@@ -157,9 +179,12 @@ pub(super) fn leave_branch(runner: &mut RoleRunner) -> Result<Progress> {
     }
     if let Some((tree, head)) = tree.as_ref().zip(head.as_ref()) {
         tree.detach_at(head)?;
-        saved.clean(tree)?;
+        clean(runner, tree, &saved)?;
+        if tree.is_sparse() && !branch.was_sparse {
+            tree.end_sparse_checkout()?;
+        }
         if !saved.is_clean() {
-            park(runner, tree, &saved.status.ignored)?;
+            tidy(runner, tree, &saved.status.ignored, Leftovers::None)?;
         }
     }
     // The branch may be checked out elsewhere or locked. That is no reason to stop, since its commits are kept.
@@ -191,7 +216,7 @@ pub(super) fn keep_results(runner: &RoleRunner, results: &[String]) -> Result<()
 /// Puts the worktree back on what it had checked out before `run` took it over.
 pub(super) fn give_back(runner: &mut RoleRunner) -> Result<()> {
     let context = runner.context;
-    context.git_calls.with_permit(|| {
+    context.limit_git_calls(|| {
         // An attempt is left in the record only if its role was removed, or its work could not be kept.
         if runner.record.attempt.is_some() {
             leave_branch(runner)?;
@@ -205,9 +230,12 @@ pub(super) fn give_back(runner: &mut RoleRunner) -> Result<()> {
             && tree.branch()?.is_none_or(|branch| refs::is_task_branch(&branch))
         {
             let ignored = take_over(runner, &tree)?;
-            runner.record.own_head.iter().try_for_each(|own| tree.check_out(own))?;
-            park(runner, &tree, &ignored)?;
-            submodules::fill(context.checkout, &tree)?;
+            if let Some(own) = &runner.record.own_head {
+                parking::make_way_for(&tree, &ignored, &[tree.current_commit_of(own)?])?;
+                tidy(runner, &tree, &ignored, tree.check_out(own)?)?;
+            }
+            // The worktree is back on its branch even if a submodule is out of reach.
+            let _ = submodules::fill(context.checkout, &tree);
         }
         runner.record.own_head = None;
         runner.record.left_at = None;

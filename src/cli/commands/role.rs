@@ -69,7 +69,13 @@ fn print_event(role: &RoleName, event: RoleEvent) -> Result<()> {
         RoleEvent::WorktreeKept(path) => {
             screen::print(&format!("Its history is kept, and {} is left as it is.\n", printable_path(path)))
         }
-        RoleEvent::WorktreeRemoved => screen::print("Its history and its branch are kept, and its worktree is gone.\n"),
+        RoleEvent::WorktreeRemoved(kept) => {
+            let kept = kept.map(|path| format!("The work in its submodules is kept in {}\n", printable_path(path)));
+            screen::print(&format!(
+                "{}Its history and its branch are kept, and its worktree is gone.\n",
+                kept.unwrap_or_default()
+            ))
+        }
         RoleEvent::WorktreeNotRemoved(path, error) => {
             screen::warn(&format!("its history is kept, but {} could not be removed: {error}", printable_path(path)))
         }

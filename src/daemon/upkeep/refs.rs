@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use crate::project::run_record;
 use crate::queue::{Swarm, kept_refs};
 
 /// The shortest time from a change of mail to the pruning. It is longer where pruning is slow.
@@ -35,7 +36,9 @@ impl RefTimer {
             self.has_refs |= has_made_any == Some(true);
             self.retry_at = has_made_any.is_none().then_some(now + RETRY_DELAY);
         }
-        if self.version.replace(swarm.version()) != self.version && self.has_refs {
+        let has_changed = self.version.replace(swarm.version()) != self.version;
+        // Where `run` has been used, it may have made refs that this process does not know of.
+        if has_changed && (self.has_refs || run_record::dir(&swarm.project.checkout).exists()) {
             self.prune_at.get_or_insert(now + PRUNE_DELAY.max(self.last_prune_took * 50));
         }
         if self.prune_at.take_if(|due| *due <= now).is_some() {

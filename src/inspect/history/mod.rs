@@ -223,9 +223,12 @@ pub fn results_to_merge(hops: &[Hop]) -> Vec<&str> {
         .flat_map(|ids| ids.split(','))
         .collect();
     let start = work.first().and_then(|first| first.base.as_deref().filter(|_| first.commit.is_none()));
+    // A notice starts from the work that it is about, which may have failed.
+    let is_only_heard = |hop: &Hop| hop.is_notice && hop.result_commit == hop.base;
     let mut commits = Vec::new();
-    for hop in
-        work.iter().filter(|hop| hop.state == CopyState::Done && !hop.is_notice && !parents.contains(hop.id.as_str()))
+    for hop in work
+        .iter()
+        .filter(|hop| hop.state == CopyState::Done && !is_only_heard(hop) && !parents.contains(hop.id.as_str()))
     {
         commits
             .extend(hop.result_commit.as_deref().filter(|commit| Some(*commit) != start && !commits.contains(commit)));

@@ -4,14 +4,17 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::leftovers::Destination;
+use jiff::Timestamp;
+
+use super::status::OUTSIDE_SWARM;
 use super::{CHECKOUT_TIMEOUT, TreeError, TreeResult, Worktree, includes, locks, refs, submodules, worktree};
 use crate::handoff::RoleName;
 use crate::project::checkout::Checkout;
 use crate::project::paths::dir_entries;
 use crate::project::roles::Role;
 use crate::sys::child::run_with_timeout;
-use crate::sys::files::{remove_any, replace};
+use crate::sys::files::{move_durably, remove_any, replace};
+use crate::sys::text::quoted;
 
 /// What git writes to a worktree's `locked` file until its files are all there.
 const INITIALIZING: &str = "initializing";
@@ -132,15 +135,35 @@ fn register(checkout: &Checkout, role: &Role, branch: &str) -> TreeResult<PathBu
     git_dir.and_then(|git_dir| remove_any(&staging).map(|()| git_dir)).map_err(TreeError::at(&staging))
 }
 
+/// Returns why git would refuse to remove the worktree, if it would.
+pub fn obstacle_to_removal(tree: &Worktree) -> TreeResult<Option<String>> {
+    if tree.git_dir.join("locked").exists() {
+        return Ok(Some("it is locked; run `git worktree unlock` on it".to_owned()));
+    }
+    let changes = tree.run(
+        &[&["--no-optional-locks", "status", "--short", "--ignore-submodules=none", "--"], &OUTSIDE_SWARM[..]].concat(),
+    )?;
+    Ok(changes.lines().next().map(|line| format!("git shows {}; commit or delete that", quoted(line))))
+}
+
 /// Removes the role's worktree, and keeps its branch. It refuses if there is uncommitted work.
-pub fn remove(checkout: &Checkout, role: &Role) -> TreeResult<()> {
+/// Returns where the repositories of its submodules are now, if they have work and so were kept.
+pub fn remove(checkout: &Checkout, role: &Role) -> TreeResult<Option<PathBuf>> {
     let mut command = super::git(&checkout.root);
     command.args(["worktree", "remove"]);
-    // git removes a worktree with submodules only by force, and their repositories with it. So keep their commits.
-    if let Some(tree) = Worktree::at(&role.worktree).filter(|tree| tree.git_dir.join("modules").exists()) {
-        let names = [refs::found_ref(&role.name, jiff::Timestamp::now())];
-        Destination { checkout, names: &names, known: &Vec::from_iter(tree.head()) }.save(&tree)?;
+    let mut kept = None;
+    // git removes a worktree with submodules only by force, and their repositories with it.
+    if let Some(tree) = Worktree::at(&role.worktree).filter(|tree| tree.git_dir.join("modules").exists())
+        && obstacle_to_removal(&tree)?.is_none()
+    {
+        let modules = tree.git_dir.join("modules");
+        if submodules::have_own_work(&tree, &modules) {
+            let target =
+                kept.insert(checkout.aside_dir(&refs::found_ref(&role.name, Timestamp::now())).join("modules"));
+            move_durably(&modules, target).map_err(TreeError::at(&modules))?;
+        }
         command.arg("--force");
     }
-    Ok(run_with_timeout(command.arg("--").arg(&role.worktree), CHECKOUT_TIMEOUT).map(drop)?)
+    run_with_timeout(command.arg("--").arg(&role.worktree), CHECKOUT_TIMEOUT)?;
+    Ok(kept)
 }

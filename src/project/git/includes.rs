@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use super::leftovers::leads_through_link;
+use super::files::leads_through_link;
 use super::status::OUTSIDE_SWARM;
 use super::{TreeError, TreeResult, Worktree, exclude};
 use crate::project::checkout::Checkout;

@@ -10,15 +10,14 @@
 //!
 //! Saving removes nothing that git holds, and can be repeated. So the caller cleans only once it has recorded the save.
 
-use std::fs::{self, File};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use super::files::{is_file_in, make_parents_writable, metadata_in, move_over, remove_empty_parents};
 use super::refs::Refs;
 use super::status::{Change, OPERATION_MARKERS, OUTSIDE_SWARM, Status};
 use super::{TreeError, TreeResult, Worktree, locks, nul_separated, output_of, submodules};
 use crate::project::checkout::Checkout;
-use crate::project::paths::dir_entries;
 use crate::sys::files::{move_durably, remove_any};
 
 pub const UNCOMMITTED: &str = "-uncommitted";
@@ -31,7 +30,7 @@ pub struct Destination<'a> {
     pub checkout: &'a Checkout,
     /// The names for the refs. A batch has one for each item.
     pub names: &'a [String],
-    /// The commits that need no ref, since something else keeps them.
+    /// The commits, and the trees of uncommitted files, that need no ref, since something else keeps them.
     pub known: &'a [String],
 }
 
@@ -43,6 +42,8 @@ pub struct Saved {
     /// The new paths of the files that git could not hold: those past the size limit, and other repositories.
     pub set_aside: Vec<PathBuf>,
     pub status: Status,
+    /// The id of the tree with the uncommitted files.
+    pub files: Option<String>,
     submodules: Vec<(Worktree, Saved)>,
 }
 
@@ -77,6 +78,7 @@ impl Destination<'_> {
             let names: Vec<String> = self.names.iter().map(|name| format!("{name}{ending}")).collect();
             let known = Vec::from_iter(submodules::published_head(&submodule)?);
             let mut inner = Destination { names: &names, known: &known, ..*self }.save(&submodule)?;
+            submodules::mark_head_as_kept(&submodule)?;
             saved.refs.append(&mut inner.refs);
             saved.set_aside.append(&mut inner.set_aside);
             saved.submodules.push((submodule, inner));
@@ -84,7 +86,9 @@ impl Destination<'_> {
         let status = tree.status()?;
         if !status.changes.is_empty() {
             let commit = self.commit_files(tree, &status.changes, &mut saved)?;
-            self.keep(tree, UNCOMMITTED, &commit, &mut saved)?;
+            if !saved.files.as_ref().is_some_and(|files| self.known.contains(files)) {
+                self.keep(tree, UNCOMMITTED, &commit, &mut saved)?;
+            }
         }
         saved.status = status;
         if let Some(head) = tree.head().filter(|head| !saved.refs.is_empty() || !self.known.contains(head)) {
@@ -120,10 +124,12 @@ impl Destination<'_> {
         {
             parents.push(commit(&staged, "Staged files", &parents)?);
         }
+        saved.files = Some(files.clone());
         Ok(commit(&files, "Uncommitted files", &parents)?)
     }
 
     fn set_aside_what_git_cannot_hold(&self, tree: &Worktree, changes: &[Change], saved: &mut Saved) -> TreeResult<()> {
+        changes.iter().for_each(|change| make_parents_writable(&tree.top, &change.path));
         let dir = self.checkout.aside_dir(self.names.first().map_or("", String::as_str));
         let mut files: Vec<_> =
             changes.iter().filter_map(|change| Some((change, metadata_in(&tree.top, &change.path)?))).collect();
@@ -148,24 +154,6 @@ impl Destination<'_> {
     }
 }
 
-/// Returns the metadata of `path` below `top`. A path that leads through a link counts as absent, as it does for git.
-fn metadata_in(top: &Path, path: &Path) -> Option<fs::Metadata> {
-    if leads_through_link(top, path) { None } else { top.join(path).symlink_metadata().ok() }
-}
-
-pub(super) fn leads_through_link(top: &Path, path: &Path) -> bool {
-    path.ancestors().skip(1).any(|dir| !dir.as_os_str().is_empty() && top.join(dir).is_symlink())
-}
-
-pub(super) fn remove_empty_parents(top: &Path, path: &Path) {
-    let dirs = path.ancestors().skip(1).filter(|dir| !dir.as_os_str().is_empty());
-    let _first_that_is_not_empty = dirs.map(|dir| top.join(dir)).try_for_each(fs::remove_dir);
-}
-
-fn is_file_in(top: &Path, path: &Path) -> bool {
-    metadata_in(top, path).is_some_and(|found| !found.is_dir())
-}
-
 impl Saved {
     pub fn is_clean(&self) -> bool {
         self.status.changes.is_empty() && self.submodules.iter().all(|(_, inner)| inner.is_clean())
@@ -179,11 +167,7 @@ impl Saved {
             self.status.changes.iter().filter(|it| it.is_untracked && is_file_in(&tree.top, &it.path))
         {
             let file = tree.top.join(path);
-            let remove_from_read_only_dir = |_| {
-                fs::set_permissions(file.parent().unwrap_or(&file), fs::Permissions::from_mode(0o755))?;
-                remove_any(&file)
-            };
-            remove_any(&file).or_else(remove_from_read_only_dir).map_err(TreeError::at(&file))?;
+            remove_any(&file).map_err(TreeError::at(&file))?;
             remove_empty_parents(&tree.top, path);
         }
         if self.status.changes.iter().any(|change| !change.is_untracked) {
@@ -200,12 +184,18 @@ impl Saved {
 impl Worktree {
     fn undo_operation(&self) -> TreeResult<()> {
         while let Some((marker, command)) = self.unfinished_operation() {
-            // A git that was killed may leave too little for `--abort`. Then drop the state by hand.
-            if self.run(&[command, "--abort"]).is_err() || self.git_dir.join(marker).exists() {
+            // Aborting a series of picks would move its branch back, so undo only the pick that is under way.
+            let undo: &[&str] = match command {
+                "rebase" => &["rebase", "--abort"],
+                "bisect" => &["bisect", "reset"],
+                _ => &["reset", "--quiet", "--merge"],
+            };
+            // That fails if a killed git has left too little of its state, or a merged file has been edited.
+            if self.run(undo).is_err() {
                 self.run(&["reset", "--quiet", "--hard"])?;
-                let path = self.git_dir.join(marker);
-                remove_any(&path).map_err(TreeError::at(&path))?;
             }
+            let state = self.git_dir.join(marker.split('/').next().unwrap_or(marker));
+            remove_any(&state).map_err(TreeError::at(&state))?;
         }
         Ok(())
     }
@@ -215,7 +205,6 @@ impl Worktree {
         OPERATION_MARKERS.into_iter().find(|(marker, _)| self.git_dir.join(marker).exists())
     }
 
-    /// Fetches from the repository at `source`, which is on this machine.
     pub(super) fn fetch(&self, source: &Path, refspecs: impl IntoIterator<Item = String>) -> TreeResult<()> {
         const FETCH: &str =
             "-c protocol.file.allow=always fetch --quiet --no-tags --no-write-fetch-head --no-recurse-submodules --";
@@ -228,7 +217,7 @@ impl Worktree {
 pub fn restore(checkout: &Checkout, tree: &Worktree, name: &str, refs: &Refs) -> TreeResult<()> {
     if let Some(files) = refs.get(&format!("{name}{UNCOMMITTED}")) {
         let parent = tree.find_objects([format!("{files}^")].into_iter())?.pop().flatten();
-        tree.run(&["read-tree", "-m", "-u", parent.as_deref().unwrap_or("HEAD"), files])?;
+        tree.run(&["read-tree", "-m", "-u", "--no-sparse-checkout", parent.as_deref().unwrap_or("HEAD"), files])?;
         tree.run(&["reset", "--quiet"])?;
     }
     for (ending, submodule) in submodules::filled(tree) {
@@ -239,18 +228,5 @@ pub fn restore(checkout: &Checkout, tree: &Worktree, name: &str, refs: &Refs) ->
         submodule.run(&["checkout", "--quiet", "--detach", head])?;
         restore(checkout, &submodule, &name, refs)?;
     }
-    move_back(&checkout.aside_dir(name), &tree.top)
-}
-
-fn move_back(from: &Path, to: &Path) -> TreeResult<()> {
-    for entry in dir_entries(from) {
-        let target = to.join(entry.file_name());
-        if entry.file_type().is_ok_and(|kind| kind.is_dir()) && target.symlink_metadata().is_ok_and(|it| it.is_dir()) {
-            move_back(&entry.path(), &target)?;
-        } else {
-            move_durably(&entry.path(), &target).map_err(TreeError::at(&target))?;
-        }
-    }
-    let _absent = fs::remove_dir(from);
-    Ok(())
+    move_over(&checkout.aside_dir(name), &tree.top, move_durably)
 }

@@ -3,6 +3,7 @@
 pub(super) mod commits;
 pub mod creation;
 pub mod exclude;
+mod files;
 mod includes;
 pub mod leftovers;
 pub mod locks;

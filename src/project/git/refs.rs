@@ -72,6 +72,11 @@ impl Checkout {
     pub fn aside_dir(&self, name: &str) -> PathBuf {
         self.state_path(ASIDE_DIR).join(name.strip_prefix(ROOT).unwrap_or(name))
     }
+
+    /// The directory that has the `aside_dir` of every attempt at the mail whose `component` is `mail`.
+    pub fn aside_dir_of_mail(&self, mail: &str) -> PathBuf {
+        self.aside_dir(&format!("work/{mail}"))
+    }
 }
 
 impl Worktree {

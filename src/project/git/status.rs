@@ -1,5 +1,6 @@
 //! Lists the uncommitted changes in a worktree, and warns a sender whose commit leaves them out.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use std::{io, thread};
 
 use parking_lot::Mutex;
 
-use super::{CHECKOUT_TIMEOUT, QUERY_TIMEOUT, Worktree, git};
+use super::{CHECKOUT_TIMEOUT, QUERY_TIMEOUT, Worktree, git, output_of};
 use crate::sys::Clock;
 use crate::sys::child::{run_with_input, run_with_timeout};
 use crate::sys::text::{printable, truncated};
@@ -20,7 +21,7 @@ const PATHSPECS: [&str; 4] = [".", ":(exclude).swarmforge", ":(exclude).worktree
 /// As `PATHSPECS`, but for saving a worktree, which has to see all the work.
 pub(super) const OUTSIDE_SWARM: [&str; 3] = [".", ":(exclude).swarmforge", ":(exclude).worktrees"];
 /// Files in the git directory that mark an unfinished operation, each with the git command that began it.
-pub(super) const OPERATION_MARKERS: [(&str, &str); 7] = [
+pub(super) const OPERATION_MARKERS: [(&str, &str); 8] = [
     ("rebase-merge", "rebase"),
     ("rebase-apply/applying", "am"),
     ("rebase-apply", "rebase"),
@@ -28,6 +29,7 @@ pub(super) const OPERATION_MARKERS: [(&str, &str); 7] = [
     ("CHERRY_PICK_HEAD", "cherry-pick"),
     ("REVERT_HEAD", "revert"),
     ("sequencer", "cherry-pick"),
+    ("BISECT_LOG", "bisect"),
 ];
 
 #[derive(Default)]
@@ -44,6 +46,8 @@ pub struct Change {
     pub is_untracked: bool,
     /// Whether the index has a version of the file that is neither the one in `HEAD` nor the one on the disk.
     pub has_other_version_staged: bool,
+    /// The id of the committed contents, if nothing is staged and the mode is the same.
+    blob_if_only_text_differs: Option<String>,
 }
 
 impl Change {
@@ -55,10 +59,18 @@ impl Change {
             b'u' => 10,
             _ => return None,
         };
-        let path = entry.splitn(fields_before + 1, |&byte| byte == b' ').nth(fields_before)?;
+        let fields: Vec<&[u8]> = entry.splitn(fields_before + 1, |&byte| byte == b' ').collect();
+        let path = fields.get(fields_before)?;
+        let blob_if_only_text_differs = match fields[..] {
+            [b"1", b".M", _, _, staged_mode, mode, _, blob, _] if staged_mode == mode => {
+                String::from_utf8(blob.to_vec()).ok()
+            }
+            _ => None,
+        };
         Some(Self {
             // Collecting the components drops the slash that git prints after a directory.
             path: Path::new(OsStr::from_bytes(path)).components().collect(),
+            blob_if_only_text_differs,
             is_untracked: entry.starts_with(b"?"),
             has_other_version_staged: entry.starts_with(b"1") && !entry.get(2..4)?.contains(&b'.'),
         })
@@ -67,7 +79,7 @@ impl Change {
 
 impl Worktree {
     /// Lists every changed file. Submodules are left out, and so is a role's prompt that only this worktree has.
-    pub(super) fn status(&self) -> super::Result<Status> {
+    pub fn status(&self) -> super::Result<Status> {
         let mut command = self.command(&["--no-optional-locks", "status", "--porcelain=v2", "-z", "--no-renames"]);
         command
             .args(["--untracked-files=all", "--ignored=matching", "--ignore-submodules=all", "--"])
@@ -76,13 +88,40 @@ impl Worktree {
         let is_prompt =
             |path: &Path| path.starts_with("swarmforge/roles") && path.extension().is_some_and(|it| it == "prompt");
         let entries = || listing.split(|&byte| byte == 0);
+        let mut changes: Vec<Change> = entries().filter_map(Change::parse).collect();
+        let unedited = self.unedited_files(&changes);
+        changes.retain(|change| !(change.is_untracked && is_prompt(&change.path) || unedited.contains(&change.path)));
         Ok(Status {
-            changes: entries()
-                .filter_map(Change::parse)
-                .filter(|it| !(it.is_untracked && is_prompt(&it.path)))
-                .collect(),
+            changes,
             ignored: entries().filter_map(|entry| Some(OsStr::from_bytes(entry.strip_prefix(b"! ")?).into())).collect(),
         })
+    }
+
+    /// Returns the files that git calls modified although they are byte for byte as it wrote them. That happens to one
+    /// that was committed with CRLF before `.gitattributes` said otherwise, and no cleaning would ever cure it.
+    fn unedited_files(&self, changes: &[Change]) -> HashSet<PathBuf> {
+        let is_small_file =
+            |path: &Path| self.top.join(path).symlink_metadata().is_ok_and(|it| it.is_file() && it.len() <= 1 << 20);
+        let is_plain_name = |path: &&str| !path.contains(['\n', '\r', '"']);
+        let candidates: Vec<(&str, &String)> = changes
+            .iter()
+            .filter_map(|change| {
+                Some((change.path.to_str().filter(is_plain_name)?, change.blob_if_only_text_differs.as_ref()?))
+            })
+            .filter(|(path, _)| is_small_file(Path::new(path)))
+            .collect();
+        if candidates.is_empty() {
+            return HashSet::new();
+        }
+        let paths: String = candidates.iter().map(|(path, _)| format!("{path}\n")).collect();
+        let ids = output_of(&mut self.command(&["hash-object", "--no-filters", "--stdin-paths"]), paths.as_bytes())
+            .unwrap_or_default();
+        candidates
+            .into_iter()
+            .zip(ids.lines())
+            .filter(|((_, blob), id)| blob == id)
+            .map(|((path, _), _)| path.into())
+            .collect()
     }
 }
 

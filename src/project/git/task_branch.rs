@@ -1,33 +1,42 @@
 //! Moves a worktree on to a task's branch and off it again.
 
-use std::path::Path;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::refs::Refs;
-use super::{Result, TreeError, TreeResult, Worktree, locks, output_of, submodules};
+use super::{CHECKOUT_TIMEOUT, Result, TreeError, TreeResult, Worktree, locks, output_of, submodules};
 use crate::store::layout::STORE_DIR;
+use crate::sys::child::run_with_input;
 use crate::sys::files::remove_any;
+
+const SPARSE_PATTERNS: &str = "info/sparse-checkout";
+
+/// Whether a change of the worktree has left files that git neither tracks nor ignores.
+#[must_use]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Leftovers {
+    None,
+    Some,
+}
 
 /// What a worktree has checked out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Head {
-    Branch(String),
-    Detached(String),
-}
-
-impl Head {
-    /// Returns the revision as git takes it, which cannot be mistaken for an option or a tag.
-    pub fn revision(&self) -> String {
-        match self {
-            Self::Branch(name) => format!("refs/heads/{name}"),
-            Self::Detached(commit) => commit.clone(),
-        }
-    }
+pub struct Head {
+    /// `None` if `HEAD` is detached.
+    pub branch: Option<String>,
+    pub commit: String,
 }
 
 impl Worktree {
+    /// Returns the commit that the branch of `head` has now, or else the one that it had.
+    pub fn current_commit_of(&self, head: &Head) -> Result<String> {
+        let tip = head.branch.as_deref().map(|branch| self.branch_tip(branch)).transpose()?;
+        Ok(tip.and_then(|tip| tip.into_values().next()).unwrap_or_else(|| head.commit.clone()))
+    }
+
     /// Returns the name of the branch that is checked out, or `None` if `HEAD` is detached.
     pub fn branch(&self) -> Result<Option<String>> {
         match self.run(&["symbolic-ref", "--quiet", "HEAD"]) {
@@ -38,12 +47,14 @@ impl Worktree {
 
     /// Whether a checkout of each of `commits` would write into the mailbox, since it tracks files there.
     pub fn track_the_mailbox(&self, commits: &[String]) -> Result<Vec<bool>> {
-        let found = self.find_objects(commits.iter().map(|commit| format!("{commit}:{STORE_DIR}")))?;
-        Ok(found.iter().map(Option::is_some).collect())
+        let names = |commit: &String| [STORE_DIR, ".swarmforge", ".swarmforge/"].map(|path| format!("{commit}:{path}"));
+        let found = self.find_objects(commits.iter().flat_map(names))?;
+        // With a slash, only a directory is found. A file in its place would replace the mailbox too.
+        Ok(found.chunks(3).map(|found| matches!(found, [Some(_), _, _] | [_, Some(_), None])).collect())
     }
 
     /// Checks out `commit` on `branch`. Files that do not differ keep their times. The tree must have been saved.
-    pub fn start_branch(&self, branch: &str, commit: &str) -> TreeResult<()> {
+    pub fn start_branch(&self, branch: &str, commit: &str) -> TreeResult<Leftovers> {
         locks::remove_for_ref(self, &format!("refs/heads/{branch}"))?;
         self.check_out_with(&["--no-track", "-B", branch, commit])
     }
@@ -64,6 +75,11 @@ impl Worktree {
         }
     }
 
+    /// Whether `commit` is `HEAD` or one of its ancestors.
+    pub fn contains(&self, commit: &str) -> Result<bool> {
+        Ok(self.run(&["rev-list", "--max-count=1", commit, "--not", "HEAD", "--"])?.is_empty())
+    }
+
     /// Detaches `HEAD` at `commit`, without touching the files or the index.
     pub fn detach_at(&self, commit: &str) -> Result<()> {
         self.run(&["update-ref", "--no-deref", "HEAD", commit]).map(drop)
@@ -74,32 +90,88 @@ impl Worktree {
         self.list_refs(&[format!("refs/heads/{branch}")])
     }
 
-    pub fn check_out(&self, head: &Head) -> TreeResult<()> {
-        match head {
-            Head::Branch(name) => self.check_out_with(&["--no-guess", name]),
-            Head::Detached(commit) => self.check_out_with(&["--detach", commit]),
+    /// Checks out `head` again. Its branch is made anew if it was deleted while no worktree had it.
+    pub fn check_out(&self, head: &Head) -> TreeResult<Leftovers> {
+        match &head.branch {
+            Some(name) if self.branch_tip(name)?.is_empty() => self.check_out_with(&["-b", name, &head.commit]),
+            Some(name) => self.check_out_with(&["--no-guess", name]),
+            None => self.check_out_with(&["--detach", &head.commit]),
         }
     }
 
-    fn check_out_with(&self, arguments: &[&str]) -> TreeResult<()> {
+    fn check_out_with(&self, arguments: &[&str]) -> TreeResult<Leftovers> {
+        let index = self.index_entries()?;
         // If an agent has added files of the mailbox to the index, git would delete them.
-        let mail = self.run_on_paths(&["ls-files", "-z", "--", STORE_DIR], &[])?;
+        let mail: Vec<PathBuf> =
+            index.iter().map(|entry| &entry.path).filter(|path| path.starts_with(STORE_DIR)).cloned().collect();
         if !mail.is_empty() {
             self.run_on_paths(&["update-index", "--force-remove", "-z", "--stdin"], &mail)?;
         }
         let submodules = submodules::filled(self);
         self.run(&[&["checkout", "--quiet", "--force"], arguments, &["--"]].concat())?;
-        // git leaves the files of a submodule that the new commit lacks. Its repository stays, and its work is saved.
-        let remaining = submodules::filled(self);
-        let dropped = submodules.iter().filter(|it| !remaining.contains(it) && it.1.git_dir.starts_with(&self.git_dir));
-        for (_, Worktree { top, .. }) in dropped.filter(|(_, it)| self.tracks_nothing_in(&it.top)) {
-            remove_any(top).map_err(TreeError::at(top))?;
+
+        // git leaves the directory of a repository that the new commit lacks.
+        let mut leftovers = Leftovers::None;
+        let repositories = index.iter().filter(|entry| entry.is_repository).map(|entry| self.top.join(&entry.path));
+        for top in repositories.filter(|top| top.join(".git").exists() && self.tracks_nothing_in(top)) {
+            // The work in a submodule has been saved, and its repository stays in the worktree's git directory.
+            if submodules.iter().any(|(_, it)| it.top == top && it.git_dir.starts_with(&self.git_dir)) {
+                remove_any(&top).map_err(TreeError::at(&top))?;
+            } else {
+                leftovers = Leftovers::Some;
+            }
+        }
+        Ok(leftovers)
+    }
+
+    fn tracks_nothing_in(&self, dir: &Path) -> bool {
+        let mut list = self.command(&["--literal-pathspecs", "ls-files", "--"]);
+        output_of(list.arg(dir), b"").is_ok_and(|files| files.is_empty())
+    }
+
+    /// Has `git status` see the changes to files that were marked `--assume-unchanged` or `--skip-worktree`.
+    pub fn unhide_changes(&self) -> Result<()> {
+        let is_there = |path: &PathBuf| self.top.join(path).symlink_metadata().is_ok();
+        let hidden = self.index_entries()?.into_iter().filter(|entry| entry.is_hidden).map(|entry| entry.path);
+        // A marked file that is absent lies outside a sparse checkout.
+        let paths: Vec<PathBuf> = hidden.filter(is_there).collect();
+        if !paths.is_empty() {
+            for flag in ["--no-assume-unchanged", "--no-skip-worktree"] {
+                self.run_on_paths(&["update-index", flag, "-z", "--stdin"], &paths)?;
+            }
         }
         Ok(())
     }
 
-    fn tracks_nothing_in(&self, dir: &Path) -> bool {
-        output_of(self.command(&["--literal-pathspecs", "ls-files", "--"]).arg(dir), b"")
-            .is_ok_and(|files| files.is_empty())
+    pub fn is_sparse(&self) -> bool {
+        self.git_dir.join(SPARSE_PATTERNS).exists()
     }
+
+    pub fn end_sparse_checkout(&self) -> TreeResult<()> {
+        self.run(&["sparse-checkout", "disable"])?;
+        let patterns = self.git_dir.join(SPARSE_PATTERNS);
+        remove_any(&patterns).map_err(TreeError::at(&patterns))
+    }
+
+    /// Lists the entries of the index, except those of plain files outside the mailbox.
+    fn index_entries(&self) -> Result<Vec<IndexEntry>> {
+        let listing = run_with_input(&mut self.command(&["ls-files", "-z", "-v", "--stage"]), b"", CHECKOUT_TIMEOUT)?;
+        let parse = |entry: &[u8]| {
+            let path = Path::new(OsStr::from_bytes(entry.splitn(2, |&byte| byte == b'\t').nth(1)?));
+            let is_hidden = !matches!(entry.first()?, b'H' | b'M');
+            let is_repository = entry.get(2..)?.starts_with(b"160000");
+            (is_hidden || is_repository || path.starts_with(STORE_DIR)).then(|| IndexEntry {
+                path: path.to_owned(),
+                is_hidden,
+                is_repository,
+            })
+        };
+        Ok(listing.split(|&byte| byte == 0).filter_map(parse).collect())
+    }
+}
+
+struct IndexEntry {
+    path: PathBuf,
+    is_hidden: bool,
+    is_repository: bool,
 }

@@ -262,6 +262,17 @@ pub fn restamp(locked: &mut Locked, file: &Path, mark: impl Fn(&mut Handoff)) ->
     Ok(locked.index().refresh(file)?)
 }
 
+/// As `restamp` for files of one directory, and syncs that directory if any of them has changed.
+pub fn restamp_durably(locked: &mut Locked, files: &[PathBuf], mark: impl Fn(&mut Handoff)) -> Result<()> {
+    let changes_before = locked.store.changes();
+    stamp(locked, files, mark)?;
+    if let Some(first) = files.first().filter(|_| locked.store.changes() != changes_before) {
+        files.iter().try_for_each(|file| locked.index().refresh(file))?;
+        locked.store.sync(layout::parent(first))?;
+    }
+    Ok(())
+}
+
 /// Atomically rewrites the headers of each file with `mark`. The caller must sync the directory for durability.
 fn stamp(locked: &Locked, files: &[PathBuf], mark: impl Fn(&mut Handoff)) -> Result<()> {
     /// The most files to sync in parallel, since each sync holds a file descriptor.

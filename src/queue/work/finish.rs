@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::handoff::{Failure, Handoff, Progress, Remark, Report, header};
 use crate::queue::follow::lookup;
-use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, restamp, transition};
+use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, restamp, restamp_durably, transition};
 use crate::queue::mailbox::{
     Assignment, CopyId, CurrentWork, Error, Forbidden, HeldCopy, LockWait, Locked, Mailbox, NoMatch, Reader, Result,
     failed,
@@ -72,7 +72,7 @@ pub fn finish(
             (Folder::Completed, Cause::Completed { at, result: result.cloned(), progress: progress.clone() })
         }
         Ending::Failed { reason, progress } => {
-            current.items.iter().try_for_each(|item| stamp_progress(locked, &item.path, progress))?;
+            restamp_durably(locked, &mail.files(locked.store)?, |handoff| handoff.mark_progress(progress))?;
             (Folder::Failed, Cause::Failed(given_up_report(reason)))
         }
     };
@@ -82,13 +82,6 @@ pub fn finish(
     }
     let files = current.items.iter().map(|item| target.join(layout::file_name(&item.path))).collect();
     Ok(Completion::Done(Finished { files, batch: Some(target) }))
-}
-
-/// Stamps `progress` on the mail at `path`, durably.
-fn stamp_progress(locked: &mut Locked, path: &Path, progress: &Progress) -> Result<()> {
-    let changes = locked.store.changes();
-    restamp(locked, path, |handoff| handoff.mark_progress(progress))?;
-    if locked.store.changes() == changes { Ok(()) } else { Ok(locked.store.sync(layout::parent(path))?) }
 }
 
 /// Stamps what an attempt of `run` has left on each of `copies`. Returns the result commits that they then have.
@@ -112,7 +105,7 @@ pub fn record_attempt(
             uncommitted: progress.uncommitted.clone().filter(|_| folder == Folder::Completed),
             ..progress.clone()
         };
-        stamp_progress(locked, &path, &progress)?;
+        restamp_durably(locked, &[path], |handoff| handoff.mark_progress(&progress))?;
         commits.extend(progress.commit);
     }
     Ok(commits)

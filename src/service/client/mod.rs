@@ -198,8 +198,8 @@ impl Agent {
     pub(crate) fn complete(&self, only: Option<String>, result: Option<Remark>) -> Result<Completed, Error> {
         let attempt = self.caller.attempt.as_ref().and_then(|id| running_attempt(&self.checkout, &id.role()?));
         let has_own_branch = attempt.is_some_and(|attempt| attempt.branch.is_some());
-        let uncommitted = if has_own_branch { project::changed_files(&self.worktree).ok() } else { None };
-        let uncommitted = uncommitted.and_then(|changes| project::name_some(&changes));
+        let tree = if has_own_branch { self.checkout.linked_worktree(&self.worktree) } else { None };
+        let uncommitted = tree.and_then(|tree| project::name_some(&tree.status().ok()?.changes));
         let completed = self.finish_by(Call::Done { only, result, uncommitted: uncommitted.clone() })?;
         if let Some(files) = uncommitted {
             self.warn(&format_args!(
