@@ -5,8 +5,7 @@ use crate::support::Swarm;
 /// Stands in for git. It kills `run` at its Nth call: before the call, leaving git's lock, or after it.
 const KILLING_GIT: &str = r#"#!/bin/sh
 [ -z "$HANDOFF_FS_ATTEMPT" ] && [ "$PPID" = "$(cat ~/run.pid)" ] || exec "$REAL_GIT" "$@"
-echo >> ~/calls
-[ "$(wc -l < ~/calls)" = "$KILL_AT" ] || exec "$REAL_GIT" "$@"
+[ "$(flock ~/calls sh -c 'echo >> ~/calls; wc -l < ~/calls')" = "$KILL_AT" ] || exec "$REAL_GIT" "$@"
 if [ "$WHEN" = before ]; then : > "$PROJECT/.git/worktrees/QA/index.lock"; else "$REAL_GIT" "$@"; fi
 kill -9 "$PPID"
 "#;

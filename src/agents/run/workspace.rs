@@ -39,9 +39,6 @@ pub(super) struct Prepared {
 pub(super) fn take_over(runner: &mut RoleRunner, tree: &Worktree) -> Result<Vec<PathBuf>> {
     exclude::add(runner.context.checkout, exclude::SWARM_DIRS)?;
     locks::remove_stale(tree)?;
-    if runner.record.own_head.is_none() {
-        tree.unhide_changes()?;
-    }
     let branch = || Ok::<_, anyhow::Error>(tree.branch()?.filter(|branch| !refs::is_task_branch(branch)));
     let mut own_branch = branch()?;
     let saved =
@@ -158,7 +155,6 @@ pub(super) fn leave_branch(runner: &mut RoleRunner) -> Result<Progress> {
         if tree.head().is_none() {
             tree.detach_at(&branch.start)?;
         }
-        tree.unhide_changes()?;
         saved = destination.save(tree)?;
     }
     let repository = checkout.repository();

@@ -10,7 +10,7 @@
 //!
 //! Saving removes nothing that git holds, and can be repeated. So the caller cleans only once it has recorded the save.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use super::files::{is_file_in, make_parents_writable, metadata_in, move_over, remove_empty_parents};
@@ -69,7 +69,7 @@ impl Destination<'_> {
             // Keep the first save, since a repeat after a crash would see a half-undone operation.
             let names: Vec<String> = self.names.iter().map(|name| format!("{name}{UNFINISHED}")).collect();
             if tree.list_refs(&names)?.len() < names.len() {
-                let commit = self.commit_files(tree, &tree.status()?.changes, &mut saved)?;
+                let commit = self.commit_files(tree, &tree.status_with_hidden_changes()?.changes, &mut saved)?;
                 self.keep(tree, UNFINISHED, &commit, &mut saved)?;
             }
             tree.undo_operation()?;
@@ -83,7 +83,7 @@ impl Destination<'_> {
             saved.set_aside.append(&mut inner.set_aside);
             saved.submodules.push((submodule, inner));
         }
-        let status = tree.status()?;
+        let status = tree.status_with_hidden_changes()?;
         if !status.changes.is_empty() {
             let commit = self.commit_files(tree, &status.changes, &mut saved)?;
             if !saved.files.as_ref().is_some_and(|files| self.known.contains(files)) {
@@ -101,10 +101,18 @@ impl Destination<'_> {
     fn commit_files(&self, tree: &Worktree, changes: &[Change], saved: &mut Saved) -> TreeResult<String> {
         self.set_aside_what_git_cannot_hold(tree, changes, saved)?;
         let index = tree.git_dir.join("handoff-fs-index");
-        let with_own_index =
-            |arguments: &[&str], input: &[u8]| output_of(tree.command(arguments).env("GIT_INDEX_FILE", &index), input);
+        let with_own_index = |arguments: &[&str], input: &[u8]| {
+            let mut command = tree.command(&[&["-c", "index.skipHash=true"], arguments].concat());
+            output_of(command.env("GIT_INDEX_FILE", &index), input)
+        };
         let mut parents = Vec::from_iter(tree.head());
-        with_own_index(&["read-tree", parents.first().map_or("--empty", String::as_str)], b"")?;
+        remove_any(&index).map_err(TreeError::at(&index))?;
+        // With nothing staged, the index is `HEAD` already. git replaces an index, and never writes into it.
+        let is_head =
+            tree.run(&["diff-index", "--cached", "--quiet", "--ignore-submodules=none", "HEAD", "--"]).is_ok();
+        if !(is_head && fs::hard_link(tree.git_dir.join("index"), &index).is_ok()) {
+            with_own_index(&["read-tree", parents.first().map_or("--empty", String::as_str)], b"")?;
+        }
         let (present, absent): (Vec<PathBuf>, Vec<PathBuf>) =
             changes.iter().map(|change| change.path.clone()).partition(|path| is_file_in(&tree.top, path));
         for (flags, paths) in [(["--force-remove", "--remove"], absent), (["--add", "--replace"], present)] {

@@ -97,6 +97,34 @@ impl Worktree {
         })
     }
 
+    /// As `status`, but first removes the marks `--assume-unchanged` and `--skip-worktree`, which hide changes.
+    pub(super) fn status_with_hidden_changes(&self) -> super::Result<Status> {
+        // There are hardly ever any, so look for them while `git status` runs.
+        let (hidden, status) = thread::scope(|scope| {
+            let search = thread::Builder::new().spawn_scoped(scope, || self.hidden_files());
+            let status = self.status();
+            (search.ok().and_then(|it| it.join().ok()).unwrap_or_else(|| self.hidden_files()), status)
+        });
+        let hidden = hidden?;
+        if hidden.is_empty() {
+            return status;
+        }
+        for flag in ["--no-assume-unchanged", "--no-skip-worktree"] {
+            self.run_on_paths(&["update-index", flag, "-z", "--stdin"], &hidden)?;
+        }
+        self.status()
+    }
+
+    fn hidden_files(&self) -> super::Result<Vec<PathBuf>> {
+        let listing = run_with_input(&mut self.command(&["ls-files", "-z", "-v"]), b"", CHECKOUT_TIMEOUT)?;
+        let marked = listing.split(|&byte| byte == 0).filter_map(|entry| match entry {
+            [b'H' | b'M', ..] => None,
+            _ => Some(PathBuf::from(OsStr::from_bytes(entry.get(2..)?))),
+        });
+        // A marked file that is absent lies outside a sparse checkout.
+        Ok(marked.filter(|path| self.top.join(path).symlink_metadata().is_ok()).collect())
+    }
+
     /// Returns the files that git calls modified although they are byte for byte as it wrote them. That happens to one
     /// that was committed with CRLF before `.gitattributes` said otherwise, and no cleaning would ever cure it.
     fn unedited_files(&self, changes: &[Change]) -> HashSet<PathBuf> {

@@ -1,15 +1,12 @@
 //! Moves a worktree on to a task's branch and off it again.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::refs::Refs;
-use super::{CHECKOUT_TIMEOUT, Result, TreeError, TreeResult, Worktree, locks, output_of, submodules};
+use super::{Result, TreeError, TreeResult, Worktree, locks, output_of, submodules};
 use crate::store::layout::STORE_DIR;
-use crate::sys::child::run_with_input;
 use crate::sys::files::remove_any;
 
 const SPARSE_PATTERNS: &str = "info/sparse-checkout";
@@ -56,7 +53,7 @@ impl Worktree {
     /// Checks out `commit` on `branch`. Files that do not differ keep their times. The tree must have been saved.
     pub fn start_branch(&self, branch: &str, commit: &str) -> TreeResult<Leftovers> {
         locks::remove_for_ref(self, &format!("refs/heads/{branch}"))?;
-        self.check_out_with(&["--no-track", "-B", branch, commit])
+        self.switch_to(commit, &["--no-track", "-B", branch, commit])
     }
 
     /// Merges `commit`. Returns false, and changes nothing, if git cannot do that by itself.
@@ -92,15 +89,17 @@ impl Worktree {
 
     /// Checks out `head` again. Its branch is made anew if it was deleted while no worktree had it.
     pub fn check_out(&self, head: &Head) -> TreeResult<Leftovers> {
+        let commit = &self.current_commit_of(head)?;
         match &head.branch {
-            Some(name) if self.branch_tip(name)?.is_empty() => self.check_out_with(&["-b", name, &head.commit]),
-            Some(name) => self.check_out_with(&["--no-guess", name]),
-            None => self.check_out_with(&["--detach", &head.commit]),
+            Some(name) if self.branch_tip(name)?.is_empty() => self.switch_to(commit, &["-b", name, commit]),
+            Some(name) => self.switch_to(commit, &["--no-guess", name]),
+            None => self.switch_to(commit, &["--detach", commit]),
         }
     }
 
-    fn check_out_with(&self, arguments: &[&str]) -> TreeResult<Leftovers> {
-        let index = self.index_entries()?;
+    /// Runs `git checkout` with `arguments`, which lead to `commit`.
+    fn switch_to(&self, commit: &str, arguments: &[&str]) -> TreeResult<Leftovers> {
+        let index = self.index_entries_unlike(commit)?;
         // If an agent has added files of the mailbox to the index, git would delete them.
         let mail: Vec<PathBuf> =
             index.iter().map(|entry| &entry.path).filter(|path| path.starts_with(STORE_DIR)).cloned().collect();
@@ -129,20 +128,6 @@ impl Worktree {
         output_of(list.arg(dir), b"").is_ok_and(|files| files.is_empty())
     }
 
-    /// Has `git status` see the changes to files that were marked `--assume-unchanged` or `--skip-worktree`.
-    pub fn unhide_changes(&self) -> Result<()> {
-        let is_there = |path: &PathBuf| self.top.join(path).symlink_metadata().is_ok();
-        let hidden = self.index_entries()?.into_iter().filter(|entry| entry.is_hidden).map(|entry| entry.path);
-        // A marked file that is absent lies outside a sparse checkout.
-        let paths: Vec<PathBuf> = hidden.filter(is_there).collect();
-        if !paths.is_empty() {
-            for flag in ["--no-assume-unchanged", "--no-skip-worktree"] {
-                self.run_on_paths(&["update-index", flag, "-z", "--stdin"], &paths)?;
-            }
-        }
-        Ok(())
-    }
-
     pub fn is_sparse(&self) -> bool {
         self.git_dir.join(SPARSE_PATTERNS).exists()
     }
@@ -153,25 +138,20 @@ impl Worktree {
         remove_any(&patterns).map_err(TreeError::at(&patterns))
     }
 
-    /// Lists the entries of the index, except those of plain files outside the mailbox.
-    fn index_entries(&self) -> Result<Vec<IndexEntry>> {
-        let listing = run_with_input(&mut self.command(&["ls-files", "-z", "-v", "--stage"]), b"", CHECKOUT_TIMEOUT)?;
-        let parse = |entry: &[u8]| {
-            let path = Path::new(OsStr::from_bytes(entry.splitn(2, |&byte| byte == b'\t').nth(1)?));
-            let is_hidden = !matches!(entry.first()?, b'H' | b'M');
-            let is_repository = entry.get(2..)?.starts_with(b"160000");
-            (is_hidden || is_repository || path.starts_with(STORE_DIR)).then(|| IndexEntry {
-                path: path.to_owned(),
-                is_hidden,
-                is_repository,
-            })
+    /// Lists the entries of the index that `commit` lacks, or has in another version.
+    fn index_entries_unlike(&self, commit: &str) -> Result<Vec<IndexEntry>> {
+        let diff = ["diff-index", "--cached", "-z", "--ignore-submodules=none", commit, "--"];
+        let fields = self.run_on_paths(&diff, &[])?;
+        // Each entry is `:MODE-IN-COMMIT MODE-IN-INDEX …`, and then its path.
+        let parse = |entry: &[PathBuf]| {
+            let mode = entry.first()?.to_str()?.split(' ').nth(1).filter(|&mode| mode != "000000")?;
+            Some(IndexEntry { path: entry.get(1)?.clone(), is_repository: mode == "160000" })
         };
-        Ok(listing.split(|&byte| byte == 0).filter_map(parse).collect())
+        Ok(fields.chunks(2).filter_map(parse).collect())
     }
 }
 
 struct IndexEntry {
     path: PathBuf,
-    is_hidden: bool,
     is_repository: bool,
 }
