@@ -27,4 +27,6 @@ unshare --net handoff-fs run QA -- true >/dev/null &
 for task in first second; do
     as_human send --to QA -m $task --wait >/dev/null || fail "run has not served the $task task"
 done
+kill $!
+wait $! || fail "run has not stopped cleanly"
 echo "hidden socket: the person sent, followed and awaited mail, and run served it"
