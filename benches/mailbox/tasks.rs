@@ -58,6 +58,8 @@ fn many_roles(mode: &str) {
         eventually("all have started", || swarm.sh("sleep 0.2; ls ~/started | wc -l").trim() == ROLES.to_string());
     });
     report(&swarm, &format!("Each with a task, all started within {:.0} s", took.as_secs_f64()));
+    let keepers = "$(pgrep -P $(cat ~/run.pid) | sed 's|.*|/proc/&/smaps_rollup|')";
+    println!("- Their keepers together: {:.1} MB", status_field(&swarm, "^Pss", keepers) / 1024.0);
     assert_eq!(swarm.sh("stop_run; grep warning ~/said; true"), "");
 }
 
