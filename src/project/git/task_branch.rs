@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::refs::Refs;
 use super::{Result, TreeError, TreeResult, Worktree, locks, output_of, submodules};
-use crate::store::layout::STORE_DIR;
+use crate::project::paths::STORE_DIR;
 use crate::sys::files::remove_any;
 
 const SPARSE_PATTERNS: &str = "info/sparse-checkout";
