@@ -21,8 +21,11 @@ pub fn keep_delivered(swarm: &Swarm) -> io::Result<bool> {
 
 /// Makes a ref for the commit of all open mail that lacks one, as after a crash or an upgrade.
 pub fn keep_open(swarm: &Swarm) -> io::Result<()> {
-    let existing = swarm.project.checkout.repository().all_kept_refs().map_err(io::Error::other)?;
     let mut files = lookup::list_files(&readable(swarm)?, &OPEN_FOLDERS)?;
+    if files.is_empty() {
+        return Ok(());
+    }
+    let existing = swarm.project.checkout.repository().all_kept_refs().map_err(io::Error::other)?;
     files.retain(|file| file.name().is_none_or(|name| !existing.contains_key(&refs::start_ref(name.id))));
     let kinds = &swarm.project.settings.kinds;
     let commits = lookup::read_all_headers(&files.iter().collect::<Vec<_>>(), |_, headers| {

@@ -118,7 +118,6 @@ pub enum Call {
 pub enum Watch {
     /// The caller has work in process, or could claim some.
     Work,
-
     /// The selected sent mail may have finished, so `AwaitOutcomes` is worth trying. This counts as a heartbeat.
     Outcomes(MailFilter),
 }

@@ -138,9 +138,10 @@ fn run_commands(
     runner
         .emit(RunEvent::Started { work, attempt: settle::earlier_attempts(work).map(|count| count.saturating_add(1)) });
     let command = runner.context.options.command(settings)?;
+    let has_own_branch = runner.record.attempt.as_ref().is_some_and(|attempt| attempt.branch.is_some());
     let mut run = |words: &[String], input: &str| match commands.run(runner, words, input) {
         // A script that this task's commit lacks must not hold up the tasks behind it.
-        Err(error) if command::is_in_worktree(words) && !worktree_text.is_empty() => {
+        Err(error) if has_own_branch && command::is_in_worktree(words) => {
             Ok(CommandEnd::NotStarted(format!("{error:#}")))
         }
         end => end,

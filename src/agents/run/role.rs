@@ -69,9 +69,9 @@ pub(super) struct RoleRunner<'a> {
     pub signals: Receiver<Signal>,
     /// How many times each task has returned to the queue, keyed by handoff id.
     pub put_backs: HashMap<String, u32>,
-    /// The tree of files that are saved, but could not be removed. Each new try need not save them again.
+    /// The git tree of files that were saved but could not be removed, so that a retry does not save them again.
     pub uncleaned_files: RefCell<Option<String>>,
-    /// Holds back other members from the task of a killed attempt, until there has been a try at keeping its work.
+    /// After a killed attempt, keeps other pool members off its task until this role has tried to save the work.
     unsaved: Option<Reservation<'a>>,
     /// How many tries in a row have met trouble.
     failed_tries: u32,
@@ -312,9 +312,17 @@ impl<'a> RoleRunner<'a> {
     }
 
     /// Sleeps for `delay`, or until `run` is stopping.
-    fn sleep(&self, delay: Duration) {
+    pub fn sleep(&self, delay: Duration) {
+        self.sleep_until(delay, || false);
+    }
+
+    /// As `sleep`, but also returns once `is_over` holds, which is tested after each signal.
+    pub fn sleep_until(&self, delay: Duration, is_over: impl Fn() -> bool) {
         let start = Instant::now();
-        while !self.context.is_stopping() && self.signals.recv_timeout(delay.saturating_sub(start.elapsed())).is_ok() {}
+        while !self.context.is_stopping()
+            && self.signals.recv_timeout(delay.saturating_sub(start.elapsed())).is_ok()
+            && !is_over()
+        {}
     }
 }
 

@@ -1,7 +1,5 @@
 //! Ends a task, or puts it back, once its attempt is over and its work has been kept.
 
-use std::time::{Duration, Instant};
-
 use anyhow::Result;
 
 use self::AttemptOutcome::{Done, GivenUp, OutOfAttempts, PutBack};
@@ -55,7 +53,7 @@ pub(super) fn settle(
             let tail = last_lines(&ended.output);
             let reason = if tail.is_empty() { cause } else { format!("{cause}: {tail}") };
             record(runner, &reason)?;
-            hold(runner, &held, delay, true);
+            runner.sleep_until(delay, || task_state(runner, &held).is_ok_and(|state| state != TaskState::InProcess));
             put_back(runner, &held, Some(reason))
         }
     };
@@ -105,18 +103,8 @@ fn outcome_from_mailbox(
     {
         return Ok(failed);
     }
-    hold(runner, work, backoff(put_backs), false);
+    runner.sleep(backoff(put_backs));
     Ok(PutBack(reason))
-}
-
-/// Sleeps for `delay`. Returns early if `run` is stopping, or if `work` `is_in_process` and then ceases to be.
-fn hold(runner: &RoleRunner, work: &Work, delay: Duration, is_in_process: bool) {
-    let start = Instant::now();
-    let has_left = || is_in_process && task_state(runner, work).is_ok_and(|state| state != TaskState::InProcess);
-    while !runner.context.is_stopping()
-        && runner.signals.recv_timeout(delay.saturating_sub(start.elapsed())).is_ok()
-        && !has_left()
-    {}
 }
 
 /// Requeues `work`. A `failure` reason counts as an attempt, and fails the task if no attempts are left.

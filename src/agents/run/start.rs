@@ -10,7 +10,7 @@ use crate::project::{Project, Role, STORE_DIR};
 use crate::service::Work;
 use crate::sys::text::quoted;
 
-/// Comes between the number of an attempt at a batch and the number of its items, in the names of its refs.
+/// Marks the size of a batch in the name of a ref: `attempt-2-of-3` is the second attempt at three items.
 const BATCH_SIZE: &str = "-of-";
 
 #[derive(Default)]
@@ -21,7 +21,7 @@ pub(super) struct Start {
     pub resumed: Vec<String>,
     /// The `commit` of each of those. An earlier attempt at a batch may have left one unmerged.
     pub resumed_commits: Vec<String>,
-    /// The names of last attempts that were at a batch of which some item is not here again.
+    /// The names of last attempts that cannot be resumed, because their batch has lost an item since.
     pub not_resumed: Vec<String>,
     /// All the refs of earlier attempts at this mail.
     pub earlier_refs: Refs,

@@ -69,7 +69,6 @@ fn respond(tree: &mut Tree, waiters: &mut Waiters, request: &Request, call: Call
                 return waiters.await_work(&tree.backing, &reader, call).map(|()| Ok(Response::Ready));
             }
         }
-
         Call::Wait { is_for_stdout } => {
             if let Ok(reader) = service.reader(&request.caller) {
                 waiters.await_work(&tree.backing, &reader, call)?;

@@ -42,8 +42,11 @@ pub fn was_begun(checkout: &Checkout, top: &Path) -> bool {
 }
 
 fn is_half_made(tree: &Worktree) -> bool {
-    let lock = fs::read_to_string(tree.git_dir.join("locked"));
-    lock.is_ok_and(|reason| reason.trim() == INITIALIZING) || !tree.git_dir.join("index").exists()
+    is_marked_as_initializing(tree) || !tree.git_dir.join("index").exists()
+}
+
+fn is_marked_as_initializing(tree: &Worktree) -> bool {
+    fs::read_to_string(tree.git_dir.join("locked")).is_ok_and(|reason| reason.trim() == INITIALIZING)
 }
 
 /// Whether git was killed before it recorded which repository the worktree at `top` belongs to.
@@ -84,7 +87,7 @@ pub fn make(checkout: &Checkout, role: &Role) -> TreeResult<Worktree> {
         tree.run(&["symbolic-ref", "HEAD", &format!("refs/heads/{branch}")])?;
     }
     fill_in_files(&tree)?;
-    if fs::read_to_string(&lock).is_ok_and(|reason| reason.trim() == INITIALIZING) {
+    if is_marked_as_initializing(&tree) {
         fs::remove_file(&lock).map_err(TreeError::at(&lock))?;
     }
     Ok(tree)
@@ -113,7 +116,7 @@ pub fn furnish(checkout: &Checkout, tree: &Worktree) -> TreeResult<()> {
 }
 
 fn create_branch(repository: &Worktree, branch: &str) -> TreeResult<()> {
-    if repository.list_refs(&[format!("refs/heads/{branch}")])?.is_empty() {
+    if repository.branch_tip(branch)?.is_empty() {
         repository.run(&["branch", "--no-track", "--", branch])?;
     }
     Ok(())

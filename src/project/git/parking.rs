@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::files::{leads_through_link, move_over, remove_empty_parents};
+use super::files::{leads_through_link, metadata_in, move_over, remove_empty_parents};
 use super::task_branch::Leftovers;
 use super::{Result, TreeError, TreeResult, Worktree, nul_separated, split_paths};
 use crate::sys::files::replace;
@@ -62,8 +62,7 @@ pub fn update(tree: &Worktree, were_ignored: &[PathBuf]) -> TreeResult<Leftovers
     if !returning.is_empty() {
         save_parked_paths(tree, &parked)?;
     }
-    let is_there =
-        |path: &&PathBuf| !leads_through_link(&tree.top, path) && tree.top.join(path).symlink_metadata().is_ok();
+    let is_there = |path: &&PathBuf| metadata_in(&tree.top, path).is_some();
     let exposed: Vec<&PathBuf> = were_ignored.iter().filter(|path| !ignored.contains(*path)).filter(is_there).collect();
     if exposed.is_empty() {
         return Ok(Leftovers::None);
