@@ -22,8 +22,10 @@ pub enum Error {
     ProjectChanged,
     #[error("more has changed than the kernel could tell of, so everything is read again")]
     EventsLost,
-    #[error("swarmforge/handoff-fs.toml has no [relay] table; add one with url, swarm and roles")]
+    #[error("swarmforge/handoff-fs.toml has no [relay] table; add one with url, swarm, roles and git_remote")]
     NoSettings,
+    #[error("set git_remote under [relay]; commits that nobody has reviewed are pushed there, so name a private one")]
+    NoGitRemote,
     #[error("{SWARMFORGE_DELIVERS}")]
     BesideHandoffd,
     #[error("a relay is already running for this checkout")]

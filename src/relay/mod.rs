@@ -85,6 +85,7 @@ async fn run_session(
     tasks: &mut JoinSet<Result<Infallible>>,
 ) -> Result<Infallible> {
     let settings = project.settings.relay.as_ref().ok_or(Error::NoSettings)?;
+    let git_remote = settings.git_remote.clone().ok_or(Error::NoGitRemote)?;
     let addresses = session::shared_addresses(project);
     if addresses.is_empty() {
         return Err(Error::NothingToRelay);
@@ -94,7 +95,7 @@ async fn run_session(
     problems.connect();
     log::info!("connected to {} for {}", settings.url, RoleName::join(&addresses, ", "));
 
-    let git = GitRemote::new(project.checkout.root.clone(), settings.clone(), &SECRET_ENV_VARS);
+    let git = GitRemote::new(project.checkout.root.clone(), settings.swarm.clone(), git_remote, &SECRET_ENV_VARS);
     let queues = project.elsewhere().map(|role| (role.name.clone(), Arc::default())).collect();
     let session = Arc::new(Session { project: project.clone(), addresses, server, git, problems, queues });
     let watcher = Arc::new(MailWatcher::new(session.clone())?);

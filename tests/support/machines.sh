@@ -24,6 +24,7 @@ crew = ["crew-1", "crew-2"]
 url = "nats://$(server_host):4222"
 swarm = "cave"
 roles = ["coder", "QA", "builder", "crew"]
+git_remote = "origin"
 END
     git add swarmforge && git commit -qm settings
     git clone -q --bare . "$HOME/origin" && git remote add origin "$HOME/origin"

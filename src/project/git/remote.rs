@@ -11,7 +11,6 @@ use parking_lot::Mutex;
 
 use super::commits::{CommitError, CommitResolver};
 use crate::handoff::{CommitRef, RoleName, name};
-use crate::project::RelaySettings;
 use crate::sys::Clock;
 use crate::sys::child::run_with_timeout;
 use crate::sys::text::quoted;
@@ -37,7 +36,9 @@ pub struct RefName(String);
 
 pub struct GitRemote {
     root: PathBuf,
-    settings: RelaySettings,
+    swarm: String,
+    /// The value of `relay.git_remote`.
+    name: String,
     local: CommitResolver,
     /// Environment variables that git and its hooks must not inherit.
     secrets: &'static [&'static str],
@@ -46,9 +47,9 @@ pub struct GitRemote {
 }
 
 impl GitRemote {
-    pub fn new(root: PathBuf, settings: RelaySettings, secrets: &'static [&'static str]) -> Self {
+    pub fn new(root: PathBuf, swarm: String, name: String, secrets: &'static [&'static str]) -> Self {
         let local = CommitResolver::new(&root, Clock::system());
-        let remote = Self { root, settings, local, secrets, refs: Mutex::default() };
+        let remote = Self { root, swarm, name, local, secrets, refs: Mutex::default() };
         match remote.git(&["for-each-ref", "--format=%(refname)", REFS], TIMEOUT) {
             Ok(names) => remote.refs.lock().extend(names.lines().map(|name| RefName(name.to_owned()))),
             Err(error) => log::warn!("cannot list {REFS}: {error}"),
@@ -58,13 +59,13 @@ impl GitRemote {
 
     /// Whether `git_remote` names a remote, or is a path or a URL. A swarm that sends only notes needs none.
     pub fn exists(&self) -> bool {
-        let remote = self.settings.git_remote.as_str();
+        let remote = self.name.as_str();
         self.git(&["ls-remote", "--get-url", "--", remote], TIMEOUT)
             .is_ok_and(|url| url.trim() != remote || remote.contains(['/', ':']))
     }
 
     fn prefix(&self, address: &RoleName) -> String {
-        format!("{REFS}{:016x}/", name::fingerprint(format!("{} {address}", self.settings.swarm)))
+        format!("{REFS}{:016x}/", name::fingerprint(format!("{} {address}", self.swarm)))
     }
 
     pub fn ref_for(&self, address: &RoleName, id: &str) -> RefName {
@@ -96,7 +97,7 @@ impl GitRemote {
         let fetch = "fetch --quiet --no-tags --no-write-fetch-head --no-recurse-submodules --no-auto-gc";
         if let Err(error) = self.transfer(fetch, &[format!("+{0}:{0}", name.0)], TRANSFER_TIMEOUT) {
             // The fetch failed. Report a permanent error only if the remote is reachable and lacks the ref.
-            let remote = self.settings.git_remote.as_str();
+            let remote = self.name.as_str();
             if self.git(&["ls-remote", "--", remote, &name.0], TIMEOUT).is_ok_and(|listed| listed.is_empty()) {
                 let why = format!("is not on the remote {}; both machines must use the same one", quoted(remote));
                 return Err(Error::NoSuchCommit { commit: commit.to_owned(), why });
@@ -147,7 +148,7 @@ impl GitRemote {
 
     /// Runs a `git push` or `git fetch` command, with its options, against the remote.
     fn transfer(&self, command: &str, refspecs: &[String], timeout: Duration) -> Result<(), Error> {
-        let mut arguments: Vec<&str> = command.split(' ').chain(["--", &self.settings.git_remote]).collect();
+        let mut arguments: Vec<&str> = command.split(' ').chain(["--", &self.name]).collect();
         arguments.extend(refspecs.iter().map(String::as_str));
         self.git(&arguments, timeout).map(drop)
     }

@@ -58,7 +58,8 @@ pub struct RelaySettings {
     pub url: String,
     /// The swarm's name, which is safe in a NATS stream name or subject.
     pub swarm: String,
-    pub git_remote: String,
+    /// It has no default, since `origin` is often public. Only `relay` itself needs it.
+    pub git_remote: Option<String>,
     /// The addresses that all machines share: `relay.roles` in order, then any related pools and their members.
     pub addresses: Vec<RoleName>,
 }
@@ -257,7 +258,7 @@ impl Parser<'_> {
         Ok(RelaySettings {
             url: self.check(&table.url, |url| checked_url(url.trim()).map_err(str::to_owned))?,
             swarm: self.require(&table.swarm, is_token, "swarm must be 1 to 64 ASCII letters, digits, `-` and `_`")?,
-            git_remote: table.git_remote.as_ref().map_or(Ok("origin".to_owned()), remote)?,
+            git_remote: table.git_remote.as_ref().map(remote).transpose()?,
             addresses: self.relay_addresses(table, pools)?,
         })
     }
