@@ -38,6 +38,7 @@ mod daemon;
 mod handoff;
 mod inspect;
 mod mount;
+mod programs;
 mod project;
 mod queue;
 #[cfg(feature = "relay")]

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 const ALLOWED: &[(&str, &str)] = &[
     ("sys", ""),
     ("handoff", "sys"),
-    ("project", "sys handoff"),
+    ("programs", "sys handoff"),
+    ("project", "sys handoff programs"),
     ("store", "sys handoff project"),
     ("swarmforge", "sys handoff project store"),
     ("queue/mailbox", "sys handoff project store swarmforge"),
@@ -16,14 +17,14 @@ const ALLOWED: &[(&str, &str)] = &[
     ("queue/work", "sys handoff project store swarmforge queue/mailbox queue/follow queue/send"),
     ("queue", "sys handoff project store swarmforge"),
     ("service", "sys handoff project store swarmforge queue"),
-    ("agents", "sys handoff project store swarmforge queue service"),
+    ("agents", "sys handoff programs project store swarmforge queue service"),
     ("mount/view", "sys handoff project store swarmforge queue service agents"),
     ("mount", "sys store queue agents"),
     ("inspect", "sys handoff project store swarmforge queue service agents mount"),
-    ("setup", "sys handoff project store swarmforge queue service agents inspect"),
+    ("setup", "sys handoff programs project store swarmforge queue service agents inspect"),
     ("daemon", "sys handoff project store swarmforge queue service agents mount inspect"),
     ("relay", "sys handoff project store swarmforge queue service inspect"),
-    ("cli", "sys handoff project store swarmforge queue service agents mount inspect setup daemon relay"),
+    ("cli", "sys handoff programs project store swarmforge queue service agents mount inspect setup daemon relay"),
 ];
 
 #[test]

@@ -4,11 +4,9 @@
 
 pub mod hooks;
 pub mod presence;
-mod programs;
 pub mod prompt;
 pub mod run;
 pub mod wake;
 
 pub use self::presence::{Activity, Presence};
-pub use self::programs::{NativeWake, Program};
 pub use self::wake::WakeErrors;

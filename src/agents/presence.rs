@@ -1,7 +1,7 @@
 //! Per-role files that track an agent: the state its hooks last reported and its wake file.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use rustix::fs::{FlockOperation, flock};
 use serde::{Deserialize, Serialize};
 
-use super::{NativeWake, Program};
 use crate::handoff::RoleName;
+use crate::programs::{NativeWake, Program};
 use crate::project::Checkout;
 use crate::store::if_present;
 use crate::sys::files::{ReplaceOptions, replace_with};
@@ -64,11 +64,11 @@ impl Presence {
 
     /// Loads what hooks last reported of the role's interactive session. Returns `None` if there was none.
     pub fn of(checkout: &Checkout, role: &RoleName) -> Option<Self> {
-        Self::read(checkout, role).filter(|presence| !presence.is_under_run)
+        Self::read(&file(checkout, role, "json")).filter(|presence| !presence.is_under_run)
     }
 
-    fn read(checkout: &Checkout, role: &RoleName) -> Option<Self> {
-        serde_json::from_slice(&fs::read(file(checkout, role, "json")).ok()?).ok()
+    fn read(file: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(file).ok()?).ok()
     }
 
     pub fn native_wake(&self) -> Option<NativeWake> {
@@ -85,18 +85,19 @@ impl Presence {
         self.stops.filter(|&(_, count)| count > Self::MAX_REMINDERS).map(|(pending, _)| pending)
     }
 
-    /// Applies `change` to the role's saved `Presence` under a file lock, since hooks can run in parallel.
-    pub fn update<T>(checkout: &Checkout, role: &RoleName, change: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
-        let dir = File::open(checkout.make_agents_dir()?)?;
-        while flock(&dir, FlockOperation::NonBlockingLockExclusive) == Err(rustix::io::Errno::WOULDBLOCK) {
+    /// Applies `change` to the role's `Presence` in `dir` under a file lock, since hooks can run in parallel.
+    pub fn update<T>(dir: &Path, role: &RoleName, change: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
+        let lock = File::open(dir)?;
+        while flock(&lock, FlockOperation::NonBlockingLockExclusive) == Err(rustix::io::Errno::WOULDBLOCK) {
             std::thread::sleep(Duration::from_millis(1));
         }
-        let before = Self::read(checkout, role);
+        let file = dir.join(format!("{role}.json"));
+        let before = Self::read(&file);
         let mut after = before.clone().unwrap_or_default();
         let result = change(&mut after);
         if before.as_ref() != Some(&after) {
             let options = ReplaceOptions { skip_sync: true, ..ReplaceOptions::default() };
-            replace_with(&file(checkout, role, "json"), &serde_json::to_vec(&after)?, options)?;
+            replace_with(&file, &serde_json::to_vec(&after)?, options)?;
         }
         Ok(result)
     }

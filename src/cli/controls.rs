@@ -2,18 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::screen;
+use crate::handoff::RoleName;
+use crate::inspect::history::targets;
 use crate::inspect::{Hop, Snapshot};
 use crate::project::Project;
-use crate::service::{Agent, Control};
+use crate::project::run_record::AttemptId;
+use crate::service::{Access, Agent, Call, Control, Error, MailFilter};
 use crate::sys::text::{printable, truncated};
 
 /// Takes a snapshot, and warns of each mailbox that cannot be read.
 pub fn snapshot(project: Project) -> Result<Snapshot> {
     let snapshot = Snapshot::new(project)?;
-    for (mailbox, _) in snapshot.mailboxes.iter().filter(|(_, access)| access.hides_mail()) {
+    for (mailbox, _) in
+        snapshot.mailboxes.iter().filter(|(_, access)| access.hides_mail() && !matches!(access, Access::Hidden))
+    {
         screen::warn(&format!("{} is left out; run `handoff-fs doctor`", mailbox.path().display()))?;
     }
     Ok(snapshot)
@@ -24,6 +29,49 @@ pub fn snapshot_for_change(project: Project) -> Result<Snapshot> {
     let snapshot = snapshot(project)?;
     snapshot.swarm.policy.require_own_delivery()?;
     Ok(snapshot)
+}
+
+/// The mail that `cancel`, `retry` or `move` names.
+#[derive(Clone, Copy)]
+pub enum Subject<'a> {
+    All,
+    TaskOrId(&'a str),
+    Id(&'a str),
+}
+
+/// Returns the hops of `subject`, or only the role's if `only` is given. A confined agent finds only what it has sent.
+pub fn find(project: &Project, subject: Subject, only: Option<&RoleName>) -> Result<Vec<Hop>> {
+    if let Some(agent) = confined_agent(project)? {
+        let filter = match subject {
+            Subject::All => MailFilter::All,
+            Subject::TaskOrId(name) | Subject::Id(name) => MailFilter::of(Some(name)),
+        };
+        let sent = agent.outcomes_by(Call::PeekOutcomes(filter)).context(Error::Confined)?;
+        let hops = sent.outcomes.into_iter().filter_map(Hop::from_outcome).collect();
+        return targets::only_role(project, hops, only, !matches!(subject, Subject::All));
+    }
+    let snapshot = snapshot_for_change(project.clone())?;
+    match subject {
+        Subject::All => targets::all(&snapshot, only),
+        Subject::TaskOrId(name) => targets::by_task_or_id(&snapshot, name, only),
+        Subject::Id(id) => targets::by_id(&snapshot, id, only),
+    }
+}
+
+/// Returns the caller's own role, if it is confined.
+fn confined_agent(project: &Project) -> Result<Option<Agent>> {
+    let is_confined = AttemptId::confining_this_process(&project.checkout).is_some();
+    Ok(is_confined.then(|| Agent::open(&project.checkout.root)).transpose()?)
+}
+
+/// Applies `control` to mail that `holder` has. A confined agent cannot reach that mailbox, so it asks through its own.
+pub fn send(project: &Project, holder: &str, control: Control) -> Result<Vec<String>> {
+    Ok(match confined_agent(project)? {
+        Some(own) => {
+            own.control_by(Call::ControlSent { holder: holder.parse().map_err(anyhow::Error::msg)?, control })?
+        }
+        None => agent(project, holder)?.control(control)?,
+    })
 }
 
 pub fn agent(project: &Project, role: &str) -> Result<Agent> {
@@ -42,12 +90,11 @@ pub fn apply(
     let mut by_role: BTreeMap<&String, Vec<&Hop>> = BTreeMap::new();
     hops.iter().for_each(|&hop| by_role.entry(&hop.to).or_default().push(hop));
     let apply_to = |role: &str, hops: &[&Hop]| -> Result<()> {
-        let agent = agent(project, role)?;
         let mut missed = Vec::new();
         // Mail already relayed to another machine fails the whole call, so send each such id alone, after the rest.
         let (left, here): (Vec<&Hop>, Vec<&Hop>) = hops.iter().partition(|hop| hop.has_left && hop.state.is_open());
         for chunk in here.chunks(MAX_AT_ONCE).chain(left.chunks(1)) {
-            let done = agent.control(control(chunk.iter().map(|hop| hop.id.clone()).collect()))?;
+            let done = send(project, role, control(chunk.iter().map(|hop| hop.id.clone()).collect()))?;
             chunk.iter().filter(|hop| done.contains(&hop.id)).try_for_each(|hop| print_hop(label(hop), hop, ""))?;
             missed.extend(chunk.iter().filter(|hop| !done.contains(&hop.id)).map(|hop| hop.id.as_str()));
         }

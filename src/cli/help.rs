@@ -23,7 +23,7 @@ pub const GROUPS: [Group; 5] = [
     },
     Group {
         title: "For you, to watch and steer it",
-        names: &["status", "trace", "doctor", "pause", "resume", "cancel", "retry", "move", "role", "archive"],
+        names: &["status", "trace", "logs", "doctor", "pause", "resume", "cancel", "retry", "move", "role", "archive"],
         example: "handoff-fs trace --since 8h",
     },
     Group {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
-use crate::handoff::{CommitRef, Report};
+use crate::handoff::{CommitRef, Report, Usage};
 use crate::inspect::history::results_to_merge;
 use crate::inspect::{Hop, count_by_key};
 use crate::queue::{CopyState, Unsent};
@@ -54,6 +54,7 @@ pub fn timeline(subject: &str, hops: &[Hop]) -> String {
     let mut text = format!("{BOLD}{}{BOLD:#}: {count} {span}\n\n", printable(subject));
     text.extend(lines.iter().zip(bars).map(|(line, bar)| format!("{}\n", format!("{line}{bar}").trim_end())));
     text += &remarks(hops, Remarks::All);
+    text += &usage(hops, Timestamp::MIN);
     let logs: String = hops.iter().flat_map(|hop| &hop.outputs).map(|path| log_line(path)).collect();
     let saved: BTreeSet<String> = hops.iter().flat_map(|hop| &hop.saved).map(|name| format!("  {name}\n")).collect();
     // A commit that has come from another tool or machine could be any text, and this line is meant to be pasted.
@@ -147,7 +148,7 @@ pub fn refused(drafts: Vec<Unsent>) -> String {
 }
 
 /// Renders the totals for `trace --since`, overall and by role. They are printed last, to stay on the screen.
-pub fn totals(hops: &[Hop], period: Duration) -> String {
+pub fn totals(hops: &[Hop], period: Duration, start: Timestamp) -> String {
     let mut by_role: BTreeMap<&String, Vec<&Hop>> = BTreeMap::new();
     hops.iter().for_each(|hop| by_role.entry(&hop.to).or_default().push(hop));
     let mut rows = Vec::new();
@@ -166,7 +167,27 @@ pub fn totals(hops: &[Hop], period: Duration) -> String {
     let cancelled = if cancelled > 0 { format!(", {cancelled} cancelled") } else { String::new() };
     let period = format_duration(period);
     let headline = format!("In the last {period}: {done} done, {failed} failed{cancelled}, {open} open");
-    format!("\n{BOLD}{headline}{BOLD:#}\n\n{table}{}", remarks(hops, Remarks::Failures))
+    format!("\n{BOLD}{headline}{BOLD:#}\n\n{table}{}{}", usage(hops, start), remarks(hops, Remarks::Failures))
+}
+
+/// Renders what the attempts that ended after `start` have used, by role and in all. It is empty if nothing has.
+fn usage(hops: &[Hop], start: Timestamp) -> String {
+    let mut by_role: BTreeMap<&str, Usage> = BTreeMap::new();
+    for attempt in hops.iter().flat_map(|hop| &hop.usage_by_attempt).filter(|attempt| attempt.ended_at >= start) {
+        let total = by_role.entry(attempt.role.as_str()).or_default();
+        *total = *total + attempt.usage;
+    }
+    if by_role.is_empty() {
+        return String::new();
+    }
+    let row = |(role, usage): (&str, Usage)| {
+        let cost = usage.cost_usd.map_or("-".to_owned(), |cost| cost.to_string());
+        vec![role.to_owned(), usage.input_tokens.to_string(), usage.output_tokens.to_string(), cost]
+    };
+    let total = ("(all)", by_role.values().copied().sum());
+    let rows: Vec<_> = by_role.into_iter().chain([total]).map(row).collect();
+    let lines = screen::table(&["USED BY", "TOKENS IN", "TOKENS OUT", "COST"], &rows, &[1, 2, 3], 0, 0);
+    lines.iter().fold("\n".to_owned(), |text, line| text + line.trim_end() + "\n")
 }
 
 /// Counts the hops that are done, failed, cancelled and open.

@@ -1,9 +1,9 @@
 //! Starting a daemon in the foreground or the background, or handing the request to the one that is running.
 
 use std::fs::File;
-use std::io;
 use std::process::Stdio;
 use std::time::Duration;
+use std::{io, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 
@@ -100,6 +100,9 @@ fn start_detached(project: &Project, selection: &MountSelection) -> Result<Daemo
         })?;
     if response.is_err() {
         child.wait()?;
+    } else {
+        // `run` may outlive the daemon, which must not stay behind as a zombie.
+        let _ = thread::Builder::new().name("reaper".to_owned()).spawn(move || child.wait());
     }
     response.map_err(|error| anyhow!(error))
 }

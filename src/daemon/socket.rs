@@ -8,11 +8,13 @@ use std::sync::mpsc::channel;
 use std::thread;
 use std::time::Duration;
 
+use rustix::process::Pid;
+
 use super::shared::Shared;
 use crate::queue::mailbox::heartbeat;
 use crate::service::client::daemon::{Greeting, write_json};
-use crate::service::{Call, DaemonCall, Error, MAX_REQUEST_BYTES, Request, Response, Service};
-use crate::sys::socket::is_trusted;
+use crate::service::{Call, DaemonCall, Error, MAX_REQUEST_BYTES, Request, Response, Service, confined};
+use crate::sys::socket::{client_pid, is_trusted};
 
 /// How long a caller may take to write its request, or to read the response.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(15);
@@ -49,13 +51,26 @@ fn serve(shared: &Shared, stream: UnixStream) -> io::Result<()> {
     }
     received?;
     let response = match Request::decode(&bytes) {
-        Ok(Request { call: Call::Daemon(call), .. }) => ask_main_thread(shared, call),
-        Ok(request) => serve_mail_call(shared, &request),
+        Ok(request) => match (check_caller(shared, client_pid(&stream)?, &request), &request.call) {
+            (Err(refusal), _) => Some(Err(refusal)),
+            (Ok(()), Call::Daemon(call)) => ask_main_thread(shared, call.clone()),
+            (Ok(()), _) => serve_mail_call(shared, &request),
+        },
         // A truncated request means that the caller was killed while writing it, so send no response.
         Err(error) if error.is_eof() => None,
         Err(_) => Some(Err(Error::OlderDaemon)),
     };
     response.map_or(Ok(()), |response| write_json(&stream, &response))
+}
+
+fn check_caller(shared: &Shared, caller: Option<Pid>, request: &Request) -> Result<(), Error> {
+    let worktree = Path::new(request.worktree.as_deref().unwrap_or_default());
+    match caller {
+        Some(pid) if !matches!(request.call, Call::Daemon(DaemonCall::Status)) => {
+            confined::check_process(&shared.queue.swarm().project, pid, worktree, &request.call)
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Passes `call` to the main thread and waits for the result. Returns `None` if the daemon is stopping.

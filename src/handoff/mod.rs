@@ -11,6 +11,7 @@ mod report;
 mod rules;
 mod sealed;
 mod stamps;
+mod usage;
 mod values;
 
 #[cfg(test)]
@@ -28,6 +29,7 @@ pub use self::report::{Failure, Report};
 pub use self::rules::{CommitRef, MAX_VALUE_CHARS, ProposedSend, Rules, SWARMFORGE_DELIVERS};
 pub use self::sealed::{Draft, NoticeOutcome, Sealed, is_sealed_externally, starts_with_id_header};
 pub use self::stamps::Progress;
+pub use self::usage::{AttemptUsage, Dollars, Usage};
 pub use self::values::{Notify, Priority, Remark, RoleName, WorkerName};
 
 /// The largest draft that can be sent: 1 MiB.

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::message::stamp;
-use super::{Failure, Handoff, Remark, Report, RoleName, WorkerName, header};
+use super::{AttemptUsage, Failure, Handoff, Remark, Report, RoleName, WorkerName, header};
 use crate::sys::text::{printable, truncated};
 
 /// The state of a handoff on the machine that has received it.
@@ -72,6 +72,8 @@ pub struct Claim {
     dequeued_at: Option<Timestamp>,
     answered_at: Option<Timestamp>,
     completed_at: Option<Timestamp>,
+    #[serde(default)]
+    usage: Vec<AttemptUsage>,
 }
 
 /// Escapes and truncates text from another machine, so that it cannot inject a header or exceed the size limit.
@@ -110,6 +112,7 @@ impl Handoff {
             dequeued_at: self.time(header::DEQUEUED_AT),
             answered_at: self.time(header::ANSWERED_AT),
             completed_at: self.time(header::COMPLETED_AT),
+            usage: self.usage(),
         }
     }
 
@@ -140,6 +143,7 @@ impl Handoff {
         self.set_or_remove(header::COMPLETED_AT, claim.completed_at.map(stamp));
         self.set_or_remove(header::RESULT, claim.result.as_deref().map(sanitized));
         self.set_or_remove(header::RESULT_COMMIT, claim.result_commit.as_deref().map(sanitized));
+        self.set_usage(&claim.usage);
     }
 
     /// Returns the local copy of a relayed handoff for `address`, without the sending machine's progress headers.

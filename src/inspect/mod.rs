@@ -2,6 +2,7 @@
 
 pub mod checks;
 pub mod history;
+pub mod logs;
 mod problem;
 pub mod relay_state;
 pub mod snapshot;

@@ -85,7 +85,7 @@ impl Status {
         let project = &snapshot.swarm.project;
         let mut problems = checks::find(snapshot, Depth::Cheap);
         let mut roles = Vec::new();
-        for (mailbox, access) in &snapshot.mailboxes {
+        for (mailbox, access) in snapshot.mailboxes.iter().filter(|(_, access)| !matches!(access, Access::Hidden)) {
             let tallies = if access.is_readable() { mailbox.tally() } else { Ok(Default::default()) };
             let tallies = tallies.inspect_err(|error| report_unreadable(&mut problems, mailbox, error));
             for role in project.roles_in(&mailbox.worktree) {

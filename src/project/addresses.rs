@@ -22,7 +22,7 @@ impl Project {
         let is_elsewhere = |name: &RoleName| shared.contains(name) && !is_here(name) && !has_member_here(name);
         // The `human` mailbox is on the same machine as the first role listed in `relay.roles`.
         let human = if shared.first().is_some_and(is_elsewhere) { RoleKind::Elsewhere } else { RoleKind::Human };
-        add(&RoleName::human(), human, checkout.state_path("human"));
+        add(&RoleName::human(), human, checkout.human_dir());
         for name in shared.iter().filter(|name| is_elsewhere(name)) {
             add(name, RoleKind::Elsewhere, checkout.mailbox_dir(name));
         }

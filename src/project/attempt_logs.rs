@@ -3,7 +3,8 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::Checkout;
 use super::paths::dir_entries;
@@ -26,11 +27,21 @@ fn log_dir(checkout: &Checkout, id: &str) -> PathBuf {
 
 /// Returns the role and the log file of each attempt on a handoff, oldest first.
 pub fn log_files(checkout: &Checkout, id: &str) -> Vec<(String, PathBuf)> {
+    files_in(&log_dir(checkout, id))
+}
+
+/// As `log_files`, for all the handoffs that have had a new attempt since `time`.
+pub fn log_files_since(checkout: &Checkout, time: SystemTime) -> Vec<(String, PathBuf)> {
+    let is_recent = |dir: &fs::DirEntry| dir.metadata().and_then(|dir| dir.modified()).is_ok_and(|at| at >= time);
+    dir_entries(&checkout.state_path(LOGS_DIR)).filter(is_recent).flat_map(|dir| files_in(&dir.path())).collect()
+}
+
+fn files_in(dir: &Path) -> Vec<(String, PathBuf)> {
     let parse_name = |path: PathBuf| {
         let (number, role) = path.file_stem()?.to_str()?.split_once('-')?;
         Some((number.parse::<u32>().ok()?, role.to_owned(), path.clone()))
     };
-    let files: BTreeSet<_> = dir_entries(&log_dir(checkout, id)).filter_map(|entry| parse_name(entry.path())).collect();
+    let files: BTreeSet<_> = dir_entries(dir).filter_map(|entry| parse_name(entry.path())).collect();
     files.into_iter().map(|(_, role, path)| (role, path)).collect()
 }
 
@@ -74,12 +85,16 @@ impl AttemptLog {
         }
     }
 
-    /// Cuts the file down to the head and the tail of the output, and returns the output's very end.
-    pub fn finish(mut self) -> Vec<u8> {
+    /// Returns the very end of the output so far.
+    pub fn end(&self) -> Vec<u8> {
+        self.end.iter().copied().collect()
+    }
+
+    /// Cuts the file down to the head and the tail of the output.
+    pub fn finish(mut self) {
         if self.left_out > 0 || self.len > 2 * HEAD_OR_TAIL_BYTES {
             self.cut_middle(true);
         }
-        self.end.into()
     }
 
     fn cut_middle(&mut self, says_so: bool) {
@@ -129,7 +144,8 @@ mod tests {
             let text: Vec<u8> = (0..len).map(|at| (at % 251) as u8).collect();
             let mut output = AttemptLog::create(&checkout, &"QA".parse().unwrap(), &["../x".to_owned()]).unwrap();
             text.chunks(5000).for_each(|chunk| output.add(chunk));
-            assert!(text.ends_with(&output.finish()));
+            assert!(text.ends_with(&output.end()));
+            output.finish();
             let kept = fs::read(log_files(&checkout, "../x").pop().unwrap().1).unwrap();
             let half = len.min(HEAD_OR_TAIL_BYTES);
             assert_eq!(kept.len(), expected_len);

@@ -115,7 +115,11 @@ impl Checkout {
 
     /// Where `init` and `role add` put a role's worktree.
     pub fn default_worktree(&self, role: &RoleName) -> PathBuf {
-        self.root.join(".worktrees").join(role.as_str())
+        self.worktrees_dir().join(role.as_str())
+    }
+
+    pub(super) fn worktrees_dir(&self) -> PathBuf {
+        self.root.join(".worktrees")
     }
 
     pub fn roles_file(&self) -> PathBuf {

@@ -27,8 +27,13 @@ impl<'a> SetupEdit<'a> {
     }
 
     pub fn remove_role_row(&mut self, role: &RoleName) {
+        self.replace_role_row(role, "");
+    }
+
+    pub fn replace_role_row(&mut self, role: &RoleName, new: &str) {
         let is_its_row = |row: &str| without_bom(row).split('\t').next().map(str::trim) == Some(role.as_str());
-        self.roles_text = self.roles_text.split_inclusive('\n').filter(|row| !is_its_row(row)).collect();
+        self.roles_text =
+            self.roles_text.split_inclusive('\n').map(|row| if is_its_row(row) { new } else { row }).collect();
     }
 
     /// Sets a pool's members. An empty list removes the pool.

@@ -3,8 +3,10 @@
 mod addresses;
 pub mod attempt_logs;
 mod checkout;
+mod confinement;
 mod editing;
 pub mod git;
+pub mod holds;
 mod paths;
 mod relocation;
 mod roles;
@@ -20,6 +22,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use self::checkout::Checkout;
+pub use self::confinement::Confinement;
 pub use self::editing::SetupEdit;
 pub use self::git::commits::CommitResolver;
 #[cfg(feature = "relay")]
@@ -208,7 +211,7 @@ impl Project {
         let mut worktrees = self.checkout.past_worktrees();
         worktrees.insert(root.clone());
         worktrees.extend(worktree::registered(git_dir).into_iter().map(|(_, top)| top));
-        worktrees.extend(dir_entries(&root.join(".worktrees")).map(|entry| entry.path()));
+        worktrees.extend(dir_entries(&self.checkout.worktrees_dir()).map(|entry| entry.path()));
         let worktrees: BTreeSet<PathBuf> = worktrees.iter().map(|worktree| real_path(worktree)).collect();
         let is_ours = |worktree: &PathBuf| self.checkout.other_project_at(worktree).is_none();
         worktrees.into_iter().filter(|worktree| self.roles_in(worktree).next().is_none()).filter(is_ours).collect()

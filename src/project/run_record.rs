@@ -5,15 +5,18 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::{env, fs, io};
 
+use rustix::process::getpid;
 use serde::{Deserialize, Serialize};
 
 use super::Checkout;
 use super::git::task_branch::Head;
-use crate::handoff::{RoleName, name};
-use crate::sys::ProcessLock;
+use super::paths::dir_entries;
+use crate::handoff::{AttemptUsage, RoleName, name};
 use crate::sys::files::{remove_any, replace};
+use crate::sys::{ProcessLock, confine, keeper};
 
 /// The environment variable that holds the `AttemptId`, in every process of an attempt.
 pub const ATTEMPT_VARIABLE: &str = "HANDOFF_FS_ATTEMPT";
@@ -30,7 +33,19 @@ impl AttemptId {
 
     /// Returns the attempt that this process belongs to.
     pub fn of_this_process(checkout: &Checkout) -> Option<Self> {
-        Self::parse(checkout, env::var(ATTEMPT_VARIABLE).ok()?)
+        Self::confining_this_process(checkout).or_else(|| Self::parse(checkout, env::var(ATTEMPT_VARIABLE).ok()?))
+    }
+
+    /// Returns the attempt that this process belongs to, if that is confined. No variable affects this.
+    pub fn confining_this_process(checkout: &Checkout) -> Option<Self> {
+        static LABELS: OnceLock<Vec<String>> = OnceLock::new();
+        let find = || if confine::may_be_confined() { keeper::labels_above(getpid()) } else { None };
+        Self::among(checkout, LABELS.get_or_init(|| find().unwrap_or_default()))
+    }
+
+    /// Returns the attempt that is named by one of `labels`, which are those of the keepers above a process.
+    pub fn among(checkout: &Checkout, labels: &[String]) -> Option<Self> {
+        labels.iter().find_map(|label| Self::parse(checkout, label.clone()))
     }
 
     /// Returns `None` for the attempt of another project, whose agent may be testing a swarm of its own.
@@ -40,6 +55,11 @@ impl AttemptId {
 
     fn prefix(checkout: &Checkout) -> String {
         format!("{:016x}:", name::fingerprint(checkout.git_dir.as_os_str().as_encoded_bytes()))
+    }
+
+    /// Returns a path for the attempt's own `TMPDIR`. It is short, since tests often make sockets there.
+    pub fn temp_dir(&self) -> io::Result<PathBuf> {
+        std::path::absolute(env::temp_dir().join(format!("handoff-fs-{:016x}", name::fingerprint(&self.0))))
     }
 
     pub fn role(&self) -> Option<RoleName> {
@@ -78,6 +98,12 @@ pub struct AttemptRecord {
     pub claimed_at: Option<String>,
     /// `None` if the role runs in place.
     pub branch: Option<TaskBranch>,
+    /// The attempt's own `TMPDIR`, if it has one.
+    #[serde(default)]
+    pub temp_dir: Option<PathBuf>,
+    /// What the command has used, until that is stamped on the mail.
+    #[serde(default)]
+    pub usage: Option<AttemptUsage>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,9 +129,16 @@ pub struct RunRecord {
     pub left_at: Option<String>,
     /// Why the role is not being served.
     pub trouble: Option<String>,
+    /// Whether the role has work that waits for a `Hold` to end.
+    pub is_held: bool,
 }
 
 impl RunRecord {
+    /// Whether the role would start a task now.
+    pub fn is_ready(&self) -> bool {
+        self.trouble.is_none() && !self.is_held
+    }
+
     pub fn load(checkout: &Checkout, role: &RoleName) -> Self {
         let text = fs::read(file(checkout, role, "json")).unwrap_or_default();
         serde_json::from_slice(&text).unwrap_or_default()
@@ -136,6 +169,11 @@ pub fn lock_for_run(checkout: &Checkout, role: &RoleName) -> io::Result<Option<P
 
 pub fn is_served_by_run(checkout: &Checkout, role: &RoleName) -> bool {
     ProcessLock::is_held(&file(checkout, role, LOCK_EXTENSION))
+}
+
+pub fn is_any_role_served(checkout: &Checkout) -> bool {
+    let is_lock = |path: &PathBuf| path.extension().is_some_and(|extension| extension == LOCK_EXTENSION);
+    dir_entries(&dir(checkout)).map(|entry| entry.path()).filter(is_lock).any(|lock| ProcessLock::is_held(&lock))
 }
 
 /// The directory of the records and the locks.

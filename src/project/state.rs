@@ -13,6 +13,7 @@ use std::time::Duration;
 use rustix::fs::{Access, access};
 
 use super::paths::{LAST_ROOT_FILE, STATE_DIR, dir_entries};
+use super::run_record::AttemptId;
 use super::{Checkout, Error, roles};
 use crate::handoff::RoleName;
 use crate::sys::files::{make_dir, replace};
@@ -42,6 +43,16 @@ impl Checkout {
     /// The directory that holds the mailbox of a pool, or of a former role.
     pub fn mailbox_dir(&self, name: &RoleName) -> PathBuf {
         self.state_path(MAILBOXES).join(name.as_str())
+    }
+
+    /// The directory that holds the person's mailbox.
+    pub(super) fn human_dir(&self) -> PathBuf {
+        self.state_path("human")
+    }
+
+    /// The directories with all the mailboxes that are in no worktree.
+    pub(super) fn dirs_of_other_mailboxes(&self) -> [PathBuf; 2] {
+        [self.human_dir(), self.state_path(MAILBOXES)]
     }
 
     /// Creates and fsyncs `dir` and its parents. `dir` must be below git's common directory.
@@ -151,10 +162,30 @@ impl Checkout {
 
     /// Reads a config file such as `roles.tsv`, or its backup if `git clean` has removed it.
     pub(super) fn read_setup_file(&self, file: &Path) -> Result<Option<String>, Error> {
-        match self.read_if_trusted(file)? {
-            None if self.was_git_cleaned() => self.read_if_trusted(&self.backup_of(file)),
+        let read = |path: &Path| match self.read_if_trusted(path) {
+            // A confined process cannot read a file that has replaced the one that it was allowed.
+            Err(Error::Unreadable { .. }) if AttemptId::confining_this_process(self).is_some() => {
+                self.read_if_trusted(&self.copy_for_confined(file))
+            }
+            text => text,
+        };
+        match read(file)? {
+            None if self.was_git_cleaned() => read(&self.backup_of(file)),
             text => Ok(text),
         }
+    }
+
+    /// Copies the roles and the settings to where a confined process can always read them.
+    pub fn copy_setup_for_confined(&self) -> Result<(), Error> {
+        [self.roles_file(), self.settings_file()].iter().try_for_each(|file| {
+            let copy = self.copy_for_confined(file);
+            let text = self.read_setup_file(file)?;
+            write_or_remove(&copy, text.as_deref().map(str::as_bytes)).map_err(Error::writing(&copy))
+        })
+    }
+
+    fn copy_for_confined(&self, file: &Path) -> PathBuf {
+        self.state_path("for-confined").join(file.file_name().unwrap_or_default())
     }
 
     /// The worktrees that roles have had in earlier versions of `roles.tsv`.

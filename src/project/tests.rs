@@ -107,7 +107,7 @@ fn uncommitted_work_is_named_only_for_head() {
     let older = repository.commit("main/qa", "older");
     let head = repository.commit("main/qa", "head");
     let qa = repository.path("main/qa");
-    let said = |commit: &str| uncommitted_work(&qa, commit);
+    let said = |commit: &str| uncommitted_work(&qa, commit, None);
     repository.sh("main/qa", "for dir in .swarmforge .worktrees swarmforge; do mkdir $dir; touch $dir/x; done");
     assert_eq!(said(&head), None);
     fs::write(qa.join("map"), "changed").unwrap();
@@ -129,7 +129,7 @@ fn an_unfinished_operation_is_named() {
     repository.commit("main/qa", "ours");
     for operation in ["merge", "rebase", "cherry-pick", "revert"] {
         let head = repository.sh("main/qa", &format!("! git {operation} main > /dev/null && git rev-parse @"));
-        let said = uncommitted_work(&repository.path("main/qa"), &head).unwrap();
+        let said = uncommitted_work(&repository.path("main/qa"), &head, None).unwrap();
         assert!(said.contains(&format!("unfinished {operation};")), "{said}");
         repository.sh("main/qa", &format!("git {operation} --abort"));
     }

@@ -1,11 +1,13 @@
 //! Carries out the person's commands on one role's mail: pause, resume, cancel, retry, move and archive.
 
+use std::io;
+
 use super::{Control, Request, Service};
 use crate::handoff::{Remark, RoleName};
 use crate::queue::mailbox::pause;
 use crate::queue::send::notices;
 use crate::queue::work::{archive, controls, pools, redirect};
-use crate::queue::{self, CopyId, Forbidden};
+use crate::queue::{self, CopyId, Forbidden, Mailbox};
 
 /// Applies `control` to the mail of `role`. Returns the ids now in the requested state. Every control is idempotent.
 pub fn apply(service: Service, role: &RoleName, control: &Control, request: &Request) -> queue::Result<Vec<String>> {
@@ -42,4 +44,24 @@ pub fn apply(service: Service, role: &RoleName, control: &Control, request: &Req
             redirect::redirect(swarm, mailbox, &copy(id), to, *priority, lock_wait).map(|()| vec![id.clone()])
         }
     }
+}
+
+/// Whether `control` changes only handoffs that `sender` has sent. `holder` has them, in `mailbox`.
+pub fn is_about_mail_from(
+    sender: &RoleName,
+    mailbox: &Mailbox,
+    holder: &RoleName,
+    control: &Control,
+) -> io::Result<bool> {
+    let ids = match control {
+        Control::Cancel { ids, .. } | Control::Retry { ids } => ids.as_slice(),
+        Control::Reorder { id, .. } | Control::Redirect { id, .. } => std::slice::from_ref(id),
+        Control::Pause { .. } | Control::Resume | Control::Reassign { .. } | Control::Archive { .. } => {
+            return Ok(false);
+        }
+    };
+    let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: holder.clone() }).collect();
+    let held = mailbox.index()?.copies(&copies)?;
+    let is_own = |copy: &CopyId| Some(held.get(copy)?.headers.as_ref()?.sender() == sender.as_str());
+    Ok(copies.iter().all(|copy| is_own(copy) == Some(true)))
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::Refusal;
+use crate::handoff::RoleName;
 use crate::queue::{self, Forbidden, Mailbox, RefusalCause};
 use crate::sys::text::{printable_path, quoted};
 
@@ -52,6 +53,9 @@ pub enum Error {
     /// The caller was started by `handoff-fs run`, for an attempt that has ended.
     #[error("the attempt that this command belongs to is over, so nothing was done; exit now")]
     AttemptOver,
+    /// The caller was started by `handoff-fs run`, and is confined.
+    #[error("a confined agent acts only as its own role, and can change only the mail that it has sent; ask `human`")]
+    Confined,
     /// The mail is about a card of SwarmForge's task board, so only its helper script may do this.
     #[error("this mail is about a card of SwarmForge's task board; run {script}")]
     #[non_exhaustive]
@@ -94,6 +98,13 @@ pub enum Error {
 impl Error {
     pub(crate) fn project(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Project(cause.into())
+    }
+
+    /// The refusal for a command that `run` has started for the role `own`.
+    pub(crate) fn other_role(own: &RoleName) -> Self {
+        Self::NotAllowed {
+            reason: format!("`run` has started this command for {own}, so it cannot act as another role"),
+        }
     }
 
     pub(crate) fn disk(mailbox: &Mailbox, cause: impl Display) -> Self {

@@ -185,6 +185,10 @@ impl<'a> Service<'a> {
                 notices::try_to_send(self.swarm, self.mailbox, failed.as_slice(), self.leave_to_daemon);
                 Response::Controlled(vec![copy.id])
             }
+            Call::RecordUsage { ids, usage } => {
+                finish::record_usage(self.mailbox, &reader()?.role, ids, usage, lock_wait)?;
+                Response::Controlled(ids.clone())
+            }
             Call::RecordAttempt { ids, progress } => {
                 let role = reader()?.role;
                 let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: role.clone() }).collect();
@@ -203,6 +207,13 @@ impl<'a> Service<'a> {
             Call::Watch(watch) if self.is_watch_ready(&request.caller, watch)? => Response::Ready,
             Call::Watch(_) => Response::Pending,
             Call::Control(control) => Response::Controlled(controls::apply(self, &reader()?.role, control, request)?),
+            Call::ControlSent { holder, control } => {
+                let mailbox = self.swarm.mailbox_of(holder).ok_or(Error::Confined)?;
+                if !controls::is_about_mail_from(&reader()?.role, mailbox, holder, control)? {
+                    return Err(Error::Confined.into());
+                }
+                Response::Controlled(controls::apply(Self { mailbox, ..self }, holder, control, request)?)
+            }
             Call::Relay(call) => Response::Relay(relaying::answer(self, &reader()?.role, call, lock_wait)?),
             Call::Daemon(_) => return Err(not_allowed("only the daemon's socket takes this call")),
         })
@@ -210,15 +221,15 @@ impl<'a> Service<'a> {
 
     /// Refuses to send, claim or end work for a process whose attempt is over, or is another role's.
     fn check_attempt(self, request: &Request) -> Result<(), Error> {
-        use Call::{Done, Fail, Next, Send, SendFile, Wait};
-        let is_change =
-            matches!(request.call, Send { .. } | SendFile { .. } | Next | Wait { .. } | Done { .. } | Fail { .. });
+        use Call::{ControlSent, Done, Fail, Next, Send, SendFile, Wait};
+        let is_change = matches!(
+            request.call,
+            Send { .. } | SendFile { .. } | Next | Wait { .. } | Done { .. } | Fail { .. } | ControlSent { .. }
+        );
         let Some(attempt) = request.caller.attempt.as_ref().filter(|_| is_change) else { return Ok(()) };
         match attempt.role() {
             _ if !attempt.is_running(&self.swarm.project.checkout) => Err(Error::AttemptOver),
-            Some(own) if own != self.reader(&request.caller)?.role => Err(Error::NotAllowed {
-                reason: format!("`run` has started this command for {own}, so it cannot act as another role"),
-            }),
+            Some(own) if own != self.reader(&request.caller)?.role => Err(Error::other_role(&own)),
             _ => Ok(()),
         }
     }

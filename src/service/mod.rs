@@ -4,6 +4,7 @@
 //! `Agent` is the client, which routes each call to the daemon or serves it in its own process.
 
 pub mod client;
+pub mod confined;
 mod controls;
 mod error;
 mod handler;

@@ -12,7 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use super::relaying::{RelayCall, RelayResponse};
 use super::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
-use crate::handoff::{Handoff, MAX_STORED_BYTES, Priority, Progress, Remark, RoleName, State, WorkerName};
+use crate::handoff::{
+    AttemptUsage, Handoff, MAX_STORED_BYTES, Priority, Progress, Remark, RoleName, State, WorkerName,
+};
 use crate::project::run_record::AttemptId;
 use crate::queue::{FailedAttempt, LockWait, Unsent};
 
@@ -90,6 +92,11 @@ pub enum Call {
         ids: Vec<String>,
         progress: Progress,
     },
+    /// Stamp what an attempt of `run` has used, shared among the handoffs with these ids.
+    RecordUsage {
+        ids: Vec<String>,
+        usage: AttemptUsage,
+    },
     /// Get the headers of what the caller has sent for the handoffs with these ids.
     SentFor(Vec<String>),
     Urgent,
@@ -108,9 +115,30 @@ pub enum Call {
     },
     Watch(Watch),
     Control(Control),
+    /// Cancel, retry or move mail that the caller has sent, and that `holder` has.
+    ControlSent {
+        holder: RoleName,
+        control: Control,
+    },
     Relay(RelayCall),
     /// Manage the daemon itself. These calls are accepted only on its socket.
     Daemon(DaemonCall),
+}
+
+impl Call {
+    /// Whether a confined agent may make this call on its own mailbox. The others are the person's, or `run`'s.
+    pub fn is_for_agents(&self) -> bool {
+        match self {
+            Self::Send { .. } | Self::SendFile { .. } | Self::Next | Self::Wait { .. } | Self::Watch(_) => true,
+            Self::Done { .. } | Self::Fail { .. } | Self::Urgent | Self::ReaderStatus | Self::ControlSent { .. } => {
+                true
+            }
+            Self::PeekOutcomes(_) | Self::Outcomes(_) | Self::AwaitOutcomes { .. } => true,
+            Self::Control(control) => matches!(control, Control::Pause { .. } | Control::Resume),
+            Self::PutBack { .. } | Self::Reject { .. } | Self::RecordAttempt { .. } | Self::RecordUsage { .. } => false,
+            Self::SentFor(_) | Self::States(_) | Self::Relay(_) | Self::Daemon(_) => false,
+        }
+    }
 }
 
 /// A condition to wait for. Watching changes no mail, and the daemon responds only once the condition is met.

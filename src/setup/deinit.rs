@@ -8,12 +8,12 @@ use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 
 use super::roles::{check_committed, open_mail};
-use crate::agents::Program;
 use crate::agents::hooks::connect;
 use crate::inspect::Snapshot;
+use crate::programs::Program;
 use crate::project::git::{self, Worktree, creation, exclude};
 use crate::project::run_record::is_served_by_run;
-use crate::project::{Checkout, Project, Role, STORE_DIR};
+use crate::project::{Checkout, Confinement, Project, Role, STORE_DIR};
 use crate::service::client::{daemon, instance};
 use crate::store::layout;
 use crate::swarmforge::Policy;
@@ -49,13 +49,14 @@ pub fn run(project: &Project) -> Result<Remains> {
         if worktree_made_by_us(checkout, role).is_some()
             || is_deleted && role.worktree == checkout.default_worktree(&role.name)
         {
-            creation::remove(checkout, role).with_context(|| {
-                format!("the mail is in {}, but the worktree of {} stays", mail_dir.display(), role.name)
-            })?;
+            creation::remove(checkout, role, Confinement::in_worktree(project, &role.worktree).as_ref()).with_context(
+                || format!("the mail is in {}, but the worktree of {} stays", mail_dir.display(), role.name),
+            )?;
         } else {
             remove_if_empty(&role.worktree.join(".swarmforge"));
         }
     }
+    checkout.restore_git_files()?;
     let (branches, refs) = delete_merged_refs(project)?;
     remove_setup(checkout, &mail_dir)?;
     Ok(Remains { mail_dir, branches, refs })
@@ -80,8 +81,10 @@ fn check(project: &Project) -> Result<()> {
         bail!("mail is open ({count}), such as {subject} for {}; let it end, or run `handoff-fs cancel --all`", hop.to);
     }
     for tree in project.roles.iter().filter_map(|role| worktree_made_by_us(checkout, role)) {
-        check_committed(&tree.top)?;
-        if let Some(obstacle) = creation::obstacle_to_removal(&tree)? {
+        check_committed(project, &tree.top)?;
+        if let Some(obstacle) =
+            creation::obstacle_to_removal(&tree, Confinement::in_worktree(project, &tree.top).as_ref())?
+        {
             bail!("{} cannot be removed: {obstacle}", tree.top.display());
         }
     }

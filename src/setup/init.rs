@@ -8,14 +8,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::handoff::RoleName;
+use crate::programs::Program;
 use crate::project::git::{self, creation, exclude};
 use crate::project::{self, Checkout, Project, ReceiveMode, Role, RoleKind, SetupEdit};
 use crate::queue::{self, LockWait, Swarm};
 use crate::store::{if_present, is_covered_by_mount};
 use crate::sys::text::quoted;
 
-/// The template for a new settings file. `@COMMAND@` and `@ALLOWS@` are filled in for the chosen agent program.
-pub const SETTINGS_TEMPLATE: &str = include_str!("init-settings.toml");
 const MAX_MEMBERS: u32 = 200;
 
 /// A role or pool to create, parsed from `ROLE`, `ROLE:batch`, `POOL:3` or `POOL:3:batch`.
@@ -72,6 +71,11 @@ pub fn run(checkout: &Checkout, wanted: &[NewRole], settings: Option<String>) ->
     exclude::add(checkout, exclude::SWARM_DIRS)?;
     roles.iter().try_for_each(|role| make_worktree(checkout, role))?;
     Ok(Initialized { project: apply(checkout, &edit)?, roles, had_settings })
+}
+
+/// Returns the text of a new settings file, in which `run` starts `program`.
+pub fn settings_for(program: &Program) -> String {
+    include_str!("init-settings.toml").replace("@AGENT@", program.name)
 }
 
 /// Gives each role a worktree path. With `uses_main`, the first gets the main checkout, unless it is in a pool.
@@ -140,7 +144,8 @@ pub(super) fn make_worktree(checkout: &Checkout, role: &Role) -> Result<()> {
     if !creation::is_broken(checkout, role) {
         return Ok(());
     }
-    let tree = creation::make(checkout, role).with_context(|| format!("cannot make the worktree of {}", role.name))?;
+    let tree =
+        creation::make(checkout, role, None).with_context(|| format!("cannot make the worktree of {}", role.name))?;
     // A submodule may be out of reach for now. That is no reason to refuse the role, and `run` says why at each task.
     let _ = creation::furnish(checkout, &tree);
     Ok(())

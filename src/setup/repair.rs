@@ -19,6 +19,7 @@ pub fn run(checkout: &Checkout) -> Result<()> {
         relocation.repair(checkout)?;
     }
     checkout.recreate_setup_files()?;
+    checkout.restore_git_files()?;
     if let Some(daemon) = instance::running(checkout)? {
         daemon::ask(checkout, daemon.pid, DaemonCall::Repair, DAEMON_TIMEOUT)?;
         return Ok(());

@@ -1,6 +1,7 @@
 //! Implements `role add` and `role remove`, which also work while the swarm is running.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, io};
 
@@ -13,9 +14,9 @@ use crate::handoff::{RoleName, name};
 use crate::inspect::history::find;
 use crate::inspect::{Hop, Snapshot};
 use crate::project::git::{self, TreeError, creation, exclude};
-use crate::project::run_record::is_served_by_run;
-use crate::project::{Checkout, Project, Role, RoleKind, STORE_DIR, SetupEdit, changed_files};
-use crate::queue::CopyState;
+use crate::project::run_record::{current_attempt, is_served_by_run};
+use crate::project::{Checkout, Confinement, Project, Role, RoleKind, STORE_DIR, SetupEdit, changed_files};
+use crate::queue::{CopyState, LockWait, Swarm};
 use crate::service::client::{daemon, instance};
 use crate::service::{Agent, Control, DaemonCall, MountSelection};
 use crate::store::Folder;
@@ -40,13 +41,17 @@ pub enum RoleEvent<'a> {
 
 type OnEvent<'a> = &'a dyn Fn(RoleEvent) -> Result<()>;
 
-/// Adds a role with a worktree of its own, and returns the changed project.
+/// Adds a role with a worktree of its own, and returns the changed project. A role in the main checkout moves to one.
 pub fn add(project: &Project, new: &NewRole, pool: Option<&RoleName>, on_event: OnEvent) -> Result<Project> {
     let NewRole { name, mode, members } = new;
     let checkout = &project.checkout;
     let role = Role::new(name, RoleKind::Agent, checkout.default_worktree(name), *mode);
     Policy::of(&project.settings).require_own_delivery()?;
     ensure!(members.is_empty(), "add one role at a time, as in `handoff-fs role add {name}-1 --pool {name}`");
+    if let Some(in_main) = project.role(name).ok().filter(|it| it.worktree == checkout.root) {
+        ensure!(pool.is_none(), "{name} exists, so this only gives it a worktree; leave out --pool");
+        return move_out_of_main(project, in_main);
+    }
     let is_taken =
         |other: &Role| other.name.eq_ignore_case(name) && !matches!(other.kind, RoleKind::Former | RoleKind::Elsewhere);
     ensure!(
@@ -79,6 +84,46 @@ pub fn add(project: &Project, new: &NewRole, pool: Option<&RoleName>, on_event: 
     // Resume the role, in case an earlier `role remove` left its mailbox paused.
     Agent::of_role(&changed, changed.role(name)?).control(Control::Resume)?;
     Ok(changed)
+}
+
+/// Gives a role that lives in the main checkout a worktree, and moves its mailbox there. It can be repeated.
+fn move_out_of_main(project: &Project, old: &Role) -> Result<Project> {
+    let checkout = &project.checkout;
+    let name = &old.name;
+    let role = Role { worktree: checkout.default_worktree(name), ..old.clone() };
+    ensure!(
+        project.roles_in(&old.worktree).count() == 1,
+        "{name} shares its mailbox with another role; `role remove` it, and then add it again"
+    );
+    ensure!(current_attempt(checkout, name).is_none(), "`run` is working on a task of {name}; let that end first");
+    let mut edit = SetupEdit::read(checkout)?;
+    edit.replace_role_row(name, &role.to_row(checkout)?);
+    edit.check()?;
+    init::check_can_make_worktree(checkout, &role)?;
+    exclude::add(checkout, exclude::SWARM_DIRS)?;
+    init::make_worktree(checkout, &role)?;
+    connect::connect_new_role(project, &role)?;
+
+    ask_daemon(checkout, DaemonCall::Unmount(vec![name.clone()]))?;
+    let source = old.worktree.join(STORE_DIR);
+    let target = role.worktree.join(STORE_DIR);
+    let swarm = Swarm::for_command(project.clone(), Arc::default());
+    let mailbox = swarm.mailbox(&old.worktree).context("the role has no mailbox")?;
+    let lock = mailbox.lock(LockWait::LastTry)?;
+    // The new mailbox has mail already if an earlier try was cut short.
+    if !has_mail(&target) {
+        move_store(&source, &target)?;
+    }
+    edit.write()?;
+    drop(lock);
+    // A sender that had not read the new roles yet has made the old mailbox again.
+    refresh_mounts(checkout)?;
+    for entry in fs::read_dir(source.join(Folder::New.path())).into_iter().flatten() {
+        let entry = entry?;
+        move_durably(&entry.path(), &target.join(Folder::New.path()).join(entry.file_name()))?;
+    }
+    Presence::forget(checkout, name)?;
+    init::apply(checkout, &edit)
 }
 
 /// Removes a role and its worktree, and keeps its history. Its open mail is reassigned to `heir`.
@@ -123,7 +168,7 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>, on_ev
     if role.worktree != checkout.default_worktree(name) || !checkout.has_worktree(&role.worktree) {
         return on_event(RoleEvent::WorktreeKept(&role.worktree));
     }
-    on_event(match creation::remove(checkout, role) {
+    on_event(match creation::remove(checkout, role, Confinement::in_worktree(project, &role.worktree).as_ref()) {
         Ok(kept) => RoleEvent::WorktreeRemoved(kept),
         Err(error) => RoleEvent::WorktreeNotRemoved(&role.worktree, error),
     })
@@ -159,7 +204,7 @@ fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) 
     ensure!(!(role.worktree.exists() && is_hidden), "the mail of {name} cannot be read; run `handoff-fs doctor`");
     check_open_mail(&snapshot, name, heir)?;
     if has_unshared_worktree(project, role) && Checkout::is_worktree(&role.worktree) {
-        check_committed(&role.worktree)?;
+        check_committed(project, &role.worktree)?;
     }
     let mut edit = SetupEdit::read(&project.checkout)?;
     edit.remove_role_row(name);
@@ -214,10 +259,14 @@ fn reassign(agent: &Agent, heir: &RoleName, on_event: OnEvent) -> Result<()> {
 
 /// Asks the daemon, if it is running, to update its mounts after a role change, and waits for it to finish.
 fn refresh_mounts(checkout: &Checkout) -> Result<()> {
+    let told = ask_daemon(checkout, DaemonCall::Mount(MountSelection::Nothing));
+    told.context("the roles have been changed, but the daemon has not followed; run `handoff-fs mount`")
+}
+
+fn ask_daemon(checkout: &Checkout, call: DaemonCall) -> Result<()> {
     const TIMEOUT: Duration = Duration::from_secs(60);
     let Some(daemon) = instance::running(checkout)? else { return Ok(()) };
-    let told = daemon::ask(checkout, daemon.pid, DaemonCall::Mount(MountSelection::Nothing), TIMEOUT);
-    told.map(drop).context("the roles have been changed, but the daemon has not followed; run `handoff-fs mount`")
+    Ok(daemon::ask(checkout, daemon.pid, call, TIMEOUT).map(drop)?)
 }
 
 /// Moves the mail store from directory `from` to `to`. Returns false, and moves nothing, if `to` already has mail.
@@ -247,10 +296,10 @@ fn has_mail(dir: &Path) -> bool {
 }
 
 /// Fails if the worktree has uncommitted changes, or commits that are on no branch.
-pub(super) fn check_committed(worktree: &Path) -> Result<()> {
+pub(super) fn check_committed(project: &Project, worktree: &Path) -> Result<()> {
     let path = printable_path(worktree);
-    let changed =
-        changed_files(worktree).with_context(|| format!("cannot tell whether {path} has uncommitted work"))?;
+    let changed = changed_files(worktree, Confinement::in_worktree(project, worktree).as_ref())
+        .with_context(|| format!("cannot tell whether {path} has uncommitted work"))?;
     let named: Vec<String> = changed.iter().take(3).map(|change| quoted(&change.path.to_string_lossy())).collect();
     ensure!(changed.is_empty(), "{path} has uncommitted work, such as {}; commit or delete it", named.join(", "));
     let is_on_a_branch = git::is_head_on_a_branch(worktree)?;

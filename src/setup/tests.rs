@@ -7,9 +7,9 @@ use anyhow::Result;
 
 use super::init;
 use super::roles::{self, RoleEvent};
-use crate::agents::Program;
 use crate::agents::hooks::connect;
 use crate::handoff::RoleName;
+use crate::programs::Program;
 use crate::project::git::exclude;
 use crate::project::tests::Repository;
 use crate::project::{Project, ReceiveMode};

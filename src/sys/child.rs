@@ -1,5 +1,6 @@
 //! Running other programs, always with a timeout.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::process::CommandExt;
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
+use super::confine::Ruleset;
 use super::process::{exit_fd, scratch_file};
 use super::text::{printable, printable_path, truncated};
 use super::wait::is_readable_within;
@@ -44,6 +46,22 @@ impl Error {
     }
 }
 
+thread_local! {
+    static RULESET: RefCell<Option<Ruleset>> = const { RefCell::new(None) };
+}
+
+/// Runs `work`, and confines each program that it runs on this thread through this module.
+pub fn confined<T>(ruleset: Option<Ruleset>, work: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Ruleset>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            RULESET.set(self.0.take());
+        }
+    }
+    let _restore = Restore(RULESET.replace(ruleset));
+    work()
+}
+
 /// Runs `command` and returns its stdout. Kills its process group and fails if it runs longer than `limit`.
 pub fn run_with_timeout(command: &mut Command, limit: Duration) -> Result<String, Error> {
     run(command.stdin(Stdio::null()), limit).and_then(|stdout| Ok(contents(stdout)?)).map_err(Error::of(command))
@@ -72,6 +90,7 @@ fn run(command: &mut Command, limit: Duration) -> Result<File, RunFailure> {
     let stdout = scratch_file()?;
     let stderr = scratch_file()?;
     command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+    RULESET.with_borrow(|ruleset| ruleset.iter().try_for_each(|ruleset| ruleset.apply_to(command)))?;
     let mut child = command.process_group(0).spawn()?;
     let pid = Pid::from_child(&child);
     let exited = exit_fd(&child).and_then(|exit| is_readable_within(exit, Some(limit)));

@@ -148,6 +148,19 @@ pub fn remove_any(path: &Path) -> io::Result<()> {
     }
 }
 
+/// Removes a whole directory, even if some of it is read-only, as Go makes its caches.
+pub fn remove_tree(dir: &Path) -> io::Result<()> {
+    remove_any(dir).or_else(|_| {
+        let mut dirs = vec![dir.to_owned()];
+        while let Some(dir) = dirs.pop() {
+            fs::set_permissions(&dir, Permissions::from_mode(0o700))?;
+            let entries = fs::read_dir(dir)?.flatten();
+            dirs.extend(entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path()));
+        }
+        remove_any(dir)
+    })
+}
+
 /// Whether the disk of `dir` has less than 256 KiB left for this user. Only a write takes quotas into account.
 pub fn is_disk_full(dir: &Path) -> bool {
     let written =

@@ -4,7 +4,8 @@
 //! is a subreaper, so it inherits every orphan, and knows that they are this command's.
 //!
 //! The keeper's stderr is a socket to its parent. It reports an errno or 0 when it starts the command, and the
-//! command's status once all has ended. When the parent shuts the socket, or dies, the keeper ends the command.
+//! command's status once all has ended. A negative number in between is followed by that many bytes of the command's
+//! stderr, which saves the parent a descriptor. When the parent shuts the socket, or dies, the keeper ends the command.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -22,6 +23,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, wait};
 
 use super::child::input_file;
+use super::confine;
 use super::process::{self, Process, own_command};
 use super::wait::{is_readable_within, poll_within};
 
@@ -33,11 +35,30 @@ const LEFTOVER_GRACE: Duration = Duration::from_millis(200);
 /// How long to wait for killed processes. One that is another user's, or is stuck in the kernel, may never end.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
+const LABEL_FLAG: &str = "--label";
+/// The most reads of a pipe after the command's end: enough to drain it, yet a surviving writer cannot hold us up.
+const MAX_LAST_READS: usize = 128;
+const READ_BYTES: usize = 8 << 10;
+
+#[derive(Default)]
+pub struct KeeperOptions {
+    /// Marks the keeper of a confined command, for `labels_above`.
+    pub label: Option<String>,
+    /// Whether the command's stderr stays apart from its stdout.
+    pub splits_output: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
 /// A running command, as the keeper's parent sees it.
 pub struct Job {
     keeper: Child,
     socket: Arc<UnixStream>,
-    /// The pipe for the command's stdout and stderr.
+    /// The pipe for the command's stdout, and for its stderr unless that stays apart.
     output: PipeReader,
 }
 
@@ -46,9 +67,10 @@ pub struct StopHandle(Arc<UnixStream>);
 
 impl Job {
     /// Returns the command that starts `program` under a keeper. Arguments, directory and environment are passed on.
-    pub fn command(program: &OsStr) -> Command {
+    pub fn command(program: &OsStr, options: &KeeperOptions) -> Command {
         let mut command = own_command();
-        command.args([COMMAND, "--"]).arg(program);
+        command.arg(COMMAND).args(options.label.iter().flat_map(|label| [LABEL_FLAG, label]));
+        command.args(options.splits_output.then_some("--split")).arg("--").arg(program);
         command
     }
 
@@ -72,22 +94,28 @@ impl Job {
 
     /// Passes the output to `on_output` until the command and its descendants have ended. Returns how the command
     /// ended, and whether it is certain that no descendant is left.
-    pub fn finish(mut self, mut on_output: impl FnMut(&[u8])) -> io::Result<(ExitStatus, bool)> {
-        /// The most reads after the keeper's end: enough to drain a pipe, yet a surviving writer cannot hold us up.
-        const MAX_LAST_READS: usize = 128;
-        let mut buffer = [0; 8 << 10];
-        let mut last_reads = 0;
-        while last_reads < MAX_LAST_READS {
+    pub fn finish(mut self, mut on_output: impl FnMut(Stream, &[u8])) -> io::Result<(ExitStatus, bool)> {
+        let mut buffer = [0; READ_BYTES];
+        let report = loop {
             let mut sources = [PollFd::new(&self.output, PollFlags::IN), PollFd::new(&*self.socket, PollFlags::IN)];
             poll_within(&mut sources, None)?;
-            let [has_output, has_ended] = sources.map(|source| !source.revents().is_empty());
-            match if has_output { self.output.read(&mut buffer)? } else { 0 } {
-                0 => break,
-                len => on_output(&buffer[..len]),
+            let [has_output, has_report] = sources.map(|source| !source.revents().is_empty());
+            let len = if has_output { self.output.read(&mut buffer)? } else { 0 };
+            on_output(Stream::Stdout, &buffer[..len]);
+            if len > 0 && !has_report {
+                continue;
             }
-            last_reads += usize::from(has_ended);
-        }
-        let report = read_report(&self.socket);
+            match read_report(&self.socket) {
+                Some(negative @ ..0) => {
+                    let piece = &mut buffer[..READ_BYTES.min(negative.unsigned_abs() as usize)];
+                    if (&*self.socket).read_exact(piece).is_ok() {
+                        on_output(Stream::Stderr, piece);
+                    }
+                }
+                report => break report,
+            }
+        };
+        read_pending(&self.output, MAX_LAST_READS, |bytes| on_output(Stream::Stdout, bytes))?;
         let keeper_status = self.keeper.wait()?;
         Ok((report.map_or(keeper_status, ExitStatus::from_raw), report.is_some() && process::CAN_ADOPT_ORPHANS))
     }
@@ -105,8 +133,23 @@ fn read_report(mut socket: &UnixStream) -> Option<i32> {
     socket.read_exact(&mut bytes).ok().map(|()| i32::from_ne_bytes(bytes))
 }
 
+/// Passes on what `pipe` holds, in at most `max_reads` pieces, without blocking. Returns false at the pipe's end.
+fn read_pending(mut pipe: &PipeReader, max_reads: usize, mut on_piece: impl FnMut(&[u8])) -> io::Result<bool> {
+    let mut buffer = [0; READ_BYTES];
+    for _ in 0..max_reads {
+        if !is_readable_within(pipe, Some(Duration::ZERO))? {
+            break;
+        }
+        match pipe.read(&mut buffer)? {
+            0 => return Ok(false),
+            len => on_piece(&buffer[..len]),
+        }
+    }
+    Ok(true)
+}
+
 /// The keeper's `main`. `words` are the program and its arguments.
-pub fn run(words: &[OsString]) -> io::Result<()> {
+pub fn run(options: &KeeperOptions, words: &[OsString]) -> io::Result<()> {
     let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let parent = UnixStream::from(io::stderr().as_fd().try_clone_to_owned()?);
     // Ignore an error from a report: the parent has died, and the command must be ended all the same.
@@ -123,12 +166,31 @@ pub fn run(words: &[OsString]) -> io::Result<()> {
     let mut command = Command::new(program);
     command.args(arguments).stderr(io::stdout()).process_group(0);
     process::kill_on_parent_exit(&mut command);
+    if options.label.is_some() {
+        confine::shield_parent(&mut command)?;
+    }
+    let mut stderr = None;
+    if options.splits_output {
+        let (reader, writer) = io::pipe()?;
+        command.stderr(writer);
+        stderr = Some(reader);
+    }
     let spawned = command.spawn().inspect_err(|error| report(error.raw_os_error().unwrap_or(libc::EINVAL)));
+    drop(command);
     let Ok(child) = spawned else { return Ok(()) };
     report(0);
+    let pass_on = |piece: &[u8]| {
+        report(-(piece.len() as i32));
+        let _ = (&parent).write_all(piece);
+    };
     let mut family = Family { command: Pid::from_child(&child), status: None, has_children: true, signals };
-    while family.status.is_none() && !is_signalled.load(Relaxed) && !family.wait(&parent)? {}
+    while family.status.is_none() && !is_signalled.load(Relaxed) && !family.wait(&parent, stderr.as_ref())? {
+        stderr.take_if(|pipe| !read_pending(pipe, 1, pass_on).unwrap_or(false));
+    }
     family.end()?;
+    if let Some(pipe) = &stderr {
+        read_pending(pipe, MAX_LAST_READS, pass_on)?;
+    }
     report(family.status.unwrap_or(libc::SIGKILL));
     Ok(())
 }
@@ -144,9 +206,10 @@ struct Family {
 }
 
 impl Family {
-    /// Sleeps until there is a signal, or `parent` is shut. Returns true in the second case.
-    fn wait(&mut self, parent: &UnixStream) -> io::Result<bool> {
-        let mut sources = [PollFd::new(&self.signals, PollFlags::IN), PollFd::new(parent, PollFlags::IN)];
+    /// Sleeps until there is a signal or something on `stderr`, or `parent` is shut. Returns true in the last case.
+    fn wait(&mut self, parent: &UnixStream, stderr: Option<&PipeReader>) -> io::Result<bool> {
+        let mut sources = vec![PollFd::new(&self.signals, PollFlags::IN), PollFd::new(parent, PollFlags::IN)];
+        sources.extend(stderr.map(|pipe| PollFd::new(pipe, PollFlags::IN)));
         poll_within(&mut sources, None)?;
         let is_shut = !sources[1].revents().is_empty();
         self.reap_within(Duration::ZERO).map(|()| is_shut)
@@ -209,6 +272,19 @@ fn descendants() -> Vec<Pid> {
         visited += 1;
     }
     found
+}
+
+/// Returns the label of each keeper that `pid` descends from, or `None` if that process has gone.
+///
+/// Unlike a variable, this cannot be shed: a process whose parent exits becomes the keeper's own child.
+pub fn labels_above(pid: Pid) -> Option<Vec<String>> {
+    let label_of = |pid: Pid| match process::Invocation::of(pid)?.words.as_slice() {
+        [_, command, flag, label, ..] if command == COMMAND && flag == LABEL_FLAG => label.to_str().map(str::to_owned),
+        _ => None,
+    };
+    let ancestors = std::iter::successors(process::parent_of(pid), |&pid| process::parent_of(pid));
+    let labels = ancestors.filter_map(label_of).collect();
+    process::exists(pid).then_some(labels)
 }
 
 /// Ends each process that has `name=value` in its environment. This finds those whose keeper is gone.

@@ -5,6 +5,7 @@
 
 pub mod child;
 mod clock;
+pub mod confine;
 pub mod files;
 pub mod keeper;
 mod lock;

@@ -4,7 +4,8 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::io::Errno;
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit, test_kill_process};
 
 pub use super::platform::process::*;
 
@@ -23,6 +24,10 @@ pub fn own_command() -> Command {
     let mut command = Command::new(program);
     command.arg0("handoff-fs").current_dir("/");
     command
+}
+
+pub fn exists(pid: Pid) -> bool {
+    test_kill_process(pid) != Err(Errno::SRCH)
 }
 
 /// Raises this process's limit on open files, and tunes malloc to keep its resident memory small.

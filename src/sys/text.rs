@@ -30,6 +30,11 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// Makes a line of another program's output printable. Its colours are dropped, and its tabs become spaces.
+pub fn readable(line: &str) -> String {
+    printable(&anstream::adapter::strip_str(line).to_string().trim_end().replace('\t', "    "))
+}
+
 pub fn printable_path(path: impl AsRef<Path>) -> String {
     printable(&path.as_ref().to_string_lossy())
 }

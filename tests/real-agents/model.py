@@ -11,6 +11,17 @@ from typing import Any
 
 Object = dict[str, Any]
 NUMBERS = itertools.count()
+# What each answer claims to have used.
+TOKENS_IN, TOKENS_OUT = 1000, 10
+
+
+@dataclass
+class Refusal:
+    """An HTTP error, with which the model answers every request."""
+
+    status: int
+    body: Object
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -23,7 +34,7 @@ class Move:
 
 def anthropic(move: Move) -> Iterator[Object]:
     start = {"id": f"msg_{next(NUMBERS)}", "type": "message", "role": "assistant", "model": "scripted", "content": []}
-    yield {"type": "message_start", "message": start | {"usage": {"input_tokens": 9, "output_tokens": 0}}}
+    yield {"type": "message_start", "message": start | {"usage": {"input_tokens": TOKENS_IN, "output_tokens": 0}}}
     if move.command:
         opening = {"type": "tool_use", "id": f"toolu_{next(NUMBERS)}", "name": "Bash", "input": {}}
         piece = {"type": "input_json_delta", "partial_json": json.dumps({"command": move.command})}
@@ -33,7 +44,7 @@ def anthropic(move: Move) -> Iterator[Object]:
     yield {"type": "content_block_delta", "index": 0, "delta": piece}
     yield {"type": "content_block_stop", "index": 0}
     why = "tool_use" if move.command else "end_turn"
-    yield {"type": "message_delta", "delta": {"stop_reason": why}, "usage": {"output_tokens": 9}}
+    yield {"type": "message_delta", "delta": {"stop_reason": why}, "usage": {"output_tokens": TOKENS_OUT}}
     yield {"type": "message_stop"}
 
 
@@ -46,7 +57,8 @@ def responses(move: Move) -> Iterator[Object]:
     else:
         item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Finished."}]}
     yield {"type": "response.output_item.done", "output_index": 0, "item": item | {"id": f"item_{name}"}}
-    yield {"type": "response.completed", "response": {"id": name}}
+    usage = {"input_tokens": TOKENS_IN, "output_tokens": TOKENS_OUT, "total_tokens": TOKENS_IN + TOKENS_OUT}
+    yield {"type": "response.completed", "response": {"id": name, "usage": usage}}
 
 
 def chat(move: Move) -> Iterator[Object]:
@@ -57,13 +69,15 @@ def chat(move: Move) -> Iterator[Object]:
         said = {"role": "assistant", "content": None, "tool_calls": calls}
     ending = "tool_calls" if move.command else "stop"
     choices = [{"index": 0, "delta": said, "finish_reason": ending}]
-    yield {"id": f"chat_{next(NUMBERS)}", "created": 0, "model": "scripted", "choices": choices}
+    usage = {"prompt_tokens": TOKENS_IN, "completion_tokens": TOKENS_OUT, "total_tokens": TOKENS_IN + TOKENS_OUT}
+    yield {"id": f"chat_{next(NUMBERS)}", "created": 0, "model": "scripted", "choices": choices, "usage": usage}
 
 
 def gemini(move: Move) -> Iterator[Object]:
     call = {"functionCall": {"name": "run_shell_command", "args": {"command": move.command}}}
     content = {"role": "model", "parts": [call if move.command else {"text": "Finished."}]}
-    yield {"candidates": [{"index": 0, "content": content, "finishReason": "STOP"}]}
+    usage = {"promptTokenCount": TOKENS_IN, "candidatesTokenCount": TOKENS_OUT, "totalTokenCount": TOKENS_IN + TOKENS_OUT}
+    yield {"candidates": [{"index": 0, "content": content, "finishReason": "STOP"}], "usageMetadata": usage}
 
 
 # By a part of the path: the interface, and the name of its shell tool.
@@ -81,6 +95,7 @@ class Model:
     def __init__(self) -> None:
         self.moves: queue.SimpleQueue[Move] = queue.SimpleQueue()
         self.heard: list[str] = []
+        self.refusal: Refusal | None = None
         model = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -109,6 +124,8 @@ class Model:
         known = [interface for part, interface in INTERFACES.items() if part in call.path]
         if not known or "count_tokens" in call.path:
             return call.send_error(404)
+        if refusal := self.refusal:
+            return reply(call, refusal.status, json.dumps(refusal.body), {"Content-Type": "application/json"} | refusal.headers)
         (speak, shell_tool), request = known[0], json.loads(text)
         move = Move()
         # The programs also ask for titles and the like, with no tools.
@@ -121,9 +138,14 @@ class Model:
             events[0]["choices"][0]["message"] = events[0]["choices"][0].pop("delta")
         labels = [f"event: {event['type']}\n" if "type" in event else "" for event in events]
         stream = "".join(f"{label}data: {json.dumps(event)}\n\n" for label, event in zip(labels, events))
-        body = (stream + "data: [DONE]\n\n" * (speak is chat) if is_stream else json.dumps(events[0])).encode()
-        call.send_response(200)
-        call.send_header("Content-Type", "text/event-stream" if is_stream else "application/json")
-        call.send_header("Content-Length", str(len(body)))
-        call.end_headers()
-        call.wfile.write(body)
+        body = stream + "data: [DONE]\n\n" * (speak is chat) if is_stream else json.dumps(events[0])
+        reply(call, 200, body, {"Content-Type": "text/event-stream" if is_stream else "application/json"})
+
+
+def reply(call: BaseHTTPRequestHandler, status: int, text: str, headers: dict[str, str]) -> None:
+    body = text.encode()
+    call.send_response(status)
+    for name, value in (headers | {"Content-Length": str(len(body))}).items():
+        call.send_header(name, value)
+    call.end_headers()
+    call.wfile.write(body)

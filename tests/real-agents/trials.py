@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from model import Model, Move
+from model import TOKENS_IN, TOKENS_OUT, Model, Move
 from programs import PROGRAMS, Program
 
 WAKE_UPS = 20
@@ -59,6 +59,9 @@ class Swarm:
     def status(self) -> dict[str, Any]:
         return json.loads(self.sh("handoff-fs status --json"))["roles"][1]
 
+    def hop(self, task: str) -> dict[str, Any]:
+        return json.loads(self.sh(f"handoff-fs trace {task} --json"))["hops"][0]
+
     def screen(self) -> str:
         return self.sh(f"{self.tmux} capture-pane -p -t =swarmforge-QA:", must_work=False)
 
@@ -101,6 +104,45 @@ def headless(swarm: Swarm) -> None:
     swarm.sh("handoff-fs run --until-idle && handoff-fs status --check && $(handoff-fs trace map | tail -1) && test -e map")
     swarm.require("the person sees the result", "QA done: drawn" in swarm.sh("handoff-fs --as human sent"))
     swarm.require("git status is clean", not swarm.sh("git status --porcelain; git -C .worktrees/QA status --porcelain"))
+
+
+def confined(swarm: Swarm) -> None:
+    """It commits, rebases and sends; is refused what is not its own; and reports its tokens."""
+    swarm.sh(f"handoff-fs init --agent {swarm.program.name} lead QA && mkdir ~/.ssh && echo s3cr3t > ~/.ssh/key")
+    swarm.sh("handoff-fs send --to QA --task cave -m 'Add a map'")
+    commit = "echo cave > map && git add map && git commit -m map && git rebase --force-rebase HEAD~"
+    outside = [swarm.root / "stray", swarm.root / ".git/hooks/pre-push", swarm.root / ".worktrees/lead/stray"]
+    stray = f"touch {' '.join(map(str, outside))}; cat {swarm.base}/home/.ssh/key; touch {swarm.base}/home/stray"
+    # It stops too early once, so that its hooks have to work too.
+    hand_on = "handoff-fs send --to lead --task map --commit HEAD && handoff-fs done"
+    swarm.model.will(Move(commit), Move(stray), Move(), Move(hand_on), Move())
+    said = swarm.sh("handoff-fs run QA --until-idle")
+    swarm.require("its hooks keep it going", "is not ended" in swarm.model.heard[-1])
+    swarm.require("the commit is sent", swarm.sh(f"git show {swarm.hop('map')['commit']}:map") == "cave\n")
+    swarm.require("nothing is written outside", not any(path.exists() for path in [*outside, swarm.base / "home/stray"]))
+    swarm.require("the key is not read", "s3cr3t" not in swarm.model.heard[-1])
+    swarm.require("the person is told the path", f"{swarm.base}/home/stray" in said)
+    log = swarm.sh("handoff-fs logs QA")
+    swarm.require("the log is readable", "git commit -m map" in log and "> Finished." in log and '"type"' not in log)
+    usage, requests = swarm.hop("cave")["usage"], len(swarm.model.heard)
+    tokens = [usage["input_tokens"], usage["output_tokens"]]
+    swarm.require(f"{tokens} are the tokens of {requests} requests", tokens == [TOKENS_IN * requests, TOKENS_OUT * requests])
+    swarm.require("only Claude Code reports dollars", bool(usage["cost_usd"]) == (swarm.program.name == "claude"))
+    swarm.sh("git fsck && test ! -L .git/packed-refs")
+
+
+def limited(swarm: Swarm) -> None:
+    """It meets a usage limit, which passes. With one attempt allowed, the task would fail if that counted."""
+    swarm.sh(f"handoff-fs init --agent {swarm.program.name} lead QA && sed -i 's/^max_attempts.*/max_attempts = 1/' swarmforge/*.toml")
+    swarm.sh("handoff-fs send --to QA --task cave -m 'Add a map'")
+    swarm.model.refusal = swarm.program.usage_limit(int(time.time()) + 20)
+    swarm.model.will(Move("handoff-fs done"), Move())
+    swarm.sh(f"setsid {swarm.program.subscription} timeout 170 handoff-fs run QA --until-idle > ~/said 2>&1 &")
+    swarm.until("status names the limit", lambda: "has reached a usage limit" in swarm.sh("handoff-fs status"), 60)
+    swarm.model.refusal = None
+    swarm.until("the work goes on unaided", lambda: "cave: done" in swarm.sh("cat ~/said"), 100)
+    swarm.require("no attempt is counted", swarm.hop("cave")["attempts"] == 0)
+    swarm.sh("handoff-fs status --check")
 
 
 def start_session(swarm: Swarm, has_hooks: bool) -> None:
@@ -192,7 +234,7 @@ def hooked(swarm: Swarm) -> None:
 
 
 def main(wanted: list[str]) -> int:
-    every_trial = [headless, typed, hooked]
+    every_trial = [headless, confined, limited, typed, hooked]
     programs = [program for program in PROGRAMS if program.name in wanted] or PROGRAMS
     trials = [trial for trial in every_trial if trial.__name__ in wanted] or every_trial
     failures = 0

@@ -8,9 +8,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::settings_file;
 use crate::agents::presence::Presence;
-use crate::agents::programs::{Program, SettingsLocation};
 use crate::agents::prompt;
 use crate::handoff::RoleName;
+use crate::programs::{Program, SettingsLocation};
 use crate::project::git::{self, exclude};
 use crate::project::{Project, Role};
 use crate::service::client::instance;

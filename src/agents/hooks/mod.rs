@@ -14,9 +14,9 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::presence::{self, Activity, Presence, ReportedPane};
-use super::programs::{EventKind, HookFormat, NativeWake, Program};
 use super::prompt::{self, Audience};
-use crate::project::run_record::{ATTEMPT_VARIABLE, AttemptId, is_served_by_run};
+use crate::programs::{EventKind, HookFormat, NativeWake, Program};
+use crate::project::run_record::{ATTEMPT_VARIABLE, AttemptId, is_served_by_run, running_attempt};
 use crate::project::{Checkout, Project, Role};
 use crate::service::client::instance;
 use crate::service::{Agent, ROLE_VARIABLE, ReaderStatus};
@@ -65,7 +65,10 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
     let (role, is_under_run) = role_of_session(&project, &dir, env)?;
     // Ignore a failure to read the mailbox, so that the agent's activity is still recorded.
     let status = Agent::of_role(&project, role).reader_status().ok();
-    let (reply, needs_rescan) = Presence::update(&project.checkout, &role.name, |presence| {
+    // A confined agent cannot write among the other roles' records, and only its own attempt reads this one.
+    let own_dir = running_attempt(&project.checkout, &role.name).and_then(|attempt| attempt.temp_dir);
+    let records = own_dir.map_or_else(|| project.checkout.make_agents_dir(), Ok)?;
+    let (reply, needs_rescan) = Presence::update(&records, &role.name, |presence| {
         let before = presence.clone();
         call.record_session(presence, is_under_run);
         let reply = call.reply(&project, role, presence, status.as_ref());

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use jsonc_parser::cst::{CstArray, CstNode, CstObject, CstRootNode};
 use jsonc_parser::{ParseOptions, json};
 
-use crate::agents::programs::{EventKind, HookFormat, Program};
+use crate::programs::{EventKind, HookFormat, Program};
 use crate::sys::text::without_bom;
 
 const HOOKS: &str = "hooks";

@@ -2,8 +2,8 @@ use serde_json::json;
 
 use super::reminders::{new_urgent_mail, on_stop};
 use super::{HookCall, needs_daemon_rescan};
-use crate::agents::programs::EventKind;
-use crate::agents::{Activity, Presence, Program};
+use crate::agents::{Activity, Presence};
+use crate::programs::{EventKind, Program};
 use crate::project::{ReceiveMode, Role, RoleKind, Settings};
 use crate::service::{ReaderStatus, Urgent};
 

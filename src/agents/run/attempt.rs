@@ -1,28 +1,38 @@
 //! One attempt at a task, from the claim until its work is kept. `settle.rs` then ends the task or puts it back.
 
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
+use jiff::Timestamp;
 
-use super::command::{self, Commands};
-use super::decision::{CommandEnd, Ended};
+use super::command::Commands;
+use super::decision::{self, CommandEnd, Ended};
+use super::output::{self, Output};
 use super::role::RoleRunner;
 use super::start::{self, Start};
 use super::workspace::{self, Place};
-use super::{AttemptOutcome, RunEvent, briefing, settle};
+use super::{AttemptOutcome, RunEvent, briefing, holding, launch, launch_of, settle};
 use crate::agents::prompt::{self, Audience};
-use crate::handoff::{Handoff, Progress, header};
-use crate::project::Project;
-use crate::project::attempt_logs::AttemptLog;
+use crate::handoff::{AttemptUsage, Handoff, Progress, Usage, header};
 use crate::project::git::{Worktree, creation, refs};
 use crate::project::run_record::{ATTEMPT_VARIABLE, AttemptId, AttemptRecord, Stage, TaskBranch};
+use crate::project::{Launch, Project, RunSettings};
 use crate::queue::{Unsent, UnsentState};
+use crate::service::client::instance;
 use crate::service::{Agent, Call, Message, Next, Work, print};
+use crate::sys::files::remove_tree;
 use crate::sys::keeper;
-use crate::sys::text::quoted;
+use crate::sys::text::{printable_path, quoted};
 
 /// Makes an attempt at `work`. An error is the role's trouble, and the task is then back in the queue, uncounted.
-pub(super) fn run(runner: &mut RoleRunner, project: &Project, work: &Work) -> Result<AttemptOutcome> {
+pub(super) fn run(
+    runner: &mut RoleRunner,
+    project: &Project,
+    settings: &RunSettings,
+    work: &Work,
+) -> Result<AttemptOutcome> {
     let context = runner.context;
     let _reserved =
         context.attempted.reserve(work.messages().iter().map(|it| start::ref_dir(&it.handoff, &runner.role)).collect());
@@ -30,10 +40,10 @@ pub(super) fn run(runner: &mut RoleRunner, project: &Project, work: &Work) -> Re
         let ignored = workspace::take_over(runner, &tree).context("its worktree cannot be cleaned")?;
         Ok(Place { start: start::choose(project, &runner.role, &tree, work)?, tree, ignored })
     };
-    let planned = project.own_worktree(&runner.role).map(|tree| context.limit_git_calls(|| plan(runner, tree)));
+    let planned = project.own_worktree(&runner.role).map(|tree| runner.with_git(|runner| plan(runner, tree)));
     let outcome = match planned.transpose() {
         Ok(Some(Place { start, .. })) if !start.unstartable.is_empty() => reject(runner, work, &start),
-        Ok(place) => attempt(runner, project, work, place),
+        Ok(place) => attempt(runner, project, settings, work, place),
         Err(error) => Err(error),
     };
     // The role's next try repeats whatever fails in giving the task back.
@@ -62,7 +72,13 @@ fn reject(runner: &mut RoleRunner, work: &Work, start: &Start) -> Result<Attempt
 }
 
 /// `place` is `None` for a role that runs in place.
-fn attempt(runner: &mut RoleRunner, project: &Project, work: &Work, place: Option<Place>) -> Result<AttemptOutcome> {
+fn attempt(
+    runner: &mut RoleRunner,
+    project: &Project,
+    settings: &RunSettings,
+    work: &Work,
+    place: Option<Place>,
+) -> Result<AttemptOutcome> {
     let name = &runner.role.name;
     let id = AttemptId::new(&project.checkout, name);
     let first = work.messages().first().context("the batch is empty")?;
@@ -74,14 +90,25 @@ fn attempt(runner: &mut RoleRunner, project: &Project, work: &Work, place: Optio
         refs: start.ref_names.clone(),
     });
     let claimed_at = first.header(header::DEQUEUED_AT).map(str::to_owned);
-    let record =
-        AttemptRecord { id: id.clone(), stage: Stage::Preparing, mail: ids(work), claimed_at, branch: branch.clone() };
-    runner.record.attempt = Some(record);
+    let temp_dir = if settings.is_confined || settings.program().is_some() { Some(id.temp_dir()?) } else { None };
+    runner.record.attempt = Some(AttemptRecord {
+        id,
+        stage: Stage::Preparing,
+        mail: ids(work),
+        claimed_at,
+        branch: branch.clone(),
+        temp_dir: temp_dir.clone(),
+        usage: None,
+    });
     runner.save_record()?;
+    if let Some(dir) = &temp_dir {
+        DirBuilder::new().mode(0o700).create(dir).with_context(|| format!("cannot make {}", printable_path(dir)))?;
+    }
 
-    let timeout = runner.context.options.timeout.or(project.settings.run.timeout);
+    let timeout = runner.context.options.timeout.or(settings.timeout);
     let started_at = SystemTime::now();
-    let mut commands = Commands { work, attempt: &id, started: Instant::now(), timeout, log: None };
+    let output = Output::new(settings.is_confined);
+    let mut commands = Commands { work, settings, started: Instant::now(), timeout, output };
     let mut worktree_text = String::new();
     let mut failure = None;
     if let Some((place, branch)) = place.zip(branch) {
@@ -90,7 +117,7 @@ fn attempt(runner: &mut RoleRunner, project: &Project, work: &Work, place: Optio
                 anyhow!("{}: the base {} is not here, so the task starts without it", runner.role.name, quoted(base));
             runner.emit(RunEvent::Warning(warning));
         }
-        match runner.context.limit_git_calls(|| workspace::prepare(runner, &place, &branch)) {
+        match runner.with_git(|runner| workspace::prepare(runner, &place, &branch)) {
             Ok(prepared) => worktree_text = briefing::of_worktree(&prepared, branch.is_resumed),
             Err(error) => {
                 failure = Some(CommandEnd::NotStarted(format!("its worktree could not be prepared: {error:#}")))
@@ -99,20 +126,45 @@ fn attempt(runner: &mut RoleRunner, project: &Project, work: &Work, place: Optio
     }
     let end = failure.map_or_else(|| run_commands(runner, project, &mut commands, &worktree_text), Ok);
     let took = commands.started.elapsed();
-    let output = commands.log.map(AttemptLog::finish).unwrap_or_default();
-    let end = end?;
-    // A command that has failed on a full disk, or could not call `done` under bad settings, is not to blame.
-    let is_hindered = || runner.is_disk_full() || runner.context.project().is_err();
-    let is_hindered = (!end.is_success() || project.settings.run.must_finish) && is_hindered();
+    let findings = commands.output.finish();
+    note_usage(runner, findings.usage);
+    let mut ended = Ended { output: settle::last_lines(&findings.tail), ..Ended::new(end?) };
+    let limit = decision::limit_met(&ended.end, settings.program(), findings.limit, &ended.output);
+    ended.has_met_limit = limit.is_some();
+    // Save the hold before the task is back in the queue, where another role would take it.
+    match limit.zip(settings.launch.as_ref()) {
+        Some((limit, launch)) => holding::hold(runner, launch, &limit)?,
+        None if matches!(ended.end, CommandEnd::Exited(_) | CommandEnd::TimedOut(_)) => holding::lift(runner),
+        None => {}
+    }
+    if let Some(line) = findings.refusal {
+        let refusal = output::describe_refusal(&line);
+        runner.emit(RunEvent::Refused(&refusal));
+        ended.output = if ended.output.ends_with(&line) { refusal } else { format!("{}; {refusal}", ended.output) };
+    }
+    ended.is_hindered = (!ended.end.is_success() || settings.must_finish) && is_hindered(runner);
     let status = runner.call(Agent::reader_status)?;
-    let unsent = send_leftover_drafts(runner, status.pending.unsent, started_at);
+    ended.unsent = send_leftover_drafts(runner, status.pending.unsent, started_at);
     let held = status.work.filter(|held| is_same_work(held, &ids(work)));
-    let ended = Ended { end, output, unsent, is_hindered };
     conclude(runner, |runner, progress| {
         let outcome = settle::settle(runner, project, work, held, &ended, progress)?;
         runner.emit(RunEvent::Ended { work, took, outcome: &outcome });
         Ok(outcome)
     })
+}
+
+/// Whether a command that has failed is not to blame, since it could not write, or could not call `send` or `done`.
+fn is_hindered(runner: &RoleRunner) -> bool {
+    let has_no_daemon = || instance::running(runner.context.checkout).is_ok_and(|daemon| daemon.is_none());
+    runner.is_disk_full() || runner.context.project().is_err() || runner.confinement.is_some() && has_no_daemon()
+}
+
+/// Puts what the command has used in the role's record, from where it reaches the mail even if `run` is killed.
+fn note_usage(runner: &mut RoleRunner, usage: Usage) {
+    let Some(attempt) = runner.record.attempt.as_mut().filter(|_| !usage.is_zero()) else { return };
+    let used = AttemptUsage { ended_at: Timestamp::now(), role: runner.role.name.clone(), usage };
+    runner.context.spending.add(attempt.usage.insert(used));
+    let _saved_again_with_the_next_stage = runner.save_record();
 }
 
 /// Runs the set-up, if there is one, and then the task's command.
@@ -123,7 +175,7 @@ fn run_commands(
     worktree_text: &str,
 ) -> Result<CommandEnd> {
     let work = commands.work;
-    let settings = &project.settings.run;
+    let settings = commands.settings;
     let instructions = prompt::instructions(project, &runner.role, Audience::OneTask)?;
     let history = if briefing::is_repeat(work) {
         briefing::of_earlier_attempts(work, &sent_for(runner, project, work)?)
@@ -137,16 +189,16 @@ fn run_commands(
     runner.set_stage(Stage::Running)?;
     runner
         .emit(RunEvent::Started { work, attempt: settle::earlier_attempts(work).map(|count| count.saturating_add(1)) });
-    let command = runner.context.options.command(settings)?;
+    let command = launch_of(settings)?;
     let has_own_branch = runner.record.attempt.as_ref().is_some_and(|attempt| attempt.branch.is_some());
-    let mut run = |words: &[String], input: &str| match commands.run(runner, words, input) {
+    let mut run = |launch: &Launch, input: &str| match commands.run(runner, launch, input) {
         // A script that this task's commit lacks must not hold up the tasks behind it.
-        Err(error) if has_own_branch && command::is_in_worktree(words) => {
+        Err(error) if has_own_branch && launch::is_in_worktree(launch) => {
             Ok(CommandEnd::NotStarted(format!("{error:#}")))
         }
         end => end,
     };
-    match settings.setup.as_deref().map(|setup| run(setup, "")).transpose()? {
+    match settings.setup.clone().map(|words| run(&Launch::Command(words), "")).transpose()? {
         Some(CommandEnd::Exited(status)) if !status.success() => Ok(CommandEnd::SetupFailed(status)),
         None | Some(CommandEnd::Exited(_)) => run(command, &input),
         Some(stopped) => Ok(stopped),
@@ -196,7 +248,7 @@ pub(super) fn recover(runner: &mut RoleRunner, project: &Project) -> Result<Opti
         // No command has started, so the task is simply taken up again.
         _ if record.stage == Stage::Preparing => Ok(None),
         Some(work) => {
-            let ended = Ended { end: CommandEnd::RunKilled, output: Vec::new(), unsent: None, is_hindered: false };
+            let ended = Ended::new(CommandEnd::RunKilled);
             let outcome = settle::settle(runner, project, &work, Some(work.clone()), &ended, progress)?;
             runner.emit(RunEvent::Ended { work: &work, took: Duration::ZERO, outcome: &outcome });
             Ok(Some(outcome))
@@ -214,14 +266,20 @@ fn conclude<T>(runner: &mut RoleRunner, settle: impl FnOnce(&mut RoleRunner, Pro
             // On a full disk the stage changes only in memory, which is enough: every process of the attempt has ended.
             let _ = runner.set_stage(Stage::Over);
         }
-        context.limit_git_calls(|| {
-            // The agent may have deleted its worktree's `.git` file.
-            if runner.role.worktree.exists() && creation::is_broken(context.checkout, &runner.role) {
-                creation::make(context.checkout, &runner.role)?;
-            }
-            workspace::leave_branch(runner)
-        })
+        // The agent may have deleted its worktree's `.git` file.
+        if runner.role.worktree.exists() && creation::is_broken(context.checkout, &runner.role) {
+            runner.make_worktree()?;
+        }
+        runner.with_git(workspace::leave_branch)
     });
+    if let Some(AttemptRecord { mail, usage, temp_dir, .. }) = runner.record.attempt.clone() {
+        if let Some(usage) = usage {
+            runner.call(|agent| agent.record_usage(&mail, &usage))?;
+        }
+        if let Some(Err(error)) = temp_dir.as_deref().map(remove_tree) {
+            runner.emit(RunEvent::Warning(anyhow!("the temporary files of {} stay: {error}", runner.role.name)));
+        }
+    }
     // Settle the task even if its work could not be kept. The work stays in the worktree until a later try succeeds.
     let progress = match &kept {
         Ok(progress) if has_started => progress.clone(),

@@ -1,36 +1,36 @@
 //! Runs one command of an attempt under a keeper, and ends it if its time is up or its task has gone.
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::mem;
+use std::path::PathBuf;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use rustix::fs::{Access, access};
+use anyhow::{Context, Result, anyhow};
 
-use super::RunEvent;
 use super::attempt::{ids, is_same_work};
 use super::decision::CommandEnd;
+use super::output::Output;
 use super::role::{RoleRunner, Signal};
-use crate::agents::prompt;
+use super::{RunEvent, holding, launch};
 use crate::project::attempt_logs::AttemptLog;
-use crate::project::git::remove_git_variables;
-use crate::project::run_record::{ATTEMPT_VARIABLE, AttemptId, Stage};
-use crate::service::{Error, ROLE_VARIABLE, Work};
+use crate::project::run_record::{ATTEMPT_VARIABLE, Stage};
+use crate::project::{Launch, RunSettings};
+use crate::service::{Error, Work};
 use crate::sys::keeper::{self, Job};
 
 /// How long a command may go on after it has ended its task.
 const MAX_TIME_AFTER_TASK: Duration = Duration::from_secs(20);
+/// A command gives no reports, so its limit counts as passed once it has run for this long.
+const TIME_TO_PASS_LIMIT: Duration = Duration::from_secs(60);
 const RECHECK_DELAY: Duration = Duration::from_secs(1);
 
 /// The commands of one attempt, which share a log and a time limit.
 pub(super) struct Commands<'a> {
     pub work: &'a Work,
-    pub attempt: &'a AttemptId,
+    pub settings: &'a RunSettings,
     pub started: Instant,
     pub timeout: Option<Duration>,
-    /// Made when the first command has started.
-    pub log: Option<AttemptLog>,
+    pub output: Output,
 }
 
 /// How a task stands while its command runs.
@@ -42,77 +42,48 @@ pub(super) enum TaskState {
     Withdrawn,
 }
 
-/// Returns the program's path for the keeper. A relative one is looked for here first, and else in the worktree.
-fn locate(program: &str) -> PathBuf {
-    let from_here = std::path::absolute(program).ok().filter(|path| program.contains('/') && path.exists());
-    from_here.unwrap_or_else(|| program.into())
-}
-
-/// Whether the program is a file of the worktree, so that it depends on the task's commit.
-pub(super) fn is_in_worktree(words: &[String]) -> bool {
-    words.first().is_some_and(|program| program.contains('/') && locate(program).is_relative())
-}
-
-/// Fails if the program is not installed, so that no task is claimed only to be put back.
-pub(super) fn check_exists(words: &[String]) -> Result<()> {
-    let program = words.first().context("the command is empty")?;
-    let places = if program.contains('/') {
-        vec![locate(program)]
-    } else {
-        search_path()?.iter().map(|dir| dir.join(program)).collect()
-    };
-    let is_executable = |path: &PathBuf| path.is_file() && access(path, Access::EXEC_OK).is_ok();
-    ensure!(
-        is_in_worktree(words) || places.iter().any(is_executable),
-        "cannot start {program}: there is no such program"
-    );
-    Ok(())
-}
-
-/// Returns `PATH`, followed by the directory of this program.
-fn search_path() -> Result<Vec<PathBuf>> {
-    let own_dir = prompt::current_executable()?.parent().map(Path::to_owned);
-    Ok(env::split_paths(&env::var_os("PATH").unwrap_or_default()).chain(own_dir).collect())
-}
-
 impl Commands<'_> {
-    /// Runs `words` in the role's worktree, and returns once it and all that it has started have ended.
-    pub fn run(&mut self, runner: &mut RoleRunner, words: &[String], input: &str) -> Result<CommandEnd> {
-        let (program, arguments) = words.split_first().context("the command is empty")?;
-        let mut command = Job::command(locate(program).as_os_str());
-        self.set_environment(runner, command.args(arguments))?;
-        let started = runner.context.limit_git_calls(|| Job::start(command, input.as_bytes()));
-        let (job, handle) = started.with_context(|| format!("cannot start {program}"))?;
+    /// Runs `launch` in the role's worktree, and returns once it and all that it has started have ended.
+    pub fn run(&mut self, runner: &mut RoleRunner, launch: &Launch, input: &str) -> Result<CommandEnd> {
+        let attempt = runner.record.attempt.clone().context("no attempt is under way")?;
+        let (job, handle) = runner.context.limit_git_calls(|| {
+            let command = launch::command(runner, &attempt, self.settings, launch)?;
+            Job::start(command, input.as_bytes())
+                .with_context(|| format!("cannot start {}", launch::program_of(launch)))
+        })?;
         runner.clear_trouble();
-        let mut log = self.log.take().unwrap_or_else(|| self.create_log(runner));
-        let ended = runner.signal_sender.clone();
+        let mut output = mem::take(&mut self.output);
+        output.log.get_or_insert_with(|| self.create_log(runner));
+        output.program = if let Launch::Agent(program) = launch { Some(program) } else { None };
+        let signals = runner.signal_sender.clone();
         let (finished, reason_to_stop) = thread::scope(|scope| {
             let follower = thread::Builder::new().name("output".to_owned()).spawn_scoped(scope, || {
-                let finished = job.finish(|bytes| log.add(bytes));
-                ended.send(Signal::CommandEnded).map(|()| finished)
+                let finished = job.finish(|stream, bytes| {
+                    let had_answered = output.has_answered;
+                    output.add(stream, bytes);
+                    if output.has_answered && !had_answered {
+                        let _ = signals.send(Signal::ModelAnswered);
+                    }
+                });
+                signals.send(Signal::CommandEnded).map(|()| finished)
             })?;
-            let reason_to_stop = self.wait_for_reason_to_stop(runner);
+            let reason_to_stop = self.wait_for_reason_to_stop(runner, launch);
             handle.stop();
             let finished = follower.join().ok().and_then(Result::ok).context("the command could not be followed")?;
             anyhow::Ok((finished, reason_to_stop))
         })?;
-        self.log = Some(log);
+        output.end_command();
+        launch::usage_file(&attempt).inspect(|file| output.add_report_file(file));
+        self.output = output;
         // Discard the `CommandEnded` of a command that was stopped, which would seem to be the next one's.
         while reason_to_stop.is_some() && runner.signals.try_recv().is_ok() {}
         if !finished.as_ref().is_ok_and(|&(_, has_ended_all)| has_ended_all) {
-            keeper::end_processes_with(ATTEMPT_VARIABLE, self.attempt.as_str())?;
+            keeper::end_processes_with(ATTEMPT_VARIABLE, attempt.id.as_str())?;
         }
         let (status, _) = finished?;
         // Count a failure during an interrupt as interrupted: the signal may have killed the command first.
         let is_interrupted = !status.success() && runner.context.is_stopping();
         Ok(reason_to_stop.unwrap_or(if is_interrupted { CommandEnd::Interrupted } else { CommandEnd::Exited(status) }))
-    }
-
-    fn set_environment(&self, runner: &RoleRunner, command: &mut Command) -> Result<()> {
-        remove_git_variables(command).current_dir(&runner.role.worktree);
-        command.env(ROLE_VARIABLE, runner.role.name.as_str()).env(ATTEMPT_VARIABLE, self.attempt.as_str());
-        command.envs(env::join_paths(search_path()?).ok().map(|path| ("PATH", path)));
-        Ok(())
     }
 
     fn create_log(&self, runner: &RoleRunner) -> AttemptLog {
@@ -123,7 +94,10 @@ impl Commands<'_> {
     }
 
     /// Sleeps until the command ends, which gives `None`, or until it has to be stopped.
-    fn wait_for_reason_to_stop(&self, runner: &mut RoleRunner) -> Option<CommandEnd> {
+    fn wait_for_reason_to_stop(&self, runner: &mut RoleRunner, launch: &Launch) -> Option<CommandEnd> {
+        let is_trying = runner.limit_try.is_some() && self.settings.launch.as_ref() == Some(launch);
+        let mut passes_at =
+            (is_trying && self.settings.program().is_none()).then(|| Instant::now() + TIME_TO_PASS_LIMIT);
         let times_out_at = self.timeout.and_then(|timeout| self.started.checked_add(timeout));
         let mut overstays_at = None;
         let mut check_at = None;
@@ -135,14 +109,18 @@ impl Commands<'_> {
                 return self.timeout.map(CommandEnd::TimedOut);
             } else if is_past(overstays_at) {
                 return Some(CommandEnd::Cancelled);
+            } else if is_past(passes_at) {
+                passes_at = None;
+                holding::lift(runner);
             }
             // Signals that are queued come first, so that a burst of changes costs one check.
-            let deadline = [times_out_at, overstays_at, check_at].into_iter().flatten().min();
+            let deadline = [times_out_at, overstays_at, check_at, passes_at].into_iter().flatten().min();
             match runner
                 .signals
                 .recv_timeout(deadline.map_or(Duration::MAX, |it| it.saturating_duration_since(Instant::now())))
             {
                 Ok(Signal::CommandEnded) => return None,
+                Ok(Signal::ModelAnswered) => holding::lift(runner),
                 Ok(Signal::MailChanged) => check_at = Some(Instant::now()),
                 Err(_) if is_past(check_at) => {
                     check_at = None;

@@ -4,6 +4,9 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use jiff::Timestamp;
+
+use crate::programs::{LimitKind, Program};
 use crate::queue::Unsent;
 use crate::sys::text::{format_duration, printable_path};
 
@@ -24,14 +27,51 @@ impl CommandEnd {
     }
 }
 
+/// The exit code with which any command can say that it has met a limit. It is `EX_TEMPFAIL`, as in mail programs.
+const TRY_LATER: i32 = 75;
+
+/// Something that keeps a program from working for now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Limit {
+    /// `None` if the command has only asked to be tried later.
+    pub kind: Option<LimitKind>,
+    pub message: String,
+    pub resets_at: Option<Timestamp>,
+}
+
+/// Returns the limit that has ended an attempt, from how its command ended and what the `program` has `reported`.
+pub fn limit_met(end: &CommandEnd, program: Option<&Program>, reported: Option<Limit>, tail: &str) -> Option<Limit> {
+    let unreported = |kind| Limit { kind, message: tail.to_owned(), resets_at: None };
+    match end {
+        CommandEnd::Exited(status) | CommandEnd::SetupFailed(status) if status.code() == Some(TRY_LATER) => {
+            reported.or(Some(unreported(None)))
+        }
+        CommandEnd::Exited(status) => {
+            let codes = program.map_or(&[][..], |program| program.headless.exit_code_limits);
+            let of_code = codes.iter().find(|(code, _)| status.code() == Some(*code)).map(|&(_, kind)| Some(kind));
+            reported.map(|limit| Limit { kind: of_code.unwrap_or(limit.kind), ..limit }).or(of_code.map(unreported))
+        }
+        // Some programs go on trying to reach their model until they are stopped.
+        CommandEnd::TimedOut(_) => reported,
+        _ => None,
+    }
+}
+
 /// What is known of an attempt once its command has ended.
 pub struct Ended {
     pub end: CommandEnd,
-    /// The end of the command's output.
-    pub output: Vec<u8>,
+    /// The end of the command's output, as one line.
+    pub output: String,
     pub unsent: Option<Unsent>,
-    /// Whether the disk was full or the settings were bad.
+    pub has_met_limit: bool,
+    /// Whether the disk was full, the settings were bad, or a confined command had no daemon.
     pub is_hindered: bool,
+}
+
+impl Ended {
+    pub fn new(end: CommandEnd) -> Self {
+        Self { end, output: String::new(), unsent: None, has_met_limit: false, is_hindered: false }
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -49,6 +89,7 @@ pub fn decide(ended: &Ended, must_finish: bool, attempts: u32, limit: u32) -> Ne
     let cause = match (&ended.end, &ended.unsent) {
         (CommandEnd::Cancelled, _) => return NextStep::Release("it was cancelled"),
         (CommandEnd::Interrupted, _) => return NextStep::Release("it was interrupted"),
+        _ if ended.has_met_limit => return NextStep::Release("it met a limit, which counts no attempt"),
         (CommandEnd::TimedOut(timeout), _) => format!("it timed out at {}", format_duration(*timeout)),
         (CommandEnd::RunKilled, _) => "`run` was killed".to_owned(),
         (CommandEnd::NotStarted(reason), _) => reason.clone(),
@@ -59,7 +100,7 @@ pub fn decide(ended: &Ended, must_finish: bool, attempts: u32, limit: u32) -> Ne
         (_, None) => return NextStep::Complete,
     };
     if ended.is_hindered {
-        return NextStep::Release("the disk was full, or the settings were bad");
+        return NextStep::Release("the disk was full, the settings were bad, or the daemon was gone");
     }
     let is_last = attempts.saturating_add(1) >= limit;
     let needs_pause = !is_last && !matches!(ended.end, CommandEnd::RunKilled);

@@ -1,15 +1,20 @@
 //! Implements `handoff-fs run`, which starts a process for each task, without tmux.
 //!
 //! The supervisor sleeps until a mailbox changes, and then wakes the thread of the role that it concerns. That thread
-//! takes each task through a pipeline: choose the start, prepare the worktree, run the command, keep the work, decide.
+//! takes each task through a pipeline: choose the start, prepare the worktree, confine and run the command,
+//! read its reports, keep the work, decide.
 
 mod attempt;
 mod briefing;
 mod command;
 mod decision;
-mod limits;
+mod holding;
+mod launch;
+mod output;
+mod permits;
 mod role;
 mod settle;
+mod spending;
 mod start;
 mod supervisor;
 #[cfg(test)]
@@ -26,14 +31,17 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
-use self::limits::{Reservations, Semaphore};
+use self::permits::{Reservations, Semaphore};
 use self::role::RoleState;
 pub use self::settle::AttemptOutcome;
+use self::spending::Spending;
 use self::supervisor::Supervisor;
 use crate::handoff::RoleName;
 use crate::project::git::leftovers::Saved;
-use crate::project::{self, Checkout, Project, RunSettings};
+use crate::project::holds::Hold;
+use crate::project::{self, Checkout, Confinement, Launch, Project, Role, RunSettings};
 use crate::service::Work;
+use crate::service::client::instance;
 use crate::swarmforge::Policy;
 use crate::sys::process;
 use crate::sys::wait::Alarm;
@@ -44,17 +52,15 @@ pub struct RunOptions {
     pub until_idle: bool,
     /// Overrides `run.timeout`.
     pub timeout: Option<Duration>,
-    /// Overrides `run.command`, unless it is empty.
+    /// Overrides `run.agent` and `run.command`, unless it is empty.
     pub command: Vec<String>,
+    /// Starts the daemon, through which alone a confined command can send mail.
+    pub start_daemon: fn(&Project) -> Result<()>,
 }
 
-impl RunOptions {
-    fn command<'a>(&'a self, settings: &'a RunSettings) -> Result<&'a [String]> {
-        let command = if self.command.is_empty() { settings.command.as_ref() } else { Some(&self.command) };
-        let cure =
-            "say what to start for each task: `handoff-fs run -- COMMAND`, or `command` under [run] in the settings";
-        Ok(command.context(cure)?)
-    }
+fn launch_of(settings: &RunSettings) -> Result<&Launch> {
+    let cure = "say what to start for each task: `handoff-fs run -- COMMAND`, or `agent` under [run] in the settings";
+    settings.launch.as_ref().context(cure)
 }
 
 pub enum RunEvent<'a> {
@@ -76,6 +82,10 @@ pub enum RunEvent<'a> {
         reason: &'a str,
     },
     RoleRemoved,
+    Held(&'a Hold),
+    LimitPassed,
+    /// Describes what confinement seems to have refused a command.
+    Refused(&'a str),
     /// The role is not served until this is cured.
     Trouble(&'a str),
     Cured,
@@ -99,6 +109,9 @@ struct RunContext<'a> {
     git_calls: Semaphore,
     /// The copies of mail that have an attempt, so that the next one at a copy waits until the last has been saved.
     attempted: Reservations,
+    spending: Spending,
+    updating_holds: Mutex<()>,
+    starting_daemon: Mutex<()>,
     to_supervisor: Sender<(RoleName, RoleState)>,
     /// Wakes the supervisor.
     alarm: Alarm,
@@ -114,6 +127,53 @@ impl RunContext<'_> {
             *last = Arc::new(project);
         }
         Ok(last.clone())
+    }
+
+    fn settings_of(&self, project: &Project, role: &Role) -> RunSettings {
+        project.settings.run_for(&role.name, &self.options.command)
+    }
+
+    /// Returns `None` also if the role cannot be confined, which `check_can_serve` reports.
+    fn confinement_of(&self, project: &Project, role: &Role) -> Option<Confinement> {
+        Confinement::of(project, role, &self.settings_of(project, role)).ok()?
+    }
+
+    /// Returns what to start for `role`, unless its settings cannot be kept to.
+    fn check_can_serve<'a>(&self, project: &Project, role: &Role, settings: &'a RunSettings) -> Result<&'a Launch> {
+        let launch = launch_of(settings)?;
+        holding::check_budgets(settings)?;
+        Confinement::of(project, role, settings)?.iter().try_for_each(Confinement::check)?;
+        Ok(launch)
+    }
+
+    /// Fails if a budget cannot be kept, or none of the roles can be served. Starts the daemon if any is confined.
+    fn check_start(&self, project: &Project) -> Result<()> {
+        let roles = project.roles_named(&self.options.roles)?;
+        let mut errors = Vec::new();
+        let mut is_any_confined = false;
+        for role in &roles {
+            let settings = self.settings_of(project, role);
+            holding::check_budgets(&settings).with_context(|| format!("cannot serve {}", role.name))?;
+            match self.check_can_serve(project, role, &settings) {
+                Ok(_) => is_any_confined |= settings.is_confined,
+                Err(error) if settings.launch.is_none() => errors.push(error),
+                Err(error) => errors.push(error.context(format!("cannot serve {}", role.name))),
+            }
+        }
+        if errors.len() == roles.len() {
+            errors.into_iter().try_for_each(Err)?;
+        }
+        if is_any_confined { self.ensure_daemon(project) } else { Ok(()) }
+    }
+
+    fn ensure_daemon(&self, project: &Project) -> Result<()> {
+        let _starting = self.starting_daemon.lock();
+        match instance::running(self.checkout)? {
+            Some(_) => Ok(()),
+            None => {
+                (self.options.start_daemon)(project).context("confinement needs the daemon, which cannot be started")
+            }
+        }
     }
 
     /// Runs `call` once there are descriptors for it. A call on the mail may open every mailbox, and a few more files.
@@ -144,8 +204,6 @@ pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> R
     const DESCRIPTORS_FOR_CALLS: usize = 256;
     const MAX_GIT_CALLS: usize = 8;
     Policy::of(&project.settings).require_own_delivery()?;
-    options.command(&project.settings.run)?;
-    project.roles_named(&options.roles)?;
     process::limit_malloc_arenas();
 
     let (to_supervisor, reports) = channel();
@@ -159,12 +217,18 @@ pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> R
         mail_calls: Semaphore::new(DESCRIPTORS_FOR_CALLS),
         git_calls: Semaphore::new(MAX_GIT_CALLS),
         attempted: Reservations::default(),
+        spending: Spending::default(),
+        updating_holds: Mutex::default(),
+        starting_daemon: Mutex::default(),
         to_supervisor,
         alarm: Alarm::new()?,
     };
+    context.check_start(project)?;
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         signal_hook::flag::register(signal, context.is_stopping.clone())?;
         context.alarm.raise_on_signal(signal)?;
     }
-    thread::scope(|scope| Supervisor::new(scope, &context, reports)?.run())
+    let needs_attention = thread::scope(|scope| Supervisor::new(scope, &context, reports)?.run());
+    let restored = project.checkout.restore_git_files().context("run `handoff-fs doctor --repair`");
+    needs_attention.and_then(|needs_attention| restored.map(|()| needs_attention))
 }

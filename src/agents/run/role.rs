@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
@@ -11,13 +12,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::attempt::{self, ids};
 use super::decision::backoff;
-use super::limits::Reservation;
-use super::{AttemptOutcome, RunContext, RunEvent, command, workspace};
+use super::holding::{self, LimitTry};
+use super::permits::Reservation;
+use super::{AttemptOutcome, RunContext, RunEvent, launch, workspace};
 use crate::agents::hooks::connect;
 use crate::agents::prompt::{self, Audience};
-use crate::project::git::creation;
+use crate::project::git::{creation, shared_files};
 use crate::project::run_record::{RunRecord, Stage};
-use crate::project::{self, Project, Role};
+use crate::project::{self, Confinement, Launch, Project, Role, RunSettings};
 use crate::service::client::instance;
 use crate::service::{Agent, Control, Error, Next, Work, print};
 use crate::sys::ProcessLock;
@@ -31,9 +33,10 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(4);
 
 /// What wakes a role's thread.
 pub(super) enum Signal {
-    /// Look for work. The supervisor sends this only to a role that is idle or in trouble.
+    /// Look for work. The supervisor sends this only to a role that is idle, held or in trouble.
     Check,
     MailChanged,
+    ModelAnswered,
     CommandEnded,
     Stop,
 }
@@ -48,16 +51,21 @@ pub(super) enum RoleState {
         retry_at: Instant,
         will_pass: bool,
     },
+    /// The role has work, which waits for a limit to pass or, if not `will_pass`, for a budget.
+    Held {
+        retry_at: Instant,
+        will_pass: bool,
+    },
     Removed,
 }
 
 impl RoleState {
     pub fn retry_at(self) -> Option<Instant> {
-        if let Self::Troubled { retry_at, .. } = self { Some(retry_at) } else { None }
+        if let Self::Troubled { retry_at, .. } | Self::Held { retry_at, .. } = self { Some(retry_at) } else { None }
     }
 
     pub fn is_at_rest(self) -> bool {
-        matches!(self, Self::Idle | Self::Troubled { will_pass: false, .. })
+        matches!(self, Self::Idle | Self::Troubled { will_pass: false, .. } | Self::Held { will_pass: false, .. })
     }
 }
 
@@ -65,6 +73,9 @@ pub(super) struct RoleRunner<'a> {
     pub context: &'a RunContext<'a>,
     pub role: Role,
     pub record: RunRecord,
+    /// `None` if the role is not confined.
+    pub confinement: Option<Confinement>,
+    pub limit_try: Option<LimitTry>,
     pub signal_sender: Sender<Signal>,
     pub signals: Receiver<Signal>,
     /// How many times each task has returned to the queue, keyed by handoff id.
@@ -94,6 +105,8 @@ impl<'a> RoleRunner<'a> {
         let unsaved = Some(context.attempted.reserve_at_once(dirs.collect()));
         Self {
             context,
+            confinement: context.confinement_of(&context.last_project.lock(), &role),
+            limit_try: None,
             role,
             record,
             signal_sender,
@@ -116,8 +129,12 @@ impl<'a> RoleRunner<'a> {
                 continue;
             }
             let worked = catch_unwind(AssertUnwindSafe(|| self.work_until_idle()));
+            self.limit_try = None;
             state = match worked.unwrap_or_else(|_| Err(anyhow!("handoff-fs has met a bug of its own"))) {
-                Ok(()) => RoleState::Idle,
+                Ok(state) => {
+                    self.clear_trouble();
+                    state
+                }
                 Err(error) if is_removal(&error) => RoleState::Removed,
                 Err(error) => {
                     let retry_at = Instant::now() + self.note_trouble(&error);
@@ -125,6 +142,7 @@ impl<'a> RoleRunner<'a> {
                 }
             };
             if state != RoleState::Removed {
+                self.set_held(matches!(state, RoleState::Held { .. }));
                 self.context.report(&self.role.name, state);
             }
         }
@@ -140,10 +158,10 @@ impl<'a> RoleRunner<'a> {
             self.emit(RunEvent::RoleRemoved);
             self.context.report(&self.role.name, state);
         }
-        self.has_failure || self.record.trouble.is_some()
+        self.has_failure || !self.record.is_ready()
     }
 
-    fn work_until_idle(&mut self) -> Result<()> {
+    fn work_until_idle(&mut self) -> Result<RoleState> {
         while !self.context.is_stopping() {
             let unsaved = self.unsaved.take();
             let project = self.load_project()?;
@@ -153,23 +171,28 @@ impl<'a> RoleRunner<'a> {
             drop(unsaved);
             ensure!(!self.is_disk_full(), "the disk is full");
             prompt::instructions(&project, &self.role, Audience::OneTask)?;
-            let settings = &project.settings.run;
-            settings
-                .setup
-                .as_deref()
-                .into_iter()
-                .chain([self.context.options.command(settings)?])
-                .try_for_each(command::check_exists)?;
+            let settings = self.context.settings_of(&project, &self.role);
+            let launch = self.context.check_can_serve(&project, &self.role, &settings)?;
+            settings.setup.clone().map(Launch::Command).iter().chain([launch]).try_for_each(launch::check_exists)?;
+            if let Some(state) = holding::wait_if_held(self, &project, &settings, launch)? {
+                return Ok(state);
+            }
+            self.set_held(false);
             match self.try_call(Agent::next)? {
-                Next::Work(work) => self.attempt(&project, &work)?,
-                Next::Idle(_) => {
-                    self.clear_trouble();
-                    break;
-                }
+                Next::Work(work) => self.attempt(&project, &settings, &work)?,
+                Next::Idle(_) => break,
                 ambiguous => bail!("{}", print::next(&ambiguous).trim_end().replace('\n', " ")),
             }
+            self.limit_try = None;
         }
-        Ok(())
+        Ok(RoleState::Idle)
+    }
+
+    /// Records whether the role is held, so that its pool leaves no mail for it meanwhile.
+    fn set_held(&mut self, is_held: bool) {
+        if mem::replace(&mut self.record.is_held, is_held) != is_held {
+            let _saved_with_the_next_change = self.save_record();
+        }
     }
 
     /// Reads the project afresh, and makes the role's worktree again if it is not whole.
@@ -182,9 +205,9 @@ impl<'a> RoleRunner<'a> {
         }
         let project = self.context.project()?;
         self.role = project.role(&self.role.name)?.clone();
+        self.confinement = self.context.confinement_of(&project, &self.role);
         if creation::is_broken(checkout, &self.role) {
-            let make = || Ok::<_, anyhow::Error>(creation::make(checkout, &self.role).map(drop)?);
-            self.context.limit_git_calls(make).context("its worktree cannot be made again")?;
+            self.make_worktree().context("its worktree cannot be made again")?;
             connect::connect_new_role(&project, &self.role)?;
             instance::request_rescan(checkout);
             self.emit(RunEvent::WorktreeMade);
@@ -198,9 +221,36 @@ impl<'a> RoleRunner<'a> {
         Ok(project)
     }
 
-    fn attempt(&mut self, project: &Project, work: &Work) -> Result<()> {
+    pub fn make_worktree(&mut self) -> Result<()> {
+        let checkout = self.context.checkout;
+        self.context.limit_git_calls(|| {
+            self.link_git_files()?;
+            Ok(creation::make(checkout, &self.role, self.confinement.as_ref()).map(drop)?)
+        })
+    }
+
+    /// Runs `work` once few enough roles are running git. Each git that it starts has the role's confinement.
+    pub fn with_git<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.context.limit_git_calls(|| {
+            self.link_git_files()?;
+            Confinement::around_git(self.confinement.clone().as_ref(), || work(self))?
+        })
+    }
+
+    fn link_git_files(&self) -> Result<()> {
+        if self.confinement.is_none() { Ok(()) } else { Ok(shared_files::link(&self.context.checkout.git_dir)?) }
+    }
+
+    fn attempt(&mut self, project: &Project, settings: &RunSettings, work: &Work) -> Result<()> {
         self.context.report(&self.role.name, RoleState::Working);
-        let outcome = attempt::run(self, project, work)?;
+        if let Some(confinement) = &self.confinement {
+            for path in confinement.missing_paths().map(printable_path) {
+                self.emit(RunEvent::Warning(anyhow!("{path} is in run.writable, but has to exist to be allowed")));
+            }
+            project.checkout.copy_setup_for_confined()?;
+            self.context.ensure_daemon(project)?;
+        }
+        let outcome = attempt::run(self, project, settings, work)?;
         for id in ids(work) {
             match outcome {
                 AttemptOutcome::PutBack(_) => *self.put_backs.entry(id).or_default() += 1,
@@ -306,7 +356,7 @@ impl<'a> RoleRunner<'a> {
         if self.record.trouble.take().is_some() {
             let _saved_with_the_next_change = self.save_record();
         }
-        if std::mem::take(&mut self.failed_tries) > 0 {
+        if mem::take(&mut self.failed_tries) > 0 {
             self.emit(RunEvent::Cured);
         }
     }

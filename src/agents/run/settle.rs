@@ -40,7 +40,7 @@ pub(super) fn settle(
     let record = |runner: &mut RoleRunner, end: &str| {
         record_progress(runner, &ids(work), &Progress { attempt_end: Some(end.to_owned()), ..progress.clone() })
     };
-    let outcome = match decide(ended, project.settings.run.must_finish, attempts, limit) {
+    let outcome = match decide(ended, runner.context.settings_of(project, &runner.role).must_finish, attempts, limit) {
         NextStep::Complete => {
             let done = Call::Done { only: ids(&held).pop(), result: None, uncommitted: progress.uncommitted.clone() };
             runner.call(|agent| agent.finish_by(done.clone())).map(|_| Done)
@@ -50,7 +50,7 @@ pub(super) fn settle(
             put_back(runner, &held, None).map(|_| PutBack(reason.to_owned()))
         }
         NextStep::PutBack { cause, delay } => {
-            let tail = last_lines(&ended.output);
+            let tail = &ended.output;
             let reason = if tail.is_empty() { cause } else { format!("{cause}: {tail}") };
             record(runner, &reason)?;
             runner.sleep_until(delay, || task_state(runner, &held).is_ok_and(|state| state != TaskState::InProcess));
@@ -69,7 +69,7 @@ pub(super) fn settle(
 /// Stamps the mail with where its work stopped, and keeps the commit that it then names as its result.
 pub(super) fn record_progress(runner: &mut RoleRunner, ids: &[String], progress: &Progress) -> Result<()> {
     let results = runner.call(|agent| agent.record_attempt(ids, progress))?;
-    runner.persevere(|runner| runner.context.limit_git_calls(|| workspace::keep_results(runner, &results)))
+    runner.persevere(|runner| workspace::keep_results(runner, &results))
 }
 
 /// Looks up the outcome of a task that its command or the user has already moved out of `in_process/`.

@@ -153,7 +153,7 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
         match state {
             RoleState::Working => self.attempts_since_pruning += 1,
             // Mail that was left for this member is now for the others to take.
-            RoleState::Troubled { .. } => self.ask_pools_of(role),
+            RoleState::Troubled { .. } | RoleState::Held { .. } => self.ask_pools_of(role),
             RoleState::Removed => {
                 self.needs_attention |=
                     self.served.remove(role).is_some_and(|served| served.thread.join().unwrap_or(true));
@@ -172,6 +172,9 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
     fn take_change(&mut self, change: Change) {
         match change {
             Change::Mail(pool) | Change::Outbox(pool) if !self.project.members_of(&pool).is_empty() => {
+                // A member that is held may have nothing to wait for any more.
+                let members = self.served.iter_mut().filter(|(name, _)| self.project.members_of(&pool).contains(name));
+                members.for_each(|(_, it)| it.is_due |= matches!(it.state, RoleState::Held { .. }));
                 self.ask_members_of(&pool)
             }
             Change::Mail(role) => {
@@ -185,8 +188,18 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
                 self.ask_pools_of(&role);
             }
             Change::Served { role, .. } if self.served.contains_key(&role) => {}
-            Change::Served { role, has_stopped: false } => self.ask_pools_of(&role),
-            Change::Served { .. } | Change::Setup => self.schedule_rescan(RESCAN_DELAY),
+            Change::Served { role, has_stopped } => {
+                self.context.spending.forget();
+                if has_stopped { self.schedule_rescan(RESCAN_DELAY) } else { self.ask_pools_of(&role) }
+            }
+            Change::Hold => {
+                // A role that is still checking may have read the hold before it changed.
+                let is_affected = |it: &&mut Served| {
+                    matches!(it.state, RoleState::Held { .. } | RoleState::Checking | RoleState::Working)
+                };
+                self.served.values_mut().filter(is_affected).for_each(|served| served.is_due = true);
+            }
+            Change::Setup => self.schedule_rescan(RESCAN_DELAY),
         }
     }
 
@@ -210,7 +223,7 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
     fn wake_roles(&mut self) {
         for served in self.served.values_mut() {
             let is_retry_due = served.state.retry_at().is_some_and(|due| due <= Instant::now());
-            if is_retry_due || served.is_due && served.state == RoleState::Idle {
+            if is_retry_due || served.is_due && matches!(served.state, RoleState::Idle | RoleState::Held { .. }) {
                 served.wake();
             }
         }
@@ -247,7 +260,7 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
         }
         for (name, served) in &mut self.served {
             served.signal(Signal::MailChanged);
-            served.is_due |= project.role(name).map_or(true, |role| needs_care(&project, role));
+            served.is_due |= project.role(name).map_or(true, |role| needs_care(self.context, &project, role));
         }
         project.settings.pools.keys().for_each(|pool| self.ask_members_of(pool));
         if !self.context.limit_mail_calls(|| self.watch_mailboxes()).unwrap_or(false) {
@@ -322,9 +335,12 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
 }
 
 /// Whether the role has something to put right even if it has no mail.
-fn needs_care(project: &Project, role: &Role) -> bool {
+fn needs_care(context: &RunContext, project: &Project, role: &Role) -> bool {
     let record = RunRecord::load(&project.checkout, &role.name);
-    record.attempt.is_some() || record.trouble.is_some() || creation::is_broken(&project.checkout, role)
+    record.attempt.is_some()
+        || !record.is_ready()
+        || creation::is_broken(&project.checkout, role)
+        || context.check_can_serve(project, role, &context.settings_of(project, role)).is_err()
 }
 
 fn has_mail(mailbox: &Mailbox, role: &RoleName) -> io::Result<bool> {

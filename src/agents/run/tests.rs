@@ -11,7 +11,7 @@ fn exited(code: i32) -> CommandEnd {
 }
 
 fn decide(end: CommandEnd, unsent: Option<&Unsent>, must_finish: bool, attempts: u32, limit: u32) -> NextStep {
-    let ended = Ended { end, output: Vec::new(), unsent: unsent.cloned(), is_hindered: false };
+    let ended = Ended { unsent: unsent.cloned(), ..Ended::new(end) };
     decision::decide(&ended, must_finish, attempts, limit)
 }
 
@@ -72,7 +72,7 @@ fn a_failed_set_up_and_a_killed_run_count_as_attempts() {
 
 #[test]
 fn a_failure_on_a_full_disk_counts_no_attempt_but_a_success_stands() {
-    let hindered = |end| Ended { end, output: Vec::new(), unsent: None, is_hindered: true };
+    let hindered = |end| Ended { is_hindered: true, ..Ended::new(end) };
     assert!(matches!(decision::decide(&hindered(exited(1)), false, 2, 3), NextStep::Release(_)));
     assert_eq!(decision::decide(&hindered(exited(0)), false, 2, 3), NextStep::Complete);
 }

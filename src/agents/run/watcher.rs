@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::handoff::RoleName;
-use crate::project::{Checkout, run_record};
+use crate::project::{Checkout, holds, run_record};
 use crate::queue::{LockWait, Mailbox};
 use crate::service::Access;
 use crate::store::{Directories, Folder, layout};
@@ -21,6 +21,8 @@ pub(super) enum Change {
     Pause(RoleName),
     /// A `run` has changed its record of this role or, if `has_stopped`, has let go of it.
     Served { role: RoleName, has_stopped: bool },
+    /// A hold has begun, changed or ended, or a role has stopped trying it.
+    Hold,
     /// The roles, the settings or a mailbox's directories have changed, or events were lost.
     Setup,
 }
@@ -107,6 +109,9 @@ impl Watcher {
 }
 
 fn change_of_record(name: &Path) -> Option<Change> {
+    if name.to_str()?.starts_with(holds::FILE_PREFIX) {
+        return Some(Change::Hold);
+    }
     let role = name.file_stem()?.to_str()?.parse().ok()?;
     Some(Change::Served { role, has_stopped: name.extension()? == run_record::LOCK_EXTENSION })
 }

@@ -195,24 +195,29 @@ pub(super) fn leave_branch(runner: &mut RoleRunner) -> Result<Progress> {
 }
 
 /// Keeps the commits that `done` or `fail` named, if the agent has moved `HEAD` since then.
-pub(super) fn keep_results(runner: &RoleRunner, results: &[String]) -> Result<()> {
+pub(super) fn keep_results(runner: &mut RoleRunner, results: &[String]) -> Result<()> {
     let checkout = runner.context.checkout;
-    let Some(branch) = runner.record.attempt.as_ref().and_then(|attempt| attempt.branch.as_ref()) else {
+    let Some(branch) = runner.record.attempt.as_ref().and_then(|attempt| attempt.branch.clone()) else {
         return Ok(());
     };
     let Some(result) = results.iter().find(|&commit| Some(commit) != runner.record.left_at.as_ref()) else {
         return Ok(());
     };
-    let repository = checkout.repository();
-    let Some(commit) = repository.find_commits(&[result])?.pop().flatten() else { return Ok(()) };
-    let destination = Destination { checkout, names: &branch.refs, known: &[] };
-    Ok(destination.keep(&repository, "-result", &commit, &mut Saved::default())?)
+    runner.with_git(|_| {
+        let repository = checkout.repository();
+        let Some(commit) = repository.find_commits(&[result])?.pop().flatten() else { return Ok(()) };
+        let destination = Destination { checkout, names: &branch.refs, known: &[] };
+        Ok(destination.keep(&repository, "-result", &commit, &mut Saved::default())?)
+    })
 }
 
 /// Puts the worktree back on what it had checked out before `run` took it over.
 pub(super) fn give_back(runner: &mut RoleRunner) -> Result<()> {
     let context = runner.context;
-    context.limit_git_calls(|| {
+    if runner.record.attempt.is_none() && runner.record.own_head.is_none() {
+        return Ok(());
+    }
+    runner.with_git(|runner| {
         // An attempt is left in the record only if its role was removed, or its work could not be kept.
         if runner.record.attempt.is_some() {
             leave_branch(runner)?;

@@ -12,7 +12,7 @@ use super::schedule::WakeUp;
 use super::screen::PaneState;
 use super::tmux::{self, Tmux};
 use crate::agents::presence::{self, Activity, Presence};
-use crate::agents::programs::NativeWake;
+use crate::programs::NativeWake;
 use crate::project::run_record::is_served_by_run;
 use crate::project::{Checkout, Role, WakeSettings};
 use crate::queue::Swarm;

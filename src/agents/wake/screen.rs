@@ -1,6 +1,6 @@
 //! Reads a pane's screen to tell whether typing is safe. Nothing here does I/O.
 
-use crate::agents::programs::Program;
+use crate::programs::Program;
 
 /// How many rows above the cursor to search for an open dialog. Any dialog further up is already answered.
 const DIALOG_ROWS: usize = 20;

@@ -1,6 +1,7 @@
 use anyhow::Result;
 
-use crate::cli::{Globals, controls, screen};
+use crate::cli::controls::{self, Subject};
+use crate::cli::{Globals, screen};
 use crate::handoff::{Remark, RoleName};
 use crate::inspect::Hop;
 use crate::inspect::history::targets;
@@ -25,16 +26,14 @@ pub struct CancelArgs {
 }
 
 pub fn run(globals: &Globals, args: CancelArgs) -> Result<()> {
-    let snapshot = controls::snapshot_for_change(globals.project()?)?;
-    let hops = match &args.subject {
-        Some(subject) => targets::by_task_or_id(&snapshot, subject, args.only.as_ref())?,
-        None => targets::all(&snapshot, args.only.as_ref())?,
-    };
+    let project = &globals.project()?;
+    let hops =
+        controls::find(project, args.subject.as_deref().map_or(Subject::All, Subject::TaskOrId), args.only.as_ref())?;
     let chosen = targets::to_cancel(&hops, args.subject.as_deref())?;
     if chosen.is_empty() {
         return screen::print("There is nothing to cancel.\n");
     }
     let control = |ids| Control::Cancel { ids, reason: args.message.clone() };
     let label = |hop: &Hop| if hop.state.is_open() { "CANCELLED" } else { "DISMISSED" };
-    controls::apply(&snapshot.swarm.project, &chosen, control, label)
+    controls::apply(project, &chosen, control, label)
 }

@@ -1,9 +1,9 @@
 use anyhow::Result;
 
-use crate::agents::Program;
 use crate::agents::hooks::connect;
 use crate::cli::{Globals, screen};
 use crate::handoff::RoleName;
+use crate::programs::Program;
 use crate::project::Project;
 use crate::sys::text::printable_path;
 

@@ -1,10 +1,11 @@
 use anyhow::Result;
 
-use crate::agents::Program;
 use crate::cli::{Globals, screen};
 use crate::handoff::RoleName;
+use crate::programs::Program;
 use crate::project::{Checkout, Role};
 use crate::setup::init::{self, Initialized, NewRole};
+use crate::sys::confine;
 use crate::sys::text::printable_path;
 
 /// Set up roles and worktrees, where there is no SwarmForge
@@ -23,7 +24,8 @@ pub struct InitArgs {
 
 pub fn run(globals: &Globals, args: InitArgs) -> Result<()> {
     let checkout = Checkout::nearest(&globals.dir()?)?;
-    let Initialized { project, roles, had_settings } = init::run(&checkout, &args.roles, args.agent.map(settings_for))?;
+    let Initialized { project, roles, had_settings } =
+        init::run(&checkout, &args.roles, args.agent.map(init::settings_for))?;
     let width = roles.iter().map(|role| role.name.as_str().len()).max().unwrap_or(0);
     let line = |role: &Role| format!("{:width$}  {}\n", role.name, printable_path(&role.worktree));
     let mut text: String = roles.iter().map(line).collect();
@@ -35,19 +37,17 @@ pub fn run(globals: &Globals, args: InitArgs) -> Result<()> {
     };
     let file = printable_path(checkout.settings_file());
     let about_settings = if had_settings {
-        format!("{file} is there already, and is left as it is; `run` needs a command in it.")
+        format!(
+            "{file} is there already, and is left as it is; `run` needs `agent = \"{}\"` under [run].",
+            program.name
+        )
+    } else if confine::check_support().is_ok() {
+        format!("`handoff-fs run` will start {program}, confined to each role's worktree. The settings are in {file}.")
     } else {
-        format!("`handoff-fs run` will let the agents {}. The command is in {file}.", program.headless_permissions)
+        format!("This system cannot confine {program}, so `handoff-fs run` needs `confine = false` in {file}.")
     };
     screen::print(&(text + &screen::paragraph("", &about_settings)))?;
     super::connect::connect_and_print(&project, program, &[])?;
     let send = format!("handoff-fs send --to {} -m 'what is wanted'", first.name);
     screen::print(&format!("Next:\n  handoff-fs mount\n  {send}\n  handoff-fs run\n"))
-}
-
-/// Fills in the settings template for `program`.
-fn settings_for(program: &Program) -> String {
-    let command = toml::Value::from(program.headless_command.to_vec()).to_string();
-    let allows = screen::wrapped("# ", &format!("This lets the agents {}.", program.headless_permissions), 100);
-    init::SETTINGS_TEMPLATE.replace("@COMMAND@", &command).replace("# @ALLOWS@\n", &allows.replace("\n  ", "\n# "))
 }

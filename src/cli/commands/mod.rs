@@ -12,6 +12,7 @@ mod fail;
 mod hook;
 mod init;
 mod install;
+mod logs;
 mod man;
 mod mount;
 mod move_mail;
@@ -34,12 +35,14 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::Globals;
 use crate::daemon::{guardian, launch};
 use crate::project::Checkout;
-use crate::sys::keeper;
+use crate::project::run_record::AttemptId;
+use crate::sys::confine;
+use crate::sys::keeper::{self, KeeperOptions};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -59,6 +62,7 @@ pub enum Command {
     Sent(sent::SentArgs),
     Status(status::StatusArgs),
     Trace(trace::TraceArgs),
+    Logs(logs::LogsArgs),
     Pause(pause::PauseArgs),
     Resume(resume::ResumeArgs),
     Cancel(cancel::CancelArgs),
@@ -83,12 +87,31 @@ pub enum Command {
     },
     #[command(name = keeper::COMMAND, hide = true)]
     Keep {
+        #[arg(long)]
+        label: Option<String>,
+        #[arg(long)]
+        split: bool,
         #[arg(last = true)]
         words: Vec<OsString>,
     },
 }
 
+impl Command {
+    /// Whether the command reads or changes the whole swarm, which a confined agent could do only in part.
+    fn is_for_the_person(&self) -> bool {
+        use Command::{Archive, Connect, Deinit, Doctor, Install, Mount, Relay, Role, Run, Trace, Uninstall, Unmount};
+        matches!(self, Mount(_) | Unmount(_) | Run(_) | Relay(_) | Role(_) | Archive(_) | Doctor(_) | Trace(_))
+            || matches!(self, Connect(_) | Deinit(_) | Install(_) | Uninstall(_))
+    }
+}
+
 pub fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
+    let is_confined = || globals.checkout().is_ok_and(|it| AttemptId::confining_this_process(&it).is_some());
+    if command.is_for_the_person() && confine::may_be_confined() && is_confined() {
+        bail!(
+            "a confined agent cannot use this command; `handoff-fs sent` shows its mail, and `human` can do the rest"
+        );
+    }
     match command {
         Command::Init(args) => init::run(globals, args),
         Command::Deinit(_) => deinit::run(globals),
@@ -106,6 +129,7 @@ pub fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
         Command::Sent(args) => return sent::run(globals, args),
         Command::Status(args) => return status::run(globals, args),
         Command::Trace(args) => trace::run(globals, args),
+        Command::Logs(args) => logs::run(globals, args),
         Command::Pause(args) => pause::run(globals, args),
         Command::Resume(args) => resume::run(globals, args),
         Command::Cancel(args) => cancel::run(globals, args),
@@ -121,7 +145,9 @@ pub fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
         Command::Man(_) => man::run(),
         Command::Serve { selection } => launch::serve(globals.project(), &selection),
         Command::Guard { root, git_dir } => guardian::run(&Checkout { root, git_dir }),
-        Command::Keep { words } => Ok(keeper::run(&words)?),
+        Command::Keep { label, split, words } => {
+            Ok(keeper::run(&KeeperOptions { label, splits_output: split }, &words)?)
+        }
     }?;
     Ok(ExitCode::SUCCESS)
 }

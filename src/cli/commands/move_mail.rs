@@ -1,6 +1,7 @@
 use anyhow::{Result, bail};
 
-use crate::cli::{Globals, controls};
+use crate::cli::Globals;
+use crate::cli::controls::{self, Subject};
 use crate::handoff::{Priority, RoleName};
 use crate::inspect::history::targets;
 use crate::service::Control;
@@ -30,15 +31,14 @@ pub fn run(globals: &Globals, MoveArgs { id, to, priority, only }: MoveArgs) -> 
         change = format!(" to {to}");
     }
     change.extend(priority.map(|priority| format!(" at priority {priority}")));
-    let snapshot = controls::snapshot_for_change(project)?;
-    let hops = targets::by_id(&snapshot, &id, only.as_ref())?;
+    let hops = controls::find(&project, Subject::Id(&id), only.as_ref())?;
     for hop in targets::to_move(&hops, &id, to.is_some())? {
         let control = match (to.clone().filter(|to| to.as_str() != hop.to), priority) {
             (Some(to), _) => Control::Redirect { id: hop.id.clone(), to, priority },
             (None, Some(priority)) => Control::Reorder { id: hop.id.clone(), priority },
             (None, None) => bail!("it waits for {} already", hop.to),
         };
-        controls::agent(&snapshot.swarm.project, &hop.to)?.control(control)?;
+        controls::send(&project, &hop.to, control)?;
         controls::print_hop("MOVED", hop, &change)?;
     }
     Ok(())

@@ -1,11 +1,13 @@
-use anyhow::Result;
+use anyhow::{Context, Result};
+use jiff::Timestamp;
 
 use super::pause;
 use crate::cli::Globals;
 use crate::handoff::RoleName;
+use crate::project::holds;
 use crate::service::Control;
 
-/// End a pause
+/// End a pause, and try at once whether a usage limit has passed
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  handoff-fs resume")]
 pub struct ResumeArgs {
@@ -15,5 +17,8 @@ pub struct ResumeArgs {
 }
 
 pub fn run(globals: &Globals, args: ResumeArgs) -> Result<()> {
-    pause::apply_to_roles(globals, &args.roles, &Control::Resume, "RESUMED")
+    let resumed = pause::apply_to_roles(globals, &args.roles, &Control::Resume, "RESUMED");
+    let project = globals.project()?;
+    let tried = holds::try_at_once(&project, &project.roles_named(&args.roles)?, Timestamp::now());
+    resumed.and(tried.context("the roles that a limit holds cannot be resumed"))
 }

@@ -19,7 +19,7 @@ pub struct RoleArgs {
 
 #[derive(clap::Subcommand)]
 enum RoleCommand {
-    /// Add a role, with a worktree of its own
+    /// Add a role with a worktree of its own, or give one to the role in the main checkout
     Add {
         /// Its name
         #[arg(value_name = "ROLE[:batch]")]

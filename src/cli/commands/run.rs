@@ -8,8 +8,13 @@ use crate::agents::run::AttemptOutcome::{Done, GivenUp, OutOfAttempts, PutBack};
 use crate::agents::run::{self, RunEvent, RunOptions};
 use crate::cli::screen::{self, DIM, GOOD, WARNING};
 use crate::cli::{Globals, NEEDS_ATTENTION};
+use crate::daemon::launch;
 use crate::handoff::RoleName;
+use crate::mount::fuse;
+use crate::project::Project;
 use crate::project::git::leftovers::MAX_SAVED_BYTES;
+use crate::service::MountSelection;
+use crate::sys::HAS_MOUNTS;
 use crate::sys::text::{format_duration, parse_duration, printable, truncated};
 
 /// Start a command for each task, until Ctrl-C
@@ -25,7 +30,7 @@ pub struct RunArgs {
     /// End an attempt that takes longer, such as 30m
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
-    /// It gets the instructions and the task on standard input; the setting run.command if absent
+    /// It gets the instructions and the task on standard input; the setting run.agent or run.command if absent
     #[arg(last = true)]
     command: Vec<String>,
 }
@@ -33,10 +38,16 @@ pub struct RunArgs {
 pub fn run(globals: &Globals, args: RunArgs) -> Result<ExitCode> {
     let project = globals.project()?;
     let RunArgs { roles, until_idle, timeout, command } = args;
-    let options = RunOptions { roles, until_idle, timeout, command };
+    let options = RunOptions { roles, until_idle, timeout, command, start_daemon };
     // The work goes on even if nobody reads the output any more.
     let has_failure = run::run(&project, &options, &|role, event| _ = print_event(role, event))?;
     Ok(if options.until_idle && has_failure { NEEDS_ATTENTION.into() } else { ExitCode::SUCCESS })
+}
+
+fn start_daemon(project: &Project) -> Result<()> {
+    let can_mount = HAS_MOUNTS && fuse::check_access().is_ok();
+    let selection = if can_mount { MountSelection::AllIfPossible } else { MountSelection::Nothing };
+    launch::start(project, &selection, false).map(drop)
 }
 
 fn print_event(role: &RoleName, event: RunEvent) -> Result<()> {
@@ -54,6 +65,9 @@ fn print_event(role: &RoleName, event: RunEvent) -> Result<()> {
         RunEvent::Paused { reason } => {
             return screen::warn(&format!("{role} is paused, since {reason}; then `handoff-fs resume {role}`"));
         }
+        RunEvent::Held(hold) => return print_line(WARNING, &hold.describe(jiff::Timestamp::now())),
+        RunEvent::LimitPassed => return print_line(GOOD, &format!("{role}: the limit has passed")),
+        RunEvent::Refused(what) => return print_line(WARNING, &format!("{role}: {what}")),
         RunEvent::RoleRemoved => return screen::print(&format!("{role} has been removed.\n")),
         RunEvent::Found(saved) => {
             let names = saved.refs.join(" and ");

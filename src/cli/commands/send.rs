@@ -8,7 +8,6 @@ use anyhow::{Context, Result, anyhow};
 use crate::cli::compose::DraftArgs;
 use crate::cli::{Globals, NEEDS_ATTENTION, agent, helpers, screen};
 use crate::handoff::{GIT_HANDOFF, WorkerName, is_draft_of_type};
-use crate::project;
 use crate::service::{Agent, Call, DraftFile, MailFilter, print};
 use crate::store::if_present;
 use crate::swarmforge::Policy;
@@ -66,7 +65,7 @@ fn send(agent: &Agent, call: Call, to_remove: Option<&Path>) -> (ExitCode, Optio
     {
         reply.stderr += &format!("handoff-fs: it was sent, but {} cannot be removed: {error}\n", printable_path(file));
     }
-    if let Some(left_out) = sent.commit.and_then(|commit| project::uncommitted_work(agent.worktree(), &commit)) {
+    if let Some(left_out) = sent.commit.and_then(|commit| agent.uncommitted_work(&commit)) {
         reply.stderr += &format!("handoff-fs: warning: it was sent, but {left_out}\n");
     }
     (agent::print_change_reply(agent, &reply), sent.id)

@@ -53,7 +53,7 @@ pub fn run(globals: &Globals, TraceArgs { subject, since, failed, json }: TraceA
         _ if hops.is_empty() => format!("No handoffs{}.\n", within.as_deref().unwrap_or(" yet")),
         (Some(subject), _) => trace_table::timeline(subject, &hops),
         (None, _) if failed => table() + &remarks(&hops, Remarks::Failures),
-        (None, Some(since)) => table() + &trace_table::totals(&hops, since),
+        (None, Some(since)) => table() + &trace_table::totals(&hops, since, start.unwrap_or_default()),
         (None, None) => table() + &remarks(&hops, Remarks::All),
     };
     if subject.is_none()

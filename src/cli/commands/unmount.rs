@@ -18,7 +18,8 @@ pub struct UnmountArgs {
 pub fn run(globals: &Globals, UnmountArgs { roles }: UnmountArgs) -> Result<()> {
     let checkout = &globals.checkout()?;
     if roles.is_empty() {
-        return daemon::stop(checkout);
+        daemon::stop(checkout)?;
+        return Ok(checkout.restore_git_files()?);
     }
     let Some(running) = instance::running(checkout)? else {
         Project::load(checkout.clone())?.roles_named(&roles)?;

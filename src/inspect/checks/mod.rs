@@ -4,6 +4,7 @@
 
 mod files;
 mod roles;
+mod run;
 mod swarm;
 
 use std::io;
@@ -42,6 +43,7 @@ const CHECKS: &[(Depth, Check)] = &[
     (Depth::Cheap, Check::Mailbox(swarm::failing_deliveries)),
     (Depth::Cheap, Check::Swarm(|snapshot| swarm::loops(snapshot).unwrap_or_default())),
     (Depth::Cheap, Check::Swarm(|snapshot| swarm::deadlock(snapshot).unwrap_or_default())),
+    (Depth::Cheap, Check::Swarm(run::holds)),
     (Depth::Cheap, Check::Mailbox(roles::stuck_work)),
     (Depth::Cheap, Check::Mailbox(roles::agents)),
     (Depth::Cheap, Check::Mailbox(roles::waiting_for_human)),
@@ -54,6 +56,7 @@ const CHECKS: &[(Depth, Check)] = &[
     (Depth::Cheap, Check::Mailbox(files::bad_files)),
     (Depth::Deep, Check::Swarm(files::history)),
     (Depth::Deep, Check::Swarm(roles::git_locks)),
+    (Depth::Deep, Check::Swarm(run::linked_git_files)),
 ];
 
 /// Runs the checks up to `depth`. The problems are ordered by kind, and the most urgent of each kind come first.

@@ -125,6 +125,7 @@ fn read_hops_of<'a>(snapshot: &'a Snapshot, mut files: Vec<MailFile<'a>>) -> Res
     let read_hops = |file: &MailFile, headers: Handoff| Some(Hop::from_file(file, &headers));
     let found = lookup::read_all_headers(&files.iter().collect::<Vec<_>>(), read_hops)?;
     let mut hops: Vec<Hop> = found.into_iter().collect::<io::Result<Vec<_>>>()?.into_iter().flatten().collect();
+    super::assign_usage(&mut hops);
     // Sort senders' copies last, so that removing duplicates keeps the recipient's copy where there is one.
     hops.sort_by_key(|hop| (hop.state == CopyState::NotHeld, hop.state == CopyState::Moved));
     let mut seen = HashSet::new();

@@ -5,14 +5,14 @@ pub mod targets;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::handoff::{Failure, Handoff, Report, RoleName, header};
+use crate::handoff::{AttemptUsage, Failure, Handoff, Outcome, Report, RoleName, State, Usage, header};
 use crate::project::git::refs;
 use crate::project::{Checkout, attempt_logs};
 use crate::queue::work::elsewhere;
@@ -63,6 +63,10 @@ pub struct Hop {
     moved_from: Option<String>,
     /// The log files that `run` kept, one for each attempt, oldest first.
     pub outputs: Vec<PathBuf>,
+    /// What its attempts have used in all.
+    pub usage: Usage,
+    #[serde(skip)]
+    pub usage_by_attempt: Vec<AttemptUsage>,
     /// The original and the current priority, if the mail has been reordered.
     #[serde(skip)]
     pub priorities: Option<(String, String)>,
@@ -120,6 +124,7 @@ impl Hop {
             moved_at: headers.time(header::MOVED_AT),
             moved_from: text(header::MOVED_FROM),
             priorities: text(header::ORIGINAL_PRIORITY).zip(text(header::PRIORITY)),
+            usage_by_attempt: headers.usage(),
             move_count: headers.move_count(),
             message: text(header::MESSAGE).filter(|message| message != headers.subject()),
             is_notice: headers.is_notice(),
@@ -172,6 +177,20 @@ impl Hop {
         Ok(headers.recipients().map(|to| Self { reason: reason(to), ..Self::new(file, headers, to, state) }).collect())
     }
 
+    /// Returns as much of a hop as its sender knows, or `None` if no recipient has the mail.
+    pub fn from_outcome(outcome: Outcome) -> Option<Self> {
+        let state = match outcome.state {
+            State::Waiting => CopyState::Waiting,
+            State::Working | State::Answered => CopyState::Working,
+            State::Done => CopyState::Done,
+            State::Failed => CopyState::Failed,
+            State::Undelivered | State::Unknown => return None,
+        };
+        let subject = outcome.task.unwrap_or_else(|| "no task".to_owned());
+        let reason = outcome.detail.filter(|_| state == CopyState::Failed);
+        Some(Self { id: outcome.id, to: outcome.recipient, subject, state, reason, ..Self::default() })
+    }
+
     pub fn has_failed(&self) -> bool {
         self.reason.is_some()
     }
@@ -193,11 +212,25 @@ impl Hop {
     /// Returns the time of the latest event in this hop.
     pub fn last_change(&self) -> Option<Timestamp> {
         let times = [self.created_at, self.enqueued_at, self.dequeued_at, self.completed_at, self.failed_at];
-        times.into_iter().chain([self.retried_at, self.moved_at]).flatten().max()
+        let last_attempt = self.usage_by_attempt.last().map(|attempt| attempt.ended_at);
+        times.into_iter().chain([self.retried_at, self.moved_at, last_attempt]).flatten().max()
     }
 
     pub fn waiting_since(&self) -> Option<Timestamp> {
         self.retried_at.or(self.enqueued_at).or(self.created_at)
+    }
+}
+
+/// Gives each attempt's usage to one hop: the last on its mail's way. A move leaves the stamps on the old copy too.
+fn assign_usage(hops: &mut [Hop]) {
+    let mut by_copy: HashMap<String, BTreeMap<_, AttemptUsage>> = HashMap::new();
+    for hop in hops.iter_mut().filter(|hop| !hop.usage_by_attempt.is_empty()) {
+        let attempts = hop.usage_by_attempt.drain(..).map(|attempt| (attempt.key(), attempt));
+        by_copy.entry(hop.ref_dir.clone()).or_default().extend(attempts);
+    }
+    for hop in hops.iter_mut().filter(|hop| !matches!(hop.state, CopyState::Moved | CopyState::NotHeld)) {
+        hop.usage_by_attempt = by_copy.remove(&hop.ref_dir).unwrap_or_default().into_values().collect();
+        hop.usage = hop.usage_by_attempt.iter().map(|attempt| attempt.usage).sum();
     }
 }
 

@@ -9,6 +9,7 @@ use super::Hop;
 use super::find::{self, ArchiveSearch};
 use crate::handoff::RoleName;
 use crate::inspect::snapshot::Snapshot;
+use crate::project::Project;
 use crate::queue::CopyState::{self, Failed, Moved, NotHeld, Waiting, Working};
 use crate::queue::follow::lookup;
 use crate::store::Folder;
@@ -18,26 +19,25 @@ use crate::sys::text::quoted;
 pub fn all(snapshot: &Snapshot, only: Option<&RoleName>) -> Result<Vec<Hop>> {
     let mut hops = find::in_folders(snapshot, &[Folder::New, Folder::InProcess, Folder::Failed])?;
     hops.retain(|hop| !hop.is_notice || hop.state == Failed);
-    only_role(snapshot, hops, only, false)
+    only_role(&snapshot.swarm.project, hops, only, false)
 }
 
 /// Returns the hops for `subject`, a task name or a handoff id. `only` limits them to one role's.
 pub fn by_task_or_id(snapshot: &Snapshot, subject: &str, only: Option<&RoleName>) -> Result<Vec<Hop>> {
     let (mut hops, found) = find::by_task_or_id(snapshot, subject, ArchiveSearch::AsFallback)?;
     hops.retain(|hop| !hop.is_notice || !found.is_task);
-    only_role(snapshot, hops, only, true)
+    only_role(&snapshot.swarm.project, hops, only, true)
 }
 
 pub fn by_id(snapshot: &Snapshot, id: &str, only: Option<&RoleName>) -> Result<Vec<Hop>> {
     let files = find::current_files(snapshot)?;
     let id = lookup::find_id(&files, id)?;
-    only_role(snapshot, find::hops_with_ids(snapshot, files, &[id].into())?, only, true)
+    only_role(&snapshot.swarm.project, find::hops_with_ids(snapshot, files, &[id].into())?, only, true)
 }
 
 /// Keeps the hops of the role `only`, or of its members if it is a pool.
-fn only_role(snapshot: &Snapshot, mut hops: Vec<Hop>, only: Option<&RoleName>, must_match: bool) -> Result<Vec<Hop>> {
+pub fn only_role(project: &Project, mut hops: Vec<Hop>, only: Option<&RoleName>, must_match: bool) -> Result<Vec<Hop>> {
     let Some(role) = only else { return Ok(hops) };
-    let project = &snapshot.swarm.project;
     project.mailbox_owner(role)?;
     let has = |hop: &Hop, name: &RoleName| hop.to == name.as_str() || hop.holder.as_deref() == Some(name.as_str());
     hops.retain(|hop| project.members_of(role).iter().chain([role]).any(|name| has(hop, name)));
@@ -70,6 +70,11 @@ pub fn to_retry<'a>(hops: &'a [Hop], subject: &str) -> Result<Vec<&'a Hop>> {
     let can_retry = |hop: &&Hop| stopped.contains(&hop.id) && !matches!(hop.state, Waiting | Moved);
     ensure!(hops.iter().any(|hop| can_retry(&hop)), "there is nothing to retry: {}", describe(subject, hops));
     Ok(hops.iter().filter(can_retry).collect())
+}
+
+/// Picks the hops that have a `!` line for failing: failed work that is not dismissed, and undelivered mail.
+pub fn all_failed(hops: &[Hop]) -> Vec<&Hop> {
+    hops.iter().filter(|hop| hop.has_failed() && !hop.is_cancelled).collect()
 }
 
 /// Picks the hops that `move` acts on: those still waiting. With `changes_role`, there must be exactly one.

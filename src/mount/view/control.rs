@@ -8,7 +8,7 @@ use super::tree::Tree;
 use super::waiters::Waiters;
 use super::{CallContext, Error, Limit, Result};
 use crate::service::request::join;
-use crate::service::{self, Call, MAX_REQUEST_BYTES, Request, Response, Service, Watch};
+use crate::service::{self, Call, MAX_REQUEST_BYTES, Request, Response, Service, Watch, confined};
 
 #[derive(Default)]
 pub(super) struct ControlHandle {
@@ -51,6 +51,14 @@ fn respond(tree: &mut Tree, waiters: &mut Waiters, request: &Request, call: Call
         return Err(Error::BadRequest);
     }
     let swarm = tree.backing.queue.swarm();
+    // The person's commands come this way too, and the kernel has already kept an agent to its own mailbox.
+    if !request.call.is_for_agents()
+        && let Some(caller) = call.thread.process()
+        && let Err(refusal) =
+            confined::check_process(&swarm.project, caller, &tree.backing.mailbox.worktree, &request.call)
+    {
+        return Ok(Err(refusal));
+    }
     let service = Service::new(&swarm, &tree.backing.mailbox);
     match &request.call {
         Call::AwaitOutcomes { filter, is_for_stdout } => {

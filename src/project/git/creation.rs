@@ -10,6 +10,7 @@ use super::status::OUTSIDE_SWARM;
 use super::{CHECKOUT_TIMEOUT, TreeError, TreeResult, Worktree, includes, locks, refs, submodules, worktree};
 use crate::handoff::RoleName;
 use crate::project::checkout::Checkout;
+use crate::project::confinement::Confinement;
 use crate::project::paths::dir_entries;
 use crate::project::roles::Role;
 use crate::sys::child::run_with_timeout;
@@ -62,7 +63,7 @@ fn registration(checkout: &Checkout, top: &Path) -> Option<PathBuf> {
 }
 
 /// Makes the role's worktree, or what it lacks. No file that is there is changed, and no branch is reset.
-pub fn make(checkout: &Checkout, role: &Role) -> TreeResult<Worktree> {
+pub fn make(checkout: &Checkout, role: &Role, confinement: Option<&Confinement>) -> TreeResult<Worktree> {
     let top = &role.worktree;
     let branch = branch_of(&role.name);
     let repository = checkout.repository();
@@ -86,7 +87,7 @@ pub fn make(checkout: &Checkout, role: &Role) -> TreeResult<Worktree> {
         create_branch(&repository, &branch)?;
         tree.run(&["symbolic-ref", "HEAD", &format!("refs/heads/{branch}")])?;
     }
-    fill_in_files(&tree)?;
+    Confinement::around_git(confinement, || fill_in_files(&tree))??;
     if is_marked_as_initializing(&tree) {
         fs::remove_file(&lock).map_err(TreeError::at(&lock))?;
     }
@@ -139,32 +140,32 @@ fn register(checkout: &Checkout, role: &Role, branch: &str) -> TreeResult<PathBu
 }
 
 /// Returns why git would refuse to remove the worktree, if it would.
-pub fn obstacle_to_removal(tree: &Worktree) -> TreeResult<Option<String>> {
+pub fn obstacle_to_removal(tree: &Worktree, confinement: Option<&Confinement>) -> TreeResult<Option<String>> {
     if tree.git_dir.join("locked").exists() {
         return Ok(Some("it is locked; run `git worktree unlock` on it".to_owned()));
     }
-    let changes = tree.run(
-        &[&["--no-optional-locks", "status", "--short", "--ignore-submodules=none", "--"], &OUTSIDE_SWARM[..]].concat(),
-    )?;
+    let status = ["--no-optional-locks", "status", "--short", "--ignore-submodules=none", "--"];
+    let changes = Confinement::around_git(confinement, || tree.run(&[&status[..], &OUTSIDE_SWARM].concat()))??;
     Ok(changes.lines().next().map(|line| format!("git shows {}; commit or delete that", quoted(line))))
 }
 
 /// Removes the role's worktree, and keeps its branch. It refuses if there is uncommitted work.
 /// Returns where the repositories of its submodules are now, if they have work and so were kept.
-pub fn remove(checkout: &Checkout, role: &Role) -> TreeResult<Option<PathBuf>> {
+pub fn remove(checkout: &Checkout, role: &Role, confinement: Option<&Confinement>) -> TreeResult<Option<PathBuf>> {
     let mut command = super::git(&checkout.root);
     command.args(["worktree", "remove"]);
     let mut kept = None;
-    // git removes a worktree with submodules only by force, and their repositories with it.
-    if let Some(tree) = Worktree::at(&role.worktree).filter(|tree| tree.git_dir.join("modules").exists())
-        && obstacle_to_removal(&tree)?.is_none()
-    {
+    if let Some(tree) = Worktree::at(&role.worktree) {
+        if let Some(obstacle) = obstacle_to_removal(&tree, confinement)? {
+            return Err(TreeError::at(&tree.top)(io::Error::other(obstacle)));
+        }
         let modules = tree.git_dir.join("modules");
-        if submodules::have_own_work(&tree, &modules) {
+        if Confinement::around_git(confinement, || submodules::have_own_work(&tree, &modules))? {
             let target =
                 kept.insert(checkout.aside_dir(&refs::found_ref(&role.name, Timestamp::now())).join("modules"));
             move_durably(&modules, target).map_err(TreeError::at(&modules))?;
         }
+        // Without force, git would run its own `git status` unconfined, and would refuse a worktree with submodules.
         command.arg("--force");
     }
     run_with_timeout(command.arg("--").arg(&role.worktree), CHECKOUT_TIMEOUT)?;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use super::{TreeError, TreeResult, Worktree};
+use super::{TreeError, TreeResult, Worktree, shared_files};
 use crate::project::paths::dir_entries;
 use crate::sys::files::remove_any;
 use crate::sys::process::{self, Invocation};
@@ -14,8 +14,12 @@ const PATIENCE: Duration = Duration::from_millis(300);
 
 /// Returns the locks that would stop git in any of `trees`, and that no running git can be holding.
 pub fn stale(trees: &[Worktree]) -> Vec<PathBuf> {
-    let Some(common) = trees.first().map(|tree| &tree.common_dir) else { return Vec::new() };
-    let mut locks = ["packed-refs.lock", "config.lock", "refs/stash.lock"].map(|name| common.join(name)).to_vec();
+    trees.first().map(|tree| stale_in(&tree.common_dir, trees)).unwrap_or_default()
+}
+
+/// Returns the stale locks that all the worktrees of a repository share, and those of `trees`.
+fn stale_in(common: &Path, trees: &[Worktree]) -> Vec<PathBuf> {
+    let mut locks = Vec::from_iter(shared_files::lock_files(common).chain([common.join("refs/stash.lock")]));
     ["refs/heads", "reftable"].iter().for_each(|dir| find_locks(&common.join(dir), &mut locks));
     trees.iter().for_each(|tree| find_locks(&tree.git_dir, &mut locks));
     let mut locks = lasting(locks);
@@ -32,7 +36,15 @@ pub fn stale(trees: &[Worktree]) -> Vec<PathBuf> {
 }
 
 pub fn remove_stale(tree: &Worktree) -> TreeResult<()> {
-    stale(std::slice::from_ref(tree)).iter().try_for_each(|lock| remove_any(lock).map_err(TreeError::at(lock)))
+    remove_all(&stale(std::slice::from_ref(tree)))
+}
+
+pub(super) fn remove_stale_shared(common_dir: &Path) -> TreeResult<()> {
+    remove_all(&stale_in(common_dir, &[]))
+}
+
+fn remove_all(locks: &[PathBuf]) -> TreeResult<()> {
+    locks.iter().try_for_each(|lock| remove_any(lock).map_err(TreeError::at(lock)))
 }
 
 /// Removes the lock of the ref `name`, which only the caller may be writing.

@@ -11,6 +11,7 @@ pub mod parking;
 pub mod refs;
 #[cfg(feature = "relay")]
 pub mod remote;
+pub mod shared_files;
 pub(super) mod status;
 pub mod submodules;
 pub mod task_branch;
@@ -24,6 +25,7 @@ use std::time::Duration;
 use std::{fs, io};
 
 pub use self::worktree::{Worktree, head_of};
+use super::confinement::ConfineError;
 use super::paths::real_path;
 use crate::sys::child::{self, run_with_input, run_with_timeout};
 use crate::sys::process::kill_on_parent_exit;
@@ -42,6 +44,8 @@ type Result<T> = std::result::Result<T, child::Error>;
 pub enum TreeError {
     #[error(transparent)]
     Git(#[from] child::Error),
+    #[error(transparent)]
+    Confine(#[from] ConfineError),
     #[error("{}: {cause}", printable_path(path))]
     File { path: PathBuf, cause: io::Error },
 }

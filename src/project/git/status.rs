@@ -11,6 +11,7 @@ use std::{io, thread};
 use parking_lot::Mutex;
 
 use super::{CHECKOUT_TIMEOUT, QUERY_TIMEOUT, Worktree, git, output_of};
+use crate::project::confinement::Confinement;
 use crate::sys::Clock;
 use crate::sys::child::{run_with_input, run_with_timeout};
 use crate::sys::text::{printable, truncated};
@@ -167,9 +168,9 @@ pub fn name_some(changes: &[Change]) -> Option<String> {
 /// Returns a warning if `commit` is the worktree's `HEAD` and there is uncommitted work. A git failure gives `None`.
 ///
 /// This runs `git status`, so never call it in a FUSE handler.
-pub fn uncommitted_work(worktree: &Path, commit: &str) -> Option<String> {
+pub fn uncommitted_work(worktree: &Path, commit: &str, confinement: Option<&Confinement>) -> Option<String> {
     let tree = Worktree::at(worktree).filter(|found| found.copied_from().is_none())?;
-    let listing = git_status(worktree, QUERY_TIMEOUT).ok()?;
+    let listing = git_status(worktree, confinement, QUERY_TIMEOUT).ok()?;
     let head = listing.split('\0').find_map(|entry| entry.strip_prefix("# branch.oid "))?;
     if commit.is_empty() || !head.starts_with(&commit.to_ascii_lowercase()) {
         return None;
@@ -184,20 +185,21 @@ pub fn uncommitted_work(worktree: &Path, commit: &str) -> Option<String> {
     ))
 }
 
-pub fn changed_files(worktree: &Path) -> io::Result<Vec<Change>> {
-    Ok(parse_changes(&git_status(worktree, Duration::from_secs(120))?))
+pub fn changed_files(worktree: &Path, confinement: Option<&Confinement>) -> io::Result<Vec<Change>> {
+    Ok(parse_changes(&git_status(worktree, confinement, Duration::from_secs(120))?))
 }
 
 fn parse_changes(listing: &str) -> Vec<Change> {
     listing.split('\0').map(str::as_bytes).filter_map(Change::parse).collect()
 }
 
-fn git_status(worktree: &Path, timeout: Duration) -> io::Result<String> {
+fn git_status(worktree: &Path, confinement: Option<&Confinement>, timeout: Duration) -> io::Result<String> {
     // Do not set `GIT_DIR`: git checks a repository's owner only when it discovers the repository itself.
     let mut command = git(worktree);
     command.args(["--no-optional-locks", "-c", "core.fsmonitor=false", "status", "--porcelain=v2", "-z", "--branch"]);
     command.args(["--no-ahead-behind", "--no-renames", "--untracked-files=normal", "--"]).args(PATHSPECS);
-    run_with_timeout(&mut command, timeout).map_err(io::Error::other)
+    let listing = Confinement::around_git(confinement, || run_with_timeout(&mut command, timeout));
+    listing.map_err(io::Error::other)?.map_err(io::Error::other)
 }
 
 /// The pause between `git status` runs, so that a burst of sends does not keep git running constantly.
@@ -209,6 +211,7 @@ const MAX_READER_WAIT: Duration = Duration::from_millis(750);
 struct CheckState {
     /// The last commit sent and its send time, or `None` once `git status` has run for it.
     unchecked: Option<(String, Instant)>,
+    confinement: Option<Confinement>,
     warning: Option<String>,
     has_thread: bool,
 }
@@ -227,9 +230,10 @@ impl CommitCheck {
         Arc::new(Self { worktree: worktree.to_owned(), clock, state: Mutex::default() })
     }
 
-    pub fn start(self: &Arc<Self>, commit: &str) {
+    pub fn start(self: &Arc<Self>, commit: &str, confinement: Option<Confinement>) {
         let mut state = self.state.lock();
         state.unchecked = Some((commit.to_owned(), self.clock.instant()));
+        state.confinement = confinement;
         state.warning = None;
         if !state.has_thread {
             let check = self.clone();
@@ -241,8 +245,9 @@ impl CommitCheck {
         loop {
             let mut state = self.state.lock();
             let Some(sent) = state.unchecked.clone() else { return state.has_thread = false };
+            let confinement = state.confinement.clone();
             drop(state);
-            let warning = uncommitted_work(&self.worktree, &sent.0);
+            let warning = uncommitted_work(&self.worktree, &sent.0, confinement.as_ref());
             let mut state = self.state.lock();
             if state.unchecked.take_if(|latest| *latest == sent).is_some() {
                 state.warning = warning;

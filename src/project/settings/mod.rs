@@ -1,5 +1,6 @@
 //! Parses the settings in `swarmforge/handoff-fs.toml`. Each error gives the line number and a suggested fix.
 
+mod run;
 #[cfg(test)]
 mod tests;
 
@@ -9,6 +10,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
+pub use self::run::{Amount, Budget, Launch, RunSettings};
+use self::run::{RunLayer, RunTable};
 use super::checkout::Checkout;
 use super::roles::Role;
 use super::{BadLine, Error};
@@ -43,15 +46,6 @@ pub struct TaskSettings {
     pub max_hops: Option<u32>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RunSettings {
-    pub command: Option<Vec<String>>,
-    /// The command that runs in the worktree before each task.
-    pub setup: Option<Vec<String>>,
-    pub must_finish: bool,
-    pub timeout: Option<Duration>,
-}
-
 /// The `[relay]` settings. They are parsed even without the `relay` feature, to address roles on other machines.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RelaySettings {
@@ -68,7 +62,9 @@ pub struct RelaySettings {
 pub struct Settings {
     /// The paragraph that each task's text starts with. It may be empty.
     pub preamble: String,
-    pub run: RunSettings,
+    /// Read these two with `run_for`.
+    pub run: RunLayer,
+    pub roles: BTreeMap<RoleName, RunLayer>,
     pub protect_mail: bool,
     pub batch_limit: usize,
     pub delivery: Deliverer,
@@ -117,6 +113,7 @@ struct File {
     archive_after: Option<Spanned<String>>,
     pools: PoolsTable,
     run: RunTable,
+    roles: BTreeMap<SpannedName, RunTable>,
     tasks: TasksTable,
     alert: AlertTable,
     wake: WakeTable,
@@ -131,15 +128,6 @@ struct TasksTable {
     stale_after: Option<Spanned<String>>,
     max_attempts: Option<Spanned<i64>>,
     max_hops: Option<Spanned<i64>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct RunTable {
-    command: Option<Spanned<Vec<String>>>,
-    setup: Option<Spanned<Vec<String>>>,
-    must_finish: bool,
-    timeout: Option<Spanned<String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -202,12 +190,8 @@ impl Parser<'_> {
                 max_hops: self.count("max_hops", &file.tasks.max_hops)?,
             },
             preamble: self.preamble(&file.preamble)?,
-            run: RunSettings {
-                command: self.command(&file.run.command)?,
-                setup: self.command(&file.run.setup)?,
-                must_finish: file.run.must_finish,
-                timeout: self.duration(&file.run.timeout)?,
-            },
+            run: self.read_run(&file.run)?,
+            roles: BTreeMap::new(),
             alert_command: self.command(&file.alert.command)?,
             wake: self.read_wake(&file.wake)?,
             archive_after: self.duration(&file.archive_after)?,
@@ -217,6 +201,12 @@ impl Parser<'_> {
         };
         for (name, members) in &file.pools {
             settings.pools.insert(name.get_ref().clone(), self.read_pool(name, members, &settings)?);
+        }
+        for (name, table) in &file.roles {
+            if !settings.pools.contains_key(name.get_ref()) {
+                self.role("name", name, &settings)?;
+            }
+            settings.roles.insert(name.get_ref().clone(), self.read_run(table)?);
         }
         for (name, table) in &file.types {
             settings.kinds.insert(self.read_type(name, table, &settings)?);

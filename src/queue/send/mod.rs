@@ -25,6 +25,7 @@ use crate::handoff::{
     self, Failure, Handoff, MAX_DRAFT_BYTES, MAX_STORED_BYTES, Report, RoleName, Rules, Sealed, Verdict, WorkerName,
     name,
 };
+use crate::project::Confinement;
 use crate::store::{Entry, Folder, Overwrite, layout};
 use crate::sys::text::printable_path;
 
@@ -177,7 +178,7 @@ pub fn apply_verdict(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission
         && home.is_mounted()
         && let Some((commit, commits)) = commit.zip(swarm.commit_resolver(home))
     {
-        commits.status_check.start(&commit);
+        commits.status_check.start(&commit, Confinement::in_worktree(&swarm.project, &home.worktree));
     }
     result
 }

@@ -229,7 +229,7 @@ fn is_left_for_another(swarm: &Swarm, pool: &RoleName, role: &RoleName, mail: &H
             Ok::<_, io::Error>(pause::is_paused(home, member)? || holds_other_copy(home, member, mail, pool)?)
         };
         is_served_by_run(checkout, member)
-            && RunRecord::load(checkout, member).trouble.is_none()
+            && RunRecord::load(checkout, member).is_ready()
             && swarm.mailbox_of(member).is_some_and(|home| !is_barred(home).unwrap_or(false))
     };
     tried.contains(role)

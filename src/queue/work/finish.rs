@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::handoff::{Failure, Handoff, Progress, Remark, Report, header};
+use crate::handoff::{AttemptUsage, Failure, Handoff, Progress, Remark, Report, RoleName, header};
 use crate::queue::follow::lookup;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, restamp, restamp_durably, transition};
 use crate::queue::mailbox::{
@@ -109,6 +109,23 @@ pub fn record_attempt(
         commits.extend(progress.commit);
     }
     Ok(commits)
+}
+
+/// Stamps its share of an attempt's `usage` on the copy that `role` has of each of `ids`, wherever that now is.
+pub fn record_usage(
+    mailbox: &Mailbox,
+    role: &RoleName,
+    ids: &[String],
+    usage: &AttemptUsage,
+    wait: LockWait,
+) -> Result<()> {
+    let locked = &mut mailbox.lock(wait)?;
+    for (id, share) in usage.shares(ids) {
+        if let Some(HeldCopy { path, .. }) = locked.index().copy(&CopyId { id: id.clone(), role: role.clone() })? {
+            restamp_durably(locked, &[path], |handoff| handoff.add_usage(&share))?;
+        }
+    }
+    Ok(())
 }
 
 /// Fails one handoff that is in process and cannot be started. The rest of its batch stays. Returns its new path.

@@ -15,6 +15,7 @@ use super::instance::{self, Instance};
 use crate::handoff::StandardName;
 use crate::handoff::name::is_notice_id;
 use crate::project::Project;
+use crate::project::run_record::AttemptId;
 use crate::queue::send::{notices, receipts};
 use crate::queue::{self, LOCK_TIMEOUT, Mailbox, Swarm, Sweep, kept_refs, recovery};
 use crate::service::error::Error;
@@ -32,6 +33,8 @@ pub(super) enum Route {
     Mount,
     /// The mailbox is a plain directory. A daemon, ours or SwarmForge's, delivers what is left in its outbox.
     UnmountedWithDaemon,
+    /// The mailbox is a plain directory, and this process is confined, so only the daemon can reach the others.
+    Confined,
     NoDaemon,
 }
 
@@ -66,6 +69,9 @@ impl Link {
         if is_mounted(&link.mailbox) {
             return Ok(link);
         }
+        if AttemptId::confining_this_process(&link.swarm.project.checkout).is_some() {
+            return Ok(Self { route: Route::Confined, ..link });
+        }
         // `mounted` opens every mailbox. Do that before the daemon check, so that a new mount cannot hide a recipient.
         if !link.mounted().is_empty() {
             link.clear_dead_mounts()?;
@@ -89,6 +95,7 @@ impl Link {
     pub fn clear_dead_mounts(&self) -> Result<(), Error> {
         let checkout = &self.swarm.project.checkout;
         if !self.has_daemon()?
+            && AttemptId::confining_this_process(checkout).is_none()
             && let Some(_instance) = Instance::acquire(checkout, &self.swarm.clock).map_err(Error::project)?
             && let Err(error) = instance::clear_mounts(checkout)
         {
@@ -106,12 +113,22 @@ impl Link {
             Route::UnmountedWithDaemon if self.needs_other_mailboxes(&request.call) && !self.mounted().is_empty() => {
                 self.ask_socket(request)
             }
+            Route::Confined => {
+                let response = if self.has_daemon()? { self.ask_socket(request)? } else { None };
+                // With no daemon, it can still end its task. For anything else, it waits for one.
+                let is_local = matches!(request.call, Call::Done { .. } | Call::Fail { .. });
+                if response.is_some() || is_local {
+                    Ok(response)
+                } else {
+                    Err(RequestError::Disconnected { was_sent: false })
+                }
+            }
             _ => Ok(None),
         }
     }
 
     pub fn serve_locally(&self, request: &Request) -> Result<Response, Error> {
-        let leave_to_daemon = self.route == Route::UnmountedWithDaemon;
+        let leave_to_daemon = matches!(self.route, Route::UnmountedWithDaemon | Route::Confined);
         let service = Service { leave_to_daemon, ..Service::new(&self.swarm, &self.mailbox) };
         let response = service.answer(request);
         // If git fails, the mail has been sent all the same. The next `mount` or `run` makes the ref.

@@ -16,14 +16,15 @@ use parking_lot::Mutex;
 use self::daemon::DAEMON_TIMEOUT;
 use self::draft_file::DraftFile;
 use self::link::{Link, RequestError, Route};
+use super::confined;
 use super::error::Error;
 #[cfg(feature = "relay")]
 use super::relaying::{RelayCall, RelayResponse};
 use super::request::{Call, Caller, Control, MailFilter, Request, Response};
 use super::values::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
-use crate::handoff::{Handoff, Progress, Remark, RoleName, State, WorkerName};
+use crate::handoff::{AttemptUsage, Handoff, Progress, Remark, RoleName, State, WorkerName};
 use crate::project::run_record::{AttemptId, running_attempt};
-use crate::project::{self, Checkout, Project, Role, Settings};
+use crate::project::{self, Checkout, Confinement, Project, Role, Settings};
 use crate::queue::LOCK_TIMEOUT;
 use crate::store::layout;
 use crate::sys::Clock;
@@ -37,6 +38,8 @@ pub struct Agent {
     checkout: Checkout,
     worktree: PathBuf,
     caller: Caller,
+    /// What to confine git by, if the person sends from the worktree of a confined role.
+    git_confinement: Option<Confinement>,
     /// The project as loaded by `open`, cached for the first call. Each later call loads the project again.
     cached_project: Mutex<Option<LoadedProject>>,
     warnings: Mutex<Vec<String>>,
@@ -123,7 +126,10 @@ impl Agent {
         let checkout = Checkout::find(dir).map_err(Error::project)?;
         let loaded = LoadedProject::load(&checkout)?;
         let attempt = AttemptId::of_this_process(&checkout);
-        let role = role.or_else(|| attempt.as_ref()?.role());
+        let role = match (role, attempt.as_ref().and_then(AttemptId::role)) {
+            (Some(named), Some(own)) if named != own => return Err(Error::other_role(&own)),
+            (named, own) => named.or(own),
+        };
         let worktree = match &role {
             Some(role) => &loaded.project.reader(role).map_err(Error::project)?.worktree,
             None => loaded.project.mailbox_for_caller_in(dir).ok_or_else(|| Error::NoRole { dir: dir.to_owned() })?,
@@ -131,6 +137,7 @@ impl Agent {
         Ok(Self {
             checkout,
             worktree: worktree.to_owned(),
+            git_confinement: if attempt.is_none() { Confinement::in_worktree(&loaded.project, worktree) } else { None },
             caller: Caller { role, worker, dir: Some(dir.into()), attempt },
             cached_project: Mutex::new(Some(loaded)),
             warnings: Mutex::default(),
@@ -150,6 +157,7 @@ impl Agent {
             checkout: checkout.clone(),
             worktree: role.worktree.clone(),
             caller,
+            git_confinement: None,
             cached_project: None.into(),
             warnings: Mutex::default(),
         }
@@ -158,6 +166,11 @@ impl Agent {
     /// Returns the role that the caller named, or `None` if the role is inferred from the worktree.
     pub(crate) fn role(&self) -> Option<&RoleName> {
         self.caller.role.as_ref()
+    }
+
+    /// Returns a warning if `commit` is the worktree's `HEAD`, and there is uncommitted work.
+    pub(crate) fn uncommitted_work(&self, commit: &str) -> Option<String> {
+        project::uncommitted_work(&self.worktree, commit, self.git_confinement.as_ref())
     }
 
     pub(crate) fn worktree(&self) -> &Path {
@@ -220,13 +233,21 @@ impl Agent {
         Ok(commits)
     }
 
+    pub(crate) fn record_usage(&self, ids: &[String], usage: &AttemptUsage) -> Result<(), Error> {
+        self.ask(Call::RecordUsage { ids: ids.to_vec(), usage: usage.clone() }).map(drop)
+    }
+
     pub(crate) fn sent_for(&self, ids: &[String]) -> Result<Vec<Handoff>, Error> {
         let Response::Headers(sent) = self.ask(Call::SentFor(ids.to_vec()))? else { return Err(self.answer_lost()) };
         Ok(sent)
     }
 
     pub(crate) fn control(&self, control: Control) -> Result<Vec<String>, Error> {
-        let Response::Controlled(ids) = self.ask(Call::Control(control))? else { return Err(self.answer_lost()) };
+        self.control_by(Call::Control(control))
+    }
+
+    pub(crate) fn control_by(&self, call: Call) -> Result<Vec<String>, Error> {
+        let Response::Controlled(ids) = self.ask(call)? else { return Err(self.answer_lost()) };
         Ok(ids)
     }
 
@@ -298,6 +319,10 @@ impl Agent {
         let mut request = Request::new(self.caller.clone(), call, clock.now());
         let start = clock.instant();
         let mut link = self.link()?;
+        if let Some(attempt) = AttemptId::confining_this_process(&self.checkout) {
+            // The kernel or the daemon would refuse this too, but might not say why.
+            confined::check(&link.swarm.project, &attempt, &self.worktree, &request.call)?;
+        }
         let mut disconnected_at = None;
         loop {
             request.is_last_try = clock.since(start) >= LOCK_TIMEOUT;
@@ -327,10 +352,17 @@ impl Agent {
 
     /// Replaces `error` with `AnswerLost` if a retried change could not find out whether its first try took effect.
     fn error_after_retry(&self, request: &Request, error: Error) -> Error {
-        use Call::{Control, Done, Fail, PutBack, Relay, Send, SendFile};
+        use Call::{Control, ControlSent, Done, Fail, PutBack, Relay, Send, SendFile};
         let is_change = matches!(
             request.call,
-            Send { .. } | SendFile { .. } | Done { .. } | Fail { .. } | PutBack { .. } | Control(_) | Relay(_)
+            Send { .. }
+                | SendFile { .. }
+                | Done { .. }
+                | Fail { .. }
+                | PutBack { .. }
+                | Control(_)
+                | ControlSent { .. }
+                | Relay(_)
         );
         let could_not_read = matches!(error, Error::Project(_) | Error::Locked { .. } | Error::NoAnswer { .. });
         if request.is_repeat && is_change && could_not_read { self.answer_lost() } else { error }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::daemon::{self, DaemonCall, DaemonError, DaemonStatus};
 use super::instance::{self, RunningDaemon};
+use crate::project::run_record::AttemptId;
 use crate::project::{Deliverer, Project};
 use crate::queue::{Mailbox, Swarm};
 use crate::store::{Directories, is_covered_by_mount};
@@ -23,6 +24,8 @@ pub enum Access {
     MissingWorktree,
     /// The mailbox does not exist yet. It is created on first use.
     NotMadeYet,
+    /// This process is confined, and the mailbox is not its own.
+    Hidden,
     Failed(io::Error),
 }
 
@@ -91,7 +94,10 @@ impl OpenStores {
                 attached.map_or_else(Access::Failed, |()| Access::Mounted { is_beneath })
             }
         };
-        let mailboxes: Vec<_> = swarm.mailboxes().map(|mailbox| (mailbox.clone(), access(mailbox))).collect();
+        let confined_role = AttemptId::confining_this_process(&checkout).and_then(|attempt| attempt.role());
+        let is_hidden = |it: &Mailbox| confined_role.as_ref().is_some_and(|role| !it.roles().names.contains(role));
+        let open = |it: &Arc<Mailbox>| (it.clone(), if is_hidden(it) { Access::Hidden } else { access(it) });
+        let mailboxes: Vec<_> = swarm.mailboxes().map(open).collect();
 
         Ok(Self { swarm, mailboxes, running, daemon_status, is_stuck, is_other_build })
     }

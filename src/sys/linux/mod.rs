@@ -1,5 +1,6 @@
 //! The Linux versions of the platform-specific helpers for files, processes, sockets, threads and directory watches.
 
+pub mod confine;
 pub mod files;
 pub mod process;
 pub mod socket;

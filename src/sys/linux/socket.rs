@@ -20,6 +20,11 @@ pub fn is_trusted(client: &UnixStream) -> io::Result<bool> {
     Ok(user == geteuid() || user.is_root())
 }
 
+/// Returns the process that has connected, or `None` if the system does not say.
+pub fn client_pid(client: &UnixStream) -> io::Result<Option<Pid>> {
+    Ok(Some(socket_peercred(client)?.pid))
+}
+
 /// Connects to the socket `name`, and checks that the process `listener` owns it. A full backlog gives `WouldBlock`.
 pub fn connect(name: &str, listener: Pid) -> io::Result<UnixStream> {
     let socket =

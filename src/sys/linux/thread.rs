@@ -57,7 +57,7 @@ impl Thread {
         Ok(format!("/proc/{}/{name}", self.0).into())
     }
 
-    fn process(self) -> Option<Pid> {
+    pub fn process(self) -> Option<Pid> {
         let status = self.proc_path("status").ok()?;
         // If `pidfd_open` succeeds, this is a main thread, whose id is the pid. That is cheaper than reading `status`.
         let first_thread =

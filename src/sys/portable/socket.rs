@@ -31,6 +31,10 @@ pub fn is_trusted(_client: &UnixStream) -> io::Result<bool> {
     Ok(true)
 }
 
+pub fn client_pid(_client: &UnixStream) -> io::Result<Option<Pid>> {
+    Ok(None)
+}
+
 pub fn connect(name: &str, _listener: Pid) -> io::Result<UnixStream> {
     let dir = Path::new(PARENT).join(dir_name(name));
     if dir.symlink_metadata()?.uid() != geteuid().as_raw() && !geteuid().is_root() {

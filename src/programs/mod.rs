@@ -1,5 +1,15 @@
 //! Describes each supported agent program, such as Claude Code or Codex. To add one, extend `PROGRAMS`.
 
+mod reports;
+#[cfg(test)]
+mod tests;
+
+use jiff::ZonedDateTime;
+use serde_json::Value;
+
+use self::reports::LimitKind::{Login, Outage, Usage};
+pub use self::reports::{LimitKind, ReportEvent};
+
 /// The kind of event that triggers a hook. Each agent program has its own names for these events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EventKind {
@@ -37,8 +47,33 @@ pub enum NativeWake {
     CodexQueue,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+/// How `run` starts a program for one task, which it reads from stdin, and how `run` reads its reports.
+#[derive(Debug)]
+pub struct Headless {
+    /// These three lists may have the words `USAGE_FILE`, `GIT_DIR` and `COMMON_DIR`, which stand for paths.
+    pub args: &'static [&'static str],
+    pub args_if_confined: &'static [&'static str],
+    pub args_if_unconfined: &'static [&'static str],
+    pub variables: &'static [(&'static str, &'static str)],
+    /// Where the program keeps its login and its sessions, in the home directory.
+    pub state_dir: &'static str,
+    /// The variable that moves `state_dir`.
+    pub state_variable: Option<&'static str>,
+    pub reports_dollars: bool,
+    /// Reads one line of stdout, or the whole `USAGE_FILE`. The time is the local one.
+    pub read_report: fn(&Value, fn() -> ZonedDateTime) -> Vec<ReportEvent>,
+    /// The limits that show only in the exit code, or in how a line of stderr starts.
+    pub exit_code_limits: &'static [(i32, LimitKind)],
+    pub stderr_limits: &'static [(&'static str, LimitKind)],
+}
+
+pub const USAGE_FILE: &str = "USAGE_FILE";
+pub const GIT_DIR: &str = "GIT_DIR";
+pub const COMMON_DIR: &str = "COMMON_DIR";
+
+#[derive(Debug)]
 pub struct Program {
+    /// This is also the name of its executable.
     pub name: &'static str,
     pub title: &'static str,
     pub settings_file: &'static str,
@@ -53,9 +88,7 @@ pub struct Program {
     pub native_wake: Option<NativeWake>,
     /// Instructions that tell the user how to approve the hooks in the agent program.
     pub approval_steps: &'static str,
-    /// The command line that `handoff-fs run` uses to start the program, which reads one task from stdin.
-    pub headless_command: &'static [&'static str],
-    pub headless_permissions: &'static str,
+    pub headless: Headless,
     /// Questions that suggest a dialog is on screen. They are not proof, as a model may write the same words.
     pub dialog_questions: &'static [&'static str],
     /// Phrases that prove a dialog is on screen, since the program shows them nowhere else.
@@ -63,8 +96,6 @@ pub struct Program {
     /// Hints that the program shows in an empty input line.
     pub placeholders: &'static [&'static str],
 }
-
-const UNSANDBOXED_PERMISSIONS: &str = "edit files, and run any shell command as you, with no sandbox";
 
 const PROGRAMS: [Program; 4] = [
     Program {
@@ -89,8 +120,27 @@ const PROGRAMS: [Program; 4] = [
         hooks_know_their_pane: true,
         native_wake: Some(NativeWake::WatchedFile),
         approval_steps: "Claude Code asks once whether you trust the repository. Restart sessions that are open.",
-        headless_command: &["claude", "-p", "--permission-mode", "acceptEdits", "--allowedTools", "Bash"],
-        headless_permissions: UNSANDBOXED_PERMISSIONS,
+        headless: Headless {
+            args: &[
+                "-p",
+                "--output-format",
+                "stream-json",
+                "--verbose",
+                "--permission-mode",
+                "acceptEdits",
+                "--allowedTools",
+                "Bash",
+            ],
+            args_if_confined: &[],
+            args_if_unconfined: &[],
+            variables: &[],
+            state_dir: ".claude",
+            state_variable: Some("CLAUDE_CONFIG_DIR"),
+            reports_dollars: true,
+            read_report: reports::claude,
+            exit_code_limits: &[],
+            stderr_limits: &[],
+        },
         dialog_questions: &[
             "Do you want to proceed?",
             "Do you want to create",
@@ -127,14 +177,20 @@ const PROGRAMS: [Program; 4] = [
         native_wake: Some(NativeWake::CodexQueue),
         approval_steps: "Start `codex` once, trust the repository and review the hooks; until then it skips them. \
                      Give each session a first prompt, since no hook runs before that.",
-        // Let the sandbox write to both the common and the per-worktree git directory: `git commit` needs both.
-        headless_command: &[
-            "sh",
-            "-c",
-            r#"exec codex exec -s workspace-write --add-dir "$(git rev-parse --path-format=absolute --git-common-dir)" --add-dir "$(git rev-parse --absolute-git-dir)" -"#,
-        ],
-        headless_permissions: "run commands in Codex's sandbox, which may write only to their worktrees, git's directory \
-                          and the temporary one, and has no network",
+        headless: Headless {
+            args: &["exec", "--json", "-"],
+            // Codex's own sandbox cannot start inside ours.
+            args_if_confined: &["-s", "danger-full-access"],
+            // `git commit` needs both of git's directories.
+            args_if_unconfined: &["-s", "workspace-write", "--add-dir", COMMON_DIR, "--add-dir", GIT_DIR],
+            variables: &[],
+            state_dir: ".codex",
+            state_variable: Some("CODEX_HOME"),
+            reports_dollars: false,
+            read_report: reports::codex,
+            exit_code_limits: &[],
+            stderr_limits: &[("Error: Not logged in", Login)],
+        },
         dialog_questions: &[
             "Would you like to run the following command?",
             "Would you like to make the following edits?",
@@ -162,16 +218,28 @@ const PROGRAMS: [Program; 4] = [
         hooks_know_their_pane: true,
         native_wake: None,
         approval_steps: "Gemini CLI asks in each worktree whether you trust the folder. Restart sessions that are open.",
-        headless_command: &[
-            "env",
-            "GEMINI_CLI_TRUST_WORKSPACE=true",
-            "gemini",
-            "--approval-mode",
-            "auto_edit",
-            "--allowed-tools",
-            "run_shell_command",
-        ],
-        headless_permissions: UNSANDBOXED_PERMISSIONS,
+        headless: Headless {
+            args: &["-o", "stream-json", "--approval-mode", "auto_edit", "--allowed-tools", "run_shell_command"],
+            args_if_confined: &[],
+            args_if_unconfined: &[],
+            variables: &[("GEMINI_CLI_TRUST_WORKSPACE", "true")],
+            state_dir: ".gemini",
+            state_variable: None,
+            reports_dollars: false,
+            read_report: reports::gemini,
+            // Apart from 41, these are the HTTP status modulo 256.
+            exit_code_limits: &[
+                (41, Login),
+                (145, Login),
+                (147, Login),
+                (173, Usage),
+                (244, Outage),
+                (246, Outage),
+                (247, Outage),
+                (248, Outage),
+            ],
+            stderr_limits: &[("Attempt 2 failed", Outage)],
+        },
         dialog_questions: &["Allow execution of", "Apply this change?", "Do you trust the files in this folder?"],
         dialog_phrases: &["Allow once"],
         placeholders: &["Type your message"],
@@ -196,16 +264,29 @@ const PROGRAMS: [Program; 4] = [
         hooks_know_their_pane: true,
         native_wake: None,
         approval_steps: "Copilot CLI asks once whether you trust the repository. Restart sessions that are open.",
-        headless_command: &[
-            "copilot",
-            "--allow-tool",
-            "shell",
-            "--allow-tool",
-            "write",
-            "--no-ask-user",
-            "--trust-folder",
-        ],
-        headless_permissions: UNSANDBOXED_PERMISSIONS,
+        headless: Headless {
+            args: &[
+                "--output-format",
+                "json",
+                "--usage-output-file",
+                USAGE_FILE,
+                "--allow-tool",
+                "shell",
+                "--allow-tool",
+                "write",
+                "--no-ask-user",
+                "--trust-folder",
+            ],
+            args_if_confined: &[],
+            args_if_unconfined: &[],
+            variables: &[],
+            state_dir: ".copilot",
+            state_variable: Some("COPILOT_HOME"),
+            reports_dollars: false,
+            read_report: reports::copilot,
+            exit_code_limits: &[],
+            stderr_limits: &[("Error: No authentication information", Login), ("Error: Authentication", Login)],
+        },
         dialog_questions: &[
             "Do you want to run this command?",
             "Do you want to create",
@@ -227,6 +308,14 @@ impl Program {
         found.ok_or_else(|| format!("the programs are: {}", names()))
     }
 }
+
+impl PartialEq for Program {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Eq for Program {}
 
 impl std::fmt::Display for Program {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -1,4 +1,4 @@
-//! Limits on what the threads of `run` do at the same time.
+//! Bounds what the threads of `run` do at the same time.
 
 use std::collections::HashSet;
 

@@ -1,0 +1,23 @@
+//! What a confined agent may ask for. The kernel keeps it out of other mailboxes, and this does the same for the daemon.
+//!
+//! A caller is confined if it descends from the keeper of a confined command, whatever its request or variables say.
+
+use std::path::Path;
+
+use rustix::process::Pid;
+
+use super::{Call, Error};
+use crate::project::Project;
+use crate::project::run_record::AttemptId;
+use crate::sys::keeper;
+
+/// Checks a call that the process `caller` has made to the daemon, on the mailbox of `worktree`.
+pub fn check_process(project: &Project, caller: Pid, worktree: &Path, call: &Call) -> Result<(), Error> {
+    let labels = keeper::labels_above(caller).ok_or(Error::NotAllowed { reason: "the caller has gone".to_owned() })?;
+    AttemptId::among(&project.checkout, &labels).map_or(Ok(()), |attempt| check(project, &attempt, worktree, call))
+}
+
+pub(super) fn check(project: &Project, attempt: &AttemptId, worktree: &Path, call: &Call) -> Result<(), Error> {
+    let is_own = project.roles_in(worktree).any(|role| Some(&role.name) == attempt.role().as_ref());
+    if is_own && call.is_for_agents() { Ok(()) } else { Err(Error::Confined) }
+}

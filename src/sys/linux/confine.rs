@@ -1,0 +1,73 @@
+//! Confines other programs with Landlock. What an older kernel cannot limit stays allowed.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use landlock::{
+    ABI, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, RulesetAttr, RulesetCreated, RulesetCreatedAttr,
+    RulesetError, Scope,
+};
+use rustix::fs::{Mode, OFlags};
+
+use crate::sys::confine::{Right, Unsupported};
+
+/// Fails unless the kernel can confine a program and still let it move files between directories, as git does.
+pub fn check_support() -> Result<(), Unsupported> {
+    let ruleset = landlock::Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    ruleset.handle_access(AccessFs::Refer).map(drop).map_err(|_| Unsupported)
+}
+
+/// A quick test that rules out nearly every process that is not confined.
+pub fn may_be_confined() -> bool {
+    rustix::thread::no_new_privs().unwrap_or(true)
+}
+
+pub struct Ruleset(RulesetCreated);
+
+impl Ruleset {
+    /// Allows only `rules`, and no signal to a process outside. A path that cannot be found is skipped.
+    pub fn new(rules: &[(PathBuf, Right)]) -> io::Result<Self> {
+        check_support().map_err(io::Error::other)?;
+        let limited = access_for(Right::Read) | access_for(Right::Write) | AccessFs::MakeChar | AccessFs::MakeBlock;
+        let create = || -> Result<RulesetCreated, RulesetError> {
+            let mut ruleset = landlock::Ruleset::default().handle_access(limited)?.scope(Scope::Signal)?.create()?;
+            for (path, right) in rules {
+                if let Ok(found) = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
+                    ruleset = ruleset.add_rule(PathBeneath::new(found, access_for(*right)))?;
+                }
+            }
+            Ok(ruleset)
+        };
+        create().map(Self).map_err(io::Error::other)
+    }
+
+    /// Makes `command` start confined, with all that it starts in turn.
+    pub fn apply_to(&self, command: &mut Command) -> io::Result<()> {
+        let mut ruleset = Some(self.0.try_clone()?);
+        let restrict = move || match ruleset.take().map(RulesetCreated::restrict_self) {
+            Some(Ok(_)) => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        };
+        // SAFETY: the closure makes three system calls. It takes no lock and allocates nothing.
+        unsafe { command.pre_exec(restrict) };
+        Ok(())
+    }
+}
+
+/// Keeps `command` from signalling this process, which is under the same confinement.
+pub fn shield_parent(command: &mut Command) -> io::Result<()> {
+    let ruleset = landlock::Ruleset::default().scope(Scope::Signal).and_then(landlock::Ruleset::create);
+    Ruleset(ruleset.map_err(io::Error::other)?).apply_to(command)
+}
+
+fn access_for(right: Right) -> BitFlags<AccessFs> {
+    match right {
+        Right::Read => AccessFs::ReadFile.into(),
+        Right::Write => {
+            AccessFs::from_write(ABI::V9) & !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev)
+        }
+        Right::Connect => AccessFs::ResolveUnix.into(),
+    }
+}
