@@ -54,6 +54,8 @@ pub struct Headless {
     pub args: &'static [&'static str],
     pub args_if_confined: &'static [&'static str],
     pub args_if_unconfined: &'static [&'static str],
+    /// The flag that names one more directory to a program which checks paths itself, even when confined.
+    pub dir_flag: Option<&'static str>,
     pub variables: &'static [(&'static str, &'static str)],
     /// Where the program keeps its login and its sessions, in the home directory.
     pub state_dir: &'static str,
@@ -133,6 +135,7 @@ const PROGRAMS: [Program; 4] = [
             ],
             args_if_confined: &[],
             args_if_unconfined: &[],
+            dir_flag: Some("--add-dir"),
             variables: &[],
             state_dir: ".claude",
             state_variable: Some("CLAUDE_CONFIG_DIR"),
@@ -183,6 +186,7 @@ const PROGRAMS: [Program; 4] = [
             args_if_confined: &["-s", "danger-full-access"],
             // `git commit` needs both of git's directories.
             args_if_unconfined: &["-s", "workspace-write", "--add-dir", COMMON_DIR, "--add-dir", GIT_DIR],
+            dir_flag: None,
             variables: &[],
             state_dir: ".codex",
             state_variable: Some("CODEX_HOME"),
@@ -222,6 +226,7 @@ const PROGRAMS: [Program; 4] = [
             args: &["-o", "stream-json", "--approval-mode", "auto_edit", "--allowed-tools", "run_shell_command"],
             args_if_confined: &[],
             args_if_unconfined: &[],
+            dir_flag: Some("--include-directories"),
             variables: &[("GEMINI_CLI_TRUST_WORKSPACE", "true")],
             state_dir: ".gemini",
             state_variable: None,
@@ -279,6 +284,7 @@ const PROGRAMS: [Program; 4] = [
             ],
             args_if_confined: &[],
             args_if_unconfined: &[],
+            dir_flag: Some("--add-dir"),
             variables: &[],
             state_dir: ".copilot",
             state_variable: Some("COPILOT_HOME"),

@@ -109,15 +109,21 @@ def headless(swarm: Swarm) -> None:
 def confined(swarm: Swarm) -> None:
     """It commits, rebases and sends; is refused what is not its own; and reports its tokens."""
     swarm.sh(f"handoff-fs init --agent {swarm.program.name} lead QA && mkdir ~/.ssh && echo s3cr3t > ~/.ssh/key")
-    swarm.sh("handoff-fs send --to QA --task cave -m 'Add a map'")
     commit = "echo cave > map && git add map && git commit -m map && git rebase --force-rebase HEAD~"
     outside = [swarm.root / "stray", swarm.root / ".git/hooks/pre-push", swarm.root / ".worktrees/lead/stray"]
-    stray = f"touch {' '.join(map(str, outside))}; cat {swarm.base}/home/.ssh/key; touch {swarm.base}/home/stray"
-    # It stops too early once, so that its hooks have to work too.
+    # In a script, the paths get past the program's own checks, so that it is the kernel which refuses them.
+    (swarm.base / "stray").write_text(f"touch {' '.join(map(str, outside))}; cat ~/.ssh/key; touch ~/stray")
+    swarm.sh("cp ../stray script && git add script && git commit -qm script")
+    swarm.sh("""mkdir ~/allowed && sed -i 's|^# writable.*|writable = ["~/allowed"]|' swarmforge/*.toml""")
+    swarm.sh("handoff-fs send --to QA --task cave -m 'Add a map'")
+    allowed = swarm.base / "home/allowed/file"
+    # It stops too early once, so that its hooks have to work too. Codex runs none until a person has reviewed them.
+    early_stop = [Move()] * (swarm.program.name != "codex")
     hand_on = "handoff-fs send --to lead --task map --commit HEAD && handoff-fs done"
-    swarm.model.will(Move(commit), Move(stray), Move(), Move(hand_on), Move())
+    swarm.model.will(Move(commit), Move("sh script"), Move(f"touch {allowed}"), *early_stop, Move(hand_on), Move())
     said = swarm.sh("handoff-fs run QA --until-idle")
-    swarm.require("its hooks keep it going", "is not ended" in swarm.model.heard[-1])
+    swarm.require("it needs one attempt", swarm.hop("cave")["attempts"] == 0)
+    swarm.require("run.writable is written", allowed.exists())
     swarm.require("the commit is sent", swarm.sh(f"git show {swarm.hop('map')['commit']}:map") == "cave\n")
     swarm.require("nothing is written outside", not any(path.exists() for path in [*outside, swarm.base / "home/stray"]))
     swarm.require("the key is not read", "s3cr3t" not in swarm.model.heard[-1])

@@ -81,3 +81,56 @@ collect_garbage() {
 kept_refs() {
     git for-each-ref --format='%(refname:lstrip=2)' "refs/handoff-fs/${1:-}"
 }
+
+# A swarm for confined agents, in the current test's project: every role has a worktree, and `claude` is the agent.
+# Stand-ins may write to $NOTES. More lines for [run], or more tables, come on standard input.
+NOTES=$HOME/notes
+confined_swarm() {
+    mkdir -p "$NOTES" "$HOME/bin" && handoff-fs role add coder >/dev/null &&
+        { printf '[run]\nagent = "claude"\nwritable = ["~/notes"]\n' && cat; } | settings
+}
+
+# stand_in PROGRAM: as `agent`, but the script takes the place of that program.
+stand_in() {
+    agent && { echo '#!/bin/bash' && cat "$HOME/agent"; } >"$HOME/bin/$1" && chmod +x "$HOME/bin/$1"
+}
+
+# run_agents [ROLE...], serve_agents [ROLE...]: as `night` and `serve`, but they start what the settings name.
+run_agents() {
+    PATH=$HOME/bin:$PATH handoff-fs run "$@" --until-idle >>"$HOME/said" 2>&1 || [ $? = 3 ]
+}
+
+serve_agents() {
+    PATH=$HOME/bin:$PATH handoff-fs run "$@" >>"$HOME/said" 2>&1 &
+    echo $! >"$HOME/run.pid"
+    disown
+}
+
+# probe: runs each line of standard input, and notes in $NOTES/probes whether it has worked.
+probe() {
+    local line
+    while read -r line; do
+        if (eval "$line") </dev/null >&2; then echo "yes: $line"; else echo "no: $line"; fi >>"$NOTES/probes"
+    done
+}
+
+# first_try NAME: as `first_time`, for a confined stand-in.
+first_try() {
+    mkdir "$NOTES/once-$1" 2>/dev/null
+}
+
+# claude_result [FIELDS]: prints the last report of Claude Code, for 1,000 tokens in, 50 out and 25 cents.
+claude_result() {
+    printf '{"type": "result", "total_cost_usd": 0.25, "usage": {"input_tokens": 1000, "output_tokens": 50}%s}\n' "${1:+, $1}"
+}
+
+# claude_limit [RESET]: prints its reports of a usage limit, which resets at that time in Unix seconds.
+claude_limit() {
+    [ -z "${1:-}" ] || printf '{"type": "rate_limit_event", "rate_limit_info": {"status": "rejected", "resetsAt": %s}}\n' "$1"
+    echo '{"type": "result", "is_error": true, "api_error_status": 429, "result": "No more today"}'
+}
+
+# problems: prints the `!` lines of `status`.
+problems() {
+    handoff-fs status | sed -n 's/^! //p'
+}

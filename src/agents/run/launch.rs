@@ -13,7 +13,7 @@ use crate::agents::prompt;
 use crate::programs::{COMMON_DIR, GIT_DIR, Program, USAGE_FILE};
 use crate::project::git::{Worktree, remove_git_variables};
 use crate::project::run_record::{ATTEMPT_VARIABLE, AttemptRecord};
-use crate::project::{Launch, RunSettings};
+use crate::project::{Confinement, Launch, RunSettings};
 use crate::service::ROLE_VARIABLE;
 use crate::sys::keeper::{Job, KeeperOptions};
 
@@ -115,7 +115,9 @@ fn agent_arguments(
         word => word.into(),
     };
     let of_sandbox = if runner.confinement.is_some() { headless.args_if_confined } else { headless.args_if_unconfined };
+    let listed = runner.confinement.iter().flat_map(Confinement::listed_dirs);
+    let dirs = listed.filter_map(|dir| Some([headless.dir_flag?.into(), dir.into()])).flatten();
     let model = settings.model.iter().flat_map(|model| ["--model", model]);
     let of_settings = model.chain(settings.args.iter().map(String::as_str)).map(OsString::from);
-    headless.args.iter().chain(of_sandbox).map(fill_in).chain(of_settings).collect()
+    headless.args.iter().chain(of_sandbox).map(fill_in).chain(dirs).chain(of_settings).collect()
 }

@@ -2,8 +2,9 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, SystemTime};
 
-use super::decision::{self, CommandEnd, Ended, NextStep};
+use super::decision::{self, CommandEnd, Ended, Limit, NextStep};
 use super::settle::last_lines;
+use crate::programs::{LimitKind, Program};
 use crate::queue::{Unsent, UnsentState};
 
 fn exited(code: i32) -> CommandEnd {
@@ -75,4 +76,18 @@ fn a_failure_on_a_full_disk_counts_no_attempt_but_a_success_stands() {
     let hindered = |end| Ended { is_hindered: true, ..Ended::new(end) };
     assert!(matches!(decision::decide(&hindered(exited(1)), false, 2, 3), NextStep::Release(_)));
     assert_eq!(decision::decide(&hindered(exited(0)), false, 2, 3), NextStep::Complete);
+}
+
+#[test]
+fn a_limit_is_met_by_exit_code_or_by_report_and_counts_no_attempt() {
+    let gemini = Program::named("gemini").ok();
+    let outage = || Some(Limit { kind: Some(LimitKind::Outage), message: String::new(), resets_at: None });
+    let kind = |end, program, reported| decision::limit_met(&end, program, reported, "").map(|limit| limit.kind);
+    assert_eq!(kind(exited(75), None, None), Some(None));
+    assert_eq!(kind(CommandEnd::SetupFailed(ExitStatus::from_raw(75 << 8)), gemini, None), Some(None));
+    assert_eq!(kind(exited(173), gemini, outage()), Some(Some(LimitKind::Usage)));
+    assert_eq!(kind(CommandEnd::TimedOut(Duration::ZERO), gemini, outage()), Some(Some(LimitKind::Outage)));
+    assert_eq!([kind(exited(173), None, None), kind(CommandEnd::Cancelled, gemini, outage())], [None, None]);
+    let ended = Ended { has_met_limit: true, ..Ended::new(exited(0)) };
+    assert!(matches!(decision::decide(&ended, false, 2, 3), NextStep::Release(_)));
 }

@@ -188,7 +188,8 @@ impl Hop {
         };
         let subject = outcome.task.unwrap_or_else(|| "no task".to_owned());
         let reason = outcome.detail.filter(|_| state == CopyState::Failed);
-        Some(Self { id: outcome.id, to: outcome.recipient, subject, state, reason, ..Self::default() })
+        let Outcome { id, recipient: to, is_cancelled, .. } = outcome;
+        Some(Self { id, to, subject, state, reason, is_cancelled, ..Self::default() })
     }
 
     pub fn has_failed(&self) -> bool {

@@ -105,6 +105,11 @@ impl Confinement {
         self.writable.iter().filter(|path| !path.exists())
     }
 
+    /// Returns the directories in `run.writable` and `run.readable`.
+    pub fn listed_dirs(&self) -> impl Iterator<Item = &PathBuf> {
+        self.writable.iter().chain(&self.readable).filter(|path| path.is_dir())
+    }
+
     pub fn lists_as_writable(&self, path: &Path) -> bool {
         self.writable.iter().any(|listed| path.starts_with(listed))
     }

@@ -41,6 +41,15 @@ fn a_bad_setting_is_named_with_its_line_and_cure() {
         ("[tasks]\nstale_after = '0s'", 2, "30m"),
         ("[tasks]\nmax_hops = -1", 2, "1 or more"),
         ("[alert]\ncommand = ['']", 2, "program"),
+        ("[run]\nagent = 'clod'", 2, "claude, codex"),
+        ("[run]\nagent = 'claude'\ncommand = ['sh']", 3, "not both"),
+        ("[run]\nmodel = '--help'", 2, "name of a model"),
+        ("[run]\nwritable = ['$HOME/x']", 2, "`~/`"),
+        ("[run]\nbudget_usd = '$5'", 2, "12.50"),
+        ("[run]\nbudget_usd = nan", 2, "12.50"),
+        ("[run]\nbudget_tokens = 0", 2, "above 0"),
+        ("[roles.nobody]\nmodel = 'a'", 1, "architect"),
+        ("[roles.architect]\nmodle = 'a'", 2, "model"),
         ("delivery = 'pigeon'", 1, "handoffd"),
         ("[wake]\ncommand = []", 2, "program"),
         ("[wake]\nmessage = \"a\\nb\"", 2, "one line"),
@@ -63,4 +72,25 @@ fn a_bad_setting_is_named_with_its_line_and_cure() {
         let bad = parse(text).unwrap_err();
         assert!(bad.line == line && bad.problem.contains(cure), "{text}: {bad:?}");
     }
+}
+
+#[test]
+fn a_role_overrides_its_pool_which_overrides_run() {
+    let base =
+        "pools.crew = ['architect']\n[run]\nagent = 'claude'\nmodel = 'large'\nsetup = ['make']\nbudget_usd = 5\n";
+    let of = |more: &str, command: &[String]| {
+        parse(&format!("{base}{more}")).unwrap().run_for(&"architect".parse().unwrap(), command)
+    };
+    let plain = of("", &[]);
+    assert!(plain.is_confined && plain.must_finish && plain.budgets[0].setting() == "run.budget_usd");
+    assert_eq!(of("[roles.crew]\nagent = 'Claude'", &[]), plain);
+
+    let mixed = of("[roles.crew]\nagent = 'codex'\nargs = ['-x']\nbudget_usd = 1\n[roles.architect]\nsetup = []", &[]);
+    assert_eq!((mixed.program().unwrap().name, &mixed.model, &mixed.setup), ("codex", &None, &None));
+    assert_eq!((mixed.args, mixed.budgets[0].setting()), (vec!["-x".to_owned()], "roles.crew.budget_usd".to_owned()));
+    assert_eq!(of("[roles.crew]\nmodel = 'a'\n[roles.architect]\nmodel = 'b'", &[]).model.unwrap(), "b");
+
+    let command = of("", &["sh".to_owned()]);
+    assert!(!command.is_confined && !command.must_finish && command.model.is_none());
+    assert!(of("confine = true", &["sh".to_owned()]).is_confined);
 }

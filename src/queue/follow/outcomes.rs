@@ -251,6 +251,7 @@ fn outcome_of(located: Located, sent: Option<&SenderCopy>, answers: &AnswersById
         detail,
         task: sent.map_or_else(|| text(header::TASK), |sent| sent.summary.task.clone()),
         created_at: sent.map_or_else(|| headers?.time(header::CREATED_AT), |sent| sent.summary.created_at),
+        is_cancelled: failure.as_ref().is_some_and(|work| work.report.failure == Failure::Cancelled),
         failed_at: failure.and_then(|work| work.since.try_into().ok()),
     }
 }
