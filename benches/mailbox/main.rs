@@ -37,6 +37,7 @@ fn main() {
         ("outcomes", outcomes),
         ("agents", agents),
         ("run", tasks::run),
+        ("confinement", tasks::confinement),
         ("pools", months::pools),
         ("history", || history(1)),
         ("archive", months::archive),

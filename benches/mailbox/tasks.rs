@@ -1,4 +1,4 @@
-//! What `run` costs: for each task in a large repository, while it waits, and with many roles.
+//! What `run` costs: for each task in a large repository, while it waits, with many roles, and confined.
 
 use std::thread;
 use std::time::Duration;
@@ -13,6 +13,28 @@ pub fn run() {
     large_repository();
     for mode in ["mount", "unmount"] {
         many_roles(mode);
+    }
+}
+
+/// Times tasks that do nothing, from the start of the first to that of the last, so that `run`'s start-up is left out.
+pub fn confinement() {
+    const TASKS: u32 = 21;
+    for roles in [3, ROLES] {
+        let members: Vec<String> = (1..roles).map(|number| format!("m{number}")).collect();
+        let swarm = swarm_with(&members.iter().map(String::as_str).collect::<Vec<_>>());
+        // Each entry beside a hidden one needs a rule, so give the home directory as many as a real one has.
+        swarm.sh("mkdir -p ~/{.ssh,.aws,.config/gh,notes} ~/dir{1..100} ~/.config/dir{1..50}");
+        let task = |is_confined: bool| {
+            swarm.sh(&format!(
+                "settings <<< 'run = {{ confine = {is_confined}, writable = [\"~/notes\"] }}'; : > $NOTES/times"
+            ));
+            swarm.sh(&format!("give m1 $(seq {TASKS})"));
+            swarm.sh("handoff-fs run m1 --until-idle -- sh -c 'date +%s%N >> ~/notes/times'");
+            let nanos = swarm.sh("echo $(($(tail -1 $NOTES/times) - $(head -1 $NOTES/times)))");
+            Duration::from_nanos(nanos.trim().parse().unwrap()) / (TASKS - 1)
+        };
+        let rows: [Samples; 2] = Samples::alternating(9, [&|| task(false), &|| task(true)]);
+        print_table([&format!("A task among {roles} roles, not confined"), "Confined"], &rows);
     }
 }
 

@@ -15,10 +15,19 @@ impl Samples {
     /// Takes the measures in turn, so that a disk that speeds up or slows down does so for all.
     pub fn interleaved<const N: usize>(count: usize, measures: [&dyn Fn() -> Duration; N]) -> [Self; N] {
         const IN_A_ROW: usize = 20;
+        Self::in_turns(count, IN_A_ROW.min(count), measures)
+    }
+
+    /// As `interleaved`, with one sample at each turn.
+    pub fn alternating<const N: usize>(count: usize, measures: [&dyn Fn() -> Duration; N]) -> [Self; N] {
+        Self::in_turns(count, 1, measures)
+    }
+
+    fn in_turns<const N: usize>(count: usize, in_a_row: usize, measures: [&dyn Fn() -> Duration; N]) -> [Self; N] {
         let mut all = [(); N].map(|()| Vec::new());
         while all[0].len() < count {
             for (samples, measure) in all.iter_mut().zip(measures) {
-                samples.extend((0..IN_A_ROW.min(count)).map(|_| measure().as_secs_f64() * 1e3));
+                samples.extend((0..in_a_row).map(|_| measure().as_secs_f64() * 1e3));
             }
         }
         all.iter_mut().for_each(|samples| samples.sort_by(f64::total_cmp));

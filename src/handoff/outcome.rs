@@ -55,7 +55,6 @@ pub struct Outcome {
     pub(crate) task: Option<String>,
     pub(crate) created_at: Option<Timestamp>,
     pub(crate) failed_at: Option<Timestamp>,
-    #[serde(rename = "cancelled")]
     pub(crate) is_cancelled: bool,
 }
 

@@ -46,7 +46,8 @@ impl Commands<'_> {
     /// Runs `launch` in the role's worktree, and returns once it and all that it has started have ended.
     pub fn run(&mut self, runner: &mut RoleRunner, launch: &Launch, input: &str) -> Result<CommandEnd> {
         let attempt = runner.record.attempt.clone().context("no attempt is under way")?;
-        let (job, handle) = runner.context.limit_git_calls(|| {
+        let context = runner.context;
+        let (job, handle) = context.limit_git_calls(|| {
             let command = launch::command(runner, &attempt, self.settings, launch)?;
             Job::start(command, input.as_bytes())
                 .with_context(|| format!("cannot start {}", launch::program_of(launch)))

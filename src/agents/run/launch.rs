@@ -69,7 +69,7 @@ pub(super) fn usage_file(attempt: &AttemptRecord) -> Option<PathBuf> {
 
 /// Returns the command that starts `launch` under a keeper, in the role's worktree and its confinement.
 pub(super) fn command(
-    runner: &RoleRunner,
+    runner: &mut RoleRunner,
     attempt: &AttemptRecord,
     settings: &RunSettings,
     launch: &Launch,
@@ -90,13 +90,16 @@ pub(super) fn command(
             command.args(agent_arguments(runner, attempt, settings, program)).envs(variables)
         }
     };
-    if let Some(confinement) = &runner.confinement {
+    if let Some((ruleset, confinement)) = runner.take_ruleset()?.zip(runner.confinement.as_ref()) {
         command.env("GIT_CONFIG_PARAMETERS", CONFINED_GIT_SETTINGS);
         // An older kernel cannot refuse a socket, and this one signs with the person's keys.
         if env::var_os("SSH_AUTH_SOCK").is_some_and(|socket| !confinement.lists_as_writable(socket.as_ref())) {
             command.env_remove("SSH_AUTH_SOCK");
         }
-        confinement.for_agent(attempt.temp_dir.as_deref())?.apply_to(&mut command).context("it cannot be confined")?;
+        confinement
+            .for_command(ruleset, attempt.temp_dir.as_deref())?
+            .apply_to(&mut command)
+            .context("it cannot be confined")?;
     }
     Ok(command)
 }

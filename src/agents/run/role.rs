@@ -23,6 +23,8 @@ use crate::project::{self, Confinement, Launch, Project, Role, RunSettings};
 use crate::service::client::instance;
 use crate::service::{Agent, Control, Error, Next, Work, print};
 use crate::sys::ProcessLock;
+use crate::sys::child;
+use crate::sys::confine::Ruleset;
 use crate::sys::files::is_disk_full;
 use crate::sys::text::{printable, printable_path};
 
@@ -75,6 +77,8 @@ pub(super) struct RoleRunner<'a> {
     pub record: RunRecord,
     /// `None` if the role is not confined.
     pub confinement: Option<Confinement>,
+    /// The kernel's form of `confinement`. It is kept only until a command starts, since files may be replaced meanwhile.
+    ruleset: Option<Ruleset>,
     pub limit_try: Option<LimitTry>,
     pub signal_sender: Sender<Signal>,
     pub signals: Receiver<Signal>,
@@ -106,6 +110,7 @@ impl<'a> RoleRunner<'a> {
         Self {
             context,
             confinement: context.confinement_of(&context.last_project.lock(), &role),
+            ruleset: None,
             limit_try: None,
             role,
             record,
@@ -130,6 +135,7 @@ impl<'a> RoleRunner<'a> {
             }
             let worked = catch_unwind(AssertUnwindSafe(|| self.work_until_idle()));
             self.limit_try = None;
+            self.ruleset = None;
             state = match worked.unwrap_or_else(|_| Err(anyhow!("handoff-fs has met a bug of its own"))) {
                 Ok(state) => {
                     self.clear_trouble();
@@ -206,6 +212,7 @@ impl<'a> RoleRunner<'a> {
         let project = self.context.project()?;
         self.role = project.role(&self.role.name)?.clone();
         self.confinement = self.context.confinement_of(&project, &self.role);
+        self.ruleset = None;
         if creation::is_broken(checkout, &self.role) {
             self.make_worktree().context("its worktree cannot be made again")?;
             connect::connect_new_role(&project, &self.role)?;
@@ -222,6 +229,7 @@ impl<'a> RoleRunner<'a> {
     }
 
     pub fn make_worktree(&mut self) -> Result<()> {
+        self.ruleset = None;
         let checkout = self.context.checkout;
         self.context.limit_git_calls(|| {
             self.link_git_files()?;
@@ -233,8 +241,17 @@ impl<'a> RoleRunner<'a> {
     pub fn with_git<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.context.limit_git_calls(|| {
             self.link_git_files()?;
-            Confinement::around_git(self.confinement.clone().as_ref(), || work(self))?
+            let ruleset = self.take_ruleset()?;
+            let result = child::confined(ruleset.as_ref().map(Ruleset::try_clone).transpose()?, || work(self))?;
+            self.ruleset = ruleset;
+            Ok(result)
         })
+    }
+
+    /// Returns the kernel's rules for the role, or `None` if it is not confined.
+    pub fn take_ruleset(&mut self) -> Result<Option<Ruleset>> {
+        let Some(confinement) = &self.confinement else { return Ok(None) };
+        Ok(Some(self.ruleset.take().map_or_else(|| confinement.for_attempt(), Ok)?))
     }
 
     fn link_git_files(&self) -> Result<()> {

@@ -114,23 +114,28 @@ impl Confinement {
         self.writable.iter().any(|listed| path.starts_with(listed))
     }
 
-    /// Returns the rules for the role's commands. The daemon must not call this, since it lists git's directory.
-    pub fn for_agent(&self, temp_dir: Option<&Path>) -> Result<Ruleset, ConfineError> {
-        let mut writable = places::caches_and_state(self.program);
-        writable.extend(temp_dir.map(Path::to_owned));
-        self.ruleset(writable, self.checkout.dirs_of_other_mailboxes().into())
+    /// Returns the rules for an attempt's git. The daemon must not call this, since it lists git's directory.
+    pub fn for_attempt(&self) -> Result<Ruleset, ConfineError> {
+        self.ruleset(&self.checkout.dirs_of_other_mailboxes())
+    }
+
+    /// Adds what the attempt's commands need to the rules from `for_attempt`, which take milliseconds to make.
+    pub fn for_command(&self, ruleset: Ruleset, temp_dir: Option<&Path>) -> Result<Ruleset, ConfineError> {
+        let mut paths = existing(places::caches_and_state(self.program));
+        paths.retain(|path| !self.has_project(path));
+        let paths = paths.into_iter().chain(temp_dir.map(Path::to_owned));
+        Ok(ruleset
+            .allow(&Vec::from_iter(paths.flat_map(|path| [(path.clone(), Right::Read), (path, Right::Write)])))?)
     }
 
     /// Runs `work`, and confines each git that it starts, if there is a `confinement`.
     pub fn around_git<T>(confinement: Option<&Self>, work: impl FnOnce() -> T) -> Result<T, ConfineError> {
-        let ruleset = confinement.map(|it| it.ruleset(Vec::new(), Vec::new())).transpose()?;
-        Ok(child::confined(ruleset, work))
+        Ok(child::confined(confinement.map(|it| it.ruleset(&[])).transpose()?, work))
     }
 
-    fn ruleset(&self, more_writable: Vec<PathBuf>, more_hidden: Vec<PathBuf>) -> Result<Ruleset, ConfineError> {
-        let devices = places::DEVICES.map(PathBuf::from);
-        let mut writable = existing(more_writable.into_iter().chain(devices).chain(self.writable.clone()));
-        // A project may lie in a cache, or in `/dev/shm`.
+    fn ruleset(&self, more_hidden: &[PathBuf]) -> Result<Ruleset, ConfineError> {
+        let mut writable = existing(places::DEVICES.map(PathBuf::from).into_iter().chain(self.writable.clone()));
+        // A project may lie in `/dev/shm`.
         writable.retain(|path| !self.has_project(path));
         writable.extend(existing(self.paths_for_git()));
         let readable = existing(self.readable.clone());
@@ -138,7 +143,7 @@ impl Confinement {
         // A store that the settings list is not hidden, but listing a directory above it does not open it.
         let mut hidden = existing(places::credentials());
         hidden.retain(|path| !writable.contains(path) && !readable.contains(path));
-        hidden.extend(existing(self.others.iter().cloned().chain(more_hidden)));
+        hidden.extend(existing(self.others.iter().chain(more_hidden).cloned()));
         let has_nothing_hidden = |path: &&PathBuf| !hidden.iter().any(|hidden| hidden.starts_with(path));
         let listed = writable.iter().chain(&readable).filter(has_nothing_hidden).cloned();
 

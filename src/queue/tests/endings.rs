@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+
 use super::rig::{MAX_ATTEMPTS, Rig, TIMEOUT, draft, reader, role};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, claimed, send, waiting};
-use crate::handoff::{Progress, Remark};
+use crate::handoff::{AttemptUsage, Progress, Remark, Usage};
 use crate::queue::Result;
 use crate::queue::work::finish::{Ending, finish};
 use crate::service::{Call, Control, MailFilter};
@@ -76,6 +78,17 @@ pub const SCENARIOS: &[Scenario] = &[
             finish(rig.mailbox("cleaner"), &reader("cleaner", None), None, ending, now, TIMEOUT).map(drop)
         },
         then: &["cleaner failed/batch a, stamped", "cleaner failed/batch b, stamped", "coder sent a", "coder sent b"],
+        ..PLAIN
+    },
+    Scenario {
+        name: "record what an attempt has used",
+        given: claimed,
+        act: |rig| {
+            let used = Usage { input_tokens: 1, ..Usage::default() };
+            let usage = AttemptUsage { ended_at: Timestamp::UNIX_EPOCH, role: role("QA"), usage: used };
+            rig.call(("QA", None), Call::RecordUsage { ids: vec![rig.id_of("a")], usage }).map(drop)
+        },
+        then: &["QA inbox/in_process a by w, metered", "coder sent a"],
         ..PLAIN
     },
     Scenario {

@@ -345,6 +345,7 @@ pub fn snapshot(machine: &Machine) -> Vec<String> {
             // A result commit counts only on ended work. In process, it is overwritten when the work ends.
             let has_result = header(&text, "result_commit").is_some() && !dir.starts_with("inbox/in_process");
             let flaw = flaw + if has_result { ", stamped" } else { "" };
+            let flaw = flaw + header(&text, "usage.1").map_or("", |_| ", metered");
             lines.push(format!(
                 "{owner} {place} {}{}{flaw}",
                 header(&text, "notice.state")

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use landlock::{
     ABI, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, RulesetAttr, RulesetCreated, RulesetCreatedAttr,
-    RulesetError, Scope,
+    Scope,
 };
 use rustix::fs::{Mode, OFlags};
 
@@ -31,16 +31,22 @@ impl Ruleset {
     pub fn new(rules: &[(PathBuf, Right)]) -> io::Result<Self> {
         check_support().map_err(io::Error::other)?;
         let limited = access_for(Right::Read) | access_for(Right::Write) | AccessFs::MakeChar | AccessFs::MakeBlock;
-        let create = || -> Result<RulesetCreated, RulesetError> {
-            let mut ruleset = landlock::Ruleset::default().handle_access(limited)?.scope(Scope::Signal)?.create()?;
-            for (path, right) in rules {
-                if let Ok(found) = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
-                    ruleset = ruleset.add_rule(PathBeneath::new(found, access_for(*right)))?;
-                }
+        let create = || landlock::Ruleset::default().handle_access(limited)?.scope(Scope::Signal)?.create();
+        Self(create().map_err(io::Error::other)?).allow(rules)
+    }
+
+    /// Allows `rules` too, in this ruleset and its clones. A program that has started is not affected.
+    pub fn allow(mut self, rules: &[(PathBuf, Right)]) -> io::Result<Self> {
+        for (path, right) in rules {
+            if let Ok(found) = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()) {
+                self.0 = self.0.add_rule(PathBeneath::new(found, access_for(*right))).map_err(io::Error::other)?;
             }
-            Ok(ruleset)
-        };
-        create().map(Self).map_err(io::Error::other)
+        }
+        Ok(self)
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        self.0.try_clone().map(Self)
     }
 
     /// Makes `command` start confined, with all that it starts in turn.

@@ -21,6 +21,14 @@ impl Ruleset {
         Err(io::Error::other(Unsupported))
     }
 
+    pub fn allow(self, _: &[(PathBuf, Right)]) -> io::Result<Self> {
+        match self {}
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        match *self {}
+    }
+
     pub fn apply_to(&self, _: &mut Command) -> io::Result<()> {
         match *self {}
     }
