@@ -33,7 +33,7 @@ pub fn confinement() {
             let nanos = swarm.sh("echo $(($(tail -1 $NOTES/times) - $(head -1 $NOTES/times)))");
             Duration::from_nanos(nanos.trim().parse().unwrap()) / (TASKS - 1)
         };
-        let rows: [Samples; 2] = Samples::alternating(9, [&|| task(false), &|| task(true)]);
+        let rows: [Samples; 2] = Samples::alternating(15, [&|| task(false), &|| task(true)]);
         print_table([&format!("A task among {roles} roles, not confined"), "Confined"], &rows);
     }
 }

@@ -4,10 +4,10 @@ mod reports;
 #[cfg(test)]
 mod tests;
 
-use jiff::ZonedDateTime;
 use serde_json::Value;
 
 use self::reports::LimitKind::{Login, Outage, Usage};
+use self::reports::LocalClock;
 pub use self::reports::{LimitKind, ReportEvent};
 
 /// The kind of event that triggers a hook. Each agent program has its own names for these events.
@@ -62,8 +62,8 @@ pub struct Headless {
     /// The variable that moves `state_dir`.
     pub state_variable: Option<&'static str>,
     pub reports_dollars: bool,
-    /// Reads one line of stdout, or the whole `USAGE_FILE`. The time is the local one.
-    pub read_report: fn(&Value, fn() -> ZonedDateTime) -> Vec<ReportEvent>,
+    /// Reads one line of stdout, or the whole `USAGE_FILE`.
+    pub read_report: fn(&Value, LocalClock) -> Vec<ReportEvent>,
     /// The limits that show only in the exit code, or in how a line of stderr starts.
     pub exit_code_limits: &'static [(i32, LimitKind)],
     pub stderr_limits: &'static [(&'static str, LimitKind)],

@@ -10,6 +10,9 @@ use serde_json::Value;
 use self::ReportEvent::{Failed, Ran, Request, ResetsAt, Said, SaidPiece, Succeeded, ToolOutput, Total};
 use crate::handoff::{Dollars, Usage};
 
+/// Returns the local time, in which Codex names a reset.
+pub type LocalClock = fn() -> ZonedDateTime;
+
 /// Why a program cannot work for now, through no fault of the task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LimitKind {
@@ -45,7 +48,7 @@ pub enum ReportEvent {
     Succeeded,
 }
 
-pub(super) fn claude(report: &Value, _: fn() -> ZonedDateTime) -> Vec<ReportEvent> {
+pub(super) fn claude(report: &Value, _: LocalClock) -> Vec<ReportEvent> {
     let message = &report["message"];
     let inputs = ["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"];
     match text(&report["type"]) {
@@ -93,7 +96,7 @@ pub(super) fn claude(report: &Value, _: fn() -> ZonedDateTime) -> Vec<ReportEven
     }
 }
 
-pub(super) fn codex(report: &Value, now: fn() -> ZonedDateTime) -> Vec<ReportEvent> {
+pub(super) fn codex(report: &Value, now: LocalClock) -> Vec<ReportEvent> {
     let item = &report["item"];
     match (text(&report["type"]), text(&item["type"])) {
         ("item.completed", "agent_message") => vec![Said(text(&item["text"]).to_owned())],
@@ -105,7 +108,7 @@ pub(super) fn codex(report: &Value, now: fn() -> ZonedDateTime) -> Vec<ReportEve
         // With no network, Codex reconnects for as long as it is let.
         ("error", _) if text(&report["message"]).starts_with("Reconnecting") => {
             let words = text(&report["message"]);
-            vec![Failed(words.to_owned(), limit_of(None, words).or(Some(LimitKind::Outage)))]
+            vec![Failed(words.to_owned(), limit_of(status_in(words), words))]
         }
         ("turn.completed", _) => vec![Total(usage(&report["usage"], &["input_tokens"], "output_tokens")), Succeeded],
         ("turn.failed", _) => {
@@ -119,7 +122,7 @@ pub(super) fn codex(report: &Value, now: fn() -> ZonedDateTime) -> Vec<ReportEve
     }
 }
 
-pub(super) fn gemini(report: &Value, _: fn() -> ZonedDateTime) -> Vec<ReportEvent> {
+pub(super) fn gemini(report: &Value, _: LocalClock) -> Vec<ReportEvent> {
     let error = &report["error"];
     match text(&report["type"]) {
         "message" if report["role"] == "assistant" => vec![SaidPiece(text(&report["content"]).to_owned())],
@@ -139,7 +142,7 @@ pub(super) fn gemini(report: &Value, _: fn() -> ZonedDateTime) -> Vec<ReportEven
     }
 }
 
-pub(super) fn copilot(report: &Value, _: fn() -> ZonedDateTime) -> Vec<ReportEvent> {
+pub(super) fn copilot(report: &Value, _: LocalClock) -> Vec<ReportEvent> {
     let data = &report["data"];
     match text(&report["type"]) {
         "assistant.message" => vec![Said(text(&data["content"]).to_owned())],
@@ -175,6 +178,8 @@ fn limit_of(status: Option<u64>, words: &str) -> Option<LimitKind> {
         Some(408 | 500..600) => Some(LimitKind::Outage),
         _ if has("credit balance|usage limit") => Some(LimitKind::Usage),
         Some(_) => None,
+        // Codex words these as a lost connection, but they come again with the same task.
+        None if has("incomplete response|context window") => None,
         None if has("rate limit|hit your|quota|too many requests|out of credits") => Some(LimitKind::Usage),
         None if has("logged in|log in|/login|sign in|authenticat|api key|refresh token") => Some(LimitKind::Login),
         None if has("connect|network|fetch failed|timed out|overloaded|high demand|at capacity") => {
@@ -190,7 +195,7 @@ fn status_in(words: &str) -> Option<u64> {
 }
 
 /// Finds the time in `try again at 6:19 AM.` or `try again at Jan 1st, 2027 12:07 PM.`, which is local.
-fn reset_in(words: &str, now: fn() -> ZonedDateTime) -> Option<Timestamp> {
+fn reset_in(words: &str, now: LocalClock) -> Option<Timestamp> {
     let written = words.split_once("ry again at ")?.1.split('.').next()?;
     let now = now();
     let without_ordinal =

@@ -47,6 +47,7 @@ fn each_programs_errors_are_told_apart() {
         ("codex", json!({"type": "error", "message": "Reconnecting... waiting for network"}), Some(Outage)),
         ("codex", codex_failure(r#"{"error": {"message": "bad input: status 500, network"}}"#), None),
         ("codex", json!({"type": "item.completed", "item": {"type": "error", "message": "usage limit"}}), None),
+        ("codex", codex_failure("stream disconnected: Incomplete response returned, reason: content_filter"), None),
         ("gemini", gemini("[API Error: You have exhausted your daily quota on this model.]"), Some(Usage)),
         ("gemini", gemini("[API Error: exception TypeError: fetch failed sending request]"), Some(Outage)),
         ("gemini", gemini("[API Error: the request is malformed]"), None),

@@ -69,11 +69,15 @@ impl HoldKey {
     /// Takes the right to try whether the limit has passed. Returns `None` if another role is trying.
     pub fn begin_try(&self, checkout: &Checkout) -> io::Result<Option<ProcessLock>> {
         // Test the lock first: closing its file after a failed try would wake every held role.
-        if self.is_being_tried(checkout) { Ok(None) } else { ProcessLock::take(&self.file(checkout, "lock")) }
+        if self.is_being_tried(checkout) {
+            Ok(None)
+        } else {
+            ProcessLock::take(&self.file(checkout, run_record::LOCK_EXTENSION))
+        }
     }
 
     fn is_being_tried(&self, checkout: &Checkout) -> bool {
-        ProcessLock::is_held(&self.file(checkout, "lock"))
+        ProcessLock::is_held(&self.file(checkout, run_record::LOCK_EXTENSION))
     }
 
     fn file(&self, checkout: &Checkout, extension: &str) -> PathBuf {

@@ -111,17 +111,25 @@ fn move_out_of_main(project: &Project, old: &Role) -> Result<Project> {
     let mailbox = swarm.mailbox(&old.worktree).context("the role has no mailbox")?;
     let lock = mailbox.lock(LockWait::LastTry)?;
     // The new mailbox has mail already if an earlier try was cut short.
-    if !has_mail(&target) {
-        move_store(&source, &target)?;
+    match (has_mail(&source), has_mail(&target)) {
+        (true, true) => bail!("{} has mail too; move it into {}, and try again", target.display(), source.display()),
+        (false, true) => {}
+        (_, false) => move_store(&source, &target)?,
     }
-    edit.write()?;
+    if let Err(error) = edit.write() {
+        if !has_mail(&source) {
+            move_store(&target, &source)?;
+        }
+        return Err(error.into());
+    }
     drop(lock);
+    let refreshed = refresh_mounts(checkout);
     // A sender that had not read the new roles yet has made the old mailbox again.
-    refresh_mounts(checkout)?;
     for entry in fs::read_dir(source.join(Folder::New.path())).into_iter().flatten() {
         let entry = entry?;
         move_durably(&entry.path(), &target.join(Folder::New.path()).join(entry.file_name()))?;
     }
+    refreshed?;
     Presence::forget(checkout, name)?;
     init::apply(checkout, &edit)
 }

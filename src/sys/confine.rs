@@ -1,6 +1,7 @@
 //! Limits which files another program may use. The kernel can only allow a path, with all that is beneath it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -32,7 +33,10 @@ pub fn all_except(hidden: &BTreeSet<PathBuf>) -> Vec<PathBuf> {
     let entries = parents.iter().flat_map(|dir| fs::read_dir(dir).into_iter().flatten().flatten());
     // The kernel judges a link by where it leads, so a link needs no rule.
     let paths = entries.filter(|entry| entry.file_type().is_ok_and(|kind| !kind.is_symlink())).map(|it| it.path());
-    paths.filter(|path| !hidden.contains(path) && !parents.contains(path.as_path())).collect()
+    // Compare bytes, since comparing paths name by name would take longer than all the system calls.
+    let left_out: HashSet<&OsStr> =
+        hidden.iter().map(|it| it.as_os_str()).chain(parents.iter().map(|it| it.as_os_str())).collect();
+    paths.filter(|path| !left_out.contains(path.as_os_str())).collect()
 }
 
 #[cfg(test)]

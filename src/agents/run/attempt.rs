@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow};
 use jiff::Timestamp;
+use rustix::process::Pid;
 
 use super::command::Commands;
 use super::decision::{self, CommandEnd, Ended};
@@ -40,8 +41,10 @@ pub(super) fn run(
         let ignored = workspace::take_over(runner, &tree).context("its worktree cannot be cleaned")?;
         Ok(Place { start: start::choose(project, &runner.role, &tree, work)?, tree, ignored })
     };
-    let planned = project.own_worktree(&runner.role).map(|tree| runner.with_git(|runner| plan(runner, tree)));
-    let outcome = match planned.transpose() {
+    let planned = runner.prepare_confinement(project).and_then(|()| {
+        project.own_worktree(&runner.role).map(|tree| runner.with_git(|runner| plan(runner, tree))).transpose()
+    });
+    let outcome = match planned {
         Ok(Some(Place { start, .. })) if !start.unstartable.is_empty() => reject(runner, work, &start),
         Ok(place) => attempt(runner, project, settings, work, place),
         Err(error) => Err(error),
@@ -107,6 +110,7 @@ fn attempt(
 
     let timeout = runner.context.options.timeout.or(settings.timeout);
     let started_at = SystemTime::now();
+    let daemon = daemon_if_needed(runner);
     let output = Output::new(settings.is_confined);
     let mut commands = Commands { work, settings, started: Instant::now(), timeout, output };
     let mut worktree_text = String::new();
@@ -142,7 +146,7 @@ fn attempt(
         runner.emit(RunEvent::Refused(&refusal));
         ended.output = if ended.output.ends_with(&line) { refusal } else { format!("{}; {refusal}", ended.output) };
     }
-    ended.is_hindered = (!ended.end.is_success() || settings.must_finish) && is_hindered(runner);
+    ended.is_hindered = (!ended.end.is_success() || settings.must_finish) && is_hindered(runner, daemon);
     let status = runner.call(Agent::reader_status)?;
     ended.unsent = send_leftover_drafts(runner, status.pending.unsent, started_at);
     let held = status.work.filter(|held| is_same_work(held, &ids(work)));
@@ -154,9 +158,13 @@ fn attempt(
 }
 
 /// Whether a command that has failed is not to blame, since it could not write, or could not call `send` or `done`.
-fn is_hindered(runner: &RoleRunner) -> bool {
-    let has_no_daemon = || instance::running(runner.context.checkout).is_ok_and(|daemon| daemon.is_none());
-    runner.is_disk_full() || runner.context.project().is_err() || runner.confinement.is_some() && has_no_daemon()
+fn is_hindered(runner: &RoleRunner, daemon_at_start: Option<Pid>) -> bool {
+    runner.is_disk_full() || runner.context.project().is_err() || daemon_if_needed(runner) != daemon_at_start
+}
+
+/// Returns the daemon's process if the role is confined, and so depends on it.
+fn daemon_if_needed(runner: &RoleRunner) -> Option<Pid> {
+    runner.confinement.as_ref().and_then(|_| instance::running(runner.context.checkout).ok()??.pid)
 }
 
 /// Puts what the command has used in the role's record, from where it reaches the mail even if `run` is killed.
@@ -275,6 +283,8 @@ fn conclude<T>(runner: &mut RoleRunner, settle: impl FnOnce(&mut RoleRunner, Pro
     if let Some(AttemptRecord { mail, usage, temp_dir, .. }) = runner.record.attempt.clone() {
         if let Some(usage) = usage {
             runner.call(|agent| agent.record_usage(&mail, &usage))?;
+            // The mail may have been read afresh since the command ended, when it lacked this stamp.
+            context.spending.add(&usage);
         }
         if let Some(Err(error)) = temp_dir.as_deref().map(remove_tree) {
             runner.emit(RunEvent::Warning(anyhow!("the temporary files of {} stay: {error}", runner.role.name)));

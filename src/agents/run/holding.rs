@@ -21,7 +21,8 @@ const MAX_SLEEP: Duration = Duration::from_secs(60);
 /// A role's try of whether a limit has passed. The other roles wait for its result.
 pub(super) struct LimitTry {
     hold: Hold,
-    _lock: ProcessLock,
+    /// `None` once the hold is lifted. If the same attempt then meets the limit again, the delay still doubles.
+    lock: Option<ProcessLock>,
 }
 
 /// Fails if the role has a budget that its program cannot report on, since nothing would ever count towards it.
@@ -74,7 +75,7 @@ pub(super) fn wait_if_held(
     match key.load(checkout) {
         // Another role has tried since the hold was read.
         Some(hold) if hold.next_try > now => return held(Some(hold.next_try)),
-        hold => runner.limit_try = hold.map(|hold| LimitTry { hold, _lock: lock }),
+        hold => runner.limit_try = hold.map(|hold| LimitTry { hold, lock: Some(lock) }),
     }
     Ok(None)
 }
@@ -134,7 +135,8 @@ pub(super) fn hold(runner: &mut RoleRunner, launch: &Launch, limit: &Limit) -> R
 
 /// Ends the hold that the role was trying, if any: its program works again.
 pub(super) fn lift(runner: &mut RoleRunner) {
-    let Some(tried) = runner.limit_try.take() else { return };
+    let Some(tried) = &mut runner.limit_try else { return };
+    let Some(_lock) = tried.lock.take() else { return };
     // If the file stays, the next task is a try again.
     if tried.hold.key.lift(runner.context.checkout).is_ok() {
         runner.emit(RunEvent::LimitPassed);

@@ -254,19 +254,23 @@ impl<'a> RoleRunner<'a> {
         Ok(Some(self.ruleset.take().map_or_else(|| confinement.for_attempt(), Ok)?))
     }
 
+    /// Puts in place what a confined command needs besides its worktree.
+    pub fn prepare_confinement(&self, project: &Project) -> Result<()> {
+        let Some(confinement) = &self.confinement else { return Ok(()) };
+        for path in confinement.missing_paths().map(printable_path) {
+            self.emit(RunEvent::Warning(anyhow!("{path} is in run.writable, but has to exist to be allowed")));
+        }
+        project.checkout.copy_setup_for_confined()?;
+        self.context.ensure_daemon(project)
+    }
+
     fn link_git_files(&self) -> Result<()> {
         if self.confinement.is_none() { Ok(()) } else { Ok(shared_files::link(&self.context.checkout.git_dir)?) }
     }
 
     fn attempt(&mut self, project: &Project, settings: &RunSettings, work: &Work) -> Result<()> {
         self.context.report(&self.role.name, RoleState::Working);
-        if let Some(confinement) = &self.confinement {
-            for path in confinement.missing_paths().map(printable_path) {
-                self.emit(RunEvent::Warning(anyhow!("{path} is in run.writable, but has to exist to be allowed")));
-            }
-            project.checkout.copy_setup_for_confined()?;
-            self.context.ensure_daemon(project)?;
-        }
+
         let outcome = attempt::run(self, project, settings, work)?;
         for id in ids(work) {
             match outcome {

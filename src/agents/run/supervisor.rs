@@ -199,6 +199,9 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
                 };
                 self.served.values_mut().filter(is_affected).for_each(|served| served.is_due = true);
             }
+            Change::TryEnded => {
+                self.served.values_mut().for_each(|it| it.is_due |= matches!(it.state, RoleState::Held { .. }));
+            }
             Change::Setup => self.schedule_rescan(RESCAN_DELAY),
         }
     }

@@ -21,8 +21,10 @@ pub(super) enum Change {
     Pause(RoleName),
     /// A `run` has changed its record of this role or, if `has_stopped`, has let go of it.
     Served { role: RoleName, has_stopped: bool },
-    /// A hold has begun, changed or ended, or a role has stopped trying it.
+    /// A hold has begun, changed or ended.
     Hold,
+    /// A role has stopped trying whether a limit has passed.
+    TryEnded,
     /// The roles, the settings or a mailbox's directories have changed, or events were lost.
     Setup,
 }
@@ -110,7 +112,7 @@ impl Watcher {
 
 fn change_of_record(name: &Path) -> Option<Change> {
     if name.to_str()?.starts_with(holds::FILE_PREFIX) {
-        return Some(Change::Hold);
+        return Some(if name.extension()? == run_record::LOCK_EXTENSION { Change::TryEnded } else { Change::Hold });
     }
     let role = name.file_stem()?.to_str()?.parse().ok()?;
     Some(Change::Served { role, has_stopped: name.extension()? == run_record::LOCK_EXTENSION })

@@ -53,8 +53,10 @@ pub const LOOKUP_SOCKETS: [&str; 5] =
 fn locate(path: &str) -> impl Iterator<Item = PathBuf> {
     let of_programs = Program::all().iter().filter_map(|it| Some((it.headless.state_dir, it.headless.state_variable?)));
     let moved = VARIABLES.into_iter().chain(of_programs).filter_map(move |(dir, variable)| {
-        let rest = Path::new(path).strip_prefix(dir).ok()?;
-        Some(Path::new(&env::var_os(variable)?).components().chain(rest.components()).collect())
+        let rest = path.strip_prefix(dir).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
+        let mut moved = env::var_os(variable).filter(|value| !value.is_empty())?;
+        moved.push(rest);
+        Some(moved.into())
     });
     moved.chain(env::home_dir().map(|home| home.join(path))).filter(|path: &PathBuf| path.is_absolute())
 }

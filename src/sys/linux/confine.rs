@@ -64,8 +64,13 @@ impl Ruleset {
 
 /// Keeps `command` from signalling this process, which is under the same confinement.
 pub fn shield_parent(command: &mut Command) -> io::Result<()> {
-    let ruleset = landlock::Ruleset::default().scope(Scope::Signal).and_then(landlock::Ruleset::create);
-    Ruleset(ruleset.map_err(io::Error::other)?).apply_to(command)
+    // Every ruleset forbids moves between directories unless it allows them, even one that limits no file.
+    let root = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let create = || {
+        let ruleset = landlock::Ruleset::default().handle_access(AccessFs::Refer)?.scope(Scope::Signal)?;
+        ruleset.create()?.add_rule(PathBeneath::new(root, AccessFs::Refer))
+    };
+    Ruleset(create().map_err(io::Error::other)?).apply_to(command)
 }
 
 fn access_for(right: Right) -> BitFlags<AccessFs> {
