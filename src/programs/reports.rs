@@ -74,7 +74,11 @@ pub(super) fn claude(report: &Value, _: LocalClock) -> Vec<ReportEvent> {
         }
         "rate_limit_event" if report["rate_limit_info"]["status"] == "rejected" => {
             let seconds = report["rate_limit_info"]["resetsAt"].as_f64();
-            Vec::from_iter(seconds.and_then(|seconds| Timestamp::from_second(seconds as i64).ok()).map(ResetsAt))
+            let reset = seconds.and_then(|seconds| Timestamp::from_second(seconds as i64).ok()).map(ResetsAt);
+            reset
+                .into_iter()
+                .chain([Failed("a request was refused for a usage limit".to_owned(), Some(LimitKind::Usage))])
+                .collect()
         }
         "result" => {
             // Only `modelUsage` includes subagents.

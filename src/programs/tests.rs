@@ -40,6 +40,8 @@ fn each_programs_errors_are_told_apart() {
         ("claude", claude(400.into(), none(), "Prompt is too long: connect the quota"), None),
         ("claude", claude(none(), none(), "the page says: usage limit"), None),
         ("claude", json!({"type": "system", "subtype": "api_retry", "error_status": null}), Some(Outage)),
+        ("claude", json!({"type": "rate_limit_event", "rate_limit_info": {"status": "rejected"}}), Some(Usage)),
+        ("claude", json!({"type": "rate_limit_event", "rate_limit_info": {"status": "allowed_warning"}}), None),
         ("codex", codex_failure("You’ve hit your usage limit."), Some(Usage)),
         ("codex", codex_failure("exceeded retry limit, last status: 429"), Some(Usage)),
         ("codex", codex_failure("unexpected status 401 Unauthorized"), Some(Login)),

@@ -7,6 +7,7 @@
 mod attempt;
 mod briefing;
 mod command;
+mod confining;
 mod decision;
 mod holding;
 mod launch;

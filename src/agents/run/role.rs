@@ -17,13 +17,12 @@ use super::permits::Reservation;
 use super::{AttemptOutcome, RunContext, RunEvent, launch, workspace};
 use crate::agents::hooks::connect;
 use crate::agents::prompt::{self, Audience};
-use crate::project::git::{creation, shared_files};
+use crate::project::git::creation;
 use crate::project::run_record::{RunRecord, Stage};
 use crate::project::{self, Confinement, Launch, Project, Role, RunSettings};
 use crate::service::client::instance;
 use crate::service::{Agent, Control, Error, Next, Work, print};
 use crate::sys::ProcessLock;
-use crate::sys::child;
 use crate::sys::confine::Ruleset;
 use crate::sys::files::is_disk_full;
 use crate::sys::text::{printable, printable_path};
@@ -78,7 +77,7 @@ pub(super) struct RoleRunner<'a> {
     /// `None` if the role is not confined.
     pub confinement: Option<Confinement>,
     /// The kernel's form of `confinement`. It is kept only until a command starts, since files may be replaced meanwhile.
-    ruleset: Option<Ruleset>,
+    pub ruleset: Option<Ruleset>,
     pub limit_try: Option<LimitTry>,
     pub signal_sender: Sender<Signal>,
     pub signals: Receiver<Signal>,
@@ -228,49 +227,8 @@ impl<'a> RoleRunner<'a> {
         Ok(project)
     }
 
-    pub fn make_worktree(&mut self) -> Result<()> {
-        self.ruleset = None;
-        let checkout = self.context.checkout;
-        self.context.limit_git_calls(|| {
-            self.link_git_files()?;
-            Ok(creation::make(checkout, &self.role, self.confinement.as_ref()).map(drop)?)
-        })
-    }
-
-    /// Runs `work` once few enough roles are running git. Each git that it starts has the role's confinement.
-    pub fn with_git<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        self.context.limit_git_calls(|| {
-            self.link_git_files()?;
-            let ruleset = self.take_ruleset()?;
-            let result = child::confined(ruleset.as_ref().map(Ruleset::try_clone).transpose()?, || work(self))?;
-            self.ruleset = ruleset;
-            Ok(result)
-        })
-    }
-
-    /// Returns the kernel's rules for the role, or `None` if it is not confined.
-    pub fn take_ruleset(&mut self) -> Result<Option<Ruleset>> {
-        let Some(confinement) = &self.confinement else { return Ok(None) };
-        Ok(Some(self.ruleset.take().map_or_else(|| confinement.for_attempt(), Ok)?))
-    }
-
-    /// Puts in place what a confined command needs besides its worktree.
-    pub fn prepare_confinement(&self, project: &Project) -> Result<()> {
-        let Some(confinement) = &self.confinement else { return Ok(()) };
-        for path in confinement.missing_paths().map(printable_path) {
-            self.emit(RunEvent::Warning(anyhow!("{path} is in run.writable, but has to exist to be allowed")));
-        }
-        project.checkout.copy_setup_for_confined()?;
-        self.context.ensure_daemon(project)
-    }
-
-    fn link_git_files(&self) -> Result<()> {
-        if self.confinement.is_none() { Ok(()) } else { Ok(shared_files::link(&self.context.checkout.git_dir)?) }
-    }
-
     fn attempt(&mut self, project: &Project, settings: &RunSettings, work: &Work) -> Result<()> {
         self.context.report(&self.role.name, RoleState::Working);
-
         let outcome = attempt::run(self, project, settings, work)?;
         for id in ids(work) {
             match outcome {
