@@ -42,7 +42,8 @@ pub fn table(hops: &[Hop], now: Timestamp) -> String {
 }
 
 /// Renders the hops as a timeline with one bar each, followed by remarks, what `run` has kept, and what to merge.
-pub fn timeline(subject: &str, hops: &[Hop]) -> String {
+/// The usage is that of `line`, which also has the mail that they have led to.
+pub fn timeline(subject: &str, hops: &[Hop], line: &[Hop]) -> String {
     let origin = hops.iter().filter_map(|hop| hop.enqueued_at.or(hop.created_at)).min().unwrap_or_default();
     let total = hops.iter().map(|hop| time_offsets(hop, origin)[2]).fold(0.0, f64::max);
     let rows: Vec<_> = hops.iter().map(|hop| cells(hop).to_vec()).collect();
@@ -54,7 +55,7 @@ pub fn timeline(subject: &str, hops: &[Hop]) -> String {
     let mut text = format!("{BOLD}{}{BOLD:#}: {count} {span}\n\n", printable(subject));
     text.extend(lines.iter().zip(bars).map(|(line, bar)| format!("{}\n", format!("{line}{bar}").trim_end())));
     text += &remarks(hops, Remarks::All);
-    text += &usage(hops, Timestamp::MIN);
+    text += &usage(line, Timestamp::MIN);
     let logs: String = hops.iter().flat_map(|hop| &hop.outputs).map(|path| log_line(path)).collect();
     let saved: BTreeSet<String> = hops.iter().flat_map(|hop| &hop.saved).map(|name| format!("  {name}\n")).collect();
     // A commit that has come from another tool or machine could be any text, and this line is meant to be pasted.

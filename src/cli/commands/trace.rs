@@ -51,7 +51,11 @@ pub fn run(globals: &Globals, TraceArgs { subject, since, failed, json }: TraceA
     let mut text = match (&subject, since) {
         _ if hops.is_empty() && failed => format!("Nothing has failed{}.\n", within.unwrap_or_default()),
         _ if hops.is_empty() => format!("No handoffs{}.\n", within.as_deref().unwrap_or(" yet")),
-        (Some(subject), _) => trace_table::timeline(subject, &hops),
+        (Some(subject), _) => {
+            // Finding a line reads all the mail since it began, so skip that if no attempt can have used anything.
+            let was_run = hops.iter().any(|hop| !hop.outputs.is_empty() || !hop.usage.is_zero());
+            trace_table::timeline(subject, &hops, &if was_run { find::lines_of(&snapshot, &hops)? } else { Vec::new() })
+        }
         (None, _) if failed => table() + &remarks(&hops, Remarks::Failures),
         (None, Some(since)) => table() + &trace_table::totals(&hops, since, start.unwrap_or_default()),
         (None, None) => table() + &remarks(&hops, Remarks::All),

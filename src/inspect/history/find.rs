@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 
 use super::Hop;
-use crate::handoff::{Handoff, header};
+use crate::handoff::{Handoff, RoleName, header};
 use crate::inspect::snapshot::Snapshot;
 use crate::queue::follow::lookup::{self, Match};
 use crate::queue::{self, CopyState, Days, MailFile, NoMatch, Unsent, UnsentState};
@@ -93,6 +93,21 @@ pub fn since(snapshot: &Snapshot, start: Timestamp) -> Result<Vec<Hop>> {
     };
     let ids = lookup::read_all_headers(&files.iter().filter(may_be_recent).collect::<Vec<_>>(), id_if_recent)?;
     hops_with_ids(snapshot, files, &ids.into_iter().collect())
+}
+
+/// Returns the hops of the lines that begin with `first`: that mail, and all that descends from it but mail to `human`.
+pub fn lines_of(snapshot: &Snapshot, first: &[Hop]) -> Result<Vec<Hop>> {
+    let mut ids: HashSet<String> = first.iter().map(|hop| hop.id.clone()).collect();
+    let mut hops = since(snapshot, first.iter().filter_map(|hop| hop.created_at).min().unwrap_or_default())?;
+    // The hops are oldest first, so a parent comes before its children.
+    hops.retain(|hop| {
+        let is_child = hop.parent.iter().flat_map(|parents| parents.split(',')).any(|parent| ids.contains(parent));
+        if is_child && hop.to != RoleName::human().as_str() {
+            ids.insert(hop.id.clone());
+        }
+        ids.contains(&hop.id)
+    });
+    Ok(hops)
 }
 
 /// Returns the drafts that have been refused or left unfinished since `start`.
