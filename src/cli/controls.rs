@@ -10,15 +10,13 @@ use crate::inspect::history::targets;
 use crate::inspect::{Hop, Snapshot};
 use crate::project::Project;
 use crate::project::run_record::AttemptId;
-use crate::service::{Access, Agent, Call, Control, Error, MailFilter};
+use crate::service::{Agent, Call, Control, Error, MailFilter};
 use crate::sys::text::{printable, truncated};
 
 /// Takes a snapshot, and warns of each mailbox that cannot be read.
 pub fn snapshot(project: Project) -> Result<Snapshot> {
     let snapshot = Snapshot::new(project)?;
-    for (mailbox, _) in
-        snapshot.mailboxes.iter().filter(|(_, access)| access.hides_mail() && !matches!(access, Access::Hidden))
-    {
+    for (mailbox, _) in snapshot.mailboxes.iter().filter(|(_, access)| access.hides_mail()) {
         screen::warn(&format!("{} is left out; run `handoff-fs doctor`", mailbox.path().display()))?;
     }
     Ok(snapshot)

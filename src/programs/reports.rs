@@ -109,7 +109,7 @@ pub(super) fn codex(report: &Value, now: LocalClock) -> Vec<ReportEvent> {
         ("item.completed", "file_change") => items(&item["changes"]).map(|it| tool_call(&it["kind"], it)).collect(),
         ("item.started", "mcp_tool_call") => vec![tool_call(&item["tool"], &item["arguments"])],
         ("item.completed", "web_search") => vec![tool_call(&item["type"], item)],
-        // With no network, Codex reconnects for as long as it is let.
+        // With no network, Codex keeps reconnecting until it is stopped.
         ("error", _) if text(&report["message"]).starts_with("Reconnecting") => {
             let words = text(&report["message"]);
             vec![Failed(words.to_owned(), limit_of(status_in(words), words))]

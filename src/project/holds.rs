@@ -98,7 +98,7 @@ impl Hold {
         Self { key, kind: HoldKind::Limit { tries }, cause, next_try: now.checked_add(delay).unwrap_or(now) }
     }
 
-    /// Counts one more try in vain. A hold that nothing has tried for long counts as a new one.
+    /// Returns the number of failed tries, counting the one just made. After a long idle time it starts again at 0.
     pub fn tries_after_another(&self, now: Timestamp) -> u32 {
         match self.kind {
             HoldKind::Limit { tries } if now - MAX_WAIT_FOR_RESET < self.next_try => tries.saturating_add(1),
@@ -148,7 +148,7 @@ pub fn in_force(project: &Project, now: Timestamp) -> Vec<Hold> {
     all(&project.checkout).filter(matters).collect()
 }
 
-/// Makes the next try of each limit due at once. A role that meets no limit is not affected.
+/// Makes the next try due now, for each limit that holds one of `roles`.
 pub fn try_at_once(project: &Project, roles: &[&Role], now: Timestamp) -> io::Result<()> {
     let key_of = |role: &Role| project.settings.run_for(&role.name, &[]).launch.as_ref().map(HoldKey::of_launch);
     for hold in all(&project.checkout).filter(|hold| hold.kind != HoldKind::Budget) {

@@ -66,7 +66,8 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
     // Ignore a failure to read the mailbox, so that the agent's activity is still recorded.
     let status = Agent::of_role(&project, role).reader_status().ok();
     // A confined agent cannot write among the other roles' records, and only its own attempt reads this one.
-    let own_dir = running_attempt(&project.checkout, &role.name).and_then(|attempt| attempt.temp_dir);
+    let attempt = if is_under_run { running_attempt(&project.checkout, &role.name) } else { None };
+    let own_dir = attempt.and_then(|attempt| attempt.temp_dir);
     let records = own_dir.map_or_else(|| project.checkout.make_agents_dir(), Ok)?;
     let (reply, needs_rescan) = Presence::update(&records, &role.name, |presence| {
         let before = presence.clone();

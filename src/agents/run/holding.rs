@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use jiff::Timestamp;
 
 use super::RunEvent;
@@ -27,20 +27,15 @@ pub(super) struct LimitTry {
 
 /// Fails if the role has a budget that its program cannot report on, since nothing would ever count towards it.
 pub(super) fn check_budgets(settings: &RunSettings) -> Result<()> {
-    let program = settings.program();
     for budget in &settings.budgets {
-        let (is_reported, what, or_else) = match budget.amount {
-            Amount::Usd(_) if program.is_some() => {
-                (program.is_some_and(|it| it.headless.reports_dollars), "dollars", "use budget_tokens, or ")
+        let reason = match (settings.program(), budget.amount) {
+            (None, _) => "a command reports no usage; ".to_owned(),
+            (Some(program), Amount::Usd(_)) if !program.headless.reports_dollars => {
+                format!("{program} reports no dollars; use budget_tokens, or ")
             }
-            _ => (program.is_some(), "usage", ""),
+            _ => continue,
         };
-        let name = program.map_or("a command", |program| program.title);
-        let setting = budget.setting();
-        ensure!(
-            is_reported,
-            "{setting} cannot be kept, since {name} reports no {what}; {or_else}set that key to false under [roles.NAME]"
-        );
+        bail!("{} cannot be kept, since {reason}set that key to false under [roles.NAME]", budget.setting());
     }
     Ok(())
 }

@@ -92,7 +92,7 @@ pub(super) fn command(
     };
     if let Some((ruleset, confinement)) = runner.take_ruleset()?.zip(runner.confinement.as_ref()) {
         command.env("GIT_CONFIG_PARAMETERS", CONFINED_GIT_SETTINGS);
-        // An older kernel cannot refuse a socket, and this one signs with the person's keys.
+        // ssh-agent would let it use the person's keys, and a kernel before 7.1 cannot block that socket.
         if env::var_os("SSH_AUTH_SOCK").is_some_and(|socket| !confinement.lists_as_writable(socket.as_ref())) {
             command.env_remove("SSH_AUTH_SOCK");
         }

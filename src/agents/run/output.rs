@@ -22,7 +22,6 @@ const MAX_SHOWN_CHARS: usize = 2000;
 const TOOL_OUTPUT_LINES: usize = 10;
 
 /// What is known from the output, once the commands have ended.
-#[derive(Default)]
 pub(super) struct Findings {
     /// The very end of the log.
     pub tail: Vec<u8>,
@@ -160,9 +159,10 @@ impl Output {
             Said(text) => self.show("> ", &text),
             SaidPiece(piece) => {
                 self.speech += &piece;
-                let whole_len = self.speech.rfind('\n').filter(|_| self.speech.len() < MAX_LINE_BYTES);
-                if piece.contains('\n') || self.speech.len() >= MAX_LINE_BYTES {
-                    let rest = self.speech.split_off(whole_len.unwrap_or(self.speech.len()));
+                if self.speech.len() >= MAX_LINE_BYTES {
+                    self.end_speech();
+                } else if let Some(at) = piece.rfind('\n') {
+                    let rest = self.speech.split_off(self.speech.len() - piece.len() + at);
                     self.end_speech();
                     self.speech = rest;
                 }

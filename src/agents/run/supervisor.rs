@@ -49,6 +49,10 @@ impl Served<'_> {
         let _ = self.signals.send(signal);
     }
 
+    fn mark_due_if_held(&mut self) {
+        self.is_due |= matches!(self.state, RoleState::Held { .. });
+    }
+
     fn wake(&mut self) {
         self.state = RoleState::Checking;
         self.is_due = false;
@@ -174,7 +178,7 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
             Change::Mail(pool) | Change::Outbox(pool) if !self.project.members_of(&pool).is_empty() => {
                 // A member that is held may have nothing to wait for any more.
                 let members = self.served.iter_mut().filter(|(name, _)| self.project.members_of(&pool).contains(name));
-                members.for_each(|(_, it)| it.is_due |= matches!(it.state, RoleState::Held { .. }));
+                members.for_each(|(_, served)| served.mark_due_if_held());
                 self.ask_members_of(&pool)
             }
             Change::Mail(role) => {
@@ -199,9 +203,7 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
                 };
                 self.served.values_mut().filter(is_affected).for_each(|served| served.is_due = true);
             }
-            Change::TryEnded => {
-                self.served.values_mut().for_each(|it| it.is_due |= matches!(it.state, RoleState::Held { .. }));
-            }
+            Change::TryEnded => self.served.values_mut().for_each(Served::mark_due_if_held),
             Change::Setup => self.schedule_rescan(RESCAN_DELAY),
         }
     }

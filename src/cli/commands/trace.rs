@@ -52,7 +52,7 @@ pub fn run(globals: &Globals, TraceArgs { subject, since, failed, json }: TraceA
         _ if hops.is_empty() && failed => format!("Nothing has failed{}.\n", within.unwrap_or_default()),
         _ if hops.is_empty() => format!("No handoffs{}.\n", within.as_deref().unwrap_or(" yet")),
         (Some(subject), _) => {
-            // Finding a line reads all the mail since it began, so skip that if no attempt can have used anything.
+            // Finding a line reads all the mail since it began, so do that only if `run` has worked on this mail.
             let was_run = hops.iter().any(|hop| !hop.outputs.is_empty() || !hop.usage.is_zero());
             trace_table::timeline(subject, &hops, &if was_run { find::lines_of(&snapshot, &hops)? } else { Vec::new() })
         }

@@ -140,7 +140,7 @@ impl Confinement {
         writable.extend(existing(self.paths_for_git()));
         let readable = existing(self.readable.clone());
 
-        // A store that the settings list is not hidden, but listing a directory above it does not open it.
+        // Credentials stay hidden unless the settings name their own path. Naming a parent directory is not enough.
         let mut hidden = existing(places::credentials());
         hidden.retain(|path| !writable.contains(path) && !readable.contains(path));
         hidden.extend(existing(self.others.iter().chain(more_hidden).cloned()));

@@ -38,8 +38,7 @@ pub struct Agent {
     checkout: Checkout,
     worktree: PathBuf,
     caller: Caller,
-    /// What to confine git by, if the person sends from the worktree of a confined role.
-    git_confinement: Option<Confinement>,
+
     /// The project as loaded by `open`, cached for the first call. Each later call loads the project again.
     cached_project: Mutex<Option<LoadedProject>>,
     warnings: Mutex<Vec<String>>,
@@ -137,7 +136,7 @@ impl Agent {
         Ok(Self {
             checkout,
             worktree: worktree.to_owned(),
-            git_confinement: if attempt.is_none() { Confinement::in_worktree(&loaded.project, worktree) } else { None },
+
             caller: Caller { role, worker, dir: Some(dir.into()), attempt },
             cached_project: Mutex::new(Some(loaded)),
             warnings: Mutex::default(),
@@ -157,7 +156,7 @@ impl Agent {
             checkout: checkout.clone(),
             worktree: role.worktree.clone(),
             caller,
-            git_confinement: None,
+
             cached_project: None.into(),
             warnings: Mutex::default(),
         }
@@ -170,7 +169,10 @@ impl Agent {
 
     /// Returns a warning if `commit` is the worktree's `HEAD`, and there is uncommitted work.
     pub(crate) fn uncommitted_work(&self, commit: &str) -> Option<String> {
-        project::uncommitted_work(&self.worktree, commit, self.git_confinement.as_ref())
+        // The person may be sending from a confined role's worktree. An attempt's git inherits its confinement.
+        let project = if self.caller.attempt.is_none() { Project::load(self.checkout.clone()).ok() } else { None };
+        let confinement = project.and_then(|project| Confinement::in_worktree(&project, &self.worktree));
+        project::uncommitted_work(&self.worktree, commit, confinement.as_ref())
     }
 
     pub(crate) fn worktree(&self) -> &Path {
