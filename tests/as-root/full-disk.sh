@@ -44,7 +44,7 @@ export -f fill_disk
 export disk
 timeout 60 handoff-fs run cleaner --until-idle -- \
     bash -c '[ -e half ] || { echo dug >half; fill_disk; exit 1; }; git add half; git commit -qm half' >"$scratch/said" 2>&1 &
-timeout 30 sh -c "until grep -q 'trying again' '$scratch/said'; do sleep 0.05; done" || fail "run said: $(cat "$scratch/said")"
+timeout 30 sh -c "until grep -qs 'trying again' '$scratch/said'; do sleep 0.05; done" || fail "run said: $(cat "$scratch/said")"
 sleep 2
 rm "$disk"/filler-*
 wait $! || fail "run has not gone on: $(cat "$scratch/said")"
