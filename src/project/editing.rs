@@ -3,7 +3,7 @@
 use toml_edit::{Array, DocumentMut};
 
 use super::paths::real_path;
-use super::{Checkout, Error, Settings, roles};
+use super::{Checkout, Error, Project, Settings, roles};
 use crate::handoff::RoleName;
 use crate::sys::files::replace;
 use crate::sys::text::without_bom;
@@ -56,14 +56,15 @@ impl<'a> SetupEdit<'a> {
         Ok(())
     }
 
-    /// Checks that the edited `roles.tsv` and settings are valid together.
-    pub fn check(&self) -> Result<(), Error> {
+    /// Checks that the edited `roles.tsv` and settings are valid together, and returns the project that they describe.
+    pub fn check(&self) -> Result<Project, Error> {
         self.check_settings_against(&self.roles_text)
     }
 
-    fn check_settings_against(&self, roles_text: &str) -> Result<(), Error> {
+    fn check_settings_against(&self, roles_text: &str) -> Result<Project, Error> {
         let roles = roles::parse(roles_text).map_err(|bad| Error::BadLine(self.checkout.roles_file(), bad))?;
-        Settings::parse(self.checkout, self.settings_text.as_deref(), Some(&roles)).map(drop)
+        let settings = Settings::parse(self.checkout, self.settings_text.as_deref(), Some(&roles))?;
+        Ok(Project::new(self.checkout.clone(), roles, settings))
     }
 
     /// Writes `roles.tsv` and the settings, in an order that keeps the project valid between the two writes.

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::handoff::RoleName;
 use crate::programs::Program;
 use crate::project::git::{self, creation, exclude};
-use crate::project::{self, Checkout, Project, ReceiveMode, Role, RoleKind, SetupEdit};
+use crate::project::{self, Checkout, Confinement, Project, ReceiveMode, Role, RoleKind, SetupEdit};
 use crate::queue::{self, LockWait, Swarm};
 use crate::store::{if_present, is_covered_by_mount};
 use crate::sys::text::quoted;
@@ -66,10 +66,10 @@ pub fn run(checkout: &Checkout, wanted: &[NewRole], settings: Option<String>) ->
     for pool in wanted.iter().filter(|role| !role.members.is_empty()) {
         edit.set_pool(&pool.name, &pool.members)?;
     }
-    edit.check()?;
+    let planned = edit.check()?;
 
     exclude::add(checkout, exclude::SWARM_DIRS)?;
-    roles.iter().try_for_each(|role| make_worktree(checkout, role))?;
+    roles.iter().try_for_each(|role| make_worktree(&planned, role))?;
     Ok(Initialized { project: apply(checkout, &edit)?, roles, had_settings })
 }
 
@@ -140,13 +140,17 @@ pub(super) fn check_can_make_worktree(checkout: &Checkout, role: &Role) -> Resul
 }
 
 /// Makes the role's worktree, unless it is there and whole.
-pub(super) fn make_worktree(checkout: &Checkout, role: &Role) -> Result<()> {
+pub(super) fn make_worktree(project: &Project, role: &Role) -> Result<()> {
+    let checkout = &project.checkout;
     if !creation::is_broken(checkout, role) {
         return Ok(());
     }
-    let tree =
-        creation::make(checkout, role, None).with_context(|| format!("cannot make the worktree of {}", role.name))?;
+    // git may run a script that an agent has left in the worktree or on its branch. New ones have only the person's files.
+    let is_new = creation::is_new(checkout, role)?;
+    let confinement = if is_new { None } else { Confinement::from_settings(project, role) };
+    let tree = creation::make(checkout, role, confinement.as_ref())
+        .with_context(|| format!("cannot make the worktree of {}", role.name))?;
     // A submodule may be out of reach for now. That is no reason to refuse the role, and `run` says why at each task.
-    let _ = creation::furnish(checkout, &tree);
+    let _ = Confinement::around_git(confinement.as_ref(), || creation::furnish(checkout, &tree));
     Ok(())
 }

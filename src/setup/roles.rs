@@ -68,11 +68,11 @@ pub fn add(project: &Project, new: &NewRole, pool: Option<&RoleName>, on_event: 
     if let Some(pool) = pool {
         edit.set_pool(pool, &[project.members_of(pool), std::slice::from_ref(name)].concat())?;
     }
-    edit.check().context("nothing was changed, since the result would be wrong")?;
+    let planned = edit.check().context("nothing was changed, since the result would be wrong")?;
     init::check_can_make_worktree(checkout, &role)?;
 
     exclude::add(checkout, exclude::SWARM_DIRS)?;
-    init::make_worktree(checkout, &role)?;
+    init::make_worktree(&planned, &role)?;
     let former_mailbox = checkout.mailbox_dir(name);
     if former_mailbox.exists() && move_mailbox(&former_mailbox, &role.worktree, on_event)? {
         fs::remove_dir_all(former_mailbox)?;
@@ -98,10 +98,10 @@ fn move_out_of_main(project: &Project, old: &Role) -> Result<Project> {
     ensure!(current_attempt(checkout, name).is_none(), "`run` is working on a task of {name}; let that end first");
     let mut edit = SetupEdit::read(checkout)?;
     edit.replace_role_row(name, &role.to_row(checkout)?);
-    edit.check()?;
+    let planned = edit.check()?;
     init::check_can_make_worktree(checkout, &role)?;
     exclude::add(checkout, exclude::SWARM_DIRS)?;
-    init::make_worktree(checkout, &role)?;
+    init::make_worktree(&planned, &role)?;
     connect::connect_new_role(project, &role)?;
 
     ask_daemon(checkout, DaemonCall::Unmount(vec![name.clone()]))?;

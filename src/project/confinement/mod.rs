@@ -88,10 +88,14 @@ impl Confinement {
         }))
     }
 
-    /// Returns the confinement that the settings give the role in `worktree`, if `run` could start it so.
-    pub fn in_worktree(project: &Project, worktree: &Path) -> Option<Self> {
-        let role = project.roles.iter().find(|role| role.worktree == worktree)?;
+    /// Returns the confinement that the settings give `role`, if `run` could start it so.
+    pub fn from_settings(project: &Project, role: &Role) -> Option<Self> {
         Self::of(project, role, &project.settings.run_for(&role.name, &[])).ok()?
+    }
+
+    /// Does as `from_settings`, for the role in `worktree`.
+    pub fn in_worktree(project: &Project, worktree: &Path) -> Option<Self> {
+        Self::from_settings(project, project.roles.iter().find(|role| role.worktree == worktree)?)
     }
 
     /// Fails if `run.writable` would undo the confinement.
@@ -121,11 +125,20 @@ impl Confinement {
 
     /// Adds what the attempt's commands need to the rules from `for_attempt`, which take milliseconds to make.
     pub fn for_command(&self, ruleset: Ruleset, temp_dir: Option<&Path>) -> Result<Ruleset, ConfineError> {
-        let mut paths = existing(places::caches_and_state(self.program));
-        paths.retain(|path| !self.has_project(path));
-        let paths = paths.into_iter().chain(temp_dir.map(Path::to_owned));
-        Ok(ruleset
-            .allow(&Vec::from_iter(paths.flat_map(|path| [(path.clone(), Right::Read), (path, Right::Write)])))?)
+        let hidden = self.hidden_credentials();
+        let holds_credentials = |path: &PathBuf| hidden.iter().any(|it| it != path && it.starts_with(path));
+        let mut writable = existing(places::caches_and_state(self.program));
+        // A cache that holds credentials is readable only entry by entry, so a tool's directory must be there already.
+        if writable.iter().any(holds_credentials) {
+            writable.extend(existing(places::tool_caches()));
+        }
+        writable.retain(|path| !self.has_project(path));
+        writable.extend(temp_dir.map(Path::to_owned));
+
+        let readable = writable.iter().filter(|path| !holds_credentials(path));
+        let mut rules: Vec<_> = readable.map(|path| (path.clone(), Right::Read)).collect();
+        rules.extend(writable.into_iter().map(|path| (path, Right::Write)));
+        Ok(ruleset.allow(&rules)?)
     }
 
     /// Runs `work`, and confines each git that it starts, if there is a `confinement`.
@@ -140,9 +153,7 @@ impl Confinement {
         writable.extend(existing(self.paths_for_git()));
         let readable = existing(self.readable.clone());
 
-        // Credentials stay hidden unless the settings name their own path. Naming a parent directory is not enough.
-        let mut hidden = existing(places::credentials());
-        hidden.retain(|path| !writable.contains(path) && !readable.contains(path));
+        let mut hidden = self.hidden_credentials();
         hidden.extend(existing(self.others.iter().chain(more_hidden).cloned()));
         let has_nothing_hidden = |path: &&PathBuf| !hidden.iter().any(|hidden| hidden.starts_with(path));
         let listed = writable.iter().chain(&readable).filter(has_nothing_hidden).cloned();
@@ -151,6 +162,11 @@ impl Confinement {
         rules.extend(writable.into_iter().map(|path| (path, Right::Write)));
         rules.extend(places::LOOKUP_SOCKETS.map(|dir| (dir.into(), Right::Connect)));
         Ok(Ruleset::new(&rules)?)
+    }
+
+    /// Credentials stay hidden unless the settings name their own path. Naming a parent directory is not enough.
+    fn hidden_credentials(&self) -> BTreeSet<PathBuf> {
+        &existing(places::credentials()) - &existing(self.writable.iter().chain(&self.readable).cloned())
     }
 
     /// Returns the worktree, and what git has to write in order to commit, merge and rebase there.

@@ -11,18 +11,29 @@ const CREDENTIALS: &str = ".ssh .gnupg .netrc .authinfo .git-credentials .config
     .config/containers/auth.json .vault-token .terraform.d/credentials.tfrc.json .config/rclone .config/sops .config/op \
     .password-store .local/share/keyrings .local/share/kwalletd .pki .pgpass .my.cnf .s3cfg .pypirc .gem/credentials \
     .cargo/credentials .cargo/credentials.toml .mozilla .thunderbird .config/google-chrome .config/chromium \
-    .bash_history .zsh_history";
+    .bash_history .zsh_history .config/pypoetry/auth.toml .local/share/uv/credentials .config/composer/auth.json \
+    .hex/hex.config .ivy2/.credentials .kaggle .huggingface .cache/huggingface/token .cache/huggingface/stored_tokens \
+    .cache/mozilla .cache/thunderbird .cache/google-chrome .cache/chromium";
 /// These may only name a registry, which a build needs. They count as credentials if they hold a login.
-const REGISTRY_SETTINGS: [(&str, &[&str]); 2] =
-    [(".npmrc", &["_auth", "_password"]), (".yarnrc.yml", &["npmAuthToken", "npmAuthIdent"])];
+const REGISTRY_SETTINGS: [(&str, &[&str]); 4] = [
+    (".npmrc", &["_auth", "_password"]),
+    (".yarnrc.yml", &["npmAuthToken", "npmAuthIdent"]),
+    (".m2/settings.xml", &["<password>"]),
+    (".gradle/gradle.properties", &["password", "Password", "token", "Token"]),
+];
 /// Package caches. Each is made if its parent is there, since an agent could not make it.
 /// A tool's whole directory is never listed: it has settings and programs that the person runs unconfined.
 const CACHE_DIRS: &str = ".cache .npm .cargo/registry .cargo/git go/pkg .local/share/pnpm/store .yarn/berry \
     .bun/install/cache .m2/repository .gradle/caches .gradle/wrapper .gradle/daemon .gradle/native .gradle/.tmp \
     .nuget/packages .ivy2/cache .hex/packages";
+/// The directories that common tools make in `~/.cache`.
+const TOOL_CACHE_DIRS: &str = ".cache/pip .cache/uv .cache/pypoetry .cache/go-build .cache/node .cache/node-gyp \
+    .cache/yarn .cache/pnpm .cache/deno .cache/copilot .cache/Microsoft .cache/huggingface/hub .cache/huggingface/xet";
 const CACHE_FILES: &str = ".cargo/.package-cache .cargo/.package-cache-mutate .cargo/.global-cache";
 /// The variables that move a directory away from its place in the home directory.
-const VARIABLES: [(&str, &str); 9] = [
+const VARIABLES: [(&str, &str); 11] = [
+    (".cache/huggingface/token", "HF_TOKEN_PATH"),
+    (".cache/huggingface", "HF_HOME"),
     (".cache", "XDG_CACHE_HOME"),
     (".config", "XDG_CONFIG_HOME"),
     (".local/share", "XDG_DATA_HOME"),
@@ -73,8 +84,16 @@ pub fn credentials() -> impl Iterator<Item = PathBuf> {
 /// Returns the package caches and the directory in which `program` keeps its state, and makes those that are missing.
 pub fn caches_and_state(program: Option<&Program>) -> Vec<PathBuf> {
     let dirs = CACHE_DIRS.split_whitespace().chain(program.map(|it| it.headless.state_dir));
-    let dirs = dirs.filter_map(|dir| locate(dir).next()).inspect(|dir| _ = fs::create_dir(dir));
-    dirs.chain(CACHE_FILES.split_whitespace().filter_map(|file| locate(file).next())).collect()
+    make_dirs(dirs).chain(CACHE_FILES.split_whitespace().filter_map(|file| locate(file).next())).collect()
+}
+
+/// Returns the directories of common tools in `~/.cache`, and makes those that are missing.
+pub fn tool_caches() -> impl Iterator<Item = PathBuf> {
+    make_dirs(TOOL_CACHE_DIRS.split_whitespace())
+}
+
+fn make_dirs(dirs: impl Iterator<Item = &'static str>) -> impl Iterator<Item = PathBuf> {
+    dirs.filter_map(|dir| locate(dir).next()).inspect(|dir| _ = fs::create_dir(dir))
 }
 
 /// Returns the place of a path in the settings. A relative one is in the main checkout `root`.

@@ -42,6 +42,12 @@ pub fn was_begun(checkout: &Checkout, top: &Path) -> bool {
     registration(checkout, top).is_some() || top.is_dir() && dir_entries(top).next().is_none()
 }
 
+/// Whether the role has never had a worktree or a branch, or nothing is left of them.
+pub fn is_new(checkout: &Checkout, role: &Role) -> TreeResult<bool> {
+    let has_worktree = role.worktree.exists() || registration(checkout, &role.worktree).is_some();
+    Ok(!has_worktree && checkout.repository().branch_tip(&branch_of(&role.name))?.is_empty())
+}
+
 fn is_half_made(tree: &Worktree) -> bool {
     is_marked_as_initializing(tree) || !tree.git_dir.join("index").exists()
 }
@@ -97,7 +103,7 @@ pub fn make(checkout: &Checkout, role: &Role, confinement: Option<&Confinement>)
 fn fill_in_files(tree: &Worktree) -> TreeResult<()> {
     let has_index = tree.git_dir.join("index").exists();
     if !has_index && dir_entries(&tree.top).all(|entry| entry.file_name() == ".git") {
-        return Ok(tree.run(&["reset", "--quiet", "--hard"]).map(drop)?);
+        return Ok(tree.run(&["read-tree", "--reset", "-u", "HEAD"]).map(drop)?);
     }
     if !has_index {
         tree.run(&["read-tree", "HEAD"])?;
