@@ -15,6 +15,9 @@ pub enum Foreground {
     Shell,
     /// A running command that is not reading input, so typed keys would reach its parent shell afterwards.
     BusyCommand,
+    /// A program that is blocked in a read of the terminal, as `cat` is.
+    Reader,
+    /// Any other program. Only its screen can show whether it is ready for input.
     Program,
 }
 
@@ -29,7 +32,13 @@ pub fn foreground(first: Pid, name: &str) -> Foreground {
     }
     let parent = process::parent_of(group).and_then(Invocation::of);
     let is_a_job = parent.is_some_and(|parent| is_interactive_shell(&parent));
-    if is_a_job && !process::may_be_reading_input(group) { Foreground::BusyCommand } else { Foreground::Program }
+    if is_a_job && !process::may_be_reading_input(group) {
+        Foreground::BusyCommand
+    } else if process::is_reading_terminal(group) {
+        Foreground::Reader
+    } else {
+        Foreground::Program
+    }
 }
 
 fn is_shell(name: &str) -> bool {

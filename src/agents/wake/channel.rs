@@ -140,10 +140,12 @@ impl WakeChannel {
         // List every wake-up text, to recognize one that an earlier wake-up left on the input line.
         let both_wordings = |reason| [true, false].map(|mounted| message(&self.settings, &self.role, reason, mounted));
         let messages = [Mail, Unsent, Urgent].map(both_wordings);
-        Ok(PaneState::AgentNotFocused(match pane.pid.map(|pid| terminal::foreground(pid, &pane.command)) {
+        let foreground = pane.pid.map(|pid| terminal::foreground(pid, &pane.command));
+        let is_reading = foreground == Some(Foreground::Reader);
+        Ok(PaneState::AgentNotFocused(match foreground {
             Some(Foreground::Shell) => "its tmux pane is at a shell's prompt; start the agent there",
             Some(Foreground::BusyCommand) => "a shell in its tmux pane is running a command that reads nothing",
-            _ => return Ok(tmux.screen(id)?.state(messages.as_flattened(), &self.settings.hold_if)),
+            _ => return Ok(tmux.screen(id)?.state(messages.as_flattened(), &self.settings.hold_if, is_reading)),
         }))
     }
 

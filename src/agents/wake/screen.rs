@@ -21,7 +21,7 @@ pub enum PaneState {
     /// The input line holds a wake-up message and nothing else.
     WakeUpTyped,
     PartialLine,
-    /// A full-screen program, such as an editor, shows no input prompt.
+    /// The program shows no input prompt, as with an editor, or an agent that is still starting.
     NoPrompt,
     /// Keystrokes would go to tmux or a shell instead of the agent. The string says why.
     AgentNotFocused(&'static str),
@@ -50,9 +50,10 @@ impl Screen {
     }
 
     /// Classifies the screen. `wake_ups` lists the wake-up texts, and `hold_if` extra phrases that mark a dialog.
-    pub fn state(&self, wake_ups: &[&str], hold_if: &[String]) -> PaneState {
+    /// `is_reading` says that the program is blocked in a read of the terminal.
+    pub fn state(&self, wake_ups: &[&str], hold_if: &[String], is_reading: bool) -> PaneState {
         let is_typed = wake_ups.iter().any(|text| self.input_line_equals(text));
-        let line = if is_typed { PaneState::WakeUpTyped } else { self.input_line() };
+        let line = if is_typed { PaneState::WakeUpTyped } else { self.input_line(is_reading) };
         if self.shows_dialog(line, hold_if) { PaneState::Dialog } else { line }
     }
 
@@ -95,13 +96,14 @@ impl Screen {
         !is_submitted && rows.any(starts_in) && !self.line_continues_below()
     }
 
-    fn input_line(&self) -> PaneState {
+    fn input_line(&self, is_reading: bool) -> PaneState {
         let cells = self.rows.get(self.cursor_row).map_or(&[][..], Vec::as_slice);
         let before: String = (0..self.cursor_column).map(|at| cells.get(at).map_or(' ', |it| it.character)).collect();
         let after = cells.get(self.cursor_column..).unwrap_or_default();
         let is_at_empty_prompt = after_prompt(&before).is_some_and(|typed| typed.chars().all(is_blank));
         let is_blank_row = self.cursor_column == 0 && cells.iter().all(|cell| is_blank(cell.character));
-        if is_blank_row && self.is_full_screen {
+        // The terminal echoes and keeps keys that nobody reads, and they would answer the program's first question.
+        if is_blank_row && (self.is_full_screen || !is_reading) {
             PaneState::NoPrompt
         } else if is_blank_row || is_at_empty_prompt && is_placeholder(after) && !self.line_continues_below() {
             PaneState::EmptyLine
@@ -193,7 +195,7 @@ mod tests {
     fn state(drawing: &str) -> PaneState {
         let (row, line) = drawing.lines().enumerate().find(|(_, line)| line.contains('^')).unwrap();
         let column = cells(line.split_once('^').unwrap().0, &mut false).len();
-        Screen::new(&drawing.replace('^', ""), column, row, false, "").state(&[TEXT], &["Really?".to_owned()])
+        Screen::new(&drawing.replace('^', ""), column, row, false, "").state(&[TEXT], &["Really?".to_owned()], true)
     }
 
     #[test]

@@ -113,6 +113,14 @@ pub fn may_be_reading_input(group: Pid) -> bool {
     wchans.is_empty() || wchans.iter().any(|wchan| INPUT_WAITS.iter().any(|wait| wchan.contains(wait)))
 }
 
+/// Whether a thread of the group is blocked in a read of a terminal.
+pub fn is_reading_terminal(group: Pid) -> bool {
+    let members = all().filter(|&pid| stat_field(pid, GROUP_FIELD) == Some(group));
+    let threads = members.flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten());
+    let mut wchans = threads.filter_map(|thread| fs::read_to_string(thread.path().join("wchan")).ok());
+    wchans.any(|wchan| wchan.contains("wait_woken") || wchan.contains("tty_read"))
+}
+
 // The indexes of fields in `/proc/PID/stat`, counting from 0 at the first field after the process name.
 const PARENT_FIELD: usize = 1;
 const GROUP_FIELD: usize = 2;

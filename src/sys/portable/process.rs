@@ -127,6 +127,11 @@ pub fn parent_of(pid: Pid) -> Option<Pid> {
 }
 
 /// Always true, because there is no portable way to learn what a process waits for.
+pub fn is_reading_terminal(_: Pid) -> bool {
+    true
+}
+
+/// Always true, as `is_reading_terminal` is.
 pub fn may_be_reading_input(_: Pid) -> bool {
     true
 }
