@@ -20,6 +20,8 @@ use crate::sys::child::run_with_timeout;
 use crate::sys::terminal::{self, Foreground};
 
 pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a prompt has to stay. Gemini CLI starts with one, and covers it with a dialog after about 0.25 s.
+const PAUSE_BEFORE_TEXT: Duration = Duration::from_secs(1);
 /// The pause between pasting text and pressing Enter. Without it, agents treat Enter as part of the paste.
 const PAUSE_AFTER_TEXT: Duration = Duration::from_millis(150);
 /// How many times to pause for pasted text to appear on screen, which is slow on a busy machine.
@@ -107,7 +109,11 @@ impl WakeChannel {
     /// Types `message` into the tmux pane and submits it, checking before each step that typing is safe.
     fn type_into(&self, tmux: &Tmux, pane: &str, message: &str) -> Result<WakeResult, tmux::Error> {
         let mut state = self.pane_state(tmux, pane)?;
-        if state == PaneState::EmptyLine {
+        if state == PaneState::EmptyPrompt {
+            sleep(PAUSE_BEFORE_TEXT);
+            state = self.pane_state(tmux, pane)?;
+        }
+        if matches!(state, PaneState::EmptyPrompt | PaneState::BlankLine) {
             tmux.paste(pane, message)?;
             for _ in 0..MAX_PASTE_CHECKS {
                 sleep(PAUSE_AFTER_TEXT);
@@ -120,7 +126,7 @@ impl WakeChannel {
         let reason = match state {
             PaneState::WakeUpTyped => return self.submit(tmux, pane).map(|()| Done),
             // The pasted text never appeared. Fail, since postponing would paste it again every few seconds.
-            PaneState::EmptyLine => {
+            PaneState::EmptyPrompt | PaneState::BlankLine => {
                 return Ok(Failed("its text did not appear in the pane, so Enter was not sent".to_owned()));
             }
             PaneState::Dialog => "a dialog is open in its tmux pane",
@@ -141,12 +147,19 @@ impl WakeChannel {
         let both_wordings = |reason| [true, false].map(|mounted| message(&self.settings, &self.role, reason, mounted));
         let messages = [Mail, Unsent, Urgent].map(both_wordings);
         let foreground = pane.pid.map(|pid| terminal::foreground(pid, &pane.command));
-        let is_reading = foreground == Some(Foreground::Reader);
-        Ok(PaneState::AgentNotFocused(match foreground {
-            Some(Foreground::Shell) => "its tmux pane is at a shell's prompt; start the agent there",
-            Some(Foreground::BusyCommand) => "a shell in its tmux pane is running a command that reads nothing",
-            _ => return Ok(tmux.screen(id)?.state(messages.as_flattened(), &self.settings.hold_if, is_reading)),
-        }))
+        Ok(match foreground {
+            Some(Foreground::Shell) => {
+                PaneState::AgentNotFocused("its tmux pane is at a shell's prompt; start the agent there")
+            }
+            Some(Foreground::BusyCommand) => {
+                PaneState::AgentNotFocused("a shell in its tmux pane is running a command that reads nothing")
+            }
+            _ => match tmux.screen(id)?.state(messages.as_flattened(), &self.settings.hold_if) {
+                // The terminal echoes and keeps keys that nobody reads. They would answer the program's first question.
+                PaneState::BlankLine if foreground != Some(Foreground::Reader) => PaneState::NoPrompt,
+                state => state,
+            },
+        })
     }
 
     fn submit(&self, tmux: &Tmux, pane: &str) -> Result<(), tmux::Error> {

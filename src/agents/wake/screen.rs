@@ -16,8 +16,10 @@ const CONFIRM_PROMPTS: [&str; 4] = ["(y/n)", "[y/n]", "(yes/no", "press enter to
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PaneState {
     Dialog,
-    /// The input line is empty, so typing is safe.
-    EmptyLine,
+    /// The input line has a prompt and nothing else.
+    EmptyPrompt,
+    /// The cursor is at the start of a blank row, as it is for `cat`, and for a program that is still starting.
+    BlankLine,
     /// The input line holds a wake-up message and nothing else.
     WakeUpTyped,
     PartialLine,
@@ -50,10 +52,9 @@ impl Screen {
     }
 
     /// Classifies the screen. `wake_ups` lists the wake-up texts, and `hold_if` extra phrases that mark a dialog.
-    /// `is_reading` says that the program is blocked in a read of the terminal.
-    pub fn state(&self, wake_ups: &[&str], hold_if: &[String], is_reading: bool) -> PaneState {
+    pub fn state(&self, wake_ups: &[&str], hold_if: &[String]) -> PaneState {
         let is_typed = wake_ups.iter().any(|text| self.input_line_equals(text));
-        let line = if is_typed { PaneState::WakeUpTyped } else { self.input_line(is_reading) };
+        let line = if is_typed { PaneState::WakeUpTyped } else { self.input_line() };
         if self.shows_dialog(line, hold_if) { PaneState::Dialog } else { line }
     }
 
@@ -96,17 +97,16 @@ impl Screen {
         !is_submitted && rows.any(starts_in) && !self.line_continues_below()
     }
 
-    fn input_line(&self, is_reading: bool) -> PaneState {
+    fn input_line(&self) -> PaneState {
         let cells = self.rows.get(self.cursor_row).map_or(&[][..], Vec::as_slice);
         let before: String = (0..self.cursor_column).map(|at| cells.get(at).map_or(' ', |it| it.character)).collect();
         let after = cells.get(self.cursor_column..).unwrap_or_default();
         let is_at_empty_prompt = after_prompt(&before).is_some_and(|typed| typed.chars().all(is_blank));
         let is_blank_row = self.cursor_column == 0 && cells.iter().all(|cell| is_blank(cell.character));
-        // The terminal echoes and keeps keys that nobody reads, and they would answer the program's first question.
-        if is_blank_row && (self.is_full_screen || !is_reading) {
-            PaneState::NoPrompt
-        } else if is_blank_row || is_at_empty_prompt && is_placeholder(after) && !self.line_continues_below() {
-            PaneState::EmptyLine
+        if is_blank_row {
+            if self.is_full_screen { PaneState::NoPrompt } else { PaneState::BlankLine }
+        } else if is_at_empty_prompt && is_placeholder(after) && !self.line_continues_below() {
+            PaneState::EmptyPrompt
         } else {
             PaneState::PartialLine
         }
@@ -195,14 +195,15 @@ mod tests {
     fn state(drawing: &str) -> PaneState {
         let (row, line) = drawing.lines().enumerate().find(|(_, line)| line.contains('^')).unwrap();
         let column = cells(line.split_once('^').unwrap().0, &mut false).len();
-        Screen::new(&drawing.replace('^', ""), column, row, false, "").state(&[TEXT], &["Really?".to_owned()], true)
+        Screen::new(&drawing.replace('^', ""), column, row, false, "").state(&[TEXT], &["Really?".to_owned()])
     }
 
     #[test]
     fn an_empty_line_has_at_most_a_mark_and_a_placeholder() {
+        for drawing in ["^", "You have mail. Run: next\n^"] {
+            assert_eq!(state(drawing), PaneState::BlankLine, "{drawing}");
+        }
         for drawing in [
-            "^",
-            "You have mail. Run: next\n^",
             "───\n❯\u{a0}^\n───\n  ? for shortcuts",
             "› ^\x1b[2mSummarize recent commits\x1b[0m\n\n  100% left",
             "❯ ^\x1b[7mF\x1b[0;2mix lint errors",
@@ -210,7 +211,7 @@ mod tests {
             "agent> ^",
             "Do you want to proceed?\n\n❯ ^",
         ] {
-            assert_eq!(state(drawing), PaneState::EmptyLine, "{drawing}");
+            assert_eq!(state(drawing), PaneState::EmptyPrompt, "{drawing}");
         }
     }
 
