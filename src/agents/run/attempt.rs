@@ -1,6 +1,6 @@
 //! One attempt at a task, from the claim until its work is kept. `settle.rs` then ends the task or puts it back.
 
-use std::fs::DirBuilder;
+use std::fs::{self, DirBuilder, DirEntry};
 use std::os::unix::fs::DirBuilderExt;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -19,10 +19,12 @@ use crate::agents::prompt::{self, Audience};
 use crate::handoff::{AttemptUsage, Handoff, Progress, Usage, header};
 use crate::project::git::{Worktree, creation, refs};
 use crate::project::run_record::{ATTEMPT_VARIABLE, AttemptId, AttemptRecord, Stage, TaskBranch};
-use crate::project::{Launch, Project, RunSettings};
+use crate::project::{Launch, Project, RunSettings, STORE_DIR};
 use crate::queue::{Unsent, UnsentState};
 use crate::service::client::instance;
 use crate::service::{Agent, Call, Message, Next, Work, print};
+use crate::store::{Entry, Folder};
+use crate::sys::Clock;
 use crate::sys::files::remove_tree;
 use crate::sys::keeper;
 use crate::sys::text::{printable_path, quoted};
@@ -149,6 +151,7 @@ fn attempt(
     ended.is_hindered = (!ended.end.is_success() || settings.must_finish) && is_hindered(runner, daemon);
     let status = runner.call(Agent::reader_status)?;
     ended.unsent = send_leftover_drafts(runner, status.pending.unsent, started_at);
+    wait_for_taken_drafts(runner);
     let held = status.work.filter(|held| is_same_work(held, &ids(work)));
     conclude(runner, |runner, progress| {
         let outcome = settle::settle(runner, project, work, held, &ended, progress)?;
@@ -237,6 +240,21 @@ fn send_leftover_drafts(runner: &RoleRunner, mut drafts: Vec<Unsent>, started_at
         |draft: &Unsent| runner.try_call(|agent| agent.send_by(Call::SendFile { path: draft.path.clone().into() }));
     drafts.retain(|draft| draft.state != UnsentState::NeedsDaemon || send(draft).is_err());
     drafts.pop()
+}
+
+/// Waits while the daemon sends a draft that it has taken from a plain outbox. The draft gets its parent and its base
+/// from the running attempt, so it would have neither if the attempt ended first.
+fn wait_for_taken_drafts(runner: &RoleRunner) {
+    const TIMEOUT: Duration = Duration::from_secs(10);
+    let outbox = runner.role.worktree.join(STORE_DIR).join(Folder::Outbox.path());
+    let is_taken = |file: DirEntry| Entry::of(&Folder::Outbox.join(file.file_name())) == Entry::Taken;
+    let has_taken = || fs::read_dir(&outbox).is_ok_and(|files| files.flatten().any(is_taken));
+    let has_daemon = || instance::running(runner.context.checkout).is_ok_and(|daemon| daemon.is_some());
+    let clock = Clock::system();
+    let start = clock.instant();
+    while has_taken() && has_daemon() && clock.since(start) < TIMEOUT {
+        clock.back_off(start, Duration::from_millis(20));
+    }
 }
 
 /// Finishes the attempt that the role's record still names, because `run` was killed or its work could not be kept.
