@@ -18,6 +18,19 @@ pub struct Invocation {
     pub dir: PathBuf,
 }
 
+/// What the processes of a group are waiting for.
+pub struct Waits {
+    /// One of them is in a call that can wait for input, or the kernel does not say.
+    pub may_want_input: bool,
+    /// One of their threads is known to be blocked in a read of a terminal.
+    pub is_reading_terminal: bool,
+}
+
+/// Whether `wchan`, the kernel function in which a thread sleeps, is the one for a read of a terminal.
+pub(super) fn is_terminal_wait(wchan: &str) -> bool {
+    wchan.contains("wait_woken") || wchan.contains("tty_read")
+}
+
 /// A command that runs this program again, even if its file has been replaced since it started.
 pub fn own_command() -> Command {
     let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());

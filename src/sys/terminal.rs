@@ -32,9 +32,10 @@ pub fn foreground(first: Pid, name: &str) -> Foreground {
     }
     let parent = process::parent_of(group).and_then(Invocation::of);
     let is_a_job = parent.is_some_and(|parent| is_interactive_shell(&parent));
-    if is_a_job && !process::may_be_reading_input(group) {
+    let waits = process::waits_of(group);
+    if is_a_job && !waits.may_want_input {
         Foreground::BusyCommand
-    } else if process::is_reading_terminal(group) {
+    } else if waits.is_reading_terminal {
         Foreground::Reader
     } else {
         Foreground::Program

@@ -17,7 +17,7 @@ use rustix::process::{
     set_parent_process_death_signal,
 };
 
-use crate::sys::process::Invocation;
+use crate::sys::process::{Invocation, Waits, is_terminal_wait};
 use crate::sys::wait::is_readable_within;
 
 /// A pidfd, through which a process can be signalled with no risk that its pid has been reused.
@@ -104,21 +104,21 @@ pub fn parent_of(pid: Pid) -> Option<Pid> {
     stat_field(pid, PARENT_FIELD)
 }
 
-/// Whether any process of the group is waiting for input. Returns true if the kernel does not say.
-pub fn may_be_reading_input(group: Pid) -> bool {
-    const INPUT_WAITS: [&str; 6] = ["wait_woken", "tty_read", "poll", "select", "futex", "io_cqring"];
-    let wchan = |pid: Pid| fs::read_to_string(format!("/proc/{pid}/wchan")).ok().filter(|wchan| wchan != "0");
-    let wchans: Vec<String> =
-        all().filter(|&pid| stat_field(pid, GROUP_FIELD) == Some(group)).filter_map(wchan).collect();
-    wchans.is_empty() || wchans.iter().any(|wchan| INPUT_WAITS.iter().any(|wait| wchan.contains(wait)))
-}
-
-/// Whether a thread of the group is blocked in a read of a terminal.
-pub fn is_reading_terminal(group: Pid) -> bool {
-    let members = all().filter(|&pid| stat_field(pid, GROUP_FIELD) == Some(group));
-    let threads = members.flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten());
-    let mut wchans = threads.filter_map(|thread| fs::read_to_string(thread.path().join("wchan")).ok());
-    wchans.any(|wchan| wchan.contains("wait_woken") || wchan.contains("tty_read"))
+pub fn waits_of(group: Pid) -> Waits {
+    const OTHER_INPUT_WAITS: [&str; 4] = ["poll", "select", "futex", "io_cqring"];
+    let members: Vec<PathBuf> = all()
+        .filter(|&pid| stat_field(pid, GROUP_FIELD) == Some(group))
+        .map(|pid| format!("/proc/{pid}").into())
+        .collect();
+    let wchan = |dir: &PathBuf| fs::read_to_string(dir.join("wchan")).ok().filter(|wchan| wchan != "0");
+    let is_input_wait =
+        |wchan: &String| is_terminal_wait(wchan) || OTHER_INPUT_WAITS.iter().any(|it| wchan.contains(it));
+    let of_processes: Vec<String> = members.iter().filter_map(wchan).collect();
+    let threads = members.iter().flat_map(|dir| fs::read_dir(dir.join("task")).into_iter().flatten().flatten());
+    Waits {
+        may_want_input: of_processes.is_empty() || of_processes.iter().any(is_input_wait),
+        is_reading_terminal: threads.filter_map(|thread| wchan(&thread.path())).any(|it| is_terminal_wait(&it)),
+    }
 }
 
 // The indexes of fields in `/proc/PID/stat`, counting from 0 at the first field after the process name.

@@ -14,7 +14,9 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
 
 use crate::sys::child::run_with_timeout;
-use crate::sys::process::Invocation;
+use crate::sys::process::{Invocation, Waits, is_terminal_wait};
+
+const PS_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Looks up the process `pid` and passes its details to `read`. Returns `None` if it has exited.
 fn inspect<T>(pid: Pid, wanted: ProcessRefreshKind, read: impl FnOnce(&sysinfo::Process) -> Option<T>) -> Option<T> {
@@ -118,7 +120,7 @@ pub fn scratch_file() -> io::Result<File> {
 
 pub fn foreground_group(pid: Pid) -> Option<Pid> {
     let mut ps = Command::new("ps");
-    let group = run_with_timeout(ps.args(["-o", "tpgid=", "-p", &pid.to_string()]), Duration::from_secs(3)).ok()?;
+    let group = run_with_timeout(ps.args(["-o", "tpgid=", "-p", &pid.to_string()]), PS_TIMEOUT).ok()?;
     Pid::from_raw(group.trim().parse::<i32>().ok()?.max(0))
 }
 
@@ -126,14 +128,13 @@ pub fn parent_of(pid: Pid) -> Option<Pid> {
     inspect(pid, ProcessRefreshKind::nothing(), |process| from_sysinfo(process.parent()?))
 }
 
-/// Always true, because there is no portable way to learn what a process waits for.
-pub fn is_reading_terminal(_: Pid) -> bool {
-    true
-}
-
-/// Always true, as `is_reading_terminal` is.
-pub fn may_be_reading_input(_: Pid) -> bool {
-    true
+/// Asks `ps` for the kernel function in which each process sleeps. macOS may name none, and then no read is known.
+pub fn waits_of(group: Pid) -> Waits {
+    let mut ps = Command::new("ps");
+    let listing = run_with_timeout(ps.args(["-A", "-o", "pgid=", "-o", "wchan="]), PS_TIMEOUT).unwrap_or_default();
+    let prefix = format!("{group} ");
+    let mut wchans = listing.lines().filter_map(|line| line.trim_start().strip_prefix(&prefix));
+    Waits { may_want_input: true, is_reading_terminal: wchans.any(is_terminal_wait) }
 }
 
 /// Closes every descriptor but the standard three.
