@@ -145,7 +145,8 @@ pub(super) fn make_worktree(project: &Project, role: &Role) -> Result<()> {
     if !creation::is_broken(checkout, role) {
         return Ok(());
     }
-    // git may run a script that an agent has left in the worktree or on its branch. New ones have only the person's files.
+    // Confine git, since it may run a script that an agent has left in the worktree or on its branch.
+    // A new worktree on a new branch needs no confinement: it has only the person's files.
     let is_new = creation::is_new(checkout, role)?;
     let confinement = if is_new { None } else { Confinement::from_settings(project, role) };
     let tree = creation::make(checkout, role, confinement.as_ref())

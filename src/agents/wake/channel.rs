@@ -155,7 +155,7 @@ impl WakeChannel {
                 PaneState::AgentNotFocused("a shell in its tmux pane is running a command that reads nothing")
             }
             _ => match tmux.screen(id)?.state(messages.as_flattened(), &self.settings.hold_if) {
-                // The terminal echoes and keeps keys that nobody reads. They would answer the program's first question.
+                // Keys that are typed before a program reads stay in the terminal, and would answer its first question.
                 PaneState::BlankLine if foreground != Some(Foreground::Reader) => PaneState::NoPrompt,
                 state => state,
             },

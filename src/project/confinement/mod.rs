@@ -128,7 +128,7 @@ impl Confinement {
         let hidden = self.hidden_credentials();
         let holds_credentials = |path: &PathBuf| hidden.iter().any(|it| it != path && it.starts_with(path));
         let mut writable = existing(places::caches_and_state(self.program));
-        // A cache that holds credentials is readable only entry by entry, so a tool's directory must be there already.
+        // In a cache that holds credentials, only existing entries can be made readable. So make the usual ones now.
         if writable.iter().any(holds_credentials) {
             writable.extend(existing(places::tool_caches()));
         }
