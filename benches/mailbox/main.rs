@@ -10,6 +10,7 @@ mod support;
 mod machines;
 mod months;
 mod operations;
+mod plans;
 mod tasks;
 mod timing;
 
@@ -35,6 +36,7 @@ fn main() {
         ("idle", idle),
         ("growth", growth),
         ("outcomes", outcomes),
+        ("plans", plans::plans),
         ("agents", agents),
         ("run", tasks::run),
         ("confinement", tasks::confinement),

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::handoff::RoleName;
-use crate::project::{Project, Role, RoleKind};
+use crate::project::{Project, Role, RoleKind, prompts};
 use crate::service::print;
 use crate::store::if_present;
 use crate::swarmforge::{Policy, board};
@@ -52,6 +52,23 @@ pub fn instructions(project: &Project, role: &Role, audience: Audience) -> Resul
         ),
         Audience::OneTask => "Your one task follows these instructions. End it, and then exit; take no other.",
     };
+    let asking = match audience {
+        Audience::Session => format!(
+            "To set your task aside until all that you sent for it has ended, and get it back with the results:\n  \
+             {command} defer -m 'notes for then'\n\
+             To ask in the middle of a task, and wait for the answer:\n  \
+             {command} send --to ROLE --urgent -m 'the question' --wait"
+        ),
+        Audience::OneTask => format!(
+            "Never wait for other work or for an answer. Send the parts or the question, run this, and exit:\n  \
+             {command} defer -m 'notes for yourself'\n\
+             Once all of it has ended, you get the task again, with your notes, the results and the answers."
+        ),
+    };
+    let landing = project.settings.land.as_ref().filter(|_| project.land().is_some()).map(|land| {
+        format!("A commit that is sent to `land` is checked, and merged into the branch {}.\n", land.branch)
+    });
+    let landing = landing.unwrap_or_default();
     let merging = if project.settings.kinds.uses_merge_script() { print::MERGE_SCRIPT_HINT } else { "" };
     let custom = role_prompt(project, role)?.map(|text| format!("\n{text}\n")).unwrap_or_default();
     Ok(format!(
@@ -66,8 +83,8 @@ End every task with one of these. Its sender sees your words.
 To hand work on, commit it, and send it before you end your own task:
   {command} send --to ROLE --task NAME --commit HEAD -m 'what is wanted'
   {command} send --to ROLE -m 'a note'
-To ask in the middle of a task, and wait for the answer:
-  {command} send --to ROLE --urgent -m 'the question' --wait
+Mail with `--after NAME,NAME` waits until the tasks that you sent under those names have ended well.
+{landing}{asking}
 To answer, with an ID or the path of the mail, or `current` for your task:
   {command} send --re ID -m 'the answer'
 `{command} sent` shows how your mail stands. Send no thanks and no acknowledgements.
@@ -83,8 +100,8 @@ pub fn current_executable() -> Result<PathBuf> {
 /// Reads `swarmforge/roles/ROLE.prompt`. A pool member with no such file falls back to its pool's file.
 fn role_prompt(project: &Project, role: &Role) -> Result<Option<String>> {
     let names = std::iter::once(&role.name).chain(project.pools_of(&role.name));
-    for (dir, name) in names.flat_map(|name| [(&project.checkout.root, name), (&role.worktree, name)]) {
-        let file = dir.join(format!("swarmforge/roles/{name}.prompt"));
+    for file in names.flat_map(|name| [project.checkout.prompt_file(name), role.worktree.join(prompts::path_of(name))])
+    {
         let path = file.display();
         let mut bytes = Vec::new();
         let read = File::open(&file).and_then(|file| file.take((MAX_PROMPT_KIB << 10) + 1).read_to_end(&mut bytes));

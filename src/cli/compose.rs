@@ -34,6 +34,9 @@ pub struct DraftArgs {
     /// Answer this mail, or `current`
     #[arg(long, value_name = "ID")]
     re: Option<String>,
+    /// Hold it until these have ended well, with all that they lead to
+    #[arg(long, value_name = "TASKS|IDS")]
+    after: Vec<String>,
     /// Show it to a recipient that is busy
     #[arg(long)]
     urgent: bool,
@@ -47,7 +50,7 @@ pub struct DraftArgs {
 
 impl DraftArgs {
     pub fn compose(&self, agent: &Agent) -> Result<Vec<u8>> {
-        let Self { to, message, task, commit, priority, re, urgent, notify, body } = self;
+        let Self { to, message, task, commit, priority, re, after, urgent, notify, body } = self;
         ensure!(!to.is_empty() || re.is_some(), "say who gets it, with --to ROLES or --re ID");
         let body = body.as_deref().map(read_body).transpose()?.unwrap_or_default();
         let message = message.as_deref().unwrap_or_default().trim();
@@ -80,6 +83,7 @@ impl DraftArgs {
             (header::COMMIT, commit.as_deref().map(|revision| commit_of(revision, agent.checkout_dir())).transpose()?),
             (header::MESSAGE, words),
             (header::RE, re.clone()),
+            (header::AFTER, (!after.is_empty()).then(|| after.join(","))),
             (header::URGENT, urgent.then(|| "yes".to_owned())),
             (header::NOTIFY, notify.clone()),
         ];

@@ -10,7 +10,7 @@ use crate::inspect::history::targets;
 use crate::inspect::{Hop, Snapshot};
 use crate::project::Project;
 use crate::project::run_record::AttemptId;
-use crate::service::{Agent, Call, Control, Error, MailFilter};
+use crate::service::{Access, Agent, Call, Control, Error, MailFilter};
 use crate::sys::text::{printable, truncated};
 
 /// Takes a snapshot, and warns of each mailbox that cannot be read.
@@ -37,23 +37,45 @@ pub enum Subject<'a> {
     Id(&'a str),
 }
 
-/// Returns the hops of `subject`, or only the role's if `only` is given. A confined agent finds only what it has sent.
-pub fn find(project: &Project, subject: Subject, only: Option<&RoleName>) -> Result<Vec<Hop>> {
+pub struct Found {
+    pub hops: Vec<Hop>,
+    /// `None` for a confined agent.
+    pub snapshot: Option<Snapshot>,
+}
+
+/// Returns the hops of `subject`, or only the role's if `only` is given. A confined agent finds only its own lines.
+pub fn find(project: &Project, subject: Subject, only: Option<&RoleName>) -> Result<Found> {
     if let Some(agent) = confined_agent(project)? {
-        let filter = match subject {
-            Subject::All => MailFilter::All,
-            Subject::TaskOrId(name) | Subject::Id(name) => MailFilter::of(Some(name)),
+        let name = match subject {
+            Subject::All => None,
+            Subject::TaskOrId(name) | Subject::Id(name) => Some(name),
         };
-        let sent = agent.outcomes_by(Call::PeekOutcomes(filter)).context(Error::Confined)?;
-        let hops = sent.outcomes.into_iter().filter_map(Hop::from_outcome).collect();
-        return targets::only_role(project, hops, only, !matches!(subject, Subject::All));
+        let of_others = agent.others_in_lines(name)?;
+        let mut outcomes = match agent.outcomes_by(Call::PeekOutcomes(MailFilter::of(name))) {
+            Err(Error::NoMatch { .. }) if !of_others.is_empty() => Vec::new(),
+            sent => sent.context(Error::Confined)?.outcomes,
+        };
+        outcomes.extend(of_others);
+        outcomes.sort_by_key(|outcome| outcome.created_at);
+        let hops = outcomes.into_iter().filter_map(Hop::from_outcome).collect();
+        return Ok(Found { hops: targets::only_role(project, hops, only, name.is_some())?, snapshot: None });
     }
     let snapshot = snapshot_for_change(project.clone())?;
-    match subject {
+    let hops = match subject {
         Subject::All => targets::all(&snapshot, only),
         Subject::TaskOrId(name) => targets::by_task_or_id(&snapshot, name, only),
         Subject::Id(id) => targets::by_id(&snapshot, id, only),
-    }
+    };
+    Ok(Found { hops: hops?, snapshot: Some(snapshot) })
+}
+
+/// Returns an agent for a call that is about any mailbox. A mount reaches the daemon even from a sandbox.
+pub fn any_agent(project: &Project, snapshot: Option<&Snapshot>) -> Result<Agent> {
+    let Some(Snapshot { mailboxes, .. }) = snapshot else { return Ok(Agent::open(&project.checkout.root)?) };
+    let readable = mailboxes.iter().filter(|(_, access)| access.is_readable());
+    let best = readable.max_by_key(|(_, access)| matches!(access, Access::Mounted { .. }));
+    let role = best.and_then(|(mailbox, _)| mailbox.roles().roles.first().cloned()).or(project.roles.first().cloned());
+    Ok(Agent::of_role(project, &role.context("there is no role")?))
 }
 
 /// Returns the caller's own role, if it is confined.
@@ -105,6 +127,10 @@ pub fn apply(
 }
 
 pub fn print_hop(label: &str, hop: &Hop, change: &str) -> Result<()> {
-    let line = format!("{label}: {} {}{change} ({})", hop.id, hop.to, truncated(&hop.subject, 40));
+    print_copy(label, &hop.id, &format!("{}{change}", hop.to), &hop.subject)
+}
+
+pub fn print_copy(label: &str, id: &str, role: &str, subject: &str) -> Result<()> {
+    let line = format!("{label}: {id} {role} ({})", truncated(subject, 40));
     screen::print(&(printable(&line) + "\n"))
 }

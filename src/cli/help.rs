@@ -13,7 +13,7 @@ pub struct Group {
 pub const GROUPS: [Group; 5] = [
     Group {
         title: "For agents",
-        names: &["send", "next", "done", "fail", "sent"],
+        names: &["send", "next", "done", "fail", "defer", "sent"],
         example: "handoff-fs next && handoff-fs done -m 'all tests pass'",
     },
     Group {

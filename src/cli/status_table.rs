@@ -6,9 +6,11 @@ use super::screen::{self, BOLD, DIM, GOOD, WARNING};
 use crate::handoff::RoleName;
 use crate::inspect::relay_state::Connection;
 use crate::inspect::status::RoleStatus;
+use crate::inspect::waits::WaitingMail;
 use crate::inspect::{DaemonState, Status};
 use crate::project::RoleKind;
-use crate::sys::text::printable;
+use crate::queue::CopyState;
+use crate::sys::text::{printable, quoted};
 
 const HEADING: [&str; 7] = ["ROLE", "WORKING ON", "FOR", "WAITING", "DONE", "SENT", "FAILED"];
 
@@ -23,6 +25,7 @@ pub fn render(status: &Status) -> String {
     let lines = screen::table(&HEADING, &rows, &[2, 3, 4, 5, 6], 1, 0);
     let mut text: String =
         lines.iter().zip(styles).map(|(line, style)| format!("{style}{}{style:#}\n", line.trim_end())).collect();
+    text += &blocked(status);
     text += &format!("\n{DIM}{}{DIM:#}", screen::paragraph("", &summary(status)));
 
     // List the `human` role's problems before other roles', since an unanswered question blocks an agent.
@@ -35,6 +38,24 @@ pub fn render(status: &Status) -> String {
         text += &format!("\n{WARNING}{attention}{WARNING:#}");
     }
     text
+}
+
+/// Lists the first of the blocked and deferred mail, each with what it waits for.
+fn blocked(status: &Status) -> String {
+    const MAX_LINES: usize = 10;
+    const MAX_NAMES: usize = 5;
+    let all: Vec<&WaitingMail> = status.roles.iter().flat_map(|role| &role.blocked).collect();
+    let line = |WaitingMail { role, mail, state, waits_for }: &&WaitingMail| {
+        let mut names: Vec<String> = waits_for.iter().take(MAX_NAMES).map(|it| quoted(&it.subject)).collect();
+        names.extend((waits_for.len() > MAX_NAMES).then(|| format!("and {} more", waits_for.len() - MAX_NAMES)));
+        let word = if *state == CopyState::Deferred { "deferred" } else { "blocked" };
+        let wait =
+            if names.is_empty() { "is about to go on".to_owned() } else { format!("waits for {}", names.join(", ")) };
+        screen::paragraph("- ", &printable(&format!("{role}: {} is {word}, and {wait}", quoted(&mail.subject))))
+    };
+    let mut text: String = all.iter().take(MAX_LINES).map(line).collect();
+    text.extend((all.len() > MAX_LINES).then(|| format!("- {} more are blocked or deferred\n", all.len() - MAX_LINES)));
+    if text.is_empty() { text } else { format!("\n{text}") }
 }
 
 /// Returns a row for each task that `role` has in process, or one row if it has none. The first row has the counts.

@@ -1,15 +1,14 @@
 //! The text that `trace` prints: a table or a timeline of hops, with remarks and totals below it.
 
-use std::collections::BTreeMap;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
 use super::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
-use crate::handoff::{CommitRef, Report, Usage};
-use crate::inspect::history::results_to_merge;
+use crate::handoff::{Report, Usage};
+use crate::inspect::history::line::{self, Branch};
 use crate::inspect::{Hop, count_by_key};
 use crate::queue::{CopyState, Unsent};
 use crate::sys::text::{format_duration, printable, printable_path, truncated};
@@ -41,26 +40,53 @@ pub fn table(hops: &[Hop], now: Timestamp) -> String {
     lines.iter().zip(styles).map(|(line, style)| format!("{style}{}{style:#}\n", line.trim_end())).collect()
 }
 
-/// Renders the hops as a timeline with one bar each, followed by remarks, what `run` has kept, and what to merge.
-/// The usage is that of `line`, which also has the mail that they have led to.
-pub fn timeline(subject: &str, hops: &[Hop], line: &[Hop]) -> String {
+/// Returns the rows of a tree. Each is indented below the hop that it was sent for, and named if its subject is new.
+fn tree_rows(tree: &[Branch]) -> Vec<Vec<String>> {
+    /// Deeper hops are indented no further, so that a long chain fits the screen.
+    const MAX_DEPTH: usize = 8;
+    const MAX_NAME_CHARS: usize = 24;
+    let subjects: HashMap<&String, &String> = tree.iter().map(|it| (&it.hop.id, &it.hop.subject)).collect();
+    let name = |text: &String| printable(&truncated(text, MAX_NAME_CHARS));
+    let mut rails: Vec<&str> = Vec::new();
+    let mut row = |&Branch { hop, parent, depth, is_last }: &Branch| {
+        let mut row = cells(hop).to_vec();
+        rails.truncate(depth);
+        let rail: String = rails.iter().skip(1).take(MAX_DEPTH - 1).copied().collect();
+        let fork = parent.map_or("", |_| if is_last { "└ " } else { "├ " });
+        rails.push(if is_last { "  " } else { "│ " });
+        row[0] = format!("{rail}{fork}{}", row[0]);
+        if hop.is_notice && parent.is_some() {
+            row[0] += " (notice)";
+        } else if parent.is_some_and(|parent| parent.subject != hop.subject) {
+            row[0] += &format!(": {}", name(&hop.subject));
+        }
+        if !hop.after.is_empty() {
+            let names: Vec<String> = hop.after.iter().map(|id| name(subjects.get(id).unwrap_or(&id))).collect();
+            row[0] += &truncated(&format!(", after {}", names.join(", ")), 2 * MAX_NAME_CHARS);
+        }
+        row
+    };
+    tree.iter().map(&mut row).collect()
+}
+
+/// Renders the hops as a tree with one bar each, followed by remarks, what `run` has kept, and the `results` to merge.
+pub fn timeline(subject: &str, hops: &[Hop], results: &[String]) -> String {
     let origin = hops.iter().filter_map(|hop| hop.enqueued_at.or(hop.created_at)).min().unwrap_or_default();
     let total = hops.iter().map(|hop| time_offsets(hop, origin)[2]).fold(0.0, f64::max);
-    let rows: Vec<_> = hops.iter().map(|hop| cells(hop).to_vec()).collect();
+    let tree = line::as_tree(hops);
+    let rows = tree_rows(&tree);
     let lines = screen::table(&["HOP", "WAITED", "WORKED", "STATE"], &rows, &[1, 2], 0, BAR_WIDTH + 1);
     let legend = format!("{DIM}{WAITING} waiting  {WORKING} working{DIM:#}");
-    let bars = std::iter::once(legend).chain(hops.iter().map(|hop| bar(hop, origin, total)));
+    let bars = std::iter::once(legend).chain(tree.iter().map(|branch| bar(branch.hop, origin, total)));
     let count = if hops.len() == 1 { "1 hop".to_owned() } else { format!("{} hops", hops.len()) };
     let span = format!("over {}, from {} UTC", seconds(Some(total)), origin.strftime("%F %T"));
     let mut text = format!("{BOLD}{}{BOLD:#}: {count} {span}\n\n", printable(subject));
     text.extend(lines.iter().zip(bars).map(|(line, bar)| format!("{}\n", format!("{line}{bar}").trim_end())));
     text += &remarks(hops, Remarks::All);
-    text += &usage(line, Timestamp::MIN);
+    text += &usage(hops, Timestamp::MIN);
     let logs: String = hops.iter().flat_map(|hop| &hop.outputs).map(|path| log_line(path)).collect();
     let saved: BTreeSet<String> = hops.iter().flat_map(|hop| &hop.saved).map(|name| format!("  {name}\n")).collect();
-    // A commit that has come from another tool or machine could be any text, and this line is meant to be pasted.
-    let results = results_to_merge(hops).into_iter().filter(|commit| CommitRef::parse(commit).is_some());
-    let merges = results.map(|commit| format!("  git merge {commit}\n")).collect();
+    let merges = results.iter().map(|commit| format!("  git merge {commit}\n")).collect();
     for (title, lines) in [("Output", logs), ("Kept", saved.into_iter().collect()), ("Result", merges)] {
         if !lines.is_empty() {
             text += &format!("\n{title}:\n{lines}");
@@ -105,7 +131,7 @@ pub fn remarks(hops: &[Hop], which: Remarks) -> String {
     let mut lines = String::new();
     for ((hop, text), count) in count_by_key(all, |(_, text)| text.clone()) {
         let text = if count > 1 { format!("{count} times: {text}") } else { text };
-        if hop.has_failed() && !hop.is_cancelled {
+        if hop.needs_attention() {
             lines += &warning(&text);
             lines.extend(hop.outputs.last().map(|path| log_line(path)));
         } else {
@@ -120,6 +146,7 @@ fn remark(hop: &Hop, which: Remarks) -> Option<String> {
     if which == Remarks::Failures || !hop.report.as_ref().is_some_and(Report::lacks_reason) {
         parts.extend(hop.reason.clone());
     }
+    parts.extend(hop.is_followed_up().then(|| "followed up".to_owned()));
     if which == Remarks::All {
         parts.extend(hop.result.as_ref().map(|result| format!("done: {result}")));
         parts.extend(hop.moved_to.as_ref().map(|role| format!("moved to {role}")));

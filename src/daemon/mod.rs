@@ -4,6 +4,7 @@ pub mod guardian;
 pub mod launch;
 pub mod logging;
 mod mounting;
+mod plans;
 mod server;
 mod shared;
 mod socket;

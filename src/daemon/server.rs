@@ -16,7 +16,7 @@ use rustix::process::getpid;
 use super::mounting::Mounts;
 use super::shared::{MainThreadCall, Shared};
 use super::stores::{CreateStores, RESCAN_DELAY, Stores};
-use super::{guardian, logging, socket, upkeep};
+use super::{guardian, logging, plans, socket, upkeep};
 use crate::agents::wake;
 use crate::project::{Checkout, Deliverer, Project};
 use crate::queue::send::unsent;
@@ -103,6 +103,7 @@ impl Daemon {
     fn start_threads(&self, listener: UnixListener) -> Result<()> {
         self.spawn_critical_thread("socket", move |shared| socket::run(shared, &listener))?;
         self.spawn_critical_thread("wake", |shared| wake::run(&shared.queue, &shared.wake_errors))?;
+        self.spawn_critical_thread("plans", |shared| plans::run(shared))?;
         self.spawn_critical_thread("keeper", |shared| upkeep::run(shared))
     }
 

@@ -38,7 +38,9 @@ pub fn with_rules<T>(roles: &[&str], local: &[&str], check: impl FnOnce(&Rules) 
         preamble: "Re-read your role and constitution.",
         default_priority: None,
         find_question: &|_, _| Err("there is no mail".to_owned()),
-        check_hop: &|_| Ok(None),
+        land: Err("the settings have no [land]"),
+        find_awaited: &|_, name| Ok(format!("id-of-{name}")),
+        check_send: &|_| Ok(None),
     })
 }
 
@@ -84,11 +86,13 @@ pub fn check_stored(text: &[u8]) {
     let role = &names(&["QA"])[0];
     let now = Timestamp::UNIX_EPOCH;
     let mut copy = read_back(&stored).copy_for(role, now);
-    let marks: [&dyn Fn(&mut Handoff); 5] = [
+    let marks: [&dyn Fn(&mut Handoff); 7] = [
         &|mail| mail.mark_claimed(Some(&"w".parse().unwrap()), now),
         &Handoff::mark_put_back,
         &|mail| mail.mark_moved(role, None, now),
         &|mail| mail.mark_result("a\nb: c"),
+        &|mail| mail.mark_deferred(now, Some("a\n\nb: c")),
+        &|mail| mail.mark_unblocked(&Results { text: "a\n\nb: c".to_owned(), commits: vec!["d\ne".to_owned()] }, now),
         &|mail| mail.mark_retried(now),
     ];
     for mark in marks {
@@ -96,7 +100,8 @@ pub fn check_stored(text: &[u8]) {
         copy = read_back(&copy);
         assert_eq!((copy.id(), copy.sender(), copy.body()), (stored.id(), stored.sender(), stored.body()));
     }
-    let notice = Sealed::notice(&copy, role, role, &NoticeOutcome::Failed("no"), copy.get("commit"), now);
+    let notice = Notice { copy: &copy, holder: role.clone(), sender: role.clone(), reason: Some("no".to_owned()) };
+    let notice = as_coder(|rules| notice.seal(rules.kinds, copy.get("commit"), "", now));
     check_file_name(&notice);
     assert_eq!(read_back(&notice.handoff), notice.handoff);
 }

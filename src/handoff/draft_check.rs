@@ -1,6 +1,7 @@
 //! Parses a draft incrementally into headers and a body, and validates each header.
 
 use super::message::value_of;
+use super::plan::names_in;
 use super::{
     Draft, GIT_HANDOFF, Handoff, Kind, Notify, Priority, ProposedSend, RoleName, Rules, SWARMFORGE_DELIVERS, header,
 };
@@ -155,7 +156,7 @@ impl CheckedHeaders {
         checked.problems = problems.into_iter().map(|(line, problem)| format!("line {line}: {problem}")).collect();
         checked.fill_in_defaults(lines, rules);
         if checked.problems.is_empty() && checked.missing(lines, rules).is_empty() {
-            checked.check_hop(rules);
+            checked.check_send(lines, rules);
         }
         checked
     }
@@ -174,10 +175,13 @@ impl CheckedHeaders {
         }
     }
 
-    fn check_hop(&mut self, rules: &Rules) {
-        let (Some(from), Some(to)) = (&self.from, &self.to) else { return };
+    fn check_send(&mut self, lines: &DraftParser, rules: &Rules) {
+        let (Some(from), Some(to), Some(kind)) = (&self.from, &self.to, lines.kind(rules)) else { return };
         let task = value_of(&self.own_headers, header::TASK);
-        match (rules.check_hop)(&ProposedSend { id: None, from, to, task, question: self.question.as_ref() }) {
+        let after = value_of(&self.own_headers, header::AFTER).filter(|_| !kind.has_header(header::AFTER));
+        let after = &Vec::from_iter(names_in(after.unwrap_or_default()));
+        let question = self.question.as_ref();
+        match (rules.check_send)(&ProposedSend { sealed: None, from, to, kind: &kind.name, task, question, after }) {
             Ok(length) => self.chain_length = length,
             Err(problem) => self.problems.push(problem),
         }
@@ -237,6 +241,7 @@ impl CheckedHeaders {
                 "no" | "false" => Ok(None),
                 _ => Err(format!("urgent {} must be `yes` or `no`", quoted(value))),
             },
+            header::AFTER => rules.awaited_ids(value, self.from.as_ref()).map(Some),
             header::NOTIFY if rules.skip_sealed_checks => Err(format!("notify: {SWARMFORGE_DELIVERS}")),
             header::NOTIFY => Ok(Some(value.parse::<Notify>()?.to_string())),
             _ => rules.stored_value(name, value).map(Some),
@@ -261,6 +266,9 @@ impl CheckedHeaders {
         }
         for name in header::OPTIONAL.into_iter().filter(|name| !kind.has_header(name)) {
             handoff.set_or_remove(name, value_of(&self.own_headers, name));
+        }
+        if let Some(question) = &self.question {
+            handoff.mark_reply_to(question, rules.kinds);
         }
         handoff.set_or_remove(header::CHAIN_LENGTH, self.chain_length.filter(|&length| length != 1));
 

@@ -80,10 +80,14 @@ pub fn missing_headers<'a>(text: &[u8], rules: &Rules<'a>) -> Vec<&'a str> {
 
 /// Whether `text` is a draft whose `type` is `kind`, whatever else may be wrong with it.
 pub fn is_draft_of_type(text: &[u8], kind: &str) -> bool {
+    !is_sealed_externally(text) && unchecked_header(text, header::TYPE).is_some_and(|it| it.eq_ignore_ascii_case(kind))
+}
+
+/// Returns the value of the first line of `text` that looks like the header `wanted`.
+pub fn unchecked_header(text: &[u8], wanted: &str) -> Option<String> {
     let text = String::from_utf8_lossy(text);
     let mut fields = without_bom(&text).lines().filter_map(|line| line.split_once(':'));
-    let named = fields.find(|(name, _)| name.trim().eq_ignore_ascii_case(header::TYPE));
-    !is_sealed_externally(text.as_bytes()) && named.is_some_and(|(_, value)| value.trim().eq_ignore_ascii_case(kind))
+    fields.find(|(name, _)| name.trim().eq_ignore_ascii_case(wanted)).map(|(_, value)| value.trim().to_owned())
 }
 
 /// Guesses the draft's intended type from its headers, among the types that the sender may use.

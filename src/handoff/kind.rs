@@ -135,7 +135,7 @@ impl Kinds {
     }
 
     /// Returns the value of an optional header such as `re`, or `None` if the handoff's type redefines that name.
-    fn optional_header<'a>(&self, handoff: &'a Handoff, name: &str) -> Option<&'a str> {
+    pub(super) fn optional_header<'a>(&self, handoff: &'a Handoff, name: &str) -> Option<&'a str> {
         let value = handoff.get(name)?;
         if self.find(handoff.kind()).is_some_and(|kind| kind.has_header(name)) { None } else { Some(value) }
     }

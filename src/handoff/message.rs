@@ -28,6 +28,8 @@ pub mod header {
     pub const RE: &str = "re";
     pub const URGENT: &str = "urgent";
     pub const NOTIFY: &str = "notify";
+    /// The ids of the mail that this waits for, with commas between. Read it with `Kinds::after_of`.
+    pub const AFTER: &str = "after";
 
     /// The ids of the mail that this was sent for, with commas between. Read it with `Kinds::parents_of`.
     pub const PARENT: &str = "parent";
@@ -58,9 +60,22 @@ pub mod header {
     pub const HEARD_AT: &str = "relay.heard";
     pub const HOLDER: &str = "relay.holder";
     pub const RELAYED_TO: &str = "relay.to";
+    /// How the line of ended mail stands on the other machine, in JSON.
+    pub const REMOTE_LINE: &str = "relay.line";
+    /// The `parent` of the mail that `re` names.
+    pub const RE_PARENT: &str = "re.parent";
+    pub const UNBLOCKED_AT: &str = "unblocked.at";
+    pub const AWAITED_COMMITS: &str = "unblocked.commits";
+    pub const AFTER_RESULTS: &str = "after.results";
+    pub const DEFERRED_AT: &str = "deferred.at";
+    pub const NOTES: &str = "deferred.notes";
+    pub const DEFERRED_RESULTS: &str = "deferred.results";
+    pub const RESUMED_AT: &str = "resumed.at";
+    pub const GIVEN_AT: &str = "given.at";
+    pub const AGENT_RETRIES: &str = "retried.by_agents";
 
     /// The optional headers of any draft. A message type may define its own header with one of these names.
-    pub const OPTIONAL: [&str; 4] = [TASK, RE, URGENT, NOTIFY];
+    pub const OPTIONAL: [&str; 5] = [TASK, RE, URGENT, NOTIFY, AFTER];
 
     /// The headers that every draft needs, unless a default supplies the value.
     pub const COMMON: [&str; 4] = [TYPE, TO, PRIORITY, FROM];

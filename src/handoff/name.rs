@@ -150,6 +150,11 @@ pub fn without_priority(name: &OsStr) -> &[u8] {
     name.as_encoded_bytes().get(3..).unwrap_or_default()
 }
 
+/// Writes `time` as an id has it, for comparing with `without_priority`.
+pub fn sortable_time(time: Timestamp) -> String {
+    time.strftime(TIME_FORMAT).to_string()
+}
+
 pub fn is_notice_id(id: &str) -> bool {
     Ticket::from_id(id).is_some_and(|(ticket, _)| (FIRST_NOTICE_NUMBER..MAX_SEQUENCE).contains(&ticket.sequence))
 }

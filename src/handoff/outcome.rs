@@ -24,12 +24,16 @@ pub enum State {
     Undelivered,
     /// The recipient's copy has been deleted.
     Unknown,
+    /// The handoff waits for the mail that its `after` names.
+    Blocked,
+    /// The recipient has set the handoff aside until the mail that it has sent for it has ended.
+    Deferred,
 }
 
 impl State {
-    /// Returns whether the handoff is unfinished: still waiting or in process.
+    /// Returns whether the handoff is unfinished: waiting, blocked, deferred or in process.
     pub fn is_open(self) -> bool {
-        matches!(self, Self::Waiting | Self::Working)
+        matches!(self, Self::Waiting | Self::Working | Self::Blocked | Self::Deferred)
     }
 
     pub(crate) fn is_failure(self) -> bool {

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::message::stamp;
-use super::{AttemptUsage, Failure, Handoff, Remark, Report, RoleName, WorkerName, header};
+use super::{AttemptUsage, CommitRef, Failure, Handoff, Remark, Report, RoleName, WorkerName, header};
 use crate::sys::text::{printable, truncated};
 
 /// The state of a handoff on the machine that has received it.
@@ -21,6 +21,33 @@ pub struct RemoteStatus {
     pub claim: Claim,
     #[serde(default)]
     pub result: ResultTransfer,
+    #[serde(default)]
+    pub line: RemoteLine,
+}
+
+/// What has come of the mail that ended work has led to on its machine. The default is that it has led to nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RemoteLine {
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_open: bool,
+    /// Describes a failure that was not followed up.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+    /// The commits of the line, unless they are only the work's own result.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub commits: Vec<String>,
+}
+
+impl RemoteLine {
+    /// Returns the value of its header, or `None` if it needs none.
+    fn to_header(&self) -> Option<String> {
+        const MAX_COMMITS: usize = 1000;
+        let commits = self.commits.iter().filter(|commit| CommitRef::is_id(commit)).take(MAX_COMMITS);
+        let failure = self.failure.as_deref().map(sanitized);
+        let line = Self { is_open: self.is_open, failure, commits: commits.cloned().collect() };
+        if line == Self::default() { None } else { serde_json::to_string(&line).ok() }
+    }
 }
 
 /// How far the `result_commit` of ended work is on its way to the sender's machine. It is pushed only on request.
@@ -102,6 +129,10 @@ impl Handoff {
         self.parsed(header::RELAYED_TO)
     }
 
+    pub fn remote_line(&self) -> RemoteLine {
+        self.get(header::REMOTE_LINE).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+    }
+
     pub fn claim(&self) -> Claim {
         Claim {
             worker: self.worker(),
@@ -122,16 +153,19 @@ impl Handoff {
 
     /// Clears the `relay.*` progress headers of a handoff that the other machine lacks, so it can be retried here.
     pub fn mark_bounced(&mut self) {
-        self.remove(&[header::LEFT_AT, header::HEARD_AT, header::HOLDER]);
+        self.remove(&[header::LEFT_AT, header::HEARD_AT, header::HOLDER, header::REMOTE_LINE]);
     }
 
     /// Returns whether this copy's headers already reflect `status`, apart from the time of the report.
     pub fn matches_remote_status(&self, status: &RemoteStatus) -> bool {
         let holder = self.holder_elsewhere().unwrap_or(status.address.as_str());
-        self.remote_status_at().is_some() && self.claim() == status.claim && holder == status.holder.as_str()
+        self.remote_status_at().is_some()
+            && self.claim() == status.claim
+            && holder == status.holder.as_str()
+            && self.get(header::REMOTE_LINE) == status.line.to_header().as_deref()
     }
 
-    pub fn mark_remote_status(&mut self, RemoteStatus { address, holder, seen_at, claim, .. }: &RemoteStatus) {
+    pub fn mark_remote_status(&mut self, RemoteStatus { address, holder, seen_at, claim, line, .. }: &RemoteStatus) {
         self.set(header::LEFT_AT, stamp(self.relayed_at().unwrap_or(*seen_at)));
         self.set(header::HEARD_AT, stamp(*seen_at));
         self.set_or_remove(header::HOLDER, (holder != address).then_some(holder));
@@ -143,6 +177,7 @@ impl Handoff {
         self.set_or_remove(header::COMPLETED_AT, claim.completed_at.map(stamp));
         self.set_or_remove(header::RESULT, claim.result.as_deref().map(sanitized));
         self.set_or_remove(header::RESULT_COMMIT, claim.result_commit.as_deref().map(sanitized));
+        self.set_or_remove(header::REMOTE_LINE, line.to_header());
         self.set_usage(&claim.usage);
     }
 

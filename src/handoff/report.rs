@@ -13,6 +13,7 @@ use crate::sys::text::{printable, printable_path, truncated};
 const NO_REASON: &str = "it was given up, with no reason";
 const GIVEN_UP_AT: &str = " was given up at ";
 const OUT_OF_ATTEMPTS: &str = "(max_attempts)";
+const CANCELLED_WITH_LINE: &str = "cancelled with its line";
 const LACKS_IT: &str = " lacks it: ";
 const HOW_TO_RESTORE: &str = "To take it back, move it into inbox/new/.\n";
 
@@ -28,6 +29,10 @@ pub enum Failure {
     /// The user cancelled the task, or dismissed its failure.
     Cancelled,
     Damaged,
+    /// The mail never started, since a line in its `after` has ended badly.
+    NotStarted,
+    /// The work failed, and other work has since been done in its place.
+    FollowedUp,
 }
 
 impl Failure {
@@ -40,12 +45,19 @@ impl Failure {
             Self::GivenUp => "HANDOFF GIVEN UP: ",
             Self::Cancelled => "HANDOFF CANCELLED: ",
             Self::Damaged => "HANDOFF DAMAGED: ",
+            Self::NotStarted => "HANDOFF NOT STARTED: ",
+            Self::FollowedUp => "HANDOFF FOLLOWED UP: ",
         }
     }
 
     /// Returns whether the failure happened while sending a handoff, rather than after receiving it.
     pub fn is_send_failure(self) -> bool {
-        !matches!(self, Self::GivenUp | Self::Cancelled | Self::Damaged)
+        matches!(self, Self::Invalid | Self::NotStored | Self::Undelivered | Self::PartlyDelivered)
+    }
+
+    /// Whether somebody has dealt with the failure, so that it needs no more attention.
+    pub fn is_dealt_with(self) -> bool {
+        matches!(self, Self::Cancelled | Self::FollowedUp)
     }
 }
 
@@ -65,7 +77,8 @@ impl Report {
             Failure::Undelivered | Failure::PartlyDelivered => {
                 Some("Once that is cured, move the handoff into outbox/. Only those who lack it will get it.\n")
             }
-            Failure::GivenUp | Failure::Cancelled => Some(HOW_TO_RESTORE),
+            Failure::GivenUp | Failure::Cancelled | Failure::FollowedUp => Some(HOW_TO_RESTORE),
+            Failure::NotStarted => Some("Retry the mail that has failed, and this waits for it again.\n"),
             Failure::Damaged => Some("Repair it and move it into inbox/new/, or ask its sender to send it again.\n"),
         };
         Self { failure, problems, advice: advice.map(str::to_owned) }
@@ -80,6 +93,27 @@ impl Report {
     pub fn out_of_attempts(why: &str, attempts: u32) -> Self {
         let plural = if attempts == 1 { "" } else { "s" };
         Self::new(Failure::GivenUp, vec![format!("{why}, after {attempts} attempt{plural} {OUT_OF_ATTEMPTS}")])
+    }
+
+    /// The report for open mail that is cancelled. `is_within_line` says that the mail that led to it is cancelled too.
+    pub fn cancelled(is_within_line: bool, reason: Option<&Remark>) -> Self {
+        let word = if is_within_line { CANCELLED_WITH_LINE } else { "cancelled" };
+        Self::new(Failure::Cancelled, vec![with_reason(word, reason)])
+    }
+
+    /// Returns this report with a line that says that the person has seen it. The first reason stays for the sender.
+    pub fn dismissed(self, reason: Option<&Remark>) -> Self {
+        Self::new(Failure::Cancelled, [self.problems, vec![with_reason("dismissed", reason)]].concat())
+    }
+
+    pub fn followed_up(self) -> Self {
+        Self::new(Failure::FollowedUp, self.problems)
+    }
+
+    /// Whether the mail was cancelled along with the mail that led to it. Its sender then needs no notice.
+    pub fn is_cancelled_with_line(&self) -> bool {
+        self.failure == Failure::Cancelled
+            && self.problems.first().is_some_and(|it| it.starts_with(CANCELLED_WITH_LINE))
     }
 
     /// Whether the work failed because it reached `tasks.max_attempts`.
@@ -113,8 +147,10 @@ impl Report {
 
     /// Parses an `.error` file. If an agent appended text to a given-up task's report, that text is the reason.
     pub fn parse(text: &str) -> Option<Self> {
-        use Failure::{Cancelled, Damaged, GivenUp, Invalid, NotStored, PartlyDelivered, Undelivered};
-        let all = [Invalid, NotStored, Undelivered, PartlyDelivered, GivenUp, Cancelled, Damaged];
+        use Failure::{Cancelled, Damaged, FollowedUp, GivenUp, Invalid, NotStarted, NotStored};
+        let undelivered = [Failure::Undelivered, Failure::PartlyDelivered];
+        let all =
+            [Invalid, NotStored, GivenUp, Cancelled, Damaged, NotStarted, FollowedUp].into_iter().chain(undelivered);
         let failure = all.into_iter().find(|failure| text.starts_with(failure.heading()))?;
         let after_advice = text.lines().skip_while(|&line| line != HOW_TO_RESTORE.trim_end()).skip(1);
         let problems = match as_one_line(after_advice) {
@@ -157,6 +193,10 @@ impl Report {
     pub fn summary(&self) -> String {
         printable(&self.problems.join("; "))
     }
+}
+
+fn with_reason(word: &str, reason: Option<&Remark>) -> String {
+    reason.map_or(word.to_owned(), |reason| format!("{word}: {}", reason.as_str()))
 }
 
 fn as_one_line<'a>(lines: impl Iterator<Item = &'a str>) -> Option<String> {

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{Handoff, Kind, Kinds, Priority, RoleName, header};
-use crate::sys::text::{quoted, truncated};
+use super::plan::names_in;
+use super::{Handoff, Kind, Kinds, MAX_AFTER, Priority, RoleName, header};
+use crate::sys::text::{printable, quoted, truncated};
 
 /// The error message for features that are unavailable while SwarmForge's daemon delivers the mail.
 pub const SWARMFORGE_DELIVERS: &str = "SwarmForge's daemon delivers here, and this would go round its board and approvals; use its helpers or its dashboard";
@@ -27,22 +28,33 @@ impl CommitRef {
         let is_digits = (7..=64).contains(&value.len()) && value.bytes().all(|byte| byte.is_ascii_hexdigit());
         is_digits.then(|| Self::Digits(value.to_ascii_lowercase()))
     }
+
+    /// Whether `value` is a commit's id, and so is safe in a command line.
+    pub fn is_id(value: &str) -> bool {
+        matches!(Self::parse(value), Some(Self::Digits(_)))
+    }
 }
 
-/// The details of a pending send that are needed to detect mail loops.
+/// The details of a pending send that are needed to check its place among other mail.
+#[derive(Clone, Copy)]
 pub struct ProposedSend<'a> {
-    /// The id, if the handoff arrived already sealed.
-    pub id: Option<&'a str>,
+    /// The handoff, if it arrived already sealed.
+    pub sealed: Option<&'a Handoff>,
     pub from: &'a RoleName,
     pub to: &'a [RoleName],
+    pub kind: &'a str,
     pub task: Option<&'a str>,
     pub question: Option<&'a Handoff>,
+    /// The ids of the mail that it waits for.
+    pub after: &'a [&'a str],
 }
 
 pub struct Rules<'a> {
     pub roles: &'a [RoleName],
     /// The `human` address, which can receive mail but is not listed in `roles`.
     pub human: Option<&'a RoleName>,
+    /// The `land` address, which is not listed in `roles` either. The error says why there is none.
+    pub land: Result<&'a RoleName, &'a str>,
     pub pools: &'a BTreeMap<RoleName, Vec<RoleName>>,
     pub default_priority: Option<Priority>,
     /// The paragraph that is prepended to the body of each handoff sent to an agent.
@@ -60,8 +72,10 @@ pub struct Rules<'a> {
     pub resolve_commit: &'a dyn Fn(&CommitRef) -> Result<String, String>,
     /// Looks up the handoff that a draft answers, given the sending role and the value of the `re` header.
     pub find_question: &'a dyn Fn(&RoleName, &str) -> Result<Handoff, String>,
-    /// Checks a send for a mail loop. Returns the length of its handoff chain, if `tasks.max_hops` is set.
-    pub check_hop: &'a dyn Fn(&ProposedSend) -> Result<Option<u32>, String>,
+    /// Returns the id of the mail that a name in `after` means, given the sending role.
+    pub find_awaited: &'a dyn Fn(&RoleName, &str) -> Result<String, String>,
+    /// Checks a send for loops, and for waits that could never end. Returns its hop count, if `tasks.max_hops` is set.
+    pub check_send: &'a dyn Fn(&ProposedSend) -> Result<Option<u32>, String>,
 }
 
 impl Rules<'_> {
@@ -94,6 +108,9 @@ impl Rules<'_> {
                     return Err(format!("to the pool {pool}: {SWARMFORGE_DELIVERS}"));
                 }
                 Some(role) => vec![role],
+                None if name.eq_ignore_ascii_case(RoleName::LAND) => {
+                    vec![self.land.map_err(|why| format!("to land: {why}"))?]
+                }
                 None if name.eq_ignore_ascii_case("all") => {
                     self.roles.iter().filter(|&role| Some(role) != sender).collect()
                 }
@@ -124,6 +141,30 @@ impl Rules<'_> {
         match recipients.iter().find(has_no_free_member) {
             Some(pool) => Err(format!("to: each member of the pool {pool} gets a copy of its own; leave the pool out")),
             None => Ok(recipients),
+        }
+    }
+
+    /// Returns the value to store for an `after` header: the id that each of its names means.
+    pub(super) fn awaited_ids(&self, value: &str, sender: Option<&RoleName>) -> Result<String, String> {
+        self.check_after(value)?;
+        // Names are looked up in the sender's mail. A draft with no sender is refused for that.
+        let Some(sender) = sender else { return Ok(value.to_owned()) };
+        let mut ids = Vec::new();
+        for name in names_in(value) {
+            let id = (self.find_awaited)(sender, name).map_err(|why| format!("after {}: {why}", quoted(name)))?;
+            if !ids.contains(&id) {
+                ids.push(id);
+            }
+        }
+        Ok(printable(&ids.join(",")))
+    }
+
+    pub(super) fn check_after(&self, value: &str) -> Result<(), String> {
+        match names_in(value).take(MAX_AFTER + 1).count() {
+            _ if self.skip_sealed_checks => Err(format!("after: {SWARMFORGE_DELIVERS}")),
+            0 => Err("after names nothing; give tasks or ids, with commas between".to_owned()),
+            1..=MAX_AFTER => Ok(()),
+            _ => Err(format!("after has over {MAX_AFTER} names; send a task that waits for some, and name that")),
         }
     }
 

@@ -1,12 +1,12 @@
-//! Handoffs that are ready to deliver: sealed from a draft, sealed by another tool, or written as a notice.
+//! Handoffs that are ready to deliver: sealed from a draft, or by another tool.
 
 use std::collections::{BTreeMap, HashSet};
 
 use jiff::Timestamp;
 
 use super::message::stamp;
-use super::{Handoff, Kinds, MAX_VALUE_CHARS, NOTE, Priority, ProposedSend, RoleName, Rules, Ticket, header, name};
-use crate::sys::text::{bytes_without_bom, printable, quoted, truncated};
+use super::{Handoff, Kinds, Priority, ProposedSend, RoleName, Rules, Ticket, header, name};
+use crate::sys::text::{bytes_without_bom, printable, quoted};
 
 /// A validated draft. Sealing adds an id and a creation time, which makes it a handoff.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,12 +73,6 @@ pub fn is_sealed_externally(text: &[u8]) -> bool {
     starts_with_id_header(text) || head.any(|line| line.starts_with(b"id: ") || line.starts_with(b"from: ("))
 }
 
-/// The outcome that a notice reports to a sender: done with an optional result, or failed with a reason.
-pub enum NoticeOutcome<'a> {
-    Done(Option<&'a str>),
-    Failed(&'a str),
-}
-
 /// A handoff that is ready to deliver.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sealed {
@@ -110,8 +104,8 @@ impl Sealed {
         // Accept every recipient that the handoff names: the sending machine checks those, and the hop limit.
         let named: Vec<RoleName> = handoff.recipients().filter_map(|name| name.parse().ok()).collect();
         let pools = &BTreeMap::new();
-        let check_hop = &|_: &ProposedSend| Ok(None);
-        Self::check(text, &Rules { roles: &named, local_roles: senders, pools, check_hop, ..*rules })
+        let check_send = &|_: &ProposedSend| Ok(None);
+        Self::check(text, &Rules { roles: &named, local_roles: senders, pools, check_send, ..*rules })
     }
 
     pub(super) fn check(text: &[u8], rules: &Rules) -> Result<Self, Vec<String>> {
@@ -126,6 +120,9 @@ impl Sealed {
             }
             if name.contains('\r') || raw_value.contains('\r') {
                 return Err(format!("the header {} has a lone carriage return; remove it", quoted(name)));
+            }
+            if name == header::AFTER && rules.kinds.optional_header(&handoff, name).is_some() {
+                return rules.check_after(raw_value);
             }
             let required = REQUIRED.iter().find(|&&required| required == name);
             let Some(value) = required.and_then(|name| handoff.get(name)) else { return Ok(()) };
@@ -151,49 +148,19 @@ impl Sealed {
         }));
         match (from, to) {
             (Some(from), Some(to)) if problems.is_empty() => {
-                let task = handoff.get(header::TASK);
-                let hop = ProposedSend { id: Some(handoff.id()), from: &from, to: &to, task, question: None };
-                (rules.check_hop)(&hop).map_err(|problem| vec![problem])?;
+                let send = ProposedSend {
+                    sealed: Some(&handoff),
+                    from: &from,
+                    to: &to,
+                    kind: handoff.kind(),
+                    task: handoff.get(header::TASK),
+                    question: None,
+                    after: &rules.kinds.after_of(&handoff),
+                };
+                (rules.check_send)(&send).map_err(|problem| vec![problem])?;
                 Ok(Self { handoff, from, to })
             }
             _ => Err(problems),
         }
-    }
-
-    /// Builds the notice that tells `sender` whether the role `holder` completed or failed its handoff `copy`.
-    ///
-    /// The id is derived from the copy's stamps, so a second notice of the same ending is dropped as a duplicate.
-    /// `base` is the commit at which the work stopped.
-    pub fn notice(
-        copy: &Handoff,
-        holder: &RoleName,
-        sender: &RoleName,
-        end: &NoticeOutcome,
-        base: Option<&str>,
-        now: Timestamp,
-    ) -> Self {
-        let (state, detail) = match *end {
-            NoticeOutcome::Done(result) => ("done", result),
-            NoticeOutcome::Failed(reason) => ("failed", Some(reason)),
-        };
-        let stamps = [header::CREATED_AT, header::ENQUEUED_AT, header::RETRIED_AT, header::DEQUEUED_AT];
-        let last_step = stamps.iter().filter_map(|name| copy.time(name)).max().unwrap_or_default();
-        let claim = stamps.map(|name| copy.get(name).unwrap_or_default()).join(" ");
-        let ticket = Ticket::for_notice(last_step, &format!("{} {holder} {state} {claim}", copy.id()));
-
-        let outcome = detail.map_or(state.to_owned(), |detail| format!("{state}: {}", printable(detail)));
-        let mut draft = Draft::new(holder, vec![sender.clone()], copy.priority(), NOTE);
-        draft.handoff.set(header::MESSAGE, truncated(&outcome, MAX_VALUE_CHARS));
-        draft.handoff.set(header::RE, printable(copy.id()));
-        draft.handoff.set(header::NOTICE_STATE, state);
-        draft.handoff.set(header::PARENT, printable(copy.id()));
-        draft.handoff.set_or_remove(header::BASE, base.map(printable));
-        let mut notice = draft.seal(ticket, now);
-        for inherited in [header::TASK, header::CHAIN_LENGTH] {
-            notice.handoff.set_or_remove(inherited, copy.get(inherited).map(printable));
-        }
-        let subject = printable(copy.subject());
-        notice.handoff.body = format!("Your handoff to {holder}, \"{subject}\", has ended.\n{outcome}\n");
-        notice
     }
 }

@@ -84,6 +84,7 @@ impl Handoff {
     pub fn mark_retried(&mut self, now: Timestamp) {
         self.clear_claim();
         self.clear_progress();
+        self.clear_waits();
         self.remove(&[header::ATTEMPTS, header::SHOWN_AT]);
         self.set(header::RETRIED_AT, stamp(now));
     }
@@ -152,7 +153,7 @@ impl Handoff {
     }
 
     pub fn clear_claim(&mut self) {
-        use header::{ANSWERED_AT, COMPLETED_AT, DEQUEUED_AT, RESULT, UNCOMMITTED, WORKER};
-        self.remove(&[DEQUEUED_AT, WORKER, COMPLETED_AT, RESULT, UNCOMMITTED, ANSWERED_AT]);
+        use header::{ANSWERED_AT, COMPLETED_AT, DEFERRED_AT, DEQUEUED_AT, RESULT, UNCOMMITTED, WORKER};
+        self.remove(&[DEQUEUED_AT, WORKER, COMPLETED_AT, RESULT, UNCOMMITTED, ANSWERED_AT, DEFERRED_AT]);
     }
 }

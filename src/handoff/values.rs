@@ -25,6 +25,13 @@ impl<const IS_WORKER: bool> ValidName<IS_WORKER> {
 }
 
 impl RoleName {
+    pub const LAND: &str = "land";
+
+    /// The address that merges and checks commits, and moves a branch to them.
+    pub fn land() -> Self {
+        Self(Self::LAND.to_owned())
+    }
+
     /// The address of the person who runs the swarm.
     pub fn human() -> Self {
         Self("human".to_owned())

@@ -1,6 +1,7 @@
 //! Reading a swarm without changing its mail: a snapshot, its status, its problems, and its history.
 
 pub mod checks;
+pub mod endings;
 pub mod history;
 pub mod logs;
 mod problem;
@@ -9,6 +10,7 @@ pub mod snapshot;
 pub mod status;
 #[cfg(test)]
 mod tests;
+pub mod waits;
 
 pub use self::history::Hop;
 pub use self::problem::{Problem, ProblemKind, count_by_key};

@@ -27,6 +27,8 @@ pub enum ProblemKind {
     MailForHuman,
     Unsent,
     FailedWork,
+    /// Only alerts tell of this.
+    LineEnded,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -91,6 +93,7 @@ impl Problem {
             ProblemKind::MailForHuman => "MailForHuman",
             ProblemKind::Unsent => "Unsent",
             ProblemKind::FailedWork => "FailedWork",
+            ProblemKind::LineEnded => super::endings::KEY_PREFIX,
             _ => "Other",
         };
         let role = self.role.as_ref().map_or("", RoleName::as_str);

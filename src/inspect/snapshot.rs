@@ -1,7 +1,7 @@
 //! A read-only view of a whole swarm, for `status`, `trace`, `doctor`, alerts and the relay.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
@@ -16,8 +16,8 @@ use crate::queue::follow::handoffd_queue::{self, QueuedSend};
 use crate::queue::mailbox::{InProcess, pause};
 use crate::queue::send::unsent;
 use crate::queue::{Mailbox, Swarm, Unsent};
-use crate::service::{Access, DaemonStatus, OpenStores};
-use crate::store::{Directories, Entry, FileKind, Folder, if_present, is_temporary};
+use crate::service::{Access, DaemonStatus, End, OpenStores};
+use crate::store::{Directories, Entry, FileKind, Folder, if_present, is_temporary, layout};
 use crate::swarmforge::{handoffd, leftovers};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -45,7 +45,7 @@ pub struct Contents {
     pub waiting: Vec<PathBuf>,
     pub in_process: InProcess,
     pub unsent: Vec<Unsent>,
-    /// The files in `inbox/new/` that are not named `*.handoff`, and so are never claimed.
+    /// The files in `inbox/new/` that are not named `*.handoff`, and a plain `inbox/done` or the like.
     pub strays: Vec<PathBuf>,
     /// The files and directories that should exist only while an operation is under way.
     pub temporary: Vec<PathBuf>,
@@ -139,6 +139,10 @@ impl Snapshot {
                 Ok(())
             })?;
         }
+        let is_ending = |name: &str| name.split('@').next().and_then(End::of_file).is_some();
+        let in_inbox = if mailbox.has_agents() { store.list(layout::INBOX.as_ref())? } else { Vec::new() };
+        let endings = in_inbox.iter().filter(|entry| entry.name.to_str().is_some_and(is_ending));
+        strays.extend(endings.map(|entry| Path::new(layout::INBOX).join(&entry.name)));
         Ok(Contents { mailbox: mailbox.clone(), waiting, in_process, unsent: self.unsent(mailbox)?, strays, temporary })
     }
 
@@ -155,11 +159,11 @@ impl Snapshot {
 
     /// Returns the paused roles, in the order of `roles.tsv`.
     pub fn paused_roles(&self) -> Vec<&RoleName> {
-        self.swarm.project.roles.iter().filter(|role| self.is_paused(role)).map(|role| &role.name).collect()
+        self.swarm.project.servable().filter(|role| self.is_paused(role)).map(|role| &role.name).collect()
     }
 
     pub(super) fn is_paused(&self, role: &Role) -> bool {
-        let mailbox = self.readable().find(|mailbox| mailbox.worktree == role.worktree && mailbox.has_agents());
+        let mailbox = self.readable().find(|mailbox| mailbox.worktree == role.worktree && role.kind.is_servable());
         mailbox.is_some_and(|mailbox| pause::is_paused(mailbox, &role.name).unwrap_or(false))
     }
 

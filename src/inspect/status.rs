@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::checks::{self, Depth};
 use super::problem::report_unreadable;
 use super::relay_state::{Connection, RelayState};
+use super::waits::{self, WaitingMail};
 use super::{DaemonState, Problem, ProblemKind, Snapshot, count_by_key};
 use crate::agents::{Activity, Presence};
 use crate::handoff::{RoleName, WorkerName, header};
@@ -53,6 +54,8 @@ pub struct RoleStatus {
     pub run: bool,
     pub new: usize,
     in_process: usize,
+    /// The mail in `inbox/blocked/`.
+    pub blocked: Vec<WaitingMail>,
     pub completed: usize,
     pub sent: usize,
     pub failed: usize,
@@ -85,22 +88,36 @@ impl Status {
         let project = &snapshot.swarm.project;
         let mut problems = checks::find(snapshot, Depth::Cheap);
         let mut roles = Vec::new();
+        let mut has_blocked = false;
         for (mailbox, access) in snapshot.mailboxes.iter().filter(|(_, access)| !matches!(access, Access::Hidden)) {
             let tallies = if access.is_readable() { mailbox.tally() } else { Ok(Default::default()) };
             let tallies = tallies.inspect_err(|error| report_unreadable(&mut problems, mailbox, error));
             for role in project.roles_in(&mailbox.worktree) {
                 let tally = tallies.as_ref().ok().and_then(|tallies| tallies.get(&role.name));
+                has_blocked |= tally.is_some_and(|tally| tally.of(Folder::Blocked) > 0);
                 let attention = attention_lines(&problems, Some(&role.name));
                 roles.push(RoleStatus { attention, ..row_of(snapshot, role, mailbox, access, tally) });
+            }
+        }
+        if has_blocked {
+            for waiting in waits::all(&snapshot.swarm).unwrap_or_default() {
+                if let Some(role) = roles.iter_mut().find(|it| it.role == waiting.role) {
+                    role.blocked.push(waiting);
+                }
             }
         }
         let is_always_shown = |status: &RoleStatus| match status.kind {
             RoleKind::Agent | RoleKind::Pool => true,
             // Hide a remote person or pool member unless mail waits for it. A member's work is in its pool's row.
             RoleKind::Elsewhere => !(project.is_human(&status.role) || status.is_pool_member) || status.new > 0,
+            RoleKind::Land => status.paused || status.new + status.completed + status.failed > 0,
             RoleKind::Human | RoleKind::Former => false,
         };
-        roles.retain(|status| is_always_shown(status) || !status.attention.is_empty() || !status.work.is_empty());
+        roles.retain(|status| {
+            is_always_shown(status)
+                || !status.attention.is_empty()
+                || !(status.work.is_empty() && status.blocked.is_empty())
+        });
         roles.sort_by_cached_key(|status| row_order(project, &status.role));
         Self {
             project: project.checkout.root.to_string_lossy().into_owned(),
@@ -127,7 +144,7 @@ fn row_order(project: &Project, name: &RoleName) -> [Option<usize>; 3] {
     [first_member, position(pool), if name == pool { None } else { position(name) }]
 }
 
-/// Builds the status row of `role`. The caller fills in its problems (`attention`).
+/// Builds the status row of `role`. The caller fills in `attention` and `blocked`.
 fn row_of(snapshot: &Snapshot, role: &Role, mailbox: &Mailbox, access: &Access, tally: Option<&Totals>) -> RoleStatus {
     let project = &snapshot.swarm.project;
     let name = &role.name;
@@ -169,6 +186,7 @@ fn row_of(snapshot: &Snapshot, role: &Role, mailbox: &Mailbox, access: &Access, 
         run: is_served_by_run(&project.checkout, name),
         new: count(Folder::New),
         in_process: count(Folder::InProcess),
+        blocked: Vec::new(),
         completed: count(Folder::Completed),
         sent: count(Folder::Sent),
         failed: count(Folder::Failed),

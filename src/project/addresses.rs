@@ -2,8 +2,26 @@
 
 use std::path::PathBuf;
 
-use super::{Checkout, Deliverer, Error, Project, ReceiveMode, Role, RoleKind, Settings};
+use super::{Checkout, Deliverer, Error, Project, ReceiveMode, Role, RoleKind, RunSettings, Settings};
 use crate::handoff::{Handoff, RoleName, header};
+
+impl RoleKind {
+    /// Whether `run` can serve it.
+    pub fn is_servable(self) -> bool {
+        matches!(self, Self::Agent | Self::Land)
+    }
+}
+
+impl Role {
+    /// Returns this role with the worktree in which its commands run. Only for `land` is that not its mailbox's.
+    pub fn at_work(&self, checkout: &Checkout) -> Self {
+        let is_land = self.kind == RoleKind::Land;
+        Self {
+            worktree: if is_land { checkout.default_worktree(&self.name) } else { self.worktree.clone() },
+            ..self.clone()
+        }
+    }
+}
 
 impl Project {
     /// Builds a project, adding the mailboxes not in `roles.tsv`. Skips any that a read-only `.git` cannot hold.
@@ -29,6 +47,10 @@ impl Project {
         for pool in settings.pools.keys() {
             add(pool, RoleKind::Pool, checkout.mailbox_dir(pool));
         }
+        // Each machine would have a branch of its own, so only the person's has `land`.
+        if settings.land.is_some() && settings.delivery == Deliverer::Own && human == RoleKind::Human {
+            add(&RoleName::land(), RoleKind::Land, checkout.mailbox_dir(&RoleName::land()));
+        }
         for name in checkout.names_with_mailbox_dir() {
             add(&name, RoleKind::Former, checkout.mailbox_dir(&name));
         }
@@ -42,6 +64,37 @@ impl Project {
 
     pub fn human(&self) -> Option<&Role> {
         self.other_mailboxes.iter().find(|role| role.name == RoleName::human())
+    }
+
+    pub fn land(&self) -> Option<&Role> {
+        self.other_mailboxes.iter().find(|role| role.kind == RoleKind::Land)
+    }
+
+    /// Returns all that `run` can serve: the agents' roles, and `land`.
+    pub fn servable(&self) -> impl Iterator<Item = &Role> {
+        self.roles.iter().chain(self.land())
+    }
+
+    /// Finds a role that `run` can serve.
+    pub fn servable_role(&self, name: &RoleName) -> Result<&Role, Error> {
+        self.find(name, RoleKind::is_servable)
+    }
+
+    /// As `roles_named`, but `land` may be named too, and an empty list includes it.
+    pub fn servable_named(&self, names: &[RoleName]) -> Result<Vec<&Role>, Error> {
+        let land = self.land().filter(|land| names.is_empty() || names.contains(&land.name));
+        let others: Vec<RoleName> =
+            names.iter().filter(|&name| land.is_none_or(|it| it.name != *name)).cloned().collect();
+        let agents = if others.is_empty() && !names.is_empty() { Vec::new() } else { self.roles_named(&others)? };
+        Ok(agents.into_iter().chain(land).collect())
+    }
+
+    /// Returns the settings with which `run` serves `role`. `command` is the one given to `run`, if any.
+    pub fn run_settings(&self, role: &Role, command: &[String]) -> RunSettings {
+        match role.kind {
+            RoleKind::Land => self.settings.run_for_land(self.roles.iter().map(|role| &role.name), command),
+            _ => self.settings.run_for(&role.name, command),
+        }
     }
 
     /// The addresses that are on other machines.

@@ -1,4 +1,4 @@
-//! Edits `roles.tsv` and the pools in the settings file, preserving the rest of both files.
+//! Edits `roles.tsv` and some of the settings, preserving the rest of both files.
 
 use toml_edit::{Array, DocumentMut};
 
@@ -38,11 +38,7 @@ impl<'a> SetupEdit<'a> {
 
     /// Sets a pool's members. An empty list removes the pool.
     pub fn set_pool(&mut self, pool: &RoleName, members: &[RoleName]) -> Result<(), Error> {
-        // Validate the settings first, so that the code below can assume that `pools` is a TOML table.
-        Settings::parse(self.checkout, self.settings_text.as_deref(), None)?;
-        let file = self.checkout.settings_file();
-        let parsed = self.settings_text.as_deref().unwrap_or_default().parse::<DocumentMut>();
-        let mut document = parsed.map_err(|cause| Error::Unreadable { file, cause: std::io::Error::other(cause) })?;
+        let mut document = self.settings_document()?;
         if let Some(pools) = document.entry("pools").or_insert(toml_edit::table()).as_table_like_mut() {
             let entry = pools.entry(pool.as_str()).or_insert(toml_edit::value(Array::new()));
             if let Some(list) = entry.as_array_mut() {
@@ -54,6 +50,34 @@ impl<'a> SetupEdit<'a> {
         }
         self.settings_text = Some(document.to_string());
         Ok(())
+    }
+
+    /// Has `land` run the shell command `check`. The table `[land]` is added if there is none.
+    pub fn set_check(&mut self, check: &str) -> Result<(), Error> {
+        let mut document = self.settings_document()?;
+        if let Some(land) = document.entry("land").or_insert(toml_edit::table()).as_table_like_mut() {
+            land.entry("branch").or_insert(toml_edit::value("swarm"));
+            land.insert("check", toml_edit::value(Array::from_iter(["sh", "-c", check])));
+        }
+        self.settings_text = Some(document.to_string());
+        Ok(())
+    }
+
+    pub fn remove_land(&mut self) -> Result<(), Error> {
+        let mut document = self.settings_document()?;
+        document.remove("land");
+        self.settings_text = Some(document.to_string());
+        Ok(())
+    }
+
+    /// Validates the settings first, so that the caller can assume that each table is a TOML table.
+    fn settings_document(&self) -> Result<DocumentMut, Error> {
+        Settings::parse(self.checkout, self.settings_text.as_deref(), None)?;
+        let parsed = self.settings_text.as_deref().unwrap_or_default().parse();
+        parsed.map_err(|cause: toml_edit::TomlError| Error::Unreadable {
+            file: self.checkout.settings_file(),
+            cause: std::io::Error::other(cause),
+        })
     }
 
     /// Checks that the edited `roles.tsv` and settings are valid together, and returns the project that they describe.

@@ -150,7 +150,7 @@ pub fn in_force(project: &Project, now: Timestamp) -> Vec<Hold> {
 
 /// Makes the next try due now, for each limit that holds one of `roles`.
 pub fn try_at_once(project: &Project, roles: &[&Role], now: Timestamp) -> io::Result<()> {
-    let key_of = |role: &Role| project.settings.run_for(&role.name, &[]).launch.as_ref().map(HoldKey::of_launch);
+    let key_of = |role: &Role| project.run_settings(role, &[]).launch.as_ref().map(HoldKey::of_launch);
     for hold in all(&project.checkout).filter(|hold| hold.kind != HoldKind::Budget) {
         let holds = |role: &Role| key_of(role).as_ref() == Some(&hold.key);
         // The settings do not say which roles a command given after `--` is for.

@@ -8,6 +8,7 @@ mod editing;
 pub mod git;
 pub mod holds;
 mod paths;
+pub mod prompts;
 mod relocation;
 mod roles;
 pub mod run_record;

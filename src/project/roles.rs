@@ -50,6 +50,8 @@ pub enum RoleKind {
     Pool,
     /// An address on another machine. Its mailbox here has a copy of all that this machine has sent it.
     Elsewhere,
+    /// The address `land`, which `run` serves by itself.
+    Land,
     /// A role or a pool that has been removed. It keeps its history, and gets no more mail.
     Former,
 }

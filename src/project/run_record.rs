@@ -131,12 +131,16 @@ pub struct RunRecord {
     pub trouble: Option<String>,
     /// Whether the role has work that waits for a `Hold` to end.
     pub is_held: bool,
+    /// For `land`: whether the branch may have moved since `land.then` last succeeded.
+    pub owes_then: bool,
+    /// For `land`: how `land.then` has last failed.
+    pub then_failure: Option<String>,
 }
 
 impl RunRecord {
-    /// Whether the role would start a task now.
+    /// Whether the role would start a task now, and has nothing else to do.
     pub fn is_ready(&self) -> bool {
-        self.trouble.is_none() && !self.is_held
+        self.trouble.is_none() && !self.is_held && !self.owes_then
     }
 
     pub fn load(checkout: &Checkout, role: &RoleName) -> Self {
@@ -154,6 +158,13 @@ impl RunRecord {
 /// Returns the attempt that a live `run` has for `role`, at any stage.
 pub fn current_attempt(checkout: &Checkout, role: &RoleName) -> Option<AttemptRecord> {
     RunRecord::load(checkout, role).attempt.filter(|_| is_served_by_run(checkout, role))
+}
+
+/// Returns every attempt that a live `run` has.
+pub fn current_attempts(checkout: &Checkout) -> Vec<AttemptRecord> {
+    let role_of = |name: &str| name.strip_suffix(".json")?.parse().ok();
+    let roles = dir_entries(&dir(checkout)).filter_map(|entry| role_of(entry.file_name().to_str()?));
+    roles.filter_map(|role| current_attempt(checkout, &role)).collect()
 }
 
 /// Returns the attempt whose command is running for `role`.

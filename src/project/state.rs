@@ -16,6 +16,7 @@ use super::paths::{LAST_ROOT_FILE, STATE_DIR, dir_entries};
 use super::run_record::AttemptId;
 use super::{Checkout, Error, roles};
 use crate::handoff::RoleName;
+use crate::sys::ProcessLock;
 use crate::sys::files::{make_dir, replace};
 
 pub(super) const ASIDE_DIR: &str = "kept";
@@ -25,6 +26,7 @@ const ARCHIVED: &str = "archived";
 const MAILBOXES: &str = "mailboxes";
 const MACHINE_ID: &str = "machine";
 const RELAY_STATE: &str = "relay";
+const ROLES_LOCK: &str = "roles.lock";
 const PAST_WORKTREES: &str = "past-worktrees";
 /// How long after a change to `.swarmforge/` to assume that `git clean` may still be deleting files.
 const GIT_CLEAN_DURATION: Duration = Duration::from_secs(2);
@@ -86,6 +88,16 @@ impl Checkout {
         make_dir(&self.state_dir()).and_then(|()| make_dir(&dir)).map(|()| dir)
     }
 
+    /// Takes the lock that says that a mailbox may be between two places, so that its mail only seems to be gone.
+    pub fn lock_roles(&self) -> io::Result<Option<ProcessLock>> {
+        self.make_state_dir(&self.state_dir())?;
+        ProcessLock::take(&self.state_path(ROLES_LOCK))
+    }
+
+    pub fn is_changing_roles(&self) -> bool {
+        ProcessLock::is_held(&self.state_path(ROLES_LOCK))
+    }
+
     /// The file that a running relay keeps locked.
     pub fn relay_lock(&self) -> PathBuf {
         self.state_path("relay.lock")
@@ -128,7 +140,7 @@ impl Checkout {
         write_or_remove(&self.state_path(ARCHIVED), (!lines.is_empty()).then_some(lines.as_bytes()))
     }
 
-    /// Restores `roles.tsv`, the settings and the tmux socket file from backups if `git clean` removed them.
+    /// Restores `roles.tsv`, the settings, the prompts and the tmux socket file from backups if `git clean` removed them.
     pub fn recreate_setup_files(&self) -> Result<(), Error> {
         if !self.was_git_cleaned() {
             return Ok(());
@@ -137,6 +149,7 @@ impl Checkout {
             let board = self.board_dir();
             make_dir(&self.root.join(".swarmforge")).and_then(|()| make_dir(&board)).map_err(Error::writing(&board))?;
         }
+        self.restore_prompts().map_err(Error::writing(&self.root))?;
         // Restore `roles.tsv` last, because backups are read only while that file is missing.
         for file in [self.settings_file(), self.tmux_socket_file(), self.roles_file()] {
             if let Some(text) = self.read_setup_file(&file)?
@@ -223,7 +236,7 @@ impl Checkout {
             self.record_past_worktrees(&earlier)?;
             replace(&backup, roles.as_bytes())?;
         }
-        Ok(())
+        self.back_up_prompts()
     }
 
     fn record_past_worktrees(&self, earlier_roles: &str) -> io::Result<()> {
@@ -234,7 +247,7 @@ impl Checkout {
         write_or_remove(&self.state_path(PAST_WORKTREES), (!lines.is_empty()).then_some(lines.as_bytes()))
     }
 
-    fn was_git_cleaned(&self) -> bool {
+    pub(super) fn was_git_cleaned(&self) -> bool {
         !self.roles_file().exists() && self.backup_of(&self.roles_file()).exists()
     }
 

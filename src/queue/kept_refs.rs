@@ -10,8 +10,6 @@ use crate::project::git::refs::{self, Refs};
 use crate::store::{Folder, if_present, layout};
 use crate::sys::files::remove_any;
 
-const OPEN_FOLDERS: [Folder; 2] = [Folder::New, Folder::InProcess];
-
 /// Makes a ref for the commit of each handoff that this process has delivered. Returns whether there was any.
 pub fn keep_delivered(swarm: &Swarm) -> io::Result<bool> {
     let delivered = std::mem::take(&mut *swarm.commits_to_keep.lock());
@@ -21,7 +19,7 @@ pub fn keep_delivered(swarm: &Swarm) -> io::Result<bool> {
 
 /// Makes a ref for the commit of all open mail that lacks one, as after a crash or an upgrade.
 pub fn keep_open(swarm: &Swarm) -> io::Result<()> {
-    let mut files = lookup::list_files(&readable(swarm)?, &OPEN_FOLDERS)?;
+    let mut files = lookup::list_files(&readable(swarm)?, &Folder::OPEN)?;
     if files.is_empty() {
         return Ok(());
     }
@@ -57,7 +55,7 @@ pub fn prune(swarm: &Swarm) -> io::Result<bool> {
         return Ok(false);
     }
     let mailboxes = readable(swarm)?;
-    let open = ref_names_of(&lookup::list_files(&mailboxes, &OPEN_FOLDERS)?)?;
+    let open = ref_names_of(&lookup::list_files(&mailboxes, &Folder::OPEN)?)?;
     ended.retain(|name, _| refs::mail_of(name).is_none_or(|mail| !open.contains(mail)));
     let mut unneeded = repository.refs_on_a_branch(ended.clone(), &[]).map_err(io::Error::other)?;
     ended.retain(|name, _| !unneeded.contains_key(name));

@@ -4,6 +4,7 @@
 
 pub mod follow;
 pub mod kept_refs;
+pub mod lines;
 pub mod mailbox;
 pub mod recovery;
 pub mod send;
@@ -14,13 +15,12 @@ mod tests;
 
 pub use self::follow::lookup::{Days, MailFile};
 pub use self::follow::outcomes::Senders;
-pub use self::follow::state::CopyState;
 pub use self::follow::urgent::UrgentFilter;
 pub use self::follow::waits::WaitGuard;
 pub use self::mailbox::heartbeat::Heartbeat;
 pub use self::mailbox::{
-    Assignment, BlockedReader, CopyId, CurrentWork, Error, Forbidden, Item, LOCK_TIMEOUT, LockWait, Mailbox, NoMatch,
-    ProcessKind, Queue, Reader, RefusalCause, RefusedSend, Result, Swarm,
+    Assignment, BlockedReader, CopyId, CopyState, CurrentWork, Error, Forbidden, Item, LOCK_TIMEOUT, LockWait, Mailbox,
+    NoMatch, ProcessKind, Queue, Reader, RefusalCause, RefusedSend, Result, Swarm,
 };
 pub use self::send::outbox::Sweep;
 pub use self::send::unsent::{Unsent, UnsentState};

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::lines::Scope;
 use super::mailbox::index::KnownIds;
 use super::mailbox::transition::{Cause, Mail, quarantine, quarantine_if_damaged, remove_batch, transition};
 use super::mailbox::{Damaged, Locked};
 use super::send::notices;
 use super::send::outbox::{self, SweepResult};
-use super::work::{pools, redirect};
+use super::work::{advance, pools, redirect};
 use super::{Error, LockWait, Mailbox, Result, Swarm, Sweep};
 use crate::handoff::Ticket;
 use crate::store::{Entry, FileKind, Folder, if_present, layout};
@@ -31,7 +32,8 @@ type TicketsBySender = HashMap<String, Ticket>;
 pub fn repair(swarm: &Swarm) -> Result<()> {
     let present: Vec<_> = swarm.mailboxes().map(Arc::as_ref).filter(|mailbox| mailbox.locate().is_ok()).collect();
     recover(swarm, &present, RecoveryMode::Repair).into_iter().next().map_or(Ok(()), |(_, error)| Err(error))?;
-    Ok(present.iter().try_for_each(|mailbox| notices::send_missed_notices(swarm, mailbox))?)
+    present.iter().try_for_each(|mailbox| notices::send_missed_notices(swarm, mailbox))?;
+    advance::advance(swarm, Scope::WaitsAndFailures).map(drop)
 }
 
 /// Recovers `mailboxes`, and returns each that failed with its error. A mailbox that stays locked counts as failed.
@@ -40,6 +42,9 @@ pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], mode: RecoveryMode)
     // Repair every inbox before sending from any outbox, since a send checks which recipients already hold it.
     let repair = |mailbox: &&Mailbox| repair_store(&mut mailbox.lock(LockWait::LastTry)?, mode, &mut tickets);
     let repaired: Vec<Result<()>> = mailboxes.iter().map(repair).collect();
+    if !mailboxes.is_empty() {
+        swarm.journal().mark_incomplete();
+    }
     let send_outbox = |mailbox: &Mailbox| -> Result<()> {
         let roles = mailbox.roles();
         let own = roles.names.iter().filter_map(|role| tickets.get(role.as_str()).copied());

@@ -2,7 +2,7 @@
 //!
 //! One async task sends all of these in order, so that a "completed" status never overtakes an earlier answer.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::convert::Infallible;
 use std::io;
 use std::mem::take;
@@ -19,8 +19,8 @@ use super::pushes::Pusher;
 use super::session::{JobQueue, RETRY_DELAY, Session};
 use super::watcher::MailWatcher;
 use super::{Result, claims};
-use crate::handoff::{Failure, Handoff, RemoteState, RemoteStatus, RoleName, name};
-use crate::queue::{Mailbox, Swarm};
+use crate::handoff::{Handoff, RemoteState, RemoteStatus, RoleName, name};
+use crate::queue::{CopyId, Mailbox, Swarm};
 use crate::service::relaying::{RelayCall, RelayResponse};
 use crate::store::{Folder, layout};
 
@@ -28,6 +28,8 @@ use crate::store::{Folder, layout};
 const REVIEW_INTERVAL: Duration = Duration::from_secs(30);
 /// The time between mailbox rescans is at least this much for each open handoff, so that rescans stay cheap overall.
 const INTERVAL_PER_HANDOFF: Duration = Duration::from_millis(20);
+/// The least time between two looks at the lines that are open.
+const LOOK_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) struct OutgoingTask {
     queue: Arc<JobQueue>,
@@ -39,6 +41,12 @@ pub(super) struct OutgoingTask {
     blocked: BTreeSet<String>,
     /// Status updates still to be sent. A final status waits until the mail that its recipient sent has gone out.
     statuses: Vec<RemoteStatus>,
+    /// The received handoffs that have ended, and whose lines here are still open.
+    open_lines: BTreeSet<CopyId>,
+    /// When to look at those again. The end of a line raises no event on the handoff that began it.
+    next_look: Instant,
+    /// The hashes of the paths in `completed/` whose lines have ended well, so that each is read once.
+    ended_well: HashSet<u64>,
     pusher: Arc<Pusher>,
 }
 
@@ -47,8 +55,21 @@ impl OutgoingTask {
         let swarm = Swarm::for_command(session.project.clone(), Arc::default());
         let mailbox = swarm.mailbox_of(&address).ok_or(io::ErrorKind::NotFound)?.clone();
         let pusher = Arc::new(Pusher::new(session.clone(), address.clone()));
-        let (to_send, blocked, statuses) = Default::default();
-        Ok(Self { queue, session, address, mailbox, to_send, blocked, statuses, pusher })
+        let (to_send, blocked, statuses, open_lines, ended_well) = Default::default();
+        let next_look = Instant::now();
+        Ok(Self {
+            queue,
+            session,
+            address,
+            mailbox,
+            to_send,
+            blocked,
+            statuses,
+            open_lines,
+            next_look,
+            ended_well,
+            pusher,
+        })
     }
 
     pub async fn run(mut self, watcher: Arc<MailWatcher>) -> Result<Infallible> {
@@ -77,6 +98,7 @@ impl OutgoingTask {
                 self.pusher.clone().start_cleanup(self.mailbox.clone());
             }
             let next_try = if self.blocked.is_empty() { next_review } else { Instant::now() + RETRY_DELAY };
+            let next_try = if self.open_lines.is_empty() { next_try } else { next_try.min(self.next_look) };
             let _ = timeout_at(next_try, self.queue.added.notified()).await;
         }
     }
@@ -147,20 +169,38 @@ impl OutgoingTask {
 
     /// Looks up the state of received mail to report to its senders, a few at a time so that sending is not delayed.
     fn look_up_statuses(&mut self) {
-        let mut ids: BTreeMap<RoleName, Vec<String>> = BTreeMap::new();
+        let start = Instant::now();
         let mut jobs = self.queue.jobs.lock();
-        for copy in std::iter::from_fn(|| jobs.to_report.pop_first()).take(MAX_HANDOFFS_PER_CALL) {
-            ids.entry(copy.role).or_default().push(copy.id);
-        }
+        let wanted: BTreeSet<CopyId> =
+            std::iter::from_fn(|| jobs.to_report.pop_first()).take(MAX_HANDOFFS_PER_CALL).collect();
         if !jobs.to_report.is_empty() {
             self.queue.added.notify_one();
         }
         drop(jobs);
-        for (role, ids) in ids {
-            if let Some(RelayResponse::Standings(found)) = self.session.call(&role, RelayCall::Standings(ids)) {
-                self.statuses.retain(|old| !found.iter().any(|new| (&new.id, &new.address) == (&old.id, &old.address)));
-                self.statuses.extend(found);
+        let is_look_due = self.next_look <= start;
+        let mut ids: BTreeMap<RoleName, Vec<String>> = BTreeMap::new();
+        let open = self.open_lines.iter().filter(|copy| is_look_due && !wanted.contains(copy));
+        wanted.iter().chain(open).for_each(|copy| ids.entry(copy.role.clone()).or_default().push(copy.id.clone()));
+        for (role, ids) in
+            ids.iter().flat_map(|(role, ids)| ids.chunks(MAX_HANDOFFS_PER_CALL).map(move |ids| (role, ids)))
+        {
+            let Some(RelayResponse::Standings(found)) = self.session.call(role, RelayCall::Standings(ids.to_vec()))
+            else {
+                continue;
+            };
+            for status in found {
+                let copy = CopyId { id: status.id.clone(), role: role.clone() };
+                let is_news = wanted.contains(&copy) || !status.line.is_open;
+                _ = if status.line.is_open { self.open_lines.insert(copy) } else { self.open_lines.remove(&copy) };
+                if is_news {
+                    self.statuses.retain(|old| (&old.id, &old.address) != (&status.id, &status.address));
+                    self.statuses.push(status);
+                }
             }
+        }
+        if is_look_due {
+            // With no daemon a look reads the folders, so leave ten times as long as it took.
+            self.next_look = Instant::now() + LOOK_INTERVAL.max(start.elapsed() * 10);
         }
     }
 
@@ -179,15 +219,26 @@ impl OutgoingTask {
     }
 
     /// Resends unconfirmed mail and polls open mail, to make up for lost messages. Returns how many handoffs it polled.
-    async fn resend_and_poll(&self) -> Result<u32> {
+    async fn resend_and_poll(&mut self) -> Result<u32> {
         let mut unconfirmed = BTreeSet::new();
         let mut open: BTreeMap<RoleName, Vec<String>> = BTreeMap::new();
-        for folder in [Folder::New, Folder::InProcess, Folder::Failed] {
+        let known_to_be_over = take(&mut self.ended_well);
+        for folder in [Folder::New, Folder::InProcess, Folder::Failed, Folder::Completed] {
             let paths = self.list(folder);
             block_in_place(|| {
-                for (headers, path) in paths.into_iter().filter_map(|path| Some((self.read_headers(&path)?, path))) {
+                for path in paths {
+                    let hash = name::fingerprint(path.as_os_str().as_encoded_bytes());
+                    if known_to_be_over.contains(&hash) {
+                        self.ended_well.insert(hash);
+                        continue;
+                    }
+                    let Some(headers) = self.read_headers(&path) else { continue };
+                    let line = headers.remote_line();
                     match (headers.relayed_at(), headers.remote_status_at(), headers.sender().parse()) {
-                        (_, Some(_), Ok(sender)) if !self.is_cancelled(folder, &path) => {
+                        _ if folder == Folder::Completed && !line.is_open && line.failure.is_none() => {
+                            self.ended_well.insert(hash);
+                        }
+                        (_, Some(_), Ok(sender)) if line.is_open || !self.is_dealt_with(folder, &path) => {
                             open.entry(sender).or_default().push(headers.id().to_owned())
                         }
                         (Some(_), None, _) if folder == Folder::New => _ = unconfirmed.insert(path),
@@ -222,9 +273,9 @@ impl OutgoingTask {
         Ok(u32::try_from(count).unwrap_or(u32::MAX))
     }
 
-    fn is_cancelled(&self, folder: Folder, path: &Path) -> bool {
+    fn is_dealt_with(&self, folder: Folder, path: &Path) -> bool {
         let report = || self.unwrap_or_log(self.mailbox.store.read_report(path));
-        folder == Folder::Failed && report().is_some_and(|report| report.failure == Failure::Cancelled)
+        folder == Folder::Failed && report().is_some_and(|report| report.failure.is_dealt_with())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Carries the result commit of work that `run` has done back to the sender's machine.
+//! Carries the result commits of work that `run` has done, and of its line, back to the sender's machine.
 //!
 //! The sender's relay asks for a commit that it lacks, and holds the outcome back until it has it. So a notice can
 //! start from that commit. A lost message is made up for by the next poll.
@@ -10,8 +10,10 @@ use super::envelope::Envelope;
 use super::session::Session;
 use crate::handoff::{RemoteStatus, ResultTransfer, RoleName};
 use crate::project::git::refs::{self, Refs};
-use crate::project::remote::Error;
+use crate::project::remote::{Error, RefName};
 use crate::service::relaying::{RelayCall, RelayResponse};
+
+type Transfer = std::result::Result<(), Error>;
 
 /// Returns those of `statuses` that can be applied now. They are about mail from `sender`, of this machine.
 pub(super) async fn fetch_or_request(
@@ -22,16 +24,16 @@ pub(super) async fn fetch_or_request(
     let git = &session.git;
     let mut ready = Vec::new();
     for status in statuses {
-        let is_ready = match (status.result, &status.claim.result_commit) {
-            (ResultTransfer::Offered, Some(commit))
-                if block_in_place(|| git.find_whole(commit).is_none() && git.exists()) =>
-            {
+        let lacks_one = || results_of(session, &status).iter().any(|result| git.find_whole(&result.commit).is_none());
+        let is_ready = match status.result {
+            ResultTransfer::Offered if block_in_place(|| lacks_one() && git.exists()) => {
                 let request = Envelope::AskForResult { sender: sender.clone(), id: status.id.clone() };
                 session.server.publish(&status.address, &request).await?;
                 false
             }
-            (ResultTransfer::Pushed, Some(commit)) => {
-                let fetched = block_in_place(|| fetch(session, &status, commit));
+            ResultTransfer::Pushed => {
+                let fetched =
+                    block_in_place(|| transfer_each(results_of(session, &status), |result| fetch(session, result)));
                 session.report_transfer(sender, "fetch", &fetched);
                 !matches!(fetched, Err(Error::Git(_)))
             }
@@ -42,14 +44,41 @@ pub(super) async fn fetch_or_request(
     Ok(ready)
 }
 
-/// Fetches a result, and keeps it with the rest of the mail's work. The ref that carried it is deleted with the mail's.
-fn fetch(
-    session: &Session,
-    RemoteStatus { id, address, .. }: &RemoteStatus,
-    commit: &str,
-) -> std::result::Result<(), Error> {
-    session.git.fetch(commit, &session.git.ref_for_result(address, id))?;
-    let kept = Refs::from([(refs::work_dir(id, address.as_str()) + "result", commit.to_owned())]);
+/// A commit that is to go back to the sender.
+struct ResultCommit {
+    commit: String,
+    /// The ref that carries it, which is deleted with the mail's.
+    carrier: RefName,
+    /// The ref that keeps it, with the rest of the mail's work.
+    keeper: String,
+}
+
+/// Returns the result of the work itself, and the commits of its line.
+fn results_of(session: &Session, RemoteStatus { id, address, claim, line, .. }: &RemoteStatus) -> Vec<ResultCommit> {
+    let result = |commit: &String, suffix: String| ResultCommit {
+        commit: commit.clone(),
+        carrier: session.git.ref_for_result(address, &format!("{id}{suffix}")),
+        keeper: format!("{}result{suffix}", refs::work_dir(id, address.as_str())),
+    };
+    let own = claim.result_commit.iter().map(|commit| result(commit, String::new()));
+    own.chain(line.commits.iter().map(|commit| result(commit, format!("-{}", refs::component(commit))))).collect()
+}
+
+/// Stops at an error that may pass. A commit that cannot be found does not keep the others back.
+fn transfer_each(results: Vec<ResultCommit>, transfer: impl Fn(&ResultCommit) -> Transfer) -> Transfer {
+    let mut outcome = Ok(());
+    for result in &results {
+        match transfer(result) {
+            passing @ Err(Error::Git(_)) => return passing,
+            other => outcome = outcome.and(other),
+        }
+    }
+    outcome
+}
+
+fn fetch(session: &Session, ResultCommit { commit, carrier, keeper }: &ResultCommit) -> Transfer {
+    session.git.fetch(commit, carrier)?;
+    let kept = Refs::from([(keeper.clone(), commit.clone())]);
     session.project.checkout.repository().set_refs(&kept).map_err(|error| Error::Git(error.to_string()))
 }
 
@@ -60,12 +89,13 @@ pub(super) async fn push(session: &Session, address: &RoleName, sender: &RoleNam
         return Ok(());
     };
     for status in statuses.into_iter().filter(|status| status.result == ResultTransfer::Offered) {
-        let name = git.ref_for_result(&status.address, &status.id);
-        let pushed = block_in_place(|| match &status.claim.result_commit {
-            Some(commit) if git.exists() => git.push(commit, &name),
-            _ => Ok(()),
-        });
-        block_in_place(|| git.delete_locally(&name));
+        let push = |ResultCommit { commit, carrier, .. }: &ResultCommit| {
+            let pushed = git.push(commit, carrier);
+            git.delete_locally(carrier);
+            pushed
+        };
+        let pushed =
+            block_in_place(|| if git.exists() { transfer_each(results_of(session, &status), push) } else { Ok(()) });
         session.report_transfer(sender, "return", &pushed);
         if !matches!(pushed, Err(Error::Git(_))) {
             let status = RemoteStatus { result: ResultTransfer::Pushed, ..status };

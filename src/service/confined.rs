@@ -18,6 +18,8 @@ pub fn check_process(project: &Project, caller: Pid, worktree: &Path, call: &Cal
 }
 
 pub(super) fn check(project: &Project, attempt: &AttemptId, worktree: &Path, call: &Call) -> Result<(), Error> {
-    let is_own = project.roles_in(worktree).any(|role| Some(&role.name) == attempt.role().as_ref());
+    // The check of `land` is confined too, and has no mail of its own to end.
+    let role = attempt.role().and_then(|name| project.role(&name).ok());
+    let is_own = role.is_some_and(|role| role.worktree == worktree);
     if is_own && call.is_for_agents() { Ok(()) } else { Err(Error::Confined) }
 }

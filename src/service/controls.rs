@@ -1,13 +1,11 @@
 //! Carries out the person's commands on one role's mail: pause, resume, cancel, retry, move and archive.
 
-use std::io;
-
-use super::{Control, Request, Service};
+use super::{Call, Control, Request, Service};
 use crate::handoff::{Remark, RoleName};
 use crate::queue::mailbox::pause;
-use crate::queue::send::notices;
+use crate::queue::send::{hops, notices};
 use crate::queue::work::{archive, controls, pools, redirect};
-use crate::queue::{self, CopyId, Forbidden, Mailbox};
+use crate::queue::{self, CopyId, Forbidden};
 
 /// Applies `control` to the mail of `role`. Returns the ids now in the requested state. Every control is idempotent.
 pub fn apply(service: Service, role: &RoleName, control: &Control, request: &Request) -> queue::Result<Vec<String>> {
@@ -27,10 +25,14 @@ pub fn apply(service: Service, role: &RoleName, control: &Control, request: &Req
             notices::try_to_send(swarm, mailbox, &paths, leave_to_daemon);
             Ok(ids)
         }
-        Control::Retry { ids } => {
+        Control::Retry { ids, by_agent } => {
+            let by_agent = *by_agent || matches!(request.call, Call::ControlSent { .. });
+            if by_agent && !request.is_repeat {
+                hops::check_retry(swarm, ids)?;
+            }
             // First send any pending notice that this work has failed or completed, since the retry erases that state.
             notices::try_to_send(swarm, mailbox, &controls::ended_paths(mailbox, &copies(ids))?, leave_to_daemon);
-            controls::retry(mailbox, &copies(ids), request.asked_at, lock_wait)
+            controls::retry(mailbox, &copies(ids), request.asked_at, by_agent, lock_wait)
                 .inspect(|_| pools::try_return_to_pool(swarm, mailbox))
         }
         Control::Reassign { to } => redirect::reassign(swarm, mailbox, role, to, lock_wait),
@@ -46,22 +48,11 @@ pub fn apply(service: Service, role: &RoleName, control: &Control, request: &Req
     }
 }
 
-/// Whether `control` changes only handoffs that `sender` has sent. `holder` has them, in `mailbox`.
-pub fn is_about_mail_from(
-    sender: &RoleName,
-    mailbox: &Mailbox,
-    holder: &RoleName,
-    control: &Control,
-) -> io::Result<bool> {
-    let ids = match control {
-        Control::Cancel { ids, .. } | Control::Retry { ids } => ids.as_slice(),
-        Control::Reorder { id, .. } | Control::Redirect { id, .. } => std::slice::from_ref(id),
-        Control::Pause { .. } | Control::Resume | Control::Reassign { .. } | Control::Archive { .. } => {
-            return Ok(false);
-        }
-    };
-    let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: holder.clone() }).collect();
-    let held = mailbox.index()?.copies(&copies)?;
-    let is_own = |copy: &CopyId| Some(held.get(copy)?.headers.as_ref()?.sender() == sender.as_str());
-    Ok(copies.iter().all(|copy| is_own(copy) == Some(true)))
+/// Returns the ids of the mail that `control` changes, or `None` if it is about a whole role.
+pub fn mail_of(control: &Control) -> Option<&[String]> {
+    match control {
+        Control::Cancel { ids, .. } | Control::Retry { ids, .. } => Some(ids),
+        Control::Reorder { id, .. } | Control::Redirect { id, .. } => Some(std::slice::from_ref(id)),
+        Control::Pause { .. } | Control::Resume | Control::Reassign { .. } | Control::Archive { .. } => None,
+    }
 }

@@ -54,7 +54,7 @@ pub enum Error {
     #[error("the attempt that this command belongs to is over, so nothing was done; exit now")]
     AttemptOver,
     /// The caller was started by `handoff-fs run`, and is confined.
-    #[error("a confined agent acts only as its own role, and can change only the mail that it has sent; ask `human`")]
+    #[error("a confined agent acts only as its own role, and can change only the mail in its own lines; ask `human`")]
     Confined,
     /// The mail is about a card of SwarmForge's task board, so only its helper script may do this.
     #[error("this mail is about a card of SwarmForge's task board; run {script}")]

@@ -4,21 +4,24 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::relaying::RelayCall;
 use super::request::Caller;
 use super::values::Cancellation;
 use super::{
     Barrier, Call, Completed, Error, Idle, Inquiry, MailFilter, Message, Next, ReaderStatus, Request, Response, Sent,
     UnsentDraft, Urgent, Watch, Work, controls, relaying,
 };
-use crate::handoff::{Progress, StandardName, Verdict, header};
+use crate::handoff::{Progress, StandardName, Verdict, header, unchecked_header};
 use crate::project::ReceiveMode;
 use crate::project::git::head_of;
 use crate::project::run_record::{current_attempt, running_attempt};
 use crate::queue::follow::{handoffd_queue, outcomes, urgent};
+use crate::queue::lines::own;
 use crate::queue::mailbox::{heartbeat, pause};
 use crate::queue::send::{self, notices, parents, receipts, unsent};
+use crate::queue::work::advance::{self, Again};
 use crate::queue::work::finish::{self, Completion, Ending, Finished};
-use crate::queue::work::{claim, pools};
+use crate::queue::work::{cancel_lines, claim, defer, pools};
 use crate::queue::{
     self, Author, CopyId, Forbidden, Heartbeat, Item, LockWait, Mailbox, Origin, PendingWork, Reader, Receipt,
     Submission, Swarm, Unsent, UrgentFilter,
@@ -60,7 +63,11 @@ impl<'a> Service<'a> {
 
     /// Acts on `verdict`: delivers a valid submission, or files a refused one under `failed/`.
     pub fn send(self, verdict: Verdict, submission: &Submission) -> queue::Result<Receipt> {
-        send::apply_verdict(verdict, self.swarm, self.mailbox, submission)
+        let receipt = send::apply_verdict(verdict, self.swarm, self.mailbox, submission)?;
+        if [header::AFTER, header::RE].iter().any(|name| unchecked_header(submission.text, name).is_some()) {
+            self.advance();
+        }
+        Ok(receipt)
     }
 
     /// Returns the reader's current work. If there is none, this claims the next.
@@ -148,7 +155,11 @@ impl<'a> Service<'a> {
 
     /// Handles one request and returns its response. Any retrying is up to the caller.
     pub fn answer(self, request: &Request) -> Result<Response, Error> {
-        self.dispatch(request).map_err(|error| match error {
+        let response = self.dispatch(request);
+        if request.call.is_control() || matches!(request.call, Call::Reject { .. } | Call::Relay(RelayCall::Hear(_))) {
+            self.advance();
+        }
+        response.map_err(|error| match error {
             CallError::Service(error) => error,
             CallError::Queue(error) => Error::from_queue(self.mailbox, error),
             CallError::Disk(error) => Error::disk(self.mailbox, error),
@@ -179,6 +190,31 @@ impl<'a> Service<'a> {
                 only.as_deref(),
                 Ending::Failed { reason, progress: &self.progress_of(&reader()?) },
             )?,
+            Call::Defer { only, notes } => {
+                if !request.is_repeat {
+                    defer::check(self.swarm, self.mailbox, &reader()?)?;
+                }
+                let progress = &self.progress_of(&reader()?);
+                self.finish(request, only.as_deref(), Ending::Deferred { notes: notes.as_ref(), progress })?
+            }
+            Call::Advance => {
+                // The end of an attempt may have ended a line, and so call for an alert.
+                self.mailbox.announce_change();
+                if advance::catch_up(self.swarm)? == Again::Now { Response::Pending } else { Response::Ready }
+            }
+            Call::CancelLines { ids, reason, only_own } => {
+                if *only_own {
+                    self.check_own_lines(request, Some(ids))?;
+                }
+                let reason = reason.as_ref();
+                Response::Cancelled(cancel_lines::cancel(self.swarm, ids, reason, self.leave_to_daemon, lock_wait)?)
+            }
+            Call::OthersInLines(name) => Response::OthersInLines(own::sent_by_others(
+                self.swarm,
+                self.mailbox,
+                &reader()?.role,
+                name.as_deref(),
+            )?),
             Call::Reject { id, reason } => {
                 let copy = CopyId { id: id.clone(), role: reader()?.role };
                 let failed = finish::reject(self.mailbox, &copy, reason, lock_wait)?;
@@ -209,9 +245,7 @@ impl<'a> Service<'a> {
             Call::Control(control) => Response::Controlled(controls::apply(self, &reader()?.role, control, request)?),
             Call::ControlSent { holder, control } => {
                 let mailbox = self.swarm.mailbox_of(holder).ok_or(Error::Confined)?;
-                if !controls::is_about_mail_from(&reader()?.role, mailbox, holder, control)? {
-                    return Err(Error::Confined.into());
-                }
+                self.check_own_lines(request, controls::mail_of(control))?;
                 Response::Controlled(controls::apply(Self { mailbox, ..self }, holder, control, request)?)
             }
             Call::Relay(call) => Response::Relay(relaying::answer(self, &reader()?.role, call, lock_wait)?),
@@ -219,13 +253,25 @@ impl<'a> Service<'a> {
         })
     }
 
+    fn check_own_lines(self, request: &Request, ids: Option<&[String]>) -> Result<(), CallError> {
+        let role = self.reader(&request.caller)?.role;
+        let is_own = own::are_all_in_lines_of(self.swarm, &role, ids.ok_or(Error::Confined)?)?;
+        if is_own { Ok(()) } else { Err(Error::Confined.into()) }
+    }
+
+    /// Lets the mail go on that has waited for the change just made, so that the caller's next call finds it so.
+    fn advance(self) {
+        if !self.leave_to_daemon {
+            advance::try_to_advance(self.swarm);
+        }
+    }
+
     /// Refuses to send, claim or end work for a process whose attempt is over, or is another role's.
     fn check_attempt(self, request: &Request) -> Result<(), Error> {
-        use Call::{ControlSent, Done, Fail, Next, Send, SendFile, Wait};
-        let is_change = matches!(
-            request.call,
-            Send { .. } | SendFile { .. } | Next | Wait { .. } | Done { .. } | Fail { .. } | ControlSent { .. }
-        );
+        let call = &request.call;
+        let is_change = call.is_send()
+            || call.ends_work()
+            || matches!(call, Call::Next | Call::Wait { .. } | Call::ControlSent { .. } | Call::CancelLines { .. });
         let Some(attempt) = request.caller.attempt.as_ref().filter(|_| is_change) else { return Ok(()) };
         match attempt.role() {
             _ if !attempt.is_running(&self.swarm.project.checkout) => Err(Error::AttemptOver),
@@ -234,7 +280,7 @@ impl<'a> Service<'a> {
         }
     }
 
-    /// Returns how far the work of `reader` has got, for the stamps of `done` and `fail`.
+    /// Returns how far the work of `reader` has got, for the stamps of `done`, `fail` and `defer`.
     fn progress_of(self, reader: &Reader) -> Progress {
         if !(self.mailbox.has_agents() && self.swarm.policy.we_deliver()) {
             return Progress::default();
@@ -352,6 +398,7 @@ impl<'a> Service<'a> {
         if matches!(ending, Ending::PutBack(_)) {
             pools::try_return_to_pool(self.swarm, mailbox);
         }
+        self.advance();
         Ok(Response::Completed(Completed {
             files: self.absolute_paths(&files),
             batch: batch.map(|path| mailbox.absolute_path(&path)),

@@ -2,13 +2,13 @@
 //!
 //! Keywords such as `TASK:` and `NO_TASK` match SwarmForge's, because agents' prompts rely on them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
 use super::{Barrier, Completed, Error, Idle, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work};
-use crate::handoff::{Outcome, header};
+use crate::handoff::{Handoff, Outcome, header};
 use crate::store::layout;
 use crate::swarmforge::helpers;
 use crate::sys::text::{printable, printable_path};
@@ -31,11 +31,24 @@ pub struct Reply {
     pub stderr: String,
 }
 
-/// Whether a reader completed its work or gave it up.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Whether a reader completed its work, gave it up or set it aside.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
     Done,
     Failed,
+    Deferred,
+}
+
+impl End {
+    /// Returns the ending that a write to the file `name` in a mounted `inbox/` asks for.
+    pub fn of_file(name: &str) -> Option<Self> {
+        match name {
+            "done" => Some(Self::Done),
+            "fail" => Some(Self::Failed),
+            "defer" => Some(Self::Deferred),
+            _ => None,
+        }
+    }
 }
 
 pub fn next(next: &Next) -> String {
@@ -55,7 +68,24 @@ pub fn next(next: &Next) -> String {
     }
 }
 
-fn message_text(token: &str, Message { path, handoff, question }: &Message) -> String {
+fn message_text(token: &str, message: &Message) -> String {
+    text_with(token, message, &what_it_waited_for(&message.handoff))
+}
+
+/// Returns what blocked or deferred mail is told now that it goes on. No line of an agent's own starts a line.
+fn what_it_waited_for(handoff: &Handoff) -> String {
+    let notes = handoff.notes().map(|notes| format!("NOTES: {}\n", notes.replace('\n', "\n  ")));
+    let intro = if handoff.has_come_back() {
+        "RESUMED: you deferred this task, and all that you sent for it has ended\n"
+    } else {
+        ""
+    };
+    let merges: String = handoff.awaited_commits().map(|commit| format!("git merge --no-edit {commit}\n")).collect();
+    let title = if merges.is_empty() { "" } else { "COMMITS: merge those of them that you lack\n" };
+    format!("{intro}{}{}{title}{merges}", notes.unwrap_or_default(), handoff.awaited_results())
+}
+
+fn text_with(token: &str, Message { path, handoff, question }: &Message, awaited: &str) -> String {
     let path = printable_path(path);
     let priority = handoff.priority();
     let from = printable(handoff.sender());
@@ -64,14 +94,19 @@ fn message_text(token: &str, Message { path, handoff, question }: &Message) -> S
     let re = question.as_deref().map(|id| format!("RE: {}\n", printable(id))).unwrap_or_default();
     let body = handoff.body();
     let end = if body.is_empty() || body.ends_with('\n') { "" } else { "\n" };
-    format!("{token}: {path}\nFROM: {from}\nTYPE: {kind}\nPRIORITY: {priority}\n{name}{re}PAYLOAD:\n{body}{end}")
+    format!(
+        "{token}: {path}\nFROM: {from}\nTYPE: {kind}\nPRIORITY: {priority}\n{name}{re}{awaited}PAYLOAD:\n{body}{end}"
+    )
 }
 
 fn batch(dir: &Path, messages: &[Message]) -> String {
     let priority = messages.first().map(|message| message.handoff.priority()).unwrap_or_default();
     let mut text = format!("BATCH: {}\nCOUNT: {}\nPRIORITY: {priority}\n", printable_path(dir), messages.len());
+    let mut shown = HashSet::new();
     for (message, number) in messages.iter().zip(1_usize..) {
-        text += &format!("\nBATCH_ITEM: {number}\n{}", message_text("TASK", message));
+        // The items of a batch that was deferred have all waited for the same mail.
+        let awaited = Some(what_it_waited_for(&message.handoff)).filter(|text| shown.insert(text.clone()));
+        text += &format!("\nBATCH_ITEM: {number}\n{}", text_with("TASK", message, &awaited.unwrap_or_default()));
     }
     text
 }
@@ -152,7 +187,13 @@ fn messages_as_json(messages: &[Message]) -> Vec<serde_json::Value> {
         // Collect the headers in reverse, so that the first value of a repeated header wins, as it does elsewhere.
         let headers: BTreeMap<_, _> =
             handoff.headers().iter().rev().map(|(name, value)| (name, value.trim())).collect();
-        json!({"path": path, "headers": headers, "body": handoff.body()})
+        let mut item = json!({"path": path, "headers": headers, "body": handoff.body()});
+        if handoff.get(header::UNBLOCKED_AT).is_some() {
+            let commits = Vec::from_iter(handoff.awaited_commits());
+            item["awaited"] =
+                json!({"notes": handoff.notes(), "results": handoff.awaited_results(), "commits": commits});
+        }
+        item
     };
     messages.iter().map(item).collect()
 }
@@ -202,13 +243,17 @@ pub fn reply_to_next(result: &Result<Next, Error>, wants_json: bool) -> Reply {
     }
 }
 
-/// Builds the output and exit code of `done` or `fail`. `then` is the result of the claim made for `--next`.
+/// Builds the output and exit code of `done`, `fail` or `defer`. `then` is the result of the claim made for `--next`.
 pub fn reply_to_finish(end: End, result: &Result<Completed, Error>, then: Option<&Result<Next, Error>>) -> Reply {
     let Completed { files, batch, has_more } = match result {
         Ok(completed) => completed,
         Err(error) => return failure(error),
     };
-    let (token, word) = if end == End::Done { ("COMPLETED", "completed") } else { ("FAILED", "given up") };
+    let (token, word) = match end {
+        End::Done => ("COMPLETED", "completed"),
+        End::Failed => ("FAILED", "given up"),
+        End::Deferred => ("DEFERRED", "deferred"),
+    };
     let mut text: String = files.iter().map(|path| format!("{token}: {}\n", printable_path(path))).collect();
     text.extend(batch.iter().map(|path| format!("{token}_BATCH: {}\n", printable_path(path))));
     // The work has already ended, so a failure to look for more work is only a warning.

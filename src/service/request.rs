@@ -13,9 +13,10 @@ use serde::{Deserialize, Serialize};
 use super::relaying::{RelayCall, RelayResponse};
 use super::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
 use crate::handoff::{
-    AttemptUsage, Handoff, MAX_STORED_BYTES, Priority, Progress, Remark, RoleName, State, WorkerName,
+    AttemptUsage, Handoff, MAX_STORED_BYTES, Outcome, Priority, Progress, Remark, RoleName, State, WorkerName,
 };
 use crate::project::run_record::AttemptId;
+use crate::queue::work::cancel_lines::CancelledCopy;
 use crate::queue::{FailedAttempt, LockWait, Unsent};
 
 /// The file in each mount that takes requests. It works even from a sandbox that allows only the worktree's files.
@@ -77,6 +78,21 @@ pub enum Call {
         only: Option<String>,
         reason: Remark,
     },
+    Defer {
+        only: Option<String>,
+        notes: Option<Remark>,
+    },
+    /// Let the blocked and deferred mail go on whose wait is over. The caller repeats this while it is `Pending`.
+    Advance,
+    /// Cancel some of what is open in the lines of these ids. The caller repeats this until nothing changes.
+    CancelLines {
+        ids: Vec<String>,
+        reason: Option<Remark>,
+        /// Whether to refuse lines that are not the caller's own. A confined agent has to set this.
+        only_own: bool,
+    },
+    /// Get the outcomes of what other roles have sent in the caller's lines, or of those with this task or id.
+    OthersInLines(Option<String>),
     /// Put the current work back in the queue. If `attempt` is `None`, no attempt is counted.
     PutBack {
         only: String,
@@ -115,7 +131,7 @@ pub enum Call {
     },
     Watch(Watch),
     Control(Control),
-    /// Cancel, retry or move mail that the caller has sent, and that `holder` has.
+    /// Cancel, retry or move mail that is in the caller's own lines, and that `holder` has.
     ControlSent {
         holder: RoleName,
         control: Control,
@@ -134,10 +150,26 @@ impl Call {
                 true
             }
             Self::PeekOutcomes(_) | Self::Outcomes(_) | Self::AwaitOutcomes { .. } => true,
+            Self::Defer { .. } | Self::OthersInLines(_) => true,
+            Self::CancelLines { only_own, .. } => *only_own,
             Self::Control(control) => matches!(control, Control::Pause { .. } | Control::Resume),
             Self::PutBack { .. } | Self::Reject { .. } | Self::RecordAttempt { .. } | Self::RecordUsage { .. } => false,
-            Self::SentFor(_) | Self::States(_) | Self::Relay(_) | Self::Daemon(_) => false,
+            Self::SentFor(_) | Self::States(_) | Self::Advance | Self::Relay(_) | Self::Daemon(_) => false,
         }
+    }
+
+    /// Whether this is a reader's own call to end its current work.
+    pub fn ends_work(&self) -> bool {
+        matches!(self, Self::Done { .. } | Self::Fail { .. } | Self::Defer { .. })
+    }
+
+    pub fn is_send(&self) -> bool {
+        matches!(self, Self::Send { .. } | Self::SendFile { .. })
+    }
+
+    /// Whether this cancels, retries or otherwise controls mail or a role.
+    pub fn is_control(&self) -> bool {
+        matches!(self, Self::Control(_) | Self::ControlSent { .. } | Self::CancelLines { .. })
     }
 }
 
@@ -185,6 +217,8 @@ pub enum Control {
     },
     Retry {
         ids: Vec<String>,
+        /// Whether this counts towards `tasks.max_handoffs`.
+        by_agent: bool,
     },
     Reorder {
         id: String,
@@ -258,6 +292,8 @@ pub enum Response {
     Pending,
     /// The ids of the mail that a `Control` call, such as cancel or retry, has left in the requested state.
     Controlled(Vec<String>),
+    Cancelled(Vec<CancelledCopy>),
+    OthersInLines(Vec<Outcome>),
     Relay(RelayResponse),
     Daemon(DaemonStatus),
 }

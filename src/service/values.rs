@@ -147,7 +147,7 @@ impl Refusal {
     }
 }
 
-/// A task or batch that its reader has just completed or given up.
+/// A task or batch that its reader has just completed, given up or deferred.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Completed {
@@ -158,7 +158,7 @@ pub struct Completed {
 }
 
 impl Completed {
-    /// The new paths of the finished handoffs, in `inbox/completed/` or in `failed/`.
+    /// The new paths of the finished handoffs, in `inbox/completed/`, `failed/` or `inbox/blocked/`.
     pub fn paths(&self) -> &[PathBuf] {
         &self.files
     }
@@ -192,7 +192,7 @@ impl Outcomes {
         self.outcomes.iter().any(|outcome| outcome.state.is_failure())
     }
 
-    /// Counts the outcomes whose mail is still waiting or being worked on.
+    /// Counts the outcomes whose mail has not ended.
     pub fn open(&self) -> usize {
         self.outcomes.iter().filter(|outcome| outcome.state.is_open()).count()
     }

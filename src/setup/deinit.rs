@@ -9,11 +9,12 @@ use jiff::Timestamp;
 
 use super::roles::{check_committed, open_mail};
 use crate::agents::hooks::connect;
+use crate::handoff::RoleName;
 use crate::inspect::Snapshot;
 use crate::programs::Program;
 use crate::project::git::{self, Worktree, creation, exclude};
 use crate::project::run_record::is_served_by_run;
-use crate::project::{Checkout, Confinement, Project, Role, STORE_DIR};
+use crate::project::{Checkout, Confinement, Project, Role, RoleKind, STORE_DIR, prompts};
 use crate::service::client::{daemon, instance};
 use crate::store::layout;
 use crate::swarmforge::Policy;
@@ -44,7 +45,7 @@ pub fn run(project: &Project) -> Result<Remains> {
     for role in project.everyone() {
         move_if_present(&role.worktree.join(STORE_DIR), &mail_dir.join("mailboxes").join(role.name.as_str()))?;
     }
-    for role in &project.roles {
+    for role in &roles_with_worktree(project) {
         let is_deleted = !role.worktree.exists() && creation::was_begun(checkout, &role.worktree);
         if worktree_made_by_us(checkout, role).is_some()
             || is_deleted && role.worktree == checkout.default_worktree(&role.name)
@@ -58,6 +59,7 @@ pub fn run(project: &Project) -> Result<Remains> {
     }
     checkout.restore_git_files()?;
     let (branches, refs) = delete_merged_refs(project)?;
+    remove_prompts(project, &mail_dir)?;
     remove_setup(checkout, &mail_dir)?;
     Ok(Remains { mail_dir, branches, refs })
 }
@@ -66,7 +68,7 @@ fn check(project: &Project) -> Result<()> {
     let checkout = &project.checkout;
     let is_swarmforges = Policy::of(&project.settings).has_board || checkout.scripts_dir().is_dir();
     ensure!(!is_swarmforges, "SwarmForge has made this swarm; use `handoff-fs uninstall` and `unmount` instead");
-    if let Some(role) = project.roles.iter().find(|role| is_served_by_run(checkout, &role.name)) {
+    if let Some(role) = project.servable().find(|role| is_served_by_run(checkout, &role.name)) {
         bail!("`handoff-fs run` is serving {}; stop it first", role.name);
     }
     ensure!(!ProcessLock::is_held(&checkout.relay_lock()), "`handoff-fs relay` is running; stop it first");
@@ -80,7 +82,7 @@ fn check(project: &Project) -> Result<()> {
         let subject = quoted(&hop.subject);
         bail!("mail is open ({count}), such as {subject} for {}; let it end, or run `handoff-fs cancel --all`", hop.to);
     }
-    for tree in project.roles.iter().filter_map(|role| worktree_made_by_us(checkout, role)) {
+    for tree in roles_with_worktree(project).iter().filter_map(|role| worktree_made_by_us(checkout, role)) {
         check_committed(project, &tree.top)?;
         if let Some(obstacle) =
             creation::obstacle_to_removal(&tree, Confinement::in_worktree(project, &tree.top).as_ref())?
@@ -89,6 +91,13 @@ fn check(project: &Project) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Includes `land`, even if the settings no longer have it.
+fn roles_with_worktree(project: &Project) -> Vec<Role> {
+    let land = project.other_mailboxes.iter().find(|role| role.name == RoleName::land() && role.kind != RoleKind::Pool);
+    let land = land.map(|land| Role { kind: RoleKind::Land, ..land.clone() }.at_work(&project.checkout));
+    project.roles.iter().cloned().chain(land).collect()
 }
 
 fn worktree_made_by_us(checkout: &Checkout, role: &Role) -> Option<Worktree> {
@@ -113,6 +122,19 @@ fn delete_merged_refs(project: &Project) -> Result<(Vec<String>, usize)> {
     repository.delete_refs(&merged)?;
     let names = branches.keys().filter_map(|name| name.strip_prefix("refs/heads/")).map(str::to_owned);
     Ok((names.collect(), kept.len() - merged.len()))
+}
+
+/// Moves the prompts that `init` has written, since the person may have edited them.
+fn remove_prompts(project: &Project, mail_dir: &Path) -> Result<()> {
+    let checkout = &project.checkout;
+    let added = checkout.names_with_added_prompt();
+    for name in added.iter().filter(|name| !git::is_tracked(&checkout.root, &prompts::path_of(name))) {
+        let file = checkout.root.join(prompts::path_of(name));
+        move_if_present(&file, &mail_dir.join("roles").join(layout::file_name(&file)))?;
+        remove_if_empty(layout::parent(&file));
+    }
+    let mut names = added.iter().chain(project.everyone().map(|role| &role.name));
+    Ok(names.try_for_each(|name| checkout.stop_hiding_prompt(name))?)
 }
 
 /// Removes the settings, the roles and the state directory. What a person may have written or may want is moved.

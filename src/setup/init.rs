@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::prompts;
 use crate::handoff::RoleName;
 use crate::programs::Program;
 use crate::project::git::{self, creation, exclude};
@@ -52,17 +53,31 @@ pub struct Initialized {
 
 /// Makes the roles, their worktrees and their mailboxes.
 ///
-/// `settings` are those for `run`, and are written only if the project has none. With them, the main checkout is left
-/// to the person.
-pub fn run(checkout: &Checkout, wanted: &[NewRole], settings: Option<String>) -> Result<Initialized> {
-    let roles = plan(checkout, wanted, settings.is_none());
+/// With an `agent`, the main checkout is left to the person, each role gets a prompt, and a project that has no settings
+/// gets those for `run`. `land_check` is a shell command.
+pub fn run(
+    checkout: &Checkout,
+    wanted: &[NewRole],
+    agent: Option<&Program>,
+    land_check: Option<&str>,
+) -> Result<Initialized> {
+    let roles = plan(checkout, wanted, agent.is_none());
     let roles_text = roles.iter().map(|role| role.to_row(checkout)).collect::<Result<String, _>>()?;
     check(checkout, wanted, &roles_text)?;
     roles.iter().try_for_each(|role| check_can_make_worktree(checkout, role))?;
     let mut edit = SetupEdit::read(checkout)?;
     let had_settings = edit.settings_text.is_some();
     edit.roles_text = roles_text;
-    edit.settings_text = edit.settings_text.or(settings);
+    if let Some(program) = agent.filter(|_| !had_settings) {
+        edit.settings_text = Some(include_str!("init-settings.toml").replace("@AGENT@", program.name));
+        if wanted.iter().any(|role| role.name.eq_ignore_case(&RoleName::land())) {
+            edit.remove_land()?;
+        }
+    }
+    if let Some(check) = land_check {
+        ensure!(!check.trim().is_empty(), "--check needs a command, such as 'cargo test'");
+        edit.set_check(check)?;
+    }
     for pool in wanted.iter().filter(|role| !role.members.is_empty()) {
         edit.set_pool(&pool.name, &pool.members)?;
     }
@@ -70,12 +85,10 @@ pub fn run(checkout: &Checkout, wanted: &[NewRole], settings: Option<String>) ->
 
     exclude::add(checkout, exclude::SWARM_DIRS)?;
     roles.iter().try_for_each(|role| make_worktree(&planned, role))?;
+    for (name, text) in prompts::for_roles(wanted, planned.land().is_some()).into_iter().filter(|_| agent.is_some()) {
+        checkout.add_prompt(name, &text).with_context(|| format!("cannot write the prompt of {name}"))?;
+    }
     Ok(Initialized { project: apply(checkout, &edit)?, roles, had_settings })
-}
-
-/// Returns the text of a new settings file, in which `run` starts `program`.
-pub fn settings_for(program: &Program) -> String {
-    include_str!("init-settings.toml").replace("@AGENT@", program.name)
 }
 
 /// Gives each role a worktree path. With `uses_main`, the first gets the main checkout, unless it is in a pool.

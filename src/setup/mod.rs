@@ -3,6 +3,7 @@
 pub mod deinit;
 pub mod init;
 pub mod install;
+mod prompts;
 pub mod repair;
 pub mod roles;
 

@@ -63,6 +63,7 @@ pub fn add(project: &Project, new: &NewRole, pool: Option<&RoleName>, on_event: 
         let is_busy = open_mail(&Snapshot::new(project.clone())?)?.iter().any(is_open);
         ensure!(!is_busy, "{name} has open mail on another machine, which would be done twice; end that first");
     }
+    let _changing = checkout.lock_roles()?;
     let mut edit = SetupEdit::read(checkout)?;
     edit.add_role_row(&role.to_row(checkout)?);
     if let Some(pool) = pool {
@@ -104,6 +105,7 @@ fn move_out_of_main(project: &Project, old: &Role) -> Result<Project> {
     init::make_worktree(&planned, &role)?;
     connect::connect_new_role(project, &role)?;
 
+    let _changing = checkout.lock_roles()?;
     ask_daemon(checkout, DaemonCall::Unmount(vec![name.clone()]))?;
     let source = old.worktree.join(STORE_DIR);
     let target = role.worktree.join(STORE_DIR);
@@ -139,6 +141,7 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>, on_ev
     let checkout = &project.checkout;
     let role = project.role(name)?;
     let (edit, was_paused) = plan_removal(project, role, heir)?;
+    let _changing = checkout.lock_roles()?;
     let agent = Agent::of_role(project, role);
     if role.worktree.exists() {
         // Pause the role first, so that it claims nothing while its unfinished mail is checked or reassigned.
@@ -230,9 +233,9 @@ fn plan_removal<'a>(project: &'a Project, role: &Role, heir: Option<&RoleName>) 
     Ok((edit, snapshot.paused_roles().contains(&name)))
 }
 
-/// Returns the delivery history of every handoff that is waiting or in process in any mailbox.
+/// Returns the delivery history of every handoff that is open in any mailbox.
 pub(super) fn open_mail(snapshot: &Snapshot) -> Result<Vec<Hop>> {
-    find::in_folders(snapshot, &[Folder::New, Folder::InProcess])
+    find::in_folders(snapshot, &Folder::OPEN)
 }
 
 fn is_open_for(hop: &Hop, name: &RoleName) -> bool {

@@ -21,7 +21,7 @@ fn name(text: &str) -> RoleName {
 
 fn init(repository: &Repository, roles: &str) -> Result<Project> {
     let wanted: Vec<_> = roles.split(' ').map(|role| role.parse().unwrap()).collect();
-    Ok(init::run(&repository.checkout(), &wanted, None)?.project)
+    Ok(init::run(&repository.checkout(), &wanted, None, None)?.project)
 }
 
 /// Removes a role, and returns a word for each event.
@@ -72,10 +72,12 @@ fn a_refused_init_changes_nothing() {
 #[test]
 fn init_can_be_repeated_only_with_the_same_roles_and_keeps_the_settings() {
     let repository = Repository::new();
-    let run = |settings: &str| init::run(&repository.checkout(), &["a".parse().unwrap()], Some(settings.to_owned()));
-    assert!(!run("batch_limit = 7").unwrap().had_settings);
-    let again = run("batch_limit = 8").unwrap();
-    assert!(again.had_settings && again.project.settings.batch_limit == 7);
+    let run =
+        |agent: &str| init::run(&repository.checkout(), &["a".parse().unwrap()], Program::named(agent).ok(), None);
+    assert!(!run("claude").unwrap().had_settings);
+    let again = run("codex").unwrap();
+    let program = again.project.run_settings(&again.roles[0], &[]).program();
+    assert!(again.had_settings && program.is_some_and(|program| program.name == "claude"));
     assert!(init(&repository, "a b").unwrap_err().to_string().contains("other roles"));
 }
 

@@ -62,7 +62,9 @@ impl Entry {
             Some(Folder::Outbox) => Self::Draft,
             Some(folder) if is_handoff => Self::Mail { folder, in_batch: false },
             Some(Folder::Failed) if layout::strip_error_suffix(name).is_some() => Self::Plain,
-            Some(folder) if folder != Folder::Sent && name::is_batch(name) => Self::Batch(folder),
+            Some(folder) if !matches!(folder, Folder::Sent | Folder::Blocked) && name::is_batch(name) => {
+                Self::Batch(folder)
+            }
             Some(Folder::Failed) => Self::FailedDraft,
             None if is_handoff => match Self::of(dir) {
                 Self::Batch(folder) => Self::Mail { folder, in_batch: true },

@@ -24,8 +24,17 @@ pub const NOTIFY_ENDED_MARKER: &str = ".handoff-fs-notify-ended";
 pub const CANCELLED: &str = "inbox/.handoff-fs-cancelled";
 
 /// The directories that every store has, parents first.
-pub const STANDARD_DIRS: [&str; 8] =
-    ["outbox", OUTBOX_TMP, "sent", "failed", INBOX, "inbox/new", "inbox/in_process", "inbox/completed"];
+pub const STANDARD_DIRS: [&str; 9] = [
+    "outbox",
+    OUTBOX_TMP,
+    "sent",
+    "failed",
+    INBOX,
+    "inbox/blocked",
+    "inbox/new",
+    "inbox/in_process",
+    "inbox/completed",
+];
 
 pub(super) const ERROR_SUFFIX: &str = ".error";
 const PRIVATE_PREFIX: &str = ".handoff-fs-";
@@ -44,6 +53,8 @@ pub enum Folder {
     Outbox,
     Sent,
     Failed,
+    /// Mail that waits for other mail: it has an `after`, or is deferred.
+    Blocked,
     New,
     InProcess,
     Completed,
@@ -55,18 +66,30 @@ pub enum Folder {
 
 impl Folder {
     /// The folders that hold mail directly, which is all but the archive.
-    pub const ALL: [Self; 7] =
-        [Self::Outbox, Self::Sent, Self::Failed, Self::New, Self::InProcess, Self::Completed, Self::Moved];
+    pub const ALL: [Self; 8] = [
+        Self::Outbox,
+        Self::Sent,
+        Self::Failed,
+        Self::Blocked,
+        Self::New,
+        Self::InProcess,
+        Self::Completed,
+        Self::Moved,
+    ];
     /// The folders that may hold a recipient's copy of a handoff, with the usually small ones first.
-    pub const RECEIVED: [Self; 5] = [Self::New, Self::InProcess, Self::Failed, Self::Completed, Self::Moved];
+    pub const RECEIVED: [Self; 6] =
+        [Self::New, Self::InProcess, Self::Blocked, Self::Failed, Self::Completed, Self::Moved];
     /// The folders of the inbox, in the order that mail passes through them.
-    pub const INBOX: [Self; 3] = [Self::New, Self::InProcess, Self::Completed];
+    pub const INBOX: [Self; 4] = [Self::Blocked, Self::New, Self::InProcess, Self::Completed];
+    /// The folders of mail that has not ended.
+    pub const OPEN: [Self; 3] = [Self::Blocked, Self::New, Self::InProcess];
 
     pub fn path(self) -> &'static Path {
         Path::new(match self {
             Self::Outbox => "outbox",
             Self::Sent => "sent",
             Self::Failed => "failed",
+            Self::Blocked => "inbox/blocked",
             Self::New => "inbox/new",
             Self::InProcess => "inbox/in_process",
             Self::Completed => "inbox/completed",
@@ -92,6 +115,11 @@ pub fn archive_dir_of(id: &str) -> Option<PathBuf> {
 
 pub fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(Path::new(""))
+}
+
+/// The directories to sync so that the mail at `path` stays where it is: its batch, if it has one, and its folder.
+pub fn dirs_holding(path: &Path) -> impl Iterator<Item = &Path> {
+    path.ancestors().skip(1).take_while(|&dir| dir != Path::new(INBOX) && dir != Path::new(""))
 }
 
 pub fn file_name(path: &Path) -> &OsStr {

@@ -134,3 +134,31 @@ claude_limit() {
 problems() {
     handoff-fs status | sed -n 's/^! //p'
 }
+
+# ask ROLE TASK [FLAG...]: sends a task as coder.
+ask() {
+    handoff-fs --as coder send --to "$1" --task "$2" -m "$2" "${@:3}" >/dev/null
+}
+
+# work ROLE [SCRIPT]: waits for the role's next task, and ends it with `done` or the script.
+work() {
+    (cd "$(mailbox "$1")/../.." && handoff-fs next --wait >"$HOME/task" && eval "${2:-handoff-fs done}" >/dev/null)
+}
+
+# states [ROLE]: prints the task and the state of all that coder, or the role, has sent.
+states() {
+    handoff-fs --as "${1:-coder}" sent --json | python3 -c '
+import json, sys
+print(", ".join("{task} {state}".format(**it) for it in json.load(sys.stdin)["outcomes"]))'
+}
+
+# states_become TEXT [ROLE]
+states_become() {
+    eventually says "$1" states "${2:-coder}"
+}
+
+# with_land [CHECK]: adds `land`. More lines for [land], or more tables, come on standard input.
+with_land() {
+    echo swarmforge >>"$PROJECT/.git/info/exclude"
+    { printf '[land]\nbranch = "swarm"\ncheck = ["sh", "-c", %s]\n' "'''${1:-true}'''" && cat; } | settings
+}

@@ -4,12 +4,13 @@ use std::fs::{self, DirBuilder, DirEntry};
 use std::os::unix::fs::DirBuilderExt;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
 use rustix::process::Pid;
 
 use super::command::Commands;
 use super::decision::{self, CommandEnd, Ended};
+use super::land::{self, Landing};
 use super::output::{self, Output};
 use super::role::RoleRunner;
 use super::start::{self, Start};
@@ -19,7 +20,7 @@ use crate::agents::prompt::{self, Audience};
 use crate::handoff::{AttemptUsage, Handoff, Progress, Usage, header};
 use crate::project::git::{Worktree, creation, refs};
 use crate::project::run_record::{ATTEMPT_VARIABLE, AttemptId, AttemptRecord, Stage, TaskBranch};
-use crate::project::{Launch, Project, RunSettings, STORE_DIR};
+use crate::project::{Launch, Project, RoleKind, RunSettings, STORE_DIR};
 use crate::queue::{Unsent, UnsentState};
 use crate::service::client::instance;
 use crate::service::{Agent, Call, Message, Next, Work, print};
@@ -44,7 +45,10 @@ pub(super) fn run(
         Ok(Place { start: start::choose(project, &runner.role, &tree, work)?, tree, ignored })
     };
     let planned = runner.prepare_confinement(project).and_then(|()| {
-        project.own_worktree(&runner.role).map(|tree| runner.with_git(|runner| plan(runner, tree))).transpose()
+        let tree = project.own_worktree(&runner.role);
+        let top = printable_path(&runner.role.worktree);
+        ensure!(tree.is_some() || runner.role.kind != RoleKind::Land, "{top} is in the way; move it");
+        tree.map(|tree| runner.with_git(|runner| plan(runner, tree))).transpose()
     });
     let outcome = match planned {
         Ok(Some(Place { start, .. })) if !start.unstartable.is_empty() => reject(runner, work, &start),
@@ -71,8 +75,9 @@ fn reject(runner: &mut RoleRunner, work: &Work, start: &Start) -> Result<Attempt
         outcome = AttemptOutcome::GivenUp(reason.clone());
         let work =
             &Work { batch: None, messages: work.messages().iter().filter(|it| it.id() == id).cloned().collect() };
-        runner.emit(RunEvent::Ended { work, took: Duration::ZERO, outcome: &outcome });
+        runner.note_end(work, Duration::ZERO, &outcome);
     }
+    advance(runner);
     Ok(outcome)
 }
 
@@ -116,25 +121,36 @@ fn attempt(
     let output = Output::new(settings.is_confined);
     let mut commands = Commands { work, settings, started: Instant::now(), timeout, output };
     let mut worktree_text = String::new();
-    let mut failure = None;
+    let mut landing = None;
+    let mut end_without_command = None;
     if let Some((place, branch)) = place.zip(branch) {
         for base in &place.start.missing_bases {
             let warning =
                 anyhow!("{}: the base {} is not here, so the task starts without it", runner.role.name, quoted(base));
             runner.emit(RunEvent::Warning(warning));
         }
-        match runner.with_git(|runner| workspace::prepare(runner, &place, &branch)) {
-            Ok(prepared) => worktree_text = briefing::of_worktree(&prepared, branch.is_resumed),
-            Err(error) => {
-                failure = Some(CommandEnd::NotStarted(format!("its worktree could not be prepared: {error:#}")))
+        match (
+            runner.with_git(|runner| workspace::prepare(runner, &place, &branch)),
+            land::settings_of(runner, project),
+        ) {
+            (Ok(prepared), Some(land)) => {
+                end_without_command = landing.insert(Landing::new(land, place, prepared)?).without_check();
+            }
+            (Ok(prepared), None) => worktree_text = briefing::of_worktree(&prepared, branch.is_resumed),
+            (Err(error), _) => {
+                let reason = format!("its worktree could not be prepared: {error:#}");
+                end_without_command = Some(CommandEnd::NotStarted(reason));
             }
         }
     }
-    let end = failure.map_or_else(|| run_commands(runner, project, &mut commands, &worktree_text), Ok);
+    let mut end = end_without_command.map_or_else(|| run_commands(runner, project, &mut commands, &worktree_text), Ok);
     let took = commands.started.elapsed();
     let findings = commands.output.finish();
     note_usage(runner, findings.usage);
-    let mut ended = Ended { output: settle::last_lines(&findings.tail), ..Ended::new(end?) };
+    if let Some(landing) = landing {
+        end = landing.conclude(runner, work, end?, &findings.tail);
+    }
+    let mut ended = Ended { output: settle::short_tail(&findings.tail), ..Ended::new(end?) };
     let limit = decision::limit_met(&ended.end, settings.program(), findings.limit, &ended.output);
     ended.has_met_limit = limit.is_some();
     // Save the hold before the task is back in the queue, where another role would take it.
@@ -146,6 +162,9 @@ fn attempt(
     if let Some(line) = findings.refusal {
         let refusal = output::describe_refusal(&line);
         runner.emit(RunEvent::Refused(&refusal));
+        if let CommandEnd::NotLanded(reason) = &mut ended.end {
+            *reason += &format!("; {refusal}");
+        }
         ended.output = if ended.output.ends_with(&line) { refusal } else { format!("{}; {refusal}", ended.output) };
     }
     ended.is_hindered = (!ended.end.is_success() || settings.must_finish) && is_hindered(runner, daemon);
@@ -155,7 +174,7 @@ fn attempt(
     let held = status.work.filter(|held| is_same_work(held, &ids(work)));
     conclude(runner, |runner, progress| {
         let outcome = settle::settle(runner, project, work, held, &ended, progress)?;
-        runner.emit(RunEvent::Ended { work, took, outcome: &outcome });
+        runner.note_end(work, took, &outcome);
         Ok(outcome)
     })
 }
@@ -167,7 +186,7 @@ fn is_hindered(runner: &RoleRunner, daemon_at_start: Option<Pid>) -> bool {
 
 /// Returns the daemon's process if the role is confined, and so depends on it.
 fn daemon_if_needed(runner: &RoleRunner) -> Option<Pid> {
-    runner.confinement.as_ref().and_then(|_| instance::running(runner.context.checkout).ok()??.pid)
+    if runner.needs_daemon() { instance::running(runner.context.checkout).ok()??.pid } else { None }
 }
 
 /// Puts what the command has used in the role's record, from where it reaches the mail even if `run` is killed.
@@ -187,13 +206,8 @@ fn run_commands(
 ) -> Result<CommandEnd> {
     let work = commands.work;
     let settings = commands.settings;
-    let instructions = prompt::instructions(project, &runner.role, Audience::OneTask)?;
-    let history = if briefing::is_repeat(work) {
-        briefing::of_earlier_attempts(work, &sent_for(runner, project, work)?)
-    } else {
-        String::new()
-    };
-    let input = format!("{instructions}\n{worktree_text}{history}\n{}", print::next(&Next::Work(work.clone())));
+    let is_check = runner.role.kind == RoleKind::Land;
+    let input = if is_check { String::new() } else { input_for(runner, project, work, worktree_text)? };
     if runner.context.is_stopping() {
         return Ok(CommandEnd::Interrupted);
     }
@@ -214,6 +228,16 @@ fn run_commands(
         None | Some(CommandEnd::Exited(_)) => run(command, &input),
         Some(stopped) => Ok(stopped),
     }
+}
+
+fn input_for(runner: &mut RoleRunner, project: &Project, work: &Work, worktree_text: &str) -> Result<String> {
+    let instructions = prompt::instructions(project, &runner.role, Audience::OneTask)?;
+    let history = if briefing::is_repeat(work) {
+        briefing::of_earlier_attempts(work, &sent_for(runner, project, work)?)
+    } else {
+        String::new()
+    };
+    Ok(format!("{instructions}\n{worktree_text}{history}\n{}", print::next(&Next::Work(work.clone()))))
 }
 
 /// Returns what the earlier attempts at `work` have sent, whichever members of a pool made them.
@@ -274,9 +298,11 @@ pub(super) fn recover(runner: &mut RoleRunner, project: &Project) -> Result<Opti
         // No command has started, so the task is simply taken up again.
         _ if record.stage == Stage::Preparing => Ok(None),
         Some(work) => {
-            let ended = Ended::new(CommandEnd::RunKilled);
+            let land = land::settings_of(runner, project);
+            let landed = land.map(|land| land::find_landed(runner.context.checkout, land, &work)).transpose()?;
+            let ended = Ended::new(landed.flatten().map_or(CommandEnd::RunKilled, CommandEnd::Landed));
             let outcome = settle::settle(runner, project, &work, Some(work.clone()), &ended, progress)?;
-            runner.emit(RunEvent::Ended { work: &work, took: Duration::ZERO, outcome: &outcome });
+            runner.note_end(&work, Duration::ZERO, &outcome);
             Ok(Some(outcome))
         }
         None => settle::record_progress(runner, &record.mail, &progress).map(|()| None),
@@ -317,7 +343,13 @@ fn conclude<T>(runner: &mut RoleRunner, settle: impl FnOnce(&mut RoleRunner, Pro
     kept.context("the work in its worktree cannot be kept")?;
     runner.record.attempt = None;
     runner.persevere(|runner| runner.save_record())?;
+    advance(runner);
     Ok(settled)
+}
+
+/// Lets the mail go on that has waited for this attempt to be over, before `--until-idle` can find that all is idle.
+fn advance(runner: &RoleRunner) {
+    let _done_by_the_daemon_or_the_next_call = runner.try_call(Agent::advance);
 }
 
 pub(super) fn ids(work: &Work) -> Vec<String> {

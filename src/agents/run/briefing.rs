@@ -6,7 +6,7 @@ use crate::service::Work;
 use crate::sys::text::{printable, truncated};
 
 /// Describes a worktree that is on the task's own branch.
-pub(super) fn of_worktree(Prepared { unmerged, not_restored }: &Prepared, is_resumed: bool) -> String {
+pub(super) fn of_worktree(Prepared { unmerged, missing, not_restored, .. }: &Prepared, is_resumed: bool) -> String {
     let mut text =
         "Your worktree is on a branch for this task alone. Commit your work there: the result is its last commit.\n"
             .to_owned();
@@ -16,8 +16,12 @@ pub(super) fn of_worktree(Prepared { unmerged, not_restored }: &Prepared, is_res
     for name in not_restored {
         text += &format!("Work of the last attempt that is not in place is kept in {name}\n");
     }
+    for commit in missing {
+        text += &format!("This repository lacks the commit {commit}, of the work that the task has waited for.\n");
+    }
     if unmerged.is_empty() {
-        return text + "It has the commits that the task names already, so there is nothing to merge.\n";
+        let which = if missing.is_empty() { "the" } else { "the other" };
+        return text + &format!("It has {which} commits that the task names already, so there is nothing to merge.\n");
     }
     text += "It lacks these commits of the task. Merge each, and resolve its conflicts:\n";
     text.extend(unmerged.iter().map(|commit| format!("git merge --no-edit {commit}\n")));

@@ -12,6 +12,7 @@ use super::decision::CommandEnd;
 use super::output::Output;
 use super::role::{RoleRunner, Signal};
 use super::{RunEvent, holding, launch};
+use crate::handoff::State;
 use crate::project::attempt_logs::AttemptLog;
 use crate::project::run_record::{ATTEMPT_VARIABLE, Stage};
 use crate::project::{Launch, RunSettings};
@@ -152,8 +153,8 @@ pub(super) fn task_state(runner: &RoleRunner, work: &Work) -> Result<TaskState, 
         if status.work.is_some_and(|held| is_same_work(&held, &ids(work))) || status.pending.work.len() > 1 {
             return Ok(TaskState::InProcess);
         }
-        let is_open = agent.states_of(ids(work))?.iter().any(|(state, _)| state.is_open());
-        Ok(if is_open { TaskState::Withdrawn } else { TaskState::Ended })
+        let is_back = agent.states_of(ids(work))?.iter().any(|(state, _)| state.is_open() && *state != State::Deferred);
+        Ok(if is_back { TaskState::Withdrawn } else { TaskState::Ended })
     });
     if let Err(Error::NoRole { .. }) = state { Ok(TaskState::Withdrawn) } else { state }
 }

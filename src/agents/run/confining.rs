@@ -4,8 +4,8 @@ use anyhow::{Result, anyhow};
 
 use super::RunEvent;
 use super::role::RoleRunner;
-use crate::project::Project;
 use crate::project::git::{creation, shared_files};
+use crate::project::{Project, RoleKind};
 use crate::sys::child;
 use crate::sys::confine::Ruleset;
 use crate::sys::text::printable_path;
@@ -44,7 +44,12 @@ impl RoleRunner<'_> {
             self.emit(RunEvent::Warning(anyhow!("{path} is in run.writable, but has to exist to be allowed")));
         }
         project.checkout.copy_setup_for_confined()?;
-        self.context.ensure_daemon(project)
+        if self.needs_daemon() { self.context.ensure_daemon(project) } else { Ok(()) }
+    }
+
+    /// Whether the role's commands can send mail only through the daemon.
+    pub fn needs_daemon(&self) -> bool {
+        self.confinement.is_some() && self.role.kind == RoleKind::Agent
     }
 
     fn link_git_files(&self) -> Result<()> {

@@ -19,6 +19,11 @@ pub enum CommandEnd {
     TimedOut(Duration),
     Cancelled,
     Interrupted,
+    /// The branch of `land` is at this commit, which has the task's.
+    Landed(String),
+    NotLanded(String),
+    /// The check has passed, but the branch or its settings have changed meanwhile.
+    Outdated,
 }
 
 impl CommandEnd {
@@ -78,10 +83,16 @@ impl Ended {
 pub enum NextStep {
     /// Mark the task as done.
     Complete,
+    /// Mark the task as done, with this commit as what has landed.
+    CompleteLanding(String),
+    Fail(String),
     /// Return the task to the queue without counting an attempt. The string is the reason.
     Release(&'static str),
     /// Keep the task for `delay`, then return it and count the attempt. After its last attempt, the task fails.
-    PutBack { cause: String, delay: Duration },
+    PutBack {
+        cause: String,
+        delay: Duration,
+    },
 }
 
 /// Chooses a task's next step from how its attempt has `ended`, and from its earlier `attempts` of `limit`.
@@ -89,6 +100,9 @@ pub fn decide(ended: &Ended, must_finish: bool, attempts: u32, limit: u32) -> Ne
     let cause = match (&ended.end, &ended.unsent) {
         (CommandEnd::Cancelled, _) => return NextStep::Release("it was cancelled"),
         (CommandEnd::Interrupted, _) => return NextStep::Release("it was interrupted"),
+        (CommandEnd::Landed(commit), _) => return NextStep::CompleteLanding(commit.clone()),
+        (CommandEnd::NotLanded(reason), _) => return NextStep::Fail(reason.clone()),
+        (CommandEnd::Outdated, _) => return NextStep::Release("the branch or its settings have changed meanwhile"),
         _ if ended.has_met_limit => return NextStep::Release("it met a limit, which counts no attempt"),
         (CommandEnd::TimedOut(timeout), _) => format!("it timed out at {}", format_duration(*timeout)),
         (CommandEnd::RunKilled, _) => "`run` was killed".to_owned(),
@@ -107,7 +121,7 @@ pub fn decide(ended: &Ended, must_finish: bool, attempts: u32, limit: u32) -> Ne
     NextStep::PutBack { cause, delay: if needs_pause { backoff(attempts) } else { Duration::ZERO } }
 }
 
-fn describe(status: ExitStatus) -> String {
+pub fn describe(status: ExitStatus) -> String {
     status.code().map_or_else(|| format!("signal {}", status.signal().unwrap_or(0)), |code| format!("exit code {code}"))
 }
 

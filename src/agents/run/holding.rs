@@ -10,7 +10,6 @@ use super::decision::Limit;
 use super::role::{RoleRunner, RoleState};
 use crate::project::holds::{Hold, HoldKey, HoldKind};
 use crate::project::{Amount, Launch, Project, RunSettings};
-use crate::service::Agent;
 use crate::service::client::instance;
 use crate::sys::ProcessLock;
 use crate::sys::text::truncated;
@@ -55,8 +54,7 @@ pub(super) fn wait_if_held(
     if limit.is_none() && spent_until.is_none() {
         return Ok(None);
     }
-    let pending = runner.try_call(Agent::reader_status)?.pending;
-    if pending.work.is_empty() && pending.waiting.is_none() {
+    if !runner.has_work()? {
         return Ok(Some(RoleState::Idle));
     }
     let held = |until: Option<Timestamp>| {

@@ -10,6 +10,7 @@ mod command;
 mod confining;
 mod decision;
 mod holding;
+mod land;
 mod launch;
 mod output;
 mod permits;
@@ -20,14 +21,15 @@ mod start;
 mod supervisor;
 #[cfg(test)]
 mod tests;
+mod then;
 mod watcher;
 mod workspace;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Sender, channel};
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
@@ -40,9 +42,11 @@ use self::supervisor::Supervisor;
 use crate::handoff::RoleName;
 use crate::project::git::leftovers::Saved;
 use crate::project::holds::Hold;
-use crate::project::{self, Checkout, Confinement, Launch, Project, Role, RunSettings};
-use crate::service::Work;
+use crate::project::{self, Checkout, Confinement, Launch, Project, Role, RoleKind, RunSettings};
+use crate::queue::CopyId;
+use crate::queue::lines::{FollowUp, Lines};
 use crate::service::client::instance;
+use crate::service::{OpenStores, Work};
 use crate::swarmforge::Policy;
 use crate::sys::process;
 use crate::sys::wait::Alarm;
@@ -111,6 +115,8 @@ struct RunContext<'a> {
     /// The copies of mail that have an attempt, so that the next one at a copy waits until the last has been saved.
     attempted: Reservations,
     spending: Spending,
+    /// The mail that has failed, kept only for `--until-idle`.
+    failures: Mutex<Vec<CopyId>>,
     updating_holds: Mutex<()>,
     starting_daemon: Mutex<()>,
     to_supervisor: Sender<(RoleName, RoleState)>,
@@ -131,32 +137,34 @@ impl RunContext<'_> {
     }
 
     fn settings_of(&self, project: &Project, role: &Role) -> RunSettings {
-        project.settings.run_for(&role.name, &self.options.command)
+        project.run_settings(role, &self.options.command)
     }
 
     /// Returns `None` also if the role cannot be confined, which `check_can_serve` reports.
     fn confinement_of(&self, project: &Project, role: &Role) -> Option<Confinement> {
-        Confinement::of(project, role, &self.settings_of(project, role)).ok()?
+        Confinement::of(project, &role.at_work(self.checkout), &self.settings_of(project, role)).ok()?
     }
 
     /// Returns what to start for `role`, unless its settings cannot be kept to.
     fn check_can_serve<'a>(&self, project: &Project, role: &Role, settings: &'a RunSettings) -> Result<&'a Launch> {
         let launch = launch_of(settings)?;
         holding::check_budgets(settings)?;
-        Confinement::of(project, role, settings)?.iter().try_for_each(Confinement::check)?;
+        Confinement::of(project, &role.at_work(self.checkout), settings)?.iter().try_for_each(Confinement::check)?;
         Ok(launch)
     }
 
     /// Fails if a budget cannot be kept, or none of the roles can be served. Starts the daemon if any is confined.
     fn check_start(&self, project: &Project) -> Result<()> {
-        let roles = project.roles_named(&self.options.roles)?;
+        let mut roles = project.servable_named(&self.options.roles)?;
+        // That `land` could be served is no reason to start, unless it was named.
+        roles.retain(|role| role.kind == RoleKind::Agent || !self.options.roles.is_empty());
         let mut errors = Vec::new();
         let mut is_any_confined = false;
         for role in &roles {
             let settings = self.settings_of(project, role);
             holding::check_budgets(&settings).with_context(|| format!("cannot serve {}", role.name))?;
             match self.check_can_serve(project, role, &settings) {
-                Ok(_) => is_any_confined |= settings.is_confined,
+                Ok(_) => is_any_confined |= settings.is_confined && role.kind == RoleKind::Agent,
                 Err(error) if settings.launch.is_none() => errors.push(error),
                 Err(error) => errors.push(error.context(format!("cannot serve {}", role.name))),
             }
@@ -199,7 +207,7 @@ impl RunContext<'_> {
 }
 
 /// Serves the roles until a signal arrives, or until all are idle if `until_idle`.
-/// Returns true if a task failed, or a role could not be served.
+/// Returns true if a task failed and was not followed up, or a role could not be served.
 pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> Result<bool> {
     /// The descriptors that calls on the mail may use together.
     const DESCRIPTORS_FOR_CALLS: usize = 256;
@@ -219,6 +227,7 @@ pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> R
         git_calls: Semaphore::new(MAX_GIT_CALLS),
         attempted: Reservations::default(),
         spending: Spending::default(),
+        failures: Mutex::default(),
         updating_holds: Mutex::default(),
         starting_daemon: Mutex::default(),
         to_supervisor,
@@ -231,5 +240,16 @@ pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> R
     }
     let needs_attention = thread::scope(|scope| Supervisor::new(scope, &context, reports)?.run());
     let restored = project.checkout.restore_git_files().context("run `handoff-fs doctor --repair`");
-    needs_attention.and_then(|needs_attention| restored.map(|()| needs_attention))
+    let needs_attention = needs_attention.and_then(|needs_attention| restored.map(|()| needs_attention))?;
+    Ok(needs_attention || !are_followed_up(&context.last_project.lock(), &context.failures.lock()).unwrap_or(false))
+}
+
+fn are_followed_up(project: &Project, failures: &[CopyId]) -> io::Result<bool> {
+    if failures.is_empty() {
+        return Ok(true);
+    }
+    let stores = OpenStores::new(project.clone(), &Arc::default())?;
+    let lines = Lines::around(&stores.swarm, &failures.iter().map(|copy| &copy.id).collect::<Vec<_>>())?;
+    let mut evaluation = lines.evaluate();
+    Ok(failures.iter().all(|copy| matches!(evaluation.follow_up_by_id(copy), FollowUp::Done | FollowUp::UnderWay)))
 }

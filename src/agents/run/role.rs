@@ -14,12 +14,13 @@ use super::attempt::{self, ids};
 use super::decision::backoff;
 use super::holding::{self, LimitTry};
 use super::permits::Reservation;
-use super::{AttemptOutcome, RunContext, RunEvent, launch, workspace};
+use super::{AttemptOutcome, RunContext, RunEvent, land, launch, then, workspace};
 use crate::agents::hooks::connect;
 use crate::agents::prompt::{self, Audience};
 use crate::project::git::creation;
 use crate::project::run_record::{RunRecord, Stage};
-use crate::project::{self, Confinement, Launch, Project, Role, RunSettings};
+use crate::project::{self, Confinement, Launch, Project, Role, RoleKind, RunSettings};
+use crate::queue::CopyId;
 use crate::service::client::instance;
 use crate::service::{Agent, Control, Error, Next, Work, print};
 use crate::sys::ProcessLock;
@@ -52,7 +53,7 @@ pub(super) enum RoleState {
         retry_at: Instant,
         will_pass: bool,
     },
-    /// The role has work, which waits for a limit to pass or, if not `will_pass`, for a budget.
+    /// The role has work, which waits for a limit to pass or, if not `will_pass`, for a budget or `land.then`.
     Held {
         retry_at: Instant,
         will_pass: bool,
@@ -72,13 +73,17 @@ impl RoleState {
 
 pub(super) struct RoleRunner<'a> {
     pub context: &'a RunContext<'a>,
+    /// The role, with the worktree in which its commands run.
     pub role: Role,
+    /// The role, with the place of its mailbox. That differs only for `land`.
+    address: Role,
     pub record: RunRecord,
     /// `None` if the role is not confined.
     pub confinement: Option<Confinement>,
     /// The kernel's form of `confinement`. It is kept only until a command starts, since files may be replaced meanwhile.
     pub ruleset: Option<Ruleset>,
     pub limit_try: Option<LimitTry>,
+    pub then_retry: Option<then::Retry>,
     pub signal_sender: Sender<Signal>,
     pub signals: Receiver<Signal>,
     /// How many times each task has returned to the queue, keyed by handoff id.
@@ -90,7 +95,6 @@ pub(super) struct RoleRunner<'a> {
     /// How many tries in a row have met trouble.
     failed_tries: u32,
     failure_streak: usize,
-    has_failure: bool,
     _lock: ProcessLock,
 }
 
@@ -111,7 +115,9 @@ impl<'a> RoleRunner<'a> {
             confinement: context.confinement_of(&context.last_project.lock(), &role),
             ruleset: None,
             limit_try: None,
-            role,
+            then_retry: None,
+            role: role.at_work(context.checkout),
+            address: role,
             record,
             signal_sender,
             signals,
@@ -120,7 +126,6 @@ impl<'a> RoleRunner<'a> {
             unsaved,
             failed_tries: 0,
             failure_streak: 0,
-            has_failure: false,
             _lock: lock,
         }
     }
@@ -163,7 +168,7 @@ impl<'a> RoleRunner<'a> {
             self.emit(RunEvent::RoleRemoved);
             self.context.report(&self.role.name, state);
         }
-        self.has_failure || !self.record.is_ready()
+        !self.record.is_ready()
     }
 
     fn work_until_idle(&mut self) -> Result<RoleState> {
@@ -175,6 +180,16 @@ impl<'a> RoleRunner<'a> {
             }
             drop(unsaved);
             ensure!(!self.is_disk_full(), "the disk is full");
+            if let Some(land) = land::settings_of(self, &project) {
+                then::run_if_due(self, land)?;
+                if !self.has_work()? || self.context.is_stopping() {
+                    break;
+                }
+                land::check_branch_is_free(self.context.checkout, land)?;
+                if creation::is_broken(self.context.checkout, &self.role) {
+                    self.make_worktree().context("its worktree cannot be made")?;
+                }
+            }
             prompt::instructions(&project, &self.role, Audience::OneTask)?;
             let settings = self.context.settings_of(&project, &self.role);
             let launch = self.context.check_can_serve(&project, &self.role, &settings)?;
@@ -190,7 +205,12 @@ impl<'a> RoleRunner<'a> {
             }
             self.limit_try = None;
         }
-        Ok(RoleState::Idle)
+        Ok(self.then_retry.map_or(RoleState::Idle, |retry| RoleState::Held { retry_at: retry.at, will_pass: false }))
+    }
+
+    pub fn has_work(&self) -> Result<bool> {
+        let pending = self.try_call(Agent::reader_status)?.pending;
+        Ok(!pending.work.is_empty() || pending.waiting.is_some())
     }
 
     /// Records whether the role is held, so that its pool leaves no mail for it meanwhile.
@@ -205,13 +225,18 @@ impl<'a> RoleRunner<'a> {
         /// How long a worktree is left alone at first, since whatever is making or deleting it may not have finished.
         const SETTLING_TIME: Duration = Duration::from_secs(1);
         let checkout = self.context.checkout;
-        if creation::is_broken(checkout, &self.role) {
+        if creation::is_broken(checkout, &self.address) {
             self.sleep(SETTLING_TIME);
         }
         let project = self.context.project()?;
-        self.role = project.role(&self.role.name)?.clone();
+        self.address = project.servable_role(&self.role.name)?.clone();
+        self.role = self.address.at_work(checkout);
         self.confinement = self.context.confinement_of(&project, &self.role);
         self.ruleset = None;
+        // `land` has no worktree until it first has mail.
+        if self.role.kind == RoleKind::Land {
+            return Ok(project);
+        }
         if creation::is_broken(checkout, &self.role) {
             self.make_worktree().context("its worktree cannot be made again")?;
             connect::connect_new_role(&project, &self.role)?;
@@ -240,11 +265,10 @@ impl<'a> RoleRunner<'a> {
     }
 
     fn count(&mut self, outcome: &AttemptOutcome) -> Result<()> {
-        self.has_failure |= matches!(outcome, AttemptOutcome::GivenUp(_) | AttemptOutcome::OutOfAttempts(_));
         match outcome {
             AttemptOutcome::OutOfAttempts(last) if self.failure_streak + 1 >= MAX_FAILURE_STREAK => self.pause(last)?,
             AttemptOutcome::OutOfAttempts(_) => self.failure_streak += 1,
-            AttemptOutcome::Done | AttemptOutcome::GivenUp(_) => self.failure_streak = 0,
+            AttemptOutcome::Done | AttemptOutcome::Deferred | AttemptOutcome::GivenUp(_) => self.failure_streak = 0,
             AttemptOutcome::PutBack(_) => {}
         }
         Ok(())
@@ -264,6 +288,18 @@ impl<'a> RoleRunner<'a> {
         (self.context.on_event)(&self.role.name, event);
     }
 
+    pub fn note_end(&self, work: &Work, took: Duration, outcome: &AttemptOutcome) {
+        if self.context.options.until_idle
+            && matches!(outcome, AttemptOutcome::GivenUp(_) | AttemptOutcome::OutOfAttempts(_))
+        {
+            self.context
+                .failures
+                .lock()
+                .extend(ids(work).into_iter().map(|id| CopyId { id, role: self.role.name.clone() }));
+        }
+        self.emit(RunEvent::Ended { work, took, outcome });
+    }
+
     pub fn save_record(&self) -> Result<()> {
         self.record.save(self.context.checkout, &self.role.name).context("cannot write the record of `run`")
     }
@@ -275,7 +311,7 @@ impl<'a> RoleRunner<'a> {
 
     /// Makes one call on the role's mailbox.
     pub fn try_call<T>(&self, call: impl FnOnce(&Agent) -> Result<T, Error>) -> Result<T, Error> {
-        self.context.limit_mail_calls(|| call(&Agent::for_role_in_checkout(self.context.checkout, &self.role)))
+        self.context.limit_mail_calls(|| call(&Agent::for_role_in_checkout(self.context.checkout, &self.address)))
     }
 
     /// Makes a call on the role's mailbox, however long it takes for trouble to pass.

@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 
-use self::AttemptOutcome::{Done, GivenUp, OutOfAttempts, PutBack};
+use self::AttemptOutcome::{Deferred, Done, GivenUp, OutOfAttempts, PutBack};
 use super::attempt::ids;
 use super::command::{TaskState, task_state};
 use super::decision::{Ended, NextStep, backoff, decide};
 use super::role::RoleRunner;
 use super::workspace;
-use crate::handoff::{Progress, State, header};
+use crate::handoff::{Progress, Remark, State, header};
 use crate::project::Project;
 use crate::queue::FailedAttempt;
 use crate::service::{Agent, Call, Error, Next, Work};
@@ -19,6 +19,7 @@ const DEFAULT_MAX_ATTEMPTS: u32 = 3;
 /// What became of a task after an attempt, with the reason.
 pub enum AttemptOutcome {
     Done,
+    Deferred,
     PutBack(String),
     /// The command ran `fail`, a person cancelled the task, or it could not be started.
     GivenUp(String),
@@ -45,6 +46,17 @@ pub(super) fn settle(
             let done = Call::Done { only: ids(&held).pop(), result: None, uncommitted: progress.uncommitted.clone() };
             runner.call(|agent| agent.finish_by(done.clone())).map(|_| Done)
         }
+        NextStep::CompleteLanding(commit) => {
+            let result = Some(remark(&format!("landed {commit}"))?);
+            let landed = Progress { commit: Some(commit), uncommitted: None, ..progress.clone() };
+            runner.call(|agent| agent.record_attempt(&ids(work), &landed))?;
+            let done = Call::Done { only: ids(&held).pop(), result, uncommitted: None };
+            runner.call(|agent| agent.finish_by(done.clone())).map(|_| Done)
+        }
+        NextStep::Fail(reason) => {
+            let fail = Call::Fail { only: ids(&held).pop(), reason: remark(&reason)? };
+            runner.call(|agent| agent.finish_by(fail.clone())).map(|_| GivenUp(reason))
+        }
         NextStep::Release(reason) => {
             record(runner, reason)?;
             put_back(runner, &held, None).map(|_| PutBack(reason.to_owned()))
@@ -64,6 +76,11 @@ pub(super) fn settle(
         }
         _ => outcome,
     }
+}
+
+fn remark(text: &str) -> Result<Remark> {
+    let fitting = (0..=Remark::MAX_BYTES).rev().find_map(|end| text.get(..end)).unwrap_or_default();
+    fitting.parse().map_err(anyhow::Error::msg)
 }
 
 /// Stamps the mail with where its work stopped, and keeps the commit that it then names as its result.
@@ -86,6 +103,9 @@ fn outcome_from_mailbox(
     }
     if states.is_empty() {
         return Ok(GivenUp("its mail has been deleted".to_owned()));
+    }
+    if states.iter().all(|(state, _)| *state == State::Deferred) {
+        return Ok(Deferred);
     }
     if !states.iter().any(|(state, _)| state.is_open()) {
         return Ok(Done);
@@ -120,14 +140,16 @@ pub(super) fn earlier_attempts(work: &Work) -> Option<u32> {
     work.messages().iter().filter_map(|message| message.header(header::ATTEMPTS)?.parse().ok()).min()
 }
 
+pub(super) fn short_tail(output: &[u8]) -> String {
+    last_lines(output, 3, 240)
+}
+
 /// Returns the end of a command's output as one printable line.
-pub(super) fn last_lines(output: &[u8]) -> String {
-    const MAX_LINES: usize = 3;
-    const MAX_CHARS: usize = 240;
+pub(super) fn last_lines(output: &[u8], max_lines: usize, max_chars: usize) -> String {
     let text = anstream::adapter::strip_str(&String::from_utf8_lossy(output)).to_string();
     let lines: Vec<&str> = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).collect();
-    let line = lines[lines.len().saturating_sub(MAX_LINES)..].join(" / ");
-    match line.char_indices().nth_back(MAX_CHARS) {
+    let line = lines[lines.len().saturating_sub(max_lines)..].join(" / ");
+    match line.char_indices().nth_back(max_chars) {
         Some((at, _)) => format!("…{}", printable(&line[at..])),
         None => printable(&line),
     }

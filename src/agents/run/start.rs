@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 
-use crate::handoff::{Handoff, header};
+use crate::handoff::{GIT_HANDOFF, Handoff, RoleName, header};
 use crate::project::git::refs::{self, Refs};
 use crate::project::git::{self, Worktree};
 use crate::project::run_record::RunRecord;
-use crate::project::{Project, Role, STORE_DIR};
+use crate::project::{Project, Role, RoleKind, STORE_DIR};
 use crate::service::Work;
 use crate::sys::text::quoted;
 
@@ -19,8 +19,11 @@ pub(super) struct Start {
     pub commits: Vec<String>,
     /// The names under which the last attempts were saved, for those of the mail that have had one.
     pub resumed: Vec<String>,
-    /// The `commit` of each of those. An earlier attempt at a batch may have left one unmerged.
-    pub resumed_commits: Vec<String>,
+    /// The commits that the agent has to merge if it lacks them: the `commit` of resumed mail, which an earlier attempt
+    /// at a batch may have left unmerged, and the branch on which its work has failed to land.
+    pub left_to_agent: Vec<String>,
+    /// For `land`, the commit of its branch, if that exists.
+    pub land_tip: Option<String>,
     /// The names of last attempts that cannot be resumed, because their batch has lost an item since.
     pub not_resumed: Vec<String>,
     /// All the refs of earlier attempts at this mail.
@@ -29,6 +32,8 @@ pub(super) struct Start {
     pub ref_names: Vec<String>,
     /// The bases that this repository lacks, and that the mail can do without.
     pub missing_bases: Vec<String>,
+    /// The commits of awaited lines that this repository lacks.
+    pub missing_commits: Vec<String>,
     /// The id of each handoff that cannot be started, with the reason.
     pub unstartable: Vec<(String, String)>,
 }
@@ -72,20 +77,26 @@ pub(super) fn choose(project: &Project, role: &Role, tree: &Worktree, work: &Wor
     let dirs: Vec<String> = all.iter().map(|mail| ref_dir(mail, role)).collect();
     let mut start = Start { earlier_refs: tree.list_refs(&dirs)?, ..Start::default() };
     let named: Vec<&str> = all.iter().map(|mail| project.settings.kinds.start_of(mail).unwrap_or_default()).collect();
+    let is_land = role.kind == RoleKind::Land;
     let mut commits: Vec<(&Handoff, String)> = Vec::new();
     let lasts: Vec<LastAttempt> =
         all.iter().map(|mail| LastAttempt::find(&start.earlier_refs, &ref_stem(mail, role))).collect();
     let size = if all.len() > 1 { format!("{BATCH_SIZE}{}", all.len()) } else { String::new() };
     for (((mail, named), found), last) in all.iter().zip(&named).zip(tree.find_commits(&named)?).zip(&lasts) {
         start.ref_names.push(format!("{}{}{size}", ref_stem(mail, role), last.number.saturating_add(1)));
-        if let Some((name, commit)) = &last.saved {
+        if is_land && mail.kind() != GIT_HANDOFF {
+            start.unstartable.push((mail.id().to_owned(), format!("land takes only a {GIT_HANDOFF}")));
+            continue;
+        }
+        // A landing is always merged afresh, since the branch may have moved.
+        if let Some((name, commit)) = last.saved.as_ref().filter(|_| !is_land) {
             // The work of a batch has the commit of every item in it, even of one that has been cancelled since.
             if lasts.iter().filter(|other| other.saved.as_ref().is_some_and(|(_, its)| its == commit)).count()
                 >= last.items
             {
                 commits.insert(start.resumed.len(), (mail, commit.clone()));
                 start.resumed.push(name.clone());
-                start.resumed_commits.extend(found.filter(|_| mail.get(header::COMMIT).is_some()));
+                start.left_to_agent.extend(found.filter(|_| mail.get(header::COMMIT).is_some()));
                 continue;
             }
             start.not_resumed.push(name.clone());
@@ -105,6 +116,27 @@ pub(super) fn choose(project: &Project, role: &Role, tree: &Worktree, work: &Wor
         if !mail.is_notice() || all.iter().all(|other| other.is_notice()) {
             let sender = if mail.is_notice() { role.name.as_str() } else { mail.sender() };
             commits.push((mail, found.map_or_else(|| head_of_sender(project, sender), Ok)?));
+        }
+    }
+    for mail in all.iter().filter(|_| !is_land) {
+        let awaited: Vec<&str> = mail.awaited_commits().collect();
+        let found = if awaited.is_empty() { Vec::new() } else { tree.find_commits(&awaited)? };
+        for (named, found) in awaited.into_iter().zip(found) {
+            match found {
+                Some(commit) => commits.push((mail, commit)),
+                None => start.missing_commits.push(named.to_owned()),
+            }
+        }
+    }
+    let has_failed_to_land =
+        |mail: &&Handoff| mail.sender() == RoleName::LAND && mail.get(header::NOTICE_STATE) == Some("failed");
+    if let Some(land) = project.settings.land.as_ref().filter(|_| is_land || all.iter().any(has_failed_to_land)) {
+        let tip = tree.commit_of_branch(&land.branch)?;
+        if is_land {
+            start.commits.extend(tip.clone());
+            start.land_tip = tip;
+        } else {
+            start.left_to_agent.extend(tip);
         }
     }
     let ids: Vec<String> = commits.iter().map(|(_, commit)| commit.clone()).collect();

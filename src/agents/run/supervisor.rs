@@ -36,7 +36,7 @@ const ATTEMPTS_BETWEEN_PRUNINGS: u32 = 50;
 
 struct Served<'scope> {
     signals: Sender<Signal>,
-    /// Its result says whether a task has failed, or the role was left in trouble.
+    /// Its result says whether the role was left in trouble.
     thread: ScopedJoinHandle<'scope, bool>,
     state: RoleState,
     /// Whether the mailbox has changed since the role last began to look for work.
@@ -265,7 +265,7 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
         }
         for (name, served) in &mut self.served {
             served.signal(Signal::MailChanged);
-            served.is_due |= project.role(name).map_or(true, |role| needs_care(self.context, &project, role));
+            served.is_due |= project.servable_role(name).map_or(true, |role| needs_care(self.context, &project, role));
         }
         project.settings.pools.keys().for_each(|pool| self.ask_members_of(pool));
         if !self.context.limit_mail_calls(|| self.watch_mailboxes()).unwrap_or(false) {
@@ -316,7 +316,7 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
     fn wanted<'a>(&self, project: &'a Project) -> impl Iterator<Item = &'a Role> + use<'a, 'env> {
         let names = &self.context.options.roles;
         let is_named = |role: &Role| project.pools_of(&role.name).chain([&role.name]).any(|name| names.contains(name));
-        project.roles.iter().filter(move |role| names.is_empty() || is_named(role))
+        project.servable().filter(move |role| names.is_empty() || is_named(role))
     }
 
     fn lock(&self, Role { name, .. }: &Role) -> Result<ProcessLock> {

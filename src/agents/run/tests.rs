@@ -3,7 +3,7 @@ use std::process::ExitStatus;
 use std::time::{Duration, SystemTime};
 
 use super::decision::{self, CommandEnd, Ended, Limit, NextStep};
-use super::settle::last_lines;
+use super::settle::short_tail;
 use crate::programs::{LimitKind, Program};
 use crate::queue::{Unsent, UnsentState};
 
@@ -60,8 +60,8 @@ fn the_delay_doubles_up_to_five_minutes_and_none_follows_the_last_attempt() {
 
 #[test]
 fn the_last_three_lines_of_output_are_kept_without_colours() {
-    assert_eq!(last_lines(b"one\ntwo\r\n\n \x1b[31mthree\x1b[0m\nfour\n"), "two / three / four");
-    assert_eq!(last_lines(b"\n"), "");
+    assert_eq!(short_tail(b"one\ntwo\r\n\n \x1b[31mthree\x1b[0m\nfour\n"), "two / three / four");
+    assert_eq!(short_tail(b"\n"), "");
 }
 
 #[test]

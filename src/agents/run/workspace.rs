@@ -13,7 +13,7 @@ use super::role::RoleRunner;
 use super::start::Start;
 use crate::handoff::Progress;
 use crate::project::git::leftovers::{self, Destination, Saved};
-use crate::project::git::task_branch::{Head, Leftovers};
+use crate::project::git::task_branch::{Head, Leftovers, Merge};
 use crate::project::git::{Worktree, creation, exclude, locks, parking, refs, submodules};
 use crate::project::name_some;
 use crate::project::run_record::{Stage, TaskBranch};
@@ -30,6 +30,9 @@ pub(super) struct Place {
 pub(super) struct Prepared {
     /// The commits that could not be merged without a conflict.
     pub unmerged: Vec<String>,
+    pub last_failed_merge: Merge,
+    /// The awaited commits that this repository lacks.
+    pub missing: Vec<String>,
     /// The refs with work of the last attempt that is not back in place.
     pub not_restored: Vec<String>,
 }
@@ -78,16 +81,22 @@ pub(super) fn prepare(
     branch: &TaskBranch,
 ) -> Result<Prepared> {
     let checkout = runner.context.checkout;
-    let mut prepared = Prepared { not_restored: start.not_resumed.clone(), ..Prepared::default() };
+    let mut prepared = Prepared {
+        not_restored: start.not_resumed.clone(),
+        missing: start.missing_commits.clone(),
+        ..Prepared::default()
+    };
 
     parking::make_way_for(tree, ignored, &start.commits)?;
     let leftovers = tree.start_branch(&branch.name, &branch.start)?;
     for commit in start.commits.iter().skip(1) {
-        if !tree.try_merge(commit)? {
+        let merge = tree.try_merge(commit)?;
+        if merge != Merge::Done {
             prepared.unmerged.push(commit.clone());
+            prepared.last_failed_merge = merge;
         }
     }
-    for commit in &start.resumed_commits {
+    for commit in &start.left_to_agent {
         if !tree.contains(commit)? && !prepared.unmerged.contains(commit) {
             prepared.unmerged.push(commit.clone());
         }

@@ -5,8 +5,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::cli::{Globals, controls, screen};
 use crate::inspect::history::find;
-use crate::queue::kept_refs;
-use crate::queue::work::archive::{MAX_FILES_PER_LOCK, candidates};
+use crate::queue::work::archive::{MAX_FILES_PER_LOCK, candidates, exclude_mail_in_use};
+use crate::queue::{kept_refs, lines};
 use crate::service::{Agent, Control};
 use crate::sys::text::{format_duration, parse_duration};
 
@@ -25,9 +25,14 @@ pub fn run(globals: &Globals, ArchiveArgs { older_than }: ArchiveArgs) -> Result
     let age = older_than.or(project.settings.archive_after).context("say how old, as in `--older-than 7d`")?;
     let snapshot = controls::snapshot_for_change(project)?;
     let before = find::time_ago(&snapshot, age);
+    // A failure that has been followed up is marked so first, since the mail that shows it may be archived.
+    controls::any_agent(&snapshot.swarm.project, Some(&snapshot))?.advance()?;
+    let in_use = lines::mail_in_use(&snapshot.swarm).context("cannot tell which lines are open")?;
     let mut work = Vec::new();
     for mailbox in snapshot.readable() {
-        let paths = candidates(mailbox, before).with_context(|| format!("cannot read {}", mailbox.path().display()))?;
+        let mut paths =
+            candidates(mailbox, before).with_context(|| format!("cannot read {}", mailbox.path().display()))?;
+        exclude_mail_in_use(&mut paths, &in_use);
         work.extend(mailbox.roles().roles.first().map(|role| (Agent::of_role(&snapshot.swarm.project, role), paths)));
     }
     // The progress bar is drawn only on a terminal.

@@ -1,13 +1,16 @@
-use anyhow::Result;
+use std::collections::BTreeSet;
 
-use crate::cli::controls::{self, Subject};
+use anyhow::{Result, ensure};
+
+use crate::cli::controls::{self, Found, Subject};
 use crate::cli::{Globals, screen};
 use crate::handoff::{Remark, RoleName};
 use crate::inspect::Hop;
 use crate::inspect::history::targets;
-use crate::service::Control;
+use crate::queue::work::cancel_lines::{CancelResult, CancelledCopy};
+use crate::service::{Agent, Control};
 
-/// Fail mail that is waiting or in process, or dismiss a failure
+/// Fail open mail and all that it has led to, or dismiss a failure
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  handoff-fs cancel cave-setup -m 'wrong cave'")]
 pub struct CancelArgs {
@@ -17,7 +20,7 @@ pub struct CancelArgs {
     /// All mail
     #[arg(long, conflicts_with = "subject")]
     all: bool,
-    /// Only this role's copy
+    /// Only this role's copy, and nothing that it has led to
     #[arg(long = "role", value_name = "ROLE")]
     only: Option<RoleName>,
     /// Why, for its reader and its sender
@@ -27,8 +30,13 @@ pub struct CancelArgs {
 
 pub fn run(globals: &Globals, args: CancelArgs) -> Result<()> {
     let project = &globals.project()?;
-    let hops =
-        controls::find(project, args.subject.as_deref().map_or(Subject::All, Subject::TaskOrId), args.only.as_ref())?;
+    let subject = args.subject.as_deref().map_or(Subject::All, Subject::TaskOrId);
+    let Found { hops, snapshot } = controls::find(project, subject, args.only.as_ref())?;
+    if args.only.is_none()
+        && cancel_lines(&controls::any_agent(project, snapshot.as_ref())?, &hops, args.message.as_ref())?
+    {
+        return Ok(());
+    }
     let chosen = targets::to_cancel(&hops, args.subject.as_deref())?;
     if chosen.is_empty() {
         return screen::print("There is nothing to cancel.\n");
@@ -36,4 +44,34 @@ pub fn run(globals: &Globals, args: CancelArgs) -> Result<()> {
     let control = |ids| Control::Cancel { ids, reason: args.message.clone() };
     let label = |hop: &Hop| if hop.state.is_open() { "CANCELLED" } else { "DISMISSED" };
     controls::apply(project, &chosen, control, label)
+}
+
+/// Cancels the lines that begin with `hops`, and returns whether there was anything to do.
+fn cancel_lines(agent: &Agent, hops: &[Hop], reason: Option<&Remark>) -> Result<bool> {
+    /// Keeps a request below its size limit.
+    const MAX_IDS: usize = 10_000;
+    let ids = Vec::from_iter(hops.iter().map(|hop| hop.id.clone()).collect::<BTreeSet<_>>());
+    let mut has_changed = false;
+    let mut out_of_reach = BTreeSet::new();
+    // The newest go first, so that no blocked mail is set off by the end of what it waits for.
+    for ids in ids.rchunks(MAX_IDS) {
+        // A task may send more until the moment that it is cancelled.
+        loop {
+            let mut left = Vec::new();
+            let copies = agent.cancel_lines(ids, reason)?;
+            for CancelledCopy { id, role, subject, result } in &copies {
+                match result {
+                    CancelResult::Cancelled => controls::print_copy("CANCELLED", id, role.as_str(), subject)?,
+                    CancelResult::Dismissed => controls::print_copy("DISMISSED", id, role.as_str(), subject)?,
+                    CancelResult::OutOfReach(why) => left.push(why.clone()),
+                }
+            }
+            if left.len() == copies.len() {
+                break out_of_reach.extend(left);
+            }
+            has_changed = true;
+        }
+    }
+    ensure!(out_of_reach.is_empty(), "{}", Vec::from_iter(out_of_reach).join("; "));
+    Ok(has_changed)
 }

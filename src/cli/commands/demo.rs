@@ -1,3 +1,4 @@
+use std::env;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -22,7 +23,7 @@ const FIRST_ROLE: &str = "coder";
 /// The prefix that marks a demo command as expected to fail.
 const FAILS: &str = "! ";
 
-const STEPS: [Step; 10] = [
+const MAIL_STEPS: [Step; 10] = [
     Step {
         caption: "A new repository, with three roles and very little patience",
         role: None,
@@ -92,6 +93,59 @@ const STEPS: [Step; 10] = [
     },
 ];
 
+/// Writes the script that stands in for the agents.
+const STAND_IN: &str = r#"cat > .git/agent <<'END'
+input=$(cat); task=$(echo "$input" | sed -n 's/^TASK_NAME: //p')
+hand_to() {
+  git add -A && git commit -q --allow-empty -m "$task"
+  handoff-fs send --to "$1" --task "$task" --commit HEAD && handoff-fs done
+}
+case "$SWARMFORGE_ROLE $input" in
+lead*RESUMED:*)    handoff-fs done -m "built $(echo *.txt)" ;;
+lead*)             handoff-fs send --to coder --task north -m 'Dig north'
+                   handoff-fs send --to coder --task south -m 'Dig south'
+                   handoff-fs send --to coder --task bridge -m 'Join them' --after north,south
+                   handoff-fs defer -m 'See that all three are there' ;;
+coder*'Dig south'*) echo bats > south.txt; hand_to QA ;;
+coder*)            echo rock > "$task.txt"; hand_to QA ;;
+QA*'FROM: land'*)  echo rock > south.txt; hand_to land ;;
+QA*)               hand_to land ;;
+esac
+END"#;
+
+const PLAN_STEPS: [Step; 4] = [
+    Step {
+        caption: "Another repository, for a night's work. Nothing may land that has bats in it",
+        role: None,
+        commands: &[
+            "git init -q && git commit -q --allow-empty -m 'Start'",
+            "handoff-fs init --agent claude --check '! grep bats *.txt' lead coder:2 QA > /dev/null",
+        ],
+    },
+    Step {
+        caption: "A script stands in for the agents. The lead plans three parts, and one coder slips",
+        role: None,
+        commands: &[STAND_IN],
+    },
+    Step {
+        caption: "One sentence in the evening",
+        role: None,
+        commands: &[
+            "handoff-fs send --to lead --task cave -m 'Dig two caves, and join them'",
+            "handoff-fs run --until-idle -- sh \"$PWD/.git/agent\"",
+        ],
+    },
+    Step {
+        caption: "A green branch in the morning. The failed check was mended on the way",
+        role: None,
+        commands: &[
+            "handoff-fs trace cave | sed '/^Output/,$d'",
+            "handoff-fs status --check > /dev/null",
+            "git grep rock swarm",
+        ],
+    },
+];
+
 /// Pass work round a throwaway swarm, showing each command
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  handoff-fs demo | less -R")]
@@ -104,9 +158,13 @@ pub fn run() -> Result<()> {
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         signal_hook::flag::register(signal, interrupted.clone())?;
     }
+    [&MAIL_STEPS[..], &PLAN_STEPS].into_iter().try_for_each(|steps| show_in_new_directory(steps, &interrupted))
+}
+
+fn show_in_new_directory(steps: &[Step], interrupted: &AtomicBool) -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("handoff-demo-").tempdir()?;
     let root = scratch.path().canonicalize()?;
-    let shown = STEPS.iter().try_for_each(|step| {
+    let shown = steps.iter().try_for_each(|step| {
         ensure!(!interrupted.load(Relaxed), "interrupted");
         show(step, &root)
     });
@@ -139,8 +197,12 @@ fn show(step: &Step, root: &Path) -> Result<()> {
 fn shell(script: &str, dir: &Path) -> Result<Command> {
     let mut command = Command::new("bash");
     command.arg("-c").arg(format!("exec 2>&1\nhandoff-fs() {{ \"$HANDOFF_FS\" \"$@\"; }}\n{script}"));
-    command.current_dir(dir).stdin(Stdio::null()).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-    command.env("HANDOFF_FS", std::env::current_exe()?).env("GIT_CONFIG_NOSYSTEM", "1");
+    let program = env::current_exe()?;
+    // The stand-in must not find another handoff-fs first.
+    let own_dir = program.parent().map(Path::to_owned);
+    let path = env::join_paths(own_dir.into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())))?;
+    command.current_dir(dir).stdin(Stdio::null()).env_clear().env("PATH", path);
+    command.env("HANDOFF_FS", program).env("GIT_CONFIG_NOSYSTEM", "1");
     for person in ["AUTHOR", "COMMITTER"] {
         command.env(format!("GIT_{person}_NAME"), "demo").env(format!("GIT_{person}_EMAIL"), "demo@example.invalid");
     }

@@ -48,7 +48,7 @@ pub fn run(globals: &Globals, args: DoneArgs) -> Result<ExitCode> {
     Ok(code)
 }
 
-/// Prints the result of `done` or `fail`. With `claims_next`, the next task is claimed and printed too.
+/// Prints the result of `done`, `fail` or `defer`. With `claims_next`, the next task is claimed and printed too.
 pub(super) fn print_done(agent: &Agent, end: End, result: &Result<Completed, Error>, claims_next: bool) -> ExitCode {
     let next = (claims_next && result.is_ok()).then(|| agent.next());
     agent::print_change_reply(agent, &print::reply_to_finish(end, result, next.as_ref()))

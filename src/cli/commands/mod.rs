@@ -4,6 +4,7 @@ mod archive;
 mod cancel;
 mod completions;
 mod connect;
+mod defer;
 mod deinit;
 mod demo;
 mod doctor;
@@ -59,6 +60,7 @@ pub enum Command {
     Next(next::NextArgs),
     Done(done::DoneArgs),
     Fail(fail::FailArgs),
+    Defer(defer::DeferArgs),
     Sent(sent::SentArgs),
     Status(status::StatusArgs),
     Trace(trace::TraceArgs),
@@ -126,6 +128,7 @@ pub fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
         Command::Next(args) => return next::run(globals, args),
         Command::Done(args) => return done::run(globals, args),
         Command::Fail(args) => return fail::run(globals, args),
+        Command::Defer(args) => return defer::run(globals, args),
         Command::Sent(args) => return sent::run(globals, args),
         Command::Status(args) => return status::run(globals, args),
         Command::Trace(args) => trace::run(globals, args),

@@ -31,7 +31,7 @@ pub fn run(globals: &Globals, MoveArgs { id, to, priority, only }: MoveArgs) -> 
         change = format!(" to {to}");
     }
     change.extend(priority.map(|priority| format!(" at priority {priority}")));
-    let hops = controls::find(&project, Subject::Id(&id), only.as_ref())?;
+    let hops = controls::find(&project, Subject::Id(&id), only.as_ref())?.hops;
     for hop in targets::to_move(&hops, &id, to.is_some())? {
         let control = match (to.clone().filter(|to| to.as_str() != hop.to), priority) {
             (Some(to), _) => Control::Redirect { id: hop.id.clone(), to, priority },

@@ -20,7 +20,7 @@ pub fn run(globals: &Globals, args: PauseArgs) -> Result<()> {
 
 /// Sends `control` to each of `roles`, or to every role that has a worktree if none is named.
 pub(super) fn apply_to_roles(project: &Project, roles: &[RoleName], control: &Control, label: &str) -> Result<()> {
-    let named = project.roles_named(roles)?.into_iter().filter(|role| !roles.is_empty() || role.worktree.exists());
+    let named = project.servable_named(roles)?.into_iter().filter(|role| !roles.is_empty() || role.worktree.exists());
     let apply = |role: &RoleName| {
         controls::agent(project, role.as_str())?.control(control.clone())?;
         screen::print(&format!("{label}: {role}\n"))

@@ -19,6 +19,6 @@ pub struct ResumeArgs {
 pub fn run(globals: &Globals, args: ResumeArgs) -> Result<()> {
     let project = globals.project()?;
     let resumed = pause::apply_to_roles(&project, &args.roles, &Control::Resume, "RESUMED");
-    let tried = holds::try_at_once(&project, &project.roles_named(&args.roles)?, Timestamp::now());
+    let tried = holds::try_at_once(&project, &project.servable_named(&args.roles)?, Timestamp::now());
     resumed.and(tried.context("the roles that a limit holds cannot be resumed"))
 }

@@ -2,12 +2,14 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 
-use crate::cli::controls::{self, Subject};
+use crate::cli::controls::{self, Found, Subject};
 use crate::cli::{Globals, screen};
 use crate::handoff::RoleName;
 use crate::inspect::history::targets;
+use crate::project::Project;
+use crate::project::run_record::AttemptId;
 use crate::queue::CopyState;
-use crate::service::{Call, Control};
+use crate::service::{Call, Control, ROLE_VARIABLE};
 
 /// Have mail done again, or delivered to whoever lacks it
 #[derive(clap::Args)]
@@ -16,7 +18,7 @@ pub struct RetryArgs {
     /// A handoff's id, or a task's name for the step where it stopped
     #[arg(value_name = "ID|TASK", required_unless_present = "failed")]
     subject: Option<String>,
-    /// All that has failed, and was not cancelled or dismissed
+    /// All that has failed, and has a `!` line for that
     #[arg(long, conflicts_with = "subject")]
     failed: bool,
     /// Only this role's copy
@@ -26,17 +28,18 @@ pub struct RetryArgs {
 
 pub fn run(globals: &Globals, args: RetryArgs) -> Result<()> {
     let project = &globals.project()?;
-    let hops =
+    let Found { hops, snapshot } =
         controls::find(project, args.subject.as_deref().map_or(Subject::All, Subject::TaskOrId), args.only.as_ref())?;
     let chosen = match &args.subject {
         Some(subject) => targets::to_retry(&hops, subject)?,
-        None => targets::all_failed(&hops),
+        None => targets::all_failed(snapshot.as_ref().map(|it| it.swarm.as_ref()), &hops)?,
     };
     if chosen.is_empty() {
         return screen::print("Nothing has failed.\n");
     }
     let (undelivered, held): (Vec<_>, Vec<_>) = chosen.into_iter().partition(|hop| hop.state == CopyState::NotHeld);
-    controls::apply(project, &held, |ids| Control::Retry { ids }, |_| "RETRIED")?;
+    let by_agent = is_called_by_agent(globals, project)?;
+    controls::apply(project, &held, |ids| Control::Retry { ids, by_agent }, |_| "RETRIED")?;
     // Resend each undelivered handoff once: that delivers it to every recipient that lacks it.
     let sends: BTreeMap<_, _> = undelivered.iter().map(|hop| (&hop.id, hop)).collect();
     for (id, hop) in sends {
@@ -46,4 +49,13 @@ pub fn run(globals: &Globals, args: RetryArgs) -> Result<()> {
         undelivered.iter().filter(|hop| hop.id == *id).try_for_each(|hop| controls::print_hop("DELIVERED", hop, ""))?;
     }
     Ok(())
+}
+
+/// Whether the caller is an agent. In the main checkout it is taken to be the person, even if a role lives there.
+fn is_called_by_agent(globals: &Globals, project: &Project) -> Result<bool> {
+    let named = globals.role.clone().or_else(|| std::env::var(ROLE_VARIABLE).ok()?.parse().ok());
+    let is_in_own_worktree =
+        project.worktree_containing(&globals.dir()?).is_some_and(|top| top != project.checkout.root);
+    let is_attempt = AttemptId::of_this_process(&project.checkout).is_some();
+    Ok(is_attempt || named.map_or(is_in_own_worktree, |role| !project.is_human(&role)))
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 use anstyle::Style;
 use anyhow::Result;
 
-use crate::agents::run::AttemptOutcome::{Done, GivenUp, OutOfAttempts, PutBack};
+use crate::agents::run::AttemptOutcome::{Deferred, Done, GivenUp, OutOfAttempts, PutBack};
 use crate::agents::run::{self, RunEvent, RunOptions};
 use crate::cli::screen::{self, DIM, GOOD, WARNING};
 use crate::cli::{Globals, NEEDS_ATTENTION};
@@ -24,7 +24,7 @@ pub struct RunArgs {
     /// All of them if absent
     #[arg(value_name = "ROLE")]
     roles: Vec<RoleName>,
-    /// Exit when none of the roles has work; with 3 if any failed, or a role cannot be served
+    /// Exit when none of the roles has work; with 3 if any failed for good, or a role cannot be served
     #[arg(long)]
     until_idle: bool,
     /// End an attempt that takes longer, such as 30m
@@ -58,6 +58,7 @@ fn print_event(role: &RoleName, event: RunEvent) -> Result<()> {
             let took = format_duration(took);
             match outcome {
                 Done => (work, GOOD, format!("done in {took}")),
+                Deferred => (work, DIM, format!("deferred after {took}")),
                 PutBack(reason) => (work, WARNING, format!("put back after {took}: {reason}")),
                 GivenUp(reason) | OutOfAttempts(reason) => (work, WARNING, format!("failed in {took}: {reason}")),
             }

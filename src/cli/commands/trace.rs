@@ -5,13 +5,13 @@ use anyhow::Result;
 use crate::cli::trace_table::{self, Remarks, remarks};
 use crate::cli::{Globals, controls, screen};
 use crate::handoff::RoleName;
-use crate::inspect::history;
 use crate::inspect::history::find::{self, ArchiveSearch};
+use crate::inspect::history::{self, line};
 use crate::project::Project;
 use crate::store::Folder;
 use crate::sys::text::{format_duration, parse_duration};
 
-/// Show each hop of a task with its waiting and working time
+/// Show a task and all that it has led to, hop by hop
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  handoff-fs trace cave-setup\n  handoff-fs trace --since 8h")]
 pub struct TraceArgs {
@@ -33,8 +33,13 @@ pub fn run(globals: &Globals, TraceArgs { subject, since, failed, json }: TraceA
     let snapshot = controls::snapshot(Project::load(globals.checkout()?)?)?;
     let start = since.map(|span| find::time_ago(&snapshot, span));
     let search = start.map_or(ArchiveSearch::Everything, ArchiveSearch::Since);
+    let mut results = Vec::new();
     let mut hops = match (&subject, start) {
-        (Some(subject), _) => find::by_task_or_id(&snapshot, subject, search)?.0,
+        (Some(subject), _) => {
+            let line = line::of(&snapshot, find::by_task_or_id(&snapshot, subject, search)?.0)?;
+            results = line.results;
+            line.hops
+        }
         (None, _) if failed => find::in_folders(&snapshot, &[Folder::Failed])?,
         (None, Some(start)) => find::since(&snapshot, start)?,
         (None, None) => find::recent(&snapshot)?,
@@ -51,11 +56,7 @@ pub fn run(globals: &Globals, TraceArgs { subject, since, failed, json }: TraceA
     let mut text = match (&subject, since) {
         _ if hops.is_empty() && failed => format!("Nothing has failed{}.\n", within.unwrap_or_default()),
         _ if hops.is_empty() => format!("No handoffs{}.\n", within.as_deref().unwrap_or(" yet")),
-        (Some(subject), _) => {
-            // Finding a line reads all the mail since it began, so do that only if `run` has worked on this mail.
-            let was_run = hops.iter().any(|hop| !hop.outputs.is_empty() || !hop.usage.is_zero());
-            trace_table::timeline(subject, &hops, &if was_run { find::lines_of(&snapshot, &hops)? } else { Vec::new() })
-        }
+        (Some(subject), _) => trace_table::timeline(subject, &hops, &results),
         (None, _) if failed => table() + &remarks(&hops, Remarks::Failures),
         (None, Some(since)) => table() + &trace_table::totals(&hops, since, start.unwrap_or_default()),
         (None, None) => table() + &remarks(&hops, Remarks::All),

@@ -16,8 +16,9 @@ use crate::agents::wake::COMMAND_TIMEOUT;
 use crate::daemon::shared::Shared;
 use crate::handoff::{RoleName, StandardName};
 use crate::inspect::checks::{self, Depth};
-use crate::inspect::{Contents, Problem, ProblemKind, Snapshot};
+use crate::inspect::{Contents, Problem, ProblemKind, Snapshot, endings};
 use crate::project::RoleKind;
+use crate::project::run_record::current_attempts;
 use crate::queue::{Mailbox, Swarm};
 use crate::store::{Folder, layout};
 use crate::swarmforge::handoffd;
@@ -79,10 +80,12 @@ impl Alerts {
         let mut problems = checks::find(&snapshot, Depth::Cheap);
         let mut is_complete = problems.iter().all(|problem| problem.kind != ProblemKind::Unreadable);
         for mailbox in snapshot.readable().filter(|mailbox| mailbox.kind() == RoleKind::Human) {
-            problems.extend(self.just_claimed_mail(mailbox).inspect_err(|_| is_complete = false).unwrap_or_default());
+            for found in [self.just_claimed_mail(mailbox), endings::of_persons_lines(swarm, mailbox)] {
+                problems.extend(found.inspect_err(|_| is_complete = false).unwrap_or_default());
+            }
         }
         if is_complete {
-            self.forget_solved_problems(&problems);
+            self.forget_solved_problems(&problems, swarm.clock.now());
         }
         for problem in problems {
             let since = self.first_seen.entry(problem.key()).or_insert(Some(now));
@@ -92,7 +95,11 @@ impl Alerts {
             }
         }
         let mut deadlines: Vec<_> = self.first_seen.values().flatten().map(|&since| since + GRACE_PERIOD).collect();
-        if !is_complete || snapshot.contents().any(needs_polling) {
+        // A line also ends with the last attempt at it, for which there is no event if `run` is killed.
+        if !is_complete
+            || !current_attempts(&swarm.project.checkout).is_empty()
+            || snapshot.contents().any(needs_polling)
+        {
             deadlines.push(now + POLL_INTERVAL);
         }
         self.next_check = deadlines.into_iter().filter(|&due| due > now).min();
@@ -124,12 +131,14 @@ impl Alerts {
     }
 
     /// Forgets the problems that have gone, so that a problem that comes back raises a new alert.
-    fn forget_solved_problems(&mut self, problems: &[Problem]) {
+    fn forget_solved_problems(&mut self, problems: &[Problem], now: Timestamp) {
         let keys: BTreeSet<String> = problems.iter().map(Problem::key).collect();
-        self.first_seen.retain(|key, _| keys.contains(key));
         let mut alerted = self.alerted.lock();
-        if !alerted.is_subset(&keys) {
-            alerted.retain(|key| keys.contains(key));
+        // A line that has ended can seem open for a moment, as while its files move.
+        let is_kept = |key: &String| keys.contains(key) || endings::may_recur(key, now);
+        self.first_seen.retain(|key, since| keys.contains(key) || since.is_none() && is_kept(key));
+        if !alerted.iter().all(is_kept) {
+            alerted.retain(is_kept);
             save_keys(&self.shared, &alerted);
         }
     }

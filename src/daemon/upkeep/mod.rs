@@ -4,6 +4,7 @@
 mod alerts;
 mod refs;
 
+use std::cell::LazyCell;
 use std::collections::{HashMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use crate::project::run_record::is_served_by_run;
 use crate::queue::mailbox::{heartbeat, pause};
 use crate::queue::send::notices::PendingNotices;
 use crate::queue::work::{archive, controls};
-use crate::queue::{LockWait, Mailbox, Result, Swarm};
+use crate::queue::{LockWait, Mailbox, Result, Swarm, lines};
 use crate::store::if_present;
 
 /// A pause after each wake-up, so that a burst of changes is handled in one pass.
@@ -161,11 +162,17 @@ impl ArchiveTimer {
 
     fn scan(&mut self, swarm: &Swarm, before: Timestamp) {
         self.has_seen_mail = false;
+        let in_use = LazyCell::new(|| lines::mail_in_use(swarm));
         for mailbox in swarm.mailboxes() {
             let all = if_present(mailbox.locate().and_then(|()| archive::candidates(mailbox, Timestamp::MAX)));
-            self.has_seen_mail |= !all.as_ref().is_ok_and(|all| all.as_ref().is_none_or(Vec::is_empty));
-            let mut old = all.ok().flatten().unwrap_or_default();
-            old.retain(|path| archive::sent_at(path).is_some_and(|time| time < before));
+            self.has_seen_mail |= all.is_err();
+            let is_old = |path: &PathBuf| archive::sent_at(path).is_some_and(|time| time < before);
+            let (mut old, young): (Vec<_>, Vec<_>) = all.ok().flatten().into_iter().flatten().partition(is_old);
+            if !old.is_empty() {
+                let Ok(in_use) = (*in_use).as_ref().inspect_err(|_| self.has_seen_mail = true) else { continue };
+                archive::exclude_mail_in_use(&mut old, in_use);
+            }
+            self.has_seen_mail |= !(old.is_empty() && young.is_empty());
             let chunks = old.chunks(archive::MAX_FILES_PER_LOCK);
             self.backlog.extend(chunks.map(|chunk| (mailbox.worktree.clone(), chunk.to_vec())));
         }

@@ -27,8 +27,12 @@ pub fn bad_files<'a>(_: &Snapshot, contents: &'a Contents) -> io::Result<Vec<Pro
         problems.extend(check_leftover(mailbox, path)?);
     }
     for path in &contents.strays {
-        let text = format!("nobody will read {}, since it is no *.handoff", mailbox.absolute_path(path).display());
-        let cure = "if it is a draft, move it into its sender's own outbox/; otherwise delete it";
+        let (why, cure) = if path.starts_with(Folder::New.path()) {
+            ("it is no *.handoff", "if it is a draft, move it into its sender's own outbox/; otherwise delete it")
+        } else {
+            ("it ends a task only in a mounted mailbox", "delete it, and run the command of that name")
+        };
+        let text = format!("nobody will read {}, since {why}", mailbox.absolute_path(path).display());
         problems.push(Problem::of_mailbox(ProblemKind::BadFile, mailbox, &text, cure));
     }
     // Check files with non-standard names first, as they are the likeliest to be damaged; then go in claim order.
@@ -95,12 +99,12 @@ fn scan_inbox(mailbox: &Mailbox, all_held: &mut IdHashesByRole) -> io::Result<Ve
     let mut problems = Vec::new();
     let mut held: IdHashesByRole = roles.names.iter().map(|role| (role.to_string(), HashSet::new())).collect();
     let mut unfinished: HashMap<(u64, &RoleName), PathBuf> = HashMap::new();
-    for folder in [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed, Folder::Moved] {
+    for folder in [Folder::Blocked, Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed, Folder::Moved] {
         store.walk(folder, |dir, entry| {
             let path = dir.join(&entry.name);
             let problem = match Entry::of(&path) {
                 Entry::Restamp => check_leftover(mailbox, &path)?,
-                Entry::Mail { folder: Folder::New, .. } => check_waiting(mailbox, &path)?,
+                Entry::Mail { folder: Folder::New | Folder::Blocked, .. } => check_waiting(mailbox, &path)?,
                 _ => None,
             };
             let is_own_send = folder == Folder::Failed
@@ -121,7 +125,7 @@ fn scan_inbox(mailbox: &Mailbox, all_held: &mut IdHashesByRole) -> io::Result<Ve
                 let fault = format!("repeats {}", path.display());
                 problems.push(repairable(mailbox, earlier, &fault, ", which keeps the furthest"));
             }
-            if matches!(folder, Folder::New | Folder::InProcess) {
+            if Folder::OPEN.contains(&folder) {
                 unfinished.insert((hash, role), path);
             }
             Ok(())

@@ -9,6 +9,7 @@ use crate::agents::{Activity, Presence};
 use crate::handoff::{Failure, RoleName, header};
 use crate::inspect::problem::{Problem, ProblemKind};
 use crate::inspect::snapshot::{Contents, Snapshot};
+use crate::inspect::waits;
 use crate::project::git::locks;
 use crate::project::run_record::{RunRecord, is_served_by_run};
 use crate::project::{Role, RoleKind};
@@ -64,7 +65,7 @@ pub fn stuck_work(_: &Snapshot, Contents { mailbox, in_process, .. }: &Contents)
 /// Finds the agents that have been paused automatically, have stopped, or are asking for permission.
 pub fn agents(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
     let mut problems = Vec::new();
-    for Role { name: role, .. } in mailbox.roles().roles.iter().filter(|role| role.kind == RoleKind::Agent) {
+    for Role { name: role, .. } in mailbox.roles().roles.iter().filter(|role| role.kind.is_servable()) {
         if let Some(reason) = pause::automatic_reason(mailbox, role)? {
             let text = format!("it is paused, since {reason}");
             let resume = format!("then `handoff-fs resume {role}`");
@@ -196,12 +197,12 @@ pub fn unsent(Snapshot { swarm, .. }: &Snapshot, contents: &Contents) -> io::Res
     Ok(unsent.iter().rev().map(problem).collect())
 }
 
-pub fn failed_work(_: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
+pub fn failed_work(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::Result<Vec<Problem>> {
     let mut failures = Vec::new();
     for path in mailbox.handoffs_in(Folder::Failed)? {
         failures.extend(failed::read_failed_work(&mailbox.store, &path)?);
     }
-    failures.retain(|work| work.report.failure != Failure::Cancelled);
+    waits::retain_unattended(snapshot, mailbox, &mut failures)?;
     failures.sort_by_key(|work| std::cmp::Reverse(work.since));
     Ok(failures.iter().map(|work| describe_failure(mailbox, work)).collect())
 }
@@ -224,6 +225,11 @@ fn describe_failure(mailbox: &Mailbox, FailedWork { path, headers, report, .. }:
     let text = format!("{} from {} failed: {reason}", quoted(headers.subject()), headers.sender());
     let retry = if elsewhere::was_relayed_away(mailbox, headers) { "`retry` on its machine," } else { "`retry`" };
     let cure = format!("{retry} or `cancel` {}{role_flag}", headers.id());
+    // One failure may stop a great deal of mail, which then has one line and one alert.
+    if let Some(cause) = report.problems.last().filter(|_| report.failure == Failure::NotStarted) {
+        let cure = format!("`retry` the cause, or `cancel` {}{role_flag}", headers.id());
+        return Problem::new(ProblemKind::FailedWork, role, &text, &cure).with_id(format!("not started: {cause}"));
+    }
     // Put the claim and retry times in the problem's id, so that a task that fails again raises a new alert.
     let times = [header::DEQUEUED_AT, header::RETRIED_AT].map(|name| headers.get(name).unwrap_or_default());
     let mut problem = Problem::new(ProblemKind::FailedWork, role, &text, &cure);

@@ -4,7 +4,7 @@ use crate::inspect::problem::{Problem, REPAIR};
 use crate::inspect::snapshot::Snapshot;
 use crate::project::git::shared_files;
 use crate::project::holds::{self, Hold, HoldKind};
-use crate::project::run_record::is_any_role_served;
+use crate::project::run_record::{RunRecord, is_any_role_served};
 
 /// Finds the limits and the budgets that keep tasks from starting.
 pub fn holds(Snapshot { swarm, .. }: &Snapshot) -> Vec<Problem> {
@@ -17,6 +17,14 @@ pub fn holds(Snapshot { swarm, .. }: &Snapshot) -> Vec<Problem> {
         Problem::of_swarm(&hold.describe(now), cure).with_id(format!("{:?}", hold.key))
     };
     holds::in_force(&swarm.project, now).iter().map(problem).collect()
+}
+
+pub fn failing_then(Snapshot { swarm, .. }: &Snapshot) -> Vec<Problem> {
+    let project = &swarm.project;
+    let has_then = project.settings.land.as_ref().is_some_and(|land| land.then.is_some());
+    let Some(land) = project.land().filter(|_| has_then) else { return Vec::new() };
+    let failure = RunRecord::load(&project.checkout, &land.name).then_failure;
+    Vec::from_iter(failure.map(|text| Problem::stalled(&land.name, &text, "`run` tries it again").with_id("then")))
 }
 
 pub fn linked_git_files(Snapshot { swarm, .. }: &Snapshot) -> Vec<Problem> {

@@ -169,9 +169,10 @@ pub fn orphaned_mail(snapshot: &Snapshot) -> Vec<Problem> {
 /// Returns a problem for each role that has unfinished mail in `mailbox` and is not among `readers`.
 fn orphans_in(mailbox: &Mailbox, waiting: &[PathBuf], readers: &[&str]) -> Vec<Problem> {
     let has_reader = |name: &str| readers.contains(&name);
-    let in_process = mailbox.handoffs_in(Folder::InProcess).unwrap_or_default();
+    let [blocked, in_process] =
+        [Folder::Blocked, Folder::InProcess].map(|it| mailbox.handoffs_in(it).unwrap_or_default());
     let mut counts: BTreeMap<String, (usize, usize)> = BTreeMap::new();
-    for path in waiting.iter().chain(&in_process) {
+    for path in waiting.iter().chain(&blocked).chain(&in_process) {
         // The file name usually lists the recipients, which saves opening each file of a long queue.
         if recipients_in_name(path).is_some_and(|mut names| names.all(has_reader)) {
             continue;
@@ -180,7 +181,7 @@ fn orphans_in(mailbox: &Mailbox, waiting: &[PathBuf], readers: &[&str]) -> Vec<P
         let recipients = headers.get(header::RECIPIENT).map_or_else(|| headers.recipients().collect(), |it| vec![it]);
         if !recipients.is_empty() && !recipients.iter().copied().any(has_reader) {
             let (waiting, in_process) = counts.entry(recipients.join(", ")).or_default();
-            *(if path.starts_with(Folder::New.path()) { waiting } else { in_process }) += 1;
+            *(if path.starts_with(Folder::InProcess.path()) { in_process } else { waiting }) += 1;
         }
     }
     let cure = if mailbox.kind() == RoleKind::Former {
@@ -208,6 +209,8 @@ pub fn unused_settings(Snapshot { swarm, .. }: &Snapshot) -> Vec<Problem> {
         ("tasks.stale_after", tasks.stale_after.is_some()),
         ("tasks.max_attempts", tasks.max_attempts.is_some()),
         ("tasks.max_hops", tasks.max_hops.is_some()),
+        ("tasks.max_handoffs", tasks.max_handoffs.is_some() && tasks.max_hops.is_none()),
+        ("land", swarm.project.settings.land.is_some()),
         ("tasks.notify", tasks.notify != Notify::None),
     ];
     let names: Vec<&str> = settings.iter().filter(|(_, is_set)| *is_set).map(|(name, _)| *name).collect();
@@ -235,7 +238,9 @@ pub fn loops(snapshot: &Snapshot) -> io::Result<Vec<Problem>> {
     let mut counts = hops::sends_by_task(&snapshot.swarm, |_| true)?;
     counts.retain(|_, count| *count >= max_hops);
     let problem = |headers: Handoff| {
-        if let Some((task, count)) = headers.get(header::TASK).and_then(|task| counts.get_key_value(task)) {
+        let is_counted_by_task = snapshot.swarm.project.settings.kinds.parents_of(&headers).is_empty();
+        let task = headers.get(header::TASK).filter(|_| is_counted_by_task);
+        if let Some((task, count)) = task.and_then(|task| counts.get_key_value(task)) {
             let text = format!("the task {} is looping: it has been sent {count} times, {LIMIT}", quoted(task));
             let cure = "`cancel` it, or send it `--as human` to go on";
             Some(Problem::of_swarm(&text, cure).with_id(format!("loop {task}")))

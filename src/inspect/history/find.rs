@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use jiff::Timestamp;
 
 use super::Hop;
-use crate::handoff::{Handoff, RoleName, header};
+use crate::handoff::{Handoff, header};
 use crate::inspect::snapshot::Snapshot;
 use crate::queue::follow::lookup::{self, Match};
 use crate::queue::{self, CopyState, Days, MailFile, NoMatch, Unsent, UnsentState};
@@ -95,19 +95,11 @@ pub fn since(snapshot: &Snapshot, start: Timestamp) -> Result<Vec<Hop>> {
     hops_with_ids(snapshot, files, &ids.into_iter().collect())
 }
 
-/// Returns the hops of the lines that begin with `first`: that mail, and all that descends from it but mail to `human`.
-pub fn lines_of(snapshot: &Snapshot, first: &[Hop]) -> Result<Vec<Hop>> {
-    let mut ids: HashSet<String> = first.iter().map(|hop| hop.id.clone()).collect();
-    let mut hops = since(snapshot, first.iter().filter_map(|hop| hop.created_at).min().unwrap_or_default())?;
-    // The hops are oldest first, so a parent comes before its children.
-    hops.retain(|hop| {
-        let is_child = hop.parent.iter().flat_map(|parents| parents.split(',')).any(|parent| ids.contains(parent));
-        if is_child && hop.to != RoleName::human().as_str() {
-            ids.insert(hop.id.clone());
-        }
-        ids.contains(&hop.id)
-    });
-    Ok(hops)
+/// Returns every hop of the handoffs with these `ids`, also from the archive.
+pub(super) fn by_ids(snapshot: &Snapshot, ids: &BTreeSet<String>) -> Result<Vec<Hop>> {
+    let mut files = current_files(snapshot)?;
+    files.extend(archived(snapshot, &Days::Only(ids.iter().filter_map(|id| layout::archive_dir_of(id)).collect()))?);
+    hops_with_ids(snapshot, files, ids)
 }
 
 /// Returns the drafts that have been refused or left unfinished since `start`.
@@ -123,8 +115,8 @@ pub fn time_ago(snapshot: &Snapshot, span: Duration) -> Timestamp {
 
 /// Lists the file of every handoff that is not archived.
 pub(super) fn current_files(snapshot: &Snapshot) -> Result<Vec<MailFile<'_>>> {
-    use Folder::{Completed, Failed, InProcess, Moved, New, Outbox, Sent};
-    let folders = [New, InProcess, Completed, Failed, Moved, Sent, Outbox];
+    use Folder::{Blocked, Completed, Failed, InProcess, Moved, New, Outbox, Sent};
+    let folders = [Blocked, New, InProcess, Completed, Failed, Moved, Sent, Outbox];
     let mut files = lookup::list_files(&snapshot.readable().collect::<Vec<_>>(), &folders).context(UNREADABLE)?;
     let awaiting = snapshot.awaiting_approval().unwrap_or_default().into_iter();
     files.extend(awaiting.map(|send| MailFile { mailbox: send.mailbox, folder: Outbox, path: send.path }));

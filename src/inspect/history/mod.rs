@@ -1,18 +1,19 @@
 //! The history that `trace` shows, rebuilt from stored headers. A hop is one handoff on its way to one recipient.
 
 pub mod find;
+pub mod line;
 pub mod targets;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::handoff::{AttemptUsage, Failure, Handoff, Outcome, Report, RoleName, State, Usage, header};
+use crate::handoff::{AttemptUsage, Failure, Handoff, Outcome, Report, State, Usage, header};
 use crate::project::git::refs;
 use crate::project::{Checkout, attempt_logs};
 use crate::queue::work::elsewhere;
@@ -26,11 +27,13 @@ pub struct Hop {
     pub to: String,
     #[serde(rename = "type")]
     kind: String,
-    task: Option<String>,
+    pub task: Option<String>,
     pub subject: String,
-    commit: Option<String>,
+    pub commit: Option<String>,
     /// The id of the mail that this was sent for. For a batch, the id of each item, with commas between.
     pub parent: Option<String>,
+    /// The ids of the mail that it was to wait for.
+    pub after: Vec<String>,
     pub base: Option<String>,
     pub result_commit: Option<String>,
     /// The refs that keep the work of its attempts.
@@ -106,6 +109,7 @@ impl Hop {
             subject: headers.subject().to_owned(),
             commit: text(header::COMMIT),
             parent: Some(kinds.parents_of(headers).join(",")).filter(|ids| !ids.is_empty()),
+            after: kinds.after_of(headers).into_iter().map(str::to_owned).collect(),
             base: kinds.base_of(headers).map(str::to_owned),
             result_commit: text(header::RESULT_COMMIT),
             ref_dir: refs::work_dir(headers.id(), headers.get(header::MOVED_FROM).unwrap_or(to)),
@@ -133,7 +137,7 @@ impl Hop {
         };
         // Use only the headers that fit the mail's state. A crash can leave others that contradict its folder.
         match state {
-            CopyState::Waiting | CopyState::NotHeld => hop.dequeued_at = None,
+            CopyState::Blocked | CopyState::Waiting | CopyState::NotHeld => hop.dequeued_at = None,
             CopyState::Done => {
                 hop.completed_at = headers.time(header::COMPLETED_AT);
                 hop.result = headers.result();
@@ -147,7 +151,11 @@ impl Hop {
             _ => {}
         }
         let now = if state.is_open() { Some(mailbox.clock().now()) } else { None };
-        let working_until = if state == CopyState::Working { now } else { hop.completed_at };
+        let working_until = match state {
+            CopyState::Working => now,
+            CopyState::Deferred => headers.time(header::DEFERRED_AT),
+            _ => hop.completed_at,
+        };
         let waiting_until = if state == CopyState::Working { None } else { hop.completed_at.or(now) };
         hop.waiting_seconds = seconds_between(hop.waiting_since(), hop.dequeued_at.or(waiting_until));
         hop.working_seconds = seconds_between(hop.dequeued_at, working_until);
@@ -158,7 +166,7 @@ impl Hop {
     fn from_file(file: &MailFile, headers: &Handoff) -> io::Result<Vec<Self>> {
         let roles = file.mailbox.roles();
         let folder = roles.folder_of(&file.path, headers).unwrap_or(file.folder);
-        let (state, report) = match CopyState::of(file.mailbox, folder, &file.path)? {
+        let (state, report) = match CopyState::of(file.mailbox, folder, &file.path, Some(headers))? {
             // A file in `failed/` that is not received work is a send that failed, so read its error report.
             (CopyState::Failed, None) => (CopyState::NotHeld, file.mailbox.store.read_report(&file.path)?),
             (state @ (CopyState::NotHeld | CopyState::AwaitingApproval), _) => (state, None),
@@ -180,6 +188,8 @@ impl Hop {
     /// Returns as much of a hop as its sender knows, or `None` if no recipient has the mail.
     pub fn from_outcome(outcome: Outcome) -> Option<Self> {
         let state = match outcome.state {
+            State::Blocked => CopyState::Blocked,
+            State::Deferred => CopyState::Deferred,
             State::Waiting => CopyState::Waiting,
             State::Working | State::Answered => CopyState::Working,
             State::Done => CopyState::Done,
@@ -196,12 +206,29 @@ impl Hop {
         self.reason.is_some()
     }
 
+    pub fn failure(&self) -> Option<Failure> {
+        self.report.as_ref().map(|report| report.failure)
+    }
+
+    pub fn is_followed_up(&self) -> bool {
+        self.failure() == Some(Failure::FollowedUp)
+    }
+
+    /// Whether it has failed, and has been neither cancelled nor followed up.
+    pub fn needs_attention(&self) -> bool {
+        self.has_failed() && !self.is_cancelled && !self.is_followed_up()
+    }
+
     pub fn state_word(&self) -> &'static str {
         match self.state {
+            CopyState::Blocked => "blocked",
+            CopyState::Deferred => "deferred",
             CopyState::Waiting => "waiting",
             CopyState::Working => "working",
             CopyState::Done => "done",
             CopyState::Failed if self.is_cancelled => "cancelled",
+            CopyState::Failed if self.is_followed_up() => "followed up",
+            CopyState::Failed if self.failure() == Some(Failure::NotStarted) => "not started",
             CopyState::Failed if self.report.as_ref().is_some_and(Report::lacks_reason) => "given up",
             CopyState::Failed => "failed",
             CopyState::NotHeld => "not held",
@@ -245,29 +272,6 @@ pub fn add_attempt_records(checkout: &Checkout, hops: &mut [Hop]) {
         let from_dir = kept.range(hop.ref_dir.clone()..).map(|(name, _)| name);
         hop.saved = from_dir.take_while(|name| name.starts_with(&hop.ref_dir)).cloned().collect();
     }
-}
-
-/// Returns the commits to merge for a task whose `hops` have all ended: those of done work that led to no more.
-pub fn results_to_merge(hops: &[Hop]) -> Vec<&str> {
-    let work: Vec<&Hop> = hops.iter().filter(|hop| hop.to != RoleName::human().as_str()).collect();
-    let parents: HashSet<&str> = work
-        .iter()
-        .filter(|hop| !hop.is_notice)
-        .filter_map(|hop| hop.parent.as_deref())
-        .flat_map(|ids| ids.split(','))
-        .collect();
-    let start = work.first().and_then(|first| first.base.as_deref().filter(|_| first.commit.is_none()));
-    // A notice starts from the work that it is about, which may have failed.
-    let is_only_heard = |hop: &Hop| hop.is_notice && hop.result_commit == hop.base;
-    let mut commits = Vec::new();
-    for hop in work
-        .iter()
-        .filter(|hop| hop.state == CopyState::Done && !is_only_heard(hop) && !parents.contains(hop.id.as_str()))
-    {
-        commits
-            .extend(hop.result_commit.as_deref().filter(|commit| Some(*commit) != start && !commits.contains(commit)));
-    }
-    if work.iter().any(|hop| hop.state.is_open()) { Vec::new() } else { commits }
 }
 
 fn seconds_between(start: Option<Timestamp>, end: Option<Timestamp>) -> Option<f64> {

@@ -7,17 +7,19 @@ use anyhow::{Result, bail, ensure};
 
 use super::Hop;
 use super::find::{self, ArchiveSearch};
-use crate::handoff::RoleName;
+use crate::handoff::{Failure, RoleName};
 use crate::inspect::snapshot::Snapshot;
+use crate::inspect::waits;
 use crate::project::Project;
-use crate::queue::CopyState::{self, Failed, Moved, NotHeld, Waiting, Working};
+use crate::queue::CopyState::{Blocked, Deferred, Failed, Moved, NotHeld, Waiting, Working};
 use crate::queue::follow::lookup;
+use crate::queue::{CopyId, Swarm};
 use crate::store::Folder;
 use crate::sys::text::quoted;
 
 /// Returns the hops of all open and failed mail. `only` limits them to one role's.
 pub fn all(snapshot: &Snapshot, only: Option<&RoleName>) -> Result<Vec<Hop>> {
-    let mut hops = find::in_folders(snapshot, &[Folder::New, Folder::InProcess, Folder::Failed])?;
+    let mut hops = find::in_folders(snapshot, &[Folder::Blocked, Folder::New, Folder::InProcess, Folder::Failed])?;
     hops.retain(|hop| !hop.is_notice || hop.state == Failed);
     only_role(&snapshot.swarm.project, hops, only, false)
 }
@@ -47,7 +49,8 @@ pub fn only_role(project: &Project, mut hops: Vec<Hop>, only: Option<&RoleName>,
 
 /// Picks the hops to cancel: open mail, and failures not yet dismissed. Fails if `subject` is given and has none.
 pub fn to_cancel<'a>(hops: &'a [Hop], subject: Option<&str>) -> Result<Vec<&'a Hop>> {
-    let can_cancel = |hop: &&Hop| hop.state.is_open() || hop.state == Failed && !hop.is_cancelled;
+    let can_cancel =
+        |hop: &&Hop| hop.state.is_open() || hop.state == Failed && !hop.is_cancelled && !hop.is_followed_up();
     let chosen: Vec<&Hop> = hops.iter().filter(can_cancel).collect();
     if chosen.is_empty()
         && let Some(subject) = subject
@@ -62,24 +65,46 @@ pub fn to_cancel<'a>(hops: &'a [Hop], subject: Option<&str>) -> Result<Vec<&'a H
 }
 
 /// Picks the hops to retry: a task's failed handoffs, or else those in process, or else its last handoff.
+/// Mail that never started comes back with the failure that stopped it, so it is picked only if nothing else has failed.
 pub fn to_retry<'a>(hops: &'a [Hop], subject: &str) -> Result<Vec<&'a Hop>> {
-    let ids = |states: &[CopyState]| hops.iter().filter(|hop| states.contains(&hop.state)).map(|hop| &hop.id).collect();
-    let last = hops.last().map(|hop| &hop.id).into_iter().collect();
-    let choices: [BTreeSet<&String>; 3] = [ids(&[Failed, NotHeld]), ids(&[Working]), last];
+    let ids = |is_wanted: fn(&Hop) -> bool| hops.iter().filter(|hop| is_wanted(hop)).map(|hop| &hop.id).collect();
+    let choices: [BTreeSet<&String>; 4] = [
+        ids(|hop| matches!(hop.state, Failed | NotHeld) && !hop.is_followed_up() && !is_not_started(hop)),
+        ids(is_not_started),
+        ids(|hop| hop.state == Working),
+        hops.last().map(|hop| &hop.id).into_iter().collect(),
+    ];
     let stopped = choices.into_iter().find(|ids| !ids.is_empty()).unwrap_or_default();
-    let can_retry = |hop: &&Hop| stopped.contains(&hop.id) && !matches!(hop.state, Waiting | Moved);
+    let can_retry = |hop: &&Hop| stopped.contains(&hop.id) && !(is_queued(hop) || hop.state == Moved);
     ensure!(hops.iter().any(|hop| can_retry(&hop)), "there is nothing to retry: {}", describe(subject, hops));
     Ok(hops.iter().filter(can_retry).collect())
 }
 
-/// Picks the hops that have a `!` line for failing: failed work that is not dismissed, and undelivered mail.
-pub fn all_failed(hops: &[Hop]) -> Vec<&Hop> {
-    hops.iter().filter(|hop| hop.has_failed() && !hop.is_cancelled).collect()
+fn is_not_started(hop: &Hop) -> bool {
+    hop.failure() == Some(Failure::NotStarted)
+}
+
+fn is_queued(hop: &Hop) -> bool {
+    matches!(hop.state, Waiting | Blocked | Deferred)
+}
+
+/// Picks the hops that have a `!` line for failing: failed work that nobody has in hand, and undelivered mail.
+/// A confined agent has no `swarm` to look at.
+pub fn all_failed<'a>(swarm: Option<&Swarm>, hops: &'a [Hop]) -> Result<Vec<&'a Hop>> {
+    let copy_of = |hop: &Hop| Some(CopyId { id: hop.id.clone(), role: hop.to.parse().ok()? });
+    let mut failed: Vec<&Hop> = hops.iter().filter(|hop| hop.needs_attention() && !is_not_started(hop)).collect();
+    let copies: Vec<CopyId> = failed.iter().filter(|hop| hop.state == Failed).filter_map(|hop| copy_of(hop)).collect();
+    let in_hand = swarm.map(|swarm| waits::in_hand(swarm, &copies)).transpose()?.unwrap_or_default();
+    failed.retain(|hop| copy_of(hop).is_none_or(|copy| !in_hand.contains(&copy)));
+    if failed.is_empty() {
+        failed.extend(hops.iter().filter(|hop| is_not_started(hop)));
+    }
+    Ok(failed)
 }
 
 /// Picks the hops that `move` acts on: those still waiting. With `changes_role`, there must be exactly one.
 pub fn to_move<'a>(hops: &'a [Hop], id: &str, changes_role: bool) -> Result<Vec<&'a Hop>> {
-    let waiting: Vec<&Hop> = hops.iter().filter(|hop| hop.state == Waiting).collect();
+    let waiting: Vec<&Hop> = hops.iter().filter(|hop| is_queued(hop)).collect();
     ensure!(!waiting.is_empty(), "only waiting mail can be moved, and {}; `retry` makes it wait", describe(id, hops));
     if changes_role && waiting.len() > 1 {
         let roles: Vec<&str> = waiting.iter().map(|hop| hop.to.as_str()).collect();

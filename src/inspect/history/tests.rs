@@ -1,7 +1,7 @@
 use super::targets::{to_cancel, to_move, to_retry};
 use crate::inspect::Hop;
 use crate::queue::CopyState;
-use crate::queue::follow::state::CopyState::{AwaitingApproval, Done, Failed, Moved, NotHeld, Waiting, Working};
+use crate::queue::CopyState::{AwaitingApproval, Done, Failed, Moved, NotHeld, Waiting, Working};
 
 fn hop(id: &str, to: &str, state: CopyState) -> Hop {
     Hop { id: id.to_owned(), to: to.to_owned(), state, ..Hop::default() }

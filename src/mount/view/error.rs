@@ -89,6 +89,8 @@ pub enum NotAllowed {
     AlreadySent(PathBuf),
     #[error("a mailbox holds only plain files and directories; copy the file instead of linking it")]
     SpecialFile,
+    #[error("no task was ended: {0}")]
+    CannotEnd(String),
 }
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]

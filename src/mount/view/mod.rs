@@ -1,13 +1,14 @@
 //! The tree that agents see: what each path means, the drafts being written, and the virtual files.
 //!
 //! `docs/semantics.md` says what each call does. Each file here uses only those after it in this order: dispatcher,
-//! open_files, writing, control, tree, nodes, virtual_file, texts, waiters, draft, backing, call, error.
+//! open_files, writing, control, tree, nodes, virtual_file, ending, texts, waiters, draft, backing, call, error.
 
 mod backing;
 mod call;
 mod control;
 mod dispatcher;
 mod draft;
+mod ending;
 mod error;
 mod nodes;
 mod open_files;

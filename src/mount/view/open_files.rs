@@ -12,9 +12,10 @@ use rustix::fs::{Mode, OFlags};
 use super::backing::MemoryCharged;
 use super::control::ControlHandle;
 use super::draft::{DEFAULT_PERMISSIONS, SharedDraft};
+use super::ending::EndingFile;
 use super::nodes::{LinkState, Node, NodeKind};
 use super::tree::Tree;
-use super::virtual_file::{FileText, VirtualName, VirtualNode};
+use super::virtual_file::{FileText, VirtualName, VirtualNode, inode_of};
 use super::waiters::Waiters;
 use super::writing::OpenDrafts;
 use super::{
@@ -65,6 +66,7 @@ enum OpenFile {
         text: Option<FileText>,
     },
     Control(ControlHandle),
+    Ending(Box<EndingFile>),
 }
 
 /// All the state of one mount.
@@ -88,7 +90,10 @@ impl View {
 
     fn add(&mut self, id: HandleId, handle: OpenFile) -> OpenResult {
         let is_direct = !matches!(handle, OpenFile::File { .. });
-        let wants_flush = matches!(handle, OpenFile::DraftWriter | OpenFile::File { is_incoming_mail: true, .. });
+        let wants_flush = matches!(
+            handle,
+            OpenFile::DraftWriter | OpenFile::Ending(_) | OpenFile::File { is_incoming_mail: true, .. }
+        );
         self.handles.insert(id, handle);
         OpenResult { handle: id, is_direct, wants_flush }
     }
@@ -101,6 +106,10 @@ impl View {
         let handle = match (kind.draft(), kind) {
             (_, NodeKind::Virtual(VirtualNode { name: VirtualName::Control, .. })) => {
                 OpenFile::Control(ControlHandle::default())
+            }
+            (_, NodeKind::Virtual(VirtualNode { name: VirtualName::Ending(end, caller), .. })) if writes => {
+                let inodes = [node.0, inode_of(path)];
+                OpenFile::Ending(Box::new(EndingFile::open(&tree.backing, *end, caller.clone(), inodes, call)?))
             }
             (_, NodeKind::Virtual(_)) if writes => return Err(Error::ReadOnly),
             (_, NodeKind::Virtual(file)) if file.name.is_wait() && !flags.contains(OFlags::NONBLOCK) => {
@@ -182,6 +191,7 @@ impl View {
                 };
                 return Ok(ReadData { last_byte: file.byte_to_cache(text, range)?, bytes: range.slice(text).to_vec() });
             }
+            OpenFile::Ending(_) => Vec::new(),
             OpenFile::Listing(_) => return Err(Error::BadHandle),
         };
         Ok(ReadData { bytes, last_byte: None })
@@ -201,6 +211,7 @@ impl View {
             },
             OpenFile::DraftWriter => self.writers.write(&mut self.tree, id, offset, data),
             OpenFile::Control(control) => control.write(&self.tree.backing.budget, data),
+            OpenFile::Ending(file) => file.write(data),
             _ => Err(Error::BadHandle),
         }
     }
@@ -209,6 +220,8 @@ impl View {
     pub fn set_attr(&mut self, node: NodeId, change: SetAttr) -> Result<Attributes> {
         let Node { path, kind, .. } = self.tree.nodes.get(node)?;
         match (kind, kind.draft()) {
+            // Each `open` of these starts with no text, so there is nothing to truncate.
+            (NodeKind::Virtual(VirtualNode { name: VirtualName::Ending(..), .. }), _) if change.len == Some(0) => {}
             (NodeKind::Virtual(_), _) => return Err(NotAllowed::ReservedName(path.clone()).into()),
             (_, Some(draft)) => self.writers.set_attr(&mut self.tree, node, &draft, change)?,
             (_, None) => self.tree.set_attr(node, change.handle.and_then(|id| self.file(id)), change)?,
@@ -234,7 +247,8 @@ impl View {
     }
 
     pub fn flush(&mut self, id: HandleId, call: CallContext) -> Result<()> {
-        match self.handles.get(&id) {
+        match self.handles.get_mut(&id) {
+            Some(OpenFile::Ending(file)) => file.flush(&self.tree.backing, call),
             Some(OpenFile::File { node, is_incoming_mail: true, .. }) => {
                 Ok(moves::sync_written_file(&self.tree.backing.mailbox, &self.tree.nodes.get(*node)?.path)?)
             }
@@ -243,6 +257,13 @@ impl View {
     }
 
     pub fn release(&mut self, id: HandleId, call: CallContext) -> Result<()> {
+        if let Some(OpenFile::Ending(file)) = self.handles.get_mut(&id) {
+            let closed = file.close(&self.tree.backing, call.lock_wait);
+            if !closed.as_ref().is_err_and(|error| error.should_retry(call.lock_wait)) {
+                self.handles.remove(&id);
+            }
+            return closed;
+        }
         self.handles.remove(&id);
         self.waiters.end_reservation(id);
         self.writers.release(&mut self.tree, id, call.lock_wait)

@@ -1,6 +1,7 @@
 //! Generates the contents of a mounted mailbox's virtual `README` and `status` files.
 
 use std::io;
+use std::path::PathBuf;
 
 use jiff::Timestamp;
 
@@ -11,6 +12,7 @@ use crate::queue::mailbox::pause;
 use crate::queue::work::pools;
 use crate::queue::{Assignment, Author, Reader};
 use crate::service::{Service, print};
+use crate::store::Folder;
 use crate::swarmforge::board;
 use crate::sys::text::{format_duration, printable, printable_path};
 
@@ -25,6 +27,7 @@ pub(super) fn readme(Service { swarm, mailbox, .. }: Service) -> String {
     for (pool, members) in &project.settings.pools {
         roles.push(format!("{pool} (any one of {})", RoleName::join(members, ", ")));
     }
+    roles.extend(project.land().map(|land| format!("{} (for a commit that is ready)", land.name)));
     let roles = roles.join(", ");
     if swarm.policy.has_board {
         return format!(
@@ -64,10 +67,10 @@ If a send or a mv is refused, or you see UNSENT, `cat status` says why.
 RECEIVE by reading. You get the same work until you finish it, or NO_TASK:
   cat inbox/next{at}    # inbox/wait{at} blocks; inbox/peek{at} only looks
 {merging}\
-FINISH by moving the task or batch, whose path is on the first line you read:
-  mv inbox/in_process/* inbox/completed/      # with others here, only your own
-Or move it to inbox/new/ to put it back. To give up, move it to failed/ and add
-your reason to its .error file there, or run `handoff-fs fail -m REASON`.
+FINISH with `echo 'the result' > inbox/done{at}`, or a reason into inbox/fail{at}.
+Or mv your task from inbox/in_process/ to inbox/completed/, or back to new/.
+PLAN with `after: TASK, TASK` in a draft, which waits for those. Write notes to
+inbox/defer{at}, and your task comes back once all that you sent has ended.
 
 FOLLOW your mail with `cat sent/status{at}`; sent/wait{at} blocks until it ends.
 Add @ID, @TASK or @last to either, for only that mail and its answers.
@@ -92,8 +95,9 @@ pub(super) fn status(service: Service, wake_errors: &WakeErrors) -> io::Result<S
     let wake_errors = wake_errors.all();
     let assignments = mailbox.work_in_process()?;
     let now = mailbox.clock().now();
+    let roles = mailbox.roles();
     let mut text = String::new();
-    for role in &mailbox.roles().names {
+    for role in &roles.names {
         text += &format!("ROLE: {role}\n");
         let own = assignments.iter().filter(|work| work.reader.role == *role);
         let own: String = own.map(|work| in_process_line(work, now)).collect();
@@ -107,6 +111,12 @@ pub(super) fn status(service: Service, wake_errors: &WakeErrors) -> io::Result<S
             last = Some(name);
         }
         drop(index);
+        let blocked = mailbox.handoffs_in(Folder::Blocked)?;
+        let is_own = |path: &&PathBuf| roles.owner_at(&mailbox.store, path).is_ok_and(|owner| owner == Some(role));
+        let count = blocked.iter().filter(is_own).count();
+        if count > 0 {
+            text += &format!("BLOCKED: {count}, in inbox/blocked/ until other mail has ended\n");
+        }
         for (name, pool) in swarm.pools_of(role) {
             text += &format!("POOL: {name}: {} waiting\n", pools::count_in_pool(pool, name)?);
         }

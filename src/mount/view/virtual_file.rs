@@ -6,11 +6,11 @@ use std::time::SystemTime;
 
 use super::backing::MemoryCharged;
 use super::waiters::Waiters;
-use super::{Attributes, Backing, CallContext, Error, HandleId, ReadRange, Result, RetryWhen, texts};
+use super::{Attributes, Backing, CallContext, Error, HandleId, ReadRange, Result, RetryWhen, ending, texts};
 use crate::handoff::name;
 use crate::queue::Reader;
 use crate::service::request::{CONTROL_FILE, Caller};
-use crate::service::{Inquiry, MailFilter, Next, Service, print};
+use crate::service::{End, Inquiry, MailFilter, Next, Service, print};
 use crate::store::{DirEntry, FileKind, layout};
 
 const README: &str = "README";
@@ -25,6 +25,7 @@ pub(super) enum VirtualName {
     Wait(Caller),
     Peek(Caller),
     Urgent(Caller),
+    Ending(End, Caller),
     Sent(SentStatusFile),
 }
 
@@ -40,7 +41,7 @@ impl VirtualName {
                 ("wait", caller) => Some(Self::Wait(caller)),
                 ("peek", caller) => Some(Self::Peek(caller)),
                 ("urgent", caller) => Some(Self::Urgent(caller)),
-                _ => None,
+                (verb, caller) => Some(Self::Ending(End::of_file(verb)?, caller)),
             },
             ("sent", _) => SentStatusFile::named(name).map(Self::Sent),
             _ => None,
@@ -63,7 +64,7 @@ impl VirtualName {
 }
 
 /// Derives a virtual file's inode number from its path. If the number changed, `cp` would report a replaced file.
-fn inode_of(path: &Path) -> u64 {
+pub(super) fn inode_of(path: &Path) -> u64 {
     (1 << 51) | (name::fingerprint(path.as_os_str().as_encoded_bytes()) >> 16)
 }
 
@@ -103,7 +104,11 @@ impl VirtualNode {
 
     /// Returns this virtual file's attributes without generating its contents, so the size may be a placeholder.
     pub fn attributes(&self, path: &Path) -> Attributes {
-        let permissions = if matches!(self.name, VirtualName::Control) { 0o600 } else { 0o444 };
+        let permissions = match self.name {
+            VirtualName::Control => 0o600,
+            VirtualName::Ending(..) => 0o644,
+            _ => 0o444,
+        };
         Attributes::in_memory(inode_of(path), permissions, self.reported_len(), self.looked_up_at)
     }
 
@@ -197,6 +202,7 @@ impl VirtualNode {
                 _ => Ok(texts::status(service, &backing.wake_errors)?),
             },
             VirtualName::Control => Ok(String::new()),
+            VirtualName::Ending(..) => Ok(ending::HINT.to_owned()),
             VirtualName::Next(caller) | VirtualName::Wait(caller) | VirtualName::Peek(caller) => {
                 text_for_reader(service, caller, |reader| Ok(print::next(&service.peek(reader)?)))
             }

@@ -90,12 +90,15 @@ impl Confinement {
 
     /// Returns the confinement that the settings give `role`, if `run` could start it so.
     pub fn from_settings(project: &Project, role: &Role) -> Option<Self> {
-        Self::of(project, role, &project.settings.run_for(&role.name, &[])).ok()?
+        Self::of(project, role, &project.run_settings(role, &[])).ok()?
     }
 
     /// Does as `from_settings`, for the role in `worktree`.
     pub fn in_worktree(project: &Project, worktree: &Path) -> Option<Self> {
-        Self::from_settings(project, project.roles.iter().find(|role| role.worktree == worktree)?)
+        Self::from_settings(
+            project,
+            &project.servable().map(|it| it.at_work(&project.checkout)).find(|role| role.worktree == worktree)?,
+        )
     }
 
     /// Fails if `run.writable` would undo the confinement.

@@ -225,7 +225,14 @@ impl Worktree {
 pub fn restore(checkout: &Checkout, tree: &Worktree, name: &str, refs: &Refs) -> TreeResult<()> {
     if let Some(files) = refs.get(&format!("{name}{UNCOMMITTED}")) {
         let parent = tree.find_objects([format!("{files}^")].into_iter())?.pop().flatten();
-        tree.run(&["read-tree", "-m", "-u", "--no-sparse-checkout", parent.as_deref().unwrap_or("HEAD"), files])?;
+        let base = parent.as_deref().unwrap_or("HEAD");
+        // That refuses a file which a commit that has since been merged changes too, so then merge the changes.
+        if let Err(error) = tree.run(&["read-tree", "-m", "-u", "--no-sparse-checkout", base, files])
+            && tree.run(&["cherry-pick", "--no-commit", "--mainline=1", files]).is_err()
+        {
+            tree.run(&["reset", "--quiet", "--merge"])?;
+            return Err(error.into());
+        }
         tree.run(&["reset", "--quiet"])?;
     }
     for (ending, submodule) in submodules::filled(tree) {

@@ -5,6 +5,7 @@ pub mod creation;
 pub mod exclude;
 mod files;
 mod includes;
+mod landing;
 pub mod leftovers;
 pub mod locks;
 pub mod parking;
@@ -75,7 +76,7 @@ pub fn git(worktree: &Path) -> Command {
 }
 
 /// Disables password prompts, for a command that runs unattended.
-fn without_prompts(command: &mut Command) -> &mut Command {
+pub fn without_prompts(command: &mut Command) -> &mut Command {
     command.env("GIT_TERMINAL_PROMPT", "0").env("SSH_ASKPASS_REQUIRE", "force").env("SSH_ASKPASS", "false")
 }
 

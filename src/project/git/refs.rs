@@ -7,10 +7,12 @@
 //! | `found/ROLE/TIME…` | What `run` found in a worktree outside an attempt |
 
 use std::collections::{BTreeMap, HashSet};
+use std::fs;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
 
+use super::shared_files::PACKED_REFS;
 use super::{Result, TreeResult, Worktree, locks, output_of};
 use crate::handoff::{CommitRef, RoleName, name};
 use crate::project::checkout::Checkout;
@@ -66,6 +68,15 @@ impl Checkout {
     /// The main checkout, for commands that read and write only objects and refs.
     pub fn repository(&self) -> Worktree {
         Worktree { top: self.root.clone(), git_dir: self.git_dir.clone(), common_dir: self.git_dir.clone() }
+    }
+
+    /// Whether `branch` exists. It starts no git, so with the reftable format it can only guess that it does.
+    pub fn may_have_branch(&self, branch: &str) -> bool {
+        let name = format!("refs/heads/{branch}");
+        let is_packed = |refs: String| refs.lines().any(|line| line.split(' ').nth(1) == Some(&name));
+        self.git_dir.join(&name).is_file()
+            || self.git_dir.join("reftable").exists()
+            || fs::read_to_string(self.git_dir.join(PACKED_REFS)).is_ok_and(is_packed)
     }
 
     /// The directory for the files that belong with the ref `name`, but that git cannot hold.
@@ -139,6 +150,15 @@ impl Worktree {
         let mut command = self.command(&["cat-file", "--batch-check=%(objectname)"]);
         let answers = output_of(command.env("GIT_NO_LAZY_FETCH", "1"), input.as_bytes())?;
         Ok(answers.lines().map(|answer| (!answer.contains(' ')).then(|| answer.to_owned())).collect())
+    }
+
+    /// Leaves out those of the commit ids that another of them contains. If git cannot tell, all stay.
+    pub fn without_ancestors(&self, commits: &[&str]) -> Vec<String> {
+        let ask_git = || output_of(self.command(&["merge-base", "--independent"]).args(commits), b"").ok();
+        let tips = if commits.len() > 1 { ask_git() } else { None };
+        let is_tip =
+            |commit: &&&str| tips.as_ref().is_none_or(|tips| tips.lines().any(|tip| tip.starts_with(**commit)));
+        commits.iter().filter(is_tip).map(|&commit| commit.to_owned()).collect()
     }
 
     /// Returns those of `refs` whose commit is on a branch. Task branches do not count, nor do those in `ignored`.

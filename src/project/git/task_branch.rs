@@ -19,6 +19,15 @@ pub enum Leftovers {
     Some,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Merge {
+    #[default]
+    Done,
+    /// These files have conflicts.
+    Conflicts(Vec<PathBuf>),
+    Unrelated,
+}
+
 /// What a worktree has checked out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Head {
@@ -56,17 +65,21 @@ impl Worktree {
         self.switch_to(commit, &["--no-track", "-B", branch, commit])
     }
 
-    /// Merges `commit`. Returns false, and changes nothing, if git cannot do that by itself.
-    pub fn try_merge(&self, commit: &str) -> Result<bool> {
-        let Err(error) = self.run(&["merge", "--quiet", "--ff", "--no-edit", "--no-verify-signatures", commit]) else {
-            return Ok(true);
+    /// Merges `commit`, or changes nothing if git cannot do that by itself.
+    pub fn try_merge(&self, commit: &str) -> Result<Merge> {
+        // git's own message would name the task's branch, which is deleted soon.
+        let message = format!("Merge commit '{commit}'");
+        let Err(error) = self.run(&["merge", "--quiet", "--ff", "--no-verify-signatures", "-m", &message, commit])
+        else {
+            return Ok(Merge::Done);
         };
         if self.unfinished_operation().is_some() {
-            return self.run(&["merge", "--abort"]).map(|_| false);
+            let files = self.run_on_paths(&["diff", "--name-only", "--diff-filter=U", "-z"], &[])?;
+            return self.run(&["merge", "--abort"]).map(|_| Merge::Conflicts(files));
         }
         // git refuses to merge unrelated histories, for which it finds no merge base.
         if self.run(&["merge-base", "HEAD", commit]).is_err_and(|error| error.is_silent_failure()) {
-            Ok(false)
+            Ok(Merge::Unrelated)
         } else {
             Err(error)
         }
@@ -74,7 +87,12 @@ impl Worktree {
 
     /// Whether `commit` is `HEAD` or one of its ancestors.
     pub fn contains(&self, commit: &str) -> Result<bool> {
-        Ok(self.run(&["rev-list", "--max-count=1", commit, "--not", "HEAD", "--"])?.is_empty())
+        self.is_ancestor(commit, "HEAD")
+    }
+
+    /// Whether `commit` is `tip` or one of its ancestors.
+    pub fn is_ancestor(&self, commit: &str, tip: &str) -> Result<bool> {
+        Ok(self.run(&["rev-list", "--max-count=1", commit, "--not", tip, "--"])?.is_empty())
     }
 
     /// Detaches `HEAD` at `commit`, without touching the files or the index.

@@ -18,6 +18,9 @@ use super::{BadLine, Error};
 use crate::handoff::{Kind, Kinds, Notify, Priority, RoleName};
 use crate::sys::text::parse_duration;
 
+/// The value of `tasks.max_handoffs` where only `tasks.max_hops` is set.
+const DEFAULT_MAX_HANDOFFS: u32 = 500;
+
 /// Which daemon delivers mail and wakes agents: handoff-fs's own, or SwarmForge's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -44,6 +47,18 @@ pub struct TaskSettings {
     pub stale_after: Option<Duration>,
     pub max_attempts: Option<u32>,
     pub max_hops: Option<u32>,
+    pub max_handoffs: Option<u32>,
+}
+
+/// The `[land]` settings.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LandSettings {
+    /// The branch's name, which is safe in a command line.
+    pub branch: String,
+    /// The command that has to pass on the merged result.
+    pub check: Option<Vec<String>>,
+    /// The command that runs in the main checkout once the branch has moved.
+    pub then: Option<Vec<String>>,
 }
 
 /// The `[relay]` settings. They are parsed even without the `relay` feature, to address roles on other machines.
@@ -80,6 +95,7 @@ pub struct Settings {
     pub pools: BTreeMap<RoleName, Vec<RoleName>>,
     pub archive_after: Option<Duration>,
     pub relay: Option<RelaySettings>,
+    pub land: Option<LandSettings>,
 }
 
 impl Settings {
@@ -119,6 +135,15 @@ struct File {
     wake: WakeTable,
     types: BTreeMap<Spanned<String>, TypeTable>,
     relay: Option<RelayTable>,
+    land: Option<LandTable>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct LandTable {
+    branch: Spanned<String>,
+    check: Option<Spanned<Vec<String>>>,
+    then: Option<Spanned<Vec<String>>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -128,6 +153,7 @@ struct TasksTable {
     stale_after: Option<Spanned<String>>,
     max_attempts: Option<Spanned<i64>>,
     max_hops: Option<Spanned<i64>>,
+    max_handoffs: Option<Spanned<i64>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -188,6 +214,11 @@ impl Parser<'_> {
                 stale_after: self.duration(&file.tasks.stale_after)?,
                 max_attempts: self.count("max_attempts", &file.tasks.max_attempts)?,
                 max_hops: self.count("max_hops", &file.tasks.max_hops)?,
+                max_handoffs: self.count("max_handoffs", &file.tasks.max_handoffs)?.or(file
+                    .tasks
+                    .max_hops
+                    .as_ref()
+                    .map(|_| DEFAULT_MAX_HANDOFFS)),
             },
             preamble: self.preamble(&file.preamble)?,
             run: self.read_run(&file.run)?,
@@ -198,12 +229,15 @@ impl Parser<'_> {
             relay: file.relay.as_ref().map(|table| self.read_relay(table, &file.pools)).transpose()?,
             pools: BTreeMap::new(),
             kinds: Kinds::default(),
+            land: None,
         };
         for (name, members) in &file.pools {
             settings.pools.insert(name.get_ref().clone(), self.read_pool(name, members, &settings)?);
         }
+        settings.land = file.land.as_ref().map(|table| self.read_land(table, &settings)).transpose()?;
         for (name, table) in &file.roles {
-            if !settings.pools.contains_key(name.get_ref()) {
+            let is_land = settings.land.is_some() && *name.get_ref() == RoleName::land();
+            if !settings.pools.contains_key(name.get_ref()) && !is_land {
                 self.role("name", name, &settings)?;
             }
             settings.roles.insert(name.get_ref().clone(), self.read_run(table)?);
@@ -238,6 +272,27 @@ impl Parser<'_> {
             }
             _ => Ok(members),
         }
+    }
+
+    fn read_land(&self, table: &LandTable, settings: &Settings) -> ParseResult<LandSettings> {
+        let mut names =
+            self.roles.into_iter().flatten().chain(settings.pools.keys()).chain(settings.shared_addresses());
+        if let Some(name) = names.find(|name| name.eq_ignore_case(&RoleName::land())) {
+            let problem = format!("[land] needs the address {name}, which a role or a pool has; rename that");
+            return Err(self.bad_line(table.branch.span().start, problem));
+        }
+        let is_plain = |part: &str| {
+            part.starts_with(char::is_alphanumeric)
+                && part.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
+                && !(part.ends_with(".lock") || part.ends_with('.') || part.contains(".."))
+        };
+        let is_branch = |name: &String| name.len() <= 200 && name != "HEAD" && name.split('/').all(is_plain);
+        let problem = "branch must be a branch's name, of letters, digits, `-`, `_`, `.` and `/`";
+        Ok(LandSettings {
+            branch: self.require(&table.branch, is_branch, problem)?,
+            check: self.command(&table.check)?,
+            then: self.command(&table.then)?,
+        })
     }
 
     fn read_relay(&self, table: &RelayTable, pools: &PoolsTable) -> ParseResult<RelaySettings> {

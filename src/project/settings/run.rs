@@ -138,6 +138,27 @@ impl Settings {
             launch,
         }
     }
+
+    /// Returns the settings of `land`, whose command is the check. `agents` are the roles that write what it runs.
+    pub fn run_for_land<'a>(&self, mut agents: impl Iterator<Item = &'a RoleName>, command: &[String]) -> RunSettings {
+        let check = self.land.as_ref().and_then(|land| land.check.clone());
+        let general = self.run_for(&RoleName::land(), command);
+        let own_choice = self.roles.get(&RoleName::land()).and_then(|layer| layer.confine);
+        // A script has to be the merged commit's, even if the directory in which `run` was started has one too.
+        let in_worktree = |words: Vec<String>| match words.first() {
+            Some(program) if program.contains('/') && !program.starts_with('/') => {
+                ["sh", "-c", r#"exec "$0" "$@""#].into_iter().map(str::to_owned).chain(words).collect()
+            }
+            _ => words,
+        };
+        RunSettings {
+            launch: Some(Launch::Command(check.map_or(vec!["true".to_owned()], in_worktree))),
+            must_finish: false,
+            is_confined: own_choice.unwrap_or_else(|| agents.any(|role| self.run_for(role, command).is_confined)),
+            budgets: Vec::new(),
+            ..general
+        }
+    }
 }
 
 fn first<T: Clone>(layers: &[&RunLayer], key: fn(&RunLayer) -> &Option<T>) -> Option<T> {

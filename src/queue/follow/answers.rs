@@ -39,7 +39,7 @@ fn find_received_mail(home: &Mailbox, role: &RoleName, wanted: &str) -> Result<O
     if let Some(found) = held(lookup::id_from_argument(wanted))? {
         return Ok(Some(found));
     }
-    let folders = [Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed];
+    let folders = [Folder::Blocked, Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed];
     held(&lookup::find_id(&lookup::list_files(&[home], &folders)?, wanted)?)
 }
 

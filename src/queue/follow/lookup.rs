@@ -143,16 +143,26 @@ fn similar_names(wanted: &str, known: HashSet<&str>) -> Vec<String> {
     near.into_iter().take(MAX_SUGGESTIONS).map(|(_, name)| name.to_owned()).collect()
 }
 
-/// Reads each file's headers and collects what `keep` returns, in order. Threads overlap the slow reads of old mail.
+/// Reads each file's headers and collects what `keep` returns, in order.
 pub fn read_all_headers<T: Send>(
     files: &[&MailFile],
     keep: impl Fn(&MailFile, Handoff) -> Option<T> + Sync,
 ) -> io::Result<Vec<T>> {
+    read_in_parallel(files, |file| Ok(file.mailbox.store.read_headers(&file.path)?.and_then(|found| keep(file, found))))
+}
+
+/// Collects what `read_one` returns for each of `files`, in order. Threads overlap the slow reads of old mail.
+pub(in crate::queue) fn read_in_parallel<File: Sync, T: Send>(
+    files: &[File],
+    read_one: impl Fn(&File) -> io::Result<Option<T>> + Sync,
+) -> io::Result<Vec<T>> {
     const THREADS: usize = 16;
     const MIN_FILES_PER_THREAD: usize = 256;
-    let read_one =
-        |file: &&MailFile| file.mailbox.store.read_headers(&file.path).map(|found| keep(file, found?)).transpose();
-    let read = |part: &[&MailFile]| -> io::Result<Vec<T>> { part.iter().filter_map(read_one).collect() };
+    let read =
+        |part: &[File]| -> io::Result<Vec<T>> { part.iter().filter_map(|it| read_one(it).transpose()).collect() };
+    if files.len() <= MIN_FILES_PER_THREAD {
+        return read(files);
+    }
     thread::scope(|scope| {
         let parts = files.chunks(files.len().div_ceil(THREADS).max(MIN_FILES_PER_THREAD));
         let readers: Vec<_> = parts.map(|part| scope.spawn(|| read(part))).collect();

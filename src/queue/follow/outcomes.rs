@@ -8,10 +8,10 @@ use jiff::Timestamp;
 
 use super::handoffd_queue;
 use super::lookup::{self, Days, MailFile};
-use super::state::{self, CopyState, Located};
+use super::state::{self, Located};
 use crate::handoff::{Failure, Handoff, Outcome, Report, RoleName, State, header, name};
 use crate::queue::mailbox::index::{MAX_RECENT_SENDS, ReceivedAnswer, SendSummary};
-use crate::queue::mailbox::{CopyId, HeldCopy, Item, Mailbox, NoMatch, Result, Swarm};
+use crate::queue::mailbox::{CopyId, CopyState, HeldCopy, Item, Mailbox, NoMatch, Result, Swarm};
 use crate::store::{Folder, if_present, layout};
 
 /// A set of roles in one mailbox, with methods to look up what became of the mail that they sent.
@@ -261,7 +261,7 @@ pub fn received_states(mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io
     let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: role.clone() }).collect();
     let held = mailbox.index()?.copies(&copies)?;
     let state_and_reason = |held: &HeldCopy| {
-        let (state, failure) = CopyState::of(mailbox, held.folder, &held.path)?;
+        let (state, failure) = CopyState::of(mailbox, held.folder, &held.path, held.headers.as_ref())?;
         Ok((state.public(), failure.map(|work| work.report.reason())))
     };
     copies.iter().filter_map(|copy| held.get(copy)).map(state_and_reason).collect()

@@ -1,69 +1,13 @@
-//! Working out the state of a recipient's copy. Outcomes, the relay and `trace` all use [`CopyState::of`] for this.
+//! Following a copy through its moves between roles, and finding the notice of its end.
 
 use std::io;
 use std::path::Path;
 
-use serde::Serialize;
-
-use crate::handoff::{Handoff, RoleName, State, header};
-use crate::queue::mailbox::failed::{self, FailedWork};
-use crate::queue::mailbox::{CopyId, HeldCopy, Mailbox, Swarm};
+use crate::handoff::{Handoff, Notice, Notify, Report, RoleName, header};
+use crate::project::RoleKind;
+use crate::queue::mailbox::failed::FailedWork;
+use crate::queue::mailbox::{CopyId, CopyState, HeldCopy, Mailbox, Swarm};
 use crate::store::{Folder, layout};
-use crate::swarmforge::board;
-
-/// The state of one recipient's copy of a handoff. `trace --json` prints the serialized names.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum CopyState {
-    /// SwarmForge's daemon is holding the send until a person approves it.
-    AwaitingApproval,
-    /// The recipient has no copy: it was never delivered, or has been deleted.
-    #[default]
-    #[serde(rename = "undelivered")]
-    NotHeld,
-    #[serde(rename = "new")]
-    Waiting,
-    #[serde(rename = "in_process")]
-    Working,
-    #[serde(rename = "completed")]
-    Done,
-    #[serde(rename = "given_up")]
-    Failed,
-    /// The mail was redirected to another role, which has its own copy.
-    Moved,
-}
-
-impl CopyState {
-    /// Returns the state of the copy at `path`, with its report if it failed. For archived mail, pass its old `folder`.
-    /// A file in `failed/` comes without a report if it is a failed send, or has just been retried.
-    pub fn of(mailbox: &Mailbox, folder: Folder, path: &Path) -> io::Result<(Self, Option<FailedWork>)> {
-        let state = match folder {
-            Folder::New => Self::Waiting,
-            Folder::InProcess => Self::Working,
-            Folder::Completed => Self::Done,
-            Folder::Moved => Self::Moved,
-            Folder::Failed => return Ok((Self::Failed, failed::read_failed_work(&mailbox.store, path)?)),
-            _ if path.starts_with(board::PENDING_APPROVAL) => Self::AwaitingApproval,
-            Folder::Outbox | Folder::Sent | Folder::Archive => Self::NotHeld,
-        };
-        Ok((state, None))
-    }
-
-    pub fn is_open(self) -> bool {
-        matches!(self, Self::AwaitingApproval | Self::Waiting | Self::Working)
-    }
-
-    /// Converts this internal state to the coarser `State` that the public API shows.
-    pub(super) fn public(self) -> State {
-        match self {
-            Self::AwaitingApproval | Self::Waiting | Self::Moved => State::Waiting,
-            Self::Working => State::Working,
-            Self::Done => State::Done,
-            Self::Failed => State::Failed,
-            Self::NotHeld => State::Unknown,
-        }
-    }
-}
 
 /// The current location and state of a copy, which may have been moved from role to role.
 pub(in crate::queue) struct Located {
@@ -89,7 +33,7 @@ pub(in crate::queue) fn locate(swarm: &Swarm, mut copy: CopyId, mut held: Option
         }
     }
     let (state, failure) = match held.as_ref().zip(swarm.mailbox_of(&copy.role)) {
-        Some((held, mailbox)) => CopyState::of(mailbox, held.folder, &held.path)?,
+        Some((held, mailbox)) => CopyState::of(mailbox, held.folder, &held.path, held.headers.as_ref())?,
         None if is_in_transit => (CopyState::Waiting, None),
         None => (CopyState::NotHeld, None),
     };
@@ -103,4 +47,26 @@ pub(in crate::queue) fn is_move_unfinished(home: &Mailbox, path: &Path) -> io::R
 
 pub(in crate::queue) fn moved_to(moved: &Handoff) -> Option<RoleName> {
     moved.get(header::MOVED_TO)?.parse().ok()
+}
+
+/// Returns the notice that the end of `copy` calls for, if any. `failure` is its report, or `None` if it is done.
+pub fn notice_of<'a>(
+    swarm: &Swarm,
+    mailbox: &Mailbox,
+    copy: &'a Handoff,
+    failure: Option<&Report>,
+) -> Option<Notice<'a>> {
+    let is_wanted = match (swarm.project.settings.kinds.notify_of(copy), failure) {
+        (notify, None) => notify == Notify::Ended,
+        (_, Some(report)) if report.is_cancelled_with_line() => false,
+        (Notify::None, Some(_)) => mailbox.kind() == RoleKind::Land && !copy.is_notice(),
+        (_, Some(_)) => true,
+    };
+    if !(is_wanted && swarm.policy.we_deliver()) {
+        return None;
+    }
+    // Notify only senders on this machine. A remote sender's own machine notifies it, once the result is relayed there.
+    let is_here = |sender: &RoleName| swarm.receiving_mailbox_of(sender).is_some_and(|mailbox| !mailbox.is_elsewhere());
+    let sender = copy.sender().parse().ok().filter(is_here)?;
+    Some(Notice { copy, holder: mailbox.roles().owner(copy)?.clone(), sender, reason: failure.map(Report::reason) })
 }

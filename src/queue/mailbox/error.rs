@@ -98,8 +98,16 @@ pub enum Forbidden {
     AlreadyHeld(CopyId),
     #[error("{} has left for the machine of {}; run this there", printable(&.0.id), .0.role)]
     HasLeft(CopyId),
+    #[error("{} has led to mail that is open on the machine of {}; run this there", printable(&.0.id), .0.role)]
+    GoesOnElsewhere(CopyId),
+    #[error("there is nothing to wait for: this task has sent nothing that is open or new; send first, or end it")]
+    NothingToWaitFor,
+    #[error("{0}")]
+    OverLimit(String),
     #[error("{} came from another machine, so it can go only to a role of this one", printable(.0))]
     RelayedTwice(String),
+    #[error("{} depends on mail of this machine, so it can go only to a role of this one", printable(.0))]
+    WaitsHere(String),
     #[error("the daemon's settings do not have {0} where the relay's do; run `handoff-fs mount`")]
     NotRelayed(RoleName),
     #[error("{SWARMFORGE_DELIVERS}")]

@@ -92,6 +92,11 @@ impl LocalRoles {
         })
     }
 
+    /// The folder in which `handoff` waits to be claimed.
+    pub fn waiting_folder(&self, handoff: &Handoff) -> Folder {
+        if self.policy.we_deliver() && self.settings.kinds.must_wait(handoff) { Folder::Blocked } else { Folder::New }
+    }
+
     /// The file name that handoff-fs would give to `owner`'s copy of a handoff.
     pub(in crate::queue) fn standard_name(&self, handoff: &Handoff, owner: &RoleName) -> String {
         let sender = handoff.sender().parse().unwrap_or_else(|_| owner.clone());

@@ -1,10 +1,14 @@
 //! One worktree's mailbox: its store, its roles and its cache.
 
 pub(super) mod accept;
+mod arrival;
+mod copy_state;
 mod error;
 pub mod failed;
+pub(super) mod graph;
 pub mod heartbeat;
 pub mod index;
+pub(super) mod journal;
 mod listeners;
 mod local_roles;
 mod locks;
@@ -16,6 +20,7 @@ pub mod survey;
 mod swarm;
 pub(super) mod transition;
 
+pub use self::copy_state::CopyState;
 pub use self::error::{Error, Forbidden, NoMatch, RefusalCause, RefusedSend, Result};
 pub use self::index::{CopyId, HeldCopy, Index};
 pub use self::listeners::BlockedReader;
@@ -33,6 +38,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock};
 use serde::de::DeserializeOwned;
 
+use self::graph::Graph;
+use self::journal::Journal;
 use self::listeners::{ChangeSignal, ListenerEntry};
 use self::local_roles::{LocalRoles, is_recipient_copy};
 use self::send_log::SendLog;
@@ -55,11 +62,15 @@ struct QueueContext {
     process: ProcessKind,
     clock: Clock,
     changes: ChangeSignal,
+    journal: Arc<Journal>,
+    graph: Mutex<Graph>,
     on_recovery_request: Mutex<Option<Box<dyn Fn() + Send>>>,
 }
 
 pub struct Mailbox {
     pub worktree: PathBuf,
+    /// `worktree`, in the form that the journal and the graph share.
+    pub(super) key: Arc<Path>,
     pub store: Arc<Store>,
     /// A signal that wakes waiting threads after each change to this mailbox.
     pub changes: Arc<ChangeSignal>,
@@ -103,9 +114,12 @@ impl MailboxCache {
 impl Mailbox {
     fn new(worktree: &Path, disk: Arc<dyn Disk>, roles: Arc<LocalRoles>, context: Arc<QueueContext>) -> Self {
         let store = Arc::new(Store::new(disk));
+        let key: Arc<Path> = worktree.into();
+        let index = Index::new(store.clone(), roles.clone(), (context.journal.clone(), key.clone()));
         Self {
             worktree: worktree.to_owned(),
-            cache: Mutex::new(MailboxCache::new(Index::new(store.clone(), roles.clone()))),
+            key,
+            cache: Mutex::new(MailboxCache::new(index)),
             store,
             changes: Arc::default(),
             send_log: SendLog::default(),
@@ -217,7 +231,7 @@ impl Mailbox {
     }
 
     /// Runs `query` on the index. A mailbox that has not been created yet gives an empty result.
-    pub(super) fn query_index<T: Default>(&self, query: impl FnOnce(&mut Index) -> io::Result<T>) -> io::Result<T> {
+    pub fn query_index<T: Default>(&self, query: impl FnOnce(&mut Index) -> io::Result<T>) -> io::Result<T> {
         Ok(if_present(self.index().and_then(|mut index| query(&mut index)))?.unwrap_or_default())
     }
 
@@ -230,12 +244,13 @@ impl Mailbox {
             paths.into_iter().try_for_each(|path| index.refresh(path))
         });
         self.announce_change();
-        refreshed
+        refreshed.inspect_err(|_| self.context.journal.mark_incomplete())
     }
 
     /// Drops the whole cache and wakes waiters. Call this when changes may have been missed.
     pub fn invalidate(&self) {
         self.cache.lock().invalidate();
+        self.context.journal.mark_incomplete();
         self.announce_change();
     }
 
@@ -244,8 +259,12 @@ impl Mailbox {
         if is_command {
             cache.highest_ticket = None;
         }
-        if self.store.take_stale_flag() || is_command {
+        let is_stale = self.store.take_stale_flag();
+        if is_stale || is_command {
             cache.invalidate();
+        }
+        if is_stale && !is_command {
+            self.context.journal.mark_incomplete();
         }
         cache
     }

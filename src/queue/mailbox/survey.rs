@@ -137,7 +137,8 @@ impl Mailbox {
     pub fn tally(&self) -> io::Result<HashMap<RoleName, Totals>> {
         let roles = self.roles();
         let mut tallies: HashMap<_, _> = roles.names.iter().map(|role| (role.clone(), Totals::default())).collect();
-        for folder in [Folder::New, Folder::InProcess, Folder::Completed, Folder::Sent, Folder::Failed] {
+        for folder in [Folder::Blocked, Folder::New, Folder::InProcess, Folder::Completed, Folder::Sent, Folder::Failed]
+        {
             self.store.walk(folder, |dir, entry| {
                 let is_report = || layout::strip_error_suffix(&entry.name).is_some();
                 let is_failed_draft = folder == Folder::Failed && !entry.is_batch() && !is_report();
@@ -169,6 +170,10 @@ impl Mailbox {
             (Folder::Sent | Folder::Failed, _) => self.store.read_headers(path)?.and_then(local_party),
             _ => roles.owner_at(&self.store, path)?.cloned(),
         })
+    }
+
+    pub fn current_work(&self, reader: &Reader) -> io::Result<CurrentWork> {
+        Ok(self.index()?.in_process(Some(reader))?.work_of(reader))
     }
 
     pub fn work_in_process(&self) -> io::Result<Vec<Assignment>> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 
-use super::{ChangeSignal, LocalRoles, Mailbox, ProcessKind, QueueContext};
+use super::{ChangeSignal, Graph, Journal, LocalRoles, Mailbox, ProcessKind, QueueContext};
 use crate::handoff::RoleName;
 use crate::project::{CommitResolver, Project, Role, RoleKind};
 use crate::store::{Directories, Disk};
@@ -24,8 +24,8 @@ pub struct Queue {
 
 impl Queue {
     pub(in crate::queue) fn new(project: Project, process: ProcessKind, clock: Clock, open_disk: OpenDisk) -> Self {
-        let changes = ChangeSignal::default();
-        let context = Arc::new(QueueContext { process, clock, changes, on_recovery_request: Mutex::default() });
+        let (changes, journal, graph, on_recovery_request) = Default::default();
+        let context = Arc::new(QueueContext { process, clock, changes, journal, graph, on_recovery_request });
         let swarm = Swarm::new(project, None, &open_disk, &context);
         Self { current: RwLock::new(Arc::new(swarm)), open_disk, context }
     }
@@ -49,6 +49,11 @@ impl Queue {
         &self.context.changes
     }
 
+    /// The signal that is raised after each change that may let blocked or deferred mail go on.
+    pub fn line_changes(&self) -> &ChangeSignal {
+        &self.context.journal.signal
+    }
+
     /// Sets the function to call when a mailbox needs recovery, as when its directory was replaced or a write failed.
     pub fn on_recovery_request(&self, callback: impl Fn() + Send + 'static) {
         *self.context.on_recovery_request.lock() = Some(Box::new(callback));
@@ -59,6 +64,7 @@ impl Queue {
         let swarm = Swarm::new(project, Some(&self.swarm()), &self.open_disk, &self.context);
         *self.current.write() = Arc::new(swarm);
         self.changes().raise();
+        self.line_changes().raise();
     }
 }
 
@@ -71,6 +77,9 @@ pub struct Swarm {
     commits: BTreeMap<PathBuf, Arc<CommitResolver>>,
     /// The id and the commit of each handoff that this process has delivered, until a ref keeps that commit.
     pub(in crate::queue) commits_to_keep: Arc<Mutex<Vec<(String, String)>>>,
+    /// How many times the queue's roles or settings had changed before these.
+    pub(in crate::queue) generation: u64,
+    context: Arc<QueueContext>,
 }
 
 impl Swarm {
@@ -102,7 +111,21 @@ impl Swarm {
             mailboxes,
             commits,
             commits_to_keep,
+            generation: earlier.map_or(0, |earlier| earlier.generation + 1),
+            context: context.clone(),
         }
+    }
+
+    pub fn is_in_daemon(&self) -> bool {
+        self.context.process == ProcessKind::Daemon
+    }
+
+    pub(in crate::queue) fn journal(&self) -> &Journal {
+        &self.context.journal
+    }
+
+    pub(in crate::queue) fn graph(&self) -> &Mutex<Graph> {
+        &self.context.graph
     }
 
     /// Opens the mailboxes of `project` for a command, in the worktrees' real directories.

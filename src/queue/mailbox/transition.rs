@@ -3,6 +3,7 @@
 //! The folder is the state. A file is stamped by an atomic replace, so a crash leaves it whole and in one place.
 //! A stamp that a crash leaves in the wrong folder is overwritten later.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -10,7 +11,8 @@ use jiff::Timestamp;
 
 use super::{Damaged, Error, Forbidden, Locked, Result, failed};
 use crate::handoff::{
-    Failure, Handoff, Priority, Progress, Remark, RemoteState, RemoteStatus, Report, RoleName, WorkerName, name,
+    Failure, Handoff, Priority, Progress, Remark, RemoteState, RemoteStatus, Report, Results, RoleName, WorkerName,
+    name,
 };
 use crate::store::{Entry, FileKind, Folder, Overwrite, Store, layout, sync_together};
 use crate::sys::text::printable_path;
@@ -42,8 +44,14 @@ pub enum Cause {
     Released,
     /// Failed mail was moved back to `inbox/new/` with `mv`.
     Restored,
-    /// `handoff-fs retry` makes the mail wait again, with its attempts reset.
-    Retried { at: Timestamp },
+    /// `handoff-fs retry` makes the mail wait again, with its attempts reset. So does a retry of what it waited for.
+    Retried { at: Timestamp, by_agent: bool },
+    /// A reader sets its work aside until what it has sent has ended.
+    Deferred { at: Timestamp, notes: Option<Remark>, progress: Progress },
+    /// The wait of blocked or deferred mail is over. The results are listed by each copy's id and role.
+    Unblocked(BTreeMap<(String, RoleName), Results>),
+    /// A waiting notice or answer will be shown with a deferred task, and so counts as completed.
+    Given,
     /// Waiting mail is redirected to another role.
     Moved(Move),
     /// Old mail goes to the archive.
@@ -81,24 +89,29 @@ impl Cause {
     }
 
     /// Returns the folders that mail may leave for this cause, and the folder that it goes to.
+    /// Mail that is retried or restored goes to `inbox/blocked/` in place of `inbox/new/` if it has an `after`.
     fn route(&self) -> (&'static [Folder], Folder) {
-        use Folder::{Archive, Completed, Failed, InProcess, Moved, New, Outbox, Sent};
+        use Folder::{Archive, Blocked, Completed, Failed, InProcess, Moved, New, Outbox, Sent};
         match self {
             Self::Delivered => (&[Outbox], Sent),
             Self::Claimed { .. } => (&[New], InProcess),
             Self::Completed { .. } => (&[InProcess], Completed),
-            Self::Answered | Self::Shown => (&[New], Completed),
+            Self::Answered | Self::Shown | Self::Given => (&[New], Completed),
+            Self::Deferred { .. } => (&[InProcess], Blocked),
+            Self::Unblocked(_) => (&[Blocked], New),
             Self::Retried { .. } => (&[InProcess, Completed, Failed, Archive], New),
-            Self::Moved(_) => (&[New], Moved),
+            Self::Moved(_) => (&[Blocked, New], Moved),
             Self::Archived => (&[Completed, Moved, Sent], Archive),
             Self::PutBack | Self::Released => (&[InProcess], New),
             Self::Restored => (&[Failed], New),
             Self::RemoteUpdate(status) => (&[New, InProcess, Completed, Failed, Archive], folder_for(&status.progress)),
             Self::Bounced(_) => (&[New, InProcess, Failed], Failed),
             Self::Failed(report) => match report.failure {
-                Failure::GivenUp => (&[New, InProcess], Failed),
-                Failure::Cancelled => (&[New, InProcess, Failed], Failed),
-                Failure::Damaged => (&[New, InProcess, Completed], Failed),
+                Failure::GivenUp => (&[Blocked, New, InProcess], Failed),
+                Failure::NotStarted => (&[Blocked], Failed),
+                Failure::Cancelled => (&[Blocked, New, InProcess, Failed], Failed),
+                Failure::FollowedUp => (&[Failed], Failed),
+                Failure::Damaged => (&[Blocked, New, InProcess, Completed], Failed),
                 _ => (&[Outbox], Failed),
             },
         }
@@ -111,7 +124,8 @@ impl Cause {
         let may_enter_batch = !is_batch && matches!(self, Self::Claimed { .. } | Self::Completed { .. });
         let is_archive_day = target == Folder::Archive && layout::parent(to) == target.path();
         let enters_batch = may_enter_batch && Entry::of(to) == Entry::Batch(target);
-        let is_right_target = to == target.path() || is_archive_day || enters_batch;
+        let waits_again = !is_batch && matches!(self, Self::Retried { .. }) && to == Folder::Blocked.path();
+        let is_right_target = to == target.path() || is_archive_day || enters_batch || waits_again;
         let is_right_source = |path: &PathBuf| sources.iter().any(|folder| path.starts_with(folder.path()));
         let is_claim_of_batch = is_batch && matches!(self, Self::Claimed { .. });
         is_right_target && mail.paths().iter().all(is_right_source) && !is_claim_of_batch
@@ -163,14 +177,31 @@ pub fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cause) -> 
         Cause::Shown => stamp_then_move(locked, &paths, to, |handoff| handoff.mark_completed(now))?,
         Cause::Moved(step) => stamp_then_move(locked, &paths, to, |handoff| step.mark(handoff, now))?,
         Cause::Archived => move_to_archive(locked, &paths, to)?,
-        Cause::Retried { at } => {
-            move_then_stamp(locked, &from, &target, |handoff| handoff.mark_retried(*at))?;
+        Cause::Given => stamp_then_move(locked, &paths, to, |handoff| handoff.mark_given(now))?,
+        Cause::Deferred { at, notes, progress } => stamp_then_move(locked, &paths, to, |handoff| {
+            handoff.mark_progress(progress);
+            handoff.mark_deferred(*at, notes.as_ref().map(Remark::as_str));
+        })?,
+        Cause::Unblocked(results) => {
+            let roles = locked.roles.clone();
+            stamp_then_move(locked, &paths, to, |handoff| {
+                let copy = roles.owner(handoff).map(|role| (handoff.id().to_owned(), role.clone()));
+                copy.and_then(|copy| results.get(&copy)).inspect(|results| handoff.mark_unblocked(results, now));
+            })?
+        }
+        Cause::Retried { at, by_agent } => {
+            move_then_stamp(locked, &from, &target, |handoff| {
+                handoff.mark_retried(*at);
+                if *by_agent {
+                    handoff.count_retry_by_agent();
+                }
+            })?;
             failed::remove_orphaned_report(locked.store, &from)?;
         }
         Cause::PutBack if matches!(mail, Mail::Batch(_)) => put_back_batch(locked, &from, &target)?,
         Cause::PutBack => move_then_stamp(locked, &from, &target, Handoff::mark_put_back)?,
         Cause::Released => move_then_stamp(locked, &from, &target, Handoff::clear_claim)?,
-        Cause::Restored => restore(locked, mail, &from, &target)?,
+        Cause::Restored => return restore(locked, mail, &from, &target),
         Cause::Failed(report) => return move_to_failed(locked, &from, report),
         Cause::RemoteUpdate(status) => {
             restamp(locked, &from, |handoff| handoff.mark_remote_status(status))?;
@@ -339,7 +370,10 @@ fn move_to_failed(locked: &mut Locked, from: &Path, report: &Report) -> Result<P
 fn move_if_needed(locked: &mut Locked, from: &Path, to: &Path, report: Option<Report>) -> Result<PathBuf> {
     let target = path_in(to, from);
     match report {
-        Some(report) if target == from => failed::write_report(locked.store, from, &report)?,
+        Some(report) if target == from => {
+            failed::write_report(locked.store, from, &report)?;
+            locked.index().refresh(from)?;
+        }
         Some(report) => return move_to_failed(locked, from, &report),
         None if target == from => locked.store.sync(to)?,
         None => {
@@ -421,8 +455,9 @@ pub fn remove_batch_if_empty(locked: &mut Locked, file: &Path) -> io::Result<()>
     Ok(())
 }
 
-fn restore(locked: &mut Locked, mail: Mail, from: &Path, to: &Path) -> Result<()> {
+fn restore(locked: &mut Locked, mail: Mail, from: &Path, to: &Path) -> Result<PathBuf> {
     let files = mail.files(locked.store)?;
+    let mut to = to.to_owned();
     let now = locked.mailbox.clock().now();
     for file in &files {
         let not_received = || Forbidden::NotReceived(file.clone());
@@ -434,12 +469,16 @@ fn restore(locked: &mut Locked, mail: Mail, from: &Path, to: &Path) -> Result<()
         {
             return Err(Forbidden::NameTaken(held.path).into());
         }
+        if file == from && !handoff.is_deferred() {
+            to = path_in(locked.roles.waiting_folder(&handoff).path(), file);
+        }
     }
     // Sync the files before requeueing them: anyone may have edited them in `failed/` without syncing.
     files.iter().try_for_each(|file| locked.store.sync(file))?;
     match mail {
-        Mail::Batch(_) => put_back_batch(locked, from, to)?,
-        _ => move_then_stamp(locked, from, to, |handoff| handoff.mark_restored(now))?,
+        Mail::Batch(_) => put_back_batch(locked, from, &to)?,
+        _ => move_then_stamp(locked, from, &to, |handoff| handoff.mark_restored(now))?,
     }
-    Ok(failed::remove_orphaned_report(locked.store, from)?)
+    failed::remove_orphaned_report(locked.store, from)?;
+    Ok(to)
 }

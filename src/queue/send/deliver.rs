@@ -180,13 +180,17 @@ impl<'a> ActiveSend<'a> {
         let name = self.sealed.file_name(mailbox.roles().is_shared().then_some(&role));
         let is_home = mailbox.worktree == self.locks.home.mailbox.worktree;
         let own_file = if is_home { self.submission.origin.file() } else { None };
-        let held = match self.locks.of(mailbox) {
-            Ok(_) if has_new_id => Ok(None),
-            Ok(locked) => locked.index().load_copy(handoff.id(), &role, OsStr::new(&name), own_file),
+        let locked = match self.locks.of(mailbox) {
+            Ok(locked) => locked,
             Err(error) => {
                 self.undelivered.push(write_failure_line(&role, mailbox, error));
                 return Ok(());
             }
+        };
+        let held = if has_new_id {
+            Ok(None)
+        } else {
+            locked.index().load_copy(handoff.id(), &role, OsStr::new(&name), own_file)
         };
         let prepared = match held {
             Ok(Some(held)) if handoff.is_repeat_of(&held.handoff) => Ok((held.path, None)),
@@ -194,7 +198,8 @@ impl<'a> ActiveSend<'a> {
             Ok(None) => {
                 let mut copy = handoff.copy_for(&role, mailbox.clock().now());
                 copy.apply_default_notify(mailbox.roles().settings.tasks.notify);
-                mailbox.stage_copy(&copy).map(|staged| (Folder::New.join(name), Some(staged)))
+                let folder = locked.folder_for_arrival(&mut copy);
+                folder.and_then(|folder| Ok((folder.join(name), Some(mailbox.stage_copy(&copy)?))))
             }
             Err(error) => Err(error),
         };
@@ -344,7 +349,7 @@ fn place(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
 
 pub fn place_durably(locked: &mut Locked, copy: Staged, path: &Path) -> Result<()> {
     place(locked, copy, path)?;
-    Ok(locked.store.sync(Folder::New.path())?)
+    Ok(locked.store.sync(layout::parent(path))?)
 }
 
 fn write_failure_line(role: &RoleName, mailbox: &Mailbox, error: &dyn Display) -> String {

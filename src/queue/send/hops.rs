@@ -1,43 +1,96 @@
-//! `tasks.max_hops`: detecting agents that pass work round in a loop.
+//! The limits that stop agents that pass work round without end: `tasks.max_hops` and `tasks.max_handoffs`.
 
 use std::collections::HashMap;
 use std::io;
 
 use crate::handoff::{Handoff, ProposedSend, WorkerName, header};
+use crate::queue::lines::{Lines, Node};
 use crate::queue::mailbox::index::MAX_RECENT_SENDS;
-use crate::queue::mailbox::{Assignment, Item, Mailbox, Swarm};
+use crate::queue::mailbox::{self, Assignment, Forbidden, Item, Mailbox, Swarm};
 use crate::store::{Folder, if_present};
 use crate::sys::text::quoted;
 
-/// The result of the loop check: a send's position in its chain of handoffs (if counted), or why it is refused.
-type HopVerdict = Result<Option<u32>, String>;
+const CURE: &str = "so stop, and send a note to `human`";
 
-pub(super) fn check(swarm: &Swarm, home: &Mailbox, worker: Option<&WorkerName>, hop: &ProposedSend) -> HopVerdict {
-    let Some(max_hops) = limit(swarm) else { return Ok(None) };
-    if swarm.project.is_human(hop.from) {
-        return Ok(Some(0));
-    }
-    if hop.to.iter().all(|role| swarm.project.is_human(role)) {
-        return Ok(None);
+pub fn has_limits(swarm: &Swarm) -> bool {
+    swarm.policy.we_deliver() && swarm.project.settings.tasks.max_handoffs.or(limit(swarm)).is_some()
+}
+
+/// Returns the hop count of a send with these `parents`, if that is kept, or why the send is refused.
+pub(super) fn check(
+    swarm: &Swarm,
+    home: &Mailbox,
+    worker: Option<&WorkerName>,
+    send: &ProposedSend,
+    parents: &[String],
+) -> Result<Option<u32>, String> {
+    if !has_limits(swarm) || swarm.project.is_human(send.from) {
+        return Ok(limit(swarm).map(|_| 0));
     }
     let unreadable = |error: io::Error| format!("the hops so far cannot be counted: {error}; send it again");
-    let cure = "which is the limit (tasks.max_hops); this looks like a loop, so stop, and send a note to `human`";
-    let was_sent = |id: &str| Ok(home.index()?.find(id, &[Folder::Sent], id.as_ref(), |_, _| true)?.is_some());
-    if let Some(task) = hop.task
-        && sends_by_task(swarm, |name| name == task).map_err(unreadable)?.values().any(|&count| count >= max_hops)
-        && !hop.id.map_or(Ok(false), was_sent).map_err(unreadable)?
-    {
-        return Err(format!("the task {} has been sent {max_hops} times, {cure}", quoted(task)));
-    }
-    // Do not count the chain for a handoff that already has an id: no header can be added to it to store the count.
-    if hop.id.is_some() {
+    let was_sent =
+        |it: &Handoff| Ok(home.index()?.find(it.id(), &[Folder::Sent], it.id().as_ref(), |_, _| true)?.is_some());
+    let refuse = |problem: String| {
+        if send.sealed.map_or(Ok(false), was_sent).map_err(unreadable)? { Ok(None) } else { Err(problem) }
+    };
+    if send.to.iter().all(|role| swarm.project.is_human(role)) {
         return Ok(None);
     }
-    let before = hop_count(home, worker, hop).map_err(unreadable)?.max(hop.question.map(Handoff::chain_length));
+    let mut before = None;
+    if !parents.is_empty() {
+        let lines = Lines::around(swarm, parents).map_err(unreadable)?;
+        if let Some(problem) = too_many_handoffs(swarm, &lines, parents) {
+            drop(lines);
+            return refuse(problem);
+        }
+        let parents = parents.iter().filter_map(|id| lines.nodes.get(id.as_str()));
+        let of_same_task = parents.filter(|parent| send.task.is_none() || send.task == parent.mail.task.as_deref());
+        before = of_same_task.map(|parent| parent.mail.hop_count).max();
+    }
+    let Some(max_hops) = limit(swarm) else { return Ok(None) };
+    let cure = format!("which is the limit (tasks.max_hops); this looks like a loop, {CURE}");
+    if parents.is_empty() {
+        if let Some(task) = send.task
+            && sends_by_task(swarm, |name| name == task).map_err(unreadable)?.values().any(|&count| count >= max_hops)
+        {
+            return refuse(format!("the task {} has been sent {max_hops} times, {cure}", quoted(task)));
+        }
+        before = hop_count(home, worker, send).map_err(unreadable)?.max(send.question.map(Handoff::chain_length));
+    }
     match before.unwrap_or(0) {
+        // A handoff that already has an id can take no header to store the count.
+        _ if send.sealed.is_some() => Ok(None),
         length if length >= max_hops => Err(format!("{max_hops} handoffs in a row have each led to the next, {cure}")),
         length => Ok(Some(length + 1)),
     }
+}
+
+/// Fails if an agent may not have the mail `ids` retried, since that counts as a handoff.
+pub fn check_retry(swarm: &Swarm, ids: &[String]) -> mailbox::Result<()> {
+    if swarm.project.settings.tasks.max_handoffs.is_none() {
+        return Ok(());
+    }
+    let problem = too_many_handoffs(swarm, &Lines::around(swarm, ids)?, ids);
+    problem.map_or(Ok(()), |problem| Err(Forbidden::OverLimit(problem).into()))
+}
+
+/// Returns why nothing more may descend from the mail `ids`, if a handoff that has led to it has reached the limit.
+fn too_many_handoffs(swarm: &Swarm, lines: &Lines, ids: &[String]) -> Option<String> {
+    let limit = swarm.project.settings.tasks.max_handoffs?;
+    let is_first = |mail: &Node| mail.mail.is_from_human || mail.mail.parents.is_empty();
+    let ancestors = lines.reachable(ids, |mail| if is_first(mail) { &[][..] } else { &mail.mail.parents });
+    let count = |first: &Node| {
+        let is_counted =
+            |id: &&_| lines.nodes.get(*id).is_some_and(|child| !is_first(child) && !child.files.is_empty());
+        let line = lines.reachable([&first.id], |mail| mail.children.iter().filter(is_counted));
+        let retries = line.iter().flat_map(|mail| mail.copies()).map(|copy| u64::from(copy.retries_by_agents));
+        line.len() as u64 - 1 + retries.sum::<u64>()
+    };
+    let first = ancestors.into_iter().find(|mail| is_first(mail) && count(mail) >= u64::from(limit))?;
+    let name = quoted(if first.is_known() { &first.mail.subject } else { &first.id });
+    Some(format!(
+        "{name} has led to {limit} handoffs, which is the limit (tasks.max_handoffs); this looks like a runaway, {CURE}"
+    ))
 }
 
 pub fn limit(swarm: &Swarm) -> Option<u32> {

@@ -1,5 +1,6 @@
 //! The entry point for every send: validate the text, then deliver it or save it in `failed/`.
 
+mod after;
 pub mod arrive;
 pub(super) mod deliver;
 pub mod hops;
@@ -17,13 +18,14 @@ use std::path::{Path, PathBuf};
 use jiff::Timestamp;
 
 use self::deliver::{ValidText, deliver};
+use self::parents::Sender;
 use self::receipts::{check_unchanged, clear_earlier_failures, refuse};
 use super::follow::answers;
 use super::mailbox::heartbeat::{self, Heartbeat};
 use super::mailbox::{Error, Forbidden, LockWait, Mailbox, Reader, RefusalCause, Result, Swarm, accept};
 use crate::handoff::{
-    self, Failure, Handoff, MAX_DRAFT_BYTES, MAX_STORED_BYTES, Report, RoleName, Rules, Sealed, Verdict, WorkerName,
-    name,
+    self, Failure, GIT_HANDOFF, Handoff, MAX_DRAFT_BYTES, MAX_STORED_BYTES, ProposedSend, Report, RoleName, Rules,
+    SWARMFORGE_DELIVERS, Sealed, Verdict, WorkerName, name,
 };
 use crate::project::Confinement;
 use crate::store::{Entry, Folder, Overwrite, layout};
@@ -114,12 +116,23 @@ impl Swarm {
         check(&Rules {
             roles: &self.project.agents_everywhere().cloned().collect::<Vec<_>>(),
             human: self.project.human().map(|human| &human.name),
+            land: self.project.land().map(|land| &land.name).ok_or(match self.project.settings.land {
+                None => "the settings have no table [land]",
+                Some(_) if !self.policy.we_deliver() => SWARMFORGE_DELIVERS,
+                Some(_) => "it is on the machine of `human`, and takes no mail from others; send to a role there",
+            }),
             pools: &self.project.settings.pools,
             is_audited: self.policy.has_board,
             preamble: &self.project.settings.preamble,
             default_priority: self.project.settings.default_priority,
             find_question: &|role, wanted| answers::find_question(home, &reader(role), wanted),
-            check_hop: &|hop| hops::check(self, home, author.worker, hop),
+            find_awaited: &|role, name| {
+                after::find(self, home, role, name).map_err(|error| match error {
+                    Error::NoMatch(_) => error.to_string(),
+                    _ => format!("{error}; send it again"),
+                })
+            },
+            check_send: &|send| check_send(self, home, author.worker, send),
             local_roles: &home.roles().names,
             caller: author.role,
             kinds: &self.project.settings.kinds,
@@ -130,6 +143,32 @@ impl Swarm {
             },
         })
     }
+}
+
+/// Checks a send's place among other mail. Returns its hop count, if that is kept.
+fn check_send(
+    swarm: &Swarm,
+    home: &Mailbox,
+    worker: Option<&WorkerName>,
+    send: &ProposedSend,
+) -> Result<Option<u32>, String> {
+    if swarm.project.land().is_some_and(|land| send.to.contains(&land.name)) && send.kind != GIT_HANDOFF {
+        return Err(format!("to land: it takes only a {GIT_HANDOFF}; send a commit"));
+    }
+    if send.after.is_empty() && !hops::has_limits(swarm) {
+        return Ok(None);
+    }
+    let parents = match send.sealed {
+        Some(handoff) => swarm.project.settings.kinds.parents_of(handoff).into_iter().map(str::to_owned).collect(),
+        None => {
+            let sender = Sender { role: send.from, worker, question: send.question.map(Handoff::id), task: send.task };
+            parents::of(swarm, home, sender)
+                .map_err(|error| format!("its task cannot be read: {error}; send it again"))?
+                .0
+        }
+    };
+    after::check(swarm, send, &parents)?;
+    hops::check(swarm, home, worker, send, &parents)
 }
 
 /// Checks a submission against the rules. No lock is taken, since the check may wait for git.
@@ -151,7 +190,7 @@ pub fn judge(swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Verdict 
 pub fn apply_verdict(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Result<Receipt> {
     if let Origin::Retry(path) = submission.origin
         && let Some(report) = home.store.read_report(path)?
-        && matches!(report.failure, Failure::GivenUp | Failure::Cancelled)
+        && !(report.failure.is_send_failure() || report.failure == Failure::Damaged)
     {
         return Err(Forbidden::NotASend(path.to_owned()).into());
     }

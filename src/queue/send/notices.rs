@@ -10,9 +10,11 @@ use std::time::{Duration, Instant};
 
 use super::deliver::{ValidText, deliver};
 use super::{Origin, Submission};
-use crate::handoff::{Handoff, NoticeOutcome, Notify, RoleName, Sealed, header, name};
+use crate::handoff::{Failure, Handoff, RoleName, Sealed, header, name};
+use crate::project::RoleKind;
 use crate::project::git::head_of;
 use crate::project::run_record::{Stage, current_attempt};
+use crate::queue::follow::state::notice_of;
 use crate::queue::mailbox::{Error, LockWait, Mailbox, Result, Swarm, failed};
 use crate::store::{Folder, if_present, layout};
 use crate::sys::text::printable_path;
@@ -28,8 +30,7 @@ pub fn send(swarm: &Swarm, mailbox: &Mailbox, path: &Path, leave_to_daemon: bool
         }
     }
     // Sync the mail's folders first, so that a crash cannot undo the completion or failure that the notice reports.
-    let mut dirs = path.ancestors().skip(1).take_while(|&dir| dir != Path::new(layout::INBOX) && dir != Path::new(""));
-    dirs.try_for_each(|dir| mailbox.store.sync(dir))?;
+    layout::dirs_holding(path).try_for_each(|dir| mailbox.store.sync(dir))?;
     let undelivered = Folder::Failed.join(&name);
     let (text, origin) = match mailbox.store.read(&undelivered)? {
         Some(text) => (text, Origin::Retry(&undelivered)),
@@ -52,25 +53,30 @@ pub(in crate::queue) fn due_notice(swarm: &Swarm, mailbox: &Mailbox, path: &Path
 
 fn notice_about(swarm: &Swarm, mailbox: &Mailbox, path: &Path) -> io::Result<Option<Sealed>> {
     let Some(copy) = mailbox.store.read_headers(path)? else { return Ok(None) };
-    let notify = swarm.project.settings.kinds.notify_of(&copy);
-    if notify == Notify::None || !swarm.policy.we_deliver() {
+    let failure =
+        if path.starts_with(Folder::Failed.path()) { failed::read_failed_work(&mailbox.store, path)? } else { None };
+    if failure.is_none() && !path.starts_with(Folder::Completed.path()) {
         return Ok(None);
     }
-    // Notify only senders on this machine. A remote sender's own machine notifies it, once the result is relayed there.
-    let is_here = |sender: &RoleName| swarm.receiving_mailbox_of(sender).is_some_and(|mailbox| !mailbox.is_elsewhere());
-    let Some(sender) = copy.sender().parse().ok().filter(is_here) else { return Ok(None) };
-    let roles = mailbox.roles();
-    let Some(holder) = roles.owner(&copy) else { return Ok(None) };
-    let notice = |end: NoticeOutcome| {
-        let base = commit_at_end(swarm, mailbox, holder, &copy);
-        Sealed::notice(&copy, holder, &sender, &end, base.as_deref(), swarm.clock.now())
+    let report = failure.map(|work| work.report);
+    let Some(notice) = notice_of(swarm, mailbox, &copy, report.as_ref()) else { return Ok(None) };
+    let settings = &swarm.project.settings;
+    let has_failed_to_land =
+        mailbox.kind() == RoleKind::Land && report.is_some_and(|it| it.failure == Failure::GivenUp);
+    let (base, advice) = match settings.land.as_ref().filter(|_| has_failed_to_land) {
+        // What `land` has merged is no place to go on from.
+        Some(land) => (settings.kinds.start_of(&copy).map(str::to_owned), advice_after_landing(swarm, &land.branch)),
+        None => (commit_at_end(swarm, mailbox, &notice.holder, &copy), String::new()),
     };
-    if path.starts_with(Folder::Failed.path()) {
-        let work = failed::read_failed_work(&mailbox.store, path)?;
-        return Ok(work.map(|work| notice(NoticeOutcome::Failed(&work.report.reason()))));
+    Ok(Some(notice.seal(&settings.kinds, base.as_deref(), &advice, swarm.clock.now())))
+}
+
+fn advice_after_landing(swarm: &Swarm, branch: &str) -> String {
+    let advice = "Put that right, and send the new commit to land.";
+    match swarm.project.checkout.may_have_branch(branch) {
+        true => format!("{advice} Merge the branch first:\ngit merge --no-edit {branch}\n"),
+        false => format!("{advice}\n"),
     }
-    let is_due = notify == Notify::Ended && path.starts_with(Folder::Completed.path());
-    Ok(is_due.then(|| notice(NoticeOutcome::Done(copy.result().as_deref()))))
 }
 
 /// Returns the commit at which the work on `copy` stopped or, if it never started, the one that it was to start from.

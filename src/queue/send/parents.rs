@@ -11,39 +11,64 @@ use crate::queue::mailbox::index::MAX_RECENT_SENDS;
 use crate::queue::mailbox::{Assignment, Item, Mailbox, Swarm};
 use crate::store::{Folder, if_present};
 
+/// Who sends a draft, and what in the draft shows which of their tasks it is for.
+#[derive(Clone, Copy)]
+pub(super) struct Sender<'a> {
+    pub role: &'a RoleName,
+    pub worker: Option<&'a WorkerName>,
+    pub question: Option<&'a str>,
+    pub task: Option<&'a str>,
+}
+
+/// Which worktree's `HEAD` is a draft's base.
+pub(super) enum BaseFrom {
+    Nowhere,
+    MainCheckout,
+    Sender,
+}
+
 pub(super) fn stamp(swarm: &Swarm, home: &Mailbox, worker: Option<&WorkerName>, draft: &mut Draft) -> io::Result<()> {
-    if !swarm.policy.we_deliver() {
-        return Ok(());
-    }
-    let project = &swarm.project;
-    let sender = draft.sender();
-    let (parents, base) = if project.is_human(sender) {
-        (Vec::from_iter(draft.question().map(str::to_owned)), project.checkout.repository().head())
-    } else if let Some(attempt) = running_attempt(&project.checkout, sender).filter(|_| worker.is_none()) {
-        (attempt.mail, head_of(&home.worktree))
-    } else {
-        let work = if_present(work_of_sender(home, worker, draft))?.flatten();
-        (work.iter().flat_map(|work| &work.items).map(|item| item.handoff.id().to_owned()).collect(), None)
+    let (parents, base_from) =
+        of(swarm, home, Sender { role: draft.sender(), worker, question: draft.question(), task: draft.task() })?;
+    let base = match base_from {
+        BaseFrom::Nowhere => None,
+        BaseFrom::MainCheckout => swarm.project.checkout.repository().head(),
+        BaseFrom::Sender => head_of(&home.worktree),
     };
-    draft.mark_parents_and_base(&project.settings.kinds, &parents, base.as_deref());
+    draft.mark_parents_and_base(&swarm.project.settings.kinds, &parents, base.as_deref());
     Ok(())
+}
+
+/// Returns the ids of a draft's parents, and where its base is.
+pub(super) fn of(swarm: &Swarm, home: &Mailbox, sender: Sender) -> io::Result<(Vec<String>, BaseFrom)> {
+    let project = &swarm.project;
+    Ok(if !swarm.policy.we_deliver() {
+        (Vec::new(), BaseFrom::Nowhere)
+    } else if project.is_human(sender.role) {
+        (Vec::from_iter(sender.question.map(str::to_owned)), BaseFrom::MainCheckout)
+    } else if let Some(attempt) = running_attempt(&project.checkout, sender.role).filter(|_| sender.worker.is_none()) {
+        (attempt.mail, BaseFrom::Sender)
+    } else {
+        let work = if_present(work_of_sender(home, sender))?.flatten();
+        (work.iter().flat_map(|work| &work.items).map(|item| item.handoff.id().to_owned()).collect(), BaseFrom::Nowhere)
+    })
 }
 
 /// Returns the work that the draft's writer has in process. A draft does not say which worker wrote it, so where
 /// several are busy, this is the one task that the draft answers or names, or else the role's own.
-fn work_of_sender(home: &Mailbox, worker: Option<&WorkerName>, draft: &Draft) -> io::Result<Option<Assignment>> {
+fn work_of_sender(home: &Mailbox, Sender { role, worker, question, task }: Sender) -> io::Result<Option<Assignment>> {
     let mut index = home.index()?;
-    if !index.is_working(draft.sender())? {
+    if !index.is_working(role)? {
         return Ok(None);
     }
-    let mut all = index.role_work(draft.sender(), worker.map(WorkerName::as_str))?;
+    let mut all = index.role_work(role, worker.map(WorkerName::as_str))?;
     let has = |work: &Assignment, matches: &dyn Fn(&Handoff) -> bool| {
         work.items.iter().any(|Item { handoff, .. }| matches(handoff))
     };
     let tests: [&dyn Fn(&Assignment) -> bool; 4] = [
         &|_| true,
-        &|work| has(work, &|mail| Some(mail.id()) == draft.question()),
-        &|work| has(work, &|mail| draft.task().is_some() && mail.get(header::TASK) == draft.task()),
+        &|work| has(work, &|mail| Some(mail.id()) == question),
+        &|work| has(work, &|mail| task.is_some() && mail.get(header::TASK) == task),
         &|work| work.reader.worker.is_none(),
     ];
     let decisive = tests.into_iter().find(|test| all.iter().filter(|work| test(work)).count() == 1);

@@ -77,7 +77,9 @@ pub fn result_of(mailbox: &Mailbox, name: &OsStr) -> Result<Option<Receipt>> {
         Failure::PartlyDelivered => Ok(Some(Receipt { path, partial_failure: Some(report) })),
         Failure::Undelivered => Err(RefusedSend { path, report, cause: RefusalCause::Unreachable }.into()),
         Failure::Invalid | Failure::NotStored => Err(RefusedSend { path, report, cause: RefusalCause::Invalid }.into()),
-        Failure::GivenUp | Failure::Cancelled | Failure::Damaged => Ok(None),
+        Failure::GivenUp | Failure::Cancelled | Failure::Damaged | Failure::NotStarted | Failure::FollowedUp => {
+            Ok(None)
+        }
     }
 }
 

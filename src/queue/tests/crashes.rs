@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use super::rig::{Rig, draft, header, snapshot, worktree};
 use super::scenario::{Process, Scenario};
-use super::{endings, machines, months, transport};
+use super::{endings, machines, months, plans, transport};
 use crate::handoff::StandardName;
 use crate::project::Deliverer;
 use crate::queue::{ProcessKind, recovery};
@@ -155,7 +155,7 @@ impl Trial {
                 self.retry_what_failed_names(&restarted, is_acknowledged).map_err(context)?;
             }
             // With the cause gone, the same process carries on.
-            recovery::repair(&rig.swarm).map_err(|error| context(error.to_string()))?;
+            recovery::repair(&rig.swarm).and_then(|()| rig.settle()).map_err(|error| context(error.to_string()))?;
             self.retry_what_failed_names(&rig, is_acknowledged).map_err(context)?;
             let receipt = rig.send("coder", &draft("QA", 50, "later")).map_err(|error| context(error.to_string()))?;
             let folder = if rig.swarm.policy.we_deliver() { Folder::Sent } else { Folder::Outbox };
@@ -178,7 +178,7 @@ impl Trial {
             if path.starts_with("failed") && path.extension().is_none_or(|end| end != "error") {
                 let text = rig.text("coder", &path);
                 let error = rig.text("coder", Path::new(&format!("{}.error", path.display())));
-                if error.starts_with("HANDOFF NOT STORED") {
+                if error.starts_with("HANDOFF NOT STORED") || error.contains("; send it again") {
                     // The writer is told to write the draft again, which is right only if nobody has it.
                     rig.machine.disk(worktree("coder")).remove_file(&path).unwrap();
                     let is_held = held.iter().any(|line| line.contains(" inbox/")) && self.start_holds_nothing();
@@ -227,7 +227,8 @@ fn check_fit_for_scripts(rig: &Rig) -> Check {
 }
 
 fn for_each_scenario(what: &str, check: impl Fn(&Trial) -> Check) {
-    let scenarios = [transport::SCENARIOS, endings::SCENARIOS, months::SCENARIOS, machines::SCENARIOS];
+    let scenarios =
+        [transport::SCENARIOS, endings::SCENARIOS, months::SCENARIOS, machines::SCENARIOS, plans::SCENARIOS];
     let trials: Vec<Trial> = scenarios.into_iter().flatten().map(Trial::new).collect();
     let problems: Vec<String> = trials.iter().filter_map(|trial| check(trial).err()).collect();
     assert!(problems.is_empty(), "{}", problems.join("\n"));

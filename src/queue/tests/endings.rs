@@ -57,7 +57,7 @@ fn cancel(rig: &Rig, role: &str) -> Result<()> {
 }
 
 fn retry(rig: &Rig, role: &str) -> Result<()> {
-    rig.control(role, Control::Retry { ids: vec![rig.id_of("a")] })
+    rig.control(role, Control::Retry { ids: vec![rig.id_of("a")], by_agent: false })
 }
 
 fn redirect(rig: &Rig, from: &str, to: &str) -> Result<()> {

@@ -32,6 +32,7 @@ fn hear(rig: &Rig, second: i64, progress: RemoteState) -> Result<()> {
     let id = rig.id_of("a");
     let seen_at = Timestamp::from_second(second).unwrap();
     let standing = RemoteStatus {
+        line: Default::default(),
         id,
         address: role(FAR),
         holder: role(FAR),
@@ -119,7 +120,7 @@ fn an_old_report_or_an_old_refusal_changes_nothing() {
     left(&rig);
     let first_try = left_at(&rig);
     refuse(&rig, first_try).unwrap();
-    rig.control(FAR, Control::Retry { ids: vec![rig.id_of("a")] }).unwrap();
+    rig.control(FAR, Control::Retry { ids: vec![rig.id_of("a")], by_agent: false }).unwrap();
     depart(&rig).unwrap();
     refuse(&rig, first_try).unwrap();
     hear(&rig, 1, RemoteState::Gone).unwrap();

@@ -5,6 +5,8 @@ mod endings;
 mod machines;
 mod model;
 mod months;
+mod plan_model;
+mod plans;
 mod rig;
 mod rules;
 mod scenario;

@@ -14,7 +14,7 @@ use super::rig::{BATCH_LIMIT, HUMAN, MAX_ATTEMPTS, ROLES, Rig, draft, header, re
 use crate::State;
 use crate::queue::work::claim;
 use crate::queue::work::finish::Completion;
-use crate::queue::{CopyId, CurrentWork, Sweep, recovery};
+use crate::queue::{CopyId, CurrentWork};
 use crate::service::{Call, Control, MailFilter, Response};
 use crate::store::Folder::{self, Completed, Failed, InProcess, Moved, New};
 use crate::store::memory::Machine;
@@ -294,7 +294,7 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
         }
         Operation::Retry(index) => {
             let Some((at, mail, id)) = pick(&index, model, &|mail| mail.folder != New) else { return };
-            rig.control(mail.role, Control::Retry { ids: vec![id] }).unwrap();
+            rig.control(mail.role, Control::Retry { ids: vec![id], by_agent: false }).unwrap();
             model.wait_again(at, 0);
         }
         Operation::Redirect(index, to) => {
@@ -311,13 +311,7 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
         Operation::Restart { power_cut, as_command } => {
             let machine =
                 if power_cut { rig.machine.after_power_cut(|_| false, |_| 0) } else { rig.machine.after_kill() };
-            *rig = if as_command { Rig::on(machine) } else { Rig::started(machine) };
-            // With no daemon, each command does this first.
-            if as_command {
-                for mailbox in rig.swarm.mailboxes() {
-                    recovery::sweep(&rig.swarm, mailbox, Sweep::Finished).unwrap();
-                }
-            }
+            *rig = Rig::restarted(machine, as_command);
         }
     }
 }

@@ -120,7 +120,7 @@ pub const SCENARIOS: &[Scenario] = &[
             done(rig);
             archive_all(rig, "QA").unwrap();
         },
-        act: |rig| rig.control("QA", Control::Retry { ids: vec![rig.id_of("a")] }),
+        act: |rig| rig.control("QA", Control::Retry { ids: vec![rig.id_of("a")], by_agent: false }),
         then: &["QA inbox/new a", "coder sent a"],
         ..PLAIN
     },
@@ -243,5 +243,5 @@ fn the_daemon_archives_what_has_grown_old_and_then_has_no_timer() {
         assert!(clock.since(start) < 2 * WEEK);
         clock.sleep(due.saturating_duration_since(clock.instant()));
     }
-    assert_eq!(snapshot(&rig.machine), ["QA archive a", "QA inbox/new b", "coder archive a", "coder archive b"]);
+    assert_eq!(snapshot(&rig.machine), ["QA archive a", "QA inbox/new b", "coder archive a", "coder sent b"]);
 }

@@ -9,14 +9,17 @@ use std::time::Duration;
 use crate::daemon::upkeep::StaleTimer;
 use crate::handoff::RoleName;
 use crate::project::{Checkout, Deliverer, Project, ReceiveMode, Role, RoleKind, Settings, TaskSettings};
+use crate::queue::lines::Scope;
 use crate::queue::mailbox::heartbeat;
-use crate::queue::recovery::{RecoveryMode, recover};
+use crate::queue::recovery::{RecoveryMode, recover, sweep};
 use crate::queue::send::notices::PendingNotices;
+use crate::queue::work::advance::{Again, advance};
+use crate::queue::work::cancel_lines::CancelResult;
 use crate::queue::work::finish::{self, Completion, Ending};
 use crate::queue::work::{claim, moves, pools};
 use crate::queue::{
     Author, CurrentWork, Heartbeat, LockWait, Mailbox, Origin, ProcessKind, Queue, Reader, Receipt, Result, Submission,
-    Swarm, send,
+    Swarm, Sweep, send,
 };
 use crate::service::request::Caller;
 use crate::service::{Call, Control, Request, Response, Service};
@@ -133,6 +136,16 @@ impl Rig {
         Self::start(machine).unwrap()
     }
 
+    /// A daemon that has started, or a command that has finished the interrupted sends, as each does with no daemon.
+    pub fn restarted(machine: Machine, as_command: bool) -> Self {
+        if !as_command {
+            return Self::started(machine);
+        }
+        let rig = Self::on(machine);
+        rig.swarm.mailboxes().for_each(|mailbox| _ = sweep(&rig.swarm, mailbox, Sweep::Finished).unwrap());
+        rig
+    }
+
     pub fn start(machine: Machine) -> Result<Self> {
         let rig = Self::new(machine, ProcessKind::Daemon, Deliverer::Own);
         rig.recover()?;
@@ -145,6 +158,13 @@ impl Rig {
         let mailboxes: Vec<&Mailbox> = self.swarm.mailboxes().map(Arc::as_ref).collect();
         let mut errors = recover(&self.swarm, &mailboxes, RecoveryMode::Start).into_iter().map(|(_, error)| error);
         errors.find(|error| !error.is_not_found()).map_or(Ok(()), Err)?;
+        self.settle()
+    }
+
+    /// Does what the daemon's threads do after each change: sends the notices, and lets mail go on that has waited.
+    pub fn settle(&self) -> Result<()> {
+        self.send_notices()?;
+        while advance(&self.swarm, Scope::WaitsAndFailures)? == Again::Now {}
         self.send_notices()
     }
 
@@ -187,6 +207,21 @@ impl Rig {
 
     pub fn control(&self, name: &str, control: Control) -> Result<()> {
         self.call((name, None), Call::Control(control)).map(drop)
+    }
+
+    /// Repeats the call until it changes nothing, as the command does.
+    pub fn cancel_line(&self, id: &str) -> Result<()> {
+        let call = || Call::CancelLines { ids: vec![id.to_owned()], reason: None, only_own: false };
+        loop {
+            let Response::Cancelled(copies) = self.call((HUMAN, None), call())? else { panic!() };
+            if copies.iter().all(|copy| matches!(copy.result, CancelResult::OutOfReach(_))) {
+                return if copies.is_empty() {
+                    Ok(())
+                } else {
+                    Err(std::io::Error::other(format!("{copies:?}")).into())
+                };
+            }
+        }
     }
 
     /// The id of the handoff that has this message.
@@ -279,7 +314,7 @@ impl Rig {
     }
 }
 
-fn worktrees() -> Vec<&'static Path> {
+pub fn worktrees() -> Vec<&'static Path> {
     let mut worktrees: Vec<&Path> =
         ROLES.iter().chain(&MEMBERS).chain(&OTHERS).map(|(name, _)| worktree(name)).collect();
     worktrees.dedup();
@@ -333,6 +368,11 @@ pub fn snapshot(machine: &Machine) -> Vec<String> {
                     " UNSTAMPED"
                 }
                 () if dir.starts_with("failed") && is_cancelled => " cancelled",
+                () if report.is_some_and(|text| text.starts_with(b"HANDOFF FOLLOWED UP")) => " followed up",
+                () if dir == "inbox/new" && header(&text, "after").is_some() && lacks(dir, "unblocked.at") => {
+                    " UNSTAMPED"
+                }
+                () if dir == "inbox/new" && header(&text, "deferred.results").is_some() => " with results",
                 () => "",
             };
             let owner = header(&text, "recipient").unwrap_or(&worktree[1..]);

@@ -68,7 +68,7 @@ pub const SCENARIOS: &[Scenario] = &[
         name: "send by a command, to a store that is not made yet",
         given: |rig| {
             let disk = rig.machine.disk(worktree("QA"));
-            ["inbox/new", "inbox/in_process", "inbox/completed", "inbox"]
+            ["inbox/blocked", "inbox/new", "inbox/in_process", "inbox/completed", "inbox"]
                 .iter()
                 .for_each(|dir| disk.remove_dir(Path::new(dir)).unwrap());
         },
@@ -76,7 +76,7 @@ pub const SCENARIOS: &[Scenario] = &[
         act: |rig| rig.send("coder", &draft("QA", 50, "a")).map(drop),
         then: &["QA inbox/new a", "coder sent a"],
         // One for each folder made, and any would do. The same line's sync for `inbox` itself is needed here.
-        spare_syncs: &["/QA/inbox", "/QA/inbox", "/QA/inbox"],
+        spare_syncs: &["/QA/inbox", "/QA/inbox", "/QA/inbox", "/QA/inbox"],
         ..PLAIN
     },
     Scenario {

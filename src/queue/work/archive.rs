@@ -1,6 +1,6 @@
 //! Archiving old completed, moved and sent mail: each file is renamed into `archive/DAY/`, by the date in its id.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -8,6 +8,7 @@ use jiff::Timestamp;
 
 use crate::handoff::{Handoff, StandardName, header};
 use crate::queue::follow::state::is_move_unfinished;
+use crate::queue::lines::Id;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
 use crate::queue::mailbox::{CopyId, LockWait, Mailbox, Result, Swarm};
 use crate::queue::send::notices;
@@ -30,6 +31,11 @@ pub fn candidates(mailbox: &Mailbox, before: Timestamp) -> io::Result<Vec<PathBu
         all.extend(dated.into_iter().map(|(_, path)| path));
     }
     Ok(all)
+}
+
+/// Removes from `paths` the mail that is `in_use`, as `lines::mail_in_use` has found it.
+pub fn exclude_mail_in_use(paths: &mut Vec<PathBuf>, in_use: &HashSet<Id>) {
+    paths.retain(|path| StandardName::parse(layout::file_name(path)).is_none_or(|name| !in_use.contains(name.id)));
 }
 
 pub fn sent_at(path: &Path) -> Option<Timestamp> {

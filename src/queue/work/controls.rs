@@ -25,47 +25,55 @@ pub fn cancel(
     let locked = &mut mailbox.lock(lock_wait)?;
     let mut cancelled = Vec::new();
     for (copy, held) in repair_and_find(locked, copies)? {
-        let path = match held.folder {
-            Folder::New | Folder::InProcess => fail(locked, copy, &held, reason)?,
-            Folder::Failed => dismiss(locked, &held, reason)?,
-            _ => continue,
-        };
-        remove_batch_if_empty(locked, &held.path)?;
-        cancelled.push((copy.id.clone(), path));
+        let path = cancel_held(locked, copy, &held, Report::cancelled(false, reason), reason)?;
+        cancelled.extend(path.map(|path| (copy.id.clone(), path)));
     }
     Ok(cancelled)
 }
 
-fn fail(locked: &mut Locked, copy: &CopyId, held: &HeldCopy, reason: Option<&Remark>) -> Result<PathBuf> {
+/// Fails an open copy with `report`, or dismisses its failure. Returns its path in `failed/`, or `None` if it is done.
+pub(super) fn cancel_held(
+    locked: &mut Locked,
+    copy: &CopyId,
+    held: &HeldCopy,
+    report: Report,
+    reason: Option<&Remark>,
+) -> Result<Option<PathBuf>> {
+    if held.folder == Folder::Failed {
+        let dismiss = |it: Report| if it.failure == Failure::Cancelled { it } else { it.dismissed(reason) };
+        return replace_report(locked, &held.path, dismiss).map(Some);
+    }
+    if !Folder::OPEN.contains(&held.folder) {
+        return Ok(None);
+    }
     elsewhere::reject_if_relayed(locked.mailbox, &copy.role, held.headers.as_ref())?;
     if let (Folder::InProcess, Some(headers)) = (held.folder, &held.headers) {
         let reader = Reader { role: copy.role.clone(), worker: headers.worker() };
         let path = Folder::Failed.join(layout::truncated_name(layout::file_name(&held.path)));
         urgent::record_cancellation(locked, reader, path)?;
     }
-    let cause = Cause::Failed(Report::new(Failure::Cancelled, vec![with_reason("cancelled", reason)]));
-    transition(locked, Mail::File(&held.path), Folder::Failed.path(), &cause)
+    let path = transition(locked, Mail::File(&held.path), Folder::Failed.path(), &Cause::Failed(report))?;
+    remove_batch_if_empty(locked, &held.path)?;
+    Ok(Some(path))
 }
 
-/// Marks a failed copy as seen, by adding "dismissed" to its report. The original reason stays there for the sender.
-fn dismiss(locked: &mut Locked, held: &HeldCopy, reason: Option<&Remark>) -> Result<PathBuf> {
-    let earlier = failed::read_failed_work(locked.store, &held.path)?.map(|work| work.report);
-    let Some(earlier) = earlier.filter(|report| report.failure != Failure::Cancelled) else {
-        // The copy is already cancelled. Sync anyway: the process that did it may have crashed before its fsync.
+/// Gives the failed copy at `path` another report, and returns its path.
+pub(super) fn replace_report(locked: &mut Locked, path: &Path, change: impl Fn(Report) -> Report) -> Result<PathBuf> {
+    let earlier = failed::read_failed_work(locked.store, path)?.map(|work| work.report);
+    let Some(report) = earlier.clone().map(change).filter(|report| Some(report) != earlier.as_ref()) else {
+        // Sync anyway: the process that wrote the report may have crashed before its fsync.
         locked.store.sync(Folder::Failed.path())?;
-        return Ok(held.path.clone());
+        return Ok(path.to_owned());
     };
-    let report = Report::new(Failure::Cancelled, [earlier.problems, vec![with_reason("dismissed", reason)]].concat());
-    if layout::parent(&held.path) == Folder::Failed.path() {
-        failed::write_report(locked.store, &held.path, &report)?;
-        return Ok(held.path.clone());
+    if layout::parent(path) == Folder::Failed.path() {
+        failed::write_report(locked.store, path, &report)?;
+        locked.index().refresh(path)?;
+        return Ok(path.to_owned());
     }
     // Move the file out of its batch to give it its own report, since a batch has one report for all its files.
-    transition(locked, Mail::File(&held.path), Folder::Failed.path(), &Cause::Failed(report))
-}
-
-fn with_reason(word: &str, reason: Option<&Remark>) -> String {
-    reason.map_or(word.to_owned(), |reason| format!("{word}: {}", reason.as_str()))
+    let moved = transition(locked, Mail::File(path), Folder::Failed.path(), &Cause::Failed(report))?;
+    remove_batch_if_empty(locked, path)?;
+    Ok(moved)
 }
 
 /// Returns the path of each of `copies` that is completed or failed.
@@ -74,8 +82,14 @@ pub fn ended_paths(mailbox: &Mailbox, copies: &[CopyId]) -> Result<Vec<PathBuf>>
     Ok(held.filter(|held| matches!(held.folder, Folder::Failed | Folder::Completed)).map(|held| held.path).collect())
 }
 
-/// Moves the copies to `inbox/new/`, and resets their count of attempts. Returns their ids.
-pub fn retry(mailbox: &Mailbox, copies: &[CopyId], at: Timestamp, lock_wait: LockWait) -> Result<Vec<String>> {
+/// Makes the copies wait again, and resets their count of attempts. Returns their ids.
+pub fn retry(
+    mailbox: &Mailbox,
+    copies: &[CopyId],
+    at: Timestamp,
+    by_agent: bool,
+    lock_wait: LockWait,
+) -> Result<Vec<String>> {
     let locked = &mut mailbox.lock(lock_wait)?;
     let mut retried = Vec::new();
     for (copy, held) in repair_and_find(locked, copies)? {
@@ -84,10 +98,12 @@ pub fn retry(mailbox: &Mailbox, copies: &[CopyId], at: Timestamp, lock_wait: Loc
             continue;
         }
         elsewhere::reject_if_relayed(mailbox, &copy.role, Some(&headers))?;
-        if folder == Folder::New || headers.has_stamp(header::RETRIED_AT, at) {
+        if matches!(folder, Folder::New | Folder::Blocked) || headers.has_stamp(header::RETRIED_AT, at) {
             locked.store.sync(layout::parent(&path))?;
         } else {
-            transition(locked, Mail::File(&path), Folder::New.path(), &Cause::Retried { at })?;
+            let has_after = !locked.roles.settings.kinds.after_of(&headers).is_empty();
+            let target = if has_after { Folder::Blocked } else { Folder::New };
+            transition(locked, Mail::File(&path), target.path(), &Cause::Retried { at, by_agent })?;
             remove_batch_if_empty(locked, &path)?;
         }
         retried.push(copy.id.clone());

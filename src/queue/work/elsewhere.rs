@@ -12,11 +12,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::{
-    Failure, Handoff, MAX_STORED_BYTES, RemoteState, RemoteStatus, Report, ResultTransfer, RoleName, Sealed, header,
+    Failure, Handoff, MAX_STORED_BYTES, RemoteLine, RemoteState, RemoteStatus, Report, ResultTransfer, RoleName,
+    Sealed, header,
 };
-use crate::queue::follow::state::{CopyState, Located, locate};
+use crate::queue::follow::state::{Located, locate};
+use crate::queue::lines::Lines;
 use crate::queue::mailbox::transition::{Cause, Mail, folder_for, restamp, transition};
-use crate::queue::mailbox::{CopyId, Forbidden, HeldCopy, LockWait, Locked, Mailbox, Result, Swarm, failed};
+use crate::queue::mailbox::{CopyId, CopyState, Forbidden, HeldCopy, LockWait, Locked, Mailbox, Result, Swarm, failed};
 use crate::queue::send::{Author, deliver};
 use crate::store::{Folder, layout};
 use crate::sys::text::quoted;
@@ -72,9 +74,9 @@ pub fn apply_status(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWai
     }
     let target = folder_for(&status.progress);
     let earlier = failed::read_failed_work(locked.store, &path)?.map(|work| work.report);
-    // Keep the report of a failure that the person has dismissed on this machine, whatever the remote one says.
-    let is_dismissed = |report: &Report| report.failure == Failure::Cancelled;
-    let is_report_current = earlier.as_ref().is_some_and(is_dismissed) || earlier == status.progress.report();
+    // Keep the report of a failure that has been dealt with on this machine, whatever the remote one says.
+    let is_dealt_with = |report: &Report| report.failure.is_dealt_with();
+    let is_report_current = earlier.as_ref().is_some_and(is_dealt_with) || earlier == status.progress.report();
     if folder == target && headers.matches_remote_status(status) && is_report_current {
         return Ok(None);
     }
@@ -132,7 +134,9 @@ pub fn receive(
         Ok(sealed) => sealed,
         Err(problems) => return Ok(Reception::Refused(problems.join("; "))),
     };
-    let copy = sealed.handoff.relayed_copy(role, swarm.clock.now()).render();
+    let mut copy = sealed.handoff.relayed_copy(role, swarm.clock.now());
+    let folder = locked.folder_for_arrival(&mut copy)?;
+    let copy = copy.render();
     if copy.len() > MAX_STORED_BYTES {
         return Ok(Reception::Refused(format!("it is over {} MiB", MAX_STORED_BYTES >> 20)));
     }
@@ -140,7 +144,7 @@ pub fn receive(
     if commit.is_some() && !has_commit {
         return Ok(Reception::NeedsCommit);
     }
-    deliver::place_durably(locked, mailbox.store.stage_durably(&copy)?, &Folder::New.join(sealed.file_name(owner)))?;
+    deliver::place_durably(locked, mailbox.store.stage_durably(&copy)?, &folder.join(sealed.file_name(owner)))?;
     swarm.commits_to_keep.lock().extend(commit.map(|commit| (sealed.handoff.id().to_owned(), commit.to_owned())));
     Ok(Reception::Held)
 }
@@ -168,15 +172,50 @@ pub fn statuses(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName, ids: &[String
             if has_result && !located.state.is_open() { ResultTransfer::Offered } else { ResultTransfer::None };
         let claim = headers.map(|headers| headers.claim()).unwrap_or_default();
         let CopyId { id, role: holder } = located.copy;
-        statuses.push(RemoteStatus { id, address, holder, seen_at, progress, claim, result });
+        statuses.push(RemoteStatus {
+            id,
+            address,
+            holder,
+            seen_at,
+            progress,
+            claim,
+            result,
+            line: RemoteLine::default(),
+        });
     }
+    add_lines(swarm, &mut statuses)?;
     Ok(statuses)
+}
+
+/// Adds to the status of each ended copy how the mail that it has led to stands.
+fn add_lines(swarm: &Swarm, statuses: &mut [RemoteStatus]) -> io::Result<()> {
+    let has_ended = |status: &RemoteStatus| matches!(status.progress, RemoteState::Done | RemoteState::Failed { .. });
+    let ids: Vec<String> = statuses.iter().filter(|status| has_ended(status)).map(|status| status.id.clone()).collect();
+    if ids.is_empty() {
+        return Ok(());
+    }
+    let lines = Lines::of(swarm, &ids)?;
+    let mut evaluation = lines.evaluate();
+    for status in statuses.iter_mut().filter(|status| has_ended(status)) {
+        status.line = match lines.nodes.get(status.id.as_str()) {
+            Some(mail) if lines.is_steady => evaluation.remote_line_of(mail)?,
+            _ => RemoteLine { is_open: true, ..RemoteLine::default() },
+        };
+        if status.line.commits.iter().eq(&status.claim.result_commit) {
+            status.line.commits.clear();
+        } else if !status.line.commits.is_empty() {
+            status.result = ResultTransfer::Offered;
+        }
+    }
+    Ok(())
 }
 
 fn remote_state(located: &Located) -> RemoteState {
     match located.state {
-        CopyState::AwaitingApproval | CopyState::Waiting | CopyState::Moved => RemoteState::Waiting,
-        CopyState::Working => RemoteState::Working,
+        CopyState::AwaitingApproval | CopyState::Blocked | CopyState::Waiting | CopyState::Moved => {
+            RemoteState::Waiting
+        }
+        CopyState::Working | CopyState::Deferred => RemoteState::Working,
         CopyState::Done => RemoteState::Done,
         CopyState::NotHeld => RemoteState::Gone,
         // A failed copy without a report has just been retried.

@@ -1,4 +1,4 @@
-//! Ending a reader's current work: as done, as failed, or by putting it back.
+//! Ending a reader's current work: as done, as failed, by deferring it, or by putting it back.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -7,6 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::defer;
 use crate::handoff::{AttemptUsage, Failure, Handoff, Progress, Remark, Report, RoleName, header};
 use crate::queue::follow::lookup;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, restamp, restamp_durably, transition};
@@ -22,6 +23,7 @@ use crate::swarmforge::{board, helpers};
 pub enum Ending<'a> {
     Done { result: Option<&'a Remark>, progress: &'a Progress },
     Failed { reason: &'a Remark, progress: &'a Progress },
+    Deferred { notes: Option<&'a Remark>, progress: &'a Progress },
     PutBack(Option<&'a FailedAttempt>),
 }
 
@@ -33,7 +35,7 @@ pub enum Completion {
     NothingInProcess,
 }
 
-/// The new paths of ended work, in `completed/` or `failed/`. Work that returned to the queue is not listed.
+/// The new paths of ended work, in `completed/`, `failed/` or `blocked/`. Work that returned to the queue is not listed.
 pub struct Finished {
     pub files: Vec<PathBuf>,
     pub batch: Option<PathBuf>,
@@ -68,6 +70,10 @@ pub fn finish(
     let (folder, cause) = match ending {
         Ending::PutBack(Some(attempt)) => return put_back(locked, mail, attempt).map(done),
         Ending::PutBack(None) => return release(locked, mail).map(|()| done(Vec::new())),
+        Ending::Deferred { notes, progress } => {
+            let cause = Cause::Deferred { at, notes: notes.cloned(), progress: progress.clone() };
+            return defer::defer(locked, &current, &cause).map(done);
+        }
         Ending::Done { result, progress } => {
             (Folder::Completed, Cause::Completed { at, result: result.cloned(), progress: progress.clone() })
         }
@@ -86,7 +92,7 @@ pub fn finish(
 
 /// Stamps what an attempt of `run` has left on each of `copies`. Returns the result commits that they then have.
 ///
-/// The commit that `done` or `fail` has stamped stays. Mail that has been retried meanwhile is left alone.
+/// The commit that `done`, `fail` or `defer` has stamped stays. Mail that has been retried meanwhile is left alone.
 pub fn record_attempt(
     mailbox: &Mailbox,
     copies: &[CopyId],
@@ -98,7 +104,7 @@ pub fn record_attempt(
     for HeldCopy { folder, path, headers } in locked.index().copies(copies)?.into_values() {
         let was_claimed = |headers: &Handoff| headers.get(header::DEQUEUED_AT).is_some() || headers.attempts() > 0;
         let Some(headers) = headers.filter(|headers| was_claimed(headers) && folder != Folder::Moved) else { continue };
-        let has_ended = matches!(folder, Folder::Completed | Folder::Failed | Folder::Archive);
+        let has_ended = matches!(folder, Folder::Completed | Folder::Failed | Folder::Blocked | Folder::Archive);
         let stamped = headers.get(header::RESULT_COMMIT).filter(|_| has_ended).map(str::to_owned);
         let progress = Progress {
             commit: stamped.or(progress.commit.clone()),
@@ -156,7 +162,11 @@ fn id_matches_work(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result
 /// Finds the work that an earlier `finish` call ended, for a caller that lost the response. Slow: it scans a folder.
 pub fn find_ended(mailbox: &Mailbox, ending: Ending, at: Timestamp, wait: LockWait) -> Result<Option<Finished>> {
     let locked = mailbox.lock(wait)?;
-    let folder = if matches!(ending, Ending::Done { .. }) { Folder::Completed } else { Folder::Failed };
+    let folder = match ending {
+        Ending::Done { .. } => Folder::Completed,
+        Ending::Deferred { .. } => Folder::Blocked,
+        Ending::Failed { .. } | Ending::PutBack(_) => Folder::Failed,
+    };
     let mut files = Vec::new();
     for path in mailbox.handoffs_in(folder)? {
         if was_ended(&locked, &path, ending, at)? {
@@ -173,11 +183,12 @@ pub fn find_ended(mailbox: &Mailbox, ending: Ending, at: Timestamp, wait: LockWa
 fn was_ended(locked: &Locked, path: &Path, ending: Ending, at: Timestamp) -> io::Result<bool> {
     /// The tolerance for comparing a file's time with ours, since the kernel sets file times from a coarser clock.
     const CLOCK_TICK: Duration = Duration::from_millis(10);
+    let has_stamp =
+        |name| Ok::<_, io::Error>(locked.store.read_headers(path)?.is_some_and(|it| it.has_stamp(name, at)));
     Ok(match ending {
         Ending::PutBack(_) => false,
-        Ending::Done { .. } => {
-            locked.store.read_headers(path)?.is_some_and(|headers| headers.has_stamp(header::COMPLETED_AT, at))
-        }
+        Ending::Done { .. } => has_stamp(header::COMPLETED_AT)?,
+        Ending::Deferred { .. } => has_stamp(header::DEFERRED_AT)?,
         Ending::Failed { reason, .. } => failed::read_failed_work(locked.store, path)?.is_some_and(|work| {
             Timestamp::try_from(work.since + CLOCK_TICK).is_ok_and(|since| since >= at)
                 && work.report.summary() == given_up_report(reason).summary()

@@ -29,12 +29,12 @@ pub fn reorder(home: &Mailbox, copy: &CopyId, priority: Priority, lock_wait: Loc
     let (path, mut headers) = find_waiting(locked, copy)?;
     let mark = |handoff: &mut Handoff| handoff.mark_reordered(priority, home.clock().now());
     mark(&mut headers);
-    let new_path = Folder::New.join(locked.roles.standard_name(&headers, &copy.role));
+    let new_path = layout::parent(&path).join(locked.roles.standard_name(&headers, &copy.role));
     restamp(locked, &path, mark)?;
     if new_path != path {
         rename(locked, &path, &new_path, Overwrite::No)?;
     }
-    Ok(locked.store.sync(Folder::New.path())?)
+    Ok(locked.store.sync(layout::parent(&path))?)
 }
 
 pub fn redirect(
@@ -62,7 +62,7 @@ pub fn redirect(
     Ok(())
 }
 
-/// Moves all the waiting and in-process mail of `role` to `to`, counting no attempt. Returns the ids.
+/// Moves all the open mail of `role` to `to`, counting no attempt. Returns the ids.
 pub fn reassign(swarm: &Swarm, home: &Mailbox, role: &RoleName, to: &RoleName, wait: LockWait) -> Result<Vec<String>> {
     /// The most handoffs to move in one call, since both mailboxes stay locked. The caller repeats until none is left.
     const MAX_AT_ONCE: usize = 50;
@@ -73,12 +73,13 @@ pub fn reassign(swarm: &Swarm, home: &Mailbox, role: &RoleName, to: &RoleName, w
         release(&mut locks.home, if work.is_batch() { Mail::Batch(&work.path) } else { Mail::File(&work.path) })?;
     }
     let mut ids = Vec::new();
-    let mut after = None;
-    while ids.len() < MAX_AT_ONCE
-        && let Some(name) = locks.home.index().next_waiting(role, after.as_deref())?
-    {
-        let path = Folder::New.join(after.insert(name));
-        let Some(headers) = home.store.read_headers(&path)? else { continue };
+    for path in [home.store.files_in(Folder::New.path())?, home.store.files_in(Folder::Blocked.path())?].concat() {
+        if ids.len() >= MAX_AT_ONCE {
+            break;
+        }
+        let Some(headers) = home.store.read_headers(&path)?.filter(|it| home.roles().owner(it) == Some(role)) else {
+            continue;
+        };
         if has_own_copy(lock_of(&mut locks, target)?.index(), to, &headers, role)? {
             return Err(Forbidden::AlreadyHeld(CopyId { id: headers.id().to_owned(), role: to.clone() }).into());
         }
@@ -111,6 +112,12 @@ pub fn transfer(locks: &mut Locks, home: &Mailbox, target: &Mailbox, path: &Path
     if target.is_elsewhere() && moved.relayed_to().is_some() {
         return Err(Forbidden::RelayedTwice(moved.id().to_owned()).into());
     }
+    let has_waits = !home.roles().settings.kinds.after_of(&moved).is_empty()
+        || moved.is_deferred()
+        || !moved.resumptions().is_empty();
+    if target.is_elsewhere() && has_waits {
+        return Err(Forbidden::WaitsHere(moved.id().to_owned()).into());
+    }
     step.mark(&mut moved, home.clock().now());
     // Write the new copy first, so that a full or broken target mailbox fails the move before anything has changed.
     let (copy, new_path) = stage(target, &moved, home.roles().owner(&moved).ok_or_else(vanished)?, &step.to)?;
@@ -131,7 +138,9 @@ pub fn transfer(locks: &mut Locks, home: &Mailbox, target: &Mailbox, path: &Path
 
 fn find_waiting(locked: &mut Locked, copy: &CopyId) -> Result<(PathBuf, Handoff)> {
     locked.repair_inbox()?;
-    let Some(HeldCopy { folder: Folder::New, path, headers: Some(headers) }) = locked.index().copy(copy)? else {
+    let Some(HeldCopy { folder: Folder::New | Folder::Blocked, path, headers: Some(headers) }) =
+        locked.index().copy(copy)?
+    else {
         return Err(Forbidden::NotWaiting(copy.clone()).into());
     };
     elsewhere::reject_if_relayed(locked.mailbox, &copy.role, Some(&headers))?;
@@ -173,7 +182,7 @@ fn finish_move(locks: &mut Locks, target: &Mailbox, name: &OsStr) -> Result<()> 
 /// Stages the copy of `mail` for its new role. Returns it with the path that it will have.
 fn stage<'a>(target: &'a Mailbox, mail: &Handoff, from: &RoleName, to: &RoleName) -> Result<(Staged<'a>, PathBuf)> {
     let copy = mail.moved_copy(from, to, target.clock().now());
-    Ok((target.stage_copy(&copy)?, Folder::New.join(target.roles().standard_name(&copy, to))))
+    Ok((target.stage_copy(&copy)?, target.roles().waiting_folder(&copy).join(target.roles().standard_name(&copy, to))))
 }
 
 /// Finishes each move of mail from `home` to another role that a crash or an error interrupted.

@@ -12,17 +12,18 @@ use rustix::io::Errno;
 
 use super::daemon::{self, DAEMON_TIMEOUT, DaemonError};
 use super::instance::{self, Instance};
-use crate::handoff::StandardName;
 use crate::handoff::name::is_notice_id;
+use crate::handoff::{StandardName, header, unchecked_header};
 use crate::project::Project;
 use crate::project::run_record::AttemptId;
-use crate::queue::send::{notices, receipts};
+use crate::queue::send::{hops, notices, receipts};
+use crate::queue::work::advance;
 use crate::queue::{self, LOCK_TIMEOUT, Mailbox, Swarm, Sweep, kept_refs, recovery};
 use crate::service::error::Error;
 use crate::service::handler::Service;
 use crate::service::request::{CONTROL_FILE, Call, Control, Request, Response, Watch};
 use crate::service::values::Sent;
-use crate::store::{Directories, Folder, if_present, is_covered_by_mount, layout};
+use crate::store::{DirEntry, Directories, Entry, Folder, if_present, is_covered_by_mount, layout};
 use crate::swarmforge::handoffd;
 use crate::sys::mounts;
 use crate::sys::wait::with_timeout;
@@ -110,6 +111,9 @@ impl Link {
     pub fn ask_daemon(&self, request: &Request) -> Result<Option<Response>, RequestError> {
         match self.route {
             Route::Mount => self.ask_mount(request).map(Some),
+            Route::UnmountedWithDaemon if matches!(request.call, Call::Advance) && self.has_daemon()? => {
+                self.ask_socket(request)
+            }
             Route::UnmountedWithDaemon if self.needs_other_mailboxes(&request.call) && !self.mounted().is_empty() => {
                 self.ask_socket(request)
             }
@@ -135,11 +139,33 @@ impl Link {
         let _ = kept_refs::keep_delivered(&self.swarm);
         match response? {
             Response::Sent(accepted) if leave_to_daemon => self.await_delivery(service, accepted).map(Response::Sent),
-            ended @ (Response::Completed(_) | Response::Controlled(_)) if leave_to_daemon => {
+            ended @ (Response::Completed(_) | Response::Controlled(_) | Response::Cancelled(_)) if leave_to_daemon => {
                 self.await_notices();
                 Ok(ended)
             }
             other => Ok(other),
+        }
+    }
+
+    /// Gives the daemon a second to send the drafts just written to a plain outbox. They are part of the task's line
+    /// only if the task is still in process then.
+    pub fn await_drafts(&self) {
+        const TIMEOUT: Duration = Duration::from_secs(1);
+        if !matches!(self.route, Route::UnmountedWithDaemon | Route::Confined) || !self.swarm.policy.we_deliver() {
+            return;
+        }
+        let (clock, store) = (&self.swarm.clock, &self.mailbox.store);
+        let is_new =
+            |path: &Path| store.stat(path).ok().flatten().is_some_and(|it| it.modified + TIMEOUT > clock.file_time());
+        let is_on_its_way = |file: &DirEntry| {
+            let path = Folder::Outbox.join(&file.name);
+            Entry::of(&path) == Entry::Taken || Entry::of(&path) == Entry::Draft && is_new(&path)
+        };
+        let start = clock.instant();
+        while store.list(Folder::Outbox.path()).is_ok_and(|files| files.iter().any(is_on_its_way))
+            && clock.since(start) < TIMEOUT
+        {
+            clock.back_off(start, Duration::from_millis(20));
         }
     }
 
@@ -159,16 +185,25 @@ impl Link {
     /// Whether `call` needs other roles' mailboxes, whose directories only the daemon can reach while they are mounted.
     fn needs_other_mailboxes(&self, call: &Call) -> bool {
         let has_board = self.swarm.policy.has_board;
+        let is_checked_against_others =
+            |text: &[u8]| has_board || hops::has_limits(&self.swarm) || unchecked_header(text, header::AFTER).is_some();
         match call {
-            Call::Send { .. } | Call::SendFile { .. } => {
-                has_board || self.swarm.project.settings.tasks.max_hops.is_some()
+            Call::Send { text, .. } => is_checked_against_others(text),
+            Call::SendFile { path } => {
+                is_checked_against_others(&self.mailbox.store.read(path.as_ref()).ok().flatten().unwrap_or_default())
             }
+            Call::Defer { .. } | Call::CancelLines { .. } => true,
             Call::Next | Call::Wait { .. } | Call::ReaderStatus => has_board,
             Call::PeekOutcomes(_)
             | Call::Outcomes(_)
             | Call::AwaitOutcomes { .. }
             | Call::Watch(Watch::Outcomes(_)) => true,
-            Call::Control(control) => matches!(control, Control::Redirect { .. } | Control::Reassign { .. }),
+            Call::Control(control) => {
+                matches!(
+                    control,
+                    Control::Redirect { .. } | Control::Reassign { .. } | Control::Retry { by_agent: true, .. }
+                )
+            }
             // Send relay calls to the daemon: its index saves a directory scan.
             Call::Relay(_) => true,
             _ => false,
@@ -221,8 +256,8 @@ impl Link {
 
     /// Prepares to read other roles' mailboxes through their mounts, for when a sandbox hides the daemon's socket.
     fn read_through_mounts(&self, call: &Call) -> Result<(), RequestError> {
-        let is_send = matches!(call, Call::Send { .. } | Call::SendFile { .. });
-        let writes_to_them = matches!(call, Call::Control(_)) || is_send && self.swarm.policy.has_board;
+        let writes_to_them =
+            call.is_control() || matches!(call, Call::Advance) || call.is_send() && self.swarm.policy.has_board;
         for mailbox in self.mounted() {
             if mounts::is_dead(&mailbox.path()) {
                 return Err(RequestError::Disconnected { was_sent: false });
@@ -237,14 +272,17 @@ impl Link {
         Ok(())
     }
 
-    /// Finishes the sends that a killed command left in any outbox, for when no daemon runs. Returns the errors.
+    /// Finishes the sends that a killed command left in any outbox, and lets mail go on whose wait is over.
+    /// This is for when no daemon runs. Returns the errors.
     pub fn finish_interrupted_sends(&self) -> Vec<Error> {
         let finish = |mailbox: &Arc<Mailbox>| {
             let send_notices = |_| Ok(if_present(notices::send_missed_notices(&self.swarm, mailbox))?);
             let error = recovery::sweep(&self.swarm, mailbox, Sweep::Finished).and_then(send_notices).err()?;
             Some(Error::disk(mailbox, format_args!("cannot send from its outbox: {error}")))
         };
-        self.swarm.mailboxes().filter_map(finish).collect()
+        let errors = self.swarm.mailboxes().filter_map(finish).collect();
+        advance::try_to_advance(&self.swarm);
+        errors
     }
 
     /// Waits for the daemon to deliver an accepted send, which takes about a millisecond.

@@ -22,10 +22,11 @@ use super::error::Error;
 use super::relaying::{RelayCall, RelayResponse};
 use super::request::{Call, Caller, Control, MailFilter, Request, Response};
 use super::values::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
-use crate::handoff::{AttemptUsage, Handoff, Progress, Remark, RoleName, State, WorkerName};
+use crate::handoff::{AttemptUsage, Handoff, Outcome, Progress, Remark, RoleName, State, WorkerName};
 use crate::project::run_record::{AttemptId, running_attempt};
 use crate::project::{self, Checkout, Confinement, Project, Role, Settings};
 use crate::queue::LOCK_TIMEOUT;
+use crate::queue::work::cancel_lines::CancelledCopy;
 use crate::store::layout;
 use crate::sys::Clock;
 
@@ -106,6 +107,11 @@ impl Agent {
     /// Marks the current work as failed, with a reason for its sender.
     pub fn fail(&self, reason: &str) -> Result<Completed, Error> {
         self.finish_by(Call::Fail { only: None, reason: remark(reason)? })
+    }
+
+    /// Sets the current work aside until all that was sent for it has ended. It then comes back, with `notes`.
+    pub fn defer(&self, notes: Option<&str>) -> Result<Completed, Error> {
+        self.finish_by(Call::Defer { only: None, notes: notes.map(remark).transpose()? })
     }
 
     /// Returns the states of this role's latest sends, and of all its sends that are still waiting or in process.
@@ -253,6 +259,31 @@ impl Agent {
         Ok(ids)
     }
 
+    /// Returns once all the blocked and deferred mail whose wait is over has gone on.
+    pub(crate) fn advance(&self) -> Result<(), Error> {
+        /// In a busy swarm there may always be more to do, which the daemon then does by itself.
+        const MAX_CALLS: usize = 100;
+        for _ in 0..MAX_CALLS {
+            if !matches!(self.ask(Call::Advance)?, Response::Pending) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn cancel_lines(&self, ids: &[String], reason: Option<&Remark>) -> Result<Vec<CancelledCopy>, Error> {
+        let only_own = AttemptId::confining_this_process(&self.checkout).is_some();
+        let call = Call::CancelLines { ids: ids.to_vec(), reason: reason.cloned(), only_own };
+        let Response::Cancelled(copies) = self.ask(call)? else { return Err(self.answer_lost()) };
+        Ok(copies)
+    }
+
+    pub(crate) fn others_in_lines(&self, name: Option<&str>) -> Result<Vec<Outcome>, Error> {
+        let call = Call::OthersInLines(name.map(str::to_owned));
+        let Response::OthersInLines(outcomes) = self.ask(call)? else { return Err(self.answer_lost()) };
+        Ok(outcomes)
+    }
+
     #[cfg(feature = "relay")]
     pub(crate) fn relay(&self, call: RelayCall) -> Result<RelayResponse, Error> {
         let Response::Relay(response) = self.ask(Call::Relay(call))? else { return Err(self.answer_lost()) };
@@ -325,6 +356,9 @@ impl Agent {
             // The kernel or the daemon would refuse this too, but might not say why.
             confined::check(&link.swarm.project, &attempt, &self.worktree, &request.call)?;
         }
+        if request.call.ends_work() {
+            link.await_drafts();
+        }
         let mut disconnected_at = None;
         loop {
             request.is_last_try = clock.since(start) >= LOCK_TIMEOUT;
@@ -354,18 +388,11 @@ impl Agent {
 
     /// Replaces `error` with `AnswerLost` if a retried change could not find out whether its first try took effect.
     fn error_after_retry(&self, request: &Request, error: Error) -> Error {
-        use Call::{Control, ControlSent, Done, Fail, PutBack, Relay, Send, SendFile};
-        let is_change = matches!(
-            request.call,
-            Send { .. }
-                | SendFile { .. }
-                | Done { .. }
-                | Fail { .. }
-                | PutBack { .. }
-                | Control(_)
-                | ControlSent { .. }
-                | Relay(_)
-        );
+        let call = &request.call;
+        let is_change = call.is_send()
+            || call.ends_work()
+            || call.is_control()
+            || matches!(call, Call::PutBack { .. } | Call::Relay(_));
         let could_not_read = matches!(error, Error::Project(_) | Error::Locked { .. } | Error::NoAnswer { .. });
         if request.is_repeat && is_change && could_not_read { self.answer_lost() } else { error }
     }

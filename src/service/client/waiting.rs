@@ -71,7 +71,7 @@ impl WaitState {
 /// Adds inotify watches for a mailbox's mail folders and pause files. A missing or mounted mailbox is skipped.
 fn add_watches(link: &Link, mailbox: &Mailbox, watches: &Watches) -> io::Result<()> {
     let directory = link.directories.of(&mailbox.worktree);
-    let folders = [Folder::New, Folder::InProcess, Folder::Failed, Folder::Outbox].map(Folder::path);
+    let folders = [Folder::Blocked, Folder::New, Folder::InProcess, Folder::Failed, Folder::Outbox].map(Folder::path);
     let mut dirs = folders.into_iter().chain([Path::new(layout::INBOX)]);
     match mailbox
         .locate()

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use self::copies::LocationCache;
 use self::sends::{AnswerCache, RecentSends};
+use super::journal::Journal;
 use super::local_roles::Reader;
 use super::survey::{Assignment, InProcess, Item};
 use super::{LocalRoles, is_recipient_copy};
@@ -27,6 +28,8 @@ pub use self::sends::{MAX_RECENT_SENDS, ReceivedAnswer, SendSummary};
 pub struct Index {
     store: Arc<Store>,
     roles: Arc<LocalRoles>,
+    /// The journal that hears of each change, with this mailbox's key in it.
+    journal: (Arc<Journal>, Arc<Path>),
     /// How many handoffs have left `inbox/new/`, for each role.
     departures: HashMap<RoleName, u64>,
     cache: IndexCache,
@@ -89,8 +92,8 @@ impl WorkByReader {
 }
 
 impl Index {
-    pub(super) fn new(store: Arc<Store>, roles: Arc<LocalRoles>) -> Self {
-        Self { store, roles, departures: HashMap::new(), cache: IndexCache::default() }
+    pub(super) fn new(store: Arc<Store>, roles: Arc<LocalRoles>, journal: (Arc<Journal>, Arc<Path>)) -> Self {
+        Self { store, roles, journal, departures: HashMap::new(), cache: IndexCache::default() }
     }
 
     pub(super) fn invalidate(&mut self) {
@@ -116,6 +119,8 @@ impl Index {
 
     /// Updates the index after a file or batch has appeared at `path` or left it.
     pub(in crate::queue) fn refresh(&mut self, path: &Path) -> io::Result<()> {
+        let (journal, key) = &self.journal;
+        journal.record(key, path);
         self.update(path).inspect_err(|_| self.invalidate())
     }
 
@@ -239,7 +244,7 @@ impl Index {
         Ok(paths)
     }
 
-    /// Returns the waiting and in-process copies in this mailbox that one of `senders` sent.
+    /// Returns the open copies in this mailbox that one of `senders` sent.
     pub(in crate::queue) fn open_copies_sent_by(&mut self, senders: &[RoleName]) -> io::Result<Vec<CopyId>> {
         let store = self.store.clone();
         let is_sender = |name: &str| senders.iter().any(|sender| sender.as_str() == name);
@@ -257,13 +262,15 @@ impl Index {
                 open.extend(id_if_theirs(Folder::New.path(), name)?.map(|id| CopyId { id, role: role.clone() }));
             }
         }
-        store.walk(Folder::InProcess, |dir, entry| {
-            if let Some(id) = id_if_theirs(dir, &entry.name)? {
-                let owner = self.roles.owner_at(&store, &dir.join(&entry.name))?;
-                open.extend(owner.map(|role| CopyId { id, role: role.clone() }));
-            }
-            Ok(())
-        })?;
+        for folder in [Folder::InProcess, Folder::Blocked] {
+            store.walk(folder, |dir, entry| {
+                if let Some(id) = id_if_theirs(dir, &entry.name)? {
+                    let owner = self.roles.owner_at(&store, &dir.join(&entry.name))?;
+                    open.extend(owner.map(|role| CopyId { id, role: role.clone() }));
+                }
+                Ok(())
+            })?;
+        }
         Ok(open)
     }
 
