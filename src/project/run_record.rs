@@ -21,6 +21,8 @@ use crate::sys::{ProcessLock, confine, keeper};
 /// The environment variable that holds the `AttemptId`, in every process of an attempt.
 pub const ATTEMPT_VARIABLE: &str = "HANDOFF_FS_ATTEMPT";
 pub const LOCK_EXTENSION: &str = "lock";
+/// The extension of the file that names the last attempt of a role to have been stopped by `cancel`.
+pub const STOP_EXTENSION: &str = "stop";
 
 /// Identifies one attempt, as `PROJECT:RANDOM:ROLE`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,6 +70,11 @@ impl AttemptId {
 
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    pub fn is_stopped(&self, checkout: &Checkout) -> bool {
+        self.role()
+            .is_some_and(|role| fs::read(file(checkout, &role, STOP_EXTENSION)).is_ok_and(|id| id == self.0.as_bytes()))
     }
 
     /// Whether the attempt may still send mail and end its task.
@@ -169,7 +176,19 @@ pub fn current_attempts(checkout: &Checkout) -> Vec<AttemptRecord> {
 
 /// Returns the attempt whose command is running for `role`.
 pub fn running_attempt(checkout: &Checkout, role: &RoleName) -> Option<AttemptRecord> {
-    current_attempt(checkout, role).filter(|attempt| attempt.stage == Stage::Running)
+    current_attempt(checkout, role)
+        .filter(|attempt| attempt.stage == Stage::Running && !attempt.id.is_stopped(checkout))
+}
+
+/// Stops the attempt that `role` has at the mail `id`, which may have ended already. Returns false if there is none.
+pub fn stop_attempt(checkout: &Checkout, role: &RoleName, id: &str) -> io::Result<bool> {
+    let can_stop = |attempt: &AttemptRecord| {
+        attempt.mail.iter().any(|mail| mail == id)
+            && attempt.stage == Stage::Running
+            && !attempt.id.is_stopped(checkout)
+    };
+    let Some(attempt) = current_attempt(checkout, role).filter(can_stop) else { return Ok(false) };
+    replace(&file(checkout, role, STOP_EXTENSION), attempt.id.as_str().as_bytes()).map(|()| true)
 }
 
 /// Locks the role so that only one `run` serves it. Returns `None` if another holds the lock.

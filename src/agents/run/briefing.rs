@@ -11,7 +11,8 @@ pub(super) fn of_worktree(Prepared { unmerged, missing, not_restored, .. }: &Pre
         "Your worktree is on a branch for this task alone. Commit your work there: the result is its last commit.\n"
             .to_owned();
     if is_resumed {
-        text += "The commits and the uncommitted files of the last attempt are in place.\n";
+        let but = if not_restored.is_empty() { "" } else { ", but for the following" };
+        text += &format!("The commits and the uncommitted files of the last attempt are in place{but}.\n");
     }
     for name in not_restored {
         text += &format!("Work of the last attempt that is not in place is kept in {name}\n");

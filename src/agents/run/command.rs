@@ -144,6 +144,9 @@ impl Commands<'_> {
 }
 
 pub(super) fn task_state(runner: &RoleRunner, work: &Work) -> Result<TaskState, Error> {
+    if runner.record.attempt.as_ref().is_some_and(|attempt| attempt.id.is_stopped(runner.context.checkout)) {
+        return Ok(TaskState::Withdrawn);
+    }
     let state = runner.try_call(|agent| {
         let status = agent.reader_status()?;
         let is_own = |path: &PathBuf| work.messages().iter().any(|it| it.path().file_name() == path.file_name());

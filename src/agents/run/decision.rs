@@ -33,7 +33,7 @@ impl CommandEnd {
 }
 
 /// The exit code with which any command can say that it has met a limit. It is `EX_TEMPFAIL`, as in mail programs.
-const TRY_LATER: i32 = 75;
+pub const TRY_LATER: i32 = 75;
 
 /// Something that keeps a program from working for now.
 #[derive(Clone, Debug, PartialEq, Eq)]

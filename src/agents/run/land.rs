@@ -8,7 +8,7 @@ use std::process::ExitStatus;
 use anyhow::{Context, Result, ensure};
 
 use super::command::{TaskState, task_state};
-use super::decision::{CommandEnd, describe};
+use super::decision::{CommandEnd, TRY_LATER, describe};
 use super::role::RoleRunner;
 use super::settle::last_lines;
 use super::workspace::{Place, Prepared};
@@ -92,7 +92,7 @@ impl<'a> Landing<'a> {
             (Merge::Unrelated, _) => CommandEnd::NotLanded(format!("it has no history in common with {branch}")),
             (_, CommandEnd::Exited(_)) if self.has_landed() => CommandEnd::Landed(self.merged),
             (_, CommandEnd::Exited(status)) if status.success() => self.move_branch(runner, work)?,
-            (_, CommandEnd::Exited(status)) if !runner.is_disk_full() => {
+            (_, CommandEnd::Exited(status)) if status.code() != Some(TRY_LATER) && !runner.is_disk_full() => {
                 failed(format!("failed with {}", describe(status)))
             }
             (_, CommandEnd::TimedOut(limit)) => failed(format!("timed out at {}", format_duration(limit))),

@@ -115,5 +115,8 @@ fn change_of_record(name: &Path) -> Option<Change> {
         return Some(if name.extension()? == run_record::LOCK_EXTENSION { Change::TryEnded } else { Change::Hold });
     }
     let role = name.file_stem()?.to_str()?.parse().ok()?;
+    if name.extension()? == run_record::STOP_EXTENSION {
+        return Some(Change::Mail(role));
+    }
     Some(Change::Served { role, has_stopped: name.extension()? == run_record::LOCK_EXTENSION })
 }

@@ -17,6 +17,7 @@ use crate::project::git::task_branch::{Head, Leftovers, Merge};
 use crate::project::git::{Worktree, creation, exclude, locks, parking, refs, submodules};
 use crate::project::name_some;
 use crate::project::run_record::{Stage, TaskBranch};
+use crate::sys::text::printable_path;
 
 /// A worktree that has been taken over, and the commits that its next attempt starts from.
 pub(super) struct Place {
@@ -33,7 +34,7 @@ pub(super) struct Prepared {
     pub last_failed_merge: Merge,
     /// The awaited commits that this repository lacks.
     pub missing: Vec<String>,
-    /// The refs with work of the last attempt that is not back in place.
+    /// The refs with work of the last attempt that is not back in place, each perhaps with the reason.
     pub not_restored: Vec<String>,
 }
 
@@ -116,7 +117,13 @@ pub(super) fn prepare(
         match leftovers::restore(checkout, tree, name, &start.earlier_refs) {
             Err(error) if runner.is_disk_full() => return Err(error.into()),
             Err(_) => prepared.not_restored.push(files),
-            Ok(()) => {}
+            Ok(conflicts) if conflicts.is_empty() => {}
+            Ok(conflicts) => {
+                let paths: Vec<String> = conflicts.iter().map(printable_path).collect();
+                prepared
+                    .not_restored
+                    .push(format!("{files}: your changes to {} conflict with what is merged", paths.join(", ")));
+            }
         }
         let unfinished = format!("{name}{}", leftovers::UNFINISHED);
         prepared.not_restored.extend(start.earlier_refs.contains_key(&unfinished).then_some(unfinished));

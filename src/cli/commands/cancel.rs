@@ -63,6 +63,7 @@ fn cancel_lines(agent: &Agent, hops: &[Hop], reason: Option<&Remark>) -> Result<
                 match result {
                     CancelResult::Cancelled => controls::print_copy("CANCELLED", id, role.as_str(), subject)?,
                     CancelResult::Dismissed => controls::print_copy("DISMISSED", id, role.as_str(), subject)?,
+                    CancelResult::Stopped => controls::print_copy("STOPPED", id, role.as_str(), subject)?,
                     CancelResult::OutOfReach(why) => left.push(why.clone()),
                 }
             }

@@ -45,6 +45,7 @@ pub fn run(globals: &Globals, TraceArgs { subject, since, failed, json }: TraceA
         (None, None) => find::recent(&snapshot)?,
     };
     hops.retain(|hop| hop.last_change() >= start && (hop.has_failed() || !failed));
+    history::mark_followed_up(&snapshot, &mut hops)?;
     history::add_attempt_records(&snapshot.swarm.project.checkout, &mut hops);
     if json {
         return screen::print(&(serde_json::json!({ "hops": hops }).to_string() + "\n"));

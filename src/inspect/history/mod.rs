@@ -14,10 +14,12 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::handoff::{AttemptUsage, Failure, Handoff, Outcome, Report, State, Usage, header};
+use crate::inspect::Snapshot;
 use crate::project::git::refs;
 use crate::project::{Checkout, attempt_logs};
+use crate::queue::lines::{FollowUp, Lines};
 use crate::queue::work::elsewhere;
-use crate::queue::{CopyState, MailFile};
+use crate::queue::{CopyId, CopyState, MailFile};
 
 /// One handoff on its way to one recipient.
 #[derive(Default, Serialize)]
@@ -206,6 +208,10 @@ impl Hop {
         self.reason.is_some()
     }
 
+    fn copy(&self) -> Option<CopyId> {
+        Some(CopyId { id: self.id.clone(), role: self.to.parse().ok()? })
+    }
+
     pub fn failure(&self) -> Option<Failure> {
         self.report.as_ref().map(|report| report.failure)
     }
@@ -260,6 +266,23 @@ fn assign_usage(hops: &mut [Hop]) {
         hop.usage_by_attempt = by_copy.remove(&hop.ref_dir).unwrap_or_default().into_values().collect();
         hop.usage = hop.usage_by_attempt.iter().map(|attempt| attempt.usage).sum();
     }
+}
+
+/// Marks the failures that have been followed up. Only a daemon or `run` writes that into their reports.
+pub fn mark_followed_up(snapshot: &Snapshot, hops: &mut [Hop]) -> io::Result<()> {
+    let is_unmarked = |hop: &&mut Hop| hop.state == CopyState::Failed && hop.needs_attention();
+    let unmarked: Vec<&mut Hop> = hops.iter_mut().filter(is_unmarked).collect();
+    if unmarked.is_empty() || snapshot.daemon.is_running() {
+        return Ok(());
+    }
+    let lines = Lines::around(&snapshot.swarm, &unmarked.iter().map(|hop| &hop.id).collect::<Vec<_>>())?;
+    let mut evaluation = lines.evaluate();
+    for hop in unmarked {
+        if hop.copy().is_some_and(|copy| evaluation.follow_up_by_id(&copy) == FollowUp::Done) {
+            hop.report = hop.report.take().map(Report::followed_up);
+        }
+    }
+    Ok(())
 }
 
 /// Fills in what `run` has kept of each hop's attempts: their logs and their refs.

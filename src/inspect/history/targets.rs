@@ -91,11 +91,10 @@ fn is_queued(hop: &Hop) -> bool {
 /// Picks the hops that have a `!` line for failing: failed work that nobody has in hand, and undelivered mail.
 /// A confined agent has no `swarm` to look at.
 pub fn all_failed<'a>(swarm: Option<&Swarm>, hops: &'a [Hop]) -> Result<Vec<&'a Hop>> {
-    let copy_of = |hop: &Hop| Some(CopyId { id: hop.id.clone(), role: hop.to.parse().ok()? });
     let mut failed: Vec<&Hop> = hops.iter().filter(|hop| hop.needs_attention() && !is_not_started(hop)).collect();
-    let copies: Vec<CopyId> = failed.iter().filter(|hop| hop.state == Failed).filter_map(|hop| copy_of(hop)).collect();
+    let copies: Vec<CopyId> = failed.iter().filter(|hop| hop.state == Failed).filter_map(|hop| hop.copy()).collect();
     let in_hand = swarm.map(|swarm| waits::in_hand(swarm, &copies)).transpose()?.unwrap_or_default();
-    failed.retain(|hop| copy_of(hop).is_none_or(|copy| !in_hand.contains(&copy)));
+    failed.retain(|hop| hop.copy().is_none_or(|copy| !in_hand.contains(&copy)));
     if failed.is_empty() {
         failed.extend(hops.iter().filter(|hop| is_not_started(hop)));
     }

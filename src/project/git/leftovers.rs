@@ -222,18 +222,25 @@ impl Worktree {
 }
 
 /// Puts back the uncommitted files that were saved as `name`, which `refs` lists. `tree` must be clean.
-pub fn restore(checkout: &Checkout, tree: &Worktree, name: &str, refs: &Refs) -> TreeResult<()> {
+/// Returns those that are left out, since they conflict with commits that have been merged since.
+pub fn restore(checkout: &Checkout, tree: &Worktree, name: &str, refs: &Refs) -> TreeResult<Vec<PathBuf>> {
+    let mut conflicts = Vec::new();
     if let Some(files) = refs.get(&format!("{name}{UNCOMMITTED}")) {
         let parent = tree.find_objects([format!("{files}^")].into_iter())?.pop().flatten();
         let base = parent.as_deref().unwrap_or("HEAD");
-        // That refuses a file which a commit that has since been merged changes too, so then merge the changes.
+        // That refuses a file which one of those commits changes too, so then merge the changes.
         if let Err(error) = tree.run(&["read-tree", "-m", "-u", "--no-sparse-checkout", base, files])
             && tree.run(&["cherry-pick", "--no-commit", "--mainline=1", files]).is_err()
         {
-            tree.run(&["reset", "--quiet", "--merge"])?;
-            return Err(error.into());
+            conflicts = tree.conflicts()?;
+            if conflicts.is_empty() {
+                return Err(error.into());
+            }
         }
         tree.run(&["reset", "--quiet"])?;
+        if !conflicts.is_empty() {
+            tree.run_on_paths(&["checkout-index", "--quiet", "--force", "-z", "--stdin"], &conflicts)?;
+        }
     }
     for (ending, submodule) in submodules::filled(tree) {
         let name = format!("{name}{ending}");
@@ -243,5 +250,5 @@ pub fn restore(checkout: &Checkout, tree: &Worktree, name: &str, refs: &Refs) ->
         submodule.run(&["checkout", "--quiet", "--detach", head])?;
         restore(checkout, &submodule, &name, refs)?;
     }
-    move_over(&checkout.aside_dir(name), &tree.top, move_durably)
+    move_over(&checkout.aside_dir(name), &tree.top, move_durably).map(|()| conflicts)
 }

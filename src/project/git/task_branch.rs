@@ -74,7 +74,7 @@ impl Worktree {
             return Ok(Merge::Done);
         };
         if self.unfinished_operation().is_some() {
-            let files = self.run_on_paths(&["diff", "--name-only", "--diff-filter=U", "-z"], &[])?;
+            let files = self.conflicts()?;
             return self.run(&["merge", "--abort"]).map(|_| Merge::Conflicts(files));
         }
         // git refuses to merge unrelated histories, for which it finds no merge base.
@@ -83,6 +83,10 @@ impl Worktree {
         } else {
             Err(error)
         }
+    }
+
+    pub(super) fn conflicts(&self) -> Result<Vec<PathBuf>> {
+        self.run_on_paths(&["diff", "--name-only", "--diff-filter=U", "-z"], &[])
     }
 
     /// Whether `commit` is `HEAD` or one of its ancestors.

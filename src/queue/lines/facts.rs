@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::handoff::{Failure, Handoff, header};
+use crate::handoff::{Failure, Handoff, header, name};
 use crate::queue::follow::state::notice_of;
 use crate::queue::mailbox::graph::{FileFacts, Id, MailFacts};
 use crate::queue::mailbox::{CopyState, Mailbox, Swarm};
@@ -24,8 +24,9 @@ fn mail_facts(swarm: &Swarm, headers: &Handoff) -> MailFacts {
     let text = |name: &str| headers.get(name).map(str::to_owned);
     let parents = kinds.parents_of(headers);
     let is_from_human = is_human(headers.sender());
-    // An answer of the person's is an instruction, whatever it answers.
-    let is_answer = !is_from_human && kinds.question_of(headers).is_some_and(|id| parents.contains(&id));
+    // An answer of the person's is an instruction, and so is the reply to a notice, which sends the work round again.
+    let answers_parent = |id: &str| parents.contains(&id) && !name::is_notice_id(id);
+    let is_answer = !is_from_human && kinds.question_of(headers).is_some_and(answers_parent);
     MailFacts {
         sender: headers.sender().to_owned(),
         recipients: headers.recipients().map(str::to_lowercase).filter(|name| name != "all").collect(),

@@ -45,7 +45,6 @@ pub enum Scope {
 pub struct Lines<'a> {
     pub(in crate::queue) swarm: &'a Swarm,
     pub(in crate::queue) graph: MutexGuard<'a, Graph>,
-    scope: Scope,
     /// False if mail kept changing while it was read, so that no line may be taken to have ended.
     pub is_steady: bool,
 }
@@ -61,10 +60,11 @@ impl Deref for Lines<'_> {
 impl<'a> Lines<'a> {
     /// Locks the graph, which may be out of date until `update` is called.
     pub(in crate::queue) fn lock(swarm: &'a Swarm, scope: Scope) -> Self {
-        let scope = if swarm.is_in_daemon() { Scope::WaitsAndFailures } else { scope };
-        let mut lines = Self { swarm, graph: swarm.graph().lock(), scope, is_steady: false };
+        let has_failures = swarm.is_in_daemon() || scope == Scope::WaitsAndFailures;
+        let mut lines = Self { swarm, graph: swarm.graph().lock(), is_steady: false };
         let is_too_large = lines.files.len() > MIN_FILES_TO_DROP.max(2 * lines.size_when_listed);
-        if lines.generation != swarm.generation || is_too_large {
+        if lines.generation != swarm.generation || is_too_large || has_failures && !lines.has_failures {
+            lines.graph.has_failures |= has_failures;
             lines.forget_all();
         }
         lines
@@ -134,7 +134,7 @@ impl<'a> Lines<'a> {
     }
 
     fn forget_all(&mut self) {
-        *self.graph = Graph { generation: self.swarm.generation, ..Graph::default() };
+        *self.graph = Graph { generation: self.swarm.generation, has_failures: self.has_failures, ..Graph::default() };
         self.swarm.journal().set_all_folders(false);
         self.swarm.journal().set_awaited(false);
     }
@@ -181,12 +181,12 @@ impl<'a> Lines<'a> {
         };
         let mut keys = BTreeSet::new();
         let mut mailboxes = BTreeMap::new();
-        for (worktree, path) in changed {
+        for FileKey(worktree, path) in changed {
             let Some(mailbox) = self.swarm.mailbox(&worktree) else { continue };
             mailboxes.insert(worktree, mailbox);
             match Entry::of(&path) {
                 Entry::Batch(_) => keys.extend(self.files_now_and_before(mailbox, &path)?),
-                _ => _ = keys.insert((mailbox.key.clone(), path)),
+                _ => _ = keys.insert(FileKey(mailbox.key.clone(), path)),
             }
         }
         let mut has_changed = self.read_files(keys.into_iter().map(|key| (key, None)).collect())?;
@@ -200,9 +200,9 @@ impl<'a> Lines<'a> {
 
     /// Returns the handoffs that are in `dir`, and those that were.
     fn files_now_and_before(&self, mailbox: &Mailbox, dir: &Path) -> io::Result<BTreeSet<FileKey>> {
-        let now = mailbox.store.files_in(dir)?.into_iter().map(|path| (mailbox.key.clone(), path));
-        let from_dir = self.files.range((mailbox.key.clone(), dir.to_owned())..).map(|(key, _)| key);
-        let before = from_dir.take_while(|(worktree, path)| *worktree == mailbox.key && path.starts_with(dir));
+        let now = mailbox.store.files_in(dir)?.into_iter().map(|path| FileKey(mailbox.key.clone(), path));
+        let from_dir = self.files.range(FileKey(mailbox.key.clone(), dir.join(""))..).map(|(key, _)| key);
+        let before = from_dir.take_while(|FileKey(worktree, path)| *worktree == mailbox.key && path.starts_with(dir));
         Ok(before.cloned().chain(now).collect())
     }
 
@@ -244,7 +244,7 @@ impl<'a> Lines<'a> {
         let earliest = self.since.map(name::sortable_time);
         let mut add = |dir: &Path, entry: &DirEntry| {
             if name::is_handoff(&entry.name) && is_in_view(dir, &entry.name, earliest.as_deref()) {
-                listed.insert((mailbox.key.clone(), dir.join(&entry.name)), Some(entry.inode));
+                listed.insert(FileKey(mailbox.key.clone(), dir.join(&entry.name)), Some(entry.inode));
             }
             Ok(())
         };
@@ -273,8 +273,10 @@ impl<'a> Lines<'a> {
     fn read_files(&mut self, mut files: Vec<(FileKey, Option<u64>)>) -> io::Result<bool> {
         let swarm = self.swarm;
         let earliest = self.since.map(name::sortable_time);
-        files.retain(|((_, path), _)| is_in_view(layout::parent(path), layout::file_name(path), earliest.as_deref()));
-        let all_facts = read_in_parallel(&files, |((worktree, path), _)| {
+        files.retain(|(FileKey(_, path), _)| {
+            is_in_view(layout::parent(path), layout::file_name(path), earliest.as_deref())
+        });
+        let all_facts = read_in_parallel(&files, |(FileKey(worktree, path), _)| {
             Ok(Some(swarm.mailbox(worktree).map_or(Ok(None), |mailbox| read_facts(swarm, mailbox, path))?))
         })?;
         let mut changed = Vec::new();
@@ -300,8 +302,9 @@ impl<'a> Lines<'a> {
     /// inotify does not report that a file has left a batch, but only that it has arrived elsewhere.
     fn forget_batch_items_that_have_left(&mut self, id: &Id) -> io::Result<()> {
         let files = &self.graph.node_mut(id).files;
-        let keys: Vec<FileKey> = files.iter().map(|file| (file.worktree.clone(), file.path.clone())).collect();
-        for key in keys.iter().filter(|(_, path)| matches!(Entry::of(path), Entry::Mail { in_batch: true, .. })) {
+        let keys: Vec<FileKey> = files.iter().map(|file| FileKey(file.worktree.clone(), file.path.clone())).collect();
+        for key in keys.iter().filter(|FileKey(_, path)| matches!(Entry::of(path), Entry::Mail { in_batch: true, .. }))
+        {
             if !self.swarm.mailbox(&key.0).map_or(Ok(false), |mailbox| mailbox.store.exists(&key.1))? {
                 self.graph.remove(key);
             }
@@ -311,11 +314,11 @@ impl<'a> Lines<'a> {
 
     fn note_change(&mut self, id: &Id) {
         let now = self.swarm.clock.instant();
-        let scope = self.scope;
+        let has_failures = self.has_failures;
         let graph = &mut *self.graph;
         let node = &*graph.node_mut(id);
         let lacks_a_file = node.files.is_empty() || node.lacking().next().is_some();
-        let is_pending = node.copies().any(|copy| is_pending(node, copy, scope));
+        let is_pending = node.copies().any(|copy| is_pending(node, copy, has_failures));
         let awaited = if is_pending { node.mail.after.clone() } else { Vec::new() };
         graph.changed.insert(id.clone());
         _ = if lacks_a_file { graph.in_doubt.insert(id.clone(), now) } else { graph.in_doubt.remove(id) };
@@ -341,9 +344,9 @@ fn is_in_view(dir: &Path, name: &OsStr, earliest: Option<&str>) -> bool {
         || ALWAYS_IN_VIEW.iter().any(|folder| dir.starts_with(folder.path()))
 }
 
-fn is_pending(node: &Node, copy: &FileFacts, scope: Scope) -> bool {
+fn is_pending(node: &Node, copy: &FileFacts, has_failures: bool) -> bool {
     let may_be_followed_up = copy.needs_follow_up() && (copy.notice.is_some() || !node.mail.parents.is_empty());
     matches!(copy.state, CopyState::Blocked | CopyState::Deferred)
         || copy.failure == Some(Failure::NotStarted)
-        || may_be_followed_up && scope == Scope::WaitsAndFailures
+        || may_be_followed_up && has_failures
 }

@@ -13,6 +13,7 @@ use crate::sys::text::{printable, printable_path, quoted, truncated};
 const MAX_RESULTS_CHARS: usize = 64 << 10;
 /// An outcome or an answer is cut short to leave room for the others, but to no less than this.
 const MIN_ENTRY_CHARS: usize = 200;
+const COMMIT_DIGITS: usize = 10;
 
 /// How the wait of blocked or deferred mail stands.
 pub enum Wait<'a> {
@@ -67,7 +68,8 @@ impl<'a> Evaluation<'a> {
     /// Whether deferring `copy` of `task` would wait for anything, or show anything that the task has not been shown.
     pub fn has_news_for(&mut self, task: &'a Node, copy: &'a FileFacts) -> bool {
         let sent: Vec<&Node> = self.lines.sent_for(task, copy).collect();
-        let is_new = |mail: &&Node| mail.copies().any(|its| Some(&its.started_at) > copy.restarts.last());
+        let is_new =
+            |mail: &&Node| mail.copies().any(|its| !its.is_given && Some(&its.started_at) > copy.restarts.last());
         sent.iter().any(|mail| self.state_of_sent(mail).is_open())
             || self.lines.with_descendants(sent.iter().map(|mail| &mail.id)).iter().any(is_new)
     }
@@ -148,7 +150,8 @@ impl<'a> Evaluation<'a> {
         let all: Vec<String> = entries.iter().map(|entry| truncated(entry, share)).collect();
         let text = if all.is_empty() { String::new() } else { truncated(&all.join("\n"), MAX_RESULTS_CHARS) + "\n" };
         let mut seen = HashSet::new();
-        commits.retain(|commit| CommitRef::is_id(commit) && seen.insert(*commit));
+        // A `commit` header has only the start of an id.
+        commits.retain(|commit| CommitRef::is_id(commit) && seen.insert(commit.get(..COMMIT_DIGITS).unwrap_or(commit)));
         Ok(Results { text, commits: commits.into_iter().map(str::to_owned).collect() })
     }
 
@@ -158,7 +161,8 @@ impl<'a> Evaluation<'a> {
             Some(mailbox) if copy.state == CopyState::Done => {
                 mailbox.store.read_headers(&copy.path)?.and_then(|it| it.result())
             }
-            _ => self.report_of(copy)?.map(|report| report.reason()),
+            _ if copy.state == CopyState::Failed => self.report_of(copy)?.map(|report| report.reason()),
+            _ => None,
         })
     }
 
@@ -186,7 +190,10 @@ impl<'a> Evaluation<'a> {
     pub fn describe_end(&mut self, root: &'a Node) -> io::Result<Option<String>> {
         let ending = match self.state(root) {
             LineState::Open => return Ok(None),
-            LineState::EndedBadly(failure) => format!("badly: {}", self.describe(failure)?),
+            LineState::EndedBadly(failure) => {
+                let own = root.copies().find(|copy| copy.state == CopyState::Failed);
+                format!("badly: {}", self.describe(own.map_or(failure, |copy| LineFailure::new(root, Some(copy))))?)
+            }
             LineState::EndedWell => {
                 let done = root.copies().find(|copy| copy.state == CopyState::Done);
                 let result = done.map(|copy| self.detail_of(copy)).transpose()?.flatten();

@@ -297,7 +297,7 @@ impl<'a> Evaluation<'a> {
 }
 
 impl<'a> LineFailure<'a> {
-    fn new(mail: &'a Node, copy: Option<&'a FileFacts>) -> Self {
+    pub(super) fn new(mail: &'a Node, copy: Option<&'a FileFacts>) -> Self {
         Self { mail, copy, started_at: copy.map_or(mail.mail.created_at, |copy| copy.started_at) }
     }
 }

@@ -108,6 +108,8 @@ pub enum Forbidden {
     RelayedTwice(String),
     #[error("{} depends on mail of this machine, so it can go only to a role of this one", printable(.0))]
     WaitsHere(String),
+    #[error("{} is no git_handoff, and land takes nothing else", printable(.0))]
+    NoCommit(String),
     #[error("the daemon's settings do not have {0} where the relay's do; run `handoff-fs mount`")]
     NotRelayed(RoleName),
     #[error("{SWARMFORGE_DELIVERS}")]

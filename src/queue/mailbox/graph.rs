@@ -138,6 +138,8 @@ pub struct Graph {
     pub files: BTreeMap<FileKey, KnownFile>,
     /// The `Swarm::generation` whose roles and settings the files were read with.
     pub generation: u64,
+    /// Whether `pending` includes failures.
+    pub has_failures: bool,
     /// The graph has all mail that was sent from this time on. With `None`, it has only blocked and failed mail.
     pub since: Option<Timestamp>,
     /// Whether the folders have been listed since `since` last changed.
@@ -182,7 +184,7 @@ impl Graph {
         node.files.retain(|other| (&other.worktree, &other.path) != (&file.worktree, &file.path));
         let has_ended = matches!(file.state, CopyState::Done | CopyState::Failed);
         let dirs = layout::dirs_holding(&file.path).filter(|_| has_ended && Entry::of(&file.path) != Entry::Archived);
-        let keys: Vec<FileKey> = dirs.map(|dir| (file.worktree.clone(), dir.to_owned())).collect();
+        let keys: Vec<FileKey> = dirs.map(|dir| FileKey(file.worktree.clone(), dir.to_owned())).collect();
         node.files.push(file);
         self.unsynced.extend(keys);
         true

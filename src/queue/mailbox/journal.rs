@@ -1,5 +1,6 @@
 //! A list of the mail files that have changed, from which the graph of lines is kept up to date.
 
+use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,7 +14,21 @@ use crate::store::{Entry, Folder, layout};
 const MAX_PATHS: usize = 50_000;
 
 /// A path in a store, with the store's worktree.
-pub type FileKey = (Arc<Path>, PathBuf);
+#[derive(Clone, PartialEq, Eq)]
+pub struct FileKey(pub Arc<Path>, pub PathBuf);
+
+/// Compares bytes. Comparing paths part by part would double the time that it takes to read much mail.
+impl Ord for FileKey {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (self.0.as_os_str(), self.1.as_os_str()).cmp(&(other.0.as_os_str(), other.1.as_os_str()))
+    }
+}
+
+impl PartialOrd for FileKey {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
 
 #[derive(Default)]
 pub struct Journal {
@@ -46,7 +61,7 @@ impl Journal {
             state.paths.clear();
             state.is_incomplete = true;
         }
-        state.paths.insert((worktree.clone(), path.to_owned()));
+        state.paths.insert(FileKey(worktree.clone(), path.to_owned()));
         if is_notable || state.is_awaited {
             self.signal.raise();
         }

@@ -46,6 +46,7 @@ struct ActiveSend<'a> {
     /// An error message for each recipient that cannot be given its copy.
     undelivered: Vec<String>,
     locks: Locks<'a>,
+    swarm: &'a Swarm,
     submission: &'a Submission<'a>,
     sealed: &'a Sealed,
     name: &'a OsStr,
@@ -78,7 +79,8 @@ pub(super) fn deliver(swarm: &Swarm, home: &Mailbox, submission: &Submission, va
         ValidText::Sealed(sealed) => sealed,
     };
     let name = &OsString::from(sealed.file_name(None));
-    let mut send = ActiveSend { deliveries: Vec::new(), undelivered: Vec::new(), locks, submission, sealed, name };
+    let mut send =
+        ActiveSend { deliveries: Vec::new(), undelivered: Vec::new(), locks, swarm, submission, sealed, name };
     if !has_new_id {
         send.reject_reused_id()?;
     }
@@ -198,7 +200,7 @@ impl<'a> ActiveSend<'a> {
             Ok(None) => {
                 let mut copy = handoff.copy_for(&role, mailbox.clock().now());
                 copy.apply_default_notify(mailbox.roles().settings.tasks.notify);
-                let folder = locked.folder_for_arrival(&mut copy);
+                let folder = locked.folder_for_arrival(self.swarm, &mut copy);
                 folder.and_then(|folder| Ok((folder.join(name), Some(mailbox.stage_copy(&copy)?))))
             }
             Err(error) => Err(error),

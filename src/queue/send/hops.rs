@@ -45,7 +45,10 @@ pub(super) fn check(
         }
         let parents = parents.iter().filter_map(|id| lines.nodes.get(id.as_str()));
         let of_same_task = parents.filter(|parent| send.task.is_none() || send.task == parent.mail.task.as_deref());
-        before = of_same_task.map(|parent| parent.mail.hop_count).max();
+        let is_from_human = |id: &_| lines.nodes.get(id).is_some_and(|it: &Node| it.mail.is_from_human);
+        // A deferred task that the person has answered goes on as if it had come from them.
+        let depth = |parent: &Node| if parent.replies.iter().any(is_from_human) { 0 } else { parent.mail.hop_count };
+        before = of_same_task.map(depth).max();
     }
     let Some(max_hops) = limit(swarm) else { return Ok(None) };
     let cure = format!("which is the limit (tasks.max_hops); this looks like a loop, {CURE}");
@@ -83,8 +86,11 @@ fn too_many_handoffs(swarm: &Swarm, lines: &Lines, ids: &[String]) -> Option<Str
         let is_counted =
             |id: &&_| lines.nodes.get(*id).is_some_and(|child| !is_first(child) && !child.files.is_empty());
         let line = lines.reachable([&first.id], |mail| mail.children.iter().filter(is_counted));
-        let retries = line.iter().flat_map(|mail| mail.copies()).map(|copy| u64::from(copy.retries_by_agents));
-        line.len() as u64 - 1 + retries.sum::<u64>()
+        let children = line.iter().flat_map(|mail| lines.children_of(mail));
+        let restart = children.filter(|it| it.mail.is_from_human).map(|it| it.mail.created_at).max();
+        let sends = line.iter().skip(1).filter(|mail| Some(mail.mail.created_at) > restart).count() as u64;
+        let retried = line.iter().flat_map(|mail| mail.copies()).filter(|copy| copy.retried_at > restart);
+        sends + retried.map(|copy| u64::from(copy.retries_by_agents)).sum::<u64>()
     };
     let first = ancestors.into_iter().find(|mail| is_first(mail) && count(mail) >= u64::from(limit))?;
     let name = quoted(if first.is_known() { &first.mail.subject } else { &first.id });

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use super::{controls, defer, pools};
 use crate::handoff::{Failure, Report, Results};
 use crate::queue::lines::{Evaluation, FileFacts, FollowUp, Id, Lines, Node, Scope, Wait, read_facts};
+use crate::queue::mailbox::journal::FileKey;
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
 use crate::queue::mailbox::{CopyState, LockWait, Locked, Mailbox, Result, Swarm};
 use crate::queue::send::notices;
@@ -130,6 +131,9 @@ fn note_what_is_due(lines: &mut Lines) {
         if lines.pending.contains(&node.id) || !node.mail.replies_to.is_empty() {
             due.push(node.id.clone());
         }
+        if changed.contains(&node.id) && node.copies().any(|copy| copy.state == CopyState::Deferred) {
+            due.extend(node.replies.iter().cloned());
+        }
         // Many may wait for one line, so they are looked at only when it has ended or opened again.
         if !node.waiters.is_empty() {
             let state = evaluation.state(node);
@@ -150,7 +154,7 @@ fn note_what_is_due(lines: &mut Lines) {
 
 /// Makes sure that no crash can undo the end of the mail that a step is taken for.
 fn sync_ends(lines: &mut Lines) -> io::Result<()> {
-    while let Some((worktree, dir)) = lines.graph.unsynced.pop_first() {
+    while let Some(FileKey(worktree, dir)) = lines.graph.unsynced.pop_first() {
         if let Some(mailbox) = lines.swarm.mailbox(&worktree) {
             if_present(mailbox.store.sync(&dir))?;
         }
@@ -209,7 +213,7 @@ fn action_for<'a>(
         }
         CopyState::Waiting => {
             let mut tasks = mail.mail.replies_to.iter().filter_map(|id| lines.nodes.get(id)).flat_map(Node::copies);
-            let is_for_deferred = tasks.any(|task| task.state == CopyState::Deferred && task.role == copy.role);
+            let is_for_deferred = tasks.any(|task| task.state == CopyState::Deferred);
             (is_for_deferred && mail.mail.after.is_empty()).then_some(Action::Give)
         }
         _ => None,
@@ -246,7 +250,7 @@ fn take_steps(swarm: &Swarm, mailbox: &Mailbox, steps: Vec<Step>) -> Result<()> 
             results.insert((id.to_string(), copy.role), its_results);
             unblocked.push(copy.path);
         } else {
-            failed.extend(take_step(&mut locked, &copy, action)?);
+            failed.extend(take_step(swarm, &mut locked, &copy, action)?);
         }
     }
     if !unblocked.is_empty() {
@@ -259,7 +263,7 @@ fn take_steps(swarm: &Swarm, mailbox: &Mailbox, steps: Vec<Step>) -> Result<()> 
 }
 
 /// Returns the copy's path in `failed/`, if the step has failed it.
-fn take_step(locked: &mut Locked, copy: &FileFacts, action: Action) -> Result<Option<PathBuf>> {
+fn take_step(swarm: &Swarm, locked: &mut Locked, copy: &FileFacts, action: Action) -> Result<Option<PathBuf>> {
     let mail = Mail::File(&copy.path);
     let at = locked.mailbox.clock().now();
     match action {
@@ -270,7 +274,7 @@ fn take_step(locked: &mut Locked, copy: &FileFacts, action: Action) -> Result<Op
             _ = transition(locked, mail, Folder::Blocked.path(), &Cause::Retried { at, by_agent: false })?
         }
         Action::MarkFollowedUp => _ = controls::replace_report(locked, &copy.path, Report::followed_up)?,
-        Action::Give => defer::give_if_awaited(locked, &copy.path)?,
+        Action::Give => defer::give_if_awaited(Some(swarm), locked, &copy.path)?,
         Action::Unblock(_) => {}
     }
     Ok(None)

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::controls;
 use crate::handoff::{Failure, Remark, Report, RoleName};
+use crate::project::run_record;
 use crate::queue::lines::{FileFacts, Id, Lines, Node};
 use crate::queue::mailbox::{CopyId, CopyState, Error, Forbidden, HeldCopy, LockWait, Result, Swarm};
 use crate::queue::send::notices;
@@ -31,6 +32,8 @@ pub enum CancelResult {
     Cancelled,
     /// It had failed already.
     Dismissed,
+    /// It had ended, but its command was still running, and could have sent more.
+    Stopped,
     /// It goes on, for this reason.
     OutOfReach(String),
 }
@@ -63,14 +66,25 @@ pub fn cancel(
         cancelled.clear();
         for Target { mail, copy, is_within_line } in targets(&lines, ids) {
             let report = Report::cancelled(is_within_line, reason);
-            let result = match cancel_copy(swarm, mail, copy, report, reason, leave_to_daemon, lock_wait) {
+            let stop_attempt = || run_record::stop_attempt(&swarm.project.checkout, &copy.role, &mail.id);
+            let result = match goes_on(copy) {
+                true => cancel_copy(swarm, mail, copy, report, reason, leave_to_daemon, lock_wait),
+                false if stop_attempt()? => Ok(Some(CancelResult::Stopped)),
+                false => continue,
+            };
+            let result = match result {
                 Ok(result) => result,
                 Err(error @ Error::Locked(_)) if lock_wait == LockWait::Brief && count == 0 => return Err(error),
                 Err(Error::Locked(_)) if lock_wait == LockWait::Brief => break,
                 Err(error) => Some(CancelResult::OutOfReach(error.to_string())),
             };
             has_missed |= result.is_none();
-            count += usize::from(matches!(result, Some(CancelResult::Cancelled | CancelResult::Dismissed)));
+            if matches!(result, Some(CancelResult::Cancelled | CancelResult::Dismissed | CancelResult::Stopped)) {
+                count += 1;
+                if lines.attempted.contains(&mail.id) {
+                    stop_attempt()?;
+                }
+            }
             let (id, role, subject) = (mail.id.to_string(), copy.role.clone(), mail.mail.subject.clone());
             cancelled.extend(result.map(|result| CancelledCopy { id, role, subject, result }));
             if count >= MAX_IN_DAEMON && swarm.is_in_daemon() {
@@ -94,6 +108,10 @@ pub fn cancel(
         }));
     }
     Ok(cancelled)
+}
+
+fn goes_on(copy: &FileFacts) -> bool {
+    copy.state.is_open() || copy.needs_follow_up() || copy.remote_line.is_open
 }
 
 struct Target<'a> {
@@ -121,8 +139,8 @@ fn targets<'a>(lines: &'a Lines, ids: &[String]) -> Vec<Target<'a>> {
     let mut targets = Vec::new();
     for mail in all {
         let is_in_line = |copy: &FileFacts| named.contains(&*mail.id) || !(copy.is_for_human || is_spared(mail, copy));
-        let goes_on = |copy: &FileFacts| copy.state.is_open() || copy.needs_follow_up() || copy.remote_line.is_open;
-        let copies = mail.copies().filter(|copy| goes_on(copy) && is_in_line(copy));
+        let is_attempted = lines.attempted.contains(&mail.id);
+        let copies = mail.copies().filter(|copy| (goes_on(copy) || is_attempted) && is_in_line(copy));
         targets.extend(copies.map(|copy| Target { mail, copy, is_within_line: is_within_line(mail) }));
     }
     targets.sort_by_key(|&Target { mail, copy, .. }| {

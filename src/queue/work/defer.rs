@@ -29,15 +29,15 @@ pub(super) fn defer(locked: &mut Locked, work: &Assignment, cause: &Cause) -> Re
     transition(locked, Mail::Files(&files), Folder::Blocked.path(), cause)?;
     files.first().map_or(Ok(()), |file| remove_batch_if_empty(locked, file))?;
     for reply in locked.index().find_waiting(&work.reader.role, |it| it.is_urgent_or_answer)? {
-        give_if_awaited(locked, &reply)?;
+        give_if_awaited(None, locked, &reply)?;
     }
     Ok(files.iter().map(|file| Folder::Blocked.join(layout::file_name(file))).collect())
 }
 
 /// Completes the waiting mail at `path` if it is a notice or an answer for a deferred task, which will show it.
-pub(super) fn give_if_awaited(locked: &mut Locked, path: &Path) -> Result<()> {
+pub(super) fn give_if_awaited(swarm: Option<&Swarm>, locked: &mut Locked, path: &Path) -> Result<()> {
     if let Some(reply) = locked.store.read_headers(path)?
-        && locked.is_for_deferred_task(&reply)?
+        && locked.is_for_deferred_task(swarm, &reply)?
     {
         transition(locked, Mail::File(path), Folder::Completed.path(), &Cause::Given)?;
     }

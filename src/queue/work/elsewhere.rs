@@ -135,7 +135,7 @@ pub fn receive(
         Err(problems) => return Ok(Reception::Refused(problems.join("; "))),
     };
     let mut copy = sealed.handoff.relayed_copy(role, swarm.clock.now());
-    let folder = locked.folder_for_arrival(&mut copy)?;
+    let folder = locked.folder_for_arrival(swarm, &mut copy)?;
     let copy = copy.render();
     if copy.len() > MAX_STORED_BYTES {
         return Ok(Reception::Refused(format!("it is over {} MiB", MAX_STORED_BYTES >> 20)));

@@ -14,7 +14,8 @@ use std::path::{Path, PathBuf};
 
 use super::elsewhere;
 use super::finish::release;
-use crate::handoff::{Handoff, Priority, RoleName};
+use crate::handoff::{GIT_HANDOFF, Handoff, Priority, RoleName};
+use crate::project::RoleKind;
 use crate::queue::follow::state::{is_move_unfinished, moved_to};
 use crate::queue::mailbox::transition::{Cause, Mail, Move, rename, restamp, transition};
 use crate::queue::mailbox::{
@@ -117,6 +118,9 @@ pub fn transfer(locks: &mut Locks, home: &Mailbox, target: &Mailbox, path: &Path
         || !moved.resumptions().is_empty();
     if target.is_elsewhere() && has_waits {
         return Err(Forbidden::WaitsHere(moved.id().to_owned()).into());
+    }
+    if target.kind() == RoleKind::Land && moved.kind() != GIT_HANDOFF {
+        return Err(Forbidden::NoCommit(moved.id().to_owned()).into());
     }
     step.mark(&mut moved, home.clock().now());
     // Write the new copy first, so that a full or broken target mailbox fails the move before anything has changed.
