@@ -32,8 +32,7 @@ pub struct NamedMail {
 
 impl NamedMail {
     fn of(mail: &Node) -> Self {
-        let subject = if mail.is_known() { mail.mail.subject.clone() } else { mail.id.to_string() };
-        Self { id: mail.id.to_string(), subject }
+        Self { id: mail.id.to_string(), subject: mail.name().to_owned() }
     }
 }
 

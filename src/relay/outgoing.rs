@@ -22,7 +22,7 @@ use super::{Result, claims};
 use crate::handoff::{Handoff, RemoteState, RemoteStatus, RoleName, name};
 use crate::queue::{CopyId, Mailbox, Swarm};
 use crate::service::relaying::{RelayCall, RelayResponse};
-use crate::store::{Folder, layout};
+use crate::store::{DirEntry, Folder, layout};
 
 /// How often the relay rescans a mailbox to resend and poll, in case inotify or the server lost something.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(30);
@@ -45,7 +45,7 @@ pub(super) struct OutgoingTask {
     open_lines: BTreeSet<CopyId>,
     /// When to look at those again. The end of a line raises no event on the handoff that began it.
     next_look: Instant,
-    /// The hashes of the paths in `completed/` whose lines have ended well, so that each is read once.
+    /// The hashes of the files in `completed/` whose lines have ended well, so that each is read once.
     ended_well: HashSet<u64>,
     pusher: Arc<Pusher>,
 }
@@ -74,7 +74,7 @@ impl OutgoingTask {
 
     pub async fn run(mut self, watcher: Arc<MailWatcher>) -> Result<Infallible> {
         // Queue all waiting mail again, since the server may have lost what an earlier session sent.
-        self.to_send = self.list(Folder::New).into_iter().collect();
+        self.to_send = block_in_place(|| self.list(Folder::New)).into_iter().map(|(path, _)| path).collect();
         self.publish(&Envelope::Hello { addresses: self.session.addresses.clone() }).await?;
         let mut next_review = Instant::now();
         loop {
@@ -112,8 +112,15 @@ impl OutgoingTask {
         read.inspect_err(|error| log::warn!("cannot read the mail for {}: {error}", self.address)).unwrap_or_default()
     }
 
-    fn list(&self, folder: Folder) -> Vec<PathBuf> {
-        self.unwrap_or_log(block_in_place(|| self.mailbox.locate().and_then(|()| self.mailbox.handoffs_in(folder))))
+    /// Returns the path and the inode of each handoff in `folder`.
+    fn list(&self, folder: Folder) -> Vec<(PathBuf, u64)> {
+        let mut files = Vec::new();
+        let add = |dir: &Path, entry: &DirEntry| {
+            files.extend(name::is_handoff(&entry.name).then(|| (dir.join(&entry.name), entry.inode)));
+            Ok(())
+        };
+        self.unwrap_or_log(self.mailbox.locate().and_then(|()| self.mailbox.store.walk(folder, add)));
+        files
     }
 
     fn read_headers(&self, path: &Path) -> Option<Handoff> {
@@ -224,10 +231,10 @@ impl OutgoingTask {
         let mut open: BTreeMap<RoleName, Vec<String>> = BTreeMap::new();
         let known_to_be_over = take(&mut self.ended_well);
         for folder in [Folder::New, Folder::InProcess, Folder::Failed, Folder::Completed] {
-            let paths = self.list(folder);
             block_in_place(|| {
-                for path in paths {
-                    let hash = name::fingerprint(path.as_os_str().as_encoded_bytes());
+                for (path, inode) in self.list(folder) {
+                    // A new stamp changes the inode.
+                    let hash = name::fingerprint([path.as_os_str().as_encoded_bytes(), &inode.to_le_bytes()].concat());
                     if known_to_be_over.contains(&hash) {
                         self.ended_well.insert(hash);
                         continue;

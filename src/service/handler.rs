@@ -206,8 +206,9 @@ impl<'a> Service<'a> {
                 if *only_own {
                     self.check_own_lines(request, Some(ids))?;
                 }
-                let reason = reason.as_ref();
-                Response::Cancelled(cancel_lines::cancel(self.swarm, ids, reason, self.leave_to_daemon, lock_wait)?)
+                let (reason, only_own, leave_to_daemon) = (reason.as_ref(), *only_own, self.leave_to_daemon);
+                let request = cancel_lines::Cancellation { ids, reason, only_own, leave_to_daemon, lock_wait };
+                Response::Cancelled(cancel_lines::cancel(self.swarm, request)?)
             }
             Call::OthersInLines(name) => Response::OthersInLines(own::sent_by_others(
                 self.swarm,

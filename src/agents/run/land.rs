@@ -110,14 +110,19 @@ impl<'a> Landing<'a> {
         if !project.settings.land.as_ref().is_some_and(is_same) {
             return Ok(CommandEnd::Outdated);
         }
+        // The check may have checked the branch out itself.
+        runner.with_git(|_| Ok(self.tree.detach_at(&self.merged)?))?;
         check_branch_is_free(context.checkout, self.settings)?;
         runner.record.owes_then |= self.settings.then.is_some();
         runner.save_record()?;
         let move_branch =
             |_: &mut RoleRunner| Ok(self.tree.move_branch(&self.settings.branch, self.old.as_deref(), &self.merged)?);
-        let has_moved =
-            runner.with_git(move_branch).with_context(|| format!("cannot move {}", self.settings.branch))?;
-        Ok(if has_moved { CommandEnd::Landed(self.merged) } else { CommandEnd::Outdated })
+        Ok(match runner.with_git(move_branch) {
+            Ok(true) => CommandEnd::Landed(self.merged),
+            Ok(false) => CommandEnd::Outdated,
+            // This counts an attempt, so that the task ends even if git never allows the move.
+            Err(error) => CommandEnd::NotStarted(format!("cannot move {}: {error:#}", self.settings.branch)),
+        })
     }
 }
 

@@ -152,6 +152,7 @@ impl Settings {
             _ => words,
         };
         RunSettings {
+            // `run` serves only a role that has a command. With no check, `true` stands in, and is never started.
             launch: Some(Launch::Command(check.map_or(vec!["true".to_owned()], in_worktree))),
             must_finish: false,
             is_confined: own_choice.unwrap_or_else(|| agents.any(|role| self.run_for(role, command).is_confined)),

@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::handoff::{Failure, Handoff, header, name};
+use crate::handoff::{Failure, Handoff, RemoteLine, header, name};
 use crate::queue::follow::state::notice_of;
 use crate::queue::mailbox::graph::{FileFacts, Id, MailFacts};
 use crate::queue::mailbox::{CopyState, Mailbox, Swarm};
@@ -85,7 +85,7 @@ fn file_facts(swarm: &Swarm, mailbox: &Mailbox, path: &Path, headers: &Handoff) 
         is_given: headers.get(header::GIVEN_AT).is_some(),
         notice: notice.map(|notice| notice.id().into()),
         result_commit: headers.get(header::RESULT_COMMIT).map(str::to_owned),
-        remote_line: headers.remote_line(),
+        remote_line: if mailbox.is_elsewhere() { headers.remote_line() } else { RemoteLine::default() },
         retries_by_agents: headers.retries_by_agents(),
     }))
 }

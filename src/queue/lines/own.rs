@@ -18,14 +18,19 @@ pub fn are_all_in_lines_of(swarm: &Swarm, role: &RoleName, ids: &[String]) -> io
     Ok(ids.iter().all(|id| above(id).iter().any(is_own)))
 }
 
+/// Returns `ids` and what they have led to, as far as the next mail from `human`.
+pub fn with_descendants<'a>(lines: &'a Lines, ids: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<&'a Node> {
+    let is_from_agent = |id: &&_| lines.nodes.get(*id).is_some_and(|it| !it.mail.is_from_human);
+    lines.reachable(ids, |mail| mail.children.iter().filter(is_from_agent))
+}
+
 /// Returns the outcomes of what others have sent in the lines of `role`. `name` is a task's, or a part of an id.
 pub fn sent_by_others(swarm: &Swarm, home: &Mailbox, role: &RoleName, name: Option<&str>) -> io::Result<Vec<Outcome>> {
     let sends = home.query_index(|index| index.recent_sends(role, MAX_SENDS))?;
     let ids: Vec<&str> = sends.iter().map(|send| send.id.as_str()).collect();
     let lines = Lines::of(swarm, &ids)?;
-    let is_from_agent = |id: &&_| lines.nodes.get(*id).is_some_and(|it| !it.mail.is_from_human);
     let own = ids.iter().filter(|&&id| lines.nodes.get(id).is_some_and(|it| !it.mail.is_notice));
-    let mut found = lines.reachable(own, |mail| mail.children.iter().filter(is_from_agent));
+    let mut found = with_descendants(&lines, own);
     let has_name = |mail: &Node, name: &str| {
         mail.mail.task.as_deref() == Some(name)
             || name.contains("_from_") && mail.id.contains(lookup::id_from_argument(name))

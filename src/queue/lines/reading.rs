@@ -41,7 +41,7 @@ pub enum Scope {
     WaitsAndFailures,
 }
 
-/// The graph of a swarm's lines, locked. Never lock it while holding a mailbox's lock.
+/// The graph of a swarm's lines, locked. Never lock it while holding a mailbox's lock. Updating it takes none.
 pub struct Lines<'a> {
     pub(in crate::queue) swarm: &'a Swarm,
     pub(in crate::queue) graph: MutexGuard<'a, Graph>,
@@ -60,11 +60,11 @@ impl Deref for Lines<'_> {
 impl<'a> Lines<'a> {
     /// Locks the graph, which may be out of date until `update` is called.
     pub(in crate::queue) fn lock(swarm: &'a Swarm, scope: Scope) -> Self {
-        let has_failures = swarm.is_in_daemon() || scope == Scope::WaitsAndFailures;
+        let tracks_failures = swarm.is_in_daemon() || scope == Scope::WaitsAndFailures;
         let mut lines = Self { swarm, graph: swarm.graph().lock(), is_steady: false };
         let is_too_large = lines.files.len() > MIN_FILES_TO_DROP.max(2 * lines.size_when_listed);
-        if lines.generation != swarm.generation || is_too_large || has_failures && !lines.has_failures {
-            lines.graph.has_failures |= has_failures;
+        if lines.generation != swarm.generation || is_too_large || tracks_failures && !lines.tracks_failures {
+            lines.graph.tracks_failures |= tracks_failures;
             lines.forget_all();
         }
         lines
@@ -89,8 +89,7 @@ impl<'a> Lines<'a> {
     }
 
     fn update_with(&mut self, ids: &[impl AsRef<str>], with_ancestors: bool) -> io::Result<()> {
-        // A read that has failed leaves the graph without that change.
-        self.is_steady = self.repeat_passes(ids, with_ancestors).inspect_err(|_| self.forget_all())?;
+        self.is_steady = self.repeat_passes(ids, with_ancestors).inspect_err(|_| self.start_afresh())?;
         Ok(())
     }
 
@@ -121,7 +120,7 @@ impl<'a> Lines<'a> {
     /// As `update`, but the daemon lists the folders too, so that it knows of changes whose events are on their way.
     pub(in crate::queue) fn update_from_folders(&mut self) -> io::Result<()> {
         self.update()?;
-        if self.swarm.is_in_daemon() && self.read_listing().inspect_err(|_| self.forget_all())? {
+        if self.swarm.is_in_daemon() && self.read_listing().inspect_err(|_| self.start_afresh())? {
             self.update()?;
         }
         Ok(())
@@ -129,12 +128,19 @@ impl<'a> Lines<'a> {
 
     /// Takes in what this process has just changed, without listing any folder again.
     pub(in crate::queue) fn update_own_changes(&mut self) -> io::Result<()> {
-        self.read_journal().inspect_err(|_| self.forget_all())?;
+        self.read_journal().inspect_err(|_| self.start_afresh())?;
         if self.is_listed { Ok(()) } else { self.update() }
     }
 
+    /// A read that has failed leaves the graph without that change. The daemon is woken to read all again.
+    fn start_afresh(&mut self) {
+        self.forget_all();
+        self.swarm.journal().signal.raise();
+    }
+
     fn forget_all(&mut self) {
-        *self.graph = Graph { generation: self.swarm.generation, has_failures: self.has_failures, ..Graph::default() };
+        *self.graph =
+            Graph { generation: self.swarm.generation, tracks_failures: self.tracks_failures, ..Graph::default() };
         self.swarm.journal().set_all_folders(false);
         self.swarm.journal().set_awaited(false);
     }
@@ -314,11 +320,11 @@ impl<'a> Lines<'a> {
 
     fn note_change(&mut self, id: &Id) {
         let now = self.swarm.clock.instant();
-        let has_failures = self.has_failures;
+        let tracks_failures = self.tracks_failures;
         let graph = &mut *self.graph;
         let node = &*graph.node_mut(id);
         let lacks_a_file = node.files.is_empty() || node.lacking().next().is_some();
-        let is_pending = node.copies().any(|copy| is_pending(node, copy, has_failures));
+        let is_pending = node.copies().any(|copy| is_pending(node, copy, tracks_failures));
         let awaited = if is_pending { node.mail.after.clone() } else { Vec::new() };
         graph.changed.insert(id.clone());
         _ = if lacks_a_file { graph.in_doubt.insert(id.clone(), now) } else { graph.in_doubt.remove(id) };
@@ -344,9 +350,9 @@ fn is_in_view(dir: &Path, name: &OsStr, earliest: Option<&str>) -> bool {
         || ALWAYS_IN_VIEW.iter().any(|folder| dir.starts_with(folder.path()))
 }
 
-fn is_pending(node: &Node, copy: &FileFacts, has_failures: bool) -> bool {
+fn is_pending(node: &Node, copy: &FileFacts, tracks_failures: bool) -> bool {
     let may_be_followed_up = copy.needs_follow_up() && (copy.notice.is_some() || !node.mail.parents.is_empty());
     matches!(copy.state, CopyState::Blocked | CopyState::Deferred)
         || copy.failure == Some(Failure::NotStarted)
-        || may_be_followed_up && has_failures
+        || may_be_followed_up && tracks_failures
 }

@@ -87,7 +87,7 @@ impl<'a> Evaluation<'a> {
             return LineState::Open;
         }
         let failed = to_human().find(|copy| copy.state == CopyState::Failed);
-        // Other mail with no file was only a send that was refused, and whose text has been removed.
+        // Mail that is named in an `after` was delivered. Any other with no file may be a send that was withdrawn.
         let is_deleted = root.files.is_empty() && root.waiters.iter().next().is_some();
         let own = (failed.is_some() || is_deleted).then(|| LineFailure::new(root, failed));
         self.failure_in(root).or(own).map_or(LineState::EndedWell, LineState::EndedBadly)

@@ -106,6 +106,11 @@ impl Node {
         !self.mail.sender.is_empty()
     }
 
+    /// Its subject, or its id if it is only named by other mail.
+    pub fn name(&self) -> &str {
+        if self.is_known() { &self.mail.subject } else { &self.id }
+    }
+
     pub fn copies(&self) -> impl Iterator<Item = &FileFacts> {
         self.files.iter().filter(|file| file.is_copy())
     }
@@ -132,6 +137,15 @@ pub struct KnownFile {
     pub id: Option<Id>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    /// Some mail in the line is `in_doubt`.
+    Unknown,
+    NotYet,
+    Good,
+    Bad,
+}
+
 #[derive(Default)]
 pub struct Graph {
     pub nodes: HashMap<Id, Node>,
@@ -139,7 +153,7 @@ pub struct Graph {
     /// The `Swarm::generation` whose roles and settings the files were read with.
     pub generation: u64,
     /// Whether `pending` includes failures.
-    pub has_failures: bool,
+    pub tracks_failures: bool,
     /// The graph has all mail that was sent from this time on. With `None`, it has only blocked and failed mail.
     pub since: Option<Timestamp>,
     /// Whether the folders have been listed since `since` last changed.
@@ -155,8 +169,8 @@ pub struct Graph {
     pub changed: HashSet<Id>,
     /// The mail that `advance` has yet to look at.
     pub due: BTreeSet<Id>,
-    /// Whether each awaited line had ended well when its waiters were last looked at, or `None` if it was open.
-    pub endings: HashMap<Id, Option<bool>>,
+    /// How each awaited line stood when `advance` last looked.
+    pub endings: HashMap<Id, Ending>,
     /// The directories in which mail has been seen to end. Whoever moved it there may not have synced them yet.
     pub unsynced: BTreeSet<FileKey>,
 }

@@ -1,5 +1,7 @@
 //! Checks a draft's `after`: which mail its names mean, and whether the wait could ever end.
 
+use std::io;
+
 use crate::handoff::{ProposedSend, RoleName, Ticket};
 use crate::queue::follow::lookup;
 use crate::queue::follow::outcomes::Senders;
@@ -25,7 +27,7 @@ pub(super) fn find(swarm: &Swarm, home: &Mailbox, sender: &RoleName, name: &str)
         }
     }
     let id = lookup::id_from_argument(name);
-    if Ticket::from_id(id).is_some() && Lines::of(swarm, &[id])?.nodes.get(id).is_some_and(|it| !it.files.is_empty()) {
+    if exists(swarm, id)? {
         return Ok(id.to_owned());
     }
     match (Senders { swarm, home, roles: std::slice::from_ref(sender) }).resolve_ids(name) {
@@ -40,6 +42,10 @@ pub(super) fn find(swarm: &Swarm, home: &Mailbox, sender: &RoleName, name: &str)
     }
 }
 
+fn exists(swarm: &Swarm, id: &str) -> io::Result<bool> {
+    Ok(Ticket::from_id(id).is_some() && Lines::of(swarm, &[id])?.nodes.get(id).is_some_and(|it| !it.files.is_empty()))
+}
+
 /// Fails, with the reason, if mail with these `parents` cannot wait as `send` asks.
 pub(super) fn check(swarm: &Swarm, send: &ProposedSend, parents: &[String]) -> Result<(), String> {
     if send.after.is_empty() {
@@ -49,10 +55,17 @@ pub(super) fn check(swarm: &Swarm, send: &ProposedSend, parents: &[String]) -> R
         let cure = "send it once that has ended, which `defer` waits for";
         return Err(format!("after: {role} is on another machine, which the awaited commits would not reach; {cure}"));
     }
+    let unreadable = |error: io::Error| format!("after: {error}; send it again");
+    // A draft's names have been looked up already, but a finished handoff comes with ids.
+    for id in send.after.iter().filter(|_| send.sealed.is_some()) {
+        if !exists(swarm, id).map_err(unreadable)? {
+            return Err(format!("after: no handoff has the id {}", quoted(id)));
+        }
+    }
     if parents.is_empty() {
         return Ok(());
     }
-    let lines = Lines::of(swarm, send.after).map_err(|error| format!("after: {error}; send it again"))?;
+    let lines = Lines::of(swarm, send.after).map_err(unreadable)?;
     let is_parent = send.after.iter().find(|id| parents.iter().any(|parent| parent == **id)).map(|id| quoted(id));
     let circle = lines.evaluate().wait_for_itself(parents, send.after).map(|mail| quoted(&mail.mail.subject));
     match circle.or(is_parent) {

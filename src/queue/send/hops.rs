@@ -93,7 +93,7 @@ fn too_many_handoffs(swarm: &Swarm, lines: &Lines, ids: &[String]) -> Option<Str
         sends + retried.map(|copy| u64::from(copy.retries_by_agents)).sum::<u64>()
     };
     let first = ancestors.into_iter().find(|mail| is_first(mail) && count(mail) >= u64::from(limit))?;
-    let name = quoted(if first.is_known() { &first.mail.subject } else { &first.id });
+    let name = quoted(first.name());
     Some(format!(
         "{name} has led to {limit} handoffs, which is the limit (tasks.max_handoffs); this looks like a runaway, {CURE}"
     ))

@@ -5,15 +5,16 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use super::{controls, defer, pools};
 use crate::handoff::{Failure, Report, Results};
-use crate::queue::lines::{Evaluation, FileFacts, FollowUp, Id, Lines, Node, Scope, Wait, read_facts};
+use crate::queue::lines::{Evaluation, FileFacts, FollowUp, Id, LineState, Lines, Node, Scope, Wait, read_facts};
+use crate::queue::mailbox::graph::Ending;
 use crate::queue::mailbox::journal::FileKey;
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
-use crate::queue::mailbox::{CopyState, LockWait, Locked, Mailbox, Result, Swarm};
+use crate::queue::mailbox::{CopyState, LockWait, Mailbox, Result, Swarm};
 use crate::queue::send::notices;
 use crate::store::{Folder, if_present};
 
@@ -44,6 +45,8 @@ struct Step {
     id: Id,
     /// The copy as it was when the step was chosen.
     copy: FileFacts,
+    /// How many notices and answers the mail had by then.
+    reply_count: usize,
     action: Action,
 }
 
@@ -56,7 +59,8 @@ pub fn advance(swarm: &Swarm, scope: Scope) -> Result<Again> {
     let mut postponed = HashSet::new();
     let mut first_error = None;
     lines.update()?;
-    let mut has_listed = true;
+    // False while the graph has only this process's changes since it was last brought up to date.
+    let mut is_up_to_date = true;
     let again = loop {
         if !lines.is_steady {
             break Again::Now;
@@ -69,7 +73,7 @@ pub fn advance(swarm: &Swarm, scope: Scope) -> Result<Again> {
         note_what_is_due(lines);
         let mut steps = choose_steps(lines)?;
         steps.retain(|step| !postponed.contains(&step.id));
-        if steps.is_empty() && has_listed && lines.due.is_empty() {
+        if steps.is_empty() && is_up_to_date && lines.due.is_empty() {
             let has_attempt_at_ended_mail = lines
                 .attempted
                 .iter()
@@ -79,10 +83,10 @@ pub fn advance(swarm: &Swarm, scope: Scope) -> Result<Again> {
             break if may_change_silently && !lines.pending.is_empty() { Again::Soon } else { Again::Never };
         }
         // A command's steps may have crossed those of another, so it ends by looking at the folders once more.
-        has_listed = steps.is_empty() && lines.due.is_empty();
+        is_up_to_date = steps.is_empty() && lines.due.is_empty();
         for (worktree, steps) in by_mailbox(steps) {
             let ids: Vec<Id> = steps.iter().map(|step| step.id.clone()).collect();
-            if let Some(Err(error)) = swarm.mailbox(&worktree).map(|mailbox| take_steps(swarm, mailbox, steps)) {
+            if let Some(Err(error)) = swarm.mailbox(&worktree).map(|mailbox| take_steps(lines, mailbox, steps)) {
                 postponed.extend(ids);
                 first_error.get_or_insert(error);
             }
@@ -91,7 +95,7 @@ pub fn advance(swarm: &Swarm, scope: Scope) -> Result<Again> {
         if swarm.is_in_daemon() && first_error.is_none() {
             break Again::Now;
         }
-        if has_listed { lines.update()? } else { lines.update_own_changes()? }
+        if is_up_to_date { lines.update()? } else { lines.update_own_changes()? }
     };
     lines.graph.due.extend(postponed);
     first_error.map_or(Ok(again), Err)
@@ -125,6 +129,7 @@ fn note_what_is_due(lines: &mut Lines) {
         return lines.graph.endings.clear();
     }
     let mut evaluation = lines.evaluate();
+    let doubtful: HashSet<&Id> = lines.with_ancestors(lines.in_doubt.keys()).iter().map(|node| &node.id).collect();
     let mut due = Vec::new();
     let mut endings = Vec::new();
     for node in lines.with_ancestors(&changed) {
@@ -136,10 +141,14 @@ fn note_what_is_due(lines: &mut Lines) {
         }
         // Many may wait for one line, so they are looked at only when it has ended or opened again.
         if !node.waiters.is_empty() {
-            let state = evaluation.state(node);
-            let ending = (!state.is_open()).then(|| !state.is_bad());
+            let ending = match evaluation.state(node) {
+                _ if doubtful.contains(&node.id) => Ending::Unknown,
+                LineState::Open => Ending::NotYet,
+                LineState::EndedWell => Ending::Good,
+                LineState::EndedBadly(_) => Ending::Bad,
+            };
             if lines.endings.get(&node.id) != Some(&ending) {
-                due.extend(node.waiters.iter().cloned());
+                due.extend(node.waiters.iter().filter(|_| ending != Ending::Unknown).cloned());
                 endings.push((node.id.clone(), ending));
             }
         }
@@ -175,7 +184,12 @@ fn choose_steps(lines: &mut Lines) -> io::Result<Vec<Step>> {
         result = mail.copies().try_for_each(|copy| {
             let action = action_for(lines, &mut evaluation, mail, copy)?;
             unblocked += usize::from(matches!(action, Some(Action::Unblock(_))));
-            steps.extend(action.map(|action| Step { id: id.clone(), copy: copy.clone(), action }));
+            steps.extend(action.map(|action| Step {
+                id: id.clone(),
+                copy: copy.clone(),
+                reply_count: mail.replies.len(),
+                action,
+            }));
             Ok(())
         });
     }
@@ -194,7 +208,7 @@ fn action_for<'a>(
     copy: &'a FileFacts,
 ) -> io::Result<Option<Action>> {
     Ok(match copy.state {
-        // A crash has come between the stamps of a task that was to come back, and its move.
+        // The task was stamped with its results, but a crash came before it was moved.
         CopyState::Blocked if copy.resumed_at.is_some() => Some(Action::Unblock(Results::default())),
         CopyState::Blocked | CopyState::Deferred => match evaluation.wait_of(mail, copy) {
             Wait::Over => Some(Action::Unblock(evaluation.results_for(mail, copy)?)),
@@ -205,9 +219,10 @@ fn action_for<'a>(
             if evaluation.follow_up(mail, copy) == FollowUp::Done {
                 Some(Action::MarkFollowedUp)
             } else {
+                // A line that lacks a file counts as open, but that is no reason to take its waiters back.
                 let can_wait = copy.failure == Some(Failure::NotStarted)
                     && !matches!(evaluation.wait_of(mail, copy), Wait::InVain(..))
-                    && !mail.mail.after.iter().any(|id| lines.in_doubt.contains_key(id));
+                    && !lines.with_descendants(&mail.mail.after).iter().any(|it| lines.in_doubt.contains_key(&it.id));
                 can_wait.then_some(Action::BlockAgain)
             }
         }
@@ -235,22 +250,42 @@ fn by_mailbox(steps: Vec<Step>) -> BTreeMap<Arc<Path>, Vec<Step>> {
 }
 
 /// Takes the steps of one mailbox under one lock, so that a batch comes back whole.
-fn take_steps(swarm: &Swarm, mailbox: &Mailbox, steps: Vec<Step>) -> Result<()> {
+fn take_steps(lines: &mut Lines, mailbox: &Mailbox, steps: Vec<Step>) -> Result<()> {
+    let swarm = lines.swarm;
     let mut locked = mailbox.lock(if swarm.is_in_daemon() { LockWait::Brief } else { LockWait::LastTry })?;
+    // An answer that has come since the steps were chosen was given to its deferred task, which has to show it.
+    if steps.iter().any(|step| step.copy.state == CopyState::Deferred) {
+        lines.update()?;
+    }
+    let has_new_reply = |step: &Step| lines.nodes.get(&step.id).is_some_and(|it| it.replies.len() != step.reply_count);
+    if steps.iter().any(has_new_reply) {
+        lines.graph.due.extend(steps.into_iter().map(|step| step.id));
+        return Ok(());
+    }
     let mut unblocked = Vec::new();
     let mut results = BTreeMap::new();
     let mut failed = Vec::new();
-    for Step { id, copy, action } in steps {
+    for Step { id, copy, action, .. } in steps {
         // Another process may have taken this step, or a control may have changed the mail.
         if read_facts(swarm, mailbox, &copy.path)?.is_none_or(|(_, _, now)| now != copy) {
             locked.index().refresh(&copy.path)?;
             continue;
         }
-        if let Action::Unblock(its_results) = action {
-            results.insert((id.to_string(), copy.role), its_results);
-            unblocked.push(copy.path);
-        } else {
-            failed.extend(take_step(swarm, &mut locked, &copy, action)?);
+        let mail = Mail::File(&copy.path);
+        match action {
+            Action::Unblock(its_results) => {
+                results.insert((id.to_string(), copy.role), its_results);
+                unblocked.push(copy.path);
+            }
+            Action::Fail(report) => {
+                failed.push(transition(&mut locked, mail, Folder::Failed.path(), &Cause::Failed(report))?)
+            }
+            Action::BlockAgain => {
+                let cause = Cause::Retried { at: mailbox.clock().now(), by_agent: false };
+                transition(&mut locked, mail, Folder::Blocked.path(), &cause)?;
+            }
+            Action::MarkFollowedUp => _ = controls::replace_report(&mut locked, &copy.path, Report::followed_up)?,
+            Action::Give => defer::give_if_awaited(Some(swarm), &mut locked, &copy.path)?,
         }
     }
     if !unblocked.is_empty() {
@@ -260,22 +295,4 @@ fn take_steps(swarm: &Swarm, mailbox: &Mailbox, steps: Vec<Step>) -> Result<()> 
     notices::try_to_send(swarm, mailbox, &failed, false);
     pools::try_return_to_pool(swarm, mailbox);
     Ok(())
-}
-
-/// Returns the copy's path in `failed/`, if the step has failed it.
-fn take_step(swarm: &Swarm, locked: &mut Locked, copy: &FileFacts, action: Action) -> Result<Option<PathBuf>> {
-    let mail = Mail::File(&copy.path);
-    let at = locked.mailbox.clock().now();
-    match action {
-        Action::Fail(report) => {
-            return transition(locked, mail, Folder::Failed.path(), &Cause::Failed(report)).map(Some);
-        }
-        Action::BlockAgain => {
-            _ = transition(locked, mail, Folder::Blocked.path(), &Cause::Retried { at, by_agent: false })?
-        }
-        Action::MarkFollowedUp => _ = controls::replace_report(locked, &copy.path, Report::followed_up)?,
-        Action::Give => defer::give_if_awaited(Some(swarm), locked, &copy.path)?,
-        Action::Unblock(_) => {}
-    }
-    Ok(None)
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::controls;
 use crate::handoff::{Failure, Remark, Report, RoleName};
 use crate::project::run_record;
-use crate::queue::lines::{FileFacts, Id, Lines, Node};
+use crate::queue::lines::{FileFacts, Id, Lines, Node, own};
 use crate::queue::mailbox::{CopyId, CopyState, Error, Forbidden, HeldCopy, LockWait, Result, Swarm};
 use crate::queue::send::notices;
 use crate::store::Entry;
@@ -27,6 +27,12 @@ pub struct CancelledCopy {
     pub result: CancelResult,
 }
 
+impl CancelledCopy {
+    fn new(mail: &Node, role: RoleName, result: CancelResult) -> Self {
+        Self { id: mail.id.to_string(), role, subject: mail.mail.subject.clone(), result }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CancelResult {
     Cancelled,
@@ -38,82 +44,100 @@ pub enum CancelResult {
     OutOfReach(String),
 }
 
-/// Cancels the open mail in the lines of `ids`, and dismisses their failures. Repeat it until it changes nothing.
-pub fn cancel(
-    swarm: &Swarm,
-    ids: &[String],
-    reason: Option<&Remark>,
-    leave_to_daemon: bool,
-    lock_wait: LockWait,
-) -> Result<Vec<CancelledCopy>> {
+/// A request to cancel the lines of `ids`.
+#[derive(Clone, Copy)]
+pub struct Cancellation<'a> {
+    pub ids: &'a [String],
+    pub reason: Option<&'a Remark>,
+    /// Whether to leave alone what the person has sent within the lines, and all that follows from that.
+    pub only_own: bool,
+    pub leave_to_daemon: bool,
+    pub lock_wait: LockWait,
+}
+
+/// Cancels the open mail in the lines, and dismisses their failures. Repeat it until it changes nothing.
+pub fn cancel(swarm: &Swarm, request: Cancellation) -> Result<Vec<CancelledCopy>> {
     if !swarm.policy.we_deliver() {
         return Err(Forbidden::LeftToSwarmForge.into());
     }
     // The graph stays locked, so that nothing in these lines is unblocked or failed meanwhile.
-    let mut lines = Lines::of(swarm, ids)?;
-    let is_in_doubt =
-        |lines: &Lines| lines.with_descendants(ids).iter().any(|mail| lines.in_doubt.contains_key(&mail.id));
+    let mut lines = Lines::of(swarm, request.ids)?;
     // One listing finds a file that was moving, and the next confirms that one is gone.
     for _ in 0..2 {
-        if is_in_doubt(&lines) {
+        if members(&lines, request).iter().any(|mail| lines.in_doubt.contains_key(&mail.id)) {
             lines.update_from_folders()?;
         }
     }
     let mut cancelled = Vec::new();
     for _ in 0..MAX_PASSES {
-        let mut has_missed = !lines.is_steady;
-        let mut count = 0;
         cancelled.clear();
-        for Target { mail, copy, is_within_line } in targets(&lines, ids) {
-            let report = Report::cancelled(is_within_line, reason);
-            let stop_attempt = || run_record::stop_attempt(&swarm.project.checkout, &copy.role, &mail.id);
-            let result = match goes_on(copy) {
-                true => cancel_copy(swarm, mail, copy, report, reason, leave_to_daemon, lock_wait),
-                false if stop_attempt()? => Ok(Some(CancelResult::Stopped)),
-                false => continue,
-            };
-            let result = match result {
-                Ok(result) => result,
-                Err(error @ Error::Locked(_)) if lock_wait == LockWait::Brief && count == 0 => return Err(error),
-                Err(Error::Locked(_)) if lock_wait == LockWait::Brief => break,
-                Err(error) => Some(CancelResult::OutOfReach(error.to_string())),
-            };
-            has_missed |= result.is_none();
-            if matches!(result, Some(CancelResult::Cancelled | CancelResult::Dismissed | CancelResult::Stopped)) {
-                count += 1;
-                if lines.attempted.contains(&mail.id) {
-                    stop_attempt()?;
-                }
-            }
-            let (id, role, subject) = (mail.id.to_string(), copy.role.clone(), mail.mail.subject.clone());
-            cancelled.extend(result.map(|result| CancelledCopy { id, role, subject, result }));
-            if count >= MAX_IN_DAEMON && swarm.is_in_daemon() {
-                break;
-            }
-        }
-        if count > 0 || !has_missed {
+        if cancel_targets(swarm, &lines, request, &mut cancelled)? {
             break;
         }
         lines.update_from_folders()?;
     }
-    for mail in lines.with_descendants(ids).into_iter().filter(|mail| lines.in_doubt.contains_key(&mail.id)) {
+    cancelled.extend(not_found(&lines, request));
+    Ok(cancelled)
+}
+
+/// Makes one pass. Returns false if it has changed nothing, and may have missed mail that was moving.
+fn cancel_targets(
+    swarm: &Swarm,
+    lines: &Lines,
+    request: Cancellation,
+    cancelled: &mut Vec<CancelledCopy>,
+) -> Result<bool> {
+    let mut has_missed = !lines.is_steady;
+    let mut count = 0;
+    for target @ Target { mail, copy, .. } in targets(lines, request) {
+        let stop_attempt = || run_record::stop_attempt(&swarm.project.checkout, &copy.role, &mail.id);
+        let result = match goes_on(copy) {
+            true => cancel_copy(swarm, target, request),
+            false if stop_attempt()? => Ok(Some(CancelResult::Stopped)),
+            false => continue,
+        };
+        let result = match result {
+            Ok(result) => result,
+            Err(Error::Locked(_)) if request.lock_wait == LockWait::Brief && count > 0 => break,
+            Err(error @ Error::Locked(_)) if request.lock_wait == LockWait::Brief => return Err(error),
+            Err(error) => Some(CancelResult::OutOfReach(error.to_string())),
+        };
+        has_missed |= result.is_none();
+        if matches!(result, Some(CancelResult::Cancelled | CancelResult::Dismissed | CancelResult::Stopped)) {
+            count += 1;
+            if lines.attempted.contains(&mail.id) {
+                stop_attempt()?;
+            }
+        }
+        cancelled.extend(result.map(|result| CancelledCopy::new(mail, copy.role.clone(), result)));
+        if count >= MAX_IN_DAEMON && swarm.is_in_daemon() {
+            break;
+        }
+    }
+    Ok(count > 0 || !has_missed)
+}
+
+fn members<'a>(lines: &'a Lines, request: Cancellation) -> Vec<&'a Node> {
+    if request.only_own { own::with_descendants(lines, request.ids) } else { lines.with_descendants(request.ids) }
+}
+
+/// Returns the mail in the lines that lacks a file, which may be in a mailbox that cannot be read.
+fn not_found(lines: &Lines, request: Cancellation) -> Vec<CancelledCopy> {
+    let in_doubt = members(lines, request).into_iter().filter(|mail| lines.in_doubt.contains_key(&mail.id));
+    let out_of_reach = |mail: &Node| {
+        let role = mail.lacking().find_map(|name| name.parse().ok())?;
         let why =
             format!("{} cannot be found, and a mailbox cannot be read; run `handoff-fs doctor`", printable(&mail.id));
-        let (id, subject, result) = (mail.id.to_string(), mail.mail.subject.clone(), CancelResult::OutOfReach(why));
-        cancelled.extend(mail.lacking().find_map(|name| name.parse().ok()).map(|role| CancelledCopy {
-            id,
-            role,
-            subject,
-            result,
-        }));
-    }
-    Ok(cancelled)
+        Some(CancelledCopy::new(mail, role, CancelResult::OutOfReach(why)))
+    };
+    in_doubt.filter_map(out_of_reach).collect()
 }
 
 fn goes_on(copy: &FileFacts) -> bool {
     copy.state.is_open() || copy.needs_follow_up() || copy.remote_line.is_open
 }
 
+#[derive(Clone, Copy)]
 struct Target<'a> {
     mail: &'a Node,
     copy: &'a FileFacts,
@@ -122,9 +146,9 @@ struct Target<'a> {
 }
 
 /// Returns the copies to cancel, in an order in which none of them is set off by the end of another.
-fn targets<'a>(lines: &'a Lines, ids: &[String]) -> Vec<Target<'a>> {
-    let named: HashSet<&str> = ids.iter().map(String::as_str).collect();
-    let all = lines.with_descendants(ids);
+fn targets<'a>(lines: &'a Lines, request: Cancellation) -> Vec<Target<'a>> {
+    let named: HashSet<&str> = request.ids.iter().map(String::as_str).collect();
+    let all = members(lines, request);
     let members: HashSet<&Id> = all.iter().map(|mail| &mail.id).collect();
     let is_within_line = |mail: &Node| mail.mail.parents.iter().any(|parent| members.contains(parent));
     // The sender of a line's first handoff is outside the line, and hears of the end by this notice.
@@ -151,15 +175,9 @@ fn targets<'a>(lines: &'a Lines, ids: &[String]) -> Vec<Target<'a>> {
 }
 
 /// Returns `None` if the copy has moved since the graph was read.
-fn cancel_copy(
-    swarm: &Swarm,
-    mail: &Node,
-    copy: &FileFacts,
-    report: Report,
-    reason: Option<&Remark>,
-    leave_to_daemon: bool,
-    lock_wait: LockWait,
-) -> Result<Option<CancelResult>> {
+fn cancel_copy(swarm: &Swarm, target: Target, request: Cancellation) -> Result<Option<CancelResult>> {
+    let Target { mail, copy, is_within_line } = target;
+    let Cancellation { reason, leave_to_daemon, lock_wait, .. } = request;
     let id = CopyId { id: mail.id.to_string(), role: copy.role.clone() };
     if copy.remote_line.is_open {
         return Err(Forbidden::GoesOnElsewhere(id).into());
@@ -169,13 +187,8 @@ fn cancel_copy(
     };
     let mut locked = mailbox.lock(lock_wait)?;
     let headers @ Some(_) = locked.store.read_headers(&copy.path)? else { return Ok(None) };
-    let path = controls::cancel_held(
-        &mut locked,
-        &id,
-        &HeldCopy { folder, path: copy.path.clone(), headers },
-        report,
-        reason,
-    )?;
+    let held = HeldCopy { folder, path: copy.path.clone(), headers };
+    let path = controls::cancel_held(&mut locked, &id, &held, Report::cancelled(is_within_line, reason), reason)?;
     drop(locked);
     notices::try_to_send(swarm, mailbox, path.as_slice(), leave_to_daemon);
     Ok(Some(if copy.state.is_open() { CancelResult::Cancelled } else { CancelResult::Dismissed }))
