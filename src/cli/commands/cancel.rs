@@ -1,4 +1,4 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 
@@ -52,27 +52,34 @@ fn cancel_lines(agent: &Agent, hops: &[Hop], reason: Option<&Remark>) -> Result<
     const MAX_IDS: usize = 10_000;
     let ids = Vec::from_iter(hops.iter().map(|hop| hop.id.clone()).collect::<BTreeSet<_>>());
     let mut has_changed = false;
-    let mut out_of_reach = BTreeSet::new();
+    // An error stands until its copy is cancelled. A copy whose move was not synced would not be named again.
+    let mut out_of_reach = BTreeMap::new();
     // The newest go first, so that no blocked mail is set off by the end of what it waits for.
     for ids in ids.rchunks(MAX_IDS) {
         // A task may send more until the moment that it is cancelled.
         loop {
-            let mut left = Vec::new();
-            let copies = agent.cancel_lines(ids, reason)?;
-            for CancelledCopy { id, role, subject, result } in &copies {
-                match result {
-                    CancelResult::Cancelled => controls::print_copy("CANCELLED", id, role.as_str(), subject)?,
-                    CancelResult::Dismissed => controls::print_copy("DISMISSED", id, role.as_str(), subject)?,
-                    CancelResult::Stopped => controls::print_copy("STOPPED", id, role.as_str(), subject)?,
-                    CancelResult::OutOfReach(why) => left.push(why.clone()),
-                }
+            let mut has_changed_more = false;
+            for CancelledCopy { id, role, subject, result } in agent.cancel_lines(ids, reason)? {
+                let label = match result {
+                    CancelResult::Cancelled => "CANCELLED",
+                    CancelResult::Dismissed => "DISMISSED",
+                    CancelResult::Stopped => "STOPPED",
+                    CancelResult::OutOfReach(why) => {
+                        out_of_reach.insert((id, role), why);
+                        continue;
+                    }
+                };
+                controls::print_copy(label, &id, role.as_str(), &subject)?;
+                out_of_reach.remove(&(id, role));
+                has_changed_more = true;
             }
-            if left.len() == copies.len() {
-                break out_of_reach.extend(left);
+            if !has_changed_more {
+                break;
             }
             has_changed = true;
         }
     }
-    ensure!(out_of_reach.is_empty(), "{}", Vec::from_iter(out_of_reach).join("; "));
+    let reasons: BTreeSet<String> = out_of_reach.into_values().collect();
+    ensure!(reasons.is_empty(), "{}", Vec::from_iter(reasons).join("; "));
     Ok(has_changed)
 }

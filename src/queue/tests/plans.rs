@@ -188,7 +188,10 @@ pub const SCENARIOS: &[Scenario] = &[
         act: |rig| rig.cancel_line(&rig.id_of("t")).and_then(|()| rig.settle()),
         then: &["QA failed a cancelled", "coder failed t cancelled", "coder sent a", "lead sent t"],
         // The command that is cut short is repeated.
-        part_way: &[&["QA inbox/in_process a", "coder failed t cancelled", "coder sent a", "lead sent t"]],
+        part_way: &[
+            &["QA inbox/in_process a", "coder failed t cancelled", "coder sent a", "lead sent t"],
+            &["QA failed a cancelled", "coder inbox/new t with results", "coder sent a", "lead sent t"],
+        ],
         ..PLAIN
     },
 ];

@@ -212,13 +212,18 @@ impl Rig {
     /// Repeats the call until it changes nothing, as the command does.
     pub fn cancel_line(&self, id: &str) -> Result<()> {
         let call = || Call::CancelLines { ids: vec![id.to_owned()], reason: None, only_own: false };
+        let mut errors = Vec::new();
         loop {
             let Response::Cancelled(copies) = self.call((HUMAN, None), call())? else { panic!() };
-            if copies.iter().all(|copy| matches!(copy.result, CancelResult::OutOfReach(_))) {
-                return if copies.is_empty() {
+            let (left, changed): (Vec<_>, Vec<_>) =
+                copies.into_iter().partition(|copy| matches!(copy.result, CancelResult::OutOfReach(_)));
+            errors.extend(left);
+            errors.retain(|error| changed.iter().all(|copy| (&copy.id, &copy.role) != (&error.id, &error.role)));
+            if changed.is_empty() {
+                return if errors.is_empty() {
                     Ok(())
                 } else {
-                    Err(std::io::Error::other(format!("{copies:?}")).into())
+                    Err(std::io::Error::other(format!("{errors:?}")).into())
                 };
             }
         }
