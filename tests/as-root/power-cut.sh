@@ -83,6 +83,15 @@ expect_none() {
     if head | grep .; then fail "cut $cut: $1"; fi
 }
 
+# await_archiving PID: the archiver reads the open lines before it moves anything, which can outlast the time to the cut.
+await_archiving() {
+    local deadline=$((SECONDS + 60))
+    while kill -0 "$1" 2>/dev/null && [ -z "$(find "$(mailbox QA)/archive" -maxdepth 1 -newer "$scratch/started" 2>/dev/null)" ]; do
+        ((SECONDS < deadline)) || fail "the archiver does not start under traffic"
+        sleep 0.01
+    done
+}
+
 check_whole() {
     { grep -rLx --include '*.handoff' 'the end' "$project" "$other_disk" || true; } | expect_none "a handoff is partial"
 }
@@ -106,11 +115,13 @@ for ((cut = 1; cut <= cuts; cut++)); do
     handoff-fs -C "$project" mount >/dev/null
     daemon=$(cat "$project/.swarmforge/daemon/handoffd.pid")
     before=$(wc -l <"$scratch/sent")
+    touch "$scratch/started"
     { sender coder $cut & sender cleaner $cut & worker w1 & worker w2 & } 2>/dev/null
     { pool_sender $cut & member near & member far & } 2>/dev/null
     handoff-fs -C "$project" archive --older-than 1s >/dev/null 2>&1 &
     archiver=$!
     while [ "$(wc -l <"$scratch/sent")" -eq "$before" ]; do sleep 0.005; done
+    ((cut % 2)) || await_archiving "$archiver"
     sleep "0.$((RANDOM % 200 + 100))"
 
     cut_power "$disk" "$other_disk"
@@ -123,6 +134,9 @@ for ((cut = 1; cut <= cuts; cut++)); do
     handoff-fs -C "$project" unmount
     check_whole
     check_promises
+    # Mail is archived only once all its copies have ended, and cleaner has no worker.
+    find "$(mailbox cleaner)/inbox/new" -type f -exec mv -t "$(mailbox cleaner)/inbox/completed" {} +
+    sync --file-system "$disk"
 done
 for record in completed pool-completed; do
     [ -s "$scratch/$record" ] || fail "nothing was $record"
