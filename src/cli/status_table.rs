@@ -10,7 +10,7 @@ use crate::inspect::waits::WaitingMail;
 use crate::inspect::{DaemonState, Status};
 use crate::project::RoleKind;
 use crate::queue::CopyState;
-use crate::sys::text::{printable, quoted};
+use crate::sys::text::{printable, quoted, short_list};
 
 const HEADING: [&str; 7] = ["ROLE", "WORKING ON", "FOR", "WAITING", "DONE", "SENT", "FAILED"];
 
@@ -46,11 +46,9 @@ fn blocked(status: &Status) -> String {
     const MAX_NAMES: usize = 5;
     let all: Vec<&WaitingMail> = status.roles.iter().flat_map(|role| &role.blocked).collect();
     let line = |WaitingMail { role, mail, state, waits_for }: &&WaitingMail| {
-        let mut names: Vec<String> = waits_for.iter().take(MAX_NAMES).map(|it| quoted(&it.subject)).collect();
-        names.extend((waits_for.len() > MAX_NAMES).then(|| format!("and {} more", waits_for.len() - MAX_NAMES)));
+        let names = short_list(waits_for, MAX_NAMES, |it| quoted(&it.subject));
         let word = if *state == CopyState::Deferred { "deferred" } else { "blocked" };
-        let wait =
-            if names.is_empty() { "is about to go on".to_owned() } else { format!("waits for {}", names.join(", ")) };
+        let wait = if names.is_empty() { "is about to go on".to_owned() } else { format!("waits for {names}") };
         screen::paragraph("- ", &printable(&format!("{role}: {} is {word}, and {wait}", quoted(&mail.subject))))
     };
     let mut text: String = all.iter().take(MAX_LINES).map(line).collect();

@@ -18,7 +18,7 @@ const MAX_AGE: SignedDuration = SignedDuration::from_hours(30 * 24);
 const MAX_TIME_SINCE_END: SignedDuration = SignedDuration::from_hours(24);
 const MAX_CHARS: usize = 500;
 
-/// `mailbox` is the person's.
+/// Returns an alert for each line that has just ended, of those that were sent from the person's `mailbox`.
 pub fn of_persons_lines(swarm: &Swarm, mailbox: &Mailbox) -> io::Result<Vec<Problem>> {
     let now = swarm.clock.now();
     let sends = mailbox.query_index(|index| index.recent_sends(&RoleName::human(), MAX_RECENT_SENDS))?;

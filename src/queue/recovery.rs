@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use super::lines::Scope;
 use super::mailbox::index::KnownIds;
@@ -30,7 +29,7 @@ type TicketsBySender = HashMap<String, Ticket>;
 
 /// Recovers every mailbox that exists, while the swarm is in use.
 pub fn repair(swarm: &Swarm) -> Result<()> {
-    let present: Vec<_> = swarm.mailboxes().map(Arc::as_ref).filter(|mailbox| mailbox.locate().is_ok()).collect();
+    let present = swarm.present_mailboxes();
     recover(swarm, &present, RecoveryMode::Repair).into_iter().next().map_or(Ok(()), |(_, error)| Err(error))?;
     present.iter().try_for_each(|mailbox| notices::send_missed_notices(swarm, mailbox))?;
     advance::advance(swarm, Scope::WaitsAndFailures).map(drop)

@@ -22,7 +22,7 @@ use super::{Result, claims};
 use crate::handoff::{Handoff, RemoteState, RemoteStatus, RoleName, name};
 use crate::queue::{CopyId, Mailbox, Swarm};
 use crate::service::relaying::{RelayCall, RelayResponse};
-use crate::store::{DirEntry, Folder, layout};
+use crate::store::{Folder, layout};
 
 /// How often the relay rescans a mailbox to resend and poll, in case inotify or the server lost something.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(30);
@@ -114,13 +114,7 @@ impl OutgoingTask {
 
     /// Returns the path and the inode of each handoff in `folder`.
     fn list(&self, folder: Folder) -> Vec<(PathBuf, u64)> {
-        let mut files = Vec::new();
-        let add = |dir: &Path, entry: &DirEntry| {
-            files.extend(name::is_handoff(&entry.name).then(|| (dir.join(&entry.name), entry.inode)));
-            Ok(())
-        };
-        self.unwrap_or_log(self.mailbox.locate().and_then(|()| self.mailbox.store.walk(folder, add)));
-        files
+        self.unwrap_or_log(self.mailbox.locate().and_then(|()| self.mailbox.handoffs_with_inodes_in(folder)))
     }
 
     fn read_headers(&self, path: &Path) -> Option<Handoff> {

@@ -72,7 +72,8 @@ fn message_text(token: &str, message: &Message) -> String {
     text_with(token, message, &what_it_waited_for(&message.handoff))
 }
 
-/// Returns what blocked or deferred mail is told now that it goes on. No line of an agent's own starts a line.
+/// Returns what the reader is told of the mail that `handoff` has waited for.
+/// The notes are indented, so that none of their lines can pass for a keyword.
 fn what_it_waited_for(handoff: &Handoff) -> String {
     let notes = handoff.notes().map(|notes| format!("NOTES: {}\n", notes.replace('\n', "\n  ")));
     let intro = if handoff.has_come_back() {

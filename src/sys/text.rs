@@ -51,6 +51,12 @@ pub fn truncated(text: &str, max_chars: usize) -> String {
     text.chars().take(max_chars.saturating_sub(1)).chain(['…']).collect()
 }
 
+/// Lists the first `max` of `items` by name, and says how many more there are.
+pub fn short_list<T>(items: &[T], max: usize, name_of: impl Fn(&T) -> String) -> String {
+    let more = (items.len() > max).then(|| format!("and {} more", items.len() - max));
+    Vec::from_iter(items.iter().take(max).map(name_of).chain(more)).join(", ")
+}
+
 /// Formats a duration in its two largest units, as in `4m07s`.
 pub fn format_duration(duration: Duration) -> String {
     match duration.as_secs() {

@@ -17,7 +17,7 @@ use crate::project::git::Worktree;
 use crate::project::git::task_branch::Merge;
 use crate::project::{Checkout, LandSettings, Project, RoleKind};
 use crate::service::Work;
-use crate::sys::text::{format_duration, printable_path};
+use crate::sys::text::{format_duration, printable_path, short_list};
 
 /// How much of a failed check's output its sender is given.
 const OUTPUT_LINES: usize = 30;
@@ -83,11 +83,8 @@ impl<'a> Landing<'a> {
         };
         Ok(match (&self.merge, check) {
             (Merge::Conflicts(files), _) => {
-                let mut names: Vec<String> = files.iter().take(MAX_FILES_NAMED).map(printable_path).collect();
-                names.extend(
-                    (files.len() > MAX_FILES_NAMED).then(|| format!("and {} more", files.len() - MAX_FILES_NAMED)),
-                );
-                CommandEnd::NotLanded(format!("it conflicts with {branch} in {}", names.join(", ")))
+                let names = short_list(files, MAX_FILES_NAMED, |file| printable_path(file));
+                CommandEnd::NotLanded(format!("it conflicts with {branch} in {names}"))
             }
             (Merge::Unrelated, _) => CommandEnd::NotLanded(format!("it has no history in common with {branch}")),
             (_, CommandEnd::Exited(_)) if self.has_landed() => CommandEnd::Landed(self.merged),

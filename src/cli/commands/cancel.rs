@@ -52,7 +52,7 @@ fn cancel_lines(agent: &Agent, hops: &[Hop], reason: Option<&Remark>) -> Result<
     const MAX_IDS: usize = 10_000;
     let ids = Vec::from_iter(hops.iter().map(|hop| hop.id.clone()).collect::<BTreeSet<_>>());
     let mut has_changed = false;
-    // An error stands until its copy is cancelled. A copy whose move was not synced would not be named again.
+    // Keep each error until its copy is cancelled. After a failed sync, the next call finds nothing left to report.
     let mut out_of_reach = BTreeMap::new();
     // The newest go first, so that no blocked mail is set off by the end of what it waits for.
     for ids in ids.rchunks(MAX_IDS) {

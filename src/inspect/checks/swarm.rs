@@ -159,7 +159,7 @@ pub fn orphaned_mail(snapshot: &Snapshot) -> Vec<Problem> {
         // A `Mailbox` needs a role, so this worktree borrows the first role.
         let roles = project.roles.iter().take(1).map(|role| Role { worktree: worktree.clone(), ..role.clone() });
         let stand_in = Project { roles: roles.collect(), other_mailboxes: Vec::new(), ..project.clone() };
-        for mailbox in Swarm::for_command(stand_in, Arc::default()).mailboxes().filter(|it| it.locate().is_ok()) {
+        for mailbox in Swarm::for_command(stand_in, Arc::default()).present_mailboxes() {
             problems.extend(orphans_in(mailbox, &mailbox.handoffs_in(Folder::New).unwrap_or_default(), &[]));
         }
     }

@@ -29,9 +29,9 @@ pub struct Hop {
     pub to: String,
     #[serde(rename = "type")]
     kind: String,
-    pub task: Option<String>,
+    task: Option<String>,
     pub subject: String,
-    pub commit: Option<String>,
+    commit: Option<String>,
     /// The id of the mail that this was sent for. For a batch, the id of each item, with commas between.
     pub parent: Option<String>,
     /// The ids of the mail that it was to wait for.

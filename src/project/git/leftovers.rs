@@ -228,7 +228,7 @@ pub fn restore(checkout: &Checkout, tree: &Worktree, name: &str, refs: &Refs) ->
     if let Some(files) = refs.get(&format!("{name}{UNCOMMITTED}")) {
         let parent = tree.find_objects([format!("{files}^")].into_iter())?.pop().flatten();
         let base = parent.as_deref().unwrap_or("HEAD");
-        // That refuses a file which one of those commits changes too, so then merge the changes.
+        // `read-tree` refuses a file that the merged commits have changed too. `cherry-pick` can merge such a file.
         if let Err(error) = tree.run(&["read-tree", "-m", "-u", "--no-sparse-checkout", base, files])
             && tree.run(&["cherry-pick", "--no-commit", "--mainline=1", files]).is_err()
         {

@@ -12,7 +12,7 @@ use crate::store::Folder;
 
 /// Returns the ids of all the mail in the lines that are open or waited for.
 pub fn mail_in_use(swarm: &Swarm) -> io::Result<HashSet<Id>> {
-    let readable = swarm.mailboxes().map(AsRef::as_ref).filter(|mailbox| mailbox.locate().is_ok());
+    let readable = swarm.present_mailboxes().into_iter();
     let (elsewhere, here): (Vec<&Mailbox>, Vec<&Mailbox>) = readable.partition(|mailbox| mailbox.is_elsewhere());
     let mut files = lookup::list_files(&[here, elsewhere.clone()].concat(), &Folder::OPEN)?;
     files.extend(lookup::list_files(&elsewhere, &[Folder::Completed, Folder::Failed])?);

@@ -190,13 +190,17 @@ impl Mailbox {
 
     /// The paths of the handoffs in `folder`, batches included.
     pub fn handoffs_in(&self, folder: Folder) -> io::Result<Vec<PathBuf>> {
-        let mut paths = Vec::new();
+        Ok(self.handoffs_with_inodes_in(folder)?.into_iter().map(|(path, _)| path).collect())
+    }
+
+    pub fn handoffs_with_inodes_in(&self, folder: Folder) -> io::Result<Vec<(PathBuf, u64)>> {
+        let mut files = Vec::new();
         self.store.walk(folder, |dir, entry| {
             if name::is_handoff(&entry.name) {
-                paths.push(dir.join(&entry.name));
+                files.push((dir.join(&entry.name), entry.inode));
             }
             Ok(())
         })?;
-        Ok(paths)
+        Ok(files)
     }
 }

@@ -116,6 +116,11 @@ impl Swarm {
         }
     }
 
+    /// Returns the mailboxes whose directories can be opened.
+    pub fn present_mailboxes(&self) -> Vec<&Mailbox> {
+        self.mailboxes().map(Arc::as_ref).filter(|mailbox| mailbox.locate().is_ok()).collect()
+    }
+
     pub fn is_in_daemon(&self) -> bool {
         self.context.process == ProcessKind::Daemon
     }

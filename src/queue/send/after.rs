@@ -32,8 +32,7 @@ pub(super) fn find(swarm: &Swarm, home: &Mailbox, sender: &RoleName, name: &str)
     }
     match (Senders { swarm, home, roles: std::slice::from_ref(sender) }).resolve_ids(name) {
         Err(unknown @ Error::NoMatch(NoMatch::Unknown { .. })) => {
-            let readable: Vec<&Mailbox> =
-                swarm.mailboxes().map(AsRef::as_ref).filter(|it| it.locate().is_ok()).collect();
+            let readable = swarm.present_mailboxes();
             // A part of an id has its sender's name. Without that, a mistyped task could match a stranger's mail.
             let files = if name.contains("_from_") { lookup::list_files(&readable, &Folder::ALL)? } else { Vec::new() };
             lookup::find_id(&files, name).map_err(|_| unknown)
