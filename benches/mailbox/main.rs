@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use operations::{Maildir, claim_and_complete, fill, fill_sent, note, send};
+use rustix::process::{Pid, Signal, kill_process};
 use support::{BINARY, Swarm};
 use timing::{Samples, print_table, timed};
 
@@ -34,6 +35,7 @@ fn main() {
         ("waiting", waiting),
         ("commands", commands),
         ("idle", idle),
+        ("restart", restart),
         ("growth", growth),
         ("outcomes", outcomes),
         ("plans", plans::plans),
@@ -222,6 +224,36 @@ fn print_idleness(swarm: &Swarm, what: &str) {
     let before = switches();
     thread::sleep(Duration::from_secs(10));
     println!("\n{what}: {} wake-ups in 10 s, {:.1} MB resident", switches() - before, megabytes(swarm));
+}
+
+/// Times the gap after `kill -9`, and looks at what `up` keeps running while nothing happens.
+fn restart() {
+    let [empty, full] = [(0, 0), (10_000, 50_000)].map(|(waiting, completed)| {
+        let swarm = swarm_with(&OTHERS);
+        swarm.sh("handoff-fs unmount");
+        fill(&swarm.mailbox("a"), waiting, completed);
+        swarm.sh("handoff-fs mount");
+        swarm
+    });
+    let gap = |swarm: &Swarm| {
+        let pid = swarm.sh("sleep 0.05; daemon_pid").trim().parse().unwrap();
+        timed(|| {
+            kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+            // The last mount to be taken over is the one that comes last by its path.
+            fs::read(swarm.mailbox("e").join("inbox/peek")).unwrap();
+        })
+    };
+    let rows = Samples::interleaved(100, [&|| gap(&empty), &|| gap(&full)]);
+    print_table(["From `kill -9` until a read is answered, with six mounts", "The same, with 60000 handoffs"], &rows);
+
+    empty.sh("settings <<< \"run.command = ['true']\"; handoff-fs up; sleep 2");
+    let all = "$(pgrep -f \"^handoff-fs .*$PROJECT\" | sed 's|.*|/proc/&/task/*/status|')";
+    let switches = || status_field(&empty, "ctxt_switches", all);
+    let before = switches();
+    thread::sleep(Duration::from_secs(10));
+    let resident = |pid: &str| status_field(&empty, "VmRSS", &format!("/proc/$({pid})/status")) / 1024.0;
+    println!("\nAll that `up` has started: {} wake-ups in 10 s", switches() - before);
+    println!("Resident: the holder {:.1} MB, the supervisor {:.1} MB", resident("holder_pid"), resident("up_pid"));
 }
 
 fn growth() {

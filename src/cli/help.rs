@@ -18,8 +18,8 @@ pub const GROUPS: [Group; 5] = [
     },
     Group {
         title: "For you, to start a swarm",
-        names: &["init", "mount", "run", "connect", "prompt", "relay", "unmount", "deinit", "demo"],
-        example: "handoff-fs init --agent claude lead coder QA && handoff-fs mount",
+        names: &["init", "up", "down", "mount", "unmount", "run", "connect", "prompt", "relay", "deinit", "demo"],
+        example: "handoff-fs init --agent claude lead coder QA && handoff-fs up",
     },
     Group {
         title: "For you, to watch and steer it",

@@ -7,33 +7,48 @@ use std::{io, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::Daemon;
+use super::holder::Holder;
+use super::server::Start;
 use crate::handoff::RoleName;
+use crate::mount::fuse;
 use crate::project::{Project, Role, STORE_DIR};
-use crate::service::client::{daemon, instance};
+use crate::service::client::daemon::{self, START_TIMEOUT};
+use crate::service::client::instance;
 use crate::service::{DaemonCall, DaemonError, DaemonStatus, Instance, MountSelection};
-use crate::swarmforge::handoffd;
-use crate::sys::Clock;
-use crate::sys::process::{close_inherited_descriptors, own_command};
+use crate::sys::process::{self, own_command};
+use crate::sys::{Clock, HAS_MOUNTS};
 
 pub const COMMAND: &str = "serve";
-/// How long to wait for a running daemon to mount. Its first start may have to recover a very large store.
-const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Stops a daemon of another build, if one is running. Returns the roles that it had mounted.
-pub fn stop_other_build(project: &Project) -> Result<Option<Vec<RoleName>>> {
+/// What has become of a daemon of another build.
+pub enum OtherBuild {
+    Replaced,
+    /// It could not pass on its mounts, which were those of these roles.
+    Stopped(Vec<RoleName>),
+}
+
+/// Replaces or else stops a daemon of another build, if one is running.
+pub fn end_other_build(project: &Project) -> Result<Option<OtherBuild>> {
     let checkout = &project.checkout;
     let Some(running) = instance::running(checkout)? else { return Ok(None) };
     if !daemon::is_other_build(&daemon::ask(checkout, running.pid, DaemonCall::Status, daemon::DAEMON_TIMEOUT)) {
         return Ok(None);
     }
     let mounts = instance::mounts_of(checkout)?;
+    if daemon::replace(checkout, running.pid) {
+        return Ok(Some(OtherBuild::Replaced));
+    }
     daemon::stop(checkout)?;
     let is_mounted = |role: &&Role| mounts.iter().any(|mount| mount.point == role.worktree.join(STORE_DIR));
-    Ok(Some(project.roles.iter().filter(is_mounted).map(|role| role.name.clone()).collect()))
+    Ok(Some(OtherBuild::Stopped(project.roles.iter().filter(is_mounted).map(|role| role.name.clone()).collect())))
 }
 
 impl MountSelection {
+    /// Selects every role where FUSE can be used, and otherwise none.
+    pub fn best_possible() -> Self {
+        if HAS_MOUNTS && fuse::check_access().is_ok() { Self::AllIfPossible } else { Self::Nothing }
+    }
+
     /// Adds the roles that a replaced daemon had mounted.
     pub fn including(self, mounted: Vec<RoleName>, project: &Project) -> Self {
         match self {
@@ -45,8 +60,8 @@ impl MountSelection {
     }
 }
 
-/// The result of a launch: the daemon, if it started in this process and the caller must run it, and its status.
-type Launched = (Option<Daemon>, DaemonStatus);
+/// The result of a launch: the holder, if that is this process and the caller must run it, and the daemon's status.
+type Launched = (Option<Holder>, DaemonStatus);
 
 /// Starts a daemon unless one is running, and has it mount `selection`.
 pub fn start(project: &Project, selection: &MountSelection, foreground: bool) -> Result<Launched> {
@@ -55,8 +70,7 @@ pub fn start(project: &Project, selection: &MountSelection, foreground: bool) ->
         if foreground { start_here(project, selection)? } else { (None, start_detached(project, selection)?) };
     if *selection == MountSelection::All && status.mounts.is_empty() {
         match started {
-            // The daemon is in this process and mounted nothing, so only its pid file needs cleaning up.
-            Some(_) => handoffd::remove_pid(&project.checkout)?,
+            Some(holder) => holder.stop()?,
             None if was_running => {}
             None => daemon::stop(&project.checkout)?,
         }
@@ -65,7 +79,7 @@ pub fn start(project: &Project, selection: &MountSelection, foreground: bool) ->
     Ok((started, status))
 }
 
-/// Starts a daemon in this process, or else has the running one mount `selection`.
+/// Starts a daemon with this process as its holder, or else has the running one mount `selection`.
 fn start_here(project: &Project, selection: &MountSelection) -> Result<Launched> {
     const ATTEMPTS: usize = 100;
     let checkout = &project.checkout;
@@ -73,12 +87,12 @@ fn start_here(project: &Project, selection: &MountSelection) -> Result<Launched>
     let mut cause = DaemonError::TimedOut;
     for _ in 0..ATTEMPTS {
         if let Some(instance) = Instance::acquire(checkout, &clock)? {
-            let daemon = Daemon::start(project.clone(), instance, selection)?;
-            let status = daemon.status();
-            return Ok((Some(daemon), status));
+            let note = serde_json::to_string(&Start::First(selection.clone()))?;
+            let (holder, status) = Holder::start(checkout.clone(), instance, note)?;
+            return Ok((Some(holder), serde_json::from_str(&status)?));
         }
         let pid = instance::running(checkout)?.and_then(|running| running.pid);
-        match daemon::ask(checkout, pid, DaemonCall::Mount(selection.clone()), TIMEOUT) {
+        match daemon::ask(checkout, pid, DaemonCall::Mount(selection.clone()), START_TIMEOUT) {
             Ok(status) => return Ok((None, status)),
             Err(error @ (DaemonError::TimedOut | DaemonError::Failed(_))) => return Err(error.into()),
             // Try again: the running daemon is stopping, or has just been killed.
@@ -89,7 +103,7 @@ fn start_here(project: &Project, selection: &MountSelection) -> Result<Launched>
     Err(cause.into())
 }
 
-/// Spawns a background process that becomes the daemon, or asks the running one to mount. Returns the daemon's status.
+/// Spawns a background process that becomes the holder, or asks the running one to mount. Returns the daemon's status.
 fn start_detached(project: &Project, selection: &MountSelection) -> Result<DaemonStatus> {
     let mut command = own_command();
     command.arg("-C").arg(&project.checkout.root).arg(COMMAND).arg(serde_json::to_string(selection)?);
@@ -101,26 +115,24 @@ fn start_detached(project: &Project, selection: &MountSelection) -> Result<Daemo
     if response.is_err() {
         child.wait()?;
     } else {
-        // `run` may outlive the daemon, which must not stay behind as a zombie.
+        // `run` may outlive the holder, which must not stay behind as a zombie.
         let _ = thread::Builder::new().name("reaper".to_owned()).spawn(move || child.wait());
     }
     response.map_err(|error| anyhow!(error))
 }
 
-/// Runs the background daemon process: reports the start-up result on stdout, then serves until stopped.
+/// Runs the background process: reports the start-up result on stdout, and then is the holder until it is stopped.
 pub fn serve(project: Result<Project>, selection: &str) -> Result<()> {
     let started = project.and_then(|project| {
-        rustix::process::setsid()?;
-        // SAFETY: nothing in this process has opened a descriptor yet. What is closed here was inherited,
-        // and holding it would keep the caller's pipes open, or its mounts busy, for as long as we run.
-        unsafe { close_inherited_descriptors() };
+        // SAFETY: nothing in this process has a descriptor open yet.
+        unsafe { process::detach() }?;
         start_here(&project, &serde_json::from_str(selection)?)
     });
-    let (daemon, response) = match started {
-        Ok((daemon, status)) => (daemon, Ok(status)),
+    let (holder, response) = match started {
+        Ok((holder, status)) => (holder, Ok(status)),
         Err(error) => (None, Err(format!("{error:#}"))),
     };
     let _ = daemon::write_json(io::stdout(), &response);
     rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
-    daemon.map_or(Ok(()), Daemon::serve)
+    holder.map_or(Ok(()), Holder::run)
 }

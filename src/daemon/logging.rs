@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use log::{Level, LevelFilter};
 use rustix::io::Errno;
@@ -15,21 +15,19 @@ const MAX_BYTES: u64 = 8 << 20;
 /// A log writer that reopens its file for each line, so that the log survives `git clean` and rotation with `mv`.
 struct LogFile(PathBuf);
 
-impl LogFile {
-    fn open(&self) -> io::Result<File> {
-        let open = || File::options().append(true).create(true).open(&self.0);
-        open().or_else(|error| fs::create_dir(self.0.parent().ok_or(error)?).and_then(|()| open()))
+/// Opens a log for appending, after rotating it if it is full.
+pub(super) fn open(path: &Path) -> io::Result<File> {
+    let open = || File::options().append(true).create(true).open(path);
+    let file = open().or_else(|error| fs::create_dir(path.parent().ok_or(error)?).and_then(|()| open()))?;
+    if file.metadata()?.len() < MAX_BYTES {
+        return Ok(file);
     }
+    fs::rename(path, path.with_extension("log.1")).and_then(|()| open())
 }
 
 impl Write for LogFile {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        let mut file = self.open()?;
-        if file.metadata()?.len() >= MAX_BYTES {
-            fs::rename(&self.0, self.0.with_extension("log.1"))?;
-            file = self.open()?;
-        }
-        file.write(line)
+        open(&self.0)?.write(line)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -60,7 +58,6 @@ pub(super) fn start(file: PathBuf) {
     std::panic::set_hook(Box::new(|panic| log::error!("{panic}")));
 }
 
-#[cfg(feature = "relay")]
 pub fn start_on_stderr() {
     let _ = logger().try_init();
 }

@@ -1,17 +1,22 @@
 //! Keeping the wanted worktrees mounted, and the others unmounted.
 
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use serde::{Deserialize, Serialize};
 
 use super::shared::Shared;
 use crate::handoff::RoleName;
-use crate::mount::fuse::Mount;
+use crate::mount::fuse::{KeptMount, MOUNT_PROTOCOL, Mount, MountFacts, Served};
 use crate::queue::Mailbox;
 use crate::service::MountSelection;
-use crate::sys::mounts;
+use crate::service::client::instance;
+use crate::sys::files;
+use crate::sys::mounts::{self, Mounted};
 
 pub(super) struct Mounts {
     shared: Arc<Shared>,
@@ -19,11 +24,76 @@ pub(super) struct Mounts {
     /// Each worktree's override of `mounts_by_default`: true to mount it, false to leave it unmounted.
     overrides: BTreeMap<PathBuf, bool>,
     live: BTreeMap<PathBuf, (Mount, Arc<Mailbox>)>,
+    /// How many mounts this daemon has made or taken over.
+    count: u64,
 }
+
+/// What the next daemon needs to carry on with the mounts. Three files go with each that is live.
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedMounts {
+    protocol: u32,
+    mounts_by_default: bool,
+    overrides: BTreeMap<PathBuf, bool>,
+    live: Vec<(PathBuf, MountFacts)>,
+    /// This tells a new mount from an earlier one of the same worktree, which may have had the same device number.
+    count: u64,
+}
+
+/// The mounts that an earlier daemon has left and that can be taken over.
+pub(super) type KeptMounts = Vec<(Arc<Mailbox>, KeptMount)>;
 
 impl Mounts {
     pub fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, mounts_by_default: false, overrides: BTreeMap::new(), live: BTreeMap::new() }
+        Self { shared, mounts_by_default: false, overrides: BTreeMap::new(), live: BTreeMap::new(), count: 0 }
+    }
+
+    pub fn to_saved(&self) -> (SavedMounts, Vec<Arc<OwnedFd>>) {
+        let Self { mounts_by_default, count, .. } = *self;
+        let live = self.live.iter().map(|(worktree, (mount, _))| (worktree.clone(), mount.kept().facts)).collect();
+        let saved =
+            SavedMounts { protocol: MOUNT_PROTOCOL, mounts_by_default, overrides: self.overrides.clone(), live, count };
+        (saved, self.live.values().flat_map(|(mount, _)| mount.kept().files.clone()).collect())
+    }
+
+    /// Opens the directories beneath the mounts of an earlier daemon, and removes those that cannot be taken over.
+    /// Calls on the rest go on waiting until `resume`, so that the stores can be recovered first.
+    pub fn restore(&mut self, saved: SavedMounts, files: &[Arc<OwnedFd>]) -> Result<KeptMounts> {
+        (self.mounts_by_default, self.overrides) = (saved.mounts_by_default, saved.overrides);
+        let swarm = self.shared.queue.swarm();
+        let table = mounts::list()?;
+        let mut kept = KeptMounts::new();
+        for ((worktree, facts), files) in saved.live.into_iter().zip(files.as_chunks::<3>().0) {
+            let Some(mailbox) = swarm.mailbox(&worktree) else { continue };
+            let mount = KeptMount { facts, files: files.clone() };
+            if !table.iter().any(|mounted| is_same(mounted, mailbox, &mount)) {
+                // It has been unmounted by hand meanwhile.
+                self.overrides.extend(worktree.exists().then_some((worktree, false)));
+            } else if saved.protocol == MOUNT_PROTOCOL {
+                let [_, beneath, _] = files;
+                self.shared.directories.of(&worktree).attach_at(&files::path_to(beneath))?;
+                mailbox.set_mounted(true);
+                kept.push((mailbox.clone(), mount));
+            }
+        }
+        let is_kept = |mounted: &Mounted| kept.iter().any(|(mailbox, mount)| is_same(mounted, mailbox, mount));
+        instance::clear_mounts_except(&swarm.project.checkout, is_kept)?;
+        Ok(kept)
+    }
+
+    pub fn resume(&mut self, kept: KeptMounts) -> Result<()> {
+        for (mailbox, mount) in kept {
+            let mount = Mount::resume(self.served(&mailbox), &mount, self.on_end())
+                .with_context(|| format!("cannot take over the mount at {}", mailbox.path().display()))?;
+            self.add(mount, &mailbox);
+        }
+        Ok(())
+    }
+
+    /// Leaves all calls on the mounts to the next daemon. This one must exit next.
+    pub fn freeze(&self) {
+        const TIME_FOR_OPEN_DRAFTS: Duration = Duration::from_secs(1);
+        let deadline = self.shared.queue.clock().instant() + TIME_FOR_OPEN_DRAFTS;
+        self.live.values().for_each(|(mount, _)| mount.freeze(deadline));
     }
 
     pub fn want(&mut self, selection: &MountSelection) -> Result<()> {
@@ -81,15 +151,28 @@ impl Mounts {
     }
 
     fn mount(&mut self, mailbox: &Arc<Mailbox>) -> Result<()> {
-        let Shared { queue, directories, wake_errors, alarm, .. } = &*self.shared;
-        let directory = directories.of(&mailbox.worktree);
-        let alarm = alarm.clone();
-        let mount = Mount::new(queue.clone(), mailbox.clone(), directory, wake_errors.clone(), move || alarm.raise())
+        let mount = Mount::new(self.served(mailbox), self.on_end())
+            .inspect_err(|_| mailbox.set_mounted(false))
             .with_context(|| format!("cannot mount {}", mailbox.path().display()))?;
-        mailbox.set_mounted(true);
         log::info!("mounted {}", mailbox.path().display());
-        self.live.insert(mailbox.worktree.clone(), (mount, mailbox.clone()));
+        self.add(mount, mailbox);
         Ok(())
+    }
+
+    fn served(&self, mailbox: &Arc<Mailbox>) -> Served {
+        let Shared { queue, directories, wake_errors, .. } = &*self.shared;
+        let directory = directories.of(&mailbox.worktree);
+        Served { queue: queue.clone(), mailbox: mailbox.clone(), directory, wake_errors: wake_errors.clone() }
+    }
+
+    fn on_end(&self) -> impl FnOnce() + Send + use<> {
+        let alarm = self.shared.alarm.clone();
+        move || alarm.raise()
+    }
+
+    fn add(&mut self, mount: Mount, mailbox: &Arc<Mailbox>) {
+        self.count += 1;
+        self.live.insert(mailbox.worktree.clone(), (mount, mailbox.clone()));
     }
 
     fn unmount(&mut self, worktree: &Path) -> Result<()> {
@@ -117,4 +200,8 @@ impl Mounts {
         let named = if roles.is_empty() { Vec::new() } else { swarm.project.roles_named(roles)? };
         Ok(named.into_iter().map(|role| role.worktree.clone()).collect())
     }
+}
+
+fn is_same(mounted: &Mounted, mailbox: &Mailbox, kept: &KeptMount) -> bool {
+    mounted.device == kept.facts.device && mounted.point == mailbox.path()
 }

@@ -1,36 +1,66 @@
 //! The daemon's main thread. It sleeps until a file changes, a command calls or a signal comes.
 
+use std::ffi::OsString;
 use std::os::fd::AsFd;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixListener;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::process::Child;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::getpid;
+use rustix::process::{Signal, getpid, kill_process};
+use serde::{Deserialize, Serialize};
 
-use super::mounting::Mounts;
-use super::shared::{MainThreadCall, Shared};
+use super::deposit::{Deposit, Message};
+use super::holder_link::HolderLink;
+use super::mounting::{Mounts, SavedMounts};
+use super::shared::{MainThreadCall, MainThreadTask, Shared};
 use super::stores::{CreateStores, RESCAN_DELAY, Stores};
-use super::{guardian, logging, plans, socket, upkeep};
+use super::{logging, plans, socket, upkeep};
 use crate::agents::wake;
 use crate::project::{Checkout, Deliverer, Project};
+use crate::queue::recovery::{self, RecoveryMode};
 use crate::queue::send::unsent;
-use crate::queue::{ProcessKind, Queue, Swarm, kept_refs, recovery};
+use crate::queue::{ProcessKind, Queue, Swarm, kept_refs};
 use crate::service::client::daemon;
-use crate::service::client::instance::{self, socket_name};
-use crate::service::{DaemonCall, DaemonStatus, Instance, MountSelection};
+use crate::service::client::instance::{self, Part, socket_name};
+use crate::service::{DaemonCall, DaemonStatus, MountSelection};
 use crate::store::{Directories, if_present};
 use crate::swarmforge::{Policy, handoffd};
 use crate::sys::socket::listen;
 use crate::sys::wait::{Alarm, poll_within};
-use crate::sys::{Clock, process};
+use crate::sys::{Clock, ProcessLock, process};
 
-pub struct Daemon {
+/// What a daemon starts from. The holder keeps it as the note of its deposit.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Start {
+    First(MountSelection),
+    Again { mounts: SavedMounts, left_to_handoffd: Option<LeftToHandoffd> },
+}
+
+/// Says that SwarmForge's daemon delivers. That holds until the next `mount`, or deleting the board's files would
+/// bypass its approvals.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct LeftToHandoffd {
+    has_board: bool,
+}
+
+impl LeftToHandoffd {
+    fn of(policy: Policy) -> Option<Self> {
+        (!policy.we_deliver()).then_some(Self { has_board: policy.has_board })
+    }
+
+    fn apply_to(self, project: &mut Project) {
+        project.settings.delivery = Deliverer::Handoffd;
+        project.settings.has_board |= self.has_board;
+    }
+}
+
+struct Daemon {
     checkout: Checkout,
     shared: Arc<Shared>,
     mounts: Mounts,
@@ -38,33 +68,41 @@ pub struct Daemon {
     /// The errors of the last mount or rescan.
     warnings: Vec<String>,
     calls: Receiver<MainThreadCall>,
-    stop_signal: UnixStream,
-    guardian: Child,
-    /// The socket's directory and the daemon lock, which are released in this order when the daemon ends.
-    _held: (Option<tempfile::TempDir>, Instance),
+    stop_signal: Alarm,
+    holder: Arc<HolderLink>,
+    /// The note and the alert command that the holder was last given.
+    deposited: (String, Option<Vec<String>>),
+    _socket_dir: Option<tempfile::TempDir>,
+}
+
+/// Runs the daemon, in the process that the holder has started for it.
+pub fn run(checkout: Checkout) -> Result<()> {
+    process::tune_for_daemon()?;
+    logging::start(checkout.log_file());
+    let stop_signal = Alarm::for_signals([libc::SIGTERM, libc::SIGINT])?;
+    // A hang-up is the holder's to judge, which knows whether it runs under `nohup`.
+    signal_hook::flag::register(libc::SIGHUP, Arc::default())?;
+    let (channel, instance, deposit, _) = Deposit::receive_from_parent(&checkout)?;
+    let holder = Arc::new(HolderLink::new(checkout.clone(), instance, channel, deposit.clone()));
+    let result = Daemon::start(checkout, holder.clone(), deposit, stop_signal).and_then(Daemon::serve);
+    result.inspect_err(|error| _ = holder.tell(&Message::Failed(format!("{error:#}"))))
 }
 
 impl Daemon {
-    /// Starts the daemon: recovers the stores and mounts `selection`. The mounts are being served when this returns.
-    pub(super) fn start(project: Project, instance: Instance, selection: &MountSelection) -> Result<Self> {
-        let checkout = project.checkout.clone();
-        std::env::set_current_dir("/")?;
-        process::tune_for_daemon();
-        logging::start(checkout.log_file());
-        let (stop_signal, signal_writer) = UnixStream::pair()?;
-        signal_hook::low_level::pipe::register(libc::SIGTERM, signal_writer.try_clone()?)?;
-        signal_hook::low_level::pipe::register(libc::SIGINT, signal_writer)?;
-        // Catch SIGXFSZ, so that a write past `ulimit -f` fails instead of killing the daemon.
-        signal_hook::flag::register(libc::SIGXFSZ, Arc::default())?;
+    /// Recovers the stores, and makes or takes over the mounts. They are being served when this returns.
+    fn start(checkout: Checkout, holder: Arc<HolderLink>, deposit: Deposit, stop_signal: Alarm) -> Result<Self> {
+        let start: Start = serde_json::from_str(&deposit.note).context("the last daemon's note cannot be read")?;
+        let (project, first_recovery) = match &start {
+            Start::First(_) => (Project::load_and_prepare(checkout.clone())?, RecoveryMode::Start),
+            Start::Again { left_to_handoffd, .. } => {
+                let mut project = Project::load_with_last_good_settings(checkout.clone())?;
+                left_to_handoffd.iter().for_each(|left| left.apply_to(&mut project));
+                (project, RecoveryMode::Restart)
+            }
+        };
         let listener = socket_name(&checkout, getpid()).and_then(|name| listen(&name));
         let (listener, socket_dir) = listener.context("cannot open the daemon's socket")?;
-        let stores = Stores::new()?;
-        instance::clear_mounts(&checkout)?;
-        let guardian = guardian::spawn(&checkout, &instance).context("cannot start the guardian process")?;
-        instance.publish_pid()?;
-        if Policy::of(&project.settings).we_deliver() {
-            handoffd::take_over(&checkout).context("cannot take over .swarmforge/daemon/handoffd.pid")?;
-        }
+        let stores = Stores::new(first_recovery)?;
 
         let directories = Arc::new(Directories::default());
         let (to_main_thread, calls) = channel();
@@ -80,34 +118,84 @@ impl Daemon {
         });
         let alarm = shared.alarm.clone();
         shared.queue.on_recovery_request(move || alarm.raise());
-        let mounts = Mounts::new(shared.clone());
-        let warnings = Vec::new();
         let mut daemon = Self {
             checkout,
+            mounts: Mounts::new(shared.clone()),
             shared,
-            mounts,
             stores,
-            warnings,
+            warnings: Vec::new(),
             calls,
             stop_signal,
-            guardian,
-            _held: (socket_dir, instance),
+            holder,
+            deposited: Default::default(),
+            _socket_dir: socket_dir,
         };
         log::info!("handoff-fs {} started, pid {}", env!("CARGO_PKG_VERSION"), std::process::id());
-        match daemon.mount(selection).and_then(|()| daemon.start_threads(listener)) {
-            Ok(()) => Ok(daemon),
-            Err(error) => daemon.stop(Err(error)),
+        match start {
+            Start::First(selection) => match daemon.start_afresh(&selection, listener) {
+                Ok(()) => Ok(daemon),
+                Err(error) => daemon.stop(Err(error)),
+            },
+            // After an error here the mounts stay, for the holder's next try.
+            Start::Again { mounts, .. } => daemon.start_again(mounts, deposit, listener).map(|()| daemon),
         }
     }
 
-    fn start_threads(&self, listener: UnixListener) -> Result<()> {
+    fn start_afresh(&mut self, selection: &MountSelection, listener: UnixListener) -> Result<()> {
+        instance::clear_mounts(&self.checkout)?;
+        self.holder.instance.publish_pid(Part::Daemon)?;
+        if self.swarm().policy.we_deliver() {
+            handoffd::take_over(&self.checkout).context("cannot take over .swarmforge/daemon/handoffd.pid")?;
+        }
+        self.mount(selection)?;
+        self.become_ready(listener)
+    }
+
+    fn start_again(&mut self, saved: SavedMounts, deposit: Deposit, listener: UnixListener) -> Result<()> {
+        self.holder.instance.publish_pid(Part::Daemon)?;
+        let kept = self.mounts.restore(saved, &deposit.files)?;
+        self.stores.attach(&self.swarm(), &self.shared.directories, CreateStores::InNewWorktrees)?;
+        self.mounts.resume(kept)?;
+        self.become_ready(listener)?;
+        // The pid comes last, so that whoever acts on it finds a daemon that is serving.
+        if self.swarm().policy.we_deliver()
+            && let Err(error) = handoffd::write_pid(&self.checkout)
+        {
+            log::warn!("cannot write {}: {error}", self.checkout.pid_file().display());
+            // A pid that has gone may be given to another process, which SwarmForge would then stop.
+            let _ = handoffd::remove_pid(&self.checkout);
+        }
+        self.stores.rescan_after(&self.swarm(), Duration::ZERO);
+        Ok(())
+    }
+
+    fn become_ready(&mut self, listener: UnixListener) -> Result<()> {
+        self.update_deposit()?;
+        let holder = self.holder.clone();
         self.spawn_critical_thread("socket", move |shared| socket::run(shared, &listener))?;
         self.spawn_critical_thread("wake", |shared| wake::run(&shared.queue, &shared.wake_errors))?;
         self.spawn_critical_thread("plans", |shared| plans::run(shared))?;
-        self.spawn_critical_thread("keeper", |shared| upkeep::run(shared))
+        self.spawn_critical_thread("keeper", |shared| upkeep::run(shared))?;
+        self.spawn_critical_thread("holder", move |_| holder.keep_holder_running())?;
+        // If the holder has died, the next one does not need to be told.
+        let _ = self.holder.tell(&Message::Ready(serde_json::to_string(&self.status())?));
+        Ok(())
     }
 
-    /// Starts a thread, and aborts the daemon if it ends: `status` can detect a dead daemon, but not a dead thread.
+    /// Gives the holder what the next daemon would need, if that has changed.
+    fn update_deposit(&mut self) -> Result<()> {
+        let swarm = self.swarm();
+        let (mounts, files) = self.mounts.to_saved();
+        let note = serde_json::to_string(&Start::Again { mounts, left_to_handoffd: LeftToHandoffd::of(swarm.policy) })?;
+        let current = (note, swarm.project.settings.alert_command.clone());
+        if current != self.deposited {
+            self.deposited = current.clone();
+            self.holder.deposit(Deposit { note: current.0, alert_command: current.1, files });
+        }
+        Ok(())
+    }
+
+    /// Starts a thread, and aborts the daemon if it ends: the holder replaces a dead daemon, but not a dead thread.
     fn spawn_critical_thread(&self, name: &str, run: impl FnOnce(&Arc<Shared>) + Send + 'static) -> Result<()> {
         let shared = self.shared.clone();
         thread::Builder::new().name(name.to_owned()).spawn(move || {
@@ -117,18 +205,25 @@ impl Daemon {
         Ok(())
     }
 
-    /// Serves until told to stop.
-    pub fn serve(mut self) -> Result<()> {
-        let result = self.event_loop();
-        self.stop(result)
+    /// Serves until told to stop. An error leaves the mounts to the next daemon, as a crash does.
+    fn serve(mut self) -> Result<()> {
+        self.event_loop()?;
+        // A daemon that is stopped on purpose takes `up` with it, which would otherwise start another.
+        if let Some(pid) = ProcessLock::owner(&self.checkout.up_lock()).and_then(|owner| owner.pid) {
+            let _ = kill_process(pid, Signal::TERM);
+        }
+        self.stop(Ok(()))
     }
 
     fn event_loop(&mut self) -> Result<()> {
         let clock = self.shared.queue.clock().clone();
         while !(self.swarm().policy.we_deliver() && self.checkout.stop_file().exists()) {
             self.pass_warnings_to_alerts();
-            let descriptors =
-                [self.stop_signal.as_fd(), self.shared.alarm.reader.as_fd(), self.stores.watcher.watches.as_fd()];
+            let descriptors = [
+                self.stop_signal.reader.as_fd(),
+                self.shared.alarm.reader.as_fd(),
+                self.stores.watcher.watches.as_fd(),
+            ];
             let mut sources = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             let timeout = self.stores.next_due().map(|due| due.saturating_duration_since(clock.instant()));
             poll_within(&mut sources, timeout)?;
@@ -142,11 +237,17 @@ impl Daemon {
                 self.shared.alarm.reset();
                 self.stores.rescan_after(&self.swarm(), RESCAN_DELAY);
             }
-            while let Ok((call, result)) = self.calls.try_recv() {
-                let _ = result.send(self.handle(call).map(|()| self.status()));
+            while let Ok((task, sender)) = self.calls.try_recv() {
+                let result = match task {
+                    MainThreadTask::Call(call) => self.handle(call),
+                    MainThreadTask::GiveWayTo(program) => self.give_way_to(program),
+                };
+                self.update_deposit()?;
+                let _ = sender.send(result.map(|()| self.status()));
             }
             if self.stores.rescan_at.take_if(|due| *due <= clock.instant()).is_some() {
                 self.rescan();
+                self.update_deposit()?;
             }
             self.stores.retry_due_sweeps(&self.swarm());
         }
@@ -190,7 +291,16 @@ impl Daemon {
         }
     }
 
-    pub(super) fn status(&self) -> DaemonStatus {
+    /// Exits between two calls, and leaves the mounts to a daemon that runs `program`.
+    fn give_way_to(&self, program: OsString) -> Result<()> {
+        log::info!("giving way to {}", program.display());
+        self.holder.tell(&Message::Replace(program)).context("the holder has died")?;
+        *self.shared.is_stopping.write() = true;
+        self.mounts.freeze();
+        std::process::exit(0)
+    }
+
+    fn status(&self) -> DaemonStatus {
         let swarm = self.swarm();
         let unsent = swarm.mailboxes().map(|mailbox| (mailbox.worktree.clone(), unsent::unsaved_failures(mailbox)));
         let mut warnings = self.all_warnings(&swarm);
@@ -232,12 +342,7 @@ impl Daemon {
 
     fn reload_keeping_deliverer(&mut self) -> Result<()> {
         let mut project = Project::load_and_prepare(self.checkout.clone())?;
-        // Keep delivery with `handoffd` until the next `mount`, or deleting the board's files would bypass approvals.
-        let policy = self.swarm().policy;
-        if !policy.we_deliver() {
-            project.settings.delivery = Deliverer::Handoffd;
-            project.settings.has_board |= policy.has_board;
-        }
+        LeftToHandoffd::of(self.swarm().policy).iter().for_each(|left| left.apply_to(&mut project));
         self.reload(project)
     }
 
@@ -265,6 +370,7 @@ impl Daemon {
 
     /// Unmounts and cleans up, even if `result` is an error. Returns `result`, or else any error of the clean-up.
     fn stop<T>(mut self, result: Result<T>) -> Result<T> {
+        let _ = self.holder.tell(&Message::Stopping);
         *self.shared.is_stopping.write() = true;
         let unmounted = self.mounts.unmount_all();
         let swarm = self.swarm();
@@ -276,8 +382,6 @@ impl Daemon {
             Ok(_) => log::info!("stopped"),
             Err(error) => log::error!("stopped: {error:#}"),
         }
-        // `wait` first closes the guardian's input, which makes it exit.
-        self.guardian.wait()?;
         if swarm.policy.we_deliver() {
             if_present(std::fs::remove_file(self.checkout.stop_file()))?;
             handoffd::remove_pid(&self.checkout)?;

@@ -1,5 +1,6 @@
 //! The state that the daemon's threads share.
 
+use std::ffi::OsString;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
@@ -11,8 +12,15 @@ use crate::service::{DaemonCall, DaemonStatus};
 use crate::store::Directories;
 use crate::sys::wait::Alarm;
 
-/// A call that only the main thread can carry out, and where to send its result.
-pub(super) type MainThreadCall = (DaemonCall, Sender<anyhow::Result<DaemonStatus>>);
+/// What only the main thread can carry out.
+pub(super) enum MainThreadTask {
+    Call(DaemonCall),
+    /// Exit, and have the holder start this program as the next daemon.
+    GiveWayTo(OsString),
+}
+
+/// A task for the main thread, and where to send its result.
+pub(super) type MainThreadCall = (MainThreadTask, Sender<anyhow::Result<DaemonStatus>>);
 
 pub(super) struct Shared {
     pub queue: Arc<Queue>,

@@ -1,5 +1,6 @@
 //! The daemon's socket. Each caller gets a thread, since its call may wait for git, a lock or mail.
 
+use std::ffi::OsString;
 use std::io::{self, Read};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
@@ -10,10 +11,13 @@ use std::time::Duration;
 
 use rustix::process::Pid;
 
-use super::shared::Shared;
+use super::shared::{MainThreadTask, Shared};
 use crate::queue::mailbox::heartbeat;
-use crate::service::client::daemon::{Greeting, write_json};
-use crate::service::{Call, DaemonCall, Error, MAX_REQUEST_BYTES, Request, Response, Service, confined};
+use crate::service::client::daemon::{Greeting, Replacement, write_json};
+use crate::service::request::Caller;
+use crate::service::{
+    Call, DaemonCall, Error, MAX_REQUEST_BYTES, MountSelection, Request, Response, Service, confined,
+};
 use crate::sys::socket::{client_pid, is_trusted};
 
 /// How long a caller may take to write its request, or to read the response.
@@ -53,12 +57,15 @@ fn serve(shared: &Shared, stream: UnixStream) -> io::Result<()> {
     let response = match Request::decode(&bytes) {
         Ok(request) => match (check_caller(shared, client_pid(&stream)?, &request), &request.call) {
             (Err(refusal), _) => Some(Err(refusal)),
-            (Ok(()), Call::Daemon(call)) => ask_main_thread(shared, call.clone()),
+            (Ok(()), Call::Daemon(call)) => ask_main_thread(shared, MainThreadTask::Call(call.clone())),
             (Ok(()), _) => serve_mail_call(shared, &request),
         },
         // A truncated request means that the caller was killed while writing it, so send no response.
         Err(error) if error.is_eof() => None,
-        Err(_) => Some(Err(Error::OlderDaemon)),
+        Err(_) => match serde_json::from_slice(&bytes) {
+            Ok(Replacement { replace_with }) => give_way(shared, client_pid(&stream)?, replace_with),
+            Err(_) => Some(Err(Error::OlderDaemon)),
+        },
     };
     response.map_or(Ok(()), |response| write_json(&stream, &response))
 }
@@ -73,10 +80,19 @@ fn check_caller(shared: &Shared, caller: Option<Pid>, request: &Request) -> Resu
     }
 }
 
-/// Passes `call` to the main thread and waits for the result. Returns `None` if the daemon is stopping.
-fn ask_main_thread(shared: &Shared, call: DaemonCall) -> Option<Result<Response, Error>> {
+fn give_way(shared: &Shared, caller: Option<Pid>, program: OsString) -> Option<Result<Response, Error>> {
+    // Whoever may mount may also choose the build.
+    let mount = Call::Daemon(DaemonCall::Mount(MountSelection::Nothing));
+    match check_caller(shared, caller, &Request::new(Caller::default(), mount, shared.queue.clock().now())) {
+        Ok(()) => ask_main_thread(shared, MainThreadTask::GiveWayTo(program)),
+        Err(refusal) => Some(Err(refusal)),
+    }
+}
+
+/// Passes `task` to the main thread and waits for the result. Returns `None` if the daemon is stopping.
+fn ask_main_thread(shared: &Shared, task: MainThreadTask) -> Option<Result<Response, Error>> {
     let (sender, result) = channel();
-    shared.to_main_thread.send((call, sender)).ok()?;
+    shared.to_main_thread.send((task, sender)).ok()?;
     shared.alarm.raise();
     let result = result.recv().ok()?;
     Some(result.map(Response::Daemon).map_err(|error| Error::NotAllowed { reason: format!("{error:#}") }))

@@ -44,6 +44,8 @@ pub(super) struct Stores {
     to_recover_again: HashSet<PathBuf>,
     /// The worktrees whose recovery waits for another process to unlock them.
     locked: HashSet<PathBuf>,
+    /// How a store is recovered for the first time, unless it is mounted by then.
+    first_recovery: RecoveryMode,
 }
 
 /// Which of the missing stores may be created.
@@ -55,10 +57,10 @@ pub(super) enum CreateStores {
 }
 
 impl Stores {
-    pub fn new() -> Result<Self> {
+    pub fn new(first_recovery: RecoveryMode) -> Result<Self> {
         let watcher = Watcher::new().with_context(watch_error_message)?;
         let (retries, recovered, to_recover_again, locked) = Default::default();
-        Ok(Self { watcher, rescan_at: None, retries, recovered, to_recover_again, locked })
+        Ok(Self { watcher, rescan_at: None, retries, recovered, to_recover_again, locked, first_recovery })
     }
 
     pub fn rescan_after(&mut self, swarm: &Swarm, delay: Duration) {
@@ -103,10 +105,15 @@ impl Stores {
         let is_newly_watched = |mailbox: &Mailbox| newly_watched.mail.contains_key(&mailbox.worktree);
         swarm.mailboxes().filter(|mailbox| is_newly_watched(mailbox)).for_each(|mailbox| mailbox.invalidate());
 
-        let is_in_use = |mailbox: &&Mailbox| mailbox.is_mounted() || self.to_recover_again.contains(&mailbox.worktree);
-        let (in_use, untouched): (Vec<&Mailbox>, Vec<&Mailbox>) = to_recover.iter().copied().partition(is_in_use);
-        failures.extend(recover(swarm, &in_use, RecoveryMode::Repair));
-        failures.extend(recover(swarm, &untouched, RecoveryMode::Start));
+        let mode_for = |mailbox: &Mailbox| match self.to_recover_again.contains(&mailbox.worktree) {
+            true => RecoveryMode::Repair,
+            false if mailbox.is_mounted() => RecoveryMode::Restart,
+            false => self.first_recovery,
+        };
+        for mode in [RecoveryMode::Repair, RecoveryMode::Restart, RecoveryMode::Start] {
+            let due: Vec<&Mailbox> = to_recover.iter().copied().filter(|mailbox| mode_for(mailbox) == mode).collect();
+            failures.extend(recover(swarm, &due, mode));
+        }
         let locked = failures.iter().filter(|(_, error)| matches!(error, queue::Error::Locked(_)));
         self.locked = locked.map(|(mailbox, _)| mailbox.worktree.clone()).collect();
         let tried = to_recover.iter().map(|mailbox| mailbox.worktree.clone());

@@ -8,6 +8,7 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::project::run_record;
 use crate::queue::Swarm;
 use crate::store::{Directories, Folder, layout};
 use crate::swarmforge::board;
@@ -26,6 +27,8 @@ enum Watched {
     BoardDir {
         worktree: PathBuf,
     },
+    /// The directory of `run`'s locks. One is closed when its `run` ends, however it does.
+    RunLocks,
     /// A directory above a watched path, with the names in it that lead to that path.
     Ancestor(HashSet<OsString>),
 }
@@ -64,6 +67,10 @@ impl Watcher {
             checkout.stop_file(),
         ];
         files.iter().chain(&checkout.board_scripts()).try_for_each(|file| self.watch_path_to(file, &checkout.root))?;
+
+        // A `run` that makes this directory asks for a rescan.
+        let run_locks = self.watches.add(&run_record::dir(checkout), Interest::Finished);
+        self.watched.extend(run_locks.ok().map(|watch| (watch, Watched::RunLocks)));
 
         let mut newly_watched = Changes::default();
         for mailbox in swarm.mailboxes() {
@@ -153,6 +160,9 @@ impl Watcher {
                 }
                 Some(Watched::BoardDir { worktree }) => _ = changes.mail.entry(worktree.clone()).or_default(),
                 Some(Watched::Inbox { .. }) => changes.setup = true,
+                Some(Watched::RunLocks) => {
+                    changes.setup |= Path::new(name).extension().is_some_and(|it| it == run_record::LOCK_EXTENSION);
+                }
                 Some(Watched::Ancestor(names)) => changes.setup |= names.contains(name),
                 None => {}
             },

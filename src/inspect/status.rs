@@ -11,7 +11,7 @@ use super::waits::{self, WaitingMail};
 use super::{DaemonState, Problem, ProblemKind, Snapshot, count_by_key};
 use crate::agents::{Activity, Presence};
 use crate::handoff::{RoleName, WorkerName, header};
-use crate::project::run_record::is_served_by_run;
+use crate::project::run_record::serving_run;
 use crate::project::{Deliverer, Project, ReceiveMode, Role, RoleKind};
 use crate::queue::follow::handoffd_queue::QueuedSend;
 use crate::queue::mailbox::survey::Totals;
@@ -52,6 +52,8 @@ pub struct RoleStatus {
     pub agent: Option<Activity>,
     /// Whether a `handoff-fs run` process is handling this role's tasks.
     pub run: bool,
+    /// The pid of that process, unless it is outside this container or sandbox.
+    run_pid: Option<i32>,
     pub new: usize,
     in_process: usize,
     /// The mail in `inbox/blocked/`.
@@ -172,6 +174,7 @@ fn row_of(snapshot: &Snapshot, role: &Role, mailbox: &Mailbox, access: &Access, 
         worker: None,
         age_seconds: send.age().map(|age| age.as_secs_f64()),
     };
+    let run = serving_run(&project.checkout, name);
     RoleStatus {
         role: name.clone(),
         kind: role.kind,
@@ -183,7 +186,8 @@ fn row_of(snapshot: &Snapshot, role: &Role, mailbox: &Mailbox, access: &Access, 
         is_reachable: !access.hides_mail(),
         paused: snapshot.is_paused(role),
         agent: Presence::of(&project.checkout, name).map(|presence| presence.activity),
-        run: is_served_by_run(&project.checkout, name),
+        run: run.is_some(),
+        run_pid: run.and_then(|run| run.pid).map(|pid| pid.as_raw_pid()),
         new: count(Folder::New),
         in_process: count(Folder::InProcess),
         blocked: Vec::new(),

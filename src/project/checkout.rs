@@ -154,6 +154,11 @@ impl Checkout {
         self.daemon_dir().join("handoffd.log")
     }
 
+    /// The file that gets the output of what `up` starts in the background.
+    pub fn up_log_file(&self) -> PathBuf {
+        self.daemon_dir().join("up.log")
+    }
+
     pub fn stop_file(&self) -> PathBuf {
         self.daemon_dir().join("stop")
     }

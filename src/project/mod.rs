@@ -152,6 +152,15 @@ impl Project {
         }
     }
 
+    /// Loads the project with the last settings that were valid, as a daemon that has run all along would have them.
+    pub fn load_with_last_good_settings(checkout: Checkout) -> Result<Self, Error> {
+        Self::load_and_prepare(checkout.clone()).or_else(|error| {
+            let (_, roles) = Self::load_roles(&checkout)?;
+            let settings = Settings::parse(&checkout, checkout.last_good_settings()?.as_deref(), Some(&roles));
+            Ok(Self::new(checkout, roles, settings.map_err(|_| error)?))
+        })
+    }
+
     fn load_with_texts(checkout: Checkout) -> Result<(Self, String, Option<String>), Error> {
         let (roles_text, roles) = Self::load_roles(&checkout)?;
         let settings_text = checkout.read_setup_file(&checkout.settings_file())?;

@@ -4,7 +4,7 @@
 //! It holds no state of the mail.
 
 use std::hash::{BuildHasher, RandomState};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::{env, fs, io};
 
@@ -16,7 +16,7 @@ use super::git::task_branch::Head;
 use super::paths::dir_entries;
 use crate::handoff::{AttemptUsage, RoleName, name};
 use crate::sys::files::{remove_any, replace};
-use crate::sys::{ProcessLock, confine, keeper};
+use crate::sys::{LockOwner, ProcessLock, confine, keeper};
 
 /// The environment variable that holds the `AttemptId`, in every process of an attempt.
 pub const ATTEMPT_VARIABLE: &str = "HANDOFF_FS_ATTEMPT";
@@ -198,12 +198,43 @@ pub fn lock_for_run(checkout: &Checkout, role: &RoleName) -> io::Result<Option<P
 }
 
 pub fn is_served_by_run(checkout: &Checkout, role: &RoleName) -> bool {
-    ProcessLock::is_held(&file(checkout, role, LOCK_EXTENSION))
+    serving_run(checkout, role).is_some()
+}
+
+pub fn serving_run(checkout: &Checkout, role: &RoleName) -> Option<LockOwner> {
+    ProcessLock::owner(&file(checkout, role, LOCK_EXTENSION))
 }
 
 pub fn is_any_role_served(checkout: &Checkout) -> bool {
+    lock_files(checkout).any(|lock| ProcessLock::is_held(&lock))
+}
+
+pub fn lock_files(checkout: &Checkout) -> impl Iterator<Item = PathBuf> + use<> {
     let is_lock = |path: &PathBuf| path.extension().is_some_and(|extension| extension == LOCK_EXTENSION);
-    dir_entries(&dir(checkout)).map(|entry| entry.path()).filter(is_lock).any(|lock| ProcessLock::is_held(&lock))
+    dir_entries(&dir(checkout)).map(|entry| entry.path()).filter(is_lock)
+}
+
+/// Records on a role's lock whether its `run` is meant to go on, which tells a death from a stop afterwards.
+pub fn set_meant_to_serve(lock: &ProcessLock, is_meant: bool) -> io::Result<()> {
+    lock.write(if is_meant { b"serving\n" } else { b"" })
+}
+
+/// Whether the last `run` of `role` has ended without being stopped.
+pub fn has_run_died(checkout: &Checkout, role: &RoleName) -> bool {
+    is_left_by_dead_run(&file(checkout, role, LOCK_EXTENSION))
+}
+
+fn is_left_by_dead_run(lock: &Path) -> bool {
+    // A `run` that stops empties the file while it has the lock, so the length is read last.
+    !ProcessLock::is_held(lock) && lock.metadata().is_ok_and(|file| file.len() > 0)
+}
+
+/// Counts each `run` that has died as stopped.
+pub fn forget_deaths(checkout: &Checkout) -> io::Result<()> {
+    for path in lock_files(checkout).filter(|path| is_left_by_dead_run(path)) {
+        ProcessLock::take(&path)?.iter().try_for_each(|lock| set_meant_to_serve(lock, false))?;
+    }
+    Ok(())
 }
 
 /// The directory of the records and the locks.

@@ -103,6 +103,16 @@ impl Checkout {
         self.state_path("relay.lock")
     }
 
+    /// The file that the supervisor of `up` keeps locked.
+    pub fn up_lock(&self) -> PathBuf {
+        self.state_path("up.lock")
+    }
+
+    /// Returns the settings as they were when they last parsed.
+    pub(super) fn last_good_settings(&self) -> Result<Option<String>, Error> {
+        self.read_if_trusted(&self.backup_of(&self.settings_file()))
+    }
+
     /// Returns the status that the relay last saved.
     pub fn relay_state(&self) -> Option<Vec<u8>> {
         fs::read(self.state_path(RELAY_STATE)).ok()

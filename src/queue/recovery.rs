@@ -7,8 +7,8 @@ use super::lines::Scope;
 use super::mailbox::index::KnownIds;
 use super::mailbox::transition::{Cause, Mail, quarantine, quarantine_if_damaged, remove_batch, transition};
 use super::mailbox::{Damaged, Locked};
-use super::send::notices;
 use super::send::outbox::{self, SweepResult};
+use super::send::{notices, open_drafts};
 use super::work::{advance, pools, redirect};
 use super::{Error, LockWait, Mailbox, Result, Swarm, Sweep};
 use crate::handoff::Ticket;
@@ -20,6 +20,8 @@ use crate::sys::files::Writers;
 pub enum RecoveryMode {
     /// The daemon is starting to serve the mailbox, and nothing is mounted yet.
     Start,
+    /// The daemon takes over from one that has died. Writers may still be at work, so unfinished drafts stay.
+    Restart,
     /// The mailbox is already in use, so scripts and other writers may be changing its files during recovery.
     Repair,
 }
@@ -56,7 +58,8 @@ pub fn recover<'a>(swarm: &Swarm, mailboxes: &[&'a Mailbox], mode: RecoveryMode)
     mailboxes.iter().zip(results).filter_map(|(&mailbox, result)| Some((mailbox, result.err()?))).collect()
 }
 
-/// Finishes a mailbox's interrupted moves, returns pool mail to its pools, and sends the files in its outbox.
+/// Finishes a mailbox's interrupted moves, returns pool mail to its pools, sends the files in its outbox,
+/// and saves the drafts that a dead daemon had open.
 pub fn sweep(swarm: &Swarm, mailbox: &Mailbox, sweep: Sweep) -> Result<SweepResult> {
     if if_present(mailbox.locate())?.is_none() {
         return Ok(SweepResult::Done);
@@ -65,7 +68,7 @@ pub fn sweep(swarm: &Swarm, mailbox: &Mailbox, sweep: Sweep) -> Result<SweepResu
         .and_then(|()| pools::return_to_pool(swarm, mailbox, LockWait::Brief));
     // Send the outbox even if the moves above failed, so that one stuck move cannot block all sends.
     let sent = outbox::send_queued(swarm, mailbox, sweep);
-    match moved {
+    match moved.and(open_drafts::rescue(mailbox)) {
         Err(Error::Locked(_)) => sent.map(|_| SweepResult::TryAgain),
         moved => moved.and(sent),
     }
@@ -76,7 +79,7 @@ fn repair_store(locked: &mut Locked, mode: RecoveryMode, tickets: &mut TicketsBy
     let clock = locked.mailbox.clock();
     let is_abandoned = |path: &Path| match mode {
         RecoveryMode::Start => leftovers::is_abandoned_at_start(store, clock, path),
-        RecoveryMode::Repair => leftovers::is_abandoned(store, clock, path),
+        RecoveryMode::Restart | RecoveryMode::Repair => leftovers::is_abandoned(store, clock, path),
     };
     locked.cache.invalidate();
     locked.mailbox.announce_change();

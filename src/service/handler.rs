@@ -306,9 +306,7 @@ impl<'a> Service<'a> {
 
     /// Handles a retried send: returns the receipt of the earlier try if that took effect, or else sends now.
     fn repeat_send(self, request: &Request) -> Result<Response, CallError> {
-        if let Some(name) = receipts::find_send_created_at(self.mailbox, request.asked_at, request.lock_wait())?
-            && let Some(receipt) = receipts::result_of(self.mailbox, &name)?
-        {
+        if let Some(receipt) = receipts::result_of_send_at(self.mailbox, request.asked_at, request.lock_wait())? {
             return Ok(Response::Sent(self.sent(receipt)));
         }
         match self.answer(&Request { is_repeat: false, ..request.clone() }) {

@@ -78,7 +78,7 @@ impl<'a> Inquiry<'a> {
     }
 
     /// Cheaply checks whether a wait must continue, and records a heartbeat. False does not prove that it can end.
-    pub fn must_wait(&self) -> io::Result<bool> {
+    fn must_wait(&self) -> io::Result<bool> {
         for reader in self.readers() {
             let source = if self.worker.is_some() { Heartbeat::Reader(&reader) } else { Heartbeat::Wait(&reader.role) };
             heartbeat::record(self.service.mailbox, source);
@@ -87,7 +87,7 @@ impl<'a> Inquiry<'a> {
     }
 
     /// Whether `end_wait` would end the wait now. This changes nothing.
-    pub(super) fn can_end_wait(&self) -> io::Result<bool> {
+    pub fn can_end_wait(&self) -> io::Result<bool> {
         Ok(!self.must_wait()?
             && (self.mail().outcomes(self.ids.as_deref())?.iter().all(|outcome| !outcome.state.is_open())
                 || !self.unshown_urgent()?.is_empty()))

@@ -32,7 +32,7 @@ pub struct Reply {
 }
 
 /// Whether a reader completed its work, gave it up or set it aside.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum End {
     Done,
     Failed,

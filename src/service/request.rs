@@ -163,6 +163,11 @@ impl Call {
         matches!(self, Self::Done { .. } | Self::Fail { .. } | Self::Defer { .. })
     }
 
+    /// Whether a mount delays the response until there is something to tell.
+    pub fn may_wait(&self) -> bool {
+        matches!(self, Self::Wait { .. } | Self::AwaitOutcomes { .. } | Self::Watch(Watch::Work))
+    }
+
     pub fn is_send(&self) -> bool {
         matches!(self, Self::Send { .. } | Self::SendFile { .. })
     }

@@ -69,9 +69,12 @@ fn check(project: &Project) -> Result<()> {
     let is_swarmforges = Policy::of(&project.settings).has_board || checkout.scripts_dir().is_dir();
     ensure!(!is_swarmforges, "SwarmForge has made this swarm; use `handoff-fs uninstall` and `unmount` instead");
     if let Some(role) = project.servable().find(|role| is_served_by_run(checkout, &role.name)) {
-        bail!("`handoff-fs run` is serving {}; stop it first", role.name);
+        bail!("`handoff-fs run` is serving {}; stop it first, with `handoff-fs down`", role.name);
     }
-    ensure!(!ProcessLock::is_held(&checkout.relay_lock()), "`handoff-fs relay` is running; stop it first");
+    ensure!(
+        !ProcessLock::is_held(&checkout.relay_lock()),
+        "`handoff-fs relay` is running; stop it first, with `handoff-fs down`"
+    );
     let snapshot = Snapshot::new(project.clone())?;
     let is_hidden = snapshot.mailboxes.iter().any(|(mailbox, access)| mailbox.worktree.exists() && access.hides_mail());
     ensure!(!is_hidden, "a mailbox cannot be read; run `handoff-fs doctor`");

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::project::{self, Checkout, Project};
+use crate::project::{self, Checkout, Project, run_record};
 use crate::queue::{Swarm, recovery};
 use crate::service::client::{daemon, instance};
 use crate::service::{DAEMON_TIMEOUT, DaemonCall};
@@ -20,6 +20,7 @@ pub fn run(checkout: &Checkout) -> Result<()> {
     }
     checkout.recreate_setup_files()?;
     checkout.restore_git_files()?;
+    run_record::forget_deaths(checkout)?;
     if let Some(daemon) = instance::running(checkout)? {
         daemon::ask(checkout, daemon.pid, DaemonCall::Repair, DAEMON_TIMEOUT)?;
         return Ok(());

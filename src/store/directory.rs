@@ -71,6 +71,8 @@ struct RootDir {
     location: Option<PathBuf>,
     /// The device number of the handoff-fs mount that was last seen covering this directory.
     mount_device: Option<u64>,
+    /// Whether the directory was opened by the store's own path, with no mount over it.
+    was_uncovered: bool,
     is_on_btrfs: bool,
     spares: Spares,
 }
@@ -78,15 +80,23 @@ struct RootDir {
 impl Directory {
     /// Uses `path` as the store's directory. The path may lead beneath a mount, or be the mount itself.
     pub fn attach_at(&self, path: &Path) -> io::Result<()> {
-        self.set_root(posix::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+        self.set_root(posix::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?, false)
     }
 
-    fn set_root(&self, fd: OwnedFd) -> io::Result<()> {
+    fn set_root(&self, fd: OwnedFd, was_uncovered: bool) -> io::Result<()> {
         let identity = FileId::of(&fd)?;
         let location = files::location_of(&fd)?;
         let is_on_btrfs = files::is_on_btrfs(&fd)?;
         let spares = Spares::default();
-        let root = RootDir { fd: Arc::new(fd.into()), identity, location, mount_device: None, is_on_btrfs, spares };
+        let root = RootDir {
+            fd: Arc::new(fd.into()),
+            identity,
+            location,
+            mount_device: None,
+            was_uncovered,
+            is_on_btrfs,
+            spares,
+        };
         *self.open_files.lock() = None;
         *self.root.write() = Some(root);
         Ok(())
@@ -270,7 +280,7 @@ impl Disk for Directory {
             let cure = "undo that, or unmount and mount again";
             return Err(io::Error::new(io::ErrorKind::NotFound, format!("{cause}; {cure}")));
         }
-        self.set_root(self.find_root(how)?)?;
+        self.set_root(self.find_root(how)?, true)?;
         Ok(Attachment::New)
     }
 
@@ -281,6 +291,12 @@ impl Disk for Directory {
         }
         *self.open_files.lock() = Some(BTreeMap::new());
         Ok(true)
+    }
+
+    fn is_newly_covered(&self) -> bool {
+        let device = self.root.read().as_ref().filter(|root| root.was_uncovered).map(|root| root.identity.device);
+        let seen = || FileId::at(&self.worktree.join(layout::STORE_DIR));
+        device.is_some_and(|device| seen().is_ok_and(|seen| seen.device != device))
     }
 
     fn boot_id(&self) -> io::Result<String> {

@@ -71,6 +71,10 @@ pub trait Disk: Send + Sync {
     /// Locks out other handoff-fs processes until `unlock`. Returns false if another process has the lock.
     fn try_lock(&self) -> io::Result<bool>;
     fn unlock(&self);
+    /// Whether `attach` found a plain directory, which a mount has covered since.
+    fn is_newly_covered(&self) -> bool {
+        false
+    }
     /// Returns an id that changes whenever unsynced changes may have been lost, as after a reboot.
     fn boot_id(&self) -> io::Result<String>;
 

@@ -43,6 +43,7 @@ pub(super) const MARKER_PREFIX: &str = ".handoff-fs-.";
 const PLEDGE_SUFFIX: &str = ".pledge";
 const MOVING_SUFFIX: &str = ".moving";
 const WAIT_PREFIX: &str = ".handoff-fs-wait-";
+const OPEN_DRAFT_PREFIX: &str = ".handoff-fs-draft-";
 const ACCEPTED_PREFIX: &str = ".accepted-";
 /// The suffix that replaces `.handoff` on an unfinished draft. It is equally long, so the name still fits.
 const UNFINISHED_SUFFIX: &str = ".hfs-wip";
@@ -193,6 +194,16 @@ pub fn wait_path(number: u64) -> PathBuf {
 
 pub fn is_wait_file(name: &OsStr) -> bool {
     name.as_bytes().starts_with(WAIT_PREFIX.as_bytes())
+}
+
+/// Returns the path of a file in which the daemon `owner` keeps a copy of a draft that is open on its mount.
+pub fn open_draft_path(owner: u64, number: usize) -> PathBuf {
+    format!("{OPEN_DRAFT_PREFIX}{owner:016x}-{number}").into()
+}
+
+/// Returns the `owner` in the name of an open draft's copy.
+pub fn owner_of_open_draft(name: &OsStr) -> Option<u64> {
+    u64::from_str_radix(name.to_str()?.strip_prefix(OPEN_DRAFT_PREFIX)?.split_once('-')?.0, 16).ok()
 }
 
 /// Recovers the name that the writer gave a draft, from the name under which it is stored.

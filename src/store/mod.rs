@@ -51,9 +51,13 @@ impl Store {
     pub fn attach(&self, how: Attach) -> io::Result<Attachment> {
         let attachment = self.disk.attach(how)?;
         if attachment == Attachment::New {
-            self.is_stale.store(true, Relaxed);
+            self.mark_stale();
         }
         Ok(attachment)
+    }
+
+    pub fn mark_stale(&self) {
+        self.is_stale.store(true, Relaxed);
     }
 
     /// Returns and clears the flag that says that a write has failed or the store's directory has been replaced.
@@ -66,7 +70,7 @@ impl Store {
         use io::ErrorKind::{AlreadyExists, DirectoryNotEmpty, NotFound};
         self.changes.fetch_add(1, Relaxed);
         if result.as_ref().is_err_and(|error| !matches!(error.kind(), AlreadyExists | DirectoryNotEmpty | NotFound)) {
-            self.is_stale.store(true, Relaxed);
+            self.mark_stale();
         }
         result
     }

@@ -8,7 +8,7 @@ use rustix::process::Pid;
 
 use crate::project::Checkout;
 use crate::store::if_present;
-use crate::sys::files::replace;
+use crate::sys::files::{ReplaceOptions, replace_with};
 use crate::sys::process::{self, Invocation, Process};
 
 /// The time that `handoffd` gets to exit, as in SwarmForge's own stop script.
@@ -57,8 +57,13 @@ pub fn take_over(checkout: &Checkout) -> io::Result<()> {
         process.stop(STOP_TIMEOUT)?;
     }
     if_present(fs::remove_file(checkout.stop_file()))?;
+    write_pid(checkout)
+}
+
+pub fn write_pid(checkout: &Checkout) -> io::Result<()> {
     fs::create_dir_all(checkout.daemon_dir())?;
-    replace(&checkout.pid_file(), format!("{}\n", std::process::id()).as_bytes())
+    let options = ReplaceOptions { skip_sync: true, ..ReplaceOptions::default() };
+    replace_with(&checkout.pid_file(), format!("{}\n", std::process::id()).as_bytes(), options)
 }
 
 /// Removes `handoffd.pid`, unless the pid in it belongs to a running SwarmForge daemon.

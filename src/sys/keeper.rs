@@ -156,7 +156,7 @@ pub fn run(options: &KeeperOptions, words: &[OsString]) -> io::Result<()> {
     let report = |number: i32| _ = (&parent).write_all(&number.to_ne_bytes());
     let (signals, signal_writer) = UnixStream::pair()?;
     let is_signalled = Arc::new(AtomicBool::new(false));
-    for signal in [libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
+    for signal in process::stop_signals() {
         signal_hook::flag::register(signal, is_signalled.clone())?;
         signal_hook::low_level::pipe::register(signal, signal_writer.try_clone()?)?;
     }

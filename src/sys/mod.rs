@@ -3,12 +3,13 @@
 //! Where systems differ, `linux/` and `portable/` define the same names. `portable/` is for macOS, and cannot mount.
 //! The feature `portable` selects that code on Linux too, so that it can be tested there.
 
+pub mod channel;
 pub mod child;
 mod clock;
 pub mod confine;
 pub mod files;
 pub mod keeper;
-mod lock;
+pub mod lock;
 pub mod mounts;
 pub mod process;
 pub mod terminal;
@@ -27,7 +28,7 @@ mod platform;
 compile_error!("only Linux can mount; build with --no-default-features");
 
 pub use self::clock::Clock;
-pub use self::lock::ProcessLock;
+pub use self::lock::{LockOwner, ProcessLock};
 #[cfg(feature = "fuse")]
-pub use platform::thread::{Opener, Thread};
+pub use platform::thread::{Close, Opener, Thread};
 pub use platform::{HAS_MOUNTS, socket};

@@ -1,7 +1,7 @@
 //! Listing and removing the mounts of handoff-fs. Only Linux has any.
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -23,16 +23,22 @@ pub struct Mounted {
     pub device: u64,
 }
 
-/// Whether a mount's daemon has died. `statfs` fails at once on a dead mount, so a timeout counts as alive.
+/// Whether a mount has ended. `statfs` fails at once on a dead mount, so a timeout counts as alive.
 pub fn is_dead(point: &Path) -> bool {
     let point = point.to_owned();
-    with_timeout(Duration::from_secs(1), move || Ok(rustix::fs::statfs(point)?))
-        .is_err_and(|error| is_disconnected(&error))
+    // An aborted call proves nothing: before Linux 6.9, that is also how a call ends when only the daemon has died.
+    let is_aborted =
+        |result: &io::Result<()>| result.as_ref().is_err_and(|it| it.kind() == ErrorKind::ConnectionAborted);
+    let ask = move || {
+        let mut tries = (0..3).map(|_| Ok(rustix::fs::statfs(&point).map(drop)?));
+        tries.find(|result| !is_aborted(result)).unwrap_or(Ok(()))
+    };
+    with_timeout(Duration::from_secs(1), ask).is_err_and(|error| is_disconnected(&error))
 }
 
 /// Whether a call failed because the mount that it was made on has ended.
 pub fn is_disconnected(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::NotConnected | io::ErrorKind::ConnectionAborted)
+    matches!(error.kind(), ErrorKind::NotConnected | ErrorKind::ConnectionAborted)
 }
 
 /// Lists the handoff-fs mounts from `/proc/self/mountinfo`, without touching any, since one may be dead or suspended.

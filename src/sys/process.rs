@@ -1,8 +1,11 @@
 //! Helpers for inspecting and stopping other processes, and for setting up this process as a daemon.
 
+use std::io;
+use std::mem::MaybeUninit;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit, test_kill_process};
@@ -34,9 +37,37 @@ pub(super) fn is_terminal_wait(wchan: &str) -> bool {
 /// A command that runs this program again, even if its file has been replaced since it started.
 pub fn own_command() -> Command {
     let program = std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or_else(|| "/proc/self/exe".into());
+    command_of(&program)
+}
+
+/// A command that runs a build of handoff-fs under its usual name, and keeps no directory busy.
+pub fn command_of(program: &Path) -> Command {
     let mut command = Command::new(program);
     command.arg0("handoff-fs").current_dir("/");
     command
+}
+
+/// The signals that ask a program to stop. SIGHUP is left out if it is being ignored, as under `nohup`.
+pub fn stop_signals() -> Vec<libc::c_int> {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: with no new action, the call only fills in the current one. Zeroes are a valid value too.
+    let handler = unsafe {
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction
+    };
+    [libc::SIGINT, libc::SIGTERM].into_iter().chain((handler != libc::SIG_IGN).then_some(libc::SIGHUP)).collect()
+}
+
+/// Leaves the caller's session and closes what was inherited from it. Holding that would keep the caller's pipes open,
+/// or its mounts busy, for as long as this process runs.
+///
+/// # Safety
+///
+/// Nothing in this process may own a descriptor but the standard three.
+pub unsafe fn detach() -> io::Result<()> {
+    // SAFETY: the caller has promised that.
+    unsafe { close_inherited_descriptors() };
+    Ok(rustix::process::setsid().map(drop)?)
 }
 
 pub fn exists(pid: Pid) -> bool {
@@ -44,7 +75,7 @@ pub fn exists(pid: Pid) -> bool {
 }
 
 /// Raises this process's limit on open files, and tunes malloc to keep its resident memory small.
-pub fn tune_for_daemon() {
+pub fn tune_for_daemon() -> io::Result<()> {
     let files = getrlimit(Resource::Nofile);
     // Ask for the hard limit, up to 65,536. macOS reports no hard limit, but refuses more than 10,240.
     let current = Some(files.maximum.map_or(10_240, |most| most.min(1 << 16)));
@@ -56,6 +87,8 @@ pub fn tune_for_daemon() {
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
     }
+    // Catch SIGXFSZ, so that a write past `ulimit -f` fails instead of killing the process.
+    signal_hook::flag::register(libc::SIGXFSZ, Arc::default()).map(drop)
 }
 
 /// Limits glibc to one malloc arena. Otherwise each thread gets its own, and freed memory stays in each.

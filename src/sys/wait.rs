@@ -69,6 +69,12 @@ impl Alarm {
         signal_hook::low_level::pipe::register(signal, self.writer.try_clone()?).map(drop)
     }
 
+    /// Returns an alarm that any of `signals` raises.
+    pub fn for_signals(signals: impl IntoIterator<Item = libc::c_int>) -> io::Result<Self> {
+        let alarm = Self::new()?;
+        signals.into_iter().try_for_each(|signal| alarm.raise_on_signal(signal)).map(|()| alarm)
+    }
+
     pub fn reset(&self) {
         while (&self.reader).read(&mut [0; 256]).is_ok_and(|len| len > 0) {}
     }

@@ -43,8 +43,14 @@ as_nobody '
         echo b >>kept/file; mkdir new; touch new/file secret; chmod 555 kept new; chmod 0 secret"'
 ls .swarmforge/handoffs/ >/dev/null 2>&1 && fail "another user got into the mount"
 
-kill -9 "$(cat .swarmforge/daemon/handoffd.pid)"
-timeout 10 sh -c "while grep -q ' $project/' /proc/self/mountinfo; do sleep 0.01; done" || fail "kill -9 left mounts"
+# The next daemon takes over the mounts, on a kernel that can send requests again and on one that cannot.
+cc -shared -fPIC -o "$scratch/bin/no-resend.so" "$repository/tests/support/no-resend.c"
+for library in "" "$scratch/bin/no-resend.so"; do
+    as_nobody "handoff-fs unmount; LD_PRELOAD=$library handoff-fs mount
+        cd .swarmforge/handoffs/outbox; kill -9 \$(cat $project/.swarmforge/daemon/handoffd.pid)
+        handoff-fs status >/dev/null; note cleaner again | cat >draft"
+done
+[ "$(as_nobody "ls $(mailbox cleaner)/inbox/new | wc -l")" = 2 ] || fail "mail was lost after kill -9"
 as_nobody 'handoff-fs mount && cd .swarmforge/handoffs && handoff-fs unmount'
 grep -q " $project/" /proc/self/mountinfo && fail "unmount left mounts"
 grep -qx hello "$(mailbox QA)"/inbox/in_process/* || fail "the mail is not there as a plain file"

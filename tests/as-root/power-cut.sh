@@ -114,6 +114,7 @@ check_promises() {
 for ((cut = 1; cut <= cuts; cut++)); do
     handoff-fs -C "$project" mount >/dev/null
     daemon=$(cat "$project/.swarmforge/daemon/handoffd.pid")
+    holder=$(ps -o ppid= -p "$daemon" | xargs)
     before=$(wc -l <"$scratch/sent")
     touch "$scratch/started"
     { sender coder $cut & sender cleaner $cut & worker w1 & worker w2 & } 2>/dev/null
@@ -125,7 +126,8 @@ for ((cut = 1; cut <= cuts; cut++)); do
     sleep "0.$((RANDOM % 200 + 100))"
 
     cut_power "$disk" "$other_disk"
-    kill -9 "$daemon" "$archiver" 2>/dev/null || true
+    kill -STOP "$daemon" 2>/dev/null || true
+    kill -9 "$holder" "$daemon" "$archiver" 2>/dev/null || true
     wait 2>/dev/null
     restore_power "$disk" "$other_disk"
 

@@ -109,7 +109,7 @@ break_something() {
     esac
     sleep "0.$((RANDOM % 6))"
     case $part in
-    daemon) within 60 at "$machine" mount ;;
+    daemon) ;; # The holder starts the next one.
     data) start server ;;
     *) start "$part" ;;
     esac

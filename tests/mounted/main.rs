@@ -6,6 +6,7 @@ mod support;
 mod calls;
 mod kills;
 mod limits;
+mod restarts;
 mod stress;
 
 use std::fs::{self, File};

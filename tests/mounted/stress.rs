@@ -1,4 +1,4 @@
-//! Many senders and readers at once, with the daemon killed under them.
+//! Many senders and readers at once, with the daemon and its holder killed under them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -10,7 +10,6 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::fs::{FsWord, Mode, OFlags, fstatfs, openat, renameat};
-use rustix::process::{Signal, kill_process};
 
 use crate::support::{Swarm, eventually};
 use crate::{close, daemon_pid, handoffs_in, messages_in, note, write_checked};
@@ -63,7 +62,7 @@ impl Drop for StopOnDrop<'_> {
 }
 
 #[test]
-fn through_repeated_kills_every_acknowledged_handoff_is_held_exactly_once() {
+fn through_kills_of_the_daemon_with_its_holder_every_acknowledged_handoff_is_held_exactly_once() {
     let swarm = Swarm::mounted();
     let (stop, sent) = (AtomicBool::new(false), AtomicUsize::new(0));
     let pause = || thread::sleep(Duration::from_millis(1));
@@ -86,10 +85,9 @@ fn through_repeated_kills_every_acknowledged_handoff_is_held_exactly_once() {
         let stopper = StopOnDrop(&stop);
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..KILLS {
-            let (pid, enough) = (daemon_pid(&swarm), sent.load(Relaxed) + random.usize(1..40));
+            let enough = sent.load(Relaxed) + random.usize(1..40);
             eventually("mail flows", || sent.load(Relaxed) >= enough);
-            kill_process(pid, Signal::KILL).unwrap();
-            swarm.sh("handoff-fs mount");
+            swarm.sh("kill_both; handoff-fs mount");
         }
         drop(stopper);
         (senders.map(|sender| sender.join().unwrap()).concat(), workers.map(|worker| worker.join().unwrap()))

@@ -72,9 +72,39 @@ daemon_pid() {
     cat "$PROJECT/.swarmforge/daemon/handoffd.pid"
 }
 
-# is_blocked PID: whether the process sleeps in a call to a FUSE daemon.
+# The holder is the daemon's parent, unless the daemon has had to start another.
+holder_pid() {
+    pgrep -P "$(daemon_pid)" -f '^handoff-fs hold ' || ps -o ppid= -p "$(daemon_pid)" | xargs
+}
+
+# Kills the daemon, and waits for the next.
+crash() {
+    local pid
+    pid=$(daemon_pid)
+    kill -9 "$pid" && eventually not grep -qx "$pid" "$PROJECT/.swarmforge/daemon/handoffd.pid"
+}
+
+# Kills the daemon and its holder, so that neither can replace the other.
+kill_both() {
+    local daemon holder
+    daemon=$(daemon_pid) holder=$(holder_pid)
+    kill -STOP "$daemon" && kill -9 "$holder" "$daemon"
+    eventually flock --nonblock "$PROJECT/.git" true
+}
+
+# Makes the daemons that this shell starts meet a kernel that cannot send requests again, as before Linux 6.9.
+as_on_an_old_kernel() {
+    cc -shared -fPIC -o "$HOME/no-resend.so" "$REPOSITORY/tests/support/no-resend.c" && export LD_PRELOAD=$HOME/no-resend.so
+}
+
+# is_blocked PID: whether the process sleeps in a call to a FUSE daemon or, if it is one of our commands, in `poll`.
 is_blocked() {
-    grep -q 'request_wait_answer\|fuse' "/proc/$1/wchan"
+    grep -q 'request_wait_answer\|fuse\|poll' "/proc/$1/wchan"
+}
+
+# waits_in_fuse PID: whether any thread of the process awaits an answer from a FUSE daemon.
+waits_in_fuse() {
+    grep -q request_wait_answer /proc/"$1"/task/*/wchan
 }
 
 # settings: writes standard input to the settings file, and has the daemon read it.
@@ -108,7 +138,7 @@ typed() {
 clean_up() {
     [ ! -S "$HOME/tmux" ] || tmux kill-server
     [ ! -d "$FAR/.swarmforge" ] || far unmount
-    handoff-fs unmount
+    handoff-fs down
 }
 
 # review TO [TASK]: prints a draft that hands over HEAD.

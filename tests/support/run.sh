@@ -162,3 +162,15 @@ with_land() {
     echo swarmforge >>"$PROJECT/.git/info/exclude"
     { printf '[land]\nbranch = "swarm"\ncheck = ["sh", "-c", %s]\n' "'''${1:-true}'''" && cat; } | settings
 }
+
+# run_pid ROLE
+run_pid() {
+    handoff-fs status --json | python3 -c '
+import json, sys
+print(*(it["run_pid"] for it in json.load(sys.stdin)["roles"] if it["role"] == sys.argv[1]))' "$1"
+}
+
+# Prints the pid of the supervisor of `up`, if there is one.
+up_pid() {
+    lsof -t "$PROJECT/.git/handoff-fs/up.lock" 2>/dev/null
+}

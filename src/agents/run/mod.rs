@@ -55,12 +55,23 @@ pub struct RunOptions {
     /// The roles and pools to serve. An empty list means all roles.
     pub roles: Vec<RoleName>,
     pub until_idle: bool,
+    /// Serve only the roles for which a command is set, and wait for those that another `run` is serving.
+    pub is_for_up: bool,
     /// Overrides `run.timeout`.
     pub timeout: Option<Duration>,
     /// Overrides `run.agent` and `run.command`, unless it is empty.
     pub command: Vec<String>,
     /// Starts the daemon, through which alone a confined command can send mail.
     pub start_daemon: fn(&Project) -> Result<()>,
+}
+
+impl RunOptions {
+    /// Whether `role` is one of those to serve.
+    pub fn wants(&self, project: &Project, role: &Role) -> bool {
+        let is_named = || project.pools_of(&role.name).chain([&role.name]).any(|name| self.roles.contains(name));
+        (self.roles.is_empty() || is_named())
+            && (!self.is_for_up || project.run_settings(role, &self.command).launch.is_some())
+    }
 }
 
 fn launch_of(settings: &RunSettings) -> Result<&Launch> {
@@ -108,6 +119,8 @@ struct RunContext<'a> {
     last_project: Mutex<Arc<Project>>,
     /// Set by a signal, or once `--until-idle` is satisfied.
     is_stopping: Arc<AtomicBool>,
+    /// Set before `is_stopping`, unless the cause is an error or a terminal that has gone.
+    is_stop_wanted: Arc<AtomicBool>,
     mailbox_count: AtomicUsize,
     /// One permit for each descriptor that calls on the mail may have open.
     mail_calls: Semaphore,
@@ -145,36 +158,6 @@ impl RunContext<'_> {
         Confinement::of(project, &role.at_work(self.checkout), &self.settings_of(project, role)).ok()?
     }
 
-    /// Returns what to start for `role`, unless its settings cannot be kept to.
-    fn check_can_serve<'a>(&self, project: &Project, role: &Role, settings: &'a RunSettings) -> Result<&'a Launch> {
-        let launch = launch_of(settings)?;
-        holding::check_budgets(settings)?;
-        Confinement::of(project, &role.at_work(self.checkout), settings)?.iter().try_for_each(Confinement::check)?;
-        Ok(launch)
-    }
-
-    /// Fails if a budget cannot be kept, or none of the roles can be served. Starts the daemon if any is confined.
-    fn check_start(&self, project: &Project) -> Result<()> {
-        let mut roles = project.servable_named(&self.options.roles)?;
-        // That `land` could be served is no reason to start, unless it was named.
-        roles.retain(|role| role.kind == RoleKind::Agent || !self.options.roles.is_empty());
-        let mut errors = Vec::new();
-        let mut is_any_confined = false;
-        for role in &roles {
-            let settings = self.settings_of(project, role);
-            holding::check_budgets(&settings).with_context(|| format!("cannot serve {}", role.name))?;
-            match self.check_can_serve(project, role, &settings) {
-                Ok(_) => is_any_confined |= settings.is_confined && role.kind == RoleKind::Agent,
-                Err(error) if settings.launch.is_none() => errors.push(error),
-                Err(error) => errors.push(error.context(format!("cannot serve {}", role.name))),
-            }
-        }
-        if errors.len() == roles.len() {
-            errors.into_iter().try_for_each(Err)?;
-        }
-        if is_any_confined { self.ensure_daemon(project) } else { Ok(()) }
-    }
-
     fn ensure_daemon(&self, project: &Project) -> Result<()> {
         let _starting = self.starting_daemon.lock();
         match instance::running(self.checkout)? {
@@ -206,6 +189,41 @@ impl RunContext<'_> {
     }
 }
 
+/// Returns what to start for `role`, unless its settings cannot be kept to.
+fn check_can_serve<'a>(project: &Project, role: &Role, settings: &'a RunSettings) -> Result<&'a Launch> {
+    let launch = launch_of(settings)?;
+    holding::check_budgets(settings)?;
+    Confinement::of(project, &role.at_work(&project.checkout), settings)?.iter().try_for_each(Confinement::check)?;
+    Ok(launch)
+}
+
+/// Fails if a budget cannot be kept, or none of the roles can be served. Returns whether any of them is confined.
+pub fn check_start(project: &Project, options: &RunOptions) -> Result<bool> {
+    let mut roles = project.servable_named(&options.roles)?;
+    // That `land` could be served is no reason to start, unless it was named.
+    roles.retain(|role| (role.kind == RoleKind::Agent || !options.roles.is_empty()) && options.wants(project, role));
+    let mut errors = Vec::new();
+    let mut is_any_confined = false;
+    for role in &roles {
+        let settings = project.run_settings(role, &options.command);
+        holding::check_budgets(&settings).with_context(|| format!("cannot serve {}", role.name))?;
+        match check_can_serve(project, role, &settings) {
+            Ok(_) => is_any_confined |= settings.is_confined && role.kind == RoleKind::Agent,
+            Err(error) if settings.launch.is_none() => errors.push(error),
+            Err(error) => errors.push(error.context(format!("cannot serve {}", role.name))),
+        }
+    }
+    if errors.len() == roles.len() {
+        errors.into_iter().try_for_each(Err)?;
+    }
+    Ok(is_any_confined)
+}
+
+/// Whether `run` may work in this project at all.
+pub fn can_run(project: &Project) -> bool {
+    Policy::of(&project.settings).we_deliver()
+}
+
 /// Serves the roles until a signal arrives, or until all are idle if `until_idle`.
 /// Returns true if a task failed and was not followed up, or a role could not be served.
 pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> Result<bool> {
@@ -222,6 +240,7 @@ pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> R
         on_event,
         last_project: Mutex::new(Arc::new(project.clone())),
         is_stopping: Arc::default(),
+        is_stop_wanted: Arc::default(),
         mailbox_count: project.everyone().count().into(),
         mail_calls: Semaphore::new(DESCRIPTORS_FOR_CALLS),
         git_calls: Semaphore::new(MAX_GIT_CALLS),
@@ -233,8 +252,13 @@ pub fn run(project: &Project, options: &RunOptions, on_event: EventHandler) -> R
         to_supervisor,
         alarm: Alarm::new()?,
     };
-    context.check_start(project)?;
-    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+    if check_start(project, options)? {
+        context.ensure_daemon(project)?;
+    }
+    for signal in process::stop_signals() {
+        if signal != libc::SIGHUP {
+            signal_hook::flag::register(signal, context.is_stop_wanted.clone())?;
+        }
         signal_hook::flag::register(signal, context.is_stopping.clone())?;
         context.alarm.raise_on_signal(signal)?;
     }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::mem;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
@@ -14,11 +15,11 @@ use super::attempt::{self, ids};
 use super::decision::backoff;
 use super::holding::{self, LimitTry};
 use super::permits::Reservation;
-use super::{AttemptOutcome, RunContext, RunEvent, land, launch, then, workspace};
+use super::{AttemptOutcome, RunContext, RunEvent, check_can_serve, land, launch, then, workspace};
 use crate::agents::hooks::connect;
 use crate::agents::prompt::{self, Audience};
 use crate::project::git::creation;
-use crate::project::run_record::{RunRecord, Stage};
+use crate::project::run_record::{self, RunRecord, Stage};
 use crate::project::{self, Confinement, Launch, Project, Role, RoleKind, RunSettings};
 use crate::queue::CopyId;
 use crate::service::client::instance;
@@ -95,7 +96,7 @@ pub(super) struct RoleRunner<'a> {
     /// How many tries in a row have met trouble.
     failed_tries: u32,
     failure_streak: usize,
-    _lock: ProcessLock,
+    lock: ProcessLock,
 }
 
 impl<'a> RoleRunner<'a> {
@@ -126,12 +127,13 @@ impl<'a> RoleRunner<'a> {
             unsaved,
             failed_tries: 0,
             failure_streak: 0,
-            _lock: lock,
+            lock,
         }
     }
 
     /// Serves the role until `run` stops or the role is removed. Returns whether anything needs attention.
     pub fn serve(mut self) -> bool {
+        let _only_for_status = run_record::set_meant_to_serve(&self.lock, true);
         let mut state = RoleState::Idle;
         while state != RoleState::Removed && !self.context.is_stopping() {
             if !matches!(self.signals.recv(), Ok(Signal::Check)) {
@@ -168,6 +170,9 @@ impl<'a> RoleRunner<'a> {
             self.emit(RunEvent::RoleRemoved);
             self.context.report(&self.role.name, state);
         }
+        if state == RoleState::Removed || self.context.is_stop_wanted.load(SeqCst) {
+            let _only_for_status = run_record::set_meant_to_serve(&self.lock, false);
+        }
         !self.record.is_ready()
     }
 
@@ -192,7 +197,7 @@ impl<'a> RoleRunner<'a> {
             }
             prompt::instructions(&project, &self.role, Audience::OneTask)?;
             let settings = self.context.settings_of(&project, &self.role);
-            let launch = self.context.check_can_serve(&project, &self.role, &settings)?;
+            let launch = check_can_serve(&project, &self.role, &settings)?;
             settings.setup.clone().map(Launch::Command).iter().chain([launch]).try_for_each(launch::check_exists)?;
             if let Some(state) = holding::wait_if_held(self, &project, &settings, launch)? {
                 return Ok(state);

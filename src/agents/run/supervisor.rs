@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags};
 
 use super::role::{RoleRunner, RoleState, Signal};
 use super::watcher::{Change, Watcher};
-use super::{RunContext, RunEvent};
+use super::{RunContext, RunEvent, check_can_serve};
 use crate::agents::presence::Presence;
 use crate::handoff::{RoleName, name};
 use crate::project::git::creation;
@@ -141,6 +141,7 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
             if self.context.options.until_idle && self.served.values().all(|served| served.state.is_at_rest()) {
                 // Read the mailboxes once more, since the event for mail that an attempt has sent may be on its way.
                 if !self.has_worked_since_rescan {
+                    self.context.is_stop_wanted.store(true, SeqCst);
                     return Ok(());
                 }
                 self.rescan();
@@ -314,9 +315,10 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
     }
 
     fn wanted<'a>(&self, project: &'a Project) -> impl Iterator<Item = &'a Role> + use<'a, 'env> {
-        let names = &self.context.options.roles;
-        let is_named = |role: &Role| project.pools_of(&role.name).chain([&role.name]).any(|name| names.contains(name));
-        project.servable().filter(move |role| names.is_empty() || is_named(role))
+        let (options, checkout) = (self.context.options, self.context.checkout);
+        let is_left_to_another =
+            move |role: &Role| options.is_for_up && run_record::is_served_by_run(checkout, &role.name);
+        project.servable().filter(move |role| options.wants(project, role) && !is_left_to_another(role))
     }
 
     fn lock(&self, Role { name, .. }: &Role) -> Result<ProcessLock> {
@@ -345,7 +347,7 @@ fn needs_care(context: &RunContext, project: &Project, role: &Role) -> bool {
     record.attempt.is_some()
         || !record.is_ready()
         || creation::is_broken(&project.checkout, role)
-        || context.check_can_serve(project, role, &context.settings_of(project, role)).is_err()
+        || check_can_serve(project, role, &context.settings_of(project, role)).is_err()
 }
 
 fn has_mail(mailbox: &Mailbox, role: &RoleName) -> io::Result<bool> {

@@ -50,12 +50,12 @@ pub fn run(globals: &Globals, args: InitArgs) -> Result<()> {
             program.name
         )
     } else if confine::check_support().is_ok() {
-        format!("`handoff-fs run` will start {program}, confined to each role's worktree. The settings are in {file}.")
+        format!("`handoff-fs up` will start {program}, confined to each role's worktree. The settings are in {file}.")
     } else {
         format!("This system cannot confine {program}, so `handoff-fs run` needs `confine = false` in {file}.")
     };
     screen::print(&(text + &screen::paragraph("", &about_settings)))?;
     super::connect::connect_and_print(&project, program, &[])?;
     let send = format!("handoff-fs send --to {} -m 'what is wanted'", first.name);
-    screen::print(&format!("Next:\n  handoff-fs mount\n  {send}\n  handoff-fs run\n"))
+    screen::print(&format!("Next:\n  handoff-fs up\n  {send}\n"))
 }

@@ -9,6 +9,7 @@ mod deinit;
 mod demo;
 mod doctor;
 mod done;
+mod down;
 mod fail;
 mod hook;
 mod init;
@@ -31,6 +32,7 @@ mod status;
 mod trace;
 mod uninstall;
 mod unmount;
+mod up;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -39,7 +41,7 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 
 use super::Globals;
-use crate::daemon::{guardian, launch};
+use crate::daemon::{self, DAEMON_COMMAND, HOLDER_COMMAND, holder, launch, server};
 use crate::project::Checkout;
 use crate::project::run_record::AttemptId;
 use crate::sys::confine;
@@ -54,6 +56,8 @@ pub enum Command {
     Relay(relay::RelayArgs),
     Prompt(prompt::PromptArgs),
     Hook(hook::HookArgs),
+    Up(up::UpArgs),
+    Down(down::DownArgs),
     Mount(mount::MountArgs),
     Unmount(unmount::UnmountArgs),
     Send(send::SendArgs),
@@ -82,10 +86,17 @@ pub enum Command {
     Serve {
         selection: String,
     },
-    #[command(name = guardian::COMMAND, hide = true)]
-    Guard {
-        root: PathBuf,
-        git_dir: PathBuf,
+    #[command(name = DAEMON_COMMAND, hide = true)]
+    Daemon(CheckoutArgs),
+    #[command(name = HOLDER_COMMAND, hide = true)]
+    Hold(CheckoutArgs),
+    #[command(name = daemon::up::COMMAND, hide = true)]
+    Supervise {
+        #[command(flatten)]
+        checkout: CheckoutArgs,
+        selection: String,
+        #[arg(long)]
+        detach: bool,
     },
     #[command(name = keeper::COMMAND, hide = true)]
     Keep {
@@ -98,12 +109,25 @@ pub enum Command {
     },
 }
 
+// How the processes that handoff-fs starts for itself are told their project.
+#[derive(clap::Args)]
+pub struct CheckoutArgs {
+    root: PathBuf,
+    git_dir: PathBuf,
+}
+
+impl From<CheckoutArgs> for Checkout {
+    fn from(CheckoutArgs { root, git_dir }: CheckoutArgs) -> Self {
+        Self { root, git_dir }
+    }
+}
+
 impl Command {
     /// Whether the command reads or changes the whole swarm, which a confined agent could do only in part.
     fn is_for_the_person(&self) -> bool {
         use Command::{Archive, Connect, Deinit, Doctor, Install, Mount, Relay, Role, Run, Trace, Uninstall, Unmount};
         matches!(self, Mount(_) | Unmount(_) | Run(_) | Relay(_) | Role(_) | Archive(_) | Doctor(_) | Trace(_))
-            || matches!(self, Connect(_) | Deinit(_) | Install(_) | Uninstall(_))
+            || matches!(self, Connect(_) | Deinit(_) | Install(_) | Uninstall(_) | Self::Up(_) | Self::Down(_))
     }
 }
 
@@ -122,6 +146,8 @@ pub fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
         Command::Relay(args) => relay::run(globals, args),
         Command::Prompt(args) => prompt::run(globals, args),
         Command::Hook(args) => return hook::run(args),
+        Command::Up(args) => up::run(globals, args),
+        Command::Down(_) => down::run(globals),
         Command::Mount(args) => mount::run(globals, args),
         Command::Unmount(args) => unmount::run(globals, args),
         Command::Send(args) => return send::run(globals, args),
@@ -147,7 +173,11 @@ pub fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
         Command::Completions(args) => completions::run(args),
         Command::Man(_) => man::run(),
         Command::Serve { selection } => launch::serve(globals.project(), &selection),
-        Command::Guard { root, git_dir } => guardian::run(&Checkout { root, git_dir }),
+        Command::Daemon(checkout) => server::run(checkout.into()),
+        Command::Hold(checkout) => holder::run_for_parent(checkout.into()),
+        Command::Supervise { checkout, selection, detach } => {
+            daemon::up::run_in_background(&checkout.into(), &selection, detach)
+        }
         Command::Keep { label, split, words } => {
             Ok(keeper::run(&KeeperOptions { label, splits_output: split }, &words)?)
         }

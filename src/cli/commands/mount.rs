@@ -3,7 +3,8 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 
 use crate::cli::{Globals, screen};
-use crate::daemon::{Daemon, launch};
+use crate::daemon::holder::Holder;
+use crate::daemon::launch::{self, OtherBuild};
 use crate::handoff::RoleName;
 use crate::mount::fuse;
 use crate::project::{Project, STORE_DIR};
@@ -14,7 +15,7 @@ use crate::sys::HAS_MOUNTS;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  handoff-fs mount\n  handoff-fs mount --role coder --role QA")]
 pub struct MountArgs {
-    /// Be the daemon, until SIGTERM or SIGINT
+    /// Stay until SIGTERM or SIGINT, and then unmount
     #[arg(long)]
     foreground: bool,
     /// Mount only this role's worktree; the others are served as plain directories
@@ -38,6 +39,11 @@ pub fn run(globals: &Globals, options: MountArgs) -> Result<()> {
         MountArgs { roles, .. } if roles.is_empty() => MountSelection::All,
         _ => MountSelection::Roles(named),
     };
+    start(project, selection, options.foreground)
+}
+
+/// Starts the daemon or has it mount `selection`, and prints what is served. In the foreground, returns at its end.
+pub fn start(project: &Project, selection: MountSelection, foreground: bool) -> Result<()> {
     if !project.roles.iter().any(|role| role.worktree.is_dir()) {
         bail!(
             "no role's worktree exists; correct column 3 of {}, or restore them with `git worktree add`",
@@ -47,7 +53,7 @@ pub fn run(globals: &Globals, options: MountArgs) -> Result<()> {
     if matches!(selection, MountSelection::All | MountSelection::Roles(_)) {
         fuse::check_access()?;
     }
-    // Warn if the shell is inside a mailbox. Check before the launch: a foreground daemon changes directory.
+    // Warn if the shell is inside a mailbox. Check before the launch: a holder in the foreground changes directory.
     let is_inside = |here: PathBuf| project.roles.iter().any(|role| here.starts_with(role.worktree.join(STORE_DIR)));
     if selection != MountSelection::Nothing && std::env::current_dir().is_ok_and(is_inside) {
         screen::print_error(
@@ -55,16 +61,19 @@ pub fn run(globals: &Globals, options: MountArgs) -> Result<()> {
         )?;
     }
     project.checkout.recreate_setup_files()?;
-    let selection = match launch::stop_other_build(project)? {
-        Some(mounted) => {
+    let selection = match launch::end_other_build(project)? {
+        Some(OtherBuild::Replaced) => {
+            screen::print("The daemon of another build has been replaced.\n").map(|()| selection)?
+        }
+        Some(OtherBuild::Stopped(mounted)) => {
             screen::print("The daemon of another build has been stopped.\n")?;
             selection.including(mounted, project)
         }
         None => selection,
     };
-    let (daemon, report) = launch::start(project, &selection, options.foreground)?;
+    let (holder, report) = launch::start(project, &selection, foreground)?;
     let printed = print_mounts(project, &report);
-    daemon.map_or(printed, Daemon::serve)
+    holder.map_or(printed, Holder::run)
 }
 
 fn print_mounts(project: &Project, report: &DaemonStatus) -> Result<()> {

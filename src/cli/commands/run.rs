@@ -8,13 +8,11 @@ use crate::agents::run::AttemptOutcome::{Deferred, Done, GivenUp, OutOfAttempts,
 use crate::agents::run::{self, RunEvent, RunOptions};
 use crate::cli::screen::{self, DIM, GOOD, WARNING};
 use crate::cli::{Globals, NEEDS_ATTENTION};
-use crate::daemon::launch;
+use crate::daemon::{launch, up};
 use crate::handoff::RoleName;
-use crate::mount::fuse;
 use crate::project::Project;
 use crate::project::git::leftovers::MAX_SAVED_BYTES;
 use crate::service::MountSelection;
-use crate::sys::HAS_MOUNTS;
 use crate::sys::text::{format_duration, parse_duration, printable, truncated};
 
 /// Start a command for each task, until Ctrl-C
@@ -30,6 +28,8 @@ pub struct RunArgs {
     /// End an attempt that takes longer, such as 30m
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
+    #[arg(long = up::RUN_FLAG, hide = true)]
+    is_for_up: bool,
     /// It gets the instructions and the task on standard input; the setting run.agent or run.command if absent
     #[arg(last = true)]
     command: Vec<String>,
@@ -37,17 +37,15 @@ pub struct RunArgs {
 
 pub fn run(globals: &Globals, args: RunArgs) -> Result<ExitCode> {
     let project = globals.project()?;
-    let RunArgs { roles, until_idle, timeout, command } = args;
-    let options = RunOptions { roles, until_idle, timeout, command, start_daemon };
+    let RunArgs { roles, until_idle, timeout, is_for_up, command } = args;
+    let options = RunOptions { roles, until_idle, is_for_up, timeout, command, start_daemon };
     // The work goes on even if nobody reads the output any more.
     let has_failure = run::run(&project, &options, &|role, event| _ = print_event(role, event))?;
     Ok(if options.until_idle && has_failure { NEEDS_ATTENTION.into() } else { ExitCode::SUCCESS })
 }
 
-fn start_daemon(project: &Project) -> Result<()> {
-    let can_mount = HAS_MOUNTS && fuse::check_access().is_ok();
-    let selection = if can_mount { MountSelection::AllIfPossible } else { MountSelection::Nothing };
-    launch::start(project, &selection, false).map(drop)
+pub fn start_daemon(project: &Project) -> Result<()> {
+    launch::start(project, &MountSelection::best_possible(), false).map(drop)
 }
 
 fn print_event(role: &RoleName, event: RunEvent) -> Result<()> {

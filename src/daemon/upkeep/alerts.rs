@@ -17,12 +17,13 @@ use crate::daemon::shared::Shared;
 use crate::handoff::{RoleName, StandardName};
 use crate::inspect::checks::{self, Depth};
 use crate::inspect::{Contents, Problem, ProblemKind, Snapshot, endings};
-use crate::project::RoleKind;
 use crate::project::run_record::current_attempts;
+use crate::project::{Checkout, RoleKind};
 use crate::queue::{Mailbox, Swarm};
 use crate::store::{Folder, layout};
 use crate::swarmforge::handoffd;
-use crate::sys::child::run_with_timeout;
+use crate::sys::child::{self, run_with_timeout};
+use crate::sys::text::printable;
 
 /// The shortest time between two checks for problems, which limits the cost in a busy swarm.
 const MIN_INTERVAL: Duration = Duration::from_millis(200);
@@ -144,16 +145,28 @@ impl Alerts {
     }
 
     fn queue_alert(&mut self, swarm: &Swarm, command_line: &[String], problem: &Problem) {
-        let Some((program, arguments)) = command_line.split_first() else { return };
-        let mut command = Command::new(program);
-        command.args(arguments).current_dir(&swarm.project.checkout.root).env("HANDOFF_ALERT", problem.line());
-        command.env("HANDOFF_ROLE", problem.role.as_ref().map_or("", RoleName::as_str));
+        let checkout = &swarm.project.checkout;
+        let Some(command) = command(command_line, checkout, &problem.line(), problem.role.as_ref()) else { return };
         let runner = self.runner.get_or_insert_with(|| start_runner(self.alerted.clone(), self.shared.clone()));
         if runner.send((command, problem.key())).is_err() {
             self.runner = None;
             self.first_seen.insert(problem.key(), Some(swarm.clock.instant()));
         }
     }
+}
+
+fn command(command_line: &[String], checkout: &Checkout, line: &str, role: Option<&RoleName>) -> Option<Command> {
+    let (program, arguments) = command_line.split_first()?;
+    let mut command = Command::new(program);
+    command.args(arguments).current_dir(&checkout.root);
+    command.env("HANDOFF_ALERT", line).env("HANDOFF_ROLE", role.map_or("", RoleName::as_str));
+    Some(command)
+}
+
+/// Raises one alert about the whole swarm, from outside the daemon.
+pub fn run_now(command_line: &[String], checkout: &Checkout, text: &str) -> Result<(), child::Error> {
+    let command = command(command_line, checkout, &printable(text), None);
+    command.into_iter().try_for_each(|mut command| run_with_timeout(&mut command, COMMAND_TIMEOUT).map(drop))
 }
 
 /// Returns whether a problem can arise in this mailbox with no change to it: by age, or because the relay dies.

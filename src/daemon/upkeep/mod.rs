@@ -1,7 +1,7 @@
 //! The daemon's housekeeping thread. It puts back stale work, sends notices, archives old mail, looks after
 //! the refs that keep commits, and raises alerts.
 
-mod alerts;
+pub(super) mod alerts;
 mod refs;
 
 use std::cell::LazyCell;

@@ -11,7 +11,7 @@ use crate::inspect::problem::{Problem, ProblemKind};
 use crate::inspect::snapshot::{Contents, Snapshot};
 use crate::inspect::waits;
 use crate::project::git::locks;
-use crate::project::run_record::{RunRecord, is_served_by_run};
+use crate::project::run_record::{RunRecord, has_run_died, is_served_by_run};
 use crate::project::{Role, RoleKind};
 use crate::queue::follow::{handoffd_queue, lookup};
 use crate::queue::mailbox::failed::{self, FailedWork};
@@ -73,7 +73,8 @@ pub fn agents(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> io::R
             problems.push(problem.with_summary(format!("{text}; {resume}")));
         }
         problems.extend(stopped_agent(&snapshot.swarm, mailbox, role)?);
-        problems.extend(trouble_of_run(&snapshot.swarm, mailbox, role)?);
+        let trouble = trouble_of_run(&snapshot.swarm, mailbox, role)?;
+        problems.extend(if trouble.is_some() { trouble } else { dead_run(&snapshot.swarm, mailbox, role)? });
     }
     Ok(problems)
 }
@@ -91,6 +92,17 @@ fn trouble_of_run(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Resu
         false => return Ok(None),
     };
     Ok(Some(Problem::stalled(role, &format!("`run` cannot serve it: {trouble}"), cure).with_id(trouble)))
+}
+
+fn dead_run(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Result<Option<Problem>> {
+    if !has_run_died(&swarm.project.checkout, role) {
+        return Ok(None);
+    }
+    let pending = PendingWork::of(swarm, mailbox, &Reader { role: role.clone(), worker: None })?;
+    let cure =
+        "start it again with `handoff-fs up` or `run`; if it is not wanted, `handoff-fs doctor --repair` forgets it";
+    let problem = Problem::stalled(role, "its `run` has died, and mail waits for it", cure);
+    Ok((pending.waiting.is_some() || !pending.work.is_empty()).then_some(problem))
 }
 
 /// Finds the locks that a killed git has left, which make every commit in a worktree fail.

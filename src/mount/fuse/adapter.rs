@@ -8,23 +8,32 @@ use std::time::SystemTime;
 
 use fuser::{
     BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, KernelConfig, LockOwner, Notifier,
-    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry,
-    ReplyOpen, ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
+    OpenFlags, Owner, PollEvents, PollFlags, PollNotifier, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyPoll, ReplyStatfs, ReplyWrite, Request, TimeOrNow, Version,
+    WriteFlags,
 };
 use rustix::fs::OFlags;
 
+use super::KernelOffer;
 use super::replies::{self, file_type};
 use crate::mount::view::{
-    CallContext, ChildName, Dispatcher, HandleId, NodeId, NotAllowed, ReadData, ReadRange, RequestId, SetAttr, View,
+    CallContext, ChildName, Dispatcher, HandleId, NodeId, NotAllowed, PollId, ReadData, ReadRange, RequestId, SetAttr,
+    View, listing_offset,
 };
 use crate::queue::LockWait;
 use crate::store::Overwrite;
 use crate::sys::Thread;
 
+/// The bit that the kernel sets in the id of a request that it sends again.
+const RESENT: u64 = 1 << 63;
+
+#[derive(Clone)]
 pub(super) struct Adapter {
     pub view: Dispatcher,
     /// Pushes data into the kernel's page cache. It is set once the FUSE session exists.
     pub notifier: Arc<OnceLock<Notifier>>,
+    /// What the kernel has offered, once it has.
+    pub offer: Arc<OnceLock<KernelOffer>>,
 }
 
 impl Adapter {
@@ -35,8 +44,17 @@ impl Adapter {
 
 /// Builds the `CallContext` of a FUSE request, as a last try. `Dispatcher::serve` overrides that when it can retry.
 fn context(req: &Request) -> CallContext {
-    let request = RequestId(req.request_id().0);
-    CallContext { request, thread: Thread(req.pid()), lock_wait: LockWait::LastTry, is_interrupted: false }
+    CallContext {
+        request: request_id(req.request_id()),
+        thread: Thread(req.pid()),
+        lock_wait: LockWait::LastTry,
+        is_interrupted: false,
+        is_repeat: req.request_id().0 & RESENT != 0,
+    }
+}
+
+fn request_id(id: fuser::RequestId) -> RequestId {
+    RequestId(id.0 & !RESENT)
 }
 
 fn child(dir: INodeNo, name: &OsStr) -> ChildName {
@@ -49,6 +67,9 @@ fn oflags(flags: i32) -> OFlags {
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        let Version(major, minor) = config.kernel_abi();
+        self.offer.get_or_init(|| KernelOffer { major, minor, flags: config.capabilities().bits() });
+        // A change to what follows needs a new `MOUNT_PROTOCOL`, since a mount keeps its first daemon's answer.
         // Have the kernel pass `O_TRUNC` to `open`, so that we can tell a truncating open from an appending one.
         config
             .add_capabilities(InitFlags::FUSE_ATOMIC_O_TRUNC)
@@ -61,7 +82,7 @@ impl Filesystem for Adapter {
     }
 
     fn interrupt(&self, _: &Request, id: fuser::RequestId) -> Result<(), Errno> {
-        self.view.interrupt(RequestId(id.0));
+        self.view.interrupt(request_id(id));
         Ok(())
     }
 
@@ -210,9 +231,27 @@ impl Filesystem for Adapter {
         self.view.serve(context(req), respond, move |view, call| view.read(HandleId(fh.0), range, call));
     }
 
+    fn poll(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        notifier: PollNotifier,
+        _: PollEvents,
+        _: PollFlags,
+        reply: ReplyPoll,
+    ) {
+        let ids = (HandleId(fh.0), PollId(notifier.handle().0));
+        let readable = PollEvents::POLLIN | PollEvents::POLLRDNORM;
+        let writable = PollEvents::POLLOUT | PollEvents::POLLWRNORM;
+        let respond = |is_readable| reply.poll(if is_readable { readable | writable } else { writable });
+        // Waking fails only if the mount has ended, which wakes the process too.
+        self.view.poll(context(req), ids, respond, || _ = notifier.notify());
+    }
+
     fn write(
         &self,
-        _: &Request,
+        req: &Request,
         _: INodeNo,
         fh: FileHandle,
         offset: u64,
@@ -223,7 +262,7 @@ impl Filesystem for Adapter {
         reply: ReplyWrite,
     ) {
         let respond = replies::callback(reply, ReplyWrite::error, |reply, ()| reply.written(data.len() as u32));
-        self.view.run_once(|view| view.write(HandleId(fh.0), offset, data), respond);
+        self.view.run_once(|view| view.write(HandleId(fh.0), offset, data, context(req)), respond);
     }
 
     fn fallocate(&self, _: &Request, _: INodeNo, fh: FileHandle, offset: u64, len: u64, mode: i32, reply: ReplyEmpty) {
@@ -260,8 +299,8 @@ impl Filesystem for Adapter {
     fn readdir(&self, _: &Request, node: INodeNo, fh: FileHandle, offset: u64, mut reply: ReplyDirectory) {
         let list = |view: &mut View| {
             let entries = view.read_dir(NodeId(node.0), HandleId(fh.0), offset)?;
-            for (entry, next) in entries.iter().zip(offset + 1..) {
-                if reply.add(INodeNo(entry.inode), next, file_type(entry.kind), &entry.name) {
+            for entry in entries {
+                if reply.add(INodeNo(entry.inode), listing_offset(entry), file_type(entry.kind), &entry.name) {
                     break;
                 }
             }

@@ -1,61 +1,80 @@
 //! Mounts and unmounts a mailbox with FUSE, and explains why a mount fails.
 
 use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 use std::{io, thread};
 
-use fuser::{Config, MountOption, Session};
+use fuser::{Config, MountOption, PollHandle, Session};
 
-use super::CannotMount;
 use super::adapter::Adapter;
-use crate::agents::WakeErrors;
-use crate::mount::view::{Backing, Dispatcher};
-use crate::queue::{Mailbox, Queue};
-use crate::store::Directory;
+use super::{CannotMount, KeptMount, MountFacts, Served, resume};
+use crate::mount::view::{Backing, Dispatcher, View};
 use crate::sys::mounts::{self, HELPER, Mounted};
-use crate::sys::process::has_cap_sys_admin;
+use crate::sys::process::{has_cap_sys_admin, scratch_file};
 
 /// A mailbox that is mounted with FUSE. Only the user who mounted it has access.
 pub struct Mount {
     dispatcher: Dispatcher,
-    device: u64,
+    kept: KeptMount,
     has_ended: Arc<AtomicBool>,
 }
 
 impl Mount {
-    /// Mounts `mailbox`. `on_end` is called when the kernel ends the mount, whoever unmounted it.
-    pub fn new(
-        queue: Arc<Queue>,
-        mailbox: Arc<Mailbox>,
-        directory: Arc<Directory>,
-        wake_errors: Arc<WakeErrors>,
-        on_end: impl FnOnce() + Send + 'static,
-    ) -> Result<Self, CannotMount> {
+    /// Mounts a mailbox. `on_end` is called when the kernel ends the mount, whoever unmounted it.
+    pub fn new(served: Served, on_end: impl FnOnce() + Send + 'static) -> Result<Self, CannotMount> {
         check_access()?;
-        let backing = Backing { queue, mailbox, directory, wake_errors, budget: Default::default() };
-        Self::start(backing, on_end).map_err(|error| explain_refusal(&error))
+        Self::start(served, on_end).map_err(|error| explain_refusal(&error))
     }
 
-    fn start(backing: Backing, on_end: impl FnOnce() + Send + 'static) -> io::Result<Self> {
-        let point = backing.mailbox.path();
+    fn start(served: Served, on_end: impl FnOnce() + Send + 'static) -> io::Result<Self> {
+        let point = served.mailbox.path();
         let mut config = Config::default();
         config.mount_options = vec![
-            MountOption::FSName(backing.queue.swarm().project.checkout.root.to_string_lossy().into_owned()),
+            MountOption::FSName(served.queue.swarm().project.checkout.root.to_string_lossy().into_owned()),
             // Set the subtype as a custom option, because fuser drops `MountOption::Subtype` when root mounts.
             MountOption::CUSTOM(format!("subtype={}", mounts::SUBTYPE)),
             MountOption::NoDev,
             MountOption::NoSuid,
         ];
-        let dispatcher = Dispatcher::new(backing);
-        let notifier = Arc::new(OnceLock::new());
-        let session = Session::new(Adapter { view: dispatcher.clone(), notifier: notifier.clone() }, &point, &config)?;
-        notifier.get_or_init(|| session.notifier());
+        // Open the directory anew: a copy of the daemon's own descriptor would keep its `flock` after its death.
+        let beneath = served.directory.open_path_only(Path::new(""))?;
+        let ledger = OwnedFd::from(scratch_file()?);
+        let adapter = adapter(served, &ledger)?;
+        let session = Session::new(adapter.clone(), &point, &config)?;
         let ours = mounts::list()?.into_iter().rfind(|mounted| mounted.point == point);
-        let device = ours.ok_or(io::ErrorKind::NotFound)?.device;
+        let (ours, &offer) = ours.zip(adapter.offer.get()).ok_or(io::ErrorKind::NotFound)?;
+        let files = [session.as_fd().try_clone_to_owned()?, beneath.into(), ledger].map(Arc::new);
+        adapter.view.backing.mailbox.set_mounted(true);
+        Self::serve(session, adapter, KeptMount { facts: MountFacts { device: ours.device, offer }, files }, on_end)
+    }
 
+    /// Takes over the mount of a daemon that has died. The mailbox must be open at the directory beneath it.
+    pub fn resume(served: Served, kept: &KeptMount, on_end: impl FnOnce() + Send + 'static) -> io::Result<Self> {
+        let KeptMount { facts, files: [connection, beneath, ledger] } = kept.clone();
+        let connection = resume::take_over(&connection)?;
+        let adapter = adapter(served, &ledger)?;
+        let session = resume::session(adapter.clone(), &connection, facts.offer)?;
+        let notifier = session.notifier();
+        let wake = |view: &mut View| {
+            view.wake_earlier_polls(|poll| _ = notifier.poll(PollHandle(poll.0)));
+            Ok(())
+        };
+        adapter.view.run_once(wake, drop);
+        Self::serve(session, adapter, KeptMount { facts, files: [Arc::new(connection), beneath, ledger] }, on_end)
+    }
+
+    fn serve(
+        session: Session<Adapter>,
+        adapter: Adapter,
+        kept: KeptMount,
+        on_end: impl FnOnce() + Send + 'static,
+    ) -> io::Result<Self> {
+        adapter.notifier.get_or_init(|| session.notifier());
         let has_ended = Arc::new(AtomicBool::new(false));
         let ended = has_ended.clone();
         thread::Builder::new().name("mount".to_owned()).spawn(move || {
@@ -65,13 +84,22 @@ impl Mount {
             ended.store(true, Relaxed);
             on_end();
         })?;
-        Ok(Self { dispatcher, device, has_ended })
+        Ok(Self { dispatcher: adapter.view, kept, has_ended })
+    }
+
+    pub fn kept(&self) -> &KeptMount {
+        &self.kept
+    }
+
+    /// Leaves all calls to the next daemon, once the open drafts are closed or `deadline` has passed.
+    pub fn freeze(&self, deadline: Instant) {
+        self.dispatcher.freeze(deadline);
     }
 
     /// Whether this mount's thread is still running, and the mount table still lists the mount at `point`.
     pub fn is_live_at(&self, point: &Path, table: &[Mounted]) -> bool {
         !self.has_ended.load(Relaxed)
-            && table.iter().any(|mounted| mounted.device == self.device && mounted.point == point)
+            && table.iter().any(|mounted| mounted.device == self.kept.facts.device && mounted.point == point)
     }
 
     /// Waits for the running filesystem call to finish, then unmounts, even if processes still use the mount.
@@ -79,13 +107,19 @@ impl Mount {
         self.dispatcher.close();
         // Match by device number. If our mount has ended, a newer one may reuse the number, so match only a dead one.
         let is_ours = |mounted: &Mounted| {
-            mounted.device == self.device && (!self.has_ended.load(Relaxed) || mounts::is_dead(&mounted.point))
+            mounted.device == self.kept.facts.device
+                && (!self.has_ended.load(Relaxed) || mounts::is_dead(&mounted.point))
         };
         mounts::list()?.into_iter().find(is_ours).map_or(Ok(()), |mounted| mounts::detach(&mounted.point))
     }
 }
 
-const DEVICE: &str = "/dev/fuse";
+fn adapter(Served { queue, mailbox, directory, wake_errors }: Served, ledger: &OwnedFd) -> io::Result<Adapter> {
+    let backing = Backing::new(queue, mailbox, directory, wake_errors, ledger.try_clone()?.into())?;
+    Ok(Adapter { view: Dispatcher::new(backing), notifier: Arc::default(), offer: Arc::default() })
+}
+
+pub(super) const DEVICE: &str = "/dev/fuse";
 const CONTAINER_HINT: &str =
     "start the container with `--device /dev/fuse --cap-add SYS_ADMIN --security-opt apparmor=unconfined`";
 

@@ -1,11 +1,14 @@
 //! What a mount needs to serve its calls: the mailbox, the real directory beneath it, and a memory limit.
 
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::ledger::Ledger;
+use super::mirror::Mirrors;
 use super::{Limit, Result};
 use crate::agents::WakeErrors;
 use crate::queue::{Mailbox, Queue, send};
@@ -20,10 +23,25 @@ pub struct Backing {
     /// The directory beneath the mount. Calls on plain files pass through to it.
     pub directory: Arc<Directory>,
     pub wake_errors: Arc<WakeErrors>,
-    pub budget: Budget,
+    pub(super) budget: Budget,
+    pub(super) ledger: Arc<Ledger>,
+    pub(super) mirrors: Arc<Mirrors>,
 }
 
 impl Backing {
+    /// `ledger` is an empty in-memory file, or the one that the mount's last daemon wrote.
+    pub fn new(
+        queue: Arc<Queue>,
+        mailbox: Arc<Mailbox>,
+        directory: Arc<Directory>,
+        wake_errors: Arc<WakeErrors>,
+        ledger: File,
+    ) -> io::Result<Self> {
+        let ledger = Arc::new(Ledger::open(ledger)?);
+        let mirrors = Arc::new(Mirrors::new(mailbox.clone(), directory.clone()));
+        Ok(Self { queue, mailbox, directory, wake_errors, budget: Budget::default(), ledger, mirrors })
+    }
+
     pub fn clock(&self) -> &Clock {
         self.queue.clock()
     }

@@ -8,13 +8,14 @@ use std::time::{Duration, SystemTime};
 
 use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, UTIME_OMIT, utimensat};
 use rustix::process::{getgid, getuid};
+use serde::{Deserialize, Serialize};
 
 use super::{Error, Result};
-use crate::queue::LockWait;
+use crate::queue::{self, LockWait};
 use crate::store::FileKind;
 use crate::sys::{Thread, files};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct NodeId(pub u64);
 
 impl NodeId {
@@ -27,12 +28,16 @@ pub struct ChildName {
     pub name: OsString,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct HandleId(pub u64);
 
 /// The kernel's id for a FUSE request. Later requests have higher ids.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RequestId(pub u64);
+
+/// The kernel's id for a file that a process is polling.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PollId(pub u64);
 
 /// The context of one filesystem call: the calling thread, and how long the call may wait for a mailbox's lock.
 #[derive(Clone, Copy, Debug)]
@@ -42,9 +47,20 @@ pub struct CallContext {
     pub lock_wait: LockWait,
     /// Whether a signal has interrupted the calling process since it made this call.
     pub is_interrupted: bool,
+    /// Whether a daemon that has died was given this call before, so that it may have taken effect.
+    pub is_repeat: bool,
 }
 
 impl CallContext {
+    /// Counts an error of the kind `if_done` as success if the call is a repeat, since its first try explains that.
+    /// The kernel keeps a directory locked throughout a call that changes it, so no other caller has come between.
+    pub(super) fn allow_repeat(self, result: Result<()>, if_done: io::ErrorKind) -> Result<()> {
+        match result {
+            Err(Error::Queue(queue::Error::Disk(error))) if self.is_repeat && error.kind() == if_done => Ok(()),
+            result => result,
+        }
+    }
+
     /// Fails if nobody can read the calling process's stdout, so that it does not claim mail that nobody would see.
     pub(super) fn check_output_is_read(self) -> Result<()> {
         if self.thread.has_no_stdout_reader() { Err(Error::OutputClosed) } else { Ok(()) }

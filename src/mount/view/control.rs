@@ -1,23 +1,48 @@
 //! The control file, through which a command calls the daemon: it writes a request, then reads the response back.
+//!
+//! A command that may have to wait polls the file first. Unlike a blocked read, that lets the machine go to sleep.
 
 use std::path::Path;
+
+use serde::{Deserialize, Serialize};
 
 use super::backing::{Budget, MemoryCharged};
 use super::draft::DraftStage;
 use super::tree::Tree;
 use super::waiters::Waiters;
-use super::{CallContext, Error, Limit, Result};
+use super::{CallContext, Error, HandleId, Limit, PollId, RequestId, Result};
 use crate::service::request::join;
 use crate::service::{self, Call, MAX_REQUEST_BYTES, Request, Response, Service, Watch, confined};
 
-#[derive(Default)]
+/// The ledger's record of a control file on which a command sleeps.
+#[derive(Serialize, Deserialize)]
+pub(super) enum SavedPoll {
+    Polled(PollId),
+}
+
 pub(super) struct ControlHandle {
+    id: HandleId,
+    /// Whether a read waits for the response, instead of failing with `WouldBlock`.
+    blocks: bool,
     /// The bytes of the request so far, with one element for each `write` call.
     request: Vec<MemoryCharged<Vec<u8>>>,
     response: Option<MemoryCharged<Vec<u8>>>,
+    poll: PollState,
+}
+
+enum PollState {
+    None,
+    /// This call of the dispatcher is waiting on the command's behalf.
+    Waiting(RequestId),
+    /// The wait has ended, and the next read is to report its result.
+    Over(Result<()>),
 }
 
 impl ControlHandle {
+    pub fn new(id: HandleId, blocks: bool) -> Self {
+        Self { id, blocks, request: Vec::new(), response: None, poll: PollState::None }
+    }
+
     pub fn write(&mut self, budget: &Budget, data: &[u8]) -> Result<()> {
         const MAX_REQUEST_WRITES: usize = 1024;
         let len: usize = self.request.iter().map(|piece| piece.value.len()).sum();
@@ -30,26 +55,92 @@ impl ControlHandle {
         Ok(())
     }
 
+    fn decode(&self) -> Result<Request> {
+        let bytes: Vec<u8> = self.request.iter().flat_map(|piece| piece.value.iter().copied()).collect();
+        // Reject a request that names a worktree: a control file serves only the roles of its own mailbox.
+        Request::decode(&bytes).ok().filter(|request| request.worktree.is_none()).ok_or(Error::BadRequest)
+    }
+
+    /// Returns `MustWait` until the request can be answered. This claims nothing, since the command may die meanwhile.
+    pub fn await_readable(
+        &mut self,
+        tree: &Tree,
+        waiters: &mut Waiters,
+        poll: PollId,
+        call: CallContext,
+    ) -> Result<()> {
+        match self.poll {
+            _ if self.response.is_some() => return Ok(()),
+            PollState::Over(_) => return Ok(()),
+            PollState::Waiting(request) if request != call.request => return Err(Error::WouldBlock),
+            PollState::Waiting(_) | PollState::None => {}
+        }
+        match self.decode().and_then(|request| self.await_turn(tree, waiters, &request, call)) {
+            Err(error) if error.should_retry(call.lock_wait) => {
+                self.poll = PollState::Waiting(call.request);
+                tree.backing.ledger.set(self.id.0, &SavedPoll::Polled(poll));
+                Err(error)
+            }
+            result => {
+                self.poll = PollState::Over(result);
+                Ok(())
+            }
+        }
+    }
+
+    /// Ends the wait of a command that has gone, so that it no longer counts as a reader.
+    pub fn end_wait(&self, waiters: &mut Waiters) {
+        if let PollState::Waiting(request) = self.poll {
+            waiters.end_wait(request);
+        }
+    }
+
     pub fn read(&mut self, tree: &mut Tree, waiters: &mut Waiters, call: CallContext) -> Result<&[u8]> {
         if self.response.is_none() {
-            let bytes: Vec<u8> = self.request.iter().flat_map(|piece| piece.value.iter().copied()).collect();
-            let request = Request::decode(&bytes).map_err(|_| Error::BadRequest)?;
-            let response = join(&respond(tree, waiters, &request, call)?, &[]).map_err(std::io::Error::from)?;
+            match std::mem::replace(&mut self.poll, PollState::None) {
+                PollState::Over(result) => result?,
+                PollState::Waiting(request) => waiters.end_wait(request),
+                PollState::None => {}
+            }
+            let request = self.decode()?;
+            let response = self.await_turn(tree, waiters, &request, call).and_then(|()| respond(tree, &request, call));
+            waiters.end_reservation(self.id);
+            let response = match response {
+                Err(Error::MustWait(_)) if !self.blocks => return Err(Error::WouldBlock),
+                response => join(&response?, &[]).map_err(std::io::Error::from)?,
+            };
             self.response = Some(tree.backing.budget.charge_bytes(response));
             self.request.clear();
         }
         Ok(self.response.as_ref().map_or(&[], |response| &response.value))
+    }
+
+    /// Succeeds once what the request waits for has come, which is then kept for this handle until it is read.
+    /// A request that is in error succeeds at once, so that its response can say why.
+    fn await_turn(&self, tree: &Tree, waiters: &mut Waiters, request: &Request, call: CallContext) -> Result<()> {
+        tree.backing.serve(|service| {
+            match &request.call {
+                Call::AwaitOutcomes { filter, .. } => {
+                    let Ok(inquiry) = service.inquire(&request.caller, filter, true) else { return Ok(()) };
+                    waiters.await_outcomes(&inquiry, call)?;
+                    waiters.release_sender(call.request, self.id);
+                }
+                Call::Wait { .. } | Call::Watch(Watch::Work) => {
+                    let Ok(reader) = service.reader(&request.caller) else { return Ok(()) };
+                    waiters.await_work(&tree.backing, &reader, call)?;
+                    waiters.reserve_task(&tree.backing, call.request, self.id, reader);
+                }
+                _ => {}
+            }
+            Ok(())
+        })
     }
 }
 
 /// The response or error that a command reads from the control file. A filesystem error fails the `read` instead.
 type ServiceResult = std::result::Result<Response, service::Error>;
 
-fn respond(tree: &mut Tree, waiters: &mut Waiters, request: &Request, call: CallContext) -> Result<ServiceResult> {
-    // Reject a request that names a worktree: a control file serves only the roles of its own mailbox.
-    if request.worktree.is_some() {
-        return Err(Error::BadRequest);
-    }
+fn respond(tree: &mut Tree, request: &Request, call: CallContext) -> Result<ServiceResult> {
     let swarm = tree.backing.queue.swarm();
     // The person's commands come this way too, and the kernel has already kept an agent to its own mailbox.
     if !request.call.is_for_agents()
@@ -61,29 +152,8 @@ fn respond(tree: &mut Tree, waiters: &mut Waiters, request: &Request, call: Call
     }
     let service = Service::new(&swarm, &tree.backing.mailbox);
     match &request.call {
-        Call::AwaitOutcomes { filter, is_for_stdout } => {
-            let inquiry = match service.inquire(&request.caller, filter, true) {
-                Ok(inquiry) => inquiry,
-                Err(error) => return Ok(Err(error)),
-            };
-            waiters.await_outcomes(&inquiry, call)?;
-            if *is_for_stdout {
-                call.check_output_is_read()?;
-            }
-            return Ok(Ok(Response::Outcomes(waiters.take_outcomes(&inquiry, call)?)));
-        }
-        Call::Watch(Watch::Work) => {
-            if let Ok(reader) = service.reader(&request.caller) {
-                return waiters.await_work(&tree.backing, &reader, call).map(|()| Ok(Response::Ready));
-            }
-        }
-        Call::Wait { is_for_stdout } => {
-            if let Ok(reader) = service.reader(&request.caller) {
-                waiters.await_work(&tree.backing, &reader, call)?;
-            }
-            if *is_for_stdout {
-                call.check_output_is_read()?;
-            }
+        Call::AwaitOutcomes { is_for_stdout: true, .. } | Call::Wait { is_for_stdout: true } => {
+            call.check_output_is_read()?;
         }
         // Writing a draft into the mounted `outbox/` already sends it, so `send` on that file must not send it again.
         Call::SendFile { path } => {

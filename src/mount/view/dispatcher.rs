@@ -6,13 +6,14 @@
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::tree::Tree;
-use super::{Backing, CallContext, Error, RequestId, Result, RetryWhen, View};
+use super::{Backing, CallContext, Error, HandleId, PollId, RequestId, Result, RetryWhen, View};
 use crate::queue::LockWait;
 
 /// How often a blocked filesystem call is retried while it polls for something, such as a lock.
@@ -99,6 +100,27 @@ impl Dispatcher {
         self.schedule_reservation_expiry(state);
     }
 
+    /// Answers a poll at once with whether the file is readable. If it is not, `wake` is called once it is.
+    pub fn poll(
+        &self,
+        call: CallContext,
+        (handle, poll): (HandleId, PollId),
+        respond: impl FnOnce(bool),
+        wake: impl FnOnce() + Send + 'static,
+    ) {
+        // The end of the wait and the answer each set this flag, and so learn which of them came first.
+        let has_come = Arc::new(AtomicBool::new(false));
+        let was_answered = has_come.clone();
+        let end = move |result: Result<()>| {
+            // `WouldBlock` means that an earlier poll of the file is waiting already, and will do the waking.
+            if !matches!(result, Err(Error::WouldBlock)) && was_answered.swap(true, SeqCst) {
+                wake();
+            }
+        };
+        self.serve(call, end, move |view, call| view.await_readable(handle, poll, call));
+        respond(has_come.swap(true, SeqCst));
+    }
+
     /// Retries a blocked call, marked as interrupted, because its process has received a signal.
     pub fn interrupt(&self, request: RequestId) {
         let state = &mut *self.state.lock();
@@ -116,6 +138,20 @@ impl Dispatcher {
         }
         for parked in std::mem::take(&mut state.parked).into_values() {
             self.try_or_park(state, parked);
+        }
+    }
+
+    /// Serves no call any more, and leaves them all to the next daemon. This process must exit next.
+    /// An open draft would end in `failed/`, so its writer has until `deadline` to finish.
+    pub fn freeze(&self, deadline: Instant) {
+        let clock = self.backing.clock();
+        loop {
+            let state = self.state.lock();
+            if state.view.as_ref().is_none_or(|view| view.writers.is_empty()) || clock.instant() >= deadline {
+                return std::mem::forget(state);
+            }
+            drop(state);
+            clock.sleep(Duration::from_millis(1));
         }
     }
 

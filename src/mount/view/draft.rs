@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 
+use super::mirror::{Mirror, Mirrors};
 use super::{Attributes, Error, Result};
 use crate::handoff::{EarlyCheck, MAX_DRAFT_BYTES, MAX_STORED_BYTES};
 use crate::queue::Receipt;
-use crate::store::Entry;
+use crate::store::{Entry, layout};
 use crate::sys::Clock;
 
 pub(super) const DEFAULT_PERMISSIONS: u32 = 0o644;
@@ -36,6 +38,10 @@ pub(super) struct DraftBuffer {
     pub early_check: Option<EarlyCheck>,
     /// The incomplete draft on disk that this buffer was loaded from or last saved to, if any.
     pub unfinished: Option<StoredDraft>,
+    /// The `created_at` of the send, once the draft has been submitted.
+    pub sent_at: Option<Timestamp>,
+    /// The copy that would outlast the daemon. There is one while the text is in no other file.
+    pub mirror: Option<Mirror>,
 }
 
 /// A copy of a draft in the store, with the text that it had when it was stored.
@@ -71,7 +77,36 @@ impl DraftBuffer {
             is_dirty: true,
             early_check: Some(EarlyCheck::default()),
             unfinished: None,
+            sent_at: None,
+            mirror: None,
         }
+    }
+
+    /// Copies the changes to the text where they would outlast the daemon.
+    pub fn update_mirror(&mut self, mirrors: &Arc<Mirrors>) {
+        if !(self.is_open() && self.is_dirty) || self.text.is_empty() {
+            self.mirror = None;
+            return;
+        }
+        let name = layout::file_name(&self.path);
+        let updated = self.mirror.take().map_or_else(|| mirrors.take(), Ok).and_then(|mut mirror| {
+            mirror.update(name, &self.text, self.sent_at)?;
+            Ok(mirror)
+        });
+        // The write goes on without a copy. A disk that is full will fail the send, and that is reported.
+        self.mirror = updated.inspect_err(|error| log::debug!("cannot copy an open draft: {error}")).ok();
+    }
+
+    /// Records that the text is in a file of its own, or no longer matters.
+    pub fn mark_clean(&mut self) {
+        self.is_dirty = false;
+        self.sent_at = None;
+        self.mirror = None;
+    }
+
+    fn mark_changed_at(&mut self, offset: usize) {
+        self.is_dirty = true;
+        self.mirror.iter_mut().for_each(|mirror| mirror.record_change_at(offset));
     }
 
     pub fn is_open(&self) -> bool {
@@ -106,13 +141,13 @@ impl DraftBuffer {
             self.text.resize(self.text.len().max(end), 0);
             self.text[offset..end].copy_from_slice(&data[..end - offset]);
         }
-        self.is_dirty = true;
+        self.mark_changed_at(offset);
     }
 
     pub fn resize(&mut self, len: usize) {
         self.early_check = (len <= self.text.len()).then(EarlyCheck::default);
         self.text.resize(len, 0);
-        self.is_dirty = true;
+        self.mark_changed_at(len);
     }
 
     /// Keeps text that is written after a refusal, so that `failed/` gets the whole draft.

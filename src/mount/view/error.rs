@@ -32,8 +32,12 @@ pub enum Error {
     Limit(#[from] Limit),
     #[error("there is no such file")]
     NotFound,
-    #[error("the file has changed since it was looked up")]
+    #[error("the file has changed since it was looked up, or the daemon that had it open has ended")]
     Stale,
+    #[error("its writer was killed, so it may be cut short")]
+    WriterKilled,
+    #[error("there is no response yet")]
+    WouldBlock,
     #[error("the handle is not open for that")]
     BadHandle,
     #[error("the control file was given no request that it knows")]

@@ -1,7 +1,8 @@
 //! The tree that agents see: what each path means, the drafts being written, and the virtual files.
 //!
 //! `docs/semantics.md` says what each call does. Each file here uses only those after it in this order: dispatcher,
-//! open_files, writing, control, tree, nodes, virtual_file, ending, texts, waiters, draft, backing, call, error.
+//! open_files, handles, writing, control, tree, nodes, virtual_file, ending, texts, waiters, draft, backing, mirror,
+//! ledger, call, error.
 
 mod backing;
 mod call;
@@ -10,6 +11,9 @@ mod dispatcher;
 mod draft;
 mod ending;
 mod error;
+mod handles;
+mod ledger;
+mod mirror;
 mod nodes;
 mod open_files;
 mod texts;
@@ -22,8 +26,9 @@ mod writing;
 mod tests;
 
 pub use self::backing::Backing;
-pub use self::call::{Attributes, CallContext, ChildName, HandleId, NodeId, ReadRange, RequestId, SetAttr};
+pub use self::call::{Attributes, CallContext, ChildName, HandleId, NodeId, PollId, ReadRange, RequestId, SetAttr};
 pub use self::dispatcher::Dispatcher;
 pub use self::error::{Error, Limit, NotAllowed, Result, RetryWhen};
-pub use self::open_files::{NewFile, OpenResult, ReadData, View};
+pub use self::handles::OpenResult;
+pub use self::open_files::{NewFile, ReadData, View, listing_offset};
 pub use self::tree::LookupResult;

@@ -1,45 +1,35 @@
 //! Handles `open`, `read`, `write` and `close` on a mount, passing drafts and virtual files to their own modules.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 
 use rustix::fs::{Mode, OFlags};
 
-use super::backing::MemoryCharged;
-use super::control::ControlHandle;
-use super::draft::{DEFAULT_PERMISSIONS, SharedDraft};
+use super::control::{ControlHandle, SavedPoll};
+use super::draft::DEFAULT_PERMISSIONS;
 use super::ending::EndingFile;
+use super::handles::{Handles, OpenFile, OpenResult};
 use super::nodes::{LinkState, Node, NodeKind};
 use super::tree::Tree;
-use super::virtual_file::{FileText, VirtualName, VirtualNode, inode_of};
+use super::virtual_file::{VirtualName, VirtualNode, inode_of};
 use super::waiters::Waiters;
 use super::writing::OpenDrafts;
 use super::{
-    Attributes, CallContext, ChildName, Error, HandleId, Limit, LookupResult, NodeId, NotAllowed, ReadRange, Result,
+    Attributes, CallContext, ChildName, Error, HandleId, LookupResult, NodeId, NotAllowed, PollId, ReadRange, Result,
     SetAttr,
 };
+use crate::handoff::name::fingerprint;
 use crate::queue::Forbidden;
 use crate::queue::work::moves;
 use crate::store::{DirEntry, Disk, Entry};
 use crate::sys::files;
 
-/// The most files that may be open on one mount, since each may use one of the daemon's descriptors.
-const MAX_HANDLES: usize = 4096;
 const WRITE_FLAGS: OFlags = OFlags::WRONLY.union(OFlags::RDWR).union(OFlags::TRUNC);
 /// The open flags passed on to the real file. `O_APPEND` is left out, since the kernel gives every write an offset.
 const PASSED_FLAGS: OFlags = WRITE_FLAGS.union(OFlags::EXCL);
-
-#[derive(Clone, Copy, Debug)]
-pub struct OpenResult {
-    pub handle: HandleId,
-    /// Whether reads and writes must bypass the kernel's page cache.
-    pub is_direct: bool,
-    pub wants_flush: bool,
-}
 
 pub type NewFile = (LookupResult, OpenResult);
 
@@ -49,71 +39,37 @@ pub struct ReadData {
     pub last_byte: Option<(u64, u8)>,
 }
 
-enum OpenFile {
-    File {
-        file: Arc<File>,
-        node: NodeId,
-        /// Whether the file is new mail that another tool is writing, which is synced when it is closed.
-        is_incoming_mail: bool,
-    },
-    Listing(Option<MemoryCharged<Vec<DirEntry>>>),
-    /// A draft that is open for writing. `OpenDrafts` has its state.
-    DraftWriter,
-    DraftReader(SharedDraft),
-    Virtual {
-        node: NodeId,
-        blocks: bool,
-        text: Option<FileText>,
-    },
-    Control(ControlHandle),
-    Ending(Box<EndingFile>),
-}
-
 /// All the state of one mount.
 pub struct View {
     pub tree: Tree,
-    handles: HashMap<HandleId, OpenFile>,
-    last_id: u64,
+    handles: Handles,
     pub(super) writers: OpenDrafts,
     pub(super) waiters: Waiters,
 }
 
 impl View {
-    pub(super) fn new(tree: Tree) -> Self {
-        Self { tree, handles: HashMap::new(), last_id: 0, writers: OpenDrafts::default(), waiters: Waiters::default() }
-    }
-
-    fn next_id(&mut self) -> Result<HandleId> {
-        self.last_id += 1;
-        if self.handles.len() < MAX_HANDLES { Ok(HandleId(self.last_id)) } else { Err(Limit::Files.into()) }
-    }
-
-    fn add(&mut self, id: HandleId, handle: OpenFile) -> OpenResult {
-        let is_direct = !matches!(handle, OpenFile::File { .. });
-        let wants_flush = matches!(
-            handle,
-            OpenFile::DraftWriter | OpenFile::Ending(_) | OpenFile::File { is_incoming_mail: true, .. }
-        );
-        self.handles.insert(id, handle);
-        OpenResult { handle: id, is_direct, wants_flush }
+    pub(super) fn new(mut tree: Tree) -> Self {
+        Self { handles: Handles::restore(&mut tree), tree, writers: OpenDrafts::default(), waiters: Waiters::default() }
     }
 
     pub fn open(&mut self, node: NodeId, flags: OFlags, call: CallContext) -> Result<OpenResult> {
-        let id = self.next_id()?;
+        let id = self.handles.next_id(&mut self.tree)?;
         let tree = &mut self.tree;
         let writes = flags.intersects(WRITE_FLAGS);
         let Node { path, kind, .. } = tree.nodes.get_mut(node)?;
         let handle = match (kind.draft(), kind) {
             (_, NodeKind::Virtual(VirtualNode { name: VirtualName::Control, .. })) => {
-                OpenFile::Control(ControlHandle::default())
+                OpenFile::Control(ControlHandle::new(id, !flags.contains(OFlags::NONBLOCK)))
             }
             (_, NodeKind::Virtual(VirtualNode { name: VirtualName::Ending(end, caller), .. })) if writes => {
                 let inodes = [node.0, inode_of(path)];
-                OpenFile::Ending(Box::new(EndingFile::open(&tree.backing, *end, caller.clone(), inodes, call)?))
+                OpenFile::Ending(Box::new(EndingFile::open(&tree.backing, *end, caller.clone(), id, inodes, call)?))
             }
             (_, NodeKind::Virtual(_)) if writes => return Err(Error::ReadOnly),
             (_, NodeKind::Virtual(file)) if file.name.is_wait() && !flags.contains(OFlags::NONBLOCK) => {
-                match file.wait(&tree.backing, &mut self.waiters, id, call) {
+                let waited = file.wait(&tree.backing, &mut self.waiters, id, call);
+                tree.nodes.save(node);
+                match waited {
                     // Let an `open` that Ctrl-Z interrupted succeed, and continue the wait in `read`: `cat` retries an
                     // interrupted read, but gives up on an interrupted open.
                     Err(Error::Interrupted) if !call.thread.has_signal_to_handle() => {}
@@ -123,6 +79,7 @@ impl View {
             }
             (_, NodeKind::Virtual(file)) => {
                 file.check_exists(&tree.backing)?;
+                tree.nodes.save(node);
                 OpenFile::Virtual { node, blocks: false, text: None }
             }
             (draft, _) if writes && is_buffered(path) => {
@@ -135,14 +92,14 @@ impl View {
             _ => {
                 let stored = tree.backing.stored_path(path)?;
                 let file = tree.backing.directory.open_file(&stored, flags & PASSED_FLAGS, Mode::empty())?;
-                file_handle(tree, node, file, false)?
+                OpenFile::stored(tree, node, file, false)?
             }
         };
-        Ok(self.add(id, handle))
+        Ok(self.handles.add(id, handle))
     }
 
     pub fn create(&mut self, name: &ChildName, flags: OFlags, permissions: u32, call: CallContext) -> Result<NewFile> {
-        let id = self.next_id()?;
+        let id = self.handles.next_id(&mut self.tree)?;
         let tree = &mut self.tree;
         let path = tree.unreserved_path(name)?;
         if is_buffered(&path) && !tree.restamps.is_hidden(&path) {
@@ -150,7 +107,7 @@ impl View {
             let opened = self.writers.open(tree, id, node, flags, permissions & 0o7777, call);
             opened.inspect_err(|_| tree.nodes.forget(node, 1))?;
             let found = LookupResult { node, attributes: tree.attributes(node)?, is_cacheable: false };
-            return Ok((found, self.add(id, OpenFile::DraftWriter)));
+            return Ok((found, self.handles.add(id, OpenFile::DraftWriter)));
         }
         let is_incoming_mail =
             moves::may_write_in_place(&tree.backing.mailbox, &path) && !tree.restamps.is_hidden(&path);
@@ -158,16 +115,18 @@ impl View {
             return Err(Forbidden::ReservedForMail(path).into());
         }
         let mode = Mode::from_raw_mode(permissions);
+        // The kernel has seen that the name is free, so only this call's first try can have taken it.
+        let flags = if call.is_repeat { flags - OFlags::EXCL } else { flags };
         let file = tree.backing.directory.open_file(&path, (flags & PASSED_FLAGS) | OFlags::CREATE, mode)?;
         tree.restamps.record_new_file(&path);
         let found = tree.find_stored(path)?;
-        let handle = file_handle(tree, found.node, file, is_incoming_mail)?;
-        Ok((found, self.add(id, handle)))
+        let handle = OpenFile::stored(tree, found.node, file, is_incoming_mail)?;
+        Ok((found, self.handles.add(id, handle)))
     }
 
     pub fn read(&mut self, id: HandleId, range: ReadRange, call: CallContext) -> Result<ReadData> {
         let tree = &mut self.tree;
-        let bytes = match self.handles.get_mut(&id).ok_or(Error::BadHandle)? {
+        let bytes = match self.handles.get_mut(id)? {
             OpenFile::File { file, .. } => read_fully(file, range)?,
             OpenFile::DraftReader(draft) => range.slice(&draft.lock().text).to_vec(),
             OpenFile::DraftWriter => range.slice(&self.writers.draft_of(id)?.lock().text).to_vec(),
@@ -175,6 +134,7 @@ impl View {
             OpenFile::Virtual { node, blocks, text } => {
                 let Tree { backing, nodes, .. } = tree;
                 let NodeKind::Virtual(file) = &mut nodes.get_mut(*node)?.kind else { return Err(Error::BadHandle) };
+                let is_first_read = text.is_none();
                 let text = match text {
                     Some(text) => &text.value,
                     None => {
@@ -189,16 +149,23 @@ impl View {
                         &text.insert(first).value
                     }
                 };
-                return Ok(ReadData { last_byte: file.byte_to_cache(text, range)?, bytes: range.slice(text).to_vec() });
+                let bytes = range.slice(text).to_vec();
+                let data = file.byte_to_cache(text, range).map(|last_byte| ReadData { bytes, last_byte });
+                if is_first_read {
+                    nodes.save(*node);
+                    self.handles.save(id);
+                }
+                return data;
             }
+            OpenFile::EarlierWriter(_) => return Err(Error::Stale),
             OpenFile::Ending(_) => Vec::new(),
             OpenFile::Listing(_) => return Err(Error::BadHandle),
         };
         Ok(ReadData { bytes, last_byte: None })
     }
 
-    pub fn write(&mut self, id: HandleId, offset: u64, data: &[u8]) -> Result<()> {
-        match self.handles.get_mut(&id).ok_or(Error::BadHandle)? {
+    pub fn write(&mut self, id: HandleId, offset: u64, data: &[u8], call: CallContext) -> Result<()> {
+        match self.handles.get_mut(id)? {
             OpenFile::File { file, node, is_incoming_mail } => match self.tree.nodes.get(*node)? {
                 Node { kind: NodeKind::Stored { link_state: LinkState::Sent, .. }, path, .. } => {
                     Err(NotAllowed::AlreadySent(path.clone()).into())
@@ -209,9 +176,10 @@ impl View {
                 }
                 _ => Ok(file.write_all_at(data, offset)?),
             },
-            OpenFile::DraftWriter => self.writers.write(&mut self.tree, id, offset, data),
+            OpenFile::DraftWriter => self.writers.write(&mut self.tree, id, offset, data, call.thread),
+            OpenFile::EarlierWriter(_) => Err(Error::Stale),
             OpenFile::Control(control) => control.write(&self.tree.backing.budget, data),
-            OpenFile::Ending(file) => file.write(data),
+            OpenFile::Ending(file) => file.write(&self.tree.backing, data, call),
             _ => Err(Error::BadHandle),
         }
     }
@@ -230,7 +198,7 @@ impl View {
     }
 
     fn file(&self, id: HandleId) -> Option<&File> {
-        if let OpenFile::File { file, .. } = self.handles.get(&id)? { Some(file) } else { None }
+        if let OpenFile::File { file, .. } = self.handles.get(id).ok()? { Some(file) } else { None }
     }
 
     pub fn allocate(&self, id: HandleId, flags: u32, offset: u64, len: u64) -> Result<()> {
@@ -239,53 +207,78 @@ impl View {
 
     /// Syncs a file or a directory. A draft needs no sync: it is durable once it is sent.
     pub fn sync(&self, node: NodeId, id: HandleId) -> Result<()> {
-        match self.handles.get(&id) {
-            Some(OpenFile::File { file, .. }) => Ok(file.sync_all()?),
-            Some(OpenFile::Listing(_)) => Ok(self.tree.backing.directory.sync(&self.tree.nodes.get(node)?.path)?),
+        match self.handles.get(id)? {
+            OpenFile::File { file, .. } => Ok(file.sync_all()?),
+            OpenFile::Listing(_) => Ok(self.tree.backing.directory.sync(&self.tree.nodes.get(node)?.path)?),
             _ => self.writers.draft_of(id).map_or(Ok(()), |draft| draft.lock().check_not_refused()),
         }
     }
 
+    /// Fails for an unknown handle, or a draft that died with an earlier daemon would seem to have been sent.
     pub fn flush(&mut self, id: HandleId, call: CallContext) -> Result<()> {
-        match self.handles.get_mut(&id) {
-            Some(OpenFile::Ending(file)) => file.flush(&self.tree.backing, call),
-            Some(OpenFile::File { node, is_incoming_mail: true, .. }) => {
+        match self.handles.get_mut(id)? {
+            OpenFile::Ending(file) => file.flush(&self.tree.backing, call),
+            OpenFile::File { node, is_incoming_mail: true, .. } => {
                 Ok(moves::sync_written_file(&self.tree.backing.mailbox, &self.tree.nodes.get(*node)?.path)?)
             }
-            _ => self.writers.flush(&mut self.tree, id, call),
+            OpenFile::DraftWriter => self.writers.flush(&mut self.tree, id, call),
+            OpenFile::EarlierWriter(writer) => writer.flush(&self.tree.backing, call.lock_wait),
+            _ => Ok(()),
         }
     }
 
     pub fn release(&mut self, id: HandleId, call: CallContext) -> Result<()> {
-        if let Some(OpenFile::Ending(file)) = self.handles.get_mut(&id) {
-            let closed = file.close(&self.tree.backing, call.lock_wait);
-            if !closed.as_ref().is_err_and(|error| error.should_retry(call.lock_wait)) {
-                self.handles.remove(&id);
+        let closed = match self.handles.get_mut(id) {
+            Ok(OpenFile::Ending(file)) => file.close(&self.tree.backing, call.lock_wait),
+            Ok(OpenFile::DraftWriter) => self.writers.release(&mut self.tree, id, call.lock_wait),
+            Ok(OpenFile::Control(control)) => {
+                control.end_wait(&mut self.waiters);
+                Ok(())
             }
-            return closed;
+            _ => Ok(()),
+        };
+        if !closed.as_ref().is_err_and(|error| error.should_retry(call.lock_wait)) {
+            self.handles.remove(id);
+            self.waiters.end_reservation(id);
         }
-        self.handles.remove(&id);
-        self.waiters.end_reservation(id);
-        self.writers.release(&mut self.tree, id, call.lock_wait)
+        closed
+    }
+
+    /// Succeeds once a read of the file would not have to wait. Until then, the ledger says who is polling it.
+    pub fn await_readable(&mut self, id: HandleId, poll: PollId, call: CallContext) -> Result<()> {
+        match self.handles.get_mut(id) {
+            Ok(OpenFile::Control(control)) => control.await_readable(&self.tree, &mut self.waiters, poll, call),
+            _ => Ok(()),
+        }
+    }
+
+    /// Passes `wake` each poll that an earlier daemon has left waiting. Its process then finds that the file is stale.
+    pub fn wake_earlier_polls(&self, mut wake: impl FnMut(PollId)) {
+        let ledger = &self.tree.backing.ledger;
+        for (id, SavedPoll::Polled(poll)) in ledger.records() {
+            wake(poll);
+            ledger.remove(id);
+        }
     }
 
     pub fn open_dir(&mut self) -> Result<HandleId> {
-        let id = self.next_id()?;
-        Ok(self.add(id, OpenFile::Listing(None)).handle)
+        let id = self.handles.next_id(&mut self.tree)?;
+        Ok(self.handles.add(id, OpenFile::Listing(None)).handle)
     }
 
-    /// Returns a directory's entries from `offset` on. The directory is read afresh only when `offset` is 0.
+    /// Returns a directory's entries after `offset`. The directory is read at offset 0, and by a new daemon.
     pub fn read_dir(&mut self, node: NodeId, id: HandleId, offset: u64) -> Result<&[DirEntry]> {
-        let Some(OpenFile::Listing(listing)) = self.handles.get_mut(&id) else { return Err(Error::BadHandle) };
-        if offset == 0 {
+        let OpenFile::Listing(listing) = self.handles.get_mut(id)? else { return Err(Error::BadHandle) };
+        if offset == 0 || listing.is_none() {
             *listing = None;
             self.tree.backing.budget.check()?;
-            let entries = self.tree.list(node)?;
+            let mut entries = self.tree.list(node)?;
+            entries.sort_by_cached_key(listing_offset);
             let bytes = entries.iter().map(|entry| size_of::<DirEntry>() + entry.name.len()).sum();
             *listing = Some(self.tree.backing.budget.charge(entries, bytes));
         }
-        let rest = || listing.as_ref()?.value.get(usize::try_from(offset).ok()?..);
-        Ok(rest().unwrap_or_default())
+        let entries = listing.as_ref().map_or(&[][..], |listing| &listing.value);
+        Ok(&entries[entries.partition_point(|entry| listing_offset(entry) <= offset)..])
     }
 }
 
@@ -295,13 +288,13 @@ fn is_buffered(path: &Path) -> bool {
     entry.is_send() || entry.is_arrival()
 }
 
-fn file_handle(tree: &mut Tree, node: NodeId, file: File, is_incoming_mail: bool) -> Result<OpenFile> {
-    let file = Arc::new(file);
-    if let NodeKind::Stored { open, .. } = &mut tree.nodes.get_mut(node)?.kind {
-        open.retain(|earlier| earlier.strong_count() > 0);
-        open.push(Arc::downgrade(&file));
+/// Returns where a listing goes on after `entry`. It depends on the name alone, so that any daemon can continue there.
+pub fn listing_offset(entry: &DirEntry) -> u64 {
+    match entry.name.as_encoded_bytes() {
+        b"." => 1,
+        b".." => 2,
+        name => 3 + (fingerprint(name) >> 2),
     }
-    Ok(OpenFile::File { file, node, is_incoming_mail })
 }
 
 /// Reads until `len` bytes or the end of the file, since the kernel treats a short read as the end.

@@ -1,6 +1,7 @@
 //! Random calls on a view, with no kernel, against a model of what its caller should see.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::channel;
@@ -14,24 +15,45 @@ use tempfile::TempDir;
 
 use super::{Backing, CallContext, ChildName, Dispatcher, Error, HandleId, NodeId, ReadRange, RequestId, Result, View};
 use crate::project::{Checkout, Project, ReceiveMode, Role, Settings};
+use crate::queue::recovery::{RecoveryMode, recover};
 use crate::queue::{LockWait, ProcessKind, Queue};
 use crate::store::{Directories, Overwrite};
+use crate::sys::process::scratch_file;
 use crate::sys::{Clock, Thread};
 
 /// The calling thread cannot be inspected, so a draft is judged at `release` rather than at `flush`.
-const CONTEXT: CallContext =
-    CallContext { request: RequestId(0), thread: Thread(0), lock_wait: LockWait::LastTry, is_interrupted: false };
+const CONTEXT: CallContext = CallContext {
+    request: RequestId(0),
+    thread: Thread(0),
+    lock_wait: LockWait::LastTry,
+    is_interrupted: false,
+    is_repeat: false,
+};
 const WHOLE: ReadRange = ReadRange { offset: 0, len: 1 << 20, is_cached: false };
 
 /// The mailbox of one role, `solo`, which writes to itself.
 struct TestMount {
     dispatcher: Dispatcher,
-    _worktree: TempDir,
+    ledger: File,
+    worktree: TempDir,
 }
 
 impl TestMount {
     fn new() -> Self {
-        let worktree = tempfile::tempdir().unwrap();
+        Self::serving(tempfile::tempdir().unwrap(), scratch_file().unwrap())
+    }
+
+    /// Returns the mount as the next daemon would have it, had this one died now.
+    fn restart(self) -> Self {
+        // A daemon that dies cleans nothing up.
+        std::mem::forget(self.dispatcher);
+        let next = Self::serving(self.worktree, self.ledger);
+        let Backing { queue, mailbox, .. } = &next.dispatcher.backing;
+        assert!(recover(&queue.swarm(), &[mailbox], RecoveryMode::Restart).is_empty());
+        next
+    }
+
+    fn serving(worktree: TempDir, ledger: File) -> Self {
         let root = worktree.path().canonicalize().unwrap();
         let name = "solo".parse().unwrap();
         let roles = vec![Role {
@@ -49,8 +71,8 @@ impl TestMount {
         let mailbox = queue.swarm().mailbox(&root).unwrap().clone();
         mailbox.lock(LockWait::Brief).unwrap();
         mailbox.set_mounted(true);
-        let backing = Backing { queue, mailbox, directory, wake_errors: Arc::default(), budget: Default::default() };
-        Self { dispatcher: Dispatcher::new(backing), _worktree: worktree }
+        let backing = Backing::new(queue, mailbox, directory, Arc::default(), ledger.try_clone().unwrap()).unwrap();
+        Self { dispatcher: Dispatcher::new(backing), ledger, worktree }
     }
 
     fn call<T>(&self, call: impl FnOnce(&mut View) -> Result<T>) -> Result<T> {
@@ -80,7 +102,7 @@ impl TestMount {
     }
 
     fn write(&self, handle: HandleId, offset: usize, text: &str) -> Result<()> {
-        self.call(|view| view.write(handle, offset as u64, text.as_bytes()))
+        self.call(|view| view.write(handle, offset as u64, text.as_bytes(), CONTEXT))
     }
 
     fn close(&self, handle: HandleId) -> Result<()> {
@@ -303,4 +325,74 @@ fn a_parked_open_is_answered_by_mail_or_an_interrupt_or_the_end_of_the_mount() {
     assert!(matches!(next_answer(), (3, Err(Error::Interrupted))));
     mount.dispatcher.close();
     assert!(matches!(next_answer(), (2, Err(Error::Closed))));
+}
+
+const REPEAT: CallContext = CallContext { is_repeat: true, ..CONTEXT };
+const NOTE: &str = "type: note\nto: solo\npriority: 50\nmessage: once\n";
+
+/// The view's own process makes the call, and has no draft open, so its `flush` is the last.
+fn as_this_thread(call: CallContext) -> CallContext {
+    CallContext { thread: Thread(rustix::thread::gettid().as_raw_pid().cast_unsigned()), ..call }
+}
+
+#[test]
+fn a_change_to_a_directory_that_is_repeated_after_a_restart_succeeds_and_takes_effect_once() {
+    let mut mount = TestMount::new();
+    mount.put("outbox/tmp/d", NOTE).unwrap();
+    let [dir, file, draft, sent] =
+        ["outbox/tmp/dir", "outbox/tmp/file", "outbox/tmp/d", "outbox/d"].map(|it| mount.child(it));
+    let changes: [&dyn Fn(&mut View, CallContext) -> Result<()>; 5] = [
+        &|view, call| view.tree.make_dir(&dir, 0o755, call).map(drop),
+        &|view, call| view.tree.remove_dir(&dir, call),
+        &|view, call| view.create(&file, OFlags::WRONLY | OFlags::EXCL, 0o644, call).map(drop),
+        &|view, call| view.tree.unlink(&file, call),
+        &|view, call| view.tree.rename(&draft, &sent, Overwrite::Yes, call),
+    ];
+    for change in changes {
+        mount.call(|view| change(view, CONTEXT)).unwrap();
+        mount = mount.restart();
+        mount.call(|view| change(view, CONTEXT)).unwrap_err();
+        mount.call(|view| change(view, REPEAT)).unwrap();
+    }
+    assert_eq!(mount.messages_in("inbox/new"), ["once"]);
+    let nowhere = mount.child("outbox/tmp/nowhere");
+    mount.call(|view| view.tree.rename(&file, &nowhere, Overwrite::Yes, REPEAT)).unwrap_err();
+}
+
+#[test]
+fn a_close_after_a_restart_succeeds_only_if_the_draft_was_sent() {
+    let mount = TestMount::new();
+    let [sent, open] = ["outbox/sent", "outbox/open"].map(|path| {
+        let (name, call) = (mount.child(path), as_this_thread(CONTEXT));
+        let handle = mount.call(|view| view.create(&name, OFlags::WRONLY, 0o644, call)).unwrap().1.handle;
+        mount.write(handle, 0, NOTE).map(|()| handle).unwrap()
+    });
+    mount.call(|view| view.flush(sent, as_this_thread(CONTEXT))).unwrap();
+    let mount = mount.restart().restart();
+    mount.call(|view| view.flush(sent, REPEAT)).unwrap();
+    assert!(matches!(mount.call(|view| view.flush(open, REPEAT)), Err(Error::Stale)));
+    [sent, open].into_iter().for_each(|handle| mount.close(handle).unwrap());
+    assert_eq!(mount.messages_in("inbox/new"), ["once"]);
+    assert_eq!(mount.cat("failed/open"), NOTE);
+    assert!(mount.node("failed/sent").is_err());
+}
+
+#[test]
+fn an_ending_that_is_repeated_after_a_restart_ends_one_task_with_its_text_once() {
+    let mount = TestMount::new();
+    (0..2).for_each(|_| mount.put("outbox/d", NOTE).unwrap());
+    mount.cat("inbox/next");
+    let done = mount.node("inbox/done").unwrap();
+    let handle = mount.call(|view| view.open(done, OFlags::WRONLY, as_this_thread(CONTEXT))).unwrap().handle;
+    mount.write(handle, 0, "well").unwrap();
+    let mount = mount.restart();
+    mount.call(|view| view.write(handle, 0, b"well", REPEAT)).unwrap();
+    mount.call(|view| view.flush(handle, as_this_thread(CONTEXT))).unwrap();
+    let mount = mount.restart();
+    mount.cat("inbox/next");
+    mount.call(|view| view.flush(handle, as_this_thread(REPEAT))).unwrap();
+    mount.close(handle).unwrap();
+    let [completed] = mount.mail_in("inbox/completed").try_into().unwrap();
+    assert!(mount.cat(&completed).contains("\nresult: well\n"));
+    assert_eq!(mount.messages_in("inbox/in_process"), ["once"]);
 }

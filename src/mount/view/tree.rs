@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::SystemTime;
@@ -38,7 +39,7 @@ pub struct Tree {
 impl Tree {
     pub(super) fn new(backing: Backing) -> Self {
         Self {
-            nodes: Nodes::new(),
+            nodes: Nodes::new(backing.ledger.clone()),
             drafts: NamedDrafts::new(backing.clock().clone()),
             restamps: HeaderEditGuard::new(backing.directory.clone(), backing.clock().clone()),
             mounted_at: backing.clock().file_time(),
@@ -61,6 +62,7 @@ impl Tree {
             let file = VirtualNode::new(name, self.backing.clock().file_time());
             let attributes = file.attributes(&path);
             let node = self.nodes.add_new(path, NodeKind::Virtual(file));
+            self.nodes.save(node);
             return Ok(LookupResult { node, attributes, is_cacheable: false });
         }
         if let Some(draft) = self.drafts.get(&path) {
@@ -97,7 +99,9 @@ impl Tree {
         let node = self.nodes.get_mut(id)?;
         if let NodeKind::Virtual(file) = &mut node.kind {
             file.measure(&self.backing)?;
-            return Ok(file.attributes(&node.path));
+            let attributes = file.attributes(&node.path);
+            self.nodes.save(id);
+            return Ok(attributes);
         }
         if let Some(draft) = node.kind.draft() {
             return Ok(draft.lock().attributes());
@@ -174,13 +178,15 @@ impl Tree {
     pub fn make_dir(&mut self, name: &ChildName, mode: u32, call: CallContext) -> Result<LookupResult> {
         let path = self.unreserved_path(name)?;
         let make = || self.backing.directory.make_dir_with_mode(&path, Mode::from_raw_mode(mode));
-        moves::make_dir(&self.backing.mailbox, &path, call.lock_wait, make)?;
+        let made = moves::make_dir(&self.backing.mailbox, &path, call.lock_wait, make);
+        call.allow_repeat(made.map_err(Error::from), ErrorKind::AlreadyExists)?;
         self.find_stored(path)
     }
 
     pub fn remove_dir(&mut self, name: &ChildName, call: CallContext) -> Result<()> {
         let path = self.unreserved_path(name)?;
-        moves::remove_dir(&self.backing.mailbox, &path, call.lock_wait)?;
+        let removed = moves::remove_dir(&self.backing.mailbox, &path, call.lock_wait);
+        call.allow_repeat(removed.map_err(Error::from), ErrorKind::NotFound)?;
         self.nodes.detach(&path, LinkState::Unlinked);
         Ok(())
     }
@@ -198,7 +204,7 @@ impl Tree {
         match moves::unlink(&self.backing.mailbox, &stored, || call.thread.is_git(), call.lock_wait) {
             // Treat a missing outbox file as removed: it may have been sent since the kernel looked up its name.
             Err(error) if error.is_not_found() && Entry::of(&path).is_send() => {}
-            removed => removed?,
+            removed => call.allow_repeat(removed.map_err(Error::from), ErrorKind::NotFound)?,
         }
         self.nodes.detach(&path, LinkState::Unlinked);
         Ok(())
@@ -215,6 +221,9 @@ impl Tree {
             return self.rename_draft(&draft, &from, &to);
         }
         let stored = self.backing.stored_path(&from)?;
+        if call.is_repeat && !self.backing.mailbox.store.exists(&stored)? {
+            return self.finish_repeated_rename(&from, &to);
+        }
         if Entry::of(&to).is_send() && !is_mail(&stored) {
             match self.backing.directory.stat(&stored)?.kind {
                 FileKind::File => return self.send_file(&from, &stored, &to, call),
@@ -231,6 +240,23 @@ impl Tree {
         self.restamps.record_new_file(&to);
         self.drafts.unlink(&to);
         self.nodes.rename(&from, &to);
+        Ok(())
+    }
+
+    /// Answers a rename that a daemon which has died may have carried out, since its source has gone.
+    fn finish_repeated_rename(&mut self, from: &Path, to: &Path) -> Result<()> {
+        let store = &self.backing.mailbox.store;
+        let is_there = store.exists(to)?;
+        // A send is gone from its new name at once.
+        if !(is_there || Entry::of(to).is_send()) {
+            return Err(Error::NotFound);
+        }
+        [from, to].into_iter().try_for_each(|path| store.sync(layout::parent(path)))?;
+        if is_there {
+            self.nodes.rename(from, to);
+        } else {
+            self.nodes.detach(from, LinkState::Sent);
+        }
         Ok(())
     }
 
@@ -278,6 +304,7 @@ impl Tree {
         if !draft.is_arrival && target.is_send() {
             self.backing.remove_unfinished(to)?;
             draft.path = to.to_owned();
+            draft.update_mirror(&self.backing.mirrors);
             drop(draft);
             self.drafts.insert(shared);
         } else if draft.is_open() {

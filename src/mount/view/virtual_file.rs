@@ -4,6 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use serde::{Deserialize, Serialize};
+
 use super::backing::MemoryCharged;
 use super::waiters::Waiters;
 use super::{Attributes, Backing, CallContext, Error, HandleId, ReadRange, Result, RetryWhen, ending, texts};
@@ -97,7 +99,28 @@ pub(super) struct VirtualNode {
     snapshot: Option<FileText>,
 }
 
+/// What the ledger keeps of a virtual file's node, beside its path.
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedVirtualNode {
+    looked_up_at: SystemTime,
+    len: Option<u64>,
+    pinned_ids: Option<Vec<String>>,
+}
+
 impl VirtualNode {
+    pub fn to_saved(&self) -> SavedVirtualNode {
+        let pinned_ids = if let VirtualName::Sent(file) = &self.name { file.pinned_ids.clone() } else { None };
+        SavedVirtualNode { looked_up_at: self.looked_up_at, len: self.len, pinned_ids }
+    }
+
+    pub fn restore(path: &Path, saved: SavedVirtualNode) -> Option<Self> {
+        let mut name = VirtualName::at(path)?;
+        if let VirtualName::Sent(file) = &mut name {
+            file.pinned_ids = saved.pinned_ids;
+        }
+        Some(Self { len: saved.len, ..Self::new(name, saved.looked_up_at) })
+    }
+
     pub fn new(name: VirtualName, looked_up_at: SystemTime) -> Self {
         Self { name, looked_up_at, len: None, snapshot: None }
     }

@@ -84,7 +84,7 @@ impl Waiters {
 
     /// Succeeds once the sender need not wait for its mail any longer. Otherwise returns `MustWait` or `Interrupted`.
     pub fn await_outcomes(&mut self, inquiry: &Inquiry, call: CallContext) -> Result<()> {
-        if inquiry.must_wait()? { Err(self.block_sender(inquiry, call)) } else { Ok(()) }
+        if inquiry.can_end_wait()? { Ok(()) } else { Err(self.block_sender(inquiry, call)) }
     }
 
     /// Ends a sender's wait and returns the outcomes of its mail. Returns `MustWait` if the wait is not over after all.

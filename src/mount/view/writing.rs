@@ -5,7 +5,9 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
 
 use super::draft::{DraftBuffer, DraftStage, SharedDraft, StoredDraft};
 use super::nodes::NodeKind;
@@ -13,14 +15,28 @@ use super::tree::Tree;
 use super::{Backing, CallContext, Error, HandleId, Limit, NodeId, NotAllowed, Result, SetAttr};
 use crate::handoff::{EarlyCheck, MAX_DRAFT_BYTES, Verdict, name, starts_with_id_header};
 use crate::queue::mailbox::failed;
-use crate::queue::send::{self, arrive};
+use crate::queue::send::{self, arrive, receipts};
 use crate::queue::{self, Author, Forbidden, LockWait, Origin, Receipt, RefusalCause, Submission};
 use crate::service::Service;
 use crate::store::layout;
-use crate::sys::Opener;
+use crate::sys::{Close, Opener, Thread};
 
 const MAX_OPEN_DRAFTS: usize = 256;
 const MAX_OPEN_DRAFT_BYTES: usize = 64 << 20;
+
+/// The ledger's record of a handle whose draft has been submitted. `SentAt` has the send's `created_at`.
+#[derive(Serialize, Deserialize)]
+pub(super) enum SavedWriter {
+    SentAt(Timestamp),
+}
+
+impl SavedWriter {
+    /// Answers a `close` for the daemon that has died: it succeeds only if that daemon had sent the draft.
+    pub fn flush(&self, backing: &Backing, lock_wait: LockWait) -> Result<()> {
+        let Self::SentAt(at) = *self;
+        receipts::result_of_send_at(&backing.mailbox, at, lock_wait)?.map(drop).ok_or(Error::Stale)
+    }
+}
 
 struct DraftWriter {
     draft: SharedDraft,
@@ -73,6 +89,7 @@ impl DraftWriter {
         if let DraftStage::Refused { last_write, .. } = &mut draft.stage {
             *last_write = Some((offset, data.len()));
         }
+        draft.update_mirror(&backing.mirrors);
         result
     }
 
@@ -81,7 +98,16 @@ impl DraftWriter {
         self.state = WriterState::AwaitingVerdict;
     }
 
-    fn finish_if_closed(&mut self, tree: &mut Tree, lock_wait: LockWait) -> Result<()> {
+    fn finish_if_closed(&mut self, tree: &mut Tree, handle: HandleId, lock_wait: LockWait) -> Result<()> {
+        // Record the send's time first, so that the next daemon could find out whether it took effect.
+        let mut draft = self.draft.lock();
+        if draft.writers == 0 && draft.is_open() && draft.is_dirty {
+            let now = tree.backing.clock().now();
+            draft.sent_at = Some(now);
+            draft.update_mirror(&tree.backing.mirrors);
+            tree.backing.ledger.set(handle.0, &SavedWriter::SentAt(now));
+        }
+        drop(draft);
         let result = finish_if_closed(tree, &self.draft, lock_wait);
         if !result.as_ref().is_err_and(|error| error.should_retry(lock_wait)) {
             self.state = WriterState::Closed;
@@ -130,9 +156,11 @@ impl OpenDrafts {
         Ok(())
     }
 
-    pub fn write(&self, tree: &mut Tree, handle: HandleId, offset: u64, data: &[u8]) -> Result<()> {
-        let writer = self.0.get(&handle).ok_or(Error::BadHandle)?;
+    pub fn write(&mut self, tree: &mut Tree, handle: HandleId, offset: u64, data: &[u8], by: Thread) -> Result<()> {
         let in_memory: usize = self.0.values().map(|writer| writer.draft.lock().text.len()).sum();
+        let writer = self.0.get_mut(&handle).ok_or(Error::BadHandle)?;
+        writer.opener.record_writer(by);
+        tree.backing.ledger.remove(handle.0);
         let result = writer.write(&tree.backing, offset, data, MAX_OPEN_DRAFT_BYTES.saturating_sub(in_memory));
         if matches!(result, Err(Error::DraftRefused(_))) {
             tree.drafts.remove(&writer.draft);
@@ -153,6 +181,7 @@ impl OpenDrafts {
             DraftStage::Open if len > 0 || draft.writers <= 1 || handle.is_none() => {
                 draft.resize(len);
                 draft.modified = now;
+                draft.update_mirror(&tree.backing.mirrors);
                 return Ok(());
             }
             _ if len == draft.text.len() => return Ok(()),
@@ -175,13 +204,20 @@ impl OpenDrafts {
 
     /// Handles a `close` of one descriptor. The opener's last `close` submits the draft, and fails if it is refused.
     pub fn flush(&mut self, tree: &mut Tree, handle: HandleId, call: CallContext) -> Result<()> {
-        let Some(writer) = self.0.get_mut(&handle) else { return Ok(()) };
+        let writer = self.0.get_mut(&handle).ok_or(Error::BadHandle)?;
         let inodes = [writer.node.0, writer.draft.lock().inode];
-        if writer.state == WriterState::Open && writer.opener.has_closed_all(call.thread, inodes) {
-            writer.close();
+        match (writer.state == WriterState::Open).then(|| writer.opener.judge_close(call.thread, inodes)) {
+            Some(Close::Last) => writer.close(),
+            Some(Close::ByKill) => {
+                abandon_if_unsaved(&tree.backing, &mut writer.draft.lock(), Error::WriterKilled);
+                if !writer.draft.lock().is_open() {
+                    tree.drafts.remove(&writer.draft);
+                }
+            }
+            Some(Close::NotLast) | None => {}
         }
         if writer.state == WriterState::AwaitingVerdict {
-            writer.finish_if_closed(tree, call.lock_wait)?;
+            writer.finish_if_closed(tree, handle, call.lock_wait)?;
         }
         writer.draft.lock().check_not_refused()
     }
@@ -190,7 +226,7 @@ impl OpenDrafts {
     pub fn release(&mut self, tree: &mut Tree, handle: HandleId, lock_wait: LockWait) -> Result<()> {
         let Some(writer) = self.0.get_mut(&handle) else { return Ok(()) };
         writer.close();
-        let result = writer.finish_if_closed(tree, lock_wait);
+        let result = writer.finish_if_closed(tree, handle, lock_wait);
         if writer.state == WriterState::Closed {
             self.0.remove(&handle);
         }
@@ -200,12 +236,20 @@ impl OpenDrafts {
     /// Saves the text of every open draft in `failed/`, for when the mount ends.
     pub fn abandon_all(&mut self, tree: &Tree) {
         for (_, writer) in self.0.drain() {
-            let mut draft = writer.draft.lock();
-            if draft.is_open() && draft.is_dirty {
-                // Ignore the result: `abandon` always returns the error that was passed to it.
-                let _ = abandon(&tree.backing, &mut draft, Error::Closed);
-            }
+            abandon_if_unsaved(&tree.backing, &mut writer.draft.lock(), Error::Closed);
         }
+        tree.backing.mirrors.remove_idle_files();
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+fn abandon_if_unsaved(backing: &Backing, draft: &mut DraftBuffer, cause: Error) {
+    if draft.is_open() && draft.is_dirty {
+        // Ignore the result: `abandon` always returns the error that was passed to it.
+        let _ = abandon(backing, draft, cause);
     }
 }
 
@@ -279,7 +323,7 @@ fn finish_if_closed(tree: &mut Tree, shared: &SharedDraft, lock_wait: LockWait) 
     if result.as_ref().is_err_and(|error| error.should_retry(lock_wait)) {
         return result;
     }
-    draft.is_dirty = false;
+    draft.mark_clean();
     let lingers = matches!(&draft.stage, DraftStage::Delivered(Some(receipt)) if receipt.path != draft.path);
     drop(draft);
     if lingers {
@@ -292,7 +336,11 @@ fn finish_if_closed(tree: &mut Tree, shared: &SharedDraft, lock_wait: LockWait) 
 
 fn submission(draft: &DraftBuffer, lock_wait: LockWait) -> Submission<'_> {
     let author = Author { dir: draft.writer_dir.as_deref(), ..Author::default() };
-    Submission { author, ..Submission::new(layout::file_name(&draft.path), &draft.text, Origin::Written, lock_wait) }
+    Submission {
+        author,
+        created_at: draft.sent_at,
+        ..Submission::new(layout::file_name(&draft.path), &draft.text, Origin::Written, lock_wait)
+    }
 }
 
 fn receive(backing: &Backing, draft: &mut DraftBuffer, lock_wait: LockWait) -> Result<()> {
@@ -345,7 +393,7 @@ fn record_outcome(backing: &Backing, draft: &mut DraftBuffer, outcome: Result<Op
     if !keeps_unfinished && let Some(unfinished) = draft.unfinished.take() {
         discard(backing, &unfinished);
     }
-    draft.is_dirty = false;
+    draft.mark_clean();
     draft.stage = match outcome {
         Ok(receipt) => DraftStage::Delivered(receipt),
         Err(cause) => {

@@ -6,11 +6,12 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::MutexGuard;
 
-use super::{Error, Index, LocalRoles, Mailbox, MailboxCache, Result, accept};
+use super::{Error, Index, LocalRoles, Mailbox, MailboxCache, ProcessKind, Result, accept};
 use crate::store::{Attach, Store};
 
 /// The longest wait for a lock, so that a suspended command that holds one cannot hang agents for ever.
@@ -45,6 +46,15 @@ impl Mailbox {
         self.attach(Attach::Create)?;
         if !self.store.disk().try_lock()? {
             return Err(Error::Locked(self.path()));
+        }
+        // A command that was routed to the plain directory must not change it behind a new mount. It will try again.
+        if self.context.process == ProcessKind::Command && self.store.disk().is_newly_covered() {
+            self.store.disk().unlock();
+            return Err(Error::Locked(self.path()));
+        }
+        // A command that had the lock as the mount appeared may have changed the directory, and is done now.
+        if self.is_newly_mounted.swap(false, Relaxed) {
+            self.store.mark_stale();
         }
         let cache = self.invalidate_if_stale(cache);
         let changes_before = self.store.changes();

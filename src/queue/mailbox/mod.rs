@@ -80,6 +80,8 @@ pub struct Mailbox {
     roles: RwLock<Arc<LocalRoles>>,
     pub(super) cache: Mutex<MailboxCache>,
     mounted: AtomicBool,
+    /// Whether the mailbox has been mounted since this process last locked it.
+    is_newly_mounted: AtomicBool,
     needs_recovery: AtomicBool,
     version: AtomicU64,
     context: Arc<QueueContext>,
@@ -126,6 +128,7 @@ impl Mailbox {
             listeners: Mutex::default(),
             roles: RwLock::new(roles),
             mounted: AtomicBool::new(false),
+            is_newly_mounted: AtomicBool::new(false),
             needs_recovery: AtomicBool::new(false),
             version: AtomicU64::new(0),
             context,
@@ -181,6 +184,7 @@ impl Mailbox {
 
     pub fn set_mounted(&self, mounted: bool) {
         self.mounted.store(mounted, Relaxed);
+        self.is_newly_mounted.store(mounted, Relaxed);
     }
 
     /// A counter that grows with each change to this mailbox.

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
@@ -48,6 +49,8 @@ pub struct SendLog {
     pub renamings: Mutex<Vec<DraftRename>>,
     /// The modification time and length of each file in an unmounted outbox at the moment its writer closed it.
     pub closed: Mutex<HashMap<PathBuf, (SystemTime, u64)>>,
+    /// A random number that marks this process's copies of open drafts, once it has any.
+    pub open_drafts_owner: OnceLock<u64>,
 }
 
 impl Mailbox {

@@ -5,6 +5,7 @@ pub mod arrive;
 pub(super) mod deliver;
 pub mod hops;
 pub mod notices;
+pub mod open_drafts;
 pub mod outbox;
 pub mod parents;
 pub mod receipts;

@@ -46,7 +46,7 @@ pub fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, lock_wait: LockWait) -> 
 }
 
 /// Finds the file name of the send created at `at`. This scans all of `sent/`, so use it only after a lost response.
-pub fn find_send_created_at(mailbox: &Mailbox, at: Timestamp, lock_wait: LockWait) -> Result<Option<OsString>> {
+pub(super) fn find_send_created_at(mailbox: &Mailbox, at: Timestamp, lock_wait: LockWait) -> Result<Option<OsString>> {
     let locked = mailbox.lock(lock_wait)?;
     for folder in [Folder::Outbox, Folder::Failed, Folder::Sent] {
         for entry in locked.store.list(folder.path())? {
@@ -61,6 +61,11 @@ pub fn find_send_created_at(mailbox: &Mailbox, at: Timestamp, lock_wait: LockWai
         }
     }
     Ok(None)
+}
+
+/// The result of the send created at `at`, if there is one. A refusal is returned as an error.
+pub fn result_of_send_at(mailbox: &Mailbox, at: Timestamp, lock_wait: LockWait) -> Result<Option<Receipt>> {
+    find_send_created_at(mailbox, at, lock_wait)?.map_or(Ok(None), |name| result_of(mailbox, &name))
 }
 
 /// The result of the send that is stored as `name`, if there is one. A refusal is returned as an error.

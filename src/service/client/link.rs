@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,7 +27,7 @@ use crate::service::values::Sent;
 use crate::store::{DirEntry, Directories, Entry, Folder, if_present, is_covered_by_mount, layout};
 use crate::swarmforge::handoffd;
 use crate::sys::mounts;
-use crate::sys::wait::with_timeout;
+use crate::sys::wait::{is_readable_within, with_timeout};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Route {
@@ -83,6 +84,11 @@ impl Link {
             link.route = Route::UnmountedWithDaemon;
         }
         Ok(link)
+    }
+
+    /// Whether a mailbox has been mounted since the route was chosen, so that it has to be chosen again.
+    pub fn is_behind_new_mount(&self) -> bool {
+        self.swarm.mailboxes().any(|mailbox| mailbox.store.disk().is_newly_covered())
     }
 
     fn has_daemon(&self) -> Result<bool, Error> {
@@ -215,19 +221,32 @@ impl Link {
         let file = self.mailbox.path().join(CONTROL_FILE);
         let bytes = request.encode();
         let written = with_timeout(DAEMON_TIMEOUT, move || {
-            let mut control = File::options().read(true).write(true).open(file)?;
+            let mut control = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(file)?;
             control.write_all(&bytes?)?;
             control.rewind().map(|()| control)
         });
         let control = written.map_err(|error| self.mount_error(&error, false))?;
-        Ok(daemon::read_json::<Result<Response, Error>>(control).map_err(|error| self.mount_error(&error, true))??)
+        loop {
+            // Wait in `poll`: a thread that waits inside a FUSE call keeps the machine from going to sleep.
+            if request.call.may_wait() {
+                is_readable_within(&control, None).map_err(|error| self.mount_error(&error, false))?;
+            }
+            match daemon::read_json::<Result<Response, Error>>(&control) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                // The kernel now and then gives EIO to a call as the daemon is killed. The file is then stale.
+                Err(_) if control.metadata().is_err() => return Err(RequestError::Disconnected { was_sent: true }),
+                response => return Ok(response.map_err(|error| self.mount_error(&error, true))??),
+            }
+        }
     }
 
     fn mount_error(&self, error: &io::Error, was_sent: bool) -> RequestError {
         let mailbox = self.mailbox.path();
         RequestError::Failed(match Errno::from_io_error(error) {
             _ if mounts::is_disconnected(error) => return RequestError::Disconnected { was_sent },
-            Some(Errno::NOENT) if !was_sent => return RequestError::Disconnected { was_sent },
+            // Another daemon has taken over the mount, and does not know the file.
+            Some(Errno::STALE) => return RequestError::Disconnected { was_sent },
+            Some(Errno::NOENT | Errno::IO) if !was_sent => return RequestError::Disconnected { was_sent },
             Some(Errno::PROTO) => Error::OlderDaemon,
             Some(Errno::PIPE) => Error::Unheard,
             Some(_) => Error::disk(&self.mailbox, error),
@@ -242,6 +261,9 @@ impl Link {
         let pid = running.ok_or(RequestError::Disconnected { was_sent: false })?.pid;
         let stream = match daemon::connect(checkout, pid, DAEMON_TIMEOUT) {
             Ok(stream) => stream,
+            Err(_) if instance::running(checkout).is_ok_and(|now| now != running) => {
+                return Err(RequestError::Disconnected { was_sent: false });
+            }
             Err(DaemonError::OtherBuild) => return Err(Error::OlderDaemon.into()),
             Err(DaemonError::TimedOut) => {
                 let cause = format!("no answer within {} s", DAEMON_TIMEOUT.as_secs());
@@ -250,7 +272,7 @@ impl Link {
             Err(_) => return self.read_through_mounts(&request.call).map(|()| None),
         };
         let request = Request { worktree: Some(self.mailbox.worktree.clone().into()), ..request.clone() };
-        let response = stream.set_read_timeout(None).and_then(|()| daemon::exchange(stream, &request));
+        let response = stream.set_read_timeout(None).and_then(|()| daemon::exchange(stream, &request.encode()?));
         Ok(Some(response.map_err(|_| RequestError::Disconnected { was_sent: true })??))
     }
 

@@ -367,7 +367,11 @@ impl Agent {
                 .and_then(|response| Ok(response.map_or_else(|| serve_locally(&link, &request), Ok)?))
             {
                 Ok(response) => return Ok(response),
-                Err(RequestError::Failed(Error::Locked { .. })) if !request.is_last_try => {}
+                Err(RequestError::Failed(Error::Locked { .. })) if !request.is_last_try => {
+                    if link.is_behind_new_mount() {
+                        link = self.link().map_err(|error| self.error_after_retry(&request, error))?;
+                    }
+                }
                 Err(RequestError::Failed(error)) => return Err(self.error_after_retry(&request, error)),
                 Err(RequestError::Disconnected { was_sent }) => {
                     if was_sent {

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::daemon::{self, DaemonCall, DaemonError, DaemonStatus};
-use super::instance::{self, RunningDaemon};
+use super::instance;
 use crate::project::run_record::AttemptId;
 use crate::project::{Deliverer, Project};
 use crate::queue::{Mailbox, Swarm};
 use crate::store::{Directories, is_covered_by_mount};
-use crate::sys::{files, mounts};
+use crate::sys::{LockOwner, files, mounts};
 
 /// How a mailbox was reached, or why it was not.
 pub enum Access {
@@ -55,7 +55,7 @@ impl Access {
 pub struct OpenStores {
     pub swarm: Arc<Swarm>,
     pub mailboxes: Vec<(Arc<Mailbox>, Access)>,
-    pub running: Option<RunningDaemon>,
+    pub running: Option<LockOwner>,
     pub daemon_status: DaemonStatus,
     /// Whether the daemon is running, but did not respond in time.
     pub is_stuck: bool,

@@ -14,6 +14,9 @@ pub fn listen(name: &str) -> io::Result<(UnixListener, Option<TempDir>)> {
     Ok((UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?, None))
 }
 
+/// Does nothing: an abstract socket ends with its process.
+pub fn remove(_name: &str) {}
+
 /// Whether the client runs as this user or as root.
 pub fn is_trusted(client: &UnixStream) -> io::Result<bool> {
     let user = socket_peercred(client)?.uid;

@@ -3,6 +3,7 @@
 //! Nothing here may `stat` or open one of that thread's files if it could be on the mount: the daemon would have to
 //! serve that call itself, and would deadlock.
 
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
@@ -14,35 +15,79 @@ use std::time::Duration;
 
 use rustix::fs::{CWD, FileType, Mode, OFlags, RawDir, openat};
 use rustix::path::Arg;
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, RawPid, pidfd_getfd, pidfd_open};
+use serde::{Deserialize, Serialize};
 
 use crate::sys::wait::{has_no_reader, with_timeout};
 
 /// A thread's id, which is 0 for a thread in a pid namespace that we cannot see.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Thread(pub u32);
 
-/// The thread and the process that opened a draft.
+/// The process that opened a draft, and the others that have written to it through the same open file.
 ///
 /// FUSE reports each close of each duplicate descriptor, and marks none as the last. The final release comes
 /// too late, when the writer has already moved on. So we check which descriptors the closer still has open.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Opener {
     thread: Thread,
-    process: Option<Pid>,
+    process: Option<RawPid>,
+    /// The latest other threads to have written, each with its process.
+    others: VecDeque<(Thread, Option<RawPid>)>,
+}
+
+/// What the close of one descriptor means for a draft.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Close {
+    /// More text may come. This is also the answer if `/proc` cannot tell, since a draft sent early loses the rest.
+    NotLast,
+    /// The opener's process no longer has the draft open for writing.
+    Last,
+    /// A signal has killed the opener or another writer, so the text may be cut short.
+    ByKill,
+}
+
+enum Descriptors {
+    /// The process has no descriptors at all, as when it exits.
+    None,
+    OnlyOtherFiles,
+    Draft,
 }
 
 impl Opener {
     pub fn new(thread: Thread) -> Self {
-        Self { thread, process: thread.process() }
+        Self { thread, process: thread.raw_process(), others: VecDeque::new() }
     }
 
-    /// Whether `closer` is in the opener's process, and that process no longer has any of `inodes` open for writing.
-    /// Returns false if `/proc` cannot tell, since a draft that is sent early loses the rest of its text.
-    pub fn has_closed_all(self, closer: Thread, inodes: [u64; 2]) -> bool {
+    pub fn record_writer(&mut self, writer: Thread) {
+        const MAX_OTHERS: usize = 64;
+        if writer != self.thread && self.others.iter().all(|&(thread, _)| thread != writer) {
+            self.others.truncate(MAX_OTHERS - 1);
+            self.others.push_front((writer, writer.raw_process()));
+        }
+    }
+
+    /// Judges a close by the thread `closer`. The draft is known by any of `inodes`.
+    pub fn judge_close(&self, closer: Thread, inodes: [u64; 2]) -> Close {
         // Match by process as well as by thread: Node.js opens, writes and closes one file on three different threads.
-        let is_opener = self.process.is_some() && (closer == self.thread || closer.process() == self.process);
-        is_opener && closer.can_write_to(inodes).map_or_else(|_| closer.is_exiting(), |can_write| !can_write)
+        let process = if closer == self.thread { self.process } else { closer.raw_process() };
+        if process.is_none() {
+            return Close::NotLast;
+        }
+        if process != self.process {
+            let has_written = self.others.iter().any(|&(_, writer)| writer == process);
+            return if has_written && closer.close_by_exit() == Some(Close::ByKill) {
+                Close::ByKill
+            } else {
+                Close::NotLast
+            };
+        }
+        match closer.descriptors(inodes) {
+            Ok(Descriptors::Draft) => Close::NotLast,
+            Ok(Descriptors::OnlyOtherFiles) => Close::Last,
+            Ok(Descriptors::None) => closer.close_by_exit().unwrap_or(Close::Last),
+            Err(_) => closer.close_by_exit().unwrap_or(Close::NotLast),
+        }
     }
 }
 
@@ -65,6 +110,10 @@ impl Thread {
         first_thread.or_else(|| Pid::from_raw(proc_field(&read_first_lines(CWD, status).ok()?, "Tgid:")?.parse().ok()?))
     }
 
+    fn raw_process(self) -> Option<RawPid> {
+        self.process().map(Pid::as_raw_pid)
+    }
+
     pub fn working_dir(self) -> Option<PathBuf> {
         fs::read_link(self.proc_path("cwd").ok()?).ok()
     }
@@ -73,7 +122,9 @@ impl Thread {
         self.proc_path("comm").and_then(fs::read_to_string).is_ok_and(|name| name.trim_end() == "git")
     }
 
-    fn can_write_to(self, inodes: [u64; 2]) -> io::Result<bool> {
+    /// Looks for a descriptor of the thread that can write to any of `inodes`.
+    fn descriptors(self, inodes: [u64; 2]) -> io::Result<Descriptors> {
+        let mut found = Descriptors::None;
         let dir = File::open(self.proc_path("fdinfo")?)?;
         let mut buffer = [MaybeUninit::uninit(); 2048];
         let mut descriptors = RawDir::new(&dir, &mut buffer);
@@ -90,18 +141,24 @@ impl Thread {
             let flags = proc_field(&info, "flags:").and_then(|flags| i32::from_str_radix(flags, 8).ok());
             let (inode, flags) = inode.zip(flags).ok_or(io::ErrorKind::Unsupported)?;
             if inodes.contains(&inode) && flags & libc::O_ACCMODE != libc::O_RDONLY {
-                return Ok(true);
+                return Ok(Descriptors::Draft);
             }
+            found = Descriptors::OnlyOtherFiles;
         }
-        Ok(false)
+        Ok(found)
     }
 
-    /// Whether the thread is exiting, and so will write no more. Its descriptors may be unreadable by then.
-    fn is_exiting(self) -> bool {
-        const PF_EXITING: u32 = 4;
-        let Ok(stat) = self.proc_path("stat").and_then(fs::read_to_string) else { return false };
-        let flags = stat.rsplit_once(") ").and_then(|(_, fields)| fields.split(' ').nth(6)?.parse::<u32>().ok());
-        flags.is_some_and(|flags| flags & PF_EXITING != 0)
+    /// If the thread is exiting, and so will write no more, returns what its closes mean.
+    fn close_by_exit(self) -> Option<Close> {
+        const PF_EXITING: u64 = 4;
+        // The indexes count from 0 at the first field after the process name.
+        const FLAGS_FIELD: usize = 6;
+        const WAIT_STATUS_FIELD: usize = 49;
+        let stat = self.proc_path("stat").and_then(fs::read).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        let field = |index| stat.rsplit_once(") ")?.1.split_whitespace().nth(index)?.parse::<u64>().ok();
+        let is_killed = field(WAIT_STATUS_FIELD).is_some_and(|status| libc::WIFSIGNALED(status as libc::c_int));
+        (field(FLAGS_FIELD)? & PF_EXITING != 0).then_some(if is_killed { Close::ByKill } else { Close::Last })
     }
 
     /// Whether a signal is pending for which the program has a handler. Ctrl-Z and the cgroup freezer have none.

@@ -150,3 +150,6 @@ pub unsafe fn close_inherited_descriptors() {
         unsafe { libc::close(descriptor) };
     }
 }
+
+/// Does nothing: POSIX has no way to list a process's mappings.
+pub fn release_code_pages() {}

@@ -19,11 +19,16 @@ fn dir_name(socket_name: &str) -> String {
 
 /// Listens on the socket `name`. Dropping the returned directory removes the socket.
 pub fn listen(name: &str) -> io::Result<(UnixListener, Option<TempDir>)> {
-    // Remove any directory that a killed daemon with the same pid left behind.
-    let _ = fs::remove_dir_all(Path::new(PARENT).join(dir_name(name)));
+    // A killed daemon may have had the same pid.
+    remove(name);
     let private = Permissions::from_mode(0o700);
     let dir = Builder::new().prefix(&dir_name(name)).rand_bytes(0).permissions(private).tempdir_in(PARENT)?;
     Ok((UnixListener::bind(dir.path().join(SOCKET))?, Some(dir)))
+}
+
+/// Removes what a killed process has left of the socket `name`.
+pub fn remove(name: &str) {
+    let _ = fs::remove_dir_all(Path::new(PARENT).join(dir_name(name)));
 }
 
 /// Every client is trusted, since only this user and root can enter the socket's directory.
