@@ -25,8 +25,9 @@ use crate::sys::process::{self, Process};
 use crate::sys::socket;
 use crate::sys::wait::{Alarm, is_readable_within, poll_within};
 
+pub(super) const MAX_STARTS: usize = 5;
 /// The wait before each start in a row, in milliseconds. The holder gives up after the last.
-const START_DELAYS: [u64; 5] = [0, 100, 200, 400, 800];
+const START_DELAYS: [u64; MAX_STARTS] = [0, 100, 200, 400, 800];
 /// A daemon that crashes sooner than this after it was ready has failed to start. Being killed is no crash.
 const MIN_LIFETIME: Duration = Duration::from_secs(1);
 
@@ -197,19 +198,20 @@ impl Holder {
 
     /// The pid file stays, which is how `status` knows that the daemon has died.
     fn give_up(mut self, cause: &str) -> Result<()> {
-        let text = format!(
-            "the daemon has failed to start {} times ({cause}), so the mailboxes are plain directories; \
-             remove that cause, then run `handoff-fs mount`",
-            START_DELAYS.len()
-        );
+        let text = no_daemon_text(cause);
         log::warn!("{text}");
         let (checkout, alert_command) = (self.checkout.clone(), self.deposit.alert_command.take());
         let uncovered = self.let_go();
-        if let Some(Err(error)) = alert_command.map(|command| alerts::run_now(&command, &checkout, &text)) {
-            log::warn!("the last alert failed: {error}");
-        }
+        alerts::report_no_daemon(alert_command.as_deref(), &checkout, &text);
         uncovered.and(Err(anyhow!(text)))
     }
+}
+
+pub(super) fn no_daemon_text(cause: &str) -> String {
+    format!(
+        "the daemon has failed to start {MAX_STARTS} times ({cause}), so the mailboxes are plain directories; \
+         remove that cause, then run `handoff-fs mount`"
+    )
 }
 
 /// Sets this process up as the holder. Returns the alarm that tells it to stop.

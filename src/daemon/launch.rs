@@ -11,7 +11,7 @@ use super::holder::Holder;
 use super::server::Start;
 use crate::handoff::RoleName;
 use crate::mount::fuse;
-use crate::project::{Project, Role, STORE_DIR};
+use crate::project::{Checkout, Project, Role, STORE_DIR};
 use crate::service::client::daemon::{self, START_TIMEOUT};
 use crate::service::client::instance;
 use crate::service::{DaemonCall, DaemonError, DaemonStatus, Instance, MountSelection};
@@ -66,8 +66,11 @@ type Launched = (Option<Holder>, DaemonStatus);
 /// Starts a daemon unless one is running, and has it mount `selection`.
 pub fn start(project: &Project, selection: &MountSelection, foreground: bool) -> Result<Launched> {
     let was_running = instance::running(&project.checkout)?.is_some();
-    let (started, status) =
-        if foreground { start_here(project, selection)? } else { (None, start_detached(project, selection)?) };
+    let (started, status) = if foreground {
+        start_here(&project.checkout, selection)?
+    } else {
+        (None, start_detached(project, selection)?)
+    };
     if *selection == MountSelection::All && status.mounts.is_empty() {
         match started {
             Some(holder) => holder.stop()?,
@@ -80,9 +83,8 @@ pub fn start(project: &Project, selection: &MountSelection, foreground: bool) ->
 }
 
 /// Starts a daemon with this process as its holder, or else has the running one mount `selection`.
-fn start_here(project: &Project, selection: &MountSelection) -> Result<Launched> {
+fn start_here(checkout: &Checkout, selection: &MountSelection) -> Result<Launched> {
     const ATTEMPTS: usize = 100;
-    let checkout = &project.checkout;
     let clock = Clock::system();
     let mut cause = DaemonError::TimedOut;
     for _ in 0..ATTEMPTS {
@@ -122,11 +124,11 @@ fn start_detached(project: &Project, selection: &MountSelection) -> Result<Daemo
 }
 
 /// Runs the background process: reports the start-up result on stdout, and then is the holder until it is stopped.
-pub fn serve(project: Result<Project>, selection: &str) -> Result<()> {
-    let started = project.and_then(|project| {
+pub fn serve(checkout: Result<Checkout>, selection: &str) -> Result<()> {
+    let started = checkout.and_then(|checkout| {
         // SAFETY: nothing in this process has a descriptor open yet.
         unsafe { process::detach() }?;
-        start_here(&project, &serde_json::from_str(selection)?)
+        start_here(&checkout, &serde_json::from_str(selection)?)
     });
     let (holder, response) = match started {
         Ok((holder, status)) => (holder, Ok(status)),

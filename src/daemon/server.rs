@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::getpid;
 use serde::{Deserialize, Serialize};
 
 use super::deposit::{Deposit, Message};
@@ -20,7 +20,7 @@ use super::holder_link::HolderLink;
 use super::mounting::{Mounts, SavedMounts};
 use super::shared::{MainThreadCall, MainThreadTask, Shared};
 use super::stores::{CreateStores, RESCAN_DELAY, Stores};
-use super::{logging, plans, socket, upkeep};
+use super::{logging, plans, socket, up, upkeep};
 use crate::agents::wake;
 use crate::project::{Checkout, Deliverer, Project};
 use crate::queue::recovery::{self, RecoveryMode};
@@ -33,7 +33,7 @@ use crate::store::{Directories, if_present};
 use crate::swarmforge::{Policy, handoffd};
 use crate::sys::socket::listen;
 use crate::sys::wait::{Alarm, poll_within};
-use crate::sys::{Clock, ProcessLock, process};
+use crate::sys::{Clock, process};
 
 /// What a daemon starts from. The holder keeps it as the note of its deposit.
 #[derive(Serialize, Deserialize)]
@@ -92,12 +92,13 @@ impl Daemon {
     /// Recovers the stores, and makes or takes over the mounts. They are being served when this returns.
     fn start(checkout: Checkout, holder: Arc<HolderLink>, deposit: Deposit, stop_signal: Alarm) -> Result<Self> {
         let start: Start = serde_json::from_str(&deposit.note).context("the last daemon's note cannot be read")?;
-        let (project, first_recovery) = match &start {
-            Start::First(_) => (Project::load_and_prepare(checkout.clone())?, RecoveryMode::Start),
+        // A command that starts a daemon has refused bad settings. `up` starts one again all the same.
+        let mut project = Project::load_with_last_good_settings(checkout.clone())?;
+        let first_recovery = match &start {
+            Start::First(_) => RecoveryMode::Start,
             Start::Again { left_to_handoffd, .. } => {
-                let mut project = Project::load_with_last_good_settings(checkout.clone())?;
                 left_to_handoffd.iter().for_each(|left| left.apply_to(&mut project));
-                (project, RecoveryMode::Restart)
+                RecoveryMode::Restart
             }
         };
         let listener = socket_name(&checkout, getpid()).and_then(|name| listen(&name));
@@ -209,15 +210,13 @@ impl Daemon {
     fn serve(mut self) -> Result<()> {
         self.event_loop()?;
         // A daemon that is stopped on purpose takes `up` with it, which would otherwise start another.
-        if let Some(pid) = ProcessLock::owner(&self.checkout.up_lock()).and_then(|owner| owner.pid) {
-            let _ = kill_process(pid, Signal::TERM);
-        }
+        up::ask_to_stop(&self.checkout);
         self.stop(Ok(()))
     }
 
     fn event_loop(&mut self) -> Result<()> {
         let clock = self.shared.queue.clock().clone();
-        while !(self.swarm().policy.we_deliver() && self.checkout.stop_file().exists()) {
+        while !self.is_unwanted() {
             self.pass_warnings_to_alerts();
             let descriptors = [
                 self.stop_signal.reader.as_fd(),
@@ -252,6 +251,11 @@ impl Daemon {
             self.stores.retry_due_sweeps(&self.swarm());
         }
         Ok(())
+    }
+
+    /// Whether the `stop` file is there, or the repository has been deleted, so that no command could stop the daemon.
+    fn is_unwanted(&self) -> bool {
+        self.swarm().policy.we_deliver() && self.checkout.stop_file().exists() || self.holder.instance.is_deleted()
     }
 
     fn swarm(&self) -> Arc<Swarm> {

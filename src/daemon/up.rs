@@ -5,22 +5,24 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, getpid, kill_process};
 
-use super::{launch, logging};
+use super::upkeep::alerts;
+use super::{holder, launch, logging};
 use crate::agents::run;
 use crate::project::{Checkout, Project, run_record};
-use crate::service::MountSelection;
 use crate::service::client::daemon::{self, BUILD_ID, DAEMON_TIMEOUT};
 use crate::service::client::instance::{self, Part};
+use crate::service::{DaemonCall, Instance, MountSelection};
 use crate::sys::process::{self, Process, exit_fd, own_command};
 use crate::sys::wait::{Alarm, is_readable_within, poll_within};
 use crate::sys::{Clock, ProcessLock};
@@ -34,6 +36,8 @@ const MIN_DELAY: Duration = Duration::from_millis(100);
 const MAX_DELAY: Duration = Duration::from_secs(30);
 /// This signal makes the supervisor start what is missing now, without waiting out its delay.
 const TRY_NOW: Signal = Signal::USR1;
+/// What is in the supervisor's lock once it has been told to end.
+const STOPPING: &str = "stopping";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Program {
@@ -48,6 +52,14 @@ impl Program {
             Self::Standby => "the standby",
             Self::Run => "run",
             Self::Relay => "relay",
+        }
+    }
+
+    fn lock(self, checkout: &Checkout) -> Option<PathBuf> {
+        match self {
+            Self::Standby => None,
+            Self::Run => Some(checkout.up_run_lock()),
+            Self::Relay => Some(checkout.relay_lock()),
         }
     }
 
@@ -107,17 +119,21 @@ impl Supervised {
     }
 
     fn start(&mut self, checkout: &Checkout, selection: &MountSelection) -> Result<()> {
+        // One that a person or an earlier supervisor has started will do for as long as it lives.
+        if let Some(owner) = self.program.lock(checkout).and_then(|lock| ProcessLock::owner(&lock)) {
+            let process = Process::open(owner.pid.context("one runs outside this container or sandbox")?)?;
+            thread::Builder::new().name("adopted".to_owned()).spawn(move || {
+                let _ = process.iter().try_for_each(Process::await_exit);
+                let _ = kill_process(getpid(), TRY_NOW);
+            })?;
+            return Ok(());
+        }
         let mut command = own_command();
         command.arg("-C").arg(&checkout.root).stdin(Stdio::null());
         match self.program {
             Program::Standby => command = supervisor_command(checkout, selection, Stdio::piped())?,
             program if !program.is_wanted(&Project::load(checkout.clone())?) => return Ok(()),
             Program::Run => _ = command.arg("run").arg(format!("--{RUN_FLAG}")),
-            // One that a person or an earlier supervisor has started will do for as long as it lives.
-            Program::Relay if ProcessLock::is_held(&checkout.relay_lock()) => {
-                self.start_at = Some(Instant::now() + MAX_DELAY / 10);
-                return Ok(());
-            }
             Program::Relay => _ = command.arg("relay"),
         }
         // In a group of its own, it gets no Ctrl-C, so the supervisor can end things in order.
@@ -133,10 +149,47 @@ fn supervisor_command(checkout: &Checkout, selection: &MountSelection, stdin: St
     Ok(command)
 }
 
-/// Whether a supervisor of another build is running. Each writes its build in its lock.
-pub fn is_other_build(checkout: &Checkout) -> bool {
-    let is_other = |build: Vec<u8>| !build.is_empty() && build != BUILD_ID.as_bytes();
-    ProcessLock::is_held(&checkout.up_lock()) && fs::read(checkout.up_lock()).is_ok_and(is_other)
+/// What a supervisor writes in its lock, until it begins to stop.
+fn purpose(selection: &MountSelection) -> String {
+    format!("{BUILD_ID} {selection:?}")
+}
+
+/// Ends a supervisor that would not do what this `up` is asked to. Returns whether it was not stopping already.
+pub fn end_unlike(checkout: &Checkout, selection: &MountSelection) -> Result<bool> {
+    // A daemon that has been told to stop answers nothing more until it has called `ask_to_stop`.
+    if let Some(running) = instance::running(checkout)? {
+        let _ = daemon::ask(checkout, running.pid, DaemonCall::Status, DAEMON_TIMEOUT);
+    }
+    let found = fs::read_to_string(checkout.up_lock()).unwrap_or_default();
+    if found.is_empty() || found == purpose(selection) || !ProcessLock::is_held(&checkout.up_lock()) {
+        return Ok(false);
+    }
+    down(checkout).map(|()| found != STOPPING)
+}
+
+/// Tells the supervisor to end, if there is one, and does not wait for that.
+pub(super) fn ask_to_stop(checkout: &Checkout) {
+    if let Some(pid) = ProcessLock::owner(&checkout.up_lock()).and_then(|owner| owner.pid) {
+        let _may_fail_on_a_full_disk = fs::write(checkout.up_lock(), STOPPING);
+        let _ = kill_process(pid, Signal::TERM);
+    }
+}
+
+/// Takes the lock by which a later supervisor, and `down`, find the `run` that this one has started.
+pub fn lock_for_run(checkout: &Checkout) -> Result<ProcessLock> {
+    ProcessLock::take(&checkout.up_run_lock())?.context("`up` has started another `run` already")
+}
+
+/// Waits for the supervisor to start the daemon, since it alone knows what to mount.
+pub fn await_daemon(project: &Project) -> Result<()> {
+    const TIMEOUT: Duration = Duration::from_secs(2);
+    let clock = Clock::system();
+    let start = clock.instant();
+    while instance::running(&project.checkout)?.is_none() {
+        ensure!(clock.since(start) < TIMEOUT, "`up` has not started it again yet");
+        clock.back_off(start, Duration::from_millis(20));
+    }
+    Ok(())
 }
 
 /// Starts the supervisor in the background, or has the running one start what is missing.
@@ -186,7 +239,7 @@ fn supervise(checkout: &Checkout, selection: &MountSelection, programs: &[Progra
     let try_now = Alarm::for_signals([TRY_NOW.as_raw()])?;
     let lock = checkout.make_state_dir(&checkout.state_dir()).and_then(|()| ProcessLock::take(&checkout.up_lock()))?;
     let lock = lock.context("`handoff-fs up` is running already; `handoff-fs down` ends it")?;
-    let _may_fail_on_a_full_disk = lock.write(BUILD_ID.as_bytes());
+    let _may_fail_on_a_full_disk = lock.write(purpose(selection).as_bytes());
 
     let may_start_daemon = Arc::new(Mutex::new(()));
     thread::Builder::new().name("daemon".to_owned()).spawn({
@@ -213,6 +266,7 @@ fn supervise(checkout: &Checkout, selection: &MountSelection, programs: &[Progra
         }
     }
 
+    let _may_fail_on_a_full_disk = lock.write(STOPPING.as_bytes());
     let _no_more_starts = may_start_daemon.lock();
     let holder = instance::find(checkout, Part::Holder)?;
     for (mut child, _) in all.into_iter().filter_map(|supervised| supervised.child) {
@@ -227,29 +281,46 @@ fn supervise(checkout: &Checkout, selection: &MountSelection, programs: &[Progra
 /// Starts the daemon each time that it and its holder have both gone. It does so only while it has `may_start`.
 fn keep_daemon_running(checkout: &Checkout, selection: &MountSelection, stop_signal: &Alarm, may_start: &Mutex<()>) {
     let mut backoff = Backoff::new();
-    let mut has_failed = false;
-    while checkout.git_dir.exists() {
+    let mut failed_starts = 0;
+    let mut alert_command = Project::load(checkout.clone()).ok().and_then(|project| project.settings.alert_command);
+    loop {
         if let Err(error) = instance::await_end(checkout) {
             log::warn!("cannot watch the daemon: {error}");
         }
-        thread::sleep(backoff.next_delay(!has_failed));
+        thread::sleep(backoff.next_delay(failed_starts == 0));
         let _starting = may_start.lock();
         // A daemon that was stopped on purpose has signalled this process before it ended.
-        if is_readable_within(&stop_signal.reader, Some(Duration::ZERO)).unwrap_or(true) {
-            return;
+        if !checkout.git_dir.exists() || is_readable_within(&stop_signal.reader, Some(Duration::ZERO)).unwrap_or(true) {
+            return stop_signal.raise();
         }
         log::warn!("the daemon has ended with its holder, and is started again");
         backoff.started = Instant::now();
-        let project = Project::load_and_prepare(checkout.clone()).map_err(anyhow::Error::from);
-        let started = project.and_then(|project| launch::start(&project, selection, false));
-        has_failed = started.inspect_err(|error| log::warn!("cannot start the daemon: {error:#}")).is_err();
+        let project = Project::load_with_last_good_settings(checkout.clone()).map_err(anyhow::Error::from);
+        let project = project.inspect(|project| alert_command.clone_from(&project.settings.alert_command));
+        let Err(error) = project.and_then(|project| launch::start(&project, selection, false)) else {
+            failed_starts = 0;
+            continue;
+        };
+        log::warn!("cannot start the daemon: {error:#}");
+        if let Ok(Some(_instance)) = Instance::acquire(checkout, &Clock::system())
+            && let Err(error) = instance::clear_mounts(checkout)
+        {
+            log::warn!("{error}");
+        }
+        failed_starts += 1;
+        if failed_starts == holder::MAX_STARTS {
+            alerts::report_no_daemon(
+                alert_command.as_deref(),
+                checkout,
+                &holder::no_daemon_text(&format!("{error:#}")),
+            );
+        }
     }
-    stop_signal.raise();
 }
 
 /// Ends every `run` and the relay, whoever has started them. A `run` gives its work back first.
 fn stop_run_and_relay(checkout: &Checkout) -> Result<()> {
-    for lock in run_record::lock_files(checkout) {
+    for lock in [checkout.up_run_lock()].into_iter().chain(run_record::lock_files(checkout)) {
         daemon::stop_each("`handoff-fs run`", || Ok(ProcessLock::owner(&lock)))?;
     }
     run_record::forget_deaths(checkout)?;

@@ -65,6 +65,7 @@ impl Watcher {
             checkout.tmux_socket_file(),
             checkout.board_dir(),
             checkout.stop_file(),
+            checkout.root.join(".git"),
         ];
         files.iter().chain(&checkout.board_scripts()).try_for_each(|file| self.watch_path_to(file, &checkout.root))?;
 

@@ -108,6 +108,11 @@ impl Checkout {
         self.state_path("up.lock")
     }
 
+    /// The file that the `run` of `up` keeps locked, even while it serves no role.
+    pub fn up_run_lock(&self) -> PathBuf {
+        self.state_path("up-run.lock")
+    }
+
     /// Returns the settings as they were when they last parsed.
     pub(super) fn last_good_settings(&self) -> Result<Option<String>, Error> {
         self.read_if_trusted(&self.backup_of(&self.settings_file()))

@@ -81,6 +81,9 @@ impl Swarm {
         let dirs = Path::new(BINARY).parent().map(Path::to_owned).into_iter().chain(std::env::split_paths(&path));
         let mut command = Command::new("bash");
         command.arg("-c").arg(script).current_dir(dir).stdin(Stdio::null()).process_group(0).env_clear();
+        // The tests may run under `nohup`, and a shell cannot stop ignoring a signal.
+        // SAFETY: the closure makes one system call. It takes no lock and allocates nothing.
+        unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGHUP, libc::SIG_DFL))) };
         command
             .env("PATH", std::env::join_paths(dirs).unwrap())
             .env("LC_ALL", "C")

@@ -172,7 +172,7 @@ pub fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
         Command::Demo(_) => demo::run(),
         Command::Completions(args) => completions::run(args),
         Command::Man(_) => man::run(),
-        Command::Serve { selection } => launch::serve(globals.project(), &selection),
+        Command::Serve { selection } => launch::serve(globals.checkout(), &selection),
         Command::Daemon(checkout) => server::run(checkout.into()),
         Command::Hold(checkout) => holder::run_for_parent(checkout.into()),
         Command::Supervise { checkout, selection, detach } => {

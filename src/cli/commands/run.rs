@@ -38,13 +38,15 @@ pub struct RunArgs {
 pub fn run(globals: &Globals, args: RunArgs) -> Result<ExitCode> {
     let project = globals.project()?;
     let RunArgs { roles, until_idle, timeout, is_for_up, command } = args;
+    let _lock = is_for_up.then(|| up::lock_for_run(&project.checkout)).transpose()?;
+    let start_daemon = if is_for_up { up::await_daemon } else { start_daemon };
     let options = RunOptions { roles, until_idle, is_for_up, timeout, command, start_daemon };
     // The work goes on even if nobody reads the output any more.
     let has_failure = run::run(&project, &options, &|role, event| _ = print_event(role, event))?;
     Ok(if options.until_idle && has_failure { NEEDS_ATTENTION.into() } else { ExitCode::SUCCESS })
 }
 
-pub fn start_daemon(project: &Project) -> Result<()> {
+fn start_daemon(project: &Project) -> Result<()> {
     launch::start(project, &MountSelection::best_possible(), false).map(drop)
 }
 

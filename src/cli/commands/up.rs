@@ -3,7 +3,6 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 
 use super::mount;
-use super::run::start_daemon;
 use crate::agents::run::{self, RunOptions};
 use crate::cli::{Globals, screen};
 use crate::daemon::up::{self, Program};
@@ -30,11 +29,10 @@ pub fn run(globals: &Globals, args: UpArgs) -> Result<()> {
     let project = &globals.project()?;
     let checkout = &project.checkout;
     let served = roles_for_run(project)?;
-    if up::is_other_build(checkout) {
-        up::down(checkout)?;
-        screen::print("The `up` of another build has been stopped.\n")?;
-    }
     let selection = if args.no_fuse { MountSelection::Nothing } else { MountSelection::best_possible() };
+    if up::end_unlike(checkout, &selection)? {
+        screen::print("An `up` of another build, or with other flags, has been stopped.\n")?;
+    }
     mount::start(project, selection.clone(), false)?;
     if project.settings.relay.is_some() && !Program::Relay.is_wanted(project) {
         screen::warn("the settings have [relay], but this build has none; install it again with `--features relay`")?;
@@ -57,7 +55,7 @@ fn roles_for_run(project: &Project) -> Result<Vec<RoleName>> {
         is_for_up: true,
         timeout: None,
         command: Vec::new(),
-        start_daemon,
+        start_daemon: up::await_daemon,
     };
     run::check_start(project, &options)?;
     Ok(project.servable().filter(|role| options.wants(project, role)).map(|role| role.name.clone()).collect())

@@ -22,7 +22,7 @@ use crate::project::{Checkout, RoleKind};
 use crate::queue::{Mailbox, Swarm};
 use crate::store::{Folder, layout};
 use crate::swarmforge::handoffd;
-use crate::sys::child::{self, run_with_timeout};
+use crate::sys::child::run_with_timeout;
 use crate::sys::text::printable;
 
 /// The shortest time between two checks for problems, which limits the cost in a busy swarm.
@@ -163,10 +163,19 @@ fn command(command_line: &[String], checkout: &Checkout, line: &str, role: Optio
     Some(command)
 }
 
-/// Raises one alert about the whole swarm, from outside the daemon.
-pub fn run_now(command_line: &[String], checkout: &Checkout, text: &str) -> Result<(), child::Error> {
-    let command = command(command_line, checkout, &printable(text), None);
-    command.into_iter().try_for_each(|mut command| run_with_timeout(&mut command, COMMAND_TIMEOUT).map(drop))
+/// Raises the alert that no daemon can start, unless that has been done since one last ran.
+pub fn report_no_daemon(command_line: Option<&[String]>, checkout: &Checkout, text: &str) {
+    // The next daemon finds no problem with this key, and so forgets it.
+    let key = "no daemon".to_owned();
+    let sent = checkout.sent_alerts();
+    let command = command_line.filter(|_| !sent.contains(&key));
+    let Some(mut command) = command.and_then(|line| self::command(line, checkout, &printable(text), None)) else {
+        return;
+    };
+    let _may_fail_on_a_full_disk = checkout.save_sent_alerts(&sent.iter().chain([&key]).collect::<Vec<_>>());
+    if let Err(error) = run_with_timeout(&mut command, COMMAND_TIMEOUT) {
+        log::warn!("the last alert failed: {error}");
+    }
 }
 
 /// Returns whether a problem can arise in this mailbox with no change to it: by age, or because the relay dies.

@@ -49,7 +49,7 @@ impl Mount {
         let ours = mounts::list()?.into_iter().rfind(|mounted| mounted.point == point);
         let (ours, &offer) = ours.zip(adapter.offer.get()).ok_or(io::ErrorKind::NotFound)?;
         let files = [session.as_fd().try_clone_to_owned()?, beneath.into(), ledger].map(Arc::new);
-        adapter.view.backing.mailbox.set_mounted(true);
+        adapter.view.backing.mailbox.set_newly_mounted();
         Self::serve(session, adapter, KeptMount { facts: MountFacts { device: ours.device, offer }, files }, on_end)
     }
 

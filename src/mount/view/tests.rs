@@ -341,7 +341,8 @@ fn a_change_to_a_directory_that_is_repeated_after_a_restart_succeeds_and_takes_e
     mount.put("outbox/tmp/d", NOTE).unwrap();
     let [dir, file, draft, sent] =
         ["outbox/tmp/dir", "outbox/tmp/file", "outbox/tmp/d", "outbox/d"].map(|it| mount.child(it));
-    let changes: [&dyn Fn(&mut View, CallContext) -> Result<()>; 5] = [
+    type Change<'a> = &'a dyn Fn(&mut View, CallContext) -> Result<()>;
+    let changes: [Change; 5] = [
         &|view, call| view.tree.make_dir(&dir, 0o755, call).map(drop),
         &|view, call| view.tree.remove_dir(&dir, call),
         &|view, call| view.create(&file, OFlags::WRONLY | OFlags::EXCL, 0o644, call).map(drop),
@@ -393,6 +394,6 @@ fn an_ending_that_is_repeated_after_a_restart_ends_one_task_with_its_text_once()
     mount.call(|view| view.flush(handle, as_this_thread(REPEAT))).unwrap();
     mount.close(handle).unwrap();
     let [completed] = mount.mail_in("inbox/completed").try_into().unwrap();
-    assert!(mount.cat(&completed).contains("\nresult: well\n"));
+    assert!(mount.cat(&completed).contains("\ndone.result: well\n"));
     assert_eq!(mount.messages_in("inbox/in_process"), ["once"]);
 }

@@ -184,7 +184,12 @@ impl Mailbox {
 
     pub fn set_mounted(&self, mounted: bool) {
         self.mounted.store(mounted, Relaxed);
-        self.is_newly_mounted.store(mounted, Relaxed);
+    }
+
+    /// Records that a mount has just covered the plain directory, where a command may still be at work.
+    pub fn set_newly_mounted(&self) {
+        self.is_newly_mounted.store(true, Relaxed);
+        self.set_mounted(true);
     }
 
     /// A counter that grows with each change to this mailbox.

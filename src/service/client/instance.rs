@@ -129,6 +129,11 @@ impl Instance {
         self.git_dir.as_fd()
     }
 
+    /// Whether git's directory, which has the lock, has been deleted.
+    pub fn is_deleted(&self) -> bool {
+        self.git_dir.metadata().is_ok_and(|dir| dir.nlink() == 0)
+    }
+
     pub fn publish_pid(&self, part: Part) -> io::Result<()> {
         lock::lock_byte(&self.pid_lock, part as u8)
     }

@@ -32,6 +32,10 @@ impl Process {
         }
     }
 
+    pub fn await_exit(&self) -> io::Result<()> {
+        is_readable_within(&self.0, None).map(drop)
+    }
+
     /// Sends SIGTERM, and SIGKILL if the process is still running after `grace`.
     pub fn stop(&self, grace: Duration) -> io::Result<()> {
         for signals in [[Signal::TERM, Signal::CONT], [Signal::KILL, Signal::KILL]] {

@@ -45,6 +45,13 @@ impl Process {
         Ok(start_time(pid).map(|start| Self { pid, start }))
     }
 
+    pub fn await_exit(&self) -> io::Result<()> {
+        while start_time(self.pid) == Some(self.start) {
+            thread::sleep(Duration::from_millis(500));
+        }
+        Ok(())
+    }
+
     pub fn stop(&self, grace: Duration) -> io::Result<()> {
         let has_ended = || start_time(self.pid) != Some(self.start);
         for signals in [[Signal::TERM, Signal::CONT], [Signal::KILL, Signal::KILL]] {
