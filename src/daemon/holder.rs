@@ -143,7 +143,7 @@ impl Holder {
         let descriptors = [daemon.channel.as_fd(), self.stop_signal.reader.as_fd()];
         let mut sources = descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         if !poll_within(&mut sources, Some(IDLE_AFTER))? {
-            process::release_code_pages();
+            process::release_clean_pages();
             poll_within(&mut sources, None)?;
         }
         if sources[0].revents().is_empty() {

@@ -233,7 +233,7 @@ impl Link {
             }
             match daemon::read_json::<Result<Response, Error>>(&control) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                // The kernel now and then gives EIO to a call as the daemon is killed. The file is then stale.
+                // The kernel may give EIO to a call as the daemon is killed. The file is then stale.
                 Err(_) if control.metadata().is_err() => return Err(RequestError::Disconnected { was_sent: true }),
                 response => return Ok(response.map_err(|error| self.mount_error(&error, true))??),
             }

@@ -153,16 +153,24 @@ pub fn has_cap_sys_admin() -> bool {
     capabilities(None).map_or(true, |sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
 }
 
-/// Unmaps the pages of code that this process has touched so far, for one that will now sleep for long.
+/// Unmaps the pages of code and constants that this process has touched so far, for one that will now sleep for long.
 /// They are clean pages of the program's files, and come back when they are needed.
-pub fn release_code_pages() {
-    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let range = |line: &str| {
-        let (start, end) = line.split_once(" r-xp ").filter(|(_, rest)| rest.contains('/'))?.0.split_once('-')?;
+pub fn release_clean_pages() {
+    let read_only_file = |line: &str| {
+        let (start, end) = line.split_once(" r-").filter(|(_, rest)| rest.contains('/'))?.0.split_once('-')?;
         usize::from_str_radix(start, 16).ok().zip(usize::from_str_radix(end, 16).ok())
     };
-    for (start, end) in maps.lines().filter_map(range).collect::<Vec<_>>() {
-        // SAFETY: the range maps a file and is not writable, so the same bytes are read in again.
+    let (mut clean, mut range) = (Vec::new(), None);
+    for line in fs::read_to_string("/proc/self/smaps").unwrap_or_default().lines() {
+        match line.split_once(':') {
+            // The loader has written to some pages before it made them read-only.
+            Some(("Anonymous" | "Swap", size)) if size.trim() != "0 kB" => range = None,
+            Some(("VmFlags", _)) => clean.extend(range.take()),
+            _ => range = range.or_else(|| read_only_file(line)),
+        }
+    }
+    for (start, end) in clean {
+        // SAFETY: the range maps a file and has never been written, so the same bytes are read in again.
         unsafe { libc::madvise(start as *mut libc::c_void, end - start, libc::MADV_DONTNEED) };
     }
 }

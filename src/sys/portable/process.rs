@@ -159,4 +159,4 @@ pub unsafe fn close_inherited_descriptors() {
 }
 
 /// Does nothing: POSIX has no way to list a process's mappings.
-pub fn release_code_pages() {}
+pub fn release_clean_pages() {}
