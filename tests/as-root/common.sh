@@ -53,14 +53,22 @@ make_disk() {
 
 # cut_power DIR...: from this instant, nothing more reaches their images. It needs xfs_io.
 cut_power() {
-    xfs_io -x -c shutdown "$@"
+    local dir
+    # Given several paths, xfs_io shuts down only the last.
+    for dir; do xfs_io -x -c shutdown "$dir"; done
+    for dir; do
+        if touch "$dir/after-the-cut" 2>/dev/null; then fail "$dir can be written after its power was cut"; fi
+    done
 }
 
-# restore_power DIR...: mounts each again, once its last user has gone.
+# restore_power DIR...: mounts each again, once its last user has gone. Dead mailbox mounts go, as in a reboot.
 restore_power() {
-    local dir
+    local dir deadline=$((SECONDS + 60))
     for dir; do
-        until umount "$dir" 2>/dev/null; do sleep 0.01; done
+        until umount --recursive --no-canonicalize "$dir" 2>/dev/null; do
+            ((SECONDS < deadline)) || fail "$dir is still in use"
+            sleep 0.01
+        done
         mount -o loop "$dir.image" "$dir"
     done
 }
