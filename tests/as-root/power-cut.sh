@@ -122,7 +122,8 @@ for ((cut = 1; cut <= cuts; cut++)); do
     handoff-fs -C "$project" archive --older-than 1s >/dev/null 2>&1 &
     archiver=$!
     while [ "$(wc -l <"$scratch/sent")" -eq "$before" ]; do sleep 0.005; done
-    ((cut % 2)) || await_archiving "$archiver"
+    # The mail that is sent during this wait makes the next one longer, so only the early cuts wait.
+    ((cut % 2 || cut > 30)) || await_archiving "$archiver"
     sleep "0.$((RANDOM % 200 + 100))"
 
     cut_power "$disk" "$other_disk"
