@@ -6,7 +6,6 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit, test_kill_process};
@@ -75,7 +74,7 @@ pub fn exists(pid: Pid) -> bool {
     test_kill_process(pid) != Err(Errno::SRCH)
 }
 
-/// Raises this process's limit on open files, and tunes malloc to keep its resident memory small.
+/// Raises this process's limit on open files, tunes malloc to keep its resident memory small, and avoids forks.
 pub fn tune_for_daemon() -> io::Result<()> {
     let files = getrlimit(Resource::Nofile);
     // Ask for the hard limit, up to 65,536. macOS reports no hard limit, but refuses more than 10,240.
@@ -88,17 +87,9 @@ pub fn tune_for_daemon() -> io::Result<()> {
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
     }
-    MAY_FORK.store(false, Relaxed);
+    avoid_forks();
     // Catch SIGXFSZ, so that a write past `ulimit -f` fails instead of killing the process.
     signal_hook::flag::register(libc::SIGXFSZ, Arc::default()).map(drop)
-}
-
-static MAY_FORK: AtomicBool = AtomicBool::new(true);
-
-/// Whether this process may use `pre_exec`, which makes `Command` fork. The daemon must not. A fork write-protects
-/// its memory, and a call that reaches it as it is killed then fails with EIO, instead of passing to the next daemon.
-pub fn may_fork() -> bool {
-    MAY_FORK.load(Relaxed)
 }
 
 /// Limits glibc to one malloc arena. Otherwise each thread gets its own, and freed memory stays in each.

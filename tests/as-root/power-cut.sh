@@ -122,7 +122,7 @@ for ((cut = 1; cut <= cuts; cut++)); do
     handoff-fs -C "$project" archive --older-than 1s >/dev/null 2>&1 &
     archiver=$!
     while [ "$(wc -l <"$scratch/sent")" -eq "$before" ]; do sleep 0.005; done
-    # The mail that is sent during this wait makes the next one longer, so only the early cuts wait.
+    # Only the early cuts wait, because mail that is sent during one wait makes the next wait longer.
     ((cut % 2 || cut > 30)) || await_archiving "$archiver"
     sleep "0.$((RANDOM % 200 + 100))"
 

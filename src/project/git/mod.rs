@@ -29,7 +29,7 @@ pub use self::worktree::{Worktree, head_of};
 use super::confinement::ConfineError;
 use super::paths::real_path;
 use crate::sys::child::{self, run_with_input, run_with_timeout};
-use crate::sys::process::{kill_on_parent_exit, may_fork};
+use crate::sys::process::kill_on_parent_exit;
 use crate::sys::text::printable_path;
 
 /// The timeout for quick git queries, kept short because an agent or a user is waiting.
@@ -97,10 +97,7 @@ impl Worktree {
             core.fsync=committed,reference gc.auto=0 maintenance.auto=false commit.gpgSign=false rerere.enabled=false";
         command.args(SETTINGS.split(' ').flat_map(|setting| ["-c", setting])).args(arguments);
         // If we are killed, git must not go on changing a worktree that the next `run` is cleaning.
-        if may_fork() {
-            kill_on_parent_exit(&mut command);
-        }
-        without_prompts(&mut command);
+        kill_on_parent_exit(without_prompts(&mut command));
         command
     }
 

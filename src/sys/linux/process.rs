@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -75,8 +76,20 @@ pub fn exit_fd(child: &Child) -> io::Result<OwnedFd> {
     Ok(pidfd_open(Pid::from_child(child), PidfdFlags::empty())?)
 }
 
+static AVOIDS_FORKS: AtomicBool = AtomicBool::new(false);
+
+/// Makes this process start its commands without a fork, as the daemon must. A fork write-protects its memory.
+/// If it is then killed, a FUSE call that it is reading fails with EIO instead of passing to the next daemon.
+pub fn avoid_forks() {
+    AVOIDS_FORKS.store(true, Relaxed);
+}
+
 /// Makes the command get SIGTERM when the thread that spawns it ends, as it does when this process is killed.
+/// That needs a fork, so it does nothing after `avoid_forks`.
 pub fn kill_on_parent_exit(command: &mut Command) {
+    if AVOIDS_FORKS.load(Relaxed) {
+        return;
+    }
     // SAFETY: the closure makes one system call. It takes no lock and allocates nothing.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::TERM))?)) };
 }

@@ -105,6 +105,9 @@ pub fn exit_fd(child: &Child) -> io::Result<OwnedFd> {
     Ok(exit.into())
 }
 
+/// Does nothing: `kill_on_parent_exit` causes no fork here.
+pub fn avoid_forks() {}
+
 /// Does nothing: POSIX has no parent-death signal, so the command outlives a parent that is killed with SIGKILL.
 pub fn kill_on_parent_exit(_: &mut Command) {}
 
