@@ -7,6 +7,7 @@ use std::{fmt, io};
 
 use jiff::Timestamp;
 use rustix::fs::{FlockOperation, flock};
+use rustix::process::{Pid, RawPid};
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::RoleName;
@@ -14,6 +15,7 @@ use crate::programs::{NativeWake, Program};
 use crate::project::Checkout;
 use crate::store::if_present;
 use crate::sys::files::{ReplaceOptions, replace_with};
+use crate::sys::process;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -56,6 +58,10 @@ pub struct Presence {
     pub given: Vec<u64>,
     /// A hash of the agent's pending work, and how many times the agent has tried to stop without finishing it.
     pub stops: Option<(u64, u32)>,
+    /// The agent program's process.
+    pub pid: Option<RawPid>,
+    /// The role's other sessions, such as one in a second window, with the latest last.
+    pub others: Vec<Self>,
 }
 
 impl Presence {
@@ -69,6 +75,33 @@ impl Presence {
 
     fn read(file: &Path) -> Option<Self> {
         serde_json::from_slice(&fs::read(file).ok()?).ok()
+    }
+
+    /// Makes this the record of `session`. The session that it had is remembered, for as long as that is open.
+    pub fn switch_to_session(&mut self, session: Option<String>) {
+        const MAX_OTHERS: usize = 8;
+        if self.session == session {
+            return;
+        }
+        let mut others = std::mem::take(&mut self.others);
+        let known = others.iter().position(|other| other.session == session).map(|index| others.remove(index));
+        others.push(std::mem::replace(self, known.unwrap_or(Self { session, ..Self::default() })));
+        others.retain(Self::is_open);
+        self.others = others.split_off(others.len().saturating_sub(MAX_OTHERS));
+    }
+
+    /// If this session has ended and another is open, makes this the record of that one.
+    pub fn return_to_open_session(&mut self) {
+        if self.activity == Activity::Gone
+            && let Some(open) = self.others.iter().rfind(|other| other.is_open())
+        {
+            self.switch_to_session(open.session.clone());
+        }
+    }
+
+    /// A program that is killed reports no end, so its process is looked for too.
+    fn is_open(&self) -> bool {
+        self.activity != Activity::Gone && self.pid.and_then(Pid::from_raw).is_some_and(process::exists)
     }
 
     pub fn native_wake(&self) -> Option<NativeWake> {

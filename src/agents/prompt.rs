@@ -1,6 +1,5 @@
 //! Builds the instructions that tell an agent how to use its mailbox, for hooks and the `prompt` and `run` commands.
 
-use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +10,7 @@ use crate::project::{Project, Role, RoleKind, prompts};
 use crate::service::print;
 use crate::store::if_present;
 use crate::swarmforge::{Policy, board};
+use crate::sys::files;
 use crate::sys::text::{printable_path, without_bom};
 
 const MAX_PROMPT_KIB: u64 = 256;
@@ -48,7 +48,8 @@ pub fn instructions(project: &Project, role: &Role, audience: Audience) -> Resul
     let start = match audience {
         Audience::Session => &format!(
             "Get your task with `{command} next`. It shows the same task until you end it.\n\
-             When it says NO_TASK, stop; you are told when there is more."
+             When it says NO_TASK, stop; you are told when there is more.\n\
+             Outside your own worktree, give each command `--as {me}`."
         ),
         Audience::OneTask => "Your one task follows these instructions. End it, and then exit; take no other.",
     };
@@ -104,7 +105,7 @@ fn role_prompt(project: &Project, role: &Role) -> Result<Option<String>> {
     {
         let path = file.display();
         let mut bytes = Vec::new();
-        let read = File::open(&file).and_then(|file| file.take((MAX_PROMPT_KIB << 10) + 1).read_to_end(&mut bytes));
+        let read = files::open(&file).and_then(|file| file.take((MAX_PROMPT_KIB << 10) + 1).read_to_end(&mut bytes));
         if if_present(read).with_context(|| format!("cannot read {path}"))?.is_some() {
             ensure!(bytes.len() as u64 <= MAX_PROMPT_KIB << 10, "{path} is over {MAX_PROMPT_KIB} KiB; shorten it");
             let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));

@@ -7,10 +7,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::handoff::{CommitRef, GIT_HANDOFF, MAX_DRAFT_BYTES, MAX_VALUE_CHARS, NOTE, Priority, header};
+use crate::handoff::{
+    BODY_LINE, CommitRef, GIT_HANDOFF, MAX_DRAFT_BYTES, MAX_VALUE_CHARS, NOTE, Priority, header, header_line,
+};
 use crate::project::Checkout;
 use crate::project::git::resolve_revision;
 use crate::service::Agent;
+use crate::swarmforge::Policy;
 use crate::sys::text::{bytes_without_bom, quoted, truncated};
 
 #[derive(clap::Args, Default, PartialEq)]
@@ -90,9 +93,11 @@ impl DraftArgs {
         let mut text = String::new();
         for (name, value) in headers.into_iter().filter_map(|(name, value)| Some((name, value?))) {
             ensure!(!value.contains(char::is_control), "--{name} {} must be one line of plain text", quoted(&value));
-            text += &format!("{name}: {value}\n");
+            text += &header_line(name, &value);
         }
-        text.push('\n');
+        // SwarmForge's helper, which sends commits on a task board, takes only a blank line here.
+        let is_for_helper = commit.is_some() && agent.settings().is_some_and(|it| Policy::of(&it).has_board);
+        text.extend([if is_for_helper { "" } else { BODY_LINE }, "\n"]);
         if !message.is_empty() && (commit.is_some() || subject.as_deref() != Some(message)) {
             text += &format!("{message}\n{}", if body.is_empty() { "" } else { "\n" });
         }

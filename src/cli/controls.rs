@@ -10,6 +10,7 @@ use crate::inspect::history::targets;
 use crate::inspect::{Hop, Snapshot};
 use crate::project::Project;
 use crate::project::run_record::AttemptId;
+use crate::queue::follow::lookup::names_id;
 use crate::service::{Access, Agent, Call, Control, Error, MailFilter};
 use crate::sys::text::{printable, truncated};
 
@@ -55,6 +56,9 @@ pub fn find(project: &Project, subject: Subject, only: Option<&RoleName>) -> Res
             Err(Error::NoMatch { .. }) if !of_others.is_empty() => Vec::new(),
             sent => sent.context(Error::Confined)?.outcomes,
         };
+        // A look at outcomes takes any part of an id, which is too little for a change.
+        outcomes.retain(|it| name.is_none_or(|name| it.task.as_deref() == Some(name) || names_id(name, &it.id)));
+        ensure!(name.is_none() || !(outcomes.is_empty() && of_others.is_empty()), Error::Confined);
         outcomes.extend(of_others);
         outcomes.sort_by_key(|outcome| outcome.created_at);
         let hops = outcomes.into_iter().filter_map(Hop::from_outcome).collect();

@@ -149,7 +149,7 @@ impl Holder {
         if sources[0].revents().is_empty() {
             self.stop_signal.reset();
             daemon.is_stopping = true;
-            Process::open(daemon.pid)?.iter().try_for_each(|process| process.stop(DAEMON_TIMEOUT))?;
+            Process::open(daemon.pid).iter().try_for_each(|process| process.stop(DAEMON_TIMEOUT))?;
             return Ok(true);
         }
         let Ok((message, files)) = daemon.channel.receive() else {
@@ -175,7 +175,7 @@ impl Holder {
             Some(child) => daemon.exit = Some(child.kill().and_then(|()| child.wait())?),
             None if getppid() == Some(daemon.pid) => {
                 _ = kill_process(daemon.pid, Signal::KILL);
-                Process::open(daemon.pid)?.iter().try_for_each(|process| process.stop(DAEMON_TIMEOUT))?;
+                Process::open(daemon.pid).iter().try_for_each(|process| process.stop(DAEMON_TIMEOUT))?;
             }
             None => {}
         }

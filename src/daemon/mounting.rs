@@ -132,7 +132,8 @@ impl Mounts {
             }
         }
         let swarm = self.shared.queue.swarm();
-        let is_obsolete = |worktree: &Path| !self.wants(worktree) || swarm.mailbox(worktree).is_none();
+        let is_obsolete =
+            |worktree: &Path| !self.wants(worktree) || swarm.mailbox(worktree).is_none_or(|it| !it.has_agents());
         let obsolete: Vec<PathBuf> = self.live.keys().filter(|worktree| is_obsolete(worktree)).cloned().collect();
         obsolete.iter().map(|worktree| self.unmount(worktree)).collect::<Vec<_>>().into_iter().collect()
     }

@@ -121,7 +121,7 @@ impl Supervised {
     fn start(&mut self, checkout: &Checkout, selection: &MountSelection) -> Result<()> {
         // One that a person or an earlier supervisor has started will do for as long as it lives.
         if let Some(owner) = self.program.lock(checkout).and_then(|lock| ProcessLock::owner(&lock)) {
-            let process = Process::open(owner.pid.context("one runs outside this container or sandbox")?)?;
+            let process = Process::open(owner.pid.context("one runs outside this container or sandbox")?);
             thread::Builder::new().name("adopted".to_owned()).spawn(move || {
                 let _ = process.iter().try_for_each(Process::await_exit);
                 let _ = kill_process(getpid(), TRY_NOW);
@@ -270,7 +270,7 @@ fn supervise(checkout: &Checkout, selection: &MountSelection, programs: &[Progra
     let _no_more_starts = may_start_daemon.lock();
     let holder = instance::find(checkout, Part::Holder)?;
     for (mut child, _) in all.into_iter().filter_map(|supervised| supervised.child) {
-        Process::open(Pid::from_child(&child))?.iter().try_for_each(|process| process.stop(DAEMON_TIMEOUT))?;
+        Process::open(Pid::from_child(&child)).iter().try_for_each(|process| process.stop(DAEMON_TIMEOUT))?;
         child.wait()?;
     }
     stop_run_and_relay(checkout)?;

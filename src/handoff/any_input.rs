@@ -135,8 +135,10 @@ pub fn check_remote_status(status: &RemoteStatus) {
 
 /// Calls `check` with each of `seeds`, and with 5,000 seeded mutations of them.
 pub fn mutate(seeds: &[&str], check: impl Fn(&[u8])) {
-    const PIECES: [&str; 14] =
-        ["\n", "\r", "\r\n", ":", " ", "\t", ",", "#", "\0", "\u{1b}", "\u{feff}", "\u{2028}", "\"", "\\"];
+    const PIECES: [&str; 16] = [
+        "\n```\n", "\n---\n", "\n", "\r", "\r\n", ":", " ", "\t", ",", "#", "\0", "\u{1b}", "\u{feff}", "\u{2028}",
+        "\"", "\\",
+    ];
     let mut random = fastrand::Rng::with_seed(1);
     seeds.iter().for_each(|seed| check(seed.as_bytes()));
     for _ in 0..5000 {

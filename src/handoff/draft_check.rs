@@ -1,126 +1,12 @@
-//! Parses a draft incrementally into headers and a body, and validates each header.
+//! Validates each header of a parsed draft, and builds the draft from them.
 
+use super::draft_parser::{DraftParser, HeaderLine, required_headers};
 use super::message::value_of;
 use super::plan::names_in;
 use super::{
     Draft, GIT_HANDOFF, Handoff, Kind, Notify, Priority, ProposedSend, RoleName, Rules, SWARMFORGE_DELIVERS, header,
 };
-use crate::sys::text::{printable, quoted, without_bom};
-
-/// Parsing stops once headers and errors add up to this number, which no valid draft reaches.
-const MAX_HEADERS_AND_PROBLEMS: usize = 40;
-
-#[derive(Debug)]
-pub(super) struct HeaderLine {
-    pub line: usize,
-    /// The header's name, in lower case.
-    pub name: String,
-    pub value: String,
-}
-
-#[derive(Debug, Default)]
-pub(super) struct DraftParser {
-    pub fields: Vec<HeaderLine>,
-    /// The syntax errors so far, each with its line number.
-    pub problems: Vec<(usize, String)>,
-    pub body_offset: Option<usize>,
-    offset: usize,
-    line: usize,
-    is_after_blank_line: bool,
-    has_stopped: bool,
-}
-
-impl DraftParser {
-    /// Parses the part of `text` that earlier calls have not seen.
-    pub fn read(&mut self, text: &[u8], rules: &Rules) {
-        for raw in text.get(self.offset..).unwrap_or_default().split_inclusive(|&byte| byte == b'\n') {
-            if self.has_stopped || self.fields.len() + self.problems.len() >= MAX_HEADERS_AND_PROBLEMS {
-                return;
-            }
-            self.offset += raw.len();
-            self.line += 1;
-            let line = String::from_utf8_lossy(raw);
-            if line.as_bytes() != raw {
-                self.add_problem(format!("{} is not UTF-8; save the draft as UTF-8", quoted(line.trim_end())));
-                // Stop parsing at a NUL byte: it suggests UTF-16, where every line would repeat this error.
-                self.has_stopped = raw.contains(&0);
-            }
-            if self.body_offset.is_none() && !self.has_stopped {
-                self.read_header_line(&line, rules);
-            }
-        }
-    }
-
-    fn read_header_line(&mut self, line: &str, rules: &Rules) {
-        let line = if self.line == 1 { without_bom(line) } else { line };
-        let line = line.strip_suffix("\r\n").or(line.strip_suffix('\n')).unwrap_or(line);
-        let line = line.trim_matches([' ', '\t']);
-        if line.is_empty() {
-            self.is_after_blank_line = !self.fields.is_empty();
-            if self.missing(rules).is_empty() {
-                self.body_offset = Some(self.offset);
-            }
-            return;
-        }
-        let control = line.chars().find(|&c| c.is_control() && c != '\t');
-        if let Some(control) = control {
-            self.add_problem(format!("{} has the control character {control:?}; remove it", quoted(line)));
-        }
-        if line.starts_with('#') {
-            return;
-        }
-        let field = line.split_once(':').map(|(name, value)| (name.trim_end_matches([' ', '\t']), value));
-        match field.filter(|(name, _)| !name.is_empty() && !name.contains([' ', '\t'])) {
-            Some((name, value)) => {
-                let value = value.trim_start_matches([' ', '\t']).to_owned();
-                self.fields.push(HeaderLine { line: self.line, name: name.to_lowercase(), value });
-                self.is_after_blank_line = false;
-            }
-            None if control.is_some() => {}
-            None if self.is_after_blank_line => {
-                self.add_problem(format!("the body starts at {} before all the headers are given", quoted(line)));
-                self.has_stopped = true;
-            }
-            None => self.add_problem(format!(
-                "{} is not `name: value`; a draft is plain header lines, then a blank line, then any other text",
-                quoted(line)
-            )),
-        }
-    }
-
-    fn add_problem(&mut self, problem: String) {
-        self.problems.push((self.line, problem));
-    }
-
-    pub fn field(&self, name: &str) -> Option<&HeaderLine> {
-        self.fields.iter().find(|field| field.name == name)
-    }
-
-    pub fn kind<'a>(&self, rules: &Rules<'a>) -> Option<&'a Kind> {
-        rules.kinds.find(&self.field(header::TYPE)?.value)
-    }
-
-    /// Returns whether `name` is a standard optional header that the draft's type does not redefine.
-    pub fn is_optional(&self, name: &str, rules: &Rules) -> bool {
-        let is_own = match self.kind(rules) {
-            Some(kind) => kind.has_header(name),
-            None => rules.kinds.iter().any(|kind| kind.has_header(name)),
-        };
-        header::OPTIONAL.contains(&name) && !is_own
-    }
-
-    /// The required headers that are still absent and have no default.
-    pub fn missing<'a>(&self, rules: &Rules<'a>) -> Vec<&'a str> {
-        let is_answer = self.field(header::RE).is_some() && self.is_optional(header::RE, rules);
-        let is_implied = |name: &str| match name {
-            header::FROM => rules.implied_sender().is_some(),
-            header::PRIORITY => is_answer || rules.default_priority.is_some(),
-            header::TO | header::TASK => is_answer,
-            _ => false,
-        };
-        required_headers(self.kind(rules)).filter(|name| self.field(name).is_none() && !is_implied(name)).collect()
-    }
-}
+use crate::sys::text::{printable, quoted};
 
 /// The result of validating a draft's headers: their parsed values, and any errors.
 #[derive(Default)]
@@ -249,7 +135,7 @@ impl CheckedHeaders {
     }
 
     /// Builds the draft, or returns `None` if a header is wrong or missing.
-    pub fn finish(&self, kind: &Kind, body: &[u8], rules: &Rules) -> Option<Draft> {
+    pub fn finish(&self, kind: &Kind, body: &str, rules: &Rules) -> Option<Draft> {
         if !self.problems.is_empty() {
             return None;
         }
@@ -276,7 +162,6 @@ impl CheckedHeaders {
             handoff.body.extend([rules.preamble, "\n\n"]);
         }
         handoff.body.extend([&kind.render_body(&handoff.headers), "\n"]);
-        let body = str::from_utf8(body).ok()?;
         if !body.trim_ascii().is_empty() {
             handoff.body.extend(["\n", body, if body.ends_with('\n') { "" } else { "\n" }]);
         }
@@ -303,8 +188,4 @@ fn check_allowed(name: &str, kind: Option<&Kind>, rules: &Rules) -> Result<(), S
             Err(format!("the header {} is unknown; use {known}, and put other text after a blank line", quoted(name)))
         }
     }
-}
-
-fn required_headers(kind: Option<&Kind>) -> impl Iterator<Item = &str> {
-    header::COMMON.into_iter().chain(kind.into_iter().flat_map(|kind| &kind.headers).map(String::as_str))
 }

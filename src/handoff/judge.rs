@@ -1,9 +1,9 @@
 //! Classifies text written to the outbox as a valid draft, a complete handoff with an id, or an error.
 
-use super::draft_check::{CheckedHeaders, DraftParser};
+use super::draft_check::CheckedHeaders;
+use super::draft_parser::DraftParser;
 use super::{
-    Draft, Failure, Handoff, Kind, MAX_DRAFT_BYTES, Report, RoleName, Rules, Sealed, header, is_sealed_externally,
-    starts_with_id_header,
+    Draft, Failure, Handoff, Kind, Report, RoleName, Rules, Sealed, header, is_sealed_externally, starts_with_id_header,
 };
 use crate::sys::text::{bytes_without_bom, without_bom};
 
@@ -34,22 +34,21 @@ impl Verdict {
 
 /// Validates a complete draft or handoff against `rules`. Text over `limit` bytes is rejected.
 pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
-    let mut lines = DraftParser::default();
     let report = |lines: &DraftParser, problems: Vec<String>| {
         let to = lines.field(header::TO).map(|field| field.value.as_str());
         Report::new(Failure::Invalid, problems)
             .with_example(likely_kind(lines, rules).map(|kind| rules.example(kind, to)))
     };
     if text.len() > limit {
-        lines.read(&text[..limit.min(4096)], rules);
-        let mib = MAX_DRAFT_BYTES >> 20;
+        let lines = DraftParser::of_whole(&text[..limit.min(4096)], rules);
+        let mib = limit.div_ceil(1 << 20);
         let problem = format!("the text is over {mib} MiB and was cut there; commit large content and send the commit");
         return Verdict::TooLarge(report(&lines, vec![problem]));
     }
     if rules.skip_sealed_checks && is_sealed_externally(text) {
         return Verdict::Foreign;
     }
-    lines.read(text, rules);
+    let lines = DraftParser::of_whole(text, rules);
     if starts_with_id_header(text) {
         return Sealed::check(text, rules)
             .map_or_else(|problems| Verdict::Invalid(report(&lines, problems)), Verdict::Finished);
@@ -58,8 +57,7 @@ pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
         return Verdict::Empty(report(&lines, vec!["the draft is empty".to_owned()]));
     }
     let checked = CheckedHeaders::new(&lines, rules);
-    let body = lines.body_offset.and_then(|offset| text.get(offset..)).unwrap_or_default();
-    if let Some(draft) = lines.kind(rules).and_then(|kind| checked.finish(kind, body, rules)) {
+    if let Some(draft) = lines.kind(rules).and_then(|kind| checked.finish(kind, &lines.body(text)?, rules)) {
         return Verdict::Draft(draft);
     }
     let verdict = if checked.problems.is_empty() { Verdict::Unfinished } else { Verdict::Invalid };
@@ -73,9 +71,7 @@ pub fn judge(text: &[u8], limit: usize, rules: &Rules) -> Verdict {
 
 /// Returns the required headers that a draft lacks, without running git.
 pub fn missing_headers<'a>(text: &[u8], rules: &Rules<'a>) -> Vec<&'a str> {
-    let mut lines = DraftParser::default();
-    lines.read(text, rules);
-    lines.missing(rules)
+    DraftParser::of_whole(text, rules).missing(rules)
 }
 
 /// Whether `text` is a draft whose `type` is `kind`, whatever else may be wrong with it.

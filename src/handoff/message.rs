@@ -58,6 +58,7 @@ pub mod header {
     pub const ORIGINAL_PRIORITY: &str = "moved.priority";
     pub const LEFT_AT: &str = "relay.left";
     pub const HEARD_AT: &str = "relay.heard";
+    pub const SERIAL: &str = "relay.serial";
     pub const HOLDER: &str = "relay.holder";
     pub const RELAYED_TO: &str = "relay.to";
     /// How the line of ended mail stands on the other machine, in JSON.

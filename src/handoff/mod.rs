@@ -1,7 +1,10 @@
 //! Parses, validates and renders drafts, handoffs, their file names and error reports. Nothing here does I/O.
 
 mod draft_check;
+mod draft_parser;
+mod draft_syntax;
 mod judge;
+pub mod keywords;
 mod kind;
 mod message;
 pub mod name;
@@ -21,6 +24,7 @@ pub mod any_input;
 #[cfg(test)]
 mod tests;
 
+pub use self::draft_syntax::{BODY_LINE, header_line};
 pub use self::judge::{EarlyCheck, Verdict, is_draft_of_type, judge, missing_headers, unchecked_header};
 pub use self::kind::{GIT_HANDOFF, Kind, Kinds, NOTE};
 pub use self::message::{Handoff, header};

@@ -17,6 +17,9 @@ pub struct RemoteStatus {
     pub holder: RoleName,
     /// When this status was read, by the receiving machine's clock.
     pub seen_at: Timestamp,
+    /// Orders the statuses from one machine, as its clock cannot. A later one has a higher number, and 0 is no number.
+    #[serde(default)]
+    pub serial: u64,
     pub progress: RemoteState,
     pub claim: Claim,
     #[serde(default)]
@@ -119,6 +122,11 @@ impl Handoff {
         self.time(header::HEARD_AT)
     }
 
+    /// The `serial` of that status.
+    pub fn remote_serial(&self) -> u64 {
+        self.parsed(header::SERIAL).unwrap_or(0)
+    }
+
     /// The role that holds the handoff on the other machine, if that is not the address it was sent to.
     pub fn holder_elsewhere(&self) -> Option<&str> {
         self.get(header::HOLDER)
@@ -153,7 +161,7 @@ impl Handoff {
 
     /// Clears the `relay.*` progress headers of a handoff that the other machine lacks, so it can be retried here.
     pub fn mark_bounced(&mut self) {
-        self.remove(&[header::LEFT_AT, header::HEARD_AT, header::HOLDER, header::REMOTE_LINE]);
+        self.remove(&[header::LEFT_AT, header::HEARD_AT, header::SERIAL, header::HOLDER, header::REMOTE_LINE]);
     }
 
     /// Returns whether this copy's headers already reflect `status`, apart from the time of the report.
@@ -165,9 +173,13 @@ impl Handoff {
             && self.get(header::REMOTE_LINE) == status.line.to_header().as_deref()
     }
 
-    pub fn mark_remote_status(&mut self, RemoteStatus { address, holder, seen_at, claim, line, .. }: &RemoteStatus) {
+    pub fn mark_remote_status(
+        &mut self,
+        RemoteStatus { address, holder, seen_at, serial, claim, line, .. }: &RemoteStatus,
+    ) {
         self.set(header::LEFT_AT, stamp(self.relayed_at().unwrap_or(*seen_at)));
         self.set(header::HEARD_AT, stamp(*seen_at));
+        self.set(header::SERIAL, serial);
         self.set_or_remove(header::HOLDER, (holder != address).then_some(holder));
         self.set_or_remove(header::RETRIED_AT, claim.retried_at.map(stamp));
         self.set_or_remove(header::ATTEMPTS, (claim.attempts > 0).then_some(claim.attempts));

@@ -93,6 +93,80 @@ fn each_mistake_is_named_with_its_line_its_value_and_what_is_right() {
     }
 }
 
+/// Returns the headers that a draft's writer chose, and its own part of the body, with a default priority of 50.
+fn understood(text: &str) -> (String, String) {
+    let default_priority = Some(Priority::default());
+    let judged = as_coder(|rules| judge(text.as_bytes(), MAX_DRAFT_BYTES, &Rules { default_priority, ..*rules }));
+    let handoff = seal(judged).handoff;
+    let names = [header::PRIORITY, header::MESSAGE, header::TASK, header::URGENT, header::AFTER];
+    let values: Vec<&str> = names.iter().filter_map(|name| handoff.get(name)).collect();
+    (values.join(" "), handoff.body().splitn(3, "\n\n").nth(2).unwrap_or_default().to_owned())
+}
+
+#[test]
+fn a_draft_gives_what_its_writer_plainly_meant() {
+    for (text, headers, body) in [
+        ("HEAD# Details\n\nPits.\n", "50 hi", "# Details\n\nPits.\n"),
+        ("HEAD# why\nurgent: yes\n", "50 hi yes", ""),
+        ("HEAD\n#42 comes first\n", "50 hi", "#42 comes first\n"),
+        ("type: note\n\nto: QA\n\nmessage: hi\n\npriority: 5\n\nurgent: yes\n\nPits.", "05 hi yes", "Pits.\n"),
+        ("HEAD\nPriority: 5\n", "05 hi", ""),
+        ("HEAD\ntask: cave\nafter: map", "50 hi cave id-of-map", ""),
+        ("Type: note\nTo: QA\nMessage: hi\n\nUrgent: yes\n", "50 hi yes", ""),
+        ("HEAD\nTask: dig\n", "50 hi", "Task: dig\n"),
+        ("HEAD\nPriority: high, I think\n", "50 hi", "Priority: high, I think\n"),
+        ("HEAD\ntask: dig\nwith care\n", "50 hi", "task: dig\nwith care\n"),
+        ("HEAD\nto: cleaner\nfrom: QA\n", "50 hi", "to: cleaner\nfrom: QA\n"),
+        ("HEADbody:\npriority: 5\n\nHEAD", "50 hi", "priority: 5\n\nHEAD"),
+        ("HEAD\n---\nPits.\n", "50 hi", "---\nPits.\n"),
+        ("type: 'note'\nto: \"QA\"\nmessage: 'it''s'\ntask: `cave`\npriority: “5”\n", "05 it's cave", ""),
+        ("type: note\nto: QA\nmessage: \"a\" or \"b\"\ntask: \"a \\\"b\\\"\"\n", "50 \"a\" or \"b\" a \"b\"", ""),
+        ("```text\nHEAD```\n", "50 hi", ""),
+        ("\n~~~\r\nHEAD\r\n~~~\r\n", "50 hi", ""),
+        ("```\nHEAD```\nPits.\n", "50 hi", "Pits.\n"),
+        ("```\nHEAD\nRun:\n```sh\nls\n```\n```\nThanks.\n", "50 hi", "Run:\n```sh\nls\n```\nThanks.\n"),
+        ("```\nHEAD\n```sh\nls\n```\n", "50 hi", "```sh\nls\n```\n"),
+        ("````\nHEAD\n```\nls\n````", "50 hi", "```\nls\n"),
+        ("---\nHEAD---\nPits.\n---\n", "50 hi", "Pits.\n---\n"),
+        ("---\nHEAD\nurgent: yes\n---\n\ntask: dig\n", "50 hi yes", "\ntask: dig\n"),
+        ("```markdown\n---\nHEAD---\nPits.\n```\n", "50 hi", "Pits.\n"),
+        ("HEAD\nAnswer with:\n\nHEAD", "50 hi", "Answer with:\n\nHEAD"),
+        ("HEAD\n```\nHEAD```\n", "50 hi", "```\nHEAD```\n"),
+        ("HEAD\n  type: note\n  to: QA\n", "50 hi", "  type: note\n  to: QA\n"),
+        ("HEAD\nid: 1\nHEAD", "50 hi", "id: 1\nHEAD"),
+    ] {
+        let filled = |text: &str| text.replace("HEAD", "type: note\nto: QA\nmessage: hi\n");
+        assert_eq!(understood(&filled(text)), (headers.to_owned(), filled(body)), "{text:?}");
+    }
+}
+
+#[test]
+fn a_draft_that_could_mean_two_things_is_refused_with_the_cause() {
+    for (text, expected) in [
+        ("NOTE#42 comes first\n\nPits.\n", "line 5: \"#42 comes first\" is not `name: value`"),
+        ("#42: first\nNOTE", "line 1: \"#42: first\" is not"),
+        ("NOTE\nNOTE", "line 6: a second draft begins here"),
+        ("NOTE\nPits.\nNOTE", "line 7: a second draft begins here"),
+        ("NOTE---\ntype: note\n\nre: current\n", "line 6: a second draft"),
+        ("```\nNOTE```\nAnd:\n```\nNOTE```\n", "line 9: a second draft"),
+        ("---\nNOTE---\nPits.\n---\nNOTE---\n", "line 9: a second draft"),
+        ("NOTEtask: |\n  cave\n", "line 5: task: \"|\" begins a YAML block"),
+        ("type: note\nto: QA\npriority: 5\nmessage: >-\n\n  hi\n", "line 4: message: \">-\" begins a YAML block"),
+        ("NOTE\nurgent: very\n", "line 6: urgent \"very\" must be"),
+    ] {
+        let found = problems(text.replace("NOTE", NOTE));
+        assert!(found.contains(expected), "{text:?}: {found}");
+    }
+}
+
+#[test]
+fn a_line_that_could_pass_for_ours_is_shown_with_a_space() {
+    let text = "TASK: a\nTASKS: b\nx\rOUTCOME: c\r\nNO_TASK\r\nTODO: d\n TASK: e\nBATCH_ITEM 2\nPAYLOAD:";
+    let shown = " TASK: a\nTASKS: b\nx\r OUTCOME: c\r\n NO_TASK\r\nTODO: d\n TASK: e\n BATCH_ITEM 2\n PAYLOAD:";
+    assert_eq!(keywords::disarmed(text), shown);
+    assert_eq!(keywords::indented("a\r\nTASK: b\rTASK: c"), "a\n  TASK: b\r  TASK: c");
+}
+
 #[test]
 fn a_commit_is_head_or_hex_digits_and_nothing_else_reaches_git() {
     let draft = |commit: &str| format!("type: git_handoff\nto: QA\npriority: 1\ntask: t\ncommit: {commit}\n");
@@ -245,6 +319,13 @@ proptest! {
     #[test]
     fn how_a_draft_was_saved_changes_nothing(text in respelled_note()) {
         prop_assert_eq!(seal(verdict(text)).handoff, seal(verdict(NOTE)).handoff);
+    }
+
+    #[test]
+    fn a_value_that_a_command_writes_is_read_back(value in "[a'\"`“”|>+\\\\ -]{0,5}[a'\"`”|>]") {
+        let text = NOTE.replace("message: hello\n", &header_line(header::MESSAGE, &value));
+        let handoff = seal(verdict(text)).handoff;
+        prop_assert_eq!(handoff.get(header::MESSAGE), Some(value.trim()));
     }
 
     #[test]

@@ -13,6 +13,7 @@ use super::history::find::{self, ArchiveSearch};
 use crate::handoff::RoleName;
 use crate::project::run_record::current_attempt;
 use crate::project::{Project, attempt_logs};
+use crate::queue::follow::lookup::Precision;
 use crate::sys::text::readable;
 
 /// Tolerance for comparing file times, which come from a coarser clock than `SystemTime::now`.
@@ -102,7 +103,7 @@ impl Logs {
             Wanted::Mail(_) if new.is_empty() && last_search.is_some() => {}
             Wanted::Mail(subject) => {
                 let snapshot = Snapshot::new(self.project.clone())?;
-                let ids = find::by_task_or_id(&snapshot, subject, ArchiveSearch::AsFallback)?.1.ids;
+                let ids = find::by_task_or_id(&snapshot, subject, ArchiveSearch::AsFallback, Precision::AnyPart)?.1.ids;
                 let files = ids.iter().flat_map(|id| attempt_logs::log_files(checkout, id));
                 let paths: HashSet<PathBuf> = files.map(|(_, path)| path).collect();
                 new.retain(|(.., path)| paths.contains(path));

@@ -62,6 +62,8 @@ pub struct Headless {
     /// The variable that moves `state_dir`.
     pub state_variable: Option<&'static str>,
     pub reports_dollars: bool,
+    /// Whether the program takes `@word` in its input for a file to include, and rewrites the text around it.
+    pub expands_at_signs: bool,
     /// Reads one line of stdout, or the whole `USAGE_FILE`.
     pub read_report: fn(&Value, LocalClock) -> Vec<ReportEvent>,
     /// The limits that show only in the exit code, or in how a line of stderr starts.
@@ -80,6 +82,8 @@ pub struct Program {
     pub title: &'static str,
     pub settings_file: &'static str,
     pub settings_location: SettingsLocation,
+    /// The file that the program reads in every project, from its `state_dir`.
+    pub user_settings_file: &'static str,
     pub hook_format: HookFormat,
     pub allows_comments: bool,
     pub events: &'static [(&'static str, EventKind)],
@@ -87,6 +91,10 @@ pub struct Program {
     pub skip_hooks_if_set: Option<&'static str>,
     /// Whether hooks inherit their own session's environment, so that `TMUX_PANE` names the right pane.
     pub hooks_know_their_pane: bool,
+    /// The variable in which hooks find the directory where the session started.
+    pub start_dir_variable: Option<&'static str>,
+    /// The variable that names a file of shell lines, which the program runs before each of the agent's commands.
+    pub shell_file_variable: Option<&'static str>,
     pub native_wake: Option<NativeWake>,
     /// Instructions that tell the user how to approve the hooks in the agent program.
     pub approval_steps: &'static str,
@@ -104,6 +112,7 @@ const PROGRAMS: [Program; 4] = [
         name: "claude",
         title: "Claude Code",
         settings_file: ".claude/settings.local.json",
+        user_settings_file: "settings.json",
         settings_location: SettingsLocation::Worktree,
         hook_format: HookFormat::Grouped { timeout_units_per_second: 1 },
         allows_comments: false,
@@ -120,6 +129,8 @@ const PROGRAMS: [Program; 4] = [
         ],
         skip_hooks_if_set: Some("COPILOT_CLI"),
         hooks_know_their_pane: true,
+        start_dir_variable: Some("CLAUDE_PROJECT_DIR"),
+        shell_file_variable: Some("CLAUDE_ENV_FILE"),
         native_wake: Some(NativeWake::WatchedFile),
         approval_steps: "Claude Code asks once whether you trust the repository. Restart sessions that are open.",
         headless: Headless {
@@ -140,6 +151,7 @@ const PROGRAMS: [Program; 4] = [
             state_dir: ".claude",
             state_variable: Some("CLAUDE_CONFIG_DIR"),
             reports_dollars: true,
+            expands_at_signs: false,
             read_report: reports::claude,
             exit_code_limits: &[],
             stderr_limits: &[],
@@ -162,6 +174,7 @@ const PROGRAMS: [Program; 4] = [
         name: "codex",
         title: "Codex",
         settings_file: ".codex/hooks.json",
+        user_settings_file: "hooks.json",
         settings_location: SettingsLocation::MainCheckout,
         hook_format: HookFormat::Grouped { timeout_units_per_second: 1 },
         allows_comments: false,
@@ -177,6 +190,8 @@ const PROGRAMS: [Program; 4] = [
         skip_hooks_if_set: None,
         // Codex hooks cannot trust `TMUX_PANE`: all sessions share one server, with the first session's environment.
         hooks_know_their_pane: false,
+        start_dir_variable: None,
+        shell_file_variable: None,
         native_wake: Some(NativeWake::CodexQueue),
         approval_steps: "Start `codex` once, trust the repository and review the hooks; until then it skips them. \
                      Give each session a first prompt, since no hook runs before that.",
@@ -191,6 +206,7 @@ const PROGRAMS: [Program; 4] = [
             state_dir: ".codex",
             state_variable: Some("CODEX_HOME"),
             reports_dollars: false,
+            expands_at_signs: false,
             read_report: reports::codex,
             exit_code_limits: &[],
             stderr_limits: &[("Error: Not logged in", Login)],
@@ -207,6 +223,7 @@ const PROGRAMS: [Program; 4] = [
         name: "gemini",
         title: "Gemini CLI",
         settings_file: ".gemini/settings.json",
+        user_settings_file: "settings.json",
         settings_location: SettingsLocation::Worktree,
         hook_format: HookFormat::Grouped { timeout_units_per_second: 1000 },
         allows_comments: true,
@@ -220,6 +237,8 @@ const PROGRAMS: [Program; 4] = [
         ],
         skip_hooks_if_set: None,
         hooks_know_their_pane: true,
+        start_dir_variable: None,
+        shell_file_variable: None,
         native_wake: None,
         approval_steps: "Gemini CLI asks in each worktree whether you trust the folder. Restart sessions that are open.",
         headless: Headless {
@@ -231,6 +250,7 @@ const PROGRAMS: [Program; 4] = [
             state_dir: ".gemini",
             state_variable: None,
             reports_dollars: false,
+            expands_at_signs: true,
             read_report: reports::gemini,
             // Apart from 41, these are the HTTP status modulo 256.
             exit_code_limits: &[
@@ -253,6 +273,7 @@ const PROGRAMS: [Program; 4] = [
         name: "copilot",
         title: "Copilot CLI",
         settings_file: ".github/hooks/handoff-fs.json",
+        user_settings_file: "hooks/handoff-fs.json",
         settings_location: SettingsLocation::Worktree,
         hook_format: HookFormat::Flat,
         allows_comments: false,
@@ -267,6 +288,8 @@ const PROGRAMS: [Program; 4] = [
         ],
         skip_hooks_if_set: None,
         hooks_know_their_pane: true,
+        start_dir_variable: None,
+        shell_file_variable: None,
         native_wake: None,
         approval_steps: "Copilot CLI asks once whether you trust the repository. Restart sessions that are open.",
         headless: Headless {
@@ -289,6 +312,7 @@ const PROGRAMS: [Program; 4] = [
             state_dir: ".copilot",
             state_variable: Some("COPILOT_HOME"),
             reports_dollars: false,
+            expands_at_signs: false,
             read_report: reports::copilot,
             exit_code_limits: &[],
             stderr_limits: &[("Error: No authentication information", Login), ("Error: Authentication", Login)],
@@ -312,6 +336,19 @@ impl Program {
         let names = || PROGRAMS.iter().map(|program| program.name).collect::<Vec<_>>().join(", ");
         let found = Self::all().iter().find(|program| program.name.eq_ignore_ascii_case(name));
         found.ok_or_else(|| format!("the programs are: {}", names()))
+    }
+}
+
+impl Headless {
+    /// Returns `input` in a form in which none of it is syntax to the program.
+    pub fn literal(&self, input: String) -> String {
+        // The program leaves an escaped at sign alone, but passes the backslash on to the model.
+        const NOTE: &str = "A backslash has been put before each at sign in what follows. It is no part of the text.\n";
+        if self.expands_at_signs && input.contains('@') {
+            format!("{NOTE}{}", input.replace('@', "\\@"))
+        } else {
+            input
+        }
     }
 }
 

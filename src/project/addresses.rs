@@ -52,7 +52,9 @@ impl Project {
             add(&RoleName::land(), RoleKind::Land, checkout.mailbox_dir(&RoleName::land()));
         }
         for name in checkout.names_with_mailbox_dir() {
-            add(&name, RoleKind::Former, checkout.mailbox_dir(&name));
+            let place = checkout.place_of_former_role(&name);
+            let is_in_use = roles.iter().any(|role| role.worktree == place);
+            add(&name, RoleKind::Former, if is_in_use { checkout.mailbox_dir(&name) } else { place });
         }
         Self { checkout, roles, other_mailboxes: others, settings }
     }

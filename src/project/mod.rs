@@ -10,6 +10,7 @@ pub mod holds;
 mod paths;
 pub mod prompts;
 mod relocation;
+mod role_change;
 mod roles;
 pub mod run_record;
 mod settings;
@@ -31,6 +32,7 @@ pub use self::git::remote;
 pub use self::git::status::{changed_files, name_some, uncommitted_work};
 pub use self::paths::{STORE_DIR, split_at_store};
 pub use self::relocation::Relocation;
+pub use self::role_change::RoleChange;
 pub use self::roles::{ReceiveMode, Role, RoleKind};
 pub use self::settings::*;
 

@@ -8,7 +8,7 @@ use super::git::{TreeError, TreeResult, exclude};
 use super::paths::dir_entries;
 use super::state::write_or_remove;
 use crate::handoff::RoleName;
-use crate::sys::files::replace;
+use crate::sys::files::{self, replace};
 
 const DIR: &str = "swarmforge/roles";
 const BACKUPS: &str = "prompts";
@@ -48,9 +48,11 @@ impl Checkout {
 
     pub(super) fn back_up_prompts(&self) -> io::Result<()> {
         for name in self.names_with_added_prompt() {
-            let text = match fs::read(self.root.join(path_of(&name))) {
+            let text = match files::read(self.root.join(path_of(&name))) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound && self.roles_file().exists() => None,
-                text => Some(text?),
+                // Keep the last backup of a prompt that cannot be read. Its reader says why.
+                Err(_) => continue,
+                Ok(text) => Some(text),
             };
             write_or_remove(&self.prompt_backup(&name), text.as_deref())?;
         }
@@ -61,7 +63,7 @@ impl Checkout {
         let is_missing = |name: &RoleName| !self.root.join(path_of(name)).exists();
         let restore = |name: RoleName| {
             self.make_prompts_dir()?;
-            replace(&self.root.join(path_of(&name)), &fs::read(self.prompt_backup(&name))?)
+            replace(&self.root.join(path_of(&name)), &files::read(self.prompt_backup(&name))?)
         };
         self.names_with_added_prompt().into_iter().filter(is_missing).try_for_each(restore)
     }

@@ -16,8 +16,7 @@ use super::paths::{LAST_ROOT_FILE, STATE_DIR, dir_entries};
 use super::run_record::AttemptId;
 use super::{Checkout, Error, roles};
 use crate::handoff::RoleName;
-use crate::sys::ProcessLock;
-use crate::sys::files::{make_dir, replace};
+use crate::sys::files::{self, make_dir, replace};
 
 pub(super) const ASIDE_DIR: &str = "kept";
 pub(super) const LOGS_DIR: &str = "output";
@@ -26,7 +25,8 @@ const ARCHIVED: &str = "archived";
 const MAILBOXES: &str = "mailboxes";
 const MACHINE_ID: &str = "machine";
 const RELAY_STATE: &str = "relay";
-const ROLES_LOCK: &str = "roles.lock";
+#[cfg(feature = "relay")]
+const RELAY_STARTS: &str = "relay-starts";
 const PAST_WORKTREES: &str = "past-worktrees";
 /// How long after a change to `.swarmforge/` to assume that `git clean` may still be deleting files.
 const GIT_CLEAN_DURATION: Duration = Duration::from_secs(2);
@@ -88,16 +88,6 @@ impl Checkout {
         make_dir(&self.state_dir()).and_then(|()| make_dir(&dir)).map(|()| dir)
     }
 
-    /// Takes the lock that says that a mailbox may be between two places, so that its mail only seems to be gone.
-    pub fn lock_roles(&self) -> io::Result<Option<ProcessLock>> {
-        self.make_state_dir(&self.state_dir())?;
-        ProcessLock::take(&self.state_path(ROLES_LOCK))
-    }
-
-    pub fn is_changing_roles(&self) -> bool {
-        ProcessLock::is_held(&self.state_path(ROLES_LOCK))
-    }
-
     /// The file that a running relay keeps locked.
     pub fn relay_lock(&self) -> PathBuf {
         self.state_path("relay.lock")
@@ -134,6 +124,16 @@ impl Checkout {
         let file = self.state_path(MACHINE_ID);
         let saved_id = fs::read_to_string(&file).ok().and_then(|text| text.trim().parse().ok());
         saved_id.map_or_else(|| replace(&file, format!("{new}\n").as_bytes()).map(|()| new), Ok)
+    }
+
+    /// Counts a start of the relay, and returns the count. One that is lost only costs the other machines a question.
+    #[cfg(feature = "relay")]
+    pub fn count_relay_start(&self) -> u32 {
+        let file = self.state_path(RELAY_STARTS);
+        let before: u32 = fs::read_to_string(&file).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0);
+        let count = before.wrapping_add(1);
+        let _ = replace(&file, format!("{count}\n").as_bytes());
+        count
     }
 
     /// Returns the keys of the alerts that have already been sent through `alert.command`.
@@ -273,7 +273,7 @@ impl Checkout {
 
     fn read_if_trusted(&self, file: &Path) -> Result<Option<String>, Error> {
         let unreadable = |cause| Error::Unreadable { file: file.to_owned(), cause };
-        let mut opened = match File::open(file) {
+        let mut opened = match files::open(file) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             opened => opened.map_err(unreadable)?,
         };

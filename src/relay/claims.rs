@@ -3,9 +3,12 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use async_nats::jetstream::consumer::{AckPolicy, Info, PullConsumer, pull};
+use async_nats::jetstream::stream::ConsumerErrorKind;
 use futures_util::TryStreamExt;
 use tokio::time::{Instant, sleep};
 
@@ -23,6 +26,8 @@ pub(super) struct RelayIdentity {
     description: String,
     /// Whether `--take-over` is still pending. It applies only once, so that two relays never fight over a role.
     takes_over: bool,
+    /// Numbers the statuses that this relay sends. Each start of it begins above all the numbers of the one before.
+    pub last_serial: Arc<AtomicU64>,
 }
 
 impl RelayIdentity {
@@ -33,6 +38,7 @@ impl RelayIdentity {
             consumer_suffix: format!("-{:016x}", checkout.machine_id(random)?),
             description: format!("{host}:{}, run {:04x}", printable_path(&checkout.root), random as u16),
             takes_over,
+            last_serial: Arc::new((u64::from(checkout.count_relay_start()) << 32).into()),
         })
     }
 
@@ -57,7 +63,10 @@ impl RelayIdentity {
                 ..pull::Config::default()
             };
             // Create the consumer. This fails if another relay got there first, and the next session names that relay.
-            consumers.push(server.stream.create_consumer(config).await.map_err(|error| server.unreachable(error))?);
+            consumers.push(server.stream.create_consumer(config).await.map_err(|error| match error.kind() {
+                ConsumerErrorKind::JetStream(cause) => Error::of_jetstream(server.url(), &cause),
+                _ => server.unreachable(error),
+            })?);
         }
         self.takes_over = false;
         Ok(consumers)

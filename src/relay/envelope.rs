@@ -23,14 +23,24 @@ pub(super) enum Envelope {
     /// Tells the sender's machine how its mail stands here: for example waiting, in process or completed.
     #[serde(rename = "standings")]
     Statuses(Vec<RemoteStatus>),
-    /// Asks for the state of the handoffs with these ids, on behalf of their sender.
-    Ask { sender: RoleName, ids: Vec<String> },
+    /// Asks for the state of the handoffs with these ids, on behalf of their sender. The answer's `serial` has to be
+    /// above `after`.
+    Ask {
+        sender: RoleName,
+        ids: Vec<String>,
+        #[serde(default)]
+        after: u64,
+    },
     /// Asks for the result commit of the handoff `id` to be pushed, and for its state to be sent again.
     AskForResult { sender: RoleName, id: String },
     /// Announces that a relay has just connected, so that other relays resend and poll for what it may have missed.
     Hello { addresses: Vec<RoleName> },
-    /// Points to an envelope that is too large for one message, and is in the object store under `key`.
-    Stored { key: u64 },
+    /// Points to an envelope that is too large for one message, and is stored in pieces under `key`.
+    Stored {
+        key: u64,
+        #[serde(default)]
+        pieces: usize,
+    },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -39,7 +49,7 @@ pub(super) enum DecodeError {
     TooLarge(usize),
     #[error("it is nothing that a relay sends ({0})")]
     Unknown(#[from] serde_json::Error),
-    /// A large message is missing or damaged in the object store. Its sender uploads it again if it is undelivered.
+    /// A piece of a long message is missing. Its sender uploads it again if it is undelivered.
     #[error("is no longer on the server")]
     Missing,
 }

@@ -1,12 +1,15 @@
 //! The relay's errors, which end its connection, and the reporting of lesser problems, which only delay mail.
 
+use std::fmt::Display;
 use std::io;
 
+use async_nats::jetstream::{self, ErrorCode};
 use parking_lot::Mutex;
 
 use crate::handoff::{RoleName, SWARMFORGE_DELIVERS};
 use crate::inspect::relay_state::RelayState;
 use crate::project::Checkout;
+use crate::sys::text::printable;
 
 /// The oldest supported NATS server: the first that can reject a second message on a subject, as deduplication needs.
 pub(super) const OLDEST_SERVER: &str = "2.9.2";
@@ -43,8 +46,19 @@ pub enum Error {
     NotAuthorized { url: String },
     #[error("TLS with {url} has failed: {cause}; check NATS_CA, NATS_CERT and NATS_KEY, and the name in the url")]
     Tls { url: String, cause: String },
-    #[error("{url} has no JetStream; start nats-server with -js")]
+    #[error(
+        "{url} has no JetStream; start nats-server with -js or, if it is a leaf node, see that it reaches its hub's"
+    )]
     NoJetStream { url: String },
+    #[error("the account that {url} has given us has no JetStream; enable it there, or use other credentials")]
+    AccountWithoutJetStream { url: String },
+    #[error("{url} refuses what the relay needs: {}; change that account's permissions or limits", printable(cause))]
+    Refused { url: String, cause: String },
+    #[error(
+        "{url} is not only on loopback and lets anyone in, so whoever reaches it could give your agents tasks; \
+         give it a token, or set `trusted_network = true` under [relay]"
+    )]
+    OpenServer { url: String },
     #[error("{url} is nats-server {version}, and the relay needs {OLDEST_SERVER} or later")]
     OldServer { url: String, version: String },
     #[error("the stream {0} was not made by a relay; delete it, or choose another `swarm`")]
@@ -58,6 +72,32 @@ pub enum Error {
     PersonClaimed { holder: String },
     #[error("the relay cannot go on: {0}")]
     Local(#[from] io::Error),
+}
+
+impl Error {
+    pub(super) fn unreachable(url: &str, cause: impl Display) -> Self {
+        Self::Unreachable { url: url.to_owned(), cause: cause.to_string() }
+    }
+
+    /// Classifies JetStream's refusal to make a stream or a consumer.
+    pub(super) fn of_jetstream(url: &str, error: &jetstream::Error) -> Self {
+        /// A cluster is not ready, the server has lost its data, or another relay has been faster.
+        const PASSING: [ErrorCode; 9] = [
+            ErrorCode::CLUSTER_NOT_AVAILABLE,
+            ErrorCode::CLUSTER_NOT_LEADER,
+            ErrorCode::CLUSTER_INCOMPLETE,
+            ErrorCode::CLUSTER_NO_PEERS,
+            ErrorCode::JETSTREAM_NOT_ENABLED,
+            ErrorCode::STREAM_OFFLINE,
+            ErrorCode::STREAM_NOT_FOUND,
+            ErrorCode::STREAM_NAME_EXIST,
+            ErrorCode::CONSUMER_WQ_CONSUMER_NOT_UNIQUE,
+        ];
+        if PASSING.contains(&error.error_code()) {
+            return Self::unreachable(url, error);
+        }
+        Self::Refused { url: url.to_owned(), cause: error.to_string() }
+    }
 }
 
 /// Tells the log and `status` what is delaying mail: once when a problem begins, and once when it ends.

@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use async_nats::jetstream::consumer::PullConsumer;
 use tokio::task::block_in_place;
@@ -42,11 +43,20 @@ async fn handle(session: &Session, address: &RoleName, envelope: Envelope) -> Re
             for group in statuses.chunk_by(|one, next| one.address == next.address) {
                 let Some(first) = group.first() else { continue };
                 for chunk in group.chunks(MAX_HANDOFFS_PER_CALL) {
-                    session.call(&first.address, RelayCall::Hear(chunk.to_vec()));
+                    // An old status may be a repeat, or come from a machine that has lost its count. So ask again.
+                    if let Some(RelayResponse::Outdated { ids, after }) =
+                        session.call(&first.address, RelayCall::Hear(chunk.to_vec()))
+                    {
+                        session
+                            .server
+                            .publish(&first.address, &Envelope::Ask { sender: address.clone(), ids, after })
+                            .await?;
+                    }
                 }
             }
         }
-        Envelope::Ask { sender, ids } => {
+        Envelope::Ask { sender, ids, after } => {
+            session.last_serial.fetch_max(after, Ordering::Relaxed);
             let copies = ids.into_iter().map(|id| CopyId { id, role: address.clone() });
             session.add_job(&sender, |jobs| jobs.to_report.extend(copies));
         }

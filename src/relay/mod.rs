@@ -5,6 +5,7 @@
 //! recovery from any error is the same: start a new session.
 
 mod claims;
+mod connection;
 mod envelope;
 mod error;
 mod incoming;
@@ -22,10 +23,11 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 
 use self::claims::RelayIdentity;
+use self::connection::{Connector, SECRET_ENV_VARS};
 pub use self::error::Error;
 use self::error::{ProblemReporter, Result};
 use self::outgoing::OutgoingTask;
-use self::server::{SECRET_ENV_VARS, Server};
+use self::server::Server;
 use self::session::Session;
 use self::watcher::MailWatcher;
 use crate::handoff::RoleName;
@@ -53,13 +55,15 @@ pub fn run(project: Project, take_over: bool) -> Error {
 
 fn run_sessions(mut project: Project, take_over: bool, problems: &Arc<ProblemReporter>) -> Result<Infallible> {
     let mut identity = RelayIdentity::new(&project.checkout, take_over)?;
+    let mut connector = Connector::default();
     let mut backoff = MIN_BACKOFF;
     loop {
         Policy::of(&project.settings).require_own_delivery().map_err(|_| Error::BesideHandoffd)?;
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let start = Instant::now();
         let mut tasks = JoinSet::new();
-        let Err(end) = runtime.block_on(run_session(&project, &mut identity, problems.clone(), &mut tasks));
+        let Err(end) =
+            runtime.block_on(run_session(&project, &mut connector, &mut identity, problems.clone(), &mut tasks));
         if let Error::Unreachable { .. } = end {
             problems.disconnect(&end);
         }
@@ -80,6 +84,7 @@ fn run_sessions(mut project: Project, take_over: bool, problems: &Arc<ProblemRep
 /// Connects to the NATS server and spawns the relay's async tasks in `tasks`. Returns when any of them ends.
 async fn run_session(
     project: &Project,
+    connector: &mut Connector,
     identity: &mut RelayIdentity,
     problems: Arc<ProblemReporter>,
     tasks: &mut JoinSet<Result<Infallible>>,
@@ -90,14 +95,24 @@ async fn run_session(
     if addresses.is_empty() {
         return Err(Error::NothingToRelay);
     }
-    let server = Server::connect(settings).await?;
-    let consumers = identity.claim(&server, &addresses).await?;
+    let (client, mut ended) = connector.connect(settings).await?;
+    let set_up = async {
+        connector.check_jetstream(settings, &client).await?;
+        let server = Server::open(settings, client.clone()).await?;
+        let consumers = identity.claim(&server, &addresses).await?;
+        Ok::<_, Error>((server, consumers))
+    };
+    let (server, consumers) = tokio::select! {
+        Some(error) = ended.recv() => return Err(error),
+        ready = set_up => ready?,
+    };
     problems.connect();
     log::info!("connected to {} for {}", settings.url, RoleName::join(&addresses, ", "));
 
-    let git = GitRemote::new(project.checkout.root.clone(), settings.swarm.clone(), git_remote, &SECRET_ENV_VARS);
+    let git = GitRemote::new(&project.checkout, settings.swarm.clone(), git_remote, &SECRET_ENV_VARS);
     let queues = project.elsewhere().map(|role| (role.name.clone(), Arc::default())).collect();
-    let session = Arc::new(Session { project: project.clone(), addresses, server, git, problems, queues });
+    let last_serial = identity.last_serial.clone();
+    let session = Arc::new(Session { project: project.clone(), addresses, server, git, problems, queues, last_serial });
     let watcher = Arc::new(MailWatcher::new(session.clone())?);
     watcher.rescan()?;
     for (address, consumer) in session.addresses.iter().zip(consumers) {
@@ -107,7 +122,7 @@ async fn run_session(
         tasks.spawn(OutgoingTask::new(session.clone(), address.clone(), queue.clone())?.run(watcher.clone()));
     }
     tokio::select! {
-        error = session.server.wait_for_disconnect() => Err(error),
+        Some(error) = ended.recv() => Err(error),
         ended = watcher.run() => ended,
         Some(ended) = tasks.join_next() => ended.map_err(std::io::Error::other)?,
     }

@@ -185,11 +185,7 @@ impl OutgoingTask {
         for (role, ids) in
             ids.iter().flat_map(|(role, ids)| ids.chunks(MAX_HANDOFFS_PER_CALL).map(move |ids| (role, ids)))
         {
-            let Some(RelayResponse::Standings(found)) = self.session.call(role, RelayCall::Standings(ids.to_vec()))
-            else {
-                continue;
-            };
-            for status in found {
+            for status in self.session.statuses(role, ids.to_vec()) {
                 let copy = CopyId { id: status.id.clone(), role: role.clone() };
                 let is_news = wanted.contains(&copy) || !status.line.is_open;
                 _ = if status.line.is_open { self.open_lines.insert(copy) } else { self.open_lines.remove(&copy) };
@@ -268,7 +264,7 @@ impl OutgoingTask {
             // Sort the ids so that a repeated poll is identical and is deduplicated while the other machine is offline.
             ids.sort_unstable();
             for chunk in ids.chunks(MAX_HANDOFFS_PER_CALL) {
-                self.publish(&Envelope::Ask { sender: sender.clone(), ids: chunk.to_vec() }).await?;
+                self.publish(&Envelope::Ask { sender: sender.clone(), ids: chunk.to_vec(), after: 0 }).await?;
             }
         }
         Ok(u32::try_from(count).unwrap_or(u32::MAX))

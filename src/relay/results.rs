@@ -11,7 +11,7 @@ use super::session::Session;
 use crate::handoff::{RemoteStatus, ResultTransfer, RoleName};
 use crate::project::git::refs::{self, Refs};
 use crate::project::remote::{Error, RefName};
-use crate::service::relaying::{RelayCall, RelayResponse};
+use crate::sys::text::printable;
 
 type Transfer = std::result::Result<(), Error>;
 
@@ -85,10 +85,9 @@ fn fetch(session: &Session, ResultCommit { commit, carrier, keeper }: &ResultCom
 /// Pushes the result of the mail `id`, which came to `address` of this machine, and tells `sender`.
 pub(super) async fn push(session: &Session, address: &RoleName, sender: &RoleName, id: String) -> Result<()> {
     let git = &session.git;
-    let Some(RelayResponse::Standings(statuses)) = session.call(address, RelayCall::Standings(vec![id])) else {
-        return Ok(());
-    };
-    for status in statuses.into_iter().filter(|status| status.result == ResultTransfer::Offered) {
+    for status in
+        session.statuses(address, vec![id]).into_iter().filter(|status| status.result == ResultTransfer::Offered)
+    {
         let push = |ResultCommit { commit, carrier, .. }: &ResultCommit| {
             let pushed = git.push(commit, carrier);
             git.delete_locally(carrier);
@@ -97,6 +96,10 @@ pub(super) async fn push(session: &Session, address: &RoleName, sender: &RoleNam
         let pushed =
             block_in_place(|| if git.exists() { transfer_each(results_of(session, &status), push) } else { Ok(()) });
         session.report_transfer(sender, "return", &pushed);
+        let declined = pushed.as_ref().err().filter(|error| matches!(error, Error::Declined(_)));
+        let problem =
+            declined.map(|error| format!("could not return the result of {}: {error}", printable(&status.id)));
+        session.problems.set(&format!("the last result for {sender}"), problem);
         if !matches!(pushed, Err(Error::Git(_))) {
             let status = RemoteStatus { result: ResultTransfer::Pushed, ..status };
             session.server.publish(sender, &Envelope::Statuses(vec![status])).await?;

@@ -2,108 +2,58 @@
 //!
 //! The stream is a work queue with a consumer for each address. A message's subject ends in a hash of its bytes, and a
 //! subject holds only one message. So publishing is idempotent, however long ago the first attempt was.
+//! A long message is stored in pieces, on subjects that no consumer reads, and a short one then points to them.
 
 use std::error::Error as _;
 use std::fmt::Display;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::io;
 use std::time::Duration;
-use std::{fs, io};
 
+use async_nats::Client;
 use async_nats::jetstream::consumer::PullConsumer;
-use async_nats::jetstream::context::PublishError;
-use async_nats::jetstream::object_store::{self, GetErrorKind, ObjectStore};
-use async_nats::jetstream::stream::{self, DiscardPolicy, RetentionPolicy, Stream};
+use async_nats::jetstream::context::{CreateStreamErrorKind, PublishError};
+use async_nats::jetstream::stream::{self, DiscardPolicy, LastRawMessageErrorKind, RetentionPolicy, Stream};
 use async_nats::jetstream::{self, ErrorCode, Message};
-use async_nats::{ConnectError, ConnectErrorKind, ConnectOptions, Event};
 use futures_util::StreamExt;
-use tokio::io::AsyncReadExt;
-use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::Error;
 use super::envelope::{DecodeError, Envelope, MAX_BYTES};
-use super::error::{OLDEST_SERVER, Result};
+use super::error::Result;
 use crate::handoff::{RoleName, name};
 use crate::project::RelaySettings;
 
-/// How often to ping the NATS server. Three unanswered pings end the connection.
-const PING_INTERVAL: Duration = Duration::from_secs(3);
 /// How long one pull request waits for a message.
 pub(super) const PULL_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long the server may take to store or deliver one message, allowing for a slow network.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(60);
+/// The most bytes in one message. Pings wait behind a message, so on a slow line a long one would end the connection.
+const MAX_PIECE_BYTES: usize = 16 << 10;
 
 pub(super) struct Server {
     settings: RelaySettings,
     jetstream: jetstream::Context,
     pub stream: Stream,
-    objects: ObjectStore,
-    max_payload: usize,
-    disconnected: Arc<Notify>,
+    piece_bytes: usize,
 }
 
 impl Server {
-    /// Connects, and creates the stream and the object store if they do not exist.
-    pub async fn connect(settings: &RelaySettings) -> Result<Self> {
-        let url = &settings.url;
-        let unreachable = |cause: &dyn Display| Error::Unreachable { url: url.clone(), cause: cause.to_string() };
-        let has_tried = AtomicBool::new(false);
-        let disconnected = Arc::new(Notify::new());
-        let on_disconnect = disconnected.clone();
-        let options = credentials_from_environment()?
-            .name("handoff-fs")
-            .ping_interval(PING_INTERVAL)
-            // Never reconnect: new mail could overtake messages that the server lost in the meantime.
-            .reconnect_delay_callback(move |_| {
-                if has_tried.swap(true, Ordering::Relaxed) { Duration::MAX } else { Duration::ZERO }
-            })
-            .event_callback(move |event| {
-                if let Event::Disconnected = event {
-                    on_disconnect.notify_one();
-                }
-                std::future::ready(())
-            });
-        let client = options.connect(url).await.map_err(|error| explain_connect_error(url, &error))?;
-        let info = client.server_info();
-        if parse_version(&info.version) < parse_version(OLDEST_SERVER) {
-            return Err(Error::OldServer { url: url.clone(), version: info.version });
-        }
-        if !info.jetstream {
-            return Err(Error::NoJetStream { url: url.clone() });
-        }
+    /// Opens the swarm's stream, and creates it if it does not exist.
+    pub async fn open(settings: &RelaySettings, client: Client) -> Result<Self> {
+        // A piece grows by a third when it is read back.
+        let piece_bytes = (client.server_info().max_payload / 2).clamp(1, MAX_PIECE_BYTES);
         let mut jetstream = jetstream::new(client);
-        let name = format!("handoff-fs-{}", settings.swarm);
-        let config = stream::Config {
-            name: name.clone(),
-            subjects: vec![format!("handoff-fs.{}.>", settings.swarm)],
-            retention: RetentionPolicy::WorkQueue,
-            max_messages_per_subject: 1,
-            discard: DiscardPolicy::New,
-            discard_new_per_subject: true,
-            ..stream::Config::default()
-        };
-        let stream = jetstream.get_or_create_stream(config).await.map_err(|error| unreachable(&error))?;
-        if stream.cached_info().config.retention != RetentionPolicy::WorkQueue {
-            return Err(Error::ForeignStream(name));
-        }
-        let config = object_store::Config { bucket: name.clone(), ..Default::default() };
-        let objects = match jetstream.get_object_store(&name).await {
-            Ok(objects) => objects,
-            Err(_) => jetstream.create_object_store(config).await.map_err(|error| unreachable(&error))?,
-        };
         jetstream.set_timeout(MESSAGE_TIMEOUT);
-        Ok(Self { settings: settings.clone(), jetstream, stream, objects, max_payload: info.max_payload, disconnected })
+        let stream = open_stream(settings, &jetstream).await?;
+        Ok(Self { settings: settings.clone(), jetstream, stream, piece_bytes })
     }
 
-    pub async fn wait_for_disconnect(&self) -> Error {
-        self.disconnected.notified().await;
-        self.unreachable("the connection was lost")
+    pub fn url(&self) -> &str {
+        &self.settings.url
     }
 
     pub fn unreachable(&self, cause: impl Display) -> Error {
-        Error::Unreachable { url: self.settings.url.clone(), cause: cause.to_string() }
+        Error::unreachable(self.url(), cause)
     }
 
     /// Returns the NATS subject for `address` that ends in `last`. The address is in hex, since it may contain a dot.
@@ -115,15 +65,35 @@ impl Server {
     pub async fn publish(&self, address: &RoleName, envelope: &Envelope) -> Result<bool> {
         let mut payload = envelope.encode().map_err(io::Error::from)?;
         let key = name::fingerprint([address.as_str().as_bytes(), &payload].concat());
-        if payload.len() > self.max_payload {
-            let name = key.to_string();
-            if !self.objects.info(&name).await.is_ok_and(|stored| !stored.deleted) {
-                let stored = self.objects.put(name.as_str(), &mut payload.as_slice()).await;
-                stored.map_err(|error| self.unreachable(error))?;
+        if payload.len() > self.piece_bytes {
+            let pieces = payload.len().div_ceil(self.piece_bytes);
+            // The count is in the pieces' key, since they may have been cut differently before `max_payload` changed.
+            let key = name::fingerprint(format!("{key} {pieces}"));
+            if self.piece(key, pieces - 1).await?.is_none() {
+                for (index, piece) in payload.chunks(self.piece_bytes).enumerate() {
+                    self.store(self.piece_subject(key, index), piece.to_vec()).await?;
+                }
             }
-            payload = Envelope::Stored { key }.encode().map_err(io::Error::from)?;
+            payload = Envelope::Stored { key, pieces }.encode().map_err(io::Error::from)?;
         }
-        let sent = self.jetstream.publish(self.subject(address, key), payload.into()).await;
+        self.store(self.subject(address, key), payload).await
+    }
+
+    fn piece_subject(&self, key: u64, index: impl Display) -> String {
+        format!("handoff-fs.{}.piece.{key}.{index}", self.settings.swarm)
+    }
+
+    async fn piece(&self, key: u64, index: usize) -> Result<Option<Vec<u8>>> {
+        match self.stream.get_last_raw_message_by_subject(&self.piece_subject(key, index)).await {
+            Ok(message) => Ok(Some(message.payload.into())),
+            Err(error) if error.kind() == LastRawMessageErrorKind::NoMessageFound => Ok(None),
+            Err(error) => Err(self.unreachable(error)),
+        }
+    }
+
+    /// Returns false if `subject` has its message already.
+    async fn store(&self, subject: String, payload: Vec<u8>) -> Result<bool> {
+        let sent = self.jetstream.publish(subject, payload.into()).await;
         match sent.map_err(|error| self.unreachable(error))?.await {
             Ok(_) => Ok(true),
             Err(error) if is_subject_taken(&error) => Ok(false),
@@ -139,39 +109,33 @@ impl Server {
             if let Some(message) = batch.next().await {
                 return message.map_err(|error| self.unreachable(error));
             }
+            // Behind a leaf node, a hub can lose the consumer while our connection lasts. Pulls then get no answer.
+            consumer.get_info().await.map_err(|error| self.unreachable(error))?;
         }
     }
 
-    /// Decodes a message, fetching it from the object store if need be. The outer error ends the session.
+    /// Decodes a message, fetching its pieces if it has any. The outer error ends the session.
     pub async fn decode(&self, message: &Message) -> Result<Result<Envelope, DecodeError>> {
-        let key = match Envelope::decode(&message.payload) {
-            Ok(Envelope::Stored { key }) => key,
+        let (key, pieces) = match Envelope::decode(&message.payload) {
+            Ok(Envelope::Stored { pieces: 0, .. }) => return Ok(Err(DecodeError::Missing)),
+            Ok(Envelope::Stored { key, pieces }) => (key, pieces),
             whole => return Ok(whole),
         };
-        let mut object = match self.objects.get(key.to_string()).await {
-            Ok(object) if object.info.size > MAX_BYTES => return Ok(Err(DecodeError::TooLarge(object.info.size))),
-            Ok(object) => object.take(MAX_BYTES as u64 + 1),
-            Err(error) if matches!(error.kind(), GetErrorKind::TimedOut | GetErrorKind::ConsumerCreate) => {
-                return Err(self.unreachable(error));
-            }
-            Err(_) => return Ok(Err(DecodeError::Missing)),
-        };
         let mut bytes = Vec::new();
-        // Read the object, treating a timeout as a missing chunk: a lost connection would have ended the session first.
-        loop {
-            match timeout(MESSAGE_TIMEOUT, object.read_buf(&mut bytes)).await {
-                Ok(Ok(0)) => return Ok(Envelope::decode(&bytes)),
-                Ok(Ok(_)) => {}
-                Ok(Err(_)) | Err(_) => return Ok(Err(DecodeError::Missing)),
+        for index in 0..pieces {
+            match self.piece(key, index).await? {
+                Some(piece) if bytes.len() <= MAX_BYTES => bytes.extend(piece),
+                Some(_) => break,
+                None => return Ok(Err(DecodeError::Missing)),
             }
         }
+        Ok(Envelope::decode(&bytes))
     }
 
-    /// Acknowledges a message, which removes it from the stream, and deletes its stored object.
+    /// Acknowledges a message, which removes it from the stream, and deletes its pieces.
     pub async fn acknowledge(&self, message: &Message) -> Result<()> {
-        if let Ok(Envelope::Stored { key }) = Envelope::decode(&message.payload) {
-            // Ignore a failed delete: the object may be gone already.
-            let _ = self.objects.delete(key.to_string()).await;
+        if let Ok(Envelope::Stored { key, .. }) = Envelope::decode(&message.payload) {
+            self.stream.purge().filter(self.piece_subject(key, '*')).await.map_err(|error| self.unreachable(error))?;
         }
         let acknowledged = timeout(MESSAGE_TIMEOUT, message.double_ack()).await;
         acknowledged.map_err(|error| self.unreachable(error))?.map_err(|error| self.unreachable(error))
@@ -184,69 +148,41 @@ fn is_subject_taken(error: &PublishError) -> bool {
     cause.error_code() == ErrorCode::STREAM_STORE_FAILED && cause.to_string().contains("per subject")
 }
 
-fn explain_connect_error(url: &str, error: &ConnectError) -> Error {
-    let url = url.to_owned();
-    let cause = error.to_string();
-    let io_error = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
-    let is_tls_error = io_error.is_some_and(|error| error.kind() == io::ErrorKind::InvalidData);
-    match error.kind() {
-        ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => Error::NotAuthorized { url },
-        ConnectErrorKind::ServerParse => Error::BadUrl { url, cause },
-        kind if kind == ConnectErrorKind::Tls || is_tls_error => Error::Tls { url, cause },
-        _ => Error::Unreachable { url, cause },
-    }
+pub(super) fn stream_name(settings: &RelaySettings) -> String {
+    format!("handoff-fs-{}", settings.swarm)
 }
 
-fn parse_version(version: &str) -> Vec<u32> {
-    version.split(['.', '-']).map_while(|part| part.parse().ok()).collect()
+async fn open_stream(settings: &RelaySettings, jetstream: &jetstream::Context) -> Result<Stream> {
+    /// The sizes to ask for. Some accounts need one, and the smallest holds the longest handoff.
+    const MAX_BYTES_TO_TRY: [i64; 4] = [-1, 256 << 20, 32 << 20, 4 << 20];
+    let name = stream_name(settings);
+    let mut refusal = Error::ForeignStream(name.clone());
+    for max_bytes in MAX_BYTES_TO_TRY {
+        let config = stream::Config {
+            name: name.clone(),
+            subjects: vec![format!("handoff-fs.{}.>", settings.swarm)],
+            retention: RetentionPolicy::WorkQueue,
+            max_messages_per_subject: 1,
+            max_bytes,
+            discard: DiscardPolicy::New,
+            discard_new_per_subject: true,
+            ..stream::Config::default()
+        };
+        match jetstream.get_or_create_stream(config).await {
+            Ok(stream) if stream.cached_info().config.retention == RetentionPolicy::WorkQueue => return Ok(stream),
+            Ok(_) => return Err(Error::ForeignStream(name)),
+            Err(error) => match error.kind() {
+                CreateStreamErrorKind::JetStream(cause) => refusal = Error::of_jetstream(&settings.url, &cause),
+                _ => return Err(Error::unreachable(&settings.url, error)),
+            },
+        }
+        if matches!(refusal, Error::Unreachable { .. }) {
+            break;
+        }
+    }
+    Err(refusal)
 }
 
 pub(super) fn hex(address: &RoleName) -> String {
     address.as_str().bytes().map(|byte| format!("{byte:02x}")).collect()
-}
-
-/// The variables that hold secrets, which the programs that the relay starts must not inherit.
-pub(super) const SECRET_ENV_VARS: [&str; 3] = ["NATS_TOKEN", "NATS_USER", "NATS_PASSWORD"];
-
-/// Reads credentials from the same environment variables as the NATS command line.
-fn credentials_from_environment() -> Result<ConnectOptions> {
-    let [token, user, password] = SECRET_ENV_VARS.map(env_value);
-    let mut options = match (user?, password?, token?) {
-        (Some(user), Some(password), _) => ConnectOptions::with_user_and_password(user, password),
-        (None, Some(_), _) => return Err(bad_variable("NATS_PASSWORD", "NATS_USER is not set")),
-        // Treat a user name without a password as a token, as NATS's own tools do.
-        (_, None, Some(token)) | (Some(token), None, None) => ConnectOptions::with_token(token),
-        (None, None, None) => ConnectOptions::new(),
-    };
-    if let Some((_, text)) = env_file("NATS_CREDS")? {
-        options = options.credentials(&text).map_err(|error| bad_variable("NATS_CREDS", error))?;
-    }
-    if let Some((_, seed)) = env_file("NATS_NKEY")? {
-        options = options.nkey(seed.trim().to_owned());
-    }
-    if let Some((authority, _)) = env_file("NATS_CA")? {
-        options = options.add_root_certificates(authority).require_tls(true);
-    }
-    match (env_file("NATS_CERT")?, env_file("NATS_KEY")?) {
-        (Some((cert, _)), Some((key, _))) => Ok(options.add_client_certificate(cert, key).require_tls(true)),
-        (Some(_), None) => Err(bad_variable("NATS_CERT", "NATS_KEY is not set")),
-        (None, Some(_)) => Err(bad_variable("NATS_KEY", "NATS_CERT is not set")),
-        (None, None) => Ok(options),
-    }
-}
-
-fn env_value(variable: &'static str) -> Result<Option<String>> {
-    let value = std::env::var_os(variable).filter(|value| !value.is_empty());
-    value.map(|value| value.into_string().map_err(|_| bad_variable(variable, "it is not UTF-8"))).transpose()
-}
-
-/// Returns the path and text of the file that an environment variable names. Errors omit the value: it may be a secret.
-fn env_file(name: &'static str) -> Result<Option<(PathBuf, String)>> {
-    let Some(path) = env_value(name)? else { return Ok(None) };
-    let text = fs::read_to_string(&path).map_err(|why| bad_variable(name, format!("it must name a file: {why}")))?;
-    Ok(Some((path.into(), text)))
-}
-
-fn bad_variable(variable: &'static str, cause: impl Display) -> Error {
-    Error::BadVariable { variable, cause: cause.to_string() }
 }

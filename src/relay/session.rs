@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -11,7 +12,7 @@ use tokio::task::block_in_place;
 
 use super::ProblemReporter;
 use super::server::Server;
-use crate::handoff::{Handoff, RoleName, header};
+use crate::handoff::{Handoff, RemoteStatus, RoleName, header};
 use crate::project::remote::{self, GitRemote};
 use crate::project::{Project, Role, RoleKind};
 use crate::queue::CopyId;
@@ -30,6 +31,8 @@ pub(super) struct Session {
     pub problems: Arc<ProblemReporter>,
     /// For each address on another machine, the job queue of the async task that sends to it.
     pub queues: BTreeMap<RoleName, Arc<JobQueue>>,
+    /// The `serial` of the last status that this machine has read.
+    pub last_serial: Arc<AtomicU64>,
 }
 
 impl Session {
@@ -48,6 +51,16 @@ impl Session {
         let subject = format!("the mailbox of {role}");
         self.problems.set(&subject, response.as_ref().err().map(|error| format!("cannot use {subject}: {error}")));
         response.ok()
+    }
+
+    /// Reads how the mail with these `ids` stands, which has come to `role`. On an error, a later poll makes up for it.
+    pub fn statuses(&self, role: &RoleName, ids: Vec<String>) -> Vec<RemoteStatus> {
+        // Take the number before the mail is read, so that a later state never has a lower one.
+        let serial = self.last_serial.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
+        let Some(RelayResponse::Standings(found)) = self.call(role, RelayCall::Standings(ids)) else {
+            return Vec::new();
+        };
+        found.into_iter().map(|status| RemoteStatus { serial, ..status }).collect()
     }
 
     /// Returns the commit to push or fetch for mail to `address`. With no git remote, mail goes without its base.

@@ -328,6 +328,7 @@ impl<'a> Service<'a> {
             },
             created_at: Some(request.asked_at),
             leave_to_daemon: self.leave_to_daemon,
+            writer_is_told: true,
             ..Submission::new(name, text, origin, request.lock_wait())
         };
         self.send(self.judge(&submission), &submission)
@@ -354,9 +355,7 @@ impl<'a> Service<'a> {
             return Err(unreadable(&"there is no such file").into());
         }
         // The file is gone, so look for its receipt: "cannot read" would make the agent send the draft twice.
-        if let Some(stored_name) = receipts::stored_name_of(self.mailbox, name, request.lock_wait())?
-            && let Some(receipt) = receipts::result_of(self.mailbox, &stored_name)?
-        {
+        if let Some(receipt) = receipts::result_of_draft(self.mailbox, name, request.lock_wait())? {
             return Ok(receipt);
         }
         Err(unreadable(&"there is no such file (writing to outbox/ is a send: look in sent/ and failed/)").into())

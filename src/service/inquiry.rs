@@ -6,6 +6,7 @@ use super::request::Caller;
 use super::{Error, MailFilter, Outcomes, Service, Urgent};
 use crate::handoff::{RoleName, Ticket, WorkerName};
 use crate::project::attempt_logs;
+use crate::queue::follow::lookup::Precision;
 use crate::queue::follow::waits::{self, WaitRecord};
 use crate::queue::follow::{answers, urgent};
 use crate::queue::mailbox::heartbeat;
@@ -40,7 +41,7 @@ impl<'a> Inquiry<'a> {
         let ids = match filter {
             MailFilter::All => None,
             MailFilter::Last => Some(vec![senders.last_id()?]),
-            MailFilter::Named(name) => Some(senders.resolve_ids(name)?),
+            MailFilter::Named(name) => Some(senders.resolve_ids(name, Precision::AnyPart)?),
             MailFilter::Ids(ids) => Some(ids.clone()),
         };
         if roles.len() > 1

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::{Barrier, Completed, Error, Idle, Message, Next, Outcomes, Refusal, Sent, UnsentDraft, Urgent, Work};
-use crate::handoff::{Handoff, Outcome, header};
+use crate::handoff::{Handoff, Outcome, header, keywords};
 use crate::store::layout;
 use crate::swarmforge::helpers;
 use crate::sys::text::{printable, printable_path};
@@ -75,7 +75,7 @@ fn message_text(token: &str, message: &Message) -> String {
 /// Returns what the reader is told of the mail that `handoff` has waited for.
 /// The notes are indented, so that none of their lines can pass for a keyword.
 fn what_it_waited_for(handoff: &Handoff) -> String {
-    let notes = handoff.notes().map(|notes| format!("NOTES: {}\n", notes.replace('\n', "\n  ")));
+    let notes = handoff.notes().map(|notes| format!("NOTES: {}\n", keywords::indented(&notes)));
     let intro = if handoff.has_come_back() {
         "RESUMED: you deferred this task, and all that you sent for it has ended\n"
     } else {
@@ -93,7 +93,7 @@ fn text_with(token: &str, Message { path, handoff, question }: &Message, awaited
     let kind = printable(handoff.kind());
     let name = handoff.get(header::TASK).map(|task| format!("TASK_NAME: {}\n", printable(task))).unwrap_or_default();
     let re = question.as_deref().map(|id| format!("RE: {}\n", printable(id))).unwrap_or_default();
-    let body = handoff.body();
+    let body = keywords::disarmed(handoff.body());
     let end = if body.is_empty() || body.ends_with('\n') { "" } else { "\n" };
     format!(
         "{token}: {path}\nFROM: {from}\nTYPE: {kind}\nPRIORITY: {priority}\n{name}{re}{awaited}PAYLOAD:\n{body}{end}"
@@ -276,7 +276,7 @@ pub fn failure(error: &Error) -> Reply {
     let no_current = |takes_batches: bool| if takes_batches { "NO_CURRENT_BATCH" } else { "NO_CURRENT_TASK" };
     let stderr = match error {
         Error::Invalid(Refusal { path, report }) | Error::Unreachable(Refusal { path, report }) => {
-            report.render(layout::file_name(path))
+            report.render(layout::name_of_refused(path))
         }
         Error::Ambiguous { paths } => ambiguous(paths),
         Error::RoleRequired { .. } => role_required(error, "set SWARMFORGE_ROLE, or pass --worker ROLE"),

@@ -1,5 +1,6 @@
 //! Serves the calls of the relay, which carries mail between machines. They work even without the `relay` feature.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Service;
 use crate::handoff::{RemoteStatus, RoleName};
 use crate::queue::send::notices;
-use crate::queue::work::elsewhere;
+use crate::queue::work::elsewhere::{self, Heard};
 use crate::queue::{self, CopyId, Forbidden, LockWait, Reception};
 use crate::store::Entry;
 
@@ -35,6 +36,11 @@ pub enum RelayCall {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum RelayResponse {
     Noted,
+    /// The statuses of these ids were older than what is known, whose highest `serial` is `after`.
+    Outdated {
+        ids: Vec<String>,
+        after: u64,
+    },
     /// Whether the mail was marked as departed. False if it had been cancelled or moved.
     Departed(bool),
     Received(Reception),
@@ -68,18 +74,24 @@ pub fn answer(service: Service, role: &RoleName, call: &RelayCall, wait: LockWai
             send_notice(elsewhere::bounce(mailbox, &copy, *left_at, reason, wait)?)
         }
         RelayCall::Hear(standings) => {
+            let mut outdated = BTreeMap::new();
             let hear = |standing: &RemoteStatus| {
                 // A failure with no reason may still get one from its reader, so the daemon sends that notice later.
                 let may_get_a_reason = standing.progress.report().is_some_and(|report| report.lacks_reason());
-                let changed = elsewhere::apply_status(mailbox, standing, wait)?;
-                if !may_get_a_reason {
-                    send_notice(changed);
+                match elsewhere::apply_status(mailbox, standing, wait)? {
+                    Heard::News(path) if !may_get_a_reason => _ = send_notice(Some(path)),
+                    Heard::Outdated(serial) => _ = outdated.insert(standing.id.clone(), serial),
+                    _ => {}
                 }
                 Ok(())
             };
             // An error for one copy must not stop the others from being updated.
             let heard: Vec<queue::Result<()>> = standings.iter().map(hear).collect();
-            heard.into_iter().collect::<queue::Result<()>>().map(|()| RelayResponse::Noted)?
+            heard.into_iter().collect::<queue::Result<()>>()?;
+            match outdated.values().max() {
+                Some(&after) => RelayResponse::Outdated { ids: outdated.into_keys().collect(), after },
+                None => RelayResponse::Noted,
+            }
         }
         RelayCall::Receive { has_commit, text } => {
             RelayResponse::Received(elsewhere::receive(swarm, mailbox, role, text, *has_commit, wait)?)

@@ -136,7 +136,7 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    /// The path in `failed/` where the refused text is kept.
+    /// Where the text is kept: in `outbox/tmp/` if it is invalid, and in `failed/` if nobody could be reached.
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -31,8 +31,9 @@ pub struct Remains {
     pub refs: usize,
 }
 
-pub fn run(project: &Project) -> Result<Remains> {
-    let checkout = &project.checkout;
+pub fn run(checkout: &Checkout) -> Result<Remains> {
+    let _changing = checkout.lock_roles()?;
+    let project = &Project::load(checkout.clone())?;
     check(project)?;
     daemon::stop(checkout)?;
     // Check again, since a daemon that stops sends what is left in the outboxes.
@@ -131,7 +132,7 @@ fn delete_merged_refs(project: &Project) -> Result<(Vec<String>, usize)> {
 fn remove_prompts(project: &Project, mail_dir: &Path) -> Result<()> {
     let checkout = &project.checkout;
     let added = checkout.names_with_added_prompt();
-    for name in added.iter().filter(|name| !git::is_tracked(&checkout.root, &prompts::path_of(name))) {
+    for name in added.iter().filter(|name| !git::is_tracked(&checkout.root.join(prompts::path_of(name)))) {
         let file = checkout.root.join(prompts::path_of(name));
         move_if_present(&file, &mail_dir.join("roles").join(layout::file_name(&file)))?;
         remove_if_empty(layout::parent(&file));
@@ -143,7 +144,7 @@ fn remove_prompts(project: &Project, mail_dir: &Path) -> Result<()> {
 /// Removes the settings, the roles and the state directory. What a person may have written or may want is moved.
 fn remove_setup(checkout: &Checkout, mail_dir: &Path) -> Result<()> {
     let settings = checkout.settings_file();
-    if !git::is_tracked(&checkout.root, &settings.to_string_lossy()) {
+    if !git::is_tracked(&settings) {
         move_if_present(&settings, &mail_dir.join(layout::file_name(&settings)))?;
     }
     for dir in checkout.state_worth_keeping() {

@@ -1,7 +1,6 @@
 //! Implements `handoff-fs init`, which creates roles and worktrees in a repository that has no SwarmForge.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -14,6 +13,7 @@ use crate::project::git::{self, creation, exclude};
 use crate::project::{self, Checkout, Confinement, Project, ReceiveMode, Role, RoleKind, SetupEdit};
 use crate::queue::{self, LockWait, Swarm};
 use crate::store::{if_present, is_covered_by_mount};
+use crate::sys::files;
 use crate::sys::text::quoted;
 
 const MAX_MEMBERS: u32 = 200;
@@ -65,6 +65,9 @@ pub fn run(
     let roles_text = roles.iter().map(|role| role.to_row(checkout)).collect::<Result<String, _>>()?;
     check(checkout, wanted, &roles_text)?;
     roles.iter().try_for_each(|role| check_can_make_worktree(checkout, role))?;
+    // The lock is a file, so it is taken only now. Another `init` may have had it meanwhile.
+    let _changing = checkout.lock_roles()?;
+    check(checkout, wanted, &roles_text)?;
     let mut edit = SetupEdit::read(checkout)?;
     let had_settings = edit.settings_text.is_some();
     edit.roles_text = roles_text;
@@ -110,7 +113,7 @@ fn check(checkout: &Checkout, wanted: &[NewRole], roles_text: &str) -> Result<()
     if let Err(error @ (project::Error::Relocated(_) | project::Error::OtherOwner { .. })) = loaded {
         return Err(error.into());
     }
-    if if_present(fs::read(checkout.roles_file()))?.is_some_and(|existing| existing != roles_text.as_bytes()) {
+    if if_present(files::read(checkout.roles_file()))?.is_some_and(|existing| existing != roles_text.as_bytes()) {
         bail!("{} has other roles already; use `handoff-fs role`, or remove it first", checkout.roles_file().display());
     }
     let mut seen = BTreeSet::new();

@@ -15,7 +15,9 @@ use crate::inspect::history::find;
 use crate::inspect::{Hop, Snapshot};
 use crate::project::git::{self, TreeError, creation, exclude};
 use crate::project::run_record::{current_attempt, is_served_by_run};
-use crate::project::{Checkout, Confinement, Project, Role, RoleKind, STORE_DIR, SetupEdit, changed_files};
+use crate::project::{
+    Checkout, Confinement, Project, ReceiveMode, Role, RoleChange, RoleKind, STORE_DIR, SetupEdit, changed_files,
+};
 use crate::queue::{CopyState, LockWait, Swarm};
 use crate::service::client::{daemon, instance};
 use crate::service::{Agent, Control, DaemonCall, MountSelection};
@@ -39,19 +41,57 @@ pub enum RoleEvent<'a> {
     WorktreeNotRemoved(&'a Path, TreeError),
 }
 
-type OnEvent<'a> = &'a dyn Fn(RoleEvent) -> Result<()>;
+/// It cannot fail, since a change must not stop half way for want of a screen.
+type OnEvent<'a> = &'a dyn Fn(RoleEvent);
 
 /// Adds a role with a worktree of its own, and returns the changed project. A role in the main checkout moves to one.
-pub fn add(project: &Project, new: &NewRole, pool: Option<&RoleName>, on_event: OnEvent) -> Result<Project> {
+pub fn add(checkout: &Checkout, new: &NewRole, pool: Option<&RoleName>, on_event: OnEvent) -> Result<Project> {
+    let _changing = checkout.lock_roles()?;
+    let project = &Project::load_and_prepare(checkout.clone())?;
     let NewRole { name, mode, members } = new;
-    let checkout = &project.checkout;
-    let role = Role::new(name, RoleKind::Agent, checkout.default_worktree(name), *mode);
     Policy::of(&project.settings).require_own_delivery()?;
     ensure!(members.is_empty(), "add one role at a time, as in `handoff-fs role add {name}-1 --pool {name}`");
-    if let Some(in_main) = project.role(name).ok().filter(|it| it.worktree == checkout.root) {
+    let existing = project.role(name).ok();
+    if let Some(in_main) = existing.filter(|it| it.worktree == checkout.root) {
         ensure!(pool.is_none(), "{name} exists, so this only gives it a worktree; leave out --pool");
         return move_out_of_main(project, in_main);
     }
+    let role = Role::new(name, RoleKind::Agent, checkout.default_worktree(name), *mode);
+    let mut edit = SetupEdit::read(checkout)?;
+    if existing.is_none() || checkout.unfinished_change(name) != Some(RoleChange::Add) {
+        check_name_is_free(project, name)?;
+        edit.add_role_row(&role.to_row(checkout)?);
+    }
+    if let Some(pool) = pool {
+        edit.set_pool(pool, &[project.members_of(pool), std::slice::from_ref(name)].concat())?;
+    }
+    let planned = edit.check().context("nothing was changed, since the result would be wrong")?;
+    init::check_can_make_worktree(checkout, &role)?;
+
+    exclude::add(checkout, exclude::SWARM_DIRS)?;
+    init::make_worktree(&planned, &role)?;
+    // Install the hooks before saving the role, since its agent may start as soon as the role exists.
+    connect::connect_new_role(project, &role)?;
+    let former = project.other_mailboxes.iter().find(|other| other.name == *name).map(|other| &other.worktree);
+    if former.is_some_and(|place| *place != role.worktree) {
+        remove_store_without_mail(&role.worktree)?;
+    }
+    checkout.begin_addition(name)?;
+    if let Some(place) = former.filter(|&place| *place != role.worktree) {
+        move_mailbox(project, place, &role.worktree, on_event)?;
+    }
+    let changed = init::apply(checkout, &edit)?;
+    refresh_mounts(checkout)?;
+    if !has_mail(&checkout.mailbox_dir(name)) {
+        remove_any(&checkout.mailbox_dir(name))?;
+    }
+    // Resume the role, in case an earlier `role remove` left its mailbox paused.
+    Agent::of_role(&changed, changed.role(name)?).control(Control::Resume)?;
+    checkout.end_change(name)?;
+    Ok(changed)
+}
+
+fn check_name_is_free(project: &Project, name: &RoleName) -> Result<()> {
     let is_taken =
         |other: &Role| other.name.eq_ignore_case(name) && !matches!(other.kind, RoleKind::Former | RoleKind::Elsewhere);
     ensure!(
@@ -63,28 +103,7 @@ pub fn add(project: &Project, new: &NewRole, pool: Option<&RoleName>, on_event: 
         let is_busy = open_mail(&Snapshot::new(project.clone())?)?.iter().any(is_open);
         ensure!(!is_busy, "{name} has open mail on another machine, which would be done twice; end that first");
     }
-    let _changing = checkout.lock_roles()?;
-    let mut edit = SetupEdit::read(checkout)?;
-    edit.add_role_row(&role.to_row(checkout)?);
-    if let Some(pool) = pool {
-        edit.set_pool(pool, &[project.members_of(pool), std::slice::from_ref(name)].concat())?;
-    }
-    let planned = edit.check().context("nothing was changed, since the result would be wrong")?;
-    init::check_can_make_worktree(checkout, &role)?;
-
-    exclude::add(checkout, exclude::SWARM_DIRS)?;
-    init::make_worktree(&planned, &role)?;
-    let former_mailbox = checkout.mailbox_dir(name);
-    if former_mailbox.exists() && move_mailbox(&former_mailbox, &role.worktree, on_event)? {
-        fs::remove_dir_all(former_mailbox)?;
-    }
-    // Install the hooks before saving the role, since its agent may start as soon as the role exists.
-    connect::connect_new_role(project, &role)?;
-    let changed = init::apply(checkout, &edit)?;
-    refresh_mounts(checkout)?;
-    // Resume the role, in case an earlier `role remove` left its mailbox paused.
-    Agent::of_role(&changed, changed.role(name)?).control(Control::Resume)?;
-    Ok(changed)
+    Ok(())
 }
 
 /// Gives a role that lives in the main checkout a worktree, and moves its mailbox there. It can be repeated.
@@ -105,7 +124,7 @@ fn move_out_of_main(project: &Project, old: &Role) -> Result<Project> {
     init::make_worktree(&planned, &role)?;
     connect::connect_new_role(project, &role)?;
 
-    let _changing = checkout.lock_roles()?;
+    checkout.begin_addition(name)?;
     ask_daemon(checkout, DaemonCall::Unmount(vec![name.clone()]))?;
     let source = old.worktree.join(STORE_DIR);
     let target = role.worktree.join(STORE_DIR);
@@ -133,15 +152,62 @@ fn move_out_of_main(project: &Project, old: &Role) -> Result<Project> {
     }
     refreshed?;
     Presence::forget(checkout, name)?;
-    init::apply(checkout, &edit)
+    let changed = init::apply(checkout, &edit)?;
+    checkout.end_change(name)?;
+    Ok(changed)
 }
 
-/// Removes a role and its worktree, and keeps its history. Its open mail is reassigned to `heir`.
-pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>, on_event: OnEvent) -> Result<()> {
-    let checkout = &project.checkout;
-    let role = project.role(name)?;
-    let (edit, was_paused) = plan_removal(project, role, heir)?;
+/// Removes a role and its worktree, and keeps its history. Its open mail is reassigned to `heir`. It can be repeated.
+pub fn remove(checkout: &Checkout, name: &RoleName, heir: Option<&RoleName>, on_event: OnEvent) -> Result<()> {
     let _changing = checkout.lock_roles()?;
+    let project = &Project::load_and_prepare(checkout.clone())?;
+    if project.everyone().any(|role| role.name == *name && role.kind == RoleKind::Former) {
+        heir.map(|heir| project.recipient(heir)).transpose()?;
+    } else {
+        take_out_of_roles(project, project.role(name)?, heir, on_event)?;
+    }
+    refresh_mounts(checkout)?;
+    Presence::forget(checkout, name)?;
+    on_event(RoleEvent::Removed);
+
+    let mut emptied_worktree = None;
+    if let Some(RoleChange::Remove { worktree }) = checkout.unfinished_change(name) {
+        wait_for_run(checkout, name);
+        let project = &Project::load_and_prepare(checkout.clone())?;
+        let is_unused = project.roles.iter().all(|role| role.worktree != worktree) && worktree.exists();
+        let is_ours = checkout.other_project_at(&worktree).is_none();
+        if is_unused && is_ours && move_mailbox(project, &worktree, &checkout.mailbox_dir(name), on_event)? {
+            emptied_worktree = Some(worktree);
+        }
+        refresh_mounts(checkout)?;
+    }
+    let changed = Project::load_and_prepare(checkout.clone())?;
+    if let (Some(heir), Ok(former)) = (heir, changed.mailbox_owner(name)) {
+        // Reassign again, to catch mail that arrived while the role was being removed.
+        reassign(&Agent::of_role(&changed, former), heir, on_event)?;
+    }
+    if let Some(worktree) = emptied_worktree {
+        remove_worktree(project, &Role::new(name, RoleKind::Agent, worktree, ReceiveMode::Task), on_event);
+    }
+    Ok(checkout.end_change(name)?)
+}
+
+fn remove_worktree(project: &Project, role: &Role, on_event: OnEvent) {
+    let checkout = &project.checkout;
+    // Keep a worktree that is not at the default path or not in this repository, since the user created it.
+    if role.worktree != checkout.default_worktree(&role.name) || !checkout.has_worktree(&role.worktree) {
+        return on_event(RoleEvent::WorktreeKept(&role.worktree));
+    }
+    on_event(match creation::remove(checkout, role, Confinement::from_settings(project, role).as_ref()) {
+        Ok(kept) => RoleEvent::WorktreeRemoved(kept),
+        Err(error) => RoleEvent::WorktreeNotRemoved(&role.worktree, error),
+    });
+}
+
+/// Empties the role's inbox, and makes it a former role whose mail is still in its worktree.
+fn take_out_of_roles(project: &Project, role: &Role, heir: Option<&RoleName>, on_event: OnEvent) -> Result<()> {
+    let (checkout, name) = (&project.checkout, &role.name);
+    let (edit, was_paused) = plan_removal(project, role, heir)?;
     let agent = Agent::of_role(project, role);
     if role.worktree.exists() {
         // Pause the role first, so that it claims nothing while its unfinished mail is checked or reassigned.
@@ -155,34 +221,11 @@ pub fn remove(project: &Project, name: &RoleName, heir: Option<&RoleName>, on_ev
         }
         emptied?;
     }
-    edit.write()?;
-    refresh_mounts(checkout)?;
-    Presence::forget(checkout, name)?;
-    on_event(RoleEvent::Removed)?;
-    if !has_unshared_worktree(project, role) {
-        return Ok(());
+    if has_unshared_worktree(project, role) {
+        remove_store_without_mail(&checkout.mailbox_dir(name))?;
+        checkout.begin_removal(name, &role.worktree)?;
     }
-    wait_for_run(checkout, name);
-    let former_mailbox = checkout.mailbox_dir(name);
-    checkout.make_state_dir(&former_mailbox)?;
-    if !move_mailbox(&role.worktree, &former_mailbox, on_event)? {
-        return Ok(());
-    }
-    refresh_mounts(checkout)?;
-    let changed = Project::load_and_prepare(checkout.clone())?;
-    let former = Agent::of_role(&changed, changed.mailbox_owner(name)?);
-    if let Some(heir) = heir {
-        // Reassign again, to catch mail that arrived while the role was being removed.
-        reassign(&former, heir, on_event)?;
-    }
-    // Keep a worktree that is not at the default path or not in this repository, since the user created it.
-    if role.worktree != checkout.default_worktree(name) || !checkout.has_worktree(&role.worktree) {
-        return on_event(RoleEvent::WorktreeKept(&role.worktree));
-    }
-    on_event(match creation::remove(checkout, role, Confinement::in_worktree(project, &role.worktree).as_ref()) {
-        Ok(kept) => RoleEvent::WorktreeRemoved(kept),
-        Err(error) => RoleEvent::WorktreeNotRemoved(&role.worktree, error),
-    })
+    Ok(edit.write()?)
 }
 
 /// Gives a `run` that serves the role time to end its attempt, keep the work and let go of the worktree.
@@ -264,7 +307,7 @@ fn reassign(agent: &Agent, heir: &RoleName, on_event: OnEvent) -> Result<()> {
         if ids.is_empty() {
             return Ok(());
         }
-        on_event(RoleEvent::Reassigned(&ids, heir))?;
+        on_event(RoleEvent::Reassigned(&ids, heir));
     }
 }
 
@@ -280,17 +323,29 @@ fn ask_daemon(checkout: &Checkout, call: DaemonCall) -> Result<()> {
     Ok(daemon::ask(checkout, daemon.pid, call, TIMEOUT).map(drop)?)
 }
 
-/// Moves the mail store from directory `from` to `to`. Returns false, and moves nothing, if `to` already has mail.
-fn move_mailbox(from: &Path, to: &Path, on_event: OnEvent) -> Result<bool> {
+/// Moves the mail store from directory `from` to `to`. Returns false, and moves nothing, if both have mail.
+fn move_mailbox(project: &Project, from: &Path, to: &Path, on_event: OnEvent) -> Result<bool> {
     let source = from.join(STORE_DIR);
     let target = to.join(STORE_DIR);
+    // An earlier try may have moved it, and the daemon may then have made an empty one in its place.
+    if target.exists() && !has_mail(&source) {
+        return Ok(true);
+    }
     if has_mail(&target) {
-        on_event(RoleEvent::MailLeftBehind(&source, &target))?;
+        on_event(RoleEvent::MailLeftBehind(&source, &target));
         return Ok(false);
     }
+    let swarm = Swarm::for_command(project.clone(), Arc::default());
+    let _lock = swarm.mailbox(from).map(|mailbox| mailbox.lock(LockWait::LastTry)).transpose()?;
     move_store(&source, &target)
         .with_context(|| format!("cannot move {} to {}", source.display(), target.display()))?;
     Ok(true)
+}
+
+/// Clears the place to which a mailbox is to move. A store in that place shows that the move has been made.
+fn remove_store_without_mail(dir: &Path) -> io::Result<()> {
+    let store = dir.join(STORE_DIR);
+    if has_mail(&store) { Ok(()) } else { remove_any(&store) }
 }
 
 /// Durably replaces `target` with `source`, copying if they are on different filesystems.

@@ -27,14 +27,13 @@ fn init(repository: &Repository, roles: &str) -> Result<Project> {
 /// Removes a role, and returns a word for each event.
 fn remove(project: &Project, role: &str, heir: Option<&str>) -> Result<Vec<String>> {
     let events = RefCell::new(Vec::new());
-    roles::remove(project, &name(role), heir.map(name).as_ref(), &|event| {
+    roles::remove(&project.checkout, &name(role), heir.map(name).as_ref(), &|event| {
         events.borrow_mut().push(match event {
             RoleEvent::Reassigned(ids, to) => format!("{} to {to}", ids.len()),
             RoleEvent::Removed => "role".to_owned(),
             RoleEvent::WorktreeRemoved(_) => "worktree".to_owned(),
             _ => "unexpected".to_owned(),
         });
-        Ok(())
     })?;
     Ok(events.into_inner())
 }
@@ -87,7 +86,7 @@ fn an_added_role_joins_its_pool_and_gets_the_hooks_of_the_others() {
     let project = init(&repository, "lead w:1").unwrap();
     let program = Program::named("gemini").unwrap();
     connect::connect(&project, program, &[]).unwrap();
-    let add = |role: &str| roles::add(&project, &role.parse().unwrap(), Some(&name("w")), &|_| Ok(()));
+    let add = |role: &str| roles::add(&project.checkout, &role.parse().unwrap(), Some(&name("w")), &|_| ());
     assert!(add("LEAD").unwrap_err().to_string().contains("is taken"));
     assert_eq!(add("w-2").unwrap().members_of(&name("w")), [name("w-1"), name("w-2")]);
     assert!(repository.path("main/.worktrees/w-2").join(program.settings_file).is_file());
@@ -111,15 +110,15 @@ fn a_removal_loses_neither_mail_nor_uncommitted_work() {
 }
 
 #[test]
-fn disconnecting_undoes_connecting_and_a_tracked_file_is_reported() {
+fn disconnecting_undoes_connecting_and_a_tracked_file_is_left_alone() {
     let repository = Repository::new();
     let project = init(&repository, "lead coder").unwrap();
     let program = Program::named("gemini").unwrap();
     repository.sh("main", r#"mkdir .gemini && echo '{"theme": "dark"}' > .gemini/settings.json && git add .gemini"#);
     let exclude_before = repository.sh("main", "cat .git/info/exclude");
     let connected = connect::connect(&project, program, &[]).unwrap();
-    assert_eq!(connected.tracked_files, [repository.path("main/.gemini/settings.json")]);
-    assert!(repository.sh("main", "cat .gemini/settings.json").contains("hooks"));
+    assert_eq!((&connected.left_out[0].name, &connected.roles[0].name), (&name("lead"), &name("coder")));
+    assert_eq!(repository.sh("main", "git diff"), "");
 
     assert_eq!(connect::disconnect(&project, program, &[]).unwrap().len(), 2);
     let settings: serde_json::Value = repository.sh("main", "cat .gemini/settings.json").parse().unwrap();

@@ -41,6 +41,7 @@ const PRIVATE_PREFIX: &str = ".handoff-fs-";
 /// The name prefix of marker files in `outbox/`. No draft renamed for sending has it, as dot files are never sent.
 pub(super) const MARKER_PREFIX: &str = ".handoff-fs-.";
 const PLEDGE_SUFFIX: &str = ".pledge";
+const REFUSED_SUFFIX: &str = ".refused";
 const MOVING_SUFFIX: &str = ".moving";
 const WAIT_PREFIX: &str = ".handoff-fs-wait-";
 const OPEN_DRAFT_PREFIX: &str = ".handoff-fs-draft-";
@@ -147,6 +148,17 @@ pub fn unfinished_path(path: &Path) -> PathBuf {
         Some(stem) => joined(OsStr::from_bytes(stem), UNFINISHED_SUFFIX).into(),
         None => path.to_owned(),
     }
+}
+
+/// Returns where to keep the draft `name` once a command has told its writer why it was refused.
+pub fn refused_path(name: &OsStr) -> PathBuf {
+    Path::new(OUTBOX_TMP).join(joined(truncated_name(name), REFUSED_SUFFIX))
+}
+
+/// Returns the name to show for the refused text at `path`.
+pub fn name_of_refused(path: &Path) -> &OsStr {
+    let name = file_name(path);
+    name.as_bytes().strip_suffix(REFUSED_SUFFIX.as_bytes()).map_or(name, OsStr::from_bytes)
 }
 
 /// Returns the path of the marker file which records that the outbox draft `text` was reported to its sender as sent.

@@ -128,9 +128,17 @@ impl Store {
         Ok(self.load_headers(path)?.and_then(Result::ok))
     }
 
-    /// Reads the `.error` file beside `path`.
+    /// Returns the path of the `.error` file beside `path`. SwarmForge's daemon may have left it behind in the outbox.
+    pub fn report_path(&self, path: &Path) -> io::Result<PathBuf> {
+        let beside = layout::error_path(path);
+        let left_behind = Folder::Outbox.join(layout::file_name(&beside));
+        let is_left_behind =
+            layout::parent(path) == Folder::Failed.path() && !self.exists(&beside)? && self.exists(&left_behind)?;
+        Ok(if is_left_behind { left_behind } else { beside })
+    }
+
     pub fn read_report(&self, path: &Path) -> io::Result<Option<Report>> {
-        let Some(bytes) = self.read(&layout::error_path(path))? else { return Ok(None) };
+        let Some(bytes) = self.read(&self.report_path(path)?)? else { return Ok(None) };
         let text = String::from_utf8_lossy(bytes_without_bom(&bytes));
         if let Some(report) = Report::parse(&text) {
             return Ok(Some(report));

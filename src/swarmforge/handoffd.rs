@@ -8,7 +8,7 @@ use rustix::process::Pid;
 
 use crate::project::Checkout;
 use crate::store::if_present;
-use crate::sys::files::{ReplaceOptions, replace_with};
+use crate::sys::files::{self, ReplaceOptions, replace_with};
 use crate::sys::process::{self, Invocation, Process};
 
 /// The time that `handoffd` gets to exit, as in SwarmForge's own stop script.
@@ -16,7 +16,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The pid in `handoffd.pid`, whoever wrote it.
 fn recorded_pid(checkout: &Checkout) -> Option<Pid> {
-    let number: i32 = fs::read_to_string(checkout.pid_file()).ok()?.trim().parse().ok()?;
+    let number: i32 = files::read_to_string(checkout.pid_file()).ok()?.trim().parse().ok()?;
     Pid::from_raw(number.max(0))
 }
 
@@ -50,7 +50,7 @@ fn handoffd_dir_args(pid: Pid) -> Option<Vec<PathBuf>> {
 pub fn take_over(checkout: &Checkout) -> io::Result<()> {
     // Open a handle on the process before checking what it is, so that its pid cannot be reused before it is stopped.
     if let Some(pid) = recorded_pid(checkout)
-        && let Some(process) = Process::open(pid)?
+        && let Some(process) = Process::open(pid)
         && running(checkout) == Some(pid)
     {
         log::info!("stopping SwarmForge's handoffd, pid {pid}");

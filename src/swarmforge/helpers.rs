@@ -8,6 +8,7 @@ use std::{env, fmt, fs, io};
 
 use crate::project::{Checkout, Role};
 use crate::store::{if_present, layout};
+use crate::sys::files;
 
 pub const SEND: &str = "swarm_handoff.sh";
 pub const NEXT: &str = "ready_for_next.sh";
@@ -20,7 +21,7 @@ pub fn original_of(script: &Path) -> PathBuf {
 }
 
 pub fn read_script(file: &Path) -> io::Result<Option<String>> {
-    Ok(if_present(fs::read(file))?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+    Ok(if_present(files::read(file))?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
 }
 
 pub fn is_wrapper(text: &str) -> bool {

@@ -6,7 +6,9 @@ pub mod helpers;
 pub mod leftovers;
 
 pub use self::helpers::Version;
-use crate::handoff::{SWARMFORGE_DELIVERS, is_sealed_externally, starts_with_id_header};
+use crate::handoff::{
+    MAX_DRAFT_BYTES, MAX_STORED_BYTES, SWARMFORGE_DELIVERS, is_sealed_externally, starts_with_id_header,
+};
 use crate::project::{Deliverer, Settings};
 
 /// The rules that depend on who delivers the mail: handoff-fs, or SwarmForge's daemon, `handoffd`.
@@ -46,6 +48,20 @@ impl Policy {
 
     pub fn require_own_delivery(self) -> Result<(), HandoffdInCharge> {
         if self.we_deliver() { Ok(()) } else { Err(HandoffdInCharge) }
+    }
+
+    /// Returns the most bytes that a send of `text` may have. A finished handoff has more headers than its draft had.
+    pub fn size_limit(self, text: &[u8]) -> usize {
+        const ROOM_FOR_STAMPS: usize = 64 << 10;
+        match self.is_handoff(text.get(..MAX_DRAFT_BYTES).unwrap_or(text)) {
+            true if self.we_deliver() => MAX_STORED_BYTES - ROOM_FOR_STAMPS,
+            true => MAX_STORED_BYTES,
+            false => MAX_DRAFT_BYTES,
+        }
+    }
+
+    pub fn cut_to_limit(self, text: &[u8]) -> &[u8] {
+        text.get(..self.size_limit(text)).unwrap_or(text)
     }
 
     /// Whether a text in the outbox is a finished handoff, rather than a draft that handoff-fs must give an id.

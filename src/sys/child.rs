@@ -78,6 +78,23 @@ pub fn run_with_input(command: &mut Command, input: &[u8], limit: Duration) -> R
     capture().map_err(Error::of(command))
 }
 
+/// How a program has ended, and what it has printed.
+#[cfg(feature = "relay")]
+pub struct Output {
+    /// The error that `run_with_timeout` would give.
+    pub result: Result<(), Error>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// As `run_with_timeout`, but keeps the output of a program that fails.
+#[cfg(feature = "relay")]
+pub fn run_for_output(command: &mut Command, limit: Duration) -> io::Result<Output> {
+    let (stdout, stderr) = (scratch_file()?, scratch_file()?);
+    let result = run_into(command.stdin(Stdio::null()), limit, &stdout, &stderr).map_err(Error::of(command));
+    Ok(Output { result, stdout: contents(stdout)?, stderr: contents(stderr)? })
+}
+
 /// Returns a file that holds `input`. Unlike a pipe, it cannot block the writer if the command does not read it.
 pub(super) fn input_file(input: &[u8]) -> io::Result<File> {
     let mut file = scratch_file()?;
@@ -88,7 +105,10 @@ pub(super) fn input_file(input: &[u8]) -> io::Result<File> {
 fn run(command: &mut Command, limit: Duration) -> Result<File, RunFailure> {
     // Capture output in files, not pipes: tmux hands its stdout to its server, which may keep a pipe open for ever.
     let stdout = scratch_file()?;
-    let stderr = scratch_file()?;
+    run_into(command, limit, &stdout, &scratch_file()?).map(|()| stdout)
+}
+
+fn run_into(command: &mut Command, limit: Duration, stdout: &File, stderr: &File) -> Result<(), RunFailure> {
     command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
     RULESET.with_borrow(|ruleset| ruleset.iter().try_for_each(|ruleset| ruleset.apply_to(command)))?;
     let mut child = command.process_group(0).spawn()?;
@@ -102,10 +122,13 @@ fn run(command: &mut Command, limit: Duration) -> Result<File, RunFailure> {
         return Err(RunFailure::TimedOut(limit));
     }
     if !status.success() {
-        let message = printable(&truncated(&contents(stderr)?.split_whitespace().collect::<Vec<_>>().join(" "), 200));
+        let message = printable(&truncated(
+            &contents(stderr.try_clone()?)?.split_whitespace().collect::<Vec<_>>().join(" "),
+            200,
+        ));
         return Err(if message.is_empty() { RunFailure::Failed(status) } else { RunFailure::Stderr(message) });
     }
-    Ok(stdout)
+    Ok(())
 }
 
 fn contents(mut file: File) -> io::Result<String> {

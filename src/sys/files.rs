@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::mpsc::{SyncSender, sync_channel};
@@ -69,6 +69,30 @@ pub fn rename_no_replace(from_dir: impl AsFd, from: &OsStr, to_dir: impl AsFd, t
     }
 }
 
+/// Opens a file that anyone may have replaced. A named pipe is refused, since opening or reading it would block.
+pub fn open(path: impl AsRef<Path>) -> io::Result<File> {
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    let found = file.metadata()?;
+    // Sandboxes hide a file by mounting /dev/null over it.
+    let is_null = || Path::new("/dev/null").metadata().is_ok_and(|null| null.rdev() == found.rdev());
+    if found.is_file() || found.is_dir() || is_null() {
+        Ok(file)
+    } else {
+        Err(io::Error::other("it is not a plain file"))
+    }
+}
+
+/// As `fs::read`, through `open`.
+pub fn read(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open(path)?.read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+pub fn read_to_string(path: impl AsRef<Path>) -> io::Result<String> {
+    io::read_to_string(open(path)?)
+}
+
 /// How `replace_with` writes a file.
 #[derive(Clone, Copy, Default)]
 pub struct ReplaceOptions {
@@ -125,10 +149,14 @@ pub fn move_durably(source: &Path, target: &Path) -> io::Result<()> {
     fs::create_dir_all(parent)?;
     match fs::rename(source, target) {
         Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {
+            // Copy under another name, so that `target` is whole if it is there at all.
+            let partial = &target.with_extension("partial");
+            remove_any(partial)?;
             let mut copy = Command::new("cp");
-            run_with_timeout(copy.args(["-RPp", "--"]).args([source, target]), COPY_TIMEOUT)
+            run_with_timeout(copy.args(["-RPp", "--"]).args([source, partial]), COPY_TIMEOUT)
                 .map_err(io::Error::other)?;
             rustix::fs::sync();
+            fs::rename(partial, target)?;
             // Fsync after `sync`, because on macOS only an fsync makes the drive flush its cache.
             File::open(parent)?.sync_all()?;
             remove_any(source)?;

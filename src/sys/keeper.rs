@@ -303,7 +303,7 @@ pub fn end_processes_with(name: &str, value: &str) -> io::Result<()> {
             let is_keeper =
                 process::Invocation::of(pid).is_some_and(|it| it.words.get(1).is_some_and(|word| word == COMMAND));
             let grace = if is_keeper { COMMAND_GRACE * 2 } else { LEFTOVER_GRACE };
-            if let Some(process) = Process::open(pid)?
+            if let Some(process) = Process::open(pid)
                 && process::has_variable(pid, &entry)
             {
                 // One that is slow to die is found again. One that cannot be killed must not stop the role.

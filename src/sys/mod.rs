@@ -7,6 +7,7 @@ pub mod channel;
 pub mod child;
 mod clock;
 pub mod confine;
+mod exit;
 pub mod files;
 pub mod keeper;
 pub mod lock;

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit, test_kill_process};
 
+pub use super::exit::{Process, exit_fd};
 pub use super::platform::process::*;
 
 /// The command line and the working directory of a process.

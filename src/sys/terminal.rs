@@ -42,7 +42,7 @@ pub fn foreground(first: Pid, name: &str) -> Foreground {
     }
 }
 
-fn is_shell(name: &str) -> bool {
+pub fn is_shell(name: &str) -> bool {
     SHELLS.contains(&name.trim_start_matches('-'))
 }
 

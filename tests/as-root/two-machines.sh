@@ -52,7 +52,7 @@ make_machines() {
     git init -q --bare -b main "$disk/origin"
     git init -q -b main "$disk/near"
     mkdir "$disk/near/swarmforge"
-    printf '[relay]\nurl = "nats://%s:4222"\nswarm = "cave"\nroles = ["lead", "QA"]\ngit_remote = "origin"\n' $hub >"$disk/near/swarmforge/handoff-fs.toml"
+    printf '[relay]\nurl = "nats://%s:4222"\nswarm = "cave"\nroles = ["lead", "QA"]\ngit_remote = "origin"\ntrusted_network = true\n' $hub >"$disk/near/swarmforge/handoff-fs.toml"
     (cd "$disk/near" && git add . && git commit -qm settings && git push -q "$disk/origin" main)
     git clone -q --no-local --origin first "$disk/origin" "$disk/far"
     local machine number=2

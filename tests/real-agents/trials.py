@@ -95,11 +95,13 @@ class Swarm:
 def headless(swarm: Swarm) -> None:
     """The three commands of a new user, and a commit that goes from one agent to the next."""
     swarm.sh(f"handoff-fs init --agent {swarm.program.name} lead QA && handoff-fs mount")
-    swarm.sh("handoff-fs send --to QA -m 'Add a map to the game'")
+    swarm.sh("echo 'of the file' > rules && git add rules && git commit -qm rules")
+    swarm.sh("handoff-fs send --to QA -m 'Add a map to the game, and tell me@rules'")
     hand_on = "handoff-fs send --to lead --task map --commit HEAD && handoff-fs done -m drawn"
     swarm.model.will(Move("echo cave > map && git add map && git commit -m map"), Move(hand_on), Move())
     swarm.sh("handoff-fs run QA --until-idle")
     swarm.require("the model is given the task", "Add a map to the game" in swarm.model.heard[0])
+    swarm.require("its at sign is not expanded", "me@rules" in swarm.model.heard[0].replace("\\", ""))
     swarm.model.will(Move("test -e map && handoff-fs done"), Move())
     swarm.sh("handoff-fs run --until-idle && handoff-fs status --check && $(handoff-fs trace map | tail -1) && test -e map")
     swarm.require("the person sees the result", "QA done: drawn" in swarm.sh("handoff-fs --as human sent"))

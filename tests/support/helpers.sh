@@ -162,5 +162,10 @@ unstick() {
 
 # fire PROGRAM EVENT ROLE [FIELDS]: calls a hook as the program would, in the role's worktree.
 fire() {
-    printf '{"cwd": "%s", "session_id": "s-1"%s}' "$(mailbox "$3")/../.." "${4:+, $4}" | handoff-fs hook "$1" "$2"
+    printf '{"cwd": "%s", "session_id": "%s"%s}' "$(mailbox "$3")/../.." "${SESSION:-s-1}" "${4:+, $4}" | handoff-fs hook "$1" "$2"
+}
+
+# without sockets|pidfds COMMAND...: runs it where those system calls are refused.
+without() {
+    python3 -B "$REPOSITORY/tests/support/without.py" "$@"
 }

@@ -81,3 +81,22 @@ in_stream() {
 handoff_refs() {
     git -C "$1" for-each-ref refs/handoffs | wc -l
 }
+
+# server_with SETTINGS [ARGUMENTS]: starts the server afresh with that configuration.
+server_with() {
+    [ ! -e "$HOME/server.pid" ] || stop server
+    rm -rf "$HOME/jetstream"
+    echo "$1" >"$HOME/server.conf" && start server -c "$HOME/server.conf" "${@:2}"
+}
+
+# server_behind slow|tls: starts the server behind such a line.
+server_behind() {
+    python3 -B "$REPOSITORY/tests/support/line.py" "$(server_host)" "$1" &
+    disown
+    start server -p 4223
+}
+
+# long_note TO BYTES: prints a draft with a body of that length.
+long_note() {
+    note "$1" long && echo && yes 'bats and more bats' | head -c "$2"
+}

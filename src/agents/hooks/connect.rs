@@ -1,12 +1,12 @@
 //! Implements `connect` and `disconnect`, which add and remove handoff-fs's hooks in an agent program's settings.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use super::settings_file;
+use super::settings_file::{self, Hooks};
 use crate::agents::presence::Presence;
 use crate::agents::prompt;
 use crate::handoff::RoleName;
@@ -15,39 +15,52 @@ use crate::project::git::{self, exclude};
 use crate::project::{Project, Role};
 use crate::service::client::instance;
 use crate::store::{if_present, layout};
-use crate::sys::files::replace;
+use crate::sys::files::{self, replace};
 
 pub struct Connected<'a> {
     pub roles: Vec<&'a Role>,
-    /// The settings files that now contain handoff-fs's hooks and are tracked by git.
-    pub tracked_files: Vec<PathBuf>,
+    /// The roles that have no hooks, since git tracks their settings file.
+    pub left_out: Vec<&'a Role>,
 }
 
 /// Adds our hooks for the named roles, or for all roles if `names` is empty.
+///
+/// A file that git tracks is never changed: an agent would commit the change, and later merges would conflict with it.
 pub fn connect<'a>(project: &'a Project, program: &Program, names: &[RoleName]) -> Result<Connected<'a>> {
-    let roles = selected_roles(project, names)?;
-    let own_path = prompt::current_executable()?;
-    let own_path = own_path.to_str().context("this program's own path is not UTF-8; move it")?;
-    let roots: BTreeSet<&Path> = roles.iter().map(|role| settings_root(project, program, role)).collect();
+    let is_tracked = |role: &&Role| git::is_tracked(&settings_path(project, program, role));
+    let (left_out, roles): (Vec<&Role>, Vec<&Role>) = selected_roles(project, names)?.into_iter().partition(is_tracked);
+    let files: BTreeSet<PathBuf> = roles.iter().map(|role| settings_path(project, program, role)).collect();
     // Prepare all edits before writing any, so that one unreadable settings file leaves them all unchanged.
-    let edits = roots.iter().map(|root| HooksEdit::of(root, program, Some(own_path))).collect::<Result<Vec<_>>>()?;
-    exclude::add(&project.checkout, &exclude_lines(program))?;
+    let edits = files.iter().map(|file| HooksEdit::of(file, program, Hooks::Added)).collect::<Result<Vec<_>>>()?;
     for role in &roles {
+        exclude::add(&project.checkout, &exclude_lines(program))?;
         fs::create_dir_all(layout::parent(&role.worktree.join(program.settings_file)))?;
     }
     edits.iter().try_for_each(HooksEdit::apply)?;
-    let tracked = roots.iter().filter(|root| git::is_tracked(root, program.settings_file));
-    Ok(Connected { roles, tracked_files: tracked.map(|root| root.join(program.settings_file)).collect() })
+    Ok(Connected { roles, left_out })
+}
+
+/// Adds or removes our hooks in the settings that the program reads in every project. Returns that file.
+pub fn edit_user_settings(program: &Program, hooks: Hooks) -> Result<PathBuf> {
+    let moved = program.headless.state_variable.and_then(env::var_os).map(PathBuf::from);
+    let dir = moved.or_else(|| Some(env::home_dir()?.join(program.headless.state_dir))).context("HOME is not set")?;
+    let file = dir.join(program.user_settings_file);
+    ensure!(hooks == Hooks::Removed || !git::is_tracked(&file), "git tracks {}, so it is left alone", file.display());
+    HooksEdit::of(&file, program, hooks)?.apply()?;
+    Ok(file)
 }
 
 /// Installs hooks for a new role, for each agent program that an existing role has hooks for.
 pub fn connect_new_role(project: &Project, role: &Role) -> Result<()> {
-    let own_path = prompt::current_executable()?;
     for program in Program::all() {
-        let has_hooks = |root| HooksEdit::of(root, program, None).is_ok_and(|edit| edit.before != edit.after);
-        if project.roles.iter().any(|other| has_hooks(settings_root(project, program, other))) {
+        let has_hooks = |other| {
+            let removal = HooksEdit::of(&settings_path(project, program, other), program, Hooks::Removed);
+            removal.is_ok_and(|edit| edit.before != edit.after)
+        };
+        let file = settings_path(project, program, role);
+        if project.roles.iter().any(has_hooks) && !git::is_tracked(&file) {
             fs::create_dir_all(layout::parent(&role.worktree.join(program.settings_file)))?;
-            HooksEdit::of(settings_root(project, program, role), program, own_path.to_str())?.apply()?;
+            HooksEdit::of(&file, program, Hooks::Added)?.apply()?;
         }
     }
     Ok(())
@@ -62,8 +75,9 @@ pub fn disconnect<'a>(project: &'a Project, program: &Program, names: &[RoleName
     let is_file_still_needed =
         program.settings_location == SettingsLocation::MainCheckout && project.roles.iter().any(stays_connected);
     if !is_file_still_needed {
-        let roots: BTreeSet<&Path> = roles.iter().map(|role| settings_root(project, program, role)).collect();
-        let edits = roots.iter().map(|root| HooksEdit::of(root, program, None)).collect::<Result<Vec<_>>>()?;
+        let files: BTreeSet<PathBuf> = roles.iter().map(|role| settings_path(project, program, role)).collect();
+        let edits =
+            files.iter().map(|file| HooksEdit::of(file, program, Hooks::Removed)).collect::<Result<Vec<_>>>()?;
         edits.iter().try_for_each(HooksEdit::apply)?;
     }
     for role in &roles {
@@ -74,7 +88,8 @@ pub fn disconnect<'a>(project: &'a Project, program: &Program, names: &[RoleName
             Presence::forget(&project.checkout, &role.name)?;
         }
     }
-    if !project.roles.iter().any(|role| settings_root(project, program, role).join(program.settings_file).exists()) {
+    let is_hidden = |file: PathBuf| file.exists() && !git::is_tracked(&file);
+    if !project.roles.iter().any(|role| is_hidden(settings_path(project, program, role))) {
         exclude::remove(&project.checkout, &exclude_lines(program))?;
     }
     instance::request_rescan(&project.checkout);
@@ -95,6 +110,10 @@ fn settings_root<'a>(project: &'a Project, program: &Program, role: &'a Role) ->
     if program.settings_location == SettingsLocation::MainCheckout { &project.checkout.root } else { &role.worktree }
 }
 
+fn settings_path(project: &Project, program: &Program, role: &Role) -> PathBuf {
+    settings_root(project, program, role).join(program.settings_file)
+}
+
 fn exclude_lines(program: &Program) -> String {
     format!("# handoff-fs connect {}\n/{}\n", program.name, program.settings_file)
 }
@@ -109,22 +128,22 @@ struct HooksEdit {
 }
 
 impl HooksEdit {
-    /// Prepares an edit that adds hooks running `own_path`, or removes handoff-fs's hooks if that is `None`.
-    fn of(root: &Path, program: &Program, own_path: Option<&str>) -> Result<Self> {
-        let file = root.join(program.settings_file);
+    fn of(file: &Path, program: &Program, hooks: Hooks) -> Result<Self> {
+        let own_path = prompt::current_executable()?;
+        let own_path = own_path.to_str().context("this program's own path is not UTF-8; move it")?;
         let cannot_read = || format!("{} cannot be read as settings, so nothing was changed", file.display());
-        let before = if_present(fs::read_to_string(&file)).with_context(cannot_read)?;
+        let before = if_present(files::read_to_string(file)).with_context(cannot_read)?;
         let mut after = None;
-        if before.is_some() || own_path.is_some() {
+        if before.is_some() || hooks == Hooks::Added {
             let old = before.as_deref().unwrap_or("{}\n");
-            let new = settings_file::with_hooks(old, program, own_path).with_context(cannot_read)?;
+            let new = settings_file::with_hooks(old, program, own_path, hooks).with_context(cannot_read)?;
             // Delete a settings file that removing the hooks has emptied, unless git tracks it or it is a symlink.
             let is_emptied = before.as_ref() != Some(&new) && settings_file::is_empty(&new);
-            if !is_emptied || git::is_tracked(root, program.settings_file) || file.is_symlink() {
+            if !is_emptied || git::is_tracked(file) || file.is_symlink() {
                 after = Some(new);
             }
         }
-        Ok(Self { file: file.canonicalize().unwrap_or(file), before, after })
+        Ok(Self { file: file.canonicalize().unwrap_or(file.to_owned()), before, after })
     }
 
     fn apply(&self) -> Result<()> {

@@ -2,24 +2,26 @@
 
 pub mod connect;
 mod reminders;
+mod session;
 pub mod settings_file;
 #[cfg(test)]
 mod tests;
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
+use rustix::process::Pid;
 use serde_json::{Value, json};
 
 use super::presence::{self, Activity, Presence, ReportedPane};
 use super::prompt::{self, Audience};
 use crate::programs::{EventKind, HookFormat, NativeWake, Program};
-use crate::project::run_record::{ATTEMPT_VARIABLE, AttemptId, is_served_by_run, running_attempt};
+use crate::project::run_record::running_attempt;
 use crate::project::{Checkout, Project, Role};
 use crate::service::client::instance;
-use crate::service::{Agent, ROLE_VARIABLE, ReaderStatus};
+use crate::service::{Agent, ReaderStatus};
 use crate::sys::text::without_bom;
 
 /// A function that returns the value of a variable in the hook's environment.
@@ -34,6 +36,11 @@ struct HookInput {
     notification_type: Option<String>,
     /// The agent program's reason for ending the session, such as "clear".
     reason: Option<serde_json::Value>,
+    /// Why a session starts, such as "resume".
+    source: Option<String>,
+    /// Set only in a subagent, which shares its parent's `session_id`.
+    #[serde(alias = "agentId")]
+    agent_id: Option<String>,
 }
 
 struct HookCall<'a> {
@@ -60,9 +67,9 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
         return Ok(None);
     }
     let call = HookCall { program, event, kind, input, env };
-    let dir = call.input.cwd.canonicalize()?;
+    let dir = call.fixed_dir().as_ref().unwrap_or(&call.input.cwd).canonicalize()?;
     let project = Project::load_despite_bad_settings(Checkout::find(&dir)?)?.0;
-    let (role, is_under_run) = role_of_session(&project, &dir, env)?;
+    let (role, is_under_run) = call.role(&project, &dir)?;
     // Ignore a failure to read the mailbox, so that the agent's activity is still recorded.
     let status = Agent::of_role(&project, role).reader_status().ok();
     // A confined agent cannot write among the other roles' records, and only its own attempt reads this one.
@@ -74,31 +81,13 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
         call.record_session(presence, is_under_run);
         let reply = call.reply(&project, role, presence, status.as_ref());
         call.record_activity(presence, matches!(reply, Ok(Some(HookReply::Json(_)))));
+        presence.return_to_open_session();
         (reply, needs_daemon_rescan(&before, presence))
     })?;
     if needs_rescan && !is_under_run {
         instance::request_rescan(&project.checkout);
     }
     reply
-}
-
-/// Returns the role whose agent has called the hook, and whether `run` has started that agent.
-fn role_of_session<'a>(project: &'a Project, dir: &Path, env: EnvLookup) -> Result<(&'a Role, bool)> {
-    let variable = |name| env(name)?.into_string().ok();
-    if let Some(attempt) = variable(ATTEMPT_VARIABLE).and_then(|text| AttemptId::parse(&project.checkout, text)) {
-        let name = attempt.role().filter(|_| attempt.is_running(&project.checkout)).context("its attempt is over")?;
-        return Ok((project.role(&name)?, true));
-    }
-    let worktree = project.worktree_containing(dir).context("no role works here")?;
-    // Read the role from the environment. It may be inherited, so it is used only if roles share the worktree.
-    let named = variable(ROLE_VARIABLE);
-    let role = prompt::role_in_worktree(project, worktree, named.as_deref()).context("several roles work here")?;
-    ensure!(
-        !is_served_by_run(&project.checkout, &role.name),
-        "`run` serves {}, and did not start this session",
-        role.name
-    );
-    Ok((role, false))
 }
 
 impl HookCall<'_> {
@@ -115,12 +104,16 @@ impl HookCall<'_> {
             _ => json!({"hookSpecificOutput": {"hookEventName": self.event, "additionalContext": text}}),
         };
         Ok(match (self.kind, status) {
+            // What a subagent is told never reaches the agent that has the task.
+            _ if self.input.agent_id.as_ref().is_some_and(|id| !id.is_empty()) => None,
             // Send no reply under `handoff-fs run`, which supplies the instructions and starts a process per task.
             (EventKind::SessionStart | EventKind::WakeFileChanged, _) if presence.is_under_run => None,
             (EventKind::SessionStart, _) => {
                 let instructions = prompt::instructions(project, role, Audience::Session);
-                let text = instructions.unwrap_or_else(|error| format!("{error:#}\n"));
-                let mut reply = as_context(text + &status.and_then(reminders::on_session_start).unwrap_or_default());
+                let instructions = instructions.unwrap_or_else(|error| format!("{error:#}\n"));
+                let mut reply = as_context(reminders::on_session_start(&instructions, &role.name, status));
+                // The greeting matters more, and has the same advice.
+                let _ = self.export_role(role);
                 if self.program.native_wake == Some(NativeWake::WatchedFile) {
                     let file = presence::wake_file(&project.checkout, &role.name);
                     std::fs::File::options().append(true).create(true).open(&file)?;
@@ -145,7 +138,10 @@ impl HookCall<'_> {
         let is_dialog = |kind: &String| ["permission", "elicitation"].iter().any(|it| kind.to_lowercase().contains(it));
         let activity = match self.kind {
             // Ignore the session end that `/clear` causes, since a new session starts right away.
-            EventKind::SessionEnd if self.input.reason.as_ref().is_some_and(|reason| reason == "clear") => return,
+            EventKind::SessionEnd if self.input.reason.as_ref().is_some_and(|reason| reason == "clear") => {
+                presence.pid = None;
+                return;
+            }
             EventKind::SessionEnd => Activity::Gone,
             EventKind::Dialog if self.input.notification_type.as_ref().is_none_or(is_dialog) => Activity::Asking,
             EventKind::Dialog | EventKind::WakeFileChanged => presence.activity,
@@ -167,12 +163,15 @@ impl HookCall<'_> {
         };
         let session = self.input.session_id.clone().filter(is_plain);
         let is_start = self.kind == EventKind::SessionStart;
-        if is_start || presence.session != session {
+        presence.switch_to_session(session);
+        if is_start {
             presence.given.clear();
             presence.stops = None;
         }
+        if is_start || presence.pid.is_none() {
+            presence.pid = session::calling_process().map(Pid::as_raw_pid);
+        }
         presence.program = self.program.name.to_owned();
-        presence.session = session;
         presence.is_under_run = is_under_run;
         let pane = if self.program.hooks_know_their_pane { self.tmux_pane() } else { None };
         let address = |pane: &Option<ReportedPane>| pane.clone().map(|pane| (pane.id, pane.socket));
@@ -182,10 +181,9 @@ impl HookCall<'_> {
     }
 
     fn tmux_pane(&self) -> Option<ReportedPane> {
-        let variable = |name| (self.env)(name)?.into_string().ok();
         // `TMUX` holds the socket's path and two numbers, separated by commas.
-        let socket = variable("TMUX").and_then(|tmux| tmux.rsplitn(3, ',').nth(2).map(PathBuf::from));
-        Some(ReportedPane { id: variable("TMUX_PANE")?, socket, at: Timestamp::now() })
+        let socket = self.variable("TMUX").and_then(|tmux| tmux.rsplitn(3, ',').nth(2).map(PathBuf::from));
+        Some(ReportedPane { id: self.variable("TMUX_PANE")?, socket, at: Timestamp::now() })
     }
 }
 

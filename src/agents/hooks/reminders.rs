@@ -4,27 +4,34 @@ use std::path::PathBuf;
 
 use crate::agents::presence::{Activity, Presence};
 use crate::agents::wake::{self, WakeReason};
-use crate::handoff::name;
+use crate::handoff::{RoleName, name};
 use crate::project::{Role, STORE_DIR, Settings};
 use crate::service::{Next, ReaderStatus, Urgent, print};
 use crate::swarmforge::Policy;
 use crate::sys::text::{printable, printable_path, truncated};
 
-/// The most characters of mail in one hook reply. Agent programs truncate longer text, or move it to a file.
-const MAX_MAIL_CHARS: usize = 6000;
+/// The most bytes in one hook reply. Claude Code passes on only the start of one that is over 10,000 characters, and
+/// Codex of one over 2,500 tokens.
+const MAX_REPLY_BYTES: usize = 9000;
+/// The most bytes of mail in that.
+const MAX_MAIL_BYTES: usize = 5000;
 const END_TASK_HINT: &str = "Finish it and run `handoff-fs done -m RESULT`, or run `handoff-fs fail -m REASON`. \
                           To wait for an answer first, run `handoff-fs sent last --wait`.";
 const BOARD_END_TASK_HINT: &str = "Finish it, and run swarm_handoff.sh or done_with_current.sh.";
 const HOW_TO_RESEND: &str = "Send it correctly if it is still wanted, and delete that file.";
 const HOW_TO_ANSWER: &str = "To answer without dropping your task, run `handoff-fs send --re PATH -m ANSWER`.\n";
 
-/// Returns a new session's reminder of its current task or its waiting mail, if it has either.
-pub fn on_session_start(status: &ReaderStatus) -> Option<String> {
-    if let Some(work) = &status.work {
-        let task = shortened(&print::next(&Next::Work(work.clone())), "next");
-        return Some(format!("\nYou have this task in process:\n{task}"));
-    }
-    status.pending.waiting.is_some().then(|| "\nMail is waiting for you.\n".to_owned())
+/// Returns a new session's greeting: as much of its `instructions` as fits beside its current task.
+pub fn on_session_start(instructions: &str, role: &RoleName, status: Option<&ReaderStatus>) -> String {
+    let mail = match status {
+        Some(ReaderStatus { work: Some(work), .. }) => {
+            let task = shortened(&print::next(&Next::Work(work.clone())), MAX_MAIL_BYTES, "next");
+            format!("\nYou have this task in process:\n{task}")
+        }
+        Some(status) if status.pending.waiting.is_some() => "\nMail is waiting for you.\n".to_owned(),
+        _ => String::new(),
+    };
+    shortened(instructions, MAX_REPLY_BYTES - mail.len(), &format!("prompt {role}")) + &mail
 }
 
 /// Returns a reminder that keeps the agent from stopping. Unchanged pending work gets only a few reminders.
@@ -44,7 +51,8 @@ pub fn on_stop(settings: &Settings, role: &Role, presence: &mut Presence, status
         let how = if Policy::of(settings).has_board { BOARD_END_TASK_HINT } else { END_TASK_HINT };
         lines.extend(pending.work.iter().map(|path| format!("Your task {} is not ended. {how}", absolute(path))));
         for draft in pending.unsent.iter().take(5) {
-            lines.push(format!("UNSENT: {}: {}. {HOW_TO_RESEND}", absolute(&draft.path), printable(&draft.reason)));
+            let reason = truncated(&printable(&draft.reason), 300);
+            lines.push(format!("UNSENT: {}: {reason}. {HOW_TO_RESEND}", absolute(&draft.path)));
         }
         if pending.waiting.is_some() {
             lines.push(wake_message(settings, role, WakeReason::Mail));
@@ -71,7 +79,7 @@ pub fn new_urgent_mail(presence: &mut Presence, urgent: &Urgent) -> Option<Strin
     new.cancelled.retain(|work| !given.contains(&hash(&work.path)));
     new.messages.retain(|mail| !given.contains(&hash(&mail.path)));
     let how = if new.messages.is_empty() { "" } else { HOW_TO_ANSWER };
-    let mail = (!new.is_empty()).then(|| shortened(&print::urgent(&new), "next --urgent"))?;
+    let mail = (!new.is_empty()).then(|| shortened(&print::urgent(&new), MAX_MAIL_BYTES, "next --urgent"))?;
     Some(format!("Urgent handoff mail:\n{mail}{how}"))
 }
 
@@ -80,8 +88,12 @@ fn wake_message(settings: &Settings, role: &Role, reason: WakeReason) -> String 
     wake::message(&settings.wake, role, reason, false).to_owned()
 }
 
-/// Truncates a long `text`, and appends a hint to run `handoff-fs <command>` for the full text.
-fn shortened(text: &str, command: &str) -> String {
-    let start = truncated(text, MAX_MAIL_CHARS);
-    if start == text { start } else { format!("{start}\nFor the rest, run `handoff-fs {command}`.\n") }
+/// Cuts `text` so that it has at most `max_bytes`, with a hint to run `handoff-fs <command>` for all of it.
+fn shortened(text: &str, max_bytes: usize, command: &str) -> String {
+    if text.len() <= max_bytes {
+        return text.to_owned();
+    }
+    let hint = format!("…\nThis is cut short. For the rest, run `handoff-fs {command}` before you go on.\n");
+    let start = (0..=max_bytes.saturating_sub(hint.len())).rev().find_map(|len| text.get(..len));
+    format!("{}{hint}", start.unwrap_or_default())
 }

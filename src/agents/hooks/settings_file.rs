@@ -22,8 +22,17 @@ const JSON_WITH_COMMENTS: ParseOptions = ParseOptions {
     allow_extended_string_escapes: false,
 };
 
-/// Returns the settings `text` with hooks that run `own_path`. If that is `None`, removes handoff-fs's hooks.
-pub fn with_hooks(text: &str, program: &Program, own_path: Option<&str>) -> Result<String> {
+/// Begins the command of a binary whose name does not show that it is handoff-fs.
+const MARK: &str = "HANDOFF_FS_HOOK=1 ";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Hooks {
+    Added,
+    Removed,
+}
+
+/// Returns the settings `text` with hooks that run `own_path`, or without any of handoff-fs's.
+pub fn with_hooks(text: &str, program: &Program, own_path: &str, hooks: Hooks) -> Result<String> {
     let json = without_bom(text);
     let bom = text.strip_suffix(json).unwrap_or_default();
     if !program.allows_comments && !json.trim().is_empty() {
@@ -33,8 +42,11 @@ pub fn with_hooks(text: &str, program: &Program, own_path: Option<&str>) -> Resu
     let top = root.object_value_or_create().context("it is no JSON object")?;
     for &(event, kind) in program.events {
         let arguments = format!(" hook {} {event}", program.name);
-        let wanted = own_path.map(|path| shell_quoted(path) + &arguments);
-        let is_present = remove_outdated_hooks(&top, event, &arguments, wanted.as_deref());
+        let plain = shell_quoted(own_path) + &arguments;
+        let is_ours = |command: &str| command == plain || has_our_name(command) && command.ends_with(&arguments);
+        let mark = if has_our_name(&plain) { "" } else { MARK };
+        let wanted = (hooks == Hooks::Added).then(|| format!("{mark}{plain}"));
+        let is_present = remove_outdated_hooks(&top, event, is_ours, wanted.as_deref());
         if !is_present && let Some(command) = wanted {
             add_hook(&top, program.hook_format, event, kind, command)?;
         }
@@ -47,13 +59,17 @@ pub fn is_empty(text: &str) -> bool {
     matches!(text.replace(char::is_whitespace, "").as_str(), "{}" | r#"{"version":1}"#)
 }
 
-fn shell_quoted(path: &str) -> String {
+fn has_our_name(command: &str) -> bool {
+    command.contains("handoff") || command.starts_with(MARK)
+}
+
+pub(super) fn shell_quoted(path: &str) -> String {
     let is_plain = path.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
     if is_plain { path.to_owned() } else { format!("'{}'", path.replace('\'', r"'\''")) }
 }
 
 /// Removes handoff-fs's hooks for `event`, except the first whose command is `wanted`. Returns true if one stays.
-fn remove_outdated_hooks(top: &CstObject, event: &str, arguments: &str, wanted: Option<&str>) -> bool {
+fn remove_outdated_hooks(top: &CstObject, event: &str, is_ours: impl Fn(&str) -> bool, wanted: Option<&str>) -> bool {
     let Some(hooks) = top.object_value(HOOKS) else { return false };
     let Some(list) = hooks.array_value(event) else { return false };
     let mut is_present = false;
@@ -62,7 +78,7 @@ fn remove_outdated_hooks(top: &CstObject, event: &str, arguments: &str, wanted: 
     let mut remove_from = |list: &CstArray| {
         let len_before = list.elements().len();
         for hook in list.elements() {
-            match command_of(&hook).filter(|command| command.contains("handoff") && command.ends_with(arguments)) {
+            match command_of(&hook).filter(|command| is_ours(command)) {
                 Some(command) if Some(command.as_str()) == wanted && !is_present => is_present = true,
                 Some(_) => hook.remove(),
                 None => {}
@@ -121,23 +137,46 @@ mod tests {
         let own_hook = "{\r\n\t\"z\": 1.50,\r\n\t\"hooks\": {\r\n\t\t\"Other\": []\r\n\t}\r\n}\r\n";
         for program in Program::all().iter().filter(|program| program.hook_format != HookFormat::Flat) {
             for text in [own_hook, "\u{feff}{\n  \"model\": \"kept\"\n}"] {
-                let moved = with_hooks(text, program, Some("/old/handoff-fs")).unwrap();
-                let added = with_hooks(&moved, program, Some("/it's/handoff-fs")).unwrap();
+                let moved = with_hooks(text, program, "/old/handoff-fs", Hooks::Added).unwrap();
+                let added = with_hooks(&moved, program, "/it's/handoff-fs", Hooks::Added).unwrap();
                 assert_eq!(
                     (added.matches(r"/it'\\''s/handoff-fs' hook").count(), added.contains("/old")),
                     (program.events.len(), false)
                 );
-                assert_eq!(with_hooks(&added, program, Some("/it's/handoff-fs")).unwrap(), added);
-                assert_eq!(with_hooks(&added, program, None).unwrap(), text);
+                assert_eq!(with_hooks(&added, program, "/it's/handoff-fs", Hooks::Added).unwrap(), added);
+                assert_eq!(with_hooks(&added, program, "/handoff-fs", Hooks::Removed).unwrap(), text);
             }
         }
+    }
+
+    #[test]
+    fn hooks_are_known_whatever_the_binary_is_called_and_those_of_other_tools_are_kept() {
+        let claude = Program::named("claude").unwrap();
+        let with_stop_hook =
+            |command| format!(r#"{{"hooks": {{"Stop": [{{"hooks": [{{"command": "{command}"}}]}}]}}}}"#);
+        let others = with_stop_hook("/bin/other hook claude Stop");
+        let added = with_hooks(&others, claude, "/old/hfs", Hooks::Added).unwrap();
+        assert_eq!(with_hooks(&added, claude, "/old/hfs", Hooks::Added).unwrap(), added);
+        let removed = with_hooks(&added, claude, "/new/mail", Hooks::Removed).unwrap();
+        assert_eq!((removed.contains("hfs"), removed.contains("/bin/other")), (false, true));
+        assert!(is_empty(
+            &with_hooks(&with_stop_hook("/hfs hook claude Stop"), claude, "/hfs", Hooks::Removed).unwrap()
+        ));
     }
 
     #[test]
     fn a_file_of_our_own_ends_empty() {
         for program in Program::all() {
             assert!(
-                is_empty(&with_hooks(&with_hooks("", program, Some("/handoff-fs")).unwrap(), program, None).unwrap()),
+                is_empty(
+                    &with_hooks(
+                        &with_hooks("", program, "/handoff-fs", Hooks::Added).unwrap(),
+                        program,
+                        "/handoff-fs",
+                        Hooks::Removed
+                    )
+                    .unwrap()
+                ),
                 "{program}"
             );
         }
@@ -147,8 +186,8 @@ mod tests {
     fn what_the_program_could_not_read_is_refused() {
         let [claude, gemini] = ["claude", "gemini"].map(|name| Program::named(name).unwrap());
         for text in ["{\"a\": 1,}", "[]", "{\"hooks\": []}", "{\"hooks\": {\"Stop\": {}}}", "{\"a\": 1 /* note */}"] {
-            assert!(with_hooks(text, claude, Some("/handoff-fs")).is_err(), "{text}");
+            assert!(with_hooks(text, claude, "/handoff-fs", Hooks::Added).is_err(), "{text}");
         }
-        assert!(with_hooks("// note\n{}", gemini, Some("/handoff-fs")).unwrap().starts_with("// note\n"));
+        assert!(with_hooks("// note\n{}", gemini, "/handoff-fs", Hooks::Added).unwrap().starts_with("// note\n"));
     }
 }

@@ -208,6 +208,10 @@ fn run_commands(
     let settings = commands.settings;
     let is_check = runner.role.kind == RoleKind::Land;
     let input = if is_check { String::new() } else { input_for(runner, project, work, worktree_text)? };
+    let input = match settings.program() {
+        Some(program) => program.headless.literal(input),
+        None => input,
+    };
     if runner.context.is_stopping() {
         return Ok(CommandEnd::Interrupted);
     }
@@ -260,9 +264,13 @@ fn send_leftover_drafts(runner: &RoleRunner, mut drafts: Vec<Unsent>, started_at
     const CLOCK_SLACK: Duration = Duration::from_millis(10);
     // Keep only this attempt's drafts. Skip undelivered mail: it counts as sent, and a retry would duplicate it.
     drafts.retain(|draft| draft.since + CLOCK_SLACK >= started_at && draft.state != UnsentState::Undelivered);
-    let send =
-        |draft: &Unsent| runner.try_call(|agent| agent.send_by(Call::SendFile { path: draft.path.clone().into() }));
-    drafts.retain(|draft| draft.state != UnsentState::NeedsDaemon || send(draft).is_err());
+    drafts.retain_mut(|draft| {
+        if draft.state != UnsentState::NeedsDaemon {
+            return true;
+        }
+        let sent = runner.try_call(|agent| agent.send_by(Call::SendFile { path: draft.path.clone().into() }));
+        sent.inspect_err(|error| draft.reason = error.to_string()).is_err()
+    });
     drafts.pop()
 }
 

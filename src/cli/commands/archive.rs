@@ -7,7 +7,7 @@ use crate::cli::{Globals, controls, screen};
 use crate::inspect::history::find;
 use crate::queue::work::archive::{MAX_FILES_PER_LOCK, candidates, exclude_mail_in_use};
 use crate::queue::{kept_refs, lines};
-use crate::service::{Agent, Control};
+use crate::service::{Agent, Control, Error};
 use crate::sys::text::{format_duration, parse_duration};
 
 /// Move old done and sent mail into archive/
@@ -42,7 +42,11 @@ pub fn run(globals: &Globals, ArchiveArgs { older_than }: ArchiveArgs) -> Result
     let mut first_error = None;
     for (agent, paths) in &work {
         let archived = paths.chunks(MAX_FILES_PER_LOCK).try_for_each(|chunk| {
-            count += agent.control(Control::Archive { paths: chunk.to_vec(), before })?.len();
+            count += match agent.control(Control::Archive { paths: chunk.to_vec(), before }) {
+                // The role has been removed meanwhile. Its history is archived the next time.
+                Err(Error::NoRole { .. }) => 0,
+                archived => archived?.len(),
+            };
             progress.inc(chunk.len() as u64);
             Ok(())
         });

@@ -4,9 +4,11 @@ use anyhow::{Result, ensure};
 
 use crate::cli::controls::{self, Found, Subject};
 use crate::cli::{Globals, screen};
-use crate::handoff::{Remark, RoleName};
-use crate::inspect::Hop;
-use crate::inspect::history::targets;
+use crate::handoff::{Remark, RoleName, Ticket};
+use crate::inspect::history::{line, targets};
+use crate::inspect::{Hop, Snapshot};
+use crate::project::run_record::current_attempts;
+use crate::queue::CopyState;
 use crate::queue::work::cancel_lines::{CancelResult, CancelledCopy};
 use crate::service::{Agent, Control};
 
@@ -32,9 +34,10 @@ pub fn run(globals: &Globals, args: CancelArgs) -> Result<()> {
     let project = &globals.project()?;
     let subject = args.subject.as_deref().map_or(Subject::All, Subject::TaskOrId);
     let Found { hops, snapshot } = controls::find(project, subject, args.only.as_ref())?;
-    if args.only.is_none()
-        && cancel_lines(&controls::any_agent(project, snapshot.as_ref())?, &hops, args.message.as_ref())?
-    {
+    let cancel_lines = || cancel_lines(&controls::any_agent(project, snapshot.as_ref())?, &hops, args.message.as_ref());
+    let lone_mail =
+        snapshot.as_ref().filter(|_| args.only.is_none()).map(|it| lone_mail(it, &hops)).transpose()?.flatten();
+    if args.only.is_none() && lone_mail.is_none() && cancel_lines()? {
         return Ok(());
     }
     let chosen = targets::to_cancel(&hops, args.subject.as_deref())?;
@@ -43,7 +46,27 @@ pub fn run(globals: &Globals, args: CancelArgs) -> Result<()> {
     }
     let control = |ids| Control::Cancel { ids, reason: args.message.clone() };
     let label = |hop: &Hop| if hop.state.is_open() { "CANCELLED" } else { "DISMISSED" };
-    controls::apply(project, &chosen, control, label)
+    let applied = controls::apply(project, &chosen, control, label);
+    // Its reader may have sent more, or ended it, until the moment that it was cancelled.
+    if let Some((snapshot, id)) = snapshot.as_ref().zip(lone_mail)
+        && (applied.is_err() || line::children_of(snapshot, id)?.iter().any(|child| !child.is_notice()))
+        && cancel_lines()?
+    {
+        return Ok(());
+    }
+    applied
+}
+
+/// Returns the id of `hops` if they are of one handoff that is all of its line, and that `run` is not working on.
+/// Such mail is cancelled without reading its line, which means reading all the mail that has been sent since.
+fn lone_mail<'a>(snapshot: &Snapshot, hops: &'a [Hop]) -> Result<Option<&'a str>> {
+    let Some(Hop { id, .. }) = hops.first() else { return Ok(None) };
+    let attempts = current_attempts(&snapshot.swarm.project.checkout);
+    let is_plain = Ticket::from_id(id).is_some()
+        && hops.iter().all(|hop| hop.id == *id && !hop.has_left && hop.state != CopyState::NotHeld)
+        && !attempts.iter().any(|attempt| attempt.mail.contains(id))
+        && !snapshot.mailboxes.iter().any(|(_, access)| access.hides_mail());
+    Ok((is_plain && line::children_of(snapshot, id)?.is_empty()).then_some(id))
 }
 
 /// Cancels the lines that begin with `hops`, and returns whether there was anything to do.

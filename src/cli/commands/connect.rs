@@ -1,10 +1,13 @@
+use std::process::ExitCode;
+
 use anyhow::Result;
 
-use crate::agents::hooks::connect;
+use crate::agents::hooks::connect::{self, Connected};
+use crate::agents::hooks::settings_file::Hooks;
 use crate::cli::{Globals, screen};
 use crate::handoff::RoleName;
 use crate::programs::Program;
-use crate::project::Project;
+use crate::project::{Project, Role};
 use crate::sys::text::printable_path;
 
 /// Add hooks to an agent program, so that it gets its mail
@@ -17,30 +20,50 @@ pub struct ConnectArgs {
     /// All of them if absent
     #[arg(value_name = "ROLE")]
     roles: Vec<RoleName>,
+    /// Use the program's settings in your home directory, for a project that tracks its own
+    #[arg(long, conflicts_with = "roles")]
+    user: bool,
     /// Take the hooks away instead
     #[arg(long)]
     remove: bool,
 }
 
-pub fn run(globals: &Globals, args: ConnectArgs) -> Result<()> {
+pub fn run(globals: &Globals, ConnectArgs { program, roles, user, remove }: ConnectArgs) -> Result<ExitCode> {
     let project = globals.project()?;
-    if !args.remove {
-        return connect_and_print(&project, args.program, &args.roles);
+    if user {
+        let file =
+            printable_path(connect::edit_user_settings(program, if remove { Hooks::Removed } else { Hooks::Added })?);
+        let rest = if remove { String::new() } else { screen::paragraph("Still to do: ", program.approval_steps) };
+        screen::print(&format!(
+            "{} {program}, in {file}\n{rest}",
+            if remove { "Disconnected from" } else { "Connected to" }
+        ))?;
+    } else if remove {
+        let roles = connect::disconnect(&project, program, &roles)?;
+        screen::print(&format!("Disconnected from {program}: {}\n", names_of(&roles)))?;
+    } else if !connect_and_print(&project, program, &roles)? {
+        return Ok(ExitCode::FAILURE);
     }
-    let roles = connect::disconnect(&project, args.program, &args.roles)?;
-    let names = RoleName::join(roles.iter().map(|role| &role.name), ", ");
-    screen::print(&format!("Disconnected from {}: {names}\n", args.program))
+    Ok(ExitCode::SUCCESS)
 }
 
-pub(super) fn connect_and_print(project: &Project, program: &Program, roles: &[RoleName]) -> Result<()> {
-    let connected = connect::connect(project, program, roles)?;
-    let names = RoleName::join(connected.roles.iter().map(|role| &role.name), ", ");
-    let mut text = format!("Connected to {program}: {names}\n");
-    for file in connected.tracked_files.iter().map(printable_path) {
-        let warning = format!(
-            "git tracks {file}, and shows it as changed. It has a path of this machine, so do not commit that."
-        );
-        text += &screen::paragraph("", &warning);
+/// Returns whether every role has been connected.
+pub(super) fn connect_and_print(project: &Project, program: &Program, roles: &[RoleName]) -> Result<bool> {
+    let Connected { roles, left_out } = connect::connect(project, program, roles)?;
+    if !roles.is_empty() {
+        let rest = screen::paragraph("Still to do: ", program.approval_steps);
+        screen::print(&format!("Connected to {program}: {}\n{rest}", names_of(&roles)))?;
     }
-    screen::print(&(text + &screen::paragraph("Still to do: ", program.approval_steps)))
+    if !left_out.is_empty() {
+        let (file, names, name) = (program.settings_file, names_of(&left_out), program.name);
+        screen::warn(&format!(
+            "git tracks {file}, so it is left alone, and there are no hooks for {names}; \
+             `handoff-fs connect {name} --user` puts them in your home directory instead"
+        ))?;
+    }
+    Ok(left_out.is_empty())
+}
+
+fn names_of(roles: &[&Role]) -> String {
+    RoleName::join(roles.iter().map(|role| &role.name), ", ")
 }

@@ -10,7 +10,7 @@ use crate::sys::text::{printable, printable_path};
 pub struct DeinitArgs {}
 
 pub fn run(globals: &Globals) -> Result<()> {
-    let Remains { mail_dir, branches, refs } = deinit::run(&globals.project()?)?;
+    let Remains { mail_dir, branches, refs } = deinit::run(&globals.project()?.checkout)?;
     let mut text = format!("The mail, the logs and the settings are now in {}\n", printable_path(mail_dir));
     if !branches.is_empty() {
         text +=

@@ -141,7 +141,7 @@ pub fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
     match command {
         Command::Init(args) => init::run(globals, args),
         Command::Deinit(_) => deinit::run(globals),
-        Command::Connect(args) => connect::run(globals, args),
+        Command::Connect(args) => return connect::run(globals, args),
         Command::Run(args) => return run::run(globals, args),
         Command::Relay(args) => relay::run(globals, args),
         Command::Prompt(args) => prompt::run(globals, args),

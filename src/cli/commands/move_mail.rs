@@ -10,7 +10,7 @@ use crate::service::Control;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  handoff-fs move 000042_from_coder --to QA --priority 10")]
 pub struct MoveArgs {
-    /// A handoff's id, or a part of it
+    /// A handoff's id, or its number
     id: String,
     /// The role that is to have it
     #[arg(long, value_name = "ROLE", required_unless_present = "priority")]

@@ -1,3 +1,5 @@
+use std::cell::RefCell;
+
 use anyhow::Result;
 
 use crate::cli::{Globals, screen};
@@ -39,21 +41,27 @@ enum RoleCommand {
 }
 
 pub fn run(globals: &Globals, args: RoleArgs) -> Result<()> {
-    let project = globals.project()?;
+    let checkout = &globals.project()?.checkout;
+    // The change goes on if it cannot be printed. The command fails for that afterwards.
+    let printed = RefCell::new(Ok(()));
+    let report = |role: &RoleName, event: RoleEvent| {
+        if let error @ Err(_) = print_event(role, event) {
+            *printed.borrow_mut() = error;
+        }
+    };
     match args.command {
         RoleCommand::Add { role, pool } => {
             let name = &role.name;
-            let changed = roles::add(&project, &role, pool.as_ref(), &|event| print_event(name, event))?;
-            let mut text = format!("ADDED: {name} {}\n", printable_path(project.checkout.default_worktree(name)));
+            let changed = roles::add(checkout, &role, pool.as_ref(), &|event| report(name, event))?;
+            let mut text = format!("ADDED: {name} {}\n", printable_path(checkout.default_worktree(name)));
             if let Some(pool) = &pool {
                 text += &format!("Mail to {pool} goes to one of: {}\n", RoleName::join(changed.members_of(pool), ", "));
             }
-            screen::print(&text)
+            screen::print(&text)?;
         }
-        RoleCommand::Remove { role, to } => {
-            roles::remove(&project, &role, to.as_ref(), &|event| print_event(&role, event))
-        }
+        RoleCommand::Remove { role, to } => roles::remove(checkout, &role, to.as_ref(), &|event| report(&role, event))?,
     }
+    printed.into_inner()
 }
 
 fn print_event(role: &RoleName, event: RoleEvent) -> Result<()> {

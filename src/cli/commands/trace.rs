@@ -8,6 +8,7 @@ use crate::handoff::RoleName;
 use crate::inspect::history::find::{self, ArchiveSearch};
 use crate::inspect::history::{self, line};
 use crate::project::Project;
+use crate::queue::follow::lookup::Precision;
 use crate::store::Folder;
 use crate::sys::text::{format_duration, parse_duration};
 
@@ -36,7 +37,7 @@ pub fn run(globals: &Globals, TraceArgs { subject, since, failed, json }: TraceA
     let mut results = Vec::new();
     let mut hops = match (&subject, start) {
         (Some(subject), _) => {
-            let line = line::of(&snapshot, find::by_task_or_id(&snapshot, subject, search)?.0)?;
+            let line = line::of(&snapshot, find::by_task_or_id(&snapshot, subject, search, Precision::AnyPart)?.0)?;
             results = line.results;
             line.hops
         }

@@ -37,6 +37,7 @@ const CHECKS: &[(Depth, Check)] = &[
     (Depth::Cheap, Check::Swarm(swarm::second_daemon)),
     (Depth::Cheap, Check::Swarm(swarm::stale_mounts)),
     (Depth::Cheap, Check::Swarm(swarm::worktrees)),
+    (Depth::Cheap, Check::Swarm(swarm::unfinished_role_changes)),
     (Depth::Cheap, Check::Swarm(swarm::relay)),
     (Depth::Cheap, Check::Swarm(swarm::orphaned_mail)),
     (Depth::Cheap, Check::Swarm(swarm::unused_settings)),

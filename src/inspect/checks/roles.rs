@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::swarm;
 use crate::agents::{Activity, Presence};
+use crate::handoff::name;
 use crate::handoff::{Failure, RoleName, header};
 use crate::inspect::problem::{Problem, ProblemKind};
 use crate::inspect::snapshot::{Contents, Snapshot};
@@ -19,6 +20,7 @@ use crate::queue::mailbox::pause;
 use crate::queue::work::elsewhere;
 use crate::queue::{Mailbox, PendingWork, Reader, Swarm, Unsent, UnsentState};
 use crate::store::Folder;
+use crate::store::layout;
 use crate::sys::text::{format_duration, printable_path, quoted, truncated};
 
 pub fn stuck_work(_: &Snapshot, Contents { mailbox, in_process, .. }: &Contents) -> io::Result<Vec<Problem>> {
@@ -203,8 +205,13 @@ pub fn unsent(Snapshot { swarm, .. }: &Snapshot, contents: &Contents) -> io::Res
             }
         };
         let text = format!("{} was not sent: {reason}", mailbox.absolute_path(path).display());
-        Problem::of_mailbox(ProblemKind::Unsent, mailbox, &text, cure)
-            .with_summary(format!("{} was not sent: {reason}", path.display()))
+        let sender =
+            name::sender_in(layout::file_name(path)).and_then(|name| Some(mailbox.roles().role(name)?.name.clone()));
+        let problem = match sender {
+            Some(sender) => Problem::new(ProblemKind::Unsent, Some(&sender), &text, cure),
+            None => Problem::of_mailbox(ProblemKind::Unsent, mailbox, &text, cure),
+        };
+        problem.with_summary(format!("{} was not sent: {reason}", path.display()))
     };
     Ok(unsent.iter().rev().map(problem).collect())
 }

@@ -13,7 +13,7 @@ use crate::inspect::relay_state::{Connection, RelayState};
 use crate::inspect::snapshot::{Contents, DaemonState, Snapshot};
 use crate::mount::fuse;
 use crate::project::run_record::is_served_by_run;
-use crate::project::{Checkout, Project, Role, RoleKind};
+use crate::project::{Checkout, Project, Role, RoleChange, RoleKind};
 use crate::queue::follow::{handoffd_queue, lookup, waits};
 use crate::queue::send::hops;
 use crate::queue::{Mailbox, Senders, Swarm};
@@ -101,6 +101,16 @@ pub fn worktrees(snapshot: &Snapshot) -> Vec<Problem> {
         }
     }
     problems
+}
+
+pub fn unfinished_role_changes(snapshot: &Snapshot) -> Vec<Problem> {
+    let checkout = &snapshot.swarm.project.checkout;
+    let problem = |name: RoleName| {
+        let verb = if checkout.unfinished_change(&name)? == RoleChange::Add { "add" } else { "remove" };
+        Some(Problem::of_swarm(&format!("`handoff-fs role {verb} {name}` was cut short"), "run it again"))
+    };
+    let names = if checkout.is_changing_roles() { Vec::new() } else { checkout.names_with_unfinished_change() };
+    names.into_iter().filter_map(problem).collect()
 }
 
 pub fn relay(snapshot: &Snapshot) -> Vec<Problem> {

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::Hop;
 use crate::handoff::{Handoff, header};
 use crate::inspect::snapshot::Snapshot;
-use crate::queue::follow::lookup::{self, Match};
+use crate::queue::follow::lookup::{self, Match, Precision};
 use crate::queue::{self, CopyState, Days, MailFile, NoMatch, Unsent, UnsentState};
 use crate::store::{Folder, layout};
 
@@ -42,10 +42,15 @@ pub fn recent(snapshot: &Snapshot) -> Result<Vec<Hop>> {
 }
 
 /// Finds the hops for `subject`, which is a task name or a handoff id. The `Match` says which it was.
-pub fn by_task_or_id(snapshot: &Snapshot, subject: &str, search: ArchiveSearch) -> Result<(Vec<Hop>, Match)> {
+pub fn by_task_or_id(
+    snapshot: &Snapshot,
+    subject: &str,
+    search: ArchiveSearch,
+    precision: Precision,
+) -> Result<(Vec<Hop>, Match)> {
     let mut files = current_files(snapshot)?;
     if matches!(search, ArchiveSearch::AsFallback) {
-        match lookup::find_task_or_id(&files, subject) {
+        match lookup::find_task_or_id(&files, subject, precision) {
             Ok(found) => return Ok((hops_with_ids(snapshot, files, &found.ids)?, found)),
             Err(queue::Error::NoMatch(NoMatch::Unknown { .. })) => {}
             Err(error) => return Err(error.into()),
@@ -56,7 +61,7 @@ pub fn by_task_or_id(snapshot: &Snapshot, subject: &str, search: ArchiveSearch) 
         (_, days) => days,
     };
     files.extend(archived(snapshot, &days)?);
-    let found = lookup::find_task_or_id(&files, subject)?;
+    let found = lookup::find_task_or_id(&files, subject, precision)?;
     Ok((hops_with_ids(snapshot, files, &found.ids)?, found))
 }
 

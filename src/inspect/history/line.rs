@@ -5,10 +5,12 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use anyhow::{Context, Result};
 
 use super::{Hop, find};
-use crate::handoff::CommitRef;
+use crate::handoff::{CommitRef, Handoff, name};
 use crate::inspect::Snapshot;
-use crate::queue::CopyState;
-use crate::queue::lines::{Lines, Node};
+use crate::queue::follow::lookup;
+use crate::queue::lines::{Lines, Node, earliest_descendant};
+use crate::queue::{CopyState, Days, MailFile};
+use crate::store::{Folder, layout};
 
 pub struct Line {
     pub hops: Vec<Hop>,
@@ -42,6 +44,31 @@ pub fn of(snapshot: &Snapshot, named: Vec<Hop>) -> Result<Line> {
     commits.retain(|&commit| !is_open && Some(commit) != start && CommitRef::is_id(commit) && seen.insert(commit));
     let results = snapshot.swarm.project.checkout.repository().without_ancestors(&commits);
     Ok(Line { hops: if ids == named_ids { named } else { find::by_ids(snapshot, &ids)? }, results })
+}
+
+/// Returns the headers of what has been sent for the handoff `id`.
+///
+/// Only those who have held it, and the person, can have sent any. So this is far quicker than reading its line.
+pub fn children_of(snapshot: &Snapshot, id: &str) -> Result<Vec<Handoff>> {
+    let project = &snapshot.swarm.project;
+    let mut files = find::current_files(snapshot)?;
+    files.extend(lookup::list_archived(
+        &snapshot.readable().collect::<Vec<_>>(),
+        &Days::Since(earliest_descendant(id)),
+    )?);
+    let name_has_id = |file: &&MailFile| layout::file_name(&file.path).to_string_lossy().contains(id);
+    let copies = files.iter().filter(|file| file.folder != Folder::Sent).filter(name_has_id);
+    let mut senders: HashSet<String> = project.human().map(|human| human.name.to_string()).into_iter().collect();
+    copies.for_each(|copy| senders.extend(copy.mailbox.roles().names.iter().map(ToString::to_string)));
+    let earliest = name::sortable_time(earliest_descendant(id));
+    let may_be_child = |file: &&MailFile| {
+        let name = layout::file_name(&file.path);
+        name::sender_in(name).is_some_and(|sender| senders.contains(sender))
+            && name::without_priority(name) >= earliest.as_bytes()
+            && matches!(file.folder, Folder::Outbox | Folder::Sent | Folder::Failed | Folder::Archive)
+    };
+    let if_child = |_: &MailFile, mail: Handoff| project.settings.kinds.parents_of(&mail).contains(&id).then_some(mail);
+    Ok(lookup::read_all_headers(&files.iter().filter(may_be_child).collect::<Vec<_>>(), if_child)?)
 }
 
 /// A hop, and its place in the tree.

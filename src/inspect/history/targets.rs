@@ -1,9 +1,7 @@
 //! Selects the mail that the commands `cancel`, `retry` and `move` act on.
 //! Open notices are left out unless one is named by its id, since they are how senders learn of a cancellation.
 
-use std::collections::BTreeSet;
-
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::Hop;
 use super::find::{self, ArchiveSearch};
@@ -12,7 +10,7 @@ use crate::inspect::snapshot::Snapshot;
 use crate::inspect::waits;
 use crate::project::Project;
 use crate::queue::CopyState::{Blocked, Deferred, Failed, Moved, NotHeld, Waiting, Working};
-use crate::queue::follow::lookup;
+use crate::queue::follow::lookup::{self, Precision};
 use crate::queue::{CopyId, Swarm};
 use crate::store::Folder;
 use crate::sys::text::quoted;
@@ -26,14 +24,14 @@ pub fn all(snapshot: &Snapshot, only: Option<&RoleName>) -> Result<Vec<Hop>> {
 
 /// Returns the hops for `subject`, a task name or a handoff id. `only` limits them to one role's.
 pub fn by_task_or_id(snapshot: &Snapshot, subject: &str, only: Option<&RoleName>) -> Result<Vec<Hop>> {
-    let (mut hops, found) = find::by_task_or_id(snapshot, subject, ArchiveSearch::AsFallback)?;
+    let (mut hops, found) = find::by_task_or_id(snapshot, subject, ArchiveSearch::AsFallback, Precision::WithNumber)?;
     hops.retain(|hop| !hop.is_notice || !found.is_task);
     only_role(&snapshot.swarm.project, hops, only, true)
 }
 
 pub fn by_id(snapshot: &Snapshot, id: &str, only: Option<&RoleName>) -> Result<Vec<Hop>> {
     let files = find::current_files(snapshot)?;
-    let id = lookup::find_id(&files, id)?;
+    let id = lookup::find_id(&files, id, Precision::WithNumber)?;
     only_role(&snapshot.swarm.project, find::hops_with_ids(snapshot, files, &[id].into())?, only, true)
 }
 
@@ -64,20 +62,21 @@ pub fn to_cancel<'a>(hops: &'a [Hop], subject: Option<&str>) -> Result<Vec<&'a H
     Ok(chosen)
 }
 
-/// Picks the hops to retry: a task's failed handoffs, or else those in process, or else its last handoff.
+/// Picks the hops to retry: the copies that failed, or else those in process, or else those of the last handoff.
 /// Mail that never started comes back with the failure that stopped it, so it is picked only if nothing else has failed.
 pub fn to_retry<'a>(hops: &'a [Hop], subject: &str) -> Result<Vec<&'a Hop>> {
-    let ids = |is_wanted: fn(&Hop) -> bool| hops.iter().filter(|hop| is_wanted(hop)).map(|hop| &hop.id).collect();
-    let choices: [BTreeSet<&String>; 4] = [
-        ids(|hop| matches!(hop.state, Failed | NotHeld) && !hop.is_followed_up() && !is_not_started(hop)),
-        ids(is_not_started),
-        ids(|hop| hop.state == Working),
-        hops.last().map(|hop| &hop.id).into_iter().collect(),
+    let is_last = |hop: &Hop| hops.last().is_some_and(|last| last.id == hop.id);
+    let choices: [&dyn Fn(&Hop) -> bool; 5] = [
+        &|hop| matches!(hop.state, Failed | NotHeld) && !hop.is_followed_up() && !is_not_started(hop),
+        &is_not_started,
+        &|hop| hop.state == Working,
+        &|hop| is_last(hop) && hop.state == Failed,
+        &|hop| is_last(hop) && !(is_queued(hop) || hop.state == Moved),
     ];
-    let stopped = choices.into_iter().find(|ids| !ids.is_empty()).unwrap_or_default();
-    let can_retry = |hop: &&Hop| stopped.contains(&hop.id) && !(is_queued(hop) || hop.state == Moved);
-    ensure!(hops.iter().any(|hop| can_retry(&hop)), "there is nothing to retry: {}", describe(subject, hops));
-    Ok(hops.iter().filter(can_retry).collect())
+    let mut chosen = choices.iter().map(|is_wanted| Vec::from_iter(hops.iter().filter(|hop| is_wanted(hop))));
+    chosen
+        .find(|hops| !hops.is_empty())
+        .with_context(|| format!("there is nothing to retry: {}", describe(subject, hops)))
 }
 
 fn is_not_started(hop: &Hop) -> bool {

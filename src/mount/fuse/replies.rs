@@ -49,6 +49,7 @@ fn errno_for(error: &Error) -> i32 {
         Error::Queue(queue::Error::Forbidden(_)) | Error::NotAllowed(_) => libc::EPERM,
         Error::Queue(queue::Error::Locked(_)) | Error::MustWait(_) | Error::BeingWritten(_) => libc::EBUSY,
         Error::Queue(queue::Error::Vanished(_) | queue::Error::NoMatch(_)) | Error::NotFound => libc::ENOENT,
+        Error::Limit(Limit::Depth) => libc::ENAMETOOLONG,
         Error::Limit(Limit::Drafts) => libc::EMFILE,
         Error::Limit(Limit::Files | Limit::Waiters) => libc::ENFILE,
         Error::Limit(Limit::Memory) => libc::ENOMEM,

@@ -9,8 +9,8 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 
 use super::mirror::{Mirror, Mirrors};
-use super::{Attributes, Error, Result};
-use crate::handoff::{EarlyCheck, MAX_DRAFT_BYTES, MAX_STORED_BYTES};
+use super::{Attributes, Backing, Error, Result};
+use crate::handoff::{EarlyCheck, MAX_STORED_BYTES};
 use crate::queue::Receipt;
 use crate::store::{Entry, layout};
 use crate::sys::Clock;
@@ -119,8 +119,8 @@ impl DraftBuffer {
         Err(Error::DraftRefused(cause.clone()))
     }
 
-    pub fn size_limit(&self) -> usize {
-        if self.is_arrival { MAX_STORED_BYTES } else { MAX_DRAFT_BYTES }
+    pub fn size_limit(&self, backing: &Backing) -> usize {
+        if self.is_arrival { MAX_STORED_BYTES } else { backing.mailbox.roles().policy.size_limit(&self.text) }
     }
 
     pub fn attributes(&self) -> Attributes {

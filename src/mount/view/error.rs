@@ -8,6 +8,9 @@ use std::time::Duration;
 use crate::queue::{self, LockWait};
 use crate::sys::text::printable_path;
 
+/// The most names in a path. Each call walks its path from the top, so deep nesting would hold up the whole mount.
+pub const MAX_DEPTH: usize = 64;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, thiserror::Error)]
@@ -101,6 +104,8 @@ pub enum NotAllowed {
 pub enum Limit {
     #[error("a write went past the size limit")]
     Size,
+    #[error("directories are nested too deeply; a mailbox takes {MAX_DEPTH} levels")]
+    Depth,
     #[error("too many drafts are open")]
     Drafts,
     #[error("too many files are open")]

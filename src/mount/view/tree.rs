@@ -10,6 +10,7 @@ use std::time::SystemTime;
 use rustix::fs::{Mode, OFlags};
 
 use super::draft::{DEFAULT_PERMISSIONS, DraftBuffer, DraftStage, NamedDrafts, SharedDraft};
+use super::error::{Limit, MAX_DEPTH};
 use super::nodes::{LinkState, NodeKind, Nodes};
 use super::virtual_file::{VirtualName, VirtualNode};
 use super::{Attributes, Backing, CallContext, ChildName, Error, NodeId, NotAllowed, Result, SetAttr};
@@ -58,6 +59,10 @@ impl Tree {
 
     pub fn lookup(&mut self, parent: NodeId, name: &OsStr) -> Result<LookupResult> {
         let path = self.nodes.get(parent)?.path.join(name);
+        // The kernel looks up each name before it makes it, so this limits both.
+        if path.iter().count() > MAX_DEPTH {
+            return Err(Limit::Depth.into());
+        }
         if let Some(name) = VirtualName::at(&path) {
             let file = VirtualNode::new(name, self.backing.clock().file_time());
             let attributes = file.attributes(&path);

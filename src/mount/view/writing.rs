@@ -13,7 +13,7 @@ use super::draft::{DraftBuffer, DraftStage, SharedDraft, StoredDraft};
 use super::nodes::NodeKind;
 use super::tree::Tree;
 use super::{Backing, CallContext, Error, HandleId, Limit, NodeId, NotAllowed, Result, SetAttr};
-use crate::handoff::{EarlyCheck, MAX_DRAFT_BYTES, Verdict, name, starts_with_id_header};
+use crate::handoff::{EarlyCheck, Verdict, name, starts_with_id_header};
 use crate::queue::mailbox::failed;
 use crate::queue::send::{self, arrive, receipts};
 use crate::queue::{self, Author, Forbidden, LockWait, Origin, Receipt, RefusalCause, Submission};
@@ -59,7 +59,7 @@ impl DraftWriter {
     fn write(&self, backing: &Backing, offset: u64, data: &[u8], room: usize) -> Result<()> {
         let draft = &mut *self.draft.lock();
         let len = draft.text.len();
-        let limit = draft.size_limit();
+        let limit = draft.size_limit(backing);
         let start = if self.appends { len } else { usize::try_from(offset).unwrap_or(usize::MAX) };
         let end = start.saturating_add(data.len());
         let has_room = end.min(limit).saturating_sub(len) <= room;
@@ -175,7 +175,7 @@ impl OpenDrafts {
         draft.modified = change.modified.unwrap_or(draft.modified);
         let SetAttr { len: Some(len), handle, .. } = change else { return Ok(()) };
         let now = tree.backing.clock().file_time();
-        let len = usize::try_from(len).ok().filter(|&len| len <= draft.size_limit()).ok_or(Limit::Size)?;
+        let len = usize::try_from(len).ok().filter(|&len| len <= draft.size_limit(&tree.backing)).ok_or(Limit::Size)?;
         match draft.stage {
             DraftStage::Refused { .. } => return draft.check_not_refused(),
             DraftStage::Open if len > 0 || draft.writers <= 1 || handle.is_none() => {
@@ -276,13 +276,14 @@ fn start(backing: &Backing, mut draft: DraftBuffer, truncates: bool, lock_wait: 
 }
 
 fn refuse_as_too_large(backing: &Backing, draft: &mut DraftBuffer) -> Result<()> {
-    if draft.text.len() > MAX_DRAFT_BYTES && !draft.is_arrival {
+    let limit = draft.size_limit(backing);
+    if draft.text.len() > limit && !draft.is_arrival {
         let judged = submit(backing, draft, LockWait::Brief);
         if !draft.is_open() {
             return judged;
         }
     }
-    draft.text.truncate(MAX_DRAFT_BYTES);
+    draft.text.truncate(limit);
     abandon(backing, draft, Limit::Size.into())
 }
 

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use crate::programs::Program;
+use crate::sys::files;
 
 /// Stores of credentials, relative to the home directory.
 const CREDENTIALS: &str = ".ssh .gnupg .netrc .authinfo .git-credentials .config/git/credentials .config/gh .config/hub \
@@ -75,7 +76,8 @@ fn locate(path: &str) -> impl Iterator<Item = PathBuf> {
 /// Returns the stores of credentials, with the logins of all the agent programs. They need not exist.
 pub fn credentials() -> impl Iterator<Item = PathBuf> {
     let with_login = REGISTRY_SETTINGS.into_iter().flat_map(|(file, signs)| {
-        locate(file).filter(|file| fs::read_to_string(file).is_ok_and(|text| signs.iter().any(|it| text.contains(it))))
+        locate(file)
+            .filter(|file| files::read_to_string(file).is_ok_and(|text| signs.iter().any(|it| text.contains(it))))
     });
     let logins = Program::all().iter().map(|program| program.headless.state_dir);
     CREDENTIALS.split_whitespace().chain(logins).flat_map(locate).chain(with_login)

@@ -1,12 +1,10 @@
 //! Resolves a draft's `commit` header to a commit id, by asking git.
 
 use std::io::{self, BufRead, BufReader, Write};
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -20,6 +18,7 @@ use crate::project::paths::outside_mailbox;
 use crate::sys::Clock;
 use crate::sys::child::run_with_timeout;
 use crate::sys::text::printable_path;
+use crate::sys::wait::is_readable_within;
 
 /// After git times out, lookups fail at once for this long, so that one draft does not wait for git repeatedly.
 const RETRY_DELAY_AFTER_HANG: Duration = Duration::from_millis(250);
@@ -68,7 +67,7 @@ pub enum CommitError {
 
 impl From<io::Error> for CommitError {
     fn from(error: io::Error) -> Self {
-        if error.kind() == io::ErrorKind::WouldBlock { Self::Hung } else { Self::GitFailed(error.to_string()) }
+        if error.kind() == io::ErrorKind::TimedOut { Self::Hung } else { Self::GitFailed(error.to_string()) }
     }
 }
 
@@ -169,27 +168,33 @@ struct GitObject {
 struct CatFile {
     child: Child,
     repository: RepositoryState,
-    /// The child's stdin and stdout. It is a socket because pipes have no read timeout.
-    stream: BufReader<UnixStream>,
+    questions: ChildStdin,
+    answers: BufReader<ChildStdout>,
     /// The full and the abbreviated id of the last commit that was resolved.
     last_found: Option<(String, String)>,
 }
 
 impl CatFile {
     fn start(repository: RepositoryState) -> Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
-        ours.set_read_timeout(Some(QUERY_TIMEOUT))?;
-        let theirs = OwnedFd::from(theirs);
         let mut command = git_in(&repository.git_dir);
         command.args(["cat-file", "--batch-check=%(objectname) %(objecttype)"]).process_group(0);
-        let child = command.stdin(theirs.try_clone()?).stdout(theirs).stderr(Stdio::null()).spawn()?;
-        Ok(Self { child, repository, stream: BufReader::new(ours), last_found: None })
+        // Use pipes, since a sandbox with no network may refuse every call on a socket.
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        let (questions, answers) = child.stdin.take().zip(child.stdout.take()).ok_or(io::Error::other("no pipes"))?;
+        Ok(Self { child, repository, questions, answers: BufReader::new(answers), last_found: None })
     }
 
     fn look_up(&mut self, name: &str) -> io::Result<Option<GitObject>> {
-        self.stream.get_ref().write_all(format!("{name}\n").as_bytes())?;
+        self.questions.write_all(format!("{name}\n").as_bytes())?;
         let mut line = String::new();
-        self.stream.read_line(&mut line)?;
+        while !line.ends_with('\n') {
+            if self.answers.buffer().is_empty() && !is_readable_within(self.answers.get_ref(), Some(QUERY_TIMEOUT))? {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+            let Some(&byte) = self.answers.fill_buf()?.first() else { break };
+            self.answers.consume(1);
+            line.push(byte.into());
+        }
         match line.trim_end().rsplit_once(' ') {
             Some((_, "missing" | "ambiguous")) => Ok(None),
             Some((id, kind)) => Ok(Some(GitObject { id: id.to_owned(), kind: kind.to_owned() })),

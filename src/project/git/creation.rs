@@ -14,7 +14,7 @@ use crate::project::confinement::Confinement;
 use crate::project::paths::dir_entries;
 use crate::project::roles::Role;
 use crate::sys::child::run_with_timeout;
-use crate::sys::files::{move_durably, remove_any, replace};
+use crate::sys::files::{self, move_durably, remove_any, replace};
 use crate::sys::text::quoted;
 
 /// What git writes to a worktree's `locked` file until its files are all there.
@@ -53,7 +53,7 @@ fn is_half_made(tree: &Worktree) -> bool {
 }
 
 fn is_marked_as_initializing(tree: &Worktree) -> bool {
-    fs::read_to_string(tree.git_dir.join("locked")).is_ok_and(|reason| reason.trim() == INITIALIZING)
+    files::read_to_string(tree.git_dir.join("locked")).is_ok_and(|reason| reason.trim() == INITIALIZING)
 }
 
 /// Whether git was killed before it recorded which repository the worktree at `top` belongs to.

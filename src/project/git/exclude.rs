@@ -1,14 +1,14 @@
 //! Edits `.git/info/exclude`, to hide handoff-fs's files from `git status` without changing `.gitignore`.
 
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::{fs, io};
 
 use parking_lot::Mutex;
 
 use super::{TreeError, TreeResult};
 use crate::project::checkout::Checkout;
-use crate::sys::files::replace;
+use crate::sys::files::{self, replace};
 
 pub const SWARM_DIRS: &str = ".swarmforge/\n.worktrees/\n";
 pub const SETTINGS_FILE: &str = "/swarmforge/handoff-fs.toml\n";
@@ -75,7 +75,7 @@ fn edit(checkout: &Checkout, change: impl FnOnce(&mut Vec<u8>)) -> TreeResult<()
     let file = checkout.git_dir.join("info/exclude");
     // Resolve a symlink first, so that the write replaces its target and not the link.
     let file = file.canonicalize().unwrap_or(file);
-    let before = match fs::read(&file) {
+    let before = match files::read(&file) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
         read => read.map_err(TreeError::at(&file))?,
     };

@@ -1,9 +1,9 @@
 //! Reads and moves the branch of `land`.
 
-use std::fs;
 use std::path::PathBuf;
 
 use super::{Result, TreeResult, Worktree, locks, worktree};
+use crate::sys::files;
 
 impl Worktree {
     /// Returns the commit of `branch`, or `None` if there is no such branch.
@@ -18,7 +18,7 @@ impl Worktree {
         let git_dirs =
             linked.map(|(name, _)| self.common_dir.join("worktrees").join(name)).chain([self.common_dir.clone()]);
         let names_branch = |file: PathBuf| {
-            fs::read_to_string(file).is_ok_and(|name| name.trim().trim_start_matches("refs/heads/") == branch)
+            files::read_to_string(file).is_ok_and(|name| name.trim().trim_start_matches("refs/heads/") == branch)
         };
         let mut files = git_dirs.flat_map(|dir| RETURN_POINTS.map(|name| dir.join(name)));
         Ok(files.any(names_branch) || self.checked_out_branches()?.iter().any(|name| name == branch))

@@ -1,5 +1,7 @@
 //! Runs git commands and reads git's metadata files. All of handoff-fs's access to git is in this module.
 
+#[cfg(feature = "relay")]
+mod carried_submodules;
 pub(super) mod commits;
 pub mod creation;
 pub mod exclude;
@@ -19,16 +21,17 @@ pub mod task_branch;
 pub(super) mod worktree;
 
 use std::ffi::OsStr;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
-use std::{fs, io};
 
 pub use self::worktree::{Worktree, head_of};
 use super::confinement::ConfineError;
 use super::paths::real_path;
 use crate::sys::child::{self, run_with_input, run_with_timeout};
+use crate::sys::files::read_to_string;
 use crate::sys::process::kill_on_parent_exit;
 use crate::sys::text::printable_path;
 
@@ -151,8 +154,19 @@ pub fn is_head_on_a_branch(worktree: &Path) -> Result<bool> {
         || !run(worktree, &["for-each-ref", "--count=1", "--contains", "HEAD"], CHECKOUT_TIMEOUT)?.is_empty())
 }
 
-pub fn is_tracked(worktree: &Path, file: &str) -> bool {
-    run(worktree, &["ls-files", "--", file], LOOKUP_TIMEOUT).is_ok_and(|listed| !listed.is_empty())
+/// Whether any repository tracks `file`, or the file that it is a link to.
+pub fn is_tracked(file: &Path) -> bool {
+    is_listed(file) || file.canonicalize().is_ok_and(|real| real != file && is_listed(&real))
+}
+
+fn is_listed(file: &Path) -> bool {
+    // The file's own directory may have been deleted.
+    let Some(dir) = file.ancestors().skip(1).find(|dir| dir.is_dir()) else { return false };
+    // An agent may have made a repository in that directory, so nothing in its configuration may be run.
+    let mut command = git(dir);
+    command.args(["-c", "core.fsmonitor=false", "--literal-pathspecs", "ls-files", "--"]);
+    let listed = run_with_timeout(command.arg(file.strip_prefix(dir).unwrap_or(file)), LOOKUP_TIMEOUT);
+    listed.is_ok_and(|listed| !listed.is_empty())
 }
 
 /// Fills `worktree` with the files in the index of `git_dir`.
@@ -168,7 +182,7 @@ pub(super) fn config(common_dir: &Path, key: &str, options: &[&str]) -> Option<S
     ["config.worktree", "config"].iter().find_map(|file| {
         let file = common_dir.join(file);
         // Skip the slow `git config` call if the file does not even contain the key's name.
-        if !fs::read_to_string(&file).ok()?.to_ascii_lowercase().contains(name) {
+        if !read_to_string(&file).ok()?.to_ascii_lowercase().contains(name) {
             return None;
         }
         let mut command = git(Path::new("/"));

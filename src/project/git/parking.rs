@@ -9,7 +9,7 @@ use std::{fs, io};
 use super::files::{leads_through_link, metadata_in, move_over, remove_empty_parents};
 use super::task_branch::Leftovers;
 use super::{Result, TreeError, TreeResult, Worktree, nul_separated, split_paths};
-use crate::sys::files::replace;
+use crate::sys::files::{self, replace};
 
 const PARKED_DIR: &str = ".swarmforge/parked";
 /// Lists the parked paths, as git prints them: a directory ends with a slash.
@@ -88,7 +88,7 @@ fn park(tree: &Worktree, paths: Vec<&PathBuf>) -> TreeResult<()> {
 }
 
 fn parked_paths(tree: &Worktree) -> BTreeSet<PathBuf> {
-    split_paths(&fs::read(tree.top.join(PARKED_LIST)).unwrap_or_default()).into_iter().collect()
+    split_paths(&files::read(tree.top.join(PARKED_LIST)).unwrap_or_default()).into_iter().collect()
 }
 
 fn save_parked_paths(tree: &Worktree, paths: &BTreeSet<PathBuf>) -> TreeResult<()> {

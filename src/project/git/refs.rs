@@ -7,7 +7,6 @@
 //! | `found/ROLE/TIME…` | What `run` found in a worktree outside an attempt |
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs;
 use std::path::PathBuf;
 
 use jiff::Timestamp;
@@ -17,6 +16,7 @@ use super::{Result, TreeResult, Worktree, locks, output_of};
 use crate::handoff::{CommitRef, RoleName, name};
 use crate::project::checkout::Checkout;
 use crate::project::state::ASIDE_DIR;
+use crate::sys::files;
 
 const ROOT: &str = "refs/handoff-fs/";
 /// The start of the name of each task's branch. It has no slash, so that it cannot clash with a branch of the person's.
@@ -76,7 +76,7 @@ impl Checkout {
         let is_packed = |refs: String| refs.lines().any(|line| line.split(' ').nth(1) == Some(&name));
         self.git_dir.join(&name).is_file()
             || self.git_dir.join("reftable").exists()
-            || fs::read_to_string(self.git_dir.join(PACKED_REFS)).is_ok_and(is_packed)
+            || files::read_to_string(self.git_dir.join(PACKED_REFS)).is_ok_and(is_packed)
     }
 
     /// The directory for the files that belong with the ref `name`, but that git cannot hold.

@@ -4,16 +4,18 @@
 //! local ref until it has deleted the remote one.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::commits::{CommitError, CommitResolver};
+use super::{Worktree, carried_submodules};
 use crate::handoff::{CommitRef, RoleName, name};
+use crate::project::Checkout;
 use crate::sys::Clock;
-use crate::sys::child::run_with_timeout;
-use crate::sys::text::quoted;
+use crate::sys::child::{Output, run_for_output, run_with_timeout};
+use crate::sys::text::{quoted, readable, truncated};
 
 const REFS: &str = "refs/handoffs/";
 /// The timeout for a transfer is long, since a first push may hold the whole history.
@@ -25,6 +27,9 @@ pub enum Error {
     /// The commit cannot be found. Retrying will not help, so the handoff that refers to it must fail.
     #[error("commit {} {why}", quoted(commit))]
     NoSuchCommit { commit: String, why: String },
+    /// The commit cannot be pushed, and will not be taken on a retry either.
+    #[error("{0}")]
+    Declined(String),
     /// A git command failed, and may succeed on a retry.
     #[error("{0}")]
     Git(String),
@@ -35,7 +40,7 @@ pub enum Error {
 pub struct RefName(String);
 
 pub struct GitRemote {
-    root: PathBuf,
+    repository: Worktree,
     swarm: String,
     /// The value of `relay.git_remote`.
     name: String,
@@ -47,9 +52,9 @@ pub struct GitRemote {
 }
 
 impl GitRemote {
-    pub fn new(root: PathBuf, swarm: String, name: String, secrets: &'static [&'static str]) -> Self {
-        let local = CommitResolver::new(&root, Clock::system());
-        let remote = Self { root, swarm, name, local, secrets, refs: Mutex::default() };
+    pub fn new(checkout: &Checkout, swarm: String, name: String, secrets: &'static [&'static str]) -> Self {
+        let local = CommitResolver::new(&checkout.root, Clock::system());
+        let remote = Self { repository: checkout.repository(), swarm, name, local, secrets, refs: Mutex::default() };
         match remote.git(&["for-each-ref", "--format=%(refname)", REFS], TIMEOUT) {
             Ok(names) => remote.refs.lock().extend(names.lines().map(|name| RefName(name.to_owned()))),
             Err(error) => log::warn!("cannot list {REFS}: {error}"),
@@ -83,9 +88,18 @@ impl GitRemote {
     }
 
     pub fn push(&self, commit: &str, name: &RefName) -> Result<(), Error> {
-        self.set_ref(&self.resolve(commit)?, name)?;
-        let refspec = format!("+{0}:{0}", name.0);
-        self.transfer("push --quiet --no-follow-tags --recurse-submodules=no", &[refspec], TRANSFER_TIMEOUT)
+        let wrapped = carried_submodules::wrap(&self.repository, &self.resolve(commit)?);
+        let not_carried = |error| Error::Declined(format!("a new commit of a submodule cannot go along: {error}"));
+        self.set_ref(&wrapped.map_err(not_carried)?, name)?;
+        let mut push = self.command(&["push", "--porcelain", "--no-follow-tags", "--recurse-submodules=no", "--"]);
+        // A partial clone has to fetch the files that the remote no longer has a ref for.
+        push.env_remove("GIT_NO_LAZY_FETCH").arg(&self.name).arg(format!("+{0}:{0}", name.0));
+        let output = run_for_output(&mut push, TRANSFER_TIMEOUT).map_err(|error| Error::Git(error.to_string()))?;
+        if let Some(reason) = reason_for_declining(&output) {
+            self.delete_locally(name);
+            return Err(Error::Declined(format!("the remote {} has declined its commit {reason}", quoted(&self.name))));
+        }
+        output.result.map_err(|error| Error::Git(error.to_string()))
     }
 
     /// Fetches a commit, and returns once it and all of its objects are synced to this machine's disk.
@@ -94,7 +108,8 @@ impl GitRemote {
         if let Some(found) = self.find_whole(commit) {
             return self.set_ref(&found, name);
         }
-        let fetch = "fetch --quiet --no-tags --no-write-fetch-head --no-recurse-submodules --no-auto-gc";
+        // Fetch the files too. A partial clone could not get them once the ref has gone.
+        let fetch = "fetch --quiet --no-filter --no-tags --no-write-fetch-head --no-recurse-submodules --no-auto-gc";
         if let Err(error) = self.transfer(fetch, &[format!("+{0}:{0}", name.0)], TRANSFER_TIMEOUT) {
             // The fetch failed. Report a permanent error only if the remote is reachable and lacks the ref.
             let remote = self.name.as_str();
@@ -105,13 +120,22 @@ impl GitRemote {
             return Err(error);
         }
         self.refs.lock().insert(name.clone());
-        self.resolve(commit).map(drop).inspect_err(|_| self.delete_locally(name))
+        let found = self.resolve(commit).inspect_err(|_| self.delete_locally(name))?;
+        // The mail is still worth having, and `run` says what a task lacks.
+        if let Err(error) = carried_submodules::unwrap(&self.repository, &found) {
+            log::warn!("cannot keep the submodule commits of {found}: {error}");
+        }
+        Ok(())
     }
 
     /// Returns the commit's id if all of its objects are here. A killed fetch can leave a commit without its files.
     pub fn find_whole(&self, commit: &str) -> Option<String> {
         let is_complete = |found: &String| {
-            self.git(&["rev-list", "--objects", "--quiet", found, "--not", "--all"], TRANSFER_TIMEOUT).is_ok()
+            self.git(
+                &["rev-list", "--objects", "--missing=allow-promisor", "--quiet", found, "--not", "--all"],
+                TRANSFER_TIMEOUT,
+            )
+            .is_ok()
         };
         self.resolve(commit).ok().filter(is_complete)
     }
@@ -154,15 +178,28 @@ impl GitRemote {
     }
 
     fn git(&self, arguments: &[&str], timeout: Duration) -> Result<String, Error> {
-        let mut git = super::git(&self.root);
+        run_with_timeout(&mut self.command(arguments), timeout).map_err(|error| Error::Git(error.to_string()))
+    }
+
+    fn command(&self, arguments: &[&str]) -> Command {
+        let mut git = super::git(&self.repository.top);
         for secret in self.secrets {
             git.env_remove(secret);
         }
-        super::without_prompts(&mut git);
         // Make git fsync objects and refs, so that a power cut cannot keep a handoff but lose its commit.
-        git.args(["-c", "core.fsync=all"]).args(arguments);
-        run_with_timeout(&mut git, timeout).map_err(|error| Error::Git(error.to_string()))
+        super::without_prompts(&mut git).args(["-c", "core.fsync=all"]).args(arguments);
+        git
     }
+}
+
+/// Returns why the remote has declined a push, in its own words, unless that is for trouble of its own.
+fn reason_for_declining(Output { stdout, stderr, .. }: &Output) -> Option<String> {
+    const PASSING: [&str; 4] = ["lock", "failed to update ref", "unable to migrate objects", "Internal Server Error"];
+    let (_, reason) = stdout.lines().find_map(|line| line.split_once("\t[remote rejected] "))?;
+    let words = stderr.lines().filter_map(|line| line.strip_prefix("remote:")).flat_map(str::split_whitespace);
+    let said = format!("{reason}: {}", Vec::from_iter(words).join(" "));
+    let is_passing = !reason.contains("declined") && PASSING.iter().any(|it| reason.contains(it));
+    (!is_passing).then(|| truncated(&readable(said.trim_end_matches([':', ' '])), 1000))
 }
 
 /// Parses a commit id. `HEAD` is rejected, since it means a different commit on each machine.

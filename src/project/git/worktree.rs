@@ -2,12 +2,12 @@
 //!
 //! The links are read from their files, since starting git would double the time of `next`.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::handoff::CommitRef;
 use crate::project::paths::{dir_entries, last_root, outside_mailbox, real_path, same_file};
 use crate::sys::child::run_with_timeout;
+use crate::sys::files;
 
 /// A git worktree: a directory with a valid `.git` file or directory.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ impl Worktree {
         let git_dir = gitdir_link(top).unwrap_or_else(|| top.join(".git"));
         git_dir.join("HEAD").symlink_metadata().ok()?;
         let git_dir = git_dir.canonicalize().ok()?;
-        let common_dir = match fs::read_to_string(git_dir.join("commondir")) {
+        let common_dir = match files::read_to_string(git_dir.join("commondir")) {
             Ok(common) => git_dir.join(common.trim()).canonicalize().ok()?,
             Err(_) => git_dir.clone(),
         };
@@ -78,7 +78,7 @@ impl Worktree {
 pub fn gitdir_link(top: &Path) -> Option<PathBuf> {
     // Open `.git` only if it is a file: opening and closing a `.git` directory would drop the daemon's lock on it.
     let file = Some(top.join(".git")).filter(|file| file.is_file())?;
-    let link = fs::read_to_string(file).ok()?;
+    let link = files::read_to_string(file).ok()?;
     Some(top.join(link.strip_prefix("gitdir:")?.trim()))
 }
 
@@ -90,7 +90,7 @@ pub fn linked_name(top: &Path) -> Option<PathBuf> {
 
 /// Returns the worktree path that git has recorded in `git_dir/gitdir`.
 fn registered_worktree_path(git_dir: &Path) -> Option<PathBuf> {
-    let dot_git = fs::read_to_string(git_dir.join("gitdir")).ok()?;
+    let dot_git = files::read_to_string(git_dir.join("gitdir")).ok()?;
     Some(real_path(git_dir.join(dot_git.trim()).parent()?))
 }
 
@@ -107,9 +107,9 @@ pub fn core_worktree_path(common_dir: &Path) -> Option<PathBuf> {
 
 /// Reads the commit id of `HEAD` without running git. Returns `None` if the branch's ref is packed.
 pub fn read_unpacked_head(git_dir: &Path, common_dir: &Path) -> Option<String> {
-    let head = fs::read_to_string(git_dir.join("HEAD")).ok()?;
+    let head = files::read_to_string(git_dir.join("HEAD")).ok()?;
     let id = match head.trim().strip_prefix("ref: refs/heads/") {
-        Some(branch) => fs::read_to_string(common_dir.join("refs/heads").join(branch)).ok()?,
+        Some(branch) => files::read_to_string(common_dir.join("refs/heads").join(branch)).ok()?,
         None => head,
     };
     Some(id.trim().to_owned())

@@ -69,6 +69,8 @@ pub struct RelaySettings {
     pub swarm: String,
     /// It has no default, since `origin` is often public. Only `relay` itself needs it.
     pub git_remote: Option<String>,
+    /// Whether to use a server that anyone on its network can use too.
+    pub trusted_network: bool,
     /// The addresses that all machines share: `relay.roles` in order, then any related pools and their members.
     pub addresses: Vec<RoleName>,
 }
@@ -187,6 +189,8 @@ struct RelayTable {
     swarm: Spanned<String>,
     roles: Spanned<Vec<SpannedName>>,
     git_remote: Option<Spanned<String>>,
+    #[serde(default)]
+    trusted_network: bool,
 }
 
 type SpannedName = Spanned<RoleName>;
@@ -304,6 +308,7 @@ impl Parser<'_> {
             url: self.check(&table.url, |url| checked_url(url.trim()).map_err(str::to_owned))?,
             swarm: self.require(&table.swarm, is_token, "swarm must be 1 to 64 ASCII letters, digits, `-` and `_`")?,
             git_remote: table.git_remote.as_ref().map(remote).transpose()?,
+            trusted_network: table.trusted_network,
             addresses: self.relay_addresses(table, pools)?,
         })
     }

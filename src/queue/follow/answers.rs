@@ -40,7 +40,7 @@ fn find_received_mail(home: &Mailbox, role: &RoleName, wanted: &str) -> Result<O
         return Ok(Some(found));
     }
     let folders = [Folder::Blocked, Folder::New, Folder::InProcess, Folder::Completed, Folder::Failed];
-    held(&lookup::find_id(&lookup::list_files(&[home], &folders)?, wanted)?)
+    held(&lookup::find_id(&lookup::list_files(&[home], &folders)?, wanted, lookup::Precision::NumberOrSender)?)
 }
 
 /// Moves the note that `answer` replies to into `completed/`, if it still waits and the answer goes to its sender.

@@ -1,13 +1,14 @@
-//! Listing the sends that SwarmForge's daemon, `handoffd`, has yet to deliver from the main checkout's outbox.
+//! Listing the sends that SwarmForge's daemon, `handoffd`, has yet to deliver, or has refused, from the main checkout's outbox.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::lookup::MailFile;
 use crate::handoff::{GIT_HANDOFF, Handoff, RoleName, header};
 use crate::queue::mailbox::{Mailbox, Swarm};
-use crate::store::{Folder, if_present, is_covered_by_mount};
+use crate::store::{FileKind, Folder, if_present, is_covered_by_mount, layout};
 use crate::swarmforge::board;
 
 pub struct QueuedSend<'a> {
@@ -49,6 +50,35 @@ pub fn queued_sends(swarm: &Swarm) -> io::Result<Vec<QueuedSend<'_>>> {
     }
     sends.sort_by_key(|send| send.headers.time(header::CREATED_AT));
     Ok(sends)
+}
+
+/// Lists the files in `failed/` that are the concern of the roles of `home`.
+///
+/// SwarmForge's helpers send every role's mail through the main checkout's outbox. So what its daemon refuses ends in
+/// that `failed/`, whoever sent it.
+pub fn failed_files_of<'a>(swarm: &'a Swarm, home: &'a Mailbox) -> io::Result<Vec<MailFile<'a>>> {
+    let root = &swarm.project.checkout.root;
+    let main = swarm
+        .mailbox(root)
+        .filter(|main| !swarm.policy.we_deliver() && home.worktree != *root && main.locate().is_ok());
+    let mut files = Vec::new();
+    for mailbox in std::iter::once(home).chain(main.map(AsRef::as_ref)) {
+        for entry in mailbox.store.list(Folder::Failed.path())? {
+            let path = Folder::Failed.join(&entry.name);
+            if entry.kind != FileKind::File || layout::strip_error_suffix(&entry.name).is_some() {
+                continue;
+            }
+            let is_in_common_outbox = !swarm.policy.we_deliver() && mailbox.worktree == *root;
+            let headers = if is_in_common_outbox { mailbox.store.read_headers(&path)? } else { None };
+            let sender =
+                headers.filter(|it| it.get(header::RECIPIENT).is_none()).and_then(|it| it.sender().parse().ok());
+            let owner = sender.and_then(|sender| swarm.mailbox_of(&sender)).map_or(mailbox, AsRef::as_ref);
+            if owner.worktree == home.worktree {
+                files.push(MailFile { mailbox, folder: Folder::Failed, path });
+            }
+        }
+    }
+    Ok(files)
 }
 
 /// Returns the absolute paths of the undelivered `git_handoff` sends that keep `role` from claiming new work.

@@ -6,7 +6,7 @@ use std::{io, thread};
 
 use jiff::Timestamp;
 
-use crate::handoff::{Handoff, StandardName, header};
+use crate::handoff::{Handoff, StandardName, Ticket, header};
 use crate::queue::mailbox::{Mailbox, NoMatch, Result};
 use crate::store::{Folder, layout};
 
@@ -76,17 +76,37 @@ pub fn id_from_argument(wanted: &str) -> &str {
     Path::new(wanted).file_name().and_then(StandardName::parse).map_or(wanted, |name| name.id)
 }
 
-/// Returns the id of the one handoff whose id, file name or path is or contains `wanted`.
-pub fn find_id(files: &[MailFile], wanted: &str) -> Result<String> {
-    match_id(&ids_of(files)?, wanted, "id", &[])
+/// How much of an id a name has to give.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Precision {
+    /// Any part of an id or of a file name will do. This is for looking at mail.
+    AnyPart,
+    /// See `names_id`. This is for changing mail, where a mistyped task must not match by chance.
+    WithNumber,
+    /// The same, or `from_ROLE`. This is for the mail that a draft answers or waits for.
+    NumberOrSender,
+}
+
+/// Whether `wanted` is `id`, its file's name or path, or whole words of it that begin with its time or its number.
+pub fn names_id(wanted: &str, id: &str) -> bool {
+    let wanted = id_from_argument(wanted);
+    let (Some(_), Some((time, from_number))) = (Ticket::from_id(id), id.split_once('_')) else { return wanted == id };
+    let part = wanted.strip_prefix(time).and_then(|rest| rest.strip_prefix('_')).unwrap_or(wanted);
+    let part = part.split_once("_to_").map_or(part, |(of_id, _recipients)| of_id);
+    from_number.strip_prefix(part).is_some_and(|rest| rest.is_empty() || rest.starts_with('_'))
+}
+
+/// Returns the id of the one handoff that `wanted` names.
+pub fn find_id(files: &[MailFile], wanted: &str, precision: Precision) -> Result<String> {
+    match_id(&ids_of(files)?, wanted, precision, "id", &[])
 }
 
 /// Returns the ids of the task named `wanted`, or else the one id that it matches. May open one file of each handoff.
-pub fn find_task_or_id(files: &[MailFile], wanted: &str) -> Result<Match> {
+pub fn find_task_or_id(files: &[MailFile], wanted: &str, precision: Precision) -> Result<Match> {
     let ids = ids_of(files)?;
-    let whole = id_from_argument(wanted);
-    if ids.iter().any(|(id, file)| id == whole && file.name().is_some()) {
-        return Ok(Match { ids: [whole.to_owned()].into(), is_task: false });
+    // No task is named like this, so no file has to be opened.
+    if wanted.contains("_from_") && ids.iter().any(|(id, _)| names_id(wanted, id)) {
+        return Ok(Match { ids: [match_id(&ids, wanted, Precision::WithNumber, "id", &[])?].into(), is_task: false });
     }
     let mut seen = HashSet::new();
     let one_of_each: Vec<&MailFile> = ids.iter().filter(|(id, _)| seen.insert(id)).map(|&(_, file)| file).collect();
@@ -98,7 +118,7 @@ pub fn find_task_or_id(files: &[MailFile], wanted: &str) -> Result<Match> {
         return Ok(Match { ids: named, is_task: true });
     }
     let names: Vec<&str> = tasks.iter().map(|(_, task)| task.as_str()).collect();
-    Ok(Match { ids: [match_id(&ids, wanted, "id or task", &names)?].into(), is_task: false })
+    Ok(Match { ids: [match_id(&ids, wanted, precision, "id or task", &names)?].into(), is_task: false })
 }
 
 pub fn ids_of<'a, 'b>(files: &'a [MailFile<'b>]) -> io::Result<Vec<(String, &'a MailFile<'b>)>> {
@@ -111,7 +131,13 @@ pub fn ids_of<'a, 'b>(files: &'a [MailFile<'b>]) -> io::Result<Vec<(String, &'a 
 }
 
 /// Returns the one id that matches `wanted` in whole or in part. `what` and `tasks` only go into the error message.
-fn match_id(ids: &[(String, &MailFile)], wanted: &str, what: &'static str, tasks: &[&str]) -> Result<String> {
+fn match_id(
+    ids: &[(String, &MailFile)],
+    wanted: &str,
+    precision: Precision,
+    what: &'static str,
+    tasks: &[&str],
+) -> Result<String> {
     const MAX_LISTED_MATCHES: usize = 5;
     let whole = id_from_argument(wanted);
     if ids.iter().any(|(id, _)| id == whole) {
@@ -119,10 +145,15 @@ fn match_id(ids: &[(String, &MailFile)], wanted: &str, what: &'static str, tasks
     }
     // Match a path by its file name only, since the file may have moved since the path was printed.
     let part = wanted.rsplit('/').next().unwrap_or(wanted);
-    let has_part = |(id, file): &&(String, &MailFile)| {
-        !part.is_empty() && (id.contains(wanted) || layout::file_name(&file.path).to_string_lossy().contains(part))
+    let is_named = |(id, file): &&(String, &MailFile)| {
+        let name = layout::file_name(&file.path);
+        match precision {
+            Precision::AnyPart => !part.is_empty() && (id.contains(wanted) || name.to_string_lossy().contains(part)),
+            Precision::NumberOrSender if wanted.starts_with("from_") && id.ends_with(wanted) => true,
+            Precision::NumberOrSender | Precision::WithNumber => name == part || names_id(wanted, id),
+        }
     };
-    let matching: BTreeSet<&String> = ids.iter().filter(has_part).map(|(id, _)| id).collect();
+    let matching: BTreeSet<&String> = ids.iter().filter(is_named).map(|(id, _)| id).collect();
     let latest: Vec<String> = matching.iter().rev().take(MAX_LISTED_MATCHES).map(|&id| id.clone()).collect();
     let known = || ids.iter().map(|(id, _)| id.as_str()).chain(tasks.iter().copied()).collect();
     match latest.as_slice() {
@@ -172,4 +203,21 @@ pub(in crate::queue) fn read_in_parallel<File: Sync, T: Send>(
         }
         Ok(all)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::names_id;
+
+    #[test]
+    fn a_change_needs_the_whole_number_of_an_id() {
+        let id = "20260615T140531Z_000042_from_coder";
+        let file = format!("inbox/new/50_{id}_to_QA.handoff");
+        for name in [id, &file, "000042", "000042_from_coder", "20260615T140531Z_000042", "000042_from_coder_to_QA"] {
+            assert!(names_id(name, id), "{name}");
+        }
+        for name in ["", "hand", "42", "0000", "coder", "from_coder", "2026", "20260615T140531Z", "000042_from_cod"] {
+            assert!(!names_id(name, id), "{name}");
+        }
+    }
 }

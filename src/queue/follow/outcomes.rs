@@ -49,7 +49,7 @@ impl Senders<'_> {
     }
 
     /// Returns the ids that a TASK or ID argument refers to. Recent sends are tried before all of history.
-    pub fn resolve_ids(self, wanted: &str) -> Result<Vec<String>> {
+    pub fn resolve_ids(self, wanted: &str, precision: lookup::Precision) -> Result<Vec<String>> {
         let recent = self.latest_sends(MAX_RECENT_SENDS)?;
         let of_task = recent.iter().filter(|sent| sent.summary.task.as_deref() == Some(wanted));
         let mut ids: BTreeSet<String> = of_task.map(|sent| sent.summary.id.clone()).collect();
@@ -65,10 +65,12 @@ impl Senders<'_> {
             ids.insert(whole_id.to_owned());
         }
         if ids.is_empty() {
-            let mut files = lookup::list_files(&[self.home], &[Folder::Outbox, Folder::Failed, Folder::Sent])?;
+            let mut files = lookup::list_files(&[self.home], &[Folder::Outbox])?;
+            files.extend(handoffd_queue::failed_files_of(self.swarm, self.home)?);
+            files.extend(lookup::list_files(&[self.home], &[Folder::Sent])?);
             files.extend(lookup::list_archived(&[self.home], &Days::containing_id_or_task(wanted))?);
             files.retain(|file| self.has_sent(file));
-            ids = lookup::find_task_or_id(&files, wanted)?.ids;
+            ids = lookup::find_task_or_id(&files, wanted, precision)?.ids;
         }
         Ok(ids.into_iter().collect())
     }
@@ -166,15 +168,16 @@ impl Senders<'_> {
         let queued = handoffd_queue::queued_sends(self.swarm)?.into_iter().map(|send| send.headers);
         let own = queued.filter(|headers| self.includes(headers.sender()));
         let mut sends: Vec<_> = own.map(|headers| SenderCopy::new(&headers, SendStage::InOutbox)).collect();
-        for file in lookup::list_files(&[self.home], &[Folder::Outbox, Folder::Failed])? {
+        let in_outbox = lookup::list_files(&[self.home], &[Folder::Outbox])?;
+        for file in in_outbox.into_iter().chain(handoffd_queue::failed_files_of(self.swarm, self.home)?) {
             if self.has_sent(&file)
-                && let Some(headers) = self.home.store.read_headers(&file.path)?
+                && let Some(headers) = file.mailbox.store.read_headers(&file.path)?
                 && headers.get(header::RECIPIENT).is_none()
                 && !headers.is_notice()
             {
                 if file.folder == Folder::Outbox {
                     sends.push(SenderCopy::new(&headers, SendStage::InOutbox));
-                } else if let Some(report) = self.home.store.read_report(&file.path)?
+                } else if let Some(report) = file.mailbox.store.read_report(&file.path)?
                     && matches!(report.failure, Failure::Undelivered | Failure::PartlyDelivered)
                 {
                     sends.push(SenderCopy::new(&headers, SendStage::Undelivered(report)));

@@ -11,7 +11,7 @@ mod state;
 
 pub(in crate::queue) use self::facts::read_facts;
 pub use self::in_use::mail_in_use;
-pub use self::reading::{Lines, Scope};
+pub use self::reading::{Lines, Scope, earliest_descendant};
 pub use self::results::Wait;
 pub use self::state::{Evaluation, FollowUp, LineState};
 pub use crate::queue::mailbox::graph::{FileFacts, Id, Node};

@@ -32,8 +32,7 @@ pub fn sent_by_others(swarm: &Swarm, home: &Mailbox, role: &RoleName, name: Opti
     let own = ids.iter().filter(|&&id| lines.nodes.get(id).is_some_and(|it| !it.mail.is_notice));
     let mut found = with_descendants(&lines, own);
     let has_name = |mail: &Node, name: &str| {
-        mail.mail.task.as_deref() == Some(name)
-            || name.contains("_from_") && mail.id.contains(lookup::id_from_argument(name))
+        mail.mail.task.as_deref() == Some(name) || name.contains("_from_") && lookup::names_id(name, &mail.id)
     };
     found.retain(|it| {
         it.mail.sender != role.as_str() && !it.mail.is_notice && name.is_none_or(|name| has_name(it, name))

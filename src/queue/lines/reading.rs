@@ -147,8 +147,7 @@ impl<'a> Lines<'a> {
 
     /// Has the next pass read all that may descend from `id`.
     fn cover(&mut self, id: &str) {
-        let sent_at = Ticket::from_id(id).and_then(|(ticket, _)| ticket.time.checked_sub(MAX_CLOCK_SKEW).ok());
-        let start = sent_at.unwrap_or(Timestamp::UNIX_EPOCH);
+        let start = earliest_descendant(id);
         if self.since.is_none_or(|since| start < since) {
             self.swarm.journal().set_all_folders(true);
             self.graph.since = Some(start);
@@ -340,6 +339,12 @@ impl<'a> Lines<'a> {
         }
         self.swarm.journal().set_awaited(!self.pending.is_empty());
     }
+}
+
+/// Returns the earliest time that the id of any descendant of `id` can have.
+pub fn earliest_descendant(id: &str) -> Timestamp {
+    let sent_at = Ticket::from_id(id).and_then(|(ticket, _)| ticket.time.checked_sub(MAX_CLOCK_SKEW).ok());
+    sent_at.unwrap_or(Timestamp::UNIX_EPOCH)
 }
 
 const ALWAYS_IN_VIEW: [Folder; 2] = [Folder::Blocked, Folder::Failed];

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 
 use super::state::{Evaluation, LineFailure, LineState};
-use crate::handoff::{CommitRef, Failure, RemoteLine, Report, Results};
+use crate::handoff::{CommitRef, Failure, RemoteLine, Report, Results, keywords};
 use crate::queue::mailbox::graph::{FileFacts, Node};
 use crate::queue::mailbox::{CopyState, failed};
 use crate::sys::text::{printable, printable_path, quoted, truncated};
@@ -181,7 +181,7 @@ impl<'a> Evaluation<'a> {
         let settings = &self.lines.swarm.project.settings;
         let question = printable(settings.kinds.question_of(&handoff).unwrap_or_default());
         let body = handoff.body().strip_prefix(&settings.preamble).unwrap_or(handoff.body()).trim();
-        let body: String = body.lines().map(|line| format!("\n  {line}")).collect();
+        let body = keywords::indented(&format!("\n{body}"));
         let path = printable_path(mailbox.absolute_path(&copy.path));
         Ok(Some(format!("ANSWER: from {} to {question}: {path}{body}", printable(&answer.mail.sender))))
     }

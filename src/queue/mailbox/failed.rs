@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::{LockWait, Locked, Mailbox, Result, is_recipient_copy};
-use crate::handoff::{Handoff, MAX_DRAFT_BYTES, Report};
+use crate::handoff::{Handoff, Report};
 use crate::store::layout::{self, error_path};
 use crate::store::{Folder, Overwrite, Store};
 
@@ -81,7 +81,7 @@ pub(in crate::queue) fn remove_orphaned_report(store: &Store, path: &Path) -> io
 /// Replaces a refused draft's partial text in `failed/` with the whole text. If the file has changed, saves a new one.
 pub fn update(home: &Mailbox, path: &Path, saved: &[u8], whole: &[u8], report: &Report, wait: LockWait) -> Result<()> {
     let locked = home.lock(wait)?;
-    let whole = whole.get(..MAX_DRAFT_BYTES).unwrap_or(whole);
+    let whole = locked.roles.policy.cut_to_limit(whole);
     if locked.store.read(path)?.is_none_or(|text| text != saved) {
         return Ok(save(&locked, layout::file_name(path), whole, report).map(drop)?);
     }

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use super::{LocalRoles, Mailbox, Reader};
 use crate::handoff::{Handoff, RoleName, StandardName, header, name};
-use crate::store::{Entry, FileKind, Folder, ParsedHandoff, Store, layout};
+use crate::store::{Entry, FileKind, Folder, ParsedHandoff, Store, is_temporary, layout};
 
 /// A parsed handoff with the path of its file.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -140,8 +140,7 @@ impl Mailbox {
         for folder in [Folder::Blocked, Folder::New, Folder::InProcess, Folder::Completed, Folder::Sent, Folder::Failed]
         {
             self.store.walk(folder, |dir, entry| {
-                let is_report = || layout::strip_error_suffix(&entry.name).is_some();
-                let is_failed_draft = folder == Folder::Failed && !entry.is_batch() && !is_report();
+                let is_failed_draft = folder == Folder::Failed && !entry.is_batch() && !is_temporary(&entry.name);
                 if !(name::is_handoff(&entry.name) || is_failed_draft) {
                     return Ok(());
                 }

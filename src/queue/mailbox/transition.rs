@@ -14,7 +14,7 @@ use crate::handoff::{
     Failure, Handoff, Priority, Progress, Remark, RemoteState, RemoteStatus, Report, Results, RoleName, WorkerName,
     name,
 };
-use crate::store::{Entry, FileKind, Folder, Overwrite, Store, layout, sync_together};
+use crate::store::{Entry, FileKind, Folder, Overwrite, Store, if_present, layout, sync_together};
 use crate::sys::text::printable_path;
 
 /// The mail that a transition moves.
@@ -268,6 +268,17 @@ fn move_to_sent(locked: &mut Locked, from: &Path, to: &Path) -> io::Result<()> {
 
 /// Moves `files` into the archive directory `day`. A file whose name is taken there gets a number added.
 fn move_to_archive(locked: &mut Locked, files: &[PathBuf], day: &Path) -> io::Result<()> {
+    /// People delete days of the archive whenever they like, and take no lock for it.
+    const MAX_TRIES: usize = 20;
+    for _ in 0..MAX_TRIES {
+        if if_present(try_move_to_archive(locked, files, day))?.is_some() {
+            return Ok(());
+        }
+    }
+    Err(io::Error::other(format!("{} keeps being deleted; archive again when that is over", printable_path(day))))
+}
+
+fn try_move_to_archive(locked: &mut Locked, files: &[PathBuf], day: &Path) -> io::Result<()> {
     for dir in [Folder::Archive.path(), day] {
         if !locked.store.exists(dir)? {
             locked.store.make_dir(dir)?;
@@ -276,6 +287,9 @@ fn move_to_archive(locked: &mut Locked, files: &[PathBuf], day: &Path) -> io::Re
         locked.store.sync(layout::parent(dir))?;
     }
     for file in files {
+        if !locked.store.exists(file)? {
+            continue;
+        }
         let mut target = path_in(day, file);
         let mut number = 1;
         while locked.store.exists(&target)? {

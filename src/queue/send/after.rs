@@ -3,7 +3,7 @@
 use std::io;
 
 use crate::handoff::{ProposedSend, RoleName, Ticket};
-use crate::queue::follow::lookup;
+use crate::queue::follow::lookup::{self, Precision};
 use crate::queue::follow::outcomes::Senders;
 use crate::queue::lines::Lines;
 use crate::queue::mailbox::index::MAX_RECENT_SENDS;
@@ -30,12 +30,12 @@ pub(super) fn find(swarm: &Swarm, home: &Mailbox, sender: &RoleName, name: &str)
     if exists(swarm, id)? {
         return Ok(id.to_owned());
     }
-    match (Senders { swarm, home, roles: std::slice::from_ref(sender) }).resolve_ids(name) {
+    match (Senders { swarm, home, roles: std::slice::from_ref(sender) }).resolve_ids(name, Precision::NumberOrSender) {
         Err(unknown @ Error::NoMatch(NoMatch::Unknown { .. })) => {
             let readable = swarm.present_mailboxes();
             // A part of an id has its sender's name. Without that, a mistyped task could match a stranger's mail.
             let files = if name.contains("_from_") { lookup::list_files(&readable, &Folder::ALL)? } else { Vec::new() };
-            lookup::find_id(&files, name).map_err(|_| unknown)
+            lookup::find_id(&files, name, Precision::WithNumber).map_err(|_| unknown)
         }
         ids => Ok(ids?.pop().ok_or(NoMatch::NothingSent)?),
     }

@@ -25,8 +25,8 @@ use super::follow::answers;
 use super::mailbox::heartbeat::{self, Heartbeat};
 use super::mailbox::{Error, Forbidden, LockWait, Mailbox, Reader, RefusalCause, Result, Swarm, accept};
 use crate::handoff::{
-    self, Failure, GIT_HANDOFF, Handoff, MAX_DRAFT_BYTES, MAX_STORED_BYTES, ProposedSend, Report, RoleName, Rules,
-    SWARMFORGE_DELIVERS, Sealed, Verdict, WorkerName, name,
+    self, Failure, GIT_HANDOFF, Handoff, ProposedSend, Report, RoleName, Rules, SWARMFORGE_DELIVERS, Sealed, Verdict,
+    WorkerName, name,
 };
 use crate::project::Confinement;
 use crate::store::{Entry, Folder, Overwrite, layout};
@@ -77,12 +77,23 @@ pub struct Submission<'a> {
     pub created_at: Option<Timestamp>,
     /// Only accept the send, and leave its delivery to the daemon, which watches the outbox.
     pub leave_to_daemon: bool,
+    /// Whether the writer is certain to be told of a refusal, as by a command. It then needs no record in `failed/`.
+    pub writer_is_told: bool,
     pub lock_wait: LockWait,
 }
 
 impl<'a> Submission<'a> {
     pub fn new(name: &'a OsStr, text: &'a [u8], origin: Origin<'a>, lock_wait: LockWait) -> Self {
-        Self { name, text, origin, author: Author::default(), created_at: None, leave_to_daemon: false, lock_wait }
+        Self {
+            name,
+            text,
+            origin,
+            author: Author::default(),
+            created_at: None,
+            leave_to_daemon: false,
+            writer_is_told: false,
+            lock_wait,
+        }
     }
 }
 
@@ -174,16 +185,13 @@ fn check_send(
 
 /// Checks a submission against the rules. No lock is taken, since the check may wait for git.
 pub fn judge(swarm: &Swarm, home: &Mailbox, submission: &Submission) -> Verdict {
-    let limit = match submission.origin {
-        // Skip validation of an accepted send: the rules may have changed, but its sender was told that it was sent.
-        Origin::Recovery(_) => match Sealed::parse_unchecked(submission.text) {
-            Some(sealed) => return Verdict::Finished(sealed),
-            None => MAX_STORED_BYTES,
-        },
-        // Allow a finished handoff the larger size limit, since the headers added to a draft make it longer.
-        Origin::Outbox(_) | Origin::Retry(_) if handoff::starts_with_id_header(submission.text) => MAX_STORED_BYTES,
-        _ => MAX_DRAFT_BYTES,
-    };
+    // Skip validation of an accepted send: the rules may have changed, but its sender was told that it was sent.
+    if matches!(submission.origin, Origin::Recovery(_))
+        && let Some(sealed) = Sealed::parse_unchecked(submission.text)
+    {
+        return Verdict::Finished(sealed);
+    }
+    let limit = swarm.policy.size_limit(submission.text);
     swarm.with_rules(home, submission.author, |rules| handoff::judge(submission.text, limit, rules))
 }
 
@@ -271,8 +279,10 @@ fn log_result(home: &Mailbox, submission: &Submission, result: Result<&Receipt, 
             format!("{name}: {error}")
         }
         Err(error) => match submission.origin {
-            Origin::Written => return abandon(home, submission, &format_args!("it could not be stored: {error}")),
-            Origin::Renamed(_) | Origin::Retry(_) => format!("{name} was not sent: {error}"),
+            Origin::Written if !submission.writer_is_told => {
+                return abandon(home, submission, &format_args!("it could not be stored: {error}"));
+            }
+            Origin::Written | Origin::Renamed(_) | Origin::Retry(_) => format!("{name} was not sent: {error}"),
             // Record nothing for a file in the outbox: it will be retried, and is listed as unsent meanwhile.
             Origin::Outbox(_) | Origin::Recovery(_) => return,
         },
@@ -290,8 +300,7 @@ fn set_last_send(home: &Mailbox, sentence: String) {
 pub fn abandon(home: &Mailbox, submission: &Submission, reason: &dyn Display) {
     let report = Report::new(Failure::NotStored, vec![format!("{reason}; write it again")]);
     set_last_send(home, format!("{} was not sent: {}", printable_path(submission.name), report.summary()));
-    let text = submission.text.get(..MAX_DRAFT_BYTES).unwrap_or(submission.text);
-    home.keep_failure_in_memory(submission.name, text, report);
+    home.keep_failure_in_memory(submission.name, home.roles().policy.cut_to_limit(submission.text), report);
     if !receipts::save_unsaved_failures(home) {
         home.request_recovery();
     }

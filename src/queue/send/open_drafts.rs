@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::receipts;
-use crate::handoff::{Failure, MAX_DRAFT_BYTES, Report};
+use crate::handoff::{Failure, MAX_STORED_BYTES, Report};
 use crate::queue::mailbox::{LockWait, Mailbox, Result, failed};
 use crate::store::{Folder, if_present, layout};
 
@@ -61,7 +61,7 @@ fn left_by_others(home: &Mailbox) -> io::Result<Vec<PathBuf>> {
 
 /// Returns the name and the text of the draft in a copy, if it has one that was not sent.
 fn read_unsent(home: &Mailbox, path: &Path) -> Result<Option<(OsString, Vec<u8>)>> {
-    let bytes = if_present(home.store.disk().read(path, TEXT_OFFSET + MAX_DRAFT_BYTES))?.unwrap_or_default();
+    let bytes = if_present(home.store.disk().read(path, TEXT_OFFSET + MAX_STORED_BYTES))?.unwrap_or_default();
     let line = bytes.split(|&byte| byte == b'\n').next().unwrap_or_default();
     let Ok(Header { boot_id, name, len, sent_at }) = serde_json::from_slice(line) else { return Ok(None) };
     let find_send = |at| receipts::find_send_created_at(home, at, LockWait::Brief);

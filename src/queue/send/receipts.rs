@@ -2,19 +2,19 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use jiff::Timestamp;
 
 use super::{Origin, Receipt, Submission};
-use crate::handoff::{Failure, MAX_DRAFT_BYTES, Report, StandardName, header, name};
+use crate::handoff::{Failure, Report, StandardName, header, name};
 use crate::queue::mailbox::transition::{Cause, Mail, transition};
 use crate::queue::mailbox::{
     DraftRename, Error, LockWait, Locked, Mailbox, RefusalCause, RefusedSend, Result, UnsavedFailure, failed,
 };
-use crate::store::Folder;
 use crate::store::layout::{self, RECEIPTS};
+use crate::store::{Folder, Overwrite};
 use crate::sys::text::printable_path;
 
 /// Records the file name that a draft is about to be stored under, so that `stored_name_of` can look it up.
@@ -35,7 +35,7 @@ pub(super) fn record_stored_name(locked: &Locked, submission: &Submission, store
 }
 
 /// Returns the file name under which a recent draft was stored, given the name `draft` that it had in the outbox.
-pub fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, lock_wait: LockWait) -> Result<Option<OsString>> {
+fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, lock_wait: LockWait) -> Result<Option<OsString>> {
     /// How long a draft's name is remembered, for an agent that writes it into the outbox and then runs `send` on it.
     const REMEMBERED_FOR: Duration = Duration::from_secs(5 * 60);
     let _locked = mailbox.lock(lock_wait)?;
@@ -95,11 +95,25 @@ pub(super) fn check_unchanged(locked: &Locked, submission: &Submission) -> Resul
     if is_unchanged { Ok(()) } else { Err(Error::Vanished(file.to_owned())) }
 }
 
-/// Refuses a send: saves its text and report in `failed/`, then returns the refusal (or a disk error) as `Err`.
+/// Refuses a send: keeps its text, then returns the refusal (or a disk error) as `Err`.
+///
+/// The text goes to `failed/`, where it is reported until somebody deals with it. A writer that is told of its
+/// mistake has dealt with it, so its text is only kept in `outbox/tmp/`.
 pub(super) fn refuse<T>(locked: &mut Locked, send: &Submission, mut report: Report, cause: RefusalCause) -> Result<T> {
     check_unchanged(locked, send)?;
-    record_stored_name(locked, send, layout::truncated_name(send.name))?;
+    let text = if cause == RefusalCause::TooLarge { locked.roles.policy.cut_to_limit(send.text) } else { send.text };
+    let is_over = send.writer_is_told && cause != RefusalCause::Unreachable;
+    if !is_over {
+        record_stored_name(locked, send, layout::truncated_name(send.name))?;
+    }
     let path = match send.origin {
+        Origin::Written if is_over => {
+            let kept = layout::refused_path(send.name);
+            locked.store.stage(text)?.place(&kept, Overwrite::Yes)?;
+            kept
+        }
+        Origin::Renamed(path) if is_over => path.to_owned(),
+        Origin::Outbox(path) if is_over => set_aside(locked, path, send.name)?,
         Origin::Retry(path) => {
             // Keep the status "partly delivered" if an earlier try had it: those recipients still have their copies.
             if locked.store.read_report(path)?.is_some_and(|earlier| earlier.failure == Failure::PartlyDelivered) {
@@ -111,12 +125,35 @@ pub(super) fn refuse<T>(locked: &mut Locked, send: &Submission, mut report: Repo
         Origin::Outbox(path) | Origin::Recovery(path) => {
             transition(locked, Mail::File(path), Folder::Failed.path(), &Cause::Failed(report.clone()))?
         }
-        Origin::Written | Origin::Renamed(_) => {
-            let limit = if cause == RefusalCause::TooLarge { MAX_DRAFT_BYTES } else { usize::MAX };
-            failed::save(locked, send.name, send.text.get(..limit).unwrap_or(send.text), &report)?
-        }
+        Origin::Written | Origin::Renamed(_) => failed::save(locked, send.name, text, &report)?,
     };
     Err(RefusedSend { path, report, cause }.into())
+}
+
+/// Moves the refused draft at `path` to where nothing sends or reports it, and returns its new path.
+fn set_aside(locked: &mut Locked, path: &Path, name: &OsStr) -> io::Result<PathBuf> {
+    let kept = layout::refused_path(name);
+    locked.store.rename(path, &kept, Overwrite::Yes)?;
+    locked.index().refresh(path)?;
+    locked.store.sync(layout::parent(&kept))?;
+    locked.store.sync(layout::parent(path))?;
+    Ok(kept)
+}
+
+/// Returns the result of the recent send that was named `draft` in the outbox, for a caller that tells its writer.
+pub fn result_of_draft(mailbox: &Mailbox, draft: &OsStr, lock_wait: LockWait) -> Result<Option<Receipt>> {
+    let Some(stored_name) = stored_name_of(mailbox, draft, lock_wait)? else { return Ok(None) };
+    let locked = &mut mailbox.lock(lock_wait)?;
+    match result_of(mailbox, &stored_name) {
+        Err(Error::Refused(refusal))
+            if refusal.cause == RefusalCause::Invalid && locked.store.exists(&refusal.path)? =>
+        {
+            let path = set_aside(locked, &refusal.path, draft)?;
+            failed::remove_orphaned_report(locked.store, &refusal.path)?;
+            Err(RefusedSend { path, ..refusal }.into())
+        }
+        result => result,
+    }
 }
 
 /// Writes to `failed/` the failed sends that are held only in memory. Returns whether all are now on the disk.

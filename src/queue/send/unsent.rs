@@ -8,12 +8,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{Author, outbox};
 use crate::handoff::{Failure, missing_headers};
+use crate::queue::follow::handoffd_queue;
+use crate::queue::follow::lookup::MailFile;
 use crate::queue::mailbox::{Mailbox, Swarm, UnsavedFailure};
-use crate::store::{Entry, FileKind, Folder, Store, layout};
+use crate::store::{Entry, Folder, layout};
 use crate::swarmforge::leftovers::ABANDONED_AFTER;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unsent {
+    /// The path in the sender's mailbox, or an absolute one if the file is in another.
     pub path: PathBuf,
     pub reason: String,
     pub since: SystemTime,
@@ -32,7 +35,7 @@ pub enum UnsentState {
 
 /// Lists unfinished drafts and failed sends, oldest first. Each stays listed until it is sent or removed.
 pub fn list(swarm: &Swarm, home: &Mailbox) -> io::Result<Vec<Unsent>> {
-    let mut unsent = failed_sends(&home.store)?;
+    let mut unsent = failed_sends(swarm, home)?;
     unsent.extend(left_in_outbox(swarm, home)?);
     unsent.extend(unsaved_failures(home));
     unsent.sort_by_key(|entry| entry.since);
@@ -73,22 +76,17 @@ fn left_in_outbox(swarm: &Swarm, home: &Mailbox) -> io::Result<Vec<Unsent>> {
     Ok(unsent)
 }
 
-fn failed_sends(store: &Store) -> io::Result<Vec<Unsent>> {
+fn failed_sends(swarm: &Swarm, home: &Mailbox) -> io::Result<Vec<Unsent>> {
     let mut unsent = Vec::new();
-    // Look for `.error` reports in the outbox too, since SwarmForge's daemon leaves them there.
-    for folder in [Folder::Failed, Folder::Outbox] {
-        for entry in store.list(folder.path())?.iter().filter(|entry| entry.kind == FileKind::File) {
-            let Some(name) = layout::strip_error_suffix(&entry.name) else { continue };
-            let path = Folder::Failed.join(name);
-            if let Some(report) =
-                store.read_report(&folder.join(name))?.filter(|report| report.failure.is_send_failure())
-                && let Some(error_file) = store.stat(&folder.join(&entry.name))?
-                && store.exists(&path)?
-            {
-                let was_valid = matches!(report.failure, Failure::Undelivered | Failure::PartlyDelivered);
-                let state = if was_valid { UnsentState::Undelivered } else { UnsentState::NeedsWriter };
-                unsent.push(Unsent { path, reason: report.summary(), since: error_file.modified, state });
-            }
+    for MailFile { mailbox, path, .. } in handoffd_queue::failed_files_of(swarm, home)? {
+        let store = &mailbox.store;
+        if let Some(report) = store.read_report(&path)?.filter(|report| report.failure.is_send_failure())
+            && let Some(error_file) = store.stat(&store.report_path(&path)?)?
+        {
+            let was_valid = matches!(report.failure, Failure::Undelivered | Failure::PartlyDelivered);
+            let state = if was_valid { UnsentState::Undelivered } else { UnsentState::NeedsWriter };
+            let path = if mailbox.worktree == home.worktree { path } else { mailbox.absolute_path(&path) };
+            unsent.push(Unsent { path, reason: report.summary(), since: error_file.modified, state });
         }
     }
     unsent.sort_unstable_by(|a, b| a.path.cmp(&b.path));

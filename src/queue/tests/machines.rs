@@ -28,15 +28,17 @@ fn failed() -> RemoteState {
     RemoteState::Failed { reason: "bats".to_owned(), is_cancelled: false }
 }
 
-fn hear(rig: &Rig, second: i64, progress: RemoteState) -> Result<()> {
+fn hear(rig: &Rig, serial: u32, progress: RemoteState) -> Result<()> {
     let id = rig.id_of("a");
-    let seen_at = Timestamp::from_second(second).unwrap();
+    // The other machine's clock runs backwards.
+    let seen_at = Timestamp::from_second(1000 - i64::from(serial)).unwrap();
     let standing = RemoteStatus {
         line: Default::default(),
         id,
         address: role(FAR),
         holder: role(FAR),
         seen_at,
+        serial: serial.into(),
         progress,
         result: Default::default(),
         claim: Default::default(),

@@ -58,29 +58,44 @@ fn fail_as_bounced(locked: &mut Locked, path: &Path, reason: &str) -> Result<Pat
     transition(locked, Mail::File(path), Folder::Failed.path(), &Cause::Bounced(RemoteState::bounce_report(reason)))
 }
 
-/// Moves a copy to match the status that the other machine reports. Returns its path, if anything changed.
-pub fn apply_status(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWait) -> Result<Option<PathBuf>> {
+/// What a status from another machine has come to.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Heard {
+    /// The copy has changed, and has this path.
+    News(PathBuf),
+    NothingNew,
+    /// The copy has another state, from a status with this higher `serial`.
+    Outdated(u64),
+}
+
+/// Moves a copy to match the status that the other machine reports.
+pub fn apply_status(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWait) -> Result<Heard> {
     let locked = &mut mailbox.lock(lock_wait)?;
     let copy = CopyId { id: status.id.clone(), role: status.address.clone() };
-    let Some(HeldCopy { folder, path, headers: Some(headers) }) = locked.index().copy(&copy)? else { return Ok(None) };
-    // Ignore a moved copy, and a status older than the stored one, which a killed server may deliver again.
-    if folder == Folder::Moved || headers.remote_status_at() > Some(status.seen_at) {
-        return Ok(None);
-    }
-    if status.progress == RemoteState::Gone {
-        let is_lost = headers.remote_status_at().is_some() && folder != Folder::Completed;
-        let reason = format!("the machine of {} no longer has it", copy.role);
-        return if is_lost { fail_as_bounced(locked, &path, &reason).map(Some) } else { Ok(None) };
-    }
+    let held = locked.index().copy(&copy)?.filter(|held| held.folder != Folder::Moved);
+    let Some(HeldCopy { folder, path, headers: Some(headers) }) = held else { return Ok(Heard::NothingNew) };
     let target = folder_for(&status.progress);
-    let earlier = failed::read_failed_work(locked.store, &path)?.map(|work| work.report);
-    // Keep the report of a failure that has been dealt with on this machine, whatever the remote one says.
-    let is_dealt_with = |report: &Report| report.failure.is_dealt_with();
-    let is_report_current = earlier.as_ref().is_some_and(is_dealt_with) || earlier == status.progress.report();
-    if folder == target && headers.matches_remote_status(status) && is_report_current {
-        return Ok(None);
+    let is_news = if status.progress == RemoteState::Gone {
+        headers.remote_status_at().is_some() && folder != Folder::Completed
+    } else {
+        let earlier = failed::read_failed_work(locked.store, &path)?.map(|work| work.report);
+        // Keep the report of a failure that has been dealt with on this machine, whatever the remote one says.
+        let is_dealt_with = |report: &Report| report.failure.is_dealt_with();
+        let is_report_current = earlier.as_ref().is_some_and(is_dealt_with) || earlier == status.progress.report();
+        !(folder == target && headers.matches_remote_status(status) && is_report_current)
+    };
+    if !is_news {
+        return Ok(Heard::NothingNew);
     }
-    transition(locked, Mail::File(&path), target.path(), &Cause::RemoteUpdate(Box::new(status.clone()))).map(Some)
+    // A killed server may deliver an old status again.
+    if (1..headers.remote_serial()).contains(&status.serial) {
+        return Ok(Heard::Outdated(headers.remote_serial()));
+    }
+    let moved = match status.progress {
+        RemoteState::Gone => fail_as_bounced(locked, &path, &format!("the machine of {} no longer has it", copy.role)),
+        _ => transition(locked, Mail::File(&path), target.path(), &Cause::RemoteUpdate(Box::new(status.clone()))),
+    };
+    moved.map(Heard::News)
 }
 
 /// Refuses to cancel, retry or move mail that was sent to another machine: that would change only the local copy.
@@ -151,8 +166,7 @@ pub fn receive(
 
 /// Returns the status of each of `ids` that was delivered to `role`, following any moves on this machine.
 pub fn statuses(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Result<Vec<RemoteStatus>> {
-    // Read the time before the mail, so that a newer status never has an older time. Headers hold only microseconds.
-    let seen_at = swarm.clock.now().round(jiff::Unit::Microsecond).map_err(io::Error::other)?;
+    let seen_at = swarm.clock.now();
     let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: role.clone() }).collect();
     let mut found = mailbox.index()?.copies(&copies)?;
     let mut statuses = Vec::new();
@@ -177,6 +191,7 @@ pub fn statuses(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName, ids: &[String
             address,
             holder,
             seen_at,
+            serial: 0,
             progress,
             claim,
             result,

@@ -153,7 +153,7 @@ fn id_matches_work(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result
     if is_file(&work.path) || has_id(wanted) || work.items.iter().any(|item| is_file(&item.path)) {
         return Ok(true);
     }
-    match lookup::find_id(&lookup::list_files(&[mailbox], &Folder::RECEIVED)?, wanted) {
+    match lookup::find_id(&lookup::list_files(&[mailbox], &Folder::RECEIVED)?, wanted, lookup::Precision::WithNumber) {
         Err(Error::NoMatch(NoMatch::Unknown { .. })) => Ok(false),
         found => Ok(has_id(&found?)),
     }

@@ -165,7 +165,7 @@ pub fn stop_each(name: &str, find: impl Fn() -> io::Result<Option<LockOwner>>) -
         let Some(owner) = find()?.filter(|owner| owner.pid != Some(getpid())) else { break };
         let pid =
             owner.pid.with_context(|| format!("{name} runs outside this container or sandbox; end it from there"))?;
-        if let Some(process) = Process::open(pid)? {
+        if let Some(process) = Process::open(pid) {
             process.stop(GRACE).with_context(|| format!("cannot stop {name}, pid {pid}"))?;
         }
     }

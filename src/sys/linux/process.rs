@@ -7,49 +7,26 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Child, Command};
+use std::process::Command;
+use std::str::FromStr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::io::Errno;
 use rustix::process::{
-    Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal, set_child_subreaper,
-    set_parent_process_death_signal,
+    Pid, PidfdFlags, Signal, getpid, pidfd_open, set_child_subreaper, set_parent_process_death_signal,
 };
 
 use crate::sys::process::{Invocation, Waits, is_terminal_wait};
-use crate::sys::wait::is_readable_within;
 
-/// A pidfd, through which a process can be signalled with no risk that its pid has been reused.
-pub struct Process(OwnedFd);
+/// Opens a pidfd: a descriptor that becomes readable when the process exits. Old kernels and some sandboxes have none.
+pub(in crate::sys) fn open_pidfd(pid: Pid) -> Option<OwnedFd> {
+    pidfd_open(pid, PidfdFlags::empty()).ok()
+}
 
-impl Process {
-    /// Opens a handle to the process `pid`. Returns `None` if the process has exited.
-    pub fn open(pid: Pid) -> io::Result<Option<Self>> {
-        match pidfd_open(pid, PidfdFlags::empty()) {
-            Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => Ok(None),
-            opened => Ok(Some(Self(opened?))),
-        }
-    }
-
-    pub fn await_exit(&self) -> io::Result<()> {
-        is_readable_within(&self.0, None).map(drop)
-    }
-
-    /// Sends SIGTERM, and SIGKILL if the process is still running after `grace`.
-    pub fn stop(&self, grace: Duration) -> io::Result<()> {
-        for signals in [[Signal::TERM, Signal::CONT], [Signal::KILL, Signal::KILL]] {
-            match signals.into_iter().try_for_each(|signal| pidfd_send_signal(&self.0, signal)) {
-                Err(Errno::SRCH) => return Ok(()),
-                sent => sent?,
-            }
-            if is_readable_within(&self.0, Some(grace))? {
-                return Ok(());
-            }
-        }
-        Err(io::ErrorKind::TimedOut.into())
-    }
+/// Returns when the process started, or `None` if it has exited.
+pub(in crate::sys) fn start_time(pid: Pid) -> Option<u64> {
+    let is_running = stat_field::<char>(pid, STATE_FIELD)? != 'Z';
+    if is_running { stat_field(pid, START_TIME_FIELD) } else { None }
 }
 
 /// Returns the pid of every process that is visible in `/proc`.
@@ -69,11 +46,6 @@ impl Invocation {
             dir: process.join("cwd"),
         })
     }
-}
-
-/// Returns a descriptor that becomes readable when `child` exits. The child is not reaped.
-pub fn exit_fd(child: &Child) -> io::Result<OwnedFd> {
-    Ok(pidfd_open(Pid::from_child(child), PidfdFlags::empty())?)
 }
 
 static AVOIDS_FORKS: AtomicBool = AtomicBool::new(false);
@@ -114,17 +86,17 @@ pub fn scratch_file() -> io::Result<File> {
 
 /// The foreground process group of the terminal that `pid` is in.
 pub fn foreground_group(pid: Pid) -> Option<Pid> {
-    stat_field(pid, FOREGROUND_FIELD)
+    pid_field(pid, FOREGROUND_FIELD)
 }
 
 pub fn parent_of(pid: Pid) -> Option<Pid> {
-    stat_field(pid, PARENT_FIELD)
+    pid_field(pid, PARENT_FIELD)
 }
 
 pub fn waits_of(group: Pid) -> Waits {
     const OTHER_INPUT_WAITS: [&str; 4] = ["poll", "select", "futex", "io_cqring"];
     let members: Vec<PathBuf> = all()
-        .filter(|&pid| stat_field(pid, GROUP_FIELD) == Some(group))
+        .filter(|&pid| pid_field(pid, GROUP_FIELD) == Some(group))
         .map(|pid| format!("/proc/{pid}").into())
         .collect();
     let wchan = |dir: &PathBuf| fs::read_to_string(dir.join("wchan")).ok().filter(|wchan| wchan != "0");
@@ -139,14 +111,19 @@ pub fn waits_of(group: Pid) -> Waits {
 }
 
 // The indexes of fields in `/proc/PID/stat`, counting from 0 at the first field after the process name.
+const STATE_FIELD: usize = 0;
 const PARENT_FIELD: usize = 1;
 const GROUP_FIELD: usize = 2;
 const FOREGROUND_FIELD: usize = 5;
+const START_TIME_FIELD: usize = 19;
 
-fn stat_field(pid: Pid, index: usize) -> Option<Pid> {
+fn stat_field<T: FromStr>(pid: Pid, index: usize) -> Option<T> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    Pid::from_raw(stat.rsplit_once(") ")?.1.split(' ').nth(index)?.parse::<i32>().ok()?.max(0))
+    String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(index)?.parse().ok()
+}
+
+fn pid_field(pid: Pid, index: usize) -> Option<Pid> {
+    Pid::from_raw(stat_field::<i32>(pid, index)?.max(0))
 }
 
 /// Closes every descriptor but the standard three.

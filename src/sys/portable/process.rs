@@ -1,16 +1,13 @@
 //! Finds, inspects and stops other processes on systems other than Linux.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{OwnedFd, RawFd};
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::process::{Child, Command};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Duration;
 
-use rustix::io::{Errno, retry_on_intr};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
+use rustix::process::Pid;
 use sysinfo::{ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
 
 use crate::sys::child::run_with_timeout;
@@ -26,7 +23,7 @@ fn inspect<T>(pid: Pid, wanted: ProcessRefreshKind, read: impl FnOnce(&sysinfo::
     system.process(pid).filter(|process| process.status() != ProcessStatus::Zombie).and_then(read)
 }
 
-fn start_time(pid: Pid) -> Option<u64> {
+pub(in crate::sys) fn start_time(pid: Pid) -> Option<u64> {
     inspect(pid, ProcessRefreshKind::nothing(), |process| Some(process.start_time()))
 }
 
@@ -34,42 +31,9 @@ fn from_sysinfo(pid: sysinfo::Pid) -> Option<Pid> {
     Pid::from_raw(pid.as_u32().try_into().ok()?)
 }
 
-/// A pid together with its start time, which detects reuse of the pid.
-pub struct Process {
-    pid: Pid,
-    start: u64,
-}
-
-impl Process {
-    pub fn open(pid: Pid) -> io::Result<Option<Self>> {
-        Ok(start_time(pid).map(|start| Self { pid, start }))
-    }
-
-    pub fn await_exit(&self) -> io::Result<()> {
-        while start_time(self.pid) == Some(self.start) {
-            thread::sleep(Duration::from_millis(500));
-        }
-        Ok(())
-    }
-
-    pub fn stop(&self, grace: Duration) -> io::Result<()> {
-        let has_ended = || start_time(self.pid) != Some(self.start);
-        for signals in [[Signal::TERM, Signal::CONT], [Signal::KILL, Signal::KILL]] {
-            let send = |signal| if has_ended() { Ok(()) } else { kill_process(self.pid, signal) };
-            match signals.into_iter().try_for_each(send) {
-                Err(Errno::SRCH) => return Ok(()),
-                sent => sent?,
-            }
-            let asked = Instant::now();
-            while asked.elapsed() < grace {
-                if has_ended() {
-                    return Ok(());
-                }
-                thread::sleep(Duration::from_millis(5));
-            }
-        }
-        Err(io::ErrorKind::TimedOut.into())
-    }
+/// Returns `None`: POSIX has no descriptor for a process.
+pub(in crate::sys) fn open_pidfd(_: Pid) -> Option<OwnedFd> {
+    None
 }
 
 pub fn all() -> impl Iterator<Item = Pid> {
@@ -89,20 +53,6 @@ impl Invocation {
             })
         })
     }
-}
-
-pub fn exit_fd(child: &Child) -> io::Result<OwnedFd> {
-    let pid = Pid::from_child(child);
-    let (exit, mut writer) = UnixStream::pair()?;
-    thread::Builder::new().name("exit".to_owned()).spawn(move || {
-        let wait = || retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
-        // Keep waiting while the child is only stopped, which macOS also reports. An error means that it was reaped.
-        while wait().is_ok_and(|status| status.is_some_and(|status| status.stopped())) {
-            thread::sleep(Duration::from_millis(50));
-        }
-        let _ = writer.write_all(&[0]);
-    })?;
-    Ok(exit.into())
 }
 
 /// Does nothing: `kill_on_parent_exit` causes no fork here.

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, channel};
 
 use notify::event::{EventKind, ModifyKind};
 use notify::{RecommendedWatcher, RecursiveMode, Watcher, WatcherKind};
 use parking_lot::Mutex;
+use rustix::io::ioctl_fionbio;
 
 use crate::sys::files::FileId;
 use crate::sys::watch::{Interest, WatchEvent, WatchId};
@@ -17,9 +17,9 @@ use crate::sys::watch::{Interest, WatchEvent, WatchId};
 pub const WATCH_CURE: &str = "raise the limit on open files with `ulimit -n`";
 
 pub struct Watches {
-    /// The socket that callers poll. It becomes readable when there are events, through a write to `wake_writer`.
-    wake_reader: UnixStream,
-    wake_writer: UnixStream,
+    /// The pipe that callers poll. It becomes readable when there are events, through a write to `wake_writer`.
+    wake_reader: io::PipeReader,
+    wake_writer: io::PipeWriter,
     state: Mutex<WatchState>,
 }
 
@@ -47,9 +47,10 @@ impl AsFd for Watches {
 
 impl Watches {
     pub fn new() -> io::Result<Self> {
-        let (wake_reader, wake_writer) = UnixStream::pair()?;
-        wake_reader.set_nonblocking(true)?;
-        wake_writer.set_nonblocking(true)?;
+        // Use a pipe, since a sandbox with no network may refuse every call on a socket.
+        let (wake_reader, wake_writer) = io::pipe()?;
+        ioctl_fionbio(&wake_reader, true)?;
+        ioctl_fionbio(&wake_writer, true)?;
         let mut waker = wake_writer.try_clone()?;
         let (sender, events) = channel();
         let watcher = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
