@@ -5,7 +5,7 @@ set -eu
 cd "$(dirname "$0")/.."
 
 mount-scripts/packages.sh build-essential:cc git fuse3:fusermount3 tmux dash zsh busybox python3 procps:pgrep rsync \
-    nats-server openssl lsof
+    nats-server openssl lsof strace
 if [ "${1:-}" = --portable ]; then
     shift
     exec cargo test --locked --no-default-features --features portable "$@"

@@ -51,6 +51,8 @@ pub struct Presence {
     pub activity: Activity,
     /// When the agent entered its current `activity`.
     pub since: Timestamp,
+    /// The subagent that opened the last dialog, until it goes on.
+    pub asking_subagent: Option<String>,
     pub pane: Option<ReportedPane>,
     /// Whether `handoff-fs run` started the agent for one task. Such an agent is not woken or shown in `status`.
     pub is_under_run: bool,

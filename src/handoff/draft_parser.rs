@@ -1,8 +1,8 @@
 //! Splits a draft into headers and a body, line by line, so that a mistake is found while the draft is being written.
 
 use super::draft_syntax::{self, BODY_LINE, FRONT_MATTER, SecondDraftSearch, fence_length};
-use super::{Kind, Priority, Rules, header};
-use crate::sys::text::{quoted, without_bom};
+use super::{Kind, Notify, Priority, Rules, header};
+use crate::sys::text::{printable, quoted, without_bom};
 
 /// Parsing stops once headers and errors add up to this number, which no valid draft reaches.
 const MAX_HEADERS_AND_PROBLEMS: usize = 40;
@@ -34,6 +34,10 @@ pub(super) struct DraftParser {
     part: Part,
     /// Where the body begins, unless another header follows.
     body_offset: Option<usize>,
+    /// The `#` lines after the last header. They begin the body, unless another header follows at once.
+    comments: String,
+    /// The white space before the first header.
+    indent: String,
     /// The paragraph after a blank line, so far. It joins the headers if all of it is headers that the draft lacks.
     late_fields: Vec<HeaderLine>,
     /// The length of the code fence around the draft, until a line among the headers closes it.
@@ -74,11 +78,14 @@ impl DraftParser {
             }
             let line = if self.line == 1 { without_bom(&line) } else { &line };
             let line = line.strip_suffix("\r\n").or(line.strip_suffix('\n')).unwrap_or(line);
+            if self.fields.is_empty() {
+                self.indent = line.chars().take_while(|c| [' ', '\t'].contains(c)).collect();
+            }
             if self.part == Part::Headers {
                 self.read_header_line(line.trim_matches([' ', '\t']), start, rules);
             }
             if self.part != Part::ExactBody && self.body_offset.is_some_and(|offset| offset <= start) {
-                self.refuse_second_draft(line, rules);
+                self.refuse_second_draft(line.strip_prefix(&self.indent).unwrap_or(line), rules);
             }
         }
     }
@@ -86,9 +93,9 @@ impl DraftParser {
     /// Returns the body of `text`, which has been read, without the end of any code fence around the draft.
     pub fn body(&self, text: &[u8]) -> Option<String> {
         let body = str::from_utf8(self.body_offset.and_then(|offset| text.get(offset..)).unwrap_or_default()).ok()?;
-        Some(
-            self.open_fence.map_or_else(|| body.to_owned(), |length| draft_syntax::without_closing_fence(body, length)),
-        )
+        let body = self.open_fence.map_or(body.to_owned(), |length| draft_syntax::without_closing_fence(body, length));
+        let comments = if body.is_empty() { self.comments.trim_end() } else { &self.comments };
+        Some(format!("{comments}{body}"))
     }
 
     fn read_header_line(&mut self, line: &str, start: usize, rules: &Rules) {
@@ -101,9 +108,10 @@ impl DraftParser {
         let field = draft_syntax::split_field(line);
         if self.is_after_blank_line && self.missing(rules).is_empty() {
             match field.filter(|(name, value)| self.may_be_late_header(name, value, rules)) {
-                // Without `default_priority` this line would be a header whatever follows it, so it is one here too.
-                Some((name, value)) if is_priority(name, value) => self.accept_late_fields(),
-                Some((name, value)) if !line.contains(is_forbidden) && !draft_syntax::begins_yaml_block(value) => {
+                Some((name, value)) if is_plainly_a_header(name, value) => self.accept_late_fields(),
+                Some((name, value))
+                    if !line.contains(is_forbidden) && draft_syntax::unsupported_yaml(value).is_none() =>
+                {
                     return self.late_fields.push(self.header_line(name, value));
                 }
                 _ => return self.begin_body(Part::Body),
@@ -114,14 +122,18 @@ impl DraftParser {
             self.add_problem(format!("{} has the control character {control:?}; remove it", quoted(line)));
         }
         match field {
-            // A comment that no header follows is text, which must not be dropped.
             _ if draft_syntax::is_comment(line) => {
                 if self.missing(rules).is_empty() {
-                    self.body_offset.get_or_insert(start);
+                    self.comments.extend([line, "\n"]);
                 }
             }
             Some((name, value)) => self.add_field(name, value),
             None if control.is_some() => {}
+            // The `#` line was a heading.
+            None if !self.comments.is_empty() && !self.is_after_blank_line => {
+                self.body_offset = Some(start);
+                self.begin_body(Part::Body);
+            }
             None if self.is_after_blank_line => {
                 self.add_problem(format!("the body starts at {} before all the headers are given", quoted(line)));
                 self.part = Part::Unreadable;
@@ -136,6 +148,9 @@ impl DraftParser {
     fn end_paragraph(&mut self, rules: &Rules) {
         self.accept_late_fields();
         self.is_after_blank_line = !self.fields.is_empty();
+        if !(self.comments.is_empty() || self.comments.ends_with("\n\n")) {
+            self.comments.push('\n');
+        }
         if self.missing(rules).is_empty() {
             self.body_offset.get_or_insert(self.offset);
         }
@@ -187,7 +202,7 @@ impl DraftParser {
             header::TO | header::PRIORITY => true,
             other => header::OPTIONAL.contains(&other),
         };
-        is_new && is_known && (name == lower || self.has_capitalized_names || is_priority(name, value))
+        is_new && is_known && (name == lower || self.has_capitalized_names || is_plainly_a_header(name, value))
     }
 
     fn accept_late_fields(&mut self) {
@@ -202,16 +217,16 @@ impl DraftParser {
     }
 
     fn add_field(&mut self, name: &str, value: &str) {
-        if draft_syntax::begins_yaml_block(value) {
-            let cure = "give the value on this line, and put any longer text after the headers and a blank line";
-            self.add_problem(format!(
-                "{name}: {} begins a YAML block, but a header is one line; {cure}",
-                quoted(value)
-            ));
+        if let Some(fault) = draft_syntax::unsupported_yaml(value) {
+            let cure = "give only the value on this line, and put other text after the headers and a blank line";
+            self.add_problem(format!("{}: {} {fault}; {cure}", printable(name), quoted(value)));
             self.part = Part::Unreadable;
         }
         if self.fields.is_empty() {
             self.has_capitalized_names = name.starts_with(char::is_uppercase);
+        }
+        if !self.is_after_blank_line {
+            self.comments.clear();
         }
         self.fields.push(self.header_line(name, value));
         self.body_offset = None;
@@ -219,7 +234,7 @@ impl DraftParser {
     }
 
     fn refuse_second_draft(&mut self, line: &str, rules: &Rules) {
-        if let Some(first_line) = self.second_draft.read(line, self.line, rules.kinds) {
+        if let Some(first_line) = self.second_draft.read(line, self.line, rules) {
             let cure = "send each in a file of its own. To quote a draft, indent it";
             self.problems.push((first_line, format!("a second draft begins here; {cure}")));
             self.part = Part::Unreadable;
@@ -264,8 +279,15 @@ fn is_forbidden(c: char) -> bool {
     c.is_control() && c != '\t'
 }
 
-fn is_priority(name: &str, value: &str) -> bool {
-    name.eq_ignore_ascii_case(header::PRIORITY) && value.parse::<Priority>().is_ok()
+/// Whether a line has a header's name and one of its few values, and so is no prose, whatever follows it.
+fn is_plainly_a_header(name: &str, value: &str) -> bool {
+    let value = draft_syntax::unquoted(value).to_lowercase();
+    match name.to_lowercase().as_str() {
+        header::PRIORITY => value.parse::<Priority>().is_ok(),
+        header::URGENT => ["yes", "true"].contains(&value.as_str()),
+        header::NOTIFY => value.parse::<Notify>().is_ok(),
+        _ => false,
+    }
 }
 
 pub(super) fn required_headers(kind: Option<&Kind>) -> impl Iterator<Item = &str> {

@@ -1,6 +1,6 @@
 //! Recognises the pieces of a draft, with those that models borrow from Markdown and YAML.
 
-use super::{Kinds, header};
+use super::{Rules, header};
 
 /// The line that ends the headers, and makes all that follows it the body, whatever that looks like.
 pub const BODY_LINE: &str = "body:";
@@ -19,11 +19,14 @@ pub(super) fn is_comment(line: &str) -> bool {
     line.strip_prefix('#').is_some_and(|rest| !rest.starts_with(|c: char| c.is_ascii_digit()))
 }
 
-/// Whether `value` is `|` or `>`, with any of YAML's modifiers.
-pub(super) fn begins_yaml_block(value: &str) -> bool {
+/// Says what is wrong with a `value` that only YAML could read: a `|` or `>`, or quotes with a comment after them.
+pub(super) fn unsupported_yaml(value: &str) -> Option<&'static str> {
     let is_modifier = |c: char| matches!(c, '+' | '-' | '1'..='9');
-    let indicator = value.split_once(" #").map_or(value, |(indicator, _comment)| indicator.trim_end());
-    indicator.strip_prefix(['|', '>']).is_some_and(|rest| rest.len() <= 2 && rest.chars().all(is_modifier))
+    let start = value.split_once(" # ").map_or(value, |(start, _comment)| start.trim_end());
+    if start.strip_prefix(['|', '>']).is_some_and(|rest| rest.len() <= 2 && rest.chars().all(is_modifier)) {
+        return Some("begins a YAML block");
+    }
+    (start != value && unquoted(start) != start && unquoted(value) == value).then_some("has a comment after its quotes")
 }
 
 /// Removes one pair of quotes that encloses all of `value`. So `"a" or "b"` stays as it is.
@@ -41,7 +44,7 @@ pub(super) fn unquoted(value: &str) -> String {
 /// Writes the line of a draft that gives the header `name` exactly this `value`.
 pub fn header_line(name: &str, value: &str) -> String {
     let value = value.trim_matches([' ', '\t']);
-    if begins_yaml_block(value) || unquoted(value) != value {
+    if unsupported_yaml(value).is_some() || unquoted(value) != value {
         return format!("{name}: '{}'\n", value.replace('\'', "''"));
     }
     format!("{name}: {value}\n")
@@ -72,47 +75,53 @@ pub(super) fn without_closing_fence(body: &str, opening_length: usize) -> String
 }
 
 /// Looks in a body for the headers of another draft, whose recipient would otherwise get nothing.
-/// One that is indented, is in a code fence, follows a colon or has an `id` is being quoted.
+/// One that is indented, is in a code fence or has an `id` is being quoted.
 #[derive(Debug, Default)]
 pub(super) struct SecondDraftSearch {
     /// Whether the first draft is in a code fence. A fence then does not show that another one is quoted.
     pub is_first_fenced: bool,
     is_in_fence: bool,
-    is_after_colon: bool,
     /// The latest lines that look like headers, with any blank lines and comments among them.
     block: Option<HeaderBlock>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct HeaderBlock {
     first_line: usize,
     is_quoted: bool,
     has_type: bool,
+    has_subject: bool,
     has_recipient: bool,
+    has_known_recipient: bool,
 }
 
 impl SecondDraftSearch {
     /// Takes the body's next line. Returns the number of a second draft's first line, once one is certain.
-    pub fn read(&mut self, line: &str, number: usize, kinds: &Kinds) -> Option<usize> {
+    pub fn read(&mut self, line: &str, number: usize, rules: &Rules) -> Option<usize> {
         if line.trim().is_empty() || is_comment(line) {
             return None;
         }
         let Some((name, value)) = split_field(line).filter(|(_, value)| !value.is_empty()) else {
             self.is_in_fence ^= fence_length(line).is_some();
-            self.is_after_colon = line.trim_end().ends_with(':');
             self.block = None;
             return None;
         };
-        let is_quoted = !self.is_first_fenced && (self.is_in_fence || self.is_after_colon);
-        let new = HeaderBlock { first_line: number, is_quoted, has_type: false, has_recipient: false };
-        let block = self.block.get_or_insert(new);
+        let is_quoted = !self.is_first_fenced && self.is_in_fence;
+        let block = self.block.get_or_insert(HeaderBlock { first_line: number, is_quoted, ..HeaderBlock::default() });
+        let value = unquoted(value);
         match name.to_lowercase().as_str() {
             header::ID => block.is_quoted = true,
-            header::TYPE => block.has_type |= kinds.find(&unquoted(value)).is_some(),
+            header::TYPE => block.has_type |= rules.kinds.find(&value).is_some(),
+            header::MESSAGE | header::COMMIT => block.has_subject = true,
+            header::TO if rules.recipients(&value, None).is_ok() => block.has_known_recipient = true,
             // Only `next` writes `RE:`, and what it has printed is no draft.
             header::TO | header::RE => block.has_recipient |= name != "RE",
             _ => {}
         }
-        (block.has_type && block.has_recipient && !block.is_quoted).then_some(block.first_line)
+        let is_draft = match block.has_known_recipient {
+            true => block.has_type || block.has_subject,
+            false => block.has_type && block.has_recipient,
+        };
+        (is_draft && !block.is_quoted).then_some(block.first_line)
     }
 }

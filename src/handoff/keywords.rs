@@ -1,7 +1,7 @@
 //! Keeps a sender's text from passing for the lines that handoff-fs writes around it.
 
 /// The words that begin our own lines in what agents read. Each is followed by a colon, or stands alone.
-const KEYWORDS: [&str; 47] = [
+const KEYWORDS: &[&str] = &[
     "AMBIGUOUS_TASK_STATE",
     "ANSWER",
     "AWAITED",
@@ -37,6 +37,7 @@ const KEYWORDS: [&str; 47] = [
     "PRIORITY",
     "RE",
     "REASON",
+    "REFUSED",
     "REPLY",
     "RESUMED",
     "ROLE",
@@ -48,6 +49,7 @@ const KEYWORDS: [&str; 47] = [
     "URGENT",
     "WAITING",
     "WAITING_FOR_APPROVAL",
+    "WARNING",
     "WORKER",
 ];
 

@@ -130,7 +130,11 @@ fn a_draft_gives_what_its_writer_plainly_meant() {
         ("---\nHEAD---\nPits.\n---\n", "50 hi", "Pits.\n---\n"),
         ("---\nHEAD\nurgent: yes\n---\n\ntask: dig\n", "50 hi yes", "\ntask: dig\n"),
         ("```markdown\n---\nHEAD---\nPits.\n```\n", "50 hi", "Pits.\n"),
-        ("HEAD\nAnswer with:\n\nHEAD", "50 hi", "Answer with:\n\nHEAD"),
+        ("HEAD# Details\nPits.\n", "50 hi", "# Details\nPits.\n"),
+        ("---\nHEAD# First\n---\nPits.\n", "50 hi", "# First\nPits.\n"),
+        ("HEAD# First\n\ntask: dig\n", "50 hi dig", "# First\n"),
+        ("HEAD# First\n\npriority: '5'\n\nPits.\n", "05 hi", "# First\n\nPits.\n"),
+        ("HEAD\nTo: a friend\nMessage: hello\n", "50 hi", "To: a friend\nMessage: hello\n"),
         ("HEAD\n```\nHEAD```\n", "50 hi", "```\nHEAD```\n"),
         ("HEAD\n  type: note\n  to: QA\n", "50 hi", "  type: note\n  to: QA\n"),
         ("HEAD\nid: 1\nHEAD", "50 hi", "id: 1\nHEAD"),
@@ -152,6 +156,11 @@ fn a_draft_that_could_mean_two_things_is_refused_with_the_cause() {
         ("---\nNOTE---\nPits.\n---\nNOTE---\n", "line 9: a second draft"),
         ("NOTEtask: |\n  cave\n", "line 5: task: \"|\" begins a YAML block"),
         ("type: note\nto: QA\npriority: 5\nmessage: >-\n\n  hi\n", "line 4: message: \">-\" begins a YAML block"),
+        ("NOTE\nDraft 2:\n\nNOTE", "line 8: a second draft"),
+        ("NOTE\nto: cleaner\nmessage: two\n", "line 6: a second draft"),
+        (" type: note\n to: QA\n priority: 5\n message: a\n\n type: note\n to: QA\n", "line 6: a second draft"),
+        ("NOTE\nurgent: true\nDig.\n", "line 7: \"Dig.\" is not `name: value`"),
+        ("NOTEtask: 'dig' # the task\n", "has a comment after its quotes"),
         ("NOTE\nurgent: very\n", "line 6: urgent \"very\" must be"),
     ] {
         let found = problems(text.replace("NOTE", NOTE));
@@ -322,7 +331,7 @@ proptest! {
     }
 
     #[test]
-    fn a_value_that_a_command_writes_is_read_back(value in "[a'\"`“”|>+\\\\ -]{0,5}[a'\"`”|>]") {
+    fn a_value_that_a_command_writes_is_read_back(value in "([a'\"`“”|>+\\\\ -]| # ){0,5}[a'\"`”|>]") {
         let text = NOTE.replace("message: hello\n", &header_line(header::MESSAGE, &value));
         let handoff = seal(verdict(text)).handoff;
         prop_assert_eq!(handoff.get(header::MESSAGE), Some(value.trim()));

@@ -25,7 +25,10 @@ impl Role {
 
 impl Project {
     /// Builds a project, adding the mailboxes not in `roles.tsv`. Skips any that a read-only `.git` cannot hold.
-    pub(super) fn new(checkout: Checkout, roles: Vec<Role>, settings: Settings) -> Self {
+    pub(super) fn new(checkout: Checkout, mut roles: Vec<Role>, settings: Settings) -> Self {
+        for role in roles.iter_mut().filter(|role| role.worktree == checkout.root) {
+            role.worktree = checkout.worktree_after_addition(&role.name).unwrap_or(checkout.root.clone());
+        }
         let mut others: Vec<Role> = Vec::new();
         let mut add = |name: &RoleName, kind: RoleKind, worktree: PathBuf| {
             let is_free = !roles.iter().chain(&others).any(|role| role.name.eq_ignore_case(name));

@@ -85,23 +85,31 @@ impl Checkout {
         write_or_remove(&self.record_of(name), None)
     }
 
+    /// Returns the worktree into which an unfinished addition has moved the mailbox of `name`.
+    pub(super) fn worktree_after_addition(&self, name: &RoleName) -> Option<PathBuf> {
+        let is_adding = self.unfinished_change(name) == Some(RoleChange::Add);
+        is_adding.then(|| self.default_worktree(name)).filter(|worktree| has_store(worktree))
+    }
+
     /// Returns the directory that has the mailbox of the former role `name` at this moment.
     pub(super) fn place_of_former_role(&self, name: &RoleName) -> PathBuf {
         let usual = self.mailbox_dir(name);
-        let has_store = |dir: &Path| dir.join(STORE_DIR).exists();
         match self.unfinished_change(name) {
-            Some(RoleChange::Add) if has_store(&self.default_worktree(name)) => self.default_worktree(name),
             // A copy of the project must not use a worktree of the original.
             Some(RoleChange::Remove { worktree })
                 if !has_store(&usual) && worktree.is_dir() && self.other_project_at(&worktree).is_none() =>
             {
                 worktree
             }
-            _ => usual,
+            _ => self.worktree_after_addition(name).unwrap_or(usual),
         }
     }
 
     fn record_of(&self, name: &RoleName) -> PathBuf {
         self.state_path(RECORDS).join(name.as_str())
     }
+}
+
+fn has_store(dir: &Path) -> bool {
+    dir.join(STORE_DIR).exists()
 }

@@ -57,6 +57,7 @@ fn run_sessions(mut project: Project, take_over: bool, problems: &Arc<ProblemRep
     let mut identity = RelayIdentity::new(&project.checkout, take_over)?;
     let mut connector = Connector::default();
     let mut backoff = MIN_BACKOFF;
+    let mut was_refused = false;
     loop {
         Policy::of(&project.settings).require_own_delivery().map_err(|_| Error::BesideHandoffd)?;
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
@@ -70,7 +71,10 @@ fn run_sessions(mut project: Project, take_over: bool, problems: &Arc<ProblemRep
         // Stop the old tasks and wait for their mailbox calls, so that two sessions never receive mail at once.
         runtime.block_on(tasks.shutdown());
         runtime.shutdown_background();
+        // A refusal may come of a race with another relay, as for making the stream, so it counts only if it repeats.
+        let is_first_refusal = !std::mem::replace(&mut was_refused, matches!(end, Error::Refused { .. }));
         match end {
+            Error::Refused { .. } if is_first_refusal => std::thread::sleep(MAX_BACKOFF / 4),
             Error::ProjectChanged | Error::EventsLost => log::info!("{end}"),
             Error::Unreachable { .. } => {}
             _ => return Err(end),

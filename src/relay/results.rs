@@ -24,7 +24,7 @@ pub(super) async fn fetch_or_request(
     let git = &session.git;
     let mut ready = Vec::new();
     for status in statuses {
-        let lacks_one = || results_of(session, &status).iter().any(|result| git.find_whole(&result.commit).is_none());
+        let lacks_one = || results_of(session, &status).iter().any(|result| !git.has(&result.commit));
         let is_ready = match status.result {
             ResultTransfer::Offered if block_in_place(|| lacks_one() && git.exists()) => {
                 let request = Envelope::AskForResult { sender: sender.clone(), id: status.id.clone() };

@@ -35,6 +35,7 @@ pub(super) struct Server {
     jetstream: jetstream::Context,
     pub stream: Stream,
     piece_bytes: usize,
+    upload: tokio::sync::Mutex<()>,
 }
 
 impl Server {
@@ -45,7 +46,7 @@ impl Server {
         let mut jetstream = jetstream::new(client);
         jetstream.set_timeout(MESSAGE_TIMEOUT);
         let stream = open_stream(settings, &jetstream).await?;
-        Ok(Self { settings: settings.clone(), jetstream, stream, piece_bytes })
+        Ok(Self { settings: settings.clone(), jetstream, stream, piece_bytes, upload: Default::default() })
     }
 
     pub fn url(&self) -> &str {
@@ -63,20 +64,40 @@ impl Server {
 
     /// Publishes a message for `address` on the NATS stream. Returns false if the stream already has the same message.
     pub async fn publish(&self, address: &RoleName, envelope: &Envelope) -> Result<bool> {
-        let mut payload = envelope.encode().map_err(io::Error::from)?;
-        let key = name::fingerprint([address.as_str().as_bytes(), &payload].concat());
-        if payload.len() > self.piece_bytes {
-            let pieces = payload.len().div_ceil(self.piece_bytes);
-            // The count is in the pieces' key, since they may have been cut differently before `max_payload` changed.
-            let key = name::fingerprint(format!("{key} {pieces}"));
-            if self.piece(key, pieces - 1).await?.is_none() {
-                for (index, piece) in payload.chunks(self.piece_bytes).enumerate() {
-                    self.store(self.piece_subject(key, index), piece.to_vec()).await?;
-                }
-            }
-            payload = Envelope::Stored { key, pieces }.encode().map_err(io::Error::from)?;
+        let payload = envelope.encode().map_err(io::Error::from)?;
+        let hash = name::fingerprint([address.as_str().as_bytes(), &payload].concat());
+        let subject = self.subject(address, hash);
+        if payload.len() <= self.piece_bytes {
+            return self.store(subject, payload).await;
         }
-        self.store(self.subject(address, key), payload).await
+        // The count is in the pieces' key, since they may have been cut differently before `max_payload` changed.
+        let key = name::fingerprint(format!("{hash} {}", payload.len().div_ceil(self.piece_bytes)));
+        // Nobody consumes the pieces of half a message, so in a stream of limited size they must not pile up.
+        let _one_at_a_time = self.upload.lock().await;
+        let stored = self.store_in_pieces(subject, key, &payload).await;
+        if stored.is_err() {
+            self.delete_pieces(key).await?;
+        }
+        stored
+    }
+
+    async fn store_in_pieces(&self, subject: String, key: u64, payload: &[u8]) -> Result<bool> {
+        let pieces = payload.len().div_ceil(self.piece_bytes);
+        if self.piece(key, pieces - 1).await?.is_none() {
+            for (index, piece) in payload.chunks(self.piece_bytes).enumerate() {
+                self.store(self.piece_subject(key, index), piece.to_vec()).await?;
+            }
+        }
+        self.store(subject, Envelope::Stored { key, pieces }.encode().map_err(io::Error::from)?).await
+    }
+
+    async fn delete_pieces(&self, key: u64) -> Result<()> {
+        self.stream
+            .purge()
+            .filter(self.piece_subject(key, '*'))
+            .await
+            .map(drop)
+            .map_err(|error| self.unreachable(error))
     }
 
     fn piece_subject(&self, key: u64, index: impl Display) -> String {
@@ -135,7 +156,7 @@ impl Server {
     /// Acknowledges a message, which removes it from the stream, and deletes its pieces.
     pub async fn acknowledge(&self, message: &Message) -> Result<()> {
         if let Ok(Envelope::Stored { key, .. }) = Envelope::decode(&message.payload) {
-            self.stream.purge().filter(self.piece_subject(key, '*')).await.map_err(|error| self.unreachable(error))?;
+            self.delete_pieces(key).await?;
         }
         let acknowledged = timeout(MESSAGE_TIMEOUT, message.double_ack()).await;
         acknowledged.map_err(|error| self.unreachable(error))?.map_err(|error| self.unreachable(error))

@@ -58,7 +58,9 @@ pub fn add(checkout: &Checkout, new: &NewRole, pool: Option<&RoleName>, on_event
     }
     let role = Role::new(name, RoleKind::Agent, checkout.default_worktree(name), *mode);
     let mut edit = SetupEdit::read(checkout)?;
-    if existing.is_none() || checkout.unfinished_change(name) != Some(RoleChange::Add) {
+    if let Some(begun) = existing.filter(|_| checkout.unfinished_change(name) == Some(RoleChange::Add)) {
+        edit.replace_role_row(name, &begun.to_row(checkout)?);
+    } else {
         check_name_is_free(project, name)?;
         edit.add_role_row(&role.to_row(checkout)?);
     }
@@ -124,18 +126,22 @@ fn move_out_of_main(project: &Project, old: &Role) -> Result<Project> {
     init::make_worktree(&planned, &role)?;
     connect::connect_new_role(project, &role)?;
 
-    checkout.begin_addition(name)?;
     ask_daemon(checkout, DaemonCall::Unmount(vec![name.clone()]))?;
     let source = old.worktree.join(STORE_DIR);
     let target = role.worktree.join(STORE_DIR);
     let swarm = Swarm::for_command(project.clone(), Arc::default());
     let mailbox = swarm.mailbox(&old.worktree).context("the role has no mailbox")?;
     let lock = mailbox.lock(LockWait::LastTry)?;
-    // The new mailbox has mail already if an earlier try was cut short.
-    match (has_mail(&source), has_mail(&target)) {
-        (true, true) => bail!("{} has mail too; move it into {}, and try again", target.display(), source.display()),
-        (false, true) => {}
-        (_, false) => move_store(&source, &target)?,
+    ensure!(
+        !(has_mail(&source) && has_mail(&target)),
+        "{} has mail too; move it into {}, and try again",
+        target.display(),
+        source.display()
+    );
+    remove_store_without_mail(&role.worktree)?;
+    checkout.begin_addition(name)?;
+    if !target.exists() {
+        move_store(&source, &target)?;
     }
     if let Err(error) = edit.write() {
         if !has_mail(&source) {
@@ -161,8 +167,12 @@ fn move_out_of_main(project: &Project, old: &Role) -> Result<Project> {
 pub fn remove(checkout: &Checkout, name: &RoleName, heir: Option<&RoleName>, on_event: OnEvent) -> Result<()> {
     let _changing = checkout.lock_roles()?;
     let project = &Project::load_and_prepare(checkout.clone())?;
-    if project.everyone().any(|role| role.name == *name && role.kind == RoleKind::Former) {
+    if let Some(former) = project.everyone().find(|role| role.name == *name && role.kind == RoleKind::Former) {
         heir.map(|heir| project.recipient(heir)).transpose()?;
+        // An addition that was cut short may have moved the mail into a worktree.
+        if former.worktree != checkout.mailbox_dir(name) {
+            begin_removal(checkout, former)?;
+        }
     } else {
         take_out_of_roles(project, project.role(name)?, heir, on_event)?;
     }
@@ -222,10 +232,14 @@ fn take_out_of_roles(project: &Project, role: &Role, heir: Option<&RoleName>, on
         emptied?;
     }
     if has_unshared_worktree(project, role) {
-        remove_store_without_mail(&checkout.mailbox_dir(name))?;
-        checkout.begin_removal(name, &role.worktree)?;
+        begin_removal(checkout, role)?;
     }
     Ok(edit.write()?)
+}
+
+fn begin_removal(checkout: &Checkout, role: &Role) -> io::Result<()> {
+    remove_store_without_mail(&checkout.mailbox_dir(&role.name))?;
+    checkout.begin_removal(&role.name, &role.worktree)
 }
 
 /// Gives a `run` that serves the role time to end its attempt, keep the work and let go of the worktree.

@@ -169,3 +169,8 @@ fire() {
 without() {
     python3 -B "$REPOSITORY/tests/support/without.py" "$@"
 }
+
+# killed_at_sync N COMMAND...: runs it quietly, and kills it at its Nth fsync. Succeeds if it ends before that.
+killed_at_sync() {
+    bash -c 'strace -o /dev/null -e trace=fsync -e "inject=fsync:signal=KILL:when=$0" "$@"; exit $?' "$@" >/dev/null 2>&1
+}

@@ -91,6 +91,10 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
 }
 
 impl HookCall<'_> {
+    fn subagent(&self) -> Option<&String> {
+        self.input.agent_id.as_ref().filter(|id| !id.is_empty())
+    }
+
     /// Returns what to tell the agent at this event, if anything.
     fn reply(
         &self,
@@ -105,7 +109,7 @@ impl HookCall<'_> {
         };
         Ok(match (self.kind, status) {
             // What a subagent is told never reaches the agent that has the task.
-            _ if self.input.agent_id.as_ref().is_some_and(|id| !id.is_empty()) => None,
+            _ if self.subagent().is_some() => None,
             // Send no reply under `handoff-fs run`, which supplies the instructions and starts a process per task.
             (EventKind::SessionStart | EventKind::WakeFileChanged, _) if presence.is_under_run => None,
             (EventKind::SessionStart, _) => {
@@ -136,6 +140,14 @@ impl HookCall<'_> {
     /// Updates the agent's recorded activity. If the hook `has_replied` to a stop event, the agent keeps working.
     fn record_activity(&self, presence: &mut Presence, has_replied: bool) {
         let is_dialog = |kind: &String| ["permission", "elicitation"].iter().any(|it| kind.to_lowercase().contains(it));
+        // A subagent may go on while its agent is idle or asks, so only its own dialogs count.
+        if self.kind == EventKind::Dialog {
+            presence.asking_subagent = self.subagent().cloned();
+        } else if let Some(id) = self.subagent()
+            && presence.asking_subagent.take_if(|asking| asking == id).is_none()
+        {
+            return;
+        }
         let activity = match self.kind {
             // Ignore the session end that `/clear` causes, since a new session starts right away.
             EventKind::SessionEnd if self.input.reason.as_ref().is_some_and(|reason| reason == "clear") => {

@@ -57,6 +57,22 @@ fn each_event_sets_the_activity() {
 }
 
 #[test]
+fn a_subagent_changes_the_activity_only_with_its_own_dialog() {
+    let mut presence = Presence::default();
+    let events = [
+        (EventKind::AfterTool, "a"),
+        (EventKind::Dialog, "a"),
+        (EventKind::AfterTool, "b"),
+        (EventKind::AfterTool, "a"),
+    ];
+    let activities = events.map(|(kind, id)| {
+        call(kind, json!({"agent_id": id})).record_activity(&mut presence, false);
+        presence.activity
+    });
+    assert_eq!(activities, [Activity::Idle, Activity::Asking, Activity::Asking, Activity::Working]);
+}
+
+#[test]
 fn the_pane_is_recorded_and_a_session_id_that_looks_like_a_flag_is_not() {
     let mut presence = Presence::default();
     call(EventKind::Prompt, json!({"session_id": "--help"})).record_session(&mut presence, false);

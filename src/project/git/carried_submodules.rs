@@ -3,10 +3,15 @@
 //! They are never pushed to a submodule's own remote, which may be public. They become further parents of a wrapper
 //! commit, so one ref carries them all.
 
+use std::io;
 use std::path::{Component, Path, PathBuf};
 
-use super::{TreeResult, Worktree};
+use super::{TreeError, TreeResult, Worktree};
 use crate::project::paths::dir_entries;
+use crate::sys::files;
+
+/// The file that lists the commits at which the history of a shallow clone ends.
+const SHALLOW: &str = "shallow";
 
 /// The commit that a tree records for a submodule.
 struct Link {
@@ -47,6 +52,21 @@ fn has(repository: &Worktree, commit: &str) -> bool {
     finds_nothing(repository, &["cat-file", "-e", commit])
 }
 
+fn is_published(clone: &Worktree, commit: &str) -> bool {
+    let unpublished = ["rev-list", "--max-count=1", commit, "--not", "--exclude=handoff-fs/*", "--remotes", "--tags"];
+    // A shallow clone gets the recorded commit by its id, so no ref leads to that.
+    let was_fetched = files::read_to_string(clone.git_dir.join(SHALLOW)).is_ok_and(|ends| ends.contains(commit));
+    was_fetched || finds_nothing(clone, &unpublished)
+}
+
+/// Whether this machine has the commit of each submodule of `commit`.
+pub(super) fn has_all(home: &Worktree, commit: &str) -> bool {
+    let is_here = |Link { dir, commit }: &Link| {
+        has(home, commit) || repository_at(home, home.git_dir.join(dir)).is_some_and(|clone| has(&clone, commit))
+    };
+    links_of(home, commit, Path::new("")).is_ok_and(|links| links.iter().all(is_here))
+}
+
 /// Returns the commit to push for `commit`: itself, or a wrapper if it needs commits that only this machine has.
 pub(super) fn wrap(home: &Worktree, commit: &str) -> TreeResult<String> {
     let mut parents = vec![commit.to_owned()];
@@ -56,11 +76,15 @@ pub(super) fn wrap(home: &Worktree, commit: &str) -> TreeResult<String> {
         let git_dirs = [home.git_dir.clone()].into_iter().chain(git_dirs);
         let clones: Vec<Worktree> = git_dirs.filter_map(|git_dir| repository_at(home, git_dir.join(&dir))).collect();
         // The other clones are made from the first, so only that one knows what its real remote has.
-        let unpublished = ["rev-list", "--max-count=1", &commit, "--not", "--exclude=handoff-fs/*", "--remotes"];
-        if clones.first().is_some_and(|clone| finds_nothing(clone, &unpublished)) {
+        if clones.first().is_some_and(|clone| is_published(clone, &commit)) {
             continue;
         }
         match clones.iter().find(|clone| has(clone, &commit)) {
+            Some(clone) if clone.git_dir.join(SHALLOW).exists() => {
+                let cause =
+                    io::Error::other("it is a shallow clone; push that commit, or run `git fetch --unshallow` there");
+                return Err(TreeError::at(&clone.git_dir)(cause));
+            }
             Some(clone) => home.fetch(&clone.git_dir, [commit.clone()])?,
             // `run` keeps the submodule commits of its tasks in the project's own repository.
             None if has(home, &commit) => {}

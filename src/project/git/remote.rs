@@ -105,9 +105,22 @@ impl GitRemote {
     /// Fetches a commit, and returns once it and all of its objects are synced to this machine's disk.
     pub fn fetch(&self, commit: &str, name: &RefName) -> Result<(), Error> {
         parse_commit_id(commit)?;
-        if let Some(found) = self.find_whole(commit) {
-            return self.set_ref(&found, name);
+        match self.find_whole(commit) {
+            Some(found) if carried_submodules::has_all(&self.repository, &found) => self.set_ref(&found, name)?,
+            whole => match (self.fetch_ref(commit, name), whole) {
+                (Err(Error::NoSuchCommit { .. }), Some(found)) => self.set_ref(&found, name)?,
+                (fetched, _) => fetched?,
+            },
         }
+        let found = self.resolve(commit).inspect_err(|_| self.delete_locally(name))?;
+        // The mail is still worth having, and `run` says what a task lacks.
+        if let Err(error) = carried_submodules::unwrap(&self.repository, &found) {
+            log::warn!("cannot keep the submodule commits of {found}: {error}");
+        }
+        Ok(())
+    }
+
+    fn fetch_ref(&self, commit: &str, name: &RefName) -> Result<(), Error> {
         // Fetch the files too. A partial clone could not get them once the ref has gone.
         let fetch = "fetch --quiet --no-filter --no-tags --no-write-fetch-head --no-recurse-submodules --no-auto-gc";
         if let Err(error) = self.transfer(fetch, &[format!("+{0}:{0}", name.0)], TRANSFER_TIMEOUT) {
@@ -120,16 +133,16 @@ impl GitRemote {
             return Err(error);
         }
         self.refs.lock().insert(name.clone());
-        let found = self.resolve(commit).inspect_err(|_| self.delete_locally(name))?;
-        // The mail is still worth having, and `run` says what a task lacks.
-        if let Err(error) = carried_submodules::unwrap(&self.repository, &found) {
-            log::warn!("cannot keep the submodule commits of {found}: {error}");
-        }
         Ok(())
     }
 
+    /// Whether this machine has `commit`, its files, and the commits of its submodules.
+    pub fn has(&self, commit: &str) -> bool {
+        self.find_whole(commit).is_some_and(|found| carried_submodules::has_all(&self.repository, &found))
+    }
+
     /// Returns the commit's id if all of its objects are here. A killed fetch can leave a commit without its files.
-    pub fn find_whole(&self, commit: &str) -> Option<String> {
+    fn find_whole(&self, commit: &str) -> Option<String> {
         let is_complete = |found: &String| {
             self.git(
                 &["rev-list", "--objects", "--missing=allow-promisor", "--quiet", found, "--not", "--all"],
@@ -194,11 +207,12 @@ impl GitRemote {
 
 /// Returns why the remote has declined a push, in its own words, unless that is for trouble of its own.
 fn reason_for_declining(Output { stdout, stderr, .. }: &Output) -> Option<String> {
-    const PASSING: [&str; 4] = ["lock", "failed to update ref", "unable to migrate objects", "Internal Server Error"];
+    const PASSING: [&str; 5] =
+        ["cannot lock", "failed to lock", "failed to update ref", "unable to migrate", "Internal Server Error"];
     let (_, reason) = stdout.lines().find_map(|line| line.split_once("\t[remote rejected] "))?;
     let words = stderr.lines().filter_map(|line| line.strip_prefix("remote:")).flat_map(str::split_whitespace);
     let said = format!("{reason}: {}", Vec::from_iter(words).join(" "));
-    let is_passing = !reason.contains("declined") && PASSING.iter().any(|it| reason.contains(it));
+    let is_passing = PASSING.iter().any(|it| reason.contains(it));
     (!is_passing).then(|| truncated(&readable(said.trim_end_matches([':', ' '])), 1000))
 }
 
