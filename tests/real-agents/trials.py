@@ -233,9 +233,19 @@ def typed(swarm: Swarm) -> None:
     dialog(swarm, has_hooks=False)
 
 
+def role_kept(swarm: Swarm) -> None:
+    """Its commands are its own in another role's worktree too. Only Claude Code lets a hook arrange that."""
+    swarm.model.will(Move("handoff-fs -C ../.. next"), Move("handoff-fs -C ../.. done"), Move())
+    swarm.post()
+    swarm.until("it has ended its own task from the main checkout", swarm.is_all_done)
+    swarm.settle()
+
+
 def hooked(swarm: Swarm) -> None:
     start_session(swarm, has_hooks=True)
     prevented_stop(swarm)
+    if swarm.program.name == "claude":
+        role_kept(swarm)
     wake_ups(swarm)
     half_typed_line(swarm)
     dialog(swarm, has_hooks=True)
