@@ -24,7 +24,7 @@ pub fn with_descendants<'a>(lines: &'a Lines, ids: impl IntoIterator<Item = impl
     lines.reachable(ids, |mail| mail.children.iter().filter(is_from_agent))
 }
 
-/// Returns the outcomes of what others have sent in the lines of `role`. `name` is a task's, or a part of an id.
+/// Returns the outcomes of what others have sent in the lines of `role`. `name` is a task's, or names an id.
 pub fn sent_by_others(swarm: &Swarm, home: &Mailbox, role: &RoleName, name: Option<&str>) -> io::Result<Vec<Outcome>> {
     let sends = home.query_index(|index| index.recent_sends(role, MAX_SENDS))?;
     let ids: Vec<&str> = sends.iter().map(|send| send.id.as_str()).collect();
