@@ -74,25 +74,25 @@ impl Connector {
     async fn refuse_if_open(&self, url: &str) -> Result<()> {
         match self.options(ConnectOptions::new())?.connect(url).await {
             Ok(_) => Err(Error::OpenServer { url: url.to_owned() }),
-            Err(error) if error.kind() == ConnectErrorKind::TimedOut => Err(Error::unreachable(url, error)),
-            Err(_) => Ok(()),
+            Err(error) if is_not_authorized(&error) || is_tls_failure(&error) => Ok(()),
+            // Any other failure, such as a full server, does not show that strangers are kept out.
+            Err(error) => Err(Error::unreachable(url, format!("cannot check that it needs credentials: {error}"))),
         }
     }
 
     fn explain(&mut self, url: &str, error: &ConnectError) -> Error {
         let (url, cause) = (url.to_owned(), error.to_string());
-        let io_error = error.source().and_then(|cause| cause.downcast_ref::<io::Error>());
-        let tls_error = io_error.and_then(|error| error.get_ref()?.downcast_ref::<rustls::Error>());
         let is_wrong_guess = self.is_tls_first
-            && (error.kind() == ConnectErrorKind::Tls || matches!(tls_error, Some(rustls::Error::InvalidMessage(_))));
+            && (error.kind() == ConnectErrorKind::Tls
+                || matches!(tls_cause(error), Some(rustls::Error::InvalidMessage(_))));
         if is_wrong_guess || error.kind() == ConnectErrorKind::TimedOut {
             self.is_tls_first = !self.is_tls_first;
             return Error::Unreachable { url, cause };
         }
         match error.kind() {
-            ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation => Error::NotAuthorized { url },
+            _ if is_not_authorized(error) => Error::NotAuthorized { url },
             ConnectErrorKind::ServerParse => Error::BadUrl { url, cause },
-            kind if kind == ConnectErrorKind::Tls || tls_error.is_some() => Error::Tls { url, cause },
+            _ if is_tls_failure(error) => Error::Tls { url, cause },
             _ => Error::Unreachable { url, cause },
         }
     }
@@ -117,6 +117,18 @@ impl Connector {
         }
         Err(if is_local { Error::AccountWithoutJetStream { url } } else { Error::NoJetStream { url } })
     }
+}
+
+fn is_not_authorized(error: &ConnectError) -> bool {
+    matches!(error.kind(), ConnectErrorKind::Authentication | ConnectErrorKind::AuthorizationViolation)
+}
+
+fn is_tls_failure(error: &ConnectError) -> bool {
+    error.kind() == ConnectErrorKind::Tls || tls_cause(error).is_some()
+}
+
+fn tls_cause(error: &ConnectError) -> Option<&rustls::Error> {
+    error.source()?.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref()
 }
 
 fn error_of(url: &str, event: Event) -> Option<Error> {
