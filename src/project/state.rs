@@ -126,7 +126,7 @@ impl Checkout {
         saved_id.map_or_else(|| replace(&file, format!("{new}\n").as_bytes()).map(|()| new), Ok)
     }
 
-    /// Counts a start of the relay, and returns the count. One that is lost only costs the other machines a question.
+    /// Counts a start of the relay, and returns the count. If the count is lost, other machines just ask again.
     #[cfg(feature = "relay")]
     pub fn count_relay_start(&self) -> u32 {
         let file = self.state_path(RELAY_STARTS);

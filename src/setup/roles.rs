@@ -41,7 +41,7 @@ pub enum RoleEvent<'a> {
     WorktreeNotRemoved(&'a Path, TreeError),
 }
 
-/// It cannot fail, since a change must not stop half way for want of a screen.
+/// Reports progress. It returns no error, so that a failure to print cannot stop a change half way.
 type OnEvent<'a> = &'a dyn Fn(RoleEvent);
 
 /// Adds a role with a worktree of its own, and returns the changed project. A role in the main checkout moves to one.

@@ -32,8 +32,10 @@ pub fn connect<'a>(project: &'a Project, program: &Program, names: &[RoleName]) 
     let files: BTreeSet<PathBuf> = roles.iter().map(|role| settings_path(project, program, role)).collect();
     // Prepare all edits before writing any, so that one unreadable settings file leaves them all unchanged.
     let edits = files.iter().map(|file| HooksEdit::of(file, program, Hooks::Added)).collect::<Result<Vec<_>>>()?;
-    for role in &roles {
+    if !roles.is_empty() {
         exclude::add(&project.checkout, &exclude_lines(program))?;
+    }
+    for role in &roles {
         fs::create_dir_all(layout::parent(&role.worktree.join(program.settings_file)))?;
     }
     edits.iter().try_for_each(HooksEdit::apply)?;

@@ -116,7 +116,7 @@ impl HookCall<'_> {
                 let instructions = prompt::instructions(project, role, Audience::Session);
                 let instructions = instructions.unwrap_or_else(|error| format!("{error:#}\n"));
                 let mut reply = as_context(reminders::on_session_start(&instructions, &role.name, status));
-                // The greeting matters more, and has the same advice.
+                // Greet the agent even if this fails. Its instructions tell it to pass `--as` anyway.
                 let _ = self.export_role(role);
                 if self.program.native_wake == Some(NativeWake::WatchedFile) {
                     let file = presence::wake_file(&project.checkout, &role.name);

@@ -13,7 +13,7 @@ use crate::sys::text::{printable, printable_path, truncated};
 /// The most bytes in one hook reply. Claude Code passes on only the start of one that is over 10,000 characters, and
 /// Codex of one over 2,500 tokens.
 const MAX_REPLY_BYTES: usize = 9000;
-/// The most bytes of mail in that.
+/// The most bytes of mail in one hook reply.
 const MAX_MAIL_BYTES: usize = 5000;
 const END_TASK_HINT: &str = "Finish it and run `handoff-fs done -m RESULT`, or run `handoff-fs fail -m REASON`. \
                           To wait for an answer first, run `handoff-fs sent last --wait`.";

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use super::swarm;
 use crate::agents::{Activity, Presence};
-use crate::handoff::name;
-use crate::handoff::{Failure, RoleName, header};
+use crate::handoff::{Failure, RoleName, header, name};
 use crate::inspect::problem::{Problem, ProblemKind};
 use crate::inspect::snapshot::{Contents, Snapshot};
 use crate::inspect::waits;
@@ -19,8 +18,7 @@ use crate::queue::mailbox::failed::{self, FailedWork};
 use crate::queue::mailbox::pause;
 use crate::queue::work::elsewhere;
 use crate::queue::{Mailbox, PendingWork, Reader, Swarm, Unsent, UnsentState};
-use crate::store::Folder;
-use crate::store::layout;
+use crate::store::{Folder, layout};
 use crate::sys::text::{format_duration, printable_path, quoted, truncated};
 
 pub fn stuck_work(_: &Snapshot, Contents { mailbox, in_process, .. }: &Contents) -> io::Result<Vec<Problem>> {

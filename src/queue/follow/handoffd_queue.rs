@@ -1,4 +1,4 @@
-//! Listing the sends that SwarmForge's daemon, `handoffd`, has yet to deliver, or has refused, from the main checkout's outbox.
+//! Listing the sends in the main checkout that SwarmForge's daemon, `handoffd`, has refused or has yet to deliver.
 
 use std::collections::BTreeSet;
 use std::io;

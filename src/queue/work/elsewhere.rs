@@ -58,7 +58,7 @@ fn fail_as_bounced(locked: &mut Locked, path: &Path, reason: &str) -> Result<Pat
     transition(locked, Mail::File(path), Folder::Failed.path(), &Cause::Bounced(RemoteState::bounce_report(reason)))
 }
 
-/// What a status from another machine has come to.
+/// The result of applying a status from another machine.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Heard {
     /// The copy has changed, and has this path.
