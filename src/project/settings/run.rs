@@ -6,7 +6,8 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::{Spanned, Value};
 
-use super::{ParseResult, Parser, Settings};
+use super::Settings;
+use super::parser::{ParseResult, Parser};
 use crate::handoff::{Dollars, RoleName, Usage};
 use crate::programs::Program;
 
