@@ -50,4 +50,16 @@ rm "$disk"/filler-*
 wait $! || fail "run has not gone on: $(cat "$scratch/said")"
 handoff-fs trace cave | tail -1 | sh >/dev/null
 grep -qx dug half || fail "the first attempt's file is not in the result"
+
+# Confinement names each file beside the project. Deleting one has to free its space even so.
+printf '[run]\nconfine = true\nwritable = ["%s"]\n' "$disk/spill" >swarmforge/handoff-fs.toml
+mkdir "$disk/spill"
+fallocate --length 8M "$disk/download"
+handoff-fs send --to cleaner --task lamp -m light >/dev/null
+# shellcheck disable=SC2016
+timeout 60 handoff-fs run cleaner --until-idle -- \
+    bash -c '[ -e lit ] || { touch lit; disk=$disk/spill fill_disk; exit 1; }' >"$scratch/said" 2>&1 &
+timeout 30 sh -c "until grep -qs 'trying again' '$scratch/said'; do sleep 0.05; done" || fail "run said: $(cat "$scratch/said")"
+rm "$disk/download"
+wait $! || fail "a confining run has not gone on: $(cat "$scratch/said")"
 echo "full disk: refused with ENOSPC, lost nothing, resumed"

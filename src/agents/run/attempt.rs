@@ -147,6 +147,9 @@ fn attempt(
     let took = commands.started.elapsed();
     let findings = commands.output.finish();
     note_usage(runner, findings.usage);
+    if let Some(usage) = runner.record.attempt.as_ref().and_then(|attempt| attempt.usage.as_ref()) {
+        runner.context.spending.add(usage);
+    }
     if let Some(landing) = landing {
         end = landing.conclude(runner, work, end?, &findings.tail);
     }
@@ -190,11 +193,12 @@ fn daemon_if_needed(runner: &RoleRunner) -> Option<Pid> {
 }
 
 /// Puts what the command has used in the role's record, from where it reaches the mail even if `run` is killed.
-fn note_usage(runner: &mut RoleRunner, usage: Usage) {
-    let Some(attempt) = runner.record.attempt.as_mut().filter(|_| !usage.is_zero()) else { return };
-    let used = AttemptUsage { ended_at: Timestamp::now(), role: runner.role.name.clone(), usage };
-    runner.context.spending.add(attempt.usage.insert(used));
-    let _saved_again_with_the_next_stage = runner.save_record();
+pub(super) fn note_usage(runner: &mut RoleRunner, usage: Usage) {
+    let Some(attempt) = &mut runner.record.attempt else { return };
+    if usage != attempt.usage.as_ref().map(|noted| noted.usage).unwrap_or_default() {
+        attempt.usage = Some(AttemptUsage { ended_at: Timestamp::now(), role: runner.role.name.clone(), usage });
+        let _saved_again_with_the_next_stage = runner.save_record();
+    }
 }
 
 /// Runs the set-up, if there is one, and then the task's command.

@@ -1,13 +1,13 @@
 //! Runs one command of an attempt under a keeper, and ends it if its time is up or its task has gone.
 
-use std::mem;
 use std::path::PathBuf;
-use std::thread;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
+use std::{io, mem, thread};
 
 use anyhow::{Context, Result, anyhow};
 
-use super::attempt::{ids, is_same_work};
+use super::attempt::{ids, is_same_work, note_usage};
 use super::decision::CommandEnd;
 use super::output::Output;
 use super::role::{RoleRunner, Signal};
@@ -17,7 +17,7 @@ use crate::project::attempt_logs::AttemptLog;
 use crate::project::run_record::{ATTEMPT_VARIABLE, Stage};
 use crate::project::{Launch, RunSettings};
 use crate::service::{Error, Work};
-use crate::sys::keeper::{self, Job};
+use crate::sys::keeper::{self, Job, StopHandle, Stream};
 
 /// How long a command may go on after it has ended its task.
 const MAX_TIME_AFTER_TASK: Duration = Duration::from_secs(20);
@@ -48,7 +48,7 @@ impl Commands<'_> {
     pub fn run(&mut self, runner: &mut RoleRunner, launch: &Launch, input: &str) -> Result<CommandEnd> {
         let attempt = runner.record.attempt.clone().context("no attempt is under way")?;
         let context = runner.context;
-        let (job, handle) = context.limit_git_calls(|| {
+        let job = context.limit_git_calls(|| {
             let command = launch::command(runner, &attempt, self.settings, launch)?;
             Job::start(command, input.as_bytes())
                 .with_context(|| format!("cannot start {}", launch::program_of(launch)))
@@ -58,27 +58,22 @@ impl Commands<'_> {
         output.log.get_or_insert_with(|| self.create_log(runner));
         output.program = if let Launch::Agent(program) = launch { Some(program) } else { None };
         let signals = runner.signal_sender.clone();
-        let (finished, reason_to_stop) = thread::scope(|scope| {
-            let follower = thread::Builder::new().name("output".to_owned()).spawn_scoped(scope, || {
-                let finished = job.finish(|stream, bytes| {
-                    let had_answered = output.has_answered;
-                    output.add(stream, bytes);
-                    if output.has_answered && !had_answered {
-                        let _ = signals.send(Signal::ModelAnswered);
-                    }
-                });
-                signals.send(Signal::CommandEnded).map(|()| finished)
-            })?;
-            let reason_to_stop = self.wait_for_reason_to_stop(runner, launch);
-            handle.stop();
-            let finished = follower.join().ok().and_then(Result::ok).context("the command could not be followed")?;
-            anyhow::Ok((finished, reason_to_stop))
-        })?;
+        let on_output = |stream, bytes: &[u8]| {
+            let had_answered = output.has_answered;
+            let used_before = output.usage();
+            output.add(stream, bytes);
+            if output.usage() != used_before {
+                let _ = signals.send(Signal::Used(output.usage()));
+            }
+            if output.has_answered && !had_answered {
+                let _ = signals.send(Signal::ModelAnswered);
+            }
+        };
+        let (finished, reason_to_stop) =
+            follow(runner, job, on_output, |runner| self.wait_for_reason_to_stop(runner, launch))?;
         output.end_command();
         launch::usage_file(&attempt).inspect(|file| output.add_report_file(file));
         self.output = output;
-        // Discard the `CommandEnded` of a command that was stopped, which would seem to be the next one's.
-        while reason_to_stop.is_some() && runner.signals.try_recv().is_ok() {}
         if !finished.as_ref().is_ok_and(|&(_, has_ended_all)| has_ended_all) {
             keeper::end_processes_with(ATTEMPT_VARIABLE, attempt.id.as_str())?;
         }
@@ -123,6 +118,7 @@ impl Commands<'_> {
             {
                 Ok(Signal::CommandEnded) => return None,
                 Ok(Signal::ModelAnswered) => holding::lift(runner),
+                Ok(Signal::Used(usage)) => note_usage(runner, usage),
                 Ok(Signal::MailChanged) => check_at = Some(Instant::now()),
                 Err(_) if is_past(check_at) => {
                     check_at = None;
@@ -141,6 +137,29 @@ impl Commands<'_> {
             }
         }
     }
+}
+
+/// Passes the job's output to `on_output` on another thread, while this one runs `wait`. Then ends the job, unless it
+/// has ended by itself, which raises `Signal::CommandEnded`. Returns the results of `Job::finish` and of `wait`.
+pub(super) fn follow<T>(
+    runner: &mut RoleRunner,
+    (job, handle): (Job, StopHandle),
+    on_output: impl FnMut(Stream, &[u8]) + Send,
+    wait: impl FnOnce(&mut RoleRunner) -> T,
+) -> Result<(io::Result<(ExitStatus, bool)>, T)> {
+    let signals = runner.signal_sender.clone();
+    thread::scope(|scope| {
+        let follower = thread::Builder::new().name("output".to_owned()).spawn_scoped(scope, || {
+            let finished = job.finish(on_output);
+            signals.send(Signal::CommandEnded).map(|()| finished)
+        })?;
+        let waited = wait(runner);
+        handle.stop();
+        let finished = follower.join().ok().and_then(Result::ok).context("the command could not be followed")?;
+        // Discard the `CommandEnded` of a command that was stopped, which would seem to be the next one's.
+        while runner.signals.try_recv().is_ok() {}
+        Ok((finished, waited))
+    })
 }
 
 pub(super) fn task_state(runner: &RoleRunner, work: &Work) -> Result<TaskState, Error> {

@@ -108,7 +108,9 @@ impl<'a> Landing<'a> {
             return Ok(CommandEnd::Outdated);
         }
         // The check may have checked the branch out itself.
-        runner.with_git(|_| Ok(self.tree.detach_at(&self.merged)?))?;
+        if self.tree.branch()?.as_ref() == Some(&self.settings.branch) {
+            runner.with_git(|_| Ok(self.tree.detach_at(&self.merged)?))?;
+        }
         check_branch_is_free(context.checkout, self.settings)?;
         runner.record.owes_then |= self.settings.then.is_some();
         runner.save_record()?;

@@ -102,9 +102,13 @@ impl Output {
         }
     }
 
+    pub fn usage(&self) -> Usage {
+        if self.total.is_zero() { self.earlier_requests + self.last_request.1 } else { self.total }
+    }
+
     pub fn finish(mut self) -> Findings {
         let tail = self.log.as_ref().map(AttemptLog::end).unwrap_or_default();
-        let usage = if self.total.is_zero() { self.earlier_requests + self.last_request.1 } else { self.total };
+        let usage = self.usage();
         if let Some(refusal) = self.refusal.clone() {
             self.show("! ", &describe_refusal(&refusal));
         }

@@ -18,6 +18,7 @@ use super::permits::Reservation;
 use super::{AttemptOutcome, RunContext, RunEvent, check_can_serve, land, launch, then, workspace};
 use crate::agents::hooks::connect;
 use crate::agents::prompt::{self, Audience};
+use crate::handoff::Usage;
 use crate::project::git::creation;
 use crate::project::run_record::{self, RunRecord, Stage};
 use crate::project::{self, Confinement, Launch, Project, Role, RoleKind, RunSettings};
@@ -40,6 +41,8 @@ pub(super) enum Signal {
     Check,
     MailChanged,
     ModelAnswered,
+    /// What the attempt's program has used so far.
+    Used(Usage),
     CommandEnded,
     Stop,
 }
@@ -361,6 +364,8 @@ impl<'a> RoleRunner<'a> {
 
     /// Makes `error` the role's `!` line, and returns how long to wait before trying again.
     fn note_trouble(&mut self, error: &anyhow::Error) -> Duration {
+        // A rule keeps the file that it names from being freed, so deleting that file would not cure a full disk.
+        self.ruleset = None;
         let text = printable(&format!("{error:#}"));
         if self.record.trouble.replace(text.clone()).as_ref() != Some(&text) || self.failed_tries == 0 {
             self.emit(RunEvent::Trouble(&text));

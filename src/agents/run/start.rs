@@ -121,12 +121,11 @@ pub(super) fn choose(project: &Project, role: &Role, tree: &Worktree, work: &Wor
     for mail in all.iter().filter(|_| !is_land) {
         let awaited: Vec<&str> = mail.awaited_commits().collect();
         let found = if awaited.is_empty() { Vec::new() } else { tree.find_commits(&awaited)? };
-        for (named, found) in awaited.into_iter().zip(found) {
-            match found {
-                Some(commit) => commits.push((mail, commit)),
-                None => start.missing_commits.push(named.to_owned()),
-            }
-        }
+        let missing = awaited.iter().zip(&found).filter(|(_, found)| found.is_none());
+        start.missing_commits.extend(missing.map(|(named, _)| (*named).to_owned()));
+        // Each part that has landed contains the earlier ones, so a whole plan needs one merge.
+        let present: Vec<&str> = found.iter().flatten().map(String::as_str).collect();
+        commits.extend(tree.without_ancestors(&present).into_iter().map(|commit| (*mail, commit)));
     }
     let has_failed_to_land =
         |mail: &&Handoff| mail.sender() == RoleName::LAND && mail.get(header::NOTICE_STATE) == Some("failed");

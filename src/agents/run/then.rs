@@ -1,12 +1,11 @@
 //! Runs `land.then` once the branch has moved, until it succeeds. Its failure holds up no landing.
 
-use std::process::ExitStatus;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::RunEvent;
+use super::command::follow;
 use super::decision::{backoff, describe};
 use super::role::{RoleRunner, Signal};
 use super::settle::short_tail;
@@ -57,29 +56,22 @@ pub(super) fn run_if_due(runner: &mut RoleRunner, settings: &LandSettings) -> Re
     Ok(())
 }
 
-fn run(runner: &RoleRunner, words: &[String]) -> Result<()> {
+fn run(runner: &mut RoleRunner, words: &[String]) -> Result<()> {
     let (program, arguments) = words.split_first().context("it is empty")?;
     let mut command = Job::command(program.as_ref(), &KeeperOptions::default());
     without_prompts(remove_git_variables(&mut command)).args(arguments).current_dir(&runner.context.checkout.root);
-    let (job, handle) = Job::start(command, b"").with_context(|| format!("cannot start {program}"))?;
+    let job = Job::start(command, b"").with_context(|| format!("cannot start {program}"))?;
     let mut output = Vec::new();
-    let signals = runner.signal_sender.clone();
+    let keep_the_end = |_, bytes: &[u8]| {
+        output.extend(bytes);
+        output.drain(..output.len().saturating_sub(MAX_OUTPUT_BYTES));
+    };
     let deadline = Instant::now() + TIMEOUT;
-    let status: ExitStatus = thread::scope(|scope| {
-        let follower = thread::Builder::new().name("output".to_owned()).spawn_scoped(scope, || {
-            let finished = job.finish(|_, bytes| {
-                output.extend(bytes);
-                output.drain(..output.len().saturating_sub(MAX_OUTPUT_BYTES));
-            });
-            signals.send(Signal::CommandEnded).map(|()| finished)
-        })?;
+    let (finished, ()) = follow(runner, job, keep_the_end, |runner| {
         let next_signal = || runner.signals.recv_timeout(deadline.saturating_duration_since(Instant::now()));
         while !runner.context.is_stopping() && !matches!(next_signal(), Ok(Signal::CommandEnded) | Err(_)) {}
-        handle.stop();
-        anyhow::Ok(follower.join().ok().and_then(Result::ok).context("it could not be followed")??.0)
     })?;
-    // Discard the `CommandEnded` of a command that was stopped, which would seem to be the next one's.
-    while runner.signals.try_recv().is_ok() {}
+    let (status, _) = finished?;
     match short_tail(&output) {
         _ if status.success() => Ok(()),
         _ if Instant::now() >= deadline => bail!("it timed out at {}", format_duration(TIMEOUT)),

@@ -11,16 +11,24 @@ impl Worktree {
         Ok(self.branch_tip(branch)?.remove(&format!("refs/heads/{branch}")))
     }
 
+    /// Returns the names of the branches that any worktree has checked out.
+    pub fn checked_out_branches(&self) -> Result<Vec<String>> {
+        self.git_dirs().filter_map(|git_dir| Self { git_dir, ..self.clone() }.branch().transpose()).collect()
+    }
+
+    /// Returns the git directory of each worktree of the repository.
+    fn git_dirs(&self) -> impl Iterator<Item = PathBuf> {
+        let linked = worktree::registered(&self.common_dir).into_iter();
+        linked.map(|(name, _)| self.common_dir.join("worktrees").join(name)).chain([self.common_dir.clone()])
+    }
+
     /// Whether any worktree has `branch` checked out, or will go back to it after a rebase or a bisection.
     pub fn is_in_use(&self, branch: &str) -> Result<bool> {
         const RETURN_POINTS: [&str; 3] = ["rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START"];
-        let linked = worktree::registered(&self.common_dir).into_iter();
-        let git_dirs =
-            linked.map(|(name, _)| self.common_dir.join("worktrees").join(name)).chain([self.common_dir.clone()]);
         let names_branch = |file: PathBuf| {
             files::read_to_string(file).is_ok_and(|name| name.trim().trim_start_matches("refs/heads/") == branch)
         };
-        let mut files = git_dirs.flat_map(|dir| RETURN_POINTS.map(|name| dir.join(name)));
+        let mut files = self.git_dirs().flat_map(|dir| RETURN_POINTS.map(|name| dir.join(name)));
         Ok(files.any(names_branch) || self.checked_out_branches()?.iter().any(|name| name == branch))
     }
 

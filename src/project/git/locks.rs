@@ -1,8 +1,10 @@
 //! Finds and removes the lock files that a killed git has left behind.
 
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 use std::{fs, thread};
+
+use rustix::process::Pid;
 
 use super::{TreeError, TreeResult, Worktree, shared_files};
 use crate::project::paths::dir_entries;
@@ -22,17 +24,21 @@ fn stale_in(common: &Path, trees: &[Worktree]) -> Vec<PathBuf> {
     let mut locks = Vec::from_iter(shared_files::lock_files(common).chain([common.join("refs/stash.lock")]));
     ["refs/heads", "reftable"].iter().for_each(|dir| find_locks(&common.join(dir), &mut locks));
     trees.iter().for_each(|tree| find_locks(&tree.git_dir, &mut locks));
-    let mut locks = lasting(locks);
+    let locks = lasting(locks.into_iter().filter_map(|path| Some((changed_at(&path)?, path))).collect());
     if locks.is_empty() {
-        return locks;
+        return Vec::new();
     }
+    // A busy swarm always has some git running. Only one that is older than a lock can hold it, so wait for those.
+    let mut gits = running_gits();
+    let locks = if gits.is_empty() { locks } else { lasting(locks) };
+    gits.retain(|&(pid, _)| process::exists(pid));
+    let busy: Vec<Worktree> = gits.iter().flat_map(|(_, dir)| Worktree::enclosing(dir)).collect();
     // A lock of one worktree can be held by a git that runs there, and a shared one by a git in any worktree.
-    let busy: Vec<Worktree> = dirs_of_running_gits().iter().flat_map(|dir| Worktree::enclosing(dir)).collect();
-    locks.retain(|lock| match trees.iter().find(|tree| lock.starts_with(&tree.git_dir)) {
+    let is_stale = |lock: &PathBuf| match trees.iter().find(|tree| lock.starts_with(&tree.git_dir)) {
         Some(tree) => busy.iter().all(|other| other.git_dir != tree.git_dir),
         None => busy.iter().all(|other| other.common_dir != *common),
-    });
-    locks
+    };
+    locks.into_iter().map(|(_, path)| path).filter(is_stale).collect()
 }
 
 pub fn remove_stale(tree: &Worktree) -> TreeResult<()> {
@@ -64,19 +70,23 @@ fn find_locks(dir: &Path, locks: &mut Vec<PathBuf>) {
     }
 }
 
-/// Returns those of `locks` that exist, and stay unchanged for `PATIENCE`.
-fn lasting(locks: Vec<PathBuf>) -> Vec<PathBuf> {
-    let changed_at = |lock: &Path| fs::symlink_metadata(lock).and_then(|file| file.modified()).ok();
-    let mut seen: Vec<_> = locks.into_iter().filter_map(|lock| Some((changed_at(&lock)?, lock))).collect();
-    let start = Instant::now();
-    while !seen.is_empty() && start.elapsed() < PATIENCE {
-        thread::sleep(PATIENCE / 30);
-        seen.retain(|(time, lock)| changed_at(lock) == Some(*time));
-    }
-    seen.into_iter().map(|(_, lock)| lock).collect()
+fn changed_at(lock: &Path) -> Option<SystemTime> {
+    fs::symlink_metadata(lock).and_then(|file| file.modified()).ok()
 }
 
-fn dirs_of_running_gits() -> Vec<PathBuf> {
-    let gits = process::all().filter_map(Invocation::of).filter(|process| process.name == "git");
-    gits.map(|git| fs::read_link(&git.dir).unwrap_or(git.dir)).collect()
+/// Returns those of `locks` that keep their times for `PATIENCE`.
+fn lasting(mut locks: Vec<(SystemTime, PathBuf)>) -> Vec<(SystemTime, PathBuf)> {
+    let start = Instant::now();
+    while !locks.is_empty() && start.elapsed() < PATIENCE {
+        thread::sleep(PATIENCE / 100);
+        locks.retain(|(time, lock)| changed_at(lock) == Some(*time));
+    }
+    locks
+}
+
+/// Returns each git process with its working directory.
+fn running_gits() -> Vec<(Pid, PathBuf)> {
+    let all = process::all().filter_map(|pid| Some((pid, Invocation::of(pid)?)));
+    let gits = all.filter(|(_, process)| process.name == "git");
+    gits.map(|(pid, git)| (pid, fs::read_link(&git.dir).unwrap_or(git.dir))).collect()
 }

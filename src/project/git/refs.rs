@@ -99,12 +99,6 @@ impl Worktree {
         self.list_refs(&[format!("refs/heads/{TASK_BRANCH_PREFIX}*")])
     }
 
-    /// Returns the names of the branches that any worktree has checked out.
-    pub fn checked_out_branches(&self) -> Result<Vec<String>> {
-        let listing = self.run(&["worktree", "list", "--porcelain"])?;
-        Ok(listing.lines().filter_map(|line| line.strip_prefix("branch refs/heads/")).map(str::to_owned).collect())
-    }
-
     /// Lists the refs that match `patterns`: whole names, directories, or globs.
     pub fn list_refs(&self, patterns: &[String]) -> Result<Refs> {
         let mut command = self.command(&["for-each-ref", "--format=%(refname) %(objectname)"]);
@@ -130,6 +124,7 @@ impl Worktree {
         }
         // These refs are handoff-fs's own, so a lock that git has waited for in vain was left by a crash.
         refs.keys().try_for_each(|name| locks::remove_for_ref(self, name))?;
+        locks::remove_stale_shared(&self.common_dir)?;
         Ok(update()?)
     }
 
@@ -154,7 +149,9 @@ impl Worktree {
 
     /// Leaves out those of the commit ids that another of them contains. If git cannot tell, all stay.
     pub fn without_ancestors(&self, commits: &[&str]) -> Vec<String> {
-        let ask_git = || output_of(self.command(&["merge-base", "--independent"]).args(commits), b"").ok();
+        // `COMMIT^!` is the commit without its ancestors. `merge-base --independent` is quadratic in their number.
+        let input: String = commits.iter().map(|commit| format!("{commit}^!\n")).collect();
+        let ask_git = || output_of(&mut self.command(&["rev-list", "--stdin"]), input.as_bytes()).ok();
         let tips = if commits.len() > 1 { ask_git() } else { None };
         let is_tip =
             |commit: &&&str| tips.as_ref().is_none_or(|tips| tips.lines().any(|tip| tip.starts_with(**commit)));

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::refs::Refs;
 use super::{Result, TreeError, TreeResult, Worktree, locks, output_of, submodules};
+use crate::handoff::CommitRef;
 use crate::project::paths::STORE_DIR;
-use crate::sys::files::remove_any;
+use crate::sys::files::{read_to_string, remove_any};
 
 const SPARSE_PATTERNS: &str = "info/sparse-checkout";
 
@@ -45,6 +46,9 @@ impl Worktree {
 
     /// Returns the name of the branch that is checked out, or `None` if `HEAD` is detached.
     pub fn branch(&self) -> Result<Option<String>> {
+        if let Some(head) = self.read_ref_file(&self.git_dir.join("HEAD")) {
+            return Ok(head.strip_prefix("ref: refs/heads/").map(str::to_owned));
+        }
         match self.run(&["symbolic-ref", "--quiet", "HEAD"]) {
             Err(error) if error.is_silent_failure() => Ok(None),
             name => Ok(name?.strip_prefix("refs/heads/").map(str::to_owned)),
@@ -75,7 +79,9 @@ impl Worktree {
         };
         if self.unfinished_operation().is_some() {
             let files = self.conflicts()?;
-            return self.run(&["merge", "--abort"]).map(|_| Merge::Conflicts(files));
+            self.run(&["merge", "--abort"])?;
+            // A git that was killed also leaves an unfinished merge.
+            return if files.is_empty() { Err(error) } else { Ok(Merge::Conflicts(files)) };
         }
         // git refuses to merge unrelated histories, for which it finds no merge base.
         if self.run(&["merge-base", "HEAD", commit]).is_err_and(|error| error.is_silent_failure()) {
@@ -106,7 +112,19 @@ impl Worktree {
 
     /// Returns the ref and the commit of `branch`, or nothing if there is no such branch.
     pub fn branch_tip(&self, branch: &str) -> Result<Refs> {
-        self.list_refs(&[format!("refs/heads/{branch}")])
+        let name = format!("refs/heads/{branch}");
+        match self.read_ref_file(&self.common_dir.join(&name)).filter(|text| CommitRef::is_id(text)) {
+            Some(commit) => Ok(Refs::from([(name, commit)])),
+            None => self.list_refs(&[name]),
+        }
+    }
+
+    /// Reads a ref from its file, which saves starting git. A packed ref has none, nor has any in the reftable format.
+    fn read_ref_file(&self, file: &Path) -> Option<String> {
+        if file.is_symlink() || self.common_dir.join("reftable").exists() {
+            return None;
+        }
+        Some(read_to_string(file).ok()?.trim().to_owned())
     }
 
     /// Checks out `head` again. Its branch is made anew if it was deleted while no worktree had it.

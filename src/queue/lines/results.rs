@@ -1,6 +1,6 @@
 //! What blocked and deferred mail waits for, and what it is told once that has ended.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 
 use super::state::{Evaluation, LineFailure, LineState};
@@ -14,6 +14,14 @@ const MAX_RESULTS_CHARS: usize = 64 << 10;
 /// An outcome or an answer is cut short to leave room for the others, but to no less than this.
 const MIN_ENTRY_CHARS: usize = 200;
 const COMMIT_DIGITS: usize = 10;
+
+/// What an entry of the results says, in the order in which entries are kept when there is no room for all.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Importance {
+    FailureOrAnswer,
+    Success,
+    Detail,
+}
 
 /// How the wait of blocked or deferred mail stands.
 pub enum Wait<'a> {
@@ -127,32 +135,31 @@ impl<'a> Evaluation<'a> {
         // A task that has been retried starts afresh.
         let is_current = |it: &&Node| !is_deferred || Some(it.mail.created_at) >= copy.retried_at;
         for root in self.awaited_by(mail, copy).filter(is_current) {
-            let ending = match self.state_for(copy, root) {
-                LineState::EndedBadly(failure) => format!("ended badly: {}", self.describe(failure)?),
+            let (importance, ending) = match self.state_for(copy, root) {
+                LineState::EndedBadly(failure) => {
+                    (Importance::FailureOrAnswer, format!("ended badly: {}", self.describe(failure)?))
+                }
                 _ => {
                     commits.extend(self.commits(root));
-                    "ended well".to_owned()
+                    (Importance::Success, "ended well".to_owned())
                 }
             };
-            entries.push(printable(&format!("AWAITED: {} {ending}", name_of(root))));
+            entries.push((importance, printable(&format!("AWAITED: {} {ending}", name_of(root)))));
             for node in lines.with_descendants([&root.id]).into_iter().filter(|it| it.id == root.id || it.mail.is_work)
             {
                 for copy in node.copies().filter(|copy| !copy.is_given) {
-                    entries.push(self.outcome_line(node, copy)?);
+                    entries.push((Importance::Detail, self.outcome_line(node, copy)?));
                 }
             }
         }
         let replies = mail.replies.iter().filter_map(|id| lines.nodes.get(id)).filter(|_| is_deferred);
         for answer in replies.filter(|reply| !reply.mail.is_notice).filter(is_current) {
-            entries.extend(self.answer_text(answer)?);
+            entries.extend(self.answer_text(answer)?.map(|text| (Importance::FailureOrAnswer, text)));
         }
-        let share = (MAX_RESULTS_CHARS / entries.len().max(1)).max(MIN_ENTRY_CHARS);
-        let all: Vec<String> = entries.iter().map(|entry| truncated(entry, share)).collect();
-        let text = if all.is_empty() { String::new() } else { truncated(&all.join("\n"), MAX_RESULTS_CHARS) + "\n" };
         let mut seen = HashSet::new();
         // A `commit` header has only the start of an id.
         commits.retain(|commit| CommitRef::is_id(commit) && seen.insert(commit.get(..COMMIT_DIGITS).unwrap_or(commit)));
-        Ok(Results { text, commits: commits.into_iter().map(str::to_owned).collect() })
+        Ok(Results { text: fit_entries(&entries), commits: commits.into_iter().map(str::to_owned).collect() })
     }
 
     /// Returns the result of a copy that is done, or the reason of one that has failed.
@@ -214,6 +221,50 @@ impl<'a> Evaluation<'a> {
     }
 }
 
+/// Joins the entries in their order, within `MAX_RESULTS_CHARS`. A last line counts those that had to be left out.
+fn fit_entries(entries: &[(Importance, String)]) -> String {
+    let share = (MAX_RESULTS_CHARS / entries.len().max(1)).max(MIN_ENTRY_CHARS);
+    let mut by_importance: Vec<_> = entries.iter().enumerate().collect();
+    by_importance.sort_by_key(|(_, (importance, _))| importance);
+    let mut kept = BTreeMap::new();
+    let mut length = 0;
+    for (position, (_, entry)) in by_importance {
+        let line = truncated(entry, share - 1) + "\n";
+        length += line.chars().count();
+        if length > MAX_RESULTS_CHARS {
+            break;
+        }
+        kept.insert(position, line);
+    }
+    let left_out = entries.len() - kept.len();
+    let mut text: String = kept.into_values().collect();
+    if left_out > 0 {
+        text += &format!("[{left_out} lines are left out, failures last; `handoff-fs sent TASK` has any of them]\n");
+    }
+    text
+}
+
 fn name_of(mail: &Node) -> String {
     if mail.is_known() { quoted(&mail.mail.subject) } else { printable(&mail.id) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_failure_of_a_large_plan_is_still_told() {
+        let mut entries = Vec::new();
+        for part in 0..3000 {
+            entries.push((Importance::Success, format!("AWAITED: \"part {part}\" ended well")));
+            entries.push((Importance::Detail, format!("OUTCOME: {part} done")));
+        }
+        entries.push((Importance::FailureOrAnswer, "AWAITED: \"last\" ended badly".to_owned()));
+        let text = fit_entries(&entries);
+        let lines: Vec<&str> = text.lines().collect();
+        let [first, .., failure, note] = lines[..] else { panic!("{text}") };
+        assert_eq!([first, failure], ["AWAITED: \"part 0\" ended well", "AWAITED: \"last\" ended badly"]);
+        assert!(note.starts_with(&format!("[{} lines are left out", entries.len() + 1 - lines.len())));
+        assert!(text.len() - note.len() <= MAX_RESULTS_CHARS + 1);
+    }
 }
