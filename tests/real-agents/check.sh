@@ -3,6 +3,7 @@
 # They run with no network but loopback, an empty home and dummy keys. This needs root, and Node.js 22 or later.
 #
 #   tests/real-agents/check.sh [PROGRAM...]
+#   tests/real-agents/check.sh night [SEED...]    a night of 30 parts from benches/night/, with all four mixed
 #
 # It uses the tmux that is first on PATH. AGENTS_DIR keeps the install for another run.
 set -euo pipefail
@@ -16,5 +17,9 @@ if [ ! -d "$agents/node_modules" ]; then
     npm install --prefix "$agents" @anthropic-ai/claude-code @openai/codex @google/gemini-cli @github/copilot
 fi
 path=$PWD/target/release:$agents/node_modules/.bin:$(dirname "$(command -v tmux)"):$(dirname "$(command -v node)")
-unshare --net env -i "PATH=$path:/usr/sbin:/usr/bin:/sbin:/bin" \
-    sh -c 'ip link set lo up && exec python3 -B tests/real-agents/trials.py "$@"' sh "$@"
+script=(tests/real-agents/trials.py "$@")
+if [ "${1:-}" = night ]; then
+    script=(benches/night/main.py --real --parts 30 --scratch "$scratch" "${@:2}")
+fi
+unshare --net --mount env -i "PATH=$path:/usr/sbin:/usr/bin:/sbin:/bin" \
+    sh -c 'ip link set lo up && exec python3 -B "$@"' sh "${script[@]}"

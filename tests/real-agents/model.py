@@ -119,19 +119,23 @@ class Model:
         turns = request.get("messages") or request.get("input") or request.get("contents") or []
         return "".join(f"{json.dumps(turn)[:400]}\n" for turn in turns[-6:])
 
+    def next_move(self, request: str) -> Move:
+        self.heard.append(request)
+        return Move() if self.moves.empty() else self.moves.get()
+
+    def refusal_for(self, shell_tool: str) -> Refusal | None:
+        return self.refusal
+
     def answer(self, call: BaseHTTPRequestHandler) -> None:
         text = call.rfile.read(int(call.headers["Content-Length"] or 0)).decode()
         known = [interface for part, interface in INTERFACES.items() if part in call.path]
         if not known or "count_tokens" in call.path:
             return call.send_error(404)
-        if refusal := self.refusal:
-            return reply(call, refusal.status, json.dumps(refusal.body), {"Content-Type": "application/json"} | refusal.headers)
         (speak, shell_tool), request = known[0], json.loads(text)
-        move = Move()
+        if refusal := self.refusal_for(shell_tool):
+            return reply(call, refusal.status, json.dumps(refusal.body), {"Content-Type": "application/json"} | refusal.headers)
         # The programs also ask for titles and the like, with no tools.
-        if f'"name": "{shell_tool}"' in json.dumps(request.get("tools")):
-            move = move if self.moves.empty() else self.moves.get()
-            self.heard.append(text)
+        move = self.next_move(text) if f'"name": "{shell_tool}"' in json.dumps(request.get("tools")) else Move()
         events = list(speak(move))
         is_stream = request.get("stream") or "stream" in call.path
         if speak is chat and not is_stream:

@@ -1,0 +1,165 @@
+"""One sentence becomes a plan, which four builders, a reviewer and `land` carry out while things die."""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+
+import oracle
+from faults import Faults
+from night import HERE, SENTENCE, TESTS, Failure, Night
+from plan import make_plan
+from real import RealNight
+
+# A night in which no attempt starts and nothing lands for so long has stalled.
+STALL_SECONDS = 180
+
+
+@dataclass
+class Measures:
+    seconds: float
+    # Those of the whole machine, since a swarm's processes are not our children.
+    cpu_seconds: float
+    peak_kb: dict[str, int]
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.start = time.monotonic()
+        self.cpu_at_start = busy_seconds()
+
+    def read(self, night: Night) -> Measures:
+        peak_kb = {process.name: process.peak_kb for process in night.processes()}
+        return Measures(time.monotonic() - self.start, busy_seconds() - self.cpu_at_start, peak_kb)
+
+
+def busy_seconds() -> float:
+    user, nice, system, _idle, _iowait, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
+@contextmanager
+def new_night(options: argparse.Namespace, seed: int) -> Iterator[Night]:
+    plan = make_plan(options.parts, seed, is_plain=options.overhead)
+    night = (RealNight if options.real else Night)(options.scratch / "night", plan, ["true"] if options.no_tests else TESTS)
+    try:
+        night.make_project()
+        yield night
+    except BaseException:
+        if options.keep:
+            night.run("handoff-fs", "down", may_fail=True)
+            night.run("cp", "-a", night.root, night.place / "model", options.keep, may_fail=True)
+        raise
+    finally:
+        night.close()
+
+
+def sleep_through(night: Night, faults: Faults) -> Measures:
+    """Sends the sentence, and makes faults until it has its outcome. Nobody steps in."""
+    night.run("handoff-fs", "up")
+    stopwatch = Stopwatch()
+    night.run("handoff-fs", "send", "--to", "lead", "--task", "units", "-m", SENTENCE)
+    person = subprocess.Popen(["handoff-fs", "sent", "--wait"], cwd=night.root, env=night.variables, stdout=subprocess.DEVNULL)
+    reflog = night.root / ".git/logs/refs/heads/swarm"
+    progress, progress_at = None, stopwatch.start
+    while person.poll() is None:
+        faults.make_next_if_due()
+        now = (len(night.bills), reflog.exists() and reflog.stat().st_size)
+        if now != progress:
+            progress, progress_at = now, time.monotonic()
+        elif time.monotonic() - progress_at > STALL_SECONDS:
+            raise Failure(f"the night has stalled:\n{night.run('handoff-fs', 'status', may_fail=True)}")
+        time.sleep(0.02)
+    measures = stopwatch.read(night)
+    # The lead's program still has to give its last report.
+    while any(it.variables.get("HANDOFF_FS_ATTEMPT") for it in night.processes()):
+        oracle.require(time.monotonic() - progress_at < STALL_SECONDS, "an attempt does not end")
+        time.sleep(0.1)
+    night.run("handoff-fs", "down")
+    return measures
+
+
+def check_reported_cost(night: Night, verdict: oracle.Verdict) -> None:
+    hops = json.loads(night.run("handoff-fs", "trace", "--since", "1d", "--json"), parse_float=Decimal)["hops"]
+    used = [hop["usage"] for hop in hops if hop["usage"]]
+    reported = (sum(it["input_tokens"] for it in used), sum(it["cost_usd"] or 0 for it in used))
+    oracle.require(reported == (verdict.tokens, verdict.dollars), f"`trace` reports {reported}, against {verdict}")
+
+
+def prove(night: Night, fault_seed: int | None) -> Measures:
+    night.make_swarm()
+    evening = oracle.checkout_state(night)
+    faults = Faults(night, fault_seed)
+    measures = sleep_through(night, faults)
+    mail = oracle.read_mail(night)
+    verdict = oracle.judge(night, mail, evening)
+    # Of the real programs, only Claude Code has reported what it used by the time that it is killed.
+    if not isinstance(night, RealNight):
+        oracle.check_each_bill(night, oracle.usage_stamps(mail), faults.hit_attempts)
+    billed = night.billed_tokens()
+    oracle.require(verdict.tokens <= billed, f"{verdict.tokens} tokens are stamped, and only {billed} billed")
+    oracle.require(faults.made or verdict.tokens == billed, f"only {verdict.tokens} of {billed} tokens are stamped")
+    check_reported_cost(night, verdict)
+    made = ", ".join(f"{count} {kind}" for kind, count in sorted(faults.made.items())) or "none"
+    print(
+        f"{verdict.landed} landed, {verdict.failed} failed ({verdict.failed_by_faults} through faults), "
+        f"{verdict.handoffs} handoffs, {verdict.tokens / billed:.1%} of the tokens stamped, {measures.seconds:.0f} s; "
+        f"faults: {made}",
+        flush=True,
+    )
+    return measures
+
+
+def compare_with_git(options: argparse.Namespace, seed: int) -> None:
+    with new_night(options, seed) as night:
+        ours = prove(night, None)
+    print(f"  most memory: the daemon {ours.peak_kb['daemon'] / 1024:.0f} MB, run {ours.peak_kb['run'] / 1024:.0f} MB")
+    to_ms_for_each_part = 1000 / options.parts
+
+    def show(name: str, measures: Measures) -> None:
+        wall, cpu = measures.seconds * to_ms_for_each_part, measures.cpu_seconds * to_ms_for_each_part
+        print(f"  {name}: {wall:.0f} ms for each part, {cpu:.0f} ms of CPU", flush=True)
+
+    show("handoff-fs", ours)
+    for work in ("same", "least"):
+        with new_night(options, seed) as night:
+            stopwatch = Stopwatch()
+            night.run("bash", HERE / "bare.sh", work, *night.check, limit=3600)
+            show(f"bare.sh {work}", stopwatch.read(night))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="run.sh", description=__doc__)
+    parser.add_argument("seeds", nargs="*", type=int, default=[1], help="one night for each")
+    parser.add_argument("--parts", type=int, default=300)
+    parser.add_argument("--overhead", action="store_true", help="time a night in which all goes well, beside bare.sh")
+    parser.add_argument("--no-faults", action="store_true", help="kill nothing, and impose nothing")
+    parser.add_argument("--no-tests", action="store_true", help="use `true` as the check")
+    parser.add_argument("--keep", type=Path, help="a directory for a copy of a night that fails")
+    parser.add_argument("--real", action="store_true", help=argparse.SUPPRESS)  # For tests/real-agents/check.sh.
+    parser.add_argument("--scratch", type=Path, required=True, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    # Clean up after SIGTERM too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for seed in options.seeds:
+        print(f"night {seed}, {options.parts} parts: ", end="", flush=True)
+        if options.overhead:
+            compare_with_git(options, seed)
+        else:
+            with new_night(options, seed) as night:
+                prove(night, None if options.no_faults else seed)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except Failure as failure:
+        sys.exit(f"FAILED: {failure}")
