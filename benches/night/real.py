@@ -15,6 +15,7 @@ from model import TOKENS_IN, Model, Move, Refusal
 from programs import PROGRAMS
 
 PROGRAM_OF_TOOL = {"Bash": "claude", "exec_command": "codex", "run_shell_command": "gemini", "bash": "copilot"}
+MARKS_OF_TOOL_OUTPUT = ['"tool_use_id"', '"function_call_output"', '"functionResponse"', '"tool_call_id"']
 # The lead and coder-1 keep Claude Code.
 PROGRAM_OF_ROLE = {"coder-2": "codex", "coder-3": "gemini", "coder-4": "copilot", "QA": "codex"}
 
@@ -37,7 +38,7 @@ class NightModel(Model):
     def next_move(self, request: str) -> Move:
         with self.lock:
             self.requests += 1
-            if "night-agent" in request:
+            if any(mark in request for mark in MARKS_OF_TOOL_OUTPUT):
                 return Move()
             task = next(text for text in strings_in(json.loads(request)) if "Your worktree is on a branch" in text)
             file = self.directory / f"task-{self.requests}"
