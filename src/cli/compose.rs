@@ -52,6 +52,11 @@ pub struct DraftArgs {
 }
 
 impl DraftArgs {
+    /// Whether the mail is neither an answer nor a commit, so that its work starts from the sender's `HEAD`.
+    pub fn starts_from_head(&self) -> bool {
+        !self.to.is_empty() && self.re.is_none() && self.commit.is_none()
+    }
+
     pub fn compose(&self, agent: &Agent) -> Result<Vec<u8>> {
         let Self { to, message, task, commit, priority, re, after, urgent, notify, body } = self;
         ensure!(!to.is_empty() || re.is_some(), "say who gets it, with --to ROLES or --re ID");

@@ -23,8 +23,11 @@ pub const GROUPS: [Group; 5] = [
     },
     Group {
         title: "For you, to watch and steer it",
-        names: &["status", "trace", "logs", "doctor", "pause", "resume", "cancel", "retry", "move", "role", "archive"],
-        example: "handoff-fs trace --since 8h",
+        names: &[
+            "report", "status", "trace", "logs", "doctor", "pause", "resume", "cancel", "retry", "move", "role",
+            "archive",
+        ],
+        example: "handoff-fs report",
     },
     Group {
         title: "For users of SwarmForge",

@@ -6,6 +6,7 @@ mod compose;
 mod controls;
 mod help;
 mod helpers;
+mod report_page;
 mod screen;
 mod status_table;
 mod trace_table;

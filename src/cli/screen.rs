@@ -48,6 +48,41 @@ pub fn width() -> Option<usize> {
     rustix::termios::tcgetwinsize(io::stdout()).ok().map(|size| usize::from(size.ws_col)).filter(|&columns| columns > 0)
 }
 
+/// Returns how many columns `text` takes on a terminal. An East Asian character or an emoji takes two.
+pub fn columns(text: &str) -> usize {
+    if text.is_ascii() {
+        return text.len();
+    }
+    // Have a table measure it, so that tables and other text agree.
+    Table::new().add_row([text]).column_max_content_widths().first().map_or(0, |&width| usize::from(width))
+}
+
+/// Returns the longest start of `text` that fits in `max_columns`.
+pub fn start_within(text: &str, max_columns: usize) -> &str {
+    let mut used = 0;
+    for (at, character) in text.char_indices() {
+        used += columns(character.encode_utf8(&mut [0; 4]));
+        if used > max_columns {
+            return &text[..at];
+        }
+    }
+    text
+}
+
+/// Cuts `text` to fit in `max_columns`, with `…` in place of what is left out.
+pub fn cut(text: &str, max_columns: usize) -> String {
+    if start_within(text, max_columns) == text {
+        return text.to_owned();
+    }
+    format!("{}…", start_within(text, max_columns.saturating_sub(1)))
+}
+
+/// Makes a cell of what a sender has written. It is cut even where there is room, or it would widen every row.
+pub fn text_cell(text: &str) -> String {
+    const MAX_COLUMNS: usize = 48;
+    cut(&printable(text), MAX_COLUMNS)
+}
+
 /// Formats a duration for a table cell, with a dash for `None`.
 pub fn seconds(seconds: Option<f64>) -> String {
     seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map_or("-".to_owned(), format_duration)
@@ -55,15 +90,12 @@ pub fn seconds(seconds: Option<f64>) -> String {
 
 /// Returns `lead` and then `text`, wrapped at spaces with a hanging indent. Long words, such as paths, stay whole.
 pub fn paragraph(lead: &str, text: &str) -> String {
-    wrapped(lead, text, width().unwrap_or(usize::MAX))
-}
-
-pub fn wrapped(lead: &str, text: &str, width: usize) -> String {
+    let width = width().unwrap_or(usize::MAX);
     let indent = lead.chars().count();
     let mut wrapped = lead.to_owned();
     let mut column = indent;
     for word in text.split(' ') {
-        let len = word.chars().count();
+        let len = columns(word);
         if column > indent && column + 1 + len > width {
             wrapped += &format!("\n{:indent$}", "");
             column = indent;
@@ -75,6 +107,11 @@ pub fn wrapped(lead: &str, text: &str, width: usize) -> String {
         column += len;
     }
     wrapped + "\n"
+}
+
+/// Returns a `!` line, for something that needs the person.
+pub fn attention(text: &str) -> String {
+    format!("{WARNING}{}{WARNING:#}", paragraph("! ", &printable(text)))
 }
 
 /// Returns the lines of a table, header first. The `numeric` columns align right. The `elastic` column is cut so that

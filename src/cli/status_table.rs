@@ -33,9 +33,9 @@ pub fn render(status: &Status) -> String {
     roles.sort_by_key(|role| role.kind != RoleKind::Human);
     let of_roles = roles.iter().flat_map(|role| role.attention.iter().map(|line| format!("{}: {line}", role.role)));
     let lines = status.attention.iter().cloned().chain(of_roles);
-    let attention: String = lines.map(|line| screen::paragraph("! ", &printable(&line))).collect();
+    let attention: String = lines.map(|line| screen::attention(&line)).collect();
     if !attention.is_empty() {
-        text += &format!("\n{WARNING}{attention}{WARNING:#}");
+        text += &format!("\n{attention}");
     }
     text
 }
@@ -52,7 +52,9 @@ fn blocked(status: &Status) -> String {
         screen::paragraph("- ", &printable(&format!("{role}: {} is {word}, and {wait}", quoted(&mail.subject))))
     };
     let mut text: String = all.iter().take(MAX_LINES).map(line).collect();
-    text.extend((all.len() > MAX_LINES).then(|| format!("- {} more are blocked or deferred\n", all.len() - MAX_LINES)));
+    text.extend(
+        (all.len() > MAX_LINES).then(|| format!("- and {} more, blocked or deferred\n", all.len() - MAX_LINES)),
+    );
     if text.is_empty() { text } else { format!("\n{text}") }
 }
 
@@ -82,7 +84,7 @@ fn rows_of(status: &Status, role: &RoleStatus) -> Vec<Vec<String>> {
     for work in &role.work {
         let worker = work.worker.as_ref().map(|worker| format!("[{worker}] ")).unwrap_or_default();
         let age = work.age_seconds.map(|age| screen::seconds(Some(age))).unwrap_or_default();
-        let cells = vec![std::mem::take(&mut name), worker + &printable(&work.summary), age];
+        let cells = vec![std::mem::take(&mut name), screen::text_cell(&(worker + &work.summary)), age];
         rows.push([cells, std::mem::take(&mut counts)].concat());
     }
     rows

@@ -9,9 +9,9 @@ use jiff::Timestamp;
 use super::screen::{self, BOLD, DIM, GOOD, WARNING, seconds};
 use crate::handoff::{Report, Usage};
 use crate::inspect::history::line::{self, Branch};
-use crate::inspect::{Hop, count_by_key};
+use crate::inspect::{Hop, count_by_key, history};
 use crate::queue::{CopyState, Unsent};
-use crate::sys::text::{format_duration, printable, printable_path, truncated};
+use crate::sys::text::{format_duration, printable, printable_path, quoted, truncated};
 
 const BAR_WIDTH: usize = 24;
 const WAITING: &str = "░";
@@ -32,7 +32,7 @@ pub fn table(hops: &[Hop], now: Timestamp) -> String {
         let [route, waited, worked, state] = cells(hop);
         let age = seconds(hop.created_at.map(|time| now.duration_since(time).as_secs_f64()));
         let subject = hop.message.as_ref().map_or(hop.subject.clone(), |words| format!("{}: {words}", hop.subject));
-        vec![age, route, printable(&subject), waited, worked, state]
+        vec![age, route, screen::text_cell(&subject), waited, worked, state]
     };
     let rows: Vec<_> = hops.iter().map(row).collect();
     let lines = screen::table(&["AGO", "HOP", "SUBJECT", "WAITED", "WORKED", "STATE"], &rows, &[0, 3, 4], 2, 0);
@@ -44,9 +44,9 @@ pub fn table(hops: &[Hop], now: Timestamp) -> String {
 fn tree_rows(tree: &[Branch]) -> Vec<Vec<String>> {
     /// Deeper hops are indented no further, so that a long chain fits the screen.
     const MAX_DEPTH: usize = 8;
-    const MAX_NAME_CHARS: usize = 24;
+    const MAX_NAME_WIDTH: usize = 24;
     let subjects: HashMap<&String, &String> = tree.iter().map(|it| (&it.hop.id, &it.hop.subject)).collect();
-    let name = |text: &String| printable(&truncated(text, MAX_NAME_CHARS));
+    let name = |text: &String| screen::cut(&printable(text), MAX_NAME_WIDTH);
     let mut rails: Vec<&str> = Vec::new();
     let mut row = |&Branch { hop, parent, depth, is_last }: &Branch| {
         let mut row = cells(hop).to_vec();
@@ -62,7 +62,7 @@ fn tree_rows(tree: &[Branch]) -> Vec<Vec<String>> {
         }
         if !hop.after.is_empty() {
             let names: Vec<String> = hop.after.iter().map(|id| name(subjects.get(id).unwrap_or(&id))).collect();
-            row[0] += &truncated(&format!(", after {}", names.join(", ")), 2 * MAX_NAME_CHARS);
+            row[0] += &screen::cut(&format!(", after {}", names.join(", ")), 2 * MAX_NAME_WIDTH);
         }
         row
     };
@@ -129,10 +129,14 @@ pub enum Remarks {
 pub fn remarks(hops: &[Hop], which: Remarks) -> String {
     let all = hops.iter().filter_map(|hop| Some((hop, remark(hop, which)?)));
     let mut lines = String::new();
-    for ((hop, text), count) in count_by_key(all, |(_, text)| text.clone()) {
-        let text = if count > 1 { format!("{count} times: {text}") } else { text };
+    for ((hop, text), count) in count_by_key(all, |(hop, text)| hop.stopped_by().unwrap_or(text).clone()) {
+        let text = match hop.stopped_by() {
+            _ if count == 1 => text,
+            Some(cause) => format!("{} and {} more did not start, since {cause}", quoted(&hop.subject), count - 1),
+            None => format!("{count} times: {text}"),
+        };
         if hop.needs_attention() {
-            lines += &warning(&text);
+            lines += &screen::attention(&text);
             lines.extend(hop.outputs.last().map(|path| log_line(path)));
         } else {
             lines += &screen::paragraph("- ", &text);
@@ -157,10 +161,6 @@ fn remark(hop: &Hop, which: Remarks) -> Option<String> {
     if parts.is_empty() { None } else { Some(printable(&line())) }
 }
 
-fn warning(text: &str) -> String {
-    format!("{WARNING}{}{WARNING:#}", screen::paragraph("! ", text))
-}
-
 fn log_line(path: &Path) -> String {
     format!("  {}\n", printable_path(path))
 }
@@ -170,7 +170,7 @@ pub fn refused(drafts: Vec<Unsent>) -> String {
     let line = |(draft, count): (Unsent, usize)| {
         let what = if count > 1 { format!("{count} drafts were") } else { "a draft was".to_owned() };
         let first_clause = draft.reason.split("; ").next().unwrap_or_default();
-        warning(&printable(&format!("{what} not sent: {first_clause}")))
+        screen::attention(&format!("{what} not sent: {first_clause}"))
     };
     count_by_key(drafts, |draft| draft.reason.clone()).into_iter().map(line).collect()
 }
@@ -201,7 +201,7 @@ pub fn totals(hops: &[Hop], period: Duration, start: Timestamp) -> String {
 /// Renders what the attempts that ended after `start` have used, by role and in all. It is empty if nothing has.
 fn usage(hops: &[Hop], start: Timestamp) -> String {
     let mut by_role: BTreeMap<&str, Usage> = BTreeMap::new();
-    for attempt in hops.iter().flat_map(|hop| &hop.usage_by_attempt).filter(|attempt| attempt.ended_at >= start) {
+    for attempt in history::attempts_since(hops, start) {
         let total = by_role.entry(attempt.role.as_str()).or_default();
         *total = *total + attempt.usage;
     }

@@ -38,8 +38,11 @@ pub struct Logs {
 
 pub struct Log {
     pub role: String,
-    /// The id of the mail, and the log's number.
-    pub title: String,
+    /// The id of the mail.
+    pub id: String,
+    /// The mail's subject, unless it has been archived or deleted.
+    pub subject: Option<String>,
+    pub number: String,
     path: PathBuf,
     /// The length and the time of the file when it was last read.
     version: Option<(u64, SystemTime)>,
@@ -111,7 +114,14 @@ impl Logs {
         }
         new.retain(|(file, ..)| self.seen.insert(file.ino()));
         self.seen.extend(inodes);
-        self.open.extend(new.into_iter().map(|(_, role, path)| Log::new(role, path)));
+        let mut logs: Vec<Log> = new.into_iter().map(|(_, role, path)| Log::new(role, path)).collect();
+        if !logs.is_empty()
+            && let Ok(snapshot) = Snapshot::new(self.project.clone())
+        {
+            let subjects = find::subjects(&snapshot, logs.iter().map(|log| log.id.as_str()).collect());
+            logs.iter_mut().for_each(|log| log.subject = subjects.get(&log.id).cloned());
+        }
+        self.open.extend(logs);
         Ok(())
     }
 }
@@ -120,8 +130,8 @@ impl Log {
     fn new(role: String, path: PathBuf) -> Self {
         let mut names = path.iter().rev().map(|name| name.to_string_lossy());
         let number = names.next().and_then(|name| Some(name.split_once('-')?.0.to_owned())).unwrap_or_default();
-        let title = format!("{}, log {number}", names.next().unwrap_or_default());
-        Self { role, title, path, version: None, shown: (0, Vec::new()) }
+        let id = names.next().unwrap_or_default().into_owned();
+        Self { role, id, subject: None, number, path, version: None, shown: (0, Vec::new()) }
     }
 
     fn new_lines(&mut self, is_complete: bool) -> Vec<String> {

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::io;
 
+use serde::Serialize;
+
 use crate::handoff::RoleName;
 use crate::queue::Mailbox;
 use crate::sys::text::printable;
@@ -47,6 +49,24 @@ pub struct Problem {
     id: Option<String>,
     /// A grouping key: `status` prints one line for all the problems that have the same key.
     pub(super) group: Option<String>,
+    /// Whether it is one event for all the roles that have it, so that it raises one alert.
+    is_shared: bool,
+    /// The work that has failed, or the mail that waits for the person.
+    pub mail: Option<ProblemMail>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct ProblemMail {
+    pub id: String,
+    /// The name of the task that it is, or is about.
+    pub subject: Option<String>,
+    /// Why it has failed, or what it says.
+    pub text: String,
+    #[serde(skip)]
+    pub is_notice: bool,
+    /// The mail whose failure this follows from: what a notice is about, or what it was to come after.
+    #[serde(skip)]
+    pub follows: Vec<String>,
 }
 
 impl Problem {
@@ -83,6 +103,14 @@ impl Problem {
         Self { id: Some(id.into()), ..self }
     }
 
+    pub(super) fn with_mail(self, mail: ProblemMail) -> Self {
+        Self { mail: Some(mail), ..self }
+    }
+
+    pub(super) fn shared(self) -> Self {
+        Self { is_shared: true, ..self }
+    }
+
     pub(super) fn repairable(self) -> Self {
         Self { is_repairable: true, ..self }
     }
@@ -96,7 +124,7 @@ impl Problem {
             ProblemKind::LineEnded => super::endings::KEY_PREFIX,
             _ => "Other",
         };
-        let role = self.role.as_ref().map_or("", RoleName::as_str);
+        let role = if self.is_shared { "" } else { self.role.as_ref().map_or("", RoleName::as_str) };
         format!("{prefix} {role} {}", self.id.as_ref().unwrap_or(&self.summary))
     }
 

@@ -8,9 +8,10 @@ use anyhow::Result;
 use rustix::process::Pid;
 use serde::Serialize;
 
+use super::readiness::is_set_up_for_run;
 use crate::agents::wake::WakeChannel;
 use crate::handoff::{RoleName, name};
-use crate::project::run_record::is_served_by_run;
+use crate::project::run_record::{self, is_any_role_served, is_served_by_run};
 use crate::project::{Project, Role};
 use crate::queue::follow::handoffd_queue::{self, QueuedSend};
 use crate::queue::mailbox::{InProcess, pause};
@@ -172,17 +173,27 @@ impl Snapshot {
         self.cache.handoffd_pids.get_or_init(|| handoffd::all_running(&self.swarm.project.checkout))
     }
 
-    /// Returns a hint if agents get no wake-ups because the daemon or tmux is not set up, which may be intended.
+    /// Returns a hint if no agent would learn of its mail, since nothing is started or set up. That may be intended.
     pub(super) fn wake_hint(&self) -> Option<&'static str> {
-        let Project { checkout, roles, .. } = &self.swarm.project;
+        let project = &self.swarm.project;
+        let Project { checkout, roles, .. } = project;
         let can_be_woken =
             |role: &Role| WakeChannel::of(&self.swarm, role).is_some() || is_served_by_run(checkout, &role.name);
-        match self.daemon {
-            DaemonState::Stopped => Some("Nobody is woken until you run `handoff-fs mount`."),
-            DaemonState::Running if self.swarm.policy.we_deliver() && !roles.iter().any(can_be_woken) => {
-                Some("Wake-ups are off: there is no .swarmforge/tmux-socket.")
-            }
-            _ => None,
+        let is_nobody_woken = match self.daemon {
+            DaemonState::Stopped => !is_any_role_served(checkout),
+            DaemonState::Running => self.swarm.policy.we_deliver() && !roles.iter().any(can_be_woken),
+            _ => false,
+        };
+        if !is_nobody_woken {
+            None
+        } else if is_set_up_for_run(project) {
+            Some("No task starts until you run `handoff-fs up`.")
+        } else if run_record::dir(checkout).exists() {
+            Some("No `handoff-fs run` is running.")
+        } else if self.daemon == DaemonState::Stopped {
+            Some("Nobody is woken until you run `handoff-fs mount`.")
+        } else {
+            Some("Wake-ups are off: there is no .swarmforge/tmux-socket.")
         }
     }
 }

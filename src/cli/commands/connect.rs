@@ -10,6 +10,8 @@ use crate::programs::Program;
 use crate::project::{Project, Role};
 use crate::sys::text::printable_path;
 
+const STILL_TO_DO: &str = "Still to do: ";
+
 /// Add hooks to an agent program, so that it gets its mail
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  handoff-fs connect claude coder QA")]
@@ -33,7 +35,7 @@ pub fn run(globals: &Globals, ConnectArgs { program, roles, user, remove }: Conn
     if user {
         let file =
             printable_path(connect::edit_user_settings(program, if remove { Hooks::Removed } else { Hooks::Added })?);
-        let rest = if remove { String::new() } else { screen::paragraph("Still to do: ", program.approval_steps) };
+        let rest = if remove { String::new() } else { screen::paragraph(STILL_TO_DO, program.approval_steps) };
         screen::print(&format!(
             "{} {program}, in {file}\n{rest}",
             if remove { "Disconnected from" } else { "Connected to" }
@@ -41,17 +43,17 @@ pub fn run(globals: &Globals, ConnectArgs { program, roles, user, remove }: Conn
     } else if remove {
         let roles = connect::disconnect(&project, program, &roles)?;
         screen::print(&format!("Disconnected from {program}: {}\n", names_of(&roles)))?;
-    } else if !connect_and_print(&project, program, &roles)? {
+    } else if !connect_and_print(&project, program, &roles, STILL_TO_DO)? {
         return Ok(ExitCode::FAILURE);
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// Returns whether every role has been connected.
-pub(super) fn connect_and_print(project: &Project, program: &Program, roles: &[RoleName]) -> Result<bool> {
+/// Returns whether every role has been connected. `lead` introduces the steps that are left to the person.
+pub(super) fn connect_and_print(project: &Project, program: &Program, roles: &[RoleName], lead: &str) -> Result<bool> {
     let Connected { roles, left_out } = connect::connect(project, program, roles)?;
     if !roles.is_empty() {
-        let rest = screen::paragraph("Still to do: ", program.approval_steps);
+        let rest = screen::paragraph(lead, program.approval_steps);
         screen::print(&format!("Connected to {program}: {}\n{rest}", names_of(&roles)))?;
     }
     if !left_out.is_empty() {

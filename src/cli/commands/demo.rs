@@ -140,6 +140,7 @@ const PLAN_STEPS: [Step; 4] = [
         role: None,
         commands: &[
             "handoff-fs trace cave | sed '/^Output/,$d'",
+            "handoff-fs report",
             "handoff-fs status --check > /dev/null",
             "git grep rock swarm",
         ],

@@ -3,7 +3,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::cli::Globals;
-use crate::cli::screen::{self, GOOD, WARNING};
+use crate::cli::screen::{self, GOOD};
 use crate::inspect::checks::diagnose;
 use crate::setup;
 use crate::swarmforge::Version;
@@ -32,7 +32,7 @@ pub fn run(globals: &Globals, DoctorArgs { repair }: DoctorArgs) -> Result<ExitC
     let mut text: String =
         cured.take(MAX_SHOWN).map(|it| screen::paragraph("Cleared up: ", &printable(&it.text))).collect();
     for problem in problems.iter().take(MAX_SHOWN) {
-        text += &format!("{WARNING}{}{WARNING:#}", screen::paragraph("! ", &printable(&problem.text)));
+        text += &screen::attention(&problem.text);
         text += &screen::paragraph("  Cure: ", &printable(&problem.cure));
     }
     text.extend(Version::of(checkout).ok().flatten().map(|version| format!("SwarmForge: {version}.\n")));

@@ -1,12 +1,13 @@
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::cli::{Globals, screen};
 use crate::handoff::RoleName;
+use crate::inspect::readiness;
 use crate::programs::Program;
-use crate::project::{Checkout, Role};
+use crate::project::{self, Checkout, Role};
 use crate::setup::init::{self, Initialized, NewRole};
 use crate::sys::confine;
-use crate::sys::text::printable_path;
+use crate::sys::text::{printable, printable_path};
 
 /// Set up roles and worktrees, where there is no SwarmForge
 #[derive(clap::Args)]
@@ -26,7 +27,12 @@ pub struct InitArgs {
 }
 
 pub fn run(globals: &Globals, args: InitArgs) -> Result<()> {
-    let checkout = Checkout::nearest(&globals.dir()?)?;
+    let checkout = match Checkout::nearest(&globals.dir()?) {
+        Err(project::Error::NoCheckout(dir)) => {
+            bail!("{} is not in a git checkout; go to one, or run `git init` and commit", printable_path(dir))
+        }
+        found => found?,
+    };
     let Initialized { project, roles, had_settings } =
         init::run(&checkout, &args.roles, args.agent, args.check.as_deref())?;
     let width = roles.iter().map(|role| role.name.as_str().len()).max().unwrap_or(0);
@@ -55,7 +61,16 @@ pub fn run(globals: &Globals, args: InitArgs) -> Result<()> {
         format!("This system cannot confine {program}, so `handoff-fs run` needs `confine = false` in {file}.")
     };
     screen::print(&(text + &screen::paragraph("", &about_settings)))?;
-    super::connect::connect_and_print(&project, program, &[])?;
-    let send = format!("handoff-fs send --to {} -m 'what is wanted'", first.name);
-    screen::print(&format!("Next:\n  handoff-fs up\n  {send}\n"))
+    // `run` needs none of the steps by which a program comes to trust the hooks.
+    super::connect::connect_and_print(&project, program, &[], "If you open it yourself: ")?;
+    for problem in readiness::before_start(&project) {
+        screen::print(&screen::attention(&problem.line()))?;
+    }
+    let mut steps = Vec::new();
+    // A check that fails before any agent has started rejects all their work.
+    steps.extend(args.check.map(|check| format!("{}    # see that this passes", printable(&check))));
+    steps.push("handoff-fs up".to_owned());
+    steps.push(format!("handoff-fs send --to {} -m 'what is wanted'", first.name));
+    steps.push("handoff-fs report    # in the morning".to_owned());
+    screen::print(&format!("Next:\n  {}\n", steps.join("\n  ")))
 }

@@ -10,6 +10,8 @@ use crate::project::Project;
 use crate::sys::text::printable;
 use crate::sys::wait::has_no_reader;
 
+const MAX_NAME_WIDTH: usize = 24;
+
 /// Show what agents under `run` say and do
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  handoff-fs logs -f\n  handoff-fs logs cave-setup")]
@@ -26,7 +28,8 @@ pub fn run(globals: &Globals, LogsArgs { subject, follow }: LogsArgs) -> Result<
     let mut logs = Logs::find(Project::load(globals.checkout()?)?, subject.as_deref());
     let mut last_heading = String::new();
     let mut show = |log: &Log, lines: &[String]| {
-        let heading = printable(&format!("== {}: {}", log.role, log.title));
+        let name = log.subject.as_ref().map(|it| format!("{}, ", screen::cut(it, MAX_NAME_WIDTH))).unwrap_or_default();
+        let heading = printable(&format!("== {}: {name}{}, log {}", log.role, log.id, log.number));
         if heading != last_heading {
             screen::print(&format!("{BOLD}{heading}{BOLD:#}\n"))?;
             last_heading = heading;

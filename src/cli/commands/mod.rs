@@ -22,6 +22,7 @@ mod next;
 mod pause;
 mod prompt;
 mod relay;
+mod report;
 mod resume;
 mod retry;
 mod role;
@@ -67,6 +68,7 @@ pub enum Command {
     Defer(defer::DeferArgs),
     Sent(sent::SentArgs),
     Status(status::StatusArgs),
+    Report(report::ReportArgs),
     Trace(trace::TraceArgs),
     Logs(logs::LogsArgs),
     Pause(pause::PauseArgs),
@@ -125,9 +127,10 @@ impl From<CheckoutArgs> for Checkout {
 impl Command {
     /// Whether the command reads or changes the whole swarm, which a confined agent could do only in part.
     fn is_for_the_person(&self) -> bool {
-        use Command::{Archive, Connect, Deinit, Doctor, Install, Mount, Relay, Role, Run, Trace, Uninstall, Unmount};
-        matches!(self, Mount(_) | Unmount(_) | Run(_) | Relay(_) | Role(_) | Archive(_) | Doctor(_) | Trace(_))
-            || matches!(self, Connect(_) | Deinit(_) | Install(_) | Uninstall(_) | Self::Up(_) | Self::Down(_))
+        use Command::{Archive, Connect, Deinit, Doctor, Down, Install, Mount, Relay, Report, Role, Run, Trace};
+        use Command::{Uninstall, Unmount, Up};
+        matches!(self, Mount(_) | Unmount(_) | Up(_) | Down(_) | Run(_) | Relay(_) | Doctor(_) | Report(_) | Trace(_))
+            || matches!(self, Role(_) | Archive(_) | Connect(_) | Deinit(_) | Install(_) | Uninstall(_))
     }
 }
 
@@ -157,6 +160,7 @@ pub fn run(globals: &Globals, command: Command) -> Result<ExitCode> {
         Command::Defer(args) => return defer::run(globals, args),
         Command::Sent(args) => return sent::run(globals, args),
         Command::Status(args) => return status::run(globals, args),
+        Command::Report(args) => report::run(globals, args),
         Command::Trace(args) => trace::run(globals, args),
         Command::Logs(args) => logs::run(globals, args),
         Command::Pause(args) => pause::run(globals, args),

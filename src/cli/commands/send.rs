@@ -1,13 +1,15 @@
-use std::path::Path;
-use std::path::PathBuf;
+use std::fs;
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow};
 
 use crate::cli::compose::DraftArgs;
 use crate::cli::{Globals, NEEDS_ATTENTION, agent, helpers, screen};
 use crate::handoff::{GIT_HANDOFF, WorkerName, is_draft_of_type};
+use crate::inspect::readiness;
+use crate::project::Project;
 use crate::service::{Agent, Call, DraftFile, MailFilter, print};
 use crate::store::if_present;
 use crate::swarmforge::Policy;
@@ -52,7 +54,24 @@ pub fn run(globals: &Globals, args: SendArgs) -> Result<ExitCode> {
         }
         _ => send(&agent, call, to_remove.as_deref()),
     };
+    if code == ExitCode::SUCCESS && args.draft.starts_from_head() && io::stdout().is_terminal() {
+        // The mail has been sent, so the exit code must not say otherwise.
+        let _ = advise_person(globals, &agent);
+    }
     Ok(if args.wait && code == ExitCode::SUCCESS { await_outcome(&agent, id) } else { code })
+}
+
+/// Tells the person, if that is who has sent a request to agents under `run`, what to expect of it.
+fn advise_person(globals: &Globals, agent: &Agent) -> Result<()> {
+    let project = Project::load(globals.checkout()?)?;
+    let is_person = project.human().is_some_and(|human| human.worktree == agent.worktree());
+    if !is_person || !readiness::is_set_up_for_run(&project) {
+        return Ok(());
+    }
+    for problem in readiness::for_request(&project) {
+        screen::print(&screen::attention(&problem.line()))?;
+    }
+    screen::print("`handoff-fs report` shows how it stands, and `handoff-fs logs -f` the work.\n")
 }
 
 /// Sends the draft and prints the result. Returns the exit code, and the handoff's id if it was sent.

@@ -7,6 +7,7 @@ use crate::agents::run::{self, RunOptions};
 use crate::cli::{Globals, screen};
 use crate::daemon::up::{self, Program};
 use crate::handoff::RoleName;
+use crate::inspect::readiness;
 use crate::project::run_record::is_served_by_run;
 use crate::project::{Project, RoleKind};
 use crate::service::MountSelection;
@@ -89,5 +90,5 @@ fn print_started(project: &Project, served: &[RoleName]) -> Result<()> {
     if !has_agent && Program::Run.is_wanted(project) {
         screen::print("No agent is started, since the settings have no `agent` or `command` under [run].\n")?;
     }
-    Ok(())
+    readiness::before_start(project).iter().try_for_each(|problem| screen::print(&screen::attention(&problem.line())))
 }

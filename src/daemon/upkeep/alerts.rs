@@ -1,5 +1,6 @@
-//! Runs `alert.command` once for each new problem. The problem's text is passed only in the environment.
+//! Runs `alert.command` once for each new event. The problem's text is passed only in the environment.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::process::Command;
@@ -15,8 +16,10 @@ use rustix::process::Pid;
 use crate::agents::wake::COMMAND_TIMEOUT;
 use crate::daemon::shared::Shared;
 use crate::handoff::{RoleName, StandardName};
+use crate::inspect::causes::Causes;
 use crate::inspect::checks::{self, Depth};
-use crate::inspect::{Contents, Problem, ProblemKind, Snapshot, endings};
+use crate::inspect::endings::{self, Endings};
+use crate::inspect::{Contents, Problem, ProblemKind, Snapshot};
 use crate::project::run_record::current_attempts;
 use crate::project::{Checkout, RoleKind};
 use crate::queue::{Mailbox, Swarm};
@@ -80,21 +83,19 @@ impl Alerts {
         let snapshot = self.snapshot(swarm);
         let mut problems = checks::find(&snapshot, Depth::Cheap);
         let mut is_complete = problems.iter().all(|problem| problem.kind != ProblemKind::Unreadable);
+        let mut endings = Endings::default();
         for mailbox in snapshot.readable().filter(|mailbox| mailbox.kind() == RoleKind::Human) {
-            for found in [self.just_claimed_mail(mailbox), endings::of_persons_lines(swarm, mailbox)] {
-                problems.extend(found.inspect_err(|_| is_complete = false).unwrap_or_default());
+            match self.just_claimed_mail(&snapshot, mailbox) {
+                Ok(found) => problems.extend(found),
+                Err(_) => is_complete = false,
             }
+            is_complete &= endings.add(swarm, mailbox).is_ok();
         }
+        problems.append(&mut endings.alerts);
         if is_complete {
             self.forget_solved_problems(&problems, swarm.clock.now());
         }
-        for problem in problems {
-            let since = self.first_seen.entry(problem.key()).or_insert(Some(now));
-            if since.is_some_and(|since| problem.kind == ProblemKind::MailForHuman || now >= since + GRACE_PERIOD) {
-                *since = None;
-                self.queue_alert(swarm, command, &problem);
-            }
-        }
+        self.raise_due(swarm, command, &problems, &endings, now);
         let mut deadlines: Vec<_> = self.first_seen.values().flatten().map(|&since| since + GRACE_PERIOD).collect();
         // A line also ends with the last attempt at it, for which there is no event if `run` is killed.
         if !is_complete
@@ -109,6 +110,33 @@ impl Alerts {
         self.next_check
     }
 
+    /// Raises an alert for each new problem that has lasted long enough, unless another alert tells of the same event.
+    fn raise_due(&mut self, swarm: &Swarm, command: &[String], problems: &[Problem], endings: &Endings, now: Instant) {
+        // If the causes cannot be read, an alert too many is better than one too few.
+        let causes = LazyCell::new(|| Causes::among(swarm, problems).unwrap_or_default());
+        let mut told_by_others = Vec::new();
+        for problem in problems {
+            let is_message =
+                problem.kind == ProblemKind::MailForHuman && problem.mail.as_ref().is_some_and(|mail| !mail.is_notice);
+            let since = self.first_seen.entry(problem.key()).or_insert(Some(now));
+            let is_due = since.is_some_and(|since| is_message || now >= since + GRACE_PERIOD);
+            if !is_due || endings.are_about_to_cover(problem) {
+                continue;
+            }
+            *since = None;
+            if endings.cover(problem) || causes.explain(problem) {
+                told_by_others.push(problem.key());
+            } else {
+                self.queue_alert(swarm, command, problem);
+            }
+        }
+        if !told_by_others.is_empty() {
+            let mut alerted = self.alerted.lock();
+            alerted.extend(told_by_others);
+            save_keys(&self.shared, &alerted);
+        }
+    }
+
     fn snapshot(&mut self, swarm: &Arc<Swarm>) -> Snapshot {
         let expected = usize::from(!swarm.policy.we_deliver());
         // Scanning every process is slow, so a recent scan is reused if it found the expected number of daemons.
@@ -120,7 +148,7 @@ impl Alerts {
     }
 
     /// Finds recent mail for the person that is already claimed, as `next --wait` takes it before a check sees it.
-    fn just_claimed_mail(&self, mailbox: &Mailbox) -> io::Result<Vec<Problem>> {
+    fn just_claimed_mail(&self, snapshot: &Snapshot, mailbox: &Mailbox) -> io::Result<Vec<Problem>> {
         const RECENT_SECONDS: i64 = 60;
         let since = (mailbox.clock().now().as_second() - RECENT_SECONDS).max(self.started.as_second());
         let is_recent = |path: &PathBuf| {
@@ -128,7 +156,7 @@ impl Alerts {
         };
         let mut paths = mailbox.handoffs_in(Folder::InProcess)?;
         paths.extend(mailbox.handoffs_in(Folder::Completed)?.into_iter().filter(is_recent));
-        checks::mail_for_human(mailbox, paths)
+        checks::mail_for_human(snapshot, mailbox, paths)
     }
 
     /// Forgets the problems that have gone, so that a problem that comes back raises a new alert.

@@ -44,6 +44,7 @@ const CHECKS: &[(Depth, Check)] = &[
     (Depth::Cheap, Check::Mailbox(swarm::failing_deliveries)),
     (Depth::Cheap, Check::Swarm(|snapshot| swarm::loops(snapshot).unwrap_or_default())),
     (Depth::Cheap, Check::Swarm(|snapshot| swarm::deadlock(snapshot).unwrap_or_default())),
+    (Depth::Deep, Check::Swarm(run::machine_lacks)),
     (Depth::Cheap, Check::Swarm(run::holds)),
     (Depth::Cheap, Check::Swarm(run::failing_then)),
     (Depth::Cheap, Check::Mailbox(roles::stuck_work)),

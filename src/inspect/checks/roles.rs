@@ -1,15 +1,16 @@
 //! Checks of each role's work, agent and mail.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::swarm;
 use crate::agents::{Activity, Presence};
-use crate::handoff::{Failure, RoleName, header, name};
-use crate::inspect::problem::{Problem, ProblemKind};
+use crate::handoff::{Failure, Handoff, Kinds, RoleName, header, name};
+use crate::inspect::history::find;
+use crate::inspect::problem::{Problem, ProblemKind, ProblemMail};
 use crate::inspect::snapshot::{Contents, Snapshot};
-use crate::inspect::waits;
+use crate::inspect::{causes, waits};
 use crate::project::git::locks;
 use crate::project::run_record::{RunRecord, has_run_died, is_served_by_run};
 use crate::project::{Role, RoleKind};
@@ -20,6 +21,9 @@ use crate::queue::work::elsewhere;
 use crate::queue::{Mailbox, PendingWork, Reader, Swarm, Unsent, UnsentState};
 use crate::store::{Folder, layout};
 use crate::sys::text::{format_duration, printable_path, quoted, truncated};
+
+/// The most characters of a reason or a message that a problem quotes.
+const MAX_TEXT_CHARS: usize = 300;
 
 pub fn stuck_work(_: &Snapshot, Contents { mailbox, in_process, .. }: &Contents) -> io::Result<Vec<Problem>> {
     /// The age at which work in process is suspect: its reader may have died or forgotten `done`.
@@ -49,10 +53,10 @@ pub fn stuck_work(_: &Snapshot, Contents { mailbox, in_process, .. }: &Contents)
         } else if age < STUCK_WORK_AGE || has_time_limit || !mailbox.has_agents() {
             continue;
         } else if let Some(worker) = worker {
-            let text = format!("worker {worker} has had {path} for {}", format_duration(age));
-            Problem::stalled(role, &text, "if it is dead, move that to inbox/new/")
+            let text = format!("worker {worker} has had {} for {}", work.summary(), format_duration(age));
+            Problem::stalled(role, &text, &format!("if it is dead, move {path} to inbox/new/"))
         } else if mailbox.index()?.waiting_count(role)? > 0 {
-            let text = format!("mail is blocked behind work claimed {} ago", format_duration(age));
+            let text = format!("mail is blocked behind {}, claimed {} ago", work.summary(), format_duration(age));
             Problem::stalled(role, &text, "if that is finished, move it to inbox/completed/")
         } else {
             continue;
@@ -91,7 +95,7 @@ fn trouble_of_run(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Resu
         }
         false => return Ok(None),
     };
-    Ok(Some(Problem::stalled(role, &format!("`run` cannot serve it: {trouble}"), cure).with_id(trouble)))
+    Ok(Some(Problem::stalled(role, &format!("`run` cannot serve it: {trouble}"), cure).with_id(trouble).shared()))
 }
 
 fn dead_run(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Result<Option<Problem>> {
@@ -101,7 +105,7 @@ fn dead_run(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Result<Opt
     let pending = PendingWork::of(swarm, mailbox, &Reader { role: role.clone(), worker: None })?;
     let cure =
         "start it again with `handoff-fs up` or `run`; if it is not wanted, `handoff-fs doctor --repair` forgets it";
-    let problem = Problem::stalled(role, "its `run` has died, and mail waits for it", cure);
+    let problem = Problem::stalled(role, "its `run` has died, and mail waits for it", cure).shared();
     Ok((pending.waiting.is_some() || !pending.work.is_empty()).then_some(problem))
 }
 
@@ -134,22 +138,63 @@ fn stopped_agent(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName) -> io::Resul
     })
 }
 
-pub fn waiting_for_human(_: &Snapshot, Contents { mailbox, waiting, .. }: &Contents) -> io::Result<Vec<Problem>> {
-    if mailbox.kind() == RoleKind::Human { mail_for_human(mailbox, waiting.clone()) } else { Ok(Vec::new()) }
+pub fn waiting_for_human(
+    snapshot: &Snapshot,
+    Contents { mailbox, waiting, .. }: &Contents,
+) -> io::Result<Vec<Problem>> {
+    if mailbox.kind() == RoleKind::Human { mail_for_human(snapshot, mailbox, waiting.clone()) } else { Ok(Vec::new()) }
 }
 
 /// Returns a problem for each handoff at `paths` in the person's mailbox.
-pub fn mail_for_human(mailbox: &Mailbox, mut paths: Vec<PathBuf>) -> io::Result<Vec<Problem>> {
+pub fn mail_for_human(snapshot: &Snapshot, mailbox: &Mailbox, mut paths: Vec<PathBuf>) -> io::Result<Vec<Problem>> {
+    let kinds = &snapshot.swarm.project.settings.kinds;
     paths.sort_unstable();
-    let mut problems = Vec::new();
+    let mut all = Vec::new();
     for path in paths {
-        let Some(headers) = mailbox.store.read_headers(&path)? else { continue };
-        let message = headers.get(header::MESSAGE).unwrap_or(headers.subject());
-        let text = format!("mail from {}: \"{message}\"", headers.sender());
-        let cure = "read it with `handoff-fs --as human next`";
-        problems.push(Problem::of_mailbox(ProblemKind::MailForHuman, mailbox, &text, cure).with_id(headers.id()));
+        if let Some(headers) = mailbox.store.read_headers(&path)? {
+            all.push((message_of(mailbox, &path, &headers)?, headers));
+        }
     }
-    Ok(problems)
+    // Mail with no task name is named after the task that its sender had.
+    let unnamed = all.iter().filter(|(_, headers)| headers.get(header::TASK).is_none());
+    let subjects = find::subjects(snapshot, unnamed.flat_map(|(_, headers)| kinds.parents_of(headers)).collect());
+    let problem = |(message, headers): &(String, Handoff)| {
+        let parents_subject = kinds.parents_of(headers).into_iter().find_map(|id| subjects.get(id));
+        let subject = headers.get(header::TASK).or(parents_subject.map(String::as_str));
+        let mut text = format!("mail from {}: \"{message}\"", headers.sender());
+        if let Some(subject) = subject.filter(|subject| subject != message) {
+            text += &format!(", about {}", quoted(subject));
+        }
+        let mail = ProblemMail {
+            id: headers.id().to_owned(),
+            subject: subject.map(str::to_owned),
+            text: message.clone(),
+            is_notice: headers.is_notice(),
+            follows: failures_told_of(kinds, headers),
+        };
+        let cure = "read it with `handoff-fs --as human next`";
+        Problem::of_mailbox(ProblemKind::MailForHuman, mailbox, &text, cure).with_id(headers.id()).with_mail(mail)
+    };
+    Ok(all.iter().map(problem).collect())
+}
+
+/// Returns what mail says, on one line. A question that was cut to fit its header is read from the body.
+fn message_of(mailbox: &Mailbox, path: &Path, headers: &Handoff) -> io::Result<String> {
+    let message = headers.get(header::MESSAGE).unwrap_or(headers.subject());
+    if let Some(start) = message.strip_suffix('…')
+        && !headers.is_notice()
+        && let Some(Ok(whole)) = mailbox.store.load(path)?
+        && let Some(at) = whole.body().rfind(start)
+    {
+        return Ok(truncated(whole.body()[at..].lines().next().unwrap_or(message), MAX_TEXT_CHARS));
+    }
+    Ok(message.to_owned())
+}
+
+/// Returns the id of the mail that has failed, if `headers` are those of the notice of that.
+fn failures_told_of(kinds: &Kinds, headers: &Handoff) -> Vec<String> {
+    let is_about_failure = headers.get(header::NOTICE_STATE) == Some("failed");
+    if is_about_failure { kinds.parents_of(headers).into_iter().map(str::to_owned).collect() } else { Vec::new() }
 }
 
 /// Finds the mail for a role on another machine that the other machine has not confirmed.
@@ -225,8 +270,7 @@ pub fn failed_work(snapshot: &Snapshot, Contents { mailbox, .. }: &Contents) -> 
 }
 
 fn describe_failure(mailbox: &Mailbox, FailedWork { path, headers, report, .. }: &FailedWork) -> Problem {
-    const MAX_REASON_CHARS: usize = 300;
-    let reason = truncated(&report.reason(), MAX_REASON_CHARS);
+    let reason = truncated(&report.reason(), MAX_TEXT_CHARS);
     let headers = match headers {
         Some(headers) if report.failure != Failure::Damaged => headers,
         _ => {
@@ -242,14 +286,25 @@ fn describe_failure(mailbox: &Mailbox, FailedWork { path, headers, report, .. }:
     let text = format!("{} from {} failed: {reason}", quoted(headers.subject()), headers.sender());
     let retry = if elsewhere::was_relayed_away(mailbox, headers) { "`retry` on its machine," } else { "`retry`" };
     let cure = format!("{retry} or `cancel` {}{role_flag}", headers.id());
+    let kinds = &roles.settings.kinds;
+    let mut mail = ProblemMail {
+        id: headers.id().to_owned(),
+        subject: Some(headers.subject().to_owned()),
+        text: reason,
+        is_notice: headers.is_notice(),
+        follows: failures_told_of(kinds, headers),
+    };
     // One failure may stop a great deal of mail, which then has one line and one alert.
-    if let Some(cause) = report.problems.last().filter(|_| report.failure == Failure::NotStarted) {
+    if let Some(cause) = causes::stopped_by(report) {
+        mail.follows = kinds.after_of(headers).into_iter().map(str::to_owned).collect();
+        mail.text = truncated(&format!("not started, since {cause}"), MAX_TEXT_CHARS);
         let cure = format!("`retry` the cause, or `cancel` {}{role_flag}", headers.id());
-        return Problem::new(ProblemKind::FailedWork, role, &text, &cure).with_id(format!("not started: {cause}"));
+        let problem = Problem::new(ProblemKind::FailedWork, role, &text, &cure);
+        return problem.with_id(format!("not started: {cause}")).with_mail(mail);
     }
     // Put the claim and retry times in the problem's id, so that a task that fails again raises a new alert.
     let times = [header::DEQUEUED_AT, header::RETRIED_AT].map(|name| headers.get(name).unwrap_or_default());
     let mut problem = Problem::new(ProblemKind::FailedWork, role, &text, &cure);
     problem.group = Some(text);
-    problem.with_id(format!("{} {}", headers.id(), times.join(" ")))
+    problem.with_id(format!("{} {}", headers.id(), times.join(" "))).with_mail(mail)
 }

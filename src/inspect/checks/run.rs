@@ -1,10 +1,16 @@
 //! Checks of what `run` has put in place for all its roles.
 
 use crate::inspect::problem::{Problem, REPAIR};
+use crate::inspect::readiness;
 use crate::inspect::snapshot::Snapshot;
 use crate::project::git::shared_files;
 use crate::project::holds::{self, Hold, HoldKind};
 use crate::project::run_record::{RunRecord, is_any_role_served};
+
+/// Finds what would keep `run` from working. One that is running has its own environment, and reports its own trouble.
+pub fn machine_lacks(Snapshot { swarm, .. }: &Snapshot) -> Vec<Problem> {
+    if is_any_role_served(&swarm.project.checkout) { Vec::new() } else { readiness::before_start(&swarm.project) }
+}
 
 /// Finds the limits and the budgets that keep tasks from starting.
 pub fn holds(Snapshot { swarm, .. }: &Snapshot) -> Vec<Problem> {

@@ -9,6 +9,7 @@ use crate::agents::Presence;
 use crate::agents::wake::tmux::Tmux;
 use crate::handoff::{Handoff, Notify, RoleName, header};
 use crate::inspect::problem::{Problem, ProblemKind, REPAIR};
+use crate::inspect::readiness::is_set_up_for_run;
 use crate::inspect::relay_state::{Connection, RelayState};
 use crate::inspect::snapshot::{Contents, DaemonState, Snapshot};
 use crate::mount::fuse;
@@ -25,6 +26,9 @@ use crate::sys::{HAS_MOUNTS, mounts};
 
 pub fn daemon(snapshot: &Snapshot) -> Vec<Problem> {
     let (text, cure) = match snapshot.daemon {
+        DaemonState::Dead if is_set_up_for_run(&snapshot.swarm.project) => {
+            ("the daemon has died", "run `handoff-fs up`")
+        }
         DaemonState::Dead => ("the daemon has died, so nobody is woken", "run `handoff-fs mount`"),
         DaemonState::Stuck => ("the daemon does not answer", "run `handoff-fs unmount`, then `handoff-fs mount`"),
         DaemonState::Running if snapshot.is_other_build => {

@@ -1,6 +1,6 @@
 //! Finds hops (one handoff to one recipient) by task, id, folder or time, for `trace` and the controls.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::time::Duration;
 
@@ -101,10 +101,27 @@ pub fn since(snapshot: &Snapshot, start: Timestamp) -> Result<Vec<Hop>> {
 }
 
 /// Returns every hop of the handoffs with these `ids`, also from the archive.
-pub(super) fn by_ids(snapshot: &Snapshot, ids: &BTreeSet<String>) -> Result<Vec<Hop>> {
+pub fn by_ids(snapshot: &Snapshot, ids: &BTreeSet<String>) -> Result<Vec<Hop>> {
     let mut files = current_files(snapshot)?;
     files.extend(archived(snapshot, &Days::Only(ids.iter().filter_map(|id| layout::archive_dir_of(id)).collect()))?);
     hops_with_ids(snapshot, files, ids)
+}
+
+/// Returns the subjects of those of `ids` that are found. It looks first where there is little mail, and stops early.
+pub fn subjects(snapshot: &Snapshot, ids: HashSet<&str>) -> HashMap<String, String> {
+    let mailboxes: Vec<_> = snapshot.readable().collect();
+    let mut subjects = HashMap::new();
+    for folder in [Folder::InProcess, Folder::Failed, Folder::Blocked, Folder::New, Folder::Completed] {
+        if subjects.len() >= ids.len() {
+            break;
+        }
+        let files = lookup::list_files(&mailboxes, &[folder]).unwrap_or_default();
+        let wanted: Vec<&MailFile> =
+            files.iter().filter(|it| it.name().is_some_and(|it| ids.contains(it.id))).collect();
+        let found = lookup::read_all_headers(&wanted, |_, it| Some((it.id().to_owned(), it.subject().to_owned())));
+        subjects.extend(found.unwrap_or_default());
+    }
+    subjects
 }
 
 /// Returns the drafts that have been refused or left unfinished since `start`.

@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::handoff::{AttemptUsage, Failure, Handoff, Outcome, Report, State, Usage, header};
-use crate::inspect::Snapshot;
+use crate::inspect::{Snapshot, causes};
 use crate::project::git::refs;
 use crate::project::{Checkout, attempt_logs};
 use crate::queue::lines::{FollowUp, Lines};
@@ -216,6 +216,10 @@ impl Hop {
         self.report.as_ref().map(|report| report.failure)
     }
 
+    pub fn stopped_by(&self) -> Option<&String> {
+        causes::stopped_by(self.report.as_ref()?)
+    }
+
     pub fn is_followed_up(&self) -> bool {
         self.failure() == Some(Failure::FollowedUp)
     }
@@ -266,6 +270,11 @@ fn assign_usage(hops: &mut [Hop]) {
         hop.usage_by_attempt = by_copy.remove(&hop.ref_dir).unwrap_or_default().into_values().collect();
         hop.usage = hop.usage_by_attempt.iter().map(|attempt| attempt.usage).sum();
     }
+}
+
+/// Returns the usage of each attempt at `hops` that has ended since `start`.
+pub fn attempts_since(hops: &[Hop], start: Timestamp) -> impl Iterator<Item = &AttemptUsage> {
+    hops.iter().flat_map(|hop| &hop.usage_by_attempt).filter(move |attempt| attempt.ended_at >= start)
 }
 
 /// Marks the failures that have been followed up. Only a daemon or `run` writes that into their reports.
