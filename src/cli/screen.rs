@@ -114,9 +114,24 @@ pub fn attention(text: &str) -> String {
     format!("{WARNING}{}{WARNING:#}", paragraph("! ", &printable(text)))
 }
 
+/// Renders a table with a bold header. See `table_lines` for the columns.
+pub fn table(header: &[&str], rows: &[Vec<String>], numeric: &[usize], elastic: usize) -> String {
+    let styled = |(number, line): (usize, &String)| {
+        let style = if number == 0 { BOLD } else { Style::new() };
+        format!("{style}{}{style:#}\n", line.trim_end())
+    };
+    table_lines(header, rows, numeric, elastic, 0).iter().enumerate().map(styled).collect()
+}
+
 /// Returns the lines of a table, header first. The `numeric` columns align right. The `elastic` column is cut so that
 /// the table fits the terminal with `reserved` characters to spare.
-pub fn table(header: &[&str], rows: &[Vec<String>], numeric: &[usize], elastic: usize, reserved: usize) -> Vec<String> {
+pub fn table_lines(
+    header: &[&str],
+    rows: &[Vec<String>],
+    numeric: &[usize],
+    elastic: usize,
+    reserved: usize,
+) -> Vec<String> {
     const GAP: u16 = 2;
     const MIN_ELASTIC_WIDTH: u16 = 10;
     let mut table = Table::new();

@@ -22,7 +22,7 @@ pub fn render(status: &Status) -> String {
         rows.extend(rows_of(status, role));
         styles.resize(rows.len() + 1, if role.attention.is_empty() { usual_style } else { WARNING });
     }
-    let lines = screen::table(&HEADING, &rows, &[2, 3, 4, 5, 6], 1, 0);
+    let lines = screen::table_lines(&HEADING, &rows, &[2, 3, 4, 5, 6], 1, 0);
     let mut text: String =
         lines.iter().zip(styles).map(|(line, style)| format!("{style}{}{style:#}\n", line.trim_end())).collect();
     text += &blocked(status);

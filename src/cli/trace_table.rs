@@ -35,9 +35,7 @@ pub fn table(hops: &[Hop], now: Timestamp) -> String {
         vec![age, route, screen::text_cell(&subject), waited, worked, state]
     };
     let rows: Vec<_> = hops.iter().map(row).collect();
-    let lines = screen::table(&["AGO", "HOP", "SUBJECT", "WAITED", "WORKED", "STATE"], &rows, &[0, 3, 4], 2, 0);
-    let styles = std::iter::once(BOLD).chain(std::iter::repeat(anstyle::Style::new()));
-    lines.iter().zip(styles).map(|(line, style)| format!("{style}{}{style:#}\n", line.trim_end())).collect()
+    screen::table(&["AGO", "HOP", "SUBJECT", "WAITED", "WORKED", "STATE"], &rows, &[0, 3, 4], 2)
 }
 
 /// Returns the rows of a tree. Each is indented below the hop that it was sent for, and named if its subject is new.
@@ -75,7 +73,7 @@ pub fn timeline(subject: &str, hops: &[Hop], results: &[String]) -> String {
     let total = hops.iter().map(|hop| time_offsets(hop, origin)[2]).fold(0.0, f64::max);
     let tree = line::as_tree(hops);
     let rows = tree_rows(&tree);
-    let lines = screen::table(&["HOP", "WAITED", "WORKED", "STATE"], &rows, &[1, 2], 0, BAR_WIDTH + 1);
+    let lines = screen::table_lines(&["HOP", "WAITED", "WORKED", "STATE"], &rows, &[1, 2], 0, BAR_WIDTH + 1);
     let legend = format!("{DIM}{WAITING} waiting  {WORKING} working{DIM:#}");
     let bars = std::iter::once(legend).chain(tree.iter().map(|branch| bar(branch.hop, origin, total)));
     let count = if hops.len() == 1 { "1 hop".to_owned() } else { format!("{} hops", hops.len()) };
@@ -189,8 +187,7 @@ pub fn totals(hops: &[Hop], period: Duration, start: Timestamp) -> String {
         rows.push(vec![printable(role), done, failed, open, put_back.to_string(), waited, worked]);
     }
     let heading = ["ROLE", "DONE", "FAILED", "OPEN", "PUT BACK", "WAITED", "WORKED"];
-    let lines = screen::table(&heading, &rows, &[1, 2, 3, 4, 5, 6], 0, 0);
-    let table: String = lines.iter().map(|line| format!("{}\n", line.trim_end())).collect();
+    let table = screen::table(&heading, &rows, &[1, 2, 3, 4, 5, 6], 0);
     let [done, failed, cancelled, open] = count_states(&hops.iter().collect::<Vec<_>>());
     let cancelled = if cancelled > 0 { format!(", {cancelled} cancelled") } else { String::new() };
     let period = format_duration(period);
@@ -214,8 +211,7 @@ fn usage(hops: &[Hop], start: Timestamp) -> String {
     };
     let total = ("(all)", by_role.values().copied().sum());
     let rows: Vec<_> = by_role.into_iter().chain([total]).map(row).collect();
-    let lines = screen::table(&["USED BY", "TOKENS IN", "TOKENS OUT", "COST"], &rows, &[1, 2, 3], 0, 0);
-    lines.iter().fold("\n".to_owned(), |text, line| text + line.trim_end() + "\n")
+    format!("\n{}", screen::table(&["USED BY", "TOKENS IN", "TOKENS OUT", "COST"], &rows, &[1, 2, 3], 0))
 }
 
 /// Counts the hops that are done, failed, cancelled and open.

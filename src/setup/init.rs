@@ -71,7 +71,7 @@ pub fn run(
     let mut edit = SetupEdit::read(checkout)?;
     let had_settings = edit.settings_text.is_some();
     edit.roles_text = roles_text;
-    if let Some(program) = agent.filter(|_| !had_settings) {
+    if !had_settings && let Some(program) = agent {
         edit.settings_text = Some(include_str!("init-settings.toml").replace("@AGENT@", program.name));
         if wanted.iter().any(|role| role.name.eq_ignore_case(&RoleName::land())) {
             edit.remove_land()?;
@@ -88,8 +88,10 @@ pub fn run(
 
     exclude::add(checkout, exclude::SWARM_DIRS)?;
     roles.iter().try_for_each(|role| make_worktree(&planned, role))?;
-    for (name, text) in prompts::for_roles(wanted, planned.land().is_some()).into_iter().filter(|_| agent.is_some()) {
-        checkout.add_prompt(name, &text).with_context(|| format!("cannot write the prompt of {name}"))?;
+    if agent.is_some() {
+        for (name, text) in prompts::for_roles(wanted, planned.land().is_some()) {
+            checkout.add_prompt(name, &text).with_context(|| format!("cannot write the prompt of {name}"))?;
+        }
     }
     Ok(Initialized { project: apply(checkout, &edit)?, roles, had_settings })
 }

@@ -29,9 +29,7 @@ pub struct Connected<'a> {
 pub fn connect<'a>(project: &'a Project, program: &Program, names: &[RoleName]) -> Result<Connected<'a>> {
     let is_tracked = |role: &&Role| git::is_tracked(&settings_path(project, program, role));
     let (left_out, roles): (Vec<&Role>, Vec<&Role>) = selected_roles(project, names)?.into_iter().partition(is_tracked);
-    let files: BTreeSet<PathBuf> = roles.iter().map(|role| settings_path(project, program, role)).collect();
-    // Prepare all edits before writing any, so that one unreadable settings file leaves them all unchanged.
-    let edits = files.iter().map(|file| HooksEdit::of(file, program, Hooks::Added)).collect::<Result<Vec<_>>>()?;
+    let edits = edits_for(project, program, &roles, Hooks::Added)?;
     if !roles.is_empty() {
         exclude::add(&project.checkout, &exclude_lines(program))?;
     }
@@ -77,10 +75,7 @@ pub fn disconnect<'a>(project: &'a Project, program: &Program, names: &[RoleName
     let is_file_still_needed =
         program.settings_location == SettingsLocation::MainCheckout && project.roles.iter().any(stays_connected);
     if !is_file_still_needed {
-        let files: BTreeSet<PathBuf> = roles.iter().map(|role| settings_path(project, program, role)).collect();
-        let edits =
-            files.iter().map(|file| HooksEdit::of(file, program, Hooks::Removed)).collect::<Result<Vec<_>>>()?;
-        edits.iter().try_for_each(HooksEdit::apply)?;
+        edits_for(project, program, &roles, Hooks::Removed)?.iter().try_for_each(HooksEdit::apply)?;
     }
     for role in &roles {
         let dirs = Path::new(program.settings_file).ancestors().skip(1).filter(|dir| !dir.as_os_str().is_empty());
@@ -96,6 +91,12 @@ pub fn disconnect<'a>(project: &'a Project, program: &Program, names: &[RoleName
     }
     instance::request_rescan(&project.checkout);
     Ok(roles)
+}
+
+/// Prepares the edits of all the roles' files before any is written, so that one unreadable file leaves all unchanged.
+fn edits_for(project: &Project, program: &Program, roles: &[&Role], hooks: Hooks) -> Result<Vec<HooksEdit>> {
+    let files: BTreeSet<PathBuf> = roles.iter().map(|role| settings_path(project, program, role)).collect();
+    files.iter().map(|file| HooksEdit::of(file, program, hooks)).collect()
 }
 
 /// Returns the named roles whose worktrees exist. A missing worktree is an error only if names were given.

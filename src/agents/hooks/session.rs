@@ -39,7 +39,8 @@ impl HookCall<'_> {
     pub(super) fn role<'a>(&self, project: &'a Project, dir: &Path) -> Result<(&'a Role, bool)> {
         let checkout = &project.checkout;
         if let Some(attempt) = self.variable(ATTEMPT_VARIABLE).and_then(|text| AttemptId::parse(checkout, text)) {
-            let name = attempt.role().filter(|_| attempt.is_running(checkout)).context("its attempt is over")?;
+            ensure!(attempt.is_running(checkout), "its attempt is over");
+            let name = attempt.role().context("its attempt has no role")?;
             return Ok((project.role(&name)?, true));
         }
         let start_dir = self.remembered_dir(checkout, dir)?;
@@ -59,7 +60,7 @@ impl HookCall<'_> {
             .join(format!("{:016x}.{RECORD_EXTENSION}", name::fingerprint([self.program.name, session].concat())));
         // A session may be resumed in another worktree. Compacting its context only looks like a start.
         let is_start = self.kind == EventKind::SessionStart && self.input.source.as_deref() != Some("compact");
-        let known = files::read(&record).ok().filter(|_| !is_start).map(std::ffi::OsString::from_vec);
+        let known = if is_start { None } else { files::read(&record).ok().map(std::ffi::OsString::from_vec) };
         if self.kind == EventKind::SessionEnd {
             let _ = fs::remove_file(&record);
         } else if known.is_none() {

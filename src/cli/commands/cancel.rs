@@ -35,8 +35,10 @@ pub fn run(globals: &Globals, args: CancelArgs) -> Result<()> {
     let subject = args.subject.as_deref().map_or(Subject::All, Subject::TaskOrId);
     let Found { hops, snapshot } = controls::find(project, subject, args.only.as_ref())?;
     let cancel_lines = || cancel_lines(&controls::any_agent(project, snapshot.as_ref())?, &hops, args.message.as_ref());
-    let lone_mail =
-        snapshot.as_ref().filter(|_| args.only.is_none()).map(|it| lone_mail(it, &hops)).transpose()?.flatten();
+    let lone_mail = match &snapshot {
+        Some(snapshot) if args.only.is_none() => lone_mail(snapshot, &hops)?,
+        _ => None,
+    };
     if args.only.is_none() && lone_mail.is_none() && cancel_lines()? {
         return Ok(());
     }

@@ -12,38 +12,45 @@ use crate::service::{Agent, Completed, End, Error, print};
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  handoff-fs done 20260615T140531Z_000042_from_coder --next")]
 pub struct DoneArgs {
-    /// Complete it only if it has this id, or this file name
-    id: Option<String>,
     /// One line for its sender
     #[arg(short, long, value_name = "RESULT", allow_hyphen_values = true)]
     message: Option<Remark>,
     /// For SwarmForge's helpers: refuse work in process that is not a `task`, or not a `batch`
     #[arg(long, value_name = "KIND", hide = true)]
     only: Option<ReceiveMode>,
-    /// Complete this worker's task
+    #[command(flatten)]
+    end: EndArgs,
+}
+
+// The flags that `done`, `fail` and `defer` share.
+#[derive(clap::Args)]
+pub(super) struct EndArgs {
+    /// End it only if it has this id, or this file name
+    pub id: Option<String>,
+    /// End this worker's task
     #[arg(long, value_name = "NAME")]
-    worker: Option<WorkerName>,
+    pub worker: Option<WorkerName>,
     /// Then claim and print the next task
     #[arg(long)]
-    next: bool,
+    pub next: bool,
 }
 
 pub fn run(globals: &Globals, args: DoneArgs) -> Result<ExitCode> {
-    let agent = globals.agent(args.worker.clone())?;
+    let agent = globals.agent(args.end.worker.clone())?;
     if let Some(reply) = helpers::check_mode(&agent, args.only, true)? {
         return Ok(agent::print_change_reply(&agent, &reply));
     }
     let has_result = args.message.is_some();
-    let result = agent.complete(args.id, args.message);
+    let result = agent.complete(args.end.id, args.message);
     let Err(Error::NeedsHelper { script }) = &result else {
-        return Ok(print_done(&agent, End::Done, &result, args.next));
+        return Ok(print_done(&agent, End::Done, &result, args.end.next));
     };
     if has_result {
         screen::warn("SwarmForge's helper completes this, and keeps no result")?;
     }
     let code = helpers::run(&agent, script)?;
-    if args.next && code == ExitCode::SUCCESS {
-        next::run(globals, NextArgs { worker: args.worker, ..NextArgs::default() })?;
+    if args.end.next && code == ExitCode::SUCCESS {
+        next::run(globals, NextArgs { worker: args.end.worker, ..NextArgs::default() })?;
     }
     Ok(code)
 }

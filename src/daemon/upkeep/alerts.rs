@@ -196,10 +196,10 @@ pub fn report_no_daemon(command_line: Option<&[String]>, checkout: &Checkout, te
     // The next daemon finds no problem with this key, and so forgets it.
     let key = "no daemon".to_owned();
     let sent = checkout.sent_alerts();
-    let command = command_line.filter(|_| !sent.contains(&key));
-    let Some(mut command) = command.and_then(|line| self::command(line, checkout, &printable(text), None)) else {
+    if sent.contains(&key) {
         return;
-    };
+    }
+    let Some(mut command) = command(command_line.unwrap_or_default(), checkout, &printable(text), None) else { return };
     let _may_fail_on_a_full_disk = checkout.save_sent_alerts(&sent.iter().chain([&key]).collect::<Vec<_>>());
     if let Err(error) = run_with_timeout(&mut command, COMMAND_TIMEOUT) {
         log::warn!("the last alert failed: {error}");

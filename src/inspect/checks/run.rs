@@ -28,7 +28,10 @@ pub fn holds(Snapshot { swarm, .. }: &Snapshot) -> Vec<Problem> {
 pub fn failing_then(Snapshot { swarm, .. }: &Snapshot) -> Vec<Problem> {
     let project = &swarm.project;
     let has_then = project.settings.land.as_ref().is_some_and(|land| land.then.is_some());
-    let Some(land) = project.land().filter(|_| has_then) else { return Vec::new() };
+    let Some(land) = project.land() else { return Vec::new() };
+    if !has_then {
+        return Vec::new();
+    }
     let failure = RunRecord::load(&project.checkout, &land.name).then_failure;
     Vec::from_iter(failure.map(|text| Problem::stalled(&land.name, &text, "`run` tries it again").with_id("then")))
 }

@@ -253,7 +253,7 @@ pub fn loops(snapshot: &Snapshot) -> io::Result<Vec<Problem>> {
     counts.retain(|_, count| *count >= max_hops);
     let problem = |headers: Handoff| {
         let is_counted_by_task = snapshot.swarm.project.settings.kinds.parents_of(&headers).is_empty();
-        let task = headers.get(header::TASK).filter(|_| is_counted_by_task);
+        let task = if is_counted_by_task { headers.get(header::TASK) } else { None };
         if let Some((task, count)) = task.and_then(|task| counts.get_key_value(task)) {
             let text = format!("the task {} is looping: it has been sent {count} times, {LIMIT}", quoted(task));
             let cure = "`cancel` it, or send it `--as human` to go on";

@@ -36,7 +36,7 @@ pub fn of(snapshot: &Snapshot, named: Vec<Hop>) -> Result<Line> {
     let mut evaluation = lines.evaluate();
     let is_root = |mail: &&Node| !mail.mail.parents.iter().any(|parent| ids.contains(&**parent));
     let roots: Vec<&Node> = all.into_iter().filter(is_root).collect();
-    let start = named.first().and_then(|first| first.base.as_deref().filter(|_| first.commit.is_none()));
+    let start = named.first().filter(|first| first.commit.is_none()).and_then(|first| first.base.as_deref());
     let mut commits: Vec<&str> = roots.iter().flat_map(|root| evaluation.commits(root)).collect();
     let is_open = roots.iter().any(|root| evaluation.state(root).is_open());
     // A commit that has come from another tool or machine could be any text, and is meant to be pasted.

@@ -199,7 +199,7 @@ impl Hop {
             State::Undelivered | State::Unknown => return None,
         };
         let subject = outcome.task.unwrap_or_else(|| "no task".to_owned());
-        let reason = outcome.detail.filter(|_| state == CopyState::Failed);
+        let reason = if state == CopyState::Failed { outcome.detail } else { None };
         let Outcome { id, recipient: to, is_cancelled, .. } = outcome;
         Some(Self { id, to, subject, state, reason, is_cancelled, ..Self::default() })
     }
