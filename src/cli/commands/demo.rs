@@ -12,140 +12,12 @@ use crate::mount::fuse;
 use crate::project::{Checkout, STORE_DIR};
 use crate::service::client::daemon;
 
-struct Step {
-    caption: &'static str,
-    /// The role in whose mailbox the commands run. With `None`, they run in the main checkout.
-    role: Option<&'static str>,
-    commands: &'static [&'static str],
-}
-
+/// Each runs in a new directory. `ROLE$ ` starts a command in that role's mailbox, and `$ ` one in the main checkout.
+/// `> ` continues a command. Any other line is shown as it is.
+const SCRIPTS: [&str; 2] = [include_str!("demo-mail.txt"), include_str!("demo-plan.txt")];
 const FIRST_ROLE: &str = "coder";
 /// The prefix that marks a demo command as expected to fail.
 const FAILS: &str = "! ";
-
-const MAIL_STEPS: [Step; 10] = [
-    Step {
-        caption: "A new repository, with three roles and very little patience",
-        role: None,
-        commands: &[
-            "git init -q && git commit -q --allow-empty -m 'Dig the cave'",
-            "handoff-fs init coder reviewer QA",
-            "mkdir swarmforge && printf '[tasks]\\nstale_after = \"2s\"\\n' > swarmforge/handoff-fs.toml",
-            "handoff-fs mount",
-        ],
-    },
-    Step {
-        caption: "The coder sends by writing a file. It has arrived before cat returns",
-        role: Some("coder"),
-        commands: &[
-            "cat > outbox/review <<END\ntype: git_handoff\nto: reviewer\npriority: 50\ntask: cave-setup\ncommit: HEAD\nEND",
-            "ls sent",
-        ],
-    },
-    Step { caption: "The reviewer claims it by reading", role: Some("reviewer"), commands: &["cat inbox/next"] },
-    Step {
-        caption: "It asks a question without putting its task down",
-        role: Some("reviewer"),
-        commands: &["handoff-fs send --to coder --urgent -m 'Are the bats on purpose?'"],
-    },
-    Step {
-        caption: "The coder sees that at once, and answers",
-        role: Some("coder"),
-        commands: &["tail -1 inbox/urgent", "handoff-fs send --re from_reviewer -m 'Yes, they move the player.'"],
-    },
-    Step {
-        caption: "The reviewer has its answer. Then a mistake fails the write, reaches nobody, and is explained",
-        role: Some("reviewer"),
-        commands: &[
-            "cat sent/wait@last",
-            "! cat > outbox/test <<END\ntype: git_handoff\nto: tester\npriority: 50\ntask: cave-setup\ncommit: HEAD\nEND",
-            "cat failed/test.error",
-        ],
-    },
-    Step {
-        caption: "The reviewer repairs it, sends it again, and finishes by moving",
-        role: Some("reviewer"),
-        commands: &[
-            "sed -i s/tester/QA/ failed/test && mv failed/test outbox/",
-            "mv inbox/in_process/* inbox/completed/",
-            "cat inbox/next",
-        ],
-    },
-    Step {
-        caption: "One of QA's workers takes the task, and dies. Another, blocked until there is work, gets it",
-        role: Some("QA"),
-        commands: &[
-            "grep TASK_NAME inbox/next@first",
-            "grep TASK_NAME inbox/wait@second",
-            "handoff-fs done --worker second -m 'All twenty rooms pass.'",
-        ],
-    },
-    Step { caption: "Its sender sees how it ended", role: Some("reviewer"), commands: &["cat sent/wait@cave-setup"] },
-    Step {
-        caption: "You see it all, and after unmounting the same mail is there as plain files",
-        role: None,
-        commands: &[
-            "handoff-fs status",
-            "handoff-fs trace cave-setup",
-            "handoff-fs unmount",
-            "ls .worktrees/QA/.swarmforge/handoffs/inbox/completed",
-        ],
-    },
-];
-
-/// Writes the script that stands in for the agents.
-const STAND_IN: &str = r#"cat > .git/agent <<'END'
-input=$(cat); task=$(echo "$input" | sed -n 's/^TASK_NAME: //p')
-hand_to() {
-  git add -A && git commit -q --allow-empty -m "$task"
-  handoff-fs send --to "$1" --task "$task" --commit HEAD && handoff-fs done
-}
-case "$SWARMFORGE_ROLE $input" in
-lead*RESUMED:*)    handoff-fs done -m "built $(echo *.txt)" ;;
-lead*)             handoff-fs send --to coder --task north -m 'Dig north'
-                   handoff-fs send --to coder --task south -m 'Dig south'
-                   handoff-fs send --to coder --task bridge -m 'Join them' --after north,south
-                   handoff-fs defer -m 'See that all three are there' ;;
-coder*'Dig south'*) echo bats > south.txt; hand_to QA ;;
-coder*)            echo rock > "$task.txt"; hand_to QA ;;
-QA*'FROM: land'*)  echo rock > south.txt; hand_to land ;;
-QA*)               hand_to land ;;
-esac
-END"#;
-
-const PLAN_STEPS: [Step; 4] = [
-    Step {
-        caption: "Another repository, for a night's work. Nothing may land that has bats in it",
-        role: None,
-        commands: &[
-            "git init -q && git commit -q --allow-empty -m 'Start'",
-            "handoff-fs init --agent claude --check '! grep bats *.txt' lead coder:2 QA > /dev/null",
-        ],
-    },
-    Step {
-        caption: "A script stands in for the agents. The lead plans three parts, and one coder slips",
-        role: None,
-        commands: &[STAND_IN],
-    },
-    Step {
-        caption: "One sentence in the evening",
-        role: None,
-        commands: &[
-            "handoff-fs send --to lead --task cave -m 'Dig two caves, and join them'",
-            "handoff-fs run --until-idle -- sh \"$PWD/.git/agent\"",
-        ],
-    },
-    Step {
-        caption: "A green branch in the morning. The failed check was mended on the way",
-        role: None,
-        commands: &[
-            "handoff-fs trace cave | sed '/^Output/,$d'",
-            "handoff-fs report",
-            "handoff-fs status --check > /dev/null",
-            "git grep rock swarm",
-        ],
-    },
-];
 
 /// Pass work round a throwaway swarm, showing each command
 #[derive(clap::Args)]
@@ -159,16 +31,13 @@ pub fn run() -> Result<()> {
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         signal_hook::flag::register(signal, interrupted.clone())?;
     }
-    [&MAIL_STEPS[..], &PLAN_STEPS].into_iter().try_for_each(|steps| show_in_new_directory(steps, &interrupted))
+    SCRIPTS.into_iter().try_for_each(|script| show_in_new_directory(script, &interrupted))
 }
 
-fn show_in_new_directory(steps: &[Step], interrupted: &AtomicBool) -> Result<()> {
+fn show_in_new_directory(script: &str, interrupted: &AtomicBool) -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("handoff-demo-").tempdir()?;
     let root = scratch.path().canonicalize()?;
-    let shown = steps.iter().try_for_each(|step| {
-        ensure!(!interrupted.load(Relaxed), "interrupted");
-        show(step, &root)
-    });
+    let shown = show_script(script, &root, interrupted);
     if let Some(checkout) = Checkout::of_worktree(&root) {
         daemon::stop(&checkout)?;
     }
@@ -176,22 +45,36 @@ fn show_in_new_directory(steps: &[Step], interrupted: &AtomicBool) -> Result<()>
     shown
 }
 
-fn show(step: &Step, root: &Path) -> Result<()> {
-    let dir = match step.role {
-        None => root.to_owned(),
-        Some(FIRST_ROLE) => root.join(STORE_DIR),
-        Some(role) => root.join(".worktrees").join(role).join(STORE_DIR),
-    };
-    let prompt = step.role.unwrap_or_default();
-    screen::print(&format!("{DIM}# {}{DIM:#}\n", step.caption))?;
-    for marked in step.commands {
-        let script = marked.strip_prefix(FAILS).unwrap_or(marked);
-        screen::print(&format!("{GOOD}{prompt}${GOOD:#} {BOLD}{script}{BOLD:#}\n"))?;
-        let output = shell(script, &dir)?.output().context("cannot run bash")?;
-        screen::print_raw(&output.stdout)?;
-        ensure!(output.status.success() != marked.starts_with(FAILS), "that step did not do what it should");
+fn show_script(script: &str, root: &Path, interrupted: &AtomicBool) -> Result<()> {
+    let mut lines = script.lines().peekable();
+    while let Some(line) = lines.next() {
+        ensure!(!interrupted.load(Relaxed), "interrupted");
+        let Some((role, first_line)) = line.split_once("$ ") else {
+            screen::print(&format!("{DIM}{line}{DIM:#}\n"))?;
+            continue;
+        };
+        let mut command = first_line.to_owned();
+        while let Some(more) = lines.peek().and_then(|line| line.strip_prefix("> ")) {
+            command += &format!("\n{more}");
+            lines.next();
+        }
+        show_command(role, &command, root)?;
     }
     screen::print("\n")
+}
+
+fn show_command(role: &str, marked: &str, root: &Path) -> Result<()> {
+    let dir = match role {
+        "" => root.to_owned(),
+        FIRST_ROLE => root.join(STORE_DIR),
+        _ => root.join(".worktrees").join(role).join(STORE_DIR),
+    };
+    let command = marked.strip_prefix(FAILS).unwrap_or(marked);
+    screen::print(&format!("{GOOD}{role}${GOOD:#} {BOLD}{command}{BOLD:#}\n"))?;
+    let output = shell(command, &dir)?.output().context("cannot run bash")?;
+    screen::print_raw(&output.stdout)?;
+    ensure!(output.status.success() != marked.starts_with(FAILS), "that step did not do what it should");
+    Ok(())
 }
 
 /// Builds a bash command for `script`, with a clean environment in which `handoff-fs` runs this executable.
