@@ -218,8 +218,7 @@ impl Senders<'_> {
         let mut held = HashMap::new();
         for (role, copies) in by_role {
             let Some(mailbox) = self.swarm.mailbox_of(role) else { continue };
-            let found = mailbox.query_index(|index| index.copies(copies))?;
-            held.extend(found.into_iter().filter(|(copy, _)| copy.role == *role));
+            held.extend(mailbox.query_index(|index| index.copies(copies))?);
         }
         Ok(held)
     }

@@ -5,8 +5,10 @@ use std::path::Path;
 use rustix::io::Errno;
 
 use super::rig::{Rig, draft, sealed, snapshot, worktree, written};
+use crate::handoff::Progress;
 use crate::queue::send::unsent;
 use crate::queue::{CurrentWork, Error, LockWait, RefusalCause, Result, Submission, Sweep, recovery};
+use crate::service::Call;
 use crate::store::Folder;
 use crate::store::memory::{Faults, Machine};
 
@@ -219,4 +221,17 @@ fn a_disk_that_fails_for_good_never_gets_a_wrong_answer_to_the_writer() {
         }
     }
     assert!(doubts > 0);
+}
+
+#[test]
+fn an_attempt_is_not_recorded_on_the_copy_of_another_role_in_the_same_worktree() {
+    let rig = started();
+    rig.send("coder", &draft("lead,aide", 50, "a")).unwrap();
+    for role in ["lead", "aide"] {
+        rig.claim(role, None).unwrap();
+        rig.complete(role, None).unwrap();
+    }
+    let progress = Progress { commit: Some("a".repeat(40)), ..Progress::default() };
+    rig.call(("lead", None), Call::RecordAttempt { ids: vec![rig.id_of("a")], progress }).unwrap();
+    assert_eq!(snapshot(&rig.machine), ["aide inbox/completed a", "coder sent a", "lead inbox/completed a, stamped"]);
 }

@@ -102,9 +102,10 @@ impl Index {
 
     /// Finds the copies in `wanted` that this mailbox has, with one search for all of them.
     pub fn copies<'a>(&mut self, wanted: impl IntoIterator<Item = &'a CopyId>) -> io::Result<FoundCopies> {
+        let wanted: BTreeSet<&CopyId> = wanted.into_iter().collect();
         let mut found = FoundCopies::new();
         let mut missing = Vec::new();
-        for copy in wanted {
+        for &copy in &wanted {
             let locations = self.cache.locations.get_or_insert_default().of(&copy.id);
             let is_known_absent = locations.absent_for.contains(&copy.role);
             for path in std::mem::take(&mut locations.paths).iter().rev() {
@@ -130,6 +131,8 @@ impl Index {
         for copy in missing.into_iter().filter(|&copy| !found.contains_key(copy)) {
             self.cache.locations.get_or_insert_default().of(&copy.id).absent_for.push(copy.role.clone());
         }
+        // A search by id also finds the copies of the other roles in a shared worktree.
+        found.retain(|copy, _| wanted.contains(copy));
         Ok(found)
     }
 
