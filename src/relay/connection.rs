@@ -1,4 +1,4 @@
-//! Connecting to the NATS server, and telling what waiting may cure from what it will not.
+//! Connecting to the NATS server, and telling transient errors from permanent ones.
 
 use std::error::Error as _;
 use std::fmt::Display;
@@ -21,7 +21,7 @@ use crate::project::RelaySettings;
 
 /// How often to ping the NATS server. Three unanswered pings end the connection.
 const PING_INTERVAL: Duration = Duration::from_secs(3);
-/// How long JetStream may be absent before that counts as lasting. A leaf node needs a moment to find its hub.
+/// How long JetStream may be absent before that counts as permanent. A leaf node needs a moment to find its hub.
 const JETSTREAM_GRACE: Duration = Duration::from_secs(3);
 
 /// The variables that hold secrets, which the programs that the relay starts must not inherit.
@@ -132,11 +132,11 @@ fn tls_cause(error: &ConnectError) -> Option<&rustls::Error> {
 }
 
 fn error_of(url: &str, event: Event) -> Option<Error> {
-    /// The server reports these apart from the request, which then only times out.
-    const LASTING: [&str; 3] = ["permissions violation", "maximum payload", "maximum subscriptions"];
+    /// The server reports these as events, and the request that caused one only times out.
+    const FATAL: [&str; 3] = ["permissions violation", "maximum payload", "maximum subscriptions"];
     match event {
         Event::Disconnected => Some(Error::unreachable(url, "the connection was lost")),
-        Event::ServerError(ServerError::Other(cause)) if LASTING.iter().any(|it| cause.to_lowercase().contains(it)) => {
+        Event::ServerError(ServerError::Other(cause)) if FATAL.iter().any(|it| cause.to_lowercase().contains(it)) => {
             Some(Error::Refused { url: url.to_owned(), cause })
         }
         _ => None,

@@ -82,7 +82,7 @@ impl Error {
     /// Classifies JetStream's refusal to make a stream or a consumer.
     pub(super) fn of_jetstream(url: &str, error: &jetstream::Error) -> Self {
         /// A cluster is not ready, the server has lost its data, or another relay has been faster.
-        const PASSING: [ErrorCode; 9] = [
+        const TRANSIENT: [ErrorCode; 9] = [
             ErrorCode::CLUSTER_NOT_AVAILABLE,
             ErrorCode::CLUSTER_NOT_LEADER,
             ErrorCode::CLUSTER_INCOMPLETE,
@@ -93,7 +93,7 @@ impl Error {
             ErrorCode::STREAM_NAME_EXIST,
             ErrorCode::CONSUMER_WQ_CONSUMER_NOT_UNIQUE,
         ];
-        if PASSING.contains(&error.error_code()) {
+        if TRANSIENT.contains(&error.error_code()) {
             return Self::unreachable(url, error);
         }
         Self::Refused { url: url.to_owned(), cause: error.to_string() }

@@ -10,7 +10,7 @@ use tokio::task::block_in_place;
 use super::envelope::{DecodeError, Envelope, MAX_HANDOFFS_PER_CALL};
 use super::session::{RETRY_DELAY, Session};
 use super::{Result, results};
-use crate::handoff::{Handoff, RoleName, header};
+use crate::handoff::{Handoff, RemoteStatus, RoleName, header};
 use crate::project::remote;
 use crate::queue::{CopyId, Reception};
 use crate::service::relaying::{RelayCall, RelayResponse};
@@ -39,21 +39,7 @@ async fn handle(session: &Session, address: &RoleName, envelope: Envelope) -> Re
         }
         Envelope::Statuses(mut statuses) => {
             statuses.retain(|status| is_elsewhere(&status.address));
-            let statuses = results::fetch_or_request(session, address, statuses).await?;
-            for group in statuses.chunk_by(|one, next| one.address == next.address) {
-                let Some(first) = group.first() else { continue };
-                for chunk in group.chunks(MAX_HANDOFFS_PER_CALL) {
-                    // An old status may be a repeat, or come from a machine that has lost its count. So ask again.
-                    if let Some(RelayResponse::Outdated { ids, after }) =
-                        session.call(&first.address, RelayCall::Hear(chunk.to_vec()))
-                    {
-                        session
-                            .server
-                            .publish(&first.address, &Envelope::Ask { sender: address.clone(), ids, after })
-                            .await?;
-                    }
-                }
-            }
+            apply_statuses(session, address, results::fetch_or_request(session, address, statuses).await?).await?;
         }
         Envelope::Ask { sender, ids, after } => {
             session.last_serial.fetch_max(after, Ordering::Relaxed);
@@ -67,6 +53,20 @@ async fn handle(session: &Session, address: &RoleName, envelope: Envelope) -> Re
             addresses.iter().for_each(|name| session.add_job(name, |jobs| jobs.is_review_due = true));
         }
         Envelope::Refused { .. } | Envelope::AskForResult { .. } | Envelope::Stored { .. } => {}
+    }
+    Ok(())
+}
+
+async fn apply_statuses(session: &Session, sender: &RoleName, statuses: Vec<RemoteStatus>) -> Result<()> {
+    for group in statuses.chunk_by(|one, next| one.address == next.address) {
+        let Some(RemoteStatus { address, .. }) = group.first() else { continue };
+        for chunk in group.chunks(MAX_HANDOFFS_PER_CALL) {
+            let response = session.call(address, RelayCall::Hear(chunk.to_vec()));
+            // An old status may be a repeat, or come from a machine that has lost its count. So ask again.
+            if let Some(RelayResponse::Outdated { ids, after }) = response {
+                session.server.publish(address, &Envelope::Ask { sender: sender.clone(), ids, after }).await?;
+            }
+        }
     }
     Ok(())
 }

@@ -54,21 +54,18 @@ impl OutgoingTask {
     pub fn new(session: Arc<Session>, address: RoleName, queue: Arc<JobQueue>) -> io::Result<Self> {
         let swarm = Swarm::for_command(session.project.clone(), Arc::default());
         let mailbox = swarm.mailbox_of(&address).ok_or(io::ErrorKind::NotFound)?.clone();
-        let pusher = Arc::new(Pusher::new(session.clone(), address.clone()));
-        let (to_send, blocked, statuses, open_lines, ended_well) = Default::default();
-        let next_look = Instant::now();
         Ok(Self {
+            pusher: Arc::new(Pusher::new(session.clone(), address.clone())),
             queue,
             session,
             address,
             mailbox,
-            to_send,
-            blocked,
-            statuses,
-            open_lines,
-            next_look,
-            ended_well,
-            pusher,
+            to_send: BTreeSet::new(),
+            blocked: BTreeSet::new(),
+            statuses: Vec::new(),
+            open_lines: BTreeSet::new(),
+            next_look: Instant::now(),
+            ended_well: HashSet::new(),
         })
     }
 

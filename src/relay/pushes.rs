@@ -62,7 +62,7 @@ impl Pusher {
                 Ok((Err(Error::Git(_)), took)) => {
                     PushState::RetryAt(Instant::now() + (took * 4).clamp(RETRY_DELAY, MAX_PUSH_RETRY_DELAY))
                 }
-                Ok((Err(lasting), _)) => return Poll::Ready(Err(lasting.to_string())),
+                Ok((Err(permanent), _)) => return Poll::Ready(Err(permanent.to_string())),
             },
             Some(PushState::RetryAt(time)) if Instant::now() < time => PushState::RetryAt(time),
             _ => self.clone().start_push(mail.id().to_owned(), commit.to_owned()),

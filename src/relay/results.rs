@@ -64,12 +64,12 @@ fn results_of(session: &Session, RemoteStatus { id, address, claim, line, .. }: 
     own.chain(line.commits.iter().map(|commit| result(commit, format!("-{}", refs::component(commit))))).collect()
 }
 
-/// Stops at an error that may pass. A commit that cannot be found does not keep the others back.
+/// Stops at a transient error. A commit that cannot be found does not keep the others back.
 fn transfer_each(results: Vec<ResultCommit>, transfer: impl Fn(&ResultCommit) -> Transfer) -> Transfer {
     let mut outcome = Ok(());
     for result in &results {
         match transfer(result) {
-            passing @ Err(Error::Git(_)) => return passing,
+            transient @ Err(Error::Git(_)) => return transient,
             other => outcome = outcome.and(other),
         }
     }

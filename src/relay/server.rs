@@ -92,12 +92,8 @@ impl Server {
     }
 
     async fn delete_pieces(&self, key: u64) -> Result<()> {
-        self.stream
-            .purge()
-            .filter(self.piece_subject(key, '*'))
-            .await
-            .map(drop)
-            .map_err(|error| self.unreachable(error))
+        let purged = self.stream.purge().filter(self.piece_subject(key, '*')).await;
+        purged.map(drop).map_err(|error| self.unreachable(error))
     }
 
     fn piece_subject(&self, key: u64, index: impl Display) -> String {
