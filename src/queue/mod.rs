@@ -18,6 +18,7 @@ pub use self::follow::outcomes::Senders;
 pub use self::follow::urgent::UrgentFilter;
 pub use self::follow::waits::WaitGuard;
 pub use self::mailbox::heartbeat::Heartbeat;
+pub use self::mailbox::transition::Move;
 pub use self::mailbox::{
     Assignment, BlockedReader, CopyId, CopyState, CurrentWork, Error, Forbidden, Item, LOCK_TIMEOUT, LockWait, Mailbox,
     NoMatch, ProcessKind, Queue, Reader, RefusalCause, RefusedSend, Result, Swarm,

@@ -57,7 +57,7 @@ impl Session {
     pub fn statuses(&self, role: &RoleName, ids: Vec<String>) -> Vec<RemoteStatus> {
         // Take the number before the mail is read, so that a later state never has a lower one.
         let serial = self.last_serial.fetch_add(1, Ordering::Relaxed).wrapping_add(1);
-        let Some(RelayResponse::Standings(found)) = self.call(role, RelayCall::Standings(ids)) else {
+        let Some(RelayResponse::Statuses(found)) = self.call(role, RelayCall::Statuses(ids)) else {
             return Vec::new();
         };
         found.into_iter().map(|status| RemoteStatus { serial, ..status }).collect()

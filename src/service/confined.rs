@@ -13,7 +13,7 @@ use crate::sys::keeper;
 
 /// Checks a call that the process `caller` has made to the daemon, on the mailbox of `worktree`.
 pub fn check_process(project: &Project, caller: Pid, worktree: &Path, call: &Call) -> Result<(), Error> {
-    let labels = keeper::labels_above(caller).ok_or(Error::NotAllowed { reason: "the caller has gone".to_owned() })?;
+    let labels = keeper::labels_above(caller).ok_or(Error::not_allowed("the caller has gone"))?;
     AttemptId::among(&project.checkout, &labels).map_or(Ok(()), |attempt| check(project, &attempt, worktree, call))
 }
 

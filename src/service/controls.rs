@@ -3,16 +3,15 @@
 use super::{Call, Control, Request, Service};
 use crate::handoff::{Remark, RoleName};
 use crate::queue::mailbox::pause;
-use crate::queue::send::{hops, notices};
+use crate::queue::send::hops;
 use crate::queue::work::{archive, controls, pools, redirect};
-use crate::queue::{self, CopyId, Forbidden};
+use crate::queue::{self, CopyId, Forbidden, Move};
 
 /// Applies `control` to the mail of `role`. Returns the ids now in the requested state. Every control is idempotent.
 pub fn apply(service: Service, role: &RoleName, control: &Control, request: &Request) -> queue::Result<Vec<String>> {
     let Service { swarm, mailbox, leave_to_daemon } = service;
     let lock_wait = request.lock_wait();
     let copy = |id: &String| CopyId { id: id.clone(), role: role.clone() };
-    let copies = |ids: &[String]| ids.iter().map(copy).collect::<Vec<_>>();
     match control {
         Control::Resume => pause::set(mailbox, role, None, lock_wait).map(|()| Vec::new()),
         _ if !swarm.policy.we_deliver() => Err(Forbidden::LeftToSwarmForge.into()),
@@ -20,9 +19,10 @@ pub fn apply(service: Service, role: &RoleName, control: &Control, request: &Req
             pause::set(mailbox, role, Some(reason.as_ref().map_or("", Remark::as_str)), lock_wait).map(|()| Vec::new())
         }
         Control::Cancel { ids, reason } => {
-            let (ids, paths): (_, Vec<_>) =
-                controls::cancel(mailbox, &copies(ids), reason.as_ref(), lock_wait)?.into_iter().unzip();
-            notices::try_to_send(swarm, mailbox, &paths, leave_to_daemon);
+            let copies = CopyId::of_each(ids, role);
+            let cancelled = controls::cancel(&mut mailbox.lock(lock_wait)?, &copies, reason.as_ref())?;
+            let (ids, paths): (_, Vec<_>) = cancelled.into_iter().unzip();
+            service.send_notices(&paths);
             Ok(ids)
         }
         Control::Retry { ids, by_agent } => {
@@ -30,10 +30,12 @@ pub fn apply(service: Service, role: &RoleName, control: &Control, request: &Req
             if by_agent && !request.is_repeat {
                 hops::check_retry(swarm, ids)?;
             }
+            let copies = CopyId::of_each(ids, role);
             // First send any pending notice that this work has failed or completed, since the retry erases that state.
-            notices::try_to_send(swarm, mailbox, &controls::ended_paths(mailbox, &copies(ids))?, leave_to_daemon);
-            controls::retry(mailbox, &copies(ids), request.asked_at, by_agent, lock_wait)
-                .inspect(|_| pools::try_return_to_pool(swarm, mailbox))
+            service.send_notices(&controls::ended_paths(mailbox, &copies)?);
+            let retried = controls::retry(&mut mailbox.lock(lock_wait)?, &copies, request.asked_at, by_agent)?;
+            pools::try_return_to_pool(swarm, mailbox);
+            Ok(retried)
         }
         Control::Reassign { to } => redirect::reassign(swarm, mailbox, role, to, lock_wait),
         Control::Archive { paths, before } => {
@@ -43,7 +45,8 @@ pub fn apply(service: Service, role: &RoleName, control: &Control, request: &Req
             redirect::reorder(mailbox, &copy(id), *priority, lock_wait).map(|()| vec![id.clone()])
         }
         Control::Redirect { id, to, priority } => {
-            redirect::redirect(swarm, mailbox, &copy(id), to, *priority, lock_wait).map(|()| vec![id.clone()])
+            let step = Move { to: to.clone(), priority: *priority, pool: None };
+            redirect::redirect(swarm, mailbox, &copy(id), &step, lock_wait).map(|()| vec![id.clone()])
         }
     }
 }

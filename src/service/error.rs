@@ -100,11 +100,13 @@ impl Error {
         Self::Project(cause.into())
     }
 
+    pub(crate) fn not_allowed(reason: impl Display) -> Self {
+        Self::NotAllowed { reason: reason.to_string() }
+    }
+
     /// The refusal for a command that `run` has started for the role `own`.
     pub(crate) fn other_role(own: &RoleName) -> Self {
-        Self::NotAllowed {
-            reason: format!("`run` has started this command for {own}, so it cannot act as another role"),
-        }
+        Self::not_allowed(format!("`run` has started this command for {own}, so it cannot act as another role"))
     }
 
     pub(crate) fn disk(mailbox: &Mailbox, cause: impl Display) -> Self {
@@ -122,7 +124,7 @@ impl Error {
             queue::Error::InDoubt(_) => Self::disk(mailbox, error),
             queue::Error::Locked(mailbox) => Self::Locked { mailbox },
             queue::Error::Forbidden(Forbidden::NeedsHelper(script)) => Self::NeedsHelper { script: script.to_owned() },
-            queue::Error::Forbidden(_) | queue::Error::Vanished(_) => Self::NotAllowed { reason: error.to_string() },
+            queue::Error::Forbidden(_) | queue::Error::Vanished(_) => Self::not_allowed(error),
             queue::Error::NoMatch(_) => Self::NoMatch { reason: error.to_string() },
             queue::Error::Refused(queue::RefusedSend { path, report, cause }) => {
                 let refusal = Refusal { path: mailbox.absolute_path(&path), report };

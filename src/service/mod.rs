@@ -12,10 +12,12 @@ mod inquiry;
 pub mod print;
 pub mod relaying;
 pub mod request;
+mod sending;
 mod values;
+mod working;
 
 pub use self::client::Agent;
-pub use self::client::daemon::{DAEMON_TIMEOUT, DaemonCall, DaemonError, DaemonStatus, MountSelection};
+pub use self::client::daemon::{DAEMON_TIMEOUT, DaemonError};
 pub use self::client::draft_file::DraftFile;
 pub use self::client::instance::Instance;
 pub use self::client::stores::{Access, OpenStores};
@@ -23,7 +25,9 @@ pub use self::error::Error;
 pub use self::handler::Service;
 pub use self::inquiry::Inquiry;
 pub use self::print::{End, Exit, Reply};
-pub use self::request::{Call, Control, MAX_REQUEST_BYTES, MailFilter, Request, Response, Watch};
+pub use self::request::{
+    Call, Control, DaemonCall, DaemonStatus, MAX_REQUEST_BYTES, MailFilter, MountSelection, Request, Response, Watch,
+};
 pub use self::values::{
     Barrier, Completed, Idle, Message, Next, Outcomes, ReaderStatus, Refusal, Sent, UnsentDraft, Urgent, Work,
 };

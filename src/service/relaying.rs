@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::Service;
 use crate::handoff::{RemoteStatus, RoleName};
-use crate::queue::send::notices;
 use crate::queue::work::elsewhere::{self, Heard};
 use crate::queue::{self, CopyId, Forbidden, LockWait, Reception};
 use crate::store::Entry;
@@ -30,7 +29,7 @@ pub enum RelayCall {
         text: Vec<u8>,
     },
     /// Get the states of the relayed mail with these ids.
-    Standings(Vec<String>),
+    Statuses(Vec<String>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,58 +43,57 @@ pub enum RelayResponse {
     /// Whether the mail was marked as departed. False if it had been cancelled or moved.
     Departed(bool),
     Received(Reception),
-    Standings(Vec<RemoteStatus>),
+    Statuses(Vec<RemoteStatus>),
 }
 
 pub fn answer(service: Service, role: &RoleName, call: &RelayCall, wait: LockWait) -> queue::Result<RelayResponse> {
-    let Service { swarm, mailbox, leave_to_daemon } = service;
+    let Service { swarm, mailbox, .. } = service;
     let fits_mailbox = match call {
         RelayCall::Depart(_) | RelayCall::GiveUp { .. } | RelayCall::Hear(_) => mailbox.is_elsewhere(),
         RelayCall::Receive { .. } => {
             swarm.receiving_mailbox_of(role).is_some_and(|it| !it.is_elsewhere())
                 && swarm.project.elsewhere().next().is_some()
         }
-        RelayCall::Standings(_) => true,
+        RelayCall::Statuses(_) => true,
     };
     // Refuse a call that does not suit this mailbox: the relay may have read older or newer settings than the daemon.
     if !fits_mailbox {
         return Err(Forbidden::NotRelayed(role.clone()).into());
     }
-    let send_notice = |changed: Option<PathBuf>| {
-        notices::try_to_send(swarm, mailbox, changed.as_slice(), leave_to_daemon);
-        RelayResponse::Noted
-    };
     Ok(match call {
-        RelayCall::Depart(path) => {
-            RelayResponse::Departed(Entry::of(path).is_arrival() && elsewhere::mark_departed(mailbox, path, wait)?)
-        }
+        RelayCall::Depart(path) if !Entry::of(path).is_arrival() => RelayResponse::Departed(false),
+        RelayCall::Depart(path) => RelayResponse::Departed(elsewhere::mark_departed(&mut mailbox.lock(wait)?, path)?),
         RelayCall::GiveUp { id, left_at, reason } => {
             let copy = CopyId { id: id.clone(), role: role.clone() };
-            send_notice(elsewhere::bounce(mailbox, &copy, *left_at, reason, wait)?)
+            let failed = elsewhere::bounce(&mut mailbox.lock(wait)?, &copy, *left_at, reason)?;
+            service.send_notices(failed.as_slice());
+            RelayResponse::Noted
         }
-        RelayCall::Hear(standings) => {
-            let mut outdated = BTreeMap::new();
-            let hear = |standing: &RemoteStatus| {
-                // A failure with no reason may still get one from its reader, so the daemon sends that notice later.
-                let may_get_a_reason = standing.progress.report().is_some_and(|report| report.lacks_reason());
-                match elsewhere::apply_status(mailbox, standing, wait)? {
-                    Heard::News(path) if !may_get_a_reason => _ = send_notice(Some(path)),
-                    Heard::Outdated(serial) => _ = outdated.insert(standing.id.clone(), serial),
-                    _ => {}
-                }
-                Ok(())
-            };
-            // An error for one copy must not stop the others from being updated.
-            let heard: Vec<queue::Result<()>> = standings.iter().map(hear).collect();
-            heard.into_iter().collect::<queue::Result<()>>()?;
-            match outdated.values().max() {
-                Some(&after) => RelayResponse::Outdated { ids: outdated.into_keys().collect(), after },
-                None => RelayResponse::Noted,
-            }
-        }
+        RelayCall::Hear(statuses) => hear(service, statuses, wait)?,
         RelayCall::Receive { has_commit, text } => {
             RelayResponse::Received(elsewhere::receive(swarm, mailbox, role, text, *has_commit, wait)?)
         }
-        RelayCall::Standings(ids) => RelayResponse::Standings(elsewhere::statuses(swarm, mailbox, role, ids)?),
+        RelayCall::Statuses(ids) => RelayResponse::Statuses(elsewhere::statuses(swarm, mailbox, role, ids)?),
     })
+}
+
+fn hear(service: Service, statuses: &[RemoteStatus], wait: LockWait) -> queue::Result<RelayResponse> {
+    let mut outdated = BTreeMap::new();
+    let mut first_error = None;
+    for status in statuses {
+        // A failure with no reason may still get one from its reader, so the daemon sends that notice later.
+        let may_get_a_reason = status.progress.report().is_some_and(|report| report.lacks_reason());
+        match service.mailbox.lock(wait).and_then(|mut locked| elsewhere::apply_status(&mut locked, status)) {
+            Ok(Heard::News(path)) if !may_get_a_reason => service.send_notices(&[path]),
+            Ok(Heard::Outdated(serial)) => _ = outdated.insert(status.id.clone(), serial),
+            Ok(_) => {}
+            // An error for one copy must not stop the others from being updated.
+            Err(error) => first_error = first_error.or(Some(error)),
+        }
+    }
+    match (first_error, outdated.values().max()) {
+        (Some(error), _) => Err(error),
+        (None, Some(&after)) => Ok(RelayResponse::Outdated { ids: outdated.into_keys().collect(), after }),
+        (None, None) => Ok(RelayResponse::Noted),
+    }
 }

@@ -146,11 +146,9 @@ impl Call {
     pub fn is_for_agents(&self) -> bool {
         match self {
             Self::Send { .. } | Self::SendFile { .. } | Self::Next | Self::Wait { .. } | Self::Watch(_) => true,
-            Self::Done { .. } | Self::Fail { .. } | Self::Urgent | Self::ReaderStatus | Self::ControlSent { .. } => {
-                true
-            }
+            Self::Done { .. } | Self::Fail { .. } | Self::Defer { .. } | Self::Urgent | Self::ReaderStatus => true,
             Self::PeekOutcomes(_) | Self::Outcomes(_) | Self::AwaitOutcomes { .. } => true,
-            Self::Defer { .. } | Self::OthersInLines(_) => true,
+            Self::ControlSent { .. } | Self::OthersInLines(_) => true,
             Self::CancelLines { only_own, .. } => *only_own,
             Self::Control(control) => matches!(control, Control::Pause { .. } | Control::Resume),
             Self::PutBack { .. } | Self::Reject { .. } | Self::RecordAttempt { .. } | Self::RecordUsage { .. } => false,

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::handoff::{Handoff, Outcome, Report, WorkerName};
+use crate::handoff::{Handoff, Outcome, Report};
 use crate::queue::PendingWork;
+use crate::queue::follow::urgent::CancelledWork;
 
 /// A handoff, and where it is stored.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -212,7 +213,7 @@ pub struct ReaderStatus {
 /// The cancellations, answers and urgent mail that a reader should see even while it is busy.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Urgent {
-    pub cancelled: Vec<Cancellation>,
+    pub cancelled: Vec<CancelledWork>,
     pub messages: Vec<Message>,
 }
 
@@ -220,13 +221,4 @@ impl Urgent {
     pub fn is_empty(&self) -> bool {
         self.cancelled.is_empty() && self.messages.is_empty()
     }
-}
-
-/// Work that was cancelled while its reader had it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Cancellation {
-    pub path: PathBuf,
-    pub subject: String,
-    pub reason: String,
-    pub worker: Option<WorkerName>,
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::lookup;
 use crate::handoff::{Handoff, NOTE, RoleName, Sealed, WorkerName, header};
-use crate::queue::mailbox::transition::{Cause, Mail, transition};
+use crate::queue::mailbox::transition::{Cause, move_file};
 use crate::queue::mailbox::{CopyId, Error, HeldCopy, Item, LockWait, Locked, Mailbox, Reader, Result};
 use crate::store::{Folder, layout};
 use crate::sys::text::quoted;
@@ -56,7 +56,7 @@ pub(in crate::queue) fn complete_question(locked: &mut Locked, answer: &Sealed) 
         && answer.to.iter().any(|role| role.as_str() == headers.sender())
         && headers.is_answer_valid_at(answer.handoff.time(header::CREATED_AT));
     if folder == Folder::New && is_settled {
-        transition(locked, Mail::File(&path), Folder::Completed.path(), &Cause::Answered)?;
+        move_file(locked, &path, &Cause::Answered)?;
     } else if folder == Folder::Completed && headers.get(header::ANSWERED_AT).is_some() {
         // Sync `completed/`: an earlier try of this send may have moved the note there and crashed before its fsync.
         locked.store.sync(Folder::Completed.path())?;
@@ -73,8 +73,7 @@ pub fn path_after_showing(Item { path, handoff }: &Item) -> PathBuf {
 /// Moves the notes among `answers` from `inbox/new/` to `completed/`, now that the asker has been shown them.
 pub fn complete_shown_notes(home: &Mailbox, answers: &[Item], lock_wait: LockWait) -> Result<()> {
     for answer in answers.iter().filter(|answer| path_after_showing(answer) != answer.path) {
-        let locked = &mut home.lock(lock_wait)?;
-        match transition(locked, Mail::File(&answer.path), Folder::Completed.path(), &Cause::Shown) {
+        match move_file(&mut home.lock(lock_wait)?, &answer.path, &Cause::Shown) {
             // A missing note is no error: another reader has claimed it, or was shown it first.
             Err(Error::Vanished(_)) => {}
             moved => drop(moved?),

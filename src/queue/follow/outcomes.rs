@@ -260,7 +260,7 @@ fn outcome_of(located: Located, sent: Option<&SenderCopy>, answers: &AnswersById
 
 /// Returns the state of each copy of `ids` that `role` has, with the reason for any failure.
 pub fn received_states(mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Result<Vec<(State, Option<String>)>> {
-    let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: role.clone() }).collect();
+    let copies = CopyId::of_each(ids, role);
     let held = mailbox.index()?.copies(&copies)?;
     let state_and_reason = |held: &HeldCopy| {
         let (state, failure) = CopyState::of(mailbox, held.folder, &held.path, held.headers.as_ref())?;

@@ -16,7 +16,8 @@ pub struct UrgentItems {
     pub mail: Vec<Item>,
 }
 
-#[derive(Debug)]
+/// Work that was cancelled while its reader had it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CancelledWork {
     /// The cancelled file, in `failed/`.
     pub path: PathBuf,

@@ -55,7 +55,7 @@ impl Locked<'_> {
     }
 
     /// Repairs the inbox, moves damaged files from `in_process/` to `failed/`, and returns the work of `reader`.
-    pub(in crate::queue) fn repair_in_process(&mut self, reader: Option<&Reader>) -> Result<InProcess> {
+    pub fn repair_in_process(&mut self, reader: Option<&Reader>) -> Result<InProcess> {
         self.repair_inbox()?;
         let in_process = self.index().in_process(reader)?;
         for damaged in &in_process.damaged {

@@ -46,7 +46,7 @@ pub struct SendLog {
     pub last_result: Mutex<Option<String>>,
     last_refusal: Mutex<Option<(String, Instant)>>,
     pub unsaved: Mutex<Vec<UnsavedFailure>>,
-    pub renamings: Mutex<Vec<DraftRename>>,
+    pub renames: Mutex<Vec<DraftRename>>,
     /// The modification time and length of each file in an unmounted outbox at the moment its writer closed it.
     pub closed: Mutex<HashMap<PathBuf, (SystemTime, u64)>>,
     /// A random number that marks this process's copies of open drafts, once it has any.

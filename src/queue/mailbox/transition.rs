@@ -141,7 +141,12 @@ pub fn folder_for(progress: &RemoteState) -> Folder {
     }
 }
 
-impl Mail<'_> {
+impl<'a> Mail<'a> {
+    /// The task or the batch at `path`.
+    pub fn at(path: &'a Path) -> Self {
+        if matches!(Entry::of(path), Entry::Batch(_)) { Self::Batch(path) } else { Self::File(path) }
+    }
+
     pub fn files(self, store: &Store) -> io::Result<Vec<PathBuf>> {
         if let Self::Batch(batch) = self { store.files_in(batch) } else { Ok(self.paths()) }
     }
@@ -215,6 +220,14 @@ pub fn transition(locked: &mut Locked, mail: Mail, to: &Path, cause: &Cause) -> 
         }
     }
     Ok(target)
+}
+
+/// Moves one file to the folder that `cause` leads to, and removes any batch that this leaves empty.
+pub fn move_file(locked: &mut Locked, path: &Path, cause: &Cause) -> Result<PathBuf> {
+    let (_, folder) = cause.route();
+    let moved = transition(locked, Mail::File(path), folder.path(), cause)?;
+    remove_batch_if_empty(locked, path)?;
+    Ok(moved)
 }
 
 /// Moves a damaged file to `failed/`, with a report.

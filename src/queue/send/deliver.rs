@@ -18,7 +18,7 @@ use super::{Origin, Receipt, Submission};
 use crate::handoff::{Draft, Failure, Report, RoleName, Sealed, Ticket};
 use crate::queue::follow::answers;
 use crate::queue::mailbox::accept::{self, Pledge};
-use crate::queue::mailbox::transition::{Cause, Mail, quarantine_if_damaged, transition};
+use crate::queue::mailbox::transition::{Cause, move_file, quarantine_if_damaged};
 use crate::queue::mailbox::{Locked, Locks, Mailbox, RefusalCause, Result, Swarm, sequence};
 use crate::store::{self, Folder, Overwrite, Staged, Store, layout, sync_together};
 use crate::sys::text::{printable_path, quoted};
@@ -289,15 +289,13 @@ impl<'a> ActiveSend<'a> {
     /// Moves a send from the outbox to `sent/`, or to `failed/` if a recipient lacks it.
     fn move_out_of_outbox(&mut self, pending: PathBuf) -> Receipt {
         let home = &mut self.locks.home;
-        let mail = Mail::File(&pending);
         let mut partial_failure = None;
         let moved = if self.undelivered.is_empty() {
             // First complete the note that this send answers: recovery retries that only for sends in the outbox.
-            answers::complete_question(home, self.sealed)
-                .and_then(|()| transition(home, mail, Folder::Sent.path(), &Cause::Delivered))
+            answers::complete_question(home, self.sealed).and_then(|()| move_file(home, &pending, &Cause::Delivered))
         } else {
             let report = partial_failure.insert(Report::new(Failure::PartlyDelivered, self.undelivered.clone()));
-            transition(home, mail, Folder::Failed.path(), &Cause::Failed(report.clone()))
+            move_file(home, &pending, &Cause::Failed(report.clone()))
         };
         Receipt { path: moved.unwrap_or_else(|error| self.leave_for_recovery(pending, &error)), partial_failure }
     }

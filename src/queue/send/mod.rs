@@ -174,9 +174,8 @@ fn check_send(
         Some(handoff) => swarm.project.settings.kinds.parents_of(handoff).into_iter().map(str::to_owned).collect(),
         None => {
             let sender = Sender { role: send.from, worker, question: send.question.map(Handoff::id), task: send.task };
-            parents::of(swarm, home, sender)
-                .map_err(|error| format!("its task cannot be read: {error}; send it again"))?
-                .0
+            let unreadable = |error| format!("its task cannot be read: {error}; send it again");
+            parents::of(swarm, home, sender).map(|(parents, _)| parents).map_err(unreadable)?
         }
     };
     after::check(swarm, send, &parents)?;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 
 use crate::handoff::{Draft, Handoff, RoleName, WorkerName, header};
-use crate::project::git::head_of;
+use crate::project::git::Worktree;
 use crate::project::run_record::running_attempt;
 use crate::queue::follow::lookup;
 use crate::queue::mailbox::index::MAX_RECENT_SENDS;
@@ -20,37 +20,28 @@ pub(super) struct Sender<'a> {
     pub task: Option<&'a str>,
 }
 
-/// Which worktree's `HEAD` is a draft's base.
-pub(super) enum BaseFrom {
-    Nowhere,
-    MainCheckout,
-    Sender,
-}
-
 pub(super) fn stamp(swarm: &Swarm, home: &Mailbox, worker: Option<&WorkerName>, draft: &mut Draft) -> io::Result<()> {
-    let (parents, base_from) =
-        of(swarm, home, Sender { role: draft.sender(), worker, question: draft.question(), task: draft.task() })?;
-    let base = match base_from {
-        BaseFrom::Nowhere => None,
-        BaseFrom::MainCheckout => swarm.project.checkout.repository().head(),
-        BaseFrom::Sender => head_of(&home.worktree),
-    };
+    let sender = Sender { role: draft.sender(), worker, question: draft.question(), task: draft.task() };
+    let (parents, worktree) = of(swarm, home, sender)?;
+    let base = worktree.and_then(|worktree| worktree.head());
     draft.mark_parents_and_base(&swarm.project.settings.kinds, &parents, base.as_deref());
     Ok(())
 }
 
-/// Returns the ids of a draft's parents, and where its base is.
-pub(super) fn of(swarm: &Swarm, home: &Mailbox, sender: Sender) -> io::Result<(Vec<String>, BaseFrom)> {
+/// Returns the ids of a draft's parents, and the worktree whose `HEAD` is its base, if it has one.
+pub(super) fn of(swarm: &Swarm, home: &Mailbox, sender: Sender) -> io::Result<(Vec<String>, Option<Worktree>)> {
     let project = &swarm.project;
     Ok(if !swarm.policy.we_deliver() {
-        (Vec::new(), BaseFrom::Nowhere)
+        (Vec::new(), None)
     } else if project.is_human(sender.role) {
-        (Vec::from_iter(sender.question.map(str::to_owned)), BaseFrom::MainCheckout)
-    } else if let Some(attempt) = running_attempt(&project.checkout, sender.role).filter(|_| sender.worker.is_none()) {
-        (attempt.mail, BaseFrom::Sender)
+        (Vec::from_iter(sender.question.map(str::to_owned)), Some(project.checkout.repository()))
+    } else if sender.worker.is_none()
+        && let Some(attempt) = running_attempt(&project.checkout, sender.role)
+    {
+        (attempt.mail, Worktree::at(&home.worktree))
     } else {
         let work = if_present(work_of_sender(home, sender))?.flatten();
-        (work.iter().flat_map(|work| &work.items).map(|item| item.handoff.id().to_owned()).collect(), BaseFrom::Nowhere)
+        (work.iter().flat_map(|work| &work.items).map(|item| item.handoff.id().to_owned()).collect(), None)
     })
 }
 

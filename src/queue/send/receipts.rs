@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use super::{Origin, Receipt, Submission};
 use crate::handoff::{Failure, Report, StandardName, header, name};
-use crate::queue::mailbox::transition::{Cause, Mail, transition};
+use crate::queue::mailbox::transition::{Cause, move_file};
 use crate::queue::mailbox::{
     DraftRename, Error, LockWait, Locked, Mailbox, RefusalCause, RefusedSend, Result, UnsavedFailure, failed,
 };
@@ -20,29 +20,29 @@ use crate::sys::text::printable_path;
 /// Records the file name that a draft is about to be stored under, so that `stored_name_of` can look it up.
 pub(super) fn record_stored_name(locked: &Locked, submission: &Submission, stored: &OsStr) -> io::Result<()> {
     let at = locked.mailbox.clock().file_time();
-    let renaming = DraftRename { draft: submission.name.to_owned(), stored: stored.to_owned(), at };
+    let rename = DraftRename { draft: submission.name.to_owned(), stored: stored.to_owned(), at };
     match submission.origin {
         // Record a draft from an unmounted outbox on the disk, since a later command cannot see this process's memory.
         // No sync is needed: after a crash, these sends are too old to be asked about.
         Origin::Outbox(_) if !name::is_sealed(submission.name) => {
-            let mut renamings = locked.mailbox.read_json(RECEIPTS)?.unwrap_or_default();
-            renaming.add_to(&mut renamings);
-            locked.store.write(Path::new(RECEIPTS), &serde_json::to_vec(&renamings)?)?;
+            let mut renames = locked.mailbox.read_json(RECEIPTS)?.unwrap_or_default();
+            rename.add_to(&mut renames);
+            locked.store.write(Path::new(RECEIPTS), &serde_json::to_vec(&renames)?)?;
         }
-        _ => renaming.add_to(&mut locked.mailbox.send_log.renamings.lock()),
+        _ => rename.add_to(&mut locked.mailbox.send_log.renames.lock()),
     }
     Ok(())
 }
 
 /// Returns the file name under which a recent draft was stored, given the name `draft` that it had in the outbox.
-fn stored_name_of(mailbox: &Mailbox, draft: &OsStr, lock_wait: LockWait) -> Result<Option<OsString>> {
+fn stored_name_of(locked: &Locked, draft: &OsStr) -> io::Result<Option<OsString>> {
     /// How long a draft's name is remembered, for an agent that writes it into the outbox and then runs `send` on it.
     const REMEMBERED_FOR: Duration = Duration::from_secs(5 * 60);
-    let _locked = mailbox.lock(lock_wait)?;
-    let all = [mailbox.read_json(RECEIPTS)?.unwrap_or_default(), mailbox.send_log.renamings.lock().clone()].concat();
-    let latest = all.into_iter().rev().filter(|renaming| renaming.draft == draft).max_by_key(|renaming| renaming.at);
-    let recent = latest.filter(|renaming| mailbox.clock().age_of(renaming.at) < REMEMBERED_FOR);
-    Ok(recent.map(|renaming| renaming.stored).or_else(|| name::is_sealed(draft).then(|| draft.to_owned())))
+    let mailbox = locked.mailbox;
+    let all = [mailbox.read_json(RECEIPTS)?.unwrap_or_default(), mailbox.send_log.renames.lock().clone()].concat();
+    let latest = all.into_iter().rev().filter(|rename| rename.draft == draft).max_by_key(|rename| rename.at);
+    let recent = latest.filter(|rename| mailbox.clock().age_of(rename.at) < REMEMBERED_FOR);
+    Ok(recent.map(|rename| rename.stored).or_else(|| name::is_sealed(draft).then(|| draft.to_owned())))
 }
 
 /// Finds the file name of the send created at `at`. This scans all of `sent/`, so use it only after a lost response.
@@ -102,18 +102,18 @@ pub(super) fn check_unchanged(locked: &Locked, submission: &Submission) -> Resul
 pub(super) fn refuse<T>(locked: &mut Locked, send: &Submission, mut report: Report, cause: RefusalCause) -> Result<T> {
     check_unchanged(locked, send)?;
     let text = if cause == RefusalCause::TooLarge { locked.roles.policy.cut_to_limit(send.text) } else { send.text };
-    let is_over = send.writer_is_told && cause != RefusalCause::Unreachable;
-    if !is_over {
+    let needs_no_record = send.writer_is_told && cause != RefusalCause::Unreachable;
+    if !needs_no_record {
         record_stored_name(locked, send, layout::truncated_name(send.name))?;
     }
     let path = match send.origin {
-        Origin::Written if is_over => {
+        Origin::Written if needs_no_record => {
             let kept = layout::refused_path(send.name);
             locked.store.stage(text)?.place(&kept, Overwrite::Yes)?;
             kept
         }
-        Origin::Renamed(path) if is_over => path.to_owned(),
-        Origin::Outbox(path) if is_over => set_aside(locked, path, send.name)?,
+        Origin::Renamed(path) if needs_no_record => path.to_owned(),
+        Origin::Outbox(path) if needs_no_record => set_aside(locked, path, send.name)?,
         Origin::Retry(path) => {
             // Keep the status "partly delivered" if an earlier try had it: those recipients still have their copies.
             if locked.store.read_report(path)?.is_some_and(|earlier| earlier.failure == Failure::PartlyDelivered) {
@@ -122,9 +122,7 @@ pub(super) fn refuse<T>(locked: &mut Locked, send: &Submission, mut report: Repo
             failed::write_report(locked.store, path, &report)?;
             path.to_owned()
         }
-        Origin::Outbox(path) | Origin::Recovery(path) => {
-            transition(locked, Mail::File(path), Folder::Failed.path(), &Cause::Failed(report.clone()))?
-        }
+        Origin::Outbox(path) | Origin::Recovery(path) => move_file(locked, path, &Cause::Failed(report.clone()))?,
         Origin::Written | Origin::Renamed(_) => failed::save(locked, send.name, text, &report)?,
     };
     Err(RefusedSend { path, report, cause }.into())
@@ -142,8 +140,8 @@ fn set_aside(locked: &mut Locked, path: &Path, name: &OsStr) -> io::Result<PathB
 
 /// Returns the result of the recent send that was named `draft` in the outbox, for a caller that tells its writer.
 pub fn result_of_draft(mailbox: &Mailbox, draft: &OsStr, lock_wait: LockWait) -> Result<Option<Receipt>> {
-    let Some(stored_name) = stored_name_of(mailbox, draft, lock_wait)? else { return Ok(None) };
     let locked = &mut mailbox.lock(lock_wait)?;
+    let Some(stored_name) = stored_name_of(locked, draft)? else { return Ok(None) };
     match result_of(mailbox, &stored_name) {
         Err(Error::Refused(refusal))
             if refusal.cause == RefusalCause::Invalid && locked.store.exists(&refusal.path)? =>

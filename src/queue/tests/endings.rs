@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::rig::{MAX_ATTEMPTS, Rig, TIMEOUT, draft, reader, role};
+use super::rig::{MAX_ATTEMPTS, Rig, draft, role};
 use super::scenario::{PLAIN, Process, RECOVERY, Scenario, batch_claimed, claimed, send, waiting};
 use crate::handoff::{AttemptUsage, Progress, Remark, Usage};
 use crate::queue::Result;
-use crate::queue::work::finish::{Ending, finish};
+use crate::queue::work::finish::Ending;
 use crate::service::{Call, Control, MailFilter};
 use crate::store::Folder::{Completed, Failed, InProcess, New};
 
@@ -72,11 +72,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario {
         name: "fail a batch, with its result commit",
         given: batch_claimed,
-        act: |rig| {
-            let ending = Ending::Failed { reason: &remark(), progress: &progress() };
-            let now = rig.swarm.clock.now();
-            finish(rig.mailbox("cleaner"), &reader("cleaner", None), None, ending, now, TIMEOUT).map(drop)
-        },
+        act: |rig| rig.finish("cleaner", None, Ending::Failed { reason: &remark(), progress: &progress() }).map(drop),
         then: &["cleaner failed/batch a, stamped", "cleaner failed/batch b, stamped", "coder sent a", "coder sent b"],
         ..PLAIN
     },

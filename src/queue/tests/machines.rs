@@ -32,7 +32,7 @@ fn hear(rig: &Rig, serial: u32, progress: RemoteState) -> Result<()> {
     let id = rig.id_of("a");
     // The other machine's clock runs backwards.
     let seen_at = Timestamp::from_second(1000 - i64::from(serial)).unwrap();
-    let standing = RemoteStatus {
+    let status = RemoteStatus {
         line: Default::default(),
         id,
         address: role(FAR),
@@ -43,7 +43,7 @@ fn hear(rig: &Rig, serial: u32, progress: RemoteState) -> Result<()> {
         result: Default::default(),
         claim: Default::default(),
     };
-    relay(rig, FAR, RelayCall::Hear(vec![standing]))
+    relay(rig, FAR, RelayCall::Hear(vec![status]))
 }
 
 fn refuse(rig: &Rig, left_at: Option<Timestamp>) -> Result<()> {

@@ -13,7 +13,6 @@ use proptest::test_runner::RngSeed;
 use super::rig::{BATCH_LIMIT, HUMAN, MAX_ATTEMPTS, ROLES, Rig, draft, header, reader, snapshot, worktree};
 use crate::State;
 use crate::queue::work::claim;
-use crate::queue::work::finish::Completion;
 use crate::queue::{CopyId, CurrentWork};
 use crate::service::{Call, Control, MailFilter, Response};
 use crate::store::Folder::{self, Completed, Failed, InProcess, Moved, New};
@@ -244,9 +243,9 @@ fn apply(operation: Operation, rig: &mut Rig, model: &mut Model) {
             }
         }
         Operation::Complete(who @ (role, worker)) => {
-            let completion = rig.complete(role, worker).unwrap();
+            let had_work = rig.complete(role, worker).unwrap();
             let work = model.work_of(who);
-            assert_eq!(matches!(completion, Completion::Done(_)), !work.is_empty());
+            assert_eq!(had_work, !work.is_empty());
             work.into_iter().for_each(|at| model.mail[at].folder = Completed);
         }
         Operation::PutBack(who) | Operation::GiveUp(who) if model.work_of(who).is_empty() => {}

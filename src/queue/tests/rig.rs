@@ -15,7 +15,7 @@ use crate::queue::recovery::{RecoveryMode, recover, sweep};
 use crate::queue::send::notices::PendingNotices;
 use crate::queue::work::advance::{Again, advance};
 use crate::queue::work::cancel_lines::CancelResult;
-use crate::queue::work::finish::{self, Completion, Ending};
+use crate::queue::work::finish::{self, Ending};
 use crate::queue::work::{claim, moves, pools};
 use crate::queue::{
     Author, CurrentWork, Heartbeat, LockWait, Mailbox, Origin, ProcessKind, Queue, Reader, Receipt, Result, Submission,
@@ -267,15 +267,18 @@ impl Rig {
         claim::claim(&self.swarm, self.mailbox(name), &reader(name, worker), TIMEOUT)
     }
 
-    pub fn complete(&self, name: &str, worker: Option<&str>) -> Result<Completion> {
-        finish::finish(
-            self.mailbox(name),
-            &reader(name, worker),
-            None,
-            Ending::Done { result: None, progress: &Default::default() },
-            self.swarm.clock.now(),
-            TIMEOUT,
-        )
+    /// Completes the reader's work. Returns whether it had any.
+    pub fn complete(&self, name: &str, worker: Option<&str>) -> Result<bool> {
+        self.finish(name, worker, Ending::Done { result: None, progress: &Default::default() })
+    }
+
+    pub fn finish(&self, name: &str, worker: Option<&str>, ending: Ending) -> Result<bool> {
+        let reader = &reader(name, worker);
+        let locked = &mut self.mailbox(name).lock(TIMEOUT)?;
+        let CurrentWork::Assigned(work) = locked.repair_in_process(Some(reader))?.work_of(reader) else {
+            return Ok(false);
+        };
+        finish::finish(locked, &work, ending, self.swarm.clock.now()).map(|_| true)
     }
 
     pub fn rename(&self, name: &str, from: &Path, to: &Path) -> Result<()> {

@@ -91,7 +91,7 @@ fn cancel_targets(
     let mut count = 0;
     for target @ Target { mail, copy, .. } in targets(lines, request) {
         let stop_attempt = || run_record::stop_attempt(&swarm.project.checkout, &copy.role, &mail.id);
-        let result = match goes_on(copy) {
+        let result = match needs_cancelling(copy) {
             true => cancel_copy(swarm, target, request),
             false if stop_attempt()? => Ok(Some(CancelResult::Stopped)),
             false => continue,
@@ -133,7 +133,7 @@ fn not_found(lines: &Lines, request: Cancellation) -> Vec<CancelledCopy> {
     in_doubt.filter_map(out_of_reach).collect()
 }
 
-fn goes_on(copy: &FileFacts) -> bool {
+fn needs_cancelling(copy: &FileFacts) -> bool {
     copy.state.is_open() || copy.needs_follow_up() || copy.remote_line.is_open
 }
 
@@ -164,7 +164,7 @@ fn targets<'a>(lines: &'a Lines, request: Cancellation) -> Vec<Target<'a>> {
     for mail in all {
         let is_in_line = |copy: &FileFacts| named.contains(&*mail.id) || !(copy.is_for_human || is_spared(mail, copy));
         let is_attempted = lines.attempted.contains(&mail.id);
-        let copies = mail.copies().filter(|copy| (goes_on(copy) || is_attempted) && is_in_line(copy));
+        let copies = mail.copies().filter(|copy| (needs_cancelling(copy) || is_attempted) && is_in_line(copy));
         targets.extend(copies.map(|copy| Target { mail, copy, is_within_line: is_within_line(mail) }));
     }
     targets.sort_by_key(|&Target { mail, copy, .. }| {

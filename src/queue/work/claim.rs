@@ -54,7 +54,7 @@ pub fn claim(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader, lock_wait: LockW
 
 /// Returns the work that `claim` would return, without claiming it or changing any file.
 pub fn peek(swarm: &Swarm, mailbox: &Mailbox, reader: &Reader) -> io::Result<CurrentWork> {
-    let current = mailbox.index()?.in_process(Some(reader))?.work_of(reader);
+    let current = mailbox.current_work(reader)?;
     if current != CurrentWork::None {
         return Ok(current);
     }

@@ -9,20 +9,14 @@ use super::finish::{FailedAttempt, put_back};
 use super::{elsewhere, pools};
 use crate::handoff::{Failure, Remark, Report, header};
 use crate::queue::follow::urgent;
-use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
+use crate::queue::mailbox::transition::{Cause, Mail, move_file, remove_batch_if_empty, transition};
 use crate::queue::mailbox::{CopyId, HeldCopy, LockWait, Locked, Mailbox, Reader, Result, Swarm, failed};
 use crate::queue::send::notices;
-use crate::store::{Entry, Folder, layout};
+use crate::store::{Folder, layout};
 use crate::sys::text::{format_duration, printable_path};
 
 /// Cancels `copies`: moves unfinished ones to `failed/`, and marks failed ones as seen. Returns their ids and paths.
-pub fn cancel(
-    mailbox: &Mailbox,
-    copies: &[CopyId],
-    reason: Option<&Remark>,
-    lock_wait: LockWait,
-) -> Result<Vec<(String, PathBuf)>> {
-    let locked = &mut mailbox.lock(lock_wait)?;
+pub fn cancel(locked: &mut Locked, copies: &[CopyId], reason: Option<&Remark>) -> Result<Vec<(String, PathBuf)>> {
     let mut cancelled = Vec::new();
     for (copy, held) in repair_and_find(locked, copies)? {
         let path = cancel_held(locked, copy, &held, Report::cancelled(false, reason), reason)?;
@@ -52,9 +46,7 @@ pub(super) fn cancel_held(
         let path = Folder::Failed.join(layout::truncated_name(layout::file_name(&held.path)));
         urgent::record_cancellation(locked, reader, path)?;
     }
-    let path = transition(locked, Mail::File(&held.path), Folder::Failed.path(), &Cause::Failed(report))?;
-    remove_batch_if_empty(locked, &held.path)?;
-    Ok(Some(path))
+    move_file(locked, &held.path, &Cause::Failed(report)).map(Some)
 }
 
 /// Gives the failed copy at `path` another report, and returns its path.
@@ -71,9 +63,7 @@ pub(super) fn replace_report(locked: &mut Locked, path: &Path, change: impl Fn(R
         return Ok(path.to_owned());
     }
     // Move the file out of its batch to give it its own report, since a batch has one report for all its files.
-    let moved = transition(locked, Mail::File(path), Folder::Failed.path(), &Cause::Failed(report))?;
-    remove_batch_if_empty(locked, path)?;
-    Ok(moved)
+    move_file(locked, path, &Cause::Failed(report))
 }
 
 /// Returns the path of each of `copies` that is completed or failed.
@@ -83,21 +73,14 @@ pub fn ended_paths(mailbox: &Mailbox, copies: &[CopyId]) -> Result<Vec<PathBuf>>
 }
 
 /// Makes the copies wait again, and resets their count of attempts. Returns their ids.
-pub fn retry(
-    mailbox: &Mailbox,
-    copies: &[CopyId],
-    at: Timestamp,
-    by_agent: bool,
-    lock_wait: LockWait,
-) -> Result<Vec<String>> {
-    let locked = &mut mailbox.lock(lock_wait)?;
+pub fn retry(locked: &mut Locked, copies: &[CopyId], at: Timestamp, by_agent: bool) -> Result<Vec<String>> {
     let mut retried = Vec::new();
     for (copy, held) in repair_and_find(locked, copies)? {
         let HeldCopy { folder, path, headers: Some(headers) } = held else { continue };
         if folder == Folder::Moved {
             continue;
         }
-        elsewhere::reject_if_relayed(mailbox, &copy.role, Some(&headers))?;
+        elsewhere::reject_if_relayed(locked.mailbox, &copy.role, Some(&headers))?;
         if matches!(folder, Folder::New | Folder::Blocked) || headers.has_stamp(header::RETRIED_AT, at) {
             locked.store.sync(layout::parent(&path))?;
         } else {
@@ -124,8 +107,7 @@ pub fn time_out(swarm: &Swarm, mailbox: &Mailbox, path: &Path, heartbeat: System
         return Ok(());
     }
     let why = format!("its reader gave no sign of life for {}", format_duration(limit));
-    let mail = if matches!(Entry::of(path), Entry::Batch(_)) { Mail::Batch(path) } else { Mail::File(path) };
-    let failed = put_back(&mut locked, mail, &FailedAttempt { why: Some(why.clone()), default_limit: None })?;
+    let failed = put_back(&mut locked, Mail::at(path), &FailedAttempt { why: Some(why.clone()), default_limit: None })?;
     drop(locked);
     log::warn!("{} was taken away: {why}", printable_path(mailbox.path().join(path)));
     notices::try_to_send(swarm, mailbox, &failed, false);

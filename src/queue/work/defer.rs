@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::queue::lines::Lines;
-use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
+use crate::queue::mailbox::transition::{Cause, Mail, move_file, remove_batch_if_empty, transition};
 use crate::queue::mailbox::{Assignment, CopyState, CurrentWork, Forbidden, Locked, Mailbox, Reader, Result, Swarm};
 use crate::store::{Folder, layout};
 
@@ -39,7 +39,7 @@ pub(super) fn give_if_awaited(swarm: Option<&Swarm>, locked: &mut Locked, path: 
     if let Some(reply) = locked.store.read_headers(path)?
         && locked.is_for_deferred_task(swarm, &reply)?
     {
-        transition(locked, Mail::File(path), Folder::Completed.path(), &Cause::Given)?;
+        move_file(locked, path, &Cause::Given)?;
     }
     Ok(())
 }

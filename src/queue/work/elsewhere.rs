@@ -17,18 +17,18 @@ use crate::handoff::{
 };
 use crate::queue::follow::state::{Located, locate};
 use crate::queue::lines::Lines;
-use crate::queue::mailbox::transition::{Cause, Mail, folder_for, restamp, transition};
+use crate::queue::mailbox::transition::{Cause, folder_for, move_file, restamp};
 use crate::queue::mailbox::{CopyId, CopyState, Forbidden, HeldCopy, LockWait, Locked, Mailbox, Result, Swarm, failed};
 use crate::queue::send::{Author, deliver};
 use crate::store::{Folder, layout};
 use crate::sys::text::quoted;
 
 /// Records that the mail at `path` is being sent to another machine (header `relay.left`). Returns false if it is gone.
-pub fn mark_departed(mailbox: &Mailbox, path: &Path, lock_wait: LockWait) -> Result<bool> {
-    let locked = &mut mailbox.lock(lock_wait)?;
+pub fn mark_departed(locked: &mut Locked, path: &Path) -> Result<bool> {
     let Some(headers) = locked.store.read_headers(path)? else { return Ok(false) };
     if headers.relayed_at().is_none() {
-        restamp(locked, path, |handoff| handoff.mark_relayed(mailbox.clock().now()))?;
+        let now = locked.mailbox.clock().now();
+        restamp(locked, path, |handoff| handoff.mark_relayed(now))?;
     }
     // Sync the stamp: if a crash lost it, mail that the other machine is working on could be cancelled here.
     locked.store.sync(Folder::New.path())?;
@@ -36,14 +36,7 @@ pub fn mark_departed(mailbox: &Mailbox, path: &Path, lock_wait: LockWait) -> Res
 }
 
 /// Fails a copy that cannot be relayed, or whose relay at time `left_at` was refused. Returns its path in `failed/`.
-pub fn bounce(
-    mailbox: &Mailbox,
-    copy: &CopyId,
-    left_at: Option<Timestamp>,
-    reason: &str,
-    lock_wait: LockWait,
-) -> Result<Option<PathBuf>> {
-    let locked = &mut mailbox.lock(lock_wait)?;
+pub fn bounce(locked: &mut Locked, copy: &CopyId, left_at: Option<Timestamp>, reason: &str) -> Result<Option<PathBuf>> {
     let Some(HeldCopy { folder, path, headers: Some(headers) }) = locked.index().copy(copy)? else { return Ok(None) };
     if !matches!(folder, Folder::New | Folder::Failed)
         || headers.remote_status_at().is_some()
@@ -55,7 +48,7 @@ pub fn bounce(
 }
 
 fn fail_as_bounced(locked: &mut Locked, path: &Path, reason: &str) -> Result<PathBuf> {
-    transition(locked, Mail::File(path), Folder::Failed.path(), &Cause::Bounced(RemoteState::bounce_report(reason)))
+    move_file(locked, path, &Cause::Bounced(RemoteState::bounce_report(reason)))
 }
 
 /// The result of applying a status from another machine.
@@ -69,12 +62,10 @@ pub enum Heard {
 }
 
 /// Moves a copy to match the status that the other machine reports.
-pub fn apply_status(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWait) -> Result<Heard> {
-    let locked = &mut mailbox.lock(lock_wait)?;
+pub fn apply_status(locked: &mut Locked, status: &RemoteStatus) -> Result<Heard> {
     let copy = CopyId { id: status.id.clone(), role: status.address.clone() };
     let held = locked.index().copy(&copy)?.filter(|held| held.folder != Folder::Moved);
     let Some(HeldCopy { folder, path, headers: Some(headers) }) = held else { return Ok(Heard::NothingNew) };
-    let target = folder_for(&status.progress);
     let is_news = if status.progress == RemoteState::Gone {
         headers.remote_status_at().is_some() && folder != Folder::Completed
     } else {
@@ -82,7 +73,7 @@ pub fn apply_status(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWai
         // Keep the report of a failure that has been dealt with on this machine, whatever the remote one says.
         let is_dealt_with = |report: &Report| report.failure.is_dealt_with();
         let is_report_current = earlier.as_ref().is_some_and(is_dealt_with) || earlier == status.progress.report();
-        !(folder == target && headers.matches_remote_status(status) && is_report_current)
+        !(folder == folder_for(&status.progress) && headers.matches_remote_status(status) && is_report_current)
     };
     if !is_news {
         return Ok(Heard::NothingNew);
@@ -93,7 +84,7 @@ pub fn apply_status(mailbox: &Mailbox, status: &RemoteStatus, lock_wait: LockWai
     }
     let moved = match status.progress {
         RemoteState::Gone => fail_as_bounced(locked, &path, &format!("the machine of {} no longer has it", copy.role)),
-        _ => transition(locked, Mail::File(&path), target.path(), &Cause::RemoteUpdate(Box::new(status.clone()))),
+        _ => move_file(locked, &path, &Cause::RemoteUpdate(Box::new(status.clone()))),
     };
     moved.map(Heard::News)
 }
@@ -167,7 +158,7 @@ pub fn receive(
 /// Returns the status of each of `ids` that was delivered to `role`, following any moves on this machine.
 pub fn statuses(swarm: &Swarm, mailbox: &Mailbox, role: &RoleName, ids: &[String]) -> io::Result<Vec<RemoteStatus>> {
     let seen_at = swarm.clock.now();
-    let copies: Vec<CopyId> = ids.iter().map(|id| CopyId { id: id.clone(), role: role.clone() }).collect();
+    let copies = CopyId::of_each(ids, role);
     let mut found = mailbox.index()?.copies(&copies)?;
     let mut statuses = Vec::new();
     for copy in copies {

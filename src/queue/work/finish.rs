@@ -10,11 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::defer;
 use crate::handoff::{AttemptUsage, Failure, Handoff, Progress, Remark, Report, RoleName, header};
 use crate::queue::follow::lookup;
-use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, restamp, restamp_durably, transition};
-use crate::queue::mailbox::{
-    Assignment, CopyId, CurrentWork, Error, Forbidden, HeldCopy, LockWait, Locked, Mailbox, NoMatch, Reader, Result,
-    failed,
-};
+use crate::queue::mailbox::transition::{Cause, Mail, move_file, restamp, restamp_durably, transition};
+use crate::queue::mailbox::{Assignment, CopyId, Error, Forbidden, HeldCopy, Locked, Mailbox, NoMatch, Result, failed};
 use crate::store::{Folder, layout};
 use crate::swarmforge::{board, helpers};
 
@@ -27,52 +24,19 @@ pub enum Ending<'a> {
     PutBack(Option<&'a FailedAttempt>),
 }
 
-pub enum Completion {
-    Done(Finished),
-    /// Nothing was ended: the caller's id does not match the reader's current work, which is given here.
-    OtherWork(Assignment),
-    Ambiguous(Vec<PathBuf>),
-    NothingInProcess,
-}
-
-/// The new paths of ended work, in `completed/`, `failed/` or `blocked/`. Work that returned to the queue is not listed.
-pub struct Finished {
-    pub files: Vec<PathBuf>,
-    pub batch: Option<PathBuf>,
-}
-
-/// Completes, fails or puts back the reader's current work. If `only` is given, does so only if that id matches it.
-pub fn finish(
-    mailbox: &Mailbox,
-    reader: &Reader,
-    only: Option<&str>,
-    ending: Ending,
-    at: Timestamp,
-    lock_wait: LockWait,
-) -> Result<Completion> {
-    let locked = &mut mailbox.lock(lock_wait)?;
-    let current = match locked.repair_in_process(Some(reader))?.work_of(reader) {
-        CurrentWork::Assigned(current) => current,
-        CurrentWork::Ambiguous(paths) => return Ok(Completion::Ambiguous(paths)),
-        CurrentWork::None => return Ok(Completion::NothingInProcess),
-    };
-    if let Some(wanted) = only
-        && !id_matches_work(mailbox, &current, wanted)?
-    {
-        return Ok(Completion::OtherWork(current));
-    }
-    if locked.roles.policy.has_board && current.items.iter().any(|item| board::belongs_to_card(&item.handoff)) {
+/// Ends `work`. Returns its new paths in `completed/`, `failed/` or `blocked/`, and none for what returns to the queue.
+pub fn finish(locked: &mut Locked, work: &Assignment, ending: Ending, at: Timestamp) -> Result<Vec<PathBuf>> {
+    if locked.roles.policy.has_board && work.items.iter().any(|item| board::belongs_to_card(&item.handoff)) {
         let is_done = matches!(ending, Ending::Done { .. });
         return Err(if is_done { Forbidden::NeedsHelper(helpers::DONE) } else { Forbidden::LeftToSwarmForge }.into());
     }
-    let mail = if current.is_batch() { Mail::Batch(&current.path) } else { Mail::File(&current.path) };
-    let done = |files| Completion::Done(Finished { files, batch: None });
+    let mail = Mail::at(&work.path);
     let (folder, cause) = match ending {
-        Ending::PutBack(Some(attempt)) => return put_back(locked, mail, attempt).map(done),
-        Ending::PutBack(None) => return release(locked, mail).map(|()| done(Vec::new())),
+        Ending::PutBack(Some(attempt)) => return put_back(locked, mail, attempt),
+        Ending::PutBack(None) => return release(locked, mail).map(|()| Vec::new()),
         Ending::Deferred { notes, progress } => {
             let cause = Cause::Deferred { at, notes: notes.cloned(), progress: progress.clone() };
-            return defer::defer(locked, &current, &cause).map(done);
+            return defer::defer(locked, work, &cause);
         }
         Ending::Done { result, progress } => {
             (Folder::Completed, Cause::Completed { at, result: result.cloned(), progress: progress.clone() })
@@ -83,23 +47,16 @@ pub fn finish(
         }
     };
     let target = transition(locked, mail, folder.path(), &cause)?;
-    if !current.is_batch() {
-        return Ok(done(vec![target]));
+    if !work.is_batch() {
+        return Ok(vec![target]);
     }
-    let files = current.items.iter().map(|item| target.join(layout::file_name(&item.path))).collect();
-    Ok(Completion::Done(Finished { files, batch: Some(target) }))
+    Ok(work.items.iter().map(|item| target.join(layout::file_name(&item.path))).collect())
 }
 
 /// Stamps what an attempt of `run` has left on each of `copies`. Returns the result commits that they then have.
 ///
 /// The commit that `done`, `fail` or `defer` has stamped stays. Mail that has been retried meanwhile is left alone.
-pub fn record_attempt(
-    mailbox: &Mailbox,
-    copies: &[CopyId],
-    progress: &Progress,
-    wait: LockWait,
-) -> Result<Vec<String>> {
-    let locked = &mut mailbox.lock(wait)?;
+pub fn record_attempt(locked: &mut Locked, copies: &[CopyId], progress: &Progress) -> Result<Vec<String>> {
     let mut commits = Vec::new();
     for HeldCopy { folder, path, headers } in locked.index().copies(copies)?.into_values() {
         let was_claimed = |headers: &Handoff| headers.get(header::DEQUEUED_AT).is_some() || headers.attempts() > 0;
@@ -118,14 +75,7 @@ pub fn record_attempt(
 }
 
 /// Stamps its share of an attempt's `usage` on the copy that `role` has of each of `ids`, wherever that now is.
-pub fn record_usage(
-    mailbox: &Mailbox,
-    role: &RoleName,
-    ids: &[String],
-    usage: &AttemptUsage,
-    wait: LockWait,
-) -> Result<()> {
-    let locked = &mut mailbox.lock(wait)?;
+pub fn record_usage(locked: &mut Locked, role: &RoleName, ids: &[String], usage: &AttemptUsage) -> Result<()> {
     for (id, share) in usage.shares(ids) {
         if let Some(HeldCopy { path, .. }) = locked.index().copy(&CopyId { id: id.clone(), role: role.clone() })? {
             restamp_durably(locked, &[path], |handoff| handoff.add_usage(&share))?;
@@ -135,19 +85,17 @@ pub fn record_usage(
 }
 
 /// Fails one handoff that is in process and cannot be started. The rest of its batch stays. Returns its new path.
-pub fn reject(mailbox: &Mailbox, copy: &CopyId, reason: &Remark, wait: LockWait) -> Result<Option<PathBuf>> {
-    let locked = &mut mailbox.lock(wait)?;
+pub fn reject(locked: &mut Locked, copy: &CopyId, reason: &Remark) -> Result<Option<PathBuf>> {
     let Some(HeldCopy { folder: Folder::InProcess, path, .. }) = locked.index().copy(copy)? else { return Ok(None) };
-    let failed = transition(locked, Mail::File(&path), Folder::Failed.path(), &Cause::Failed(given_up_report(reason)))?;
-    remove_batch_if_empty(locked, &path)?;
-    Ok(Some(failed))
+    move_file(locked, &path, &Cause::Failed(given_up_report(reason))).map(Some)
 }
 
 fn given_up_report(reason: &Remark) -> Report {
     Report::new(Failure::GivenUp, vec![reason.as_str().to_owned()])
 }
 
-fn id_matches_work(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result<bool> {
+/// Whether `wanted`, an id or a file's name that a reader has given, means `work`.
+pub fn id_matches_work(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result<bool> {
     let is_file = |path: &Path| Path::new(wanted).file_name() == path.file_name();
     let has_id = |id: &str| work.items.iter().any(|item| item.handoff.id() == id);
     if is_file(&work.path) || has_id(wanted) || work.items.iter().any(|item| is_file(&item.path)) {
@@ -160,24 +108,25 @@ fn id_matches_work(mailbox: &Mailbox, work: &Assignment, wanted: &str) -> Result
 }
 
 /// Finds the work that an earlier `finish` call ended, for a caller that lost the response. Slow: it scans a folder.
-pub fn find_ended(mailbox: &Mailbox, ending: Ending, at: Timestamp, wait: LockWait) -> Result<Option<Finished>> {
-    let locked = mailbox.lock(wait)?;
+pub fn find_ended(locked: &Locked, ending: Ending, at: Timestamp) -> io::Result<Option<Vec<PathBuf>>> {
     let folder = match ending {
         Ending::Done { .. } => Folder::Completed,
         Ending::Deferred { .. } => Folder::Blocked,
         Ending::Failed { .. } | Ending::PutBack(_) => Folder::Failed,
     };
     let mut files = Vec::new();
-    for path in mailbox.handoffs_in(folder)? {
-        if was_ended(&locked, &path, ending, at)? {
+    for path in locked.mailbox.handoffs_in(folder)? {
+        if was_ended(locked, &path, ending, at)? {
             files.push(path);
         }
     }
-    files.sort_unstable();
-    let Some(dir) = files.first().map(|file| layout::parent(file).to_owned()) else { return Ok(None) };
+    if files.is_empty() {
+        return Ok(None);
+    }
     // Sync the folder before reporting success: the process that ended the work may have crashed before its fsync.
     locked.store.sync(folder.path())?;
-    Ok(Some(Finished { files, batch: Some(dir).filter(|dir| dir != folder.path()) }))
+    files.sort_unstable();
+    Ok(Some(files))
 }
 
 fn was_ended(locked: &Locked, path: &Path, ending: Ending, at: Timestamp) -> io::Result<bool> {
@@ -220,13 +169,12 @@ pub(super) fn put_back(locked: &mut Locked, mail: Mail, attempt: &FailedAttempt)
                 restamp(locked, file, Handoff::count_attempt)?;
                 let why = attempt.why.as_deref().unwrap_or("its reader put it back");
                 let cause = Cause::Failed(Report::out_of_attempts(why, attempts));
-                failed.push(transition(locked, Mail::File(file), Folder::Failed.path(), &cause)?);
+                failed.push(move_file(locked, file, &cause)?);
             }
         }
     }
-    match files.first() {
-        Some(file) if failed.len() == files.len() => remove_batch_if_empty(locked, file)?,
-        _ => drop(transition(locked, mail, Folder::New.path(), &Cause::PutBack)?),
+    if failed.is_empty() || failed.len() < files.len() {
+        transition(locked, mail, Folder::New.path(), &Cause::PutBack)?;
     }
     Ok(failed)
 }
@@ -234,8 +182,7 @@ pub(super) fn put_back(locked: &mut Locked, mail: Mail, attempt: &FailedAttempt)
 /// Returns interrupted work to the queue without counting an attempt.
 pub(super) fn release(locked: &mut Locked, mail: Mail) -> Result<()> {
     for file in mail.files(locked.store)? {
-        transition(locked, Mail::File(&file), Folder::New.path(), &Cause::Released)?;
-        remove_batch_if_empty(locked, &file)?;
+        move_file(locked, &file, &Cause::Released)?;
     }
     Ok(())
 }

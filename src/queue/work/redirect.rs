@@ -17,7 +17,7 @@ use super::finish::release;
 use crate::handoff::{GIT_HANDOFF, Handoff, Priority, RoleName};
 use crate::project::RoleKind;
 use crate::queue::follow::state::{is_move_unfinished, moved_to};
-use crate::queue::mailbox::transition::{Cause, Mail, Move, rename, restamp, transition};
+use crate::queue::mailbox::transition::{Cause, Mail, Move, move_file, rename, restamp};
 use crate::queue::mailbox::{
     CopyId, Error, Forbidden, HeldCopy, Index, LockWait, Locked, Locks, Mailbox, Result, Swarm,
 };
@@ -38,14 +38,8 @@ pub fn reorder(home: &Mailbox, copy: &CopyId, priority: Priority, lock_wait: Loc
     Ok(locked.store.sync(layout::parent(&path))?)
 }
 
-pub fn redirect(
-    swarm: &Swarm,
-    home: &Mailbox,
-    copy: &CopyId,
-    to: &RoleName,
-    priority: Option<Priority>,
-    lock_wait: LockWait,
-) -> Result<()> {
+pub fn redirect(swarm: &Swarm, home: &Mailbox, copy: &CopyId, step: &Move, lock_wait: LockWait) -> Result<()> {
+    let to = &step.to;
     let target = mailbox_of(swarm, to)?;
     let mut locks = Locks::take(home, [target], lock_wait)?;
     let earlier = locks.home.index().copy(copy)?.filter(|held| held.folder == Folder::Moved);
@@ -53,11 +47,8 @@ pub fn redirect(
         return finish_move(&mut locks, target, layout::file_name(&held.path));
     }
     let (path, headers) = find_waiting(&mut locks.home, copy)?;
-    if has_own_copy(lock_of(&mut locks, target)?.index(), to, &headers, &copy.role)? {
-        return Err(Forbidden::AlreadyHeld(CopyId { id: copy.id.clone(), role: to.clone() }).into());
-    }
-    let step = Move { to: to.clone(), priority, pool: None };
-    if let Some(error) = transfer(&mut locks, home, target, &path, step)? {
+    check_no_own_copy(lock_of(&mut locks, target)?, to, &headers, &copy.role)?;
+    if let Some(error) = transfer(&mut locks, home, target, &path, step.clone())? {
         log::warn!("{} reaches {to} later: {error}", printable_path(&path));
     }
     Ok(())
@@ -71,7 +62,7 @@ pub fn reassign(swarm: &Swarm, home: &Mailbox, role: &RoleName, to: &RoleName, w
     let mut locks = Locks::take(home, [target], wait)?;
     locks.home.repair_inbox()?;
     for work in home.work_in_process()?.iter().filter(|work| work.reader.role == *role) {
-        release(&mut locks.home, if work.is_batch() { Mail::Batch(&work.path) } else { Mail::File(&work.path) })?;
+        release(&mut locks.home, Mail::at(&work.path))?;
     }
     let mut ids = Vec::new();
     for path in [home.store.files_in(Folder::New.path())?, home.store.files_in(Folder::Blocked.path())?].concat() {
@@ -81,14 +72,17 @@ pub fn reassign(swarm: &Swarm, home: &Mailbox, role: &RoleName, to: &RoleName, w
         let Some(headers) = home.store.read_headers(&path)?.filter(|it| home.roles().owner(it) == Some(role)) else {
             continue;
         };
-        if has_own_copy(lock_of(&mut locks, target)?.index(), to, &headers, role)? {
-            return Err(Forbidden::AlreadyHeld(CopyId { id: headers.id().to_owned(), role: to.clone() }).into());
-        }
+        check_no_own_copy(lock_of(&mut locks, target)?, to, &headers, role)?;
         let step = Move { to: to.clone(), priority: None, pool: None };
         transfer(&mut locks, home, target, &path, step)?.map_or(Ok(()), Err)?;
         ids.push(headers.id().to_owned());
     }
     Ok(ids)
+}
+
+fn check_no_own_copy(locked: &mut Locked, to: &RoleName, mail: &Handoff, from: &RoleName) -> Result<()> {
+    let copy = CopyId { id: mail.id().to_owned(), role: to.clone() };
+    if has_own_copy(locked.index(), to, mail, from)? { Err(Forbidden::AlreadyHeld(copy).into()) } else { Ok(()) }
 }
 
 /// Whether `to` has ever had a copy of `mail` other than the copy that `from` has now.
@@ -134,7 +128,7 @@ pub fn transfer(locks: &mut Locks, home: &Mailbox, target: &Mailbox, path: &Path
     // Always sync the inbox too: the process that created `inbox/moved/` may have crashed before its fsync.
     let unsynced = [(&**store, Folder::Outbox.path()), (store, Path::new(layout::INBOX)), copy.sync_target()];
     sync_together(&unsynced).into_iter().collect::<io::Result<()>>()?;
-    transition(lock_of(locks, home)?, Mail::File(path), Folder::Moved.path(), &Cause::Moved(step))?;
+    move_file(lock_of(locks, home)?, path, &Cause::Moved(step))?;
     let placed = deliver::place_durably(lock_of(locks, target)?, copy, &new_path);
     let finished = placed.and_then(|()| Ok(store.remove_file(&layout::moving_path(name))?));
     Ok(finished.inspect_err(|_| home.request_recovery()).err())

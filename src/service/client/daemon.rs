@@ -16,9 +16,8 @@ use serde::{Deserialize, Serialize};
 
 use super::instance::{self, Instance, Part, socket_name};
 use crate::project::Checkout;
-use crate::service::error::Error;
-use crate::service::request::{Call, Caller, Request, Response, join};
-pub use crate::service::request::{DaemonCall, DaemonStatus, MountSelection};
+use crate::service::request::{Caller, join};
+use crate::service::{Call, DaemonCall, DaemonStatus, Error, Request, Response};
 use crate::swarmforge::handoffd;
 use crate::sys::process::Process;
 use crate::sys::{Clock, LockOwner, ProcessLock, socket};

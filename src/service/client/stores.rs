@@ -5,11 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::daemon::{self, DaemonCall, DaemonError, DaemonStatus};
+use super::daemon::{self, DaemonError};
 use super::instance;
 use crate::project::run_record::AttemptId;
 use crate::project::{Deliverer, Project};
 use crate::queue::{Mailbox, Swarm};
+use crate::service::{DaemonCall, DaemonStatus};
 use crate::store::{Directories, is_covered_by_mount};
 use crate::sys::{LockOwner, files, mounts};
 

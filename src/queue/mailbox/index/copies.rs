@@ -16,6 +16,13 @@ pub struct CopyId {
     pub role: RoleName,
 }
 
+impl CopyId {
+    /// Names the copy that `role` has of each of `ids`.
+    pub fn of_each(ids: &[String], role: &RoleName) -> Vec<Self> {
+        ids.iter().map(|id| Self { id: id.clone(), role: role.clone() }).collect()
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct HeldCopy {
     /// The copy's folder. For an archived copy, this is the folder that it came from.
