@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::daemon::DAEMON_TIMEOUT;
 use crate::handoff::MAX_STORED_BYTES;
-use crate::service::error::Error;
-use crate::service::request::Call;
+use crate::service::{Call, Error};
 use crate::store::{Entry, layout};
 use crate::sys::text::printable_path;
 use crate::sys::wait::with_timeout;

@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,14 +20,15 @@ use crate::project::run_record::AttemptId;
 use crate::queue::send::{hops, notices, receipts};
 use crate::queue::work::advance;
 use crate::queue::{self, LOCK_TIMEOUT, Mailbox, Swarm, Sweep, kept_refs, recovery};
-use crate::service::error::Error;
-use crate::service::handler::Service;
-use crate::service::request::{CONTROL_FILE, Call, Control, Request, Response, Watch};
-use crate::service::values::Sent;
-use crate::store::{DirEntry, Directories, Entry, Folder, if_present, is_covered_by_mount, layout};
+use crate::service::request::CONTROL_FILE;
+use crate::service::{Call, Control, Error, Request, Response, Sent, Service, Watch};
+use crate::store::{DirEntry, Directories, Entry, Folder, Stat, if_present, is_covered_by_mount, layout};
 use crate::swarmforge::handoffd;
 use crate::sys::mounts;
 use crate::sys::wait::{is_readable_within, with_timeout};
+
+/// How long a command waits for the daemon to send the drafts and notices in a plain outbox.
+const OUTBOX_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Route {
@@ -138,7 +139,7 @@ impl Link {
     }
 
     pub fn serve_locally(&self, request: &Request) -> Result<Response, Error> {
-        let leave_to_daemon = matches!(self.route, Route::UnmountedWithDaemon | Route::Confined);
+        let leave_to_daemon = self.leaves_to_daemon();
         let service = Service { leave_to_daemon, ..Service::new(&self.swarm, &self.mailbox) };
         let response = service.answer(request);
         // If git fails, the mail has been sent all the same. The next `mount` or `run` makes the ref.
@@ -146,7 +147,8 @@ impl Link {
         match response? {
             Response::Sent(accepted) if leave_to_daemon => self.await_delivery(service, accepted).map(Response::Sent),
             ended @ (Response::Completed(_) | Response::Controlled(_) | Response::Cancelled(_)) if leave_to_daemon => {
-                self.await_notices();
+                // Wait for the notices to be delivered, so that the next command finds them.
+                self.await_outbox(is_notice);
                 Ok(ended)
             }
             other => Ok(other),
@@ -156,36 +158,29 @@ impl Link {
     /// Gives the daemon a second to send the drafts just written to a plain outbox. They are part of the task's line
     /// only if the task is still in process then.
     pub fn await_drafts(&self) {
-        const TIMEOUT: Duration = Duration::from_secs(1);
-        if !matches!(self.route, Route::UnmountedWithDaemon | Route::Confined) || !self.swarm.policy.we_deliver() {
-            return;
+        let is_new = |stat: Stat| stat.modified + OUTBOX_TIMEOUT > self.swarm.clock.file_time();
+        if self.leaves_to_daemon() && self.swarm.policy.we_deliver() {
+            self.await_outbox(|path| match Entry::of(path) {
+                Entry::Draft => self.mailbox.store.stat(path).ok().flatten().is_some_and(is_new),
+                entry => entry == Entry::Taken,
+            });
         }
-        let (clock, store) = (&self.swarm.clock, &self.mailbox.store);
-        let is_new =
-            |path: &Path| store.stat(path).ok().flatten().is_some_and(|it| it.modified + TIMEOUT > clock.file_time());
-        let is_on_its_way = |file: &DirEntry| {
-            let path = Folder::Outbox.join(&file.name);
-            Entry::of(&path) == Entry::Taken || Entry::of(&path) == Entry::Draft && is_new(&path)
-        };
+    }
+
+    /// Waits up to `OUTBOX_TIMEOUT` for the daemon to send each file in the outbox that `is_awaited` accepts.
+    fn await_outbox(&self, is_awaited: impl Fn(&Path) -> bool) {
+        let clock = &self.swarm.clock;
         let start = clock.instant();
-        while store.list(Folder::Outbox.path()).is_ok_and(|files| files.iter().any(is_on_its_way))
-            && clock.since(start) < TIMEOUT
+        let has_awaited = |files: Vec<DirEntry>| files.iter().any(|file| is_awaited(&Folder::Outbox.join(&file.name)));
+        while self.mailbox.store.list(Folder::Outbox.path()).is_ok_and(has_awaited)
+            && clock.since(start) < OUTBOX_TIMEOUT
         {
             clock.back_off(start, Duration::from_millis(20));
         }
     }
 
-    /// Waits up to a second for the daemon to deliver the outbox's notices, so that the next command finds them.
-    fn await_notices(&self) {
-        let clock = &self.swarm.clock;
-        let start = clock.instant();
-        let is_notice =
-            |path: &PathBuf| StandardName::parse(layout::file_name(path)).is_some_and(|name| is_notice_id(name.id));
-        while self.mailbox.handoffs_in(Folder::Outbox).is_ok_and(|paths| paths.iter().any(is_notice))
-            && clock.since(start) < Duration::from_secs(1)
-        {
-            clock.back_off(start, Duration::from_millis(20));
-        }
+    fn leaves_to_daemon(&self) -> bool {
+        matches!(self.route, Route::UnmountedWithDaemon | Route::Confined)
     }
 
     /// Whether `call` needs other roles' mailboxes, whose directories only the daemon can reach while they are mounted.
@@ -204,12 +199,8 @@ impl Link {
             | Call::Outcomes(_)
             | Call::AwaitOutcomes { .. }
             | Call::Watch(Watch::Outcomes(_)) => true,
-            Call::Control(control) => {
-                matches!(
-                    control,
-                    Control::Redirect { .. } | Control::Reassign { .. } | Control::Retry { by_agent: true, .. }
-                )
-            }
+            Call::Control(Control::Redirect { .. } | Control::Reassign { .. }) => true,
+            Call::Control(Control::Retry { by_agent, .. }) => *by_agent,
             // Send relay calls to the daemon: its index saves a directory scan.
             Call::Relay(_) => true,
             _ => false,
@@ -285,10 +276,8 @@ impl Link {
                 return Err(RequestError::Disconnected { was_sent: false });
             }
             if !writes_to_them {
-                self.directories
-                    .of(&mailbox.worktree)
-                    .attach_at(&mailbox.path())
-                    .map_err(|error| self.mount_error(&error, false))?;
+                let directory = self.directories.of(&mailbox.worktree);
+                directory.attach_at(&mailbox.path()).map_err(|error| self.mount_error(&error, false))?;
             }
         }
         Ok(())
@@ -335,6 +324,11 @@ impl Link {
         }
         Ok(accepted)
     }
+}
+
+fn is_notice(path: &Path) -> bool {
+    Entry::of(path) == Entry::Outgoing
+        && StandardName::parse(layout::file_name(path)).is_some_and(|name| is_notice_id(name.id))
 }
 
 fn is_mounted(mailbox: &Mailbox) -> bool {

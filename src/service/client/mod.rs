@@ -1,34 +1,29 @@
-//! The client API, `Agent`. It retries each call if a mailbox is locked or unmounted, or the daemon restarts.
+//! The client API, `Agent`: opening a role, and one method for each call.
 
 pub mod daemon;
 pub(super) mod draft_file;
 pub mod instance;
 mod link;
+mod retry;
 pub(super) mod stores;
 mod waiting;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use self::daemon::DAEMON_TIMEOUT;
 use self::draft_file::DraftFile;
-use self::link::{Link, RequestError, Route};
-use super::confined;
-use super::error::Error;
+use self::link::{Link, Route};
 #[cfg(feature = "relay")]
 use super::relaying::{RelayCall, RelayResponse};
-use super::request::{Call, Caller, Control, MailFilter, Request, Response};
-use super::values::{Completed, Next, Outcomes, ReaderStatus, Sent, Urgent};
+use super::request::Caller;
+use super::{Call, Completed, Control, Error, MailFilter, Next, Outcomes, ReaderStatus, Response, Sent, Urgent};
 use crate::handoff::{AttemptUsage, Handoff, Outcome, Progress, Remark, RoleName, State, WorkerName};
 use crate::project::run_record::{AttemptId, running_attempt};
 use crate::project::{self, Checkout, Confinement, Project, Role, Settings};
-use crate::queue::LOCK_TIMEOUT;
 use crate::queue::work::cancel_lines::CancelledCopy;
 use crate::store::layout;
-use crate::sys::Clock;
 
 /// One role of a project, or one named worker of that role.
 ///
@@ -39,7 +34,6 @@ pub struct Agent {
     checkout: Checkout,
     worktree: PathBuf,
     caller: Caller,
-
     /// The project as loaded by `open`, cached for the first call. Each later call loads the project again.
     cached_project: Mutex<Option<LoadedProject>>,
     warnings: Mutex<Vec<String>>,
@@ -142,7 +136,6 @@ impl Agent {
         Ok(Self {
             checkout,
             worktree: worktree.to_owned(),
-
             caller: Caller { role, worker, dir: Some(dir.into()), attempt },
             cached_project: Mutex::new(Some(loaded)),
             warnings: Mutex::default(),
@@ -162,7 +155,6 @@ impl Agent {
             checkout: checkout.clone(),
             worktree: role.worktree.clone(),
             caller,
-
             cached_project: None.into(),
             warnings: Mutex::default(),
         }
@@ -336,69 +328,6 @@ impl Agent {
         if warnings.len() < MAX_WARNINGS && !warnings.contains(&warning) {
             warnings.push(warning);
         }
-    }
-
-    fn ask(&self, call: Call) -> Result<Response, Error> {
-        self.ask_or_serve(call, Link::serve_locally)
-    }
-
-    /// Retries `call` until it gets a response. `serve_locally` handles the call if the daemon does not.
-    fn ask_or_serve(
-        &self,
-        call: Call,
-        mut serve_locally: impl FnMut(&Link, &Request) -> Result<Response, Error>,
-    ) -> Result<Response, Error> {
-        let clock = Clock::system();
-        let mut request = Request::new(self.caller.clone(), call, clock.now());
-        let start = clock.instant();
-        let mut link = self.link()?;
-        if let Some(attempt) = AttemptId::confining_this_process(&self.checkout) {
-            // The kernel or the daemon would refuse this too, but might not say why.
-            confined::check(&link.swarm.project, &attempt, &self.worktree, &request.call)?;
-        }
-        if request.call.ends_work() {
-            link.await_drafts();
-        }
-        let mut disconnected_at = None;
-        loop {
-            request.is_last_try = clock.since(start) >= LOCK_TIMEOUT;
-            match link
-                .ask_daemon(&request)
-                .and_then(|response| Ok(response.map_or_else(|| serve_locally(&link, &request), Ok)?))
-            {
-                Ok(response) => return Ok(response),
-                Err(RequestError::Failed(Error::Locked { .. })) if !request.is_last_try => {
-                    if link.is_behind_new_mount() {
-                        link = self.link().map_err(|error| self.error_after_retry(&request, error))?;
-                    }
-                }
-                Err(RequestError::Failed(error)) => return Err(self.error_after_retry(&request, error)),
-                Err(RequestError::Disconnected { was_sent }) => {
-                    if was_sent {
-                        request.is_repeat = true;
-                        disconnected_at = None;
-                    }
-                    if clock.since(*disconnected_at.get_or_insert(clock.instant())) > DAEMON_TIMEOUT {
-                        let error = Error::NoAnswer { mailbox: link.mailbox.path(), cause: "it has ended".to_owned() };
-                        return Err(self.error_after_retry(&request, error));
-                    }
-                    let relinked = link.clear_dead_mounts().and_then(|()| self.link());
-                    link = relinked.map_err(|error| self.error_after_retry(&request, error))?;
-                }
-            }
-            clock.back_off(start, Duration::from_millis(20));
-        }
-    }
-
-    /// Replaces `error` with `AnswerLost` if a retried change could not find out whether its first try took effect.
-    fn error_after_retry(&self, request: &Request, error: Error) -> Error {
-        let call = &request.call;
-        let is_change = call.is_send()
-            || call.ends_work()
-            || call.is_control()
-            || matches!(call, Call::PutBack { .. } | Call::Relay(_));
-        let could_not_read = matches!(error, Error::Project(_) | Error::Locked { .. } | Error::NoAnswer { .. });
-        if request.is_repeat && is_change && could_not_read { self.answer_lost() } else { error }
     }
 
     fn answer_lost(&self) -> Error {
