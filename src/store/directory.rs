@@ -16,7 +16,6 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{self as posix, AtFlags, FileType, FlockOperation, Mode, OFlags};
 
-use super::spares::Spares;
 use super::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat, if_present, layout};
 use crate::sys::files::{self, FileId, FinishSync, Writers};
 use crate::sys::mounts;
@@ -74,7 +73,6 @@ struct RootDir {
     /// Whether the directory was opened by the store's own path, with no mount over it.
     was_uncovered: bool,
     is_on_btrfs: bool,
-    spares: Spares,
 }
 
 impl Directory {
@@ -87,16 +85,8 @@ impl Directory {
         let identity = FileId::of(&fd)?;
         let location = files::location_of(&fd)?;
         let is_on_btrfs = files::is_on_btrfs(&fd)?;
-        let spares = Spares::default();
-        let root = RootDir {
-            fd: Arc::new(fd.into()),
-            identity,
-            location,
-            mount_device: None,
-            was_uncovered,
-            is_on_btrfs,
-            spares,
-        };
+        let root =
+            RootDir { fd: Arc::new(fd.into()), identity, location, mount_device: None, was_uncovered, is_on_btrfs };
         *self.open_files.lock() = None;
         *self.root.write() = Some(root);
         Ok(())
@@ -193,14 +183,6 @@ impl Directory {
         let (dir, name) = self.open_parent(path)?;
         // Without NONBLOCK, a pipe in the store would block the open.
         Ok(posix::openat(dir, name, flags | NO_LINKS | OFlags::NONBLOCK | OFlags::NOCTTY, mode)?.into())
-    }
-
-    /// Gives a spare file the name `path`, if one is ready. Only the daemon of a mount lives long enough to keep any.
-    fn link_spare_at(&self, path: &Path) -> Option<File> {
-        let (dir, name) = self.open_parent(path).ok()?;
-        let spare = self.root.read().as_ref().filter(|root| root.mount_device.is_some())?.spares.take(&dir)?;
-        posix::linkat(posix::CWD, files::path_to(&spare), &dir, name, AtFlags::SYMLINK_FOLLOW).ok()?;
-        Some(spare)
     }
 
     /// Opens `path` for an fsync. On btrfs, first syncs the sources of recent renames, so no crash leaves both names.
@@ -364,12 +346,7 @@ impl Disk for Directory {
     }
 
     fn create(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
-        // A spare file keeps its old modification time until it is written, so an empty file cannot use one.
-        let spare = if bytes.is_empty() { None } else { self.link_spare_at(path) };
-        let mut file = match spare {
-            Some(spare) => spare,
-            None => self.open_any(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, FILE_MODE)?,
-        };
+        let mut file = self.open_any(path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL, FILE_MODE)?;
         file.write_all(bytes)?;
         files::start_writeback(&file);
         self.cache(path, &Arc::new(file));

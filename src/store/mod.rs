@@ -6,7 +6,6 @@ mod entry;
 pub mod layout;
 #[cfg(test)]
 pub mod memory;
-mod spares;
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;

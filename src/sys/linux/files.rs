@@ -7,7 +7,7 @@ use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, makedev, openat, statx};
+use rustix::fs::{AtFlags, CWD, OFlags, StatxFlags, makedev, statx};
 
 use crate::sys::files::{FileId, Writers};
 
@@ -40,11 +40,6 @@ pub fn is_on_btrfs(fd: impl AsFd) -> io::Result<bool> {
     const BTRFS_MAGIC: u32 = 0x9123_683e;
     // Cast `f_type` to `u32`: its type differs between platforms, but filesystem magic numbers always fit in 32 bits.
     Ok(rustix::fs::fstatfs(fd)?.f_type as u32 == BTRFS_MAGIC)
-}
-
-/// Creates a file on the filesystem of `dir` that has no name until it is linked.
-pub fn create_unnamed(dir: &File) -> io::Result<File> {
-    Ok(openat(dir, ".", OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC, Mode::from_raw_mode(0o666))?.into())
 }
 
 /// Starts writeback without waiting, so that files which are then synced together share one journal transaction.

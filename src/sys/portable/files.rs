@@ -39,10 +39,6 @@ pub fn is_on_btrfs(_: impl AsFd) -> io::Result<bool> {
     Ok(false)
 }
 
-pub fn create_unnamed(_: &File) -> io::Result<File> {
-    Err(io::ErrorKind::Unsupported.into())
-}
-
 /// Does nothing: the fsync that follows writes everything.
 pub fn start_writeback(_: &File) {}
 
