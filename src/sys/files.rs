@@ -11,7 +11,7 @@ use std::process::Command;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, OnceLock};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 use rustix::fs::{AtFlags, RenameFlags, renameat, renameat_with, statat};
@@ -215,17 +215,7 @@ pub fn start_sync(file: Arc<File>) -> FinishSync {
     let (done, result) = sync_channel(1);
     SYNC_JOBS.lock().push_back((file, done));
     JOB_ADDED.notify_one();
-    Box::new(move || {
-        // Spin briefly: parallel syncs end within moments of each other, and going to sleep takes longer than that.
-        let spin_until = Instant::now() + Duration::from_micros(150);
-        loop {
-            match result.try_recv() {
-                Ok(synced) => return synced,
-                Err(_) if Instant::now() < spin_until => thread::yield_now(),
-                Err(_) => return result.recv().map_err(io::Error::other)?,
-            }
-        }
-    })
+    Box::new(move || result.recv().map_err(io::Error::other)?)
 }
 
 fn run_sync_jobs() {
