@@ -42,7 +42,7 @@ impl Process {
                 if self.exits_within(Some(Duration::ZERO))? {
                     return Ok(());
                 }
-                match kill_process(self.pid, signal) {
+                match self.signal(signal) {
                     Err(Errno::SRCH) => return Ok(()),
                     sent => sent?,
                 }
@@ -52,6 +52,15 @@ impl Process {
             }
         }
         Err(io::ErrorKind::TimedOut.into())
+    }
+
+    /// A pidfd cannot reach a later process that has been given the same pid.
+    fn signal(&self, signal: Signal) -> rustix::io::Result<()> {
+        #[cfg(target_os = "linux")]
+        if let Identity::Pidfd(fd) = &self.identity {
+            return rustix::process::pidfd_send_signal(fd, signal);
+        }
+        kill_process(self.pid, signal)
     }
 
     fn exits_within(&self, limit: Option<Duration>) -> io::Result<bool> {
@@ -86,4 +95,30 @@ pub fn exit_fd(child: &Child) -> io::Result<OwnedFd> {
         let _ = io::Write::write_all(&mut writer, &[0]);
     })?;
     Ok(exit.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn a_process_is_stopped_and_the_next_owner_of_its_pid_is_not() {
+        let sleep = || Command::new("sleep").arg("60").spawn().unwrap();
+        let mut child = sleep();
+        let mut bystander = sleep();
+        let mut process = Process::open(Pid::from_child(&child)).unwrap();
+        // Pretend that the pid has been reused. Without a pidfd, a signal has only the pid to go by.
+        if matches!(process.identity, Identity::Pidfd(_)) {
+            process.pid = Pid::from_child(&bystander);
+        }
+        let stopped = process.stop(Duration::from_secs(10));
+        child.kill().unwrap();
+        bystander.kill().unwrap();
+        assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGTERM));
+        assert_eq!(bystander.wait().unwrap().signal(), Some(libc::SIGKILL));
+        stopped.unwrap();
+    }
 }
