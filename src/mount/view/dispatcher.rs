@@ -134,7 +134,8 @@ impl Dispatcher {
     pub fn close(&self) {
         let state = &mut *self.state.lock();
         if let Some(mut view) = state.view.take() {
-            view.writers.abandon_all(&view.tree);
+            view.handles.writers().for_each(|writer| writer.abandon(&mut view.tree, Error::Closed));
+            self.backing.mirrors.remove_idle_files();
         }
         for parked in std::mem::take(&mut state.parked).into_values() {
             self.try_or_park(state, parked);
@@ -147,7 +148,8 @@ impl Dispatcher {
         let clock = self.backing.clock();
         loop {
             let state = self.state.lock();
-            if state.view.as_ref().is_none_or(|view| view.writers.is_empty()) || clock.instant() >= deadline {
+            if state.view.as_ref().is_none_or(|view| view.handles.writers().count() == 0) || clock.instant() >= deadline
+            {
                 return std::mem::forget(state);
             }
             drop(state);

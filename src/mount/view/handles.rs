@@ -16,12 +16,14 @@ use super::ledger::Ledger;
 use super::nodes::{Node, NodeKind};
 use super::tree::Tree;
 use super::virtual_file::FileText;
-use super::writing::SavedWriter;
+use super::writing::{DraftWriter, SavedWriter};
 use super::{Error, HandleId, Limit, NodeId, Result};
 use crate::store::DirEntry;
 
 /// The most files that may be open on one mount, since each may use one of the daemon's descriptors.
 const MAX_HANDLES: usize = 4096;
+const MAX_OPEN_DRAFTS: usize = 256;
+const MAX_OPEN_DRAFT_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct OpenResult {
@@ -39,8 +41,7 @@ pub(super) enum OpenFile {
         is_incoming_mail: bool,
     },
     Listing(Option<MemoryCharged<Vec<DirEntry>>>),
-    /// A draft that is open for writing. `OpenDrafts` has its state.
-    DraftWriter,
+    DraftWriter(DraftWriter),
     /// A draft that an earlier daemon had submitted. Any other draft of that daemon has no handle here.
     EarlierWriter(SavedWriter),
     DraftReader(SharedDraft),
@@ -129,11 +130,24 @@ impl Handles {
         if self.open.len() < MAX_HANDLES { Ok(HandleId(tree.nodes.unique_number())) } else { Err(Limit::Files.into()) }
     }
 
+    pub fn writers(&self) -> impl Iterator<Item = &DraftWriter> {
+        self.open.values().filter_map(|file| if let OpenFile::DraftWriter(writer) = file { Some(writer) } else { None })
+    }
+
+    pub fn check_draft_limit(&self) -> Result<()> {
+        if self.writers().count() < MAX_OPEN_DRAFTS { Ok(()) } else { Err(Limit::Drafts.into()) }
+    }
+
+    /// Returns how many more bytes the open drafts may hold.
+    pub fn room_for_drafts(&self) -> usize {
+        MAX_OPEN_DRAFT_BYTES.saturating_sub(self.writers().map(|writer| writer.draft.lock().text.len()).sum())
+    }
+
     pub fn add(&mut self, id: HandleId, handle: OpenFile) -> OpenResult {
         let is_direct = !matches!(handle, OpenFile::File { .. });
         let wants_flush = matches!(
             handle,
-            OpenFile::DraftWriter | OpenFile::Ending(_) | OpenFile::File { is_incoming_mail: true, .. }
+            OpenFile::DraftWriter(_) | OpenFile::Ending(_) | OpenFile::File { is_incoming_mail: true, .. }
         );
         self.open.insert(id, handle);
         self.save(id);

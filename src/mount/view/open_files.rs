@@ -16,7 +16,7 @@ use super::nodes::{LinkState, Node, NodeKind};
 use super::tree::Tree;
 use super::virtual_file::{VirtualName, VirtualNode, inode_of};
 use super::waiters::Waiters;
-use super::writing::OpenDrafts;
+use super::writing::{self, DraftWriter};
 use super::{
     Attributes, CallContext, ChildName, Error, HandleId, LookupResult, NodeId, NotAllowed, PollId, ReadRange, Result,
     SetAttr,
@@ -42,14 +42,13 @@ pub struct ReadData {
 /// All the state of one mount.
 pub struct View {
     pub tree: Tree,
-    handles: Handles,
-    pub(super) writers: OpenDrafts,
+    pub(super) handles: Handles,
     pub(super) waiters: Waiters,
 }
 
 impl View {
     pub(super) fn new(mut tree: Tree) -> Self {
-        Self { handles: Handles::restore(&mut tree), tree, writers: OpenDrafts::default(), waiters: Waiters::default() }
+        Self { handles: Handles::restore(&mut tree), tree, waiters: Waiters::default() }
     }
 
     pub fn open(&mut self, node: NodeId, flags: OFlags, call: CallContext) -> Result<OpenResult> {
@@ -84,8 +83,8 @@ impl View {
             }
             (draft, _) if writes && is_buffered(path) => {
                 let permissions = draft.map_or(DEFAULT_PERMISSIONS, |draft| draft.lock().permissions);
-                self.writers.open(tree, id, node, flags, permissions, call)?;
-                OpenFile::DraftWriter
+                self.handles.check_draft_limit()?;
+                OpenFile::DraftWriter(DraftWriter::open(tree, id, node, flags, permissions, call)?)
             }
             (Some(draft), _) => OpenFile::DraftReader(draft),
             _ if writes && Entry::of(path).is_protected() => return Err(Forbidden::ProtectedMail(path.clone()).into()),
@@ -103,11 +102,12 @@ impl View {
         let tree = &mut self.tree;
         let path = tree.unreserved_path(name)?;
         if is_buffered(&path) && !tree.restamps.is_hidden(&path) {
+            self.handles.check_draft_limit()?;
             let node = tree.nodes.add_new(path, NodeKind::Draft(Weak::new()));
-            let opened = self.writers.open(tree, id, node, flags, permissions & 0o7777, call);
-            opened.inspect_err(|_| tree.nodes.forget(node, 1))?;
+            let opened = DraftWriter::open(tree, id, node, flags, permissions & 0o7777, call);
+            let writer = opened.inspect_err(|_| tree.nodes.forget(node, 1))?;
             let found = LookupResult { node, attributes: tree.attributes(node)?, is_cacheable: false };
-            return Ok((found, self.handles.add(id, OpenFile::DraftWriter)));
+            return Ok((found, self.handles.add(id, OpenFile::DraftWriter(writer))));
         }
         let is_incoming_mail =
             moves::may_write_in_place(&tree.backing.mailbox, &path) && !tree.restamps.is_hidden(&path);
@@ -129,7 +129,7 @@ impl View {
         let bytes = match self.handles.get_mut(id)? {
             OpenFile::File { file, .. } => read_fully(file, range)?,
             OpenFile::DraftReader(draft) => range.slice(&draft.lock().text).to_vec(),
-            OpenFile::DraftWriter => range.slice(&self.writers.draft_of(id)?.lock().text).to_vec(),
+            OpenFile::DraftWriter(writer) => range.slice(&writer.draft.lock().text).to_vec(),
             OpenFile::Control(control) => range.slice(control.read(tree, &mut self.waiters, call)?).to_vec(),
             OpenFile::Virtual { node, blocks, text } => {
                 let Tree { backing, nodes, .. } = tree;
@@ -165,6 +165,7 @@ impl View {
     }
 
     pub fn write(&mut self, id: HandleId, offset: u64, data: &[u8], call: CallContext) -> Result<()> {
+        let room = self.handles.room_for_drafts();
         match self.handles.get_mut(id)? {
             OpenFile::File { file, node, is_incoming_mail } => match self.tree.nodes.get(*node)? {
                 Node { kind: NodeKind::Stored { link_state: LinkState::Sent, .. }, path, .. } => {
@@ -176,7 +177,7 @@ impl View {
                 }
                 _ => Ok(file.write_all_at(data, offset)?),
             },
-            OpenFile::DraftWriter => self.writers.write(&mut self.tree, id, offset, data, call.thread),
+            OpenFile::DraftWriter(writer) => writer.write(&mut self.tree, offset, data, room, call.thread),
             OpenFile::EarlierWriter(_) => Err(Error::Stale),
             OpenFile::Control(control) => control.write(&self.tree.backing.budget, data),
             OpenFile::Ending(file) => file.write(&self.tree.backing, data, call),
@@ -191,7 +192,13 @@ impl View {
             // Each `open` of these starts with no text, so there is nothing to truncate.
             (NodeKind::Virtual(VirtualNode { name: VirtualName::Ending(..), .. }), _) if change.len == Some(0) => {}
             (NodeKind::Virtual(_), _) => return Err(NotAllowed::ReservedName(path.clone()).into()),
-            (_, Some(draft)) => self.writers.set_attr(&mut self.tree, node, &draft, change)?,
+            (_, Some(draft)) => {
+                let writer = match change.handle.map(|id| self.handles.get_mut(id)) {
+                    Some(Ok(OpenFile::DraftWriter(writer))) => Some(writer),
+                    _ => None,
+                };
+                writing::set_attr(&mut self.tree, node, &draft, writer, change)?;
+            }
             (_, None) => self.tree.set_attr(node, change.handle.and_then(|id| self.file(id)), change)?,
         }
         self.tree.attributes(node)
@@ -210,7 +217,8 @@ impl View {
         match self.handles.get(id)? {
             OpenFile::File { file, .. } => Ok(file.sync_all()?),
             OpenFile::Listing(_) => Ok(self.tree.backing.directory.sync(&self.tree.nodes.get(node)?.path)?),
-            _ => self.writers.draft_of(id).map_or(Ok(()), |draft| draft.lock().check_not_refused()),
+            OpenFile::DraftWriter(writer) => writer.draft.lock().check_not_refused(),
+            _ => Ok(()),
         }
     }
 
@@ -221,7 +229,7 @@ impl View {
             OpenFile::File { node, is_incoming_mail: true, .. } => {
                 Ok(moves::sync_written_file(&self.tree.backing.mailbox, &self.tree.nodes.get(*node)?.path)?)
             }
-            OpenFile::DraftWriter => self.writers.flush(&mut self.tree, id, call),
+            OpenFile::DraftWriter(writer) => writer.flush(&mut self.tree, call),
             OpenFile::EarlierWriter(writer) => writer.flush(&self.tree.backing, call.lock_wait),
             _ => Ok(()),
         }
@@ -230,7 +238,7 @@ impl View {
     pub fn release(&mut self, id: HandleId, call: CallContext) -> Result<()> {
         let closed = match self.handles.get_mut(id) {
             Ok(OpenFile::Ending(file)) => file.close(&self.tree.backing, call.lock_wait),
-            Ok(OpenFile::DraftWriter) => self.writers.release(&mut self.tree, id, call.lock_wait),
+            Ok(OpenFile::DraftWriter(writer)) => writer.release(&mut self.tree, call.lock_wait),
             Ok(OpenFile::Control(control)) => {
                 control.end_wait(&mut self.waiters);
                 Ok(())

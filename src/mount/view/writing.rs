@@ -2,7 +2,6 @@
 //!
 //! A step that finds a mailbox locked changes nothing, so that its call can be retried.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -21,9 +20,6 @@ use crate::service::Service;
 use crate::store::layout;
 use crate::sys::{Close, Opener, Thread};
 
-const MAX_OPEN_DRAFTS: usize = 256;
-const MAX_OPEN_DRAFT_BYTES: usize = 64 << 20;
-
 /// The ledger's record of a handle whose draft has been submitted. `SentAt` has the send's `created_at`.
 #[derive(Serialize, Deserialize)]
 pub(super) enum SavedWriter {
@@ -38,8 +34,10 @@ impl SavedWriter {
     }
 }
 
-struct DraftWriter {
-    draft: SharedDraft,
+/// One open file through which a draft is written. Several may share a draft.
+pub(super) struct DraftWriter {
+    pub draft: SharedDraft,
+    handle: HandleId,
     node: NodeId,
     appends: bool,
     opener: Opener,
@@ -55,8 +53,45 @@ enum WriterState {
 }
 
 impl DraftWriter {
+    /// Opens a draft for writing. A truncating open starts a new send; any other open continues the text at that path.
+    pub fn open(
+        tree: &mut Tree,
+        handle: HandleId,
+        node: NodeId,
+        flags: OFlags,
+        permissions: u32,
+        call: CallContext,
+    ) -> Result<Self> {
+        let path = tree.nodes.get(node)?.path.clone();
+        let truncates = flags.contains(OFlags::TRUNC);
+        let draft = match tree.drafts.get(&path) {
+            Some(draft) if !truncates => draft,
+            _ => {
+                let empty = DraftBuffer::new(path, node.0, permissions, tree.backing.clock().file_time());
+                start(&tree.backing, empty, truncates, call.lock_wait)?.into_shared()
+            }
+        };
+        tree.nodes.get_mut(node)?.kind = NodeKind::Draft(Arc::downgrade(&draft));
+        tree.drafts.insert(&draft);
+        draft.lock().writers += 1;
+        draft.lock().writer_dir = call.thread.working_dir();
+        let appends = flags.contains(OFlags::APPEND);
+        let opener = Opener::new(call.thread);
+        Ok(Self { draft, handle, node, appends, opener, state: WriterState::Open })
+    }
+
     /// Writes `data` into the draft. `room` is how many more bytes the mount's open drafts may hold.
-    fn write(&self, backing: &Backing, offset: u64, data: &[u8], room: usize) -> Result<()> {
+    pub fn write(&mut self, tree: &mut Tree, offset: u64, data: &[u8], room: usize, by: Thread) -> Result<()> {
+        self.opener.record_writer(by);
+        tree.backing.ledger.remove(self.handle.0);
+        let result = self.add_text(&tree.backing, offset, data, room);
+        if matches!(result, Err(Error::DraftRefused(_))) {
+            tree.drafts.remove(&self.draft);
+        }
+        result
+    }
+
+    fn add_text(&self, backing: &Backing, offset: u64, data: &[u8], room: usize) -> Result<()> {
         let draft = &mut *self.draft.lock();
         let len = draft.text.len();
         let limit = draft.size_limit(backing);
@@ -93,19 +128,55 @@ impl DraftWriter {
         result
     }
 
+    /// Handles a `close` of one descriptor. The opener's last `close` submits the draft, and fails if it is refused.
+    pub fn flush(&mut self, tree: &mut Tree, call: CallContext) -> Result<()> {
+        if self.state == WriterState::Open {
+            let inodes = [self.node.0, self.draft.lock().inode];
+            match self.opener.judge_close(call.thread, inodes) {
+                Close::Last => self.close(),
+                Close::ByKill => self.abandon(tree, Error::WriterKilled),
+                Close::NotLast => {}
+            }
+        }
+        if self.state == WriterState::AwaitingVerdict {
+            self.finish(tree, call.lock_wait)?;
+        }
+        self.draft.lock().check_not_refused()
+    }
+
+    /// Handles FUSE's `release`, which comes once no process has the draft open. The kernel discards the result.
+    pub fn release(&mut self, tree: &mut Tree, lock_wait: LockWait) -> Result<()> {
+        self.close();
+        self.finish(tree, lock_wait)
+    }
+
+    /// Fails the draft and saves its text in `failed/`, unless that text is in a file already.
+    pub fn abandon(&self, tree: &mut Tree, cause: Error) {
+        let mut draft = self.draft.lock();
+        if draft.is_open() && draft.is_dirty {
+            // Ignore the result: `abandon` always returns the error that was passed to it.
+            let _ = abandon(&tree.backing, &mut draft, cause);
+        }
+        if !draft.is_open() {
+            drop(draft);
+            tree.drafts.remove(&self.draft);
+        }
+    }
+
     fn close(&mut self) {
         self.draft.lock().writers -= usize::from(self.state == WriterState::Open);
         self.state = WriterState::AwaitingVerdict;
     }
 
-    fn finish_if_closed(&mut self, tree: &mut Tree, handle: HandleId, lock_wait: LockWait) -> Result<()> {
+    /// Submits the draft, if this was its last writer.
+    fn finish(&mut self, tree: &mut Tree, lock_wait: LockWait) -> Result<()> {
         // Record the send's time first, so that the next daemon could find out whether it took effect.
         let mut draft = self.draft.lock();
         if draft.writers == 0 && draft.is_open() && draft.is_dirty {
             let now = tree.backing.clock().now();
             draft.sent_at = Some(now);
             draft.update_mirror(&tree.backing.mirrors);
-            tree.backing.ledger.set(handle.0, &SavedWriter::SentAt(now));
+            tree.backing.ledger.set(self.handle.0, &SavedWriter::SentAt(now));
         }
         drop(draft);
         let result = finish_if_closed(tree, &self.draft, lock_wait);
@@ -116,141 +187,44 @@ impl DraftWriter {
     }
 }
 
-#[derive(Default)]
-pub(super) struct OpenDrafts(HashMap<HandleId, DraftWriter>);
-
-impl OpenDrafts {
-    pub fn draft_of(&self, handle: HandleId) -> Result<&SharedDraft> {
-        self.0.get(&handle).map(|writer| &writer.draft).ok_or(Error::BadHandle)
-    }
-
-    /// Opens a draft for writing. A truncating open starts a new send; any other open continues the text at that path.
-    pub fn open(
-        &mut self,
-        tree: &mut Tree,
-        handle: HandleId,
-        node: NodeId,
-        flags: OFlags,
-        permissions: u32,
-        call: CallContext,
-    ) -> Result<()> {
-        if self.0.len() >= MAX_OPEN_DRAFTS {
-            return Err(Limit::Drafts.into());
+/// Sets a draft's attributes. Truncating to zero starts a new send, even if the draft has just been delivered.
+pub(super) fn set_attr(
+    tree: &mut Tree,
+    node: NodeId,
+    shared: &SharedDraft,
+    writer: Option<&mut DraftWriter>,
+    change: SetAttr,
+) -> Result<()> {
+    let mut draft = shared.lock();
+    draft.permissions = change.permissions.map_or(draft.permissions, |mode| mode & 0o7777);
+    draft.modified = change.modified.unwrap_or(draft.modified);
+    let SetAttr { len: Some(len), handle, .. } = change else { return Ok(()) };
+    let now = tree.backing.clock().file_time();
+    let len = usize::try_from(len).ok().filter(|&len| len <= draft.size_limit(&tree.backing)).ok_or(Limit::Size)?;
+    match draft.stage {
+        DraftStage::Refused { .. } => return draft.check_not_refused(),
+        DraftStage::Open if len > 0 || draft.writers <= 1 || handle.is_none() => {
+            draft.resize(len);
+            draft.modified = now;
+            draft.update_mirror(&tree.backing.mirrors);
+            return Ok(());
         }
-        let path = tree.nodes.get(node)?.path.clone();
-        let truncates = flags.contains(OFlags::TRUNC);
-        let draft = match tree.drafts.get(&path) {
-            Some(draft) if !truncates => draft,
-            _ => {
-                let empty = DraftBuffer::new(path, node.0, permissions, tree.backing.clock().file_time());
-                start(&tree.backing, empty, truncates, call.lock_wait)?.into_shared()
-            }
-        };
-        tree.nodes.get_mut(node)?.kind = NodeKind::Draft(Arc::downgrade(&draft));
-        tree.drafts.insert(&draft);
-        draft.lock().writers += 1;
-        draft.lock().writer_dir = call.thread.working_dir();
-        let appends = flags.contains(OFlags::APPEND);
-        let opener = Opener::new(call.thread);
-        self.0.insert(handle, DraftWriter { draft, node, appends, opener, state: WriterState::Open });
-        Ok(())
+        _ if len == draft.text.len() => return Ok(()),
+        _ if len > 0 || draft.is_arrival => return Err(NotAllowed::AlreadySent(draft.path.clone()).into()),
+        _ => {}
     }
-
-    pub fn write(&mut self, tree: &mut Tree, handle: HandleId, offset: u64, data: &[u8], by: Thread) -> Result<()> {
-        let in_memory: usize = self.0.values().map(|writer| writer.draft.lock().text.len()).sum();
-        let writer = self.0.get_mut(&handle).ok_or(Error::BadHandle)?;
-        writer.opener.record_writer(by);
-        tree.backing.ledger.remove(handle.0);
-        let result = writer.write(&tree.backing, offset, data, MAX_OPEN_DRAFT_BYTES.saturating_sub(in_memory));
-        if matches!(result, Err(Error::DraftRefused(_))) {
-            tree.drafts.remove(&writer.draft);
-        }
-        result
+    let empty = DraftBuffer::new(draft.path.clone(), draft.inode, draft.permissions, now);
+    let fresh = DraftBuffer { writer_dir: draft.writer_dir.clone(), ..empty }.into_shared();
+    if let Some(writer) = writer {
+        draft.writers -= usize::from(writer.state == WriterState::Open);
+        writer.draft = fresh.clone();
+        writer.state = WriterState::Open;
+        fresh.lock().writers = 1;
     }
-
-    /// Sets a draft's attributes. Truncating to zero starts a new send, even if the draft has just been delivered.
-    pub fn set_attr(&mut self, tree: &mut Tree, node: NodeId, shared: &SharedDraft, change: SetAttr) -> Result<()> {
-        let mut draft = shared.lock();
-        draft.permissions = change.permissions.map_or(draft.permissions, |mode| mode & 0o7777);
-        draft.modified = change.modified.unwrap_or(draft.modified);
-        let SetAttr { len: Some(len), handle, .. } = change else { return Ok(()) };
-        let now = tree.backing.clock().file_time();
-        let len = usize::try_from(len).ok().filter(|&len| len <= draft.size_limit(&tree.backing)).ok_or(Limit::Size)?;
-        match draft.stage {
-            DraftStage::Refused { .. } => return draft.check_not_refused(),
-            DraftStage::Open if len > 0 || draft.writers <= 1 || handle.is_none() => {
-                draft.resize(len);
-                draft.modified = now;
-                draft.update_mirror(&tree.backing.mirrors);
-                return Ok(());
-            }
-            _ if len == draft.text.len() => return Ok(()),
-            _ if len > 0 || draft.is_arrival => return Err(NotAllowed::AlreadySent(draft.path.clone()).into()),
-            _ => {}
-        }
-        let empty = DraftBuffer::new(draft.path.clone(), draft.inode, draft.permissions, now);
-        let fresh = DraftBuffer { writer_dir: draft.writer_dir.clone(), ..empty }.into_shared();
-        if let Some(writer) = handle.and_then(|handle| self.0.get_mut(&handle)) {
-            draft.writers -= usize::from(writer.state == WriterState::Open);
-            writer.draft = fresh.clone();
-            writer.state = WriterState::Open;
-            fresh.lock().writers = 1;
-        }
-        drop(draft);
-        tree.nodes.get_mut(node)?.kind = NodeKind::Draft(Arc::downgrade(&fresh));
-        tree.drafts.insert(&fresh);
-        finish_if_closed(tree, &fresh, LockWait::LastTry)
-    }
-
-    /// Handles a `close` of one descriptor. The opener's last `close` submits the draft, and fails if it is refused.
-    pub fn flush(&mut self, tree: &mut Tree, handle: HandleId, call: CallContext) -> Result<()> {
-        let writer = self.0.get_mut(&handle).ok_or(Error::BadHandle)?;
-        let inodes = [writer.node.0, writer.draft.lock().inode];
-        match (writer.state == WriterState::Open).then(|| writer.opener.judge_close(call.thread, inodes)) {
-            Some(Close::Last) => writer.close(),
-            Some(Close::ByKill) => {
-                abandon_if_unsaved(&tree.backing, &mut writer.draft.lock(), Error::WriterKilled);
-                if !writer.draft.lock().is_open() {
-                    tree.drafts.remove(&writer.draft);
-                }
-            }
-            Some(Close::NotLast) | None => {}
-        }
-        if writer.state == WriterState::AwaitingVerdict {
-            writer.finish_if_closed(tree, handle, call.lock_wait)?;
-        }
-        writer.draft.lock().check_not_refused()
-    }
-
-    /// Handles FUSE's `release`, which comes once no process has the draft open. The kernel discards the result.
-    pub fn release(&mut self, tree: &mut Tree, handle: HandleId, lock_wait: LockWait) -> Result<()> {
-        let Some(writer) = self.0.get_mut(&handle) else { return Ok(()) };
-        writer.close();
-        let result = writer.finish_if_closed(tree, handle, lock_wait);
-        if writer.state == WriterState::Closed {
-            self.0.remove(&handle);
-        }
-        result
-    }
-
-    /// Saves the text of every open draft in `failed/`, for when the mount ends.
-    pub fn abandon_all(&mut self, tree: &Tree) {
-        for (_, writer) in self.0.drain() {
-            abandon_if_unsaved(&tree.backing, &mut writer.draft.lock(), Error::Closed);
-        }
-        tree.backing.mirrors.remove_idle_files();
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-}
-
-fn abandon_if_unsaved(backing: &Backing, draft: &mut DraftBuffer, cause: Error) {
-    if draft.is_open() && draft.is_dirty {
-        // Ignore the result: `abandon` always returns the error that was passed to it.
-        let _ = abandon(backing, draft, cause);
-    }
+    drop(draft);
+    tree.nodes.get_mut(node)?.kind = NodeKind::Draft(Arc::downgrade(&fresh));
+    tree.drafts.insert(&fresh);
+    finish_if_closed(tree, &fresh, LockWait::LastTry)
 }
 
 /// Prepares a new draft. Unless the open truncates, the draft continues the unfinished text stored at its path.
