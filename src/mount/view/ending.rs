@@ -31,13 +31,9 @@ pub(super) struct EndingFile {
     /// The call that last added to `text`, which must add nothing if it is repeated.
     last_write: Option<RequestId>,
     stage: Stage,
-    /// Whether an earlier daemon had the file open.
-    #[serde(skip_serializing, default = "is_restored")]
-    is_restored: bool,
-}
-
-fn is_restored() -> bool {
-    true
+    /// False if the file has been restored from the ledger of an earlier daemon.
+    #[serde(skip)]
+    is_opened_here: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,18 +73,17 @@ impl EndingFile {
             }
             Ok(id)
         })?;
-        let (opener, stage) = (Opener::new(call.thread), Stage::Open);
         let file = Self {
             end,
             caller,
             id,
-            opener,
+            opener: Opener::new(call.thread),
             handle,
             inodes,
             text: Vec::new(),
             last_write: None,
-            stage,
-            is_restored: false,
+            stage: Stage::Open,
+            is_opened_here: true,
         };
         file.save(backing);
         Ok(file)
@@ -128,7 +123,7 @@ impl EndingFile {
     pub fn close(&mut self, backing: &Backing, lock_wait: LockWait) -> Result<()> {
         let (closed_at, is_repeat) = match self.stage {
             Stage::Open => (backing.clock().now(), false),
-            Stage::Closed(at) => (at, self.is_restored),
+            Stage::Closed(at) => (at, !self.is_opened_here),
             Stage::Ended | Stage::Refused(_) => return Ok(()),
         };
         self.stage = Stage::Closed(closed_at);

@@ -114,16 +114,9 @@ impl Nodes {
             }
             // Commands open the control file afresh if the daemon has changed.
             NodeKind::Virtual(file) if !matches!(file.name, VirtualName::Control) => {
-                self.ledger.set(id.0, &SavedNode::Virtual { path, state: file.to_saved() });
+                self.ledger.set(id.0, &SavedNode::Virtual { path, state: file.saved.clone() });
             }
             _ => self.ledger.remove(id.0),
-        }
-    }
-
-    /// Writes a change of a node to the ledger, if the node is there.
-    pub fn save_change(&self, id: NodeId) {
-        if self.ledger.has(id.0) {
-            self.save(id);
         }
     }
 
@@ -197,7 +190,9 @@ impl Nodes {
             if let Some(node) = self.by_id.get_mut(&id) {
                 self.by_path.remove(&std::mem::replace(&mut node.path, path.clone()));
                 self.by_path.insert(path, id);
-                self.save_change(id);
+                if self.ledger.has(id.0) {
+                    self.save(id);
+                }
             }
         }
     }

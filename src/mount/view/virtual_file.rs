@@ -90,39 +90,32 @@ pub(super) type FileText = Arc<MemoryCharged<Vec<u8>>>;
 /// The state of a virtual file. Each lookup by the kernel creates a new one.
 pub(super) struct VirtualNode {
     pub name: VirtualName,
+    pub saved: SavedVirtualNode,
+    /// The contents generated for `stat`, kept so that a backup tool reads exactly as many bytes as `stat` reported.
+    snapshot: Option<FileText>,
+}
+
+/// The part of a virtual file's state that the ledger keeps, beside its path.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct SavedVirtualNode {
     /// The time of the lookup, reported as the file's mtime. It must differ between lookups, or agent tools skip the
     /// file as unchanged, and stay fixed during a read, or `tar` complains.
     looked_up_at: SystemTime,
     /// The size that was last reported to the kernel.
     len: Option<u64>,
-    /// The contents generated for `stat`, kept so that a backup tool reads exactly as many bytes as `stat` reported.
-    snapshot: Option<FileText>,
+    pinned_ids: PinnedIds,
 }
 
-/// What the ledger keeps of a virtual file's node, beside its path.
-#[derive(Serialize, Deserialize)]
-pub(super) struct SavedVirtualNode {
-    looked_up_at: SystemTime,
-    len: Option<u64>,
-    pinned_ids: Option<Vec<String>>,
-}
+/// The ids of the mail that a name in `sent/` first matched, kept so that a later send does not change what `@last` is.
+type PinnedIds = Option<Vec<String>>;
 
 impl VirtualNode {
-    pub fn to_saved(&self) -> SavedVirtualNode {
-        let pinned_ids = if let VirtualName::Sent(file) = &self.name { file.pinned_ids.clone() } else { None };
-        SavedVirtualNode { looked_up_at: self.looked_up_at, len: self.len, pinned_ids }
+    pub fn new(name: VirtualName, looked_up_at: SystemTime) -> Self {
+        Self { name, saved: SavedVirtualNode { looked_up_at, len: None, pinned_ids: None }, snapshot: None }
     }
 
     pub fn restore(path: &Path, saved: SavedVirtualNode) -> Option<Self> {
-        let mut name = VirtualName::at(path)?;
-        if let VirtualName::Sent(file) = &mut name {
-            file.pinned_ids = saved.pinned_ids;
-        }
-        Some(Self { len: saved.len, ..Self::new(name, saved.looked_up_at) })
-    }
-
-    pub fn new(name: VirtualName, looked_up_at: SystemTime) -> Self {
-        Self { name, looked_up_at, len: None, snapshot: None }
+        Some(Self { name: VirtualName::at(path)?, saved, snapshot: None })
     }
 
     /// Returns this virtual file's attributes without generating its contents, so the size may be a placeholder.
@@ -132,20 +125,20 @@ impl VirtualNode {
             VirtualName::Ending(..) => 0o644,
             _ => 0o444,
         };
-        Attributes::in_memory(inode_of(path), permissions, self.reported_len(), self.looked_up_at)
+        Attributes::in_memory(inode_of(path), permissions, self.reported_len(), self.saved.looked_up_at)
     }
 
     fn reported_len(&self) -> u64 {
-        self.len.unwrap_or_else(kernel_page_len)
+        self.saved.len.unwrap_or_else(kernel_page_len)
     }
 
     fn record_len(&mut self, text: &[u8]) {
-        self.len = Some((text.len() as u64).max(if self.name.is_listed() { 0 } else { MIN_REPORTED_LEN }));
+        self.saved.len = Some((text.len() as u64).max(if self.name.is_listed() { 0 } else { MIN_REPORTED_LEN }));
     }
 
     /// Generates the virtual file's contents to learn their size, unless the size is already known.
     pub fn measure(&mut self, backing: &Backing) -> Result<()> {
-        if self.len.is_none() {
+        if self.saved.len.is_none() {
             match self.preview(backing) {
                 Ok(text) => self.record_len(&text.value),
                 Err(error @ Error::MustWait(_)) => return Err(error),
@@ -158,14 +151,14 @@ impl VirtualNode {
 
     /// Fails if this is a virtual file such as `sent/status@ID` whose suffix matches no sent mail.
     pub fn check_exists(&mut self, backing: &Backing) -> Result<()> {
-        let VirtualName::Sent(file) = &mut self.name else { return Ok(()) };
-        file.inquire(backing, |_| Ok(String::new())).map(drop)
+        let VirtualName::Sent(file) = &self.name else { return Ok(()) };
+        file.inquire(backing, &mut self.saved.pinned_ids, |_| Ok(String::new())).map(drop)
     }
 
     /// Handles the `open` of `inbox/wait` or `sent/wait`. Returns `MustWait` until there is something to read.
     pub fn wait(&mut self, backing: &Backing, waiters: &mut Waiters, id: HandleId, call: CallContext) -> Result<()> {
-        if let VirtualName::Sent(file) = &mut self.name {
-            file.inquire(backing, |inquiry| {
+        if let VirtualName::Sent(file) = &self.name {
+            file.inquire(backing, &mut self.saved.pinned_ids, |inquiry| {
                 waiters.await_outcomes(inquiry, call)?;
                 call.check_output_is_read()?;
                 Ok(String::new())
@@ -186,7 +179,7 @@ impl VirtualNode {
             backing.budget.check()?;
         }
         let blocks = waiters.is_some();
-        let text = match &mut self.name {
+        let text = match &self.name {
             VirtualName::Next(caller) | VirtualName::Wait(caller) => backing.serve(|service| {
                 text_for_reader(service, caller, |reader| match service.next(reader, call.lock_wait)? {
                     // Keep waiting if a blocking read finds no task: another pool member claimed it first.
@@ -194,7 +187,7 @@ impl VirtualNode {
                     next => Ok(print::next(&next)),
                 })
             })?,
-            VirtualName::Sent(file) => file.inquire(backing, |inquiry| {
+            VirtualName::Sent(file) => file.inquire(backing, &mut self.saved.pinned_ids, |inquiry| {
                 let outcomes = match waiters {
                     Some(waiters) => waiters.take_outcomes(inquiry, call)?,
                     None => inquiry.show(call.lock_wait)?,
@@ -217,8 +210,7 @@ impl VirtualNode {
             return Ok(snapshot.clone());
         }
         backing.budget.check()?;
-        let is_wait = self.name.is_wait();
-        let text = backing.serve(|service| match &mut self.name {
+        let text = backing.serve(|service| match &self.name {
             VirtualName::Readme => Ok(texts::readme(service)),
             VirtualName::Status => match service.swarm.commit_resolver(service.mailbox) {
                 Some(commits) if commits.status_check.is_pending() => Err(Error::MustWait(RetryWhen::Soon)),
@@ -232,7 +224,9 @@ impl VirtualNode {
             VirtualName::Urgent(caller) => {
                 text_for_reader(service, caller, |reader| Ok(print::urgent(&service.urgent(reader)?)))
             }
-            VirtualName::Sent(file) => file.inquire(backing, |inquiry| Ok(print::outcomes(&inquiry.peek(is_wait)?))),
+            VirtualName::Sent(file) => file.inquire(backing, &mut self.saved.pinned_ids, |inquiry| {
+                Ok(print::outcomes(&inquiry.peek(file.is_wait)?))
+            }),
         })?;
         let text = Arc::new(backing.budget.charge_bytes(text.into_bytes()));
         self.snapshot = self.name.is_listed().then(|| text.clone());
@@ -279,15 +273,13 @@ pub(super) struct SentStatusFile {
     is_wait: bool,
     /// The part of the file name after the first `@`.
     suffix: String,
-    /// The ids of the mail that the file name first matched, kept so that a later send does not change what `@last` is.
-    pinned_ids: Option<Vec<String>>,
 }
 
 impl SentStatusFile {
     fn named(name: &str) -> Option<Self> {
         let (verb, suffix) = name.split_once('@').unwrap_or((name, ""));
         let is_wait = verb == "wait";
-        (is_wait || verb == "status").then(|| Self { is_wait, suffix: suffix.to_owned(), pinned_ids: None })
+        (is_wait || verb == "status").then(|| Self { is_wait, suffix: suffix.to_owned() })
     }
 
     /// Parses the file name's `@` suffix, `[ROLE@]MAIL[@WORKER]`, into the caller and a filter on its sent mail.
@@ -312,7 +304,12 @@ impl SentStatusFile {
     }
 
     /// Calls `act` on the sent mail that this file's name selects. If a role must be named, returns a hint instead.
-    fn inquire(&mut self, backing: &Backing, act: impl FnOnce(&Inquiry) -> Result<String>) -> Result<String> {
+    fn inquire(
+        &self,
+        backing: &Backing,
+        pinned: &mut PinnedIds,
+        act: impl FnOnce(&Inquiry) -> Result<String>,
+    ) -> Result<String> {
         backing.serve(|service| {
             let (caller, filter) = self.parse_suffix(service);
             let hint = "put your role first, as in sent/wait@ROLE@last";
@@ -320,9 +317,9 @@ impl SentStatusFile {
                 Ok(roles) => roles,
                 Err(error) => return Ok(print::role_required(&error, hint)),
             };
-            let filter = self.pinned_ids.clone().map_or(filter, MailFilter::Ids);
+            let filter = pinned.clone().map_or(filter, MailFilter::Ids);
             let inquiry = Inquiry::new(service, roles, caller.worker, &filter)?;
-            self.pinned_ids.clone_from(&inquiry.ids);
+            pinned.clone_from(&inquiry.ids);
             act(&inquiry)
         })
     }
