@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -16,26 +16,14 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{self as posix, AtFlags, FileType, FlockOperation, Mode, OFlags};
 
+use super::root::{DIR_MODE, DIR_OPEN_FLAGS, NO_LINKS, Root};
 use super::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat, if_present, layout};
 use crate::sys::files::{self, FileId, FinishSync, Writers};
-use crate::sys::mounts;
 use crate::sys::watch::{Interest, WatchId, Watches};
 
-const NO_LINKS: OFlags = OFlags::NOFOLLOW.union(OFlags::CLOEXEC);
-const DIR_OPEN_FLAGS: OFlags = NO_LINKS.union(files::PATH_ONLY).union(OFlags::DIRECTORY);
-const DIR_MODE: Mode = Mode::from_raw_mode(0o777);
 const FILE_MODE: Mode = Mode::from_raw_mode(0o666);
 /// The most descriptors to cache while a store is locked: enough for the standard directories and one send's files.
 const MAX_CACHED_FILES: usize = 16;
-
-#[derive(Debug, thiserror::Error)]
-#[error("another handoff-fs is mounted over it; run `handoff-fs doctor`")]
-struct CoveredByMount;
-
-/// Whether `error` means that a handoff-fs mount, live or dead, hides the store's directory.
-pub fn is_covered_by_mount(error: &io::Error) -> bool {
-    error.get_ref().is_some_and(|cause| cause.is::<CoveredByMount>())
-}
 
 /// One `Directory` for each worktree, shared by the queue and the mount.
 #[derive(Default)]
@@ -55,7 +43,7 @@ impl Directories {
 #[derive(Default)]
 pub struct Directory {
     worktree: PathBuf,
-    root: RwLock<Option<RootDir>>,
+    root: RwLock<Option<Root>>,
     /// On btrfs, the source directories of renames since the last sync. They need a sync too, or btrfs may keep the
     /// old name after a power cut, and a cancelled task would be waiting again.
     vacated: Mutex<BTreeSet<PathBuf>>,
@@ -63,49 +51,22 @@ pub struct Directory {
     open_files: Mutex<Option<BTreeMap<OsString, Arc<File>>>>,
 }
 
-struct RootDir {
-    fd: Arc<File>,
-    identity: FileId,
-    /// The directory's path when it was opened, according to the kernel.
-    location: Option<PathBuf>,
-    /// The device number of the handoff-fs mount that was last seen covering this directory.
-    mount_device: Option<u64>,
-    /// Whether the directory was opened by the store's own path, with no mount over it.
-    was_uncovered: bool,
-    is_on_btrfs: bool,
-}
-
 impl Directory {
     /// Uses `path` as the store's directory. The path may lead beneath a mount, or be the mount itself.
     pub fn attach_at(&self, path: &Path) -> io::Result<()> {
-        self.set_root(posix::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?, false)
+        self.set_root(Root::open(path)?);
+        Ok(())
     }
 
-    fn set_root(&self, fd: OwnedFd, was_uncovered: bool) -> io::Result<()> {
-        let identity = FileId::of(&fd)?;
-        let location = files::location_of(&fd)?;
-        let is_on_btrfs = files::is_on_btrfs(&fd)?;
-        let root =
-            RootDir { fd: Arc::new(fd.into()), identity, location, mount_device: None, was_uncovered, is_on_btrfs };
+    fn set_root(&self, root: Root) {
         *self.open_files.lock() = None;
         *self.root.write() = Some(root);
-        Ok(())
     }
 
     /// Whether the store's path still leads to the open directory, or to a handoff-fs mount over it.
     fn is_in_place(&self) -> io::Result<bool> {
-        let Some(seen) = if_present(FileId::at(&self.worktree.join(layout::STORE_DIR)))? else { return Ok(false) };
-        let mut root = self.root.write();
-        let Some(root) = root.as_mut() else { return Ok(false) };
-        if seen == root.identity || Some(seen.device) == root.mount_device {
-            return Ok(true);
-        }
-        let has_moved = files::location_of(&root.fd)? != root.location;
-        if has_moved || !mounts::is_our_device(seen.device)? {
-            return Ok(false);
-        }
-        root.mount_device = Some(seen.device);
-        Ok(true)
+        let seen = FileId::at(&self.worktree.join(layout::STORE_DIR))?;
+        self.root.write().as_mut().map_or(Ok(false), |root| root.is_at_or_beneath(seen))
     }
 
     /// Returns the raw descriptor of the store's real directory, which gives access to it even under a mount.
@@ -115,27 +76,6 @@ impl Directory {
 
     fn root(&self) -> io::Result<Arc<File>> {
         Ok(self.root.read().as_ref().ok_or(io::ErrorKind::NotFound)?.fd.clone())
-    }
-
-    fn find_root(&self, how: Attach) -> io::Result<OwnedFd> {
-        let mut dir = posix::open(&self.worktree, DIR_OPEN_FLAGS.difference(OFlags::NOFOLLOW), Mode::empty())?;
-        let worktree_device = FileId::of(&dir)?.device;
-        for name in Path::new(layout::STORE_DIR) {
-            let step = || Ok(posix::openat(&dir, name, DIR_OPEN_FLAGS, Mode::empty())?);
-            if how == Attach::Create && if_present(step())?.is_none() {
-                match posix::mkdirat(&dir, name, DIR_MODE) {
-                    Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-                    made => made?,
-                }
-                File::from(reopen(&dir)?).sync_all()?;
-            }
-            dir = step()?;
-        }
-        let device = FileId::of(&dir)?.device;
-        if device != worktree_device && mounts::is_our_device(device)? {
-            return Err(io::Error::other(CoveredByMount));
-        }
-        reopen(&dir)
     }
 
     /// Opens the parent directory of `path`, and returns it with the last name of `path`.
@@ -234,10 +174,6 @@ impl Directory {
     }
 }
 
-fn reopen(dir: &OwnedFd) -> io::Result<OwnedFd> {
-    Ok(posix::openat(dir, ".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
-}
-
 fn permission_denied(reason: &'static str) -> io::Error {
     io::Error::new(io::ErrorKind::PermissionDenied, reason)
 }
@@ -262,7 +198,7 @@ impl Disk for Directory {
             let cure = "undo that, or unmount and mount again";
             return Err(io::Error::new(io::ErrorKind::NotFound, format!("{cause}; {cure}")));
         }
-        self.set_root(self.find_root(how)?, true)?;
+        self.set_root(Root::find(&self.worktree, how)?);
         Ok(Attachment::New)
     }
 
@@ -276,7 +212,7 @@ impl Disk for Directory {
     }
 
     fn is_newly_covered(&self) -> bool {
-        let device = self.root.read().as_ref().filter(|root| root.was_uncovered).map(|root| root.identity.device);
+        let device = self.root.read().as_ref().and_then(Root::uncovered_device);
         let seen = || FileId::at(&self.worktree.join(layout::STORE_DIR));
         device.is_some_and(|device| seen().is_ok_and(|seen| seen.device != device))
     }

@@ -6,6 +6,7 @@ mod entry;
 pub mod layout;
 #[cfg(test)]
 pub mod memory;
+mod root;
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -15,10 +16,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-pub use self::directory::{Directories, Directory, is_covered_by_mount};
+pub use self::directory::{Directories, Directory};
 pub use self::disk::{Attach, Attachment, DirEntry, Disk, FileKind, Overwrite, Stat};
 pub use self::entry::{Entry, is_temporary};
 pub use self::layout::Folder;
+pub use self::root::is_covered_by_mount;
 
 use crate::handoff::{Handoff, MAX_STORED_BYTES, Report, StandardName, header, name};
 use crate::sys::text::bytes_without_bom;
