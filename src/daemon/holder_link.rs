@@ -26,16 +26,19 @@ struct State {
 }
 
 impl HolderLink {
-    pub fn new(checkout: Checkout, instance: Instance, channel: Channel, deposit: Deposit) -> Self {
-        let state = State { channel: Arc::new(channel), deposit, is_stopping: false };
+    pub fn new(checkout: Checkout, instance: Instance, channel: Channel) -> Self {
+        let state = State { channel: Arc::new(channel), deposit: Deposit::default(), is_stopping: false };
         Self { checkout, instance, state: Mutex::new(state) }
     }
 
+    /// Passes `deposit` to the holder, unless it is the same as the last. The note changes whenever the files do.
     pub fn deposit(&self, deposit: Deposit) {
         let mut state = self.state.lock();
-        // If the holder has died, the next one gets the deposit.
-        let _ = deposit.send(&state.channel);
-        state.deposit = deposit;
+        if deposit.note != state.deposit.note || deposit.alert_command != state.deposit.alert_command {
+            // If the holder has died, the next one gets the deposit.
+            let _ = deposit.send(&state.channel);
+            state.deposit = deposit;
+        }
     }
 
     pub fn tell(&self, message: &Message) -> io::Result<()> {

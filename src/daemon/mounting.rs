@@ -127,7 +127,8 @@ impl Mounts {
     pub fn drop_unwanted_mounts(&mut self) -> Result<()> {
         let table = mounts::list()?;
         for (worktree, (mount, mailbox)) in &self.live {
-            if !mount.is_live_at(&mailbox.path(), &table) && worktree.exists() {
+            let is_listed = table.iter().any(|mounted| is_same(mounted, mailbox, mount.kept()));
+            if (mount.has_ended() || !is_listed) && worktree.exists() {
                 self.overrides.insert(worktree.clone(), false);
             }
         }

@@ -70,8 +70,6 @@ struct Daemon {
     calls: Receiver<MainThreadCall>,
     stop_signal: Alarm,
     holder: Arc<HolderLink>,
-    /// The note and the alert command that the holder was last given.
-    deposited: (String, Option<Vec<String>>),
     _socket_dir: Option<tempfile::TempDir>,
 }
 
@@ -83,7 +81,7 @@ pub fn run(checkout: Checkout) -> Result<()> {
     // A hang-up is the holder's to judge, which knows whether it runs under `nohup`.
     signal_hook::flag::register(libc::SIGHUP, Arc::default())?;
     let (channel, instance, deposit, _) = Deposit::receive_from_parent(&checkout)?;
-    let holder = Arc::new(HolderLink::new(checkout.clone(), instance, channel, deposit.clone()));
+    let holder = Arc::new(HolderLink::new(checkout.clone(), instance, channel));
     let result = Daemon::start(checkout, holder.clone(), deposit, stop_signal).and_then(Daemon::serve);
     result.inspect_err(|error| _ = holder.tell(&Message::Failed(format!("{error:#}"))))
 }
@@ -128,7 +126,6 @@ impl Daemon {
             calls,
             stop_signal,
             holder,
-            deposited: Default::default(),
             _socket_dir: socket_dir,
         };
         log::info!("handoff-fs {} started, pid {}", env!("CARGO_PKG_VERSION"), std::process::id());
@@ -170,7 +167,7 @@ impl Daemon {
         Ok(())
     }
 
-    fn become_ready(&mut self, listener: UnixListener) -> Result<()> {
+    fn become_ready(&self, listener: UnixListener) -> Result<()> {
         self.update_deposit()?;
         let holder = self.holder.clone();
         self.spawn_critical_thread("socket", move |shared| socket::run(shared, &listener))?;
@@ -184,15 +181,11 @@ impl Daemon {
     }
 
     /// Gives the holder what the next daemon would need, if that has changed.
-    fn update_deposit(&mut self) -> Result<()> {
+    fn update_deposit(&self) -> Result<()> {
         let swarm = self.swarm();
         let (mounts, files) = self.mounts.to_saved();
         let note = serde_json::to_string(&Start::Again { mounts, left_to_handoffd: LeftToHandoffd::of(swarm.policy) })?;
-        let current = (note, swarm.project.settings.alert_command.clone());
-        if current != self.deposited {
-            self.deposited = current.clone();
-            self.holder.deposit(Deposit { note: current.0, alert_command: current.1, files });
-        }
+        self.holder.deposit(Deposit { note, alert_command: swarm.project.settings.alert_command.clone(), files });
         Ok(())
     }
 

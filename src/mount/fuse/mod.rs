@@ -77,11 +77,9 @@ impl CannotMount {
 #[cfg(not(feature = "fuse"))]
 mod absent {
     use std::io;
-    use std::path::Path;
     use std::time::Instant;
 
     use super::{CannotMount, KeptMount, Served};
-    use crate::sys::mounts::Mounted;
 
     pub fn check_access() -> Result<(), CannotMount> {
         Err(no_fuse())
@@ -112,7 +110,7 @@ mod absent {
             match *self {}
         }
 
-        pub fn is_live_at(&self, _: &Path, _: &[Mounted]) -> bool {
+        pub fn has_ended(&self) -> bool {
             match *self {}
         }
 

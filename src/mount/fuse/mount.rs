@@ -96,10 +96,9 @@ impl Mount {
         self.dispatcher.freeze(deadline);
     }
 
-    /// Whether this mount's thread is still running, and the mount table still lists the mount at `point`.
-    pub fn is_live_at(&self, point: &Path, table: &[Mounted]) -> bool {
-        !self.has_ended.load(Relaxed)
-            && table.iter().any(|mounted| mounted.device == self.kept.facts.device && mounted.point == point)
+    /// Whether the thread that served this mount has ended.
+    pub fn has_ended(&self) -> bool {
+        self.has_ended.load(Relaxed)
     }
 
     /// Waits for the running filesystem call to finish, then unmounts, even if processes still use the mount.
@@ -107,8 +106,7 @@ impl Mount {
         self.dispatcher.close();
         // Match by device number. If our mount has ended, a newer one may reuse the number, so match only a dead one.
         let is_ours = |mounted: &Mounted| {
-            mounted.device == self.kept.facts.device
-                && (!self.has_ended.load(Relaxed) || mounts::is_dead(&mounted.point))
+            mounted.device == self.kept.facts.device && (!self.has_ended() || mounts::is_dead(&mounted.point))
         };
         mounts::list()?.into_iter().find(is_ours).map_or(Ok(()), |mounted| mounts::detach(&mounted.point))
     }
