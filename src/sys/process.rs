@@ -1,11 +1,12 @@
 //! Helpers for inspecting and stopping other processes, and for setting up this process as a daemon.
 
-use std::io;
 use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
+use std::{fs, io};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit, test_kill_process};
@@ -66,8 +67,12 @@ pub fn stop_signals() -> Vec<libc::c_int> {
 ///
 /// Nothing in this process may own a descriptor but the standard three.
 pub unsafe fn detach() -> io::Result<()> {
-    // SAFETY: the caller has promised that.
-    unsafe { close_inherited_descriptors() };
+    let entries = fs::read_dir("/dev/fd").into_iter().flatten().flatten();
+    let open: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for descriptor in open.into_iter().filter(|&descriptor| descriptor > 2) {
+        // SAFETY: the caller has promised that it is unused. Closing the listing's descriptor twice is harmless.
+        unsafe { libc::close(descriptor) };
+    }
     Ok(rustix::process::setsid().map(drop)?)
 }
 

@@ -126,16 +126,6 @@ fn pid_field(pid: Pid, index: usize) -> Option<Pid> {
     Pid::from_raw(stat_field::<i32>(pid, index)?.max(0))
 }
 
-/// Closes every descriptor but the standard three.
-///
-/// # Safety
-///
-/// Nothing in this process may own such a descriptor.
-pub unsafe fn close_inherited_descriptors() {
-    // SAFETY: the call takes integers, and the caller has promised that no descriptor is in use.
-    unsafe { libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0) };
-}
-
 /// Whether this process has CAP_SYS_ADMIN, which root needs for mounting.
 #[cfg(feature = "fuse")]
 pub fn has_cap_sys_admin() -> bool {

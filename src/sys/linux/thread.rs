@@ -15,9 +15,10 @@ use std::time::Duration;
 
 use rustix::fs::{CWD, FileType, Mode, OFlags, RawDir, openat};
 use rustix::path::Arg;
-use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, RawPid, pidfd_getfd, pidfd_open};
+use rustix::process::{Pid, PidfdGetfdFlags, RawPid, pidfd_getfd};
 use serde::{Deserialize, Serialize};
 
+use super::process::open_pidfd;
 use crate::sys::wait::{has_no_reader, with_timeout};
 
 /// A thread's id, which is 0 for a thread in a pid namespace that we cannot see.
@@ -105,8 +106,7 @@ impl Thread {
     pub fn process(self) -> Option<Pid> {
         let status = self.proc_path("status").ok()?;
         // If `pidfd_open` succeeds, this is a main thread, whose id is the pid. That is cheaper than reading `status`.
-        let first_thread =
-            Pid::from_raw(self.0.try_into().ok()?).filter(|&id| pidfd_open(id, PidfdFlags::empty()).is_ok());
+        let first_thread = Pid::from_raw(self.0.try_into().ok()?).filter(|&id| open_pidfd(id).is_some());
         first_thread.or_else(|| Pid::from_raw(proc_field(&read_first_lines(CWD, status).ok()?, "Tgid:")?.parse().ok()?))
     }
 
@@ -183,7 +183,7 @@ impl Thread {
             }
             // A socket cannot be opened through `/proc`, so copy it with `pidfd_getfd`, which needs ptrace permission.
             name if name.starts_with("socket:") => {
-                let pidfd = self.process().and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+                let pidfd = self.process().and_then(open_pidfd);
                 pidfd.is_some_and(|pidfd| pidfd_getfd(pidfd, 1, PidfdGetfdFlags::empty()).is_ok_and(has_no_reader))
             }
             _ => false,

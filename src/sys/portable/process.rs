@@ -1,8 +1,8 @@
 //! Finds, inspects and stops other processes on systems other than Linux.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -95,20 +95,6 @@ pub fn waits_of(group: Pid) -> Waits {
     let prefix = format!("{group} ");
     let mut wchans = listing.lines().filter_map(|line| line.trim_start().strip_prefix(&prefix));
     Waits { may_want_input: true, is_reading_terminal: wchans.any(is_terminal_wait) }
-}
-
-/// Closes every descriptor but the standard three.
-///
-/// # Safety
-///
-/// Nothing in this process may own such a descriptor.
-pub unsafe fn close_inherited_descriptors() {
-    let entries = fs::read_dir("/dev/fd").into_iter().flatten().flatten();
-    let open: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    for descriptor in open.into_iter().filter(|&descriptor| descriptor > 2) {
-        // SAFETY: the caller has promised that it is unused. Closing the listing's descriptor twice is harmless.
-        unsafe { libc::close(descriptor) };
-    }
 }
 
 /// Does nothing: POSIX has no way to list a process's mappings.
