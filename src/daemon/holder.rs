@@ -82,13 +82,13 @@ impl Holder {
         let daemon = deposit.start_partner(None, DAEMON_COMMAND, &checkout, &instance);
         let daemon = Watched::of_child(daemon.context("cannot start the daemon's process")?);
         let mut holder = Self { checkout, deposit, daemon, program: None, stop_signal, instance };
-        while holder.hear_daemon()? {
+        while holder.receive_message()? {
             if let Some((_, report)) = holder.daemon.ready.clone() {
                 return Ok((holder, report));
             }
         }
         let (error, log) = (holder.daemon.error.take(), holder.checkout.log_file());
-        holder.let_go()?;
+        holder.release_mounts()?;
         bail!(error.unwrap_or_else(|| format!("the daemon died while starting; see {}", log.display())))
     }
 
@@ -97,7 +97,7 @@ impl Holder {
         let mut failed_starts = 0;
         let mut earlier_program = None;
         loop {
-            while self.hear_daemon()? {}
+            while self.receive_message()? {}
             if self.daemon.is_stopping {
                 return self.finish();
             }
@@ -136,7 +136,7 @@ impl Holder {
     }
 
     /// Waits for the daemon's next message, and takes note of it. Returns false once the daemon has ended.
-    fn hear_daemon(&mut self) -> Result<bool> {
+    fn receive_message(&mut self) -> Result<bool> {
         /// After this long with no news, the holder gives back the memory that it has used.
         const IDLE_AFTER: Duration = Duration::from_millis(100);
         let daemon = &mut self.daemon;
@@ -153,7 +153,7 @@ impl Holder {
             return Ok(true);
         }
         let Ok((message, files)) = daemon.channel.receive() else {
-            self.bury_daemon()?;
+            self.reap_daemon()?;
             return Ok(false);
         };
         match message {
@@ -168,7 +168,7 @@ impl Holder {
     }
 
     /// Makes sure that the daemon has gone, since two must never serve at once.
-    fn bury_daemon(&mut self) -> Result<()> {
+    fn reap_daemon(&mut self) -> Result<()> {
         let daemon = &mut self.daemon;
         // A daemon that is exiting takes no notice of this. One whose message could not be received is still running.
         match &mut daemon.child {
@@ -184,7 +184,7 @@ impl Holder {
     }
 
     /// Uncovers the plain directories, ends the calls that wait, and releases the daemon lock.
-    fn let_go(self) -> Result<()> {
+    fn release_mounts(self) -> Result<()> {
         drop(self.deposit);
         Ok(instance::clear_mounts(&self.checkout)?)
     }
@@ -192,7 +192,7 @@ impl Holder {
     fn finish(mut self) -> Result<()> {
         let error = self.daemon.error.take().filter(|_| self.daemon.is_stopping);
         handoffd::remove_pid(&self.checkout)?;
-        self.let_go()?;
+        self.release_mounts()?;
         error.map_or(Ok(()), |error| Err(anyhow!(error)))
     }
 
@@ -201,7 +201,7 @@ impl Holder {
         let text = no_daemon_text(cause);
         log::warn!("{text}");
         let (checkout, alert_command) = (self.checkout.clone(), self.deposit.alert_command.take());
-        let uncovered = self.let_go();
+        let uncovered = self.release_mounts();
         alerts::report_no_daemon(alert_command.as_deref(), &checkout, &text);
         uncovered.and(Err(anyhow!(text)))
     }

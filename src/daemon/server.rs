@@ -173,7 +173,7 @@ impl Daemon {
         self.spawn_critical_thread("socket", move |shared| socket::run(shared, &listener))?;
         self.spawn_critical_thread("wake", |shared| wake::run(&shared.queue, &shared.wake_errors))?;
         self.spawn_critical_thread("plans", |shared| plans::run(shared))?;
-        self.spawn_critical_thread("keeper", |shared| upkeep::run(shared))?;
+        self.spawn_critical_thread("upkeep", |shared| upkeep::run(shared))?;
         self.spawn_critical_thread("holder", move |_| holder.keep_holder_running())?;
         // If the holder has died, the next one does not need to be told.
         let _ = self.holder.tell(&Message::Ready(serde_json::to_string(&self.status())?));

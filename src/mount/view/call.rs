@@ -54,10 +54,10 @@ pub struct CallContext {
 impl CallContext {
     /// Counts an error of the kind `if_done` as success if the call is a repeat, since its first try explains that.
     /// The kernel keeps a directory locked throughout a call that changes it, so no other caller has come between.
-    pub(super) fn allow_repeat(self, result: Result<()>, if_done: io::ErrorKind) -> Result<()> {
+    pub(super) fn allow_repeat(self, result: queue::Result<()>, if_done: io::ErrorKind) -> Result<()> {
         match result {
-            Err(Error::Queue(queue::Error::Disk(error))) if self.is_repeat && error.kind() == if_done => Ok(()),
-            result => result,
+            Err(queue::Error::Disk(error)) if self.is_repeat && error.kind() == if_done => Ok(()),
+            result => Ok(result?),
         }
     }
 

@@ -75,7 +75,7 @@ impl ControlHandle {
             PollState::Waiting(request) if request != call.request => return Err(Error::WouldBlock),
             PollState::Waiting(_) | PollState::None => {}
         }
-        match self.decode().and_then(|request| self.await_turn(tree, waiters, &request, call)) {
+        match self.decode().and_then(|request| self.await_ready(tree, waiters, &request, call)) {
             Err(error) if error.should_retry(call.lock_wait) => {
                 self.poll = PollState::Waiting(call.request);
                 tree.backing.ledger.set(self.id.0, &SavedPoll::Polled(poll));
@@ -103,7 +103,7 @@ impl ControlHandle {
                 PollState::None => {}
             }
             let request = self.decode()?;
-            let response = self.await_turn(tree, waiters, &request, call).and_then(|()| respond(tree, &request, call));
+            let response = self.await_ready(tree, waiters, &request, call).and_then(|()| respond(tree, &request, call));
             waiters.end_reservation(self.id);
             let response = match response {
                 Err(Error::MustWait(_)) if !self.blocks => return Err(Error::WouldBlock),
@@ -117,13 +117,13 @@ impl ControlHandle {
 
     /// Succeeds once what the request waits for has come, which is then kept for this handle until it is read.
     /// A request that is in error succeeds at once, so that its response can say why.
-    fn await_turn(&self, tree: &Tree, waiters: &mut Waiters, request: &Request, call: CallContext) -> Result<()> {
+    fn await_ready(&self, tree: &Tree, waiters: &mut Waiters, request: &Request, call: CallContext) -> Result<()> {
         tree.backing.serve(|service| {
             match &request.call {
                 Call::AwaitOutcomes { filter, .. } => {
                     let Ok(inquiry) = service.inquire(&request.caller, filter, true) else { return Ok(()) };
                     waiters.await_outcomes(&inquiry, call)?;
-                    waiters.release_sender(call.request, self.id);
+                    waiters.reserve_answers(call.request, self.id);
                 }
                 Call::Wait { .. } | Call::Watch(Watch::Work) => {
                     let Ok(reader) = service.reader(&request.caller) else { return Ok(()) };

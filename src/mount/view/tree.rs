@@ -184,14 +184,14 @@ impl Tree {
         let path = self.unreserved_path(name)?;
         let make = || self.backing.directory.make_dir_with_mode(&path, Mode::from_raw_mode(mode));
         let made = moves::make_dir(&self.backing.mailbox, &path, call.lock_wait, make);
-        call.allow_repeat(made.map_err(Error::from), ErrorKind::AlreadyExists)?;
+        call.allow_repeat(made, ErrorKind::AlreadyExists)?;
         self.find_stored(path)
     }
 
     pub fn remove_dir(&mut self, name: &ChildName, call: CallContext) -> Result<()> {
         let path = self.unreserved_path(name)?;
         let removed = moves::remove_dir(&self.backing.mailbox, &path, call.lock_wait);
-        call.allow_repeat(removed.map_err(Error::from), ErrorKind::NotFound)?;
+        call.allow_repeat(removed, ErrorKind::NotFound)?;
         self.nodes.detach(&path, LinkState::Unlinked);
         Ok(())
     }
@@ -209,7 +209,7 @@ impl Tree {
         match moves::unlink(&self.backing.mailbox, &stored, || call.thread.is_git(), call.lock_wait) {
             // Treat a missing outbox file as removed: it may have been sent since the kernel looked up its name.
             Err(error) if error.is_not_found() && Entry::of(&path).is_send() => {}
-            removed => call.allow_repeat(removed.map_err(Error::from), ErrorKind::NotFound)?,
+            removed => call.allow_repeat(removed, ErrorKind::NotFound)?,
         }
         self.nodes.detach(&path, LinkState::Unlinked);
         Ok(())

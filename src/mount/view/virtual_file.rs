@@ -163,7 +163,7 @@ impl VirtualNode {
                 call.check_output_is_read()?;
                 Ok(String::new())
             })?;
-            waiters.release_sender(call.request, id);
+            waiters.reserve_answers(call.request, id);
         } else if let Some(reader) = self.waiting_reader(backing) {
             waiters.await_work(backing, &reader, call)?;
             call.check_output_is_read()?;

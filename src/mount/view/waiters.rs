@@ -1,7 +1,7 @@
 //! Tracks the processes that are blocked on `inbox/wait` or `sent/wait`, and decides which of them to wake.
 //!
 //! Opening `inbox/wait` claims nothing, since the process may be killed before it reads. A woken reader gets a
-//! short reservation (a turn) instead, which keeps one task from the other waiters until it reads or closes.
+//! short reservation instead, which keeps one task from the other waiters until it reads or closes.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
@@ -27,11 +27,11 @@ struct TaskReservation {
 pub(super) struct Waiters {
     /// The readers who are blocked waiting for work. While a role has one, no wake-up is typed into its terminal.
     blocked: HashMap<RequestId, BlockedReader>,
-    turns: HashMap<HandleId, TaskReservation>,
+    reservations: HashMap<HandleId, TaskReservation>,
     /// The senders who are blocked waiting for the outcome of mail that they sent.
     senders: HashMap<RequestId, Option<WaitGuard>>,
     /// Senders who have opened `sent/wait` but not read it yet. Each guard keeps others from claiming their answers.
-    released_senders: HashMap<HandleId, WaitGuard>,
+    woken_senders: HashMap<HandleId, WaitGuard>,
 }
 
 impl Waiters {
@@ -71,15 +71,16 @@ impl Waiters {
         if waiting == 0 {
             return Ok(false);
         }
-        let mut with_turns: HashSet<&Reader> = HashSet::new();
-        for other in self.turns.values().map(|turn| &turn.reader) {
+        // Each other reader with a reservation is about to claim one of the waiting tasks.
+        let mut rivals: HashSet<&Reader> = HashSet::new();
+        for other in self.reservations.values().map(|reserved| &reserved.reader) {
             if other.role == reader.role && other != reader && !index.has_work(other)? {
-                with_turns.insert(other);
+                rivals.insert(other);
             }
         }
         drop(index);
         // Compare the cheap count of file names first, so that most waiters never open a file in `claims_available`.
-        Ok(waiting > with_turns.len() && claim::claims_available(swarm, mailbox, &reader.role)? > with_turns.len())
+        Ok(waiting > rivals.len() && claim::claims_available(swarm, mailbox, &reader.role)? > rivals.len())
     }
 
     /// Succeeds once the sender need not wait for its mail any longer. Otherwise returns `MustWait` or `Interrupted`.
@@ -104,8 +105,9 @@ impl Waiters {
         Error::MustWait(RetryWhen::SwarmChanges(heartbeat::interval(inquiry.service.mailbox)))
     }
 
-    pub fn release_sender(&mut self, request: RequestId, handle: HandleId) {
-        self.released_senders.extend(self.senders.remove(&request).flatten().map(|waiting| (handle, waiting)));
+    /// Keeps a woken sender's answers from other readers until `handle` is read or closed.
+    pub fn reserve_answers(&mut self, request: RequestId, handle: HandleId) {
+        self.woken_senders.extend(self.senders.remove(&request).flatten().map(|waiting| (handle, waiting)));
     }
 
     /// Unregisters a waiting reader or sender, once its filesystem call has been answered.
@@ -119,17 +121,17 @@ impl Waiters {
         let new = || BlockedReader::new(&backing.queue.swarm(), &backing.mailbox, &reader.role);
         let ends = backing.mailbox.clock().instant() + RESERVATION_TIMEOUT;
         let blocked = self.blocked.remove(&request).unwrap_or_else(new);
-        self.turns.insert(handle, TaskReservation { reader, ends, _blocked: blocked });
+        self.reservations.insert(handle, TaskReservation { reader, ends, _blocked: blocked });
     }
 
     pub fn end_reservation(&mut self, handle: HandleId) {
-        self.turns.remove(&handle);
-        self.released_senders.remove(&handle);
+        self.reservations.remove(&handle);
+        self.woken_senders.remove(&handle);
     }
 
     /// Drops the task reservations that have expired by `now`. Returns when the next one expires.
     pub fn expire_reservations(&mut self, now: Instant) -> Option<Instant> {
-        self.turns.retain(|_, turn| turn.ends > now);
-        self.turns.values().map(|turn| turn.ends).min()
+        self.reservations.retain(|_, reserved| reserved.ends > now);
+        self.reservations.values().map(|reserved| reserved.ends).min()
     }
 }
