@@ -1,6 +1,6 @@
 //! The control file, through which a command calls the daemon: it writes a request, then reads the response back.
 //!
-//! A command that may have to wait polls the file first. Unlike a blocked read, that lets the machine go to sleep.
+//! A read never waits for mail. A command polls the file first, which unlike a blocked read lets the machine sleep.
 
 use std::path::Path;
 
@@ -22,8 +22,6 @@ pub(super) enum SavedPoll {
 
 pub(super) struct ControlHandle {
     id: HandleId,
-    /// Whether a read waits for the response, instead of failing with `WouldBlock`.
-    blocks: bool,
     /// The bytes of the request so far, with one element for each `write` call.
     request: Vec<MemoryCharged<Vec<u8>>>,
     response: Option<MemoryCharged<Vec<u8>>>,
@@ -39,8 +37,8 @@ enum PollState {
 }
 
 impl ControlHandle {
-    pub fn new(id: HandleId, blocks: bool) -> Self {
-        Self { id, blocks, request: Vec::new(), response: None, poll: PollState::None }
+    pub fn new(id: HandleId) -> Self {
+        Self { id, request: Vec::new(), response: None, poll: PollState::None }
     }
 
     pub fn write(&mut self, budget: &Budget, data: &[u8]) -> Result<()> {
@@ -106,7 +104,7 @@ impl ControlHandle {
             let response = self.await_ready(tree, waiters, &request, call).and_then(|()| respond(tree, &request, call));
             waiters.end_reservation(self.id);
             let response = match response {
-                Err(Error::MustWait(_)) if !self.blocks => return Err(Error::WouldBlock),
+                Err(Error::MustWait(_)) => return Err(Error::WouldBlock),
                 response => join(&response?, &[]).map_err(std::io::Error::from)?,
             };
             self.response = Some(tree.backing.budget.charge_bytes(response));

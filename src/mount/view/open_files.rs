@@ -58,7 +58,7 @@ impl View {
         let Node { path, kind, .. } = tree.nodes.get_mut(node)?;
         let handle = match (kind.draft(), kind) {
             (_, NodeKind::Virtual(VirtualNode { name: VirtualName::Control, .. })) => {
-                OpenFile::Control(ControlHandle::new(id, !flags.contains(OFlags::NONBLOCK)))
+                OpenFile::Control(ControlHandle::new(id))
             }
             (_, NodeKind::Virtual(VirtualNode { name: VirtualName::Ending(end, caller), .. })) if writes => {
                 let inodes = [node.0, inode_of(path)];
