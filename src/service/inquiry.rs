@@ -84,7 +84,7 @@ impl<'a> Inquiry<'a> {
             let source = if self.worker.is_some() { Heartbeat::Reader(&reader) } else { Heartbeat::Wait(&reader.role) };
             heartbeat::record(self.service.mailbox, source);
         }
-        Ok(!self.mail().known_open_copies(self.ids.as_deref())?.is_empty() && self.unshown_urgent()?.is_empty())
+        Ok(self.mail().has_known_open_copy(self.ids.as_deref())? && self.unshown_urgent()?.is_empty())
     }
 
     /// Whether `end_wait` would end the wait now. This changes nothing.

@@ -80,6 +80,24 @@ impl Senders<'_> {
         let mut open = self.open_copies()?;
         let wanted: Option<HashSet<&String>> = ids.map(|ids| ids.iter().collect());
         open.retain(|copy| wanted.as_ref().is_none_or(|ids| ids.contains(&copy.id)));
+        self.without_answered(open)
+    }
+
+    /// Whether there are `known_open_copies`. A waiter asks at each change, so this avoids listing others' mail if it can.
+    pub fn has_known_open_copy(self, ids: Option<&[String]>) -> io::Result<bool> {
+        let sends = ids.map_or_else(|| self.latest_sends(1), |ids| self.sends_with_ids(ids))?;
+        let copies: Vec<CopyId> = sends.iter().flat_map(|sent| self.copies_of(sent)).collect();
+        let open = self.held(&copies)?.into_iter().filter(|(_, held)| Folder::OPEN.contains(&held.folder));
+        Ok(!self.without_answered(open.map(|(copy, _)| copy).collect())?.is_empty()
+            || !self.known_open_copies(ids)?.is_empty())
+    }
+
+    fn copies_of(self, sent: &SenderCopy) -> Vec<CopyId> {
+        let roles = sent.summary.to.iter().filter_map(|name| self.swarm.role_named(name));
+        roles.map(|role| CopyId { id: sent.summary.id.clone(), role }).collect()
+    }
+
+    fn without_answered(self, mut open: Vec<CopyId>) -> io::Result<Vec<CopyId>> {
         let answers = self.answers(open.iter().map(|copy| copy.id.as_str()))?;
         let may_be_answered: Vec<CopyId> = open.extract_if(.., |copy| answers.contains_key(&copy.id)).collect();
         let held = self.held(&may_be_answered)?.into_iter();
@@ -94,8 +112,7 @@ impl Senders<'_> {
         let sends = ids.map_or_else(|| self.latest_sends(MAX_LISTED_SENDS), |ids| self.sends_with_ids(ids))?;
         let mut wanted: Vec<(CopyId, Option<&SenderCopy>)> = Vec::new();
         for sent in &sends {
-            let roles = sent.summary.to.iter().filter_map(|name| self.swarm.role_named(name));
-            wanted.extend(roles.map(|role| (CopyId { id: sent.summary.id.clone(), role }, Some(sent))));
+            wanted.extend(self.copies_of(sent).into_iter().map(|copy| (copy, Some(sent))));
         }
         let listed: HashSet<&String> = sends.iter().map(|sent| &sent.summary.id).collect();
         let is_asked_for = |copy: &CopyId| ids.is_none_or(|ids| ids.contains(&copy.id));
@@ -109,7 +126,13 @@ impl Senders<'_> {
         let mut seen = HashSet::new();
         for (copy, sent) in wanted {
             let first_held = held.remove(&copy);
-            let outcome = outcome_of(state::locate(self.swarm, copy, first_held)?, sent, &answers);
+            let located = state::locate(self.swarm, copy, first_held)?;
+            let role = located.copy.role.clone();
+            let mut outcome = outcome_of(located, sent, &answers);
+            // A change of the roles moves a mailbox before the daemon hears of it. That must not end a sender's wait.
+            if outcome.state == State::Unknown && self.swarm.project.checkout.unfinished_change(&role).is_some() {
+                outcome.state = State::Waiting;
+            }
             let is_wanted = sent.is_some() || outcome.state.is_open() || ids.is_some();
             if is_wanted && seen.insert((outcome.id.clone(), outcome.recipient.clone())) {
                 outcomes.push(outcome);
