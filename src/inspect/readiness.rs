@@ -1,16 +1,9 @@
 //! Finds what would spoil a night under `run`, so that the person hears of it in the evening.
 
-use std::env;
-use std::time::Duration;
-
-use rustix::fs::{Access, access};
-
 use super::{Problem, count_by_key};
-use crate::agents::prompt::current_executable;
-use crate::project::git::git;
+use crate::agents::run::check_exists;
 use crate::project::run_record::is_any_role_served;
-use crate::project::{Launch, Project, changed_files, name_some};
-use crate::sys::child::run_with_timeout;
+use crate::project::{Launch, Project, changed_files, git, name_some};
 
 /// Whether the settings say what to start for any role, so that `up` is the way to start the swarm.
 pub fn is_set_up_for_run(project: &Project) -> bool {
@@ -29,28 +22,15 @@ pub fn before_start(project: &Project) -> Vec<Problem> {
     });
     let programs = count_by_key(agents, |program| program.name.to_owned());
     let mut problems = Vec::new();
-    for (program, _) in programs.iter().filter(|(program, _)| !is_installed(program.name)) {
+    for (program, _) in programs.iter().filter(|(program, _)| check_exists(&Launch::Agent(program)).is_err()) {
         let text = format!("there is no `{}` on PATH, so no task can start", program.name);
         problems.push(Problem::of_swarm(&text, &format!("install {program}, and log in to it")));
     }
-    if !programs.is_empty() && lacks_git_identity(project) {
+    if !programs.is_empty() && !git::has_identity(&project.checkout.root) {
         let cure = "set user.name and user.email with `git config --global`";
         problems.push(Problem::of_swarm("git does not know who you are, so no agent can commit", cure));
     }
     problems
-}
-
-/// Looks where `run` does: on `PATH`, and beside this program.
-fn is_installed(name: &str) -> bool {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let beside = current_executable().ok().map(|own| own.with_file_name(name));
-    let mut places = env::split_paths(&path).map(|dir| dir.join(name)).chain(beside);
-    places.any(|file| file.is_file() && access(&file, Access::EXEC_OK).is_ok())
-}
-
-fn lacks_git_identity(project: &Project) -> bool {
-    const TIMEOUT: Duration = Duration::from_secs(10);
-    run_with_timeout(git(&project.checkout.root).args(["var", "GIT_AUTHOR_IDENT"]), TIMEOUT).is_err()
 }
 
 /// Returns why a request that the person sends now would not start, or would start from other code than they see.

@@ -90,10 +90,14 @@ impl<'a> Service<'a> {
                 let progress = &self.progress_of(&reader()?);
                 self.finish(request, only.as_deref(), Ending::Deferred { notes: notes.as_ref(), progress })?
             }
-            Call::Advance => {
+            Call::Advance { lists_folders } => {
                 // The end of an attempt may have ended a line, and so call for an alert.
                 mailbox.announce_change();
-                if advance::catch_up(swarm)? == Again::Now { Response::Pending } else { Response::Ready }
+                if advance::catch_up(swarm, *lists_folders)? == Again::Now {
+                    Response::Pending
+                } else {
+                    Response::Ready
+                }
             }
             Call::CancelLines { ids, reason, only_own } => {
                 if *only_own {

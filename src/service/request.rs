@@ -83,7 +83,10 @@ pub enum Call {
         notes: Option<Remark>,
     },
     /// Let the blocked and deferred mail go on whose wait is over. The caller repeats this while it is `Pending`.
-    Advance,
+    Advance {
+        /// Also see the changes whose events have yet to reach the daemon. That takes time on a large store.
+        lists_folders: bool,
+    },
     /// Cancel some of what is open in the lines of these ids. The caller repeats this until nothing changes.
     CancelLines {
         ids: Vec<String>,
@@ -152,7 +155,7 @@ impl Call {
             Self::CancelLines { only_own, .. } => *only_own,
             Self::Control(control) => matches!(control, Control::Pause { .. } | Control::Resume),
             Self::PutBack { .. } | Self::Reject { .. } | Self::RecordAttempt { .. } | Self::RecordUsage { .. } => false,
-            Self::SentFor(_) | Self::States(_) | Self::Advance | Self::Relay(_) | Self::Daemon(_) => false,
+            Self::SentFor(_) | Self::States(_) | Self::Advance { .. } | Self::Relay(_) | Self::Daemon(_) => false,
         }
     }
 

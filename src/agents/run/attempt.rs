@@ -359,9 +359,10 @@ fn conclude<T>(runner: &mut RoleRunner, settle: impl FnOnce(&mut RoleRunner, Pro
     Ok(settled)
 }
 
-/// Lets the mail go on that has waited for this attempt to be over, before `--until-idle` can find that all is idle.
+/// Lets the mail go on that has waited for this attempt to be over, which raises no event.
 fn advance(runner: &RoleRunner) {
-    let _done_by_the_daemon_or_the_next_call = runner.try_call(Agent::advance);
+    let _done_by_the_daemon_or_the_next_call =
+        runner.try_call(|agent| agent.advance_by(Call::Advance { lists_folders: false }));
 }
 
 pub(super) fn ids(work: &Work) -> Vec<String> {

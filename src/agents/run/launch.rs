@@ -42,7 +42,7 @@ pub(super) fn is_in_worktree(launch: &Launch) -> bool {
 }
 
 /// Fails if the program is not installed, so that no task is claimed only to be put back.
-pub(super) fn check_exists(launch: &Launch) -> Result<()> {
+pub fn check_exists(launch: &Launch) -> Result<()> {
     let program = program_of(launch);
     let places = if program.contains('/') {
         vec![locate(program)]

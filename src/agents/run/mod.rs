@@ -34,6 +34,7 @@ use std::{io, thread};
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
 
+pub use self::launch::check_exists;
 use self::permits::{Reservations, Semaphore};
 use self::role::RoleState;
 pub use self::settle::AttemptOutcome;

@@ -21,8 +21,8 @@ use crate::project::git::creation;
 use crate::project::run_record::{self, RunRecord};
 use crate::project::{Project, Role, STORE_DIR, attempt_logs};
 use crate::queue::{Mailbox, kept_refs};
-use crate::service::OpenStores;
 use crate::service::client::instance;
+use crate::service::{Agent, OpenStores};
 use crate::store::{Directories, Folder};
 use crate::sys::ProcessLock;
 use crate::sys::wait::poll_within;
@@ -144,6 +144,7 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
                     self.context.is_stop_wanted.store(true, SeqCst);
                     return Ok(());
                 }
+                self.advance_blocked_mail();
                 self.rescan();
                 continue;
             }
@@ -152,6 +153,13 @@ impl<'scope, 'env> Supervisor<'scope, 'env> {
             let descriptors = [self.context.alarm.reader.as_fd(), self.watcher.watches.as_fd()];
             poll_within(&mut descriptors.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)), timeout)?;
         }
+    }
+
+    /// Makes sure that no mail is about to be unblocked. Any mailbox that works can take the call.
+    fn advance_blocked_mail(&self) {
+        let mut served = self.project.servable().filter(|role| self.served.contains_key(&role.name));
+        let advance = |role: &Role| Agent::for_role_in_checkout(self.context.checkout, role).advance();
+        let _done_by_the_daemon_or_the_next_call = served.any(|role| advance(role).is_ok());
     }
 
     fn take_report(&mut self, role: &RoleName, state: RoleState) {

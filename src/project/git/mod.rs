@@ -145,6 +145,11 @@ pub fn resolve_revision(worktree: &Path, revision: &str) -> Result<String> {
     Ok(run(worktree, &arguments, LOOKUP_TIMEOUT)?.trim().to_owned())
 }
 
+/// Whether git has a name and an e-mail address to commit with.
+pub fn has_identity(worktree: &Path) -> bool {
+    run(worktree, &["var", "GIT_AUTHOR_IDENT"], LOOKUP_TIMEOUT).is_ok()
+}
+
 pub fn check_branch_name(worktree: &Path, name: &str) -> Result<()> {
     run(worktree, &["check-ref-format", "--branch", name], CHECKOUT_TIMEOUT).map(drop)
 }

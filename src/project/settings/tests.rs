@@ -1,3 +1,4 @@
+use super::parser::ParseResult;
 use super::*;
 
 fn parse(text: &str) -> ParseResult<Settings> {

@@ -159,6 +159,8 @@ pub struct Graph {
     /// Whether the folders have been listed since `since` last changed.
     pub is_listed: bool,
     pub size_when_listed: usize,
+    /// At least the sum of `retries_by_agents` over all the files.
+    pub most_retries: u64,
     /// The mail that lacks a file, with the time when that was first seen. It may just be moving, so it counts as open.
     pub in_doubt: HashMap<Id, Instant>,
     /// The mail at which `run` has an attempt.
@@ -199,8 +201,10 @@ impl Graph {
         let has_ended = matches!(file.state, CopyState::Done | CopyState::Failed);
         let dirs = layout::dirs_holding(&file.path).filter(|_| has_ended && Entry::of(&file.path) != Entry::Archived);
         let keys: Vec<FileKey> = dirs.map(|dir| FileKey(file.worktree.clone(), dir.to_owned())).collect();
+        let retries = u64::from(file.retries_by_agents);
         node.files.push(file);
         self.unsynced.extend(keys);
+        self.most_retries += retries;
         true
     }
 

@@ -80,6 +80,10 @@ pub fn check_retry(swarm: &Swarm, ids: &[String]) -> mailbox::Result<()> {
 /// Returns why nothing more may descend from the mail `ids`, if a handoff that has led to it has reached the limit.
 fn too_many_handoffs(swarm: &Swarm, lines: &Lines, ids: &[String]) -> Option<String> {
     let limit = swarm.project.settings.tasks.max_handoffs?;
+    // Counting a large plan at each send would take quadratic time, so first see whether the limit is in reach at all.
+    if lines.nodes.len() as u64 + lines.most_retries < u64::from(limit) {
+        return None;
+    }
     let is_first = |mail: &Node| mail.mail.is_from_human || mail.mail.parents.is_empty();
     let ancestors = lines.reachable(ids, |mail| if is_first(mail) { &[][..] } else { &mail.mail.parents });
     let count = |first: &Node| {

@@ -109,9 +109,9 @@ pub fn try_to_advance(swarm: &Swarm) {
     }
 }
 
-/// As `advance`, but this also sees every change that another process has finished making.
-pub fn catch_up(swarm: &Swarm) -> Result<Again> {
-    if swarm.is_in_daemon() && swarm.policy.we_deliver() {
+/// As `advance`. With `lists_folders`, the daemon too sees every change that another process has finished making.
+pub fn catch_up(swarm: &Swarm, lists_folders: bool) -> Result<Again> {
+    if lists_folders && swarm.is_in_daemon() && swarm.policy.we_deliver() {
         Lines::lock(swarm, Scope::WaitsAndFailures).update_from_folders()?;
     }
     advance(swarm, Scope::WaitsAndFailures)

@@ -118,7 +118,7 @@ impl Link {
     pub fn ask_daemon(&self, request: &Request) -> Result<Option<Response>, RequestError> {
         match self.route {
             Route::Mount => self.ask_mount(request).map(Some),
-            Route::UnmountedWithDaemon if matches!(request.call, Call::Advance) && self.has_daemon()? => {
+            Route::UnmountedWithDaemon if matches!(request.call, Call::Advance { .. }) && self.has_daemon()? => {
                 self.ask_socket(request)
             }
             Route::UnmountedWithDaemon if self.needs_other_mailboxes(&request.call) && !self.mounted().is_empty() => {
@@ -270,7 +270,7 @@ impl Link {
     /// Prepares to read other roles' mailboxes through their mounts, for when a sandbox hides the daemon's socket.
     fn read_through_mounts(&self, call: &Call) -> Result<(), RequestError> {
         let writes_to_them =
-            call.is_control() || matches!(call, Call::Advance) || call.is_send() && self.swarm.policy.has_board;
+            call.is_control() || matches!(call, Call::Advance { .. }) || call.is_send() && self.swarm.policy.has_board;
         for mailbox in self.mounted() {
             if mounts::is_dead(&mailbox.path()) {
                 return Err(RequestError::Disconnected { was_sent: false });

@@ -253,10 +253,14 @@ impl Agent {
 
     /// Returns once all the blocked and deferred mail whose wait is over has gone on.
     pub(crate) fn advance(&self) -> Result<(), Error> {
+        self.advance_by(Call::Advance { lists_folders: true })
+    }
+
+    pub(crate) fn advance_by(&self, call: Call) -> Result<(), Error> {
         /// In a busy swarm there may always be more to do, which the daemon then does by itself.
         const MAX_CALLS: usize = 100;
         for _ in 0..MAX_CALLS {
-            if !matches!(self.ask(Call::Advance)?, Response::Pending) {
+            if !matches!(self.ask(call.clone())?, Response::Pending) {
                 break;
             }
         }
