@@ -9,7 +9,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
@@ -23,22 +22,22 @@ from real import RealNight
 STALL_SECONDS = 180
 
 
-@dataclass
-class Measures:
-    seconds: float
-    # Those of the whole machine, since a swarm's processes are not our children.
-    cpu_seconds: float
-    peak_kb: dict[str, int]
-
-
 class Stopwatch:
     def __init__(self) -> None:
         self.start = time.monotonic()
         self.cpu_at_start = busy_seconds()
 
-    def read(self, night: Night) -> Measures:
-        peak_kb = {process.name: process.peak_kb for process in night.processes()}
-        return Measures(time.monotonic() - self.start, busy_seconds() - self.cpu_at_start, peak_kb)
+    def describe(self, night: Night) -> str:
+        """The CPU time is the whole machine's, since a swarm's processes are not our children."""
+        to_ms_for_each_part = 1000 / len(night.plan)
+        wall = (time.monotonic() - self.start) * to_ms_for_each_part
+        cpu = (busy_seconds() - self.cpu_at_start) * to_ms_for_each_part
+        own = [
+            f"; {it.name} {it.cpu_seconds() * to_ms_for_each_part:.0f} ms of that, in at most {it.peak_kb / 1024:.0f} MB"
+            for it in night.processes()
+            if it.name in ("daemon", "run")
+        ]
+        return f"{wall:.0f} ms for each part, {cpu:.0f} ms of CPU{''.join(own)}"
 
 
 def busy_seconds() -> float:
@@ -48,7 +47,7 @@ def busy_seconds() -> float:
 
 @contextmanager
 def new_night(options: argparse.Namespace, seed: int) -> Iterator[Night]:
-    plan = make_plan(options.parts, seed, is_plain=options.overhead)
+    plan = make_plan(options.parts, seed, is_plain=options.plain)
     night = (RealNight if options.real else Night)(options.scratch / "night", plan, ["true"] if options.no_tests else TESTS)
     try:
         night.make_project()
@@ -62,7 +61,7 @@ def new_night(options: argparse.Namespace, seed: int) -> Iterator[Night]:
         night.close()
 
 
-def sleep_through(night: Night, faults: Faults) -> Measures:
+def sleep_through(night: Night, faults: Faults) -> None:
     """Sends the sentence, and makes faults until it has its outcome. Nobody steps in."""
     night.run("handoff-fs", "up")
     stopwatch = Stopwatch()
@@ -78,27 +77,32 @@ def sleep_through(night: Night, faults: Faults) -> Measures:
         elif time.monotonic() - progress_at > STALL_SECONDS:
             raise Failure(f"the night has stalled:\n{night.run('handoff-fs', 'status', may_fail=True)}")
         time.sleep(0.02)
-    measures = stopwatch.read(night)
+    if faults.made:
+        made = ", ".join(f"{count} {kind}" for kind, count in sorted(faults.made.items()))
+        print(f"  {time.monotonic() - stopwatch.start:.0f} s, with these faults: {made}", flush=True)
+    else:
+        print(f"  handoff-fs: {stopwatch.describe(night)}", flush=True)
     # The lead's program still has to give its last report.
     while any(it.variables.get("HANDOFF_FS_ATTEMPT") for it in night.processes()):
         oracle.require(time.monotonic() - progress_at < STALL_SECONDS, "an attempt does not end")
         time.sleep(0.1)
     night.run("handoff-fs", "down")
-    return measures
 
 
-def check_reported_cost(night: Night, verdict: oracle.Verdict) -> None:
-    hops = json.loads(night.run("handoff-fs", "trace", "--since", "1d", "--json"), parse_float=Decimal)["hops"]
-    used = [hop["usage"] for hop in hops if hop["usage"]]
-    reported = (sum(it["input_tokens"] for it in used), sum(it["cost_usd"] or 0 for it in used))
-    oracle.require(reported == (verdict.tokens, verdict.dollars), f"`trace` reports {reported}, against {verdict}")
+def check_report(night: Night, verdict: oracle.Verdict) -> None:
+    """What the person is told in the morning has to agree with the oracle, and to fit one screen."""
+    report = json.loads(night.run("handoff-fs", "report", "--json"), parse_float=Decimal)
+    told = (len(report["landed"]["tasks"]), report["usage"]["input_tokens"], report["usage"]["cost_usd"])
+    oracle.require(told == (verdict.landed, verdict.tokens, verdict.dollars), f"`report` has {told}, against {verdict}")
+    screen = night.run("handoff-fs", "report").splitlines()
+    oracle.require(len(screen) <= 24 and max(map(len, screen)) <= 80, "\n".join(["`report` is too large:", *screen]))
 
 
-def prove(night: Night, fault_seed: int | None) -> Measures:
+def prove(night: Night, fault_seed: int | None) -> None:
     night.make_swarm()
     evening = oracle.checkout_state(night)
     faults = Faults(night, fault_seed)
-    measures = sleep_through(night, faults)
+    sleep_through(night, faults)
     mail = oracle.read_mail(night)
     verdict = oracle.judge(night, mail, evening)
     # Of the real programs, only Claude Code has reported what it used by the time that it is killed.
@@ -107,55 +111,43 @@ def prove(night: Night, fault_seed: int | None) -> Measures:
     billed = night.billed_tokens()
     oracle.require(verdict.tokens <= billed, f"{verdict.tokens} tokens are stamped, and only {billed} billed")
     oracle.require(faults.made or verdict.tokens == billed, f"only {verdict.tokens} of {billed} tokens are stamped")
-    check_reported_cost(night, verdict)
-    made = ", ".join(f"{count} {kind}" for kind, count in sorted(faults.made.items())) or "none"
+    check_report(night, verdict)
     print(
-        f"{verdict.landed} landed, {verdict.failed} failed ({verdict.failed_by_faults} through faults), "
-        f"{verdict.handoffs} handoffs, {verdict.tokens / billed:.1%} of the tokens stamped, {measures.seconds:.0f} s; "
-        f"faults: {made}",
+        f"  {verdict.landed} landed, {verdict.failed} failed ({verdict.failed_by_faults} through faults), "
+        f"{verdict.handoffs} handoffs, {verdict.tokens / billed:.1%} of the tokens stamped",
         flush=True,
     )
-    return measures
 
 
-def compare_with_git(options: argparse.Namespace, seed: int) -> None:
+def time_bare_git(options: argparse.Namespace, seed: int, work: str) -> None:
     with new_night(options, seed) as night:
-        ours = prove(night, None)
-    print(f"  most memory: the daemon {ours.peak_kb['daemon'] / 1024:.0f} MB, run {ours.peak_kb['run'] / 1024:.0f} MB")
-    to_ms_for_each_part = 1000 / options.parts
-
-    def show(name: str, measures: Measures) -> None:
-        wall, cpu = measures.seconds * to_ms_for_each_part, measures.cpu_seconds * to_ms_for_each_part
-        print(f"  {name}: {wall:.0f} ms for each part, {cpu:.0f} ms of CPU", flush=True)
-
-    show("handoff-fs", ours)
-    for work in ("same", "least"):
-        with new_night(options, seed) as night:
-            stopwatch = Stopwatch()
-            night.run("bash", HERE / "bare.sh", work, *night.check, limit=3600)
-            show(f"bare.sh {work}", stopwatch.read(night))
+        stopwatch = Stopwatch()
+        night.run("bash", HERE / "bare.sh", work, *night.check, limit=3600)
+        print(f"  bare.sh {work}: {stopwatch.describe(night)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="run.sh", description=__doc__)
     parser.add_argument("seeds", nargs="*", type=int, default=[1], help="one night for each")
     parser.add_argument("--parts", type=int, default=300)
-    parser.add_argument("--overhead", action="store_true", help="time a night in which all goes well, beside bare.sh")
+    parser.add_argument("--plain", action="store_true", help="let every part be right at once")
+    parser.add_argument("--bare", action="append", default=[], choices=["same", "least"], help="also time bare.sh")
     parser.add_argument("--no-faults", action="store_true", help="kill nothing, and impose nothing")
     parser.add_argument("--no-tests", action="store_true", help="use `true` as the check")
     parser.add_argument("--keep", type=Path, help="a directory for a copy of a night that fails")
     parser.add_argument("--real", action="store_true", help=argparse.SUPPRESS)  # For tests/real-agents/check.sh.
     parser.add_argument("--scratch", type=Path, required=True, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.bare and not options.plain:
+        parser.error("--bare needs --plain")
     # Clean up after SIGTERM too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     for seed in options.seeds:
-        print(f"night {seed}, {options.parts} parts: ", end="", flush=True)
-        if options.overhead:
-            compare_with_git(options, seed)
-        else:
-            with new_night(options, seed) as night:
-                prove(night, None if options.no_faults else seed)
+        print(f"night {seed}, {options.parts} parts", flush=True)
+        with new_night(options, seed) as night:
+            prove(night, None if options.no_faults else seed)
+        for work in options.bare:
+            time_bare_git(options, seed, work)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,11 @@ class Process:
             return next(word for word in self.words[1:] + ["handoff-fs"] if word[0] not in "-/")
         return names[-1] if names[0] in ("bash", "node") else names[0]
 
+    def cpu_seconds(self) -> float:
+        """Its own, without those of its children."""
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
     def kill(self) -> bool:
         """Returns whether the process was still there. The pidfd makes sure that its id has not been reused."""
         try:
