@@ -111,6 +111,7 @@ impl Daemon {
             wake_errors: Arc::default(),
             warnings: Mutex::default(),
             alert_error: Mutex::default(),
+            giving_alert: Mutex::default(),
             to_main_thread,
             alarm: Arc::new(Alarm::new()?),
             is_stopping: false.into(),
@@ -367,7 +368,11 @@ impl Daemon {
 
     /// Unmounts and cleans up, even if `result` is an error. Returns `result`, or else any error of the clean-up.
     fn stop<T>(mut self, result: Result<T>) -> Result<T> {
+        /// How long to wait for an alert that is being given, which the next daemon would otherwise repeat.
+        const ALERT_WAIT: Duration = Duration::from_secs(1);
         let _ = self.holder.tell(&Message::Stopping);
+        let shared = self.shared.clone();
+        let _no_more_alerts = shared.giving_alert.try_lock_for(ALERT_WAIT);
         *self.shared.is_stopping.write() = true;
         let unmounted = self.mounts.unmount_all();
         let swarm = self.swarm();

@@ -30,6 +30,8 @@ pub(super) struct Shared {
     pub warnings: Mutex<Vec<String>>,
     /// Why the last alert failed, if it did.
     pub alert_error: Mutex<Option<String>>,
+    /// Held from the start of an alert's command until the alert is recorded as given.
+    pub giving_alert: Mutex<()>,
     pub to_main_thread: Sender<MainThreadCall>,
     /// Wakes the main thread when a mount ends, a mailbox asks for recovery, or a call arrives on the socket.
     pub alarm: Arc<Alarm>,

@@ -219,6 +219,7 @@ fn start_runner(alerted: Arc<Mutex<BTreeSet<String>>>, shared: Arc<Shared>) -> S
     let (sender, alerts) = channel();
     let run = move || {
         for (mut command, key) in alerts {
+            let _giving = shared.giving_alert.lock();
             let error = run_with_timeout(&mut command, COMMAND_TIMEOUT).err();
             let warning = error.map(|error| format!("the last alert failed: {error}; correct `command` under [alert]"));
             *shared.alert_error.lock() = warning.inspect(|warning| log::warn!("{warning}"));
