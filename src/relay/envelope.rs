@@ -36,11 +36,7 @@ pub(super) enum Envelope {
     /// Announces that a relay has just connected, so that other relays resend and poll for what it may have missed.
     Hello { addresses: Vec<RoleName> },
     /// Points to an envelope that is too large for one message, and is stored in pieces under `key`.
-    Stored {
-        key: u64,
-        #[serde(default)]
-        pieces: usize,
-    },
+    Stored { key: u64, pieces: usize },
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -134,7 +134,6 @@ impl Server {
     /// Decodes a message, fetching its pieces if it has any. The outer error ends the session.
     pub async fn decode(&self, message: &Message) -> Result<Result<Envelope, DecodeError>> {
         let (key, pieces) = match Envelope::decode(&message.payload) {
-            Ok(Envelope::Stored { pieces: 0, .. }) => return Ok(Err(DecodeError::Missing)),
             Ok(Envelope::Stored { key, pieces }) => (key, pieces),
             whole => return Ok(whole),
         };
