@@ -8,8 +8,9 @@ was_sent() {
     [[ $input == *": task \"$1\""* ]]
 }
 
+# hand_to ROLE [FLAG...]
 hand_to() {
-    was_sent "$task" || handoff-fs send --to "$1" --task "$task" --commit HEAD
+    was_sent "$task" || handoff-fs send --to "$1" --task "$task" --commit HEAD "${@:2}"
     handoff-fs 'done'
 }
 
@@ -75,7 +76,7 @@ mend() {
     [[ $kind != always-rejected && $kind != never-passes ]] || exec handoff-fs fail -m "$task cannot be mended"
     write_unit "$length"
     commit "Mend $task"
-    hand_to "$1"
+    hand_to "$@"
 }
 
 if [ "$SWARMFORGE_ROLE" = lead ]; then
@@ -87,7 +88,7 @@ task=${BASH_REMATCH[1]}
 IFS=$'\t' read -r _ kind _ path definition length <<<"$(grep -m1 "^$task" WANTED.tsv)"
 merge_the_rest
 case "$SWARMFORGE_ROLE $input" in
-QA*$'\n''FROM: land'*) mend land ;;
+QA*$'\n''FROM: land'*) mend land --priority 10 ;;
 QA*) review ;;
 *$'\n''FROM: QA'*) mend QA ;;
 *) build ;;

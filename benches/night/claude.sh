@@ -9,7 +9,7 @@ fi
 # A random count lets the oracle match each bill with its stamp.
 tokens=$((SRANDOM % 1000000 + 1))
 usage="\"usage\": {\"input_tokens\": $tokens, \"output_tokens\": 10}"
-echo "$SWARMFORGE_ROLE $HANDOFF_FS_ATTEMPT $tokens" >>"$NIGHT/model/bills"
+echo "$SWARMFORGE_ROLE $tokens" >>"$NIGHT/model/bills"
 echo "{\"type\": \"assistant\", \"message\": {\"id\": \"1\", \"content\": [], $usage}}"
 night-agent || exit
 echo "{\"type\": \"result\", \"total_cost_usd\": 0.01, $usage}"

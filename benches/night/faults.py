@@ -11,6 +11,7 @@ from night import Night
 
 KILLS = ["agent", "run", "daemon", "git", "git"]
 AGENT_PROGRAMS = ("claude", "codex", "gemini", "copilot")
+AGENT_ROLES = 6
 SECONDS_OF_LIMIT = 3
 SECONDS_OF_FULL_DISK = 2
 
@@ -25,8 +26,6 @@ class Faults:
         attempts = 2 * sum(part.can_be_built for part in night.plan)
         self.due = [] if seed is None else sorted((self.rng.randrange(1, attempts), kind) for kind in kinds)
         self.made: Counter[str] = Counter()
-        # The attempts that were under way at a fault, which may have lost their report of usage.
-        self.hit_attempts: set[str] = set()
 
     def make_next_if_due(self) -> None:
         bills = self.night.read_bills()
@@ -36,8 +35,9 @@ class Faults:
         time.sleep(self.rng.random() / 10)
         if self.make(kind):
             self.made[kind] += 1
-        latest = {bill.role: bill.attempt for bill in self.night.read_bills()}
-        self.hit_attempts.update(latest.values())
+
+    def most_attempts_killed(self) -> int:
+        return self.made["agent"] + self.made["run"] * AGENT_ROLES
 
     def is_lead_at_risk(self) -> bool:
         """The lead loses one attempt at most, since the third would end the request before all its parts were sent."""

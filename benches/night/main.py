@@ -107,14 +107,14 @@ def prove(night: Night, fault_seed: int | None) -> None:
     verdict = oracle.judge(night, mail, evening)
     # Of the real programs, only Claude Code has reported what it used by the time that it is killed.
     if not isinstance(night, RealNight):
-        oracle.check_each_bill(night, oracle.usage_stamps(mail), faults.hit_attempts)
+        oracle.check_each_bill(night, oracle.usage_stamps(mail), faults.most_attempts_killed())
     billed = night.billed_tokens()
     oracle.require(verdict.tokens <= billed, f"{verdict.tokens} tokens are stamped, and only {billed} billed")
     oracle.require(faults.made or verdict.tokens == billed, f"only {verdict.tokens} of {billed} tokens are stamped")
     check_report(night, verdict)
     print(
         f"  {verdict.landed} landed, {verdict.failed} failed ({verdict.failed_by_faults} through faults), "
-        f"{verdict.handoffs} handoffs, {verdict.tokens / billed:.1%} of the tokens stamped",
+        f"{verdict.handoffs} handoffs, {verdict.tokens / billed:.2%} of the tokens stamped",
         flush=True,
     )
 

@@ -23,7 +23,6 @@ class Failure(Exception):
 @dataclass(frozen=True)
 class Bill:
     role: str
-    attempt: str
     tokens: int
 
 
@@ -87,8 +86,8 @@ class Night:
     def read_bills(self) -> list[Bill]:
         """There is one for each attempt that has reached the model, so they also tell how far the night has come."""
         for line in self.unread_bills.readlines():
-            role, attempt, tokens = line.split()
-            self.bills.append(Bill(role, attempt, int(tokens)))
+            role, tokens = line.split()
+            self.bills.append(Bill(role, int(tokens)))
         return self.bills
 
     def billed_tokens(self) -> int:

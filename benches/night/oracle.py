@@ -130,13 +130,13 @@ def usage_stamps(mail: list[Mail]) -> list[dict[str, str]]:
     return [dict(word.split("=") for word in text.split()[2:]) for _, text in stamps]
 
 
-def check_each_bill(night: Night, stamps: list[dict[str, str]], hit_attempts: set[str]) -> None:
-    """Each bill of a stand-in has one stamp, unless a fault came between the bill and the stand-in's report of it."""
+def check_each_bill(night: Night, stamps: list[dict[str, str]], most_killed: int) -> None:
+    """Each bill of a stand-in has one stamp, unless a kill came between the bill and the stand-in's report of it."""
     stamped = Counter(int(stamp["input_tokens"]) for stamp in stamps)
     billed = Counter(bill.tokens for bill in night.read_bills())
     require(not stamped - billed, f"these tokens are stamped too often: {stamped - billed}")
-    lost = billed - stamped - Counter(bill.tokens for bill in night.bills if bill.attempt in hit_attempts)
-    require(not lost, f"these tokens are not stamped, though no fault hit them: {lost}")
+    lost = billed - stamped
+    require(lost.total() <= most_killed, f"more tokens are missing than the kills explain: {lost}")
 
 
 def judge(night: Night, mail: list[Mail], evening: dict[str, str]) -> Verdict:

@@ -44,7 +44,7 @@ class NightModel(Model):
             file = self.directory / f"task-{self.requests}"
             file.write_text(task)
             with (self.directory / "bills").open("a") as bills:
-                bills.write(f"{'lead' if 'You plan' in task else 'other'} {self.requests} {TOKENS_IN}\n")
+                bills.write(f"{'lead' if 'You plan' in task else 'other'} {TOKENS_IN}\n")
         # Codex would otherwise go on after 10 s, and leave the command running.
         return Move(f"cat {file} | night-agent", {"yield_time_ms": 30_000})
 

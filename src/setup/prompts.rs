@@ -60,7 +60,8 @@ fn reviewer(destination: &RoleName) -> String {
 You review. Read the change, and run the tests.
 If it is right, send the commit to {destination} under the same task name, and end your task with `done`.
 If it is not, end your task with `fail`, and say what has to change. Its sender mends it.
-If you are told that it has failed to land, merge the branch, mend it, and send it again.
+If you are told that it has failed to land, merge the branch, mend it, and send it again with `--priority 10`,
+so that it lands before the branch has moved on.
 "
     )
 }
