@@ -117,6 +117,9 @@ def prove(night: Night, fault_seed: int | None) -> None:
         f"{verdict.handoffs} handoffs, {verdict.tokens / billed:.2%} of the tokens stamped",
         flush=True,
     )
+    for line in (night.root / ".swarmforge/daemon/up.log").read_text().splitlines():
+        if any(f" {name}: put back" in line or f" {name}: failed" in line for name in verdict.unlucky):
+            print(f"    {line[:200]}", flush=True)
 
 
 def time_bare_git(options: argparse.Namespace, seed: int, work: str) -> None:

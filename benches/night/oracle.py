@@ -31,6 +31,8 @@ class Verdict:
     failed: int
     # How many of the failed parts could have been built, had faults not used up the attempts at one.
     failed_by_faults: int
+    # The parts whose attempts faults have used up.
+    unlucky: set[str]
     handoffs: int
     tokens: int
     dollars: Decimal
@@ -153,6 +155,7 @@ def judge(night: Night, mail: list[Mail], evening: dict[str, str]) -> Verdict:
         landed=len(landed),
         failed=len(night.plan) - len(landed),
         failed_by_faults=sum(part.can_be_built for part in night.plan) - len(landed),
+        unlucky={it.name for it in night.plan if it.can_be_built and it.name not in landed and landed >= set(it.needs)},
         handoffs=len({it.headers["id"] for it in mail}),
         tokens=sum(int(stamp["input_tokens"]) for stamp in stamps),
         dollars=sum((Decimal(stamp.get("cost_usd", 0)) for stamp in stamps), Decimal()),
