@@ -12,6 +12,7 @@ use rustix::process::getpid;
 use serde::{Deserialize, Serialize};
 
 use super::Checkout;
+use super::git::refs::Refs;
 use super::git::task_branch::Head;
 use super::paths::dir_entries;
 use crate::handoff::{AttemptUsage, RoleName, name};
@@ -134,6 +135,8 @@ pub struct RunRecord {
     pub own_head: Option<Head>,
     /// The commit at which `run` left the worktree after the last task.
     pub left_at: Option<String>,
+    /// The branches of earlier tasks that git could not delete. Other refs keep their commits.
+    pub undeleted_branches: Refs,
     /// Why the role is not being served.
     pub trouble: Option<String>,
     /// Whether the role has work that waits for a `Hold` to end.

@@ -3,9 +3,10 @@
 //! Whatever is removed from the worktree is under a ref first, and the role's record is written before each step that
 //! depends on it. So `leave_branch` can take over after a kill at any point.
 
+use std::mem;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use jiff::Timestamp;
 
 use super::RunEvent;
@@ -13,6 +14,7 @@ use super::role::RoleRunner;
 use super::start::Start;
 use crate::handoff::Progress;
 use crate::project::git::leftovers::{self, Destination, Saved};
+use crate::project::git::refs::Refs;
 use crate::project::git::task_branch::{Head, Leftovers, Merge};
 use crate::project::git::{Worktree, creation, exclude, locks, parking, refs, submodules};
 use crate::project::name_some;
@@ -199,15 +201,27 @@ pub(super) fn leave_branch(runner: &mut RoleRunner) -> Result<Progress> {
             tidy(runner, tree, &saved.status.ignored, Leftovers::None)?;
         }
     }
-    // The branch may be checked out elsewhere or locked. That is no reason to stop, since its commits are kept.
-    if let Err(error) = repository.delete_refs(&tip).with_context(|| format!("the branch {} stays", branch.name)) {
-        runner.emit(RunEvent::Warning(error));
-    }
+    runner.record.undeleted_branches.extend(tip.clone());
+    delete_branches(runner);
     Ok(Progress {
         commit: head.or(tip.into_values().next()),
         uncommitted: name_some(&saved.status.changes),
         ..Progress::default()
     })
+}
+
+/// Deletes the branches of ended attempts. A failure is no reason to stop, and is tried again after the next attempt.
+fn delete_branches(runner: &mut RoleRunner) {
+    let repository = runner.context.checkout.repository();
+    for (name, commit) in mem::take(&mut runner.record.undeleted_branches) {
+        let branch = Refs::from([(name.clone(), commit)]);
+        let Err(error) = repository.delete_refs(&branch) else { continue };
+        runner.emit(RunEvent::Warning(anyhow!("{name} stays for now: {error}")));
+        // A branch that someone has moved meanwhile is theirs.
+        if repository.list_refs(&[name]).ok().is_none_or(|now| now == branch) {
+            runner.record.undeleted_branches.extend(branch);
+        }
+    }
 }
 
 /// Keeps the commits that `done` or `fail` named, if the agent has moved `HEAD` since then.
@@ -254,6 +268,7 @@ pub(super) fn give_back(runner: &mut RoleRunner) -> Result<()> {
             // The worktree is back on its branch even if a submodule is out of reach.
             let _ = submodules::fill(context.checkout, &tree);
         }
+        delete_branches(runner);
         runner.record.own_head = None;
         runner.record.left_at = None;
         runner.save_record()

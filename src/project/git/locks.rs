@@ -13,6 +13,8 @@ use crate::sys::process::{self, Invocation};
 
 /// How long a lock is given to go away by itself, since a program that is not git may hold it for a moment.
 const PATIENCE: Duration = Duration::from_millis(300);
+/// How long to wait for the gits that are running. One that itself waits for a lock gives up after a second.
+const TIME_FOR_GITS: Duration = Duration::from_millis(1500);
 
 /// Returns the locks that would stop git in any of `trees`, and that no running git can be holding.
 pub fn stale(trees: &[Worktree]) -> Vec<PathBuf> {
@@ -24,19 +26,21 @@ fn stale_in(common: &Path, trees: &[Worktree]) -> Vec<PathBuf> {
     let mut locks = Vec::from_iter(shared_files::lock_files(common).chain([common.join("refs/stash.lock")]));
     ["refs/heads", "reftable"].iter().for_each(|dir| find_locks(&common.join(dir), &mut locks));
     trees.iter().for_each(|tree| find_locks(&tree.git_dir, &mut locks));
-    let locks = lasting(locks.into_iter().filter_map(|path| Some((changed_at(&path)?, path))).collect());
+    let mut locks: Vec<_> = locks.into_iter().filter_map(|path| Some((changed_at(&path)?, path))).collect();
+    watch(&mut locks, PATIENCE, || false);
     if locks.is_empty() {
         return Vec::new();
     }
     // A busy swarm always has some git running. Only one that is older than a lock can hold it, so wait for those.
-    let mut gits = running_gits();
-    let locks = if gits.is_empty() { locks } else { lasting(locks) };
-    gits.retain(|&(pid, _)| process::exists(pid));
-    let busy: Vec<Worktree> = gits.iter().flat_map(|(_, dir)| Worktree::enclosing(dir)).collect();
+    let mut gits = running_gits_in(common);
+    watch(&mut locks, TIME_FOR_GITS, || {
+        gits.retain(|&(pid, _)| process::exists(pid));
+        gits.is_empty()
+    });
     // A lock of one worktree can be held by a git that runs there, and a shared one by a git in any worktree.
     let is_stale = |lock: &PathBuf| match trees.iter().find(|tree| lock.starts_with(&tree.git_dir)) {
-        Some(tree) => busy.iter().all(|other| other.git_dir != tree.git_dir),
-        None => busy.iter().all(|other| other.common_dir != *common),
+        Some(tree) => gits.iter().all(|(_, other)| other.git_dir != tree.git_dir),
+        None => gits.iter().all(|(_, other)| other.common_dir != *common),
     };
     locks.into_iter().map(|(_, path)| path).filter(is_stale).collect()
 }
@@ -74,19 +78,28 @@ fn changed_at(lock: &Path) -> Option<SystemTime> {
     fs::symlink_metadata(lock).and_then(|file| file.modified()).ok()
 }
 
-/// Returns those of `locks` that keep their times for `PATIENCE`.
-fn lasting(mut locks: Vec<(SystemTime, PathBuf)>) -> Vec<(SystemTime, PathBuf)> {
+/// Drops each of `locks` that changes or goes, until `limit` has passed or `is_over` holds.
+fn watch(locks: &mut Vec<(SystemTime, PathBuf)>, limit: Duration, mut is_over: impl FnMut() -> bool) {
     let start = Instant::now();
-    while !locks.is_empty() && start.elapsed() < PATIENCE {
-        thread::sleep(PATIENCE / 100);
+    while !locks.is_empty() {
+        let is_last_look = is_over() || start.elapsed() >= limit;
         locks.retain(|(time, lock)| changed_at(lock) == Some(*time));
+        if is_last_look {
+            return;
+        }
+        thread::sleep(Duration::from_millis(3));
     }
-    locks
 }
 
-/// Returns each git process with its working directory.
-fn running_gits() -> Vec<(Pid, PathBuf)> {
-    let all = process::all().filter_map(|pid| Some((pid, Invocation::of(pid)?)));
-    let gits = all.filter(|(_, process)| process.name == "git");
-    gits.map(|(pid, git)| (pid, fs::read_link(&git.dir).unwrap_or(git.dir))).collect()
+/// Returns each git process that runs inside the repository, once for each worktree that encloses it.
+fn running_gits_in(common: &Path) -> Vec<(Pid, Worktree)> {
+    let mut gits = Vec::new();
+    for pid in process::all() {
+        let Some(git) = Invocation::of(pid).filter(|process| process.name == "git") else { continue };
+        let trees: Vec<Worktree> = Worktree::enclosing(&fs::read_link(&git.dir).unwrap_or(git.dir)).collect();
+        if trees.iter().any(|tree| tree.common_dir == common) {
+            gits.extend(trees.into_iter().map(|tree| (pid, tree)));
+        }
+    }
+    gits
 }
