@@ -86,6 +86,11 @@ fi
 [[ $input =~ TASK_NAME:\ (u[0-9]+) ]]
 task=${BASH_REMATCH[1]}
 IFS=$'\t' read -r _ kind _ path definition length <<<"$(grep -m1 "^$task" WANTED.tsv)"
+# A killed attempt may have left half a merge, which `run` puts back in place.
+if [[ $input == *'This is attempt '* ]]; then
+    git reset -q --hard
+    git clean -qfd
+fi
 merge_the_rest
 case "$SWARMFORGE_ROLE $input" in
 QA*$'\n''FROM: land'*) mend land --priority 10 ;;
