@@ -359,7 +359,7 @@ fn conclude<T>(runner: &mut RoleRunner, settle: impl FnOnce(&mut RoleRunner, Pro
     Ok(settled)
 }
 
-/// Lets the mail go on that has waited for this attempt to be over, which raises no event.
+/// Unblocks the mail that has waited for this attempt. The daemon gets no event when an attempt ends.
 fn advance(runner: &RoleRunner) {
     let _done_by_the_daemon_or_the_next_call =
         runner.try_call(|agent| agent.advance_by(Call::Advance { lists_folders: false }));

@@ -364,7 +364,7 @@ impl<'a> RoleRunner<'a> {
 
     /// Makes `error` the role's `!` line, and returns how long to wait before trying again.
     fn note_trouble(&mut self, error: &anyhow::Error) -> Duration {
-        // A rule keeps the file that it names from being freed, so deleting that file would not cure a full disk.
+        // Landlock rules hold their files open. Drop them, or deleting one of those files would not cure a full disk.
         self.ruleset = None;
         let text = printable(&format!("{error:#}"));
         if self.record.trouble.replace(text.clone()).as_ref() != Some(&text) || self.failed_tries == 0 {

@@ -159,7 +159,7 @@ pub struct Graph {
     /// Whether the folders have been listed since `since` last changed.
     pub is_listed: bool,
     pub size_when_listed: usize,
-    /// At least the sum of `retries_by_agents` over all the files.
+    /// An upper bound on how often agents have retried the mail in the graph. A file that is read again counts again.
     pub most_retries: u64,
     /// The mail that lacks a file, with the time when that was first seen. It may just be moving, so it counts as open.
     pub in_doubt: HashMap<Id, Instant>,

@@ -109,7 +109,7 @@ pub fn try_to_advance(swarm: &Swarm) {
     }
 }
 
-/// As `advance`. With `lists_folders`, the daemon too sees every change that another process has finished making.
+/// As `advance`. With `lists_folders`, the daemon first lists the folders, to see changes whose events are still queued.
 pub fn catch_up(swarm: &Swarm, lists_folders: bool) -> Result<Again> {
     if lists_folders && swarm.is_in_daemon() && swarm.policy.we_deliver() {
         Lines::lock(swarm, Scope::WaitsAndFailures).update_from_folders()?;
