@@ -77,6 +77,11 @@ holder_pid() {
     pgrep -P "$(daemon_pid)" -f '^handoff-fs hold ' || ps -o ppid= -p "$(daemon_pid)" | xargs
 }
 
+# freeze PID: stops a process, and waits for all its threads. A FUSE call that one of them still took could never end.
+freeze() {
+    kill -STOP "$1" && eventually not grep -q '^State:.[RSD]' /proc/"$1"/task/*/status
+}
+
 # Kills the daemon, and waits for the next.
 crash() {
     local pid

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::refs::Refs;
+use super::worktree::read_ref_file;
 use super::{Result, TreeError, TreeResult, Worktree, locks, output_of, submodules};
 use crate::handoff::CommitRef;
 use crate::project::paths::STORE_DIR;
-use crate::sys::files::{read_to_string, remove_any};
+use crate::sys::files::remove_any;
 
 const SPARSE_PATTERNS: &str = "info/sparse-checkout";
 
@@ -46,7 +47,7 @@ impl Worktree {
 
     /// Returns the name of the branch that is checked out, or `None` if `HEAD` is detached.
     pub fn branch(&self) -> Result<Option<String>> {
-        if let Some(head) = self.read_ref_file(&self.git_dir.join("HEAD")) {
+        if let Some(head) = read_ref_file(&self.common_dir, &self.git_dir.join("HEAD")) {
             return Ok(head.strip_prefix("ref: refs/heads/").map(str::to_owned));
         }
         match self.run(&["symbolic-ref", "--quiet", "HEAD"]) {
@@ -113,18 +114,10 @@ impl Worktree {
     /// Returns the ref and the commit of `branch`, or nothing if there is no such branch.
     pub fn branch_tip(&self, branch: &str) -> Result<Refs> {
         let name = format!("refs/heads/{branch}");
-        match self.read_ref_file(&self.common_dir.join(&name)).filter(|text| CommitRef::is_id(text)) {
+        match read_ref_file(&self.common_dir, &self.common_dir.join(&name)).filter(|text| CommitRef::is_id(text)) {
             Some(commit) => Ok(Refs::from([(name, commit)])),
             None => self.list_refs(&[name]),
         }
-    }
-
-    /// Reads a ref from its file, which saves starting git. A packed ref has none, nor has any in the reftable format.
-    fn read_ref_file(&self, file: &Path) -> Option<String> {
-        if file.is_symlink() || self.common_dir.join("reftable").exists() {
-            return None;
-        }
-        Some(read_to_string(file).ok()?.trim().to_owned())
     }
 
     /// Checks out `head` again. Its branch is made anew if it was deleted while no worktree had it.

@@ -105,14 +105,21 @@ pub fn core_worktree_path(common_dir: &Path) -> Option<PathBuf> {
     common_dir.join(super::config(common_dir, "core.worktree", &[])?).canonicalize().ok()
 }
 
-/// Reads the commit id of `HEAD` without running git. Returns `None` if the branch's ref is packed.
+/// Reads a ref from its file, which saves starting git. A packed ref has none, nor has any in the reftable format.
+pub(super) fn read_ref_file(common_dir: &Path, file: &Path) -> Option<String> {
+    if file.is_symlink() || common_dir.join("reftable").exists() {
+        return None;
+    }
+    Some(files::read_to_string(file).ok()?.trim().to_owned())
+}
+
+/// Returns the commit id of `HEAD`, if `read_ref_file` can find it.
 pub fn read_unpacked_head(git_dir: &Path, common_dir: &Path) -> Option<String> {
-    let head = files::read_to_string(git_dir.join("HEAD")).ok()?;
-    let id = match head.trim().strip_prefix("ref: refs/heads/") {
-        Some(branch) => files::read_to_string(common_dir.join("refs/heads").join(branch)).ok()?,
-        None => head,
-    };
-    Some(id.trim().to_owned())
+    let head = read_ref_file(common_dir, &git_dir.join("HEAD"))?;
+    match head.strip_prefix("ref: refs/heads/") {
+        Some(branch) => read_ref_file(common_dir, &common_dir.join("refs/heads").join(branch)),
+        None => Some(head),
+    }
 }
 
 /// Returns the full id of the commit that the worktree at `top` is on. git is started only if the ref is packed.
