@@ -44,8 +44,10 @@ git config maintenance.auto false
 git branch swarm
 for role in coder QA land; do git worktree add -q --detach ".worktrees/$role"; done
 while IFS=$'\t' read -r task _ needs path definition length; do
-    begin coder main
-    for need in ${needs//[,-]/ }; do synced_git merge -q --no-edit "refs/landed/$need"; done
+    # Each landing contains the earlier ones, so the last that is needed is enough.
+    last=
+    for need in ${needs//[,-]/ }; do [[ $need < $last ]] || last=$need; done
+    if [ -n "$last" ]; then begin coder "refs/landed/$last"; else begin coder main; fi
     mkdir -p "${path%/*}"
     printf '%s\n' "define: $definition" "example: $length" >"$path"
     git add -A

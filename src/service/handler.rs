@@ -132,7 +132,9 @@ impl<'a> Service<'a> {
             Call::SentFor(ids) => Response::Headers(parents::sent_for(mailbox, &reader()?.role, ids)?),
             Call::PutBack { only, attempt } => self.finish(request, Some(only), Ending::PutBack(attempt.as_ref()))?,
             Call::States(ids) => Response::States(outcomes::received_states(mailbox, &reader()?.role, ids)?),
-            Call::ReaderStatus => Response::ReaderStatus(self.reader_status(&reader()?)?),
+            Call::ReaderStatus { lists_urgent } => {
+                Response::ReaderStatus(self.reader_status(&reader()?, *lists_urgent)?)
+            }
             Call::Urgent => Response::Urgent(self.urgent(&reader()?)?),
             Call::PeekOutcomes(filter) => Response::Outcomes(inquire(filter, false)?.peek(false)?),
             Call::Outcomes(filter) => Response::Outcomes(inquire(filter, false)?.show(lock_wait)?),

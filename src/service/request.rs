@@ -121,8 +121,11 @@ pub enum Call {
     Urgent,
     /// Get the state of each of these handoffs in the caller's own inbox.
     States(Vec<String>),
-    /// Get the caller's pending work, urgent mail and cancellations. This only records a heartbeat.
-    ReaderStatus,
+    /// Get the caller's pending work and cancellations. This only records a heartbeat.
+    ReaderStatus {
+        /// Also get the urgent mail. Outside a mount, that reads all the mail that is waiting.
+        lists_urgent: bool,
+    },
     /// Get the outcomes of the mail that the caller has sent, and change nothing.
     PeekOutcomes(MailFilter),
     /// Get the outcomes of the caller's sent mail, and mark the answers as shown.
@@ -149,7 +152,9 @@ impl Call {
     pub fn is_for_agents(&self) -> bool {
         match self {
             Self::Send { .. } | Self::SendFile { .. } | Self::Next | Self::Wait { .. } | Self::Watch(_) => true,
-            Self::Done { .. } | Self::Fail { .. } | Self::Defer { .. } | Self::Urgent | Self::ReaderStatus => true,
+            Self::Done { .. } | Self::Fail { .. } | Self::Defer { .. } | Self::Urgent | Self::ReaderStatus { .. } => {
+                true
+            }
             Self::PeekOutcomes(_) | Self::Outcomes(_) | Self::AwaitOutcomes { .. } => true,
             Self::ControlSent { .. } | Self::OthersInLines(_) => true,
             Self::CancelLines { only_own, .. } => *only_own,

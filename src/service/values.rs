@@ -204,7 +204,7 @@ impl Outcomes {
 pub struct ReaderStatus {
     pub pending: PendingWork,
     pub work: Option<Work>,
-    /// The urgent mail and cancellations that the reader has not been shown yet.
+    /// The urgent mail and cancellations that the reader has not been shown yet, if they were asked for.
     pub urgent: Urgent,
     /// The paths of all the reader's cancelled work, including work that it has already been told about.
     pub cancelled: Vec<PathBuf>,

@@ -56,7 +56,7 @@ impl Service<'_> {
         Ok(self.describe_urgent(if_present(urgent::list(self.mailbox, reader, which))?.unwrap_or_default()))
     }
 
-    pub(super) fn reader_status(self, reader: &Reader) -> io::Result<ReaderStatus> {
+    pub(super) fn reader_status(self, reader: &Reader, lists_urgent: bool) -> io::Result<ReaderStatus> {
         heartbeat::record(self.mailbox, Heartbeat::Reader(reader));
         let pending = if_present(PendingWork::of(self.swarm, self.mailbox, reader))?.unwrap_or_default();
         let work = if !pending.work.is_empty()
@@ -68,7 +68,8 @@ impl Service<'_> {
         };
         let cancellations = self.list_urgent(reader, UrgentFilter::Cancellations)?;
         let cancelled = cancellations.cancelled.into_iter().map(|work| work.path).collect();
-        Ok(ReaderStatus { pending, work, urgent: self.list_urgent(reader, UrgentFilter::Unshown)?, cancelled })
+        let urgent = if lists_urgent { self.list_urgent(reader, UrgentFilter::Unshown)? } else { Urgent::default() };
+        Ok(ReaderStatus { pending, work, urgent, cancelled })
     }
 
     /// Returns the work that `next` would return, without claiming it.

@@ -91,8 +91,15 @@ pub(super) fn prepare(
     };
 
     parking::make_way_for(tree, ignored, &start.commits)?;
-    let leftovers = tree.start_branch(&branch.name, &branch.start)?;
-    for commit in start.commits.iter().skip(1) {
+    // Go straight to where fast-forwards would lead. A checkout on the way would rewrite files only to put them back.
+    let mut commits = start.commits.as_slice();
+    while let [first, second, ..] = commits
+        && tree.is_ancestor(first, second)?
+    {
+        commits = &commits[1..];
+    }
+    let leftovers = tree.start_branch(&branch.name, commits.first().unwrap_or(&branch.start))?;
+    for commit in commits.iter().skip(1) {
         let merge = tree.try_merge(commit)?;
         if merge != Merge::Done {
             prepared.unmerged.push(commit.clone());

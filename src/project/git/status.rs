@@ -211,7 +211,6 @@ const MAX_READER_WAIT: Duration = Duration::from_millis(750);
 struct CheckState {
     /// The last commit sent and its send time, or `None` once `git status` has run for it.
     unchecked: Option<(String, Instant)>,
-    confinement: Option<Confinement>,
     warning: Option<String>,
     has_thread: bool,
 }
@@ -230,12 +229,13 @@ impl CommitCheck {
         Arc::new(Self { worktree: worktree.to_owned(), clock, state: Mutex::default() })
     }
 
-    pub fn start(self: &Arc<Self>, commit: &str, confinement: Option<Confinement>) {
+    /// Forgets the last result, and checks `commit`. A confined worktree is left out, since confining git takes a fork,
+    /// which the daemon must avoid. `handoff-fs send` does its own check there.
+    pub fn start(self: &Arc<Self>, commit: &str, is_confined: bool) {
         let mut state = self.state.lock();
-        state.unchecked = Some((commit.to_owned(), self.clock.instant()));
-        state.confinement = confinement;
+        state.unchecked = (!is_confined).then(|| (commit.to_owned(), self.clock.instant()));
         state.warning = None;
-        if !state.has_thread {
+        if state.unchecked.is_some() && !state.has_thread {
             let check = self.clone();
             state.has_thread = thread::Builder::new().name("git-status".to_owned()).spawn(move || check.run()).is_ok();
         }
@@ -245,9 +245,8 @@ impl CommitCheck {
         loop {
             let mut state = self.state.lock();
             let Some(sent) = state.unchecked.clone() else { return state.has_thread = false };
-            let confinement = state.confinement.clone();
             drop(state);
-            let warning = uncommitted_work(&self.worktree, &sent.0, confinement.as_ref());
+            let warning = uncommitted_work(&self.worktree, &sent.0, None);
             let mut state = self.state.lock();
             if state.unchecked.take_if(|latest| *latest == sent).is_some() {
                 state.warning = warning;

@@ -225,7 +225,7 @@ pub fn apply_verdict(verdict: Verdict, swarm: &Swarm, home: &Mailbox, submission
         && home.is_mounted()
         && let Some((commit, commits)) = commit.zip(swarm.commit_resolver(home))
     {
-        commits.status_check.start(&commit, Confinement::in_worktree(&swarm.project, &home.worktree));
+        commits.status_check.start(&commit, Confinement::in_worktree(&swarm.project, &home.worktree).is_some());
     }
     result
 }

@@ -194,7 +194,7 @@ impl Link {
                 is_checked_against_others(&self.mailbox.store.read(path.as_ref()).ok().flatten().unwrap_or_default())
             }
             Call::Defer { .. } | Call::CancelLines { .. } => true,
-            Call::Next | Call::Wait { .. } | Call::ReaderStatus => has_board,
+            Call::Next | Call::Wait { .. } | Call::ReaderStatus { .. } => has_board,
             Call::PeekOutcomes(_)
             | Call::Outcomes(_)
             | Call::AwaitOutcomes { .. }

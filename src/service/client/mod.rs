@@ -292,7 +292,11 @@ impl Agent {
     }
 
     pub(crate) fn reader_status(&self) -> Result<ReaderStatus, Error> {
-        let Response::ReaderStatus(status) = self.ask(Call::ReaderStatus)? else { return Err(self.answer_lost()) };
+        self.reader_status_by(Call::ReaderStatus { lists_urgent: false })
+    }
+
+    pub(crate) fn reader_status_by(&self, call: Call) -> Result<ReaderStatus, Error> {
+        let Response::ReaderStatus(status) = self.ask(call)? else { return Err(self.answer_lost()) };
         Ok(status)
     }
 
