@@ -21,7 +21,7 @@ use crate::programs::{EventKind, HookFormat, NativeWake, Program};
 use crate::project::run_record::running_attempt;
 use crate::project::{Checkout, Project, Role};
 use crate::service::client::instance;
-use crate::service::{Agent, Call, ReaderStatus};
+use crate::service::{Agent, ReaderStatus};
 use crate::sys::text::without_bom;
 
 /// A function that returns the value of a variable in the hook's environment.
@@ -71,7 +71,7 @@ pub fn handle(program: &str, event: &str, input: &str, env: EnvLookup) -> Result
     let project = Project::load_despite_bad_settings(Checkout::find(&dir)?)?.0;
     let (role, is_under_run) = call.role(&project, &dir)?;
     // Ignore a failure to read the mailbox, so that the agent's activity is still recorded.
-    let status = Agent::of_role(&project, role).reader_status_by(Call::ReaderStatus { lists_urgent: true }).ok();
+    let status = Agent::of_role(&project, role).reader_status_with_urgent().ok();
     // A confined agent cannot write among the other roles' records, and only its own attempt reads this one.
     let attempt = if is_under_run { running_attempt(&project.checkout, &role.name) } else { None };
     let own_dir = attempt.and_then(|attempt| attempt.temp_dir);

@@ -292,10 +292,15 @@ impl Agent {
     }
 
     pub(crate) fn reader_status(&self) -> Result<ReaderStatus, Error> {
-        self.reader_status_by(Call::ReaderStatus { lists_urgent: false })
+        self.ask_for_status(false)
     }
 
-    pub(crate) fn reader_status_by(&self, call: Call) -> Result<ReaderStatus, Error> {
+    pub(crate) fn reader_status_with_urgent(&self) -> Result<ReaderStatus, Error> {
+        self.ask_for_status(true)
+    }
+
+    fn ask_for_status(&self, lists_urgent: bool) -> Result<ReaderStatus, Error> {
+        let call = Call::ReaderStatus { lists_urgent };
         let Response::ReaderStatus(status) = self.ask(call)? else { return Err(self.answer_lost()) };
         Ok(status)
     }
