@@ -22,6 +22,7 @@ mod supervisor;
 #[cfg(test)]
 mod tests;
 mod then;
+mod trouble;
 mod watcher;
 mod workspace;
 

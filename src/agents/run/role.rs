@@ -1,4 +1,4 @@
-//! The thread that `run` has for each role: claim a task, make an attempt at it, and repeat. Trouble is waited out.
+//! The thread that `run` has for each role: claim a task, make an attempt at it, and repeat.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -12,28 +12,25 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::attempt::{self, ids};
-use super::decision::backoff;
 use super::holding::{self, LimitTry};
 use super::permits::Reservation;
+use super::trouble::is_removal;
 use super::{AttemptOutcome, RunContext, RunEvent, check_can_serve, land, launch, then, workspace};
 use crate::agents::hooks::connect;
 use crate::agents::prompt::{self, Audience};
 use crate::handoff::Usage;
 use crate::project::git::creation;
 use crate::project::run_record::{self, RunRecord, Stage};
-use crate::project::{self, Confinement, Launch, Project, Role, RoleKind, RunSettings};
+use crate::project::{Confinement, Launch, Project, Role, RoleKind, RunSettings};
 use crate::queue::CopyId;
 use crate::service::client::instance;
 use crate::service::{Agent, Control, Error, Next, Work, print};
 use crate::sys::ProcessLock;
 use crate::sys::confine::Ruleset;
-use crate::sys::files::is_disk_full;
-use crate::sys::text::{printable, printable_path};
+use crate::sys::text::printable_path;
 
 /// A role is paused after this many tasks fail in a row, since that suggests a broken setup.
 const MAX_FAILURE_STREAK: usize = 3;
-/// The longest wait before a role in trouble tries again. No event tells that a disk has room, or a program is back.
-const MAX_RETRY_DELAY: Duration = Duration::from_secs(4);
 
 /// What wakes a role's thread.
 pub(super) enum Signal {
@@ -97,7 +94,7 @@ pub(super) struct RoleRunner<'a> {
     /// After a killed attempt, keeps other pool members off its task until this role has tried to save the work.
     unsaved: Option<Reservation<'a>>,
     /// How many tries in a row have met trouble.
-    failed_tries: u32,
+    pub failed_tries: u32,
     failure_streak: usize,
     lock: ProcessLock,
 }
@@ -322,70 +319,6 @@ impl<'a> RoleRunner<'a> {
         self.context.limit_mail_calls(|| call(&Agent::for_role_in_checkout(self.context.checkout, &self.address)))
     }
 
-    /// Makes a call on the role's mailbox, however long it takes for trouble to pass.
-    pub fn call<T>(&mut self, call: impl Fn(&Agent) -> Result<T, Error>) -> Result<T> {
-        self.persevere(|runner| Ok(runner.try_call(&call)?))
-    }
-
-    /// Repeats `step` for as long as it fails for a reason that will pass, unless `run` is stopping.
-    pub fn persevere<T>(&mut self, mut step: impl FnMut(&mut Self) -> Result<T>) -> Result<T> {
-        let mut has_waited = false;
-        loop {
-            match step(self) {
-                Err(error) if self.will_pass(&error) && !self.context.is_stopping() => {
-                    has_waited = true;
-                    let delay = self.note_trouble(&error);
-                    self.sleep(delay);
-                }
-                Ok(value) if has_waited => {
-                    self.clear_trouble();
-                    return Ok(value);
-                }
-                result => return result,
-            }
-        }
-    }
-
-    /// Whether `error` is worth waiting out, as a daemon's restart, a full disk or a typo in the settings is.
-    fn will_pass(&self, error: &anyhow::Error) -> bool {
-        match error.downcast_ref() {
-            _ if is_removal(error) => false,
-            Some(Error::Locked { .. } | Error::NoAnswer { .. } | Error::Project(_)) => true,
-            _ => error.is::<project::Error>() || self.is_disk_full(),
-        }
-    }
-
-    pub fn is_disk_full(&self) -> bool {
-        // The probe's file goes where git does not look, and where no watch sees it.
-        [self.role.worktree.join(".swarmforge"), self.context.checkout.git_dir.join("objects")]
-            .iter()
-            .any(|dir| is_disk_full(dir))
-    }
-
-    /// Makes `error` the role's `!` line, and returns how long to wait before trying again.
-    fn note_trouble(&mut self, error: &anyhow::Error) -> Duration {
-        // Landlock rules hold their files open. Drop them, or deleting one of those files would not cure a full disk.
-        self.ruleset = None;
-        let text = printable(&format!("{error:#}"));
-        if self.record.trouble.replace(text.clone()).as_ref() != Some(&text) || self.failed_tries == 0 {
-            self.emit(RunEvent::Trouble(&text));
-        }
-        if RunRecord::load(self.context.checkout, &self.role.name) != self.record {
-            let _fails_on_a_full_disk = self.save_record();
-        }
-        self.failed_tries = self.failed_tries.saturating_add(1);
-        backoff(self.failed_tries - 1).min(MAX_RETRY_DELAY)
-    }
-
-    pub fn clear_trouble(&mut self) {
-        if self.record.trouble.take().is_some() {
-            let _saved_with_the_next_change = self.save_record();
-        }
-        if mem::take(&mut self.failed_tries) > 0 {
-            self.emit(RunEvent::Cured);
-        }
-    }
-
     /// Sleeps for `delay`, or until `run` is stopping.
     pub fn sleep(&self, delay: Duration) {
         self.sleep_until(delay, || false);
@@ -399,12 +332,4 @@ impl<'a> RoleRunner<'a> {
             && !is_over()
         {}
     }
-}
-
-pub(super) fn is_removal(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(Error::NoRole { .. }))
-        || matches!(
-            error.downcast_ref(),
-            Some(project::Error::UnknownRole { .. } | project::Error::IsPool { .. } | project::Error::IsElsewhere(_))
-        )
 }
