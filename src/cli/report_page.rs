@@ -206,16 +206,21 @@ fn failed(MorningReport { failed, not_started, .. }: &MorningReport) -> Section 
     }
 }
 
-fn needs_you(MorningReport { mail, attention, .. }: &MorningReport) -> Section {
+fn needs_you(MorningReport { mail, attention, failed, .. }: &MorningReport) -> Section {
     let item = |ProblemMail { id, subject, text, .. }: &ProblemMail| {
         let about = subject.as_ref().map(|subject| format!(", about {}", short_name(subject))).unwrap_or_default();
         format!("{}{about}: {text}", short_id(id))
     };
     let items: Vec<String> = attention.iter().cloned().chain(mail.iter().map(item)).collect();
     let advice = "To answer mail: handoff-fs --as human send --re ID -m TEXT";
+    let summary = match items.len() {
+        0 if failed.is_empty() => "nothing".to_owned(),
+        0 => "only what has failed".to_owned(),
+        count => count.to_string(),
+    };
     Section {
         title: "Needs you".to_owned(),
-        summary: if items.is_empty() { "nothing".to_owned() } else { items.len().to_string() },
+        summary,
         items,
         advice: (!mail.is_empty()).then(|| advice.to_owned()),
         ..Section::default()
