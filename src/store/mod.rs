@@ -33,11 +33,19 @@ pub struct Store {
     next_staged: AtomicU64,
     changes: AtomicU64,
     is_stale: AtomicBool,
+    on_change: Box<dyn Fn(&Path) + Send + Sync>,
 }
 
 impl Store {
-    pub fn new(disk: Arc<dyn Disk>) -> Self {
-        Self { disk, next_staged: AtomicU64::new(0), changes: AtomicU64::new(0), is_stale: AtomicBool::new(false) }
+    /// `on_change` is called with each path, just after it has been written, renamed or removed.
+    pub fn new(disk: Arc<dyn Disk>, on_change: impl Fn(&Path) + Send + Sync + 'static) -> Self {
+        let (next_staged, changes, is_stale) = Default::default();
+        Self { disk, next_staged, changes, is_stale, on_change: Box::new(on_change) }
+    }
+
+    /// Calls `on_change` for a path that another process has changed.
+    pub fn report_external_change(&self, path: &Path) {
+        (self.on_change)(path);
     }
 
     pub fn disk(&self) -> &dyn Disk {
@@ -67,8 +75,10 @@ impl Store {
         self.is_stale.swap(false, Relaxed)
     }
 
-    fn record_change(&self, result: io::Result<()>) -> io::Result<()> {
+    /// `paths` are those at which a reader may now find something else.
+    fn record_change(&self, paths: &[&Path], result: io::Result<()>) -> io::Result<()> {
         use io::ErrorKind::{AlreadyExists, DirectoryNotEmpty, NotFound};
+        paths.iter().for_each(|path| (self.on_change)(path));
         self.changes.fetch_add(1, Relaxed);
         if result.as_ref().is_err_and(|error| !matches!(error.kind(), AlreadyExists | DirectoryNotEmpty | NotFound)) {
             self.mark_stale();
@@ -186,7 +196,7 @@ impl Store {
         loop {
             let path = layout::staging_path(self.next_staged.fetch_add(1, Relaxed));
             let staged = Staged { store: self, path, is_placed: false };
-            match self.record_change(self.disk.create(&staged.path, bytes)) {
+            match self.record_change(&[], self.disk.create(&staged.path, bytes)) {
                 // Try the next name. A killed process left this file, which may be a hard link to real mail.
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                 created => return created.map(|()| staged),
@@ -202,20 +212,20 @@ impl Store {
     }
 
     pub fn write(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
-        self.record_change(self.disk.write(path, bytes))
+        self.record_change(&[path], self.disk.write(path, bytes))
     }
 
     pub fn rename(&self, from: &Path, to: &Path, overwrite: Overwrite) -> io::Result<()> {
-        self.record_change(self.disk.rename(from, to, overwrite))
+        self.record_change(&[from, to], self.disk.rename(from, to, overwrite))
     }
 
     /// Removes a file. Succeeds if the file is already gone.
     pub fn remove_file(&self, path: &Path) -> io::Result<()> {
-        self.record_change(if_present(self.disk.remove_file(path)).map(drop))
+        self.record_change(&[path], if_present(self.disk.remove_file(path)).map(drop))
     }
 
     pub fn make_dir(&self, path: &Path) -> io::Result<()> {
-        self.record_change(self.disk.make_dir(path))
+        self.record_change(&[], self.disk.make_dir(path))
     }
 
     /// Makes a directory and syncs its parent. Mail moved into an unsynced directory could be lost with it in a crash.
@@ -225,11 +235,11 @@ impl Store {
     }
 
     pub fn remove_dir(&self, path: &Path) -> io::Result<()> {
-        self.record_change(self.disk.remove_dir(path))
+        self.record_change(&[path], self.disk.remove_dir(path))
     }
 
     pub fn sync(&self, path: &Path) -> io::Result<()> {
-        self.record_change(self.disk.sync(path))
+        self.record_change(&[], self.disk.sync(path))
     }
 
     /// Whether every standard directory exists.
@@ -255,7 +265,9 @@ pub fn sync_together(targets: &[(&Store, &Path)]) -> Vec<io::Result<()>> {
     let Some(((first_store, first_path), rest)) = targets.split_first() else { return Vec::new() };
     let started: Vec<_> = rest.iter().map(|(store, path)| (store, store.disk.start_sync(path))).collect();
     let first = first_store.sync(first_path);
-    std::iter::once(first).chain(started.into_iter().map(|(store, finish)| store.record_change(finish()))).collect()
+    std::iter::once(first)
+        .chain(started.into_iter().map(|(store, finish)| store.record_change(&[], finish())))
+        .collect()
 }
 
 /// A temporary file that is written but not yet renamed into place. Dropping this value removes the file.

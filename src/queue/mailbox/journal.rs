@@ -1,4 +1,6 @@
 //! A list of the mail files that have changed, from which the graph of lines is kept up to date.
+//!
+//! Each store reports its own changes here. The graph is read with no mailbox locked, so it must hear of every step.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;

@@ -115,9 +115,11 @@ impl MailboxCache {
 
 impl Mailbox {
     fn new(worktree: &Path, disk: Arc<dyn Disk>, roles: Arc<LocalRoles>, context: Arc<QueueContext>) -> Self {
-        let store = Arc::new(Store::new(disk));
         let key: Arc<Path> = worktree.into();
-        let index = Index::new(store.clone(), roles.clone(), (context.journal.clone(), key.clone()));
+        let journal = context.journal.clone();
+        let key_in_journal = key.clone();
+        let store = Arc::new(Store::new(disk, move |path| journal.record(&key_in_journal, path)));
+        let index = Index::new(store.clone(), roles.clone());
         Self {
             worktree: worktree.to_owned(),
             key,
@@ -250,7 +252,7 @@ impl Mailbox {
             if !self.is_mounted() {
                 index.invalidate_batches();
             }
-            paths.into_iter().try_for_each(|path| index.refresh(path))
+            paths.into_iter().try_for_each(|path| index.refresh_external(path))
         });
         self.announce_change();
         refreshed.inspect_err(|_| self.context.journal.mark_incomplete())

@@ -9,8 +9,7 @@ use std::path::Path;
 use rustix::io::Errno;
 
 use super::rig::{Rig, draft, header, snapshot, worktree};
-use super::scenario::{Process, Scenario};
-use super::{endings, machines, months, plans, transport};
+use super::scenario::{self, Process, Scenario};
 use crate::handoff::StandardName;
 use crate::project::Deliverer;
 use crate::queue::{ProcessKind, recovery};
@@ -227,9 +226,7 @@ fn check_fit_for_scripts(rig: &Rig) -> Check {
 }
 
 fn for_each_scenario(what: &str, check: impl Fn(&Trial) -> Check) {
-    let scenarios =
-        [transport::SCENARIOS, endings::SCENARIOS, months::SCENARIOS, machines::SCENARIOS, plans::SCENARIOS];
-    let trials: Vec<Trial> = scenarios.into_iter().flatten().map(Trial::new).collect();
+    let trials: Vec<Trial> = scenario::all().map(Trial::new).collect();
     let problems: Vec<String> = trials.iter().filter_map(|trial| check(trial).err()).collect();
     assert!(problems.is_empty(), "{}", problems.join("\n"));
     println!(

@@ -7,6 +7,7 @@ mod model;
 mod months;
 mod plan_model;
 mod plans;
+mod races;
 mod rig;
 mod rules;
 mod scenario;

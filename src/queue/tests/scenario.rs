@@ -1,6 +1,7 @@
 //! A change to the store, described so that `crashes` can cut it short at every step.
 
 use super::rig::{Rig, draft};
+use super::{endings, machines, months, plans, transport};
 use crate::queue::Result;
 use crate::store::memory::Machine;
 
@@ -42,6 +43,12 @@ impl Scenario {
         (self.unsynced)(&rig);
         rig.machine.after_kill()
     }
+}
+
+pub fn all() -> impl Iterator<Item = &'static Scenario> {
+    [transport::SCENARIOS, endings::SCENARIOS, months::SCENARIOS, machines::SCENARIOS, plans::SCENARIOS]
+        .into_iter()
+        .flatten()
 }
 
 pub const PLAIN: Scenario = Scenario {

@@ -268,7 +268,7 @@ fn take_steps(lines: &mut Lines, mailbox: &Mailbox, steps: Vec<Step>) -> Result<
     for Step { id, copy, action, .. } in steps {
         // Another process may have taken this step, or a control may have changed the mail.
         if read_facts(swarm, mailbox, &copy.path)?.is_none_or(|(_, _, now)| now != copy) {
-            locked.index().refresh(&copy.path)?;
+            locked.index().refresh_external(&copy.path)?;
             continue;
         }
         let mail = Mail::File(&copy.path);

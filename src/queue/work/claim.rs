@@ -264,7 +264,7 @@ impl<'a> Claimable<'a> {
                 continue;
             }
             let Some(loaded) = mailbox.store.load(&path)? else {
-                index.refresh(&path)?;
+                index.refresh_external(&path)?;
                 continue;
             };
             let priority = self.items.first().map(|first| first.handoff.priority());

@@ -16,7 +16,7 @@ use crate::store::Folder;
 pub(super) fn try_transfer(locks: &mut Locks, from: &Mailbox, to: &Mailbox, path: &Path, step: Move) -> Result<bool> {
     let locked = lock_of(locks, from)?;
     if !locked.store.exists(path)? {
-        locked.index().refresh(path)?;
+        locked.index().refresh_external(path)?;
         return Ok(false);
     }
     transfer(locks, from, to, path, step)?.map_or(Ok(true), Err)

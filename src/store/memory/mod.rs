@@ -47,6 +47,7 @@ struct MachineState {
     faults: Faults,
     counts: Counts,
     is_dead: bool,
+    observer: Option<Arc<dyn Fn() + Send + Sync>>,
 }
 
 #[derive(Clone, Default)]
@@ -65,6 +66,11 @@ impl Machine {
         state.faults = faults;
         state.counts = Counts::default();
         state.is_dead = false;
+    }
+
+    /// Has `observer` called before each later change, to stand for a thread that reads at the worst moments.
+    pub fn observe(&self, observer: impl Fn() + Send + Sync + 'static) {
+        self.0.lock().observer = Some(Arc::new(observer));
     }
 
     pub fn counts(&self) -> Counts {
@@ -153,6 +159,10 @@ struct MemoryDisk {
 
 impl MemoryDisk {
     fn call<T>(&self, is_change: bool, act: impl FnOnce(&mut Volume) -> io::Result<T>) -> io::Result<T> {
+        if is_change {
+            let observer = self.machine.0.lock().observer.clone();
+            observer.inspect(|observer| observer());
+        }
         let state = &mut *self.machine.0.lock();
         state.is_dead |= is_change && state.faults.die_at == Some(state.counts.changes);
         state.counts.changes += usize::from(is_change);

@@ -14,7 +14,6 @@ use std::sync::Arc;
 
 use self::copies::LocationCache;
 use self::sends::{AnswerCache, RecentSends};
-use super::journal::Journal;
 use super::local_roles::Reader;
 use super::survey::{Assignment, InProcess, Item};
 use super::{LocalRoles, is_recipient_copy};
@@ -28,8 +27,6 @@ pub use self::sends::{MAX_RECENT_SENDS, ReceivedAnswer, SendSummary};
 pub struct Index {
     store: Arc<Store>,
     roles: Arc<LocalRoles>,
-    /// The journal that hears of each change, with this mailbox's key in it.
-    journal: (Arc<Journal>, Arc<Path>),
     /// How many handoffs have left `inbox/new/`, for each role.
     departures: HashMap<RoleName, u64>,
     cache: IndexCache,
@@ -92,8 +89,8 @@ impl WorkByReader {
 }
 
 impl Index {
-    pub(super) fn new(store: Arc<Store>, roles: Arc<LocalRoles>, journal: (Arc<Journal>, Arc<Path>)) -> Self {
-        Self { store, roles, journal, departures: HashMap::new(), cache: IndexCache::default() }
+    pub(super) fn new(store: Arc<Store>, roles: Arc<LocalRoles>) -> Self {
+        Self { store, roles, departures: HashMap::new(), cache: IndexCache::default() }
     }
 
     pub(super) fn invalidate(&mut self) {
@@ -119,9 +116,13 @@ impl Index {
 
     /// Updates the index after a file or batch has appeared at `path` or left it.
     pub(in crate::queue) fn refresh(&mut self, path: &Path) -> io::Result<()> {
-        let (journal, key) = &self.journal;
-        journal.record(key, path);
         self.update(path).inspect_err(|_| self.invalidate())
+    }
+
+    /// As `refresh`, for a change that another process has made, and that the store therefore knows nothing of.
+    pub(in crate::queue) fn refresh_external(&mut self, path: &Path) -> io::Result<()> {
+        self.store.report_external_change(path);
+        self.refresh(path)
     }
 
     fn update(&mut self, path: &Path) -> io::Result<()> {
