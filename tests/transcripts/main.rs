@@ -57,7 +57,10 @@ fn main() {
     let mut trials: Vec<Trial> =
         trials.into_iter().map(|trial| if can_run(&trial) { trial } else { trial.with_ignored_flag(true) }).collect();
     trials.sort_by(|a, b| a.name().cmp(b.name()));
-    libtest_mimic::run(&Arguments::from_args(), trials).exit();
+    let mut arguments = Arguments::from_args();
+    // A transcript waits for about half of its time.
+    arguments.test_threads.get_or_insert(2 * std::thread::available_parallelism().unwrap().get());
+    libtest_mimic::run(&arguments, trials).exit();
 }
 
 fn sections(page: &str) -> Vec<(String, Vec<Step>)> {
