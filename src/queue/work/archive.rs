@@ -12,7 +12,7 @@ use crate::queue::lines::Id;
 use crate::queue::mailbox::transition::{Cause, Mail, remove_batch_if_empty, transition};
 use crate::queue::mailbox::{CopyId, LockWait, Mailbox, Result, Swarm};
 use crate::queue::send::notices;
-use crate::store::{Entry, Folder, if_present, layout};
+use crate::store::{Entry, Folder, layout};
 
 /// The most files to archive in one call, since the mailbox is locked meanwhile.
 pub const MAX_FILES_PER_LOCK: usize = 200;
@@ -51,10 +51,7 @@ pub fn archive(
     leave_to_daemon: bool,
     lock_wait: LockWait,
 ) -> Result<Vec<String>> {
-    // The mailbox may have gone since its mail was listed, as with its role.
-    if if_present(mailbox.locate())?.is_none() {
-        return Ok(Vec::new());
-    }
+    mailbox.locate()?;
     let mut ids = Vec::new();
     for folder in FOLDERS {
         let mut old = Vec::new();
