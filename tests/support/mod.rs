@@ -15,7 +15,7 @@ use tempfile::TempDir;
 pub const BINARY: &str = env!("CARGO_BIN_EXE_handoff-fs");
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
 /// Generous, since these limits end hangs and measure nothing.
-const STEP_LIMIT: Duration = Duration::from_secs(60);
+const STEP_LIMIT: Duration = Duration::from_secs(180);
 const TEST_LIMIT: Duration = Duration::from_secs(600);
 
 /// Waits for `condition`, and fails the test if it never comes.
