@@ -24,7 +24,7 @@ git merge other
 write tracked
 write untracked
 kill -TERM "$(cat ~/run.pid)"
-sleep 60
+sleep 600
 "#;
 
 /// The person leaves work in the worktree, and `run` is started twice: for the first attempt, and for the second.
