@@ -39,11 +39,7 @@ pub fn apply(service: Service, role: &RoleName, control: &Control, request: &Req
         }
         Control::Reassign { to } => redirect::reassign(swarm, mailbox, role, to, lock_wait),
         Control::Archive { paths, before } => {
-            match archive::archive(swarm, mailbox, paths, *before, leave_to_daemon, lock_wait) {
-                // The mailbox can move at any step, as when its role is removed. Its mail is archived the next time.
-                Err(error) if error.is_not_found() => Ok(Vec::new()),
-                archived => archived,
-            }
+            archive::archive(swarm, mailbox, paths, *before, leave_to_daemon, lock_wait)
         }
         Control::Reorder { id, priority } => {
             redirect::reorder(mailbox, &copy(id), *priority, lock_wait).map(|()| vec![id.clone()])

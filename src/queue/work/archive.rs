@@ -51,6 +51,21 @@ pub fn archive(
     leave_to_daemon: bool,
     lock_wait: LockWait,
 ) -> Result<Vec<String>> {
+    match archive_old_files(swarm, mailbox, paths, before, leave_to_daemon, lock_wait) {
+        // The mailbox can move at any step, as when its role is removed. Its mail is archived the next time.
+        Err(error) if error.is_not_found() => Ok(Vec::new()),
+        archived => archived,
+    }
+}
+
+fn archive_old_files(
+    swarm: &Swarm,
+    mailbox: &Mailbox,
+    paths: &[PathBuf],
+    before: Timestamp,
+    leave_to_daemon: bool,
+    lock_wait: LockWait,
+) -> Result<Vec<String>> {
     mailbox.locate()?;
     let mut ids = Vec::new();
     for folder in FOLDERS {
