@@ -14,7 +14,8 @@ use tempfile::TempDir;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_handoff-fs");
 const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
-/// Generous, since these limits end hangs and measure nothing. A command that has to be killed must outlast a step.
+/// Generous, since these limits end hangs and measure nothing.
+/// A `sleep` that the product has to kill must be longer than this, or the test would pass without the kill.
 const STEP_LIMIT: Duration = Duration::from_secs(180);
 const TEST_LIMIT: Duration = Duration::from_secs(600);
 

@@ -68,7 +68,7 @@ impl Machine {
         state.is_dead = false;
     }
 
-    /// Has `observer` called before each later change, to stand for a thread that reads at the worst moments.
+    /// Calls `observer` before each later change to a disk. This simulates another thread that reads between steps.
     pub fn observe(&self, observer: impl Fn() + Send + Sync + 'static) {
         self.0.lock().observer = Some(Arc::new(observer));
     }
